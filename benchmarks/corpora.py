@@ -1,0 +1,44 @@
+"""Seeded samples of the public data sets, read from a folder that the caller names."""
+
+import csv
+import json
+import lzma
+import random
+from pathlib import Path
+from typing import Any
+
+Rows = list[dict[str, Any]]
+
+E2E_FILES = {"train": "trainset", "validation": "devset", "test": "testset_w_refs"}
+
+
+def sample(rows: Rows, count: int, seed: int = 0) -> Rows:
+    return random.Random(seed).sample(rows, min(count, len(rows)))
+
+
+def jsonl(data: Path, name: str, split: str) -> Rows:
+    with lzma.open(data / name / f"{split}.jsonl.xz", "rt", encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def e2e(data: Path, split: str) -> Rows:
+    """The rows of one of the challenge's own CSV files: `mr` and `ref`."""
+    path = data / "e2e" / "original" / f"{E2E_FILES[split]}.csv.xz"
+    with lzma.open(path, "rt", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def e2e_examples(data: Path, split: str) -> Rows:
+    """One row for each distinct `mr`, with all of its references in `ref`."""
+    references: dict[str, list[str]] = {}
+    for row in e2e(data, split):
+        references.setdefault(row["mr"], []).append(row["ref"])
+    return [{"mr": mr, "ref": texts} for mr, texts in references.items()]
+
+
+def write_csv(rows: Rows, path: Path) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path

@@ -1,0 +1,1 @@
+"""Typed settings. Each default is stated here once, and nothing here imports torch."""

@@ -1,0 +1,69 @@
+"""What counts as an empty cell, how a cell is spelled, and when two values are the same."""
+
+import datetime
+import hashlib
+import json
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# An example's parsed inputs by column. An empty cell has no entry, so {} is the null source.
+Inputs = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where cells came from: the folder that their paths are relative to, and whether URLs may be fetched."""
+
+    folder: Path = Path()
+    download: bool = False
+
+
+def is_empty(cell: Any) -> bool:
+    """None, NaN, blank text and an empty list. The words "NA", "null" and "None" are values."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    if isinstance(cell, float | np.floating):
+        return bool(np.isnan(cell))
+    return cell is None or (isinstance(cell, list | tuple) and not cell)
+
+
+def spell(cell: Any) -> str:
+    """A cell as text. Text stays as typed; 7, 7.0 and "7" agree, whichever format held them."""
+    if isinstance(cell, str):
+        return cell.strip().replace("\r\n", "\n")
+    if isinstance(cell, bool | np.bool_):
+        return "true" if cell else "false"
+    if isinstance(cell, float | np.floating):
+        return str(cell).removesuffix(".0")
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and cell.tzinfo is None:
+        return cell.date().isoformat()  # spreadsheets store a date as its midnight
+    if isinstance(cell, np.ndarray):
+        return spell(cell.tolist())
+    if isinstance(cell, list | tuple | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    if isinstance(cell, bytes) or type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number):
+        raise ValueError(f"a {type(cell).__name__} object is not text. Give the column its kind with --input COL:KIND")
+    return str(cell)
+
+
+def fingerprint(value: Any) -> str:
+    """A digest that is equal for equal parsed values. An object may supply its own as `digest`."""
+    if isinstance(digest := getattr(value, "digest", None), str):
+        return digest
+    if isinstance(value, str | int | float):
+        data = repr(value).encode()
+    elif isinstance(value, Mapping):
+        data = repr([(key, fingerprint(value[key])) for key in sorted(value)]).encode()
+    elif isinstance(value, list | tuple):
+        data = repr([fingerprint(item) for item in value]).encode()
+    elif hasattr(value, "__array__"):
+        array = np.asarray(value)
+        data = f"{array.shape}{array.dtype}".encode() + array.tobytes()
+    else:
+        data = pickle.dumps(value)
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

@@ -1,0 +1,84 @@
+"""Notes, warnings and progress bars. All go to stderr."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_quiet = ContextVar("quiet", default=False)
+_bar_open = ContextVar("bar_open", default=False)
+
+LINE_EVERY_SECONDS = 20  # in a log file, where a bar cannot be redrawn
+BAR_AFTER_SECONDS = 1  # quick jobs show nothing
+
+Advance = Callable[..., None]
+
+
+@contextmanager
+def quiet(on: bool = True) -> Iterator[None]:
+    """Hides notes and progress. Warnings still show."""
+    token = _quiet.set(on or _quiet.get())
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that a cell cannot command the terminal."""
+    return "".join(repr(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text)
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    """`text` on one line of at most `limit` characters."""
+    line = " ".join(text[: 4 * limit].split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def note(message: str) -> None:
+    if not _quiet.get():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Advance]:
+    """Yields `advance(count=1, status="")`, which shows the time left. Only the outermost job is shown."""
+    if _quiet.get() or _bar_open.get():
+        yield lambda count=1, status="": None
+        return
+    console = Console(stderr=True)
+    columns = (TextColumn(printable(title), markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, TextColumn("left {task.description}"), console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=total)
+    start = shown = time.monotonic()
+    done = 0
+
+    def advance(count: int = 1, status: str = "") -> None:
+        nonlocal done, shown
+        done += count
+        now = time.monotonic()
+        bar.update(task, advance=count, description=status)
+        if console.is_terminal or console.is_jupyter:
+            if now - start > BAR_AFTER_SECONDS:
+                bar.start()
+        elif now - shown > LINE_EVERY_SECONDS and 0 < done < total:
+            shown = now
+            left = timedelta(seconds=round((now - start) * (total - done) / done))
+            note(f"{title} {done}/{total}, {left} left {status}".rstrip())
+
+    token = _bar_open.set(True)
+    try:
+        yield advance
+    finally:
+        _bar_open.reset(token)
+        if bar.live.is_started:
+            bar.stop()

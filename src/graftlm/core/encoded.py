@@ -1,0 +1,39 @@
+"""Padded batches of vectors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """[B, max(lengths)], True at each row's first `length` positions."""
+    limits = torch.tensor(lengths, dtype=torch.long, device=device)
+    return torch.arange(max(lengths, default=0), device=device) < limits[:, None]
+
+
+def pad_ids(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Token ids padded on the right with 0, and their mask: both [B, longest]."""
+    mask = length_mask([len(row) for row in rows], device)
+    flat = torch.tensor([token for row in rows for token in row], dtype=torch.long, device=device)
+    return torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, flat), mask
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """What an encoder makes of a batch of cells."""
+
+    states: Tensor  # [B, S, D]
+    mask: Tensor  # [B, S]
+
+    @classmethod
+    def pad(cls, rows: Sequence[Tensor]) -> "Encoded":
+        """From one [S_i, D] tensor a row."""
+        states = pad_sequence(list(rows), batch_first=True)
+        return cls(states, length_mask([len(row) for row in rows], states.device))
+
+    def rows(self) -> list[Tensor]:
+        """Each row's real vectors, [S_i, D]."""
+        return list(self.states[self.mask].split(self.mask.sum(1).tolist()))

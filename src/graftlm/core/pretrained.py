@@ -1,0 +1,79 @@
+"""What the LM and pretrained encoders have in common: they come from a hub or a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from graftlm.errors import GraftError, first_line
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A hub name with its commit, or a folder."""
+
+    name: str
+    revision: str | None = None
+
+    def pinned(self) -> "Reference":
+        """The same model, named so that a later run from elsewhere finds the same weights."""
+        from transformers.utils import cached_file
+
+        if Path(self.name).is_dir():
+            return Reference(str(Path(self.name).resolve()))
+        with loading(self):
+            config = cached_file(self.name, "config.json", revision=self.revision)
+        return Reference(self.name, Path(config).parent.name)  # the hub's cache is snapshots/<commit>/
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        """`loader.from_pretrained`, which never runs code from the model's repository."""
+        with loading(self):
+            return loader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Turns off transformers' own bars and reports for a while."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def loading(reference: Reference) -> Iterator[None]:
+    """Reports a failed download or an unreadable model as a user's error."""
+    try:
+        with hushed():
+            yield
+    except GraftError:
+        raise
+    except Exception as error:  # the hub client, safetensors and transformers share no base class
+        raise GraftError(
+            f"Cannot load the model {reference.name!r}: {first_line(error).rstrip('.')}. "
+            "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
+        ) from error
+
+
+class Pretrained(nn.Module):
+    """Holds pretrained weights. A model folder has a copy when they were tuned, and else only the reference."""
+
+    reference: Reference
+    tuned: bool
+
+    def export(self, folder: Path, weights: bool) -> None:
+        """Writes what must be kept to `folder`: with `weights`, all that loading from there needs."""
+        raise NotImplementedError
+
+    def added_weights(self) -> dict[str, Tensor]:
+        """Weights that were added to the pretrained ones, by their names in this module."""
+        return {}

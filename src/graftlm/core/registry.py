@@ -1,0 +1,38 @@
+"""Named implementations that other packages can add to."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Generic, TypeVar
+
+from graftlm.errors import GraftError, choices, first_line
+
+T = TypeVar("T")
+
+
+class Registry(Generic[T]):
+    """Maps names to implementations. An unknown name is looked up in the entry point `group`, if given."""
+
+    def __init__(self, what: str, group: str | None = None, advice: str = "") -> None:
+        self.what, self.group, self.advice = what, group, advice
+        self.items: dict[str, T] = {}
+
+    def register(self, name: str) -> Callable[[T], T]:
+        def add(item: T) -> T:
+            self.items[name] = item
+            return item
+
+        return add
+
+    def __getitem__(self, name: str) -> T:
+        if name in self.items:
+            return self.items[name]
+        points = {point.name: point for point in entry_points(group=self.group)} if self.group else {}
+        if name not in points:
+            raise GraftError(f"Unknown {self.what} {name!r}. {choices(name, self.items | points)}{self.advice}")
+        try:
+            return self.register(name)(points[name].load())
+        except (ImportError, AttributeError) as error:
+            raise GraftError(
+                f"The {self.what} {name!r} could not be imported from {points[name].value}: {first_line(error)}. "
+                "Reinstall the package that provides it."
+            ) from error

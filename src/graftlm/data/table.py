@@ -1,0 +1,46 @@
+"""A table as it was read: cells unchanged, and where each row came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graftlm.errors import GraftError, choices
+
+
+def fold(name: str) -> str:
+    """A column name without the differences of case and spacing that a header may have."""
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def match_column(name: str, columns: Sequence[str]) -> str | None:
+    """The column called `name`, or else the only one that differs from it just in case and spacing."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if fold(column) == fold(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+@dataclass
+class Table:
+    name: str  # for messages: the file as the user named it, or "the data"
+    columns: list[str]
+    rows: list[dict[str, Any]]  # a row may lack keys, which counts as empty cells
+    lines: list[int] | None = None  # each row's line in the file, or its row in the sheet
+    folder: Path = field(default_factory=Path)  # that paths in cells are relative to
+    delimiter: str | None = None  # of a CSV or TSV file
+    notes: list[str] = field(default_factory=list)  # what the reader skipped or guessed, for the user
+
+    def where(self, index: int, column: str | None = None) -> str:
+        """A place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""
+        line = f" (line {self.lines[index]})" if self.lines else ""
+        return f"{self.name}, row {index + 1}{line}" + (f", column {column!r}" if column else "")
+
+    def find(self, name: str) -> str:
+        """The table's own spelling of the column `name`."""
+        if (column := match_column(name, self.columns)) is None:
+            raise GraftError(f"{self.name} has no column {name!r}. {choices(name, self.columns)}")
+        return column
+
+    def cells(self, column: str) -> list[Any]:
+        return [row.get(column) for row in self.rows]

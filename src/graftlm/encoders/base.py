@@ -1,0 +1,81 @@
+"""The interface between one input column and the model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.config.base import Settings
+from graftlm.core.cells import Origin
+from graftlm.core.encoded import Encoded
+from graftlm.core.registry import Registry
+
+
+class Encoder(nn.Module):
+    """Turns one column's cells into text for the LM to read, into vectors, or into both.
+
+    Training calls `parse` on each cell, `fit` on the training values, and `build`. Loading restores `stats`,
+    calls `build`, and then fills in the saved weights. No method is ever given an empty cell.
+    """
+
+    class Options(Settings):
+        """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
+
+    spellable: ClassVar[bool] = False  # whether a value has a spelling, as --as-text needs
+
+    def __init__(self, options: Any = None, input_count: int = 1) -> None:
+        super().__init__()
+        self.options: Any = options or self.Options()
+        self.input_count = input_count  # of the whole table: a wide one gives each column fewer vectors
+        self.stats: dict[str, Any] = {}  # what `fit` returned
+        self.stored: Path | None = None  # where a model folder keeps this column's pretrained encoder, if it does
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_anchor").device
+
+    @property
+    def reads(self) -> bool:
+        """Whether the LM reads `spell(value)`."""
+        return False
+
+    @property
+    def projects(self) -> bool:
+        """Whether `forward` gives vectors."""
+        return True
+
+    def parse(self, cell: Any, origin: Origin) -> Any:
+        """Checks a cell and returns its value. Raise ValueError with the fault and the fix; the place is added.
+
+        It also runs after `fit`, on new rows, and may then check them against `stats`.
+        """
+        return cell
+
+    def fit(self, values: Sequence[Any]) -> dict[str, Any]:
+        """What must be remembered of the training values, as JSON. It becomes `stats`."""
+        return {}
+
+    def build(self, width: int) -> None:
+        """Creates the layers, for vectors of `width`."""
+
+    def prepare(self, values: Sequence[Any]) -> None:
+        """Does slow work on all of a table's values, once, before `forward` sees them in batches."""
+
+    def spell(self, value: Any) -> str:
+        return str(value)
+
+    def describe(self, values: Sequence[Any]) -> dict[str, Any]:
+        """Facts for `inspect`, as JSON. It runs after `fit` and without `build`."""
+        return {}
+
+    def forward(self, values: Sequence[Any]) -> Encoded | Tensor:
+        """Vectors for a batch of values: [B, width], [B, S, width], or `Encoded` when their number varies."""
+        raise NotImplementedError
+
+
+encoders: Registry[type[Encoder]] = Registry(
+    "input kind", "graftlm.encoders", " For a kind of your own, import or install the package that registers it."
+)

@@ -1,0 +1,24 @@
+"""The one exception for mistakes that a user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GraftError(ValueError):
+    """Bad input or settings. The message names the place, the value and the fix."""
+
+
+def choices(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `name`: the nearest known one, then the list."""
+    names = list(known)
+    folded = {item.casefold(): item for item in names}
+    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
+    hint = f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
+    shown = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
+    return f"{hint}Choose from: {shown}."
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
