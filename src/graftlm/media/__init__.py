@@ -1,0 +1,1 @@
+"""Cells as pictures, sounds and arrays of numbers. Nothing here imports torch."""
