@@ -1,0 +1,1 @@
+"""The Decoder interface, and search over it."""

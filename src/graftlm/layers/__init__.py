@@ -1,0 +1,1 @@
+"""Tensor building blocks that know no LM family."""

@@ -1,0 +1,129 @@
+"""Settings of reading a table and of training on it."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from graftlm.config.base import Settings
+
+Tune = Literal["full", "lora", "frozen"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Reading(Settings):
+    """How a table is read."""
+
+    sheet: str | None = None
+    """The sheet of an xlsx file."""
+    encoding: str | None = None
+    """The encoding of a text file, where the guess is wrong."""
+    separator: str | None = None
+    """The separator of a CSV file, where the guess is wrong."""
+    download: bool = False
+    """Fetch the URLs that cells hold."""
+    skip_broken: bool = False
+    """Skip and count rows with an unreadable cell, instead of stopping."""
+
+    def reading(self) -> "Reading":
+        """Just these settings, of a subclass that has more."""
+        return Reading(**self.model_dump(include=set(Reading.model_fields)))
+
+
+class TrainFlags(Reading):
+    """The training settings that have a flag of their own."""
+
+    target: str | None = None
+    """The column to write."""
+    input: list[str] = []
+    """An input column, as COL or COL:KIND. Repeatable. Without it, every other column is one."""
+    ignore: list[str] = []
+    """A column that is no input. Repeatable."""
+    group: str | None = None
+    """A column whose values are never split between training and validation. It is no input."""
+    prompt: str | None = None
+    """An instruction that the LM reads before each row."""
+    as_text: bool = False
+    """Give the LM every input as text only, with no learned vectors."""
+    strip_html: bool = False
+    """Remove HTML tags from the targets."""
+    lm: str = "HuggingFaceTB/SmolLM2-135M"
+    """The language model: a Hugging Face name or a folder."""
+    method: str = "psa"
+    """How inputs reach the LM: psa, prefix or shallow-fusion."""
+    tune: Literal["auto"] | Tune = "auto"
+    """Which of the LM's weights train."""
+    epochs: int | None = Field(None, ge=1)
+    """Passes over the data. By default it follows the number of rows."""
+    steps: int | None = Field(None, ge=1)
+    """Updates, instead of epochs."""
+    batch_size: int | None = Field(None, ge=1)
+    """Rows in an update. By default it follows the number of rows."""
+    lr: float | None = Field(None, gt=0)
+    """Peak learning rate of the LM's weights, or of the new ones when the LM is frozen."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the split, the new weights and the order of rows."""
+    max_source_tokens: int | None = Field(None, ge=1)
+    """Longer inputs are cut. By default it follows the LM's context."""
+    max_target_tokens: int | None = Field(None, ge=1)
+    """Longer targets are cut. By default it follows the LM's context."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+
+    @field_validator("input", "ignore", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return [f"{name}:{kind}" if kind else name for name, kind in value.items()]
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("lm", mode="before")
+    @classmethod
+    def _as_name(cls, value: Any) -> Any:
+        return str(value) if hasattr(value, "__fspath__") else value
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("Give either epochs or steps, not both.")
+        return self
+
+
+class TrainSettings(TrainFlags):
+    """All training settings, except those that belong to one method."""
+
+    lm_revision: str | None = None
+    """A branch, tag or commit of the LM."""
+    chat: bool = True
+    """Use the LM's chat template, if it has one."""
+    new_lr: float | None = Field(None, gt=0)
+    """Peak learning rate of the new weights."""
+    weight_decay: float = Field(0.01, ge=0)
+    """AdamW's decay, on matrices."""
+    warmup: float = Field(0.06, ge=0, lt=1)
+    """Share of the updates over which the rate rises; it then falls linearly."""
+    null_share: float = Field(0.1, ge=0, lt=1)
+    """Share of training rows that lose all inputs, which teaches the null source for guidance."""
+    valid_share: float = Field(0.1, ge=0, lt=1)
+    """Share of the rows held out for validation, 1,000 rows at most."""
+    validate_every: int | None = Field(None, ge=1)
+    """Updates between validations. By default an epoch, or a tenth of a long run."""
+    patience: int = Field(3, ge=1)
+    """Stop after this many validations without a new best."""
+    micro_batch_tokens: int = Field(4096, ge=1)
+    """Tokens in one forward pass. A larger batch is accumulated, to the same update."""
+    gradient_checkpointing: bool = False
+    """Recompute the LM's activations, to save memory."""
+    precision: Dtype = "auto"
+    """The type of matrix products in training."""
+    dtype: Dtype = "auto"
+    """The type that the LM's weights are kept in. Weights are float32 while they train."""
+    lora_rank: int = Field(16, ge=1)
+    """Rank of the LoRA matrices."""
+    self_contained: bool = False
+    """Copy frozen pretrained weights into the model folder, instead of naming them."""
+    columns: dict[str, dict[str, Any]] = {}
+    """Encoder options by column."""
+    kinds: dict[str, dict[str, Any]] = {}
+    """Encoder options by kind."""
+    decoding: dict[str, Any] = {}
+    """Decoding defaults to store, over those chosen from the data."""

@@ -1,0 +1,40 @@
+"""Which device to use, and which number formats it is fast at."""
+
+import torch
+
+from graftlm.errors import GraftError, first_line
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, depending on its build
+        raise GraftError(
+            f"The device {name!r} is not available: {first_line(error)[:120].rstrip('.')}. "
+            "Use auto, cpu, cuda, cuda:N or mps."
+        ) from None
+    return device
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """The narrowest type that `device` multiplies in hardware. Emulated bfloat16 is far slower than float32."""
+    if device.type == "cuda":
+        if torch.cuda.get_device_capability(device) >= (8, 0):
+            return torch.bfloat16
+        return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available():
+        return torch.bfloat16
+    return torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Runs matrix products in `dtype`, if that is a half-precision type."""
+    half = dtype in (torch.float16, torch.bfloat16)
+    return torch.autocast(device.type, dtype=dtype if half else None, enabled=half)
+
+
+def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

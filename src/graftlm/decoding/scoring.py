@@ -1,0 +1,30 @@
+"""Log-probabilities of given tokens, a chunk of logits at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from graftlm.core.hardware import at_least_float32
+from graftlm.decoding.interface import Prediction, Targets
+
+CHUNK_LOGITS = 1 << 25  # 128 MB in float32
+
+
+def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int) -> Tensor:
+    """[M]. With gradients, only the last chunk's logits are kept; the others are computed again."""
+
+    def score(labels: Tensor, *features: Tensor) -> Tensor:
+        return -functional.cross_entropy(at_least_float32(prediction.head(*features)), labels, reduction="none")
+
+    labels = torch.tensor([token for row in targets.ids for token in row], device=prediction.features[0].device)
+    size = max(1, CHUNK_LOGITS // vocabulary_size)
+    sizes = [part for part in (len(labels) % size, *[size] * (len(labels) // size)) if part]  # the short one first
+    *early, last = zip(*(tensor.split(sizes) for tensor in (labels, *prediction.features)), strict=True)
+    recompute = torch.is_grad_enabled()
+    scores = [checkpoint(score, *chunk, use_reentrant=False) if recompute else score(*chunk) for chunk in early]
+    return torch.cat([*scores, score(*last)])
+
+
+def normalise(logits: Tensor) -> Tensor:
+    return at_least_float32(logits).log_softmax(-1)

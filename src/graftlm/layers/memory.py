@@ -1,0 +1,74 @@
+"""Keys and values: the source's, which never change, and the target's, which grow."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NO_POSITION = -1
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The source as keys and values for every layer. All of an example's beams and samples share one copy."""
+
+    keys: list[Tensor]  # a layer: [B, H, S, Dh]
+    values: list[Tensor]
+    mask: Tensor  # [B, S]
+    positions: Tensor  # [B, S]; NO_POSITION marks a projected slot, which no sliding window hides
+    offsets: Tensor | None = None  # [layers], added to the scores of projected slots
+
+    @property
+    def read_lengths(self) -> Tensor:
+        """[B]: the position at which each example's target starts."""
+        return (self.mask & (self.positions != NO_POSITION)).sum(1)
+
+    def select(self, examples: Tensor) -> "Memory":
+        keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
+        return Memory(keys, values, self.mask[examples], self.positions[examples], self.offsets)
+
+
+def join(read: Memory | None, projected: Memory | None) -> Memory | None:
+    """Both sorts of slot along one source axis."""
+    if read is None or projected is None:
+        return read or projected
+    return Memory(
+        [torch.cat(pair, 2) for pair in zip(read.keys, projected.keys, strict=True)],
+        [torch.cat(pair, 2) for pair in zip(read.values, projected.values, strict=True)],
+        torch.cat([read.mask, projected.mask], 1),
+        torch.cat([read.positions, projected.positions], 1),
+        projected.offsets,
+    )
+
+
+class TargetCache:
+    """The target's keys and values, allocated once for `capacity` tokens and written in place."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0  # tokens that every layer holds; the caller advances it after a pass
+        self.layers: dict[int, list[Tensor]] = {}  # keys and values, [N, H, capacity, Dh]
+
+    def append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores [N, H, T, Dh] after the tokens so far, and returns all of them."""
+        if layer not in self.layers:
+            self.layers[layer] = [self._allocate(part, len(part)) for part in (key, value)]
+        keys, values = self.layers[layer]
+        end = self.length + key.shape[2]
+        keys[:, :, self.length : end], values[:, :, self.length : end] = key, value
+        return keys[:, :, :end], values[:, :, :end]
+
+    def select(self, rows: Tensor) -> None:
+        for parts in self.layers.values():
+            for index, old in enumerate(parts):
+                kept = old[rows, :, : self.length]
+                parts[index] = old[: len(rows)] if len(rows) <= len(old) else self._allocate(old, len(rows))
+                parts[index][:, :, : self.length] = kept
+
+    def _allocate(self, like: Tensor, rows: int) -> Tensor:
+        return like.new_empty(rows, like.shape[1], self.capacity, like.shape[3])
+
+
+def kept_examples(rows: Tensor, examples: int, old_rows: int) -> Tensor | None:
+    """The examples that the [B', G] `rows` belong to, or None when all stay and the source need not be copied."""
+    return None if len(rows) == examples else rows[:, 0] // (old_rows // examples)

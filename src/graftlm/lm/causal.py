@@ -1,0 +1,145 @@
+"""A pretrained causal LM behind the few calls that methods need."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from graftlm.config.training import Tune
+from graftlm.core.pretrained import Pretrained, Reference, hushed
+from graftlm.errors import GraftError, first_line
+from graftlm.layers.memory import Memory, TargetCache
+from graftlm.lm import families, seam
+
+
+class LanguageModel(Pretrained):
+    """Get one from `graftlm.lm.probe.load_lm`, which fills in what only a real call can show."""
+
+    def __init__(self, reference: Reference, vocabulary_size: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        config = families.load_config(reference)
+        # Eager attention is every family's definition, which the probe compares against.
+        self.model, report = reference.load(
+            AutoModelForCausalLM, config=config, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise GraftError(f"{reference.name} lacks the weights {', '.join(missing[:3])}. Get a whole copy of it.")
+        rows, self.width = self.model.get_input_embeddings().weight.shape
+        self.reference, self.tuned, self.tuning = reference, False, "frozen"
+        self.vocabulary_size = min(vocabulary_size, rows)  # rows beyond the tokenizer's are padding
+        self.text_config = self.model.config.get_text_config()
+        self.context = families.context_length(config)
+        self.seam_fault: str | None = "it was not probed"
+        self.windows: list[int | None] = []
+        self.slot_shapes: list[tuple[int, int, int]] = []  # by layer: key heads, key width, value width
+        self.blocks_path = ""  # of the backbone's list of blocks
+        self.separate_head = True  # whether `logits` can be applied apart from the backbone
+        self.cache_argument: str | None = None  # of the library's own cache, where that is used and works
+        self.requires_grad_(False).eval()
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.model.base_model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.get_input_embeddings().weight.dtype
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(ids)
+
+    def call(self, mask: Tensor, memory: Memory | None = None, **parts: Any) -> seam.Call:
+        """A pass over the right-padded tokens of `mask` [N, T], each row after its own read source."""
+        positions = torch.arange(mask.shape[1], device=mask.device).expand(mask.shape)
+        if memory is not None:
+            positions = positions + memory.read_lengths[:, None]
+        return seam.Call(positions, self.windows, memory, packed=mask.flatten().nonzero()[:, 0], **parts)
+
+    def forward(self, inputs: Tensor, mask: Tensor, memory: Memory | None = None) -> Tensor:
+        """Hidden states [M, D] at the real positions of right-padded token ids or embeddings."""
+        if self.seam_fault is None:
+            return seam.run(self.backbone, inputs, self.call(mask, memory))[0]
+        assert memory is None
+        return self.plain(**seam.as_argument(inputs), attention_mask=mask.long(), use_cache=False)[0][mask]
+
+    def plain(self, **arguments: Any) -> Any:
+        """The library's own forward pass. Its first output is what `logits` takes."""
+        return (self.backbone if self.separate_head else self.model)(**arguments)
+
+    def step(self, inputs: Tensor, starts: Tensor, memory: Memory | None, cache: TargetCache) -> Tensor:
+        """Appends unpadded [N, T] inputs to rows whose targets begin at `starts` [N]. Returns the last state."""
+        positions = starts[:, None] + cache.length + torch.arange(inputs.shape[1], device=inputs.device)
+        # A row that has filled the context is finished, but idles in its batch until the others are.
+        call = seam.Call(positions.clamp(max=self.context - 1), self.windows, memory, cache)
+        hidden = seam.run(self.backbone, inputs, call)[:, -1]
+        cache.length += inputs.shape[1]
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.separate_head:
+            hidden = families.finish_logits(self.text_config, self.model.get_output_embeddings()(hidden))
+        return hidden[..., : self.vocabulary_size]
+
+    def tune(self, tuning: Tune, lora_rank: int) -> None:
+        self.tuning, self.tuned = tuning, tuning == "full"
+        self.requires_grad_(self.tuned)
+        if tuning == "lora":
+            self._add_lora(lora_rank)
+
+    def _add_lora(self, rank: int) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+        from transformers.pytorch_utils import Conv1D
+
+        head = self.model.get_output_embeddings()
+        linear = {
+            name: module
+            for name, module in self.model.named_modules()
+            if isinstance(module, nn.Linear | Conv1D) and module is not head
+            # Mamba's mixer multiplies by these two matrices without calling their modules.
+            if not name.endswith(("mixer.out_proj", "mixer.dt_proj"))
+        }
+        transposed = any(isinstance(module, Conv1D) for module in linear.values())
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(linear), fan_in_fan_out=transposed)
+        try:
+            inject_adapter_in_model(config, self.model)
+        except ValueError as error:
+            raise GraftError(
+                f"LoRA cannot be added to {self.reference.name}: {first_line(error)} Use --tune full or frozen."
+            ) from error
+        for weight in self.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float()
+
+    def checkpoint_gradients(self) -> None:
+        if not self.model.supports_gradient_checkpointing:
+            raise GraftError(f"{self.reference.name} has no gradient checkpointing. Turn gradient_checkpointing off.")
+        # The reentrant form would not carry gradients to the memory, which arrives as a keyword argument.
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen LM runs without dropout."""
+        super().train(mode and self.tuning != "frozen")
+        for module in self.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                module.training = mode  # a block is checkpointed only in training mode
+        return self
+
+    def export(self, folder: Path, weights: bool) -> None:
+        if not weights:
+            return
+        own = {
+            name.replace(".base_layer.", "."): tensor
+            for name, tensor in self.model.state_dict().items()
+            if ".lora_" not in name
+        }
+        with hushed():
+            self.model.save_pretrained(folder, state_dict=own)
+
+    def added_weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if ".lora_" in name}

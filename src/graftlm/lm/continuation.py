@@ -1,0 +1,104 @@
+"""Rows of text that grow a token at a time: through the seam, the library's cache, or no cache."""
+
+import inspect
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from graftlm.layers.memory import Memory, TargetCache, kept_examples
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.reader import Reader
+
+
+class Continuation(Protocol):
+    hidden: Tensor  # [N, D], at each row's last token
+
+    def step(self, tokens: Tensor) -> None: ...
+
+    def select(self, rows: Tensor) -> None:
+        """As `State.select`."""
+
+
+class SeamContinuation:
+    """Starts with `first` (ids or embeddings, unpadded) after the memory."""
+
+    def __init__(self, lm: LanguageModel, memory: Memory | None, first: Tensor, steps: int) -> None:
+        self.lm, self.memory = lm, memory
+        self.cache = TargetCache(first.shape[1] + min(steps, lm.context))
+        self.starts = memory.read_lengths if memory else torch.zeros(len(first), dtype=torch.long, device=first.device)
+        self.hidden = lm.step(first, self.starts, memory, self.cache)
+
+    def step(self, tokens: Tensor) -> None:
+        self.hidden = self.lm.step(tokens[:, None], self.starts, self.memory, self.cache)
+
+    def select(self, rows: Tensor) -> None:
+        if self.memory and (examples := kept_examples(rows, len(self.memory.mask), len(self.starts))) is not None:
+            self.memory = self.memory.select(examples)
+        self.starts = self.starts[rows.flatten()]
+        self.cache.select(rows.flatten())
+
+
+class LibraryContinuation:
+    """For LMs that the seam does not reach. Rows are padded on the left, as the library's cache expects."""
+
+    def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
+        self.lm = lm
+        self.parameters = inspect.signature((lm.backbone if lm.separate_head else lm.model).forward).parameters
+        self.mask = mask.flip(1)
+        shifted = torch.zeros_like(embeddings)
+        shifted[self.mask] = embeddings[mask]
+        self.cache: Any = None
+        self._run(shifted)
+
+    def _run(self, embeddings: Tensor) -> None:
+        assert self.lm.cache_argument
+        length = embeddings.shape[1]
+        recurrent = self.lm.cache_argument == "cache_params"  # such a model masks its inputs, not its past
+        arguments = {"attention_mask": (self.mask[:, -length:] if recurrent else self.mask).long()}
+        if "position_ids" in self.parameters:
+            arguments["position_ids"] = (self.mask.cumsum(1) - 1).clamp(0, self.lm.context - 1)[:, -length:]
+        arguments[self.lm.cache_argument] = self.cache
+        output = self.lm.plain(inputs_embeds=embeddings, use_cache=True, **arguments)
+        self.hidden, self.cache = output[0][:, -1], output[1]
+
+    def step(self, tokens: Tensor) -> None:
+        self.mask = torch.cat([self.mask, self.mask.new_ones(len(tokens), 1)], 1)
+        self._run(self.lm.embed(tokens[:, None]))
+
+    def select(self, rows: Tensor) -> None:
+        self.mask = self.mask[rows.flatten()]
+        self.cache.reorder_cache(rows.flatten())
+
+
+class UncachedContinuation:
+    """Runs the whole text again at each step: the plain twin of the others, and the last resort."""
+
+    def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
+        self.lm, self.embeddings, self.lengths = lm, embeddings, mask.sum(1)
+        self._run()
+
+    def _run(self) -> None:
+        lengths = self.lengths.clamp(max=self.lm.context)
+        mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+        self.hidden = self.lm(self.embeddings[:, : mask.shape[1]], mask)[lengths.cumsum(0) - 1]
+
+    def step(self, tokens: Tensor) -> None:
+        self.embeddings = torch.nn.functional.pad(self.embeddings, (0, 0, 0, 1))
+        self.embeddings[torch.arange(len(tokens), device=tokens.device), self.lengths] = self.lm.embed(tokens)
+        self.lengths = self.lengths + 1
+        self._run()
+
+    def select(self, rows: Tensor) -> None:
+        self.embeddings, self.lengths = self.embeddings[rows.flatten()], self.lengths[rows.flatten()]
+
+
+def continue_after(lm: LanguageModel, embeddings: Tensor, mask: Tensor, steps: int) -> Continuation:
+    """The fastest exact way to continue right-padded embeddings [B, S, D] with any causal LM."""
+    if lm.seam_fault is None:
+        last = embeddings[torch.arange(len(mask), device=mask.device), mask.sum(1) - 1]
+        return SeamContinuation(lm, Reader(lm)(lm, embeddings[:, :-1], mask[:, 1:]), last[:, None], steps)
+    # Some families size their position biases by the padded width, which must then fit the context.
+    if lm.cache_argument and mask.shape[1] + steps <= lm.context:
+        return LibraryContinuation(lm, embeddings, mask)
+    return UncachedContinuation(lm, embeddings, mask)

@@ -1,0 +1,77 @@
+"""What differs between LM families and can be read from a config. The probe checks what it can of this."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from graftlm.core.pretrained import Reference, hushed
+from graftlm.errors import GraftError
+
+ENDLESS = 1 << 20  # the context of an LM that states no limit
+MASKED_LMS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie")  # causal only with is_decoder
+
+
+def load_config(reference: Reference) -> Any:
+    config = reference.load(AutoConfig)
+    masked = config.model_type in MASKED_LMS and not getattr(config, "is_decoder", False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False) or masked:
+        raise GraftError(
+            f"{reference.name} is a {config.model_type} model, not a causal language model. "
+            "Give --lm a decoder-only model, such as GPT-2, Llama or Qwen."
+        )
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # the same formula in one kernel instead of eight
+    return config
+
+
+def seam_obstacle(config: Any) -> str | None:
+    """Why the seam cannot work for this family, as far as that shows without weights."""
+    module = sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__]
+    if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        return "it does not use transformers' attention interface"
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if other := sorted(kinds - {"full_attention", "sliding_attention", "attention"}):
+        return f"it has layers of type {', '.join(other)}"
+    return None
+
+
+def windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, for families that do not pass it to the attention function."""
+    text = config.get_text_config()
+    # A key that the family's config class does not declare is left over from another model, and has no effect.
+    declared = "sliding_window" in inspect.signature(type(text).__init__).parameters
+    window = (text.sliding_window if declared else None) or None
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def context_length(config: Any) -> int:
+    """How many positions the LM can take with one set of position vectors."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # beyond this it changes its rotation, under keys already made
+        return rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return limit if isinstance(limit, int) and limit > 0 else ENDLESS
+
+
+def finish_logits(config: Any, logits: Tensor) -> Tensor:
+    """What a family does to the output matrix's result."""
+    if scale := getattr(config, "logit_scale", None):  # Cohere
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):  # Granite
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def count_parameters(config: Any) -> tuple[int, int]:
+    """All of the LM's parameters, and those of its token embedding. No weights are loaded."""
+    with torch.device("meta"), hushed():
+        model = AutoModelForCausalLM.from_config(config)
+    return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()

@@ -1,0 +1,132 @@
+"""Loads an LM and checks with real calls what can be done with it. Some families fail silently otherwise."""
+
+import contextlib
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.core.encoded import length_mask
+from graftlm.core.pretrained import Reference, hushed
+from graftlm.errors import GraftError, first_line
+from graftlm.lm import families, seam
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.continuation import LibraryContinuation, SeamContinuation
+from graftlm.lm.reader import Reader
+
+LENGTHS = (7, 5)  # two rows, so that padding is tried too
+TAIL = 2  # of each row, the tokens that are the target
+
+
+def load_lm(reference: Reference, vocabulary_size: int, dtype: torch.dtype, device: torch.device) -> LanguageModel:
+    """The LM, frozen. Its `seam_fault` is None if slots can be passed to it, and else the reason."""
+    lm = LanguageModel(reference, vocabulary_size, dtype).to(device)
+    with torch.no_grad(), hushed():
+        probe = Probe(lm)
+        lm.separate_head = probe.head_is_separate()
+        if not probe.takes_embeddings():
+            raise GraftError(f"{reference.name} does not take inputs_embeds, so no method can use it. Choose another.")
+        lm.seam_fault = families.seam_obstacle(lm.model.config) or probe.seam_fault()
+        if lm.seam_fault:
+            lm.model.set_attn_implementation("eager")
+            lm.cache_argument = probe.cache_argument()
+    return lm
+
+
+def refusal(name: str, config: Any, method: str, fault: str) -> GraftError:
+    return GraftError(
+        f"{name} ({config.model_type}) cannot be used with --method {method}: {fault}. "
+        "Use --method prefix, which works with any causal LM."
+    )
+
+
+class Probe:
+    """Compares our ways of calling the LM with its own logits for each row alone."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        self.lm = lm
+        generator = torch.Generator().manual_seed(0)
+        self.ids = torch.randint(lm.vocabulary_size, (len(LENGTHS), max(LENGTHS)), generator=generator).to(lm.device)
+        self.mask = length_mask(LENGTHS, lm.device)
+        self.rows = [row[:length] for row, length in zip(self.ids, LENGTHS, strict=True)]
+        self.expected = [
+            lm.model(input_ids=row[None], use_cache=False).logits[0, :, : lm.vocabulary_size].float()
+            for row in self.rows
+        ]
+        if not all(logits.isfinite().all() for logits in self.expected):
+            raise GraftError(f"{lm.reference.name} gives infinite or NaN logits in {lm.dtype}. Set dtype to float32.")
+        self.head_mask = self.mask[:, TAIL:]  # of each row without its tail
+        self.tails = torch.stack([row[-TAIL:] for row in self.rows])
+
+    def agrees(self, hidden: Tensor, positions: slice = slice(None)) -> bool:
+        expected = torch.cat([logits[positions] for logits in self.expected])
+        logits = self.lm.logits(hidden).float()
+        if logits.shape != expected.shape:
+            return False
+        error = (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean()
+        # Half precision rounds large logits (GPT-2's are near -100) more coarsely than their spread suggests.
+        rounding = 4 * torch.finfo(self.lm.dtype).eps * expected.abs().max()
+        return bool(error <= 1e-3 * expected.std(-1).mean() + rounding)
+
+    def head_is_separate(self) -> bool:
+        try:
+            return self.agrees(self.lm(self.ids, self.mask))
+        except Exception:  # no backbone of its own, or a head with more layers than one matrix
+            return False
+
+    def takes_embeddings(self) -> bool:
+        try:
+            return self.agrees(self.lm(self.lm.embed(self.ids), self.mask))
+        except (TypeError, ValueError):
+            return False
+
+    def seam_fault(self) -> str | None:
+        if not self.lm.separate_head:
+            return "its output layer cannot be run apart from its blocks"
+        try:
+            return self._try_seam()
+        except seam.NotReached:
+            return "its layers do not pass extra arguments on to the attention function"
+        except Exception as error:  # an unknown family can fail in any way; all mean the same to the user
+            return f"a trial call failed ({first_line(error)})"
+
+    def _try_seam(self) -> str | None:
+        lm = self.lm
+        seam.install(lm.model)
+        lm.windows = families.windows(lm.model.config)
+        record: dict[int, tuple[Tensor, Tensor]] = {}
+        call = lm.call(self.mask, record=record)
+        hidden = seam.run(lm.backbone, self.ids, call)[0]
+        if list(call.visited) != list(range(len(lm.windows))):
+            return "not every layer calls the attention function"
+        if not self.agrees(hidden):
+            return "its logits change under graftlm's attention function"
+        lm.slot_shapes = [(key.shape[1], key.shape[3], value.shape[3]) for key, value in record.values()]
+        lm.blocks_path = next(
+            path
+            for path, blocks in lm.backbone.named_modules()
+            if isinstance(blocks, nn.ModuleList) and len(blocks) == len(record)
+            if any(module is call.visited[0] for module in blocks[0].modules())
+        )
+        memory = Reader(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
+        whole = seam.run(lm.backbone, self.tails, lm.call(torch.ones_like(self.tails, dtype=torch.bool), memory))[0]
+        stepped = SeamContinuation(lm, memory, self.tails[:, :-1], 1)
+        stepped.step(self.tails[:, -1])
+        if not (self.agrees(whole, slice(-TAIL, None)) and self.agrees(stepped.hidden, slice(-1, None))):
+            return "a source passed as keys and values does not give the logits of the joined text"
+        return None
+
+    def cache_argument(self) -> str | None:
+        """The name under which the LM takes its own cache, if padded and reordered rows come out right with it."""
+        lm = self.lm
+        parameters = inspect.signature(lm.backbone.forward).parameters
+        lm.cache_argument = next((n for n in ("cache_params", "cache", "past_key_values") if n in parameters), None)
+        with contextlib.suppress(Exception):  # any failure means decoding without a cache
+            rows = LibraryContinuation(lm, lm.embed(self.ids[:, :-TAIL]).flip(0), self.head_mask.flip(0))
+            rows.select(torch.tensor([[1, 1], [0, 0]], device=lm.device))
+            for tokens in self.tails.repeat_interleave(2, 0).T:
+                rows.step(tokens)
+            if self.agrees(rows.hidden[::2], slice(-1, None)):
+                return lm.cache_argument
+        return None

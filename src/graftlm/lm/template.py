@@ -1,0 +1,104 @@
+"""How a row and its target are spelled as tokens."""
+
+from collections.abc import Mapping, Sequence
+
+from graftlm.config.base import Settings
+from graftlm.errors import GraftError, first_line
+from graftlm.lm.vocabulary import Vocabulary
+
+QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
+
+
+class Frame(Settings):
+    """The fixed text around a row. A model stores it, so a chat template's date or version cannot change it."""
+
+    chat: bool
+    opening: str  # the chat template before the user's words
+    prompt: str
+    cue: str  # `target:`, or the chat template up to the assistant's words
+    end_token: int
+
+
+def make_frame(vocabulary: Vocabulary, target: str, prompt: str | None, chat: bool) -> Frame:
+    tokenizer = vocabulary.tokenizer
+    if not (chat and tokenizer.chat_template):
+        return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=vocabulary.eos)
+    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+    try:
+        # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
+        asked = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False, enable_thinking=False)
+        opening, cue = asked.split(QUESTION)
+        closing = tokenizer.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
+    except Exception as error:  # a template is a program, and raises what it likes
+        raise GraftError(
+            f"The chat template of {vocabulary.name} cannot be used: {first_line(error)}. Add --set chat=false."
+        ) from error
+    markers = set(vocabulary.markers.values())
+    end = next((token for token in vocabulary.encode(closing, markers=True) if token in markers), vocabulary.eos)
+    return Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
+
+
+class Template:
+    """Spells rows and targets, the same way in training and in generation."""
+
+    def __init__(self, vocabulary: Vocabulary, frame: Frame) -> None:
+        self.vocabulary, self.frame = vocabulary, frame
+        self.end_token = frame.end_token
+        self.overhead = len(self._join([]))  # tokens of a row with no lines
+        if not self.overhead:
+            raise GraftError(f"The chat template of {vocabulary.name} adds no text. Add --set chat=false.")
+        self.cue_length = max(1, min(len(vocabulary.encode(frame.cue, markers=frame.chat)), self.overhead))
+        self._anchor = frame.cue[-20:]
+        self._anchor_ids = vocabulary.encode(self._anchor)
+
+    def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
+        """The row as `name: value` lines, ending in the cue, and whether it was cut.
+
+        The lines get `limit` tokens. The longest are cut first, and the prompt and the cue never are.
+        """
+        lines = [f"{name}: {text}" for name, text in fields.items()]
+        ids = self._join(lines)
+        if limit is None or len(ids) - self.overhead <= limit:
+            return ids, False
+        tokens = [self.vocabulary.encode(line) for line in lines]
+        share = _fair_share([len(line) + 1 for line in tokens], limit)
+        while len(ids) - self.overhead > limit:  # text that is cut and joined can tokenise a little longer
+            share -= 1
+            kept = [
+                line if len(ids) <= share else self.vocabulary.decode(ids[:share]).rstrip("\ufffd")
+                for line, ids in zip(lines, tokens, strict=True)
+            ]
+            ids = self._join([line for line in kept if line] if share > 0 else [])
+        return ids, True
+
+    def target(self, text: str) -> list[int]:
+        """The tokens that follow the cue, without the end token."""
+        # Tokenisers treat a text's first word specially, each in its own way, so it is spelled after the cue.
+        text = text if self.frame.chat else f" {text}"
+        joined, start = self.vocabulary.encode(self._anchor + text), len(self._anchor_ids)
+        return joined[start:] if joined[:start] == self._anchor_ids else self.vocabulary.encode(text)
+
+    def text(self, ids: Sequence[int]) -> str:
+        """The inverse of `target`."""
+        return self.vocabulary.decode([token for token in ids if token != self.end_token]).lstrip()
+
+    def _join(self, lines: list[str]) -> list[int]:
+        frame, encode = self.frame, self.vocabulary.encode
+        lines = [frame.prompt, *lines] if frame.prompt else lines
+        if not frame.chat:
+            return self.vocabulary.bos + encode("\n".join([*lines, frame.cue]))
+        body = "\n".join(lines)
+        if any(marker in body for marker in self.vocabulary.markers):  # a cell must not end the user's turn
+            ids = encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True)
+        else:
+            ids = encode(frame.opening + body + frame.cue, markers=True)
+        return ids if ids[: len(self.vocabulary.bos)] == self.vocabulary.bos else self.vocabulary.bos + ids
+
+
+def _fair_share(lengths: list[int], budget: int) -> int:
+    """The largest cap at which the capped lengths add up to at most `budget`."""
+    for index, length in enumerate(sorted(lengths)):
+        if length * (len(lengths) - index) > budget:
+            return budget // (len(lengths) - index)
+        budget -= length
+    return max(lengths)

@@ -1,0 +1,47 @@
+"""The LM's tokenizer, made safe for users' text."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from graftlm.core.pretrained import Reference
+from graftlm.errors import GraftError
+
+
+class Vocabulary:
+    def __init__(self, reference: Reference) -> None:
+        self.name = reference.name
+        self.tokenizer: Any = reference.load(AutoTokenizer)
+        self._lock = threading.Lock()  # each call sets the shared tokenizer's options
+        self.size = len(self.tokenizer)
+        plain, marked = self.encode("a"), self.tokenizer("a")["input_ids"]
+        if not plain:
+            raise GraftError(f"{self.name} has no tokenizer files. Save its tokenizer there with save_pretrained.")
+        if self.tokenizer.eos_token_id is None:
+            raise GraftError(
+                f"The tokenizer of {self.name} has no end-of-text token, so the model could never stop. "
+                "Set its eos_token and save it again, or choose another --lm."
+            )
+        self.eos: int = self.tokenizer.eos_token_id
+        self.bos: list[int] = marked[: marked.index(plain[0])]  # what the tokenizer puts before a text
+        self.markers = {
+            token.content: index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special
+        }
+
+    def encode(self, text: str, markers: bool = False) -> list[int]:
+        """Without `markers`, a special token's spelling in `text` is ordinary text."""
+        with self._lock:
+            encoded = self.tokenizer(text, add_special_tokens=False, split_special_tokens=not markers, verbose=False)
+        return encoded["input_ids"]
+
+    def decode(self, ids: Sequence[int], markers: bool = False) -> str:
+        with self._lock:
+            return self.tokenizer.decode(list(ids), skip_special_tokens=not markers, clean_up_tokenization_spaces=False)
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        for template in folder.rglob("*.jinja"):  # a model keeps its rendered template instead
+            template.unlink()

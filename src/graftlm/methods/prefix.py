@@ -1,0 +1,61 @@
+"""Embedding prefix: the source precedes the target in the LM's input. It needs only `inputs_embeds`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.core.encoded import Encoded, pad_ids
+from graftlm.decoding.interface import Prediction, Source, State, Targets
+from graftlm.errors import GraftError
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.continuation import continue_after
+from graftlm.methods.base import LMState, Method, methods, target_states
+
+
+class Mapper(nn.Module):
+    """Encoder states to input embeddings, which start at the scale of the LM's own."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        super().__init__()
+        width = lm.width
+        self.layers = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        with torch.no_grad():
+            sample = lm.embed(torch.arange(min(lm.vocabulary_size, 1000), device=lm.device))
+        self.scale = nn.Parameter(sample.float().std().cpu() * 4)  # the layers' output starts near a quarter of unit
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.layers(states) * self.scale
+
+
+@methods.register("prefix")
+class Prefix(Method):
+    vectors_take_positions = True
+
+    def __init__(self, lm: LanguageModel, options: Method.Options, has_vectors: bool) -> None:
+        super().__init__(lm, options, has_vectors)
+        self.mapper: nn.Module | None = Mapper(lm) if has_vectors else None
+
+    def embed(self, source: Source, examples: Sequence[int], tails: Sequence[Sequence[int]]) -> Encoded:
+        """For each of `examples`: BOS, the mapped vectors, the read text, and its tail."""
+        ids, mask = pad_ids([[*source.ids[i], *tail] for i, tail in zip(examples, tails, strict=True)], self.lm.device)
+        joined = Encoded(self.lm.embed(ids), mask)
+        if self.mapper and source.vectors:
+            mapped = Encoded(self.mapper(source.vectors.states).to(joined.states.dtype), source.vectors.mask).rows()
+            split = source.bos_length
+            rows = zip(examples, joined.rows(), strict=True)
+            joined = Encoded.pad([torch.cat([row[:split], mapped[i], row[split:]]) for i, row in rows])
+        if joined.mask.shape[1] > self.lm.context:
+            raise GraftError(
+                f"A row takes {joined.mask.shape[1]} positions with its prefix, and the LM has {self.lm.context}. "
+                "Lower --max-source-tokens or --max-target-tokens, or use --method psa, whose vectors take none."
+            )
+        return joined
+
+    def predict(self, source: Source, targets: Targets) -> Prediction:
+        joined = self.embed(source, targets.examples, [row[:-1] for row in targets.ids])
+        return Prediction((target_states(self.lm(joined.states, joined.mask), joined.mask, targets),), self.lm.logits)
+
+    def start(self, source: Source, steps: int) -> State:
+        joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
+        return LMState(self.lm, continue_after(self.lm, joined.states, joined.mask, steps), joined.mask.sum(1).tolist())
