@@ -114,7 +114,7 @@ def _inline(text: str) -> _Clue | None:
         array.size < MIN_BARE_NUMBERS or _GROUPED_DIGITS.fullmatch(text) or _LEADING_ZERO.search(text)
     ):
         return None
-    return _of_array(array) if array.ndim < 3 else None
+    return _of_array(array) if array.ndim < 3 and array.size > 1 else None  # not a year or a footnote in brackets
 
 
 def _named(text: str, folder: Path) -> _Clue | None:

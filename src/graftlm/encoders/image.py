@@ -1,0 +1,133 @@
+"""Images, through a pretrained vision model."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from graftlm.core.cells import Origin
+from graftlm.core.encoded import Encoded
+from graftlm.core.pretrained import Reference
+from graftlm.encoders.backbone import Backbone, Loaded
+from graftlm.encoders.backbone_encoder import BackboneEncoder
+from graftlm.encoders.base import encoders
+from graftlm.encoders.blocks import averaging, small_embedding, spread
+from graftlm.media.pictures import Picture, Pictures, parse_pictures
+
+DEFAULT_MODEL = "facebook/dinov2-small"
+MAX_ASPECT = 16  # preprocessors scale the short side up, which for a thin strip would take gigabytes
+
+
+class ImageBackbone(Backbone):
+    """The class token, where there is one, then the last feature map averaged to `grid` x `grid` cells."""
+
+    what, example, input_names = "images", DEFAULT_MODEL, ("pixel_values",)
+
+    def __init__(self, reference: Reference, stored: Path | None, tune: bool, grid: int) -> None:
+        super().__init__(reference, stored, tune, {"grid": grid})
+        self.grid = grid
+
+    def load_preprocessor(self) -> Any:
+        # The top-level name asks for torchvision in some versions, even for the PIL backend.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self.source.load(AutoImageProcessor, backend="pil")
+
+    def load_network(self, config: Any) -> Any:
+        if config.model_type == "vit_mae":
+            raise self.unsuitable("it hides and shuffles patches at random")
+        return self.load_weights(getattr(config, "vision_config", config))  # CLIP and SigLIP have a text half
+
+    def blank(self) -> Picture:
+        return parse_pictures(np.zeros((32, 32, 3), np.uint8), Origin()).items[0]
+
+    def encode(self, loaded: Loaded, items: Sequence[Picture]) -> list[Tensor]:
+        pixels = [self._pixels(loaded.preprocessor, item) for item in items]  # each [1, 3, H, W]
+        batches = [torch.cat(pixels)] if len({image.shape for image in pixels}) == 1 else pixels
+        return [row for batch in batches for row in self._features(loaded.network, batch)]
+
+    def _pixels(self, preprocessor: Any, picture: Picture) -> Tensor:
+        image = picture.load()
+        longest = MAX_ASPECT * min(image.size)
+        if max(image.size) > longest:
+            image = image.resize((min(image.width, longest), min(image.height, longest)))
+        # Its guess of the channel axis is wrong for an image that is 1 or 3 pixels high.
+        array = np.asarray(image).transpose(2, 0, 1)
+        return preprocessor(images=[array], input_data_format="channels_first", return_tensors="pt")["pixel_values"]
+
+    def _features(self, network: Any, pixels: Tensor) -> Tensor:
+        states = network(pixel_values=pixels.to(self.device, network.dtype)).last_hidden_state
+        if states.ndim == 4:  # a convolutional network's [B, D, H, W]
+            cells = states.permute(0, 2, 3, 1)
+            leading = cells[:, 0, :0]
+        else:
+            rows, columns = _patch_grid(network.config, pixels, states.shape[1])
+            extra = states.shape[1] - rows * columns  # the class token, then any registers
+            leading, cells = states[:, : min(extra, 1)], states[:, extra:].unflatten(1, (rows, columns))
+        grid = self.grid or (0 if leading.shape[1] else 1)
+        down, across = (averaging(length, grid, cells) for length in cells.shape[1:3])
+        pooled = torch.einsum("ih,bhjd->bijd", down, torch.einsum("jw,bhwd->bhjd", across, cells))
+        return torch.cat([leading, pooled.flatten(1, 2)], dim=1)
+
+
+def _patch_grid(config: Any, pixels: Tensor, tokens: int) -> tuple[int, int]:
+    patch = getattr(config, "patch_size", None)
+    if isinstance(patch, int):
+        rows, columns = pixels.shape[2] // patch, pixels.shape[3] // patch
+        if rows * columns <= tokens:
+            return rows, columns
+    return math.isqrt(tokens), math.isqrt(tokens)  # Swin merges patches on the way
+
+
+@encoders.register("image")
+class ImageEncoder(BackboneEncoder):
+    class Options(BackboneEncoder.Options):
+        model: str = DEFAULT_MODEL
+        grid: int = Field(3, ge=0, le=32)
+        """Each image gives grid x grid vectors besides its class token. With 0, it gives one vector."""
+        max_images: int = Field(16, ge=1)
+        """The most images in one cell."""
+
+    def parse(self, cell: Any, origin: Origin) -> Pictures:
+        value = parse_pictures(cell, origin)
+        if len(value.items) > self.options.max_images:
+            raise ValueError(
+                f"the cell has {len(value.items)} images, and the limit is {self.options.max_images}. "
+                "Give fewer, or train with a higher --set kinds.image.max_images=N"
+            )
+        return value
+
+    def describe(self, values: Sequence[Pictures]) -> dict[str, Any]:
+        sizes = {item.digest: item.size for value in values for item in value.items}
+        counts = spread([len(value.items) for value in values])
+        return {
+            "model": self.options.model,
+            "images": len(sizes),
+            "images_per_cell": counts,
+            "width": spread([width for width, _ in sizes.values()]),
+            "height": spread([height for _, height in sizes.values()]),
+            "slots": round(counts["mean"] * (self.options.grid**2 + 1), 2),
+        }
+
+    def make_backbone(self, reference: Reference) -> Backbone:
+        return ImageBackbone(reference, self.stored, self.options.tune, self.options.grid)
+
+    def build(self, width: int) -> None:
+        super().build(width)
+        self.place = small_embedding(self.options.grid**2 + 1, width)
+        self.index = small_embedding(self.options.max_images, width)
+
+    def prepare(self, values: Sequence[Pictures]) -> None:
+        self.backbone.prepare([item for value in values for item in value.items])
+
+    def forward(self, values: Sequence[Pictures]) -> Encoded:
+        states = torch.stack(self.project([item for value in values for item in value.items]))  # [images, S, D]
+        index = torch.tensor([i for value in values for i in range(len(value.items))], device=self.device)
+        places = torch.arange(states.shape[1], device=self.device)
+        states = states + self.place(places) + self.index(index)[:, None]
+        return Encoded.pad([cell.flatten(0, 1) for cell in states.split([len(value.items) for value in values])])

@@ -1,0 +1,131 @@
+"""Measurements over time, of any length and with gaps."""
+
+import dataclasses
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from graftlm.config.base import Settings
+from graftlm.core.cells import Origin
+from graftlm.core.encoded import Encoded
+from graftlm.encoders.base import Encoder, encoders
+from graftlm.encoders.blocks import spread, waves
+from graftlm.media.arrays import Array, column_scales, parse_array, standardise
+
+USUAL_PATCHES = 16  # in a series of the median length
+FRAMES_PER_PATCH = 8  # the most places in a patch at which the filters are applied
+HEAD_WIDTH = 32
+WAVES = 8
+VIEWS = 4  # of each channel, from `_views`
+
+
+@encoders.register("series")
+class SeriesEncoder(Encoder):
+    """One vector for the whole series, then one for each patch of time. Values have the shape [time, channels].
+
+    A patch is the mean and the peak of filters that slide along it. Unlike a linear map of the patch, that
+    need not learn an event again at every offset, which matters with a thousand rows.
+    """
+
+    class Options(Settings):
+        patch_steps: int | None = Field(None, ge=1)
+        """Time steps in a patch. By default a 16th of the median length in training."""
+        max_patches: int = Field(64, ge=1)
+        """A series that would have more gets longer patches."""
+        layers: int = Field(2, ge=1)
+        """The transformer's depth."""
+        hidden: int = Field(128, ge=HEAD_WIDTH, multiple_of=HEAD_WIDTH)
+        """The transformer's width."""
+
+    checks_after_fit: ClassVar[bool] = True
+
+    def parse(self, cell: Any, origin: Origin) -> Array:
+        value = parse_array(cell, origin)
+        if len(value.shape) == 1:
+            value = dataclasses.replace(value, shape=(value.shape[0], 1))
+        steps, channels = value.shape
+        if channels != (expected := self.stats.get("channels", channels)):
+            fix = "Transpose it to" if steps == expected else "Give it the same channels, as"
+            raise ValueError(
+                f"the series has {channels} channel(s), but the column's have {expected}. {fix} [time, channels]"
+            )
+        return value
+
+    def fit(self, values: Sequence[Array]) -> dict[str, Any]:
+        channels = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
+        fitting = [value for value in values if value.shape[1] == channels]
+        median = statistics.median([value.shape[0] for value in fitting] or [1])
+        return {
+            "channels": channels,
+            "patch_steps": self.options.patch_steps or math.ceil(median / USUAL_PATCHES),
+            **column_scales((value.load() for value in fitting), channels),
+        }
+
+    def describe(self, values: Sequence[Array]) -> dict[str, Any]:
+        patches = [math.ceil(value.shape[0] / self.stats["patch_steps"]) for value in values]
+        return {
+            "channels": self.stats["channels"],
+            "steps": spread([value.shape[0] for value in values]),
+            "gaps": sum(value.gaps for value in values),
+            "slots": spread([1 + min(count, self.options.max_patches) for count in patches])["mean"],
+        }
+
+    def build(self, width: int) -> None:
+        hidden = self.options.hidden
+        self.mean, self.std = np.array(self.stats["mean"]), np.array(self.stats["std"])
+        self.stride = math.ceil(self.stats["patch_steps"] / FRAMES_PER_PATCH)
+        reach = self.stride + 1
+        self.filters = nn.Conv1d(VIEWS * self.stats["channels"], hidden, 2 * reach + 1, self.stride, padding=reach)
+        self.patch = nn.Linear(2 * hidden, hidden)
+        self.place = nn.Linear(4 * WAVES, hidden)
+        self.summary = nn.Linear(hidden, hidden)
+        # With ReLU or GELU, torch takes a fused path in inference, and that path overlooks autocast on a CPU.
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                hidden, hidden // HEAD_WIDTH, 2 * hidden, 0.0, functional.silu, batch_first=True, norm_first=True
+            )
+            for _ in range(self.options.layers)
+        )
+        self.out = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, width))
+
+    def forward(self, values: Sequence[Array]) -> Encoded:
+        patches = Encoded.pad([self._patches(value) for value in values])
+        states = patches.states
+        for layer in self.layers:
+            states = layer(states, src_key_padding_mask=~patches.mask)
+        return Encoded(self.out(states), patches.mask)
+
+    def _patches(self, value: Array) -> Tensor:
+        """[1 + patches, hidden]. Each series goes alone, so that padding never reaches the filters."""
+        views = torch.from_numpy(_views(standardise(value.load(), self.mean, self.std))).to(self.filters.weight)
+        frames = functional.gelu(self.filters(views.T))  # [hidden, frames]
+        length = frames.shape[1]
+        usual = math.ceil(self.stats["patch_steps"] / self.stride)
+        size = min(length, max(usual, math.ceil(length / self.options.max_patches)))
+        pooled = [pool(frames, size, ceil_mode=True) for pool in (functional.avg_pool1d, functional.max_pool1d)]
+        content = self.patch(torch.cat(pooled).T)
+
+        starts = torch.arange(0, length, size, device=self.device)
+        centres = (starts + (starts + size).clamp(max=length)) / 2
+        places = torch.cat([waves(centres / usual, WAVES, 4, 512), waves(centres / length, WAVES, 1 / 4, 4)], dim=1)
+        patches = content + self.place(places.to(self.place.weight))
+        return torch.cat([self.summary(patches.amax(0, keepdim=True)), patches])
+
+
+def _views(table: np.ndarray) -> np.ndarray:
+    """[time, VIEWS * channels]: the level, its distance from the series' own median, its change, and the gaps."""
+    gaps = np.isnan(table)
+    level, time = table.copy(), np.arange(len(table))
+    for channel in np.flatnonzero(gaps.any(0)):
+        known = ~gaps[:, channel]
+        level[:, channel] = np.interp(time, time[known], table[known, channel]) if known.any() else 0
+    change = np.diff(level, axis=0, prepend=level[:1])
+    return np.concatenate([level, level - np.median(level, axis=0), change, gaps], axis=1, dtype=np.float32)

@@ -1,0 +1,63 @@
+"""A vector of numbers, or a set of them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from graftlm.config.base import Settings
+from graftlm.core.cells import Origin
+from graftlm.core.encoded import Encoded
+from graftlm.encoders.base import Encoder, encoders
+from graftlm.encoders.blocks import apply_to_rows, mlp, spread
+from graftlm.media.arrays import Array, column_scales, parse_array, standardise
+
+
+@encoders.register("vector")
+class VectorEncoder(Encoder):
+    """Values have the shape [members, width]; a lone vector is a set of one."""
+
+    class Options(Settings):
+        vectors: int | None = Field(None, ge=1, le=256)
+        """How many vectors each one becomes. By default 1 in a column of sets, else 8, or fewer in a wide table."""
+
+    checks_after_fit: ClassVar[bool] = True
+
+    def parse(self, cell: Any, origin: Origin) -> Array:
+        value = parse_array(cell, origin)
+        if value.gaps:
+            raise ValueError(
+                "the vector has missing values (NaN). Fill them in, or, if these are measurements over time, "
+                "use --input COL:series"
+            )
+        width = value.shape[-1]
+        if width != self.stats.get("width", width):
+            raise ValueError(
+                f"the vector has {width} numbers, but the column's have {self.stats['width']}. "
+                "Export it again, or, if lengths are meant to vary, train with --input COL:series"
+            )
+        return value if len(value.shape) == 2 else dataclasses.replace(value, shape=(1, width))
+
+    def fit(self, values: Sequence[Array]) -> dict[str, Any]:
+        width = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
+        fitting = [value for value in values if value.shape[1] == width]
+        sets = any(value.shape[0] > 1 for value in fitting)
+        vectors = self.options.vectors or (1 if sets else max(2, 8 // self.input_count))
+        return {"width": width, "vectors": vectors, **column_scales((value.load() for value in fitting), width)}
+
+    def describe(self, values: Sequence[Array]) -> dict[str, Any]:
+        members = spread([value.shape[0] for value in values])
+        return {"width": self.stats["width"], "members": members, "slots": members["mean"] * self.stats["vectors"]}
+
+    def build(self, width: int) -> None:
+        self.width = width
+        self.mean, self.std = np.array(self.stats["mean"]), np.array(self.stats["std"])
+        self.mlp = mlp(self.stats["width"], self.stats["vectors"] * width, hidden=width)
+
+    def forward(self, values: Sequence[Array]) -> Encoded:
+        rows = [torch.from_numpy(standardise(value.load(), self.mean, self.std)) for value in values]
+        return Encoded.pad([row.reshape(-1, self.width) for row in apply_to_rows(self.mlp, rows)])

@@ -1,0 +1,36 @@
+"""Pictures, sounds and encoders for the tests in this folder."""
+
+import io
+
+import numpy as np
+import soundfile
+from PIL import Image
+
+
+def noise(seed=0, size=(40, 24)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def image_bytes(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def tone(seconds=1.0, hertz=440, rate=16000):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def sound_bytes(samples, rate=16000, format="WAV"):
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples, rate, format=format)
+    return buffer.getvalue()
+
+
+def built(encoder_class, cells, origin, width=12, **options):
+    """An encoder taken through training's first steps, and the cells' values."""
+    encoder = encoder_class(encoder_class.Options(**options))
+    values = [encoder.parse(cell, origin) for cell in cells]
+    encoder.stats = encoder.fit(values)
+    encoder.build(width)
+    return encoder, values
