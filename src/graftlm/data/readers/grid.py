@@ -11,6 +11,8 @@ from graftlm.data.table import Table, fold
 from graftlm.errors import GraftError
 
 MAX_TITLE_ROWS = 30
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合计|合計|итого):?")
+_UNIT = re.compile(r"[(\[]?([$€£¥%]|°[CF]|[kmc]?[gm]|USD|EUR|GBP)[)\]]?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 
 
@@ -82,7 +84,9 @@ def _has_gap_soon(records: Sequence[Record], index: int) -> bool:
 def _could_be_names(record: Record) -> bool:
     cells = [record.cells[position] for position in record.filled]
     names = [cell for cell in cells if isinstance(cell, str) and len(cell) <= 80 and re.search(r"[^\W\d]", cell)]
-    return len(names) > len(cells) / 2
+    # "Light, warm" under a lone name is a sentence that was split at its comma.
+    prose = all(isinstance(cell, str) and cell.startswith(" ") for cell in cells[1:])
+    return len(names) > len(cells) / 2 and not prose
 
 
 def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
@@ -124,7 +128,22 @@ def fill_table(table: Table, records: Sequence[Record], start: int) -> dict[str,
         table.notes.append(f"{table.name}: skipped {len(repeats)} repeat(s) of the header, from line {repeats[0]}.")
     if ignored := len(records) - start - 1 - len(table.rows) - len(repeats):
         table.notes.append(f"{table.name}: skipped {ignored} blank row(s) before or after the data.")
+    if several:
+        _note_odd_rows(table)
     return positions
+
+
+def _note_odd_rows(table: Table) -> None:
+    """Rows of totals and of units stay, since they may be real. The user is told."""
+    indexes = [index for index, row in enumerate(table.rows) if row]
+    if len(indexes) < 2:
+        return
+    for index, pattern, what in ((indexes[0], _UNIT, "units"), (indexes[-1], _TOTAL, "totals")):
+        cells = [cell for cell in table.rows[index].values() if not is_empty(cell)]
+        if len(cells) < len(table.columns) and isinstance(cells[0], str) and pattern.fullmatch(cells[0].strip()):
+            table.notes.append(
+                f"{table.where(index)} looks like a row of {what}. It was read as data: delete it if not."
+            )
 
 
 def _name_columns(table: Table, header: Record, body: Sequence[Record]) -> dict[str, int]:

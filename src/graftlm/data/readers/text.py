@@ -45,13 +45,20 @@ def decode(raw: bytes, name: str, encoding: str | None) -> Text:
         raise GraftError(f"{name} holds binary data, or text in an unknown encoding. {_FIX}.")
     plain = raw.startswith(content[:4096].encode("utf-8", "replace")) and not notes and not content.startswith("\ufeff")
     # DOS programs end a file with Ctrl-Z.
-    return Text(_mend_line_ends(content.lstrip("\ufeff").removesuffix("\x1a")), plain, notes)
+    content = _mend_line_ends(content.lstrip("\ufeff").removesuffix("\x1a"))
+    if (fence := re.match(r"\s*```\w*(?=\r?\n)", content)) and content.rstrip().endswith("\n```"):
+        content = "\n" * fence[0].count("\n") + content.rstrip()[fence.end() : -3]  # line numbers hold
+        notes.append(f"{name}: skipped the Markdown code fence around the table.")
+    return Text(content, plain, notes)
 
 
 def _wide_encoding(start: bytes) -> str | None:
     """UTF-16 or UTF-32 without a mark: in any script, separators and line ends are ASCII padded with zeros."""
     if b"\0" not in start:
         return None
+    first = re.split(rb"[\r\n]", start, maxsplit=1)[0].decode("utf-8", "replace")
+    if first and not re.search(r"[\0\ufffd]", first):
+        return None  # UTF-8, with a stray zero in some cell
     shares = {}
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         text = start.decode(encoding, "replace")
@@ -67,8 +74,9 @@ def _decode_western(raw: bytes, problem: str) -> str:
     if len(re.findall(r"[^\0-\x7f\ufffd]", lenient)) >= broken:
         raise GraftError(f"{problem}, though the rest is. Retype that character, or export the file again.")
     # Accented letters stand alone or in pairs; other scripts fill whole words with high bytes.
+    # The bytes listed are unused or all but unused in cp1252, and common in Shift JIS.
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", raw)]
-    if sum(run for run in runs if run > 3) < 0.3 * sum(runs) and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", raw):
+    if sum(run for run in runs if run > 3) < 0.3 * sum(runs) and not re.search(rb"[\x81\x83\x8d\x8f\x90\x9d]", raw):
         return raw.decode("cp1252")
     from charset_normalizer import from_bytes
 
