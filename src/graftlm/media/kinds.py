@@ -87,7 +87,7 @@ def _clue(cell: Any, folder: Path) -> _Clue | None:
         return _Clue("image", "objects")
     if isinstance(cell, tuple) and len(cell) == 2 and hasattr(cell[0], "__len__") and isinstance(cell[1], int):
         return None if isinstance(cell[0], str) else _Clue("audio", "samples with their rate")
-    if not (isinstance(cell, list | tuple) or getattr(cell, "ndim", 0)):
+    if not isinstance(cell, list | tuple) and getattr(cell, "ndim", 0) == 0:
         return None
     try:
         return _of_array(as_array(cell))

@@ -66,7 +66,8 @@ def from_samples(cell: Any, rate: Any) -> Sound:
         raise ValueError(f"an array of shape {array.shape} is not a sound. Give [time] or [time, channels]")
     samples = array.astype(np.float32)
     if array.dtype == np.uint8:
-        samples = samples / 128 - 1
+        samples -= 128
+        samples /= 128
     elif array.dtype.kind in "iu" and array.size:
         # A list of Python integers has lost its type, and is nearly always 16-bit.
         samples /= 2**31 if array.dtype == np.int32 or np.abs(samples).max() > 2**15 else 2**15
