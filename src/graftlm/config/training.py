@@ -97,6 +97,8 @@ class TrainSettings(TrainFlags):
     """Use the LM's chat template, if it has one."""
     new_lr: float | None = Field(None, gt=0)
     """Peak learning rate of the new weights."""
+    encoder_lr: float = Field(2e-5, gt=0)
+    """Peak learning rate of pretrained encoders that are tuned."""
     weight_decay: float = Field(0.01, ge=0)
     """AdamW's decay, on matrices."""
     warmup: float = Field(0.06, ge=0, lt=1)

@@ -3,7 +3,9 @@
 import datetime
 import hashlib
 import json
+import math
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,9 @@ import numpy as np
 
 # An example's parsed inputs by column. An empty cell has no entry, so {} is the null source.
 Inputs = Mapping[str, Any]
+
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ def is_empty(cell: Any) -> bool:
 def spell(cell: Any) -> str:
     """A cell as text. Text stays as typed; 7, 7.0 and "7" agree, whichever format held them."""
     if isinstance(cell, str):
+        if not cell.isascii() and _SURROGATE.search(cell):
+            raise ValueError("it holds half of a character (a lone surrogate). Export the text again as UTF-8")
         return cell.strip().replace("\r\n", "\n")
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
@@ -46,9 +53,14 @@ def spell(cell: Any) -> str:
         return spell(cell.tolist())
     if isinstance(cell, list | tuple | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
-    if isinstance(cell, bytes) or type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number):
+    if isinstance(cell, bytes) or (type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number)):
         raise ValueError(f"a {type(cell).__name__} object is not text. Give the column its kind with --input COL:KIND")
     return str(cell)
+
+
+def is_number(text: str) -> bool:
+    """Plain finite decimals only: float() would also take "nan", "1_000" and other scripts' digits."""
+    return _NUMBER.fullmatch(text) is not None and math.isfinite(float(text))
 
 
 def fingerprint(value: Any) -> str:

@@ -1,0 +1,1 @@
+"""Tables: reading and writing them, choosing their inputs, and splitting their examples."""

@@ -7,8 +7,18 @@ from torch.utils.checkpoint import checkpoint
 
 from graftlm.core.hardware import at_least_float32
 from graftlm.decoding.interface import Prediction, Targets
+from graftlm.errors import GraftError
 
 CHUNK_LOGITS = 1 << 25  # 128 MB in float32
+
+
+class NotNumbers(GraftError):
+    """The model's scores are NaN."""
+
+
+def require_numbers(scores: Tensor) -> None:
+    if scores.isnan().any():
+        raise NotNumbers("The model's scores are not numbers (NaN), as when half precision overflows. Use float32 as dtype.")
 
 
 def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int) -> Tensor:

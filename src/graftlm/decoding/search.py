@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+
 
 import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
+from graftlm.core.result import FinishReason
 from graftlm.decoding.interface import State
-from graftlm.errors import GraftError
+from graftlm.decoding.scoring import require_numbers
 
-FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,7 @@ class Search:
         return first[: next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
 
     def step(self) -> None:
-        if self.state.scores.isnan().any():
-            raise GraftError(
-                "The model's scores are not numbers (NaN), as when half precision overflows. Set dtype to float32."
-            )
+        require_numbers(self.state.scores)
         chosen = self.choose(self._allowed(self.state.scores))
         self.live = {example: [hypothesis for _, hypothesis in rows] for example, rows in chosen.items()}
         if not chosen:

@@ -24,6 +24,7 @@ class Encoder(nn.Module):
         """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
 
     spellable: ClassVar[bool] = False  # whether a value has a spelling, as --as-text needs
+    checks_after_fit: ClassVar[bool] = False  # whether training parses the cells again once `stats` is known
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__()
@@ -70,6 +71,10 @@ class Encoder(nn.Module):
     def describe(self, values: Sequence[Any]) -> dict[str, Any]:
         """Facts for `inspect`, as JSON. It runs after `fit` and without `build`."""
         return {}
+
+    def remark(self, values: Sequence[Any]) -> str | None:
+        """A warning about new rows that can be used, but are unlike the training ones."""
+        return None
 
     def forward(self, values: Sequence[Any]) -> Encoded | Tensor:
         """Vectors for a batch of values: [B, width], [B, S, width], or `Encoded` when their number varies."""

@@ -41,6 +41,11 @@ class Vocabulary:
         with self._lock:
             return self.tokenizer.decode(list(ids), skip_special_tokens=not markers, clean_up_tokenization_spaces=False)
 
+    def spellings(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text. It is decoded after another, since some tokenizers drop a text's first space."""
+        start = len(self.decode([self.eos], markers=True))
+        return [self.decode([self.eos, token], markers=True)[start:] for token in ids]
+
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         for template in folder.rglob("*.jinja"):  # a model keeps its rendered template instead

@@ -1,0 +1,134 @@
+"""Which columns are inputs, and of what kind."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graftlm.config.training import TrainFlags
+from graftlm.core.cells import is_empty, is_number, spell
+from graftlm.core.console import shorten
+from graftlm.data.examples import references
+from graftlm.data.numbers import canonical_numbers
+from graftlm.data.table import Table, match_column
+from graftlm.errors import GraftError, choices
+from graftlm.media.kinds import guess_kind
+
+MAX_LABELS = 1000
+MAX_LABEL_WORDS = 5
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid|idx|index|row)|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]")
+_HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=.*[a-f])[0-9a-f]{16,}", re.IGNORECASE)
+_CODE = re.compile(r"0\d+")  # 007 is not the number 7
+
+
+@dataclass(frozen=True)
+class InputColumn:
+    name: str
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Schema:
+    target: str
+    group: str | None
+    inputs: list[InputColumn]
+    left_out: dict[str, str]  # each with its reason
+
+
+def named_columns(flags: TrainFlags) -> list[str]:
+    """The names that the header should have, which tell it from title rows."""
+    return [name for name in (flags.target, flags.group, *flags.ignore) if name]
+
+
+def choose_schema(table: Table, flags: TrainFlags) -> Schema:
+    if flags.target is None:
+        raise GraftError(f"Name the column to write with --target. {choices('', table.columns)}")
+    target = table.find(flags.target)
+    group = table.find(flags.group) if flags.group else None
+    ignored = {table.find(name) for name in flags.ignore}
+    roles = dict.fromkeys(ignored, "ignored") | {group: "the group", target: "the target"}
+    if group == target or target in ignored:
+        raise GraftError(f"{target!r} is the target, so it cannot also be ignored or be the group.")
+    asked = dict(_split_kind(table, word) for word in flags.input)
+    if clash := next((name for name in asked if name in roles), None):
+        raise GraftError(f"{clash!r} is {roles[clash]}, so it cannot also be an input. Name it once.")
+    left_out: dict[str, str] = {}
+    if not asked:
+        others = [name for name in table.columns if name not in roles]
+        left_out = {name: reason for name in others if (reason := _misleads(table, name, target, len(others) == 1))}
+        asked = {name: None for name in others if name not in left_out}
+    if not asked:
+        reasons = "".join(f" {name!r} is left out: {reason}." for name, reason in left_out.items())
+        raise GraftError(f"{table.name} has no input column beside {target!r}.{reasons} Add one, or name it with --input.")
+    inputs = [InputColumn(name, *((kind, "as given") if kind else _infer(table, name))) for name, kind in asked.items()]
+    return Schema(target, group, inputs, left_out)
+
+
+def _split_kind(table: Table, word: str) -> tuple[str, str | None]:
+    """COL or COL:KIND, where COL may itself hold a colon."""
+    name, colon, kind = word.rpartition(":")
+    if not colon or match_column(word, table.columns):
+        return table.find(word), None
+    return table.find(name), kind
+
+
+def _texts(cells: Sequence[Any]) -> list[str] | None:
+    """The filled cells as text, or None if they are objects with no spelling."""
+    try:
+        return [spell(cell) for cell in cells if not is_empty(cell)]
+    except ValueError:
+        return None
+
+
+def _misleads(table: Table, name: str, target: str, alone: bool) -> str | None:
+    filled = [row for row in table.rows if not is_empty(row.get(name))]
+    if not filled:
+        return "it is empty"
+    if _mostly(filled, lambda row: _copies(row[name], row.get(target)), lambda row: not is_empty(row.get(target))):
+        return "it is a copy of the target"
+    if alone or not all(isinstance(row[name], str | int | float) for row in filled):
+        return None
+    texts = _texts([row[name] for row in filled]) or []
+    if len(texts) < 2 or len(set(texts)) < len(texts) or any(" " in text for text in texts):
+        return None
+    counts_rows = len(texts) >= 5 and any(texts == [str(i + start) for i in range(len(texts))] for start in (0, 1))
+    if counts_rows or _ID_NAME.fullmatch(name) or all(_HASH.fullmatch(text) for text in texts):
+        return None if guess_kind(texts[:20], table.folder) else "it looks like a row id"
+    return None
+
+
+def _mostly(rows: list[dict[str, Any]], test: Callable[[Any], bool], counts: Callable[[Any], bool]) -> bool:
+    sample = [row for row in rows[:: max(1, len(rows) // 500)] if counts(row)]
+    return bool(sample) and sum(map(test, sample)) >= 0.9 * len(sample)
+
+
+def _copies(cell: Any, target: Any) -> bool:
+    try:
+        ours, theirs = ({" ".join(text.casefold().split()) for text in references(item)} for item in (cell, target))
+    except ValueError:
+        return False
+    return bool(ours & theirs)
+
+
+def _infer(table: Table, name: str) -> tuple[str, str]:
+    cells = [cell for cell in table.cells(name) if not is_empty(cell)]
+    if media := guess_kind(cells[:: max(1, len(cells) // 50)], table.folder):
+        return media
+    for index, cell in enumerate(table.cells(name)):
+        try:
+            if not is_empty(cell):
+                spell(cell)
+        except ValueError as error:
+            raise GraftError(f"{table.where(index, name)}: {error}.") from None
+    texts = [spell(cell) for cell in cells]
+    words = [text for text in _texts(canonical_numbers(table, name)) or [] if not is_number(text) or _CODE.fullmatch(text)]
+    if texts and not words:
+        return "number", "every value is a number"
+    aside = f"; {shorten(words[0], 30)!r} is not a number" if 0 < len(words) < len(texts) / 2 else ""
+    distinct = set(texts)
+    short = all(len(text) <= 60 and len(text.split()) <= MAX_LABEL_WORDS for text in distinct)
+    few = len(distinct) <= min(MAX_LABELS, len(texts) / 2) or (len(distinct) <= 10 and not any(" " in t for t in distinct))
+    if texts and short and few:
+        return "label", f"{len(distinct)} distinct short values{aside}"
+    return "text", f"{len(distinct)} distinct values in {len(texts)} rows{'' if short else ', some long'}{aside}"

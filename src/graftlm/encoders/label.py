@@ -1,0 +1,48 @@
+"""A value from a small set."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.encoders.base import encoders
+from graftlm.encoders.spelled import SpelledEncoder
+from graftlm.errors import choices
+
+UNKNOWN = 0
+UNKNOWN_SHARE = 0.1  # of training cells: they keep their spelling, so the model learns to go by it
+MAX_LABELS = 4096  # with vectors of their own; rarer ones are still read
+
+
+@encoders.register("label")
+class LabelEncoder(SpelledEncoder):
+    def fit(self, values: Sequence[str]) -> dict[str, Any]:
+        return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_LABELS))}
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        return {value: index for index, value in enumerate(self.stats["values"], UNKNOWN + 1)}
+
+    def build(self, width: int) -> None:
+        self.embedding = nn.Embedding(len(self.indices) + 1, self.count * width)
+
+    def describe(self, values: Sequence[str]) -> dict[str, Any]:
+        return {"values": sorted(set(values)), "slots": self.count}
+
+    def remark(self, values: Sequence[str]) -> str | None:
+        unseen = sorted(set(values) - self.indices.keys())
+        if not unseen:
+            return None
+        more = f" and {len(unseen) - 1} more" if len(unseen) > 1 else ""
+        known = f" {choices(unseen[0], self.indices)}" if len(self.indices) <= 10 else ""
+        use = "goes by its spelling" if self.reads else "treats it as unknown"
+        return f"training never saw the label {unseen[0]!r}{more}, so the model {use}.{known}"
+
+    def forward(self, values: Sequence[str]) -> Tensor:
+        indices = torch.tensor([self.indices.get(value, UNKNOWN) for value in values], device=self.device)
+        if self.training:
+            indices = indices.masked_fill(torch.rand(len(values), device=self.device) < UNKNOWN_SHARE, UNKNOWN)
+        return self.embedding(indices).unflatten(1, (self.count, -1))

@@ -1,0 +1,52 @@
+"""A single number."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graftlm.core.cells import Origin, is_number, spell
+from graftlm.core.console import shorten
+from graftlm.encoders.base import encoders
+from graftlm.encoders.spelled import SpelledEncoder
+
+FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+HIDDEN = 128
+
+
+@encoders.register("number")
+class NumberEncoder(SpelledEncoder):
+    """A value is kept as typed, so that "59.90" can be copied."""
+
+    def parse(self, cell: Any, origin: Origin) -> str:
+        text = spell(cell)
+        if not is_number(text):
+            raise ValueError(
+                f"{shorten(text)!r} is not a number. Correct or empty the cell, or train with this column as text"
+            )
+        return text
+
+    def fit(self, values: Sequence[str]) -> dict[str, Any]:
+        """The median and the quartiles' distance, which one outlier cannot move."""
+        numbers = np.array([float(value) for value in values] or [0.0])
+        low, median, high = np.percentile(numbers, [25, 50, 75])
+        return {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
+
+    def build(self, width: int) -> None:
+        inputs = 1 + 2 * len(FREQUENCIES)
+        self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
+
+    def describe(self, values: Sequence[str]) -> dict[str, Any]:
+        numbers = [float(value) for value in values]
+        return {"min": min(numbers, default=None), "max": max(numbers, default=None), "slots": self.count}
+
+    def forward(self, values: Sequence[str]) -> Tensor:
+        # asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite.
+        ratios = ((float(value) - self.stats["centre"]) / self.stats["scale"] for value in values)
+        scaled = torch.tensor([min(max(math.asinh(ratio), -20), 20) for ratio in ratios])
+        scaled = scaled.to(self.get_parameter("layers.0.weight"))[:, None]
+        angles = scaled * scaled.new_tensor(FREQUENCIES)
+        return self.layers(torch.cat([scaled, angles.sin(), angles.cos()], 1)).unflatten(1, (self.count, -1))

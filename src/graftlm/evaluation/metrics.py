@@ -1,0 +1,92 @@
+"""Metrics of written text. Each is a sum of per-example counts, so that it can be resampled."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Protocol
+
+import numpy as np
+import regex
+
+from graftlm.core.registry import Registry
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # scripts without spaces are counted by character
+_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+", regex.VERSION1)
+_SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。！？।؟])\s*")
+_CHINESE = regex.compile(r"\p{Han}")
+
+
+class Metric(Protocol):
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        """One row of numbers for each example."""
+
+    def score(self, sums: np.ndarray) -> float:
+        """The score of the examples whose rows add up to `sums`."""
+
+    def settings(self) -> dict[str, Any]:
+        """What a reader needs in order to compare the score with another."""
+
+
+metrics: Registry[Callable[[], Metric]] = Registry("metric")
+
+
+@metrics.register("bleu")
+class Bleu:
+    tokenize = "13a"
+
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        from sacrebleu import BLEU
+
+        sample = "".join(texts[0] for texts in references[:200])
+        self.tokenize = "zh" if len(_CHINESE.findall(sample)) > len(sample) / 5 else "13a"
+        scorer = BLEU(lowercase=True, tokenize=self.tokenize, effective_order=True)
+        scores = [scorer.sentence_score(*pair) for pair in zip(outputs, references, strict=True)]
+        return np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in scores])
+
+    def score(self, sums: np.ndarray) -> float:
+        from sacrebleu import BLEU
+
+        values = [int(value) for value in sums]
+        return BLEU.compute_bleu(values[:4], values[4:8], values[8], values[9], smooth_method="exp").score
+
+    def settings(self) -> dict[str, Any]:
+        return {"scorer": "sacreBLEU", "lowercase": True, "tokenize": self.tokenize, "smooth": "exp"}
+
+
+class Words:
+    """rouge-score's tokenizer for every script: its own drops all but a-z and 0-9."""
+
+    def __init__(self) -> None:
+        from nltk.stem.porter import PorterStemmer
+
+        self.stem = cache(PorterStemmer().stem)
+
+    def tokenize(self, text: str) -> list[str]:
+        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in _WORD.findall(text.lower())]
+
+
+class Rouge:
+    def __init__(self, variant: str) -> None:
+        self.variant = variant
+
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        from rouge_score.rouge_scorer import RougeScorer
+
+        scorer = RougeScorer([self.variant], tokenizer=Words())
+        lines = partial(_SENTENCE_END.sub, "\n")  # Lsum takes one sentence a line
+        return np.array(
+            [
+                [scorer.score_multi([lines(text) for text in texts], lines(output))[self.variant].fmeasure, 1]
+                for output, texts in zip(outputs, references, strict=True)
+            ]
+        )
+
+    def score(self, sums: np.ndarray) -> float:
+        return float(100 * sums[0] / sums[1])
+
+    def settings(self) -> dict[str, Any]:
+        return {"variant": self.variant, "measure": "F1 with the best reference", "stemming": "Porter"}
+
+
+ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+for _variant in ROUGES:
+    metrics.register(_variant)(partial(Rouge, _variant))

@@ -1,0 +1,95 @@
+"""A model's input columns, each with its encoder."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.core.cells import Inputs
+from graftlm.core.encoded import Encoded
+from graftlm.encoders.base import Encoder, encoders
+from graftlm.errors import GraftError
+from graftlm.model.spec import ColumnSpec
+
+NULL_VECTORS = 4
+STANDING_VECTORS = 16
+
+
+def filled(name: str, rows: Iterable[Inputs]) -> list[Any]:
+    return [row[name] for row in rows if name in row]
+
+
+class Columns(nn.Module):
+    """It parses and spells before `build`, which is the first step to load or create weights."""
+
+    def __init__(self, specs: Sequence[ColumnSpec]) -> None:
+        super().__init__()
+        self._specs = list(specs)
+        self.names = [spec.name for spec in specs]
+        self.encoders = nn.ModuleList()
+        for spec in specs:
+            kind = encoders[spec.kind]
+            encoder = kind(kind.Options.parse(spec.options, f"columns.{spec.name}."), len(specs))
+            encoder.stats = dict(spec.stats)
+            self.encoders.append(encoder)
+        self.null: nn.Parameter | None = None  # for a row with no inputs
+        self.standing: nn.Parameter | None = None  # for every row, when nothing else would train
+
+    def __iter__(self) -> Iterator[tuple[ColumnSpec, Encoder]]:
+        return zip(self._specs, self.encoders, strict=True)  # type: ignore[arg-type]
+
+    @property
+    def projects(self) -> bool:
+        return any(encoder.projects for _, encoder in self)
+
+    def specs(self) -> list[ColumnSpec]:
+        """With all options and statistics as they are now, so that a later change of a default cannot alter them."""
+        return [spec.replace(options=encoder.options.model_dump(), stats=encoder.stats) for spec, encoder in self]
+
+    def fit(self, rows: Sequence[Inputs]) -> None:
+        for spec, encoder in self:
+            encoder.stats = encoder.fit(filled(spec.name, rows))
+        self._specs = [spec.replace(optional=any(spec.name not in row for row in rows)) for spec in self._specs]
+
+    def build(self, width: int, standing: bool) -> None:
+        self.width = width
+        for _, encoder in self:
+            if encoder.projects:
+                encoder.build(width)
+        if standing:
+            self.standing = nn.Parameter(torch.randn(STANDING_VECTORS, width))
+        if standing or self.projects:
+            self.null = nn.Parameter(torch.randn(NULL_VECTORS, width))
+
+    def prepare(self, rows: Sequence[Inputs]) -> None:
+        for spec, encoder in self:
+            if encoder.projects:
+                encoder.prepare(filled(spec.name, rows))
+
+    def spell(self, row: Inputs) -> dict[str, str]:
+        """The row's lines, by column."""
+        return {spec.name: encoder.spell(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row}
+
+    def forward(self, rows: Sequence[Inputs]) -> Encoded | None:
+        """Each row's vectors, column after column. An empty cell has none."""
+        if self.null is None:
+            return None
+        parts: list[list[Tensor]] = [[self.null[:0] if row else self.null] for row in rows]
+        for spec, encoder in self:
+            if encoder.projects and (indices := [index for index, row in enumerate(rows) if spec.name in row]):
+                output = encoder([rows[index][spec.name] for index in indices])
+                for index, vectors in zip(indices, self._split(output, spec, len(indices)), strict=True):
+                    parts[index].append(vectors.to(self.null.dtype))
+        standing = [] if self.standing is None else [self.standing]
+        return Encoded.pad([torch.cat(part + standing) for part in parts])
+
+    def _split(self, output: Encoded | Tensor, spec: ColumnSpec, count: int) -> list[Tensor]:
+        states = output.states if isinstance(output, Encoded) else output
+        shape = tuple(getattr(states, "shape", ()))
+        if len(shape) not in (2, 3) or (shape[0], shape[-1]) != (count, self.width):
+            raise GraftError(
+                f"The {spec.kind} encoder of column {spec.name!r} returned the shape {shape} for {count} values. "
+                f"Its forward must return [{count}, {self.width}] or [{count}, S, {self.width}]."
+            )
+        return output.rows() if isinstance(output, Encoded) else list(states.reshape(count, -1, self.width))

@@ -1,0 +1,87 @@
+"""The whole model: an LM, the input columns' encoders, and the method that joins them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.config.training import Dtype, Tune
+from graftlm.core.cells import Inputs
+from graftlm.core.hardware import autocast, fast_dtype
+from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.decoding.interface import Source, Targets
+from graftlm.decoding.scoring import token_logprobs
+from graftlm.lm import families
+from graftlm.lm.probe import load_lm, refusal
+from graftlm.lm.template import Template
+from graftlm.methods.base import methods
+from graftlm.model.columns import Columns
+from graftlm.model.spec import Spec
+from graftlm.model.speller import Speller
+
+LARGE = 1_000_000_000  # parameters
+
+
+def lm_dtype(setting: Dtype, tune: Tune, reference: Reference, device: torch.device) -> torch.dtype:
+    """With "auto", weights that were tuned stay float32, and so do those of a small LM on a CPU."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    if tune == "full" or fast_dtype(device) == torch.float32:
+        return torch.float32
+    small = device.type == "cpu" and families.count_parameters(families.load_config(reference))[0] < LARGE
+    return torch.float32 if small else fast_dtype(device)
+
+
+class Graft(nn.Module):
+    def __init__(
+        self, spec: Spec, columns: Columns, template: Template, source: Reference, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Loads the LM from `source` and creates the new weights."""
+        super().__init__()
+        kind = methods[spec.method]
+        self.spec, self.template = spec, template
+        self.lm = load_lm(source, template.vocabulary.size, dtype, device)
+        if kind.needs_seam and self.lm.seam_fault:
+            raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
+        self.lm.tune(spec.tune, spec.lora_rank)
+        self.columns = columns
+        columns.build(self.lm.width, standing=spec.tune == "frozen" and not (columns.projects or kind.from_scratch))
+        self.method = kind(self.lm, kind.Options.parse(spec.method_options), columns.null is not None)
+        self.speller = Speller(template, columns, spec, self.lm.context)
+        self.to(device).eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm.device
+
+    def source(self, rows: Sequence[Inputs]) -> Source:
+        ids = [self.speller.source(row)[0] for row in rows]
+        return Source(ids, len(self.template.vocabulary.bos), self.template.cue_length, self.columns(rows))
+
+    def forward(self, rows: Sequence[Inputs], targets: Targets, part: str = "") -> Tensor:
+        """The log-probability of every target token, [M], under the method or one of its parts."""
+        decoder: Any = self.method.get_submodule(part)
+        return token_logprobs(decoder.predict(self.source(rows), targets), targets, self.lm.vocabulary_size)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For scoring and writing. New weights are float32, so a half-precision LM needs autocast beside them."""
+        with torch.inference_mode(), autocast(self.device, self.lm.dtype):
+            yield
+
+    def pretrained(self) -> dict[str, Pretrained]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, Pretrained)}
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """Every tensor that no pretrained model's files hold, once, under its first name."""
+        parts = self.pretrained().values()
+        taken = {id(tensor) for part in parts for tensor in (*part.parameters(), *part.buffers())}
+        taken -= {id(tensor) for part in parts for tensor in part.added_weights().values()}
+        own = {}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if id(tensor) not in taken:
+                taken.add(id(tensor))
+                own[name] = tensor
+        return own

@@ -1,0 +1,125 @@
+"""From a table's cells to checked values and examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graftlm.config.training import Reading
+from graftlm.core.cells import Inputs, Origin, is_empty, spell
+from graftlm.core.console import note, progress, warn
+from graftlm.data.examples import Example, references
+from graftlm.data.markup import strip_html
+from graftlm.data.numbers import canonical_numbers
+from graftlm.data.readers import read_table
+from graftlm.data.table import Table, match_column
+from graftlm.errors import GraftError, choices
+from graftlm.model.columns import Columns, filled
+
+
+@dataclass
+class Parsed:
+    rows: dict[int, Inputs] = field(default_factory=dict)  # by index in the table; broken rows are absent
+    broken: list[str] = field(default_factory=list)  # a message for each bad cell
+
+
+def open_table(data: Any, reading: Reading, expect: Sequence[str]) -> Table:
+    table = read_table(data, sheet=reading.sheet, expect=expect, encoding=reading.encoding, separator=reading.separator)
+    if table is not data:
+        for message in table.notes:
+            note(message)
+    return table
+
+
+def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
+    """New rows may lack only the columns that training rows sometimes left empty."""
+    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
+    strangers = [name for name in table.columns if match_column(name, [*columns.names, *known]) is None]
+    for spec in missing:
+        typo = next((name for name in strangers if choices(name, [spec.name]).startswith("Did")), None)
+        if typo or not spec.optional or (strangers and len(missing) == len(columns.names)):
+            raise GraftError(
+                f"{table.name} has no column {spec.name!r}"
+                + (f", but has {typo!r}" if typo else "")
+                + f". The model's inputs are: {', '.join(columns.names)}. To leave one out, give it an empty value."
+            )
+
+
+def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequence[int]) -> Parsed:
+    origin = Origin(table.folder, reading.download)
+    sources = [
+        (spec.name, found, encoder, canonical_numbers(table, found) if spec.kind == "number" else table.cells(found))
+        for spec, encoder in columns
+        if (found := match_column(spec.name, table.columns)) is not None
+    ]
+    parsed = Parsed()
+    with progress("Checking rows", len(indices)) as advance:
+        for index in indices:
+            row, faults = {}, len(parsed.broken)
+            for name, found, encoder, cells in sources:
+                try:
+                    if not is_empty(cells[index]):
+                        row[name] = encoder.parse(cells[index], origin)
+                except ValueError as error:
+                    parsed.broken.append(f"{table.where(index, found)}: {str(error).rstrip('.')}.")
+            if len(parsed.broken) == faults:
+                parsed.rows[index] = row
+            advance()
+    return parsed
+
+
+def report_broken(broken: Sequence[str], skip: bool) -> None:
+    """Stops at broken cells, unless the user chose to skip their rows."""
+    if not broken:
+        return
+    if skip:
+        warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {broken[0]}")
+    elif len(broken) == 1:
+        raise GraftError(broken[0])
+    else:
+        raise GraftError(
+            f"{broken[0]} That is the first of {len(broken)} broken cells: "
+            "`graftlm inspect` lists them, and --skip-broken skips their rows."
+        )
+
+
+def remark_on(table: Table, columns: Columns, rows: Sequence[Inputs]) -> None:
+    for spec, encoder in columns:
+        if remark := encoder.remark(filled(spec.name, rows)):
+            warn(f"{table.name}, column {spec.name!r}: {remark}")
+
+
+@dataclass
+class Labelled:
+    examples: list[Example]  # one for each usable row
+    blank: list[int]  # the rows with no target
+    broken: list[str]
+
+    def report(self, table: Table, target: str, skip_broken: bool) -> None:
+        report_broken(self.broken, skip_broken)
+        if not self.examples:
+            reason = "is broken" if self.broken else f"has a blank {target!r}"
+            raise GraftError(f"Every row of {table.name} {reason}. Give rows with both inputs and a target.")
+        if self.blank:
+            note(f"Skipped {len(self.blank)} row(s) with a blank {target!r}; the first is {table.where(self.blank[0])}.")
+
+
+def parse_examples(
+    table: Table, columns: Columns, reading: Reading, target: str, strip: bool, group: str | None = None
+) -> Labelled:
+    target = table.find(target)
+    texts: dict[int, list[str]] = {}
+    for index, cell in enumerate(table.cells(target)):
+        try:
+            texts[index] = references(cell)
+        except ValueError as error:
+            raise GraftError(f"{table.where(index, target)}: {error}.") from None
+        if strip:
+            texts[index] = [plain for text in texts[index] if (plain := strip_html(text).strip())]
+    parsed = parse_rows(table, columns, reading, [index for index in texts if texts[index]])
+    group = group and match_column(group, table.columns)
+    groups = [None if is_empty(cell) else spell(cell) for cell in table.cells(group)] if group else None
+    examples = [
+        Example(row, texts[index], table.where(index), groups[index] if groups else None)
+        for index, row in parsed.rows.items()
+    ]
+    return Labelled(examples, [index for index in texts if not texts[index]], parsed.broken)

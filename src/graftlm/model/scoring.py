@@ -1,0 +1,39 @@
+"""Log-probabilities of given texts."""
+
+from collections.abc import Sequence
+
+from graftlm.core.cells import Inputs
+from graftlm.core.console import progress
+from graftlm.data.batches import fill
+from graftlm.decoding.interface import Targets
+from graftlm.decoding.scoring import require_numbers
+from graftlm.model.graft import Graft
+
+BATCH_TOKENS = 4096
+SHARED = 16  # targets that go through the model with one copy of their source
+
+
+def score_targets(
+    model: Graft, rows: Sequence[Inputs], targets: Sequence[Sequence[Sequence[int]]], part: str = "", title: str = "Scoring"
+) -> list[list[list[float]]]:
+    """For each row, for each of its targets, each token's log-probability. Memory does not grow with the rows."""
+    jobs = [(row, start) for row, own in enumerate(targets) for start in range(0, len(own), SHARED)]
+    lengths = [len(model.speller.source(row)[0]) for row in rows]
+    costs = [sum(lengths[row] + len(ids) for ids in targets[row][start : start + SHARED]) for row, start in jobs]
+    scores: list[list[list[float]]] = [[[] for _ in own] for own in targets]
+    with progress(title, sum(costs)) as advance:
+        for batch in fill(costs, BATCH_TOKENS, most=64):
+            chosen = [jobs[index] for index in batch]
+            places = [
+                (example, row, index)
+                for example, (row, start) in enumerate(chosen)
+                for index in range(start, min(start + SHARED, len(targets[row])))
+            ]
+            ids = [targets[row][index] for _, row, index in places]
+            with model.running():
+                logprobs = model([rows[row] for row, _ in chosen], Targets(ids, [place[0] for place in places]), part)
+            require_numbers(logprobs)
+            for (_, row, index), values in zip(places, logprobs.cpu().split([len(i) for i in ids]), strict=True):
+                scores[row][index] = values.tolist()
+            advance(sum(costs[index] for index in batch))
+    return scores

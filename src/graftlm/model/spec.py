@@ -1,0 +1,36 @@
+"""Everything about a model except its weights. A model folder stores it as JSON."""
+
+from typing import Any
+
+from graftlm.config.base import Settings
+from graftlm.config.decoding import Decoding
+from graftlm.config.training import Dtype, Tune
+from graftlm.lm.template import Frame
+
+
+class ColumnSpec(Settings):
+    name: str
+    kind: str
+    options: dict[str, Any]
+    stats: dict[str, Any] = {}  # what the encoder learned from the training values
+    optional: bool = False  # whether some training rows left it empty
+
+
+class Spec(Settings):
+    target: str
+    columns: list[ColumnSpec]
+    other_columns: list[str]  # of the training table: a new row may have them, and they are not typing errors
+    few_inputs: bool  # whether each row is an example, even where inputs are equal
+    strip_html: bool
+    lm: str
+    lm_revision: str | None
+    dtype: Dtype
+    tune: Tune
+    lora_rank: int
+    method: str
+    method_options: dict[str, Any]
+    frame: Frame
+    max_source_tokens: int
+    max_target_tokens: int
+    prefix_positions: int  # that encoders' vectors may take of the LM's context
+    decoding: Decoding

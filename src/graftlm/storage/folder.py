@@ -1,0 +1,94 @@
+"""The layout of a model folder, and how it changes in one step.
+
+`graftlm.json` names a subfolder that holds everything else. A save fills a new subfolder and then replaces that
+one file, so at every moment the folder holds the whole old model or the whole new one.
+"""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from graftlm.errors import GraftError, first_line
+
+FORMAT_VERSION = 1
+MANIFEST = "graftlm.json"
+_PARTS = re.compile(r"weights-[0-9a-f]{8}")
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Refuses a place where saving would fail or harm something."""
+    if (folder / MANIFEST).is_file():
+        if not overwrite:
+            raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
+    elif folder.is_dir() and (others := sorted(p.name for p in folder.iterdir() if not _PARTS.fullmatch(p.name))):
+        raise GraftError(f"{folder} holds other files, such as {others[0]}. Give --out a new or empty folder.")
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise GraftError(f"{existing} is a file, so the model cannot be saved there. Give --out a new or empty folder.")
+    if not os.access(existing, os.W_OK):
+        raise GraftError(f"You may not write to {existing}. Give --out another folder.")
+
+
+def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None]) -> None:
+    """Has `fill` write a new subfolder, and makes that the folder's model."""
+    parts = folder / f"weights-{secrets.token_hex(4)}"
+    try:
+        parts.mkdir(parents=True)
+        fill(parts)
+        paths = sorted(path for path in parts.rglob("*") if path.is_file())
+        files = {path.relative_to(parts).as_posix(): _digest(path) for path in paths}
+        whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
+        (parts / MANIFEST).write_bytes(json.dumps(whole, indent=2, ensure_ascii=False).encode() + b"\n")
+        for path in [*paths, parts / MANIFEST]:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+    except BaseException as error:
+        shutil.rmtree(parts, ignore_errors=True)
+        if isinstance(error, OSError) or type(error).__name__ == "SafetensorError":
+            raise GraftError(f"Cannot save to {folder}: {first_line(error)}. What it held is unchanged.") from error
+        raise
+    (parts / MANIFEST).replace(folder / MANIFEST)
+    for old in folder.iterdir():
+        if _PARTS.fullmatch(old.name) and old != parts:
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def open_folder(folder: Path) -> tuple[dict[str, Any], Path]:
+    """The manifest and the subfolder, once every file is known to be as it was saved."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise GraftError(f"{folder} {fault}. Give the folder that `graftlm train --out` wrote.")
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise GraftError(
+                f"{folder} has format version {manifest['format_version']}, and this graftlm reads up to "
+                f"{FORMAT_VERSION}. Upgrade graftlm."
+            )
+        parts, files = folder / manifest["parts"], dict(manifest["sha256"])
+    except GraftError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, first_line(error)) from error
+    for name, digest in files.items():
+        if not (parts / name).is_file():
+            raise damaged(parts / name, "it is missing")
+        if name.endswith(".safetensors") and _digest(parts / name) != digest:  # git may change JSON's line ends
+            raise damaged(parts / name, "it was cut or altered after saving")
+    return manifest, parts
+
+
+def damaged(path: Path, fault: str) -> GraftError:
+    return GraftError(f"The model file {path} is damaged: {fault.rstrip('.')}. Copy the model folder again, or retrain.")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,92 @@
+"""A training table, checked and split. No LM is needed for this."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from graftlm.config.training import TrainSettings
+from graftlm.core.console import warn
+from graftlm.data.examples import Example, has_few_inputs, overlap, split
+from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
+from graftlm.data.table import Table, match_column
+from graftlm.encoders.base import encoders
+from graftlm.errors import GraftError, choices
+from graftlm.model.columns import Columns
+from graftlm.model.parsing import Labelled, check_columns, open_table, parse_examples
+from graftlm.model.spec import ColumnSpec
+
+
+@dataclass
+class Dataset:
+    table: Table
+    schema: Schema
+    columns: Columns  # fitted, and not yet built
+    labelled: Labelled
+    few_inputs: bool
+    train: list[Example]
+    valid: list[Example]
+
+    @property
+    def other_columns(self) -> list[str]:
+        return [name for name in self.table.columns if name not in self.columns.names]
+
+
+def read_dataset(data: Any, valid: Any, settings: TrainSettings) -> Dataset:
+    """Blank and broken rows of `data` are left in `labelled`, for the caller to report."""
+    table = open_table(data, settings, named_columns(settings))
+    schema = choose_schema(table, settings)
+    columns = Columns(_column_specs(schema, settings))
+
+    def parse(source: Table) -> Labelled:
+        return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
+
+    def divide(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+        return split(examples, settings.valid_share if valid is None else 0, has_few_inputs(examples), settings.seed)
+
+    labelled = parse(table)
+    if any(encoder.checks_after_fit for _, encoder in columns):
+        columns.fit([example.inputs for example in labelled.examples])
+        labelled = parse(table)
+    few_inputs = has_few_inputs(labelled.examples)
+    train, held = divide(labelled.examples)
+    columns.fit([example.inputs for example in train])
+    dataset = Dataset(table, schema, columns, labelled, few_inputs, train, held)
+    if valid is not None:
+        other = open_table(valid, settings, [schema.target])
+        check_columns(other, columns, dataset.other_columns)
+        given = parse(other)
+        given.report(other, schema.target, settings.skip_broken)
+        dataset.valid = given.examples
+        if shared := overlap(train, given.examples, few_inputs):
+            warn(
+                f"{len(shared)} of {len(given.examples)} validation rows overlap with the training rows, in their "
+                f"inputs or group; the first is {shared[0].place}. Validation scores will be too good."
+            )
+    return dataset
+
+
+def _column_specs(schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
+    names = [column.name for column in schema.inputs]
+    by_column = {}
+    for name, options in settings.columns.items():
+        if (found := match_column(name, names)) is None:
+            raise GraftError(f"The setting columns.{name} names no input column. {choices(name, names)}")
+        by_column[found] = options
+    for kind, options in settings.kinds.items():
+        if unknown := sorted(options.keys() - encoders[kind].Options.model_fields.keys()):
+            encoders[kind].Options.parse({unknown[0]: options[unknown[0]]}, f"kinds.{kind}.")
+    specs = []
+    for column in schema.inputs:
+        options = settings.kinds.get(column.kind, {}) | by_column.get(column.name, {})
+        specs.append(ColumnSpec(name=column.name, kind=column.kind, options=options | _as_text(column, settings)))
+    return specs
+
+
+def _as_text(column: InputColumn, settings: TrainSettings) -> dict[str, Any]:
+    """The options that turn a column's vectors off, if the user asked for text alone."""
+    if not settings.as_text:
+        return {}
+    kind = encoders[column.kind]
+    if not kind.spellable:
+        raise GraftError(f"--as-text cannot spell the {column.kind} column {column.name!r}. Drop the flag or the column.")
+    wanted = {"read": True, "project": False, "model": None}
+    return {key: value for key, value in wanted.items() if key in kind.Options.model_fields}

@@ -1,0 +1,95 @@
+"""One update of the weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+
+from graftlm.config.training import TrainSettings
+from graftlm.core.cells import Inputs
+from graftlm.core.hardware import autocast, fast_dtype
+from graftlm.data.batches import fill
+from graftlm.decoding.interface import Targets
+from graftlm.errors import GraftError
+from graftlm.lm.reader import Reader
+from graftlm.model.graft import Graft
+from graftlm.training.defaults import Schedule
+
+MAX_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Pair:
+    inputs: Inputs
+    target: list[int]
+    length: int  # source and target tokens
+
+
+def make_accelerator() -> Accelerator:
+    # Accelerate keeps one device and precision for a whole process, and each of our runs chooses its own.
+    accelerator = Accelerator(device_placement=False)
+    if accelerator.num_processes > 1:
+        raise GraftError("graftlm trains in one process. Run it without `accelerate launch` or `torchrun`.")
+    return accelerator
+
+
+def training_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype:
+    return fast_dtype(device) if settings.precision == "auto" else getattr(torch, settings.precision)
+
+
+class Updater:
+    """AdamW with warm-up and linear decay, on the loss per target token."""
+
+    def __init__(self, model: Graft, part: str, settings: TrainSettings, schedule: Schedule) -> None:
+        self.model, self.part, self.settings, self.schedule = model, part, settings, schedule
+        self.accelerator = make_accelerator()
+        dtype = training_dtype(settings, model.device)
+        self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
+        self.scaler = torch.amp.GradScaler(model.device.type, enabled=self.dtype == torch.float16)
+        owners = torch.nn.ModuleList([model.columns, model.method.get_submodule(part)])
+        self.weights = [weight for weight in owners.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(self._groups(), fused=model.device.type in ("cpu", "cuda"))
+        self.steps = 0
+
+    def _groups(self) -> list[dict]:
+        rates = {}
+        for module in self.model.modules():
+            if module is self.model.lm or isinstance(module, Reader):  # a reader's maps are copies of the LM's
+                rates |= dict.fromkeys(map(id, module.parameters()), self.schedule.lr)
+        for module in self.model.pretrained().values():
+            rates = dict.fromkeys(map(id, module.parameters()), self.settings.encoder_lr) | rates
+        groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+        for weight in self.weights:
+            key = rates.get(id(weight), self.schedule.new_lr), self.settings.weight_decay * (weight.dim() > 1)
+            groups.setdefault(key, []).append(weight)
+        return [{"params": own, "lr": lr, "peak": lr, "weight_decay": decay} for (lr, decay), own in groups.items()]
+
+    def accumulate(self, batch: Sequence[Pair]) -> float:
+        """Adds the batch's gradients, the same however it is split, and returns its loss."""
+        tokens = sum(len(pair.target) for pair in batch)
+        total = 0.0
+        for indices in fill([pair.length for pair in batch], self.settings.micro_batch_tokens):
+            pairs = [batch[index] for index in indices]
+            targets = Targets([pair.target for pair in pairs], range(len(pairs)))
+            with autocast(self.model.device, self.dtype):
+                loss = -self.model([pair.inputs for pair in pairs], targets, self.part).sum() / tokens
+            self.accelerator.backward(self.scaler.scale(loss))
+            total += loss.item()
+        return total
+
+    def __call__(self, batch: Sequence[Pair]) -> float | None:
+        """The batch's loss, or None if its gradients were not finite and the weights stayed as they were."""
+        warmup = max(1, round(self.settings.warmup * self.schedule.steps))
+        share = min((self.steps + 1) / warmup, (self.schedule.steps - self.steps) / max(1, self.schedule.steps - warmup))
+        self.steps += 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * share
+        loss = self.accumulate(batch)
+        self.scaler.unscale_(self.optimizer)
+        finite = bool(torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite())
+        if finite:
+            self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return loss if finite else None
