@@ -4,6 +4,8 @@ import csv
 import json
 import lzma
 import random
+import re
+import tarfile
 from pathlib import Path
 from typing import Any
 
@@ -41,4 +43,24 @@ def write_csv(rows: Rows, path: Path) -> Path:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
+    return path
+
+
+def attributes(mr: str) -> dict[str, str]:
+    """A meaning representation, such as `name[Zizzi], food[Italian]`, as a dict."""
+    return {key.strip(): value for key, value in re.findall(r"([^,\[]+)\[([^\]]*)\]", mr)}
+
+
+def unpack(data: Path, name: str, work: Path) -> Path:
+    """A media set's files in `work`. Its tables' paths are relative to the folder returned."""
+    folder = work / f"{name}-files"
+    if not folder.exists():
+        for archive in sorted((data / name).glob("*.tar*")):
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+    return folder
+
+
+def write_jsonl(rows: Rows, path: Path) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

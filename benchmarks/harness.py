@@ -1,0 +1,42 @@
+"""What every task is given: folders, the split to score, and a way to train."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from corpora import Rows, sample
+from sacrebleu import corpus_bleu
+
+import graftlm
+
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+@dataclass(frozen=True)
+class Run:
+    data: Path
+    work: Path
+    split: str
+    limit: int | None  # of the examples that are scored
+    settings: dict[str, Any]  # over the task's own
+
+    def train(self, name: str, data: Any, target: str, **settings: Any) -> graftlm.Generator:
+        """A model that the work folder already holds under the same settings is used again."""
+        folder = self.work / "-".join([name, *(f"{key}={value}" for key, value in self.settings.items())])
+        if not (folder / "graftlm.json").exists():
+            graftlm.train(data, target, folder, **(settings | self.settings))
+        return graftlm.load(folder)
+
+    def scored(self, rows: Rows) -> Rows:
+        return sample(rows, self.limit) if self.limit else rows
+
+
+def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """Straight from sacreBLEU, lower-cased, so that peers and graftlm are judged by the same outside scorer."""
+    streams = [[own[i] if i < len(own) else None for own in references] for i in range(max(map(len, references)))]
+    return corpus_bleu(texts, streams, lowercase=True, force=True).score
+
+
+def texts_of(model: graftlm.Generator, rows: Any, **settings: Any) -> list[str]:
+    return [result.text for result in model.generate(rows, **settings)]

@@ -1,0 +1,90 @@
+"""Tasks whose inputs are text and labels."""
+
+import random
+from functools import partial
+from typing import Any
+
+from corpora import Rows, attributes, e2e, e2e_examples, jsonl, sample, write_csv
+from facts import facts_stated
+from few_shot import PEER, prompted
+from harness import DISTILGPT2, Run, bleu, texts_of
+
+ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
+NEW_NAMES = (
+    *("The Copper Kettle", "Marlowe's", "Saffron House", "The Drunken Duck", "Osteria Lupo"),
+    *("Juniper", "The Salt Cellar", "Kintaro", "Harbour Lights", "Bramble and Vine"),
+)
+
+
+def _judge(examples: Rows, texts: list[str]) -> dict[str, Any]:
+    mrs = [row["mr"] for row in examples]
+    return {
+        "examples": len(examples),
+        "bleu": bleu(texts, [row["ref"] for row in examples]),
+        "facts_stated": facts_stated(mrs, texts),
+        "samples": list(zip(mrs, texts, strict=True))[:: max(1, len(texts) // 8)],
+    }
+
+
+def _in_columns(row: dict[str, Any]) -> dict[str, Any]:
+    return dict.fromkeys(ATTRIBUTES, "") | attributes(row["mr"]) | {"ref": row["ref"]}
+
+
+def e2e_mr(run: Run) -> dict[str, Any]:
+    table = write_csv(sample(e2e(run.data, "train"), 1000), run.work / "e2e.csv")
+    model = run.train("e2e", table, "ref", lm=DISTILGPT2)
+    examples = run.scored(e2e_examples(run.data, run.split))
+    return model.evaluate(examples, metric="perplexity")["metrics"] | _judge(examples, texts_of(model, examples))
+
+
+def e2e_columns(run: Run) -> dict[str, Any]:
+    rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
+    model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
+    examples = run.scored(e2e_examples(run.data, run.split))
+    renamed = [_in_columns(row) | {"name": NEW_NAMES[i % len(NEW_NAMES)]} for i, row in enumerate(sample(examples, 50))]
+    copies = [(row["name"], text) for row, text in zip(renamed, texts_of(model, renamed), strict=True)]
+    return _judge(examples, texts_of(model, [_in_columns(row) for row in examples])) | {
+        "kinds": model.inputs,
+        "unseen_names_copied": 100 * sum(name in text for name, text in copies) / len(copies),
+        "unseen_name_samples": copies[: len(NEW_NAMES)],
+    }
+
+
+def small_table(run: Run) -> dict[str, Any]:
+    table = write_csv(sample(e2e(run.data, "train"), 300), run.work / "small-table.csv")
+    examples = run.scored(e2e_examples(run.data, run.split))
+    return _judge(examples, texts_of(run.train("small-table", table, "ref"), examples))
+
+
+def five_shot(run: Run) -> dict[str, Any]:
+    examples = run.scored(e2e_examples(run.data, run.split))
+    texts = prompted(sample(e2e(run.data, "train"), 300)[:5], [row["mr"] for row in examples])
+    pairs = [(row["mr"], text) for row in examples for text in row["ref"]]
+    return {"lm": PEER, **_judge(examples, texts), "facts_stated_by_references": facts_stated(*zip(*pairs, strict=True))}
+
+
+def imdb(run: Run) -> dict[str, Any]:
+    def reviews(split: str, count: int) -> Rows:
+        rows = sample(jsonl(run.data, "imdb", split), count)
+        return [row | {"text": row["text"].replace("<br /><br />", "\n")} for row in rows]
+
+    size = {"epochs": 2, "batch_size": 16, "max_target_tokens": 64}
+    model = run.train("imdb", reviews("train", 1800), "text", lm=DISTILGPT2, **size)
+    report = model.evaluate(run.scored(reviews(run.split, 1000)), metric=["perplexity", "input_use"])
+    rows = [{"label": label} for label in ("positive", "negative") * 3]
+    samples = list(zip(rows, texts_of(model, rows, seed=0), strict=True))
+    return {key: report[key] for key in ("examples", "metrics", "input_use", "intervals")} | {"samples": samples}
+
+
+def noise_column(run: Run) -> dict[str, Any]:
+    """Two columns with values of the same sort: each row's own attributes, and those of a random other row."""
+
+    def with_noise(rows: Rows, pool: Rows) -> Rows:
+        choose = partial(random.Random(1).choice, pool)
+        return [{"first": choose()["mr"], "second": row["mr"], "ref": row["ref"]} for row in rows]
+
+    train = e2e(run.data, "train")
+    model = run.train("noise", with_noise(sample(train, 400), train), "ref", lm=DISTILGPT2, epochs=1)
+    held = e2e(run.data, run.split)
+    report = model.evaluate(with_noise(sample(held, 200), held), metric="input_use")
+    return {"noise": "first", **{key: report[key] for key in ("examples", "input_use", "intervals", "warnings")}}
