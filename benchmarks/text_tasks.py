@@ -60,7 +60,11 @@ def five_shot(run: Run) -> dict[str, Any]:
     examples = run.scored(e2e_examples(run.data, run.split))
     texts = prompted(sample(e2e(run.data, "train"), 300)[:5], [row["mr"] for row in examples])
     pairs = [(row["mr"], text) for row in examples for text in row["ref"]]
-    return {"lm": PEER, **_judge(examples, texts), "facts_stated_by_references": facts_stated(*zip(*pairs, strict=True))}
+    return {
+        "lm": PEER,
+        **_judge(examples, texts),
+        "facts_stated_by_references": facts_stated(*zip(*pairs, strict=True)),
+    }
 
 
 def imdb(run: Run) -> dict[str, Any]:

@@ -84,10 +84,12 @@ def load(folder: str | os.PathLike[str], *, device: str = "auto", dtype: Dtype |
     return Generator(model, manifest["training"], manifest["self_contained"])
 
 
-def inspect(data: Any, target: str | None = None, *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
+def inspect(
+    data: Any, target: str | None = None, *, valid: Any = None, quiet: bool = False, **settings: Any
+) -> dict[str, Any]:
     """What `train` would make of `data` with the same settings: the object that `graftlm inspect --json` prints."""
     with console.quiet(quiet):
-        return inspect_table(data, *parse_settings(settings | {"target": target}))
+        return inspect_table(data, valid, *parse_settings(settings | {"target": target}))
 
 
 def register_encoder(kind: str) -> Callable[[E], E]:
@@ -127,7 +129,9 @@ def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: tor
         warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
     schedule, decoding = plan.schedule, plan.spec.decoding.model_dump()
     precision = str(training_dtype(settings, device)).removeprefix("torch.")
-    note(f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {device}, {precision}")
+    note(
+        f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {device}, {precision}"
+    )
     note(
         f"{len(plan.train)} training and {len(plan.valid)} validation rows; {schedule.steps} steps of "
         f"{schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate "

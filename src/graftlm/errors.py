@@ -8,12 +8,16 @@ class GraftError(ValueError):
     """Bad input or settings. The message names the place, the value and the fix."""
 
 
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` may be a misspelling of."""
+    folded = {item.casefold(): item for item in known}
+    return next((folded[match] for match in difflib.get_close_matches(name.casefold(), folded, n=1)), None)
+
+
 def choices(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `name`: the nearest known one, then the list."""
     names = list(known)
-    folded = {item.casefold(): item for item in names}
-    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
-    hint = f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
+    hint = f"Did you mean {meant!r}? " if (meant := nearest(name, names)) else ""
     shown = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
     return f"{hint}Choose from: {shown}."
 

@@ -25,7 +25,9 @@ def _choose(model: Graft, stage: Choose, plan: Plan) -> list[tuple[float, float]
     if getattr(model.method.options, stage.name) is not None:
         return []
     if not plan.valid:
-        warn(f"With no validation rows, {stage.name} stays at {weight.item():g}. Give --valid, or --set {stage.name}=X.")
+        warn(
+            f"With no validation rows, {stage.name} stays at {weight.item():g}. Give --valid, or --set {stage.name}=X."
+        )
         return []
     tried = []
     for value in stage.values:

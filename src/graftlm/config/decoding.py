@@ -11,31 +11,31 @@ from graftlm.config.base import Settings
 class Decoding(Settings):
     """How text is searched for. A model stores its own defaults for these."""
 
-    n: int = Field(1, ge=1, le=1024)
+    n: int = Field(default=1, ge=1, le=1024)
     """Candidates for each row."""
-    beams: int = Field(1, ge=1, le=1024)
+    beams: int = Field(default=1, ge=1, le=1024)
     """Width of the beam search; 1 is greedy."""
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     """Sampling temperature; 0 means no sampling."""
-    top_k: int = Field(0, ge=0)
+    top_k: int = Field(default=0, ge=0)
     """Sample among this many likeliest tokens; 0 is all."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that together have this probability."""
-    guidance: float = Field(1.0, ge=0)
+    guidance: float = Field(default=1.0, ge=0)
     """Above 1, follow the inputs more strongly; 0 ignores them."""
-    min_new_tokens: int = Field(0, ge=0)
+    min_new_tokens: int = Field(default=0, ge=0)
     """Do not stop before this many tokens."""
-    max_new_tokens: int = Field(256, ge=1, le=131072)
+    max_new_tokens: int = Field(default=256, ge=1, le=131072)
     """Stop after this many tokens."""
-    length_penalty: float = Field(1.0, ge=-10, le=10)
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
     """A beam's score is divided by its length to this power."""
-    no_repeat_ngram: int = Field(0, ge=0)
+    no_repeat_ngram: int = Field(default=0, ge=0)
     """Never write the same run of this many tokens twice; 0 is off."""
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     """Multiplies the log-probability of tokens already written."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """End the text before this string. Repeatable."""
-    seed: int | None = Field(None, ge=0)
+    seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
 
     @field_validator("stop", mode="before")

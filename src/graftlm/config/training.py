@@ -24,10 +24,6 @@ class Reading(Settings):
     skip_broken: bool = False
     """Skip and count rows with an unreadable cell, instead of stopping."""
 
-    def reading(self) -> "Reading":
-        """Just these settings, of a subclass that has more."""
-        return Reading(**self.model_dump(include=set(Reading.model_fields)))
-
 
 class TrainFlags(Reading):
     """The training settings that have a flag of their own."""
@@ -51,20 +47,20 @@ class TrainFlags(Reading):
     method: str = "psa"
     """How inputs reach the LM: psa, prefix or shallow-fusion."""
     tune: Literal["auto"] | Tune = "auto"
-    """Which of the LM's weights train."""
-    epochs: int | None = Field(None, ge=1)
+    """Which of the LM's weights train: auto, full, lora or frozen."""
+    epochs: int | None = Field(default=None, ge=1)
     """Passes over the data. By default it follows the number of rows."""
-    steps: int | None = Field(None, ge=1)
+    steps: int | None = Field(default=None, ge=1)
     """Updates, instead of epochs."""
-    batch_size: int | None = Field(None, ge=1)
+    batch_size: int | None = Field(default=None, ge=1)
     """Rows in an update. By default it follows the number of rows."""
-    lr: float | None = Field(None, gt=0)
+    lr: float | None = Field(default=None, gt=0)
     """Peak learning rate of the LM's weights, or of the new ones when the LM is frozen."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the split, the new weights and the order of rows."""
-    max_source_tokens: int | None = Field(None, ge=1)
+    max_source_tokens: int | None = Field(default=None, ge=1)
     """Longer inputs are cut. By default it follows the LM's context."""
-    max_target_tokens: int | None = Field(None, ge=1)
+    max_target_tokens: int | None = Field(default=None, ge=1)
     """Longer targets are cut. By default it follows the LM's context."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
@@ -95,23 +91,23 @@ class TrainSettings(TrainFlags):
     """A branch, tag or commit of the LM."""
     chat: bool = True
     """Use the LM's chat template, if it has one."""
-    new_lr: float | None = Field(None, gt=0)
+    new_lr: float | None = Field(default=None, gt=0)
     """Peak learning rate of the new weights."""
-    encoder_lr: float = Field(2e-5, gt=0)
+    encoder_lr: float = Field(default=2e-5, gt=0)
     """Peak learning rate of pretrained encoders that are tuned."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """AdamW's decay, on matrices."""
-    warmup: float = Field(0.06, ge=0, lt=1)
+    warmup: float = Field(default=0.06, ge=0, lt=1)
     """Share of the updates over which the rate rises; it then falls linearly."""
-    null_share: float = Field(0.1, ge=0, lt=1)
+    null_share: float = Field(default=0.1, ge=0, lt=1)
     """Share of training rows that lose all inputs, which teaches the null source for guidance."""
-    valid_share: float = Field(0.1, ge=0, lt=1)
+    valid_share: float = Field(default=0.1, ge=0, lt=1)
     """Share of the rows held out for validation, 1,000 rows at most."""
-    validate_every: int | None = Field(None, ge=1)
+    validate_every: int | None = Field(default=None, ge=1)
     """Updates between validations. By default an epoch, or a tenth of a long run."""
-    patience: int = Field(3, ge=1)
+    patience: int = Field(default=3, ge=1)
     """Stop after this many validations without a new best."""
-    micro_batch_tokens: int = Field(4096, ge=1)
+    micro_batch_tokens: int = Field(default=4096, ge=1)
     """Tokens in one forward pass. A larger batch is accumulated, to the same update."""
     gradient_checkpointing: bool = False
     """Recompute the LM's activations, to save memory."""
@@ -119,7 +115,7 @@ class TrainSettings(TrainFlags):
     """The type of matrix products in training."""
     dtype: Dtype = "auto"
     """The type that the LM's weights are kept in. Weights are float32 while they train."""
-    lora_rank: int = Field(16, ge=1)
+    lora_rank: int = Field(default=16, ge=1)
     """Rank of the LoRA matrices."""
     self_contained: bool = False
     """Copy frozen pretrained weights into the model folder, instead of naming them."""

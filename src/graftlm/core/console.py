@@ -57,7 +57,9 @@ def progress(title: str, total: int) -> Iterator[Advance]:
         return
     console = Console(stderr=True)
     columns = (TextColumn(printable(title), markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, TextColumn("left {task.description}"), console=console, transient=True, redirect_stdout=False)
+    bar = Progress(
+        *columns, TextColumn("left {task.description}"), console=console, transient=True, redirect_stdout=False
+    )
     task = bar.add_task("", total=total)
     start = shown = time.monotonic()
     done = 0

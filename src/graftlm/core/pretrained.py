@@ -11,6 +11,10 @@ from torch import Tensor, nn
 from graftlm.errors import GraftError, first_line
 
 
+class Unavailable(GraftError):
+    """A model could not be fetched or read."""
+
+
 @dataclass(frozen=True)
 class Reference:
     """A hub name with its commit, or a folder."""
@@ -58,7 +62,7 @@ def loading(reference: Reference) -> Iterator[None]:
     except GraftError:
         raise
     except Exception as error:  # the hub client, safetensors and transformers share no base class
-        raise GraftError(
+        raise Unavailable(
             f"Cannot load the model {reference.name!r}: {first_line(error).rstrip('.')}. "
             "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
         ) from error

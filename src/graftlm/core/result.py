@@ -1,7 +1,7 @@
 """What generation and scoring return."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,6 +21,8 @@ class Result:
     """Natural logarithms, under the model itself: before temperature, guidance and penalties."""
     alternatives: "list[Result]" = field(default_factory=list, repr=False)
     """The other candidates, when `n` is above 1."""
+    row: int = field(default=0, repr=False)
+    """Its row's index in the data, from 0."""
 
     @property
     def candidates(self) -> "list[Result]":
@@ -29,10 +31,3 @@ class Result:
 
     def __str__(self) -> str:
         return self.text
-
-
-def as_json(result: Result, logprobs: bool) -> dict[str, Any]:
-    """The object that `generate --json` prints for a row."""
-    keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
-    objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]
-    return objects[0] | ({"candidates": objects} if result.alternatives else {})

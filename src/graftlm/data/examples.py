@@ -55,7 +55,9 @@ def merge_equal(examples: Sequence[Example]) -> list[Example]:
     return list(merged.values())
 
 
-def split(examples: Sequence[Example], share: float, few_inputs: bool, seed: int) -> tuple[list[Example], list[Example]]:
+def split(
+    examples: Sequence[Example], share: float, few_inputs: bool, seed: int
+) -> tuple[list[Example], list[Example]]:
     """Training and validation rows. Equal inputs stay on one side, unless there are few, and so does a group."""
     units = _units(examples, few_inputs)
     grouped = any(example.group is not None for example in examples)

@@ -23,6 +23,11 @@ _POINT = _convention(decimal=".", group=",")
 _COMMA = _convention(decimal=",", group=".")
 
 
+def may_be_number(text: str) -> bool:
+    """Whether some convention reads `text` as a number."""
+    return any(convention.fullmatch(text.translate(_SIGNS)) for convention in (_POINT, _COMMA))
+
+
 def canonical_numbers(table: Table, column: str) -> list[Any]:
     """The column's cells, with each number spelled so that float() reads it. Digits stay as typed.
 

@@ -9,7 +9,7 @@ from graftlm.config.training import TrainFlags
 from graftlm.core.cells import is_empty, is_number, spell
 from graftlm.core.console import shorten
 from graftlm.data.examples import references
-from graftlm.data.numbers import canonical_numbers
+from graftlm.data.numbers import may_be_number
 from graftlm.data.table import Table, match_column
 from graftlm.errors import GraftError, choices
 from graftlm.media.kinds import guess_kind
@@ -60,7 +60,9 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
         asked = {name: None for name in others if name not in left_out}
     if not asked:
         reasons = "".join(f" {name!r} is left out: {reason}." for name, reason in left_out.items())
-        raise GraftError(f"{table.name} has no input column beside {target!r}.{reasons} Add one, or name it with --input.")
+        raise GraftError(
+            f"{table.name} has no input column beside {target!r}.{reasons} Add one, or name it with --input."
+        )
     inputs = [InputColumn(name, *((kind, "as given") if kind else _infer(table, name))) for name, kind in asked.items()]
     return Schema(target, group, inputs, left_out)
 
@@ -122,13 +124,15 @@ def _infer(table: Table, name: str) -> tuple[str, str]:
         except ValueError as error:
             raise GraftError(f"{table.where(index, name)}: {error}.") from None
     texts = [spell(cell) for cell in cells]
-    words = [text for text in _texts(canonical_numbers(table, name)) or [] if not is_number(text) or _CODE.fullmatch(text)]
+    words = [text for text in texts if not (is_number(text) or may_be_number(text)) or _CODE.fullmatch(text)]
     if texts and not words:
         return "number", "every value is a number"
     aside = f"; {shorten(words[0], 30)!r} is not a number" if 0 < len(words) < len(texts) / 2 else ""
     distinct = set(texts)
     short = all(len(text) <= 60 and len(text.split()) <= MAX_LABEL_WORDS for text in distinct)
-    few = len(distinct) <= min(MAX_LABELS, len(texts) / 2) or (len(distinct) <= 10 and not any(" " in t for t in distinct))
+    few = len(distinct) <= min(MAX_LABELS, len(texts) / 2) or (
+        len(distinct) <= 10 and not any(" " in t for t in distinct)
+    )
     if texts and short and few:
         return "label", f"{len(distinct)} distinct short values{aside}"
     return "text", f"{len(distinct)} distinct values in {len(texts)} rows{'' if short else ', some long'}{aside}"

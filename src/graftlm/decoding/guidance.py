@@ -23,7 +23,9 @@ class Guided:
         count = len(given.features)
 
         def head(*features: Tensor) -> Tensor:
-            return guide(normalise(given.head(*features[:count])), normalise(null.head(*features[count:])), self.strength)
+            return guide(
+                normalise(given.head(*features[:count])), normalise(null.head(*features[count:])), self.strength
+            )
 
         return Prediction(given.features + null.features, head)
 

@@ -18,7 +18,9 @@ class NotNumbers(GraftError):
 
 def require_numbers(scores: Tensor) -> None:
     if scores.isnan().any():
-        raise NotNumbers("The model's scores are not numbers (NaN), as when half precision overflows. Use float32 as dtype.")
+        raise NotNumbers(
+            "The model's scores are not numbers (NaN), as when half precision overflows. Use float32 as dtype."
+        )
 
 
 def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int) -> Tensor:

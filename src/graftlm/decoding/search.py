@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-
 import torch
 from torch import Tensor
 
@@ -11,7 +10,6 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.decoding.interface import State
 from graftlm.decoding.scoring import require_numbers
-
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ DEFAULT_MODEL = "openai/whisper-tiny"
 WINDOW_SECONDS = 30
 MIN_SECONDS = 0.1  # convolutions need some samples to start on
 VECTORS_PER_SECOND = 12.5  # in a short clip: about one for each speech sound
+FRAMES_PER_SECOND = 50  # inside Whisper and wav2vec2, for estimates
 WAVES = 16
 
 
@@ -85,9 +86,9 @@ class AudioBackbone(Backbone):
 class AudioEncoder(BackboneEncoder):
     class Options(BackboneEncoder.Options):
         model: str = DEFAULT_MODEL
-        vectors: int = Field(32, ge=1)
+        vectors: int = Field(default=32, ge=1)
         """The most vectors for 30 seconds of sound."""
-        sample_rate: int = Field(16000, ge=MIN_RATE, le=MAX_RATE)
+        sample_rate: int = Field(default=16000, ge=MIN_RATE, le=MAX_RATE)
         """The rate of arrays that come without one."""
         full_window: bool = False
         """Whether Whisper gets every clip padded to 30 seconds, as in its own training. Slow for short clips."""
@@ -103,6 +104,7 @@ class AudioEncoder(BackboneEncoder):
             "clips": len({value.digest for value in values}),
             "seconds": spread([value.seconds for value in values]),
             "sample_rates": sorted({value.rate for value in values}),
+            "encoder_tokens": round(sum(max(5, value.seconds) for value in values) * FRAMES_PER_SECOND),
             "slots": spread(slots)["mean"],
         }
 

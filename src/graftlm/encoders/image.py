@@ -20,6 +20,7 @@ from graftlm.encoders.blocks import averaging, small_embedding, spread
 from graftlm.media.pictures import Picture, Pictures, parse_pictures
 
 DEFAULT_MODEL = "facebook/dinov2-small"
+USUAL_PATCHES = 256  # that an encoder cuts an image into, for estimates
 MAX_ASPECT = 16  # preprocessors scale the short side up, which for a thin strip would take gigabytes
 
 
@@ -88,9 +89,9 @@ def _patch_grid(config: Any, pixels: Tensor, tokens: int) -> tuple[int, int]:
 class ImageEncoder(BackboneEncoder):
     class Options(BackboneEncoder.Options):
         model: str = DEFAULT_MODEL
-        grid: int = Field(3, ge=0, le=32)
+        grid: int = Field(default=3, ge=0, le=32)
         """Each image gives grid x grid vectors besides its class token. With 0, it gives one vector."""
-        max_images: int = Field(16, ge=1)
+        max_images: int = Field(default=16, ge=1)
         """The most images in one cell."""
 
     def parse(self, cell: Any, origin: Origin) -> Pictures:
@@ -111,6 +112,7 @@ class ImageEncoder(BackboneEncoder):
             "images_per_cell": counts,
             "width": spread([width for width, _ in sizes.values()]),
             "height": spread([height for _, height in sizes.values()]),
+            "encoder_tokens": len(sizes) * USUAL_PATCHES,
             "slots": round(counts["mean"] * (self.options.grid**2 + 1), 2),
         }
 

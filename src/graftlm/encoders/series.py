@@ -36,13 +36,13 @@ class SeriesEncoder(Encoder):
     """
 
     class Options(Settings):
-        patch_steps: int | None = Field(None, ge=1)
+        patch_steps: int | None = Field(default=None, ge=1)
         """Time steps in a patch. By default a 16th of the median length in training."""
-        max_patches: int = Field(64, ge=1)
+        max_patches: int = Field(default=64, ge=1)
         """A series that would have more gets longer patches."""
-        layers: int = Field(2, ge=1)
+        layers: int = Field(default=2, ge=1)
         """The transformer's depth."""
-        hidden: int = Field(128, ge=HEAD_WIDTH, multiple_of=HEAD_WIDTH)
+        hidden: int = Field(default=128, ge=HEAD_WIDTH, multiple_of=HEAD_WIDTH)
         """The transformer's width."""
 
     checks_after_fit: ClassVar[bool] = True

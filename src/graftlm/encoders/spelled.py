@@ -16,7 +16,7 @@ class SpelledEncoder(Encoder):
         """Whether the LM reads the value."""
         project: bool = True
         """Whether the value gets learned vectors."""
-        vectors: int | None = Field(None, ge=1)
+        vectors: int | None = Field(default=None, ge=1)
         """How many. By default 16 are shared out among the table's inputs."""
 
         @model_validator(mode="after")

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from graftlm.core.cells import Origin, spell
 from graftlm.core.encoded import Encoded
 from graftlm.encoders.base import Encoder, encoders
+from graftlm.encoders.blocks import spread
 from graftlm.encoders.pretrained_text import PretrainedText
 
 
@@ -53,7 +54,10 @@ class TextEncoder(Encoder):
 
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
         words = sorted(len(value.split()) for value in values) or [0]
-        return {"words": {"median": words[len(words) // 2], "max": words[-1]}, "slots": 2 * words[-1]}
+        facts: dict[str, Any] = {"words": spread(words)}
+        if self.projects:  # a word is seldom more than two tokens
+            facts |= {"model": self.options.model, "encoder_tokens": 2 * sum(words), "slots": 2 * words[-1]}
+        return facts
 
     def forward(self, values: Sequence[str]) -> Encoded:
         return self.pretrained(values)

@@ -22,7 +22,7 @@ class VectorEncoder(Encoder):
     """Values have the shape [members, width]; a lone vector is a set of one."""
 
     class Options(Settings):
-        vectors: int | None = Field(None, ge=1, le=256)
+        vectors: int | None = Field(default=None, ge=1, le=256)
         """How many vectors each one becomes. By default 1 in a column of sets, else 8, or fewer in a wide table."""
 
     checks_after_fit: ClassVar[bool] = True

@@ -12,7 +12,11 @@ from graftlm.model.speller import Spelled
 
 
 def losses(
-    model: Graft, spelled: Sequence[Spelled], rows: Sequence[Inputs] | None = None, part: str = "", title: str = "Scoring"
+    model: Graft,
+    spelled: Sequence[Spelled],
+    rows: Sequence[Inputs] | None = None,
+    part: str = "",
+    title: str = "Scoring",
 ) -> np.ndarray:
     """For each example, its references' total loss in nats and their number of tokens. `rows` replace its inputs."""
     inputs = [item.example.inputs for item in spelled] if rows is None else rows

@@ -49,7 +49,12 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, states: Tensor, bias: Tensor, source: Slots | None = None, cache: TargetCache | None = None, layer: int = 0
+        self,
+        states: Tensor,
+        bias: Tensor,
+        source: Slots | None = None,
+        cache: TargetCache | None = None,
+        layer: int = 0,
     ) -> Tensor:
         normed = self.attention_norm(states)
         keys, values = self.attention.project(normed)
@@ -87,7 +92,9 @@ class Transformer(nn.Module):
             states = block(states, bias)
         states = self.encoder_norm(states)
         keys, values = zip(*(block.get_submodule("cross").project(states) for block in self.decoder), strict=True)  # type: ignore[operator]
-        return Memory(list(keys), list(values), source.mask, torch.full_like(source.mask, NO_POSITION, dtype=torch.long))
+        return Memory(
+            list(keys), list(values), source.mask, torch.full_like(source.mask, NO_POSITION, dtype=torch.long)
+        )
 
     def decode(self, ids: Tensor, memory: Memory, cache: TargetCache | None = None) -> Tensor:
         """[N, T] to [N, T, D]."""

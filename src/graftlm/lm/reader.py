@@ -62,7 +62,9 @@ class Reader(nn.Module):
         view = _with_child(lm.backbone, lm.blocks_path, nn.ModuleList([*blocks[: self.depth], *self.upper]))
         seam.run(view, inputs, call)
         keys, values = zip(*(record[layer] for layer in sorted(record)), strict=True)
-        return Memory([key.contiguous() for key in keys], [value.contiguous() for value in values], mask, call.positions)
+        return Memory(
+            [key.contiguous() for key in keys], [value.contiguous() for value in values], mask, call.positions
+        )
 
     def _copy_maps(self, lm: "LanguageModel") -> None:
         """Families name these maps differently, so they are found as the weights that the slots depend on."""

@@ -26,7 +26,9 @@ def make_frame(vocabulary: Vocabulary, target: str, prompt: str | None, chat: bo
     turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
     try:
         # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
-        asked = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False, enable_thinking=False)
+        asked = tokenizer.apply_chat_template(
+            turns[:1], add_generation_prompt=True, tokenize=False, enable_thinking=False
+        )
         opening, cue = asked.split(QUESTION)
         closing = tokenizer.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
     except Exception as error:  # a template is a program, and raises what it likes

@@ -44,7 +44,7 @@ class Projection(nn.Module):
 @methods.register("psa")
 class PseudoSelfAttention(Method):
     class Options(Method.Options):
-        source_layers: int | None = Field(None, ge=1)
+        source_layers: int | None = Field(default=None, ge=1)
         """Read the source with only this many of the LM's layers."""
         source_offset: float = -4.0
         """Where the learned offset of projected slots' scores starts. Low, training starts near the intact LM."""

@@ -16,13 +16,13 @@ from graftlm.methods.base import Method, owners
 
 
 class ScratchOptions(Method.Options):
-    width: int = Field(512, ge=2)
+    width: int = Field(default=512, ge=2)
     """Width of the model that is trained from scratch."""
-    heads: int = Field(8, ge=1)
+    heads: int = Field(default=8, ge=1)
     """Its attention heads."""
-    layers: int = Field(3, ge=1)
+    layers: int = Field(default=3, ge=1)
     """Its encoder's layers, and its decoder's."""
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
     """Its dropout."""
 
     @model_validator(mode="after")
@@ -37,7 +37,9 @@ class Scratch(nn.Module):
 
     def __init__(self, lm: LanguageModel, options: ScratchOptions, has_vectors: bool) -> None:
         super().__init__()
-        self.transformer = Transformer(lm.vocabulary_size, options.width, options.heads, options.layers, options.dropout)
+        self.transformer = Transformer(
+            lm.vocabulary_size, options.width, options.heads, options.layers, options.dropout
+        )
         self.bridge = nn.Sequential(nn.LayerNorm(lm.width), nn.Linear(lm.width, options.width)) if has_vectors else None
 
     @property

@@ -15,7 +15,7 @@ from graftlm.methods.scratch import Scratch, ScratchOptions
 @methods.register("shallow-fusion")
 class ShallowFusion(Method):
     class Options(ScratchOptions):
-        lm_weight: float | None = Field(None, ge=0)
+        lm_weight: float | None = Field(default=None, ge=0)
         """The LM's weight. By default it is chosen on the validation data."""
 
     stages = (Train("conditional"), Choose("lm_weight", (0.0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)))

@@ -69,7 +69,9 @@ class Columns(nn.Module):
 
     def spell(self, row: Inputs) -> dict[str, str]:
         """The row's lines, by column."""
-        return {spec.name: encoder.spell(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row}
+        return {
+            spec.name: encoder.spell(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row
+        }
 
     def forward(self, rows: Sequence[Inputs]) -> Encoded | None:
         """Each row's vectors, column after column. An empty cell has none."""

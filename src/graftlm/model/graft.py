@@ -36,7 +36,13 @@ def lm_dtype(setting: Dtype, tune: Tune, reference: Reference, device: torch.dev
 
 class Graft(nn.Module):
     def __init__(
-        self, spec: Spec, columns: Columns, template: Template, source: Reference, dtype: torch.dtype, device: torch.device
+        self,
+        spec: Spec,
+        columns: Columns,
+        template: Template,
+        source: Reference,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         """Loads the LM from `source` and creates the new weights."""
         super().__init__()

@@ -12,14 +12,21 @@ from graftlm.data.markup import strip_html
 from graftlm.data.numbers import canonical_numbers
 from graftlm.data.readers import read_table
 from graftlm.data.table import Table, match_column
-from graftlm.errors import GraftError, choices
-from graftlm.model.columns import Columns, filled
+from graftlm.errors import GraftError
+from graftlm.model.columns import Columns
+
+
+@dataclass(frozen=True)
+class Broken:
+    row: int  # from 1, as messages count
+    column: str
+    message: str  # with the place
 
 
 @dataclass
 class Parsed:
     rows: dict[int, Inputs] = field(default_factory=dict)  # by index in the table; broken rows are absent
-    broken: list[str] = field(default_factory=list)  # a message for each bad cell
+    broken: list[Broken] = field(default_factory=list)
 
 
 def open_table(data: Any, reading: Reading, expect: Sequence[str]) -> Table:
@@ -28,20 +35,6 @@ def open_table(data: Any, reading: Reading, expect: Sequence[str]) -> Table:
         for message in table.notes:
             note(message)
     return table
-
-
-def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
-    """New rows may lack only the columns that training rows sometimes left empty."""
-    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
-    strangers = [name for name in table.columns if match_column(name, [*columns.names, *known]) is None]
-    for spec in missing:
-        typo = next((name for name in strangers if choices(name, [spec.name]).startswith("Did")), None)
-        if typo or not spec.optional or (strangers and len(missing) == len(columns.names)):
-            raise GraftError(
-                f"{table.name} has no column {spec.name!r}"
-                + (f", but has {typo!r}" if typo else "")
-                + f". The model's inputs are: {', '.join(columns.names)}. To leave one out, give it an empty value."
-            )
 
 
 def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequence[int]) -> Parsed:
@@ -60,39 +53,34 @@ def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequen
                     if not is_empty(cells[index]):
                         row[name] = encoder.parse(cells[index], origin)
                 except ValueError as error:
-                    parsed.broken.append(f"{table.where(index, found)}: {str(error).rstrip('.')}.")
+                    message = f"{table.where(index, found)}: {str(error).rstrip('.')}."
+                    parsed.broken.append(Broken(index + 1, found, message))
             if len(parsed.broken) == faults:
                 parsed.rows[index] = row
             advance()
     return parsed
 
 
-def report_broken(broken: Sequence[str], skip: bool) -> None:
+def report_broken(broken: Sequence[Broken], skip: bool) -> None:
     """Stops at broken cells, unless the user chose to skip their rows."""
     if not broken:
         return
     if skip:
-        warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {broken[0]}")
+        warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {broken[0].message}")
     elif len(broken) == 1:
-        raise GraftError(broken[0])
+        raise GraftError(broken[0].message)
     else:
         raise GraftError(
-            f"{broken[0]} That is the first of {len(broken)} broken cells: "
+            f"{broken[0].message} That is the first of {len(broken)} broken cells: "
             "`graftlm inspect` lists them, and --skip-broken skips their rows."
         )
-
-
-def remark_on(table: Table, columns: Columns, rows: Sequence[Inputs]) -> None:
-    for spec, encoder in columns:
-        if remark := encoder.remark(filled(spec.name, rows)):
-            warn(f"{table.name}, column {spec.name!r}: {remark}")
 
 
 @dataclass
 class Labelled:
     examples: list[Example]  # one for each usable row
     blank: list[int]  # the rows with no target
-    broken: list[str]
+    broken: list[Broken]
 
     def report(self, table: Table, target: str, skip_broken: bool) -> None:
         report_broken(self.broken, skip_broken)
@@ -100,7 +88,9 @@ class Labelled:
             reason = "is broken" if self.broken else f"has a blank {target!r}"
             raise GraftError(f"Every row of {table.name} {reason}. Give rows with both inputs and a target.")
         if self.blank:
-            note(f"Skipped {len(self.blank)} row(s) with a blank {target!r}; the first is {table.where(self.blank[0])}.")
+            note(
+                f"Skipped {len(self.blank)} row(s) with a blank {target!r}; the first is {table.where(self.blank[0])}."
+            )
 
 
 def parse_examples(

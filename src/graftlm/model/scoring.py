@@ -1,20 +1,28 @@
 """Log-probabilities of given texts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from graftlm.core.cells import Inputs
+from graftlm.core.cells import Inputs, spell
 from graftlm.core.console import progress
+from graftlm.core.result import Result
 from graftlm.data.batches import fill
 from graftlm.decoding.interface import Targets
 from graftlm.decoding.scoring import require_numbers
+from graftlm.errors import GraftError
 from graftlm.model.graft import Graft
+from graftlm.model.writing import to_result
 
 BATCH_TOKENS = 4096
 SHARED = 16  # targets that go through the model with one copy of their source
 
 
 def score_targets(
-    model: Graft, rows: Sequence[Inputs], targets: Sequence[Sequence[Sequence[int]]], part: str = "", title: str = "Scoring"
+    model: Graft,
+    rows: Sequence[Inputs],
+    targets: Sequence[Sequence[Sequence[int]]],
+    part: str = "",
+    title: str = "Scoring",
 ) -> list[list[list[float]]]:
     """For each row, for each of its targets, each token's log-probability. Memory does not grow with the rows."""
     jobs = [(row, start) for row, own in enumerate(targets) for start in range(0, len(own), SHARED)]
@@ -37,3 +45,20 @@ def score_targets(
                 scores[row][index] = values.tolist()
             advance(sum(costs[index] for index in batch))
     return scores
+
+
+def score_texts(model: Graft, rows: Sequence[Inputs], texts: Sequence[Sequence[str]]) -> list[Result]:
+    """A result for each of each row's texts, which are scored whole, with the end token."""
+    template, speller = model.template, model.speller
+    targets = [
+        [[*(template.target(spell(text)) if text.strip() else []), template.end_token] for text in own] for own in texts
+    ]
+    for number, (row, own) in enumerate(zip(rows, targets, strict=True), 1):
+        longest, room = max(map(len, own), default=0), speller.room(len(speller.source(row)[0]))
+        if longest > room:
+            raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
+    return [
+        replace(to_result(model, ids, logprobs, "stop"), row=index)
+        for index, own in enumerate(zip(targets, score_targets(model, rows, targets), strict=True))
+        for ids, logprobs in zip(*own, strict=True)
+    ]

@@ -50,7 +50,9 @@ class Speller:
                     )
                 whole = len(tokens) <= min(self.max_target_tokens, room - 1)
                 # An end token after a cut would teach the model to stop in mid-sentence.
-                targets.append([*tokens, self.template.end_token] if whole else tokens[: min(self.max_target_tokens, room)])
+                targets.append(
+                    [*tokens, self.template.end_token] if whole else tokens[: min(self.max_target_tokens, room)]
+                )
                 cut += not whole
             spelled.append(Spelled(example, len(ids), source_cut, targets, cut))
         return spelled

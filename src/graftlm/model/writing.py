@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.console import progress
+from graftlm.core.console import note, progress
 from graftlm.core.result import FinishReason, Result
 from graftlm.data.batches import fill
 from graftlm.decoding.beams import Beams
@@ -53,6 +53,8 @@ def stream(model: Graft, row: Inputs, settings: Decoding) -> Iterator[str]:
         if len(text) > sent:
             yield text[sent:]
             sent = len(text)
+    if search.results[0][0].finish_reason == "length":
+        note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
 
 
 def to_result(

@@ -86,7 +86,9 @@ def open_folder(folder: Path) -> tuple[dict[str, Any], Path]:
 
 
 def damaged(path: Path, fault: str) -> GraftError:
-    return GraftError(f"The model file {path} is damaged: {fault.rstrip('.')}. Copy the model folder again, or retrain.")
+    return GraftError(
+        f"The model file {path} is damaged: {fault.rstrip('.')}. Copy the model folder again, or retrain."
+    )
 
 
 def _digest(path: Path) -> str:

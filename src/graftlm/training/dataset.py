@@ -11,7 +11,8 @@ from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
 from graftlm.errors import GraftError, choices
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import Labelled, check_columns, open_table, parse_examples
+from graftlm.model.new_rows import check_columns
+from graftlm.model.parsing import Labelled, open_table, parse_examples
 from graftlm.model.spec import ColumnSpec
 
 
@@ -87,6 +88,8 @@ def _as_text(column: InputColumn, settings: TrainSettings) -> dict[str, Any]:
         return {}
     kind = encoders[column.kind]
     if not kind.spellable:
-        raise GraftError(f"--as-text cannot spell the {column.kind} column {column.name!r}. Drop the flag or the column.")
+        raise GraftError(
+            f"--as-text cannot spell the {column.kind} column {column.name!r}. Drop the flag or the column."
+        )
     wanted = {"read": True, "project": False, "model": None}
     return {key: value for key, value in wanted.items() if key in kind.Options.model_fields}

@@ -100,7 +100,9 @@ def fit(model: Graft, part: str, plan: Plan, settings: TrainSettings) -> list[di
 
 
 def _diverged(step: int, best: Best) -> None:
-    message = f"The loss or its gradients became infinite or NaN by step {step}. Lower --lr, or --set precision=float32."
+    message = (
+        f"The loss or its gradients became infinite or NaN by step {step}. Lower --lr, or --set precision=float32."
+    )
     if not best.copies:
         raise GraftError(f"{message} Nothing was saved.")
     warn(message)
@@ -118,7 +120,9 @@ def _validate(model: Graft, part: str, plan: Plan, step: int, recent: list[float
     shown = plan.valid or plan.train
     row = shown[step // plan.schedule.validate_every * 7 % len(shown)].example
     defaults = model.spec.decoding
-    quick = defaults.replace(beams=1, n=1, seed=step, min_new_tokens=0, max_new_tokens=min(defaults.max_new_tokens, SAMPLE_TOKENS))
+    quick = defaults.replace(
+        beams=1, n=1, seed=step, min_new_tokens=0, max_new_tokens=min(defaults.max_new_tokens, SAMPLE_TOKENS)
+    )
     try:
         text = write(model, [row.inputs], quick)[0].text
     except NotNumbers:

@@ -81,7 +81,9 @@ class Updater:
     def __call__(self, batch: Sequence[Pair]) -> float | None:
         """The batch's loss, or None if its gradients were not finite and the weights stayed as they were."""
         warmup = max(1, round(self.settings.warmup * self.schedule.steps))
-        share = min((self.steps + 1) / warmup, (self.schedule.steps - self.steps) / max(1, self.schedule.steps - warmup))
+        share = min(
+            (self.steps + 1) / warmup, (self.schedule.steps - self.steps) / max(1, self.schedule.steps - warmup)
+        )
         self.steps += 1
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * share

@@ -1,11 +1,13 @@
 """Checks the path, picks the format, and puts the file in place whole or not at all."""
 
 import gzip
+import io
 import lzma
 import os
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +52,17 @@ def check_writable(path: Path) -> None:
         raise _cannot_write(path, error) from error
 
 
-def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
+def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], trial: bool = False) -> None:
     """Writes `table` with `columns`, each of which has a value for every row.
 
     A column whose exact name the table has is replaced, except in the rows where its value is None.
+    A `trial` raises what writing would, and writes nothing.
     """
     check_writable(path)
-    content = _ENCODERS[named_format(path) or ""](Output(table, columns))
+    with redirect_stderr(io.StringIO()) if trial else nullcontext():  # warnings are for the real write
+        content = _ENCODERS[named_format(path) or ""](Output(table, columns))
+    if trial:
+        return
     if path.suffix.lower() == ".gz":
         content = gzip.compress(content, mtime=0)
     elif path.suffix.lower() == ".xz":

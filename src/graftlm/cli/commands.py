@@ -1,0 +1,191 @@
+"""The commands. Each checks what it can before it imports torch, and then calls the Python API."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+import graftlm
+from graftlm.cli.flags import flags_of, given
+from graftlm.cli.output import as_json, show, show_json, show_texts
+from graftlm.config.decoding import Decoding
+from graftlm.config.sources import merge, read_assignments
+from graftlm.config.training import Dtype, Reading, TrainFlags
+from graftlm.data.table import match_column
+from graftlm.errors import GraftError, choices
+
+if TYPE_CHECKING:
+    TrainingFlags = Any
+    DecodingFlags = Any
+    ReadingFlags = Any
+else:
+    TrainingFlags = flags_of(TrainFlags, "Training", without=Reading)
+    DecodingFlags = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
+    ReadingFlags = flags_of(Reading, "Reading the table")
+
+Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
+Folder = Annotated[str, Parameter(name="DIR", help="A model folder.")]
+Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
+Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]
+Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any setting, as KEY=VALUE. Repeatable.")]
+Json = Annotated[bool, Parameter(help="Print JSON.")]
+Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
+Device = Annotated[str, Parameter(help="auto, cpu, cuda, cuda:N or mps.")]
+WeightType = Annotated[Dtype | None, Parameter(name="--dtype", help="The type of the LM's weights.")]
+
+
+def demo(*, out: Path = Path("graftlm-demo")) -> None:
+    """Train on a made-up catalogue of pictures and facts, and show what the model writes.
+
+    Args:
+        out: The folder for the tables, the pictures and the model. Default: graftlm-demo.
+    """
+    from graftlm.demo import run_demo
+
+    for line in run_demo(out):
+        show(line)
+
+
+def inspect(
+    data: Data,
+    /,
+    *,
+    valid: Valid = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    json: Json = False,
+    quiet: Quiet = False,
+    training: TrainingFlags = None,
+    reading: ReadingFlags = None,
+) -> None:
+    """Show what training would make of a table, and what it would cost."""
+    settings = _settings(assignments, config, training, reading)
+    report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
+    from graftlm.inspection.summary import summarise
+
+    show_json(report) if json else show(summarise(report))
+
+
+def train(
+    data: Data,
+    /,
+    *,
+    out: str,
+    valid: Valid = None,
+    overwrite: bool = False,
+    config: Config = None,
+    assignments: Assignments = None,
+    quiet: Quiet = False,
+    training: TrainingFlags = None,
+    reading: ReadingFlags = None,
+) -> None:
+    """Train a model to write one column of a table from the others.
+
+    Args:
+        out: The folder to save the model in.
+        overwrite: Replace the model that the folder holds.
+    """
+    settings = _settings(assignments, config, training, reading)
+    graftlm.train(data, out=out, valid=valid, overwrite=overwrite, quiet=quiet, **settings)
+
+
+def generate(
+    folder: Folder,
+    /,
+    *cells: Annotated[str, Parameter(name="COL=VALUE", help="One row's inputs.")],
+    data: str | None = None,
+    out: Path | None = None,
+    only_missing: bool = False,
+    json: Json = False,
+    logprobs: bool = False,
+    stream: bool = False,
+    device: Device = "auto",
+    dtype: WeightType = None,
+    quiet: Quiet = False,
+    decoding: DecodingFlags = None,
+    reading: ReadingFlags = None,
+) -> None:
+    """Write text for one row, or for every row of a table.
+
+    Args:
+        data: A table of rows.
+        out: Write the table with the new column to this file, in the format of its extension.
+        only_missing: Write only for rows whose target is blank, and into that column.
+        logprobs: Print JSON with each token and its log-probability.
+        stream: Print one row's text as it is written.
+    """
+    if cells and data:
+        raise GraftError("Give either COL=VALUE words or --data. For a value that all rows share, add a column.")
+    if stream and (data or out or json or logprobs):
+        raise GraftError("--stream prints one row's plain text. Drop it, or --data, --out, --json and --logprobs.")
+    Decoding().overridden(given(decoding))
+    settings = given(decoding, reading) | {"quiet": quiet}
+    model = graftlm.load(folder, device=device, dtype=dtype)
+    rows: Any = data or [_row(cells, list(model.inputs))]
+    if stream:
+        for piece in model.stream(rows[0], **settings):
+            show(piece, end="")
+        return show("")
+    results: Any = model.generate(rows if data else rows[0], out=out, only_missing=only_missing, **settings)
+    results = results if data else [results]
+    if json or logprobs:
+        for result in results:
+            show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
+    elif not out:
+        show_texts(results)
+
+
+def evaluate(
+    folder: Folder,
+    data: Data,
+    /,
+    *,
+    target: str | None = None,
+    metric: list[str] | None = None,
+    json: Json = False,
+    device: Device = "auto",
+    dtype: WeightType = None,
+    quiet: Quiet = False,
+    decoding: DecodingFlags = None,
+    reading: ReadingFlags = None,
+) -> None:
+    """Score a model on a table, and show how much it uses each input.
+
+    Args:
+        target: The column with the references, if it has another name than in training.
+        metric: perplexity, bleu, rouge (or rouge1, rouge2, rougeL, rougeLsum) or input_use. Repeatable. Default: all.
+    """
+    Decoding().overridden(given(decoding))
+    from graftlm.evaluation.evaluate import choose_metrics
+    from graftlm.evaluation.summary import summarise
+
+    choose_metrics(metric)
+    model = graftlm.load(folder, device=device, dtype=dtype)
+    report = model.evaluate(data, target=target, metric=metric, quiet=quiet, **given(decoding, reading))
+    show_json(report) if json else show(summarise(report))
+
+
+def _settings(assignments: list[str] | None, config: str | None, *flags: Any) -> dict[str, Any]:
+    assigned = read_assignments(assignments or [])
+    if flag := next((key for key in ("data", "out", "valid", "overwrite", "quiet", "config") if key in assigned), None):
+        raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
+    return merge(given(*flags), assigned) | {"config": config}
+
+
+def _row(words: Sequence[str], columns: list[str]) -> dict[str, str]:
+    if not words:
+        raise GraftError(f"Give a row, as {' '.join(f'{name}=...' for name in columns[:8])}, or a table with --data.")
+    row: dict[str, str] = {}
+    for word in words:
+        if "=" not in word:
+            raise GraftError(f"{word!r} is not COL=VALUE. Quote a value that has spaces, and give a table with --data.")
+        # A name may itself hold an equals sign.
+        splits = ((match_column(word[:at], columns), word[at + 1 :]) for at, sign in enumerate(word) if sign == "=")
+        name, value = next((split for split in splits if split[0]), (None, ""))
+        if name is None:
+            raise GraftError(f"The model has no input {word.split('=')[0]!r}. {choices(word.split('=')[0], columns)}")
+        if name in row:
+            raise GraftError(f"{name!r} is given twice. Give it once; several images go in one value, as a.jpg;b.jpg")
+        row[name] = value
+    return row

@@ -1,0 +1,36 @@
+"""Results, on stdout."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from graftlm.core.console import note, printable
+from graftlm.core.result import Result
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A terminal gets control characters escaped; a pipe gets the text as it is."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def show_json(value: Any) -> None:
+    text = json.dumps(value, ensure_ascii=False)
+    for character in "\x85\u2028\u2029":  # some readers of lines break at these
+        text = text.replace(character, f"\\u{ord(character):04x}")
+    show(text)
+
+
+def show_texts(results: Sequence[Result]) -> None:
+    texts = [candidate.text for result in results for candidate in result.candidates]
+    for text in texts:
+        show(text)
+    if len(texts) > 1 and any("\n" in text for text in texts):
+        note("Some texts have several lines. --json or --out keeps them apart.")
+
+
+def as_json(result: Result, logprobs: bool, row: bool) -> dict[str, Any]:
+    """The object that `generate --json` prints for a row."""
+    keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
+    objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]
+    return objects[0] | ({"row": result.row} if row else {}) | ({"candidates": objects} if result.alternatives else {})

@@ -1,0 +1,137 @@
+"""Training time and memory, from the work's arithmetic and a short timing of this machine."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModel
+
+from graftlm.config.training import TrainSettings
+from graftlm.core.pretrained import Reference, Unavailable, hushed
+from graftlm.decoding.scoring import CHUNK_LOGITS
+from graftlm.lm import families
+from graftlm.methods.base import methods
+from graftlm.model.graft import lm_dtype
+from graftlm.training.plan import Plan
+from graftlm.training.update import training_dtype
+
+EFFICIENCY = 0.7  # of a whole model, as a share of the speed of one matrix product
+PASSES_OF_AN_UPDATE = 10  # over each trained weight: AdamW's reads and writes, clipping and new gradients
+LAUNCH_SECONDS = 2e-3  # of Python for a layer's forward and backward pass, which bounds a small model on a GPU
+KEPT_FLOATS = 28  # for the backward pass: per token and layer, as multiples of the LM's width
+BASE_BYTES = 0.7e9  # Python, the libraries and their workspaces
+
+
+@dataclass(frozen=True)
+class Size:
+    """Parameters."""
+
+    lm: int
+    blocks: int
+    head: int
+    new: int
+    trained: int
+    layers: int
+    width: int
+
+
+def estimate(
+    plan: Plan, settings: TrainSettings, columns: Sequence[Mapping[str, Any]], device: torch.device
+) -> dict[str, Any]:
+    """`columns` are the encoders' descriptions. Their outputs are taken not to be cached yet."""
+    size = _size(plan, settings)
+    encoders = [
+        (_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in columns if "encoder_tokens" in facts
+    ]
+    speed, bandwidth = _speeds(device, training_dtype(settings, device))
+    flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
+    updates = plan.schedule.steps * (
+        4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS
+    )
+    memory = _memory(plan, settings, size, device) + 4 * sum(parameters for parameters, _ in encoders)
+    total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    return {
+        "device": str(device),
+        "minutes": max(1, round(float(f"{(flops / (EFFICIENCY * speed) + updates) / 60:.2g}"))),
+        "memory_gb": round(memory / 1e9, 1),
+        "device_memory_gb": round(total / 1e9, 1),
+    }
+
+
+def _size(plan: Plan, settings: TrainSettings) -> Size:
+    config = plan.config.get_text_config()
+    lm, embedding = families.count_parameters(plan.config)
+    layers, width = config.num_hidden_layers, embedding // config.vocab_size
+    blocks = lm - embedding * (1 if getattr(config, "tie_word_embeddings", True) else 2)
+    shared_heads = getattr(config, "num_attention_heads", 1) // (
+        getattr(config, "num_key_value_heads", None) or 1 << 20
+    )
+    new = 2 * layers * width**2 // max(1, shared_heads) if plan.slots or plan.spec.tune == "frozen" else 0
+    if methods[plan.spec.method].from_scratch:  # the LM only looks on, and the new model does its work
+        layers, width = 2 * plan.spec.method_options["layers"], plan.spec.method_options["width"]
+        blocks, embedding = 14 * layers * width**2, config.vocab_size * width
+        return Size(lm, blocks, embedding, blocks + embedding, blocks + embedding, layers, width)
+    tuned = {"full": lm, "lora": 16 * settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
+    return Size(lm, blocks, embedding, new, tuned + new, layers, width)
+
+
+def _flops(plan: Plan, size: Size) -> float:
+    """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
+    read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
+    pairs = [(item.source_length, len(ids)) for item in plan.train for ids in item.targets]
+    source, target = (sum(lengths) / len(pairs) for lengths in zip(*pairs, strict=True))
+    forward = 2 * (size.blocks * (read * source + target) + size.head * target)
+    schedule, valid = plan.schedule, sum(len(item.targets) for item in plan.valid)
+    trained = min(schedule.batch_size, len(pairs)) * schedule.steps * (3 if size.trained >= size.blocks else 2)
+    validated = valid * schedule.steps / schedule.validate_every
+    summed_up = min(valid or len(pairs), 100) * (1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams)
+    return forward * (trained + validated + summed_up)
+
+
+def _memory(plan: Plan, settings: TrainSettings, size: Size, device: torch.device) -> float:
+    spec = plan.spec
+    dtype = (
+        torch.float32
+        if spec.tune == "full"
+        else lm_dtype(spec.dtype, spec.tune, Reference(spec.lm, spec.lm_revision), device)
+    )
+    copies = 3 if device.type == "cuda" else 4  # gradients, AdamW's two moments, and the best weights on the CPU
+    weights = dtype.itemsize * size.lm + 4 * size.new + 4 * copies * size.trained
+    longest = max(item.source_length + max(map(len, item.targets)) for item in plan.train)
+    tokens = max(longest, min(settings.micro_batch_tokens, plan.schedule.batch_size * longest))
+    kept = size.layers + KEPT_FLOATS if settings.gradient_checkpointing else size.layers * KEPT_FLOATS
+    logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
+    return (
+        BASE_BYTES + weights + training_dtype(settings, device).itemsize * tokens * size.width * kept + 4 * 4 * logits
+    )
+
+
+def _encoder_size(name: str) -> int:
+    """The parameters that a pretrained encoder runs, or 0 if that cannot be told: training reports why."""
+    try:
+        config = Reference(name).load(AutoConfig)
+        with torch.device("meta"), hushed():
+            model = AutoModel.from_config(getattr(config, "vision_config", config))
+    except (Unavailable, ValueError):
+        return 0
+    model = model.get_encoder() if getattr(config, "is_encoder_decoder", False) else model
+    return model.num_parameters(exclude_embeddings=True)
+
+
+def _speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """Operations a second in matrix products, and bytes a second in memory."""
+    side = 4096 if device.type == "cuda" else 768
+    matrix, block = torch.ones(side, side, dtype=dtype, device=device), torch.ones(1 << 24, device=device)
+    return 2 * side**3 / _seconds(lambda: matrix @ matrix), 8 * len(block) / _seconds(lambda: block.add_(1))
+
+
+def _seconds(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,52 @@
+"""Writes the text of a table's rows, and the table with that text."""
+
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from graftlm.config.decoding import Decoding
+from graftlm.config.training import Reading
+from graftlm.core.cells import is_empty
+from graftlm.core.console import note
+from graftlm.core.result import Result
+from graftlm.data.table import Table, match_column
+from graftlm.data.writers import write_table
+from graftlm.model.graft import Graft
+from graftlm.model.new_rows import read_rows
+from graftlm.model.writing import write
+
+
+def fill(
+    model: Graft, table: Table, reading: Reading, decoding: Decoding, out: Path | None, only_missing: bool
+) -> list[Result]:
+    """The results of the rows that were written, in order."""
+    target = match_column(model.spec.target, table.columns)
+    indices = [
+        index
+        for index, row in enumerate(table.rows)
+        if not (only_missing and target and not is_empty(row.get(target)))
+        and not (out and all(map(is_empty, row.values())))  # a blank row in a file is layout, and stays blank
+    ]
+    rows = read_rows(model, table, reading, indices)
+    names = _new_columns(table, model.spec.target, decoding.n, only_missing)
+    if out:  # a cell that the format cannot hold must show now, not after the slow work
+        write_table(table, out, {names[0]: ["x" if i in rows else None for i in range(len(table.rows))]}, trial=True)
+    results = [replace(r, row=i) for i, r in zip(rows, write(model, list(rows.values()), decoding), strict=True)]
+    if out:
+        columns: dict[str, list[str | None]] = {name: [None] * len(table.rows) for name in names}
+        for result in results:
+            for name, candidate in zip(names, result.candidates, strict=False):
+                columns[name][result.row] = candidate.text
+        write_table(table, out, columns)
+        note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
+    return results
+
+
+def _new_columns(table: Table, target: str, candidates: int, only_missing: bool) -> list[str]:
+    """A column for each candidate. None is one of the table's own, except the target when its gaps are filled."""
+    present = match_column(target, table.columns)
+    base = f"{target}_generated" if present and not only_missing else target
+    spellings = (f"{base}_{number}" if number > 1 else base for number in count(1))
+    free = (name for name in spellings if match_column(name, table.columns) is None)
+    names = [present] if present and only_missing else []
+    return names + [next(free) for _ in range(candidates - len(names))]

@@ -1,0 +1,61 @@
+"""Rows that a trained model is given: opening, checking and encoding them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graftlm.config.training import Reading
+from graftlm.core.cells import Inputs
+from graftlm.core.console import warn
+from graftlm.data.readers.objects import fill_from_mappings
+from graftlm.data.table import Table, match_column
+from graftlm.errors import GraftError, nearest
+from graftlm.model.columns import Columns, filled
+from graftlm.model.graft import Graft
+from graftlm.model.parsing import open_table, parse_rows, report_broken
+
+
+def is_row(data: Any) -> bool:
+    return isinstance(data, Mapping) and not hasattr(data, "column_names")  # a DatasetDict is a mapping too
+
+
+def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
+    """`data` is a table or one row. It must have the model's inputs, and should have the columns `expect`."""
+    if is_row(data):
+        table = Table("The input", [], [])
+        fill_from_mappings(table, [data])
+    else:
+        table = open_table(data, reading, [*model.columns.names, *expect])
+    check_columns(table, model.columns, model.spec.other_columns)
+    return table
+
+
+def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
+    """New rows may lack only the columns that training rows sometimes left empty."""
+    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
+    strangers = [name for name in table.columns if match_column(name, [*columns.names, *known]) is None]
+    for spec in missing:
+        typo = nearest(spec.name, strangers)
+        if typo or not spec.optional or (strangers and len(missing) == len(columns.names)):
+            raise GraftError(
+                f"{table.name} has no column {spec.name!r}"
+                + (f", but has {typo!r}" if typo else "")
+                + f". The model's inputs are: {', '.join(columns.names)}. To leave one out, give it an empty value."
+            )
+
+
+def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
+    for spec, encoder in model.columns:
+        if remark := encoder.remark(filled(spec.name, rows)):
+            warn(f"{table.name}, column {spec.name!r}: {remark}")
+    model.columns.prepare(rows)
+
+
+def read_rows(model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None) -> dict[int, Inputs]:
+    """The values of the rows at `indices`, by index. Broken rows are absent, if they may be skipped."""
+    parsed = parse_rows(table, model.columns, reading, range(len(table.rows)) if indices is None else indices)
+    report_broken(parsed.broken, reading.skip_broken)
+    prepare(model, table, list(parsed.rows.values()))
+    model.speller.report_cut_sources([table.where(i) for i, row in parsed.rows.items() if model.speller.source(row)[1]])
+    if empty := [table.where(index) for index, row in parsed.rows.items() if not row]:
+        warn(f"{len(empty)} row(s) have no inputs, so nothing guides their text; the first is {empty[0]}.")
+    return parsed.rows
