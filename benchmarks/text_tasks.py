@@ -10,10 +10,12 @@ from few_shot import PEER, prompted
 from harness import DISTILGPT2, Run, bleu, texts_of
 
 ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
-NEW_NAMES = (
-    *("The Copper Kettle", "Marlowe's", "Saffron House", "The Drunken Duck", "Osteria Lupo"),
-    *("Juniper", "The Salt Cellar", "Kintaro", "Harbour Lights", "Bramble and Vine"),
-)
+NEW_NAMES = {
+    "validation": "The Copper Kettle, Marlowe's, Saffron House, The Drunken Duck, Osteria Lupo, Juniper, "
+    "The Salt Cellar, Kintaro, Harbour Lights, Bramble and Vine",
+    "test": "The Gilded Fox, Pemberton's, Lotus Garden, The Old Forge, Casa Verde, Tamarind, The Hungry Heron, "
+    "Zephyr, Market Kitchen, Fig and Thistle",
+}
 
 
 def _judge(examples: Rows, texts: list[str]) -> dict[str, Any]:
@@ -41,12 +43,13 @@ def e2e_columns(run: Run) -> dict[str, Any]:
     rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
     model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
     examples = run.scored(e2e_examples(run.data, run.split))
-    renamed = [_in_columns(row) | {"name": NEW_NAMES[i % len(NEW_NAMES)]} for i, row in enumerate(sample(examples, 50))]
+    names = NEW_NAMES[run.split].split(", ")
+    renamed = [_in_columns(row) | {"name": names[i % len(names)]} for i, row in enumerate(sample(examples, 50))]
     copies = [(row["name"], text) for row, text in zip(renamed, texts_of(model, renamed), strict=True)]
     return _judge(examples, texts_of(model, [_in_columns(row) for row in examples])) | {
         "kinds": model.inputs,
         "unseen_names_copied": 100 * sum(name in text for name, text in copies) / len(copies),
-        "unseen_name_samples": copies[: len(NEW_NAMES)],
+        "unseen_name_samples": copies[: len(names)],
     }
 
 

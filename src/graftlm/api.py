@@ -66,7 +66,11 @@ def train(
         if model.lm.tuned and chosen.dtype != "auto":
             for weight in model.lm.parameters():
                 weight.data = weight.data.to(getattr(torch, chosen.dtype))
-        record = {"settings": chosen.model_dump(mode="json"), "schedule": asdict(plan.schedule), "stages": stages}
+        record: dict[str, Any] = {
+            "settings": chosen.model_dump(mode="json"),
+            "schedule": asdict(plan.schedule),
+            "stages": stages,
+        }
         record |= {"train_rows": len(plan.train), "valid_rows": len(plan.valid)}
         generator = Generator(model, record, chosen.self_contained)
         if out is not None:

@@ -101,6 +101,8 @@ class TrainSettings(TrainFlags):
     """Share of the updates over which the rate rises; it then falls linearly."""
     null_share: float = Field(default=0.1, ge=0, lt=1)
     """Share of training rows that lose all inputs, which teaches the null source for guidance."""
+    rename_share: float = Field(default=0.2, ge=0, le=1)
+    """Share of a name column's cells that get a made-up value, in the target too, which teaches copying."""
     valid_share: float = Field(default=0.1, ge=0, lt=1)
     """Share of the rows held out for validation, 1,000 rows at most."""
     validate_every: int | None = Field(default=None, ge=1)

@@ -69,7 +69,8 @@ def split(
     for unit in units[1:]:
         if len(held) < wanted and len(held) + len(unit) <= 1.5 * wanted:
             held.update(unit)
-    held = held or set(min(units, key=len))
+    smallest = min(units, key=len)
+    held = held or set(smallest)
     return [item for i, item in enumerate(examples) if i not in held], [examples[i] for i in sorted(held)]
 
 

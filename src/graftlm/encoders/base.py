@@ -24,6 +24,7 @@ class Encoder(nn.Module):
         """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
 
     spellable: ClassVar[bool] = False  # whether a value has a spelling, as --as-text needs
+    takes_any_text: ClassVar[bool] = False  # whether values are strings, and a made-up one would do
     checks_after_fit: ClassVar[bool] = False  # whether training parses the cells again once `stats` is known
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:

@@ -19,6 +19,8 @@ MAX_LABELS = 4096  # with vectors of their own; rarer ones are still read
 
 @encoders.register("label")
 class LabelEncoder(SpelledEncoder):
+    takes_any_text = True
+
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_LABELS))}
 

@@ -30,7 +30,7 @@ class TextEncoder(Encoder):
                 raise ValueError("A text column needs a model for read=false or tune=true.")
             return self
 
-    spellable = True
+    spellable = takes_any_text = True
 
     @property
     def reads(self) -> bool:

@@ -120,7 +120,8 @@ class LanguageModel(Pretrained):
         if not self.model.supports_gradient_checkpointing:
             raise GraftError(f"{self.reference.name} has no gradient checkpointing. Turn gradient_checkpointing off.")
         # The reentrant form would not carry gradients to the memory, which arrives as a keyword argument.
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
 
     def train(self, mode: bool = True) -> Self:
         """A frozen LM runs without dropout."""

@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,20 +18,32 @@ from graftlm.model.graft import Graft
 from graftlm.model.speller import Spelled
 from graftlm.model.writing import write
 from graftlm.training.plan import Plan
+from graftlm.training.renaming import Renamer
 from graftlm.training.update import Pair, Updater
 
 MAX_FAILED_UPDATES = 20  # in a row; float16's loss scale needs several to settle
 SAMPLE_TOKENS = 48
 
 
-def batches(spelled: Sequence[Spelled], size: int, null_share: float, seed: int) -> Iterator[list[Pair]]:
+def batches(plan: Plan, settings: TrainSettings) -> Iterator[list[Pair]]:
     """Epoch after epoch. Some rows lose all their inputs together; dropping single ones would teach invention."""
-    pairs = [Pair(item.example.inputs, ids, item.source_length + len(ids)) for item in spelled for ids in item.targets]
-    lengths = [pair.length for pair in pairs]
+    rename = Renamer(plan.speller, plan.train, settings.rename_share)
+    if rename.columns:
+        note(f"Targets quote {', '.join(map(repr, rename.columns))}: some rows get made-up values, to teach copying.")
+    places = [(item, index) for item in plan.train for index in range(len(item.targets))]
+    lengths = [item.source_length + len(item.targets[index]) for item, index in places]
+
+    def draw(item: Spelled, index: int, chance: random.Random) -> Pair:
+        null = chance.random() < settings.null_share
+        if not null and (renamed := rename(item.example, item.example.references[index], chance)):
+            item, index = renamed, 0
+        target = item.targets[index]
+        return Pair({} if null else item.example.inputs, target, item.source_length + len(target))
+
     for epoch in itertools.count():
-        generator = random.Random(f"{seed} {epoch}")
-        for batch in shuffled_batches(lengths, size, generator):
-            yield [replace(pairs[i], inputs={}) if generator.random() < null_share else pairs[i] for i in batch]
+        chance = random.Random(f"{settings.seed} {epoch}")
+        for batch in shuffled_batches(lengths, plan.schedule.batch_size, chance):
+            yield [draw(*places[place], chance) for place in batch]
 
 
 def validation_loss(model: Graft, valid: Sequence[Spelled], part: str = "") -> float:
@@ -68,7 +79,7 @@ def fit(model: Graft, part: str, plan: Plan, settings: TrainSettings) -> list[di
     schedule = plan.schedule
     update = Updater(model, part, settings, schedule)
     best = Best([*update.weights, *model.own_weights().values()])
-    stream = batches(plan.train, schedule.batch_size, settings.null_share, settings.seed)
+    stream = batches(plan, settings)
     history: list[dict[str, Any]] = []
     recent: list[float] = []
     failed = 0

@@ -53,7 +53,7 @@ class Updater:
         self.steps = 0
 
     def _groups(self) -> list[dict]:
-        rates = {}
+        rates: dict[int, float] = {}
         for module in self.model.modules():
             if module is self.model.lm or isinstance(module, Reader):  # a reader's maps are copies of the LM's
                 rates |= dict.fromkeys(map(id, module.parameters()), self.schedule.lr)

@@ -1,0 +1,71 @@
+"""Teaches a model to copy names that it has never seen.
+
+Where a column has a few dozen values that the targets quote, a model can learn them by heart, and then drops or
+garbles a new one. So some training rows get a made-up value, in the cell and in the target alike.
+"""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from graftlm.data.examples import Example
+from graftlm.model.speller import Spelled, Speller
+
+MIN_VALUES = 10  # fewer are more likely a closed set, such as sizes, than names
+MIN_ROWS_PER_VALUE = 3  # with fewer, the data itself teaches copying
+MIN_QUOTED = 0.9  # of the targets
+MAX_TOKENS = 4  # of a made-up value
+SAMPLED_ROWS = 2000
+
+
+class Renamer:
+    def __init__(self, speller: Speller, spelled: Sequence[Spelled], share: float) -> None:
+        self.speller, self.share = speller, share
+        examples = [item.example for item in spelled]
+        read = [spec.name for spec, encoder in speller.columns if encoder.reads and encoder.takes_any_text]
+        self.columns = [name for name in read if share and _holds_names(name, examples)]
+
+    def __call__(self, example: Example, text: str, chance: random.Random) -> Spelled | None:
+        """The example with made-up values and its one reference `text` to match, or None if it stays as it is."""
+        inputs = dict(example.inputs)
+        for name in self.columns:
+            if name in inputs and chance.random() < self.share and _quoted_alone(name, inputs, text):
+                made_up = self._make_up(inputs[name], chance)
+                text, inputs[name] = made_up.join(_quotation(inputs[name]).split(text)), made_up
+        if all(inputs[name] is value for name, value in example.inputs.items()):
+            return None
+        return self.speller.examples([replace(example, inputs=inputs, references=[text])])[0]
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        vocabulary = self.speller.template.vocabulary
+        return [piece for piece in vocabulary.spellings(range(vocabulary.size)) if piece.removeprefix(" ").isalpha()]
+
+    def _make_up(self, like: str, chance: random.Random) -> str:
+        """Random words and parts of words, in the script and case of `like`."""
+        drawn = [piece for piece in chance.choices(self._pieces, k=200) if piece.isascii() == like[0].isascii()]
+        words = "".join(drawn[: chance.randint(1, MAX_TOKENS)]).lower().split() or [like]
+        capitals = [like[0].isupper() and (index == 0 or chance.random() < 0.8) for index in range(len(words))]
+        return " ".join(word.capitalize() if up else word for word, up in zip(words, capitals, strict=True))
+
+
+def _holds_names(name: str, examples: Sequence[Example]) -> bool:
+    filled = [example for example in examples if name in example.inputs]
+    if not MIN_VALUES <= len({example.inputs[name] for example in filled}) <= len(filled) / MIN_ROWS_PER_VALUE:
+        return False
+    sample = filled[:: max(1, len(filled) // SAMPLED_ROWS)]
+    quoted = [bool(_quotation(item.inputs[name]).search(text)) for item in sample for text in item.references]
+    return sum(quoted) >= MIN_QUOTED * len(quoted)
+
+
+def _quoted_alone(name: str, inputs: dict, text: str) -> bool:
+    """Whether the text quotes the value, and no other cell does: that one would then be contradicted."""
+    quotation = _quotation(inputs[name])
+    others = (value for other, value in inputs.items() if other != name and isinstance(value, str))
+    return bool(quotation.search(text)) and not any(map(quotation.search, others))
+
+
+def _quotation(value: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<!\w){re.escape(value)}(?!\w)", re.IGNORECASE)

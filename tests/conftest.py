@@ -1,0 +1,67 @@
+import os
+
+import pytest
+import torch
+from support import COLOURS, train
+from tiny_encoders import save_tiny
+from tiny_lms import save_tiny_lm
+
+from graftlm.cli import main
+from graftlm.core.cells import Origin
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and test workers would fight over the cores
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAFTLM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def origin(tmp_path):
+    return Origin(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    """Gives the folder of a family's tiny model."""
+    root = tmp_path_factory.mktemp("encoders")
+    return lambda family: str(root / family if (root / family).exists() else save_tiny(family, root / family))
+
+
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    """Gives the folder of a family's tiny LM."""
+    root = tmp_path_factory.mktemp("lms")
+    return lambda family: str(root / family if (root / family).exists() else save_tiny_lm(root / family, family))
+
+
+@pytest.fixture(scope="session")
+def lm(tiny_lm):
+    return tiny_lm("llama")
+
+
+@pytest.fixture(scope="session")
+def colours(lm, tmp_path_factory):
+    """The folder of a model that writes "apple" for the colour red, and "sky" for blue."""
+    folder = tmp_path_factory.mktemp("colours")
+    train(COLOURS, lm, out=folder)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives its exit status, stdout and stderr."""
+
+    def run(*words):
+        capsys.readouterr()
+        status = 0
+        try:
+            main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,79 @@
+"""Which rows belong together, and which columns are inputs."""
+
+import pytest
+
+from graftlm.config.training import TrainFlags
+from graftlm.data.examples import Example, has_few_inputs, merge_equal, split
+from graftlm.data.readers import read_table
+from graftlm.data.schema import choose_schema
+from graftlm.errors import GraftError
+
+
+def examples(inputs, groups=None):
+    return [Example({"x": x}, [f"text {i}"], f"row {i}", groups and groups[i]) for i, x in enumerate(inputs)]
+
+
+def schema(columns, **flags):
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    table = read_table([{"text": f"text number {i}"} | row for i, row in enumerate(rows)])
+    return choose_schema(table, TrainFlags(target="text", **flags))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_references_of_one_input_stay_on_one_side(seed):
+    rows = examples([f"image {i % 10}" for i in range(50)])
+    train, valid = split(rows, 0.2, has_few_inputs(rows), seed)
+    assert (len(train), len(valid)) == (40, 10)
+    assert not {row.key for row in train} & {row.key for row in valid}
+    assert [len(example.references) for example in merge_equal(valid)] == [5, 5]
+
+
+def test_with_two_labels_each_row_is_an_example():
+    rows = examples(["good", "bad"] * 50)
+    train, valid = split(rows, 0.2, has_few_inputs(rows), 0)
+    assert len(valid) == 20
+    assert {row.key for row in train} == {row.key for row in valid}
+
+
+def test_a_group_is_never_split():
+    rows = examples(range(60), [f"patient {i % 6}" for i in range(60)])
+    train, valid = split(rows, 0.2, False, 0)
+    assert valid
+    assert not {row.group for row in train} & {row.group for row in valid}
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        (["59.9", "12", "", "-3e2"], "number"),
+        (["59,9", "1.234,5", "7", "7"], "number"),
+        ([1.5, 2, None, 2], "number"),
+        (["S", "M", "S", "M"], "label"),
+        ([True, False, True, None], "label"),
+        (["NA", "null", "None", "007", "7"], "label"),
+        (["1,234", "unknown", "1,234", "unknown"], "label"),
+        (["A dog runs.", "A cat sits.", "1,234", "It rains."], "text"),
+    ],
+)
+def test_kinds_are_inferred(cells, kind):
+    assert schema({"x": cells}).inputs[0].kind == kind
+
+
+def test_ids_copies_and_empty_columns_are_left_out_unless_named():
+    columns = {
+        "id": [f"p{i}" for i in range(6)],
+        "n": list(range(6)),
+        "copy": [f"Text number {i}" for i in range(6)],
+        "blank": [""] * 6,
+        "size": ["S", "M"] * 3,
+        "ward": ["a", "b"] * 3,
+    }
+    chosen = schema(columns, group="ward")
+    assert [column.name for column in chosen.inputs] == ["size"]
+    assert list(chosen.left_out) == ["id", "n", "copy", "blank"]
+    assert [(c.name, c.kind) for c in schema(columns, input=["N:label"]).inputs] == [("n", "label")]
+
+
+def test_a_column_has_one_role():
+    with pytest.raises(GraftError, match="'text' is the target, so it cannot also be an input"):
+        schema({"x": ["a"]}, input=["text"])

@@ -1,0 +1,120 @@
+"""What every registered method must do."""
+
+import itertools
+
+import pytest
+import torch
+from support import COLOURS, METHODS, assert_equal, full_pass, random_targets, step_by_step, train, untrained
+
+import graftlm
+from graftlm.config.decoding import Decoding
+from graftlm.decoding.guidance import Guided
+from graftlm.decoding.interface import Targets
+from graftlm.methods.base import methods
+from graftlm.model.writing import write
+
+TARGETS = random_targets(3, 6)
+every_method = pytest.mark.parametrize("method", methods.items)
+either_position_scheme = pytest.mark.parametrize("family", ["gpt2", "llama"])
+
+
+def test_the_suite_knows_every_method():
+    assert METHODS.keys() == methods.items.keys()
+
+
+@every_method
+@either_position_scheme
+def test_cached_equals_uncached_and_batched_equals_single(tiny_lm, family, method):
+    model, rows = untrained(tiny_lm(family), method)
+    model, rows = model.double(), [*rows[:2], {}, rows[2]]
+    targets = random_targets(4, 6)
+    together = full_pass(model, rows, targets)
+    assert_equal(step_by_step(model, rows, targets), together)
+    assert_equal([full_pass(model, [row], [ids])[0] for row, ids in zip(rows, targets, strict=True)], together)
+
+
+@every_method
+def test_references_may_share_one_source(lm, method):
+    model, rows = untrained(lm, method)
+    with torch.no_grad():
+        shared = model.double()(rows[:2], Targets(TARGETS, [1, 0, 1]))
+        assert_equal(shared, model([rows[1], rows[0], rows[1]], Targets(TARGETS, range(3))))
+
+
+@every_method
+@either_position_scheme
+@pytest.mark.parametrize("settings", [{}, {"beams": 3}, {"beams": 3, "guidance": 2}])
+def test_search_is_the_same_alone_and_together(tiny_lm, family, method, settings):
+    model, rows = untrained(tiny_lm(family), method)
+    decoding = Decoding(max_new_tokens=8, **settings)
+    for row, result in zip(rows, write(model.double(), rows, decoding), strict=True):
+        alone = write(model, [row], decoding)[0]
+        assert alone.tokens == result.tokens
+        assert_equal(alone.token_logprobs, result.token_logprobs)
+
+
+class Recomputed:
+    """A state with no cache."""
+
+    def __init__(self, model, rows):
+        self.model, self.texts, self.room = model, [(row, []) for row in rows], [100] * len(rows)
+        self._run()
+
+    def _run(self):
+        logprobs = full_pass(self.model, [row for row, _ in self.texts], [[*ids, 0] for _, ids in self.texts])
+        self.scores = self.logprobs = torch.stack([own[-1] for own in logprobs])
+
+    def select(self, rows):
+        self.texts = [self.texts[index] for index in rows.flatten()]
+
+    def step(self, tokens):
+        self.texts = [(row, [*ids, int(token)]) for (row, ids), token in zip(self.texts, tokens, strict=True)]
+        self._run()
+
+
+@every_method
+def test_reordered_rows_keep_their_own_cache(lm, method):
+    model, rows = untrained(lm, method)
+    tokens = itertools.count(10)
+    with torch.no_grad():
+        cached, plain = model.double().method.start(model.source(rows), 8), Recomputed(model, rows)
+        for kept in ([[0, 0], [1, 1], [2, 2]], [[1, 0], [2, 2], [5, 4]], [[1, 1], [5, 4]], [[3, 2]]):
+            step = torch.tensor([next(tokens) for group in kept for _ in group])
+            for state in (cached, plain):
+                state.select(torch.tensor(kept))
+                state.step(step)
+            assert_equal(cached.logprobs, plain.logprobs)
+
+
+@pytest.mark.parametrize("method", ["psa", "prefix"])
+def test_beams_are_the_same_without_the_cache(lm, method, monkeypatch):
+    model, rows = untrained(lm, method)
+    decoding = Decoding(beams=3, n=3, max_new_tokens=6)
+    cached = write(model.double(), rows[:2], decoding)
+    for row, result in zip(rows, cached, strict=False):
+        monkeypatch.setattr(model.method, "start", lambda source, steps, row=row: Recomputed(model, [row]))
+        plain = write(model, [row], decoding)[0]
+        assert [item.tokens for item in plain.candidates] == [item.tokens for item in result.candidates]
+
+
+@every_method
+def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
+    model = train(COLOURS, lm, method, out=tmp_path / "model", lm_weight=0.05 if method == "shallow-fusion" else None)
+    loaded = graftlm.load(tmp_path / "model", device="cpu")
+    results = loaded.generate(COLOURS[:2])
+    assert [(result.text, result.finish_reason) for result in results] == [("apple", "stop"), ("sky", "stop")]
+    assert_equal(results[0].token_logprobs, model.score(COLOURS[0], "apple").token_logprobs)
+    report = loaded.evaluate(COLOURS)
+    assert report["input_use"]["colour"] > 0.5
+    assert not report["warnings"]
+
+
+@every_method
+def test_guidance_lies_on_the_line_through_the_null_source(lm, method):
+    model, rows = untrained(lm, method)
+    given, null = (torch.cat(full_pass(model.double(), own, TARGETS)) for own in (rows, [{}] * 3))
+    for strength, expected in ((1, given), (0, null), (2, (2 * given - null).log_softmax(-1))):
+        guided = Guided(model.method, model.source([{}]), strength)
+        assert_equal(torch.cat(full_pass(model, rows, TARGETS, guided)), expected)
+        with torch.no_grad():
+            assert_equal(guided.start(model.source(rows), 1).scores, expected[::6])

@@ -1,0 +1,86 @@
+"""Small tools that several test files share."""
+
+import csv
+
+import torch
+
+import graftlm
+from graftlm.api import _build
+from graftlm.decoding.interface import Targets
+from graftlm.training.dataset import read_dataset
+from graftlm.training.plan import make_plan, parse_settings
+
+EXACT = {"precision": "float32", "device": "cpu"}
+SMALL_SCRATCH = {"width": 32, "heads": 2, "layers": 1, "dropout": 0.0}
+METHODS = {"psa": {}, "prefix": {}, "shallow-fusion": SMALL_SCRATCH | {"lm_weight": 0.3}}
+COLOURS = [{"colour": colour, "text": text} for colour, text in (("red", "apple"), ("blue", "sky"))] * 8
+# A text and a label, so that both sorts of slot take part; the texts have about 1, 7 and 30 tokens.
+MIXED = [
+    {"note": "cat", "size": "small", "text": "one two three"},
+    {"note": "the dog is high up the sky", "size": "large", "text": "yes"},
+    {"note": " ".join(["one two three four five six"] * 5), "size": "", "text": "a red apple is a small apple"},
+]
+MIXED_INPUTS = ["note:text", "size:label"]
+
+
+def train(rows, lm, method="psa", target="text", **settings):
+    """Settings under which a tiny random LM learns a toy task in a second or two."""
+    budget = {} if "epochs" in settings else {"steps": 60}
+    toy = {"lr": 5e-3, "valid_share": 0, "quiet": True, "validate_every": 1000, **budget}
+    return graftlm.train(rows, target, lm=lm, method=method, **(EXACT | METHODS[method] | toy | settings))
+
+
+def prepare(rows, lm, method="psa", target="text", **settings):
+    """An untrained model, its plan and its settings."""
+    given = EXACT | METHODS[method] | {"lm": lm, "method": method, "target": target, "valid_share": 0} | settings
+    chosen, options = parse_settings(given)
+    dataset = read_dataset(rows, None, chosen)
+    plan = make_plan(dataset, chosen, options)
+    torch.manual_seed(0)
+    return _build(dataset, plan, chosen, torch.device("cpu")), plan, chosen
+
+
+def untrained(lm, method="psa", **settings):
+    """A model of MIXED whose projected slots already matter, and the rows' inputs."""
+    loud = {"source_offset": 0.0} if method == "psa" else {}
+    model, plan, _ = prepare(MIXED, lm, method, **({"input": MIXED_INPUTS} | loud | settings))
+    return model, [item.example.inputs for item in plan.train]
+
+
+@torch.no_grad()
+def full_pass(model, rows, targets, decoder=None):
+    """Each target's log-probabilities [T, V], from one pass with no cache."""
+    prediction = (decoder or model.method).predict(model.source(rows), Targets(targets, range(len(rows))))
+    return prediction.head(*prediction.features).log_softmax(-1).split([len(target) for target in targets])
+
+
+@torch.no_grad()
+def step_by_step(model, rows, targets):
+    """The same from the cache. The targets are of one length."""
+    state = model.method.start(model.source(rows), len(targets[0]))
+    steps = [state.logprobs]
+    for tokens in torch.tensor(targets).T[:-1]:
+        state.step(tokens)
+        steps.append(state.logprobs)
+    return torch.stack(steps, 1).unbind()
+
+
+def random_targets(count, length):
+    return torch.randint(4, 100, (count, length), generator=torch.Generator().manual_seed(1)).tolist()
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5, check_dtype=False)
+
+
+def write_csv(path, rows):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))

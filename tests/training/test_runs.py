@@ -1,0 +1,145 @@
+"""Whole runs: what is learned, cut, kept and reported."""
+
+import itertools
+import json
+
+import pytest
+from support import COLOURS, METHODS, prepare, train
+from tiny_lms import save_tiny_lm
+
+import graftlm
+from graftlm.config.training import TrainSettings
+from graftlm.training.defaults import choose_schedule
+from graftlm.training.loop import batches
+
+EOS = 0
+SIXTY = " ".join(
+    f"{first} {second}" for first, second in itertools.permutations(["one", "two", "three", "four", "five", "six"], 2)
+)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("text", ["ok", "one two three", "null"])
+def test_a_memorised_text_comes_back_whole_and_stops(lm, method, text):
+    result = train([{"note": "cat", "text": text}], lm, method).generate({"note": "cat"})
+    assert (result.text, result.finish_reason) == (text, "stop")
+
+
+def test_a_long_target_is_not_cut_by_hidden_defaults(tmp_path, capsys):
+    folder = save_tiny_lm(tmp_path / "lm")
+    (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.5, "max_length": 20}))
+    model = train([{"note": "cat", "text": SIXTY}], folder, steps=200, null_share=0)
+    result = model.generate({"note": "cat"}, beams=1)
+    assert (result.text, len(result.tokens), result.finish_reason) == (SIXTY, 61, "stop")
+    cut = model.generate({"note": "cat"}, max_new_tokens=5)
+    assert (cut.text, cut.finish_reason) == ("one two one three one", "length")
+    assert "reached the length limit" in capsys.readouterr().err
+
+
+def test_a_cut_source_keeps_its_cue_its_short_cells_and_its_target(lm, capsys):
+    rows = [{"note": "cat " * 40, "size": "small", "text": "one two three four"}, {"note": "dog", "text": "no"}]
+    model, plan, _ = prepare(rows, lm, max_source_tokens=16)
+    ids = model.source([plan.train[0].example.inputs]).ids[0]
+    assert len(ids) <= 16 + model.template.overhead
+    assert model.template.vocabulary.decode(ids).endswith("cat\nsize: small\ntext:")
+    assert len(plan.train[0].targets[0]) == 5
+    model = train(rows, lm, max_source_tokens=16, steps=1)
+    assert "inputs of 1 row(s) were cut to 16 tokens; the first is the data, row 1" in capsys.readouterr().err
+    model.generate(rows[::-1])
+    assert "the first is the data, row 2" in capsys.readouterr().err
+
+
+def test_a_cut_target_gains_no_end_token(lm, capsys):
+    rows = [{"note": "cat", "text": "one two three four"}, {"note": "dog", "text": "one two"}]
+    cut, whole = (item.targets[0] for item in prepare(rows, lm, max_target_tokens=2)[1].train)
+    assert whole == [*cut, EOS]
+    train(rows, lm, max_target_tokens=2, steps=1)
+    assert "1 target(s) were cut to 2 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_rows_longer_than_the_context_are_cut_to_fit(tiny_lm, method, capsys):
+    rows = [{"note": "cat " * 400, "size": "small", "text": "dog " * 400}, {"note": "a", "size": "large", "text": "b"}]
+    model = train(rows, tiny_lm("gpt2"), method, steps=1, input=["note:text", "size:label"])
+    assert "were cut" in capsys.readouterr().err
+    results = model.generate(rows, min_new_tokens=300, beams=1)
+    assert [result.finish_reason for result in results] == ["length"] * 2
+    assert len(results[0].tokens) <= len(results[1].tokens) <= 256
+
+
+def test_a_row_with_nothing_to_learn_is_named(lm, capsys):
+    train([*COLOURS[:2], {"colour": "red", "text": " "}], lm, steps=1, quiet=False)
+    assert "Skipped 1 row(s) with a blank 'text'; the first is the data, row 3" in capsys.readouterr().err
+    with pytest.raises(graftlm.GraftError, match="Every row of the data has a blank 'text'"):
+        train([{"colour": "red", "text": ""}], lm)
+
+
+def test_an_epoch_has_each_row_once_and_the_null_source_takes_all_columns_together(lm):
+    rows = [{"note": f"cat {i}", "size": "small", "text": str(i)} for i in range(203)]
+    _, plan, settings = prepare(rows, lm)
+    epoch = list(itertools.islice(batches(plan, settings), 26))
+    pairs = [pair for batch in epoch for pair in batch]
+    assert sorted(pair.target for pair in pairs) == sorted(item.targets[0] for item in plan.train)
+    assert sorted(map(len, epoch))[:2] == [3, 8]
+    assert {len(pair.inputs) for pair in pairs} == {0, 2}
+    assert 10 <= sum(not pair.inputs for pair in pairs) <= 32
+
+
+def test_quoted_names_are_sometimes_made_up_in_cell_and_target_alike(lm):
+    rows = [
+        {"name": f"Cafe {i % 12}", "town": f"Town {i % 15}", "size": size, "text": f"A {size} place, Cafe {i % 12}."}
+        for i, size in enumerate(["small", "large"] * 100)
+    ]
+    model, plan, settings = prepare(rows, lm, null_share=0)
+    pairs = [pair for batch in itertools.islice(batches(plan, settings), 25) for pair in batch]
+    assert all(model.template.text(pair.target) == "A {size} place, {name}.".format(**pair.inputs) for pair in pairs)
+    new = {
+        column: sum(pair.inputs[column] not in {row[column] for row in rows} for pair in pairs)
+        for column in model.columns.names
+    }
+    assert new == {"name": pytest.approx(40, abs=15), "town": 0, "size": 0}
+
+
+def test_training_stops_early_and_keeps_the_best_weights(lm, capsys):
+    contrary = [{"colour": "red", "text": "sky"}, {"colour": "blue", "text": "apple"}]
+    model = train(COLOURS, lm, valid=contrary, steps=300, validate_every=5, quiet=False)
+    losses = [entry["valid_loss"] for entry in model._record["stages"][0]["history"]]
+    assert len(losses) < 60
+    assert min(losses) < losses[-1]
+    scores = model.score(contrary, ["sky", "apple"])
+    assert -sum(score.logprob for score in scores) / 4 == pytest.approx(min(losses), abs=1e-5)
+    log = capsys.readouterr().err
+    assert all(words in log for words in ("Stopping early", "  -> ", "perplexity", "input_use colour"))
+
+
+def test_a_seed_repeats_a_run(lm):
+    first, same, other = (train(COLOURS, lm, steps=5, seed=seed).score(COLOURS[0], "apple") for seed in (1, 1, 2))
+    assert first.logprob == same.logprob != other.logprob
+
+
+def test_an_ignored_input_and_equal_outputs_are_warned_of(lm, capsys):
+    train([row | {"text": "ok"} for row in COLOURS], lm)
+    log = capsys.readouterr().err
+    assert "The model ignores the input 'colour'" in log
+    assert "the same text for every input" in log
+
+
+def test_overlap_with_given_validation_rows_is_reported(lm, capsys):
+    rows = [{"note": f"cat {i}", "text": "ok"} for i in range(12)]
+    train(rows, lm, valid=[{"note": "dog", "text": "ok"}, rows[3] | {"text": "no"}], steps=1)
+    assert "1 of 2 validation rows overlap" in capsys.readouterr().err
+
+
+def test_decoding_defaults_follow_the_data(lm):
+    decided = prepare([{"note": f"cat {i}", "text": str(i)} for i in range(40)], lm)[1].spec.decoding
+    open_ended = prepare([{"label": "ab"[i % 2], "text": f"cat {i}"} for i in range(40)], lm)[1].spec.decoding
+    assert (decided.beams, decided.temperature) == (4, 0)
+    assert (open_ended.beams, open_ended.temperature) == (1, 0.7)
+
+
+@pytest.mark.parametrize(("rows", "epochs"), [(200, range(4, 12)), (200_000, [2])])
+def test_the_schedule_suits_small_and_large_tables(rows, epochs):
+    schedule = choose_schedule(TrainSettings(), rows, "full", 576, copies=True, from_scratch=False)
+    assert schedule.epochs in epochs
+    assert schedule.steps >= 150
+    assert 4 <= schedule.steps / schedule.validate_every <= 10

@@ -1,0 +1,113 @@
+"""The loss and its gradients."""
+
+import pytest
+import torch
+from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, assert_equal, full_pass, prepare, train
+from tiny_lms import save_tiny_lm
+from transformers import AutoModelForCausalLM
+
+from graftlm import GraftError
+from graftlm.decoding import scoring
+from graftlm.training.update import Pair, Updater
+
+EOS = 0
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+def updater(lm, method, **settings):
+    model, plan, chosen = prepare(MIXED, lm, method, input=MIXED_INPUTS, **settings)
+    model.double().train().columns.eval()  # labels are replaced by "unknown" at random in training
+    rows = [item.example.inputs for item in plan.train]
+    batch = [Pair(rows[0], [5, EOS], 10), Pair(rows[1], [*range(10, 29), EOS], 40), Pair({}, [7, 8, EOS], 6)]
+    return Updater(model, model.method.stages[0].part, chosen, plan.schedule), batch
+
+
+def gradients(update, batch):
+    update.accumulate(batch)
+    return {name: weight.grad for name, weight in update.model.named_parameters() if weight.grad is not None}
+
+
+@every_method
+def test_the_loss_is_the_cross_entropy_of_each_target_token(lm, method):
+    update, batch = updater(lm, method)
+    decoder = update.model.method.get_submodule(update.part)
+    logprobs = full_pass(update.model, [pair.inputs for pair in batch], [pair.target for pair in batch], decoder)
+    picked = [own[i, token] for own, pair in zip(logprobs, batch, strict=True) for i, token in enumerate(pair.target)]
+    assert update.accumulate(batch) == pytest.approx(-sum(picked).item() / 25, abs=1e-6)
+
+
+def test_labels_are_the_target_and_one_end_token(lm):
+    model, plan, _ = prepare([{"note": "cat", "text": "one two"}], lm)
+    assert plan.train[0].targets == [[*model.template.vocabulary.encode(" one two"), EOS]]
+
+
+@every_method
+def test_accumulation_gives_the_gradients_of_one_batch(lm, method):
+    assert_equal(gradients(*updater(lm, method, micro_batch_tokens=1)), gradients(*updater(lm, method)))
+
+
+@every_method
+def test_chunks_of_logits_give_the_same_gradients_and_cover_only_targets(lm, method, monkeypatch):
+    whole = gradients(*updater(lm, method))
+    update, batch = updater(lm, method)
+    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 4 * update.model.lm.vocabulary_size)
+    sizes = []
+    monkeypatch.setattr(scoring, "at_least_float32", lambda logits: sizes.append(len(logits)) or logits)
+    assert_equal(gradients(update, batch), whole)
+    assert sizes[:7] == [1, 4, 4, 4, 4, 4, 4]  # 25 target tokens; later ones are the backward pass
+
+
+@pytest.mark.parametrize("tune", ["full", "lora", "frozen"])
+@pytest.mark.parametrize("method", ["psa", "prefix"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_checkpointing_keeps_the_gradients_of_the_source(tiny_lm, family, method, tune):
+    update, batch = updater(tiny_lm(family), method, tune=tune, gradient_checkpointing=True)
+    blocks = update.model.lm.backbone.get_submodule(update.model.lm.blocks_path)
+    calls = []
+    blocks[-1].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    checkpointed = gradients(update, batch)
+    assert len(calls) == 2, "the block was not run again"
+    assert_equal(checkpointed, gradients(*updater(tiny_lm(family), method, tune=tune)))
+    assert checkpointed["columns.encoders.1.embedding.weight"].abs().max() > 0
+
+
+def test_a_shallow_reader_trains_maps_of_its_own(lm):
+    found = gradients(*updater(lm, "psa", source_layers=1))
+    own = {name.split("block.")[1] for name in found if name.startswith("method.reader.upper.1.")}
+    assert own == {"input_layernorm.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
+
+
+@pytest.mark.parametrize(("tune", "changes"), [("full", True), ("lora", False), ("frozen", False)])
+def test_only_full_tuning_changes_the_pretrained_weights(lm, tune, changes):
+    model = train(COLOURS, lm, tune=tune, as_text=True, steps=150, lr=2e-2 if tune != "full" else 5e-3)
+    ours = {name.replace(".base_layer", ""): w for name, w in model._model.lm.model.state_dict().items()}
+    theirs = AutoModelForCausalLM.from_pretrained(lm).state_dict()
+    assert any(not torch.equal(ours[name], weight) for name, weight in theirs.items()) == changes
+    assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("tune", ["full", "lora"])
+def test_trainable_weights_stay_float32_in_mixed_precision(tmp_path, tune, precision):
+    folder = save_tiny_lm(tmp_path / "lm", "llama", dtype=torch.bfloat16)
+    dtype = precision if tune == "lora" else "auto"
+    model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, steps=80)
+    assert {weight.dtype for weight in model._model.parameters() if weight.requires_grad} == {torch.float32}
+    assert model.generate({"colour": "red"}).text == "apple"
+
+
+@every_method
+def test_infinite_activations_are_never_saved(lm, method, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftlm.encoders.label.LabelEncoder.forward", lambda _, v: torch.full((len(v), 32), torch.inf))
+    with pytest.raises(GraftError, match=r"infinite or NaN.*Nothing was saved"):
+        train(COLOURS, lm, method, null_share=0, out=tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+
+
+@every_method
+def test_infinite_activations_are_an_error_and_not_empty_text(lm, method):
+    model = train(COLOURS, lm, method, steps=1)
+    model._model.columns.encoders[0].embedding.weight.data.fill_(torch.inf)
+    for use in (model.generate, lambda row: model.score(row, "apple"), lambda row: list(model.stream(row))):
+        with pytest.raises(GraftError, match="not numbers"):
+            use({"colour": "red"})
