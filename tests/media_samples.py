@@ -1,4 +1,4 @@
-"""Pictures, sounds and encoders for the tests in this folder."""
+"""Pictures, sounds and encoders for tests."""
 
 import io
 

@@ -1,0 +1,71 @@
+"""The documented example of a user's own input kind."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import train
+
+import graftlm
+from graftlm.encoders.base import encoders
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "place_encoder.py"
+
+
+@pytest.fixture(autouse=True)
+def registry(monkeypatch):
+    monkeypatch.setattr(encoders, "items", dict(encoders.items))
+
+
+def test_the_example_runs_and_its_model_loads_through_an_entry_point(lm, cli, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", lm])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert capsys.readouterr().out == "Up north.\nDown south.\n"
+
+    del encoders.items["place"]
+    status, _, error = cli("generate", "places", "where=-33.9, 18.4")
+    assert status == 2
+    assert "Unknown input kind 'place'" in error
+
+    (package := tmp_path / "site" / "places-1.0.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: places\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text("[graftlm.encoders]\nplace = place_encoder:Place\n")
+    for folder in (package.parent, EXAMPLE.parent):
+        monkeypatch.syspath_prepend(folder)
+    assert cli("generate", "places", "where=-33.9, 18.4")[:2] == (0, "Down south.\n")
+    assert "column 'where': '95, 0' is not a place" in cli("generate", "places", "where=95, 0")[2]
+
+
+def test_options_and_statistics_are_saved(lm, tmp_path):
+    @graftlm.register_encoder("length")
+    class Length(graftlm.Encoder):
+        class Options(graftlm.Encoder.Options):
+            power: float = 1.0
+
+        def fit(self, values):
+            return {"longest": max(map(len, values))}
+
+        def build(self, width):
+            self.linear = torch.nn.Linear(1, width)
+
+        def forward(self, values):
+            return self.linear(torch.tensor([[(len(v) / self.stats["longest"]) ** self.options.power] for v in values]))
+
+    rows = [{"x": "a", "text": "yes"}, {"x": "abc", "text": "no"}]
+    model = train(rows, lm, input="x:length", columns={"x": {"power": 2}}, steps=2, out=tmp_path / "model")
+    assert graftlm.load(tmp_path / "model").score({"x": "ab"}, "no").logprob == model.score({"x": "ab"}, "no").logprob
+
+
+def test_a_wrong_shape_and_a_taken_name_are_explained(lm):
+    class Flat(graftlm.Encoder):
+        def forward(self, values):
+            return torch.zeros(len(values))
+
+    graftlm.register_encoder("flat")(Flat)
+    with pytest.raises(graftlm.GraftError, match=r"must return \[1, 32\] or \[1, S, 32\]"):
+        train([{"x": "a", "text": "yes"}], lm, input="x:flat", null_share=0)
+    with pytest.raises(graftlm.GraftError, match="'image' is built in"):
+        graftlm.register_encoder("image")(Flat)

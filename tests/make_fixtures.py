@@ -1,0 +1,60 @@
+"""Writes tests/fixtures/format-N for the current format version. Run it once, when that version is new."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from media_samples import noise, sound_bytes, tone
+from support import train
+from tiny_encoders import save_tiny
+from tiny_lms import make_tokenizer, save_tiny_lm
+
+from graftlm.storage.folder import FORMAT_VERSION
+
+KINDS = ("text", "label", "number", "image", "audio", "vector", "series")
+CELLS = [
+    ("a small cat", "red", 1.5, "0.png", "0.wav", [1000, 2, 3], [[0, 1], [1, 1], [5, 1]]),
+    ("a large dog", "blue", 250, "1.png", "1.wav", [1001, 2, 2], [[0, 1], [0, 1], [0, 1], [0, -4]]),
+]
+
+
+def main():
+    folder = Path(__file__).parent / "fixtures" / f"format-{FORMAT_VERSION}"
+    folder.mkdir(parents=True)
+    rows = [
+        dict(zip(KINDS, cells, strict=True), out=out)
+        for cells, out in zip(CELLS, ("a red apple", "the sky"), strict=True)
+    ]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for index in range(2):
+        noise(index, (16, 16)).save(folder / f"{index}.png")
+        (folder / f"{index}.wav").write_bytes(sound_bytes(tone(0.1, 300 + 2000 * index)))
+    expected = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        work, small = Path(scratch).resolve(), {"hidden_size": 16}
+        llama = save_tiny_lm(work / "llama", "llama", make_tokenizer("pieces", chat=True), **small)
+        gpt2 = save_tiny_lm(work / "gpt2", **small)
+        kinds = {
+            "image": {"model": str(save_tiny("dinov2", work / "dinov2"))},
+            "audio": {"model": str(save_tiny("wav2vec2", work / "wav2vec2")), "tune": True},
+            "series": {"hidden": 32, "layers": 1},
+        }
+        bert = {"text": {"model": str(save_tiny("bert", work / "bert"))}}
+        cases = {
+            "psa": {"lm": llama, "input": {k: k for k in KINDS}, "kinds": kinds, "source_layers": 1, "prompt": "Say"},
+            "prefix-lora": {"lm": gpt2, "method": "prefix", "tune": "lora", "input": "text:text", "columns": bert},
+            "shallow-fusion": {"lm": gpt2, "method": "shallow-fusion", "input": "label:label", "width": 16},
+        }
+        for name, settings in cases.items():
+            model = train(
+                folder / "rows.jsonl", target="out", out=folder / name, self_contained=True, steps=200, **settings
+            )
+            results = model.generate(folder / "rows.jsonl")
+            expected[name] = [{"text": result.text, "token_logprobs": result.token_logprobs} for result in results]
+            manifest = folder / name / "graftlm.json"
+            manifest.write_text(manifest.read_text().replace(f"{work}/", "tiny/"))
+    (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

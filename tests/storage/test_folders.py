@@ -1,0 +1,119 @@
+"""Saving and loading."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import COLOURS, assert_equal, train, write_csv
+from tiny_lms import make_tokenizer, save_tiny_lm
+
+import graftlm
+from graftlm.storage import models
+
+ROW, TEXT = {"colour": "red"}, "apple <new> sky"
+SCORE_IN_A_NEW_PROCESS = f"""
+import json, sys, graftlm
+models = [graftlm.load(folder, device="cpu") for folder in sys.argv[1:]]
+print(json.dumps([model.score({ROW}, {TEXT!r}).token_logprobs for model in models]))
+"""
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def folder(colours, tmp_path):
+    return shutil.copytree(colours, tmp_path / "model")
+
+
+def test_a_new_process_gives_the_same_scores(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    lm = save_tiny_lm(tmp_path / "lm", "llama", tokenizer, tie_word_embeddings=True)
+    cases = {
+        "full": {},
+        "lora": {"tune": "lora"},
+        "lora-whole": {"tune": "lora", "self_contained": True},
+        "frozen": {"tune": "frozen", "as_text": True},
+        "shallow": {"source_layers": 1},
+        "half": {"dtype": "bfloat16"},
+        "half-lora": {"dtype": "bfloat16", "tune": "lora"},
+        "prefix": {"method": "prefix"},
+        "fusion": {"method": "shallow-fusion"},
+    }
+    results = [train(COLOURS, lm, steps=5, out=tmp_path / name, **own).score(ROW, TEXT) for name, own in cases.items()]
+    assert "<new>" in results[0].tokens
+    command = [sys.executable, "-c", SCORE_IN_A_NEW_PROCESS, *cases]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert_equal(json.loads(printed), [result.token_logprobs for result in results])
+    loaded = graftlm.load(tmp_path / "half")._model.lm
+    assert loaded.dtype == torch.bfloat16
+    assert loaded.model.get_input_embeddings().weight is loaded.model.get_output_embeddings().weight
+    assert {path.suffix for name in cases for path in contents(tmp_path / name)} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"tune": "frozen", "self_contained": True}])
+def test_a_folder_needs_neither_its_name_nor_the_data_nor_the_first_lm(lm, tmp_path, cli, monkeypatch, settings):
+    table, copy = write_csv(tmp_path / "t.csv", COLOURS), shutil.copytree(lm, tmp_path / "lm")
+    expected = train(table, copy, out=tmp_path / "model", **settings).generate(ROW).text
+    table.unlink()
+    shutil.rmtree(copy)
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "model").rename(tmp_path / "elsewhere" / "01")
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert cli("generate", "01", "colour=red")[:2] == (0, expected + "\n")
+
+
+def test_a_loaded_model_saves_over_its_own_folder(folder):
+    model = graftlm.load(folder)
+    with pytest.raises(graftlm.GraftError, match="already holds a model"):
+        model.save(folder)
+    (folder / "notes.txt").write_text("mine")
+    model.save(folder, overwrite=True)
+    assert len(list(folder.glob("weights-*"))) == 1
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert graftlm.load(folder).generate(ROW).text == model.generate(ROW).text == "apple"
+
+
+@pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_model(folder, monkeypatch, fault):
+    def fail(tensors, path):
+        Path(path).write_bytes(b"half")
+        raise fault
+
+    before, model = contents(folder), graftlm.load(folder)
+    monkeypatch.setattr(models, "save_file", fail)
+    with pytest.raises((graftlm.GraftError, KeyboardInterrupt)):
+        model.save(folder, overwrite=True)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["graft.safetensors", "lm/model.safetensors"])
+def test_a_missing_tensor_is_an_error(folder, name):
+    path = next(folder.glob(f"*/{name}"))
+    tensors = load_file(path)
+    lost, _ = tensors.popitem()
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, path.with_name("new"), {"format": "pt"})
+    path.with_name("new").replace(path)
+    with pytest.raises(graftlm.GraftError, match=rf"{path.name} is damaged"):
+        graftlm.load(folder)
+    manifest = json.loads((folder / "graftlm.json").read_text())
+    (folder / "graftlm.json").write_text(json.dumps(manifest | {"sha256": {}}))
+    with pytest.raises(graftlm.GraftError, match=f"lacks the .*{lost}"):
+        graftlm.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"),
+    [('{"format_version": 99}', "format version 99.*Upgrade graftlm"), ("{", "is damaged"), ("[]", "is damaged")],
+)
+def test_an_unreadable_manifest_is_explained(folder, manifest, message):
+    (folder / "graftlm.json").write_text(manifest)
+    with pytest.raises(graftlm.GraftError, match=message):
+        graftlm.load(folder)

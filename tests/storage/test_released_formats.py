@@ -1,0 +1,27 @@
+"""Folders that releases wrote must keep opening. Never change them; add a folder for a new format."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import graftlm
+from graftlm.storage.folder import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+MODELS = sorted(path.parent for path in FIXTURES.glob("format-*/*/graftlm.json"))
+
+
+def test_the_current_format_has_fixtures():
+    assert f"format-{FORMAT_VERSION}" in {folder.parent.name for folder in MODELS}
+
+
+@pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
+def test_a_stored_model_writes_what_it_did(folder, tmp_path):
+    expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
+    graftlm.load(folder, device="cpu").save(tmp_path / "copy")
+    for place in (folder, tmp_path / "copy"):
+        results = graftlm.load(place, device="cpu").generate(folder.parent / "rows.jsonl")
+        assert [result.text for result in results] == [row["text"] for row in expected]
+        for result, row in zip(results, expected, strict=True):
+            assert result.token_logprobs == pytest.approx(row["token_logprobs"], abs=2e-3)
