@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ def registry(monkeypatch):
 def test_the_example_runs_and_its_model_loads_through_an_entry_point(lm, cli, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", lm])
+    monkeypatch.setattr(graftlm, "train", partial(graftlm.train, tune="full"))  # a random LM knows no words yet
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert capsys.readouterr().out == "Up north.\nDown south.\n"
 
