@@ -5,8 +5,8 @@ import csv
 import torch
 
 import graftlm
-from graftlm.api import _build
 from graftlm.decoding.interface import Targets
+from graftlm.run import build
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import make_plan, parse_settings
 
@@ -37,7 +37,7 @@ def prepare(rows, lm, method="psa", target="text", **settings):
     dataset = read_dataset(rows, None, chosen)
     plan = make_plan(dataset, chosen, options)
     torch.manual_seed(0)
-    return _build(dataset, plan, chosen, torch.device("cpu")), plan, chosen
+    return build(dataset, plan, chosen, torch.device("cpu")), plan, chosen
 
 
 def untrained(lm, method="psa", **settings):

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, overload
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
+from graftlm.core.paths import user_path
 from graftlm.core.result import Result
 from graftlm.data.writers import check_writable
 from graftlm.errors import GraftError
@@ -67,7 +67,7 @@ class Generator:
         with quiet(settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
             if out is not None:
-                check_writable(out := Path(out))
+                check_writable(out := user_path(out))
             elif isinstance(rows, list | tuple) and not rows:
                 return []
             table = open_rows(self._model, rows, reading)
@@ -80,11 +80,11 @@ class Generator:
 
     def stream(self, row: Row, **settings: Any) -> Iterator[str]:
         """Pieces of text as they are written. They join to what `generate` gives."""
-        with quiet(settings.pop("quiet", False)):
+        with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
             if not is_row(row) or decoding.n > 1:
                 raise GraftError("Streaming writes one text for one row. Leave it out for more.")
-            return writing.stream(self._model, self._every_row(row, reading)[0], decoding)
+            return writing.stream(self._model, self._every_row(row, reading)[0], decoding, silent)
 
     @overload
     def score(self, rows: Row, texts: str, **settings: Any) -> Result: ...
@@ -113,7 +113,7 @@ class Generator:
             labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
             labelled.report(table, target, reading.skip_broken)
             prepare(model, table, [example.inputs for example in labelled.examples])
-            report, _ = evaluate(model, labelled.examples, names, decoding)
+            report = evaluate(model, labelled.examples, names, decoding)
         for message in report["warnings"]:
             warn(message)
         return report
@@ -121,7 +121,7 @@ class Generator:
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""
         whole = self._self_contained if self_contained is None else self_contained
-        save_model(self._model, self._record, Path(out), overwrite, whole)
+        save_model(self._model, self._record, user_path(out), overwrite, whole)
 
     def _settings(self, given: Mapping[str, Any]) -> tuple[Reading, Decoding]:
         reading = {key: value for key, value in given.items() if key in Reading.model_fields}

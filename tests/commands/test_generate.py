@@ -87,14 +87,16 @@ def test_a_formula_that_the_model_writes_stays_text_in_the_named_sheet(cli, lm, 
         (["color=red"], "no input 'color'. Did you mean 'colour'?"),
         (["red"], "'red' is not COL=VALUE"),
         (["colour=red", "colour=blue"], "given twice"),
-        (["colour=red", "--beams", "0"], "'beams' cannot be 0"),
-        (["colour=red", "--beams", "two"], "--beams"),
+        (["colour=red", "--beams", "0"], "'beams' cannot be '0'"),
+        (["colour=red", "--beams", "2.5"], "'beams' cannot be '2.5'"),
+        (["colour=red", "--beams", "2", "--top-k", "5"], "does not sample"),
         (["colour=red", "--out", "out.pdf"], "names no table format"),
         (["colour=red", "--device", "tpu9"], "'tpu9' is not available"),
         (["--data", "gone.csv"], "gone.csv does not exist"),
     ],
 )
-def test_mistakes_exit_with_2_and_one_message(cli, colours, words, message):
+def test_mistakes_get_one_message_before_weights_load(cli, colours, monkeypatch, words, message):
+    monkeypatch.delattr("graftlm.model.graft.load_lm")
     status, printed, error = cli("generate", colours, *words)
     assert (status, printed) == (2, "")
     assert message in error

@@ -52,6 +52,8 @@ def test_flags_override_the_config_and_the_choices_are_printed(cli, lm, table, t
         (["t.csv", "--target", "text", "--tune", "all"], "'tune' cannot be 'all'"),
         (["t.csv", "--target", "text", "--epochs", "1", "--steps", "1"], "either epochs or steps"),
         (["t.csv", "--target", "text", "--epoch", "1"], "--epoch"),
+        (["t.csv", "--target", "text", "--epochs", "2.5"], "'epochs' cannot be '2.5'"),
+        (["t.csv", "--target", "text", "--input", "colour", "id"], "repeat a flag"),
         (["t.csv", "--target", "text", "--config", "gone.toml"], "Cannot read the config file"),
         (["t.csv", "--target", "text"], "(mamba) cannot be used with --method psa"),
     ],

@@ -1,11 +1,13 @@
 """Which rows belong together, and which columns are inputs."""
 
 import pytest
+from support import write_csv
 
 from graftlm.config.training import TrainFlags
 from graftlm.data.examples import Example, has_few_inputs, merge_equal, split
 from graftlm.data.readers import read_table
 from graftlm.data.schema import choose_schema
+from graftlm.data.targets import target_texts
 from graftlm.errors import GraftError
 
 
@@ -49,6 +51,7 @@ def test_a_group_is_never_split():
         (["59,9", "1.234,5", "7", "7"], "number"),
         ([1.5, 2, None, 2], "number"),
         (["S", "M", "S", "M"], "label"),
+        (["[]", "[]", "N/A", '["a.jpg"]'], "image"),
         ([True, False, True, None], "label"),
         (["NA", "null", "None", "007", "7"], "label"),
         (["1,234", "unknown", "1,234", "unknown"], "label"),
@@ -77,3 +80,40 @@ def test_ids_copies_and_empty_columns_are_left_out_unless_named():
 def test_a_column_has_one_role():
     with pytest.raises(GraftError, match="'text' is the target, so it cannot also be an input"):
         schema({"x": ["a"]}, input=["text"])
+
+
+def test_kind_changes_one_column_and_input_lists_what_it_leaves_out():
+    columns = {"id": ["a", "b"], "price": [1, 2], "size": ["S", "M"]}
+    kinds = {column.name: column.kind for column in schema(columns, kind={"price": "label", "id": "text"}).inputs}
+    assert kinds == {"id": "text", "price": "label", "size": "label"}
+    assert list(schema(columns, input=["price"]).left_out) == ["id", "size"]
+    with pytest.raises(GraftError, match="names no kind"):
+        schema(columns, kind=["price"])
+
+
+def test_a_catalogues_ids_links_and_html_copies_are_left_out():
+    rows = range(60)
+    chosen = schema(
+        {
+            "text": [f"The part AB-{i}00 is blue & small." for i in rows],
+            "image_id": [100 + i // 5 for i in rows],
+            "EAN": [4006381333000 + 7 * i for i in rows],
+            "link": [f"https://example.invalid/p/{i}" for i in rows],
+            "body": [f"<p>The part AB-{i}00 is blue &amp; small.</p>" for i in rows],
+            "store_id": [i % 3 for i in rows],
+            "sku": [f"AB-{i}00" for i in rows],
+            "photo": [f"https://example.invalid/i/{i}" for i in rows],
+        }
+    )
+    assert list(chosen.left_out) == ["image_id", "EAN", "link", "body"]
+    assert [column.kind for column in chosen.inputs] == ["number", "text", "image"]
+
+
+def test_lists_of_references_survive_csv_and_strings_elsewhere_stay_strings(tmp_path, capsys):
+    cells = ["['a', \"b's\"]", '["c"]', "[]", ""]
+    table = read_table(write_csv(tmp_path / "t.csv", [{"x": 1, "text": cell} for cell in cells]))
+    assert target_texts(table, "text", False) == [["a", "b's"], ["c"], [], []]
+    assert "read as a list of references" in capsys.readouterr().err
+    assert target_texts(read_table([{"text": '["c"]'}]), "text", False) == [['["c"]']]
+    table.rows[3]["text"] = "plain"
+    assert target_texts(table, "text", False)[1] == ['["c"]']

@@ -23,3 +23,7 @@ def test_html_is_stripped(html, text):
 def test_plain_text_is_left_alone(text):
     assert not has_html(text)
     assert strip_html(text) == text
+
+
+def test_a_sloppy_tag_goes_with_its_closing_tag():
+    assert strip_html("<div contenteditable><font face=Arial Black>a<b and c>d</font></div>") == "a<b and c>d"

@@ -2,13 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graftlm.data.numbers import canonical_numbers
+from graftlm.data.numbers import Ambiguous, canonical_numbers
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
 
-def canonical(cells, delimiter=","):
-    return canonical_numbers(Table("t.csv", ["n"], [{"n": cell} for cell in cells], delimiter=delimiter), "n")
+def canonical(cells, delimiter=",", trained=None):
+    return canonical_numbers(Table("t.csv", ["n"], [{"n": cell} for cell in cells], delimiter=delimiter), "n", trained)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +25,7 @@ def canonical(cells, delimiter=","):
         ("1,5E-3", "1.5E-3"),
         ("1.234", "1.234"),
         (" 007 ", "007"),
+        ("１２．５", "12.5"),
     ],
 )
 def test_spellings(typed, plain):
@@ -48,9 +48,18 @@ def test_the_column_decides_and_then_the_separator():
     ("cells", "delimiter"),
     [(["7", "1,234"], ","), (["7", "1,234"], "\t"), (["7", "1.234"], ";"), (["1.5", "1,234", "1,5"], ";")],
 )
-def test_ambiguity_is_an_error(cells, delimiter):
-    with pytest.raises(GraftError, match=r"row 2, column 'n'.*may mean 1234 or 1\.234"):
-        canonical(cells, delimiter)
+def test_ambiguity_is_never_guessed(cells, delimiter):
+    unread = canonical(cells, delimiter)[1]
+    assert isinstance(unread, Ambiguous)
+    assert "may mean 1234 or 1.234" in str(unread)
+
+
+def test_new_rows_follow_the_training_table_unless_their_file_disagrees():
+    assert (
+        canonical(["1.299"], None, ",") == canonical(["1.299"], ";", ",") == canonical(["1,299"], None, ".") == ["1299"]
+    )
+    assert canonical(["1.299", "2.5"], None, ",") == ["1.299", "2.5"]
+    assert isinstance(canonical(["1,299"], ";", ".")[0], Ambiguous)
 
 
 @settings(derandomize=True, database=None, deadline=None)

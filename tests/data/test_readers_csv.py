@@ -164,3 +164,8 @@ def test_folder_with_metadata(read, tmp_path):
     read("file_name,text\na.jpg,x\n", "metadata.csv")
     table = read_table(tmp_path)
     assert (table.folder, table.rows) == (tmp_path, [{"file_name": "a.jpg", "text": "x"}])
+
+
+def test_stray_quotes_in_an_unquoted_tsv_swallow_no_rows(tmp_path):
+    (tmp_path / "t.tsv").write_text('name\ttext\na\t"Big screen\nb\tsmall\nc\twidth 12"\n')
+    assert read_table(tmp_path / "t.tsv").cells("text") == ['"Big screen', "small", 'width 12"']

@@ -27,7 +27,6 @@ def read(tmp_path):
         '{"a": [1, 2], "b": ["x", "y"]}',
         '{"a": {"0": 1, "1": 2}, "b": {"0": "x", "1": "y"}}',
         '{"columns": ["a", "b"], "index": [0, 1], "data": [[1, "x"], [2, "y"]]}',
-        '{"first": {"a": 1, "b": "x"}, "second": {"a": 2, "b": "y"}}',
     ],
 )
 def test_layouts(read, text):
@@ -64,3 +63,13 @@ def test_numbers_keep_their_digits(read):
 def test_errors(read, text, message):
     with pytest.raises(GraftError, match=message):
         read(text)
+
+
+def test_the_keys_of_rows_become_a_column(tmp_path):
+    (tmp_path / "t.json").write_text('{"101": {"text": "a"}, "102": {"text": "b"}}')
+    assert read_table(tmp_path / "t.json").rows == [{"row id": "101", "text": "a"}, {"row id": "102", "text": "b"}]
+
+
+def test_a_key_that_changes_its_case_is_named():
+    with pytest.raises(GraftError, match="row 2 has the key 'Text', and earlier rows 'text'"):
+        read_table([{"text": "a"}, {"Text": "b"}])

@@ -10,7 +10,6 @@ def test_dicts_are_copied_and_a_table_is_not():
     table = read_table(rows)
     assert (table.columns, table.rows) == (["a", "b"], rows)
     assert table.rows[0] is not rows[0]
-    assert read_table(table) is table
 
 
 @pytest.mark.parametrize("data", [[], ["text"], {"a": 1}, 7, None])

@@ -1,7 +1,11 @@
 """The Python object: generate, stream and score."""
 
 import pytest
+import torch
 from support import COLOURS, train
+from tiny_lms import save_tiny_lm
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import graftlm
 
@@ -73,3 +77,35 @@ def test_an_unseen_label_works_with_a_warning(colours, capsys):
 def test_mistakes_are_named(colours, row, settings, message):
     with pytest.raises(graftlm.GraftError, match=message):
         graftlm.load(colours).generate(row, **settings)
+
+
+def test_a_run_of_byte_tokens_streams_whole(tmp_path):
+    """Llama's decoder shows the whole run as U+FFFD for as long as its last character is unfinished."""
+    vocabulary = {token: i for i, token in enumerate(["</s>", *(f"<0x{byte:02X}>" for byte in range(256))])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    lm = save_tiny_lm(tmp_path, "llama", PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>"))
+    assert list(train([{"a": "b", "text": "猫🙂é"}], lm).stream({"a": "b"}, beams=1)) == ["猫", "🙂", "é"]
+
+
+def test_a_frames_row_is_a_row_and_candidates_know_their_row(colours):
+    model, frame = graftlm.load(colours), pytest.importorskip("pandas").DataFrame(COLOURS[:2])
+    assert model.generate(frame.iloc[1]).text == "sky"
+    assert [[own.row for own in result.candidates] for result in model.generate(frame, n=2)] == [[0, 0], [1, 1]]
+
+
+def test_what_the_model_does_not_read_or_cannot_fill_is_said(colours, capsys):
+    graftlm.load(colours).generate([{"colour": "red", "about": "a"}], only_missing=True)
+    log = capsys.readouterr().err
+    assert "does not read 'about'" in log
+    assert "every row counts as missing" in log
+
+
+def test_a_full_device_gets_advice(colours, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    model = graftlm.load(colours)
+    monkeypatch.setattr("graftlm.methods.base.normalise", full)
+    with pytest.raises(graftlm.GraftError, match=r"out of memory\. Lower --beams"):
+        model.generate(COLOURS[0])

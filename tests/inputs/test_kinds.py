@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
-from support import METHODS, assert_equal, train, write_csv
+from support import METHODS, assert_equal, prepare, train, write_csv
 from tiny_encoders import AUDIO_FAMILIES, IMAGE_FAMILIES
 
 import graftlm
@@ -141,3 +141,33 @@ def test_other_libraries_tables_train_and_generate(lm, kinds, library):
 def test_html_comes_out_whole_or_stripped(lm, strip, text):
     model = train([{"note": "cat", "text": "<b>red</b> &amp; <i>sky</i>"}], lm, strip_html=strip, steps=100)
     assert model.generate({"note": "cat"}).text == text
+
+
+@pytest.mark.parametrize("kind", ["vector", "series"])
+def test_a_column_whose_only_cell_is_held_out_keeps_its_shape(lm, kind):
+    rows = [{"note": f"cat {i}", "x": None, "text": "ok"} for i in range(20)]
+    held = prepare(rows, lm, valid_share=0.1)[1].valid[0].example.inputs["note"]
+    rows = [row | {"x": PAIRS[kind][0]} if row["note"] == held else row for row in rows]
+    assert train(rows, lm, valid_share=0.1, steps=1).generate({"note": "a", "x": PAIRS[kind][1]}).tokens
+
+
+def test_an_empty_list_of_pictures_is_an_empty_cell(lm, kinds):
+    rows = [{"x": cell, "text": "ok"} for cell in ([RED], [], np.array([], dtype=object), "[]")]
+    report = graftlm.inspect(rows, "text", lm=lm, kinds=kinds)
+    assert (report["inputs"]["x"]["kind"], report["inputs"]["x"]["empty"], report["broken"]) == ("image", 3, [])
+
+
+def test_numbers_and_labels_mean_in_new_rows_what_they_did_in_training(lm, capsys):
+    rows = [
+        {"price": price, "new": new, "size": "7.0", "text": "ok"} for price, new in (("1.299", True), ("2,5", False))
+    ]
+    model = train(rows, lm, steps=1, kind="size:label")
+    capsys.readouterr()
+    typed, plain = {"price": "1.299", "new": "TRUE", "size": 7}, {"price": 1299, "new": True, "size": "7.0"}
+    assert model.score(typed, "ok").logprob == model.score(plain, "ok").logprob
+    assert "never saw" not in capsys.readouterr().err
+
+
+def test_an_ambiguous_number_is_a_broken_cell(lm):
+    report = graftlm.inspect([{"n": cell, "text": "ok"} for cell in ("7", "1,204", "9")], "text", lm=lm)
+    assert [(cell["row"], "may mean 1204" in cell["message"]) for cell in report["broken"]] == [(2, True)]

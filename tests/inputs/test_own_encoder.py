@@ -48,7 +48,7 @@ def test_options_and_statistics_are_saved(lm, tmp_path):
             power: float = 1.0
 
         def fit(self, values):
-            return {"longest": max(map(len, values))}
+            return {"longest": torch.tensor(max(map(len, values)))}
 
         def build(self, width):
             self.linear = torch.nn.Linear(1, width)
@@ -71,3 +71,13 @@ def test_a_wrong_shape_and_a_taken_name_are_explained(lm):
         train([{"x": "a", "text": "yes"}], lm, input="x:flat", null_share=0)
     with pytest.raises(graftlm.GraftError, match="'image' is built in"):
         graftlm.register_encoder("image")(Flat)
+
+
+def test_statistics_that_cannot_be_saved_are_refused_before_training():
+    @graftlm.register_encoder("odd")
+    class Odd(graftlm.Encoder):
+        def fit(self, values):
+            return {"seen": set(values)}
+
+    with pytest.raises(graftlm.GraftError, match="odd encoder of column 'x' cannot be saved"):
+        train([{"x": "a", "text": "yes"}], "no-such-lm", input="x:odd")

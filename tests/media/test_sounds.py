@@ -47,7 +47,7 @@ def test_the_rate_is_part_of_the_digest(origin):
         (np.array([0, np.nan]), "NaN"),
         (np.zeros((80, 100)), "not a sound"),
         ((tone(), 16), "sample rate"),
-        (["a.wav", "b.wav"], "not an array"),
+        (["a.wav", "b.wav"], "lists 2 recordings"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

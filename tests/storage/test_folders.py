@@ -13,6 +13,7 @@ from support import COLOURS, assert_equal, train, write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
+from graftlm import run
 from graftlm.storage import models
 
 ROW, TEXT = {"colour": "red"}, "apple <new> sky"
@@ -76,7 +77,7 @@ def test_a_loaded_model_saves_over_its_own_folder(folder):
         model.save(folder)
     (folder / "notes.txt").write_text("mine")
     model.save(folder, overwrite=True)
-    assert len(list(folder.glob("weights-*"))) == 1
+    assert len(list(folder.glob("*weights-*"))) == 1
     assert (folder / "notes.txt").read_text() == "mine"
     assert graftlm.load(folder).generate(ROW).text == model.generate(ROW).text == "apple"
 
@@ -117,3 +118,45 @@ def test_an_unreadable_manifest_is_explained(folder, manifest, message):
     (folder / "graftlm.json").write_text(manifest)
     with pytest.raises(graftlm.GraftError, match=message):
         graftlm.load(folder)
+
+
+def test_a_users_folder_of_weights_is_never_taken_for_a_leftover(folder, tmp_path):
+    model = graftlm.load(folder)
+    for place in (folder, tmp_path / "new"):
+        (place / "weights-20250314").mkdir(parents=True)
+    with pytest.raises(graftlm.GraftError, match="holds other files"):
+        model.save(tmp_path / "new")
+    model.save(folder, overwrite=True)
+    assert (folder / "weights-20250314").is_dir()
+
+
+def test_weights_are_as_readable_as_the_manifest(folder):
+    assert len({path.stat().st_mode for path in contents(folder)}) == 1
+
+
+def test_a_run_whose_folder_fills_up_meanwhile_is_saved_elsewhere(lm, tmp_path, monkeypatch):
+    def crowd(*arguments):
+        (tmp_path / "out" / "notes.txt").write_text("mine")
+        return []
+
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(run, "run_stages", crowd)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(graftlm.GraftError, match=r"holds other files.*The trained model is in"):
+        train(COLOURS, lm, out=tmp_path / "out")
+    assert graftlm.load(next(tmp_path.glob("graftlm-*"))).target == "text"
+
+
+def test_a_local_lm_that_changed_under_a_frozen_model_is_noticed(tmp_path, capsys):
+    train(COLOURS, save_tiny_lm(tmp_path / "lm"), tune="frozen", steps=1, out=tmp_path / "model")
+    graftlm.load(tmp_path / "model")
+    assert "have changed" not in capsys.readouterr().err
+    save_tiny_lm(tmp_path / "lm", initializer_range=0.1)
+    graftlm.load(tmp_path / "model")
+    assert "have changed" in capsys.readouterr().err
+
+
+def test_a_model_loads_in_inference_mode(lm, tmp_path):
+    expected = train(COLOURS, lm, steps=1, source_layers=1, out=tmp_path / "model").score(ROW, "apple").logprob
+    with torch.inference_mode():
+        assert_equal(graftlm.load(tmp_path / "model").score(ROW, "apple").logprob, expected)

@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from accelerate.state import AcceleratorState, is_initialized
 from support import COLOURS, METHODS, prepare, train
 from tiny_lms import save_tiny_lm
 
@@ -143,3 +144,23 @@ def test_the_schedule_suits_small_and_large_tables(rows, epochs):
     assert schedule.epochs in epochs
     assert schedule.steps >= 150
     assert 4 <= schedule.steps / schedule.validate_every <= 10
+
+
+def test_a_name_that_is_also_an_ordinary_word_is_left_alone(lm):
+    towns = ["in", *(f"Town {i}" for i in range(11))] * 10
+    rows = [{"town": town, "text": f"A house in {town}."} for town in towns]
+    model, plan, settings = prepare(rows, lm, null_share=0, rename_share=1)
+    pairs = [pair for batch in itertools.islice(batches(plan, settings), 15) for pair in batch]
+    assert all(model.template.text(pair.target) == "A house in {town}.".format(**pair.inputs) for pair in pairs)
+    assert {pair.inputs["town"] for pair in pairs} & set(towns) == {"in"}
+
+
+def test_the_caller_may_still_choose_accelerates_precision(lm):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    train(COLOURS, lm, steps=1)
+    assert not is_initialized()
+
+
+def test_float16s_first_overflows_cost_no_step(lm):
+    history = train(COLOURS, lm, steps=1, precision="float16")._record["stages"][0]["history"]
+    assert history[0]["train_loss"] > 0

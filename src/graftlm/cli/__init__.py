@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 import graftlm
 from graftlm.cli import commands
@@ -37,6 +37,10 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         make_app()(words, exit_on_error=False, print_error=False)
         sys.stdout.flush()
+    except UnusedCliTokensError as error:
+        advice = "Quote a value that has spaces, and repeat a flag for each of its values."
+        print(f"Error: {printable(str(error)).rstrip('.')}. {advice}", file=sys.stderr)
+        sys.exit(USER_ERROR)
     except (GraftError, CycloptsError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(USER_ERROR)

@@ -12,8 +12,10 @@ from graftlm.cli.output import as_json, show, show_json, show_texts
 from graftlm.config.decoding import Decoding
 from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import Dtype, Reading, TrainFlags
+from graftlm.core.paths import user_path
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
+from graftlm.storage.folder import input_names
 
 if TYPE_CHECKING:
     TrainingFlags = Any
@@ -117,12 +119,13 @@ def generate(
     """
     if cells and data:
         raise GraftError("Give either COL=VALUE words or --data. For a value that all rows share, add a column.")
-    if stream and (data or out or json or logprobs):
-        raise GraftError("--stream prints one row's plain text. Drop it, or --data, --out, --json and --logprobs.")
+    if stream and (data or out or only_missing or json or logprobs):
+        raise GraftError("--stream prints one row's plain text. Drop it, or the flags for tables and JSON.")
     Decoding().overridden(given(decoding))
     settings = given(decoding, reading) | {"quiet": quiet}
+    _check_files(data, out)
+    rows: Any = data or [_row(cells, input_names(user_path(folder)))]
     model = graftlm.load(folder, device=device, dtype=dtype)
-    rows: Any = data or [_row(cells, list(model.inputs))]
     if stream:
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
@@ -157,6 +160,7 @@ def evaluate(
         metric: perplexity, bleu, rouge (or rouge1, rouge2, rougeL, rougeLsum) or input_use. Repeatable. Default: all.
     """
     Decoding().overridden(given(decoding))
+    _check_files(data, None)
     from graftlm.evaluation.evaluate import choose_metrics
     from graftlm.evaluation.summary import summarise
 
@@ -164,6 +168,16 @@ def evaluate(
     model = graftlm.load(folder, device=device, dtype=dtype)
     report = model.evaluate(data, target=target, metric=metric, quiet=quiet, **given(decoding, reading))
     show_json(report) if json else show(summarise(report))
+
+
+def _check_files(data: str | None, out: Path | None) -> None:
+    from graftlm.data.readers.files import find_table
+    from graftlm.data.writers import check_writable
+
+    if data:
+        find_table(Path(data))
+    if out:
+        check_writable(user_path(out))
 
 
 def _settings(assignments: list[str] | None, config: str | None, *flags: Any) -> dict[str, Any]:

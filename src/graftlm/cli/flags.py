@@ -39,4 +39,5 @@ def _plain(annotation: Any) -> Any:
         return list[str]
     if get_origin(annotation) in (Literal, Union):
         return str
-    return next((kind for kind in get_args(annotation) if kind is not type(None)), annotation)
+    kind = next((kind for kind in get_args(annotation) if kind is not type(None)), annotation)
+    return str if kind is int else kind  # cyclopts would round 2.5

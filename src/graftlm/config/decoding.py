@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
+from graftlm.errors import GraftError
 
 
 class Decoding(Settings):
@@ -56,10 +57,12 @@ class Decoding(Settings):
     def overridden(self, changes: Mapping[str, Any], prefix: str = "") -> "Decoding":
         """These defaults under a caller's settings. A default that contradicts one of those gives way."""
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)
+        if asked.beams > 1 and (asked.top_k > 0 or asked.top_p < 1):
+            raise GraftError("Beam search does not sample. Give either beams above 1, or top_k and top_p.")
         given, yielding = asked.given(), {}
         if "beams" in given:
             yielding["temperature"] = 0.0
-        if (asked.top_k > 0 or asked.top_p < 1) and asked.beams == 1:
+        if asked.top_k > 0 or asked.top_p < 1:
             yielding["temperature"] = self.temperature or 1.0
         if given.get("temperature", yielding.get("temperature")):
             yielding["beams"] = 1

@@ -32,6 +32,8 @@ class TrainFlags(Reading):
     """The column to write."""
     input: list[str] = []
     """An input column, as COL or COL:KIND. Repeatable. Without it, every other column is one."""
+    kind: list[str] = []
+    """One input's kind, as COL:KIND. Repeatable. Unlike --input, it leaves the other columns in."""
     ignore: list[str] = []
     """A column that is no input. Repeatable."""
     group: str | None = None
@@ -65,7 +67,7 @@ class TrainFlags(Reading):
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
 
-    @field_validator("input", "ignore", mode="before")
+    @field_validator("input", "kind", "ignore", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         if isinstance(value, dict):

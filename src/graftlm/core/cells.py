@@ -1,5 +1,6 @@
 """What counts as an empty cell, how a cell is spelled, and when two values are the same."""
 
+import ast
 import datetime
 import hashlib
 import json
@@ -7,6 +8,7 @@ import math
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ import numpy as np
 Inputs = Mapping[str, Any]
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:{_QUOTED}[\s,]*+)*+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -34,11 +38,13 @@ def is_empty(cell: Any) -> bool:
         return not cell.strip()
     if isinstance(cell, float | np.floating):
         return bool(np.isnan(cell))
+    if isinstance(cell, np.ndarray):
+        return not cell.size
     return cell is None or (isinstance(cell, list | tuple) and not cell)
 
 
 def spell(cell: Any) -> str:
-    """A cell as text. Text stays as typed; 7, 7.0 and "7" agree, whichever format held them."""
+    """A cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
         if not cell.isascii() and _SURROGATE.search(cell):
             raise ValueError("it holds half of a character (a lone surrogate). Export the text again as UTF-8")
@@ -54,8 +60,22 @@ def spell(cell: Any) -> str:
     if isinstance(cell, list | tuple | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
     if isinstance(cell, bytes) or (type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number)):
-        raise ValueError(f"a {type(cell).__name__} object is not text. Give the column its kind with --input COL:KIND")
+        raise ValueError(f"a {type(cell).__name__} object is not text. Give the column its kind with --kind COL:KIND")
     return str(cell)
+
+
+def listed_texts(text: str) -> list[str] | None:
+    """The strings in a list as JSON, Python or numpy prints it, or None if `text` is no such list."""
+    if not (text := text.strip()).startswith("["):
+        return None
+    with suppress(ValueError, RecursionError):
+        items = json.loads(text)
+        return items if all(isinstance(item, str) for item in items) else None
+    # numpy prints no commas, and Python would join such strings into one.
+    if _PRINTED_LIST.fullmatch(text):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+    return None
 
 
 def is_number(text: str) -> bool:

@@ -1,5 +1,8 @@
 """Which device to use, and which number formats it is fast at."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from graftlm.errors import GraftError, first_line
@@ -34,6 +37,15 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Runs matrix products in `dtype`, if that is a half-precision type."""
     half = dtype in (torch.float16, torch.bfloat16)
     return torch.autocast(device.type, dtype=dtype if half else None, enabled=half)
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Reports a full device as a user's error."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise GraftError(f"The device ran out of memory. {advice}") from error
 
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What the LM and pretrained encoders have in common: they come from a hub or a folder."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from graftlm.errors import GraftError, first_line
+
+STAMP_SAMPLES, STAMP_BYTES = 256, 4096
 
 
 class Unavailable(GraftError):
@@ -31,6 +34,19 @@ class Reference:
         with loading(self):
             config = cached_file(self.name, "config.json", revision=self.revision)
         return Reference(self.name, Path(config).parent.name)  # the hub's cache is snapshots/<commit>/
+
+    def stamp(self) -> str | None:
+        """For a folder, which has no commit: a digest of samples of its weights, which any tuning changes."""
+        if not Path(self.name).is_dir():
+            return None
+        digest = hashlib.sha256()
+        for path in sorted(path for path in Path(self.name).iterdir() if path.suffix in (".safetensors", ".bin")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(size // STAMP_SAMPLES, STAMP_BYTES)):
+                    file.seek(start)
+                    digest.update(file.read(STAMP_BYTES))
+        return digest.hexdigest()
 
     def load(self, loader: Any, **options: Any) -> Any:
         """`loader.from_pretrained`, which never runs code from the model's repository."""

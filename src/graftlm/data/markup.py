@@ -25,6 +25,7 @@ _TAG = re.compile(
     r"|<!--(?:(?!<!--).)*?-->|<!doctype[^<>]*>",
     re.IGNORECASE | re.DOTALL,
 )
+_CLOSING = re.compile(rf"</({_BLOCKS}|{_INLINE}|{_HIDDEN})\s*>", re.IGNORECASE)
 # The semicolon is required: without it, "?a=1&copy=2" would gain a copyright sign.
 _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
 
@@ -40,7 +41,9 @@ def strip_html(text: str) -> str:
         return text
     parser = _TextParser()
     position = 0
-    for tag in _TAG.finditer(text):
+    # A tag with sloppy attributes counts too, if its closing tag is there.
+    closed = "|".join(sorted({name.lower() for name in _CLOSING.findall(text)}))
+    for tag in (re.compile(rf"{_TAG.pattern}|<(?:{closed})\s[^<>]*>", _TAG.flags) if closed else _TAG).finditer(text):
         parser.feed(_escaped(text[position : tag.start()]) + tag[0])
         position = tag.end()
     parser.feed(_escaped(text[position:]))

@@ -1,12 +1,12 @@
 """Numbers as people write them: decimal commas, grouped thousands and typographic signs."""
 
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
-_SIGNS = str.maketrans("\u2212\u2013\uff0d\uff0b", "---+")
+_PLAIN = str.maketrans("\u2212\u2013－＋０１２３４５６７８９．", "---+0123456789.")
 _SPACERS = " \u00a0\u2009\u202f'\u2019"
 
 
@@ -15,59 +15,70 @@ def _convention(decimal: str, group: str) -> re.Pattern[str]:
     lakhs = r"|[1-9]\d?(?:,\d\d)+,\d{3}" if group == "," else ""  # 12,34,567 in India
     return re.compile(
         rf"(?P<sign>[-+]?)(?P<whole>\d+|{thousands}{lakhs}|(?=[{decimal}]\d))"
-        rf"(?:[{decimal}](?P<fraction>\d+))?(?P<exponent>[eE][-+]?\d+)?"
+        rf"(?:[{decimal}](?P<fraction>\d+))?(?P<exponent>[eE][-+]?\d+)?",
+        re.ASCII,
     )
 
 
-_POINT = _convention(decimal=".", group=",")
-_COMMA = _convention(decimal=",", group=".")
+_CONVENTIONS = {".": _convention(decimal=".", group=","), ",": _convention(decimal=",", group=".")}
+
+
+class Ambiguous(ValueError):
+    """Stands in for a number that has two readings."""
 
 
 def may_be_number(text: str) -> bool:
     """Whether some convention reads `text` as a number."""
-    return any(convention.fullmatch(text.translate(_SIGNS)) for convention in (_POINT, _COMMA))
+    return bool(_readings(text))
 
 
-def canonical_numbers(table: Table, column: str) -> list[Any]:
+def decimal_mark(cells: Sequence[Any]) -> str | None:
+    """The decimal mark that the cells prove, if they agree on one."""
+    marks = _proven(map(_readings, cells))
+    return marks.pop() if len(marks) == 1 else None
+
+
+def canonical_numbers(table: Table, column: str, trained: str | None = None) -> list[Any]:
     """The column's cells, with each number spelled so that float() reads it. Digits stay as typed.
 
     "1,234" and "1.234" can each be read in two ways. The column's other numbers decide, and failing that the
-    file's separator. If neither does, this raises GraftError, so call it only for a column that may be numeric.
+    decimal mark of the training table, `trained`, and the file's separator. If those don't, the cell becomes
+    an `Ambiguous`.
     """
     cells = table.cells(column)
-    doubtful: dict[int, tuple[str, str]] = {}
-    marks = set()  # the decimal marks that some cell proves
-    for index, cell in enumerate(cells):
-        if not isinstance(cell, str):
-            continue
-        text = cell.strip().translate(_SIGNS)
-        by_point, by_comma = _read(text, _POINT), _read(text, _COMMA)
-        if by_point and by_comma and by_point != by_comma:
-            doubtful[index] = (by_point, by_comma)
-        elif by_point or by_comma:
-            cells[index] = by_point or by_comma
-            if by_point != by_comma:
-                marks.add("." if by_point else ",")
-    if not doubtful:
-        return cells
-
-    if not marks:
-        # Semicolons separate cells where the comma is the decimal mark; elsewhere a point is simply a point.
-        usual = "," if table.delimiter == ";" else "."
-        if all(usual in cells[index] for index in doubtful):
-            marks.add(usual)
-    if len(marks) != 1:
-        unusual = "." if table.delimiter == ";" else ","
-        index = next((index for index in doubtful if unusual in cells[index]), next(iter(doubtful)))
-        whole, fraction = sorted(doubtful[index], key=len)
-        raise GraftError(
-            f"{table.where(index, column)}: {cells[index]!r} may mean {whole} or {fraction}, and the column's other "
-            f"numbers do not tell which. Write such numbers as {whole} or as {fraction}0, or keep them as typed "
-            f"with --input {column}:label."
-        )
-    for index, (by_point, by_comma) in doubtful.items():
-        cells[index] = by_point if "." in marks else by_comma
+    readings = [_readings(cell) for cell in cells]
+    doubtful = {index for index, own in enumerate(readings) if len(set(own.values())) == 2}
+    # Semicolons separate cells where the comma is the decimal mark; elsewhere a point is simply a point.
+    usual = "," if table.delimiter == ";" else trained or "."
+    marks = _proven(readings)
+    if not marks and (trained == usual or (not trained and all(usual in cells[index] for index in doubtful))):
+        marks = {usual}
+    if "," in marks and any("," in cells[i] or "." in cells[i] for i, own in enumerate(readings) if own):
+        table.tell(f"{table.name}, column {column!r}: read with a decimal comma.")
+    for index, own in enumerate(readings):
+        if index not in doubtful:
+            cells[index] = next(iter(own.values()), cells[index])
+        elif len(marks) == 1:
+            cells[index] = own[min(marks)]
+        else:
+            whole, fraction = sorted(own.values(), key=len)
+            cells[index] = Ambiguous(
+                f"{cells[index]!r} may mean {whole} or {fraction}, and the column's other numbers do not tell which. "
+                f"Write it as {whole} or as {fraction}0, or train with --kind COL:label to keep it as typed"
+            )
     return cells
+
+
+def _readings(cell: Any) -> dict[str, str]:
+    """The number that the cell is under each decimal mark that fits it."""
+    if not isinstance(cell, str):
+        return {}
+    text = cell.strip().translate(_PLAIN)
+    return {mark: number for mark, convention in _CONVENTIONS.items() if (number := _read(text, convention))}
+
+
+def _proven(readings: Iterable[dict[str, str]]) -> set[str]:
+    return {mark for own in readings if len(own) == 1 for mark in own}
 
 
 def _read(text: str, convention: re.Pattern[str]) -> str | None:

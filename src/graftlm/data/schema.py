@@ -1,14 +1,12 @@
 """Which columns are inputs, and of what kind."""
 
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from graftlm.config.training import TrainFlags
 from graftlm.core.cells import is_empty, is_number, spell
 from graftlm.core.console import shorten
-from graftlm.data.examples import references
+from graftlm.data.misleading import why_left_out
 from graftlm.data.numbers import may_be_number
 from graftlm.data.table import Table, match_column
 from graftlm.errors import GraftError, choices
@@ -16,8 +14,7 @@ from graftlm.media.kinds import guess_kind
 
 MAX_LABELS = 1000
 MAX_LABEL_WORDS = 5
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid|idx|index|row)|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]")
-_HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=.*[a-f])[0-9a-f]{16,}", re.IGNORECASE)
+_NOTHING = re.compile(r"\[\]|-|n/?a|nan|none|null", re.IGNORECASE)  # these say nothing of a column's kind
 _CODE = re.compile(r"0\d+")  # 007 is not the number 7
 
 
@@ -51,13 +48,19 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     if group == target or target in ignored:
         raise GraftError(f"{target!r} is the target, so it cannot also be ignored or be the group.")
     asked = dict(_split_kind(table, word) for word in flags.input)
-    if clash := next((name for name in asked if name in roles), None):
+    stated = dict(_split_kind(table, word) for word in flags.kind)
+    if bare := next((name for name, kind in stated.items() if not kind), None):
+        raise GraftError(f"--kind {bare} names no kind. Write it as COL:KIND, such as {bare}:label.")
+    if clash := next((name for name in asked | stated if name in roles), None):
         raise GraftError(f"{clash!r} is {roles[clash]}, so it cannot also be an input. Name it once.")
-    left_out: dict[str, str] = {}
-    if not asked:
-        others = [name for name in table.columns if name not in roles]
-        left_out = {name: reason for name in others if (reason := _misleads(table, name, target, len(others) == 1))}
-        asked = {name: None for name in others if name not in left_out}
+    others = [name for name in table.columns if name not in roles]
+    left_out = {
+        name: reason
+        for name in others
+        if name not in asked | stated
+        and (reason := "--input does not name it" if asked else why_left_out(table, name, target, len(others) == 1))
+    }
+    asked = (asked or dict.fromkeys(name for name in others if name not in left_out)) | stated
     if not asked:
         reasons = "".join(f" {name!r} is left out: {reason}." for name, reason in left_out.items())
         raise GraftError(
@@ -75,47 +78,10 @@ def _split_kind(table: Table, word: str) -> tuple[str, str | None]:
     return table.find(name), kind
 
 
-def _texts(cells: Sequence[Any]) -> list[str] | None:
-    """The filled cells as text, or None if they are objects with no spelling."""
-    try:
-        return [spell(cell) for cell in cells if not is_empty(cell)]
-    except ValueError:
-        return None
-
-
-def _misleads(table: Table, name: str, target: str, alone: bool) -> str | None:
-    filled = [row for row in table.rows if not is_empty(row.get(name))]
-    if not filled:
-        return "it is empty"
-    if _mostly(filled, lambda row: _copies(row[name], row.get(target)), lambda row: not is_empty(row.get(target))):
-        return "it is a copy of the target"
-    if alone or not all(isinstance(row[name], str | int | float) for row in filled):
-        return None
-    texts = _texts([row[name] for row in filled]) or []
-    if len(texts) < 2 or len(set(texts)) < len(texts) or any(" " in text for text in texts):
-        return None
-    counts_rows = len(texts) >= 5 and any(texts == [str(i + start) for i in range(len(texts))] for start in (0, 1))
-    if counts_rows or _ID_NAME.fullmatch(name) or all(_HASH.fullmatch(text) for text in texts):
-        return None if guess_kind(texts[:20], table.folder) else "it looks like a row id"
-    return None
-
-
-def _mostly(rows: list[dict[str, Any]], test: Callable[[Any], bool], counts: Callable[[Any], bool]) -> bool:
-    sample = [row for row in rows[:: max(1, len(rows) // 500)] if counts(row)]
-    return bool(sample) and sum(map(test, sample)) >= 0.9 * len(sample)
-
-
-def _copies(cell: Any, target: Any) -> bool:
-    try:
-        ours, theirs = ({" ".join(text.casefold().split()) for text in references(item)} for item in (cell, target))
-    except ValueError:
-        return False
-    return bool(ours & theirs)
-
-
 def _infer(table: Table, name: str) -> tuple[str, str]:
     cells = [cell for cell in table.cells(name) if not is_empty(cell)]
-    if media := guess_kind(cells[:: max(1, len(cells) // 50)], table.folder):
+    given = [cell for cell in cells if not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))]
+    if media := guess_kind(given[:: max(1, len(given) // 50)], table.folder, name):
         return media
     for index, cell in enumerate(table.cells(name)):
         try:

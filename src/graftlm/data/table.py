@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from graftlm.core.console import note
 from graftlm.errors import GraftError, choices
 
 
@@ -30,6 +31,13 @@ class Table:
     folder: Path = field(default_factory=Path)  # that paths in cells are relative to
     delimiter: str | None = None  # of a CSV or TSV file
     notes: list[str] = field(default_factory=list)  # what the reader skipped or guessed, for the user
+    flat: ClassVar[bool] = False  # whether its format can hold a list only as text
+
+    def tell(self, message: str) -> None:
+        """Notes a guess that was made after reading, once."""
+        if message not in self.notes:
+            self.notes.append(message)
+            note(message)
 
     def where(self, index: int, column: str | None = None) -> str:
         """A place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""

@@ -25,6 +25,9 @@ class BackboneEncoder(Encoder):
     def make_backbone(self, reference: Reference) -> Backbone:
         raise NotImplementedError
 
+    def check(self) -> None:
+        Reference(self.options.model, self.options.revision).pinned()
+
     def build(self, width: int) -> None:
         asked = [self.options.model, self.options.revision]
         record = self.stats.get("backbone", {})

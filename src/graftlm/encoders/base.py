@@ -60,6 +60,9 @@ class Encoder(nn.Module):
         """What must be remembered of the training values, as JSON. It becomes `stats`."""
         return {}
 
+    def check(self) -> None:
+        """Raises GraftError, before any weights load, if `build` would not find what it needs."""
+
     def build(self, width: int) -> None:
         """Creates the layers, for vectors of `width`."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graftlm.core.cells import Origin
 from graftlm.encoders.base import encoders
 from graftlm.encoders.spelled import SpelledEncoder
 from graftlm.errors import choices
@@ -20,6 +21,16 @@ MAX_LABELS = 4096  # with vectors of their own; rarer ones are still read
 @encoders.register("label")
 class LabelEncoder(SpelledEncoder):
     takes_any_text = True
+
+    def parse(self, cell: Any, origin: Origin) -> str:
+        """A known label is also known as another program exports it: TRUE for true, 7.0 for 7, and the reverse."""
+        value = super().parse(cell, origin)
+        if value.lower() in ("true", "false"):
+            spellings = [value, value.lower(), value.upper(), value.capitalize()]
+        else:
+            whole = value.removesuffix(".0")
+            spellings = [value, whole, f"{whole}.0"] if whole.removeprefix("-").isdecimal() else []
+        return next((own for own in spellings if own in self.stats.get("values", ())), value)
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_LABELS))}

@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from graftlm.core.cells import Origin, spell
 from graftlm.core.encoded import Encoded
+from graftlm.core.pretrained import Reference
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.blocks import spread
 from graftlm.encoders.pretrained_text import PretrainedText
@@ -42,6 +43,10 @@ class TextEncoder(Encoder):
 
     def parse(self, cell: Any, origin: Origin) -> str:
         return spell(cell)
+
+    def check(self) -> None:
+        if self.options.model:
+            Reference(self.options.model, self.options.revision).pinned()
 
     def build(self, width: int) -> None:
         name, revision = self.stats.get("model", self.options.model), self.stats.get("revision", self.options.revision)

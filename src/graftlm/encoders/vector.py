@@ -32,13 +32,13 @@ class VectorEncoder(Encoder):
         if value.gaps:
             raise ValueError(
                 "the vector has missing values (NaN). Fill them in, or, if these are measurements over time, "
-                "use --input COL:series"
+                "use --kind COL:series"
             )
         width = value.shape[-1]
         if width != self.stats.get("width", width):
             raise ValueError(
                 f"the vector has {width} numbers, but the column's have {self.stats['width']}. "
-                "Export it again, or, if lengths are meant to vary, train with --input COL:series"
+                "Export it again, or, if lengths are meant to vary, train with --kind COL:series"
             )
         return value if len(value.shape) == 2 else dataclasses.replace(value, shape=(1, width))
 

@@ -35,10 +35,8 @@ def interval(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[f
     return np.percentile(scores, [2.5, 97.5]).tolist()
 
 
-def evaluate(
-    model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding
-) -> tuple[dict[str, Any], list[str]]:
-    """The object that `evaluate --json` prints, and the texts that were written for it."""
+def evaluate(model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding) -> dict[str, Any]:
+    """The object that `evaluate --json` prints."""
     examples = examples if model.spec.few_inputs else merge_equal(examples)
     spelled = model.speller.examples(examples)
     model.speller.report_cuts(spelled)
@@ -68,7 +66,7 @@ def evaluate(
             record("metrics", name, metric.counts(texts, [example.references for example in examples]), metric.score)
             report["settings"][name] = metric.settings()
     report["warnings"] = _warnings(report, texts, len({example.key for example in examples}))
-    return report, texts
+    return report
 
 
 IGNORED_BELOW = 0.002  # nats per token; a sentiment that clearly steers long reviews is worth about 0.01

@@ -10,8 +10,10 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from graftlm.config.training import TrainSettings
-from graftlm.core.pretrained import Reference, Unavailable, hushed
+from graftlm.core.console import warn
+from graftlm.core.pretrained import Reference, hushed
 from graftlm.decoding.scoring import CHUNK_LOGITS
+from graftlm.errors import first_line
 from graftlm.lm import families
 from graftlm.methods.base import methods
 from graftlm.model.graft import lm_dtype
@@ -110,12 +112,13 @@ def _memory(plan: Plan, settings: TrainSettings, size: Size, device: torch.devic
 
 
 def _encoder_size(name: str) -> int:
-    """The parameters that a pretrained encoder runs, or 0 if that cannot be told: training reports why."""
+    """The parameters that a pretrained encoder runs, or 0 if that cannot be told."""
     try:
         config = Reference(name).load(AutoConfig)
         with torch.device("meta"), hushed():
             model = AutoModel.from_config(getattr(config, "vision_config", config))
-    except (Unavailable, ValueError):
+    except ValueError as error:
+        warn(f"The estimate leaves out an encoder. {first_line(error)}")
         return 0
     model = model.get_encoder() if getattr(config, "is_encoder_decoder", False) else model
     return model.num_parameters(exclude_embeddings=True)

@@ -19,7 +19,7 @@ from graftlm.training.plan import Plan, make_plan
 
 def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
     device = choose_device(settings.device)
-    dataset = read_dataset(data, valid, settings)
+    dataset = read_dataset(data, valid, settings, lenient=True)
     labelled, inputs = dataset.labelled, _inputs(dataset)
     texts = Counter((example.key, *example.references) for example in labelled.examples)
     distinct = len({example.key for example in labelled.examples})

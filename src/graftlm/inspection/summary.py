@@ -5,6 +5,7 @@ from typing import Any
 from graftlm.core.console import shorten
 
 SHOWN_VALUES = 8
+SHOWN_BROKEN = 20
 _UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
 
 
@@ -35,7 +36,10 @@ def _findings(report: dict[str, Any]) -> list[str]:
         "are broken; mend them, or add --skip-broken:": len({cell["row"] for cell in report["broken"]}),
     }
     found = [f"{count} {what}" for what, count in counts.items() if count]
-    return found + [f"  {cell['message']}" for cell in report["broken"]] or ["No blank, repeated or broken ones."]
+    found += [f"  {cell['message']}" for cell in report["broken"][:SHOWN_BROKEN]]
+    if (more := len(report["broken"]) - SHOWN_BROKEN) > 0:
+        found.append(f"  and {more} more cells, which --json lists")
+    return found or ["No blank, repeated or broken ones."]
 
 
 def _training(plan: dict[str, Any], estimate: dict[str, Any]) -> list[str]:

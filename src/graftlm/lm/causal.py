@@ -122,6 +122,10 @@ class LanguageModel(Pretrained):
         # The reentrant form would not carry gradients to the memory, which arrives as a keyword argument.
         enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
+        if self.tuning == "frozen":  # its blocks will be in training mode, and some hold a dropout rate themselves
+            for module in self.modules():
+                if isinstance(getattr(module, "dropout", None), float):
+                    vars(module)["dropout"] = 0.0
 
     def train(self, mode: bool = True) -> Self:
         """A frozen LM runs without dropout."""

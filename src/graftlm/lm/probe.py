@@ -19,14 +19,19 @@ LENGTHS = (7, 5)  # two rows, so that padding is tried too
 TAIL = 2  # of each row, the tokens that are the target
 
 
-def load_lm(reference: Reference, vocabulary_size: int, dtype: torch.dtype, device: torch.device) -> LanguageModel:
-    """The LM, frozen. Its `seam_fault` is None if slots can be passed to it, and else the reason."""
+def load_lm(
+    reference: Reference, vocabulary_size: int, dtype: torch.dtype, device: torch.device, embeddings: bool
+) -> LanguageModel:
+    """The LM, frozen. Its `seam_fault` is None if slots can be passed to it, and else the reason.
+
+    `embeddings` says that the caller will give it vectors in place of tokens.
+    """
     lm = LanguageModel(reference, vocabulary_size, dtype).to(device)
     with torch.no_grad(), hushed():
         probe = Probe(lm)
         lm.separate_head = probe.head_is_separate()
-        if not probe.takes_embeddings():
-            raise GraftError(f"{reference.name} does not take inputs_embeds, so no method can use it. Choose another.")
+        if embeddings and not probe.takes_embeddings():
+            raise GraftError(f"{reference.name} takes no vectors in place of tokens. Use --method psa or another --lm.")
         lm.seam_fault = families.seam_obstacle(lm.model.config) or probe.seam_fault()
         if lm.seam_fault:
             lm.model.set_attn_implementation("eager")
@@ -56,6 +61,8 @@ class Probe:
         ]
         if not all(logits.isfinite().all() for logits in self.expected):
             raise GraftError(f"{lm.reference.name} gives infinite or NaN logits in {lm.dtype}. Set dtype to float32.")
+        logprobs = self.expected[0].log_softmax(-1)
+        self.unrelated = (logprobs[1:] - logprobs[:-1]).abs().mean()  # the error of an answer that is simply wrong
         self.head_mask = self.mask[:, TAIL:]  # of each row without its tail
         self.tails = torch.stack([row[-TAIL:] for row in self.rows])
 
@@ -67,7 +74,7 @@ class Probe:
         error = (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean()
         # Half precision rounds large logits (GPT-2's are near -100) more coarsely than their spread suggests.
         rounding = 4 * torch.finfo(self.lm.dtype).eps * expected.abs().max()
-        return bool(error <= 1e-3 * expected.std(-1).mean() + rounding)
+        return bool(error <= 1e-3 * expected.std(-1).mean() + min(rounding, self.unrelated / 3))
 
     def head_is_separate(self) -> bool:
         try:
@@ -77,8 +84,10 @@ class Probe:
 
     def takes_embeddings(self) -> bool:
         try:
+            # Gemma 4 looks vectors up among its tokens' own, and fails on any other.
+            self.lm(self.lm.embed(self.ids[:1, :1]) / 2, self.mask[:1, :1])
             return self.agrees(self.lm(self.lm.embed(self.ids), self.mask))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
             return False
 
     def seam_fault(self) -> str | None:

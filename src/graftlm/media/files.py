@@ -1,8 +1,6 @@
 """From a cell that names or holds a file to the file's bytes."""
 
-import ast
 import base64
-import json
 import os
 import re
 import urllib.parse
@@ -12,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.cells import Origin
+from graftlm.core.cells import Origin, listed_texts
 from graftlm.core.console import shorten
 from graftlm.errors import GraftError
 from graftlm.media.cache import digest_of, entry_path, read_entry, remove_entry, write_entry
@@ -74,19 +72,15 @@ def find_file(name: str, folder: Path) -> Path | None:
 
 
 def split_names(text: str, folder: Path) -> list[str]:
-    """The files that one cell lists: in brackets, or separated by ; or |."""
+    """The files that one cell lists: in brackets, or separated by ; | , or line breaks."""
     text = text.strip()
     if is_data_uri(text) or find_file(text, folder):
         return [text]
-    if text.startswith("["):
-        for read in (json.loads, ast.literal_eval):  # pandas writes a list with Python's quotes
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                names = read(text)
-                if isinstance(names, list) and all(isinstance(name, str) for name in names):
-                    return [name.strip() for name in names if name.strip()]
-    # A URL may hold either separator itself.
-    separator = r"(?i)[;|]\s*(?=https?://|$)" if is_url(text) else r"[;|]"
-    return [name.strip() for name in re.split(separator, text) if name.strip()]
+    if (names := listed_texts(text)) is None:
+        # A URL may hold a separator itself, and a file's name a comma.
+        urls, paths = r"(?i)[;|,\s]+(?=https?://)|[;|]$", r"[;|\n]|(?:(?<=\.\w{3})|(?<=\.\w{4})),"
+        names = re.split(urls if is_url(text) else paths, text)
+    return [name.strip() for name in names if name.strip()]
 
 
 def unwrap(cell: Any) -> Any:

@@ -13,9 +13,11 @@ import numpy as np
 from graftlm.media.download import is_url
 from graftlm.media.files import BYTES, find_file, is_data_uri, split_names, unwrap
 from graftlm.media.numbers import as_array, read_numbers
+from graftlm.media.sounds import with_rate
 
 MAX_CHANNELS = 32  # a wider 2-D array is a set of vectors
 MIN_BARE_NUMBERS = 4  # fewer, without brackets, may be a decimal comma, a date or a phone number
+MIN_BARE_INTEGERS = 12  # fewer may be a list of sizes or years, which the LM should read
 MAX_NAME_WORDS = 4  # of a file that does not exist: more make a sentence that ends with a file's name
 
 _EXTENSIONS = {
@@ -27,6 +29,10 @@ _SIGNATURES = {
     "image": re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0\0|II\*\0|MM\0\*|RIFF....WEBP|....ftypavif", re.S),
     "audio": re.compile(rb"(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xfb\xf3\xf2\xe3]|FORM....AIF", re.S),
     "array": re.compile(rb"\x93NUMPY"),
+}
+_COLUMN_NAMES = {
+    "image": re.compile("image|img|photo|picture|thumb", re.IGNORECASE),
+    "audio": re.compile("audio|sound|recording", re.IGNORECASE),
 }
 _GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([, ]\d{3})+([.,]\d+)?")
 _LEADING_ZERO = re.compile(r"(^|\s)0\d|^\+\d+ ")  # of a phone or account number
@@ -40,11 +46,13 @@ class _Clue:
     gaps: bool = False
 
 
-def guess_kind(cells: Sequence[Any], folder: Path) -> tuple[str, str] | None:
+def guess_kind(cells: Sequence[Any], folder: Path, column: str = "") -> tuple[str, str] | None:
     """The kind of most of a column's non-empty `cells` and the reason, or None if they are not media."""
     clues = [clue for cell in cells if (clue := _clue(cell, folder))]
     if not clues:
-        return None
+        links = cells and all(isinstance(cell, str) and is_url(cell.strip()) for cell in cells)
+        named = next((kind for kind, pattern in _COLUMN_NAMES.items() if pattern.search(column)), None)
+        return (named, "URLs, by the column's name") if links and named else None
     kind, count = Counter(clue.kind for clue in clues).most_common(1)[0]
     if 2 * count <= len(cells):
         return None
@@ -85,15 +93,15 @@ def _clue(cell: Any, folder: Path) -> _Clue | None:
         return _inline(text) or _named(text, folder)
     if hasattr(cell, "getbands"):
         return _Clue("image", "objects")
-    if isinstance(cell, tuple) and len(cell) == 2 and hasattr(cell[0], "__len__") and isinstance(cell[1], int):
-        return None if isinstance(cell[0], str) else _Clue("audio", "samples with their rate")
+    if isinstance(cell, tuple) and with_rate(cell):
+        return _Clue("audio", "samples with their rate")
     if not isinstance(cell, list | tuple) and getattr(cell, "ndim", 0) == 0:
         return None
     try:
         return _of_array(as_array(cell))
     except ValueError:
         first = _clue(next(iter(cell)), folder)
-        return first if first and first.kind == "image" else None
+        return first if first and first.kind != "array" else None
 
 
 def _of_array(array: np.ndarray) -> _Clue | None:
@@ -110,8 +118,9 @@ def _inline(text: str) -> _Clue | None:
         array = read_numbers(text.replace("...,", "").replace("...", ""))  # parsing explains an elided array
     except ValueError:
         return None
+    least = MIN_BARE_INTEGERS if (array == array.round()).all() and "." not in text else MIN_BARE_NUMBERS
     if not text.endswith(("]", ")")) and (
-        array.size < MIN_BARE_NUMBERS or _GROUPED_DIGITS.fullmatch(text) or _LEADING_ZERO.search(text)
+        array.size < least or _GROUPED_DIGITS.fullmatch(text) or _LEADING_ZERO.search(text)
     ):
         return None
     return _of_array(array) if array.ndim < 3 and array.size > 1 else None  # not a year or a footnote in brackets
@@ -121,7 +130,8 @@ def _named(text: str, folder: Path) -> _Clue | None:
     if is_data_uri(text):
         kind = text[5:10].lower()
         return _Clue(kind, "data: URIs") if kind in ("image", "audio") else None
-    if "\n" in text or not (names := split_names(text, folder)):
+    names = split_names(text, folder)
+    if not names or ("\n" in text and not all(_by_extension(re.split(r"[?#]", name)[0], "") for name in names)):
         return None
     name = names[0]
     if is_url(name):

@@ -10,6 +10,7 @@ from graftlm.core.console import shorten
 
 _WRAPPER = re.compile(r"(?:np\.|numpy\.|torch\.)?(?:array|tensor)\(\s*(\[.*\])[^\[\]]*\)", re.DOTALL)
 _SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # how numpy 2 prints its numbers inside a list
+_DECIMAL_COMMAS = re.compile(r"-?\d++(?:,\d++)?(?:; ?-?\d++(?:,\d++)?)++;?")  # 0,5;1,25;2
 _GAPS = {"", "na", "n/a", "null", "none"}
 _FORMS = "Write the numbers as [1.5, 2, 3], or give the path of a .npy file"
 
@@ -59,6 +60,8 @@ def _bracketed(text: str) -> Any:
 
 
 def _bare(text: str) -> list[Any]:
+    if _DECIMAL_COMMAS.fullmatch(text):
+        text = text.replace(",", ".")
     rows = [_row(line) for line in re.split(r"[;\n]", text) if line.strip()]
     if len(rows) == 1 or all(len(row) == 1 for row in rows):
         return [number for row in rows for number in row]

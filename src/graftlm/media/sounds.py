@@ -12,7 +12,7 @@ import numpy as np
 from graftlm.core.cells import Origin
 from graftlm.errors import first_line
 from graftlm.media.cache import digest_of, remembered
-from graftlm.media.files import File, is_file_cell, opened
+from graftlm.media.files import File, is_file_cell, opened, split_names
 from graftlm.media.numbers import as_array
 
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -46,8 +46,14 @@ def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
     """`sample_rate` is that of an array which comes without one."""
     if isinstance(cell, Mapping) and cell.get("array") is not None:
         return from_samples(cell["array"], cell.get("sampling_rate") or sample_rate)
-    if isinstance(cell, tuple | list) and len(cell) == 2 and hasattr(cell[0], "__len__") and isinstance(cell[1], Real):
-        return from_samples(cell[0], cell[1])
+    if pair := with_rate(cell):
+        return from_samples(*pair)
+    if isinstance(cell, str):
+        cell = split_names(cell, origin.folder) or cell
+    if isinstance(cell, list | tuple) and cell and is_file_cell(cell[0]):
+        if len(cell) > 1:
+            raise ValueError(f"the cell lists {len(cell)} recordings. Join them, or give each a column of its own")
+        cell = cell[0]
     if not is_file_cell(cell):
         return from_samples(cell, sample_rate)
     with opened(cell, origin) as (file, data):
@@ -57,6 +63,15 @@ def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
             return len(samples), rate
 
         return Sound(file.digest, *remembered("sounds", file.digest, measure), file)
+
+
+def with_rate(cell: Any) -> tuple[Any, Any] | None:
+    """The samples and the rate in a pair of them. soundfile gives the rate second, and SciPy first."""
+    if isinstance(cell, tuple | list) and len(cell) == 2:
+        for samples, rate in (cell, cell[::-1]):
+            if isinstance(rate, Real) and hasattr(samples, "__len__") and not is_file_cell(samples):
+                return samples, rate
+    return None
 
 
 def from_samples(cell: Any, rate: Any) -> Sound:

@@ -1,5 +1,6 @@
 """A model's input columns, each with its encoder."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.errors import GraftError
+from graftlm.errors import GraftError, first_line
 from graftlm.model.spec import ColumnSpec
 
 NULL_VECTORS = 4
@@ -18,6 +19,17 @@ STANDING_VECTORS = 16
 
 def filled(name: str, rows: Iterable[Inputs]) -> list[Any]:
     return [row[name] for row in rows if name in row]
+
+
+def _as_stored(stats: Any, spec: ColumnSpec) -> dict[str, Any]:
+    """`stats` as loading will give them back, so that a fault shows before training."""
+    try:
+        return dict(json.loads(json.dumps(stats or {}, default=lambda value: value.tolist())))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise GraftError(
+            f"The {spec.kind} encoder of column {spec.name!r} cannot be saved ({first_line(error)}). "
+            "Its fit must return a dict of numbers, strings, lists and dicts."
+        ) from error
 
 
 class Columns(nn.Module):
@@ -49,7 +61,9 @@ class Columns(nn.Module):
 
     def fit(self, rows: Sequence[Inputs]) -> None:
         for spec, encoder in self:
-            encoder.stats = encoder.fit(filled(spec.name, rows))
+            # The only cells of a sparse column may all be held out. It then keeps what an earlier fit found.
+            if (values := filled(spec.name, rows)) or not encoder.stats:
+                encoder.stats = _as_stored(encoder.fit(values), spec)
         self._specs = [spec.replace(optional=any(spec.name not in row for row in rows)) for spec in self._specs]
 
     def build(self, width: int, standing: bool) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import is_empty
-from graftlm.core.console import note
+from graftlm.core.console import note, warn
 from graftlm.core.result import Result
 from graftlm.data.table import Table, match_column
+from graftlm.data.targets import target_texts
 from graftlm.data.writers import write_table
 from graftlm.model.graft import Graft
 from graftlm.model.new_rows import read_rows
@@ -20,18 +21,17 @@ def fill(
     model: Graft, table: Table, reading: Reading, decoding: Decoding, out: Path | None, only_missing: bool
 ) -> list[Result]:
     """The results of the rows that were written, in order."""
-    target = match_column(model.spec.target, table.columns)
-    indices = [
-        index
-        for index, row in enumerate(table.rows)
-        if not (only_missing and target and not is_empty(row.get(target)))
-        and not (out and all(map(is_empty, row.values())))  # a blank row in a file is layout, and stays blank
-    ]
+    indices = _missing(model, table) if only_missing else list(range(len(table.rows)))
+    if out:  # a blank row in a file is layout, and stays blank
+        indices = [index for index in indices if not all(map(is_empty, table.rows[index].values()))]
     rows = read_rows(model, table, reading, indices)
     names = _new_columns(table, model.spec.target, decoding.n, only_missing)
     if out:  # a cell that the format cannot hold must show now, not after the slow work
         write_table(table, out, {names[0]: ["x" if i in rows else None for i in range(len(table.rows))]}, trial=True)
-    results = [replace(r, row=i) for i, r in zip(rows, write(model, list(rows.values()), decoding), strict=True)]
+    results = [
+        replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
+        for index, result in zip(rows, write(model, list(rows.values()), decoding), strict=True)
+    ]
     if out:
         columns: dict[str, list[str | None]] = {name: [None] * len(table.rows) for name in names}
         for result in results:
@@ -40,6 +40,17 @@ def fill(
         write_table(table, out, columns)
         note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
     return results
+
+
+def _missing(model: Graft, table: Table) -> list[int]:
+    """The rows that training would skip for a blank target."""
+    if (target := match_column(model.spec.target, table.columns)) is None:
+        warn(f"{table.name} has no column {model.spec.target!r}, so every row counts as missing its text.")
+        return list(range(len(table.rows)))
+    indices = [index for index, texts in enumerate(target_texts(table, target, model.spec.strip_html)) if not texts]
+    if not indices:
+        note(f"No row of {table.name} has a blank {target!r}.")
+    return indices
 
 
 def _new_columns(table: Table, target: str, candidates: int, only_missing: bool) -> list[str]:

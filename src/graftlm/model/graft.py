@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graftlm.config.training import Dtype, Tune
 from graftlm.core.cells import Inputs
-from graftlm.core.hardware import autocast, fast_dtype
+from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.decoding.interface import Source, Targets
 from graftlm.decoding.scoring import token_logprobs
@@ -48,7 +48,7 @@ class Graft(nn.Module):
         super().__init__()
         kind = methods[spec.method]
         self.spec, self.template = spec, template
-        self.lm = load_lm(source, template.vocabulary.size, dtype, device)
+        self.lm = load_lm(source, template.vocabulary.size, dtype, device, embeddings=not kind.needs_seam)
         if kind.needs_seam and self.lm.seam_fault:
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
         self.lm.tune(spec.tune, spec.lora_rank)
@@ -74,7 +74,8 @@ class Graft(nn.Module):
     @contextmanager
     def running(self) -> Iterator[None]:
         """For scoring and writing. New weights are float32, so a half-precision LM needs autocast beside them."""
-        with torch.inference_mode(), autocast(self.device, self.lm.dtype):
+        advice = "Lower --beams, -n or --max-new-tokens, or use --dtype bfloat16 or another --device."
+        with torch.inference_mode(), autocast(self.device, self.lm.dtype), memory_advice(advice):
             yield
 
     def pretrained(self) -> dict[str, Pretrained]:

@@ -1,13 +1,14 @@
 """Rows that a trained model is given: opening, checking and encoding them."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
-from graftlm.core.console import warn
+from graftlm.core.console import note, warn
 from graftlm.data.readers.objects import fill_from_mappings
-from graftlm.data.table import Table, match_column
+from graftlm.data.table import Table, fold, match_column
 from graftlm.errors import GraftError, nearest
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
@@ -15,6 +16,8 @@ from graftlm.model.parsing import open_table, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.Series):
+        return data.index.inferred_type == "string"
     return isinstance(data, Mapping) and not hasattr(data, "column_names")  # a DatasetDict is a mapping too
 
 
@@ -22,25 +25,30 @@ def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
     """`data` is a table or one row. It must have the model's inputs, and should have the columns `expect`."""
     if is_row(data):
         table = Table("The input", [], [])
-        fill_from_mappings(table, [data])
+        fill_from_mappings(table, [dict(data)])
     else:
         table = open_table(data, reading, [*model.columns.names, *expect])
-    check_columns(table, model.columns, model.spec.other_columns)
+    check_columns(table, model.columns, [*model.spec.other_columns, *expect])
     return table
 
 
 def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
     """New rows may lack only the columns that training rows sometimes left empty."""
     missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
-    strangers = [name for name in table.columns if match_column(name, [*columns.names, *known]) is None]
+    strangers = [name for name in table.columns if not any(fold(name) == fold(own) for own in (*columns.names, *known))]
     for spec in missing:
-        typo = nearest(spec.name, strangers)
-        if typo or not spec.optional or (strangers and len(missing) == len(columns.names)):
+        if not spec.optional or (strangers and len(missing) == len(columns.names)):
             raise GraftError(
                 f"{table.name} has no column {spec.name!r}"
-                + (f", but has {typo!r}" if typo else "")
+                + (f", but has {typo!r}" if (typo := nearest(spec.name, strangers)) else "")
                 + f". The model's inputs are: {', '.join(columns.names)}. To leave one out, give it an empty value."
             )
+    if strangers:
+        message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."
+        if meant := next((spec.name for spec in missing if nearest(spec.name, strangers)), None):
+            warn(f"{message} Did you mean its input {meant!r}, which is absent?")
+        else:
+            note(message)
 
 
 def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
@@ -53,7 +61,7 @@ def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
 def read_rows(model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None) -> dict[int, Inputs]:
     """The values of the rows at `indices`, by index. Broken rows are absent, if they may be skipped."""
     parsed = parse_rows(table, model.columns, reading, range(len(table.rows)) if indices is None else indices)
-    report_broken(parsed.broken, reading.skip_broken)
+    report_broken(parsed.broken, reading.skip_broken, len(table.rows) > 1)
     prepare(model, table, list(parsed.rows.values()))
     model.speller.report_cut_sources([table.where(i) for i, row in parsed.rows.items() if model.speller.source(row)[1]])
     if empty := [table.where(index) for index, row in parsed.rows.items() if not row]:

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graftlm.config.training import Reading
-from graftlm.core.cells import Inputs, Origin, is_empty, spell
+from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty, spell
 from graftlm.core.console import note, progress, warn
-from graftlm.data.examples import Example, references
-from graftlm.data.markup import strip_html
-from graftlm.data.numbers import canonical_numbers
+from graftlm.data.examples import Example
+from graftlm.data.numbers import Ambiguous, canonical_numbers
 from graftlm.data.readers import read_table
 from graftlm.data.table import Table, match_column
+from graftlm.data.targets import target_texts
+from graftlm.encoders.base import Encoder
 from graftlm.errors import GraftError
 from graftlm.model.columns import Columns
+from graftlm.model.spec import ColumnSpec
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,15 @@ class Parsed:
 
 def open_table(data: Any, reading: Reading, expect: Sequence[str]) -> Table:
     table = read_table(data, sheet=reading.sheet, expect=expect, encoding=reading.encoding, separator=reading.separator)
-    if table is not data:
-        for message in table.notes:
-            note(message)
+    for message in table.notes:
+        note(message)
     return table
 
 
 def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequence[int]) -> Parsed:
     origin = Origin(table.folder, reading.download)
     sources = [
-        (spec.name, found, encoder, canonical_numbers(table, found) if spec.kind == "number" else table.cells(found))
+        (spec.name, found, encoder, _cells(table, found, spec, encoder))
         for spec, encoder in columns
         if (found := match_column(spec.name, table.columns)) is not None
     ]
@@ -50,25 +51,38 @@ def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequen
             row, faults = {}, len(parsed.broken)
             for name, found, encoder, cells in sources:
                 try:
+                    if isinstance(cells[index], Ambiguous):
+                        raise cells[index]
                     if not is_empty(cells[index]):
                         row[name] = encoder.parse(cells[index], origin)
                 except ValueError as error:
                     message = f"{table.where(index, found)}: {str(error).rstrip('.')}."
                     parsed.broken.append(Broken(index + 1, found, message))
+                except Exception as error:  # a fault in a user's encoder keeps its traceback
+                    error.add_note(f"While parsing {table.where(index, found)}.")
+                    raise
             if len(parsed.broken) == faults:
                 parsed.rows[index] = row
             advance()
     return parsed
 
 
-def report_broken(broken: Sequence[Broken], skip: bool) -> None:
-    """Stops at broken cells, unless the user chose to skip their rows."""
+def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder) -> list[Any]:
+    if spec.kind == "number":
+        return canonical_numbers(table, column, spec.decimal_mark)
+    cells = table.cells(column)
+    # An empty list of files or numbers, as a CSV file holds it.
+    return cells if encoder.spellable else [None if isinstance(c, str) and c.strip() == "[]" else c for c in cells]
+
+
+def report_broken(broken: Sequence[Broken], skip: bool, others: bool = True) -> None:
+    """Stops at broken cells, unless the user chose to skip their rows. `others`: whether the table has more rows."""
     if not broken:
         return
     if skip:
         warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {broken[0].message}")
     elif len(broken) == 1:
-        raise GraftError(broken[0].message)
+        raise GraftError(broken[0].message + " Or skip its row with --skip-broken." * others)
     else:
         raise GraftError(
             f"{broken[0].message} That is the first of {len(broken)} broken cells: "
@@ -93,23 +107,23 @@ class Labelled:
             )
 
 
+def _group_of(cell: Any) -> str | None:
+    try:
+        return None if is_empty(cell) else spell(cell)
+    except ValueError:  # such as a picture
+        return fingerprint(cell)
+
+
 def parse_examples(
     table: Table, columns: Columns, reading: Reading, target: str, strip: bool, group: str | None = None
 ) -> Labelled:
     target = table.find(target)
-    texts: dict[int, list[str]] = {}
-    for index, cell in enumerate(table.cells(target)):
-        try:
-            texts[index] = references(cell)
-        except ValueError as error:
-            raise GraftError(f"{table.where(index, target)}: {error}.") from None
-        if strip:
-            texts[index] = [plain for text in texts[index] if (plain := strip_html(text).strip())]
-    parsed = parse_rows(table, columns, reading, [index for index in texts if texts[index]])
+    texts = target_texts(table, target, strip)
+    parsed = parse_rows(table, columns, reading, [index for index, own in enumerate(texts) if own])
     group = group and match_column(group, table.columns)
-    groups = [None if is_empty(cell) else spell(cell) for cell in table.cells(group)] if group else None
+    groups = [_group_of(cell) for cell in table.cells(group)] if group else None
     examples = [
         Example(row, texts[index], table.where(index), groups[index] if groups else None)
         for index, row in parsed.rows.items()
     ]
-    return Labelled(examples, [index for index in texts if not texts[index]], parsed.broken)
+    return Labelled(examples, [index for index, own in enumerate(texts) if not own], parsed.broken)

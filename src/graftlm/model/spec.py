@@ -14,6 +14,7 @@ class ColumnSpec(Settings):
     options: dict[str, Any]
     stats: dict[str, Any] = {}  # what the encoder learned from the training values
     optional: bool = False  # whether some training rows left it empty
+    decimal_mark: str | None = None  # of a number column, if its training cells showed one
 
 
 class Spec(Settings):
@@ -24,6 +25,7 @@ class Spec(Settings):
     strip_html: bool
     lm: str
     lm_revision: str | None
+    lm_stamp: str | None = None  # of an LM in a local folder
     dtype: Dtype
     tune: Tune
     lora_rank: int

@@ -40,7 +40,7 @@ def write(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> list[Resu
     return [results[index] for index in range(len(rows))]
 
 
-def stream(model: Graft, row: Inputs, settings: Decoding) -> Iterator[str]:
+def stream(model: Graft, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
     """Pieces that join to `write`'s text. With beams, a piece comes when all beams agree on it."""
     with model.running():
         search = _begin(model, [row], [0], settings)
@@ -53,7 +53,7 @@ def stream(model: Graft, row: Inputs, settings: Decoding) -> Iterator[str]:
         if len(text) > sent:
             yield text[sent:]
             sent = len(text)
-    if search.results[0][0].finish_reason == "length":
+    if search.results[0][0].finish_reason == "length" and not quiet:
         note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
 
 
@@ -80,7 +80,7 @@ def _before_stop(text: str, stops: Sequence[str]) -> str:
 
 def _certain(text: str, stops: Sequence[str]) -> str:
     """`text` without what later tokens could change: part of a character, or of a stop string."""
-    # An unfinished character has up to three bytes, and some tokenizers show each as a U+FFFD.
-    text = _before_stop(text[: max(len(text.rstrip("\ufffd")), len(text) - 3)], stops)
+    # While a character is unfinished, Llama's tokenizer shows every byte of the run that it ends as a U+FFFD.
+    text = _before_stop(text.rstrip("\ufffd"), stops)
     held = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
     return text[: len(text) - max(held, default=0)]

@@ -4,13 +4,14 @@
 one file, so at every moment the folder holds the whole old model or the whole new one.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from graftlm.errors import GraftError, first_line
 
 FORMAT_VERSION = 1
 MANIFEST = "graftlm.json"
-_PARTS = re.compile(r"weights-[0-9a-f]{8}")
+_PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # a save deletes such folders, so no user's may match
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -26,7 +28,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if (folder / MANIFEST).is_file():
         if not overwrite:
             raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
-    elif folder.is_dir() and (others := sorted(p.name for p in folder.iterdir() if not _PARTS.fullmatch(p.name))):
+    elif folder.is_dir() and (others := sorted(_other_files(folder))):
         raise GraftError(f"{folder} holds other files, such as {others[0]}. Give --out a new or empty folder.")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
@@ -35,9 +37,13 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise GraftError(f"You may not write to {existing}. Give --out another folder.")
 
 
+def _other_files(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if not _PARTS.fullmatch(path.name) and path.name not in _LITTER]
+
+
 def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None]) -> None:
     """Has `fill` write a new subfolder, and makes that the folder's model."""
-    parts = folder / f"weights-{secrets.token_hex(4)}"
+    parts = folder / f"graftlm-weights-{secrets.token_hex(4)}"
     try:
         parts.mkdir(parents=True)
         fill(parts)
@@ -46,6 +52,8 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
         whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
         (parts / MANIFEST).write_bytes(json.dumps(whole, indent=2, ensure_ascii=False).encode() + b"\n")
         for path in [*paths, parts / MANIFEST]:
+            with contextlib.suppress(OSError):  # safetensors keeps its files from other users; not all disks have modes
+                shutil.copymode(parts / MANIFEST, path)
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
     except BaseException as error:
@@ -59,30 +67,51 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
             shutil.rmtree(old, ignore_errors=True)
 
 
+def input_names(folder: Path) -> list[str]:
+    """A model's input columns, without reading its weights."""
+    manifest = _read_manifest(folder)
+    with _reading(folder / MANIFEST):
+        return [column["name"] for column in manifest["model"]["columns"]]
+
+
 def open_folder(folder: Path) -> tuple[dict[str, Any], Path]:
     """The manifest and the subfolder, once every file is known to be as it was saved."""
-    path = folder / MANIFEST
-    if not path.is_file():
-        fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
-        raise GraftError(f"{folder} {fault}. Give the folder that `graftlm train --out` wrote.")
-    try:
+    manifest = _read_manifest(folder)
+    with _reading(folder / MANIFEST):
+        parts, files = folder / manifest["parts"], dict(manifest["sha256"])
+    for name, digest in files.items():
+        with _reading(parts / name):
+            if not (parts / name).is_file():
+                raise damaged(parts / name, "it is missing")
+            if name.endswith(".safetensors") and _digest(parts / name) != digest:  # git may change JSON's line ends
+                raise damaged(parts / name, "it was cut or altered after saving")
+    return manifest, parts
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    with _reading(path := folder / MANIFEST):
+        if not path.is_file():
+            fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+            raise GraftError(f"{folder} {fault}. Give the folder that `graftlm train --out` wrote.")
         manifest = json.loads(path.read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise GraftError(
                 f"{folder} has format version {manifest['format_version']}, and this graftlm reads up to "
                 f"{FORMAT_VERSION}. Upgrade graftlm."
             )
-        parts, files = folder / manifest["parts"], dict(manifest["sha256"])
+    return manifest
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except GraftError:
         raise
+    except PermissionError as error:
+        raise GraftError(f"You may not read {path}. Change its permissions.") from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(path, first_line(error)) from error
-    for name, digest in files.items():
-        if not (parts / name).is_file():
-            raise damaged(parts / name, "it is missing")
-        if name.endswith(".safetensors") and _digest(parts / name) != digest:  # git may change JSON's line ends
-            raise damaged(parts / name, "it was cut or altered after saving")
-    return manifest, parts
 
 
 def damaged(path: Path, fault: str) -> GraftError:

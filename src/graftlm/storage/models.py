@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from graftlm.config.training import Dtype
+from graftlm.core.console import warn
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.errors import GraftError
 from graftlm.lm.template import Template
@@ -40,6 +41,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
     commit(folder, manifest | {"training": record}, fill)
 
 
+@torch.inference_mode(False)
 def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None) -> tuple[Graft, dict[str, Any]]:
     """The model and its folder's manifest."""
     manifest, parts = open_folder(folder)
@@ -52,6 +54,8 @@ def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None) -
     for index, (_, encoder) in enumerate(columns):
         encoder.stored = stored if (stored := parts / f"encoder-{index}").is_dir() else None
     source = Reference(str(parts / "lm")) if (parts / "lm").is_dir() else Reference(spec.lm, spec.lm_revision)
+    if source.name == spec.lm and spec.lm_stamp and source.stamp() not in (None, spec.lm_stamp):
+        warn(f"The weights in {spec.lm} have changed since {folder} was trained on them. Restore them, or retrain.")
     template = Template(Vocabulary(Reference(str(parts / "tokenizer"))), spec.frame)
     with torch.random.fork_rng(devices=[]):  # the new layers' first values are thrown away
         model = Graft(spec, columns, template, source, lm_dtype(spec.dtype, spec.tune, source, device), device)

@@ -6,6 +6,7 @@ from typing import Any
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import warn
 from graftlm.data.examples import Example, has_few_inputs, overlap, split
+from graftlm.data.numbers import decimal_mark
 from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
 from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
@@ -31,31 +32,31 @@ class Dataset:
         return [name for name in self.table.columns if name not in self.columns.names]
 
 
-def read_dataset(data: Any, valid: Any, settings: TrainSettings) -> Dataset:
-    """Blank and broken rows of `data` are left in `labelled`, for the caller to report."""
+def read_dataset(data: Any, valid: Any, settings: TrainSettings, lenient: bool = False) -> Dataset:
+    """Blank and broken rows of `data` are left in `labelled`, for the caller to report.
+
+    With `lenient`, broken rows of `valid` give a warning instead of an error.
+    """
     table = open_table(data, settings, named_columns(settings))
     schema = choose_schema(table, settings)
-    columns = Columns(_column_specs(schema, settings))
+    columns = Columns(_column_specs(table, schema, settings))
 
     def parse(source: Table) -> Labelled:
         return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
-
-    def divide(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-        return split(examples, settings.valid_share if valid is None else 0, has_few_inputs(examples), settings.seed)
 
     labelled = parse(table)
     if any(encoder.checks_after_fit for _, encoder in columns):
         columns.fit([example.inputs for example in labelled.examples])
         labelled = parse(table)
     few_inputs = has_few_inputs(labelled.examples)
-    train, held = divide(labelled.examples)
+    train, held = split(labelled.examples, settings.valid_share if valid is None else 0, few_inputs, settings.seed)
     columns.fit([example.inputs for example in train])
     dataset = Dataset(table, schema, columns, labelled, few_inputs, train, held)
     if valid is not None:
         other = open_table(valid, settings, [schema.target])
         check_columns(other, columns, dataset.other_columns)
         given = parse(other)
-        given.report(other, schema.target, settings.skip_broken)
+        given.report(other, schema.target, settings.skip_broken or lenient)
         dataset.valid = given.examples
         if shared := overlap(train, given.examples, few_inputs):
             warn(
@@ -65,7 +66,7 @@ def read_dataset(data: Any, valid: Any, settings: TrainSettings) -> Dataset:
     return dataset
 
 
-def _column_specs(schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
+def _column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
     names = [column.name for column in schema.inputs]
     by_column = {}
     for name, options in settings.columns.items():
@@ -78,7 +79,9 @@ def _column_specs(schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
     specs = []
     for column in schema.inputs:
         options = settings.kinds.get(column.kind, {}) | by_column.get(column.name, {})
-        specs.append(ColumnSpec(name=column.name, kind=column.kind, options=options | _as_text(column, settings)))
+        options |= _as_text(column, settings)
+        mark = decimal_mark(table.cells(column.name)) if column.kind == "number" else None
+        specs.append(ColumnSpec(name=column.name, kind=column.kind, options=options, decimal_mark=mark))
     return specs
 
 

@@ -36,7 +36,8 @@ def choose_schedule(
     # Long runs meet in the middle, and wide models take smaller steps.
     length = min(max(math.log(steps / 300) / math.log(30), 0), 1)
     rate = (3e-4 if copies else 5e-5) ** (1 - length) * 1e-4**length
-    lr = settings.lr or (rate * min(1, 768 / lm_width) if tune == "full" else 3 * rate)
+    narrow = min(1, 768 / lm_width)
+    lr = settings.lr or (rate * narrow if tune == "full" else 3 * rate * math.sqrt(narrow))
     every = settings.validate_every or (
         math.ceil(steps / 10) if steps > 2000 else max(per_epoch, math.ceil(steps / 10))
     )

@@ -21,7 +21,7 @@ from graftlm.training.plan import Plan
 from graftlm.training.renaming import Renamer
 from graftlm.training.update import Pair, Updater
 
-MAX_FAILED_UPDATES = 20  # in a row; float16's loss scale needs several to settle
+MAX_FAILED_UPDATES = 20  # in a row
 SAMPLE_TOKENS = 48
 
 

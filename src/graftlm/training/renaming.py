@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from graftlm.core.cells import Inputs
 from graftlm.data.examples import Example
 from graftlm.model.speller import Spelled, Speller
 
@@ -18,6 +19,8 @@ MIN_ROWS_PER_VALUE = 3  # with fewer, the data itself teaches copying
 MIN_QUOTED = 0.9  # of the targets
 MAX_TOKENS = 4  # of a made-up value
 SAMPLED_ROWS = 2000
+ORDINARY_ROWS = 200  # that tell whether a value is an ordinary word
+MAX_UNPROMPTED = 0.01  # of those: the share whose target has a name that none of their cells has
 
 
 class Renamer:
@@ -26,17 +29,32 @@ class Renamer:
         examples = [item.example for item in spelled]
         read = [spec.name for spec, encoder in speller.columns if encoder.reads and encoder.takes_any_text]
         self.columns = [name for name in read if share and _holds_names(name, examples)]
+        self._sample = examples[:: max(1, len(examples) // ORDINARY_ROWS)]
+        self._ordinary: dict[str, bool] = {}
 
     def __call__(self, example: Example, text: str, chance: random.Random) -> Spelled | None:
         """The example with made-up values and its one reference `text` to match, or None if it stays as it is."""
         inputs = dict(example.inputs)
         for name in self.columns:
-            if name in inputs and chance.random() < self.share and _quoted_alone(name, inputs, text):
+            if name in inputs and chance.random() < self.share and self._is_name(name, inputs, text):
                 made_up = self._make_up(inputs[name], chance)
                 text, inputs[name] = made_up.join(_quotation(inputs[name]).split(text)), made_up
         if all(inputs[name] is value for name, value in example.inputs.items()):
             return None
         return self.speller.examples([replace(example, inputs=inputs, references=[text])])[0]
+
+    def _is_name(self, name: str, inputs: dict, text: str) -> bool:
+        """Whether the text quotes the value, and it is no ordinary word too, like the state IN or the month May."""
+        if not _quoted_alone(name, inputs, text):
+            return False
+        if (value := inputs[name]) not in self._ordinary:
+            quotation = _quotation(value)
+            unprompted = sum(
+                bool(quotation.search(item.references[0])) and not any(map(quotation.search, _texts(item.inputs)))
+                for item in self._sample
+            )
+            self._ordinary[value] = unprompted > MAX_UNPROMPTED * len(self._sample)
+        return not self._ordinary[value]
 
     @cached_property
     def _pieces(self) -> list[str]:
@@ -63,9 +81,13 @@ def _holds_names(name: str, examples: Sequence[Example]) -> bool:
 def _quoted_alone(name: str, inputs: dict, text: str) -> bool:
     """Whether the text quotes the value, and no other cell does: that one would then be contradicted."""
     quotation = _quotation(inputs[name])
-    others = (value for other, value in inputs.items() if other != name and isinstance(value, str))
+    others = _texts({other: value for other, value in inputs.items() if other != name})
     return bool(quotation.search(text)) and not any(map(quotation.search, others))
 
 
+def _texts(inputs: Inputs) -> list[str]:
+    return [value for value in inputs.values() if isinstance(value, str)]
+
+
 def _quotation(value: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<!\w){re.escape(value)}(?!\w)", re.IGNORECASE)
+    return re.compile(rf"(?<!\w){re.escape(value)}(?!\w)", re.IGNORECASE if " " in value or len(value) > 4 else 0)

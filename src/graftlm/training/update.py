@@ -1,10 +1,12 @@
 """One update of the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, is_initialized
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Inputs
@@ -26,11 +28,22 @@ class Pair:
     length: int  # source and target tokens
 
 
-def make_accelerator() -> Accelerator:
-    # Accelerate keeps one device and precision for a whole process, and each of our runs chooses its own.
+@contextmanager
+def one_process() -> Iterator[None]:
+    """Accelerate keeps one device and precision for a whole process. This leaves that choice to the caller's code."""
+    ours = not is_initialized()
+    try:
+        if _accelerator().num_processes > 1:
+            raise GraftError("graftlm trains in one process. Run it without `accelerate launch` or `torchrun`.")
+        yield
+    finally:
+        if ours:
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def _accelerator() -> Accelerator:
     accelerator = Accelerator(device_placement=False)
-    if accelerator.num_processes > 1:
-        raise GraftError("graftlm trains in one process. Run it without `accelerate launch` or `torchrun`.")
+    accelerator.scaler = None  # each run chooses its own precision, and scales its own loss
     return accelerator
 
 
@@ -43,7 +56,7 @@ class Updater:
 
     def __init__(self, model: Graft, part: str, settings: TrainSettings, schedule: Schedule) -> None:
         self.model, self.part, self.settings, self.schedule = model, part, settings, schedule
-        self.accelerator = make_accelerator()
+        self.accelerator = _accelerator()
         dtype = training_dtype(settings, model.device)
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
         self.scaler = torch.amp.GradScaler(model.device.type, enabled=self.dtype == torch.float16)
@@ -87,6 +100,11 @@ class Updater:
         self.steps += 1
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * share
+        while (loss := self._attempt(batch)) is None and self.scaler.get_scale() > 1:
+            pass  # float16's loss scale starts too high, and each overflow halves it
+        return loss
+
+    def _attempt(self, batch: Sequence[Pair]) -> float | None:
         loss = self.accumulate(batch)
         self.scaler.unscale_(self.optimizer)
         finite = bool(torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite())

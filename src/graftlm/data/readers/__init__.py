@@ -21,14 +21,12 @@ def read_table(
     encoding: str | None = None,
     separator: str | None = None,
 ) -> Table:
-    """The table in `data`: a path, a Table, a DataFrame, a Hugging Face Dataset or a list of dicts.
+    """The table in `data`: a path, a DataFrame, a Hugging Face Dataset or a list of dicts.
 
     `expect` names columns that the caller will look for. They help to find the header, the separator and the
     sheet, and need not exist. An option that the format has no use for is ignored, so that one set of options
     serves several files. Whatever was skipped or guessed is in the table's notes.
     """
-    if isinstance(data, Table):
-        return data
     if isinstance(data, str | os.PathLike):
         table = read_path(Path(data), sheet=sheet, expect=expect, encoding=encoding, separator=separator)
     else:

@@ -28,6 +28,7 @@ class DelimitedTable(Table):
     headers: dict[str, str] = field(default_factory=dict)  # each column's header as typed
     newline: str = "\n"
     plain_utf8: bool = True
+    flat = True
 
 
 def read_delimited(text: Text, name: str, expect: Sequence[str], separator: str | None, usual: str) -> DelimitedTable:
@@ -96,10 +97,12 @@ def _read_records(table: Table, content: str, expect: Sequence[str]) -> tuple[li
     typed = bool(re.match(rf"\s*[^\n{re.escape(separator)}]*{re.escape(separator)} ", content))
     typed = typed and f'{separator} "' in content
     records, broken = _parse(content, separator, strict=True, skipinitialspace=typed)
-    if broken and separator == "\t":
+    if separator == "\t" and (broken or any("\t" in cell for record in records for cell in record.cells)):
         # Many programs write TSV without any quoting. Rows of one width show that this is such a file.
         literal, _ = _parse(content, separator, quoting=csv.QUOTE_NONE)
-        if len({len(record.cells) for record in literal if record.cells}) == 1:
+        if len({len(record.cells) for record in literal if record.cells}) == 1 and (
+            broken or len(literal) > len(records)
+        ):
             records, broken = literal, None
             table.notes.append(f"{table.name}: its quotes do not enclose cells, so they were read as text.")
     if broken:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from graftlm.core.paths import user_path
 from graftlm.data.readers.delimited import read_delimited
 from graftlm.data.readers.formats import SUPPORTED, binary_format, decompress, is_json, named_format
 from graftlm.data.readers.json_rows import read_json
@@ -18,16 +19,11 @@ METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 def read_path(
     path: Path, *, sheet: str | None, expect: Sequence[str], encoding: str | None, separator: str | None
 ) -> Table:
+    path = find_table(path)
     try:
-        if path.parts and path.parts[0] == "~":
-            path = Path.home().joinpath(*path.parts[1:])
-        if path.is_dir():
-            path = _metadata_file(path)
         raw = path.read_bytes()
-    except FileNotFoundError as error:
-        raise GraftError(f"{path} does not exist. {_missing_hint(path)}") from error
     except OSError as error:
-        raise GraftError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+        raise _unreadable(path, error) from error
 
     name, named = str(path), named_format(path)
     raw = decompress(raw, name)
@@ -53,6 +49,22 @@ def read_path(
         table.notes.insert(0, f"{name}: read as {found}, which is what it holds despite its extension.")
     table.folder = path.absolute().parent
     return table
+
+
+def find_table(path: Path) -> Path:
+    """The file that `path` stands for."""
+    path = user_path(path)
+    try:
+        path.stat()
+        return _metadata_file(path) if path.is_dir() else path
+    except FileNotFoundError as error:
+        raise GraftError(f"{path} does not exist. {_missing_hint(path)}") from error
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> GraftError:
+    return GraftError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.")
 
 
 def _metadata_file(folder: Path) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 from graftlm.core.console import shorten
 from graftlm.data.readers.grid import check_distinct
 from graftlm.data.readers.objects import fill_from_mappings
-from graftlm.data.table import Table
+from graftlm.data.table import Table, fold
 from graftlm.errors import GraftError, first_line
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
@@ -87,7 +87,12 @@ def _unwrap(value: Any, name: str) -> Table | None:
             rows = [{column: part[label] for column, part in value.items() if label in part} for label in labels]
             layout = "each key as a column"
         else:
-            rows, layout = parts, "each key's object as a row, without the key"
+            taken = {fold(label) for label in labels}
+            column = "row id"
+            while column in taken:
+                column = f"outer {column}"
+            rows = [{column: key} | part for key, part in value.items()]
+            layout = f"each key's object as a row, with the key in the column {column!r}"
     else:
         return None
     table.notes.append(f"{name}: read {layout}.")

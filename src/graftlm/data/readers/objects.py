@@ -7,7 +7,7 @@ from typing import Any
 from graftlm.core.console import shorten
 from graftlm.data.readers.grid import check_distinct, column_name
 from graftlm.data.readers.parquet import fill_from_arrow
-from graftlm.data.table import Table
+from graftlm.data.table import Table, fold
 from graftlm.errors import GraftError
 
 
@@ -58,6 +58,19 @@ def fill_from_mappings(table: Table, rows: Iterable[Any]) -> None:
             check_distinct([names[key] for key in row], table.where(index))
         table.rows.append(cells)
     table.columns = list(dict.fromkeys(names.values()))
+    _check_spellings(table)
+
+
+def _check_spellings(table: Table) -> None:
+    """Keys that differ only in case, and never share a row, would be read as two half-empty columns."""
+    first: dict[str, str] = {}
+    for column in table.columns:
+        other = first.setdefault(fold(column), column)
+        if other != column and not any(column in row and other in row for row in table.rows):
+            index = next(index for index, row in enumerate(table.rows) if column in row)
+            raise GraftError(
+                f"{table.where(index)} has the key {column!r}, and earlier rows {other!r}. Use one of them."
+            )
 
 
 def _fill_from_frame(table: Table, frame: Any) -> None:

@@ -27,6 +27,7 @@ class SheetTable(Table):
     positions: dict[str, int] = field(default_factory=dict)  # of the columns, from 0
     width: int = 0  # columns from here on are free
     covered: set[tuple[int, int]] = field(default_factory=set)  # line and position of cells that a merge hides
+    flat = True
 
 
 def read_xlsx(raw: bytes, name: str, sheet: str | None, expect: Sequence[str]) -> SheetTable:
