@@ -25,7 +25,8 @@ def _caption_rows(run: Run) -> tuple[Path, Rows]:
 def captions(run: Run) -> dict[str, Any]:
     folder, rows = _caption_rows(run)
     table = write_jsonl(rows, folder / "train.jsonl")
-    model = run.train("captions", table, "captions", lm=DISTILGPT2, epochs=1, batch_size=32)
+    valid = write_jsonl(sample(jsonl(run.data, "captions", "validation"), 50), folder / "validation.jsonl")
+    model = run.train("captions", table, "captions", valid=valid, lm=DISTILGPT2, epochs=1, batch_size=32)
     examples = run.scored(jsonl(run.data, "captions", run.split))
     report = model.evaluate(write_jsonl(examples, folder / "scored.jsonl"), metric=["perplexity", "bleu"])
     shown = [row["image"] for row in examples[:8]]

@@ -138,11 +138,11 @@ def test_decoding_defaults_follow_the_data(lm):
     assert (open_ended.beams, open_ended.temperature) == (1, 0.7)
 
 
-@pytest.mark.parametrize(("rows", "epochs"), [(200, range(4, 12)), (200_000, [2])])
+@pytest.mark.parametrize(("rows", "epochs"), [(200, range(3, 8)), (200_000, [2])])
 def test_the_schedule_suits_small_and_large_tables(rows, epochs):
     schedule = choose_schedule(TrainSettings(), rows, "full", 576, copies=True, from_scratch=False)
     assert schedule.epochs in epochs
-    assert schedule.steps >= 150
+    assert schedule.steps >= 100
     assert 4 <= schedule.steps / schedule.validate_every <= 10
 
 

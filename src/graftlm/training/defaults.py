@@ -9,7 +9,8 @@ from graftlm.config.training import TrainSettings, Tune
 from graftlm.errors import GraftError
 from graftlm.model.speller import Spelled
 
-MIN_UPDATES = 160  # a small table is repeated until it gives about this many
+# A small table is repeated until it gives about this many updates. With more, a pretrained LM learns it by heart.
+MIN_UPDATES, MIN_UPDATES_FROM_SCRATCH = 100, 800
 MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
 
 
@@ -29,7 +30,7 @@ def choose_schedule(
     """`pairs` counts references. `copies` says that the LM reads inputs which differ from row to row."""
     batch_size = settings.batch_size or (8 if pairs < 1500 else 16 if pairs < 4000 else 32)
     per_epoch = math.ceil(pairs / batch_size)
-    wanted = MIN_UPDATES * (5 if from_scratch else 1)
+    wanted = MIN_UPDATES_FROM_SCRATCH if from_scratch else MIN_UPDATES
     steps = settings.steps or per_epoch * (settings.epochs or min(max(round(wanted / per_epoch), 2), 30))
     new_lr = settings.new_lr or (settings.lr if tune == "frozen" else None) or max(5e-4, settings.lr or 0)
     # A short run needs a high rate to learn copying, and otherwise a low one, so as not to forget the language.
