@@ -24,7 +24,7 @@ USUAL_PATCHES = 16  # in a series of the median length
 FRAMES_PER_PATCH = 8  # the most places in a patch at which the filters are applied
 HEAD_WIDTH = 32
 WAVES = 8
-VIEWS = 4  # of each channel, from `_views`
+VIEWS = 5  # of each channel: those of `_views`, and its gaps
 
 
 @encoders.register("series")
@@ -63,11 +63,11 @@ class SeriesEncoder(Encoder):
         channels = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
         fitting = [value for value in values if value.shape[1] == channels]
         median = statistics.median([value.shape[0] for value in fitting] or [1])
-        return {
-            "channels": channels,
-            "patch_steps": self.options.patch_steps or math.ceil(median / USUAL_PATCHES),
-            **column_scales((value.load() for value in fitting), channels),
-        }
+        steps = self.options.patch_steps or math.ceil(median / USUAL_PATCHES)
+        scales = column_scales((_views(value.load(), steps) for value in fitting), (VIEWS - 1) * channels)
+        std = np.reshape(scales["std"], (-1, channels))
+        std = np.maximum(std, 1e-6 * std[0])  # a straight line's views are rounding errors, which must stay small
+        return {"channels": channels, "patch_steps": steps, "mean": scales["mean"], "std": std.ravel().tolist()}
 
     def describe(self, values: Sequence[Array]) -> dict[str, Any]:
         patches = [math.ceil(value.shape[0] / self.stats["patch_steps"]) for value in values]
@@ -105,7 +105,9 @@ class SeriesEncoder(Encoder):
 
     def _patches(self, value: Array) -> Tensor:
         """[1 + patches, hidden]. Each series goes alone, so that padding never reaches the filters."""
-        views = torch.from_numpy(_views(standardise(value.load(), self.mean, self.std))).to(self.filters.weight)
+        table = value.load()
+        scaled = np.nan_to_num(standardise(_views(table, self.stats["patch_steps"]), self.mean, self.std))
+        views = torch.from_numpy(np.concatenate([scaled, np.isnan(table)], axis=1)).to(self.filters.weight)
         frames = functional.gelu(self.filters(views.T))  # [hidden, frames]
         length = frames.shape[1]
         usual = math.ceil(self.stats["patch_steps"] / self.stride)
@@ -120,12 +122,20 @@ class SeriesEncoder(Encoder):
         return torch.cat([self.summary(patches.amax(0, keepdim=True)), patches])
 
 
-def _views(table: np.ndarray) -> np.ndarray:
-    """[time, VIEWS * channels]: the level, its distance from the series' own median, its change, and the gaps."""
+def _views(table: np.ndarray, reach: int) -> np.ndarray:
+    """Each channel's level, its change, and its distances from its own median and from its mean within `reach` steps.
+
+    Each view is scaled apart, so a brief event stands out against slow swings that are far larger, and is learned
+    in a few hundred updates. Gaps are interpolated, and a channel with no value stays NaN.
+    """
     gaps = np.isnan(table)
     level, time = table.copy(), np.arange(len(table))
-    for channel in np.flatnonzero(gaps.any(0)):
+    for channel in np.flatnonzero(gaps.any(0) & ~gaps.all(0)):
         known = ~gaps[:, channel]
-        level[:, channel] = np.interp(time, time[known], table[known, channel]) if known.any() else 0
+        level[:, channel] = np.interp(time, time[known], table[known, channel])
     change = np.diff(level, axis=0, prepend=level[:1])
-    return np.concatenate([level, level - np.median(level, axis=0), change, gaps], axis=1, dtype=np.float32)
+    centred = level - np.median(level, axis=0)
+    near = np.minimum(np.minimum(time, time[::-1]), reach)  # alike on both sides, or a slope would show at the ends
+    sums = np.concatenate([np.zeros_like(centred[:1]), centred.cumsum(0)])
+    local = (sums[time + near + 1] - sums[time - near]) / (2 * near[:, None] + 1)
+    return np.concatenate([level, change, centred, centred - local], axis=1)
