@@ -97,6 +97,13 @@ def test_inspect_reports_kinds_cuts_repeats_and_cost(cli, lm, tmp_path):
     assert all(part in summary for part in ("price: number (every value is a number)", "would be cut at 40", "About"))
 
 
+def test_blank_rows_and_split_accents_change_no_report(lm, tmp_path):
+    (tmp_path / "clean.csv").write_text("a,text\ncaf\xe9,x\nb,y\n", encoding="utf-8")
+    (tmp_path / "untidy.csv").write_text("a,text\ncafe\u0301,x\n\n,\nb,y\n", encoding="utf-8")
+    clean, untidy = (graftlm.inspect(tmp_path / f"{name}.csv", "text", lm=lm) for name in ("clean", "untidy"))
+    assert clean | {"estimate": None} == untidy | {"estimate": None}
+
+
 def test_inspect_works_without_the_default_lm(table, monkeypatch, capsys):
     def offline(*arguments, **options):
         raise OSError("no network")

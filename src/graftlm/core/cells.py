@@ -7,6 +7,7 @@ import json
 import math
 import pickle
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ def spell(cell: Any) -> str:
     if isinstance(cell, str):
         if not cell.isascii() and _SURROGATE.search(cell):
             raise ValueError("it holds half of a character (a lone surrogate). Export the text again as UTF-8")
-        return cell.strip().replace("\r\n", "\n")
+        return unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n"))  # macOS splits accents off
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
     if isinstance(cell, float | np.floating):

@@ -1,17 +1,19 @@
 """A table as it was read: cells unchanged, and where each row came from."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from graftlm.core.cells import is_empty
 from graftlm.core.console import note
 from graftlm.errors import GraftError, choices
 
 
 def fold(name: str) -> str:
     """A column name without the differences of case and spacing that a header may have."""
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
 
 
 def match_column(name: str, columns: Sequence[str]) -> str | None:
@@ -49,6 +51,10 @@ class Table:
         if (column := match_column(name, self.columns)) is None:
             raise GraftError(f"{self.name} has no column {name!r}. {choices(name, self.columns)}")
         return column
+
+    def is_blank(self, index: int) -> bool:
+        """Such a row is layout, and no example."""
+        return all(map(is_empty, self.rows[index].values()))
 
     def cells(self, column: str) -> list[Any]:
         return [row.get(column) for row in self.rows]

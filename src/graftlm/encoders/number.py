@@ -40,7 +40,9 @@ class NumberEncoder(SpelledEncoder):
         self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
 
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
-        numbers = [int(value) if value.lstrip("+-").isdecimal() else float(value) for value in values]
+        numbers = [
+            int(number) if number.is_integer() and abs(number) < 2**53 else number for number in map(float, values)
+        ]
         return {"min": min(numbers, default=None), "max": max(numbers, default=None), "slots": self.count}
 
     def forward(self, values: Sequence[str]) -> Tensor:

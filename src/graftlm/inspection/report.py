@@ -24,7 +24,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
     texts = Counter((example.key, *example.references) for example in labelled.examples)
     distinct = len({example.key for example in labelled.examples})
     report = {
-        "rows": len(dataset.table.rows),
+        "rows": sum(not dataset.table.is_blank(index) for index in range(len(dataset.table.rows))),
         "target": dataset.schema.target,
         "inputs": inputs,
         "left_out": dataset.schema.left_out,

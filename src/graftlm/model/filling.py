@@ -6,7 +6,6 @@ from pathlib import Path
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
-from graftlm.core.cells import is_empty
 from graftlm.core.console import note, warn
 from graftlm.core.result import Result
 from graftlm.data.table import Table, match_column
@@ -22,8 +21,8 @@ def fill(
 ) -> list[Result]:
     """The results of the rows that were written, in order."""
     indices = _missing(model, table) if only_missing else list(range(len(table.rows)))
-    if out:  # a blank row in a file is layout, and stays blank
-        indices = [index for index in indices if not all(map(is_empty, table.rows[index].values()))]
+    if out or only_missing:
+        indices = [index for index in indices if not table.is_blank(index)]
     rows = read_rows(model, table, reading, indices)
     names = _new_columns(table, model.spec.target, decoding.n, only_missing)
     if out:  # a cell that the format cannot hold must show now, not after the slow work

@@ -93,7 +93,7 @@ def report_broken(broken: Sequence[Broken], skip: bool, others: bool = True) -> 
 @dataclass
 class Labelled:
     examples: list[Example]  # one for each usable row
-    blank: list[int]  # the rows with no target
+    blank: list[int]  # the rows that have cells, but no target
     broken: list[Broken]
 
     def report(self, table: Table, target: str, skip_broken: bool) -> None:
@@ -126,4 +126,7 @@ def parse_examples(
         Example(row, texts[index], table.where(index), groups[index] if groups else None)
         for index, row in parsed.rows.items()
     ]
-    return Labelled(examples, [index for index, own in enumerate(texts) if not own], parsed.broken)
+    blank = [index for index, own in enumerate(texts) if not own and not table.is_blank(index)]
+    if spacers := sum(not own for own in texts) - len(blank):
+        table.tell(f"{table.name}: skipped {spacers} blank row(s).")
+    return Labelled(examples, blank, parsed.broken)
