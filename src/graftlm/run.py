@@ -84,6 +84,7 @@ def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.d
     if settings.gradient_checkpointing:
         model.lm.checkpoint_gradients()
     model.columns.prepare([example.inputs for example in dataset.train + dataset.valid])
+    model.columns.calibrate([example.inputs for example in dataset.train])
     return model
 
 

@@ -198,3 +198,13 @@ def test_text_goes_in_windows_and_survives_export(tune, tiny_encoder, tmp_path):
     loaded = PretrainedText("gone", None, tmp_path / "stored", tune, 12)
     loaded.projection.load_state_dict(encoder.projection.state_dict())
     assert_equal([loaded([text]).states[0] for text in texts], rows)
+
+
+def test_image_features_are_scaled_by_the_training_images(tiny_encoder, origin):
+    encoder = ImageEncoder(ImageEncoder.Options(model=tiny_encoder("dinov2")))
+    encoder.build(8)
+    values = [encoder.parse(noise(seed), origin) for seed in range(20)]
+    encoder.calibrate(values)
+    scaled = torch.stack([encoder.standardise(row) for row in encoder.backbone([value.items[0] for value in values])])
+    assert scaled.mean(0).abs().max() < 1e-3
+    assert 0.5 < scaled.std() < 1.1

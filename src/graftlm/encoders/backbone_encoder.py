@@ -48,4 +48,7 @@ class BackboneEncoder(Encoder):
                 f"The encoder {self.backbone.source.name!r} is not the one that this model was trained with. "
                 "Put the original back, or train again."
             )
-        return apply_to_rows(self.mlp, features)
+        return apply_to_rows(self.mlp, [self.standardise(row) for row in features])
+
+    def standardise(self, features: Tensor) -> Tensor:
+        return features

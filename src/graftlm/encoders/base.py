@@ -69,6 +69,9 @@ class Encoder(nn.Module):
     def prepare(self, values: Sequence[Any]) -> None:
         """Does slow work on all of a table's values, once, before `forward` sees them in batches."""
 
+    def calibrate(self, values: Sequence[Any]) -> None:
+        """Sets buffers from the training values, once they are prepared. Loading restores them with the weights."""
+
     def spell(self, value: Any) -> str:
         return str(value)
 

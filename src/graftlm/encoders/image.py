@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
@@ -21,6 +21,7 @@ from graftlm.media.pictures import Picture, Pictures, parse_pictures
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 USUAL_PATCHES = 256  # that an encoder cuts an image into, for estimates
+CALIBRATION_IMAGES = 500
 MAX_ASPECT = 16  # preprocessors scale the short side up, which for a thin strip would take gigabytes
 
 
@@ -123,9 +124,25 @@ class ImageEncoder(BackboneEncoder):
         super().build(width)
         self.place = small_embedding(self.options.grid**2 + 1, width)
         self.index = small_embedding(self.options.max_images, width)
+        shape = self.place.num_embeddings, self.stats["backbone"]["width"]
+        self.mean, self.std = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def prepare(self, values: Sequence[Pictures]) -> None:
         self.backbone.prepare([item for value in values for item in value.items])
+
+    def calibrate(self, values: Sequence[Pictures]) -> None:
+        """A catalogue's pictures share most of their features. What differs, such as colour, is else learned slowly."""
+        if self.options.tune:
+            return
+        items = list({item.digest: item for value in values for item in value.items}.values())
+        features = torch.stack(self.backbone(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)]))  # [N, S, D]
+        variance = features.var(0, correction=0)
+        self.mean[: len(variance)] = features.mean(0)
+        if variance.any():  # among few images, a feature may be nearly constant by chance
+            self.std[: len(variance)] = (variance + 0.1 * variance.mean()).sqrt()
+
+    def standardise(self, features: Tensor) -> Tensor:
+        return (features - self.mean[: len(features)]) / self.std[: len(features)]
 
     def forward(self, values: Sequence[Pictures]) -> Encoded:
         states = torch.stack(self.project([item for value in values for item in value.items]))  # [images, S, D]

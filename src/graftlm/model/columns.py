@@ -81,6 +81,11 @@ class Columns(nn.Module):
             if encoder.projects:
                 encoder.prepare(filled(spec.name, rows))
 
+    def calibrate(self, rows: Sequence[Inputs]) -> None:
+        for spec, encoder in self:
+            if encoder.projects and (values := filled(spec.name, rows)):
+                encoder.calibrate(values)
+
     def spell(self, row: Inputs) -> dict[str, str]:
         """The row's lines, by column."""
         return {
