@@ -121,7 +121,7 @@ def test_the_demo_shows_held_out_rows_and_keeps_to_its_own_folder(cli, lm, tiny_
         "kinds": {"image": {"model": tiny_encoder("dinov2")}},
         "decoding": {"max_new_tokens": 3},
     }
-    monkeypatch.setattr(demo, "SETTINGS", tiny)
+    monkeypatch.setattr(demo, "SETTINGS", demo.SETTINGS | tiny)
     monkeypatch.setattr(demo, "ROWS", {"train": 12, "test": 2})
     for _ in range(2):
         status, printed, _ = cli("demo")

@@ -11,7 +11,8 @@ from graftlm.demo.catalogue import write_catalogue
 from graftlm.errors import GraftError
 
 ROWS = {"train": 176, "test": 8}
-SETTINGS: dict[str, Any] = {"lm": "distilbert/distilgpt2", "steps": 100}
+# A frozen LM halves the cost of a step, and the colours take about a hundred steps to learn.
+SETTINGS: dict[str, Any] = {"lm": "distilbert/distilgpt2", "tune": "frozen", "steps": 160, "source_offset": -2}
 MARKER = "README.txt"
 ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and model when it runs again.\n"
 
