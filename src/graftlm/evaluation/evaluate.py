@@ -78,12 +78,16 @@ def _warnings(report: dict[str, Any], texts: Sequence[str], distinct_inputs: int
         bounds = report["intervals"]["input_use"][column]
         if bounds is None:
             found.append(f"Whether the model uses {column!r} cannot be told: it is the same in all of these examples.")
-        elif rise < IGNORED_BELOW or bounds[0] <= 0:
-            verdict = "The model ignores" if rise < IGNORED_BELOW else "The model may ignore"
+        elif rise < IGNORED_BELOW:
             found.append(
-                f"{verdict} the input {column!r}: with its values shuffled between rows, the texts are about as "
+                f"The model ignores the input {column!r}: with its values shuffled between rows, the texts are about as "
                 "likely. Either the other inputs already say all that it does, it says nothing about the target, "
                 "or the model needs more rows or epochs."
+            )
+        elif bounds[0] <= 0:
+            found.append(
+                f"The model may ignore the input {column!r}: on these {report['examples']} examples, its input_use "
+                "could be chance. Evaluate on more of them to be sure."
             )
     if distinct_inputs > 1 and len(set(texts)) == 1:
         found.append("The model wrote the same text for every input. Train it for longer, or try --guidance 2.")
