@@ -80,8 +80,8 @@ def _warnings(report: dict[str, Any], texts: Sequence[str], distinct_inputs: int
             found.append(f"Whether the model uses {column!r} cannot be told: it is the same in all of these examples.")
         elif rise < IGNORED_BELOW:
             found.append(
-                f"The model ignores the input {column!r}: with its values shuffled between rows, the texts are about as "
-                "likely. Either the other inputs already say all that it does, it says nothing about the target, "
+                f"The model ignores the input {column!r}: with its values shuffled between rows, the texts are about "
+                "as likely. Either the other inputs already say all that it does, it says nothing about the target, "
                 "or the model needs more rows or epochs."
             )
         elif bounds[0] <= 0:
