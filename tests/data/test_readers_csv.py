@@ -44,7 +44,7 @@ UNTIDY = {
     "spaces after commas": 'name, code, text\nKids\' Rain Hat, 007, "a, b"\nCafé, NA, null\n',
     "repeated header": CLEAN.replace("Café", "name,code,text\nCafé"),
     "code fence": f"```csv\n{CLEAN}```\n",
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "xz": lzma.compress(CLEAN.encode()),
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "utf-16-be", "utf-32-le", "cp1252")},
 }
@@ -133,7 +133,7 @@ def test_options_overrule_guesses(read):
         ("a\nпривет друг\n".encode("cp1251"), "line 2.*--encoding"),
         ("a\nスニーカーです\n".encode("shift_jis"), "line 2.*--encoding"),
         ("a\nééé\n".encode() + b"\xff\n", "line 3: byte 0xff"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or cut short"),
         (lzma.compress(CLEAN.encode())[:-9], "damaged or cut short"),
         (b"PK\x03\x04broken", "damaged or cut short"),
         (b"PAR1\0broken", "damaged or cut short"),
