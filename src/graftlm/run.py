@@ -13,21 +13,19 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import note, warn
 from graftlm.core.hardware import choose_device, memory_advice
-from graftlm.core.pretrained import Reference
 from graftlm.data.examples import merge_equal
 from graftlm.data.markup import has_html
 from graftlm.errors import GraftError
 from graftlm.evaluation.evaluate import DEFAULT, evaluate
-from graftlm.evaluation.summary import summarise
+from graftlm.evaluation.summary import SUMMARY_EXAMPLES, summarise
 from graftlm.generator import Generator
 from graftlm.methods.base import Method
-from graftlm.model.graft import Graft, lm_dtype
+from graftlm.model.graft import Graft
 from graftlm.stages import run_stages
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import Plan, make_plan
 from graftlm.training.update import one_process, training_dtype
 
-SUMMARY_EXAMPLES = 100
 LESS_MEMORY = "Try --set micro_batch_tokens=1024, --set gradient_checkpointing=true, --tune lora, or a smaller --lm."
 
 
@@ -77,10 +75,7 @@ def _save(generator: Generator, out: Path, overwrite: bool) -> None:
 
 
 def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> Graft:
-    spec = plan.spec
-    source = Reference(spec.lm, spec.lm_revision)
-    dtype = torch.float32 if spec.tune == "full" else lm_dtype(spec.dtype, spec.tune, source, device)
-    model = Graft(spec, dataset.columns, plan.template, source, dtype, device)
+    model = Graft(plan.spec, dataset.columns, plan.template, plan.lm, plan.lm_dtype(device), device)
     if settings.gradient_checkpointing:
         model.lm.checkpoint_gradients()
     model.columns.prepare([example.inputs for example in dataset.train + dataset.valid])

@@ -79,17 +79,16 @@ def _split_kind(table: Table, word: str) -> tuple[str, str | None]:
 
 
 def _infer(table: Table, name: str) -> tuple[str, str]:
-    cells = [cell for cell in table.cells(name) if not is_empty(cell)]
-    given = [cell for cell in cells if not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))]
+    cells = {index: cell for index, cell in enumerate(table.cells(name)) if not is_empty(cell)}
+    given = [cell for cell in cells.values() if not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))]
     if media := guess_kind(given[:: max(1, len(given) // 50)], table.folder, name):
         return media
-    for index, cell in enumerate(table.cells(name)):
+    texts = []
+    for index, cell in cells.items():
         try:
-            if not is_empty(cell):
-                spell(cell)
+            texts.append(spell(cell))
         except ValueError as error:
             raise GraftError(f"{table.where(index, name)}: {error}.") from None
-    texts = [spell(cell) for cell in cells]
     words = [text for text in texts if not (is_number(text) or may_be_number(text)) or _CODE.fullmatch(text)]
     if texts and not words:
         return "number", "every value is a number"

@@ -14,9 +14,9 @@ from graftlm.core.console import warn
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.decoding.scoring import CHUNK_LOGITS
 from graftlm.errors import first_line
+from graftlm.evaluation.summary import SUMMARY_EXAMPLES
 from graftlm.lm import families
 from graftlm.methods.base import methods
-from graftlm.model.graft import lm_dtype
 from graftlm.training.plan import Plan
 from graftlm.training.update import training_dtype
 
@@ -89,19 +89,13 @@ def _flops(plan: Plan, size: Size) -> float:
     schedule, valid = plan.schedule, sum(len(item.targets) for item in plan.valid)
     trained = min(schedule.batch_size, len(pairs)) * schedule.steps * (3 if size.trained >= size.blocks else 2)
     validated = valid * schedule.steps / schedule.validate_every
-    summed_up = min(valid or len(pairs), 100) * (1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams)
+    summed_up = min(valid or len(pairs), SUMMARY_EXAMPLES) * (1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams)
     return forward * (trained + validated + summed_up)
 
 
 def _memory(plan: Plan, settings: TrainSettings, size: Size, device: torch.device) -> float:
-    spec = plan.spec
-    dtype = (
-        torch.float32
-        if spec.tune == "full"
-        else lm_dtype(spec.dtype, spec.tune, Reference(spec.lm, spec.lm_revision), device)
-    )
     copies = 3 if device.type == "cuda" else 4  # gradients, AdamW's two moments, and the best weights on the CPU
-    weights = dtype.itemsize * size.lm + 4 * size.new + 4 * copies * size.trained
+    weights = plan.lm_dtype(device).itemsize * size.lm + 4 * size.new + 4 * copies * size.trained
     longest = max(item.source_length + max(map(len, item.targets)) for item in plan.train)
     tokens = max(longest, min(settings.micro_batch_tokens, plan.schedule.batch_size * longest))
     kept = size.layers + KEPT_FLOATS if settings.gradient_checkpointing else size.layers * KEPT_FLOATS

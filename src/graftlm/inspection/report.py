@@ -1,6 +1,5 @@
 """What training would make of a table. It loads the LM's config and tokenizer, and no weights."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -21,7 +20,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
     device = choose_device(settings.device)
     dataset = read_dataset(data, valid, settings, lenient=True)
     labelled, inputs = dataset.labelled, _inputs(dataset)
-    texts = Counter((example.key, *example.references) for example in labelled.examples)
+    texts = {(example.key, *example.references) for example in labelled.examples}
     distinct = len({example.key for example in labelled.examples})
     report = {
         "rows": sum(not dataset.table.is_blank(index) for index in range(len(dataset.table.rows))),
@@ -72,10 +71,11 @@ def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
 def _tokens(plan: Plan) -> dict[str, Any]:
     """Lengths before any cut, without the prompt, the cue and the end token."""
     spelled, template = plan.train + plan.valid, plan.template
-    lines = (plan.speller.columns.spell(item.example.inputs) for item in spelled)
+    spell = plan.speller.columns.spell
     sources = [
-        (len(template.source(fields)[0]) if item.source_cut else item.source_length) - template.overhead
-        for item, fields in zip(spelled, lines, strict=True)
+        (len(template.source(spell(item.example.inputs))[0]) if item.source_cut else item.source_length)
+        - template.overhead
+        for item in spelled
     ]
     targets = [
         len(template.target(text)) if item.targets_cut else len(ids) - 1

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from graftlm.config.decoding import Decoding
 from graftlm.config.sources import merge, read_config
 from graftlm.config.training import TrainSettings, Tune
@@ -16,7 +18,7 @@ from graftlm.lm.template import Template, make_frame
 from graftlm.lm.vocabulary import Vocabulary
 from graftlm.methods.base import Method, methods
 from graftlm.model.columns import filled
-from graftlm.model.graft import LARGE
+from graftlm.model.graft import LARGE, lm_dtype
 from graftlm.model.spec import Spec
 from graftlm.model.speller import Spelled, Speller
 from graftlm.training.dataset import Dataset
@@ -54,6 +56,14 @@ class Plan:
     train: list[Spelled]
     valid: list[Spelled]
     slots: float  # projected ones in a row, on average
+
+    @property
+    def lm(self) -> Reference:
+        return Reference(self.spec.lm, self.spec.lm_revision)
+
+    def lm_dtype(self, device: torch.device) -> torch.dtype:
+        """The type of the LM's weights during training."""
+        return torch.float32 if self.spec.tune == "full" else lm_dtype(self.spec.dtype, self.spec.tune, self.lm, device)
 
 
 def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options) -> Plan:
