@@ -6,13 +6,45 @@ import torch
 
 import graftlm
 from graftlm.decoding.interface import Targets
-from graftlm.run import build
+from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import make_plan, parse_settings
 
 EXACT = {"precision": "float32", "device": "cpu"}
 SMALL_SCRATCH = {"width": 32, "heads": 2, "layers": 1, "dropout": 0.0}
-METHODS = {"psa": {}, "prefix": {}, "shallow-fusion": SMALL_SCRATCH | {"lm_weight": 0.3}}
+SMALL_CHANNEL = SMALL_SCRATCH | {"candidates": 4, "proposals": 3}
+METHODS = {
+    "psa": {},
+    "prefix": {},
+    "context-attn": {"encoder_layers": 1, "encoder_dropout": 0.0},
+    "multi-input": {},
+    "repr": {"layers": 1, "dropout": 0.0},
+    "transformer": SMALL_SCRATCH,
+    "simple-fusion": SMALL_SCRATCH,
+    "shallow-fusion": SMALL_SCRATCH | {"lm_weight": 0.3},
+    "deep-fusion": SMALL_SCRATCH,
+    "cold-fusion": SMALL_SCRATCH,
+    "noisy-channel": SMALL_CHANNEL | {"channel_weight": 0.5, "lm_weight": 0.05, "length_weight": 0.5},
+    "zero-shot": {},
+}
+TRAINED = [method for method in METHODS if method != "zero-shot"]
+# Settings that change how a method computes. Wherever these tools take a method, they take one of these too.
+VARIANTS = {
+    "psa:new-encoder": {"text_encoder": "new", "encoder_layers": 1, "encoder_dropout": 0.0},
+    "psa:copy": {"copy_head": True},
+    "psa:bottom-up": {"bottom_up": True},
+    "prefix:segments": {"segments": True},
+    "context-attn:reference": {"wiring": "reference"},
+    "context-attn:lm-copy": {"text_encoder": "lm", "copy_head": True},
+    "repr:copy": {"copy_head": True},
+    "transformer:copy": {"copy_head": True, "share_embeddings": False},
+    "transformer:tgt-elmo": {"target_lm": "elmo"},
+    "transformer:tgt-ft": {"target_lm": "ft"},
+    "simple-fusion:postnorm": {"combine": "postnorm"},
+    "simple-fusion:mlp": {"combine": "mlp"},
+    "noisy-channel:online": {"search": "online"},
+    "noisy-channel:latent": {"search": "latent"},
+}
 COLOURS = [{"colour": colour, "text": text} for colour, text in (("red", "apple"), ("blue", "sky"))] * 8
 # A text and a label, so that both sorts of slot take part; the texts have about 1, 7 and 30 tokens.
 MIXED = [
@@ -23,16 +55,21 @@ MIXED = [
 MIXED_INPUTS = ["note:text", "size:label"]
 
 
+def settings_of(variant):
+    method = variant.split(":")[0]
+    return EXACT | {"method": method} | METHODS[method] | VARIANTS.get(variant, {})
+
+
 def train(rows, lm, method="psa", target="text", **settings):
     """Settings under which a tiny random LM learns a toy task in a second or two."""
     budget = {} if "epochs" in settings else {"steps": 60}
-    toy = {"lr": 5e-3, "valid_share": 0, "quiet": True, "validate_every": 1000, **budget}
-    return graftlm.train(rows, target, lm=lm, method=method, **(EXACT | METHODS[method] | toy | settings))
+    toy = {"lr": 5e-3, "valid_share": 0, "quiet": True, "validate_every": 1000, "summary_rows": 0, **budget}
+    return graftlm.train(rows, target, lm=lm, **(settings_of(method) | toy | settings))
 
 
 def prepare(rows, lm, method="psa", target="text", **settings):
     """An untrained model, its plan and its settings."""
-    given = EXACT | METHODS[method] | {"lm": lm, "method": method, "target": target, "valid_share": 0} | settings
+    given = settings_of(method) | {"lm": lm, "target": target, "valid_share": 0} | settings
     chosen, options = parse_settings(given)
     dataset = read_dataset(rows, None, chosen)
     plan = make_plan(dataset, chosen, options)
@@ -40,10 +77,13 @@ def prepare(rows, lm, method="psa", target="text", **settings):
     return build(dataset, plan, chosen, torch.device("cpu")), plan, chosen
 
 
-def untrained(lm, method="psa", **settings):
-    """A model of MIXED whose projected slots already matter, and the rows' inputs."""
-    loud = {"source_offset": 0.0} if method == "psa" else {}
+def untrained(lm, method="psa", noisy=True, **settings):
+    """A model of MIXED, and the rows' inputs. If `noisy`, the new weights that start at zero already matter."""
+    loud = {"source_offset": 0.0} if method.startswith("psa") else {}
     model, plan, _ = prepare(MIXED, lm, method, **({"input": MIXED_INPUTS} | loud | settings))
+    for weight in model.own_weights().values() if noisy else ():
+        if weight.requires_grad and weight.dim() > 1 and not weight.any():
+            weight.data.normal_(std=0.1)
     return model, [item.example.inputs for item in plan.train]
 
 

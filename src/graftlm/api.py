@@ -12,8 +12,8 @@ from graftlm.encoders.base import Encoder, encoders
 from graftlm.errors import GraftError, choices
 from graftlm.generator import Generator
 from graftlm.inspection.report import inspect_table
-from graftlm.run import run_training
-from graftlm.storage.folder import check_destination
+from graftlm.run import Destination, run_training
+from graftlm.storage.folder import check_run_destination
 from graftlm.storage.models import load_model
 from graftlm.training.plan import parse_settings
 
@@ -26,7 +26,9 @@ def train(
     out: str | os.PathLike[str] | None = None,
     *,
     valid: Any = None,
+    unpaired: Any = None,
     overwrite: bool = False,
+    resume: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> Generator:
@@ -34,12 +36,16 @@ def train(
 
     `data` and `valid` are a file's path, a list of dicts, a DataFrame or a Dataset. `settings` are the flags of
     `graftlm train` and the keys of its `--set`, with underscores; `config` names a TOML file of them.
+
+    `unpaired` holds texts without inputs, for back-translation. `resume` goes on from the stage that `out` reached.
     """
     with console.quiet(quiet):
         chosen, options = parse_settings(settings | {"target": target})
         if folder := None if out is None else user_path(out):
-            check_destination(folder, overwrite)
-        return run_training(data, valid, chosen, options, folder, overwrite)
+            check_run_destination(folder, overwrite, resume)
+        elif resume:
+            raise GraftError("resume needs out, the folder of the unfinished run.")
+        return run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
 
 
 def load(folder: str | os.PathLike[str], *, device: str = "auto", dtype: Dtype | None = None) -> Generator:

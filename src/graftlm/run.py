@@ -3,7 +3,7 @@
 import json
 import random
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +11,58 @@ import torch
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
+from graftlm.core.cells import fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.data.examples import merge_equal
 from graftlm.data.markup import has_html
 from graftlm.errors import GraftError
 from graftlm.evaluation.evaluate import DEFAULT, evaluate
-from graftlm.evaluation.summary import SUMMARY_EXAMPLES, summarise
+from graftlm.evaluation.summary import summarise
 from graftlm.generator import Generator
 from graftlm.methods.base import Method
 from graftlm.model.graft import Graft
 from graftlm.stages import run_stages
+from graftlm.storage.checkpoints import Checkpoint, require_same_run
+from graftlm.storage.folder import is_finished, read_manifest
+from graftlm.storage.models import load_model
+from graftlm.training.building import build
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import Plan, make_plan
+from graftlm.training.unpaired import Unpaired, read_unpaired
 from graftlm.training.update import one_process, training_dtype
 
+FREE_ON_RESUME = {"device", "micro_batch_tokens", "gradient_checkpointing", "self_contained", "summary_rows"}
 LESS_MEMORY = "Try --set micro_batch_tokens=1024, --set gradient_checkpointing=true, --tune lora, or a smaller --lm."
 
 
+@dataclass(frozen=True)
+class Destination:
+    folder: Path | None
+    overwrite: bool
+    resume: bool
+
+
 def run_training(
-    data: Any, valid: Any, settings: TrainSettings, options: Method.Options, out: Path | None, overwrite: bool
+    data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: Destination
 ) -> Generator:
     device = choose_device(settings.device)
     with one_process(), memory_advice(LESS_MEMORY):
         dataset = read_dataset(data, valid, settings)
         dataset.labelled.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options)
+        extra = read_unpaired(unpaired, dataset, settings, plan.needs)
         for _, encoder in dataset.columns:
             encoder.check()
+        run = _identity(dataset, extra, plan, settings)
+        if out.folder and out.resume and not out.overwrite and is_finished(out.folder):
+            return _finished(out.folder, run, device)
+        checkpoint = Checkpoint.inside(out.folder, run, out.resume)
         _announce(dataset, plan, settings, device)
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(settings.seed)
             model = build(dataset, plan, settings, device)
-            stages = run_stages(model, plan, settings)
+            stages = run_stages(model, plan, settings, checkpoint, extra)
     if model.lm.tuned and settings.dtype != "auto":
         for weight in model.lm.parameters():
             weight.data = weight.data.to(getattr(torch, settings.dtype))
@@ -51,14 +70,35 @@ def run_training(
         "settings": json.loads(json.dumps(settings.model_dump(), default=str)),
         "schedule": asdict(plan.schedule),
         "stages": stages,
+        "run": run,
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
     }
     generator = Generator(model, record, settings.self_contained)
-    if out is not None:
-        _save(generator, out, overwrite)
-    _sum_up(model, dataset)
+    if out.folder:
+        _save(generator, out.folder, out.overwrite or out.resume)
+        checkpoint.remove()
+    if settings.summary_rows:
+        _sum_up(model, dataset, settings.summary_rows)
     return generator
+
+
+def _identity(dataset: Dataset, unpaired: Unpaired | None, plan: Plan, settings: TrainSettings) -> dict[str, Any]:
+    """What a run that resumes must have in common with this one."""
+    shaping = settings.model_dump(exclude=FREE_ON_RESUME) | plan.spec.method_options
+    shaping |= {"lm": plan.spec.lm, "lm_revision": plan.spec.lm_revision}
+    rows = [[(example.key, example.references) for example in part] for part in (dataset.train, dataset.valid)]
+    data = fingerprint([rows, [unpaired.texts, unpaired.sources] if unpaired else []])
+    return {"settings": json.loads(json.dumps(shaping, default=str)), "data": data}
+
+
+def _finished(folder: Path, run: dict[str, Any], device: torch.device) -> Generator:
+    if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
+        raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
+    require_same_run(stored, run, folder)
+    note(f"The run in {folder} is finished, so there is nothing to resume.")
+    model, manifest = load_model(folder, device)
+    return Generator(model, manifest["training"], manifest["self_contained"])
 
 
 def _save(generator: Generator, out: Path, overwrite: bool) -> None:
@@ -72,15 +112,6 @@ def _save(generator: Generator, out: Path, overwrite: bool) -> None:
             raise error from None
         raise GraftError(f"{error} The trained model is in {rescue} instead: move it from there.") from error
     note(f"Saved the model to {out}.")
-
-
-def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> Graft:
-    model = Graft(plan.spec, dataset.columns, plan.template, plan.lm, plan.lm_dtype(device), device)
-    if settings.gradient_checkpointing:
-        model.lm.checkpoint_gradients()
-    model.columns.prepare([example.inputs for example in dataset.train + dataset.valid])
-    model.columns.calibrate([example.inputs for example in dataset.train])
-    return model
 
 
 def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> None:
@@ -102,19 +133,20 @@ def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: tor
     note(
         f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {device}, {precision}"
     )
+    rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
+    budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
     note(
-        f"{len(plan.train)} training and {len(plan.valid)} validation rows; {schedule.steps} steps of "
-        f"{schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate "
-        f"{schedule.new_lr if plan.spec.tune == 'frozen' else schedule.lr:.2g}"
+        f"{len(plan.train)} training and {len(plan.valid)} validation rows; "
+        + (budget if plan.needs.trains else "nothing trains")
     )
     changed = [f"{key} {value}" for key, value in decoding.items() if value != getattr(Decoding(), key)]
     note(f"Decoding defaults: {', '.join(changed)}")
 
 
-def _sum_up(model: Graft, dataset: Dataset) -> None:
+def _sum_up(model: Graft, dataset: Dataset, rows: int) -> None:
     examples = dataset.valid or dataset.train
     examples = examples if dataset.few_inputs else merge_equal(examples)
-    sample = random.Random(0).sample(examples, min(len(examples), SUMMARY_EXAMPLES))
+    sample = random.Random(0).sample(examples, min(len(examples), rows))
     report = evaluate(model, sample, DEFAULT, model.spec.decoding)
     note(f"On {'validation' if dataset.valid else 'training'} data: {summarise(report)}")
     for message in report["warnings"]:

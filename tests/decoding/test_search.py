@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,7 +41,11 @@ class Scripted:
 
 
 def run(kind, scorers, **settings):
-    arguments = (Scripted(scorers), Decoding(**settings), END, lambda ids: "".join(map(str, ids)))
+    arguments = (
+        Scripted(scorers),
+        Decoding(**settings),
+        SimpleNamespace(end_token=END, text=lambda ids: "".join(map(str, ids))),
+    )
     search = Beams(*arguments) if kind is Beams else Sampling(*arguments, range(len(scorers)))
     while search.live:
         search.step()

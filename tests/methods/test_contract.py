@@ -1,10 +1,11 @@
 """What every registered method must do."""
 
 import itertools
+import shutil
 
 import pytest
 import torch
-from support import COLOURS, METHODS, assert_equal, full_pass, random_targets, step_by_step, train, untrained
+from support import COLOURS, METHODS, VARIANTS, assert_equal, full_pass, random_targets, step_by_step, train, untrained
 
 import graftlm
 from graftlm.config.decoding import Decoding
@@ -14,7 +15,7 @@ from graftlm.methods.base import methods
 from graftlm.model.writing import write
 
 TARGETS = random_targets(3, 6)
-every_method = pytest.mark.parametrize("method", methods.items)
+every_method = pytest.mark.parametrize("method", [*methods.items, *VARIANTS])
 either_position_scheme = pytest.mark.parametrize("family", ["gpt2", "llama"])
 
 
@@ -31,6 +32,17 @@ def test_cached_equals_uncached_and_batched_equals_single(tiny_lm, family, metho
     together = full_pass(model, rows, targets)
     assert_equal(step_by_step(model, rows, targets), together)
     assert_equal([full_pass(model, [row], [ids])[0] for row, ids in zip(rows, targets, strict=True)], together)
+
+
+@every_method
+def test_the_source_changes_the_scores_and_later_tokens_do_not(lm, method):
+    model, rows = untrained(lm, method)
+    first, other_source, other_end = full_pass(
+        model.double(), [rows[0], rows[1], rows[0]], [TARGETS[0], TARGETS[0], TARGETS[0][:3] + TARGETS[1][3:]]
+    )
+    assert (first - other_source).abs().max() > 1e-6
+    torch.testing.assert_close(first[:4], other_end[:4], atol=1e-7, rtol=0)
+    assert (first[4] - other_end[4]).abs().max() > 1e-6
 
 
 @every_method
@@ -99,7 +111,12 @@ def test_beams_are_the_same_without_the_cache(lm, method, monkeypatch):
 
 @every_method
 def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
-    model = train(COLOURS, lm, method, out=tmp_path / "model", lm_weight=0.05 if method == "shallow-fusion" else None)
+    if method == "zero-shot":  # it learns nothing, so it gets an LM that knows the task
+        train(COLOURS, lm, "prefix", as_text=True, out=tmp_path / "knowing")
+        lm = next((tmp_path / "knowing").glob("*/lm"))
+        shutil.copytree(lm.parent / "tokenizer", lm, dirs_exist_ok=True)
+    weight = {"lm_weight": 0.05} if method == "shallow-fusion" else {}
+    model = train(COLOURS, lm, method, out=tmp_path / "model", decoding={"beams": 1}, **weight)
     loaded = graftlm.load(tmp_path / "model", device="cpu")
     results = loaded.generate(COLOURS[:2])
     assert [(result.text, result.finish_reason) for result in results] == [("apple", "stop"), ("sky", "stop")]
@@ -117,4 +134,6 @@ def test_guidance_lies_on_the_line_through_the_null_source(lm, method):
         guided = Guided(model.method, model.source([{}]), strength)
         assert_equal(torch.cat(full_pass(model, rows, TARGETS, guided)), expected)
         with torch.no_grad():
-            assert_equal(guided.start(model.source(rows), 1).scores, expected[::6])
+            scores = guided.start(model.source(rows), 1).scores
+        if "bottom-up" not in method:  # selection acts in search only
+            assert_equal(scores, expected[::6])

@@ -19,7 +19,7 @@ def updater(lm, method, **settings):
     model.double().train().columns.eval()  # labels are replaced by "unknown" at random in training
     rows = [item.example.inputs for item in plan.train]
     batch = [Pair(rows[0], [5, EOS], 10), Pair(rows[1], [*range(10, 29), EOS], 40), Pair({}, [7, 8, EOS], 6)]
-    return Updater(model, model.method.stages[0].part, chosen, plan.schedule), batch
+    return Updater(model, model.needs.stages[0], chosen, plan.schedule), batch
 
 
 def gradients(update, batch):

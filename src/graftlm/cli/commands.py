@@ -75,7 +75,9 @@ def train(
     *,
     out: str,
     valid: Valid = None,
+    unpaired: str | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     config: Config = None,
     assignments: Assignments = None,
     quiet: Quiet = False,
@@ -86,10 +88,14 @@ def train(
 
     Args:
         out: The folder to save the model in.
-        overwrite: Replace the model that the folder holds.
+        unpaired: Texts without inputs, to back-translate: a table with the target column, or a .txt file of lines.
+        overwrite: Replace the model or the unfinished run that the folder holds.
+        resume: Go on from the stage that the run in the folder reached.
     """
     settings = _settings(assignments, config, training, reading)
-    graftlm.train(data, out=out, valid=valid, overwrite=overwrite, quiet=quiet, **settings)
+    graftlm.train(
+        data, out=out, valid=valid, unpaired=unpaired, overwrite=overwrite, resume=resume, quiet=quiet, **settings
+    )
 
 
 def generate(
@@ -182,7 +188,8 @@ def _check_files(data: str | None, out: Path | None) -> None:
 
 def _settings(assignments: list[str] | None, config: str | None, *flags: Any) -> dict[str, Any]:
     assigned = read_assignments(assignments or [])
-    if flag := next((key for key in ("data", "out", "valid", "overwrite", "quiet", "config") if key in assigned), None):
+    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "quiet", "config")
+    if flag := next((key for key in arguments if key in assigned), None):
         raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
     return merge(given(*flags), assigned) | {"config": config}
 

@@ -36,6 +36,8 @@ class Decoding(Settings):
     """Multiplies the log-probability of tokens already written."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """End the text before this string. Repeatable."""
+    max_sentences: int = Field(default=0, ge=0)
+    """End the text after this many sentences or lines; 0 is off."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
 

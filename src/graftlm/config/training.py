@@ -47,7 +47,8 @@ class TrainFlags(Reading):
     lm: str = "HuggingFaceTB/SmolLM2-135M"
     """The language model: a Hugging Face name or a folder."""
     method: str = "psa"
-    """How inputs reach the LM: psa, prefix or shallow-fusion."""
+    """How inputs reach the text: psa, prefix, context-attn, multi-input, repr, transformer, simple-fusion,
+    shallow-fusion, deep-fusion, cold-fusion, noisy-channel or zero-shot."""
     tune: Literal["auto"] | Tune = "auto"
     """Which of the LM's weights train: auto, full, lora or frozen."""
     epochs: int | None = Field(default=None, ge=1)
@@ -100,7 +101,31 @@ class TrainSettings(TrainFlags):
     weight_decay: float = Field(default=0.01, ge=0)
     """AdamW's decay, on matrices."""
     warmup: float = Field(default=0.06, ge=0, lt=1)
-    """Share of the updates over which the rate rises; it then falls linearly."""
+    """Share of the updates over which the rate rises."""
+    schedule: Literal["linear", "triangular", "inverse-root"] = "linear"
+    """How the rate then falls: to 0, to a 32nd of its peak, or with the root of the step."""
+    layer_decay: float | None = Field(default=None, ge=1)
+    """Each of the LM's blocks, with the new weights in it, learns this many times slower than what is above it."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
+    """Share of each target token's probability that the loss spreads over the vocabulary."""
+    adam_beta2: float = Field(default=0.999, gt=0, lt=1)
+    """AdamW's decay of squared gradients."""
+    adam_eps: float = Field(default=1e-8, gt=0)
+    """AdamW's epsilon."""
+    max_gradient_norm: float = Field(default=1.0, ge=0)
+    """Gradients are clipped to this norm; 0 is off."""
+    lm_dropout: float | None = Field(default=None, ge=0, lt=1)
+    """Replaces the dropout rates of an LM that trains."""
+    unpaired_search: Literal["beam", "sample"] = "beam"
+    """How back-translation writes synthetic rows."""
+    unpaired_beams: int = Field(default=4, ge=1, le=1024)
+    """The width of its beam search."""
+    unpaired_tag: bool = True
+    """Whether synthetic inputs start with a reserved token."""
+    unpaired_rounds: int = Field(default=1, ge=1)
+    """Above 1, each direction's newest model writes the other's synthetic rows again."""
+    unpaired_upsample: int | None = Field(default=None, ge=1)
+    """How often an epoch has each real pair. By default, about as many real pairs as synthetic ones."""
     null_share: float = Field(default=0.1, ge=0, lt=1)
     """Share of training rows that lose all inputs, which teaches the null source for guidance."""
     rename_share: float = Field(default=0.2, ge=0, le=1)
@@ -111,6 +136,8 @@ class TrainSettings(TrainFlags):
     """Updates between validations. By default an epoch, or a tenth of a long run."""
     patience: int = Field(default=3, ge=1)
     """Stop after this many validations without a new best."""
+    summary_rows: int = Field(default=100, ge=0)
+    """Examples that are scored when training ends; 0 skips that."""
     micro_batch_tokens: int = Field(default=4096, ge=1)
     """Tokens in one forward pass. A larger batch is accumulated, to the same update."""
     gradient_checkpointing: bool = False

@@ -18,6 +18,8 @@ import numpy as np
 
 # An example's parsed inputs by column. An empty cell has no entry, so {} is the null source.
 Inputs = Mapping[str, Any]
+# The key that marks inputs as back-translated. No column has an empty name.
+SYNTHETIC = ""
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""

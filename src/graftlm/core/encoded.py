@@ -37,3 +37,10 @@ class Encoded:
     def rows(self) -> list[Tensor]:
         """Each row's real vectors, [S_i, D]."""
         return list(self.states[self.mask].split(self.mask.sum(1).tolist()))
+
+
+def joined(first: Encoded | None, second: Encoded | None) -> Encoded | None:
+    """Both along one axis. The first keeps its places, so its padding lies in the middle."""
+    if first is None or second is None:
+        return first or second
+    return Encoded(torch.cat([first.states, second.states], 1), torch.cat([first.mask, second.mask], 1))

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
 
 
@@ -17,6 +19,26 @@ class Source:
     bos_length: int
     cue_length: int
     vectors: Encoded | None  # the encoders' states, joined
+    cells: Sequence[Inputs] = ()
+
+    @cached_property
+    def bodies(self) -> list[list[int]]:
+        """The ids before the cue."""
+        return [row[: -self.cue_length] for row in self.ids]
+
+    @cached_property
+    def lines(self) -> list[list[int]]:
+        """The ids between BOS and the cue."""
+        return [row[self.bos_length :] for row in self.bodies]
+
+    @cached_property
+    def cues(self) -> list[list[int]]:
+        return [row[-self.cue_length :] for row in self.ids]
+
+    @cached_property
+    def openings(self) -> list[list[int]]:
+        """BOS and the cue, which give the first token something to follow when the LM reads no input."""
+        return [row[: self.bos_length] + row[self.bos_length :][-self.cue_length :] for row in self.ids]
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,7 @@ class Prediction:
 
     features: tuple[Tensor, ...]  # each [M, ...]
     head: Callable[..., Tensor]  # the same slice of every feature, to logits
+    focus: Tensor | None = None  # [M, S], if asked for: as `Seen.focus`. The first feature is then the final state.
 
 
 class State(Protocol):
@@ -50,6 +73,14 @@ class State(Protocol):
 
     def step(self, tokens: Tensor) -> None:
         """Appends one token [N] to each row."""
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """A part that is trained on pairs, but writes no text."""
+
+    def logprobs(self, source: Source, targets: Targets) -> Tensor:
+        """[M]. What it gives a pair is spread over that target's tokens, so that losses are all per target token."""
 
 
 class Decoder(Protocol):

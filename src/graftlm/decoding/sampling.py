@@ -1,6 +1,6 @@
 """Greedy search and sampling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.decoding.interface import State
-from graftlm.decoding.search import Hypothesis, Search
+from graftlm.decoding.search import Hypothesis, Search, Spelling
 
 
 def probabilities(scores: Tensor, settings: Decoding) -> Tensor:
@@ -27,15 +27,8 @@ def probabilities(scores: Tensor, settings: Decoding) -> Tensor:
 class Sampling(Search):
     """Each example draws from a stream of its own, so its text does not depend on its batch."""
 
-    def __init__(
-        self,
-        state: State,
-        settings: Decoding,
-        end_token: int,
-        text: Callable[[Sequence[int]], str],
-        indices: Sequence[int],
-    ) -> None:
-        super().__init__(state, settings, end_token, text)
+    def __init__(self, state: State, settings: Decoding, spelling: Spelling, indices: Sequence[int]) -> None:
+        super().__init__(state, settings, spelling)
         self.streams = [np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(i,))) for i in indices]
 
     def choose(self, scores: Tensor) -> dict[int, list[tuple[int, Hypothesis]]]:

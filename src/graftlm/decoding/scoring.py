@@ -23,11 +23,12 @@ def require_numbers(scores: Tensor) -> None:
         )
 
 
-def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int) -> Tensor:
+def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int, smoothing: float = 0.0) -> Tensor:
     """[M]. With gradients, only the last chunk's logits are kept; the others are computed again."""
 
     def score(labels: Tensor, *features: Tensor) -> Tensor:
-        return -functional.cross_entropy(at_least_float32(prediction.head(*features)), labels, reduction="none")
+        logits = at_least_float32(prediction.head(*features))
+        return -functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
 
     labels = torch.tensor([token for row in targets.ids for token in row], device=prediction.features[0].device)
     size = max(1, CHUNK_LOGITS // vocabulary_size)
@@ -36,6 +37,12 @@ def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: in
     recompute = torch.is_grad_enabled()
     scores = [checkpoint(score, *chunk, use_reentrant=False) if recompute else score(*chunk) for chunk in early]
     return torch.cat([*scores, score(*last)])
+
+
+def spread(totals: Tensor, targets: Targets) -> Tensor:
+    """[N] to [M]: each target's total, shared out among its tokens."""
+    lengths = torch.tensor([len(row) for row in targets.ids], device=totals.device)
+    return (totals / lengths).repeat_interleave(lengths)
 
 
 def normalise(logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +11,13 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.decoding.interface import State
 from graftlm.decoding.scoring import require_numbers
+from graftlm.decoding.stopping import stop_at
+
+
+class Spelling(Protocol):
+    end_token: int
+
+    def text(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,9 @@ class Hypothesis:
 class Search:
     """Advances a batch one token at a time, and drops examples from it as they finish."""
 
-    def __init__(self, state: State, settings: Decoding, end_token: int, text: Callable[[Sequence[int]], str]) -> None:
-        self.state, self.settings, self.end_token, self.text = state, settings, end_token, text
+    def __init__(self, state: State, settings: Decoding, spelling: Spelling) -> None:
+        self.state, self.settings, self.end_token, self.text = state, settings, spelling.end_token, spelling.text
+        self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None  # each finished example's
         self.limits = [min(settings.max_new_tokens, room) for room in state.room]
         self.live = {example: [Hypothesis()] for example in range(len(state.room))}  # in the state's row order
         self.results: list[list[Hypothesis]] = [[] for _ in state.room]  # by example
@@ -43,6 +52,9 @@ class Search:
     def step(self) -> None:
         require_numbers(self.state.scores)
         chosen = self.choose(self._allowed(self.state.scores))
+        for example in self.live.keys() - chosen.keys():
+            if self.rerank:
+                self.results[example] = self.rerank(example, self.results[example])
         self.live = {example: [hypothesis for _, hypothesis in rows] for example, rows in chosen.items()}
         if not chosen:
             return
@@ -59,14 +71,15 @@ class Search:
     def extend(self, example: int, parent: Hypothesis, token: int, logprob: float, score: float) -> Hypothesis:
         tokens = (*parent.tokens, token)
         reason: FinishReason | None = None
-        if token == self.end_token or (self.settings.stop and self._has_stop(self.text(tokens))):
+        if token == self.end_token or self._has_stop(tokens):
             reason = "stop"
         elif len(tokens) >= self.limits[example]:
             reason = "length"
         return Hypothesis(tokens, (*parent.logprobs, logprob), score, reason)
 
-    def _has_stop(self, text: str) -> bool:
-        return any(stop in text for stop in self.settings.stop)
+    def _has_stop(self, tokens: Sequence[int]) -> bool:
+        settings = self.settings
+        return bool(settings.stop or settings.max_sentences) and stop_at(self.text(tokens), settings) is not None
 
     def _allowed(self, scores: Tensor) -> Tensor:
         """The scores under the repetition penalty, n-gram blocking and the minimum length."""

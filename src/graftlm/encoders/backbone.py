@@ -68,11 +68,11 @@ class Backbone(Pretrained):
     def device(self) -> torch.device:
         return self.get_buffer("_anchor").device
 
-    def feature_width(self) -> int:
-        """From a real call, since configs name it in many ways. This also shows early whether the model works."""
+    def feature_shape(self) -> torch.Size:
+        """Of one position, from a real call: configs name it in many ways. This also shows whether the model works."""
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                return self([self.blank()])[0].shape[-1]
+                return self([self.blank()])[0].shape[1:]
         except GraftError:
             raise
         except (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError) as error:

@@ -35,7 +35,7 @@ class BackboneEncoder(Encoder):
             self.backbone = self.make_backbone(Reference(record["name"], record["revision"]))
         else:
             self.backbone = self.make_backbone(Reference(*asked)).to(self.device)
-            pinned, features = self.backbone.reference, self.backbone.feature_width()
+            pinned, features = self.backbone.reference, self.backbone.feature_shape()[-1]
             record = {"asked": asked, "name": pinned.name, "revision": pinned.revision, "width": features}
             self.stats = self.stats | {"backbone": record}
         self.mlp = nn.Sequential(nn.LayerNorm(record["width"]), *mlp(record["width"], width))

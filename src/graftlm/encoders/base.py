@@ -72,6 +72,10 @@ class Encoder(nn.Module):
     def calibrate(self, values: Sequence[Any]) -> None:
         """Sets buffers from the training values, once they are prepared. Loading restores them with the weights."""
 
+    def unspell(self, text: str) -> Any:
+        """The value that a model's `text` stands for, when inputs are back-translated. Else raise ValueError."""
+        return self.parse(text, Origin())
+
     def spell(self, value: Any) -> str:
         return str(value)
 

@@ -32,6 +32,11 @@ class LabelEncoder(SpelledEncoder):
             spellings = [value, whole, f"{whole}.0"] if whole.removeprefix("-").isdecimal() else []
         return next((own for own in spellings if own in self.stats.get("values", ())), value)
 
+    def unspell(self, text: str) -> str:
+        if (value := super().unspell(text)) not in self.indices:
+            raise ValueError(f"{value!r} is none of the labels")
+        return value
+
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_LABELS))}
 

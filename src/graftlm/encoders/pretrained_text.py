@@ -12,6 +12,7 @@ from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.core.pretrained import Reference
 from graftlm.encoders.backbone import Backbone, Loaded
 from graftlm.encoders.blocks import apply_to_rows
+from graftlm.layers.mixing import LayerMix
 from graftlm.media.cache import digest_of
 
 USUAL_LIMIT = 512  # tokens, for a model that states none
@@ -46,14 +47,16 @@ class TextBackbone(Backbone):
     def blank(self) -> _Text:
         return _Text("a")
 
+    def states(self, network: Any, ids: Tensor, mask: Tensor) -> Tensor:
+        return network(input_ids=ids, attention_mask=mask).last_hidden_state
+
     def encode(self, loaded: Loaded, items: Sequence[_Text]) -> list[Tensor]:
         texts = [_windows(loaded, item.text) for item in items]
         windows = [window for text in texts for window in text]
         states: list[Tensor] = []
         for start in range(0, len(windows), self.batch_size):
             ids, mask = pad_ids(windows[start : start + self.batch_size], self.device)
-            output = loaded.network(input_ids=ids, attention_mask=mask.long())
-            states += Encoded(output.last_hidden_state, mask).rows()
+            states += Encoded(self.states(loaded.network, ids, mask.long()), mask).rows()
         remaining = iter(states)
         return [torch.cat([next(remaining) for _ in text]) for text in texts]
 
@@ -72,14 +75,27 @@ def _windows(loaded: Loaded, text: str) -> list[list[int]]:
     return [ids[:first] + ids[start : min(start + room, last)] + ids[last:] for start in range(first, last, room)]
 
 
+class LayersBackbone(TextBackbone):
+    """Its features are [S, layers, D]."""
+
+    def states(self, network: Any, ids: Tensor, mask: Tensor) -> Tensor:
+        return torch.stack(network(input_ids=ids, attention_mask=mask, output_hidden_states=True).hidden_states, 2)
+
+
 class PretrainedText(nn.Module):
     """Record `backbone.reference` after construction, and give its name and revision when loading."""
 
-    def __init__(self, model: str, revision: str | None, stored: Path | None, tune: bool, width: int) -> None:
+    def __init__(
+        self, model: str, revision: str | None, stored: Path | None, tune: bool, mix: bool, width: int
+    ) -> None:
         super().__init__()
-        self.backbone = TextBackbone(Reference(model, revision), stored, tune, {})
-        features = self.backbone.feature_width()
-        self.projection = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
+        kind, settings = (LayersBackbone, {"layers": "all"}) if mix else (TextBackbone, {})
+        self.backbone = kind(Reference(model, revision), stored, tune, settings)
+        *layers, features = self.backbone.feature_shape()
+        if mix:
+            self.projection = nn.Sequential(LayerMix(layers[0], elmo=True), nn.Linear(features, width, bias=False))
+        else:
+            self.projection = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
 
     def prepare(self, texts: Sequence[str]) -> None:
         self.backbone.prepare([_Text(text) for text in sorted(texts, key=len)])  # like lengths need little padding

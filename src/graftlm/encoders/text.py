@@ -22,13 +22,15 @@ class TextEncoder(Encoder):
         """Its branch, tag or commit."""
         tune: bool = False
         """Whether it trains."""
+        mix: bool = False
+        """Take a learned mix of all its layers, as ELMo does, instead of the last."""
         read: bool | None = None
         """Whether the LM reads the text. By default it does when there is no `model`."""
 
         @model_validator(mode="after")
         def _has_a_way_in(self) -> Self:
-            if self.model is None and (self.read is False or self.tune):
-                raise ValueError("A text column needs a model for read=false or tune=true.")
+            if self.model is None and (self.read is False or self.tune or self.mix):
+                raise ValueError("A text column needs a model for read=false, tune=true or mix=true.")
             return self
 
     spellable = takes_any_text = True
@@ -50,7 +52,7 @@ class TextEncoder(Encoder):
 
     def build(self, width: int) -> None:
         name, revision = self.stats.get("model", self.options.model), self.stats.get("revision", self.options.revision)
-        self.pretrained = PretrainedText(name, revision, self.stored, self.options.tune, width)
+        self.pretrained = PretrainedText(name, revision, self.stored, self.options.tune, self.options.mix, width)
         reference = self.pretrained.backbone.reference
         self.stats |= {"model": reference.name, "revision": reference.revision}
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-SUMMARY_EXAMPLES = 100  # that are scored when training ends
-
 
 def summarise(report: dict[str, Any]) -> str:
     rows = [(name, "metrics", name, 2) for name in report["metrics"]]

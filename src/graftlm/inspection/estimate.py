@@ -14,9 +14,8 @@ from graftlm.core.console import warn
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.decoding.scoring import CHUNK_LOGITS
 from graftlm.errors import first_line
-from graftlm.evaluation.summary import SUMMARY_EXAMPLES
 from graftlm.lm import families
-from graftlm.methods.base import methods
+from graftlm.methods.needs import Train
 from graftlm.training.plan import Plan
 from graftlm.training.update import training_dtype
 
@@ -49,10 +48,8 @@ def estimate(
         (_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in columns if "encoder_tokens" in facts
     ]
     speed, bandwidth = _speeds(device, training_dtype(settings, device))
-    flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
-    updates = plan.schedule.steps * (
-        4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS
-    )
+    flops = _flops(plan, settings, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
+    updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
     memory = _memory(plan, settings, size, device) + 4 * sum(parameters for parameters, _ in encoders)
     total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     return {
@@ -72,24 +69,29 @@ def _size(plan: Plan, settings: TrainSettings) -> Size:
         getattr(config, "num_key_value_heads", None) or 1 << 20
     )
     new = 2 * layers * width**2 // max(1, shared_heads) if plan.slots or plan.spec.tune == "frozen" else 0
-    if methods[plan.spec.method].from_scratch:  # the LM only looks on, and the new model does its work
-        layers, width = 2 * plan.spec.method_options["layers"], plan.spec.method_options["width"]
+    if plan.needs.scratch_width is not None:  # the LM only looks on, and the new model does its work
+        layers, width = 2 * plan.spec.method_options["layers"], plan.needs.scratch_width or width
         blocks, embedding = 14 * layers * width**2, config.vocab_size * width
         return Size(lm, blocks, embedding, blocks + embedding, blocks + embedding, layers, width)
     tuned = {"full": lm, "lora": 16 * settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
     return Size(lm, blocks, embedding, new, tuned + new, layers, width)
 
 
-def _flops(plan: Plan, size: Size) -> float:
+def _steps(plan: Plan) -> int:
+    return plan.schedule.steps * sum(isinstance(stage, Train) for stage in plan.needs.stages)
+
+
+def _flops(plan: Plan, settings: TrainSettings, size: Size) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
     pairs = [(item.source_length, len(ids)) for item in plan.train for ids in item.targets]
     source, target = (sum(lengths) / len(pairs) for lengths in zip(*pairs, strict=True))
     forward = 2 * (size.blocks * (read * source + target) + size.head * target)
     schedule, valid = plan.schedule, sum(len(item.targets) for item in plan.valid)
-    trained = min(schedule.batch_size, len(pairs)) * schedule.steps * (3 if size.trained >= size.blocks else 2)
-    validated = valid * schedule.steps / schedule.validate_every
-    summed_up = min(valid or len(pairs), SUMMARY_EXAMPLES) * (1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams)
+    trained = min(schedule.batch_size, len(pairs)) * _steps(plan) * (3 if size.trained >= size.blocks else 2)
+    validated = valid * _steps(plan) / schedule.validate_every
+    passes = 1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams
+    summed_up = min(valid or len(pairs), settings.summary_rows) * passes
     return forward * (trained + validated + summed_up)
 
 

@@ -1,11 +1,28 @@
 """Keys and values: the source's, which never change, and the target's, which grow."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from graftlm.layers.attention import Slots
+
 NO_POSITION = -1
+
+
+@dataclass
+class Seen:
+    """What a pass notes on its way, for the caller."""
+
+    watch: bool = False  # whether to note `focus`
+    focus: Tensor | None = None  # [N, T, S]: the scores that the last layer's first head gives the source's slots
+    states: dict[int, Tensor] = field(default_factory=dict)  # each block's input, and the last one's output
+
+    def layers(self) -> Tensor:
+        """[rows, tokens, blocks + 1, D]."""
+        return torch.stack([self.states[layer] for layer in range(len(self.states))], 2)
 
 
 @dataclass(frozen=True)
@@ -17,15 +34,24 @@ class Memory:
     mask: Tensor  # [B, S]
     positions: Tensor  # [B, S]; NO_POSITION marks a projected slot, which no sliding window hides
     offsets: Tensor | None = None  # [layers], added to the scores of projected slots
+    contexts: int = 0  # if set, the slots are this many equal stretches, and each has a softmax of its own
+    # If set, self-attention ignores the slots, and this gives what a layer adds to its states [N, T, D] instead.
+    cross: Callable[[int, Tensor, Slots, Seen], Tensor] | None = None
+
+    @classmethod
+    def unplaced(cls, layers: Sequence[tuple[Tensor, Tensor]], mask: Tensor, **more: Any) -> "Memory":
+        """From each layer's keys and values, for slots without positions."""
+        keys, values = zip(*layers, strict=True)
+        return cls(list(keys), list(values), mask, torch.full_like(mask, NO_POSITION, dtype=torch.long), **more)
 
     @property
     def read_lengths(self) -> Tensor:
         """[B]: the position at which each example's target starts."""
-        return (self.mask & (self.positions != NO_POSITION)).sum(1)
+        return self.positions.masked_fill(~self.mask, NO_POSITION).amax(1) + 1
 
     def select(self, examples: Tensor) -> "Memory":
         keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
-        return Memory(keys, values, self.mask[examples], self.positions[examples], self.offsets)
+        return replace(self, keys=keys, values=values, mask=self.mask[examples], positions=self.positions[examples])
 
 
 def join(read: Memory | None, projected: Memory | None) -> Memory | None:

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graftlm.core.encoded import Encoded
-from graftlm.layers.attention import Slots, attend, causal_bias, hide
-from graftlm.layers.memory import NO_POSITION, Memory, TargetCache
+from graftlm.errors import GraftError
+from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, first_head_scores, hide
+from graftlm.layers.memory import Memory, Seen, TargetCache
+
+HEAD_WIDTH = 64
 
 
 def sinusoids(start: int, length: int, like: Tensor) -> Tensor:
@@ -19,20 +22,47 @@ def sinusoids(start: int, length: int, like: Tensor) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width].to(like.dtype)
 
 
+def head_count(width: int, given: int | None, setting: str = "") -> int:
+    if given and width % given:
+        raise GraftError(f"{setting} ({given}) must divide the LM's width, {width}. Change it, or leave it out.")
+    return given or next(count for count in range(max(1, width // HEAD_WIDTH), 0, -1) if width % count == 0)
+
+
+def initialise(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            nn.init.xavier_uniform_(module.weight)
+
+
+def embedding_table(vocabulary: int, width: int) -> nn.Embedding:
+    table = nn.Embedding(vocabulary, width)
+    nn.init.normal_(table.weight, std=width**-0.5)  # unit variance once scaled
+    return table
+
+
+def embedded(table: nn.Embedding, ids: Tensor, start: int) -> Tensor:
+    states = table(ids) * math.sqrt(table.embedding_dim)
+    return states + sinusoids(start, ids.shape[1], states)
+
+
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, source_width: int | None = None) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.query, self.key_value = nn.Linear(width, width), nn.Linear(source_width or width, 2 * width)
         self.output = nn.Linear(width, width)
 
     def project(self, states: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.key_value(states).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
         return keys, values
 
-    def forward(self, states: Tensor, slots: Slots) -> Tensor:
+    def forward(self, states: Tensor, slots: Slots, seen: Seen | None = None) -> Tensor:
         query = self.query(states).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        return self.output(attend(query, slots, None, query.shape[-1] ** -0.5).transpose(1, 2).flatten(2))
+        scale = query.shape[-1] ** -0.5
+        if seen and seen.watch:  # the last layer's is the one that stays
+            seen.focus = first_head_scores(query, slots.keys, scale)
+        kernel = attend_fused if len(query) == len(slots.keys) and query.shape[2] > 1 else attend
+        return self.output(kernel(query, slots, None, scale, 0.0).transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
@@ -55,6 +85,7 @@ class Block(nn.Module):
         source: Slots | None = None,
         cache: TargetCache | None = None,
         layer: int = 0,
+        seen: Seen | None = None,
     ) -> Tensor:
         normed = self.attention_norm(states)
         keys, values = self.attention.project(normed)
@@ -62,28 +93,25 @@ class Block(nn.Module):
             keys, values = cache.append(layer, keys, values)
         states = states + self.dropout(self.attention(normed, Slots(keys, values, bias)))
         if source is not None:
-            states = states + self.dropout(self.cross(self.cross_norm(states), source))
+            states = states + self.dropout(self.cross(self.cross_norm(states), source, seen))
         return states + self.dropout(self.feed_forward(states))
 
 
 class Transformer(nn.Module):
-    """Source and target share one embedding, which is also the output matrix."""
+    """Source and target share one embedding. If `tied`, that is also the output matrix."""
 
-    def __init__(self, vocabulary: int, width: int, heads: int, layers: int, dropout: float) -> None:
+    def __init__(self, vocabulary: int, width: int, heads: int, layers: int, dropout: float, tied: bool = True) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(vocabulary, width)
         self.encoder = nn.ModuleList(Block(width, heads, dropout, decoder=False) for _ in range(layers))
         self.decoder = nn.ModuleList(Block(width, heads, dropout, decoder=True) for _ in range(layers))
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                nn.init.xavier_uniform_(module.weight)
-        nn.init.normal_(self.embedding.weight, std=width**-0.5)  # unit variance once scaled
+        self.embedding = embedding_table(vocabulary, width)
+        self.output = None if tied else embedding_table(vocabulary, width)
+        initialise(self)
 
-    def embed(self, ids: Tensor, start: int = 0) -> Tensor:
-        states = self.embedding(ids) * math.sqrt(self.embedding.embedding_dim)
-        return self.dropout(states + sinusoids(start, ids.shape[1], states))
+    def embed(self, ids: Tensor, start: int = 0, table: nn.Embedding | None = None) -> Tensor:
+        return self.dropout(embedded(table or self.embedding, ids, start))
 
     def encode(self, source: Encoded) -> Memory:
         """Every row needs at least one real position."""
@@ -91,21 +119,21 @@ class Transformer(nn.Module):
         for block in self.encoder:
             states = block(states, bias)
         states = self.encoder_norm(states)
-        keys, values = zip(*(block.get_submodule("cross").project(states) for block in self.decoder), strict=True)  # type: ignore[operator]
-        return Memory(
-            list(keys), list(values), source.mask, torch.full_like(source.mask, NO_POSITION, dtype=torch.long)
-        )
+        slots = [block.get_submodule("cross").project(states) for block in self.decoder]  # type: ignore[operator]
+        return Memory.unplaced(slots, source.mask)
 
-    def decode(self, ids: Tensor, memory: Memory, cache: TargetCache | None = None) -> Tensor:
-        """[N, T] to [N, T, D]."""
-        start, length = cache.length if cache else 0, ids.shape[1]
-        states = self.embed(ids, start)
-        bias, source_bias = causal_bias(length, start + length, None, ids.device), hide(memory.mask)[:, None]
+    def decode(
+        self, states: Tensor, memory: Memory, cache: TargetCache | None = None, seen: Seen | None = None
+    ) -> Tensor:
+        """[N, T, D] in and out."""
+        start, length = cache.length if cache else 0, states.shape[1]
+        bias, source_bias = causal_bias(length, start + length, None, states.device), hide(memory.mask)[:, None]
         for layer, block in enumerate(self.decoder):
-            states = block(states, bias, Slots(memory.keys[layer], memory.values[layer], source_bias), cache, layer)
+            source = Slots(memory.keys[layer], memory.values[layer], source_bias)
+            states = block(states, bias, source, cache, layer, seen)
         if cache:
             cache.length += length
         return self.decoder_norm(states)
 
     def logits(self, states: Tensor) -> Tensor:
-        return functional.linear(states, self.embedding.weight)
+        return functional.linear(states, (self.output or self.embedding).weight)

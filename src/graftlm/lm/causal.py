@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from graftlm.config.training import Tune
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.errors import GraftError, first_line
-from graftlm.layers.memory import Memory, TargetCache
+from graftlm.layers.memory import Memory, Seen, TargetCache
 from graftlm.lm import families, seam
 
 
@@ -34,7 +34,8 @@ class LanguageModel(Pretrained):
         self.seam_fault: str | None = "it was not probed"
         self.windows: list[int | None] = []
         self.slot_shapes: list[tuple[int, int, int]] = []  # by layer: key heads, key width, value width
-        self.blocks_path = ""  # of the backbone's list of blocks
+        self.blocks_path = families.blocks_path(self.backbone, self.layers)
+        self.attention_paths: list[str] = []  # by layer, in the backbone
         self.separate_head = True  # whether `logits` can be applied apart from the backbone
         self.cache_argument: str | None = None  # of the library's own cache, where that is used and works
         self.requires_grad_(False).eval()
@@ -42,6 +43,14 @@ class LanguageModel(Pretrained):
     @property
     def backbone(self) -> nn.Module:
         return self.model.base_model
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.backbone.get_submodule(self.blocks_path)  # type: ignore[return-value]
+
+    @property
+    def layers(self) -> int:
+        return self.text_config.num_hidden_layers
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +61,8 @@ class LanguageModel(Pretrained):
         return self.model.get_input_embeddings().weight.dtype
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(ids)
+        """Embeddings pass through as they are."""
+        return ids if torch.is_floating_point(ids) else self.model.get_input_embeddings()(ids)
 
     def call(self, mask: Tensor, memory: Memory | None = None, **parts: Any) -> seam.Call:
         """A pass over the right-padded tokens of `mask` [N, T], each row after its own read source."""
@@ -61,10 +71,10 @@ class LanguageModel(Pretrained):
             positions = positions + memory.read_lengths[:, None]
         return seam.Call(positions, self.windows, memory, packed=mask.flatten().nonzero()[:, 0], **parts)
 
-    def forward(self, inputs: Tensor, mask: Tensor, memory: Memory | None = None) -> Tensor:
+    def forward(self, inputs: Tensor, mask: Tensor, memory: Memory | None = None, seen: Seen | None = None) -> Tensor:
         """Hidden states [M, D] at the real positions of right-padded token ids or embeddings."""
         if self.seam_fault is None:
-            return seam.run(self.backbone, inputs, self.call(mask, memory))[0]
+            return seam.run(self.backbone, inputs, self.call(mask, memory, seen=seen or Seen()))[0]
         assert memory is None
         return self.plain(**seam.as_argument(inputs), attention_mask=mask.long(), use_cache=False)[0][mask]
 
@@ -72,11 +82,11 @@ class LanguageModel(Pretrained):
         """The library's own forward pass. Its first output is what `logits` takes."""
         return (self.backbone if self.separate_head else self.model)(**arguments)
 
-    def step(self, inputs: Tensor, starts: Tensor, memory: Memory | None, cache: TargetCache) -> Tensor:
+    def step(self, inputs: Tensor, starts: Tensor, memory: Memory | None, cache: TargetCache, seen: Seen) -> Tensor:
         """Appends unpadded [N, T] inputs to rows whose targets begin at `starts` [N]. Returns the last state."""
         positions = starts[:, None] + cache.length + torch.arange(inputs.shape[1], device=inputs.device)
         # A row that has filled the context is finished, but idles in its batch until the others are.
-        call = seam.Call(positions.clamp(max=self.context - 1), self.windows, memory, cache)
+        call = seam.Call(positions.clamp(max=self.context - 1), self.windows, memory, cache, seen=seen)
         hidden = seam.run(self.backbone, inputs, call)[:, -1]
         cache.length += inputs.shape[1]
         return hidden
@@ -85,6 +95,12 @@ class LanguageModel(Pretrained):
         if self.separate_head:
             hidden = families.finish_logits(self.text_config, self.model.get_output_embeddings()(hidden))
         return hidden[..., : self.vocabulary_size]
+
+    def by_depth(self) -> list[tuple[nn.Module, int]]:
+        """The blocks, and the embeddings below them at -1."""
+        tables = [module for module in self.backbone.modules() if isinstance(module, nn.Embedding)]
+        blocks = list(self.blocks) if self.blocks_path else []
+        return [*((table, -1) for table in tables), *((block, layer) for layer, block in enumerate(blocks))]
 
     def tune(self, tuning: Tune, lora_rank: int) -> None:
         self.tuning, self.tuned = tuning, tuning == "full"
@@ -122,10 +138,16 @@ class LanguageModel(Pretrained):
         # The reentrant form would not carry gradients to the memory, which arrives as a keyword argument.
         enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
-        if self.tuning == "frozen":  # its blocks will be in training mode, and some hold a dropout rate themselves
-            for module in self.modules():
-                if isinstance(getattr(module, "dropout", None), float):
-                    vars(module)["dropout"] = 0.0
+        if self.tuning == "frozen":  # its blocks will be in training mode
+            self.set_dropout(0.0)
+
+    def set_dropout(self, rate: float) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
+            for name in ("dropout", "attention_dropout"):  # some modules hold a rate themselves
+                if isinstance(getattr(module, name, None), float):
+                    vars(module)[name] = rate
 
     def train(self, mode: bool = True) -> Self:
         """A frozen LM runs without dropout."""

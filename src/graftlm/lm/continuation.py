@@ -1,20 +1,23 @@
 """Rows of text that grow a token at a time: through the seam, the library's cache, or no cache."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from graftlm.layers.memory import Memory, TargetCache, kept_examples
+from graftlm.layers.memory import Memory, Seen, TargetCache, kept_examples
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.reader import Reader
 
 
 class Continuation(Protocol):
     hidden: Tensor  # [N, D], at each row's last token
+    seen: Seen  # in the last step
 
-    def step(self, tokens: Tensor) -> None: ...
+    def step(self, tokens: Tensor) -> None:
+        """Appends a token [N] to each row. An LM's rows also take an embedding [N, D]."""
 
     def select(self, rows: Tensor) -> None:
         """As `State.select`."""
@@ -23,14 +26,20 @@ class Continuation(Protocol):
 class SeamContinuation:
     """Starts with `first` (ids or embeddings, unpadded) after the memory."""
 
-    def __init__(self, lm: LanguageModel, memory: Memory | None, first: Tensor, steps: int) -> None:
-        self.lm, self.memory = lm, memory
+    def __init__(
+        self, lm: LanguageModel, memory: Memory | None, first: Tensor, steps: int, watch: bool = False
+    ) -> None:
+        self.lm, self.memory, self.watch = lm, memory, watch
         self.cache = TargetCache(first.shape[1] + min(steps, lm.context))
         self.starts = memory.read_lengths if memory else torch.zeros(len(first), dtype=torch.long, device=first.device)
-        self.hidden = lm.step(first, self.starts, memory, self.cache)
+        self._run(first)
+
+    def _run(self, inputs: Tensor) -> None:
+        self.seen = Seen(self.watch)
+        self.hidden = self.lm.step(inputs, self.starts, self.memory, self.cache, self.seen)
 
     def step(self, tokens: Tensor) -> None:
-        self.hidden = self.lm.step(tokens[:, None], self.starts, self.memory, self.cache)
+        self._run(tokens[:, None])
 
     def select(self, rows: Tensor) -> None:
         if self.memory and (examples := kept_examples(rows, len(self.memory.mask), len(self.starts))) is not None:
@@ -43,7 +52,7 @@ class LibraryContinuation:
     """For LMs that the seam does not reach. Rows are padded on the left, as the library's cache expects."""
 
     def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
-        self.lm = lm
+        self.lm, self.seen = lm, Seen()
         self.parameters = inspect.signature((lm.backbone if lm.separate_head else lm.model).forward).parameters
         self.mask = mask.flip(1)
         shifted = torch.zeros_like(embeddings)
@@ -75,7 +84,7 @@ class UncachedContinuation:
     """Runs the whole text again at each step: the plain twin of the others, and the last resort."""
 
     def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
-        self.lm, self.embeddings, self.lengths = lm, embeddings, mask.sum(1)
+        self.lm, self.embeddings, self.lengths, self.seen = lm, embeddings, mask.sum(1), Seen()
         self._run()
 
     def _run(self) -> None:
@@ -91,6 +100,20 @@ class UncachedContinuation:
 
     def select(self, rows: Tensor) -> None:
         self.embeddings, self.lengths = self.embeddings[rows.flatten()], self.lengths[rows.flatten()]
+
+
+class Embedded:
+    """Rows that get each new token through `embed`."""
+
+    def __init__(self, rows: Continuation, embed: Callable[[Tensor], Tensor]) -> None:
+        self.rows, self.embed, self.hidden, self.seen = rows, embed, rows.hidden, rows.seen
+
+    def step(self, tokens: Tensor) -> None:
+        self.rows.step(self.embed(tokens))
+        self.hidden, self.seen = self.rows.hidden, self.rows.seen
+
+    def select(self, rows: Tensor) -> None:
+        self.rows.select(rows)
 
 
 def continue_after(lm: LanguageModel, embeddings: Tensor, mask: Tensor, steps: int) -> Continuation:

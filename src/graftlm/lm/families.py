@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from graftlm.core.pretrained import Reference, hushed
@@ -68,6 +68,31 @@ def finish_logits(config: Any, logits: Tensor) -> Tensor:
     if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
         logits = torch.tanh(logits / cap) * cap
     return logits
+
+
+def blocks_path(backbone: nn.Module, layers: int) -> str:
+    """Of the list of blocks, or "" if there is none."""
+    lists = (path for path, own in backbone.named_modules() if isinstance(own, nn.ModuleList) and len(own) == layers)
+    return next(lists, "")
+
+
+def position_embedding(backbone: nn.Module) -> nn.Module | None:
+    """GPT-2's table of learned positions."""
+    return getattr(backbone, "wpe", None)
+
+
+def mlp_norm(block: nn.Module) -> nn.Module | None:
+    """The norm whose output is the input of a block's MLP."""
+    own = dict(block.named_children())
+    if "post_feedforward_layernorm" in own:  # Gemma 2 and OLMo 2, whose post_attention_layernorm is what it says
+        return own.get("pre_feedforward_layernorm")
+    return next((own[name] for name in ("ln_2", "post_attention_layernorm", "final_layer_norm") if name in own), None)
+
+
+def fresh_norm(like: nn.Module, width: int) -> nn.Module:
+    """A norm of the same sort, with gain 1 and bias 0."""
+    eps = getattr(like, "eps", None) or getattr(like, "variance_epsilon", 1e-5)
+    return nn.LayerNorm(width, eps) if isinstance(like, nn.LayerNorm) else nn.RMSNorm(width, eps)
 
 
 def count_parameters(config: Any) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftlm.core.encoded import length_mask
 from graftlm.core.pretrained import Reference, hushed
@@ -112,12 +112,9 @@ class Probe:
         if not self.agrees(hidden):
             return "its logits change under graftlm's attention function"
         lm.slot_shapes = [(key.shape[1], key.shape[3], value.shape[3]) for key, value in record.values()]
-        lm.blocks_path = next(
-            path
-            for path, blocks in lm.backbone.named_modules()
-            if isinstance(blocks, nn.ModuleList) and len(blocks) == len(record)
-            if any(module is call.visited[0] for module in blocks[0].modules())
-        )
+        paths = {module: path for path, module in lm.backbone.named_modules()}
+        lm.attention_paths = [paths[module] for module in call.visited.values()]
+        lm.blocks_path = lm.attention_paths[0].rpartition(".0.")[0]
         memory = Reader(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
         whole = seam.run(lm.backbone, self.tails, lm.call(torch.ones_like(self.tails, dtype=torch.bool), memory))[0]
         stepped = SeamContinuation(lm, memory, self.tails[:, :-1], 1)

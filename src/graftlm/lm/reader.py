@@ -45,7 +45,7 @@ class Reader(nn.Module):
 
     def __init__(self, lm: "LanguageModel", layers: int | None = None, own_maps: bool = False) -> None:
         super().__init__()
-        blocks: Any = lm.backbone.get_submodule(lm.blocks_path)
+        blocks: Any = lm.blocks
         shallow = layers is not None and layers < len(blocks)
         self.depth: int = layers if layers is not None and shallow else len(blocks) - 1
         self.upper = nn.ModuleList(KeysOnly(block, lm.model.config) for block in blocks[self.depth :])
@@ -58,7 +58,7 @@ class Reader(nn.Module):
             return None
         record: dict[int, tuple[Tensor, Tensor]] = {}
         call = lm.call(mask, record=record, keys_only_from=self.depth)
-        blocks: Any = lm.backbone.get_submodule(lm.blocks_path)
+        blocks: Any = lm.blocks
         view = _with_child(lm.backbone, lm.blocks_path, nn.ModuleList([*blocks[: self.depth], *self.upper]))
         seam.run(view, inputs, call)
         keys, values = zip(*(record[layer] for layer in sorted(record)), strict=True)

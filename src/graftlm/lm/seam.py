@@ -1,6 +1,6 @@
 """The attention function that transformers calls in every layer, and what travels to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, hide
-from graftlm.layers.memory import NO_POSITION, Memory, TargetCache
+from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, first_head_scores, hide
+from graftlm.layers.memory import NO_POSITION, Memory, Seen, TargetCache
 
 NAME = "graftlm"
 
@@ -34,6 +34,7 @@ class Call:
     packed: Tensor | None = None
     record: dict[int, tuple[Tensor, Tensor]] | None = None  # filled with each layer's keys and values
     keys_only_from: int | None = None  # from this layer on, stop once they are recorded
+    seen: Seen = field(default_factory=Seen)
     visited: dict[int, nn.Module] = field(default_factory=dict)
     _biases: dict[int | None, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
 
@@ -63,10 +64,10 @@ class Call:
         return Slots(key, value, causal), Slots(self.memory.keys[layer], self.memory.values[layer], bias)
 
     def _source_bias(self, window: int | None) -> Tensor | None:
-        if self.memory is None:
+        if self.memory is None or self.memory.cross:
             return None
         visible, places = self.memory.mask[:, None], self.memory.positions[:, None]
-        if window:
+        if window and not self.memory.contexts:  # a context that the window hid would leave its softmax empty
             queries = self.positions[:: len(self.positions) // len(visible), :, None]  # an example's rows move together
             visible = visible & ((places == NO_POSITION) | (queries - places < window))
         return hide(visible)
@@ -101,9 +102,30 @@ def graft_attention(
     query = graft.unpack(query)
     target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[layer]))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if graft.cache is None and not softcap and s_aux is None:
-        return graft.pack(attend_fused(query, target, source, scale, dropout)), None
-    return graft.pack(attend(query, target, source, scale, dropout, softcap, s_aux)), None
+    if source and graft.seen.watch and layer == len(graft.windows) - 1:
+        graft.seen.focus = first_head_scores(query, source.keys, scale, softcap)
+
+    def over(first: Slots, second: Slots | None = None) -> Tensor:
+        if graft.cache is None and not softcap and s_aux is None:
+            return attend_fused(query, first, second, scale, dropout)
+        return attend(query, first, second, scale, dropout, softcap, s_aux)
+
+    if source and graft.memory and graft.memory.contexts:
+        return graft.pack(_averaged(over, target, source, graft.memory.contexts)), None
+    return graft.pack(over(target, source)), None
+
+
+def _averaged(over: Callable[[Slots], Tensor], target: Slots, source: Slots, contexts: int) -> Tensor:
+    """The mean of the attention to the target and to each context that an example has."""
+    total = over(target)
+    count = total.new_ones(len(total), 1, 1, 1)
+    for keys, values, bias in zip(
+        *(part.chunk(contexts, 2) for part in (source.keys, source.values, source.bias)), strict=True
+    ):
+        present = (bias > -torch.inf).any(2, keepdim=True)
+        weight = present.repeat_interleave(len(total) // len(present), 0)[..., None]
+        total, count = total + weight * over(Slots(keys, values, bias.where(present, 0.0))), count + weight
+    return total / count
 
 
 def install(model: Any) -> None:

@@ -58,20 +58,42 @@ class Template:
 
         The lines get `limit` tokens. The longest are cut first, and the prompt and the cue never are.
         """
-        lines = [f"{name}: {text}" for name, text in fields.items()]
-        ids = self._join(lines)
+        _, ids, cut = self._fit(fields, limit)
+        return ids, cut
+
+    def line_lengths(self, fields: Mapping[str, str], limit: int | None = None) -> dict[str, list[int]]:
+        """For each cell that `source` keeps, how many of its ids each of the cell's lines takes."""
+        lengths: dict[str, list[int]] = {}
+        parts, end = [], self.overhead
+        for name, line in self._fit(fields, limit)[0].items():
+            for part in line.split("\n"):
+                parts.append(part)
+                start, end = end, max(end, len(self._join(parts)))
+                lengths.setdefault(name, []).append(end - start)
+        return lengths
+
+    def line_ids(self, text: str) -> list[int]:
+        """`text` as it is spelled at the start of a line."""
+        start = self.vocabulary.encode("a\n")
+        joined = self.vocabulary.encode(f"a\n{text}")
+        return joined[len(start) :] if joined[: len(start)] == start else self.vocabulary.encode(text)
+
+    def _fit(self, fields: Mapping[str, str], limit: int | None) -> tuple[dict[str, str], list[int], bool]:
+        whole = kept = {name: f"{name}: {text}" for name, text in fields.items()}
+        ids = self._join(list(whole.values()))
         if limit is None or len(ids) - self.overhead <= limit:
-            return ids, False
-        tokens = [self.vocabulary.encode(line) for line in lines]
-        share = _fair_share([len(line) + 1 for line in tokens], limit)
+            return whole, ids, False
+        tokens = {name: self.vocabulary.encode(line) for name, line in whole.items()}
+        share = _fair_share([len(line) + 1 for line in tokens.values()], limit)
         while len(ids) - self.overhead > limit:  # text that is cut and joined can tokenise a little longer
             share -= 1
-            kept = [
-                line if len(ids) <= share else self.vocabulary.decode(ids[:share]).rstrip("\ufffd")
-                for line, ids in zip(lines, tokens, strict=True)
-            ]
-            ids = self._join([line for line in kept if line] if share > 0 else [])
-        return ids, True
+            cut = {
+                name: whole[name] if len(own) <= share else self.vocabulary.decode(own[:share]).rstrip("\ufffd")
+                for name, own in tokens.items()
+            }
+            kept = {name: line for name, line in cut.items() if line and share > 0}
+            ids = self._join(list(kept.values()))
+        return kept, ids, True
 
     def target(self, text: str) -> list[int]:
         """The tokens that follow the cue, without the end token."""

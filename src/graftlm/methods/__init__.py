@@ -1,5 +1,31 @@
 """The ways of conditioning an LM, one file each. Importing a file registers its method."""
 
-from graftlm.methods import prefix, psa, shallow_fusion
+from graftlm.methods import (
+    cold_fusion,
+    context_attention,
+    deep_fusion,
+    multi_input,
+    noisy_channel,
+    prefix,
+    psa,
+    repr_transformer,
+    shallow_fusion,
+    simple_fusion,
+    transformer,
+    zero_shot,
+)
 
-__all__ = ["prefix", "psa", "shallow_fusion"]
+__all__ = [
+    "cold_fusion",
+    "context_attention",
+    "deep_fusion",
+    "multi_input",
+    "noisy_channel",
+    "prefix",
+    "psa",
+    "repr_transformer",
+    "shallow_fusion",
+    "simple_fusion",
+    "transformer",
+    "zero_shot",
+]

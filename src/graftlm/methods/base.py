@@ -1,55 +1,50 @@
-"""What a method declares, and the pieces that several methods use."""
+"""What every method is, and what it is told of the table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from graftlm.config.base import Settings
-from graftlm.config.training import Tune
-from graftlm.core.encoded import length_mask
+from graftlm.config.decoding import Decoding
+from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
+from graftlm.decoding.beams import Beams
 from graftlm.decoding.interface import Prediction, Source, State, Targets
-from graftlm.decoding.scoring import normalise
+from graftlm.decoding.sampling import Sampling
+from graftlm.decoding.search import Search, Spelling
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import Continuation
+from graftlm.lm.template import Template
+from graftlm.methods.needs import Needs
 
 
 @dataclass(frozen=True)
-class Train:
-    """A stage: trains the decoder at this path in the method, with the encoders. "" is the method itself."""
+class Layout:
+    """A model's inputs, as far as a method may know them."""
 
-    part: str = ""
-
-
-@dataclass(frozen=True)
-class Choose:
-    """A stage: sets the method's buffer `name` to the value with the lowest validation loss.
-
-    It is skipped when the user gave the option of the same name.
-    """
-
-    name: str
-    values: tuple[float, ...]
+    template: Template
+    max_source_tokens: int
+    names: Sequence[str]
+    labels: Mapping[str, Sequence[str]]  # each label column's values
+    spell: Callable[[Inputs], dict[str, str]]  # a row's read cells
+    has_text: bool  # whether anything is read
+    has_vectors: bool
 
 
 class Method(nn.Module):
-    """A `Decoder` with its weights. The class says what it needs, so no other layer asks which method it holds."""
+    """A `Decoder` with its weights."""
 
     class Options(Settings):
         """The method's own settings."""
 
-    stages: ClassVar[tuple[Train | Choose, ...]] = (Train(),)
-    needs_seam: ClassVar[bool] = False
-    tuning: ClassVar[Tune | None] = None  # the only way that it tunes the LM, if there is just one
-    vectors_take_positions: ClassVar[bool] = False
-    from_scratch: ClassVar[bool] = False  # whether its new weights must learn the language themselves
+    @classmethod
+    def needs(cls, options: Any) -> Needs:
+        return Needs()
 
-    def __init__(self, lm: LanguageModel, options: Any, has_vectors: bool) -> None:
+    def __init__(self, lm: LanguageModel, options: Any, layout: Layout) -> None:
         super().__init__()
-        self.lm, self.options = lm, options
+        self.lm, self.options, self.layout = lm, options, layout
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
         raise NotImplementedError
@@ -57,33 +52,25 @@ class Method(nn.Module):
     def start(self, source: Source, steps: int) -> State:
         raise NotImplementedError
 
+    def calibrate(self, sources: Iterable[Sequence[int]]) -> None:
+        """Sets buffers from the training rows' lines, as token ids. Loading restores them with the weights."""
+
+    def by_depth(self) -> list[tuple[nn.Module, int]]:
+        """New modules that learn at the rate of one of the LM's blocks, from 0, when rates decay by layer."""
+        return []
+
+    def rows_per_example(self, settings: Decoding) -> int:
+        return max(settings.beams, settings.n)
+
+    def search(self, state: State, source: Source, settings: Decoding, indices: Sequence[int]) -> Search:
+        """`state` is the method's own, or wraps it. `indices` tell the examples' random streams apart."""
+        return plain_search(state, settings, self.layout.template, indices)
+
 
 methods: Registry[type[Method]] = Registry("method")
 
 
-class LMState:
-    """The `State` of a method whose next token comes straight from the LM."""
-
-    def __init__(self, lm: LanguageModel, rows: Continuation, source_lengths: Sequence[int]) -> None:
-        self.lm, self.rows = lm, rows
-        self.room = [lm.context - length + 1 for length in source_lengths]
-        self.logprobs = self.scores = normalise(lm.logits(rows.hidden))
-
-    def select(self, rows: Tensor) -> None:
-        self.rows.select(rows)
-
-    def step(self, tokens: Tensor) -> None:
-        self.rows.step(tokens)
-        self.logprobs = self.scores = normalise(self.lm.logits(self.rows.hidden))
-
-
-def target_states(hidden: Tensor, mask: Tensor, targets: Targets) -> Tensor:
-    """Of the states at `mask`'s real positions, those that predict target tokens: the last ones of each row."""
-    before = [int(total) - len(row) for total, row in zip(mask.sum(1).tolist(), targets.ids, strict=True)]
-    skipped = length_mask([*before, mask.shape[1]], mask.device)[:-1]
-    return hidden[~skipped[mask]]
-
-
-def owners(targets: Targets, examples: int, device: torch.device) -> Tensor | None:
-    """Each target's example, or None when they are already one to one."""
-    return None if list(targets.examples) == list(range(examples)) else torch.tensor(targets.examples, device=device)
+def plain_search(state: State, settings: Decoding, spelling: Spelling, indices: Sequence[int]) -> Search:
+    if settings.temperature == 0 and max(settings.beams, settings.n) > 1:
+        return Beams(state, settings, spelling)
+    return Sampling(state, settings, spelling, indices)

@@ -9,8 +9,11 @@ from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.decoding.interface import Prediction, Source, State, Targets
 from graftlm.errors import GraftError
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import continue_after
-from graftlm.methods.base import LMState, Method, methods, target_states
+from graftlm.lm.continuation import Embedded, continue_after
+from graftlm.methods.base import Layout, Method, methods
+from graftlm.methods.needs import Needs
+from graftlm.methods.running import Stepped, room_after, target_states
+from graftlm.methods.segments import REPLY, SegmentOptions, Segments
 
 
 class Mapper(nn.Module):
@@ -30,21 +33,32 @@ class Mapper(nn.Module):
 
 @methods.register("prefix")
 class Prefix(Method):
-    vectors_take_positions = True
+    class Options(SegmentOptions):
+        segments: bool = False
+        """Add a learned embedding to each token, for its column or for the target. `turns` implies it."""
 
-    def __init__(self, lm: LanguageModel, options: Method.Options, has_vectors: bool) -> None:
-        super().__init__(lm, options, has_vectors)
-        self.mapper: nn.Module | None = Mapper(lm) if has_vectors else None
+    @classmethod
+    def needs(cls, options: Options) -> Needs:
+        return Needs(standing=True, vectors_take_positions=True, named_columns=options.named_columns)
+
+    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
+        super().__init__(lm, options, layout)
+        self.mapper: nn.Module | None = Mapper(lm) if layout.has_vectors else None
+        self.segments = Segments(lm, layout, options.turns) if options.segments or options.turns else None
 
     def embed(self, source: Source, examples: Sequence[int], tails: Sequence[Sequence[int]]) -> Encoded:
         """For each of `examples`: BOS, the mapped vectors, the read text, and its tail."""
         ids, mask = pad_ids([[*source.ids[i], *tail] for i, tail in zip(examples, tails, strict=True)], self.lm.device)
         joined = Encoded(self.lm.embed(ids), mask)
+        if self.segments:
+            marks = {i: [mark for _, mark in self.segments.of(source.cells[i], source.ids[i])] for i in set(examples)}
+            rows = [marks[i] + [REPLY] * len(tail) for i, tail in zip(examples, tails, strict=True)]
+            joined = Encoded(self.segments(joined.states, pad_ids(rows, ids.device)[0]), mask)
         if self.mapper and source.vectors:
             mapped = Encoded(self.mapper(source.vectors.states).to(joined.states.dtype), source.vectors.mask).rows()
             split = source.bos_length
-            rows = zip(examples, joined.rows(), strict=True)
-            joined = Encoded.pad([torch.cat([row[:split], mapped[i], row[split:]]) for i, row in rows])
+            pairs = zip(examples, joined.rows(), strict=True)
+            joined = Encoded.pad([torch.cat([row[:split], mapped[i], row[split:]]) for i, row in pairs])
         if joined.mask.shape[1] > self.lm.context:
             raise GraftError(
                 f"A row takes {joined.mask.shape[1]} positions with its prefix, and the LM has {self.lm.context}. "
@@ -58,4 +72,7 @@ class Prefix(Method):
 
     def start(self, source: Source, steps: int) -> State:
         joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
-        return LMState(self.lm, continue_after(self.lm, joined.states, joined.mask, steps), joined.mask.sum(1).tolist())
+        rows = continue_after(self.lm, joined.states, joined.mask, steps)
+        if segments := self.segments:
+            rows = Embedded(rows, lambda ids: segments(self.lm.embed(ids)))
+        return Stepped(self.lm.logits, [rows], room_after(self.lm, joined.mask.sum(1).tolist()))

@@ -1,16 +1,21 @@
 """Pseudo-self attention (Ziegler et al. 2019): the source is extra keys and values in every layer."""
 
+from typing import Self
+
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 
-from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.decoding.interface import Prediction, Source, State, Targets
-from graftlm.layers.memory import NO_POSITION, Memory, join
+from graftlm.core.encoded import Encoded, joined, pad_ids
+from graftlm.decoding.interface import Prediction, Source, Targets
+from graftlm.layers.memory import Memory, join
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import SeamContinuation
 from graftlm.lm.reader import Reader
-from graftlm.methods.base import LMState, Method, methods, owners, target_states
+from graftlm.methods.base import Layout, methods
+from graftlm.methods.copying import Copying
+from graftlm.methods.needs import Needs
+from graftlm.methods.new_encoder import EncoderOptions, NewEncoder
+from graftlm.methods.running import Stepped, predict_after, start_after
 
 
 class Projection(nn.Module):
@@ -37,42 +42,49 @@ class Projection(nn.Module):
             ]
             for maps in (self.key_maps, self.value_maps)
         )
-        positions = torch.full_like(vectors.mask, NO_POSITION, dtype=torch.long)
-        return Memory(keys, values, vectors.mask, positions, self.offsets)
+        return Memory.unplaced(list(zip(keys, values, strict=True)), vectors.mask, offsets=self.offsets)
 
 
 @methods.register("psa")
-class PseudoSelfAttention(Method):
-    class Options(Method.Options):
+class PseudoSelfAttention(Copying):
+    class Options(EncoderOptions):
         source_layers: int | None = Field(default=None, ge=1)
         """Read the source with only this many of the LM's layers."""
         source_offset: float = -4.0
         """Where the learned offset of projected slots' scores starts. Low, training starts near the intact LM."""
 
-    needs_seam = True
+        @model_validator(mode="after")
+        def _one_reader(self) -> Self:
+            if self.source_layers and self.text_encoder == "new":
+                raise ValueError("With text_encoder=new the LM reads nothing. Give encoder_layers, not source_layers.")
+            return self
 
-    def __init__(self, lm: LanguageModel, options: Options, has_vectors: bool) -> None:
-        super().__init__(lm, options, has_vectors)
-        self.reader = Reader(lm, options.source_layers, own_maps=lm.tuned)
-        self.projection = Projection(lm, options.source_offset) if has_vectors else None
+    @classmethod
+    def needs(cls, options: Options) -> Needs:
+        return cls.with_copying(options, seam=True, standing=options.text_encoder == "lm")
+
+    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
+        super().__init__(lm, options, layout, lm.width)
+        reads = options.text_encoder == "lm"
+        self.reader = Reader(lm, options.source_layers, own_maps=lm.tuned) if reads else None
+        self.encoder = NewEncoder(lm, options) if layout.has_text and not reads else None
+        self.projection = Projection(lm, options.source_offset) if layout.has_vectors or self.encoder else None
 
     def remember(self, source: Source) -> Memory | None:
-        """The source without its cue, which starts the target and so always passes through every layer."""
-        read = self.reader(self.lm, *pad_ids([row[: -source.cue_length] for row in source.ids], self.lm.device))
-        return join(read, self.projection(source.vectors) if self.projection and source.vectors else None)
+        """The LM reads the source without its cue, which starts the target and so passes through every layer."""
+        read = self.reader(self.lm, *pad_ids(source.bodies, self.lm.device)) if self.reader else None
+        vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
+        return join(read, self.projection(vectors) if self.projection and vectors else None)
 
-    def predict(self, source: Source, targets: Targets) -> Prediction:
-        memory = self.remember(source)
-        if memory and (examples := owners(targets, len(source.ids), self.lm.device)) is not None:
-            memory = memory.select(examples)
-        rows = [
-            [*source.ids[example][-source.cue_length :], *row[:-1]]
-            for example, row in zip(targets.examples, targets.ids, strict=True)
-        ]
-        ids, mask = pad_ids(rows, self.lm.device)
-        return Prediction((target_states(self.lm(ids, mask, memory), mask, targets),), self.lm.logits)
+    def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
+        return predict_after(self.lm, self.remember(source), self._openings(source), targets, watch)
 
-    def start(self, source: Source, steps: int) -> State:
-        cue = torch.tensor([row[-source.cue_length :] for row in source.ids], device=self.lm.device)
-        rows = SeamContinuation(self.lm, self.remember(source), cue, steps)
-        return LMState(self.lm, rows, [len(row) for row in source.ids])
+    def start_own(self, source: Source, steps: int, watch: bool) -> Stepped:
+        return start_after(self.lm, self.remember(source), self._openings(source), source, steps, watch)
+
+    def _openings(self, source: Source) -> list[list[int]]:
+        return source.cues if self.reader else source.openings
+
+    def by_depth(self) -> list[tuple[nn.Module, int]]:
+        maps = (self.projection.key_maps, self.projection.value_maps) if self.projection else ()
+        return [*super().by_depth(), *((linear, layer) for own in maps for layer, linear in enumerate(own))]

@@ -1,4 +1,4 @@
-"""A conditional model with no pretraining, over the LM's vocabulary: the part that fusion methods train."""
+"""A conditional model with no pretraining, over the LM's vocabulary: the part that several methods train."""
 
 from typing import Self
 
@@ -6,13 +6,16 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.decoding.interface import Prediction, Source, State, Targets
-from graftlm.decoding.scoring import normalise
-from graftlm.layers.memory import Memory, TargetCache, kept_examples
+from graftlm.core.encoded import Encoded, joined, pad_ids
+from graftlm.decoding.interface import Prediction, Source, Targets
+from graftlm.layers.memory import Memory, Seen, TargetCache, kept_examples
 from graftlm.layers.transformer import Transformer
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Method, owners
+from graftlm.lm.continuation import Continuation
+from graftlm.methods.base import Layout, Method
+from graftlm.methods.copying import Copying
+from graftlm.methods.representation import Representation
+from graftlm.methods.running import Stepped, for_targets, room_after, teacher_ids
 
 
 class ScratchOptions(Method.Options):
@@ -35,12 +38,23 @@ class ScratchOptions(Method.Options):
 class Scratch(nn.Module):
     """A `Decoder`. Its encoder takes the source's tokens and vectors; its decoder starts from the cue's last token."""
 
-    def __init__(self, lm: LanguageModel, options: ScratchOptions, has_vectors: bool) -> None:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        options: ScratchOptions,
+        layout: Layout,
+        bridge: bool = True,
+        tied: bool = True,
+        representation: Representation | None = None,
+    ) -> None:
+        """Without `bridge`, the vectors already have its width. A `representation` is its decoder's input."""
         super().__init__()
-        self.transformer = Transformer(
-            lm.vocabulary_size, options.width, options.heads, options.layers, options.dropout
-        )
-        self.bridge = nn.Sequential(nn.LayerNorm(lm.width), nn.Linear(lm.width, options.width)) if has_vectors else None
+        width = options.width
+        self.transformer = Transformer(lm.vocabulary_size, width, options.heads, options.layers, options.dropout, tied)
+        bridged = bridge and layout.has_vectors
+        self.bridge = nn.Sequential(nn.LayerNorm(lm.width), nn.Linear(lm.width, width)) if bridged else None
+        self.representation = representation
+        self._room = lambda source: room_after(lm, [len(row) for row in source.openings])
 
     @property
     def device(self) -> torch.device:
@@ -48,37 +62,63 @@ class Scratch(nn.Module):
 
     def remember(self, source: Source) -> Memory:
         ids, mask = pad_ids(source.ids, self.device)
-        states = self.transformer.embed(ids)
-        if self.bridge and source.vectors:
-            states = torch.cat([states, self.bridge(source.vectors.states)], 1)
-            mask = torch.cat([mask, source.vectors.mask], 1)
-        return self.transformer.encode(Encoded(states, mask))
+        vectors = source.vectors
+        if self.bridge and vectors:
+            vectors = Encoded(self.bridge(vectors.states), vectors.mask)
+        encoded = joined(Encoded(self.transformer.embed(ids), mask), vectors)
+        assert encoded is not None
+        return self.transformer.encode(encoded)
 
-    def predict(self, source: Source, targets: Targets) -> Prediction:
-        memory = self.remember(source)
-        if (examples := owners(targets, len(source.ids), self.device)) is not None:
-            memory = memory.select(examples)
-        rows = [[source.ids[i][-1], *row[:-1]] for i, row in zip(targets.examples, targets.ids, strict=True)]
-        ids, mask = pad_ids(rows, self.device)
-        return Prediction((self.transformer.decode(ids, memory)[mask],), self.transformer.logits)
+    def predict(self, source: Source, targets: Targets, watch: bool = False) -> Prediction:
+        ids, mask = teacher_ids([row[-1:] for row in source.ids], targets, self.device)
+        inputs = self.representation(source, targets) if self.representation else self.transformer.embed(ids)
+        seen = Seen(watch)
+        hidden = self.transformer.decode(inputs, for_targets(self.remember(source), targets), None, seen)
+        return Prediction((hidden[mask],), self.transformer.logits, None if seen.focus is None else seen.focus[mask])
 
-    def start(self, source: Source, steps: int) -> State:
-        first = torch.tensor([row[-1] for row in source.ids], device=self.device)
-        return ScratchState(self.transformer, self.remember(source), first, steps)
+    def rows(self, source: Source, steps: int, watch: bool = False) -> Continuation:
+        return ScratchRows(self, source, steps, watch)
+
+    def start(self, source: Source, steps: int, watch: bool = False) -> Stepped:
+        return Stepped(self.transformer.logits, [self.rows(source, steps, watch)], self._room(source))
 
 
-class ScratchState:
-    def __init__(self, transformer: Transformer, memory: Memory, first: Tensor, steps: int) -> None:
-        self.transformer, self.memory, self.cache = transformer, memory, TargetCache(steps + 1)
-        self.room, self.rows = [steps] * len(first), len(first)
-        self.step(first)
+class OnScratch(Copying):
+    """A method that is a `Scratch` model, and may copy."""
+
+    model: Scratch
+
+    def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
+        return self.model.predict(source, targets, watch)
+
+    def start_own(self, source: Source, steps: int, watch: bool) -> Stepped:
+        return self.model.start(source, steps, watch)
+
+
+class ScratchRows:
+    def __init__(self, model: Scratch, source: Source, steps: int, watch: bool) -> None:
+        self.model, self.memory, self.cache = model, model.remember(source), TargetCache(steps + 1)
+        self.seen, self.rows = Seen(watch), len(source.ids)
+        self.lm_rows = model.representation.start(source, steps) if model.representation else None
+        self._decode(torch.tensor([row[-1] for row in source.ids], device=model.device))
+
+    def _decode(self, tokens: Tensor) -> None:
+        model, position = self.model, self.cache.length
+        if model.representation and self.lm_rows:
+            inputs = model.representation.latest(self.lm_rows, position)
+        else:
+            inputs = model.transformer.embed(tokens[:, None], position)
+        self.hidden = model.transformer.decode(inputs, self.memory, self.cache, self.seen)[:, 0]
 
     def select(self, rows: Tensor) -> None:
         if (examples := kept_examples(rows, len(self.memory.mask), self.rows)) is not None:
             self.memory = self.memory.select(examples)
         self.cache.select(rows.flatten())
         self.rows = rows.numel()
+        if self.lm_rows:
+            self.lm_rows.select(rows)
 
     def step(self, tokens: Tensor) -> None:
-        hidden = self.transformer.decode(tokens[:, None], self.memory, self.cache)[:, 0]
-        self.logprobs = self.scores = normalise(self.transformer.logits(hidden))
+        if self.lm_rows:
+            self.lm_rows.step(tokens)
+        self._decode(tokens)

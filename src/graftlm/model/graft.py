@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graftlm.config.decoding import Decoding
 from graftlm.config.training import Dtype, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
-from graftlm.decoding.interface import Source, Targets
+from graftlm.decoding.interface import Scorer, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.lm import families
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.template import Template
-from graftlm.methods.base import methods
+from graftlm.methods.base import Layout, methods
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
 from graftlm.model.speller import Speller
@@ -47,14 +48,25 @@ class Graft(nn.Module):
         """Loads the LM from `source` and creates the new weights."""
         super().__init__()
         kind = methods[spec.method]
-        self.spec, self.template = spec, template
-        self.lm = load_lm(source, template.vocabulary.size, dtype, device, embeddings=not kind.needs_seam)
-        if kind.needs_seam and self.lm.seam_fault:
+        options = kind.Options.parse(spec.method_options)
+        self.spec, self.template, self.needs = spec, template, kind.needs(options)
+        self.lm = load_lm(source, template.vocabulary.size, dtype, device, embeddings=not self.needs.seam)
+        if self.needs.seam and self.lm.seam_fault:
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
         self.lm.tune(spec.tune, spec.lora_rank)
         self.columns = columns
-        columns.build(self.lm.width, standing=spec.tune == "frozen" and not (columns.projects or kind.from_scratch))
-        self.method = kind(self.lm, kind.Options.parse(spec.method_options), columns.null is not None)
+        standing = self.needs.standing and spec.tune == "frozen" and not columns.projects
+        columns.build(self.needs.vector_width or self.lm.width, standing)
+        layout = Layout(
+            template,
+            spec.max_source_tokens,
+            columns.names,
+            labels={own.name: encoder.stats["values"] for own, encoder in columns if own.kind == "label"},
+            spell=columns.spell,
+            has_text=bool(spec.frame.prompt) or any(encoder.reads for _, encoder in columns),
+            has_vectors=columns.null is not None,
+        )
+        self.method = kind(self.lm, options, layout)
         self.speller = Speller(template, columns, spec, self.lm.context)
         self.to(device).eval()
 
@@ -64,12 +76,18 @@ class Graft(nn.Module):
 
     def source(self, rows: Sequence[Inputs]) -> Source:
         ids = [self.speller.source(row)[0] for row in rows]
-        return Source(ids, len(self.template.vocabulary.bos), self.template.cue_length, self.columns(rows))
+        return Source(ids, len(self.template.vocabulary.bos), self.template.cue_length, self.columns(rows), rows)
 
-    def forward(self, rows: Sequence[Inputs], targets: Targets, part: str = "") -> Tensor:
+    def steps(self, settings: Decoding) -> int:
+        """The most tokens that a search can write."""
+        return min(settings.max_new_tokens, self.lm.context)
+
+    def forward(self, rows: Sequence[Inputs], targets: Targets, part: str = "", smoothing: float = 0.0) -> Tensor:
         """The log-probability of every target token, [M], under the method or one of its parts."""
         decoder: Any = self.method.get_submodule(part)
-        return token_logprobs(decoder.predict(self.source(rows), targets), targets, self.lm.vocabulary_size)
+        if isinstance(decoder, Scorer):
+            return decoder.logprobs(self.source(rows), targets)
+        return token_logprobs(decoder.predict(self.source(rows), targets), targets, self.lm.vocabulary_size, smoothing)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, spell
 from graftlm.core.console import progress
 from graftlm.core.result import Result
@@ -58,7 +59,7 @@ def score_texts(model: Graft, rows: Sequence[Inputs], texts: Sequence[Sequence[s
         if longest > room:
             raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
     return [
-        replace(to_result(model, ids, logprobs, "stop"), row=index)
+        replace(to_result(model, ids, logprobs, "stop", Decoding()), row=index)
         for index, own in enumerate(zip(targets, score_targets(model, rows, targets), strict=True))
         for ids, logprobs in zip(*own, strict=True)
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graftlm.core.cells import Inputs
+from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.console import warn
 from graftlm.data.examples import Example
 from graftlm.errors import GraftError
@@ -30,7 +30,11 @@ class Speller:
         self.context = context - spec.prefix_positions
 
     def source(self, row: Inputs) -> tuple[list[int], bool]:
-        return self.template.source(self.columns.spell(row), self.max_source_tokens)
+        """The row's ids, and whether they were cut."""
+        ids, cut = self.template.source(self.columns.spell(row), self.max_source_tokens)
+        if SYNTHETIC in row:  # its tag is the end-of-text token, which no cell can spell
+            ids.insert(len(self.template.vocabulary.bos), self.template.vocabulary.eos)
+        return ids, cut
 
     def room(self, source_length: int) -> int:
         """How many target tokens fit after a source. The last needs no position, since nothing follows it."""

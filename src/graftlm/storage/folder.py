@@ -17,10 +17,11 @@ from typing import Any
 
 from graftlm.errors import GraftError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "graftlm.json"
+CHECKPOINT = "graftlm-checkpoint"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # a save deletes such folders, so no user's may match
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -35,6 +36,21 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise GraftError(f"{existing} is a file, so the model cannot be saved there. Give --out a new or empty folder.")
     if not os.access(existing, os.W_OK):
         raise GraftError(f"You may not write to {existing}. Give --out another folder.")
+
+
+def check_run_destination(folder: Path, overwrite: bool, resume: bool) -> None:
+    """The same before training, which must not throw an unfinished run away unasked."""
+    if _unfinished(folder) and not (overwrite or resume):
+        raise GraftError(f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
+    check_destination(folder, overwrite or resume)
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and not _unfinished(folder)
+
+
+def _unfinished(folder: Path) -> bool:
+    return any(folder.glob(f"{CHECKPOINT}/**/{MANIFEST}"))
 
 
 def _other_files(folder: Path) -> list[str]:
@@ -69,14 +85,14 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
 
 def input_names(folder: Path) -> list[str]:
     """A model's input columns, without reading its weights."""
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     with _reading(folder / MANIFEST):
         return [column["name"] for column in manifest["model"]["columns"]]
 
 
 def open_folder(folder: Path) -> tuple[dict[str, Any], Path]:
     """The manifest and the subfolder, once every file is known to be as it was saved."""
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     with _reading(folder / MANIFEST):
         parts, files = folder / manifest["parts"], dict(manifest["sha256"])
     for name, digest in files.items():
@@ -88,9 +104,11 @@ def open_folder(folder: Path) -> tuple[dict[str, Any], Path]:
     return manifest, parts
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     with _reading(path := folder / MANIFEST):
         if not path.is_file():
+            if _unfinished(folder):
+                raise GraftError(f"{folder} holds an unfinished run. Finish it with `graftlm train --resume`.")
             fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
             raise GraftError(f"{folder} {fault}. Give the folder that `graftlm train --out` wrote.")
         manifest = json.loads(path.read_bytes())

@@ -32,7 +32,9 @@ class Dataset:
         return [name for name in self.table.columns if name not in self.columns.names]
 
 
-def read_dataset(data: Any, valid: Any, settings: TrainSettings, lenient: bool = False) -> Dataset:
+def read_dataset(
+    data: Any, valid: Any, settings: TrainSettings, lenient: bool = False, overlap_known: bool = False
+) -> Dataset:
     """Blank and broken rows of `data` are left in `labelled`, for the caller to report.
 
     With `lenient`, broken rows of `valid` give a warning instead of an error.
@@ -58,7 +60,7 @@ def read_dataset(data: Any, valid: Any, settings: TrainSettings, lenient: bool =
         given = parse(other)
         given.report(other, schema.target, settings.skip_broken or lenient)
         dataset.valid = given.examples
-        if shared := overlap(train, given.examples, few_inputs):
+        if not overlap_known and (shared := overlap(train, given.examples, few_inputs)):
             warn(
                 f"{len(shared)} of {len(given.examples)} validation rows overlap with the training rows, in their "
                 f"inputs or group; the first is {shared[0].place}. Validation scores will be too good."

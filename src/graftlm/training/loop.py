@@ -11,9 +11,11 @@ import torch
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import note, progress, shorten, warn
 from graftlm.data.batches import shuffled_batches
+from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.errors import GraftError
 from graftlm.evaluation.likelihood import losses, per_token
+from graftlm.methods.needs import Train
 from graftlm.model.graft import Graft
 from graftlm.model.speller import Spelled
 from graftlm.model.writing import write
@@ -74,17 +76,17 @@ class Best:
             tensor.data.copy_(copy)
 
 
-def fit(model: Graft, part: str, plan: Plan, settings: TrainSettings) -> list[dict[str, Any]]:
-    """Trains the decoder at `part` with the encoders, and returns the losses at each validation."""
-    schedule = plan.schedule
-    update = Updater(model, part, settings, schedule)
+def fit(model: Graft, stage: Train, plan: Plan, settings: TrainSettings) -> list[dict[str, Any]]:
+    """Returns the losses at each validation."""
+    schedule, part = plan.schedule, stage.part
+    update = Updater(model, stage, settings, schedule)
     best = Best([*update.weights, *model.own_weights().values()])
     stream = batches(plan, settings)
     history: list[dict[str, Any]] = []
     recent: list[float] = []
     failed = 0
     model.train()
-    with progress("Training", schedule.steps) as advance:
+    with progress("Training", schedule.steps) as advance, update.others_fixed():
         for step in range(1, schedule.steps + 1):
             loss = update(next(stream))
             failed = failed + 1 if loss is None else 0
@@ -128,6 +130,8 @@ def _validate(model: Graft, part: str, plan: Plan, step: int, recent: list[float
         entry["valid_loss"] = loss if math.isfinite(loss) else None
         line += f", validation loss {loss:.3f}"
     note(line)
+    if isinstance(model.method.get_submodule(part), Scorer):
+        return entry
     shown = plan.valid or plan.train
     row = shown[step // plan.schedule.validate_every * 7 % len(shown)].example
     defaults = model.spec.decoding
@@ -135,7 +139,7 @@ def _validate(model: Graft, part: str, plan: Plan, step: int, recent: list[float
         beams=1, n=1, seed=step, min_new_tokens=0, max_new_tokens=min(defaults.max_new_tokens, SAMPLE_TOKENS)
     )
     try:
-        text = write(model, [row.inputs], quick)[0].text
+        text = write(model, [row.inputs], quick, part)[0].text
     except NotNumbers:
         return entry
     given = "; ".join(f"{name}: {value}" for name, value in model.columns.spell(row.inputs).items()) or row.place

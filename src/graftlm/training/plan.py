@@ -1,8 +1,9 @@
 """Every decision of a run, made before any weights load."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.sources import merge, read_config
 from graftlm.config.training import TrainSettings, Tune
 from graftlm.core.pretrained import Reference
+from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
 from graftlm.lm.template import Template, make_frame
 from graftlm.lm.vocabulary import Vocabulary
 from graftlm.methods.base import Method, methods
+from graftlm.methods.needs import Needs
 from graftlm.model.columns import filled
 from graftlm.model.graft import LARGE, lm_dtype
 from graftlm.model.spec import Spec
@@ -36,13 +39,17 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
     settings = TrainSettings.parse({key: given.pop(key) for key in list(given) if key in TrainSettings.model_fields})
     options = methods[settings.method].Options
     if unknown := next((key for key in given if key not in options.model_fields), None):
-        if owner := next((name for name, kind in methods.items.items() if unknown in kind.Options.model_fields), None):
-            raise GraftError(f"The setting {unknown!r} belongs to --method {owner}, not to {settings.method}.")
+        if owners := " or ".join(name for name, kind in methods.items.items() if unknown in kind.Options.model_fields):
+            raise GraftError(f"The setting {unknown!r} belongs to --method {owners}, not to {settings.method}.")
         advice = f"Write decoding.{unknown} to store it as a default." if unknown in Decoding.model_fields else None
         known = [*TrainSettings.model_fields, *options.model_fields]
         raise GraftError(f"Unknown setting {unknown!r}. {advice or choices(unknown, known)}")
     Decoding().overridden(settings.decoding, "decoding.")
-    return settings, options.parse(given)
+    chosen = options.parse(given)
+    needs = methods[settings.method].needs(chosen)
+    if settings.label_smoothing and needs.no_smoothing:
+        raise GraftError(f"label_smoothing cannot be used here: {needs.no_smoothing}. Drop one of the two.")
+    return settings.replace(kinds=merge(needs.kinds, settings.kinds)) if needs.kinds else settings, chosen
 
 
 @dataclass
@@ -50,7 +57,9 @@ class Plan:
     spec: Spec
     template: Template
     speller: Speller
+    needs: Needs
     schedule: Schedule
+    schedule_for: Callable[[int], Schedule]  # another number of references
     tune_reason: str
     config: Any  # the LM's
     train: list[Spelled]
@@ -67,14 +76,15 @@ class Plan:
 
 
 def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options) -> Plan:
-    method, columns = methods[settings.method], dataset.columns
+    needs, columns = methods[settings.method].needs(options), dataset.columns
+    options = _check_columns(dataset, settings.method, options, needs)
     reference = Reference(settings.lm, settings.lm_revision).pinned()
     config = families.load_config(reference)
-    if method.needs_seam and (obstacle := families.seam_obstacle(config)):
+    if needs.seam and (obstacle := families.seam_obstacle(config)):
         raise refusal(settings.lm, config, settings.method, obstacle)
     vocabulary = Vocabulary(reference)
     template = Template(vocabulary, make_frame(vocabulary, dataset.schema.target, settings.prompt, settings.chat))
-    tune, tune_reason = _choose_tune(dataset, settings, method, config)
+    tune, tune_reason = _choose_tune(dataset, settings, needs, config)
 
     examples = dataset.train + dataset.valid
     rows = [example.inputs for example in examples]
@@ -82,8 +92,8 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
         encoder.describe(filled(spec.name, rows)).get("slots", 1) for spec, encoder in columns if encoder.projects
     )
     context = families.context_length(config)
-    has_prefix = method.vectors_take_positions and (slots or tune == "frozen")
-    prefix_positions = min(math.ceil(2 * slots) + 20, context // 2) if has_prefix else 0
+    has_prefix = needs.vectors_take_positions and (slots or tune == "frozen")
+    prefix_positions = needs.spare_positions + (min(math.ceil(2 * slots) + 20, context // 2) if has_prefix else 0)
     # Only the longest matter here, and those are among the longest in characters.
     lines = sorted(map(columns.spell, rows), key=lambda fields: sum(map(len, fields.values())))[-50:]
     texts = sorted((text for example in examples for text in example.references), key=len)[-50:]
@@ -115,23 +125,47 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
     )
     speller = Speller(template, columns, spec, context)
     train, valid = speller.examples(dataset.train), speller.examples(dataset.valid)
-    decoding = choose_decoding(train, dataset.few_inputs, max_target_tokens).overridden(settings.decoding)
+    decoding = choose_decoding(train, dataset.few_inputs, max_target_tokens)
+    decoding = decoding.overridden(needs.decoding).overridden(settings.decoding)
     copies = not dataset.few_inputs and any(encoder.reads for _, encoder in columns)
     pairs = sum(len(item.targets) for item in train)
     width = getattr(config.get_text_config(), "hidden_size", 768)
-    schedule = choose_schedule(settings, pairs, tune, width, copies, method.from_scratch)
+    scratch = needs.scratch_width is not None
+    schedule_for = partial(choose_schedule, settings, tune=tune, lm_width=width, copies=copies, from_scratch=scratch)
     spec = spec.replace(decoding=decoding.model_dump())
-    return Plan(spec, template, speller, schedule, tune_reason, config, train, valid, slots)
+    return Plan(
+        spec, template, speller, needs, schedule_for(pairs), schedule_for, tune_reason, config, train, valid, slots
+    )
 
 
-def _choose_tune(dataset: Dataset, settings: TrainSettings, method: type[Method], config: Any) -> tuple[Tune, str]:
-    if method.tuning:
-        if settings.tune not in ("auto", method.tuning):
-            raise GraftError(f"--method {settings.method} keeps the LM {method.tuning}. Drop --tune {settings.tune}.")
-        return method.tuning, f"as {settings.method} requires"
+def _check_columns(dataset: Dataset, method: str, options: Method.Options, needs: Needs) -> Method.Options:
+    """Refuses inputs that the method cannot take. Returns `options` with columns named as the table names them."""
+    read = [spec.name for spec, encoder in dataset.columns if encoder.reads]
+    for spec, encoder in dataset.columns if needs.all_read else ():
+        if not encoder.reads or (encoder.projects and not needs.trains):
+            fix = "Leave its options as they are" if encoder.spellable else "Leave it out with --ignore"
+            raise GraftError(
+                f"--method {method} cannot take the {spec.kind} column {spec.name!r}: {needs.all_read}. "
+                f"{fix}, or use --method psa."
+            )
+    if needs.some_read and not read:
+        raise GraftError(f"No input is read as text, and {needs.some_read}. Drop that setting, or add such an input.")
+    for option, name in needs.named_columns.items():
+        if (found := match_column(name, read)) is None:
+            raise GraftError(f"The setting {option}={name} names no input that is read. {choices(name, read)}")
+        options = options.replace(**{option: found})
+    return options
+
+
+def _choose_tune(dataset: Dataset, settings: TrainSettings, needs: Needs, config: Any) -> tuple[Tune, str]:
+    if needs.tunings and settings.tune not in ("auto", *needs.tunings):
+        does = "keeps the LM frozen" if "frozen" in needs.tunings else "trains the LM with these settings"
+        raise GraftError(f"--method {settings.method} {does}. Drop --tune {settings.tune}.")
+    if len(needs.tunings) == 1:
+        return needs.tunings[0], f"as {settings.method} requires"
     if settings.tune != "auto":
         return settings.tune, "as given"
-    if not any(encoder.spellable for _, encoder in dataset.columns):
+    if not needs.tunings and not any(encoder.spellable for _, encoder in dataset.columns):
         return "frozen", "no input is text, a label or a number"
     if families.count_parameters(config)[0] < LARGE:
         return "full", "the LM has under 1B parameters"

@@ -14,11 +14,10 @@ from graftlm.core.hardware import autocast, fast_dtype
 from graftlm.data.batches import fill
 from graftlm.decoding.interface import Targets
 from graftlm.errors import GraftError
-from graftlm.lm.reader import Reader
+from graftlm.methods.needs import Train
 from graftlm.model.graft import Graft
 from graftlm.training.defaults import Schedule
-
-MAX_GRADIENT_NORM = 1.0
+from graftlm.training.rates import peak_rates, share_at
 
 
 @dataclass(frozen=True)
@@ -52,31 +51,45 @@ def training_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype
 
 
 class Updater:
-    """AdamW with warm-up and linear decay, on the loss per target token."""
+    """AdamW on the loss per target token."""
 
-    def __init__(self, model: Graft, part: str, settings: TrainSettings, schedule: Schedule) -> None:
-        self.model, self.part, self.settings, self.schedule = model, part, settings, schedule
+    def __init__(self, model: Graft, stage: Train, settings: TrainSettings, schedule: Schedule) -> None:
+        self.model, self.part, self.settings, self.schedule = model, stage.part, settings, schedule
         self.accelerator = _accelerator()
         dtype = training_dtype(settings, model.device)
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
         self.scaler = torch.amp.GradScaler(model.device.type, enabled=self.dtype == torch.float16)
-        owners = torch.nn.ModuleList([model.columns, model.method.get_submodule(part)])
+        trained = model.method.get_submodule(stage.only or stage.part)
+        owners = trained if stage.only else torch.nn.ModuleList([model.columns, trained])
         self.weights = [weight for weight in owners.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(self._groups(), fused=model.device.type in ("cpu", "cuda"))
+        self.optimizer = torch.optim.AdamW(
+            self._groups(),
+            betas=(0.9, settings.adam_beta2),
+            eps=settings.adam_eps,
+            fused=model.device.type in ("cpu", "cuda"),
+        )
         self.steps = 0
 
     def _groups(self) -> list[dict]:
-        rates: dict[int, float] = {}
-        for module in self.model.modules():
-            if module is self.model.lm or isinstance(module, Reader):  # a reader's maps are copies of the LM's
-                rates |= dict.fromkeys(map(id, module.parameters()), self.schedule.lr)
-        for module in self.model.pretrained().values():
-            rates = dict.fromkeys(map(id, module.parameters()), self.settings.encoder_lr) | rates
+        rates = peak_rates(self.model, self.settings, self.schedule)
         groups: dict[tuple[float, float], list[torch.Tensor]] = {}
         for weight in self.weights:
             key = rates.get(id(weight), self.schedule.new_lr), self.settings.weight_decay * (weight.dim() > 1)
             groups.setdefault(key, []).append(weight)
         return [{"params": own, "lr": lr, "peak": lr, "weight_decay": decay} for (lr, decay), own in groups.items()]
+
+    @contextmanager
+    def others_fixed(self) -> Iterator[None]:
+        """Weights that this stage does not train get no gradients."""
+        trained = set(self.weights)
+        others = [weight for weight in self.model.parameters() if weight.requires_grad and weight not in trained]
+        for weight in others:
+            weight.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for weight in others:
+                weight.requires_grad_(True)
 
     def accumulate(self, batch: Sequence[Pair]) -> float:
         """Adds the batch's gradients, the same however it is split, and returns its loss."""
@@ -86,17 +99,16 @@ class Updater:
             pairs = [batch[index] for index in indices]
             targets = Targets([pair.target for pair in pairs], range(len(pairs)))
             with autocast(self.model.device, self.dtype):
-                loss = -self.model([pair.inputs for pair in pairs], targets, self.part).sum() / tokens
-            self.accelerator.backward(self.scaler.scale(loss))
+                rows = [pair.inputs for pair in pairs]
+                loss = -self.model(rows, targets, self.part, self.settings.label_smoothing).sum() / tokens
+            if loss.requires_grad:  # with a frozen LM, rows that lost their inputs may pass through no new weight
+                self.accelerator.backward(self.scaler.scale(loss))
             total += loss.item()
         return total
 
     def __call__(self, batch: Sequence[Pair]) -> float | None:
         """The batch's loss, or None if its gradients were not finite and the weights stayed as they were."""
-        warmup = max(1, round(self.settings.warmup * self.schedule.steps))
-        share = min(
-            (self.steps + 1) / warmup, (self.schedule.steps - self.steps) / max(1, self.schedule.steps - warmup)
-        )
+        share = share_at(self.steps, self.schedule.steps, self.settings)
         self.steps += 1
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * share
@@ -106,8 +118,11 @@ class Updater:
 
     def _attempt(self, batch: Sequence[Pair]) -> float | None:
         loss = self.accumulate(batch)
+        if all(weight.grad is None for weight in self.weights):
+            return loss
         self.scaler.unscale_(self.optimizer)
-        finite = bool(torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite())
+        limit = self.settings.max_gradient_norm or torch.inf
+        finite = bool(torch.nn.utils.clip_grad_norm_(self.weights, limit).isfinite())
         if finite:
             self.scaler.step(self.optimizer)
         self.scaler.update()

@@ -3,7 +3,11 @@
 import codecs
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from graftlm.core.paths import user_path
+from graftlm.data.readers.formats import binary_format, decompress
+from graftlm.data.table import Table
 from graftlm.errors import GraftError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -50,6 +54,19 @@ def decode(raw: bytes, name: str, encoding: str | None) -> Text:
         content = "\n" * fence[0].count("\n") + content.rstrip()[fence.end() : -3]  # line numbers hold
         notes.append(f"{name}: skipped the Markdown code fence around the table.")
     return Text(content, plain, notes)
+
+
+def read_lines(path: Path, column: str, encoding: str | None) -> Table:
+    """A file with no header and a text on each line, as a table of one column."""
+    try:
+        raw = decompress(user_path(path).read_bytes(), str(path))
+    except OSError as error:
+        raise GraftError(f"Cannot read {path}: {error.strerror}. Check its path.") from None
+    if other := binary_format(raw, str(path)):
+        raise GraftError(f"{path} is a {other} file, not plain text. Give it its own extension.")
+    text = decode(raw, str(path), encoding)
+    rows = [{column: line} for line in text.content.removesuffix("\n").split("\n")]
+    return Table(str(path), [column], rows, list(range(1, len(rows) + 1)), notes=text.notes)
 
 
 def _wide_encoding(start: bytes) -> str | None:

@@ -1,0 +1,44 @@
+"""Module hooks, for the methods that need more of a block than its attention. They act only when a call asks."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from graftlm.layers.attention import Slots, hide
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.seam import Call
+
+
+def tap_blocks(lm: LanguageModel) -> None:
+    """From now on, a call's `Seen` gets the first block's input and every block's output."""
+    lm.blocks[0].register_forward_pre_hook(_before_first, with_kwargs=True)
+    for layer, block in enumerate(lm.blocks):
+        block.register_forward_hook(partial(_after_block, layer), with_kwargs=True)
+
+
+def allow_cross_attention(lm: LanguageModel) -> None:
+    """From now on, a memory's `cross` is added to what each block's self-attention gives."""
+    tap_blocks(lm)
+    for layer, path in enumerate(lm.attention_paths):
+        lm.backbone.get_submodule(path).register_forward_hook(partial(_after_attention, layer), with_kwargs=True)
+
+
+def _before_first(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
+    keywords["graft"].seen.states.setdefault(0, arguments[0] if arguments else keywords["hidden_states"])
+
+
+def _after_block(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: Any) -> None:
+    # Gradient checkpointing comes by a second time.
+    keywords["graft"].seen.states.setdefault(layer + 1, output if isinstance(output, Tensor) else output[0])
+
+
+def _after_attention(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: tuple) -> tuple:
+    call: Call = keywords["graft"]
+    if (memory := call.memory) is None or memory.cross is None:
+        return output
+    attended = output[0]
+    hidden = call.unpack((call.seen.states[layer] + attended)[:, None])[:, 0]
+    slots = Slots(memory.keys[layer], memory.values[layer], hide(memory.mask)[:, None])
+    added = memory.cross(layer, hidden, slots, call.seen)
+    return (attended + call.pack(added[:, None])[:, :, 0].to(attended.dtype), *output[1:])

@@ -1,0 +1,85 @@
+"""What a method declares as data, so that no other layer asks which method it holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from graftlm.config.training import Tune
+
+
+@dataclass(frozen=True)
+class Train:
+    """A stage: lowers the loss of the module at the path `part` in the method. "" is the method itself."""
+
+    part: str = ""
+    only: str | None = None  # the module whose weights alone change; by default the part and the encoders
+
+    def __str__(self) -> str:
+        return f"train the {self.only or self.part or 'whole'} model"
+
+
+@dataclass(frozen=True)
+class Choose:
+    """A stage: sets the method's buffer `name` to the value with the lowest validation loss.
+
+    It is skipped when the user gave the option of the same name.
+    """
+
+    name: str
+    values: tuple[float, ...]
+
+    def __str__(self) -> str:
+        return f"choose {self.name}"
+
+
+@dataclass(frozen=True)
+class TuneWeights:
+    """A stage: draws values for a `Reranker`'s weights, and keeps those with the best validation metric.
+
+    A weight whose option the user gave stays as it is.
+    """
+
+    names: tuple[str, ...]
+    metric: str
+    rows: int
+    draws: int = 1000
+    highest: float = 3.0
+
+    def __str__(self) -> str:
+        return f"tune {', '.join(self.names)}"
+
+
+@dataclass(frozen=True)
+class SearchCue:
+    """A stage: gives a `Cued` method the cue with the lowest validation loss."""
+
+    rows: int
+    swaps: int  # tokens that are tried at each place of the best listed cue
+
+    def __str__(self) -> str:
+        return "search for a cue"
+
+
+Stage = Train | Choose | TuneWeights | SearchCue
+
+
+@dataclass(frozen=True)
+class Needs:
+    stages: tuple[Stage, ...] = (Train(),)
+    seam: bool = False
+    tunings: tuple[Tune, ...] = ()  # the only ways to tune the LM; () allows all
+    standing: bool = False  # whether a frozen LM with only read inputs needs learned vectors, or nothing would train
+    vectors_take_positions: bool = False
+    spare_positions: int = 0  # of the LM's context, for tokens that the method adds
+    scratch_width: int | None = None  # of a new model that must learn the language itself; 0 is the LM's width
+    vector_width: int | None = None  # of the encoders' vectors, if not the LM's
+    kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # default encoder options, by kind
+    decoding: Mapping[str, Any] = field(default_factory=dict)  # over the defaults chosen from the data
+    named_columns: Mapping[str, str] = field(default_factory=dict)  # by the option that names each; they must be read
+    all_read: str | None = None  # why every input must be read as text
+    some_read: str | None = None  # why at least one must
+    no_smoothing: str | None = None  # why label smoothing is refused
+
+    @property
+    def trains(self) -> bool:
+        return any(isinstance(stage, Train) for stage in self.stages)

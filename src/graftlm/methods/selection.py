@@ -1,0 +1,97 @@
+"""Bottom-up content selection (Gehrmann et al. 2018): a tagger for the source words that the target will use."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from graftlm.core.encoded import pad_ids
+from graftlm.decoding.interface import Source, Targets
+from graftlm.decoding.scoring import spread
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.template import Template
+
+UNITS, LAYERS, DROPOUT = 256, 2, 0.3
+
+
+def word_numbers(pieces: Sequence[str]) -> list[int]:
+    """For each token, its word's number. A mark of punctuation is a word, and so is a Chinese character."""
+    numbers, number, open_word = [], -1, False
+    for piece in pieces:
+        number += not (open_word and _joins(piece[:1]))
+        open_word = _joins(piece[-1:])
+        numbers.append(number)
+    return numbers
+
+
+def _joins(character: str) -> bool:
+    return character == "\ufffd" or (character.isalnum() and character < "\u2e80")
+
+
+def selected_words(source: Sequence[str], target: Sequence[str]) -> list[bool]:
+    """Left to right, each longest run of source words that the target has is selected where it first occurs."""
+    places: dict[str, list[int]] = {}
+    for place, word in enumerate(target):
+        places.setdefault(word, []).append(place)
+    labels: list[bool] = []
+    seen = set()
+    while (start := len(labels)) < len(source):
+        size = max((_shared(source[start:], target[place:]) for place in places.get(source[start], ())), default=0)
+        span = tuple(source[start : start + size])
+        labels += [span not in seen] * size or [False]
+        seen.add(span)
+    return labels
+
+
+def _shared(first: Sequence[str], second: Sequence[str]) -> int:
+    pairs = list(zip(first, second, strict=False))
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
+
+class Selector(nn.Module):
+    """Two BiLSTM layers over the LM's token embeddings and its states. It leaves the LM as it is."""
+
+    def __init__(self, lm: LanguageModel, template: Template) -> None:
+        super().__init__()
+        self._lm = [lm]  # no submodule: its weights are not the tagger's
+        self._piece = cache(lambda token: template.vocabulary.spellings([token])[0])
+        features = lm.width * (1 + lm.separate_head)
+        self.lstm = nn.LSTM(features, UNITS, LAYERS, batch_first=True, dropout=DROPOUT, bidirectional=True)
+        self.output = nn.Linear(2 * UNITS, 1)
+
+    def forward(self, source: Source) -> Tensor:
+        """Logits [B, S] for the tokens before the cue. The tokens of a word share theirs."""
+        lm, width = self._lm[0], max(map(len, source.bodies))
+        ids, mask = pad_ids(source.ids, lm.device)
+        with torch.no_grad():
+            parts = [embedded := lm.embed(ids)]
+            if lm.separate_head:
+                parts.append(torch.zeros_like(embedded).index_put((mask,), lm(ids, mask).to(embedded.dtype)))
+        inputs = torch.cat([functional.layer_norm(part, part.shape[-1:]) for part in parts], -1)
+        with torch.autocast(ids.device.type, enabled=False):
+            packed = pack_padded_sequence(inputs.to(self.output.weight.dtype), mask.sum(1).cpu(), True, False)
+            logits = self.output(pad_packed_sequence(self.lstm(packed)[0], True)[0])[..., 0]
+        words = pad_ids([word_numbers(list(map(self._piece, row))) for row in source.ids], ids.device)[0]
+        words = words.masked_fill(~mask, mask.shape[1] - 1)  # a row with padding has no word of that number
+        means = torch.zeros_like(logits).scatter_reduce(1, words, logits, "mean", include_self=False)
+        return means.gather(1, words)[:, :width]
+
+    def logprobs(self, source: Source, targets: Targets) -> Tensor:
+        logits, totals = self(source), []
+        for example, target in zip(targets.examples, targets.ids, strict=True):
+            words, starts = self._words(source.bodies[example])
+            labels = logits.new_tensor(selected_words(words, self._words(target)[0]))
+            totals.append(
+                -functional.binary_cross_entropy_with_logits(logits[example, starts], labels, reduction="sum")
+            )
+        return spread(torch.stack(totals), targets)
+
+    def _words(self, ids: Sequence[int]) -> tuple[list[str], list[int]]:
+        """The words in lower case, and each one's first token."""
+        pieces = list(map(self._piece, ids))
+        groups = [list(own) for _, own in groupby(range(len(ids)), word_numbers(pieces).__getitem__)]
+        return ["".join(pieces[index] for index in own).strip().lower() for own in groups], [own[0] for own in groups]

@@ -1,0 +1,95 @@
+"""Zero-shot (Radford et al. 2019): the LM reads the row and a cue, and nothing trains."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from graftlm.decoding.interface import Prediction, Source, State, Targets
+from graftlm.decoding.scoring import token_logprobs
+from graftlm.errors import GraftError
+from graftlm.lm.causal import LanguageModel
+from graftlm.methods.base import Layout, Method, methods
+from graftlm.methods.needs import Needs, SearchCue
+from graftlm.methods.prefix import Prefix
+from graftlm.methods.psa import PseudoSelfAttention
+
+MAX_CUE_TOKENS = 48
+CUES = ("TL;DR:", "Summary:", "In short:", "Description:", "In other words:", "Answer:", "Translation:", "Reply:")
+Cue = Annotated[str, Field(min_length=1)]
+
+
+@methods.register("zero-shot")
+class ZeroShot(Method):
+    class Options(Method.Options):
+        cue: Cue | None = None
+        """The words after the row, such as "TL;DR:". By default the target column's name and a colon."""
+        cue_search: bool = False
+        """Choose the cue with the lowest validation loss: first among `cue` and `cues`, then by swapping tokens."""
+        cues: list[Cue] = list(CUES)
+        """The cues to start from."""
+        cue_swaps: int = Field(default=8, ge=0)
+        """How many other tokens are tried at each place: those whose embeddings are nearest."""
+        cue_rows: int = Field(default=32, ge=1)
+        """Validation rows that score a cue."""
+
+    cue: Tensor
+
+    @classmethod
+    def needs(cls, options: Options) -> Needs:
+        return Needs(
+            stages=(SearchCue(options.cue_rows, options.cue_swaps),) if options.cue_search else (),
+            tunings=("frozen",),
+            spare_positions=MAX_CUE_TOKENS,
+            kinds={"label": {"project": False}, "number": {"project": False}},
+            decoding={"temperature": 1.0, "top_k": 2, "max_new_tokens": 100, "max_sentences": 3},
+            all_read="nothing trains, so the LM can only read",
+        )
+
+    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
+        super().__init__(lm, options, layout)
+        # Both are the LM on a prompt. The first reads a row once, however many cues and targets follow it.
+        kind: type[Method] = Prefix if lm.seam_fault else PseudoSelfAttention
+        self.prompted = kind(lm, kind.Options(), layout)
+        self.register_buffer("cue", torch.full((MAX_CUE_TOKENS,), -1))
+        self.set_cue(self.listed_cues()[0])
+
+    def listed_cues(self) -> list[list[int]]:
+        """The given cue first. After a chat template's user turn, the default is none."""
+        frame, encode = self.layout.template.frame, self.layout.template.vocabulary.encode
+        texts = [self.options.cue or ("" if frame.chat else frame.cue), *self.options.cues * self.options.cue_search]
+        if long := next((text for text in texts if len(encode(text)) >= MAX_CUE_TOKENS), None):
+            raise GraftError(f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens. Move most of it to --prompt.")
+        return [self.layout.template.line_ids(text) for text in dict.fromkeys(texts)]
+
+    def set_cue(self, ids: Sequence[int]) -> None:
+        self.cue.copy_(self.cue.new_tensor([*ids, *[-1] * (MAX_CUE_TOKENS - len(ids))]))
+
+    def _tail(self, source: Source, cue: Sequence[int]) -> list[int]:
+        """What follows a row's lines."""
+        template = self.layout.template
+        if not template.frame.chat:
+            return list(cue)
+        return [*(template.vocabulary.encode("\n") if cue else ()), *cue, *source.cues[0]]
+
+    def _cued(self, source: Source) -> Source:
+        tail = self._tail(source, self.cue[self.cue >= 0].tolist())
+        return replace(source, ids=[row + tail for row in source.bodies], cue_length=len(tail))
+
+    def cue_losses(self, source: Source, targets: Targets, cues: Sequence[Sequence[int]]) -> list[float]:
+        """The targets' total loss after each cue. Every row must have some input."""
+        tails = [self._tail(source, cue) for cue in cues]
+        pairs = list(zip(targets.examples, targets.ids, strict=True))
+        joined = Targets([[*tail, *ids] for tail in tails for _, ids in pairs], [i for _ in tails for i, _ in pairs])
+        prediction = self.prompted.predict(replace(source, ids=source.bodies, cue_length=1), joined)
+        scores = iter(token_logprobs(prediction, joined, self.lm.vocabulary_size).split(list(map(len, joined.ids))))
+        return [-sum(float(next(scores)[len(tail) :].sum()) for _ in pairs) for tail in tails]
+
+    def predict(self, source: Source, targets: Targets) -> Prediction:
+        return self.prompted.predict(self._cued(source), targets)
+
+    def start(self, source: Source, steps: int) -> State:
+        return self.prompted.start(self._cued(source), steps)
