@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from media_samples import noise, sound_bytes, tone
-from support import train
+from support import SMALL_SCRATCH, settings_of, train
 from tiny_encoders import save_tiny
 from tiny_lms import make_tokenizer, save_tiny_lm
 
@@ -16,6 +16,18 @@ CELLS = [
     ("a small cat", "red", 1.5, "0.png", "0.wav", [1000, 2, 3], [[0, 1], [1, 1], [5, 1]]),
     ("a large dog", "blue", 250, "1.png", "1.wav", [1001, 2, 2], [[0, 1], [0, 1], [0, 1], [0, -4]]),
 ]
+# Between them, they have every sort of stored tensor but those of the largest parts: the tagger and two fusions' MLPs.
+OTHERS = (
+    "psa:new-encoder",
+    "context-attn:lm-copy",
+    "multi-input",
+    "repr",
+    "transformer:tgt-elmo",
+    "deep-fusion",
+    "noisy-channel",
+    "noisy-channel:latent",
+    "zero-shot",
+)
 
 
 def main():
@@ -45,6 +57,13 @@ def main():
             "prefix-lora": {"lm": gpt2, "method": "prefix", "tune": "lora", "input": "text:text", "columns": bert},
             "shallow-fusion": {"lm": gpt2, "method": "shallow-fusion", "input": "label:label", "width": 16},
         }
+        tiny = {"lm": gpt2, "input": "text:text"}
+        for name in OTHERS:
+            width = {"width": 8} if settings_of(name).keys() >= SMALL_SCRATCH.keys() else {}
+            cases[name.replace(":", "-")] = (
+                tiny | width | {"method": name, "decoding": {"beams": 2, "max_new_tokens": 6}}
+            )
+        cases["transformer-tgt-elmo"] |= {"source_lm": "elmo", "source_model": bert["text"]["model"]}
         for name, settings in cases.items():
             model = train(
                 folder / "rows.jsonl", target="out", out=folder / name, self_contained=True, steps=200, **settings

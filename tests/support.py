@@ -1,8 +1,10 @@
 """Small tools that several test files share."""
 
 import csv
+from functools import cache
 
 import torch
+from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.decoding.interface import Targets
@@ -103,6 +105,19 @@ def step_by_step(model, rows, targets):
         state.step(tokens)
         steps.append(state.logprobs)
     return torch.stack(steps, 1).unbind()
+
+
+@torch.no_grad()
+def lm_alone(folder, model, targets):
+    """The unmodified LM's log-probabilities [N, T, V] for the targets, after the model's cue and no input."""
+    cue = model.source([{}]).ids[0]
+    logits = _plain_lm(folder)(torch.tensor([cue + ids[:-1] for ids in targets]), use_cache=False).logits
+    return logits[:, len(cue) - 1 :].log_softmax(-1)
+
+
+@cache
+def _plain_lm(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
 def random_targets(count, length):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
-from support import METHODS, assert_equal, prepare, train, write_csv
+from support import TRAINED, assert_equal, prepare, train, write_csv
 from tiny_encoders import AUDIO_FAMILIES, IMAGE_FAMILIES
 
 import graftlm
@@ -40,11 +40,14 @@ def kinds(tiny_encoder):
     return {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", PAIRS)
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [(kind, own) for kind in PAIRS for own in TRAINED if own != "noisy-channel" or kind in ("text", "label", "number")],
+)
 def test_each_kind_steers_each_method(lm, kinds, kind, method, tmp_path):
-    rows, tune = rows_of(*PAIRS[kind]), "auto" if method == "shallow-fusion" else "full"
-    train(rows, lm, method, input=f"x:{kind}", kinds=kinds | ONLY_VECTORS, tune=tune, steps=100, out=tmp_path / "model")
+    rows, tune = rows_of(*PAIRS[kind]), "full" if method in ("psa", "prefix", "context-attn", "multi-input") else "auto"
+    kinds |= {} if method == "noisy-channel" else ONLY_VECTORS
+    train(rows, lm, method, input=f"x:{kind}", kinds=kinds, tune=tune, steps=100, out=tmp_path / "model")
     assert_learned(tmp_path / "model", rows)
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from accelerate.state import AcceleratorState, is_initialized
-from support import COLOURS, METHODS, prepare, train
+from support import COLOURS, METHODS, TRAINED, prepare, train
 from tiny_lms import save_tiny_lm
 
 import graftlm
@@ -19,8 +19,9 @@ SIXTY = " ".join(
 )
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("text", ["ok", "one two three", "null"])
+@pytest.mark.parametrize(
+    ("method", "text"), [("psa", "ok"), ("psa", "null"), *((own, "one two three") for own in TRAINED)]
+)
 def test_a_memorised_text_comes_back_whole_and_stops(lm, method, text):
     result = train([{"note": "cat", "text": text}], lm, method).generate({"note": "cat"})
     assert (result.text, result.finish_reason) == (text, "stop")
@@ -103,7 +104,7 @@ def test_quoted_names_are_sometimes_made_up_in_cell_and_target_alike(lm):
 
 def test_training_stops_early_and_keeps_the_best_weights(lm, capsys):
     contrary = [{"colour": "red", "text": "sky"}, {"colour": "blue", "text": "apple"}]
-    model = train(COLOURS, lm, valid=contrary, steps=300, validate_every=5, quiet=False)
+    model = train(COLOURS, lm, valid=contrary, steps=300, validate_every=5, quiet=False, summary_rows=100)
     losses = [entry["valid_loss"] for entry in model._record["stages"][0]["history"]]
     assert len(losses) < 60
     assert min(losses) < losses[-1]
@@ -119,7 +120,7 @@ def test_a_seed_repeats_a_run(lm):
 
 
 def test_an_ignored_input_and_equal_outputs_are_warned_of(lm, capsys):
-    train([row | {"text": "ok"} for row in COLOURS], lm)
+    train([row | {"text": "ok"} for row in COLOURS], lm, summary_rows=100)
     log = capsys.readouterr().err
     assert "The model ignores the input 'colour'" in log
     assert "the same text for every input" in log

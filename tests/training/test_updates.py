@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, assert_equal, full_pass, prepare, train
+from support import COLOURS, MIXED, MIXED_INPUTS, TRAINED, assert_equal, full_pass, prepare, train
 from tiny_lms import save_tiny_lm
 from transformers import AutoModelForCausalLM
 
@@ -11,7 +11,7 @@ from graftlm.decoding import scoring
 from graftlm.training.update import Pair, Updater
 
 EOS = 0
-every_method = pytest.mark.parametrize("method", METHODS)
+every_method = pytest.mark.parametrize("method", TRAINED)
 
 
 def updater(lm, method, **settings):
@@ -58,7 +58,7 @@ def test_chunks_of_logits_give_the_same_gradients_and_cover_only_targets(lm, met
 
 
 @pytest.mark.parametrize("tune", ["full", "lora", "frozen"])
-@pytest.mark.parametrize("method", ["psa", "prefix"])
+@pytest.mark.parametrize("method", ["psa", "prefix", "psa:copy", "context-attn:reference", "multi-input"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_checkpointing_keeps_the_gradients_of_the_source(tiny_lm, family, method, tune):
     update, batch = updater(tiny_lm(family), method, tune=tune, gradient_checkpointing=True)

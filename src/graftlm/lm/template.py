@@ -61,16 +61,22 @@ class Template:
         _, ids, cut = self._fit(fields, limit)
         return ids, cut
 
-    def line_lengths(self, fields: Mapping[str, str], limit: int | None = None) -> dict[str, list[int]]:
-        """For each cell that `source` keeps, how many of its ids each of the cell's lines takes."""
-        lengths: dict[str, list[int]] = {}
-        parts, end = [], self.overhead
-        for name, line in self._fit(fields, limit)[0].items():
-            for part in line.split("\n"):
-                parts.append(part)
-                start, end = end, max(end, len(self._join(parts)))
-                lengths.setdefault(name, []).append(end - start)
-        return lengths
+    def line_spans(self, fields: Mapping[str, str], limit: int | None = None) -> dict[str, list[range]]:
+        """For each cell that `source` keeps, which of its ids each of the cell's lines takes, counted from the end."""
+        kept, ids, _ = self._fit(fields, limit)
+
+        def end_of(lines: list[str]) -> int:
+            other = self._join([*lines, "\0"])  # it parts from the row where these lines end
+            return next((i for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b), len(ids)) - len(ids)
+
+        spans: dict[str, list[range]] = {}
+        lines, end = [], end_of([])
+        for name, cell in kept.items():
+            for line in cell.split("\n"):
+                lines.append(line)
+                start, end = end, max(end, end_of(lines))
+                spans.setdefault(name, []).append(range(start, end))
+        return spans
 
     def line_ids(self, text: str) -> list[int]:
         """`text` as it is spelled at the start of a line."""

@@ -16,6 +16,7 @@ class Vocabulary:
         self.name = reference.name
         self.tokenizer: Any = reference.load(AutoTokenizer)
         self._lock = threading.Lock()  # each call sets the shared tokenizer's options
+        self._spellings: dict[int, str] = {}
         self.size = len(self.tokenizer)
         plain, marked = self.encode("a"), self.tokenizer("a")["input_ids"]
         if not plain:
@@ -44,7 +45,10 @@ class Vocabulary:
     def spellings(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. It is decoded after another, since some tokenizers drop a text's first space."""
         start = len(self.decode([self.eos], markers=True))
-        return [self.decode([self.eos, token], markers=True)[start:] for token in ids]
+        for token in ids:
+            if token not in self._spellings:
+                self._spellings[token] = self.decode([self.eos, token], markers=True)[start:]
+        return [self._spellings[token] for token in ids]
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)

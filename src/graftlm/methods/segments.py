@@ -29,14 +29,14 @@ class Segments(nn.Module):
 
     def of(self, cells: Inputs, ids: list[int]) -> list[tuple[str | None, int]]:
         """For each of a row's tokens, its column and its segment."""
-        template, marks = self.layout.template, []
-        lines = template.line_lengths(self.layout.spell(cells), self.layout.max_source_tokens)
-        for name, lengths in lines.items():
-            for later, length in zip(reversed(range(len(lengths))), lengths, strict=True):
-                other = name == self.turns and later % 2
-                marks += [(name, self.other_speaker if other else self.layout.names.index(name) + 1)] * length
-        cue: list[tuple[str | None, int]] = [(None, REPLY)] * template.cue_length
-        return (cue[:1] * len(ids) + [*marks, *cue])[-len(ids) :]
+        layout = self.layout
+        marks: list[tuple[str | None, int]] = [(None, REPLY)] * len(ids)
+        for name, spans in layout.template.line_spans(layout.spell(cells), layout.max_source_tokens).items():
+            for later, span in enumerate(reversed(spans)):
+                segment = self.other_speaker if name == self.turns and later % 2 else layout.names.index(name) + 1
+                for place in span:
+                    marks[place] = name, segment
+        return marks
 
     def forward(self, embeddings: Tensor, segments: Tensor | None = None) -> Tensor:
         """Without `segments`, the embeddings are the reply's."""

@@ -1,7 +1,6 @@
 """Bottom-up content selection (Gehrmann et al. 2018): a tagger for the source words that the target will use."""
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import groupby
 
 import torch
@@ -58,7 +57,7 @@ class Selector(nn.Module):
     def __init__(self, lm: LanguageModel, template: Template) -> None:
         super().__init__()
         self._lm = [lm]  # no submodule: its weights are not the tagger's
-        self._piece = cache(lambda token: template.vocabulary.spellings([token])[0])
+        self._spell = template.vocabulary.spellings
         features = lm.width * (1 + lm.separate_head)
         self.lstm = nn.LSTM(features, UNITS, LAYERS, batch_first=True, dropout=DROPOUT, bidirectional=True)
         self.output = nn.Linear(2 * UNITS, 1)
@@ -75,7 +74,7 @@ class Selector(nn.Module):
         with torch.autocast(ids.device.type, enabled=False):
             packed = pack_padded_sequence(inputs.to(self.output.weight.dtype), mask.sum(1).cpu(), True, False)
             logits = self.output(pad_packed_sequence(self.lstm(packed)[0], True)[0])[..., 0]
-        words = pad_ids([word_numbers(list(map(self._piece, row))) for row in source.ids], ids.device)[0]
+        words = pad_ids([word_numbers(self._spell(row)) for row in source.ids], ids.device)[0]
         words = words.masked_fill(~mask, mask.shape[1] - 1)  # a row with padding has no word of that number
         means = torch.zeros_like(logits).scatter_reduce(1, words, logits, "mean", include_self=False)
         return means.gather(1, words)[:, :width]
@@ -92,6 +91,6 @@ class Selector(nn.Module):
 
     def _words(self, ids: Sequence[int]) -> tuple[list[str], list[int]]:
         """The words in lower case, and each one's first token."""
-        pieces = list(map(self._piece, ids))
+        pieces = self._spell(ids)
         groups = [list(own) for _, own in groupby(range(len(ids)), word_numbers(pieces).__getitem__)]
         return ["".join(pieces[index] for index in own).strip().lower() for own in groups], [own[0] for own in groups]

@@ -1,0 +1,101 @@
+import random
+
+import pytest
+import torch
+from support import assert_equal, full_pass, random_targets, train, untrained
+from tiny_lms import WORDS
+from transformers import AutoModelForCausalLM
+
+from graftlm.decoding.interface import Targets
+from graftlm.methods.selection import selected_words, word_numbers
+
+TARGETS = random_targets(3, 6)
+
+
+@pytest.mark.parametrize("method", ["psa:copy", "context-attn:lm-copy", "repr:copy", "transformer:copy"])
+@torch.no_grad()
+def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
+    model, rows = untrained(lm, method)
+    source = model.double().source(rows[2:])
+    tokens = source.lines[0]
+    assert len(set(tokens)) < len(tokens)
+    own = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch=True)
+    gate, attention = model.method.copy_head.gate(own.features[0]).sigmoid(), own.focus[:, : len(tokens)].softmax(-1)
+    expected = (1 - gate) * own.head(*own.features).softmax(-1)
+    for place, token in enumerate(tokens):
+        expected[:, token] += gate[:, 0] * attention[:, place]
+    assert_equal(expected.sum(1), torch.ones(6))
+    prediction = model.method.predict(model.source(rows), Targets(TARGETS[:1], [2]))
+    assert_equal(prediction.head(*prediction.features).exp(), expected)
+
+
+@torch.no_grad()
+def test_psa_copies_by_the_first_head_of_the_last_block(lm):
+    model, rows = untrained(lm, "psa:copy", as_text=True)
+    source = model.source(rows[1:2])
+    plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
+    weights = plain(torch.tensor([source.ids[0] + TARGETS[0][:-1]]), output_attentions=True).attentions[-1]
+    weights = weights[0, 0, -6:, : len(source.bodies[0])]
+    focus = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch=True).focus
+    assert_equal(focus.softmax(-1), weights / weights.sum(1, keepdim=True))
+
+
+@torch.no_grad()
+def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
+    model, rows = untrained(lm, "psa:bottom-up")
+    method, source = model.double().method, model.source(rows[1:2])
+    size = len(source.lines[0])
+    chosen = torch.arange(size) % 3 == 0
+    monkeypatch.setattr(method.selector, "forward", lambda _: torch.where(chosen, 0.16, 0.14).logit()[None])
+    own = method.predict_own(source, Targets([[5]], [0]), watch=True)
+    gate, attention = method.copy_head.gate(own.features[0]).sigmoid().item(), own.focus[0, :size].softmax(-1)
+    state, plain = method.start(source, 1), full_pass(model, rows[1:2], [[5]])[0]
+    assert_equal(state.scores.exp().sum(), 1 - gate + 2 * gate * attention[chosen].sum())
+    assert_equal(state.logprobs, plain)
+    method.options = method.options.replace(selection_threshold=0, selection_boost=1)
+    assert_equal(method.start(source, 1).scores, plain)
+
+
+def test_the_first_occurrence_of_each_longest_span_is_selected():
+    source, target = ["x", "a", "b", "c", "y", "a", "b", "c", "z", "b", "a"], ["a", "b", "c", "q", "b"]
+    assert list(map(int, selected_words(source, target))) == [0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 1]
+    assert selected_words([], target) == []
+
+
+def test_subwords_join_and_punctuation_stands_alone():
+    assert word_numbers(["Ab", "er", "deen", " won", ",", "to", "o", "\n", "猫", "狗"]) == [
+        0,
+        0,
+        0,
+        1,
+        2,
+        3,
+        3,
+        4,
+        5,
+        6,
+    ]
+
+
+def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
+    chance, colours = random.Random(0), ["red", "blue", "green"]
+    others = ["cat", "dog", "sky", "one", "two"]
+    rows = [{"note": " ".join(chance.sample([c, *chance.sample(others, 3)], 4)), "text": c} for c in colours * 10]
+    tagged, plain = (train(rows, lm, method, steps=15, input="note:text") for method in ("psa:bottom-up", "psa:copy"))
+    source = tagged._model.source([{"note": "cat green dog"}])
+    with torch.no_grad():
+        chosen = tagged._model.method.selector(source)[0].sigmoid() > 0.15
+    assert tagged._model.template.text(torch.tensor(source.bodies[0])[chosen].tolist()) == "green"
+    assert [stage["train"] for stage in tagged._record["stages"]] == ["", "selector"]
+    assert_equal(tagged.score(rows[0], "red").logprob, plain.score(rows[0], "red").logprob)
+
+
+def test_the_head_copies_a_word_that_training_never_saw(lm):
+    chance, seen = random.Random(0), WORDS.split()[:-1]
+    rows = [{"note": note, "text": note} for note in (" ".join(chance.sample(seen, 2)) for _ in range(800))]
+    models = [
+        train(rows, lm, "transformer", copy_head=head, steps=150, batch_size=16, input="note:text")
+        for head in (True, False)
+    ]
+    copied, written = (model.generate({"note": "cat down"}, beams=1).text for model in models)
+    assert copied == "cat down" != written

@@ -1,0 +1,52 @@
+"""What a method cannot do is refused, with the reason, before any weights load."""
+
+import pytest
+from support import train
+
+from graftlm import GraftError
+
+ROWS = [{"x": [1.0, 2.0], "note": "cat", "text": "a"}, {"x": [2.0, 1.0], "note": "dog", "text": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "message"),
+    [
+        ("zero-shot", {}, "cannot take the vector column 'x': nothing trains.*--ignore"),
+        ("zero-shot", {"input": "note:label", "columns": {"note": {"project": True}}}, "cannot take the label column"),
+        ("noisy-channel", {}, "cannot take the vector column 'x': the channel gives a probability"),
+        ("psa:copy", {"input": "x"}, "No input is read as text, and the copy head copies tokens"),
+        ("psa:copy", {"label_smoothing": 0.1}, "label_smoothing cannot be used here"),
+        ("psa", {"selection_boost": 3}, "need bottom_up=true"),
+        ("psa:new-encoder", {"source_layers": 1}, "Give encoder_layers, not source_layers"),
+        ("prefix", {"copy_head": True}, "belongs to --method context-attn or psa or repr or transformer"),
+        ("repr", {"tune": "full"}, "keeps the LM frozen"),
+        ("transformer:tgt-ft", {"tune": "frozen"}, "trains the LM with these settings"),
+        ("psa", {"unpaired": ["a"]}, "the vector column 'x' is not"),
+        ("zero-shot", {"unpaired": ["a"], "input": "note"}, "trains nothing"),
+        ("psa", {"unpaired_rounds": 2}, "is for back-translation"),
+        ("psa", {"unpaired": ["a"], "input": "note", "unpaired_rounds": 2}, "Add rows with inputs and a blank 'text'"),
+        ("psa", {"unpaired": [{"other": "a"}], "input": "note"}, "has no column 'text'"),
+        ("psa", {"unpaired": "absent.txt", "input": "note"}, "Cannot read absent.txt"),
+        ("psa", {"resume": True}, "resume needs out"),
+    ],
+)
+def test_it_is_refused_with_the_reason(lm, method, settings, message, monkeypatch):
+    monkeypatch.setattr("graftlm.run.build", None)
+    with pytest.raises(GraftError, match=message):
+        train(ROWS, lm, method, **settings)
+
+
+@pytest.mark.parametrize("method", ["context-attn", "multi-input", "repr", "transformer:tgt-elmo"])
+def test_an_lm_without_the_seam_is_refused_where_it_is_needed(tiny_lm, method):
+    with pytest.raises(GraftError, match=r"falcon.*cannot be used with --method"):
+        train(ROWS, tiny_lm("falcon"), method)
+
+
+@pytest.mark.parametrize(
+    "method", ["transformer:copy", "simple-fusion", "deep-fusion", "cold-fusion", "noisy-channel:online", "zero-shot"]
+)
+@pytest.mark.parametrize("family", ["falcon", "mamba"])
+def test_the_others_take_any_causal_lm(tiny_lm, family, method):
+    model = train(ROWS, tiny_lm(family), method, steps=1, input="note")
+    result = model.generate(ROWS[0], min_new_tokens=2, max_new_tokens=3, beams=2)
+    assert 2 <= len(result.tokens) <= 3

@@ -1,0 +1,56 @@
+"""The optimisation of Ziegler et al., as settings."""
+
+import pytest
+import torch
+from support import MIXED, MIXED_INPUTS, full_pass, prepare
+
+from graftlm.config.training import TrainSettings
+from graftlm.training.rates import peak_rates, share_at
+from graftlm.training.update import Pair, Updater
+
+
+def test_rates_decay_from_the_top_of_the_lm_to_its_embeddings(tiny_lm):
+    settings = {"input": MIXED_INPUTS, "lr": 1e-3, "new_lr": 3e-3, "layer_decay": 2, "copy_head": True}
+    model, plan, chosen = prepare(MIXED, tiny_lm("gpt2"), "psa:new-encoder", **settings)
+    by_id = peak_rates(model, chosen, plan.schedule)
+    expected = {
+        "method.encoder.first_norm.weight": 3e-3,
+        "method.copy_head.gate.weight": 1e-3,
+        "lm.model.transformer.ln_f.weight": 1e-3,
+        "lm.model.transformer.h.2.mlp.c_fc.weight": 1e-3 / 2,
+        "method.projection.key_maps.2.weight": 1e-3 / 2,
+        "method.projection.value_maps.0.bias": 1e-3 / 8,
+        "lm.model.transformer.h.0.ln_1.bias": 1e-3 / 8,
+        "lm.model.transformer.wte.weight": 1e-3 / 16,
+        "lm.model.transformer.wpe.weight": 1e-3 / 16,
+    }
+    assert {name: by_id.get(id(model.get_parameter(name)), plan.schedule.new_lr) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("schedule", "first", "at_four_warmups", "last"),
+    [("linear", 0, 2 / 3, 0), ("triangular", 1 / 32, 65 / 96, 1 / 32), ("inverse-root", 1 / 5000, 1 / 2, 0.1**0.5)],
+)
+def test_each_schedule_peaks_when_the_warmup_ends(schedule, first, at_four_warmups, last):
+    settings, steps = TrainSettings(schedule=schedule, warmup=0.1), 10**6
+    shares = [share_at(step - 1, steps, settings) for step in (1, steps // 10, 4 * steps // 10, steps)]
+    assert shares == pytest.approx([first, 1, at_four_warmups, last], abs=2e-5)
+
+
+def test_label_smoothing_changes_the_training_loss_alone(lm):
+    model, plan, chosen = prepare(MIXED, lm, input=MIXED_INPUTS, label_smoothing=0.1)
+    logprobs = full_pass(model, [{}], [[5, 6]])[0]
+    expected = -(0.9 * logprobs[[0, 1], [5, 6]] + 0.1 * logprobs.mean(1)).mean()
+    update = Updater(model, model.needs.stages[0], chosen, plan.schedule)
+    assert update.accumulate([Pair({}, [5, 6], 4)]) == pytest.approx(expected.item())
+
+
+def test_a_label_can_be_one_vector_and_nothing_else(lm):
+    model = prepare(MIXED, lm, input="size:label", columns={"size": {"read": False, "vectors": 1}})[0]
+    assert model.method.remember(model.source([{"size": "small"}])).mask.tolist() == [[True]]
+
+
+def test_the_lms_dropout_can_be_replaced(tiny_lm):
+    model, plan, _ = prepare(MIXED, tiny_lm("llama"), as_text=True, lm_dropout=0.5)
+    first, second = (full_pass(model.train(), [plan.train[0].example.inputs], [[5, 6]])[0] for _ in range(2))
+    assert not torch.allclose(first, second)
