@@ -49,8 +49,8 @@ SMALL = {"width": 128, "heads": 4, "layers": 2, "new_lr": 2e-3, "batch_size": 16
 SCRATCH = SMALL | {"method": "transformer"}
 UNTIED = SCRATCH | {"share_embeddings": False}
 GERMAN = {"source_model": "distilbert/distilbert-base-german-cased"}
-FUSED = SMALL | {"batch_size": 8}
 VECTORS = {"kinds": {"label": {"read": False, "vectors": 1}}, "new_lr": 1e-3, "lr": 3e-4}
+FUSED = SMALL | {"kinds": VECTORS["kinds"], "layers": 1, "batch_size": 6, "dropout": 0.0}
 CHANNEL = SMALL | {"method": "noisy-channel", "epochs": 2, "candidates": 12, "channel_vocabulary": 2000}
 NEWS = {"max_source_tokens": 128, "max_target_tokens": 64, "batch_size": 4}
 COPY = NEWS | {"copy_head": True}
@@ -71,12 +71,12 @@ TRIALS = {
     "src-ft": Trial("multi30k", 3200, UNTIED | GERMAN | {"source_lm": "ft"}),
     "tgt-elmo": Trial("multi30k", 3200, UNTIED | {"target_lm": "elmo"}),
     "tgt-ft": Trial("multi30k", 3200, UNTIED | {"target_lm": "ft", "lr": 5e-5}),
-    "simple-fusion": Trial("e2e", 1600, FUSED | {"method": "simple-fusion"}),
-    "simple-fusion-postnorm": Trial("e2e", 1000, FUSED | {"method": "simple-fusion", "combine": "postnorm"}),
-    "simple-fusion-mlp": Trial("e2e", 1000, FUSED | {"method": "simple-fusion", "combine": "mlp"}),
-    "shallow-fusion": Trial("e2e", 1600, FUSED | {"method": "shallow-fusion"}),
-    "deep-fusion": Trial("e2e", 1000, FUSED | {"method": "deep-fusion"}),
-    "cold-fusion": Trial("e2e", 1600, FUSED | {"method": "cold-fusion"}),
+    "simple-fusion": Trial("e2e-columns", 1200, FUSED | {"method": "simple-fusion"}),
+    "simple-fusion-postnorm": Trial("e2e-columns", 1200, FUSED | {"method": "simple-fusion", "combine": "postnorm"}),
+    "simple-fusion-mlp": Trial("e2e-columns", 1200, FUSED | {"method": "simple-fusion", "combine": "mlp"}),
+    "shallow-fusion": Trial("e2e-columns", 1200, FUSED | {"method": "shallow-fusion"}),
+    "deep-fusion": Trial("e2e-columns", 1200, FUSED | {"method": "deep-fusion"}),
+    "cold-fusion": Trial("e2e-columns", 1200, FUSED | {"method": "cold-fusion"}),
     "noisy-channel": Trial("multi30k", 3200, CHANNEL, {}),
     "noisy-channel-online": Trial("multi30k", 3200, CHANNEL | {"search": "online"}, {}),
     "noisy-channel-latent": Trial("multi30k", 3200, CHANNEL | {"search": "latent"}, {}),
