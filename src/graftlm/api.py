@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
+from graftlm.config.running import Running
 from graftlm.config.training import Dtype
 from graftlm.core import console
 from graftlm.core.hardware import choose_device
@@ -48,12 +49,23 @@ def train(
         return run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
 
 
-def load(folder: str | os.PathLike[str], *, device: str = "auto", dtype: Dtype | None = None) -> Generator:
-    """Opens a model folder. `dtype` replaces the type that the LM's weights were saved for."""
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    dtype: Dtype | None = None,
+    quantize: str | None = None,
+    engine: str = "auto",
+) -> Generator:
+    """Opens a model folder. `dtype` replaces the type that the LM's weights were saved for.
+
+    `quantize="int8"` decodes faster on a CPU, with rounded weights. `engine` overrules the choice of path.
+    """
     if dtype not in (None, *get_args(Dtype)):
         raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
+    running = Running.parse({"quantize": quantize, "engine": engine})
     model, manifest = load_model(user_path(folder), choose_device(device), dtype)
-    return Generator(model, manifest.get("training", {}), manifest.get("self_contained", False))
+    return Generator(model, manifest.get("training", {}), manifest.get("self_contained", False), running)
 
 
 def inspect(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
@@ -19,6 +20,7 @@ from graftlm.model.graft import Graft
 from graftlm.model.new_rows import is_row, open_rows, prepare, read_rows
 from graftlm.model.parsing import parse_examples
 from graftlm.model.scoring import score_texts
+from graftlm.storage.export import export_model
 from graftlm.storage.models import save_model
 
 Row = Mapping[str, Any]
@@ -31,8 +33,11 @@ class Generator:
     arguments are the decoding and reading settings, and `quiet=True` hides progress.
     """
 
-    def __init__(self, model: Graft, record: dict[str, Any], self_contained: bool) -> None:
+    def __init__(
+        self, model: Graft, record: dict[str, Any], self_contained: bool, running: Running | None = None
+    ) -> None:
         self._model, self._record, self._self_contained = model, record, self_contained
+        model.settle(running or Running())
 
     @property
     def target(self) -> str:
@@ -122,6 +127,14 @@ class Generator:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""
         whole = self._self_contained if self_contained is None else self_contained
         save_model(self._model, self._record, user_path(out), overwrite, whole)
+
+    def export(self, out: str | os.PathLike[str]) -> None:
+        """Writes a model whose inputs are all read as a plain transformers folder, with its prompt template."""
+        export_model(self._model, user_path(out))
+
+    def explain(self, **settings: Any) -> str:
+        """Which path decodes under these settings, and why it is not a faster one."""
+        return self._model.engine.explain(self._settings(settings)[1])
 
     def _settings(self, given: Mapping[str, Any]) -> tuple[Reading, Decoding]:
         reading = {key: value for key, value in given.items() if key in Reading.model_fields}

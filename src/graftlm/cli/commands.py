@@ -1,5 +1,6 @@
 """The commands. Each checks what it can before it imports torch, and then calls the Python API."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,8 +11,9 @@ import graftlm
 from graftlm.cli.flags import flags_of, given
 from graftlm.cli.output import as_json, show, show_json, show_texts
 from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
 from graftlm.config.sources import merge, read_assignments
-from graftlm.config.training import Dtype, Reading, TrainFlags
+from graftlm.config.training import Reading, TrainFlags
 from graftlm.core.paths import user_path
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
@@ -21,10 +23,12 @@ if TYPE_CHECKING:
     TrainingFlags = Any
     DecodingFlags = Any
     ReadingFlags = Any
+    RunningFlags = Any
 else:
     TrainingFlags = flags_of(TrainFlags, "Training", without=Reading)
     DecodingFlags = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
     ReadingFlags = flags_of(Reading, "Reading the table")
+    RunningFlags = flags_of(Running, "Running the model")
 
 Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder.")]
@@ -33,8 +37,7 @@ Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags ov
 Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any setting, as KEY=VALUE. Repeatable.")]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
-Device = Annotated[str, Parameter(help="auto, cpu, cuda, cuda:N or mps.")]
-WeightType = Annotated[Dtype | None, Parameter(name="--dtype", help="The type of the LM's weights.")]
+Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is not a faster one.")]
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:
@@ -108,10 +111,10 @@ def generate(
     json: Json = False,
     logprobs: bool = False,
     stream: bool = False,
-    device: Device = "auto",
-    dtype: WeightType = None,
+    explain: Explain = False,
     quiet: Quiet = False,
     decoding: DecodingFlags = None,
+    running: RunningFlags = None,
     reading: ReadingFlags = None,
 ) -> None:
     """Write text for one row, or for every row of a table.
@@ -131,7 +134,7 @@ def generate(
     settings = given(decoding, reading) | {"quiet": quiet}
     _check_files(data, out)
     rows: Any = data or [_row(cells, input_names(user_path(folder)))]
-    model = graftlm.load(folder, device=device, dtype=dtype)
+    model = _load(folder, running, decoding, explain)
     if stream:
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
@@ -153,10 +156,10 @@ def evaluate(
     target: str | None = None,
     metric: list[str] | None = None,
     json: Json = False,
-    device: Device = "auto",
-    dtype: WeightType = None,
+    explain: Explain = False,
     quiet: Quiet = False,
     decoding: DecodingFlags = None,
+    running: RunningFlags = None,
     reading: ReadingFlags = None,
 ) -> None:
     """Score a model on a table, and show how much it uses each input.
@@ -171,9 +174,26 @@ def evaluate(
     from graftlm.evaluation.summary import summarise
 
     choose_metrics(metric)
-    model = graftlm.load(folder, device=device, dtype=dtype)
+    model = _load(folder, running, decoding, explain)
     report = model.evaluate(data, target=target, metric=metric, quiet=quiet, **given(decoding, reading))
     show_json(report) if json else show(summarise(report))
+
+
+def export(folder: Folder, /, *, out: str) -> None:
+    """Write a model that was trained with --as-text as a plain transformers folder, for other engines.
+
+    Args:
+        out: A new or empty folder.
+    """
+    graftlm.load(folder, device="cpu").export(out)
+
+
+def _load(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":
+    Running.parse(given(running))
+    model = graftlm.load(folder, **given(running))
+    if explain:
+        print(f"Engine: {model.explain(**given(decoding))}", file=sys.stderr)
+    return model
 
 
 def _check_files(data: str | None, out: Path | None) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
+from graftlm.layers.memory import Memory
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,16 @@ class Prediction:
     features: tuple[Tensor, ...]  # each [M, ...]
     head: Callable[..., Tensor]  # the same slice of every feature, to logits
     focus: Tensor | None = None  # [M, S], if asked for: as `Seen.focus`. The first feature is then the final state.
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A source for the fast engine, from a method that is nothing but the LM after one."""
+
+    memory: Memory | None  # the slots that are already made
+    unread: list[Tensor]  # by example: ids [S] or embeddings [S, D], which the LM reads without seeing the memory
+    cues: list[list[int]]  # what it then reads, seeing all
+    room: list[int]
 
 
 class State(Protocol):

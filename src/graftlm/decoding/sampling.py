@@ -24,12 +24,15 @@ def probabilities(scores: Tensor, settings: Decoding) -> Tensor:
     return weights
 
 
-class Sampling(Search):
+def stream_of(settings: Decoding, index: int) -> np.random.Generator:
     """Each example draws from a stream of its own, so its text does not depend on its batch."""
+    return np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(index,)))
 
+
+class Sampling(Search):
     def __init__(self, state: State, settings: Decoding, spelling: Spelling, indices: Sequence[int]) -> None:
         super().__init__(state, settings, spelling)
-        self.streams = [np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(i,))) for i in indices]
+        self.streams = [stream_of(settings, index) for index in indices]
 
     def choose(self, scores: Tensor) -> dict[int, list[tuple[int, Hypothesis]]]:
         count = self.settings.n

@@ -28,11 +28,20 @@ class Hypothesis:
     finish_reason: FinishReason | None = None
 
 
+def has_stop(tokens: Sequence[int], settings: Decoding, spelling: Spelling) -> bool:
+    return bool(settings.stop or settings.max_sentences) and stop_at(spelling.text(tokens), settings) is not None
+
+
+def common_start(texts: Sequence[Sequence[int]]) -> Sequence[int]:
+    first, last = min(texts, key=tuple), max(texts, key=tuple)
+    return first[: next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
+
+
 class Search:
     """Advances a batch one token at a time, and drops examples from it as they finish."""
 
     def __init__(self, state: State, settings: Decoding, spelling: Spelling) -> None:
-        self.state, self.settings, self.end_token, self.text = state, settings, spelling.end_token, spelling.text
+        self.state, self.settings, self.end_token, self.spelling = state, settings, spelling.end_token, spelling
         self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None  # each finished example's
         self.limits = [min(settings.max_new_tokens, room) for room in state.room]
         self.live = {example: [Hypothesis()] for example in range(len(state.room))}  # in the state's row order
@@ -43,11 +52,10 @@ class Search:
         """For each example that goes on: its new rows, each as the row it comes from and its hypothesis."""
         raise NotImplementedError
 
-    def settled(self, example: int) -> tuple[int, ...]:
+    def settled(self, example: int) -> Sequence[int]:
         """The tokens that the example's best result is certain to start with."""
         texts = [item.tokens for item in self.results[example] + self.live.get(example, []) if item.score > -torch.inf]
-        first, last = min(texts), max(texts)
-        return first[: next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
+        return common_start(texts)
 
     def step(self) -> None:
         require_numbers(self.state.scores)
@@ -71,15 +79,11 @@ class Search:
     def extend(self, example: int, parent: Hypothesis, token: int, logprob: float, score: float) -> Hypothesis:
         tokens = (*parent.tokens, token)
         reason: FinishReason | None = None
-        if token == self.end_token or self._has_stop(tokens):
+        if token == self.end_token or has_stop(tokens, self.settings, self.spelling):
             reason = "stop"
         elif len(tokens) >= self.limits[example]:
             reason = "length"
         return Hypothesis(tokens, (*parent.logprobs, logprob), score, reason)
-
-    def _has_stop(self, tokens: Sequence[int]) -> bool:
-        settings = self.settings
-        return bool(settings.stop or settings.max_sentences) and stop_at(self.text(tokens), settings) is not None
 
     def _allowed(self, scores: Tensor) -> Tensor:
         """The scores under the repetition penalty, n-gram blocking and the minimum length."""

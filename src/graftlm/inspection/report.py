@@ -12,6 +12,7 @@ from graftlm.data.markup import has_html
 from graftlm.inspection.estimate import estimate
 from graftlm.methods.base import Method
 from graftlm.model.columns import filled
+from graftlm.storage.export import why_not_exportable
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import Plan, make_plan
 
@@ -32,7 +33,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "html_targets": sum(any(map(has_html, example.references)) for example in labelled.examples),
         "broken": [asdict(cell) for cell in labelled.broken],
         "duplicates": {"rows": len(labelled.examples) - len(texts), "inputs": len(labelled.examples) - distinct},
-        **dict.fromkeys(("tokens", "training", "estimate")),
+        **dict.fromkeys(("tokens", "training", "estimate", "export")),
     }
     if not labelled.examples:
         return report
@@ -50,8 +51,14 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             **{"train_rows": len(plan.train), "valid_rows": len(plan.valid)},
             **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
         },
+        "export": _export(plan, dataset),
         "estimate": estimate(plan, settings, list(inputs.values()), device),
     }
+
+
+def _export(plan: Plan, dataset: Dataset) -> dict[str, Any]:
+    now, flagged = (why_not_exportable(plan.spec, plan.needs, dataset.columns, as_text) for as_text in (False, True))
+    return {"possible": flagged is None, "needs_as_text": bool(now) and not flagged, "reason": flagged}
 
 
 def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:

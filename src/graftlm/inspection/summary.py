@@ -23,7 +23,14 @@ def summarise(report: dict[str, Any]) -> str:
             cut = f"{own['cut_rows']} row(s) would be cut" if own["cut_rows"] else "no row would be cut"
             lines.append(f"  {part}: {own['min']} to {own['max']}, median {own['median']}; {cut} at {own['limit']}")
         lines += ["", "Training", *(f"  {line}" for line in _training(report["training"], report["estimate"]))]
+        lines.append(f"  {_export(report['export'])}")
     return "\n".join(lines)
+
+
+def _export(export: dict[str, Any]) -> str:
+    if not export["possible"]:
+        return f"The model cannot be exported: {export['reason']}."
+    return f"The model can be exported to other engines{', if it is trained with --as-text' * export['needs_as_text']}."
 
 
 def _findings(report: dict[str, Any]) -> list[str]:

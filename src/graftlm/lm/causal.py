@@ -157,7 +157,8 @@ class LanguageModel(Pretrained):
                 module.training = mode  # a block is checkpointed only in training mode
         return self
 
-    def export(self, folder: Path, weights: bool) -> None:
+    def export(self, folder: Path, weights: bool, merged: bool = False) -> None:
+        """With `merged`, LoRA's matrices are added to the weights."""
         if not weights:
             return
         own = {
@@ -165,8 +166,11 @@ class LanguageModel(Pretrained):
             for name, tensor in self.model.state_dict().items()
             if ".lora_" not in name
         }
+        for name, module in self.model.named_modules() if merged else ():
+            if hasattr(module, "lora_A"):
+                own[f"{name}.weight"] = (module.weight + module.get_delta_weight("default")).to(self.dtype).detach()
         with hushed():
-            self.model.save_pretrained(folder, state_dict=own)
+            self.model.save_pretrained(folder, state_dict={name: w.contiguous() for name, w in own.items()})
 
     def added_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if ".lora_" in name}

@@ -52,12 +52,12 @@ class Reader(nn.Module):
         if shallow and own_maps:
             self._copy_maps(lm)
 
-    def forward(self, lm: "LanguageModel", inputs: Tensor, mask: Tensor) -> Memory | None:
-        """Slots for right-padded token ids or embeddings, or None when there are none."""
+    def forward(self, lm: "LanguageModel", inputs: Tensor, mask: Tensor, after: Memory | None = None) -> Memory | None:
+        """Slots for right-padded token ids or embeddings that follow `after`, or None when there are none."""
         if not mask.any():
             return None
         record: dict[int, tuple[Tensor, Tensor]] = {}
-        call = lm.call(mask, record=record, keys_only_from=self.depth)
+        call = lm.call(mask, after, record=record, keys_only_from=self.depth)
         blocks: Any = lm.blocks
         view = _with_child(lm.backbone, lm.blocks_path, nn.ModuleList([*blocks[: self.depth], *self.upper]))
         seam.run(view, inputs, call)

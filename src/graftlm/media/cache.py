@@ -3,28 +3,15 @@
 import contextlib
 import hashlib
 import json
-import os
-import sys
 import uuid
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from graftlm.core.console import warn
+from graftlm.core.paths import cache_folder
 
 _warned: set[Path] = set()
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("GRAFTLM_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    if sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
-    elif sys.platform == "darwin":
-        base = Path.home() / "Library" / "Caches"
-    else:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return base / "graftlm"
 
 
 def digest_of(data: bytes) -> str:

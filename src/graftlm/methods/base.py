@@ -11,7 +11,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
 from graftlm.decoding.beams import Beams
-from graftlm.decoding.interface import Prediction, Source, State, Targets
+from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
 from graftlm.decoding.sampling import Sampling
 from graftlm.decoding.search import Search, Spelling
 from graftlm.lm.causal import LanguageModel
@@ -50,6 +50,10 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def start(self, source: Source, steps: int) -> State:
+        raise NotImplementedError
+
+    def opening(self, source: Source) -> Opening:
+        """The twin of `start` for the fast engine, unless `Needs.beyond_lm`."""
         raise NotImplementedError
 
     def calibrate(self, sources: Iterable[Sequence[int]]) -> None:

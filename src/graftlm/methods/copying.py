@@ -101,6 +101,7 @@ class Copying(Method):
     def with_copying(options: Any, **needs: Any) -> Needs:
         if options.copies:
             needs |= {"some_read": "the copy head copies tokens", "no_smoothing": "the copy head's loss has none"}
+            needs["beyond_lm"] = "the copy head needs the LM's attention"
         return Needs(stages=(Train(), Train("selector", only="selector"))[: 1 + options.bottom_up], **needs)
 
     def __init__(self, lm: LanguageModel, options: Any, layout: Layout, width: int) -> None:

@@ -76,6 +76,8 @@ class Needs:
     kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # default encoder options, by kind
     decoding: Mapping[str, Any] = field(default_factory=dict)  # over the defaults chosen from the data
     named_columns: Mapping[str, str] = field(default_factory=dict)  # by the option that names each; they must be read
+    beyond_lm: str | None = "the method is more than the LM after a source"  # if not, it has `Method.opening`
+    beyond_prompt: str | None = None  # why, even so, its trained LM on a prompt is not the whole of it
     all_read: str | None = None  # why every input must be read as text
     some_read: str | None = None  # why at least one must
     no_smoothing: str | None = None  # why label smoothing is refused

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.decoding.interface import Prediction, Source, State, Targets
+from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
 from graftlm.errors import GraftError
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.continuation import Embedded, continue_after
@@ -39,7 +39,8 @@ class Prefix(Method):
 
     @classmethod
     def needs(cls, options: Options) -> Needs:
-        return Needs(standing=True, vectors_take_positions=True, named_columns=options.named_columns)
+        marked = "each token gets a segment embedding" if options.segments or options.turns else None
+        return Needs(standing=True, vectors_take_positions=True, named_columns=options.named_columns, beyond_lm=marked)
 
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout)
@@ -69,6 +70,11 @@ class Prefix(Method):
     def predict(self, source: Source, targets: Targets) -> Prediction:
         joined = self.embed(source, targets.examples, [row[:-1] for row in targets.ids])
         return Prediction((target_states(self.lm(joined.states, joined.mask), joined.mask, targets),), self.lm.logits)
+
+    def opening(self, source: Source) -> Opening:
+        rows = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows()
+        room = room_after(self.lm, list(map(len, rows)))
+        return Opening(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room)
 
     def start(self, source: Source, steps: int) -> State:
         joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))

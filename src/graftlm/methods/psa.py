@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from torch import nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
-from graftlm.decoding.interface import Prediction, Source, Targets
+from graftlm.decoding.interface import Opening, Prediction, Source, Targets
 from graftlm.layers.memory import Memory, join
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.reader import Reader
@@ -15,7 +15,7 @@ from graftlm.methods.base import Layout, methods
 from graftlm.methods.copying import Copying
 from graftlm.methods.needs import Needs
 from graftlm.methods.new_encoder import EncoderOptions, NewEncoder
-from graftlm.methods.running import Stepped, predict_after, start_after
+from graftlm.methods.running import Stepped, predict_after, room_after, start_after
 
 
 class Projection(nn.Module):
@@ -61,7 +61,9 @@ class PseudoSelfAttention(Copying):
 
     @classmethod
     def needs(cls, options: Options) -> Needs:
-        return cls.with_copying(options, seam=True, standing=options.text_encoder == "lm")
+        reads = options.text_encoder == "lm"
+        other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
+        return cls.with_copying(options, seam=True, standing=reads, beyond_lm=None, beyond_prompt=other)
 
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout, lm.width)
@@ -73,8 +75,17 @@ class PseudoSelfAttention(Copying):
     def remember(self, source: Source) -> Memory | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
         read = self.reader(self.lm, *pad_ids(source.bodies, self.lm.device)) if self.reader else None
+        return join(read, self._projected(source))
+
+    def _projected(self, source: Source) -> Memory | None:
         vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
-        return join(read, self.projection(vectors) if self.projection and vectors else None)
+        return self.projection(vectors) if self.projection and vectors else None
+
+    def opening(self, source: Source) -> Opening:
+        whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
+        unread = [torch.tensor(row * whole, dtype=torch.long, device=self.lm.device) for row in source.bodies]
+        memory = self._projected(source) if whole else self.remember(source)
+        return Opening(memory, unread, self._openings(source), room_after(self.lm, list(map(len, source.ids))))
 
     def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
         return predict_after(self.lm, self.remember(source), self._openings(source), targets, watch)

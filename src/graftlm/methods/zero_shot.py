@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from graftlm.decoding.interface import Prediction, Source, State, Targets
+from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.errors import GraftError
 from graftlm.lm.causal import LanguageModel
@@ -46,6 +46,8 @@ class ZeroShot(Method):
             spare_positions=MAX_CUE_TOKENS,
             kinds={"label": {"project": False}, "number": {"project": False}},
             decoding={"temperature": 1.0, "top_k": 2, "max_new_tokens": 100, "max_sentences": 3},
+            beyond_lm=None,
+            beyond_prompt="zero-shot leaves the LM as it is, so there is nothing to export",
             all_read="nothing trains, so the LM can only read",
         )
 
@@ -90,6 +92,9 @@ class ZeroShot(Method):
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
         return self.prompted.predict(self._cued(source), targets)
+
+    def opening(self, source: Source) -> Opening:
+        return self.prompted.opening(self._cued(source))
 
     def start(self, source: Source, steps: int) -> State:
         return self.prompted.start(self._cued(source), steps)

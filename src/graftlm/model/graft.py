@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
 from graftlm.config.training import Dtype, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.decoding.interface import Scorer, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
+from graftlm.engine.choice import Engine
+from graftlm.engine.native.stepper import score
 from graftlm.lm import families
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.template import Template
@@ -69,6 +72,11 @@ class Graft(nn.Module):
         self.method = kind(self.lm, options, layout)
         self.speller = Speller(template, columns, spec, self.lm.context)
         self.to(device).eval()
+        self.settle(Running(engine="plain"))
+
+    def settle(self, running: Running) -> None:
+        """Chooses the engine. Any but the plain one needs the weights to stay as they are."""
+        self.engine = Engine(self.lm, running, self.needs.beyond_lm)
 
     @property
     def device(self) -> torch.device:
@@ -85,6 +93,8 @@ class Graft(nn.Module):
     def forward(self, rows: Sequence[Inputs], targets: Targets, part: str = "", smoothing: float = 0.0) -> Tensor:
         """The log-probability of every target token, [M], under the method or one of its parts."""
         decoder: Any = self.method.get_submodule(part)
+        if kernel := self.engine.quantised:
+            return score(kernel, decoder.opening(self.source(rows)), targets)
         if isinstance(decoder, Scorer):
             return decoder.logprobs(self.source(rows), targets)
         return token_logprobs(decoder.predict(self.source(rows), targets), targets, self.lm.vocabulary_size, smoothing)

@@ -6,59 +6,115 @@ from typing import Any
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, progress
+from graftlm.core.console import note, progress, warn
 from graftlm.core.result import FinishReason, Result
 from graftlm.data.batches import fill
 from graftlm.decoding.guidance import Guided
-from graftlm.decoding.search import Search
+from graftlm.decoding.interface import Opening
+from graftlm.decoding.search import Hypothesis, Search
 from graftlm.decoding.stopping import before_stop, certain
 from graftlm.methods.base import plain_search
 from graftlm.model.graft import Graft
 
 BATCH_TOKENS = 32768  # of keys and values held at once
 BATCH_ROWS = 128
+GPU_SCALE = 2  # of both
+
+Finished = Iterator[tuple[int, list[Hypothesis]]]  # rows' indices and results, in any order
+
+
+def _costs(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> tuple[list[int], int]:
+    """Each row's slots, and the most rows that a batch may have."""
+    width = model.method.rows_per_example(settings) * (1 if settings.guidance == 1 else 2)
+    costs = [len(model.speller.source(row)[0]) + width * model.steps(settings) for row in rows]
+    scale = 1 if model.device.type == "cpu" else GPU_SCALE
+    return [-(-cost // scale) for cost in costs], max(1, scale * BATCH_ROWS // width)
 
 
 def batches(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Iterator[list[int]]:
-    width = model.method.rows_per_example(settings) * (1 if settings.guidance == 1 else 2)
-    costs = [len(model.speller.source(row)[0]) + width * settings.max_new_tokens for row in rows]
-    return fill(costs, BATCH_TOKENS, most=max(1, BATCH_ROWS // width))
+    costs, most = _costs(model, rows, settings)
+    return fill(costs, BATCH_TOKENS, most)
 
 
 def write(model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str = "") -> list[Result]:
     """A result for each row, in order, from the method or one of its decoders."""
     results: dict[int, Result] = {}
-    with progress("Writing", len(rows)) as advance:
-        for batch in batches(model, rows, settings):
-            with model.running():
-                search = _begin(model, [rows[index] for index in batch], batch, settings, part)
-                while search.live:
-                    search.step()
-            for index, hypotheses in zip(batch, search.results, strict=True):
-                first, *others = (
-                    to_result(model, item.tokens, item.logprobs, item.finish_reason or "length", settings)
-                    for item in hypotheses
-                )
-                results[index] = replace(first, alternatives=others)
-            advance(len(batch))
+    plain = part or not rows or _why_plain(model, settings)
+    with progress("Writing", len(rows)) as advance, model.running():
+        for index, hypotheses in _plainly(model, rows, settings, part) if plain else _quickly(model, rows, settings):
+            first, *others = (
+                to_result(model, item.tokens, item.logprobs, item.finish_reason or "length", settings)
+                for item in hypotheses
+            )
+            results[index] = replace(first, alternatives=others)
+            advance()
     return [results[index] for index in range(len(rows))]
+
+
+def _why_plain(model: Graft, settings: Decoding) -> str | None:
+    if (reason := model.engine.why_plain(settings)) and model.engine.quantised:
+        warn(f"These texts are written without int8, because {reason}.")
+    return reason
+
+
+def _plainly(model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str) -> Finished:
+    for batch in batches(model, rows, settings):
+        search = _begin(model, [rows[index] for index in batch], batch, settings, part)
+        while search.live:
+            search.step()
+        yield from zip(batch, search.results, strict=True)
+
+
+def _quickly(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Finished:
+    """The longest rows first. A waiting row takes the place of one that finishes."""
+    costs, most = _costs(model, rows, settings)
+    waiting = sorted(range(len(rows)), key=costs.__getitem__)
+    places = max(1, min(most, len(rows), BATCH_TOKENS // costs[waiting[-1]]))
+    with model.engine.batch(settings, model.template, model.steps(settings), places, len(rows) / places) as batch:
+        while waiting or len(batch):
+            # Rows come in a few at a time, since encoding and reading are quicker in bulk.
+            if waiting and (free := places - len(batch)) >= min(len(waiting), -(-places // 8)):
+                new = [waiting.pop() for _ in range(min(free, len(waiting)))]
+                batch.admit(new, _openings(model, [rows[index] for index in new], settings))
+            yield from batch.advance().items()
+
+
+def _openings(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> list[Opening]:
+    both = [rows] if settings.guidance == 1 else [rows, [{}] * len(rows)]
+    return [model.method.opening(model.source(own)) for own in both]
 
 
 def stream(model: Graft, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
     """Pieces that join to `write`'s text. With beams, a piece comes when all beams agree on it."""
-    with model.running():
-        search = _begin(model, [row], [0], settings)
-    sent = 0
-    while search.live:
+    steps, sent = (_plain_steps if _why_plain(model, settings) else _quick_steps)(model, row, settings), 0
+    while True:
         with model.running():  # not held across a yield, where it would apply to the caller's code
-            search.step()
-        text = model.template.text(search.settled(0))
-        text = certain(text, settings) if search.live else before_stop(text, settings)
+            settled = next(steps, None)
+        if settled is None:
+            return
+        text = model.template.text(settled.tokens)
+        text = before_stop(text, settings) if settled.finish_reason else certain(text, settings)
         if len(text) > sent:
             yield text[sent:]
             sent = len(text)
-    if search.results[0][0].finish_reason == "length" and not quiet:
-        note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
+        if settled.finish_reason == "length" and not quiet:
+            note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
+
+
+def _plain_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
+    """What is certain after each step, and at last the best result."""
+    search = _begin(model, [row], [0], settings)
+    while search.live:
+        search.step()
+        yield Hypothesis(tuple(search.settled(0))) if search.live else search.results[0][0]
+
+
+def _quick_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
+    with model.engine.batch(settings, model.template, model.steps(settings), 1, 1) as batch:
+        batch.admit([0], _openings(model, [row], settings))
+        while not (finished := batch.advance()):
+            yield Hypothesis(tuple(batch.settled(0)))
+    yield finished[0][0]
 
 
 def to_result(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.console import note, shorten, warn
@@ -92,6 +93,7 @@ _OF_THE_TABLE = ("kind", "ignore", "group", "columns", "prompt", "decoding", "st
 
 
 def back_translate(reverse: Graft, model: Graft, stage: BackTranslate, settings: TrainSettings) -> dict[str, Any]:
+    reverse.settle(Running())
     texts, pairs, faults = stage.unpaired.texts, [], []
     rows = [{model.spec.target: text} for text in texts]
     for text, written in zip(texts, _write(reverse, rows, settings), strict=True):

@@ -1,0 +1,105 @@
+"""Which path decodes a model, and why it is not a faster one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+import torch
+
+from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
+from graftlm.core.console import warn
+from graftlm.decoding.search import Spelling
+from graftlm.engine.batch import Batch, Stepper
+from graftlm.engine.beamed import Beamed
+from graftlm.engine.native.kernel import Kernel
+from graftlm.engine.native.library import Unsuitable, best_variant
+from graftlm.engine.native.stepper import NativeStepper
+from graftlm.engine.runners import Runner
+from graftlm.engine.sampled import Sampled
+from graftlm.engine.static import StaticStepper
+from graftlm.engine.texts import Texts
+from graftlm.lm.causal import LanguageModel
+
+# Compiling takes a few seconds a layer, and then saves a fraction of a millisecond a layer in each step.
+STEPS_THAT_REPAY_COMPILING = 20_000
+
+
+def steps_between_looks(device: torch.device) -> int:
+    """On a GPU, a look at the results stalls the queue of work."""
+    return 1 if device.type == "cpu" else 8
+
+
+class Engine:
+    def __init__(self, lm: LanguageModel, settings: Running, obstacle: str | None) -> None:
+        """`obstacle` is why the method can only take the plain path. The LM's weights must not change from now on."""
+        self.lm, self.settings = lm, settings
+        self.obstacle = obstacle or (lm.seam_fault and f"the LM does not take slots: {lm.seam_fault}")
+        if settings.engine == "plain":
+            self.obstacle = "it was asked for"
+        elif settings.engine == "auto" and lm.device.type != "cpu":
+            self.obstacle = (
+                self.obstacle or f"on {lm.device.type}, the fast path runs only with engine static or compiled"
+            )
+        self._idle: list[tuple[tuple, StaticStepper]] = []  # the last job's, whose graphs the next may use
+        if settings.quantize and not self.quantised:
+            warn(f"The LM is not quantised, and runs as it was saved: {self.obstacle or self._kernel}.")
+
+    @cached_property
+    def _kernel(self) -> Kernel | str:
+        """Or why there is none."""
+        lm, int8, variant = self.lm, self.settings.quantize == "int8", best_variant()
+        if self.settings.engine != "auto":
+            return f"the engine {self.settings.engine} was asked for"
+        if lm.device.type != "cpu":
+            return "the C kernel runs on a CPU"
+        if not int8 and (lm.dtype != torch.float32 or variant == "portable"):
+            return "the C kernel's exact path is for float32 on AVX2; elsewhere torch multiplies faster"
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return Kernel(lm, int8, variant)
+        except Unsuitable as error:
+            return f"the C kernel cannot run this LM: {error}"
+
+    @property
+    def quantised(self) -> Kernel | None:
+        kernel = self._kernel if self.settings.quantize and not self.obstacle else None
+        return kernel if isinstance(kernel, Kernel) else None
+
+    def why_plain(self, decoding: Decoding) -> str | None:
+        if not self.obstacle and _has_beams(decoding) and (decoding.stop or decoding.max_sentences):
+            return "beams with a stop string or max_sentences must spell every candidate"
+        return self.obstacle
+
+    def explain(self, decoding: Decoding) -> str:
+        if reason := self.why_plain(decoding):
+            return f"plain, because {reason}"
+        if isinstance(kernel := self._kernel, Kernel):
+            return f"kernel ({kernel.variant}, {'int8' if kernel.int8 else 'float32'})"
+        name = "compiled" if self.settings.engine == "compiled" else "static"
+        return f"{name}{' in CUDA graphs' * (self.lm.device.type == 'cuda')}, because {kernel}"
+
+    @contextmanager
+    def batch(self, decoding: Decoding, spelling: Spelling, steps: int, places: int, rounds: float) -> Iterator[Batch]:
+        """For up to `places` examples at a time. `rounds` says how many times over the job will fill them."""
+        device = self.lm.device
+        texts: Texts = (Beamed if _has_beams(decoding) else Sampled)(decoding, spelling, steps, device)
+        count, between = 1 + (decoding.guidance != 1), steps_between_looks(device)
+        if isinstance(kernel := self._kernel, Kernel):
+            native: list[Stepper] = [NativeStepper(kernel, texts.rows, steps) for _ in range(count)]
+            yield Batch(texts, native, 1)
+            return
+        long = self.settings.engine == "auto" and rounds * steps / 2 > STEPS_THAT_REPAY_COMPILING
+        key = (places, texts.rows, steps, compiled := long or self.settings.engine == "compiled")
+        idle, self._idle = self._idle, []
+        steppers = [stepper for own, stepper in idle if own == key][:count]
+        del idle
+        runner = partial(Runner, self.lm, compiled)
+        steppers += [StaticStepper(self.lm, *key[:3], runner) for _ in range(count - len(steppers))]
+        yield (batch := Batch(texts, steppers, between))
+        if not len(batch) and (compiled or device.type == "cuda"):
+            self._idle = [(key, stepper) for stepper in steppers]
+
+
+def _has_beams(decoding: Decoding) -> bool:
+    return decoding.temperature == 0 and max(decoding.beams, decoding.n) > 1

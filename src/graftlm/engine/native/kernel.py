@@ -1,0 +1,133 @@
+"""Calls into the kernel, and the check at load that it gives the LM's own log-probabilities."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graftlm.decoding.scoring import normalise
+from graftlm.engine.native import library
+from graftlm.engine.native.library import Unsuitable
+from graftlm.engine.native.weights import Weights
+from graftlm.layers.memory import NO_POSITION, Memory
+from graftlm.lm import families
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.dense import why_not_dense
+
+READ_AT_ONCE = 256  # tokens
+PROBE_TOKENS = 16
+
+
+class Slots:
+    """One example's keys and values, allocated once: the source's, and then `steps` for each of `rows` rows."""
+
+    def __init__(
+        self, lm: LanguageModel, memory: Memory | None, example: int, unread: int, rows: int, steps: int
+    ) -> None:
+        made = torch.empty(0, dtype=torch.long)
+        self.projected, self.offsets = 0, None
+        if memory is not None:
+            real, unplaced = memory.mask[example], memory.positions[example] == NO_POSITION
+            made = torch.cat([(real & unplaced).nonzero()[:, 0], (real & ~unplaced).nonzero()[:, 0]])
+            self.projected = int((real & unplaced).sum())
+            self.offsets = torch.zeros(lm.layers) if memory.offsets is None else memory.offsets.detach().float()
+        heads, width, _ = lm.slot_shapes[0]
+        self.cache = torch.empty(lm.layers, 2, heads, len(made) + unread + rows * steps, width)
+        for layer, pair in enumerate(zip(memory.keys, memory.values, strict=True) if memory else ()):
+            for part, slots in enumerate(pair):
+                self.cache[layer, part, :, : len(made)] = slots[example][:, made]
+        self.parents = torch.empty(steps, rows, dtype=torch.long)
+        self.read, self.blind, self.steps = len(made) - self.projected, 0, 0
+
+    def sequence(self, count: int, step: int) -> library.Sequence:
+        pointers = (
+            self.cache.data_ptr(),
+            None if self.offsets is None else self.offsets.data_ptr(),
+            self.parents.data_ptr(),
+        )
+        return library.Sequence(*pointers, self.cache.shape[3], self.projected, self.read, count, step, self.blind)
+
+
+class Kernel:
+    def __init__(self, lm: LanguageModel, int8: bool, variant: str) -> None:
+        if reason := why_not_dense(lm):
+            raise Unsuitable(reason)
+        self.lm, self.int8, self.variant, self.library = lm, int8, variant, library.load(variant)
+        self.turns = torch.empty(0, 0)
+        size = min(PROBE_TOKENS, lm.context)
+        ids = torch.randint(lm.vocabulary_size, (size,), generator=torch.Generator().manual_seed(0))
+        states = lm(ids[None], torch.ones(1, size, dtype=torch.bool))
+        self.weights = Weights(lm, int8, states.float().median(0).values)
+        expected = normalise(lm.logits(states))
+        ours = self.logprobs(self.read([Slots(lm, None, 0, size, 1, 0)], [lm.embed(ids)], whole=True))
+        wrong = (expected[1:] - expected[:-1]).abs().mean()  # the error of an answer that is simply wrong
+        if not (ours - expected).abs().mean() <= wrong * (1 / 3 if int8 else 1e-3):
+            raise Unsuitable("in a trial, its log-probabilities were not the LM's")
+
+    def read(self, examples: Sequence[Slots], embeddings: Sequence[Tensor], whole: bool = False) -> Tensor:
+        """Appends each example's tokens [S, D] to its read slots. With `whole`, it returns all their last states."""
+        pieces = [
+            (slots, piece)
+            for slots, own in zip(examples, embeddings, strict=True)
+            for piece in own.split(READ_AT_ONCE)
+            if len(piece)
+        ]
+        states = [torch.empty(0, self.lm.width)]
+        while pieces:
+            sequences, positions, inputs = [], list[int](), []
+            while pieces and len(positions) + len(pieces[0][1]) <= READ_AT_ONCE:
+                slots, piece = pieces.pop(0)
+                sequences.append(slots.sequence(len(piece), -1))
+                positions += range(slots.read, slots.read + len(piece))
+                inputs.append(piece)
+                slots.read += len(piece)
+            own = self._run(sequences, torch.cat(inputs), positions, None, whole)
+            states += [own] * whole
+        return torch.cat(states)
+
+    def step(self, examples: Sequence[Slots], tokens: Tensor, parents: Tensor) -> Tensor:
+        """`tokens` and `parents` are [B, G]. Returns the states [B * G, D]."""
+        assert all(slots.steps < len(slots.parents) and tokens.shape[1] == slots.parents.shape[1] for slots in examples)
+        sequences = [slots.sequence(tokens.shape[1], slots.steps) for slots in examples]
+        positions = [slots.read + slots.steps for slots in examples for _ in range(tokens.shape[1])]
+        for slots in examples:
+            slots.steps += 1
+        return self._run(sequences, self.lm.embed(tokens.flatten()), positions, parents.contiguous(), True)
+
+    def logprobs(self, states: Tensor) -> Tensor:
+        states, out = states.contiguous(), torch.empty(len(states), self.lm.vocabulary_size)
+        if len(states):
+            self._call(self.library.graftlm_head, states.data_ptr(), len(states), out.data_ptr())
+        return out
+
+    def _run(
+        self,
+        sequences: list[library.Sequence],
+        inputs: Tensor,
+        positions: list[int],
+        parents: Tensor | None,
+        whole: bool,
+    ) -> Tensor:
+        places, turns, states = torch.tensor(positions), None, inputs.float().contiguous()
+        if (table := families.position_embedding(self.lm.backbone)) is not None:
+            states = states + table(places)
+        else:
+            turns = self._turns(max(positions) + 1)[places]
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in (states, turns, parents)]
+        array = (library.Sequence * len(sequences))(*sequences)
+        self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, whole)
+        return states
+
+    def _turns(self, positions: int) -> Tensor:
+        """Each position's cosines and sines, from the LM's own rotary embedding."""
+        if len(self.turns) < positions:
+            places = torch.arange(min(max(2 * positions, 1024), self.lm.context))[None]
+            both = self.lm.backbone.get_submodule("rotary_emb")(self.turns, places)
+            self.turns = torch.cat([part[0].chunk(2, 1)[0] for part in both], 1)
+        return self.turns
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        if not function(ctypes.byref(self.weights.model), *arguments, torch.get_num_threads()):
+            raise torch.OutOfMemoryError("The kernel could not allocate its workspace.")

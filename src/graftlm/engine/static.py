@@ -1,0 +1,186 @@
+"""A step with fixed shapes and addresses, through the LM's own modules: what a CUDA graph or the compiler needs.
+
+Each place of the pool has one row of slots: the source's, and then one for each of its rows at each step. A mask
+says which a row may see, so beams change places without moving a key.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from graftlm.core.encoded import length_mask, pad_ids
+from graftlm.decoding.interface import Opening
+from graftlm.decoding.scoring import normalise
+from graftlm.layers.attention import Slots, hide
+from graftlm.layers.memory import NO_POSITION, Memory, Seen, join
+from graftlm.lm import seam
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.reader import Reader
+
+ROUNDING = 64  # of the source's slots, so that jobs of about one size have one shape
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Every tensor has the places first."""
+
+    keys: list[Tensor]  # a layer: [P, H, C, Dh]
+    values: list[Tensor]
+    visible: Tensor  # [P, G, C]
+    positions: Tensor  # [P, C]
+    offsets: Tensor  # [P, layers]
+    position: Tensor  # [P], of the next token
+    slot: Tensor  # [P], of the next token of the first row
+    tokens: Tensor  # [P, G]: the step's inputs
+    parents: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.keys, *self.values, *(getattr(self, own.name) for own in fields(self)[2:])]
+
+    def part(self, places: int, slots: int) -> "Pool":
+        """A view of the first places and slots."""
+        rest = {own.name: getattr(self, own.name)[:places] for own in fields(self)[2:]}
+        rest |= {name: rest[name][..., :slots] for name in ("visible", "positions")}
+        return Pool(*([layer[:places, :, :slots] for layer in own] for own in (self.keys, self.values)), **rest)
+
+
+class _Call(seam.Call):
+    """Also its own cache."""
+
+    def __init__(self, pool: Pool, slots: Tensor, windows: Sequence[int | None]) -> None:
+        cache: Any = self
+        super().__init__(pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache, seen=Seen())
+        self.pool, self.index = pool, slots
+        self.projected = (pool.positions == NO_POSITION)[:, None]
+        self.biases = {None: hide(pool.visible)}
+
+    def append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        places = torch.arange(len(self.index), device=key.device)[:, None]
+        for held, new in ((self.pool.keys[layer], key), (self.pool.values[layer], value)):
+            held[places, :, self.index] = new[:, :, 0].unflatten(0, self.index.shape).to(held.dtype)
+        return self.pool.keys[layer], self.pool.values[layer]
+
+    def slots(self, layer: int, key: Tensor, value: Tensor, window: Any) -> tuple[Slots, None]:
+        pool = self.pool
+        if window not in self.biases:
+            near = (pool.position[:, None] - pool.positions < window)[:, None]
+            self.biases[window] = hide(pool.visible & (near | self.projected))
+        bias = torch.addcmul(self.biases[window], pool.offsets[:, layer, None, None], self.projected)
+        return Slots(key, value, bias.flatten(0, 1)[:, None]), None
+
+
+def step(lm: LanguageModel, pool: Pool) -> Tensor:
+    """Log-probabilities [P * G, V]. An idle place keeps stepping, within its own slots."""
+    _, rows, size = pool.visible.shape
+    slots = pool.slot.clamp(max=size - rows)[:, None] + torch.arange(rows, device=pool.slot.device)
+    inherited = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
+    pool.visible.copy_(inherited.scatter(2, slots[..., None], True))
+    pool.positions.scatter_(1, slots, pool.position[:, None].expand_as(slots))
+    hidden = seam.run(lm.backbone, pool.tokens.reshape(-1, 1), _Call(pool, slots, lm.windows))[:, 0]
+    pool.slot.add_(rows)
+    pool.position.add_(1).clamp_(max=lm.context - 1)
+    return normalise(lm.logits(hidden))
+
+
+def remember(lm: LanguageModel, reader: Reader, opening: Opening) -> Memory | None:
+    """Slots for all but the last token of each example."""
+    cues, mask = pad_ids([cue[:-1] for cue in opening.cues], lm.device)
+    rows = [lm.embed(row) for row in opening.unread]
+    if opening.memory is None:  # the cue sees no more than the rest does, so one pass reads both
+        rows = [torch.cat([row, cue[own]]) for row, cue, own in zip(rows, lm.embed(cues), mask, strict=True)]
+    read = reader(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device))
+    memory = join(read, opening.memory)
+    if opening.memory is None or not mask.any():
+        return memory
+    assert memory is not None
+    return replace(join(memory, reader(lm, cues, mask, memory)) or memory, offsets=memory.offsets)
+
+
+class StaticStepper:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        places: int,
+        rows: int,
+        steps: int,
+        runner: Callable[[Pool], Callable[[int, int], Tensor]],
+    ) -> None:
+        """`runner` makes what steps a pool, given how many places and slots are in use."""
+        self.lm, self.reader, self.shape, self.runner = lm, Reader(lm), (places, rows, steps), runner
+        self.places: list[int] = []  # of each example
+        self.filled: list[int] = []  # its slots in use
+        self.source_size = 0
+        self.pool: Pool | None = None
+
+    def _allocate(self, source_size: int) -> Pool:
+        """A larger pool, with what the old one held."""
+        lm, (places, rows, steps), old, held = self.lm, self.shape, self.pool, self.source_size
+        size, whole = source_size + rows * steps, {"dtype": torch.long, "device": lm.device}
+        pool = Pool(
+            *(
+                [
+                    torch.zeros(places, shape[0], size, shape[part], dtype=lm.dtype, device=lm.device)
+                    for shape in lm.slot_shapes
+                ]
+                for part in (1, 2)
+            ),
+            visible=torch.zeros(places, rows, size, dtype=torch.bool, device=lm.device),
+            positions=torch.zeros(places, size, **whole),  # type: ignore[call-overload]
+            offsets=torch.zeros(places, lm.layers, device=lm.device),
+            **{
+                name: torch.zeros(places, *more, **whole)
+                for name, more in (("position", ()), ("slot", ()), ("tokens", (rows,)), ("parents", (rows,)))
+            },  # type: ignore[call-overload]
+        )
+        if old is not None:  # an example's own `slot` says where its next token goes, so nothing has to shift
+            for new, before in zip(pool.part(places, held + rows * steps).tensors(), old.tensors(), strict=True):
+                new.copy_(before)
+        self.source_size, self.pool, self.run = source_size, pool, self.runner(pool)
+        return pool
+
+    def admit(self, opening: Opening) -> None:
+        memory = remember(self.lm, self.reader, opening)
+        size, pool = memory.mask.shape[1] if memory else 0, self.pool
+        if pool is None or size > self.source_size:
+            pool = self._allocate(-(-size // ROUNDING) * ROUNDING)
+        new = sorted(set(range(self.shape[0])) - set(self.places))[: len(opening.cues)]
+        index = pool.slot.new_tensor(new)
+        pool.visible[index], pool.slot[index] = False, size
+        pool.position[index] = memory.read_lengths if memory else 0
+        for layer in (*pool.keys, *pool.values):  # a hidden slot has the weight 0, which a NaN left there would survive
+            layer[index] = 0
+        if memory:
+            for layer, slots in zip((*pool.keys, *pool.values), (*memory.keys, *memory.values), strict=True):
+                layer[index, :, :size] = slots.to(layer.dtype)
+            pool.visible[index, :, :size], pool.positions[index, :size] = memory.mask[:, None], memory.positions
+            pool.offsets[index] = 0 if memory.offsets is None else memory.offsets.to(pool.offsets.dtype)
+        self.places, self.filled = self.places + new, self.filled + [size] * len(new)
+        self.index = pool.slot.new_tensor(self.places)
+
+    def keep(self, places: Sequence[int]) -> None:
+        self.places, self.filled = ([own[place] for place in places] for own in (self.places, self.filled))
+        assert self.pool is not None
+        bucket = bucket_of(len(self.places))
+        free = iter(sorted(set(range(bucket)) - set(self.places)))
+        if moves := {place: next(free) for place in self.places if place >= bucket}:  # into a smaller bucket
+            sources, targets = (self.index.new_tensor(list(own)) for own in (moves, moves.values()))
+            for tensor in self.pool.tensors():
+                tensor[targets] = tensor[sources]
+            self.places = [moves.get(place, place) for place in self.places]
+        self.index = self.index.new_tensor(self.places)
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        assert self.pool is not None
+        self.pool.tokens[self.index], self.pool.parents[self.index] = tokens, parents
+        self.filled = [slots + self.shape[1] for slots in self.filled]
+        with torch.autocast(self.lm.device.type, enabled=False):
+            logprobs = self.run(max(self.places) + 1, max(self.filled))
+        return logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
+
+
+def bucket_of(places: int) -> int:
+    return 1 << max(0, places - 1).bit_length()

@@ -1,0 +1,72 @@
+"""The blocks of the plainest families, taken apart into norms and matrices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from graftlm.lm.causal import LanguageModel
+
+ACTIVATIONS = {"gpt2": "gelu_pytorch_tanh"} | dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "smollm3"), "silu")
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    norms: tuple[Any, ...]  # before attention, before the MLP, of queries, of keys
+    maps: tuple[Linear | None, ...]  # query, key, value, output, gate, up, down
+    rotates: bool
+    scale: float
+
+
+def why_not_dense(lm: LanguageModel) -> str | None:
+    config = lm.model.config
+    if config.model_type not in ACTIVATIONS:
+        return f"it takes {', '.join(ACTIVATIONS)} models, and this is a {config.model_type}"
+    activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act
+    return None if activation == ACTIVATIONS[config.model_type] else f"it has no {activation} activation"
+
+
+def final_norm(lm: LanguageModel) -> Any:
+    return lm.backbone.ln_f if lm.model.config.model_type == "gpt2" else lm.backbone.norm
+
+
+def dense_blocks(lm: LanguageModel, relay: bool) -> Iterator[DenseBlock]:
+    """GPT-2 stores its matrices an input at a time. `relay` lays them out anew in place, with the same values."""
+    block: Any
+    for block in lm.blocks:
+        if lm.model.config.model_type == "gpt2":
+            attention, mlp = block.attn, block.mlp
+            joint, *rest = (_linear(m, True, relay) for m in (attention.c_attn, attention.c_proj, mlp.c_fc, mlp.c_proj))
+            assert joint.bias is not None
+            maps = (*map(Linear, joint.weight.chunk(3), joint.bias.chunk(3)), rest[0], None, *rest[1:])
+            scale = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
+            scale /= attention.layer_idx + 1 if attention.scale_attn_by_inverse_layer_idx else 1
+            yield DenseBlock((block.ln_1, block.ln_2, None, None), maps, False, scale)
+        else:
+            attention, mlp = block.self_attn, block.mlp
+            inner = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+            modules = [getattr(attention, f"{name}_proj") for name in "qkvo"] + [
+                mlp.gate_proj,
+                mlp.up_proj,
+                mlp.down_proj,
+            ]
+            norms = (block.input_layernorm, block.post_attention_layernorm, *inner)
+            yield DenseBlock(
+                norms, tuple(map(_linear, modules)), bool(getattr(attention, "use_rope", True)), attention.scaling
+            )
+
+
+def _linear(module: Any, transposed: bool = False, relay: bool = False) -> Linear:
+    weight = module.weight
+    if hasattr(module, "lora_A"):
+        weight = weight + module.get_delta_weight("default")
+    elif relay:
+        weight.data = weight.data.T.contiguous().T
+    return Linear((weight.T if transposed else weight).detach(), module.bias)

@@ -1,0 +1,87 @@
+"""A model that is only the LM on a prompt, as a folder that transformers and other engines load."""
+
+import copy
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from graftlm.core.console import note
+from graftlm.errors import GraftError, first_line
+from graftlm.methods.needs import Needs
+from graftlm.model.columns import Columns
+from graftlm.model.graft import Graft
+from graftlm.model.spec import Spec
+
+PROMPT = "prompt.json"
+
+
+def why_not_exportable(spec: Spec, needs: Needs, columns: Columns, as_text: bool = False) -> str | None:
+    """With `as_text`, it is judged as if that flag had been given."""
+    for column, encoder in columns:
+        if not encoder.spellable:
+            return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
+    if reason := needs.beyond_lm or needs.beyond_prompt:
+        return reason
+    if columns.projects and not as_text:
+        return "some inputs get learned vectors, which training with --as-text turns off"
+    if spec.tune == "frozen":
+        return "with a frozen LM, all that it learned is in vectors"
+    return None
+
+
+def export_model(model: Graft, folder: Path) -> None:
+    if reason := why_not_exportable(model.spec, model.needs, model.columns):
+        raise GraftError(f"Other engines cannot run this model: {reason}. Use `graftlm generate`, or train again.")
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise GraftError(f"{folder} is not an empty folder. Give --out a new one.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # so that `folder` is never half a model
+            _write(model, made := Path(scratch, "model"))
+            for path in made.iterdir():
+                shutil.copymode(made / PROMPT, path)  # safetensors keeps its files from other users
+            if folder.exists():
+                for path in made.iterdir():
+                    path.replace(folder / path.name)
+            else:
+                made.replace(folder)
+    except Exception as error:
+        if not (isinstance(error, OSError) or type(error).__name__ == "SafetensorError"):
+            raise
+        raise GraftError(f"Cannot export to {folder}: {first_line(error)}. Give --out another folder.") from error
+    note(f"Exported to {folder}. Its {PROMPT} says how to spell a row.")
+
+
+def _write(model: Graft, folder: Path) -> None:
+    template, frame = model.template, model.spec.frame
+    model.lm.export(folder, weights=True, merged=True)
+    before = frame.opening + (f"{frame.prompt}\n" if frame.prompt else "")
+    after = frame.cue if frame.chat else f"\n{frame.cue}"
+    tokenizer, sample = copy.deepcopy(template.vocabulary.tokenizer), {"a": "b"}
+    ids = template.source(sample)[0]
+    specials = tokenizer(f"{before}a: b{after}", add_special_tokens=False)["input_ids"] != ids
+    start = template.vocabulary.decode(template.vocabulary.bos, markers=True) if specials else ""
+    fits = tokenizer(f"{start}{before}a: b{after}", add_special_tokens=False)["input_ids"] == ids
+    # A chat template whose one message is the row's lines. Some tokenizers spell a text otherwise after a written BOS.
+    texts = [json.dumps(text, ensure_ascii=False) for text in (start + before, after)]
+    tokenizer.chat_template = f"{{{{ {texts[0]} + messages[-1]['content'] + {texts[1]} }}}}" if fits else None
+    tokenizer.save_pretrained(folder)
+    GenerationConfig(**_generation(model)).save_pretrained(folder)
+    described = {"before": before, "columns": model.columns.names, "after": after, "add_special_tokens": specials}
+    described |= {"max_source_tokens": model.spec.max_source_tokens, "decoding": model.spec.decoding.model_dump()}
+    (folder / PROMPT).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _generation(model: Graft) -> dict[str, Any]:
+    """The stored defaults that mean the same in transformers. Its rules on repeats also count the prompt."""
+    decoding, end = model.spec.decoding, model.template.end_token
+    settings: dict[str, Any] = {"eos_token_id": end, "pad_token_id": end, "max_new_tokens": decoding.max_new_tokens}
+    if decoding.temperature:
+        return settings | {"do_sample": True} | decoding.model_dump(include={"temperature", "top_k", "top_p"})
+    return settings | (
+        {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty} if decoding.beams > 1 else {}
+    )
