@@ -9,6 +9,7 @@ import pytest
 import graftlm
 from graftlm.cli import make_app
 from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
@@ -29,7 +30,7 @@ def blocks(text, language):
 @pytest.mark.parametrize(
     ("classes", "names"),
     [
-        ([TrainSettings, Decoding], ["settings"]),
+        ([TrainSettings, Running, Decoding], ["settings"]),
         ([method.Options for method in methods.items.values()], ["methods"]),
         ([encoder.Options for encoder in encoders.items.values()], ["settings", "media"]),
     ],
@@ -55,6 +56,11 @@ def test_the_config_shown_is_valid(tmp_path):
     (tmp_path / "config.toml").write_text(blocks(pages("settings"), "toml")[0])
     settings, options = parse_settings({"config": tmp_path / "config.toml"})
     assert (settings.columns, options.source_layers) == ({"photo": {"grid": 4}}, 4)
+
+
+def test_the_papers_config_is_valid(tmp_path):
+    (tmp_path / "config.toml").write_text(blocks(pages("methods"), "toml")[0])
+    assert parse_settings({"config": tmp_path / "config.toml"})[0].layer_decay == 1.3
 
 
 def test_the_encoder_shown_is_the_example():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graftlm.lm.causal import LanguageModel
@@ -38,7 +39,7 @@ def final_norm(lm: LanguageModel) -> Any:
 
 
 def dense_blocks(lm: LanguageModel, relay: bool) -> Iterator[DenseBlock]:
-    """GPT-2 stores its matrices an input at a time. `relay` lays them out anew in place, with the same values."""
+    """With `relay`, the LM's own matrices are laid out in memory as `Linear` has them."""
     block: Any
     for block in lm.blocks:
         if lm.model.config.model_type == "gpt2":
@@ -63,10 +64,21 @@ def dense_blocks(lm: LanguageModel, relay: bool) -> Iterator[DenseBlock]:
             )
 
 
+def lay_out(weight: Tensor, transposed: bool = False) -> None:
+    """In place, with the same values: an output at a time, from the start of a cache line.
+
+    GPT-2 stores its matrices an input at a time, and weights that are mapped from a file start anywhere.
+    """
+    rows = weight.data.T if transposed else weight.data
+    if rows.data_ptr() % 64 or not rows.is_contiguous():
+        rows = rows.clone(memory_format=torch.contiguous_format)
+        weight.data = rows.T if transposed else rows
+
+
 def _linear(module: Any, transposed: bool = False, relay: bool = False) -> Linear:
     weight = module.weight
     if hasattr(module, "lora_A"):
         weight = weight + module.get_delta_weight("default")
     elif relay:
-        weight.data = weight.data.T.contiguous().T
+        lay_out(weight, transposed)
     return Linear((weight.T if transposed else weight).detach(), module.bias)

@@ -62,7 +62,7 @@ static void weigh(const float *weights, Size m, Size wide, const float *values, 
 
 /* The floats that `attend` needs, if a token sees at most `most` slots. */
 INLINE Size attention_space(Heads h, Size most) {
-    return tokens_together(h) * (h.heads / h.key_heads) * (most + LANES + 2 * h.head_width + 1);
+    return tokens_together(h) * (h.heads / h.key_heads) * (padded(most + LANES) + 2 * h.head_width);
 }
 
 /* For `count` of a sequence's tokens from `first`, and the heads that share the key head `head`.
@@ -75,7 +75,7 @@ static void attend(
     Size shared = s->projected + s->start + (s->step < 0 ? first + count : 0), own = s->step + 1;
     Size wide = (shared + own + LANES - 1) / LANES * LANES;
     const float *keys = slots(s, h, layer, 0, head), *values = slots(s, h, layer, 1, head);
-    float *gathered = space, *mixed = gathered + m * width, *sums = mixed + m * width, *scores = sums + m;
+    float *gathered = space, *mixed = gathered + m * width, *scores = mixed + m * width, *sums = scores + m * wide;
     for (Size t = 0; t < count; t++)
         memcpy(gathered + t * group * width, queries + ((first + t) * h.heads + head * group) * width, group * width * sizeof(float));
     memset(scores, 0, m * wide * sizeof(float));

@@ -65,8 +65,12 @@ static void activate(const float *gate, const float *up, Size size, float *out) 
     }
 }
 
+/* A load that straddles two cache lines costs double. */
+static void *aligned(Size bytes) { return aligned_alloc(LINE, (bytes / LINE + 1) * LINE); }
+
 static Rows new_rows(Size count, Size size) {
-    return (Rows){malloc(count * size * sizeof(float)), malloc(count * padded(size) * sizeof(int16_t)), malloc(count * sizeof(float)), count};
+    Size small = count * padded(size) * sizeof(int16_t);
+    return (Rows){aligned(count * size * sizeof(float)), aligned(small), aligned(count * sizeof(float)), count};
 }
 
 static int free_rows(Rows rows) {
@@ -96,8 +100,8 @@ int graftlm_blocks(
     }
     Rows rows = new_rows(count, MAX(hidden, MAX(model->width, query_width)));
     Token *tokens = malloc(count * sizeof *tokens);
-    float *work = malloc(count * MAX(2 * hidden, query_width + 2 * key_width) * sizeof(float));
-    float *spaces = malloc(most_threads * attention_space(h, most) * sizeof(float));
+    float *work = aligned(count * MAX(2 * hidden, query_width + 2 * key_width) * sizeof(float));
+    float *spaces = aligned(most_threads * attention_space(h, most) * sizeof(float));
     int ready = tokens && work && spaces && rows.values && rows.small && rows.scales;
     for (Size s = 0, i = 0; ready && s < sequence_count; s++)
         for (Size index = 0; index < sequences[s].count; index++) tokens[i++] = (Token){sequences + s, index};

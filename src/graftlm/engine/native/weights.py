@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from graftlm.engine.native.library import Block, Matrix, Model, Norm, Unsuitable
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, why_not_dense
+from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, lay_out, why_not_dense
 
 GROUP, LANES = 64, 8  # as in the kernel
 ROWS_AT_ONCE = 1024
@@ -37,6 +37,8 @@ class Weights:
         blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, relay=not int8), lm.windows))
         if any(size % LANES for size in (lm.width, head_width, blocks[0].up.outputs)):
             raise Unsuitable(f"its widths are not multiples of {LANES}")
+        if not int8:
+            lay_out(lm.model.get_output_embeddings().weight)
         norm, output = final_norm(lm), lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
         last, head = self._norm(norm), Linear(output, None)
         if int8:

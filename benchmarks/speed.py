@@ -1,0 +1,86 @@
+"""Measures graftlm beside its peers, and writes the tables and the plot of docs/speed.md.
+
+pip install '.[bench]'
+python benchmarks/speed.py DATA [--llama-cpp FOLDER] [--device cuda]
+"""
+
+import argparse
+import ctypes
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import speed_memory
+import speed_report
+import torch
+from speed_decoding import Subject, decoding, int8_cost
+from speed_memory import apart
+from speed_training import caption_seconds, e2e_rates
+
+HERE = Path(__file__).parent
+LMS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
+PARTS = ("decoding", "int8", "e2e", "captions", "memory", "growth")
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def timed(function: Any, *arguments: Any) -> Any:
+    """glibc keeps freed memory, since page faults would otherwise slow the peers most."""
+    mallopt = ctypes.CDLL("libc.so.6").mallopt
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, -1)
+    return function(*arguments)
+
+
+def measure(part: str, lm: str, work: Path, given: argparse.Namespace) -> Any:
+    if part == "e2e":
+        return apart(timed, e2e_rates, given.data, lm, given.device)
+    if part == "captions":
+        return apart(timed, caption_seconds, given.data, work, lm, given.device)
+    subject = Subject(given.data, work, lm)
+    if part == "decoding":
+        return apart(timed, decoding, subject, given.device, given.llama_cpp)
+    if part == "int8":
+        return apart(timed, int8_cost, subject, given.llama_cpp)
+    if part == "growth":
+        return [apart(speed_memory.growth, subject, rows, given.device) for rows in (40, 400)]
+    runs = {"Training": (speed_memory.training, speed_memory.wide_lm(lm, work))}
+    runs["Beam search"] = speed_memory.beam_search, subject
+    return {
+        f"{name}, {'graftlm' if ours else 'transformers'}": apart(*run, ours, given.device)
+        for name, run in runs.items()
+        for ours in (False, True)
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("--part", action="append", choices=PARTS, help="measure only this, and keep the other figures")
+    parser.add_argument("--lm", action="append", choices=LMS)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs; else that peer is left out")
+    parser.add_argument("--work", type=Path, help="keeps the converted models, and reuses those that it holds")
+    given = parser.parse_args()
+    path = HERE / "results" / f"speed-{given.device}.json"
+    record = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    record["versions"] = {name: version(name) for name in ("torch", "transformers", "ctranslate2")}
+    record["threads"] = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as scratch:
+        (work := given.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        for part in given.part or [own for own in PARTS if own != "int8" or given.device == "cpu"]:
+            for name in given.lm or LMS:
+                if name == "GPT-2" or part not in ("captions", "growth"):
+                    record.setdefault(part, {})[name] = measure(part, LMS[name], work, given)
+                    path.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    tables = speed_report.tables(record)
+    print(*tables.values(), sep="\n\n")
+    if given.device == "cpu":
+        speed_report.fill_page(HERE.parent / "docs" / "speed.md", tables)
+    if "decoding" in record:
+        speed_report.plot(record["decoding"], HERE.parent / "docs" / f"speed-{given.device}.png")
+
+
+if __name__ == "__main__":
+    main()

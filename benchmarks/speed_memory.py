@@ -1,0 +1,106 @@
+"""Peak memory beyond the weights and the optimiser, and growth with the rows. Each runs in a new process, on Linux."""
+
+import ctypes
+import gc
+import multiprocessing
+import random
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peers import transformers_writer
+from speed_decoding import WORKS, Subject, Work
+from speed_training import our_updater
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from graftlm.training.loop import batches
+from graftlm.training.update import Pair
+
+VOCABULARY, ROWS, SOURCE, TARGET = 150_000, 8, 400, 100
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _status(key: str) -> int:
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_mb(run: Callable[[], Any], device: str) -> float:
+    gc.collect()
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS")
+    run()
+    return (_status("VmHWM") - before) / 1e6
+
+
+def beam_search(subject: Subject, ours: bool, device: str) -> float:
+    options = {"device": device} | ({} if device == "cpu" else {"dtype": "bfloat16", "engine": "static"})
+    write, work = (
+        subject.writer(**options) if ours else transformers_writer(subject.plain, device),
+        WORKS["cpu"]["beams"],
+    )
+    write(subject.prompts(Work(1, 32, 1, 2)), 1, 2)  # touches every weight
+    prompts = subject.prompts(work)
+    return peak_mb(lambda: write(prompts, work.beams, work.new), device)
+
+
+def wide_lm(lm: str, work: Path) -> Path:
+    """The LM's shape with random weights and a large vocabulary."""
+    if not (folder := work / f"{Path(lm).name}-wide").exists():
+        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w1"))
+        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        config = transformers.AutoConfig.from_pretrained(lm, vocab_size=VOCABULARY)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
+    return folder
+
+
+def training(folder: Path, ours: bool, device: str) -> float:
+    """One update, after a tiny one that makes the optimiser's state."""
+    chance = random.Random(0)
+    ids = [chance.choices(range(2, VOCABULARY), k=SOURCE + TARGET) for _ in range(ROWS)]
+    if ours:
+        texts = [[f"w{token}" for token in row] for row in ids]
+        rows = [{"x": " ".join(row[: SOURCE - 2]), "y": " ".join(row[SOURCE + 1 :])} for row in texts]
+        update, plan, settings = our_updater(rows, "y", lm=folder, input="x:text", batch_size=ROWS, device=device)
+        batch = next(batches(plan, settings))
+        assert [pair.length for pair in batch] == [SOURCE + TARGET] * ROWS
+        update([Pair({"x": "w5"}, [5], 4)])
+        return peak_mb(lambda: update(batch), device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(device).train()
+    optimiser, tokens = torch.optim.AdamW(model.parameters(), fused=True), torch.tensor(ids, device=device)
+    labels = tokens.masked_fill(torch.arange(SOURCE + TARGET, device=device) < SOURCE, -100)
+
+    def step(part: Any) -> None:
+        with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
+            loss = model(input_ids=tokens[part], labels=labels[part]).loss
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    step((slice(1), slice(-4, None)))
+    return peak_mb(lambda: step(slice(None)), device)
+
+
+def growth(subject: Subject, rows: int, device: str) -> dict[str, float]:
+    """Sources of 32 tokens, 16 new ones, greedy."""
+    write, prompts = subject.writer(device=device), subject.prompts(Work(rows, 32, 1, 16))
+    assert len(prompts) == rows
+    write(prompts[:1], 1, 2)
+    start = time.perf_counter()
+    memory = peak_mb(lambda: write(prompts, 1, 16), device)
+    return {"rows": rows, "seconds": time.perf_counter() - start, "mb": memory}

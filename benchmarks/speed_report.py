@@ -1,0 +1,70 @@
+"""The tables and the plot of docs/speed.md, from a record of speed.py."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, dict[str, Any]]  # by part, by LM
+
+TITLES = {"single": "1 short source, greedy", "beams": "400-token sources, 5 beams"}
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+
+
+def tables(record: Record) -> dict[str, str]:
+    made = {}
+    if lms := record.get("decoding"):
+        columns = [(lm, work) for lm in lms for work in TITLES]
+        engines = dict.fromkeys(engine for lm, work in columns for engine in lms[lm][work])
+        rows = [
+            [engine, *(f"{own:.2f}" if (own := lms[lm][work].get(engine)) else "" for lm, work in columns)]
+            for engine in sorted(engines, key=lambda engine: engine.startswith("graftlm"))
+        ]
+        made["decoding"] = _table(["Seconds", *(f"{lm}, {work}" for lm, work in columns)], rows)
+    if lms := record.get("int8"):
+        cell = "{:.2f} to {:.2f} ({:+.1%})".format
+        rows = [
+            [name, *(cell(*own[name], own[name][1] / own[name][0] - 1) for own in lms.values())]
+            for name in next(iter(lms.values()))
+        ]
+        made["int8"] = _table(["Perplexity, float32 to int8", *lms], rows)
+    for part, title, form in (
+        ("e2e", "Examples a second", ".2f"),
+        ("captions", "Seconds", ".0f"),
+        ("memory", "MB", ",.0f"),
+    ):
+        if lms := record.get(part):
+            rows = [[name, *(f"{own[name]:{form}}" for own in lms.values())] for name in next(iter(lms.values()))]
+            made[part] = _table([title, *lms], rows)
+    for lm, runs in record.get("growth", {}).items():
+        rows = [[str(run["rows"]), f"{run['seconds']:.1f}", f"{run['mb']:.0f}"] for run in runs]
+        made["growth"] = _table([f"Rows, {lm}", "Seconds", "MB"], rows)
+    return made
+
+
+def fill_page(page: Path, made: dict[str, str]) -> None:
+    """Each table goes after the comment that names it."""
+    text = page.read_text(encoding="utf-8")
+    for name, table in made.items():
+        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda found, table=table: f"{found[1]}{table}\n", text)
+    page.write_text(text, encoding="utf-8")
+
+
+def plot(lms: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 2.4 * len(lms)), layout="constrained")
+    for row, (lm, works) in zip(figure.subplots(len(lms), 2, squeeze=False), lms.items(), strict=True):
+        for axes, (work, title) in zip(row, TITLES.items(), strict=True):
+            names = sorted(works[work], key=works[work].get)
+            colours = ["#1f6fb4" if name.startswith("graftlm") else "#aaaaaa" for name in names]
+            axes.bar_label(
+                axes.barh(names, [works[work][name] for name in names], color=colours), fmt="%.2f s", padding=3
+            )
+            axes.set_title(f"{lm}: {title}", loc="left", fontsize=10)
+            axes.margins(x=0.18)
+            axes.set_xticks([])
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,118 @@
+"""Training beside transformers' Trainer, on the same LM, rows and batch size."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from corpora import Rows, e2e, jsonl, sample, unpack
+from PIL import Image
+
+from graftlm.config.training import TrainSettings
+from graftlm.core.console import quiet
+from graftlm.core.hardware import choose_device
+from graftlm.methods.needs import Train
+from graftlm.training.building import build
+from graftlm.training.dataset import read_dataset
+from graftlm.training.loop import batches
+from graftlm.training.plan import Plan, make_plan, parse_settings
+from graftlm.training.update import Updater
+
+BATCH, TIMED_STEPS = 16, 5
+IMAGES, EPOCHS, ENCODER = 32, 3, "facebook/dinov2-small"
+SAME_WORK = {"null_share": 0, "rename_share": 0, "valid_share": 0}
+
+
+@quiet()
+def our_updater(rows: Rows, target: str, **given: Any) -> tuple[Updater, Plan, TrainSettings]:
+    settings, options = parse_settings({"target": target} | SAME_WORK | given)
+    dataset = read_dataset(rows, None, settings)
+    plan = make_plan(dataset, settings, options)
+    model = build(dataset, plan, settings, choose_device(settings.device)).train()
+    return Updater(model, Train(), settings, plan.schedule), plan, settings
+
+
+def trainer(model: Any, examples: list[Any], collate: Any, device: str, **settings: Any) -> transformers.Trainer:
+    common = {"use_cpu": device == "cpu", "bf16": device != "cpu", "optim": "adamw_torch_fused", "report_to": []}
+    common |= {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False}
+    arguments = transformers.TrainingArguments(tempfile.mkdtemp(), **common, **settings)
+    return transformers.Trainer(model, arguments, data_collator=collate, train_dataset=examples)
+
+
+def _now(device: str) -> float:
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
+    """Examples a second, after a first step. Batches differ in length, so it is counted through their real tokens."""
+    rows, steps = sample(e2e(data, "train"), 2000), 1 + TIMED_STEPS * (1 if device == "cpu" else 20)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lm)
+    tokenizer.pad_token = tokenizer.eos_token
+    examples = []
+    for row in rows:
+        prompt, target = tokenizer.encode(f"mr: {row['mr']}\nref:"), tokenizer.encode(f" {row['ref']}")
+        target.append(tokenizer.eos_token_id)
+        examples.append({"input_ids": prompt + target, "labels": [-100] * len(prompt) + target})
+    mean = sum(len(own["labels"]) for own in examples) / len(examples)
+    marks: list[tuple[float, int]] = []
+
+    def rate() -> float:
+        return sum(tokens for _, tokens in marks[1:steps]) / (marks[steps][0] - marks[1][0]) / mean
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(lm, dtype=torch.float32, use_cache=False)
+    model.register_forward_pre_hook(
+        lambda _, __, batch: marks.append((_now(device), int(batch["attention_mask"].sum()))), with_kwargs=True
+    )
+    settings = {"per_device_train_batch_size": BATCH, "max_steps": steps, "train_sampling_strategy": "group_by_length"}
+    trainer(model, examples, transformers.DataCollatorForSeq2Seq(tokenizer), device, **settings).train()
+    marks.append((_now(device), 0))
+    record, third = {"Trainer": rate()}, model.config.num_hidden_layers // 3
+    del model
+    for name, layers in (("graftlm", None), ("graftlm, a third of the source layers", third)):
+        update, plan, own = our_updater(rows, "ref", lm=lm, batch_size=BATCH, source_layers=layers, device=device)
+        marks.clear()
+        for _, batch in zip(range(steps), batches(plan, own), strict=False):
+            marks.append((_now(device), sum(pair.length for pair in batch)))
+            update(batch)
+        marks.append((_now(device), 0))
+        record[name] = rate()
+        del update
+    return record
+
+
+def caption_seconds(data: Path, work: Path, lm: str, device: str) -> dict[str, float]:
+    """From loading the models to the last update. Both keep the encoder and the LM frozen."""
+    folder = unpack(data, "captions", work)
+    rows = [row | {"image": str(folder / row["image"])} for row in sample(jsonl(data, "captions", "train"), IMAGES)]
+    start = _now(device)
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAFTLM_CACHE=cache):
+        update, plan, own = our_updater(
+            rows, "captions", lm=lm, input="image", epochs=EPOCHS, batch_size=32, device=device
+        )
+        for _, batch in zip(range(plan.schedule.steps), batches(plan, own), strict=False):
+            update(batch)
+    record, start = {"graftlm": _now(device) - start}, _now(device)
+    del update
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lm)
+    processor = transformers.AutoImageProcessor.from_pretrained(ENCODER, backend="pil")
+    model = transformers.VisionEncoderDecoderModel.from_encoder_decoder_pretrained(ENCODER, lm)
+    model.config.decoder_start_token_id = model.config.pad_token_id = tokenizer.eos_token_id
+    model.decoder.config.use_cache = False
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("cross" in name or "enc_to_dec" in name)
+
+    def collate(pairs: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
+        ids = [torch.tensor([*tokenizer.encode(text), tokenizer.eos_token_id]) for _, text in pairs]
+        pixels = processor([Image.open(path).convert("RGB") for path, _ in pairs], return_tensors="pt")
+        return {**pixels, "labels": torch.nn.utils.rnn.pad_sequence(ids, True, -100)}
+
+    pairs = [(row["image"], text) for row in rows for text in row["captions"]]
+    trainer(model, pairs, collate, device, per_device_train_batch_size=32, num_train_epochs=EPOCHS).train()
+    return record | {"VisionEncoderDecoderModel": _now(device) - start}
