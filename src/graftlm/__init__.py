@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 from graftlm.errors import GraftError
 
 if TYPE_CHECKING:
-    from graftlm.api import inspect, load, register_encoder, train
+    from graftlm.api import inspect, load, measure, register_encoder, train
     from graftlm.core.encoded import Encoded
     from graftlm.core.result import Result
     from graftlm.encoders.base import Encoder
     from graftlm.generator import Generator
 
-__all__ = ["Encoded", "Encoder", "Generator", "GraftError", "Result", "inspect", "load", "register_encoder", "train"]
+__all__ = [
+    "Encoded",
+    "Encoder",
+    "Generator",
+    "GraftError",
+    "Result",
+    "inspect",
+    "load",
+    "measure",
+    "register_encoder",
+    "train",
+]
 
 # Imported on first use, so that `graftlm --help` does not wait for torch.
 _HOMES = {"Encoded": "core.encoded", "Encoder": "encoders.base", "Generator": "generator", "Result": "core.result"}

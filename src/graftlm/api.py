@@ -1,18 +1,20 @@
 """`graftlm.train`, `graftlm.load` and the other functions of the public API."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
 from graftlm.config.running import Running
-from graftlm.config.training import Dtype
+from graftlm.config.training import Dtype, Reading, TrainSettings
 from graftlm.core import console
 from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.errors import GraftError, choices
+from graftlm.evaluation.report import choose_metrics
 from graftlm.generator import Generator
 from graftlm.inspection.report import inspect_table
+from graftlm.measuring import measure_table
 from graftlm.run import Destination, run_training
 from graftlm.storage.folder import check_run_destination
 from graftlm.storage.models import load_model
@@ -74,6 +76,26 @@ def inspect(
     """What `train` would make of `data` with the same settings: the object that `graftlm inspect --json` prints."""
     with console.quiet(quiet):
         return inspect_table(data, valid, *parse_settings(settings | {"target": target}))
+
+
+def measure(
+    data: Any,
+    target: str,
+    output: str,
+    *,
+    input: Any = (),
+    metric: Sequence[str] | str | None = None,
+    classifier: Any = None,
+    quiet: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Scores the texts in the column `output`, wherever they were written, against the references in `target`.
+
+    `input` names the input columns, for the metrics that need them. It returns what `Generator.evaluate` does.
+    """
+    with console.quiet(quiet):
+        settings = TrainSettings.parse(Reading.parse(reading).given() | {"target": target, "input": input})
+        return dict(measure_table(data, output, choose_metrics(metric), classifier, settings))
 
 
 def register_encoder(kind: str) -> Callable[[E], E]:

@@ -11,9 +11,12 @@ from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
+from graftlm.data.examples import merge_equal
 from graftlm.data.writers import check_writable
 from graftlm.errors import GraftError
-from graftlm.evaluation.evaluate import choose_metrics, evaluate
+from graftlm.evaluation.evaluate import evaluate
+from graftlm.evaluation.inputs import given_by, with_classifier
+from graftlm.evaluation.report import choose_metrics, default_metrics
 from graftlm.model import writing
 from graftlm.model.filling import fill
 from graftlm.model.graft import Graft
@@ -87,6 +90,8 @@ class Generator:
         """Pieces of text as they are written. They join to what `generate` gives."""
         with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
+            if decoding.check:
+                raise GraftError("check chooses among whole texts, so it cannot stream. Drop one of the two.")
             if not is_row(row) or decoding.n > 1:
                 raise GraftError("Streaming writes one text for one row. Leave it out for more.")
             return writing.stream(self._model, self._every_row(row, reading)[0], decoding, silent)
@@ -108,9 +113,18 @@ class Generator:
         return results[0] if isinstance(texts, str) and is_row(rows) else results
 
     def evaluate(
-        self, data: Any, *, target: str | None = None, metric: Sequence[str] | str | None = None, **settings: Any
+        self,
+        data: Any,
+        *,
+        target: str | None = None,
+        metric: Sequence[str] | str | None = None,
+        classifier: Any = None,
+        **settings: Any,
     ) -> dict[str, Any]:
-        """The object that `graftlm evaluate --json` prints. `target` names the column with the references."""
+        """The object that `graftlm evaluate --json` prints. `target` names the column with the references.
+
+        `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
+        """
         model, names, target = self._model, choose_metrics(metric), target or self.target
         with quiet(settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
@@ -118,7 +132,13 @@ class Generator:
             labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
             labelled.report(table, target, reading.skip_broken)
             prepare(model, table, [example.inputs for example in labelled.examples])
-            report = evaluate(model, labelled.examples, names, decoding)
+            examples, few = labelled.examples, model.spec.few_inputs
+            examples = examples if few else merge_equal(examples)
+            given = given_by(model.columns, examples, model.spec.frame.prompt)
+            given = with_classifier(given, classifier, model.columns, target, reading)
+            names = names or default_metrics(self.inputs, few, [example.references for example in examples])
+            names += ["accuracy"] * (classifier is not None and "accuracy" not in names)
+            report = evaluate(model, examples, names, decoding, given)
         for message in report["warnings"]:
             warn(message)
         return report

@@ -17,7 +17,9 @@ from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.data.examples import merge_equal
 from graftlm.data.markup import has_html
 from graftlm.errors import GraftError
-from graftlm.evaluation.evaluate import DEFAULT, evaluate
+from graftlm.evaluation.evaluate import evaluate
+from graftlm.evaluation.inputs import given_by
+from graftlm.evaluation.report import BASIC
 from graftlm.evaluation.summary import summarise
 from graftlm.generator import Generator
 from graftlm.methods.base import Method
@@ -147,7 +149,9 @@ def _sum_up(model: Graft, dataset: Dataset, rows: int) -> None:
     examples = dataset.valid or dataset.train
     examples = examples if dataset.few_inputs else merge_equal(examples)
     sample = random.Random(0).sample(examples, min(len(examples), rows))
-    report = evaluate(model, sample, DEFAULT, model.spec.decoding)
+    report = evaluate(
+        model, sample, BASIC, model.spec.decoding, given_by(model.columns, sample, model.spec.frame.prompt)
+    )
     note(f"On {'validation' if dataset.valid else 'training'} data: {summarise(report)}")
     for message in report["warnings"]:
         warn(message)

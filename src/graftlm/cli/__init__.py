@@ -25,7 +25,7 @@ def make_app() -> App:
         default_parameter=Parameter(negative=(), json_list=False, json_dict=False, show_default=False),
         result_action="return_value",
     )
-    for order, name in enumerate(("demo", "inspect", "train", "generate", "evaluate", "export")):
+    for order, name in enumerate(("demo", "inspect", "train", "generate", "evaluate", "measure", "lambada", "export")):
         app.command(getattr(commands, name), sort_key=order)
     return app
 

@@ -14,6 +14,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import Reading, TrainFlags
+from graftlm.core import console
 from graftlm.core.paths import user_path
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
@@ -35,6 +36,14 @@ Folder = Annotated[str, Parameter(name="DIR", help="A model folder.")]
 Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]
 Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any setting, as KEY=VALUE. Repeatable.")]
+Metrics = Annotated[
+    list[str] | None,
+    Parameter(
+        help="bleu, chrf, rouge, cider, distinct, repetition, accuracy or faithfulness; with a model also perplexity, "
+        "word_perplexity, ranking or input_use. Repeatable. The default follows the columns."
+    ),
+]
+Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real labelled texts, or a model's name.")]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
 Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is not a faster one.")]
@@ -154,7 +163,8 @@ def evaluate(
     /,
     *,
     target: str | None = None,
-    metric: list[str] | None = None,
+    metric: Metrics = None,
+    classifier: Classifier = None,
     json: Json = False,
     explain: Explain = False,
     quiet: Quiet = False,
@@ -166,16 +176,64 @@ def evaluate(
 
     Args:
         target: The column with the references, if it has another name than in training.
-        metric: perplexity, bleu, rouge (or rouge1, rouge2, rougeL, rougeLsum) or input_use. Repeatable. Default: all.
     """
     Decoding().overridden(given(decoding))
     _check_files(data, None)
-    from graftlm.evaluation.evaluate import choose_metrics
-    from graftlm.evaluation.summary import summarise
+    from graftlm.evaluation.report import choose_metrics
 
     choose_metrics(metric)
     model = _load(folder, running, decoding, explain)
-    report = model.evaluate(data, target=target, metric=metric, quiet=quiet, **given(decoding, reading))
+    report = model.evaluate(
+        data, target=target, metric=metric, classifier=classifier, quiet=quiet, **given(decoding, reading)
+    )
+    _show_scores(report, json)
+
+
+def measure(
+    data: Data,
+    /,
+    *,
+    target: str,
+    output: str,
+    input: list[str] | None = None,
+    metric: Metrics = None,
+    classifier: Classifier = None,
+    json: Json = False,
+    quiet: Quiet = False,
+    reading: ReadingFlags = None,
+) -> None:
+    """Score texts that were written elsewhere.
+
+    Args:
+        target: The column with the references.
+        output: The column with the texts.
+        input: An input column, as COL or COL:KIND, for the metrics that need them. Repeatable.
+    """
+    _check_files(data, None)
+    chosen = {"input": input or [], "metric": metric, "classifier": classifier}
+    _show_scores(graftlm.measure(data, target, output, quiet=quiet, **chosen, **given(reading)), json)
+
+
+def lambada(
+    *, lm: str, data: str | None = None, device: str = "auto", json: Json = False, quiet: Quiet = False
+) -> None:
+    """Score a language model on LAMBADA, by its three protocols.
+
+    Args:
+        lm: A Hugging Face name or a folder.
+        data: A table with the passages in the column "text". By default the test set is fetched from the Hub.
+        device: auto, cpu, cuda, cuda:N or mps.
+    """
+    _check_files(data, None)
+    from graftlm.lambada import run_lambada
+
+    with console.quiet(quiet):
+        _show_scores(run_lambada(lm, data, device), json)
+
+
+def _show_scores(report: dict[str, Any], json: bool) -> None:
+    from graftlm.evaluation.summary import summarise
+
     show_json(report) if json else show(summarise(report))
 
 

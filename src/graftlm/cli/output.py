@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from graftlm.core.console import note, printable
+from graftlm.core.console import note, printable, warn
 from graftlm.core.result import Result
 
 
@@ -23,8 +23,10 @@ def show_json(value: Any) -> None:
 
 def show_texts(results: Sequence[Result]) -> None:
     texts = [candidate.text for result in results for candidate in result.candidates]
-    for text in texts:
-        show(text)
+    for candidate in (candidate for result in results for candidate in result.candidates):
+        show(candidate.text)
+        if candidate.unsupported:
+            warn(f"Row {candidate.row + 1}: no input gave {', '.join(map(repr, candidate.unsupported))}.")
     if len(texts) > 1 and any("\n" in text for text in texts):
         note("Some texts have several lines. --json or --out keeps them apart.")
 
@@ -32,5 +34,6 @@ def show_texts(results: Sequence[Result]) -> None:
 def as_json(result: Result, logprobs: bool, row: bool) -> dict[str, Any]:
     """The object that `generate --json` prints for a row."""
     keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
+    keys += [] if result.unsupported is None else ["unsupported"]
     objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]
     return objects[0] | ({"row": result.row} if row else {}) | ({"candidates": objects} if result.alternatives else {})

@@ -38,6 +38,8 @@ class Decoding(Settings):
     """End the text before this string. Repeatable."""
     max_sentences: int = Field(default=0, ge=0)
     """End the text after this many sentences or lines; 0 is off."""
+    check: bool = False
+    """Prefer a text with no number, name or label value that no input gave, and list those that remain."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
 

@@ -23,6 +23,8 @@ class Result:
     """The other candidates, when `n` is above 1."""
     row: int = field(default=0, repr=False)
     """Its row's index in the data, from 0."""
+    unsupported: list[str] | None = field(default=None, repr=False)
+    """With `check`: the numbers, names and label values in the text that no input gave."""
 
     @property
     def candidates(self) -> "list[Result]":

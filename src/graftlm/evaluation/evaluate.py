@@ -1,72 +1,51 @@
 """All of an evaluation's scores, each with its interval and settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graftlm.config.decoding import Decoding
-from graftlm.data.examples import Example, merge_equal
-from graftlm.errors import GraftError, choices
-from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity
-from graftlm.evaluation.metrics import ROUGES, metrics
+from graftlm.data.examples import Example
+from graftlm.evaluation.faithfulness import Given
+from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
+from graftlm.evaluation.metrics import Mean
+from graftlm.evaluation.report import OF_LIKELIHOOD, Report
+from graftlm.model.checking import write_checked
 from graftlm.model.graft import Graft
-from graftlm.model.writing import write
-
-RESAMPLES = 1000
-DEFAULT = ("perplexity", "bleu", *ROUGES, "input_use")
 
 
-def choose_metrics(names: Sequence[str] | str | None) -> list[str]:
-    """The full names of what was asked for; "rouge" means all its variants."""
-    known = {name.lower(): [name] for name in ("perplexity", "input_use", *metrics.items)} | {"rouge": list(ROUGES)}
-    chosen = []
-    for name in [names] if isinstance(names, str) else names or DEFAULT:
-        if name.lower() not in known:
-            raise GraftError(f"Unknown metric {name!r}. {choices(name, ['rouge', *DEFAULT])}")
-        chosen += known[name.lower()]
-    return list(dict.fromkeys(chosen))
-
-
-def interval(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
-    """The middle 95% of the score over resampled examples."""
-    generator = np.random.default_rng(0)
-    scores = [score(counts[generator.integers(len(counts), size=len(counts))].sum(0)) for _ in range(RESAMPLES)]
-    return np.percentile(scores, [2.5, 97.5]).tolist()
-
-
-def evaluate(model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding) -> dict[str, Any]:
+def evaluate(
+    model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, given: Given
+) -> dict[str, Any]:
     """The object that `evaluate --json` prints."""
-    examples = examples if model.spec.few_inputs else merge_equal(examples)
-    spelled = model.speller.examples(examples)
+    spelled, report = model.speller.examples(examples), Report(len(examples))
     model.speller.report_cuts(spelled)
-    report: dict[str, Any] = {"examples": len(examples), "metrics": {}, "input_use": {}}
-    report |= {"intervals": {"metrics": {}, "input_use": {}}, "settings": {"interval": 0.95}, "warnings": []}
-
-    def record(section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
-        report[section][name] = 0.0 if counts is None else score(counts.sum(0))
-        report["intervals"][section][name] = None if counts is None else interval(counts, score)
-
-    if "perplexity" in names or "input_use" in names:
-        true = losses(model, spelled)
+    if set(names) & set(OF_LIKELIHOOD):
+        true, limit = losses(model, spelled), {"max_target_tokens": model.spec.max_target_tokens}
         if "perplexity" in names:
-            record("metrics", "perplexity", true, perplexity)
-            report["settings"]["perplexity"] = {"per": "token", "max_target_tokens": model.spec.max_target_tokens}
+            report.record("metrics", "perplexity", true, perplexity)
+            report["settings"]["perplexity"] = {"per": "token"} | limit
+        if "word_perplexity" in names:
+            sizes = [sum(max(1, len(model.template.text(ids).split())) for ids in item.targets) for item in spelled]
+            report.record("metrics", "word_perplexity", np.c_[true[:, 0], sizes], perplexity)
+            report["settings"]["word_perplexity"] = {"per": "word between spaces"} | limit
+        if "ranking" in names:
+            hits, rivals = ranking(model, spelled, true)
+            report.record("metrics", "ranking", hits, Mean().score)
+            report["settings"]["ranking"] = {"rivals": rivals, "chance": 100 / (rivals + 1)}
         for column in model.columns.names if "input_use" in names else ():
-            record("input_use", column, input_use(model, spelled, true, column), per_token)
+            report.record("input_use", column, input_use(model, spelled, true, column), per_token)
     texts: list[str] = []
-    if written := [name for name in names if name in metrics.items]:
+    if written := [name for name in names if name not in OF_LIKELIHOOD]:
         decoding = decoding.replace(seed=decoding.seed or 0)  # so that a second run gives the same scores
-        results = write(model, [example.inputs for example in examples], decoding)
+        results = write_checked(model, [example.inputs for example in examples], decoding)
         texts = [result.text for result in results]
         report["settings"]["decoding"] = decoding.model_dump()
         report["unfinished"] = sum(result.finish_reason == "length" for result in results)
-        for name in written:
-            metric = metrics[name]()
-            record("metrics", name, metric.counts(texts, [example.references for example in examples]), metric.score)
-            report["settings"][name] = metric.settings()
+        report.judge(written, texts, [example.references for example in examples], given)
     report["warnings"] = _warnings(report, texts, len({example.key for example in examples}))
-    return report
+    return dict(report)
 
 
 IGNORED_BELOW = 0.002  # nats per token; a sentiment that clearly steers long reviews is worth about 0.01

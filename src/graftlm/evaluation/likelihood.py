@@ -10,6 +10,8 @@ from graftlm.model.graft import Graft
 from graftlm.model.scoring import score_targets
 from graftlm.model.speller import Spelled
 
+RIVALS = 9
+
 
 def losses(
     model: Graft,
@@ -30,6 +32,26 @@ def per_token(sums: np.ndarray) -> float:
 
 def perplexity(sums: np.ndarray) -> float:
     return float(np.exp(min(per_token(sums), 700)))
+
+
+def ranking(model: Graft, spelled: Sequence[Spelled], true: np.ndarray) -> tuple[np.ndarray, int]:
+    """Prompt ranking (Fan et al. 2018): whether an example's own inputs make its text likelier than others' do.
+
+    Returns each example's hit and try, and the number of rivals. A k-way tie counts 1/k.
+    """
+    distinct = {item.example.key: item for item in spelled}
+    keys, count, chance = list(distinct), min(RIVALS, len(distinct) - 1), random.Random(0)
+    drawn = [[key for key in chance.sample(keys, count + 1) if key != item.example.key][:count] for item in spelled]
+    theirs = np.full((len(spelled), count), np.inf)
+    for turn in range(count):
+        rivals = [distinct[own[turn]] for own in drawn]
+        room = [model.speller.room(rival.source_length) for rival in rivals]
+        fitting = [index for index, item in enumerate(spelled) if max(map(len, item.targets)) <= room[index]]
+        rows, title = [rivals[index].example.inputs for index in fitting], f"Ranking {turn + 1}/{count}"
+        theirs[fitting, turn] = losses(model, [spelled[index] for index in fitting], rows, title=title)[:, 0]
+    ties = np.isclose(theirs, true[:, :1], rtol=1e-5, atol=1e-5)
+    hits = ((theirs > true[:, :1]) | ties).all(1) / (1 + ties.sum(1))
+    return np.c_[hits, np.isfinite(theirs).all(1)] * np.isfinite(theirs).all(1, keepdims=True), count
 
 
 def input_use(model: Graft, spelled: Sequence[Spelled], true: np.ndarray, column: str) -> np.ndarray | None:

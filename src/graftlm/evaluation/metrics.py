@@ -29,6 +29,43 @@ class Metric(Protocol):
 metrics: Registry[Callable[[], Metric]] = Registry("metric")
 
 
+def words(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def grams(tokens: Sequence[str], order: int) -> list[tuple[str, ...]]:
+    return [tuple(tokens[start : start + order]) for start in range(len(tokens) - order + 1)]
+
+
+class Mean:
+    """For a metric whose counts are an amount and what it is out of."""
+
+    scale = 100
+
+    def score(self, sums: np.ndarray) -> float:
+        return float(self.scale * sums[0] / sums[1]) if sums[1] else 0.0
+
+
+@metrics.register("chrf")
+class Chrf:
+    """sacreBLEU has no public way to each example's counts; a test compares this with its own corpus score."""
+
+    def __init__(self) -> None:
+        from sacrebleu import CHRF
+
+        self.scorer = CHRF()
+
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        pairs = zip(outputs, references, strict=True)
+        return np.array([self.scorer._extract_corpus_statistics([a], [[b] for b in own])[0] for a, own in pairs])
+
+    def score(self, sums: np.ndarray) -> float:
+        return self.scorer._compute_score_from_stats(sums.tolist()).score
+
+    def settings(self) -> dict[str, Any]:
+        return {"scorer": "sacreBLEU", "variant": "chrF2", "char_order": 6, "lowercase": False}
+
+
 @metrics.register("bleu")
 class Bleu:
     tokenize = "13a"
@@ -61,10 +98,10 @@ class Words:
         self.stem = cache(PorterStemmer().stem)
 
     def tokenize(self, text: str) -> list[str]:
-        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in _WORD.findall(text.lower())]
+        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in words(text)]
 
 
-class Rouge:
+class Rouge(Mean):
     def __init__(self, variant: str) -> None:
         self.variant = variant
 
@@ -79,9 +116,6 @@ class Rouge:
                 for output, texts in zip(outputs, references, strict=True)
             ]
         )
-
-    def score(self, sums: np.ndarray) -> float:
-        return float(100 * sums[0] / sums[1])
 
     def settings(self) -> dict[str, Any]:
         return {"variant": self.variant, "measure": "F1 with the best reference", "stemming": "Porter"}

@@ -14,6 +14,8 @@ def summarise(report: dict[str, Any]) -> str:
         lines.append(f"  {title:<{width}}  {report[section][name]:9.{digits}f}{spread}")
     if any(name.startswith("rouge") for name in report["metrics"]):
         lines.append("ROUGE is F1 with Porter stemming, against the best reference.")
+    if classified := report["settings"].get("accuracy"):
+        lines.append(f"The classifier is right on {classified['on_real_texts']:.1f}% of the real texts.")
     if report["input_use"]:
         lines.append("input_use is the rise of the loss, in nats per token, when that column is shuffled between rows.")
     if report.get("unfinished"):

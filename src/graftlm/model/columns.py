@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
+from graftlm.data.claims import Claims
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.errors import GraftError, first_line
 from graftlm.model.spec import ColumnSpec
@@ -91,6 +92,18 @@ class Columns(nn.Module):
         return {
             spec.name: encoder.spell(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row
         }
+
+    def spell_all(self, row: Inputs) -> dict[str, str]:
+        """The same with the cells that have a spelling, but reach the LM only as vectors."""
+        return {s.name: encoder.spell(row[s.name]) for s, encoder in self if encoder.spellable and s.name in row}
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """Each label column's values."""
+        return {spec.name: encoder.stats["values"] for spec, encoder in self if spec.kind == "label"}
+
+    def claims(self, prompt: str) -> Claims:
+        return Claims(self.labels, prompt)
 
     def forward(self, rows: Sequence[Inputs]) -> Encoded | None:
         """Each row's vectors, column after column. An empty cell has none."""

@@ -1,7 +1,7 @@
 """Writes the text of a table's rows, and the table with that text."""
 
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 from graftlm.config.decoding import Decoding
@@ -11,9 +11,9 @@ from graftlm.core.result import Result
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.data.writers import write_table
+from graftlm.model.checking import write_checked
 from graftlm.model.graft import Graft
 from graftlm.model.new_rows import read_rows
-from graftlm.model.writing import write
 
 
 def fill(
@@ -29,13 +29,16 @@ def fill(
         write_table(table, out, {names[0]: ["x" if i in rows else None for i in range(len(table.rows))]}, trial=True)
     results = [
         replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
-        for index, result in zip(rows, write(model, list(rows.values()), decoding), strict=True)
+        for index, result in zip(rows, write_checked(model, list(rows.values()), decoding), strict=True)
     ]
     if out:
         columns: dict[str, list[str | None]] = {name: [None] * len(table.rows) for name in names}
         for result in results:
             for name, candidate in zip(names, result.candidates, strict=False):
                 columns[name][result.row] = candidate.text
+        if decoding.check:
+            listed = {result.row: "; ".join(result.unsupported or ()) for result in results}
+            columns[_free_names(table, f"{names[0]}_unsupported", 1)[0]] = list(map(listed.get, range(len(table.rows))))
         write_table(table, out, columns)
         note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
     return results
@@ -56,7 +59,10 @@ def _new_columns(table: Table, target: str, candidates: int, only_missing: bool)
     """A column for each candidate. None is one of the table's own, except the target when its gaps are filled."""
     present = match_column(target, table.columns)
     base = f"{target}_generated" if present and not only_missing else target
-    spellings = (f"{base}_{number}" if number > 1 else base for number in count(1))
-    free = (name for name in spellings if match_column(name, table.columns) is None)
     names = [present] if present and only_missing else []
-    return names + [next(free) for _ in range(candidates - len(names))]
+    return names + _free_names(table, base, candidates - len(names))
+
+
+def _free_names(table: Table, base: str, wanted: int) -> list[str]:
+    spellings = (f"{base}_{number}" if number > 1 else base for number in count(1))
+    return list(islice((name for name in spellings if match_column(name, table.columns) is None), wanted))

@@ -64,7 +64,7 @@ class Graft(nn.Module):
             template,
             spec.max_source_tokens,
             columns.names,
-            labels={own.name: encoder.stats["values"] for own, encoder in columns if own.kind == "label"},
+            labels=columns.labels,
             spell=columns.spell,
             has_text=bool(spec.frame.prompt) or any(encoder.reads for _, encoder in columns),
             has_vectors=columns.null is not None,

@@ -34,7 +34,7 @@ class BackTranslate:
 
 def spell_inputs(columns: Columns, inputs: Inputs) -> str:
     """What the reverse model writes: a lone input as it is, and several as `name: value` lines."""
-    cells = {spec.name: encoder.spell(inputs[spec.name]) for spec, encoder in columns if spec.name in inputs}
+    cells = columns.spell_all(inputs)
     return "\n".join(text if len(columns.names) == 1 else f"{name}: {text}" for name, text in cells.items())
 
 

@@ -41,7 +41,7 @@ def read_dataset(
     """
     table = open_table(data, settings, named_columns(settings))
     schema = choose_schema(table, settings)
-    columns = Columns(_column_specs(table, schema, settings))
+    columns = Columns(column_specs(table, schema, settings))
 
     def parse(source: Table) -> Labelled:
         return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
@@ -68,7 +68,7 @@ def read_dataset(
     return dataset
 
 
-def _column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
+def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
     names = [column.name for column in schema.inputs]
     by_column = {}
     for name, options in settings.columns.items():

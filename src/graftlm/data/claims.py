@@ -1,0 +1,75 @@
+"""The numbers, names and label values in a text, and whether its row gave them. It goes by spelling alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+
+import regex
+
+Cells = Mapping[str, str]
+
+_NUMBER = regex.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
+_WORD = regex.compile(r"[\p{L}\p{M}]+|\d+(?:\.\d+)?")
+_CAPITALS = regex.compile(r"(?<![\p{L}\p{N}'’])\p{Lu}[\p{L}\p{M}]*(?: \p{Lu}[\p{L}\p{M}]*)*")
+_SENTENCE_START = regex.compile(r"""(?r)(?:^|[.!?:\n])[\s"'“‘(*•-]*\Z""")
+_YES_OR_NO = {"yes", "no", "true", "false", "none", "other", "unknown"}
+_SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(_WORD.findall(text.casefold()))
+
+
+def _numbers(text: str) -> dict[Decimal, str]:
+    return {Decimal(spelled.replace(",", "")): spelled for spelled in _NUMBER.findall(text)}
+
+
+def _has(words: tuple[str, ...], phrase: tuple[str, ...]) -> bool:
+    return any(words[start : start + len(phrase)] == phrase for start in range(len(words) - len(phrase) + 1))
+
+
+def can_be_stated(value: str) -> bool:
+    """A yes or a no is stated in other words, and so is a long text."""
+    words = _words(value)
+    return 0 < len(words) <= 6 and " ".join(words) not in _YES_OR_NO
+
+
+def states(text: str, value: str) -> bool:
+    if _NUMBER.fullmatch(digits := value.lstrip("+-")):
+        number = next(iter(_numbers(digits)))
+        return number in _numbers(text) or (number in range(len(_SMALL)) and _SMALL[int(number)] in _words(text))
+    return _has(_words(text), _words(value))
+
+
+@dataclass(frozen=True)
+class Claims:
+    labels: Mapping[str, Sequence[str]]  # each label column's values
+    prompt: str = ""
+
+    @cached_property
+    def _values(self) -> dict[tuple[str, ...], str]:
+        """Those that say something on their own. A letter or a number would be found in any text."""
+        values = (value for own in self.labels.values() for value in own if can_be_stated(value))
+        return {_words(value): value for value in values if sum(map(str.isalpha, value)) > 2}
+
+    def __call__(self, text: str, cells: Cells) -> dict[str, bool]:
+        """Each claim as the text spells it, and whether a cell, a column's name or the prompt has it."""
+        source = "\n".join([self.prompt, *(f"{name}\n{cell}" for name, cell in cells.items())])
+        given, numbers, words = _words(source), _numbers(source), _words(text)
+        numbers |= {Decimal(number): word for number, word in enumerate(_SMALL) if word in given}
+        claims = {spelled: number in numbers for number, spelled in _numbers(text).items()}
+        for match in _CAPITALS.finditer(text):
+            name = match[0].split(" ")
+            if _SENTENCE_START.search(text, 0, match.start()):  # its first word has a capital in any case
+                name = name[1:]
+            if name := [word for word in name if word != "I"]:
+                claims[" ".join(name)] = all(word in given for word in _words(" ".join(name)) if word != "the")
+        found = {words[start : start + size] for size in range(1, 7) for start in range(len(words))}
+        for phrase in sorted(found & self._values.keys()):
+            claims = {claim: known for claim, known in claims.items() if not _has(phrase, _words(claim))}
+            claims[self._values[phrase]] = _has(given, phrase)
+        return claims
+
+    def unsupported(self, text: str, cells: Cells) -> list[str]:
+        return [claim for claim, known in self(text, cells).items() if not known]

@@ -1,0 +1,35 @@
+"""The inputs' side of an evaluation, and the classifier that judges labels."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graftlm.config.training import Reading
+from graftlm.core.paths import user_path
+from graftlm.data.examples import Example
+from graftlm.data.readers.formats import named_format
+from graftlm.evaluation.faithfulness import Given
+from graftlm.model.columns import Columns
+from graftlm.model.parsing import open_table, parse_examples
+
+
+def given_by(columns: Columns, examples: Sequence[Example], prompt: str) -> Given:
+    kinds = {spec.name: spec.kind for spec, _ in columns}
+    return Given([columns.spell_all(example.inputs) for example in examples], kinds, columns.claims(prompt))
+
+
+def with_classifier(given: Given, classifier: Any, columns: Columns, target: str, reading: Reading) -> Given:
+    """`classifier` is a table of real texts with their labels, or a model's name or folder."""
+    if classifier is None:
+        return given
+    if isinstance(classifier, str | os.PathLike) and not (
+        named_format(Path(classifier)) or user_path(classifier).is_file()
+    ):
+        return replace(given, classifier=str(user_path(classifier) if user_path(classifier).is_dir() else classifier))
+    table = open_table(classifier, reading, [target])
+    labels = Columns([spec for spec in columns.specs() if spec.kind == "label"])
+    labelled = parse_examples(table, labels, reading, target, strip=False)
+    labelled.report(table, target, reading.skip_broken)
+    return replace(given, labelled=[(own.inputs, text) for own in labelled.examples for text in own.references])

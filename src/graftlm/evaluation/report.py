@@ -1,0 +1,66 @@
+"""The object that `evaluate --json` prints: scores, each with its interval and settings. No model is needed here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graftlm.errors import GraftError, choices
+from graftlm.evaluation import accuracy, cider, variety  # noqa: F401 (they register their metrics)
+from graftlm.evaluation.faithfulness import Given, row_metrics
+from graftlm.evaluation.metrics import ROUGES, metrics
+
+RESAMPLES = 1000
+OF_LIKELIHOOD = ("perplexity", "word_perplexity", "ranking", "input_use")
+BASIC = ("perplexity", "bleu", *ROUGES, "input_use")
+FAITHFULNESS = ("values_stated", "unsupported", "unsupported_texts")
+GROUPS = {"rouge": ROUGES, "distinct": ("distinct1", "distinct2"), "faithfulness": FAITHFULNESS}
+
+
+def choose_metrics(names: Sequence[str] | str | None) -> list[str]:
+    """The full names of what was asked for."""
+    every = (*OF_LIKELIHOOD, *metrics.items, *row_metrics.items)
+    known: dict[str, Sequence[str]] = {name.lower(): [name] for name in every} | GROUPS  # type: ignore[operator]
+    chosen: list[str] = []
+    for name in [names] if isinstance(names, str) else names or ():
+        if name.lower() not in known:
+            raise GraftError(f"Unknown metric {name!r}. {choices(name, [*every, *GROUPS])}")
+        chosen += known[name.lower()]
+    return list(dict.fromkeys(chosen))
+
+
+def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: Sequence[Sequence[str]]) -> list[str]:
+    """The basic ones, and those that suit the columns. `ranking` costs ten scorings, so it must be asked for."""
+    names, present = ["perplexity", "word_perplexity", "bleu", "chrf", *ROUGES], set(kinds.values())
+    if present & {"image", "audio"} or sum(map(len, references)) >= 2 * len(references):
+        names.append("cider")
+    if few_inputs and "label" in present:
+        names.append("accuracy")
+    elif present & {"text", "label", "number"}:
+        names += FAITHFULNESS[not present & {"label", "number"} :]
+    return [*names, *GROUPS["distinct"], "repetition", "input_use"]
+
+
+def interval(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
+    """The middle 95% of the score over resampled examples."""
+    generator = np.random.default_rng(0)
+    scores = [score(counts[generator.integers(len(counts), size=len(counts))].sum(0)) for _ in range(RESAMPLES)]
+    return np.percentile(scores, [2.5, 97.5]).tolist()
+
+
+class Report(dict[str, Any]):
+    def __init__(self, examples: int) -> None:
+        super().__init__(examples=examples, metrics={}, input_use={}, intervals={"metrics": {}, "input_use": {}})
+        self.update(settings={"interval": 0.95}, warnings=[])
+
+    def record(self, section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
+        self[section][name] = 0.0 if counts is None else score(counts.sum(0))
+        self["intervals"][section][name] = None if counts is None else interval(counts, score)
+
+    def judge(
+        self, names: Sequence[str], texts: Sequence[str], references: Sequence[Sequence[str]], given: Given
+    ) -> None:
+        for name in names:
+            metric = metrics[name]() if name in metrics.items else row_metrics[name](given)
+            self.record("metrics", name, metric.counts(texts, references), metric.score)
+            self["settings"][name] = metric.settings()
