@@ -7,6 +7,7 @@ python benchmarks/speed.py DATA [--llama-cpp FOLDER] [--device cuda]
 import argparse
 import ctypes
 import json
+import os
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -27,6 +28,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 def timed(function: Any, *arguments: Any) -> Any:
     """glibc keeps freed memory, since page faults would otherwise slow the peers most."""
+    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}  # for llama.cpp's programs
     mallopt = ctypes.CDLL("libc.so.6").mallopt
     mallopt(M_MMAP_MAX, 0)
     mallopt(M_TRIM_THRESHOLD, -1)

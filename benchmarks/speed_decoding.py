@@ -98,6 +98,9 @@ def decoding(subject: Subject, device: str, llama_cpp: Path | None) -> dict[str,
                 record["greedy_text"].setdefault(engine, write(prompts, work.beams, work.new)[0].strip())
             record[name][engine] = seconds(partial(write, prompts, work.beams, work.new))
             print(f"{engine}, {name}: {record[name][engine]:.3f} s", flush=True)
+    if device == "cpu":
+        exact = {text for engine, text in record["greedy_text"].items() if "int8" not in engine}
+        assert len(exact) == 1, f"the exact engines disagree: {exact}"
     if device == "cpu" and llama_cpp:
         work = works["single"]
         record["single"]["llama.cpp Q8_0"] = LlamaCpp(subject.plain, llama_cpp).seconds(work.tokens, work.new)

@@ -15,7 +15,7 @@ import torch
 import transformers
 from peers import transformers_writer
 from speed_decoding import WORKS, Subject, Work
-from speed_training import our_updater
+from speed_training import fused, our_updater
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from graftlm.training.loop import batches
@@ -47,10 +47,13 @@ def peak_mb(run: Callable[[], Any], device: str) -> float:
     return (_status("VmHWM") - before) / 1e6
 
 
+def fastest(device: str) -> dict[str, str]:
+    return {"device": device} | ({} if device == "cpu" else {"dtype": "bfloat16", "engine": "static"})
+
+
 def beam_search(subject: Subject, ours: bool, device: str) -> float:
-    options = {"device": device} | ({} if device == "cpu" else {"dtype": "bfloat16", "engine": "static"})
     write, work = (
-        subject.writer(**options) if ours else transformers_writer(subject.plain, device),
+        subject.writer(**fastest(device)) if ours else transformers_writer(subject.plain, device),
         WORKS["cpu"]["beams"],
     )
     write(subject.prompts(Work(1, 32, 1, 2)), 1, 2)  # touches every weight
@@ -63,7 +66,7 @@ def wide_lm(lm: str, work: Path) -> Path:
     if not (folder := work / f"{Path(lm).name}-wide").exists():
         words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w1"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        config = transformers.AutoConfig.from_pretrained(lm, vocab_size=VOCABULARY)
+        config = fused(lm, vocab_size=VOCABULARY)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
     return folder
@@ -98,7 +101,7 @@ def training(folder: Path, ours: bool, device: str) -> float:
 
 def growth(subject: Subject, rows: int, device: str) -> dict[str, float]:
     """Sources of 32 tokens, 16 new ones, greedy."""
-    write, prompts = subject.writer(device=device), subject.prompts(Work(rows, 32, 1, 16))
+    write, prompts = subject.writer(**fastest(device)), subject.prompts(Work(rows, 32, 1, 16))
     assert len(prompts) == rows
     write(prompts[:1], 1, 2)
     start = time.perf_counter()

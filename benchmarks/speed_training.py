@@ -43,6 +43,14 @@ def trainer(model: Any, examples: list[Any], collate: Any, device: str, **settin
     return transformers.Trainer(model, arguments, data_collator=collate, train_dataset=examples)
 
 
+def fused(lm: str, **changes: Any) -> Any:
+    """The LM's config with GELU in one kernel, as graftlm has it."""
+    config = transformers.AutoConfig.from_pretrained(lm, use_cache=False, **changes)
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"
+    return config
+
+
 def _now(device: str) -> float:
     if device != "cpu":
         torch.cuda.synchronize()
@@ -65,7 +73,7 @@ def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
     def rate() -> float:
         return sum(tokens for _, tokens in marks[1:steps]) / (marks[steps][0] - marks[1][0]) / mean
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(lm, dtype=torch.float32, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(lm, dtype=torch.float32, config=fused(lm))
     model.register_forward_pre_hook(
         lambda _, __, batch: marks.append((_now(device), int(batch["attention_mask"].sum()))), with_kwargs=True
     )
@@ -102,9 +110,9 @@ def caption_seconds(data: Path, work: Path, lm: str, device: str) -> dict[str, f
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(lm)
     processor = transformers.AutoImageProcessor.from_pretrained(ENCODER, backend="pil")
-    model = transformers.VisionEncoderDecoderModel.from_encoder_decoder_pretrained(ENCODER, lm)
+    decoder = fused(lm, is_decoder=True, add_cross_attention=True)
+    model = transformers.VisionEncoderDecoderModel.from_encoder_decoder_pretrained(ENCODER, lm, decoder_config=decoder)
     model.config.decoder_start_token_id = model.config.pad_token_id = tokenizer.eos_token_id
-    model.decoder.config.use_cache = False
     for name, weight in model.named_parameters():
         weight.requires_grad_("cross" in name or "enc_to_dec" in name)
 

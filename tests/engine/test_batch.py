@@ -31,7 +31,7 @@ def test_a_step_never_waits_for_the_device(lm, settings, monkeypatch):
     model, rows = untrained(lm)
     model.settle(Running(engine="static"))
     decoding = Decoding(no_repeat_ngram=2, repetition_penalty=1.2, min_new_tokens=9, guidance=2, **settings)
-    with model.engine.batch(decoding, model.template, 20, 3, 1) as batch:
+    with model.engine.batch(decoding, model.template, 20, 3) as batch:
         batch.admit(range(3), writing._openings(model, rows, decoding))
         batch.between = 6
         monkeypatch.setattr(batch.texts, "finished", list)
@@ -60,7 +60,7 @@ def test_beams_share_one_source_and_never_move_a_key(lm):
     model, rows = untrained(lm)
     model.settle(Running())
     decoding, source = Decoding(beams=5, min_new_tokens=9), model.source(rows[2:])
-    with model.engine.batch(decoding, model.template, 10, 1, 1) as batch:
+    with model.engine.batch(decoding, model.template, 10, 1) as batch:
         batch.admit([0], [model.method.opening(source)])
         cache, written = batch.steppers[0].examples[0].cache, len(source.ids[0]) - 1
         assert cache.shape[3] == written + 5 * 10

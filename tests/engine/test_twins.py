@@ -5,6 +5,7 @@ import torch
 from support import MIXED, MIXED_INPUTS, prepare, untrained
 from tiny_lms import PREFIX_ONLY, THROUGH_THE_SEAM, make_tokenizer, save_tiny_lm
 
+import graftlm
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.engine import choice
@@ -127,7 +128,8 @@ def test_the_kernel_takes_odd_sizes_and_long_sources(tmp_path, family, sizes):
     assert_same_texts(lively(untrained(folder)[0]), "auto", rows=rows, beams=9, max_new_tokens=5)
 
 
-def test_the_pool_grows_for_a_longer_source(lm, monkeypatch):
+def test_the_pool_grows_for_a_longer_source_and_a_longer_text(lm, monkeypatch):
+    monkeypatch.setattr("graftlm.engine.static.FIRST_STEPS", 2)
     monkeypatch.setattr("graftlm.engine.static.ROUNDING", 1)
     monkeypatch.setattr(writing, "BATCH_ROWS", 4)
     # Few tokens, so these come last, and many vectors.
@@ -147,13 +149,35 @@ def test_the_static_step_is_one_graph_with_no_look_at_the_data(tiny_lm, family, 
     assert (len(graphs), "Warning" in capsys.readouterr().err) == (1, False)
 
 
+def test_a_job_is_compiled_for_the_steps_that_it_takes_and_not_for_its_limit(tiny_lm, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda step, **options: compiled.append(step) or step)
+    monkeypatch.setitem(choice.COMPILE_AFTER, "auto", 8)
+    model = lively(untrained(tiny_lm("phi"))[0])
+    assert_same_texts(model, "auto", "static", max_new_tokens=50_000, temperature=1.0, seed=0, stop=list("aeiou�"))
+    assert not compiled
+    assert_same_texts(model, "auto", "static", min_new_tokens=14)
+    assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_torchs_default_type_does_not_reach_the_kernel(colours, dtype):
+    model = graftlm.load(colours, device="cpu")
+    torch.set_default_dtype(dtype)
+    try:
+        texts = [own.generate({"colour": "red"}).text for own in (model, graftlm.load(colours, quantize="int8"))]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert texts == ["apple"] * 2
+
+
 def test_a_step_that_cannot_be_compiled_runs_as_it_is(lm, monkeypatch, capsys):
     def broken(step, **options):
         return lambda *arguments: (step(*arguments), 1 / 0)
 
     monkeypatch.setattr(torch, "compile", broken)
     assert_same_texts(lively(untrained(lm)[0]), "compiled", beams=2)
-    assert "could not be compiled or captured (division by zero)" in capsys.readouterr().err
+    assert "could not be compiled (division by zero)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

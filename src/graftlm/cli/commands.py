@@ -243,7 +243,7 @@ def export(folder: Folder, /, *, out: str) -> None:
     Args:
         out: A new or empty folder.
     """
-    graftlm.load(folder, device="cpu").export(out)
+    graftlm.load(folder, device="cpu", dtype="float32", engine="plain").export(out)
 
 
 def _load(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":

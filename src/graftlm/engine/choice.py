@@ -1,8 +1,9 @@
 """Which path decodes a model, and why it is not a faster one."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 
@@ -22,7 +23,9 @@ from graftlm.engine.texts import Texts
 from graftlm.lm.causal import LanguageModel
 
 # Compiling takes a few seconds a layer, and then saves a fraction of a millisecond a layer in each step.
-STEPS_THAT_REPAY_COMPILING = 20_000
+# A job is compiled when it has already taken as many steps as would repay that.
+COMPILE_AFTER = {"auto": 10_000, "static": math.inf, "compiled": 0}
+MERGED_AT_MOST = 500_000_000  # parameters
 
 
 def steps_between_looks(device: torch.device) -> int:
@@ -42,11 +45,11 @@ class Engine:
                 self.obstacle or f"on {lm.device.type}, the fast path runs only with engine static or compiled"
             )
         self._idle: list[tuple[tuple, StaticStepper]] = []  # the last job's, whose graphs the next may use
+        self._kernel = self.obstacle or self._make_kernel()
         if settings.quantize and not self.quantised:
-            warn(f"The LM is not quantised, and runs as it was saved: {self.obstacle or self._kernel}.")
+            warn(f"The LM is not quantised, and runs as it was saved: {self._kernel}.")
 
-    @cached_property
-    def _kernel(self) -> Kernel | str:
+    def _make_kernel(self) -> Kernel | str:
         """Or why there is none."""
         lm, int8, variant = self.lm, self.settings.quantize == "int8", best_variant()
         if self.settings.engine != "auto":
@@ -55,6 +58,8 @@ class Engine:
             return "the C kernel runs on a CPU"
         if not int8 and (lm.dtype != torch.float32 or variant == "portable"):
             return "the C kernel's exact path is for float32 on AVX2; elsewhere torch multiplies faster"
+        if not int8 and lm.tuning == "lora" and sum(weight.numel() for weight in lm.parameters()) > MERGED_AT_MOST:
+            return "the C kernel would hold a second copy of this large LM, with LoRA merged in"
         try:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 return Kernel(lm, int8, variant)
@@ -63,8 +68,7 @@ class Engine:
 
     @property
     def quantised(self) -> Kernel | None:
-        kernel = self._kernel if self.settings.quantize and not self.obstacle else None
-        return kernel if isinstance(kernel, Kernel) else None
+        return self._kernel if isinstance(self._kernel, Kernel) and self._kernel.int8 else None
 
     def why_plain(self, decoding: Decoding) -> str | None:
         if not self.obstacle and _has_beams(decoding) and (decoding.stop or decoding.max_sentences):
@@ -80,8 +84,8 @@ class Engine:
         return f"{name}{' in CUDA graphs' * (self.lm.device.type == 'cuda')}, because {kernel}"
 
     @contextmanager
-    def batch(self, decoding: Decoding, spelling: Spelling, steps: int, places: int, rounds: float) -> Iterator[Batch]:
-        """For up to `places` examples at a time. `rounds` says how many times over the job will fill them."""
+    def batch(self, decoding: Decoding, spelling: Spelling, steps: int, places: int) -> Iterator[Batch]:
+        """For up to `places` examples at a time."""
         device = self.lm.device
         texts: Texts = (Beamed if _has_beams(decoding) else Sampled)(decoding, spelling, steps, device)
         count, between = 1 + (decoding.guidance != 1), steps_between_looks(device)
@@ -89,15 +93,14 @@ class Engine:
             native: list[Stepper] = [NativeStepper(kernel, texts.rows, steps) for _ in range(count)]
             yield Batch(texts, native, 1)
             return
-        long = self.settings.engine == "auto" and rounds * steps / 2 > STEPS_THAT_REPAY_COMPILING
-        key = (places, texts.rows, steps, compiled := long or self.settings.engine == "compiled")
+        key, engine = (places, texts.rows, steps), self.settings.engine
         idle, self._idle = self._idle, []
         steppers = [stepper for own, stepper in idle if own == key][:count]
         del idle
-        runner = partial(Runner, self.lm, compiled)
-        steppers += [StaticStepper(self.lm, *key[:3], runner) for _ in range(count - len(steppers))]
+        runner = partial(Runner, self.lm, COMPILE_AFTER[engine])
+        steppers += [StaticStepper(self.lm, *key, runner) for _ in range(count - len(steppers))]
         yield (batch := Batch(texts, steppers, between))
-        if not len(batch) and (compiled or device.type == "cuda"):
+        if not len(batch) and (engine == "compiled" or device.type == "cuda"):
             self._idle = [(key, stepper) for stepper in steppers]
 
 

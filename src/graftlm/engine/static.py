@@ -17,11 +17,12 @@ from graftlm.decoding.interface import Opening
 from graftlm.decoding.scoring import normalise
 from graftlm.layers.attention import Slots, hide
 from graftlm.layers.memory import NO_POSITION, Memory, Seen, join
-from graftlm.lm import seam
+from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.reader import Reader
 
-ROUNDING = 64  # of the source's slots, so that jobs of about one size have one shape
+ROUNDING = 64  # of the slots, so that jobs of about one size have one shape
+FIRST_STEPS = 128  # that a new pool has room for: a generous limit must cost nothing until texts are that long
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,9 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     inherited = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
     pool.visible.copy_(inherited.scatter(2, slots[..., None], True))
     pool.positions.scatter_(1, slots, pool.position[:, None].expand_as(slots))
-    hidden = seam.run(lm.backbone, pool.tokens.reshape(-1, 1), _Call(pool, slots, lm.windows))[:, 0]
+    inputs = pool.tokens.reshape(-1, 1)
+    inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
+    hidden = seam.run(lm.backbone, inputs, _Call(pool, slots, lm.windows))[:, 0]
     pool.slot.add_(rows)
     pool.position.add_(1).clamp_(max=lm.context - 1)
     return normalise(lm.logits(hidden))
@@ -113,40 +116,39 @@ class StaticStepper:
         self.lm, self.reader, self.shape, self.runner = lm, Reader(lm), (places, rows, steps), runner
         self.places: list[int] = []  # of each example
         self.filled: list[int] = []  # its slots in use
-        self.source_size = 0
         self.pool: Pool | None = None
 
-    def _allocate(self, source_size: int) -> Pool:
-        """A larger pool, with what the old one held."""
-        lm, (places, rows, steps), old, held = self.lm, self.shape, self.pool, self.source_size
-        size, whole = source_size + rows * steps, {"dtype": torch.long, "device": lm.device}
+    def _pool_with(self, slots: int) -> Pool:
+        """The pool, or a larger one with what it held. An example's own `slot` says where it goes on."""
+        lm, (places, rows, _), old = self.lm, self.shape, self.pool
+        if old is not None and slots <= old.visible.shape[2]:
+            return old
+        size = -(-slots // ROUNDING) * ROUNDING
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(places, *shape, dtype=dtype, device=lm.device)
+
         pool = Pool(
-            *(
-                [
-                    torch.zeros(places, shape[0], size, shape[part], dtype=lm.dtype, device=lm.device)
-                    for shape in lm.slot_shapes
-                ]
-                for part in (1, 2)
-            ),
-            visible=torch.zeros(places, rows, size, dtype=torch.bool, device=lm.device),
-            positions=torch.zeros(places, size, **whole),  # type: ignore[call-overload]
-            offsets=torch.zeros(places, lm.layers, device=lm.device),
-            **{
-                name: torch.zeros(places, *more, **whole)
-                for name, more in (("position", ()), ("slot", ()), ("tokens", (rows,)), ("parents", (rows,)))
-            },  # type: ignore[call-overload]
+            keys=[zeros(heads, size, width, dtype=lm.dtype) for heads, width, _ in lm.slot_shapes],
+            values=[zeros(heads, size, width, dtype=lm.dtype) for heads, _, width in lm.slot_shapes],
+            visible=zeros(rows, size, dtype=torch.bool),
+            positions=zeros(size),
+            offsets=zeros(lm.layers, dtype=torch.float32),
+            position=zeros(),
+            slot=zeros(),
+            tokens=zeros(rows),
+            parents=zeros(rows),
         )
-        if old is not None:  # an example's own `slot` says where its next token goes, so nothing has to shift
-            for new, before in zip(pool.part(places, held + rows * steps).tensors(), old.tensors(), strict=True):
+        if old is not None:
+            for new, before in zip(pool.part(places, old.visible.shape[2]).tensors(), old.tensors(), strict=True):
                 new.copy_(before)
-        self.source_size, self.pool, self.run = source_size, pool, self.runner(pool)
+        self.pool, self.run = pool, self.runner(pool)
         return pool
 
     def admit(self, opening: Opening) -> None:
         memory = remember(self.lm, self.reader, opening)
-        size, pool = memory.mask.shape[1] if memory else 0, self.pool
-        if pool is None or size > self.source_size:
-            pool = self._allocate(-(-size // ROUNDING) * ROUNDING)
+        size, (_, rows, steps) = memory.mask.shape[1] if memory else 0, self.shape
+        pool = self._pool_with(size + rows * min(steps, FIRST_STEPS))
         new = sorted(set(range(self.shape[0])) - set(self.places))[: len(opening.cues)]
         index = pool.slot.new_tensor(new)
         pool.visible[index], pool.slot[index] = False, size
@@ -175,8 +177,9 @@ class StaticStepper:
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
         assert self.pool is not None
-        self.pool.tokens[self.index], self.pool.parents[self.index] = tokens, parents
         self.filled = [slots + self.shape[1] for slots in self.filled]
+        pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled))
+        pool.tokens[self.index], pool.parents[self.index] = tokens, parents
         with torch.autocast(self.lm.device.type, enabled=False):
             logprobs = self.run(max(self.places) + 1, max(self.filled))
         return logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)

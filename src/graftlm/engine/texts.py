@@ -33,16 +33,16 @@ class Texts:
         self.ages: list[int] = []  # steps since each came in
 
     def fresh(self, indices: Sequence[int]) -> dict[str, Tensor]:
-        """The attributes of new examples, on the CPU."""
+        """The attributes of new examples."""
         count, rows = len(indices), self.rows
         return {
             "parents": torch.arange(rows).repeat(count, 1),
             "tokens": torch.zeros(count, rows, self.steps + 1, dtype=torch.long),
-            "logprobs": torch.zeros(count, rows, self.steps + 1),
-            "sums": torch.zeros(count, rows),
+            "logprobs": torch.zeros(count, rows, self.steps + 1, dtype=torch.float32),
+            "sums": torch.zeros(count, rows, dtype=torch.float32),
             "length": torch.zeros(count, dtype=torch.long),
             "done": torch.zeros(count, dtype=torch.bool),
-            "check": torch.zeros(count),
+            "check": torch.zeros(count, dtype=torch.float32),
         }
 
     def choose(self, logprobs: Tensor, scores: Tensor) -> None:

@@ -76,6 +76,11 @@ def blocks_path(backbone: nn.Module, layers: int) -> str:
     return next(lists, "")
 
 
+def inspects_ids(config: Any) -> bool:
+    """Whether it looks for padding among the ids that it is given, which waits for the device."""
+    return config.model_type == "gpt2"
+
+
 def position_embedding(backbone: nn.Module) -> nn.Module | None:
     """GPT-2's table of learned positions."""
     return getattr(backbone, "wpe", None)

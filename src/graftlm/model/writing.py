@@ -70,7 +70,7 @@ def _quickly(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Finish
     costs, most = _costs(model, rows, settings)
     waiting = sorted(range(len(rows)), key=costs.__getitem__)
     places = max(1, min(most, len(rows), BATCH_TOKENS // costs[waiting[-1]]))
-    with model.engine.batch(settings, model.template, model.steps(settings), places, len(rows) / places) as batch:
+    with model.engine.batch(settings, model.template, model.steps(settings), places) as batch:
         while waiting or len(batch):
             # Rows come in a few at a time, since encoding and reading are quicker in bulk.
             if waiting and (free := places - len(batch)) >= min(len(waiting), -(-places // 8)):
@@ -110,7 +110,7 @@ def _plain_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypo
 
 
 def _quick_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
-    with model.engine.batch(settings, model.template, model.steps(settings), 1, 1) as batch:
+    with model.engine.batch(settings, model.template, model.steps(settings), 1) as batch:
         batch.admit([0], _openings(model, [row], settings))
         while not (finished := batch.advance()):
             yield Hypothesis(tuple(batch.settled(0)))

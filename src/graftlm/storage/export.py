@@ -63,12 +63,18 @@ def _write(model: Graft, folder: Path) -> None:
     after = frame.cue if frame.chat else f"\n{frame.cue}"
     tokenizer, sample = copy.deepcopy(template.vocabulary.tokenizer), {"a": "b"}
     ids = template.source(sample)[0]
-    specials = tokenizer(f"{before}a: b{after}", add_special_tokens=False)["input_ids"] != ids
-    start = template.vocabulary.decode(template.vocabulary.bos, markers=True) if specials else ""
-    fits = tokenizer(f"{start}{before}a: b{after}", add_special_tokens=False)["input_ids"] == ids
+
+    def fits(start: str, specials: bool) -> bool:
+        return tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids
+
+    bos = template.vocabulary.decode(template.vocabulary.bos, markers=True)
+    ways = [way for way in (("", False), (bos, False), ("", True)) if fits(*way)]
+    if not ways:
+        raise GraftError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text. Change --lm.")
+    before, specials = ways[0][0] + before, ways[0][1]
     # A chat template whose one message is the row's lines. Some tokenizers spell a text otherwise after a written BOS.
-    texts = [json.dumps(text, ensure_ascii=False) for text in (start + before, after)]
-    tokenizer.chat_template = f"{{{{ {texts[0]} + messages[-1]['content'] + {texts[1]} }}}}" if fits else None
+    texts = [json.dumps(text, ensure_ascii=False) for text in (before, after)]
+    tokenizer.chat_template = f"{{{{ {texts[0]} + messages[-1]['content'] + {texts[1]} }}}}" if not specials else None
     tokenizer.save_pretrained(folder)
     GenerationConfig(**_generation(model)).save_pretrained(folder)
     described = {"before": before, "columns": model.columns.names, "after": after, "add_special_tokens": specials}
@@ -80,6 +86,7 @@ def _generation(model: Graft) -> dict[str, Any]:
     """The stored defaults that mean the same in transformers. Its rules on repeats also count the prompt."""
     decoding, end = model.spec.decoding, model.template.end_token
     settings: dict[str, Any] = {"eos_token_id": end, "pad_token_id": end, "max_new_tokens": decoding.max_new_tokens}
+    settings |= {"min_new_tokens": decoding.min_new_tokens} if decoding.min_new_tokens else {}
     if decoding.temperature:
         return settings | {"do_sample": True} | decoding.model_dump(include={"temperature", "top_k", "top_p"})
     return settings | (

@@ -29,6 +29,11 @@ def build(variant: str, folder: Path) -> Path:
     named = shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")]
     if not shutil.which(named[0]):
         raise OSError("no C compiler was found")
+    if platform.system() == "Windows":
+        raise OSError("it cannot be built on Windows")
+    # Without the developer tools, macOS's cc is a stub that opens a dialog.
+    if platform.system() == "Darwin" and subprocess.run(["xcode-select", "-p"], capture_output=True).returncode:
+        raise OSError("no C compiler was found")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch) / file_name(variant)

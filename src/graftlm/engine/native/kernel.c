@@ -2,7 +2,9 @@
 #include "attention.h"
 #ifdef _OPENMP
 #include <omp.h>
+int graftlm_has_threads(void) { return 1; }
 #else
+int graftlm_has_threads(void) { return 0; }
 #define omp_get_thread_num() 0
 #define omp_get_num_threads() 1
 #endif

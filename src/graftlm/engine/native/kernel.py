@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graftlm.decoding.scoring import normalise
 from graftlm.engine.native import library
-from graftlm.engine.native.library import Unsuitable
+from graftlm.engine.native.library import Unsuitable, buffer, pointer
 from graftlm.engine.native.weights import Weights
 from graftlm.layers.memory import NO_POSITION, Memory
 from graftlm.lm import families
@@ -26,27 +26,23 @@ class Slots:
     def __init__(
         self, lm: LanguageModel, memory: Memory | None, example: int, unread: int, rows: int, steps: int
     ) -> None:
-        made = torch.empty(0, dtype=torch.long)
+        made = buffer(0, dtype=torch.long)
         self.projected, self.offsets = 0, None
         if memory is not None:
             real, unplaced = memory.mask[example], memory.positions[example] == NO_POSITION
             made = torch.cat([(real & unplaced).nonzero()[:, 0], (real & ~unplaced).nonzero()[:, 0]])
             self.projected = int((real & unplaced).sum())
-            self.offsets = torch.zeros(lm.layers) if memory.offsets is None else memory.offsets.detach().float()
+            self.offsets = buffer(lm.layers).zero_() if memory.offsets is None else memory.offsets.detach().float()
         heads, width, _ = lm.slot_shapes[0]
-        self.cache = torch.empty(lm.layers, 2, heads, len(made) + unread + rows * steps, width)
+        self.cache = buffer(lm.layers, 2, heads, len(made) + unread + rows * steps, width)
         for layer, pair in enumerate(zip(memory.keys, memory.values, strict=True) if memory else ()):
             for part, slots in enumerate(pair):
                 self.cache[layer, part, :, : len(made)] = slots[example][:, made]
-        self.parents = torch.empty(steps, rows, dtype=torch.long)
+        self.parents = buffer(steps, rows, dtype=torch.long)
         self.read, self.blind, self.steps = len(made) - self.projected, 0, 0
 
     def sequence(self, count: int, step: int) -> library.Sequence:
-        pointers = (
-            self.cache.data_ptr(),
-            None if self.offsets is None else self.offsets.data_ptr(),
-            self.parents.data_ptr(),
-        )
+        pointers = pointer(self.cache), pointer(self.offsets), pointer(self.parents, torch.long)
         return library.Sequence(*pointers, self.cache.shape[3], self.projected, self.read, count, step, self.blind)
 
 
@@ -55,10 +51,12 @@ class Kernel:
         if reason := why_not_dense(lm):
             raise Unsuitable(reason)
         self.lm, self.int8, self.variant, self.library = lm, int8, variant, library.load(variant)
-        self.turns = torch.empty(0, 0)
+        if not (int8 or self.library.graftlm_has_threads() or torch.get_num_threads() == 1):
+            raise Unsuitable("it was built without OpenMP, and has only one thread")
+        self.turns = buffer(0, 0)
         size = min(PROBE_TOKENS, lm.context)
-        ids = torch.randint(lm.vocabulary_size, (size,), generator=torch.Generator().manual_seed(0))
-        states = lm(ids[None], torch.ones(1, size, dtype=torch.bool))
+        ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
+        states = lm(ids[None], ids[None] >= 0)
         self.weights = Weights(lm, int8, states.float().median(0).values)
         expected = normalise(lm.logits(states))
         ours = self.logprobs(self.read([Slots(lm, None, 0, size, 1, 0)], [lm.embed(ids)], whole=True))
@@ -74,7 +72,7 @@ class Kernel:
             for piece in own.split(READ_AT_ONCE)
             if len(piece)
         ]
-        states = [torch.empty(0, self.lm.width)]
+        states = [buffer(0, self.lm.width)]
         while pieces:
             sequences, positions, inputs = [], list[int](), []
             while pieces and len(positions) + len(pieces[0][1]) <= READ_AT_ONCE:
@@ -97,9 +95,9 @@ class Kernel:
         return self._run(sequences, self.lm.embed(tokens.flatten()), positions, parents.contiguous(), True)
 
     def logprobs(self, states: Tensor) -> Tensor:
-        states, out = states.contiguous(), torch.empty(len(states), self.lm.vocabulary_size)
+        states, out = states.contiguous(), buffer(len(states), self.lm.vocabulary_size)
         if len(states):
-            self._call(self.library.graftlm_head, states.data_ptr(), len(states), out.data_ptr())
+            self._call(self.library.graftlm_head, pointer(states), len(states), pointer(out))
         return out
 
     def _run(
@@ -110,23 +108,23 @@ class Kernel:
         parents: Tensor | None,
         whole: bool,
     ) -> Tensor:
-        places, turns, states = torch.tensor(positions), None, inputs.float().contiguous()
+        places, turns, states = torch.tensor(positions, device="cpu"), None, inputs.float().contiguous()
         if (table := families.position_embedding(self.lm.backbone)) is not None:
-            states = states + table(places)
+            states = states + table(places).float()
         else:
             turns = self._turns(max(positions) + 1)[places]
-        pointers = [None if tensor is None else tensor.data_ptr() for tensor in (states, turns, parents)]
+        pointers = pointer(states), pointer(turns), pointer(parents, torch.long)
         array = (library.Sequence * len(sequences))(*sequences)
         self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, whole)
         return states
 
     def _turns(self, positions: int) -> Tensor:
         """Each position's cosines and sines, from the LM's own rotary embedding."""
-        if len(self.turns) < positions:
-            places = torch.arange(min(max(2 * positions, 1024), self.lm.context))[None]
-            both = self.lm.backbone.get_submodule("rotary_emb")(self.turns, places)
-            self.turns = torch.cat([part[0].chunk(2, 1)[0] for part in both], 1)
-        return self.turns
+        if len(turns := self.turns) < positions:
+            places = torch.arange(min(max(2 * positions, 1024), self.lm.context), device="cpu")[None]
+            both = self.lm.backbone.get_submodule("rotary_emb")(turns, places)
+            self.turns = turns = torch.cat([part[0].chunk(2, 1)[0] for part in both], 1)
+        return turns
 
     def _call(self, function: Any, *arguments: Any) -> None:
         if not function(ctypes.byref(self.weights.model), *arguments, torch.get_num_threads()):

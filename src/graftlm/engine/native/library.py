@@ -55,6 +55,19 @@ class Sequence(Structure):
     )
 
 
+def buffer(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Memory for the kernel, whatever torch's default type and device are."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def pointer(tensor: torch.Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+    if tensor is None:
+        return None
+    if (tensor.dtype, tensor.device.type, tensor.is_contiguous()) != (dtype, "cpu", True):
+        raise TypeError(f"The kernel takes contiguous {dtype} on the CPU, not {tensor.dtype} on {tensor.device}.")
+    return tensor.data_ptr()
+
+
 def best_variant() -> str:
     return "avx2" if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else "portable"
 

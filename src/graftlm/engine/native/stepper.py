@@ -17,7 +17,7 @@ def _slots(
     lm, unread = kernel.lm, opening.unread[example]
     slots = Slots(lm, opening.memory, example, len(unread) + len(tail), rows, steps)
     slots.blind = slots.read + len(unread)
-    return slots, torch.cat([lm.embed(unread), lm.embed(torch.tensor(tail, dtype=torch.long))])
+    return slots, torch.cat([lm.embed(unread), lm.embed(torch.tensor(tail, dtype=torch.long, device=lm.device))])
 
 
 class NativeStepper:
@@ -49,7 +49,7 @@ def score(kernel: Kernel, opening: Opening, targets: Targets) -> Tensor:
         kernel.read([slots], [source])
         start = slots.read
         for index in own:
-            slots.read, ids = start, torch.tensor([cue[-1], *targets.ids[index]])
+            slots.read, ids = start, torch.tensor([cue[-1], *targets.ids[index]], device="cpu")
             states = kernel.read([slots], [kernel.lm.embed(ids[:-1])], whole=True)
             size = max(1, CHUNK_LOGITS // kernel.lm.vocabulary_size)
             pairs = zip(states.split(size), ids[1:, None].split(size), strict=True)

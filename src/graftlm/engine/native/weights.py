@@ -1,4 +1,4 @@
-"""An LM's weights as the kernel's structs. In float32 they point at the LM's own, so nothing is held twice."""
+"""An LM's weights as the kernel's structs. In float32 they point at the LM's own, unless LoRA is merged in."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graftlm.engine.native.library import Block, Matrix, Model, Norm, Unsuitable
+from graftlm.engine.native.library import Block, Matrix, Model, Norm, Unsuitable, buffer
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, lay_out, why_not_dense
+from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, lay_out
 
 GROUP, LANES = 64, 8  # as in the kernel
 ROWS_AT_ONCE = 1024
@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 1024
 def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     """[N, K] to int8 [N, groups, GROUP], padded with zeros, and a scale for each group."""
     groups = -(-weight.shape[1] // GROUP)
-    small, scales = torch.empty(len(weight), groups, GROUP, dtype=torch.int8), torch.empty(len(weight), groups)
+    small, scales = buffer(len(weight), groups, GROUP, dtype=torch.int8), buffer(len(weight), groups)
     for part, own, scale in zip(*(t.split(ROWS_AT_ONCE) for t in (weight, small, scales)), strict=True):
         part = functional.pad(part.float(), (0, groups * GROUP - part.shape[1])).reshape(own.shape)
         scale.copy_(part.abs().amax(2).clamp(min=1e-30) / 127)
@@ -30,8 +30,6 @@ class Weights:
 
     def __init__(self, lm: LanguageModel, int8: bool, mean_state: Tensor) -> None:
         """`mean_state` is typical of the LM's final states."""
-        if reason := why_not_dense(lm):
-            raise Unsuitable(reason)
         self.int8, self._held = int8, list[Any]()
         key_heads, head_width, _ = lm.slot_shapes[0]
         blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, relay=not int8), lm.windows))
