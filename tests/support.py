@@ -37,7 +37,7 @@ VARIANTS = {
     "psa:bottom-up": {"bottom_up": True},
     "prefix:segments": {"segments": True},
     "context-attn:reference": {"wiring": "reference"},
-    "context-attn:lm-copy": {"text_encoder": "lm", "copy_head": True},
+    "context-attn:lm-copy": {"text_encoder": "lm", "copy_head": True, "encoder_layers": 4, "encoder_dropout": 0.1},
     "repr:copy": {"copy_head": True},
     "transformer:copy": {"copy_head": True, "share_embeddings": False},
     "transformer:tgt-elmo": {"target_lm": "elmo"},

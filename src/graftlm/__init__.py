@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graftlm.errors import GraftError
 
 if TYPE_CHECKING:
-    from graftlm.api import inspect, load, measure, register_encoder, train
+    from graftlm.api import compare, inspect, load, measure, register_encoder, train
     from graftlm.core.encoded import Encoded
     from graftlm.core.result import Result
     from graftlm.encoders.base import Encoder
@@ -18,6 +18,7 @@ __all__ = [
     "Generator",
     "GraftError",
     "Result",
+    "compare",
     "inspect",
     "load",
     "measure",

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
+from graftlm.comparing.compare import run_comparison
 from graftlm.config.running import Running
 from graftlm.config.training import Dtype, Reading, TrainSettings
 from graftlm.core import console
@@ -96,6 +97,52 @@ def measure(
     with console.quiet(quiet):
         settings = TrainSettings.parse(Reading.parse(reading).given() | {"target": target, "input": input})
         return dict(measure_table(data, output, choose_metrics(metric), classifier, settings))
+
+
+def compare(
+    data: Any,
+    target: str | None = None,
+    *,
+    test: Any,
+    out: str | os.PathLike[str],
+    method: Sequence[str] | str,
+    lm: Sequence[str] | str | None = None,
+    seeds: Sequence[int] | str | None = None,
+    rows: Sequence[int] | str | None = None,
+    valid: Any = None,
+    metric: Sequence[str] | str | None = None,
+    classifier: Any = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Trains each method on the same rows and budget, and scores it on `test` beside two floors.
+
+    A method is NAME or NAME:KEY=VALUE,KEY=VALUE. It writes its tables and page to `out`, and returns results.json's
+    object. A run that `out` already holds is not repeated, and one that fails has an `error`.
+    """
+    axes = {
+        "method": _listed(method),
+        "lm": _listed(lm),
+        "seeds": _whole("seeds", seeds, 0),
+        "rows": _whole("rows", rows, 1),
+    }
+    if not axes["method"]:
+        raise GraftError("Name at least one method to compare, as in --method psa --method prefix.")
+    with console.quiet(quiet):
+        given = settings | {"target": target}
+        return run_comparison((data, valid, test), given, axes, choose_metrics(metric), classifier, user_path(out))
+
+
+def _listed(values: Any) -> list[Any]:
+    one = isinstance(values, str | int | os.PathLike)
+    return list(dict.fromkeys([values] if one else values or ()))
+
+
+def _whole(name: str, values: Any, least: int) -> list[int]:
+    words = [word.strip() for value in _listed(values) for word in str(value).split(",")]
+    if not all(word.isdecimal() and int(word) >= least for word in words):
+        raise GraftError(f"--{name} takes whole numbers from {least}, with commas between them, and not {values!r}.")
+    return list(dict.fromkeys(map(int, words)))
 
 
 def register_encoder(kind: str) -> Callable[[E], E]:

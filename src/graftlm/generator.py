@@ -11,18 +11,19 @@ from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
-from graftlm.data.examples import merge_equal
+from graftlm.data.examples import Example
 from graftlm.data.writers import check_writable
 from graftlm.errors import GraftError
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.inputs import given_by, with_classifier
-from graftlm.evaluation.report import choose_metrics, default_metrics
+from graftlm.evaluation.report import Report, choose_metrics, default_metrics
 from graftlm.model import writing
 from graftlm.model.filling import fill
 from graftlm.model.graft import Graft
-from graftlm.model.new_rows import is_row, open_rows, prepare, read_rows
-from graftlm.model.parsing import parse_examples
+from graftlm.model.new_rows import is_row, open_rows, read_examples, read_rows
 from graftlm.model.scoring import score_texts
+from graftlm.pages.evaluation import evaluation_page
+from graftlm.pages.html import check_page, write_page
 from graftlm.storage.export import export_model
 from graftlm.storage.models import save_model
 
@@ -119,29 +120,34 @@ class Generator:
         target: str | None = None,
         metric: Sequence[str] | str | None = None,
         classifier: Any = None,
+        report: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
         """The object that `graftlm evaluate --json` prints. `target` names the column with the references.
 
         `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
+        `report` names an HTML file to write.
         """
-        model, names, target = self._model, choose_metrics(metric), target or self.target
         with quiet(settings.pop("quiet", False)):
-            reading, decoding = self._settings(settings)
-            table = open_rows(model, data, reading, target)
-            labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
-            labelled.report(table, target, reading.skip_broken)
-            prepare(model, table, [example.inputs for example in labelled.examples])
-            examples, few = labelled.examples, model.spec.few_inputs
-            examples = examples if few else merge_equal(examples)
-            given = given_by(model.columns, examples, model.spec.frame.prompt)
-            given = with_classifier(given, classifier, model.columns, target, reading)
-            names = names or default_metrics(self.inputs, few, [example.references for example in examples])
-            names += ["accuracy"] * (classifier is not None and "accuracy" not in names)
-            report = evaluate(model, examples, names, decoding, given)
-        for message in report["warnings"]:
-            warn(message)
-        return report
+            if report is not None:
+                check_page(report := user_path(report))
+            examples, scores = self._evaluate(data, target or self.target, choose_metrics(metric), classifier, settings)
+            for message in scores["warnings"]:
+                warn(message)
+            if report is not None:
+                write_page(report, evaluation_page(self._model, self._record, examples, scores))
+        return dict(scores)
+
+    def _evaluate(
+        self, data: Any, target: str, names: list[str], classifier: Any, settings: Mapping[str, Any]
+    ) -> tuple[list[Example], Report]:
+        model, (reading, decoding) = self._model, self._settings(settings)
+        examples = read_examples(model, data, reading, target)
+        given = given_by(model.columns, examples, model.spec.frame.prompt)
+        given = with_classifier(given, classifier, model.columns, target, reading)
+        names = names or default_metrics(self.inputs, model.spec.few_inputs, [own.references for own in examples])
+        names += ["accuracy"] * (classifier is not None and "accuracy" not in names)
+        return examples, evaluate(model, examples, names, decoding, given)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""

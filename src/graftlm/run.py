@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,9 @@ def run_training(
             encoder.check()
         run = _identity(dataset, extra, plan, settings)
         if out.folder and out.resume and not out.overwrite and is_finished(out.folder):
-            return _finished(out.folder, run, device)
+            return _finished(out.folder, run, device, settings.self_contained)
         checkpoint = Checkpoint.inside(out.folder, run, out.resume)
+        start = time.monotonic()
         _announce(dataset, plan, settings, device)
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(settings.seed)
@@ -73,6 +75,7 @@ def run_training(
         "schedule": asdict(plan.schedule),
         "stages": stages,
         "run": run,
+        "seconds": time.monotonic() - start,
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
     }
@@ -94,13 +97,16 @@ def _identity(dataset: Dataset, unpaired: Unpaired | None, plan: Plan, settings:
     return {"settings": json.loads(json.dumps(shaping, default=str)), "data": data}
 
 
-def _finished(folder: Path, run: dict[str, Any], device: torch.device) -> Generator:
+def _finished(folder: Path, run: dict[str, Any], device: torch.device, self_contained: bool) -> Generator:
     if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
         raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
     require_same_run(stored, run, folder)
     note(f"The run in {folder} is finished, so there is nothing to resume.")
     model, manifest = load_model(folder, device)
-    return Generator(model, manifest["training"], manifest["self_contained"])
+    generator = Generator(model, manifest["training"], self_contained or manifest["self_contained"])
+    if self_contained and not manifest["self_contained"]:
+        _save(generator, folder, overwrite=True)
+    return generator
 
 
 def _save(generator: Generator, out: Path, overwrite: bool) -> None:

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from support import assert_equal, full_pass, random_targets, train, untrained
-from tiny_lms import WORDS
+from tiny_lms import WORDS, make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 from graftlm.decoding.interface import Targets
@@ -19,7 +19,7 @@ def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
     source = model.double().source(rows[2:])
     tokens = source.lines[0]
     assert len(set(tokens)) < len(tokens)
-    own = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch=True)
+    own = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch="copy")
     gate, attention = model.method.copy_head.gate(own.features[0]).sigmoid(), own.focus[:, : len(tokens)].softmax(-1)
     expected = (1 - gate) * own.head(*own.features).softmax(-1)
     for place, token in enumerate(tokens):
@@ -36,7 +36,7 @@ def test_psa_copies_by_the_first_head_of_the_last_block(lm):
     plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
     weights = plain(torch.tensor([source.ids[0] + TARGETS[0][:-1]]), output_attentions=True).attentions[-1]
     weights = weights[0, 0, -6:, : len(source.bodies[0])]
-    focus = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch=True).focus
+    focus = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch="copy").focus
     assert_equal(focus.softmax(-1), weights / weights.sum(1, keepdim=True))
 
 
@@ -47,13 +47,19 @@ def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
     size = len(source.lines[0])
     chosen = torch.arange(size) % 3 == 0
     monkeypatch.setattr(method.selector, "forward", lambda _: torch.where(chosen, 0.16, 0.14).logit()[None])
-    own = method.predict_own(source, Targets([[5]], [0]), watch=True)
+    own = method.predict_own(source, Targets([[5]], [0]), watch="copy")
     gate, attention = method.copy_head.gate(own.features[0]).sigmoid().item(), own.focus[0, :size].softmax(-1)
     state, plain = method.start(source, 1), full_pass(model, rows[1:2], [[5]])[0]
     assert_equal(state.scores.exp().sum(), 1 - gate + 2 * gate * attention[chosen].sum())
     assert_equal(state.logprobs, plain)
     method.options = method.options.replace(selection_threshold=0, selection_boost=1)
     assert_equal(method.start(source, 1).scores, plain)
+
+
+def test_a_chat_templates_markers_are_not_copied(tmp_path):
+    model, rows = untrained(save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True)), "psa:copy")
+    ids, copyable = model.method.copy_head.tokens(model.source(rows[:1]))
+    assert model.template.vocabulary.decode(ids[copyable].tolist(), markers=True) == "user\nnote: cat\nsize: small"
 
 
 def test_the_first_occurrence_of_each_longest_span_is_selected():

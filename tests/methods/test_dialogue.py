@@ -12,7 +12,7 @@ from graftlm.layers.attention import Slots
 from graftlm.lm import seam
 
 TARGETS = random_targets(3, 12)
-TALK = [{"persona": "a small cat", "History": "one two\nthree\nfour five", "text": "six"}]
+TALK = [{"persona": "a small cat", "History": "one two\n\nthree\n\nfour five", "text": "six"}]
 INPUTS = {"input": ["persona:text", "History:text"], "turns": "history"}
 
 

@@ -16,7 +16,14 @@ ROWS = [{"x": [1.0, 2.0], "note": "cat", "text": "a"}, {"x": [2.0, 1.0], "note":
         ("noisy-channel", {}, "cannot take the vector column 'x': the channel gives a probability"),
         ("psa:copy", {"input": "x"}, "No input is read as text, and the copy head copies tokens"),
         ("psa:copy", {"label_smoothing": 0.1}, "label_smoothing cannot be used here"),
-        ("psa", {"selection_boost": 3}, "need bottom_up=true"),
+        ("psa", {"selection_boost": 3}, "selection_boost has no effect without bottom_up=true"),
+        ("zero-shot", {"cue_swaps": 2}, "no effect without cue_search"),
+        (
+            "transformer",
+            {"source_lm": "elmo", "input": "note:label"},
+            "source_lm encodes text inputs, and there is none",
+        ),
+        ("transformer", {"source_lm": "ft", "as_text": True}, "--as-text allows no encoder"),
         ("psa:new-encoder", {"source_layers": 1}, "Give encoder_layers, not source_layers"),
         ("prefix", {"copy_head": True}, "belongs to --method context-attn or psa or repr or transformer"),
         ("repr", {"tune": "full"}, "keeps the LM frozen"),
@@ -34,6 +41,11 @@ def test_it_is_refused_with_the_reason(lm, method, settings, message, monkeypatc
     monkeypatch.setattr("graftlm.run.build", None)
     with pytest.raises(GraftError, match=message):
         train(ROWS, lm, method, **settings)
+
+
+def test_vectors_beyond_the_context_are_refused(tiny_lm):
+    with pytest.raises(GraftError, match="vectors take 302 positions with the cue, and the LM has 256"):
+        train([{"x": [[1.0, 2.0]] * 300, "text": "a"}], tiny_lm("gpt2"), "multi-input", input="x:vector", null_share=0)
 
 
 @pytest.mark.parametrize("method", ["context-attn", "multi-input", "repr", "transformer:tgt-elmo"])

@@ -37,6 +37,13 @@ def test_the_source_is_cut_and_never_the_cue(lm):
     assert model.template.vocabulary.decode(ids).endswith(f"cat\n{cue}")
 
 
+@pytest.mark.parametrize("cue", [None, "TL;DR:"])
+def test_a_tokenizer_that_spells_a_first_word_otherwise_reads_the_same_text(tmp_path, cue):
+    model = train(ROWS, save_tiny_lm(tmp_path, "llama", make_tokenizer("pieces")), "zero-shot", cue=cue)._model
+    texts = map(model.template.vocabulary.decode, model.method._cued(model.source([{"note": "cat"}, {}])).ids)
+    assert list(texts) == [f"note: cat\n{cue or 'text:'}", cue or "text:"]
+
+
 def test_with_a_chat_template_the_cue_ends_the_users_turn(tmp_path):
     folder = save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True))
     for cue, ending in ((None, "cat"), ("Answer:", "cat\nAnswer:")):

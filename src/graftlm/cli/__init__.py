@@ -3,12 +3,12 @@
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 import graftlm
-from graftlm.cli import commands
+from graftlm.cli import commands, judging
 from graftlm.core.console import printable
 from graftlm.errors import GraftError
 
@@ -25,8 +25,22 @@ def make_app() -> App:
         default_parameter=Parameter(negative=(), json_list=False, json_dict=False, show_default=False),
         result_action="return_value",
     )
-    for order, name in enumerate(("demo", "inspect", "train", "generate", "evaluate", "measure", "lambada", "export")):
-        app.command(getattr(commands, name), sort_key=order)
+    making: tuple[Callable[..., None], ...] = (
+        commands.demo,
+        commands.inspect,
+        commands.train,
+        commands.generate,
+        commands.export,
+    )
+    scoring: tuple[Callable[..., None], ...] = (
+        judging.evaluate,
+        judging.compare,
+        judging.measure,
+        judging.rate,
+        judging.lambada,
+    )
+    for order, command in enumerate((*making, *scoring)):
+        app.command(command, sort_key=order)
     return app
 
 

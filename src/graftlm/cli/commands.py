@@ -1,52 +1,36 @@
-"""The commands. Each checks what it can before it imports torch, and then calls the Python API."""
+"""The commands that make and run a model. Each checks what it can before it imports torch."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import graftlm
-from graftlm.cli.flags import flags_of, given
+from graftlm.cli.arguments import (
+    Assignments,
+    Config,
+    Data,
+    DecodingFlags,
+    Explain,
+    Folder,
+    Json,
+    Quiet,
+    ReadingFlags,
+    RunningFlags,
+    TrainingFlags,
+    Valid,
+    check_files,
+    load_model,
+    settings_of,
+)
+from graftlm.cli.flags import given
 from graftlm.cli.output import as_json, show, show_json, show_texts
 from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.config.sources import merge, read_assignments
-from graftlm.config.training import Reading, TrainFlags
-from graftlm.core import console
 from graftlm.core.paths import user_path
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
 from graftlm.storage.folder import input_names
-
-if TYPE_CHECKING:
-    TrainingFlags = Any
-    DecodingFlags = Any
-    ReadingFlags = Any
-    RunningFlags = Any
-else:
-    TrainingFlags = flags_of(TrainFlags, "Training", without=Reading)
-    DecodingFlags = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
-    ReadingFlags = flags_of(Reading, "Reading the table")
-    RunningFlags = flags_of(Running, "Running the model")
-
-Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
-Folder = Annotated[str, Parameter(name="DIR", help="A model folder.")]
-Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
-Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]
-Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any setting, as KEY=VALUE. Repeatable.")]
-Metrics = Annotated[
-    list[str] | None,
-    Parameter(
-        help="bleu, chrf, rouge, cider, distinct, repetition, accuracy or faithfulness; with a model also perplexity, "
-        "word_perplexity, ranking or input_use. Repeatable. The default follows the columns."
-    ),
-]
-Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real labelled texts, or a model's name.")]
-Json = Annotated[bool, Parameter(help="Print JSON.")]
-Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
-Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is not a faster one.")]
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:
@@ -74,7 +58,7 @@ def inspect(
     reading: ReadingFlags = None,
 ) -> None:
     """Show what training would make of a table, and what it would cost."""
-    settings = _settings(assignments, config, training, reading)
+    settings = settings_of(assignments, config, training, reading)
     report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
     from graftlm.inspection.summary import summarise
 
@@ -104,7 +88,7 @@ def train(
         overwrite: Replace the model or the unfinished run that the folder holds.
         resume: Go on from the stage that the run in the folder reached.
     """
-    settings = _settings(assignments, config, training, reading)
+    settings = settings_of(assignments, config, training, reading)
     graftlm.train(
         data, out=out, valid=valid, unpaired=unpaired, overwrite=overwrite, resume=resume, quiet=quiet, **settings
     )
@@ -141,9 +125,9 @@ def generate(
         raise GraftError("--stream prints one row's plain text. Drop it, or the flags for tables and JSON.")
     Decoding().overridden(given(decoding))
     settings = given(decoding, reading) | {"quiet": quiet}
-    _check_files(data, out)
+    check_files(data, out)
     rows: Any = data or [_row(cells, input_names(user_path(folder)))]
-    model = _load(folder, running, decoding, explain)
+    model = load_model(folder, running, decoding, explain)
     if stream:
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
@@ -157,86 +141,6 @@ def generate(
         show_texts(results)
 
 
-def evaluate(
-    folder: Folder,
-    data: Data,
-    /,
-    *,
-    target: str | None = None,
-    metric: Metrics = None,
-    classifier: Classifier = None,
-    json: Json = False,
-    explain: Explain = False,
-    quiet: Quiet = False,
-    decoding: DecodingFlags = None,
-    running: RunningFlags = None,
-    reading: ReadingFlags = None,
-) -> None:
-    """Score a model on a table, and show how much it uses each input.
-
-    Args:
-        target: The column with the references, if it has another name than in training.
-    """
-    Decoding().overridden(given(decoding))
-    _check_files(data, None)
-    from graftlm.evaluation.report import choose_metrics
-
-    choose_metrics(metric)
-    model = _load(folder, running, decoding, explain)
-    report = model.evaluate(
-        data, target=target, metric=metric, classifier=classifier, quiet=quiet, **given(decoding, reading)
-    )
-    _show_scores(report, json)
-
-
-def measure(
-    data: Data,
-    /,
-    *,
-    target: str,
-    output: str,
-    input: list[str] | None = None,
-    metric: Metrics = None,
-    classifier: Classifier = None,
-    json: Json = False,
-    quiet: Quiet = False,
-    reading: ReadingFlags = None,
-) -> None:
-    """Score texts that were written elsewhere.
-
-    Args:
-        target: The column with the references.
-        output: The column with the texts.
-        input: An input column, as COL or COL:KIND, for the metrics that need them. Repeatable.
-    """
-    _check_files(data, None)
-    chosen = {"input": input or [], "metric": metric, "classifier": classifier}
-    _show_scores(graftlm.measure(data, target, output, quiet=quiet, **chosen, **given(reading)), json)
-
-
-def lambada(
-    *, lm: str, data: str | None = None, device: str = "auto", json: Json = False, quiet: Quiet = False
-) -> None:
-    """Score a language model on LAMBADA, by its three protocols.
-
-    Args:
-        lm: A Hugging Face name or a folder.
-        data: A table with the passages in the column "text". By default the test set is fetched from the Hub.
-        device: auto, cpu, cuda, cuda:N or mps.
-    """
-    _check_files(data, None)
-    from graftlm.lambada import run_lambada
-
-    with console.quiet(quiet):
-        _show_scores(run_lambada(lm, data, device), json)
-
-
-def _show_scores(report: dict[str, Any], json: bool) -> None:
-    from graftlm.evaluation.summary import summarise
-
-    show_json(report) if json else show(summarise(report))
-
-
 def export(folder: Folder, /, *, out: str) -> None:
     """Write a model that was trained with --as-text as a plain transformers folder, for other engines.
 
@@ -244,32 +148,6 @@ def export(folder: Folder, /, *, out: str) -> None:
         out: A new or empty folder.
     """
     graftlm.load(folder, device="cpu", dtype="float32", engine="plain").export(out)
-
-
-def _load(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":
-    Running.parse(given(running))
-    model = graftlm.load(folder, **given(running))
-    if explain:
-        print(f"Engine: {model.explain(**given(decoding))}", file=sys.stderr)
-    return model
-
-
-def _check_files(data: str | None, out: Path | None) -> None:
-    from graftlm.data.readers.files import find_table
-    from graftlm.data.writers import check_writable
-
-    if data:
-        find_table(Path(data))
-    if out:
-        check_writable(user_path(out))
-
-
-def _settings(assignments: list[str] | None, config: str | None, *flags: Any) -> dict[str, Any]:
-    assigned = read_assignments(assignments or [])
-    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "quiet", "config")
-    if flag := next((key for key in arguments if key in assigned), None):
-        raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
-    return merge(given(*flags), assigned) | {"config": config}
 
 
 def _row(words: Sequence[str], columns: list[str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Flags made from the settings classes, so that names, help and checks are stated once."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from cyclopts import Group, Parameter
@@ -10,11 +11,11 @@ from graftlm.config.base import Settings
 FREE_TEXT = ("prompt", "stop", "separator")  # may start with a hyphen
 
 
-def flags_of(settings: type[Settings], title: str, without: type[Settings] = Settings, defaults: bool = True) -> Any:
+def flags_of(settings: type[Settings], title: str, without: Collection[str] = (), defaults: bool = True) -> Any:
     """An annotation that gives a command one flag for each setting. A flag that is not given stays None."""
     group, fields = Group.create_ordered(title), []
     for name, field in settings.model_fields.items():
-        if name in without.model_fields:
+        if name in without:
             continue
         shown = defaults and field.default not in (None, []) and field.annotation is not bool
         parameter = Parameter(

@@ -34,6 +34,13 @@ class Settings(BaseModel):
                 message = reason
             raise GraftError(message) from None
 
+    def only_with(self, present: bool, what: str, *names: str) -> Self:
+        """For a validator: refuses changes to settings that would have no effect."""
+        for name in () if present else names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} has no effect without {what}. Add that, or drop it.")
+        return self
+
     def given(self) -> dict[str, Any]:
         """The values that were set, as opposed to left at their defaults."""
         return self.model_dump(exclude_unset=True)

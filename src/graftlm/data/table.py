@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,6 +33,7 @@ class Table:
     folder: Path = field(default_factory=Path)  # that paths in cells are relative to
     delimiter: str | None = None  # of a CSV or TSV file
     notes: list[str] = field(default_factory=list)  # what the reader skipped or guessed, for the user
+    numbers: list[int] | None = None  # of its rows in the table that they were taken from, counted from 1
     flat: ClassVar[bool] = False  # whether its format can hold a list only as text
 
     def tell(self, message: str) -> None:
@@ -44,7 +45,9 @@ class Table:
     def where(self, index: int, column: str | None = None) -> str:
         """A place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""
         line = f" (line {self.lines[index]})" if self.lines else ""
-        return f"{self.name}, row {index + 1}{line}" + (f", column {column!r}" if column else "")
+        return f"{self.name}, row {self.numbers[index] if self.numbers else index + 1}{line}" + (
+            f", column {column!r}" if column else ""
+        )
 
     def find(self, name: str) -> str:
         """The table's own spelling of the column `name`."""
@@ -55,6 +58,11 @@ class Table:
     def is_blank(self, index: int) -> bool:
         """Such a row is layout, and no example."""
         return all(map(is_empty, self.rows[index].values()))
+
+    def part(self, indices: Sequence[int]) -> "Table":
+        """Some of its rows, which messages still name by their places here."""
+        rows, lines = [self.rows[i] for i in indices], self.lines and [self.lines[i] for i in indices]
+        return replace(self, rows=rows, lines=lines, numbers=[i + 1 for i in indices], notes=[])
 
     def cells(self, column: str) -> list[Any]:
         return [row.get(column) for row in self.rows]

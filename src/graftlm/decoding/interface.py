@@ -21,6 +21,7 @@ class Source:
     cue_length: int
     vectors: Encoded | None  # the encoders' states, joined
     cells: Sequence[Inputs] = ()
+    opening: Sequence[int] = ()  # BOS and the cue, which the first token follows when the LM reads no input
 
     @cached_property
     def bodies(self) -> list[list[int]]:
@@ -38,8 +39,7 @@ class Source:
 
     @cached_property
     def openings(self) -> list[list[int]]:
-        """BOS and the cue, which give the first token something to follow when the LM reads no input."""
-        return [row[: self.bos_length] + row[self.bos_length :][-self.cue_length :] for row in self.ids]
+        return [list(self.opening)] * len(self.ids)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ class Pool:
         """A view of the first places and slots."""
         rest = {own.name: getattr(self, own.name)[:places] for own in fields(self)[2:]}
         rest |= {name: rest[name][..., :slots] for name in ("visible", "positions")}
-        return Pool(*([layer[:places, :, :slots] for layer in own] for own in (self.keys, self.values)), **rest)
+        keys, values = ([layer[:places, :, :slots] for layer in own] for own in (self.keys, self.values))
+        return Pool(keys, values, **rest)
 
 
 class _Call(seam.Call):

@@ -1,5 +1,6 @@
 """All of an evaluation's scores, each with its interval and settings."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,12 @@ from graftlm.model.graft import Graft
 
 def evaluate(
     model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, given: Given
-) -> dict[str, Any]:
-    """The object that `evaluate --json` prints."""
+) -> Report:
     spelled, report = model.speller.examples(examples), Report(len(examples))
     model.speller.report_cuts(spelled)
     if set(names) & set(OF_LIKELIHOOD):
         true, limit = losses(model, spelled), {"max_target_tokens": model.spec.max_target_tokens}
+        report.losses = true
         if "perplexity" in names:
             report.record("metrics", "perplexity", true, perplexity)
             report["settings"]["perplexity"] = {"per": "token"} | limit
@@ -39,13 +40,15 @@ def evaluate(
     texts: list[str] = []
     if written := [name for name in names if name not in OF_LIKELIHOOD]:
         decoding = decoding.replace(seed=decoding.seed or 0)  # so that a second run gives the same scores
-        results = write_checked(model, [example.inputs for example in examples], decoding)
+        start = time.perf_counter()
+        report.results = results = write_checked(model, [example.inputs for example in examples], decoding)
+        report.writing_seconds = time.perf_counter() - start
         texts = [result.text for result in results]
         report["settings"]["decoding"] = decoding.model_dump()
         report["unfinished"] = sum(result.finish_reason == "length" for result in results)
         report.judge(written, texts, [example.references for example in examples], given)
     report["warnings"] = _warnings(report, texts, len({example.key for example in examples}))
-    return dict(report)
+    return report
 
 
 IGNORED_BELOW = 0.002  # nats per token; a sentiment that clearly steers long reviews is worth about 0.01

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.core.result import Result
 from graftlm.errors import GraftError, choices
 from graftlm.evaluation import accuracy, cider, variety  # noqa: F401 (they register their metrics)
 from graftlm.evaluation.faithfulness import Given, row_metrics
@@ -41,21 +42,29 @@ def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: Sequ
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 
-def interval(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
-    """The middle 95% of the score over resampled examples."""
+def resampled(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
+    """The score over resampled examples. The draws depend only on their number, so two systems' are paired."""
     generator = np.random.default_rng(0)
-    scores = [score(counts[generator.integers(len(counts), size=len(counts))].sum(0)) for _ in range(RESAMPLES)]
-    return np.percentile(scores, [2.5, 97.5]).tolist()
+    return [score(counts[generator.integers(len(counts), size=len(counts))].sum(0)) for _ in range(RESAMPLES)]
 
 
 class Report(dict[str, Any]):
+    """Its attributes are what pages and comparisons need besides."""
+
     def __init__(self, examples: int) -> None:
         super().__init__(examples=examples, metrics={}, input_use={}, intervals={"metrics": {}, "input_use": {}})
         self.update(settings={"interval": 0.95}, warnings=[])
+        self.resamples: dict[str, list[float]] = {}  # by metric
+        self.losses: np.ndarray | None = None  # each example's nats and tokens
+        self.results: list[Result] = []
+        self.writing_seconds = 0.0
 
     def record(self, section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
         self[section][name] = 0.0 if counts is None else score(counts.sum(0))
-        self["intervals"][section][name] = None if counts is None else interval(counts, score)
+        scores = None if counts is None else resampled(counts, score)
+        self["intervals"][section][name] = scores and np.percentile(scores, [2.5, 97.5]).tolist()
+        if scores and section == "metrics":
+            self.resamples[name] = scores
 
     def judge(
         self, names: Sequence[str], texts: Sequence[str], references: Sequence[Sequence[str]], given: Given

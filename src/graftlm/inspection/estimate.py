@@ -69,11 +69,12 @@ def _size(plan: Plan, settings: TrainSettings) -> Size:
         getattr(config, "num_key_value_heads", None) or 1 << 20
     )
     new = 2 * layers * width**2 // max(1, shared_heads) if plan.slots or plan.spec.tune == "frozen" else 0
+    tuned = {"full": lm, "lora": 16 * settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
     if plan.needs.scratch_width is not None:  # the LM only looks on, and the new model does its work
         layers, width = 2 * plan.spec.method_options["layers"], plan.needs.scratch_width or width
         blocks, embedding = 14 * layers * width**2, config.vocab_size * width
-        return Size(lm, blocks, embedding, blocks + embedding, blocks + embedding, layers, width)
-    tuned = {"full": lm, "lora": 16 * settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
+        new = blocks + embedding
+        return Size(lm, blocks + tuned, embedding, new, new + tuned, layers, width)
     return Size(lm, blocks, embedding, new, tuned + new, layers, width)
 
 

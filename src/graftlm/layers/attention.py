@@ -58,9 +58,9 @@ def attend(
     return sum((_spread(output, rows, heads) for output in outputs[1:]), _spread(outputs[0], rows, heads))
 
 
-def first_head_scores(query: Tensor, keys: Tensor, scale: float, softcap: float | None = None) -> Tensor:
-    """[N, T, S], before any mask."""
-    scores = _spread(_gather(query[:, :1] * scale, keys[:, :1]) @ keys[:, :1].mT, len(query), 1)[:, 0]
+def source_scores(query: Tensor, keys: Tensor, scale: float, softcap: float | None = None) -> Tensor:
+    """[N, H, T, S], before any mask."""
+    scores = _spread(_gather(query * scale, keys) @ keys.mT, *query.shape[:2])
     return torch.tanh(scores / softcap) * softcap if softcap else scores
 
 

@@ -2,23 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from graftlm.layers.attention import Slots
+from graftlm.layers.attention import Slots, source_scores
 
 NO_POSITION = -1
+Watch = Literal["copy", "all"] | None
 
 
 @dataclass
 class Seen:
     """What a pass notes on its way, for the caller."""
 
-    watch: bool = False  # whether to note `focus`
-    focus: Tensor | None = None  # [N, T, S]: the scores that the last layer's first head gives the source's slots
+    watch: Watch = None
+    # [N, T, S]. For "copy", the scores that the last layer's first head gives the source's slots. For "all", every
+    # head's shares of those slots, added up over the layers.
+    focus: Tensor | None = None
     states: dict[int, Tensor] = field(default_factory=dict)  # each block's input, and the last one's output
+
+    def look(self, query: Tensor, source: Slots, scale: float, softcap: float | None = None) -> None:
+        """Each layer that attends to the source calls this, in order."""
+        if self.watch == "copy":
+            self.focus = source_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
+        elif self.watch:
+            shares = (source_scores(query, source.keys, scale, softcap) + source.bias[:, None]).softmax(-1)
+            self.focus = shares.nan_to_num().mean(1) + (0 if self.focus is None else self.focus)
 
     def layers(self) -> Tensor:
         """[rows, tokens, blocks + 1, D]."""

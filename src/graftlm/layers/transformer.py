@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from graftlm.core.encoded import Encoded
 from graftlm.errors import GraftError
-from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, first_head_scores, hide
+from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, hide
 from graftlm.layers.memory import Memory, Seen, TargetCache
 
 HEAD_WIDTH = 64
@@ -59,8 +59,8 @@ class Attention(nn.Module):
     def forward(self, states: Tensor, slots: Slots, seen: Seen | None = None) -> Tensor:
         query = self.query(states).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         scale = query.shape[-1] ** -0.5
-        if seen and seen.watch:  # the last layer's is the one that stays
-            seen.focus = first_head_scores(query, slots.keys, scale)
+        if seen:
+            seen.look(query, slots, scale)
         kernel = attend_fused if len(query) == len(slots.keys) and query.shape[2] > 1 else attend
         return self.output(kernel(query, slots, None, scale, 0.0).transpose(1, 2).flatten(2))
 

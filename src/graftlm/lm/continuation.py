@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from graftlm.layers.memory import Memory, Seen, TargetCache, kept_examples
+from graftlm.layers.memory import Memory, Seen, TargetCache, Watch, kept_examples
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.reader import Reader
 
@@ -27,7 +27,7 @@ class SeamContinuation:
     """Starts with `first` (ids or embeddings, unpadded) after the memory."""
 
     def __init__(
-        self, lm: LanguageModel, memory: Memory | None, first: Tensor, steps: int, watch: bool = False
+        self, lm: LanguageModel, memory: Memory | None, first: Tensor, steps: int, watch: Watch = None
     ) -> None:
         self.lm, self.memory, self.watch = lm, memory, watch
         self.cache = TargetCache(first.shape[1] + min(steps, lm.context))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, first_head_scores, hide
+from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, hide
 from graftlm.layers.memory import NO_POSITION, Memory, Seen, TargetCache
 
 NAME = "graftlm"
@@ -102,8 +102,8 @@ def graft_attention(
     query = graft.unpack(query)
     target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[layer]))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if source and graft.seen.watch and layer == len(graft.windows) - 1:
-        graft.seen.focus = first_head_scores(query, source.keys, scale, softcap)
+    if source:
+        graft.seen.look(query, source, scale, softcap)
 
     def over(first: Slots, second: Slots | None = None) -> Tensor:
         if graft.cache is None and not softcap and s_aux is None:

@@ -50,6 +50,7 @@ class Template:
         if not self.overhead:
             raise GraftError(f"The chat template of {vocabulary.name} adds no text. Add --set chat=false.")
         self.cue_length = max(1, min(len(vocabulary.encode(frame.cue, markers=frame.chat)), self.overhead))
+        self.opening = vocabulary.bos + vocabulary.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
         self._anchor = frame.cue[-20:]
         self._anchor_ids = vocabulary.encode(self._anchor)
 
@@ -75,7 +76,10 @@ class Template:
             for line in cell.split("\n"):
                 lines.append(line)
                 start, end = end, max(end, end_of(lines))
-                spans.setdefault(name, []).append(range(start, end))
+                own = spans.setdefault(name, [])
+                own.append(
+                    range(own.pop().start if own and not line.strip() else start, end)
+                )  # a blank line is no turn
         return spans
 
     def line_ids(self, text: str) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
@@ -55,6 +55,13 @@ class Method(nn.Module):
     def opening(self, source: Source) -> Opening:
         """The twin of `start` for the fast engine, unless `Needs.beyond_lm`."""
         raise NotImplementedError
+
+    def attention(self, source: Source, targets: Targets) -> Tensor | None:
+        """[M, S]: how much each target token attends to each source slot, if the method can tell.
+
+        The slots start with the source's tokens, and end with its vectors.
+        """
+        return None
 
     def calibrate(self, sources: Iterable[Sequence[int]]) -> None:
         """Sets buffers from the training rows' lines, as token ids. Loading restores them with the weights."""

@@ -9,7 +9,7 @@ from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.errors import GraftError
 from graftlm.layers.attention import Slots
-from graftlm.layers.memory import Memory, Seen
+from graftlm.layers.memory import Memory, Seen, Watch
 from graftlm.layers.transformer import Attention, head_count
 from graftlm.lm import families, hooks
 from graftlm.lm.causal import LanguageModel
@@ -80,10 +80,10 @@ class ContextAttention(Copying):
         slots = [cross.get_submodule("attention").project(states) for cross in self.crosses]  # type: ignore[operator]
         return Memory.unplaced(slots, encoded.mask, cross=lambda layer, *rest: self.crosses[layer](*rest))
 
-    def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
+    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
         return predict_after(self.lm, self.remember(source), source.openings, targets, watch)
 
-    def start_own(self, source: Source, steps: int, watch: bool) -> Stepped:
+    def start_own(self, source: Source, steps: int, watch: Watch) -> Stepped:
         return start_after(self.lm, self.remember(source), source.openings, source, steps, watch)
 
     def by_depth(self) -> list[tuple[torch.nn.Module, int]]:

@@ -1,5 +1,6 @@
 """The copy head (See et al. 2017), and the base of the methods that can have one."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from graftlm.core.encoded import pad_ids
 from graftlm.core.hardware import at_least_float32
 from graftlm.decoding.interface import Prediction, Source, State, Targets
-from graftlm.layers.memory import kept_examples
+from graftlm.layers.memory import Watch, kept_examples
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import Layout, Method
 from graftlm.methods.needs import Needs, Train
@@ -18,11 +19,18 @@ from graftlm.methods.selection import Selector
 
 
 class CopyHead(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, markers: Iterable[int]) -> None:
         super().__init__()
+        self.markers = list(markers)
         self.gate = nn.Linear(width, 1)
         nn.init.zeros_(self.gate.weight)  # a pretrained LM's states have outliers, which would shut or open it
         nn.init.constant_(self.gate.bias, -1.0)
+
+    def tokens(self, source: Source) -> tuple[Tensor, Tensor]:
+        """The source's ids before its cue, and which may be copied: not padding, BOS or a chat template's markers."""
+        ids, mask = pad_ids(source.bodies, self.gate.weight.device)
+        mask[:, : source.bos_length] = False
+        return ids, mask & ~torch.isin(ids, ids.new_tensor(self.markers))
 
     def shares(self, hidden: Tensor, focus: Tensor | None, copyable: Tensor) -> Tensor:
         """[N, S]: the probability of copying each source token, which is the gate times the attention."""
@@ -40,17 +48,10 @@ def mix(logits: Tensor, shares: Tensor, ids: Tensor, boosts: Tensor | None = Non
     return both.clamp(min=torch.finfo(both.dtype).tiny).log()
 
 
-def copyable_tokens(source: Source, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The source's ids before its cue, and which of them may be copied: not padding, nor BOS."""
-    ids, mask = pad_ids(source.bodies, device)
-    mask[:, : source.bos_length] = False
-    return ids, mask
-
-
 class CopyingState:
     def __init__(self, inner: Stepped, head: CopyHead, source: Source, boosts: Tensor | None) -> None:
         self.inner, self.head, self.room, self.boosts = inner, head, inner.room, boosts
-        self.ids, self.copyable = copyable_tokens(source, inner.scores.device)
+        self.ids, self.copyable = head.tokens(source)
         self.rows = len(self.ids)
         self._mix()
 
@@ -93,9 +94,7 @@ class Copying(Method):
 
         @model_validator(mode="after")
         def _head_for_selection(self) -> Self:
-            if not self.bottom_up and (self.selection_threshold, self.selection_boost) != (0.15, 2.0):
-                raise ValueError("selection_threshold and selection_boost need bottom_up=true.")
-            return self
+            return self.only_with(self.bottom_up, "bottom_up=true", "selection_threshold", "selection_boost")
 
     @staticmethod
     def with_copying(options: Any, **needs: Any) -> Needs:
@@ -107,32 +106,35 @@ class Copying(Method):
     def __init__(self, lm: LanguageModel, options: Any, layout: Layout, width: int) -> None:
         """`width` is that of the decoder's final state."""
         super().__init__(lm, options, layout)
-        self.copy_head = CopyHead(width) if options.copies else None
+        self.copy_head = CopyHead(width, layout.template.vocabulary.markers.values()) if options.copies else None
         self.selector = Selector(lm, layout.template) if options.bottom_up else None
 
-    def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
+    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
         raise NotImplementedError
 
-    def start_own(self, source: Source, steps: int, watch: bool) -> Stepped:
+    def start_own(self, source: Source, steps: int, watch: Watch) -> Stepped:
         raise NotImplementedError
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
-        own = self.predict_own(source, targets, self.copy_head is not None)
+        own = self.predict_own(source, targets, "copy" if self.copy_head else None)
         if self.copy_head is None:
             return own
-        ids, copyable = copyable_tokens(source, self.lm.device)
+        ids, copyable = self.copy_head.tokens(source)
         owners = ids.new_tensor([i for i, row in zip(targets.examples, targets.ids, strict=True) for _ in row])
         shares = self.copy_head.shares(own.features[0], own.focus, copyable[owners])
         return Prediction((*own.features, shares, ids[owners]), lambda *all: mix(own.head(*all[:-2]), *all[-2:]))
 
     def start(self, source: Source, steps: int) -> State:
-        own = self.start_own(source, steps, self.copy_head is not None)
+        own = self.start_own(source, steps, "copy" if self.copy_head else None)
         if self.copy_head is None:
             return own
         boosts = None
         if self.selector is not None:
             boosts = self.options.selection_boost * (self.selector(source).sigmoid() > self.options.selection_threshold)
         return CopyingState(own, self.copy_head, source, boosts)
+
+    def attention(self, source: Source, targets: Targets) -> Tensor | None:
+        return self.predict_own(source, targets, "all").focus
 
     def by_depth(self) -> list[tuple[nn.Module, int]]:
         return [(self.copy_head, self.lm.layers)] if self.copy_head else []

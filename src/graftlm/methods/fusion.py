@@ -36,6 +36,9 @@ class Fusion(Method):
         own = self.conditional.predict(source, targets).features[0]
         return Prediction((own, prior_states(self.lm, source, targets)), self.fuse)
 
+    def attention(self, source: Source, targets: Targets) -> Tensor | None:
+        return self.conditional.predict(source, targets, "all").focus
+
     def start(self, source: Source, steps: int) -> State:
         prior, room = start_prior(self.lm, source, steps)
         return Stepped(self.fuse, [self.conditional.rows(source, steps), prior], room, self.normalised)

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from graftlm.core.encoded import Encoded
 from graftlm.decoding.interface import Prediction, Source, State, Targets
+from graftlm.errors import GraftError
 from graftlm.layers.memory import Memory
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.reader import Reader
 from graftlm.methods.base import Layout, Method, methods
 from graftlm.methods.needs import Needs
 from graftlm.methods.prefix import Mapper
-from graftlm.methods.running import predict_after, start_after
+from graftlm.methods.running import predict_after, room_after, start_after
 from graftlm.methods.segments import SegmentOptions, Segments
 
 
@@ -23,7 +24,7 @@ class MultiInput(Method):
 
     @classmethod
     def needs(cls, options: SegmentOptions) -> Needs:
-        return Needs(seam=True, vectors_take_positions=True, spare_positions=1, named_columns=options.named_columns)
+        return Needs(seam=True, vectors_take_positions=True, spare_positions=8, named_columns=options.named_columns)
 
     def __init__(self, lm: LanguageModel, options: SegmentOptions, layout: Layout) -> None:
         super().__init__(lm, options, layout)
@@ -56,6 +57,11 @@ class MultiInput(Method):
             return None
         nothing = next(own for own in contexts if own)[0][:0]
         padded = Encoded.pad([row for own in contexts for row in own + [nothing] * (most - len(own))])
+        if (taken := padded.mask.shape[1] + len(source.opening)) > self.lm.context:
+            raise GraftError(
+                f"A row's vectors take {taken} positions with the cue, and the LM has {self.lm.context}. "
+                "Give fewer, or use --method psa, whose vectors take none."
+            )
         read = self.reader(self.lm, padded.states, padded.mask)
         keys, values = (
             [layer.unflatten(0, (-1, most)).transpose(1, 2).flatten(2, 3) for layer in part]
@@ -68,7 +74,17 @@ class MultiInput(Method):
         return self.segments(self.lm.embed(ids))
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
-        return predict_after(self.lm, self.remember(source), source.openings, targets, embed=self._embed)
+        memory = self.remember(source)
+        room = self._room(memory, source)
+        if any(len(ids) > room[example] for example, ids in zip(targets.examples, targets.ids, strict=True)):
+            raise GraftError("A text does not fit the LM after its row's vectors. Lower --max-target-tokens.")
+        return predict_after(self.lm, memory, source.openings, targets, embed=self._embed)
 
     def start(self, source: Source, steps: int) -> State:
-        return start_after(self.lm, self.remember(source), source.openings, source, steps, embed=self._embed)
+        state = start_after(self.lm, memory := self.remember(source), source.openings, source, steps, embed=self._embed)
+        state.room = self._room(memory, source)
+        return state
+
+    def _room(self, memory: Memory | None, source: Source) -> list[int]:
+        longest = memory.read_lengths.tolist() if memory else [0] * len(source.ids)
+        return room_after(self.lm, [length + len(source.opening) for length in longest])

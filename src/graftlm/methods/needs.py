@@ -80,6 +80,7 @@ class Needs:
     beyond_prompt: str | None = None  # why, even so, its trained LM on a prompt is not the whole of it
     all_read: str | None = None  # why every input must be read as text
     some_read: str | None = None  # why at least one must
+    some_kind: tuple[str, str] | None = None  # a kind that some input must have, and the option that encodes it
     no_smoothing: str | None = None  # why label smoothing is refused
 
     @property

@@ -1,9 +1,9 @@
 """The paper's text encoder: a new bidirectional transformer on the LM's own embeddings."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import nn
 
 from graftlm.core.encoded import Encoded, pad_ids
@@ -24,6 +24,11 @@ class EncoderOptions(Copying.Options):
     """Its attention heads. By default each is 64 wide."""
     encoder_dropout: float = Field(default=0.1, ge=0, lt=1)
     """Its dropout."""
+
+    @model_validator(mode="after")
+    def _for_a_new_encoder(self) -> Self:
+        names = ("encoder_layers", "encoder_heads", "encoder_dropout")
+        return self.only_with(self.text_encoder == "new", "text_encoder=new", *names)
 
 
 class NewEncoder(nn.Module):

@@ -80,6 +80,9 @@ class NoisyChannel(Method):
     def start(self, source: Source, steps: int) -> State:
         return self.direct.start(source, steps)
 
+    def attention(self, source: Source, targets: Targets) -> Tensor | None:
+        return self.direct.predict(source, targets, "all").focus
+
     def features(self, source: Source, examples: Sequence[int], texts: Sequence[Hypothesis]) -> Tensor:
         """[N, 5]: the direct model's, the channel's and the LM's log-probabilities; the text's and source's sizes."""
         targets, end = Targets([text.tokens for text in texts], examples), self.layout.template.end_token

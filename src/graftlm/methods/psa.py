@@ -8,7 +8,7 @@ from torch import nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.decoding.interface import Opening, Prediction, Source, Targets
-from graftlm.layers.memory import Memory, join
+from graftlm.layers.memory import Memory, Watch, join
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.reader import Reader
 from graftlm.methods.base import Layout, methods
@@ -87,10 +87,10 @@ class PseudoSelfAttention(Copying):
         memory = self._projected(source) if whole else self.remember(source)
         return Opening(memory, unread, self._openings(source), room_after(self.lm, list(map(len, source.ids))))
 
-    def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
+    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
         return predict_after(self.lm, self.remember(source), self._openings(source), targets, watch)
 
-    def start_own(self, source: Source, steps: int, watch: bool) -> Stepped:
+    def start_own(self, source: Source, steps: int, watch: Watch) -> Stepped:
         return start_after(self.lm, self.remember(source), self._openings(source), source, steps, watch)
 
     def _openings(self, source: Source) -> list[list[int]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from graftlm.core.encoded import length_mask, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.decoding.scoring import normalise
-from graftlm.layers.memory import Memory, Seen
+from graftlm.layers.memory import Memory, Seen, Watch
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.continuation import Continuation, Embedded, SeamContinuation, continue_after
 
@@ -69,7 +69,7 @@ def predict_after(
     memory: Memory | None,
     openings: Sequence[Sequence[int]],
     targets: Targets,
-    watch: bool = False,
+    watch: Watch = None,
     embed: Embed | None = None,
 ) -> Prediction:
     """The LM on each example's opening and targets. With `watch`, also where it looks in the memory."""
@@ -86,7 +86,7 @@ def start_after(
     openings: Sequence[Sequence[int]],
     source: Source,
     steps: int,
-    watch: bool = False,
+    watch: Watch = None,
     embed: Embed | None = None,
 ) -> Stepped:
     """The twin of `predict_after`. The openings are of one length."""

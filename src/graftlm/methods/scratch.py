@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
-from graftlm.layers.memory import Memory, Seen, TargetCache, kept_examples
+from graftlm.layers.memory import Memory, Seen, TargetCache, Watch, kept_examples
 from graftlm.layers.transformer import Transformer
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.continuation import Continuation
@@ -69,17 +69,17 @@ class Scratch(nn.Module):
         assert encoded is not None
         return self.transformer.encode(encoded)
 
-    def predict(self, source: Source, targets: Targets, watch: bool = False) -> Prediction:
+    def predict(self, source: Source, targets: Targets, watch: Watch = None) -> Prediction:
         ids, mask = teacher_ids([row[-1:] for row in source.ids], targets, self.device)
         inputs = self.representation(source, targets) if self.representation else self.transformer.embed(ids)
         seen = Seen(watch)
         hidden = self.transformer.decode(inputs, for_targets(self.remember(source), targets), None, seen)
         return Prediction((hidden[mask],), self.transformer.logits, None if seen.focus is None else seen.focus[mask])
 
-    def rows(self, source: Source, steps: int, watch: bool = False) -> Continuation:
+    def rows(self, source: Source, steps: int, watch: Watch = None) -> Continuation:
         return ScratchRows(self, source, steps, watch)
 
-    def start(self, source: Source, steps: int, watch: bool = False) -> Stepped:
+    def start(self, source: Source, steps: int, watch: Watch = None) -> Stepped:
         return Stepped(self.transformer.logits, [self.rows(source, steps, watch)], self._room(source))
 
 
@@ -88,15 +88,15 @@ class OnScratch(Copying):
 
     model: Scratch
 
-    def predict_own(self, source: Source, targets: Targets, watch: bool) -> Prediction:
+    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
         return self.model.predict(source, targets, watch)
 
-    def start_own(self, source: Source, steps: int, watch: bool) -> Stepped:
+    def start_own(self, source: Source, steps: int, watch: Watch) -> Stepped:
         return self.model.start(source, steps, watch)
 
 
 class ScratchRows:
-    def __init__(self, model: Scratch, source: Source, steps: int, watch: bool) -> None:
+    def __init__(self, model: Scratch, source: Source, steps: int, watch: Watch) -> None:
         self.model, self.memory, self.cache = model, model.remember(source), TargetCache(steps + 1)
         self.seen, self.rows = Seen(watch), len(source.ids)
         self.lm_rows = model.representation.start(source, steps) if model.representation else None

@@ -1,5 +1,6 @@
 """Simple fusion (Stahlberg et al. 2018): the conditional model is trained through its sum with the LM."""
 
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -9,6 +10,7 @@ from graftlm.decoding.scoring import normalise
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import Layout, methods
 from graftlm.methods.fusion import HIDDEN, FromLogprobs, Fusion
+from graftlm.methods.needs import Needs
 from graftlm.methods.scratch import ScratchOptions
 
 
@@ -17,6 +19,11 @@ class SimpleFusion(Fusion):
     class Options(ScratchOptions):
         combine: Literal["sum", "postnorm", "mlp"] = "sum"
         """The sum of the logits, a softmax of the product of the probabilities, or the sum plus an MLP."""
+
+    @classmethod
+    def needs(cls, options: Options) -> Needs:
+        # PostNorm's distribution is all but uniform, so only its best token means anything.
+        return replace(super().needs(options), decoding={"beams": 1} if options.combine == "postnorm" else {})
 
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout)

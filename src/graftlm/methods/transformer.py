@@ -1,6 +1,8 @@
 """An encoder-decoder from scratch, and its forms with an LM's states as embeddings (Edunov et al. 2019)."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import Layout, methods
@@ -22,6 +24,10 @@ class FromScratch(OnScratch):
         share_embeddings: bool = True
         """Whether the token embedding is also the output matrix."""
 
+        @model_validator(mode="after")
+        def _for_a_source_lm(self) -> Self:
+            return self.only_with(self.source_lm is not None, "source_lm", "source_model")
+
     @classmethod
     def needs(cls, options: Options) -> Needs:
         elmo = options.source_lm == "elmo"
@@ -30,6 +36,7 @@ class FromScratch(OnScratch):
             seam=options.target_lm is not None,
             tunings=("full", "lora") if options.target_lm == "ft" else ("frozen",),
             scratch_width=options.width,
+            some_kind=("text", "source_lm") if options.source_lm else None,
             vector_width=options.width,
             kinds={"text": {"model": options.source_model, "mix": elmo, "tune": not elmo}} if options.source_lm else {},
         )

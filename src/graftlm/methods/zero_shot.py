@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
@@ -35,6 +35,10 @@ class ZeroShot(Method):
         """How many other tokens are tried at each place: those whose embeddings are nearest."""
         cue_rows: int = Field(default=32, ge=1)
         """Validation rows that score a cue."""
+
+        @model_validator(mode="after")
+        def _for_search(self) -> Self:
+            return self.only_with(self.cue_search, "cue_search=true", "cues", "cue_swaps", "cue_rows")
 
     cue: Tensor
 
@@ -77,21 +81,31 @@ class ZeroShot(Method):
             return list(cue)
         return [*(template.vocabulary.encode("\n") if cue else ()), *cue, *source.cues[0]]
 
+    def _lines(self, source: Source) -> list[list[int]]:
+        """Each row without the table's cue, which some tokenizers spell otherwise after a line than alone."""
+        template = self.layout.template
+        cue = [] if template.frame.chat else template.line_ids(template.frame.cue)
+        pairs = zip(source.ids, source.bodies, strict=True)
+        return [ids[: -len(cue)] if cue and ids[-len(cue) :] == cue else body for ids, body in pairs]
+
     def _cued(self, source: Source) -> Source:
         tail = self._tail(source, self.cue[self.cue >= 0].tolist())
-        return replace(source, ids=[row + tail for row in source.bodies], cue_length=len(tail))
+        return replace(source, ids=[row + tail for row in self._lines(source)], cue_length=len(tail))
 
     def cue_losses(self, source: Source, targets: Targets, cues: Sequence[Sequence[int]]) -> list[float]:
         """The targets' total loss after each cue. Every row must have some input."""
         tails = [self._tail(source, cue) for cue in cues]
         pairs = list(zip(targets.examples, targets.ids, strict=True))
         joined = Targets([[*tail, *ids] for tail in tails for _, ids in pairs], [i for _ in tails for i, _ in pairs])
-        prediction = self.prompted.predict(replace(source, ids=source.bodies, cue_length=1), joined)
+        prediction = self.prompted.predict(replace(source, ids=self._lines(source), cue_length=1), joined)
         scores = iter(token_logprobs(prediction, joined, self.lm.vocabulary_size).split(list(map(len, joined.ids))))
         return [-sum(float(next(scores)[len(tail) :].sum()) for _ in pairs) for tail in tails]
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
         return self.prompted.predict(self._cued(source), targets)
+
+    def attention(self, source: Source, targets: Targets) -> Tensor | None:
+        return self.prompted.attention(self._cued(source), targets)
 
     def opening(self, source: Source) -> Opening:
         return self.prompted.opening(self._cued(source))

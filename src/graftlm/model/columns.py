@@ -118,6 +118,11 @@ class Columns(nn.Module):
         standing = [] if self.standing is None else [self.standing]
         return Encoded.pad([torch.cat(part + standing) for part in parts])
 
+    def vectors(self, row: Inputs) -> dict[str, Tensor]:
+        """The vectors [S, D] of each column that has some, in `forward`'s order."""
+        own = ((spec, encoder) for spec, encoder in self if encoder.projects and spec.name in row)
+        return {spec.name: self._split(encoder([row[spec.name]]), spec, 1)[0] for spec, encoder in own}
+
     def _split(self, output: Encoded | Tensor, spec: ColumnSpec, count: int) -> list[Tensor]:
         states = output.states if isinstance(output, Encoded) else output
         shape = tuple(getattr(states, "shape", ()))

@@ -84,7 +84,10 @@ class Graft(nn.Module):
 
     def source(self, rows: Sequence[Inputs]) -> Source:
         ids = [self.speller.source(row)[0] for row in rows]
-        return Source(ids, len(self.template.vocabulary.bos), self.template.cue_length, self.columns(rows), rows)
+        template = self.template
+        return Source(
+            ids, len(template.vocabulary.bos), template.cue_length, self.columns(rows), rows, template.opening
+        )
 
     def steps(self, settings: Decoding) -> int:
         """The most tokens that a search can write."""

@@ -7,12 +7,13 @@ from typing import Any
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, warn
+from graftlm.data.examples import Example, merge_equal
 from graftlm.data.readers.objects import fill_from_mappings
 from graftlm.data.table import Table, fold, match_column
 from graftlm.errors import GraftError, nearest
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import open_table, parse_examples, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
@@ -56,6 +57,15 @@ def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
         if remark := encoder.remark(filled(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {remark}")
     model.columns.prepare(rows)
+
+
+def read_examples(model: Graft, data: Any, reading: Reading, target: str) -> list[Example]:
+    """Rows with references, to score the model on."""
+    table = open_rows(model, data, reading, target)
+    labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
+    labelled.report(table, target, reading.skip_broken)
+    prepare(model, table, [example.inputs for example in labelled.examples])
+    return labelled.examples if model.spec.few_inputs else merge_equal(labelled.examples)
 
 
 def read_rows(model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None) -> dict[int, Inputs]:

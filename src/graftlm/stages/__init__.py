@@ -52,7 +52,8 @@ def _run(
 ) -> dict[str, Any]:
     match stage:
         case Train():
-            return {"train": stage.only or stage.part, "history": fit(model, stage, plan, settings)}
+            history = fit(model, stage, plan, settings)
+            return {"train": stage.only or stage.part, "steps": plan.schedule.steps, "history": history}
         case Choose():
             return {"choose": stage.name, "losses": choose(model, stage, plan)}
         case TuneWeights():

@@ -77,7 +77,9 @@ def make_reverse(
             {given: text, written: spell_inputs(columns, own.inputs)} for own in examples for text in own.references
         ]
 
-    limits = {"max_source_tokens": settings.max_target_tokens, "max_target_tokens": settings.max_source_tokens}
+    longest = settings.max_target_tokens  # a limit that leaves no room for the other side gives way to the default
+    fits = longest is not None and longest <= model.lm.context // 2
+    limits = {"max_source_tokens": longest if fits else None, "max_target_tokens": settings.max_source_tokens}
     kept = {key: value for key, value in settings.given().items() if key not in _OF_THE_TABLE}
     own = TrainSettings.parse(kept | limits | {"target": written, "input": [f"{given}:text"], "valid_share": 0})
     dataset = read_dataset(turned(plan.train), turned(plan.valid) or None, own, overlap_known=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,14 +28,20 @@ from graftlm.training.dataset import Dataset
 from graftlm.training.defaults import Schedule, choose_decoding, choose_limits, choose_schedule
 
 
-def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Options]:
-    """Splits one flat set of keys into the common settings and the method's. `config` names a file beneath them."""
+def with_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are given, over those of the file that `config` names."""
     given = {key: value for key, value in values.items() if value is not None}
     if config := given.pop("config", None):
         stored = read_config(config)
         if given.keys() & {"epochs", "steps"}:  # either one replaces the file's budget
             stored = {key: value for key, value in stored.items() if key not in ("epochs", "steps")}
         given = merge(stored, given)
+    return given
+
+
+def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Options]:
+    """Splits one flat set of keys into the common settings and the method's."""
+    given = with_config(values)
     settings = TrainSettings.parse({key: given.pop(key) for key in list(given) if key in TrainSettings.model_fields})
     options = methods[settings.method].Options
     if unknown := next((key for key in given if key not in options.model_fields), None):
@@ -47,6 +53,8 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
     Decoding().overridden(settings.decoding, "decoding.")
     chosen = options.parse(given)
     needs = methods[settings.method].needs(chosen)
+    if settings.as_text and needs.some_kind:
+        raise GraftError(f"--as-text allows no encoder, and {needs.some_kind[1]} adds one. Drop one of the two.")
     if settings.label_smoothing and needs.no_smoothing:
         raise GraftError(f"label_smoothing cannot be used here: {needs.no_smoothing}. Drop one of the two.")
     return settings.replace(kinds=merge(needs.kinds, settings.kinds)) if needs.kinds else settings, chosen
@@ -133,9 +141,8 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
     scratch = needs.scratch_width is not None
     schedule_for = partial(choose_schedule, settings, tune=tune, lm_width=width, copies=copies, from_scratch=scratch)
     spec = spec.replace(decoding=decoding.model_dump())
-    return Plan(
-        spec, template, speller, needs, schedule_for(pairs), schedule_for, tune_reason, config, train, valid, slots
-    )
+    schedule = schedule_for(pairs) if needs.trains else replace(schedule_for(pairs), steps=0, epochs=0)
+    return Plan(spec, template, speller, needs, schedule, schedule_for, tune_reason, config, train, valid, slots)
 
 
 def _check_columns(dataset: Dataset, method: str, options: Method.Options, needs: Needs) -> Method.Options:
@@ -150,6 +157,9 @@ def _check_columns(dataset: Dataset, method: str, options: Method.Options, needs
             )
     if needs.some_read and not read:
         raise GraftError(f"No input is read as text, and {needs.some_read}. Drop that setting, or add such an input.")
+    if needs.some_kind and not any(spec.kind == needs.some_kind[0] for spec, _ in dataset.columns):
+        kind, option = needs.some_kind
+        raise GraftError(f"{option} encodes {kind} inputs, and there is none. Add --kind COL:{kind}, or drop it.")
     for option, name in needs.named_columns.items():
         if (found := match_column(name, read)) is None:
             raise GraftError(f"The setting {option}={name} names no input that is read. {choices(name, read)}")

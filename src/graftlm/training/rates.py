@@ -35,6 +35,7 @@ def peak_rates(model: Graft, settings: TrainSettings, schedule: Schedule) -> dic
     if settings.layer_decay is not None:
         placed = [*model.lm.by_depth(), *model.method.by_depth()]
         placed += [(block, layer) for reader in readers for layer, block in enumerate(reader.upper, reader.depth)]
+        top = schedule.new_lr if model.spec.tune == "frozen" else schedule.lr
         for module, layer in placed:
-            give(module, schedule.lr / settings.layer_decay ** (model.lm.layers - layer))
+            give(module, top / settings.layer_decay ** (model.lm.layers - layer))
     return rates

@@ -27,7 +27,9 @@ def read_table(
     sheet, and need not exist. An option that the format has no use for is ignored, so that one set of options
     serves several files. Whatever was skipped or guessed is in the table's notes.
     """
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, Table):
+        table = data
+    elif isinstance(data, str | os.PathLike):
         table = read_path(Path(data), sheet=sheet, expect=expect, encoding=encoding, separator=separator)
     else:
         table = read_object(data)

@@ -37,6 +37,11 @@ def check_writable(path: Path) -> None:
     named = named_format(path)
     if named is None or (named in ("Parquet", "xlsx") and path.suffix.lower() in COMPRESSIONS):
         raise GraftError(f"{path}: its extension names no table format. End the name with {SUPPORTED}.")
+    check_place(path)
+
+
+def check_place(path: Path) -> None:
+    """The same for a file of any format."""
     if not path.parent.is_dir():
         raise GraftError(f"{path} cannot be written: there is no folder {path.parent}. Create it first.")
     if path.exists() and not os.access(path, os.W_OK):
@@ -67,6 +72,11 @@ def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], 
         content = gzip.compress(content, mtime=0)
     elif path.suffix.lower() == ".xz":
         content = lzma.compress(content)
+    replace_file(path, content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one step: the file is the whole old one or the whole new one."""
     final = path.resolve()  # so that a link stays a link
     temporary = _temporary(final)
     try:

@@ -29,7 +29,7 @@ class NativeStepper:
 
     def admit(self, opening: Opening) -> None:
         new = [_slots(self.kernel, opening, i, cue[:-1], self.rows, self.steps) for i, cue in enumerate(opening.cues)]
-        self.kernel.read(*zip(*new, strict=True))
+        self.kernel.read([slots for slots, _ in new], [unread for _, unread in new])
         self.examples += [slots for slots, _ in new]
 
     def keep(self, places: Sequence[int]) -> None:

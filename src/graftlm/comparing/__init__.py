@@ -1,0 +1,1 @@
+"""Several methods or settings on one split and budget, beside two floors."""

@@ -1,0 +1,58 @@
+"""A comparison from start to end."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graftlm.comparing.outputs import write_outputs
+from graftlm.comparing.plan import plan_comparison
+from graftlm.comparing.running import run_all
+from graftlm.comparing.summary import summarise_runs
+from graftlm.core.pretrained import Reference
+from graftlm.errors import GraftError
+from graftlm.evaluation.inputs import given_by, with_classifier
+from graftlm.evaluation.report import default_metrics
+from graftlm.lm import families
+
+_BULKY = ("resamples", "texts", "judged", "format_version")
+
+
+def run_comparison(
+    tables: tuple[Any, Any, Any],
+    settings: Mapping[str, Any],
+    axes: Mapping[str, Sequence[Any]],
+    names: list[str],
+    classifier: Any,
+    out: Path,
+) -> dict[str, Any]:
+    """`tables` are the training, validation and test rows. Returns what results.json holds."""
+    others = [path.name for path in out.iterdir() if not path.name.startswith(".")] if out.is_dir() else []
+    if out.is_file() or (others and "runs" not in others):
+        raise GraftError(f"{out} holds something other than a comparison. Give --out a new or empty folder.")
+    comparison = plan_comparison(*tables, given=settings, axes=axes)
+    dataset, examples, target = comparison.dataset, comparison.test, comparison.dataset.schema.target
+    given = given_by(dataset.columns, examples, comparison.settings.prompt or "")
+    given = with_classifier(given, classifier, dataset.columns, target, comparison.settings)
+    if classifier is None and dataset.columns.labels:
+        given = replace(
+            given,
+            labelled=[
+                (dataset.columns.spell_all(own.inputs), text) for own in dataset.train for text in own.references
+            ],
+        )
+    # The floor without inputs shows what input_use would, at less cost.
+    names = names or default_metrics(given.kinds, dataset.few_inputs, [own.references for own in examples])[:-1]
+    try:
+        (out / "runs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise GraftError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from error
+    runs, sizes = run_all(comparison, names, given, out), {}
+    for name in {run["lm"] for run in runs if run["lm"]}:
+        with suppress(GraftError):  # its runs have failed, and say why
+            sizes[name] = families.count_parameters(families.load_config(Reference(name)))[0]
+    results = {"target": target, "examples": len(examples), "lm_weights": sizes, "summary": summarise_runs(runs)}
+    results["runs"] = [{key: value for key, value in run.items() if key not in _BULKY} for run in runs]
+    write_outputs(out, results, runs, dataset.columns, examples)
+    return results

@@ -1,0 +1,127 @@
+"""The runs of a comparison, all checked before the first starts."""
+
+import itertools
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graftlm.config.sources import merge, read_assignments
+from graftlm.config.training import TrainSettings
+from graftlm.core.cells import fingerprint
+from graftlm.core.console import warn
+from graftlm.data.examples import Example, merge_equal, overlap
+from graftlm.data.table import Table
+from graftlm.errors import GraftError
+from graftlm.methods.base import methods
+from graftlm.model.new_rows import check_columns
+from graftlm.model.parsing import open_table, parse_examples
+from graftlm.training.dataset import Dataset, read_dataset
+from graftlm.training.defaults import choose_schedule
+from graftlm.training.plan import parse_settings, with_config
+
+NO_INPUT, NEAREST = "no input", "nearest row"
+OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method")
+
+
+@dataclass(frozen=True)
+class Run:
+    method: str  # as the user spelled it, or a floor
+    lm: str | None
+    rows: int
+    seed: int
+    settings: dict[str, Any]
+    train: Table
+    examples: list[Example]  # of those rows
+
+    @property
+    def name(self) -> str:
+        """The start of its folder's."""
+        short = f"{self.method[:40]} {Path(self.lm or '').name[:30]} {self.rows} {self.seed}"
+        return re.sub(r"[^A-Za-z0-9]+", "-", short)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    dataset: Dataset
+    settings: TrainSettings
+    valid: Table | None
+    test: list[Example]
+    runs: list[Run]
+    digest: str  # of all the rows
+
+
+def variant(spelled: str) -> dict[str, Any]:
+    """The settings of NAME or NAME:KEY=VALUE,KEY=VALUE."""
+    name, _, rest = spelled.partition(":")
+    own = read_assignments(re.split(r",(?=[\w.-]+=)", rest) if rest else [])
+    if shared := next((key for key in OF_THE_SPLIT if key in own), None):
+        raise GraftError(f"--method {spelled}: {shared} cannot differ between methods. Give it as a flag.")
+    return own | {"method": name}
+
+
+def _subset(table: Table, examples: Sequence[Example]) -> Table:
+    places = {example.place for example in examples}
+    return table.part([index for index in range(len(table.rows)) if table.where(index) in places])
+
+
+def plan_comparison(
+    data: Any, valid: Any, test: Any, given: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]
+) -> Comparison:
+    """`axes` has the `method`, `lm`, `rows` and `seeds` to try. A method's own setting holds only where it applies."""
+    variants = {spelled: variant(spelled) for spelled in axes["method"]}
+    given = with_config(given)
+    options = {key for own in variants.values() for key in methods[own["method"]].Options.model_fields}
+    settings = parse_settings({key: value for key, value in given.items() if key not in options})[0]
+    dataset = read_dataset(data, valid, settings)
+    target = dataset.schema.target
+    dataset.labelled.report(dataset.table, target, settings.skip_broken)
+    tested = open_table(test, settings, [target])
+    check_columns(tested, dataset.columns, dataset.other_columns)
+    labelled = parse_examples(tested, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
+    labelled.report(tested, target, settings.skip_broken)
+    if shared := overlap(dataset.train, labelled.examples, dataset.few_inputs):
+        warn(
+            f"{len(shared)} test rows overlap with the training rows; the first is {shared[0].place}. "
+            "Scores will be too good."
+        )
+    held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
+    # Each smaller set of rows is part of the larger ones.
+    shuffled = random.Random(settings.seed).sample(dataset.train, len(dataset.train))
+    if (most := max(axes["rows"], default=0)) > len(shuffled):
+        raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
+    pinned = {"input": [f"{own.name}:{own.kind}" for own in dataset.schema.inputs], "kind": [], "ignore": []}
+    pinned_split = {"target": target, "group": None, "valid_share": 0, "summary_rows": 0}
+    runs = []
+    for rows in sorted(set(axes["rows"])) or [len(shuffled)]:
+        table, pairs = _subset(dataset.table, shuffled[:rows]), sum(len(own.references) for own in shuffled[:rows])
+        usual = choose_schedule(settings, pairs, "full", 768, copies=True, from_scratch=False)
+        budget = {"batch_size": usual.batch_size} | (
+            {"steps": usual.steps} if settings.steps else {"epochs": round(usual.epochs)}
+        )
+        floor = {
+            NO_INPUT: {"method": "prefix", "null_share": 1 - 1e-9, "rename_share": 0, "decoding": {"check": False}}
+        }
+        for lm, (method, own), seed in itertools.product(
+            axes["lm"] or [settings.lm], (variants | floor).items(), axes["seeds"] or [settings.seed]
+        ):
+            foreign = options - methods[own["method"]].Options.model_fields.keys()
+            common = (
+                {key: value for key, value in given.items() if key not in foreign}
+                | pinned
+                | pinned_split
+                | budget
+                | {"lm": str(lm), "seed": seed}
+            )
+            if own.keys() & {"epochs", "steps"}:
+                common |= {"epochs": None, "steps": None}
+            whole = merge(common, own)
+            parse_settings({key: value for key, value in whole.items() if key != "unpaired"})
+            runs.append(Run(method, str(lm), rows, seed, whole, table, shuffled[:rows]))
+        runs.append(Run(NEAREST, None, rows, settings.seed, {}, table, shuffled[:rows]))
+    examples = [*dataset.train, *dataset.valid, *labelled.examples]
+    digest = fingerprint([len(dataset.train), len(dataset.valid), [(own.key, own.references) for own in examples]])
+    scored = labelled.examples if dataset.few_inputs else merge_equal(labelled.examples)
+    return Comparison(dataset, settings, held if dataset.valid else None, scored, runs, digest)

@@ -1,0 +1,1 @@
+"""Self-contained HTML pages. They load nothing and run no script."""

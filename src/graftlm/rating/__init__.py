@@ -1,0 +1,1 @@
+"""Blind ratings of several systems' texts by people."""
