@@ -28,11 +28,20 @@ class Judged(Search):
     """Its results are unordered and may be too many: give it a `rerank`."""
 
     def __init__(
-        self, state: State, settings: Decoding, spelling: Spelling, judge: Judge, proposals: int, most_rows: int
+        self,
+        state: State,
+        settings: Decoding,
+        spelling: Spelling,
+        judge: Judge,
+        proposals: int,
+        most_rows: int,
+        patience: int,
     ) -> None:
+        """An example ends when it has a beam of finished texts, and `patience` steps have passed since its best."""
         super().__init__(state, settings, spelling)
         self.judge, self.proposals = judge, proposals
         self.width = max(settings.beams, settings.n)
+        self.patience, self.best = patience, dict.fromkeys(self.live, (-torch.inf, 0))  # a score, and its step
         self.most_rows = max(most_rows, self.width)
 
     def choose(self, scores: Tensor) -> dict[int, list[tuple[int, Hypothesis]]]:
@@ -47,14 +56,16 @@ class Judged(Search):
             self.extend(*parents[row], *values)
             for row, *values in zip(origins, tokens.tolist(), logprobs, sums.tolist(), strict=True)
         ]
-        kept = {}
+        kept, step = {}, self.written.shape[1]
         for example in self.live:
             own = [index for index, row in enumerate(origins) if parents[row][0] == example]
             leading = [own[place] for place in cells[own, -1].argsort(descending=True)[: self.width].tolist()]
             finished = self.results[example]
-            finished += [candidates[index] for index in leading if candidates[index].finish_reason]
+            for index in (index for index in leading if candidates[index].finish_reason):
+                finished.append(candidates[index])
+                self.best[example] = max(self.best[example], (float(cells[index, -1]), step))
             going = [index for index in own if candidates[index].finish_reason is None]
-            if going and len(finished) < self.width:
+            if going and (len(finished) < self.width or step < self.best[example][1] + self.patience):
                 by_rank = cells[going].argsort(dim=0, descending=True)[: self.width].flip(1).flatten().tolist()
                 kept[example] = [going[place] for place in dict.fromkeys(by_rank)][: self.most_rows]
         if not kept:

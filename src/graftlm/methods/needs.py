@@ -40,6 +40,7 @@ class TuneWeights:
     """
 
     names: tuple[str, ...]
+    neutral: tuple[float, ...]  # the values that keep the order in which the texts were proposed
     metric: str
     rows: int
     draws: int = 1000

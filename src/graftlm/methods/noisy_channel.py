@@ -23,6 +23,7 @@ from graftlm.methods.running import Stepped, prior_states, start_prior
 from graftlm.methods.scratch import Scratch, ScratchOptions
 
 WEIGHTS = {"channel_weight": 0.3, "lm_weight": 0.5, "length_weight": 0.21}  # untuned: fairseq's for German to English
+PATIENCE = 6  # steps
 
 
 @methods.register("noisy-channel")
@@ -49,7 +50,8 @@ class NoisyChannel(Method):
 
     @classmethod
     def needs(cls, options: Options) -> Needs:
-        tuning = TuneWeights(tuple(WEIGHTS), options.tuning_metric, options.tuning_rows)
+        neutral = (0.0, 0.0, float(options.search == "rerank"))
+        tuning = TuneWeights(tuple(WEIGHTS), neutral, options.tuning_metric, options.tuning_rows)
         return Needs(
             stages=(Train("direct"), Train("channel", only="channel"), tuning),
             tunings=("frozen",),
@@ -114,9 +116,9 @@ class NoisyChannel(Method):
             search = self.propose(state, settings, indices)
         else:
             judge = ChannelJudge(self, source, min(settings.max_new_tokens, self.lm.context))
-            search = Judged(
-                state, settings, self.layout.template, judge, self.options.proposals, self.options.candidates
-            )
+            # Only an end token makes the latent channel write all the rest, so short texts lead until longer ones end.
+            limits = self.options.proposals, self.options.candidates, PATIENCE * isinstance(self.channel, Latent)
+            search = Judged(state, settings, self.layout.template, judge, *limits)
 
         def rerank(example: int, texts: list[Hypothesis]) -> list[Hypothesis]:
             scores = self.combine(self.features(source, [example] * len(texts), texts).unbind(1), self.weights)

@@ -59,8 +59,8 @@ def tune_weights(model: Graft, stage: TuneWeights, plan: Plan, seed: int) -> dic
     metric = metrics[stage.metric]()
     features, counts, owners = _candidates(model, stage, plan, seed)
     drawn = np.random.default_rng(seed).uniform(0, stage.highest, (stage.draws, len(free)))
-    draws = method.weights.cpu().repeat(stage.draws + 2, 1)  # the first two: the untuned weights, and none
-    draws[1, free], draws[2:, free] = 0, torch.tensor(drawn, dtype=draws.dtype)
+    draws = method.weights.cpu().repeat(stage.draws + 2, 1)  # the first two: the untuned weights, and the neutral
+    draws[1, free], draws[2:, free] = draws.new_tensor(stage.neutral)[free], draws.new_tensor(drawn)
     groups = [np.flatnonzero(owners == example) for example in np.unique(owners)]
     scores = []
     for weights in draws:
