@@ -15,6 +15,7 @@ from graftlm.config.sources import read_assignments
 TASKS = {
     "e2e": text_tasks.e2e_mr,
     "e2e-columns": text_tasks.e2e_columns,
+    "e2e-check": text_tasks.e2e_check,
     "small-table": text_tasks.small_table,
     "five-shot": text_tasks.five_shot,
     "imdb": text_tasks.imdb,

@@ -53,6 +53,15 @@ def e2e_columns(run: Run) -> dict[str, Any]:
     }
 
 
+def e2e_check(run: Run) -> dict[str, Any]:
+    """The model of `e2e-columns`, without and with --check."""
+    rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
+    model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
+    examples = [_in_columns(row) for row in run.scored(e2e_examples(run.data, run.split))]
+    reports = {check: model.evaluate(examples, metric=["faithfulness", "bleu"], check=check) for check in (False, True)}
+    return {"examples": len(examples), "plain": reports[False]["metrics"], "checked": reports[True]["metrics"]}
+
+
 def small_table(run: Run) -> dict[str, Any]:
     table = write_csv(sample(e2e(run.data, "train"), 300), run.work / "small-table.csv")
     examples = run.scored(e2e_examples(run.data, run.split))

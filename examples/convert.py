@@ -6,9 +6,9 @@ It writes train.jsonl, validation.jsonl and test.jsonl. examples/README.md says 
 import argparse
 import csv
 import gzip
+import hashlib
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,7 +27,7 @@ def lines(path: Path) -> Iterator[str]:
 
 def share(text: str, parts: int) -> int:
     """The same for the same text, on any machine."""
-    return zlib.crc32(text.encode()) % parts
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8]) % parts
 
 
 def imdb(folder: Path) -> Rows:
@@ -108,15 +108,24 @@ TASKS = {task.__name__: task for task in (imdb, cnndm, tldr, stories, paragraphs
 
 
 def convert(task: str, download: Path, out: Path, sample: int = 1) -> dict[str, int]:
-    """Keeps one row in `sample`, by its inputs, so that an input's references stay together. Returns the counts."""
+    """Keeps one row in `sample`, by its first input, so that its references stay together. Returns the counts."""
     counts = dict.fromkeys(SPLITS, 0)
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        files = {split: stack.enter_context((out / f"{split}.jsonl").open("w", encoding="utf-8")) for split in SPLITS}
+        files = {split: stack.enter_context((out / f"{split}.part").open("w", encoding="utf-8")) for split in SPLITS}
         for split, row in TASKS[task](download):
-            if not share(repr(max(list(row.values())[:-1], key=len) if task != "imdb" else row), sample):
+            key = (
+                Path(row["image"]).name
+                if "image" in row
+                else row["text"]
+                if task == "imdb"
+                else next(iter(row.values()))
+            )
+            if not share(f"sample {key}", sample):
                 files[split].write(json.dumps(row) + "\n")
                 counts[split] += 1
+    for split in SPLITS if all(counts.values()) else ():  # a wrong path must not empty an earlier conversion
+        (out / f"{split}.part").replace(out / f"{split}.jsonl")
     return counts
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 from graftlm.config.decoding import Decoding
@@ -16,7 +17,7 @@ from graftlm.data.writers import check_writable
 from graftlm.errors import GraftError
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.inputs import given_by, with_classifier
-from graftlm.evaluation.report import Report, choose_metrics, default_metrics
+from graftlm.evaluation.report import Report, choose_metrics, default_metrics, settle_metrics
 from graftlm.model import writing
 from graftlm.model.filling import fill
 from graftlm.model.graft import Graft
@@ -134,8 +135,11 @@ class Generator:
             examples, scores = self._evaluate(data, target or self.target, choose_metrics(metric), classifier, settings)
             for message in scores["warnings"]:
                 warn(message)
-            if report is not None:
-                write_page(report, evaluation_page(self._model, self._record, examples, scores))
+            try:
+                if report is not None:
+                    write_page(Path(report), evaluation_page(self._model, self._record, examples, scores))
+            except GraftError as error:  # the scores took long, and are still good
+                warn(f"The report was not written. {error}")
         return dict(scores)
 
     def _evaluate(
@@ -146,8 +150,7 @@ class Generator:
         given = given_by(model.columns, examples, model.spec.frame.prompt)
         given = with_classifier(given, classifier, model.columns, target, reading)
         names = names or default_metrics(self.inputs, model.spec.few_inputs, [own.references for own in examples])
-        names += ["accuracy"] * (classifier is not None and "accuracy" not in names)
-        return examples, evaluate(model, examples, names, decoding, given)
+        return examples, evaluate(model, examples, settle_metrics(names, given, classifier), decoding, given)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""

@@ -12,12 +12,13 @@ from graftlm.data.schema import choose_schema
 from graftlm.data.table import Table
 from graftlm.data.targets import target_texts
 from graftlm.errors import GraftError
-from graftlm.evaluation.faithfulness import row_metrics
 from graftlm.evaluation.inputs import given_by, with_classifier
-from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics
+from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import open_table, parse_rows, report_broken
 from graftlm.training.dataset import column_specs
+
+MANY_ROWS = 20
 
 
 def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any, settings: TrainSettings) -> Report:
@@ -38,7 +39,15 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
         note(f"Skipped {len(blank)} row(s) with a blank {target!r}; the first is {table.where(blank[0])}.")
     columns.fit(list(parsed.rows.values()))
     examples = [Example(row, references[index], table.where(index)) for index, row in parsed.rows.items()]
-    few_inputs, texts = has_few_inputs(examples), [_text(table, index, output) for index in parsed.rows]
+    texts = [_text(table, index, output) for index in parsed.rows]
+    inputs, pairs = {own.key for own in examples}, set(zip((own.key for own in examples), texts, strict=True))
+    # A handful of inputs, each with one output and a few rows, is a small table with references and not a few labels.
+    few_inputs = has_few_inputs(examples) and (len(pairs) > len(inputs) or len(examples) >= MANY_ROWS * len(inputs))
+    few_inputs |= not columns.names
+    if not columns.names and len(pairs) < len(texts):
+        note(
+            "Each row is scored on its own. If rows with one input are references of one output, name it with --input."
+        )
     if empty := [example.place for example, text in zip(examples, texts, strict=True) if not text]:
         warn(f"{len(empty)} output(s) are blank, and are scored as empty texts; the first is {empty[0]}.")
     if not few_inputs:  # rows with equal inputs and one output are references of one example
@@ -51,11 +60,11 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     given = with_classifier(given_by(columns, examples, ""), classifier, columns, target, settings)
     own = [example.references for example in examples]
     names = names or [name for name in default_metrics(given.kinds, few_inputs, own) if name not in OF_LIKELIHOOD]
-    names = [*names, *["accuracy"] * (classifier is not None and "accuracy" not in names)]
-    if not columns.names and (needy := next((name for name in names if name in row_metrics.items), None)):
-        raise GraftError(f"The metric {needy} needs the rows' inputs. Name them with --input.")
+    names = settle_metrics(names, given, classifier)
     report = Report(len(examples))
     report.judge(names, texts, own, given)
+    for message in report["warnings"]:
+        warn(message)
     return report
 
 

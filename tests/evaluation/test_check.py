@@ -21,6 +21,7 @@ ROW = {"name": "The Gilded Fox", "food": "Fast food", "area": "riverside", "pric
         ("Try the Gilded Fox's menu near The Rice Boat.", ["The Rice Boat"]),
         ("The Golden Curry is good. Good, really.", ["Golden Curry"]),
         ("Italian dishes in the City Centre.", ["city centre", "Italian"]),
+        ("It costs 1250,50 or .5 at O'Brien.", [".5", "O'Brien"]),
         ("Nothing italianate here.", []),
     ],
 )
@@ -32,6 +33,11 @@ def test_a_value_is_stated_as_whole_words_or_as_the_same_number():
     assert [states("A low-cost pub, for 7.50 or two.", own) for own in ("Low cost", "7.5", "2", "pu", "7")] == [
         True
     ] * 3 + [False] * 2
+
+
+def test_scripts_without_spaces_and_split_accents_are_matched():
+    assert states("这双鞋是红色的", "红色") and states("At Cafe\u0301 Rouge", "Café Rouge")
+    assert Claims({"colour": ["红色", "蓝色"]}).unsupported("这双鞋是红色的", {"colour": "蓝色"}) == ["红色"]
 
 
 def test_the_metrics_count_values_claims_and_texts():

@@ -54,7 +54,9 @@ def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
     assert [row["accuracy"] for row in read_csv(out / "results.csv")][2:] == ["50", "100"]
     assert r"prefix:tune=lora,lora\_rank=2 &" in (out / "results.tex").read_text()
     assert "&lt;b&gt;sky" in (page := (out / "report.html").read_text()) and "<b>sky" not in page
-    again = graftlm.measure(out / "texts.jsonl", "text", "no input, seed 0", input="colour", metric="chrf")
+    again = graftlm.measure(
+        out / "texts.jsonl", "text", f"no input, {lm}, 36 rows, seed 0", input="colour", metric="chrf"
+    )
     assert again["metrics"]["chrf"] == blind["metrics"]["chrf"]
     assert graftlm.load(out / results["runs"][0]["folder"] / "model").generate(ROWS[0]).text == "apple"
 
@@ -104,6 +106,14 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
     assert (trained, second["runs"][1]) == (["prefix"] * 2, first["runs"][1])
     graftlm.compare(ROWS, "text", **settings | {"lr": 1e-2})
     assert trained[2:] == ["prefix", "psa", "prefix"]
+    graftlm.compare(ROWS, "text", **settings | {"micro_batch_tokens": 50})
+    assert len(trained) == 5
+
+
+def test_a_folder_of_other_files_is_refused(lm, tmp_path):
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(graftlm.GraftError, match="something other than a comparison"):
+        graftlm.compare(ROWS, "text", test=ROWS, out=tmp_path, lm=lm, method="psa")
 
 
 @pytest.mark.parametrize(
@@ -114,6 +124,7 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
         ({"method": "psa:ignore=colour"}, "ignore cannot differ between methods"),
         ({"method": "psa", "wiring": "fair"}, "belongs to --method context-attn"),
         ({"method": "psa", "rows": "10,99"}, "more than the 36 training rows"),
+        ({"method": "psa", "input": "colour:text", "metric": "accuracy"}, "needs a label input"),
         ({"method": "psa", "seeds": "1.5"}, "takes whole numbers"),
     ],
 )

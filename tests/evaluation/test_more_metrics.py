@@ -67,6 +67,11 @@ def test_accuracy_weighs_labels_equally_and_reports_its_classifier():
     assert report["metrics"]["accuracy"] == 0
 
 
+def test_labels_that_take_turns_are_in_every_fold():
+    rows = [{"stars": f"s{i % 5}", "text": f"word{i % 5} x{i}", "ours": f"word{i % 5} y{i}"} for i in range(50)]
+    assert graftlm.measure(rows, "text", "ours", input="stars", metric="accuracy")["metrics"] == {"accuracy": 100}
+
+
 def test_a_named_classifier_is_matched_by_its_labels(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = AutoConfig.for_model("bert", vocab_size=400, id2label={0: "OTHER", 1: "BAD", 2: "GOOD"}, **sizes)
@@ -101,11 +106,11 @@ def test_defaults_follow_the_columns_and_each_score_has_an_interval_and_settings
 
 def test_texts_from_elsewhere_are_scored_with_their_references_together(cli, tmp_path):
     rows = [{"mr": "a", "ref": "w x y z", "ours": "a b c d"}, {"mr": "a", "ref": "a b c d", "ours": "a b c d"}]
-    table = write_csv(tmp_path / "rows.csv", [*rows, {"mr": "b", "ref": "e f g h", "ours": "e f g h"}])
+    table = write_csv(tmp_path / "rows.csv", [*rows, *[{"mr": "b", "ref": "e f g h", "ours": "e f g h"}] * 2])
     words = ["measure", table, "--target", "ref", "--output", "ours"]
     report = json.loads(cli(*words, "--input", "mr", "--json")[1])
     assert (report["examples"], round(report["metrics"]["bleu"])) == (2, 100)
-    assert json.loads(cli(*words, "--json")[1])["examples"] == 3
+    assert json.loads(cli(*words, "--json")[1])["examples"] == 4
     for metric, reason in (("perplexity", "needs a model"), ("faithfulness", "Name them with --input")):
         status, _, log = cli(*words, "--metric", metric)
         assert (status, reason in log) == (2, True)

@@ -23,8 +23,8 @@ ROWS = [
 ]
 
 
-def rating(rater, item, yes, system="a"):
-    return {"rater": rater, "item": item, "systems": [system]} | dict.fromkeys(QUESTIONS, yes)
+def rating(rater, item, yes, system="a", rows=1):
+    return {"rater": rater, "item": item, "systems": {system: rows}} | dict.fromkeys(QUESTIONS, yes)
 
 
 def test_a_rater_goes_through_every_text_blind_and_by_keyboard(tab, cli, tmp_path):
@@ -85,23 +85,30 @@ def test_agreement_of_krippendorffs_binary_example():
 
 
 def test_a_crash_in_mid_line_loses_only_that_rating(tmp_path, capsys):
-    path, item = tmp_path / "ratings.jsonl", Item("key", {}, "text", ["a"])
-    Store(path).add("first", item, dict.fromkeys(QUESTIONS, True))
+    path, item = tmp_path / "ratings.jsonl", Item("key", {}, "text", {"a": 1})
+    Store(path, [item]).add("first", item, dict.fromkeys(QUESTIONS, True))
     path.write_bytes(path.read_bytes() + path.read_bytes()[:30])
-    Store(path).add("first", item, dict.fromkeys(QUESTIONS, False))
+    Store(path, [item]).add("first", item, dict.fromkeys(QUESTIONS, False))
     summary = summarise_ratings(read_ratings(path))
     assert (summary["ratings"], summary["systems"]["a"]["rates"]["typicality"]) == (1, 0)
     assert "line 2: this rating was cut short" in capsys.readouterr().err
+    with pytest.raises(GraftError, match="of other texts, inputs or systems"):
+        Store(path, [Item("key", {}, "text", {"a": 1, "b": 1})])
+
+
+def test_a_text_counts_for_each_row_that_has_it():
+    found = summarise_ratings([rating("r", "usual", False, rows=99), rating("r", "rare", True)])
+    assert found["systems"]["a"]["rates"]["typicality"] == 1
 
 
 def test_another_file_is_never_added_to(tmp_path):
     with pytest.raises(GraftError, match="line 1 is no rating"):
-        Store(write_csv(tmp_path / "texts.csv", ROWS))
+        Store(write_csv(tmp_path / "texts.csv", ROWS), [])
 
 
 def test_ratings_of_the_first_format_are_read(tmp_path):
     (tmp_path / "old.jsonl").write_text(
-        '{"format_version": 1, "rater": "r", "item": "k", "systems": ["a", "b"], "grammaticality": true, '
+        '{"format_version": 1, "rater": "r", "item": "k", "systems": {"a": 1, "b": 2}, "grammaticality": true, '
         '"non_redundancy": false, "consistency": true, "typicality": true, "text": "t", "time": "2026-01-01T00:00Z"}\n'
     )
     assert list(summarise_ratings(read_ratings(tmp_path / "old.jsonl"))["systems"]["b"]["rates"].values()) == [

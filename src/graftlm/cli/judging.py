@@ -154,7 +154,7 @@ def rate(
         from graftlm.rating.server import open_server
 
         items, columns = read_items(data, output, TrainSettings.parse(given(reading) | {"input": input or []}))
-        server, listening, address = open_server(items, columns, Store(user_path(ratings)), host, port)
+        server, listening, address = open_server(items, columns, Store(user_path(ratings), items), host, port)
         console.note(f"{len(items)} texts. Give raters this address, and stop with Ctrl-C: {address}")
         with suppress(KeyboardInterrupt):
             server.run([listening])

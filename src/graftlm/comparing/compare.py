@@ -1,5 +1,6 @@
 """A comparison from start to end."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,14 +9,15 @@ from typing import Any
 
 from graftlm.comparing.outputs import write_outputs
 from graftlm.comparing.plan import plan_comparison
-from graftlm.comparing.running import run_all
+from graftlm.comparing.running import RESULT_VERSION, run_all
 from graftlm.comparing.summary import summarise_runs
 from graftlm.core.pretrained import Reference
 from graftlm.errors import GraftError
 from graftlm.evaluation.inputs import given_by, with_classifier
-from graftlm.evaluation.report import default_metrics
+from graftlm.evaluation.report import default_metrics, settle_metrics
 from graftlm.lm import families
 
+MARK = "runs/graftlm-comparison.json"
 _BULKY = ("resamples", "texts", "judged", "format_version")
 
 
@@ -29,7 +31,7 @@ def run_comparison(
 ) -> dict[str, Any]:
     """`tables` are the training, validation and test rows. Returns what results.json holds."""
     others = [path.name for path in out.iterdir() if not path.name.startswith(".")] if out.is_dir() else []
-    if out.is_file() or (others and "runs" not in others):
+    if out.is_file() or (others and not (out / MARK).is_file()):
         raise GraftError(f"{out} holds something other than a comparison. Give --out a new or empty folder.")
     comparison = plan_comparison(*tables, given=settings, axes=axes)
     dataset, examples, target = comparison.dataset, comparison.test, comparison.dataset.schema.target
@@ -42,17 +44,25 @@ def run_comparison(
                 (dataset.columns.spell_all(own.inputs), text) for own in dataset.train for text in own.references
             ],
         )
+    usual = default_metrics(given.kinds, dataset.few_inputs, [own.references for own in examples])
     # The floor without inputs shows what input_use would, at less cost.
-    names = names or default_metrics(given.kinds, dataset.few_inputs, [own.references for own in examples])[:-1]
+    names = settle_metrics(names or [name for name in usual if name != "input_use"], given, classifier)
     try:
         (out / "runs").mkdir(parents=True, exist_ok=True)
+        (out / MARK).write_text(json.dumps({"format_version": RESULT_VERSION}), encoding="utf-8")
     except OSError as error:
         raise GraftError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from error
     runs, sizes = run_all(comparison, names, given, out), {}
     for name in {run["lm"] for run in runs if run["lm"]}:
         with suppress(GraftError):  # its runs have failed, and say why
             sizes[name] = families.count_parameters(families.load_config(Reference(name)))[0]
-    results = {"target": target, "examples": len(examples), "lm_weights": sizes, "summary": summarise_runs(runs)}
+    results = {
+        "format_version": RESULT_VERSION,
+        "target": target,
+        "examples": len(examples),
+        "lm_weights": sizes,
+        "summary": summarise_runs(runs),
+    }
     results["runs"] = [{key: value for key, value in run.items() if key not in _BULKY} for run in runs]
-    write_outputs(out, results, runs, dataset.columns, examples)
+    write_outputs(out, results, runs, comparison)
     return results

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from graftlm.comparing.plan import Comparison
 from graftlm.comparing.summary import COSTS
 from graftlm.data.examples import Example
 from graftlm.data.table import Table
@@ -19,7 +20,9 @@ from graftlm.pages.html import tag
 Entry = dict[str, Any]
 
 SIGNIFICANT, SHOWN = 0.05, 5
-LEGEND = "* differs from the first method with as many rows, at p < 0.05 by a paired bootstrap over the examples."
+LEGEND = (
+    "* differs from the first method with the same rows and LM, at p < 0.05 by a paired bootstrap over the examples."
+)
 _COSTS = {"Training, s": (1, ",.0f"), "Texts/s": (1, ",.1f"), "Trained, M": (1e6, ",.2f"), "Disk, MB": (1e6, ",.1f")}
 _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {"±": r"$\pm$", "\\": r"\textbackslash{}"}
 _LATEX |= {"~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -32,6 +35,11 @@ def _varies(entries: Sequence[Entry], key: str) -> bool:
 def _title(own: Entry, entries: Sequence[Entry], keys: Sequence[str] = ("lm", "rows")) -> str:
     parts = {"lm": own["lm"], "rows": f"{own['rows']} rows"}
     return ", ".join([own["method"], *(parts[key] for key in keys if _varies(entries, key) and parts[key])])
+
+
+def _whole_title(run: Entry) -> str:
+    """It stays the same when other runs are added."""
+    return ", ".join(filter(None, [run["method"], run["lm"], f"{run['rows']} rows", f"seed {run['seed']}"]))
 
 
 def _names(entries: Sequence[Entry]) -> list[str]:
@@ -78,7 +86,7 @@ def as_latex(entries: Sequence[Entry]) -> str:
 
 
 def _flat(own: Entry, names: Sequence[str]) -> dict[str, Any]:
-    row = {key: own[key] for key in ("method", "lm", "rows")} | {"seeds": len(own["seeds"])}
+    row = {key: own[key] for key in ("method", "lm", "rows")} | {"seed_count": len(own["seeds"])}
     for name in names:
         low, high = own["intervals"].get(name, (None, None))
         row |= {name: own["metrics"].get(name), f"{name}_low": low, f"{name}_high": high}
@@ -131,11 +139,9 @@ def _page(results: dict[str, Any], runs: Sequence[Entry], columns: Columns, exam
     )
 
 
-def write_outputs(
-    out: Path, results: dict[str, Any], runs: Sequence[Entry], columns: Columns, examples: Sequence[Example]
-) -> None:
+def write_outputs(out: Path, results: dict[str, Any], runs: Sequence[Entry], comparison: Comparison) -> None:
     """`runs` still have their texts."""
-    entries = results["summary"]
+    entries, columns, examples = results["summary"], comparison.dataset.columns, comparison.test
     replace_file(
         out / "results.json", json.dumps(results, indent=2, ensure_ascii=False).encode(errors="replace") + b"\n"
     )
@@ -143,8 +149,10 @@ def write_outputs(
     rows = [_flat(own, _names(entries)) for own in entries]
     write_table(Table("results", list(rows[0]), rows), out / "results.csv", {})
     # Each run's texts side by side, for `graftlm rate` and `graftlm measure`.
-    texts = {f"{_title(run, entries)}, seed {run['seed']}": run["texts"] for run in runs if run.get("texts")}
-    rows = [columns.spell_all(own.inputs) | {results["target"]: own.references} for own in examples]
+    texts = {_whole_title(run): run["texts"] for run in runs if run.get("texts")}
+    rows = [
+        cells | {results["target"]: own.references} for cells, own in zip(comparison.test_cells, examples, strict=True)
+    ]
     names = [*(name for name in columns.names if any(name in row for row in rows)), results["target"]]
     write_table(Table("texts", names, rows), out / "texts.jsonl", texts)
     html.write_page(out / "report.html", _page(results, runs, columns, examples))

@@ -1,6 +1,7 @@
 """The runs of a comparison, all checked before the first starts."""
 
 import itertools
+import os
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -8,19 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graftlm.config.decoding import Decoding
 from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import fingerprint
 from graftlm.core.console import warn
 from graftlm.data.examples import Example, merge_equal, overlap
-from graftlm.data.table import Table
+from graftlm.data.table import Table, match_column
 from graftlm.errors import GraftError
 from graftlm.methods.base import methods
+from graftlm.model.columns import Columns
 from graftlm.model.new_rows import check_columns
 from graftlm.model.parsing import open_table, parse_examples
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.defaults import choose_schedule
-from graftlm.training.plan import parse_settings, with_config
+from graftlm.training.plan import make_plan, parse_settings, with_config
 
 NO_INPUT, NEAREST = "no input", "nearest row"
 OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method")
@@ -49,8 +52,9 @@ class Comparison:
     settings: TrainSettings
     valid: Table | None
     test: list[Example]
+    test_cells: list[dict[str, Any]]
     runs: list[Run]
-    digest: str  # of all the rows
+    digest: str  # of the training and validation rows
 
 
 def variant(spelled: str) -> dict[str, Any]:
@@ -65,6 +69,23 @@ def variant(spelled: str) -> dict[str, Any]:
 def _subset(table: Table, examples: Sequence[Example]) -> Table:
     places = {example.place for example in examples}
     return table.part([index for index in range(len(table.rows)) if table.where(index) in places])
+
+
+def _search(dataset: Dataset, settings: TrainSettings, lm: str) -> Decoding:
+    """The decoding that all the rows would choose, so that a curve over fewer shows the rows and not the search."""
+    plain = settings.replace(lm=lm, method="prefix", decoding={})
+    return make_plan(dataset, plain, methods["prefix"].Options()).spec.decoding
+
+
+def _shown(table: Table, columns: Columns, examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """Each example's inputs as cells that mean the same in another folder."""
+    rows, shown = {table.where(index): row for index, row in enumerate(table.rows)}, []
+    for example in examples:
+        cells = {name: rows[example.place].get(match_column(name, table.columns) or "") for name in example.inputs}
+        files = {name: table.folder.absolute() / cell for name, cell in cells.items() if isinstance(cell, str)}
+        paths = {name: str(path) for name, path in files.items() if os.path.isfile(path)}  # noqa: PTH113
+        shown.append(paths | columns.spell_all(example.inputs))
+    return shown
 
 
 def plan_comparison(
@@ -94,7 +115,7 @@ def plan_comparison(
         raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
     pinned = {"input": [f"{own.name}:{own.kind}" for own in dataset.schema.inputs], "kind": [], "ignore": []}
     pinned_split = {"target": target, "group": None, "valid_share": 0, "summary_rows": 0}
-    runs = []
+    runs, searches = [], {lm: _search(dataset, settings, str(lm)) for lm in axes["lm"] or [settings.lm] if axes["rows"]}
     for rows in sorted(set(axes["rows"])) or [len(shuffled)]:
         table, pairs = _subset(dataset.table, shuffled[:rows]), sum(len(own.references) for own in shuffled[:rows])
         usual = choose_schedule(settings, pairs, "full", 768, copies=True, from_scratch=False)
@@ -118,10 +139,21 @@ def plan_comparison(
             if own.keys() & {"epochs", "steps"}:
                 common |= {"epochs": None, "steps": None}
             whole = merge(common, own)
-            parse_settings({key: value for key, value in whole.items() if key != "unpaired"})
+            checked, chosen = parse_settings({key: value for key, value in whole.items() if key != "unpaired"})
+            if lm in searches and not methods[checked.method].needs(chosen).decoding:
+                whole["decoding"] = searches[lm].overridden(checked.decoding).model_dump(exclude={"seed"})
+                whole["decoding"].pop("beams" if whole["decoding"]["temperature"] else "temperature")
             runs.append(Run(method, str(lm), rows, seed, whole, table, shuffled[:rows]))
         runs.append(Run(NEAREST, None, rows, settings.seed, {}, table, shuffled[:rows]))
-    examples = [*dataset.train, *dataset.valid, *labelled.examples]
+    examples = [*dataset.train, *dataset.valid]
     digest = fingerprint([len(dataset.train), len(dataset.valid), [(own.key, own.references) for own in examples]])
     scored = labelled.examples if dataset.few_inputs else merge_equal(labelled.examples)
-    return Comparison(dataset, settings, held if dataset.valid else None, scored, runs, digest)
+    return Comparison(
+        dataset,
+        settings,
+        held if dataset.valid else None,
+        scored,
+        _shown(tested, dataset.columns, scored),
+        runs,
+        digest,
+    )

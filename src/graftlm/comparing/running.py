@@ -8,14 +8,16 @@ from typing import Any
 
 from graftlm.comparing.nearest import nearest_texts
 from graftlm.comparing.plan import NEAREST, NO_INPUT, Comparison, Run
+from graftlm.comparing.summary import COSTS
 from graftlm.core.cells import fingerprint
 from graftlm.core.console import note, warn
+from graftlm.core.pretrained import Reference
 from graftlm.data.writers.files import replace_file
 from graftlm.errors import GraftError, first_line
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import Given
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report
-from graftlm.run import Destination, run_training
+from graftlm.run import FREE_ON_RESUME, Destination, run_training
 from graftlm.training.plan import parse_settings
 
 RESULT_VERSION = 1
@@ -27,12 +29,15 @@ def run_all(comparison: Comparison, names: Sequence[str], given: Given, out: Pat
         head = {"method": run.method, "lm": run.lm, "rows": run.rows, "seed": run.seed}
         title = f"Run {number} of {len(comparison.runs)}: {', '.join(str(own) for own in (run.method, run.lm) if own)}"
         note(f"\n{title}, {run.rows} rows, seed {run.seed}")
-        # A model is kept while its settings and rows are the same, and its scores while the metrics are too.
-        shaping = json.dumps(
-            {key: own for key, own in run.settings.items() if key != "device"}, default=str, sort_keys=True
-        )
-        folder = out / "runs" / f"{run.name}-{fingerprint([shaping, run.rows, run.seed, comparison.digest])[:8]}"
-        judged = fingerprint([*names, given.classifier or "", given.labelled])
+        # A model is kept while its settings and rows are the same, and its scores while the test is too.
+        shaping = {key: own for key, own in run.settings.items() if key not in FREE_ON_RESUME}
+        spelled = json.dumps(shaping, default=str, sort_keys=True)
+        stamp = Reference(run.lm).stamp() if run.lm else None
+        unpaired = shaping.get("unpaired")
+        more = Path(unpaired).read_bytes() if unpaired and Path(unpaired).is_file() else None
+        folder = out / "runs" / f"{run.name}-{fingerprint([spelled, stamp, more, run.rows, comparison.digest])[:8]}"
+        tested = [(example.key, example.references) for example in comparison.test]
+        judged = fingerprint([RESULT_VERSION, list(names), given.classifier, given.labelled, tested])
         try:
             if (stored := _stored(folder / "result.json")).get("judged") != judged:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +51,7 @@ def run_all(comparison: Comparison, names: Sequence[str], given: Given, out: Pat
         except Exception as error:  # whatever it is, the other runs are still worth having
             message = str(error) if isinstance(error, GraftError) else f"{type(error).__name__}: {first_line(error)}"
             warn(f"{title} failed: {message}")
-            results.append(head | {"metrics": {}, "error": message})
+            results.append(head | {"metrics": {}, "error": message} | dict.fromkeys(COSTS))
     return results
 
 
@@ -58,7 +63,7 @@ def _stored(path: Path) -> dict[str, Any]:
 
 
 def _run(comparison: Comparison, run: Run, names: Sequence[str], given: Given, folder: Path) -> dict[str, Any]:
-    examples, cost = comparison.test, {}
+    examples, cost = comparison.test, dict.fromkeys(COSTS)
     if run.method == NEAREST:
         texts = nearest_texts(comparison.dataset.columns, run.examples, [own.inputs for own in examples], run.seed)
         report = Report(len(examples))
@@ -82,4 +87,9 @@ def _run(comparison: Comparison, run: Run, names: Sequence[str], given: Given, f
             "trained_weights": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             "disk_bytes": sum(path.stat().st_size for path in (folder / "model").rglob("*") if path.is_file()),
         }
+    report["metrics"] |= {
+        f"input_use {name}": rise
+        for name, rise in report["input_use"].items()
+        if f"input_use {name}" in report.resamples
+    }
     return {**report, **cost, "resamples": report.resamples, "texts": texts}

@@ -1,5 +1,6 @@
 """The numbers, names and label values in a text, and whether its row gave them. It goes by spelling alone."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -9,20 +10,23 @@ import regex
 
 Cells = Mapping[str, str]
 
-_NUMBER = regex.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
-_WORD = regex.compile(r"[\p{L}\p{M}]+|\d+(?:\.\d+)?")
-_CAPITALS = regex.compile(r"(?<![\p{L}\p{N}'’])\p{Lu}[\p{L}\p{M}]*(?: \p{Lu}[\p{L}\p{M}]*)*")
+_NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # in these, a character counts as a word
+_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
+_NAME = r"\p{Lu}[\p{L}\p{M}]*(?:['’]\p{Lu}[\p{L}\p{M}]*)?"
+_CAPITALS = regex.compile(rf"(?<![\p{{L}}\p{{N}}'’]){_NAME}(?: {_NAME})*")
 _SENTENCE_START = regex.compile(r"""(?r)(?:^|[.!?:\n])[\s"'“‘(*•-]*\Z""")
 _YES_OR_NO = {"yes", "no", "true", "false", "none", "other", "unknown"}
 _SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
 def _words(text: str) -> tuple[str, ...]:
-    return tuple(_WORD.findall(text.casefold()))
+    return tuple(_WORD.findall(unicodedata.normalize("NFC", text).casefold()))
 
 
 def _numbers(text: str) -> dict[Decimal, str]:
-    return {Decimal(spelled.replace(",", "")): spelled for spelled in _NUMBER.findall(text)}
+    """Without their signs. A comma groups thousands where it can, and is else a decimal mark."""
+    return {Decimal(own[0].replace(",", "" if own["grouped"] else ".")): own[0] for own in _NUMBER.finditer(text)}
 
 
 def _has(words: tuple[str, ...], phrase: tuple[str, ...]) -> bool:
@@ -51,12 +55,13 @@ class Claims:
     def _values(self) -> dict[tuple[str, ...], str]:
         """Those that say something on their own. A letter or a number would be found in any text."""
         values = (value for own in self.labels.values() for value in own if can_be_stated(value))
-        return {_words(value): value for value in values if sum(map(str.isalpha, value)) > 2}
+        return {_words(own): own for own in values if len("".join(filter(str.isalpha, own)).encode()) > 2}
 
     def __call__(self, text: str, cells: Cells) -> dict[str, bool]:
         """Each claim as the text spells it, and whether a cell, a column's name or the prompt has it."""
         source = "\n".join([self.prompt, *(f"{name}\n{cell}" for name, cell in cells.items())])
         given, numbers, words = _words(source), _numbers(source), _words(text)
+        numbers |= _numbers(source.replace(",", " "))  # a cell may be a list
         numbers |= {Decimal(number): word for number, word in enumerate(_SMALL) if word in given}
         claims = {spelled: number in numbers for number, spelled in _numbers(text).items()}
         for match in _CAPITALS.finditer(text):

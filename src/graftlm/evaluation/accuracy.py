@@ -61,6 +61,10 @@ class Accuracy:
         self.labels = {name: own for name in columns if (own := sorted({r[name] for r in given.cells if name in r}))}
         if not self.labels:
             raise GraftError("The metric accuracy needs a label input. Drop it, or make a column one with --kind.")
+        self.named = {name: pretrained(given.classifier, own) for name, own in self.labels.items() if given.classifier}
+        taught = {name for cells, _ in given.labelled for name in cells}
+        if given.labelled and (name := next((name for name in self.labels if name not in taught), None)):
+            raise GraftError(f"The table of --classifier has no labels in {name!r}. Give one that has.")
 
     def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
         written, real = zip(*(self._column(name, outputs, references) for name in self.labels), strict=True)
@@ -72,17 +76,17 @@ class Accuracy:
     ) -> tuple[np.ndarray, np.ndarray]:
         """For the outputs and for the first references: each example's hits and tries, label by label."""
         given, labels = self.given, self.labels[name]
-        rows = [index for index, cells in enumerate(given.cells) if name in cells]
+        filled = (index for index, cells in enumerate(given.cells) if name in cells)
+        rows = sorted(filled, key=lambda index: given.cells[index][name])  # so that each fold has every label
         counts = np.zeros((2, len(outputs), len(labels), 2))
         apart = bool(given.classifier or given.labelled) or len(rows) < 2
         for held in [rows] if apart else filter(None, (rows[fold::FOLDS] for fold in range(FOLDS))):
             if given.classifier:
-                classify = pretrained(given.classifier, labels)
+                classify = self.named[name]
             else:  # without other texts, it learns from the references of the other folds
                 others = sorted(set(rows) - set(held)) or rows
                 pairs = given.labelled or [(given.cells[index], text) for index in others for text in references[index]]
-                if not (known := [(text, cells[name]) for cells, text in pairs if name in cells]):
-                    raise GraftError(f"The table of --classifier has no labels in {name!r}. Give one that has.")
+                known = [(text, cells[name]) for cells, text in pairs if name in cells]
                 classify = built_in(*zip(*known, strict=True))
             for own, texts in zip(counts, (outputs, [texts[0] for texts in references]), strict=True):
                 for index, label in zip(held, classify([texts[index] for index in held]), strict=True):

@@ -8,6 +8,7 @@ import numpy as np
 
 from graftlm.config.decoding import Decoding
 from graftlm.data.examples import Example
+from graftlm.errors import GraftError
 from graftlm.evaluation.faithfulness import Given
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
 from graftlm.evaluation.metrics import Mean
@@ -21,6 +22,8 @@ def evaluate(
 ) -> Report:
     spelled, report = model.speller.examples(examples), Report(len(examples))
     model.speller.report_cuts(spelled)
+    if "ranking" in names and len({example.key for example in examples}) < 2:
+        raise GraftError("The metric ranking needs rows with different inputs. Add some, or drop it.")
     if set(names) & set(OF_LIKELIHOOD):
         true, limit = losses(model, spelled), {"max_target_tokens": model.spec.max_target_tokens}
         report.losses = true
@@ -47,7 +50,7 @@ def evaluate(
         report["settings"]["decoding"] = decoding.model_dump()
         report["unfinished"] = sum(result.finish_reason == "length" for result in results)
         report.judge(written, texts, [example.references for example in examples], given)
-    report["warnings"] = _warnings(report, texts, len({example.key for example in examples}))
+    report["warnings"] += _warnings(report, texts, len({example.key for example in examples}))
     return report
 
 

@@ -77,7 +77,7 @@ def score_lambada(lm: LanguageModel, vocabulary: Vocabulary, passages: Sequence[
     for column, name in enumerate(("strict", "last_token", "stop_word_filter")):
         report.record("metrics", name, np.c_[table[:, column], np.ones(len(table))], Mean().score)
     losses = np.c_[table[:, 3], np.ones(len(table))]
-    report.record("metrics", "word_perplexity", losses, lambda sums: math.exp(min(sums[0] / sums[1], 700)))
+    report.record("metrics", "last_word_perplexity", losses, lambda sums: math.exp(min(sums[0] / sums[1], 700)))
     return report
 
 

@@ -42,6 +42,16 @@ def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: Sequ
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 
+def settle_metrics(names: Sequence[str], given: Given, classifier: Any) -> list[str]:
+    """Naming a classifier asks for `accuracy`. A metric that cannot be had is refused now, before the slow work."""
+    names = [*names, *["accuracy"] * (classifier is not None and "accuracy" not in names)]
+    for name in (name for name in names if name in row_metrics.items):
+        if not given.kinds:
+            raise GraftError(f"The metric {name} needs the rows' inputs. Name them with --input.")
+        row_metrics[name](given)
+    return names
+
+
 def resampled(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
     """The score over resampled examples. The draws depend only on their number, so two systems' are paired."""
     generator = np.random.default_rng(0)
@@ -63,13 +73,15 @@ class Report(dict[str, Any]):
         self[section][name] = 0.0 if counts is None else score(counts.sum(0))
         scores = None if counts is None else resampled(counts, score)
         self["intervals"][section][name] = scores and np.percentile(scores, [2.5, 97.5]).tolist()
-        if scores and section == "metrics":
-            self.resamples[name] = scores
+        if scores:
+            self.resamples[name if section == "metrics" else f"{section} {name}"] = scores
 
     def judge(
         self, names: Sequence[str], texts: Sequence[str], references: Sequence[Sequence[str]], given: Given
     ) -> None:
         for name in names:
             metric = metrics[name]() if name in metrics.items else row_metrics[name](given)
-            self.record("metrics", name, metric.counts(texts, references), metric.score)
+            self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
+            if name == "values_stated" and not counts[:, 1].any():
+                self["warnings"].append("No cell is short enough to be quoted, so values_stated says nothing.")
             self["settings"][name] = metric.settings()

@@ -1,6 +1,7 @@
 """The texts to rate, and the order in which each rater gets them."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ class Item:
     key: str  # of its inputs and text. Systems that wrote the same share one rating.
     inputs: Inputs
     text: str
-    systems: list[str]
+    systems: Counter[str]  # the rows in which each wrote it
 
 
 def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tuple[list[Item], Columns]:
@@ -42,8 +43,8 @@ def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tu
     for index, row in whole.items():
         for system, own in texts.items():
             key = fingerprint([row, own[index][0]])
-            item = items.setdefault(key, Item(key, row, own[index][0], []))
-            item.systems.extend({system} - set(item.systems))
+            item = items.setdefault(key, Item(key, row, own[index][0], Counter()))
+            item.systems[system] += 1
     return list(items.values()), columns
 
 

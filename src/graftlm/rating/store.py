@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,15 @@ def read_ratings(path: Path) -> list[dict[str, Any]]:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, items: Sequence[Item]) -> None:
         self.path, self._lock = path, threading.Lock()
-        self.rated = {(own["rater"], own["item"]) for own in (read_ratings(path) if path.exists() else ())}
+        stored, systems = read_ratings(path) if path.exists() else [], {item.key: item.systems for item in items}
+        if other := [own for own in stored if systems.get(own["item"]) != own["systems"]]:
+            raise GraftError(
+                f"{path} has {len(other)} rating(s) of other texts, inputs or systems than these. "
+                "Give the table and flags that it was started with, or a new --ratings file."
+            )
+        self.rated = {(own["rater"], own["item"]) for own in stored}
         self._append(b"")  # so that a file that cannot be written shows before anyone has rated
 
     def add(self, rater: str, item: Item, answers: dict[str, bool]) -> None:

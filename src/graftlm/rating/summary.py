@@ -18,7 +18,7 @@ def agreement(counts: np.ndarray) -> float | None:
 
 
 def summarise_ratings(ratings: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Intervals resample texts, since the ratings of one text go together."""
+    """Intervals resample texts, since one text's ratings go together. A text counts once for each row that has it."""
     latest = {(own["rater"], own["item"]): own for own in ratings}
     by_item: dict[str, list[dict[str, Any]]] = {}
     for rating in latest.values():
@@ -30,10 +30,10 @@ def summarise_ratings(ratings: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
     systems = {}
     for system in sorted({name for rating in latest.values() for name in rating["systems"]}):
-        its = np.array([any(system in rating["systems"] for rating in own) for own in groups])
-        report = Report(int(its.sum()))
+        rows = np.array([own[-1]["systems"].get(system, 0) for own in groups])
+        its, report = rows > 0, Report(int((rows > 0).sum()))
         for name, own in counts.items():
-            report.record("metrics", name, own[its], Mean().score)
+            report.record("metrics", name, (own * rows[:, None])[its], Mean().score)
         systems[system] = {"texts": report["examples"], "ratings": int(own[its, 1].sum())}
         systems[system] |= {"rates": report["metrics"], "intervals": report["intervals"]["metrics"]}
     alphas = {name: agreement(own) for name, own in counts.items()}
