@@ -15,7 +15,7 @@ PASSAGES = [
     "red sky Zebra",
     "red sky zebra",
     "blue sky dog",
-    "blue sky cat",
+    "blue sky Zebra",
     'up down "cat',
     "six grass",
 ]
