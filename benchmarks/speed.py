@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -47,12 +48,13 @@ def measure(part: str, lm: str, work: Path, given: argparse.Namespace) -> Any:
         return apart(timed, int8_cost, subject, given.llama_cpp)
     if part == "growth":
         return [apart(speed_memory.growth, subject, rows, given.device) for rows in (40, 400)]
-    runs = {"Training": (speed_memory.training, speed_memory.wide_lm(lm, work))}
-    runs["Beam search"] = speed_memory.beam_search, subject
+    training = partial(apart, speed_memory.training, speed_memory.wide_lm(lm, work))
     return {
-        f"{name}, {'graftlm' if ours else 'transformers'}": apart(*run, ours, given.device)
-        for name, run in runs.items()
-        for ours in (False, True)
+        "Training, transformers": training(False, given.device),
+        "Training, graftlm": training(True, given.device),
+        "Training, graftlm in one pass": training(True, given.device, 4096),
+        "Beam search, transformers": apart(speed_memory.beam_search, subject, False, given.device),
+        "Beam search, graftlm": apart(speed_memory.beam_search, subject, True, given.device),
     }
 
 

@@ -72,14 +72,16 @@ def wide_lm(lm: str, work: Path) -> Path:
     return folder
 
 
-def training(folder: Path, ours: bool, device: str) -> float:
+def training(folder: Path, ours: bool, device: str, tokens_at_once: int | None = None) -> float:
     """One update, after a tiny one that makes the optimiser's state."""
     chance = random.Random(0)
     ids = [chance.choices(range(2, VOCABULARY), k=SOURCE + TARGET) for _ in range(ROWS)]
     if ours:
         texts = [[f"w{token}" for token in row] for row in ids]
         rows = [{"x": " ".join(row[: SOURCE - 2]), "y": " ".join(row[SOURCE + 1 :])} for row in texts]
-        update, plan, settings = our_updater(rows, "y", lm=folder, input="x:text", batch_size=ROWS, device=device)
+        update, plan, settings = our_updater(
+            rows, "y", lm=folder, input="x:text", batch_size=ROWS, device=device, micro_batch_tokens=tokens_at_once
+        )
         batch = next(batches(plan, settings))
         assert [pair.length for pair in batch] == [SOURCE + TARGET] * ROWS
         update([Pair({"x": "w5"}, [5], 4)])

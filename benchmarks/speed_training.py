@@ -45,7 +45,8 @@ def trainer(model: Any, examples: list[Any], collate: Any, device: str, **settin
 
 def fused(lm: str, **changes: Any) -> Any:
     """The LM's config with GELU in one kernel, as graftlm has it."""
-    config = transformers.AutoConfig.from_pretrained(lm, use_cache=False, **changes)
+    config = transformers.AutoConfig.from_pretrained(lm, use_cache=False)
+    config.update(changes)
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"
     return config

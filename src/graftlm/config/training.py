@@ -138,8 +138,8 @@ class TrainSettings(TrainFlags):
     """Stop after this many validations without a new best."""
     summary_rows: int = Field(default=100, ge=0)
     """Examples that are scored when training ends; 0 skips that."""
-    micro_batch_tokens: int = Field(default=4096, ge=1)
-    """Tokens in one forward pass. A larger batch is accumulated, to the same update."""
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in one forward pass, by default as suits the device. A larger batch is accumulated, to the same update."""
     gradient_checkpointing: bool = False
     """Recompute the LM's activations, to save memory."""
     precision: Dtype = "auto"

@@ -17,7 +17,7 @@ from graftlm.errors import first_line
 from graftlm.lm import families
 from graftlm.methods.needs import Train
 from graftlm.training.plan import Plan
-from graftlm.training.update import training_dtype
+from graftlm.training.update import pass_tokens, training_dtype
 
 EFFICIENCY = 0.7  # of a whole model, as a share of the speed of one matrix product
 PASSES_OF_AN_UPDATE = 10  # over each trained weight: AdamW's reads and writes, clipping and new gradients
@@ -100,7 +100,7 @@ def _memory(plan: Plan, settings: TrainSettings, size: Size, device: torch.devic
     copies = 3 if device.type == "cuda" else 4  # gradients, AdamW's two moments, and the best weights on the CPU
     weights = plan.lm_dtype(device).itemsize * size.lm + 4 * size.new + 4 * copies * size.trained
     longest = max(item.source_length + max(map(len, item.targets)) for item in plan.train)
-    tokens = max(longest, min(settings.micro_batch_tokens, plan.schedule.batch_size * longest))
+    tokens = max(longest, min(pass_tokens(settings, device), plan.schedule.batch_size * longest))
     kept = size.layers + KEPT_FLOATS if settings.gradient_checkpointing else size.layers * KEPT_FLOATS
     logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
     return (

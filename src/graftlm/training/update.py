@@ -50,6 +50,11 @@ def training_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype
     return fast_dtype(device) if settings.precision == "auto" else getattr(torch, settings.precision)
 
 
+def pass_tokens(settings: TrainSettings, device: torch.device) -> int:
+    """A CPU is already busy with far fewer, so more would only take memory."""
+    return settings.micro_batch_tokens or (2048 if device.type == "cpu" else 4096)
+
+
 class Updater:
     """AdamW on the loss per target token."""
 
@@ -95,7 +100,7 @@ class Updater:
         """Adds the batch's gradients, the same however it is split, and returns its loss."""
         tokens = sum(len(pair.target) for pair in batch)
         total = 0.0
-        for indices in fill([pair.length for pair in batch], self.settings.micro_batch_tokens):
+        for indices in fill([pair.length for pair in batch], pass_tokens(self.settings, self.model.device)):
             pairs = [batch[index] for index in indices]
             targets = Targets([pair.target for pair in pairs], range(len(pairs)))
             with autocast(self.model.device, self.dtype):
