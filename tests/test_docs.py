@@ -73,5 +73,5 @@ def test_the_encoder_shown_is_the_example():
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
-            headings = re.findall(r"^#+ (.*)", (path.parent / name).read_text(encoding="utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (path.parent / name).read_text("utf-8", "replace"), re.MULTILINE)
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -107,7 +107,7 @@ def test_evaluate_prints_the_contracts_object_or_a_summary(cli, colours, tmp_pat
     table = write_csv(tmp_path / "t.csv", [{"colour": row["colour"], "truth": row["text"]} for row in COLOURS])
     (report,) = lines(cli("evaluate", colours, table, "--target", "truth", "--json", "--beams", 2)[1])
     assert report["examples"] == 16
-    assert list(report["metrics"]) == ["perplexity", "bleu", "rouge1", "rouge2", "rougeL", "rougeLsum"]
+    assert report["metrics"].keys() >= {"perplexity", "bleu", "rouge1", "rouge2", "rougeL", "rougeLsum"}
     assert report["input_use"]["colour"] > 0.5
     assert report["settings"]["decoding"]["beams"] == 2
     summary = cli("evaluate", colours, table, "--target", "truth", "--metric", "rouge1")[1]

@@ -106,6 +106,6 @@ def test_a_full_device_gets_advice(colours, monkeypatch):
         raise torch.OutOfMemoryError
 
     model = graftlm.load(colours)
-    monkeypatch.setattr("graftlm.methods.base.normalise", full)
+    monkeypatch.setattr("graftlm.engine.batch.Batch.advance", full)
     with pytest.raises(graftlm.GraftError, match=r"out of memory\. Lower --beams"):
         model.generate(COLOURS[0])

@@ -188,14 +188,14 @@ def test_inspecting_needs_no_model(encoder_class, cell, origin):
 @pytest.mark.parametrize("tune", [False, True])
 def test_text_goes_in_windows_and_survives_export(tune, tiny_encoder, tmp_path):
     texts = ["ab", "a " * 70 + "b", "a " * 70 + "c", "\0"]
-    encoder = PretrainedText(tiny_encoder("bert"), None, None, tune, 12)
+    encoder = PretrainedText(tiny_encoder("bert"), None, None, tune, False, 12)
     encoder.prepare(texts)
     rows = encoder.train()(texts).rows()
     assert [len(row) for row in rows] == [4, 71 + 3 * 2, 71 + 3 * 2, 2]
     assert not torch.allclose(rows[1], rows[2])
 
     encoder.backbone.export(tmp_path / "stored", weights=True)
-    loaded = PretrainedText("gone", None, tmp_path / "stored", tune, 12)
+    loaded = PretrainedText("gone", None, tmp_path / "stored", tune, False, 12)
     loaded.projection.load_state_dict(encoder.projection.state_dict())
     assert_equal([loaded([text]).states[0] for text in texts], rows)
 

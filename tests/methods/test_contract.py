@@ -109,11 +109,10 @@ def test_beams_are_the_same_without_the_cache(lm, method, monkeypatch):
         assert [item.tokens for item in plain.candidates] == [item.tokens for item in result.candidates]
 
 
-@every_method
+@pytest.mark.parametrize("method", [own for own in [*methods.items, *VARIANTS] if "postnorm" not in own])
 def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
-    # These get an LM that knows the task: one learns nothing, and the other only what the LM already finds likely.
-    if method in ("zero-shot", "simple-fusion:postnorm"):
-        train(COLOURS, lm, "prefix", as_text=True, null_share=0.3, out=tmp_path / "knowing")
+    if method == "zero-shot":  # it learns nothing, so it gets an LM that knows the task
+        train(COLOURS, lm, "prefix", as_text=True, out=tmp_path / "knowing")
         lm = next((tmp_path / "knowing").glob("*/lm"))
         shutil.copytree(lm.parent / "tokenizer", lm, dirs_exist_ok=True)
     weight = {"lm_weight": 0.05} if method == "shallow-fusion" else {}
@@ -123,9 +122,8 @@ def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
     assert [(result.text, result.finish_reason) for result in results] == [("apple", "stop"), ("sky", "stop")]
     assert_equal(results[0].token_logprobs, model.score(COLOURS[0], "apple").token_logprobs)
     report = loaded.evaluate(COLOURS)
-    if "postnorm" not in method:  # its distribution is all but uniform, whatever it writes
-        assert report["input_use"]["colour"] > 0.5
-        assert not report["warnings"]
+    assert report["input_use"]["colour"] > 0.5
+    assert not report["warnings"]
 
 
 @every_method

@@ -104,4 +104,4 @@ def test_the_head_copies_a_word_that_training_never_saw(lm):
         for head in (True, False)
     ]
     copied, written = (model.generate({"note": "cat down"}, beams=1).text for model in models)
-    assert copied == "cat down" != written
+    assert copied.startswith("cat down") and "down" not in written

@@ -6,6 +6,7 @@ from enumeration import LONGEST, STRINGS, searched, total
 from support import COLOURS, assert_equal, full_pass, lm_alone, prepare, random_targets, train, untrained
 from transformers import AutoModelForCausalLM
 
+import graftlm
 from graftlm.config.decoding import Decoding
 from graftlm.training.loop import fit
 
@@ -60,6 +61,19 @@ def test_postnorm_has_the_best_token_of_prenorm_and_is_nearly_uniform(lm):
     logprobs = torch.cat(full_pass(post.double(), rows, TARGETS))
     assert torch.equal(logprobs.argmax(-1), torch.cat(full_pass(pre.double(), rows, TARGETS)).argmax(-1))
     assert logprobs.exp().max() <= math.e / (math.e + post.lm.vocabulary_size - 1)
+
+
+def test_postnorm_trains_and_survives_saving(lm, tmp_path):
+    """It is not asked to learn the toy task: its loss rewards putting everything on one likely token."""
+    models = (
+        train(COLOURS, lm, "simple-fusion:postnorm", steps=1),
+        train(COLOURS, lm, "simple-fusion:postnorm", out=tmp_path),
+    )
+    early, late, loaded = (
+        sum(result.logprob for result in model.score(COLOURS[:2], ["apple", "sky"]))
+        for model in (*models, graftlm.load(tmp_path, device="cpu"))
+    )
+    assert early < late == pytest.approx(loaded, abs=1e-5)
 
 
 def test_deep_fusion_starts_as_the_conditional_model(lm):

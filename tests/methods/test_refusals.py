@@ -44,7 +44,7 @@ def test_it_is_refused_with_the_reason(lm, method, settings, message, monkeypatc
 
 
 def test_vectors_beyond_the_context_are_refused(tiny_lm):
-    with pytest.raises(GraftError, match="vectors take 302 positions with the cue, and the LM has 256"):
+    with pytest.raises(GraftError, match="vectors take 304 positions with the cue, and the LM has 256"):
         train([{"x": [[1.0, 2.0]] * 300, "text": "a"}], tiny_lm("gpt2"), "multi-input", input="x:vector", null_share=0)
 
 

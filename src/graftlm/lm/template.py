@@ -67,8 +67,9 @@ class Template:
         kept, ids, _ = self._fit(fields, limit)
 
         def end_of(lines: list[str]) -> int:
-            other = self._join([*lines, "\0"])  # it parts from the row where these lines end
-            return next((i for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b), len(ids)) - len(ids)
+            others = (self._join([*lines, mark]) for mark in "~^")  # one at least parts from the row after these lines
+            parting = (i for other in others for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b)
+            return min(parting, default=len(ids)) - len(ids)
 
         spans: dict[str, list[range]] = {}
         lines, end = [], end_of([])

@@ -52,7 +52,7 @@ def training_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype
 
 def pass_tokens(settings: TrainSettings, device: torch.device) -> int:
     """A CPU is already busy with far fewer, so more would only take memory."""
-    return settings.micro_batch_tokens or (2048 if device.type == "cpu" else 4096)
+    return settings.micro_batch_tokens or (1536 if device.type == "cpu" else 4096)
 
 
 class Updater:
