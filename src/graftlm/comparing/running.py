@@ -24,6 +24,8 @@ RESULT_VERSION = 1
 
 
 def run_all(comparison: Comparison, names: Sequence[str], given: Given, out: Path) -> list[dict[str, Any]]:
+    tested = [(example.key, example.references) for example in comparison.test]
+    judged = fingerprint([RESULT_VERSION, list(names), given.classifier, given.labelled, tested])
     results = []
     for number, run in enumerate(comparison.runs, 1):
         head = {"method": run.method, "lm": run.lm, "rows": run.rows, "seed": run.seed}
@@ -36,8 +38,6 @@ def run_all(comparison: Comparison, names: Sequence[str], given: Given, out: Pat
         unpaired = shaping.get("unpaired")
         more = Path(unpaired).read_bytes() if unpaired and Path(unpaired).is_file() else None
         folder = out / "runs" / f"{run.name}-{fingerprint([spelled, stamp, more, run.rows, comparison.digest])[:8]}"
-        tested = [(example.key, example.references) for example in comparison.test]
-        judged = fingerprint([RESULT_VERSION, list(names), given.classifier, given.labelled, tested])
         try:
             if (stored := _stored(folder / "result.json")).get("judged") != judged:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -58,6 +58,16 @@ class Decoding(Settings):
             )
         return self
 
+    @property
+    def width(self) -> int:
+        """The rows that search holds for each example."""
+        return max(self.beams, self.n)
+
+    @property
+    def has_beams(self) -> bool:
+        """Several candidates without a temperature are the best beams."""
+        return self.temperature == 0 and self.width > 1
+
     def overridden(self, changes: Mapping[str, Any], prefix: str = "") -> "Decoding":
         """These defaults under a caller's settings. A default that contradicts one of those gives way."""
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)

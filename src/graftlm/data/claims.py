@@ -11,8 +11,8 @@ import regex
 Cells = Mapping[str, str]
 
 _NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # in these, a character counts as a word
-_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # in these, a character counts as a word
+_WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
 _NAME = r"\p{Lu}[\p{L}\p{M}]*(?:['’]\p{Lu}[\p{L}\p{M}]*)?"
 _CAPITALS = regex.compile(rf"(?<![\p{{L}}\p{{N}}'’]){_NAME}(?: {_NAME})*")
 _SENTENCE_START = regex.compile(r"""(?r)(?:^|[.!?:\n])[\s"'“‘(*•-]*\Z""")

@@ -10,7 +10,7 @@ from graftlm.decoding.search import Hypothesis, Search
 
 class Beams(Search):
     def choose(self, scores: Tensor) -> dict[int, list[tuple[int, Hypothesis]]]:
-        width = max(self.settings.beams, self.settings.n)
+        width = self.settings.width
         examples, size = len(self.live), scores.shape[1]
         sums = scores.new_tensor([item.score for group in self.live.values() for item in group])
         totals = (scores + sums[:, None]).view(examples, -1)

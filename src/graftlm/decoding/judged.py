@@ -40,7 +40,7 @@ class Judged(Search):
         """An example ends when it has a beam of finished texts, and `patience` steps have passed since its best."""
         super().__init__(state, settings, spelling)
         self.judge, self.proposals = judge, proposals
-        self.width = max(settings.beams, settings.n)
+        self.width = settings.width
         self.patience, self.best = patience, dict.fromkeys(self.live, (-torch.inf, 0))  # a score, and its step
         self.most_rows = max(most_rows, self.width)
 

@@ -71,7 +71,7 @@ class Engine:
         return self._kernel if isinstance(self._kernel, Kernel) and self._kernel.int8 else None
 
     def why_plain(self, decoding: Decoding) -> str | None:
-        if not self.obstacle and _has_beams(decoding) and (decoding.stop or decoding.max_sentences):
+        if not self.obstacle and decoding.has_beams and (decoding.stop or decoding.max_sentences):
             return "beams with a stop string or max_sentences must spell every candidate"
         return self.obstacle
 
@@ -87,7 +87,7 @@ class Engine:
     def batch(self, decoding: Decoding, spelling: Spelling, steps: int, places: int) -> Iterator[Batch]:
         """For up to `places` examples at a time."""
         device = self.lm.device
-        texts: Texts = (Beamed if _has_beams(decoding) else Sampled)(decoding, spelling, steps, device)
+        texts: Texts = (Beamed if decoding.has_beams else Sampled)(decoding, spelling, steps, device)
         count, between = 1 + (decoding.guidance != 1), steps_between_looks(device)
         if isinstance(kernel := self._kernel, Kernel):
             native: list[Stepper] = [NativeStepper(kernel, texts.rows, steps) for _ in range(count)]
@@ -102,7 +102,3 @@ class Engine:
         yield (batch := Batch(texts, steppers, between))
         if not len(batch) and (engine == "compiled" or device.type == "cuda"):
             self._idle = [(key, stepper) for stepper in steppers]
-
-
-def _has_beams(decoding: Decoding) -> bool:
-    return decoding.temperature == 0 and max(decoding.beams, decoding.n) > 1

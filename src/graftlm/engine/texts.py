@@ -28,7 +28,7 @@ class Texts:
 
     def __init__(self, settings: Decoding, spelling: Spelling, steps: int, device: torch.device) -> None:
         self.settings, self.spelling, self.steps, self.device = settings, spelling, steps, device
-        self.rows = max(settings.beams, settings.n)
+        self.rows = settings.width
         self.indices: list[int] = []  # the caller's name for each example
         self.ages: list[int] = []  # steps since each came in
 

@@ -71,7 +71,7 @@ class Method(nn.Module):
         return []
 
     def rows_per_example(self, settings: Decoding) -> int:
-        return max(settings.beams, settings.n)
+        return settings.width
 
     def search(self, state: State, source: Source, settings: Decoding, indices: Sequence[int]) -> Search:
         """`state` is the method's own, or wraps it. `indices` tell the examples' random streams apart."""
@@ -82,6 +82,6 @@ methods: Registry[type[Method]] = Registry("method")
 
 
 def plain_search(state: State, settings: Decoding, spelling: Spelling, indices: Sequence[int]) -> Search:
-    if settings.temperature == 0 and max(settings.beams, settings.n) > 1:
+    if settings.has_beams:
         return Beams(state, settings, spelling)
     return Sampling(state, settings, spelling, indices)

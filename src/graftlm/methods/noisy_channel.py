@@ -105,7 +105,7 @@ class NoisyChannel(Method):
         return direct + judged + weights[2] * length
 
     def rows_per_example(self, settings: Decoding) -> int:
-        return max(self.options.candidates, settings.beams, settings.n)
+        return max(self.options.candidates, settings.width)
 
     def propose(self, state: State, settings: Decoding, indices: Sequence[int]) -> Search:
         """The direct model's own search for the texts to rerank: a wide beam, or with a temperature, samples."""
