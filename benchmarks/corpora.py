@@ -38,6 +38,16 @@ def e2e_examples(data: Path, split: str) -> Rows:
     return [{"mr": mr, "ref": texts} for mr, texts in references.items()]
 
 
+def reviews(data: Path, split: str) -> Rows:
+    return [row | {"text": row["text"].replace("<br /><br />", "\n")} for row in jsonl(data, "imdb", split)]
+
+
+def balanced(rows: Rows, count: int) -> Rows:
+    """As many rows of each `label`."""
+    labels = sorted({row["label"] for row in rows})
+    return [row for label in labels for row in sample([r for r in rows if r["label"] == label], count // len(labels))]
+
+
 def write_csv(rows: Rows, path: Path) -> Path:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))

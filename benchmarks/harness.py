@@ -10,7 +10,7 @@ from sacrebleu import corpus_bleu
 
 import graftlm
 
-DISTILGPT2 = "distilbert/distilgpt2"
+DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 
 
 @dataclass(frozen=True)

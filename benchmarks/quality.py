@@ -19,6 +19,7 @@ TASKS = {
     "small-table": text_tasks.small_table,
     "five-shot": text_tasks.five_shot,
     "imdb": text_tasks.imdb,
+    "lambada": text_tasks.lambada,
     "noise-column": text_tasks.noise_column,
     "captions": media_tasks.captions,
     "image-cache": media_tasks.image_cache,

@@ -4,12 +4,15 @@ import random
 from functools import partial
 from typing import Any
 
-from corpora import Rows, attributes, e2e, e2e_examples, jsonl, sample, write_csv
+from corpora import Rows, attributes, balanced, e2e, e2e_examples, reviews, sample, write_csv
 from facts import facts_stated
 from few_shot import PEER, prompted
-from harness import DISTILGPT2, Run, bleu, texts_of
+from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
+
+from graftlm.lambada import run_lambada
 
 ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
+REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}
 NEW_NAMES = {
     "validation": "The Copper Kettle, Marlowe's, Saffron House, The Drunken Duck, Osteria Lupo, Juniper, "
     "The Salt Cellar, Kintaro, Harbour Lights, Bramble and Vine",
@@ -80,16 +83,21 @@ def five_shot(run: Run) -> dict[str, Any]:
 
 
 def imdb(run: Run) -> dict[str, Any]:
-    def reviews(split: str, count: int) -> Rows:
-        rows = sample(jsonl(run.data, "imdb", split), count)
-        return [row | {"text": row["text"].replace("<br /><br />", "\n")} for row in rows]
-
     size = {"epochs": 2, "batch_size": 16, "max_target_tokens": 64}
-    model = run.train("imdb", reviews("train", 1800), "text", lm=DISTILGPT2, **size)
-    report = model.evaluate(run.scored(reviews(run.split, 1000)), metric=["perplexity", "input_use"])
+    model = run.train("imdb", sample(reviews(run.data, "train"), 1800), "text", lm=DISTILGPT2, **size)
+    held = run.scored(sample(reviews(run.data, run.split), 1000))
+    report = model.evaluate(held, metric=["perplexity", "input_use"])
+    asked, seed = balanced(reviews(run.data, run.split), run.limit or 600), int(run.split == "validation")
+    judged = {"metric": "accuracy", "classifier": reviews(run.data, "train"), "seed": seed} | REVIEW_SAMPLING
+    accuracy = {f"guidance {weight}": model.evaluate(asked, guidance=weight, **judged) for weight in (1, 2)}
     rows = [{"label": label} for label in ("positive", "negative") * 3]
     samples = list(zip(rows, texts_of(model, rows, seed=0), strict=True))
-    return {key: report[key] for key in ("examples", "metrics", "input_use", "intervals")} | {"samples": samples}
+    record = {key: report[key] for key in ("examples", "metrics", "input_use", "intervals")}
+    return record | {"accuracy": accuracy, "samples": samples}
+
+
+def lambada(run: Run) -> dict[str, Any]:
+    return run_lambada(GPT2, str(run.data / "lambada" / "test.jsonl.xz"), "auto")
 
 
 def noise_column(run: Run) -> dict[str, Any]:
