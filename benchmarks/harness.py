@@ -1,5 +1,6 @@
 """What every task is given: folders, the split to score, and a way to train."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from sacrebleu import corpus_bleu
 import graftlm
 
 DISTILGPT2, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
+RESULTS = Path(__file__).parent / "results"
+SMALL = {"width": 128, "heads": 4, "layers": 2, "new_lr": 2e-3, "batch_size": 16}  # a model from scratch
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class Run:
 
     def scored(self, rows: Rows) -> Rows:
         return sample(rows, self.limit) if self.limit else rows
+
+
+def write_record(record: dict[str, Any], path: Path) -> None:
+    text = json.dumps(record, indent=1, ensure_ascii=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text + "\n", encoding="utf-8")
+    print(text)
 
 
 def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:

@@ -1,10 +1,9 @@
-"""Runs each method once on real data: python benchmarks/methods.py DATA [RUN...]
+"""Runs each method once on real data: python benchmarks/methods.py DATA RUN...
 
 The runs are a few minutes each on one core. They show that a method learns from its inputs, not how well it can.
 """
 
 import argparse
-import json
 import math
 import time
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 from corpora import Rows, attributes, e2e, e2e_examples, jsonl, sample
-from harness import DISTILGPT2, texts_of
+from harness import DISTILGPT2, RESULTS, SMALL, texts_of, write_record
 from text_tasks import ATTRIBUTES
 
 import graftlm
@@ -45,11 +44,11 @@ class Trial:
     unpaired: int = 0
 
 
-SMALL = {"width": 128, "heads": 4, "layers": 2, "new_lr": 2e-3, "batch_size": 16}
 SCRATCH = SMALL | {"method": "transformer"}
 UNTIED = SCRATCH | {"share_embeddings": False}
 GERMAN = {"source_model": "distilbert/distilbert-base-german-cased"}
 VECTORS = {"kinds": {"label": {"read": False, "vectors": 1}}, "new_lr": 1e-3, "lr": 3e-4}
+ENCODED = {"batch_size": 16, "source_offset": 0, "lr": 1e-4}
 FUSED = SMALL | {"kinds": VECTORS["kinds"], "layers": 1, "batch_size": 6, "dropout": 0.0}
 CHANNEL = SMALL | {"method": "noisy-channel", "epochs": 2, "candidates": 12, "channel_vocabulary": 2000}
 NEWS = {"max_source_tokens": 128, "max_target_tokens": 64, "batch_size": 4}
@@ -65,6 +64,9 @@ TRIALS = {
     "context-attn": Trial("e2e-columns", 720, VECTORS | {"method": "context-attn"}),
     "context-attn-reference": Trial("e2e-columns", 720, VECTORS | {"method": "context-attn", "wiring": "reference"}),
     "repr": Trial("multi30k", 1600, {"method": "repr", "layers": 1, "batch_size": 16}),
+    "psa-translation": Trial("multi30k", 1600, {"batch_size": 16}),
+    "psa-translation-new-encoder": Trial("multi30k", 1600, ENCODED | {"text_encoder": "new", "encoder_layers": 1}),
+    "psa-translation-bert": Trial("multi30k", 1600, ENCODED | {"kinds": {"text": {"model": GERMAN["source_model"]}}}),
     "transformer": Trial("multi30k", 3200, UNTIED | {"epochs": 3}),
     "src-elmo": Trial("multi30k", 3200, UNTIED | GERMAN | {"source_lm": "elmo", "epochs": 3}),
     "src-elmo-shdemb": Trial("multi30k", 3200, SCRATCH | GERMAN | {"source_lm": "elmo", "epochs": 3}),
@@ -144,30 +146,15 @@ def run(data: Path, trial: Trial, split: str) -> dict[str, Any]:
     return record | {"distinct_texts": len(set(texts)), "training_seconds": seconds, "threads": torch.get_num_threads()}
 
 
-def table(results: Path) -> str:
-    lines = ["| Run | Data | Rows × epochs | Loss | Shuffled | Score | Shuffled |", "|---" * 7 + "|"]
-    for name in TRIALS:
-        record = json.loads((results / f"{name}.json").read_text(encoding="utf-8"))
-        size = f"{record['rows']:,} × {record['settings']['epochs']}" if "zero-shot" not in name else "none"
-        figures = [*(f"{loss:.3f}" for loss in record["loss"]), *(f"{score:.1f}" for score in record["score"])]
-        lines.append(f"| `{name}` | {' | '.join([record['task'], size, *figures])} |")
-    return "\n".join(lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
-    parser.add_argument("runs", nargs="*", help=f"of {', '.join(TRIALS)}; with none, the stored results are printed")
+    parser.add_argument("runs", nargs="+", choices=TRIALS)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "methods")
+    parser.add_argument("--results", type=Path, default=RESULTS / "methods")
     arguments = parser.parse_args()
-    arguments.results.mkdir(parents=True, exist_ok=True)
     for name in arguments.runs:
-        text = json.dumps(run(arguments.data, TRIALS[name], arguments.split), indent=1, ensure_ascii=False)
-        (arguments.results / f"{name}.json").write_text(text + "\n", encoding="utf-8")
-        print(text)
-    if not arguments.runs:
-        print(table(arguments.results))
+        write_record(run(arguments.data, TRIALS[name], arguments.split), arguments.results / f"{name}.json")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
 """Trains and scores the tasks of docs/results.md: python benchmarks/quality.py DATA TASK..."""
 
 import argparse
-import json
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import media_tasks
 import text_tasks
-from harness import Run
+from harness import RESULTS, Run, write_record
 
 from graftlm.config.sources import read_assignments
 
@@ -36,22 +35,19 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="score a sample of this many examples")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a training setting to try")
     parser.add_argument("--work", type=Path, help="keeps the trained models, and reuses those that it holds")
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--results", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     if arguments.set and arguments.split == "test":
         parser.error("try settings with --split validation")
     with tempfile.TemporaryDirectory() as scratch:
         work = arguments.work or Path(scratch)
-        for folder in (work, arguments.results):
-            folder.mkdir(parents=True, exist_ok=True)
+        work.mkdir(parents=True, exist_ok=True)
         run = Run(arguments.data, work, arguments.split, arguments.limit, read_assignments(arguments.set))
         for task in arguments.tasks:
             record = {"task": task, "split": run.split, "changed": run.settings, **TASKS[task](run)}
             record["versions"] = {name: version(name) for name in ("graftlm", "torch", "transformers")}
             name = "-".join([task, *([] if run.split == "test" else [run.split]), *arguments.set])
-            text = json.dumps(record, indent=2, ensure_ascii=False)
-            (arguments.results / f"{name}.json").write_text(text + "\n", encoding="utf-8")
-            print(text)
+            write_record(record, arguments.results / f"{name}.json")
 
 
 if __name__ == "__main__":
