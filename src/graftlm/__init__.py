@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graftlm.errors import GraftError
 
 if TYPE_CHECKING:
-    from graftlm.api import compare, inspect, load, measure, register_encoder, train
+    from graftlm.api import compare, inspect, load, measure, register_encoder, serve, train
     from graftlm.core.encoded import Encoded
     from graftlm.core.result import Result
     from graftlm.encoders.base import Encoder
@@ -23,6 +23,7 @@ __all__ = [
     "load",
     "measure",
     "register_encoder",
+    "serve",
     "train",
 ]
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from graftlm.comparing.compare import run_comparison
 from graftlm.config.running import Running
+from graftlm.config.serving import Serving
 from graftlm.config.training import Dtype, Reading, TrainSettings
 from graftlm.core import console
 from graftlm.core.hardware import choose_device
@@ -131,6 +132,15 @@ def compare(
     with console.quiet(quiet):
         given = settings | {"target": target}
         return run_comparison((data, valid, test), given, axes, choose_metrics(metric), classifier, user_path(out))
+
+
+def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any) -> None:
+    """Serves model folders over HTTP, until Ctrl-C or SIGTERM. `settings` are the flags of `graftlm serve`."""
+    from graftlm.serving.server import run_server
+
+    running = Running.parse({key: settings.pop(key) for key in Running.model_fields if key in settings})
+    with console.quiet(quiet):
+        run_server([user_path(folder) for folder in folders], Serving.parse(settings), running)
 
 
 def _listed(values: Any) -> list[Any]:

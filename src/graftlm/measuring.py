@@ -15,7 +15,7 @@ from graftlm.errors import GraftError
 from graftlm.evaluation.inputs import given_by, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
 from graftlm.training.dataset import column_specs
 
 MANY_ROWS = 20
@@ -31,7 +31,9 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
         raise GraftError(f"{target!r} is both the references and the outputs. Name two columns.")
     columns = Columns(column_specs(table, choose_schema(table, settings), settings) if settings.input else [])
     references = target_texts(table, target, settings.strip_html)
-    parsed = parse_rows(table, columns, settings, [index for index, own in enumerate(references) if own])
+    parsed = parse_rows(
+        table, columns, origin_of(table, settings), [index for index, own in enumerate(references) if own]
+    )
     report_broken(parsed.broken, settings.skip_broken)
     if not parsed.rows:
         raise GraftError(f"No row of {table.name} has a reference in {target!r}. Name the column that has them.")

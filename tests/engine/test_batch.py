@@ -32,7 +32,7 @@ def test_a_step_never_waits_for_the_device(lm, settings, monkeypatch):
     model.settle(Running(engine="static"))
     decoding = Decoding(no_repeat_ngram=2, repetition_penalty=1.2, min_new_tokens=9, guidance=2, **settings)
     with model.engine.batch(decoding, model.template, 20, 3) as batch:
-        batch.admit(range(3), writing._openings(model, rows, decoding))
+        batch.admit(range(3), writing.openings(model, rows, decoding))
         batch.between = 6
         monkeypatch.setattr(batch.texts, "finished", list)
         monkeypatch.setattr(torch.Tensor, "tolist", None)

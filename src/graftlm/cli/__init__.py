@@ -30,6 +30,7 @@ def make_app() -> App:
         commands.inspect,
         commands.train,
         commands.generate,
+        commands.serve,
         commands.export,
     )
     scoring: tuple[Callable[..., None], ...] = (

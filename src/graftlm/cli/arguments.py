@@ -10,6 +10,7 @@ import graftlm
 from graftlm.cli.flags import flags_of, given
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
+from graftlm.config.serving import Serving
 from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import Reading, TrainFlags
 from graftlm.core.paths import user_path
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
     ReadingFlags = Any
     RunningFlags = Any
     CompareFlags = Any
+    ServingFlags = Any
 else:
     TrainingFlags = flags_of(TrainFlags, "Training", without=Reading.model_fields)
     CompareFlags = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm"])
     DecodingFlags = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
     ReadingFlags = flags_of(Reading, "Reading the table")
     RunningFlags = flags_of(Running, "Running the model")
+    ServingFlags = flags_of(Serving, "The server and its limits")
 
 Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder.")]

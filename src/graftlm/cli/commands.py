@@ -18,6 +18,7 @@ from graftlm.cli.arguments import (
     Quiet,
     ReadingFlags,
     RunningFlags,
+    ServingFlags,
     TrainingFlags,
     Valid,
     check_files,
@@ -25,9 +26,10 @@ from graftlm.cli.arguments import (
     settings_of,
 )
 from graftlm.cli.flags import given
-from graftlm.cli.output import as_json, show, show_json, show_texts
+from graftlm.cli.output import show, show_json, show_texts
 from graftlm.config.decoding import Decoding
 from graftlm.core.paths import user_path
+from graftlm.core.result import as_json
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
 from graftlm.storage.folder import input_names
@@ -139,6 +141,16 @@ def generate(
             show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
     elif not out:
         show_texts(results)
+
+
+def serve(
+    *folders: Annotated[str, Parameter(name="DIR", help="Model folders. A model is named by its folder.")],
+    quiet: Quiet = False,
+    serving: ServingFlags = None,
+    running: RunningFlags = None,
+) -> None:
+    """Serve models over HTTP: an API, OpenAI's routes, and a page to try them on."""
+    graftlm.serve(*folders, quiet=quiet, **given(serving, running))
 
 
 def export(folder: Folder, /, *, out: str) -> None:

@@ -8,7 +8,7 @@ from cyclopts import Group, Parameter
 
 from graftlm.config.base import Settings
 
-FREE_TEXT = ("prompt", "stop", "separator")  # may start with a hyphen
+FREE_TEXT = ("prompt", "stop", "separator", "api_key")  # may start with a hyphen
 
 
 def flags_of(settings: type[Settings], title: str, without: Collection[str] = (), defaults: bool = True) -> Any:

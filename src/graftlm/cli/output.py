@@ -29,11 +29,3 @@ def show_texts(results: Sequence[Result]) -> None:
             warn(f"Row {candidate.row + 1}: no input gave {', '.join(map(repr, candidate.unsupported))}.")
     if len(texts) > 1 and any("\n" in text for text in texts):
         note("Some texts have several lines. --json or --out keeps them apart.")
-
-
-def as_json(result: Result, logprobs: bool, row: bool) -> dict[str, Any]:
-    """The object that `generate --json` prints for a row."""
-    keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
-    keys += [] if result.unsupported is None else ["unsupported"]
-    objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]
-    return objects[0] | ({"row": result.row} if row else {}) | ({"candidates": objects} if result.alternatives else {})

@@ -10,11 +10,13 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from graftlm.core.limits import Limits
 
 # An example's parsed inputs by column. An empty cell has no entry, so {} is the null source.
 Inputs = Mapping[str, Any]
@@ -31,8 +33,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Origin:
     """Where cells came from: the folder that their paths are relative to, and whether URLs may be fetched."""
 
-    folder: Path = Path()
+    base: Path | None = Path()  # None for a request, whose cells may name no file and leave nothing on the disk
     download: bool = False
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def folder(self) -> Path:
+        if self.base is None:
+            raise ValueError("the server opens no path or URL. Send the file itself, as an upload or in base64")
+        return self.base
 
 
 def is_empty(cell: Any) -> bool:

@@ -1,7 +1,7 @@
 """What generation and scoring return."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -25,6 +25,7 @@ class Result:
     """Its row's index in the data, from 0."""
     unsupported: list[str] | None = field(default=None, repr=False)
     """With `check`: the numbers, names and label values in the text that no input gave."""
+    _ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def candidates(self) -> "list[Result]":
@@ -33,3 +34,11 @@ class Result:
 
     def __str__(self) -> str:
         return self.text
+
+
+def as_json(result: Result, logprobs: bool, row: bool = False) -> dict[str, Any]:
+    """The object that `generate --json` prints for a row."""
+    keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
+    keys += [] if result.unsupported is None else ["unsupported"]
+    objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]
+    return objects[0] | ({"row": result.row} if row else {}) | ({"candidates": objects} if result.alternatives else {})

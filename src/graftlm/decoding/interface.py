@@ -69,6 +69,12 @@ class Opening:
     room: list[int]
 
 
+class Spelling(Protocol):
+    end_token: int
+
+    def text(self, ids: Sequence[int]) -> str: ...
+
+
 class State(Protocol):
     """Texts being written: G rows for each of B examples, example by example. G starts at 1."""
 

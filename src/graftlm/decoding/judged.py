@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
-from graftlm.decoding.interface import State
-from graftlm.decoding.search import Hypothesis, Search, Spelling
+from graftlm.decoding.interface import Spelling, State
+from graftlm.decoding.search import Hypothesis, Search
 
 
 class Judge(Protocol):

@@ -2,22 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.result import FinishReason
-from graftlm.decoding.interface import State
+from graftlm.decoding.interface import Spelling, State
 from graftlm.decoding.scoring import require_numbers
 from graftlm.decoding.stopping import stop_at
-
-
-class Spelling(Protocol):
-    end_token: int
-
-    def text(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Where a text ends before the model ends it: at a stop string, or after enough sentences."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 import regex
 
 from graftlm.config.decoding import Decoding
+from graftlm.decoding.interface import Spelling
 
 _SENTENCE_END = regex.compile(r"""[.!?]["'”’)\]]*(?=\s)|[。！？]|(?<=\S)(?=\n)""")
 
@@ -28,3 +30,16 @@ def certain(text: str, settings: Decoding) -> str:
     text = before_stop(text.rstrip("\ufffd"), settings)
     held = (size for stop in settings.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
     return text[: len(text) - max(held, default=0)]
+
+
+class Pieces:
+    """Cuts a growing text into pieces that join to its final form."""
+
+    def __init__(self, spelling: Spelling, settings: Decoding) -> None:
+        self.spelling, self.settings, self.sent = spelling, settings, 0
+
+    def next(self, tokens: Sequence[int], finished: bool) -> str:
+        """`tokens` are all so far."""
+        piece = (before_stop if finished else certain)(self.spelling.text(tokens), self.settings)[self.sent :]
+        self.sent += len(piece)
+        return piece

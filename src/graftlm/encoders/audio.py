@@ -96,6 +96,9 @@ class AudioEncoder(BackboneEncoder):
     def parse(self, cell: Any, origin: Origin) -> Sound:
         return parse_sound(cell, origin, self.options.sample_rate)
 
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "string", "contentEncoding": "base64", "contentMediaType": "audio/*"}
+
     def describe(self, values: Sequence[Sound]) -> dict[str, Any]:
         windows = [(value.seconds, math.ceil(value.seconds / WINDOW_SECONDS)) for value in values]
         slots = [count * vector_count(seconds / count, self.options.vectors) for seconds, count in windows]

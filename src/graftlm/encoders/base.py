@@ -56,6 +56,10 @@ class Encoder(nn.Module):
         """
         return cell
 
+    def json_schema(self) -> dict[str, Any]:
+        """A cell in a request, for the server's page and OpenAPI. With a `contentMediaType`, `parse` gets bytes."""
+        return {}
+
     def fit(self, values: Sequence[Any]) -> dict[str, Any]:
         """What must be remembered of the training values, as JSON. It becomes `stats`."""
         return {}

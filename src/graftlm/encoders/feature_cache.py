@@ -23,6 +23,7 @@ class FeatureCache:
         self.section = f"features/{digest_of(json.dumps(identity, sort_keys=True).encode())}"
         self._held: dict[str, bytes] = {}  # what could not be written
         self._held_bytes = 0
+        self.grows = True
 
     def __contains__(self, digest: str) -> bool:
         """Whether there is an entry. `get` may still find it damaged."""
@@ -36,6 +37,8 @@ class FeatureCache:
         return np.load(io.BytesIO(data), allow_pickle=False) if data else None
 
     def put(self, digest: str, features: np.ndarray) -> None:
+        if not self.grows:
+            return
         buffer = io.BytesIO()
         np.save(buffer, features, allow_pickle=False)
         data = buffer.getvalue()

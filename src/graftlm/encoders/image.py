@@ -96,13 +96,11 @@ class ImageEncoder(BackboneEncoder):
         """The most images in one cell."""
 
     def parse(self, cell: Any, origin: Origin) -> Pictures:
-        value = parse_pictures(cell, origin)
-        if len(value.items) > self.options.max_images:
-            raise ValueError(
-                f"the cell has {len(value.items)} images, and the limit is {self.options.max_images}. "
-                "Give fewer, or train with a higher --set kinds.image.max_images=N"
-            )
-        return value
+        return parse_pictures(cell, origin, self.options.max_images)
+
+    def json_schema(self) -> dict[str, Any]:
+        one = {"type": "string", "contentEncoding": "base64", "contentMediaType": "image/*"}
+        return one | {"type": ["string", "array"], "items": one, "maxItems": self.options.max_images}
 
     def describe(self, values: Sequence[Pictures]) -> dict[str, Any]:
         sizes = {item.digest: item.size for value in values for item in value.items}

@@ -32,6 +32,9 @@ class LabelEncoder(SpelledEncoder):
             spellings = [value, whole, f"{whole}.0"] if whole.removeprefix("-").isdecimal() else []
         return next((own for own in spellings if own in self.stats.get("values", ())), value)
 
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "string", "examples": self.stats["values"]}  # no enum, since an unseen label works too
+
     def unspell(self, text: str) -> str:
         if (value := super().unspell(text)) not in self.indices:
             raise ValueError(f"{value!r} is none of the labels")

@@ -29,6 +29,9 @@ class NumberEncoder(SpelledEncoder):
             )
         return text
 
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["number", "string"], "description": 'A string keeps its digits as typed, as in "59.90"'}
+
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         """The median and the quartiles' distance, which one outlier cannot move."""
         numbers = np.array([float(value) for value in values] or [0.0])

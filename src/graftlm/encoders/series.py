@@ -18,7 +18,7 @@ from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.blocks import spread, waves
-from graftlm.media.arrays import Array, column_scales, parse_array, standardise
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 
 USUAL_PATCHES = 16  # in a series of the median length
 FRAMES_PER_PATCH = 8  # the most places in a patch at which the filters are applied
@@ -58,6 +58,9 @@ class SeriesEncoder(Encoder):
                 f"the series has {channels} channel(s), but the column's have {expected}. {fix} [time, channels]"
             )
         return value
+
+    def json_schema(self) -> dict[str, Any]:
+        return JSON_SCHEMA | {"description": f"[time, channels], with {self.stats['channels']} channel(s)"}
 
     def fit(self, values: Sequence[Array]) -> dict[str, Any]:
         channels = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1

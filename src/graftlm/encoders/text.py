@@ -46,6 +46,9 @@ class TextEncoder(Encoder):
     def parse(self, cell: Any, origin: Origin) -> str:
         return spell(cell)
 
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "string"}
+
     def check(self) -> None:
         if self.options.model:
             Reference(self.options.model, self.options.revision).pinned()

@@ -14,7 +14,7 @@ from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.blocks import apply_to_rows, mlp, spread
-from graftlm.media.arrays import Array, column_scales, parse_array, standardise
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 
 
 @encoders.register("vector")
@@ -41,6 +41,9 @@ class VectorEncoder(Encoder):
                 "Export it again, or, if lengths are meant to vary, train with --kind COL:series"
             )
         return value if len(value.shape) == 2 else dataclasses.replace(value, shape=(1, width))
+
+    def json_schema(self) -> dict[str, Any]:
+        return JSON_SCHEMA | {"description": f"{self.stats['width']} numbers, or a list of such lists"}
 
     def fit(self, values: Sequence[Array]) -> dict[str, Any]:
         width = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1

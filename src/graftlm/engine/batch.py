@@ -5,22 +5,21 @@ from typing import Protocol
 
 from torch import Tensor
 
-from graftlm.decoding.guidance import guide
 from graftlm.decoding.interface import Opening
-from graftlm.decoding.search import Hypothesis, common_start
+from graftlm.decoding.search import Hypothesis
 from graftlm.engine.texts import Texts
 
 
 class Stepper(Protocol):
     """The LM's side of a batch: G rows for each example, on one copy of its source."""
 
-    def admit(self, opening: Opening) -> None:
+    def admit(self, opening: Opening, rows: int, steps: int) -> None:
         """Appends examples, and reads all but the last token of each."""
 
     def keep(self, places: Sequence[int]) -> None: ...
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        """Each row [B, G] goes on from its parent with a token. Returns log-probabilities [B * G, V]."""
+        """Each row [B * G] goes on from its example's row `parents`. Returns log-probabilities [B * G, V]."""
 
 
 class Batch:
@@ -34,15 +33,14 @@ class Batch:
     def admit(self, indices: Sequence[int], openings: Sequence[Opening]) -> None:
         """One opening for each stepper."""
         for stepper, opening in zip(self.steppers, openings, strict=True):
-            stepper.admit(opening)
+            stepper.admit(opening, self.texts.rows, self.texts.steps)
         self.texts.admit(indices, [cue[-1] for cue in openings[0].cues], openings[0].room)
 
     def advance(self) -> dict[int, list[Hypothesis]]:
         """Takes a few steps without waiting for the device. Returns the examples that finished, by index."""
         texts = self.texts
         for _ in range(max(1, min(self.between, texts.steps - max(texts.ages)))):
-            given, *null = (stepper.step(texts.last, texts.parents) for stepper in self.steppers)
-            texts.step(given, guide(given, null[0], texts.settings.guidance) if null else given)
+            texts.step(*(stepper.step(texts.last.flatten(), texts.parents.flatten()) for stepper in self.steppers))
         finished = {texts.indices[place]: texts.results(place) for place in texts.finished()}
         if finished:
             places = [place for place, index in enumerate(texts.indices) if index not in finished]
@@ -53,4 +51,4 @@ class Batch:
 
     def settled(self, index: int) -> Sequence[int]:
         """The tokens that the example's best result is certain to start with."""
-        return common_start(self.texts.rivals(self.texts.indices.index(index)))
+        return self.texts.settled(self.texts.indices.index(index))[0]

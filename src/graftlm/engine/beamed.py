@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graftlm.decoding.search import Hypothesis
+from graftlm.decoding.search import Hypothesis, common_start
 from graftlm.engine.texts import Texts
 
 
@@ -59,8 +59,8 @@ class Beamed(Texts):
         lengths = self.best_lengths[place, :count].tolist()
         return list(map(self.hypothesis, self.best_tokens[place].cpu(), self.best_logprobs[place].cpu(), lengths))
 
-    def rivals(self, place: int) -> list[list[int]]:
+    def settled(self, place: int) -> list[Sequence[int]]:
         going = self.tokens[place, self.sums[place] > -torch.inf, : int(self.length[place])].tolist()
         real = self.ranks[place] > -torch.inf
         best = zip(self.best_tokens[place, real].tolist(), self.best_lengths[place, real].tolist(), strict=True)
-        return going + [ids[:length] for ids, length in best]
+        return [common_start(going + [ids[:length] for ids, length in best])]

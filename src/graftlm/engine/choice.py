@@ -10,7 +10,7 @@ import torch
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.core.console import warn
-from graftlm.decoding.search import Spelling
+from graftlm.decoding.interface import Spelling
 from graftlm.engine.batch import Batch, Stepper
 from graftlm.engine.beamed import Beamed
 from graftlm.engine.native.kernel import Kernel
@@ -40,11 +40,8 @@ class Engine:
         self.obstacle = obstacle or (lm.seam_fault and f"the LM does not take slots: {lm.seam_fault}")
         if settings.engine == "plain":
             self.obstacle = "it was asked for"
-        elif settings.engine == "auto" and lm.device.type != "cpu":
-            self.obstacle = (
-                self.obstacle or f"on {lm.device.type}, the fast path runs only with engine static or compiled"
-            )
-        self._idle: list[tuple[tuple, StaticStepper]] = []  # the last job's, whose graphs the next may use
+        self.graphed = lm.device.type == "cuda" and settings.engine != "auto"
+        self._idle: list[tuple[tuple, Stepper]] = []  # the last job's, whose graphs the next may use
         self._kernel = self.obstacle or self._make_kernel()
         if settings.quantize and not self.quantised:
             warn(f"The LM is not quantised, and runs as it was saved: {self._kernel}.")
@@ -70,10 +67,16 @@ class Engine:
     def quantised(self) -> Kernel | None:
         return self._kernel if isinstance(self._kernel, Kernel) and self._kernel.int8 else None
 
-    def why_plain(self, decoding: Decoding) -> str | None:
+    def why_alone(self, decoding: Decoding) -> str | None:
+        """Why a text cannot join a `Lane`."""
         if not self.obstacle and decoding.has_beams and (decoding.stop or decoding.max_sentences):
             return "beams with a stop string or max_sentences must spell every candidate"
         return self.obstacle
+
+    def why_plain(self, decoding: Decoding) -> str | None:
+        if not self.obstacle and self.settings.engine == "auto" and self.lm.device.type != "cpu":
+            return f"on {self.lm.device.type}, the fast path runs only with engine static or compiled"
+        return self.why_alone(decoding)
 
     def explain(self, decoding: Decoding) -> str:
         if reason := self.why_plain(decoding):
@@ -81,24 +84,36 @@ class Engine:
         if isinstance(kernel := self._kernel, Kernel):
             return f"kernel ({kernel.variant}, {'int8' if kernel.int8 else 'float32'})"
         name = "compiled" if self.settings.engine == "compiled" else "static"
-        return f"{name}{' in CUDA graphs' * (self.lm.device.type == 'cuda')}, because {kernel}"
+        return f"{name}{' in CUDA graphs' * self.graphed}, because {kernel}"
+
+    def texts(self, decoding: Decoding, spelling: Spelling, steps: int) -> Texts:
+        return (Beamed if decoding.has_beams else Sampled)(decoding, spelling, steps, self.lm.device)
+
+    @property
+    def any_width(self) -> bool:
+        """Whether one stepper takes examples with different numbers of rows."""
+        return isinstance(self._kernel, Kernel)
+
+    @property
+    def slow_to_start(self) -> bool:
+        """Whether a stepper is worth keeping for the next job, because of its graphs or compiled code."""
+        return self.graphed or self.settings.engine == "compiled"
+
+    def stepper(self, places: int, rows: int, may_pause: bool) -> Stepper:
+        """With `may_pause`, a long job stops once to compile its step, even if that was not asked for."""
+        if isinstance(self._kernel, Kernel):
+            return NativeStepper(self._kernel)
+        engine = "static" if self.settings.engine == "auto" and not may_pause else self.settings.engine
+        return StaticStepper(self.lm, places, rows, partial(Runner, self.lm, COMPILE_AFTER[engine], self.graphed))
 
     @contextmanager
     def batch(self, decoding: Decoding, spelling: Spelling, steps: int, places: int) -> Iterator[Batch]:
         """For up to `places` examples at a time."""
-        device = self.lm.device
-        texts: Texts = (Beamed if decoding.has_beams else Sampled)(decoding, spelling, steps, device)
-        count, between = 1 + (decoding.guidance != 1), steps_between_looks(device)
-        if isinstance(kernel := self._kernel, Kernel):
-            native: list[Stepper] = [NativeStepper(kernel, texts.rows, steps) for _ in range(count)]
-            yield Batch(texts, native, 1)
-            return
-        key, engine = (places, texts.rows, steps), self.settings.engine
-        idle, self._idle = self._idle, []
+        texts, count = self.texts(decoding, spelling, steps), 1 + (decoding.guidance != 1)
+        key, idle, self._idle = (places, texts.rows, steps), self._idle, []
         steppers = [stepper for own, stepper in idle if own == key][:count]
         del idle
-        runner = partial(Runner, self.lm, COMPILE_AFTER[engine])
-        steppers += [StaticStepper(self.lm, *key, runner) for _ in range(count - len(steppers))]
-        yield (batch := Batch(texts, steppers, between))
-        if not len(batch) and (engine == "compiled" or device.type == "cuda"):
+        steppers += [self.stepper(places, texts.rows, may_pause=True) for _ in range(count - len(steppers))]
+        yield (batch := Batch(texts, steppers, steps_between_looks(self.lm.device)))
+        if not len(batch) and self.slow_to_start:
             self._idle = [(key, stepper) for stepper in steppers]

@@ -19,9 +19,9 @@ SHAPES = 128  # that one process may compile; torch's own limit is 8
 class Runner:
     """Called with the places and slots in use, it steps at least those."""
 
-    def __init__(self, lm: LanguageModel, compile_after: float, pool: Pool) -> None:
+    def __init__(self, lm: LanguageModel, compile_after: float, graphed: bool, pool: Pool) -> None:
         """The step is compiled once the whole pool has taken `compile_after` steps."""
-        self.lm, self.pool, self.until_compiling, self.graphed = lm, pool, compile_after, lm.device.type == "cuda"
+        self.lm, self.pool, self.until_compiling, self.graphed = lm, pool, compile_after, graphed
         self.places, _, self.slots = pool.visible.shape
         self.ready: dict[int, Callable[[], Tensor]] = {}  # by bucket
         self.memory = torch.cuda.graph_pool_handle() if self.graphed else None

@@ -60,5 +60,7 @@ class Sampled(Texts):
             map(self.hypothesis, self.tokens[place].cpu(), self.logprobs[place].cpu(), self.ends[place].tolist())
         )
 
-    def rivals(self, place: int) -> list[list[int]]:
-        return self.tokens[place, :1, : int(self.length[place])].tolist()
+    def settled(self, place: int) -> list[Sequence[int]]:
+        length = int(self.length[place])
+        rows = zip(self.tokens[place, :, :length].tolist(), self.ends[place].tolist(), strict=True)
+        return [ids[: end or length] for ids, end in rows]

@@ -106,22 +106,17 @@ def remember(lm: LanguageModel, reader: Reader, opening: Opening) -> Memory | No
 
 class StaticStepper:
     def __init__(
-        self,
-        lm: LanguageModel,
-        places: int,
-        rows: int,
-        steps: int,
-        runner: Callable[[Pool], Callable[[int, int], Tensor]],
+        self, lm: LanguageModel, places: int, rows: int, runner: Callable[[Pool], Callable[[int, int], Tensor]]
     ) -> None:
         """`runner` makes what steps a pool, given how many places and slots are in use."""
-        self.lm, self.reader, self.shape, self.runner = lm, Reader(lm), (places, rows, steps), runner
+        self.lm, self.reader, self.shape, self.runner = lm, Reader(lm), (places, rows), runner
         self.places: list[int] = []  # of each example
         self.filled: list[int] = []  # its slots in use
         self.pool: Pool | None = None
 
     def _pool_with(self, slots: int) -> Pool:
         """The pool, or a larger one with what it held. An example's own `slot` says where it goes on."""
-        lm, (places, rows, _), old = self.lm, self.shape, self.pool
+        lm, (places, rows), old = self.lm, self.shape, self.pool
         if old is not None and slots <= old.visible.shape[2]:
             return old
         size = -(-slots // ROUNDING) * ROUNDING
@@ -146,9 +141,10 @@ class StaticStepper:
         self.pool, self.run = pool, self.runner(pool)
         return pool
 
-    def admit(self, opening: Opening) -> None:
+    def admit(self, opening: Opening, rows: int, steps: int) -> None:
+        assert rows == self.shape[1]
         memory = remember(self.lm, self.reader, opening)
-        size, (_, rows, steps) = memory.mask.shape[1] if memory else 0, self.shape
+        size = memory.mask.shape[1] if memory else 0
         pool = self._pool_with(size + rows * min(steps, FIRST_STEPS))
         new = sorted(set(range(self.shape[0])) - set(self.places))[: len(opening.cues)]
         index = pool.slot.new_tensor(new)
@@ -180,7 +176,7 @@ class StaticStepper:
         assert self.pool is not None
         self.filled = [slots + self.shape[1] for slots in self.filled]
         pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled))
-        pool.tokens[self.index], pool.parents[self.index] = tokens, parents
+        pool.tokens[self.index], pool.parents[self.index] = (own.view(len(self.index), -1) for own in (tokens, parents))
         with torch.autocast(self.lm.device.type, enabled=False):
             logprobs = self.run(max(self.places) + 1, max(self.filled))
         return logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
+from graftlm.decoding.guidance import guide
+from graftlm.decoding.interface import Spelling
 from graftlm.decoding.scoring import require_numbers
-from graftlm.decoding.search import Hypothesis, Spelling, has_stop
+from graftlm.decoding.search import Hypothesis, has_stop
 
 
 class Texts:
@@ -52,8 +54,8 @@ class Texts:
     def results(self, place: int) -> list[Hypothesis]:
         raise NotImplementedError
 
-    def rivals(self, place: int) -> list[list[int]]:
-        """The texts that may yet be the start of an example's best result."""
+    def settled(self, place: int) -> list[Sequence[int]]:
+        """The tokens that an example's first results are certain to start with."""
         raise NotImplementedError
 
     def admit(self, indices: Sequence[int], first: Sequence[int], room: Sequence[int]) -> None:
@@ -69,8 +71,9 @@ class Texts:
         vars(self).update({name: own[kept] for name, own in vars(self).items() if isinstance(own, Tensor)})
         self.indices, self.ages = ([own[place] for place in places] for own in (self.indices, self.ages))
 
-    def step(self, logprobs: Tensor, scores: Tensor) -> None:
-        """Both are [B * G, V], and may be one tensor."""
+    def step(self, logprobs: Tensor, null: Tensor | None = None) -> None:
+        """Both are [B * G, V]. With guidance, `null` is what the rows get from the null source."""
+        scores = logprobs if null is None else guide(logprobs, null, self.settings.guidance)
         logprobs, scores = (own.view(-1, self.rows, own.shape[-1]) for own in (logprobs, scores))
         self.check = self.check + scores[..., 0].clamp(-1, 0).sum(1)  # a softmax spreads NaN over its whole row
         self.choose(logprobs, self._allowed(scores))

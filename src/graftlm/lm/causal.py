@@ -38,6 +38,7 @@ class LanguageModel(Pretrained):
         self.attention_paths: list[str] = []  # by layer, in the backbone
         self.separate_head = True  # whether `logits` can be applied apart from the backbone
         self.cache_argument: str | None = None  # of the library's own cache, where that is used and works
+        self.hooked: set[str] = set()  # grafts that share the LM must not add the same hooks twice
         self.requires_grad_(False).eval()
 
     @property

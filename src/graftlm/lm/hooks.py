@@ -12,6 +12,9 @@ from graftlm.lm.seam import Call
 
 def tap_blocks(lm: LanguageModel) -> None:
     """From now on, a call's `Seen` gets the first block's input and every block's output."""
+    if "blocks" in lm.hooked:
+        return
+    lm.hooked.add("blocks")
     lm.blocks[0].register_forward_pre_hook(_before_first, with_kwargs=True)
     for layer, block in enumerate(lm.blocks):
         block.register_forward_hook(partial(_after_block, layer), with_kwargs=True)
@@ -19,6 +22,9 @@ def tap_blocks(lm: LanguageModel) -> None:
 
 def allow_cross_attention(lm: LanguageModel) -> None:
     """From now on, a memory's `cross` is added to what each block's self-attention gives."""
+    if "attention" in lm.hooked:
+        return
+    lm.hooked.add("attention")
     tap_blocks(lm)
     for layer, path in enumerate(lm.attention_paths):
         lm.backbone.get_submodule(path).register_forward_hook(partial(_after_attention, layer), with_kwargs=True)

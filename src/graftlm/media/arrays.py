@@ -16,6 +16,8 @@ from graftlm.media.files import File, find_file, is_data_uri, is_file_cell, open
 from graftlm.media.numbers import as_array, read_numbers
 
 MAX_MAGNITUDE = 1e100  # squares must fit in float64
+_NUMBERS = {"type": "array", "items": {"type": ["number", "null"]}}
+JSON_SCHEMA = {"anyOf": [_NUMBERS, {"type": "array", "items": _NUMBERS}, {"type": "string"}]}
 MAX_DEVIATIONS = 100  # a wild value in a new row must not overflow half precision
 
 
@@ -35,11 +37,11 @@ class Array:
 
 def parse_array(cell: Any, origin: Origin) -> Array:
     if isinstance(cell, str) and not _names_file(cell.strip(), origin):
-        return _checked(read_numbers(cell))
+        return _checked(read_numbers(cell), origin)
     if not is_file_cell(cell):
-        return _checked(as_array(cell).copy())
+        return _checked(as_array(cell).copy(), origin)
     with opened(cell, origin) as (file, data):
-        return _checked(_read_npy(data, file.name), file)
+        return _checked(_read_npy(data, file.name), origin, file)
 
 
 def column_scales(tables: Iterable[np.ndarray], width: int) -> dict[str, list[float]]:
@@ -64,7 +66,7 @@ def standardise(table: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndar
 def _names_file(text: str, origin: Origin) -> bool:
     if is_url(text) or is_data_uri(text) or re.search(r"(?i)\.(np[yz]|pt|pkl|csv|txt)$", text[-5:]):
         return True
-    return find_file(text, origin.folder) is not None
+    return origin.base is not None and find_file(text, origin.base) is not None
 
 
 def _read_npy(data: bytes, name: str) -> np.ndarray:
@@ -78,7 +80,9 @@ def _read_npy(data: bytes, name: str) -> np.ndarray:
         ) from error
 
 
-def _checked(array: np.ndarray, file: File | None = None) -> Array:
+def _checked(array: np.ndarray, origin: Origin, file: File | None = None) -> Array:
+    if array.size > origin.limits.numbers:
+        raise ValueError(f"the array has {array.size:,} numbers, and the limit is {origin.limits.numbers:,}. Thin it")
     while array.ndim > 2 and len(array) == 1:  # a batch of one, as models give
         array = array[0]
     array = np.atleast_1d(array)

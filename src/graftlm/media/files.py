@@ -4,7 +4,7 @@ import base64
 import os
 import re
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 from graftlm.core.cells import Origin, listed_texts
 from graftlm.core.console import shorten
 from graftlm.errors import GraftError
-from graftlm.media.cache import digest_of, entry_path, read_entry, remove_entry, write_entry
+from graftlm.media.cache import digest_of, entry_path, read_entry, remembered, remove_entry, write_entry
 from graftlm.media.download import fetch, is_url
 
 BYTES = (bytes, bytearray, memoryview)
@@ -52,6 +52,11 @@ def opened(cell: Any, origin: Origin) -> Iterator[tuple[File, bytes]]:
         if file.downloaded and isinstance(file.source, Path):
             remove_entry(file.source)
         raise
+
+
+def measured(file: File, origin: Origin, section: str, measure: Callable[[], tuple[int, int]]) -> tuple[int, int]:
+    """The result of checking a file. That of a table's file is remembered for later runs."""
+    return measure() if origin.base is None else remembered(section, file.digest, measure)
 
 
 def is_file_cell(cell: Any) -> bool:
@@ -96,12 +101,13 @@ def _open(cell: Any, origin: Origin) -> tuple[File, bytes]:
         raise ValueError(f"{shorten(repr(cell))} is not a file. Give a path, a URL or the file's bytes")
     name = os.fsdecode(cell).strip()
     if is_data_uri(name):
-        return _held(_decode_uri(name), "the data: URI")
+        return _held(decode_uri(name), "the data: URI")
+    folder = origin.folder  # which refuses a request's URL too
     if is_url(name):
         return _download(name, origin)
-    if (path := find_file(name, origin.folder)) is None:
+    if (path := find_file(name, folder)) is None:
         raise ValueError(
-            f"there is no file {shorten(name, 200)!r}. Correct the path: it is relative to {origin.folder.absolute()}"
+            f"there is no file {shorten(name, 200)!r}. Correct the path: it is relative to {folder.absolute()}"
         )
     try:
         data = path.read_bytes()
@@ -114,7 +120,7 @@ def _held(data: bytes, name: str) -> tuple[File, bytes]:
     return File(digest_of(data), name, data), data
 
 
-def _decode_uri(uri: str) -> bytes:
+def decode_uri(uri: str) -> bytes:
     header, _, payload = uri.partition(",")
     data = urllib.parse.unquote_to_bytes(payload)
     try:

@@ -8,8 +8,8 @@ import numpy as np
 
 from graftlm.core.cells import Origin, is_empty
 from graftlm.errors import first_line
-from graftlm.media.cache import digest_of, remembered
-from graftlm.media.files import File, is_file_cell, opened, split_names
+from graftlm.media.cache import digest_of
+from graftlm.media.files import File, is_file_cell, measured, opened, split_names
 from graftlm.media.numbers import as_array
 
 if TYPE_CHECKING:
@@ -46,11 +46,15 @@ class Pictures:
         return digest_of(" ".join(item.digest for item in self.items).encode())
 
 
-def parse_pictures(cell: Any, origin: Origin) -> Pictures:
-    items = tuple(_parse_one(part, origin) for part in _parts(cell, origin) if not is_empty(part))
-    if not items:
+def parse_pictures(cell: Any, origin: Origin, most: int | None = None) -> Pictures:
+    if not (parts := [part for part in _parts(cell, origin) if not is_empty(part)]):
         raise ValueError("the cell lists no image. Name one, or leave the cell blank")
-    return Pictures(items)
+    if most and len(parts) > most:
+        raise ValueError(
+            f"the cell has {len(parts)} images, and the limit is {most}. "
+            "Give fewer, or train with a higher --set kinds.image.max_images=N"
+        )
+    return Pictures(tuple(_parse_one(part, origin) for part in parts))
 
 
 def _parts(cell: Any, origin: Origin) -> list[Any]:
@@ -67,9 +71,12 @@ def _parts(cell: Any, origin: Origin) -> list[Any]:
 def _parse_one(cell: Any, origin: Origin) -> Picture:
     if is_file_cell(cell):
         with opened(cell, origin) as (file, data):
-            return Picture(file, remembered("images", file.digest, lambda: _check(data, file.name)))
+            return Picture(file, measured(file, origin, "images", lambda: _check(data, file.name, origin)))
     try:
-        image = _upright_rgb(cell if hasattr(cell, "getbands") else _from_array(as_array(cell)))
+        image = cell if hasattr(cell, "getbands") else _from_array(as_array(cell))
+        if image.width * image.height > origin.limits.pixels:
+            raise _too_large("the image", origin)
+        image = _upright_rgb(image)
     except OSError as error:  # Pillow reads a file only when its pixels are needed
         raise ValueError(f"the image is damaged ({first_line(error)}). Replace it") from error
     # A copy in an uncompressed format: quick to make, and safe from later changes to the object.
@@ -86,13 +93,19 @@ def _open(data: bytes) -> "Image":
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
-def _check(data: bytes, name: str) -> tuple[int, int]:
+def _too_large(name: str, origin: Origin) -> ValueError:
+    return ValueError(f"{name} has too many pixels: the limit is {origin.limits.pixels:,}. Scale it down")
+
+
+def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
     """Decodes the whole file, since a header says nothing of what follows it, and returns the upright size."""
     from PIL import Image, UnidentifiedImageError
 
     try:
         image = _open(data)
         width, height = image.size
+        if width * height > origin.limits.pixels:
+            raise Image.DecompressionBombError
         if image.format == "JPEG":
             image.draft(None, (1, 1))  # reads every byte, but computes few pixels
             width, height = (height, width) if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else (width, height)
@@ -102,7 +115,7 @@ def _check(data: bytes, name: str) -> tuple[int, int]:
     except UnidentifiedImageError:
         raise ValueError(f"{name} is not an image that can be read. Save it as JPEG, PNG or WebP") from None
     except Image.DecompressionBombError:
-        raise ValueError(f"{name} has too many pixels. Scale it down") from None
+        raise _too_large(name, origin) from None
     except Exception as error:  # Pillow's decoders raise many types
         raise ValueError(f"{name} is damaged ({first_line(error)}). Replace it, or leave the cell blank") from error
 

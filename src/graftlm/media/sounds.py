@@ -1,6 +1,7 @@
 """Cells as mono sounds."""
 
 import io
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,8 @@ import numpy as np
 
 from graftlm.core.cells import Origin
 from graftlm.errors import first_line
-from graftlm.media.cache import digest_of, remembered
-from graftlm.media.files import File, is_file_cell, opened, split_names
+from graftlm.media.cache import digest_of
+from graftlm.media.files import File, is_file_cell, measured, opened, split_names
 from graftlm.media.numbers import as_array
 
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -44,6 +45,17 @@ class Sound:
 
 def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
     """`sample_rate` is that of an array which comes without one."""
+    sound = _parse(cell, origin, sample_rate)
+    if sound.seconds > origin.limits.seconds:
+        raise _too_long("the recording", origin.limits.seconds)
+    return sound
+
+
+def _too_long(name: str, seconds: float) -> ValueError:
+    return ValueError(f"{name} is too long: the limit is {seconds:,g} seconds. Cut it into pieces")
+
+
+def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
     if isinstance(cell, Mapping) and cell.get("array") is not None:
         return from_samples(cell["array"], cell.get("sampling_rate") or sample_rate)
     if pair := with_rate(cell):
@@ -59,10 +71,10 @@ def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
     with opened(cell, origin) as (file, data):
 
         def measure() -> tuple[int, int]:
-            samples, rate = _decode(data, file.name)
+            samples, rate = _decode(data, file.name, origin.limits.seconds)
             return len(samples), rate
 
-        return Sound(file.digest, *remembered("sounds", file.digest, measure), file)
+        return Sound(file.digest, *measured(file, origin, "sounds", measure), file)
 
 
 def with_rate(cell: Any) -> tuple[Any, Any] | None:
@@ -92,16 +104,22 @@ def from_samples(cell: Any, rate: Any) -> Sound:
     return Sound(digest_of(f"{int(rate)} ".encode() + samples.tobytes()), len(samples), int(rate), samples)
 
 
-def _decode(data: bytes, name: str) -> tuple[np.ndarray, int]:
+def _decode(data: bytes, name: str, seconds: float = math.inf) -> tuple[np.ndarray, int]:
     import soundfile
 
     blocks = [np.zeros(0, np.float32)]
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             rate, log = file.samplerate, file.extra_info
-            # In blocks, because a damaged header can promise any length.
+            if file.channels > MAX_CHANNELS:
+                raise ValueError(f"{name} has {file.channels} channels, and the limit is {MAX_CHANNELS}. Mix it down")
+            if file.seekable() and seconds * min(rate, MAX_RATE) < file.frames < _UNKNOWN_SIZE:
+                raise _too_long(name, seconds)
+            # In blocks, because a header may not know the length.
             while len(block := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
                 blocks.append(block.mean(axis=1))
+                if (len(blocks) - 2) * _BLOCK_FRAMES > seconds * min(rate, MAX_RATE):
+                    raise _too_long(name, seconds)
     except soundfile.SoundFileError as error:
         reason = getattr(error, "error_string", None) or first_line(error)
         raise ValueError(

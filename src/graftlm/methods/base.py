@@ -11,9 +11,9 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
 from graftlm.decoding.beams import Beams
-from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
+from graftlm.decoding.interface import Opening, Prediction, Source, Spelling, State, Targets
 from graftlm.decoding.sampling import Sampling
-from graftlm.decoding.search import Search, Spelling
+from graftlm.decoding.search import Search
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.template import Template
 from graftlm.methods.needs import Needs

@@ -52,7 +52,7 @@ class ContextAttention(Copying):
 
     @classmethod
     def needs(cls, options: Options) -> Needs:
-        return cls.with_copying(options, seam=True)
+        return cls.with_copying(options, seam=True, alters_lm=options.wiring == "reference")
 
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout, lm.width)

@@ -69,6 +69,7 @@ class Needs:
     stages: tuple[Stage, ...] = (Train(),)
     seam: bool = False
     tunings: tuple[Tune, ...] = ()  # the only ways to tune the LM; () allows all
+    alters_lm: bool = False  # whether even a frozen LM computes something else afterwards, and so cannot be shared
     standing: bool = False  # whether a frozen LM with only read inputs needs learned vectors, or nothing would train
     vectors_take_positions: bool = False
     spare_positions: int = 0  # of the LM's context, for tokens that the method adds

@@ -17,19 +17,25 @@ def write_checked(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> l
     results = write(model, rows, settings)
     if not settings.check:
         return results
-    claims = model.columns.claims(model.spec.frame.prompt)
-
-    def checked(result: Result, row: Inputs) -> list[Result]:
-        cells = model.columns.spell_all(row)
-        return [
-            replace(own, alternatives=[], unsupported=claims.unsupported(own.text, cells)) for own in result.candidates
-        ]
-
-    found = list(map(checked, results, rows))
+    check = Check(model, settings)
+    found = list(map(check.candidates, results, rows))
     again = [index for index, own in enumerate(found) if any(result.unsupported for result in own)]
-    wider = settings.replace(n=min(max(CANDIDATES, 2 * settings.n, settings.beams), 1024))
-    for index, result in zip(again, write(model, [rows[i] for i in again], wider), strict=True):
-        texts = {own.text for own in found[index]}
-        found[index] += [own for own in checked(result, rows[index]) if own.text not in texts]
-    ranked = [sorted(own, key=lambda result: len(result.unsupported or ())) for own in found]
-    return [replace(own[0], alternatives=own[1 : settings.n]) for own in ranked]
+    for index, result in zip(again, write(model, [rows[i] for i in again], check.wider), strict=True):
+        found[index] += check.candidates(result, rows[index], found[index])
+    return list(map(check.best, found))
+
+
+class Check:
+    def __init__(self, model: Graft, settings: Decoding) -> None:
+        self.columns, self.claims, self.count = model.columns, model.columns.claims(model.spec.frame.prompt), settings.n
+        self.wider = settings.replace(n=min(max(CANDIDATES, 2 * settings.n, settings.beams), 1024))
+
+    def candidates(self, result: Result, row: Inputs, known: Sequence[Result] = ()) -> list[Result]:
+        """Those that are not yet `known`, each with its faults."""
+        cells, texts = self.columns.spell_all(row), {own.text for own in known}
+        new = (own for own in result.candidates if own.text not in texts)
+        return [replace(own, alternatives=[], unsupported=self.claims.unsupported(own.text, cells)) for own in new]
+
+    def best(self, candidates: Sequence[Result]) -> Result:
+        first, *others = sorted(candidates, key=lambda result: len(result.unsupported or ()))
+        return replace(first, alternatives=others[: self.count - 1])

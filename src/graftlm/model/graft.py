@@ -1,7 +1,8 @@
 """The whole model: an LM, the input columns' encoders, and the method that joins them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from graftlm.decoding.scoring import token_logprobs
 from graftlm.engine.choice import Engine
 from graftlm.engine.native.stepper import score
 from graftlm.lm import families
+from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.template import Template
 from graftlm.methods.base import Layout, methods
@@ -47,13 +49,15 @@ class Graft(nn.Module):
         source: Reference,
         dtype: torch.dtype,
         device: torch.device,
+        shared: Callable[[Callable[[], LanguageModel]], LanguageModel] | None = None,
     ) -> None:
-        """Loads the LM from `source` and creates the new weights."""
+        """Loads the LM from `source` and creates the new weights. `shared` may answer with a frozen LM that it has."""
         super().__init__()
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
         self.spec, self.template, self.needs = spec, template, kind.needs(options)
-        self.lm = load_lm(source, template.vocabulary.size, dtype, device, embeddings=not self.needs.seam)
+        load = partial(load_lm, source, template.vocabulary.size, dtype, device, embeddings=not self.needs.seam)
+        self.lm = shared(load) if shared and spec.tune == "frozen" and not self.needs.alters_lm else load()
         if self.needs.seam and self.lm.seam_fault:
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
         self.lm.tune(spec.tune, spec.lora_rank)

@@ -13,7 +13,7 @@ from graftlm.data.table import Table, fold, match_column
 from graftlm.errors import GraftError, nearest
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, parse_examples, parse_rows, report_broken
+from graftlm.model.parsing import open_table, origin_of, parse_examples, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
@@ -70,7 +70,8 @@ def read_examples(model: Graft, data: Any, reading: Reading, target: str) -> lis
 
 def read_rows(model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None) -> dict[int, Inputs]:
     """The values of the rows at `indices`, by index. Broken rows are absent, if they may be skipped."""
-    parsed = parse_rows(table, model.columns, reading, range(len(table.rows)) if indices is None else indices)
+    indices = range(len(table.rows)) if indices is None else indices
+    parsed = parse_rows(table, model.columns, origin_of(table, reading), indices)
     report_broken(parsed.broken, reading.skip_broken, len(table.rows) > 1)
     prepare(model, table, list(parsed.rows.values()))
     model.speller.report_cut_sources([table.where(i) for i, row in parsed.rows.items() if model.speller.source(row)[1]])

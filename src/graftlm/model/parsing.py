@@ -7,13 +7,14 @@ from typing import Any
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty, spell
 from graftlm.core.console import note, progress, warn
+from graftlm.core.limits import MAX_DEPTH, Limits, too_deep
 from graftlm.data.examples import Example
 from graftlm.data.numbers import Ambiguous, canonical_numbers
 from graftlm.data.readers import read_table
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.encoders.base import Encoder
-from graftlm.errors import GraftError
+from graftlm.errors import GraftError, first_line
 from graftlm.model.columns import Columns
 from graftlm.model.spec import ColumnSpec
 
@@ -38,8 +39,11 @@ def open_table(data: Any, reading: Reading, expect: Sequence[str]) -> Table:
     return table
 
 
-def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequence[int]) -> Parsed:
-    origin = Origin(table.folder, reading.download)
+def origin_of(table: Table, reading: Reading) -> Origin:
+    return Origin(table.folder, reading.download)
+
+
+def parse_rows(table: Table, columns: Columns, origin: Origin, indices: Sequence[int]) -> Parsed:
     sources = [
         (spec.name, found, encoder, _cells(table, found, spec, encoder))
         for spec, encoder in columns
@@ -54,17 +58,32 @@ def parse_rows(table: Table, columns: Columns, reading: Reading, indices: Sequen
                     if isinstance(cells[index], Ambiguous):
                         raise cells[index]
                     if not is_empty(cells[index]):
+                        _check_size(cells[index], encoder, origin.limits)
                         row[name] = encoder.parse(cells[index], origin)
                 except ValueError as error:
                     message = f"{table.where(index, found)}: {str(error).rstrip('.')}."
                     parsed.broken.append(Broken(index + 1, found, message))
                 except Exception as error:  # a fault in a user's encoder keeps its traceback
-                    error.add_note(f"While parsing {table.where(index, found)}.")
-                    raise
+                    if origin.base is not None or not isinstance(error, TypeError | AttributeError | LookupError):
+                        error.add_note(f"While parsing {table.where(index, found)}.")
+                        raise
+                    # A request's cell may be of a type that the encoder never met in a table.
+                    message = f"{table.where(index, found)}: its encoder cannot take it ({first_line(error)})."
+                    parsed.broken.append(Broken(index + 1, found, message))
             if len(parsed.broken) == faults:
                 parsed.rows[index] = row
             advance()
     return parsed
+
+
+def _check_size(cell: Any, encoder: Encoder, limits: Limits) -> None:
+    """Of what will be spelled. Files and arrays are measured where they are decoded."""
+    if not encoder.spellable:
+        return
+    if too_deep(cell):
+        raise ValueError(f"its lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
+    if (size := len(cell if isinstance(cell, str) else spell(cell))) > limits.characters:
+        raise ValueError(f"it has {size:,} characters, and the limit is {limits.characters:,}. Shorten it")
 
 
 def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder) -> list[Any]:
@@ -119,7 +138,7 @@ def parse_examples(
 ) -> Labelled:
     target = table.find(target)
     texts = target_texts(table, target, strip)
-    parsed = parse_rows(table, columns, reading, [index for index, own in enumerate(texts) if own])
+    parsed = parse_rows(table, columns, origin_of(table, reading), [index for index, own in enumerate(texts) if own])
     group = group and match_column(group, table.columns)
     groups = [_group_of(cell) for cell in table.cells(group)] if group else None
     examples = [

@@ -9,7 +9,7 @@ from graftlm.core.console import progress
 from graftlm.core.result import Result
 from graftlm.data.batches import fill
 from graftlm.decoding.interface import Targets
-from graftlm.decoding.scoring import require_numbers
+from graftlm.decoding.scoring import CHUNK_LOGITS, normalise, require_numbers
 from graftlm.errors import GraftError
 from graftlm.model.graft import Graft
 from graftlm.model.writing import to_result
@@ -46,6 +46,18 @@ def score_targets(
                 scores[row][index] = values.tolist()
             advance(sum(costs[index] for index in batch))
     return scores
+
+
+def likeliest(model: Graft, row: Inputs, ids: Sequence[int], count: int) -> list[list[tuple[str, float]]]:
+    """At each token of a text, the `count` likeliest tokens with their log-probabilities."""
+    found, size = [], max(1, CHUNK_LOGITS // model.lm.vocabulary_size)
+    with model.running():
+        prediction = model.method.predict(model.source([row]), Targets([ids], [0]))
+        for features in zip(*(own.split(size) for own in prediction.features), strict=True):
+            best = normalise(prediction.head(*features)).topk(min(count, model.lm.vocabulary_size))
+            spellings = map(model.template.vocabulary.spellings, best.indices.tolist())
+            found += [list(zip(*pair, strict=True)) for pair in zip(spellings, best.values.tolist(), strict=True)]
+    return found
 
 
 def score_texts(model: Graft, rows: Sequence[Inputs], texts: Sequence[Sequence[str]]) -> list[Result]:

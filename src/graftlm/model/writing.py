@@ -12,7 +12,7 @@ from graftlm.data.batches import fill
 from graftlm.decoding.guidance import Guided
 from graftlm.decoding.interface import Opening
 from graftlm.decoding.search import Hypothesis, Search
-from graftlm.decoding.stopping import before_stop, certain
+from graftlm.decoding.stopping import Pieces, before_stop
 from graftlm.methods.base import plain_search
 from graftlm.model.graft import Graft
 
@@ -42,11 +42,7 @@ def write(model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str = 
     plain = part or not rows or _why_plain(model, settings)
     with progress("Writing", len(rows)) as advance, model.running():
         for index, hypotheses in _plainly(model, rows, settings, part) if plain else _quickly(model, rows, settings):
-            first, *others = (
-                to_result(model, item.tokens, item.logprobs, item.finish_reason or "length", settings)
-                for item in hypotheses
-            )
-            results[index] = replace(first, alternatives=others)
+            results[index] = with_candidates(model, hypotheses, settings)
             advance()
     return [results[index] for index in range(len(rows))]
 
@@ -59,7 +55,7 @@ def _why_plain(model: Graft, settings: Decoding) -> str | None:
 
 def _plainly(model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str) -> Finished:
     for batch in batches(model, rows, settings):
-        search = _begin(model, [rows[index] for index in batch], batch, settings, part)
+        search = begin_search(model, [rows[index] for index in batch], batch, settings, part)
         while search.live:
             search.step()
         yield from zip(batch, search.results, strict=True)
@@ -75,35 +71,33 @@ def _quickly(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Finish
             # Rows come in a few at a time, since encoding and reading are quicker in bulk.
             if waiting and (free := places - len(batch)) >= min(len(waiting), -(-places // 8)):
                 new = [waiting.pop() for _ in range(min(free, len(waiting)))]
-                batch.admit(new, _openings(model, [rows[index] for index in new], settings))
+                batch.admit(new, openings(model, [rows[index] for index in new], settings))
             yield from batch.advance().items()
 
 
-def _openings(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> list[Opening]:
+def openings(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> list[Opening]:
     both = [rows] if settings.guidance == 1 else [rows, [{}] * len(rows)]
     return [model.method.opening(model.source(own)) for own in both]
 
 
 def stream(model: Graft, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
     """Pieces that join to `write`'s text. With beams, a piece comes when all beams agree on it."""
-    steps, sent = (_plain_steps if _why_plain(model, settings) else _quick_steps)(model, row, settings), 0
+    steps = (_plain_steps if _why_plain(model, settings) else _quick_steps)(model, row, settings)
+    pieces = Pieces(model.template, settings)
     while True:
         with model.running():  # not held across a yield, where it would apply to the caller's code
             settled = next(steps, None)
         if settled is None:
             return
-        text = model.template.text(settled.tokens)
-        text = before_stop(text, settings) if settled.finish_reason else certain(text, settings)
-        if len(text) > sent:
-            yield text[sent:]
-            sent = len(text)
+        if piece := pieces.next(settled.tokens, finished=bool(settled.finish_reason)):
+            yield piece
         if settled.finish_reason == "length" and not quiet:
             note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
 
 
 def _plain_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
     """What is certain after each step, and at last the best result."""
-    search = _begin(model, [row], [0], settings)
+    search = begin_search(model, [row], [0], settings)
     while search.live:
         search.step()
         yield Hypothesis(tuple(search.settled(0))) if search.live else search.results[0][0]
@@ -111,20 +105,30 @@ def _plain_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypo
 
 def _quick_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
     with model.engine.batch(settings, model.template, model.steps(settings), 1) as batch:
-        batch.admit([0], _openings(model, [row], settings))
+        batch.admit([0], openings(model, [row], settings))
         while not (finished := batch.advance()):
             yield Hypothesis(tuple(batch.settled(0)))
     yield finished[0][0]
+
+
+def with_candidates(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding) -> Result:
+    first, *others = (
+        to_result(model, item.tokens, item.logprobs, item.finish_reason or "length", settings) for item in hypotheses
+    )
+    return replace(first, alternatives=others)
 
 
 def to_result(
     model: Graft, tokens: Sequence[int], logprobs: Sequence[float], reason: FinishReason, settings: Decoding
 ) -> Result:
     text = before_stop(model.template.text(tokens), settings)
-    return Result(text, sum(logprobs), reason, model.template.vocabulary.spellings(tokens), list(logprobs))
+    spellings = model.template.vocabulary.spellings(tokens)
+    return Result(text, sum(logprobs), reason, spellings, list(logprobs), _ids=tuple(tokens))
 
 
-def _begin(model: Graft, rows: Sequence[Inputs], indices: Sequence[int], settings: Decoding, part: str = "") -> Search:
+def begin_search(
+    model: Graft, rows: Sequence[Inputs], indices: Sequence[int], settings: Decoding, part: str = ""
+) -> Search:
     decoder: Any = model.method.get_submodule(part)
     if settings.guidance != 1:
         decoder = Guided(decoder, model.source([{}]), settings.guidance)

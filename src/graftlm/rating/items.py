@@ -13,7 +13,7 @@ from graftlm.data.schema import choose_schema
 from graftlm.data.targets import target_texts
 from graftlm.errors import GraftError
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
 from graftlm.training.dataset import column_specs
 
 
@@ -32,7 +32,9 @@ def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tu
     named = settings.replace(target=systems[0], ignore=systems[1:])
     columns = Columns(column_specs(table, choose_schema(table, named), named) if settings.input else [])
     texts = {system: target_texts(table, system, strip=False) for system in systems}
-    parsed = parse_rows(table, columns, settings, [i for i in range(len(table.rows)) if not table.is_blank(i)])
+    parsed = parse_rows(
+        table, columns, origin_of(table, settings), [i for i in range(len(table.rows)) if not table.is_blank(i)]
+    )
     report_broken(parsed.broken, settings.skip_broken)
     whole = {index: row for index, row in parsed.rows.items() if all(own[index] for own in texts.values())}
     if partial := [index for index in parsed.rows if index not in whole]:

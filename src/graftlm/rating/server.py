@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from starlette.concurrency import run_in_threadpool
 
 from graftlm.core.console import warn
+from graftlm.core.listening import listen
 from graftlm.errors import GraftError
 from graftlm.model.columns import Columns
 from graftlm.pages.cells import input_entries
@@ -99,10 +100,6 @@ def open_server(
     items: Sequence[Item], columns: Columns, store: Store, host: str, port: int
 ) -> tuple[uvicorn.Server, socket.socket, str]:
     """A server to run on the socket, and the page's address. Port 0 takes a free one."""
-    try:
-        listening = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise GraftError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
-    path = f"/{secrets.token_urlsafe(12)}"
+    (listening, address), path = listen(host, port), f"/{secrets.token_urlsafe(12)}"
     server = uvicorn.Server(uvicorn.Config(make_app(items, columns, store, path), log_level="warning"))
-    return server, listening, f"http://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}{path}"
+    return server, listening, address + path

@@ -1,8 +1,10 @@
 """Saving and loading a model."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,6 +21,7 @@ from graftlm.model.spec import Spec
 from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, open_folder
 
 OWN_WEIGHTS = "graft.safetensors"
+T = TypeVar("T")
 
 
 def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bool, self_contained: bool) -> None:
@@ -41,10 +44,28 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
     commit(folder, manifest | {"training": record}, fill)
 
 
+class Shared:
+    """The frozen LMs and tokenizers that earlier loads made, by what they were made from."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+
+def _digests(manifest: dict[str, Any], part: str) -> tuple[str, ...]:
+    return tuple(digest for name, digest in sorted(manifest["sha256"].items()) if name.startswith(f"{part}/"))
+
+
 @torch.inference_mode(False)
-def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None) -> tuple[Graft, dict[str, Any]]:
+def load_model(
+    folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None
+) -> tuple[Graft, dict[str, Any]]:
     """The model and its folder's manifest."""
-    manifest, parts = open_folder(folder)
+    (manifest, parts), shared = open_folder(folder), shared or Shared()
     try:
         spec = Spec.parse(manifest.get("model", {}))
     except GraftError as error:
@@ -56,9 +77,11 @@ def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None) -
     source = Reference(str(parts / "lm")) if (parts / "lm").is_dir() else Reference(spec.lm, spec.lm_revision)
     if source.name == spec.lm and spec.lm_stamp and source.stamp() not in (None, spec.lm_stamp):
         warn(f"The weights in {spec.lm} have changed since {folder} was trained on them. Restore them, or retrain.")
-    template = Template(Vocabulary(Reference(str(parts / "tokenizer"))), spec.frame)
+    vocabulary = shared.get(_digests(manifest, "tokenizer"), partial(Vocabulary, Reference(str(parts / "tokenizer"))))
+    kept_as = lm_dtype(spec.dtype, spec.tune, source, device)
+    same_lm = partial(shared.get, (_digests(manifest, "lm") or source, vocabulary.size, kept_as, device))
     with torch.random.fork_rng(devices=[]):  # the new layers' first values are thrown away
-        model = Graft(spec, columns, template, source, lm_dtype(spec.dtype, spec.tune, source, device), device)
+        model = Graft(spec, columns, Template(vocabulary, spec.frame), source, kept_as, device, same_lm)
     saved, own = load_file(parts / OWN_WEIGHTS), model.own_weights()
     for name in sorted(saved.keys() | own.keys()):
         if name not in saved or name not in own or saved[name].shape != own[name].shape:

@@ -13,7 +13,7 @@ from graftlm.data.table import match_column
 from graftlm.data.targets import target_texts
 from graftlm.errors import GraftError
 from graftlm.methods.needs import Needs
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
 from graftlm.training.dataset import Dataset
 
 
@@ -38,7 +38,9 @@ def read_unpaired(data: Any, dataset: Dataset, settings: TrainSettings, needs: N
         plain = isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
         table = open_table([{target: text} for text in data] if plain else data, settings, [target])
     own = target_texts(table, table.find(target), settings.strip_html)
-    parsed = parse_rows(table, dataset.columns, settings, [index for index, texts in enumerate(own) if not texts])
+    parsed = parse_rows(
+        table, dataset.columns, origin_of(table, settings), [index for index, texts in enumerate(own) if not texts]
+    )
     report_broken(parsed.broken, settings.skip_broken)
     sources = [row for row in parsed.rows.values() if row]
     inputs = [found for name in dataset.columns.names if (found := match_column(name, table.columns))]

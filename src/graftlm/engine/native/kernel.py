@@ -38,7 +38,7 @@ class Slots:
         for layer, pair in enumerate(zip(memory.keys, memory.values, strict=True) if memory else ()):
             for part, slots in enumerate(pair):
                 self.cache[layer, part, :, : len(made)] = slots[example][:, made]
-        self.parents = buffer(steps, rows, dtype=torch.long)
+        self.rows, self.parents = rows, buffer(steps, rows, dtype=torch.long)
         self.read, self.blind, self.steps = len(made) - self.projected, 0, 0
 
     def sequence(self, count: int, step: int) -> library.Sequence:
@@ -86,13 +86,14 @@ class Kernel:
         return torch.cat(states)
 
     def step(self, examples: Sequence[Slots], tokens: Tensor, parents: Tensor) -> Tensor:
-        """`tokens` and `parents` are [B, G]. Returns the states [B * G, D]."""
-        assert all(slots.steps < len(slots.parents) and tokens.shape[1] == slots.parents.shape[1] for slots in examples)
-        sequences = [slots.sequence(tokens.shape[1], slots.steps) for slots in examples]
-        positions = [slots.read + slots.steps for slots in examples for _ in range(tokens.shape[1])]
+        """`tokens` and `parents` are [N], for each row of each example. Returns the states [N, D]."""
+        assert all(slots.steps < len(slots.parents) for slots in examples)
+        sequences = [slots.sequence(slots.rows, slots.steps) for slots in examples]
+        positions = [slots.read + slots.steps for slots in examples for _ in range(slots.rows)]
+        assert len(positions) == len(tokens) == len(parents)
         for slots in examples:
             slots.steps += 1
-        return self._run(sequences, self.lm.embed(tokens.flatten()), positions, parents.contiguous(), True)
+        return self._run(sequences, self.lm.embed(tokens), positions, parents.contiguous(), True)
 
     def logprobs(self, states: Tensor) -> Tensor:
         states, out = states.contiguous(), buffer(len(states), self.lm.vocabulary_size)

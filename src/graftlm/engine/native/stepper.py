@@ -21,14 +21,14 @@ def _slots(
 
 
 class NativeStepper:
-    """Each example has slots of its own size, so a batch has no padding and no idle places."""
+    """Each example has its own number of rows and slots, so a batch has no padding and no idle places."""
 
-    def __init__(self, kernel: Kernel, rows: int, steps: int) -> None:
-        self.kernel, self.rows, self.steps = kernel, rows, steps
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
         self.examples: list[Slots] = []
 
-    def admit(self, opening: Opening) -> None:
-        new = [_slots(self.kernel, opening, i, cue[:-1], self.rows, self.steps) for i, cue in enumerate(opening.cues)]
+    def admit(self, opening: Opening, rows: int, steps: int) -> None:
+        new = [_slots(self.kernel, opening, i, cue[:-1], rows, steps) for i, cue in enumerate(opening.cues)]
         self.kernel.read([slots for slots, _ in new], [unread for _, unread in new])
         self.examples += [slots for slots, _ in new]
 

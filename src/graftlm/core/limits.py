@@ -1,0 +1,26 @@
+"""How much one cell may hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+MAX_DEPTH = 32  # of lists and objects within one another
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults are a table's. They lie well above real data, and stop what would fill the memory."""
+
+    characters: int = 10_000_000  # of a text
+    numbers: int = 50_000_000  # in an array
+    pixels: int = 150_000_000  # in an image
+    seconds: float = 4 * 3600  # of a recording
+
+
+def too_deep(value: Any) -> bool:
+    """Whether lists and dicts are nested beyond `MAX_DEPTH`."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [own for own in level if isinstance(own, list | tuple | dict)]):
+            return False
+        level = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+    return True

@@ -1,0 +1,1 @@
+"""`graftlm serve`: models behind HTTP."""

@@ -1,0 +1,77 @@
+"""The models that a server holds, by name. Those on one frozen LM share it and its engine."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from graftlm.config.running import Running
+from graftlm.core.hardware import choose_device
+from graftlm.encoders.backbone import Backbone
+from graftlm.engine.choice import Engine
+from graftlm.errors import GraftError, choices
+from graftlm.model.graft import Graft
+from graftlm.serving.answers import Refusal
+from graftlm.storage.models import Shared, load_model
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    model: Graft
+    schemas: dict[str, dict[str, Any]]  # of each input's cell
+    created: int
+
+    def media(self, column: str) -> str | None:
+        """The sort of file that the column takes, such as "image"."""
+        return self.schemas[column].get("contentMediaType", "").partition("/")[0] or None
+
+    def described(self) -> dict[str, Any]:
+        spec = self.model.spec
+        inputs = {
+            column.name: {"kind": column.kind, "optional": column.optional, "schema": self.schemas[column.name]}
+            for column in spec.columns
+        }
+        own = {"target": spec.target, "method": spec.method, "inputs": inputs, "decoding": spec.decoding.model_dump()}
+        return {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"} | own
+
+
+class Models(dict[str, Served]):
+    def named(self, name: Any) -> Served:
+        """A lone model need not be named."""
+        if name is None and len(self) == 1:
+            return next(iter(self.values()))
+        if not isinstance(name, str):
+            raise GraftError(f'Name a model in "model". Choose from: {", ".join(self)}.')
+        if name not in self:
+            raise Refusal(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name[:200], self)}")
+        return self[name]
+
+
+def name_folders(folders: Sequence[Path]) -> dict[str, Path]:
+    if not folders:
+        raise GraftError("Name at least one model folder to serve.")
+    named: dict[str, Path] = {}
+    for folder in folders:
+        name = Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
+        if name in named:
+            raise GraftError(f"{named[name]} and {folder} would both be the model {name!r}. Rename one of the folders.")
+        named[name] = folder
+    return named
+
+
+def load_models(folders: dict[str, Path], running: Running) -> Models:
+    models, shared, device = Models(), Shared(), choose_device(running.device)
+    for name, folder in folders.items():
+        model = load_model(folder, device, running.dtype, shared)[0]
+        obstacle = model.needs.beyond_lm
+        model.engine = shared.get((model.lm, obstacle), partial(Engine, model.lm, running, obstacle))
+        for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
+            backbone.cache.grows = False
+            backbone.loaded()  # now, so that a missing one stops the start and not a request
+        schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
+        models[name] = Served(name, model, schemas, int(time.time()))
+    return models

@@ -1,0 +1,283 @@
+// The page at /. Names and texts from the server are only ever set as text, never as markup.
+const byId = (id) => document.getElementById(id);
+const SURE = 0.5;
+const UNSURE = 0.1;
+const models = new Map();
+const fields = new Map(); // by kind and column, so that a value outlives a change of model
+let writing = null;
+
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+// ---- The form
+
+function choice(schema, id) {
+  const known = schema.examples.map((value) => new Option(value));
+  const select = make("select", { id }, new Option("(none)"), ...known, new Option("Another value…"));
+  const typed = make("input", { hidden: true, ariaLabel: "Another value" });
+  const other = () => select.selectedIndex === select.length - 1;
+  select.selectedIndex = known.length ? 1 : 0;
+  select.addEventListener("input", () => (typed.hidden = !other()));
+  return { parts: [select, typed], value: () => (other() ? typed.value : (schema.examples[select.selectedIndex - 1] ?? "")) };
+}
+
+function dataOf(file) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+    reader.readAsDataURL(file);
+  });
+}
+
+function upload(schema, id) {
+  const sort = schema.contentMediaType.split("/")[0];
+  const input = make("input", { id, type: "file", accept: schema.contentMediaType, multiple: schema.maxItems > 1 });
+  const shown = make("div");
+  const clear = make("button", { type: "button", hidden: true }, "Remove");
+  const zone = make("div", { className: "drop" }, make("p", { className: "hint" }, `Drop ${sort} here, or`), input, shown, clear);
+  const files = () => [...input.files];
+  async function show() {
+    clear.hidden = !files().length;
+    showCurl();
+    const previews = files().map(async (file) => {
+      const src = await dataOf(file);
+      return sort === "image" ? make("img", { src, alt: file.name }) : sort === "audio" ? make("audio", { src, controls: true }) : "";
+    });
+    shown.replaceChildren(...(await Promise.all(previews)));
+  }
+  input.addEventListener("change", show);
+  clear.addEventListener("click", () => {
+    input.value = "";
+    input.focus();
+    show();
+  });
+  for (const name of ["dragover", "dragleave", "drop"]) {
+    zone.addEventListener(name, (event) => {
+      event.preventDefault();
+      zone.classList.toggle("over", name === "dragover");
+      if (name === "drop" && event.dataTransfer.files.length) {
+        input.files = event.dataTransfer.files;
+        show();
+      }
+    });
+  }
+  return { parts: [zone], files, value: () => "" };
+}
+
+function typed(schema, id) {
+  const input = [schema.type].flat().includes("number")
+    ? make("input", { id, type: "number", step: "any" })
+    : make("textarea", { id, rows: 3, dir: "auto", placeholder: schema.description ?? "" });
+  return { parts: [input], value: () => input.value };
+}
+
+function fieldOf(name, { kind, schema }) {
+  const key = JSON.stringify([name, kind, schema.examples]);
+  if (!fields.has(key)) {
+    const id = `input-${fields.size}`;
+    const field = (schema.contentMediaType ? upload : schema.examples ? choice : typed)(schema, id);
+    const element = make("div", { className: "field" }, make("label", { htmlFor: id, dir: "auto" }, name), ...field.parts);
+    fields.set(key, { files: () => [], ...field, element });
+  }
+  return fields.get(key);
+}
+
+function chosen() {
+  const names = [...models.keys()];
+  return [names[byId("model").selectedIndex], names[byId("other").selectedIndex - 1]].filter(Boolean).map((name) => models.get(name));
+}
+
+// Two models share the field of a column that both have.
+function inputsOf(model) {
+  const [first] = chosen();
+  const shared = (name, own) => (Object.hasOwn(first.inputs, name) && first.inputs[name].kind === own.kind ? first.inputs[name] : own);
+  return Object.entries(model.inputs).map(([name, own]) => [name, fieldOf(name, shared(name, own))]);
+}
+
+function showForm() {
+  const elements = chosen().flatMap((model) => inputsOf(model).map(([, field]) => field.element));
+  byId("inputs").replaceChildren(...new Set(elements));
+  for (const input of byId("settings").querySelectorAll("[type=number]")) input.placeholder = chosen()[0].decoding[input.name] ?? "random";
+  showCurl();
+}
+
+function settings() {
+  const given = [...byId("settings").querySelectorAll("input")].filter((input) => (input.type === "checkbox" ? input.checked : input.value));
+  return Object.fromEntries(given.map((input) => [input.name, input.type === "checkbox" || Number(input.value)]));
+}
+
+// ---- The curl line
+
+const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+function curlFor(model) {
+  const words = [`curl ${quoted(new URL("v1/generate", location).href)}`];
+  if (byId("key").value) words.push('-H "Authorization: Bearer $GRAFTLM_API_KEY"');
+  const uploads = inputsOf(model).flatMap(([name, field]) => field.files().map((file) => [name, file]));
+  const cells = inputsOf(model).filter(([, field]) => !field.files().length);
+  const inputs = Object.fromEntries(cells.map(([name, field]) => [name, field.value()]));
+  if (uploads.length) {
+    const plain = { model: model.id, inputs: JSON.stringify(inputs), ...settings() };
+    words.push(...Object.entries(plain).map(([key, value]) => `--form-string ${quoted(`${key}=${value}`)}`));
+    for (const [name, file] of uploads) words.push(`-F ${quoted(`inputs.${encodeURIComponent(name)}=@"${file.name.replace(/["\\]/g, "\\$&")}"`)}`);
+  } else {
+    words.push("-H 'Content-Type: application/json'", `-d ${quoted(JSON.stringify({ model: model.id, inputs, ...settings() }))}`);
+  }
+  return words.join(" \\\n  ");
+}
+
+function showCurl() {
+  byId("curl").textContent = chosen().map(curlFor).join("\n\n");
+}
+
+// ---- Answers
+
+const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(Math.exp(logprob) < 0.01 ? 2 : 0)}%`;
+
+// The text's pieces, each with its log-probability. Tokens that are parts of one character are joined.
+function aligned(text, tokens, logprobs) {
+  const pieces = [];
+  let at = 0;
+  let held = null;
+  tokens.forEach((token, index) => {
+    if (token.includes("\ufffd")) {
+      held = (held ?? 0) + logprobs[index];
+      return;
+    }
+    const spelled = at || held !== null ? token : token.trimStart();
+    const start = held === null ? at : text.indexOf(spelled, at + 1);
+    if (start < 0 || !text.startsWith(spelled, start)) return; // the end token, or a stop string
+    if (held !== null) pieces.push([text.slice(at, start), held]);
+    pieces.push([spelled, logprobs[index]]);
+    [at, held] = [start + spelled.length, null];
+  });
+  return at < text.length ? [...pieces, [text.slice(at), held]] : pieces;
+}
+
+function finish(card, last) {
+  const paragraph = card.firstChild;
+  const marked = aligned(paragraph.textContent, last.tokens, last.token_logprobs).map(([text, logprob]) => {
+    const className = Math.exp(logprob) >= SURE ? "" : Math.exp(logprob) >= UNSURE ? "unsure" : "doubtful";
+    return logprob === null ? text : make("span", { className, title: percent(logprob) }, text);
+  });
+  paragraph.replaceChildren(...marked);
+  const notes = [...(last.warnings ?? [])];
+  if (last.finish_reason === "length") notes.push("The text reached the length limit.");
+  if (last.unsupported?.length) notes.push(`No input gave: ${last.unsupported.join(", ")}`);
+  const row = (tag, ...cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
+  const rows = last.tokens.map((token, index) => row("td", token, percent(last.token_logprobs[index])));
+  const summary = make("summary", {}, `${rows.length} tokens, mean confidence ${percent(last.logprob / rows.length)}`);
+  card.append(...notes.map((text) => make("p", { className: "hint" }, text)));
+  card.append(make("details", {}, summary, make("table", {}, row("th", "Token", "Confidence"), ...rows)));
+}
+
+async function ask(path, options = {}) {
+  const key = byId("key").value;
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw Object.assign(new Error(body?.error?.message ?? `The server answered ${response.status}.`), { status: response.status });
+}
+
+async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("The connection was lost.");
+    const lines = (rest + value).split("\n\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+}
+
+async function writeWith(model, section, signal) {
+  const cards = [];
+  function show(event) {
+    while (cards.length <= event.index) cards.push(section.appendChild(make("article", {}, make("p", { className: "text", dir: "auto" }))));
+    cards[event.index].firstChild.append(event.text);
+    if (event.finish_reason) finish(cards[event.index], event);
+  }
+  try {
+    const cells = inputsOf(model).map(async ([name, field]) => [name, field.files().length ? await Promise.all(field.files().map(dataOf)) : field.value()]);
+    const asked = { model: model.id, inputs: Object.fromEntries(await Promise.all(cells)), ...settings(), logprobs: true };
+    const stream = !(asked.check || model.decoding.check); // a check chooses among whole texts
+    const response = await ask("v1/generate", { method: "POST", body: JSON.stringify({ ...asked, stream }), signal });
+    if (stream) {
+      for await (const event of eventsOf(response)) show(event);
+    } else {
+      const whole = await response.json();
+      (whole.candidates ?? [whole]).forEach((own, index) => show({ ...own, index, warnings: whole.warnings }));
+    }
+    return true;
+  } catch (error) {
+    if (!signal.aborted) section.append(make("p", { className: "error", role: "alert" }, error.message));
+    return false;
+  }
+}
+
+async function write(event) {
+  event.preventDefault();
+  writing?.abort();
+  const own = (writing = new AbortController());
+  const sections = chosen().map((model) => make("section", { ariaLabel: model.id }, make("h2", { dir: "auto" }, `${model.id}: ${model.target}`)));
+  byId("outputs").replaceChildren(...sections);
+  byId("status").textContent = "Writing…";
+  byId("stop").disabled = false;
+  byId("status").scrollIntoView({ block: "nearest" });
+  const start = performance.now();
+  const written = await Promise.all(chosen().map((model, index) => writeWith(model, sections[index], own.signal)));
+  if (writing !== own) return;
+  if (document.activeElement === byId("stop")) byId("write").focus();
+  byId("stop").disabled = true;
+  const legend = `Yellow marks a token under ${100 * SURE}% confidence, and dotted red one under ${100 * UNSURE}%.`;
+  const seconds = ((performance.now() - start) / 1000).toFixed(1);
+  byId("status").textContent = own.signal.aborted ? "Stopped." : written.includes(true) ? `Written in ${seconds} s. ${legend}` : "";
+  byId("outputs").scrollIntoView({ block: "nearest" });
+}
+
+async function open() {
+  try {
+    for (const model of (await (await ask("v1/models")).json()).data) models.set(model.id, model);
+  } catch (error) {
+    byId("problem").textContent = error.status !== 401 ? error.message : byId("key").value && "That is not the key.";
+    byId("unlock").hidden = error.status !== 401 && !byId("key").value;
+    byId("key").focus();
+    return;
+  }
+  const options = () => [...models.keys()].map((name) => new Option(name));
+  byId("model").replaceChildren(...options());
+  byId("other").replaceChildren(new Option("(none)"), ...options());
+  byId("other-label").hidden = models.size < 2;
+  byId("problem").textContent = "";
+  byId("unlock").hidden = true;
+  document.querySelector("main").hidden = false;
+  showForm();
+  if (byId("key").value) byId("model").focus();
+}
+
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  open();
+});
+byId("row").addEventListener("submit", write);
+byId("row").addEventListener("input", (event) => (["model", "other"].includes(event.target.id) ? showForm() : showCurl()));
+byId("row").addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
+byId("row").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  byId("row").requestSubmit();
+});
+byId("stop").addEventListener("click", () => writing.abort());
+byId("copy").addEventListener("click", () => {
+  getSelection().selectAllChildren(byId("curl")); // the clipboard is closed to a page that is not secure
+  navigator.clipboard?.writeText(byId("curl").textContent).catch(() => {});
+});
+open();

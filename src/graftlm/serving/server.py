@@ -1,0 +1,133 @@
+"""Puts the routes together, and runs them until the server is told to stop."""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from graftlm.config.running import Running
+from graftlm.config.serving import Serving
+from graftlm.core.console import note, warn
+from graftlm.core.listening import is_loopback, listen
+from graftlm.errors import GraftError
+from graftlm.serving.answers import Refusal
+from graftlm.serving.desk import Desk
+from graftlm.serving.gate import Gate
+from graftlm.serving.models import load_models, name_folders
+from graftlm.serving.openai import openai_routes
+from graftlm.serving.openapi import describe
+from graftlm.serving.routes import own_routes
+
+PAGE = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+LAST_SECONDS = 5  # after the grace, for the answers of the requests that it cut off
+
+
+def make_app(desk: Desk) -> FastAPI:
+    app = FastAPI(title="graftlm", version=version("graftlm"), redoc_url=None)
+    app.include_router(own_routes(desk))
+    app.include_router(openai_routes(desk))
+    for path, (name, sort) in PAGE.items():
+        app.add_route(path, _file(name, sort), ["GET"], include_in_schema=False)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are listed at /docs."
+        return Refusal(error.status_code, "no_route", message, error.headers).response()
+
+    describe(spec := app.openapi(), desk)
+    app.openapi = lambda: spec  # type: ignore[method-assign]
+    app.add_middleware(Gate, desk=desk, routes={*spec["paths"], *PAGE})
+    return app
+
+
+def _file(name: str, sort: str) -> Callable:
+    content = files(__package__).joinpath("page", name).read_bytes()
+
+    async def send(_: Request) -> Response:
+        return Response(content, headers=PAGE_HEADERS, media_type=f"text/{sort}")
+
+    return send
+
+
+class Server(uvicorn.Server):
+    def __init__(self, desk: Desk) -> None:
+        last = round(desk.settings.grace_seconds) + LAST_SECONDS
+        # Without a log_config, uvicorn leaves the caller's logging alone.
+        options: dict = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": last}
+        super().__init__(uvicorn.Config(make_app(desk), **options))
+        self.desk = desk
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        self.desk.scheduler.start()
+        try:
+            await super().serve(sockets)
+        finally:
+            self.desk.scheduler.stop()
+            self.desk.scheduler.join()
+            self.desk.readers.shutdown(cancel_futures=True)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self.desk.settings.grace_seconds, self.desk.scheduler.stop)
+        await super().shutdown(sockets)
+
+
+def open_server(folders: Sequence[Path], settings: Serving, running: Running) -> tuple[Server, socket.socket, str]:
+    """A server to run on the socket, and its address."""
+    key = os.environ.get("GRAFTLM_API_KEY") if settings.api_key is None else settings.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise GraftError("The API key is empty, or has spaces or characters beyond ASCII. Choose another, or none.")
+    named = name_folders(folders)
+    listening, address = listen(settings.host, settings.port)
+    try:
+        if not (key or is_loopback(listening)):
+            warn(f"Anyone who can reach {address} may use these models. Set GRAFTLM_API_KEY to require a key.")
+        return Server(Desk(load_models(named, running), settings.replace(api_key=key))), listening, address
+    except BaseException:
+        listening.close()
+        raise
+
+
+def run_server(folders: Sequence[Path], settings: Serving, running: Running) -> None:
+    server, listening, address = open_server(folders, settings, running)
+    with listening, _ending_quietly(server):
+        note(f"Serving {', '.join(server.desk.models)} at {address}. Stop with Ctrl-C.")
+        if _in_a_loop():  # as in a notebook
+            (thread := threading.Thread(target=server.run, args=([listening],))).start()
+            while thread.is_alive():
+                thread.join(0.2)
+        else:
+            server.run([listening])
+    note("The server has stopped.")
+
+
+def _in_a_loop() -> bool:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop() is not None
+    return False
+
+
+@contextmanager
+def _ending_quietly(server: Server) -> Iterator[None]:
+    """Once it has shut down, uvicorn raises the signal again, which would end the process as a failure."""
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, server.handle_exit) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

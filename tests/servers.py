@@ -1,0 +1,77 @@
+"""Servers on loopback, for tests."""
+
+import base64
+import json
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+from media_samples import image_bytes, noise, sound_bytes, tone
+
+from graftlm.config.running import Running
+from graftlm.config.serving import Serving
+from graftlm.serving.server import open_server
+
+SHOP = {"size": "S", "price": "59.90", "note": "one two", "place": [1.0, 2.0]}
+ODD = "<b onclick='x'>\"a=$b\"</b>"
+PHOTO, SOUND = image_bytes(noise(1)), sound_bytes(tone(0.2))
+ENDLESS = {"min_new_tokens": 200, "max_new_tokens": 200, "beams": 1}
+
+
+@contextmanager
+def serving(*folders, engine="auto", **settings):
+    """Gives a client. Its `server` is the running one."""
+    running = Running(device="cpu", engine=engine)
+    server, listening, address = open_server(folders, Serving(port=0, **settings), running)
+    (thread := threading.Thread(target=server.run, args=([listening],))).start()
+    try:
+        with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
+            client.server, client.desk, client.address = server, server.desk, address
+            wait_until(lambda: server.started)
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextmanager
+def paused(client):
+    """Holds the scheduler before its next turn. Each release of what it gives allows one more."""
+    scheduler, turns = client.desk.scheduler, threading.Semaphore(0)
+    turn = scheduler._turn
+    scheduler._turn = lambda: (turns.acquire(), turn())
+    try:
+        yield turns
+    finally:
+        del scheduler._turn
+        turns.release()
+
+
+def metric(client, name, **labels):
+    return client.desk.metrics.registry.get_sample_value(f"graftlm_{name}", labels) or 0
+
+
+def generate(client, model, inputs, **settings):
+    response = client.post("/v1/generate", json={"model": model, "inputs": inputs, **settings})
+    assert response.status_code == 200, response.text
+    if not settings.get("stream"):
+        return response.json()
+    *events, last = (line.removeprefix("data: ") for line in response.text.strip().split("\n\n"))
+    assert (last, response.headers["content-type"]) == ("[DONE]", "text/event-stream; charset=utf-8")
+    return list(map(json.loads, events))
+
+
+def refusal(response):
+    return response.status_code, response.json()["error"]["message"]
+
+
+def encoded(data, sort=None):
+    return (f"data:{sort};base64," if sort else "") + base64.b64encode(data).decode()

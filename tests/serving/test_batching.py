@@ -1,0 +1,133 @@
+"""Requests share steps and LMs, and do not notice one another."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from servers import ENDLESS, SHOP, generate, metric, paused, refusal, serving, wait_until
+from support import METHODS, MIXED, MIXED_INPUTS, VARIANTS, train
+
+import graftlm
+from graftlm.engine.lane import Lane
+
+SETTINGS = [{}, {"beams": 3}, {"guidance": 2}, {"temperature": 1, "seed": 2, "n": 2}, {"max_new_tokens": 3}]
+
+
+def together(client, bodies):
+    """The answers to requests that all wait for the same turn."""
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        with paused(client):
+            answers = [pool.submit(client.post, "/v1/generate", json=body) for body in bodies]
+            wait_until(lambda: metric(client, "waiting") + sum(own.done() for own in answers) == len(bodies))
+        return [answer.result() for answer in answers]
+
+
+@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
+def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch):
+    sizes, step = [], Lane.step
+    monkeypatch.setattr(Lane, "step", lambda lane: sizes.append(len(set(lane.places))) or step(lane))
+    with serving(folders["shop"], folders["odd"], engine=engine) as client:
+        [odd] = client.desk.models["odd"].schemas
+        rows = [("shop", {"note": "one two " * size, "price": size}) for size in (1, 4, 15, 9)]
+        rows += [("odd", {odd: word}) for word in ("b", "cat", "one two three")]
+        bodies = [{"model": name, "inputs": row} | own for name, row in rows for own in SETTINGS]
+        answers = [answer.json() for answer in together(client, bodies)]
+    models = {name: graftlm.load(folders[name], engine="plain") for name in ("shop", "odd")}
+    for body, answer in zip(bodies, answers, strict=True):
+        wanted = models[body.pop("model")].generate(body.pop("inputs"), quiet=True, **body)
+        assert (answer["text"], answer["logprob"]) == (wanted.text, pytest.approx(wanted.logprob, abs=1e-4))
+    assert len({answer["text"] for answer in answers}) > 10
+    assert max(sizes, default=0) == {"auto": len(bodies), "static": 21, "plain": 0}[engine]
+
+
+def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
+    names = [name for name in (*METHODS, *VARIANTS) if "tgt-ft" not in name] + ["psa", "context-attn"]
+    folders, wanted, row = [tmp_path / str(index) for index in range(len(names))], [], MIXED[1] | {"text": ""}
+    for name, folder in zip(names, folders, strict=True):
+        whole = {"self_contained": folder in folders[-2:], "input": MIXED_INPUTS}
+        model = train(MIXED, lm, name, steps=2, tune="frozen", lr=0.05, out=folder, **whole)
+        wanted.append(model.generate(row, max_new_tokens=4, seed=0, quiet=True))
+    with serving(*folders, max_batch=1000) as client:
+        bodies = [{"model": own.name, "inputs": row, "max_new_tokens": 4, "seed": 0} for own in folders]
+        for name, answer, result in zip(names, together(client, bodies), wanted, strict=True):
+            assert answer.json()["text"] == result.text, name
+            assert answer.json()["logprob"] == pytest.approx(result.logprob, abs=1e-3), name
+        # The named LM, the one whose norms the reference wiring takes, and the copy that two folders hold.
+        assert len({served.model.lm for served in client.desk.models.values()}) == 3
+
+
+def test_a_request_joins_a_running_batch_and_leaves_first(client):
+    with ThreadPoolExecutor(2) as pool, paused(client) as turns:
+        long = pool.submit(generate, client, "shop", SHOP, **ENDLESS)
+        wait_until(lambda: metric(client, "waiting"))
+        turns.release(3)
+        wait_until(lambda: metric(client, "running"))
+        short = pool.submit(generate, client, "shop", {"size": "7"}, max_new_tokens=2)
+        wait_until(lambda: metric(client, "waiting") + metric(client, "running") == 2 or short.done())
+        turns.release(3)
+        assert (short.result(60)["finish_reason"], long.done()) == ("length", False)
+
+
+@pytest.mark.parametrize("engine", ["auto", "static"])
+def test_a_failing_request_harms_no_other(folders, engine, monkeypatch, capsys):
+    with serving(folders["shop"], folders["odd"], folders["colours"], engine=engine) as client:
+        alone = generate(client, "shop", SHOP)
+        odd, colours = (client.desk.models[name] for name in ("odd", "colours"))
+        odd.model.method.projection.value_maps[0].bias.data.fill_(torch.nan)
+        monkeypatch.setattr(colours.model, "source", lambda rows: 1 / 0)
+        bodies = [
+            {"model": "odd", "inputs": dict.fromkeys(odd.schemas, "b")},
+            {"model": "shop", "inputs": SHOP},
+            {"model": "colours", "inputs": {"colour": "red"}, "stream": True},
+        ]
+        poisoned, good, crashed = together(client, bodies)
+        assert "NaN" in refusal(poisoned)[1]
+        assert (crashed.status_code, "ZeroDivisionError" in capsys.readouterr().err) == (500, True)
+        for answer in (good.json(), generate(client, "shop", SHOP)):
+            assert answer == alone | {"logprob": pytest.approx(alone["logprob"], abs=1e-4)}
+
+
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"stream": True, "beams": 2, "stop": "never"}])
+def test_a_client_that_leaves_stops_its_decoding(client, more):
+    body = json.dumps({"model": "shop", "inputs": SHOP} | ENDLESS | more).encode()
+    steps, cancelled = metric(client, "steps_total", model="shop"), metric(client, "cancelled_total")
+    with paused(client) as turns:
+        with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+            connection.sendall(
+                b"POST /v1/generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+            )
+            wait_until(lambda: metric(client, "waiting"))
+            [job] = client.desk.scheduler._waiting
+            turns.release(5)
+            wait_until(lambda: job.steps == 5)
+        wait_until(lambda: job.cancelled)
+    wait_until(lambda: not metric(client, "running"))
+    assert metric(client, "steps_total", model="shop") - steps == 5
+    assert metric(client, "cancelled_total") - cancelled == 1
+    assert generate(client, "colours", {"colour": "red"})["text"] == "apple"
+
+
+def test_no_piece_holds_part_of_a_character(client):
+    body, pieces = {"model": "signs", "inputs": {"word": "a"}, "beams": 1, "stream": True, "logprobs": True}, []
+    with paused(client) as turns, ThreadPoolExecutor(1) as pool:
+
+        def slowly():
+            while not pieces or "finish_reason" not in pieces[-1]:
+                turns.release()
+                wait_until(lambda: not turns._value or (pieces and "finish_reason" in pieces[-1]))
+
+        pool.submit(slowly)
+        with client.stream("POST", "/v1/generate", json=body) as response:
+            pieces.extend(json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+    texts = [piece["text"] for piece in pieces]
+    assert ("".join(texts), len(pieces[-1]["tokens"])) == ("猫🙂é", 11)
+    assert len(texts) > 1 and all(set(text) <= set("猫🙂é") for text in texts)
+
+
+def test_a_request_wider_than_the_batch_runs_alone(folders):
+    with serving(folders["shop"], engine="static", max_batch=2) as client:
+        answers = together(client, [{"inputs": SHOP, "beams": beams, "guidance": 2} for beams in (1, 4, 1, 1)])
+        assert [answer.status_code for answer in answers] == [200] * 4
+        assert metric(client, "batch_requests_bucket", le="1.0") == metric(client, "batch_requests_count")

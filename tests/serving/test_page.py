@@ -1,0 +1,124 @@
+"""The page at /, in a real browser."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from servers import ODD, PHOTO, SOUND, encoded, generate, metric, paused, serving, wait_until
+
+
+@pytest.fixture
+def page(tab, client):
+    asked, faults = [], []
+    tab.on("request", lambda request: asked.append(request.url))
+    tab.on("pageerror", lambda error: faults.append(error))
+    tab.on("console", lambda line: faults.append(line.text) if "Content Security" in line.text else None)
+    tab.goto(client.address)
+    tab.get_by_role("button", name="Write").wait_for()
+    yield tab
+    assert faults == []
+    assert [url for url in asked if not url.startswith((client.address, "data:"))] == []
+    assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")  # on a phone
+
+
+def written(page):
+    page.get_by_text("Written in").wait_for()
+    return page.locator("article .text").all_text_contents()
+
+
+def write(page):
+    page.get_by_role("button", name="Write").click()
+    return written(page)
+
+
+def run_curl(page, folder):
+    if not shutil.which("curl"):
+        pytest.skip("curl is not installed")
+    line = page.locator("#curl").text_content().replace("curl ", "curl --noproxy '*' -s ", 1)
+    return json.loads(subprocess.run(["sh", "-c", line], cwd=folder, capture_output=True, check=True).stdout)
+
+
+def test_it_works_by_keyboard_alone(page):
+    for key in ["Tab"] * 4 + ["ArrowDown", "Tab", "Enter", "Tab", "2", "Control+Enter"]:  # red, and 2 candidates
+        page.keyboard.press(key)
+    first, second = written(page)
+    assert first == "apple" != second
+    assert page.locator("article .text span").first.get_attribute("title").endswith("%")
+    page.locator("article summary").first.press("Enter")
+    assert page.get_by_role("cell").first.text_content() == " apple"
+
+
+def test_the_form_follows_the_columns_and_curl_gives_the_same(page, client, tmp_path):
+    (tmp_path / "it's, a;.png").write_bytes(PHOTO)
+    (tmp_path / "a.wav").write_bytes(SOUND)
+    page.get_by_label("Model").select_option("shop")
+    page.get_by_label("photo").set_input_files(tmp_path / "it's, a;.png")
+    dropped = page.evaluate_handle(
+        "bytes => { const d = new DataTransfer(); d.items.add(new File([new Uint8Array(bytes)], 'a.wav')); return d }",
+        list(SOUND),
+    )
+    page.locator(".drop").nth(1).dispatch_event("drop", {"dataTransfer": dropped})
+    page.get_by_label("size").select_option("007")
+    page.get_by_role("spinbutton", name="price").fill("59.90")
+    page.get_by_label("note").fill("@it's $HOME")
+    page.get_by_label("place").fill("1, 2")
+    row = {"photo": encoded(PHOTO), "sound": encoded(SOUND), "size": "007", "price": "59.90", "note": "@it's $HOME"}
+    wanted = generate(client, "shop", row | {"place": [1, 2]})
+    assert write(page) == [wanted["text"]]
+    assert page.locator(".drop img").evaluate("image => image.naturalWidth") == 40
+    assert run_curl(page, tmp_path) == wanted
+
+
+def test_names_and_texts_stay_text_in_two_models_side_by_side(page, client, tmp_path):
+    page.get_by_label("Model").select_option("odd")
+    assert run_curl(page, tmp_path) == generate(client, "odd", {ODD: ODD})
+    page.get_by_label("Compare with").select_option("signs")
+    page.get_by_label("word").select_option("b")
+    assert page.get_by_label(ODD).input_value() == ODD
+    assert write(page) == [generate(client, "odd", {ODD: ODD})["text"], ODD]
+    assert page.locator("b").count() == 0
+    page.get_by_label("word").select_option("a")
+    assert write(page)[1] == "猫🙂é"
+    page.set_viewport_size({"width": 1200, "height": 800})
+    left, right = (own.bounding_box() for own in page.locator("#outputs section").all())
+    assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
+
+
+def test_text_streams_in_and_stop_cancels_it(page, client):
+    page.get_by_label("Model").select_option("signs")
+    page.get_by_label("word").select_option("b")
+    page.get_by_text("Decoding").click()
+    page.get_by_label("Beams").fill("1")
+    cancelled = metric(client, "cancelled_total")
+    with paused(client) as turns:
+        page.get_by_role("button", name="Write").click()
+        turns.release(5)
+        page.wait_for_function("() => document.querySelector('.text')?.textContent")
+        assert ODD.startswith(text := page.locator(".text").text_content()) and text != ODD
+        page.get_by_role("button", name="Stop").click()
+        page.get_by_text("Stopped.").wait_for()
+        wait_until(lambda: client.desk.scheduler._running[0].cancelled)
+    wait_until(lambda: metric(client, "cancelled_total") == cancelled + 1)
+
+
+def test_an_error_is_shown_and_a_check_runs(page):
+    page.get_by_text("Decoding").click()
+    page.get_by_label("Most tokens").fill("5000")
+    page.get_by_role("button", name="Write").click()
+    page.get_by_text("at most 1024 tokens").wait_for()
+    page.get_by_label("Most tokens").fill("")
+    page.get_by_label("Check the facts").check()
+    assert write(page) == ["sky"]
+
+
+def test_it_asks_for_the_key(tab, folders):
+    with serving(folders["colours"], api_key="secret") as client:
+        tab.goto(client.address)
+        tab.get_by_label("API key").fill("wrong")
+        tab.keyboard.press("Enter")
+        tab.get_by_text("That is not the key.").wait_for()
+        tab.get_by_label("API key").fill("secret")
+        tab.keyboard.press("Enter")
+        assert write(tab) == ["sky"]
+        assert "secret" not in tab.locator("#curl").text_content()

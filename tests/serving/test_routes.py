@@ -1,0 +1,188 @@
+"""/v1/generate and /v1/score give what the Python API does."""
+
+import io
+import json
+import socket
+
+import numpy as np
+import pytest
+from media_samples import image_bytes, noise
+from PIL import Image
+from servers import ODD, PHOTO, SHOP, SOUND, encoded, generate, refusal, serving
+from support import train
+
+import graftlm
+from graftlm.encoders.base import encoders
+
+
+@pytest.fixture(scope="module")
+def shop(folders):
+    return graftlm.load(folders["shop"])
+
+
+def same(answer, result):
+    assert (answer["text"], answer["finish_reason"]) == (result.text, result.finish_reason)
+    assert answer["logprob"] == pytest.approx(result.logprob, abs=1e-4)
+
+
+def test_the_answer_is_the_commands(client, folders, cli):
+    assert client.get("/health").json() == {"status": "ok"}
+    printed = json.loads(cli("generate", folders["colours"], "colour=red", "--json")[1])
+    assert generate(client, "colours", {"colour": "red"}) == printed
+    assert printed["text"] == "apple"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"beams": 3, "n": 2}, {"temperature": 1, "seed": 3, "n": 3}, {"guidance": 2}, {"beams": 2, "stop": "a"}],
+)
+def test_settings_and_streams_agree_with_python(client, shop, settings):
+    wanted = shop.generate(SHOP, **settings).candidates
+    answer = generate(client, "shop", SHOP, logprobs=True, **settings)
+    events = generate(client, "shop", SHOP, stream=True, **settings)
+    for index, (own, result) in enumerate(zip(answer.get("candidates", [answer]), wanted, strict=True)):
+        same(own, result)
+        assert own["tokens"] == result.tokens
+        pieces = [event for event in events if event["index"] == index]
+        same(pieces[-1] | {"text": "".join(piece["text"] for piece in pieces)}, result)
+        assert not any("finish_reason" in piece for piece in pieces[:-1])
+
+
+def test_files_come_in_base64_as_uris_or_as_uploads(client, shop, cache):
+    other = image_bytes(noise(2))
+    array = io.BytesIO()
+    np.save(array, SHOP["place"])
+    answers = [
+        generate(
+            client, "shop", SHOP | {"photo": [encoded(PHOTO), encoded(other, "image/png")], "sound": encoded(SOUND)}
+        )
+    ]
+    files = [("photo", PHOTO), ("photo", other), ("inputs.sound", SOUND)]
+    fields = {"model": "shop", "size": "S", "inputs.price": "59.90", "inputs": '{"note": "one two"}', "beams": "1"}
+    answers.append(client.post("/v1/generate", data=fields | {"place": "1, 2"}, files=files).json())
+    answers.append(client.post("/v1/generate", data=fields, files=[*files, ("place", array.getvalue())]).json())
+    assert not cache.exists()
+    for answer in answers:
+        same(answer, shop.generate(SHOP | {"photo": [PHOTO, other], "sound": SOUND}))
+
+
+def test_an_upload_is_turned_upright(client, shop):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turned = image_bytes(noise(), exif=exif)
+    answer = client.post("/v1/generate", data={"model": "shop"}, files={"photo": turned}).json()
+    same(answer, shop.generate({"photo": noise().rotate(-90, expand=True)}))
+
+
+def test_labels_are_not_retyped(client):
+    def score(size):
+        return client.post("/v1/score", json={"model": "shop", "inputs": {"size": size}, "text": "cat"}).json()
+
+    scores = [score(size) for size in ("007", "7", "NA", "null", None)]
+    assert len({own["logprob"] for own in scores}) == 5
+    assert [own.get("warnings") for own in scores[:4]] == [None] * 4
+    assert score(7) == scores[1]
+    assert "never saw the label 'XL'" in score("XL")["warnings"][0]
+
+
+def test_scores_agree_with_python(client, shop):
+    answer = client.post("/v1/score", json={"model": "shop", "inputs": SHOP, "texts": ["a cat", ""]}).json()
+    for own, result in zip(answer["scores"], shop.score(SHOP, ["a cat", ""]), strict=True):
+        same(own, result)
+        assert own["token_logprobs"] == pytest.approx(result.token_logprobs, abs=1e-5)
+
+
+def test_a_check_agrees_with_python(client, shop):
+    settings = {"check": True, "temperature": 1, "seed": 1, "n": 2, "max_new_tokens": 60}
+    answer, wanted = generate(client, "shop", SHOP, **settings), shop.generate(SHOP, **settings)
+    assert [(own["text"], own["unsupported"]) for own in answer["candidates"]] == [
+        (own.text, own.unsupported) for own in wanted.candidates
+    ]
+    assert wanted.text != shop.generate(SHOP, **settings | {"check": False}).text
+
+
+def test_a_cut_input_is_reported_and_other_columns_pass(client):
+    answer = generate(client, "shop", {"note": "one two " * 500, "text": "the target"}, max_new_tokens=1)
+    assert "were cut to" in answer["warnings"][0]
+
+
+@pytest.mark.parametrize("column", ["photo", "sound", "place"])
+def test_no_path_or_url_is_opened(client, tmp_path, column, monkeypatch):
+    path = tmp_path / {"photo": "a.png", "sound": "a.wav", "place": "a.npy"}[column]
+    np.save(path, [1.0, 2.0]) if column == "place" else path.write_bytes(PHOTO if column == "photo" else SOUND)
+    (tmp_path / "AAAA").write_bytes(path.read_bytes())  # a name that is also base64
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        url = f"http://127.0.0.1:{trap.getsockname()[1]}/{path.name}"
+        names = [str(path), path.name, "AAAA", path.as_uri(), url]
+        for cell in [*names, [str(path)], {"path": str(path)}, {"bytes": str(path)}, {"path": url}]:
+            status, message = refusal(client.post("/v1/generate", json={"model": "shop", "inputs": {column: cell}}))
+            assert (status, repr(column) in message) == (422, True)
+        trap.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            trap.accept()
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ({"model": "shoop"}, 404, "Did you mean 'shop'"),
+        ({"model": None}, 422, "Name a model"),
+        ({"inputs": {"prise": 1}}, 422, "Did you mean 'price'"),
+        ({"inputs": {"price": "cheap"}}, 422, "The input 'price': 'cheap' is not a number"),
+        ({"inputs": {"photo": encoded(PHOTO[:200])}}, 422, "damaged"),
+        ({"inputs": {"note": "\ud800"}}, 422, "half of a character"),
+        ({"inputs": {"note": 1, "Note": 2}}, 422, "twice"),
+        ({"inputs": []}, 422, "as an object"),
+        ({"model": "colours", "inputs": {}}, 422, "has no column 'colour'"),
+        ({"price": 3}, 422, "Inputs go inside"),
+        ({"download": True}, 422, "Unknown key 'download'"),
+        ({"beams": 2, "temperature": 1}, 422, "does not sample"),
+        ({"stream": True, "check": True}, 422, "cannot stream"),
+        ({"max_sentences": 10**30}, 422, "too large"),
+        ({"guidance": 1e18, "temperature": 1e18, "repetition_penalty": 1e18}, 200, ""),
+    ],
+)
+def test_mistakes_are_explained(client, body, status, words):
+    response = client.post("/v1/generate", content=json.dumps({"model": "shop", "inputs": SHOP} | body))
+    assert (response.status_code, words in response.text.replace('\\"', '"')) == (status, True)
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"n": NaN}', b"[" * 10**5, b'{"n": %s}' % (b"9" * 5000)], ids=range(7)
+)
+def test_a_body_that_is_no_json_object_is_refused(client, body):
+    assert client.post("/v1/generate", content=body).status_code == 422
+    form = {"Content-Type": "multipart/form-data; boundary=x"}
+    assert client.post("/v1/generate", content=body, headers=form).status_code == 422
+
+
+def test_an_unknown_route_has_the_same_shape_of_error(client):
+    assert refusal(client.get("/v1/nothing"))[0] == 404
+    assert refusal(client.get("/v1/generate"))[0] == 405
+
+
+def test_the_description_is_typed_from_the_columns(client):
+    body = client.get("/openapi.json").json()["paths"]["/v1/generate"]["post"]["requestBody"]["content"]
+    schemas = {own["title"]: own["properties"]["inputs"] for own in body["application/json"]["schema"]["oneOf"]}
+    shop = schemas["shop"]["properties"]
+    assert shop["size"]["examples"] == ["007", "7", "NA", "S", "null"]
+    assert ("number" in shop["price"]["type"], shop["photo"]["contentMediaType"]) == (True, "image/*")
+    assert schemas["odd"]["required"] == [ODD]
+    assert client.get("/v1/models/shop").json()["inputs"]["sound"]["kind"] == "audio"
+
+
+def test_a_users_own_kind_serves_and_cannot_reach_the_folder(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoders, "items", dict(encoders.items))
+
+    @graftlm.register_encoder("word")
+    class Word(encoders["label"]):
+        def parse(self, cell, origin):
+            return (origin.folder / cell[1:]).read_text() if cell.startswith("@") else cell
+
+    rows = [{"x": "a", "text": "yes"}, {"x": "b", "text": "no"}]
+    train(rows, lm, input="x:word", out=tmp_path / "model")
+    with serving(tmp_path / "model") as own:
+        assert generate(own, None, {"x": "b"})["text"] == "no"
+        assert "opens no path" in refusal(own.post("/v1/generate", json={"inputs": {"x": f"@{__file__}"}}))[1]
+        assert refusal(own.post("/v1/generate", json={"inputs": {"x": 3}}))[0] == 422
