@@ -18,7 +18,7 @@ from speed_decoding import WORKS, Subject, Work
 from speed_training import fused, our_updater
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from graftlm.training.loop import batches
+from graftlm.training.drawing import batches
 from graftlm.training.update import Pair
 
 VOCABULARY, ROWS, SOURCE, TARGET = 150_000, 8, 400, 100

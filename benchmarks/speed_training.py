@@ -18,8 +18,9 @@ from graftlm.core.hardware import choose_device
 from graftlm.methods.needs import Train
 from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
-from graftlm.training.loop import batches
-from graftlm.training.plan import Plan, make_plan, parse_settings
+from graftlm.training.drawing import batches
+from graftlm.training.plan import Plan, make_plan
+from graftlm.training.settings import parse_settings
 from graftlm.training.update import Updater
 
 BATCH, TIMED_STEPS = 16, 5

@@ -57,12 +57,16 @@ def e2e_columns(run: Run) -> dict[str, Any]:
 
 
 def e2e_check(run: Run) -> dict[str, Any]:
-    """The model of `e2e-columns`, without and with --check."""
+    """The model of `e2e-columns`, without and with --check: with its stored beams, and sampling."""
     rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
     model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
     examples = [_in_columns(row) for row in run.scored(e2e_examples(run.data, run.split))]
-    reports = {check: model.evaluate(examples, metric=["faithfulness", "bleu"], check=check) for check in (False, True)}
-    return {"examples": len(examples), "plain": reports[False]["metrics"], "checked": reports[True]["metrics"]}
+    scores = {
+        f"{name}{', checked' * check}": model.evaluate(examples, metric=["faithfulness", "bleu"], check=check, **own)
+        for name, own in (("beams", {}), ("sampled", {"temperature": 1.0}))
+        for check in (False, True)
+    }
+    return {"examples": len(examples), "scores": {name: report["metrics"] for name, report in scores.items()}}
 
 
 def small_table(run: Run) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import graftlm
 from graftlm.decoding.interface import Targets
 from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
-from graftlm.training.plan import make_plan, parse_settings
+from graftlm.training.plan import make_plan
+from graftlm.training.settings import parse_settings
 
 EXACT = {"precision": "float32", "device": "cpu"}
 SMALL_SCRATCH = {"width": 32, "heads": 2, "layers": 1, "dropout": 0.0}

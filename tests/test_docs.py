@@ -13,7 +13,7 @@ from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
-from graftlm.training.plan import parse_settings
+from graftlm.training.settings import parse_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

@@ -12,7 +12,7 @@ import pytest
 from media_samples import noise
 
 from graftlm.training.dataset import read_dataset
-from graftlm.training.plan import parse_settings
+from graftlm.training.settings import parse_settings
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPT = runpy.run_path(str(EXAMPLES / "convert.py"))

@@ -19,8 +19,9 @@ from graftlm.inspection.report import inspect_table
 from graftlm.measuring import measure_table
 from graftlm.run import Destination, run_training
 from graftlm.storage.folder import check_run_destination
+from graftlm.storage.hub import find_model
 from graftlm.storage.models import load_model
-from graftlm.training.plan import parse_settings
+from graftlm.training.settings import parse_settings
 
 E = TypeVar("E", bound=type[Encoder])
 
@@ -42,7 +43,7 @@ def train(
     `data` and `valid` are a file's path, a list of dicts, a DataFrame or a Dataset. `settings` are the flags of
     `graftlm train` and the keys of its `--set`, with underscores; `config` names a TOML file of them.
 
-    `unpaired` holds texts without inputs, for back-translation. `resume` goes on from the stage that `out` reached.
+    `unpaired` holds texts without inputs, for back-translation. `resume` goes on from the checkpoint in `out`.
     """
     with console.quiet(quiet):
         chosen, options = parse_settings(settings | {"target": target})
@@ -61,14 +62,14 @@ def load(
     quantize: str | None = None,
     engine: str = "auto",
 ) -> Generator:
-    """Opens a model folder. `dtype` replaces the type that the LM's weights were saved for.
+    """Opens a model folder, or fetches one by its name on the Hub. `dtype` is that of the LM's weights.
 
     `quantize="int8"` decodes faster on a CPU, with rounded weights. `engine` overrules the choice of path.
     """
     if dtype not in (None, *get_args(Dtype)):
         raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
     running = Running.parse({"quantize": quantize, "engine": engine})
-    model, manifest = load_model(user_path(folder), choose_device(device), dtype)
+    model, manifest = load_model(find_model(folder), choose_device(device), dtype)
     return Generator(model, manifest.get("training", {}), manifest.get("self_contained", False), running)
 
 
@@ -140,7 +141,7 @@ def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any
 
     running = Running.parse({key: settings.pop(key) for key in Running.model_fields if key in settings})
     with console.quiet(quiet):
-        run_server([user_path(folder) for folder in folders], Serving.parse(settings), running)
+        run_server(folders, Serving.parse(settings), running)
 
 
 def _listed(values: Any) -> list[Any]:

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,6 +14,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
+from graftlm.core.team import ALONE, launched_team, team, working_as
 from graftlm.data.examples import Example
 from graftlm.data.writers import check_writable
 from graftlm.errors import GraftError
@@ -35,7 +38,8 @@ class Generator:
     """A trained model. Get one from `graftlm.train` or `graftlm.load`.
 
     Where a method takes rows, it takes a list of dicts, a file's path, a DataFrame or a Dataset. Its keyword
-    arguments are the decoding and reading settings, and `quiet=True` hides progress.
+    arguments are the decoding and reading settings, and `quiet=True` hides progress. With `distributed=True`, the
+    processes of `torchrun` or `accelerate launch` share the rows of `generate` and `evaluate`. Each gets all results.
     """
 
     def __init__(
@@ -68,20 +72,29 @@ class Generator:
     @overload
     def generate(self, rows: Any, **settings: Any) -> list[Result]: ...
     def generate(
-        self, rows: Any, *, out: str | os.PathLike[str] | None = None, only_missing: bool = False, **settings: Any
+        self,
+        rows: Any,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        only_missing: bool = False,
+        resume: bool = False,
+        **settings: Any,
     ) -> Result | list[Result]:
         """A result for one row, given as a dict, or a list of results for many, in order.
 
         `out` names a file for the table with the new text. `only_missing` leaves out rows that have a target.
+        `resume` keeps the texts that an interrupted job for `out` had written.
         """
-        with quiet(settings.pop("quiet", False)):
+        if resume and out is None:
+            raise GraftError("resume needs out, beside which a job keeps its texts.")
+        with self._working(settings):
             reading, decoding = self._settings(settings)
             if out is not None:
-                check_writable(out := user_path(out))
+                team().first(partial(check_writable, out := user_path(out)))
             elif isinstance(rows, list | tuple) and not rows:
                 return []
             table = open_rows(self._model, rows, reading)
-            results = fill(self._model, table, reading, decoding, out, only_missing)
+            results = fill(self._model, table, reading, decoding, out, only_missing, resume)
             if cut := sum(result.finish_reason == "length" for result in results):
                 note(f"{cut} text(s) reached the length limit: {decoding.max_new_tokens} tokens, or the LM's context.")
         if is_row(rows) and not results:
@@ -129,15 +142,16 @@ class Generator:
         `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
         `report` names an HTML file to write.
         """
-        with quiet(settings.pop("quiet", False)):
+        with self._working(settings):
             if report is not None:
-                check_page(report := user_path(report))
+                team().first(partial(check_page, report := user_path(report)))
             examples, scores = self._evaluate(data, target or self.target, choose_metrics(metric), classifier, settings)
             for message in scores["warnings"]:
                 warn(message)
             try:
-                if report is not None:
-                    write_page(Path(report), evaluation_page(self._model, self._record, examples, scores))
+                if report is not None and not team().rank:
+                    with working_as(ALONE):
+                        write_page(Path(report), evaluation_page(self._model, self._record, examples, scores))
             except GraftError as error:  # the scores took long, and are still good
                 warn(f"The report was not written. {error}")
         return dict(scores)
@@ -164,6 +178,13 @@ class Generator:
     def explain(self, **settings: Any) -> str:
         """Which path decodes under these settings, and why it is not a faster one."""
         return self._model.engine.explain(self._settings(settings)[1])
+
+    @contextmanager
+    def _working(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Takes `quiet` and `distributed` out of the settings."""
+        together = launched_team(self._model.device) if settings.pop("distributed", False) else ALONE
+        with quiet(settings.pop("quiet", False)), working_as(together):
+            yield
 
     def _settings(self, given: Mapping[str, Any]) -> tuple[Reading, Decoding]:
         reading = {key: value for key, value in given.items() if key in Reading.model_fields}

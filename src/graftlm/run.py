@@ -5,6 +5,8 @@ import random
 import tempfile
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,13 @@ import torch
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
-from graftlm.core.cells import fingerprint
+from graftlm.core import views
+from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.hardware import choose_device, memory_advice
-from graftlm.data.examples import merge_equal
+from graftlm.core.signals import Signals
+from graftlm.core.team import launched_team, team, working_as
+from graftlm.data.examples import digest_of, merge_equal
 from graftlm.data.markup import has_html
 from graftlm.errors import GraftError
 from graftlm.evaluation.evaluate import evaluate
@@ -31,12 +36,19 @@ from graftlm.storage.folder import is_finished, read_manifest
 from graftlm.storage.models import load_model
 from graftlm.training.building import build
 from graftlm.training.dataset import Dataset, read_dataset
+from graftlm.training.keeping import Keeper
 from graftlm.training.plan import Plan, make_plan
+from graftlm.training.trackers import check_trackers, tracking
 from graftlm.training.unpaired import Unpaired, read_unpaired
-from graftlm.training.update import one_process, training_dtype
+from graftlm.training.update import training_dtype
 
-FREE_ON_RESUME = {"device", "micro_batch_tokens", "gradient_checkpointing", "self_contained", "summary_rows"}
-LESS_MEMORY = "Try --set micro_batch_tokens=1024, --set gradient_checkpointing=true, --tune lora, or a smaller --lm."
+FREE_ON_RESUME = {
+    *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
+    *("self_contained", "summary_rows", "log_with", "log_dir"),
+}
+LESS_MEMORY = (
+    "Try --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, lower limits on tokens, or a smaller --lm."
+)
 
 
 @dataclass(frozen=True)
@@ -50,23 +62,41 @@ def run_training(
     data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: Destination
 ) -> Generator:
     device = choose_device(settings.device)
-    with one_process(), memory_advice(LESS_MEMORY):
+    check_trackers(settings)
+    with working_as(launched_team(device)), memory_advice(LESS_MEMORY):
         dataset = read_dataset(data, valid, settings)
         dataset.labelled.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options)
         extra = read_unpaired(unpaired, dataset, settings, plan.needs)
         for _, encoder in dataset.columns:
             encoder.check()
-        run = _identity(dataset, extra, plan, settings)
-        if out.folder and out.resume and not out.overwrite and is_finished(out.folder):
-            return _finished(out.folder, run, device, settings.self_contained)
-        checkpoint = Checkpoint.inside(out.folder, run, out.resume)
-        start = time.monotonic()
+        run = _identity(dataset, extra, plan, settings, options)
+        team().agree(run["data"], "The processes read different rows. Give every machine the same table.")
+        folder = out.folder
+        if folder and out.resume and not out.overwrite and team().first(partial(is_finished, folder)):
+            return _finished(folder, run, device, settings.self_contained)
+        checkpoint = Checkpoint.inside(folder, run, out.resume)
         _announce(dataset, plan, settings, device)
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.manual_seed(settings.seed)
-            model = build(dataset, plan, settings, device)
-            stages = run_stages(model, plan, settings, checkpoint, extra)
+        with Signals() as signals:
+            with tracking(settings, folder) as trackers:
+                keeper = Keeper(checkpoint, settings.checkpoint_every, signals, trackers)
+                generator = _train(dataset, extra, plan, settings, device, keeper)
+            if folder:
+                _save(generator, folder, out.overwrite or out.resume)
+                checkpoint.remove()
+        if settings.summary_rows:
+            _sum_up(generator._model, dataset, settings.summary_rows)
+    return generator
+
+
+def _train(
+    dataset: Dataset, extra: Unpaired | None, plan: Plan, settings: TrainSettings, device: torch.device, keeper: Keeper
+) -> Generator:
+    start = time.monotonic()
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(settings.seed)
+        model = build(dataset, plan, settings, device)
+        stages = run_stages(model, plan, settings, keeper, extra)
     if model.lm.tuned and settings.dtype != "auto":
         for weight in model.lm.parameters():
             weight.data = weight.data.to(getattr(torch, settings.dtype))
@@ -74,33 +104,31 @@ def run_training(
         "settings": json.loads(json.dumps(settings.model_dump(), default=str)),
         "schedule": asdict(plan.schedule),
         "stages": stages,
-        "run": run,
+        "run": keeper.checkpoint.run,
         "seconds": time.monotonic() - start,
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
     }
-    generator = Generator(model, record, settings.self_contained)
-    if out.folder:
-        _save(generator, out.folder, out.overwrite or out.resume)
-        checkpoint.remove()
-    if settings.summary_rows:
-        _sum_up(model, dataset, settings.summary_rows)
-    return generator
+    return Generator(model, record, settings.self_contained)
 
 
-def _identity(dataset: Dataset, unpaired: Unpaired | None, plan: Plan, settings: TrainSettings) -> dict[str, Any]:
+def _identity(
+    dataset: Dataset, unpaired: Unpaired | None, plan: Plan, settings: TrainSettings, options: Method.Options
+) -> dict[str, Any]:
     """What a run that resumes must have in common with this one."""
     shaping = settings.model_dump(exclude=FREE_ON_RESUME) | plan.spec.method_options
+    shaping |= {key: getattr(options, key) for key in plan.needs.with_few_inputs}  # as given: the rows decide the rest
     shaping |= {"lm": plan.spec.lm, "lm_revision": plan.spec.lm_revision}
-    rows = [[(example.key, example.references) for example in part] for part in (dataset.train, dataset.valid)]
+    rows = [dataset.digest, Digest(digest_of(dataset.valid))]
     data = fingerprint([rows, [unpaired.texts, unpaired.sources] if unpaired else []])
-    return {"settings": json.loads(json.dumps(shaping, default=str)), "data": data}
+    start = dataset.base.digest if dataset.base else plan.spec.lm_stamp
+    return {"settings": json.loads(json.dumps(shaping, default=str)), "data": data, "start": start}
 
 
 def _finished(folder: Path, run: dict[str, Any], device: torch.device, self_contained: bool) -> Generator:
     if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
         raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
-    require_same_run(stored, run, folder)
+    require_same_run(stored, {key: run[key] for key in ("settings", "data")}, folder)  # it may have replaced its start
     note(f"The run in {folder} is finished, so there is nothing to resume.")
     model, manifest = load_model(folder, device)
     generator = Generator(model, manifest["training"], self_contained or manifest["self_contained"])
@@ -110,6 +138,11 @@ def _finished(folder: Path, run: dict[str, Any], device: torch.device, self_cont
 
 
 def _save(generator: Generator, out: Path, overwrite: bool) -> None:
+    team().first(lambda: _save_somewhere(generator, out, overwrite))
+    note(f"Saved the model to {out}.")
+
+
+def _save_somewhere(generator: Generator, out: Path, overwrite: bool) -> None:
     """The folder or its disk may have filled up during training, which must not lose the run."""
     try:
         generator.save(out, overwrite=overwrite)
@@ -119,7 +152,6 @@ def _save(generator: Generator, out: Path, overwrite: bool) -> None:
         except (GraftError, OSError):
             raise error from None
         raise GraftError(f"{error} The trained model is in {rescue} instead: move it from there.") from error
-    note(f"Saved the model to {out}.")
 
 
 def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> None:
@@ -129,9 +161,15 @@ def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: tor
     for reason in dict.fromkeys(left_out.values()):
         names = ", ".join(repr(name) for name in left_out if left_out[name] == reason)
         note(f"Left out {names}: {reason}. --kind COL:KIND makes a column an input.")
-    plan.speller.report_cuts(plan.train + plan.valid)
+    plan.speller.report_cuts(chain(plan.train.cut(), plan.valid))
     if not settings.strip_html and any(has_html(item.references[0]) for item in dataset.train[:200]):
         note("The targets hold HTML, which the model will learn to write. --strip-html removes it.")
+    if dataset.base:
+        before = dataset.base.columns().labels
+        new = sum(len(own) - len(before[name]) for name, own in dataset.columns.labels.items())
+        note(f"Training on from {settings.from_}" + f", with {new} new label(s)" * bool(new))
+    if team().size > plan.schedule.batch_size:
+        warn(f"A batch of {plan.schedule.batch_size} leaves some of {team().size} processes idle. Raise --batch-size.")
     if not plan.valid and settings.valid_share:
         warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
     schedule, decoding = plan.schedule, plan.spec.decoding.model_dump()
@@ -140,6 +178,7 @@ def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: tor
         precision = plan.spec.dtype
     note(
         f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {device}, {precision}"
+        + f"; {team().size} processes" * (team().size > 1)
     )
     rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
@@ -152,7 +191,7 @@ def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: tor
 
 
 def _sum_up(model: Graft, dataset: Dataset, rows: int) -> None:
-    examples = dataset.valid or dataset.train
+    examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else merge_equal(examples)
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     report = evaluate(

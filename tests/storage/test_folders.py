@@ -56,7 +56,7 @@ def test_a_new_process_gives_the_same_scores(tmp_path):
     loaded = graftlm.load(tmp_path / "half")._model.lm
     assert loaded.dtype == torch.bfloat16
     assert loaded.model.get_input_embeddings().weight is loaded.model.get_output_embeddings().weight
-    assert {path.suffix for name in cases for path in contents(tmp_path / name)} == {".json", ".safetensors"}
+    assert {path.suffix for name in cases for path in contents(tmp_path / name)} == {".json", ".safetensors", ".md"}
 
 
 @pytest.mark.parametrize("settings", [{}, {"tune": "frozen", "self_contained": True}])

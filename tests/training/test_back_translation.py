@@ -30,7 +30,7 @@ def watched(monkeypatch):
         return [SimpleNamespace(text=cipher(*row.values())) for row in rows]
 
     monkeypatch.setattr(back_translation, "write", write)
-    monkeypatch.setattr(stages, "fit", lambda model, stage, plan, settings: seen.plans.append(plan))
+    monkeypatch.setattr(stages, "fit", lambda model, stage, plan, *_: seen.plans.append(plan))
     return seen
 
 

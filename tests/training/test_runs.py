@@ -11,7 +11,7 @@ from tiny_lms import save_tiny_lm
 import graftlm
 from graftlm.config.training import TrainSettings
 from graftlm.training.defaults import choose_schedule
-from graftlm.training.loop import batches
+from graftlm.training.drawing import batches
 
 EOS = 0
 SIXTY = " ".join(

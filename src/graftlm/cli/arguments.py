@@ -25,14 +25,14 @@ if TYPE_CHECKING:
     ServingFlags = Any
 else:
     TrainingFlags = flags_of(TrainFlags, "Training", without=Reading.model_fields)
-    CompareFlags = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm"])
+    CompareFlags = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm", "from_"])
     DecodingFlags = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
     ReadingFlags = flags_of(Reading, "Reading the table")
     RunningFlags = flags_of(Running, "Running the model")
     ServingFlags = flags_of(Serving, "The server and its limits")
 
 Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
-Folder = Annotated[str, Parameter(name="DIR", help="A model folder.")]
+Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
 Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]
 Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any setting, as KEY=VALUE. Repeatable.")]

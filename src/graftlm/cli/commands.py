@@ -28,11 +28,11 @@ from graftlm.cli.arguments import (
 from graftlm.cli.flags import given
 from graftlm.cli.output import show, show_json, show_texts
 from graftlm.config.decoding import Decoding
-from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
 from graftlm.storage.folder import input_names
+from graftlm.storage.hub import find_model
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:
@@ -88,7 +88,7 @@ def train(
         out: The folder to save the model in.
         unpaired: Texts without inputs, to back-translate: a table with the target column, or a .txt file of lines.
         overwrite: Replace the model or the unfinished run that the folder holds.
-        resume: Go on from the stage that the run in the folder reached.
+        resume: Go on from the checkpoint of the run in the folder.
     """
     settings = settings_of(assignments, config, training, reading)
     graftlm.train(
@@ -103,6 +103,7 @@ def generate(
     data: str | None = None,
     out: Path | None = None,
     only_missing: bool = False,
+    resume: bool = False,
     json: Json = False,
     logprobs: bool = False,
     stream: bool = False,
@@ -118,23 +119,25 @@ def generate(
         data: A table of rows.
         out: Write the table with the new column to this file, in the format of its extension.
         only_missing: Write only for rows whose target is blank, and into that column.
+        resume: Keep the texts that an interrupted run with the same --out had written.
         logprobs: Print JSON with each token and its log-probability.
         stream: Print one row's text as it is written.
     """
     if cells and data:
         raise GraftError("Give either COL=VALUE words or --data. For a value that all rows share, add a column.")
-    if stream and (data or out or only_missing or json or logprobs):
+    if stream and (data or out or only_missing or resume or json or logprobs):
         raise GraftError("--stream prints one row's plain text. Drop it, or the flags for tables and JSON.")
     Decoding().overridden(given(decoding))
     settings = given(decoding, reading) | {"quiet": quiet}
     check_files(data, out)
-    rows: Any = data or [_row(cells, input_names(user_path(folder)))]
+    rows: Any = data or [_row(cells, input_names(find_model(folder)))]
     model = load_model(folder, running, decoding, explain)
     if stream:
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
         return show("")
-    results: Any = model.generate(rows if data else rows[0], out=out, only_missing=only_missing, **settings)
+    asked = {"out": out, "only_missing": only_missing, "resume": resume, "distributed": True}
+    results: Any = model.generate(rows if data else rows[0], **asked, **settings)
     results = results if data else [results]
     if json or logprobs:
         for result in results:

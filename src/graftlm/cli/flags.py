@@ -19,7 +19,7 @@ def flags_of(settings: type[Settings], title: str, without: Collection[str] = ()
             continue
         shown = defaults and field.default not in (None, []) and field.annotation is not bool
         parameter = Parameter(
-            name=["-n", "--n"] if name == "n" else f"--{name.replace('_', '-')}",
+            name=["-n", "--n"] if name == "n" else f"--{name.rstrip('_').replace('_', '-')}",
             help=f"{field.description} Default: {field.default}." if shown else field.description,
             allow_leading_hyphen=name in FREE_TEXT,
             group=group,

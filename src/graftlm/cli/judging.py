@@ -69,6 +69,7 @@ def evaluate(
         metric=metric,
         classifier=classifier,
         report=report,
+        distributed=True,
         quiet=quiet,
         **given(decoding, reading),
     )

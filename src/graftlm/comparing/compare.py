@@ -11,6 +11,7 @@ from graftlm.comparing.outputs import write_outputs
 from graftlm.comparing.plan import plan_comparison
 from graftlm.comparing.running import RESULT_VERSION, run_all
 from graftlm.comparing.summary import summarise_runs
+from graftlm.core.launcher import launched
 from graftlm.core.pretrained import Reference
 from graftlm.errors import GraftError
 from graftlm.evaluation.inputs import given_by, with_classifier
@@ -30,6 +31,8 @@ def run_comparison(
     out: Path,
 ) -> dict[str, Any]:
     """`tables` are the training, validation and test rows. Returns what results.json holds."""
+    if launched():
+        raise GraftError("compare runs in one process. Run it without `accelerate launch` or `torchrun`.")
     others = [path.name for path in out.iterdir() if not path.name.startswith(".")] if out.is_dir() else []
     if out.is_file() or (others and not (out / MARK).is_file()):
         raise GraftError(f"{out} holds something other than a comparison. Give --out a new or empty folder.")

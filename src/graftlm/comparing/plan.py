@@ -23,10 +23,11 @@ from graftlm.model.new_rows import check_columns
 from graftlm.model.parsing import open_table, parse_examples
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.defaults import choose_schedule
-from graftlm.training.plan import make_plan, parse_settings, with_config
+from graftlm.training.plan import make_plan
+from graftlm.training.settings import parse_settings, with_config
 
 NO_INPUT, NEAREST = "no input", "nearest row"
-OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method")
+OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method", "from", "from_")
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,11 @@ def plan_comparison(
 ) -> Comparison:
     """`axes` has the `method`, `lm`, `rows` and `seeds` to try. A method's own setting holds only where it applies."""
     variants = {spelled: variant(spelled) for spelled in axes["method"]}
-    given = with_config(given)
+    if "from_" in (given := with_config(given)):
+        raise GraftError("compare trains each method from the LM, so it takes no from. Drop it.")
     options = {key for own in variants.values() for key in methods[own["method"]].Options.model_fields}
     settings = parse_settings({key: value for key, value in given.items() if key not in options})[0]
-    dataset = read_dataset(data, valid, settings)
+    dataset = read_dataset(data, valid, settings, whole=True)
     target = dataset.schema.target
     dataset.labelled.report(dataset.table, target, settings.skip_broken)
     tested = open_table(test, settings, [target])
@@ -147,7 +149,7 @@ def plan_comparison(
         runs.append(Run(NEAREST, None, rows, settings.seed, {}, table, shuffled[:rows]))
     examples = [*dataset.train, *dataset.valid]
     digest = fingerprint([len(dataset.train), len(dataset.valid), [(own.key, own.references) for own in examples]])
-    scored = labelled.examples if dataset.few_inputs else merge_equal(labelled.examples)
+    scored = list(labelled.examples) if dataset.few_inputs else merge_equal(labelled.examples)
     return Comparison(
         dataset,
         settings,

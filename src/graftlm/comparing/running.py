@@ -18,7 +18,7 @@ from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import Given
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report
 from graftlm.run import FREE_ON_RESUME, Destination, run_training
-from graftlm.training.plan import parse_settings
+from graftlm.training.settings import parse_settings
 
 RESULT_VERSION = 1
 

@@ -67,6 +67,8 @@ class TrainFlags(Reading):
     """Longer targets are cut. By default it follows the LM's context."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
+    from_: str | None = None
+    """A model to train further. It decides the LM, the method and the inputs."""
 
     @field_validator("input", "kind", "ignore", mode="before")
     @classmethod
@@ -75,7 +77,7 @@ class TrainFlags(Reading):
             return [f"{name}:{kind}" if kind else name for name, kind in value.items()]
         return [value] if isinstance(value, str) else value
 
-    @field_validator("lm", mode="before")
+    @field_validator("lm", "from_", mode="before")
     @classmethod
     def _as_name(cls, value: Any) -> Any:
         return str(value) if hasattr(value, "__fspath__") else value
@@ -142,6 +144,16 @@ class TrainSettings(TrainFlags):
     """Tokens in one forward pass, by default as suits the device. A larger batch is accumulated, to the same update."""
     gradient_checkpointing: bool = False
     """Recompute the LM's activations, to save memory."""
+    shard: bool = False
+    """With several processes, divide a fully tuned LM's gradients and optimiser state among them (FSDP2)."""
+    lm_bits: Literal[4] | None = None
+    """Keep the LM's matrices in 4 bits, under LoRA or frozen."""
+    checkpoint_every: int | None = Field(default=None, ge=1)
+    """Updates between checkpoints. By default five minutes."""
+    log_with: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+    """Where losses are logged."""
+    log_dir: str = "runs"
+    """The folder of TensorBoard's logs."""
     precision: Dtype = "auto"
     """The type of matrix products in training."""
     dtype: Dtype = "auto"
@@ -156,3 +168,19 @@ class TrainSettings(TrainFlags):
     """Encoder options by kind."""
     decoding: dict[str, Any] = {}
     """Decoding defaults to store, over those chosen from the data."""
+
+    @field_validator("log_with", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("log_dir", mode="before")
+    @classmethod
+    def _as_path(cls, value: Any) -> Any:
+        return cls._as_name(value)
+
+    @model_validator(mode="after")
+    def _bits_stay_fixed(self) -> Self:
+        if self.lm_bits and self.tune == "full":
+            raise ValueError("Weights in 4 bits cannot be tuned. Drop lm_bits, or use tune lora.")
+        return self

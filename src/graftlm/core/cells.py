@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.limits import Limits
+from graftlm.core.views import View
 
 # An example's parsed inputs by column. An empty cell has no entry, so {} is the null source.
 Inputs = Mapping[str, Any]
@@ -95,10 +96,23 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None and math.isfinite(float(text))
 
 
+@dataclass(frozen=True)
+class Digest:
+    """Stands in for the value that has this fingerprint."""
+
+    digest: str
+
+
 def fingerprint(value: Any) -> str:
     """A digest that is equal for equal parsed values. An object may supply its own as `digest`."""
     if isinstance(digest := getattr(value, "digest", None), str):
         return digest
+    if isinstance(value, View):  # as that of the same list, without holding it
+        whole = hashlib.blake2b(b"[", digest_size=16)
+        for index, item in enumerate(value):
+            whole.update(f"{', ' * bool(index)}{fingerprint(item)!r}".encode())
+        whole.update(b"]")
+        return whole.hexdigest()
     if isinstance(value, str | int | float):
         data = repr(value).encode()
     elif isinstance(value, Mapping):

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _quiet = ContextVar("quiet", default=False)
+_silent = ContextVar("silent", default=False)
 _bar_open = ContextVar("bar_open", default=False)
 
 LINE_EVERY_SECONDS = 20  # in a log file, where a bar cannot be redrawn
@@ -27,6 +28,17 @@ def quiet(on: bool = True) -> Iterator[None]:
         yield
     finally:
         _quiet.reset(token)
+
+
+@contextmanager
+def silent(on: bool) -> Iterator[None]:
+    """Hides warnings too: for a process that would only repeat what the first one says."""
+    token = _silent.set(on or _silent.get())
+    try:
+        with quiet(on):
+            yield
+    finally:
+        _silent.reset(token)
 
 
 def printable(text: str) -> str:
@@ -46,7 +58,8 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
+    if not _silent.get():
+        print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 @contextmanager

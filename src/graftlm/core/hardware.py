@@ -5,12 +5,16 @@ from contextlib import contextmanager
 
 import torch
 
+from graftlm.core.launcher import launched, local_rank
 from graftlm.errors import GraftError, first_line
 
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cpu" if launched() and name == "mps" else name
+    if name == "cuda" and (place := local_rank()) is not None:
+        name = f"cuda:{place}"
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
@@ -39,12 +43,20 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype=dtype if half else None, enabled=half)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception of its own."""
+    words = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(own in str(error) for own in words)
+
+
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     """Reports a full device as a user's error."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise GraftError(f"The device ran out of memory. {advice}") from error
 
 

@@ -1,20 +1,18 @@
 """Groups of rows with like lengths."""
 
-import random
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 POOL = 8  # batches that are sorted together: enough to cut padding, few enough to keep batches mixed
 
 
-def shuffled_batches(lengths: Sequence[int], size: int, generator: random.Random) -> list[list[int]]:
-    """One epoch's batches of row indices. Only one can be short."""
-    order = generator.sample(range(len(lengths)), len(lengths))
-    batches = []
-    for start in range(0, len(order), POOL * size):
-        pool = sorted(order[start : start + POOL * size], key=lengths.__getitem__)
-        batches += [pool[index : index + size] for index in range(0, len(pool), size)]
-    generator.shuffle(batches)
-    return batches
+def shuffled_batches(lengths: np.ndarray, size: int, generator: np.random.Generator, skip: int) -> Iterator[list[int]]:
+    """One epoch's batches of row indices, without the first `skip`. Only one can be short."""
+    order = generator.permutation(len(lengths))
+    for batch in generator.permutation(-(-len(order) // size))[skip:]:
+        pool = order[batch // POOL * POOL * size :][: POOL * size]
+        yield pool[np.argsort(lengths[pool], kind="stable")][batch % POOL * size :][:size].tolist()
 
 
 def fill(costs: Sequence[int], budget: int, most: int | None = None) -> Iterator[list[int]]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint, is_empty, spell
+from graftlm.core.views import mapped, picked
 
 MIN_UNITS = 10  # with fewer parts that can be split apart, every one is needed for training
 MAX_VALID_ROWS = 1000
@@ -41,9 +42,23 @@ def references(cell: Any) -> list[str]:
     return [spell(item) for item in items]
 
 
+def inputs_of(examples: Sequence[Example]) -> Sequence[Inputs]:
+    return mapped(examples, lambda example: example.inputs)
+
+
+def digest_of(examples: Sequence[Example]) -> str:
+    """Of their inputs and references, in order."""
+    return fingerprint(mapped(examples, lambda example: (example.key, example.references)))
+
+
+def keys_of(examples: Sequence[Example]) -> np.ndarray:
+    """A number for each example, equal for equal inputs."""
+    return np.fromiter((int(example.key[:16], 16) for example in examples), np.uint64, len(examples))
+
+
 def has_few_inputs(examples: Sequence[Example]) -> bool:
     """Whether inputs repeat so much (two sentiments, say) that each row must count as an example of its own."""
-    distinct = len({example.key for example in examples})
+    distinct = len(np.unique(keys_of(examples)))
     return len(examples) >= (2 if distinct < MIN_UNITS else 20) * distinct
 
 
@@ -57,42 +72,54 @@ def merge_equal(examples: Sequence[Example]) -> list[Example]:
 
 def split(
     examples: Sequence[Example], share: float, few_inputs: bool, seed: int
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[Sequence[Example], list[Example]]:
     """Training and validation rows. Equal inputs stay on one side, unless there are few, and so does a group."""
-    units = _units(examples, few_inputs)
-    grouped = any(example.group is not None for example in examples)
-    if not share or len(examples) < MIN_UNITS or len(units) < (2 if grouped else MIN_UNITS):
-        return list(examples), []
-    random.Random(seed).shuffle(units)
+    if not share or len(examples) < MIN_UNITS:
+        return examples, []
+    roots, grouped = _roots(examples, few_inputs)
+    sizes = np.bincount(roots)
+    units = np.flatnonzero(sizes)
+    if len(units) < (2 if grouped else MIN_UNITS):
+        return examples, []
+    random.Random(seed).shuffle(units)  # type: ignore[arg-type]
     wanted = min(MAX_VALID_ROWS, max(1, round(share * len(examples))))
-    held: set[int] = set()
+    chosen, count = [], 0
     for unit in units[1:]:
-        if len(held) < wanted and len(held) + len(unit) <= 1.5 * wanted:
-            held.update(unit)
-    smallest = min(units, key=len)
-    held = held or set(smallest)
-    return [item for i, item in enumerate(examples) if i not in held], [examples[i] for i in sorted(held)]
+        if count >= wanted:
+            break
+        if count + sizes[unit] <= 1.5 * wanted:
+            chosen.append(unit)
+            count += sizes[unit]
+    held = np.isin(roots, chosen or units[sizes[units].argmin()])
+    return picked(examples, np.flatnonzero(~held)), list(picked(examples, np.flatnonzero(held)))
 
 
-def _units(examples: Sequence[Example], few_inputs: bool) -> list[list[int]]:
-    """The rows that are joined, directly or through others, by an equal input or group."""
-    parents = list(range(len(examples)))
+def _roots(examples: Sequence[Example], few_inputs: bool) -> tuple[np.ndarray, bool]:
+    """For each row, the first that equal inputs or groups join it to, also through others; and if any has a group."""
+    roots = np.arange(len(examples))
+    if not few_inputs:
+        roots = _firsts(keys_of(examples))
+    groups = np.fromiter((0 if own.group is None else hash(own.group) | 1 for own in examples), np.int64, len(examples))
 
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
+    def root(index: Any) -> Any:
+        while roots[index] != index:
+            roots[index] = roots[roots[index]]
+            index = roots[index]
         return index
 
-    first: dict[tuple[str, str], int] = {}
-    for index, example in enumerate(examples):
-        for sort, value in (("input", None if few_inputs else example.key), ("group", example.group)):
-            if value is not None:
-                parents[root(index)] = root(first.setdefault((sort, value), index))
-    units: dict[int, list[int]] = {}
-    for index in range(len(examples)):
-        units.setdefault(root(index), []).append(index)
-    return list(units.values())
+    members = np.flatnonzero(groups)
+    for index, first in zip(members, members[_firsts(groups[members])], strict=True):
+        earlier, later = sorted((root(index), root(first)))
+        roots[later] = earlier
+    while (roots[roots] != roots).any():
+        roots = roots[roots]
+    return roots, bool(len(members))
+
+
+def _firsts(values: np.ndarray) -> np.ndarray:
+    """For each value, where it first occurs."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
 
 
 def overlap(train: Sequence[Example], valid: Sequence[Example], few_inputs: bool) -> list[Example]:
@@ -102,5 +129,6 @@ def overlap(train: Sequence[Example], valid: Sequence[Example], few_inputs: bool
         own = {(example.key, text) for text in example.references} if few_inputs else {(example.key,)}
         return {*own, ("group", example.group)} if example.group is not None else {*own}
 
-    seen = {mark for example in train for mark in marks(example)}
+    theirs = {mark for example in valid for mark in marks(example)}
+    seen = {mark for example in train for mark in marks(example) & theirs}
     return [example for example in valid if marks(example) & seen]

@@ -41,7 +41,9 @@ def why_left_out(table: Table, name: str, target: str, alone: bool) -> str | Non
     rare = distinct == len(texts) or (distinct >= MIN_REPEATED_IDS and len(texts) <= MAX_ROWS_PER_ID * distinct)
     if distinct < 2 or not rare or any(" " in text for text in texts) or guess_kind(texts[:20], table.folder, name):
         return None
-    if len(texts) >= 5 and any(texts == [str(i + start) for i in range(len(texts))] for start in (0, 1)):
+    places = [table.number(index) - 1 for index, row in enumerate(table.rows) if not is_empty(row.get(name))]
+    counts = ([str(i + start) for i in own] for own in (range(len(texts)), places) for start in (0, 1))
+    if len(texts) >= 5 and texts in counts:
         return "it looks like a row id"
     if _mostly(labelled, lambda row: _quotes(row[target], spell(row[name]))):
         return None

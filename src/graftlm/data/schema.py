@@ -78,6 +78,11 @@ def _split_kind(table: Table, word: str) -> tuple[str, str | None]:
     return table.find(name), kind
 
 
+def is_word(text: str) -> bool:
+    """Whether it keeps its column from being one of numbers."""
+    return not (is_number(text) or may_be_number(text)) or bool(_CODE.fullmatch(text))
+
+
 def _infer(table: Table, name: str) -> tuple[str, str]:
     cells = {index: cell for index, cell in enumerate(table.cells(name)) if not is_empty(cell)}
     given = [cell for cell in cells.values() if not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))]
@@ -89,7 +94,7 @@ def _infer(table: Table, name: str) -> tuple[str, str]:
             texts.append(spell(cell))
         except ValueError as error:
             raise GraftError(f"{table.where(index, name)}: {error}.") from None
-    words = [text for text in texts if not (is_number(text) or may_be_number(text)) or _CODE.fullmatch(text)]
+    words = [text for text in texts if is_word(text)]
     if texts and not words:
         return "number", "every value is a number"
     aside = f"; {shorten(words[0], 30)!r} is not a number" if 0 < len(words) < len(texts) / 2 else ""
@@ -100,4 +105,5 @@ def _infer(table: Table, name: str) -> tuple[str, str]:
     )
     if texts and short and few:
         return "label", f"{len(distinct)} distinct short values{aside}"
-    return "text", f"{len(distinct)} distinct values in {len(texts)} rows{'' if short else ', some long'}{aside}"
+    rows = f"{len(texts)} {'sampled ' * bool(table.numbers)}rows"
+    return "text", f"{len(distinct)} distinct values in {rows}{'' if short else ', some long'}{aside}"

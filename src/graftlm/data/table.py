@@ -42,12 +42,14 @@ class Table:
             self.notes.append(message)
             note(message)
 
+    def number(self, index: int) -> int:
+        """The row's, as messages count."""
+        return self.numbers[index] if self.numbers else index + 1
+
     def where(self, index: int, column: str | None = None) -> str:
         """A place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""
         line = f" (line {self.lines[index]})" if self.lines else ""
-        return f"{self.name}, row {self.numbers[index] if self.numbers else index + 1}{line}" + (
-            f", column {column!r}" if column else ""
-        )
+        return f"{self.name}, row {self.number(index)}{line}" + (f", column {column!r}" if column else "")
 
     def find(self, name: str) -> str:
         """The table's own spelling of the column `name`."""
@@ -62,7 +64,7 @@ class Table:
     def part(self, indices: Sequence[int]) -> "Table":
         """Some of its rows, which messages still name by their places here."""
         rows, lines = [self.rows[i] for i in indices], self.lines and [self.lines[i] for i in indices]
-        return replace(self, rows=rows, lines=lines, numbers=[i + 1 for i in indices], notes=[])
+        return replace(self, rows=rows, lines=lines, numbers=[self.number(i) for i in indices], notes=[])
 
     def cells(self, column: str) -> list[Any]:
         return [row.get(column) for row in self.rows]

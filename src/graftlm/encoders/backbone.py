@@ -82,7 +82,7 @@ class Backbone(Pretrained):
         """Fills the cache."""
         if self.tuned:
             return
-        missing = [item for digest, item in {item.digest: item for item in items}.items() if digest not in self.cache]
+        missing = list({item.digest: item for item in items if item.digest not in self.cache}.values())
         with progress(f"Encoding {self.what}", len(missing)) as advance:
             for start in range(0, len(missing), self.batch_size):
                 advance(len(self._compute(missing[start : start + self.batch_size])))
@@ -130,6 +130,8 @@ class Backbone(Pretrained):
             network_class = network_class[0]
         if getattr(network_class, "main_input_name", None) not in self.input_names:
             raise self.unsuitable(f"it is a {config.model_type} model, made for other input")
+        if "/" in str(config._attn_implementation):  # which would fetch a kernel's code from the hub
+            config._attn_implementation = None
         options = {"add_pooling_layer": False} if "add_pooling_layer" in _arguments(network_class) else {}
         whole, report = self.source.load(
             network_class, config=config, dtype=torch.float32, output_loading_info=True, **options

@@ -1,5 +1,6 @@
 """The interface between one input column and the model."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -63,6 +64,14 @@ class Encoder(nn.Module):
     def fit(self, values: Sequence[Any]) -> dict[str, Any]:
         """What must be remembered of the training values, as JSON. It becomes `stats`."""
         return {}
+
+    def extend(self, values: Sequence[Any]) -> dict[str, Any]:
+        """`stats` for a trained model that trains on. Layers that `build` then makes longer keep their first rows."""
+        return self.stats
+
+    def disguise(self, value: Any, chance: random.Random) -> Any:
+        """The value as one update of training sees it. Draws from `chance` do not depend on how a batch is split."""
+        return value
 
     def check(self) -> None:
         """Raises GraftError, before any weights load, if `build` would not find what it needs."""

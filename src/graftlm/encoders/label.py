@@ -1,5 +1,6 @@
 """A value from a small set."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,6 +17,10 @@ from graftlm.errors import choices
 UNKNOWN = 0
 UNKNOWN_SHARE = 0.1  # of training cells: they keep their spelling, so the model learns to go by it
 MAX_LABELS = 4096  # with vectors of their own; rarer ones are still read
+
+
+class Disguised(str):
+    """A label that is read as it is, and gets the vectors of an unknown one."""
 
 
 @encoders.register("label")
@@ -43,6 +48,14 @@ class LabelEncoder(SpelledEncoder):
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_LABELS))}
 
+    def extend(self, values: Sequence[str]) -> dict[str, Any]:
+        old, known = self.stats["values"], set(self.stats["values"])
+        new = Counter(value for value in values if value not in known).most_common(MAX_LABELS - len(old))
+        return {"values": old + sorted(value for value, _ in new)}
+
+    def disguise(self, value: str, chance: random.Random) -> str:
+        return Disguised(value) if self.projects and chance.random() < UNKNOWN_SHARE else value
+
     @cached_property
     def indices(self) -> dict[str, int]:
         return {value: index for index, value in enumerate(self.stats["values"], UNKNOWN + 1)}
@@ -63,7 +76,6 @@ class LabelEncoder(SpelledEncoder):
         return f"training never saw the label {unseen[0]!r}{more}, so the model {use}.{known}"
 
     def forward(self, values: Sequence[str]) -> Tensor:
-        indices = torch.tensor([self.indices.get(value, UNKNOWN) for value in values], device=self.device)
-        if self.training:
-            indices = indices.masked_fill(torch.rand(len(values), device=self.device) < UNKNOWN_SHARE, UNKNOWN)
+        known = [UNKNOWN if isinstance(value, Disguised) else self.indices.get(value, UNKNOWN) for value in values]
+        indices = torch.tensor(known, device=self.device)
         return self.embedding(indices).unflatten(1, (self.count, -1))

@@ -34,7 +34,7 @@ class NumberEncoder(SpelledEncoder):
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         """The median and the quartiles' distance, which one outlier cannot move."""
-        numbers = np.array([float(value) for value in values] or [0.0])
+        numbers = np.fromiter(map(float, values or ["0"]), np.float64)
         low, median, high = np.percentile(numbers, [25, 50, 75])
         return {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
 

@@ -23,6 +23,7 @@ EFFICIENCY = 0.7  # of a whole model, as a share of the speed of one matrix prod
 PASSES_OF_AN_UPDATE = 10  # over each trained weight: AdamW's reads and writes, clipping and new gradients
 LAUNCH_SECONDS = 2e-3  # of Python for a layer's forward and backward pass, which bounds a small model on a GPU
 KEPT_FLOATS = 28  # for the backward pass: per token and layer, as multiples of the LM's width
+PACKED_BYTES = 0.52  # of a weight in 4 bits, with its share of the scales
 BASE_BYTES = 0.7e9  # Python, the libraries and their workspaces
 
 
@@ -85,8 +86,8 @@ def _steps(plan: Plan) -> int:
 def _flops(plan: Plan, settings: TrainSettings, size: Size) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
-    pairs = [(item.source_length, len(ids)) for item in plan.train for ids in item.targets]
-    source, target = (sum(lengths) / len(pairs) for lengths in zip(*pairs, strict=True))
+    pairs, target = plan.train.pair_lengths(), float(plan.train.target_lengths.mean())
+    source = float(pairs.mean()) - target
     forward = 2 * (size.blocks * (read * source + target) + size.head * target)
     schedule, valid = plan.schedule, sum(len(item.targets) for item in plan.valid)
     trained = min(schedule.batch_size, len(pairs)) * _steps(plan) * (3 if size.trained >= size.blocks else 2)
@@ -98,8 +99,14 @@ def _flops(plan: Plan, settings: TrainSettings, size: Size) -> float:
 
 def _memory(plan: Plan, settings: TrainSettings, size: Size, device: torch.device) -> float:
     copies = 3 if device.type == "cuda" else 4  # gradients, AdamW's two moments, and the best weights on the CPU
-    weights = plan.lm_dtype(device).itemsize * size.lm + 4 * size.new + 4 * copies * size.trained
-    longest = max(item.source_length + max(map(len, item.targets)) for item in plan.train)
+    packed = size.blocks if plan.spec.lm_bits else 0
+    weights = (
+        plan.lm_dtype(device).itemsize * (size.lm - packed)
+        + PACKED_BYTES * packed
+        + 4 * size.new
+        + 4 * copies * size.trained
+    )
+    longest = int(plan.train.pair_lengths().max())
     tokens = max(longest, min(pass_tokens(settings, device), plan.schedule.batch_size * longest))
     kept = size.layers + KEPT_FLOATS if settings.gradient_checkpointing else size.layers * KEPT_FLOATS
     logits = min(CHUNK_LOGITS, tokens * size.head // size.width)

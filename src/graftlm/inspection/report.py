@@ -1,13 +1,18 @@
 """What training would make of a table. It loads the LM's config and tokenizer, and no weights."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+import numpy as np
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import warn
 from graftlm.core.hardware import choose_device
 from graftlm.core.pretrained import Unavailable
+from graftlm.core.views import chained
+from graftlm.data.examples import inputs_of, keys_of
 from graftlm.data.markup import has_html
 from graftlm.inspection.estimate import estimate
 from graftlm.methods.base import Method
@@ -21,15 +26,15 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
     device = choose_device(settings.device)
     dataset = read_dataset(data, valid, settings, lenient=True)
     labelled, inputs = dataset.labelled, _inputs(dataset)
-    texts = {(example.key, *example.references) for example in labelled.examples}
-    distinct = len({example.key for example in labelled.examples})
+    rows = np.fromiter((hash((own.key, *own.references)) for own in labelled.examples), np.int64)
+    texts, distinct = np.unique(rows), len(np.unique(keys_of(labelled.examples)))
     report = {
-        "rows": sum(not dataset.table.is_blank(index) for index in range(len(dataset.table.rows))),
+        "rows": labelled.rows,
         "target": dataset.schema.target,
         "inputs": inputs,
         "left_out": dataset.schema.left_out,
         "usable_rows": len(labelled.examples),
-        "blank_targets": len(labelled.blank),
+        "blank_targets": labelled.blank,
         "html_targets": sum(any(map(has_html, example.references)) for example in labelled.examples),
         "broken": [asdict(cell) for cell in labelled.broken],
         "duplicates": {"rows": len(labelled.examples) - len(texts), "inputs": len(labelled.examples) - distinct},
@@ -62,7 +67,7 @@ def _export(plan: Plan, dataset: Dataset) -> dict[str, Any]:
 
 
 def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    rows = [example.inputs for example in dataset.labelled.examples]
+    rows = inputs_of(dataset.labelled.examples)
     described = {}
     for column, (_, encoder) in zip(dataset.schema.inputs, dataset.columns, strict=True):
         values = filled(column.name, rows)
@@ -77,25 +82,21 @@ def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
 
 def _tokens(plan: Plan) -> dict[str, Any]:
     """Lengths before any cut, without the prompt, the cue and the end token."""
-    spelled, template = plan.train + plan.valid, plan.template
-    spell = plan.speller.columns.spell
-    sources = [
-        (len(template.source(spell(item.example.inputs))[0]) if item.source_cut else item.source_length)
-        - template.overhead
-        for item in spelled
-    ]
-    targets = [
-        len(template.target(text)) if item.targets_cut else len(ids) - 1
-        for item in spelled
-        for text, ids in zip(item.example.references, item.targets, strict=True)
-    ]
+    template, spell = plan.template, plan.speller.columns.spell
+    sources, targets, cut = array("i"), array("i"), [0, 0]
+    for item in chained(plan.train, plan.valid):
+        whole = len(template.source(spell(item.example.inputs))[0]) if item.source_cut else item.source_length
+        sources.append(whole - template.overhead)
+        for text, ids in zip(item.example.references, item.targets, strict=True):
+            targets.append(len(template.target(text)) if item.targets_cut else len(ids) - 1)
+        cut = [cut[0] + item.source_cut, cut[1] + bool(item.targets_cut)]
     return {
-        "source": _lengths(sources, plan.spec.max_source_tokens, sum(item.source_cut for item in spelled)),
-        "target": _lengths(targets, plan.spec.max_target_tokens, sum(item.targets_cut > 0 for item in spelled)),
+        "source": _lengths(sources, plan.spec.max_source_tokens, cut[0]),
+        "target": _lengths(targets, plan.spec.max_target_tokens, cut[1]),
     }
 
 
 def _lengths(lengths: Sequence[int], limit: int, cut_rows: int) -> dict[str, int]:
-    ordered = sorted(lengths)
-    summary = {"min": ordered[0], "median": ordered[len(ordered) // 2], "max": ordered[-1]}
+    ordered = np.sort(lengths)
+    summary = {"min": int(ordered[0]), "median": int(ordered[len(ordered) // 2]), "max": int(ordered[-1])}
     return summary | {"limit": limit, "cut_rows": cut_rows}

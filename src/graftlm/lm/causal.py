@@ -12,18 +12,29 @@ from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.errors import GraftError, first_line
 from graftlm.layers.memory import Memory, Seen, TargetCache
 from graftlm.lm import families, seam
+from graftlm.lm.bits import four_bit_options, keep_trainable
 
 
 class LanguageModel(Pretrained):
     """Get one from `graftlm.lm.probe.load_lm`, which fills in what only a real call can show."""
 
-    def __init__(self, reference: Reference, vocabulary_size: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, reference: Reference, vocabulary_size: int, dtype: torch.dtype, device: torch.device, bits: int | None
+    ) -> None:
         super().__init__()
         config = families.load_config(reference)
+        options = four_bit_options(config, dtype, device) if bits else {}
         # Eager attention is every family's definition, which the probe compares against.
         self.model, report = reference.load(
-            AutoModelForCausalLM, config=config, dtype=dtype, attn_implementation="eager", output_loading_info=True
+            AutoModelForCausalLM,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            output_loading_info=True,
+            **options,
         )
+        self.bits = bits
+        keep_trainable(self.model.to(device))
         if missing := sorted(report["missing_keys"]):
             raise GraftError(f"{reference.name} lacks the weights {', '.join(missing[:3])}. Get a whole copy of it.")
         rows, self.width = self.model.get_input_embeddings().weight.shape

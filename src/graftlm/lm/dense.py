@@ -28,6 +28,8 @@ class DenseBlock:
 
 def why_not_dense(lm: LanguageModel) -> str | None:
     config = lm.model.config
+    if lm.bits:
+        return f"its matrices are in {lm.bits} bits"
     if config.model_type not in ACTIVATIONS:
         return f"it takes {', '.join(ACTIVATIONS)} models, and this is a {config.model_type}"
     activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act

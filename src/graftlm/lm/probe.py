@@ -20,13 +20,18 @@ TAIL = 2  # of each row, the tokens that are the target
 
 
 def load_lm(
-    reference: Reference, vocabulary_size: int, dtype: torch.dtype, device: torch.device, embeddings: bool
+    reference: Reference,
+    vocabulary_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    embeddings: bool,
+    bits: int | None = None,
 ) -> LanguageModel:
     """The LM, frozen. Its `seam_fault` is None if slots can be passed to it, and else the reason.
 
     `embeddings` says that the caller will give it vectors in place of tokens.
     """
-    lm = LanguageModel(reference, vocabulary_size, dtype).to(device)
+    lm = LanguageModel(reference, vocabulary_size, dtype, device, bits)
     with torch.no_grad(), hushed():
         probe = Probe(lm)
         lm.separate_head = probe.head_is_separate()

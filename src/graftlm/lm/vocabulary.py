@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from graftlm.core.cells import fingerprint
 from graftlm.core.pretrained import Reference
 from graftlm.errors import GraftError
 
@@ -49,6 +50,12 @@ class Vocabulary:
             if token not in self._spellings:
                 self._spellings[token] = self.decode([self.eos, token], markers=True)[start:]
         return [self._spellings[token] for token in ids]
+
+    def digest(self) -> str:
+        """Equal for tokenizers that spell alike."""
+        with self._lock:
+            backend = getattr(self.tokenizer, "backend_tokenizer", None)
+            return fingerprint([backend.to_str() if backend else self.tokenizer.get_vocab(), self.bos, self.eos])
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)

@@ -77,6 +77,7 @@ class Needs:
     vector_width: int | None = None  # of the encoders' vectors, if not the LM's
     kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # default encoder options, by kind
     decoding: Mapping[str, Any] = field(default_factory=dict)  # over the defaults chosen from the data
+    with_few_inputs: Mapping[str, Any] = field(default_factory=dict)  # first values of options, for such a table
     named_columns: Mapping[str, str] = field(default_factory=dict)  # by the option that names each; they must be read
     beyond_lm: str | None = "the method is more than the LM after a source"  # if not, it has `Method.opening`
     beyond_prompt: str | None = None  # why, even so, its trained LM on a prompt is not the whole of it

@@ -63,7 +63,11 @@ class PseudoSelfAttention(Copying):
     def needs(cls, options: Options) -> Needs:
         reads = options.text_encoder == "lm"
         other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
-        return cls.with_copying(options, seam=True, standing=reads, beyond_lm=None, beyond_prompt=other)
+        # A sentiment changes the loss so little that a short run would hardly raise a low offset's slots.
+        loud = {"source_offset": 0.0}
+        return cls.with_copying(
+            options, seam=True, standing=reads, beyond_lm=None, beyond_prompt=other, with_few_inputs=loud
+        )
 
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout, lm.width)

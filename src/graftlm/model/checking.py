@@ -7,20 +7,23 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.model.graft import Graft
+from graftlm.model.journal import Journal
 from graftlm.model.writing import write
 
 CANDIDATES = 12
 
 
-def write_checked(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> list[Result]:
+def write_checked(
+    model: Graft, rows: Sequence[Inputs], settings: Decoding, journal: Journal | None = None
+) -> list[Result]:
     """As `write`, unless `settings.check`. Only rows whose first texts have a fault are searched more widely."""
-    results = write(model, rows, settings)
+    results = write(model, rows, settings, journal=journal)
     if not settings.check:
         return results
     check = Check(model, settings)
     found = list(map(check.candidates, results, rows))
     again = [index for index, own in enumerate(found) if any(result.unsupported for result in own)]
-    for index, result in zip(again, write(model, [rows[i] for i in again], check.wider), strict=True):
+    for index, result in zip(again, write(model, [rows[i] for i in again], check.wider, journal=journal), strict=True):
         found[index] += check.candidates(result, rows[index], found[index])
     return list(map(check.best, found))
 

@@ -1,14 +1,21 @@
 """A model's input columns, each with its encoder."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
+from graftlm.core.console import progress
 from graftlm.core.encoded import Encoded
+from graftlm.core.team import team
+from graftlm.core.views import mapped, picked, sample
 from graftlm.data.claims import Claims
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.errors import GraftError, first_line
@@ -16,10 +23,14 @@ from graftlm.model.spec import ColumnSpec
 
 NULL_VECTORS = 4
 STANDING_VECTORS = 16
+PREPARED_AT_ONCE = 512  # rows of a table on the disk, each of which may hold a picture
+CALIBRATION_ROWS = 2000
 
 
-def filled(name: str, rows: Iterable[Inputs]) -> list[Any]:
-    return [row[name] for row in rows if name in row]
+def filled(name: str, rows: Sequence[Inputs]) -> Sequence[Any]:
+    """The column's values: a list, unless the rows are on the disk."""
+    places = np.flatnonzero(np.fromiter((name in row for row in rows), bool, len(rows)))
+    return mapped(picked(rows, places), lambda row: row[name])
 
 
 def _as_stored(stats: Any, spec: ColumnSpec) -> dict[str, Any]:
@@ -60,12 +71,15 @@ class Columns(nn.Module):
         """With all options and statistics as they are now, so that a later change of a default cannot alter them."""
         return [spec.replace(options=encoder.options.model_dump(), stats=encoder.stats) for spec, encoder in self]
 
-    def fit(self, rows: Sequence[Inputs]) -> None:
+    def fit(self, rows: Sequence[Inputs], further: bool = False) -> None:
+        """With `further`, a trained model's statistics stay, and only grow where they can."""
+        specs = []
         for spec, encoder in self:
             # The only cells of a sparse column may all be held out. It then keeps what an earlier fit found.
             if (values := filled(spec.name, rows)) or not encoder.stats:
-                encoder.stats = _as_stored(encoder.fit(values), spec)
-        self._specs = [spec.replace(optional=any(spec.name not in row for row in rows)) for spec in self._specs]
+                encoder.stats = _as_stored((encoder.extend if further else encoder.fit)(values), spec)
+            specs.append(spec.replace(optional=len(values) < len(rows) or (further and spec.optional)))
+        self._specs = specs
 
     def build(self, width: int, standing: bool) -> None:
         self.width = width
@@ -78,14 +92,26 @@ class Columns(nn.Module):
             self.null = nn.Parameter(torch.randn(NULL_VECTORS, width))
 
     def prepare(self, rows: Sequence[Inputs]) -> None:
-        for spec, encoder in self:
-            if encoder.projects:
-                encoder.prepare(filled(spec.name, rows))
+        """Each process of a team does its part, and finds the others' in the cache or else does them when needed."""
+        slow = [(spec, own) for spec, own in self if own.projects and type(own).prepare is not Encoder.prepare]
+        size = len(rows) if isinstance(rows, list) else PREPARED_AT_ONCE
+        with progress("Encoding rows", len(rows)) if size < len(rows) else nullcontext(lambda _: None) as advance:
+            for start in range(0, len(rows), size) if slow and rows else ():
+                part = list(rows[start + team().rank : start + size : team().size])
+                for spec, encoder in slow:
+                    team().gather(partial(encoder.prepare, filled(spec.name, part)))
+                advance(min(size, len(rows) - start))
 
     def calibrate(self, rows: Sequence[Inputs]) -> None:
+        some = rows if isinstance(rows, list) else sample(rows, CALIBRATION_ROWS)
         for spec, encoder in self:
-            if encoder.projects and (values := filled(spec.name, rows)):
+            if encoder.projects and (values := filled(spec.name, some)):
                 encoder.calibrate(values)
+
+    def disguise(self, row: Inputs, chance: random.Random) -> Inputs:
+        """A row as one update of training sees it."""
+        changed = {spec.name: own.disguise(row[spec.name], chance) for spec, own in self if spec.name in row}
+        return row if all(row[name] is value for name, value in changed.items()) else {**row, **changed}
 
     def spell(self, row: Inputs) -> dict[str, str]:
         """The row's lines, by column."""

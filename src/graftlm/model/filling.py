@@ -8,16 +8,18 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.console import note, warn
 from graftlm.core.result import Result
+from graftlm.core.team import team
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.data.writers import write_table
 from graftlm.model.checking import write_checked
 from graftlm.model.graft import Graft
+from graftlm.model.journal import Journal
 from graftlm.model.new_rows import read_rows
 
 
 def fill(
-    model: Graft, table: Table, reading: Reading, decoding: Decoding, out: Path | None, only_missing: bool
+    model: Graft, table: Table, reading: Reading, decoding: Decoding, out: Path | None, only_missing: bool, resume: bool
 ) -> list[Result]:
     """The results of the rows that were written, in order."""
     indices = _missing(model, table) if only_missing else list(range(len(table.rows)))
@@ -26,22 +28,29 @@ def fill(
     rows = read_rows(model, table, reading, indices)
     names = _new_columns(table, model.spec.target, decoding.n, only_missing)
     if out:  # a cell that the format cannot hold must show now, not after the slow work
-        write_table(table, out, {names[0]: ["x" if i in rows else None for i in range(len(table.rows))]}, trial=True)
+        trial = {names[0]: ["x" if index in rows else None for index in range(len(table.rows))]}
+        team().first(lambda: write_table(table, out, trial, trial=True))
+    journal = Journal(out, model, resume) if out else None
     results = [
         replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
-        for index, result in zip(rows, write_checked(model, list(rows.values()), decoding), strict=True)
+        for index, result in zip(rows, write_checked(model, list(rows.values()), decoding, journal), strict=True)
     ]
-    if out:
-        columns: dict[str, list[str | None]] = {name: [None] * len(table.rows) for name in names}
-        for result in results:
-            for name, candidate in zip(names, result.candidates, strict=False):
-                columns[name][result.row] = candidate.text
-        if decoding.check:
-            listed = {result.row: "; ".join(result.unsupported or ()) for result in results}
-            columns[_free_names(table, f"{names[0]}_unsupported", 1)[0]] = list(map(listed.get, range(len(table.rows))))
-        write_table(table, out, columns)
+    if out and journal:
+        team().first(lambda: write_table(table, out, _cells(table, names, results, decoding.check)))
+        journal.remove()
         note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
     return results
+
+
+def _cells(table: Table, names: list[str], results: list[Result], checked: bool) -> dict[str, list[str | None]]:
+    columns: dict[str, list[str | None]] = {name: [None] * len(table.rows) for name in names}
+    for result in results:
+        for name, candidate in zip(names, result.candidates, strict=False):
+            columns[name][result.row] = candidate.text
+    if checked:
+        listed = {result.row: "; ".join(result.unsupported or ()) for result in results}
+        columns[_free_names(table, f"{names[0]}_unsupported", 1)[0]] = list(map(listed.get, range(len(table.rows))))
+    return columns
 
 
 def _missing(model: Graft, table: Table) -> list[int]:

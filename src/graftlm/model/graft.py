@@ -56,7 +56,7 @@ class Graft(nn.Module):
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
         self.spec, self.template, self.needs = spec, template, kind.needs(options)
-        load = partial(load_lm, source, template.vocabulary.size, dtype, device, embeddings=not self.needs.seam)
+        load = partial(load_lm, source, template.vocabulary.size, dtype, device, not self.needs.seam, spec.lm_bits)
         self.lm = shared(load) if shared and spec.tune == "frozen" and not self.needs.alters_lm else load()
         if self.needs.seam and self.lm.seam_fault:
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
@@ -123,7 +123,8 @@ class Graft(nn.Module):
         taken -= {id(tensor) for part in parts for tensor in part.added_weights().values()}
         own = {}
         for name, tensor in self.state_dict(keep_vars=True).items():
-            if id(tensor) not in taken:
+            # A matrix in 4 bits lists its scales under its own name, as new tensors each time.
+            if id(tensor) not in taken and not (self.lm.bits and ".weight." in name):
                 taken.add(id(tensor))
                 own[name] = tensor
         return own

@@ -7,6 +7,7 @@ from typing import Any
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, warn
+from graftlm.core.team import team
 from graftlm.data.examples import Example, merge_equal
 from graftlm.data.readers.objects import fill_from_mappings
 from graftlm.data.table import Table, fold, match_column
@@ -56,6 +57,7 @@ def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
     for spec, encoder in model.columns:
         if remark := encoder.remark(filled(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {remark}")
+    team().agree(len(rows), "The processes were given different rows. Give each of them the whole table.")
     model.columns.prepare(rows)
 
 
@@ -65,16 +67,20 @@ def read_examples(model: Graft, data: Any, reading: Reading, target: str) -> lis
     labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
     labelled.report(table, target, reading.skip_broken)
     prepare(model, table, [example.inputs for example in labelled.examples])
-    return labelled.examples if model.spec.few_inputs else merge_equal(labelled.examples)
+    return list(labelled.examples) if model.spec.few_inputs else merge_equal(labelled.examples)
 
 
-def read_rows(model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None) -> dict[int, Inputs]:
+def read_rows(
+    model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None
+) -> Mapping[int, Inputs]:
     """The values of the rows at `indices`, by index. Broken rows are absent, if they may be skipped."""
     indices = range(len(table.rows)) if indices is None else indices
     parsed = parse_rows(table, model.columns, origin_of(table, reading), indices)
     report_broken(parsed.broken, reading.skip_broken, len(table.rows) > 1)
     prepare(model, table, list(parsed.rows.values()))
-    model.speller.report_cut_sources([table.where(i) for i, row in parsed.rows.items() if model.speller.source(row)[1]])
+    rows = {index: model.speller.known(row) for index, row in parsed.rows.items()}
+    if cut := [index for index, row in rows.items() if row.cut]:
+        model.speller.report_cut_sources(len(cut), table.where(cut[0]))
     if empty := [table.where(index) for index, row in parsed.rows.items() if not row]:
         warn(f"{len(empty)} row(s) have no inputs, so nothing guides their text; the first is {empty[0]}.")
-    return parsed.rows
+    return rows

@@ -1,16 +1,18 @@
 """From a table's cells to checked values and examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty, spell
-from graftlm.core.console import note, progress, warn
+from graftlm.core.console import Advance, note, progress, warn
 from graftlm.core.limits import MAX_DEPTH, Limits, too_deep
 from graftlm.data.examples import Example
 from graftlm.data.numbers import Ambiguous, canonical_numbers
 from graftlm.data.readers import read_table
+from graftlm.data.spool import Spool
+from graftlm.data.survey import LargeTable
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.encoders.base import Encoder
@@ -62,14 +64,14 @@ def parse_rows(table: Table, columns: Columns, origin: Origin, indices: Sequence
                         row[name] = encoder.parse(cells[index], origin)
                 except ValueError as error:
                     message = f"{table.where(index, found)}: {str(error).rstrip('.')}."
-                    parsed.broken.append(Broken(index + 1, found, message))
+                    parsed.broken.append(Broken(table.number(index), found, message))
                 except Exception as error:  # a fault in a user's encoder keeps its traceback
                     if origin.base is not None or not isinstance(error, TypeError | AttributeError | LookupError):
                         error.add_note(f"While parsing {table.where(index, found)}.")
                         raise
                     # A request's cell may be of a type that the encoder never met in a table.
                     message = f"{table.where(index, found)}: its encoder cannot take it ({first_line(error)})."
-                    parsed.broken.append(Broken(index + 1, found, message))
+                    parsed.broken.append(Broken(table.number(index), found, message))
             if len(parsed.broken) == faults:
                 parsed.rows[index] = row
             advance()
@@ -111,9 +113,11 @@ def report_broken(broken: Sequence[Broken], skip: bool, others: bool = True) -> 
 
 @dataclass
 class Labelled:
-    examples: list[Example]  # one for each usable row
-    blank: list[int]  # the rows that have cells, but no target
-    broken: list[Broken]
+    examples: Sequence[Example] = ()  # one for each usable row
+    broken: list[Broken] = field(default_factory=list)
+    rows: int = 0  # that have any cell
+    blank: int = 0  # of those, the ones without a target
+    first_blank: str = ""  # its place
 
     def report(self, table: Table, target: str, skip_broken: bool) -> None:
         report_broken(self.broken, skip_broken)
@@ -121,9 +125,7 @@ class Labelled:
             reason = "is broken" if self.broken else f"has a blank {target!r}"
             raise GraftError(f"Every row of {table.name} {reason}. Give rows with both inputs and a target.")
         if self.blank:
-            note(
-                f"Skipped {len(self.blank)} row(s) with a blank {target!r}; the first is {table.where(self.blank[0])}."
-            )
+            note(f"Skipped {self.blank} row(s) with a blank {target!r}; the first is {self.first_blank}.")
 
 
 def _group_of(cell: Any) -> str | None:
@@ -147,5 +149,23 @@ def parse_examples(
     ]
     blank = [index for index, own in enumerate(texts) if not own and not table.is_blank(index)]
     if spacers := sum(not own for own in texts) - len(blank):
-        table.tell(f"{table.name}: skipped {spacers} blank row(s).")
-    return Labelled(examples, blank, parsed.broken)
+        table.tell(f"{table.name}: skipped {'the' if table.numbers else spacers} blank row(s).")
+    return Labelled(examples, parsed.broken, len(texts) - spacers, len(blank), table.where(blank[0]) if blank else "")
+
+
+def parse_pieces(table: LargeTable, parse: Callable[[Table], Labelled]) -> Labelled:
+    """The examples go to the disk."""
+    whole = Labelled()
+
+    def examples(advance: Advance) -> Iterator[Example]:
+        for piece in table.pieces():
+            own = parse(piece)
+            whole.rows, whole.blank = whole.rows + own.rows, whole.blank + own.blank
+            whole.first_blank = whole.first_blank or own.first_blank
+            whole.broken += own.broken
+            yield from (example for example in own.examples if example.key)  # the key is kept with it
+            advance(len(piece.rows))
+
+    with progress("Checking rows", table.length) as advance:
+        whole.examples = Spool(examples(advance))
+    return whole

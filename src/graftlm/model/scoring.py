@@ -7,6 +7,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, spell
 from graftlm.core.console import progress
 from graftlm.core.result import Result
+from graftlm.core.team import team
 from graftlm.data.batches import fill
 from graftlm.decoding.interface import Targets
 from graftlm.decoding.scoring import CHUNK_LOGITS, normalise, require_numbers
@@ -27,23 +28,31 @@ def score_targets(
 ) -> list[list[list[float]]]:
     """For each row, for each of its targets, each token's log-probability. Memory does not grow with the rows."""
     jobs = [(row, start) for row, own in enumerate(targets) for start in range(0, len(own), SHARED)]
-    lengths = [len(model.speller.source(row)[0]) for row in rows]
-    costs = [sum(lengths[row] + len(ids) for ids in targets[row][start : start + SHARED]) for row, start in jobs]
-    scores: list[list[list[float]]] = [[[] for _ in own] for own in targets]
+
+    def work(indices: Sequence[int]) -> dict[int, list[list[float]]]:
+        own = [(rows[row], targets[row][start : start + SHARED]) for row, start in (jobs[index] for index in indices)]
+        return dict(zip(indices, _score(model, own, part, title), strict=True))
+
+    scores: list[list[list[float]]] = [[] for _ in targets]
+    for index, found in sorted(team().share(range(len(jobs)), work).items()):
+        scores[jobs[index][0]] += found
+    return scores
+
+
+def _score(
+    model: Graft, jobs: Sequence[tuple[Inputs, Sequence[Sequence[int]]]], part: str, title: str
+) -> list[list[list[float]]]:
+    costs = [len(own) * len(model.speller.source(row)[0]) + sum(map(len, own)) for row, own in jobs]
+    scores: list[list[list[float]]] = [[] for _ in jobs]
     with progress(title, sum(costs)) as advance:
         for batch in fill(costs, BATCH_TOKENS, most=64):
-            chosen = [jobs[index] for index in batch]
-            places = [
-                (example, row, index)
-                for example, (row, start) in enumerate(chosen)
-                for index in range(start, min(start + SHARED, len(targets[row])))
-            ]
-            ids = [targets[row][index] for _, row, index in places]
+            ids = [own for index in batch for own in jobs[index][1]]
+            examples = [place for place, index in enumerate(batch) for _ in jobs[index][1]]
             with model.running():
-                logprobs = model([rows[row] for row, _ in chosen], Targets(ids, [place[0] for place in places]), part)
+                logprobs = model([jobs[index][0] for index in batch], Targets(ids, examples), part)
             require_numbers(logprobs)
-            for (_, row, index), values in zip(places, logprobs.cpu().split([len(i) for i in ids]), strict=True):
-                scores[row][index] = values.tolist()
+            for place, values in zip(examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
+                scores[batch[place]].append(values.tolist())
             advance(sum(costs[index] for index in batch))
     return scores
 

@@ -1,6 +1,6 @@
 """Everything about a model except its weights. A model folder stores it as JSON."""
 
-from typing import Any
+from typing import Any, Literal
 
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
@@ -26,6 +26,7 @@ class Spec(Settings):
     lm: str
     lm_revision: str | None
     lm_stamp: str | None = None  # of an LM in a local folder
+    lm_bits: Literal[4] | None = None
     dtype: Dtype
     tune: Tune
     lora_rank: int

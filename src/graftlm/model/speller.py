@@ -1,7 +1,8 @@
 """Rows and targets as token ids, within a model's limits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.console import warn
@@ -23,6 +24,14 @@ class Spelled:
     targets_cut: int
 
 
+class Known(dict[str, Any]):
+    """A row's inputs, with what `speller.source` gives for them. A changed copy is a plain dict again."""
+
+    def __init__(self, row: Inputs, speller: "Speller", ids: list[int], cut: bool) -> None:
+        super().__init__(row)
+        self.speller, self.ids, self.cut = speller, ids, cut
+
+
 class Speller:
     def __init__(self, template: Template, columns: Columns, spec: Spec, context: int) -> None:
         self.template, self.columns = template, columns
@@ -31,6 +40,8 @@ class Speller:
 
     def source(self, row: Inputs) -> tuple[list[int], bool]:
         """The row's ids, and whether they were cut."""
+        if isinstance(row, Known) and row.speller is self:
+            return list(row.ids), row.cut
         ids, cut = self.template.source(self.columns.spell(row), self.max_source_tokens)
         if SYNTHETIC in row:  # its tag is the end-of-text token, which no cell can spell
             ids.insert(len(self.template.vocabulary.bos), self.template.vocabulary.eos)
@@ -40,39 +51,45 @@ class Speller:
         """How many target tokens fit after a source. The last needs no position, since nothing follows it."""
         return self.context - source_length + 1
 
-    def examples(self, examples: Sequence[Example]) -> list[Spelled]:
-        spelled = []
-        for example in examples:
-            ids, source_cut = self.source(example.inputs)
-            room, targets, cut = self.room(len(ids)), [], 0
-            for text in example.references:
-                tokens = self.template.target(text)
-                if not tokens:
-                    raise GraftError(
-                        f"{example.place}: the LM's tokenizer makes no tokens of the target {text[:40]!r}, "
-                        "so there is nothing to learn. Correct or remove the row."
-                    )
-                whole = len(tokens) <= min(self.max_target_tokens, room - 1)
-                # An end token after a cut would teach the model to stop in mid-sentence.
-                targets.append(
-                    [*tokens, self.template.end_token] if whole else tokens[: min(self.max_target_tokens, room)]
-                )
-                cut += not whole
-            spelled.append(Spelled(example, len(ids), source_cut, targets, cut))
-        return spelled
+    def known(self, row: Inputs) -> Known:
+        return Known(row, self, *self.source(row))
 
-    def report_cut_sources(self, places: Sequence[str]) -> None:
-        if places:
+    def example(self, example: Example) -> Spelled:
+        row = self.known(example.inputs)
+        room, targets, cut = self.room(len(row.ids)), [], 0
+        for text in example.references:
+            tokens = self.template.target(text)
+            if not tokens:
+                raise GraftError(
+                    f"{example.place}: the LM's tokenizer makes no tokens of the target {text[:40]!r}, "
+                    "so there is nothing to learn. Correct or remove the row."
+                )
+            whole = len(tokens) <= min(self.max_target_tokens, room - 1)
+            # An end token after a cut would teach the model to stop in mid-sentence.
+            targets.append([*tokens, self.template.end_token] if whole else tokens[: min(self.max_target_tokens, room)])
+            cut += not whole
+        return Spelled(replace(example, inputs=row), len(row.ids), row.cut, targets, cut)
+
+    def examples(self, examples: Sequence[Example]) -> list[Spelled]:
+        return list(map(self.example, examples))
+
+    def report_cut_sources(self, count: int, first: str) -> None:
+        if count:
             warn(
-                f"The inputs of {len(places)} row(s) were cut to {self.max_source_tokens} tokens; the first is "
-                f"{places[0]}. The limit is set in training, by --max-source-tokens."
+                f"The inputs of {count} row(s) were cut to {self.max_source_tokens} tokens; the first is {first}. "
+                "The limit is set in training, by --max-source-tokens."
             )
 
-    def report_cuts(self, spelled: Sequence[Spelled]) -> None:
-        self.report_cut_sources([item.example.place for item in spelled if item.source_cut])
-        if cut := [item for item in spelled if item.targets_cut]:
+    def report_cuts(self, spelled: Iterable[Spelled]) -> None:
+        sources = targets = 0
+        first_source = first_target = ""
+        for item in spelled:
+            sources, targets = sources + item.source_cut, targets + item.targets_cut
+            first_source = first_source or item.example.place * item.source_cut
+            first_target = first_target or item.example.place * bool(item.targets_cut)
+        self.report_cut_sources(sources, first_source)
+        if targets:
             warn(
-                f"{sum(item.targets_cut for item in cut)} target(s) were cut to {self.max_target_tokens} tokens or to "
-                f"the LM's context; the first is {cut[0].example.place}. The limit is set in training, by "
-                "--max-target-tokens."
+                f"{targets} target(s) were cut to {self.max_target_tokens} tokens or to the LM's context; the first is "
+                f"{first_target}. The limit is set in training, by --max-target-tokens."
             )

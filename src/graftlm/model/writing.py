@@ -1,6 +1,6 @@
 """Generation: rows in, texts out, in batches or as a stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, progress, warn
 from graftlm.core.result import FinishReason, Result
+from graftlm.core.team import team
 from graftlm.data.batches import fill
 from graftlm.decoding.guidance import Guided
 from graftlm.decoding.interface import Opening
@@ -15,6 +16,7 @@ from graftlm.decoding.search import Hypothesis, Search
 from graftlm.decoding.stopping import Pieces, before_stop
 from graftlm.methods.base import plain_search
 from graftlm.model.graft import Graft
+from graftlm.model.journal import Journal
 
 BATCH_TOKENS = 32768  # of keys and values held at once
 BATCH_ROWS = 128
@@ -36,15 +38,28 @@ def batches(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Iterato
     return fill(costs, BATCH_TOKENS, most)
 
 
-def write(model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str = "") -> list[Result]:
-    """A result for each row, in order, from the method or one of its decoders."""
-    results: dict[int, Result] = {}
+def write(
+    model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str = "", journal: Journal | None = None
+) -> list[Result]:
+    """A result for each row, in order, from the method or one of its decoders. A team shares the rows out."""
     plain = part or not rows or _why_plain(model, settings)
-    with progress("Writing", len(rows)) as advance, model.running():
-        for index, hypotheses in _plainly(model, rows, settings, part) if plain else _quickly(model, rows, settings):
-            results[index] = with_candidates(model, hypotheses, settings)
-            advance()
-    return [results[index] for index in range(len(rows))]
+    keys = journal.keys(rows, settings) if journal else []
+    found = journal.recall(keys) if journal else {}
+
+    def search(indices: Sequence[int]) -> dict[int, list[Hypothesis]]:
+        own, finished = {index: rows[index] for index in indices}, {}
+        with progress("Writing", len(own)) as advance, model.running():
+            for index, texts in (
+                _plainly(model, own, settings, part) if plain or not own else _quickly(model, own, settings)
+            ):
+                finished[index] = texts
+                if journal:
+                    journal.add(keys[index], texts)
+                advance()
+        return finished
+
+    found |= team().share([index for index in range(len(rows)) if index not in found], search)
+    return [with_candidates(model, found[index], settings) for index in range(len(rows))]
 
 
 def _why_plain(model: Graft, settings: Decoding) -> str | None:
@@ -53,19 +68,21 @@ def _why_plain(model: Graft, settings: Decoding) -> str | None:
     return reason
 
 
-def _plainly(model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str) -> Finished:
-    for batch in batches(model, rows, settings):
+def _plainly(model: Graft, rows: Mapping[int, Inputs], settings: Decoding, part: str) -> Finished:
+    indices = list(rows)
+    for places in batches(model, list(rows.values()), settings):
+        batch = [indices[place] for place in places]
         search = begin_search(model, [rows[index] for index in batch], batch, settings, part)
         while search.live:
             search.step()
         yield from zip(batch, search.results, strict=True)
 
 
-def _quickly(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Finished:
+def _quickly(model: Graft, rows: Mapping[int, Inputs], settings: Decoding) -> Finished:
     """The longest rows first. A waiting row takes the place of one that finishes."""
-    costs, most = _costs(model, rows, settings)
-    waiting = sorted(range(len(rows)), key=costs.__getitem__)
-    places = max(1, min(most, len(rows), BATCH_TOKENS // costs[waiting[-1]]))
+    costs, most = _costs(model, list(rows.values()), settings)
+    waiting = [index for _, index in sorted(zip(costs, rows, strict=True))]
+    places = max(1, min(most, len(rows), BATCH_TOKENS // max(costs)))
     with model.engine.batch(settings, model.template, model.steps(settings), places) as batch:
         while waiting or len(batch):
             # Rows come in a few at a time, since encoding and reading are quicker in bulk.

@@ -10,12 +10,16 @@ from typing import Any
 
 from graftlm.config.running import Running
 from graftlm.core.hardware import choose_device
+from graftlm.core.paths import user_path
 from graftlm.encoders.backbone import Backbone
 from graftlm.engine.choice import Engine
 from graftlm.errors import GraftError, choices
 from graftlm.model.graft import Graft
 from graftlm.serving.answers import Refusal
+from graftlm.storage.hub import find_model
 from graftlm.storage.models import Shared, load_model
+
+Folder = str | os.PathLike[str]  # or a name on the Hub
 
 
 @dataclass(frozen=True)
@@ -51,22 +55,22 @@ class Models(dict[str, Served]):
         return self[name]
 
 
-def name_folders(folders: Sequence[Path]) -> dict[str, Path]:
+def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
     if not folders:
         raise GraftError("Name at least one model folder to serve.")
-    named: dict[str, Path] = {}
+    named: dict[str, Folder] = {}
     for folder in folders:
-        name = Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link keeps its own name)
+        name = Path(os.path.abspath(user_path(folder))).name  # noqa: PTH100 (a link keeps its own name)
         if name in named:
             raise GraftError(f"{named[name]} and {folder} would both be the model {name!r}. Rename one of the folders.")
         named[name] = folder
     return named
 
 
-def load_models(folders: dict[str, Path], running: Running) -> Models:
+def load_models(folders: dict[str, Folder], running: Running) -> Models:
     models, shared, device = Models(), Shared(), choose_device(running.device)
     for name, folder in folders.items():
-        model = load_model(folder, device, running.dtype, shared)[0]
+        model = load_model(find_model(folder), device, running.dtype, shared)[0]
         obstacle = model.needs.beyond_lm
         model.engine = shared.get((model.lm, obstacle), partial(Engine, model.lm, running, obstacle))
         for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):

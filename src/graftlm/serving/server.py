@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from importlib.resources import files
-from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -23,7 +22,7 @@ from graftlm.errors import GraftError
 from graftlm.serving.answers import Refusal
 from graftlm.serving.desk import Desk
 from graftlm.serving.gate import Gate
-from graftlm.serving.models import load_models, name_folders
+from graftlm.serving.models import Folder, load_models, name_folders
 from graftlm.serving.openai import openai_routes
 from graftlm.serving.openapi import describe
 from graftlm.serving.routes import own_routes
@@ -86,7 +85,7 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def open_server(folders: Sequence[Path], settings: Serving, running: Running) -> tuple[Server, socket.socket, str]:
+def open_server(folders: Sequence[Folder], settings: Serving, running: Running) -> tuple[Server, socket.socket, str]:
     """A server to run on the socket, and its address."""
     key = os.environ.get("GRAFTLM_API_KEY") if settings.api_key is None else settings.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
@@ -102,7 +101,7 @@ def open_server(folders: Sequence[Path], settings: Serving, running: Running) ->
         raise
 
 
-def run_server(folders: Sequence[Path], settings: Serving, running: Running) -> None:
+def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -> None:
     server, listening, address = open_server(folders, settings, running)
     with listening, _ending_quietly(server):
         note(f"Serving {', '.join(server.desk.models)} at {address}. Stop with Ctrl-C.")

@@ -12,7 +12,8 @@ from graftlm.stages import back_translation
 from graftlm.stages.back_translation import BackTranslate
 from graftlm.stages.cues import search_cue
 from graftlm.stages.weights import choose, tune_weights
-from graftlm.storage.checkpoints import Checkpoint
+from graftlm.storage.checkpoints import changing
+from graftlm.training.keeping import Keeper
 from graftlm.training.loop import fit
 from graftlm.training.plan import Plan
 from graftlm.training.unpaired import Unpaired
@@ -22,7 +23,7 @@ def run_stages(
     model: Graft,
     plan: Plan,
     settings: TrainSettings,
-    checkpoint: Checkpoint,
+    keeper: Keeper,
     unpaired: Unpaired | None = None,
     keep_last: bool = False,
 ) -> list[dict[str, Any]]:
@@ -30,7 +31,8 @@ def run_stages(
     stages: list[Stage | BackTranslate] = list(model.needs.stages)
     if unpaired:
         stages = [own for turn in range(settings.unpaired_rounds) for own in (BackTranslate(turn, unpaired), *stages)]
-    done, real = checkpoint.restore(model), plan
+    keeper.done, keeper.midway = keeper.checkpoint.restore(model)
+    done, real = keeper.done, plan
     if done:
         note(f"Resuming after stage {len(done)} of {len(stages)}.")
     for index, stage in enumerate(stages):
@@ -39,20 +41,21 @@ def run_stages(
                 note(f"Stage {index + 1} of {len(stages)}: {stage}")
             if index:  # so that a resumed run draws what an uninterrupted one does
                 torch.manual_seed(settings.seed + index)
-            done.append(_run(stage, model, real if isinstance(stage, BackTranslate) else plan, settings, checkpoint))
+            done.append(_run(stage, model, real if isinstance(stage, BackTranslate) else plan, settings, keeper))
             if keep_last or index + 1 < len(stages):
-                checkpoint.save(model, done)
+                keeper.checkpoint.save(changing(model), done)
+                keeper.signals.release()
         if isinstance(stage, BackTranslate):
             plan = back_translation.with_synthetic(real, done[index]["pairs"], settings)
     return [{key: value for key, value in result.items() if key != "pairs"} for result in done]
 
 
 def _run(
-    stage: Stage | BackTranslate, model: Graft, plan: Plan, settings: TrainSettings, checkpoint: Checkpoint
+    stage: Stage | BackTranslate, model: Graft, plan: Plan, settings: TrainSettings, keeper: Keeper
 ) -> dict[str, Any]:
     match stage:
         case Train():
-            history = fit(model, stage, plan, settings)
+            history = fit(model, stage, plan, settings, keeper)
             return {"train": stage.only or stage.part, "steps": plan.schedule.steps, "history": history}
         case Choose():
             return {"choose": stage.name, "losses": choose(model, stage, plan)}
@@ -62,6 +65,6 @@ def _run(
             return search_cue(model, stage, plan)
         case BackTranslate():
             reverse, own_plan, own_settings = back_translation.make_reverse(model, stage, plan, settings)
-            inner = checkpoint.inner(f"reverse-{stage.round + 1}")
+            inner = keeper.inner(f"reverse-{stage.round + 1}")
             measured = run_stages(reverse, own_plan, own_settings, inner, keep_last=True)
             return {"reverse": measured, **back_translation.back_translate(reverse, model, stage, settings)}

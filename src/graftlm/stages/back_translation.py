@@ -18,6 +18,7 @@ from graftlm.model.writing import write
 from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import Plan, make_plan
+from graftlm.training.tokens import Tokens
 from graftlm.training.unpaired import Unpaired
 
 Pairs = Sequence[tuple[Inputs, str]]
@@ -55,13 +56,14 @@ def with_synthetic(plan: Plan, pairs: Pairs, settings: TrainSettings) -> Plan:
     if not pairs:
         return plan
     tag = {SYNTHETIC: True} if settings.unpaired_tag else {}
-    synthetic = plan.speller.examples([Example({**row, **tag}, [text], "a back-translated row") for row, text in pairs])
-    plan.speller.report_cuts(synthetic)
-    real = sum(len(item.targets) for item in plan.train)
+    synthetic = [Example({**row, **tag}, [text], "a back-translated row") for row, text in pairs]
+    plan.speller.report_cuts(map(plan.speller.example, synthetic))
+    real = len(plan.train.target_lengths)
     repeats = settings.unpaired_upsample or max(1, round(len(synthetic) / real))
     schedule = plan.schedule_for(repeats * real + len(synthetic))
     note(f"{real} real pairs, {repeats} time(s) each, and {len(synthetic)} synthetic ones; {schedule.steps} steps")
-    return replace(plan, train=plan.train * repeats + synthetic, schedule=schedule)
+    train = Tokens.held(plan.speller, list(plan.train.examples) * repeats + synthetic)
+    return replace(plan, train=train, schedule=schedule)
 
 
 def make_reverse(
@@ -91,7 +93,7 @@ def make_reverse(
     return build(dataset, own_plan, own, model.device), own_plan, own
 
 
-_OF_THE_TABLE = ("kind", "ignore", "group", "columns", "prompt", "decoding", "strip_html")
+_OF_THE_TABLE = ("kind", "ignore", "group", "columns", "prompt", "decoding", "strip_html", "from_")
 
 
 def back_translate(reverse: Graft, model: Graft, stage: BackTranslate, settings: TrainSettings) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from graftlm.core.console import note, progress
+from graftlm.core.views import sample
 from graftlm.decoding.interface import Source, Targets
 from graftlm.methods.needs import SearchCue
 from graftlm.model.graft import Graft
@@ -28,7 +29,7 @@ class Cued(Protocol):
 def search_cue(model: Graft, stage: SearchCue, plan: Plan) -> dict[str, Any]:
     """Nothing trains, so the training rows serve where there are no validation rows."""
     method: Cued = model.method  # type: ignore[assignment]
-    rows = [item for item in plan.valid or plan.train if item.example.inputs]
+    rows = [item for item in plan.valid or sample(plan.train) if item.example.inputs]
     rows = random.Random(0).sample(rows, min(len(rows), stage.rows))
     tokens = max(1, sum(len(item.targets[0]) for item in rows))
     losses: dict[Cue, float] = {}

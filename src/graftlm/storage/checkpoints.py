@@ -1,24 +1,47 @@
-"""What a run of several stages keeps after each, inside its model folder, until the model is saved."""
+"""What a run keeps inside its model folder until the model is saved: after each stage, and midway through one."""
 
 import json
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from graftlm.core.console import warn
+from graftlm.core.team import team
 from graftlm.errors import GraftError
 from graftlm.model.graft import Graft
-from graftlm.storage.folder import CHECKPOINT, MANIFEST, commit, damaged, open_folder, read_manifest
+from graftlm.storage.folder import (
+    CHECKPOINT,
+    MANIFEST,
+    checkpoint_manifests,
+    commit,
+    damaged,
+    open_folder,
+    read_manifest,
+)
+from graftlm.storage.models import read_tensors, write_tensors
 
 WEIGHTS, STAGES = "weights.safetensors", "stages.json"
+FACTS, OPTIMIZER, BEST = "midway.json", "optimizer.safetensors", "best.safetensors"
+
+
+@dataclass(frozen=True)
+class Midway:
+    """An unfinished training stage."""
+
+    facts: dict[str, Any]
+    optimizer: dict[str, Tensor]
+    best: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A team's first process writes it, and all read it."""
+
     folder: Path | None  # with None, nothing is kept
     run: dict[str, Any]  # the settings, and a digest of the data: what must be the same to resume
 
@@ -29,7 +52,7 @@ class Checkpoint:
         if not resume:
             checkpoint.remove()
         elif checkpoint.folder:
-            for manifest in sorted(checkpoint.folder.glob(f"**/{MANIFEST}"))[:1]:
+            for manifest in checkpoint_manifests(checkpoint.folder.parent)[:1]:
                 require_same_run(read_manifest(manifest.parent).get("run", {}), run, checkpoint.folder.parent)
         return checkpoint
 
@@ -37,48 +60,69 @@ class Checkpoint:
         """For another model that the run trains."""
         return Checkpoint(self.folder and self.folder / name, self.run)
 
-    def save(self, model: Graft, stages: list[dict[str, Any]]) -> None:
+    def save(self, weights: Mapping[str, Tensor], stages: list[dict[str, Any]], midway: Midway | None = None) -> bool:
+        """Returns whether it could."""
+
         def fill(parts: Path) -> None:
-            save_file({name: w.detach().cpu().contiguous() for name, w in _changing(model).items()}, parts / WEIGHTS)
+            write_tensors(weights, parts / WEIGHTS)
             (parts / STAGES).write_bytes(json.dumps(stages).encode())
+            if midway:
+                (parts / FACTS).write_bytes(json.dumps(midway.facts).encode())
+                write_tensors(midway.optimizer, parts / OPTIMIZER)
+                write_tensors(midway.best, parts / BEST)
 
         try:
-            if self.folder:
-                commit(self.folder, {"run": self.run}, fill)
+            if folder := self.folder:
+                team().first(lambda: commit(folder, {"run": self.run}, fill))
         except GraftError as error:
-            warn(f"{error} Training goes on, but could not resume from this stage.")
+            warn(f"{error} The run could not resume from here, but only from an earlier checkpoint.")
+            return False
+        return True
 
-    def restore(self, model: Graft) -> list[dict[str, Any]]:
-        """The results of the stages that are done. The model gets the weights that they left."""
-        if not (self.folder and (self.folder / MANIFEST).is_file()):
-            return []
-        parts = open_folder(self.folder)[1]
-        saved = load_file(parts / WEIGHTS)
-        for name, weight in _changing(model).items():
+    def restore(self, model: Graft) -> tuple[list[dict[str, Any]], Midway | None]:
+        """The results of the stages that are done, and the one under way. The model gets the weights."""
+        there = self.folder and (self.folder / MANIFEST).is_file()
+        parts = open_folder(self.folder, checked="")[1] if self.folder and there else None
+        team().agree(
+            parts and parts.name, f"Not every machine sees {self.folder}. Put --out on a disk that they share."
+        )
+        if parts is None:
+            return [], None
+        saved = read_tensors(parts / WEIGHTS)
+        for name, weight in changing(model).items():
             if name not in saved or saved[name].shape != weight.shape:
                 raise damaged(parts / WEIGHTS, f"its tensor {name} is missing or does not fit the model")
             weight.data.copy_(saved[name])
-        try:
-            return list(json.loads((parts / STAGES).read_bytes()))
-        except ValueError as error:
-            raise damaged(parts / STAGES, str(error)) from error
+        stages = json.loads((parts / STAGES).read_bytes())
+        if not (parts / FACTS).is_file():
+            return stages, None
+        facts = json.loads((parts / FACTS).read_bytes())
+        return stages, Midway(facts, read_tensors(parts / OPTIMIZER), read_tensors(parts / BEST))
 
     def remove(self) -> None:
-        if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        def remove(folder: Path) -> None:
+            for manifest in reversed(checkpoint_manifests(folder.parent)):  # first, so that none names missing files
+                with suppress(OSError):
+                    manifest.unlink()
+            shutil.rmtree(folder, ignore_errors=True)
+
+        if folder := self.folder:
+            team().first(lambda: remove(folder))
 
 
 def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> None:
-    """A setting that the stored run does not name is newer than that run, and is not compared."""
+    """What the stored run does not name is newer than that run, and is not compared."""
     advice = "To resume, give what it had. To start again, use --overwrite instead of --resume."
     for key, value in stored.get("settings", {}).items():
         if (now := run["settings"].get(key)) != value:
-            raise GraftError(f"The run in {out} had {key}={value!r}, and this one has {now!r}. {advice}")
+            raise GraftError(f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}. {advice}")
     if stored.get("data") != run["data"]:
         raise GraftError(f"The run in {out} was on other rows than these. {advice}")
+    if "start" in stored and "start" in run and stored["start"] != run["start"]:
+        raise GraftError(f"The weights that the run in {out} started from have changed since. {advice}")
 
 
-def _changing(model: Graft) -> dict[str, Tensor]:
+def changing(model: Graft) -> dict[str, Tensor]:
     """Each tensor once."""
     tensors = model.own_weights() | {name: w for name, w in model.named_parameters() if w.requires_grad}
     return dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())

@@ -15,6 +15,7 @@ from graftlm.methods.needs import Needs
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
+from graftlm.storage.folder import is_failed_write
 
 PROMPT = "prompt.json"
 
@@ -28,6 +29,8 @@ def why_not_exportable(spec: Spec, needs: Needs, columns: Columns, as_text: bool
         return reason
     if columns.projects and not as_text:
         return "some inputs get learned vectors, which training with --as-text turns off"
+    if spec.lm_bits:
+        return "its LoRA matrices belong to the LM in 4 bits"
     if spec.tune == "frozen":
         return "with a frozen LM, all that it learned is in vectors"
     return None
@@ -50,7 +53,7 @@ def export_model(model: Graft, folder: Path) -> None:
             else:
                 made.replace(folder)
     except Exception as error:
-        if not (isinstance(error, OSError) or type(error).__name__ == "SafetensorError"):
+        if not is_failed_write(error):
             raise
         raise GraftError(f"Cannot export to {folder}: {first_line(error)}. Give --out another folder.") from error
     note(f"Exported to {folder}. Its {PROMPT} says how to spell a row.")

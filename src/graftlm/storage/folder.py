@@ -17,7 +17,7 @@ from typing import Any
 
 from graftlm.errors import GraftError, first_line
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # a save deletes such folders, so no user's may match
@@ -49,8 +49,13 @@ def is_finished(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and not _unfinished(folder)
 
 
+def checkpoint_manifests(folder: Path) -> list[Path]:
+    """Without one that a save wrote, and was killed before it could put in place."""
+    return sorted(own for own in folder.glob(f"{CHECKPOINT}/**/{MANIFEST}") if not _PARTS.fullmatch(own.parent.name))
+
+
 def _unfinished(folder: Path) -> bool:
-    return any(folder.glob(f"{CHECKPOINT}/**/{MANIFEST}"))
+    return bool(checkpoint_manifests(folder))
 
 
 def _other_files(folder: Path) -> list[str]:
@@ -61,6 +66,7 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
     """Has `fill` write a new subfolder, and makes that the folder's model."""
     parts = folder / f"graftlm-weights-{secrets.token_hex(4)}"
     try:
+        _remove_unused(folder)  # what a killed save left would take the space that this one needs
         parts.mkdir(parents=True)
         fill(parts)
         paths = sorted(path for path in parts.rglob("*") if path.is_file())
@@ -72,15 +78,47 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
                 shutil.copymode(parts / MANIFEST, path)
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+        _sync({*(path.parent for path in paths), parts, folder})
     except BaseException as error:
         shutil.rmtree(parts, ignore_errors=True)
-        if isinstance(error, OSError) or type(error).__name__ == "SafetensorError":
-            raise GraftError(f"Cannot save to {folder}: {first_line(error)}. What it held is unchanged.") from error
+        if is_failed_write(error):
+            raise _cannot_save(folder, error) from error
         raise
-    (parts / MANIFEST).replace(folder / MANIFEST)
-    for old in folder.iterdir():
-        if _PARTS.fullmatch(old.name) and old != parts:
-            shutil.rmtree(old, ignore_errors=True)
+    try:
+        (parts / MANIFEST).replace(folder / MANIFEST)
+    except OSError as error:
+        raise _cannot_save(folder, error) from error
+    _sync({folder})
+    _remove_unused(folder)
+
+
+def _remove_unused(folder: Path) -> None:
+    """If the manifest cannot be read, nothing is known to be unused."""
+    with contextlib.suppress(GraftError, OSError):
+        used = read_manifest(folder).get("parts") if (folder / MANIFEST).exists() else None
+        for old in folder.iterdir():
+            if _PARTS.fullmatch(old.name) and old.name != used:
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def is_failed_write(error: BaseException) -> bool:
+    """safetensors and tokenizers report a full disk in their own ways."""
+    return isinstance(error, OSError) or type(error).__name__ == "SafetensorError" or "(os error " in str(error)
+
+
+def _cannot_save(folder: Path, error: BaseException) -> GraftError:
+    return GraftError(f"Cannot save to {folder}: {first_line(error)}. What it held is unchanged.")
+
+
+def _sync(folders: set[Path]) -> None:
+    """Puts their lists of files on the disk, so that a power cut cannot undo the order of steps."""
+    for folder in folders:
+        with contextlib.suppress(OSError):  # Windows and some network disks have no such step
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def input_names(folder: Path) -> list[str]:
@@ -90,16 +128,23 @@ def input_names(folder: Path) -> list[str]:
         return [column["name"] for column in manifest["model"]["columns"]]
 
 
-def open_folder(folder: Path) -> tuple[dict[str, Any], Path]:
-    """The manifest and the subfolder, once every file is known to be as it was saved."""
+def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, Any], Path]:
+    """The manifest and the subfolder, once every file is there, and those whose names end in `checked` are as saved.
+
+    By default JSON is left out, since git may change its line ends.
+    """
     manifest = read_manifest(folder)
     with _reading(folder / MANIFEST):
         parts, files = folder / manifest["parts"], dict(manifest["sha256"])
+        if not _PARTS.fullmatch(manifest["parts"]) or any(".." in name or Path(name).anchor for name in files):
+            raise ValueError("it names a place outside its folder")
+    if pickled := next(parts.rglob("*.bin"), None):  # transformers would unpickle it
+        raise GraftError(f"{pickled} was not saved by graftlm, and such a file can hold code. Remove it.")
     for name, digest in files.items():
         with _reading(parts / name):
             if not (parts / name).is_file():
                 raise damaged(parts / name, "it is missing")
-            if name.endswith(".safetensors") and _digest(parts / name) != digest:  # git may change JSON's line ends
+            if name.endswith(checked) and _digest(parts / name) != digest:
                 raise damaged(parts / name, "it was cut or altered after saving")
     return manifest, parts
 

@@ -1,23 +1,26 @@
 """Saving and loading a model."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from graftlm.config.training import Dtype
 from graftlm.core.console import warn
 from graftlm.core.pretrained import Pretrained, Reference
-from graftlm.errors import GraftError
+from graftlm.errors import GraftError, first_line
 from graftlm.lm.template import Template
 from graftlm.lm.vocabulary import Vocabulary
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
+from graftlm.storage.card import write_card
 from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, open_folder
 
 OWN_WEIGHTS = "graft.safetensors"
@@ -31,7 +34,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
 
     def fill(parts: Path) -> None:
-        save_file({name: w.detach().cpu().contiguous() for name, w in model.own_weights().items()}, parts / OWN_WEIGHTS)
+        write_tensors(model.own_weights(), parts / OWN_WEIGHTS)
         model.template.vocabulary.save(parts / "tokenizer")
         model.lm.export(parts / "lm", model.lm.tuned or self_contained)
         for index, (_, encoder) in enumerate(model.columns):
@@ -42,6 +45,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
     spec = model.spec.model_dump() | {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
     commit(folder, manifest | {"training": record}, fill)
+    write_card(folder, manifest | {"training": record})
 
 
 class Shared:
@@ -56,8 +60,75 @@ class Shared:
         return self._made[key]
 
 
-def _digests(manifest: dict[str, Any], part: str) -> tuple[str, ...]:
-    return tuple(digest for name, digest in sorted(manifest["sha256"].items()) if name.startswith(f"{part}/"))
+def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
+    try:
+        return Spec.parse(manifest.get("model", {}))
+    except (GraftError, TypeError, ValueError) as error:
+        raise damaged(folder / MANIFEST, str(error)) from None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A model folder whose files are as they were saved."""
+
+    folder: Path
+    manifest: dict[str, Any]
+    parts: Path
+    spec: Spec
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        manifest, parts = open_folder(folder)
+        stored = cls(folder, manifest, parts, spec := read_spec(manifest, folder))
+        if stored.lm.name == spec.lm and spec.lm_stamp and stored.lm.stamp() not in (None, spec.lm_stamp):
+            warn(f"The weights in {spec.lm} have changed since {folder} was trained on them. Restore them, or retrain.")
+        return stored
+
+    @property
+    def lm(self) -> Reference:
+        own = self.parts / "lm"
+        return Reference(str(own)) if own.is_dir() else Reference(self.spec.lm, self.spec.lm_revision)
+
+    def digests(self, part: str) -> tuple[str, ...]:
+        return tuple(own for name, own in sorted(self.manifest["sha256"].items()) if name.startswith(f"{part}/"))
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(Reference(str(self.parts / "tokenizer")))
+
+    def columns(self) -> Columns:
+        columns = Columns(self.spec.columns)
+        for index, (_, encoder) in enumerate(columns):
+            encoder.stored = stored if (stored := self.parts / f"encoder-{index}").is_dir() else None
+        return columns
+
+    def give_weights(self, model: Graft, grown: bool = False) -> None:
+        """If the model has `grown`, a tensor may have more rows. They start as copies of its first."""
+        path = self.parts / OWN_WEIGHTS
+        saved, own = read_tensors(path), model.own_weights()
+        for name in sorted(saved.keys() & own.keys()) if grown else ():
+            if saved[name].dim() and (new := len(own[name]) - len(saved[name])) > 0:
+                saved[name] = torch.cat([saved[name], *[saved[name][:1]] * new])
+        for name in sorted(saved.keys() | own.keys()):
+            if name not in saved or name not in own or saved[name].shape != own[name].shape:
+                fault = (
+                    "lacks" if name not in saved else "has no place for" if name not in own else "has another shape for"
+                )
+                raise GraftError(
+                    f"{path} does not fit its model: it {fault} the tensor {name}. "
+                    "The LM or an encoder has changed since training; restore it, or retrain."
+                )
+            own[name].data.copy_(saved[name])
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise damaged(path, first_line(error)) from error
+
+
+def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    save_file({name: own.detach().cpu().contiguous() for name, own in tensors.items()}, path)
 
 
 @torch.inference_mode(False)
@@ -65,30 +136,12 @@ def load_model(
     folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None
 ) -> tuple[Graft, dict[str, Any]]:
     """The model and its folder's manifest."""
-    (manifest, parts), shared = open_folder(folder), shared or Shared()
-    try:
-        spec = Spec.parse(manifest.get("model", {}))
-    except GraftError as error:
-        raise damaged(folder / MANIFEST, str(error)) from None
-    spec = spec.replace(dtype=dtype or spec.dtype)
-    columns = Columns(spec.columns)
-    for index, (_, encoder) in enumerate(columns):
-        encoder.stored = stored if (stored := parts / f"encoder-{index}").is_dir() else None
-    source = Reference(str(parts / "lm")) if (parts / "lm").is_dir() else Reference(spec.lm, spec.lm_revision)
-    if source.name == spec.lm and spec.lm_stamp and source.stamp() not in (None, spec.lm_stamp):
-        warn(f"The weights in {spec.lm} have changed since {folder} was trained on them. Restore them, or retrain.")
-    vocabulary = shared.get(_digests(manifest, "tokenizer"), partial(Vocabulary, Reference(str(parts / "tokenizer"))))
-    kept_as = lm_dtype(spec.dtype, spec.tune, source, device)
-    same_lm = partial(shared.get, (_digests(manifest, "lm") or source, vocabulary.size, kept_as, device))
+    stored, shared = Stored.open(folder), shared or Shared()
+    spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
+    vocabulary = shared.get(stored.digests("tokenizer"), stored.vocabulary)
+    kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
+    same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, vocabulary.size, kept_as, spec.lm_bits, device))
     with torch.random.fork_rng(devices=[]):  # the new layers' first values are thrown away
-        model = Graft(spec, columns, Template(vocabulary, spec.frame), source, kept_as, device, same_lm)
-    saved, own = load_file(parts / OWN_WEIGHTS), model.own_weights()
-    for name in sorted(saved.keys() | own.keys()):
-        if name not in saved or name not in own or saved[name].shape != own[name].shape:
-            fault = "lacks" if name not in saved else "has no place for" if name not in own else "has another shape for"
-            raise GraftError(
-                f"{parts / OWN_WEIGHTS} does not fit its model: it {fault} the tensor {name}. "
-                "The LM or an encoder has changed since training; restore it, or retrain."
-            )
-        own[name].data.copy_(saved[name])
-    return model, manifest
+        model = Graft(spec, columns, Template(vocabulary, spec.frame), stored.lm, kept_as, device, same_lm)
+    stored.give_weights(model)
+    return model, stored.manifest

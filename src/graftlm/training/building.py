@@ -1,8 +1,10 @@
-"""From a plan to an untrained model."""
+"""From a plan to the model that training starts with."""
 
 import torch
 
 from graftlm.config.training import TrainSettings
+from graftlm.core.views import chained
+from graftlm.data.examples import inputs_of
 from graftlm.model.graft import Graft
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan
@@ -14,8 +16,13 @@ def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.d
         model.lm.set_dropout(settings.lm_dropout)
     if settings.gradient_checkpointing:
         model.lm.checkpoint_gradients()
-    rows, template = [example.inputs for example in dataset.train], plan.template
-    model.columns.prepare(rows + [example.inputs for example in dataset.valid])
-    model.columns.calibrate(rows)
-    model.method.calibrate(model.speller.source(row)[0][: -template.cue_length] for row in rows)
+    rows, template = inputs_of(dataset.train), plan.template
+    model.columns.prepare(chained(rows, inputs_of(dataset.valid)))
+    if dataset.base:
+        dataset.base.give_weights(model, grown=True)
+    else:
+        model.columns.calibrate(rows)
+        model.method.calibrate(
+            model.speller.source(item.example.inputs)[0][: -template.cue_length] for item in plan.train
+        )
     return model

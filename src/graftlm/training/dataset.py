@@ -1,65 +1,83 @@
 """A training table, checked and split. No LM is needed for this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from graftlm.config.training import TrainSettings
+from graftlm.core.cells import Digest
 from graftlm.core.console import warn
-from graftlm.data.examples import Example, has_few_inputs, overlap, split
+from graftlm.data.examples import Example, digest_of, has_few_inputs, inputs_of, overlap, split
 from graftlm.data.numbers import decimal_mark
 from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
+from graftlm.data.survey import survey
 from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
 from graftlm.errors import GraftError, choices
 from graftlm.model.columns import Columns
 from graftlm.model.new_rows import check_columns
-from graftlm.model.parsing import Labelled, open_table, parse_examples
+from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
 from graftlm.model.spec import ColumnSpec
+from graftlm.training.further import Base, open_base
 
 
 @dataclass
 class Dataset:
-    table: Table
+    table: Table  # of a large one, a sample
     schema: Schema
     columns: Columns  # fitted, and not yet built
     labelled: Labelled
     few_inputs: bool
-    train: list[Example]
+    train: Sequence[Example]  # a list, unless the table is large
     valid: list[Example]
+    base: Base | None
 
     @property
     def other_columns(self) -> list[str]:
         return [name for name in self.table.columns if name not in self.columns.names]
 
+    @cached_property
+    def digest(self) -> Digest:
+        """Of the training rows."""
+        return Digest(digest_of(self.train))
+
 
 def read_dataset(
-    data: Any, valid: Any, settings: TrainSettings, lenient: bool = False, overlap_known: bool = False
+    data: Any,
+    valid: Any,
+    settings: TrainSettings,
+    lenient: bool = False,
+    overlap_known: bool = False,
+    whole: bool = False,
 ) -> Dataset:
     """Blank and broken rows of `data` are left in `labelled`, for the caller to report.
 
-    With `lenient`, broken rows of `valid` give a warning instead of an error.
+    With `lenient`, broken rows of `valid` give a warning instead of an error. With `whole`, even a large table is
+    held in memory.
     """
-    table = open_table(data, settings, named_columns(settings))
-    schema = choose_schema(table, settings)
-    columns = Columns(column_specs(table, schema, settings))
+    base = open_base(settings.from_) if settings.from_ else None
+    large = None if whole else survey(data, settings, named_columns(settings))
+    table = large.sample if large else open_table(data, settings, named_columns(settings))
+    schema = base.schema(table, settings) if base else choose_schema(table, settings)
+    columns = base.columns() if base else Columns(column_specs(table, schema, settings))
 
     def parse(source: Table) -> Labelled:
         return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
 
-    labelled = parse(table)
-    if any(encoder.checks_after_fit for _, encoder in columns):
-        columns.fit([example.inputs for example in labelled.examples])
-        labelled = parse(table)
+    if not base and any(encoder.checks_after_fit for _, encoder in columns):
+        columns.fit(inputs_of(parse(table).examples))
+    labelled = parse_pieces(large, parse) if large else parse(table)
     few_inputs = has_few_inputs(labelled.examples)
     train, held = split(labelled.examples, settings.valid_share if valid is None else 0, few_inputs, settings.seed)
-    columns.fit([example.inputs for example in train])
-    dataset = Dataset(table, schema, columns, labelled, few_inputs, train, held)
+    columns.fit(inputs_of(train), further=bool(base))
+    dataset = Dataset(table, schema, columns, labelled, few_inputs, train, held, base)
     if valid is not None:
         other = open_table(valid, settings, [schema.target])
         check_columns(other, columns, dataset.other_columns)
         given = parse(other)
         given.report(other, schema.target, settings.skip_broken or lenient)
-        dataset.valid = given.examples
+        dataset.valid = list(given.examples)
         if not overlap_known and (shared := overlap(train, given.examples, few_inputs)):
             warn(
                 f"{len(shared)} of {len(given.examples)} validation rows overlap with the training rows, in their "

@@ -59,11 +59,11 @@ def choose_limits(settings: TrainSettings, room: int, longest_source: int, longe
     return settings.max_source_tokens or max(1, min(MAX_SOURCE_TOKENS, room - needed)), target
 
 
-def choose_decoding(spelled: Sequence[Spelled], few_inputs: bool, max_target_tokens: int) -> Decoding:
-    """Beams where the inputs decide the text, and sampling where many texts would do."""
+def choose_decoding(spelled: Sequence[Spelled], longest: int, few_inputs: bool, max_target_tokens: int) -> Decoding:
+    """Beams where the inputs decide the text, and sampling where many texts would do. `longest` is of all targets."""
     targets = [ids for item in spelled for ids in item.targets]
     lengths = sorted(map(len, targets))
-    limit = min(math.ceil(1.25 * lengths[-1]) + 8, max(max_target_tokens, lengths[-1]))
+    limit = min(math.ceil(1.25 * longest) + 8, max(max_target_tokens, longest))
     varied = few_inputs and len({tuple(ids) for ids in targets}) > 5 * len({item.example.key for item in spelled})
     if varied or (lengths[len(lengths) // 2] > 150 and len(targets) >= 20):
         return Decoding(temperature=0.7, max_new_tokens=limit)

@@ -1,16 +1,14 @@
-"""The training loop: batches, validation, early stopping and the best weights."""
+"""The training loop: updates, validation, early stopping and the best weights."""
 
-import itertools
 import math
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
-
-import torch
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import note, progress, shorten, warn
-from graftlm.data.batches import shuffled_batches
+from graftlm.core.launcher import asks_for_fsdp
+from graftlm.core.team import ALONE, team, working_as
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.errors import GraftError
@@ -19,33 +17,15 @@ from graftlm.methods.needs import Train
 from graftlm.model.graft import Graft
 from graftlm.model.speller import Spelled
 from graftlm.model.writing import write
+from graftlm.training.drawing import batches
+from graftlm.training.keeping import Keeper
+from graftlm.training.parallel import copy_from_first
 from graftlm.training.plan import Plan
-from graftlm.training.renaming import Renamer
-from graftlm.training.update import Pair, Updater
+from graftlm.training.state import State
+from graftlm.training.update import Updater
 
 MAX_FAILED_UPDATES = 20  # in a row
 SAMPLE_TOKENS = 48
-
-
-def batches(plan: Plan, settings: TrainSettings) -> Iterator[list[Pair]]:
-    """Epoch after epoch. Some rows lose all their inputs together; dropping single ones would teach invention."""
-    rename = Renamer(plan.speller, plan.train, settings.rename_share)
-    if rename.columns:
-        note(f"Targets quote {', '.join(map(repr, rename.columns))}: some rows get made-up values, to teach copying.")
-    places = [(item, index) for item in plan.train for index in range(len(item.targets))]
-    lengths = [item.source_length + len(item.targets[index]) for item, index in places]
-
-    def draw(item: Spelled, index: int, chance: random.Random) -> Pair:
-        null = chance.random() < settings.null_share
-        if not null and (renamed := rename(item.example, item.example.references[index], chance)):
-            item, index = renamed, 0
-        target = item.targets[index]
-        return Pair({} if null else item.example.inputs, target, item.source_length + len(target))
-
-    for epoch in itertools.count():
-        chance = random.Random(f"{settings.seed} {epoch}")
-        for batch in shuffled_batches(lengths, plan.schedule.batch_size, chance):
-            yield [draw(*places[place], chance) for place in batch]
 
 
 def validation_loss(model: Graft, valid: Sequence[Spelled], part: str = "") -> float:
@@ -55,83 +35,89 @@ def validation_loss(model: Graft, valid: Sequence[Spelled], part: str = "") -> f
         return math.inf
 
 
-class Best:
-    """The weights with the lowest validation loss so far."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.tensors = list({id(tensor): tensor for tensor in tensors}.values())
-        self.copies: list[torch.Tensor] = []
-        self.loss, self.step, self.misses = math.inf, 0, 0
-
-    def offer(self, loss: float, step: int) -> None:
-        if loss < self.loss:
-            self.loss, self.step, self.misses = loss, step, 0
-            self.copies.clear()
-            self.copies += [tensor.detach().to("cpu", copy=True) for tensor in self.tensors]
-        else:
-            self.misses += 1
-
-    def restore(self) -> None:
-        for tensor, copy in zip(self.tensors, self.copies, strict=True):
-            tensor.data.copy_(copy)
-
-
-def fit(model: Graft, stage: Train, plan: Plan, settings: TrainSettings) -> list[dict[str, Any]]:
+def fit(model: Graft, stage: Train, plan: Plan, settings: TrainSettings, keeper: Keeper) -> list[dict[str, Any]]:
     """Returns the losses at each validation."""
-    schedule, part = plan.schedule, stage.part
-    update = Updater(model, stage, settings, schedule)
-    best = Best([*update.weights, *model.own_weights().values()])
-    stream = batches(plan, settings)
-    history: list[dict[str, Any]] = []
-    recent: list[float] = []
-    failed = 0
-    model.train()
-    with progress("Training", schedule.steps) as advance, update.others_fixed():
-        for step in range(1, schedule.steps + 1):
-            loss = update(next(stream))
-            failed = failed + 1 if loss is None else 0
-            recent += [] if loss is None else [loss]
-            advance(status=f"(loss {sum(recent[-20:]) / len(recent[-20:]):.3f})" if recent else "")
-            if failed >= min(MAX_FAILED_UPDATES, schedule.steps):
-                _diverged(step, best)
-                break
-            if step % schedule.validate_every == 0 or step == schedule.steps:
-                model.eval()
-                history.append(_validate(model, part, plan, step, recent, best))
-                model.train()
-                recent = []
-                if best.misses >= settings.patience and step < schedule.steps:
-                    note(f"Stopping early: {best.misses} validations in a row were no better.")
-                    break
-    model.eval()
-    if plan.valid and not best.copies:
-        _diverged(step, best)
-    if best.copies and best.step != step:
-        note(f"Keeping the weights of step {best.step}, which had the lowest validation loss.")
-        best.restore()
-    return history
+    update = Updater(model, stage, settings, plan.schedule)
+    state = State(update)
+    copy_from_first(state.tensors.values())
+    with update.others_fixed(), update.shards.of(model) if _shards(model, settings) else nullcontext():
+        keeper.begin(state)
+        stream = batches(plan, settings, state.step)
+        model.train()
+        with progress("Training", plan.schedule.steps - state.step) as advance:
+            while not state.course.over:
+                _step(state, update(next(stream)), plan, keeper)
+                recent = state.course.recent[-20:]
+                advance(status=f"(loss {sum(recent) / len(recent):.3f})" if recent else "")
+                keeper.after_step(state)
+        model.eval()
+        if plan.valid and not state.best:
+            _diverged(state)
+        if state.best and state.course.best_step != state.step:
+            note(f"Keeping the weights of step {state.course.best_step}, which had the lowest validation loss.")
+            state.restore_best()
+    return state.course.history
 
 
-def _diverged(step: int, best: Best) -> None:
+def _shards(model: Graft, settings: TrainSettings) -> bool:
+    if team().size == 1 or not (settings.shard or asks_for_fsdp()):
+        return False
+    if not (model.lm.tuned and model.lm.blocks_path and any(own.requires_grad for own in model.lm.parameters())):
+        note("Nothing is sharded: that saves the gradients and the optimiser's state of an LM that is fully tuned.")
+        return False
+    return True
+
+
+def _step(state: State, loss: float | None, plan: Plan, keeper: Keeper) -> None:
+    """Takes note of an update, and validates when that is due."""
+    course, schedule, update = state.course, plan.schedule, state.update
+    prefix = f"{update.part}/" * bool(update.part)
+    rate = max(group["lr"] for group in update.optimizer.param_groups)
+    keeper.log({f"{prefix}train_loss": loss, f"{prefix}highest_rate": rate}, state.step)
+    course.failed = course.failed + 1 if loss is None else 0
+    course.recent += [] if loss is None else [loss]
+    course.over = state.step == schedule.steps
+    if course.failed >= min(MAX_FAILED_UPDATES, schedule.steps):
+        _diverged(state)
+        course.over = True
+    elif course.over or state.step % schedule.validate_every == 0:
+        update.model.eval()
+        course.history.append(_validate(state, plan))
+        update.model.train()
+        keeper.log({f"{prefix}valid_loss": course.history[-1].get("valid_loss")}, state.step)
+        course.recent = []
+        if course.misses >= update.settings.patience and not course.over:
+            note(f"Stopping early: {course.misses} validations in a row were no better.")
+            course.over = True
+
+
+def _diverged(state: State) -> None:
     message = (
-        f"The loss or its gradients became infinite or NaN by step {step}. Lower --lr, or --set precision=float32."
+        f"The loss or its gradients became infinite or NaN by step {state.step}. "
+        "Lower --lr, or --set precision=float32."
     )
-    if not best.copies:
+    if not state.best:
         raise GraftError(f"{message} Nothing was saved.")
     warn(message)
 
 
-def _validate(model: Graft, part: str, plan: Plan, step: int, recent: list[float], best: Best) -> dict[str, Any]:
-    entry: dict[str, Any] = {"step": step, "train_loss": sum(recent) / len(recent) if recent else None}
-    line = f"Step {step}/{plan.schedule.steps}:" + (f" training loss {entry['train_loss']:.3f}" if recent else "")
+def _validate(state: State, plan: Plan) -> dict[str, Any]:
+    model, part, recent, sharded = state.update.model, state.update.part, state.course.recent, state.update.shards
+    entry: dict[str, Any] = {"step": state.step, "train_loss": sum(recent) / len(recent) if recent else None}
+    line = f"Step {state.step}/{plan.schedule.steps}:" + (f" training loss {entry['train_loss']:.3f}" if recent else "")
     if plan.valid:
-        loss = validation_loss(model, plan.valid, part)
-        best.offer(loss, step)
+        with working_as(ALONE) if sharded else nullcontext():  # shards need every process in every pass
+            own = validation_loss(model, plan.valid, part)
+        state.offer(loss := team().first(lambda: own))
         entry["valid_loss"] = loss if math.isfinite(loss) else None
         line += f", validation loss {loss:.3f}"
     note(line)
-    if isinstance(model.method.get_submodule(part), Scorer):
-        return entry
+    if not (sharded or isinstance(model.method.get_submodule(part), Scorer)):
+        _show_sample(model, part, plan, state.step)
+    return entry
+
+
+def _show_sample(model: Graft, part: str, plan: Plan, step: int) -> None:
     shown = plan.valid or plan.train
     row = shown[step // plan.schedule.validate_every * 7 % len(shown)].example
     defaults = model.spec.decoding
@@ -141,7 +127,6 @@ def _validate(model: Graft, part: str, plan: Plan, step: int, recent: list[float
     try:
         text = write(model, [row.inputs], quick, part)[0].text
     except NotNumbers:
-        return entry
+        return
     given = "; ".join(f"{name}: {value}" for name, value in model.columns.spell(row.inputs).items()) or row.place
     note(f"  {shorten(given, 160)}\n  -> {shorten(text, 200)}")
-    return entry

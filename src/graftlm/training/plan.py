@@ -1,7 +1,8 @@
 """Every decision of a run, made before any weights load."""
 
+import heapq
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 
 from graftlm.config.decoding import Decoding
-from graftlm.config.sources import merge, read_config
 from graftlm.config.training import TrainSettings, Tune
 from graftlm.core.pretrained import Reference
+from graftlm.core.views import chained, sample
+from graftlm.data.examples import Example, inputs_of
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
 from graftlm.lm import families
@@ -20,49 +22,19 @@ from graftlm.lm.template import Template, make_frame
 from graftlm.lm.vocabulary import Vocabulary
 from graftlm.methods.base import Method, methods
 from graftlm.methods.needs import Needs
-from graftlm.model.columns import filled
+from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import LARGE, lm_dtype
 from graftlm.model.spec import Spec
 from graftlm.model.speller import Spelled, Speller
 from graftlm.training.dataset import Dataset
 from graftlm.training.defaults import Schedule, choose_decoding, choose_limits, choose_schedule
-
-
-def with_config(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are given, over those of the file that `config` names."""
-    given = {key: value for key, value in values.items() if value is not None}
-    if config := given.pop("config", None):
-        stored = read_config(config)
-        if given.keys() & {"epochs", "steps"}:  # either one replaces the file's budget
-            stored = {key: value for key, value in stored.items() if key not in ("epochs", "steps")}
-        given = merge(stored, given)
-    return given
-
-
-def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Options]:
-    """Splits one flat set of keys into the common settings and the method's."""
-    given = with_config(values)
-    settings = TrainSettings.parse({key: given.pop(key) for key in list(given) if key in TrainSettings.model_fields})
-    options = methods[settings.method].Options
-    if unknown := next((key for key in given if key not in options.model_fields), None):
-        if owners := " or ".join(name for name, kind in methods.items.items() if unknown in kind.Options.model_fields):
-            raise GraftError(f"The setting {unknown!r} belongs to --method {owners}, not to {settings.method}.")
-        advice = f"Write decoding.{unknown} to store it as a default." if unknown in Decoding.model_fields else None
-        known = [*TrainSettings.model_fields, *options.model_fields]
-        raise GraftError(f"Unknown setting {unknown!r}. {advice or choices(unknown, known)}")
-    Decoding().overridden(settings.decoding, "decoding.")
-    chosen = options.parse(given)
-    needs = methods[settings.method].needs(chosen)
-    if settings.as_text and needs.some_kind:
-        raise GraftError(f"--as-text allows no encoder, and {needs.some_kind[1]} adds one. Drop one of the two.")
-    if settings.label_smoothing and needs.no_smoothing:
-        raise GraftError(f"label_smoothing cannot be used here: {needs.no_smoothing}. Drop one of the two.")
-    return settings.replace(kinds=merge(needs.kinds, settings.kinds)) if needs.kinds else settings, chosen
+from graftlm.training.tokens import Tokens
 
 
 @dataclass
 class Plan:
     spec: Spec
+    lm: Reference  # where its weights are
     template: Template
     speller: Speller
     needs: Needs
@@ -70,13 +42,9 @@ class Plan:
     schedule_for: Callable[[int], Schedule]  # another number of references
     tune_reason: str
     config: Any  # the LM's
-    train: list[Spelled]
+    train: Tokens
     valid: list[Spelled]
     slots: float  # projected ones in a row, on average
-
-    @property
-    def lm(self) -> Reference:
-        return Reference(self.spec.lm, self.spec.lm_revision)
 
     def lm_dtype(self, device: torch.device) -> torch.dtype:
         """The type of the LM's weights during training."""
@@ -84,65 +52,88 @@ class Plan:
 
 
 def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options) -> Plan:
-    needs, columns = methods[settings.method].needs(options), dataset.columns
+    needs, columns, base = methods[settings.method].needs(options), dataset.columns, dataset.base
     options = _check_columns(dataset, settings.method, options, needs)
-    reference = Reference(settings.lm, settings.lm_revision).pinned()
+    if dataset.few_inputs:
+        options = options.parse({**needs.with_few_inputs, **options.given()})
+    reference = base.lm if base else Reference(settings.lm, settings.lm_revision).pinned()
     config = families.load_config(reference)
     if needs.seam and (obstacle := families.seam_obstacle(config)):
         raise refusal(settings.lm, config, settings.method, obstacle)
-    vocabulary = Vocabulary(reference)
-    template = Template(vocabulary, make_frame(vocabulary, dataset.schema.target, settings.prompt, settings.chat))
+    vocabulary = base.vocabulary() if base else Vocabulary(reference)
+    frame = base.spec.frame if base else make_frame(vocabulary, dataset.schema.target, settings.prompt, settings.chat)
+    template, context = Template(vocabulary, frame), families.context_length(config)
     tune, tune_reason = _choose_tune(dataset, settings, needs, config)
 
-    examples = dataset.train + dataset.valid
-    rows = [example.inputs for example in examples]
+    examples = chained(dataset.train, dataset.valid)
+    rows = inputs_of(examples if isinstance(examples, list) else sample(examples, 2000))
     slots = sum(
         encoder.describe(filled(spec.name, rows)).get("slots", 1) for spec, encoder in columns if encoder.projects
     )
-    context = families.context_length(config)
     has_prefix = needs.vectors_take_positions and (slots or tune == "frozen")
     prefix_positions = needs.spare_positions + (min(math.ceil(2 * slots) + 20, context // 2) if has_prefix else 0)
-    # Only the longest matter here, and those are among the longest in characters.
-    lines = sorted(map(columns.spell, rows), key=lambda fields: sum(map(len, fields.values())))[-50:]
-    texts = sorted((text for example in examples for text in example.references), key=len)[-50:]
-    max_source_tokens, max_target_tokens = choose_limits(
-        settings,
-        context - template.overhead - prefix_positions,
-        max(len(template.source(fields)[0]) for fields in lines) - template.overhead,
-        max(len(template.target(text)) for text in texts),
-    )
+    room = context - template.overhead - prefix_positions
+    max_source_tokens, max_target_tokens = choose_limits(settings, room, *_longest(examples, columns, template))
     spec = Spec(
         target=dataset.schema.target,
         columns=columns.specs(),
         other_columns=dataset.other_columns,
         few_inputs=dataset.few_inputs,
         strip_html=settings.strip_html,
-        lm=reference.name,
-        lm_revision=reference.revision,
-        lm_stamp=reference.stamp(),
+        lm=base.spec.lm if base else reference.name,
+        lm_revision=base.spec.lm_revision if base else reference.revision,
+        lm_stamp=base.spec.lm_stamp if base else reference.stamp(),
+        lm_bits=settings.lm_bits,
         dtype="float32" if (settings.dtype, settings.precision) == ("auto", "float32") else settings.dtype,
         tune=tune,
         lora_rank=settings.lora_rank,
         method=settings.method,
         method_options=options.model_dump(),
-        frame=template.frame,
+        frame=frame,
         max_source_tokens=max_source_tokens,
         max_target_tokens=max_target_tokens,
         prefix_positions=prefix_positions,
         decoding=Decoding(),
     )
     speller = Speller(template, columns, spec, context)
-    train, valid = speller.examples(dataset.train), speller.examples(dataset.valid)
-    decoding = choose_decoding(train, dataset.few_inputs, max_target_tokens)
-    decoding = decoding.overridden(needs.decoding).overridden(settings.decoding)
-    copies = not dataset.few_inputs and any(encoder.reads for _, encoder in columns)
-    pairs = sum(len(item.targets) for item in train)
+    train, valid = _tokens(speller, dataset, spec), speller.examples(dataset.valid)
+    decoding = choose_decoding(sample(train), int(train.target_lengths.max()), dataset.few_inputs, max_target_tokens)
+    if base:
+        decoding = base.spec.decoding.replace(
+            max_new_tokens=max(own.max_new_tokens for own in (decoding, base.spec.decoding))
+        )
+    else:
+        decoding = decoding.overridden(needs.decoding)
+    spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump())
+    # A trained model has already learned to copy.
+    copies = not (dataset.few_inputs or base) and any(encoder.reads for _, encoder in columns)
     width = getattr(config.get_text_config(), "hidden_size", 768)
-    scratch = needs.scratch_width is not None
+    scratch = needs.scratch_width is not None and not base
     schedule_for = partial(choose_schedule, settings, tune=tune, lm_width=width, copies=copies, from_scratch=scratch)
-    spec = spec.replace(decoding=decoding.model_dump())
-    schedule = schedule_for(pairs) if needs.trains else replace(schedule_for(pairs), steps=0, epochs=0)
-    return Plan(spec, template, speller, needs, schedule, schedule_for, tune_reason, config, train, valid, slots)
+    schedule = schedule_for(len(train.target_lengths))
+    schedule = schedule if needs.trains else replace(schedule, steps=0, epochs=0)
+    return Plan(
+        spec, reference, template, speller, needs, schedule, schedule_for, tune_reason, config, train, valid, slots
+    )
+
+
+def _longest(examples: Sequence[Example], columns: Columns, template: Template) -> tuple[int, int]:
+    """Source and target tokens. The longest in tokens are among the longest in characters."""
+    spelled = (columns.spell(example.inputs) for example in examples)
+    lines = heapq.nlargest(50, spelled, key=lambda fields: sum(map(len, fields.values())))
+    texts = heapq.nlargest(50, (text for example in examples for text in example.references), key=len)
+    source = max(len(template.source(fields)[0]) for fields in lines) - template.overhead
+    return source, max(len(template.target(text)) for text in texts)
+
+
+def _tokens(speller: Speller, dataset: Dataset, spec: Spec) -> Tokens:
+    if isinstance(dataset.train, list):
+        return Tokens.held(speller, dataset.train)
+    # What a user's own encoder spells may change with its code.
+    lines = [speller.columns.spell(example.inputs) for example in sample(dataset.train, 200)]
+    shaping = spec.model_dump_json(include={"columns", "frame", "max_source_tokens", "max_target_tokens"})
+    identity = [dataset.digest, speller.template.vocabulary.digest(), shaping, speller.context, lines]
+    return Tokens.cached(speller, dataset.train, identity)
 
 
 def _check_columns(dataset: Dataset, method: str, options: Method.Options, needs: Needs) -> Method.Options:
@@ -174,7 +165,9 @@ def _choose_tune(dataset: Dataset, settings: TrainSettings, needs: Needs, config
     if len(needs.tunings) == 1:
         return needs.tunings[0], f"as {settings.method} requires"
     if settings.tune != "auto":
-        return settings.tune, "as given"
+        return settings.tune, "as in the model" if dataset.base else "as given"
+    if settings.lm_bits:
+        return "lora", f"the LM is kept in {settings.lm_bits} bits"
     if not needs.tunings and not any(encoder.spellable for _, encoder in dataset.columns):
         return "frozen", "no input is text, a label or a number"
     if families.count_parameters(config)[0] < LARGE:

@@ -24,9 +24,8 @@ MAX_UNPROMPTED = 0.01  # of those: the share whose target has a name that none o
 
 
 class Renamer:
-    def __init__(self, speller: Speller, spelled: Sequence[Spelled], share: float) -> None:
+    def __init__(self, speller: Speller, examples: Sequence[Example], share: float) -> None:
         self.speller, self.share = speller, share
-        examples = [item.example for item in spelled]
         read = [spec.name for spec, encoder in speller.columns if encoder.reads and encoder.takes_any_text]
         self.columns = [name for name in read if share and _holds_names(name, examples)]
         self._sample = examples[:: max(1, len(examples) // ORDINARY_ROWS)]
@@ -41,7 +40,7 @@ class Renamer:
                 text, inputs[name] = made_up.join(_quotation(inputs[name]).split(text)), made_up
         if all(inputs[name] is value for name, value in example.inputs.items()):
             return None
-        return self.speller.examples([replace(example, inputs=inputs, references=[text])])[0]
+        return self.speller.example(replace(example, inputs=inputs, references=[text]))
 
     def _is_name(self, name: str, inputs: dict, text: str) -> bool:
         """Whether the text quotes the value, and it is no ordinary word too, like the state IN or the month May."""

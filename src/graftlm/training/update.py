@@ -1,23 +1,27 @@
-"""One update of the weights."""
+"""One update of the weights: the same however its batch is split, over passes or over processes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, is_initialized
 
 from graftlm.config.training import TrainSettings
-from graftlm.core.cells import Inputs
-from graftlm.core.hardware import autocast, fast_dtype
+from graftlm.core.cells import Inputs, fingerprint
+from graftlm.core.console import warn
+from graftlm.core.hardware import autocast, fast_dtype, is_out_of_memory
+from graftlm.core.team import team
 from graftlm.data.batches import fill
 from graftlm.decoding.interface import Targets
-from graftlm.errors import GraftError
 from graftlm.methods.needs import Train
 from graftlm.model.graft import Graft
 from graftlm.training.defaults import Schedule
+from graftlm.training.parallel import Shards, sum_gradients
 from graftlm.training.rates import peak_rates, share_at
+
+FIRST_SCALE, DOUBLE_AFTER = 2.0**16, 2000  # of float16's loss, which each overflow halves
 
 
 @dataclass(frozen=True)
@@ -27,23 +31,14 @@ class Pair:
     length: int  # source and target tokens
 
 
-@contextmanager
-def one_process() -> Iterator[None]:
-    """Accelerate keeps one device and precision for a whole process. This leaves that choice to the caller's code."""
-    ours = not is_initialized()
-    try:
-        if _accelerator().num_processes > 1:
-            raise GraftError("graftlm trains in one process. Run it without `accelerate launch` or `torchrun`.")
-        yield
-    finally:
-        if ours:
-            AcceleratorState._reset_state(reset_partial_state=True)
+@dataclass
+class Counters:
+    """What a checkpoint keeps of an `Updater`, besides the optimiser's tensors."""
 
-
-def _accelerator() -> Accelerator:
-    accelerator = Accelerator(device_placement=False)
-    accelerator.scaler = None  # each run chooses its own precision, and scales its own loss
-    return accelerator
+    steps: int = 0
+    scale: float = 1.0
+    since_overflow: int = 0
+    pass_tokens: int | None = None  # once memory has run out
 
 
 def training_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype:
@@ -56,14 +51,12 @@ def pass_tokens(settings: TrainSettings, device: torch.device) -> int:
 
 
 class Updater:
-    """AdamW on the loss per target token."""
+    """AdamW on the loss per target token of the whole batch, which every process is given."""
 
     def __init__(self, model: Graft, stage: Train, settings: TrainSettings, schedule: Schedule) -> None:
         self.model, self.part, self.settings, self.schedule = model, stage.part, settings, schedule
-        self.accelerator = _accelerator()
         dtype = training_dtype(settings, model.device)
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
-        self.scaler = torch.amp.GradScaler(model.device.type, enabled=self.dtype == torch.float16)
         trained = model.method.get_submodule(stage.only or stage.part)
         owners = trained if stage.only else torch.nn.ModuleList([model.columns, trained])
         self.weights = [weight for weight in owners.parameters() if weight.requires_grad]
@@ -73,7 +66,8 @@ class Updater:
             eps=settings.adam_eps,
             fused=model.device.type in ("cpu", "cuda"),
         )
-        self.steps = 0
+        self.counters, self.shards = Counters(scale=FIRST_SCALE if self.dtype == torch.float16 else 1.0), Shards()
+        self._pass: Sequence[Pair] = ()  # that is under way
 
     def _groups(self) -> list[dict]:
         rates = peak_rates(self.model, self.settings, self.schedule)
@@ -96,40 +90,83 @@ class Updater:
             for weight in others:
                 weight.requires_grad_(True)
 
-    def accumulate(self, batch: Sequence[Pair]) -> float:
-        """Adds the batch's gradients, the same however it is split, and returns its loss."""
-        tokens = sum(len(pair.target) for pair in batch)
-        total = 0.0
-        for indices in fill([pair.length for pair in batch], pass_tokens(self.settings, self.model.device)):
-            pairs = [batch[index] for index in indices]
-            targets = Targets([pair.target for pair in pairs], range(len(pairs)))
-            with autocast(self.model.device, self.dtype):
-                rows = [pair.inputs for pair in pairs]
-                loss = -self.model(rows, targets, self.part, self.settings.label_smoothing).sum() / tokens
-            if loss.requires_grad:  # with a frozen LM, rows that lost their inputs may pass through no new weight
-                self.accelerator.backward(self.scaler.scale(loss))
-            total += loss.item()
-        return total
-
     def __call__(self, batch: Sequence[Pair]) -> float | None:
         """The batch's loss, or None if its gradients were not finite and the weights stayed as they were."""
-        share = share_at(self.steps, self.schedule.steps, self.settings)
-        self.steps += 1
+        counters = self.counters
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * share
-        while (loss := self._attempt(batch)) is None and self.scaler.get_scale() > 1:
-            pass  # float16's loss scale starts too high, and each overflow halves it
+            group["lr"] = group["peak"] * share_at(counters.steps, self.schedule.steps, self.settings)
+        while (loss := self._attempt(batch)) is None and counters.scale > 1:
+            counters.scale, counters.since_overflow = counters.scale / 2, 0
+        counters.steps, counters.since_overflow = counters.steps + 1, counters.since_overflow + 1
+        if self.dtype == torch.float16 and counters.since_overflow % DOUBLE_AFTER == 0:
+            counters.scale *= 2
         return loss
 
     def _attempt(self, batch: Sequence[Pair]) -> float | None:
-        loss = self.accumulate(batch)
-        if all(weight.grad is None for weight in self.weights):
-            return loss
-        self.scaler.unscale_(self.optimizer)
-        limit = self.settings.max_gradient_norm or torch.inf
-        finite = bool(torch.nn.utils.clip_grad_norm_(self.weights, limit).isfinite())
-        if finite:
-            self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return loss if finite else None
+        loss = sum(team().gather(partial(self._within_memory, batch)))
+        sum_gradients([weight for weight in self.weights if weight not in self.shards])
+        self.shards.take_gradients()
+        if gradients := [weight.grad for weight in self.weights if weight.grad is not None]:
+            norm = self._norm() / self.counters.scale
+            if not math.isfinite(norm):
+                self.optimizer.zero_grad()
+                return None
+            factor = min(1.0, (self.settings.max_gradient_norm or math.inf) / (norm + 1e-6)) / self.counters.scale
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss
+
+    def _norm(self) -> float:
+        """Of all the gradients. Each process counts its shards, and the first also what all have."""
+        own = [w.grad for w in self.weights if w.grad is not None and (not team().rank or w in self.shards)]
+        return math.hypot(*team().gather(lambda: float(torch.nn.utils.get_total_norm(own))))
+
+    def _within_memory(self, batch: Sequence[Pair]) -> float:
+        """When memory runs out, this process starts its share again, in passes of half the size."""
+        while True:
+            # Dropout's draws depend on nothing but the step, so a checkpoint need not keep a generator.
+            place = [self.settings.seed, self.part, self.counters.steps, team().rank]
+            torch.manual_seed(int(fingerprint(place)[:15], 16))
+            try:
+                return self.accumulate(batch)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or len(self._pass) < 2 or self.shards:
+                    raise
+            # Only here has the error let go of the pass's tensors.
+            self.optimizer.zero_grad()
+            torch.cuda.empty_cache()
+            self.counters.pass_tokens = max(1, len(self._pass) * self._pass[0].length // 2)
+            warn(f"Memory ran out, so a pass now has {self.counters.pass_tokens} tokens. The updates stay the same.")
+
+    def accumulate(self, batch: Sequence[Pair]) -> float:
+        """Adds the gradients of this process's share of the batch, and returns its share of the loss."""
+        tokens, total = sum(len(pair.target) for pair in batch), 0.0
+        for own, extra in self._passes(batch):
+            self._pass, pairs, counted = own, [*own, *extra], sum(len(pair.target) for pair in own)
+            targets = Targets([pair.target for pair in pairs], range(len(pairs)))
+            score = partial(
+                self.model, [pair.inputs for pair in pairs], targets, self.part, self.settings.label_smoothing
+            )
+            with autocast(self.model.device, self.dtype):
+                loss = -self.shards.run(score)[:counted].sum() / tokens
+            if loss.requires_grad:  # with a frozen LM, rows that lost their inputs may pass through no new weight
+                (loss * self.counters.scale).backward()
+            total += loss.item()
+        return total
+
+    def _passes(self, batch: Sequence[Pair]) -> list[tuple[list[Pair], list[Pair]]]:
+        """Each has the pairs that count, and one that only takes a sharded LM along the same path as the others."""
+        most = min(pass_tokens(self.settings, self.model.device), self.counters.pass_tokens or math.inf)
+        ordered = sorted(batch, key=lambda pair: -pair.length)
+        shares = (ordered[rank :: team().size] for rank in range(team().size))
+        plans = [[[own[i] for i in part] for part in fill([p.length for p in own], int(most))] for own in shares]
+        passes = plans[team().rank]
+        if not self.shards:
+            return [(own, []) for own in passes]
+        read = self.model.columns.spell
+        filler = next((pair for pair in reversed(ordered) if read(pair.inputs)), ordered[-1])
+        extra = [Pair(filler.inputs, filler.target[:1], filler.length)]
+        passes += [[]] * (max(map(len, plans)) - len(passes))
+        return [(own, [] if any(read(pair.inputs) for pair in own) else extra) for own in passes]

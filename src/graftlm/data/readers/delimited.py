@@ -4,7 +4,8 @@ import csv
 import io
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -17,6 +18,7 @@ from graftlm.errors import GraftError
 # In a tie the earlier wins: a header holds a comma by accident far more often than a tab or a semicolon.
 SEPARATORS = "\t;,|"
 _NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+DECLARED = re.compile(r'(?i)"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])')  # Excel's way to name the separator
 _SAMPLE_RECORDS = 200
 _limit_lock = threading.Lock()
 
@@ -32,48 +34,71 @@ class DelimitedTable(Table):
 
 
 def read_delimited(text: Text, name: str, expect: Sequence[str], separator: str | None, usual: str) -> DelimitedTable:
-    content = text.content
-    if separator is not None:
-        separator = _NAMES.get(separator.lower(), separator)
-        if len(separator) != 1 or separator in '"\r\n':
-            raise GraftError(f"--separator {separator!r} is not usable. Give one character, such as ';', or 'tab'.")
-    if declared := re.match(r'(?i)"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', content):
+    content, separator = text.content, named_separator(separator)
+    if declared := DECLARED.match(content):
         separator = separator or declared[1]
         content = content[declared.end() :]  # its line end stays, so that line numbers hold
 
     table = DelimitedTable(name, [], [], plain_utf8=text.plain_utf8)
     table.newline = "\r\n" if re.match(r"[^\n]*\r\n", content) else "\n"
-    table.delimiter = separator or _guess_separator(content, expect, usual)
+    table.delimiter = separator or guess_separator(content, expect, usual)
     if separator is None and table.delimiter != usual:
         table.notes.append(f"{name}: read with the separator {table.delimiter!r}. If that is wrong, pass --separator.")
 
     records, start = _read_records(table, content, expect)
     if len(records[start].cells) == 1 and separator is None:
         records = _whole_lines(table, content, records, start)
-    _check_widths(table, records[start], records[start + 1 :])
+    check_widths(table, records[start], records[start + 1 :])
     positions = fill_table(table, records, start)
     table.headers = {column: records[start].cells[position] for column, position in positions.items()}
     return table
+
+
+def named_separator(given: str | None) -> str | None:
+    separator = given and _NAMES.get(given.lower(), given)
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise GraftError(f"--separator {separator!r} is not usable. Give one character, such as ';', or 'tab'.")
+    return separator
+
+
+def is_typed(content: str, separator: str) -> bool:
+    """In `a, "b, c"`, as people type it, the quote only counts once the space is skipped."""
+    spaced = re.match(rf"\s*[^\n{re.escape(separator)}]*{re.escape(separator)} ", content)
+    return bool(spaced) and f'{separator} "' in content
+
+
+def open_quote(name: str, line: int) -> GraftError:
+    return GraftError(
+        f"{name}, line {line}: a quote opens a cell but does not close at the cell's end. "
+        'Put the whole cell in quotes, and double each quote inside it ("").'
+    )
+
+
+@contextmanager
+def field_limit(characters: int) -> Iterator[None]:
+    with _limit_lock:  # the limit belongs to the whole process
+        previous = csv.field_size_limit(characters)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(previous)
 
 
 def _parse(content: str, separator: str, limit: int | None = None, **dialect: Any) -> tuple[list[Record], int | None]:
     """The records, and the line of the one whose quotes stopped the parse, if any."""
     reader = csv.reader(io.StringIO(content, newline=""), delimiter=separator, **dialect)
     records, line = [], 1
-    with _limit_lock:  # the limit belongs to the whole process
-        previous = csv.field_size_limit(2**31 - 1)
+    with field_limit(2**31 - 1):
         try:
             for cells in islice(reader, limit):
                 records.append(Record(line, cells))
                 line = reader.line_num + 1
         except csv.Error:
             return records, line
-        finally:
-            csv.field_size_limit(previous)
     return records, None
 
 
-def _guess_separator(content: str, expect: Sequence[str], usual: str) -> str:
+def guess_separator(content: str, expect: Sequence[str], usual: str) -> str:
     def score(separator: str) -> tuple[float, ...]:
         records, _ = _parse(content, separator, _SAMPLE_RECORDS)
         if (start := find_header(records, expect)) is None:
@@ -93,10 +118,7 @@ def _guess_separator(content: str, expect: Sequence[str], usual: str) -> str:
 def _read_records(table: Table, content: str, expect: Sequence[str]) -> tuple[list[Record], int]:
     """All records, and the header's index."""
     separator = table.delimiter or ","
-    # In `a, "b, c"`, as people type it, the quote only counts once the space is skipped.
-    typed = bool(re.match(rf"\s*[^\n{re.escape(separator)}]*{re.escape(separator)} ", content))
-    typed = typed and f'{separator} "' in content
-    records, broken = _parse(content, separator, strict=True, skipinitialspace=typed)
+    records, broken = _parse(content, separator, strict=True, skipinitialspace=is_typed(content, separator))
     if separator == "\t" and (broken or any("\t" in cell for record in records for cell in record.cells)):
         # Many programs write TSV without any quoting. Rows of one width show that this is such a file.
         literal, _ = _parse(content, separator, quoting=csv.QUOTE_NONE)
@@ -106,10 +128,7 @@ def _read_records(table: Table, content: str, expect: Sequence[str]) -> tuple[li
             records, broken = literal, None
             table.notes.append(f"{table.name}: its quotes do not enclose cells, so they were read as text.")
     if broken:
-        raise GraftError(
-            f"{table.name}, line {broken}: a quote opens a cell but does not close at the cell's end. "
-            'Put the whole cell in quotes, and double each quote inside it ("").'
-        )
+        raise open_quote(table.name, broken)
     if (start := find_header(records, expect)) is None:
         raise GraftError(f"{table.name} is empty. Give a table with a header and a row for each example.")
     return records, start
@@ -131,7 +150,7 @@ def _whole_lines(table: Table, content: str, records: list[Record], start: int) 
     return [whole.get(record.line, record) for record in records]
 
 
-def _check_widths(table: Table, header: Record, records: Sequence[Record]) -> None:
+def check_widths(table: Table, header: Record, records: Sequence[Record]) -> None:
     body = [record for record in records if not record.blank]
     least, most = header.filled[-1] + 1, len(header.cells)
     # A separator at the end of every row is a habit. At the end of only some, it may be a row that shifted.

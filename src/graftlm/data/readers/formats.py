@@ -18,6 +18,7 @@ FORMATS = {
     ".xlsx": "xlsx",
 }
 COMPRESSIONS = (".gz", ".xz")
+GZIP, XZ = b"\x1f\x8b", b"\xfd7zXZ\0"  # how such files start
 SUPPORTED = ".csv, .tsv, .json, .jsonl (each also with .gz or .xz), .parquet or .xlsx"
 
 _UNREADABLE = {
@@ -44,9 +45,9 @@ def named_format(path: Path) -> str | None:
 def decompress(raw: bytes, name: str) -> bytes:
     """Goes by content, since browsers unpack downloads without renaming them."""
     try:
-        if raw.startswith(b"\x1f\x8b"):
+        if raw.startswith(GZIP):
             return gzip.decompress(raw)
-        if raw.startswith(b"\xfd7zXZ\0"):
+        if raw.startswith(XZ):
             return lzma.decompress(raw)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise GraftError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graftlm.core.console import shorten
+from graftlm.core.limits import MAX_DEPTH, too_deep
 from graftlm.data.readers.grid import check_distinct
 from graftlm.data.readers.objects import fill_from_mappings
 from graftlm.data.table import Table, fold
@@ -37,8 +38,8 @@ class WrappedTable(Table):
     key: str = ""
 
 
-def read_json(text: str, name: str, one_per_line: bool) -> Table:
-    scanner = _Scanner(text, name)
+def read_json(text: str, name: str, one_per_line: bool, first_line_number: int = 1) -> Table:
+    scanner = _Scanner(text, name, first_line_number)
     table = Table(name, [], [])
     if scanner.take("["):
         items = list(scanner.array())
@@ -123,10 +124,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Scanner:
     """Decodes one value at a time, which json.loads cannot, to know each row's line."""
 
-    def __init__(self, text: str, name: str) -> None:
-        self.text, self.name = text, name
+    def __init__(self, text: str, name: str, line: int) -> None:
+        self.text, self.name, self.lines_before = text, name, line - 1
         self.position = self.counted = 0
-        self.line = 1
+        self.line = line
         self.decoder = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
 
     def at_end(self) -> bool:
@@ -146,16 +147,19 @@ class _Scanner:
         return GraftError(f"{self.name}, line {self.line}: {problem}.")
 
     def value(self) -> tuple[int, Any]:
+        start = self.position
         try:
             value, self.position = self.decoder.raw_decode(self.text, self.position)
         except json.JSONDecodeError as error:
             near = shorten(self.text[max(self.position, error.pos - 30) : error.pos + 30])
             raise self.error(
-                f"not valid JSON ({error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}, "
-                f"near {near!r}). Mend it there, or export the file again"
+                f"not valid JSON ({error.msg.removesuffix(' at')} at line {self.lines_before + error.lineno}, "
+                f"column {error.colno}, near {near!r}). Mend it there, or export the file again"
             ) from error
         except (ValueError, RecursionError) as error:
             raise self.error(f"{first_line(error)}. Mend the row that starts here") from error
+        if sum(self.text.count(mark, start, self.position) for mark in "[{") > MAX_DEPTH and too_deep(value):
+            raise self.error(f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
         return self.line, value
 
     def values(self) -> Iterator[tuple[int, Any]]:

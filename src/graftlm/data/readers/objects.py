@@ -58,10 +58,10 @@ def fill_from_mappings(table: Table, rows: Iterable[Any]) -> None:
             check_distinct([names[key] for key in row], table.where(index))
         table.rows.append(cells)
     table.columns = list(dict.fromkeys(names.values()))
-    _check_spellings(table)
+    check_spellings(table)
 
 
-def _check_spellings(table: Table) -> None:
+def check_spellings(table: Table) -> None:
     """Keys that differ only in case, and never share a row, would be read as two half-empty columns."""
     first: dict[str, str] = {}
     for column in table.columns:

@@ -24,7 +24,7 @@ def read_parquet(raw: bytes, name: str) -> ParquetTable:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise GraftError(f"{name} is damaged or cut short ({first_line(error)}). Export or copy it again.") from error
     table = ParquetTable(name, [], [], arrow=arrow)
-    fill_from_arrow(table, arrow, _stored_features(arrow))
+    fill_from_arrow(table, arrow, stored_features(arrow))
     return table
 
 
@@ -48,7 +48,7 @@ def fill_from_arrow(table: Table, arrow: Any, features: Mapping[str, Any]) -> No
             row[column] = _plain(cell, features.get(stored))
 
 
-def _stored_features(arrow: Any) -> Mapping[str, Any]:
+def stored_features(arrow: Any) -> Mapping[str, Any]:
     try:
         return dict(json.loads(arrow.schema.metadata[b"huggingface"])["info"]["features"])
     except (TypeError, KeyError, ValueError):

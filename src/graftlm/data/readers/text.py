@@ -28,9 +28,13 @@ class Text:
     notes: list[str] = field(default_factory=list)
 
 
+def marked_encoding(raw: bytes) -> str | None:
+    return next((known for mark, known in _MARKS.items() if raw.startswith(mark)), None)
+
+
 def decode(raw: bytes, name: str, encoding: str | None) -> Text:
     notes = []
-    encoding = encoding or next((known for mark, known in _MARKS.items() if raw.startswith(mark)), None)
+    encoding = encoding or marked_encoding(raw)
     if encoding is None and (encoding := _wide_encoding(raw[:4096])):
         notes.append(f"{name}: read as {encoding}. If that is wrong, pass --encoding.")
     try:

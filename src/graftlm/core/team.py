@@ -1,0 +1,95 @@
+"""The processes that `torchrun` or `accelerate launch` started on one job. Without those, a team of one."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from graftlm.core.console import silent
+from graftlm.core.launcher import launched
+from graftlm.errors import GraftError
+
+T = TypeVar("T")
+PATIENCE = timedelta(days=7)  # for a process that is busy; one that has died closes its connection
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process must make the same calls, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # on the CPU, for objects
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Each process's result. A user's error in one is raised in all."""
+        if self.size == 1:
+            return [work()]
+        try:
+            own: Any = work()
+        except GraftError as error:
+            own = error
+        results: list[Any] = [None] * self.size
+        distributed.all_gather_object(results, own, self.group)
+        if failure := next((result for result in results if isinstance(result, GraftError)), None):
+            raise failure
+        return results
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Only the first process does the work. The others wait, and get its result."""
+        return self.gather(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
+
+    def share(self, indices: Sequence[int], work: Callable[[Sequence[int]], Mapping[int, T]]) -> dict[int, T]:
+        """Each process does some of the indices, and gets the results of all."""
+        parts = self.gather(lambda: work(indices[self.rank :: self.size]))
+        return {index: result for part in parts for index, result in part.items()}
+
+    def agree(self, value: Any, problem: str) -> None:
+        if any(other != value for other in self.gather(lambda: value)):
+            raise GraftError(problem)
+
+
+ALONE = Team()
+_current = ContextVar("team", default=ALONE)
+
+
+def team() -> Team:
+    return _current.get()
+
+
+@contextmanager
+def working_as(chosen: Team) -> Iterator[Team]:
+    token = _current.set(chosen)
+    try:
+        with silent(chosen.rank > 0):
+            yield chosen
+    finally:
+        _current.reset(token)
+
+
+def launched_team(device: torch.device) -> Team:
+    return _join(device.type == "cpu") if launched() else ALONE
+
+
+@cache
+def _join(cpu: bool) -> Team:
+    """The group lasts as long as the process, since it cannot be set up twice."""
+    from accelerate import PartialState
+
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise GraftError("graftlm does not train with DeepSpeed. Launch it without, and use --set shard=true.")
+    if not distributed.is_initialized():
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        PartialState(cpu=cpu, timeout=PATIENCE)
+    if not distributed.is_initialized():
+        raise GraftError("Several processes cannot share this kind of device. Run one, or give --device cpu.")
+    group = distributed.new_group(backend="gloo", timeout=PATIENCE)
+    return Team(distributed.get_rank(), distributed.get_world_size(), group)

@@ -1,0 +1,51 @@
+"""Sequences that compute an item when it is asked for, so that a table on the disk can stand in for a list."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+SAMPLE = 20_000  # rows that stand for a larger table, where a choice needs no exact count
+
+
+class View(Sequence[T]):
+    def __init__(self, length: int, item: Callable[[int], T]) -> None:
+        self._length, self._item = length, item
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(self._length)[index]
+        return [self._item(own) for own in chosen] if isinstance(chosen, range) else self._item(chosen)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._item, range(self._length))
+
+
+def mapped(items: Sequence[T], change: Callable[[T], U]) -> Sequence[U]:
+    """A list stays a list."""
+    if isinstance(items, list):
+        return list(map(change, items))
+    return View(len(items), lambda index: change(items[index]))
+
+
+def picked(items: Sequence[T], indices: Any) -> Sequence[T]:
+    if isinstance(items, list):
+        return [items[index] for index in indices]
+    return View(len(indices), lambda index: items[indices[index]])
+
+
+def chained(first: Sequence[T], second: Sequence[T]) -> Sequence[T]:
+    if isinstance(first, list):
+        return [*first, *second]
+    return View(len(first) + len(second), lambda i: first[i] if i < len(first) else second[i - len(first)])
+
+
+def sample(items: Sequence[T], most: int = SAMPLE) -> list[T]:
+    """All of them, or `most` from all over. The steps are uneven, so that rows which take turns are all met."""
+    if len(items) <= most:
+        return list(items)
+    share = len(items) / most
+    return [items[int((place + place * 0.6180339887 % 1) * share)] for place in range(most)]

@@ -1,0 +1,49 @@
+"""A list on the disk, for as long as this process needs it."""
+
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from graftlm.core.paths import cache_folder
+from graftlm.core.views import View
+from graftlm.errors import GraftError
+
+T = TypeVar("T")
+
+
+@contextmanager
+def in_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GraftError(
+            f"A large table is kept in {cache_folder()}, which cannot be written: {error.strerror}. "
+            "Free some space there, or set GRAFTLM_CACHE to another folder."
+        ) from error
+
+
+class Spool(View[T]):
+    """Its file has no name, so no other program can change it, and no crash leaves it behind."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        ends = array("q", [0])
+        with in_cache():
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=cache_folder(), buffering=0)  # noqa: SIM115 (it lives as long as this does)
+        weakref.finalize(self, file.close)
+        for item in items:
+            data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+            ends.append(ends[-1] + len(data))
+            with in_cache():
+                while data:
+                    data = data[file.write(data) :]
+
+        def read(index: int) -> T:
+            file.seek(ends[index])
+            return pickle.loads(file.read(ends[index + 1] - ends[index]))
+
+        super().__init__(len(ends) - 1, read)

@@ -1,0 +1,82 @@
+"""All that a training stage has come to, and its form in a checkpoint."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from graftlm.core.team import team
+from graftlm.storage.checkpoints import Midway, changing
+from graftlm.training.update import Counters, Updater
+
+
+@dataclass
+class Course:
+    history: list[dict[str, Any]] = field(default_factory=list)  # the losses at each validation
+    recent: list[float] = field(default_factory=list)  # the training losses since the last
+    failed: int = 0  # updates in a row
+    over: bool = False
+    best_loss: float | None = None
+    best_step: int = 0
+    misses: int = 0  # validations since the best
+
+
+class State:
+    def __init__(self, update: Updater) -> None:
+        self.update, self.course = update, Course()
+        self.tensors = changing(update.model)  # by name; taken now, since sharding swaps modules
+        self.best: dict[str, Tensor] = {}  # their values at the lowest validation loss
+
+    @property
+    def step(self) -> int:
+        return self.update.counters.steps
+
+    def offer(self, loss: float) -> None:
+        course = self.course
+        if loss < (math.inf if course.best_loss is None else course.best_loss):
+            course.best_loss, course.best_step, course.misses = loss, self.step, 0
+            self.best.clear()
+            self.best |= {name: own.detach().to("cpu", copy=True) for name, own in self.tensors.items()}
+        else:
+            course.misses += 1
+
+    def restore_best(self) -> None:
+        for name, copy in self.best.items():
+            self.tensors[name].data.copy_(copy)
+
+    def snapshot(self) -> tuple[dict[str, Tensor], Midway]:
+        """The weights and the rest. Every process must call it, and the first gets the tensors."""
+        update = self.update
+
+        def whole(own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            found = ((key, update.shards.whole(self.tensors[key.partition(" ")[0]], own[key].detach())) for key in own)
+            return {key: tensor.cpu() for key, tensor in found if not team().rank}
+
+        moments = {
+            f"{name} {key}": tensor
+            for name, weight in self.tensors.items()
+            for key, tensor in update.optimizer.state.get(weight, {}).items()
+        }
+        # Where the best weights are the present ones, they are not written twice.
+        best = {} if self.course.best_step == self.step else self.best
+        facts = {"counters": asdict(update.counters), "course": asdict(self.course)}
+        return whole(self.tensors), Midway(facts, whole(moments), whole(best))
+
+    def go_on_from(self, midway: Midway) -> None:
+        """The weights are already those of the checkpoint."""
+        update = self.update
+        update.counters, self.course = Counters(**midway.facts["counters"]), Course(**midway.facts["course"])
+        for key, tensor in midway.optimizer.items():
+            name, _, moment = key.partition(" ")
+            weight = self.tensors[name]
+            on_cpu = moment == "step" and not update.optimizer.defaults["fused"]
+            own = update.shards.part(weight, tensor).to("cpu" if on_cpu else weight.device, copy=True)
+            update.optimizer.state[weight][moment] = own
+        if self.course.best_step == self.step:
+            self.best = {name: own.detach().to("cpu", copy=True) for name, own in self.tensors.items()}
+        else:
+            self.best = {name: update.shards.part(self.tensors[name], own).clone() for name, own in midway.best.items()}
+        midway.optimizer.clear()
+        midway.best.clear()

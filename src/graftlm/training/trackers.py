@@ -1,0 +1,79 @@
+"""Losses to TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from graftlm.config.training import TrainSettings
+from graftlm.core.console import warn
+from graftlm.core.paths import user_path
+from graftlm.core.team import team
+from graftlm.errors import GraftError, first_line
+
+PROJECT = "graftlm"
+
+
+def check_trackers(settings: TrainSettings) -> None:
+    if missing := next((name for name in settings.log_with if find_spec(name) is None), None):
+        raise GraftError(f"log_with names {missing}, which is not installed. Run `pip install {missing}`, or drop it.")
+
+
+class Trackers:
+    def __init__(self) -> None:
+        self.live: dict[str, Any] = {}
+
+    def log(self, values: Mapping[str, float | None], step: int) -> None:
+        numbers = {key: value for key, value in values.items() if value is not None}
+        self.each(lambda tracker: tracker.log(numbers, step=step))
+
+    def each(self, call: Callable[[Any], None]) -> None:
+        for name, tracker in list(self.live.items()):
+            try:
+                call(tracker)
+            except Exception as error:  # a server that is down must not end the run
+                warn(f"Training goes on without {name}, which failed: {first_line(error)}")
+                del self.live[name]
+
+
+@contextmanager
+def tracking(settings: TrainSettings, out: Path | None) -> Iterator[Trackers]:
+    trackers = Trackers()
+    if not settings.log_with:
+        yield trackers
+        return
+    from accelerate.state import PartialState
+
+    ours = not PartialState._shared_state  # trackers set up Accelerate's state, which is the caller's to choose
+    try:
+        team().first(lambda: _start(trackers, settings, out.absolute().name if out else time.strftime("%Y%m%d-%H%M%S")))
+        yield trackers
+    finally:
+        trackers.each(lambda tracker: tracker.finish())
+        if ours:
+            PartialState._reset_state()
+
+
+def _start(trackers: Trackers, settings: TrainSettings, run: str) -> None:
+    from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
+
+    makers = {
+        "tensorboard": lambda: TensorBoardTracker(run, user_path(settings.log_dir)),
+        "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", PROJECT), name=run),
+        "mlflow": lambda: MLflowTracker(PROJECT, run_name=run),
+    }
+    given = settings.model_dump(exclude_none=True).items()
+    config = {key: own if isinstance(own, int | float | str) else json.dumps(own, default=str) for key, own in given}
+    for name in settings.log_with:
+        try:
+            (tracker := makers[name]()).start()
+            trackers.live[name] = tracker
+            tracker.store_init_configuration(config)
+        except Exception as error:  # each service has its own
+            raise GraftError(
+                f"Cannot log to {name}: {first_line(error)} Set it up, or drop it from log_with."
+            ) from error

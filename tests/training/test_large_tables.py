@@ -1,0 +1,140 @@
+"""A table that is read in pieces gives the run that it would give whole. Here "large" is 40 rows."""
+
+import gzip
+import json
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import Dataset
+from media_samples import image_bytes, noise
+from support import EXACT, assert_equal, train, write_csv
+
+import graftlm
+from graftlm import GraftError
+from graftlm.config.training import TrainSettings
+from graftlm.data import survey
+from graftlm.data.readers import pieces
+from graftlm.lm.template import Template
+from graftlm.training.dataset import read_dataset
+
+ROWS = [
+    {
+        "id": str(i),
+        "size": "huge" if i == 301 else ["small", "large"][i % 2],
+        "code": "n/a" if i == 333 else str(i % 7),
+        "price": "0,5" if i == 390 else f"1,{i % 9}00",
+        "rare": "yes" if i == 277 else "",
+        "note": f'the "cat",\nnumber {i // 2}',
+        "text": "" if i % 50 == 3 else "one two " * (1 + i % 3),
+    }
+    for i in range(400)
+]
+
+
+@contextmanager
+def in_pieces():
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name, value in ((pieces, "SMALL_BYTES", 0), (pieces, "PIECE_ROWS", 32), (survey, "SAMPLE", 40)):
+            patch.setattr(module, name, value)
+        yield patch
+
+
+def written(form, folder):
+    lines = "".join(json.dumps({key: own for key, own in row.items() if own}) + "\n" for row in ROWS).encode()
+    match form:
+        case "csv":
+            return write_csv(folder / "a.csv", ROWS)
+        case "jsonl.gz":
+            (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+        case "tsv":
+            plain = [
+                "\t".join(cells).replace("the ", "").replace("\n", "") for cells in [ROWS[0], *map(dict.values, ROWS)]
+            ]
+            (folder / "a.tsv").write_text("A title\n\n" + "\n".join(plain), encoding="utf-16")
+        case "parquet":
+            pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet", row_group_size=150)
+        case "dataset":
+            return Dataset.from_list(ROWS)
+    return folder / f"a.{form}"
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl.gz", "tsv", "parquet", "dataset"])
+def test_pieces_give_the_examples_of_the_whole(tmp_path, form):
+    data, settings = written(form, tmp_path), TrainSettings(target="text")
+    whole = read_dataset(data, None, settings)
+    with in_pieces():
+        large = read_dataset(data, None, settings)
+    assert not isinstance(large.train, list) and len(large.table.rows) == 400  # every id is new, up to 1,000
+    assert (list(large.train), large.valid, large.digest) == (whole.train, whole.valid, whole.digest)
+    assert (large.columns.specs(), large.schema.left_out) == (whole.columns.specs(), whole.schema.left_out)
+    assert (large.labelled.blank, large.labelled.first_blank) == (8, whole.labelled.first_blank)
+
+
+def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
+    rows = [{key: row[key] for key in ("size", "code", "price", "rare", "text")} for row in ROWS]
+    path, settings = write_csv(tmp_path / "a.csv", rows), TrainSettings(target="text")
+    with in_pieces():
+        large = read_dataset(path, None, settings)
+    assert len(large.table.rows) < 80
+    assert large.columns.specs() == read_dataset(path, None, settings).columns.specs()
+    assert [own.kind for own in large.schema.inputs] == ["label", "label", "number", "label"]
+
+
+def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache):
+    path, settings = write_csv(tmp_path / "a.csv", ROWS), {"steps": 3, "valid_share": 0.1, "max_target_tokens": 5}
+    whole, report = train(path, lm, **settings), graftlm.inspect(path, "text", lm=lm, **EXACT)
+    with in_pieces() as patch:
+        assert_equal(train(path, lm, **settings)._model.state_dict(), whole._model.state_dict())
+        for key, value in graftlm.inspect(path, "text", lm=lm, **EXACT).items():
+            assert key in ("estimate", "inputs") or value == report[key]
+        calls, target = [], Template.target
+        patch.setattr(Template, "target", lambda *own: calls.append(1) or target(*own))
+
+        def tokenised():
+            calls.clear()
+            model = train(path, lm, **settings)
+            return len(calls) > 350, model._record["stages"] == whole._record["stages"]
+
+        assert tokenised() == (False, True)
+        for file in cache.glob("tokens/*/target_ids"):
+            file.write_bytes(file.read_bytes()[:-4])
+        assert tokenised() == (True, True)
+        write_csv(path, [row | {"text": row["text"].replace("two", "six")} for row in ROWS])
+        assert tokenised() == (True, False)
+
+
+def test_pictures_and_vectors_stay_on_the_disk(lm, tiny_encoder, tmp_path):
+    rows = [{"photo": image_bytes(noise(i % 5)), "place": [i, 1.5], "text": "up"} for i in range(60)]
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    settings = {"steps": 2, "kinds": {"image": {"model": tiny_encoder("vit")}}}
+    whole = train(path, lm, **settings)
+    with in_pieces():
+        assert_equal(train(path, lm, **settings)._model.state_dict(), whole._model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "words"),
+    [
+        ("a.csv", "a,b,c", r"line 102: the row has 3 field"),
+        ("a.csv", 'a,"b', "line 102: a quote opens"),
+        ("a.csv", "cheap,b", r"row 101 \(line 102\), column 'price'"),
+        ("a.jsonl", '{"price": }', "line 101: not valid JSON .* at line 101"),
+    ],
+)
+def test_a_fault_far_down_is_named_without_reading_the_table_whole(tmp_path, name, last, words):
+    good = ["price,text", *["1,a"] * 100] if name == "a.csv" else ['{"price": 1, "text": "a"}'] * 100
+    (tmp_path / name).write_text("\n".join([*good, last]))
+    with in_pieces() as patch, pytest.raises(GraftError, match=words):
+        patch.setattr(survey, "GROWTH", 1e20)
+        patch.setattr("graftlm.training.dataset.open_table", None)
+        train(tmp_path / name, "no-such-lm", input="price:number")
+
+
+def test_a_layout_that_cannot_stream_is_read_whole(tmp_path):
+    (tmp_path / "a.csv").write_text("size,text\n" + "small,a\n" * 100 + "large,café\n", encoding="cp1252")
+    with in_pieces():
+        assert read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).labelled.examples[
+            -1
+        ].references == ["café"]

@@ -1,0 +1,63 @@
+"""Two processes under torchrun do what one does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import read_csv, train, write_csv
+from teams import CASES, ROWS, SAMPLING, USUAL
+
+import graftlm
+
+pytestmark = pytest.mark.xdist_group("processes")
+
+
+@pytest.fixture(scope="module")
+def work(lm, tmp_path_factory):
+    folder, here = tmp_path_factory.mktemp("team"), Path(__file__).parent
+    write_csv(folder / "rows.csv", ROWS)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    places = {"PYTHONPATH": str(here.parent), "GRAFTLM_CACHE": str(folder / "cache")}
+    command = [*launch, "--nproc-per-node", "2", here / "teams.py", folder, lm]
+    run = subprocess.run(command, env=os.environ | places, capture_output=True, text=True, timeout=400)
+    assert run.returncode == 0, run.stderr[-6000:]
+    (folder / "stdout").write_text(run.stdout)
+    return folder
+
+
+def weights(model):
+    return model._model.state_dict()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_processes_give_the_weights_of_one(work, lm, name):
+    alone, together = train(ROWS, lm, **USUAL | CASES[name]), graftlm.load(work / name)
+    torch.testing.assert_close(weights(together), weights(alone), atol=1e-5, rtol=0)
+    for ours, theirs in zip(*(model._record["stages"][0]["history"] for model in (alone, together)), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-5)
+    before = weights(train(ROWS, lm, **USUAL | CASES[name] | {"lr": 1e-12, "new_lr": 1e-12}))
+    assert max((own - before[key]).abs().max() for key, own in weights(alone).items()) > 1e-3
+
+
+def test_a_sharded_run_resumes_exactly_and_also_in_one_process(work, lm):
+    whole = weights(graftlm.load(work / "sharded"))
+    torch.testing.assert_close(weights(graftlm.load(work / "resumed")), whole, atol=0, rtol=0)
+    alone = train(ROWS, lm, out=work / "left", resume=True, **USUAL)
+    torch.testing.assert_close(weights(alone), whole, atol=1e-5, rtol=0)
+
+
+def test_rows_are_shared_out_and_come_back_in_order(work):
+    model = graftlm.load(work / "full")
+    texts = [result.text for result in model.generate(ROWS, **SAMPLING)]
+    assert [json.loads(line)["text"] for line in (work / "stdout").read_text().split("\n")[:-1]] == texts
+    assert len(read_csv(work / "out.csv")) == len(set(texts)) == len(ROWS)
+    assert not (work / "out.csv.unfinished").exists()
+    wanted = model.evaluate(ROWS, **SAMPLING)
+    for rank in range(2):
+        report = json.loads((work / f"report-{rank}.json").read_text())
+        for section in ("metrics", "input_use"):
+            assert report[section] == pytest.approx(wanted[section], rel=1e-4, abs=1e-5)

@@ -1,0 +1,31 @@
+"""Losses reach the trackers, and a tracker's fault does not end the run."""
+
+import pytest
+from accelerate.state import PartialState
+from accelerate.tracking import TensorBoardTracker
+from support import COLOURS, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from graftlm import GraftError
+from graftlm.training import trackers
+
+
+def test_tensorboard_gets_every_stage(lm, tmp_path):
+    logged = {"log_with": "tensorboard", "log_dir": tmp_path / "logs", "out": tmp_path / "shoes"}
+    model = train(COLOURS, lm, "deep-fusion", steps=4, validate_every=2, valid_share=0.2, **logged)
+    events = EventAccumulator(str(tmp_path / "logs" / "shoes")).Reload()
+    found = sorted(
+        (own.step, own.value) for tag in events.Tags()["scalars"] if "valid" in tag for own in events.Scalars(tag)
+    )
+    wanted = [entry["valid_loss"] for stage in model._record["stages"] for entry in stage["history"]]
+    assert ([step for step, _ in found], [loss for _, loss in found]) == ([2, 4, 6, 8], pytest.approx(wanted))
+    assert not PartialState._shared_state
+
+
+def test_a_failing_tracker_is_dropped_and_a_missing_one_refused(lm, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(TensorBoardTracker, "log", lambda *_, **__: 1 / 0)
+    train(COLOURS, lm, steps=3, log_with=["tensorboard"], log_dir=tmp_path)
+    assert capsys.readouterr().err.count("goes on without tensorboard") == 1
+    monkeypatch.setattr(trackers, "find_spec", lambda _: None)
+    with pytest.raises(GraftError, match="pip install wandb"):
+        train(COLOURS, "no-such-lm", log_with="wandb")
