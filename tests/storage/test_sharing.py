@@ -21,7 +21,8 @@ def test_the_card_describes_the_model_and_an_edited_one_stays(lm, tmp_path):
     assert f"{model._record['stages'][0]['history'][0]['valid_loss']:.3f}" in card.text
     assert not any(word in card.text for word in ("secret", "hidden", lm))
     train(rows, lm, out=tmp_path, steps=1, overwrite=True)
-    assert "all of its weights tuned" in (text := (tmp_path / "README.md").read_text())
+    text = (tmp_path / "README.md").read_text()
+    assert "all of its weights tuned" in text
     (tmp_path / "README.md").write_text(f"Mine\n{text}")
     model.save(tmp_path, overwrite=True)
     assert (tmp_path / "README.md").read_text() == f"Mine\n{text}"

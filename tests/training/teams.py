@@ -24,14 +24,15 @@ SHARD = {"shard": True}
 CASES = {
     "full": {},
     "lora": {"tune": "lora", "gradient_checkpointing": True},
-    "stages": {"method": "shallow-fusion", "lm_weight": None},
+    # The gradient of a key's bias is rounding error alone, which Adam would scale up.
+    "stages": {"method": "shallow-fusion", "lm_weight": None, "adam_eps": 1e-6},
     "sharded": SHARD,
     "sharded-checkpointing": SHARD
     | {"gradient_checkpointing": True, "source_layers": 2, "kinds": {"label": {"read": False}}},
     "sharded-prefix": SHARD | {"method": "prefix"},
     "sharded-bottom-up": SHARD | {"method": "psa:bottom-up"},
     "sharded-multi-input": SHARD | {"method": "multi-input"},
-    "sharded-context-attn": SHARD | {"method": "context-attn"},
+    "sharded-context-attn": SHARD | {"method": "context-attn", "adam_eps": 1e-6},
 }
 SAMPLING = {"temperature": 1, "seed": 2, "max_new_tokens": 6}
 

@@ -52,7 +52,7 @@ def written(form, folder):
             plain = [
                 "\t".join(cells).replace("the ", "").replace("\n", "") for cells in [ROWS[0], *map(dict.values, ROWS)]
             ]
-            (folder / "a.tsv").write_text("A title\n\n" + "\n".join(plain), encoding="utf-16")
+            (folder / "a.tsv").write_text("\n".join(plain), encoding="utf-16")
         case "parquet":
             pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet", row_group_size=150)
         case "dataset":

@@ -10,7 +10,7 @@ from graftlm.errors import GraftError
 
 
 def four_bit_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """For `from_pretrained`. A model folder's own copy is already in 4 bits."""
+    """For `from_pretrained`. Some LMs are published in 4 bits already."""
     from transformers import BitsAndBytesConfig
 
     if find_spec("bitsandbytes") is None:

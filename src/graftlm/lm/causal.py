@@ -173,6 +173,9 @@ class LanguageModel(Pretrained):
         """With `merged`, LoRA's matrices are added to the weights."""
         if not weights:
             return
+        if self.bits:  # as it was before rounding, which does not tie the folder to one version of bitsandbytes
+            with hushed():
+                return self.reference.load(AutoModelForCausalLM, dtype="auto").save_pretrained(folder)
         own = {
             name.replace(".base_layer.", "."): tensor
             for name, tensor in self.model.state_dict().items()

@@ -1,7 +1,6 @@
 """The attention function that transformers calls in every layer, and what travels to it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,21 +21,28 @@ class KeysTaken(Exception):
     """Leaves a block that was entered only for its keys and values."""
 
 
-@dataclass
 class Call:
-    """One pass through the LM. It travels as the keyword argument `graft`."""
+    """One pass through the LM. It travels as the keyword argument `graft`.
 
-    positions: Tensor  # [N, T]
-    windows: Sequence[int | None]  # by layer
-    memory: Memory | None = None  # N is a multiple of its B
-    cache: TargetCache | None = None
-    # The LM's own layers get only real tokens, as one row of M; these are their indices in the flat [N, T] grid.
-    packed: Tensor | None = None
-    record: dict[int, tuple[Tensor, Tensor]] | None = None  # filled with each layer's keys and values
-    keys_only_from: int | None = None  # from this layer on, stop once they are recorded
-    seen: Seen = field(default_factory=Seen)
-    visited: dict[int, nn.Module] = field(default_factory=dict)
-    _biases: dict[int | None, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+    It is no dataclass, because FSDP hands each block a copy of those, and what a block records would be lost.
+    """
+
+    def __init__(
+        self,
+        positions: Tensor,  # [N, T]
+        windows: Sequence[int | None],  # by layer
+        memory: Memory | None = None,  # N is a multiple of its B
+        cache: TargetCache | None = None,
+        # The LM's own layers get only real tokens, as one row of M; these are their indices in the flat [N, T] grid.
+        packed: Tensor | None = None,
+        record: dict[int, tuple[Tensor, Tensor]] | None = None,  # filled with each layer's keys and values
+        keys_only_from: int | None = None,  # from this layer on, stop once they are recorded
+        seen: Seen | None = None,
+    ) -> None:
+        self.positions, self.windows, self.memory, self.cache, self.packed = positions, windows, memory, cache, packed
+        self.record, self.keys_only_from, self.seen = record, keys_only_from, seen or Seen()
+        self.visited: dict[int, nn.Module] = {}
+        self._biases: dict[int | None, tuple[Tensor, Tensor | None]] = {}
 
     def unpack(self, tensor: Tensor) -> Tensor:
         """[1, H, M, Dh] to [N, H, T, Dh]."""
