@@ -29,7 +29,7 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def _status(key: str) -> int:
+def status_bytes(key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -42,9 +42,9 @@ def peak_mb(run: Callable[[], Any], device: str) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status("VmRSS")
+    before = status_bytes("VmRSS")
     run()
-    return (_status("VmHWM") - before) / 1e6
+    return (status_bytes("VmHWM") - before) / 1e6
 
 
 def fastest(device: str) -> dict[str, str]:

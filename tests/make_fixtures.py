@@ -1,15 +1,20 @@
-"""Writes tests/fixtures/format-N for the current format version. Run it once, when that version is new."""
+"""Writes tests/fixtures/format-N and checkpoint-N for the current format version. Run it once, when that is new."""
 
+import itertools
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 from media_samples import noise, sound_bytes, tone
 from support import SMALL_SCRATCH, settings_of, train
 from tiny_encoders import save_tiny
 from tiny_lms import make_tokenizer, save_tiny_lm
+from unfinished import train_run
 
 from graftlm.storage.folder import FORMAT_VERSION
+from graftlm.training import loop
 
 KINDS = ("text", "label", "number", "image", "audio", "vector", "series")
 CELLS = [
@@ -75,5 +80,23 @@ def main():
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
+def checkpoint():
+    """Midway through the second stage."""
+    folder, calls, step = (
+        Path(__file__).parent / "fixtures" / f"checkpoint-{FORMAT_VERSION}",
+        itertools.count(1),
+        loop._step,
+    )
+    save_tiny_lm(folder / "lm", hidden_size=16, num_hidden_layers=1)
+    with (
+        mock.patch.object(loop, "_step", lambda *own: 1 / (7 - next(calls)) and step(*own)),
+        suppress(ZeroDivisionError),
+    ):
+        train_run(folder, checkpoint_every=1)
+    manifest = folder / "run" / "graftlm-checkpoint" / "graftlm.json"
+    manifest.write_text(manifest.read_text().replace(str(folder.resolve()), "HERE"))
+
+
 if __name__ == "__main__":
     main()
+    checkpoint()

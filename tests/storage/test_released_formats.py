@@ -1,12 +1,16 @@
 """Folders that releases wrote must keep opening. Never change them; add a folder for a new format."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
+from unfinished import train_run
 
 import graftlm
 from graftlm.storage.folder import FORMAT_VERSION
+from graftlm.training import loop
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = sorted(path.parent for path in FIXTURES.glob("format-*/*/graftlm.json"))
@@ -25,3 +29,17 @@ def test_a_stored_model_writes_what_it_did(folder, tmp_path):
         assert [result.text for result in results] == [row["text"] for row in expected]
         for result, row in zip(results, expected, strict=True):
             assert result.token_logprobs == pytest.approx(row["token_logprobs"], abs=2e-3)
+
+
+@pytest.mark.parametrize(("version", "left"), [(2, 4), (3, 2)])
+def test_a_stored_checkpoint_resumes(version, left, tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURES / f"checkpoint-{version}", tmp_path / "copy").resolve()
+    manifest = folder / "run" / "graftlm-checkpoint" / "graftlm.json"
+    manifest.write_text(manifest.read_text().replace("HERE", str(folder)))
+    [stored] = map(load_file, manifest.parent.glob("*/weights.safetensors"))
+    steps, step = [], loop._step
+    monkeypatch.setattr(loop, "_step", lambda *own: steps.append(step(*own)))
+    weights = train_run(folder, resume=True)._model.state_dict()
+    assert len(steps) == left
+    first_stage = [name for name in stored if ".conditional." in name]
+    assert first_stage and all(weights[name].equal(stored[name]) for name in first_stage)

@@ -24,14 +24,14 @@ SHARD = {"shard": True}
 CASES = {
     "full": {},
     "lora": {"tune": "lora", "gradient_checkpointing": True},
-    # The gradient of a key's bias is rounding error alone, which Adam would scale up.
+    # Where a gradient is rounding error alone, as that of a key's bias is, a smaller epsilon would scale it up.
     "stages": {"method": "shallow-fusion", "lm_weight": None, "adam_eps": 1e-6},
     "sharded": SHARD,
     "sharded-checkpointing": SHARD
     | {"gradient_checkpointing": True, "source_layers": 2, "kinds": {"label": {"read": False}}},
     "sharded-prefix": SHARD | {"method": "prefix"},
     "sharded-bottom-up": SHARD | {"method": "psa:bottom-up"},
-    "sharded-multi-input": SHARD | {"method": "multi-input"},
+    "sharded-multi-input": SHARD | {"method": "multi-input", "adam_eps": 1e-6},
     "sharded-context-attn": SHARD | {"method": "context-attn", "adam_eps": 1e-6},
 }
 SAMPLING = {"temperature": 1, "seed": 2, "max_new_tokens": 6}

@@ -30,7 +30,8 @@ def work(lm, tmp_path_factory):
 
 
 def weights(model):
-    return model._model.state_dict()
+    """Without the tagger's, whose dropout differs between processes."""
+    return {name: own for name, own in model._model.state_dict().items() if ".selector." not in name}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -16,6 +16,12 @@ class Limits:
     seconds: float = 4 * 3600  # of a recording
 
 
+def check_length(text: str, limit: int = Limits.characters) -> str:
+    if len(text) > limit:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {limit:,}. Shorten it")
+    return text
+
+
 def too_deep(value: Any) -> bool:
     """Whether lists and dicts are nested beyond `MAX_DEPTH`."""
     level = [value]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint, is_empty, spell
+from graftlm.core.limits import check_length
 from graftlm.core.views import mapped, picked
 
 MIN_UNITS = 10  # with fewer parts that can be split apart, every one is needed for training
@@ -39,7 +40,7 @@ def references(cell: Any) -> list[str]:
             f"a target is a text or a list of texts, not {json.dumps(nested, default=str)[:40]}. "
             "To have JSON written, store it as a string"
         )
-    return [spell(item) for item in items]
+    return [check_length(spell(item)) for item in items]
 
 
 def inputs_of(examples: Sequence[Example]) -> Sequence[Inputs]:

@@ -7,7 +7,7 @@ from typing import Any
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty, spell
 from graftlm.core.console import Advance, note, progress, warn
-from graftlm.core.limits import MAX_DEPTH, Limits, too_deep
+from graftlm.core.limits import MAX_DEPTH, Limits, check_length, too_deep
 from graftlm.data.examples import Example
 from graftlm.data.numbers import Ambiguous, canonical_numbers
 from graftlm.data.readers import read_table
@@ -84,8 +84,7 @@ def _check_size(cell: Any, encoder: Encoder, limits: Limits) -> None:
         return
     if too_deep(cell):
         raise ValueError(f"its lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
-    if (size := len(cell if isinstance(cell, str) else spell(cell))) > limits.characters:
-        raise ValueError(f"it has {size:,} characters, and the limit is {limits.characters:,}. Shorten it")
+    check_length(cell if isinstance(cell, str) else spell(cell), limits.characters)
 
 
 def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder) -> list[Any]:
