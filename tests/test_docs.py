@@ -10,6 +10,7 @@ import graftlm
 from graftlm.cli import make_app
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
+from graftlm.config.serving import Serving
 from graftlm.config.training import TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
@@ -34,6 +35,7 @@ def blocks(text, language):
     ("classes", "names"),
     [
         ([TrainSettings, Running, Decoding], ["settings"]),
+        ([Serving], ["serving"]),
         ([method.Options for method in methods.items.values()], ["methods"]),
         ([encoder.Options for encoder in encoders.items.values()], ["settings", "media"]),
     ],

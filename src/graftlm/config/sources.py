@@ -24,7 +24,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
         values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise GraftError(f"Cannot read the config file {path}: {error.strerror}. Check its path.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise GraftError(f"{path} is not valid TOML: {error}.") from None
     return {key.replace("-", "_"): value for key, value in values.items()}
 
@@ -40,7 +40,7 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
         if text.startswith(("[", "{")):
             try:
                 value = tomllib.loads(f"value = {text}")["value"]
-            except tomllib.TOMLDecodeError:
+            except (ValueError, RecursionError):
                 value = text
         head, _, rest = key.partition(".")
         path = [head.replace("-", "_"), *(rest.rsplit(".", 1) if head in TABLES else [rest] if rest else [])]

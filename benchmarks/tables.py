@@ -1,0 +1,232 @@
+"""Writes the manual's tables from the stored results: python benchmarks/tables.py
+
+Published figures are those of Rush's talk "Pretraining for Generation", on Ziegler et al. (2019) and Edunov et al.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+Lines = Iterable[tuple[str, str, str]]  # a title, a stored result, and what was published
+
+
+def stored(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+
+
+def with_tables(text: str, tables: dict[str, str]) -> str:
+    """Each replaces the table under its mark, such as <!-- imdb -->."""
+    return re.sub(
+        r"<!-- ([\w-]+) -->\n(\|.*\n)*",
+        lambda old: f"<!-- {old[1]} -->\n{tables[old[1]]}\n" if old[1] in tables else old[0],
+        text,
+    )
+
+
+def score(record: dict[str, Any], metric: str) -> str:
+    """With half the width of its 95% interval."""
+    if metric not in record["metrics"]:
+        return ""
+    scale, bounds = 100 if metric == "cider" else 1, record.get("intervals", {}).get("metrics", {}).get(metric)
+    value = record["metrics"][metric] * scale
+    spread = f" ±{(bounds[1] - bounds[0]) / 2 * scale:.1f}" if bounds and metric != "perplexity" else ""
+    return f"{value:,.{int(value < 1000)}f}{spread}"
+
+
+def size(record: dict[str, Any]) -> str:
+    settings = record.get("training") or record.get("settings", {})
+    trains = "epochs" in settings and settings.get("method") != "zero-shot"
+    return f"{record['rows']:,} × {settings['epochs']}" if trains else "none"
+
+
+def talk(metrics: dict[str, str], lines: Lines) -> str:
+    rows = []
+    for title, name, published in lines:
+        record = stored(f"talk/{name.partition(' ')[0]}")
+        scores = record[name.partition(" ")[2]] if " " in name else record
+        rows.append([title, size(record), *(score(scores, metric) for metric in metrics), published])
+    return table(["Model", "Rows × epochs", *metrics.values(), "Published"], rows)
+
+
+REVIEWS = {"perplexity": "Perplexity", "accuracy": "Accuracy"}
+SUMMARIES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeLsum": "ROUGE-L", "perplexity": "Perplexity"}
+
+
+def imdb() -> str:
+    real = stored("talk/imdb-psa-800")["settings"]["accuracy"]["on_real_texts"]
+    lines = [
+        ("The LM, untrained", "imdb-distilgpt2", "41.21"),
+        ("Simple fusion", "imdb-simple-fusion-800", "38.31, 65.1"),
+        ("Transformer", "imdb-transformer-800", "105.43, 92.7"),
+        ("Repr", "imdb-repr-800", "39.69, 72.7"),
+        ("Context-Attn", "imdb-context-attn-800", "40.74, 88.8"),
+        ("PSA", "imdb-psa-800", "34.80, 92.3"),
+        ("PSA, GPT-2 345M", "imdb-psa-gpt2-medium-200", "30.26, 92.4"),
+    ]
+    return talk(REVIEWS, lines) + f"\n| Real reviews, whole |  |  | {real:.1f} | 90.1 |"
+
+
+def cpu_size() -> str:
+    record = stored("imdb")
+    rows = [[name.capitalize(), score(own, "accuracy")] for name, own in record["accuracy"].items()]
+    rows += [["Perplexity", score(record, "perplexity")], ["`input_use`", f"{record['input_use']['label']:.4f}"]]
+    return table(["1,800 reviews, 2 epochs", "Accuracy, or the figure"], rows)
+
+
+def low_data() -> str:
+    def cells(name: str) -> list[str]:
+        exists = (RESULTS / "talk" / f"{name}.json").exists()
+        return [score(stored(f"talk/{name}"), metric) if exists else "" for metric in REVIEWS]
+
+    rows = [
+        [f"{count:,}", *cells(f"imdb-psa-{count}"), *cells(f"imdb-transformer-{count}")]
+        for count in (50, 200, 800, 1800)
+    ]
+    return table(["Reviews", "PSA: perplexity", "accuracy", "Transformer: perplexity", "accuracy"], rows)
+
+
+def model_size() -> str:
+    names = {
+        "distilgpt2, 82M": "imdb-psa-200",
+        "GPT-2, 124M": "imdb-psa-gpt2-200",
+        "GPT-2, 355M": "imdb-psa-gpt2-medium-200",
+    }
+    rows = [[title, *(score(stored(f"talk/{name}"), own) for own in REVIEWS)] for title, name in names.items()]
+    plain = {
+        "distilgpt2": "imdb-distilgpt2",
+        "GPT-2": "imdb-gpt2",
+        "GPT-2, 400 tokens (published: 41.21)": "imdb-gpt2-long",
+    }
+    rows += [[f"Untrained {title}", score(stored(f"talk/{name}"), "perplexity"), ""] for title, name in plain.items()]
+    return table(["LM", *REVIEWS.values()], rows)
+
+
+def translation() -> str:
+    lines = [
+        ("Transformer", "transformer", "21.4"),
+        ("SRC-ELMO", "src-elmo", "26.6"),
+        ("SRC-ELMO + SHDEMB", "src-elmo-shdemb", "29.0"),
+        ("SRC-FT", "src-ft", "24.3"),
+        ("TGT-ELMO", "tgt-elmo", "21.3"),
+        ("TGT-FT", "tgt-ft", "24.2"),
+        ("Repr", "repr", ""),
+        ("PSA, the LM reads the German", "psa-translation", ""),
+        ("PSA, a new encoder", "psa-translation-new-encoder", ""),
+        ("PSA, a frozen German BERT", "psa-translation-bert", ""),
+    ]
+    records = [(title, stored(f"methods/{name}"), published) for title, name, published in lines]
+    rows = [
+        [title, size(own), f"{own['loss'][0]:.2f}", f"{own['score'][0]:.1f}", theirs] for title, own, theirs in records
+    ]
+    return table(["Model", "Rows × epochs", "Loss", "BLEU", "Published BLEU"], rows)
+
+
+def methods() -> str:
+    rows = []
+    for path in sorted((RESULTS / "methods").glob("*.json")):
+        record = stored(f"methods/{path.stem}")
+        figures = [*(f"{loss:.3f}" for loss in record["loss"]), *(f"{own:.1f}" for own in record["score"])]
+        rows.append([f"`{path.stem}`", record["task"], size(record), *figures])
+    rows.sort(key=lambda row: row[1])
+    return table(["Run", "Data", "Rows × epochs", "Loss", "Shuffled", "Score", "Shuffled"], rows)
+
+
+def lambada() -> str:
+    scores = stored("lambada")["metrics"]
+    others = {"strict": "32.56", "stop_word_filter": "41.98", "last_token": "46.67", "last_word_perplexity": "40.06"}
+    return table(
+        ["Score", "graftlm", "Elsewhere"], ([f"`{key}`", f"{scores[key]:.2f}", own] for key, own in others.items())
+    )
+
+
+def checking() -> str:
+    names = {
+        "unsupported_texts": "Texts with an unsupported value, %",
+        "values_stated": "Values stated, %",
+        "bleu": "BLEU",
+    }
+    rows = (
+        [name.capitalize(), *(f"{own[key]:.2f}" for key in names)]
+        for name, own in stored("e2e-check")["scores"].items()
+    )
+    return table(["Search", *names.values()], rows)
+
+
+def large_table() -> str:
+    names = {"file_megabytes": "CSV, MB", "preparation_cpu_seconds": "Preparation, CPU seconds"}
+    names |= {"preparation_peak_megabytes": "Its peak, MB", "peak_megabytes": "The run's peak, MB"}
+    rows = ([f"{int(count):,}", *(f"{own[key]:,.0f}" for key in names)] for count, own in stored("large-table").items())
+    return table(["Rows", *names.values()], rows)
+
+
+def serving() -> str:
+    shared, soak = stored("serving-sharing"), stored("serving-soak")
+    one, many = shared["tokens_per_second"].values()
+    rows = [
+        ["Tokens a second: 1 client, 16 clients", f"{one:.0f}, {many:.0f} ({many / one:.1f} times)"],
+        ["Answers of the 16 that equal their lone one", str(shared["equal_to_lone"])],
+        [
+            "MB: eight grafts in one server, two servers with one each",
+            ", ".join(f"{own:,.0f}" for own in shared["megabytes"].values()),
+        ],
+        [
+            "Mixed requests",
+            "; ".join(f"{count:,} {name.replace(':', ',')}" for name, count in soak["outcomes"].items()),
+        ],
+        ["MB after each 400 of them", "; ".join(f"{own:,.0f}" for own in soak["megabytes_after"].values())],
+    ]
+    return table(["What", "Measured"], rows)
+
+
+def tables() -> dict[str, str]:
+    news = [
+        ("CopyTransformer", "cnndm-transformer-2000", "39.94, 17.73, 37.09, 8.21"),
+        ("Repr", "cnndm-repr-300", "37.09, 13.77, 33.99, 13.58"),
+        ("Context-Attn", "cnndm-context-attn-300", "40.59, 18.17, 37.24, 6.68"),
+        ("PSA", "cnndm-psa-300 without_selection", "40.72, 18.38, 37.46, 6.43"),
+        ("PSA + BU", "cnndm-psa-300", "41.62, 18.66, 38.46, 6.43"),
+    ]
+    posts = [
+        ("Zero-shot", "tldr-zero-shot-50", ""),
+        ("CopyTransformer", "tldr-transformer-2000", ""),
+        ("PSA", "tldr-psa-400", "22, 6, 17"),
+    ]
+    stories = [
+        ("Transformer", "stories-transformer-700", "29.80, 80.6"),
+        ("Repr", "stories-repr-700", "21.16, 77.8"),
+        ("Context-Attn", "stories-context-attn-700", "none, 9.3"),
+        ("PSA", "stories-psa-700", "21.21, 80.3"),
+    ]
+    captions = [
+        ("Repr", "captions-repr-400", "19.3, 7.2"),
+        ("Context-Attn", "captions-context-attn-400", "22.6, 7.6"),
+        ("PSA", "captions-psa-400", "24.0, 8.3"),
+    ]
+    return {
+        "imdb": imdb(),
+        "imdb-cpu-size": cpu_size(),
+        "low-data": low_data(),
+        "model-size": model_size(),
+        "cnndm": talk(SUMMARIES, news),
+        "tldr": talk(SUMMARIES, posts),
+        "stories": talk({"perplexity": "Perplexity", "ranking": "Prompt ranking"}, stories),
+        "image-captions": talk({"cider": "CIDEr", "bleu": "BLEU", "perplexity": "Perplexity"}, captions),
+        "translation": translation(),
+        "methods": methods(),
+        "lambada": lambada(),
+        "checking": checking(),
+        "large-table": large_table(),
+        "serving": serving(),
+    }
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(with_tables(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")
