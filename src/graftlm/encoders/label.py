@@ -16,6 +16,7 @@ from graftlm.errors import choices
 
 UNKNOWN = 0
 UNKNOWN_SHARE = 0.1  # of training cells: they keep their spelling, so the model learns to go by it
+OPEN_SET = 10  # a column with fewer labels seldom meets a new one, and gets a smaller share
 MAX_LABELS = 4096  # with vectors of their own; rarer ones are still read
 
 
@@ -54,7 +55,8 @@ class LabelEncoder(SpelledEncoder):
         return {"values": old + sorted(value for value, _ in new)}
 
     def disguise(self, value: str, chance: random.Random) -> str:
-        return Disguised(value) if self.projects and chance.random() < UNKNOWN_SHARE else value
+        share = UNKNOWN_SHARE * min(1, len(self.indices) / OPEN_SET)
+        return Disguised(value) if self.projects and chance.random() < share else value
 
     @cached_property
     def indices(self) -> dict[str, int]:
