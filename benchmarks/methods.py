@@ -48,7 +48,7 @@ SCRATCH = SMALL | {"method": "transformer"}
 UNTIED = SCRATCH | {"share_embeddings": False}
 GERMAN = {"source_model": "distilbert/distilbert-base-german-cased"}
 VECTORS = {"kinds": {"label": {"read": False, "vectors": 1}}, "new_lr": 1e-3, "lr": 3e-4}
-ENCODED = {"batch_size": 16, "source_offset": 0, "lr": 1e-4}
+ENCODED = {"source_offset": 0, "lr": 1e-4}
 FUSED = SMALL | {"kinds": VECTORS["kinds"], "layers": 1, "batch_size": 6, "dropout": 0.0}
 CHANNEL = SMALL | {"method": "noisy-channel", "epochs": 2, "candidates": 12, "channel_vocabulary": 2000}
 NEWS = {"max_source_tokens": 128, "max_target_tokens": 64, "batch_size": 4}
@@ -64,9 +64,9 @@ TRIALS = {
     "context-attn": Trial("e2e-columns", 720, VECTORS | {"method": "context-attn"}),
     "context-attn-reference": Trial("e2e-columns", 720, VECTORS | {"method": "context-attn", "wiring": "reference"}),
     "repr": Trial("multi30k", 1600, {"method": "repr", "layers": 1, "batch_size": 16}),
-    "psa-translation": Trial("multi30k", 1600, {"batch_size": 16}),
-    "psa-translation-new-encoder": Trial("multi30k", 1600, ENCODED | {"text_encoder": "new", "encoder_layers": 1}),
-    "psa-translation-bert": Trial("multi30k", 1600, ENCODED | {"kinds": {"text": {"model": GERMAN["source_model"]}}}),
+    "psa-translation": Trial("multi30k", 1000, {}),
+    "psa-translation-new-encoder": Trial("multi30k", 1000, ENCODED | {"text_encoder": "new", "encoder_layers": 1}),
+    "psa-translation-bert": Trial("multi30k", 1000, ENCODED | {"kinds": {"text": {"model": GERMAN["source_model"]}}}),
     "transformer": Trial("multi30k", 3200, UNTIED | {"epochs": 3}),
     "src-elmo": Trial("multi30k", 3200, UNTIED | GERMAN | {"source_lm": "elmo", "epochs": 3}),
     "src-elmo-shdemb": Trial("multi30k", 3200, SCRATCH | GERMAN | {"source_lm": "elmo", "epochs": 3}),

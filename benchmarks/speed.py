@@ -20,6 +20,7 @@ import torch
 from speed_decoding import Subject, decoding, int8_cost
 from speed_memory import apart
 from speed_training import caption_seconds, e2e_rates
+from tables import fill_page
 
 HERE = Path(__file__).parent
 LMS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
@@ -81,7 +82,7 @@ def main() -> None:
     tables = speed_report.tables(record)
     print(*tables.values(), sep="\n\n")
     if given.device == "cpu":
-        speed_report.fill_page(HERE.parent / "docs" / "speed.md", tables)
+        fill_page(HERE.parent / "docs" / "speed.md", tables)
     if "decoding" in record:
         speed_report.plot(record["decoding"], HERE.parent / "docs" / f"speed-{given.device}.png")
 

@@ -1,16 +1,13 @@
 """The tables and the plot of docs/speed.md, from a record of speed.py."""
 
-import re
 from pathlib import Path
 from typing import Any
+
+from tables import table
 
 Record = dict[str, dict[str, Any]]  # by part, by LM
 
 TITLES = {"single": "1 short source, greedy", "beams": "400-token sources, 5 beams"}
-
-
-def _table(head: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
 def tables(record: Record) -> dict[str, str]:
@@ -22,14 +19,14 @@ def tables(record: Record) -> dict[str, str]:
             [engine, *(f"{own:.2f}" if (own := lms[lm][work].get(engine)) else "" for lm, work in columns)]
             for engine in sorted(engines, key=lambda engine: engine.startswith("graftlm"))
         ]
-        made["decoding"] = _table(["Seconds", *(f"{lm}, {work}" for lm, work in columns)], rows)
+        made["decoding"] = table(["Seconds", *(f"{lm}, {work}" for lm, work in columns)], rows)
     if lms := record.get("int8"):
         cell = "{:.2f} to {:.2f} ({:+.1%})".format
         rows = [
             [name, *(cell(*own[name], own[name][1] / own[name][0] - 1) for own in lms.values())]
             for name in next(iter(lms.values()))
         ]
-        made["int8"] = _table(["Perplexity, float32 to int8", *lms], rows)
+        made["int8"] = table(["Perplexity, float32 to int8", *lms], rows)
     for part, title, form in (
         ("e2e", "Examples a second", ".2f"),
         ("captions", "Seconds", ".0f"),
@@ -37,19 +34,11 @@ def tables(record: Record) -> dict[str, str]:
     ):
         if lms := record.get(part):
             rows = [[name, *(f"{own[name]:{form}}" for own in lms.values())] for name in next(iter(lms.values()))]
-            made[part] = _table([title, *lms], rows)
+            made[part] = table([title, *lms], rows)
     for lm, runs in record.get("growth", {}).items():
         rows = [[str(run["rows"]), f"{run['seconds']:.1f}", f"{run['mb']:.0f}"] for run in runs]
-        made["growth"] = _table([f"Rows, {lm}", "Seconds", "MB"], rows)
+        made["growth"] = table([f"Rows, {lm}", "Seconds", "MB"], rows)
     return made
-
-
-def fill_page(page: Path, made: dict[str, str]) -> None:
-    """Each table goes after the comment that names it."""
-    text = page.read_text(encoding="utf-8")
-    for name, table in made.items():
-        text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda found, table=table: f"{found[1]}{table}\n", text)
-    page.write_text(text, encoding="utf-8")
 
 
 def plot(lms: dict[str, Any], path: Path) -> None:

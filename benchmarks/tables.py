@@ -30,6 +30,10 @@ def with_tables(text: str, tables: dict[str, str]) -> str:
     )
 
 
+def fill_page(page: Path, tables: dict[str, str]) -> None:
+    page.write_text(with_tables(page.read_text(encoding="utf-8"), tables), encoding="utf-8")
+
+
 def score(record: dict[str, Any], metric: str) -> str:
     """With half the width of its 95% interval."""
     if metric not in record["metrics"]:
@@ -229,4 +233,4 @@ def tables() -> dict[str, str]:
 
 if __name__ == "__main__":
     for page in DOCS.glob("*.md"):
-        page.write_text(with_tables(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")
+        fill_page(page, tables())

@@ -11,7 +11,7 @@ class GraftError(ValueError):
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` may be a misspelling of."""
     folded = {item.casefold(): item for item in known}
-    return next((folded[match] for match in difflib.get_close_matches(name.casefold(), folded, n=1)), None)
+    return next((folded[match] for match in difflib.get_close_matches(name[:200].casefold(), folded, n=1)), None)
 
 
 def choices(name: str, known: Iterable[str]) -> str:

@@ -1,35 +1,25 @@
-"""A training run from start to end, and what it tells the user on the way."""
+"""A training run from start to end."""
 
 import json
-import random
 import tempfile
 import time
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
-from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
-from graftlm.core.console import note, warn
+from graftlm.core.console import note
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.core.signals import Signals
 from graftlm.core.team import launched_team, team, working_as
-from graftlm.data.examples import digest_of, merge_equal
-from graftlm.data.markup import has_html
+from graftlm.data.examples import rows_digest
 from graftlm.errors import GraftError
-from graftlm.evaluation.evaluate import evaluate
-from graftlm.evaluation.inputs import given_by
-from graftlm.evaluation.report import BASIC
-from graftlm.evaluation.summary import summarise
 from graftlm.generator import Generator
 from graftlm.methods.base import Method
-from graftlm.model.graft import Graft
 from graftlm.stages import run_stages
 from graftlm.storage.checkpoints import Checkpoint, require_same_run
 from graftlm.storage.folder import is_finished, read_manifest
@@ -38,16 +28,17 @@ from graftlm.training.building import build
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.keeping import Keeper
 from graftlm.training.plan import Plan, make_plan
+from graftlm.training.telling import announce, sum_up
 from graftlm.training.trackers import check_trackers, tracking
 from graftlm.training.unpaired import Unpaired, read_unpaired
-from graftlm.training.update import training_dtype
 
 FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
     *("self_contained", "summary_rows", "log_with", "log_dir"),
 }
 LESS_MEMORY = (
-    "Try --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, lower limits on tokens, or a smaller --lm."
+    "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
+    "lower limits on tokens, or a smaller --lm."
 )
 
 
@@ -76,7 +67,7 @@ def run_training(
         if folder and out.resume and not out.overwrite and team().first(partial(is_finished, folder)):
             return _finished(folder, run, device, settings.self_contained)
         checkpoint = Checkpoint.inside(folder, run, out.resume)
-        _announce(dataset, plan, settings, device)
+        announce(dataset, plan, settings, device)
         with Signals() as signals:
             with tracking(settings, folder) as trackers:
                 keeper = Keeper(checkpoint, settings.checkpoint_every, signals, trackers)
@@ -85,7 +76,7 @@ def run_training(
                 _save(generator, folder, out.overwrite or out.resume)
                 checkpoint.remove()
         if settings.summary_rows:
-            _sum_up(generator._model, dataset, settings.summary_rows)
+            sum_up(generator._model, dataset, settings.summary_rows)
     return generator
 
 
@@ -119,7 +110,7 @@ def _identity(
     shaping = settings.model_dump(exclude=FREE_ON_RESUME) | plan.spec.method_options
     shaping |= {key: getattr(options, key) for key in plan.needs.with_few_inputs}  # as given: the rows decide the rest
     shaping |= {"lm": plan.spec.lm, "lm_revision": plan.spec.lm_revision}
-    rows = [dataset.digest, Digest(digest_of(dataset.valid))]
+    rows = [dataset.digest, Digest(rows_digest(dataset.valid))]
     data = fingerprint([rows, [unpaired.texts, unpaired.sources] if unpaired else []])
     start = dataset.base.digest if dataset.base else plan.spec.lm_stamp
     return {"settings": json.loads(json.dumps(shaping, default=str)), "data": data, "start": start}
@@ -152,51 +143,3 @@ def _save_somewhere(generator: Generator, out: Path, overwrite: bool) -> None:
         except (GraftError, OSError):
             raise error from None
         raise GraftError(f"{error} The trained model is in {rescue} instead: move it from there.") from error
-
-
-def _announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> None:
-    for column in dataset.schema.inputs:
-        note(f"Input {column.name!r}: {column.kind} ({column.reason})")
-    left_out = dataset.schema.left_out
-    for reason in dict.fromkeys(left_out.values()):
-        names = ", ".join(repr(name) for name in left_out if left_out[name] == reason)
-        note(f"Left out {names}: {reason}. --kind COL:KIND makes a column an input.")
-    plan.speller.report_cuts(chain(plan.train.cut(), plan.valid))
-    if not settings.strip_html and any(has_html(item.references[0]) for item in dataset.train[:200]):
-        note("The targets hold HTML, which the model will learn to write. --strip-html removes it.")
-    if dataset.base:
-        before = dataset.base.columns().labels
-        new = sum(len(own) - len(before[name]) for name, own in dataset.columns.labels.items())
-        note(f"Training on from {settings.from_}" + f", with {new} new label(s)" * bool(new))
-    if team().size > plan.schedule.batch_size:
-        warn(f"A batch of {plan.schedule.batch_size} leaves some of {team().size} processes idle. Raise --batch-size.")
-    if not plan.valid and settings.valid_share:
-        warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
-    schedule, decoding = plan.schedule, plan.spec.decoding.model_dump()
-    precision = str(training_dtype(settings, device)).removeprefix("torch.")
-    if precision == "float32" and plan.spec.tune != "full" and plan.spec.dtype != "auto":
-        precision = plan.spec.dtype
-    note(
-        f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {device}, {precision}"
-        + f"; {team().size} processes" * (team().size > 1)
-    )
-    rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
-    budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
-    note(
-        f"{len(plan.train)} training and {len(plan.valid)} validation rows; "
-        + (budget if plan.needs.trains else "nothing trains")
-    )
-    changed = [f"{key} {value}" for key, value in decoding.items() if value != getattr(Decoding(), key)]
-    note(f"Decoding defaults: {', '.join(changed)}")
-
-
-def _sum_up(model: Graft, dataset: Dataset, rows: int) -> None:
-    examples = dataset.valid or views.sample(dataset.train)
-    examples = examples if dataset.few_inputs else merge_equal(examples)
-    sample = random.Random(0).sample(examples, min(len(examples), rows))
-    report = evaluate(
-        model, sample, BASIC, model.spec.decoding, given_by(model.columns, sample, model.spec.frame.prompt)
-    )
-    note(f"On {'validation' if dataset.valid else 'training'} data: {summarise(report)}")
-    for message in report["warnings"]:
-        warn(message)

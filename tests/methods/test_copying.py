@@ -6,8 +6,9 @@ from support import assert_equal, full_pass, random_targets, train, untrained
 from tiny_lms import WORDS, make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
+from graftlm.core.sequences import word_numbers
 from graftlm.decoding.interface import Targets
-from graftlm.methods.selection import selected_words, word_numbers
+from graftlm.methods.selection import selected_words
 
 TARGETS = random_targets(3, 6)
 

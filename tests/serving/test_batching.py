@@ -3,14 +3,16 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 import torch
-from servers import ENDLESS, SHOP, generate, metric, paused, refusal, serving, wait_until
+from servers import ENDLESS, PHOTO, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
 from support import METHODS, MIXED, MIXED_INPUTS, VARIANTS, train
 
 import graftlm
 from graftlm.engine.lane import Lane
+from graftlm.engine.static import StaticStepper
 
 SETTINGS = [{}, {"beams": 3}, {"guidance": 2}, {"temperature": 1, "seed": 2, "n": 2}, {"max_new_tokens": 3}]
 
@@ -124,6 +126,27 @@ def test_no_piece_holds_part_of_a_character(client):
     texts = [piece["text"] for piece in pieces]
     assert ("".join(texts), len(pieces[-1]["tokens"])) == ("猫🙂é", 11)
     assert len(texts) > 1 and all(set(text) <= set("猫🙂é") for text in texts)
+
+
+def test_a_slow_picture_holds_up_no_other_request(client, monkeypatch):
+    backbone, began, go = client.desk.models["shop"].model.columns.encoders[0].backbone, Event(), Event()
+    encode = backbone.encode
+    monkeypatch.setattr(backbone, "encode", lambda *own: (began.set(), go.wait(30), encode(*own))[2])
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(generate, client, "shop", {"photo": encoded(PHOTO)})
+        assert began.wait(30) and generate(client, "shop", SHOP)["text"] and not slow.done()
+        go.set()
+        assert slow.result()["text"]
+
+
+def test_a_pool_grows_with_its_requests_and_its_failure_is_not_the_servers(folders, monkeypatch):
+    with serving(folders["shop"], engine="static") as client, monkeypatch.context() as patch:
+        places = []
+        patch.setattr(StaticStepper, "keep", lambda stepper, _: places.append(len(stepper.pool.slot)) or 1 / 0)
+        answers = together(client, [{"inputs": SHOP, "max_new_tokens": own} for own in (1, 9, 9)])
+        assert ([own.status_code for own in answers], places) == ([200, 500, 500], [4])
+        patch.undo()
+        assert generate(client, "shop", SHOP)["text"]
 
 
 def test_a_request_wider_than_the_batch_runs_alone(folders):

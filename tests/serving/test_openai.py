@@ -50,7 +50,8 @@ def test_lines_pictures_and_sounds_fill_their_columns(api, client):
     more = {"inputs": {"place": SHOP["place"]}, "beams": 2}
     reply = api.chat.completions.create(model="shop", messages=messages, logprobs=True, extra_body=more)
     wanted = generate(client, "shop", row, beams=2, logprobs=True)
-    assert (reply.choices[0].message.content, reply.model_extra) == (wanted["text"], {})
+    assert reply.choices[0].message.content == wanted["text"]
+    assert reply.warnings == ["The line 'and: two' names no input, so it is part of 'note'."]
     assert [own.logprob for own in reply.choices[0].logprobs.content] == wanted["token_logprobs"]
 
 
@@ -87,6 +88,12 @@ def test_the_likeliest_tokens_are_listed(api):
         assert rivals[token] == own.logprob
 
 
+def test_the_tokens_end_where_the_text_does(api):
+    asked = {"model": "signs", "prompt": "b", "logprobs": 0, "top_p": 0, "best_of": 1}
+    [choice] = api.completions.create(stop="click", **asked).choices
+    assert "".join(choice.logprobs.tokens) == choice.text == "<b on"
+
+
 def test_what_is_not_read_is_said(api):
     messages = [{"role": "system", "content": "Be brief."}, *user("red"), {"role": "assistant", "content": "apple"}]
     reply = api.chat.completions.create(model="colours", messages=messages + user("blue"))
@@ -117,6 +124,8 @@ def test_a_dialogue_model_gets_the_turns_and_the_system_message(lm, tmp_path):
         ({"messages": user({"type": "image_url", "image_url": {"url": "a.png"}})}, openai.BadRequestError, "no path"),
         ({"messages": user({"type": "file", "file": {}})}, openai.BadRequestError, "cannot be read"),
         ({"messages": [{"role": "assistant", "content": "a"}]}, openai.BadRequestError, "last message"),
+        ({"messages": user('{"size": "S", "prise": 1}')}, openai.BadRequestError, "Did you mean 'price'"),
+        ({"messages": user("12:30 ok\n" * 10**5)}, openai.BadRequestError, "the limit is 600,000"),
         ({"frequency_penalty": 1}, openai.BadRequestError, "repetition_penalty"),
         ({"top_logprobs": 2}, openai.BadRequestError, "without logprobs"),
         ({"max_completion_tokens": 5000, "stream": True}, openai.BadRequestError, "at most 1024"),

@@ -32,6 +32,18 @@ def test_a_key_guards_all_that_shows_a_model(folders, monkeypatch):
         assert client.post("/v1/generate", json=RED, auth=("", "secret")).status_code == 401
 
 
+def test_another_sites_page_cannot_use_a_server_without_a_key(client):
+    assert refusal(client.post("/v1/generate", json=RED, headers={"Sec-Fetch-Site": "cross-site"}))[0] == 403
+    assert client.head("/health").status_code == 200
+
+
+def test_a_scheduler_that_dies_stops_the_server(folders):
+    with serving(folders["colours"]) as client:
+        client.desk.scheduler._turn = lambda: 1 / 0
+        assert client.post("/v1/generate", json=RED).status_code == 503
+        wait_until(lambda: not client.server.servers[0].is_serving())
+
+
 def test_listening_beyond_loopback_without_a_key_warns(folders, monkeypatch, capsys):
     for outside, key, warned in ((False, None, False), (True, "secret", False), (True, None, True)):
         if outside:

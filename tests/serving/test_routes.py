@@ -98,6 +98,9 @@ def test_a_check_agrees_with_python(client, shop):
     assert [(own["text"], own["unsupported"]) for own in answer["candidates"]] == [
         (own.text, own.unsupported) for own in wanted.candidates
     ]
+    assert [own["text"] for own in generate(client, "shop", SHOP, stream=True, **settings)] == [
+        own.text for own in wanted.candidates
+    ]
     assert wanted.text != shop.generate(SHOP, **settings | {"check": False}).text
 
 
@@ -138,8 +141,9 @@ def test_no_path_or_url_is_opened(client, tmp_path, column, monkeypatch):
         ({"price": 3}, 422, "Inputs go inside"),
         ({"download": True}, 422, "Unknown key 'download'"),
         ({"beams": 2, "temperature": 1}, 422, "does not sample"),
-        ({"stream": True, "check": True}, 422, "cannot stream"),
-        ({"max_sentences": 10**30}, 422, "too large"),
+        ({"inputs": {"note": ["\ud800"]}}, 422, "half of a character"),
+        ({"inputs": {"place": [[]] * 600_000}}, 413, "items"),
+        ({"max_sentences": "9" * 30}, 422, "too large"),
         ({"guidance": 1e18, "temperature": 1e18, "repetition_penalty": 1e18}, 200, ""),
     ],
 )

@@ -1,6 +1,7 @@
 """What each process runs in test_processes.py: python teams.py WORK LM"""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from support import train
 
 import graftlm
 from graftlm.cli import main
-from graftlm.core.launcher import is_first
 from graftlm.training import loop, parallel
 
 # Targets of 1 to 21 words, some rows without a note, and batches of 5, 5, 5 and 1.
@@ -35,6 +35,10 @@ CASES = {
     "sharded-context-attn": SHARD | {"method": "context-attn", "adam_eps": 1e-6},
 }
 SAMPLING = {"temperature": 1, "seed": 2, "max_new_tokens": 6}
+
+
+def is_first():
+    return os.environ["RANK"] == "0"
 
 
 def interrupted(lm, out, **settings):
@@ -72,6 +76,10 @@ def run(work, lm):
     assert len(own) == 1 + is_first()
     report = model.evaluate(ROWS, distributed=True, **SAMPLING)
     (work / f"report-{torch.distributed.get_rank()}.json").write_text(json.dumps(report))
+    own = str(work / f"own-{is_first()}.csv")
+    main(
+        ["generate", str(work / "full"), f"note=cat {is_first()}", "size=small", "--out", own, "--max-new-tokens", "2"]
+    )
     flags = [word for key, value in SAMPLING.items() for word in (f"--{key.replace('_', '-')}", str(value))]
     main(
         [

@@ -51,6 +51,14 @@ def test_it_starts_from_the_models_own_weights_and_scales(lm, tiny_encoder, tmp_
     assert new._self_contained == old._self_contained
 
 
+def test_one_config_serves_every_generation_and_limits_hold(lm, tmp_path):
+    config = {"input": "colour:label", "source_layers": "1", "steps": 1}
+    train(COLOURS, lm, out=tmp_path / "0", max_target_tokens=9, **config)
+    for number in (1, 2):
+        model = graftlm.train(GREEN, out=tmp_path / str(number), from_=tmp_path / str(number - 1), **config, **QUICK)
+    assert model._model.spec.max_target_tokens == 9
+
+
 def test_the_channel_of_labels_grows_too(lm, tmp_path):
     train(COLOURS, lm, "noisy-channel", out=tmp_path / "old", steps=1)
     model = graftlm.train(GREEN, **{"from": tmp_path / "old"}, steps=1, **QUICK)

@@ -16,7 +16,7 @@ from graftlm import GraftError
 from graftlm.config.training import TrainSettings
 from graftlm.data import survey
 from graftlm.data.readers import pieces
-from graftlm.lm.template import Template
+from graftlm.lm.vocabulary import Vocabulary
 from graftlm.training.dataset import read_dataset
 
 ROWS = [
@@ -82,6 +82,25 @@ def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
     assert [own.kind for own in large.schema.inputs] == ["label", "label", "number", "label"]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda i: {"x": "a b", "text": '["one", "two"]' if i != 5 else "one"},
+        lambda i: {"x": "1.250" if i != 399 else "0,5", "text": "one"},
+        lambda i: {"store_id": f"s{i % 70}", "x": "a b", "text": "one"},
+        lambda i: {"x": f"v{i % 30}" if i != 350 else "long " * 30, "text": "one"},
+        lambda i: {"x": f"v{i % 150}", "rare": "a" * (i in (9, 300)), "text": "one" * (i != 9)},
+    ],
+    ids=["lists", "marks", "ids", "a long cell", "a sparse column"],
+)
+def test_what_one_piece_cannot_tell_is_decided_for_the_table(tmp_path, row):
+    path, settings = write_csv(tmp_path / "a.csv", list(map(row, range(400)))), TrainSettings(target="text")
+    whole = read_dataset(path, None, settings)
+    with in_pieces():
+        large = read_dataset(path, None, settings)
+    assert (list(large.train), large.columns.specs()) == (whole.train, whole.columns.specs())
+
+
 def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache):
     path, settings = write_csv(tmp_path / "a.csv", ROWS), {"steps": 3, "valid_share": 0.1, "max_target_tokens": 5}
     whole, report = train(path, lm, **settings), graftlm.inspect(path, "text", lm=lm, **EXACT)
@@ -89,8 +108,8 @@ def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache
         assert_equal(train(path, lm, **settings)._model.state_dict(), whole._model.state_dict())
         for key, value in graftlm.inspect(path, "text", lm=lm, **EXACT).items():
             assert key in ("estimate", "inputs") or value == report[key]
-        calls, target = [], Template.target
-        patch.setattr(Template, "target", lambda *own: calls.append(1) or target(*own))
+        calls, encode = [], Vocabulary.encode
+        patch.setattr(Vocabulary, "encode", lambda *own, **more: calls.append(1) or encode(*own, **more))
 
         def tokenised():
             calls.clear()
@@ -138,3 +157,10 @@ def test_a_layout_that_cannot_stream_is_read_whole(tmp_path):
         assert read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).labelled.examples[
             -1
         ].references == ["café"]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(lm, tmp_path, cache, capsys):
+    cache.write_text("a file")
+    with in_pieces():
+        train(write_csv(tmp_path / "a.csv", ROWS), lm, steps=1)
+    assert "the tokens are held in memory" in capsys.readouterr().err

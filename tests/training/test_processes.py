@@ -56,6 +56,7 @@ def test_rows_are_shared_out_and_come_back_in_order(work):
     texts = [result.text for result in model.generate(ROWS, **SAMPLING)]
     assert [json.loads(line)["text"] for line in (work / "stdout").read_text().split("\n")[:-1]] == texts
     assert len(read_csv(work / "out.csv")) == len(set(texts)) == len(ROWS)
+    assert [read_csv(work / f"own-{own}.csv")[0]["note"] for own in (True, False)] == ["cat True", "cat False"]
     assert not (work / "out.csv.unfinished").exists()
     wanted = model.evaluate(ROWS, **SAMPLING)
     for rank in range(2):

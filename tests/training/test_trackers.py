@@ -11,9 +11,9 @@ from graftlm.training import trackers
 
 
 def test_tensorboard_gets_every_stage(lm, tmp_path):
-    logged = {"log_with": "tensorboard", "log_dir": tmp_path / "logs", "out": tmp_path / "shoes"}
+    logged = {"log_with": "tensorboard", "log_dir": tmp_path / "logs", "out": tmp_path / "logs" / "shoes"}
     model = train(COLOURS, lm, "deep-fusion", steps=4, validate_every=2, valid_share=0.2, **logged)
-    events = EventAccumulator(str(tmp_path / "logs" / "shoes")).Reload()
+    events = EventAccumulator(str(tmp_path / "logs" / "shoes-logs")).Reload()
     found = sorted(
         (own.step, own.value) for tag in events.Tags()["scalars"] if "valid" in tag for own in events.Scalars(tag)
     )

@@ -1,6 +1,9 @@
 """The arguments that several commands have, and what is done with them."""
 
+import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -55,6 +58,18 @@ def load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graf
     if explain:
         print(f"Engine: {model.explain(**given(decoding))}", file=sys.stderr)
     return model
+
+
+@contextmanager
+def sharing(model: "graftlm.Generator", *job: Any) -> Iterator[bool]:
+    """Whether a launcher gave its processes all the same job. Then they share it, and only the first one prints."""
+    from graftlm.core.console import silent
+    from graftlm.core.team import launched_team
+
+    team = launched_team(model._model.device)
+    together = team.size > 1 and len(set(team.gather(lambda: repr(job)))) == 1
+    with silent(hidden := together and team.rank > 0), redirect_stdout(io.StringIO()) if hidden else nullcontext():
+        yield together
 
 
 def check_files(data: str | None, out: Path | None) -> None:

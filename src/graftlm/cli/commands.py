@@ -24,6 +24,7 @@ from graftlm.cli.arguments import (
     check_files,
     load_model,
     settings_of,
+    sharing,
 )
 from graftlm.cli.flags import given
 from graftlm.cli.output import show, show_json, show_texts
@@ -136,14 +137,15 @@ def generate(
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
         return show("")
-    asked = {"out": out, "only_missing": only_missing, "resume": resume, "distributed": True}
-    results: Any = model.generate(rows if data else rows[0], **asked, **settings)
-    results = results if data else [results]
-    if json or logprobs:
-        for result in results:
-            show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
-    elif not out:
-        show_texts(results)
+    asked = {"out": out, "only_missing": only_missing, "resume": resume} | settings
+    with sharing(model, folder, rows, asked) as together:
+        results: Any = model.generate(rows if data else rows[0], distributed=together, **asked)
+        results = results if data else [results]
+        if json or logprobs:
+            for result in results:
+                show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
+        elif not out:
+            show_texts(results)
 
 
 def serve(

@@ -25,6 +25,7 @@ from graftlm.cli.arguments import (
     check_files,
     load_model,
     settings_of,
+    sharing,
 )
 from graftlm.cli.flags import given
 from graftlm.cli.output import show, show_json
@@ -63,17 +64,9 @@ def evaluate(
 
     choose_metrics(metric)
     model = load_model(folder, running, decoding, explain)
-    scores = model.evaluate(
-        data,
-        target=target,
-        metric=metric,
-        classifier=classifier,
-        report=report,
-        distributed=True,
-        quiet=quiet,
-        **given(decoding, reading),
-    )
-    _show_scores(scores, json)
+    asked = given(decoding, reading) | {"target": target, "metric": metric, "classifier": classifier, "report": report}
+    with sharing(model, folder, data, asked) as together:
+        _show_scores(model.evaluate(data, distributed=together, quiet=quiet, **asked), json)
 
 
 def compare(

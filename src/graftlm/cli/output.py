@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from graftlm.core.console import note, printable, warn
-from graftlm.core.launcher import is_first
 from graftlm.core.result import Result
 
 
 def show(text: str, end: str = "\n") -> None:
-    """A terminal gets control characters escaped; a pipe gets the text as it is. Of several processes, one prints."""
-    if is_first():
-        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+    """A terminal gets control characters escaped; a pipe gets the text as it is."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def show_json(value: Any) -> None:

@@ -19,14 +19,16 @@ from graftlm.data.table import Table, match_column
 from graftlm.errors import GraftError
 from graftlm.methods.base import methods
 from graftlm.model.columns import Columns
+from graftlm.model.labelled import parse_examples
 from graftlm.model.new_rows import check_columns
-from graftlm.model.parsing import open_table, parse_examples
+from graftlm.model.parsing import open_table
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.defaults import choose_schedule
 from graftlm.training.plan import make_plan
 from graftlm.training.settings import parse_settings, with_config
 
 NO_INPUT, NEAREST = "no input", "nearest row"
+FLOOR = {"method": "prefix", "null_share": 1 - 1e-9, "rename_share": 0, "decoding": {"check": False}}
 OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method", "from", "from_")
 
 
@@ -101,61 +103,70 @@ def plan_comparison(
     dataset = read_dataset(data, valid, settings, whole=True)
     target = dataset.schema.target
     dataset.labelled.report(dataset.table, target, settings.skip_broken)
-    tested = open_table(test, settings, [target])
-    check_columns(tested, dataset.columns, dataset.other_columns)
-    labelled = parse_examples(tested, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
-    labelled.report(tested, target, settings.skip_broken)
+    tested, scored = _read_test(test, dataset, settings)
+    held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
+    shared = {key: value for key, value in given.items() if key not in options}
+    variants = {name: _own(own, given, options) for name, own in (variants | {NO_INPUT: FLOOR}).items()}
+    runs = _runs(dataset, settings, shared, variants, axes)
+    examples = [*dataset.train, *dataset.valid]
+    digest = fingerprint([len(dataset.train), len(dataset.valid), [(own.key, own.references) for own in examples]])
+    cells = _shown(tested, dataset.columns, scored)
+    return Comparison(dataset, settings, held if dataset.valid else None, scored, cells, runs, digest)
+
+
+def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Table, list[Example]]:
+    target = dataset.schema.target
+    table = open_table(test, settings, [target])
+    check_columns(table, dataset.columns, dataset.other_columns)
+    labelled = parse_examples(table, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
+    labelled.report(table, target, settings.skip_broken)
     if shared := overlap(dataset.train, labelled.examples, dataset.few_inputs):
         warn(
             f"{len(shared)} test rows overlap with the training rows; the first is {shared[0].place}. "
             "Scores will be too good."
         )
-    held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
+    return table, list(labelled.examples) if dataset.few_inputs else merge_equal(labelled.examples)
+
+
+def _runs(
+    dataset: Dataset,
+    settings: TrainSettings,
+    given: Mapping[str, Any],
+    variants: Mapping[str, dict[str, Any]],
+    axes: Mapping[str, Sequence[Any]],
+) -> list[Run]:
     # Each smaller set of rows is part of the larger ones.
     shuffled = random.Random(settings.seed).sample(dataset.train, len(dataset.train))
     if (most := max(axes["rows"], default=0)) > len(shuffled):
         raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
-    pinned = {"input": [f"{own.name}:{own.kind}" for own in dataset.schema.inputs], "kind": [], "ignore": []}
-    pinned_split = {"target": target, "group": None, "valid_share": 0, "summary_rows": 0}
-    runs, searches = [], {lm: _search(dataset, settings, str(lm)) for lm in axes["lm"] or [settings.lm] if axes["rows"]}
+    inputs = [f"{own.name}:{own.kind}" for own in dataset.schema.inputs]
+    pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
+    pinned |= {"valid_share": 0, "summary_rows": 0}
+    lms, runs = axes["lm"] or [settings.lm], []
+    searches = {lm: _search(dataset, settings, str(lm)) for lm in lms if axes["rows"]}
     for rows in sorted(set(axes["rows"])) or [len(shuffled)]:
         table, pairs = _subset(dataset.table, shuffled[:rows]), sum(len(own.references) for own in shuffled[:rows])
         usual = choose_schedule(settings, pairs, "full", 768, copies=True, from_scratch=False)
-        budget = {"batch_size": usual.batch_size} | (
-            {"steps": usual.steps} if settings.steps else {"epochs": round(usual.epochs)}
-        )
-        floor = {
-            NO_INPUT: {"method": "prefix", "null_share": 1 - 1e-9, "rename_share": 0, "decoding": {"check": False}}
-        }
-        for lm, (method, own), seed in itertools.product(
-            axes["lm"] or [settings.lm], (variants | floor).items(), axes["seeds"] or [settings.seed]
-        ):
-            foreign = options - methods[own["method"]].Options.model_fields.keys()
-            common = (
-                {key: value for key, value in given.items() if key not in foreign}
-                | pinned
-                | pinned_split
-                | budget
-                | {"lm": str(lm), "seed": seed}
+        budget = {"steps": usual.steps} if settings.steps else {"epochs": round(usual.epochs)}
+        for lm, (method, own), seed in itertools.product(lms, variants.items(), axes["seeds"] or [settings.seed]):
+            common = {**given, **pinned, **budget, "batch_size": usual.batch_size, "lm": str(lm), "seed": seed}
+            runs.append(
+                Run(method, str(lm), rows, seed, _settings(common, own, searches.get(lm)), table, shuffled[:rows])
             )
-            if own.keys() & {"epochs", "steps"}:
-                common |= {"epochs": None, "steps": None}
-            whole = merge(common, own)
-            checked, chosen = parse_settings({key: value for key, value in whole.items() if key != "unpaired"})
-            if lm in searches and not methods[checked.method].needs(chosen).decoding:
-                whole["decoding"] = searches[lm].overridden(checked.decoding).model_dump(exclude={"seed"})
-                whole["decoding"].pop("beams" if whole["decoding"]["temperature"] else "temperature")
-            runs.append(Run(method, str(lm), rows, seed, whole, table, shuffled[:rows]))
         runs.append(Run(NEAREST, None, rows, settings.seed, {}, table, shuffled[:rows]))
-    examples = [*dataset.train, *dataset.valid]
-    digest = fingerprint([len(dataset.train), len(dataset.valid), [(own.key, own.references) for own in examples]])
-    scored = list(labelled.examples) if dataset.few_inputs else merge_equal(labelled.examples)
-    return Comparison(
-        dataset,
-        settings,
-        held if dataset.valid else None,
-        scored,
-        _shown(tested, dataset.columns, scored),
-        runs,
-        digest,
-    )
+    return runs
+
+
+def _own(variant: dict[str, Any], given: Mapping[str, Any], options: set[str]) -> dict[str, Any]:
+    """A variant's settings, over those of the given `options` that its method has."""
+    fields = methods[variant["method"]].Options.model_fields
+    return merge({key: value for key, value in given.items() if key in options and key in fields}, variant)
+
+
+def _settings(common: dict[str, Any], own: Mapping[str, Any], search: Decoding | None) -> dict[str, Any]:
+    whole = merge(common | ({"epochs": None, "steps": None} if own.keys() & {"epochs", "steps"} else {}), own)
+    checked, chosen = parse_settings({key: value for key, value in whole.items() if key != "unpaired"})
+    if search and not methods[checked.method].needs(chosen).decoding:
+        whole["decoding"] = search.overridden(checked.decoding).model_dump(exclude={"seed"})
+        whole["decoding"].pop("beams" if whole["decoding"]["temperature"] else "temperature")
+    return whole

@@ -59,9 +59,7 @@ def is_empty(cell: Any) -> bool:
 def spell(cell: Any) -> str:
     """A cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
-        if not cell.isascii() and _SURROGATE.search(cell):
-            raise ValueError("it holds half of a character (a lone surrogate). Export the text again as UTF-8")
-        return unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n"))  # macOS splits accents off
+        return unicodedata.normalize("NFC", _whole(cell).strip().replace("\r\n", "\n"))  # macOS splits accents off
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
     if isinstance(cell, float | np.floating):
@@ -71,10 +69,16 @@ def spell(cell: Any) -> str:
     if isinstance(cell, np.ndarray):
         return spell(cell.tolist())
     if isinstance(cell, list | tuple | dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
+        return _whole(json.dumps(cell, ensure_ascii=False, default=str))
     if isinstance(cell, bytes) or (type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number)):
         raise ValueError(f"a {type(cell).__name__} object is not text. Give the column its kind with --kind COL:KIND")
     return str(cell)
+
+
+def _whole(text: str) -> str:
+    if not text.isascii() and _SURROGATE.search(text):
+        raise ValueError("it holds half of a character (a lone surrogate). Export the text again as UTF-8")
+    return text
 
 
 def listed_texts(text: str) -> list[str] | None:

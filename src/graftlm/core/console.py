@@ -57,8 +57,9 @@ def note(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    if not _silent.get():
+def warn(message: str, own: bool = False) -> None:
+    """`own` is for what the first of several processes would not know."""
+    if own or not _silent.get():
         print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
 
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
-from graftlm.core.launcher import launched, local_rank
+from graftlm.core.launcher import asks_for_cpu, launched, local_rank
 from graftlm.errors import GraftError, first_line
 
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        name = "cpu" if launched() and name == "mps" else name
+        name = "cpu" if asks_for_cpu() or (launched() and name == "mps") else name
     if name == "cuda" and (place := local_rank()) is not None:
         name = f"cuda:{place}"
     try:

@@ -1,7 +1,6 @@
 """The processes that `torchrun` or `accelerate launch` started on one job. Without those, a team of one."""
 
 import atexit
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,11 +13,11 @@ import torch
 from torch import distributed
 
 from graftlm.core.console import silent
-from graftlm.core.launcher import launched
+from graftlm.core.launcher import asks_for_deepspeed, launched
 from graftlm.errors import GraftError
 
 T = TypeVar("T")
-PATIENCE = timedelta(days=7)  # for a process that is busy; one that has died closes its connection
+PATIENCE = timedelta(days=7)  # for a busy process; one that has died closes its connection
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,10 @@ def working_as(chosen: Team) -> Iterator[Team]:
     try:
         with silent(chosen.rank > 0):
             yield chosen
+    except BaseException:
+        if chosen.size > 1:  # leaving in good order might wait for the others, who are waiting for this one
+            atexit.unregister(_leave)
+        raise
     finally:
         _current.reset(token)
 
@@ -79,16 +82,21 @@ def launched_team(device: torch.device) -> Team:
     return _join(device.type == "cpu") if launched() else ALONE
 
 
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 @cache
 def _join(cpu: bool) -> Team:
     """The group lasts as long as the process, since it cannot be set up twice."""
     from accelerate import PartialState
 
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+    if asks_for_deepspeed():
         raise GraftError("graftlm does not train with DeepSpeed. Launch it without, and use --set shard=true.")
     if not distributed.is_initialized():
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-        PartialState(cpu=cpu, timeout=PATIENCE)
+        atexit.register(_leave)
+        PartialState(cpu=cpu)
     if not distributed.is_initialized():
         raise GraftError("Several processes cannot share this kind of device. Run one, or give --device cpu.")
     group = distributed.new_group(backend="gloo", timeout=PATIENCE)

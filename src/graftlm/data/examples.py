@@ -47,7 +47,7 @@ def inputs_of(examples: Sequence[Example]) -> Sequence[Inputs]:
     return mapped(examples, lambda example: example.inputs)
 
 
-def digest_of(examples: Sequence[Example]) -> str:
+def rows_digest(examples: Sequence[Example]) -> str:
     """Of their inputs and references, in order."""
     return fingerprint(mapped(examples, lambda example: (example.key, example.references)))
 

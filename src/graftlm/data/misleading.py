@@ -7,7 +7,7 @@ from typing import Any
 from graftlm.core.cells import is_empty, spell
 from graftlm.data.examples import references
 from graftlm.data.markup import strip_html
-from graftlm.data.table import Table
+from graftlm.data.table import Table, Totals
 from graftlm.media.download import is_url
 from graftlm.media.kinds import guess_kind
 
@@ -37,8 +37,9 @@ def why_left_out(table: Table, name: str, target: str, alone: bool) -> str | Non
         texts = [spell(row[name]) for row in filled]
     except ValueError:
         return None
-    distinct = len(set(texts))
-    rare = distinct == len(texts) or (distinct >= MIN_REPEATED_IDS and len(texts) <= MAX_ROWS_PER_ID * distinct)
+    whole = table.totals.get(name) or Totals(len(texts), distinct=len(set(texts)))
+    distinct = whole.distinct
+    rare = distinct == whole.filled or (distinct >= MIN_REPEATED_IDS and whole.filled <= MAX_ROWS_PER_ID * distinct)
     if distinct < 2 or not rare or any(" " in text for text in texts) or guess_kind(texts[:20], table.folder, name):
         return None
     places = [table.number(index) - 1 for index, row in enumerate(table.rows) if not is_empty(row.get(name))]

@@ -50,7 +50,7 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
     doubtful = {index for index, own in enumerate(readings) if len(set(own.values())) == 2}
     # Semicolons separate cells where the comma is the decimal mark; elsewhere a point is simply a point.
     usual = "," if table.delimiter == ";" else trained or "."
-    marks = _proven(readings)
+    marks = table.totals[column].marks if column in table.totals else _proven(readings)
     if not marks and (trained == usual or (not trained and all(usual in cells[index] for index in doubtful))):
         marks = {usual}
     if "," in marks and any("," in cells[i] or "." in cells[i] for i, own in enumerate(readings) if own):

@@ -83,6 +83,11 @@ def is_word(text: str) -> bool:
     return not (is_number(text) or may_be_number(text)) or bool(_CODE.fullmatch(text))
 
 
+def is_short(text: str) -> bool:
+    """Enough for a label."""
+    return len(text) <= 60 and len(text.split()) <= MAX_LABEL_WORDS
+
+
 def _infer(table: Table, name: str) -> tuple[str, str]:
     cells = {index: cell for index, cell in enumerate(table.cells(name)) if not is_empty(cell)}
     given = [cell for cell in cells.values() if not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))]
@@ -99,11 +104,9 @@ def _infer(table: Table, name: str) -> tuple[str, str]:
         return "number", "every value is a number"
     aside = f"; {shorten(words[0], 30)!r} is not a number" if 0 < len(words) < len(texts) / 2 else ""
     distinct = set(texts)
-    short = all(len(text) <= 60 and len(text.split()) <= MAX_LABEL_WORDS for text in distinct)
-    few = len(distinct) <= min(MAX_LABELS, len(texts) / 2) or (
-        len(distinct) <= 10 and not any(" " in t for t in distinct)
-    )
+    short, filled = all(map(is_short, distinct)), table.totals[name].filled if name in table.totals else len(texts)
+    few = len(distinct) <= min(MAX_LABELS, filled / 2) or (len(distinct) <= 10 and not any(" " in t for t in distinct))
     if texts and short and few:
         return "label", f"{len(distinct)} distinct short values{aside}"
-    rows = f"{len(texts)} {'sampled ' * bool(table.numbers)}rows"
+    rows = f"{len(texts)} {'sampled ' * bool(table.totals)}rows"
     return "text", f"{len(distinct)} distinct values in {rows}{'' if short else ', some long'}{aside}"

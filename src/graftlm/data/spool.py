@@ -6,7 +6,7 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graftlm.core.paths import cache_folder
 from graftlm.core.views import View
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def in_cache() -> Iterator[None]:
+def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -26,19 +26,27 @@ def in_cache() -> Iterator[None]:
         ) from error
 
 
+def _nameless() -> Any:
+    """In the cache, since the system's temporary folder may be in memory."""
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=cache_folder(), buffering=0)
+    except OSError:
+        return tempfile.TemporaryFile(buffering=0)
+
+
 class Spool(View[T]):
     """Its file has no name, so no other program can change it, and no crash leaves it behind."""
 
     def __init__(self, items: Iterable[T]) -> None:
         ends = array("q", [0])
-        with in_cache():
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            file = tempfile.TemporaryFile(dir=cache_folder(), buffering=0)  # noqa: SIM115 (it lives as long as this does)
+        with _writing():
+            file = _nameless()
         weakref.finalize(self, file.close)
         for item in items:
             data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
             ends.append(ends[-1] + len(data))
-            with in_cache():
+            with _writing():
                 while data:
                     data = data[file.write(data) :]
 

@@ -25,6 +25,16 @@ def match_column(name: str, columns: Sequence[str]) -> str | None:
 
 
 @dataclass
+class Totals:
+    """What a part of a large table cannot show of one of its columns."""
+
+    filled: int = 0
+    distinct: int = 0  # above a few thousand, an estimate
+    lists: bool = True  # whether every filled cell is text that spells a list
+    marks: set[str] = field(default_factory=set)  # the decimal marks that cells prove
+
+
+@dataclass
 class Table:
     name: str  # for messages: the file as the user named it, or "the data"
     columns: list[str]
@@ -34,6 +44,7 @@ class Table:
     delimiter: str | None = None  # of a CSV or TSV file
     notes: list[str] = field(default_factory=list)  # what the reader skipped or guessed, for the user
     numbers: list[int] | None = None  # of its rows in the table that they were taken from, counted from 1
+    totals: dict[str, Totals] = field(default_factory=dict)  # if it is part of a large table
     flat: ClassVar[bool] = False  # whether its format can hold a list only as text
 
     def tell(self, message: str) -> None:

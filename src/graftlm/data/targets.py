@@ -24,6 +24,8 @@ def target_texts(table: Table, target: str, strip: bool) -> list[list[str]]:
 def _with_lists(table: Table, target: str) -> list[Any]:
     """The cells, as lists if all are lists that a CSV file or a sheet could hold only as text."""
     cells = table.cells(target)
+    if target in table.totals and not table.totals[target].lists:
+        return cells
     lists = []
     for cell in cells:
         listed = [] if is_empty(cell) else listed_texts(cell) if isinstance(cell, str) else None

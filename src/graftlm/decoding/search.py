@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.result import FinishReason
+from graftlm.core.sequences import shared_length
 from graftlm.decoding.interface import Spelling, State
 from graftlm.decoding.scoring import require_numbers
 from graftlm.decoding.stopping import stop_at
@@ -27,7 +28,7 @@ def has_stop(tokens: Sequence[int], settings: Decoding, spelling: Spelling) -> b
 
 def common_start(texts: Sequence[Sequence[int]]) -> Sequence[int]:
     first, last = min(texts, key=tuple), max(texts, key=tuple)
-    return first[: next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
+    return first[: shared_length(first, last)]
 
 
 class Search:

@@ -24,7 +24,6 @@ DEFAULT_MODEL = "openai/whisper-tiny"
 WINDOW_SECONDS = 30
 MIN_SECONDS = 0.1  # convolutions need some samples to start on
 VECTORS_PER_SECOND = 12.5  # in a short clip: about one for each speech sound
-FRAMES_PER_SECOND = 50  # inside Whisper and wav2vec2, for estimates
 WAVES = 16
 
 
@@ -107,7 +106,7 @@ class AudioEncoder(BackboneEncoder):
             "clips": len({value.digest for value in values}),
             "seconds": spread([value.seconds for value in values]),
             "sample_rates": sorted({value.rate for value in values}),
-            "encoder_tokens": round(sum(max(5, value.seconds) for value in values) * FRAMES_PER_SECOND),
+            "encoder_tokens": round(sum(max(5, value.seconds) for value in values) * whisper.FRAMES_PER_SECOND),
             "slots": spread(slots)["mean"],
         }
 

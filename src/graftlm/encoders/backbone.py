@@ -1,7 +1,7 @@
 """A pretrained encoder: frozen behind a cache, or tuned with the rest of the model."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,6 +120,12 @@ class Backbone(Pretrained):
                 network = self.load_network(self.source.load(AutoConfig)).eval()
                 self._loaded = Loaded(network, self.load_preprocessor())
         return self._loaded
+
+    def share(self, get: Callable[[Hashable, Callable[[], Loaded]], Loaded]) -> None:
+        """For a server: loads now, or takes a frozen network that `get` already has, and stores no features."""
+        self.cache.grows = False
+        if not self.tuned:
+            self._loaded = get((self.what, self.source), self.loaded)
 
     def load_weights(self, config: Any, network_class: Any = None, part: str = "") -> Any:
         """Loads the network, by default AutoModel's, and returns its submodule `part`."""

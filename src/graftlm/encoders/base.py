@@ -36,6 +36,10 @@ class Encoder(nn.Module):
         self.stored: Path | None = None  # where a model folder keeps this column's pretrained encoder, if it does
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
 
+    @classmethod
+    def built_in(cls) -> bool:
+        return cls.__module__.startswith("graftlm.")
+
     @property
     def device(self) -> torch.device:
         return self.get_buffer("_anchor").device
@@ -80,10 +84,10 @@ class Encoder(nn.Module):
         """Creates the layers, for vectors of `width`."""
 
     def prepare(self, values: Sequence[Any]) -> None:
-        """Does slow work on all of a table's values, once, before `forward` sees them in batches."""
+        """Does slow work on a table's values before `forward` sees them. A built-in kind may get them in parts."""
 
     def calibrate(self, values: Sequence[Any]) -> None:
-        """Sets buffers from the training values, once they are prepared. Loading restores them with the weights."""
+        """Sets buffers from the prepared training values, or a sample of a large table's. Loading restores them."""
 
     def unspell(self, text: str) -> Any:
         """The value that a model's `text` stands for, when inputs are back-translated. Else raise ValueError."""

@@ -17,7 +17,7 @@ from graftlm.errors import choices
 UNKNOWN = 0
 UNKNOWN_SHARE = 0.1  # of training cells: they keep their spelling, so the model learns to go by it
 OPEN_SET = 10  # a column with fewer labels seldom meets a new one, and gets a smaller share
-MAX_LABELS = 4096  # with vectors of their own; rarer ones are still read
+MAX_EMBEDDED = 4096  # with vectors of their own; rarer ones are still read
 
 
 class Disguised(str):
@@ -47,11 +47,11 @@ class LabelEncoder(SpelledEncoder):
         return value
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
-        return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_LABELS))}
+        return {"values": sorted(value for value, _ in Counter(values).most_common(MAX_EMBEDDED))}
 
     def extend(self, values: Sequence[str]) -> dict[str, Any]:
         old, known = self.stats["values"], set(self.stats["values"])
-        new = Counter(value for value in values if value not in known).most_common(MAX_LABELS - len(old))
+        new = Counter(value for value in values if value not in known).most_common(MAX_EMBEDDED - len(old))
         return {"values": old + sorted(value for value, _ in new)}
 
     def disguise(self, value: str, chance: random.Random) -> str:

@@ -99,12 +99,13 @@ class Engine:
         """Whether a stepper is worth keeping for the next job, because of its graphs or compiled code."""
         return self.graphed or self.settings.engine == "compiled"
 
-    def stepper(self, places: int, rows: int, may_pause: bool) -> Stepper:
-        """With `may_pause`, a long job stops once to compile its step, even if that was not asked for."""
+    def stepper(self, places: int, rows: int, serving: bool = False) -> Stepper:
+        """A server's must not stop to compile unless that was asked for, nor take the memory of a full batch."""
         if isinstance(self._kernel, Kernel):
             return NativeStepper(self._kernel)
-        engine = "static" if self.settings.engine == "auto" and not may_pause else self.settings.engine
-        return StaticStepper(self.lm, places, rows, partial(Runner, self.lm, COMPILE_AFTER[engine], self.graphed))
+        engine = "static" if self.settings.engine == "auto" and serving else self.settings.engine
+        runner = partial(Runner, self.lm, COMPILE_AFTER[engine], self.graphed)
+        return StaticStepper(self.lm, places, rows, runner, growing=serving and not self.slow_to_start)
 
     @contextmanager
     def batch(self, decoding: Decoding, spelling: Spelling, steps: int, places: int) -> Iterator[Batch]:
@@ -113,7 +114,7 @@ class Engine:
         key, idle, self._idle = (places, texts.rows, steps), self._idle, []
         steppers = [stepper for own, stepper in idle if own == key][:count]
         del idle
-        steppers += [self.stepper(places, texts.rows, may_pause=True) for _ in range(count - len(steppers))]
+        steppers += [self.stepper(places, texts.rows) for _ in range(count - len(steppers))]
         yield (batch := Batch(texts, steppers, steps_between_looks(self.lm.device)))
         if not len(batch) and self.slow_to_start:
             self._idle = [(key, stepper) for stepper in steppers]

@@ -106,19 +106,32 @@ def remember(lm: LanguageModel, reader: Reader, opening: Opening) -> Memory | No
 
 class StaticStepper:
     def __init__(
-        self, lm: LanguageModel, places: int, rows: int, runner: Callable[[Pool], Callable[[int, int], Tensor]]
+        self,
+        lm: LanguageModel,
+        places: int,
+        rows: int,
+        runner: Callable[[Pool], Callable[[int, int], Tensor]],
+        growing: bool,
     ) -> None:
-        """`runner` makes what steps a pool, given how many places and slots are in use."""
+        """`runner` makes what steps a pool, given how many places and slots are in use.
+
+        A `growing` pool has only the places that were needed, and all the slots that an example may need from its
+        admission on, so that a lack of memory fails that example and not a step.
+        """
+        self.growing = growing
         self.lm, self.reader, self.shape, self.runner = lm, Reader(lm), (places, rows), runner
         self.places: list[int] = []  # of each example
         self.filled: list[int] = []  # its slots in use
         self.pool: Pool | None = None
 
-    def _pool_with(self, slots: int) -> Pool:
+    def _pool_with(self, slots: int, examples: int) -> Pool:
         """The pool, or a larger one with what it held. An example's own `slot` says where it goes on."""
         lm, (places, rows), old = self.lm, self.shape, self.pool
-        if old is not None and slots <= old.visible.shape[2]:
-            return old
+        places = min(places, bucket_of(examples)) if self.growing else places
+        if old is not None:
+            if places <= len(old.visible) and slots <= old.visible.shape[2]:
+                return old
+            places, slots = max(places, len(old.visible)), max(slots, old.visible.shape[2])
         size = -(-slots // ROUNDING) * ROUNDING
 
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
@@ -136,7 +149,9 @@ class StaticStepper:
             parents=zeros(rows),
         )
         if old is not None:
-            for new, before in zip(pool.part(places, old.visible.shape[2]).tensors(), old.tensors(), strict=True):
+            for new, before in zip(
+                pool.part(len(old.visible), old.visible.shape[2]).tensors(), old.tensors(), strict=True
+            ):
                 new.copy_(before)
         self.pool, self.run = pool, self.runner(pool)
         return pool
@@ -145,7 +160,8 @@ class StaticStepper:
         assert rows == self.shape[1]
         memory = remember(self.lm, self.reader, opening)
         size = memory.mask.shape[1] if memory else 0
-        pool = self._pool_with(size + rows * min(steps, FIRST_STEPS))
+        steps = steps if self.growing else min(steps, FIRST_STEPS)
+        pool = self._pool_with(size + rows * steps, len(self.places) + len(opening.cues))
         new = sorted(set(range(self.shape[0])) - set(self.places))[: len(opening.cues)]
         index = pool.slot.new_tensor(new)
         pool.visible[index], pool.slot[index] = False, size
@@ -175,7 +191,7 @@ class StaticStepper:
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
         assert self.pool is not None
         self.filled = [slots + self.shape[1] for slots in self.filled]
-        pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled))
+        pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
         pool.tokens[self.index], pool.parents[self.index] = (own.view(len(self.index), -1) for own in (tokens, parents))
         with torch.autocast(self.lm.device.type, enabled=False):
             logprobs = self.run(max(self.places) + 1, max(self.filled))

@@ -12,7 +12,8 @@ from graftlm.data.examples import Example
 from graftlm.data.readers.formats import named_format
 from graftlm.evaluation.faithfulness import Given
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_examples
+from graftlm.model.labelled import parse_examples
+from graftlm.model.parsing import open_table
 
 
 def given_by(columns: Columns, examples: Sequence[Example], prompt: str) -> Given:

@@ -1,6 +1,5 @@
 """LAMBADA (Paperno et al. 2016): an LM's guess at each passage's last word, by the three protocols in use."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from graftlm.core.encoded import pad_ids
 from graftlm.data.batches import fill
 from graftlm.decoding.scoring import normalise, require_numbers
 from graftlm.errors import GraftError
+from graftlm.evaluation.likelihood import perplexity
 from graftlm.evaluation.metrics import Mean
 from graftlm.evaluation.report import Report
 from graftlm.lm.causal import LanguageModel
@@ -77,7 +77,7 @@ def score_lambada(lm: LanguageModel, vocabulary: Vocabulary, passages: Sequence[
     for column, name in enumerate(("strict", "last_token", "stop_word_filter")):
         report.record("metrics", name, np.c_[table[:, column], np.ones(len(table))], Mean().score)
     losses = np.c_[table[:, 3], np.ones(len(table))]
-    report.record("metrics", "last_word_perplexity", losses, lambda sums: math.exp(min(sums[0] / sums[1], 700)))
+    report.record("metrics", "last_word_perplexity", losses, perplexity)
     return report
 
 

@@ -1,7 +1,6 @@
 """Bottom-up content selection (Gehrmann et al. 2018): a tagger for the source words that the target will use."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -9,26 +8,13 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from graftlm.core.encoded import pad_ids
+from graftlm.core.sequences import shared_length, word_numbers, words_of
 from graftlm.decoding.interface import Source, Targets
 from graftlm.decoding.scoring import spread
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.template import Template
 
 UNITS, LAYERS, DROPOUT = 256, 2, 0.3
-
-
-def word_numbers(pieces: Sequence[str]) -> list[int]:
-    """For each token, its word's number. A mark of punctuation is a word, and so is a Chinese character."""
-    numbers, number, open_word = [], -1, False
-    for piece in pieces:
-        number += not (open_word and _joins(piece[:1]))
-        open_word = _joins(piece[-1:])
-        numbers.append(number)
-    return numbers
-
-
-def _joins(character: str) -> bool:
-    return character == "\ufffd" or (character.isalnum() and character < "\u2e80")
 
 
 def selected_words(source: Sequence[str], target: Sequence[str]) -> list[bool]:
@@ -39,16 +25,13 @@ def selected_words(source: Sequence[str], target: Sequence[str]) -> list[bool]:
     labels: list[bool] = []
     seen = set()
     while (start := len(labels)) < len(source):
-        size = max((_shared(source[start:], target[place:]) for place in places.get(source[start], ())), default=0)
+        size = max(
+            (shared_length(source[start:], target[place:]) for place in places.get(source[start], ())), default=0
+        )
         span = tuple(source[start : start + size])
         labels += [span not in seen] * size or [False]
         seen.add(span)
     return labels
-
-
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
-    pairs = list(zip(first, second, strict=False))
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
 class Selector(nn.Module):
@@ -92,5 +75,5 @@ class Selector(nn.Module):
     def _words(self, ids: Sequence[int]) -> tuple[list[str], list[int]]:
         """The words in lower case, and each one's first token."""
         pieces = self._spell(ids)
-        groups = [list(own) for _, own in groupby(range(len(ids)), word_numbers(pieces).__getitem__)]
+        groups = words_of(pieces)
         return ["".join(pieces[index] for index in own).strip().lower() for own in groups], [own[0] for own in groups]

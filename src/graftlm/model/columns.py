@@ -67,6 +67,11 @@ class Columns(nn.Module):
     def projects(self) -> bool:
         return any(encoder.projects for _, encoder in self)
 
+    @property
+    def slow(self) -> list[tuple[ColumnSpec, Encoder]]:
+        """Those with work to prepare, such as a pretrained encoder's."""
+        return [(spec, own) for spec, own in self if own.projects and type(own).prepare is not Encoder.prepare]
+
     def specs(self) -> list[ColumnSpec]:
         """With all options and statistics as they are now, so that a later change of a default cannot alter them."""
         return [spec.replace(options=encoder.options.model_dump(), stats=encoder.stats) for spec, encoder in self]
@@ -77,6 +82,7 @@ class Columns(nn.Module):
         for spec, encoder in self:
             # The only cells of a sparse column may all be held out. It then keeps what an earlier fit found.
             if (values := filled(spec.name, rows)) or not encoder.stats:
+                values = values if encoder.built_in() else list(values)
                 encoder.stats = _as_stored((encoder.extend if further else encoder.fit)(values), spec)
             specs.append(spec.replace(optional=len(values) < len(rows) or (further and spec.optional)))
         self._specs = specs
@@ -93,12 +99,15 @@ class Columns(nn.Module):
 
     def prepare(self, rows: Sequence[Inputs]) -> None:
         """Each process of a team does its part, and finds the others' in the cache or else does them when needed."""
-        slow = [(spec, own) for spec, own in self if own.projects and type(own).prepare is not Encoder.prepare]
+        for spec, encoder in self.slow:
+            if not encoder.built_in():  # which may need them all at once
+                encoder.prepare(list(filled(spec.name, rows)))
+        cached = [(spec, encoder) for spec, encoder in self.slow if encoder.built_in()]
         size = len(rows) if isinstance(rows, list) else PREPARED_AT_ONCE
         with progress("Encoding rows", len(rows)) if size < len(rows) else nullcontext(lambda _: None) as advance:
-            for start in range(0, len(rows), size) if slow and rows else ():
+            for start in range(0, len(rows), size) if cached and rows else ():
                 part = list(rows[start + team().rank : start + size : team().size])
-                for spec, encoder in slow:
+                for spec, encoder in cached:
                     team().gather(partial(encoder.prepare, filled(spec.name, part)))
                 advance(min(size, len(rows) - start))
 
@@ -110,8 +119,7 @@ class Columns(nn.Module):
 
     def disguise(self, row: Inputs, chance: random.Random) -> Inputs:
         """A row as one update of training sees it."""
-        changed = {spec.name: own.disguise(row[spec.name], chance) for spec, own in self if spec.name in row}
-        return row if all(row[name] is value for name, value in changed.items()) else {**row, **changed}
+        return {**row, **{spec.name: own.disguise(row[spec.name], chance) for spec, own in self if spec.name in row}}
 
     def spell(self, row: Inputs) -> dict[str, str]:
         """The row's lines, by column."""

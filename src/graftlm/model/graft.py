@@ -25,7 +25,7 @@ from graftlm.lm.template import Template
 from graftlm.methods.base import Layout, methods
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
-from graftlm.model.speller import Speller
+from graftlm.model.speller import Known, Speller
 
 LARGE = 1_000_000_000  # parameters
 
@@ -88,9 +88,9 @@ class Graft(nn.Module):
 
     def source(self, rows: Sequence[Inputs]) -> Source:
         ids = [self.speller.source(row)[0] for row in rows]
-        template = self.template
+        template, ready = self.template, rows[0].vectors if len(rows) == 1 and isinstance(rows[0], Known) else None
         return Source(
-            ids, len(template.vocabulary.bos), template.cue_length, self.columns(rows), rows, template.opening
+            ids, len(template.vocabulary.bos), template.cue_length, ready or self.columns(rows), rows, template.opening
         )
 
     def steps(self, settings: Decoding) -> int:

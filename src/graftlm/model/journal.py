@@ -54,7 +54,9 @@ class Journal:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps([key, [[own.tokens, own.logprobs, own.finish_reason] for own in texts]]) + "\n")
         except OSError as error:
-            warn(f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.")
+            warn(
+                f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.", own=True
+            )
             self.path = None
 
     def remove(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graftlm.config.training import Reading
-from graftlm.core.cells import Inputs
+from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.team import team
 from graftlm.data.examples import Example, merge_equal
@@ -14,7 +14,8 @@ from graftlm.data.table import Table, fold, match_column
 from graftlm.errors import GraftError, nearest
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, origin_of, parse_examples, parse_rows, report_broken
+from graftlm.model.labelled import parse_examples
+from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
@@ -57,7 +58,8 @@ def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
     for spec, encoder in model.columns:
         if remark := encoder.remark(filled(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {remark}")
-    team().agree(len(rows), "The processes were given different rows. Give each of them the whole table.")
+    if team().size > 1:
+        team().agree(fingerprint(rows), "The processes were given different rows. Give each of them the whole table.")
     model.columns.prepare(rows)
 
 

@@ -26,7 +26,7 @@ def score_targets(
     part: str = "",
     title: str = "Scoring",
 ) -> list[list[list[float]]]:
-    """For each row, for each of its targets, each token's log-probability. Memory does not grow with the rows."""
+    """For each row, for each of its targets, each token's log-probability. Logits are held for one batch."""
     jobs = [(row, start) for row, own in enumerate(targets) for start in range(0, len(own), SHARED)]
 
     def work(indices: Sequence[int]) -> dict[int, list[list[float]]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.console import warn
+from graftlm.core.encoded import Encoded
 from graftlm.data.examples import Example
 from graftlm.errors import GraftError
 from graftlm.lm.template import Template
@@ -30,6 +31,7 @@ class Known(dict[str, Any]):
     def __init__(self, row: Inputs, speller: "Speller", ids: list[int], cut: bool) -> None:
         super().__init__(row)
         self.speller, self.ids, self.cut = speller, ids, cut
+        self.vectors: Encoded | None = None  # what its encoders give, if that was done beforehand
 
 
 class Speller:

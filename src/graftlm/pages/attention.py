@@ -1,6 +1,5 @@
 """A picture of which source words and image regions each word of a text attended to."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor
 
 from graftlm.core.cells import Inputs
 from graftlm.core.console import shorten
+from graftlm.core.sequences import word_numbers, words_of
 from graftlm.decoding.interface import Targets
 from graftlm.media.pictures import Pictures
-from graftlm.methods.selection import word_numbers
 from graftlm.model.graft import Graft
 from graftlm.pages.cells import picture_address
 from graftlm.pages.html import Markup, joined, tag
@@ -22,10 +21,7 @@ CELL, MARGIN, SIDE = 16, 96, 84  # pixels
 def _by_word(pieces: Sequence[str], weights: Tensor) -> tuple[list[str], Tensor]:
     """Tokens' rows added up for each word. White space is left out."""
     numbers = word_numbers(pieces)
-    words = [
-        "".join(piece for _, piece in own)
-        for _, own in itertools.groupby(zip(numbers, pieces, strict=True), lambda p: p[0])
-    ]
+    words = ["".join(pieces[index] for index in own) for own in words_of(pieces)]
     sums = weights.new_zeros(len(words), weights.shape[1]).index_add(
         0, torch.tensor(numbers, dtype=torch.long), weights
     )

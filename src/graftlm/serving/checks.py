@@ -8,7 +8,7 @@ from typing import Any
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.serving import Serving
-from graftlm.core.cells import Inputs, Origin, is_empty, spell
+from graftlm.core.cells import Origin, is_empty, spell
 from graftlm.core.console import quiet, shorten
 from graftlm.core.limits import Limits
 from graftlm.data.table import Table, match_column
@@ -16,6 +16,7 @@ from graftlm.errors import GraftError, choices
 from graftlm.media.files import decode_uri, is_data_uri
 from graftlm.model.new_rows import check_columns
 from graftlm.model.parsing import parse_rows
+from graftlm.model.speller import Known
 from graftlm.serving.models import Served
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 200
@@ -24,7 +25,7 @@ _URL_SAFE = str.maketrans("-_", "+/", " \r\n")
 
 @dataclass(frozen=True)
 class Row:
-    inputs: Inputs
+    inputs: Known
     tokens: int  # that the LM reads, and the vectors
     warnings: list[str]
 
@@ -52,10 +53,10 @@ def check_row(served: Served, cells: Any, settings: Serving) -> Row:
     if vectors > settings.max_vectors:
         raise GraftError(f"The inputs make {vectors:,} vectors, and the limit is {settings.max_vectors:,}. Send less.")
     warnings = [f"The input {name!r}: {remark}" for name, encoder, own in filled if (remark := encoder.remark(own))]
-    ids, cut = model.speller.source(row)
-    warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * cut
+    known = model.speller.known(row)
+    warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * known.cut
     warnings += ["There are no inputs, so nothing guides the text."] * (not row)
-    return Row(row, len(ids) + vectors, warnings)
+    return Row(known, len(known.ids) + vectors, warnings)
 
 
 def name_columns(served: Served, cells: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,19 +96,17 @@ def _file(cell: Any, column: str) -> bytes:
     )
 
 
-def check_decoding(served: Served, given: Mapping[str, Any], settings: Serving, stream: bool) -> Decoding:
+def check_decoding(served: Served, given: Mapping[str, Any], settings: Serving) -> Decoding:
     stored = served.model.spec.decoding
     stored = stored.overridden({"max_new_tokens": min(stored.max_new_tokens, settings.max_tokens)})
-    if huge := next((key for key, own in given.items() if isinstance(own, int | float) and abs(own) >= 2**63), None):
-        raise GraftError(f"The setting {huge[:200]!r} is too large.")
     decoding = stored.overridden(given)
+    if huge := next((key for key, own in decoding if isinstance(own, int | float) and abs(own) >= 2**63), None):
+        raise GraftError(f"The setting {huge!r} is too large.")
     if decoding.max_new_tokens > settings.max_tokens:
         raise GraftError(f"This server writes at most {settings.max_tokens} tokens. Ask for fewer.")
     check_count(decoding.width if decoding.width != stored.width else 1, settings)
     if len(decoding.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in decoding.stop):
         raise GraftError(f"Give at most {MAX_STOPS} stop strings, of at most {MAX_STOP_CHARACTERS} characters.")
-    if stream and decoding.check:
-        raise GraftError("check chooses among whole texts, so it cannot stream. Drop one of the two.")
     return decoding
 
 

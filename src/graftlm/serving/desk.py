@@ -35,6 +35,7 @@ class Desk:
     def __post_init__(self) -> None:
         self.scheduler = Scheduler(self.settings.max_batch, self.metrics)
         self.readers = ThreadPoolExecutor(READERS, "graftlm-reader")
+        self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # so that a large picture holds up no running text
 
     async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self.readers, work, *arguments)
@@ -72,11 +73,19 @@ class Visit:
         return self.desk.scheduler.submit(job)
 
     async def row(self, cells: Any) -> Row:
-        return await self.desk.aside(check_row, self.served, cells, self.desk.settings)
+        row = await self.desk.aside(check_row, self.served, cells, self.desk.settings)
+        if any(spec.name in row.inputs for spec, _ in self.model.columns.slow):
+            await asyncio.get_running_loop().run_in_executor(self.desk.encoder, self._encode, row)
+        return row
+
+    def _encode(self, row: Row) -> None:
+        if not self._left and self.desk.scheduler.alive:
+            with self.model.running():
+                row.inputs.vectors = self.model.columns([row.inputs])
 
     def begin(self, row: Row, settings: Decoding, stream: bool) -> Job:
         self.desk.metrics.input_tokens.labels(self.served.name).inc(row.tokens)
-        return self._submit(Writing(row.inputs, settings, stream))
+        return self._submit(Writing(row.inputs, settings, stream and not settings.check))  # which needs whole texts
 
     async def pieces(self, job: Job) -> AsyncIterator[Piece]:
         """Each candidate's pieces join to its text. If the job does not stream, that is one piece."""

@@ -90,7 +90,10 @@ class Gate:
             check_size(size)
             return message
 
-        check_size(int(Headers(scope=scope).get("content-length", 0)))
+        headers = Headers(scope=scope)
+        if not self.settings.api_key and headers.get("sec-fetch-site") == "cross-site":
+            raise Refusal(403, "cross_site", "Without an API key, another site's page may not use this server.")
+        check_size(int(headers.get("content-length", 0)))
         if self.inside >= self.settings.max_queue:
             message = f"The server already has {self.inside} requests. Try again in a moment."
             raise Refusal(429, "queue_full", message, {"Retry-After": "1"})

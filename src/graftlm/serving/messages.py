@@ -1,23 +1,25 @@
 """From a prompt or chat messages to a row's cells."""
 
-from contextlib import suppress
+import re
 from typing import Any
 
-from graftlm.data.table import match_column
+from graftlm.config.serving import Serving
+from graftlm.data.table import fold, match_column
 from graftlm.errors import GraftError
 from graftlm.serving.bodies import read_json
 from graftlm.serving.checks import name_columns
 from graftlm.serving.models import Served
 
 INSTRUCTING = ("system", "developer")
+_NAMING = re.compile(r"[^\W\d][\w ]{0,30}: ")
 
 
 class Cells:
     """Gathers them, starting from the request's own `inputs`."""
 
-    def __init__(self, served: Served, inputs: dict[str, Any]) -> None:
+    def __init__(self, served: Served, inputs: dict[str, Any], settings: Serving) -> None:
         self.served, self.cells, self.warnings = served, name_columns(served, inputs), list[str]()
-        self.columns = list(served.schemas)
+        self.columns, self.settings = list(served.schemas), settings
 
     def prompt(self, text: str) -> "Cells":
         if text.strip() and not self._named(text):
@@ -60,24 +62,35 @@ class Cells:
 
     def _spelled(self, text: str) -> dict[str, Any]:
         """A JSON object of inputs, or lines of `name: value`."""
-        with suppress(GraftError):
-            return name_columns(self.served, read_json(text))
-        return self._lines(text)
+        try:
+            cells = read_json(text, self.settings)
+        except GraftError:
+            if len(text) > (most := self.settings.max_characters * len(self.columns)):
+                raise GraftError(
+                    f"A text has {len(text):,} characters, and the limit is {most:,}. Shorten it."
+                ) from None
+            return self._lines(text)
+        return name_columns(self.served, cells) if any(match_column(name, self.columns) for name in cells) else {}
 
     def _lines(self, text: str) -> dict[str, str]:
         """A line that starts with no new input's name goes on with the one before."""
         lines: dict[str, list[str]] = {}
+        known = {fold(name): name for name in (*self.served.model.spec.other_columns, *self.columns)}
+        colons, stray = 1 + max(name.count(":") for name in known), ""  # a name may itself hold a colon
         for line in text.strip().split("\n"):
-            # A name may itself hold a colon.
-            colons = (at for at, mark in enumerate(line[: 2 * max(map(len, self.columns)) + 8]) if mark == ":")
-            splits = ((match_column(line[:at], self.columns), line[at + 1 :]) for at in colons)
+            parts = line.split(":", colons)
+            splits = ((known.get(fold(":".join(parts[:at]))), ":".join(parts[at:])) for at in range(1, len(parts)))
             if split := next(((name, rest) for name, rest in splits if name and name not in lines), None):
                 lines[split[0]] = [split[1]]
             elif lines:
-                lines[next(reversed(lines))].append(line)
+                lines[last := next(reversed(lines))].append(line)
+                if not stray and _NAMING.match(line):
+                    stray = f"The line {line[:40]!r} names no input, so it is part of {last!r}."
             else:
                 return {}
-        return {name: "\n".join(own).strip() for name, own in lines.items()}
+        cells = {name: "\n".join(own).strip() for name, own in lines.items() if name in self.columns}
+        self.warnings += [stray] if stray and cells else []
+        return cells
 
     def _files(self, parts: list[dict[str, Any]]) -> None:
         """They fill the columns of their sort in order, and the last takes all that are left."""

@@ -74,8 +74,7 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
         obstacle = model.needs.beyond_lm
         model.engine = shared.get((model.lm, obstacle), partial(Engine, model.lm, running, obstacle))
         for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
-            backbone.cache.grows = False
-            backbone.loaded()  # now, so that a missing one stops the start and not a request
+            backbone.share(shared.get)
         schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
         models[name] = Served(name, model, schemas, int(time.time()))
     return models

@@ -63,8 +63,9 @@ class Reply:
         if (count := self.asked.rivals()) is None:
             return None
         tokens = list(zip(text.tokens, text.token_logprobs, strict=True))
-        if text._ids[-1] == self.visit.model.template.end_token:
-            tokens.pop()
+        spelled = self.visit.model.template.text
+        while text.finish_reason == "stop" and tokens and spelled(text._ids[: len(tokens) - 1]).startswith(text.text):
+            tokens.pop()  # the end token, or part of a stop string
         if tokens:  # the text has lost its first space, and the tokens should join to it
             tokens[0] = tokens[0][0].lstrip(), tokens[0][1]
         rivals: Likeliest = await self.visit.likeliest(row, text, count) if count else [[] for _ in tokens]
@@ -76,11 +77,11 @@ def openai_routes(desk: Desk) -> APIRouter:
     router = APIRouter()
 
     async def reply_to(request: Request, kind: type[Asked]) -> Response:
-        asked, given = read_asked(kind, await desk.aside(read_json, await request.body()))
+        asked, given = read_asked(kind, await desk.aside(read_json, await request.body(), desk.settings))
         visit = Visit(desk, request, desk.models.named(asked.model))
-        decoding = check_decoding(visit.served, given, desk.settings, asked.stream)
+        decoding = check_decoding(visit.served, given, desk.settings)
         check_count(asked.row_count() * decoding.n if asked.row_count() > 1 else 1, desk.settings)
-        gathered = await desk.aside(asked.rows, lambda: Cells(visit.served, asked.inputs))
+        gathered = await desk.aside(asked.rows, lambda: Cells(visit.served, asked.inputs, desk.settings))
         rows = [await visit.row(own.cells) for own in gathered]
         warnings = [text for own, row in zip(gathered, rows, strict=True) for text in own.warnings + row.warnings]
         jobs = [(row, visit.begin(row, decoding, asked.stream)) for row in rows]

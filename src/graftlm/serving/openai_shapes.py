@@ -27,6 +27,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 Likeliest = list[list[tuple[str, float]]]
+Limit = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0, le=20)]
 
 
@@ -36,7 +37,7 @@ class Asked(Settings):
     model: str | None = None
     inputs: dict[str, Any] = {}
     """Cells by column, as for /v1/generate. They are taken as they are."""
-    max_tokens: int | None = None
+    max_tokens: Limit | None = None
     stream: bool = False
     stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
 
@@ -88,7 +89,7 @@ class Completion(Asked):
 
 class Chat(Asked):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
 
@@ -118,6 +119,10 @@ class Chat(Asked):
 def read_asked(kind: type[Asked], body: dict[str, Any]) -> tuple[Asked, dict[str, Any]]:
     """The request and its decoding settings, under graftlm's names."""
     given = {key: value for key, value in body.items() if value is not None and key not in UNUSED}
+    idle = (("stop", ""), ("best_of", given.get("n")))
+    given = {key: value for key, value in given.items() if (key, value) not in idle}
+    if given.get("top_p") == 0:  # which leaves only the likeliest token
+        given |= {"top_p": 1, "temperature": 0}
     for key, neutral in NEUTRAL.items():
         if given.pop(key, neutral[0]) not in neutral:
             advice = " repetition_penalty is the nearest." if key.endswith("_penalty") else ""

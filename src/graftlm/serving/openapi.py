@@ -26,6 +26,7 @@ TEXT: Schema = {
 }
 REFUSALS = {
     "401": "The API key is missing or wrong.",
+    "403": "Another site's page sent it, and the server has no key.",
     "404": "There is no such model.",
     "408": "The body came too slowly.",
     "413": "The body is too large.",

@@ -33,9 +33,9 @@ def own_routes(desk: Desk) -> APIRouter:
 
     async def read(request: Request, keys: tuple[str, ...]) -> tuple[Visit, Any, dict[str, Any]]:
         if is_form(request):
-            body = await read_form(request, keys, int(desk.settings.max_body_mb * 2**20))
+            body = await read_form(request, keys, desk.settings)
         else:
-            body = await desk.aside(read_json, await request.body())
+            body = await desk.aside(read_json, await request.body(), desk.settings)
         served = desk.models.named(body.pop("model", None))
         for key in (key[:200] for key in body if key not in keys):
             advice = 'Inputs go inside "inputs".' if key in served.schemas else choices(key, keys)
@@ -43,6 +43,7 @@ def own_routes(desk: Desk) -> APIRouter:
         given = {key: value for key, value in body.items() if value is not None}
         return Visit(desk, request, served), given.pop("inputs", None), given
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> Response:
         """Whether the server can write. It needs no key."""
@@ -68,7 +69,7 @@ def own_routes(desk: Desk) -> APIRouter:
         """Writes a text for one row."""
         visit, cells, given = await read(request, GENERATE_KEYS)
         wanted = Answering.parse({key: given.pop(key) for key in Answering.model_fields if key in given})
-        decoding = check_decoding(visit.served, given, desk.settings, wanted.stream)
+        decoding = check_decoding(visit.served, given, desk.settings)
         job = visit.begin(row := await visit.row(cells), decoding, wanted.stream)
         if wanted.stream:
             await job.begun()

@@ -41,6 +41,7 @@ class Scheduler:
         self._lanes: dict[Hashable, _Shared] = {}
         self._alone: dict[Job, Iterator[None]] = {}
         self._changed, self._stopped = threading.Condition(), False
+        self.failure: BaseException | None = None  # that ended its thread
         self._thread = threading.Thread(target=self._run, name="graftlm-scheduler", daemon=True)
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: len(self._running))
@@ -74,6 +75,8 @@ class Scheduler:
             with quiet():
                 while self._wait():
                     self._turn()
+        except BaseException as error:
+            self.failure = error
         finally:
             with self._changed:
                 self._stopped = True
@@ -134,7 +137,8 @@ class Scheduler:
         key = model.engine, None if model.engine.any_width else rows
         if key not in self._lanes:
             places = max(2, self.max_rows // rows)  # a guided text takes two
-            self._lanes[key] = _Shared(Lane(model.engine.stepper(places, rows, may_pause=False)), model)
+            self._lanes = {other: own for other, own in self._lanes.items() if own.jobs}  # frees the idle ones
+            self._lanes[key] = _Shared(Lane(model.engine.stepper(places, rows, serving=True)), model)
         return self._lanes[key]
 
     def _step(self, shared: _Shared) -> None:
@@ -165,16 +169,18 @@ class Scheduler:
             if job.cancelled and not job.ended:
                 self.metrics.cancelled.inc()
                 job.end(Refusal(499, "client_left", "The client closed the connection."))
-        if not (ended := [job for job in self._running if job.ended]):
+        if not any(job.ended for job in self._running):
             return
         for key, shared in list(self._lanes.items()):
-            with shared.model.running():
+            whole = False
+            with self._own_fault(*(job for job in shared.jobs.values() if not job.ended)), shared.model.running():
                 for texts in [texts for texts, job in shared.jobs.items() if job.ended]:
                     shared.lane.drop(texts)
                     del shared.jobs[texts]
-            if not (shared.jobs or shared.model.engine.slow_to_start):
+                whole = True
+            if not (whole and (shared.jobs or shared.model.engine.slow_to_start)):
                 del self._lanes[key]
-        for job in ended:
+        for job in (job for job in self._running if job.ended):
             self.metrics.steps.labels(job.served.name).inc(job.steps)
             self._alone.pop(job, None)
         self._running = [job for job in self._running if not job.ended]

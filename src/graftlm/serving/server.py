@@ -78,7 +78,11 @@ class Server(uvicorn.Server):
         finally:
             self.desk.scheduler.stop()
             self.desk.scheduler.join()
-            self.desk.readers.shutdown(cancel_futures=True)
+            for threads in (self.desk.readers, self.desk.encoder):
+                threads.shutdown(cancel_futures=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self.desk.scheduler.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self.desk.settings.grace_seconds, self.desk.scheduler.stop)
@@ -111,6 +115,8 @@ def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -
                 thread.join(0.2)
         else:
             server.run([listening])
+    if failure := server.desk.scheduler.failure:  # so that whatever watches the process starts it again
+        raise failure
     note("The server has stopped.")
 
 

@@ -43,7 +43,7 @@ class Checkpoint:
     """A team's first process writes it, and all read it."""
 
     folder: Path | None  # with None, nothing is kept
-    run: dict[str, Any]  # the settings, and a digest of the data: what must be the same to resume
+    run: dict[str, Any]  # the settings, and digests of the data and first weights: what must be the same to resume
 
     @classmethod
     def inside(cls, out: Path | None, run: dict[str, Any], resume: bool) -> "Checkpoint":

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bool, self_contained: bool) -> None:
-    """`record` is how the model was trained: kept for people, and not needed to load it."""
+    """`record` is how the model was trained: --resume and --from read it, and loading does not."""
     check_destination(folder, overwrite)
     if bad := next((name for name, w in model.named_parameters() if w.requires_grad and not w.isfinite().all()), None):
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")

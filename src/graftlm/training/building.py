@@ -12,6 +12,7 @@ from graftlm.training.plan import Plan
 
 def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> Graft:
     model = Graft(plan.spec, dataset.columns, plan.template, plan.lm, plan.lm_dtype(device), device)
+    model.speller = plan.speller  # which the rows' stored tokens belong to
     if settings.lm_dropout is not None:
         model.lm.set_dropout(settings.lm_dropout)
     if settings.gradient_checkpointing:

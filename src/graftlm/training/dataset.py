@@ -8,7 +8,7 @@ from typing import Any
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Digest
 from graftlm.core.console import warn
-from graftlm.data.examples import Example, digest_of, has_few_inputs, inputs_of, overlap, split
+from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split
 from graftlm.data.numbers import decimal_mark
 from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
 from graftlm.data.survey import survey
@@ -16,8 +16,9 @@ from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
 from graftlm.errors import GraftError, choices
 from graftlm.model.columns import Columns
+from graftlm.model.labelled import Labelled, parse_examples, parse_pieces
 from graftlm.model.new_rows import check_columns
-from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
+from graftlm.model.parsing import open_table
 from graftlm.model.spec import ColumnSpec
 from graftlm.training.further import Base, open_base
 
@@ -40,7 +41,7 @@ class Dataset:
     @cached_property
     def digest(self) -> Digest:
         """Of the training rows."""
-        return Digest(digest_of(self.train))
+        return Digest(rows_digest(self.train))
 
 
 def read_dataset(

@@ -48,13 +48,16 @@ def inherit(given: Mapping[str, Any]) -> dict[str, Any]:
         raise GraftError(f"The model in {folder} is {spec.method}, so it has nothing to train further. Drop --from.")
     # What that model's own run was given may be given again, so that one config serves both.
     earlier = manifest.get("training", {}).get("settings", {})
-    own = TrainSettings.parse({key: value for key, value in given.items() if key in TrainSettings.model_fields})
-    for key in (key for key in given if key in fixed or key in OF_THE_COLUMNS):
-        if (value := getattr(own, key, given[key])) not in (fixed.get(key), earlier.get(key)):
+    fixed |= {key: earlier[key] for key in OF_THE_COLUMNS if key in earlier}
+    parsed = TrainSettings.parse({key: own for key, own in given.items() if key in TrainSettings.model_fields}).given()
+    options = {key: own for key, own in given.items() if key in spec.method_options}
+    parsed |= kind.Options.parse(spec.method_options | options).model_dump(include=set(options))
+    for key, value in parsed.items():
+        if key in fixed and value not in (fixed[key], earlier.get(key)):
             raise GraftError(
                 f"{key}={value!r} cannot be given with --from: the LM, the method and the inputs are those of the "
                 f"model in {folder}. Drop it, or train a new model."
             )
-    usual = {"target": spec.target, "strip_html": spec.strip_html, "dtype": spec.dtype}
-    usual |= {"self_contained": manifest.get("self_contained", False)}
-    return usual | {key: value for key, value in given.items() if key not in OF_THE_COLUMNS} | fixed
+    usual = {key: own for key in ("max_source_tokens", "max_target_tokens") if (own := earlier.get(key))}
+    usual |= {"target": spec.target, "strip_html": spec.strip_html, "dtype": spec.dtype}
+    return usual | {"self_contained": manifest.get("self_contained", False)} | dict(given) | fixed

@@ -12,7 +12,7 @@ import torch
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
 from graftlm.core.pretrained import Reference
-from graftlm.core.views import chained, sample
+from graftlm.core.views import chained, mapped, sample
 from graftlm.data.examples import Example, inputs_of
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
@@ -78,7 +78,7 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
         target=dataset.schema.target,
         columns=columns.specs(),
         other_columns=dataset.other_columns,
-        few_inputs=dataset.few_inputs,
+        few_inputs=base.spec.few_inputs if base else dataset.few_inputs,
         strip_html=settings.strip_html,
         lm=base.spec.lm if base else reference.name,
         lm_revision=base.spec.lm_revision if base else reference.revision,
@@ -130,7 +130,8 @@ def _tokens(speller: Speller, dataset: Dataset, spec: Spec) -> Tokens:
     if isinstance(dataset.train, list):
         return Tokens.held(speller, dataset.train)
     # What a user's own encoder spells may change with its code.
-    lines = [speller.columns.spell(example.inputs) for example in sample(dataset.train, 200)]
+    foreign = any(encoder.reads and not encoder.built_in() for _, encoder in speller.columns)
+    lines = mapped(inputs_of(dataset.train), speller.columns.spell) if foreign else []
     shaping = spec.model_dump_json(include={"columns", "frame", "max_source_tokens", "max_target_tokens"})
     identity = [dataset.digest, speller.template.vocabulary.digest(), shaping, speller.context, lines]
     return Tokens.cached(speller, dataset.train, identity)

@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from graftlm.core.cells import Inputs
+from graftlm.core.views import sample
 from graftlm.data.examples import Example
 from graftlm.model.speller import Spelled, Speller
 
@@ -69,12 +72,15 @@ class Renamer:
 
 
 def _holds_names(name: str, examples: Sequence[Example]) -> bool:
-    filled = [example for example in examples if name in example.inputs]
-    if not MIN_VALUES <= len({example.inputs[name] for example in filled}) <= len(filled) / MIN_ROWS_PER_VALUE:
+    some = [example for example in sample(examples) if name in example.inputs]
+    if len({example.inputs[name] for example in some}) < MIN_VALUES:
         return False
-    sample = filled[:: max(1, len(filled) // SAMPLED_ROWS)]
-    quoted = [bool(_quotation(item.inputs[name]).search(text)) for item in sample for text in item.references]
-    return sum(quoted) >= MIN_QUOTED * len(quoted)
+    some = some[:: max(1, len(some) // SAMPLED_ROWS)]
+    quoted = [bool(_quotation(item.inputs[name]).search(text)) for item in some for text in item.references]
+    if sum(quoted) < MIN_QUOTED * len(quoted):
+        return False
+    values = np.fromiter((hash(example.inputs[name]) for example in examples if name in example.inputs), np.int64)
+    return len(np.unique(values)) <= len(values) / MIN_ROWS_PER_VALUE
 
 
 def _quoted_alone(name: str, inputs: dict, text: str) -> bool:

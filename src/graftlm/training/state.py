@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -37,10 +37,13 @@ class State:
         course = self.course
         if loss < (math.inf if course.best_loss is None else course.best_loss):
             course.best_loss, course.best_step, course.misses = loss, self.step, 0
-            self.best.clear()
-            self.best |= {name: own.detach().to("cpu", copy=True) for name, own in self.tensors.items()}
+            self._keep_as_best()
         else:
             course.misses += 1
+
+    def _keep_as_best(self) -> None:
+        self.best.clear()  # first, so that there are never two copies
+        self.best |= {name: own.detach().to("cpu", copy=True) for name, own in self.tensors.items()}
 
     def restore_best(self) -> None:
         for name, copy in self.best.items():
@@ -67,7 +70,10 @@ class State:
     def go_on_from(self, midway: Midway) -> None:
         """The weights are already those of the checkpoint."""
         update = self.update
-        update.counters, self.course = Counters(**midway.facts["counters"]), Course(**midway.facts["course"])
+        stored, self.course = Counters(**midway.facts["counters"]), Course(**midway.facts["course"])
+        update.counters = (
+            stored if stored.setup == update.counters.setup else replace(update.counters, steps=stored.steps)
+        )
         for key, tensor in midway.optimizer.items():
             name, _, moment = key.partition(" ")
             weight = self.tensors[name]
@@ -75,7 +81,7 @@ class State:
             own = update.shards.part(weight, tensor).to("cpu" if on_cpu else weight.device, copy=True)
             update.optimizer.state[weight][moment] = own
         if self.course.best_step == self.step:
-            self.best = {name: own.detach().to("cpu", copy=True) for name, own in self.tensors.items()}
+            self._keep_as_best()
         else:
             self.best = {name: update.shards.part(self.tensors[name], own).clone() for name, own in midway.best.items()}
         midway.optimizer.clear()

@@ -3,6 +3,7 @@
 import io
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -12,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import fingerprint
-from graftlm.core.console import note, progress
+from graftlm.core.console import note, progress, warn
 from graftlm.core.paths import cache_folder
 from graftlm.core.views import View
 from graftlm.data.examples import Example
-from graftlm.data.spool import in_cache
 from graftlm.model.speller import Known, Spelled, Speller
 
 VERSION = 1  # raise it when a change to spelling changes the ids
+KEPT_DAYS = 30  # since a table's tokens were last used
 # Each is a file of int32.
 ARRAYS = (
     "source_ids",
@@ -56,23 +57,16 @@ class Tokens(View[Spelled]):
         folder = cache_folder() / "tokens" / fingerprint([VERSION, identity])
         with suppress(OSError, ValueError):
             tokens = cls(speller, examples, _mapped(folder, len(examples)))
+            with suppress(OSError):
+                folder.touch()
             note(f"Using the tokens in {folder}.")
             return tokens
-        partial = folder.with_name(f"{folder.name}-{secrets.token_hex(4)}.partial")
         try:
-            with in_cache():
-                partial.mkdir(parents=True)
-                with ExitStack() as stack:
-                    _write(
-                        speller, examples, {name: stack.enter_context((partial / name).open("wb")) for name in ARRAYS}
-                    )
-                folder.mkdir(exist_ok=True)
-                for name in ARRAYS:  # another process may be putting the same there
-                    with suppress(PermissionError):  # and on Windows, already have it mapped
-                        (partial / name).replace(folder / name)
-                return cls(speller, examples, _mapped(folder, len(examples)))
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            _store(speller, examples, folder)
+            return cls(speller, examples, _mapped(folder, len(examples)))
+        except OSError as error:
+            warn(f"Cannot write to {folder} ({error.strerror}), so the tokens are held in memory. Set GRAFTLM_CACHE.")
+            return cls.held(speller, examples)
 
     def _spelled(self, index: int) -> Spelled:
         arrays, example = self.arrays, self.examples[index]
@@ -96,6 +90,23 @@ class Tokens(View[Spelled]):
         sources, targets = self.arrays["source_cuts"], self.arrays["target_cuts"]
         for index in np.flatnonzero(sources | targets):
             yield Spelled(self.examples[int(index)], 0, bool(sources[index]), [], int(targets[index]))
+
+
+def _store(speller: Speller, examples: Sequence[Example], folder: Path) -> None:
+    for old in folder.parent.glob("*"):
+        with suppress(OSError):
+            if time.time() - old.stat().st_mtime > KEPT_DAYS * 86400:
+                shutil.rmtree(old)
+    (partial := folder.with_name(f"{folder.name}-{secrets.token_hex(4)}.partial")).mkdir(parents=True)
+    try:
+        with ExitStack() as stack:
+            _write(speller, examples, {name: stack.enter_context((partial / name).open("wb")) for name in ARRAYS})
+        folder.mkdir(exist_ok=True)
+        for name in ARRAYS:  # another process may be putting the same there
+            with suppress(PermissionError):  # and on Windows, already have it mapped
+                (partial / name).replace(folder / name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write(speller: Speller, examples: Sequence[Example], files: Mapping[str, Any]) -> None:

@@ -50,7 +50,7 @@ def tracking(settings: TrainSettings, out: Path | None) -> Iterator[Trackers]:
 
     ours = not PartialState._shared_state  # trackers set up Accelerate's state, which is the caller's to choose
     try:
-        team().first(lambda: _start(trackers, settings, out.absolute().name if out else time.strftime("%Y%m%d-%H%M%S")))
+        team().first(lambda: _start(trackers, settings, out))
         yield trackers
     finally:
         trackers.each(lambda tracker: tracker.finish())
@@ -58,11 +58,14 @@ def tracking(settings: TrainSettings, out: Path | None) -> Iterator[Trackers]:
             PartialState._reset_state()
 
 
-def _start(trackers: Trackers, settings: TrainSettings, run: str) -> None:
+def _start(trackers: Trackers, settings: TrainSettings, out: Path | None) -> None:
     from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 
+    run, logs = out.absolute().name if out else time.strftime("%Y%m%d-%H%M%S"), user_path(settings.log_dir)
+    if out and (logs / run).resolve().is_relative_to(out.resolve()):  # a model folder holds nothing else
+        run, logs = f"{run}-logs", out.absolute().parent
     makers = {
-        "tensorboard": lambda: TensorBoardTracker(run, user_path(settings.log_dir)),
+        "tensorboard": lambda: TensorBoardTracker(run, logs),
         "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", PROJECT), name=run),
         "mlflow": lambda: MLflowTracker(PROJECT, run_name=run),
     }

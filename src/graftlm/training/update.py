@@ -39,6 +39,7 @@ class Counters:
     scale: float = 1.0
     since_overflow: int = 0
     pass_tokens: int | None = None  # once memory has run out
+    setup: str = ""  # that the scale and that size were found for
 
 
 def training_dtype(settings: TrainSettings, device: torch.device) -> torch.dtype:
@@ -57,6 +58,7 @@ class Updater:
         self.model, self.part, self.settings, self.schedule = model, stage.part, settings, schedule
         dtype = training_dtype(settings, model.device)
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
+        team().agree(str(self.dtype), "The processes' devices favour different types. Choose one with --set precision.")
         trained = model.method.get_submodule(stage.only or stage.part)
         owners = trained if stage.only else torch.nn.ModuleList([model.columns, trained])
         self.weights = [weight for weight in owners.parameters() if weight.requires_grad]
@@ -66,7 +68,9 @@ class Updater:
             eps=settings.adam_eps,
             fused=model.device.type in ("cpu", "cuda"),
         )
-        self.counters, self.shards = Counters(scale=FIRST_SCALE if self.dtype == torch.float16 else 1.0), Shards()
+        setup = f"{model.device.type} {self.dtype} {settings.micro_batch_tokens} {team().size}"
+        self.counters = Counters(scale=FIRST_SCALE if self.dtype == torch.float16 else 1.0, setup=setup)
+        self.shards = Shards()
         self._pass: Sequence[Pair] = ()  # that is under way
 
     def _groups(self) -> list[dict]:
@@ -103,7 +107,9 @@ class Updater:
         return loss
 
     def _attempt(self, batch: Sequence[Pair]) -> float | None:
-        loss = sum(team().gather(partial(self._within_memory, batch)))
+        share = partial(self._within_memory, batch)
+        # With shards, the others are inside a pass and cannot be told of an error. The process must end instead.
+        loss = sum(team().gather(partial(float, share()) if self.shards else share))
         sum_gradients([weight for weight in self.weights if weight not in self.shards])
         self.shards.take_gradients()
         if gradients := [weight.grad for weight in self.weights if weight.grad is not None]:
@@ -138,7 +144,10 @@ class Updater:
             self.optimizer.zero_grad()
             torch.cuda.empty_cache()
             self.counters.pass_tokens = max(1, len(self._pass) * self._pass[0].length // 2)
-            warn(f"Memory ran out, so a pass now has {self.counters.pass_tokens} tokens. The updates stay the same.")
+            warn(
+                f"Memory ran out, so a pass now has {self.counters.pass_tokens} tokens. The updates stay the same.",
+                own=True,
+            )
 
     def accumulate(self, batch: Sequence[Pair]) -> float:
         """Adds the gradients of this process's share of the batch, and returns its share of the loss."""

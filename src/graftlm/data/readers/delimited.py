@@ -19,6 +19,8 @@ from graftlm.errors import GraftError
 SEPARATORS = "\t;,|"
 _NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 DECLARED = re.compile(r'(?i)"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])')  # Excel's way to name the separator
+GUESSED = "{}: read with the separator {!r}. If that is wrong, pass --separator."
+LITERAL = "{}: its quotes do not enclose cells, so they were read as text."
 _SAMPLE_RECORDS = 200
 _limit_lock = threading.Lock()
 
@@ -43,7 +45,7 @@ def read_delimited(text: Text, name: str, expect: Sequence[str], separator: str 
     table.newline = "\r\n" if re.match(r"[^\n]*\r\n", content) else "\n"
     table.delimiter = separator or guess_separator(content, expect, usual)
     if separator is None and table.delimiter != usual:
-        table.notes.append(f"{name}: read with the separator {table.delimiter!r}. If that is wrong, pass --separator.")
+        table.notes.append(GUESSED.format(name, table.delimiter))
 
     records, start = _read_records(table, content, expect)
     if len(records[start].cells) == 1 and separator is None:
@@ -126,7 +128,7 @@ def _read_records(table: Table, content: str, expect: Sequence[str]) -> tuple[li
             broken or len(literal) > len(records)
         ):
             records, broken = literal, None
-            table.notes.append(f"{table.name}: its quotes do not enclose cells, so they were read as text.")
+            table.notes.append(LITERAL.format(table.name))
     if broken:
         raise open_quote(table.name, broken)
     if (start := find_header(records, expect)) is None:

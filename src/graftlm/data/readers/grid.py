@@ -100,13 +100,8 @@ def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
 def fill_table(table: Table, records: Sequence[Record], start: int) -> dict[str, int]:
     """Fills `table` from the header `records[start]` and the records below it. Returns the columns' positions."""
     header, body = records[start], list(records[start + 1 :])
-    if titles := [record for record in records[:start] if not record.blank]:
-        first = shorten(spell(titles[0].cells[titles[0].filled[0]]), 40)
-        table.notes.append(
-            f"{table.name}: took line {header.line} as the header, and skipped {len(titles)} title row(s) "
-            f"above it ({first!r})."
-        )
-    positions = _name_columns(table, header, body)
+    table.notes += title_note(table.name, records, start)
+    positions = name_columns(table, header, body)
     table.columns = list(positions)
     table.lines = []
     several = len(positions) > 1
@@ -129,11 +124,18 @@ def fill_table(table: Table, records: Sequence[Record], start: int) -> dict[str,
     if ignored := len(records) - start - 1 - len(table.rows) - len(repeats):
         table.notes.append(f"{table.name}: skipped {ignored} blank row(s) before or after the data.")
     if several:
-        _note_odd_rows(table)
+        note_odd_rows(table)
     return positions
 
 
-def _note_odd_rows(table: Table) -> None:
+def title_note(name: str, records: Sequence[Record], start: int) -> list[str]:
+    if not (titles := [record for record in records[:start] if not record.blank]):
+        return []
+    first, line = shorten(spell(titles[0].cells[titles[0].filled[0]]), 40), records[start].line
+    return [f"{name}: took line {line} as the header, and skipped {len(titles)} title row(s) above it ({first!r})."]
+
+
+def note_odd_rows(table: Table) -> None:
     """Rows of totals and of units stay, since they may be real. The user is told."""
     indexes = [index for index, row in enumerate(table.rows) if row]
     if len(indexes) < 2:
@@ -146,7 +148,7 @@ def _note_odd_rows(table: Table) -> None:
             )
 
 
-def _name_columns(table: Table, header: Record, body: Sequence[Record]) -> dict[str, int]:
+def name_columns(table: Table, header: Record, body: Sequence[Record]) -> dict[str, int]:
     names = {}
     for position, cell in enumerate(header.cells):
         if name := column_name(cell):

@@ -22,10 +22,14 @@ def read_parquet(raw: bytes, name: str) -> ParquetTable:
     try:
         arrow = pq.ParquetFile(pa.BufferReader(raw)).read(use_threads=False)
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise GraftError(f"{name} is damaged or cut short ({first_line(error)}). Export or copy it again.") from error
+        raise cut_short(name, error) from error
     table = ParquetTable(name, [], [], arrow=arrow)
     fill_from_arrow(table, arrow, stored_features(arrow))
     return table
+
+
+def cut_short(name: str, error: Exception) -> GraftError:
+    return GraftError(f"{name} is damaged or cut short ({first_line(error)}). Export or copy it again.")
 
 
 def fill_from_arrow(table: Table, arrow: Any, features: Mapping[str, Any]) -> None:

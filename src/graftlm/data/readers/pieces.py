@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,9 +20,9 @@ from graftlm.data.readers import delimited
 from graftlm.data.readers.delimited import DelimitedTable
 from graftlm.data.readers.files import find_table
 from graftlm.data.readers.formats import GZIP, XZ, binary_format, is_json, named_format
-from graftlm.data.readers.grid import Record, check_distinct, column_name, find_header
+from graftlm.data.readers.grid import Record, find_header, name_columns, note_odd_rows, title_note
 from graftlm.data.readers.json_rows import read_json
-from graftlm.data.readers.parquet import fill_from_arrow, stored_features
+from graftlm.data.readers.parquet import cut_short, fill_from_arrow, stored_features
 from graftlm.data.readers.text import marked_encoding
 from graftlm.data.table import Table
 from graftlm.errors import GraftError, first_line
@@ -53,14 +54,16 @@ def _ways(path: Path, reading: Reading, expect: Sequence[str]) -> list[Pieces]:
     with _bytes(path) as file:
         start = file.read(4096)
     if found := binary_format(start, str(path)):
-        return [partial(_parquet, path)] if found == "Parquet" else []
+        compressed = isinstance(file, gzip.GzipFile | lzma.LZMAFile)
+        return [partial(_parquet, path)] if found == "Parquet" and not compressed else []
     encoding, named = reading.encoding or marked_encoding(start) or "utf-8", named_format(path)
     with _text(path, encoding) as file:
         head = file.read(HEAD_CHARACTERS).lstrip("\ufeff")
     if is_json(head, named):
-        return [partial(_json_lines, path, encoding)] if head.lstrip().startswith("{") else []
-    if "\0" in head.partition("\n")[0] or delimited.DECLARED.match(head):
-        raise GraftError(f"{path} does not start with a plain header. Save it as UTF-8, with the header first.")
+        rows_by_line = named == "JSON Lines" or re.match(r"\s*\{.*\}\s*\n\s*\{", head)
+        return [partial(_json_lines, path, encoding)] if rows_by_line and head.lstrip().startswith("{") else []
+    if re.match(r"[^\r\n]*(\0|\r\r\n)|\s*```", head) or delimited.DECLARED.match(head):
+        raise GraftError(f"{path} does not start with a plain header and line end.")
     usual = "\t" if named == "TSV" else ","
     separator = delimited.named_separator(reading.separator) or delimited.guess_separator(head, expect, usual)
     quoted = {"strict": True, "skipinitialspace": delimited.is_typed(head, separator)}
@@ -76,6 +79,8 @@ def _numbered(pieces: Pieces, folder: Path) -> Iterator[Table]:
     for piece in pieces():
         piece.folder, piece.numbers = folder, list(range(before + 1, before + len(piece.rows) + 1))
         before += len(piece.rows)
+        if piece.flat and len(piece.columns) > 1:
+            note_odd_rows(piece)
         yield piece
 
 
@@ -108,7 +113,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
             if len(line) == MAX_LINE:
                 raise GraftError(f"{path}, line {number} has over {MAX_LINE:,} characters. Put each row on a line.")
-            yield line.lstrip("\ufeff") if number == 1 else line
+            yield (line.lstrip("\ufeff") if number == 1 else line).removesuffix("\x1a")
 
 
 def _groups(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
@@ -159,18 +164,17 @@ def _delimited(
     if (start := find_header(top, expect)) is None:
         raise GraftError(f"{path} starts with no header. Give a table with a header and a row for each example.")
     header = top[start]
-    columns = [column_name(cell) or f"Unnamed: {position}" for position, cell in enumerate(header.cells)]
-    check_distinct(columns, f"{path}, line {header.line}")
-    notes = [f"{path}: read with the separator {separator!r}. If that is wrong, pass --separator."] * guessed
-    notes += [f"{path}: took line {header.line} as the header, and skipped what is above it."] * bool(start)
-    notes += [f"{path}: its quotes do not enclose cells, so they were read as text."] * ("quoting" in dialect)
+    notes = [delimited.GUESSED.format(path, separator)] * guessed + title_note(str(path), top, start)
+    notes += [delimited.LITERAL.format(path)] * ("quoting" in dialect)
     for group in chain([top[start + 1 :]], groups):
         body = [record for record in group if record.cells != header.cells]
         notes += [f"{path}: skipped repeats of the header."] * (len(body) < len(group))
-        piece = DelimitedTable(str(path), columns, [], [own.line for own in body], delimiter=separator, notes=notes)
-        if any(len(record.cells) != len(columns) for record in body):
+        piece = DelimitedTable(str(path), [], [], [own.line for own in body], delimiter=separator, notes=notes)
+        if any(len(record.cells) != len(header.cells) for record in body):
             delimited.check_widths(piece, header, body)
-        piece.rows, notes = [dict(zip(columns, record.cells, strict=False)) for record in body], []
+        places = name_columns(piece, header, body)
+        piece.columns, notes = list(places), []
+        piece.rows = [{name: own[at] for name, at in places.items() if at < len(own)} for _, own in body]
         yield piece
 
 
@@ -185,7 +189,7 @@ def _parquet(path: Path) -> Iterator[Table]:
             for batch in file.iter_batches(_rows_in_a_piece(facts.num_rows, size), use_threads=False):
                 yield _from_arrow(str(path), batch, stored_features(batch))
     except pa.ArrowException as error:
-        raise GraftError(f"{path} is damaged or cut short ({first_line(error)}). Export or copy it again.") from error
+        raise cut_short(str(path), error) from error
 
 
 def _dataset(data: Any) -> Iterator[Table]:

@@ -207,15 +207,9 @@ async function writeWith(model, section, signal) {
   }
   try {
     const cells = inputsOf(model).map(async ([name, field]) => [name, field.files().length ? await Promise.all(field.files().map(dataOf)) : field.value()]);
-    const asked = { model: model.id, inputs: Object.fromEntries(await Promise.all(cells)), ...settings(), logprobs: true };
-    const stream = !(asked.check || model.decoding.check); // a check chooses among whole texts
-    const response = await ask("v1/generate", { method: "POST", body: JSON.stringify({ ...asked, stream }), signal });
-    if (stream) {
-      for await (const event of eventsOf(response)) show(event);
-    } else {
-      const whole = await response.json();
-      (whole.candidates ?? [whole]).forEach((own, index) => show({ ...own, index, warnings: whole.warnings }));
-    }
+    const asked = { model: model.id, inputs: Object.fromEntries(await Promise.all(cells)), ...settings(), logprobs: true, stream: true };
+    const response = await ask("v1/generate", { method: "POST", body: JSON.stringify(asked), signal });
+    for await (const event of eventsOf(response)) show(event);
     return true;
   } catch (error) {
     if (!signal.aborted) section.append(make("p", { className: "error", role: "alert" }, error.message));
