@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +16,7 @@ TASKS = {
     "e2e": text_tasks.e2e_mr,
     "e2e-columns": text_tasks.e2e_columns,
     "e2e-check": text_tasks.e2e_check,
+    "e2e-check-sampled": partial(text_tasks.e2e_check, count=200, temperature=1.0),
     "small-table": text_tasks.small_table,
     "five-shot": text_tasks.five_shot,
     "imdb": text_tasks.imdb,

@@ -156,11 +156,11 @@ def checking() -> str:
         "values_stated": "Values stated, %",
         "bleu": "BLEU",
     }
-    rows = (
-        [name.capitalize(), *(f"{own[key]:.2f}" for key in names)]
-        for name, own in stored("e2e-check")["scores"].items()
-    )
-    return table(["Search", *names.values()], rows)
+    rows = []
+    for title, record in (("4 beams", stored("e2e-check")), ("Temperature 1", stored("e2e-check-sampled"))):
+        figures = (f"{record['plain'][key]:.2f} to {record['checked'][key]:.2f}" for key in names)
+        rows.append([title, str(record["examples"]), *figures])
+    return table(["Search", "Inputs", *names.values()], rows)
 
 
 def large_table() -> str:

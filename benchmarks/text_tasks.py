@@ -56,17 +56,16 @@ def e2e_columns(run: Run) -> dict[str, Any]:
     }
 
 
-def e2e_check(run: Run) -> dict[str, Any]:
-    """The model of `e2e-columns`, without and with --check: with its stored beams, and sampling."""
+def e2e_check(run: Run, count: int | None = None, **search: Any) -> dict[str, Any]:
+    """The model of `e2e-columns`, without and with --check."""
     rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
     model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
     examples = [_in_columns(row) for row in run.scored(e2e_examples(run.data, run.split))]
-    scores = {
-        f"{name}{', checked' * check}": model.evaluate(examples, metric=["faithfulness", "bleu"], check=check, **own)
-        for name, own in (("beams", {}), ("sampled", {"temperature": 1.0}))
-        for check in (False, True)
-    }
-    return {"examples": len(examples), "scores": {name: report["metrics"] for name, report in scores.items()}}
+    examples = sample(examples, count) if count else examples
+    plain, checked = (
+        model.evaluate(examples, metric=["faithfulness", "bleu"], check=own, **search) for own in (False, True)
+    )
+    return {"examples": len(examples), "plain": plain["metrics"], "checked": checked["metrics"]}
 
 
 def small_table(run: Run) -> dict[str, Any]:
