@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 from support import train
+from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
@@ -16,6 +17,14 @@ from graftlm.training import keeping, loop
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
 VALID = [{"size": "small", "note": "dog", "text": "up up down"}]  # unlike the rows, so that an early step is best
 RUN = {"steps": 10, "batch_size": 4, "valid": VALID, "validate_every": 2, "patience": 9, "lr": 0.03}
+
+
+@pytest.fixture(autouse=True)
+def heeding_ctrl_c():
+    """A shell starts a background job with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture
@@ -107,8 +116,6 @@ def test_a_signal_during_the_last_save_waits_for_it(gpt2, tmp_path, monkeypatch)
 
 
 def test_an_lm_that_changed_meanwhile_is_noticed(tmp_path, monkeypatch):
-    from tiny_lms import save_tiny_lm
-
     lm = save_tiny_lm(tmp_path / "lm")
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
         at_step(patch, 2, crash)

@@ -115,6 +115,8 @@ class Engine:
         steppers = [stepper for own, stepper in idle if own == key][:count]
         del idle
         steppers += [self.stepper(places, texts.rows) for _ in range(count - len(steppers))]
-        yield (batch := Batch(texts, steppers, steps_between_looks(self.lm.device)))
+        # The kernel has no slot for a finished text to idle in.
+        between = 1 if isinstance(self._kernel, Kernel) else steps_between_looks(self.lm.device)
+        yield (batch := Batch(texts, steppers, between))
         if not len(batch) and self.slow_to_start:
             self._idle = [(key, stepper) for stepper in steppers]

@@ -30,14 +30,14 @@ def read_ratings(path: Path) -> list[dict[str, Any]]:
     for number, line in enumerate(lines, 1):
         try:
             rating = json.loads(line) if line.strip() else None
-        except ValueError:
+        except (ValueError, RecursionError):
             if not line.startswith(b'{"format_version"'[: len(line)]):
                 raise GraftError(f"{path}, line {number} is no rating. Give --ratings a file of its own.") from None
             warn(f"{path}, line {number}: this rating was cut short, as by a crash, and is left out.")
             continue
         if rating is None:
             continue
-        if isinstance(rating, dict) and rating.get("format_version", 0) > RATINGS_VERSION:
+        if isinstance(rating, dict) and isinstance(own := rating.get("format_version"), int) and own > RATINGS_VERSION:
             raise GraftError(f"{path}, line {number} is of a newer format. Upgrade graftlm.")
         if not (isinstance(rating, dict) and rating.keys() >= {"rater", "item", "systems", *QUESTIONS}):
             raise GraftError(f"{path}, line {number} is no rating. Give --ratings a file of its own.")
