@@ -49,7 +49,10 @@ def fill_from_mappings(table: Table, rows: Iterable[Any]) -> None:
             )
         for key in row:
             if key not in names:
-                names[key] = column_name(key) or f"Unnamed: {len(names)}"
+                try:
+                    names[key] = column_name(key) or f"Unnamed: {len(names)}"
+                except ValueError as error:
+                    raise GraftError(f"{table.where(index)}, the key {shorten(repr(key))}: {error}.") from None
         cells = {
             names[key]: None if pandas and (cell is pandas.NA or cell is pandas.NaT) else cell
             for key, cell in row.items()
