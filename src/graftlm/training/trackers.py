@@ -48,8 +48,9 @@ def tracking(settings: TrainSettings, out: Path | None) -> Iterator[Trackers]:
         return
     from accelerate.state import PartialState
 
-    ours = not PartialState._shared_state  # trackers set up Accelerate's state, which is the caller's to choose
+    ours = not PartialState._shared_state  # trackers need Accelerate's state, which afterwards is the caller's to set
     try:
+        PartialState()
         team().first(lambda: _start(trackers, settings, out))
         yield trackers
     finally:
