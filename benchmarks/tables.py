@@ -17,6 +17,11 @@ def stored(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
+def is_stored(name: str) -> bool:
+    """A row that has not been run is left out."""
+    return (RESULTS / f"{name}.json").exists()
+
+
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
@@ -53,7 +58,9 @@ def size(record: dict[str, Any]) -> str:
 def talk(metrics: dict[str, str], lines: Lines) -> str:
     rows = []
     for title, name, published in lines:
-        record = stored(f"talk/{name.partition(' ')[0]}")
+        if not is_stored(file := f"talk/{name.partition(' ')[0]}"):
+            continue
+        record = stored(file)
         scores = record[name.partition(" ")[2]] if " " in name else record
         rows.append([title, size(record), *(score(scores, metric) for metric in metrics), published])
     return table(["Model", "Rows × epochs", *metrics.values(), "Published"], rows)
@@ -86,12 +93,11 @@ def cpu_size() -> str:
 
 def low_data() -> str:
     def cells(name: str) -> list[str]:
-        exists = (RESULTS / "talk" / f"{name}.json").exists()
+        exists = is_stored(f"talk/{name}")
         return [score(stored(f"talk/{name}"), metric) if exists else "" for metric in REVIEWS]
 
     rows = [
-        [f"{count:,}", *cells(f"imdb-psa-{count}"), *cells(f"imdb-transformer-{count}")]
-        for count in (50, 200, 800, 1800)
+        [f"{count:,}", *cells(f"imdb-psa-{count}"), *cells(f"imdb-transformer-{count}")] for count in (50, 200, 800)
     ]
     return table(["Reviews", "PSA: perplexity", "accuracy", "Transformer: perplexity", "accuracy"], rows)
 
@@ -108,7 +114,11 @@ def model_size() -> str:
         "GPT-2": "imdb-gpt2",
         "GPT-2, 400 tokens (published: 41.21)": "imdb-gpt2-long",
     }
-    rows += [[f"Untrained {title}", score(stored(f"talk/{name}"), "perplexity"), ""] for title, name in plain.items()]
+    rows += [
+        [f"Untrained {title}", score(stored(f"talk/{name}"), "perplexity"), ""]
+        for title, name in plain.items()
+        if is_stored(f"talk/{name}")
+    ]
     return table(["LM", *REVIEWS.values()], rows)
 
 
@@ -125,7 +135,11 @@ def translation() -> str:
         ("PSA, a new encoder", "psa-translation-new-encoder", ""),
         ("PSA, a frozen German BERT", "psa-translation-bert", ""),
     ]
-    records = [(title, stored(f"methods/{name}"), published) for title, name, published in lines]
+    records = [
+        (title, stored(f"methods/{name}"), published)
+        for title, name, published in lines
+        if is_stored(f"methods/{name}")
+    ]
     rows = [
         [title, size(own), f"{own['loss'][0]:.2f}", f"{own['score'][0]:.1f}", theirs] for title, own, theirs in records
     ]

@@ -61,7 +61,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "imdb-simple-fusion-800": SMALL | UNREAD | {"method": "simple-fusion", "layers": 1, "batch_size": 8},
     "imdb-repr-800": REPR | UNREAD,
     "imdb-context-attn-800": CONTEXT | UNREAD,
-    **{f"imdb-transformer-{rows}": SCRATCH | UNREAD | {"batch_size": 8} for rows in (50, 200, 800, 1800)},
+    **{f"imdb-transformer-{rows}": SCRATCH | UNREAD | {"batch_size": 8} for rows in (50, 200, 800)},
     **{f"imdb-psa-{rows}": {} for rows in (50, 200, 800)},
     "imdb-psa-gpt2-200": {"lm": GPT2},
     "imdb-psa-gpt2-medium-200": {"lm": f"{GPT2}-medium"},

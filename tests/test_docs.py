@@ -1,6 +1,7 @@
 """The manual keeps up with the code."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -77,3 +78,9 @@ def test_links_lead_somewhere():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
             headings = re.findall(r"^#+ (.*)", (path.parent / name).read_text("utf-8", "replace"), re.MULTILINE)
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_tables_are_those_of_the_stored_results():
+    made = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
+    tables = made["tables"]()
+    assert [path.name for path, text in PAGES.items() if made["with_tables"](text, tables) != text] == []
