@@ -89,9 +89,10 @@ def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
         lambda i: {"x": "1.250" if i != 399 else "0,5", "text": "one"},
         lambda i: {"store_id": f"s{i % 70}", "x": "a b", "text": "one"},
         lambda i: {"x": f"v{i % 30}" if i != 350 else "long " * 30, "text": "one"},
+        lambda i: {"x": "a b" * (i < 398), "text": "one" * (i < 398)},
         lambda i: {"x": f"v{i % 150}", "rare": "a" * (i in (9, 300)), "text": "one" * (i != 9)},
     ],
-    ids=["lists", "marks", "ids", "a long cell", "a sparse column"],
+    ids=["lists", "marks", "ids", "a long cell", "blank rows", "a sparse column"],
 )
 def test_what_one_piece_cannot_tell_is_decided_for_the_table(tmp_path, row):
     path, settings = write_csv(tmp_path / "a.csv", list(map(row, range(400)))), TrainSettings(target="text")

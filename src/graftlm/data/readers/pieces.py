@@ -174,7 +174,10 @@ def _delimited(
             delimited.check_widths(piece, header, body)
         places = name_columns(piece, header, body)
         piece.columns, notes = list(places), []
-        piece.rows = [{name: own[at] for name, at in places.items() if at < len(own)} for _, own in body]
+        piece.rows = [
+            {} if own.blank else {name: own.cells[at] for name, at in places.items() if at < len(own.cells)}
+            for own in body
+        ]
         yield piece
 
 
