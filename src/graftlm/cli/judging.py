@@ -64,7 +64,8 @@ def evaluate(
 
     choose_metrics(metric)
     model = load_model(folder, running, decoding, explain)
-    asked = given(decoding, reading) | {"target": target, "metric": metric, "classifier": classifier, "report": report}
+    asked = given(decoding, reading)
+    asked |= {"target": target, "metric": metric, "classifier": classifier, "report": report}
     with sharing(model, folder, data, asked) as together:
         _show_scores(model.evaluate(data, distributed=together, quiet=quiet, **asked), json)
 
