@@ -99,13 +99,13 @@ def plan_comparison(
     if "from_" in (given := with_config(given)):
         raise GraftError("compare trains each method from the LM, so it takes no from. Drop it.")
     options = {key for own in variants.values() for key in methods[own["method"]].Options.model_fields}
-    settings = parse_settings({key: value for key, value in given.items() if key not in options})[0]
+    shared = {key: value for key, value in given.items() if key not in options}
+    settings = parse_settings(shared)[0]
     dataset = read_dataset(data, valid, settings, whole=True)
     target = dataset.schema.target
     dataset.labelled.report(dataset.table, target, settings.skip_broken)
     tested, scored = _read_test(test, dataset, settings)
     held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
-    shared = {key: value for key, value in given.items() if key not in options}
     variants = {name: _own(own, given, options) for name, own in (variants | {NO_INPUT: FLOOR}).items()}
     runs = _runs(dataset, settings, shared, variants, axes)
     examples = [*dataset.train, *dataset.valid]
