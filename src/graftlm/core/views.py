@@ -7,6 +7,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 SAMPLE = 20_000  # rows that stand for a larger table, where a choice needs no exact count
+FITTED_ROWS = 2000  # the same, where each row may hold a large array or a picture
 
 
 class View(Sequence[T]):
@@ -49,3 +50,8 @@ def sample(items: Sequence[T], most: int = SAMPLE) -> list[T]:
         return list(items)
     share = len(items) / most
     return [items[int((place + place * 0.6180339887 % 1) * share)] for place in range(most)]
+
+
+def to_fit(items: Sequence[T]) -> list[T]:
+    """A list as it is, or a sample of a table on the disk."""
+    return items if isinstance(items, list) else sample(items, FITTED_ROWS)

@@ -16,10 +16,10 @@ from torch.nn import functional
 from graftlm.config.base import Settings
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.core.views import sample
+from graftlm.core.views import to_fit
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.blocks import spread, waves
-from graftlm.media.arrays import FITTED_ROWS, JSON_SCHEMA, Array, column_scales, parse_array, standardise
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 
 USUAL_PATCHES = 16  # in a series of the median length
 FRAMES_PER_PATCH = 8  # the most places in a patch at which the filters are applied
@@ -64,7 +64,7 @@ class SeriesEncoder(Encoder):
         return JSON_SCHEMA | {"description": f"[time, channels], with {self.stats['channels']} channel(s)"}
 
     def fit(self, values: Sequence[Array]) -> dict[str, Any]:
-        values = values if isinstance(values, list) else sample(values, FITTED_ROWS)
+        values = to_fit(values)
         channels = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
         fitting = [value for value in values if value.shape[1] == channels]
         median = statistics.median([value.shape[0] for value in fitting] or [1])

@@ -12,10 +12,10 @@ from pydantic import Field
 from graftlm.config.base import Settings
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.core.views import sample
+from graftlm.core.views import to_fit
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.blocks import apply_to_rows, mlp, spread
-from graftlm.media.arrays import FITTED_ROWS, JSON_SCHEMA, Array, column_scales, parse_array, standardise
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 
 
 @encoders.register("vector")
@@ -47,7 +47,7 @@ class VectorEncoder(Encoder):
         return JSON_SCHEMA | {"description": f"{self.stats['width']} numbers, or a list of such lists"}
 
     def fit(self, values: Sequence[Array]) -> dict[str, Any]:
-        values = values if isinstance(values, list) else sample(values, FITTED_ROWS)
+        values = to_fit(values)
         width = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
         fitting = [value for value in values if value.shape[1] == width]
         sets = any(value.shape[0] > 1 for value in fitting)

@@ -18,7 +18,6 @@ from graftlm.media.numbers import as_array, read_numbers
 MAX_MAGNITUDE = 1e100  # squares must fit in float64
 _NUMBERS = {"type": "array", "items": {"type": ["number", "null"]}}
 JSON_SCHEMA = {"anyOf": [_NUMBERS, {"type": "array", "items": _NUMBERS}, {"type": "string"}]}
-FITTED_ROWS = 2000  # of a table on the disk, that give the statistics
 MAX_DEVIATIONS = 100  # a wild value in a new row must not overflow half precision
 
 

@@ -15,7 +15,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.console import progress
 from graftlm.core.encoded import Encoded
 from graftlm.core.team import team
-from graftlm.core.views import mapped, picked, sample
+from graftlm.core.views import mapped, picked, to_fit
 from graftlm.data.claims import Claims
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.errors import GraftError, first_line
@@ -24,7 +24,6 @@ from graftlm.model.spec import ColumnSpec
 NULL_VECTORS = 4
 STANDING_VECTORS = 16
 PREPARED_AT_ONCE = 512  # rows of a table on the disk, each of which may hold a picture
-CALIBRATION_ROWS = 2000
 
 
 def filled(name: str, rows: Sequence[Inputs]) -> Sequence[Any]:
@@ -112,7 +111,7 @@ class Columns(nn.Module):
                 advance(min(size, len(rows) - start))
 
     def calibrate(self, rows: Sequence[Inputs]) -> None:
-        some = rows if isinstance(rows, list) else sample(rows, CALIBRATION_ROWS)
+        some = to_fit(rows)
         for spec, encoder in self:
             if encoder.projects and (values := filled(spec.name, some)):
                 encoder.calibrate(values)

@@ -93,6 +93,10 @@ class Graft(nn.Module):
             ids, len(template.vocabulary.bos), template.cue_length, ready or self.columns(rows), rows, template.opening
         )
 
+    def width(self, settings: Decoding) -> int:
+        """The rows of a batch that one example takes. Guidance doubles them."""
+        return self.method.rows_per_example(settings) * (1 if settings.guidance == 1 else 2)
+
     def steps(self, settings: Decoding) -> int:
         """The most tokens that a search can write."""
         return min(settings.max_new_tokens, self.lm.context)

@@ -27,7 +27,7 @@ Finished = Iterator[tuple[int, list[Hypothesis]]]  # rows' indices and results, 
 
 def _costs(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> tuple[list[int], int]:
     """Each row's slots, and the most rows that a batch may have."""
-    width = model.method.rows_per_example(settings) * (1 if settings.guidance == 1 else 2)
+    width = model.width(settings)
     costs = [len(model.speller.source(row)[0]) + width * model.steps(settings) for row in rows]
     scale = 1 if model.device.type == "cpu" else GPU_SCALE
     return [-(-cost // scale) for cost in costs], max(1, scale * BATCH_ROWS // width)

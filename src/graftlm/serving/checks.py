@@ -1,7 +1,6 @@
 """What a request asks for, checked against its model and the server's limits."""
 
 import base64
-import binascii
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +67,7 @@ def name_columns(served: Served, cells: Mapping[str, Any]) -> dict[str, Any]:
         if column is not None:
             named[column] = cell
         elif match_column(name, served.model.spec.other_columns) is None:
-            raise GraftError(f"The model {served.name!r} has no input {name[:200]!r}. {choices(name[:200], columns)}")
+            raise GraftError(f"The model {served.name!r} has no input {name[:200]!r}. {choices(name, columns)}")
     return named
 
 
@@ -88,7 +87,7 @@ def _file(cell: Any, column: str) -> bytes:
         if isinstance(cell, str):
             text = cell.translate(_URL_SAFE).rstrip("=")
             return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         pass
     raise GraftError(
         f"The input {column!r}: {shorten(repr(cell))} is not base64. The server opens no path or URL, "

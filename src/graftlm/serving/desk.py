@@ -55,8 +55,7 @@ class Visit:
         self.desk, self.served, self.model = desk, served, served.model
         self._jobs: list[Job] = []
         self._left = False
-        self._watcher = asyncio.create_task(self._watch(request))
-        request.state.watcher = self._watcher  # the loop holds a task only weakly
+        request.state.watcher = asyncio.create_task(self._watch(request))  # the loop holds a task only weakly
 
     async def _watch(self, request: Request) -> None:
         try:

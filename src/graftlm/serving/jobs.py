@@ -39,10 +39,7 @@ class Job:
     @property
     def rows(self) -> int:
         """Of the batch."""
-        if not isinstance(self.work, Writing):
-            return 1
-        settings = self.work.settings
-        return self.served.model.method.rows_per_example(settings) * (1 + (settings.guidance != 1))
+        return self.served.model.width(self.work.settings) if isinstance(self.work, Writing) else 1
 
     def alone(self) -> Iterator[None]:
         """Does the work outside any lane, a step for each item."""

@@ -51,7 +51,7 @@ class Models(dict[str, Served]):
         if not isinstance(name, str):
             raise GraftError(f'Name a model in "model". Choose from: {", ".join(self)}.')
         if name not in self:
-            raise Refusal(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name[:200], self)}")
+            raise Refusal(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name, self)}")
         return self[name]
 
 

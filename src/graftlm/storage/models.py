@@ -44,8 +44,9 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
 
     spec = model.spec.model_dump() | {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
-    commit(folder, manifest | {"training": record}, fill)
-    write_card(folder, manifest | {"training": record})
+    manifest |= {"training": record}
+    commit(folder, manifest, fill)
+    write_card(folder, manifest)
 
 
 class Shared:

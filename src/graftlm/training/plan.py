@@ -12,7 +12,7 @@ import torch
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
 from graftlm.core.pretrained import Reference
-from graftlm.core.views import chained, mapped, sample
+from graftlm.core.views import chained, mapped, sample, to_fit
 from graftlm.data.examples import Example, inputs_of
 from graftlm.data.table import match_column
 from graftlm.errors import GraftError, choices
@@ -66,7 +66,7 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
     tune, tune_reason = _choose_tune(dataset, settings, needs, config)
 
     examples = chained(dataset.train, dataset.valid)
-    rows = inputs_of(examples if isinstance(examples, list) else sample(examples, 2000))
+    rows = inputs_of(to_fit(examples))
     slots = sum(
         encoder.describe(filled(spec.name, rows)).get("slots", 1) for spec, encoder in columns if encoder.projects
     )
