@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -70,7 +69,7 @@ def run_training(
         announce(dataset, plan, settings, device)
         with Signals() as signals:
             with tracking(settings, folder) as trackers:
-                keeper = Keeper(checkpoint, settings.checkpoint_every, signals, trackers)
+                keeper = Keeper(checkpoint, settings.checkpoint_every, signals, trackers, resumes=out.resume)
                 generator = _train(dataset, extra, plan, settings, device, keeper)
             if folder:
                 _save(generator, folder, out.overwrite or out.resume)
@@ -83,7 +82,6 @@ def run_training(
 def _train(
     dataset: Dataset, extra: Unpaired | None, plan: Plan, settings: TrainSettings, device: torch.device, keeper: Keeper
 ) -> Generator:
-    start = time.monotonic()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
         model = build(dataset, plan, settings, device)
@@ -96,7 +94,7 @@ def _train(
         "schedule": asdict(plan.schedule),
         "stages": stages,
         "run": keeper.checkpoint.run,
-        "seconds": time.monotonic() - start,
+        "seconds": keeper.checkpoint.seconds,
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
     }

@@ -63,6 +63,16 @@ def test_ctrl_c_saves_and_resuming_is_exact(gpt2, tmp_path, monkeypatch, stop, s
     assert next(calls) - 1 == 10 * len(whole._record["stages"]) - stop
 
 
+@pytest.mark.parametrize(("resume", "advice"), [(False, "with --resume"), (True, "again")])
+def test_the_time_before_a_stop_counts(gpt2, tmp_path, monkeypatch, capsys, resume, advice):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints.Checkpoint, "seconds", 1e6)
+        at_step(patch, 3, lambda: os.kill(os.getpid(), signal.SIGINT))
+        train(ROWS, gpt2, out=tmp_path, resume=resume, quiet=False, **RUN)
+    assert f"the same command {advice} to go on" in capsys.readouterr().err
+    assert train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)._record["seconds"] > 1e6
+
+
 def test_the_best_weights_of_before_the_stop_are_kept(gpt2, tmp_path, monkeypatch):
     whole = train(ROWS, gpt2, **RUN)
     assert min(whole._record["stages"][0]["history"], key=lambda entry: entry["valid_loss"])["step"] < 7

@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Checkpoint:
 
     folder: Path | None  # with None, nothing is kept
     run: dict[str, Any]  # the settings, and digests of the data and first weights: what must be the same to resume
+    began: float = field(default_factory=time.monotonic)  # as if the run had never been interrupted
 
     @classmethod
     def inside(cls, out: Path | None, run: dict[str, Any], resume: bool) -> "Checkpoint":
@@ -52,13 +54,21 @@ class Checkpoint:
         if not resume:
             checkpoint.remove()
         elif checkpoint.folder:
-            for manifest in checkpoint_manifests(checkpoint.folder.parent)[:1]:
-                require_same_run(read_manifest(manifest.parent).get("run", {}), run, checkpoint.folder.parent)
+            stored = [read_manifest(path.parent) for path in checkpoint_manifests(checkpoint.folder.parent)]
+            for manifest in stored[:1]:
+                require_same_run(manifest.get("run", {}), run, checkpoint.folder.parent)
+            spent = [seconds for own in stored if isinstance(seconds := own.get("seconds"), float)]
+            return replace(checkpoint, began=checkpoint.began - max(spent, default=0))
         return checkpoint
+
+    @property
+    def seconds(self) -> float:
+        """That the run has taken, with its work before any interruption."""
+        return time.monotonic() - self.began
 
     def inner(self, name: str) -> "Checkpoint":
         """For another model that the run trains."""
-        return Checkpoint(self.folder and self.folder / name, self.run)
+        return replace(self, folder=self.folder and self.folder / name)
 
     def save(self, weights: Mapping[str, Tensor], stages: list[dict[str, Any]], midway: Midway | None = None) -> bool:
         """Returns whether it could."""
@@ -73,7 +83,7 @@ class Checkpoint:
 
         try:
             if folder := self.folder:
-                team().first(lambda: commit(folder, {"run": self.run}, fill))
+                team().first(lambda: commit(folder, {"run": self.run, "seconds": self.seconds}, fill))
         except GraftError as error:
             warn(f"{error} The run could not resume from here, but only from an earlier checkpoint.")
             return False

@@ -22,6 +22,7 @@ class Keeper:
     every: int | None  # steps; by default it goes by the clock
     signals: Signals
     trackers: Trackers
+    resumes: bool = False  # whether the same command would go on
     done: list[dict[str, Any]] = field(default_factory=list)  # what the finished stages measured
     midway: Midway | None = None  # of the stage that comes next
     _due: float = 0.0
@@ -54,6 +55,7 @@ class Keeper:
             saved = self.checkpoint.save(weights, self.done, midway)
             self._due = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / MOST_SHARE)
             if number and saved:
-                note(f"Saved step {state.step}. Give the same command with --resume to go on.")
+                how = "again" if self.resumes else "with --resume"
+                note(f"Saved step {state.step}. Give the same command {how} to go on.")
         if number:
             stop(number)
