@@ -29,6 +29,12 @@ def test_what_no_input_gave_is_listed(text, unsupported):
     assert CLAIMS.unsupported(text, ROW) == unsupported
 
 
+@pytest.mark.parametrize("cell", ["vegan", "non-vegan"])
+@pytest.mark.parametrize("said", ["vegan", "non-vegan"])
+def test_a_label_inside_another_of_its_column_is_a_different_claim(cell, said):
+    assert Claims({"diet": ["vegan", "non-vegan"]})(f"It is {said}.", {"diet": cell}) == {said: said == cell}
+
+
 def test_a_value_is_stated_as_whole_words_or_as_the_same_number():
     assert [states("A low-cost pub, for 7.50 or two.", own) for own in ("Low cost", "7.5", "2", "pu", "7")] == [
         True

@@ -9,7 +9,9 @@ from functools import cached_property
 import regex
 
 Cells = Mapping[str, str]
+Words = tuple[str, ...]
 
+MOST_WORDS = 6  # of a value that a text may quote
 _NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # in these, a character counts as a word
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
@@ -20,7 +22,7 @@ _YES_OR_NO = {"yes", "no", "true", "false", "none", "other", "unknown"}
 _SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
-def _words(text: str) -> tuple[str, ...]:
+def _words(text: str) -> Words:
     return tuple(_WORD.findall(unicodedata.normalize("NFC", text).casefold()))
 
 
@@ -29,14 +31,24 @@ def _numbers(text: str) -> dict[Decimal, str]:
     return {Decimal(own[0].replace(",", "" if own["grouped"] else ".")): own[0] for own in _NUMBER.finditer(text)}
 
 
-def _has(words: tuple[str, ...], phrase: tuple[str, ...]) -> bool:
-    return any(words[start : start + len(phrase)] == phrase for start in range(len(words) - len(phrase) + 1))
+def _starts(words: Words, phrase: Words) -> list[int]:
+    return [start for start in range(len(words) - len(phrase) + 1) if words[start : start + len(phrase)] == phrase]
+
+
+def _has(words: Words, phrase: Words, wider: Sequence[Words] = ()) -> bool:
+    """Anywhere but inside one of the `wider` phrases."""
+    inside = {start + place for own in wider for start in _starts(words, own) for place in _starts(own, phrase)}
+    return not inside.issuperset(_starts(words, phrase))
+
+
+def _phrases(words: Words) -> set[Words]:
+    return {words[start : start + size] for size in range(1, MOST_WORDS + 1) for start in range(len(words))}
 
 
 def can_be_stated(value: str) -> bool:
     """A yes or a no is stated in other words, and so is a long text."""
     words = _words(value)
-    return 0 < len(words) <= 6 and " ".join(words) not in _YES_OR_NO
+    return 0 < len(words) <= MOST_WORDS and " ".join(words) not in _YES_OR_NO
 
 
 def states(text: str, value: str) -> bool:
@@ -52,10 +64,21 @@ class Claims:
     prompt: str = ""
 
     @cached_property
-    def _values(self) -> dict[tuple[str, ...], str]:
+    def _values(self) -> dict[Words, str]:
         """Those that say something on their own. A letter or a number would be found in any text."""
         values = (value for own in self.labels.values() for value in own if can_be_stated(value))
         return {_words(own): own for own in values if len("".join(filter(str.isalpha, own)).encode()) > 2}
+
+    @cached_property
+    def _wider(self) -> dict[Words, list[Words]]:
+        """For a value, those of its column that contain it, and so say something else: non-vegan for vegan."""
+        found: dict[Words, list[Words]] = {}
+        for values in self.labels.values():
+            phrases = {_words(value) for value in values if can_be_stated(value)}
+            for whole in phrases:
+                for part in (_phrases(whole) & phrases) - {whole}:
+                    found.setdefault(part, []).append(whole)
+        return found
 
     def __call__(self, text: str, cells: Cells) -> dict[str, bool]:
         """Each claim as the text spells it, and whether a cell, a column's name or the prompt has it."""
@@ -70,10 +93,10 @@ class Claims:
                 name = name[1:]
             if name := [word for word in name if word != "I"]:
                 claims[" ".join(name)] = all(word in given for word in _words(" ".join(name)) if word != "the")
-        found = {words[start : start + size] for size in range(1, 7) for start in range(len(words))}
-        for phrase in sorted(found & self._values.keys()):
-            claims = {claim: known for claim, known in claims.items() if not _has(phrase, _words(claim))}
-            claims[self._values[phrase]] = _has(given, phrase)
+        for phrase in sorted(_phrases(words) & self._values.keys()):
+            if _has(words, phrase, wider := self._wider.get(phrase, [])):
+                claims = {claim: known for claim, known in claims.items() if not _has(phrase, _words(claim))}
+                claims[self._values[phrase]] = _has(given, phrase, wider)
         return claims
 
     def unsupported(self, text: str, cells: Cells) -> list[str]:
