@@ -21,7 +21,8 @@ Entry = dict[str, Any]
 
 SIGNIFICANT, SHOWN = 0.05, 5
 LEGEND = (
-    "* differs from the first method with the same rows and LM, at p < 0.05 by a paired bootstrap over the examples."
+    "* differs from the first method that ran with the same rows and LM, "
+    "at p < 0.05 by a paired bootstrap over the examples."
 )
 _COSTS = {"Training, s": (1, ",.0f"), "Texts/s": (1, ",.1f"), "Trained, M": (1e6, ",.2f"), "Disk, MB": (1e6, ",.1f")}
 _LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {"±": r"$\pm$", "\\": r"\textbackslash{}"}

@@ -28,7 +28,7 @@ from graftlm.training.plan import make_plan
 from graftlm.training.settings import parse_settings, with_config
 
 NO_INPUT, NEAREST = "no input", "nearest row"
-FLOOR = {"method": "prefix", "null_share": 1 - 1e-9, "rename_share": 0, "decoding": {"check": False}}
+FLOOR = {"method": "prefix", "null_share": 1, "rename_share": 0, "decoding": {"check": False}}
 OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method", "from", "from_")
 
 

@@ -20,7 +20,7 @@ def summarise_runs(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     for run in runs:
         groups.setdefault((run["rows"], run["lm"], run["method"]), []).append(run)
     entries: list[dict[str, Any]] = []
-    # What an entry is tested against: the first method with its rows and LM, or for the nearest row, the first LM.
+    # What an entry is tested against: the first that ran with its rows and LM, or for the nearest row, the first LM.
     firsts: dict[tuple, tuple[dict[str, Any], dict[str, np.ndarray]]] = {}
     for (rows, lm, method), tried in groups.items():
         done = [run for run in tried if "error" not in run]
@@ -31,7 +31,8 @@ def summarise_runs(runs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         entry["metrics"] = {name: float(np.mean(own)) for name, own in scores.items()}
         entry["intervals"] = {name: np.percentile(own, [2.5, 97.5]).tolist() for name, own in resamples.items()}
         entry["seed_deviations"] = {name: float(np.std(own, ddof=1)) for name, own in scores.items() if len(own) > 1}
-        first, theirs = firsts.setdefault((rows, lm or runs[0]["lm"]), (entry, resamples))
+        peers = (rows, lm or runs[0]["lm"])
+        first, theirs = firsts.setdefault(peers, (entry, resamples)) if done else (entry, {})
         entry["p_values"] = {
             name: paired_p(resamples[name], theirs[name], entry["metrics"][name] - first["metrics"][name])
             for name in names

@@ -128,8 +128,9 @@ class TrainSettings(TrainFlags):
     """Above 1, each direction's newest model writes the other's synthetic rows again."""
     unpaired_upsample: int | None = Field(default=None, ge=1)
     """How often an epoch has each real pair. By default, about as many real pairs as synthetic ones."""
-    null_share: float = Field(default=0.1, ge=0, lt=1)
-    """Share of training rows that lose all inputs, which teaches the null source for guidance."""
+    null_share: float = Field(default=0.1, ge=0, le=1)
+    """Share of training rows that lose all inputs, which teaches the null source for guidance.
+    At 1, the validation rows lose them too."""
     rename_share: float = Field(default=0.2, ge=0, le=1)
     """Share of a name column's cells that get a made-up value, in the target too, which teaches copying."""
     valid_share: float = Field(default=0.1, ge=0, lt=1)

@@ -96,7 +96,8 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
         decoding=Decoding(),
     )
     speller = Speller(template, columns, spec, context)
-    train, valid = _tokens(speller, dataset, spec), speller.examples(dataset.valid)
+    held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
+    train, valid = _tokens(speller, dataset, spec), speller.examples(held)
     decoding = choose_decoding(sample(train), int(train.target_lengths.max()), dataset.few_inputs, max_target_tokens)
     if base:
         decoding = base.spec.decoding.replace(
