@@ -151,7 +151,8 @@ class Generator:
             try:
                 if report is not None and not team().rank:
                     with working_as(ALONE):
-                        write_page(Path(report), evaluation_page(self._model, self._record, examples, scores))
+                        page = evaluation_page(self._model, self._record, examples, scores, self._settings(settings)[1])
+                        write_page(Path(report), page)
             except GraftError as error:  # the scores took long, and are still good
                 warn(f"The report was not written. {error}")
         return dict(scores)
@@ -162,7 +163,7 @@ class Generator:
         model, (reading, decoding) = self._model, self._settings(settings)
         examples = read_examples(model, data, reading, target)
         given = given_by(model.columns, examples, model.spec.frame.prompt)
-        given = with_classifier(given, classifier, model.columns, target, reading)
+        given = with_classifier(given, classifier, model.columns, [target, self.target], reading)
         names = names or default_metrics(self.inputs, model.spec.few_inputs, [own.references for own in examples])
         return examples, evaluate(model, examples, settle_metrics(names, given, classifier), decoding, given)
 

@@ -42,14 +42,8 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     columns.fit(list(parsed.rows.values()))
     examples = [Example(row, references[index], table.where(index)) for index, row in parsed.rows.items()]
     texts = [_text(table, index, output) for index in parsed.rows]
-    inputs, pairs = {own.key for own in examples}, set(zip((own.key for own in examples), texts, strict=True))
-    # A handful of inputs, each with one output and a few rows, is a small table with references and not a few labels.
-    few_inputs = has_few_inputs(examples) and (len(pairs) > len(inputs) or len(examples) >= MANY_ROWS * len(inputs))
-    few_inputs |= not columns.names
-    if not columns.names and len(pairs) < len(texts):
-        note(
-            "Each row is scored on its own. If rows with one input are references of one output, name it with --input."
-        )
+    listed = any(isinstance(table.rows[index].get(target), list) for index in parsed.rows)
+    few_inputs = _row_by_row(examples, texts, listed, bool(columns.names))
     if empty := [example.place for example, text in zip(examples, texts, strict=True) if not text]:
         warn(f"{len(empty)} output(s) are blank, and are scored as empty texts; the first is {empty[0]}.")
     if not few_inputs:  # rows with equal inputs and one output are references of one example
@@ -59,7 +53,7 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
                 example.references
             )
         examples, texts = list(merged.values()), [text for _, text in merged]
-    given = with_classifier(given_by(columns, examples, ""), classifier, columns, target, settings)
+    given = with_classifier(given_by(columns, examples, ""), classifier, columns, [target], settings)
     own = [example.references for example in examples]
     names = names or [name for name in default_metrics(given.kinds, few_inputs, own) if name not in OF_LIKELIHOOD]
     names = settle_metrics(names, given, classifier)
@@ -68,6 +62,28 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     for message in report["warnings"]:
         warn(message)
     return report
+
+
+def _row_by_row(examples: Sequence[Example], texts: Sequence[str], listed: bool, has_inputs: bool) -> bool:
+    """Whether rows with equal inputs are examples of their own. `listed` says that cells hold lists of references."""
+    inputs, pairs = {own.key for own in examples}, set(zip((own.key for own in examples), texts, strict=True))
+    if not has_inputs:
+        if len(pairs) < len(texts):
+            note(
+                "Each row is scored on its own. "
+                "If rows with one input are references of one output, name it with --input."
+            )
+        return True
+    if not has_few_inputs(examples):
+        return False
+    # A handful of inputs, each with one output and a few rows, may be a few labels or a small table with references.
+    if listed or len(pairs) > len(inputs) or len(examples) >= MANY_ROWS * len(inputs):
+        return True
+    note(
+        f"The {len(examples)} rows are scored as the references of {len(inputs)} example(s), since equal inputs have "
+        "equal outputs. To score each on its own, drop --input."
+    )
+    return False
 
 
 def _text(table: Table, index: int, column: str) -> str:

@@ -100,6 +100,7 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
     first = graftlm.compare(ROWS, "text", **settings)
     assert [run.get("error") for run in first["runs"]] == ["ZeroDivisionError: division by zero", None] * 2
     assert "prefix & failed" in as_latex(first["summary"])
+    assert [bool(own["p_values"]) for own in first["summary"]] == [False, False, False, True]
     broken.clear()
     trained.clear()
     second = graftlm.compare(ROWS, "text", **settings)
@@ -108,6 +109,21 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
     assert trained[2:] == ["prefix", "psa", "prefix"]
     graftlm.compare(ROWS, "text", **settings | {"micro_batch_tokens": 50})
     assert len(trained) == 5
+
+
+def test_the_floor_without_inputs_is_validated_without_them(lm, tmp_path):
+    rows = [{"x": [i % 2, i], "text": row["text"]} for i, row in enumerate(ROWS)]
+    held = {"valid": rows[:4], "test": rows[:4]}
+    floor = graftlm.compare(rows[4:], "text", out=tmp_path, lm=lm, method="psa", **held, **QUICK)["runs"][1]
+    history = graftlm.load(tmp_path / floor["folder"] / "model")._record["stages"][0]["history"]
+    assert np.exp(min(own["valid_loss"] for own in history)) == pytest.approx(floor["metrics"]["perplexity"], rel=1e-4)
+
+
+def test_measure_agrees_with_a_comparison_on_a_few_rows_of_each_label(lm, tmp_path):
+    test = [{"colour": row["colour"], "text": own} for row in ROWS[:2] for own in (row["text"], "pear", "grass")]
+    nearest = graftlm.compare(ROWS, "text", test=test, out=tmp_path, lm=lm, method="psa", **QUICK)["runs"][-1]
+    again = graftlm.measure(tmp_path / "texts.jsonl", "text", "nearest row, 36 rows, seed 0", input="colour")
+    assert (again["examples"], again["metrics"]["chrf"]) == (6, nearest["metrics"]["chrf"])
 
 
 def test_a_folder_of_other_files_is_refused(lm, tmp_path):

@@ -40,8 +40,9 @@ def test_variety_of_known_cases():
     assert score("repetition", [""], []) == 0
 
 
-def test_word_perplexity_divides_the_same_loss_by_words(colours):
-    model, row = graftlm.load(colours), {"colour": "red", "text": "zebra crossing now"}
+@pytest.mark.parametrize("text", ["zebra crossing, now", "斑马ok"])
+def test_word_perplexity_divides_the_same_loss_by_words(colours, text):
+    model, row = graftlm.load(colours), {"colour": "red", "text": text}
     found = model.evaluate([row], metric="word_perplexity")["metrics"]["word_perplexity"]
     assert math.log(found) == pytest.approx(-model.score(row, row["text"]).logprob / 3, rel=1e-5)
 
@@ -67,6 +68,27 @@ def test_accuracy_weighs_labels_equally_and_reports_its_classifier():
     assert report["metrics"]["accuracy"] == 0
 
 
+def test_a_classifier_that_saw_one_label_is_doubted():
+    rows = [row | {"ours": "awful film"} for row in MOODS[::3]]
+    alone, taught = (
+        graftlm.measure(rows, "text", "ours", input="mood", metric="accuracy", classifier=own) for own in (None, MOODS)
+    )
+    assert "saw only one label in 'mood'" in alone["warnings"][0]
+    assert (taught["metrics"]["accuracy"], taught["warnings"]) == (0, [])
+
+
+def test_the_classifiers_table_may_have_the_models_own_target(colours):
+    rows = [{"colour": row["colour"], "gold": row["text"]} for row in COLOURS]
+    report = graftlm.load(colours).evaluate(rows, target="gold", metric="accuracy", classifier=COLOURS)
+    assert report["metrics"] == {"accuracy": 100}
+
+
+@pytest.mark.parametrize("text", ["วันนี้อากาศดีมาก", "きょうはいいてんきです", "今天天气很好"])
+def test_bleu_splits_scripts_without_spaces(text):
+    assert score("bleu", [text], [[text]]) == pytest.approx(100)
+    assert 0 < score("bleu", [text[:-1]], [[text]]) < 100
+
+
 def test_labels_that_take_turns_are_in_every_fold():
     rows = [{"stars": f"s{i % 5}", "text": f"word{i % 5} x{i}", "ours": f"word{i % 5} y{i}"} for i in range(50)]
     assert graftlm.measure(rows, "text", "ours", input="stars", metric="accuracy")["metrics"] == {"accuracy": 100}
@@ -80,7 +102,7 @@ def test_a_named_classifier_is_matched_by_its_labels(tmp_path):
     model.save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
     rows = [row | {"ours": "a " * 600} for row in MOODS]
-    for own, expected in ((rows[::3], 100), (rows, 50)):
+    for own, expected in ((rows[::3], 0), (rows, 50)):  # with one label, OTHER is its rival
         assert (
             graftlm.measure(own, "text", "ours", input="mood", classifier=tmp_path)["metrics"]["accuracy"] == expected
         )

@@ -42,6 +42,8 @@ def test_the_command_writes_it_also_without_a_metric_of_texts(colours, cli, tmp_
     words = ["evaluate", colours, write_csv(tmp_path / "rows.csv", COLOURS), "--metric", "perplexity", "--report"]
     assert cli(*words, tmp_path / "report.html")[0] == 0
     assert "<b>apple</b>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert cli(*words, tmp_path / "short.html", "--stop", "pl")[0] == 0
+    assert "<b>ap</b>" in (tmp_path / "short.html").read_text(encoding="utf-8")
     for place in (tmp_path / "rows.csv", tmp_path / "absent" / "report.html"):
         assert cli(*words, place)[0] == 2
 
@@ -66,3 +68,9 @@ def test_each_method_with_a_memory_has_a_picture(lm, method):
         if method in ("prefix", "multi-input")
         else ">dog</text>" in picture and ">two</text>" in picture
     )
+
+
+def test_the_picture_says_when_it_shows_only_a_texts_start(lm):
+    model, rows = untrained(lm)
+    short, long = (attention_picture(model, rows[1], "one two " * count, "name") for count in (2, 30))
+    assert "words of the text are shown" in long and "Only" not in short

@@ -39,7 +39,7 @@ def run_comparison(
     comparison = plan_comparison(*tables, given=settings, axes=axes)
     dataset, examples, target = comparison.dataset, comparison.test, comparison.dataset.schema.target
     given = given_by(dataset.columns, examples, comparison.settings.prompt or "")
-    given = with_classifier(given, classifier, dataset.columns, target, comparison.settings)
+    given = with_classifier(given, classifier, dataset.columns, [target], comparison.settings)
     if classifier is None and dataset.columns.labels:
         given = replace(
             given,

@@ -26,8 +26,11 @@ def built_in(texts: Sequence[str], labels: Sequence[str]) -> Classify:
     return lambda others: model.predict(list(others)).tolist()
 
 
-def pretrained(name: str, labels: Sequence[str]) -> Classify:
-    """Its labels are matched to the column's by name, ignoring case. It reads the start of a long text."""
+def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Classify:
+    """Its labels are matched to the column's by name, ignoring case. It reads the start of a long text.
+
+    It chooses among the `labels` that were asked for and the column's `others`, or if that is one, among all its own.
+    """
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     model, tokenizer = (Reference(name).load(kind) for kind in (AutoModelForSequenceClassification, AutoTokenizer))
@@ -37,6 +40,8 @@ def pretrained(name: str, labels: Sequence[str]) -> Classify:
             f"The classifier {name} has no label {missing[0]!r}; it has {', '.join(list(own)[:20])}. "
             "Name one with the column's labels, or give --classifier a table of real texts."
         )
+    known = {label.casefold(): label for label in (*others, *labels) if label.casefold() in own}
+    rivals = list(known if len(known) > 1 else own)
     limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
 
     @torch.inference_mode()
@@ -45,8 +50,8 @@ def pretrained(name: str, labels: Sequence[str]) -> Classify:
         for start in range(0, len(texts), size):
             part = list(texts[start : start + size])
             batch = tokenizer(part, padding=size > 1, truncation=True, max_length=limit, return_tensors="pt")
-            chosen += model(**batch).logits[:, [own[label.casefold()] for label in labels]].argmax(1).tolist()
-        return [labels[index] for index in chosen]
+            chosen += model(**batch).logits[:, [own[label] for label in rivals]].argmax(1).tolist()
+        return [known.get(rivals[index], rivals[index]) for index in chosen]
 
     return classify
 
@@ -61,7 +66,11 @@ class Accuracy:
         self.labels = {name: own for name in columns if (own := sorted({r[name] for r in given.cells if name in r}))}
         if not self.labels:
             raise GraftError("The metric accuracy needs a label input. Drop it, or make a column one with --kind.")
-        self.named = {name: pretrained(given.classifier, own) for name, own in self.labels.items() if given.classifier}
+        self.named = {
+            name: pretrained(given.classifier, own, given.claims.labels[name])
+            for name, own in self.labels.items()
+            if given.classifier
+        }
         taught = {name for cells, _ in given.labelled for name in cells}
         if given.labelled and (name := next((name for name in self.labels if name not in taught), None)):
             raise GraftError(f"The table of --classifier has no labels in {name!r}. Give one that has.")
@@ -98,6 +107,15 @@ class Accuracy:
         columns = np.split(sums.reshape(-1, 2), np.cumsum([len(own) for own in self.labels.values()])[:-1])
         asked = [own[own[:, 1] > 0] for own in columns]
         return 100 * float(np.mean([np.mean(own[:, 0] / own[:, 1]) for own in asked if len(own)] or [0]))
+
+    def doubts(self) -> list[str]:
+        taught = [cells for cells, _ in self.given.labelled] or self.given.cells
+        return [
+            f"The classifier saw only one label in {name!r}, so its accuracy says nothing. "
+            "Give --classifier a table of real texts with every label."
+            for name in self.labels
+            if name not in self.named and len({cells[name] for cells in taught if name in cells}) < 2
+        ]
 
     def settings(self) -> dict[str, Any]:
         taught = (

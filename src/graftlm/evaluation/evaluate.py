@@ -11,7 +11,7 @@ from graftlm.data.examples import Example
 from graftlm.errors import GraftError
 from graftlm.evaluation.faithfulness import Given
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
-from graftlm.evaluation.metrics import Mean
+from graftlm.evaluation.metrics import Mean, count_words
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report
 from graftlm.model.checking import write_checked
 from graftlm.model.graft import Graft
@@ -31,9 +31,9 @@ def evaluate(
             report.record("metrics", "perplexity", true, perplexity)
             report["settings"]["perplexity"] = {"per": "token"} | limit
         if "word_perplexity" in names:
-            sizes = [sum(max(1, len(model.template.text(ids).split())) for ids in item.targets) for item in spelled]
+            sizes = [sum(max(1, count_words(model.template.text(ids))) for ids in item.targets) for item in spelled]
             report.record("metrics", "word_perplexity", np.c_[true[:, 0], sizes], perplexity)
-            report["settings"]["word_perplexity"] = {"per": "word between spaces"} | limit
+            report["settings"]["word_perplexity"] = {"per": "word between spaces, or unspaced character"} | limit
         if "ranking" in names:
             hits, rivals = ranking(model, spelled, true)
             report.record("metrics", "ranking", hits, Mean().score)

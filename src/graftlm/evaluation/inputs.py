@@ -10,6 +10,7 @@ from graftlm.config.training import Reading
 from graftlm.core.paths import user_path
 from graftlm.data.examples import Example
 from graftlm.data.readers.formats import named_format
+from graftlm.data.table import match_column
 from graftlm.evaluation.faithfulness import Given
 from graftlm.model.columns import Columns
 from graftlm.model.labelled import parse_examples
@@ -21,15 +22,19 @@ def given_by(columns: Columns, examples: Sequence[Example], prompt: str) -> Give
     return Given([columns.spell_all(example.inputs) for example in examples], kinds, columns.claims(prompt))
 
 
-def with_classifier(given: Given, classifier: Any, columns: Columns, target: str, reading: Reading) -> Given:
-    """`classifier` is a table of real texts with their labels, or a model's name or folder."""
+def with_classifier(given: Given, classifier: Any, columns: Columns, targets: Sequence[str], reading: Reading) -> Given:
+    """`classifier` is a table of real texts with their labels, or a model's name or folder.
+
+    The texts are in the first of `targets` that the table has.
+    """
     if classifier is None:
         return given
     if isinstance(classifier, str | os.PathLike) and not (
         named_format(Path(classifier)) or user_path(classifier).is_file()
     ):
         return replace(given, classifier=str(user_path(classifier) if user_path(classifier).is_dir() else classifier))
-    table = open_table(classifier, reading, [target])
+    table = open_table(classifier, reading, targets)
+    target = next((name for name in targets if match_column(name, table.columns)), targets[0])
     labels = Columns([spec for spec in columns.specs() if spec.kind == "label"])
     labelled = parse_examples(table, labels, reading, target, strip=False)
     labelled.report(table, target, reading.skip_broken)

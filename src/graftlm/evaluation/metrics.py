@@ -12,7 +12,8 @@ from graftlm.data.claims import UNSPACED
 
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.VERSION1)
 _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。！？।؟])\s*")
-_CHINESE = regex.compile(r"\p{Han}")
+_SPACED_WORD = regex.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+_TOKENIZERS = {"zh": regex.compile(r"\p{Han}"), "char": regex.compile(f"[{UNSPACED}]")}  # sacreBLEU's, by script
 
 
 class Metric(Protocol):
@@ -31,6 +32,11 @@ metrics: Registry[Callable[[], Metric]] = Registry("metric")
 
 def words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
+
+
+def count_words(text: str) -> int:
+    """Between spaces, or each character in a script that has none."""
+    return len(_SPACED_WORD.findall(text))
 
 
 def grams(tokens: Sequence[str], order: int) -> list[tuple[str, ...]]:
@@ -74,7 +80,8 @@ class Bleu:
         from sacrebleu import BLEU
 
         sample = "".join(texts[0] for texts in references[:200])
-        self.tokenize = "zh" if len(_CHINESE.findall(sample)) > len(sample) / 5 else "13a"
+        fitting = (name for name, script in _TOKENIZERS.items() if len(script.findall(sample)) > len(sample) / 5)
+        self.tokenize = next(fitting, "13a")
         scorer = BLEU(lowercase=True, tokenize=self.tokenize, effective_order=True)
         scores = [scorer.sentence_score(*pair) for pair in zip(outputs, references, strict=True)]
         return np.array([[*score.counts, *score.totals, score.sys_len, score.ref_len] for score in scores])

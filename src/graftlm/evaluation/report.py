@@ -84,4 +84,6 @@ class Report(dict[str, Any]):
             self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
             if name == "values_stated" and not counts[:, 1].any():
                 self["warnings"].append("No cell is short enough to be quoted, so values_stated says nothing.")
+            if isinstance(metric, accuracy.Accuracy):
+                self["warnings"] += metric.doubts()
             self["settings"][name] = metric.settings()

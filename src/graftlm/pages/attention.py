@@ -30,9 +30,10 @@ def _by_word(pieces: Sequence[str], weights: Tensor) -> tuple[list[str], Tensor]
 
 
 def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> Markup | None:
-    """`name` is unique on the page. None if the method has no attention over its source."""
+    """`name` is unique on the page. None without attention over the source, or without parts to tell apart in it."""
     spell = model.template.vocabulary.spellings
-    ids = model.template.target(text)[: min(4 * MOST_WORDS, model.speller.room(len(model.speller.source(row)[0])))]
+    whole = model.template.target(text)
+    ids = whole[: min(4 * MOST_WORDS, model.speller.room(len(model.speller.source(row)[0])))]
     with model.running():
         source = model.source([row])
         weights = model.method.attention(source, Targets([ids], [0])) if text and row else None
@@ -40,6 +41,7 @@ def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> Markup
     if weights is None:
         return None
     words, weights = _by_word(spell(ids), weights.float().cpu())
+    shortened = len(ids) < len(whole) or len(words) > MOST_WORDS
     words, weights = words[:MOST_WORDS], weights[:MOST_WORDS]
     # An LM parks attention that it has no use for on the first token. That is BOS, or else part of a column's name.
     start = max(1, source.bos_length)
@@ -55,6 +57,7 @@ def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> Markup
                 regions.append(_regions(f"{name}-{index}-{number}", picture_address(item), words, cells))
     caption = "Attention, summed over layers and heads. Each word is shaded by its own greatest share."
     caption += f" Only the first {MOST_SOURCE_WORDS} words of the source are shown." * cut
+    caption += f" Only the first {len(words)} words of the text are shown." * shortened
     grid = _grid(words, labels, torch.cat(parts, 1)) if len(labels) > 1 else None
     return joined([tag("p", tag("small", caption)), grid, regions]) if grid or any(regions) else None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.config.decoding import Decoding
 from graftlm.data.examples import Example
 from graftlm.evaluation.likelihood import losses
 from graftlm.evaluation.metrics import Chrf
@@ -20,7 +21,9 @@ from graftlm.pages.html import Markup, page, table, tag, with_interval
 SHOWN, SHOWN_REFERENCES = 5, 3
 
 
-def evaluation_page(model: Graft, record: dict[str, Any], examples: Sequence[Example], report: Report) -> str:
+def evaluation_page(
+    model: Graft, record: dict[str, Any], examples: Sequence[Example], report: Report, decoding: Decoding
+) -> str:
     spec, intervals = model.spec, report["intervals"]
     scores = [
         [name, with_interval(value, intervals["metrics"][name]), tag("small", _settings(report["settings"].get(name)))]
@@ -38,7 +41,7 @@ def evaluation_page(model: Graft, record: dict[str, Any], examples: Sequence[Exa
         if uses
         else None,
         (curves := _curves(record.get("stages", []))) and [tag("h2", "Training"), curves],
-        _examples(model, examples, report),
+        _examples(model, examples, report, decoding),
     )
 
 
@@ -59,7 +62,7 @@ def _curves(stages: Sequence[dict[str, Any]]) -> list[Markup]:
     return charts
 
 
-def _examples(model: Graft, examples: Sequence[Example], report: Report) -> list[Any]:
+def _examples(model: Graft, examples: Sequence[Example], report: Report, decoding: Decoding) -> list[Any]:
     """Ranked by the texts that the metrics had written, or else by the references' loss."""
     if report.results:
         metric, texts = Chrf(), [result.text for result in report.results]
@@ -75,7 +78,8 @@ def _examples(model: Graft, examples: Sequence[Example], report: Report) -> list
     if report.results:
         results = {index: report.results[index] for index in shown}
     else:
-        written = write_checked(model, [examples[index].inputs for index in shown], model.spec.decoding.replace(seed=0))
+        seeded = decoding.replace(seed=decoding.seed or 0)
+        written = write_checked(model, [examples[index].inputs for index in shown], seeded)
         results = dict(zip(shown, written, strict=True))
     claims = model.columns.claims(model.spec.frame.prompt)
 
