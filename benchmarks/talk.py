@@ -61,9 +61,15 @@ ROWS: dict[str, dict[str, Any]] = {
     "imdb-simple-fusion-800": SMALL | UNREAD | {"method": "simple-fusion", "layers": 1, "batch_size": 8},
     "imdb-repr-800": REPR | UNREAD,
     "imdb-context-attn-800": CONTEXT | UNREAD,
-    **{f"imdb-transformer-{rows}": SCRATCH | UNREAD | {"batch_size": 8} for rows in (50, 200, 800)},
-    **{f"imdb-psa-{rows}": {} for rows in (50, 200, 800)},
-    "imdb-psa-gpt2-200": {"lm": GPT2},
+    "imdb-transformer-800": SCRATCH | UNREAD | {"batch_size": 8},
+    **{f"imdb-psa-{rows}": {} for rows in (200, 800)},
+    # The low-data curve repeats fewer rows, for as many updates as the 800 get.
+    **{
+        f"imdb-transformer-repeated-{rows}": SCRATCH | UNREAD | {"batch_size": 8, "epochs": None, "steps": 300}
+        for rows in (50, 200)
+    },
+    **{f"imdb-psa-repeated-{rows}": {"epochs": None, "steps": 100} for rows in (50, 200)},
+    **{f"imdb-psa-gpt2-{rows}": {"lm": GPT2} for rows in (200, 800)},
     "imdb-psa-gpt2-medium-200": {"lm": f"{GPT2}-medium"},
     "cnndm-transformer-2000": SCRATCH | COPY | {"epochs": 1, "batch_size": 8},
     "cnndm-repr-300": REPR | COPY,

@@ -86,9 +86,9 @@ def five_shot(run: Run) -> dict[str, Any]:
 
 
 def imdb(run: Run) -> dict[str, Any]:
-    size = {"epochs": 2, "batch_size": 16, "lr": 1e-4, "max_target_tokens": 64, "summary_rows": 0}
+    size = {"epochs": 2, "batch_size": 16, "max_target_tokens": 64, "summary_rows": 0}
     rows, valid = sample(reviews(run.data, "train"), 1800), sample(reviews(run.data, "validation"), 100)
-    model = run.train("imdb", rows, "text", valid=valid, lm=DISTILGPT2, **size)
+    model = run.train("imdb", rows, "text", valid=valid, lm=DISTILGPT2, kinds={"label": {"vectors": 64}}, **size)
     held = run.scored(sample(reviews(run.data, run.split), 1000))
     report = model.evaluate(held, metric=["perplexity", "input_use"])
     asked, seed = balanced(reviews(run.data, run.split), run.limit or 600), int(run.split == "validation")
