@@ -53,6 +53,7 @@ TASKS = {
 SCRATCH = SMALL | {"method": "transformer", "epochs": 3}
 REPR = {"method": "repr", "layers": 1}
 CONTEXT = {"method": "context-attn", "encoder_layers": 1}
+ENCODED = {"text_encoder": "new", "encoder_layers": 1, "source_offset": 0}  # PSA as the talk has it
 COPY = {"copy_head": True}
 UNREAD = {"kinds": {"label": {"read": False}}}
 
@@ -74,6 +75,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "cnndm-transformer-2000": SCRATCH | COPY | {"epochs": 1, "batch_size": 8},
     "cnndm-repr-300": REPR | COPY,
     "cnndm-context-attn-300": CONTEXT | COPY,
+    "cnndm-psa-new-encoder-300": ENCODED | COPY,
     "cnndm-psa-300": {"bottom_up": True, "lr": 1e-4, "new_lr": 1e-3},
     "tldr-zero-shot-50": {"method": "zero-shot", "cue": "TL;DR:"},
     "tldr-transformer-2000": SCRATCH | COPY | {"epochs": 1, "batch_size": 8},
@@ -81,6 +83,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "stories-transformer-700": SCRATCH,
     "stories-repr-700": REPR,
     "stories-context-attn-700": CONTEXT,
+    "stories-psa-new-encoder-700": ENCODED,
     "stories-psa-700": {"lr": 1e-4},
     "captions-repr-400": REPR,
     "captions-context-attn-400": CONTEXT | {"tune": "full", "lr": 1e-4},
