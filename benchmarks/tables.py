@@ -17,11 +17,6 @@ def stored(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def is_stored(name: str) -> bool:
-    """A row that has not been run is left out."""
-    return (RESULTS / f"{name}.json").exists()
-
-
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
@@ -58,9 +53,7 @@ def size(record: dict[str, Any]) -> str:
 def talk(metrics: dict[str, str], lines: Lines) -> str:
     rows = []
     for title, name, published in lines:
-        if not is_stored(file := f"talk/{name.partition(' ')[0]}"):
-            continue
-        record = stored(file)
+        record = stored(f"talk/{name.partition(' ')[0]}")
         scores = record[name.partition(" ")[2]] if " " in name else record
         rows.append([title, size(record), *(score(scores, metric) for metric in metrics), published])
     return table(["Model", "Rows × epochs", *metrics.values(), "Published"], rows)
@@ -73,7 +66,8 @@ SUMMARIES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeLsum": "ROUGE-L", "
 def imdb() -> str:
     real = stored("talk/imdb-psa-800")["settings"]["accuracy"]["on_real_texts"]
     lines = [
-        ("The LM, untrained", "imdb-distilgpt2", "41.21"),
+        ("GPT-2, untrained, on 400 tokens", "imdb-gpt2-long", "41.21"),
+        ("The LM, untrained", "imdb-distilgpt2", ""),
         ("Simple fusion", "imdb-simple-fusion-800", "38.31, 65.1"),
         ("Transformer", "imdb-transformer-800", "105.43, 92.7"),
         ("Repr", "imdb-repr-800", "39.69, 72.7"),
@@ -91,35 +85,24 @@ def cpu_size() -> str:
     return table(["1,800 reviews, 2 epochs", "Accuracy, or the figure"], rows)
 
 
-def low_data() -> str:
-    def cells(name: str) -> list[str]:
-        exists = is_stored(f"talk/{name}")
-        return [score(stored(f"talk/{name}"), metric) if exists else "" for metric in REVIEWS]
+def curve(name: str) -> list[str]:
+    return [score(stored(f"talk/imdb-{name}"), metric) for metric in REVIEWS]
 
-    rows = [
-        [f"{count:,}", *cells(f"imdb-psa-{count}"), *cells(f"imdb-transformer-{count}")] for count in (50, 200, 800)
-    ]
+
+def low_data() -> str:
+    sizes = {"50": "repeated-50", "200": "repeated-200", "800": "800"}
+    rows = [[count, *curve(f"psa-{name}"), *curve(f"transformer-{name}")] for count, name in sizes.items()]
     return table(["Reviews", "PSA: perplexity", "accuracy", "Transformer: perplexity", "accuracy"], rows)
 
 
 def model_size() -> str:
-    names = {
-        "distilgpt2, 82M": "imdb-psa-200",
-        "GPT-2, 124M": "imdb-psa-gpt2-200",
-        "GPT-2, 355M": "imdb-psa-gpt2-medium-200",
-    }
-    rows = [[title, *(score(stored(f"talk/{name}"), own) for own in REVIEWS)] for title, name in names.items()]
-    plain = {
-        "distilgpt2": "imdb-distilgpt2",
-        "GPT-2": "imdb-gpt2",
-        "GPT-2, 400 tokens (published: 41.21)": "imdb-gpt2-long",
-    }
-    rows += [
-        [f"Untrained {title}", score(stored(f"talk/{name}"), "perplexity"), ""]
-        for title, name in plain.items()
-        if is_stored(f"talk/{name}")
+    rows = [
+        ["distilgpt2, 82M", curve("distilgpt2")[0], *curve("psa-200"), *curve("psa-800")],
+        ["GPT-2, 124M", curve("gpt2")[0], *curve("psa-gpt2-200"), *curve("psa-gpt2-800")],
+        ["GPT-2, 355M", "", *curve("psa-gpt2-medium-200"), "", ""],
     ]
-    return table(["LM", *REVIEWS.values()], rows)
+    head = ["Untrained: perplexity", "200 reviews: perplexity", "accuracy", "800 reviews: perplexity", "accuracy"]
+    return table(["LM", *head], rows)
 
 
 def translation() -> str:
@@ -138,7 +121,6 @@ def translation() -> str:
     records = [
         (title, stored(f"methods/{name}"), published)
         for title, name, published in lines
-        if is_stored(f"methods/{name}")
     ]
     rows = [
         [title, size(own), f"{own['loss'][0]:.2f}", f"{own['score'][0]:.1f}", theirs] for title, own, theirs in records
@@ -208,19 +190,21 @@ def tables() -> dict[str, str]:
         ("CopyTransformer", "cnndm-transformer-2000", "39.94, 17.73, 37.09, 8.21"),
         ("Repr", "cnndm-repr-300", "37.09, 13.77, 33.99, 13.58"),
         ("Context-Attn", "cnndm-context-attn-300", "40.59, 18.17, 37.24, 6.68"),
-        ("PSA", "cnndm-psa-300 without_selection", "40.72, 18.38, 37.46, 6.43"),
-        ("PSA + BU", "cnndm-psa-300", "41.62, 18.66, 38.46, 6.43"),
+        ("PSA, a new encoder", "cnndm-psa-new-encoder-300", "40.72, 18.38, 37.46, 6.43"),
+        ("PSA, the LM reads", "cnndm-psa-300 without_selection", ""),
+        ("The same + BU", "cnndm-psa-300", "41.62, 18.66, 38.46, 6.43"),
     ]
     posts = [
         ("Zero-shot", "tldr-zero-shot-50", ""),
         ("CopyTransformer", "tldr-transformer-2000", ""),
-        ("PSA", "tldr-psa-400", "22, 6, 17"),
+        ("PSA, the LM reads", "tldr-psa-400", "22, 6, 17"),
     ]
     stories = [
         ("Transformer", "stories-transformer-700", "29.80, 80.6"),
         ("Repr", "stories-repr-700", "21.16, 77.8"),
         ("Context-Attn", "stories-context-attn-700", "none, 9.3"),
-        ("PSA", "stories-psa-700", "21.21, 80.3"),
+        ("PSA, a new encoder", "stories-psa-new-encoder-700", "21.21, 80.3"),
+        ("PSA, the LM reads", "stories-psa-700", ""),
     ]
     captions = [
         ("Repr", "captions-repr-400", "19.3, 7.2"),
