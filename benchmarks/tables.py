@@ -118,10 +118,7 @@ def translation() -> str:
         ("PSA, a new encoder", "psa-translation-new-encoder", ""),
         ("PSA, a frozen German BERT", "psa-translation-bert", ""),
     ]
-    records = [
-        (title, stored(f"methods/{name}"), published)
-        for title, name, published in lines
-    ]
+    records = [(title, stored(f"methods/{name}"), published) for title, name, published in lines]
     rows = [
         [title, size(own), f"{own['loss'][0]:.2f}", f"{own['score'][0]:.1f}", theirs] for title, own, theirs in records
     ]
