@@ -151,8 +151,7 @@ class Generator:
             try:
                 if report is not None and not team().rank:
                     with working_as(ALONE):
-                        page = evaluation_page(self._model, self._record, examples, scores, self._settings(settings)[1])
-                        write_page(Path(report), page)
+                        write_page(Path(report), evaluation_page(self._model, self._record, examples, scores))
             except GraftError as error:  # the scores took long, and are still good
                 warn(f"The report was not written. {error}")
         return dict(scores)

@@ -22,6 +22,7 @@ def evaluate(
 ) -> Report:
     spelled, report = model.speller.examples(examples), Report(len(examples))
     model.speller.report_cuts(spelled)
+    report.decoding = decoding = decoding.replace(seed=decoding.seed or 0)  # so that a second run gives the same
     if "ranking" in names and len({example.key for example in examples}) < 2:
         raise GraftError("The metric ranking needs rows with different inputs. Add some, or drop it.")
     if set(names) & set(OF_LIKELIHOOD):
@@ -42,7 +43,6 @@ def evaluate(
             report.record("input_use", column, input_use(model, spelled, true, column), per_token)
     texts: list[str] = []
     if written := [name for name in names if name not in OF_LIKELIHOOD]:
-        decoding = decoding.replace(seed=decoding.seed or 0)  # so that a second run gives the same scores
         start = time.perf_counter()
         report.results = results = write_checked(model, [example.inputs for example in examples], decoding)
         report.writing_seconds = time.perf_counter() - start

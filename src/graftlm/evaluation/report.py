@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.config.decoding import Decoding
 from graftlm.core.result import Result
 from graftlm.errors import GraftError, choices
 from graftlm.evaluation import accuracy, cider, variety  # noqa: F401 (they register their metrics)
@@ -66,6 +67,7 @@ class Report(dict[str, Any]):
         self.update(settings={"interval": 0.95}, warnings=[])
         self.resamples: dict[str, list[float]] = {}  # by metric
         self.losses: np.ndarray | None = None  # each example's nats and tokens
+        self.decoding = Decoding()  # that a model's texts are written with
         self.results: list[Result] = []
         self.writing_seconds = 0.0
 

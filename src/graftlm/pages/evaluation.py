@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.config.decoding import Decoding
 from graftlm.data.examples import Example
 from graftlm.evaluation.likelihood import losses
 from graftlm.evaluation.metrics import Chrf
@@ -21,9 +20,7 @@ from graftlm.pages.html import Markup, page, table, tag, with_interval
 SHOWN, SHOWN_REFERENCES = 5, 3
 
 
-def evaluation_page(
-    model: Graft, record: dict[str, Any], examples: Sequence[Example], report: Report, decoding: Decoding
-) -> str:
+def evaluation_page(model: Graft, record: dict[str, Any], examples: Sequence[Example], report: Report) -> str:
     spec, intervals = model.spec, report["intervals"]
     scores = [
         [name, with_interval(value, intervals["metrics"][name]), tag("small", _settings(report["settings"].get(name)))]
@@ -41,7 +38,7 @@ def evaluation_page(
         if uses
         else None,
         (curves := _curves(record.get("stages", []))) and [tag("h2", "Training"), curves],
-        _examples(model, examples, report, decoding),
+        _examples(model, examples, report),
     )
 
 
@@ -62,7 +59,7 @@ def _curves(stages: Sequence[dict[str, Any]]) -> list[Markup]:
     return charts
 
 
-def _examples(model: Graft, examples: Sequence[Example], report: Report, decoding: Decoding) -> list[Any]:
+def _examples(model: Graft, examples: Sequence[Example], report: Report) -> list[Any]:
     """Ranked by the texts that the metrics had written, or else by the references' loss."""
     if report.results:
         metric, texts = Chrf(), [result.text for result in report.results]
@@ -78,8 +75,7 @@ def _examples(model: Graft, examples: Sequence[Example], report: Report, decodin
     if report.results:
         results = {index: report.results[index] for index in shown}
     else:
-        seeded = decoding.replace(seed=decoding.seed or 0)
-        written = write_checked(model, [examples[index].inputs for index in shown], seeded)
+        written = write_checked(model, [examples[index].inputs for index in shown], report.decoding)
         results = dict(zip(shown, written, strict=True))
     claims = model.columns.claims(model.spec.frame.prompt)
 
