@@ -108,7 +108,7 @@ class Accuracy:
         asked = [own[own[:, 1] > 0] for own in columns]
         return 100 * float(np.mean([np.mean(own[:, 0] / own[:, 1]) for own in asked if len(own)] or [0]))
 
-    def doubts(self) -> list[str]:
+    def doubts(self, counts: np.ndarray) -> list[str]:
         taught = [cells for cells, _ in self.given.labelled] or self.given.cells
         return [
             f"The classifier saw only one label in {name!r}, so its accuracy says nothing. "

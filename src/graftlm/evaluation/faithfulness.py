@@ -36,6 +36,9 @@ class ValuesStated(Mean):
         hits = [[states(text, cell) for cell in row.values() if can_be_stated(cell)] for text, row in pairs]
         return np.array([[sum(own), len(own)] for own in hits])
 
+    def doubts(self, counts: np.ndarray) -> list[str]:
+        return [] if counts[:, 1].any() else ["No cell is short enough to be quoted, so values_stated says nothing."]
+
     def settings(self) -> dict[str, Any]:
         return {"measure": "share of the cells of up to six words, other than yes and no, that the text quotes"}
 

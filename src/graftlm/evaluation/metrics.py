@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import regex
@@ -25,6 +25,14 @@ class Metric(Protocol):
 
     def settings(self) -> dict[str, Any]:
         """What a reader needs in order to compare the score with another."""
+
+
+@runtime_checkable
+class Doubting(Protocol):
+    """A metric that some tables leave without meaning."""
+
+    def doubts(self, counts: np.ndarray) -> list[str]:
+        """Warnings about the score of these counts."""
 
 
 metrics: Registry[Callable[[], Metric]] = Registry("metric")

@@ -10,7 +10,7 @@ from graftlm.core.result import Result
 from graftlm.errors import GraftError, choices
 from graftlm.evaluation import accuracy, cider, variety  # noqa: F401 (they register their metrics)
 from graftlm.evaluation.faithfulness import Given, row_metrics
-from graftlm.evaluation.metrics import ROUGES, metrics
+from graftlm.evaluation.metrics import ROUGES, Doubting, metrics
 
 RESAMPLES = 1000
 OF_LIKELIHOOD = ("perplexity", "word_perplexity", "ranking", "input_use")
@@ -84,8 +84,6 @@ class Report(dict[str, Any]):
         for name in names:
             metric = metrics[name]() if name in metrics.items else row_metrics[name](given)
             self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
-            if name == "values_stated" and not counts[:, 1].any():
-                self["warnings"].append("No cell is short enough to be quoted, so values_stated says nothing.")
-            if isinstance(metric, accuracy.Accuracy):
-                self["warnings"] += metric.doubts()
+            if isinstance(metric, Doubting):
+                self["warnings"] += metric.doubts(counts)
             self["settings"][name] = metric.settings()
