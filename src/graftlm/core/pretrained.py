@@ -53,6 +53,15 @@ class Reference:
         with loading(self):
             return loader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
 
+    def load_model(self, model_class: Any, config: Any = None, **options: Any) -> Any:
+        """Loads a model's weights, and keeps transformers from fetching GPU kernels from the Hub to run it with."""
+        from transformers import AutoConfig
+
+        config = config or self.load(AutoConfig)
+        if "/" in str(config._attn_implementation):  # Such a name is a repository that holds a kernel.
+            config._attn_implementation = None
+        return self.load(model_class, config=config, use_kernels=False, **options)
+
 
 @contextmanager
 def hushed() -> Iterator[None]:

@@ -136,11 +136,9 @@ class Backbone(Pretrained):
             network_class = network_class[0]
         if getattr(network_class, "main_input_name", None) not in self.input_names:
             raise self.unsuitable(f"it is a {config.model_type} model, made for other input")
-        if "/" in str(config._attn_implementation):  # which would fetch a kernel's code from the hub
-            config._attn_implementation = None
         options = {"add_pooling_layer": False} if "add_pooling_layer" in _arguments(network_class) else {}
-        whole, report = self.source.load(
-            network_class, config=config, dtype=torch.float32, output_loading_info=True, **options
+        whole, report = self.source.load_model(
+            network_class, config, dtype=torch.float32, output_loading_info=True, **options
         )
         network = whole.get_submodule(part).requires_grad_(self.tuned)
         for name, weight in network.named_parameters(prefix=part):

@@ -33,7 +33,8 @@ def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Class
     """
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    model, tokenizer = (Reference(name).load(kind) for kind in (AutoModelForSequenceClassification, AutoTokenizer))
+    model = Reference(name).load_model(AutoModelForSequenceClassification)
+    tokenizer = Reference(name).load(AutoTokenizer)
     own = {label.casefold(): index for index, label in model.config.id2label.items()}
     if missing := [label for label in labels if label.casefold() not in own]:
         raise GraftError(

@@ -25,9 +25,9 @@ class LanguageModel(Pretrained):
         config = families.load_config(reference)
         options = four_bit_options(config, dtype, device) if bits else {}
         # Eager attention is every family's definition, which the probe compares against.
-        self.model, report = reference.load(
+        self.model, report = reference.load_model(
             AutoModelForCausalLM,
-            config=config,
+            config,
             dtype=dtype,
             attn_implementation="eager",
             output_loading_info=True,
@@ -175,7 +175,7 @@ class LanguageModel(Pretrained):
             return
         if self.bits:  # as it was before rounding, which does not tie the folder to one version of bitsandbytes
             with hushed():
-                return self.reference.load(AutoModelForCausalLM, dtype="auto").save_pretrained(folder)
+                return self.reference.load_model(AutoModelForCausalLM, dtype="auto").save_pretrained(folder)
         own = {
             name.replace(".base_layer.", "."): tensor
             for name, tensor in self.model.state_dict().items()
