@@ -18,7 +18,6 @@ from graftlm.generator import Generator
 from graftlm.inspection.report import inspect_table
 from graftlm.measuring import measure_table
 from graftlm.run import Destination, run_training
-from graftlm.storage.folder import check_run_destination
 from graftlm.storage.hub import find_model
 from graftlm.storage.models import load_model
 from graftlm.training.settings import parse_settings
@@ -47,9 +46,8 @@ def train(
     """
     with console.quiet(quiet):
         chosen, options = parse_settings(settings | {"target": target})
-        if folder := None if out is None else user_path(out):
-            check_run_destination(folder, overwrite, resume)
-        elif resume:
+        folder = None if out is None else user_path(out)
+        if resume and not folder:
             raise GraftError("resume needs out, the folder of the unfinished run.")
         return run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
 

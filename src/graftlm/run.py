@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from graftlm.generator import Generator
 from graftlm.methods.base import Method
 from graftlm.stages import run_stages
 from graftlm.storage.checkpoints import Checkpoint, require_same_run
-from graftlm.storage.folder import is_finished, read_manifest
+from graftlm.storage.folder import check_run_destination, is_finished, locked, read_manifest
 from graftlm.storage.models import load_model
 from graftlm.training.building import build
 from graftlm.training.dataset import Dataset, read_dataset
@@ -53,7 +54,10 @@ def run_training(
 ) -> Generator:
     device = choose_device(settings.device)
     check_trackers(settings)
-    with working_as(launched_team(device)), memory_advice(LESS_MEMORY):
+    with working_as(launched_team(device)), memory_advice(LESS_MEMORY), ExitStack() as stack:
+        if folder := out.folder:
+            team().first(lambda: stack.enter_context(locked(folder)))
+            team().first(lambda: check_run_destination(folder, out.overwrite, out.resume))
         dataset = read_dataset(data, valid, settings)
         dataset.labelled.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options)
@@ -62,7 +66,6 @@ def run_training(
             encoder.check()
         run = _identity(dataset, extra, plan, settings, options)
         team().agree(run["data"], "The processes read different rows. Give every machine the same table.")
-        folder = out.folder
         if folder and out.resume and not out.overwrite and team().first(partial(is_finished, folder)):
             return _finished(folder, run, device, settings.self_contained)
         checkpoint = Checkpoint.inside(folder, run, out.resume)

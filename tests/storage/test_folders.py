@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,42 @@ def test_an_unreadable_manifest_is_explained(folder, manifest, message):
     (folder / "graftlm.json").write_text(manifest)
     with pytest.raises(graftlm.GraftError, match=message):
         graftlm.load(folder)
+
+
+def test_a_save_is_refused_while_another_is_under_way(folder, monkeypatch):
+    model, write, refusals = graftlm.load(folder), models.write_tensors, []
+
+    def write_and_overlap(tensors, path):
+        write(tensors, path)
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            refusals.append(pool.submit(model.save, folder, overwrite=True).exception())
+
+    monkeypatch.setattr(models, "write_tensors", write_and_overlap)
+    model.save(folder, overwrite=True)
+    assert "Another run or save is writing" in str(refusals[0])
+    assert graftlm.load(folder).generate(ROW).text == "apple"
+    assert not (folder / "graftlm.lock").exists()
+
+
+def test_a_run_keeps_another_process_out_of_its_folder(lm, tmp_path, monkeypatch):
+    table, rivals = write_csv(tmp_path / "t.csv", COLOURS), []
+    words = ["train", table, "--target", "text", "--lm", lm, "--out", tmp_path / "out", "--overwrite"]
+
+    def start_a_rival(*arguments):
+        rivals.append(subprocess.run([sys.executable, "-m", "graftlm", *words], capture_output=True, text=True))
+        return []
+
+    monkeypatch.setattr(run, "run_stages", start_a_rival)
+    train(table, lm, out=tmp_path / "out")
+    assert (rivals[0].returncode, "Another run or save is writing" in rivals[0].stderr) == (2, True)
+    assert graftlm.load(tmp_path / "out").target == "text"
+
+
+def test_a_refused_run_leaves_no_folder(lm, tmp_path):
+    with pytest.raises(graftlm.GraftError, match="no column"):
+        train(COLOURS, lm, target="absent", out=tmp_path / "new" / "out")
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_users_folder_of_weights_is_never_taken_for_a_leftover(folder, tmp_path):

@@ -15,13 +15,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from graftlm.errors import GraftError, first_line
 
 FORMAT_VERSION = 3
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
+LOCK = "graftlm.lock"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # a save deletes such folders, so no user's may match
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT)
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT, LOCK)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -45,6 +48,36 @@ def check_run_destination(folder: Path, overwrite: bool, resume: bool) -> None:
     check_destination(folder, overwrite or resume)
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs and saves out of a folder, since each would delete the other's half-written files.
+
+    The thread that holds the lock may take it again. The system releases it if the process dies.
+    """
+    check_destination(folder, overwrite=True)
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise GraftError(
+            f"Another run or save is writing to {folder}. Wait for it to end, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise _cannot_save(folder, error) from error
+    try:
+        yield
+    finally:
+        if lock.lock_counter == 1:
+            # The file goes while it is still locked, which filelock notices in whoever opened it meanwhile.
+            with contextlib.suppress(OSError):
+                (folder / LOCK).unlink()
+        lock.release()
+        with contextlib.suppress(OSError):  # A folder that is not empty stays.
+            for path in created:
+                path.rmdir()
+
+
 def is_finished(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and not _unfinished(folder)
 
@@ -63,7 +96,7 @@ def _other_files(folder: Path) -> list[str]:
 
 
 def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None]) -> None:
-    """Has `fill` write a new subfolder, and makes that the folder's model."""
+    """Has `fill` write a new subfolder, and makes that the folder's model. The caller holds the lock."""
     parts = folder / f"graftlm-weights-{secrets.token_hex(4)}"
     try:
         _remove_unused(folder)  # what a killed save left would take the space that this one needs

@@ -21,7 +21,7 @@ from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
 from graftlm.storage.card import write_card
-from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, open_folder
+from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder
 
 OWN_WEIGHTS = "graft.safetensors"
 T = TypeVar("T")
@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bool, self_contained: bool) -> None:
     """`record` is how the model was trained: --resume and --from read it, and loading does not."""
-    check_destination(folder, overwrite)
     if bad := next((name for name, w in model.named_parameters() if w.requires_grad and not w.isfinite().all()), None):
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
 
@@ -45,8 +44,10 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
     spec = model.spec.model_dump() | {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
     manifest |= {"training": record}
-    commit(folder, manifest, fill)
-    write_card(folder, manifest)
+    with locked(folder):
+        check_destination(folder, overwrite)
+        commit(folder, manifest, fill)
+        write_card(folder, manifest)
 
 
 class Shared:
