@@ -14,6 +14,16 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and test workers
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cuda", "mps"), help="run tests/devices on this real GPU, not on a stand-in")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "also_on_mps: a device test that runs on the stand-in for MPS too")
+    if (device := config.getoption("device")) and not getattr(torch, device).is_available():
+        raise pytest.UsageError(f"--device {device} needs a real one, and torch {torch.__version__} finds none.")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAFTLM_CACHE", str(tmp_path / "cache"))

@@ -1,0 +1,220 @@
+"""What users do, on a GPU. The CPU's results for the same model folder are the reference."""
+
+import json
+import math
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from media_samples import noise, sound_bytes, tone
+from servers import generate, wait_until
+from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, VARIANTS, train, write_csv
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import graftlm
+
+EVERY_KIND = [
+    {"text": "a small cat", "label": "red", "number": 1.5, "vector": [9.0, 2, 3], "series": [[0, 1], [1, 1], [5, 1]]}
+    | {"image": noise(0), "audio": sound_bytes(tone(0.1, 200)), "out": "a red apple"},
+    {"text": "the dog is up", "label": "blue", "number": 250, "vector": [1.0, 2, 2], "series": [[0, 1], [0, -4]]}
+    | {"image": noise(1), "audio": sound_bytes(tone(0.2, 3000)), "out": "the sky"},
+]
+KINDS = [name for name in EVERY_KIND[0] if name != "out"]
+READ_KINDS = ["text", "label", "number"]
+SEARCHES = {
+    "greedy": {"beams": 1},
+    "beams": {"beams": 2, "no_repeat_ngram": 2},
+    "sampling": {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "n": 2, "seed": 1, "repetition_penalty": 1.2},
+    "guidance": {"beams": 1, "guidance": 2},
+}
+SHORT = {"decoding": {"max_new_tokens": 3}, "steps": 2}
+TOLERANCE = 1e-3  # of a token's log-probability in float32, since a GPU's kernels add in another order
+
+
+def assert_same_results(results, expected, tolerance=TOLERANCE):
+    found, wanted = ([text for result in both for text in result.candidates] for both in (results, expected))
+    assert [text.tokens for text in found] == [text.tokens for text in wanted]
+    for text, reference in zip(found, wanted, strict=True):
+        assert text.token_logprobs == pytest.approx(reference.token_logprobs, abs=tolerance)
+
+
+def assert_works_as_on_the_cpu(folder, rows, device, searches=SEARCHES):
+    on_device, on_cpu = (graftlm.load(folder, device=name, dtype="float32") for name in (device, "cpu"))
+    for search in searches:
+        settings = SEARCHES[search]
+        assert_same_results(on_device.generate(rows, **settings), on_cpu.generate(rows, **settings))
+    targets = [row[on_cpu.target] for row in rows]
+    assert_same_results(on_device.score(rows, targets), scores := on_cpu.score(rows, targets))
+    return on_device, on_cpu, scores
+
+
+def assert_works_in_half_precision(folder, rows, device, dtype, exact_scores):
+    model = graftlm.load(folder, device=device, dtype=dtype)
+    assert all(math.isfinite(result.logprob) for result in model.generate(rows, beams=2))
+    assert_same_results(model.score(rows, [row[model.target] for row in rows]), exact_scores, tolerance=0.5)
+
+
+def on_mps_too(values, chosen):
+    """Cases for the `device` fixture, of which only some repeat on the stand-in for MPS."""
+    return [pytest.param(value, marks=[pytest.mark.also_on_mps] if value in chosen else []) for value in values]
+
+
+@pytest.fixture(scope="module")
+def encoders(tiny_encoder):
+    series = {"hidden": 32, "layers": 1}
+    return {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("wav2vec2")}, "series": series}
+
+
+@pytest.fixture(scope="module")
+def gpt2(tiny_lm):
+    return tiny_lm("gpt2")
+
+
+@pytest.mark.parametrize("method", on_mps_too(METHODS, ["psa", "context-attn", "noisy-channel"]))
+def test_each_method_with_every_kind_that_it_takes(device, gpt2, encoders, method, tmp_path):
+    kinds = READ_KINDS if method in ("noisy-channel", "zero-shot") else KINDS
+    inputs = {"input": {kind: kind for kind in kinds}, "kinds": encoders, "valid": EVERY_KIND}
+    train(EVERY_KIND, gpt2, method, "out", out=tmp_path / "model", device=device, precision="auto", **inputs, **SHORT)
+    on_device, on_cpu, scores = assert_works_as_on_the_cpu(tmp_path / "model", EVERY_KIND, device)
+    assert_works_in_half_precision(tmp_path / "model", EVERY_KIND, device, "float16", scores)
+    assert "".join(on_device.stream(EVERY_KIND[0], beams=1)) == on_cpu.generate(EVERY_KIND[0], beams=1).text
+    found, wanted = (model.evaluate(EVERY_KIND, metric=["perplexity", "chrf"]) for model in (on_device, on_cpu))
+    assert found["metrics"] == pytest.approx(wanted["metrics"], rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("variant", on_mps_too(VARIANTS, ["psa:copy", "noisy-channel:latent"]))
+def test_each_variant_of_a_method(device, lm, variant, tmp_path):
+    train(MIXED[:2], lm, variant, input="note:text", out=tmp_path / "model", device=device, precision="auto", **SHORT)
+    assert_works_as_on_the_cpu(tmp_path / "model", MIXED[:2], device, ["beams"])
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("tune", on_mps_too(["full", "lora", "frozen"], ["lora"]))
+def test_each_way_of_tuning_learns_in_half_precision(device, lm, tune, precision, tmp_path):
+    settings = {"input": "colour:label", "tune": tune, "precision": precision, "null_share": 0, "device": device}
+    settings |= {"gradient_checkpointing": precision == "bfloat16", "decoding": {"max_new_tokens": 3}}
+    untrained = train(COLOURS, lm, **settings, steps=1, lr=1e-9, new_lr=1e-9)
+    train(COLOURS, lm, **settings, steps=5).save(tmp_path / "model")
+    _, _, scores = assert_works_as_on_the_cpu(tmp_path / "model", COLOURS[:2], device, ["greedy"])
+    assert_works_in_half_precision(tmp_path / "model", COLOURS[:2], device, precision, scores)
+    before = untrained.score(COLOURS[:2], ["apple", "sky"])
+    assert sum(result.logprob for result in scores) > sum(result.logprob for result in before) + 0.5
+
+
+@pytest.mark.parametrize(("kind", "family"), [("image", "resnet"), ("audio", "whisper"), ("text", "bert")])
+def test_a_pretrained_encoder_is_tuned(device, lm, tiny_encoder, kind, family, tmp_path):
+    inputs = {"input": {kind: kind}, "columns": {kind: {"model": tiny_encoder(family), "tune": True}}}
+    train(EVERY_KIND, lm, target="out", out=tmp_path / "model", device=device, precision="auto", **inputs, **SHORT)
+    assert_works_as_on_the_cpu(tmp_path / "model", EVERY_KIND, device, ["greedy"])
+
+
+@pytest.mark.also_on_mps
+def test_a_resumed_run_ends_where_an_uninterrupted_one_does(device, gpt2, tmp_path):
+    settings = SHORT | {"steps": 4, "valid": COLOURS[:2], "validate_every": 1, "checkpoint_every": 1, "device": device}
+    whole, updates = train(COLOURS, gpt2, tune="full", **settings), []
+
+    def interrupt_the_third_update(*_):
+        updates.append("update")
+        if len(updates) == 3:
+            raise KeyboardInterrupt
+
+    with register_optimizer_step_post_hook(interrupt_the_third_update):
+        with pytest.raises(KeyboardInterrupt):
+            train(COLOURS, gpt2, tune="full", out=tmp_path / "model", **settings)
+        resumed = train(COLOURS, gpt2, tune="full", out=tmp_path / "model", resume=True, **settings)
+    assert len(updates) == 3 + 2
+    assert_same_results(*(model.score(COLOURS[0], ["apple", "sky"]) for model in (resumed, whole)))
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_lm, tmp_path_factory):
+    """Gives the folder of a model of MIXED that was trained on the CPU, too briefly to know when to stop."""
+    root = tmp_path_factory.mktemp("trained")
+
+    def folder_of(method, family):
+        if not (folder := root / f"{method}-{family}").exists():
+            train(MIXED, tiny_lm(family), method, input=MIXED_INPUTS, out=folder, **SHORT)
+        return folder
+
+    return folder_of
+
+
+@pytest.mark.parametrize(
+    ("engine", "method", "family"),
+    [
+        pytest.param("auto", "psa", "llama", marks=pytest.mark.also_on_mps),
+        ("plain", "psa", "gpt2"),
+        pytest.param("static", "psa", "llama", marks=pytest.mark.also_on_mps),
+        ("static", "prefix", "gemma2"),
+        ("static", "zero-shot", "gpt2"),
+        ("compiled", "psa", "gpt2"),
+    ],
+)
+def test_each_engine_writes_what_the_cpu_does(device, replays, trained, engine, method, family, capsys):
+    on_cpu = graftlm.load(trained(method, family), device="cpu", engine="plain")
+    on_device = graftlm.load(trained(method, family), device=device, engine=engine)
+    # The last job has the shape of the first and other rows, so it may use the first one's graphs.
+    for rows, settings in [*((MIXED, search) for search in SEARCHES.values()), (MIXED[::-1], SEARCHES["greedy"])]:
+        found, wanted = (model.generate(rows, max_new_tokens=10, **settings) for model in (on_device, on_cpu))
+        assert_same_results(found, wanted)
+    assert "".join(on_device.stream(MIXED[0], beams=1)) == on_cpu.generate(MIXED[0], beams=1).text
+    assert "could not be" not in capsys.readouterr().err  # compiled, or captured
+    assert bool(replays) == ("CUDA graphs" in on_device.explain())
+    assert replays or device != "cuda" or engine in ("auto", "plain")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_graphs_in_half_precision_let_rows_finish_apart(device, replays, colours, dtype):
+    model = graftlm.load(colours, device=device, dtype=dtype, engine="static")
+    results = model.generate([*COLOURS[:5], {"colour": ""}], beams=1, max_new_tokens=20, guidance=1)
+    assert [result.text for result in results[:5]] == [row["text"] for row in COLOURS[:5]]
+    assert bool(replays) == (device == "cuda")
+
+
+@pytest.mark.also_on_mps
+def test_the_commands(device, cli, lm, tmp_path):
+    table, model = write_csv(tmp_path / "rows.csv", COLOURS), tmp_path / "model"
+    status, _, error = cli("train", table, "--target=text", "--lm", lm, "--steps=2", "--out", model, "--device", device)
+    assert status == 0, error
+    evaluate = ["evaluate", model, table, "--metric=perplexity", "--metric=input_use", "--dtype=float32", "--json"]
+    found, wanted = (json.loads(cli(*evaluate, "--device", name)[1]) for name in (device, "cpu"))
+    assert found["metrics"] == pytest.approx(wanted["metrics"], rel=TOLERANCE)
+    assert found["input_use"] == pytest.approx(wanted["input_use"], abs=10 * TOLERANCE)
+    write = ["generate", model, "colour=red", "--max-new-tokens=3", "--dtype=float32"]
+    assert cli(*write, "--device", device)[:2] == (0, cli(*write, "--device=cpu")[1])
+
+
+@pytest.mark.parametrize("engine", on_mps_too(["auto", "static"], ["auto"]))
+def test_the_server_answers_as_the_cpu_does(device, replays, trained, engine, capsys):
+    folder, printed, stopped = trained("psa", "llama"), [], threading.Event()
+    rows = [{"note": row["note"], "size": "small"} for row in MIXED]
+
+    def address():
+        printed.append(capsys.readouterr().err)
+        return re.search(r"http://127\.0\.0\.1:\d+", "".join(printed))
+
+    def ask_and_then_press_ctrl_c():
+        try:
+            wait_until(lambda: address() or stopped.is_set())
+            with httpx.Client(base_url=address()[0], timeout=60, trust_env=False) as client:
+                answers = [generate(client, folder.name, row, beams=2) for row in rows]
+                return answers, generate(client, folder.name, rows[0], beams=1, stream=True)
+        finally:
+            if not stopped.is_set():
+                signal.raise_signal(signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(ask_and_then_press_ctrl_c)
+        try:
+            graftlm.serve(folder, port=0, device=device, engine=engine)
+        finally:
+            stopped.set()
+    (answers, events), on_cpu = asking.result(), graftlm.load(folder, device="cpu")
+    wanted = on_cpu.generate(rows, beams=2)
+    assert [answer["text"] for answer in answers] == [result.text for result in wanted]
+    assert [answer["logprob"] for answer in answers] == pytest.approx([text.logprob for text in wanted], rel=TOLERANCE)
+    assert "".join(event["text"] for event in events) == on_cpu.generate(rows[0], beams=1).text
+    assert replays or device != "cuda" or engine == "auto"
