@@ -1,15 +1,21 @@
 # Each target sets up .venv first. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+OUT ?= build/gpu
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test gpu lint
 
 demo: .venv/installed
 	$(BIN)/graftlm demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+# PARTS="tests growth-gpt2" runs only those.
+gpu: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu.py "$(OUT)" $(PARTS) --device $(DEVICE)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

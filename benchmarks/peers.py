@@ -11,11 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 Writer = Callable[[list[str], int, int], list[str]]  # prompts, beams, new tokens
+NO_HUB_KERNELS = {"use_kernels": False}  # which transformers would download on a GPU
 
 
 def transformers_writer(folder: Path, device: str, compiled: bool = False) -> Writer:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    lm = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").to(device).eval()
+    lm = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa", **NO_HUB_KERNELS)
+    lm.to(device).eval()
     tokenizer = AutoTokenizer.from_pretrained(folder)
     more = {"cache_implementation": "static"} if compiled else {}  # which transformers then compiles on a GPU
 

@@ -9,7 +9,6 @@ import ctypes
 import json
 import os
 import tempfile
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -48,15 +47,8 @@ def measure(part: str, lm: str, work: Path, given: argparse.Namespace) -> Any:
     if part == "int8":
         return apart(timed, int8_cost, subject, given.llama_cpp)
     if part == "growth":
-        return [apart(speed_memory.growth, subject, rows, given.device) for rows in (40, 400)]
-    training = partial(apart, speed_memory.training, speed_memory.wide_lm(lm, work))
-    return {
-        "Training, transformers": training(False, given.device),
-        "Training, graftlm": training(True, given.device),
-        "Training, graftlm in one pass": training(True, given.device, 4096),
-        "Beam search, transformers": apart(speed_memory.beam_search, subject, False, given.device),
-        "Beam search, graftlm": apart(speed_memory.beam_search, subject, True, given.device),
-    }
+        return [apart(speed_memory.growth, subject, rows, given.device) for rows in speed_memory.GROWTH_ROWS]
+    return {name: apart(peak) for name, peak in speed_memory.peaks(subject, lm, work, given.device).items()}
 
 
 def main() -> None:

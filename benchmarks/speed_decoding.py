@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,10 @@ class Work:
 WORKS = {
     "cpu": {"single": Work(1, 32, 1, 64), "beams": Work(4, 400, 5, 40)},
     "cuda": {"single": Work(1, 32, 1, 128), "beams": Work(32, 400, 5, 100)},
+}
+ENGINES = {
+    "cpu": ("transformers", "CTranslate2 float32", "CTranslate2 int8", "graftlm float32", "graftlm int8"),
+    "cuda": ("transformers", "transformers compiled", "graftlm plain", "graftlm static", "graftlm compiled"),
 }
 
 
@@ -75,20 +79,26 @@ def seconds(run: Callable[[], Any]) -> float:
     return min(times)
 
 
-def decoding(subject: Subject, device: str, llama_cpp: Path | None) -> dict[str, Any]:
-    engines: dict[str, Callable[[], Writer]] = {"transformers": partial(transformers_writer, subject.plain, device)}
-    if device == "cpu":
-        engines |= {f"CTranslate2 {own}": partial(CTranslate2, subject.plain, own) for own in ("float32", "int8")}
-        engines["graftlm float32"] = partial(subject.writer, device=device)
-        engines["graftlm int8"] = partial(subject.writer, device=device, quantize="int8")
-    else:
-        engines["transformers compiled"] = partial(transformers_writer, subject.plain, device, compiled=True)
-        for own in ("static", "compiled"):
-            engines[f"graftlm {own}"] = partial(subject.writer, device=device, dtype="bfloat16", engine=own)
+def writers(subject: Subject, device: str) -> dict[str, Callable[[], Writer]]:
+    """What loads each engine, by its name in the tables."""
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    ours = partial(subject.writer, device=device)
+    return {
+        "transformers": partial(transformers_writer, subject.plain, device),
+        "transformers compiled": partial(transformers_writer, subject.plain, device, compiled=True),
+        **{f"CTranslate2 {name}": partial(CTranslate2, subject.plain, name) for name in ("float32", "int8")},
+        "graftlm float32": ours,
+        "graftlm int8": partial(ours, quantize="int8"),
+        **{f"graftlm {name}": partial(ours, dtype=dtype, engine=name) for name in ("plain", "static", "compiled")},
+    }
+
+
+def decoding(subject: Subject, device: str, llama_cpp: Path | None, engines: Sequence[str] = ()) -> dict[str, Any]:
+    """Without `engines`, it times all those of the device."""
     works = WORKS[device]
     record: dict[str, Any] = {name: {} for name in works} | {"greedy_text": {}}
-    for engine, make in engines.items():
-        write = make()
+    for engine in engines or ENGINES[device]:
+        write = writers(subject, device)[engine]()
         for name, work in works.items():
             if engine == "transformers compiled" and work.beams > 1:
                 continue

@@ -8,12 +8,13 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peers import transformers_writer
+from peers import NO_HUB_KERNELS, transformers_writer
 from speed_decoding import WORKS, Subject, Work
 from speed_training import fused, our_updater
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -22,6 +23,7 @@ from graftlm.training.drawing import batches
 from graftlm.training.update import Pair
 
 VOCABULARY, ROWS, SOURCE, TARGET = 150_000, 8, 400, 100
+GROWTH_ROWS = (40, 400)
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,12 +63,12 @@ def beam_search(subject: Subject, ours: bool, device: str) -> float:
     return peak_mb(lambda: write(prompts, work.beams, work.new), device)
 
 
-def wide_lm(lm: str, work: Path) -> Path:
+def wide_lm(lm: str, work: Path, vocabulary: int) -> Path:
     """The LM's shape with random weights and a large vocabulary."""
     if not (folder := work / f"{Path(lm).name}-wide").exists():
-        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w1"))
+        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, "w1"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        config = fused(lm, vocab_size=VOCABULARY)
+        config = fused(lm, vocab_size=vocabulary)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
     return folder
@@ -74,8 +76,8 @@ def wide_lm(lm: str, work: Path) -> Path:
 
 def training(folder: Path, ours: bool, device: str, tokens_at_once: int | None = None) -> float:
     """One update, after a tiny one that makes the optimiser's state."""
-    chance = random.Random(0)
-    ids = [chance.choices(range(2, VOCABULARY), k=SOURCE + TARGET) for _ in range(ROWS)]
+    draws, vocabulary = random.Random(0), transformers.AutoConfig.from_pretrained(folder).vocab_size
+    ids = [draws.choices(range(2, vocabulary), k=SOURCE + TARGET) for _ in range(ROWS)]
     if ours:
         texts = [[f"w{token}" for token in row] for row in ids]
         rows = [{"x": " ".join(row[: SOURCE - 2]), "y": " ".join(row[SOURCE + 1 :])} for row in texts]
@@ -86,7 +88,8 @@ def training(folder: Path, ours: bool, device: str, tokens_at_once: int | None =
         assert [pair.length for pair in batch] == [SOURCE + TARGET] * ROWS
         update([Pair({"x": "w5"}, [5], 4)])
         return peak_mb(lambda: update(batch), device)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(device).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False, **NO_HUB_KERNELS)
+    model.to(device).train()
     optimiser, tokens = torch.optim.AdamW(model.parameters(), fused=True), torch.tensor(ids, device=device)
     labels = tokens.masked_fill(torch.arange(SOURCE + TARGET, device=device) < SOURCE, -100)
 
@@ -99,6 +102,20 @@ def training(folder: Path, ours: bool, device: str, tokens_at_once: int | None =
 
     step((slice(1), slice(-4, None)))
     return peak_mb(lambda: step(slice(None)), device)
+
+
+def peaks(
+    subject: Subject, lm: str, work: Path, device: str, vocabulary: int = VOCABULARY
+) -> dict[str, Callable[[], float]]:
+    """What measures each row of the table. On a CPU, each needs a new process."""
+    update = partial(training, wide_lm(lm, work, vocabulary))
+    return {
+        "Training, transformers": partial(update, False, device),
+        "Training, graftlm": partial(update, True, device),
+        "Training, graftlm in one pass": partial(update, True, device, 4096),
+        "Beam search, transformers": partial(beam_search, subject, False, device),
+        "Beam search, graftlm": partial(beam_search, subject, True, device),
+    }
 
 
 def growth(subject: Subject, rows: int, device: str) -> dict[str, float]:

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import transformers
 from corpora import Rows, e2e, jsonl, sample, unpack
+from peers import NO_HUB_KERNELS
 from PIL import Image
 
 from graftlm.config.training import TrainSettings
@@ -75,7 +76,9 @@ def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
     def rate() -> float:
         return sum(tokens for _, tokens in marks[1:steps]) / (marks[steps][0] - marks[1][0]) / mean
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(lm, dtype=torch.float32, config=fused(lm))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        lm, dtype=torch.float32, config=fused(lm), **NO_HUB_KERNELS
+    )
     model.register_forward_pre_hook(
         lambda _, __, batch: marks.append((_now(device), int(batch["attention_mask"].sum()))), with_kwargs=True
     )
@@ -96,24 +99,26 @@ def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
     return record
 
 
-def caption_seconds(data: Path, work: Path, lm: str, device: str) -> dict[str, float]:
+def caption_seconds(data: Path, work: Path, lm: str, device: str, encoder: str = ENCODER) -> dict[str, float]:
     """From loading the models to the last update. Both keep the encoder and the LM frozen."""
     folder = unpack(data, "captions", work)
     rows = [row | {"image": str(folder / row["image"])} for row in sample(jsonl(data, "captions", "train"), IMAGES)]
     start = _now(device)
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAFTLM_CACHE=cache):
-        update, plan, own = our_updater(
-            rows, "captions", lm=lm, input="image", epochs=EPOCHS, batch_size=32, device=device
-        )
+        inputs = {"input": "image", "kinds": {"image": {"model": encoder}}}
+        update, plan, own = our_updater(rows, "captions", lm=lm, epochs=EPOCHS, batch_size=32, device=device, **inputs)
         for _, batch in zip(range(plan.schedule.steps), batches(plan, own), strict=False):
             update(batch)
     record, start = {"graftlm": _now(device) - start}, _now(device)
     del update
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(lm)
-    processor = transformers.AutoImageProcessor.from_pretrained(ENCODER, backend="pil")
+    processor = transformers.AutoImageProcessor.from_pretrained(encoder, backend="pil")
     decoder = fused(lm, is_decoder=True, add_cross_attention=True)
-    model = transformers.VisionEncoderDecoderModel.from_encoder_decoder_pretrained(ENCODER, lm, decoder_config=decoder)
+    model = transformers.VisionEncoderDecoderModel(
+        encoder=transformers.AutoModel.from_pretrained(encoder, **NO_HUB_KERNELS),
+        decoder=transformers.AutoModelForCausalLM.from_pretrained(lm, config=decoder, **NO_HUB_KERNELS),
+    )
     model.config.decoder_start_token_id = model.config.pad_token_id = tokenizer.eos_token_id
     for name, weight in model.named_parameters():
         weight.requires_grad_("cross" in name or "enc_to_dec" in name)
