@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch._dynamo  # which notes torch's functions when it is imported, and must not find the stand-in's
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -285,14 +286,16 @@ def _cuda_functions(mode):
     def synchronize(*_):
         mode.wait("synchronize")
 
-    def stream_or_event(*_, **__):
-        return mock.Mock(synchronize=synchronize)
+    class StreamOrEvent:  # a class, since libraries that are imported meanwhile name it in annotations
+        def __init__(self, *_, **__):
+            self.synchronize, self.query = synchronize, lambda: True
+            self.record = self.wait = self.wait_stream = self.wait_event = lambda *_: None
 
     answers = {"get_device_capability": (8, 0), "is_bf16_supported": True, "mem_get_info": (2**34, 2**34)}
     answers |= {"device": nullcontext(), "stream": nullcontext(), "graph_pool_handle": (0, 0)}
     answers |= {"memory_allocated": 0, "max_memory_allocated": 0, "reset_peak_memory_stats": None}
     return {name: mock.Mock(return_value=answer) for name, answer in answers.items()} | {
-        **dict.fromkeys(("Stream", "current_stream", "Event"), stream_or_event),
+        **dict.fromkeys(("Stream", "current_stream", "Event"), StreamOrEvent),
         "synchronize": synchronize,
         "CUDAGraph": Graph,
         "graph": capture,
