@@ -9,7 +9,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PLACE = "graftlm/engine/native"
+PLACE = "graftlm/inference/runners/native"
 
 
 class KernelHook(BuildHookInterface):

@@ -15,7 +15,7 @@ from harness import GPT2, RESULTS, write_record
 from speed_memory import apart, status_bytes
 
 import graftlm
-from graftlm import run
+from graftlm.training import run
 
 ROWS = (100_000, 1_000_000)
 

@@ -85,15 +85,15 @@ def sharing(data: Path, work: Path) -> dict[str, Any]:
     }
 
 
-def good(chance: random.Random, facts: list[str], photos: list[str]) -> tuple[str, dict[str, Any]]:
-    if chance.random() < 0.05:
-        return "/v1/generate", {"model": "photos", "inputs": {"image": chance.choice(photos)}, "max_new_tokens": 8}
-    model, mr = f"facts-{chance.randrange(2)}", chance.choice(facts)
-    search = chance.choice([{"beams": 1}, {"beams": 1}, {"beams": 3}, {"temperature": 0.8, "n": 2}, {"guidance": 2}])
-    written = {"model": model, "beams": 1, "stream": chance.random() < 0.5} | search
-    return chance.choice(
+def good(rng: random.Random, facts: list[str], photos: list[str]) -> tuple[str, dict[str, Any]]:
+    if rng.random() < 0.05:
+        return "/v1/generate", {"model": "photos", "inputs": {"image": rng.choice(photos)}, "max_new_tokens": 8}
+    model, mr = f"facts-{rng.randrange(2)}", rng.choice(facts)
+    search = rng.choice([{"beams": 1}, {"beams": 1}, {"beams": 3}, {"temperature": 0.8, "n": 2}, {"guidance": 2}])
+    written = {"model": model, "beams": 1, "stream": rng.random() < 0.5} | search
+    return rng.choice(
         [
-            *[("/v1/generate", written | {"inputs": {"mr": mr}, "max_new_tokens": chance.randint(2, 12)})] * 2,
+            *[("/v1/generate", written | {"inputs": {"mr": mr}, "max_new_tokens": rng.randint(2, 12)})] * 2,
             ("/v1/completions", written | {"prompt": mr, "max_tokens": 6, "logprobs": 0}),
             ("/v1/chat/completions", written | {"messages": [{"role": "user", "content": mr}], "max_tokens": 6}),
             ("/v1/score", {"model": model, "inputs": {"mr": mr}, "text": "A pub by the river."}),
@@ -101,33 +101,31 @@ def good(chance: random.Random, facts: list[str], photos: list[str]) -> tuple[st
     )
 
 
-def bad(chance: random.Random, photos: list[str]) -> bytes:
+def bad(rng: random.Random, photos: list[str]) -> bytes:
     bodies = [
         {"model": "none"},
         {"model": "facts-0", "inputs": {"mr": "a"}, "beams": 99},
         {"model": "facts-0", "inputs": {"mr": "a" * 200_000}},
-        {"model": "photos", "inputs": {"image": chance.choice(photos)[:2000]}},
+        {"model": "photos", "inputs": {"image": rng.choice(photos)[:2000]}},
         {"model": "photos", "inputs": {"image": "photo.jpg"}},
     ]
-    return chance.choice([*(json.dumps(body).encode() for body in bodies), b"{", b"[" * 9999, bytes(26 * 2**20)])
+    return rng.choice([*(json.dumps(body).encode() for body in bodies), b"{", b"[" * 9999, bytes(26 * 2**20)])
 
 
 async def load(address: str, process: psutil.Process, facts: list[str], photos: list[str]) -> dict[str, Any]:
     outcomes, megabytes, numbers = Counter[str](), {}, iter(range(REQUESTS))
 
     async def ask(client: httpx.AsyncClient, number: int) -> str:
-        chance = random.Random(number)
+        rng = random.Random(number)
         if number % 10 == 0:
-            response = await client.post("/v1/generate", content=bad(chance, photos))
+            response = await client.post("/v1/generate", content=bad(rng, photos))
             return f"bad: {response.status_code}"
         if number % 10 == 5:
-            endless = {"inputs": {"mr": chance.choice(facts)}, "min_new_tokens": 900, "stream": chance.random() < 0.5}
+            endless = {"inputs": {"mr": rng.choice(facts)}, "min_new_tokens": 900, "stream": rng.random() < 0.5}
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    client.post("/v1/generate", json={"model": "facts-0"} | endless), chance.random()
-                )
+                await asyncio.wait_for(client.post("/v1/generate", json={"model": "facts-0"} | endless), rng.random())
             return "abandoned"
-        path, body = good(chance, facts, photos)
+        path, body = good(rng, facts, photos)
         response = await client.post(path, json=body)
         whole = response.text.endswith("data: [DONE]\n\n") if body.get("stream") else "error" not in response.json()
         return "good: answered" if response.status_code == 200 and whole else f"good: FAILED {response.text[:200]}"

@@ -19,8 +19,8 @@ from speed_decoding import WORKS, Subject, Work
 from speed_training import fused, our_updater
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from graftlm.training.drawing import batches
-from graftlm.training.update import Pair
+from graftlm.training.sampler import batches
+from graftlm.training.step import Pair
 
 VOCABULARY, ROWS, SOURCE, TARGET = 150_000, 8, 400, 100
 GROWTH_ROWS = (40, 400)

@@ -16,13 +16,13 @@ from PIL import Image
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import quiet
 from graftlm.core.hardware import choose_device
-from graftlm.methods.needs import Train
+from graftlm.methods.base import Train
 from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
-from graftlm.training.drawing import batches
 from graftlm.training.plan import Plan, make_plan
+from graftlm.training.sampler import batches
 from graftlm.training.settings import parse_settings
-from graftlm.training.update import Updater
+from graftlm.training.step import Updater
 
 BATCH, TIMED_STEPS = 16, 5
 IMAGES, EPOCHS, ENCODER = 32, 3, "facebook/dinov2-small"

@@ -9,7 +9,7 @@ from facts import facts_stated
 from few_shot import PEER, prompted
 from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
 
-from graftlm.lambada import run_lambada
+from graftlm.experiments.lambada import run_lambada
 
 ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
 REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}

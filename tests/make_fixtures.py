@@ -14,7 +14,7 @@ from tiny_lms import make_tokenizer, save_tiny_lm
 from unfinished import train_run
 
 from graftlm.storage.folder import FORMAT_VERSION
-from graftlm.training import loop
+from graftlm.training import trainer as loop
 
 KINDS = ("text", "label", "number", "image", "audio", "vector", "series")
 CELLS = [

@@ -27,7 +27,7 @@ def serving(*folders, engine="auto", **settings):
     (thread := threading.Thread(target=server.run, args=([listening],))).start()
     try:
         with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
-            client.server, client.desk, client.address = server, server.desk, address
+            client.server, client.state, client.address = server, server.state, address
             wait_until(lambda: server.started)
             yield client
     finally:
@@ -45,7 +45,7 @@ def wait_until(condition):
 @contextmanager
 def paused(client):
     """Holds the scheduler before its next turn. Each release of what it gives allows one more."""
-    scheduler, turns = client.desk.scheduler, threading.Semaphore(0)
+    scheduler, turns = client.state.scheduler, threading.Semaphore(0)
     turn = scheduler._turn
     scheduler._turn = lambda: (turns.acquire(), turn())
     try:
@@ -56,7 +56,7 @@ def paused(client):
 
 
 def metric(client, name, **labels):
-    return client.desk.metrics.registry.get_sample_value(f"graftlm_{name}", labels) or 0
+    return client.state.metrics.registry.get_sample_value(f"graftlm_{name}", labels) or 0
 
 
 def generate(client, model, inputs, **settings):

@@ -4,22 +4,22 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
-from graftlm.comparing.compare import run_comparison
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
 from graftlm.config.training import Dtype, Reading, TrainSettings
 from graftlm.core import console
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.errors import GraftError, choices
 from graftlm.evaluation.report import choose_metrics
+from graftlm.experiments.compare.compare import run_comparison
+from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
-from graftlm.inspection.report import inspect_table
-from graftlm.measuring import measure_table
-from graftlm.run import Destination, run_training
 from graftlm.storage.hub import find_model
 from graftlm.storage.models import load_model
+from graftlm.training.inspect.report import inspect_table
+from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
 
 E = TypeVar("E", bound=type[Encoder])

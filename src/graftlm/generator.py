@@ -12,22 +12,22 @@ from graftlm.config.running import Running
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
+from graftlm.core.distributed import ALONE, launched_team, team, working_as
+from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
-from graftlm.core.team import ALONE, launched_team, team, working_as
 from graftlm.data.examples import Example
 from graftlm.data.writers import check_writable
-from graftlm.errors import GraftError
 from graftlm.evaluation.evaluate import evaluate
-from graftlm.evaluation.inputs import given_by, with_classifier
+from graftlm.evaluation.inputs import metric_inputs, with_classifier
+from graftlm.evaluation.pages.evaluation import evaluation_page
+from graftlm.evaluation.pages.html import check_page, write_page
 from graftlm.evaluation.report import Report, choose_metrics, default_metrics, settle_metrics
-from graftlm.model import writing
-from graftlm.model.filling import fill
+from graftlm.inference import generate as writing
+from graftlm.inference.rows import is_row, open_rows, read_examples, read_rows
+from graftlm.inference.score import score_texts
+from graftlm.inference.table_job import fill
 from graftlm.model.graft import Graft
-from graftlm.model.new_rows import is_row, open_rows, read_examples, read_rows
-from graftlm.model.scoring import score_texts
-from graftlm.pages.evaluation import evaluation_page
-from graftlm.pages.html import check_page, write_page
 from graftlm.storage.export import export_model
 from graftlm.storage.models import save_model
 
@@ -161,7 +161,7 @@ class Generator:
     ) -> tuple[list[Example], Report]:
         model, (reading, decoding) = self._model, self._settings(settings)
         examples = read_examples(model, data, reading, target)
-        given = given_by(model.columns, examples, model.spec.frame.prompt)
+        given = metric_inputs(model.columns, examples, model.spec.frame.prompt)
         given = with_classifier(given, classifier, model.columns, [target, self.target], reading)
         names = names or default_metrics(self.inputs, model.spec.few_inputs, [own.references for own in examples])
         return examples, evaluate(model, examples, settle_metrics(names, given, classifier), decoding, given)

@@ -16,20 +16,20 @@ import pytest
 from media_samples import image_bytes, noise, sound_bytes, tone
 
 from graftlm import GraftError
-from graftlm.comparing.plan import variant
+from graftlm.checking.claims import Claims
 from graftlm.config.sources import read_assignments, read_config
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Origin, listed_texts
-from graftlm.data import survey
-from graftlm.data.claims import Claims
+from graftlm.data import profile
 from graftlm.data.markup import strip_html
+from graftlm.data.media.arrays import parse_array
+from graftlm.data.media.kinds import guess_kind
+from graftlm.data.media.pictures import parse_pictures
+from graftlm.data.media.sounds import parse_sound
 from graftlm.data.readers import pieces, read_table
 from graftlm.data.writers import write_table
-from graftlm.media.arrays import parse_array
-from graftlm.media.kinds import guess_kind
-from graftlm.media.pictures import parse_pictures
-from graftlm.media.sounds import parse_sound
-from graftlm.rating.store import read_ratings
+from graftlm.experiments.compare.plan import variant
+from graftlm.experiments.rating.store import read_ratings
 from graftlm.training.dataset import read_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -47,11 +47,11 @@ PIECES += [b"[" * 2000, b"\xef\xbb\xbf", b"sep=", b"<![", b"&#x", b"data:", b"9"
 
 def damaged(data):
     for seed in range(EXAMPLES):
-        chance, own = random.Random(seed), bytearray(data)
-        for _ in range(chance.randint(1, 4)):
-            at, other = chance.randint(0, len(own)), chance.randint(0, len(own))
-            new = chance.choice([chance.choice(PIECES), chance.choice(PIECES), own[other : other + 20], b""])
-            own[at : at + chance.choice([0, 0, 1, len(new), 8, len(own) * (seed % 9 == 0)])] = new
+        rng, own = random.Random(seed), bytearray(data)
+        for _ in range(rng.randint(1, 4)):
+            at, other = rng.randint(0, len(own)), rng.randint(0, len(own))
+            new = rng.choice([rng.choice(PIECES), rng.choice(PIECES), own[other : other + 20], b""])
+            own[at : at + rng.choice([0, 0, 1, len(new), 8, len(own) * (seed % 9 == 0)])] = new
         yield bytes(own)
 
 
@@ -95,7 +95,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_damaged_table(name, tmp_path, monkeypatch):
     path, refused = tmp_path / name, 0
-    monkeypatch.setattr(survey, "SAMPLE", 2)
+    monkeypatch.setattr(profile, "SAMPLE", 2)
     for seed, data in enumerate(FILES[name]()):
         monkeypatch.setattr(pieces, "SMALL_BYTES", 10**9 * (seed % 2))
         path.write_bytes(data)

@@ -4,8 +4,8 @@ import lzma
 
 import pytest
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
-from graftlm.errors import GraftError
 
 CLEAN = 'name,code,text\nKids\' Rain Hat,007,"a, b"\nCafé,NA,null\n'
 ROWS = [{"name": "Kids' Rain Hat", "code": "007", "text": "a, b"}, {"name": "Café", "code": "NA", "text": "null"}]

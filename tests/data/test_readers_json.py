@@ -3,9 +3,9 @@ import pickle
 
 import pytest
 
-from graftlm.core.cells import spell
+from graftlm.core.cells import to_text
+from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
-from graftlm.errors import GraftError
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_blank_rows_keep_their_place(read):
 def test_numbers_keep_their_digits(read):
     cell = read('[{"a": 59.90}]').rows[0]["a"]
     assert cell == 59.9
-    assert spell(cell) == spell(copy.deepcopy(cell)) == spell(pickle.loads(pickle.dumps(cell))) == "59.90"
+    assert to_text(cell) == to_text(copy.deepcopy(cell)) == to_text(pickle.loads(pickle.dumps(cell))) == "59.90"
 
 
 @pytest.mark.parametrize(

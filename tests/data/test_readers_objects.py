@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
-from graftlm.errors import GraftError
 
 
 def test_dicts_are_copied_and_a_table_is_not():

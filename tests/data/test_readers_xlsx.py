@@ -1,8 +1,8 @@
 import openpyxl
 import pytest
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
-from graftlm.errors import GraftError
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl.styles import Font
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
 from graftlm.data.writers import check_writable, write_table
-from graftlm.errors import GraftError
 
 EXTENSIONS = ["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "csv.gz", "jsonl.xz"]
 PIECES = [*"a ,;|\t\n\r\"'=é猫🙂\0\x1b\u2028<&", "\r\n", "_x000D_", "_x0041_", "007", "NA"]

@@ -11,7 +11,7 @@ import graftlm
 from graftlm.decoding import scoring
 from graftlm.evaluation.likelihood import perplexity
 from graftlm.evaluation.metrics import metrics
-from graftlm.model.scoring import score_targets
+from graftlm.inference.score import score_targets
 
 
 def score(name, outputs, references):
@@ -56,7 +56,7 @@ def test_perplexity_is_the_same_at_any_batch_size(colours, monkeypatch):
     model, rows = graftlm.load(colours), [{"colour": "red", "text": "a"}, {"colour": "blue", "text": "one two " * 5}]
     logprobs = [p for result in model.score(rows, [row["text"] for row in rows]) for p in result.token_logprobs]
     for tokens in (1, 4096):
-        monkeypatch.setattr("graftlm.model.scoring.BATCH_TOKENS", tokens)
+        monkeypatch.setattr("graftlm.inference.score.BATCH_TOKENS", tokens)
         found = model.evaluate(rows, metric="perplexity")["metrics"]
         assert found == {"perplexity": pytest.approx(math.exp(-np.mean(logprobs)), rel=1e-4)}
 

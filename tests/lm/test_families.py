@@ -58,13 +58,13 @@ def test_masking_the_whole_source_gives_the_lm(tiny_lm, family):
     model, rows = in_float64(tiny_lm(family), "psa")
     ids = torch.tensor(TARGETS)
     with torch.no_grad():
-        memory = model.method.remember(model.source(rows))
-        masked, seen = (
+        source_kv = model.method.encode_source(model.source(rows))
+        masked, activations = (
             model.lm.logits(model.lm(ids[:, :-1], ids[:, :-1] >= 0, own)).log_softmax(-1)
-            for own in (replace(memory, mask=torch.zeros_like(memory.mask)), memory)
+            for own in (replace(source_kv, mask=torch.zeros_like(source_kv.mask)), source_kv)
         )
     assert_equal(masked, torch.cat(own_logprobs(tiny_lm(family), TARGETS)))
-    assert (seen - masked).abs().max() > 0.01
+    assert (activations - masked).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -83,7 +83,7 @@ def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
 def test_a_shallow_reader_keeps_the_lower_slots_and_decodes(tiny_lm, family):
     (deep, rows), (shallow, _) = (in_float64(tiny_lm(family), "psa", source_layers=depth) for depth in (None, 1))
     with torch.no_grad():
-        full, cheap = (model.method.remember(model.source(rows)).keys for model in (deep, shallow))
+        full, cheap = (model.method.encode_source(model.source(rows)).keys for model in (deep, shallow))
     assert_equal(cheap[:2], full[:2])
     assert (cheap[2] - full[2]).abs().max() > 0.01
     assert_equal(step_by_step(shallow, rows, TARGETS), full_pass(shallow, rows, TARGETS))

@@ -35,7 +35,7 @@ def test_a_tokenizer_without_eos_is_refused(tmp_path):
 def test_the_target_follows_the_cue_as_in_running_text(tmp_path, style, method):
     folder = lm_with(tmp_path, style)
     model, plan, _ = prepare(ANSWERS, folder, method, target="Answer")
-    tokenizer = model.template.vocabulary.tokenizer
+    tokenizer = model.template.tokenizer.pretrained
     source, target = model.source([{"word": "cat"}]).ids[0], plan.train[0].targets[0]
     assert source + target == [*tokenizer("word: cat\nAnswer: yes")["input_ids"], EOS]
     assert len(target) == 2

@@ -11,8 +11,8 @@ import graftlm
 from graftlm.config.decoding import Decoding
 from graftlm.decoding.guidance import Guided
 from graftlm.decoding.interface import Targets
+from graftlm.inference.generate import write
 from graftlm.methods.base import methods
-from graftlm.model.writing import write
 
 TARGETS = random_targets(3, 6)
 every_method = pytest.mark.parametrize("method", [*methods.items, *VARIANTS])

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from graftlm.core.sequences import word_numbers
 from graftlm.decoding.interface import Targets
-from graftlm.methods.selection import selected_words
+from graftlm.methods.modules.selection import selected_words
 
 TARGETS = random_targets(3, 6)
 
@@ -60,7 +60,7 @@ def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
 def test_a_chat_templates_markers_are_not_copied(tmp_path):
     model, rows = untrained(save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True)), "psa:copy")
     ids, copyable = model.method.copy_head.tokens(model.source(rows[:1]))
-    assert model.template.vocabulary.decode(ids[copyable].tolist(), markers=True) == "user\nnote: cat\nsize: small"
+    assert model.template.tokenizer.decode(ids[copyable].tolist(), markers=True) == "user\nnote: cat\nsize: small"
 
 
 def test_the_first_occurrence_of_each_longest_span_is_selected():
@@ -85,9 +85,9 @@ def test_subwords_join_and_punctuation_stands_alone():
 
 
 def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
-    chance, colours = random.Random(0), ["red", "blue", "green"]
+    rng, colours = random.Random(0), ["red", "blue", "green"]
     others = ["cat", "dog", "sky", "one", "two"]
-    rows = [{"note": " ".join(chance.sample([c, *chance.sample(others, 3)], 4)), "text": c} for c in colours * 10]
+    rows = [{"note": " ".join(rng.sample([c, *rng.sample(others, 3)], 4)), "text": c} for c in colours * 10]
     tagged, plain = (train(rows, lm, method, steps=15, input="note:text") for method in ("psa:bottom-up", "psa:copy"))
     source = tagged._model.source([{"note": "cat green dog"}])
     with torch.no_grad():
@@ -98,8 +98,8 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
 
 
 def test_the_head_copies_a_word_that_training_never_saw(lm):
-    chance, seen = random.Random(0), WORDS.split()[:-1]
-    rows = [{"note": note, "text": note} for note in (" ".join(chance.sample(seen, 2)) for _ in range(800))]
+    rng, activations = random.Random(0), WORDS.split()[:-1]
+    rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(activations, 2)) for _ in range(800))]
     models = [
         train(rows, lm, "transformer", copy_head=head, steps=150, batch_size=16, input="note:text")
         for head in (True, False)

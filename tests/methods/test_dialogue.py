@@ -8,8 +8,8 @@ from support import assert_equal, full_pass, lm_alone, prepare, random_targets, 
 from tiny_lms import THROUGH_THE_SEAM, make_tokenizer, save_tiny_lm
 
 from graftlm import GraftError
-from graftlm.layers.attention import Slots
 from graftlm.lm import seam
+from graftlm.lm.attention import KV
 
 TARGETS = random_targets(3, 12)
 TALK = [{"persona": "a small cat", "History": "one two\n\nthree\n\nfour five", "text": "six"}]
@@ -24,7 +24,7 @@ def test_each_token_has_its_column_or_speaker(tmp_path, style, chat):
     ids = model.source([row]).ids[0]
     marks = [segment for _, segment in model.method.segments.of(row, ids)]
     texts = [[token for token, own in zip(ids, marks, strict=True) if own == mark] for mark in (1, 2, 3)]
-    words = [" ".join(model.template.vocabulary.decode(own).split()) for own in texts]
+    words = [" ".join(model.template.tokenizer.decode(own).split()) for own in texts]
     assert words == ["persona: a small cat", "History: one two four five", "three"]
 
 
@@ -57,7 +57,7 @@ def test_the_order_of_contexts_does_not_matter(lm, monkeypatch):
 def test_each_context_has_a_softmax_of_its_own_and_an_equal_share():
     values = torch.tensor([10.0, 20.0, 100.0, 0.0]).view(1, 1, 4, 1).expand(2, 1, 4, 1)
     bias = torch.tensor([[0, 0, 0, -torch.inf], [0, 0, -torch.inf, -torch.inf]])[:, None]
-    source = Slots(values, values, bias)
+    source = KV(values, values, bias)
     target = replace(source, values=torch.ones(2, 1, 4, 1))
     mean = seam._averaged(lambda slots: slots.bias.softmax(-1)[:, None] @ slots.values, target, source, 2)
     assert_equal(mean.flatten(), torch.tensor([(1 + 15 + 100) / 3, (1 + 15) / 2]))

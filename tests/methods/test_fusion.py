@@ -8,11 +8,10 @@ from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.config.decoding import Decoding
-from graftlm.core.signals import Signals
 from graftlm.storage.checkpoints import Checkpoint
-from graftlm.training.keeping import Keeper
-from graftlm.training.loop import fit
+from graftlm.training.checkpointer import Checkpointer, Signals
 from graftlm.training.trackers import Trackers
+from graftlm.training.trainer import fit
 
 TARGETS = random_targets(3, 6)
 
@@ -88,7 +87,13 @@ def test_deep_fusion_starts_as_the_conditional_model(lm):
 def test_deep_fusion_trains_only_its_joint_layer_at_the_end(lm):
     model, plan, settings = prepare(COLOURS, lm, "deep-fusion", steps=3)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    fit(model, model.needs.stages[1], plan, settings, Keeper(Checkpoint(None, {}), None, Signals(), Trackers()))
+    fit(
+        model,
+        model.method_spec.stages[1],
+        plan,
+        settings,
+        Checkpointer(Checkpoint(None, {}), None, Signals(), Trackers()),
+    )
     changed = {name.rsplit(".", 1)[0] for name, own in model.state_dict().items() if not torch.equal(own, before[name])}
     assert changed == {"method.joint.gate", "method.joint.output"}
     assert all(weight.requires_grad for weight in model.method.conditional.parameters())

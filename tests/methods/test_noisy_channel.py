@@ -45,8 +45,8 @@ def test_the_forward_sum_is_the_sum_over_all_alignments(lm):
     paths, moves = 0, 0
     for alignment in itertools.combinations_with_replacement(range(len(text)), ids.shape[1]):
         steps = enumerate(itertools.pairwise((0, *alignment)))
-        chance = torch.stack([(1 - emit[start:end, i]).prod() * emit[end, i] for i, (start, end) in steps]).prod()
-        paths, moves = paths + chance * word[alignment, range(len(alignment))].sum().exp(), moves + chance
+        rng = torch.stack([(1 - emit[start:end, i]).prod() * emit[end, i] for i, (start, end) in steps]).prod()
+        paths, moves = paths + rng * word[alignment, range(len(alignment))].sum().exp(), moves + rng
     assert_equal(moves.item(), 1.0)
     assert_equal(channel(source, Targets([[10, END], text], [0, 0]))[1], paths.log())
 

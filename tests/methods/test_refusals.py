@@ -38,7 +38,7 @@ ROWS = [{"x": [1.0, 2.0], "note": "cat", "text": "a"}, {"x": [2.0, 1.0], "note":
     ],
 )
 def test_it_is_refused_with_the_reason(lm, method, settings, message, monkeypatch):
-    monkeypatch.setattr("graftlm.run.build", None)
+    monkeypatch.setattr("graftlm.training.run.build", None)
     with pytest.raises(GraftError, match=message):
         train(ROWS, lm, method, **settings)
 

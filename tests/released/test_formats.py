@@ -10,7 +10,7 @@ from unfinished import train_run
 
 import graftlm
 from graftlm.storage.folder import FORMAT_VERSION
-from graftlm.training import loop
+from graftlm.training import trainer as loop
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = sorted(path.parent for path in FIXTURES.glob("format-*/*/graftlm.json"))

@@ -11,8 +11,8 @@ from servers import ENDLESS, PHOTO, SHOP, encoded, generate, metric, paused, ref
 from support import METHODS, MIXED, MIXED_INPUTS, VARIANTS, train
 
 import graftlm
-from graftlm.engine.lane import Lane
-from graftlm.engine.static import StaticStepper
+from graftlm.inference.lane import Lane
+from graftlm.inference.runners.static import StaticRunner
 
 SETTINGS = [{}, {"beams": 3}, {"guidance": 2}, {"temperature": 1, "seed": 2, "n": 2}, {"max_new_tokens": 3}]
 
@@ -31,7 +31,7 @@ def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch
     sizes, step = [], Lane.step
     monkeypatch.setattr(Lane, "step", lambda lane: sizes.append(len(set(lane.places))) or step(lane))
     with serving(folders["shop"], folders["odd"], engine=engine) as client:
-        [odd] = client.desk.models["odd"].schemas
+        [odd] = client.state.models["odd"].schemas
         rows = [("shop", {"note": "one two " * size, "price": size}) for size in (1, 4, 15, 9)]
         rows += [("odd", {odd: word}) for word in ("b", "cat", "one two three")]
         bodies = [{"model": name, "inputs": row} | own for name, row in rows for own in SETTINGS]
@@ -57,7 +57,7 @@ def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
             assert answer.json()["text"] == result.text, name
             assert answer.json()["logprob"] == pytest.approx(result.logprob, abs=1e-3), name
         # The named LM, the one whose norms the reference wiring takes, and the copy that two folders hold.
-        assert len({served.model.lm for served in client.desk.models.values()}) == 3
+        assert len({served.model.lm for served in client.state.models.values()}) == 3
 
 
 def test_a_request_joins_a_running_batch_and_leaves_first(client):
@@ -76,7 +76,7 @@ def test_a_request_joins_a_running_batch_and_leaves_first(client):
 def test_a_failing_request_harms_no_other(folders, engine, monkeypatch, capsys):
     with serving(folders["shop"], folders["odd"], folders["colours"], engine=engine) as client:
         alone = generate(client, "shop", SHOP)
-        odd, colours = (client.desk.models[name] for name in ("odd", "colours"))
+        odd, colours = (client.state.models[name] for name in ("odd", "colours"))
         odd.model.method.projection.value_maps[0].bias.data.fill_(torch.nan)
         monkeypatch.setattr(colours.model, "source", lambda rows: 1 / 0)
         bodies = [
@@ -101,7 +101,7 @@ def test_a_client_that_leaves_stops_its_decoding(client, more):
                 b"POST /v1/generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
             )
             wait_until(lambda: metric(client, "waiting"))
-            [job] = client.desk.scheduler._waiting
+            [job] = client.state.scheduler._waiting
             turns.release(5)
             wait_until(lambda: job.steps == 5)
         wait_until(lambda: job.cancelled)
@@ -129,7 +129,7 @@ def test_no_piece_holds_part_of_a_character(client):
 
 
 def test_a_slow_picture_holds_up_no_other_request(client, monkeypatch):
-    backbone, began, go = client.desk.models["shop"].model.columns.encoders[0].backbone, Event(), Event()
+    backbone, began, go = client.state.models["shop"].model.columns.encoders[0].backbone, Event(), Event()
     encode = backbone.encode
     monkeypatch.setattr(backbone, "encode", lambda *own: (began.set(), go.wait(30), encode(*own))[2])
     with ThreadPoolExecutor(1) as pool:
@@ -142,7 +142,7 @@ def test_a_slow_picture_holds_up_no_other_request(client, monkeypatch):
 def test_a_pool_grows_with_its_requests_and_its_failure_is_not_the_servers(folders, monkeypatch):
     with serving(folders["shop"], engine="static") as client, monkeypatch.context() as patch:
         places = []
-        patch.setattr(StaticStepper, "keep", lambda stepper, _: places.append(len(stepper.pool.slot)) or 1 / 0)
+        patch.setattr(StaticRunner, "keep", lambda stepper, _: places.append(len(stepper.pool.slot)) or 1 / 0)
         answers = together(client, [{"inputs": SHOP, "max_new_tokens": own} for own in (1, 9, 9)])
         assert ([own.status_code for own in answers], places) == ([200, 500, 500], [4])
         patch.undo()

@@ -35,8 +35,8 @@ def test_several_prompts_and_candidates_are_counted(api, client):
     reply = api.completions.create(model="colours", prompt=["red", "blue"], n=2, temperature=0.01, logprobs=0)
     assert [(own.index, own.text) for own in reply.choices] == list(enumerate(["apple", "apple", "sky", "sky"]))
     written = sum(len(own.logprobs.tokens) + 1 for own in reply.choices)  # and each one's end
-    model = client.desk.models["colours"].model
-    read = sum(len(model.speller.source({"colour": own})[0]) + 16 for own in ("red", "blue"))
+    model = client.state.models["colours"].model
+    read = sum(len(model.preprocessor.source({"colour": own})[0]) + 16 for own in ("red", "blue"))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (read, written)
     assert reply.usage.total_tokens == read + written
 

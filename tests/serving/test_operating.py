@@ -12,7 +12,8 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 from prometheus_client.parser import text_string_to_metric_families
 from servers import ENDLESS, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
 
-from graftlm.serving import gate, server
+from graftlm.serving import middleware as gate
+from graftlm.serving import server
 
 RED = {"inputs": {"colour": "red"}}
 
@@ -39,7 +40,7 @@ def test_another_sites_page_cannot_use_a_server_without_a_key(client):
 
 def test_a_scheduler_that_dies_stops_the_server(folders):
     with serving(folders["colours"]) as client:
-        client.desk.scheduler._turn = lambda: 1 / 0
+        client.state.scheduler._turn = lambda: 1 / 0
         assert client.post("/v1/generate", json=RED).status_code == 503
         wait_until(lambda: not client.server.servers[0].is_serving())
 
@@ -125,7 +126,9 @@ def test_shutting_down_answers_what_is_running(folders, grace, status):
             answer = pool.submit(client.post, "/v1/generate", json={"inputs": SHOP} | ENDLESS)
             wait_until(lambda: metric(client, "waiting"))
             client.server.should_exit = True
-            wait_until(lambda: not client.server.servers[0].is_serving() and client.desk.scheduler.alive == bool(grace))
+            wait_until(
+                lambda: not client.server.servers[0].is_serving() and client.state.scheduler.alive == bool(grace)
+            )
         assert answer.result().status_code == status
 
 

@@ -67,11 +67,11 @@ def main(work, lm):
     old, start = weights(work / "old"), time.monotonic()
     os.waitpid(forked(again(fresh("new"))), 0)
     seconds, new = time.monotonic() - start, weights(work / "new")
-    chance, seen, attempts = random.Random(0), Counter(), 0
+    rng, seen, attempts = random.Random(0), Counter(), 0
     while seen.total() < KILLS:
         folder, attempts = fresh(f"killed-{attempts}"), attempts + 1
         pid = forked(again(folder))
-        time.sleep(chance.uniform(0, seconds))
+        time.sleep(rng.uniform(0, seconds))
         os.kill(pid, signal.SIGKILL)
         if os.waitpid(pid, 0)[1]:  # or it had finished
             seen[str(state := state_of(folder, old, new))] += 1

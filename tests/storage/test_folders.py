@@ -14,8 +14,8 @@ from support import COLOURS, assert_equal, train, write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
-from graftlm import run
 from graftlm.storage import models
+from graftlm.training import run
 
 ROW, TEXT = {"colour": "red"}, "apple <new> sky"
 SCORE_IN_A_NEW_PROCESS = f"""

@@ -10,7 +10,8 @@ from support import train
 
 import graftlm
 from graftlm.cli import main
-from graftlm.training import loop, parallel
+from graftlm.training import sharding as parallel
+from graftlm.training import trainer as loop
 
 # Targets of 1 to 21 words, some rows without a note, and batches of 5, 5, 5 and 1.
 ROWS = [
@@ -44,9 +45,9 @@ def is_first():
 def interrupted(lm, out, **settings):
     step = loop._step
 
-    def stopping(state, loss, plan, keeper):
-        step(state, loss, plan, keeper)
-        keeper.signals.pending = 2 * (state.step == 4 and not is_first())  # only one process is told
+    def stopping(state, loss, plan, checkpointer):
+        step(state, loss, plan, checkpointer)
+        checkpointer.signals.pending = 2 * (state.step == 4 and not is_first())  # only one process is told
 
     loop._step = stopping
     try:

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 from support import COLOURS, TRAINED, prepare, train, write_csv
 
-from graftlm import GraftError, stages
-from graftlm.stages import back_translation
-from graftlm.stages.back_translation import read_inputs, spell_inputs
+from graftlm import GraftError
+from graftlm.training import stages
+from graftlm.training.stages import back_translation
+from graftlm.training.stages.back_translation import read_inputs, spell_inputs
 
 EOS = 0
 TEXTS = [" ".join(pair) for pair in itertools.permutations(["one", "two", "three", "four"], 2)]
@@ -37,7 +38,7 @@ def watched(monkeypatch):
 def spelled(plan):
     """Each row's lines, its target and whether it has the tag."""
     text, end = plan.template.text, plan.template.cue_length
-    sources = [plan.speller.source(item.example.inputs)[0][:-end] for item in plan.train]
+    sources = [plan.preprocessor.source(item.example.inputs)[0][:-end] for item in plan.train]
     return [
         (text(ids).strip(), text(item.targets[0]), ids[0] == EOS) for ids, item in zip(sources, plan.train, strict=True)
     ]

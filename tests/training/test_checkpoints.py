@@ -12,7 +12,8 @@ from tiny_lms import save_tiny_lm
 import graftlm
 from graftlm import GraftError
 from graftlm.storage import checkpoints
-from graftlm.training import keeping, loop
+from graftlm.training import checkpointer as keeping
+from graftlm.training import trainer as loop
 
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
 VALID = [{"size": "small", "note": "dog", "text": "up up down"}]  # unlike the rows, so that an early step is best

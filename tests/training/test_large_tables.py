@@ -14,9 +14,9 @@ from support import EXACT, assert_equal, train, write_csv
 import graftlm
 from graftlm import GraftError
 from graftlm.config.training import TrainSettings
-from graftlm.data import survey
+from graftlm.data import profile
 from graftlm.data.readers import pieces
-from graftlm.lm.vocabulary import Vocabulary
+from graftlm.lm.tokenizer import Tokenizer
 from graftlm.training.dataset import read_dataset
 
 ROWS = [
@@ -36,7 +36,7 @@ ROWS = [
 @contextmanager
 def in_pieces():
     with pytest.MonkeyPatch.context() as patch:
-        for module, name, value in ((pieces, "SMALL_BYTES", 0), (pieces, "PIECE_ROWS", 32), (survey, "SAMPLE", 40)):
+        for module, name, value in ((pieces, "SMALL_BYTES", 0), (pieces, "PIECE_ROWS", 32), (profile, "SAMPLE", 40)):
             patch.setattr(module, name, value)
         yield patch
 
@@ -109,8 +109,8 @@ def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache
         assert_equal(train(path, lm, **settings)._model.state_dict(), whole._model.state_dict())
         for key, value in graftlm.inspect(path, "text", lm=lm, **EXACT).items():
             assert key in ("estimate", "inputs") or value == report[key]
-        calls, encode = [], Vocabulary.encode
-        patch.setattr(Vocabulary, "encode", lambda *own, **more: calls.append(1) or encode(*own, **more))
+        calls, encode = [], Tokenizer.encode
+        patch.setattr(Tokenizer, "encode", lambda *own, **more: calls.append(1) or encode(*own, **more))
 
         def tokenised():
             calls.clear()
@@ -147,7 +147,7 @@ def test_a_fault_far_down_is_named_without_reading_the_table_whole(tmp_path, nam
     good = ["price,text", *["1,a"] * 100] if name == "a.csv" else ['{"price": 1, "text": "a"}'] * 100
     (tmp_path / name).write_text("\n".join([*good, last]))
     with in_pieces() as patch, pytest.raises(GraftError, match=words):
-        patch.setattr(survey, "GROWTH", 1e20)
+        patch.setattr(profile, "GROWTH", 1e20)
         patch.setattr("graftlm.training.dataset.open_table", None)
         train(tmp_path / name, "no-such-lm", input="price:number")
 

@@ -6,7 +6,7 @@ from support import MIXED, MIXED_INPUTS, full_pass, prepare
 
 from graftlm.config.training import TrainSettings
 from graftlm.training.rates import peak_rates, share_at
-from graftlm.training.update import Pair, Updater
+from graftlm.training.step import Pair, Updater
 
 
 def test_rates_decay_from_the_top_of_the_lm_to_its_embeddings(tiny_lm):
@@ -41,13 +41,13 @@ def test_label_smoothing_changes_the_training_loss_alone(lm):
     model, plan, chosen = prepare(MIXED, lm, input=MIXED_INPUTS, label_smoothing=0.1)
     logprobs = full_pass(model, [{}], [[5, 6]])[0]
     expected = -(0.9 * logprobs[[0, 1], [5, 6]] + 0.1 * logprobs.mean(1)).mean()
-    update = Updater(model, model.needs.stages[0], chosen, plan.schedule)
+    update = Updater(model, model.method_spec.stages[0], chosen, plan.schedule)
     assert update.accumulate([Pair({}, [5, 6], 4)]) == pytest.approx(expected.item())
 
 
 def test_a_label_can_be_one_vector_and_nothing_else(lm):
     model = prepare(MIXED, lm, input="size:label", columns={"size": {"read": False, "vectors": 1}})[0]
-    assert model.method.remember(model.source([{"size": "small"}])).mask.tolist() == [[True]]
+    assert model.method.encode_source(model.source([{"size": "small"}])).mask.tolist() == [[True]]
 
 
 def test_the_lms_dropout_can_be_replaced(tiny_lm):

@@ -6,7 +6,8 @@ import pytest
 from support import COLOURS, assert_equal, train
 
 import graftlm
-from graftlm import GraftError, stages
+from graftlm import GraftError
+from graftlm.training import stages
 
 RUNS = {
     "deep-fusion": {"dropout": 0.1},

@@ -11,7 +11,7 @@ from tiny_lms import save_tiny_lm
 import graftlm
 from graftlm.config.training import TrainSettings
 from graftlm.training.defaults import choose_schedule
-from graftlm.training.drawing import batches
+from graftlm.training.sampler import batches
 
 EOS = 0
 SIXTY = " ".join(
@@ -43,7 +43,7 @@ def test_a_cut_source_keeps_its_cue_its_short_cells_and_its_target(lm, capsys):
     model, plan, _ = prepare(rows, lm, max_source_tokens=16)
     ids = model.source([plan.train[0].example.inputs]).ids[0]
     assert len(ids) <= 16 + model.template.overhead
-    assert model.template.vocabulary.decode(ids).endswith("cat\nsize: small\ntext:")
+    assert model.template.tokenizer.decode(ids).endswith("cat\nsize: small\ntext:")
     assert len(plan.train[0].targets[0]) == 5
     model = train(rows, lm, max_source_tokens=16, steps=1)
     assert "inputs of 1 row(s) were cut to 16 tokens; the first is the data, row 1" in capsys.readouterr().err

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from graftlm import GraftError
 from graftlm.decoding import scoring
-from graftlm.training.update import Pair, Updater
+from graftlm.training.step import Pair, Updater
 
 EOS = 0
 every_method = pytest.mark.parametrize("method", TRAINED)
@@ -19,7 +19,7 @@ def updater(lm, method, **settings):
     model.double().train().columns.eval()  # labels are replaced by "unknown" at random in training
     rows = [item.example.inputs for item in plan.train]
     batch = [Pair(rows[0], [5, EOS], 10), Pair(rows[1], [*range(10, 29), EOS], 40), Pair({}, [7, 8, EOS], 6)]
-    return Updater(model, model.needs.stages[0], chosen, plan.schedule), batch
+    return Updater(model, model.method_spec.stages[0], chosen, plan.schedule), batch
 
 
 def gradients(update, batch):
@@ -38,7 +38,7 @@ def test_the_loss_is_the_cross_entropy_of_each_target_token(lm, method):
 
 def test_labels_are_the_target_and_one_end_token(lm):
     model, plan, _ = prepare([{"note": "cat", "text": "one two"}], lm)
-    assert plan.train[0].targets == [[*model.template.vocabulary.encode(" one two"), EOS]]
+    assert plan.train[0].targets == [[*model.template.tokenizer.encode(" one two"), EOS]]
 
 
 @every_method

@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 import graftlm
 from graftlm.cli import commands, judging
 from graftlm.core.console import printable
-from graftlm.errors import GraftError
+from graftlm.core.errors import GraftError
 
 USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 

@@ -16,8 +16,8 @@ from graftlm.config.running import Running
 from graftlm.config.serving import Serving
 from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import Reading, TrainFlags
+from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
-from graftlm.errors import GraftError
 
 if TYPE_CHECKING:
     TrainingFlags = Any
@@ -64,7 +64,7 @@ def load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graf
 def sharing(model: "graftlm.Generator", *job: Any) -> Iterator[bool]:
     """Whether a launcher gave its processes all the same job. Then they share it, and only the first one prints."""
     from graftlm.core.console import silent
-    from graftlm.core.team import launched_team
+    from graftlm.core.distributed import launched_team
 
     team = launched_team(model._model.device)
     together = team.size > 1 and len(set(team.gather(lambda: repr(job)))) == 1

@@ -29,9 +29,9 @@ from graftlm.cli.arguments import (
 from graftlm.cli.flags import given
 from graftlm.cli.output import show, show_json, show_texts
 from graftlm.config.decoding import Decoding
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
-from graftlm.errors import GraftError, choices
 from graftlm.storage.folder import input_names
 from graftlm.storage.hub import find_model
 
@@ -42,7 +42,7 @@ def demo(*, out: Path = Path("graftlm-demo")) -> None:
     Args:
         out: The folder for the tables, the pictures and the model. Default: graftlm-demo.
     """
-    from graftlm.demo import run_demo
+    from graftlm.cli.demo import run_demo
 
     for line in run_demo(out):
         show(line)
@@ -63,7 +63,7 @@ def inspect(
     """Show what training would make of a table, and what it would cost."""
     settings = settings_of(assignments, config, training, reading)
     report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
-    from graftlm.inspection.summary import summarise
+    from graftlm.training.inspect.summary import summarise
 
     show_json(report) if json else show(summarise(report))
 

@@ -32,8 +32,8 @@ from graftlm.cli.output import show, show_json
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
 from graftlm.core import console
+from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
-from graftlm.errors import GraftError
 
 
 def evaluate(
@@ -107,7 +107,7 @@ def compare(
         raise GraftError(f"Give {own} as the flag --{own}, not with --set.")
     tried: Any = {"method": method, "lm": lm, "seeds": seeds, "rows": rows, "metric": metric, "classifier": classifier}
     results = graftlm.compare(data, test=test, out=out, valid=valid, quiet=quiet, **tried, **settings)
-    from graftlm.comparing.outputs import as_text
+    from graftlm.experiments.compare.outputs import as_text
 
     show_json(results) if json else show(as_text(results["summary"]))
     if failed := [run for run in results["runs"] if "error" in run]:
@@ -141,12 +141,12 @@ def rate(
     """
     if bool(data) != bool(output):
         raise GraftError("To serve the page, give both a table and its --output columns. To sum up, give neither.")
-    from graftlm.rating.store import Store, read_ratings
-    from graftlm.rating.summary import as_text, summarise_ratings
+    from graftlm.experiments.rating.store import Store, read_ratings
+    from graftlm.experiments.rating.summary import as_text, summarise_ratings
 
     if data and output:
-        from graftlm.rating.items import read_items
-        from graftlm.rating.server import open_server
+        from graftlm.experiments.rating.items import read_items
+        from graftlm.experiments.rating.server import open_server
 
         items, columns = read_items(data, output, TrainSettings.parse(given(reading) | {"input": input or []}))
         server, listening, address = open_server(items, columns, Store(user_path(ratings), items), host, port)
@@ -193,7 +193,7 @@ def lambada(
         device: auto, cpu, cuda, cuda:N or mps.
     """
     check_files(data, None)
-    from graftlm.lambada import run_lambada
+    from graftlm.experiments.lambada import run_lambada
 
     with console.quiet(quiet):
         _show_scores(run_lambada(lm, data, device), json)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from graftlm.errors import GraftError, choices
+from graftlm.core.errors import GraftError, choices
 
 
 class Settings(BaseModel):

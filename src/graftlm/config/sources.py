@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from graftlm.errors import GraftError
+from graftlm.core.errors import GraftError
 
 TABLES = ("columns", "kinds")  # their keys are TABLE.NAME.KEY, and a NAME may hold dots
 

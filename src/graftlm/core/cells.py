@@ -1,4 +1,4 @@
-"""What counts as an empty cell, how a cell is spelled, and when two values are the same."""
+"""Table cells: how much one may hold, when it is empty, its text form, and when two values are the same."""
 
 import ast
 import datetime
@@ -16,8 +16,36 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.core.limits import Limits
 from graftlm.core.views import View
+
+MAX_DEPTH = 32  # of lists and objects within one another
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The defaults are a table's. They lie well above real data, and stop what would fill the memory."""
+
+    characters: int = 10_000_000  # of a text
+    numbers: int = 50_000_000  # in an array
+    pixels: int = 150_000_000  # in an image
+    seconds: float = 4 * 3600  # of a recording
+
+
+def check_length(text: str, limit: int = Limits.characters) -> str:
+    if len(text) > limit:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {limit:,}. Shorten it")
+    return text
+
+
+def too_deep(value: Any) -> bool:
+    """Whether lists and dicts are nested beyond `MAX_DEPTH`."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [own for own in level if isinstance(own, list | tuple | dict)]):
+            return False
+        level = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+    return True
+
 
 # An example's parsed inputs by column. An empty cell has no entry, so {} is the null source.
 Inputs = Mapping[str, Any]
@@ -56,7 +84,7 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, list | tuple) and not cell)
 
 
-def spell(cell: Any) -> str:
+def to_text(cell: Any) -> str:
     """A cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", _whole(cell).strip().replace("\r\n", "\n"))  # macOS splits accents off
@@ -67,7 +95,7 @@ def spell(cell: Any) -> str:
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and cell.tzinfo is None:
         return cell.date().isoformat()  # spreadsheets store a date as its midnight
     if isinstance(cell, np.ndarray):
-        return spell(cell.tolist())
+        return to_text(cell.tolist())
     if isinstance(cell, list | tuple | dict):
         return _whole(json.dumps(cell, ensure_ascii=False, default=str))
     if isinstance(cell, bytes) or (type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number)):

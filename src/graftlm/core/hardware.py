@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from graftlm.core.launcher import asks_for_cpu, launched, local_rank
-from graftlm.errors import GraftError, first_line
+from graftlm.core.distributed import asks_for_cpu, launched, local_rank
+from graftlm.core.errors import GraftError, first_line
 
 
 def choose_device(name: str = "auto") -> torch.device:

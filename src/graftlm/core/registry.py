@@ -1,10 +1,12 @@
 """Named implementations that other packages can add to."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Generic, TypeVar
 
-from graftlm.errors import GraftError, choices, first_line
+from graftlm.core.errors import GraftError, choices, first_line
 
 T = TypeVar("T")
 
@@ -36,3 +38,9 @@ class Registry(Generic[T]):
                 f"The {self.what} {name!r} could not be imported from {points[name].value}: {first_line(error)}. "
                 "Reinstall the package that provides it."
             ) from error
+
+
+def import_submodules(package: str) -> None:
+    """Imports every module below a package, so that a new file there registers itself."""
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import Inputs, fingerprint, is_empty, spell
-from graftlm.core.limits import check_length
+from graftlm.core.cells import Inputs, check_length, fingerprint, is_empty, to_text
 from graftlm.core.views import mapped, picked
 
 MIN_UNITS = 10  # with fewer parts that can be split apart, every one is needed for training
@@ -40,7 +39,7 @@ def references(cell: Any) -> list[str]:
             f"a target is a text or a list of texts, not {json.dumps(nested, default=str)[:40]}. "
             "To have JSON written, store it as a string"
         )
-    return [check_length(spell(item)) for item in items]
+    return [check_length(to_text(item)) for item in items]
 
 
 def inputs_of(examples: Sequence[Example]) -> Sequence[Inputs]:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from graftlm.core.cells import is_empty, spell
+from graftlm.core.cells import is_empty, to_text
 from graftlm.data.examples import references
 from graftlm.data.markup import strip_html
+from graftlm.data.media.download import is_url
+from graftlm.data.media.kinds import guess_kind
 from graftlm.data.table import Table, Totals
-from graftlm.media.download import is_url
-from graftlm.media.kinds import guess_kind
 
 MIN_REPEATED_IDS = 10
 MAX_ROWS_PER_ID = 5  # an image's captions, or a product's variants; an id with more rows names a class
@@ -34,7 +34,7 @@ def why_left_out(table: Table, name: str, target: str, alone: bool) -> str | Non
     if alone or not all(isinstance(row[name], str | int | float) for row in filled):
         return None
     try:
-        texts = [spell(row[name]) for row in filled]
+        texts = [to_text(row[name]) for row in filled]
     except ValueError:
         return None
     whole = table.totals.get(name) or Totals(len(texts), distinct=len(set(texts)))
@@ -46,7 +46,7 @@ def why_left_out(table: Table, name: str, target: str, alone: bool) -> str | Non
     counts = ([str(i + start) for i in own] for own in (range(len(texts)), places) for start in (0, 1))
     if len(texts) >= 5 and texts in counts:
         return "it looks like a row id"
-    if _mostly(labelled, lambda row: _quotes(row[target], spell(row[name]))):
+    if _mostly(labelled, lambda row: _quotes(row[target], to_text(row[name]))):
         return None
     if _ID_NAME.fullmatch(name) or all(map(_HASH.fullmatch, texts)):
         return "it looks like a row id"

@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 
 from graftlm.config.training import TrainFlags
-from graftlm.core.cells import is_empty, is_number, spell
+from graftlm.core.cells import is_empty, is_number, to_text
 from graftlm.core.console import shorten
+from graftlm.core.errors import GraftError, choices
+from graftlm.data.media.kinds import guess_kind
 from graftlm.data.misleading import why_left_out
 from graftlm.data.numbers import may_be_number
 from graftlm.data.table import Table, match_column
-from graftlm.errors import GraftError, choices
-from graftlm.media.kinds import guess_kind
 
 MAX_LABELS = 1000
 MAX_LABEL_WORDS = 5
@@ -96,7 +96,7 @@ def _infer(table: Table, name: str) -> tuple[str, str]:
     texts = []
     for index, cell in cells.items():
         try:
-            texts.append(spell(cell))
+            texts.append(to_text(cell))
         except ValueError as error:
             raise GraftError(f"{table.where(index, name)}: {error}.") from None
     words = [text for text in texts if is_word(text)]

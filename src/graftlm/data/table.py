@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from graftlm.core.cells import is_empty
 from graftlm.core.console import note
-from graftlm.errors import GraftError, choices
+from graftlm.core.errors import GraftError, choices
 
 
 def fold(name: str) -> str:

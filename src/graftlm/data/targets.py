@@ -3,10 +3,10 @@
 from typing import Any
 
 from graftlm.core.cells import is_empty, listed_texts
+from graftlm.core.errors import GraftError
 from graftlm.data.examples import references
 from graftlm.data.markup import strip_html
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
 
 def target_texts(table: Table, target: str, strip: bool) -> list[list[str]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graftlm.decoding.interface import Decoder, Prediction, Source, State, Targets
+from graftlm.decoding.interface import Decoder, DecoderState, Prediction, Source, Targets
 from graftlm.decoding.scoring import normalise
 
 
@@ -29,12 +29,12 @@ class Guided:
 
         return Prediction(given.features + null.features, head)
 
-    def start(self, source: Source, steps: int) -> State:
+    def start(self, source: Source, steps: int) -> DecoderState:
         return GuidedState(self.decoder.start(source, steps), self.decoder.start(self.null, steps), self.strength)
 
 
 class GuidedState:
-    def __init__(self, given: State, null: State, strength: float) -> None:
+    def __init__(self, given: DecoderState, null: DecoderState, strength: float) -> None:
         self.given, self.null, self.strength = given, null, strength
         self.room = given.room
         self._combine()

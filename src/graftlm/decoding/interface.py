@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
-from graftlm.layers.memory import Memory
+from graftlm.lm.kv_cache import SourceKV
 
 
 @dataclass(frozen=True)
@@ -56,26 +56,28 @@ class Prediction:
 
     features: tuple[Tensor, ...]  # each [M, ...]
     head: Callable[..., Tensor]  # the same slice of every feature, to logits
-    focus: Tensor | None = None  # [M, S], if asked for: as `Seen.focus`. The first feature is then the final state.
+    focus: Tensor | None = (
+        None  # [M, S], if asked for: as `Activations.focus`. The first feature is then the final state.
+    )
 
 
 @dataclass(frozen=True)
-class Opening:
+class PrefillInputs:
     """A source for the fast engine, from a method that is nothing but the LM after one."""
 
-    memory: Memory | None  # the slots that are already made
+    source_kv: SourceKV | None  # the slots that are already made
     unread: list[Tensor]  # by example: ids [S] or embeddings [S, D], which the LM reads without seeing the memory
     cues: list[list[int]]  # what it then reads, seeing all
     room: list[int]
 
 
-class Spelling(Protocol):
+class Detokenizer(Protocol):
     end_token: int
 
     def text(self, ids: Sequence[int]) -> str: ...
 
 
-class State(Protocol):
+class DecoderState(Protocol):
     """Texts being written: G rows for each of B examples, example by example. G starts at 1."""
 
     room: list[int]  # by example, at the start: how many tokens fit before the context is full
@@ -104,5 +106,5 @@ class Decoder(Protocol):
     def predict(self, source: Source, targets: Targets) -> Prediction:
         """Each target token's logits, given the tokens before it."""
 
-    def start(self, source: Source, steps: int) -> State:
+    def start(self, source: Source, steps: int) -> DecoderState:
         """The state before the first token, with space for `steps` of them."""

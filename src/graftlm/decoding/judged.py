@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
-from graftlm.decoding.interface import Spelling, State
+from graftlm.decoding.interface import DecoderState, Detokenizer
 from graftlm.decoding.search import Hypothesis, Search
 
 
@@ -29,9 +29,9 @@ class Judged(Search):
 
     def __init__(
         self,
-        state: State,
+        state: DecoderState,
         settings: Decoding,
-        spelling: Spelling,
+        spelling: Detokenizer,
         judge: Judge,
         proposals: int,
         most_rows: int,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
-from graftlm.decoding.interface import Spelling, State
+from graftlm.decoding.interface import DecoderState, Detokenizer
 from graftlm.decoding.search import Hypothesis, Search
 
 
@@ -30,7 +30,7 @@ def stream_of(settings: Decoding, index: int) -> np.random.Generator:
 
 
 class Sampling(Search):
-    def __init__(self, state: State, settings: Decoding, spelling: Spelling, indices: Sequence[int]) -> None:
+    def __init__(self, state: DecoderState, settings: Decoding, spelling: Detokenizer, indices: Sequence[int]) -> None:
         super().__init__(state, settings, spelling)
         self.streams = [stream_of(settings, index) for index in indices]
 

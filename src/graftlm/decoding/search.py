@@ -9,7 +9,7 @@ from torch import Tensor
 from graftlm.config.decoding import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
-from graftlm.decoding.interface import Spelling, State
+from graftlm.decoding.interface import DecoderState, Detokenizer
 from graftlm.decoding.scoring import require_numbers
 from graftlm.decoding.stopping import stop_at
 
@@ -22,7 +22,7 @@ class Hypothesis:
     finish_reason: FinishReason | None = None
 
 
-def has_stop(tokens: Sequence[int], settings: Decoding, spelling: Spelling) -> bool:
+def has_stop(tokens: Sequence[int], settings: Decoding, spelling: Detokenizer) -> bool:
     return bool(settings.stop or settings.max_sentences) and stop_at(spelling.text(tokens), settings) is not None
 
 
@@ -34,7 +34,7 @@ def common_start(texts: Sequence[Sequence[int]]) -> Sequence[int]:
 class Search:
     """Advances a batch one token at a time, and drops examples from it as they finish."""
 
-    def __init__(self, state: State, settings: Decoding, spelling: Spelling) -> None:
+    def __init__(self, state: DecoderState, settings: Decoding, spelling: Detokenizer) -> None:
         self.state, self.settings, self.end_token, self.spelling = state, settings, spelling.end_token, spelling
         self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None  # each finished example's
         self.limits = [min(settings.max_new_tokens, room) for room in state.room]

@@ -6,7 +6,7 @@ from itertools import islice
 import regex
 
 from graftlm.config.decoding import Decoding
-from graftlm.decoding.interface import Spelling
+from graftlm.decoding.interface import Detokenizer
 
 _SENTENCE_END = regex.compile(r"""[.!?]["'”’)\]]*(?=\s)|[。！？]|(?<=\S)(?=\n)""")
 
@@ -32,10 +32,10 @@ def certain(text: str, settings: Decoding) -> str:
     return text[: len(text) - max(held, default=0)]
 
 
-class Pieces:
+class TextStreamer:
     """Cuts a growing text into pieces that join to its final form."""
 
-    def __init__(self, spelling: Spelling, settings: Decoding) -> None:
+    def __init__(self, spelling: Detokenizer, settings: Decoding) -> None:
         self.spelling, self.settings, self.sent = spelling, settings, 0
 
     def next(self, tokens: Sequence[int], finished: bool) -> str:

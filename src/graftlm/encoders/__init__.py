@@ -1,5 +1,5 @@
-"""The input kinds, one file each. Importing a file registers its kind."""
+"""The input kinds, one file each. To add one, put a file here that registers a subclass of `base.Encoder`."""
 
-from graftlm.encoders import audio, image, label, number, series, text, vector
+from graftlm.core.registry import import_submodules
 
-__all__ = ["audio", "image", "label", "number", "series", "text", "vector"]
+import_submodules(__name__)

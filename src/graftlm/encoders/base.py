@@ -24,7 +24,7 @@ class Encoder(nn.Module):
     class Options(Settings):
         """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
 
-    spellable: ClassVar[bool] = False  # whether a value has a spelling, as --as-text needs
+    has_text_form: ClassVar[bool] = False  # whether a value has a spelling, as --as-text needs
     takes_any_text: ClassVar[bool] = False  # whether values are strings, and a made-up one would do
     checks_after_fit: ClassVar[bool] = False  # whether training parses the cells again once `stats` is known
 
@@ -73,7 +73,7 @@ class Encoder(nn.Module):
         """`stats` for a trained model that trains on. Layers that `build` then makes longer keep their first rows."""
         return self.stats
 
-    def disguise(self, value: Any, chance: random.Random) -> Any:
+    def disguise(self, value: Any, rng: random.Random) -> Any:
         """The value as one update of training sees it. Draws from `chance` do not depend on how a batch is split."""
         return value
 
@@ -89,11 +89,11 @@ class Encoder(nn.Module):
     def calibrate(self, values: Sequence[Any]) -> None:
         """Sets buffers from the prepared training values, or a sample of a large table's. Loading restores them."""
 
-    def unspell(self, text: str) -> Any:
+    def from_text(self, text: str) -> Any:
         """The value that a model's `text` stands for, when inputs are back-translated. Else raise ValueError."""
         return self.parse(text, Origin())
 
-    def spell(self, value: Any) -> str:
+    def to_text(self, value: Any) -> str:
         return str(value)
 
     def describe(self, values: Sequence[Any]) -> dict[str, Any]:

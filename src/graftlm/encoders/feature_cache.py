@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.pretrained import Reference
-from graftlm.media.cache import digest_of, entry_path, read_entry, write_entry
+from graftlm.data.media.cache import digest_of, entry_path, read_entry, write_entry
 
 VERSION = 1  # raise it when a change to decoding or pooling changes the features
 MAX_HELD_BYTES = 2**30

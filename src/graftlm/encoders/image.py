@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.pretrained import Reference
-from graftlm.encoders.backbone import Backbone, Loaded
-from graftlm.encoders.backbone_encoder import BackboneEncoder
+from graftlm.data.media.pictures import Picture, Pictures, parse_pictures
+from graftlm.encoders.backbone import Backbone, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
-from graftlm.encoders.blocks import averaging, small_embedding, spread
-from graftlm.media.pictures import Picture, Pictures, parse_pictures
+from graftlm.encoders.layers import averaging, small_embedding, spread
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 USUAL_PATCHES = 256  # that an encoder cuts an image into, for estimates

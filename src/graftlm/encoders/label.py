@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
+from graftlm.core.errors import choices
 from graftlm.encoders.base import encoders
-from graftlm.encoders.spelled import SpelledEncoder
-from graftlm.errors import choices
+from graftlm.encoders.scalar import ScalarEncoder
 
 UNKNOWN = 0
 UNKNOWN_SHARE = 0.1  # of training cells: they keep their spelling, so the model learns to go by it
@@ -25,7 +25,7 @@ class Disguised(str):
 
 
 @encoders.register("label")
-class LabelEncoder(SpelledEncoder):
+class LabelEncoder(ScalarEncoder):
     takes_any_text = True
 
     def parse(self, cell: Any, origin: Origin) -> str:
@@ -41,8 +41,8 @@ class LabelEncoder(SpelledEncoder):
     def json_schema(self) -> dict[str, Any]:
         return {"type": "string", "examples": self.stats["values"]}  # no enum, since an unseen label works too
 
-    def unspell(self, text: str) -> str:
-        if (value := super().unspell(text)) not in self.indices:
+    def from_text(self, text: str) -> str:
+        if (value := super().from_text(text)) not in self.indices:
             raise ValueError(f"{value!r} is none of the labels")
         return value
 
@@ -54,9 +54,9 @@ class LabelEncoder(SpelledEncoder):
         new = Counter(value for value in values if value not in known).most_common(MAX_EMBEDDED - len(old))
         return {"values": old + sorted(value for value, _ in new)}
 
-    def disguise(self, value: str, chance: random.Random) -> str:
+    def disguise(self, value: str, rng: random.Random) -> str:
         share = UNKNOWN_SHARE * min(1, len(self.indices) / OPEN_SET)
-        return Disguised(value) if self.projects and chance.random() < share else value
+        return Disguised(value) if self.projects and rng.random() < share else value
 
     @cached_property
     def indices(self) -> dict[str, int]:

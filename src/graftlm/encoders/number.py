@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftlm.core.cells import Origin, is_number, spell
+from graftlm.core.cells import Origin, is_number, to_text
 from graftlm.core.console import shorten
 from graftlm.encoders.base import encoders
-from graftlm.encoders.spelled import SpelledEncoder
+from graftlm.encoders.scalar import ScalarEncoder
 
 FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 HIDDEN = 128
 
 
 @encoders.register("number")
-class NumberEncoder(SpelledEncoder):
+class NumberEncoder(ScalarEncoder):
     """A value is kept as typed, so that "59.90" can be copied."""
 
     def parse(self, cell: Any, origin: Origin) -> str:
-        text = spell(cell)
+        text = to_text(cell)
         if not is_number(text):
             raise ValueError(
                 f"{shorten(text)!r} is not a number. Correct or empty the cell, or train with this column as text"

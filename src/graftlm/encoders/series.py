@@ -17,9 +17,9 @@ from graftlm.config.base import Settings
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.views import to_fit
+from graftlm.data.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.encoders.blocks import spread, waves
-from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
+from graftlm.encoders.layers import spread, waves
 
 USUAL_PATCHES = 16  # in a series of the median length
 FRAMES_PER_PATCH = 8  # the most places in a patch at which the filters are applied

@@ -13,9 +13,9 @@ from graftlm.config.base import Settings
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.views import to_fit
+from graftlm.data.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.encoders.blocks import apply_to_rows, mlp, spread
-from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
+from graftlm.encoders.layers import apply_to_rows, mlp, spread
 
 
 @encoders.register("vector")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference
-from graftlm.errors import GraftError
-from graftlm.evaluation.faithfulness import Given, row_metrics
+from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
 
 FOLDS, BATCH = 5, 16
 Classify = Callable[[Sequence[str]], list[str]]
@@ -61,7 +61,7 @@ def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Class
 class Accuracy:
     """The mean over label columns of the mean over their labels, as if each label were asked for equally often."""
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: MetricInputs) -> None:
         self.given = given
         columns = [name for name, kind in given.kinds.items() if kind == "label"]
         self.labels = {name: own for name in columns if (own := sorted({r[name] for r in given.cells if name in r}))}

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.decoding import Decoding
+from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example
-from graftlm.errors import GraftError
-from graftlm.evaluation.faithfulness import Given
+from graftlm.evaluation.faithfulness import MetricInputs
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
 from graftlm.evaluation.metrics import Mean, count_words
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report
-from graftlm.model.checking import write_checked
+from graftlm.inference.check import generate_checked
 from graftlm.model.graft import Graft
 
 
 def evaluate(
-    model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, given: Given
+    model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, given: MetricInputs
 ) -> Report:
-    spelled, report = model.speller.examples(examples), Report(len(examples))
-    model.speller.report_cuts(spelled)
+    spelled, report = model.preprocessor.examples(examples), Report(len(examples))
+    model.preprocessor.report_cuts(spelled)
     report.decoding = decoding = decoding.replace(seed=decoding.seed or 0)  # so that a second run gives the same
     if "ranking" in names and len({example.key for example in examples}) < 2:
         raise GraftError("The metric ranking needs rows with different inputs. Add some, or drop it.")
@@ -44,7 +44,7 @@ def evaluate(
     texts: list[str] = []
     if written := [name for name in names if name not in OF_LIKELIHOOD]:
         start = time.perf_counter()
-        report.results = results = write_checked(model, [example.inputs for example in examples], decoding)
+        report.results = results = generate_checked(model, [example.inputs for example in examples], decoding)
         report.writing_seconds = time.perf_counter() - start
         texts = [result.text for result in results]
         report["settings"]["decoding"] = decoding.model_dump()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.checking.claims import Cells, Claims, can_be_stated, states
 from graftlm.core.registry import Registry
-from graftlm.data.claims import Cells, Claims, can_be_stated, states
 from graftlm.evaluation.metrics import Mean, Metric
 
 
 @dataclass(frozen=True)
-class Given:
+class MetricInputs:
     """The examples' inputs, as far as they have a spelling."""
 
     cells: Sequence[Cells]
@@ -23,12 +23,12 @@ class Given:
     labelled: Sequence[tuple[Cells, str]] = field(default=(), repr=False)  # real texts for the built-in one
 
 
-row_metrics: Registry[Callable[[Given], Metric]] = Registry("metric")
+row_metrics: Registry[Callable[[MetricInputs], Metric]] = Registry("metric")
 
 
 @row_metrics.register("values_stated")
 class ValuesStated(Mean):
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: MetricInputs) -> None:
         self.given = given
 
     def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
@@ -44,7 +44,7 @@ class ValuesStated(Mean):
 
 
 class Unsupported(Mean):
-    def __init__(self, by_text: bool, given: Given) -> None:
+    def __init__(self, by_text: bool, given: MetricInputs) -> None:
         self.by_text, self.given = by_text, given
 
     def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:

@@ -11,18 +11,19 @@ from graftlm.core.paths import user_path
 from graftlm.data.examples import Example
 from graftlm.data.readers.formats import named_format
 from graftlm.data.table import match_column
-from graftlm.evaluation.faithfulness import Given
+from graftlm.evaluation.faithfulness import MetricInputs
 from graftlm.model.columns import Columns
-from graftlm.model.labelled import parse_examples
-from graftlm.model.parsing import open_table
+from graftlm.model.parsing import open_table, parse_examples
 
 
-def given_by(columns: Columns, examples: Sequence[Example], prompt: str) -> Given:
+def metric_inputs(columns: Columns, examples: Sequence[Example], prompt: str) -> MetricInputs:
     kinds = {spec.name: spec.kind for spec, _ in columns}
-    return Given([columns.spell_all(example.inputs) for example in examples], kinds, columns.claims(prompt))
+    return MetricInputs([columns.all_to_text(example.inputs) for example in examples], kinds, columns.claims(prompt))
 
 
-def with_classifier(given: Given, classifier: Any, columns: Columns, targets: Sequence[str], reading: Reading) -> Given:
+def with_classifier(
+    given: MetricInputs, classifier: Any, columns: Columns, targets: Sequence[str], reading: Reading
+) -> MetricInputs:
     """`classifier` is a table of real texts with their labels, or a model's name or folder.
 
     The texts are in the first of `targets` that the table has.

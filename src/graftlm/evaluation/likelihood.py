@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
+from graftlm.inference.score import score_targets
 from graftlm.model.graft import Graft
-from graftlm.model.scoring import score_targets
-from graftlm.model.speller import Spelled
+from graftlm.model.preprocessor import TokenizedExample
 
 RIVALS = 9
 
 
 def losses(
     model: Graft,
-    spelled: Sequence[Spelled],
+    spelled: Sequence[TokenizedExample],
     rows: Sequence[Inputs] | None = None,
     part: str = "",
     title: str = "Scoring",
@@ -34,18 +34,18 @@ def perplexity(sums: np.ndarray) -> float:
     return float(np.exp(min(per_token(sums), 700)))
 
 
-def ranking(model: Graft, spelled: Sequence[Spelled], true: np.ndarray) -> tuple[np.ndarray, int]:
+def ranking(model: Graft, spelled: Sequence[TokenizedExample], true: np.ndarray) -> tuple[np.ndarray, int]:
     """Prompt ranking (Fan et al. 2018): whether an example's own inputs make its text likelier than others' do.
 
     Returns each example's hit and try, and the number of rivals. A k-way tie counts 1/k.
     """
     distinct = {item.example.key: item for item in spelled}
-    keys, count, chance = list(distinct), min(RIVALS, len(distinct) - 1), random.Random(0)
-    drawn = [[key for key in chance.sample(keys, count + 1) if key != item.example.key][:count] for item in spelled]
+    keys, count, rng = list(distinct), min(RIVALS, len(distinct) - 1), random.Random(0)
+    drawn = [[key for key in rng.sample(keys, count + 1) if key != item.example.key][:count] for item in spelled]
     theirs = np.full((len(spelled), count), np.inf)
     for turn in range(count):
         rivals = [distinct[own[turn]] for own in drawn]
-        room = [model.speller.room(rival.source_length) for rival in rivals]
+        room = [model.preprocessor.room(rival.source_length) for rival in rivals]
         fitting = [index for index, item in enumerate(spelled) if max(map(len, item.targets)) <= room[index]]
         rows, title = [rivals[index].example.inputs for index in fitting], f"Ranking {turn + 1}/{count}"
         theirs[fitting, turn] = losses(model, [spelled[index] for index in fitting], rows, title=title)[:, 0]
@@ -54,7 +54,7 @@ def ranking(model: Graft, spelled: Sequence[Spelled], true: np.ndarray) -> tuple
     return np.c_[hits, np.isfinite(theirs).all(1)] * np.isfinite(theirs).all(1, keepdims=True), count
 
 
-def input_use(model: Graft, spelled: Sequence[Spelled], true: np.ndarray, column: str) -> np.ndarray | None:
+def input_use(model: Graft, spelled: Sequence[TokenizedExample], true: np.ndarray, column: str) -> np.ndarray | None:
     """For each example, how much its loss rises with another example's cell in `column`, and its tokens.
 
     None if all examples have the same cell there, so that shuffling can show nothing.
@@ -69,7 +69,9 @@ def input_use(model: Graft, spelled: Sequence[Spelled], true: np.ndarray, column
         row = {name: value for name, value in rows[index].items() if name != column}
         row |= {column: rows[donor][column]} if column in rows[donor] else {}
         longest = max(map(len, spelled[index].targets))
-        if longest <= model.speller.room(len(model.speller.source(row)[0])):  # a longer cell may leave no room
+        if longest <= model.preprocessor.room(
+            len(model.preprocessor.source(row)[0])
+        ):  # a longer cell may leave no room
             changed[index] = row
     if not changed:
         return None

@@ -7,8 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import regex
 
+from graftlm.checking.claims import UNSPACED
 from graftlm.core.registry import Registry
-from graftlm.data.claims import UNSPACED
 
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.VERSION1)
 _SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。！？।؟])\s*")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.decoding import Decoding
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.result import Result
-from graftlm.errors import GraftError, choices
 from graftlm.evaluation import accuracy, cider, variety  # noqa: F401 (they register their metrics)
-from graftlm.evaluation.faithfulness import Given, row_metrics
+from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
 from graftlm.evaluation.metrics import ROUGES, Doubting, metrics
 
 RESAMPLES = 1000
@@ -43,7 +43,7 @@ def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: Sequ
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 
-def settle_metrics(names: Sequence[str], given: Given, classifier: Any) -> list[str]:
+def settle_metrics(names: Sequence[str], given: MetricInputs, classifier: Any) -> list[str]:
     """Naming a classifier asks for `accuracy`. A metric that cannot be had is refused now, before the slow work."""
     names = [*names, *["accuracy"] * (classifier is not None and "accuracy" not in names)]
     for name in (name for name in names if name in row_metrics.items):
@@ -79,7 +79,7 @@ class Report(dict[str, Any]):
             self.resamples[name if section == "metrics" else f"{section} {name}"] = scores
 
     def judge(
-        self, names: Sequence[str], texts: Sequence[str], references: Sequence[Sequence[str]], given: Given
+        self, names: Sequence[str], texts: Sequence[str], references: Sequence[Sequence[str]], given: MetricInputs
     ) -> None:
         for name in names:
             metric = metrics[name]() if name in metrics.items else row_metrics[name](given)

@@ -1,5 +1,6 @@
-"""A pretrained causal LM behind the few calls that methods need."""
+"""A pretrained causal LM behind the few calls that methods need, in full precision or in 4 bits."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,11 +9,31 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from graftlm.config.training import Tune
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Pretrained, Reference, hushed
-from graftlm.errors import GraftError, first_line
-from graftlm.layers.memory import Memory, Seen, TargetCache
 from graftlm.lm import families, seam
-from graftlm.lm.bits import four_bit_options, keep_trainable
+from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache
+
+
+def four_bit_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """For `from_pretrained`. Some LMs are published in 4 bits already."""
+    from transformers import BitsAndBytesConfig
+
+    if find_spec("bitsandbytes") is None:
+        raise GraftError("An LM in 4 bits needs bitsandbytes. Run `pip install bitsandbytes`.")
+    bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"device_map": {"": device}} | (
+        {} if hasattr(config, "quantization_config") else {"quantization_config": bits}
+    )
+
+
+def keep_trainable(model: nn.Module) -> None:
+    """On some CPUs, a first pass without gradients would repack the matrices into a form that passes none back."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 class LanguageModel(Pretrained):
@@ -76,29 +97,37 @@ class LanguageModel(Pretrained):
         """Embeddings pass through as they are."""
         return ids if torch.is_floating_point(ids) else self.model.get_input_embeddings()(ids)
 
-    def call(self, mask: Tensor, memory: Memory | None = None, **parts: Any) -> seam.Call:
+    def call(self, mask: Tensor, source_kv: SourceKV | None = None, **parts: Any) -> seam.ForwardContext:
         """A pass over the right-padded tokens of `mask` [N, T], each row after its own read source."""
         positions = torch.arange(mask.shape[1], device=mask.device).expand(mask.shape)
-        if memory is not None:
-            positions = positions + memory.read_lengths[:, None]
-        return seam.Call(positions, self.windows, memory, packed=mask.flatten().nonzero()[:, 0], **parts)
+        if source_kv is not None:
+            positions = positions + source_kv.read_lengths[:, None]
+        return seam.ForwardContext(positions, self.windows, source_kv, packed=mask.flatten().nonzero()[:, 0], **parts)
 
-    def forward(self, inputs: Tensor, mask: Tensor, memory: Memory | None = None, seen: Seen | None = None) -> Tensor:
+    def forward(
+        self, inputs: Tensor, mask: Tensor, source_kv: SourceKV | None = None, activations: Activations | None = None
+    ) -> Tensor:
         """Hidden states [M, D] at the real positions of right-padded token ids or embeddings."""
         if self.seam_fault is None:
-            return seam.run(self.backbone, inputs, self.call(mask, memory, seen=seen or Seen()))[0]
-        assert memory is None
+            return seam.run(
+                self.backbone, inputs, self.call(mask, source_kv, activations=activations or Activations())
+            )[0]
+        assert source_kv is None
         return self.plain(**seam.as_argument(inputs), attention_mask=mask.long(), use_cache=False)[0][mask]
 
     def plain(self, **arguments: Any) -> Any:
         """The library's own forward pass. Its first output is what `logits` takes."""
         return (self.backbone if self.separate_head else self.model)(**arguments)
 
-    def step(self, inputs: Tensor, starts: Tensor, memory: Memory | None, cache: TargetCache, seen: Seen) -> Tensor:
+    def step(
+        self, inputs: Tensor, starts: Tensor, source_kv: SourceKV | None, cache: TargetCache, activations: Activations
+    ) -> Tensor:
         """Appends unpadded [N, T] inputs to rows whose targets begin at `starts` [N]. Returns the last state."""
         positions = starts[:, None] + cache.length + torch.arange(inputs.shape[1], device=inputs.device)
         # A row that has filled the context is finished, but idles in its batch until the others are.
-        call = seam.Call(positions.clamp(max=self.context - 1), self.windows, memory, cache, seen=seen)
+        call = seam.ForwardContext(
+            positions.clamp(max=self.context - 1), self.windows, source_kv, cache, activations=activations
+        )
         hidden = seam.run(self.backbone, inputs, call)[:, -1]
         cache.length += inputs.shape[1]
         return hidden

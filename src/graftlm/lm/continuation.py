@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from graftlm.layers.memory import Memory, Seen, TargetCache, Watch, kept_examples
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.reader import Reader
+from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache, Watch, kept_examples
+from graftlm.lm.prefill import Prefill
 
 
 class Continuation(Protocol):
     hidden: Tensor  # [N, D], at each row's last token
-    seen: Seen  # in the last step
+    activations: Activations  # in the last step
 
     def step(self, tokens: Tensor) -> None:
         """Appends a token [N] to each row. An LM's rows also take an embedding [N, D]."""
@@ -27,23 +27,25 @@ class SeamContinuation:
     """Starts with `first` (ids or embeddings, unpadded) after the memory."""
 
     def __init__(
-        self, lm: LanguageModel, memory: Memory | None, first: Tensor, steps: int, watch: Watch = None
+        self, lm: LanguageModel, source_kv: SourceKV | None, first: Tensor, steps: int, watch: Watch = None
     ) -> None:
-        self.lm, self.memory, self.watch = lm, memory, watch
+        self.lm, self.source_kv, self.watch = lm, source_kv, watch
         self.cache = TargetCache(first.shape[1] + min(steps, lm.context))
-        self.starts = memory.read_lengths if memory else torch.zeros(len(first), dtype=torch.long, device=first.device)
+        self.starts = (
+            source_kv.read_lengths if source_kv else torch.zeros(len(first), dtype=torch.long, device=first.device)
+        )
         self._run(first)
 
     def _run(self, inputs: Tensor) -> None:
-        self.seen = Seen(self.watch)
-        self.hidden = self.lm.step(inputs, self.starts, self.memory, self.cache, self.seen)
+        self.activations = Activations(self.watch)
+        self.hidden = self.lm.step(inputs, self.starts, self.source_kv, self.cache, self.activations)
 
     def step(self, tokens: Tensor) -> None:
         self._run(tokens[:, None])
 
     def select(self, rows: Tensor) -> None:
-        if self.memory and (examples := kept_examples(rows, len(self.memory.mask), len(self.starts))) is not None:
-            self.memory = self.memory.select(examples)
+        if self.source_kv and (examples := kept_examples(rows, len(self.source_kv.mask), len(self.starts))) is not None:
+            self.source_kv = self.source_kv.select(examples)
         self.starts = self.starts[rows.flatten()]
         self.cache.select(rows.flatten())
 
@@ -52,7 +54,7 @@ class LibraryContinuation:
     """For LMs that the seam does not reach. Rows are padded on the left, as the library's cache expects."""
 
     def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
-        self.lm, self.seen = lm, Seen()
+        self.lm, self.activations = lm, Activations()
         self.parameters = inspect.signature((lm.backbone if lm.separate_head else lm.model).forward).parameters
         self.mask = mask.flip(1)
         shifted = torch.zeros_like(embeddings)
@@ -84,7 +86,7 @@ class UncachedContinuation:
     """Runs the whole text again at each step: the plain twin of the others, and the last resort."""
 
     def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
-        self.lm, self.embeddings, self.lengths, self.seen = lm, embeddings, mask.sum(1), Seen()
+        self.lm, self.embeddings, self.lengths, self.activations = lm, embeddings, mask.sum(1), Activations()
         self._run()
 
     def _run(self) -> None:
@@ -106,11 +108,11 @@ class Embedded:
     """Rows that get each new token through `embed`."""
 
     def __init__(self, rows: Continuation, embed: Callable[[Tensor], Tensor]) -> None:
-        self.rows, self.embed, self.hidden, self.seen = rows, embed, rows.hidden, rows.seen
+        self.rows, self.embed, self.hidden, self.activations = rows, embed, rows.hidden, rows.activations
 
     def step(self, tokens: Tensor) -> None:
         self.rows.step(self.embed(tokens))
-        self.hidden, self.seen = self.rows.hidden, self.rows.seen
+        self.hidden, self.activations = self.rows.hidden, self.rows.activations
 
     def select(self, rows: Tensor) -> None:
         self.rows.select(rows)
@@ -120,7 +122,7 @@ def continue_after(lm: LanguageModel, embeddings: Tensor, mask: Tensor, steps: i
     """The fastest exact way to continue right-padded embeddings [B, S, D] with any causal LM."""
     if lm.seam_fault is None:
         last = embeddings[torch.arange(len(mask), device=mask.device), mask.sum(1) - 1]
-        return SeamContinuation(lm, Reader(lm)(lm, embeddings[:, :-1], mask[:, 1:]), last[:, None], steps)
+        return SeamContinuation(lm, Prefill(lm)(lm, embeddings[:, :-1], mask[:, 1:]), last[:, None], steps)
     # Some families size their position biases by the padded width, which must then fit the context.
     if lm.cache_argument and mask.shape[1] + steps <= lm.context:
         return LibraryContinuation(lm, embeddings, mask)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference, hushed
-from graftlm.errors import GraftError
 
 ENDLESS = 1 << 20  # the context of an LM that states no limit
 MASKED_LMS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie")  # causal only with is_decoder

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graftlm.layers.attention import Slots, hide
+from graftlm.lm.attention import KV, hide
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.seam import Call
+from graftlm.lm.seam import ForwardContext
 
 
 def tap_blocks(lm: LanguageModel) -> None:
-    """From now on, a call's `Seen` gets the first block's input and every block's output."""
+    """From now on, a call's `Activations` gets the first block's input and every block's output."""
     if "blocks" in lm.hooked:
         return
     lm.hooked.add("blocks")
@@ -31,20 +31,20 @@ def allow_cross_attention(lm: LanguageModel) -> None:
 
 
 def _before_first(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
-    keywords["graft"].seen.states.setdefault(0, arguments[0] if arguments else keywords["hidden_states"])
+    keywords["graft"].activations.states.setdefault(0, arguments[0] if arguments else keywords["hidden_states"])
 
 
 def _after_block(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: Any) -> None:
     # Gradient checkpointing comes by a second time.
-    keywords["graft"].seen.states.setdefault(layer + 1, output if isinstance(output, Tensor) else output[0])
+    keywords["graft"].activations.states.setdefault(layer + 1, output if isinstance(output, Tensor) else output[0])
 
 
 def _after_attention(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: tuple) -> tuple:
-    call: Call = keywords["graft"]
-    if (memory := call.memory) is None or memory.cross is None:
+    call: ForwardContext = keywords["graft"]
+    if (source_kv := call.source_kv) is None or source_kv.cross is None:
         return output
     attended = output[0]
-    hidden = call.unpack((call.seen.states[layer] + attended)[:, None])[:, 0]
-    slots = Slots(memory.keys[layer], memory.values[layer], hide(memory.mask)[:, None])
-    added = memory.cross(layer, hidden, slots, call.seen)
+    hidden = call.unpack((call.activations.states[layer] + attended)[:, None])[:, 0]
+    slots = KV(source_kv.keys[layer], source_kv.values[layer], hide(source_kv.mask)[:, None])
+    added = source_kv.cross(layer, hidden, slots, call.activations)
     return (attended + call.pack(added[:, None])[:, :, 0].to(attended.dtype), *output[1:])

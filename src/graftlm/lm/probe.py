@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from graftlm.core.encoded import length_mask
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Reference, hushed
-from graftlm.errors import GraftError, first_line
 from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.continuation import LibraryContinuation, SeamContinuation
-from graftlm.lm.reader import Reader
+from graftlm.lm.prefill import Prefill
 
 LENGTHS = (7, 5)  # two rows, so that padding is tried too
 TAIL = 2  # of each row, the tokens that are the target
@@ -120,9 +120,9 @@ class Probe:
         paths = {module: path for path, module in lm.backbone.named_modules()}
         lm.attention_paths = [paths[module] for module in call.visited.values()]
         lm.blocks_path = lm.attention_paths[0].rpartition(".0.")[0]
-        memory = Reader(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
-        whole = seam.run(lm.backbone, self.tails, lm.call(torch.ones_like(self.tails, dtype=torch.bool), memory))[0]
-        stepped = SeamContinuation(lm, memory, self.tails[:, :-1], 1)
+        source_kv = Prefill(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
+        whole = seam.run(lm.backbone, self.tails, lm.call(torch.ones_like(self.tails, dtype=torch.bool), source_kv))[0]
+        stepped = SeamContinuation(lm, source_kv, self.tails[:, :-1], 1)
         stepped.step(self.tails[:, -1])
         if not (self.agrees(whole, slice(-TAIL, None)) and self.agrees(stepped.hidden, slice(-1, None))):
             return "a source passed as keys and values does not give the logits of the joined text"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from graftlm.layers.attention import Slots, attend, attend_fused, causal_bias, hide
-from graftlm.layers.memory import NO_POSITION, Memory, Seen, TargetCache
+from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide
+from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, TargetCache
 
 NAME = "graftlm"
 
@@ -21,7 +21,7 @@ class KeysTaken(Exception):
     """Leaves a block that was entered only for its keys and values."""
 
 
-class Call:
+class ForwardContext:
     """One pass through the LM. It travels as the keyword argument `graft`.
 
     It is no dataclass, because FSDP hands each block a copy of those, and what a block records would be lost.
@@ -31,16 +31,22 @@ class Call:
         self,
         positions: Tensor,  # [N, T]
         windows: Sequence[int | None],  # by layer
-        memory: Memory | None = None,  # N is a multiple of its B
+        source_kv: SourceKV | None = None,  # N is a multiple of its B
         cache: TargetCache | None = None,
         # The LM's own layers get only real tokens, as one row of M; these are their indices in the flat [N, T] grid.
         packed: Tensor | None = None,
         record: dict[int, tuple[Tensor, Tensor]] | None = None,  # filled with each layer's keys and values
         keys_only_from: int | None = None,  # from this layer on, stop once they are recorded
-        seen: Seen | None = None,
+        activations: Activations | None = None,
     ) -> None:
-        self.positions, self.windows, self.memory, self.cache, self.packed = positions, windows, memory, cache, packed
-        self.record, self.keys_only_from, self.seen = record, keys_only_from, seen or Seen()
+        self.positions, self.windows, self.source_kv, self.cache, self.packed = (
+            positions,
+            windows,
+            source_kv,
+            cache,
+            packed,
+        )
+        self.record, self.keys_only_from, self.activations = record, keys_only_from, activations or Activations()
         self.visited: dict[int, nn.Module] = {}
         self._biases: dict[int | None, tuple[Tensor, Tensor | None]] = {}
 
@@ -57,23 +63,23 @@ class Call:
         tensor = tensor.transpose(1, 2)
         return tensor.contiguous() if self.packed is None else tensor.flatten(0, 1).index_select(0, self.packed)[None]
 
-    def slots(self, layer: int, key: Tensor, value: Tensor, window: int | None) -> tuple[Slots, Slots | None]:
+    def slots(self, layer: int, key: Tensor, value: Tensor, window: int | None) -> tuple[KV, KV | None]:
         """What the queries of `layer` may look at: the target so far, and the source."""
         if window not in self._biases:
             causal = causal_bias(self.positions.shape[1], key.shape[2], window, key.device)
             self._biases[window] = causal, self._source_bias(window)
         causal, bias = self._biases[window]
-        if self.memory is None or bias is None:
-            return Slots(key, value, causal), None
-        if self.memory.offsets is not None:
-            bias = bias + self.memory.offsets[layer] * (self.memory.positions == NO_POSITION)[:, None]
-        return Slots(key, value, causal), Slots(self.memory.keys[layer], self.memory.values[layer], bias)
+        if self.source_kv is None or bias is None:
+            return KV(key, value, causal), None
+        if self.source_kv.offsets is not None:
+            bias = bias + self.source_kv.offsets[layer] * (self.source_kv.positions == NO_POSITION)[:, None]
+        return KV(key, value, causal), KV(self.source_kv.keys[layer], self.source_kv.values[layer], bias)
 
     def _source_bias(self, window: int | None) -> Tensor | None:
-        if self.memory is None or self.memory.cross:
+        if self.source_kv is None or self.source_kv.cross:
             return None
-        visible, places = self.memory.mask[:, None], self.memory.positions[:, None]
-        if window and not self.memory.contexts:  # a context that the window hid would leave its softmax empty
+        visible, places = self.source_kv.mask[:, None], self.source_kv.positions[:, None]
+        if window and not self.source_kv.contexts:  # a context that the window hid would leave its softmax empty
             queries = self.positions[:: len(self.positions) // len(visible), :, None]  # an example's rows move together
             visible = visible & ((places == NO_POSITION) | (queries - places < window))
         return hide(visible)
@@ -88,7 +94,7 @@ def graft_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
-    graft: Call | None = None,
+    graft: ForwardContext | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **extra: Any,
@@ -109,19 +115,19 @@ def graft_attention(
     target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[layer]))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if source:
-        graft.seen.look(query, source, scale, softcap)
+        graft.activations.look(query, source, scale, softcap)
 
-    def over(first: Slots, second: Slots | None = None) -> Tensor:
+    def over(first: KV, second: KV | None = None) -> Tensor:
         if graft.cache is None and not softcap and s_aux is None:
             return attend_fused(query, first, second, scale, dropout)
         return attend(query, first, second, scale, dropout, softcap, s_aux)
 
-    if source and graft.memory and graft.memory.contexts:
-        return graft.pack(_averaged(over, target, source, graft.memory.contexts)), None
+    if source and graft.source_kv and graft.source_kv.contexts:
+        return graft.pack(_averaged(over, target, source, graft.source_kv.contexts)), None
     return graft.pack(over(target, source)), None
 
 
-def _averaged(over: Callable[[Slots], Tensor], target: Slots, source: Slots, contexts: int) -> Tensor:
+def _averaged(over: Callable[[KV], Tensor], target: KV, source: KV, contexts: int) -> Tensor:
     """The mean of the attention to the target and to each context that an example has."""
     total = over(target)
     count = total.new_ones(len(total), 1, 1, 1)
@@ -130,7 +136,7 @@ def _averaged(over: Callable[[Slots], Tensor], target: Slots, source: Slots, con
     ):
         present = (bias > -torch.inf).any(2, keepdim=True)
         weight = present.repeat_interleave(len(total) // len(present), 0)[..., None]
-        total, count = total + weight * over(Slots(keys, values, bias.where(present, 0.0))), count + weight
+        total, count = total + weight * over(KV(keys, values, bias.where(present, 0.0))), count + weight
     return total / count
 
 
@@ -139,7 +145,7 @@ def install(model: Any) -> None:
     model.set_attn_implementation(NAME)
 
 
-def run(backbone: nn.Module, inputs: Tensor, call: Call) -> Tensor:
+def run(backbone: nn.Module, inputs: Tensor, call: ForwardContext) -> Tensor:
     """The backbone's last hidden states for token ids [N, T] or embeddings [N, T, D]; packed, they are [1, M, D]."""
     positions = call.positions
     if call.packed is not None:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from graftlm.config.base import Settings
-from graftlm.errors import GraftError, first_line
-from graftlm.lm.vocabulary import Vocabulary
+from graftlm.core.errors import GraftError, first_line
+from graftlm.lm.tokenizer import Tokenizer
 
 QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
 
@@ -19,40 +19,39 @@ class Frame(Settings):
     end_token: int
 
 
-def make_frame(vocabulary: Vocabulary, target: str, prompt: str | None, chat: bool) -> Frame:
-    tokenizer = vocabulary.tokenizer
-    if not (chat and tokenizer.chat_template):
-        return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=vocabulary.eos)
+def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool) -> Frame:
+    if not (chat and tokenizer.pretrained.chat_template):
+        return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=tokenizer.eos)
     turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
     try:
         # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
-        asked = tokenizer.apply_chat_template(
+        asked = tokenizer.pretrained.apply_chat_template(
             turns[:1], add_generation_prompt=True, tokenize=False, enable_thinking=False
         )
         opening, cue = asked.split(QUESTION)
-        closing = tokenizer.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
+        closing = tokenizer.pretrained.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
     except Exception as error:  # a template is a program, and raises what it likes
         raise GraftError(
-            f"The chat template of {vocabulary.name} cannot be used: {first_line(error)}. Add --set chat=false."
+            f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}. Add --set chat=false."
         ) from error
-    markers = set(vocabulary.markers.values())
-    end = next((token for token in vocabulary.encode(closing, markers=True) if token in markers), vocabulary.eos)
+    markers = set(tokenizer.markers.values())
+    end = next((token for token in tokenizer.encode(closing, markers=True) if token in markers), tokenizer.eos)
     return Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
 
 
 class Template:
     """Spells rows and targets, the same way in training and in generation."""
 
-    def __init__(self, vocabulary: Vocabulary, frame: Frame) -> None:
-        self.vocabulary, self.frame = vocabulary, frame
+    def __init__(self, tokenizer: Tokenizer, frame: Frame) -> None:
+        self.tokenizer, self.frame = tokenizer, frame
         self.end_token = frame.end_token
         self.overhead = len(self._join([]))  # tokens of a row with no lines
         if not self.overhead:
-            raise GraftError(f"The chat template of {vocabulary.name} adds no text. Add --set chat=false.")
-        self.cue_length = max(1, min(len(vocabulary.encode(frame.cue, markers=frame.chat)), self.overhead))
-        self.opening = vocabulary.bos + vocabulary.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
+            raise GraftError(f"The chat template of {tokenizer.name} adds no text. Add --set chat=false.")
+        self.cue_length = max(1, min(len(tokenizer.encode(frame.cue, markers=frame.chat)), self.overhead))
+        self.opening = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
         self._anchor = frame.cue[-20:]
-        self._anchor_ids = vocabulary.encode(self._anchor)
+        self._anchor_ids = tokenizer.encode(self._anchor)
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
         """The row as `name: value` lines, ending in the cue, and whether it was cut.
@@ -85,21 +84,21 @@ class Template:
 
     def line_ids(self, text: str) -> list[int]:
         """`text` as it is spelled at the start of a line."""
-        start = self.vocabulary.encode("a\n")
-        joined = self.vocabulary.encode(f"a\n{text}")
-        return joined[len(start) :] if joined[: len(start)] == start else self.vocabulary.encode(text)
+        start = self.tokenizer.encode("a\n")
+        joined = self.tokenizer.encode(f"a\n{text}")
+        return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
 
     def _fit(self, fields: Mapping[str, str], limit: int | None) -> tuple[dict[str, str], list[int], bool]:
         whole = kept = {name: f"{name}: {text}" for name, text in fields.items()}
         ids = self._join(list(whole.values()))
         if limit is None or len(ids) - self.overhead <= limit:
             return whole, ids, False
-        tokens = {name: self.vocabulary.encode(line) for name, line in whole.items()}
+        tokens = {name: self.tokenizer.encode(line) for name, line in whole.items()}
         share = _fair_share([len(line) + 1 for line in tokens.values()], limit)
         while len(ids) - self.overhead > limit:  # text that is cut and joined can tokenise a little longer
             share -= 1
             cut = {
-                name: whole[name] if len(own) <= share else self.vocabulary.decode(own[:share]).rstrip("\ufffd")
+                name: whole[name] if len(own) <= share else self.tokenizer.decode(own[:share]).rstrip("\ufffd")
                 for name, own in tokens.items()
             }
             kept = {name: line for name, line in cut.items() if line and share > 0}
@@ -110,24 +109,24 @@ class Template:
         """The tokens that follow the cue, without the end token."""
         # Tokenisers treat a text's first word specially, each in its own way, so it is spelled after the cue.
         text = text if self.frame.chat else f" {text}"
-        joined, start = self.vocabulary.encode(self._anchor + text), len(self._anchor_ids)
-        return joined[start:] if joined[:start] == self._anchor_ids else self.vocabulary.encode(text)
+        joined, start = self.tokenizer.encode(self._anchor + text), len(self._anchor_ids)
+        return joined[start:] if joined[:start] == self._anchor_ids else self.tokenizer.encode(text)
 
     def text(self, ids: Sequence[int]) -> str:
         """The inverse of `target`."""
-        return self.vocabulary.decode([token for token in ids if token != self.end_token]).lstrip()
+        return self.tokenizer.decode([token for token in ids if token != self.end_token]).lstrip()
 
     def _join(self, lines: list[str]) -> list[int]:
-        frame, encode = self.frame, self.vocabulary.encode
+        frame, encode = self.frame, self.tokenizer.encode
         lines = [frame.prompt, *lines] if frame.prompt else lines
         if not frame.chat:
-            return self.vocabulary.bos + encode("\n".join([*lines, frame.cue]))
+            return self.tokenizer.bos + encode("\n".join([*lines, frame.cue]))
         body = "\n".join(lines)
-        if any(marker in body for marker in self.vocabulary.markers):  # a cell must not end the user's turn
+        if any(marker in body for marker in self.tokenizer.markers):  # a cell must not end the user's turn
             ids = encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True)
         else:
             ids = encode(frame.opening + body + frame.cue, markers=True)
-        return ids if ids[: len(self.vocabulary.bos)] == self.vocabulary.bos else self.vocabulary.bos + ids
+        return ids if ids[: len(self.tokenizer.bos)] == self.tokenizer.bos else self.tokenizer.bos + ids
 
 
 def _fair_share(lengths: list[int], budget: int) -> int:

@@ -1,31 +1,5 @@
-"""The ways of conditioning an LM, one file each. Importing a file registers its method."""
+"""The ways of conditioning an LM. Importing this package imports every file in it, and so registers their methods."""
 
-from graftlm.methods import (
-    cold_fusion,
-    context_attention,
-    deep_fusion,
-    multi_input,
-    noisy_channel,
-    prefix,
-    psa,
-    repr_transformer,
-    shallow_fusion,
-    simple_fusion,
-    transformer,
-    zero_shot,
-)
+from graftlm.core.registry import import_submodules
 
-__all__ = [
-    "cold_fusion",
-    "context_attention",
-    "deep_fusion",
-    "multi_input",
-    "noisy_channel",
-    "prefix",
-    "psa",
-    "repr_transformer",
-    "shallow_fusion",
-    "simple_fusion",
-    "transformer",
-    "zero_shot",
-]
+import_submodules(__name__)

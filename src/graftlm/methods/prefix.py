@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
-from graftlm.errors import GraftError
+from graftlm.core.errors import GraftError
+from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.continuation import Embedded, continue_after
-from graftlm.methods.base import Layout, Method, methods
-from graftlm.methods.needs import Needs
-from graftlm.methods.running import Stepped, room_after, target_states
-from graftlm.methods.segments import REPLY, SegmentOptions, Segments
+from graftlm.methods.base import Layout, Method, MethodSpec, methods
+from graftlm.methods.modules.lm_decoder import HeadState, room_after, target_states
+from graftlm.methods.modules.segments import REPLY, SegmentOptions, Segments
 
 
 class Mapper(nn.Module):
@@ -38,9 +37,11 @@ class Prefix(Method):
         """Add a learned embedding to each token, for its column or for the target. `turns` implies it."""
 
     @classmethod
-    def needs(cls, options: Options) -> Needs:
+    def method_spec(cls, options: Options) -> MethodSpec:
         marked = "each token gets a segment embedding" if options.segments or options.turns else None
-        return Needs(standing=True, vectors_take_positions=True, named_columns=options.named_columns, beyond_lm=marked)
+        return MethodSpec(
+            standing=True, vectors_take_positions=True, named_columns=options.named_columns, beyond_lm=marked
+        )
 
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout)
@@ -71,14 +72,14 @@ class Prefix(Method):
         joined = self.embed(source, targets.examples, [row[:-1] for row in targets.ids])
         return Prediction((target_states(self.lm(joined.states, joined.mask), joined.mask, targets),), self.lm.logits)
 
-    def opening(self, source: Source) -> Opening:
+    def opening(self, source: Source) -> PrefillInputs:
         rows = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows()
         room = room_after(self.lm, list(map(len, rows)))
-        return Opening(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room)
+        return PrefillInputs(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room)
 
-    def start(self, source: Source, steps: int) -> State:
+    def start(self, source: Source, steps: int) -> DecoderState:
         joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
         rows = continue_after(self.lm, joined.states, joined.mask, steps)
         if segments := self.segments:
             rows = Embedded(rows, lambda ids: segments(self.lm.embed(ids)))
-        return Stepped(self.lm.logits, [rows], room_after(self.lm, joined.mask.sum(1).tolist()))
+        return HeadState(self.lm.logits, [rows], room_after(self.lm, joined.mask.sum(1).tolist()))

@@ -7,15 +7,14 @@ from pydantic import Field, model_validator
 from torch import nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
-from graftlm.decoding.interface import Opening, Prediction, Source, Targets
-from graftlm.layers.memory import Memory, Watch, join
+from graftlm.decoding.interface import Prediction, PrefillInputs, Source, Targets
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.reader import Reader
-from graftlm.methods.base import Layout, methods
-from graftlm.methods.copying import Copying
-from graftlm.methods.needs import Needs
-from graftlm.methods.new_encoder import EncoderOptions, NewEncoder
-from graftlm.methods.running import Stepped, predict_after, room_after, start_after
+from graftlm.lm.kv_cache import SourceKV, Watch, join
+from graftlm.lm.prefill import Prefill
+from graftlm.methods.base import Layout, MethodSpec, methods
+from graftlm.methods.modules.copying import Copying
+from graftlm.methods.modules.lm_decoder import HeadState, predict_after, room_after, start_after
+from graftlm.methods.modules.new_encoder import EncoderOptions, NewEncoder
 
 
 class Projection(nn.Module):
@@ -33,7 +32,7 @@ class Projection(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
 
-    def forward(self, vectors: Encoded) -> Memory:
+    def forward(self, vectors: Encoded) -> SourceKV:
         states = self.norm(vectors.states)
         keys, values = (
             [
@@ -42,7 +41,7 @@ class Projection(nn.Module):
             ]
             for maps in (self.key_maps, self.value_maps)
         )
-        return Memory.unplaced(list(zip(keys, values, strict=True)), vectors.mask, offsets=self.offsets)
+        return SourceKV.unplaced(list(zip(keys, values, strict=True)), vectors.mask, offsets=self.offsets)
 
 
 @methods.register("psa")
@@ -60,7 +59,7 @@ class PseudoSelfAttention(Copying):
             return self
 
     @classmethod
-    def needs(cls, options: Options) -> Needs:
+    def method_spec(cls, options: Options) -> MethodSpec:
         reads = options.text_encoder == "lm"
         other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
         # A sentiment changes the loss so little that a short run would hardly raise a low offset's slots.
@@ -72,30 +71,30 @@ class PseudoSelfAttention(Copying):
     def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
         super().__init__(lm, options, layout, lm.width)
         reads = options.text_encoder == "lm"
-        self.reader = Reader(lm, options.source_layers, own_maps=lm.tuned) if reads else None
+        self.reader = Prefill(lm, options.source_layers, own_maps=lm.tuned) if reads else None
         self.encoder = NewEncoder(lm, options) if layout.has_text and not reads else None
         self.projection = Projection(lm, options.source_offset) if layout.has_vectors or self.encoder else None
 
-    def remember(self, source: Source) -> Memory | None:
+    def encode_source(self, source: Source) -> SourceKV | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
         read = self.reader(self.lm, *pad_ids(source.bodies, self.lm.device)) if self.reader else None
         return join(read, self._projected(source))
 
-    def _projected(self, source: Source) -> Memory | None:
+    def _projected(self, source: Source) -> SourceKV | None:
         vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
         return self.projection(vectors) if self.projection and vectors else None
 
-    def opening(self, source: Source) -> Opening:
+    def opening(self, source: Source) -> PrefillInputs:
         whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
         unread = [torch.tensor(row * whole, dtype=torch.long, device=self.lm.device) for row in source.bodies]
-        memory = self._projected(source) if whole else self.remember(source)
-        return Opening(memory, unread, self._openings(source), room_after(self.lm, list(map(len, source.ids))))
+        source_kv = self._projected(source) if whole else self.encode_source(source)
+        return PrefillInputs(source_kv, unread, self._openings(source), room_after(self.lm, list(map(len, source.ids))))
 
     def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
-        return predict_after(self.lm, self.remember(source), self._openings(source), targets, watch)
+        return predict_after(self.lm, self.encode_source(source), self._openings(source), targets, watch)
 
-    def start_own(self, source: Source, steps: int, watch: Watch) -> Stepped:
-        return start_after(self.lm, self.remember(source), self._openings(source), source, steps, watch)
+    def start_own(self, source: Source, steps: int, watch: Watch) -> HeadState:
+        return start_after(self.lm, self.encode_source(source), self._openings(source), source, steps, watch)
 
     def _openings(self, source: Source) -> list[list[int]]:
         return source.cues if self.reader else source.openings

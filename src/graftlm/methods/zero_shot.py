@@ -8,12 +8,11 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from graftlm.decoding.interface import Opening, Prediction, Source, State, Targets
+from graftlm.core.errors import GraftError
+from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
-from graftlm.errors import GraftError
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Layout, Method, methods
-from graftlm.methods.needs import Needs, SearchCue
+from graftlm.methods.base import Layout, Method, MethodSpec, SearchCue, methods
 from graftlm.methods.prefix import Prefix
 from graftlm.methods.psa import PseudoSelfAttention
 
@@ -43,8 +42,8 @@ class ZeroShot(Method):
     cue: Tensor
 
     @classmethod
-    def needs(cls, options: Options) -> Needs:
-        return Needs(
+    def method_spec(cls, options: Options) -> MethodSpec:
+        return MethodSpec(
             stages=(SearchCue(options.cue_rows, options.cue_swaps),) if options.cue_search else (),
             tunings=("frozen",),
             spare_positions=MAX_CUE_TOKENS,
@@ -65,7 +64,7 @@ class ZeroShot(Method):
 
     def listed_cues(self) -> list[list[int]]:
         """The given cue first. After a chat template's user turn, the default is none."""
-        frame, encode = self.layout.template.frame, self.layout.template.vocabulary.encode
+        frame, encode = self.layout.template.frame, self.layout.template.tokenizer.encode
         texts = [self.options.cue or ("" if frame.chat else frame.cue), *self.options.cues * self.options.cue_search]
         if long := next((text for text in texts if len(encode(text)) >= MAX_CUE_TOKENS), None):
             raise GraftError(f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens. Move most of it to --prompt.")
@@ -79,7 +78,7 @@ class ZeroShot(Method):
         template = self.layout.template
         if not template.frame.chat:
             return list(cue)
-        return [*(template.vocabulary.encode("\n") if cue else ()), *cue, *source.cues[0]]
+        return [*(template.tokenizer.encode("\n") if cue else ()), *cue, *source.cues[0]]
 
     def _lines(self, source: Source) -> list[list[int]]:
         """Each row without the table's cue, which some tokenizers spell otherwise after a line than alone."""
@@ -107,8 +106,8 @@ class ZeroShot(Method):
     def attention(self, source: Source, targets: Targets) -> Tensor | None:
         return self.prompted.attention(self._cued(source), targets)
 
-    def opening(self, source: Source) -> Opening:
+    def opening(self, source: Source) -> PrefillInputs:
         return self.prompted.opening(self._cued(source))
 
-    def start(self, source: Source, steps: int) -> State:
+    def start(self, source: Source, steps: int) -> DecoderState:
         return self.prompted.start(self._cued(source), steps)

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graftlm.checking.claims import Claims
 from graftlm.core.cells import Inputs
 from graftlm.core.console import progress
+from graftlm.core.distributed import team
 from graftlm.core.encoded import Encoded
-from graftlm.core.team import team
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.views import mapped, picked, to_fit
-from graftlm.data.claims import Claims
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.errors import GraftError, first_line
 from graftlm.model.spec import ColumnSpec
 
 NULL_VECTORS = 4
@@ -116,19 +116,19 @@ class Columns(nn.Module):
             if encoder.projects and (values := filled(spec.name, some)):
                 encoder.calibrate(values)
 
-    def disguise(self, row: Inputs, chance: random.Random) -> Inputs:
+    def disguise(self, row: Inputs, rng: random.Random) -> Inputs:
         """A row as one update of training sees it."""
-        return {**row, **{spec.name: own.disguise(row[spec.name], chance) for spec, own in self if spec.name in row}}
+        return {**row, **{spec.name: own.disguise(row[spec.name], rng) for spec, own in self if spec.name in row}}
 
-    def spell(self, row: Inputs) -> dict[str, str]:
+    def to_text(self, row: Inputs) -> dict[str, str]:
         """The row's lines, by column."""
         return {
-            spec.name: encoder.spell(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row
+            spec.name: encoder.to_text(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row
         }
 
-    def spell_all(self, row: Inputs) -> dict[str, str]:
+    def all_to_text(self, row: Inputs) -> dict[str, str]:
         """The same with the cells that have a spelling, but reach the LM only as vectors."""
-        return {s.name: encoder.spell(row[s.name]) for s, encoder in self if encoder.spellable and s.name in row}
+        return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.has_text_form and s.name in row}
 
     @property
     def labels(self) -> dict[str, list[str]]:

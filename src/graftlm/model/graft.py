@@ -16,16 +16,16 @@ from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.decoding.interface import Scorer, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
-from graftlm.engine.choice import Engine
-from graftlm.engine.native.stepper import score
+from graftlm.inference.backend import Engine
+from graftlm.inference.runners.native.runner import score
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.template import Template
 from graftlm.methods.base import Layout, methods
 from graftlm.model.columns import Columns
+from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
-from graftlm.model.speller import Known, Speller
 
 LARGE = 1_000_000_000  # parameters
 
@@ -55,42 +55,45 @@ class Graft(nn.Module):
         super().__init__()
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
-        self.spec, self.template, self.needs = spec, template, kind.needs(options)
-        load = partial(load_lm, source, template.vocabulary.size, dtype, device, not self.needs.seam, spec.lm_bits)
-        self.lm = shared(load) if shared and spec.tune == "frozen" and not self.needs.alters_lm else load()
-        if self.needs.seam and self.lm.seam_fault:
+        self.spec, self.template, self.method_spec = spec, template, kind.method_spec(options)
+        load = partial(load_lm, source, template.tokenizer.size, dtype, device, not self.method_spec.seam, spec.lm_bits)
+        self.lm = shared(load) if shared and spec.tune == "frozen" and not self.method_spec.alters_lm else load()
+        if self.method_spec.seam and self.lm.seam_fault:
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
         self.lm.tune(spec.tune, spec.lora_rank)
         self.columns = columns
-        standing = self.needs.standing and spec.tune == "frozen" and not columns.projects
-        columns.build(self.needs.vector_width or self.lm.width, standing)
+        standing = self.method_spec.standing and spec.tune == "frozen" and not columns.projects
+        columns.build(self.method_spec.vector_width or self.lm.width, standing)
         layout = Layout(
             template,
             spec.max_source_tokens,
             columns.names,
             labels=columns.labels,
-            spell=columns.spell,
+            to_text=columns.to_text,
             has_text=bool(spec.frame.prompt) or any(encoder.reads for _, encoder in columns),
             has_vectors=columns.null is not None,
         )
         self.method = kind(self.lm, options, layout)
-        self.speller = Speller(template, columns, spec, self.lm.context)
+        self.preprocessor = Preprocessor(template, columns, spec, self.lm.context)
         self.to(device).eval()
         self.settle(Running(engine="plain"))
 
     def settle(self, running: Running) -> None:
         """Chooses the engine. Any but the plain one needs the weights to stay as they are."""
-        self.engine = Engine(self.lm, running, self.needs.beyond_lm)
+        self.engine = Engine(self.lm, running, self.method_spec.beyond_lm)
 
     @property
     def device(self) -> torch.device:
         return self.lm.device
 
     def source(self, rows: Sequence[Inputs]) -> Source:
-        ids = [self.speller.source(row)[0] for row in rows]
-        template, ready = self.template, rows[0].vectors if len(rows) == 1 and isinstance(rows[0], Known) else None
+        ids = [self.preprocessor.source(row)[0] for row in rows]
+        template, ready = (
+            self.template,
+            rows[0].vectors if len(rows) == 1 and isinstance(rows[0], TokenizedRow) else None,
+        )
         return Source(
-            ids, len(template.vocabulary.bos), template.cue_length, ready or self.columns(rows), rows, template.opening
+            ids, len(template.tokenizer.bos), template.cue_length, ready or self.columns(rows), rows, template.opening
         )
 
     def width(self, settings: Decoding) -> int:

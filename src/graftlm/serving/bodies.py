@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from graftlm.config.serving import Serving
-from graftlm.core.limits import MAX_DEPTH, too_deep
-from graftlm.errors import GraftError, first_line
-from graftlm.serving.answers import Refusal
+from graftlm.core.cells import MAX_DEPTH, too_deep
+from graftlm.core.errors import GraftError, first_line
+from graftlm.serving.responses import APIError
 
 PREFIX, MAX_PARTS = "inputs.", 1000
 
@@ -20,7 +20,7 @@ def read_json(body: bytes | str, settings: Serving, what: str = "The body") -> d
     body = body.encode(errors="surrogatepass") if isinstance(body, str) else body
     # Parsing holds up every other request, so what could only be refused afterwards is refused now.
     if body.count(b",") + body.count(b"[") > (most := 4 * max(settings.max_numbers, settings.max_characters)):
-        raise Refusal(413, "request_too_large", f"{what} has over {most:,} items. Send less.")
+        raise APIError(413, "request_too_large", f"{what} has over {most:,} items. Send less.")
 
     def refuse(word: str) -> NoReturn:
         raise ValueError(f"{word} is not a number that JSON has")

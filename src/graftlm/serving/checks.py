@@ -7,15 +7,14 @@ from typing import Any
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.serving import Serving
-from graftlm.core.cells import Origin, is_empty, spell
+from graftlm.core.cells import Limits, Origin, is_empty, to_text
 from graftlm.core.console import quiet, shorten
-from graftlm.core.limits import Limits
+from graftlm.core.errors import GraftError, choices
+from graftlm.data.media.files import decode_uri, is_data_uri
 from graftlm.data.table import Table, match_column
-from graftlm.errors import GraftError, choices
-from graftlm.media.files import decode_uri, is_data_uri
-from graftlm.model.new_rows import check_columns
+from graftlm.inference.rows import check_columns
 from graftlm.model.parsing import parse_rows
-from graftlm.model.speller import Known
+from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.models import Served
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 200
@@ -24,7 +23,7 @@ _URL_SAFE = str.maketrans("-_", "+/", " \r\n")
 
 @dataclass(frozen=True)
 class Row:
-    inputs: Known
+    inputs: TokenizedRow
     tokens: int  # that the LM reads, and the vectors
     warnings: list[str]
 
@@ -52,7 +51,7 @@ def check_row(served: Served, cells: Any, settings: Serving) -> Row:
     if vectors > settings.max_vectors:
         raise GraftError(f"The inputs make {vectors:,} vectors, and the limit is {settings.max_vectors:,}. Send less.")
     warnings = [f"The input {name!r}: {remark}" for name, encoder, own in filled if (remark := encoder.remark(own))]
-    known = model.speller.known(row)
+    known = model.preprocessor.known(row)
     warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * known.cut
     warnings += ["There are no inputs, so nothing guides the text."] * (not row)
     return Row(known, len(known.ids) + vectors, warnings)
@@ -126,7 +125,7 @@ def check_texts(served: Served, texts: list[Any], settings: Serving) -> None:
                 raise ValueError("it is not a string")
             if (
                 len(text) > settings.max_characters
-                or len(served.model.template.target(spell(text))) > settings.max_tokens
+                or len(served.model.template.target(to_text(text))) > settings.max_tokens
             ):
                 raise ValueError(f"this server scores at most {settings.max_tokens} tokens. Shorten it")
         except ValueError as error:

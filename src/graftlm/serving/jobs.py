@@ -9,7 +9,7 @@ from typing import Any
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.model.writing import begin_search
+from graftlm.inference.generate import begin_search
 from graftlm.serving.models import Served
 
 

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from graftlm.config.serving import Serving
+from graftlm.core.errors import GraftError
 from graftlm.data.table import fold, match_column
-from graftlm.errors import GraftError
 from graftlm.serving.bodies import read_json
 from graftlm.serving.checks import name_columns
 from graftlm.serving.models import Served
@@ -40,7 +40,7 @@ class Cells:
         instructions = [text for text, own in zip(texts, messages, strict=True) if own.get("role") in INSTRUCTING]
         turns = [text for text, own in zip(texts, messages, strict=True) if own.get("role") not in INSTRUCTING]
         self._files([part for part in _parts(messages[-1]) if part.get("type") != "text"])
-        history = self.served.model.needs.named_columns.get("turns") or match_column("history", self.columns)
+        history = self.served.model.method_spec.named_columns.get("turns") or match_column("history", self.columns)
         if history and history not in self.cells and history not in self._spelled(turns[-1]):
             self.cells[history] = "\n".join(" ".join(turn.split()) for turn in turns)
             if any(part.get("type") != "text" for own in messages[:-1] for part in _parts(own)):

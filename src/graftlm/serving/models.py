@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.running import Running
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.encoders.backbone import Backbone
-from graftlm.engine.choice import Engine
-from graftlm.errors import GraftError, choices
+from graftlm.inference.backend import Engine
 from graftlm.model.graft import Graft
-from graftlm.serving.answers import Refusal
+from graftlm.serving.responses import APIError
 from graftlm.storage.hub import find_model
 from graftlm.storage.models import Shared, load_model
 
@@ -51,7 +51,7 @@ class Models(dict[str, Served]):
         if not isinstance(name, str):
             raise GraftError(f'Name a model in "model". Choose from: {", ".join(self)}.')
         if name not in self:
-            raise Refusal(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name, self)}")
+            raise APIError(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name, self)}")
         return self[name]
 
 
@@ -71,7 +71,7 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
     models, shared, device = Models(), Shared(), choose_device(running.device)
     for name, folder in folders.items():
         model = load_model(find_model(folder), device, running.dtype, shared)[0]
-        obstacle = model.needs.beyond_lm
+        obstacle = model.method_spec.beyond_lm
         model.engine = shared.get((model.lm, obstacle), partial(Engine, model.lm, running, obstacle))
         for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
             backbone.share(shared.get)

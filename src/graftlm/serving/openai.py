@@ -9,18 +9,18 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from graftlm.core.result import Result
-from graftlm.serving.answers import answer, events
 from graftlm.serving.bodies import read_json
 from graftlm.serving.checks import Row, check_count, check_decoding
-from graftlm.serving.desk import Desk, Piece, Visit
+from graftlm.serving.context import Piece, RequestContext, ServerState
 from graftlm.serving.jobs import Job
 from graftlm.serving.messages import Cells
 from graftlm.serving.openai_shapes import Asked, Chat, Completion, Likeliest, read_asked
+from graftlm.serving.responses import answer, events
 
 
 @dataclass
 class Reply:
-    visit: Visit
+    context: RequestContext
     asked: Asked
     count: int  # of candidates for each row
     jobs: list[tuple[Row, Job]]
@@ -32,7 +32,7 @@ class Reply:
         prefix, whole, chunk = self.asked.names
         own = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": chunk if self.asked.stream else whole}
         warnings = {"warnings": self.warnings} if self.warnings else {}
-        return own | {"created": int(time.time()), "model": self.visit.served.name} | warnings
+        return own | {"created": int(time.time()), "model": self.context.served.name} | warnings
 
     def usage(self) -> dict[str, int]:
         read = sum(row.tokens for row, _ in self.jobs)
@@ -40,7 +40,7 @@ class Reply:
 
     async def choices(self) -> AsyncIterator[dict[str, Any]]:
         for place, (row, job) in enumerate(self.jobs):
-            async for piece in self.visit.pieces(job):
+            async for piece in self.context.pieces(job):
                 yield await self._choice(place * self.count + piece.index, row, piece)
 
     async def chunks(self) -> AsyncIterator[dict[str, Any]]:
@@ -63,29 +63,29 @@ class Reply:
         if (count := self.asked.rivals()) is None:
             return None
         tokens = list(zip(text.tokens, text.token_logprobs, strict=True))
-        spelled = self.visit.model.template.text
+        spelled = self.context.model.template.text
         while text.finish_reason == "stop" and tokens and spelled(text._ids[: len(tokens) - 1]).startswith(text.text):
             tokens.pop()  # the end token, or part of a stop string
         if tokens:  # the text has lost its first space, and the tokens should join to it
             tokens[0] = tokens[0][0].lstrip(), tokens[0][1]
-        rivals: Likeliest = await self.visit.likeliest(row, text, count) if count else [[] for _ in tokens]
+        rivals: Likeliest = await self.context.likeliest(row, text, count) if count else [[] for _ in tokens]
         rivals[:1] = [[(token.lstrip(), logprob) for token, logprob in own] for own in rivals[:1]]
         return self.asked.spell_logprobs(tokens, rivals)
 
 
-def openai_routes(desk: Desk) -> APIRouter:
+def openai_routes(state: ServerState) -> APIRouter:
     router = APIRouter()
 
     async def reply_to(request: Request, kind: type[Asked]) -> Response:
-        asked, given = read_asked(kind, await desk.aside(read_json, await request.body(), desk.settings))
-        visit = Visit(desk, request, desk.models.named(asked.model))
-        decoding = check_decoding(visit.served, given, desk.settings)
-        check_count(asked.row_count() * decoding.n if asked.row_count() > 1 else 1, desk.settings)
-        gathered = await desk.aside(asked.rows, lambda: Cells(visit.served, asked.inputs, desk.settings))
-        rows = [await visit.row(own.cells) for own in gathered]
+        asked, given = read_asked(kind, await state.aside(read_json, await request.body(), state.settings))
+        context = RequestContext(state, request, state.models.named(asked.model))
+        decoding = check_decoding(context.served, given, state.settings)
+        check_count(asked.row_count() * decoding.n if asked.row_count() > 1 else 1, state.settings)
+        gathered = await state.aside(asked.rows, lambda: Cells(context.served, asked.inputs, state.settings))
+        rows = [await context.row(own.cells) for own in gathered]
         warnings = [text for own, row in zip(gathered, rows, strict=True) for text in own.warnings + row.warnings]
-        jobs = [(row, visit.begin(row, decoding, asked.stream)) for row in rows]
-        reply = Reply(visit, asked, decoding.n, jobs, list(dict.fromkeys(warnings)))
+        jobs = [(row, context.begin(row, decoding, asked.stream)) for row in rows]
+        reply = Reply(context, asked, decoding.n, jobs, list(dict.fromkeys(warnings)))
         if asked.stream:
             await reply.jobs[0][1].begun()
             return events(reply.chunks())

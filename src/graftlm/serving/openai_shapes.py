@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
-from graftlm.errors import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.serving.messages import Cells
 
 # These say nothing about the text.

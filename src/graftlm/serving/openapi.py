@@ -5,8 +5,8 @@ from typing import Any
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
 from graftlm.serving.bodies import PREFIX
-from graftlm.serving.desk import Desk
-from graftlm.serving.gate import OPEN, OPENAI
+from graftlm.serving.context import ServerState
+from graftlm.serving.middleware import OPEN, OPENAI
 from graftlm.serving.models import Served
 from graftlm.serving.openai_shapes import Chat, Completion
 from graftlm.serving.routes import Answering
@@ -43,10 +43,10 @@ def _fields(settings: type[Settings]) -> Schema:
     return settings.model_json_schema()["properties"]
 
 
-def _decoding(desk: Desk, served: Served | None = None) -> Schema:
+def _decoding(state: ServerState, served: Served | None = None) -> Schema:
     """Without defaults, which are each model's own, and which a form would fill in."""
-    most = dict.fromkeys(("n", "beams"), desk.settings.max_candidates)
-    most |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), desk.settings.max_tokens)
+    most = dict.fromkeys(("n", "beams"), state.settings.max_candidates)
+    most |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), state.settings.max_tokens)
     fields = _fields(Decoding)
     for name, field in fields.items():
         del field["default"]
@@ -62,10 +62,10 @@ def _example(served: Served) -> Schema:
     return {"model": served.name, "inputs": {name: cell(schema) for name, schema in served.schemas.items()}}
 
 
-def _body(desk: Desk, scoring: bool) -> Schema:
+def _body(state: ServerState, scoring: bool) -> Schema:
     as_json, as_form, examples = [], [], {}
-    for served in desk.models.values():
-        rest = {"text": STRING, "texts": STRINGS} if scoring else _fields(Answering) | _decoding(desk, served)
+    for served in state.models.values():
+        rest = {"text": STRING, "texts": STRINGS} if scoring else _fields(Answering) | _decoding(state, served)
         name = {"model": {"type": "string", "enum": [served.name]}}
         needed = [column.name for column in served.model.spec.columns if not column.optional]
         inputs = {"inputs": _object(served.schemas, *needed, additionalProperties=False)}
@@ -81,23 +81,23 @@ def _body(desk: Desk, scoring: bool) -> Schema:
     return {"required": True, "content": content | {"multipart/form-data": {"schema": form_schema}}}
 
 
-def _openai_body(desk: Desk, kind: type[Settings]) -> Schema:
+def _openai_body(state: ServerState, kind: type[Settings]) -> Schema:
     schema = kind.model_json_schema()
-    schema["properties"] |= _decoding(desk) | {"model": {"type": "string", "enum": list(desk.models)}}
+    schema["properties"] |= _decoding(state) | {"model": {"type": "string", "enum": list(state.models)}}
     return {"required": True, "content": {"application/json": {"schema": schema}}}
 
 
-def describe(spec: Schema, desk: Desk) -> None:
+def describe(spec: Schema, state: ServerState) -> None:
     """Adds what FastAPI cannot see, since the routes read their own bodies."""
     texts = {"type": "array", "items": _object(TEXT, "text", "logprob", "finish_reason")}
     written = _object(TEXT | {"candidates": texts, "warnings": STRINGS}, "text", "logprob", "finish_reason")
     choices = _object({"choices": {"type": "array"}, "usage": {"type": "object"}}, "choices", "usage")
     error = _object({"error": _object({"message": STRING, "type": STRING, "code": STRING}, "message")}, "error")
     posts = {
-        "/v1/generate": (_body(desk, scoring=False), written),
-        "/v1/score": (_body(desk, scoring=True), _object(TEXT | {"scores": texts, "warnings": STRINGS})),
-        "/v1/completions": (_openai_body(desk, Completion), choices),
-        "/v1/chat/completions": (_openai_body(desk, Chat), choices),
+        "/v1/generate": (_body(state, scoring=False), written),
+        "/v1/score": (_body(state, scoring=True), _object(TEXT | {"scores": texts, "warnings": STRINGS})),
+        "/v1/completions": (_openai_body(state, Completion), choices),
+        "/v1/chat/completions": (_openai_body(state, Chat), choices),
     }
 
     def refusals(statuses: dict[str, str]) -> Schema:
@@ -111,7 +111,7 @@ def describe(spec: Schema, desk: Desk) -> None:
         responses = {"200": {"description": "The answer.", "content": content}} | refusals(REFUSALS | invalid)
         spec["paths"][path]["post"] |= {"requestBody": body, "responses": responses}
     spec["paths"]["/v1/models/{name}"]["get"]["responses"] |= refusals({"404": REFUSALS["404"]})
-    if desk.settings.api_key:
+    if state.settings.api_key:
         spec.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for operation in (own for path, item in spec["paths"].items() if path not in OPEN for own in item.values()):
             operation["security"] = [{"key": []}]

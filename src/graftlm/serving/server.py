@@ -17,14 +17,14 @@ from starlette.exceptions import HTTPException
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
 from graftlm.core.console import note, warn
+from graftlm.core.errors import GraftError
 from graftlm.core.listening import is_loopback, listen
-from graftlm.errors import GraftError
-from graftlm.serving.answers import Refusal
-from graftlm.serving.desk import Desk
-from graftlm.serving.gate import Gate
+from graftlm.serving.context import ServerState
+from graftlm.serving.middleware import GuardMiddleware
 from graftlm.serving.models import Folder, load_models, name_folders
 from graftlm.serving.openai import openai_routes
 from graftlm.serving.openapi import describe
+from graftlm.serving.responses import APIError
 from graftlm.serving.routes import own_routes
 
 PAGE = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
@@ -36,21 +36,21 @@ PAGE_HEADERS = {
 LAST_SECONDS = 5  # after the grace, for the answers of the requests that it cut off
 
 
-def make_app(desk: Desk) -> FastAPI:
+def make_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="graftlm", version=version("graftlm"), redoc_url=None)
-    app.include_router(own_routes(desk))
-    app.include_router(openai_routes(desk))
+    app.include_router(own_routes(state))
+    app.include_router(openai_routes(state))
     for path, (name, sort) in PAGE.items():
         app.add_route(path, _file(name, sort), ["GET"], include_in_schema=False)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are listed at /docs."
-        return Refusal(error.status_code, "no_route", message, error.headers).response()
+        return APIError(error.status_code, "no_route", message, error.headers).response()
 
-    describe(spec := app.openapi(), desk)
+    describe(spec := app.openapi(), state)
     app.openapi = lambda: spec  # type: ignore[method-assign]
-    app.add_middleware(Gate, desk=desk, routes={*spec["paths"], *PAGE})
+    app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *PAGE})
     return app
 
 
@@ -64,28 +64,28 @@ def _file(name: str, sort: str) -> Callable:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, desk: Desk) -> None:
-        last = round(desk.settings.grace_seconds) + LAST_SECONDS
+    def __init__(self, state: ServerState) -> None:
+        last = round(state.settings.grace_seconds) + LAST_SECONDS
         # Without a log_config, uvicorn leaves the caller's logging alone.
         options: dict = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": last}
-        super().__init__(uvicorn.Config(make_app(desk), **options))
-        self.desk = desk
+        super().__init__(uvicorn.Config(make_app(state), **options))
+        self.state = state
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        self.desk.scheduler.start()
+        self.state.scheduler.start()
         try:
             await super().serve(sockets)
         finally:
-            self.desk.scheduler.stop()
-            self.desk.scheduler.join()
-            for threads in (self.desk.readers, self.desk.encoder):
+            self.state.scheduler.stop()
+            self.state.scheduler.join()
+            for threads in (self.state.readers, self.state.encoder):
                 threads.shutdown(cancel_futures=True)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self.desk.scheduler.failure is not None
+        return await super().on_tick(counter) or self.state.scheduler.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self.desk.settings.grace_seconds, self.desk.scheduler.stop)
+        asyncio.get_running_loop().call_later(self.state.settings.grace_seconds, self.state.scheduler.stop)
         await super().shutdown(sockets)
 
 
@@ -99,7 +99,7 @@ def open_server(folders: Sequence[Folder], settings: Serving, running: Running) 
     try:
         if not (key or is_loopback(listening)):
             warn(f"Anyone who can reach {address} may use these models. Set GRAFTLM_API_KEY to require a key.")
-        return Server(Desk(load_models(named, running), settings.replace(api_key=key))), listening, address
+        return Server(ServerState(load_models(named, running), settings.replace(api_key=key))), listening, address
     except BaseException:
         listening.close()
         raise
@@ -108,14 +108,14 @@ def open_server(folders: Sequence[Folder], settings: Serving, running: Running) 
 def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -> None:
     server, listening, address = open_server(folders, settings, running)
     with listening, _ending_quietly(server):
-        note(f"Serving {', '.join(server.desk.models)} at {address}. Stop with Ctrl-C.")
+        note(f"Serving {', '.join(server.state.models)} at {address}. Stop with Ctrl-C.")
         if _in_a_loop():  # as in a notebook
             (thread := threading.Thread(target=server.run, args=([listening],))).start()
             while thread.is_alive():
                 thread.join(0.2)
         else:
             server.run([listening])
-    if failure := server.desk.scheduler.failure:  # so that whatever watches the process starts it again
+    if failure := server.state.scheduler.failure:  # so that whatever watches the process starts it again
         raise failure
     note("The server has stopped.")
 

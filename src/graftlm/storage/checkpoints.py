@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from graftlm.core.console import warn
-from graftlm.core.team import team
-from graftlm.errors import GraftError
+from graftlm.core.distributed import team
+from graftlm.core.errors import GraftError
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import (
     CHECKPOINT,
@@ -31,7 +31,7 @@ FACTS, OPTIMIZER, BEST = "midway.json", "optimizer.safetensors", "best.safetenso
 
 
 @dataclass(frozen=True)
-class Midway:
+class ResumeState:
     """An unfinished training stage."""
 
     facts: dict[str, Any]
@@ -70,16 +70,18 @@ class Checkpoint:
         """For another model that the run trains."""
         return replace(self, folder=self.folder and self.folder / name)
 
-    def save(self, weights: Mapping[str, Tensor], stages: list[dict[str, Any]], midway: Midway | None = None) -> bool:
+    def save(
+        self, weights: Mapping[str, Tensor], stages: list[dict[str, Any]], resume_state: ResumeState | None = None
+    ) -> bool:
         """Returns whether it could."""
 
         def fill(parts: Path) -> None:
             write_tensors(weights, parts / WEIGHTS)
             (parts / STAGES).write_bytes(json.dumps(stages).encode())
-            if midway:
-                (parts / FACTS).write_bytes(json.dumps(midway.facts).encode())
-                write_tensors(midway.optimizer, parts / OPTIMIZER)
-                write_tensors(midway.best, parts / BEST)
+            if resume_state:
+                (parts / FACTS).write_bytes(json.dumps(resume_state.facts).encode())
+                write_tensors(resume_state.optimizer, parts / OPTIMIZER)
+                write_tensors(resume_state.best, parts / BEST)
 
         try:
             if folder := self.folder:
@@ -89,7 +91,7 @@ class Checkpoint:
             return False
         return True
 
-    def restore(self, model: Graft) -> tuple[list[dict[str, Any]], Midway | None]:
+    def restore(self, model: Graft) -> tuple[list[dict[str, Any]], ResumeState | None]:
         """The results of the stages that are done, and the one under way. The model gets the weights."""
         there = self.folder and (self.folder / MANIFEST).is_file()
         parts = open_folder(self.folder, checked="")[1] if self.folder and there else None
@@ -107,7 +109,7 @@ class Checkpoint:
         if not (parts / FACTS).is_file():
             return stages, None
         facts = json.loads((parts / FACTS).read_bytes())
-        return stages, Midway(facts, read_tensors(parts / OPTIMIZER), read_tensors(parts / BEST))
+        return stages, ResumeState(facts, read_tensors(parts / OPTIMIZER), read_tensors(parts / BEST))
 
     def remove(self) -> None:
         def remove(folder: Path) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import GenerationConfig
 
 from graftlm.core.console import note
-from graftlm.errors import GraftError, first_line
-from graftlm.methods.needs import Needs
+from graftlm.core.errors import GraftError, first_line
+from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
@@ -20,12 +20,12 @@ from graftlm.storage.folder import is_failed_write
 PROMPT = "prompt.json"
 
 
-def why_not_exportable(spec: Spec, needs: Needs, columns: Columns, as_text: bool = False) -> str | None:
+def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as_text: bool = False) -> str | None:
     """With `as_text`, it is judged as if that flag had been given."""
     for column, encoder in columns:
-        if not encoder.spellable:
+        if not encoder.has_text_form:
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
-    if reason := needs.beyond_lm or needs.beyond_prompt:
+    if reason := method_spec.beyond_lm or method_spec.beyond_prompt:
         return reason
     if columns.projects and not as_text:
         return "some inputs get learned vectors, which training with --as-text turns off"
@@ -37,7 +37,7 @@ def why_not_exportable(spec: Spec, needs: Needs, columns: Columns, as_text: bool
 
 
 def export_model(model: Graft, folder: Path) -> None:
-    if reason := why_not_exportable(model.spec, model.needs, model.columns):
+    if reason := why_not_exportable(model.spec, model.method_spec, model.columns):
         raise GraftError(f"Other engines cannot run this model: {reason}. Use `graftlm generate`, or train again.")
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -64,13 +64,13 @@ def _write(model: Graft, folder: Path) -> None:
     model.lm.export(folder, weights=True, merged=True)
     before = frame.opening + (f"{frame.prompt}\n" if frame.prompt else "")
     after = frame.cue if frame.chat else f"\n{frame.cue}"
-    tokenizer, sample = copy.deepcopy(template.vocabulary.tokenizer), {"a": "b"}
+    tokenizer, sample = copy.deepcopy(template.tokenizer.pretrained), {"a": "b"}
     ids = template.source(sample)[0]
 
     def fits(start: str, specials: bool) -> bool:
         return tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids
 
-    bos = template.vocabulary.decode(template.vocabulary.bos, markers=True)
+    bos = template.tokenizer.decode(template.tokenizer.bos, markers=True)
     ways = [way for way in (("", False), (bos, False), ("", True)) if fits(*way)]
     if not ways:
         raise GraftError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text. Change --lm.")

@@ -17,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from graftlm.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, first_line
 
 FORMAT_VERSION = 3
 MANIFEST = "graftlm.json"

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.paths import user_path
-from graftlm.errors import GraftError, first_line
 from graftlm.storage.folder import MANIFEST, read_manifest
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)

@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from graftlm.config.training import Dtype
 from graftlm.core.console import warn
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Pretrained, Reference
-from graftlm.errors import GraftError, first_line
 from graftlm.lm.template import Template
-from graftlm.lm.vocabulary import Vocabulary
+from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
@@ -34,7 +34,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
 
     def fill(parts: Path) -> None:
         write_tensors(model.own_weights(), parts / OWN_WEIGHTS)
-        model.template.vocabulary.save(parts / "tokenizer")
+        model.template.tokenizer.save(parts / "tokenizer")
         model.lm.export(parts / "lm", model.lm.tuned or self_contained)
         for index, (_, encoder) in enumerate(model.columns):
             for part in encoder.modules():
@@ -94,8 +94,8 @@ class Stored:
     def digests(self, part: str) -> tuple[str, ...]:
         return tuple(own for name, own in sorted(self.manifest["sha256"].items()) if name.startswith(f"{part}/"))
 
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(Reference(str(self.parts / "tokenizer")))
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(Reference(str(self.parts / "tokenizer")))
 
     def columns(self) -> Columns:
         columns = Columns(self.spec.columns)
@@ -140,10 +140,10 @@ def load_model(
     """The model and its folder's manifest."""
     stored, shared = Stored.open(folder), shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
-    vocabulary = shared.get(stored.digests("tokenizer"), stored.vocabulary)
+    tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
-    same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, vocabulary.size, kept_as, spec.lm_bits, device))
+    same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, tokenizer.size, kept_as, spec.lm_bits, device))
     with torch.random.fork_rng(devices=[]):  # the new layers' first values are thrown away
-        model = Graft(spec, columns, Template(vocabulary, spec.frame), stored.lm, kept_as, device, same_lm)
+        model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
     stored.give_weights(model)
     return model, stored.manifest

@@ -12,7 +12,7 @@ from graftlm.training.plan import Plan
 
 def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> Graft:
     model = Graft(plan.spec, dataset.columns, plan.template, plan.lm, plan.lm_dtype(device), device)
-    model.speller = plan.speller  # which the rows' stored tokens belong to
+    model.preprocessor = plan.preprocessor  # which the rows' stored tokens belong to
     if settings.lm_dropout is not None:
         model.lm.set_dropout(settings.lm_dropout)
     if settings.gradient_checkpointing:
@@ -24,6 +24,6 @@ def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.d
     else:
         model.columns.calibrate(rows)
         model.method.calibrate(
-            model.speller.source(item.example.inputs)[0][: -template.cue_length] for item in plan.train
+            model.preprocessor.source(item.example.inputs)[0][: -template.cue_length] for item in plan.train
         )
     return model

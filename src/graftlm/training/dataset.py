@@ -8,17 +8,16 @@ from typing import Any
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Digest
 from graftlm.core.console import warn
+from graftlm.core.errors import GraftError, choices
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split
 from graftlm.data.numbers import decimal_mark
+from graftlm.data.profile import profile
 from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
-from graftlm.data.survey import survey
 from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
-from graftlm.errors import GraftError, choices
+from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
-from graftlm.model.labelled import Labelled, parse_examples, parse_pieces
-from graftlm.model.new_rows import check_columns
-from graftlm.model.parsing import open_table
+from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
 from graftlm.model.spec import ColumnSpec
 from graftlm.training.further import Base, open_base
 
@@ -58,7 +57,7 @@ def read_dataset(
     held in memory.
     """
     base = open_base(settings.from_) if settings.from_ else None
-    large = None if whole else survey(data, settings, named_columns(settings))
+    large = None if whole else profile(data, settings, named_columns(settings))
     table = large.sample if large else open_table(data, settings, named_columns(settings))
     schema = base.schema(table, settings) if base else choose_schema(table, settings)
     columns = base.columns() if base else Columns(column_specs(table, schema, settings))
@@ -111,7 +110,7 @@ def _as_text(column: InputColumn, settings: TrainSettings) -> dict[str, Any]:
     if not settings.as_text:
         return {}
     kind = encoders[column.kind]
-    if not kind.spellable:
+    if not kind.has_text_form:
         raise GraftError(
             f"--as-text cannot spell the {column.kind} column {column.name!r}. Drop the flag or the column."
         )

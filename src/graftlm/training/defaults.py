@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
-from graftlm.errors import GraftError
-from graftlm.model.speller import Spelled
+from graftlm.core.errors import GraftError
+from graftlm.model.preprocessor import TokenizedExample
 
 # A small table is repeated until it gives about this many updates. With more, a pretrained LM learns it by heart.
 MIN_UPDATES, MIN_UPDATES_FROM_SCRATCH = 100, 800
@@ -59,7 +59,9 @@ def choose_limits(settings: TrainSettings, room: int, longest_source: int, longe
     return settings.max_source_tokens or max(1, min(MAX_SOURCE_TOKENS, room - needed)), target
 
 
-def choose_decoding(spelled: Sequence[Spelled], longest: int, few_inputs: bool, max_target_tokens: int) -> Decoding:
+def choose_decoding(
+    spelled: Sequence[TokenizedExample], longest: int, few_inputs: bool, max_target_tokens: int
+) -> Decoding:
     """Beams where the inputs decide the text, and sampling where many texts would do. `longest` is of all targets."""
     targets = [ids for item in spelled for ids in item.targets]
     lengths = sorted(map(len, targets))

@@ -5,11 +5,11 @@ from typing import Any
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import fingerprint
+from graftlm.core.errors import GraftError
 from graftlm.data.schema import InputColumn, Schema
 from graftlm.data.table import Table, match_column
-from graftlm.errors import GraftError
+from graftlm.inference.rows import check_columns
 from graftlm.methods.base import methods
-from graftlm.model.new_rows import check_columns
 from graftlm.storage.folder import read_manifest
 from graftlm.storage.hub import find_model
 from graftlm.storage.models import Stored, read_spec
@@ -44,7 +44,7 @@ def inherit(given: Mapping[str, Any]) -> dict[str, Any]:
     fixed = {key: getattr(spec, key) for key in ("lm", "lm_revision", "method", "tune", "lora_rank", "lm_bits")}
     fixed |= spec.method_options
     kind = methods[spec.method]
-    if not kind.needs(kind.Options.parse(spec.method_options)).trains:
+    if not kind.method_spec(kind.Options.parse(spec.method_options)).trains:
         raise GraftError(f"The model in {folder} is {spec.method}, so it has nothing to train further. Drop --from.")
     # What that model's own run was given may be given again, so that one config serves both.
     earlier = manifest.get("training", {}).get("settings", {})

@@ -5,7 +5,7 @@ import math
 from torch import nn
 
 from graftlm.config.training import TrainSettings
-from graftlm.lm.reader import Reader
+from graftlm.lm.prefill import Prefill
 from graftlm.model.graft import Graft
 from graftlm.training.defaults import Schedule
 
@@ -29,7 +29,7 @@ def peak_rates(model: Graft, settings: TrainSettings, schedule: Schedule) -> dic
 
     for encoder in model.pretrained().values():
         give(encoder, settings.encoder_lr)
-    readers = [module for module in model.modules() if isinstance(module, Reader)]  # their maps are copies of the LM's
+    readers = [module for module in model.modules() if isinstance(module, Prefill)]  # their maps are copies of the LM's
     for module in (model.lm, *readers):
         give(module, schedule.lr)
     if settings.layer_decay is not None:

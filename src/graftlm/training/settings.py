@@ -6,7 +6,7 @@ from typing import Any
 from graftlm.config.decoding import Decoding
 from graftlm.config.sources import merge, read_config
 from graftlm.config.training import TrainSettings
-from graftlm.errors import GraftError, choices
+from graftlm.core.errors import GraftError, choices
 from graftlm.methods.base import Method, methods
 from graftlm.training.further import inherit
 
@@ -36,9 +36,9 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
         raise GraftError(f"Unknown setting {unknown!r}. {advice or choices(unknown, known)}")
     Decoding().overridden(settings.decoding, "decoding.")
     chosen = options.parse(given)
-    needs = methods[settings.method].needs(chosen)
-    if settings.as_text and needs.some_kind:
-        raise GraftError(f"--as-text allows no encoder, and {needs.some_kind[1]} adds one. Drop one of the two.")
-    if settings.label_smoothing and needs.no_smoothing:
-        raise GraftError(f"label_smoothing cannot be used here: {needs.no_smoothing}. Drop one of the two.")
-    return settings.replace(kinds=merge(needs.kinds, settings.kinds)) if needs.kinds else settings, chosen
+    method_spec = methods[settings.method].method_spec(chosen)
+    if settings.as_text and method_spec.some_kind:
+        raise GraftError(f"--as-text allows no encoder, and {method_spec.some_kind[1]} adds one. Drop one of the two.")
+    if settings.label_smoothing and method_spec.no_smoothing:
+        raise GraftError(f"label_smoothing cannot be used here: {method_spec.no_smoothing}. Drop one of the two.")
+    return settings.replace(kinds=merge(method_spec.kinds, settings.kinds)) if method_spec.kinds else settings, chosen

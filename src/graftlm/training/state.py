@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from graftlm.core.team import team
-from graftlm.storage.checkpoints import Midway, changing
-from graftlm.training.update import Counters, Updater
+from graftlm.core.distributed import team
+from graftlm.storage.checkpoints import ResumeState, changing
+from graftlm.training.step import Counters, Updater
 
 
 @dataclass
@@ -49,7 +49,7 @@ class State:
         for name, copy in self.best.items():
             self.tensors[name].data.copy_(copy)
 
-    def snapshot(self) -> tuple[dict[str, Tensor], Midway]:
+    def snapshot(self) -> tuple[dict[str, Tensor], ResumeState]:
         """The weights and the rest. Every process must call it, and the first gets the tensors."""
         update = self.update
 
@@ -65,16 +65,16 @@ class State:
         # Where the best weights are the present ones, they are not written twice.
         best = {} if self.course.best_step == self.step else self.best
         facts = {"counters": asdict(update.counters), "course": asdict(self.course)}
-        return whole(self.tensors), Midway(facts, whole(moments), whole(best))
+        return whole(self.tensors), ResumeState(facts, whole(moments), whole(best))
 
-    def go_on_from(self, midway: Midway) -> None:
+    def go_on_from(self, resume_state: ResumeState) -> None:
         """The weights are already those of the checkpoint."""
         update = self.update
-        stored, self.course = Counters(**midway.facts["counters"]), Course(**midway.facts["course"])
+        stored, self.course = Counters(**resume_state.facts["counters"]), Course(**resume_state.facts["course"])
         update.counters = (
             stored if stored.setup == update.counters.setup else replace(update.counters, steps=stored.steps)
         )
-        for key, tensor in midway.optimizer.items():
+        for key, tensor in resume_state.optimizer.items():
             name, _, moment = key.partition(" ")
             weight = self.tensors[name]
             on_cpu = moment == "step" and not update.optimizer.defaults["fused"]
@@ -83,6 +83,8 @@ class State:
         if self.course.best_step == self.step:
             self._keep_as_best()
         else:
-            self.best = {name: update.shards.part(self.tensors[name], own).clone() for name, own in midway.best.items()}
-        midway.optimizer.clear()
-        midway.best.clear()
+            self.best = {
+                name: update.shards.part(self.tensors[name], own).clone() for name, own in resume_state.best.items()
+            }
+        resume_state.optimizer.clear()
+        resume_state.best.clear()

@@ -11,9 +11,9 @@ from typing import Any
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import warn
+from graftlm.core.distributed import team
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.paths import user_path
-from graftlm.core.team import team
-from graftlm.errors import GraftError, first_line
 
 PROJECT = "graftlm"
 

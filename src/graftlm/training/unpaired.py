@@ -8,11 +8,11 @@ from typing import Any
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Inputs, is_empty
 from graftlm.core.console import note, warn
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.text import read_lines
 from graftlm.data.table import match_column
 from graftlm.data.targets import target_texts
-from graftlm.errors import GraftError
-from graftlm.methods.needs import Needs
+from graftlm.methods.base import MethodSpec
 from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
 from graftlm.training.dataset import Dataset
 
@@ -23,12 +23,12 @@ class Unpaired:
     sources: list[Inputs]
 
 
-def read_unpaired(data: Any, dataset: Dataset, settings: TrainSettings, needs: Needs) -> Unpaired | None:
+def read_unpaired(data: Any, dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec) -> Unpaired | None:
     if data is None:
         if stray := next((key for key in settings.model_fields_set if key.startswith("unpaired_")), None):
             raise GraftError(f"The setting {stray!r} is for back-translation. Give --unpaired FILE, or drop it.")
         return None
-    _check(dataset, settings, needs)
+    _check(dataset, settings, method_spec)
     target = dataset.schema.target
     if isinstance(data, str | os.PathLike) and ".txt" in Path(data).suffixes[-2:]:
         table = read_lines(Path(data), target, settings.encoding)
@@ -65,11 +65,11 @@ def read_unpaired(data: Any, dataset: Dataset, settings: TrainSettings, needs: N
     return Unpaired(texts, sources)
 
 
-def _check(dataset: Dataset, settings: TrainSettings, needs: Needs) -> None:
-    if not needs.trains:
+def _check(dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec) -> None:
+    if not method_spec.trains:
         raise GraftError(f"--method {settings.method} trains nothing, so it has no use for --unpaired.")
     for spec, encoder in dataset.columns:
-        if not encoder.spellable:
+        if not encoder.has_text_form:
             raise GraftError(
                 f"--unpaired has a reverse model write the inputs as text, which the {spec.kind} column {spec.name!r} "
                 "is not. Drop the flag, or --ignore the column."

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.files import read_path
 from graftlm.data.readers.objects import read_object
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
 __all__ = ["read_table"]
 

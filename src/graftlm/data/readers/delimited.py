@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.grid import Record, count_expected, fill_table, find_header
 from graftlm.data.readers.text import Text
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
 # In a tie the earlier wins: a header holds a comma by accident far more often than a tab or a semicolon.
 SEPARATORS = "\t;,|"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.data.readers.delimited import read_delimited
 from graftlm.data.readers.formats import SUPPORTED, binary_format, decompress, is_json, named_format
@@ -11,7 +12,6 @@ from graftlm.data.readers.parquet import read_parquet
 from graftlm.data.readers.text import decode
 from graftlm.data.readers.xlsx import read_xlsx
 from graftlm.data.table import Table
-from graftlm.errors import GraftError, choices
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 

@@ -6,7 +6,7 @@ import re
 import zlib
 from pathlib import Path
 
-from graftlm.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, first_line
 
 FORMATS = {
     ".csv": "CSV",

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from graftlm.core.cells import is_empty, spell
+from graftlm.core.cells import is_empty, to_text
 from graftlm.core.console import shorten
+from graftlm.core.errors import GraftError
 from graftlm.data.table import Table, fold
-from graftlm.errors import GraftError
 
 MAX_TITLE_ROWS = 30
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合计|合計|итого):?")
@@ -30,7 +30,7 @@ class Record(NamedTuple):
 
 
 def column_name(cell: Any) -> str:
-    return "" if is_empty(cell) else spell(cell).translate(_INVISIBLE).strip()
+    return "" if is_empty(cell) else to_text(cell).translate(_INVISIBLE).strip()
 
 
 def check_distinct(columns: Sequence[str], place: str) -> None:
@@ -131,7 +131,7 @@ def fill_table(table: Table, records: Sequence[Record], start: int) -> dict[str,
 def title_note(name: str, records: Sequence[Record], start: int) -> list[str]:
     if not (titles := [record for record in records[:start] if not record.blank]):
         return []
-    first, line = shorten(spell(titles[0].cells[titles[0].filled[0]]), 40), records[start].line
+    first, line = shorten(to_text(titles[0].cells[titles[0].filled[0]]), 40), records[start].line
     return [f"{name}: took line {line} as the header, and skipped {len(titles)} title row(s) above it ({first!r})."]
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.console import shorten
-from graftlm.core.limits import MAX_DEPTH, too_deep
+from graftlm.core.errors import GraftError, first_line
 from graftlm.data.readers.grid import check_distinct
 from graftlm.data.readers.objects import fill_from_mappings
 from graftlm.data.table import Table, fold
-from graftlm.errors import GraftError, first_line
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
 

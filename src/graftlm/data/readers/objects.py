@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from graftlm.core.console import shorten
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.grid import check_distinct, column_name
 from graftlm.data.readers.parquet import fill_from_arrow
 from graftlm.data.table import Table, fold
-from graftlm.errors import GraftError
 
 
 def read_object(data: Any) -> Table:

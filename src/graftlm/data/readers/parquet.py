@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from graftlm.core.errors import GraftError, first_line
 from graftlm.data.readers.grid import check_distinct, column_name
 from graftlm.data.table import Table
-from graftlm.errors import GraftError, first_line
 
 
 @dataclass

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from graftlm.config.training import Reading
+from graftlm.core.errors import GraftError, first_line
 from graftlm.data.readers import delimited
 from graftlm.data.readers.delimited import DelimitedTable
 from graftlm.data.readers.files import find_table
@@ -25,7 +26,6 @@ from graftlm.data.readers.json_rows import read_json
 from graftlm.data.readers.parquet import cut_short, fill_from_arrow, stored_features
 from graftlm.data.readers.text import marked_encoding
 from graftlm.data.table import Table
-from graftlm.errors import GraftError, first_line
 
 T = TypeVar("T")
 Pieces = Callable[[], Iterator[Table]]  # can be called again

@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 from graftlm.data.readers.formats import binary_format, decompress
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {

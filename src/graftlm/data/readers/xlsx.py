@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graftlm.core.errors import GraftError, choices, first_line
 from graftlm.data.readers.formats import SUPPORTED
 from graftlm.data.readers.grid import Record, count_expected, fill_table, find_header
 from graftlm.data.table import Table, match_column
-from graftlm.errors import GraftError, choices, first_line
 
 # How a workbook spells what XML cannot hold. openpyxl leaves these as they are.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff]|FFF[EF])_")

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graftlm.core.cells import spell
+from graftlm.core.cells import to_text
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.json_rows import TypedFloat
 from graftlm.data.table import Table
-from graftlm.errors import GraftError
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def as_text(cell: Any) -> str:
     if cell is None:
         return ""
     if isinstance(cell, int | float | decimal.Decimal | _SPELLED):
-        return spell(cell)
+        return to_text(cell)
     text = cell if isinstance(cell, str) else as_json(cell)
     try:
         text.encode()
@@ -86,7 +86,7 @@ def as_json(cell: Any) -> str:
     if isinstance(cell, list | tuple):
         return "[" + ", ".join(map(as_json, cell)) + "]"
     if isinstance(cell, decimal.Decimal | _SPELLED):
-        return as_json(spell(cell))
+        return as_json(to_text(cell))
     if isinstance(cell, bytes | bytearray):
         raise UnfitCell("the cell holds bytes, which this format cannot. Write a .parquet file")
     raise UnfitCell(f"a file cannot hold a {type(cell).__name__} object. Save it, and put its path in the cell")

@@ -11,6 +11,7 @@ from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.formats import COMPRESSIONS, SUPPORTED, named_format
 from graftlm.data.table import Table
 from graftlm.data.writers.cells import Output
@@ -18,7 +19,6 @@ from graftlm.data.writers.delimited import csv_bytes, tsv_bytes
 from graftlm.data.writers.json_rows import json_bytes, json_lines_bytes
 from graftlm.data.writers.parquet import parquet_bytes
 from graftlm.data.writers.xlsx import xlsx_bytes
-from graftlm.errors import GraftError
 
 _ENCODERS = {
     "CSV": csv_bytes,

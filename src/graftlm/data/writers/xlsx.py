@@ -7,10 +7,10 @@ import math
 import re
 from typing import Any
 
+from graftlm.core.errors import GraftError
 from graftlm.data.readers.xlsx import SheetTable
 from graftlm.data.writers.cells import Output, UnfitCell, as_text, plain
 from graftlm.data.writers.sheet_xml import Cell, Sheet
-from graftlm.errors import GraftError
 
 MAX_CHARACTERS = 32_767
 MAX_ROWS = 1_048_576

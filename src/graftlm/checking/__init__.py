@@ -1,0 +1,1 @@
+"""Checks of a text against its row. They need no model."""

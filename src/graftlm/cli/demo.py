@@ -1,0 +1,145 @@
+"""`graftlm demo`: makes up a catalogue of pictures and facts, trains on it, and describes new products."""
+
+import csv
+import random
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from graftlm import api
+from graftlm.core.console import note
+from graftlm.core.errors import GraftError
+
+SIDE = 224
+COLOURS = {"red": (215, 35, 35), "green": (40, 160, 60), "blue": (35, 80, 215), "yellow": (245, 205, 25)}
+SIZES = {"S": "small", "M": "medium", "L": "large"}
+NAME_STARTS = (
+    "Al",
+    "Bel",
+    "Cor",
+    "Dan",
+    "El",
+    "Fen",
+    "Gal",
+    "Har",
+    "Is",
+    "Lin",
+    "Mar",
+    "Nor",
+    "Os",
+    "Ros",
+    "Tor",
+    "Val",
+)
+NAME_ENDS = ("a", "by", "den", "ia", "ford", "mont", "o", "ra", "ton", "ver", "wick", "is")
+INK = (40, 40, 40)
+
+Colour = tuple[int, int, int]
+
+
+def _mug(pen: ImageDraw.ImageDraw, colour: Colour) -> None:
+    pen.ellipse((130, 85, 195, 150), outline=colour, width=13)
+    pen.rounded_rectangle((45, 60, 155, 180), 14, colour)
+    pen.ellipse((45, 50, 155, 76), (90, 55, 30), colour, 5)
+
+
+def _lamp(pen: ImageDraw.ImageDraw, colour: Colour) -> None:
+    pen.rectangle((107, 110, 117, 185), INK)
+    pen.ellipse((75, 178, 149, 196), INK)
+    pen.polygon([(80, 30), (144, 30), (180, 120), (44, 120)], colour)
+
+
+def _umbrella(pen: ImageDraw.ImageDraw, colour: Colour) -> None:
+    pen.rectangle((109, 25, 115, 180), INK)
+    pen.arc((83, 162, 115, 198), 0, 180, INK, 7)
+    pen.pieslice((22, 35, 202, 195), 180, 360, colour)
+
+
+def _clock(pen: ImageDraw.ImageDraw, colour: Colour) -> None:
+    pen.ellipse((32, 32, 192, 192), "white", colour, 26)
+    pen.line([(112, 68), (112, 112), (142, 128)], INK, 6)
+
+
+PRODUCTS: dict[str, tuple[Callable[[ImageDraw.ImageDraw, Colour], None], str]] = {
+    "mug": (_mug, "keeps your coffee warm"),
+    "lamp": (_lamp, "lights up your desk"),
+    "umbrella": (_umbrella, "keeps the rain off"),
+    "clock": (_clock, "keeps you on time"),
+}
+
+
+def _picture(product: str, colour: str, rng: random.Random) -> Image.Image:
+    background = (rng.randint(225, 255),) * 3
+    image = Image.new("RGB", (SIDE, SIDE), background)
+    red, green, blue = (min(255, max(0, value + rng.randint(-18, 18))) for value in COLOURS[colour])
+    PRODUCTS[product][0](ImageDraw.Draw(image), (red, green, blue))
+    shift = (rng.randint(-14, 14), rng.randint(-14, 14))
+    return image.rotate(rng.uniform(-15, 15), Image.Resampling.BICUBIC, translate=shift, fillcolor=background)
+
+
+def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[str, str]]]:
+    """Writes NAME.csv with that many rows for each of `sizes`, and the pictures. No product name is used twice."""
+    rng = random.Random(0)
+    names = [start + end for start in NAME_STARTS for end in NAME_ENDS]
+    rng.shuffle(names)
+    (folder / "pictures").mkdir(parents=True, exist_ok=True)
+    tables: dict[str, list[dict[str, str]]] = {}
+    for table, count in sizes.items():
+        rows = tables[table] = []
+        for index in range(count):
+            name, size, price = (
+                names.pop(),
+                rng.choice(list(SIZES)),
+                f"{rng.randint(5, 89)}.{rng.choice((50, 90, 99))}",
+            )
+            product, colour = list(PRODUCTS)[index % len(PRODUCTS)], rng.choice(list(COLOURS))
+            photo = f"pictures/{name.lower()}.png"
+            _picture(product, colour, rng).save(folder / photo)
+            text = f"{name} is a {SIZES[size]} {colour} {product} that {PRODUCTS[product][1]}, for ${price}."
+            rows.append({"photo": photo, "name": name, "size": size, "price": price, "description": text})
+        with (folder / f"{table}.csv").open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    return tables
+
+
+ROWS = {"train": 176, "test": 8}
+# A frozen LM halves the cost of a step, and the colours take about a hundred steps to learn.
+SETTINGS: dict[str, Any] = {"lm": "distilbert/distilgpt2", "tune": "frozen", "steps": 160, "source_offset": -2}
+MARKER = "README.txt"
+ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and model when it runs again.\n"
+
+
+def run_demo(folder: Path) -> Iterator[str]:
+    """Yields the lines to show."""
+    tables = _write_files(folder)
+    note(f"Wrote a catalogue to {folder}. A product's colour and what it is show only in its picture.")
+    model = api.train(folder / "train.csv", "description", folder / "model", overwrite=True, **SETTINGS)
+    results = model.generate(folder / "test.csv")
+    yield "\nProducts that the model has not seen:"
+    for row, result in zip(tables["test"], results, strict=True):
+        yield f"\n  inputs:   photo={row['photo']} name={row['name']} size={row['size']} price={row['price']}"
+        yield f"  written:  {result.text}"
+        if result.text != row["description"]:
+            yield f"  expected: {row['description']}"
+    right = sum(result.text == row["description"] for row, result in zip(tables["test"], results, strict=True))
+    yield f"\n{right} of {len(results)} are right in every word. Try your own:"
+    cells = [f"photo={(folder / tables['test'][0]['photo']).as_posix()}", "name=Juniper", "size=L", "price=12.50"]
+    yield "  " + shlex.join(["graftlm", "generate", (folder / "model").as_posix(), *cells])
+
+
+def _write_files(folder: Path) -> dict[str, list[dict[str, str]]]:
+    marker = folder / MARKER
+    try:
+        ours = marker.is_file() and marker.read_bytes().strip() == ABOUT.encode().strip()
+        if folder.exists() and not ours and any(folder.iterdir()):
+            raise GraftError(f"{folder} holds other files. Give --out a new or empty folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        marker.write_text(ABOUT, encoding="utf-8")
+        return write_catalogue(folder, ROWS)
+    except OSError as error:
+        raise GraftError(f"Cannot write to {folder}: {error.strerror}. Give --out a new or empty folder.") from error

@@ -1,0 +1,144 @@
+"""Cells as mono sounds."""
+
+import io
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from graftlm.core.cells import Origin
+from graftlm.core.errors import first_line
+from graftlm.data.media.cache import digest_of
+from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
+from graftlm.data.media.numbers import as_array
+
+MIN_RATE, MAX_RATE = 1000, 768_000
+MAX_CHANNELS = 16
+_BLOCK_FRAMES = 2**18
+_UNKNOWN_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV header
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    """A recording that is known to decode."""
+
+    digest: str
+    frames: int
+    rate: int
+    source: File | np.ndarray = field(repr=False)
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.rate
+
+    def load(self, rate: int) -> np.ndarray:
+        """Mono float32 samples at `rate`."""
+        import soxr
+
+        samples = _decode(self.source.read(), self.source.name)[0] if isinstance(self.source, File) else self.source
+        return samples if rate == self.rate else soxr.resample(samples, self.rate, rate)
+
+
+def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
+    """`sample_rate` is that of an array which comes without one."""
+    sound = _parse(cell, origin, sample_rate)
+    if sound.seconds > origin.limits.seconds:
+        raise _too_long("the recording", origin.limits.seconds)
+    return sound
+
+
+def _too_long(name: str, seconds: float) -> ValueError:
+    return ValueError(f"{name} is too long: the limit is {seconds:,g} seconds. Cut it into pieces")
+
+
+def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
+    if isinstance(cell, Mapping) and cell.get("array") is not None:
+        return from_samples(cell["array"], cell.get("sampling_rate") or sample_rate)
+    if pair := with_rate(cell):
+        return from_samples(*pair)
+    if isinstance(cell, str):
+        cell = split_names(cell, origin.folder) or cell
+    if isinstance(cell, list | tuple) and cell and is_file_cell(cell[0]):
+        if len(cell) > 1:
+            raise ValueError(f"the cell lists {len(cell)} recordings. Join them, or give each a column of its own")
+        cell = cell[0]
+    if not is_file_cell(cell):
+        return from_samples(cell, sample_rate)
+    with opened(cell, origin) as (file, data):
+
+        def measure() -> tuple[int, int]:
+            samples, rate = _decode(data, file.name, origin.limits.seconds)
+            return len(samples), rate
+
+        return Sound(file.digest, *measured(file, origin, "sounds", measure), file)
+
+
+def with_rate(cell: Any) -> tuple[Any, Any] | None:
+    """The samples and the rate in a pair of them. soundfile gives the rate second, and SciPy first."""
+    if isinstance(cell, tuple | list) and len(cell) == 2:
+        for samples, rate in (cell, cell[::-1]):
+            if isinstance(rate, Real) and hasattr(samples, "__len__") and not is_file_cell(samples):
+                return samples, rate
+    return None
+
+
+def from_samples(cell: Any, rate: Any) -> Sound:
+    """From [time], [time, channels] or [channels, time]."""
+    array = as_array(cell)
+    if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS):
+        raise ValueError(f"an array of shape {array.shape} is not a sound. Give [time] or [time, channels]")
+    samples = array.astype(np.float32)
+    if array.dtype == np.uint8:
+        samples -= 128
+        samples /= 128
+    elif array.dtype.kind in "iu" and array.size:
+        # A list of Python integers has lost its type, and is nearly always 16-bit.
+        samples /= 2**31 if array.dtype == np.int32 or np.abs(samples).max() > 2**15 else 2**15
+    if samples.ndim == 2 and samples.size:
+        samples = samples.mean(axis=int(samples.shape[1] <= samples.shape[0]))
+    _check(samples, rate, "the array")
+    return Sound(digest_of(f"{int(rate)} ".encode() + samples.tobytes()), len(samples), int(rate), samples)
+
+
+def _decode(data: bytes, name: str, seconds: float = math.inf) -> tuple[np.ndarray, int]:
+    import soundfile
+
+    blocks = [np.zeros(0, np.float32)]
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            rate, log = file.samplerate, file.extra_info
+            if file.channels > MAX_CHANNELS:
+                raise ValueError(f"{name} has {file.channels} channels, and the limit is {MAX_CHANNELS}. Mix it down")
+            if file.seekable() and seconds * min(rate, MAX_RATE) < file.frames < _UNKNOWN_SIZE:
+                raise _too_long(name, seconds)
+            # In blocks, because a header may not know the length.
+            while len(block := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
+                blocks.append(block.mean(axis=1))
+                if (len(blocks) - 2) * _BLOCK_FRAMES > seconds * min(rate, MAX_RATE):
+                    raise _too_long(name, seconds)
+    except soundfile.SoundFileError as error:
+        reason = getattr(error, "error_string", None) or first_line(error)
+        raise ValueError(
+            f"{name} is damaged or is not audio that can be read ({reason.rstrip('.')}). "
+            "Save it as WAV, FLAC, MP3 or Ogg"
+        ) from error
+    # libsndfile reads half a WAV file without complaint, and says so only in its log.
+    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE)
+    if sizes and int(sizes[2]) < 0.99 * int(sizes[1]) and int(sizes[1]) < _UNKNOWN_SIZE:
+        raise ValueError(f"{name} is cut short: it has {sizes[2]} of {sizes[1]} bytes of sound. Copy or save it again")
+    samples = np.concatenate(blocks)
+    _check(samples, rate, name)
+    return samples, rate
+
+
+def _check(samples: np.ndarray, rate: Any, name: str) -> None:
+    if not samples.size:
+        raise ValueError(f"{name} holds no sound. Replace it, or leave the cell blank")
+    if not np.isfinite(samples).all():
+        raise ValueError(f"{name} has samples that are NaN or infinite. Replace them")
+    if not isinstance(rate, Real) or not MIN_RATE <= float(rate) <= MAX_RATE:
+        raise ValueError(f"{name} has the sample rate {rate!r}. Give one from {MIN_RATE} to {MAX_RATE} Hz")

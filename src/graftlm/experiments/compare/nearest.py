@@ -1,0 +1,58 @@
+"""The floor that learns nothing: each row gets the text of the training row with the most similar inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from graftlm.core.cells import Inputs
+from graftlm.core.console import progress
+from graftlm.data.examples import Example
+from graftlm.model.columns import Columns
+
+WIDTH, AT_ONCE = 256, 256
+
+
+def nearest_texts(columns: Columns, train: Sequence[Example], rows: Sequence[Inputs], seed: int) -> list[str]:
+    """Each column gives a likeness of up to 1. A tie, as between rows with one label, is broken at random."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    both, size = [*(example.inputs for example in train), *rows], len(train)
+    features, numbers = [], []
+    for spec, (_, encoder) in zip(columns.specs(), columns, strict=True):
+        if spec.kind == "number":
+            numbers.append(np.array([float(row.get(spec.name, "nan")) for row in both]) / encoder.stats["scale"])
+        elif encoder.has_text_form:
+            texts = [encoder.to_text(row[spec.name]) if spec.name in row else "" for row in both]
+            terms = {"analyzer": lambda text: [text]} if spec.kind == "label" else {"token_pattern": r"\w+|\S|^$"}
+            features.append(TfidfVectorizer(**terms, sublinear_tf=True).fit(texts[:size]).transform(texts))
+        else:
+            features.append(_projected(Columns([spec]), both, size, seed))
+    rng, texts = np.random.default_rng(seed), []
+    for start in range(size, len(both), AT_ONCE):
+        part = slice(start, start + AT_ONCE)
+        likeness = rng.random((len(both[part]), size)) * 1e-6
+        for own in features:
+            likeness += product.toarray() if hasattr(product := own[part] @ own[:size].T, "toarray") else product
+        for own in numbers:
+            likeness += np.nan_to_num(np.exp(-np.abs(own[part, None] - own[:size])))
+        texts += [train[index].references[0] for index in likeness.argmax(1)]
+    return texts
+
+
+@torch.no_grad()
+def _projected(column: Columns, rows: Sequence[Inputs], size: int, seed: int) -> np.ndarray:
+    """The mean vector of the untrained encoder, which is a random map of its input or its pretrained features."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        column.build(WIDTH, standing=False)
+    column.eval().prepare(rows)
+    column.calibrate(rows[:size])
+    means, filled = torch.zeros(len(rows), WIDTH), torch.tensor([column.names[0] in row for row in rows])
+    with progress("Comparing inputs", len(rows)) as advance:
+        for index, row in enumerate(rows):
+            for vectors in column.vectors(row).values():
+                means[index] = vectors.mean(0)
+            advance()
+    centred = (means - means[:size][filled[:size]].mean(0).nan_to_num()) * filled[:, None]
+    return torch.nn.functional.normalize(centred, dim=1).numpy()

@@ -1,0 +1,1 @@
+"""The ways of stepping a model. Each is a `ModelRunner`, and `backend.py` chooses among them."""

@@ -1,0 +1,204 @@
+"""A step with fixed shapes and addresses, through the LM's own modules: what a CUDA graph or the compiler needs.
+
+Each place of the pool has one row of slots: the source's, and then one for each of its rows at each step. A mask
+says which a row may see, so beams change places without moving a key.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from graftlm.core.encoded import length_mask, pad_ids
+from graftlm.decoding.interface import PrefillInputs
+from graftlm.decoding.scoring import normalise
+from graftlm.lm import families, seam
+from graftlm.lm.attention import KV, hide
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, join
+from graftlm.lm.prefill import Prefill
+
+ROUNDING = 64  # of the slots, so that jobs of about one size have one shape
+FIRST_STEPS = 128  # that a new pool has room for: a generous limit must cost nothing until texts are that long
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Every tensor has the places first."""
+
+    keys: list[Tensor]  # a layer: [P, H, C, Dh]
+    values: list[Tensor]
+    visible: Tensor  # [P, G, C]
+    positions: Tensor  # [P, C]
+    offsets: Tensor  # [P, layers]
+    position: Tensor  # [P], of the next token
+    slot: Tensor  # [P], of the next token of the first row
+    tokens: Tensor  # [P, G]: the step's inputs
+    parents: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.keys, *self.values, *(getattr(self, own.name) for own in fields(self)[2:])]
+
+    def part(self, places: int, slots: int) -> "Pool":
+        """A view of the first places and slots."""
+        rest = {own.name: getattr(self, own.name)[:places] for own in fields(self)[2:]}
+        rest |= {name: rest[name][..., :slots] for name in ("visible", "positions")}
+        keys, values = ([layer[:places, :, :slots] for layer in own] for own in (self.keys, self.values))
+        return Pool(keys, values, **rest)
+
+
+class _Call(seam.ForwardContext):
+    """Also its own cache."""
+
+    def __init__(self, pool: Pool, slots: Tensor, windows: Sequence[int | None]) -> None:
+        cache: Any = self
+        super().__init__(
+            pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache, activations=Activations()
+        )
+        self.pool, self.index = pool, slots
+        self.projected = (pool.positions == NO_POSITION)[:, None]
+        self.biases = {None: hide(pool.visible)}
+
+    def append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        places = torch.arange(len(self.index), device=key.device)[:, None]
+        for held, new in ((self.pool.keys[layer], key), (self.pool.values[layer], value)):
+            held[places, :, self.index] = new[:, :, 0].unflatten(0, self.index.shape).to(held.dtype)
+        return self.pool.keys[layer], self.pool.values[layer]
+
+    def slots(self, layer: int, key: Tensor, value: Tensor, window: Any) -> tuple[KV, None]:
+        pool = self.pool
+        if window not in self.biases:
+            near = (pool.position[:, None] - pool.positions < window)[:, None]
+            self.biases[window] = hide(pool.visible & (near | self.projected))
+        bias = torch.addcmul(self.biases[window], pool.offsets[:, layer, None, None], self.projected)
+        return KV(key, value, bias.flatten(0, 1)[:, None]), None
+
+
+def step(lm: LanguageModel, pool: Pool) -> Tensor:
+    """Log-probabilities [P * G, V]. An idle place keeps stepping, within its own slots."""
+    _, rows, size = pool.visible.shape
+    slots = pool.slot.clamp(max=size - rows)[:, None] + torch.arange(rows, device=pool.slot.device)
+    inherited = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
+    pool.visible.copy_(inherited.scatter(2, slots[..., None], True))
+    pool.positions.scatter_(1, slots, pool.position[:, None].expand_as(slots))
+    inputs = pool.tokens.reshape(-1, 1)
+    inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
+    hidden = seam.run(lm.backbone, inputs, _Call(pool, slots, lm.windows))[:, 0]
+    pool.slot.add_(rows)
+    pool.position.add_(1).clamp_(max=lm.context - 1)
+    return normalise(lm.logits(hidden))
+
+
+def encode_source(lm: LanguageModel, reader: Prefill, opening: PrefillInputs) -> SourceKV | None:
+    """Slots for all but the last token of each example."""
+    cues, mask = pad_ids([cue[:-1] for cue in opening.cues], lm.device)
+    rows = [lm.embed(row) for row in opening.unread]
+    if opening.source_kv is None:  # the cue sees no more than the rest does, so one pass reads both
+        rows = [torch.cat([row, cue[own]]) for row, cue, own in zip(rows, lm.embed(cues), mask, strict=True)]
+    read = reader(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device))
+    source_kv = join(read, opening.source_kv)
+    if opening.source_kv is None or not mask.any():
+        return source_kv
+    assert source_kv is not None
+    return replace(join(source_kv, reader(lm, cues, mask, source_kv)) or source_kv, offsets=source_kv.offsets)
+
+
+class StaticRunner:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        places: int,
+        rows: int,
+        runner: Callable[[Pool], Callable[[int, int], Tensor]],
+        growing: bool,
+    ) -> None:
+        """`runner` makes what steps a pool, given how many places and slots are in use.
+
+        A `growing` pool has only the places that were needed, and all the slots that an example may need from its
+        admission on, so that a lack of memory fails that example and not a step.
+        """
+        self.growing = growing
+        self.lm, self.reader, self.shape, self.runner = lm, Prefill(lm), (places, rows), runner
+        self.places: list[int] = []  # of each example
+        self.filled: list[int] = []  # its slots in use
+        self.pool: Pool | None = None
+
+    def _pool_with(self, slots: int, examples: int) -> Pool:
+        """The pool, or a larger one with what it held. An example's own `slot` says where it goes on."""
+        lm, (places, rows), old = self.lm, self.shape, self.pool
+        places = min(places, bucket_of(examples)) if self.growing else places
+        if old is not None:
+            if places <= len(old.visible) and slots <= old.visible.shape[2]:
+                return old
+            places, slots = max(places, len(old.visible)), max(slots, old.visible.shape[2])
+        size = -(-slots // ROUNDING) * ROUNDING
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(places, *shape, dtype=dtype, device=lm.device)
+
+        pool = Pool(
+            keys=[zeros(heads, size, width, dtype=lm.dtype) for heads, width, _ in lm.slot_shapes],
+            values=[zeros(heads, size, width, dtype=lm.dtype) for heads, _, width in lm.slot_shapes],
+            visible=zeros(rows, size, dtype=torch.bool),
+            positions=zeros(size),
+            offsets=zeros(lm.layers, dtype=torch.float32),
+            position=zeros(),
+            slot=zeros(),
+            tokens=zeros(rows),
+            parents=zeros(rows),
+        )
+        if old is not None:
+            for new, before in zip(
+                pool.part(len(old.visible), old.visible.shape[2]).tensors(), old.tensors(), strict=True
+            ):
+                new.copy_(before)
+        self.pool, self.run = pool, self.runner(pool)
+        return pool
+
+    def admit(self, opening: PrefillInputs, rows: int, steps: int) -> None:
+        assert rows == self.shape[1]
+        source_kv = encode_source(self.lm, self.reader, opening)
+        size = source_kv.mask.shape[1] if source_kv else 0
+        steps = steps if self.growing else min(steps, FIRST_STEPS)
+        pool = self._pool_with(size + rows * steps, len(self.places) + len(opening.cues))
+        new = sorted(set(range(self.shape[0])) - set(self.places))[: len(opening.cues)]
+        index = pool.slot.new_tensor(new)
+        pool.visible[index], pool.slot[index] = False, size
+        pool.position[index] = source_kv.read_lengths if source_kv else 0
+        for layer in (*pool.keys, *pool.values):  # a hidden slot has the weight 0, which a NaN left there would survive
+            layer[index] = 0
+        if source_kv:
+            for layer, slots in zip((*pool.keys, *pool.values), (*source_kv.keys, *source_kv.values), strict=True):
+                layer[index, :, :size] = slots.to(layer.dtype)
+            pool.visible[index, :, :size], pool.positions[index, :size] = source_kv.mask[:, None], source_kv.positions
+            pool.offsets[index] = 0 if source_kv.offsets is None else source_kv.offsets.to(pool.offsets.dtype)
+        self.places, self.filled = self.places + new, self.filled + [size] * len(new)
+        self.index = pool.slot.new_tensor(self.places)
+
+    def keep(self, places: Sequence[int]) -> None:
+        self.places, self.filled = ([own[place] for place in places] for own in (self.places, self.filled))
+        assert self.pool is not None
+        bucket = bucket_of(len(self.places))
+        free = iter(sorted(set(range(bucket)) - set(self.places)))
+        if moves := {place: next(free) for place in self.places if place >= bucket}:  # into a smaller bucket
+            sources, targets = (self.index.new_tensor(list(own)) for own in (moves, moves.values()))
+            for tensor in self.pool.tensors():
+                tensor[targets] = tensor[sources]
+            self.places = [moves.get(place, place) for place in self.places]
+        self.index = self.index.new_tensor(self.places)
+
+    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+        assert self.pool is not None
+        self.filled = [slots + self.shape[1] for slots in self.filled]
+        pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
+        pool.tokens[self.index], pool.parents[self.index] = (own.view(len(self.index), -1) for own in (tokens, parents))
+        with torch.autocast(self.lm.device.type, enabled=False):
+            logprobs = self.run(max(self.places) + 1, max(self.filled))
+        return logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
+
+
+def bucket_of(places: int) -> int:
+    return 1 << max(0, places - 1).bit_length()

@@ -1,1 +1,0 @@
-"""Tensor building blocks that know no LM family."""

@@ -1,0 +1,111 @@
+"""Keys and values: the source's, which never change, and the target's, which grow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from graftlm.lm.attention import KV, source_scores
+
+NO_POSITION = -1
+Watch = Literal["copy", "all"] | None
+
+
+@dataclass
+class Activations:
+    """What a pass notes on its way, for the caller."""
+
+    watch: Watch = None
+    # [N, T, S]. For "copy", the scores that the last layer's first head gives the source's slots. For "all", every
+    # head's shares of those slots, added up over the layers.
+    focus: Tensor | None = None
+    states: dict[int, Tensor] = field(default_factory=dict)  # each block's input, and the last one's output
+
+    def look(self, query: Tensor, source: KV, scale: float, softcap: float | None = None) -> None:
+        """Each layer that attends to the source calls this, in order."""
+        if self.watch == "copy":
+            self.focus = source_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
+        elif self.watch:
+            shares = (source_scores(query, source.keys, scale, softcap) + source.bias[:, None]).softmax(-1)
+            self.focus = shares.nan_to_num().mean(1) + (0 if self.focus is None else self.focus)
+
+    def layers(self) -> Tensor:
+        """[rows, tokens, blocks + 1, D]."""
+        return torch.stack([self.states[layer] for layer in range(len(self.states))], 2)
+
+
+@dataclass(frozen=True)
+class SourceKV:
+    """The source as keys and values for every layer. All of an example's beams and samples share one copy."""
+
+    keys: list[Tensor]  # a layer: [B, H, S, Dh]
+    values: list[Tensor]
+    mask: Tensor  # [B, S]
+    positions: Tensor  # [B, S]; NO_POSITION marks a projected slot, which no sliding window hides
+    offsets: Tensor | None = None  # [layers], added to the scores of projected slots
+    contexts: int = 0  # if set, the slots are this many equal stretches, and each has a softmax of its own
+    # If set, self-attention ignores the slots, and this gives what a layer adds to its states [N, T, D] instead.
+    cross: Callable[[int, Tensor, KV, Activations], Tensor] | None = None
+
+    @classmethod
+    def unplaced(cls, layers: Sequence[tuple[Tensor, Tensor]], mask: Tensor, **more: Any) -> "SourceKV":
+        """From each layer's keys and values, for slots without positions."""
+        keys, values = zip(*layers, strict=True)
+        return cls(list(keys), list(values), mask, torch.full_like(mask, NO_POSITION, dtype=torch.long), **more)
+
+    @property
+    def read_lengths(self) -> Tensor:
+        """[B]: the position at which each example's target starts."""
+        return self.positions.masked_fill(~self.mask, NO_POSITION).amax(1) + 1
+
+    def select(self, examples: Tensor) -> "SourceKV":
+        keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
+        return replace(self, keys=keys, values=values, mask=self.mask[examples], positions=self.positions[examples])
+
+
+def join(read: SourceKV | None, projected: SourceKV | None) -> SourceKV | None:
+    """Both sorts of slot along one source axis."""
+    if read is None or projected is None:
+        return read or projected
+    return SourceKV(
+        [torch.cat(pair, 2) for pair in zip(read.keys, projected.keys, strict=True)],
+        [torch.cat(pair, 2) for pair in zip(read.values, projected.values, strict=True)],
+        torch.cat([read.mask, projected.mask], 1),
+        torch.cat([read.positions, projected.positions], 1),
+        projected.offsets,
+    )
+
+
+class TargetCache:
+    """The target's keys and values, allocated once for `capacity` tokens and written in place."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0  # tokens that every layer holds; the caller advances it after a pass
+        self.layers: dict[int, list[Tensor]] = {}  # keys and values, [N, H, capacity, Dh]
+
+    def append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores [N, H, T, Dh] after the tokens so far, and returns all of them."""
+        if layer not in self.layers:
+            self.layers[layer] = [self._allocate(part, len(part)) for part in (key, value)]
+        keys, values = self.layers[layer]
+        end = self.length + key.shape[2]
+        keys[:, :, self.length : end], values[:, :, self.length : end] = key, value
+        return keys[:, :, :end], values[:, :, :end]
+
+    def select(self, rows: Tensor) -> None:
+        for parts in self.layers.values():
+            for index, old in enumerate(parts):
+                kept = old[rows, :, : self.length]
+                parts[index] = old[: len(rows)] if len(rows) <= len(old) else self._allocate(old, len(rows))
+                parts[index][:, :, : self.length] = kept
+
+    def _allocate(self, like: Tensor, rows: int) -> Tensor:
+        return like.new_empty(rows, like.shape[1], self.capacity, like.shape[3])
+
+
+def kept_examples(rows: Tensor, examples: int, old_rows: int) -> Tensor | None:
+    """The examples that the [B', G] `rows` belong to, or None when all stay and the source need not be copied."""
+    return None if len(rows) == examples else rows[:, 0] // (old_rows // examples)

@@ -1,0 +1,1 @@
+"""The rivals of pseudo-self attention that the papers compare it with."""

@@ -1,0 +1,93 @@
+"""The multi-input model (Golovanov et al. 2019): the LM reads each input alone, and attends to each apart."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from graftlm.core.encoded import Encoded
+from graftlm.core.errors import GraftError
+from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.kv_cache import SourceKV
+from graftlm.lm.prefill import Prefill
+from graftlm.methods.base import Layout, Method, MethodSpec, methods
+from graftlm.methods.modules.lm_decoder import predict_after, room_after, start_after
+from graftlm.methods.modules.segments import SegmentOptions, Segments
+from graftlm.methods.prefix import Mapper
+
+
+@methods.register("multi-input")
+class MultiInput(Method):
+    Options = SegmentOptions
+
+    @classmethod
+    def method_spec(cls, options: SegmentOptions) -> MethodSpec:
+        return MethodSpec(
+            seam=True, vectors_take_positions=True, spare_positions=8, named_columns=options.named_columns
+        )
+
+    def __init__(self, lm: LanguageModel, options: SegmentOptions, layout: Layout) -> None:
+        super().__init__(lm, options, layout)
+        self.reader, self.segments = Prefill(lm), Segments(lm, layout, options.turns)
+        self.mapper = Mapper(lm) if layout.has_vectors else None
+
+    def contexts(self, source: Source) -> list[list[Tensor]]:
+        """Each example's inputs as embeddings [S, D]: one for each read column, and one for all the vectors."""
+        lm, contexts = self.lm, []
+        for cells, ids in zip(source.cells, source.ids, strict=True):
+            marks = self.segments.of(cells, ids)[: -source.cue_length]
+            tokens, segments = (
+                torch.tensor(own, dtype=torch.long, device=lm.device)
+                for own in (ids[: len(marks)], [segment for _, segment in marks])
+            )
+            embedded = self.segments(lm.embed(tokens), segments)
+            names = dict.fromkeys(name for name, _ in marks if name)
+            # What belongs to no column, such as BOS and the prompt, opens every context.
+            contexts.append([embedded[[i for i, mark in enumerate(marks) if mark[0] in (None, own)]] for own in names])
+        if self.mapper and source.vectors:
+            mapped = Encoded(self.mapper(source.vectors.states).to(lm.dtype), source.vectors.mask).rows()
+            for own, vectors, ids in zip(contexts, mapped, source.bodies, strict=True):
+                head = torch.tensor(ids[: source.bos_length] if own else ids, dtype=torch.long, device=lm.device)
+                own += [torch.cat([self._embed(head), vectors])] if len(vectors) else []
+        return contexts
+
+    def encode_source(self, source: Source) -> SourceKV | None:
+        contexts = self.contexts(source)
+        if not (most := max(map(len, contexts))):
+            return None
+        nothing = next(own for own in contexts if own)[0][:0]
+        padded = Encoded.pad([row for own in contexts for row in own + [nothing] * (most - len(own))])
+        if (taken := padded.mask.shape[1] + len(source.opening)) > self.lm.context:
+            raise GraftError(
+                f"A row's vectors take {taken} positions with the cue, and the LM has {self.lm.context}. "
+                "Give fewer, or use --method psa, whose vectors take none."
+            )
+        read = self.reader(self.lm, padded.states, padded.mask)
+        keys, values = (
+            [layer.unflatten(0, (-1, most)).transpose(1, 2).flatten(2, 3) for layer in part]
+            for part in (read.keys, read.values)
+        )
+        mask, positions = (part.reshape(len(contexts), -1) for part in (read.mask, read.positions))
+        return replace(read, keys=keys, values=values, mask=mask, positions=positions, contexts=most)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.segments(self.lm.embed(ids))
+
+    def predict(self, source: Source, targets: Targets) -> Prediction:
+        source_kv = self.encode_source(source)
+        room = self._room(source_kv, source)
+        if any(len(ids) > room[example] for example, ids in zip(targets.examples, targets.ids, strict=True)):
+            raise GraftError("A text does not fit the LM after its row's vectors. Lower --max-target-tokens.")
+        return predict_after(self.lm, source_kv, source.openings, targets, embed=self._embed)
+
+    def start(self, source: Source, steps: int) -> DecoderState:
+        state = start_after(
+            self.lm, source_kv := self.encode_source(source), source.openings, source, steps, embed=self._embed
+        )
+        state.room = self._room(source_kv, source)
+        return state
+
+    def _room(self, source_kv: SourceKV | None, source: Source) -> list[int]:
+        longest = source_kv.read_lengths.tolist() if source_kv else [0] * len(source.ids)
+        return room_after(self.lm, [length + len(source.opening) for length in longest])

@@ -1,0 +1,162 @@
+"""A conditional model with no pretraining, over the LM's vocabulary. Several baselines train one."""
+
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from graftlm.core.encoded import Encoded, joined, pad_ids
+from graftlm.decoding.interface import Prediction, Source, Targets
+from graftlm.encoders.layers import LayerMix
+from graftlm.lm import hooks
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.continuation import Continuation, Embedded, SeamContinuation
+from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache, Watch, kept_examples
+from graftlm.methods.base import Layout, Method
+from graftlm.methods.modules.copying import Copying
+from graftlm.methods.modules.lm_decoder import Embed, HeadState, for_targets, room_after, target_states, teacher_ids
+from graftlm.methods.modules.transformer import Transformer, sinusoids
+
+
+class Representation(nn.Module):
+    """Its form is the LM's output (top), or a mix of its layers: normalised (elmo), or as they are (raw)."""
+
+    def __init__(self, lm: LanguageModel, form: Literal["top", "elmo", "raw"], width: int, dropout: float) -> None:
+        super().__init__()
+        self.lm, self.form = lm, form
+        self.embed: Embed = lambda ids: lm.embed(ids)
+        self.mix = None if form == "top" else LayerMix(lm.layers + 1, elmo=form == "elmo")
+        own_width = lm.width if form == "top" else lm.text_config.hidden_size
+        self.projection = nn.Identity() if own_width == width else nn.Linear(own_width, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+        if self.mix:
+            hooks.tap_blocks(lm)
+
+    def forward(self, source: Source, targets: Targets) -> Tensor:
+        """[N, T, width]."""
+        ids, mask = teacher_ids(source.openings, targets, self.lm.device)
+        activations = Activations()
+        states = self.lm(self.embed(ids), mask, None, activations)
+        states = target_states(self.mix(activations.layers()[0]) if self.mix else states, mask, targets)
+        return self._finish(Encoded.pad(states.split([len(row) for row in targets.ids])).states, 0)
+
+    def start(self, source: Source, steps: int) -> Continuation:
+        first = self.embed(torch.tensor(source.openings, device=self.lm.device))
+        return Embedded(SeamContinuation(self.lm, None, first, steps), self.embed)
+
+    def latest(self, rows: Continuation, position: int) -> Tensor:
+        """[N, 1, width]."""
+        return self._finish(self.mix(rows.activations.layers()[:, -1:]) if self.mix else rows.hidden[:, None], position)
+
+    def _finish(self, states: Tensor, start: int) -> Tensor:
+        states = self.projection(states)
+        return self.dropout(states if self.form == "raw" else states + sinusoids(start, states.shape[1], states))
+
+
+class ScratchOptions(Method.Options):
+    width: int = Field(default=512, ge=2)
+    """Width of the model that is trained from scratch."""
+    heads: int = Field(default=8, ge=1)
+    """Its attention heads."""
+    layers: int = Field(default=3, ge=1)
+    """Its encoder's layers, and its decoder's."""
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    """Its dropout."""
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        return self
+
+
+class Scratch(nn.Module):
+    """A `Decoder`. Its encoder takes the source's tokens and vectors; its decoder starts from the cue's last token."""
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        options: ScratchOptions,
+        layout: Layout,
+        bridge: bool = True,
+        tied: bool = True,
+        representation: Representation | None = None,
+    ) -> None:
+        """Without `bridge`, the vectors already have its width. A `representation` is its decoder's input."""
+        super().__init__()
+        width = options.width
+        self.transformer = Transformer(lm.vocabulary_size, width, options.heads, options.layers, options.dropout, tied)
+        bridged = bridge and layout.has_vectors
+        self.bridge = nn.Sequential(nn.LayerNorm(lm.width), nn.Linear(lm.width, width)) if bridged else None
+        self.representation = representation
+        self._room = lambda source: room_after(lm, [len(row) for row in source.openings])
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.embedding.weight.device
+
+    def encode_source(self, source: Source) -> SourceKV:
+        ids, mask = pad_ids(source.ids, self.device)
+        vectors = source.vectors
+        if self.bridge and vectors:
+            vectors = Encoded(self.bridge(vectors.states), vectors.mask)
+        encoded = joined(Encoded(self.transformer.embed(ids), mask), vectors)
+        assert encoded is not None
+        return self.transformer.encode(encoded)
+
+    def predict(self, source: Source, targets: Targets, watch: Watch = None) -> Prediction:
+        ids, mask = teacher_ids([row[-1:] for row in source.ids], targets, self.device)
+        inputs = self.representation(source, targets) if self.representation else self.transformer.embed(ids)
+        activations = Activations(watch)
+        hidden = self.transformer.decode(inputs, for_targets(self.encode_source(source), targets), None, activations)
+        return Prediction(
+            (hidden[mask],), self.transformer.logits, None if activations.focus is None else activations.focus[mask]
+        )
+
+    def rows(self, source: Source, steps: int, watch: Watch = None) -> Continuation:
+        return ScratchRows(self, source, steps, watch)
+
+    def start(self, source: Source, steps: int, watch: Watch = None) -> HeadState:
+        return HeadState(self.transformer.logits, [self.rows(source, steps, watch)], self._room(source))
+
+
+class OnScratch(Copying):
+    """A method that is a `Scratch` model, and may copy."""
+
+    model: Scratch
+
+    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
+        return self.model.predict(source, targets, watch)
+
+    def start_own(self, source: Source, steps: int, watch: Watch) -> HeadState:
+        return self.model.start(source, steps, watch)
+
+
+class ScratchRows:
+    def __init__(self, model: Scratch, source: Source, steps: int, watch: Watch) -> None:
+        self.model, self.source_kv, self.cache = model, model.encode_source(source), TargetCache(steps + 1)
+        self.activations, self.rows = Activations(watch), len(source.ids)
+        self.lm_rows = model.representation.start(source, steps) if model.representation else None
+        self._decode(torch.tensor([row[-1] for row in source.ids], device=model.device))
+
+    def _decode(self, tokens: Tensor) -> None:
+        model, position = self.model, self.cache.length
+        if model.representation and self.lm_rows:
+            inputs = model.representation.latest(self.lm_rows, position)
+        else:
+            inputs = model.transformer.embed(tokens[:, None], position)
+        self.hidden = model.transformer.decode(inputs, self.source_kv, self.cache, self.activations)[:, 0]
+
+    def select(self, rows: Tensor) -> None:
+        if (examples := kept_examples(rows, len(self.source_kv.mask), self.rows)) is not None:
+            self.source_kv = self.source_kv.select(examples)
+        self.cache.select(rows.flatten())
+        self.rows = rows.numel()
+        if self.lm_rows:
+            self.lm_rows.select(rows)
+
+    def step(self, tokens: Tensor) -> None:
+        if self.lm_rows:
+            self.lm_rows.step(tokens)
+        self._decode(tokens)

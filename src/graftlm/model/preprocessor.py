@@ -1,0 +1,97 @@
+"""Rows and targets as token ids, within a model's limits."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graftlm.core.cells import SYNTHETIC, Inputs
+from graftlm.core.console import warn
+from graftlm.core.encoded import Encoded
+from graftlm.core.errors import GraftError
+from graftlm.data.examples import Example
+from graftlm.lm.template import Template
+from graftlm.model.columns import Columns
+from graftlm.model.spec import Spec
+
+
+@dataclass(frozen=True)
+class TokenizedExample:
+    """An example with the ids of its references."""
+
+    example: Example
+    source_length: int
+    source_cut: bool
+    targets: list[list[int]]  # each ends with the end token, unless it was cut
+    targets_cut: int
+
+
+class TokenizedRow(dict[str, Any]):
+    """A row's inputs, with what `preprocessor.source` gives for them. A changed copy is a plain dict again."""
+
+    def __init__(self, row: Inputs, preprocessor: "Preprocessor", ids: list[int], cut: bool) -> None:
+        super().__init__(row)
+        self.preprocessor, self.ids, self.cut = preprocessor, ids, cut
+        self.vectors: Encoded | None = None  # what its encoders give, if that was done beforehand
+
+
+class Preprocessor:
+    def __init__(self, template: Template, columns: Columns, spec: Spec, context: int) -> None:
+        self.template, self.columns = template, columns
+        self.max_source_tokens, self.max_target_tokens = spec.max_source_tokens, spec.max_target_tokens
+        self.context = context - spec.prefix_positions
+
+    def source(self, row: Inputs) -> tuple[list[int], bool]:
+        """The row's ids, and whether they were cut."""
+        if isinstance(row, TokenizedRow) and row.preprocessor is self:
+            return list(row.ids), row.cut
+        ids, cut = self.template.source(self.columns.to_text(row), self.max_source_tokens)
+        if SYNTHETIC in row:  # its tag is the end-of-text token, which no cell can spell
+            ids.insert(len(self.template.tokenizer.bos), self.template.tokenizer.eos)
+        return ids, cut
+
+    def room(self, source_length: int) -> int:
+        """How many target tokens fit after a source. The last needs no position, since nothing follows it."""
+        return self.context - source_length + 1
+
+    def known(self, row: Inputs) -> TokenizedRow:
+        return TokenizedRow(row, self, *self.source(row))
+
+    def example(self, example: Example) -> TokenizedExample:
+        row = self.known(example.inputs)
+        room, targets, cut = self.room(len(row.ids)), [], 0
+        for text in example.references:
+            tokens = self.template.target(text)
+            if not tokens:
+                raise GraftError(
+                    f"{example.place}: the LM's tokenizer makes no tokens of the target {text[:40]!r}, "
+                    "so there is nothing to learn. Correct or remove the row."
+                )
+            whole = len(tokens) <= min(self.max_target_tokens, room - 1)
+            # An end token after a cut would teach the model to stop in mid-sentence.
+            targets.append([*tokens, self.template.end_token] if whole else tokens[: min(self.max_target_tokens, room)])
+            cut += not whole
+        return TokenizedExample(replace(example, inputs=row), len(row.ids), row.cut, targets, cut)
+
+    def examples(self, examples: Sequence[Example]) -> list[TokenizedExample]:
+        return list(map(self.example, examples))
+
+    def report_cut_sources(self, count: int, first: str) -> None:
+        if count:
+            warn(
+                f"The inputs of {count} row(s) were cut to {self.max_source_tokens} tokens; the first is {first}. "
+                "The limit is set in training, by --max-source-tokens."
+            )
+
+    def report_cuts(self, spelled: Iterable[TokenizedExample]) -> None:
+        sources = targets = 0
+        first_source = first_target = ""
+        for item in spelled:
+            sources, targets = sources + item.source_cut, targets + item.targets_cut
+            first_source = first_source or item.example.place * item.source_cut
+            first_target = first_target or item.example.place * bool(item.targets_cut)
+        self.report_cut_sources(sources, first_source)
+        if targets:
+            warn(
+                f"{targets} target(s) were cut to {self.max_target_tokens} tokens or to the LM's context; the first is "
+                f"{first_target}. The limit is set in training, by --max-target-tokens."
+            )

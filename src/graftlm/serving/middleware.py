@@ -1,0 +1,104 @@
+"""What every request passes first: the key, the limits on its size and on the queue, and the count of answers."""
+
+import asyncio
+import base64
+import hmac
+import time
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from graftlm.serving.context import ServerState
+from graftlm.serving.responses import APIError, as_api_error
+
+BODY_SECONDS = 60
+OPEN = ("/", "/page.js", "/page.css", "/health")  # these show nothing of any model
+BROWSED = ("/docs", "/openapi.json")  # a browser cannot send these a bearer token, so it asks for a password
+OPENAI = ("/v1/completions", "/v1/chat/completions")
+
+
+class GuardMiddleware:
+    def __init__(self, app: ASGIApp, state: ServerState, routes: Collection[str]) -> None:
+        self.app, self.settings, self.metrics, self.routes = app, state.settings, state.metrics, routes
+        self.inside = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        path, start, status = scope["path"], time.monotonic(), None
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            self._check_key(path, Headers(scope=scope).get("authorization", ""))
+            await (self._queued if scope["method"] == "POST" else self.app)(scope, receive, noting)
+        except ClientDisconnect:
+            status = 499
+        except Exception as error:
+            refusal = as_api_error(error, 400 if path in OPENAI else 422)
+            if status is None:
+                await refusal.response()(scope, receive, noting)
+        finally:
+            if watcher := scope.get("state", {}).get("watcher"):
+                watcher.cancel()
+            route = path if path in self.routes else "other"
+            self.metrics.requests.labels(route, status or 499).inc()
+            self.metrics.seconds.labels(route).observe(time.monotonic() - start)
+
+    def _check_key(self, path: str, header: str) -> None:
+        if not self.settings.api_key or path in OPEN:
+            return
+        scheme, _, token = header.partition(" ")
+        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if scheme.lower() == "basic" and path in BROWSED:
+            try:
+                given = base64.b64decode(token).partition(b":")[2]
+            except ValueError:
+                given = b""
+        if not hmac.compare_digest(given, self.settings.api_key.encode()):
+            challenge = {
+                "WWW-Authenticate": 'Basic realm="The API key is the password"' if path in BROWSED else "Bearer"
+            }
+            advice = "Send this server's API key, as the header Authorization: Bearer KEY."
+            raise APIError(401, "invalid_api_key", advice, challenge)
+
+    async def _queued(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A request counts from its headers on, so that bodies cannot fill the memory either."""
+        most, deadline = self.settings.max_body_mb * 2**20, asyncio.get_running_loop().time() + BODY_SECONDS
+        size, reading = 0, True
+
+        def check_size(count: int) -> None:
+            if count > most:
+                limit = f"{self.settings.max_body_mb:g} MB"
+                raise APIError(
+                    413, "request_too_large", f"The request is larger than {limit}. Send less, or scale it down."
+                )
+
+        async def limited() -> Message:
+            nonlocal size, reading
+            try:
+                async with asyncio.timeout_at(deadline if reading else None):
+                    message = await receive()
+            except TimeoutError:
+                raise APIError(408, "too_slow", f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+            size, reading = size + len(message.get("body", b"")), message.get("more_body", False)
+            check_size(size)
+            return message
+
+        headers = Headers(scope=scope)
+        if not self.settings.api_key and headers.get("sec-fetch-site") == "cross-site":
+            raise APIError(403, "cross_site", "Without an API key, another site's page may not use this server.")
+        check_size(int(headers.get("content-length", 0)))
+        if self.inside >= self.settings.max_queue:
+            message = f"The server already has {self.inside} requests. Try again in a moment."
+            raise APIError(429, "queue_full", message, {"Retry-After": "1"})
+        self.inside += 1
+        try:
+            await self.app(scope, limited, send)
+        finally:
+            self.inside -= 1

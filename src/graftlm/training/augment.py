@@ -1,0 +1,98 @@
+"""Teaches a model to copy names that it has never seen.
+
+Where a column has a few dozen values that the targets quote, a model can learn them by heart, and then drops or
+garbles a new one. So some training rows get a made-up value, in the cell and in the target alike.
+"""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from graftlm.core.cells import Inputs
+from graftlm.core.views import sample
+from graftlm.data.examples import Example
+from graftlm.model.preprocessor import Preprocessor, TokenizedExample
+
+MIN_VALUES = 10  # fewer are more likely a closed set, such as sizes, than names
+MIN_ROWS_PER_VALUE = 3  # with fewer, the data itself teaches copying
+MIN_QUOTED = 0.9  # of the targets
+MAX_TOKENS = 4  # of a made-up value
+SAMPLED_ROWS = 2000
+ORDINARY_ROWS = 200  # that tell whether a value is an ordinary word
+MAX_UNPROMPTED = 0.01  # of those: the share whose target has a name that none of their cells has
+
+
+class Renamer:
+    def __init__(self, preprocessor: Preprocessor, examples: Sequence[Example], share: float) -> None:
+        self.preprocessor, self.share = preprocessor, share
+        read = [spec.name for spec, encoder in preprocessor.columns if encoder.reads and encoder.takes_any_text]
+        self.columns = [name for name in read if share and _holds_names(name, examples)]
+        self._sample = examples[:: max(1, len(examples) // ORDINARY_ROWS)]
+        self._ordinary: dict[str, bool] = {}
+
+    def __call__(self, example: Example, text: str, rng: random.Random) -> TokenizedExample | None:
+        """The example with made-up values and its one reference `text` to match, or None if it stays as it is."""
+        inputs = dict(example.inputs)
+        for name in self.columns:
+            if name in inputs and rng.random() < self.share and self._is_name(name, inputs, text):
+                made_up = self._make_up(inputs[name], rng)
+                text, inputs[name] = made_up.join(_quotation(inputs[name]).split(text)), made_up
+        if all(inputs[name] is value for name, value in example.inputs.items()):
+            return None
+        return self.preprocessor.example(replace(example, inputs=inputs, references=[text]))
+
+    def _is_name(self, name: str, inputs: dict, text: str) -> bool:
+        """Whether the text quotes the value, and it is no ordinary word too, like the state IN or the month May."""
+        if not _quoted_alone(name, inputs, text):
+            return False
+        if (value := inputs[name]) not in self._ordinary:
+            quotation = _quotation(value)
+            unprompted = sum(
+                bool(quotation.search(item.references[0])) and not any(map(quotation.search, _texts(item.inputs)))
+                for item in self._sample
+            )
+            self._ordinary[value] = unprompted > MAX_UNPROMPTED * len(self._sample)
+        return not self._ordinary[value]
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        tokenizer = self.preprocessor.template.tokenizer
+        return [piece for piece in tokenizer.token_texts(range(tokenizer.size)) if piece.removeprefix(" ").isalpha()]
+
+    def _make_up(self, like: str, rng: random.Random) -> str:
+        """Random words and parts of words, in the script and case of `like`."""
+        drawn = [piece for piece in rng.choices(self._pieces, k=200) if piece.isascii() == like[0].isascii()]
+        words = "".join(drawn[: rng.randint(1, MAX_TOKENS)]).lower().split() or [like]
+        capitals = [like[0].isupper() and (index == 0 or rng.random() < 0.8) for index in range(len(words))]
+        return " ".join(word.capitalize() if up else word for word, up in zip(words, capitals, strict=True))
+
+
+def _holds_names(name: str, examples: Sequence[Example]) -> bool:
+    some = [example for example in sample(examples) if name in example.inputs]
+    if len({example.inputs[name] for example in some}) < MIN_VALUES:
+        return False
+    some = some[:: max(1, len(some) // SAMPLED_ROWS)]
+    quoted = [bool(_quotation(item.inputs[name]).search(text)) for item in some for text in item.references]
+    if sum(quoted) < MIN_QUOTED * len(quoted):
+        return False
+    values = np.fromiter((hash(example.inputs[name]) for example in examples if name in example.inputs), np.int64)
+    return len(np.unique(values)) <= len(values) / MIN_ROWS_PER_VALUE
+
+
+def _quoted_alone(name: str, inputs: dict, text: str) -> bool:
+    """Whether the text quotes the value, and no other cell does: that one would then be contradicted."""
+    quotation = _quotation(inputs[name])
+    others = _texts({other: value for other, value in inputs.items() if other != name})
+    return bool(quotation.search(text)) and not any(map(quotation.search, others))
+
+
+def _texts(inputs: Inputs) -> list[str]:
+    return [value for value in inputs.values() if isinstance(value, str)]
+
+
+def _quotation(value: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<!\w){re.escape(value)}(?!\w)", re.IGNORECASE if " " in value or len(value) > 4 else 0)

@@ -1,0 +1,104 @@
+"""What training would make of a table. It loads the LM's config and tokenizer, and no weights."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from graftlm.config.training import TrainSettings
+from graftlm.core.console import warn
+from graftlm.core.hardware import choose_device
+from graftlm.core.pretrained import Unavailable
+from graftlm.core.views import chained
+from graftlm.data.examples import inputs_of, keys_of
+from graftlm.data.markup import has_html
+from graftlm.methods.base import Method
+from graftlm.model.columns import filled
+from graftlm.storage.export import why_not_exportable
+from graftlm.training.dataset import Dataset, read_dataset
+from graftlm.training.inspect.estimate import estimate
+from graftlm.training.plan import Plan, make_plan
+
+
+def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
+    device = choose_device(settings.device)
+    dataset = read_dataset(data, valid, settings, lenient=True)
+    labelled, inputs = dataset.labelled, _inputs(dataset)
+    rows = np.fromiter((hash((own.key, *own.references)) for own in labelled.examples), np.int64)
+    texts, distinct = np.unique(rows), len(np.unique(keys_of(labelled.examples)))
+    report = {
+        "rows": labelled.rows,
+        "target": dataset.schema.target,
+        "inputs": inputs,
+        "left_out": dataset.schema.left_out,
+        "usable_rows": len(labelled.examples),
+        "blank_targets": labelled.blank,
+        "html_targets": sum(any(map(has_html, example.references)) for example in labelled.examples),
+        "broken": [asdict(cell) for cell in labelled.broken],
+        "duplicates": {"rows": len(labelled.examples) - len(texts), "inputs": len(labelled.examples) - distinct},
+        **dict.fromkeys(("tokens", "training", "estimate", "export")),
+    }
+    if not labelled.examples:
+        return report
+    try:
+        plan = make_plan(dataset, settings, options)
+    except Unavailable as error:
+        if "lm" in settings.model_fields_set:
+            raise
+        warn(f"Lengths in tokens and the estimate are left out. {error}")
+        return report
+    return report | {
+        "tokens": _tokens(plan),
+        "training": {
+            **{key: getattr(plan.spec, key) for key in ("lm", "method", "tune")},
+            **{"train_rows": len(plan.train), "valid_rows": len(plan.valid)},
+            **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
+        },
+        "export": _export(plan, dataset),
+        "estimate": estimate(plan, settings, list(inputs.values()), device),
+    }
+
+
+def _export(plan: Plan, dataset: Dataset) -> dict[str, Any]:
+    now, flagged = (
+        why_not_exportable(plan.spec, plan.method_spec, dataset.columns, as_text) for as_text in (False, True)
+    )
+    return {"possible": flagged is None, "needs_as_text": bool(now) and not flagged, "reason": flagged}
+
+
+def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    rows = inputs_of(dataset.labelled.examples)
+    described = {}
+    for column, (_, encoder) in zip(dataset.schema.inputs, dataset.columns, strict=True):
+        values = filled(column.name, rows)
+        facts = encoder.describe(values) if values else {}
+        described[column.name] = {
+            "kind": column.kind,
+            "reason": column.reason,
+            "empty": len(rows) - len(values),
+        } | facts
+    return described
+
+
+def _tokens(plan: Plan) -> dict[str, Any]:
+    """Lengths before any cut, without the prompt, the cue and the end token."""
+    template, to_text = plan.template, plan.preprocessor.columns.to_text
+    sources, targets, cut = array("i"), array("i"), [0, 0]
+    for item in chained(plan.train, plan.valid):
+        whole = len(template.source(to_text(item.example.inputs))[0]) if item.source_cut else item.source_length
+        sources.append(whole - template.overhead)
+        for text, ids in zip(item.example.references, item.targets, strict=True):
+            targets.append(len(template.target(text)) if item.targets_cut else len(ids) - 1)
+        cut = [cut[0] + item.source_cut, cut[1] + bool(item.targets_cut)]
+    return {
+        "source": _lengths(sources, plan.spec.max_source_tokens, cut[0]),
+        "target": _lengths(targets, plan.spec.max_target_tokens, cut[1]),
+    }
+
+
+def _lengths(lengths: Sequence[int], limit: int, cut_rows: int) -> dict[str, int]:
+    ordered = np.sort(lengths)
+    summary = {"min": int(ordered[0]), "median": int(ordered[len(ordered) // 2]), "max": int(ordered[-1])}
+    return summary | {"limit": limit, "cut_rows": cut_rows}

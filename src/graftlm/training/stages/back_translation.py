@@ -1,0 +1,124 @@
+"""Back-translation (Sennrich et al. 2016): a reverse model writes inputs for texts that have none."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graftlm.config.running import Running
+from graftlm.config.training import TrainSettings
+from graftlm.core.cells import SYNTHETIC, Inputs
+from graftlm.core.console import note, shorten, warn
+from graftlm.core.errors import GraftError
+from graftlm.data.examples import Example
+from graftlm.inference.generate import write
+from graftlm.model.columns import Columns
+from graftlm.model.graft import Graft
+from graftlm.model.preprocessor import TokenizedExample
+from graftlm.training.building import build
+from graftlm.training.dataset import read_dataset
+from graftlm.training.plan import Plan, make_plan
+from graftlm.training.tokens import Tokens
+from graftlm.training.unpaired import Unpaired
+
+Pairs = Sequence[tuple[Inputs, str]]
+
+
+@dataclass(frozen=True)
+class BackTranslate:
+    round: int
+    unpaired: Unpaired
+
+    def __str__(self) -> str:
+        return "train the reverse model, and back-translate"
+
+
+def spell_inputs(columns: Columns, inputs: Inputs) -> str:
+    """What the reverse model writes: a lone input as it is, and several as `name: value` lines."""
+    cells = columns.all_to_text(inputs)
+    return "\n".join(text if len(columns.names) == 1 else f"{name}: {text}" for name, text in cells.items())
+
+
+def read_inputs(columns: Columns, text: str) -> dict[str, Any]:
+    """The inverse of `spell_inputs`. It raises ValueError for a text that spells no row."""
+    cells = {columns.names[0]: text}
+    if len(columns.names) > 1:
+        before, *parts = re.split(rf"^({'|'.join(map(re.escape, columns.names))}):", text, flags=re.MULTILINE)
+        cells = {} if before.strip() else dict(zip(parts[::2], parts[1::2], strict=True))
+    row = {
+        spec.name: encoder.from_text(cell) for spec, encoder in columns if (cell := cells.get(spec.name, "").strip())
+    }
+    if not row:
+        raise ValueError("it names no input")
+    return row
+
+
+def with_synthetic(plan: Plan, pairs: Pairs, settings: TrainSettings) -> Plan:
+    """The real rows, repeated, and the synthetic ones."""
+    if not pairs:
+        return plan
+    tag = {SYNTHETIC: True} if settings.unpaired_tag else {}
+    synthetic = [Example({**row, **tag}, [text], "a back-translated row") for row, text in pairs]
+    plan.preprocessor.report_cuts(map(plan.preprocessor.example, synthetic))
+    real = len(plan.train.target_lengths)
+    repeats = settings.unpaired_upsample or max(1, round(len(synthetic) / real))
+    schedule = plan.schedule_for(repeats * real + len(synthetic))
+    note(f"{real} real pairs, {repeats} time(s) each, and {len(synthetic)} synthetic ones; {schedule.steps} steps")
+    train = Tokens.held(plan.preprocessor, list(plan.train.examples) * repeats + synthetic)
+    return replace(plan, train=train, schedule=schedule)
+
+
+def make_reverse(
+    model: Graft, stage: BackTranslate, plan: Plan, settings: TrainSettings
+) -> tuple[Graft, Plan, TrainSettings]:
+    """An untrained model of the same method, from the target to the inputs."""
+    columns, given = model.columns, model.spec.target
+    written = columns.names[0] if len(columns.names) == 1 else "inputs" + "_" * (given == "inputs")
+
+    def turned(spelled: Sequence[TokenizedExample]) -> list[dict[str, str]]:
+        examples = [item.example for item in spelled if item.example.inputs]
+        return [
+            {given: text, written: spell_inputs(columns, own.inputs)} for own in examples for text in own.references
+        ]
+
+    longest = settings.max_target_tokens  # a limit that leaves no room for the other side gives way to the default
+    fits = longest is not None and longest <= model.lm.context // 2
+    limits = {"max_source_tokens": longest if fits else None, "max_target_tokens": settings.max_source_tokens}
+    kept = {key: value for key, value in settings.given().items() if key not in _OF_THE_TABLE}
+    own = TrainSettings.parse(kept | limits | {"target": written, "input": [f"{given}:text"], "valid_share": 0})
+    dataset = read_dataset(turned(plan.train), turned(plan.valid) or None, own, overlap_known=True)
+    own_plan = make_plan(dataset, own, model.method.options.replace(**dict.fromkeys(model.method_spec.named_columns)))
+    if stage.round:
+        texts = _write(model, stage.unpaired.sources, settings)
+        pairs = zip(texts, stage.unpaired.sources, strict=True)
+        own_plan = with_synthetic(own_plan, [({given: t}, spell_inputs(columns, row)) for t, row in pairs if t], own)
+    return build(dataset, own_plan, own, model.device), own_plan, own
+
+
+_OF_THE_TABLE = ("kind", "ignore", "group", "columns", "prompt", "decoding", "strip_html", "from_")
+
+
+def back_translate(reverse: Graft, model: Graft, stage: BackTranslate, settings: TrainSettings) -> dict[str, Any]:
+    reverse.settle(Running())
+    texts, pairs, faults = stage.unpaired.texts, [], []
+    rows = [{model.spec.target: text} for text in texts]
+    for text, written in zip(texts, _write(reverse, rows, settings), strict=True):
+        try:
+            pairs.append((read_inputs(model.columns, written), text))
+        except ValueError as error:
+            faults.append(f"{shorten(written)!r}: {str(error).split('. ')[0]}")
+    if not pairs:
+        raise GraftError(
+            f"The reverse model wrote no usable inputs; the first is {faults[0]}. Give more pairs, or more epochs."
+        )
+    if faults:
+        warn(f"Left out {len(faults)} of {len(texts)} unpaired texts, for unusable inputs; the first is {faults[0]}.")
+    note(f"  {shorten(pairs[0][1], 160)}\n  <- {shorten(spell_inputs(model.columns, pairs[0][0]), 200)}")
+    return {"back_translated": len(pairs), "left_out": len(faults), "pairs": pairs}
+
+
+def _write(model: Graft, rows: Sequence[Inputs], settings: TrainSettings) -> list[str]:
+    model.columns.prepare(rows)
+    search = {"temperature": 1.0} if settings.unpaired_search == "sample" else {"beams": settings.unpaired_beams}
+    decoding = model.spec.decoding.overridden(search | {"seed": settings.seed, "n": 1})
+    return [result.text.strip() for result in write(model, rows, decoding)]

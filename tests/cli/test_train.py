@@ -1,0 +1,130 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import COLOURS, write_csv
+
+import graftlm
+from graftlm.cli import demo
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_csv(tmp_path / "t.csv", [{"id": f"p{i}"} | row for i, row in enumerate(COLOURS)]).name
+
+
+def test_help_imports_no_torch():
+    code = "import sys; from graftlm.cli import main; main(['train', '--help']); assert 'torch' not in sys.modules"
+    assert (
+        "--max-source-tokens"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.decode()
+    )
+
+
+def test_flags_override_the_config_and_the_choices_are_printed(cli, lm, table, tmp_path):
+    (tmp_path / "run.toml").write_text(f"lm = '{lm}'\ntarget = 'text'\nepochs = 9\nlr = 0.005\n[decoding]\nbeams = 2\n")
+    words = ["--config", "run.toml", "--steps", 60, "--prompt", "- say", "--set", "source_layers=2"]
+    status, printed, log = cli("train", table, "--out", "model", *words, "--set", "columns.colour.vectors=2")
+    assert (status, printed) == (0, "")
+    assert all(part in log for part in ("Input 'colour': label", "Left out 'id'", "tune full", "60 steps", "bleu"))
+    spec = json.loads((tmp_path / "model" / "graftlm.json").read_text())["model"]
+    assert (spec["method_options"]["source_layers"], spec["columns"][0]["options"]["vectors"]) == (2, 2)
+    assert (spec["frame"]["prompt"], spec["decoding"]["beams"]) == ("- say", 2)
+    assert cli("generate", "model", "colour=blue")[1] == "sky\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["gone.csv", "--target", "text"], "gone.csv does not exist"),
+        (["empty.csv", "--target", "text"], "empty.csv has no rows"),
+        (["t.csv"], "Name the column to write with --target"),
+        (["t.csv", "--target", "txt"], "no column 'txt'. Did you mean 'text'?"),
+        (["t.csv", "--target", "text", "--input", "size"], "no column 'size'"),
+        (["t.csv", "--target", "text", "--input", "colour:lable"], "Did you mean 'label'?"),
+        (["t.csv", "--target", "text", "--input", "colour:number"], "row 1 (line 2), column 'colour': 'red' is not"),
+        (["t.csv", "--target", "text", "--set", "source_layer=2"], "Did you mean 'source_layers'?"),
+        (["t.csv", "--target", "text", "--set", "columns.colour.vector=2"], "Did you mean 'vectors'?"),
+        (["t.csv", "--target", "text", "--set", "beams=2"], "Write decoding.beams"),
+        (["t.csv", "--target", "text", "--method", "pas"], "Unknown method 'pas'"),
+        (["t.csv", "--target", "text", "--tune", "all"], "'tune' cannot be 'all'"),
+        (["t.csv", "--target", "text", "--epochs", "1", "--steps", "1"], "either epochs or steps"),
+        (["t.csv", "--target", "text", "--epoch", "1"], "--epoch"),
+        (["t.csv", "--target", "text", "--epochs", "2.5"], "'epochs' cannot be '2.5'"),
+        (["t.csv", "--target", "text", "--input", "colour", "id"], "repeat a flag"),
+        (["t.csv", "--target", "text", "--config", "gone.toml"], "Cannot read the config file"),
+        (["t.csv", "--target", "text"], "(mamba) cannot be used with --method psa"),
+    ],
+)
+def test_mistakes_get_one_message_before_weights_load(cli, tiny_lm, table, tmp_path, monkeypatch, words, message):
+    (tmp_path / "empty.csv").write_text("colour,text\n")
+    monkeypatch.delattr("graftlm.model.graft.load_lm")
+    status, printed, error = cli("train", *words, "--lm", tiny_lm("mamba"), "--out", "model")
+    assert (status, printed, error.count("\n")) == (2, "", 1)
+    assert message in error
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("out", [".", "t.csv", "t.csv/model"])
+def test_other_files_are_never_overwritten(cli, lm, table, tmp_path, out):
+    before = (tmp_path / table).read_bytes()
+    status, _, error = cli("train", table, "--target", "text", "--lm", lm, "--out", out, "--overwrite")
+    assert status == 2
+    assert "Give --out a new or empty folder" in error
+    assert (tmp_path / table).read_bytes() == before
+
+
+def test_inspect_reports_kinds_cuts_repeats_and_cost(cli, lm, tmp_path):
+    rows = [{"price": f"{i}.5", "size": "SM"[i % 2], "note": "a cat " * (i + 3), "text": f"t {i}"} for i in range(10)]
+    rows += [rows[0], rows[1] | {"text": "other"}, rows[2] | {"text": ""}]
+    words = ["inspect", write_csv(tmp_path / "t.csv", rows), "--target", "text", "--lm", lm, "--max-source-tokens", 40]
+    report = json.loads(cli(*words, "--json")[1])
+    assert (report["rows"], report["target"], report["blank_targets"]) == (13, "text", 1)
+    assert {name: own["kind"] for name, own in report["inputs"].items()} == {
+        "price": "number",
+        "size": "label",
+        "note": "text",
+    }
+    assert report["inputs"]["size"]["values"] == ["M", "S"]
+    assert report["duplicates"] == {"rows": 1, "inputs": 2}
+    source = report["tokens"]["source"]
+    assert source["min"] < 40 < source["max"]
+    assert source["cut_rows"] == (source["max"] - 40 + 1) // 2  # each row is two tokens longer than the last
+    assert 0 < report["estimate"]["memory_gb"] < report["estimate"]["device_memory_gb"]
+    summary = cli(*words)[1]
+    assert all(part in summary for part in ("price: number (every value is a number)", "would be cut at 40", "About"))
+
+
+def test_blank_rows_and_split_accents_change_no_report(lm, tmp_path):
+    (tmp_path / "clean.csv").write_text("a,text\ncaf\xe9,x\nb,y\n", encoding="utf-8")
+    (tmp_path / "untidy.csv").write_text("a,text\ncafe\u0301,x\n\n,\nb,y\n", encoding="utf-8")
+    clean, untidy = (graftlm.inspect(tmp_path / f"{name}.csv", "text", lm=lm) for name in ("clean", "untidy"))
+    assert clean | {"estimate": None} == untidy | {"estimate": None}
+
+
+def test_inspect_works_without_the_default_lm(table, monkeypatch, capsys):
+    def offline(*arguments, **options):
+        raise OSError("no network")
+
+    monkeypatch.setattr("transformers.utils.cached_file", offline)
+    report = graftlm.inspect(table, "text")
+    assert (report["inputs"]["colour"]["kind"], report["estimate"]) == ("label", None)
+    assert "no network" in capsys.readouterr().err
+
+
+def test_the_demo_shows_held_out_rows_and_keeps_to_its_own_folder(cli, lm, tiny_encoder, table, monkeypatch):
+    tiny = {
+        "lm": lm,
+        "steps": 2,
+        "kinds": {"image": {"model": tiny_encoder("dinov2")}},
+        "decoding": {"max_new_tokens": 3},
+    }
+    monkeypatch.setattr(demo, "SETTINGS", demo.SETTINGS | tiny)
+    monkeypatch.setattr(demo, "ROWS", {"train": 12, "test": 2})
+    for _ in range(2):
+        status, printed, _ = cli("demo")
+        assert (status, printed.count("inputs:   photo=pictures/"), printed.count("written:")) == (0, 2, 2)
+    assert graftlm.load("graftlm-demo/model").inputs["photo"] == "image"
+    assert "holds other files" in cli("demo", "--out", ".")[2]

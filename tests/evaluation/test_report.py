@@ -1,0 +1,76 @@
+import pytest
+import torch
+from media_samples import noise, sound_bytes, tone
+from support import COLOURS, METHODS, train, untrained, write_csv
+from transformers import AutoModelForCausalLM
+
+from graftlm.decoding.interface import Targets
+from graftlm.evaluation.pages.attention import attention_picture
+
+NASTY = "</dd><script>document.title='run'</script>"
+
+
+def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, tab, tmp_path):
+    rows = [
+        {
+            "photo": noise(i, (16, 16)),
+            "clip": sound_bytes(tone(0.2, 300 * (i + 1))),
+            NASTY: f"{NASTY} {i}",
+            "text": text,
+        }
+        for i, text in enumerate(["one two", "three", NASTY])
+    ]
+    kinds = {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
+    inputs = {"photo": "image", "clip": "audio", NASTY: "text"}
+    model = train(rows[:2], lm, input=inputs, kinds=kinds, valid=rows[:2], validate_every=10, steps=40)
+    scores = model.evaluate(rows, report=tmp_path / "report.html")
+    asked = []
+    tab.on("request", lambda request: asked.append(request.url))
+    tab.goto((tmp_path / "report.html").as_uri())
+    assert [url for url in asked if not url.startswith("data:")] == [tab.url]
+    assert (tab.title(), tab.locator("script").count()) == ("Evaluation of text", 0)
+    assert tab.locator("h2").all_inner_texts() == ["Scores", "Input use", "Training", "Best examples", "Worst examples"]
+    assert f"{scores['metrics']['chrf']:.2f}" in tab.locator("tr", has_text="chrF2").inner_text()
+    assert tab.locator("article").last.locator("dd").last.inner_text() == NASTY
+    assert tab.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * 3
+    tab.wait_for_function("[...document.querySelectorAll('audio')].every(sound => sound.duration > 0.19)")
+    assert tab.locator("article", has_text="row 1").locator("figcaption").all_text_contents() == ["one", "two"]
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_command_writes_it_also_without_a_metric_of_texts(colours, cli, tmp_path):
+    words = ["evaluate", colours, write_csv(tmp_path / "rows.csv", COLOURS), "--metric", "perplexity", "--report"]
+    assert cli(*words, tmp_path / "report.html")[0] == 0
+    assert "<b>apple</b>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert cli(*words, tmp_path / "short.html", "--stop", "pl")[0] == 0
+    assert "<b>ap</b>" in (tmp_path / "short.html").read_text(encoding="utf-8")
+    for place in (tmp_path / "rows.csv", tmp_path / "absent" / "report.html"):
+        assert cli(*words, place)[0] == 2
+
+
+@torch.no_grad()
+def test_the_attention_shown_is_the_lms_own(lm):
+    model, rows = untrained(lm, as_text=True)
+    source, target = model.source(rows[1:2]), [10, 11, 12]
+    plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
+    layers = torch.cat(plain(torch.tensor([source.ids[0] + target[:-1]]), output_attentions=True).attentions)
+    shares = layers[:, :, -3:, : len(source.bodies[0])]
+    expected = (shares / shares.sum(-1, keepdim=True)).mean(1).sum(0)
+    torch.testing.assert_close(model.method.attention(source, Targets([target], [0])), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_with_a_memory_has_a_picture(lm, method):
+    model, rows = untrained(lm, method)
+    picture = attention_picture(model, rows[1], "one two", "name")
+    assert (
+        picture is None
+        if method in ("prefix", "multi-input")
+        else ">dog</text>" in picture and ">two</text>" in picture
+    )
+
+
+def test_the_picture_says_when_it_shows_only_a_texts_start(lm):
+    model, rows = untrained(lm)
+    short, long = (attention_picture(model, rows[1], "one two " * count, "name") for count in (2, 30))
+    assert "words of the text are shown" in long and "Only" not in short

@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import pytest
+import torch
+from support import COLOURS, MIXED, train, untrained, write_csv
+from tiny_lms import save_tiny_lm
+
+import graftlm
+from graftlm.decoding.interface import Targets
+from graftlm.inference.runners.native import build, library
+from graftlm.inference.runners.native.kernel import Kernel
+from graftlm.inference.runners.native.runner import score
+from graftlm.inference.runners.native.weights import quantised
+
+VARIANTS = sorted({"portable", library.best_variant()})
+TARGETS = Targets([[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32]], [2, 0, 2])
+
+
+def test_a_weight_is_off_by_at_most_half_a_step_of_its_group():
+    weight = torch.randn(5, 72) * torch.logspace(-3, 3, 72)
+    small, scales = quantised(weight)
+    error = (small * scales[..., None]).flatten(1) - torch.nn.functional.pad(weight, (0, 56))
+    assert (error.abs() <= scales.repeat_interleave(64, 1) * 0.5001).all()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, family, int8):
+    sizes = {"hidden_size": 96, "initializer_range": 0.1} | ({"n_inner": 3080} if family == "gpt2" else {})
+    model, rows = untrained(save_tiny_lm(tmp_path, family, **sizes))
+    for name, weight in model.lm.named_parameters() if int8 else ():  # int8 then loses nothing more of them
+        if weight.dim() == 2 and "wpe" not in name:
+            own = weight.T if ".h." in name else weight
+            small, scales = quantised(own)
+            own.copy_((small * scales[..., None]).flatten(1)[:, : own.shape[1]])
+    found = score(Kernel(model.lm, int8, variant), model.method.opening(model.source(rows)), TARGETS)
+    torch.testing.assert_close(found, model(rows, TARGETS), atol=2e-3 if int8 else 5e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_huge_numbers_that_all_final_states_share_cost_nothing(tiny_lm):
+    model, rows = untrained(tiny_lm("gpt2"))
+    model.lm.backbone.ln_f.bias[3] = 300
+    model.lm.backbone.wte.weight[:, 3] *= 0.01
+    found = score(Kernel(model.lm, True, VARIANTS[0]), model.method.opening(model.source(rows)), TARGETS)
+    assert (found - model(rows, TARGETS)).abs().max() < 0.1
+
+
+def test_the_flag_reaches_writing_and_scoring(colours, cli, tmp_path):
+    status, text, log = cli("generate", colours, "colour=red", "--quantize", "int8", "--explain")
+    assert (status, text) == (0, "apple\n")
+    assert "Engine: kernel (" in log and "int8)" in log
+    table = write_csv(tmp_path / "rows.csv", COLOURS)
+    reports = [json.loads(cli("evaluate", colours, table, "--json", *more)[1]) for more in ([], ["--quantize", "int8"])]
+    exact, rounded = (report["metrics"]["perplexity"] for report in reports)
+    assert exact != rounded == pytest.approx(exact, rel=0.015)
+    assert cli("generate", colours, "colour=red", "--quantize", "int4")[0] == 2
+
+
+def test_saving_keeps_the_exact_weights(tiny_lm, tmp_path):
+    model = train(MIXED, tiny_lm("gpt2"), steps=2, out=tmp_path / "first")
+    for options in ({}, {"quantize": "int8"}):
+        loaded = graftlm.load(tmp_path / "first", device="cpu", **options)
+        loaded.generate(MIXED, max_new_tokens=2)
+        loaded.save(tmp_path / "copy", overwrite=True)
+        copy = graftlm.load(tmp_path / "copy", device="cpu")
+        torch.testing.assert_close(copy._model.state_dict(), model._model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_model_that_cannot_be_quantised_says_so_and_still_writes(tiny_lm, tmp_path, capsys):
+    train(COLOURS, tiny_lm("phi"), out=tmp_path)
+    assert graftlm.load(tmp_path, device="cpu", quantize="int8").generate(COLOURS[0]).text == "apple"
+    assert "The LM is not quantised, and runs as it was saved: the C kernel cannot" in capsys.readouterr().err
+
+
+@pytest.fixture
+def unbuilt(tmp_path, monkeypatch):
+    """A package that was installed without its kernel."""
+    shutil.copytree(build.SOURCES, tmp_path / "sources", ignore=shutil.ignore_patterns("*.so"))
+    monkeypatch.setattr(build, "SOURCES", tmp_path / "sources")
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+
+
+def test_without_a_compiler_it_writes_by_the_static_step(colours, unbuilt, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    model = graftlm.load(colours, device="cpu")
+    assert model.generate(COLOURS[0]).text == "apple"
+    assert "static, because the C kernel cannot run this LM: the kernel is not built (no C compiler" in model.explain()
+
+
+def test_a_missing_kernel_is_compiled_once_and_kept(colours, unbuilt, cache, monkeypatch):
+    assert graftlm.load(colours, device="cpu", quantize="int8").explain().startswith("kernel")
+    assert len(list(cache.glob("kernels/*.so"))) == 1
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert graftlm.load(colours, device="cpu", quantize="int8").generate(COLOURS[0]).text == "apple"

@@ -1,0 +1,59 @@
+"""Seeded properties of search under random settings, on every path."""
+
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as some
+from support import untrained
+
+from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
+from graftlm.inference.generate import stream, write
+from graftlm.inference.score import score_targets
+
+SEARCH = some.one_of(
+    some.fixed_dictionaries({"beams": some.integers(1, 4), "length_penalty": some.sampled_from([0, 1, 2])}),
+    some.fixed_dictionaries({"temperature": some.sampled_from([0.5, 2]), "top_k": some.integers(1, 5)}),
+)
+RULES = some.fixed_dictionaries(
+    {"max_new_tokens": some.integers(4, 9), "seed": some.integers(0, 99)},
+    optional={
+        "n": some.integers(1, 3),
+        "min_new_tokens": some.integers(0, 4),
+        "no_repeat_ngram": some.integers(1, 3),
+        "repetition_penalty": some.just(1.5),
+        "guidance": some.sampled_from([0, 2]),
+        "stop": some.lists(some.sampled_from(["e", "o", " t"]), max_size=2),
+    },
+)
+
+
+@cache
+def model_on(lm, engine):
+    model, rows = untrained(lm)
+    model.settle(Running(engine=engine))
+    return model, rows
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(SEARCH, RULES)
+def test_results_obey_their_settings_and_all_paths_agree(lm, search, rules):
+    decoding, (model, rows) = Decoding().overridden(search | rules), model_on(lm, "plain")
+    results = write(model, rows, decoding)
+    scores = score_targets(model, rows, [[own._ids for own in result.candidates] for result in results])
+    for result, scored in zip(results, scores, strict=True):
+        assert len(result.candidates) == decoding.n
+        for own, logprobs in zip(result.candidates, scored, strict=True):
+            assert own.token_logprobs == pytest.approx(logprobs, abs=1e-4)
+            assert len(own.tokens) <= decoding.max_new_tokens
+            assert decoding.stop or len(own.tokens) >= decoding.min_new_tokens
+            assert own.finish_reason == "stop" or len(own.tokens) == decoding.max_new_tokens
+            assert not any(stop in own.text for stop in decoding.stop)
+            grams = list(zip(*(own._ids[start:] for start in range(decoding.no_repeat_ngram)), strict=False))
+            assert len(grams) == len(set(grams))
+    wanted = [[own._ids for own in result.candidates] for result in results]
+    for engine in ("auto", "static"):
+        fast = model_on(lm, engine)[0]
+        assert [[own._ids for own in result.candidates] for result in write(fast, rows, decoding)] == wanted
+        assert "".join(stream(fast, rows[0], decoding, quiet=True)) == results[0].text
