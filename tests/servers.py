@@ -44,14 +44,14 @@ def wait_until(condition):
 
 @contextmanager
 def paused(client):
-    """Holds the scheduler before its next turn. Each release of what it gives allows one more."""
-    scheduler, turns = client.state.scheduler, threading.Semaphore(0)
-    turn = scheduler._turn
-    scheduler._turn = lambda: (turns.acquire(), turn())
+    """Holds the engine before its next turn. Each release of what it gives allows one more."""
+    engine, turns = client.state.engine, threading.Semaphore(0)
+    turn = engine._turn
+    engine._turn = lambda: (turns.acquire(), turn())
     try:
         yield turns
     finally:
-        del scheduler._turn
+        del engine._turn
         turns.release()
 
 

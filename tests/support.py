@@ -7,7 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import graftlm
+from graftlm.config.running import Running
 from graftlm.decoding.interface import Targets
+from graftlm.inference.backend import Runtime
 from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import make_plan
@@ -88,6 +90,10 @@ def untrained(lm, method="psa", noisy=True, **settings):
         if weight.requires_grad and weight.dim() > 1 and not weight.any():
             weight.data.normal_(std=0.1)
     return model, [item.example.inputs for item in plan.train]
+
+
+def runtime_of(model, engine="plain"):
+    return Runtime.of(model, Running(engine=engine))
 
 
 @torch.no_grad()

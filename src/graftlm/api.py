@@ -16,6 +16,7 @@ from graftlm.evaluation.report import choose_metrics
 from graftlm.experiments.compare.compare import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
+from graftlm.inference.backend import Runtime
 from graftlm.storage.hub import find_model
 from graftlm.storage.models import load_model
 from graftlm.training.inspect.report import inspect_table
@@ -49,7 +50,8 @@ def train(
         folder = None if out is None else user_path(out)
         if resume and not folder:
             raise GraftError("resume needs out, the folder of the unfinished run.")
-        return run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
+        trained = run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
+    return Generator(trained.runtime, trained.record, trained.self_contained)
 
 
 def load(
@@ -68,7 +70,7 @@ def load(
         raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
     running = Running.parse({"quantize": quantize, "engine": engine})
     model, manifest = load_model(find_model(folder), choose_device(device), dtype)
-    return Generator(model, manifest.get("training", {}), manifest.get("self_contained", False), running)
+    return Generator(Runtime.of(model, running), manifest.get("training", {}), manifest.get("self_contained", False))
 
 
 def inspect(

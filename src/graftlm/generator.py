@@ -3,16 +3,16 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
 from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
-from graftlm.core.distributed import ALONE, launched_team, team, working_as
+from graftlm.core.distributed import ALONE, launched_team, working_as
 from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
@@ -23,11 +23,11 @@ from graftlm.evaluation.inputs import metric_inputs, with_classifier
 from graftlm.evaluation.pages.evaluation import evaluation_page
 from graftlm.evaluation.pages.html import check_page, write_page
 from graftlm.evaluation.report import Report, choose_metrics, default_metrics, settle_metrics
-from graftlm.inference import generate as writing
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import stream
 from graftlm.inference.rows import is_row, open_rows, read_examples, read_rows
 from graftlm.inference.score import score_texts
 from graftlm.inference.table_job import fill
-from graftlm.model.graft import Graft
 from graftlm.storage.export import export_model
 from graftlm.storage.models import save_model
 
@@ -42,11 +42,9 @@ class Generator:
     processes of `torchrun` or `accelerate launch` share the rows of `generate` and `evaluate`. Each gets all results.
     """
 
-    def __init__(
-        self, model: Graft, record: dict[str, Any], self_contained: bool, running: Running | None = None
-    ) -> None:
-        self._model, self._record, self._self_contained = model, record, self_contained
-        model.settle(running or Running())
+    def __init__(self, runtime: Runtime, record: dict[str, Any], self_contained: bool) -> None:
+        self._runtime, self._model = runtime, runtime.model
+        self._record, self._self_contained = record, self_contained
 
     @property
     def target(self) -> str:
@@ -87,14 +85,14 @@ class Generator:
         """
         if resume and out is None:
             raise GraftError("resume needs out, beside which a job keeps its texts.")
-        with self._working(settings):
+        with self._working(settings) as runtime:
             reading, decoding = self._settings(settings)
             if out is not None:
-                team().first(partial(check_writable, out := user_path(out)))
+                runtime.distributed.first(partial(check_writable, out := user_path(out)))
             elif isinstance(rows, list | tuple) and not rows:
                 return []
             table = open_rows(self._model, rows, reading)
-            results = fill(self._model, table, reading, decoding, out, only_missing, resume)
+            results = fill(runtime, table, reading, decoding, out, only_missing, resume)
             if cut := sum(result.finish_reason == "length" for result in results):
                 note(f"{cut} text(s) reached the length limit: {decoding.max_new_tokens} tokens, or the LM's context.")
         if is_row(rows) and not results:
@@ -109,7 +107,7 @@ class Generator:
                 raise GraftError("check chooses among whole texts, so it cannot stream. Drop one of the two.")
             if not is_row(row) or decoding.n > 1:
                 raise GraftError("Streaming writes one text for one row. Leave it out for more.")
-            return writing.stream(self._model, self._every_row(row, reading)[0], decoding, silent)
+            return stream(self._runtime, self._every_row(row, reading)[0], decoding, silent)
 
     @overload
     def score(self, rows: Row, texts: str, **settings: Any) -> Result: ...
@@ -124,7 +122,7 @@ class Generator:
                 raise GraftError("score takes each text as a string.")
             if not is_row(rows) and len(inputs) != len(many):
                 raise GraftError(f"score got {len(inputs)} rows and {len(many)} texts. Give one text for each row.")
-            results = score_texts(self._model, inputs, [many] if is_row(rows) else [[text] for text in many])
+            results = score_texts(self._runtime, inputs, [many] if is_row(rows) else [[text] for text in many])
         return results[0] if isinstance(texts, str) and is_row(rows) else results
 
     def evaluate(
@@ -142,29 +140,30 @@ class Generator:
         `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
         `report` names an HTML file to write.
         """
-        with self._working(settings):
+        with self._working(settings) as runtime:
             if report is not None:
-                team().first(partial(check_page, report := user_path(report)))
-            examples, scores = self._evaluate(data, target or self.target, choose_metrics(metric), classifier, settings)
+                runtime.distributed.first(partial(check_page, report := user_path(report)))
+            examples, scores = self._evaluate(
+                runtime, data, target or self.target, choose_metrics(metric), classifier, settings
+            )
             for message in scores["warnings"]:
                 warn(message)
             try:
-                if report is not None and not team().rank:
-                    with working_as(ALONE):
-                        write_page(Path(report), evaluation_page(self._model, self._record, examples, scores))
+                if report is not None and not runtime.distributed.rank:
+                    write_page(Path(report), evaluation_page(self._runtime, self._record, examples, scores))
             except GraftError as error:  # the scores took long, and are still good
                 warn(f"The report was not written. {error}")
         return dict(scores)
 
     def _evaluate(
-        self, data: Any, target: str, names: list[str], classifier: Any, settings: Mapping[str, Any]
+        self, runtime: Runtime, data: Any, target: str, names: list[str], classifier: Any, settings: Mapping[str, Any]
     ) -> tuple[list[Example], Report]:
         model, (reading, decoding) = self._model, self._settings(settings)
-        examples = read_examples(model, data, reading, target)
+        examples = read_examples(runtime, data, reading, target)
         given = metric_inputs(model.columns, examples, model.spec.frame.prompt)
         given = with_classifier(given, classifier, model.columns, [target, self.target], reading)
         names = names or default_metrics(self.inputs, model.spec.few_inputs, [own.references for own in examples])
-        return examples, evaluate(model, examples, settle_metrics(names, given, classifier), decoding, given)
+        return examples, evaluate(runtime, examples, settle_metrics(names, given, classifier), decoding, given)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""
@@ -176,15 +175,16 @@ class Generator:
         export_model(self._model, user_path(out))
 
     def explain(self, **settings: Any) -> str:
-        """Which path decodes under these settings, and why it is not a faster one."""
-        return self._model.engine.explain(self._settings(settings)[1])
+        """Which path decodes, and why it is not a faster one."""
+        self._settings(settings)  # They are checked, although every search runs on the same path.
+        return self._runtime.backend.explain()
 
     @contextmanager
-    def _working(self, settings: dict[str, Any]) -> Iterator[None]:
-        """Takes `quiet` and `distributed` out of the settings."""
-        together = launched_team(self._model.device) if settings.pop("distributed", False) else ALONE
-        with quiet(settings.pop("quiet", False)), working_as(together):
-            yield
+    def _working(self, settings: dict[str, Any]) -> Iterator[Runtime]:
+        """Takes `quiet` and `distributed` out of the settings, and yields the runtime that they ask for."""
+        distributed = launched_team(self._model.device) if settings.pop("distributed", False) else ALONE
+        with quiet(settings.pop("quiet", False)), working_as(distributed):
+            yield replace(self._runtime, distributed=distributed)
 
     def _settings(self, given: Mapping[str, Any]) -> tuple[Reading, Decoding]:
         reading = {key: value for key, value in given.items() if key in Reading.model_fields}
@@ -196,4 +196,4 @@ class Generator:
             return []
         if reading.skip_broken:
             raise GraftError("skip_broken works in train, generate and evaluate. Here, mend or remove those rows.")
-        return list(read_rows(self._model, open_rows(self._model, data, reading), reading).values())
+        return list(read_rows(self._runtime, open_rows(self._model, data, reading), reading).values())

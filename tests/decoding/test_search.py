@@ -9,8 +9,7 @@ import torch
 
 from graftlm import GraftError
 from graftlm.config.decoding import Decoding
-from graftlm.decoding.beams import Beams
-from graftlm.decoding.sampling import Sampling, probabilities
+from graftlm.decoding.search import BeamSearch, Sampler, sampling_weights
 
 END = 0
 
@@ -27,29 +26,22 @@ def fixed(*weights):
     return lambda tokens: torch.tensor(weights, dtype=torch.float64).log()
 
 
-class Scripted:
-    def __init__(self, scorers):
-        self.texts, self.room = [(scorer, ()) for scorer in scorers], [100] * len(scorers)
-        self.scores = self.logprobs = torch.stack([scorer(()) for scorer in scorers])
-
-    def select(self, rows):
-        self.texts = [self.texts[index] for index in rows.flatten()]
-
-    def step(self, tokens):
-        self.texts = [(scorer, (*ids, int(token))) for (scorer, ids), token in zip(self.texts, tokens, strict=True)]
-        self.scores = self.logprobs = torch.stack([scorer(ids) for scorer, ids in self.texts])
-
-
 def run(kind, scorers, **settings):
-    arguments = (
-        Scripted(scorers),
+    """Searches all the scorers' examples together, and drops each one as it finishes."""
+    decoding, detokenizer = (
         Decoding(**settings),
         SimpleNamespace(end_token=END, text=lambda ids: "".join(map(str, ids))),
     )
-    search = Beams(*arguments) if kind is Beams else Sampling(*arguments, range(len(scorers)))
-    while search.live:
-        search.step()
-    return search.results
+    search, results = kind(decoding, detokenizer, decoding.max_new_tokens, torch.device("cpu")), {}
+    search.add(range(len(scorers)), [0] * len(scorers), [100] * len(scorers))
+    while numbers := search.number.tolist():
+        texts = zip(numbers, search.tokens[..., : search.longest].tolist(), strict=True)
+        scores = torch.stack([torch.stack([scorers[number](ids) for ids in rows]) for number, rows in texts])
+        search.step(scores, scores)
+        done = [place for place, (finished, _) in enumerate(search.poll()) if finished]
+        results |= {numbers[place]: search.results(place) for place in done}
+        search.keep([place for place in range(len(numbers)) if place not in done])
+    return [results[number] for number in range(len(scorers))]
 
 
 @pytest.mark.parametrize("penalty", [0, 1, 2])
@@ -57,7 +49,7 @@ def test_an_unpruned_beam_finds_the_best_strings_of_all(penalty):
     strings = [(*ids, END) for length in range(4) for ids in itertools.product((1, 2), repeat=length)]
     strings += itertools.product((1, 2), repeat=4)
     scorers = [random_scores(seed) for seed in range(10)]
-    results = run(Beams, scorers, beams=81, n=3, max_new_tokens=4, length_penalty=penalty)
+    results = run(BeamSearch, scorers, beams=81, n=3, max_new_tokens=4, length_penalty=penalty)
     for scorer, found in zip(scorers, results, strict=True):
         ranks = {ids: sum(scorer(ids[:i])[t] for i, t in enumerate(ids)) / len(ids) ** penalty for ids in strings}
         assert [item.tokens for item in found] == sorted(ranks, key=ranks.get, reverse=True)[:3]
@@ -65,7 +57,7 @@ def test_an_unpruned_beam_finds_the_best_strings_of_all(penalty):
 
 def test_one_beam_is_greedy_search():
     scorers = [random_scores(seed, 6) for seed in range(30)]
-    beam, greedy = (run(kind, scorers, max_new_tokens=8) for kind in (Beams, Sampling))
+    beam, greedy = (run(kind, scorers, max_new_tokens=8) for kind in (BeamSearch, Sampler))
     assert [own[0].tokens for own in beam] == [own[0].tokens for own in greedy]
 
 
@@ -81,16 +73,16 @@ def test_one_beam_is_greedy_search():
 )
 def test_samples_follow_the_reshaped_distribution(settings, weights):
     scorer, expected = fixed(0.1, 0.5, 0.25, 0.15), [weight / sum(weights) for weight in weights]
-    shaped = probabilities(scorer(())[None], Decoding(**settings))[0]
+    shaped = sampling_weights(scorer(())[None], Decoding(**settings))[0]
     assert (shaped / shaped.sum()).tolist() == pytest.approx(expected)
-    counts = Counter(
-        item.tokens[0] for item in run(Sampling, [scorer], n=1000, max_new_tokens=1, seed=0, **settings)[0]
-    )
+    counts = Counter(item.tokens[0] for item in run(Sampler, [scorer], n=1000, max_new_tokens=1, seed=0, **settings)[0])
     assert [counts[token] / 1000 for token in range(4)] == pytest.approx(expected, abs=0.05)
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
 
 
-@pytest.mark.parametrize(("kind", "settings"), [(Sampling, {}), (Beams, {"beams": 3}), (Sampling, {"temperature": 1})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [(Sampler, {}), (BeamSearch, {"beams": 3}), (Sampler, {"temperature": 1})]
+)
 def test_rules_on_tokens_hold_in_every_search(kind, settings):
     eager, endless = fixed(0.9, 0.07, 0.03), fixed(1e-9, 0.9, 0.06, 0.04)
     settings = settings | {"seed": 0}
@@ -106,7 +98,7 @@ def test_rules_on_tokens_hold_in_every_search(kind, settings):
 
 def test_the_repetition_penalty_moves_the_choice_but_not_the_reported_logprob():
     scorer = fixed(0.01, 0.5, 0.4, 0.09)
-    found = run(Sampling, [scorer], max_new_tokens=2, repetition_penalty=1.5)[0][0]
+    found = run(Sampler, [scorer], max_new_tokens=2, repetition_penalty=1.5)[0][0]
     assert found.tokens == (1, 2)
     assert found.logprobs == pytest.approx(scorer(())[1:3].tolist())
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import sacrebleu
 import torch
-from support import COLOURS, train, untrained
+from support import COLOURS, runtime_of, train, untrained
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
@@ -76,7 +76,7 @@ def test_the_logits_held_at_once_do_not_grow_with_the_rows(tmp_path, monkeypatch
     peaks = []
     for count in (20, 200):
         held.clear()
-        score_targets(model, rows[2:] * count, [[[5, 0]]] * count)
+        score_targets(runtime_of(model), rows[2:] * count, [[[5, 0]]] * count)
         assert sum(held) // len(model.lm.model.get_output_embeddings().weight) == 2 * count  # none for the inputs
         peaks.append(max(held))
     assert peaks[0] == peaks[1]

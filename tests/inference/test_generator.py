@@ -106,6 +106,6 @@ def test_a_full_device_gets_advice(colours, monkeypatch):
         raise torch.OutOfMemoryError
 
     model = graftlm.load(colours)
-    monkeypatch.setattr("graftlm.inference.engine.Batch.advance", full)
+    monkeypatch.setattr("graftlm.inference.engine.RunningBatch.step", full)
     with pytest.raises(graftlm.GraftError, match=r"out of memory\. Lower --beams"):
         model.generate(COLOURS[0])

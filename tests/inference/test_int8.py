@@ -8,13 +8,20 @@ from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm.decoding.interface import Targets
+from graftlm.decoding.scoring import token_logprobs
 from graftlm.inference.runners.native import build, library
 from graftlm.inference.runners.native.kernel import Kernel
-from graftlm.inference.runners.native.runner import score
+from graftlm.inference.runners.native.runner import predict
 from graftlm.inference.runners.native.weights import quantised
+from graftlm.inference.score import top_logprobs
 
 VARIANTS = sorted({"portable", library.best_variant()})
 TARGETS = Targets([[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32]], [2, 0, 2])
+
+
+def score(kernel, model, rows):
+    prediction = predict(kernel, model.method.prefill_inputs(model.source(rows)), TARGETS)
+    return token_logprobs(prediction, TARGETS, model.lm.vocabulary_size)
 
 
 def test_a_weight_is_off_by_at_most_half_a_step_of_its_group():
@@ -36,7 +43,7 @@ def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, fam
             own = weight.T if ".h." in name else weight
             small, scales = quantised(own)
             own.copy_((small * scales[..., None]).flatten(1)[:, : own.shape[1]])
-    found = score(Kernel(model.lm, int8, variant), model.method.opening(model.source(rows)), TARGETS)
+    found = score(Kernel(model.lm, int8, variant), model, rows)
     torch.testing.assert_close(found, model(rows, TARGETS), atol=2e-3 if int8 else 5e-5, rtol=0)
 
 
@@ -45,7 +52,7 @@ def test_huge_numbers_that_all_final_states_share_cost_nothing(tiny_lm):
     model, rows = untrained(tiny_lm("gpt2"))
     model.lm.backbone.ln_f.bias[3] = 300
     model.lm.backbone.wte.weight[:, 3] *= 0.01
-    found = score(Kernel(model.lm, True, VARIANTS[0]), model.method.opening(model.source(rows)), TARGETS)
+    found = score(Kernel(model.lm, True, VARIANTS[0]), model, rows)
     assert (found - model(rows, TARGETS)).abs().max() < 0.1
 
 
@@ -58,6 +65,16 @@ def test_the_flag_reaches_writing_and_scoring(colours, cli, tmp_path):
     exact, rounded = (report["metrics"]["perplexity"] for report in reports)
     assert exact != rounded == pytest.approx(exact, rel=0.015)
     assert cli("generate", colours, "colour=red", "--quantize", "int4")[0] == 2
+
+
+def test_the_likeliest_tokens_are_those_of_the_rounded_model(colours):
+    rounded = graftlm.load(colours, device="cpu", quantize="int8")
+    text = rounded.generate(COLOURS[0], beams=1)
+    best, exact = (
+        [tokens[0][1] for tokens in top_logprobs(model._runtime, {"colour": "red"}, text._ids, 1)]
+        for model in (rounded, graftlm.load(colours, device="cpu"))
+    )
+    assert exact != pytest.approx(text.token_logprobs, abs=2e-6) == best
 
 
 def test_saving_keeps_the_exact_weights(tiny_lm, tmp_path):

@@ -53,7 +53,11 @@ def test_what_has_changed_is_written_anew(job, tmp_path):
 
 
 def test_another_model_does_not_get_the_texts(colours, tmp_path):
-    model = graftlm.load(colours)._model
-    before = Journal(tmp_path / "a.csv", model, False).keys(ROWS, model.spec.decoding)
-    model.lm.model.get_input_embeddings().weight.data += 0.01
-    assert not set(before) & set(Journal(tmp_path / "a.csv", model, False).keys(ROWS, model.spec.decoding))
+    runtime, rows = graftlm.load(colours)._runtime, dict(enumerate(ROWS))
+
+    def keys():
+        return set(Journal(tmp_path / "a.csv", runtime, False).keys(rows, runtime.model.spec.decoding).values())
+
+    before = keys()
+    runtime.model.lm.model.get_input_embeddings().weight.data += 0.01
+    assert not before & keys()

@@ -5,11 +5,11 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
-from support import untrained
+from plain_search import plain_results
+from support import runtime_of, untrained
 
 from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.inference.generate import stream, write
+from graftlm.inference.generate import generate, stream
 from graftlm.inference.score import score_targets
 
 SEARCH = some.one_of(
@@ -30,30 +30,29 @@ RULES = some.fixed_dictionaries(
 
 
 @cache
-def model_on(lm, engine):
+def runtime_on(lm, engine):
     model, rows = untrained(lm)
-    model.settle(Running(engine=engine))
-    return model, rows
+    return runtime_of(model, engine), rows
 
 
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)
 @given(SEARCH, RULES)
 def test_results_obey_their_settings_and_all_paths_agree(lm, search, rules):
-    decoding, (model, rows) = Decoding().overridden(search | rules), model_on(lm, "plain")
-    results = write(model, rows, decoding)
-    scores = score_targets(model, rows, [[own._ids for own in result.candidates] for result in results])
+    decoding, (runtime, rows) = Decoding().overridden(search | rules), runtime_on(lm, "plain")
+    results = generate(runtime, rows, decoding)
+    scores = score_targets(runtime, rows, [[text._ids for text in result.candidates] for result in results])
     for result, scored in zip(results, scores, strict=True):
         assert len(result.candidates) == decoding.n
-        for own, logprobs in zip(result.candidates, scored, strict=True):
-            assert own.token_logprobs == pytest.approx(logprobs, abs=1e-4)
-            assert len(own.tokens) <= decoding.max_new_tokens
-            assert decoding.stop or len(own.tokens) >= decoding.min_new_tokens
-            assert own.finish_reason == "stop" or len(own.tokens) == decoding.max_new_tokens
-            assert not any(stop in own.text for stop in decoding.stop)
-            grams = list(zip(*(own._ids[start:] for start in range(decoding.no_repeat_ngram)), strict=False))
+        for text, logprobs in zip(result.candidates, scored, strict=True):
+            assert text.token_logprobs == pytest.approx(logprobs, abs=1e-4)
+            assert len(text.tokens) <= decoding.max_new_tokens
+            assert decoding.stop or len(text.tokens) >= decoding.min_new_tokens
+            assert text.finish_reason == "stop" or len(text.tokens) == decoding.max_new_tokens
+            assert not any(stop in text.text for stop in decoding.stop)
+            grams = list(zip(*(text._ids[start:] for start in range(decoding.no_repeat_ngram)), strict=False))
             assert len(grams) == len(set(grams))
-    wanted = [[own._ids for own in result.candidates] for result in results]
-    for engine in ("auto", "static"):
-        fast = model_on(lm, engine)[0]
-        assert [[own._ids for own in result.candidates] for result in write(fast, rows, decoding)] == wanted
+    wanted = [[text.tokens for text in texts] for texts in plain_results(runtime.model, rows, decoding)]
+    for engine in ("plain", "auto", "static"):
+        fast = runtime_on(lm, engine)[0]
+        assert [[text._ids for text in result.candidates] for result in generate(fast, rows, decoding)] == wanted
         assert "".join(stream(fast, rows[0], decoding, quiet=True)) == results[0].text

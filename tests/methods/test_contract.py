@@ -5,13 +5,24 @@ import shutil
 
 import pytest
 import torch
-from support import COLOURS, METHODS, VARIANTS, assert_equal, full_pass, random_targets, step_by_step, train, untrained
+from support import (
+    COLOURS,
+    METHODS,
+    VARIANTS,
+    assert_equal,
+    full_pass,
+    random_targets,
+    runtime_of,
+    step_by_step,
+    train,
+    untrained,
+)
 
 import graftlm
 from graftlm.config.decoding import Decoding
-from graftlm.decoding.guidance import Guided
+from graftlm.decoding import rules
 from graftlm.decoding.interface import Targets
-from graftlm.inference.generate import write
+from graftlm.inference.generate import generate
 from graftlm.methods.base import methods
 
 TARGETS = random_targets(3, 6)
@@ -59,8 +70,8 @@ def test_references_may_share_one_source(lm, method):
 def test_search_is_the_same_alone_and_together(tiny_lm, family, method, settings):
     model, rows = untrained(tiny_lm(family), method)
     decoding = Decoding(max_new_tokens=8, **settings)
-    for row, result in zip(rows, write(model.double(), rows, decoding), strict=True):
-        alone = write(model, [row], decoding)[0]
+    for row, result in zip(rows, generate(runtime_of(model.double()), rows, decoding), strict=True):
+        alone = generate(runtime_of(model), [row], decoding)[0]
         assert alone.tokens == result.tokens
         assert_equal(alone.token_logprobs, result.token_logprobs)
 
@@ -102,10 +113,10 @@ def test_reordered_rows_keep_their_own_cache(lm, method):
 def test_beams_are_the_same_without_the_cache(lm, method, monkeypatch):
     model, rows = untrained(lm, method)
     decoding = Decoding(beams=3, n=3, max_new_tokens=6)
-    cached = write(model.double(), rows[:2], decoding)
+    cached = generate(runtime_of(model.double()), rows[:2], decoding)
     for row, result in zip(rows, cached, strict=False):
         monkeypatch.setattr(model.method, "start", lambda source, steps, row=row: Recomputed(model, [row]))
-        plain = write(model, [row], decoding)[0]
+        plain = generate(runtime_of(model), [row], decoding)[0]
         assert [item.tokens for item in plain.candidates] == [item.tokens for item in result.candidates]
 
 
@@ -127,13 +138,12 @@ def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
 
 
 @every_method
-def test_guidance_lies_on_the_line_through_the_null_source(lm, method):
+def test_guidance_lies_on_the_line_through_the_null_source(lm, method, monkeypatch):
     model, rows = untrained(lm, method)
-    given, null = (torch.cat(full_pass(model.double(), own, TARGETS)) for own in (rows, [{}] * 3))
-    for strength, expected in ((1, given), (0, null), (2, (2 * given - null).log_softmax(-1))):
-        guided = Guided(model.method, model.source([{}]), strength)
-        assert_equal(torch.cat(full_pass(model, rows, TARGETS, guided)), expected)
-        with torch.no_grad():
-            scores = guided.start(model.source(rows), 1).scores
-        if "bottom-up" not in method:  # selection acts in search only
-            assert_equal(scores, expected[::6])
+    with_inputs, null = (torch.cat(full_pass(model.double(), [row], TARGETS[:1]))[0] for row in (rows[0], {}))
+    searched = []
+    monkeypatch.setattr(rules, "RULES", [lambda scores, _: searched.append(scores[0, 0].log_softmax(-1)) or scores])
+    for strength, expected in ((1, with_inputs), (0, null), (2, (2 * with_inputs - null).log_softmax(-1))):
+        generate(runtime_of(model), rows[:1], Decoding(guidance=strength, max_new_tokens=1))
+        if strength == 0 or "bottom-up" not in method:  # Its selection changes the scores of search alone.
+            assert_equal(searched.pop(), expected)

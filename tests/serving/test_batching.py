@@ -11,7 +11,7 @@ from servers import ENDLESS, PHOTO, SHOP, encoded, generate, metric, paused, ref
 from support import METHODS, MIXED, MIXED_INPUTS, VARIANTS, train
 
 import graftlm
-from graftlm.inference.lane import Lane
+from graftlm.inference.engine import RunningBatch
 from graftlm.inference.runners.static import StaticRunner
 
 SETTINGS = [{}, {"beams": 3}, {"guidance": 2}, {"temperature": 1, "seed": 2, "n": 2}, {"max_new_tokens": 3}]
@@ -28,8 +28,8 @@ def together(client, bodies):
 
 @pytest.mark.parametrize("engine", ["auto", "static", "plain"])
 def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch):
-    sizes, step = [], Lane.step
-    monkeypatch.setattr(Lane, "step", lambda lane: sizes.append(len(set(lane.places))) or step(lane))
+    sizes, step = [], RunningBatch.step
+    monkeypatch.setattr(RunningBatch, "step", lambda batch, n: sizes.append(len(batch.requests)) or step(batch, n))
     with serving(folders["shop"], folders["odd"], engine=engine) as client:
         [odd] = client.state.models["odd"].schemas
         rows = [("shop", {"note": "one two " * size, "price": size}) for size in (1, 4, 15, 9)]
@@ -41,7 +41,7 @@ def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch
         wanted = models[body.pop("model")].generate(body.pop("inputs"), quiet=True, **body)
         assert (answer["text"], answer["logprob"]) == (wanted.text, pytest.approx(wanted.logprob, abs=1e-4))
     assert len({answer["text"] for answer in answers}) > 10
-    assert max(sizes, default=0) == {"auto": len(bodies), "static": 21, "plain": 0}[engine]
+    assert max(sizes, default=0) == {"auto": len(bodies), "static": 21, "plain": 1}[engine]
 
 
 def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
@@ -101,10 +101,10 @@ def test_a_client_that_leaves_stops_its_decoding(client, more):
                 b"POST /v1/generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
             )
             wait_until(lambda: metric(client, "waiting"))
-            [job] = client.state.scheduler._waiting
+            [request] = client.state.engine._new
             turns.release(5)
-            wait_until(lambda: job.steps == 5)
-        wait_until(lambda: job.cancelled)
+            wait_until(lambda: request.steps == 5)
+        wait_until(lambda: request.cancelled)
     wait_until(lambda: not metric(client, "running"))
     assert metric(client, "steps_total", model="shop") - steps == 5
     assert metric(client, "cancelled_total") - cancelled == 1
@@ -142,7 +142,7 @@ def test_a_slow_picture_holds_up_no_other_request(client, monkeypatch):
 def test_a_pool_grows_with_its_requests_and_its_failure_is_not_the_servers(folders, monkeypatch):
     with serving(folders["shop"], engine="static") as client, monkeypatch.context() as patch:
         places = []
-        patch.setattr(StaticRunner, "keep", lambda stepper, _: places.append(len(stepper.pool.slot)) or 1 / 0)
+        patch.setattr(StaticRunner, "keep", lambda runner, _: places.append(len(runner.pool.slot)) or 1 / 0)
         answers = together(client, [{"inputs": SHOP, "max_new_tokens": own} for own in (1, 9, 9)])
         assert ([own.status_code for own in answers], places) == ([200, 500, 500], [4])
         patch.undo()

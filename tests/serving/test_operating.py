@@ -38,9 +38,9 @@ def test_another_sites_page_cannot_use_a_server_without_a_key(client):
     assert client.head("/health").status_code == 200
 
 
-def test_a_scheduler_that_dies_stops_the_server(folders):
+def test_an_engine_that_dies_stops_the_server(folders):
     with serving(folders["colours"]) as client:
-        client.state.scheduler._turn = lambda: 1 / 0
+        client.state.engine._turn = lambda: 1 / 0
         assert client.post("/v1/generate", json=RED).status_code == 503
         wait_until(lambda: not client.server.servers[0].is_serving())
 
@@ -126,9 +126,7 @@ def test_shutting_down_answers_what_is_running(folders, grace, status):
             answer = pool.submit(client.post, "/v1/generate", json={"inputs": SHOP} | ENDLESS)
             wait_until(lambda: metric(client, "waiting"))
             client.server.should_exit = True
-            wait_until(
-                lambda: not client.server.servers[0].is_serving() and client.state.scheduler.alive == bool(grace)
-            )
+            wait_until(lambda: not client.server.servers[0].is_serving() and client.state.engine.alive == bool(grace))
         assert answer.result().status_code == status
 
 

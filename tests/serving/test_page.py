@@ -98,7 +98,7 @@ def test_text_streams_in_and_stop_cancels_it(page, client):
         assert ODD.startswith(text := page.locator(".text").text_content()) and text != ODD
         page.get_by_role("button", name="Stop").click()
         page.get_by_text("Stopped.").wait_for()
-        wait_until(lambda: client.state.scheduler._running[0].cancelled)
+        wait_until(lambda: client.state.engine._unfinished[0].cancelled)
     wait_until(lambda: metric(client, "cancelled_total") == cancelled + 1)
 
 

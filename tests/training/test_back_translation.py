@@ -26,11 +26,11 @@ def watched(monkeypatch):
     """Both directions' models write the cipher. It gives the rows of each training stage, and the searches."""
     seen = SimpleNamespace(plans=[], searches=[])
 
-    def write(model, rows, decoding):
-        seen.searches.append((model.spec.target, decoding.beams, decoding.temperature))
+    def generate(runtime, rows, decoding):
+        seen.searches.append((runtime.model.spec.target, decoding.beams, decoding.temperature))
         return [SimpleNamespace(text=cipher(*row.values())) for row in rows]
 
-    monkeypatch.setattr(back_translation, "write", write)
+    monkeypatch.setattr(back_translation, "generate", generate)
     monkeypatch.setattr(stages, "fit", lambda model, stage, plan, *_: seen.plans.append(plan))
     return seen
 

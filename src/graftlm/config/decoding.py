@@ -68,6 +68,11 @@ class Decoding(Settings):
         """Several candidates without a temperature are the best beams."""
         return self.temperature == 0 and self.width > 1
 
+    @property
+    def has_stops(self) -> bool:
+        """Whether the text itself, and not only its tokens, can end it."""
+        return bool(self.stop or self.max_sentences)
+
     def overridden(self, changes: Mapping[str, Any], prefix: str = "") -> "Decoding":
         """These defaults under a caller's settings. A default that contradicts one of those gives way."""
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)

@@ -66,7 +66,7 @@ class PrefillInputs:
     """A source for the fast engine, from a method that is nothing but the LM after one."""
 
     source_kv: SourceKV | None  # the slots that are already made
-    unread: list[Tensor]  # by example: ids [S] or embeddings [S, D], which the LM reads without seeing the memory
+    prompts: list[Tensor]  # by example: ids [S] or embeddings [S, D], which the LM reads without seeing the memory
     cues: list[list[int]]  # what it then reads, seeing all
     room: list[int]
 

@@ -13,14 +13,15 @@ CHUNK_LOGITS = 1 << 25  # 128 MB in float32
 
 
 class NotNumbers(GraftError):
-    """The model's scores are NaN."""
+    def __init__(self, *_: object) -> None:  # Unpickling passes the message back in.
+        super().__init__(
+            "The model's scores are not numbers (NaN), as when half precision overflows. Use float32 as dtype."
+        )
 
 
 def require_numbers(scores: Tensor) -> None:
     if scores.isnan().any():
-        raise NotNumbers(
-            "The model's scores are not numbers (NaN), as when half precision overflows. Use float32 as dtype."
-        )
+        raise NotNumbers
 
 
 def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int, smoothing: float = 0.0) -> Tensor:

@@ -1,97 +1,277 @@
-"""What greedy search, sampling and beam search share: their hypotheses and the rules on tokens."""
+"""Greedy search, sampling and beam search, as tensors that stay on the device.
+
+A search holds G rows for each of B examples that have the same settings. It knows nothing of the model: the engine
+gives it each step's scores, and feeds the model the tokens that it chose. Examples join and leave between steps.
+tests/plain_search.py does the same with Python lists, and the tests compare the two.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
-from graftlm.decoding.interface import DecoderState, Detokenizer
-from graftlm.decoding.scoring import require_numbers
-from graftlm.decoding.stopping import stop_at
+from graftlm.decoding.interface import Detokenizer
+from graftlm.decoding.rules import apply_rules
+from graftlm.decoding.stopping import has_stop
 
 
 @dataclass(frozen=True)
 class Hypothesis:
-    tokens: tuple[int, ...] = ()  # with the end token, if it was written
-    logprobs: tuple[float, ...] = ()
-    score: float = 0.0  # the sum that search goes by
-    finish_reason: FinishReason | None = None
+    """A finished text. Its tokens include the end token, if that was generated."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    score: float  # The sum that the search ranked it by, which rules and guidance may have changed.
+    finish_reason: FinishReason
 
 
-def has_stop(tokens: Sequence[int], settings: Decoding, spelling: Detokenizer) -> bool:
-    return bool(settings.stop or settings.max_sentences) and stop_at(spelling.text(tokens), settings) is not None
+class SearchState:
+    """What all searches keep. Every tensor attribute has the examples as its first axis."""
 
+    last: Tensor  # [B, G]: each row's newest token, which the model reads next.
+    parents: Tensor  # [B, G]: the row of the step before that each row continues.
+    tokens: Tensor  # [B, G, steps + 1]. A finished example keeps stepping until it is noticed, in the last place.
+    logprobs: Tensor  # The same shape: the model's own log-probability of each token.
+    sums: Tensor  # [B, G]: each row's score so far.
+    length: Tensor  # [B]: how many tokens an example's rows have.
+    limit: Tensor  # [B]: how many they may have.
+    number: Tensor  # [B]: an example's place among those that it was added with.
+    done: Tensor  # [B]
+    failed: Tensor  # [B]: whether any of an example's scores were NaN.
 
-def common_start(texts: Sequence[Sequence[int]]) -> Sequence[int]:
-    first, last = min(texts, key=tuple), max(texts, key=tuple)
-    return first[: shared_length(first, last)]
+    def __init__(self, settings: Decoding, detokenizer: Detokenizer, steps: int, device: torch.device) -> None:
+        self.settings, self.detokenizer, self.steps, self.device = settings, detokenizer, steps, device
+        self.rows = settings.width
+        self.ages: list[int] = []  # The steps that each example has taken, which the host knows without waiting.
+        # A method may set this, to put a finished example's texts in another order. It gets the example's number.
+        self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None
 
+    def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """Returns the tensor attributes of new examples, by name. A subclass adds its own."""
+        count, rows = len(indices), self.rows
+        return {
+            "parents": torch.arange(rows).repeat(count, 1),
+            "tokens": torch.zeros(count, rows, self.steps + 1, dtype=torch.long),
+            "logprobs": torch.zeros(count, rows, self.steps + 1, dtype=torch.float32),
+            "sums": torch.zeros(count, rows, dtype=torch.float32),
+            "length": torch.zeros(count, dtype=torch.long),
+            "number": torch.arange(count),
+            "done": torch.zeros(count, dtype=torch.bool),
+            "failed": torch.zeros(count, dtype=torch.bool),
+        }
 
-class Search:
-    """Advances a batch one token at a time, and drops examples from it as they finish."""
-
-    def __init__(self, state: DecoderState, settings: Decoding, spelling: Detokenizer) -> None:
-        self.state, self.settings, self.end_token, self.spelling = state, settings, spelling.end_token, spelling
-        self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None  # each finished example's
-        self.limits = [min(settings.max_new_tokens, room) for room in state.room]
-        self.live = {example: [Hypothesis()] for example in range(len(state.room))}  # in the state's row order
-        self.results: list[list[Hypothesis]] = [[] for _ in state.room]  # by example
-        self.written = torch.zeros(len(state.room), 0, dtype=torch.long, device=state.scores.device)  # [N, t]
-
-    def choose(self, scores: Tensor) -> dict[int, list[tuple[int, Hypothesis]]]:
-        """For each example that goes on: its new rows, each as the row it comes from and its hypothesis."""
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        """Gives each row its next token, and updates every attribute but `length`. Both arguments are [B, G, V]."""
         raise NotImplementedError
 
-    def settled(self, example: int) -> Sequence[int]:
-        """The tokens that the example's best result is certain to start with."""
-        texts = [item.tokens for item in self.results[example] + self.live.get(example, []) if item.score > -torch.inf]
-        return common_start(texts)
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        """Returns the texts of a finished example."""
+        raise NotImplementedError
 
-    def step(self) -> None:
-        require_numbers(self.state.scores)
-        chosen = self.choose(self._allowed(self.state.scores))
-        for example in self.live.keys() - chosen.keys():
-            if self.rerank:
-                self.results[example] = self.rerank(example, self.results[example])
-        self.live = {example: [hypothesis for _, hypothesis in rows] for example, rows in chosen.items()}
-        if not chosen:
-            return
-        parents = [[row for row, _ in rows] for rows in chosen.values()]
-        device = self.written.device
-        if [row for group in parents for row in group] != list(range(len(self.written))):
-            rows = torch.tensor(parents, device=device)
-            self.state.select(rows)
-            self.written = self.written[rows.flatten()]
-        tokens = torch.tensor([item.tokens[-1] for group in self.live.values() for item in group], device=device)
-        self.written = torch.cat([self.written, tokens[:, None]], 1)
-        self.state.step(tokens)
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        """Returns the tokens so far of every text that may yet be among an unfinished example's results."""
+        raise NotImplementedError
 
-    def extend(self, example: int, parent: Hypothesis, token: int, logprob: float, score: float) -> Hypothesis:
-        tokens = (*parent.tokens, token)
-        reason: FinishReason | None = None
-        if token == self.end_token or has_stop(tokens, self.settings, self.spelling):
-            reason = "stop"
-        elif len(tokens) >= self.limits[example]:
-            reason = "length"
-        return Hypothesis(tokens, (*parent.logprobs, logprob), score, reason)
+    def add(self, indices: Sequence[int], first_tokens: Sequence[int], room: Sequence[int]) -> None:
+        """Appends examples. `indices` pick their random streams, and `room` is what their context has left."""
+        new = self.initial(indices) | {"limit": torch.tensor(room).clamp(max=self.steps)}
+        new["last"] = torch.tensor(first_tokens)[:, None].repeat(1, self.rows)
+        for name, tensor in new.items():
+            tensor = tensor.to(self.device)
+            setattr(self, name, torch.cat([getattr(self, name), tensor]) if self.ages else tensor)
+        self.ages += [0] * len(indices)
 
-    def _allowed(self, scores: Tensor) -> Tensor:
-        """The scores under the repetition penalty, n-gram blocking and the minimum length."""
-        settings, written, size = self.settings, self.written, self.settings.no_repeat_ngram
-        length = written.shape[1]
-        scores = scores.clone()
-        if settings.repetition_penalty != 1:
-            scores.scatter_(1, written, scores.gather(1, written) * settings.repetition_penalty)
-        if size and length >= size:
-            grams = written.unfold(1, size, 1)  # [N, length - size + 1, size]
-            rows, starts = (grams[:, :, :-1] == written[:, None, length - size + 1 :]).all(-1).nonzero(as_tuple=True)
-            scores[rows, grams[rows, starts, -1]] = -torch.inf
-        if length < settings.min_new_tokens:
-            ending = scores[:, self.end_token].clone()
-            scores[:, self.end_token] = -torch.inf
-            scores[:, self.end_token] = ending.where(scores.amax(1).isinf(), -torch.inf)  # if nothing else is left
-        return scores
+    def keep(self, places: Sequence[int]) -> None:
+        """Drops every example but those at `places`."""
+        kept = torch.tensor(places, dtype=torch.long, device=self.device)
+        vars(self).update({name: value[kept] for name, value in vars(self).items() if isinstance(value, Tensor)})
+        self.ages = [self.ages[place] for place in places]
+
+    def step(self, logprobs: Tensor, scores: Tensor, null_scores: Tensor | None = None) -> None:
+        """Each argument is [B, G, V]. With guidance, `null_scores` are those of the same rows without their inputs."""
+        scores = apply_rules(scores, null_scores, self)
+        self.failed = self.failed | scores[..., 0].isnan().any(1)  # A softmax spreads a NaN over its whole row.
+        self.choose(logprobs, scores)
+        self.length = (self.length + 1).clamp(max=self.steps)
+        self.ages = [age + 1 for age in self.ages]
+
+    def poll(self) -> list[tuple[bool, bool]]:
+        """Waits for the device, and returns whether each example is done and whether it has failed."""
+        return list(zip(*torch.stack([self.done, self.failed]).tolist(), strict=True))
+
+    def results(self, place: int) -> list[Hypothesis]:
+        texts = self.hypotheses(place)
+        return self.rerank(int(self.number[place]), texts) if self.rerank else texts
+
+    def settled(self, place: int) -> list[Sequence[int]]:
+        """Returns the tokens that an unfinished example's first results are certain to start with."""
+        texts = self.prefixes(place)
+        first, last = min(texts, key=tuple), max(texts, key=tuple)
+        return [first[: shared_length(first, last)]]
+
+    @property
+    def longest(self) -> int:
+        return min(max(self.ages), self.steps)
+
+    def append(self, texts: Tensor, new: Tensor) -> Tensor:
+        """Writes `new` [B, N] into `texts` [B, N, steps + 1] at each example's length, in place."""
+        return texts.scatter_(2, self.length[:, None, None].expand(-1, new.shape[1], 1), new[..., None].to(texts.dtype))
+
+    def is_last(self, tokens: Tensor) -> Tensor:
+        """Whether each of the new tokens [B, N] is the end token, or the last that its example has room for."""
+        return (tokens == self.detokenizer.end_token) | (self.length + 1 >= self.limit)[:, None]
+
+    def extend(self, parents: Tensor, tokens: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For N candidates, each a parent row and a token: their tokens, their log-probabilities, and which end."""
+        chosen = logprobs.flatten(1).gather(1, parents * logprobs.shape[2] + tokens)
+        texts, ending = self.append(take_rows(self.tokens, parents), tokens), self.is_last(tokens)
+        if self.settings.has_stops:  # Only the host can turn tokens into text.
+            examples = zip(texts[..., : self.longest + 1].tolist(), self.ages, strict=True)
+            ending |= ending.new_tensor([[self.has_stop(ids[: age + 1]) for ids in rows] for rows, age in examples])
+        return texts, self.append(take_rows(self.logprobs, parents), chosen), ending
+
+    def has_stop(self, tokens: Sequence[int]) -> bool:
+        return self.settings.has_stops and has_stop(self.detokenizer.text(tokens), self.settings)
+
+    def hypothesis(self, tokens: Tensor, logprobs: Tensor, length: int, score: float | None = None) -> Hypothesis:
+        ids, values = tuple(tokens[:length].tolist()), tuple(logprobs[:length].tolist())
+        stopped = ids[-1] == self.detokenizer.end_token or self.has_stop(ids)
+        return Hypothesis(ids, values, sum(values) if score is None else score, "stop" if stopped else "length")
+
+
+def take_rows(texts: Tensor, rows: Tensor) -> Tensor:
+    """Picks the rows [B, N] of each example from `texts` [B, G, T]."""
+    return texts.gather(1, rows[..., None].expand(-1, -1, texts.shape[2]))
+
+
+def new_search(settings: Decoding, detokenizer: Detokenizer, steps: int, device: torch.device) -> SearchState:
+    return (BeamSearch if settings.has_beams else Sampler)(settings, detokenizer, steps, device)
+
+
+class Sampler(SearchState):
+    """Sampling, and greedy search at temperature 0. Each row is one candidate, which never changes places."""
+
+    ends: Tensor  # [B, G]: a finished row's length, or 0 while it goes on.
+    draws: Tensor  # [B, steps + 1, G]: random numbers in (0, 1].
+    polled: Tensor  # [B]: the length up to which the texts were searched for stop strings.
+
+    def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        new = super().initial(indices)
+        new |= {"ends": torch.zeros_like(new["parents"]), "polled": torch.zeros_like(new["length"])}
+        if self.settings.temperature:  # Each example has its own stream, so its text does not depend on its batch.
+            seeds = (np.random.SeedSequence(self.settings.seed, spawn_key=(index,)) for index in indices)
+            draws = [1 - np.random.default_rng(seed).random((self.steps + 1, self.rows)) for seed in seeds]
+            new["draws"] = torch.tensor(np.stack(draws), dtype=torch.float32)
+        return new
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        if self.settings.temperature:
+            cumulative = sampling_weights(scores, self.settings).cumsum(-1)
+            points = self.draws.gather(1, self.length[:, None, None].expand(-1, 1, self.rows)).mT
+            chosen = torch.searchsorted(cumulative, (points * cumulative[..., -1:]).contiguous())
+            self.last = chosen[..., 0].clamp(max=scores.shape[2] - 1)  # A NaN would point past the end.
+        else:
+            self.last = scores.argmax(2)
+        self.append(self.tokens, self.last)
+        self.append(self.logprobs, logprobs.gather(2, self.last[..., None])[..., 0])
+        self.ends = (self.length[:, None] + 1).where((self.ends == 0) & self.is_last(self.last), self.ends)
+        self.done = self.ends.all(1)
+
+    def poll(self) -> list[tuple[bool, bool]]:
+        """Also looks for stop strings, which only the host can see. A row may have run a few tokens past its stop."""
+        if self.settings.has_stops:
+            ends, tokens = self.ends.tolist(), self.tokens[..., : self.longest].tolist()
+            for place, (polled, length) in enumerate(zip(self.polled.tolist(), self.length.tolist(), strict=True)):
+                for row, ids in enumerate(tokens[place]):
+                    sizes = range(polled + 1, (ends[place][row] or length) + 1)
+                    ends[place][row] = next((size for size in sizes if self.has_stop(ids[:size])), ends[place][row])
+            self.ends, self.polled = self.ends.new_tensor(ends), self.length
+            self.done = self.ends.all(1)
+        return super().poll()
+
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        rows = zip(self.tokens[place].cpu(), self.logprobs[place].cpu(), self.ends[place].tolist(), strict=True)
+        return [self.hypothesis(*row) for row in rows]
+
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        rows = zip(self.tokens[place, :, : self.ages[place]].tolist(), self.ends[place].tolist(), strict=True)
+        return [ids[: end or None] for ids, end in rows]
+
+    def settled(self, place: int) -> list[Sequence[int]]:
+        return super().settled(place) if self.rerank else self.prefixes(place)
+
+
+def sampling_weights(scores: Tensor, settings: Decoding) -> Tensor:
+    """Returns each token's weight after the temperature, top-k and top-p. The weights need not add up to 1."""
+    scores = (scores - scores.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)
+    if 0 < settings.top_k < scores.shape[-1]:
+        best = scores.topk(settings.top_k)
+        scores = torch.full_like(scores, -torch.inf).scatter(-1, best.indices, best.values)
+    weights = scores.softmax(-1)
+    if settings.top_p < 1:
+        ordered, order = weights.sort(descending=True)
+        weights = weights.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered < settings.top_p))
+    return weights
+
+
+class BeamSearch(SearchState):
+    """Beside its beams, it keeps each example's G best finished texts, the best first."""
+
+    ranks: Tensor  # [B, G]: their scores after the length penalty. An empty place has -inf.
+    best_lengths: Tensor
+    best_tokens: Tensor
+    best_logprobs: Tensor
+
+    def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        new = super().initial(indices)
+        new["sums"][:, 1:] = -torch.inf  # An example's rows start out equal, so only the first may branch.
+        best = {"best_tokens": new["tokens"].clone(), "best_logprobs": new["logprobs"].clone()}
+        return new | best | {"ranks": torch.full_like(new["sums"], -torch.inf), "best_lengths": new["parents"] * 0}
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        width, length = self.rows, self.length[:, None] + 1
+        # Twice as many candidates as beams are enough to go on, even if every beam ends here.
+        each = scores.topk(min(2 * width, scores.shape[2]))
+        totals, places = (each.values + self.sums[..., None]).flatten(1).topk(min(2 * width, each.values[0].numel()))
+        parents, tokens = places // each.values.shape[2], each.indices.flatten(1).gather(1, places)
+        texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
+        penalty = length.to(totals.dtype) ** self.settings.length_penalty
+
+        # The candidates that end compete with the texts that have already finished.
+        ranks = (totals / penalty).where(ending & ~self.done[:, None], -torch.inf)[:, :width]
+        self.ranks, best = _best(torch.cat([self.ranks, ranks], 1), width)
+        self.best_lengths = torch.cat([self.best_lengths, length.expand(-1, width)], 1).gather(1, best)
+        self.best_tokens = take_rows(torch.cat([self.best_tokens, texts[:, :width]], 1), best)
+        self.best_logprobs = take_rows(torch.cat([self.best_logprobs, text_logprobs[:, :width]], 1), best)
+
+        # The best of the others are the new beams. An example is done when none is ahead of its worst finished text.
+        self.sums, going = _best(totals.masked_fill(ending, -torch.inf), width)
+        self.parents, self.last = parents.gather(1, going), tokens.gather(1, going)
+        self.tokens, self.logprobs = take_rows(texts, going), take_rows(text_logprobs, going)
+        self.done = self.done | ~(self.sums[:, 0] / penalty[:, 0] > self.ranks[:, -1])
+
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        tokens, logprobs = self.best_tokens[place].cpu(), self.best_logprobs[place].cpu()
+        best = zip(self.ranks[place, : self.settings.n].tolist(), self.best_lengths[place].tolist(), strict=False)
+        return [
+            self.hypothesis(tokens[row], logprobs[row], length, rank * length**self.settings.length_penalty)
+            for row, (rank, length) in enumerate(best)
+            if rank > -torch.inf
+        ]
+
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        going = self.tokens[place, self.sums[place] > -torch.inf, : self.ages[place]].tolist()
+        real = self.ranks[place] > -torch.inf
+        best = zip(self.best_tokens[place, real].tolist(), self.best_lengths[place, real].tolist(), strict=True)
+        return going + [ids[:length] for ids, length in best]
+
+
+def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `topk`, but in a tie the earlier one wins."""
+    values, places = scores.sort(descending=True, stable=True)
+    return values[:, :count], places[:, :count]

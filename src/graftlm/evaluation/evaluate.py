@@ -13,20 +13,21 @@ from graftlm.evaluation.faithfulness import MetricInputs
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
 from graftlm.evaluation.metrics import Mean, count_words
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report
-from graftlm.inference.check import generate_checked
-from graftlm.model.graft import Graft
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import generate
 
 
 def evaluate(
-    model: Graft, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, given: MetricInputs
+    runtime: Runtime, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, given: MetricInputs
 ) -> Report:
+    model = runtime.model
     spelled, report = model.preprocessor.examples(examples), Report(len(examples))
     model.preprocessor.report_cuts(spelled)
     report.decoding = decoding = decoding.replace(seed=decoding.seed or 0)  # so that a second run gives the same
     if "ranking" in names and len({example.key for example in examples}) < 2:
         raise GraftError("The metric ranking needs rows with different inputs. Add some, or drop it.")
     if set(names) & set(OF_LIKELIHOOD):
-        true, limit = losses(model, spelled), {"max_target_tokens": model.spec.max_target_tokens}
+        true, limit = losses(runtime, spelled), {"max_target_tokens": model.spec.max_target_tokens}
         report.losses = true
         if "perplexity" in names:
             report.record("metrics", "perplexity", true, perplexity)
@@ -36,15 +37,15 @@ def evaluate(
             report.record("metrics", "word_perplexity", np.c_[true[:, 0], sizes], perplexity)
             report["settings"]["word_perplexity"] = {"per": "word between spaces, or unspaced character"} | limit
         if "ranking" in names:
-            hits, rivals = ranking(model, spelled, true)
+            hits, rivals = ranking(runtime, spelled, true)
             report.record("metrics", "ranking", hits, Mean().score)
             report["settings"]["ranking"] = {"rivals": rivals, "chance": 100 / (rivals + 1)}
         for column in model.columns.names if "input_use" in names else ():
-            report.record("input_use", column, input_use(model, spelled, true, column), per_token)
+            report.record("input_use", column, input_use(runtime, spelled, true, column), per_token)
     texts: list[str] = []
     if written := [name for name in names if name not in OF_LIKELIHOOD]:
         start = time.perf_counter()
-        report.results = results = generate_checked(model, [example.inputs for example in examples], decoding)
+        report.results = results = generate(runtime, [example.inputs for example in examples], decoding)
         report.writing_seconds = time.perf_counter() - start
         texts = [result.text for result in results]
         report["settings"]["decoding"] = decoding.model_dump()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from graftlm.checking.claims import Claims
 from graftlm.config.training import Reading
 from graftlm.core.paths import user_path
 from graftlm.data.examples import Example
@@ -18,7 +19,9 @@ from graftlm.model.parsing import open_table, parse_examples
 
 def metric_inputs(columns: Columns, examples: Sequence[Example], prompt: str) -> MetricInputs:
     kinds = {spec.name: spec.kind for spec, _ in columns}
-    return MetricInputs([columns.all_to_text(example.inputs) for example in examples], kinds, columns.claims(prompt))
+    return MetricInputs(
+        [columns.all_to_text(example.inputs) for example in examples], kinds, Claims(columns.labels, prompt)
+    )
 
 
 def with_classifier(

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
+from graftlm.inference.backend import Runtime
 from graftlm.inference.score import score_targets
-from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedExample
 
 RIVALS = 9
 
 
 def losses(
-    model: Graft,
+    runtime: Runtime,
     spelled: Sequence[TokenizedExample],
     rows: Sequence[Inputs] | None = None,
     part: str = "",
@@ -22,7 +22,7 @@ def losses(
 ) -> np.ndarray:
     """For each example, its references' total loss in nats and their number of tokens. `rows` replace its inputs."""
     inputs = [item.example.inputs for item in spelled] if rows is None else rows
-    scores = score_targets(model, inputs, [item.targets for item in spelled], part, title)
+    scores = score_targets(runtime, inputs, [item.targets for item in spelled], part, title)
     return np.array([[-sum(map(sum, own)), sum(map(len, own))] for own in scores], dtype=float).reshape(-1, 2)
 
 
@@ -34,7 +34,7 @@ def perplexity(sums: np.ndarray) -> float:
     return float(np.exp(min(per_token(sums), 700)))
 
 
-def ranking(model: Graft, spelled: Sequence[TokenizedExample], true: np.ndarray) -> tuple[np.ndarray, int]:
+def ranking(runtime: Runtime, spelled: Sequence[TokenizedExample], true: np.ndarray) -> tuple[np.ndarray, int]:
     """Prompt ranking (Fan et al. 2018): whether an example's own inputs make its text likelier than others' do.
 
     Returns each example's hit and try, and the number of rivals. A k-way tie counts 1/k.
@@ -45,16 +45,18 @@ def ranking(model: Graft, spelled: Sequence[TokenizedExample], true: np.ndarray)
     theirs = np.full((len(spelled), count), np.inf)
     for turn in range(count):
         rivals = [distinct[own[turn]] for own in drawn]
-        room = [model.preprocessor.room(rival.source_length) for rival in rivals]
+        room = [runtime.model.preprocessor.room(rival.source_length) for rival in rivals]
         fitting = [index for index, item in enumerate(spelled) if max(map(len, item.targets)) <= room[index]]
         rows, title = [rivals[index].example.inputs for index in fitting], f"Ranking {turn + 1}/{count}"
-        theirs[fitting, turn] = losses(model, [spelled[index] for index in fitting], rows, title=title)[:, 0]
+        theirs[fitting, turn] = losses(runtime, [spelled[index] for index in fitting], rows, title=title)[:, 0]
     ties = np.isclose(theirs, true[:, :1], rtol=1e-5, atol=1e-5)
     hits = ((theirs > true[:, :1]) | ties).all(1) / (1 + ties.sum(1))
     return np.c_[hits, np.isfinite(theirs).all(1)] * np.isfinite(theirs).all(1, keepdims=True), count
 
 
-def input_use(model: Graft, spelled: Sequence[TokenizedExample], true: np.ndarray, column: str) -> np.ndarray | None:
+def input_use(
+    runtime: Runtime, spelled: Sequence[TokenizedExample], true: np.ndarray, column: str
+) -> np.ndarray | None:
     """For each example, how much its loss rises with another example's cell in `column`, and its tokens.
 
     None if all examples have the same cell there, so that shuffling can show nothing.
@@ -69,14 +71,14 @@ def input_use(model: Graft, spelled: Sequence[TokenizedExample], true: np.ndarra
         row = {name: value for name, value in rows[index].items() if name != column}
         row |= {column: rows[donor][column]} if column in rows[donor] else {}
         longest = max(map(len, spelled[index].targets))
-        if longest <= model.preprocessor.room(
-            len(model.preprocessor.source(row)[0])
+        if longest <= runtime.model.preprocessor.room(
+            len(runtime.model.preprocessor.source(row)[0])
         ):  # a longer cell may leave no room
             changed[index] = row
     if not changed:
         return None
     indices = list(changed)
-    shuffled = losses(model, [spelled[i] for i in indices], list(changed.values()), title=f"Shuffling {column}")
+    shuffled = losses(runtime, [spelled[i] for i in indices], list(changed.values()), title=f"Shuffling {column}")
     rise = true * [0, 1]
     rise[indices, 0] = shuffled[:, 0] - true[indices, 0]
     return rise

@@ -1,54 +1,232 @@
-"""A running batch under one set of decoding settings. Examples join it, and leave as they finish."""
+"""The engine: the one loop that generates text, for every method and caller.
 
-from collections.abc import Sequence
-from typing import Protocol
+Callers add requests and call `step` until those have finished, as in vLLM. A step admits waiting requests, has each
+running batch's `ModelRunner` compute the next token's scores, and lets each `SearchState` choose from them.
+"""
 
-from torch import Tensor
+import traceback
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from graftlm.decoding.interface import PrefillInputs
-from graftlm.decoding.search import Hypothesis
-from graftlm.inference.texts import Texts
+import torch
+
+from graftlm.config.decoding import Decoding
+from graftlm.core.cells import Inputs
+from graftlm.core.errors import GraftError
+from graftlm.decoding.scoring import NotNumbers
+from graftlm.decoding.search import Hypothesis, SearchState, new_search
+from graftlm.inference.backend import Runtime
+from graftlm.inference.runners.base import ModelRunner
+from graftlm.inference.runners.plain import PlainRunner
 
 
-class ModelRunner(Protocol):
-    """The LM's side of a batch: G rows for each example, on one copy of its source."""
+@dataclass(eq=False)
+class Request:
+    """One row to generate for. The engine fills in the fields from `steps` on."""
 
-    def admit(self, opening: PrefillInputs, rows: int, steps: int) -> None:
-        """Appends examples, and reads all but the last token of each."""
+    runtime: Runtime
+    row: Inputs
+    settings: Decoding
+    index: int = 0  # Together with the seed, it picks the row's random numbers.
+    part: str = ""  # The path of a decoder inside the method, which is then searched without the rest.
+    stream: bool = False
+    steps: int = 0
+    settled: Sequence[Sequence[int]] = ()  # When streaming: the tokens that its first results are sure to start with.
+    outcome: list[Hypothesis] | Exception | None = None
 
-    def keep(self, places: Sequence[int]) -> None: ...
+    @cached_property
+    def rows(self) -> int:
+        """How many rows of a batch it takes."""
+        return self.runtime.model.width(self.settings)
 
-    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        """Each row [B * G] goes on from its example's row `parents`. Returns log-probabilities [B * G, V]."""
+    @cached_property
+    def search_key(self) -> Hashable:
+        """Requests for which this is equal can be admitted together, and can share a search."""
+        return self.runtime.model, self.part, self.settings.model_dump_json()
+
+    def results(self) -> list[Hypothesis]:
+        """Returns a finished request's texts, or raises the error that ended it."""
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome or []
 
 
-class Batch:
-    def __init__(self, texts: Texts, steppers: Sequence[ModelRunner], steps_between_looks: int) -> None:
-        """With guidance, a second stepper holds the null sources."""
-        self.texts, self.steppers, self.between = texts, steppers, steps_between_looks
+@contextmanager
+def _failing(requests: Iterable[Request]) -> Iterator[None]:
+    """An error ends these requests, unless they have finished, and no others."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, GraftError):  # Its frames hold tensors until a garbage collection, which may be far off.
+            traceback.clear_frames(error.__traceback__)
+        for request in requests:
+            request.outcome = error if request.outcome is None else request.outcome
+
+
+@dataclass
+class _Group:
+    """A search, and the request of each of its examples."""
+
+    search: SearchState
+    requests: list[Request] = field(default_factory=list)
+
+    @property
+    def copies(self) -> int:
+        """With guidance, each request has a second sequence in the runner, which has the same text and no inputs."""
+        return 1 if self.search.settings.guidance == 1 else 2
+
+
+class RunningBatch:
+    """The requests that share a runner's forward pass. They may have different settings, and grafts on one LM."""
+
+    def __init__(self, runner: ModelRunner, runtime: Runtime) -> None:
+        self.runner, self.runtime = runner, runtime
+        self.groups: dict[Hashable, _Group] = {}
+        self._sequences: list[tuple[Request, int]] = []  # In the runner's order. A null source is copy 1.
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for group in self.groups.values() for request in group.requests]
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Runs the prefill of requests that have one `search_key`."""
+        model, settings, part = requests[0].runtime.model, requests[0].settings, requests[0].part
+        source, steps = model.source([request.row for request in requests]), model.steps(settings)
+        decoder: Any = model.method.get_submodule(part)
+        group = self.groups.get(requests[0].search_key) or _Group(
+            new_search(settings, model.template, steps, model.device)
+            if part
+            else decoder.search(source, settings, steps)
+        )
+        first_tokens, room = self.runner.add(decoder, source, group.search.rows, steps)
+        self._sequences += [(request, 0) for request in requests]
+        if group.copies > 1:
+            self.runner.add(decoder, model.source([{}] * len(requests)), group.search.rows, steps)
+            self._sequences += [(request, 1) for request in requests]
+        group.search.add([request.index for request in requests], first_tokens, room)
+        group.requests += requests
+        self.groups[requests[0].search_key] = group
+
+    def compact(self) -> None:
+        """Drops the finished requests, and puts the runner's sequences in the order in which `step` feeds them."""
+        for key, group in list(self.groups.items()):
+            places = [place for place, request in enumerate(group.requests) if request.outcome is None]
+            if not places:
+                del self.groups[key]
+            elif len(places) < len(group.requests):
+                group.search.keep(places)
+                group.requests = [group.requests[place] for place in places]
+        groups = self.groups.values()
+        wanted = [(request, copy) for group in groups for copy in range(group.copies) for request in group.requests]
+        if wanted != self._sequences:
+            place_of = {sequence: place for place, sequence in enumerate(self._sequences)}
+            self.runner.keep([place_of[sequence] for sequence in wanted])
+            self._sequences = wanted
+
+    def step(self, count: int) -> None:
+        """Takes up to `count` steps without waiting for the device, and then looks for finished requests."""
+        groups = list(self.groups.values())
+        for _ in range(max(1, min(count, *(group.search.steps - group.search.longest for group in groups)))):
+            searches = [group.search for group in groups for _ in range(group.copies)]
+            tokens = torch.cat([search.last.flatten() for search in searches])
+            outputs = self.runner.step(tokens, torch.cat([search.parents.flatten() for search in searches]))
+            sizes = [group.copies * group.search.last.numel() for group in groups]
+            for group, logprobs, scores in zip(groups, *(output.split(sizes) for output in outputs), strict=True):
+                with _failing(group.requests):
+                    shape = (group.copies, *group.search.last.shape)
+                    group.search.step(logprobs.unflatten(0, shape)[0], *scores.unflatten(0, shape))
+        for group in groups:
+            with _failing(group.requests):
+                self._poll(group)
+
+    def _poll(self, group: _Group) -> None:
+        for place, (request, (done, failed)) in enumerate(zip(group.requests, group.search.poll(), strict=True)):
+            request.steps = group.search.ages[place]
+            if request.outcome is None and (done or failed):
+                request.outcome = NotNumbers() if failed else group.search.results(place)
+            elif request.outcome is None and request.stream:
+                request.settled = group.search.settled(place)
+
+
+class Engine:
+    """Continuous batching over any number of models. It is not thread-safe."""
+
+    def __init__(self, max_rows: int, serving: bool = False) -> None:
+        """`max_rows` counts every beam of the running requests. A request that is wider than that runs alone.
+
+        When `serving`, requests are admitted one by one, so that one which cannot start fails no other, and the
+        results are looked at after every step.
+        """
+        self.max_rows, self.serving = max_rows, serving
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._batches: dict[Hashable, RunningBatch] = {}
 
     def __len__(self) -> int:
-        return len(self.texts.indices)
+        """The number of unfinished requests."""
+        return len(self.waiting) + len(self.running)
 
-    def admit(self, indices: Sequence[int], openings: Sequence[PrefillInputs]) -> None:
-        """One opening for each stepper."""
-        for stepper, opening in zip(self.steppers, openings, strict=True):
-            stepper.admit(opening, self.texts.rows, self.texts.steps)
-        self.texts.admit(indices, [cue[-1] for cue in openings[0].cues], openings[0].room)
+    def add_request(self, request: Request) -> None:
+        self.waiting.append(request)
 
-    def advance(self) -> dict[int, list[Hypothesis]]:
-        """Takes a few steps without waiting for the device. Returns the examples that finished, by index."""
-        texts = self.texts
-        for _ in range(max(1, min(self.between, texts.steps - max(texts.ages)))):
-            texts.step(*(stepper.step(texts.last.flatten(), texts.parents.flatten()) for stepper in self.steppers))
-        finished = {texts.indices[place]: texts.results(place) for place in texts.finished()}
-        if finished:
-            places = [place for place, index in enumerate(texts.indices) if index not in finished]
-            texts.keep(places)
-            for stepper in self.steppers:
-                stepper.keep(places)
-        return finished
+    def abort_request(self, request: Request, reason: Exception) -> None:
+        request.outcome = reason
+        (self.waiting if request in self.waiting else self.running).remove(request)
+        self._compact()
 
-    def settled(self, index: int) -> Sequence[int]:
-        """The tokens that the example's best result is certain to start with."""
-        return self.texts.settled(self.texts.indices.index(index))[0]
+    def step(self) -> list[Request]:
+        """Advances every running request, and returns them. Those that have finished or failed have an `outcome`."""
+        while requests := self._next_to_admit():
+            self.running += requests
+            with _failing(requests), requests[0].runtime.model.running():
+                self._batch_for(requests[0]).add(requests)
+            self._compact()
+        for batch in (batch for batch in self._batches.values() if batch.groups):
+            with _failing(batch.requests), batch.runtime.model.running():
+                batch.step(1 if self.serving else batch.runner.steps_per_poll)
+        stepped = self.running
+        if any(request.outcome is not None for request in stepped):
+            self._compact()
+        self.running = [request for request in stepped if request.outcome is None]
+        return stepped
+
+    def close(self) -> None:
+        """Gives the idle runners back to their backends, for the next job."""
+        for key in [key for key, batch in self._batches.items() if not batch.groups]:
+            batch = self._batches.pop(key)
+            batch.runtime.backend.release(batch.runner)
+
+    def _next_to_admit(self) -> list[Request]:
+        """Takes the first waiting requests that fit the batch and can share a prefill."""
+        requests, taken = list[Request](), sum(request.rows for request in self.running)
+        while self.waiting and (not taken or taken + self.waiting[0].rows <= self.max_rows):
+            if requests and (self.serving or self.waiting[0].search_key != requests[0].search_key):
+                break
+            requests.append(self.waiting.popleft())
+            taken += requests[-1].rows
+        return requests
+
+    def _batch_for(self, request: Request) -> RunningBatch:
+        backend, rows = request.runtime.backend, request.settings.width
+        if request.part or backend.why_plain(self.serving):
+            return self._batches.setdefault(request, RunningBatch(PlainRunner(), request.runtime))
+        key = backend, None if backend.kernel else rows
+        if key not in self._batches:
+            places = max(2 if self.serving else request.rows // rows, self.max_rows // rows)  # Guidance takes two.
+            self._batches[key] = RunningBatch(backend.fast_runner(places, rows, self.serving), request.runtime)
+        return self._batches[key]
+
+    def _compact(self) -> None:
+        for key, batch in list(self._batches.items()):
+            intact = False
+            with _failing(batch.requests), batch.runtime.model.running():
+                batch.compact()
+                intact = True
+            if not intact or (not batch.groups and isinstance(batch.runner, PlainRunner)):
+                del self._batches[key]
+        if self.serving:  # A job keeps its empty runner, since more of its rows may follow.
+            self.close()

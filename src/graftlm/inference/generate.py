@@ -1,156 +1,146 @@
-"""Generation: rows in, texts out, in batches or as a stream."""
+"""Generation for a list of rows, or as a stream. Both are thin callers of the engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
+from graftlm.checking.claims import Claims
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, progress, warn
-from graftlm.core.distributed import team
-from graftlm.core.result import FinishReason, Result
-from graftlm.data.batches import fill
-from graftlm.decoding.guidance import Guided
-from graftlm.decoding.interface import PrefillInputs
-from graftlm.decoding.search import Hypothesis, Search
+from graftlm.core.console import note, progress
+from graftlm.core.result import Result
+from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop
+from graftlm.inference.backend import Runtime
+from graftlm.inference.engine import Engine, Request
 from graftlm.inference.journal import Journal
-from graftlm.methods.base import plain_search
 from graftlm.model.graft import Graft
 
-BATCH_TOKENS = 32768  # of keys and values held at once
-BATCH_ROWS = 128
-GPU_SCALE = 2  # of both
-
-Finished = Iterator[tuple[int, list[Hypothesis]]]  # rows' indices and results, in any order
-
-
-def _costs(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> tuple[list[int], int]:
-    """Each row's slots, and the most rows that a batch may have."""
-    width = model.width(settings)
-    costs = [len(model.preprocessor.source(row)[0]) + width * model.steps(settings) for row in rows]
-    scale = 1 if model.device.type == "cpu" else GPU_SCALE
-    return [-(-cost // scale) for cost in costs], max(1, scale * BATCH_ROWS // width)
+BATCH_TOKENS = 32768  # The tokens whose keys and values are held at once.
+BATCH_ROWS = 128  # Each beam is a row.
+GPU_SCALE = 2  # A GPU takes this many times more of both.
+CHECKED_CANDIDATES = 12
 
 
-def batches(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> Iterator[list[int]]:
-    costs, most = _costs(model, rows, settings)
-    return fill(costs, BATCH_TOKENS, most)
-
-
-def write(
-    model: Graft, rows: Sequence[Inputs], settings: Decoding, part: str = "", journal: Journal | None = None
+def generate(
+    runtime: Runtime,
+    rows: Sequence[Inputs],
+    settings: Decoding,
+    indices: Sequence[int] | None = None,
+    journal: Journal | None = None,
 ) -> list[Result]:
-    """A result for each row, in order, from the method or one of its decoders. A team shares the rows out."""
-    plain = part or not rows or _why_plain(model, settings)
-    keys = journal.keys(rows, settings) if journal else []
+    """Returns a result for each row, in order.
+
+    `indices` are the rows' places in their table, by default from 0. A row's random numbers depend on nothing but the
+    seed and its index, so its text does not change with the other rows.
+    """
+    model, by_index = runtime.model, dict(zip(indices or range(len(rows)), rows, strict=True))
+
+    def run(wanted: dict[int, Inputs], decoding: Decoding) -> dict[int, Result]:
+        found = search(runtime, wanted, decoding, journal=journal)
+        return {index: to_result(model, found[index], decoding) for index in wanted}
+
+    results = run(by_index, settings)
+    if not settings.check:
+        return list(results.values())
+    check = Check(model, settings)
+    candidates = {index: check.candidates(result, by_index[index]) for index, result in results.items()}
+    faulty = {index: by_index[index] for index, found in candidates.items() if check.wants_more(found)}
+    for index, result in run(faulty, check.wider).items():
+        candidates[index] += check.candidates(result, by_index[index], candidates[index])
+    return list(map(check.best, candidates.values()))
+
+
+def search(
+    runtime: Runtime, rows: dict[int, Inputs], settings: Decoding, part: str = "", journal: Journal | None = None
+) -> dict[int, list[Hypothesis]]:
+    """Returns each row's texts as tokens, by the row's index. Several processes share the rows out."""
+    keys = journal.keys(rows, settings) if journal else {}
     found = journal.recall(keys) if journal else {}
 
-    def search(indices: Sequence[int]) -> dict[int, list[Hypothesis]]:
-        own, finished = {index: rows[index] for index in indices}, {}
-        with progress("Writing", len(own)) as advance, model.running():
-            for index, texts in (
-                _plainly(model, own, settings, part) if plain or not own else _quickly(model, own, settings)
-            ):
-                finished[index] = texts
+    def search_share(indices: Sequence[int]) -> dict[int, list[Hypothesis]]:
+        finished = {}
+        with progress("Writing", len(indices)) as advance:
+            for request in _run([Request(runtime, rows[index], settings, index, part) for index in indices]):
+                finished[request.index] = request.results()
                 if journal:
-                    journal.add(keys[index], texts)
+                    journal.add(keys[request.index], finished[request.index])
                 advance()
         return finished
 
-    found |= team().share([index for index in range(len(rows)) if index not in found], search)
-    return [with_candidates(model, found[index], settings) for index in range(len(rows))]
+    return found | runtime.distributed.share([index for index in rows if index not in found], search_share)
 
 
-def _why_plain(model: Graft, settings: Decoding) -> str | None:
-    if (reason := model.engine.why_plain(settings)) and model.engine.quantised:
-        warn(f"These texts are written without int8, because {reason}.")
-    return reason
+def _run(requests: list[Request]) -> Iterator[Request]:
+    """Feeds the engine requests that have the same settings, the longest first, and yields them as they finish."""
+    if not requests:
+        return
+    first, model = requests[0], requests[0].runtime.model
+    scale, generated = 1 if model.device.type == "cpu" else GPU_SCALE, first.rows * model.steps(first.settings)
+    waiting = sorted(requests, key=lambda request: len(model.preprocessor.source(request.row)[0]))
+
+    def capacity() -> int:
+        longest = len(model.preprocessor.source(waiting[-1].row)[0]) + generated
+        return max(1, min(len(waiting), scale * BATCH_ROWS // first.rows, scale * BATCH_TOKENS // longest))
+
+    plain, places = bool(first.part or first.runtime.backend.why_plain()), capacity()
+    with closing(Engine(first.rows * (len(requests) if plain else places))) as engine:
+        while waiting or len(engine):
+            # No row can join the plain runner's batch, so the next batch starts when the last has ended. On the other
+            # runners, rows take the places of finished ones a few at a time, since a prefill is quicker in bulk.
+            free = places - len(engine) if not plain else 0 if len(engine) else capacity()
+            if plain or free >= min(len(waiting), -(-places // 8)):
+                for _ in range(min(free, len(waiting))):
+                    engine.add_request(waiting.pop())
+            yield from (request for request in engine.step() if request.outcome is not None)
 
 
-def _plainly(model: Graft, rows: Mapping[int, Inputs], settings: Decoding, part: str) -> Finished:
-    indices = list(rows)
-    for places in batches(model, list(rows.values()), settings):
-        batch = [indices[place] for place in places]
-        search = begin_search(model, [rows[index] for index in batch], batch, settings, part)
-        while search.live:
-            search.step()
-        yield from zip(batch, search.results, strict=True)
+def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
+    """Yields pieces that join to `generate`'s text. With beams, a piece comes when all beams agree on it."""
+    request, streamer = Request(runtime, row, settings, stream=True), TextStreamer(runtime.model.template, settings)
+    with closing(Engine(request.rows)) as engine:
+        engine.add_request(request)
+        while engine.step() and request.outcome is None:
+            if piece := streamer.next(request.settled[0]):
+                yield piece
+    result = to_result(runtime.model, request.results(), settings)
+    if piece := streamer.rest(result.text):
+        yield piece
+    if result.finish_reason == "length" and not quiet:
+        note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
 
 
-def _quickly(model: Graft, rows: Mapping[int, Inputs], settings: Decoding) -> Finished:
-    """The longest rows first. A waiting row takes the place of one that finishes."""
-    costs, most = _costs(model, list(rows.values()), settings)
-    waiting = [index for _, index in sorted(zip(costs, rows, strict=True))]
-    places = max(1, min(most, len(rows), BATCH_TOKENS // max(costs)))
-    with model.engine.batch(settings, model.template, model.steps(settings), places) as batch:
-        while waiting or len(batch):
-            # Rows come in a few at a time, since encoding and reading are quicker in bulk.
-            if waiting and (free := places - len(batch)) >= min(len(waiting), -(-places // 8)):
-                new = [waiting.pop() for _ in range(min(free, len(waiting)))]
-                batch.admit(new, openings(model, [rows[index] for index in new], settings))
-            yield from batch.advance().items()
+def to_result(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding) -> Result:
+    """Returns the first text as a result, with the others as its alternatives."""
+    results = []
+    for found in hypotheses:
+        text = before_stop(model.template.text(found.tokens), settings)
+        tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
+        results.append(Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, _ids=found.tokens))
+    return replace(results[0], alternatives=results[1:])
 
 
-def openings(model: Graft, rows: Sequence[Inputs], settings: Decoding) -> list[PrefillInputs]:
-    both = [rows] if settings.guidance == 1 else [rows, [{}] * len(rows)]
-    return [model.method.opening(model.source(own)) for own in both]
+class Check:
+    """`--check`: prefers the first candidate with the fewest numbers, names and label values that no input gave."""
 
+    def __init__(self, model: Graft, settings: Decoding) -> None:
+        self.columns, self.count = model.columns, settings.n
+        self.claims = Claims(model.columns.labels, model.spec.frame.prompt)
+        self.wider = settings.replace(n=min(max(CHECKED_CANDIDATES, 2 * settings.n, settings.beams), 1024))
 
-def stream(model: Graft, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
-    """Pieces that join to `write`'s text. With beams, a piece comes when all beams agree on it."""
-    steps = (_plain_steps if _why_plain(model, settings) else _quick_steps)(model, row, settings)
-    pieces = TextStreamer(model.template, settings)
-    while True:
-        with model.running():  # not held across a yield, where it would apply to the caller's code
-            settled = next(steps, None)
-        if settled is None:
-            return
-        if piece := pieces.next(settled.tokens, finished=bool(settled.finish_reason)):
-            yield piece
-        if settled.finish_reason == "length" and not quiet:
-            note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
+    def candidates(self, result: Result, row: Inputs, known: Sequence[Result] = ()) -> list[Result]:
+        """Returns the candidates of `result` that are not yet `known`, each with its unsupported claims."""
+        cells, texts = self.columns.all_to_text(row), {candidate.text for candidate in known}
+        return [
+            replace(candidate, alternatives=[], unsupported=self.claims.unsupported(candidate.text, cells))
+            for candidate in result.candidates
+            if candidate.text not in texts
+        ]
 
+    def wants_more(self, candidates: Sequence[Result]) -> bool:
+        """Whether the row is worth searching again, with the `wider` settings."""
+        return any(candidate.unsupported for candidate in candidates)
 
-def _plain_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
-    """What is certain after each step, and at last the best result."""
-    search = begin_search(model, [row], [0], settings)
-    while search.live:
-        search.step()
-        yield Hypothesis(tuple(search.settled(0))) if search.live else search.results[0][0]
-
-
-def _quick_steps(model: Graft, row: Inputs, settings: Decoding) -> Iterator[Hypothesis]:
-    with model.engine.batch(settings, model.template, model.steps(settings), 1) as batch:
-        batch.admit([0], openings(model, [row], settings))
-        while not (finished := batch.advance()):
-            yield Hypothesis(tuple(batch.settled(0)))
-    yield finished[0][0]
-
-
-def with_candidates(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding) -> Result:
-    first, *others = (
-        to_result(model, item.tokens, item.logprobs, item.finish_reason or "length", settings) for item in hypotheses
-    )
-    return replace(first, alternatives=others)
-
-
-def to_result(
-    model: Graft, tokens: Sequence[int], logprobs: Sequence[float], reason: FinishReason, settings: Decoding
-) -> Result:
-    text = before_stop(model.template.text(tokens), settings)
-    spellings = model.template.tokenizer.token_texts(tokens)
-    return Result(text, sum(logprobs), reason, spellings, list(logprobs), _ids=tuple(tokens))
-
-
-def begin_search(
-    model: Graft, rows: Sequence[Inputs], indices: Sequence[int], settings: Decoding, part: str = ""
-) -> Search:
-    decoder: Any = model.method.get_submodule(part)
-    if settings.guidance != 1:
-        decoder = Guided(decoder, model.source([{}]), settings.guidance)
-    source = model.source(rows)
-    state = decoder.start(source, model.steps(settings))
-    if part:
-        return plain_search(state, settings, model.template, indices)
-    return model.method.search(state, source, settings, indices)
+    def best(self, candidates: Sequence[Result]) -> Result:
+        first, *others = sorted(candidates, key=lambda result: len(result.unsupported or ()))
+        return replace(first, alternatives=others[: self.count - 1])

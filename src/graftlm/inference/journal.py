@@ -9,9 +9,8 @@ from pathlib import Path
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.console import note, warn
-from graftlm.core.distributed import team
 from graftlm.decoding.search import Hypothesis
-from graftlm.model.graft import Graft
+from graftlm.inference.backend import Runtime
 
 VERSION = 1
 
@@ -23,22 +22,22 @@ class Journal:
     simply written anew.
     """
 
-    def __init__(self, out: Path, model: Graft, resume: bool) -> None:
+    def __init__(self, out: Path, runtime: Runtime, resume: bool) -> None:
         self.folder = out.with_name(f"{out.name}.unfinished")
         self.path: Path | None = self.folder / f"{secrets.token_hex(4)}.jsonl"
-        self.model, self.told = _digest(model), False
+        self.model, self.told = _digest(runtime), False
         self.kept: dict[str, list[Hypothesis]] = {}
         if resume:
-            self.kept = {key: own for part in team().gather(self._read) for key, own in part.items()}
+            self.kept = {key: own for part in runtime.distributed.gather(self._read) for key, own in part.items()}
         elif self.folder.is_dir():
             note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
 
-    def keys(self, rows: Sequence[Inputs], settings: Decoding) -> list[str]:
+    def keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, str]:
         job = fingerprint([VERSION, self.model, settings.model_dump_json()])
-        return [fingerprint([job, index, row]) for index, row in enumerate(rows)]
+        return {index: fingerprint([job, index, row]) for index, row in rows.items()}
 
-    def recall(self, keys: Sequence[str]) -> dict[int, list[Hypothesis]]:
-        found = {index: self.kept[key] for index, key in enumerate(keys) if key in self.kept}
+    def recall(self, keys: Mapping[int, str]) -> dict[int, list[Hypothesis]]:
+        found = {index: self.kept[key] for index, key in keys.items() if key in self.kept}
         if found:
             note(f"Resuming: {len(found)} of {len(keys)} rows are already written.")
         elif self.kept and not self.told:
@@ -79,8 +78,9 @@ class Journal:
         return kept
 
 
-def _digest(model: Graft) -> str:
-    """Of its description and of samples of its weights."""
+def _digest(runtime: Runtime) -> str:
+    """Returns a digest of the model's description and of samples of its weights."""
+    model, int8 = runtime.model, bool(runtime.backend.int8_kernel)
     tensors = (own.detach() for own in (*model.parameters(), *model.own_weights().values()))
     samples = [own.flatten()[:: max(1, own.numel() // 64)].float().tolist() for own in tensors]
-    return fingerprint([model.spec.model_dump_json(), str(model.lm.dtype), bool(model.engine.quantised), repr(samples)])
+    return fingerprint([model.spec.model_dump_json(), str(model.lm.dtype), int8, repr(samples)])

@@ -7,11 +7,11 @@ from typing import Any
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.console import note, warn
-from graftlm.core.distributed import team
 from graftlm.core.errors import GraftError, nearest
 from graftlm.data.examples import Example, merge_equal
 from graftlm.data.readers.objects import fill_from_mappings
 from graftlm.data.table import Table, fold, match_column
+from graftlm.inference.backend import Runtime
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
 from graftlm.model.parsing import open_table, origin_of, parse_examples, parse_rows, report_broken
@@ -53,32 +53,35 @@ def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
             note(message)
 
 
-def prepare(model: Graft, table: Table, rows: Sequence[Inputs]) -> None:
-    for spec, encoder in model.columns:
+def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
+    for spec, encoder in runtime.model.columns:
         if remark := encoder.remark(filled(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {remark}")
-    if team().size > 1:
-        team().agree(fingerprint(rows), "The processes were given different rows. Give each of them the whole table.")
-    model.columns.prepare(rows)
+    if runtime.distributed.size > 1:
+        runtime.distributed.agree(
+            fingerprint(rows), "The processes were given different rows. Give each of them the whole table."
+        )
+    runtime.model.columns.prepare(rows, runtime.distributed)
 
 
-def read_examples(model: Graft, data: Any, reading: Reading, target: str) -> list[Example]:
+def read_examples(runtime: Runtime, data: Any, reading: Reading, target: str) -> list[Example]:
     """Rows with references, to score the model on."""
+    model = runtime.model
     table = open_rows(model, data, reading, target)
     labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
     labelled.report(table, target, reading.skip_broken)
-    prepare(model, table, [example.inputs for example in labelled.examples])
+    prepare(runtime, table, [example.inputs for example in labelled.examples])
     return list(labelled.examples) if model.spec.few_inputs else merge_equal(labelled.examples)
 
 
 def read_rows(
-    model: Graft, table: Table, reading: Reading, indices: Sequence[int] | None = None
+    runtime: Runtime, table: Table, reading: Reading, indices: Sequence[int] | None = None
 ) -> Mapping[int, Inputs]:
     """The values of the rows at `indices`, by index. Broken rows are absent, if they may be skipped."""
-    indices = range(len(table.rows)) if indices is None else indices
+    model, indices = runtime.model, range(len(table.rows)) if indices is None else indices
     parsed = parse_rows(table, model.columns, origin_of(table, reading), indices)
     report_broken(parsed.broken, reading.skip_broken, len(table.rows) > 1)
-    prepare(model, table, list(parsed.rows.values()))
+    prepare(runtime, table, list(parsed.rows.values()))
     rows = {index: model.preprocessor.known(row) for index, row in parsed.rows.items()}
     if cut := [index for index, row in rows.items() if row.cut]:
         model.preprocessor.report_cut_sources(len(cut), table.where(cut[0]))

@@ -2,86 +2,94 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.console import progress
-from graftlm.core.distributed import team
 from graftlm.core.errors import GraftError
 from graftlm.core.result import Result
 from graftlm.data.batches import fill
-from graftlm.decoding.interface import Targets
-from graftlm.decoding.scoring import CHUNK_LOGITS, normalise, require_numbers
+from graftlm.decoding.interface import Prediction, Targets
+from graftlm.decoding.scoring import CHUNK_LOGITS, normalise, require_numbers, token_logprobs
+from graftlm.decoding.search import Hypothesis
+from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import to_result
-from graftlm.model.graft import Graft
+from graftlm.inference.runners.native import runner as native
 
 BATCH_TOKENS = 4096
-SHARED = 16  # targets that go through the model with one copy of their source
+TARGETS_PER_SOURCE = 16  # This many targets go through the model with one copy of their source.
 
 
 def score_targets(
-    model: Graft,
+    runtime: Runtime,
     rows: Sequence[Inputs],
     targets: Sequence[Sequence[Sequence[int]]],
     part: str = "",
     title: str = "Scoring",
 ) -> list[list[list[float]]]:
-    """For each row, for each of its targets, each token's log-probability. Logits are held for one batch."""
-    jobs = [(row, start) for row, own in enumerate(targets) for start in range(0, len(own), SHARED)]
+    """Returns each token's log-probability, for each target of each row. Several processes share the rows out."""
+    model, size = runtime.model, TARGETS_PER_SOURCE
+    jobs = [(row, ids[start : start + size]) for row, ids in enumerate(targets) for start in range(0, len(ids), size)]
 
-    def work(indices: Sequence[int]) -> dict[int, list[list[float]]]:
-        own = [(rows[row], targets[row][start : start + SHARED]) for row, start in (jobs[index] for index in indices)]
-        return dict(zip(indices, _score(model, own, part, title), strict=True))
+    def score_share(indices: Sequence[int]) -> dict[int, list[list[float]]]:
+        share, found = [jobs[index] for index in indices], dict[int, Any]()
+        costs = [len(ids) * len(model.preprocessor.source(rows[row])[0]) + sum(map(len, ids)) for row, ids in share]
+        with progress(title, sum(costs)) as advance:
+            for batch in fill(costs, BATCH_TOKENS, most=64):
+                ids = [target for place in batch for target in share[place][1]]
+                packed = Targets(ids, [example for example, place in enumerate(batch) for _ in share[place][1]])
+                inputs = [rows[share[place][0]] for place in batch]
+                with model.running():
+                    if runtime.backend.int8_kernel:
+                        logprobs = token_logprobs(_predict(runtime, inputs, packed), packed, model.lm.vocabulary_size)
+                    else:
+                        logprobs = model(inputs, packed, part)
+                require_numbers(logprobs)
+                for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
+                    found.setdefault(indices[batch[example]], []).append(values.tolist())
+                advance(sum(costs[place] for place in batch))
+        return found
 
     scores: list[list[list[float]]] = [[] for _ in targets]
-    for index, found in sorted(team().share(range(len(jobs)), work).items()):
-        scores[jobs[index][0]] += found
+    for index, values in sorted(runtime.distributed.share(range(len(jobs)), score_share).items()):
+        scores[jobs[index][0]] += values
     return scores
 
 
-def _score(
-    model: Graft, jobs: Sequence[tuple[Inputs, Sequence[Sequence[int]]]], part: str, title: str
-) -> list[list[list[float]]]:
-    costs = [len(own) * len(model.preprocessor.source(row)[0]) + sum(map(len, own)) for row, own in jobs]
-    scores: list[list[list[float]]] = [[] for _ in jobs]
-    with progress(title, sum(costs)) as advance:
-        for batch in fill(costs, BATCH_TOKENS, most=64):
-            ids = [own for index in batch for own in jobs[index][1]]
-            examples = [place for place, index in enumerate(batch) for _ in jobs[index][1]]
-            with model.running():
-                logprobs = model([jobs[index][0] for index in batch], Targets(ids, examples), part)
-            require_numbers(logprobs)
-            for place, values in zip(examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
-                scores[batch[place]].append(values.tolist())
-            advance(sum(costs[index] for index in batch))
-    return scores
+def _predict(runtime: Runtime, rows: Sequence[Inputs], targets: Targets) -> Prediction:
+    """With int8, scores come from the rounded weights that also generate."""
+    method, source = runtime.model.method, runtime.model.source(rows)
+    if kernel := runtime.backend.int8_kernel:
+        return native.predict(kernel, method.prefill_inputs(source), targets)
+    return method.predict(source, targets)
 
 
-def likeliest(model: Graft, row: Inputs, ids: Sequence[int], count: int) -> list[list[tuple[str, float]]]:
-    """At each token of a text, the `count` likeliest tokens with their log-probabilities."""
-    found, size = [], max(1, CHUNK_LOGITS // model.lm.vocabulary_size)
+def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) -> list[list[tuple[str, float]]]:
+    """Returns the `count` likeliest tokens, with their log-probabilities, at each token of a text."""
+    model, found = runtime.model, []
     with model.running():
-        prediction = model.method.predict(model.source([row]), Targets([ids], [0]))
-        for features in zip(*(own.split(size) for own in prediction.features), strict=True):
-            best = normalise(prediction.head(*features)).topk(min(count, model.lm.vocabulary_size))
-            spellings = map(model.template.tokenizer.token_texts, best.indices.tolist())
-            found += [list(zip(*pair, strict=True)) for pair in zip(spellings, best.values.tolist(), strict=True)]
+        prediction, size = _predict(runtime, [row], Targets([ids], [0])), model.lm.vocabulary_size
+        for chunk in zip(*(part.split(max(1, CHUNK_LOGITS // size)) for part in prediction.features), strict=True):
+            best = normalise(prediction.head(*chunk)).topk(min(count, size))
+            tokens = map(model.template.tokenizer.token_texts, best.indices.tolist())
+            found += [list(zip(*pair, strict=True)) for pair in zip(tokens, best.values.tolist(), strict=True)]
     return found
 
 
-def score_texts(model: Graft, rows: Sequence[Inputs], texts: Sequence[Sequence[str]]) -> list[Result]:
-    """A result for each of each row's texts, which are scored whole, with the end token."""
-    template, preprocessor = model.template, model.preprocessor
+def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequence[str]]) -> list[Result]:
+    """Returns a result for each text of each row. A text is scored whole, with the end token."""
+    template, preprocessor = runtime.model.template, runtime.model.preprocessor
     targets = [
-        [[*(template.target(to_text(text)) if text.strip() else []), template.end_token] for text in own]
-        for own in texts
+        [(*(template.target(to_text(text)) if text.strip() else []), template.end_token) for text in row_texts]
+        for row_texts in texts
     ]
-    for number, (row, own) in enumerate(zip(rows, targets, strict=True), 1):
-        longest, room = max(map(len, own), default=0), preprocessor.room(len(preprocessor.source(row)[0]))
+    for number, (row, row_targets) in enumerate(zip(rows, targets, strict=True), 1):
+        longest, room = max(map(len, row_targets), default=0), preprocessor.room(len(preprocessor.source(row)[0]))
         if longest > room:
             raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
     return [
-        replace(to_result(model, ids, logprobs, "stop", Decoding()), row=index)
-        for index, own in enumerate(zip(targets, score_targets(model, rows, targets), strict=True))
-        for ids, logprobs in zip(*own, strict=True)
+        replace(to_result(runtime.model, [Hypothesis(ids, tuple(logprobs), 0, "stop")], Decoding()), row=index)
+        for index, scores in enumerate(score_targets(runtime, rows, targets))
+        for ids, logprobs in zip(targets[index], scores, strict=True)
     ]

@@ -7,36 +7,45 @@ from pathlib import Path
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.console import note, warn
-from graftlm.core.distributed import team
 from graftlm.core.result import Result
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.data.writers import write_table
-from graftlm.inference.check import generate_checked
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import generate
 from graftlm.inference.journal import Journal
 from graftlm.inference.rows import read_rows
 from graftlm.model.graft import Graft
 
 
 def fill(
-    model: Graft, table: Table, reading: Reading, decoding: Decoding, out: Path | None, only_missing: bool, resume: bool
+    runtime: Runtime,
+    table: Table,
+    reading: Reading,
+    decoding: Decoding,
+    out: Path | None,
+    only_missing: bool,
+    resume: bool,
 ) -> list[Result]:
     """The results of the rows that were written, in order."""
+    model, distributed = runtime.model, runtime.distributed
     indices = _missing(model, table) if only_missing else list(range(len(table.rows)))
     if out or only_missing:
         indices = [index for index in indices if not table.is_blank(index)]
-    rows = read_rows(model, table, reading, indices)
+    rows = read_rows(runtime, table, reading, indices)
     names = _new_columns(table, model.spec.target, decoding.n, only_missing)
     if out:  # a cell that the format cannot hold must show now, not after the slow work
         trial = {names[0]: ["x" if index in rows else None for index in range(len(table.rows))]}
-        team().first(lambda: write_table(table, out, trial, trial=True))
-    journal = Journal(out, model, resume) if out else None
+        distributed.first(lambda: write_table(table, out, trial, trial=True))
+    journal = Journal(out, runtime, resume) if out else None
     results = [
         replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
-        for index, result in zip(rows, generate_checked(model, list(rows.values()), decoding, journal), strict=True)
+        for index, result in zip(
+            rows, generate(runtime, list(rows.values()), decoding, list(rows), journal), strict=True
+        )
     ]
     if out and journal:
-        team().first(lambda: write_table(table, out, _cells(table, names, results, decoding.check)))
+        distributed.first(lambda: write_table(table, out, _cells(table, names, results, decoding.check)))
         journal.remove()
         note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
     return results

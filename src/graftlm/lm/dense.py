@@ -61,9 +61,8 @@ def dense_blocks(lm: LanguageModel, relay: bool) -> Iterator[DenseBlock]:
                 mlp.down_proj,
             ]
             norms = (block.input_layernorm, block.post_attention_layernorm, *inner)
-            yield DenseBlock(
-                norms, tuple(map(_linear, modules)), bool(getattr(attention, "use_rope", True)), attention.scaling
-            )
+            maps = tuple(_linear(module, relay=relay) for module in modules)
+            yield DenseBlock(norms, maps, bool(getattr(attention, "use_rope", True)), attention.scaling)
 
 
 def lay_out(weight: Tensor, transposed: bool = False) -> None:

@@ -11,10 +11,8 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
-from graftlm.decoding.beams import Beams
-from graftlm.decoding.interface import DecoderState, Detokenizer, Prediction, PrefillInputs, Source, Targets
-from graftlm.decoding.sampling import Sampling
-from graftlm.decoding.search import Search
+from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
+from graftlm.decoding.search import SearchState, new_search
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.template import Template
 
@@ -91,7 +89,7 @@ class MethodSpec:
     decoding: Mapping[str, Any] = field(default_factory=dict)  # over the defaults chosen from the data
     with_few_inputs: Mapping[str, Any] = field(default_factory=dict)  # first values of options, for such a table
     named_columns: Mapping[str, str] = field(default_factory=dict)  # by the option that names each; they must be read
-    beyond_lm: str | None = "the method is more than the LM after a source"  # if not, it has `Method.opening`
+    beyond_lm: str | None = "the method is more than the LM after a source"  # if not, it has `Method.prefill_inputs`
     beyond_prompt: str | None = None  # why, even so, its trained LM on a prompt is not the whole of it
     all_read: str | None = None  # why every input must be read as text
     some_read: str | None = None  # why at least one must
@@ -136,7 +134,7 @@ class Method(nn.Module):
     def start(self, source: Source, steps: int) -> DecoderState:
         raise NotImplementedError
 
-    def opening(self, source: Source) -> PrefillInputs:
+    def prefill_inputs(self, source: Source) -> PrefillInputs:
         """The twin of `start` for the fast engine, unless `MethodSpec.beyond_lm`."""
         raise NotImplementedError
 
@@ -157,15 +155,9 @@ class Method(nn.Module):
     def rows_per_example(self, settings: Decoding) -> int:
         return settings.width
 
-    def search(self, state: DecoderState, source: Source, settings: Decoding, indices: Sequence[int]) -> Search:
-        """`state` is the method's own, or wraps it. `indices` tell the examples' random streams apart."""
-        return plain_search(state, settings, self.layout.template, indices)
+    def search(self, source: Source, settings: Decoding, steps: int) -> SearchState:
+        """Returns an empty search, to which the engine adds the examples of `source`."""
+        return new_search(settings, self.layout.template, steps, self.lm.device)
 
 
 methods: Registry[type[Method]] = Registry("method")
-
-
-def plain_search(state: DecoderState, settings: Decoding, spelling: Detokenizer, indices: Sequence[int]) -> Search:
-    if settings.has_beams:
-        return Beams(state, settings, spelling)
-    return Sampling(state, settings, spelling, indices)

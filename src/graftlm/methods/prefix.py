@@ -72,7 +72,7 @@ class Prefix(Method):
         joined = self.embed(source, targets.examples, [row[:-1] for row in targets.ids])
         return Prediction((target_states(self.lm(joined.states, joined.mask), joined.mask, targets),), self.lm.logits)
 
-    def opening(self, source: Source) -> PrefillInputs:
+    def prefill_inputs(self, source: Source) -> PrefillInputs:
         rows = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows()
         room = room_after(self.lm, list(map(len, rows)))
         return PrefillInputs(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room)

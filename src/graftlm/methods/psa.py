@@ -84,7 +84,7 @@ class PseudoSelfAttention(Copying):
         vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
         return self.projection(vectors) if self.projection and vectors else None
 
-    def opening(self, source: Source) -> PrefillInputs:
+    def prefill_inputs(self, source: Source) -> PrefillInputs:
         whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
         unread = [torch.tensor(row * whole, dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)

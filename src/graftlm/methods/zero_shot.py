@@ -106,8 +106,8 @@ class ZeroShot(Method):
     def attention(self, source: Source, targets: Targets) -> Tensor | None:
         return self.prompted.attention(self._cued(source), targets)
 
-    def opening(self, source: Source) -> PrefillInputs:
-        return self.prompted.opening(self._cued(source))
+    def prefill_inputs(self, source: Source) -> PrefillInputs:
+        return self.prompted.prefill_inputs(self._cued(source))
 
     def start(self, source: Source, steps: int) -> DecoderState:
         return self.prompted.start(self._cued(source), steps)

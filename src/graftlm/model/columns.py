@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftlm.checking.claims import Claims
 from graftlm.core.cells import Inputs
 from graftlm.core.console import progress
-from graftlm.core.distributed import team
+from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.views import mapped, picked, to_fit
@@ -96,8 +95,8 @@ class Columns(nn.Module):
         if standing or self.projects:
             self.null = nn.Parameter(torch.randn(NULL_VECTORS, width))
 
-    def prepare(self, rows: Sequence[Inputs]) -> None:
-        """Each process of a team does its part, and finds the others' in the cache or else does them when needed."""
+    def prepare(self, rows: Sequence[Inputs], distributed: DistributedContext = ALONE) -> None:
+        """Each process does its part, and finds the others' in the cache or else does them when needed."""
         for spec, encoder in self.slow:
             if not encoder.built_in():  # which may need them all at once
                 encoder.prepare(list(filled(spec.name, rows)))
@@ -105,9 +104,9 @@ class Columns(nn.Module):
         size = len(rows) if isinstance(rows, list) else PREPARED_AT_ONCE
         with progress("Encoding rows", len(rows)) if size < len(rows) else nullcontext(lambda _: None) as advance:
             for start in range(0, len(rows), size) if cached and rows else ():
-                part = list(rows[start + team().rank : start + size : team().size])
+                part = list(rows[start + distributed.rank : start + size : distributed.size])
                 for spec, encoder in cached:
-                    team().gather(partial(encoder.prepare, filled(spec.name, part)))
+                    distributed.gather(partial(encoder.prepare, filled(spec.name, part)))
                 advance(min(size, len(rows) - start))
 
     def calibrate(self, rows: Sequence[Inputs]) -> None:
@@ -134,9 +133,6 @@ class Columns(nn.Module):
     def labels(self) -> dict[str, list[str]]:
         """Each label column's values."""
         return {spec.name: encoder.stats["values"] for spec, encoder in self if spec.kind == "label"}
-
-    def claims(self, prompt: str) -> Claims:
-        return Claims(self.labels, prompt)
 
     def forward(self, rows: Sequence[Inputs]) -> Encoded | None:
         """Each row's vectors, column after column. An empty cell has none."""

@@ -9,15 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
 from graftlm.config.training import Dtype, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.decoding.interface import Scorer, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
-from graftlm.inference.backend import Engine
-from graftlm.inference.runners.native.runner import score
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
@@ -76,11 +73,6 @@ class Graft(nn.Module):
         self.method = kind(self.lm, options, layout)
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context)
         self.to(device).eval()
-        self.settle(Running(engine="plain"))
-
-    def settle(self, running: Running) -> None:
-        """Chooses the engine. Any but the plain one needs the weights to stay as they are."""
-        self.engine = Engine(self.lm, running, self.method_spec.beyond_lm)
 
     @property
     def device(self) -> torch.device:
@@ -107,8 +99,6 @@ class Graft(nn.Module):
     def forward(self, rows: Sequence[Inputs], targets: Targets, part: str = "", smoothing: float = 0.0) -> Tensor:
         """The log-probability of every target token, [M], under the method or one of its parts."""
         decoder: Any = self.method.get_submodule(part)
-        if kernel := self.engine.quantised:
-            return score(kernel, decoder.opening(self.source(rows)), targets)
         if isinstance(decoder, Scorer):
             return decoder.logprobs(self.source(rows), targets)
         return token_logprobs(decoder.predict(self.source(rows), targets), targets, self.lm.vocabulary_size, smoothing)

@@ -1,186 +1,139 @@
-"""Continuous batching. One thread runs every model: jobs join between steps, and leave as they end."""
+"""Runs the engine on a thread of its own, and passes its news to the routes' tasks."""
 
+import asyncio
 import threading
 import time
-import traceback
 from collections import deque
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any, TypeVar, cast
 
 from graftlm.core.console import quiet
-from graftlm.core.errors import GraftError
-from graftlm.inference.generate import openings
-from graftlm.inference.lane import Lane
-from graftlm.inference.texts import Texts
-from graftlm.model.graft import Graft
-from graftlm.serving.jobs import Job, Writing
+from graftlm.inference.engine import Engine, Request
 from graftlm.serving.metrics import Metrics
 from graftlm.serving.responses import APIError
+
+T = TypeVar("T")
 
 
 def _stopping() -> APIError:
     return APIError(503, "shutting_down", "The server is shutting down. Try again later.", {"Retry-After": "5"})
 
 
-@dataclass
-class _Shared:
-    """The jobs that step together on one LM."""
-
-    lane: Lane
-    model: Graft  # any of those on the LM
-    jobs: dict[Texts, Job] = field(default_factory=dict)
+def client_left() -> APIError:
+    return APIError(499, "client_left", "The client closed the connection.")
 
 
-class Scheduler:
+@dataclass(eq=False)
+class AsyncRequest(Request):
+    """A request that a task can wait for. It has only the newest news, so nothing piles up for a slow client."""
+
+    model_name: str = ""
+    cancelled: bool = False
+    arrived: float = field(default_factory=time.monotonic)
+    _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    _news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def notify(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._news.set)
+
+    async def news(self) -> None:
+        await self._news.wait()
+        self._news.clear()
+
+    async def started(self) -> None:
+        """Waits for the first step. It raises what kept the request from starting, in time to be the HTTP status."""
+        await self._news.wait()
+        if not self.steps:
+            self.results()
+
+
+class AsyncEngine:
+    """Only its thread runs the models. Other work on them, such as scoring, takes turns with the engine's steps."""
+
     def __init__(self, max_rows: int, metrics: Metrics) -> None:
-        self.max_rows, self.metrics = max_rows, metrics
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
-        self._lanes: dict[Hashable, _Shared] = {}
-        self._alone: dict[Job, Iterator[None]] = {}
+        self.engine, self.metrics = Engine(max_rows, serving=True), metrics
+        self._new: deque[AsyncRequest] = deque()
+        self._calls: deque[tuple[Callable[[], Any], Future]] = deque()
+        self._unfinished: list[AsyncRequest] = []  # Those that the engine has been given.
         self._changed, self._stopped = threading.Condition(), False
-        self.failure: BaseException | None = None  # that ended its thread
-        self._thread = threading.Thread(target=self._run, name="graftlm-scheduler", daemon=True)
-        metrics.waiting.set_function(lambda: len(self._waiting))
-        metrics.running.set_function(lambda: len(self._running))
+        self.failure: BaseException | None = None  # What ended the thread, if it was not told to stop.
+        self.thread = threading.Thread(target=self._run, name="graftlm-engine", daemon=True)
+        metrics.waiting.set_function(lambda: len(self._new) + len(self._calls) + len(self.engine.waiting))
+        metrics.running.set_function(lambda: len(self.engine.running))
 
-    def start(self) -> None:
-        self._thread.start()
+    @property
+    def alive(self) -> bool:
+        return self.thread.is_alive() and not self._stopped
 
     def stop(self) -> None:
-        """Ends every job with an error, after the step that is under way."""
+        """Ends every request with an error, after the step that is under way."""
         with self._changed:
             self._stopped = True
             self._changed.notify()
 
-    def join(self) -> None:
-        self._thread.join()
+    def add_request(self, request: AsyncRequest) -> None:
+        self._submit(self._new, request)
 
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive() and not self._stopped
+    async def call(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the engine's thread, between two steps."""
+        self._submit(self._calls, (work, future := Future[T]()))
+        return await asyncio.wrap_future(future)
 
-    def submit(self, job: Job) -> Job:
+    def _submit(self, queue: deque, item: Any) -> None:
         with self._changed:
             if not self.alive:
                 raise _stopping()
-            self._waiting.append(job)
+            queue.append(item)
             self._changed.notify()
-        return job
 
     def _run(self) -> None:
         try:
             with quiet():
-                while self._wait():
+                while self._wait_for_work():
                     self._turn()
         except BaseException as error:
             self.failure = error
-        finally:
-            with self._changed:
-                self._stopped = True
-                for job in (*self._waiting, *self._running):
-                    if not job.ended:
-                        job.end(_stopping())
+        self.stop()
+        for request in (*self._unfinished, *self._new):
+            request.outcome = request.outcome or _stopping()
+            request.notify()
+        for future in (future for _, future in self._calls if future.set_running_or_notify_cancel()):
+            future.set_exception(_stopping())
 
-    def _wait(self) -> bool:
+    def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._running or self._stopped)
+            self._changed.wait_for(lambda: self._new or self._calls or self._unfinished or self._stopped)
             return not self._stopped
 
     def _turn(self) -> None:
-        for job in self._newcomers():
-            with self._own_fault(job):
-                self._admit(job)
-        self._sweep()
-        for shared in self._lanes.values():
-            if shared.jobs:
-                self._step(shared)
-        for job, steps in self._alone.items():
-            with self._own_fault(job), job.served.model.running():
-                next(steps, None)
-        for job in self._running:
-            if job.steps == 1:
-                self.metrics.first_token.observe(time.monotonic() - job.came)
-        self._sweep()
+        while self._new:
+            self._unfinished.append(self._new[0])
+            self.engine.add_request(self._new.popleft())
+        for request in [request for request in self._unfinished if request.cancelled]:
+            self.metrics.cancelled.inc()
+            self.engine.abort_request(request, client_left())
+            self._report(request)
+        if stepped := self.engine.step():
+            self.metrics.batch.observe(len(stepped))
+        for request in cast(list[AsyncRequest], stepped):
+            if request.steps == 1:
+                self.metrics.first_token.observe(time.monotonic() - request.arrived)
+            self._report(request)
+        if self._calls:
+            work, future = self._calls.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
 
-    def _newcomers(self) -> list[Job]:
-        """In the order that they came. A job that is larger than the batch runs alone."""
-        new, rows = [], sum(job.rows for job in self._running)
-        with self._changed:
-            for job in [job for job in self._waiting if job.cancelled]:
-                self._waiting.remove(job)
-                new.append(job)
-            while self._waiting and (not rows or rows + self._waiting[0].rows <= self.max_rows):
-                new.append(self._waiting.popleft())
-                rows += new[-1].rows
-            self._running += new
-        return new
-
-    def _admit(self, job: Job) -> None:
-        model, work = job.served.model, job.work
-        if job.cancelled or self._stopped:
-            return
-        with model.running():
-            if isinstance(work, Writing) and not model.engine.why_alone(work.settings):
-                texts = model.engine.texts(work.settings, model.template, model.steps(work.settings))
-                shared = self._lane_for(model, texts.rows)
-                shared.jobs[texts] = job
-                shared.lane.admit(texts, openings(model, [work.row], work.settings))
-            else:
-                self._alone[job] = job.alone()
-                next(self._alone[job], None)
-        job.start()
-
-    def _lane_for(self, model: Graft, rows: int) -> _Shared:
-        key = model.engine, None if model.engine.any_width else rows
-        if key not in self._lanes:
-            places = max(2, self.max_rows // rows)  # a guided text takes two
-            self._lanes = {other: own for other, own in self._lanes.items() if own.jobs}  # frees the idle ones
-            self._lanes[key] = _Shared(Lane(model.engine.stepper(places, rows, serving=True)), model)
-        return self._lanes[key]
-
-    def _step(self, shared: _Shared) -> None:
-        self.metrics.batch.observe(len(shared.jobs))
-        with self._own_fault(*shared.jobs.values()), shared.model.running():
-            for texts, logprobs in shared.lane.step().items():
-                with self._own_fault(job := shared.jobs[texts]):
-                    texts.step(*logprobs)
-                    finished = texts.finished()
-                    job.stepped(partial(texts.settled, 0))
-                    if finished:
-                        job.end(texts.results(0))
-
-    @contextmanager
-    def _own_fault(self, *jobs: Job) -> Iterator[None]:
-        """An error ends these jobs, and no others."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, GraftError):  # its frames hold tensors, until a collection that may be far off
-                traceback.clear_frames(error.__traceback__)
-            for job in jobs:
-                job.end(error)
-
-    def _sweep(self) -> None:
-        """Frees the places of the jobs that have ended, or whose clients have left."""
-        for job in self._running:
-            if job.cancelled and not job.ended:
-                self.metrics.cancelled.inc()
-                job.end(APIError(499, "client_left", "The client closed the connection."))
-        if not any(job.ended for job in self._running):
-            return
-        for key, shared in list(self._lanes.items()):
-            whole = False
-            with self._own_fault(*(job for job in shared.jobs.values() if not job.ended)), shared.model.running():
-                for texts in [texts for texts, job in shared.jobs.items() if job.ended]:
-                    shared.lane.drop(texts)
-                    del shared.jobs[texts]
-                whole = True
-            if not (whole and (shared.jobs or shared.model.engine.slow_to_start)):
-                del self._lanes[key]
-        for job in (job for job in self._running if job.ended):
-            self.metrics.steps.labels(job.served.name).inc(job.steps)
-            self._alone.pop(job, None)
-        self._running = [job for job in self._running if not job.ended]
+    def _report(self, request: AsyncRequest) -> None:
+        if request.outcome is not None:
+            self._unfinished.remove(request)
+            self.metrics.steps.labels(request.model_name).inc(request.steps)
+        if request.outcome is not None or request.stream or request.steps == 1:
+            request.notify()

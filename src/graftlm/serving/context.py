@@ -11,14 +11,13 @@ from starlette.requests import Request
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.serving import Serving
+from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.decoding.stopping import TextStreamer
-from graftlm.inference.check import Check
-from graftlm.inference.generate import with_candidates
-from graftlm.inference.score import likeliest, score_texts
-from graftlm.serving.async_engine import Scheduler
+from graftlm.inference.generate import Check, to_result
+from graftlm.inference.score import score_texts, top_logprobs
+from graftlm.serving.async_engine import AsyncEngine, AsyncRequest, client_left
 from graftlm.serving.checks import Row, check_row, check_texts
-from graftlm.serving.jobs import Calls, Job, Writing
 from graftlm.serving.metrics import Metrics
 from graftlm.serving.models import Models, Served
 
@@ -33,7 +32,7 @@ class ServerState:
     metrics: Metrics = field(default_factory=Metrics)
 
     def __post_init__(self) -> None:
-        self.scheduler = Scheduler(self.settings.max_batch, self.metrics)
+        self.engine = AsyncEngine(self.settings.max_batch, self.metrics)
         self.readers = ThreadPoolExecutor(READERS, "graftlm-reader")
         self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # so that a large picture holds up no running text
 
@@ -49,11 +48,11 @@ class Piece:
 
 
 class RequestContext:
-    """One request's jobs, which are cancelled when its client leaves or its answer ends. Read the body first."""
+    """The work of one HTTP request, which is cancelled when its client leaves. Make it after reading the body."""
 
     def __init__(self, state: ServerState, request: Request, served: Served) -> None:
         self.state, self.served, self.model = state, served, served.model
-        self._jobs: list[Job] = []
+        self._requests: list[AsyncRequest] = []
         self._left = False
         request.state.watcher = asyncio.create_task(self._watch(request))  # the loop holds a task only weakly
 
@@ -63,13 +62,20 @@ class RequestContext:
                 pass
         finally:
             self._left = True
-            for job in self._jobs:
-                job.cancelled = True
+            for submitted in self._requests:
+                submitted.cancelled = True
 
-    def _submit(self, work: Writing | Calls) -> Job:
-        self._jobs.append(job := Job(self.served, work))
-        job.cancelled = self._left
-        return self.state.scheduler.submit(job)
+    def _submit(self, row: Inputs, settings: Decoding, stream: bool = False) -> AsyncRequest:
+        request = AsyncRequest(self.served.runtime, row, settings, stream=stream, model_name=self.served.name)
+        request.cancelled = self._left
+        self._requests.append(request)
+        self.state.engine.add_request(request)
+        return request
+
+    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._left:
+            raise client_left()
+        return await self.state.engine.call(partial(function, self.served.runtime, *arguments))
 
     async def row(self, cells: Any) -> Row:
         row = await self.state.aside(check_row, self.served, cells, self.state.settings)
@@ -78,47 +84,47 @@ class RequestContext:
         return row
 
     def _encode(self, row: Row) -> None:
-        if not self._left and self.state.scheduler.alive:
+        if not self._left and self.state.engine.alive:
             with self.model.running():
                 row.inputs.vectors = self.model.columns([row.inputs])
 
-    def begin(self, row: Row, settings: Decoding, stream: bool) -> Job:
+    def generate(self, row: Row, settings: Decoding, stream: bool) -> AsyncRequest:
         self.state.metrics.input_tokens.labels(self.served.name).inc(row.tokens)
-        return self._submit(Writing(row.inputs, settings, stream and not settings.check))  # which needs whole texts
+        return self._submit(row.inputs, settings, stream and not settings.check)  # A check needs whole texts.
 
-    async def pieces(self, job: Job) -> AsyncIterator[Piece]:
-        """Each candidate's pieces join to its text. If the job does not stream, that is one piece."""
-        assert isinstance(job.work, Writing)
-        settings = job.work.settings
-        cutters = [TextStreamer(self.model.template, settings) for _ in range(settings.n)]
-        while not job.ended:
-            await job.news()
-            for index, (cutter, tokens) in enumerate(zip(cutters, job.settled, strict=False)):
-                if not job.ended and (text := cutter.next(tokens, finished=False)):
+    async def pieces(self, request: AsyncRequest) -> AsyncIterator[Piece]:
+        """Yields pieces that join to each candidate's text. If the request does not stream, there is one each."""
+        streamers = [TextStreamer(self.model.template, request.settings) for _ in range(request.settings.n)]
+        while request.outcome is None:
+            await request.news()
+            for index, (streamer, tokens) in enumerate(zip(streamers, request.settled, strict=False)):
+                if request.outcome is None and (text := streamer.next(tokens)):
                     yield Piece(index, text)
-        result = await self._written(job, settings)
-        if settings.check:
-            result = await self._checked(job.work, result)
-        for index, (cutter, whole) in enumerate(zip(cutters, result.candidates, strict=False)):
-            yield Piece(index, whole.text[cutter.sent :], replace(whole, alternatives=[]))
+        result = await self._result(request)
+        if request.settings.check:
+            result = await self._checked(request, result)
+        for index, (streamer, whole) in enumerate(zip(streamers, result.candidates, strict=False)):
+            yield Piece(index, streamer.rest(whole.text), replace(whole, alternatives=[]))
 
-    async def _written(self, job: Job, settings: Decoding) -> Result:
-        hypotheses = await job.result()
-        self.state.metrics.output_tokens.labels(self.served.name).inc(sum(len(own.tokens) for own in hypotheses))
-        return with_candidates(self.model, hypotheses, settings)
+    async def _result(self, request: AsyncRequest) -> Result:
+        while request.outcome is None:
+            await request.news()
+        texts = request.results()
+        self.state.metrics.output_tokens.labels(self.served.name).inc(sum(len(text.tokens) for text in texts))
+        return to_result(self.model, texts, request.settings)
 
-    async def _checked(self, work: Writing, result: Result) -> Result:
-        check = await self.state.aside(Check, self.model, work.settings)
-        found = await self.state.aside(check.candidates, result, work.row)
-        if any(own.unsupported for own in found):
-            wider = await self._written(self._submit(replace(work, settings=check.wider)), check.wider)
-            found += await self.state.aside(check.candidates, wider, work.row, found)
+    async def _checked(self, request: AsyncRequest, result: Result) -> Result:
+        check = await self.state.aside(Check, self.model, request.settings)
+        found = await self.state.aside(check.candidates, result, request.row)
+        if check.wants_more(found):
+            wider = await self._result(self._submit(request.row, check.wider))
+            found += await self.state.aside(check.candidates, wider, request.row, found)
         return check.best(found)
 
     async def score(self, row: Row, texts: list[Any]) -> list[Result]:
+        """Scores one text at a time, so that running requests take their steps in between."""
         await self.state.aside(check_texts, self.served, texts, self.state.settings)
-        job = self._submit([partial(score_texts, self.model, [row.inputs], [[text]]) for text in texts])
-        return [own for [own] in await job.result()]
+        return [(await self._call(score_texts, [row.inputs], [[text]]))[0] for text in texts]
 
-    async def likeliest(self, row: Row, text: Result, count: int) -> list[list[tuple[str, float]]]:
-        return (await self._submit([partial(likeliest, self.model, row.inputs, text._ids, count)]).result())[0]
+    async def top_logprobs(self, row: Row, text: Result, count: int) -> list[list[tuple[str, float]]]:
+        return await self._call(top_logprobs, row.inputs, text._ids, count)

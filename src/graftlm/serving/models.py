@@ -1,4 +1,4 @@
-"""The models that a server holds, by name. Those on one frozen LM share it and its engine."""
+"""The models that a server holds, by name. Those on one frozen LM share it and its backend."""
 
 import os
 import time
@@ -13,7 +13,7 @@ from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.encoders.backbone import Backbone
-from graftlm.inference.backend import Engine
+from graftlm.inference.backend import Backend, Runtime
 from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
 from graftlm.storage.hub import find_model
@@ -25,9 +25,13 @@ Folder = str | os.PathLike[str]  # or a name on the Hub
 @dataclass(frozen=True)
 class Served:
     name: str
-    model: Graft
+    runtime: Runtime
     schemas: dict[str, dict[str, Any]]  # of each input's cell
     created: int
+
+    @property
+    def model(self) -> Graft:
+        return self.runtime.model
 
     def media(self, column: str) -> str | None:
         """The sort of file that the column takes, such as "image"."""
@@ -72,9 +76,9 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
     for name, folder in folders.items():
         model = load_model(find_model(folder), device, running.dtype, shared)[0]
         obstacle = model.method_spec.beyond_lm
-        model.engine = shared.get((model.lm, obstacle), partial(Engine, model.lm, running, obstacle))
+        backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
         for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
             backbone.share(shared.get)
         schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
-        models[name] = Served(name, model, schemas, int(time.time()))
+        models[name] = Served(name, Runtime(model, backend), schemas, int(time.time()))
     return models

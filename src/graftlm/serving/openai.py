@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from graftlm.core.result import Result
+from graftlm.serving.async_engine import AsyncRequest
 from graftlm.serving.bodies import read_json
 from graftlm.serving.checks import Row, check_count, check_decoding
 from graftlm.serving.context import Piece, RequestContext, ServerState
-from graftlm.serving.jobs import Job
 from graftlm.serving.messages import Cells
 from graftlm.serving.openai_shapes import Asked, Chat, Completion, Likeliest, read_asked
 from graftlm.serving.responses import answer, events
@@ -23,7 +23,7 @@ class Reply:
     context: RequestContext
     asked: Asked
     count: int  # of candidates for each row
-    jobs: list[tuple[Row, Job]]
+    jobs: list[tuple[Row, AsyncRequest]]
     warnings: list[str]
     written: int = 0
     begun: set[int] = field(default_factory=set)
@@ -68,7 +68,7 @@ class Reply:
             tokens.pop()  # the end token, or part of a stop string
         if tokens:  # the text has lost its first space, and the tokens should join to it
             tokens[0] = tokens[0][0].lstrip(), tokens[0][1]
-        rivals: Likeliest = await self.context.likeliest(row, text, count) if count else [[] for _ in tokens]
+        rivals: Likeliest = await self.context.top_logprobs(row, text, count) if count else [[] for _ in tokens]
         rivals[:1] = [[(token.lstrip(), logprob) for token, logprob in own] for own in rivals[:1]]
         return self.asked.spell_logprobs(tokens, rivals)
 
@@ -84,10 +84,10 @@ def openai_routes(state: ServerState) -> APIRouter:
         gathered = await state.aside(asked.rows, lambda: Cells(context.served, asked.inputs, state.settings))
         rows = [await context.row(own.cells) for own in gathered]
         warnings = [text for own, row in zip(gathered, rows, strict=True) for text in own.warnings + row.warnings]
-        jobs = [(row, context.begin(row, decoding, asked.stream)) for row in rows]
+        jobs = [(row, context.generate(row, decoding, asked.stream)) for row in rows]
         reply = Reply(context, asked, decoding.n, jobs, list(dict.fromkeys(warnings)))
         if asked.stream:
-            await reply.jobs[0][1].begun()
+            await reply.jobs[0][1].started()
             return events(reply.chunks())
         return answer(reply.head() | {"choices": [own async for own in reply.choices()], "usage": reply.usage()})
 

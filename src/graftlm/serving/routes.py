@@ -47,7 +47,7 @@ def own_routes(state: ServerState) -> APIRouter:
     @router.get("/health")
     async def health() -> Response:
         """Whether the server can write. It needs no key."""
-        return answer({"status": "ok"}) if state.scheduler.alive else answer({"status": "stopping"}, 503)
+        return answer({"status": "ok"}) if state.engine.alive else answer({"status": "stopping"}, 503)
 
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
@@ -70,9 +70,9 @@ def own_routes(state: ServerState) -> APIRouter:
         context, cells, given = await read(request, GENERATE_KEYS)
         wanted = Answering.parse({key: given.pop(key) for key in Answering.model_fields if key in given})
         decoding = check_decoding(context.served, given, state.settings)
-        job = context.begin(row := await context.row(cells), decoding, wanted.stream)
+        job = context.generate(row := await context.row(cells), decoding, wanted.stream)
         if wanted.stream:
-            await job.begun()
+            await job.started()
             return events(_events(context.pieces(job), row, wanted.logprobs))
         first, *others = [piece.whole async for piece in context.pieces(job) if piece.whole]
         return answer(as_json(replace(first, alternatives=others), wanted.logprobs) | _warnings(row))

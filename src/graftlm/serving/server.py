@@ -72,20 +72,20 @@ class Server(uvicorn.Server):
         self.state = state
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        self.state.scheduler.start()
+        self.state.engine.thread.start()
         try:
             await super().serve(sockets)
         finally:
-            self.state.scheduler.stop()
-            self.state.scheduler.join()
+            self.state.engine.stop()
+            self.state.engine.thread.join()
             for threads in (self.state.readers, self.state.encoder):
                 threads.shutdown(cancel_futures=True)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self.state.scheduler.failure is not None
+        return await super().on_tick(counter) or self.state.engine.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self.state.settings.grace_seconds, self.state.scheduler.stop)
+        asyncio.get_running_loop().call_later(self.state.settings.grace_seconds, self.state.engine.stop)
         await super().shutdown(sockets)
 
 
@@ -115,7 +115,7 @@ def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -
                 thread.join(0.2)
         else:
             server.run([listening])
-    if failure := server.state.scheduler.failure:  # so that whatever watches the process starts it again
+    if failure := server.state.engine.failure:  # so that whatever watches the process starts it again
         raise failure
     note("The server has stopped.")
 

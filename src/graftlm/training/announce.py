@@ -16,7 +16,7 @@ from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.inputs import metric_inputs
 from graftlm.evaluation.report import BASIC
 from graftlm.evaluation.summary import summarise
-from graftlm.model.graft import Graft
+from graftlm.inference.backend import Runtime
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan
 from graftlm.training.step import training_dtype
@@ -58,12 +58,13 @@ def announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torc
     note(f"Decoding defaults: {', '.join(changed)}")
 
 
-def sum_up(model: Graft, dataset: Dataset, rows: int) -> None:
+def sum_up(runtime: Runtime, dataset: Dataset, rows: int) -> None:
+    model = runtime.model
     examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else merge_equal(examples)
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     report = evaluate(
-        model, sample, BASIC, model.spec.decoding, metric_inputs(model.columns, sample, model.spec.frame.prompt)
+        runtime, sample, BASIC, model.spec.decoding, metric_inputs(model.columns, sample, model.spec.frame.prompt)
     )
     note(f"On {'validation' if dataset.valid else 'training'} data: {summarise(report)}")
     for message in report["warnings"]:

@@ -3,6 +3,7 @@
 import torch
 
 from graftlm.config.training import TrainSettings
+from graftlm.core.distributed import team
 from graftlm.core.views import chained
 from graftlm.data.examples import inputs_of
 from graftlm.model.graft import Graft
@@ -18,7 +19,7 @@ def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.d
     if settings.gradient_checkpointing:
         model.lm.checkpoint_gradients()
     rows, template = inputs_of(dataset.train), plan.template
-    model.columns.prepare(chained(rows, inputs_of(dataset.valid)))
+    model.columns.prepare(chained(rows, inputs_of(dataset.valid)), team())
     if dataset.base:
         dataset.base.give_weights(model, grown=True)
     else:

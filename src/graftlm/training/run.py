@@ -3,13 +3,14 @@
 import json
 import tempfile
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.console import note
@@ -17,11 +18,11 @@ from graftlm.core.distributed import launched_team, team, working_as
 from graftlm.core.errors import GraftError
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.data.examples import rows_digest
-from graftlm.generator import Generator
+from graftlm.inference.backend import Runtime
 from graftlm.methods.base import Method
 from graftlm.storage.checkpoints import Checkpoint, require_same_run
 from graftlm.storage.folder import check_run_destination, is_finished, locked, read_manifest
-from graftlm.storage.models import load_model
+from graftlm.storage.models import load_model, save_model
 from graftlm.training.announce import announce, sum_up
 from graftlm.training.building import build
 from graftlm.training.checkpointer import Checkpointer, Signals
@@ -48,9 +49,16 @@ class Destination:
     resume: bool
 
 
+@dataclass(frozen=True)
+class Trained:
+    runtime: Runtime
+    record: dict[str, Any]  # How the model was trained, as its folder stores it.
+    self_contained: bool
+
+
 def run_training(
     data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: Destination
-) -> Generator:
+) -> Trained:
     device = choose_device(settings.device)
     check_trackers(settings)
     with working_as(launched_team(device)), memory_advice(LESS_MEMORY), ExitStack() as stack:
@@ -74,13 +82,13 @@ def run_training(
                 checkpointer = Checkpointer(
                     checkpoint, settings.checkpoint_every, signals, trackers, resumes=out.resume
                 )
-                generator = _train(dataset, extra, plan, settings, device, checkpointer)
+                trained = _train(dataset, extra, plan, settings, device, checkpointer)
             if folder:
-                _save(generator, folder, out.overwrite or out.resume)
+                _save(trained, folder, out.overwrite or out.resume)
                 checkpoint.remove()
         if settings.summary_rows:
-            sum_up(generator._model, dataset, settings.summary_rows)
-    return generator
+            sum_up(replace(trained.runtime, distributed=team()), dataset, settings.summary_rows)
+    return trained
 
 
 def _train(
@@ -90,7 +98,7 @@ def _train(
     settings: TrainSettings,
     device: torch.device,
     checkpointer: Checkpointer,
-) -> Generator:
+) -> Trained:
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
         model = build(dataset, plan, settings, device)
@@ -107,7 +115,7 @@ def _train(
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
     }
-    return Generator(model, record, settings.self_contained)
+    return Trained(Runtime.of(model, Running()), record, settings.self_contained)
 
 
 def _identity(
@@ -125,30 +133,31 @@ def _identity(
     return {"settings": json.loads(json.dumps(shaping, default=str)), "data": data, "start": start}
 
 
-def _finished(folder: Path, run: dict[str, Any], device: torch.device, self_contained: bool) -> Generator:
+def _finished(folder: Path, run: dict[str, Any], device: torch.device, self_contained: bool) -> Trained:
     if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
         raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
     require_same_run(stored, {key: run[key] for key in ("settings", "data")}, folder)  # it may have replaced its start
     note(f"The run in {folder} is finished, so there is nothing to resume.")
     model, manifest = load_model(folder, device)
-    generator = Generator(model, manifest["training"], self_contained or manifest["self_contained"])
+    trained = Trained(Runtime.of(model, Running()), manifest["training"], self_contained or manifest["self_contained"])
     if self_contained and not manifest["self_contained"]:
-        _save(generator, folder, overwrite=True)
-    return generator
+        _save(trained, folder, overwrite=True)
+    return trained
 
 
-def _save(generator: Generator, out: Path, overwrite: bool) -> None:
-    team().first(lambda: _save_somewhere(generator, out, overwrite))
+def _save(trained: Trained, out: Path, overwrite: bool) -> None:
+    team().first(lambda: _save_somewhere(trained, out, overwrite))
     note(f"Saved the model to {out}.")
 
 
-def _save_somewhere(generator: Generator, out: Path, overwrite: bool) -> None:
+def _save_somewhere(trained: Trained, out: Path, overwrite: bool) -> None:
     """The folder or its disk may have filled up during training, which must not lose the run."""
+    save = partial(save_model, trained.runtime.model, trained.record, self_contained=trained.self_contained)
     try:
-        generator.save(out, overwrite=overwrite)
+        save(out, overwrite)
     except GraftError as error:
         try:
-            generator.save(rescue := tempfile.mkdtemp(prefix="graftlm-"))
+            save(rescue := Path(tempfile.mkdtemp(prefix="graftlm-")), False)
         except (GraftError, OSError):
             raise error from None
         raise GraftError(f"{error} The trained model is in {rescue} instead: move it from there.") from error

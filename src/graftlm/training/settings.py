@@ -29,7 +29,9 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
     settings = TrainSettings.parse({key: given.pop(key) for key in list(given) if key in TrainSettings.model_fields})
     options = methods[settings.method].Options
     if unknown := next((key for key in given if key not in options.model_fields), None):
-        if owners := " or ".join(name for name, kind in methods.items.items() if unknown in kind.Options.model_fields):
+        if owners := " or ".join(
+            name for name in sorted(methods.items) if unknown in methods[name].Options.model_fields
+        ):
             raise GraftError(f"The setting {unknown!r} belongs to --method {owners}, not to {settings.method}.")
         advice = f"Write decoding.{unknown} to store it as a default." if unknown in Decoding.model_fields else None
         known = [*TrainSettings.model_fields, *options.model_fields]

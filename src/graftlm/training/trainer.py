@@ -7,12 +7,13 @@ from typing import Any
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import note, progress, shorten, warn
-from graftlm.core.distributed import ALONE, asks_for_fsdp, team, working_as
+from graftlm.core.distributed import ALONE, asks_for_fsdp, team
 from graftlm.core.errors import GraftError
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.evaluation.likelihood import losses, per_token
-from graftlm.inference.generate import write
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import search
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedExample
@@ -27,9 +28,9 @@ MAX_FAILED_UPDATES = 20  # in a row
 SAMPLE_TOKENS = 48
 
 
-def validation_loss(model: Graft, valid: Sequence[TokenizedExample], part: str = "") -> float:
+def validation_loss(runtime: Runtime, valid: Sequence[TokenizedExample], part: str = "") -> float:
     try:
-        return per_token(losses(model, valid, part=part).sum(0))
+        return per_token(losses(runtime, valid, part=part).sum(0))
     except NotNumbers:
         return math.inf
 
@@ -107,8 +108,8 @@ def _validate(state: State, plan: Plan) -> dict[str, Any]:
     entry: dict[str, Any] = {"step": state.step, "train_loss": sum(recent) / len(recent) if recent else None}
     line = f"Step {state.step}/{plan.schedule.steps}:" + (f" training loss {entry['train_loss']:.3f}" if recent else "")
     if plan.valid:
-        with working_as(ALONE) if sharded else nullcontext():  # shards need every process in every pass
-            own = validation_loss(model, plan.valid, part)
+        # Shards need every process in every pass, so then each scores all the rows.
+        own = validation_loss(Runtime.of(model, distributed=ALONE if sharded else team()), plan.valid, part)
         state.offer(loss := team().first(lambda: own))
         entry["valid_loss"] = loss if math.isfinite(loss) else None
         line += f", validation loss {loss:.3f}"
@@ -126,7 +127,7 @@ def _show_sample(model: Graft, part: str, plan: Plan, step: int) -> None:
         beams=1, n=1, seed=step, min_new_tokens=0, max_new_tokens=min(defaults.max_new_tokens, SAMPLE_TOKENS)
     )
     try:
-        text = write(model, [row.inputs], quick, part)[0].text
+        text = model.template.text(search(Runtime.of(model), {0: row.inputs}, quick, part)[0][0].tokens)
     except NotNumbers:
         return
     given = "; ".join(f"{name}: {value}" for name, value in model.columns.to_text(row.inputs).items()) or row.place

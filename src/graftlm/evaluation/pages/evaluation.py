@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.checking.claims import Claims
 from graftlm.data.examples import Example
 from graftlm.evaluation.likelihood import losses
 from graftlm.evaluation.metrics import Chrf
@@ -14,14 +15,14 @@ from graftlm.evaluation.pages.cells import entry, input_entries
 from graftlm.evaluation.pages.charts import line_chart
 from graftlm.evaluation.pages.html import Markup, page, table, tag, with_interval
 from graftlm.evaluation.report import Report
-from graftlm.inference.check import generate_checked
-from graftlm.model.graft import Graft
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import generate
 
 SHOWN, SHOWN_REFERENCES = 5, 3
 
 
-def evaluation_page(model: Graft, record: dict[str, Any], examples: Sequence[Example], report: Report) -> str:
-    spec, intervals = model.spec, report["intervals"]
+def evaluation_page(runtime: Runtime, record: dict[str, Any], examples: Sequence[Example], report: Report) -> str:
+    spec, intervals = runtime.model.spec, report["intervals"]
     scores = [
         [name, with_interval(value, intervals["metrics"][name]), tag("small", _settings(report["settings"].get(name)))]
         for name, value in report["metrics"].items()
@@ -38,7 +39,7 @@ def evaluation_page(model: Graft, record: dict[str, Any], examples: Sequence[Exa
         if uses
         else None,
         (curves := _curves(record.get("stages", []))) and [tag("h2", "Training"), curves],
-        _examples(model, examples, report),
+        _examples(runtime, examples, report),
     )
 
 
@@ -59,14 +60,15 @@ def _curves(stages: Sequence[dict[str, Any]]) -> list[Markup]:
     return charts
 
 
-def _examples(model: Graft, examples: Sequence[Example], report: Report) -> list[Any]:
+def _examples(runtime: Runtime, examples: Sequence[Example], report: Report) -> list[Any]:
     """Ranked by the texts that the metrics had written, or else by the references' loss."""
+    model = runtime.model
     if report.results:
         metric, texts = Chrf(), [result.text for result in report.results]
         by, values = "chrF", list(map(metric.score, metric.counts(texts, [own.references for own in examples])))
         order = np.argsort(values, kind="stable")[::-1].tolist()
     else:
-        found = losses(model, model.preprocessor.examples(examples)) if report.losses is None else report.losses
+        found = losses(runtime, model.preprocessor.examples(examples)) if report.losses is None else report.losses
         by, values = "loss per token", (found[:, 0] / found[:, 1]).tolist()
         order = np.argsort(values, kind="stable").tolist()
     count = min(SHOWN, -(-len(order) // 2))
@@ -75,9 +77,9 @@ def _examples(model: Graft, examples: Sequence[Example], report: Report) -> list
     if report.results:
         results = {index: report.results[index] for index in shown}
     else:
-        written = generate_checked(model, [examples[index].inputs for index in shown], report.decoding)
+        written = generate(runtime, [examples[index].inputs for index in shown], report.decoding)
         results = dict(zip(shown, written, strict=True))
-    claims = model.columns.claims(model.spec.frame.prompt)
+    claims = Claims(model.columns.labels, model.spec.frame.prompt)
 
     def article(index: int, first: bool) -> Markup:
         example, text = examples[index], results[index].text

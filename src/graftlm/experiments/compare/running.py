@@ -73,16 +73,16 @@ def _run(comparison: Comparison, run: Run, names: Sequence[str], given: MetricIn
     else:
         settings = dict(run.settings)
         unpaired, place = settings.pop("unpaired", None), Destination(folder / "model", overwrite=False, resume=True)
-        generator = run_training(run.train, comparison.valid, unpaired, *parse_settings(settings), place)
-        model = generator._model
+        trained = run_training(run.train, comparison.valid, unpaired, *parse_settings(settings), place)
+        model = trained.runtime.model
         if run.method == NO_INPUT:
             examples = [replace(example, inputs={}) for example in examples]
             names = [name for name in names if name not in ("input_use", "ranking")]
         model.columns.prepare([example.inputs for example in examples])
-        report = evaluate(model, examples, names, model.spec.decoding, given)
+        report = evaluate(trained.runtime, examples, names, model.spec.decoding, given)
         texts = [result.text for result in report.results]
         cost = {
-            "training_seconds": generator._record.get("seconds"),
+            "training_seconds": trained.record.get("seconds"),
             "texts_per_second": len(texts) / report.writing_seconds if texts else None,
             "trained_weights": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             "disk_bytes": sum(path.stat().st_size for path in (folder / "model").rglob("*") if path.is_file()),

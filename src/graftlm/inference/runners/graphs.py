@@ -16,7 +16,7 @@ from graftlm.lm.causal import LanguageModel
 SHAPES = 128  # that one process may compile; torch's own limit is 8
 
 
-class Runner:
+class GraphedStep:
     """Called with the places and slots in use, it steps at least those."""
 
     def __init__(self, lm: LanguageModel, compile_after: float, graphed: bool, pool: Pool) -> None:

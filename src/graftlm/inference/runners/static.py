@@ -13,15 +13,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from graftlm.core.encoded import length_mask, pad_ids
-from graftlm.decoding.interface import PrefillInputs
+from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.decoding.scoring import normalise
 from graftlm.lm import families, seam
 from graftlm.lm.attention import KV, hide
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, join
 from graftlm.lm.prefill import Prefill
+from graftlm.methods.base import Method
 
 ROUNDING = 64  # of the slots, so that jobs of about one size have one shape
+STEPS_PER_POLL = {"cuda": 8, "mps": 8}  # On a GPU, each look at the results stalls the queue of work.
 FIRST_STEPS = 128  # that a new pool has room for: a generous limit must cost nothing until texts are that long
 
 
@@ -92,18 +94,17 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     return normalise(lm.logits(hidden))
 
 
-def encode_source(lm: LanguageModel, reader: Prefill, opening: PrefillInputs) -> SourceKV | None:
-    """Slots for all but the last token of each example."""
-    cues, mask = pad_ids([cue[:-1] for cue in opening.cues], lm.device)
-    rows = [lm.embed(row) for row in opening.unread]
-    if opening.source_kv is None:  # the cue sees no more than the rest does, so one pass reads both
-        rows = [torch.cat([row, cue[own]]) for row, cue, own in zip(rows, lm.embed(cues), mask, strict=True)]
-    read = reader(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device))
-    source_kv = join(read, opening.source_kv)
-    if opening.source_kv is None or not mask.any():
+def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> SourceKV | None:
+    """Returns the keys and values of each example, up to the last token of its cue."""
+    cues, mask = pad_ids([cue[:-1] for cue in inputs.cues], lm.device)
+    rows = [lm.embed(prompt) for prompt in inputs.prompts]
+    if inputs.source_kv is None:  # The cue then sees no more than the prompt does, so one pass reads both.
+        rows = [torch.cat([row, cue[real]]) for row, cue, real in zip(rows, lm.embed(cues), mask, strict=True)]
+    read = prefill(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device))
+    source_kv = join(read, inputs.source_kv)
+    if source_kv is None or inputs.source_kv is None or not mask.any():
         return source_kv
-    assert source_kv is not None
-    return replace(join(source_kv, reader(lm, cues, mask, source_kv)) or source_kv, offsets=source_kv.offsets)
+    return replace(join(source_kv, prefill(lm, cues, mask, source_kv)) or source_kv, offsets=source_kv.offsets)
 
 
 class StaticRunner:
@@ -112,16 +113,17 @@ class StaticRunner:
         lm: LanguageModel,
         places: int,
         rows: int,
-        runner: Callable[[Pool], Callable[[int, int], Tensor]],
+        make_step: Callable[[Pool], Callable[[int, int], Tensor]],
         growing: bool,
     ) -> None:
-        """`runner` makes what steps a pool, given how many places and slots are in use.
+        """`make_step` makes what steps a pool, given how many places and slots are in use.
 
         A `growing` pool has only the places that were needed, and all the slots that an example may need from its
         admission on, so that a lack of memory fails that example and not a step.
         """
         self.growing = growing
-        self.lm, self.reader, self.shape, self.runner = lm, Prefill(lm), (places, rows), runner
+        self.steps_per_poll = STEPS_PER_POLL.get(lm.device.type, 1)
+        self.lm, self.prefill, self.shape, self.make_step = lm, Prefill(lm), (places, rows), make_step
         self.places: list[int] = []  # of each example
         self.filled: list[int] = []  # its slots in use
         self.pool: Pool | None = None
@@ -155,16 +157,17 @@ class StaticRunner:
                 pool.part(len(old.visible), old.visible.shape[2]).tensors(), old.tensors(), strict=True
             ):
                 new.copy_(before)
-        self.pool, self.run = pool, self.runner(pool)
+        self.pool, self.run = pool, self.make_step(pool)
         return pool
 
-    def admit(self, opening: PrefillInputs, rows: int, steps: int) -> None:
+    def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
         assert rows == self.shape[1]
-        source_kv = encode_source(self.lm, self.reader, opening)
+        inputs = method.prefill_inputs(source)
+        source_kv = _prefill(self.lm, self.prefill, inputs)
         size = source_kv.mask.shape[1] if source_kv else 0
         steps = steps if self.growing else min(steps, FIRST_STEPS)
-        pool = self._pool_with(size + rows * steps, len(self.places) + len(opening.cues))
-        new = sorted(set(range(self.shape[0])) - set(self.places))[: len(opening.cues)]
+        pool = self._pool_with(size + rows * steps, len(self.places) + len(inputs.cues))
+        new = sorted(set(range(self.shape[0])) - set(self.places))[: len(inputs.cues)]
         index = pool.slot.new_tensor(new)
         pool.visible[index], pool.slot[index] = False, size
         pool.position[index] = source_kv.read_lengths if source_kv else 0
@@ -177,6 +180,7 @@ class StaticRunner:
             pool.offsets[index] = 0 if source_kv.offsets is None else source_kv.offsets.to(pool.offsets.dtype)
         self.places, self.filled = self.places + new, self.filled + [size] * len(new)
         self.index = pool.slot.new_tensor(self.places)
+        return [cue[-1] for cue in inputs.cues], inputs.room
 
     def keep(self, places: Sequence[int]) -> None:
         self.places, self.filled = ([own[place] for place in places] for own in (self.places, self.filled))
@@ -190,14 +194,15 @@ class StaticRunner:
             self.places = [moves.get(place, place) for place in self.places]
         self.index = self.index.new_tensor(self.places)
 
-    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
         assert self.pool is not None
         self.filled = [slots + self.shape[1] for slots in self.filled]
         pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
         pool.tokens[self.index], pool.parents[self.index] = (own.view(len(self.index), -1) for own in (tokens, parents))
         with torch.autocast(self.lm.device.type, enabled=False):
             logprobs = self.run(max(self.places) + 1, max(self.filled))
-        return logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
+        logprobs = logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
+        return logprobs, logprobs
 
 
 def bucket_of(places: int) -> int:

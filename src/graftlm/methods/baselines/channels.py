@@ -22,7 +22,7 @@ class Prefixes(Protocol):
     """The channel's view of rows of text that grow."""
 
     def extend(self, rows: Tensor, tokens: Tensor) -> Tensor:
-        """As `Judge.extend`: log-probabilities [C, cells]."""
+        """As `Rescorer.extend`: log-probabilities [C, cells]."""
 
     def keep(self, candidates: Tensor) -> None: ...
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
-from graftlm.decoding.judged import Judged
+from graftlm.decoding.rescored import RescoredBeamSearch
 from graftlm.decoding.scoring import token_logprobs
-from graftlm.decoding.search import Hypothesis, Search
+from graftlm.decoding.search import Hypothesis, SearchState
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Layout, Method, MethodSpec, Train, TuneWeights, methods, plain_search
+from graftlm.methods.base import Layout, Method, MethodSpec, Train, TuneWeights, methods
 from graftlm.methods.baselines.channels import Channel, Classifier, Seq2Seq
 from graftlm.methods.baselines.latent_channel import Latent
 from graftlm.methods.modules.lm_decoder import HeadState, prior_states, start_prior
@@ -104,18 +104,19 @@ class NoisyChannel(Method):
     def rows_per_example(self, settings: Decoding) -> int:
         return max(self.options.candidates, settings.width)
 
-    def propose(self, state: DecoderState, settings: Decoding, indices: Sequence[int]) -> Search:
-        """The direct model's own search for the texts to rerank: a wide beam, or with a temperature, samples."""
-        return plain_search(state, settings.replace(n=self.rows_per_example(settings)), self.layout.template, indices)
+    def proposing(self, settings: Decoding) -> Decoding:
+        """Returns the settings that give the texts to rerank: a wide beam, or with a temperature, samples."""
+        return settings.replace(n=self.rows_per_example(settings))
 
-    def search(self, state: DecoderState, source: Source, settings: Decoding, indices: Sequence[int]) -> Search:
+    def search(self, source: Source, settings: Decoding, steps: int) -> SearchState:
         if self.options.search == "rerank" or settings.temperature:
-            search = self.propose(state, settings, indices)
+            search = super().search(source, self.proposing(settings), steps)
         else:
-            judge = ChannelJudge(self, source, min(settings.max_new_tokens, self.lm.context))
+            search = RescoredBeamSearch(settings, self.layout.template, steps, self.lm.device)
             # Only an end token makes the latent channel write all the rest, so short texts lead until longer ones end.
-            limits = self.options.proposals, self.options.candidates, PATIENCE * isinstance(self.channel, Latent)
-            search = Judged(state, settings, self.layout.template, judge, *limits)
+            patience = PATIENCE * isinstance(self.channel, Latent)
+            rescorer = ChannelRescorer(self, source, steps)
+            search.set_rescorer(rescorer, self.options.proposals, self.rows_per_example(settings), patience)
 
         def rerank(example: int, texts: list[Hypothesis]) -> list[Hypothesis]:
             scores = self.combine(self.features(source, [example] * len(texts), texts).unbind(1), self.weights)
@@ -125,7 +126,7 @@ class NoisyChannel(Method):
         return search
 
 
-class ChannelJudge:
+class ChannelRescorer:
     def __init__(self, method: NoisyChannel, source: Source, steps: int) -> None:
         self.method, self.prefixes = method, method.channel.prefixes(source, method.layout.template.end_token)
         rows, room = start_prior(method.lm, source, steps)

@@ -9,9 +9,11 @@ from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.console import note, shorten, warn
+from graftlm.core.distributed import team
 from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example
-from graftlm.inference.generate import write
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import generate
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedExample
@@ -89,7 +91,7 @@ def make_reverse(
     dataset = read_dataset(turned(plan.train), turned(plan.valid) or None, own, overlap_known=True)
     own_plan = make_plan(dataset, own, model.method.options.replace(**dict.fromkeys(model.method_spec.named_columns)))
     if stage.round:
-        texts = _write(model, stage.unpaired.sources, settings)
+        texts = _generate(Runtime.of(model, distributed=team()), stage.unpaired.sources, settings)
         pairs = zip(texts, stage.unpaired.sources, strict=True)
         own_plan = with_synthetic(own_plan, [({given: t}, spell_inputs(columns, row)) for t, row in pairs if t], own)
     return build(dataset, own_plan, own, model.device), own_plan, own
@@ -99,10 +101,9 @@ _OF_THE_TABLE = ("kind", "ignore", "group", "columns", "prompt", "decoding", "st
 
 
 def back_translate(reverse: Graft, model: Graft, stage: BackTranslate, settings: TrainSettings) -> dict[str, Any]:
-    reverse.settle(Running())
     texts, pairs, faults = stage.unpaired.texts, [], []
     rows = [{model.spec.target: text} for text in texts]
-    for text, written in zip(texts, _write(reverse, rows, settings), strict=True):
+    for text, written in zip(texts, _generate(Runtime.of(reverse, Running(), team()), rows, settings), strict=True):
         try:
             pairs.append((read_inputs(model.columns, written), text))
         except ValueError as error:
@@ -117,8 +118,8 @@ def back_translate(reverse: Graft, model: Graft, stage: BackTranslate, settings:
     return {"back_translated": len(pairs), "left_out": len(faults), "pairs": pairs}
 
 
-def _write(model: Graft, rows: Sequence[Inputs], settings: TrainSettings) -> list[str]:
-    model.columns.prepare(rows)
+def _generate(runtime: Runtime, rows: Sequence[Inputs], settings: TrainSettings) -> list[str]:
+    runtime.model.columns.prepare(rows, runtime.distributed)
     search = {"temperature": 1.0} if settings.unpaired_search == "sample" else {"beams": settings.unpaired_beams}
-    decoding = model.spec.decoding.overridden(search | {"seed": settings.seed, "n": 1})
-    return [result.text.strip() for result in write(model, rows, decoding)]
+    decoding = runtime.model.spec.decoding.overridden(search | {"seed": settings.seed, "n": 1, "check": False})
+    return [result.text.strip() for result in generate(runtime, rows, decoding)]

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
-from graftlm.core.console import note, progress, warn
+from graftlm.core.console import note, warn
+from graftlm.core.distributed import team
 from graftlm.data.examples import merge_equal
-from graftlm.decoding.interface import DecoderState, Source
-from graftlm.decoding.search import Hypothesis, Search
+from graftlm.decoding.interface import Source
+from graftlm.decoding.search import Hypothesis
 from graftlm.evaluation.metrics import metrics
-from graftlm.inference.generate import batches
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import search
 from graftlm.methods.base import Choose, TuneWeights
 from graftlm.model.graft import Graft
 from graftlm.training.plan import Plan
@@ -24,7 +26,7 @@ from graftlm.training.trainer import validation_loss
 class Reranker(Protocol):
     weights: Tensor
 
-    def propose(self, state: DecoderState, settings: Decoding, indices: Sequence[int]) -> Search: ...
+    def proposing(self, settings: Decoding) -> Decoding: ...
 
     def features(self, source: Source, examples: Sequence[int], texts: Sequence[Hypothesis]) -> Tensor: ...
 
@@ -41,7 +43,7 @@ def choose(model: Graft, stage: Choose, plan: Plan) -> list[tuple[float, float]]
     tried = []
     for value in stage.values:
         weight.fill_(value)
-        tried.append((value, validation_loss(model, plan.valid)))
+        tried.append((value, validation_loss(Runtime.of(model, distributed=team()), plan.valid)))
     value, loss = min(tried, key=lambda pair: pair[1])
     weight.fill_(value)
     note(f"Chose {stage.name} {value:g}, with validation loss {loss:.3f}.")
@@ -82,19 +84,13 @@ def _candidates(model: Graft, stage: TuneWeights, plan: Plan, seed: int) -> tupl
     examples = [item.example for item in plan.valid]
     examples = examples if model.spec.few_inputs else merge_equal(examples)
     examples = random.Random(seed).sample(examples, min(len(examples), stage.rows))
-    rows, settings = [example.inputs for example in examples], model.spec.decoding.replace(seed=seed)
-    features, texts, owners = [], [], []
-    with progress("Writing candidates", len(rows)) as advance, model.running():
-        for batch in batches(model, rows, settings):
-            source = model.source([rows[index] for index in batch])
-            search = method.propose(model.method.start(source, model.steps(settings)), settings, batch)
-            while search.live:
-                search.step()
-            for place, (index, found) in enumerate(zip(batch, search.results, strict=True)):
-                features.append(method.features(source, [place] * len(found), found).cpu())
-                texts += [model.template.text(item.tokens) for item in found]
-                owners += [index] * len(found)
-            advance(len(batch))
+    rows = dict(enumerate(example.inputs for example in examples))
+    settings = method.proposing(model.spec.decoding.replace(seed=seed, guidance=1.0))
+    found = search(Runtime.of(model, distributed=team()), rows, settings, part="direct")
+    with model.running():
+        features = [method.features(model.source([rows[i]]), [0] * len(found[i]), found[i]).cpu() for i in rows]
+    texts = [model.template.text(text.tokens) for index in rows for text in found[index]]
+    owners = [index for index in rows for _ in found[index]]
     counts = metrics[stage.metric]().counts(texts, [examples[index].references for index in owners])
     return torch.cat(features), counts, np.array(owners)
 

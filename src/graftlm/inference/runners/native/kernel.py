@@ -61,13 +61,17 @@ class Kernel:
         states = lm(ids[None], ids[None] >= 0)
         self.weights = Weights(lm, int8, states.float().median(0).values)
         expected = normalise(lm.logits(states))
-        ours = self.logprobs(self.read([SequenceCache(lm, None, 0, size, 1, 0)], [lm.embed(ids)], whole=True))
+        ours = self.logprobs(
+            self.prefill([SequenceCache(lm, None, 0, size, 1, 0)], [lm.embed(ids)], return_states=True)
+        )
         wrong = (expected[1:] - expected[:-1]).abs().mean()  # the error of an answer that is simply wrong
         if not (ours - expected).abs().mean() <= wrong * (1 / 3 if int8 else 1e-3):
             raise Unsuitable("in a trial, its log-probabilities were not the LM's")
 
-    def read(self, examples: Sequence[SequenceCache], embeddings: Sequence[Tensor], whole: bool = False) -> Tensor:
-        """Appends each example's tokens [S, D] to its read slots. With `whole`, it returns all their last states."""
+    def prefill(
+        self, examples: Sequence[SequenceCache], embeddings: Sequence[Tensor], return_states: bool = False
+    ) -> Tensor:
+        """Appends the tokens [S, D] to each cache's source. With `return_states`, it returns their final states."""
         pieces = [
             (slots, piece)
             for slots, own in zip(examples, embeddings, strict=True)
@@ -83,8 +87,8 @@ class Kernel:
                 positions += range(slots.read, slots.read + len(piece))
                 inputs.append(piece)
                 slots.read += len(piece)
-            own = self._run(sequences, torch.cat(inputs), positions, None, whole)
-            states += [own] * whole
+            own = self._run(sequences, torch.cat(inputs), positions, None, return_states)
+            states += [own] * return_states
         return torch.cat(states)
 
     def step(self, examples: Sequence[SequenceCache], tokens: Tensor, parents: Tensor) -> Tensor:
@@ -109,7 +113,7 @@ class Kernel:
         inputs: Tensor,
         positions: list[int],
         parents: Tensor | None,
-        whole: bool,
+        return_states: bool,
     ) -> Tensor:
         places, turns, states = torch.tensor(positions, device="cpu"), None, inputs.float().contiguous()
         if (table := families.position_embedding(self.lm.backbone)) is not None:
@@ -118,7 +122,7 @@ class Kernel:
             turns = self._turns(max(positions) + 1)[places]
         pointers = pointer(states), pointer(turns), pointer(parents, torch.long)
         array = (library.Sequence * len(sequences))(*sequences)
-        self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, whole)
+        self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, return_states)
         return states
 
     def _turns(self, positions: int) -> Tensor:

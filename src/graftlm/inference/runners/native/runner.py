@@ -1,57 +1,59 @@
-"""Writing and scoring on the kernel."""
+"""Generating and scoring on the kernel."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from graftlm.decoding.interface import PrefillInputs, Targets
-from graftlm.decoding.scoring import CHUNK_LOGITS
+from graftlm.decoding.interface import Prediction, PrefillInputs, Source, Targets
 from graftlm.inference.runners.native.kernel import Kernel, SequenceCache
+from graftlm.methods.base import Method
 
 
-def _slots(
-    kernel: Kernel, opening: PrefillInputs, example: int, tail: Sequence[int], rows: int, steps: int
+def _new_sequence(
+    kernel: Kernel, inputs: PrefillInputs, example: int, rows: int, steps: int
 ) -> tuple[SequenceCache, Tensor]:
-    """An example's slots, and what is yet to be read into them: its source and then `tail`."""
-    lm, unread = kernel.lm, opening.unread[example]
-    slots = SequenceCache(lm, opening.source_kv, example, len(unread) + len(tail), rows, steps)
-    slots.blind = slots.read + len(unread)
-    return slots, torch.cat([lm.embed(unread), lm.embed(torch.tensor(tail, dtype=torch.long, device=lm.device))])
+    """Returns an example's cache, and the embeddings to prefill it with: all but the last token of its cue."""
+    lm, prompt, cue = kernel.lm, inputs.prompts[example], inputs.cues[example][:-1]
+    cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(cue), rows, steps)
+    cache.blind = cache.read + len(prompt)
+    return cache, torch.cat([lm.embed(prompt), lm.embed(torch.tensor(cue, dtype=torch.long, device=lm.device))])
 
 
 class NativeRunner:
-    """Each example has its own number of rows and slots, so a batch has no padding and no idle places."""
+    """Each sequence has a cache of its own size, so a batch has no padding and no idle places."""
+
+    steps_per_poll = 1  # A cache has no slot for a finished text to go on in.
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.examples: list[SequenceCache] = []
+        self.sequences: list[SequenceCache] = []
 
-    def admit(self, opening: PrefillInputs, rows: int, steps: int) -> None:
-        new = [_slots(self.kernel, opening, i, cue[:-1], rows, steps) for i, cue in enumerate(opening.cues)]
-        self.kernel.read([slots for slots, _ in new], [unread for _, unread in new])
-        self.examples += [slots for slots, _ in new]
+    def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
+        inputs = method.prefill_inputs(source)
+        new = [_new_sequence(self.kernel, inputs, example, rows, steps) for example in range(len(inputs.cues))]
+        self.kernel.prefill([cache for cache, _ in new], [embeddings for _, embeddings in new])
+        self.sequences += [cache for cache, _ in new]
+        return [cue[-1] for cue in inputs.cues], inputs.room
 
     def keep(self, places: Sequence[int]) -> None:
-        self.examples = [self.examples[place] for place in places]
+        self.sequences = [self.sequences[place] for place in places]
 
-    def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
-        return self.kernel.logprobs(self.kernel.step(self.examples, tokens, parents))
+    def step(self, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = self.kernel.logprobs(self.kernel.step(self.sequences, tokens, parents))
+        return logprobs, logprobs
 
 
-def score(kernel: Kernel, opening: PrefillInputs, targets: Targets) -> Tensor:
-    """The log-probability of every target token, [M]. An example's source is read once for all its targets."""
-    scores = [torch.empty(0)] * len(targets.ids)
-    for example, cue in enumerate(opening.cues):
-        own = [index for index, owner in enumerate(targets.examples) if owner == example]
-        longest = max((len(targets.ids[index]) for index in own), default=0)
-        slots, source = _slots(kernel, opening, example, cue[:-1], 1, longest)
-        kernel.read([slots], [source])
-        start = slots.read
-        for index in own:
-            slots.read, ids = start, torch.tensor([cue[-1], *targets.ids[index]], device="cpu")
-            states = kernel.read([slots], [kernel.lm.embed(ids[:-1])], whole=True)
-            size = max(1, CHUNK_LOGITS // kernel.lm.vocabulary_size)
-            pairs = zip(states.split(size), ids[1:, None].split(size), strict=True)
-            scores[index] = torch.cat([kernel.logprobs(part).gather(1, labels)[:, 0] for part, labels in pairs])
-    return torch.cat(scores)
+def predict(kernel: Kernel, inputs: PrefillInputs, targets: Targets) -> Prediction:
+    """Does what `Method.predict` does, with the kernel's weights. A source is read once for all its targets."""
+    states = [torch.empty(0)] * len(targets.ids)
+    for example, cue in enumerate(inputs.cues):
+        indices = [index for index, owner in enumerate(targets.examples) if owner == example]
+        longest = max((len(targets.ids[index]) for index in indices), default=0)
+        cache, embeddings = _new_sequence(kernel, inputs, example, 1, longest)
+        kernel.prefill([cache], [embeddings])
+        start = cache.read
+        for index in indices:  # Each target overwrites the one before.
+            cache.read, ids = start, torch.tensor([cue[-1], *targets.ids[index][:-1]], device="cpu")
+            states[index] = kernel.prefill([cache], [kernel.lm.embed(ids)], return_states=True)
+    return Prediction((torch.cat(states),), kernel.logprobs)

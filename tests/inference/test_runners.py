@@ -1,15 +1,16 @@
-"""Every fast path against the plain one."""
+"""The engine on every runner, against the plain search."""
 
 import pytest
 import torch
-from support import MIXED, MIXED_INPUTS, prepare, untrained
+from plain_search import plain_results
+from support import MIXED, MIXED_INPUTS, prepare, runtime_of, untrained
 from tiny_lms import PREFIX_ONLY, THROUGH_THE_SEAM, make_tokenizer, save_tiny_lm
 
 import graftlm
 from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.inference import backend as choice
-from graftlm.inference import generate as writing
+from graftlm.inference.backend import COMPILE_AFTER
+from graftlm.inference.generate import generate
+from graftlm.inference.runners.static import STEPS_PER_POLL
 from graftlm.lm.dense import ACTIVATIONS
 
 ROWS = [
@@ -25,6 +26,7 @@ SEARCHES = [
     {"beams": 3, "n": 2},
     {"beams": 4, "length_penalty": 0, "no_repeat_ngram": 2, "min_new_tokens": 3},
     {"beams": 2, "guidance": 2, "repetition_penalty": 1.5, "length_penalty": 2},
+    {"beams": 3, "n": 3, "stop": ["e", "a "], "max_sentences": 1},
     {"no_repeat_ngram": 1, "min_new_tokens": 5, "repetition_penalty": 0.7},
     {"temperature": 1.0, "n": 3, "seed": 1, "top_p": 0.9, "no_repeat_ngram": 3},
     {"temperature": 0.7, "n": 2, "seed": 2, "top_k": 20, "guidance": 1.5, "stop": ["e", "a "], "max_sentences": 1},
@@ -44,29 +46,32 @@ def lively(model):
 
 def assert_same_texts(model, engine, path=None, rows=ROWS, **settings):
     decoding = Decoding(**{"max_new_tokens": 14} | settings)
-    model.settle(Running(engine="plain"))
-    expected = writing.write(model, rows, decoding)
-    model.settle(Running(engine=engine))
-    assert model.engine.explain(decoding).startswith(path or {"auto": "kernel"}.get(engine, engine))
-    for found, plain in zip(writing.write(model, rows, decoding), expected, strict=True):
-        for ours, theirs in zip(found.candidates, plain.candidates, strict=True):
-            assert (ours.text, ours.tokens, ours.finish_reason) == (theirs.text, theirs.tokens, theirs.finish_reason)
-            assert ours.token_logprobs == pytest.approx(theirs.token_logprobs, abs=2e-4)
-    return expected
+    expected, runtime = plain_results(model, rows, decoding), runtime_of(model, engine)
+    assert runtime.backend.explain().startswith(path or {"auto": "kernel"}.get(engine, engine))
+    results = generate(runtime, rows, decoding)
+    for result, texts in zip(results, expected, strict=True):
+        for ours, plain in zip(result.candidates, texts, strict=True):
+            assert (ours._ids, ours.finish_reason) == (plain.tokens, plain.finish_reason)
+            assert ours.token_logprobs == pytest.approx(plain.logprobs, abs=2e-4)
+    return results
 
 
-@every_path
+@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
 @pytest.mark.parametrize("settings", SEARCHES)
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_each_search_agrees_while_rows_come_and_go(tiny_lm, family, engine, settings, monkeypatch):
-    monkeypatch.setattr(writing, "BATCH_ROWS", 3 * max(settings.get("beams", 1), settings.get("n", 1)))
+    monkeypatch.setattr(
+        "graftlm.inference.generate.BATCH_ROWS", 3 * max(settings.get("beams", 1), settings.get("n", 1))
+    )
     assert_same_texts(lively(untrained(tiny_lm(family))[0]), engine, **settings)
 
 
 @pytest.mark.parametrize("settings", SEARCHES)
 def test_looking_only_now_and_then_changes_nothing(lm, settings, monkeypatch):
-    monkeypatch.setattr(choice, "steps_between_looks", lambda device: 5)
-    monkeypatch.setattr(writing, "BATCH_ROWS", 4 * max(settings.get("beams", 1), settings.get("n", 1)))
+    monkeypatch.setitem(STEPS_PER_POLL, "cpu", 5)
+    monkeypatch.setattr(
+        "graftlm.inference.generate.BATCH_ROWS", 4 * max(settings.get("beams", 1), settings.get("n", 1))
+    )
     assert_same_texts(lively(untrained(lm)[0]), "static", **settings)
 
 
@@ -77,10 +82,8 @@ def test_every_family_has_the_static_step_and_the_dense_ones_the_kernel(tiny_lm,
     if family in ACTIVATIONS:
         assert_same_texts(model, "auto", beams=2, min_new_tokens=12)
     else:
-        model.settle(Running())
-        assert "static, because the C kernel cannot run this LM: it takes gpt2, llama" in model.engine.explain(
-            Decoding()
-        )
+        reason = runtime_of(model, "auto").backend.explain()
+        assert "static, because the C kernel cannot run this LM: it takes gpt2, llama" in reason
 
 
 @every_path
@@ -103,7 +106,7 @@ def test_each_way_of_opening_agrees(tiny_lm, tmp_path, engine, method, settings,
 
 @every_path
 def test_rows_that_fill_the_context_end_there(tiny_lm, engine, monkeypatch):
-    monkeypatch.setattr(choice, "steps_between_looks", lambda device: 5)
+    monkeypatch.setitem(STEPS_PER_POLL, "cpu", 5)
     model = prepare(MIXED, tiny_lm("gpt2"), input=MIXED_INPUTS)[0]
     rows = [{"note": "cat " * 400}, {"note": "cat " * 190}]
     results = assert_same_texts(model, engine, rows=rows, min_new_tokens=100, max_new_tokens=100)
@@ -131,7 +134,7 @@ def test_the_kernel_takes_odd_sizes_and_long_sources(tmp_path, family, sizes):
 def test_the_pool_grows_for_a_longer_source_and_a_longer_text(lm, monkeypatch):
     monkeypatch.setattr("graftlm.inference.runners.static.FIRST_STEPS", 2)
     monkeypatch.setattr("graftlm.inference.runners.static.ROUNDING", 1)
-    monkeypatch.setattr(writing, "BATCH_ROWS", 4)
+    monkeypatch.setattr("graftlm.inference.generate.BATCH_ROWS", 4)
     # Few tokens, so these come last, and many vectors.
     model = lively(untrained(lm, columns={"size": {"vectors": 60}})[0])
     assert_same_texts(model, "static", beams=2)
@@ -145,14 +148,16 @@ def test_the_static_step_is_one_graph_with_no_look_at_the_data(tiny_lm, family, 
     torch.compiler.reset()
     model = lively(untrained(tiny_lm(family))[0])
     assert_same_texts(model, "compiled", beams=2)
-    writing.write(model, ROWS, Decoding(max_new_tokens=14, beams=2))
+    runtime = runtime_of(model, "compiled")
+    for _ in range(2):
+        generate(runtime, ROWS, Decoding(max_new_tokens=14, beams=2))
     assert (len(graphs), "Warning" in capsys.readouterr().err) == (1, False)
 
 
 def test_a_job_is_compiled_for_the_steps_that_it_takes_and_not_for_its_limit(tiny_lm, monkeypatch):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda step, **options: compiled.append(step) or step)
-    monkeypatch.setitem(choice.COMPILE_AFTER, "auto", 8)
+    monkeypatch.setitem(COMPILE_AFTER, "auto", 8)
     model = lively(untrained(tiny_lm("phi"))[0])
     assert_same_texts(model, "auto", "static", max_new_tokens=50_000, temperature=1.0, seed=0, stop=list("aeiou�"))
     assert not compiled
@@ -185,7 +190,6 @@ def test_a_step_that_cannot_be_compiled_runs_as_it_is(lm, monkeypatch, capsys):
     [
         ("llama", "psa:copy", {}, "the copy head needs"),
         ("llama", "context-attn", {}, "the method is more than the LM"),
-        ("llama", "psa", {"beams": 2, "stop": ["x"]}, "beams with a stop string"),
         (next(iter(PREFIX_ONLY)), "prefix", {}, "the LM does not take slots"),
     ],
 )

@@ -1,0 +1,98 @@
+"""The oracle for the engine's search: the same rules for one example at a time, with Python lists."""
+
+import numpy as np
+import torch
+
+from graftlm.decoding.search import Hypothesis, sampling_weights
+from graftlm.decoding.stopping import has_stop
+
+EMPTY = Hypothesis((), (), 0.0, None)
+
+
+@torch.no_grad()
+def plain_results(model, rows, settings):
+    """Returns each row's texts, from the method's own decoder state."""
+    results, steps = [], model.steps(settings)
+    for index, row in enumerate(rows):
+        sources = [row] if settings.guidance == 1 else [row, {}]
+        states = [model.method.start(model.source([source]), steps) for source in sources]
+        results.append(PlainSearch(states, settings, model.template, index).run())
+    return results
+
+
+class PlainSearch:
+    """With guidance, the second of `states` is that of the null source."""
+
+    def __init__(self, states, settings, detokenizer, index=0):
+        self.states, self.settings, self.detokenizer = states, settings, detokenizer
+        self.limit = min(settings.max_new_tokens, states[0].room[0])
+        self.rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(index,)))
+        self.live, self.finished = [EMPTY], []
+
+    def run(self):
+        choose = self.choose_beams if self.settings.has_beams else self.choose_samples
+        while chosen := choose(self.allowed_scores()):
+            self.live = [text for _, text in chosen]
+            for state in self.states:
+                state.select(torch.tensor([[parent for parent, _ in chosen]]))
+                state.step(torch.tensor([text.tokens[-1] for text in self.live]))
+        return self.finished[: self.settings.n]
+
+    def allowed_scores(self):
+        settings, end, size = self.settings, self.detokenizer.end_token, self.settings.no_repeat_ngram
+        scores = self.states[0].scores.clone()
+        if len(self.states) > 1:
+            null = self.states[1].scores
+            scores = (null + settings.guidance * (scores - null)).log_softmax(-1)
+        for row, text in zip(scores, self.live, strict=True):
+            tokens = text.tokens
+            row[list(set(tokens))] *= settings.repetition_penalty
+            for start in range(len(tokens) - size + 1) if size else ():
+                if tokens[start : start + size - 1] == tokens[len(tokens) - size + 1 :]:
+                    row[tokens[start + size - 1]] = -torch.inf
+            if len(tokens) < settings.min_new_tokens and row.isfinite().sum() > 1:
+                row[end] = -torch.inf
+        return scores
+
+    def extend(self, row, token, score):
+        parent, reason = self.live[row], None
+        tokens = (*parent.tokens, token)
+        if token == self.detokenizer.end_token or has_stop(self.detokenizer.text(tokens), self.settings):
+            reason = "stop"
+        elif len(tokens) >= self.limit:
+            reason = "length"
+        return Hypothesis(tokens, (*parent.logprobs, self.states[0].logprobs[row, token].item()), score, reason)
+
+    def choose_samples(self, scores):
+        """Returns the new rows, each as its parent row and its text, or nothing when the search is over."""
+        chosen = []
+        for candidate, draw in enumerate(1 - self.rng.random(self.settings.n)):
+            row = candidate % len(self.live)  # At first, all candidates share one row.
+            if self.live[row].finish_reason:
+                chosen.append((row, self.live[row]))
+            elif self.settings.temperature:
+                cumulative = sampling_weights(scores[row], self.settings).cumsum(0)
+                chosen.append((row, self.extend(row, int((cumulative < draw * cumulative[-1]).sum()), 0.0)))
+            else:
+                chosen.append((row, self.extend(row, int(scores[row].argmax()), 0.0)))
+        self.finished = [text for _, text in chosen if text.finish_reason]
+        return chosen if len(self.finished) < len(chosen) else []
+
+    def choose_beams(self, scores):
+        width, size, chosen = self.settings.width, scores.shape[1], []
+        totals = (scores + scores.new_tensor([text.score for text in self.live])[:, None]).flatten()
+        best = totals.topk(min(2 * width, len(totals)))
+        for rank, (index, total) in enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True)):
+            if total == -torch.inf or len(chosen) == width:
+                break
+            text = self.extend(index // size, index % size, total)
+            if not text.finish_reason:
+                chosen.append((index // size, text))
+            elif rank < width:
+                self.finished.append(text)
+        self.finished = sorted(self.finished, key=self.rank, reverse=True)[:width]
+        hopeful = chosen and (len(self.finished) < width or self.rank(chosen[0][1]) > self.rank(self.finished[-1]))
+        return chosen if hopeful else []
+
+    def rank(self, text):
+        return text.score / len(text.tokens) ** self.settings.length_penalty
