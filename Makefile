@@ -24,11 +24,11 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # On Linux, torch's usual build brings several GB of CUDA libraries, which only a GPU can use.
-# uv knows where the CPU build is. If that is out of reach, pip takes the build that its own index has.
+# uv knows where the CPU build is. If that is out of reach, which is no error, pip takes the build that its own index has.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! $(BIN)/pip show -q torch 2>/dev/null; then \
-		{ $(BIN)/pip install -q 'uv>=0.8' && $(BIN)/uv pip install -q --python $(BIN)/python --no-deps --torch-backend cpu $(TORCH); } \
+		{ $(BIN)/pip install -q 'uv>=0.8' && $(BIN)/uv pip install -q --python $(BIN)/python --no-deps --torch-backend cpu $(TORCH) 2>/dev/null; } \
 			|| $(BIN)/pip install -q --no-deps $(TORCH); \
 	fi
 	$(BIN)/pip install -q -e .
