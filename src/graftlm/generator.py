@@ -16,16 +16,14 @@ from graftlm.core.distributed import ALONE, launched_team, working_as
 from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
-from graftlm.data.examples import Example
 from graftlm.data.writers import check_writable
-from graftlm.evaluation.evaluate import evaluate
-from graftlm.evaluation.inputs import metric_inputs, with_classifier
+from graftlm.evaluation.evaluate import evaluate_table
 from graftlm.evaluation.pages.evaluation import evaluation_page
 from graftlm.evaluation.pages.html import check_page, write_page
-from graftlm.evaluation.report import Report, choose_metrics, default_metrics, settle_metrics
+from graftlm.evaluation.report import choose_metrics
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import stream
-from graftlm.inference.rows import is_row, open_rows, read_examples, read_rows
+from graftlm.inference.rows import is_row, open_rows, read_rows
 from graftlm.inference.score import score_texts
 from graftlm.inference.table_job import fill
 from graftlm.storage.export import export_model
@@ -143,8 +141,9 @@ class Generator:
         with self._working(settings) as runtime:
             if report is not None:
                 runtime.distributed.first(partial(check_page, report := user_path(report)))
-            examples, scores = self._evaluate(
-                runtime, data, target or self.target, choose_metrics(metric), classifier, settings
+            names, (reading, decoding) = choose_metrics(metric), self._settings(settings)
+            examples, scores = evaluate_table(
+                runtime, data, target or self.target, names, classifier, reading, decoding
             )
             for message in scores["warnings"]:
                 warn(message)
@@ -154,16 +153,6 @@ class Generator:
             except GraftError as error:  # the scores took long, and are still good
                 warn(f"The report was not written. {error}")
         return dict(scores)
-
-    def _evaluate(
-        self, runtime: Runtime, data: Any, target: str, names: list[str], classifier: Any, settings: Mapping[str, Any]
-    ) -> tuple[list[Example], Report]:
-        model, (reading, decoding) = self._model, self._settings(settings)
-        examples = read_examples(runtime, data, reading, target)
-        given = metric_inputs(model.columns, examples, model.spec.frame.prompt)
-        given = with_classifier(given, classifier, model.columns, [target, self.target], reading)
-        names = names or default_metrics(self.inputs, model.spec.few_inputs, [own.references for own in examples])
-        return examples, evaluate(runtime, examples, settle_metrics(names, given, classifier), decoding, given)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""

@@ -13,6 +13,7 @@ import graftlm
 from graftlm import GraftError
 from graftlm.storage import checkpoints
 from graftlm.training import checkpointer as keeping
+from graftlm.training import run
 from graftlm.training import trainer as loop
 
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
@@ -119,8 +120,8 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, tmp
 
 
 def test_a_signal_during_the_last_save_waits_for_it(gpt2, tmp_path, monkeypatch):
-    save = graftlm.Generator.save
-    monkeypatch.setattr(graftlm.Generator, "save", lambda *a, **k: (os.kill(os.getpid(), signal.SIGINT), save(*a, **k)))
+    save = run.save_model
+    monkeypatch.setattr(run, "save_model", lambda *a, **k: (os.kill(os.getpid(), signal.SIGINT), save(*a, **k)))
     with pytest.raises(KeyboardInterrupt):
         train(ROWS, gpt2, out=tmp_path, steps=1)
     assert graftlm.load(tmp_path).target == "text"

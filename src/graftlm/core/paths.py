@@ -1,8 +1,9 @@
 """Paths as users give them, and the folder of our cache."""
 
 import os
-import sys
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -14,10 +15,4 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def cache_folder() -> Path:
     if chosen := os.environ.get("GRAFTLM_CACHE"):
         return Path(chosen).expanduser().absolute()
-    if sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local")
-    elif sys.platform == "darwin":
-        base = Path.home() / "Library" / "Caches"
-    else:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return base / "graftlm"
+    return user_cache_path("graftlm", appauthor=False, opinion=False)

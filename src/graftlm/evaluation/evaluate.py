@@ -7,14 +7,38 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.decoding import Decoding
+from graftlm.config.training import Reading
 from graftlm.core.errors import GraftError
-from graftlm.data.examples import Example
+from graftlm.data.examples import Example, merge_equal
 from graftlm.evaluation.faithfulness import MetricInputs
+from graftlm.evaluation.inputs import metric_inputs, with_classifier
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
 from graftlm.evaluation.metrics import Mean, count_words
-from graftlm.evaluation.report import OF_LIKELIHOOD, Report
+from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
+from graftlm.inference.rows import open_rows, prepare
+from graftlm.model.parsing import parse_examples
+
+
+def evaluate_table(
+    runtime: Runtime, data: Any, target: str, names: list[str], classifier: Any, reading: Reading, decoding: Decoding
+) -> tuple[Sequence[Example], Report]:
+    model, examples = runtime.model, read_examples(runtime, data, reading, target)
+    given = metric_inputs(model.columns, examples, model.spec.frame.prompt)
+    given = with_classifier(given, classifier, model.columns, [target, model.spec.target], reading)
+    names = names or default_metrics(given.kinds, model.spec.few_inputs, [own.references for own in examples])
+    return examples, evaluate(runtime, examples, settle_metrics(names, given, classifier), decoding, given)
+
+
+def read_examples(runtime: Runtime, data: Any, reading: Reading, target: str) -> list[Example]:
+    """Rows with references, to score the model on."""
+    model = runtime.model
+    table = open_rows(model, data, reading, target)
+    labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
+    labelled.report(table, target, reading.skip_broken)
+    prepare(runtime, table, [example.inputs for example in labelled.examples])
+    return list(labelled.examples) if model.spec.few_inputs else merge_equal(labelled.examples)
 
 
 def evaluate(

@@ -8,13 +8,12 @@ from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.errors import GraftError, nearest
-from graftlm.data.examples import Example, merge_equal
 from graftlm.data.readers.objects import fill_from_mappings
 from graftlm.data.table import Table, fold, match_column
 from graftlm.inference.backend import Runtime
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, origin_of, parse_examples, parse_rows, report_broken
+from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
@@ -62,16 +61,6 @@ def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
             fingerprint(rows), "The processes were given different rows. Give each of them the whole table."
         )
     runtime.model.columns.prepare(rows, runtime.distributed)
-
-
-def read_examples(runtime: Runtime, data: Any, reading: Reading, target: str) -> list[Example]:
-    """Rows with references, to score the model on."""
-    model = runtime.model
-    table = open_rows(model, data, reading, target)
-    labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
-    labelled.report(table, target, reading.skip_broken)
-    prepare(runtime, table, [example.inputs for example in labelled.examples])
-    return list(labelled.examples) if model.spec.few_inputs else merge_equal(labelled.examples)
 
 
 def read_rows(
