@@ -10,7 +10,7 @@ import media_tasks
 import text_tasks
 from harness import RESULTS, Run, write_record
 
-from graftlm.config.sources import read_assignments
+from graftlm.config.base import read_assignments
 
 TASKS = {
     "e2e": text_tasks.e2e_mr,

@@ -11,8 +11,8 @@ from graftlm.decoding.interface import Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.inference.runners.native import build, library
 from graftlm.inference.runners.native.kernel import Kernel
+from graftlm.inference.runners.native.library import quantised
 from graftlm.inference.runners.native.runner import predict
-from graftlm.inference.runners.native.weights import quantised
 from graftlm.inference.score import top_logprobs
 
 VARIANTS = sorted({"portable", library.best_variant()})

@@ -11,10 +11,10 @@ from cyclopts import Parameter
 
 import graftlm
 from graftlm.cli.flags import flags_of, given
+from graftlm.config.base import merge, read_assignments
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
-from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import Reading, TrainFlags
 from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path

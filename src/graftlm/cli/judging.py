@@ -200,6 +200,6 @@ def lambada(
 
 
 def _show_scores(report: dict[str, Any], json: bool) -> None:
-    from graftlm.evaluation.summary import summarise
+    from graftlm.evaluation.report import summarise
 
     show_json(report) if json else show(summarise(report))

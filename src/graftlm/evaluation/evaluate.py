@@ -10,8 +10,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example, merge_equal
-from graftlm.evaluation.faithfulness import MetricInputs
-from graftlm.evaluation.inputs import metric_inputs, with_classifier
+from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking
 from graftlm.evaluation.metrics import Mean, count_words
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics

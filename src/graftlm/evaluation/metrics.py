@@ -1,5 +1,7 @@
-"""Metrics of written text. Each is a sum of per-example counts, so that it can be resampled."""
+"""Metrics of texts against their references. Each is a sum of counts for each example, so it can be resampled."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Protocol, runtime_checkable
@@ -139,3 +141,72 @@ class Rouge(Mean):
 ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 for _variant in ROUGES:
     metrics.register(_variant)(partial(Rouge, _variant))
+
+
+ORDERS = (1, 2, 3, 4)
+SPREAD = 72  # twice the variance of the length penalty
+# Penn Treebank's tokens: a clitic or a currency sign stands alone, and hyphens and a number's marks stay inside.
+_TOKEN = regex.compile(r"\p{Han}|\w+(?=n't\b)|n't\b|'(?:s|m|d|re|ve|ll)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*|[\p{S}%&#@]")
+
+
+def _tokens(text: str) -> list[str]:
+    return _TOKEN.findall(text.lower().replace("’", "'"))
+
+
+@metrics.register("cider")
+class Cider(Mean):
+    scale = 10
+
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        """An n-gram's weight comes from all the references together, and stays as it is in a resample."""
+        tokenised = [[_tokens(text) for text in own] for own in references]
+        found = Counter(gram for own in tokenised for gram in {g for t in own for n in ORDERS for g in grams(t, n)})
+
+        def vector(tokens: list[str], order: int) -> dict[tuple[str, ...], float]:
+            counted = Counter(grams(tokens, order))
+            return {gram: count * math.log(len(references) / max(1, found[gram])) for gram, count in counted.items()}
+
+        def likeness(output: list[str], reference: list[str], order: int) -> float:
+            ours, theirs = vector(output, order), vector(reference, order)
+            norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
+            shared = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in ours.items() if gram in theirs)
+            return shared / norms * math.exp(-((len(output) - len(reference)) ** 2) / SPREAD) if norms else 0.0
+
+        pairs = zip(map(_tokens, outputs), tokenised, strict=True)
+        return np.array([[np.mean([likeness(ours, t, n) for t in own for n in ORDERS]), 1] for ours, own in pairs])
+
+    def settings(self) -> dict[str, Any]:
+        return {"variant": "CIDEr-D", "tokenize": "Penn Treebank, lower-cased, without punctuation", "highest": 10}
+
+
+REPEAT = 4
+
+
+class Distinct(Mean):
+    """The share of all the texts' n-grams that are different (Li et al. 2016)."""
+
+    def __init__(self, order: int) -> None:
+        self.order = order
+
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        """An n-gram's one count is shared among its occurrences, or a resample's copies would lower the score."""
+        texts = [grams(words(text), self.order) for text in outputs]
+        found = Counter(gram for own in texts for gram in own)
+        return np.array([[sum(1 / found[gram] for gram in own), len(own)] for own in texts])
+
+    def settings(self) -> dict[str, Any]:
+        return {"order": self.order, "over": "all texts together, so it falls as they grow in number"}
+
+
+metrics.register("distinct1")(partial(Distinct, 1))
+metrics.register("distinct2")(partial(Distinct, 2))
+
+
+@metrics.register("repetition")
+class Repetition(Mean):
+    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+        texts = [grams(words(text), REPEAT) for text in outputs]
+        return np.array([[len(own) - len(set(own)), len(own)] for own in texts])
+
+    def settings(self) -> dict[str, Any]:
+        return {"order": REPEAT, "measure": "share of n-grams that their own text already had"}

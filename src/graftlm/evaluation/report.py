@@ -1,4 +1,4 @@
-"""The object that `evaluate --json` prints: scores, each with its interval and settings. No model is needed here."""
+"""The scores of an evaluation, each with its interval and settings, as JSON and as lines to read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from graftlm.config.decoding import Decoding
 from graftlm.core.errors import GraftError, choices
 from graftlm.core.result import Result
-from graftlm.evaluation import accuracy, cider, variety  # noqa: F401 (they register their metrics)
+from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
 from graftlm.evaluation.metrics import ROUGES, Doubting, metrics
 
@@ -87,3 +87,23 @@ class Report(dict[str, Any]):
             if isinstance(metric, Doubting):
                 self["warnings"] += metric.doubts(counts)
             self["settings"][name] = metric.settings()
+
+
+def summarise(report: dict[str, Any]) -> str:
+    rows = [(name, "metrics", name, 2) for name in report["metrics"]]
+    rows += [(f"input_use {name}", "input_use", name, 4) for name in report["input_use"]]
+    width = max(len(row[0]) for row in rows)
+    lines = [f"{report['examples']} examples; 95% intervals in brackets"]
+    for title, section, name, digits in rows:
+        bounds = report["intervals"][section][name]
+        spread = f"  [{bounds[0]:.{digits}f}, {bounds[1]:.{digits}f}]" if bounds else ""
+        lines.append(f"  {title:<{width}}  {report[section][name]:9.{digits}f}{spread}")
+    if any(name.startswith("rouge") for name in report["metrics"]):
+        lines.append("ROUGE is F1 with Porter stemming, against the best reference.")
+    if classified := report["settings"].get("accuracy"):
+        lines.append(f"The classifier is right on {classified['on_real_texts']:.1f}% of the real texts.")
+    if report["input_use"]:
+        lines.append("input_use is the rise of the loss, in nats per token, when that column is shuffled between rows.")
+    if report.get("unfinished"):
+        lines.append(f"{report['unfinished']} text(s) reached the length limit.")
+    return "\n".join(lines)

@@ -12,7 +12,7 @@ from graftlm.data.examples import Example, has_few_inputs
 from graftlm.data.schema import choose_schema
 from graftlm.data.table import Table
 from graftlm.data.targets import target_texts
-from graftlm.evaluation.inputs import metric_inputs, with_classifier
+from graftlm.evaluation.faithfulness import metric_inputs, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken

@@ -13,9 +13,8 @@ from graftlm.core.distributed import team
 from graftlm.data.examples import merge_equal
 from graftlm.data.markup import has_html
 from graftlm.evaluation.evaluate import evaluate
-from graftlm.evaluation.inputs import metric_inputs
-from graftlm.evaluation.report import BASIC
-from graftlm.evaluation.summary import summarise
+from graftlm.evaluation.faithfulness import metric_inputs
+from graftlm.evaluation.report import BASIC, summarise
 from graftlm.inference.backend import Runtime
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from graftlm.config.base import merge, read_config
 from graftlm.config.decoding import Decoding
-from graftlm.config.sources import merge, read_config
 from graftlm.config.training import TrainSettings
 from graftlm.core.errors import GraftError, choices
 from graftlm.methods.base import Method, methods

@@ -10,7 +10,7 @@ from typing import Any
 from graftlm.core.distributed import launched
 from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference
-from graftlm.evaluation.inputs import metric_inputs, with_classifier
+from graftlm.evaluation.faithfulness import metric_inputs, with_classifier
 from graftlm.evaluation.report import default_metrics, settle_metrics
 from graftlm.experiments.compare.outputs import write_outputs
 from graftlm.experiments.compare.plan import plan_comparison

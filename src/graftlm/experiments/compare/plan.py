@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graftlm.config.base import merge, read_assignments
 from graftlm.config.decoding import Decoding
-from graftlm.config.sources import merge, read_assignments
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import fingerprint
 from graftlm.core.console import warn

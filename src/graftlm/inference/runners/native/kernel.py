@@ -9,8 +9,7 @@ from torch import Tensor
 
 from graftlm.decoding.scoring import normalise
 from graftlm.inference.runners.native import library
-from graftlm.inference.runners.native.library import Unsuitable, buffer, pointer
-from graftlm.inference.runners.native.weights import Weights
+from graftlm.inference.runners.native.library import Unsuitable, Weights, buffer, pointer
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.dense import why_not_dense

@@ -1,13 +1,18 @@
-"""Loads the kernel that suits this processor, and mirrors its structs."""
+"""Loads the kernel that suits this processor, and lays an LM's weights out as its structs."""
 
 import ctypes
 from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from graftlm.core.paths import cache_folder
 from graftlm.inference.runners.native import build
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, lay_out
 
 
 class Unsuitable(Exception):
@@ -85,3 +90,64 @@ def load(variant: str) -> ctypes.CDLL:
     library.graftlm_blocks.argtypes = (POINTER(Model), POINTER(Sequence), c_int64, *[c_void_p] * 3, c_int, c_int)
     library.graftlm_head.argtypes = (POINTER(Model), c_void_p, c_int64, c_void_p, c_int)
     return library
+
+
+GROUP, LANES = 64, 8  # as in the kernel
+ROWS_AT_ONCE = 1024
+
+
+def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, K] to int8 [N, groups, GROUP], padded with zeros, and a scale for each group."""
+    groups = -(-weight.shape[1] // GROUP)
+    small, scales = buffer(len(weight), groups, GROUP, dtype=torch.int8), buffer(len(weight), groups)
+    for part, own, scale in zip(*(t.split(ROWS_AT_ONCE) for t in (weight, small, scales)), strict=True):
+        part = functional.pad(part.float(), (0, groups * GROUP - part.shape[1])).reshape(own.shape)
+        scale.copy_(part.abs().amax(2).clamp(min=1e-30) / 127)
+        own.copy_((part / scale[..., None]).round_())
+    return small, scales
+
+
+class Weights:
+    """`model` is valid for as long as this object lives."""
+
+    def __init__(self, lm: LanguageModel, int8: bool, mean_state: Tensor) -> None:
+        """`mean_state` is typical of the LM's final states."""
+        self.int8, self._held = int8, list[Any]()
+        key_heads, head_width, _ = lm.slot_shapes[0]
+        blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, relay=not int8), lm.windows))
+        if any(size % LANES for size in (lm.width, head_width, blocks[0].up.outputs)):
+            raise Unsuitable(f"its widths are not multiples of {LANES}")
+        if not int8:
+            lay_out(lm.model.get_output_embeddings().weight)
+        norm, output = final_norm(lm), lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
+        last, head = self._norm(norm), Linear(output, None)
+        if int8:
+            # GPT-2's final states share a few huge numbers, which would magnify the rounding of the output matrix.
+            # What they add to the logits is computed exactly, once.
+            last.bias = self._pointer(getattr(norm, "bias", 0) - mean_state)
+            head = Linear(output, torch.cat([part.float() @ mean_state for part in output.split(ROWS_AT_ONCE)]))
+        self._held.append(blocks)
+        centred = isinstance(norm, nn.LayerNorm)
+        heads = (blocks[0].query.outputs // head_width, key_heads, head_width)
+        eps = norm.eps if centred else norm.variance_epsilon
+        self.model = Model(blocks, lm.layers, lm.width, *heads, centred, eps, last, self._matrix(head))
+
+    def _block(self, block: DenseBlock, window: int | None) -> Block:
+        return Block(
+            *map(self._norm, block.norms), *map(self._matrix, block.maps), window or 0, block.rotates, block.scale
+        )
+
+    def _pointer(self, tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        self._held.append((tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous())
+        return self._held[-1].data_ptr()
+
+    def _norm(self, norm: Any) -> Norm:
+        return Norm(*(self._pointer(getattr(norm, name, None)) for name in ("weight", "bias")))
+
+    def _matrix(self, linear: Linear | None) -> Matrix:
+        if linear is None:
+            return Matrix()
+        parts = (*(quantised(linear.weight) if self.int8 else (linear.weight, None)), linear.bias)
+        return Matrix(*map(self._pointer, parts), *reversed(linear.weight.shape))
