@@ -17,9 +17,8 @@ from graftlm.config.training import TrainSettings
 from graftlm.core.console import quiet
 from graftlm.core.hardware import choose_device
 from graftlm.methods.base import Train
-from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
-from graftlm.training.plan import Plan, make_plan
+from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.sampler import batches
 from graftlm.training.settings import parse_settings
 from graftlm.training.step import Updater

@@ -10,9 +10,8 @@ import graftlm
 from graftlm.config.running import Running
 from graftlm.decoding.interface import Targets
 from graftlm.inference.backend import Runtime
-from graftlm.training.building import build
 from graftlm.training.dataset import read_dataset
-from graftlm.training.plan import make_plan
+from graftlm.training.plan import build, make_plan
 from graftlm.training.settings import parse_settings
 
 EXACT = {"precision": "float32", "device": "cpu"}

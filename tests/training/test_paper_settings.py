@@ -5,7 +5,7 @@ import torch
 from support import MIXED, MIXED_INPUTS, full_pass, prepare
 
 from graftlm.config.training import TrainSettings
-from graftlm.training.rates import peak_rates, share_at
+from graftlm.training.schedule import peak_rates, share_at
 from graftlm.training.step import Pair, Updater
 
 

@@ -10,8 +10,8 @@ from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm.config.training import TrainSettings
-from graftlm.training.defaults import choose_schedule
 from graftlm.training.sampler import batches
+from graftlm.training.schedule import choose_schedule
 
 EOS = 0
 SIXTY = " ".join(

@@ -33,7 +33,7 @@ from graftlm.core.errors import GraftError, choices
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
 from graftlm.storage.folder import input_names
-from graftlm.storage.hub import find_model
+from graftlm.storage.models import find_model
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:
@@ -63,7 +63,7 @@ def inspect(
     """Show what training would make of a table, and what it would cost."""
     settings = settings_of(assignments, config, training, reading)
     report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
-    from graftlm.training.inspect.summary import summarise
+    from graftlm.training.inspect.report import summarise
 
     show_json(report) if json else show(summarise(report))
 

@@ -16,8 +16,7 @@ from graftlm.encoders.backbone import Backbone
 from graftlm.inference.backend import Backend, Runtime
 from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
-from graftlm.storage.hub import find_model
-from graftlm.storage.models import Shared, load_model
+from graftlm.storage.models import Shared, find_model, load_model
 
 Folder = str | os.PathLike[str]  # or a name on the Hub
 

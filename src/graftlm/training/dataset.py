@@ -19,7 +19,7 @@ from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
 from graftlm.model.spec import ColumnSpec
-from graftlm.training.further import Base, open_base
+from graftlm.training.settings import Base, open_base
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Every decision of a run, made before any weights load."""
+"""Every decision of a run, made before any weights load, and the untrained model that follows from them."""
 
 import heapq
 import math
@@ -11,6 +11,7 @@ import torch
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
+from graftlm.core.distributed import team
 from graftlm.core.errors import GraftError, choices
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chained, mapped, sample, to_fit
@@ -22,11 +23,11 @@ from graftlm.lm.template import Template, make_frame
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.methods.base import Method, MethodSpec, methods
 from graftlm.model.columns import Columns, filled
-from graftlm.model.graft import LARGE, lm_dtype
+from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import Dataset
-from graftlm.training.defaults import Schedule, choose_decoding, choose_limits, choose_schedule
+from graftlm.training.schedule import Schedule, choose_decoding, choose_limits, choose_schedule
 from graftlm.training.tokens import Tokens
 
 
@@ -187,3 +188,22 @@ def _choose_tune(dataset: Dataset, settings: TrainSettings, method_spec: MethodS
     if families.count_parameters(config)[0] < LARGE:
         return "full", "the LM has under 1B parameters"
     return "lora", "the LM has over 1B parameters"
+
+
+def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> Graft:
+    model = Graft(plan.spec, dataset.columns, plan.template, plan.lm, plan.lm_dtype(device), device)
+    model.preprocessor = plan.preprocessor  # which the rows' stored tokens belong to
+    if settings.lm_dropout is not None:
+        model.lm.set_dropout(settings.lm_dropout)
+    if settings.gradient_checkpointing:
+        model.lm.checkpoint_gradients()
+    rows, template = inputs_of(dataset.train), plan.template
+    model.columns.prepare(chained(rows, inputs_of(dataset.valid)), team())
+    if dataset.base:
+        dataset.base.give_weights(model, grown=True)
+    else:
+        model.columns.calibrate(rows)
+        model.method.calibrate(
+            model.preprocessor.source(item.example.inputs)[0][: -template.cue_length] for item in plan.train
+        )
+    return model

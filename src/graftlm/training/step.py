@@ -17,8 +17,7 @@ from graftlm.data.batches import fill
 from graftlm.decoding.interface import Targets
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
-from graftlm.training.defaults import Schedule
-from graftlm.training.rates import peak_rates, share_at
+from graftlm.training.schedule import Schedule, peak_rates, share_at
 from graftlm.training.sharding import Shards, sum_gradients
 
 FIRST_SCALE, DOUBLE_AFTER = 2.0**16, 2000  # of float16's loss, which each overflow halves

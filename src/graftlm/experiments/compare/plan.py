@@ -22,8 +22,8 @@ from graftlm.methods.base import methods
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import open_table, parse_examples
 from graftlm.training.dataset import Dataset, read_dataset
-from graftlm.training.defaults import choose_schedule
 from graftlm.training.plan import make_plan
+from graftlm.training.schedule import choose_schedule
 from graftlm.training.settings import parse_settings, with_config
 
 NO_INPUT, NEAREST = "no input", "nearest row"

@@ -12,11 +12,9 @@ from graftlm.storage.checkpoints import changing
 from graftlm.training.checkpointer import Checkpointer
 from graftlm.training.plan import Plan
 from graftlm.training.stages import back_translation
-from graftlm.training.stages.back_translation import BackTranslate
-from graftlm.training.stages.cues import search_cue
-from graftlm.training.stages.weights import choose, tune_weights
+from graftlm.training.stages.back_translation import BackTranslate, Unpaired
+from graftlm.training.stages.tuning import choose, search_cue, tune_weights
 from graftlm.training.trainer import fit
-from graftlm.training.unpaired import Unpaired
 
 
 def run_stages(

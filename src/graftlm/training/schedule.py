@@ -1,12 +1,16 @@
-"""Settings that follow from the data: the schedule, the length limits and the decoding defaults."""
+"""The length of a run, its batch size and its learning rates."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import nn
+
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
 from graftlm.core.errors import GraftError
+from graftlm.lm.prefill import Prefill
+from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedExample
 
 # A small table is repeated until it gives about this many updates. With more, a pretrained LM learns it by heart.
@@ -78,3 +82,34 @@ def choose_decoding(
 def _repeats(ids: Sequence[int], size: int) -> bool:
     grams = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
     return len(set(grams)) < len(grams)
+
+
+def share_at(step: int, steps: int, settings: TrainSettings) -> float:
+    """`step` counts from 0."""
+    warmup = max(1, round(settings.warmup * steps))
+    rising = (step + 1) / warmup
+    if settings.schedule == "inverse-root":
+        return min(1 / 5000 + (1 - 1 / 5000) * rising, math.sqrt(1 / rising))
+    share = min(rising, (steps - step) / max(1, steps - warmup))
+    return share if settings.schedule == "linear" else (1 + 31 * share) / 32
+
+
+def peak_rates(model: Graft, settings: TrainSettings, schedule: Schedule) -> dict[int, float]:
+    """By the weight's id. Any other weight is new, and has the schedule's `new_lr`."""
+    rates: dict[int, float] = {}
+
+    def give(module: nn.Module, rate: float) -> None:
+        rates.update(dict.fromkeys(map(id, module.parameters()), rate))
+
+    for encoder in model.pretrained().values():
+        give(encoder, settings.encoder_lr)
+    readers = [module for module in model.modules() if isinstance(module, Prefill)]  # their maps are copies of the LM's
+    for module in (model.lm, *readers):
+        give(module, schedule.lr)
+    if settings.layer_decay is not None:
+        placed = [*model.lm.by_depth(), *model.method.by_depth()]
+        placed += [(block, layer) for reader in readers for layer, block in enumerate(reader.upper, reader.depth)]
+        top = schedule.new_lr if model.spec.tune == "frozen" else schedule.lr
+        for module, layer in placed:
+            give(module, top / settings.layer_decay ** (model.lm.layers - layer))
+    return rates
