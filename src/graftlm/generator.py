@@ -12,7 +12,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
-from graftlm.core.distributed import ALONE, launched_team, working_as
+from graftlm.core.distributed import ALONE, init_distributed, working_as
 from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
@@ -86,7 +86,7 @@ class Generator:
         with self._working(settings) as runtime:
             reading, decoding = self._settings(settings)
             if out is not None:
-                runtime.distributed.first(partial(check_writable, out := user_path(out)))
+                runtime.distributed.on_main_process(partial(check_writable, out := user_path(out)))
             elif isinstance(rows, list | tuple) and not rows:
                 return []
             table = open_rows(self._model, rows, reading)
@@ -140,7 +140,7 @@ class Generator:
         """
         with self._working(settings) as runtime:
             if report is not None:
-                runtime.distributed.first(partial(check_page, report := user_path(report)))
+                runtime.distributed.on_main_process(partial(check_page, report := user_path(report)))
             names, (reading, decoding) = choose_metrics(metric), self._settings(settings)
             examples, scores = evaluate_table(
                 runtime, data, target or self.target, names, classifier, reading, decoding
@@ -171,7 +171,7 @@ class Generator:
     @contextmanager
     def _working(self, settings: dict[str, Any]) -> Iterator[Runtime]:
         """Takes `quiet` and `distributed` out of the settings, and yields the runtime that they ask for."""
-        distributed = launched_team(self._model.device) if settings.pop("distributed", False) else ALONE
+        distributed = init_distributed(self._model.device) if settings.pop("distributed", False) else ALONE
         with quiet(settings.pop("quiet", False)), working_as(distributed):
             yield replace(self._runtime, distributed=distributed)
 

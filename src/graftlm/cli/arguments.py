@@ -64,11 +64,12 @@ def load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graf
 def sharing(model: "graftlm.Generator", *job: Any) -> Iterator[bool]:
     """Whether a launcher gave its processes all the same job. Then they share it, and only the first one prints."""
     from graftlm.core.console import silent
-    from graftlm.core.distributed import launched_team
+    from graftlm.core.distributed import init_distributed
 
-    team = launched_team(model._model.device)
-    together = team.size > 1 and len(set(team.gather(lambda: repr(job)))) == 1
-    with silent(hidden := together and team.rank > 0), redirect_stdout(io.StringIO()) if hidden else nullcontext():
+    distributed = init_distributed(model._model.device)
+    together = distributed.world_size > 1 and len(set(distributed.all_gather(lambda: repr(job)))) == 1
+    hidden = together and distributed.rank > 0
+    with silent(hidden), redirect_stdout(io.StringIO()) if hidden else nullcontext():
         yield together
 
 

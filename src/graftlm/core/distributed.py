@@ -54,34 +54,36 @@ class DistributedContext:
     """Every process must make the same calls, in the same order."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     group: Any = None  # on the CPU, for objects
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
+    def all_gather(self, work: Callable[[], T]) -> list[T]:
         """Each process's result. A user's error in one is raised in all."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [work()]
         try:
             own: Any = work()
         except GraftError as error:
             own = error
-        results: list[Any] = [None] * self.size
+        results: list[Any] = [None] * self.world_size
         distributed.all_gather_object(results, own, self.group)
         if failure := next((result for result in results if isinstance(result, GraftError)), None):
             raise failure
         return results
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_main_process(self, work: Callable[[], T]) -> T:
         """Only the first process does the work. The others wait, and get its result."""
-        return self.gather(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
+        return self.all_gather(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
 
-    def share(self, indices: Sequence[int], work: Callable[[Sequence[int]], Mapping[int, T]]) -> dict[int, T]:
+    def split_between_processes(
+        self, indices: Sequence[int], work: Callable[[Sequence[int]], Mapping[int, T]]
+    ) -> dict[int, T]:
         """Each process does some of the indices, and gets the results of all."""
-        parts = self.gather(lambda: work(indices[self.rank :: self.size]))
+        parts = self.all_gather(lambda: work(indices[self.rank :: self.world_size]))
         return {index: result for part in parts for index, result in part.items()}
 
-    def agree(self, value: Any, problem: str) -> None:
-        if any(other != value for other in self.gather(lambda: value)):
+    def require_equal(self, value: Any, problem: str) -> None:
+        if any(other != value for other in self.all_gather(lambda: value)):
             raise GraftError(problem)
 
 
@@ -100,14 +102,14 @@ def working_as(chosen: DistributedContext) -> Iterator[DistributedContext]:
         with silent(chosen.rank > 0):
             yield chosen
     except BaseException:
-        if chosen.size > 1:  # leaving in good order might wait for the others, who are waiting for this one
+        if chosen.world_size > 1:  # leaving in good order might wait for the others, who are waiting for this one
             atexit.unregister(_leave)
         raise
     finally:
         _current.reset(token)
 
 
-def launched_team(device: torch.device) -> DistributedContext:
+def init_distributed(device: torch.device) -> DistributedContext:
     return _join(device.type == "cpu") if launched() else ALONE
 
 

@@ -68,7 +68,8 @@ def search(
                 advance()
         return finished
 
-    return found | runtime.distributed.share([index for index in rows if index not in found], search_share)
+    missing = [index for index in rows if index not in found]
+    return found | runtime.distributed.split_between_processes(missing, search_share)
 
 
 def _run(requests: list[Request]) -> Iterator[Request]:

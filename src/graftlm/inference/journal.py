@@ -28,7 +28,7 @@ class Journal:
         self.model, self.told = _digest(runtime), False
         self.kept: dict[str, list[Hypothesis]] = {}
         if resume:
-            self.kept = {key: own for part in runtime.distributed.gather(self._read) for key, own in part.items()}
+            self.kept = {key: own for part in runtime.distributed.all_gather(self._read) for key, own in part.items()}
         elif self.folder.is_dir():
             note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
 

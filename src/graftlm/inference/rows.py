@@ -56,8 +56,8 @@ def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
     for spec, encoder in runtime.model.columns:
         if remark := encoder.remark(filled(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {remark}")
-    if runtime.distributed.size > 1:
-        runtime.distributed.agree(
+    if runtime.distributed.world_size > 1:
+        runtime.distributed.require_equal(
             fingerprint(rows), "The processes were given different rows. Give each of them the whole table."
         )
     runtime.model.columns.prepare(rows, runtime.distributed)

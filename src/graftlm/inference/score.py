@@ -52,7 +52,7 @@ def score_targets(
         return found
 
     scores: list[list[list[float]]] = [[] for _ in targets]
-    for index, values in sorted(runtime.distributed.share(range(len(jobs)), score_share).items()):
+    for index, values in sorted(runtime.distributed.split_between_processes(range(len(jobs)), score_share).items()):
         scores[jobs[index][0]] += values
     return scores
 

@@ -36,7 +36,7 @@ def fill(
     names = _new_columns(table, model.spec.target, decoding.n, only_missing)
     if out:  # a cell that the format cannot hold must show now, not after the slow work
         trial = {names[0]: ["x" if index in rows else None for index in range(len(table.rows))]}
-        distributed.first(lambda: write_table(table, out, trial, trial=True))
+        distributed.on_main_process(lambda: write_table(table, out, trial, trial=True))
     journal = Journal(out, runtime, resume) if out else None
     results = [
         replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
@@ -45,7 +45,7 @@ def fill(
         )
     ]
     if out and journal:
-        distributed.first(lambda: write_table(table, out, _cells(table, names, results, decoding.check)))
+        distributed.on_main_process(lambda: write_table(table, out, _cells(table, names, results, decoding.check)))
         journal.remove()
         note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
     return results

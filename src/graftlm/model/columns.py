@@ -104,9 +104,9 @@ class Columns(nn.Module):
         size = len(rows) if isinstance(rows, list) else PREPARED_AT_ONCE
         with progress("Encoding rows", len(rows)) if size < len(rows) else nullcontext(lambda _: None) as advance:
             for start in range(0, len(rows), size) if cached and rows else ():
-                part = list(rows[start + distributed.rank : start + size : distributed.size])
+                part = list(rows[start + distributed.rank : start + size : distributed.world_size])
                 for spec, encoder in cached:
-                    distributed.gather(partial(encoder.prepare, filled(spec.name, part)))
+                    distributed.all_gather(partial(encoder.prepare, filled(spec.name, part)))
                 advance(min(size, len(rows) - start))
 
     def calibrate(self, rows: Sequence[Inputs]) -> None:

@@ -85,7 +85,7 @@ class Checkpoint:
 
         try:
             if folder := self.folder:
-                team().first(lambda: commit(folder, {"run": self.run, "seconds": self.seconds}, fill))
+                team().on_main_process(lambda: commit(folder, {"run": self.run, "seconds": self.seconds}, fill))
         except GraftError as error:
             warn(f"{error} The run could not resume from here, but only from an earlier checkpoint.")
             return False
@@ -95,7 +95,7 @@ class Checkpoint:
         """The results of the stages that are done, and the one under way. The model gets the weights."""
         there = self.folder and (self.folder / MANIFEST).is_file()
         parts = open_folder(self.folder, checked="")[1] if self.folder and there else None
-        team().agree(
+        team().require_equal(
             parts and parts.name, f"Not every machine sees {self.folder}. Put --out on a disk that they share."
         )
         if parts is None:
@@ -119,7 +119,7 @@ class Checkpoint:
             shutil.rmtree(folder, ignore_errors=True)
 
         if folder := self.folder:
-            team().first(lambda: remove(folder))
+            team().on_main_process(lambda: remove(folder))
 
 
 def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> None:

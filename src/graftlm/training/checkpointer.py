@@ -87,7 +87,7 @@ class Checkpointer:
         if not self.checkpoint.folder:
             return
         due = state.step % self.every == 0 if self.every else time.monotonic() >= self._due
-        dues, pending = zip(*team().gather(lambda: (due, self.signals.pending)), strict=True)
+        dues, pending = zip(*team().all_gather(lambda: (due, self.signals.pending)), strict=True)
         if number := max(pending):
             note("Saving before stopping. Ctrl-C stops at once.")
         if number or (dues[0] and not state.course.over):

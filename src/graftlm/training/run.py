@@ -18,7 +18,7 @@ from graftlm.config.training import TrainSettings
 from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.console import note, warn
-from graftlm.core.distributed import launched_team, team, working_as
+from graftlm.core.distributed import init_distributed, team, working_as
 from graftlm.core.errors import GraftError
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.data.examples import merge_equal, rows_digest
@@ -68,10 +68,10 @@ def run_training(
 ) -> Trained:
     device = choose_device(settings.device)
     check_trackers(settings)
-    with working_as(launched_team(device)), memory_advice(LESS_MEMORY), ExitStack() as stack:
+    with working_as(init_distributed(device)), memory_advice(LESS_MEMORY), ExitStack() as stack:
         if folder := out.folder:
-            team().first(lambda: stack.enter_context(locked(folder)))
-            team().first(lambda: check_run_destination(folder, out.overwrite, out.resume))
+            team().on_main_process(lambda: stack.enter_context(locked(folder)))
+            team().on_main_process(lambda: check_run_destination(folder, out.overwrite, out.resume))
         dataset = read_dataset(data, valid, settings)
         dataset.labelled.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options)
@@ -79,8 +79,8 @@ def run_training(
         for _, encoder in dataset.columns:
             encoder.check()
         run = _identity(dataset, extra, plan, settings, options)
-        team().agree(run["data"], "The processes read different rows. Give every machine the same table.")
-        if folder and out.resume and not out.overwrite and team().first(partial(is_finished, folder)):
+        team().require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
+        if folder and out.resume and not out.overwrite and team().on_main_process(partial(is_finished, folder)):
             return _finished(folder, run, device, settings.self_contained)
         checkpoint = Checkpoint.inside(folder, run, out.resume)
         announce(dataset, plan, settings, device)
@@ -153,7 +153,7 @@ def _finished(folder: Path, run: dict[str, Any], device: torch.device, self_cont
 
 
 def _save(trained: Trained, out: Path, overwrite: bool) -> None:
-    team().first(lambda: _save_somewhere(trained, out, overwrite))
+    team().on_main_process(lambda: _save_somewhere(trained, out, overwrite))
     note(f"Saved the model to {out}.")
 
 
@@ -184,8 +184,8 @@ def announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torc
         before = dataset.base.columns().labels
         new = sum(len(own) - len(before[name]) for name, own in dataset.columns.labels.items())
         note(f"Training on from {settings.from_}" + f", with {new} new label(s)" * bool(new))
-    if team().size > plan.schedule.batch_size:
-        warn(f"A batch of {plan.schedule.batch_size} leaves some of {team().size} processes idle. Raise --batch-size.")
+    if (count := team().world_size) > plan.schedule.batch_size:
+        warn(f"A batch of {plan.schedule.batch_size} leaves some of {count} processes idle. Raise --batch-size.")
     if not plan.valid and settings.valid_share:
         warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
     schedule, decoding = plan.schedule, plan.spec.decoding.model_dump()
@@ -194,7 +194,7 @@ def announce(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torc
         precision = plan.spec.dtype
     note(
         f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {device}, {precision}"
-        + f"; {team().size} processes" * (team().size > 1)
+        + f"; {team().world_size} processes" * (team().world_size > 1)
     )
     rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"

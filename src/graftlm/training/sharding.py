@@ -17,16 +17,16 @@ BUCKET_BYTES = 2**26
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
     """Machines of different makes may have drawn different first values."""
-    for tensor in tensors if team().size > 1 else ():
+    for tensor in tensors if team().world_size > 1 else ():
         tensor.data = tensor.data.contiguous()
         distributed.broadcast(tensor.data, 0)
 
 
 def sum_gradients(weights: Sequence[Tensor]) -> None:
     """A weight that no process used keeps None, and so is left alone, as it would be in one process."""
-    if team().size == 1:
+    if team().world_size == 1:
         return
-    used = zip(*team().gather(lambda: [weight.grad is not None for weight in weights]), strict=True)
+    used = zip(*team().all_gather(lambda: [weight.grad is not None for weight in weights]), strict=True)
     bucket: list[Tensor] = []
     for weight in (weight for weight, own in zip(weights, used, strict=True) if any(own)):
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -77,7 +77,7 @@ class Shards:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh, blocks = init_device_mesh(model.device.type, (team().size,)), model.lm.blocks
+        mesh, blocks = init_device_mesh(model.device.type, (team().world_size,)), model.lm.blocks
         originals = {layer: blocks[layer] for layer in _shardable(model)}
         for layer, block in originals.items():
             config = model.lm.model.config
@@ -100,23 +100,23 @@ class Shards:
     def take_gradients(self) -> None:
         for weight, twin in self._twins.items():
             if twin.grad is not None:  # FSDP gives the mean over the processes
-                weight.grad, twin.grad = twin.grad.to_local().mul_(team().size), None
+                weight.grad, twin.grad = twin.grad.to_local().mul_(team().world_size), None
 
     def whole(self, weight: Tensor, own: Tensor) -> Tensor:
         """From every process's rows of a tensor that is shaped like `weight`."""
         if weight not in self._twins or not own.dim():
             return own
         rows = len(self._twins[weight])
-        padded = weight.new_zeros(-(-rows // team().size), *own.shape[1:])
+        padded = weight.new_zeros(-(-rows // team().world_size), *own.shape[1:])
         padded[: len(own)] = own
-        distributed.all_gather(parts := [torch.empty_like(padded) for _ in range(team().size)], padded)
+        distributed.all_gather(parts := [torch.empty_like(padded) for _ in range(team().world_size)], padded)
         return torch.cat(parts)[:rows]
 
     def part(self, weight: Tensor, whole: Tensor) -> Tensor:
         """The inverse of `whole`."""
         if weight not in self._twins or not whole.dim():
             return whole
-        return whole[team().rank * -(-len(whole) // team().size) :][: len(weight)].clone()
+        return whole[team().rank * -(-len(whole) // team().world_size) :][: len(weight)].clone()
 
 
 def _shardable(model: Graft) -> list[int]:

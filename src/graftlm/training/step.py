@@ -57,7 +57,9 @@ class Updater:
         self.model, self.part, self.settings, self.schedule = model, stage.part, settings, schedule
         dtype = training_dtype(settings, model.device)
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
-        team().agree(str(self.dtype), "The processes' devices favour different types. Choose one with --set precision.")
+        team().require_equal(
+            str(self.dtype), "The processes' devices favour different types. Choose one with --set precision."
+        )
         trained = model.method.get_submodule(stage.only or stage.part)
         owners = trained if stage.only else torch.nn.ModuleList([model.columns, trained])
         self.weights = [weight for weight in owners.parameters() if weight.requires_grad]
@@ -67,7 +69,7 @@ class Updater:
             eps=settings.adam_eps,
             fused=model.device.type in ("cpu", "cuda"),
         )
-        setup = f"{model.device.type} {self.dtype} {settings.micro_batch_tokens} {team().size}"
+        setup = f"{model.device.type} {self.dtype} {settings.micro_batch_tokens} {team().world_size}"
         self.counters = Counters(scale=FIRST_SCALE if self.dtype == torch.float16 else 1.0, setup=setup)
         self.shards = Shards()
         self._pass: Sequence[Pair] = ()  # that is under way
@@ -108,7 +110,7 @@ class Updater:
     def _attempt(self, batch: Sequence[Pair]) -> float | None:
         share = partial(self._within_memory, batch)
         # With shards, the others are inside a pass and cannot be told of an error. The process must end instead.
-        loss = sum(team().gather(partial(float, share()) if self.shards else share))
+        loss = sum(team().all_gather(partial(float, share()) if self.shards else share))
         sum_gradients([weight for weight in self.weights if weight not in self.shards])
         self.shards.take_gradients()
         if gradients := [weight.grad for weight in self.weights if weight.grad is not None]:
@@ -126,7 +128,7 @@ class Updater:
     def _norm(self) -> float:
         """Of all the gradients. Each process counts its shards, and the first also what all have."""
         own = [w.grad for w in self.weights if w.grad is not None and (not team().rank or w in self.shards)]
-        return math.hypot(*team().gather(lambda: float(torch.nn.utils.get_total_norm(own))))
+        return math.hypot(*team().all_gather(lambda: float(torch.nn.utils.get_total_norm(own))))
 
     def _within_memory(self, batch: Sequence[Pair]) -> float:
         """When memory runs out, this process starts its share again, in passes of half the size."""
@@ -168,7 +170,7 @@ class Updater:
         """Each has the pairs that count, and one that only takes a sharded LM along the same path as the others."""
         most = min(pass_tokens(self.settings, self.model.device), self.counters.pass_tokens or math.inf)
         ordered = sorted(batch, key=lambda pair: -pair.length)
-        shares = (ordered[rank :: team().size] for rank in range(team().size))
+        shares = (ordered[rank :: team().world_size] for rank in range(team().world_size))
         plans = [[[own[i] for i in part] for part in fill([p.length for p in own], int(most))] for own in shares]
         passes = plans[team().rank]
         if not self.shards:

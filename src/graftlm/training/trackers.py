@@ -51,7 +51,7 @@ def tracking(settings: TrainSettings, out: Path | None) -> Iterator[Trackers]:
     ours = not PartialState._shared_state  # trackers need Accelerate's state, which afterwards is the caller's to set
     try:
         PartialState()
-        team().first(lambda: _start(trackers, settings, out))
+        team().on_main_process(lambda: _start(trackers, settings, out))
         yield trackers
     finally:
         trackers.each(lambda tracker: tracker.finish())

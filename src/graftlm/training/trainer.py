@@ -62,7 +62,7 @@ def fit(
 
 
 def _shards(model: Graft, settings: TrainSettings) -> bool:
-    if team().size == 1 or not (settings.shard or asks_for_fsdp()):
+    if team().world_size == 1 or not (settings.shard or asks_for_fsdp()):
         return False
     if not (model.lm.tuned and model.lm.blocks_path and any(own.requires_grad for own in model.lm.parameters())):
         note("Nothing is sharded: that saves the gradients and the optimiser's state of an LM that is fully tuned.")
@@ -110,7 +110,7 @@ def _validate(state: State, plan: Plan) -> dict[str, Any]:
     if plan.valid:
         # Shards need every process in every pass, so then each scores all the rows.
         own = validation_loss(Runtime.of(model, distributed=ALONE if sharded else team()), plan.valid, part)
-        state.offer(loss := team().first(lambda: own))
+        state.offer(loss := team().on_main_process(lambda: own))
         entry["valid_loss"] = loss if math.isfinite(loss) else None
         line += f", validation loss {loss:.3f}"
     note(line)
