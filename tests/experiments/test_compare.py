@@ -6,7 +6,7 @@ from support import EXACT, read_csv, write_csv
 
 import graftlm
 from graftlm.config.training import TrainSettings
-from graftlm.evaluation.metrics import Mean
+from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import resampled
 from graftlm.experiments.compare import running
 from graftlm.experiments.compare.nearest import nearest_texts
@@ -152,7 +152,7 @@ def test_a_mistake_shows_before_anything_trains(lm, tmp_path, settings, message)
 
 def test_the_paired_test_sees_a_small_steady_gain_and_seldom_a_chance_one():
     def p_of(ours, theirs):
-        scores = (np.array(resampled(np.c_[own, np.ones(60)], Mean().score)) for own in (ours, theirs))
+        scores = (np.array(resampled(np.c_[own, np.ones(60)], percentage)) for own in (ours, theirs))
         return paired_p(*scores, 100 * (ours - theirs).mean())
 
     rng = np.random.default_rng(0)

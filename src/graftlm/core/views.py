@@ -1,16 +1,22 @@
 """Sequences that compute an item when it is asked for, so that a table on the disk can stand in for a list."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
+
+from graftlm.core.console import progress
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-SAMPLE = 20_000  # rows that stand for a larger table, where a choice needs no exact count
-FITTED_ROWS = 2000  # the same, where each row may hold a large array or a picture
+SAMPLE = 20_000  # This many rows stand for a larger table, where a choice needs no exact count.
+FITTED_ROWS = 2000  # Or this many, where each row may hold a large array or a picture.
+CHUNK_ROWS = 4096
 
 
 class View(Sequence[T]):
+    """Code that may be given a view must not make a list of it. The functions below keep it on the disk."""
+
     def __init__(self, length: int, item: Callable[[int], T]) -> None:
         self._length, self._item = length, item
 
@@ -19,14 +25,14 @@ class View(Sequence[T]):
 
     def __getitem__(self, index: Any) -> Any:
         chosen = range(self._length)[index]
-        return [self._item(own) for own in chosen] if isinstance(chosen, range) else self._item(chosen)
+        return list(map(self._item, chosen)) if isinstance(chosen, range) else self._item(chosen)
 
     def __iter__(self) -> Iterator[T]:
         return map(self._item, range(self._length))
 
 
 def mapped(items: Sequence[T], change: Callable[[T], U]) -> Sequence[U]:
-    """A list stays a list."""
+    """Returns a list for a list, and otherwise a view. So do `picked` and `chained`."""
     if isinstance(items, list):
         return list(map(change, items))
     return View(len(items), lambda index: change(items[index]))
@@ -44,8 +50,16 @@ def chained(first: Sequence[T], second: Sequence[T]) -> Sequence[T]:
     return View(len(first) + len(second), lambda i: first[i] if i < len(first) else second[i - len(first)])
 
 
+def chunks(length: int, title: str) -> Iterator[range]:
+    """Yields the indices of as many rows as may be in memory at once. Over several chunks, it shows the progress."""
+    with progress(title, length) if length > CHUNK_ROWS else nullcontext(lambda _: None) as advance:
+        for start in range(0, length, CHUNK_ROWS):
+            yield (indices := range(start, min(start + CHUNK_ROWS, length)))
+            advance(len(indices))
+
+
 def sample(items: Sequence[T], most: int = SAMPLE) -> list[T]:
-    """All of them, or `most` from all over. The steps are uneven, so that rows which take turns are all met."""
+    """Returns all items, or `most` from all over. The steps are uneven, so that rows which take turns are all met."""
     if len(items) <= most:
         return list(items)
     share = len(items) / most
@@ -53,5 +67,5 @@ def sample(items: Sequence[T], most: int = SAMPLE) -> list[T]:
 
 
 def to_fit(items: Sequence[T]) -> list[T]:
-    """A list as it is, or a sample of a table on the disk."""
+    """Returns a list as it is, and a sample of a table on the disk."""
     return items if isinstance(items, list) else sample(items, FITTED_ROWS)

@@ -1,14 +1,16 @@
 """Class accuracy: how often a classifier that knows nothing of the model gives a text the label that was asked for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
 import torch
 
 from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference
+from graftlm.core.views import chunks, mapped, sample
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
+from graftlm.evaluation.metrics import Metric, References
 
 FOLDS, BATCH = 5, 16
 Classify = Callable[[Sequence[str]], list[str]]
@@ -27,22 +29,23 @@ def built_in(texts: Sequence[str], labels: Sequence[str]) -> Classify:
 
 
 def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Classify:
-    """Its labels are matched to the column's by name, ignoring case. It reads the start of a long text.
+    """Loads a classifier, whose labels are matched to the column's by name. It reads only the start of a long text.
 
-    It chooses among the `labels` that were asked for and the column's `others`, or if that is one, among all its own.
+    It chooses among the `labels` that the rows ask for and the column's `others`. If those are just one, it chooses
+    among all its own.
     """
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     model = Reference(name).load_model(AutoModelForSequenceClassification)
     tokenizer = Reference(name).load(AutoTokenizer)
-    own = {label.casefold(): index for index, label in model.config.id2label.items()}
-    if missing := [label for label in labels if label.casefold() not in own]:
+    label_ids = {label.casefold(): index for index, label in model.config.id2label.items()}
+    if missing := [label for label in labels if label.casefold() not in label_ids]:
         raise GraftError(
-            f"The classifier {name} has no label {missing[0]!r}; it has {', '.join(list(own)[:20])}. "
+            f"The classifier {name} has no label {missing[0]!r}; it has {', '.join(list(label_ids)[:20])}. "
             "Name one with the column's labels, or give --classifier a table of real texts."
         )
-    known = {label.casefold(): label for label in (*others, *labels) if label.casefold() in own}
-    rivals = list(known if len(known) > 1 else own)
+    known = {label.casefold(): label for label in (*others, *labels) if label.casefold() in label_ids}
+    rivals = list(known if len(known) > 1 else label_ids)
     limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
 
     @torch.inference_mode()
@@ -51,76 +54,74 @@ def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Class
         for start in range(0, len(texts), size):
             part = list(texts[start : start + size])
             batch = tokenizer(part, padding=size > 1, truncation=True, max_length=limit, return_tensors="pt")
-            chosen += model(**batch).logits[:, [own[label] for label in rivals]].argmax(1).tolist()
+            chosen += model(**batch).logits[:, [label_ids[label] for label in rivals]].argmax(1).tolist()
         return [known.get(rivals[index], rivals[index]) for index in chosen]
 
     return classify
 
 
 @row_metrics.register("accuracy")
-class Accuracy:
+class Accuracy(Metric):
     """The mean over label columns of the mean over their labels, as if each label were asked for equally often."""
 
-    def __init__(self, given: MetricInputs) -> None:
-        self.given = given
-        columns = [name for name, kind in given.kinds.items() if kind == "label"]
-        self.labels = {name: own for name in columns if (own := sorted({r[name] for r in given.cells if name in r}))}
+    def __init__(self, inputs: MetricInputs) -> None:
+        self.inputs = inputs
+        labels = {name: sorted({row[name] for row in inputs.cells if name in row}) for name in inputs.claims.labels}
+        self.labels = {name: values for name, values in labels.items() if values}
         if not self.labels:
             raise GraftError("The metric accuracy needs a label input. Drop it, or make a column one with --kind.")
-        self.named = {
-            name: pretrained(given.classifier, own, given.claims.labels[name])
-            for name, own in self.labels.items()
-            if given.classifier
+        self.pretrained = {
+            name: pretrained(inputs.classifier, values, inputs.claims.labels[name])
+            for name, values in self.labels.items()
+            if inputs.classifier
         }
-        taught = {name for cells, _ in given.labelled for name in cells}
-        if given.labelled and (name := next((name for name in self.labels if name not in taught), None)):
+        taught = {name for cells, _ in inputs.labelled for name in cells}
+        if inputs.labelled and (name := next((name for name in self.labels if name not in taught), None)):
             raise GraftError(f"The table of --classifier has no labels in {name!r}. Give one that has.")
 
-    def counts(self, outputs: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
-        written, real = zip(*(self._column(name, outputs, references) for name in self.labels), strict=True)
-        self.on_real = self.score(np.concatenate(real, 1).sum(0))
-        return np.concatenate(written, 1)
+    def counts(self, outputs: Sequence[str], references: References) -> np.ndarray:
+        generated, real = np.concatenate([self._column(name, outputs, references) for name in self.labels], 2)
+        labelled = self.inputs.labelled
+        taught = f"{len(labelled)} given texts" if labelled else f"the references, in {FOLDS} folds"
+        self.settings = {
+            "classifier": self.inputs.classifier or f"TF-IDF and logistic regression, trained on {taught}",
+            "columns": list(self.labels),
+            "on_real_texts": self.score(real.sum(0)),
+        }
+        return generated
 
-    def _column(
-        self, name: str, outputs: Sequence[str], references: Sequence[Sequence[str]]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For the outputs and for the first references: each example's hits and tries, label by label."""
-        given, labels = self.given, self.labels[name]
-        filled = (index for index, cells in enumerate(given.cells) if name in cells)
-        rows = sorted(filled, key=lambda index: given.cells[index][name])  # so that each fold has every label
+    def _column(self, name: str, outputs: Sequence[str], references: References) -> np.ndarray:
+        """Returns each example's hit and try under each label: for the outputs, and then for the first references."""
+        inputs, labels = self.inputs, self.labels[name]
+        wanted = [row.get(name, "") for row in inputs.cells]
+        # In the order of their labels, so that each fold gets every label.
+        rows = sorted((index for index, label in enumerate(wanted) if label), key=wanted.__getitem__)
         counts = np.zeros((2, len(outputs), len(labels), 2))
-        apart = bool(given.classifier or given.labelled) or len(rows) < 2
-        for held in [rows] if apart else filter(None, (rows[fold::FOLDS] for fold in range(FOLDS))):
-            if given.classifier:
-                classify = self.named[name]
-            else:  # without other texts, it learns from the references of the other folds
-                others = sorted(set(rows) - set(held)) or rows
-                pairs = given.labelled or [(given.cells[index], text) for index in others for text in references[index]]
-                known = [(text, cells[name]) for cells, text in pairs if name in cells]
-                classify = built_in(*zip(*known, strict=True))
-            for own, texts in zip(counts, (outputs, [texts[0] for texts in references]), strict=True):
-                for index, label in zip(held, classify([texts[index] for index in held]), strict=True):
-                    asked = given.cells[index][name]
-                    own[index, labels.index(asked)] = label == asked, 1
-        return counts[0].reshape(len(outputs), -1), counts[1].reshape(len(outputs), -1)
+        one_fold = bool(inputs.classifier or inputs.labelled) or len(rows) < 2
+        for held in [rows] if one_fold else filter(None, (rows[fold::FOLDS] for fold in range(FOLDS))):
+            if inputs.classifier:
+                classify = self.pretrained[name]
+            else:  # Without real texts of its own, it learns from the references of the other folds.
+                pairs = [(text, cells[name]) for cells, text in inputs.labelled if name in cells]
+                others = sample(sorted(set(rows) - set(held)) or rows)
+                pairs = pairs or [(text, wanted[index]) for index in others for text in references[index]]
+                classify = built_in(*zip(*pairs, strict=True))
+            for hits, texts in zip(counts, (outputs, mapped(references, itemgetter(0))), strict=True):
+                for indices in (held[places.start : places.stop] for places in chunks(len(held), "Classifying")):
+                    for index, label in zip(indices, classify([texts[index] for index in indices]), strict=True):
+                        hits[index, labels.index(wanted[index])] = label == wanted[index], 1
+        return counts.reshape(2, len(outputs), -1)
 
     def score(self, sums: np.ndarray) -> float:
-        columns = np.split(sums.reshape(-1, 2), np.cumsum([len(own) for own in self.labels.values()])[:-1])
-        asked = [own[own[:, 1] > 0] for own in columns]
-        return 100 * float(np.mean([np.mean(own[:, 0] / own[:, 1]) for own in asked if len(own)] or [0]))
+        columns = np.split(sums.reshape(-1, 2), np.cumsum(list(map(len, self.labels.values())))[:-1])
+        tried = [column[column[:, 1] > 0] for column in columns]
+        return 100 * float(np.mean([np.mean(column[:, 0] / column[:, 1]) for column in tried if len(column)] or [0]))
 
-    def doubts(self, counts: np.ndarray) -> list[str]:
-        taught = [cells for cells, _ in self.given.labelled] or self.given.cells
+    def warnings(self, counts: np.ndarray) -> list[str]:
+        taught = [cells for cells, _ in self.inputs.labelled] or self.inputs.cells
         return [
             f"The classifier saw only one label in {name!r}, so its accuracy says nothing. "
             "Give --classifier a table of real texts with every label."
             for name in self.labels
-            if name not in self.named and len({cells[name] for cells in taught if name in cells}) < 2
+            if name not in self.pretrained and len({cells[name] for cells in taught if name in cells}) < 2
         ]
-
-    def settings(self) -> dict[str, Any]:
-        taught = (
-            f"{len(self.given.labelled)} given texts" if self.given.labelled else f"the references, in {FOLDS} folds"
-        )
-        classifier = self.given.classifier or f"TF-IDF and logistic regression, trained on {taught}"
-        return {"classifier": classifier, "columns": list(self.labels), "on_real_texts": self.on_real}

@@ -10,7 +10,7 @@ from graftlm.core.errors import GraftError, choices
 from graftlm.core.result import Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
-from graftlm.evaluation.metrics import ROUGES, Doubting, metrics
+from graftlm.evaluation.metrics import ROUGES, References, metrics
 
 RESAMPLES = 1000
 OF_LIKELIHOOD = ("perplexity", "word_perplexity", "ranking", "input_use")
@@ -20,7 +20,7 @@ GROUPS = {"rouge": ROUGES, "distinct": ("distinct1", "distinct2"), "faithfulness
 
 
 def choose_metrics(names: Sequence[str] | str | None) -> list[str]:
-    """The full names of what was asked for."""
+    """Returns the full names of the metrics and groups of metrics that a user asked for."""
     every = (*OF_LIKELIHOOD, *metrics.items, *row_metrics.items)
     known: dict[str, Sequence[str]] = {name.lower(): [name] for name in every} | GROUPS  # type: ignore[operator]
     chosen: list[str] = []
@@ -31,8 +31,8 @@ def choose_metrics(names: Sequence[str] | str | None) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: Sequence[Sequence[str]]) -> list[str]:
-    """The basic ones, and those that suit the columns. `ranking` costs ten scorings, so it must be asked for."""
+def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: References) -> list[str]:
+    """Returns the basic metrics and those that suit the columns. `ranking` costs ten scorings, so it is not one."""
     names, present = ["perplexity", "word_perplexity", "bleu", "chrf", *ROUGES], set(kinds.values())
     if present & {"image", "audio"} or sum(map(len, references)) >= 2 * len(references):
         names.append("cider")
@@ -43,32 +43,32 @@ def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: Sequ
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 
-def settle_metrics(names: Sequence[str], given: MetricInputs, classifier: Any) -> list[str]:
+def settle_metrics(names: Sequence[str], inputs: MetricInputs, classifier: Any) -> list[str]:
     """Naming a classifier asks for `accuracy`. A metric that cannot be had is refused now, before the slow work."""
     names = [*names, *["accuracy"] * (classifier is not None and "accuracy" not in names)]
     for name in (name for name in names if name in row_metrics.items):
-        if not given.kinds:
+        if not inputs.kinds:
             raise GraftError(f"The metric {name} needs the rows' inputs. Name them with --input.")
-        row_metrics[name](given)
+        row_metrics[name](inputs)
     return names
 
 
 def resampled(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
-    """The score over resampled examples. The draws depend only on their number, so two systems' are paired."""
+    """Scores each bootstrap resample. The draws depend only on the number of examples, so two systems' are paired."""
     generator = np.random.default_rng(0)
     return [score(counts[generator.integers(len(counts), size=len(counts))].sum(0)) for _ in range(RESAMPLES)]
 
 
 class Report(dict[str, Any]):
-    """Its attributes are what pages and comparisons need besides."""
+    """The object that `evaluate --json` prints. Its attributes hold what pages and comparisons need besides."""
 
     def __init__(self, examples: int) -> None:
         super().__init__(examples=examples, metrics={}, input_use={}, intervals={"metrics": {}, "input_use": {}})
         self.update(settings={"interval": 0.95}, warnings=[])
-        self.resamples: dict[str, list[float]] = {}  # by metric
-        self.losses: np.ndarray | None = None  # each example's nats and tokens
-        self.decoding = Decoding()  # that a model's texts are written with
-        self.results: list[Result] = []
+        self.resamples: dict[str, list[float]] = {}  # The bootstrap scores of each metric.
+        self.losses: np.ndarray | None = None  # Each example's loss in nats, and its tokens.
+        self.decoding = Decoding()  # The settings that `results` were generated with.
+        self.results: Sequence[Result] = []
         self.writing_seconds = 0.0
 
     def record(self, section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
@@ -78,15 +78,12 @@ class Report(dict[str, Any]):
         if scores:
             self.resamples[name if section == "metrics" else f"{section} {name}"] = scores
 
-    def judge(
-        self, names: Sequence[str], texts: Sequence[str], references: Sequence[Sequence[str]], given: MetricInputs
-    ) -> None:
+    def judge(self, names: Sequence[str], texts: Sequence[str], references: References, inputs: MetricInputs) -> None:
         for name in names:
-            metric = metrics[name]() if name in metrics.items else row_metrics[name](given)
+            metric = metrics[name]() if name in metrics.items else row_metrics[name](inputs)
             self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
-            if isinstance(metric, Doubting):
-                self["warnings"] += metric.doubts(counts)
-            self["settings"][name] = metric.settings()
+            self["warnings"] += metric.warnings(counts)
+            self["settings"][name] = dict(metric.settings)
 
 
 def summarise(report: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from graftlm.data.batches import fill
 from graftlm.data.targets import target_texts
 from graftlm.decoding.scoring import normalise, require_numbers
 from graftlm.evaluation.likelihood import perplexity
-from graftlm.evaluation.metrics import Mean
+from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import Report
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.continuation import continue_after
@@ -83,7 +83,7 @@ def score_lambada(lm: LanguageModel, tokenizer: Tokenizer, passages: Sequence[tu
             advance(len(batch))
     report = Report(len(passages))
     for column, name in enumerate(("strict", "last_token", "stop_word_filter")):
-        report.record("metrics", name, np.c_[table[:, column], np.ones(len(table))], Mean().score)
+        report.record("metrics", name, np.c_[table[:, column], np.ones(len(table))], percentage)
     losses = np.c_[table[:, 3], np.ones(len(table))]
     report.record("metrics", "last_word_perplexity", losses, perplexity)
     return report

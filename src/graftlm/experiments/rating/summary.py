@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.evaluation.metrics import Mean
+from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import Report
 from graftlm.experiments.rating.store import QUESTIONS
 
@@ -33,7 +33,7 @@ def summarise_ratings(ratings: Sequence[dict[str, Any]]) -> dict[str, Any]:
         rows = np.array([own[-1]["systems"].get(system, 0) for own in groups])
         its, report = rows > 0, Report(int((rows > 0).sum()))
         for name, own in counts.items():
-            report.record("metrics", name, (own * rows[:, None])[its], Mean().score)
+            report.record("metrics", name, (own * rows[:, None])[its], percentage)
         systems[system] = {"texts": report["examples"], "ratings": int(own[its, 1].sum())}
         systems[system] |= {"rates": report["metrics"], "intervals": report["intervals"]["metrics"]}
     alphas = {name: agreement(own) for name, own in counts.items()}
