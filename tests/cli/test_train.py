@@ -82,7 +82,7 @@ def test_inspect_reports_kinds_cuts_repeats_and_cost(cli, lm, tmp_path):
     words = ["inspect", write_csv(tmp_path / "t.csv", rows), "--target", "text", "--lm", lm, "--max-source-tokens", 40]
     report = json.loads(cli(*words, "--json")[1])
     assert (report["rows"], report["target"], report["blank_targets"]) == (13, "text", 1)
-    assert {name: own["kind"] for name, own in report["inputs"].items()} == {
+    assert {name: column["kind"] for name, column in report["inputs"].items()} == {
         "price": "number",
         "size": "label",
         "note": "text",

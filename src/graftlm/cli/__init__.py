@@ -3,12 +3,12 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 import graftlm
-from graftlm.cli import commands, judging
+from graftlm.cli.commands import COMMANDS
 from graftlm.core.console import printable
 from graftlm.core.errors import GraftError
 
@@ -21,33 +21,18 @@ def make_app() -> App:
         help="Turn a pretrained language model into a generator of text from any input.",
         version=lambda: graftlm.__version__,
         help_format="plaintext",
-        # Without these, a value that looks like JSON would be parsed as that.
+        # By default, cyclopts would parse a value that looks like JSON.
         default_parameter=Parameter(negative=(), json_list=False, json_dict=False, show_default=False),
         result_action="return_value",
     )
-    making: tuple[Callable[..., None], ...] = (
-        commands.demo,
-        commands.inspect,
-        commands.train,
-        commands.generate,
-        commands.serve,
-        commands.export,
-    )
-    scoring: tuple[Callable[..., None], ...] = (
-        judging.evaluate,
-        judging.compare,
-        judging.measure,
-        judging.rate,
-        judging.lambada,
-    )
-    for order, command in enumerate((*making, *scoring)):
+    for order, command in enumerate(COMMANDS):
         app.command(command, sort_key=order)
     return app
 
 
 def main(words: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would get a code page
+        if isinstance(stream, io.TextIOWrapper):  # On Windows, a pipe would get a legacy code page.
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         make_app()(words, exit_on_error=False, print_error=False)
@@ -63,5 +48,5 @@ def main(words: Sequence[str] | None = None) -> None:
         print("Interrupted.", file=sys.stderr)
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python's flush at exit would fail too.
         sys.exit(PIPE_CLOSED)

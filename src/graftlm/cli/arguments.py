@@ -1,17 +1,13 @@
-"""The arguments that several commands have, and what is done with them."""
+"""The arguments that the commands share. Most flags are made from the settings classes, with their help."""
 
-import io
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+import dataclasses
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
-import graftlm
-from graftlm.cli.flags import flags_of, given
-from graftlm.config.base import merge, read_assignments
+from graftlm.config.base import Settings, merge, read_assignments
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
@@ -19,20 +15,44 @@ from graftlm.config.training import Reading, TrainFlags
 from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 
-if TYPE_CHECKING:
-    TrainingFlags = Any
-    DecodingFlags = Any
-    ReadingFlags = Any
-    RunningFlags = Any
-    CompareFlags = Any
-    ServingFlags = Any
-else:
-    TrainingFlags = flags_of(TrainFlags, "Training", without=Reading.model_fields)
-    CompareFlags = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm", "from_"])
-    DecodingFlags = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
-    ReadingFlags = flags_of(Reading, "Reading the table")
-    RunningFlags = flags_of(Running, "Running the model")
-    ServingFlags = flags_of(Serving, "The server and its limits")
+FREE_TEXT = ("prompt", "stop", "separator", "api_key")  # The values of these flags may start with a hyphen.
+
+
+def flags_of(settings: type[Settings], title: str, without: Collection[str] = (), defaults: bool = True) -> Any:
+    """Returns an annotation that gives a command one flag for each setting. A flag that is left out is None."""
+    group, fields = Group.create_ordered(title), []
+    for name, field in settings.model_fields.items():
+        if name in without:
+            continue
+        shown = defaults and field.default not in (None, []) and field.annotation is not bool
+        parameter = Parameter(
+            name=["-n", "--n"] if name == "n" else f"--{name.rstrip('_').replace('_', '-')}",
+            help=f"{field.description} Default: {field.default}." if shown else field.description,
+            allow_leading_hyphen=name in FREE_TEXT,
+            group=group,
+        )
+        fields.append((name, Annotated[_plain(field.annotation) | None, parameter], None))
+    flags = dataclasses.make_dataclass(f"{settings.__name__}Flags", fields, kw_only=True)
+    flags.__module__ = __name__  # Python 3.11 would put it in `types`, and cyclopts skips built-in classes.
+    return Annotated[flags | None, Parameter(name="*")]
+
+
+def _plain(annotation: Any) -> Any:
+    """Returns a setting's type without its constraints, which the settings classes check with better messages."""
+    if get_origin(annotation) is list:
+        return list[str]
+    if get_origin(annotation) in (Literal, Union):
+        return str
+    kind = next((kind for kind in get_args(annotation) if kind is not type(None)), annotation)
+    return str if kind is int else kind  # As an int, cyclopts would round 2.5 instead of refusing it.
+
+
+TrainingFlags: Any = flags_of(TrainFlags, "Training", without=Reading.model_fields)
+CompareFlags: Any = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm", "from_"])
+DecodingFlags: Any = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
+ReadingFlags: Any = flags_of(Reading, "Reading the table")
+RunningFlags: Any = flags_of(Running, "Running the model")
+ServingFlags: Any = flags_of(Serving, "The server and its limits")
 
 Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
@@ -52,28 +72,22 @@ Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still 
 Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is not a faster one.")]
 
 
-def load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":
-    Running.parse(given(running))
-    model = graftlm.load(folder, **given(running))
-    if explain:
-        print(f"Engine: {model.explain(**given(decoding))}", file=sys.stderr)
-    return model
+def flag_values(*groups: Any) -> dict[str, Any]:
+    """Returns the settings that the user set in these groups of flags."""
+    return {key: value for group in groups if group for key, value in vars(group).items() if value is not None}
 
 
-@contextmanager
-def sharing(model: "graftlm.Generator", *job: Any) -> Iterator[bool]:
-    """Whether a launcher gave its processes all the same job. Then they share it, and only the first one prints."""
-    from graftlm.core.console import silent
-    from graftlm.core.distributed import init_distributed
-
-    distributed = init_distributed(model._model.device)
-    together = distributed.world_size > 1 and len(set(distributed.all_gather(lambda: repr(job)))) == 1
-    hidden = together and distributed.rank > 0
-    with silent(hidden), redirect_stdout(io.StringIO()) if hidden else nullcontext():
-        yield together
+def train_settings(assignments: list[str] | None, config: str | None, *groups: Any) -> dict[str, Any]:
+    """Joins the flags, `--set` and `--config` into keyword arguments for `graftlm.train`."""
+    assigned = read_assignments(assignments or [])
+    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "quiet", "config")
+    if flag := next((key for key in arguments if key in assigned), None):
+        raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
+    return merge(flag_values(*groups), assigned) | {"config": config}
 
 
-def check_files(data: str | None, out: Path | None) -> None:
+def check_files(data: str | None, out: Path | None = None) -> None:
+    """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
     from graftlm.data.readers.files import find_table
     from graftlm.data.writers import check_writable
 
@@ -81,11 +95,3 @@ def check_files(data: str | None, out: Path | None) -> None:
         find_table(Path(data))
     if out:
         check_writable(user_path(out))
-
-
-def settings_of(assignments: list[str] | None, config: str | None, *flags: Any) -> dict[str, Any]:
-    assigned = read_assignments(assignments or [])
-    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "quiet", "config")
-    if flag := next((key for key in arguments if key in assigned), None):
-        raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
-    return merge(given(*flags), assigned) | {"config": config}

@@ -1,35 +1,23 @@
-"""The commands that make and run a model. Each checks what it can before it imports torch."""
+"""The commands. Their docstrings are their help, and each checks what it can before it imports torch."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import graftlm
-from graftlm.cli.arguments import (
-    Assignments,
-    Config,
-    Data,
-    DecodingFlags,
-    Explain,
-    Folder,
-    Json,
-    Quiet,
-    ReadingFlags,
-    RunningFlags,
-    ServingFlags,
-    TrainingFlags,
-    Valid,
-    check_files,
-    load_model,
-    settings_of,
-    sharing,
-)
-from graftlm.cli.flags import given
-from graftlm.cli.output import show, show_json, show_texts
+from graftlm.cli import arguments as args
+from graftlm.cli.arguments import check_files, flag_values
+from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts
 from graftlm.config.decoding import Decoding
+from graftlm.config.running import Running
+from graftlm.config.training import TrainSettings
+from graftlm.core import console
 from graftlm.core.errors import GraftError, choices
+from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
 from graftlm.storage.folder import input_names
@@ -49,19 +37,19 @@ def demo(*, out: Path = Path("graftlm-demo")) -> None:
 
 
 def inspect(
-    data: Data,
+    data: args.Data,
     /,
     *,
-    valid: Valid = None,
-    config: Config = None,
-    assignments: Assignments = None,
-    json: Json = False,
-    quiet: Quiet = False,
-    training: TrainingFlags = None,
-    reading: ReadingFlags = None,
+    valid: args.Valid = None,
+    config: args.Config = None,
+    assignments: args.Assignments = None,
+    json: args.Json = False,
+    quiet: args.Quiet = False,
+    training: args.TrainingFlags = None,
+    reading: args.ReadingFlags = None,
 ) -> None:
     """Show what training would make of a table, and what it would cost."""
-    settings = settings_of(assignments, config, training, reading)
+    settings = args.train_settings(assignments, config, training, reading)
     report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
     from graftlm.training.inspect.report import summarise
 
@@ -69,19 +57,19 @@ def inspect(
 
 
 def train(
-    data: Data,
+    data: args.Data,
     /,
     *,
     out: str,
-    valid: Valid = None,
+    valid: args.Valid = None,
     unpaired: str | None = None,
     overwrite: bool = False,
     resume: bool = False,
-    config: Config = None,
-    assignments: Assignments = None,
-    quiet: Quiet = False,
-    training: TrainingFlags = None,
-    reading: ReadingFlags = None,
+    config: args.Config = None,
+    assignments: args.Assignments = None,
+    quiet: args.Quiet = False,
+    training: args.TrainingFlags = None,
+    reading: args.ReadingFlags = None,
 ) -> None:
     """Train a model to write one column of a table from the others.
 
@@ -91,28 +79,28 @@ def train(
         overwrite: Replace the model or the unfinished run that the folder holds.
         resume: Go on from the checkpoint of the run in the folder.
     """
-    settings = settings_of(assignments, config, training, reading)
+    settings = args.train_settings(assignments, config, training, reading)
     graftlm.train(
         data, out=out, valid=valid, unpaired=unpaired, overwrite=overwrite, resume=resume, quiet=quiet, **settings
     )
 
 
 def generate(
-    folder: Folder,
+    folder: args.Folder,
     /,
     *cells: Annotated[str, Parameter(name="COL=VALUE", help="One row's inputs.")],
     data: str | None = None,
     out: Path | None = None,
     only_missing: bool = False,
     resume: bool = False,
-    json: Json = False,
+    json: args.Json = False,
     logprobs: bool = False,
     stream: bool = False,
-    explain: Explain = False,
-    quiet: Quiet = False,
-    decoding: DecodingFlags = None,
-    running: RunningFlags = None,
-    reading: ReadingFlags = None,
+    explain: args.Explain = False,
+    quiet: args.Quiet = False,
+    decoding: args.DecodingFlags = None,
+    running: args.RunningFlags = None,
+    reading: args.ReadingFlags = None,
 ) -> None:
     """Write text for one row, or for every row of a table.
 
@@ -128,11 +116,11 @@ def generate(
         raise GraftError("Give either COL=VALUE words or --data. For a value that all rows share, add a column.")
     if stream and (data or out or only_missing or resume or json or logprobs):
         raise GraftError("--stream prints one row's plain text. Drop it, or the flags for tables and JSON.")
-    Decoding().overridden(given(decoding))
-    settings = given(decoding, reading) | {"quiet": quiet}
+    Decoding().overridden(flag_values(decoding))
+    settings = flag_values(decoding, reading) | {"quiet": quiet}
     check_files(data, out)
     rows: Any = data or [_row(cells, input_names(find_model(folder)))]
-    model = load_model(folder, running, decoding, explain)
+    model = _load_model(folder, running, decoding, explain)
     if stream:
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
@@ -150,15 +138,15 @@ def generate(
 
 def serve(
     *folders: Annotated[str, Parameter(name="DIR", help="Model folders. A model is named by its folder.")],
-    quiet: Quiet = False,
-    serving: ServingFlags = None,
-    running: RunningFlags = None,
+    quiet: args.Quiet = False,
+    serving: args.ServingFlags = None,
+    running: args.RunningFlags = None,
 ) -> None:
     """Serve models over HTTP: an API, OpenAI's routes, and a page to try them on."""
-    graftlm.serve(*folders, quiet=quiet, **given(serving, running))
+    graftlm.serve(*folders, quiet=quiet, **flag_values(serving, running))
 
 
-def export(folder: Folder, /, *, out: str) -> None:
+def export(folder: args.Folder, /, *, out: str) -> None:
     """Write a model that was trained with --as-text as a plain transformers folder, for other engines.
 
     Args:
@@ -167,14 +155,186 @@ def export(folder: Folder, /, *, out: str) -> None:
     graftlm.load(folder, device="cpu", dtype="float32", engine="plain").export(out)
 
 
+def evaluate(
+    folder: args.Folder,
+    data: args.Data,
+    /,
+    *,
+    target: str | None = None,
+    metric: args.Metrics = None,
+    classifier: args.Classifier = None,
+    report: Path | None = None,
+    json: args.Json = False,
+    explain: args.Explain = False,
+    quiet: args.Quiet = False,
+    decoding: args.DecodingFlags = None,
+    running: args.RunningFlags = None,
+    reading: args.ReadingFlags = None,
+) -> None:
+    """Score a model on a table, and show how much it uses each input.
+
+    Args:
+        target: The column with the references, if it has another name than in training.
+        report: Also write one HTML file with the scores, the training curves and the best and worst examples.
+    """
+    Decoding().overridden(flag_values(decoding))
+    check_files(data)
+    from graftlm.evaluation.report import choose_metrics
+
+    choose_metrics(metric)
+    model = _load_model(folder, running, decoding, explain)
+    settings = flag_values(decoding, reading)
+    settings |= {"target": target, "metric": metric, "classifier": classifier, "report": report}
+    with sharing(model, folder, data, settings) as together:
+        show_scores(model.evaluate(data, distributed=together, quiet=quiet, **settings), json)
+
+
+def compare(
+    data: args.Data,
+    /,
+    *,
+    test: str,
+    method: Annotated[list[str], Parameter(consume_multiple=True)],
+    out: str,
+    lm: list[str] | None = None,
+    seeds: str | None = None,
+    rows: str | None = None,
+    valid: args.Valid = None,
+    metric: args.Metrics = None,
+    classifier: args.Classifier = None,
+    config: args.Config = None,
+    assignments: args.Assignments = None,
+    json: args.Json = False,
+    quiet: args.Quiet = False,
+    training: args.CompareFlags = None,
+    reading: args.ReadingFlags = None,
+) -> None:
+    """Train several methods on the same rows and budget, and score them beside two floors.
+
+    Args:
+        test: The table to score on.
+        method: NAME, or NAME:KEY=VALUE,KEY=VALUE with its own settings. The others are tested against the first.
+        out: The folder for the models, the tables and report.html. Runs that it holds are not repeated.
+        lm: A language model. Several give a curve by model size.
+        seeds: Such as 0,1,2. Each method is trained once for each.
+        rows: Such as 200,1800. It trains on that many rows, for a low-data curve.
+    """
+    settings = args.train_settings(assignments, config, training, reading)
+    flags: Any = {"method": method, "lm": lm, "seeds": seeds, "rows": rows, "metric": metric, "classifier": classifier}
+    if key := next((key for key in (*flags, "test") if key in settings), None):
+        raise GraftError(f"Give {key} as the flag --{key}, not with --set.")
+    results = graftlm.compare(data, test=test, out=out, valid=valid, quiet=quiet, **flags, **settings)
+    from graftlm.experiments.compare.outputs import as_text
+
+    show_json(results) if json else show(as_text(results["summary"]))
+    if failed := [run for run in results["runs"] if "error" in run]:
+        raise GraftError(
+            f"{len(failed)} run(s) failed; the others are kept. {failed[0]['method']}: {failed[0]['error']}"
+        )
+
+
+def rate(
+    data: str | None = None,
+    /,
+    *,
+    ratings: str,
+    output: list[str] | None = None,
+    input: list[str] | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    json: args.Json = False,
+    reading: args.ReadingFlags = None,
+) -> None:
+    """Serve a page on which people rate several systems' texts blind, or sum up their ratings.
+
+    Args:
+        data: A table of texts. Without it, the ratings so far are summed up.
+        ratings: The JSON Lines file that each rating is added to.
+        output: A column with one system's texts. Repeatable.
+        input: A column to show beside each text, as COL or COL:KIND. Repeatable.
+        host: The address to listen on. Default: 127.0.0.1.
+        port: Default: 8000.
+    """
+    if bool(data) != bool(output):
+        raise GraftError("To serve the page, give both a table and its --output columns. To sum up, give neither.")
+    from graftlm.experiments.rating.store import Store, read_ratings
+    from graftlm.experiments.rating.summary import as_text, summarise_ratings
+
+    if data and output:
+        from graftlm.experiments.rating.items import read_items
+        from graftlm.experiments.rating.server import open_server
+
+        items, columns = read_items(data, output, TrainSettings.parse(flag_values(reading) | {"input": input or []}))
+        server, listening, address = open_server(items, columns, Store(user_path(ratings), items), host, port)
+        console.note(f"{len(items)} texts. Give raters this address, and stop with Ctrl-C: {address}")
+        with suppress(KeyboardInterrupt):
+            server.run([listening])
+    summary = summarise_ratings(read_ratings(user_path(ratings)))
+    show_json(summary) if json else show(as_text(summary))
+
+
+def measure(
+    data: args.Data,
+    /,
+    *,
+    target: str,
+    output: str,
+    input: list[str] | None = None,
+    metric: args.Metrics = None,
+    classifier: args.Classifier = None,
+    json: args.Json = False,
+    quiet: args.Quiet = False,
+    reading: args.ReadingFlags = None,
+) -> None:
+    """Score texts that were written elsewhere.
+
+    Args:
+        target: The column with the references.
+        output: The column with the texts.
+        input: An input column, as COL or COL:KIND, for the metrics that need them. Repeatable.
+    """
+    check_files(data)
+    settings = flag_values(reading) | {"input": input or [], "metric": metric, "classifier": classifier}
+    show_scores(graftlm.measure(data, target, output, quiet=quiet, **settings), json)
+
+
+def lambada(
+    *, lm: str, data: str | None = None, device: str = "auto", json: args.Json = False, quiet: args.Quiet = False
+) -> None:
+    """Score a language model on LAMBADA, by its three protocols.
+
+    Args:
+        lm: A Hugging Face name or a folder.
+        data: A table with the passages in the column "text". By default the test set is fetched from the Hub.
+        device: auto, cpu, cuda, cuda:N or mps.
+    """
+    check_files(data)
+    from graftlm.experiments.lambada import run_lambada
+
+    with console.quiet(quiet):
+        show_scores(run_lambada(lm, data, device), json)
+
+
+COMMANDS: Any = (demo, inspect, train, generate, serve, export, evaluate, compare, measure, rate, lambada)
+
+
+def _load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":
+    Running.parse(flag_values(running))
+    model = graftlm.load(folder, **flag_values(running))
+    if explain:
+        print(f"Engine: {model.explain(**flag_values(decoding))}", file=sys.stderr)
+    return model
+
+
 def _row(words: Sequence[str], columns: list[str]) -> dict[str, str]:
+    """Reads COL=VALUE words as a row."""
     if not words:
         raise GraftError(f"Give a row, as {' '.join(f'{name}=...' for name in columns[:8])}, or a table with --data.")
     row: dict[str, str] = {}
     for word in words:
         if "=" not in word:
             raise GraftError(f"{word!r} is not COL=VALUE. Quote a value that has spaces, and give a table with --data.")
-        # A name may itself hold an equals sign.
+        # A column's name may itself hold an equals sign, so each one is tried.
         splits = ((match_column(word[:at], columns), word[at + 1 :]) for at, sign in enumerate(word) if sign == "=")
         name, value = next((split for split in splits if split[0]), (None, ""))
         if name is None:

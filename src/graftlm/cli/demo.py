@@ -16,24 +16,8 @@ from graftlm.core.errors import GraftError
 SIDE = 224
 COLOURS = {"red": (215, 35, 35), "green": (40, 160, 60), "blue": (35, 80, 215), "yellow": (245, 205, 25)}
 SIZES = {"S": "small", "M": "medium", "L": "large"}
-NAME_STARTS = (
-    "Al",
-    "Bel",
-    "Cor",
-    "Dan",
-    "El",
-    "Fen",
-    "Gal",
-    "Har",
-    "Is",
-    "Lin",
-    "Mar",
-    "Nor",
-    "Os",
-    "Ros",
-    "Tor",
-    "Val",
-)
+NAME_STARTS = ["Al", "Bel", "Cor", "Dan", "El", "Fen", "Gal", "Har"]
+NAME_STARTS += ["Is", "Lin", "Mar", "Nor", "Os", "Ros", "Tor", "Val"]
 NAME_ENDS = ("a", "by", "den", "ia", "ford", "mont", "o", "ra", "ton", "ver", "wick", "is")
 INK = (40, 40, 40)
 
@@ -81,7 +65,7 @@ def _picture(product: str, colour: str, rng: random.Random) -> Image.Image:
 
 
 def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[str, str]]]:
-    """Writes NAME.csv with that many rows for each of `sizes`, and the pictures. No product name is used twice."""
+    """Writes a CSV file for each name and row count in `sizes`, with the pictures. No product name is used twice."""
     rng = random.Random(0)
     names = [start + end for start in NAME_STARTS for end in NAME_ENDS]
     rng.shuffle(names)
@@ -90,11 +74,8 @@ def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[
     for table, count in sizes.items():
         rows = tables[table] = []
         for index in range(count):
-            name, size, price = (
-                names.pop(),
-                rng.choice(list(SIZES)),
-                f"{rng.randint(5, 89)}.{rng.choice((50, 90, 99))}",
-            )
+            name, size = names.pop(), rng.choice(list(SIZES))
+            price = f"{rng.randint(5, 89)}.{rng.choice((50, 90, 99))}"
             product, colour = list(PRODUCTS)[index % len(PRODUCTS)], rng.choice(list(COLOURS))
             photo = f"pictures/{name.lower()}.png"
             _picture(product, colour, rng).save(folder / photo)
@@ -115,7 +96,7 @@ ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and
 
 
 def run_demo(folder: Path) -> Iterator[str]:
-    """Yields the lines to show."""
+    """Runs the demo in `folder`, and yields the lines to print."""
     tables = _write_files(folder)
     note(f"Wrote a catalogue to {folder}. A product's colour and what it is show only in its picture.")
     model = api.train(folder / "train.csv", "description", folder / "model", overwrite=True, **SETTINGS)

@@ -1,22 +1,25 @@
-"""Results, on stdout."""
+"""Prints the commands' results on stdout."""
 
+import io
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
-from graftlm.core.console import note, printable, warn
+import graftlm
+from graftlm.core.console import note, printable, silent, warn
 from graftlm.core.result import Result
 
 
 def show(text: str, end: str = "\n") -> None:
-    """A terminal gets control characters escaped; a pipe gets the text as it is."""
+    """Control characters are escaped for a terminal. A pipe gets the text as it is."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def show_json(value: Any) -> None:
     text = json.dumps(value, ensure_ascii=False)
-    for character in "\x85\u2028\u2029":  # some readers of lines break at these
+    for character in "\x85\u2028\u2029":  # Some readers of JSON Lines take these for line breaks.
         text = text.replace(character, f"\\u{ord(character):04x}")
     show(text)
 
@@ -29,3 +32,21 @@ def show_texts(results: Sequence[Result]) -> None:
             warn(f"Row {candidate.row + 1}: no input gave {', '.join(map(repr, candidate.unsupported))}.")
     if len(texts) > 1 and any("\n" in text for text in texts):
         note("Some texts have several lines. --json or --out keeps them apart.")
+
+
+def show_scores(report: dict[str, Any], as_json: bool) -> None:
+    from graftlm.evaluation.report import summarise
+
+    show_json(report) if as_json else show(summarise(report))
+
+
+@contextmanager
+def sharing(model: "graftlm.Generator", *command: Any) -> Iterator[bool]:
+    """Yields whether several processes all run the same command. They then share its rows, and only rank 0 prints."""
+    from graftlm.core.distributed import init_distributed
+
+    distributed = init_distributed(model._model.device)
+    together = distributed.world_size > 1 and len(set(distributed.all_gather(lambda: repr(command)))) == 1
+    hidden = together and distributed.rank > 0
+    with silent(hidden), redirect_stdout(io.StringIO()) if hidden else nullcontext():
+        yield together
