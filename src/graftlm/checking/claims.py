@@ -11,9 +11,9 @@ import regex
 Cells = Mapping[str, str]
 Words = tuple[str, ...]
 
-MOST_WORDS = 6  # of a value that a text may quote
+MOST_WORDS = 6  # A text is expected to quote a value only if it has at most this many.
 _NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # in these, a character counts as a word
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # In these scripts, a character counts as a word.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
 _NAME = r"\p{Lu}[\p{L}\p{M}]*(?:['’]\p{Lu}[\p{L}\p{M}]*)?"
 _CAPITALS = regex.compile(rf"(?<![\p{{L}}\p{{N}}'’]){_NAME}(?: {_NAME})*")
@@ -27,8 +27,8 @@ def _words(text: str) -> Words:
 
 
 def _numbers(text: str) -> dict[Decimal, str]:
-    """Without their signs. A comma groups thousands where it can, and is else a decimal mark."""
-    return {Decimal(own[0].replace(",", "" if own["grouped"] else ".")): own[0] for own in _NUMBER.finditer(text)}
+    """Maps the numbers in a text, without signs, to their digits. A comma groups thousands where it can."""
+    return {Decimal(hit[0].replace(",", "" if hit["grouped"] else ".")): hit[0] for hit in _NUMBER.finditer(text)}
 
 
 def _starts(words: Words, phrase: Words) -> list[int]:
@@ -36,8 +36,8 @@ def _starts(words: Words, phrase: Words) -> list[int]:
 
 
 def _has(words: Words, phrase: Words, wider: Sequence[Words] = ()) -> bool:
-    """Anywhere but inside one of the `wider` phrases."""
-    inside = {start + place for own in wider for start in _starts(words, own) for place in _starts(own, phrase)}
+    """Whether the phrase occurs anywhere but inside one of the `wider` phrases."""
+    inside = {start + place for outer in wider for start in _starts(words, outer) for place in _starts(outer, phrase)}
     return not inside.issuperset(_starts(words, phrase))
 
 
@@ -46,7 +46,7 @@ def _phrases(words: Words) -> set[Words]:
 
 
 def can_be_stated(value: str) -> bool:
-    """A yes or a no is stated in other words, and so is a long text."""
+    """Whether a text would quote the value. A yes or a no is stated in other words, and so is a long text."""
     words = _words(value)
     return 0 < len(words) <= MOST_WORDS and " ".join(words) not in _YES_OR_NO
 
@@ -60,18 +60,18 @@ def states(text: str, value: str) -> bool:
 
 @dataclass(frozen=True)
 class Claims:
-    labels: Mapping[str, Sequence[str]]  # each label column's values
+    labels: Mapping[str, Sequence[str]]  # Each label column's values.
     prompt: str = ""
 
     @cached_property
     def _values(self) -> dict[Words, str]:
-        """Those that say something on their own. A letter or a number would be found in any text."""
-        values = (value for own in self.labels.values() for value in own if can_be_stated(value))
-        return {_words(own): own for own in values if len("".join(filter(str.isalpha, own)).encode()) > 2}
+        """The label values that mean something alone, by their words. A letter or a number is in any text."""
+        values = (value for column in self.labels.values() for value in column if can_be_stated(value))
+        return {_words(value): value for value in values if len("".join(filter(str.isalpha, value)).encode()) > 2}
 
     @cached_property
     def _wider(self) -> dict[Words, list[Words]]:
-        """For a value, those of its column that contain it, and so say something else: non-vegan for vegan."""
+        """Maps a value to the others of its column that contain it but mean something else, as non-vegan does."""
         found: dict[Words, list[Words]] = {}
         for values in self.labels.values():
             phrases = {_words(value) for value in values if can_be_stated(value)}
@@ -81,22 +81,22 @@ class Claims:
         return found
 
     def __call__(self, text: str, cells: Cells) -> dict[str, bool]:
-        """Each claim as the text spells it, and whether a cell, a column's name or the prompt has it."""
+        """Returns each claim as the text has it, and whether a cell, a column's name or the prompt has it."""
         source = "\n".join([self.prompt, *(f"{name}\n{cell}" for name, cell in cells.items())])
-        given, numbers, words = _words(source), _numbers(source), _words(text)
-        numbers |= _numbers(source.replace(",", " "))  # a cell may be a list
-        numbers |= {Decimal(number): word for number, word in enumerate(_SMALL) if word in given}
-        claims = {spelled: number in numbers for number, spelled in _numbers(text).items()}
+        source_words, numbers, words = _words(source), _numbers(source), _words(text)
+        numbers |= _numbers(source.replace(",", " "))  # A cell may be a list.
+        numbers |= {Decimal(number): word for number, word in enumerate(_SMALL) if word in source_words}
+        claims = {digits: number in numbers for number, digits in _numbers(text).items()}
         for match in _CAPITALS.finditer(text):
             name = match[0].split(" ")
-            if _SENTENCE_START.search(text, 0, match.start()):  # its first word has a capital in any case
+            if _SENTENCE_START.search(text, 0, match.start()):  # A sentence's first word always has a capital.
                 name = name[1:]
             if name := [word for word in name if word != "I"]:
-                claims[" ".join(name)] = all(word in given for word in _words(" ".join(name)) if word != "the")
+                claims[" ".join(name)] = all(word in source_words for word in _words(" ".join(name)) if word != "the")
         for phrase in sorted(_phrases(words) & self._values.keys()):
             if _has(words, phrase, wider := self._wider.get(phrase, [])):
                 claims = {claim: known for claim, known in claims.items() if not _has(phrase, _words(claim))}
-                claims[self._values[phrase]] = _has(given, phrase, wider)
+                claims[self._values[phrase]] = _has(source_words, phrase, wider)
         return claims
 
     def unsupported(self, text: str, cells: Cells) -> list[str]:

@@ -19,7 +19,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """Validates `values`. Errors spell a key with `prefix` before it."""
+        """Validates `values`. Errors name a key with `prefix` before it."""
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
@@ -37,25 +37,25 @@ class Settings(BaseModel):
             raise GraftError(message) from None
 
     def only_with(self, present: bool, what: str, *names: str) -> Self:
-        """For a validator: refuses changes to settings that would have no effect."""
+        """Lets a validator refuse the settings `names` unless `what`, on which they depend, is `present`."""
         for name in () if present else names:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} has no effect without {what}. Add that, or drop it.")
         return self
 
     def given(self) -> dict[str, Any]:
-        """The values that were set, as opposed to left at their defaults."""
+        """Returns the values that were set, as opposed to left at their defaults."""
         return self.model_dump(exclude_unset=True)
 
     def replace(self, **changes: Any) -> Self:
         return self.parse(self.given() | changes)
 
 
-TABLES = ("columns", "kinds")  # their keys are TABLE.NAME.KEY, and a NAME may hold dots
+TABLES = ("columns", "kinds")  # Their keys are TABLE.NAME.KEY, where a NAME may hold dots.
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` under `changes`, table by table."""
+    """Returns `base` updated with `changes`. Nested tables are merged, not replaced."""
     merged = dict(base)
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)

@@ -60,7 +60,7 @@ class Decoding(Settings):
 
     @property
     def width(self) -> int:
-        """The rows that search holds for each example."""
+        """The number of rows that a search holds for each example."""
         return max(self.beams, self.n)
 
     @property
@@ -74,19 +74,19 @@ class Decoding(Settings):
         return bool(self.stop or self.max_sentences)
 
     def overridden(self, changes: Mapping[str, Any], prefix: str = "") -> "Decoding":
-        """These defaults under a caller's settings. A default that contradicts one of those gives way."""
+        """Returns these defaults with a caller's `changes`. A default that contradicts a change gives way to it."""
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)
         if asked.beams > 1 and (asked.top_k > 0 or asked.top_p < 1):
             raise GraftError("Beam search does not sample. Give either beams above 1, or top_k and top_p.")
-        given, yielding = asked.given(), {}
-        if "beams" in given:
+        explicit, yielding = asked.given(), {}
+        if "beams" in explicit:
             yielding["temperature"] = 0.0
         if asked.top_k > 0 or asked.top_p < 1:
             yielding["temperature"] = self.temperature or 1.0
-        if given.get("temperature", yielding.get("temperature")):
+        if explicit.get("temperature", yielding.get("temperature")):
             yielding["beams"] = 1
-        if "max_new_tokens" in given:
+        if "max_new_tokens" in explicit:
             yielding["min_new_tokens"] = min(self.min_new_tokens, asked.max_new_tokens)
         else:
             yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens)
-        return self.replace(**(yielding | given))
+        return self.replace(**(yielding | explicit))

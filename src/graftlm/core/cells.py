@@ -18,17 +18,17 @@ import numpy as np
 
 from graftlm.core.views import View
 
-MAX_DEPTH = 32  # of lists and objects within one another
+MAX_DEPTH = 32  # Lists and objects may be nested this deep.
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults are a table's. They lie well above real data, and stop what would fill the memory."""
+    """How much one cell may hold. These defaults, for tables, lie well above real data. The server has lower ones."""
 
-    characters: int = 10_000_000  # of a text
+    characters: int = 10_000_000  # in a text
     numbers: int = 50_000_000  # in an array
     pixels: int = 150_000_000  # in an image
-    seconds: float = 4 * 3600  # of a recording
+    seconds: float = 4 * 3600  # in a recording
 
 
 def check_length(text: str, limit: int = Limits.characters) -> str:
@@ -41,9 +41,9 @@ def too_deep(value: Any) -> bool:
     """Whether lists and dicts are nested beyond `MAX_DEPTH`."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (level := [own for own in level if isinstance(own, list | tuple | dict)]):
+        if not (level := [item for item in level if isinstance(item, list | tuple | dict)]):
             return False
-        level = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+        level = [item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent)]
     return True
 
 
@@ -62,7 +62,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Origin:
     """Where cells came from: the folder that their paths are relative to, and whether URLs may be fetched."""
 
-    base: Path | None = Path()  # None for a request, whose cells may name no file and leave nothing on the disk
+    base: Path | None = Path()  # It is None in the server, where a cell may name no file and leave nothing on the disk.
     download: bool = False
     limits: Limits = field(default_factory=Limits)
 
@@ -74,7 +74,7 @@ class Origin:
 
 
 def is_empty(cell: Any) -> bool:
-    """None, NaN, blank text and an empty list. The words "NA", "null" and "None" are values."""
+    """None, NaN, blank text and an empty list are empty. The words "NA", "null" and "None" are values."""
     if isinstance(cell, str):
         return not cell.strip()
     if isinstance(cell, float | np.floating):
@@ -85,32 +85,34 @@ def is_empty(cell: Any) -> bool:
 
 
 def to_text(cell: Any) -> str:
-    """A cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
+    """Returns a cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
-        return unicodedata.normalize("NFC", _whole(cell).strip().replace("\r\n", "\n"))  # macOS splits accents off
+        return unicodedata.normalize(
+            "NFC", _without_surrogates(cell).strip().replace("\r\n", "\n")
+        )  # macOS splits accents.
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
     if isinstance(cell, float | np.floating):
         return str(cell).removesuffix(".0")
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time() and cell.tzinfo is None:
-        return cell.date().isoformat()  # spreadsheets store a date as its midnight
+        return cell.date().isoformat()  # Spreadsheets store a date as its midnight.
     if isinstance(cell, np.ndarray):
         return to_text(cell.tolist())
     if isinstance(cell, list | tuple | dict):
-        return _whole(json.dumps(cell, ensure_ascii=False, default=str))
+        return _without_surrogates(json.dumps(cell, ensure_ascii=False, default=str))
     if isinstance(cell, bytes) or (type(cell).__str__ is object.__str__ and not isinstance(cell, int | np.number)):
         raise ValueError(f"a {type(cell).__name__} object is not text. Give the column its kind with --kind COL:KIND")
     return str(cell)
 
 
-def _whole(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     if not text.isascii() and _SURROGATE.search(text):
         raise ValueError("it holds half of a character (a lone surrogate). Export the text again as UTF-8")
     return text
 
 
 def listed_texts(text: str) -> list[str] | None:
-    """The strings in a list as JSON, Python or numpy prints it, or None if `text` is no such list."""
+    """Parses a list of strings as JSON, Python or numpy prints it. It returns None if `text` is no such list."""
     if not (text := text.strip()).startswith("["):
         return None
     with suppress(ValueError, RecursionError):
@@ -124,7 +126,7 @@ def listed_texts(text: str) -> list[str] | None:
 
 
 def is_number(text: str) -> bool:
-    """Plain finite decimals only: float() would also take "nan", "1_000" and other scripts' digits."""
+    """Only plain finite decimals count. float() would also take "nan", "1_000" and other scripts' digits."""
     return _NUMBER.fullmatch(text) is not None and math.isfinite(float(text))
 
 
@@ -136,10 +138,13 @@ class Digest:
 
 
 def fingerprint(value: Any) -> str:
-    """A digest that is equal for equal parsed values. An object may supply its own as `digest`."""
+    """Returns a digest that is equal for equal parsed values. An object may supply its own as `digest`.
+
+    Stored runs and ratings are identified by it, so its results must never change.
+    """
     if isinstance(digest := getattr(value, "digest", None), str):
         return digest
-    if isinstance(value, View):  # as that of the same list, without holding it
+    if isinstance(value, View):  # It gets the digest of the same list, without being held in memory.
         whole = hashlib.blake2b(b"[", digest_size=16)
         for index, item in enumerate(value):
             whole.update(f"{', ' * bool(index)}{fingerprint(item)!r}".encode())

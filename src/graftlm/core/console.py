@@ -14,8 +14,8 @@ _quiet = ContextVar("quiet", default=False)
 _silent = ContextVar("silent", default=False)
 _bar_open = ContextVar("bar_open", default=False)
 
-LINE_EVERY_SECONDS = 20  # in a log file, where a bar cannot be redrawn
-BAR_AFTER_SECONDS = 1  # quick jobs show nothing
+LINE_EVERY_SECONDS = 20  # A log file cannot redraw a bar, so it gets a line this often.
+BAR_AFTER_SECONDS = 1  # Quicker work shows nothing.
 
 Advance = Callable[..., None]
 
@@ -32,7 +32,7 @@ def quiet(on: bool = True) -> Iterator[None]:
 
 @contextmanager
 def silent(on: bool) -> Iterator[None]:
-    """Hides warnings too: for a process that would only repeat what the first one says."""
+    """Hides warnings too. It is for a process that would only repeat what the first one says."""
     token = _silent.set(on or _silent.get())
     try:
         with quiet(on):
@@ -42,12 +42,12 @@ def silent(on: bool) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a cell cannot command the terminal."""
+    """Escapes control characters, so that a cell cannot command the terminal."""
     return "".join(repr(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text)
 
 
 def shorten(text: str, limit: int = 80) -> str:
-    """`text` on one line of at most `limit` characters."""
+    """Puts `text` on one line of at most `limit` characters."""
     line = " ".join(text[: 4 * limit].split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 

@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
-    """[B, max(lengths)], True at each row's first `length` positions."""
+    """Returns a mask [B, max(lengths)] that is True at each row's first `length` positions."""
     limits = torch.tensor(lengths, dtype=torch.long, device=device)
     return torch.arange(max(lengths, default=0), device=device) < limits[:, None]
 
 
 def pad_ids(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Token ids padded on the right with 0, and their mask: both [B, longest]."""
+    """Returns the token ids padded on the right with 0, and their mask. Both are [B, longest]."""
     mask = length_mask([len(row) for row in rows], device)
     flat = torch.tensor([token for row in rows for token in row], dtype=torch.long, device=device)
     return torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, flat), mask
@@ -30,17 +30,17 @@ class Encoded:
 
     @classmethod
     def pad(cls, rows: Sequence[Tensor]) -> "Encoded":
-        """From one [S_i, D] tensor a row."""
+        """Pads one tensor [S_i, D] for each row."""
         states = pad_sequence(list(rows), batch_first=True)
         return cls(states, length_mask([len(row) for row in rows], states.device))
 
     def rows(self) -> list[Tensor]:
-        """Each row's real vectors, [S_i, D]."""
+        """Returns each row's real vectors [S_i, D]."""
         return list(self.states[self.mask].split(self.mask.sum(1).tolist()))
 
 
 def joined(first: Encoded | None, second: Encoded | None) -> Encoded | None:
-    """Both along one axis. The first keeps its places, so its padding lies in the middle."""
+    """Concatenates each row's vectors. Nothing is moved, so the padding of the first lies in the middle."""
     if first is None or second is None:
         return first or second
     return Encoded(torch.cat([first.states, second.states], 1), torch.cat([first.mask, second.mask], 1))

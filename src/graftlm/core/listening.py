@@ -7,7 +7,7 @@ from graftlm.core.errors import GraftError
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """The socket and its address. Port 0 takes a free one."""
+    """Returns a listening socket and its address. Port 0 takes a free one."""
     try:
         listening = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, UnicodeError, TypeError) as error:

@@ -7,7 +7,7 @@ from platformdirs import user_cache_path
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With a leading ~ as the home folder. `expanduser` would also take "~name", which may be a file."""
+    """Reads a leading ~ as the home folder. `expanduser` would also take "~name", which may be a file."""
     path = Path(path)
     return Path.home().joinpath(*path.parts[1:]) if path.parts[:1] == ("~",) else path
 

@@ -26,17 +26,17 @@ class Reference:
     revision: str | None = None
 
     def pinned(self) -> "Reference":
-        """The same model, named so that a later run from elsewhere finds the same weights."""
+        """Returns the same model, named so that a later run from elsewhere finds the same weights."""
         from transformers.utils import cached_file
 
         if Path(self.name).is_dir():
             return Reference(str(Path(self.name).resolve()))
         with loading(self):
             config = cached_file(self.name, "config.json", revision=self.revision)
-        return Reference(self.name, Path(config).parent.name)  # the hub's cache is snapshots/<commit>/
+        return Reference(self.name, Path(config).parent.name)  # The Hub's cache keeps it in snapshots/<commit>/.
 
     def stamp(self) -> str | None:
-        """For a folder, which has no commit: a digest of samples of its weights, which any tuning changes."""
+        """A folder has no commit, so this returns a digest of samples of its weights, which any tuning changes."""
         if not Path(self.name).is_dir():
             return None
         digest = hashlib.sha256()
@@ -49,7 +49,7 @@ class Reference:
         return digest.hexdigest()
 
     def load(self, loader: Any, **options: Any) -> Any:
-        """`loader.from_pretrained`, which never runs code from the model's repository."""
+        """Calls `loader.from_pretrained`, and never runs code from the model's repository."""
         with loading(self):
             return loader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
 
@@ -86,7 +86,7 @@ def loading(reference: Reference) -> Iterator[None]:
             yield
     except GraftError:
         raise
-    except Exception as error:  # the hub client, safetensors and transformers share no base class
+    except Exception as error:  # The errors of the Hub client, safetensors and transformers share no base class.
         raise Unavailable(
             f"Cannot load the model {reference.name!r}: {first_line(error).rstrip('.')}. "
             "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
@@ -104,5 +104,5 @@ class Pretrained(nn.Module):
         raise NotImplementedError
 
     def added_weights(self) -> dict[str, Tensor]:
-        """Weights that were added to the pretrained ones, by their names in this module."""
+        """Returns the weights that were added to the pretrained ones, such as LoRA's, by their names in this module."""
         return {}

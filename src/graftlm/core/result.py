@@ -16,7 +16,7 @@ class Result:
     finish_reason: FinishReason
     """"length" if a limit ended the text before the model did."""
     tokens: list[str] = field(repr=False)
-    """Each token's spelling, the end token included."""
+    """Each token's text, the end token included."""
     token_logprobs: list[float] = field(repr=False)
     """Natural logarithms, under the model itself: before temperature, guidance and penalties."""
     alternatives: "list[Result]" = field(default_factory=list, repr=False)
@@ -37,7 +37,7 @@ class Result:
 
 
 def as_json(result: Result, logprobs: bool, row: bool = False) -> dict[str, Any]:
-    """The object that `generate --json` prints for a row."""
+    """Returns the object that `generate --json` prints for a row."""
     keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
     keys += [] if result.unsupported is None else ["unsupported"]
     objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]

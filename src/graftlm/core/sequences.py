@@ -6,13 +6,13 @@ from typing import Any
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many items the two have in common from their start."""
+    """Returns the length of the two sequences' common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def word_numbers(pieces: Sequence[str]) -> list[int]:
-    """For each token, its word's number. A mark of punctuation is a word, and so is a Chinese character."""
+    """Returns the number of each token's word. A mark of punctuation is a word, and so is a Chinese character."""
     numbers, number, open_word = [], -1, False
     for piece in pieces:
         number += not (open_word and _joins(piece[:1]))
@@ -26,5 +26,5 @@ def _joins(character: str) -> bool:
 
 
 def words_of(pieces: Sequence[str]) -> list[list[int]]:
-    """Each word's tokens, by their places."""
-    return [list(own) for _, own in groupby(range(len(pieces)), word_numbers(pieces).__getitem__)]
+    """Returns the indices of each word's tokens."""
+    return [list(word) for _, word in groupby(range(len(pieces)), word_numbers(pieces).__getitem__)]

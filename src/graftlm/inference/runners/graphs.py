@@ -13,22 +13,22 @@ from graftlm.inference.runners import static
 from graftlm.inference.runners.static import Pool, bucket_of
 from graftlm.lm.causal import LanguageModel
 
-SHAPES = 128  # that one process may compile; torch's own limit is 8
+SHAPES = 128  # One process may compile this many. torch's own limit is 8.
 
 
 class GraphedStep:
-    """Called with the places and slots in use, it steps at least those."""
+    """Steps at least the places and slots that it is called with, in the fastest way that it has prepared."""
 
     def __init__(self, lm: LanguageModel, compile_after: float, graphed: bool, pool: Pool) -> None:
         """The step is compiled once the whole pool has taken `compile_after` steps."""
         self.lm, self.pool, self.until_compiling, self.graphed = lm, pool, compile_after, graphed
         self.places, _, self.slots = pool.visible.shape
-        self.ready: dict[int, Callable[[], Tensor]] = {}  # by bucket
+        self.ready: dict[int, Callable[[], Tensor]] = {}  # A compiled or captured step for each bucket of places.
         self.memory = torch.cuda.graph_pool_handle() if self.graphed else None
 
     def __call__(self, places: int, slots: int) -> Tensor:
         bucket = min(bucket_of(places), self.places)
-        if bucket == self.places:  # the smaller buckets serve just the end of a job
+        if bucket == self.places:  # The smaller buckets serve only the end of a job, and are not compiled.
             self.until_compiling -= 1
             if self.until_compiling < 0:
                 self.until_compiling = math.inf
@@ -39,14 +39,14 @@ class GraphedStep:
         return self.ready[bucket]() if bucket in self.ready else static.step(self.lm, self.pool.part(places, slots))
 
     def _try(self, what: str, prepare: Callable[[], None]) -> bool:
-        # A trial moves the pool on. The keys and values that it writes are in slots that real steps write again.
+        # Preparing runs trial steps, which are undone here. Real steps overwrite the keys and values that they leave.
         moving = [self.pool.visible, self.pool.positions, self.pool.position, self.pool.slot]
         before = [tensor.clone() for tensor in moving]
         try:
             prepare()
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # a mixture of experts routes by its data, say, or there is no C++ compiler
+        except Exception as error:  # A mixture of experts may route by its data, or there may be no C++ compiler.
             warn(f"The step could not be {what} ({first_line(error)}), so it runs as it is.")
             return False
         finally:
@@ -68,8 +68,8 @@ class GraphedStep:
             stream.wait_stream(torch.cuda.current_stream())
             try:
                 with torch.cuda.stream(stream):
-                    run()  # libraries set themselves up
-                    torch.cuda.set_sync_debug_mode("error")  # a wait in the midst of a capture is hard to recover from
+                    run()  # The first run lets libraries set themselves up.
+                    torch.cuda.set_sync_debug_mode("error")  # A wait during the capture itself would be fatal.
                     run()
                     torch.cuda.set_sync_debug_mode(mode)
                     with torch.cuda.graph(graph, pool=self.memory, stream=stream, capture_error_mode="thread_local"):

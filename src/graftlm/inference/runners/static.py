@@ -1,7 +1,7 @@
-"""A step with fixed shapes and addresses, through the LM's own modules: what a CUDA graph or the compiler needs.
+"""The static runner: the LM's own modules, with the fixed shapes and addresses that CUDA graphs and compiling need.
 
-Each place of the pool has one row of slots: the source's, and then one for each of its rows at each step. A mask
-says which a row may see, so beams change places without moving a key.
+Each sequence has a place in a pool of keys and values. A place has one line of C slots: first the source's, and then
+one for each of its G rows at each step. A mask says which slots a row may see, so reordering beams moves no key.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,48 +18,46 @@ from graftlm.decoding.scoring import normalise
 from graftlm.lm import families, seam
 from graftlm.lm.attention import KV, hide
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, join
+from graftlm.lm.kv_cache import NO_POSITION, SourceKV, join
 from graftlm.lm.prefill import Prefill
 from graftlm.methods.base import Method
 
-ROUNDING = 64  # of the slots, so that jobs of about one size have one shape
+ROUNDING = 64  # The number of slots is a multiple of this, so that jobs of about one size have one shape.
 STEPS_PER_POLL = {"cuda": 8, "mps": 8}  # On a GPU, each look at the results stalls the queue of work.
-FIRST_STEPS = 128  # that a new pool has room for: a generous limit must cost nothing until texts are that long
+FIRST_STEPS = 128  # A new pool has room for this many, so a generous limit costs nothing until texts are that long.
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Every tensor has the places first."""
+    """Every tensor has the P places as its first axis."""
 
-    keys: list[Tensor]  # a layer: [P, H, C, Dh]
+    keys: list[Tensor]  # [P, H, C, Dh] for each layer
     values: list[Tensor]
-    visible: Tensor  # [P, G, C]
-    positions: Tensor  # [P, C]
-    offsets: Tensor  # [P, layers]
-    position: Tensor  # [P], of the next token
-    slot: Tensor  # [P], of the next token of the first row
+    visible: Tensor  # [P, G, C]: the slots that each row attends to.
+    positions: Tensor  # [P, C]: each slot's position in its text.
+    offsets: Tensor  # [P, layers]: what is added to the scores of projected slots.
+    position: Tensor  # [P]: the position of the next token.
+    slot: Tensor  # [P]: the slot for the first row's next token.
     tokens: Tensor  # [P, G]: the step's inputs
     parents: Tensor
 
     def tensors(self) -> list[Tensor]:
-        return [*self.keys, *self.values, *(getattr(self, own.name) for own in fields(self)[2:])]
+        return [*self.keys, *self.values, *(getattr(self, field.name) for field in fields(self)[2:])]
 
     def part(self, places: int, slots: int) -> "Pool":
-        """A view of the first places and slots."""
-        rest = {own.name: getattr(self, own.name)[:places] for own in fields(self)[2:]}
+        """Returns a view of the first places and slots."""
+        rest = {field.name: getattr(self, field.name)[:places] for field in fields(self)[2:]}
         rest |= {name: rest[name][..., :slots] for name in ("visible", "positions")}
-        keys, values = ([layer[:places, :, :slots] for layer in own] for own in (self.keys, self.values))
+        keys, values = ([layer[:places, :, :slots] for layer in layers] for layers in (self.keys, self.values))
         return Pool(keys, values, **rest)
 
 
-class _Call(seam.ForwardContext):
-    """Also its own cache."""
+class _PoolContext(seam.ForwardContext):
+    """Gives the attention function the pool's keys and values. It is its own KV cache."""
 
     def __init__(self, pool: Pool, slots: Tensor, windows: Sequence[int | None]) -> None:
         cache: Any = self
-        super().__init__(
-            pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache, activations=Activations()
-        )
+        super().__init__(pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache)
         self.pool, self.index = pool, slots
         self.projected = (pool.positions == NO_POSITION)[:, None]
         self.biases = {None: hide(pool.visible)}
@@ -80,7 +78,7 @@ class _Call(seam.ForwardContext):
 
 
 def step(lm: LanguageModel, pool: Pool) -> Tensor:
-    """Log-probabilities [P * G, V]. An idle place keeps stepping, within its own slots."""
+    """Steps every place, and returns log-probabilities [P * G, V]. An idle place stays within its own slots."""
     _, rows, size = pool.visible.shape
     slots = pool.slot.clamp(max=size - rows)[:, None] + torch.arange(rows, device=pool.slot.device)
     inherited = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
@@ -88,7 +86,7 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     pool.positions.scatter_(1, slots, pool.position[:, None].expand_as(slots))
     inputs = pool.tokens.reshape(-1, 1)
     inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
-    hidden = seam.run(lm.backbone, inputs, _Call(pool, slots, lm.windows))[:, 0]
+    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, lm.windows))[:, 0]
     pool.slot.add_(rows)
     pool.position.add_(1).clamp_(max=lm.context - 1)
     return normalise(lm.logits(hidden))
@@ -116,20 +114,20 @@ class StaticRunner:
         make_step: Callable[[Pool], Callable[[int, int], Tensor]],
         growing: bool,
     ) -> None:
-        """`make_step` makes what steps a pool, given how many places and slots are in use.
+        """`make_step` returns a function that steps a pool, and is told how many places and slots are in use.
 
-        A `growing` pool has only the places that were needed, and all the slots that an example may need from its
-        admission on, so that a lack of memory fails that example and not a step.
+        A `growing` pool has only as many places as were needed so far. It gives a sequence all its slots at once, so
+        that a lack of memory fails that one request, and not a later step of all of them.
         """
         self.growing = growing
         self.steps_per_poll = STEPS_PER_POLL.get(lm.device.type, 1)
         self.lm, self.prefill, self.shape, self.make_step = lm, Prefill(lm), (places, rows), make_step
-        self.places: list[int] = []  # of each example
-        self.filled: list[int] = []  # its slots in use
+        self.places: list[int] = []  # Each sequence's place in the pool.
+        self.filled: list[int] = []  # How many slots each sequence has used.
         self.pool: Pool | None = None
 
     def _pool_with(self, slots: int, examples: int) -> Pool:
-        """The pool, or a larger one with what it held. An example's own `slot` says where it goes on."""
+        """Returns the pool, after copying it into a larger one if it has too few slots or places."""
         lm, (places, rows), old = self.lm, self.shape, self.pool
         places = min(places, bucket_of(examples)) if self.growing else places
         if old is not None:
@@ -153,9 +151,8 @@ class StaticRunner:
             parents=zeros(rows),
         )
         if old is not None:
-            for new, before in zip(
-                pool.part(len(old.visible), old.visible.shape[2]).tensors(), old.tensors(), strict=True
-            ):
+            corner = pool.part(len(old.visible), old.visible.shape[2])
+            for new, before in zip(corner.tensors(), old.tensors(), strict=True):
                 new.copy_(before)
         self.pool, self.run = pool, self.make_step(pool)
         return pool
@@ -171,7 +168,7 @@ class StaticRunner:
         index = pool.slot.new_tensor(new)
         pool.visible[index], pool.slot[index] = False, size
         pool.position[index] = source_kv.read_lengths if source_kv else 0
-        for layer in (*pool.keys, *pool.values):  # a hidden slot has the weight 0, which a NaN left there would survive
+        for layer in (*pool.keys, *pool.values):  # A NaN left in a hidden slot would survive its weight of 0.
             layer[index] = 0
         if source_kv:
             for layer, slots in zip((*pool.keys, *pool.values), (*source_kv.keys, *source_kv.values), strict=True):
@@ -183,12 +180,12 @@ class StaticRunner:
         return [cue[-1] for cue in inputs.cues], inputs.room
 
     def keep(self, places: Sequence[int]) -> None:
-        self.places, self.filled = ([own[place] for place in places] for own in (self.places, self.filled))
+        self.places, self.filled = [self.places[i] for i in places], [self.filled[i] for i in places]
         assert self.pool is not None
         bucket = bucket_of(len(self.places))
         free = iter(sorted(set(range(bucket)) - set(self.places)))
-        if moves := {place: next(free) for place in self.places if place >= bucket}:  # into a smaller bucket
-            sources, targets = (self.index.new_tensor(list(own)) for own in (moves, moves.values()))
+        if moves := {place: next(free) for place in self.places if place >= bucket}:  # Fewer places step faster.
+            sources, targets = self.index.new_tensor(list(moves)), self.index.new_tensor(list(moves.values()))
             for tensor in self.pool.tensors():
                 tensor[targets] = tensor[sources]
             self.places = [moves.get(place, place) for place in self.places]
@@ -198,7 +195,8 @@ class StaticRunner:
         assert self.pool is not None
         self.filled = [slots + self.shape[1] for slots in self.filled]
         pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
-        pool.tokens[self.index], pool.parents[self.index] = (own.view(len(self.index), -1) for own in (tokens, parents))
+        pool.tokens[self.index] = tokens.view(len(self.index), -1)
+        pool.parents[self.index] = parents.view(len(self.index), -1)
         with torch.autocast(self.lm.device.type, enabled=False):
             logprobs = self.run(max(self.places) + 1, max(self.filled))
         logprobs = logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
@@ -206,4 +204,5 @@ class StaticRunner:
 
 
 def bucket_of(places: int) -> int:
+    """Rounds up to a power of two. Each of those has its own CUDA graph."""
     return 1 << max(0, places - 1).bit_length()

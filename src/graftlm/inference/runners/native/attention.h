@@ -1,7 +1,7 @@
 /* One softmax over an example's projected slots, its read slots and a row's own tokens. */
 #include "matmul.h"
 
-#define QUERIES 24 /* that go through the shared slots together */
+#define QUERIES 24 /* This many queries go through the shared slots together. */
 
 /* An example's tokens in one pass. Its cache holds the projected slots, the read ones, and then a slot for each
    row at each step. A beam finds its own by following `parents` back, so nothing is copied when beams change places. */
@@ -10,10 +10,10 @@ typedef struct {
     const float *offsets; /* [layers], added to the scores of projected slots */
     Size *parents;        /* [steps, count] */
     Size capacity, projected;
-    Size start; /* read slots that the cache has */
-    Size count; /* more tokens to read, or with a step, one token for each of this many rows */
-    Size step;  /* -1 when reading */
-    Size blind; /* tokens before this position do not see the projected slots */
+    Size start; /* How many read slots the cache already has. */
+    Size count; /* In a prefill, the number of tokens. In a step, the number of rows, each with one token. */
+    Size step;  /* The step's number, or -1 in a prefill. */
+    Size blind; /* Tokens before this position do not see the projected slots. */
 } Sequence;
 
 typedef struct {
@@ -28,7 +28,7 @@ INLINE float *slots(const Sequence *s, Heads h, Size layer, int values, Size hea
     return s->cache + ((layer * 2 + values) * h.key_heads + head) * s->capacity * h.head_width;
 }
 
-/* Scores to weights that do not yet sum to 1. Returns their sum. */
+/* Turns scores into weights that do not yet sum to 1, and returns their sum. */
 static float exponentiate(float *scores, Size size) {
     Floats most = splat(-INFINITY), sum = {0};
     for (Size i = 0; i < size; i += LANES) most = pick(AT(scores + i) > most, AT(scores + i), most);
@@ -60,12 +60,12 @@ static void weigh(const float *weights, Size m, Size wide, const float *values, 
         }
 }
 
-/* The floats that `attend` needs, if a token sees at most `most` slots. */
+/* Returns how many floats of workspace `attend` needs, if a token sees at most `most` slots. */
 INLINE Size attention_space(Heads h, Size most) {
     return tokens_together(h) * (h.heads / h.key_heads) * (padded(most + LANES) + 2 * h.head_width);
 }
 
-/* For `count` of a sequence's tokens from `first`, and the heads that share the key head `head`.
+/* Computes attention for `count` of a sequence's tokens from `first`, in the heads that share the key head `head`.
    `queries`, already scaled, and `out` start at the sequence's first token. */
 static void attend(
     const Sequence *s, Heads h, Size layer, Size window, Size head, Size first, Size count,

@@ -14,12 +14,12 @@ VARIANTS = {"avx2": ["-mavx2", "-mfma"], "portable": []}
 
 
 def variants() -> list[str]:
-    """Those that can be built for this sort of processor."""
+    """Returns the variants that can be built for this sort of processor."""
     return list(VARIANTS) if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
 
 
 def file_name(variant: str) -> str:
-    """It changes with the source, so that an old library is never loaded."""
+    """The name changes with the source, so that an old library is never loaded."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     return f"kernel-{platform.system().lower()}-{platform.machine().lower()}-{variant}-{digest[:12]}.so"
 

@@ -164,7 +164,7 @@ int graftlm_blocks(
     return free_rows(rows) && ready;
 }
 
-/* The last block's outputs to log-probabilities [count, vocabulary]. Returns 0 if memory ran out. */
+/* Turns the last block's outputs into log-probabilities [count, vocabulary]. Returns 0 if memory ran out. */
 int graftlm_head(const Model *model, const float *states, Size count, float *out, int most_threads) {
     Rows rows = new_rows(count, model->width);
     Size size = model->head.outputs, whole = size / LANES * LANES;

@@ -16,7 +16,7 @@ from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, lay_o
 
 
 class Unsuitable(Exception):
-    """Why the kernel cannot be used."""
+    """The kernel cannot be used, for the reason in the message."""
 
 
 class Matrix(Structure):
@@ -61,7 +61,7 @@ class Sequence(Structure):
 
 
 def buffer(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Memory for the kernel, whatever torch's default type and device are."""
+    """Allocates memory for the kernel, whatever torch's default type and device are."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
@@ -79,7 +79,7 @@ def best_variant() -> str:
 
 @cache
 def load(variant: str) -> ctypes.CDLL:
-    """The library that installing built, or else one that is compiled now and kept in the cache."""
+    """Loads the library that was built at install, or else compiles one now and keeps it in the cache."""
     places = [folder / build.file_name(variant) for folder in (build.SOURCES, cache_folder() / "kernels")]
     try:
         library = ctypes.CDLL(
@@ -92,26 +92,26 @@ def load(variant: str) -> ctypes.CDLL:
     return library
 
 
-GROUP, LANES = 64, 8  # as in the kernel
+GROUP, LANES = 64, 8  # These must equal the kernel's own.
 ROWS_AT_ONCE = 1024
 
 
 def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, K] to int8 [N, groups, GROUP], padded with zeros, and a scale for each group."""
+    """Rounds a matrix [N, K] to int8 [N, groups, GROUP], padded with zeros. It also returns each group's scale."""
     groups = -(-weight.shape[1] // GROUP)
     small, scales = buffer(len(weight), groups, GROUP, dtype=torch.int8), buffer(len(weight), groups)
-    for part, own, scale in zip(*(t.split(ROWS_AT_ONCE) for t in (weight, small, scales)), strict=True):
-        part = functional.pad(part.float(), (0, groups * GROUP - part.shape[1])).reshape(own.shape)
+    for part, rounded, scale in zip(*(t.split(ROWS_AT_ONCE) for t in (weight, small, scales)), strict=True):
+        part = functional.pad(part.float(), (0, groups * GROUP - part.shape[1])).reshape(rounded.shape)
         scale.copy_(part.abs().amax(2).clamp(min=1e-30) / 127)
-        own.copy_((part / scale[..., None]).round_())
+        rounded.copy_((part / scale[..., None]).round_())
     return small, scales
 
 
 class Weights:
-    """`model` is valid for as long as this object lives."""
+    """Keeps alive the tensors that the struct `model` points at. In float32 those are the LM's own."""
 
     def __init__(self, lm: LanguageModel, int8: bool, mean_state: Tensor) -> None:
-        """`mean_state` is typical of the LM's final states."""
+        """`mean_state` is a typical final state of the LM."""
         self.int8, self._held = int8, list[Any]()
         key_heads, head_width, _ = lm.slot_shapes[0]
         blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, relay=not int8), lm.windows))

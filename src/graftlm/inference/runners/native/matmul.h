@@ -1,9 +1,9 @@
 /* Rows times a matrix that is stored an output at a time: float32, or int8 against int16 rows. */
 #include "vector.h"
 
-#define GROUP 64     /* int8 weights that share a scale */
-#define CHUNK 48     /* outputs whose weights stay in the second cache while every row passes */
-#define STRETCH 1024 /* inputs of which a tile's rows stay in the first cache */
+#define GROUP 64     /* This many int8 weights share a scale. */
+#define CHUNK 48     /* The weights of this many outputs stay in the L2 cache while every row passes. */
+#define STRETCH 1024 /* This many inputs of a tile's rows stay in the L1 cache. */
 #define LINE 64
 
 typedef struct {
@@ -32,7 +32,7 @@ INLINE void fetch(Ahead *ahead, Size lines) {
     for (; ahead->next < end; ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
 }
 
-/* 16 bits, because LMs have outliers that leave 8-bit rows with nothing of their other numbers. */
+/* Rounds a row to 16 bits. LMs have outliers, beside which 8 bits would lose all the other numbers. */
 static void round_row(Rows *rows, Size row, Size size) {
     const float *x = rows->values + row * size;
     int16_t *out = rows->small + row * padded(size);
@@ -58,7 +58,7 @@ INLINE void float_tile(int m, int n, const float *x, const float *w, Size stride
         UNROLLED for (int i = 0; i < m; i++) {
             Floats row = AT(x + i * stride + k);
 #ifdef __AVX2__
-            __asm__("" : "+x"(row)); /* or the compiler loads it again for each product */
+            __asm__("" : "+x"(row)); /* Without this, the compiler loads it again for each product. */
 #endif
             UNROLLED for (int j = 0; j < n; j++) sums[j][i] += row * weights[j];
         }
@@ -142,7 +142,7 @@ static void add_int8(const Rows *x, const Matrix *w, Size first, Size last, floa
     }
 }
 
-/* One thread's share of the outputs. With `keep`, the product is added to what `out` holds. */
+/* Computes one thread's share of the outputs. With `keep`, the product is added to what `out` holds. */
 static void multiply(const Rows *x, const Matrix *w, float *out, int keep, int thread, int threads) {
     Size share = (w->outputs + CHUNK * threads - 1) / (CHUNK * threads) * CHUNK, end = MIN(w->outputs, share * (thread + 1));
     Size bytes = w->scales ? padded(w->inputs) : w->inputs * (Size)sizeof(float);
