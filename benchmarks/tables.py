@@ -125,16 +125,6 @@ def translation() -> str:
     return table(["Model", "Rows × epochs", "Loss", "BLEU", "Published BLEU"], rows)
 
 
-def methods() -> str:
-    rows = []
-    for path in sorted((RESULTS / "methods").glob("*.json")):
-        record = stored(f"methods/{path.stem}")
-        figures = [*(f"{loss:.3f}" for loss in record["loss"]), *(f"{own:.1f}" for own in record["score"])]
-        rows.append([f"`{path.stem}`", record["task"], size(record), *figures])
-    rows.sort(key=lambda row: row[1])
-    return table(["Run", "Data", "Rows × epochs", "Loss", "Shuffled", "Score", "Shuffled"], rows)
-
-
 def lambada() -> str:
     scores = stored("lambada")["metrics"]
     others = {"strict": "32.56", "stop_word_filter": "41.98", "last_token": "46.67", "last_word_perplexity": "40.06"}
@@ -218,7 +208,6 @@ def tables() -> dict[str, str]:
         "stories": talk({"perplexity": "Perplexity", "ranking": "Prompt ranking"}, stories),
         "image-captions": talk({"cider": "CIDEr", "bleu": "BLEU", "perplexity": "Perplexity"}, captions),
         "translation": translation(),
-        "methods": methods(),
         "lambada": lambada(),
         "checking": checking(),
         "large-table": large_table(),
