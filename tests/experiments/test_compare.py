@@ -46,7 +46,7 @@ def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
         "no input",
         "nearest row",
     ]
-    assert [own["metrics"]["accuracy"] for own in (psa, blind, nearest)] == [100, 50, 100]
+    assert [entry["metrics"]["accuracy"] for entry in (psa, blind, nearest)] == [100, 50, 100]
     assert blind["p_values"]["chrf"] < 0.01 and nearest["p_values"]["chrf"] == 1 and psa["p_values"] == {}
     assert 0 < lora["trained_weights"] < psa["trained_weights"] < psa["disk_bytes"] / 4
     assert min(psa["training_seconds"], psa["texts_per_second"]) > 0
@@ -100,7 +100,7 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
     first = graftlm.compare(ROWS, "text", **settings)
     assert [run.get("error") for run in first["runs"]] == ["ZeroDivisionError: division by zero", None] * 2
     assert "prefix & failed" in as_latex(first["summary"])
-    assert [bool(own["p_values"]) for own in first["summary"]] == [False, False, False, True]
+    assert [bool(entry["p_values"]) for entry in first["summary"]] == [False, False, False, True]
     broken.clear()
     trained.clear()
     second = graftlm.compare(ROWS, "text", **settings)
@@ -116,11 +116,13 @@ def test_the_floor_without_inputs_is_validated_without_them(lm, tmp_path):
     held = {"valid": rows[:4], "test": rows[:4]}
     floor = graftlm.compare(rows[4:], "text", out=tmp_path, lm=lm, method="psa", **held, **QUICK)["runs"][1]
     history = graftlm.load(tmp_path / floor["folder"] / "model")._record["stages"][0]["history"]
-    assert np.exp(min(own["valid_loss"] for own in history)) == pytest.approx(floor["metrics"]["perplexity"], rel=1e-4)
+    assert np.exp(min(point["valid_loss"] for point in history)) == pytest.approx(
+        floor["metrics"]["perplexity"], rel=1e-4
+    )
 
 
 def test_measure_agrees_with_a_comparison_on_a_few_rows_of_each_label(lm, tmp_path):
-    test = [{"colour": row["colour"], "text": own} for row in ROWS[:2] for own in (row["text"], "pear", "grass")]
+    test = [{"colour": row["colour"], "text": text} for row in ROWS[:2] for text in (row["text"], "pear", "grass")]
     nearest = graftlm.compare(ROWS, "text", test=test, out=tmp_path, lm=lm, method="psa", **QUICK)["runs"][-1]
     again = graftlm.measure(tmp_path / "texts.jsonl", "text", "nearest row, 36 rows, seed 0", input="colour")
     assert (again["examples"], again["metrics"]["chrf"]) == (6, nearest["metrics"]["chrf"])
@@ -152,7 +154,7 @@ def test_a_mistake_shows_before_anything_trains(lm, tmp_path, settings, message)
 
 def test_the_paired_test_sees_a_small_steady_gain_and_seldom_a_chance_one():
     def p_of(ours, theirs):
-        scores = (np.array(resampled(np.c_[own, np.ones(60)], percentage)) for own in (ours, theirs))
+        scores = (np.array(resampled(np.c_[values, np.ones(60)], percentage)) for values in (ours, theirs))
         return paired_p(*scores, 100 * (ours - theirs).mean())
 
     rng = np.random.default_rng(0)
@@ -172,4 +174,7 @@ def test_the_paired_test_sees_a_small_steady_gain_and_seldom_a_chance_one():
 def test_the_nearest_row_is_found_for_each_kind(kind, known, new):
     rows = [{"x": cell, "text": text} for cell, text in zip([*known, *new], "abcde", strict=True)]
     dataset = read_dataset(rows, None, TrainSettings(target="text", input=[f"x:{kind}"]))
-    assert nearest_texts(dataset.columns, dataset.train[:3], [own.inputs for own in dataset.train[3:]], 0) == ["b", "a"]
+    assert nearest_texts(dataset.columns, dataset.train[:3], [example.inputs for example in dataset.train[3:]], 0) == [
+        "b",
+        "a",
+    ]

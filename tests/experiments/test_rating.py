@@ -59,7 +59,7 @@ def test_a_rater_goes_through_every_text_blind_and_by_keyboard(tab, cli, tmp_pat
             server.send_signal(signal.SIGINT)
     assert server.returncode == 0
     systems = json.loads(cli("rate", "--ratings", ratings, "--json")[1])["systems"]
-    assert [set(own["rates"].values()) for own in systems.values()] == [{100}, {0}]
+    assert [set(system["rates"].values()) for system in systems.values()] == [{100}, {0}]
     assert "consistency     100.0" in cli("rate", "--ratings", ratings)[1]
 
 
@@ -70,7 +70,7 @@ def test_each_rater_has_an_order_that_stays():
 
 def test_intervals_are_over_texts():
     once = [rating("a", str(i), i < 303) for i in range(425)]
-    thrice = [own | {"rater": rater} for own in once for rater in "abc"]
+    thrice = [first | {"rater": rater} for first in once for rater in "abc"]
     for ratings in (once, thrice):
         found = summarise_ratings(ratings)["systems"]["a"]
         assert found["rates"]["typicality"] == pytest.approx(71.3, abs=0.05)

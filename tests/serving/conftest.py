@@ -25,5 +25,5 @@ def folders(lm, colours, tiny_encoder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def client(folders):
-    with serving(*folders.values()) as own:
-        yield own
+    with serving(*folders.values()) as client:
+        yield client

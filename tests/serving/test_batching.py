@@ -22,7 +22,7 @@ def together(client, bodies):
     with ThreadPoolExecutor(len(bodies)) as pool:
         with paused(client):
             answers = [pool.submit(client.post, "/v1/generate", json=body) for body in bodies]
-            wait_until(lambda: metric(client, "waiting") + sum(own.done() for own in answers) == len(bodies))
+            wait_until(lambda: metric(client, "waiting") + sum(answer.done() for answer in answers) == len(bodies))
         return [answer.result() for answer in answers]
 
 
@@ -34,7 +34,7 @@ def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch
         [odd] = client.state.models["odd"].schemas
         rows = [("shop", {"note": "one two " * size, "price": size}) for size in (1, 4, 15, 9)]
         rows += [("odd", {odd: word}) for word in ("b", "cat", "one two three")]
-        bodies = [{"model": name, "inputs": row} | own for name, row in rows for own in SETTINGS]
+        bodies = [{"model": name, "inputs": row} | settings for name, row in rows for settings in SETTINGS]
         answers = [answer.json() for answer in together(client, bodies)]
     models = {name: graftlm.load(folders[name], engine="plain") for name in ("shop", "odd")}
     for body, answer in zip(bodies, answers, strict=True):
@@ -52,7 +52,7 @@ def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
         model = train(MIXED, lm, name, steps=2, tune="frozen", lr=0.05, out=folder, **whole)
         wanted.append(model.generate(row, max_new_tokens=4, seed=0, quiet=True))
     with serving(*folders, max_batch=1000) as client:
-        bodies = [{"model": own.name, "inputs": row, "max_new_tokens": 4, "seed": 0} for own in folders]
+        bodies = [{"model": folder.name, "inputs": row, "max_new_tokens": 4, "seed": 0} for folder in folders]
         for name, answer, result in zip(names, together(client, bodies), wanted, strict=True):
             assert answer.json()["text"] == result.text, name
             assert answer.json()["logprob"] == pytest.approx(result.logprob, abs=1e-3), name
@@ -131,7 +131,7 @@ def test_no_piece_holds_part_of_a_character(client):
 def test_a_slow_picture_holds_up_no_other_request(client, monkeypatch):
     backbone, began, go = client.state.models["shop"].model.columns.encoders[0].backbone, Event(), Event()
     encode = backbone.encode
-    monkeypatch.setattr(backbone, "encode", lambda *own: (began.set(), go.wait(30), encode(*own))[2])
+    monkeypatch.setattr(backbone, "encode", lambda *args: (began.set(), go.wait(30), encode(*args))[2])
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(generate, client, "shop", {"photo": encoded(PHOTO)})
         assert began.wait(30) and generate(client, "shop", SHOP)["text"] and not slow.done()
@@ -143,8 +143,8 @@ def test_a_pool_grows_with_its_requests_and_its_failure_is_not_the_servers(folde
     with serving(folders["shop"], engine="static") as client, monkeypatch.context() as patch:
         places = []
         patch.setattr(StaticRunner, "keep", lambda runner, _: places.append(len(runner.pool.slot)) or 1 / 0)
-        answers = together(client, [{"inputs": SHOP, "max_new_tokens": own} for own in (1, 9, 9)])
-        assert ([own.status_code for own in answers], places) == ([200, 500, 500], [4])
+        answers = together(client, [{"inputs": SHOP, "max_new_tokens": count} for count in (1, 9, 9)])
+        assert ([answer.status_code for answer in answers], places) == ([200, 500, 500], [4])
         patch.undo()
         assert generate(client, "shop", SHOP)["text"]
 

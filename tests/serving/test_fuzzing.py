@@ -18,5 +18,7 @@ def test_no_request_gets_a_server_error(folders, tmp_path):
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         print(run.stdout)
         assert run.returncode == 0
-        answered = next(own for own in client.state.metrics.registry.collect() if own.name == "graftlm_requests")
+        answered = next(
+            family for family in client.state.metrics.registry.collect() if family.name == "graftlm_requests"
+        )
         assert ("/v1/generate", "200") in {tuple(sample.labels.values()) for sample in answered.samples}

@@ -33,10 +33,12 @@ def test_a_prompt_is_the_one_input_or_names_it(api, prompt):
 
 def test_several_prompts_and_candidates_are_counted(api, client):
     reply = api.completions.create(model="colours", prompt=["red", "blue"], n=2, temperature=0.01, logprobs=0)
-    assert [(own.index, own.text) for own in reply.choices] == list(enumerate(["apple", "apple", "sky", "sky"]))
-    written = sum(len(own.logprobs.tokens) + 1 for own in reply.choices)  # and each one's end
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(
+        enumerate(["apple", "apple", "sky", "sky"])
+    )
+    written = sum(len(choice.logprobs.tokens) + 1 for choice in reply.choices)  # and each one's end
     model = client.state.models["colours"].model
-    read = sum(len(model.preprocessor.source({"colour": own})[0]) + 16 for own in ("red", "blue"))
+    read = sum(len(model.preprocessor.source({"colour": colour})[0]) + 16 for colour in ("red", "blue"))
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (read, written)
     assert reply.usage.total_tokens == read + written
 
@@ -52,21 +54,21 @@ def test_lines_pictures_and_sounds_fill_their_columns(api, client):
     wanted = generate(client, "shop", row, beams=2, logprobs=True)
     assert reply.choices[0].message.content == wanted["text"]
     assert reply.warnings == ["The line 'and: two' names no input, so it is part of 'note'."]
-    assert [own.logprob for own in reply.choices[0].logprobs.content] == wanted["token_logprobs"]
+    assert [entry.logprob for entry in reply.choices[0].logprobs.content] == wanted["token_logprobs"]
 
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_streams_join_to_the_whole_answer(api, chat):
-    asked = {"messages": user(json.dumps(SHOP))} if chat else {"prompt": json.dumps(SHOP)}
-    asked |= {"model": "shop", "n": 3, "temperature": 1, "seed": -5, "max_tokens": 40, "stop": ["e", "on"]}
+    body = {"messages": user(json.dumps(SHOP))} if chat else {"prompt": json.dumps(SHOP)}
+    body |= {"model": "shop", "n": 3, "temperature": 1, "seed": -5, "max_tokens": 40, "stop": ["e", "on"]}
     route = api.chat.completions if chat else api.completions
-    whole = route.create(**asked)
-    *chunks, last = route.create(**asked, stream=True, stream_options={"include_usage": True})
+    whole = route.create(**body)
+    *chunks, last = route.create(**body, stream=True, stream_options={"include_usage": True})
     for choice in whole.choices:
-        own = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]
-        text = "".join(part.delta.content if chat else part.text for part in own)
+        parts = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]
+        text = "".join(part.delta.content if chat else part.text for part in parts)
         assert text == (choice.message.content if chat else choice.text) and "e" not in text
-        assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
     assert (last.choices, last.usage, len({chunk.id for chunk in chunks})) == ([], whole.usage, 1)
 
 
@@ -77,20 +79,20 @@ def test_the_clients_own_accumulator_reads_a_stream(api):
 
 
 def test_the_likeliest_tokens_are_listed(api):
-    asked = {"model": "shop", "max_tokens": 5, "temperature": 0}
-    chat = api.chat.completions.create(messages=user("size: S"), logprobs=True, top_logprobs=3, **asked).choices[0]
-    plain = api.completions.create(prompt="size: S", logprobs=3, **asked).choices[0].logprobs
+    body = {"model": "shop", "max_tokens": 5, "temperature": 0}
+    chat = api.chat.completions.create(messages=user("size: S"), logprobs=True, top_logprobs=3, **body).choices[0]
+    plain = api.completions.create(prompt="size: S", logprobs=3, **body).choices[0].logprobs
     assert chat.finish_reason == "length"
-    for own, token, rivals in zip(chat.logprobs.content, plain.tokens, plain.top_logprobs, strict=True):
-        best, *others = own.top_logprobs
-        assert (best.token, best.logprob) == (own.token, pytest.approx(own.logprob, abs=1e-4))
+    for entry, token, top in zip(chat.logprobs.content, plain.tokens, plain.top_logprobs, strict=True):
+        best, *others = entry.top_logprobs
+        assert (best.token, best.logprob) == (entry.token, pytest.approx(entry.logprob, abs=1e-4))
         assert len(others) == 2 and all(other.logprob < best.logprob for other in others)
-        assert rivals[token] == own.logprob
+        assert top[token] == entry.logprob
 
 
 def test_the_tokens_end_where_the_text_does(api):
-    asked = {"model": "signs", "prompt": "b", "logprobs": 0, "top_p": 0, "best_of": 1}
-    [choice] = api.completions.create(stop="click", **asked).choices
+    body = {"model": "signs", "prompt": "b", "logprobs": 0, "top_p": 0, "best_of": 1}
+    [choice] = api.completions.create(stop="click", **body).choices
     assert "".join(choice.logprobs.tokens) == choice.text == "<b on"
 
 
@@ -117,7 +119,7 @@ def test_a_dialogue_model_gets_the_turns_and_the_system_message(lm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("asked", "error", "words"),
+    ("body", "error", "words"),
     [
         ({"model": "gpt"}, openai.NotFoundError, "no model 'gpt'"),
         ({"messages": user("red shoes")}, openai.BadRequestError, "several inputs"),
@@ -131,9 +133,9 @@ def test_a_dialogue_model_gets_the_turns_and_the_system_message(lm, tmp_path):
         ({"max_completion_tokens": 5000, "stream": True}, openai.BadRequestError, "at most 1024"),
     ],
 )
-def test_errors_have_openais_shape(api, asked, error, words):
+def test_errors_have_openais_shape(api, body, error, words):
     with pytest.raises(error, match=words) as caught:
-        api.chat.completions.create(**{"model": "shop", "messages": user("size: S"), "presence_penalty": 0} | asked)
+        api.chat.completions.create(**{"model": "shop", "messages": user("size: S"), "presence_penalty": 0} | body)
     assert (caught.value.type, set(caught.value.body)) == (
         "invalid_request_error",
         {"message", "type", "param", "code"},

@@ -12,8 +12,7 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 from prometheus_client.parser import text_string_to_metric_families
 from servers import ENDLESS, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
 
-from graftlm.serving import middleware as gate
-from graftlm.serving import server
+from graftlm.serving import middleware, server
 
 RED = {"inputs": {"colour": "red"}}
 
@@ -100,7 +99,7 @@ def test_a_full_queue_is_refused_and_empties(strict):
 
 
 def test_a_body_that_never_comes_gives_up_its_place(strict, monkeypatch):
-    monkeypatch.setattr(gate, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.05)
     with socket.create_connection((strict.base_url.host, strict.base_url.port)) as connection:
         connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in connection.recv(100)
@@ -112,7 +111,9 @@ def test_metrics_count_requests_and_tokens(folders):
         client.post("/v1/generate", json={})
         client.get("/no/such/page")
         families = text_string_to_metric_families(client.get("/metrics").text)
-        found = {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
+        found = {
+            (sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples
+        }
     for route, status in (("/v1/generate", "200"), ("/v1/generate", "422"), ("other", "404")):
         assert found["graftlm_requests_total", route, status] == 1
     assert found["graftlm_output_tokens_total", "colours"] == len(tokens)

@@ -81,7 +81,7 @@ def test_names_and_texts_stay_text_in_two_models_side_by_side(page, client, tmp_
     page.get_by_label("word").select_option("a")
     assert write(page)[1] == "猫🙂é"
     page.set_viewport_size({"width": 1200, "height": 800})
-    left, right = (own.bounding_box() for own in page.locator("#outputs section").all())
+    left, right = (section.bounding_box() for section in page.locator("#outputs section").all())
     assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
 
 

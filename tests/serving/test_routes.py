@@ -40,9 +40,9 @@ def test_settings_and_streams_agree_with_python(client, shop, settings):
     wanted = shop.generate(SHOP, **settings).candidates
     answer = generate(client, "shop", SHOP, logprobs=True, **settings)
     events = generate(client, "shop", SHOP, stream=True, **settings)
-    for index, (own, result) in enumerate(zip(answer.get("candidates", [answer]), wanted, strict=True)):
-        same(own, result)
-        assert own["tokens"] == result.tokens
+    for index, (candidate, result) in enumerate(zip(answer.get("candidates", [answer]), wanted, strict=True)):
+        same(candidate, result)
+        assert candidate["tokens"] == result.tokens
         pieces = [event for event in events if event["index"] == index]
         same(pieces[-1] | {"text": "".join(piece["text"] for piece in pieces)}, result)
         assert not any("finish_reason" in piece for piece in pieces[:-1])
@@ -79,27 +79,27 @@ def test_labels_are_not_retyped(client):
         return client.post("/v1/score", json={"model": "shop", "inputs": {"size": size}, "text": "cat"}).json()
 
     scores = [score(size) for size in ("007", "7", "NA", "null", None)]
-    assert len({own["logprob"] for own in scores}) == 5
-    assert [own.get("warnings") for own in scores[:4]] == [None] * 4
+    assert len({scored["logprob"] for scored in scores}) == 5
+    assert [scored.get("warnings") for scored in scores[:4]] == [None] * 4
     assert score(7) == scores[1]
     assert "never saw the label 'XL'" in score("XL")["warnings"][0]
 
 
 def test_scores_agree_with_python(client, shop):
     answer = client.post("/v1/score", json={"model": "shop", "inputs": SHOP, "texts": ["a cat", ""]}).json()
-    for own, result in zip(answer["scores"], shop.score(SHOP, ["a cat", ""]), strict=True):
-        same(own, result)
-        assert own["token_logprobs"] == pytest.approx(result.token_logprobs, abs=1e-5)
+    for scored, result in zip(answer["scores"], shop.score(SHOP, ["a cat", ""]), strict=True):
+        same(scored, result)
+        assert scored["token_logprobs"] == pytest.approx(result.token_logprobs, abs=1e-5)
 
 
 def test_a_check_agrees_with_python(client, shop):
     settings = {"check": True, "temperature": 1, "seed": 1, "n": 2, "max_new_tokens": 60}
     answer, wanted = generate(client, "shop", SHOP, **settings), shop.generate(SHOP, **settings)
-    assert [(own["text"], own["unsupported"]) for own in answer["candidates"]] == [
-        (own.text, own.unsupported) for own in wanted.candidates
+    assert [(candidate["text"], candidate["unsupported"]) for candidate in answer["candidates"]] == [
+        (candidate.text, candidate.unsupported) for candidate in wanted.candidates
     ]
-    assert [own["text"] for own in generate(client, "shop", SHOP, stream=True, **settings)] == [
-        own.text for own in wanted.candidates
+    assert [event["text"] for event in generate(client, "shop", SHOP, stream=True, **settings)] == [
+        candidate.text for candidate in wanted.candidates
     ]
     assert wanted.text != shop.generate(SHOP, **settings | {"check": False}).text
 
@@ -168,12 +168,32 @@ def test_an_unknown_route_has_the_same_shape_of_error(client):
 
 def test_the_description_is_typed_from_the_columns(client):
     body = client.get("/openapi.json").json()["paths"]["/v1/generate"]["post"]["requestBody"]["content"]
-    schemas = {own["title"]: own["properties"]["inputs"] for own in body["application/json"]["schema"]["oneOf"]}
+    schemas = {
+        schema["title"]: schema["properties"]["inputs"] for schema in body["application/json"]["schema"]["oneOf"]
+    }
     shop = schemas["shop"]["properties"]
     assert shop["size"]["examples"] == ["007", "7", "NA", "S", "null"]
     assert ("number" in shop["price"]["type"], shop["photo"]["contentMediaType"]) == (True, "image/*")
     assert schemas["odd"]["required"] == [ODD]
     assert client.get("/v1/models/shop").json()["inputs"]["sound"]["kind"] == "audio"
+
+
+def test_the_description_has_the_servers_limits_and_no_default_that_a_form_would_send(client):
+    body = client.get("/openapi.json").json()["paths"]["/v1/generate"]["post"]["requestBody"]["content"]
+    for content in body.values():
+        beams = content["schema"]["oneOf"][1]["properties"]["beams"]
+        assert (beams["minimum"], beams["maximum"], "default" in beams) == (1, 16, False)
+        assert beams["description"].endswith("Stored: 1.")
+
+
+def test_a_column_of_any_name_is_described(lm, tmp_path):
+    names = ["_sample", "$ref", "model_config", "model", "名前"]
+    rows = [dict.fromkeys(names, cell) | {"text": "yes"} for cell in "ab"]
+    train(rows, lm, input=dict.fromkeys(names, "label"), steps=1, out=tmp_path / "model")
+    with serving(tmp_path / "model") as client:
+        body = client.get("/openapi.json").json()["paths"]["/v1/score"]["post"]["requestBody"]["content"]
+    assert list(body["application/json"]["schema"]["properties"]["inputs"]["properties"]) == names
+    assert body["multipart/form-data"]["schema"]["required"] == ["model", *(f"inputs.{name}" for name in names)]
 
 
 def test_a_users_own_kind_serves_and_cannot_reach_the_folder(lm, tmp_path, monkeypatch):
@@ -186,7 +206,7 @@ def test_a_users_own_kind_serves_and_cannot_reach_the_folder(lm, tmp_path, monke
 
     rows = [{"x": "a", "text": "yes"}, {"x": "b", "text": "no"}]
     train(rows, lm, input="x:word", out=tmp_path / "model")
-    with serving(tmp_path / "model") as own:
-        assert generate(own, None, {"x": "b"})["text"] == "no"
-        assert "opens no path" in refusal(own.post("/v1/generate", json={"inputs": {"x": f"@{__file__}"}}))[1]
-        assert refusal(own.post("/v1/generate", json={"inputs": {"x": 3}}))[0] == 422
+    with serving(tmp_path / "model") as client:
+        assert generate(client, None, {"x": "b"})["text"] == "no"
+        assert "opens no path" in refusal(client.post("/v1/generate", json={"inputs": {"x": f"@{__file__}"}}))[1]
+        assert refusal(client.post("/v1/generate", json={"inputs": {"x": 3}}))[0] == 422

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,46 +15,50 @@ from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.decoding.stopping import TextStreamer
 from graftlm.inference.generate import Check, to_result
-from graftlm.inference.score import score_texts, top_logprobs
+from graftlm.inference.score import score_texts
+from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.async_engine import AsyncEngine, AsyncRequest, client_left
-from graftlm.serving.checks import Row, check_row, check_texts
 from graftlm.serving.metrics import Metrics
-from graftlm.serving.models import Models, Served
+from graftlm.serving.models import Models, ServedModel
+from graftlm.serving.validation import check_row, check_scored_texts
 
 T = TypeVar("T")
-READERS = 4  # threads that decode bodies and files; each may hold a large picture
+PARSING_THREADS = 4  # Each may hold a large picture in memory.
 
 
-@dataclass
 class ServerState:
-    models: Models
-    settings: Serving
-    metrics: Metrics = field(default_factory=Metrics)
+    """What all requests share."""
 
-    def __post_init__(self) -> None:
-        self.engine = AsyncEngine(self.settings.max_batch, self.metrics)
-        self.readers = ThreadPoolExecutor(READERS, "graftlm-reader")
-        self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # so that a large picture holds up no running text
+    def __init__(self, models: Models, settings: Serving) -> None:
+        self.models, self.settings, self.metrics = models, settings, Metrics()
+        self.engine = AsyncEngine(settings.max_batch, self.metrics)
+        self.parsers = ThreadPoolExecutor(PARSING_THREADS, "graftlm-parser")
+        self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # A large picture then delays no running text.
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self.readers, work, *arguments)
+    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs parsing or checking off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self.parsers, function, *arguments)
 
 
 @dataclass(frozen=True)
-class Piece:
-    index: int  # of the candidate
+class Delta:
+    """The text that one candidate has gained. A candidate's last delta also has its whole result."""
+
+    index: int
     text: str
-    whole: Result | None = None  # with a candidate's last piece
+    result: Result | None = None
 
 
 class RequestContext:
     """The work of one HTTP request, which is cancelled when its client leaves. Make it after reading the body."""
 
-    def __init__(self, state: ServerState, request: Request, served: Served) -> None:
+    def __init__(self, state: ServerState, request: Request, served: ServedModel) -> None:
         self.state, self.served, self.model = state, served, served.model
+        self.warnings: list[str] = []
+        self.prompt_tokens = 0  # The tokens and vectors of all its rows.
         self._requests: list[AsyncRequest] = []
         self._left = False
-        request.state.watcher = asyncio.create_task(self._watch(request))  # the loop holds a task only weakly
+        request.state.watcher = asyncio.create_task(self._watch(request))  # The loop holds a task only weakly.
 
     async def _watch(self, request: Request) -> None:
         try:
@@ -72,59 +76,65 @@ class RequestContext:
         self.state.engine.add_request(request)
         return request
 
-    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs `function(runtime, *arguments)` on the engine's thread, between two steps."""
         if self._left:
             raise client_left()
         return await self.state.engine.call(partial(function, self.served.runtime, *arguments))
 
-    async def row(self, cells: Any) -> Row:
-        row = await self.state.aside(check_row, self.served, cells, self.state.settings)
-        if any(spec.name in row.inputs for spec, _ in self.model.columns.slow):
+    async def parse_row(self, cells: Any) -> TokenizedRow:
+        """Checks and tokenizes a row, and encodes its pictures and sounds."""
+        row, tokens, warnings = await self.state.in_thread(check_row, self.served, cells, self.state.settings)
+        self.prompt_tokens += tokens
+        self.warnings += warnings
+        if any(spec.name in row for spec, _ in self.model.columns.slow):
             await asyncio.get_running_loop().run_in_executor(self.state.encoder, self._encode, row)
         return row
 
-    def _encode(self, row: Row) -> None:
+    def _encode(self, row: TokenizedRow) -> None:
         if not self._left and self.state.engine.alive:
             with self.model.running():
-                row.inputs.vectors = self.model.columns([row.inputs])
+                row.vectors = self.model.columns([row])
 
-    def generate(self, row: Row, settings: Decoding, stream: bool) -> AsyncRequest:
-        self.state.metrics.input_tokens.labels(self.served.name).inc(row.tokens)
-        return self._submit(row.inputs, settings, stream and not settings.check)  # A check needs whole texts.
+    def warnings_json(self) -> dict[str, Any]:
+        return {"warnings": list(dict.fromkeys(self.warnings))} if self.warnings else {}
 
-    async def pieces(self, request: AsyncRequest) -> AsyncIterator[Piece]:
-        """Yields pieces that join to each candidate's text. If the request does not stream, there is one each."""
+    def generate(self, rows: list[TokenizedRow], settings: Decoding, stream: bool) -> list[AsyncRequest]:
+        self.state.metrics.input_tokens.labels(self.served.name).inc(self.prompt_tokens)
+        return [self._submit(row, settings, stream and not settings.check) for row in rows]  # Checks need whole texts.
+
+    async def deltas(self, request: AsyncRequest) -> AsyncIterator[Delta]:
+        """Yields deltas that join to each candidate's text. If the request does not stream, there is one each."""
         streamers = [TextStreamer(self.model.template, request.settings) for _ in range(request.settings.n)]
         while request.outcome is None:
             await request.news()
             for index, (streamer, tokens) in enumerate(zip(streamers, request.settled, strict=False)):
                 if request.outcome is None and (text := streamer.next(tokens)):
-                    yield Piece(index, text)
-        result = await self._result(request)
-        if request.settings.check:
-            result = await self._checked(request, result)
-        for index, (streamer, whole) in enumerate(zip(streamers, result.candidates, strict=False)):
-            yield Piece(index, streamer.rest(whole.text), replace(whole, alternatives=[]))
+                    yield Delta(index, text)
+        result = await self.result(request)
+        for index, (streamer, candidate) in enumerate(zip(streamers, result.candidates, strict=False)):
+            yield Delta(index, streamer.rest(candidate.text), replace(candidate, alternatives=[]))
 
-    async def _result(self, request: AsyncRequest) -> Result:
+    async def result(self, request: AsyncRequest) -> Result:
+        """Waits for a request's candidates. With `check`, faulty ones lead to a second and wider search."""
+        result = await self._unchecked_result(request)
+        if not request.settings.check:
+            return result
+        check = await self.state.in_thread(Check, self.model, request.settings)
+        found = await self.state.in_thread(check.candidates, result, request.row)
+        if check.wants_more(found):
+            wider = await self._unchecked_result(self._submit(request.row, check.wider))
+            found += await self.state.in_thread(check.candidates, wider, request.row, found)
+        return check.best(found)
+
+    async def _unchecked_result(self, request: AsyncRequest) -> Result:
         while request.outcome is None:
             await request.news()
         texts = request.results()
         self.state.metrics.output_tokens.labels(self.served.name).inc(sum(len(text.tokens) for text in texts))
         return to_result(self.model, texts, request.settings)
 
-    async def _checked(self, request: AsyncRequest, result: Result) -> Result:
-        check = await self.state.aside(Check, self.model, request.settings)
-        found = await self.state.aside(check.candidates, result, request.row)
-        if check.wants_more(found):
-            wider = await self._result(self._submit(request.row, check.wider))
-            found += await self.state.aside(check.candidates, wider, request.row, found)
-        return check.best(found)
-
-    async def score(self, row: Row, texts: list[Any]) -> list[Result]:
+    async def score(self, row: Inputs, texts: list[Any]) -> list[Result]:
         """Scores one text at a time, so that running requests take their steps in between."""
-        await self.state.aside(check_texts, self.served, texts, self.state.settings)
-        return [(await self._call(score_texts, [row.inputs], [[text]]))[0] for text in texts]
-
-    async def top_logprobs(self, row: Row, text: Result, count: int) -> list[list[tuple[str, float]]]:
-        return await self._call(top_logprobs, row.inputs, text._ids, count)
+        await self.state.in_thread(check_scored_texts, self.served, texts, self.state.settings)
+        return [(await self.call(score_texts, [row], [[text]]))[0] for text in texts]

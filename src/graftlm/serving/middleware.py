@@ -1,4 +1,4 @@
-"""What every request passes first: the key, the limits on its size and on the queue, and the count of answers."""
+"""The middleware that checks the API key, limits the queue and the size of bodies, and counts the answers."""
 
 import asyncio
 import base64
@@ -11,38 +11,38 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graftlm.serving.context import ServerState
+from graftlm.serving.openai import OPENAI_REQUESTS
 from graftlm.serving.responses import APIError, as_api_error
 
 BODY_SECONDS = 60
-OPEN = ("/", "/page.js", "/page.css", "/health")  # these show nothing of any model
-BROWSED = ("/docs", "/openapi.json")  # a browser cannot send these a bearer token, so it asks for a password
-OPENAI = ("/v1/completions", "/v1/chat/completions")
+PUBLIC = ("/", "/page.js", "/page.css", "/health")  # These need no key, since they show nothing of any model.
+BROWSED = ("/docs", "/openapi.json")  # A browser sends no bearer token, so these take the key as a password.
 
 
 class GuardMiddleware:
     def __init__(self, app: ASGIApp, state: ServerState, routes: Collection[str]) -> None:
         self.app, self.settings, self.metrics, self.routes = app, state.settings, state.metrics, routes
-        self.inside = 0
+        self.active = 0  # The POST requests that are being read, waiting or running.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         path, start, status = scope["path"], time.monotonic(), None
 
-        async def noting(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
             self._check_key(path, Headers(scope=scope).get("authorization", ""))
-            await (self._queued if scope["method"] == "POST" else self.app)(scope, receive, noting)
+            await (self._queued if scope["method"] == "POST" else self.app)(scope, receive, send_and_note_status)
         except ClientDisconnect:
             status = 499
         except Exception as error:
-            refusal = as_api_error(error, 400 if path in OPENAI else 422)
+            api_error = as_api_error(error, 400 if path in OPENAI_REQUESTS else 422)
             if status is None:
-                await refusal.response()(scope, receive, noting)
+                await api_error.response()(scope, receive, send_and_note_status)
         finally:
             if watcher := scope.get("state", {}).get("watcher"):
                 watcher.cancel()
@@ -51,35 +51,31 @@ class GuardMiddleware:
             self.metrics.seconds.labels(route).observe(time.monotonic() - start)
 
     def _check_key(self, path: str, header: str) -> None:
-        if not self.settings.api_key or path in OPEN:
+        if not self.settings.api_key or path in PUBLIC:
             return
         scheme, _, token = header.partition(" ")
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if scheme.lower() == "basic" and path in BROWSED:
             try:
-                given = base64.b64decode(token).partition(b":")[2]
+                key = base64.b64decode(token).partition(b":")[2]
             except ValueError:
-                given = b""
-        if not hmac.compare_digest(given, self.settings.api_key.encode()):
-            challenge = {
-                "WWW-Authenticate": 'Basic realm="The API key is the password"' if path in BROWSED else "Bearer"
-            }
+                key = b""
+        if not hmac.compare_digest(key, self.settings.api_key.encode()):
+            challenge = 'Basic realm="The API key is the password"' if path in BROWSED else "Bearer"
             advice = "Send this server's API key, as the header Authorization: Bearer KEY."
-            raise APIError(401, "invalid_api_key", advice, challenge)
+            raise APIError(401, "invalid_api_key", advice, {"WWW-Authenticate": challenge})
 
     async def _queued(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A request counts from its headers on, so that bodies cannot fill the memory either."""
+        """Runs a POST request. It joins the queue before its body is read, so bodies cannot fill the memory."""
         most, deadline = self.settings.max_body_mb * 2**20, asyncio.get_running_loop().time() + BODY_SECONDS
         size, reading = 0, True
 
         def check_size(count: int) -> None:
             if count > most:
-                limit = f"{self.settings.max_body_mb:g} MB"
-                raise APIError(
-                    413, "request_too_large", f"The request is larger than {limit}. Send less, or scale it down."
-                )
+                message = f"The request is larger than {self.settings.max_body_mb:g} MB. Send less, or scale it down."
+                raise APIError(413, "request_too_large", message)
 
-        async def limited() -> Message:
+        async def receive_limited() -> Message:
             nonlocal size, reading
             try:
                 async with asyncio.timeout_at(deadline if reading else None):
@@ -94,11 +90,11 @@ class GuardMiddleware:
         if not self.settings.api_key and headers.get("sec-fetch-site") == "cross-site":
             raise APIError(403, "cross_site", "Without an API key, another site's page may not use this server.")
         check_size(int(headers.get("content-length", 0)))
-        if self.inside >= self.settings.max_queue:
-            message = f"The server already has {self.inside} requests. Try again in a moment."
+        if self.active >= self.settings.max_queue:
+            message = f"The server already has {self.active} requests. Try again in a moment."
             raise APIError(429, "queue_full", message, {"Retry-After": "1"})
-        self.inside += 1
+        self.active += 1
         try:
-            await self.app(scope, limited, send)
+            await self.app(scope, receive_limited, send)
         finally:
-            self.inside -= 1
+            self.active -= 1

@@ -1,4 +1,4 @@
-"""The models that a server holds, by name. Those on one frozen LM share it and its backend."""
+"""The models that a server holds, by name. Models with the same frozen LM share it and its backend."""
 
 import os
 import time
@@ -18,37 +18,39 @@ from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
 from graftlm.storage.models import Shared, find_model, load_model
 
-Folder = str | os.PathLike[str]  # or a name on the Hub
+Folder = str | os.PathLike[str]  # A path, or a model's name on the Hub.
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     name: str
     runtime: Runtime
-    schemas: dict[str, dict[str, Any]]  # of each input's cell
+    schemas: dict[str, dict[str, Any]]  # The JSON Schema of a cell, for each input column.
     created: int
 
     @property
     def model(self) -> Graft:
         return self.runtime.model
 
-    def media(self, column: str) -> str | None:
-        """The sort of file that the column takes, such as "image"."""
+    def media_type(self, column: str) -> str | None:
+        """Returns the type of file that the column takes, such as "image", if it takes files."""
         return self.schemas[column].get("contentMediaType", "").partition("/")[0] or None
 
-    def described(self) -> dict[str, Any]:
+    def card(self) -> dict[str, Any]:
+        """Returns the model's entry in /v1/models: OpenAI's keys, and then graftlm's."""
         spec = self.model.spec
         inputs = {
             column.name: {"kind": column.kind, "optional": column.optional, "schema": self.schemas[column.name]}
             for column in spec.columns
         }
-        own = {"target": spec.target, "method": spec.method, "inputs": inputs, "decoding": spec.decoding.model_dump()}
-        return {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"} | own
+        card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"}
+        card |= {"target": spec.target, "method": spec.method, "inputs": inputs}
+        return card | {"decoding": spec.decoding.model_dump()}
 
 
-class Models(dict[str, Served]):
-    def named(self, name: Any) -> Served:
-        """A lone model need not be named."""
+class Models(dict[str, ServedModel]):
+    def named(self, name: Any) -> ServedModel:
+        """Returns the model that a request names. If there is only one, the request need not name it."""
         if name is None and len(self) == 1:
             return next(iter(self.values()))
         if not isinstance(name, str):
@@ -63,7 +65,7 @@ def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
         raise GraftError("Name at least one model folder to serve.")
     named: dict[str, Folder] = {}
     for folder in folders:
-        name = Path(os.path.abspath(user_path(folder))).name  # noqa: PTH100 (a link keeps its own name)
+        name = Path(os.path.abspath(user_path(folder))).name  # noqa: PTH100 (`resolve` would rename a link.)
         if name in named:
             raise GraftError(f"{named[name]} and {folder} would both be the model {name!r}. Rename one of the folders.")
         named[name] = folder
@@ -79,5 +81,5 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
         for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
             backbone.share(shared.get)
         schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
-        models[name] = Served(name, Runtime(model, backend), schemas, int(time.time()))
+        models[name] = ServedModel(name, Runtime(model, backend), schemas, int(time.time()))
     return models

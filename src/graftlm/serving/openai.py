@@ -1,104 +1,221 @@
-"""OpenAI's completions and chat routes."""
+"""OpenAI's completions and chat routes: what their requests hold, and how their answers look."""
 
 import secrets
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
 
+from graftlm.config.base import Settings
+from graftlm.config.decoding import Decoding
+from graftlm.core.errors import GraftError
 from graftlm.core.result import Result
+from graftlm.inference.score import top_logprobs
 from graftlm.serving.async_engine import AsyncRequest
-from graftlm.serving.bodies import read_json
-from graftlm.serving.checks import Row, check_count, check_decoding
-from graftlm.serving.context import Piece, RequestContext, ServerState
-from graftlm.serving.messages import Cells
-from graftlm.serving.openai_shapes import Asked, Chat, Completion, Likeliest, read_asked
-from graftlm.serving.responses import answer, events
+from graftlm.serving.context import RequestContext, ServerState
+from graftlm.serving.openapi import OpenAIResponse, post_docs
+from graftlm.serving.prompts import ParsedPrompt
+from graftlm.serving.responses import event_stream, json_response
+from graftlm.serving.validation import check_count, check_decoding, read_json
+
+# These keys have no bearing on the text, and are ignored.
+UNUSED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+# These keys are not supported, and are accepted only with a value that has no effect.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+Logprobs = list[tuple[str, float]]  # Tokens, each with its log-probability.
+Limit = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=0, le=20)]
+
+
+class OpenAIRequest(Settings):
+    """The keys that both routes have, apart from the decoding settings."""
+
+    model: str | None = None
+    inputs: dict[str, Any] = {}
+    """Cells by column, as for /v1/generate. They are taken as they are."""
+    max_tokens: Limit | None = None
+    stream: bool = False
+    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: str | Annotated[list[str], Field(min_length=1)] = ""
+    logprobs: Count | None = None
+
+    names: ClassVar = ("cmpl", "text_completion", "text_completion")  # The id's prefix, an answer's and a chunk's type.
+
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt
+
+    def top_count(self) -> int | None:
+        """Returns how many of the likeliest tokens to list at each position, or None for no log-probabilities."""
+        return self.logprobs
+
+    def format_text(self, text: str, first: bool) -> dict[str, Any]:
+        return {"text": text}
+
+    def format_logprobs(self, tokens: Logprobs, tops: list[Logprobs]) -> dict[str, Any]:
+        return {
+            "tokens": [token for token, _ in tokens],
+            "token_logprobs": [logprob for _, logprob in tokens],
+            "top_logprobs": [dict([*top, token]) for token, top in zip(tokens, tops, strict=False)],
+            "text_offset": list(accumulate((len(token) for token, _ in tokens), initial=0))[:-1],
+        }
+
+
+class ChatRequest(OpenAIRequest):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+    names: ClassVar = ("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+    @model_validator(mode="after")
+    def _top_needs_logprobs(self) -> Self:
+        return self.only_with(self.logprobs, "logprobs", "top_logprobs")
+
+    def prompts(self) -> list[Any]:
+        return [self.messages]
+
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def format_text(self, text: str, first: bool) -> dict[str, Any]:
+        return {"delta" if self.stream else "message": ({"role": "assistant"} if first else {}) | {"content": text}}
+
+    def format_logprobs(self, tokens: Logprobs, tops: list[Logprobs]) -> dict[str, Any]:
+        def entry(token: str, logprob: float) -> dict[str, Any]:
+            return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
+
+        pairs = zip(tokens, tops, strict=False)
+        return {"content": [entry(*token) | {"top_logprobs": [entry(*other) for other in top]} for token, top in pairs]}
+
+
+Body = CompletionRequest | ChatRequest
+OPENAI_REQUESTS: dict[str, type[Body]] = {"/v1/completions": CompletionRequest, "/v1/chat/completions": ChatRequest}
+
+
+def _parse_body(kind: type[Body], values: dict[str, Any]) -> tuple[Body, dict[str, Any]]:
+    """Returns the request, and its decoding settings under graftlm's names."""
+    no_effect = (("stop", ""), ("best_of", values.get("n")))
+    values = {key: value for key, value in values.items() if value is not None and key not in UNUSED}
+    values = {key: value for key, value in values.items() if (key, value) not in no_effect}
+    if values.get("top_p") == 0:  # This leaves only the likeliest token, which is greedy search.
+        values |= {"top_p": 1, "temperature": 0}
+    for key, neutral in NEUTRAL.items():
+        if values.pop(key, neutral[0]) not in neutral:
+            advice = " repetition_penalty is the nearest." if key.endswith("_penalty") else ""
+            raise GraftError(f"{key} is not supported. Leave it out.{advice}")
+    decoding = {key: values.pop(key) for key in Decoding.model_fields if key in values}
+    if isinstance(values.get("prompt"), list) and not all(isinstance(item, str) for item in values["prompt"]):
+        raise GraftError("Give the prompt as text, not as token ids.")
+    body = kind.parse(values)
+    if (limit := values.get("max_completion_tokens", body.max_tokens)) is not None:
+        decoding["max_new_tokens"] = limit
+    if isinstance(decoding.get("seed"), int):
+        decoding["seed"] %= 2**63
+    return body, decoding
 
 
 @dataclass
 class Reply:
+    """Makes the answer to one request, whole or as a stream of chunks."""
+
     context: RequestContext
-    asked: Asked
-    count: int  # of candidates for each row
-    jobs: list[tuple[Row, AsyncRequest]]
-    warnings: list[str]
-    written: int = 0
-    begun: set[int] = field(default_factory=set)
+    body: Body
+    generations: list[AsyncRequest]  # One for each prompt.
+    completion_tokens: int = 0
 
     def head(self) -> dict[str, Any]:
-        prefix, whole, chunk = self.asked.names
-        own = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": chunk if self.asked.stream else whole}
-        warnings = {"warnings": self.warnings} if self.warnings else {}
-        return own | {"created": int(time.time()), "model": self.context.served.name} | warnings
+        prefix, whole, chunk = self.body.names
+        head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": chunk if self.body.stream else whole}
+        return head | {"created": int(time.time()), "model": self.context.served.name} | self.context.warnings_json()
 
     def usage(self) -> dict[str, int]:
-        read = sum(row.tokens for row, _ in self.jobs)
-        return {"prompt_tokens": read, "completion_tokens": self.written, "total_tokens": read + self.written}
-
-    async def choices(self) -> AsyncIterator[dict[str, Any]]:
-        for place, (row, job) in enumerate(self.jobs):
-            async for piece in self.context.pieces(job):
-                yield await self._choice(place * self.count + piece.index, row, piece)
+        usage = {"prompt_tokens": self.context.prompt_tokens, "completion_tokens": self.completion_tokens}
+        return usage | {"total_tokens": sum(usage.values())}
 
     async def chunks(self) -> AsyncIterator[dict[str, Any]]:
         head = self.head()
         async for choice in self.choices():
             yield head | {"choices": [choice]}
-        if self.asked.stream_options.get("include_usage"):
+        if self.body.stream_options.get("include_usage"):
             yield head | {"choices": [], "usage": self.usage()}
 
-    async def _choice(self, index: int, row: Row, piece: Piece) -> dict[str, Any]:
-        choice = {"index": index, **self.asked.spell_text(piece.text, index not in self.begun)}
-        self.begun.add(index)
-        if (whole := piece.whole) is None:
-            return choice | {"logprobs": None, "finish_reason": None}
-        self.written += len(whole.tokens)
-        choice |= {} if whole.unsupported is None else {"unsupported": whole.unsupported}
-        return choice | {"logprobs": await self._logprobs(row, whole), "finish_reason": whole.finish_reason}
+    async def choices(self) -> AsyncIterator[dict[str, Any]]:
+        begun = set()
+        for place, generation in enumerate(self.generations):
+            async for delta in self.context.deltas(generation):
+                index = place * generation.settings.n + delta.index
+                choice = {"index": index, **self.body.format_text(delta.text, first=index not in begun)}
+                begun.add(index)
+                if (result := delta.result) is None:
+                    yield choice | {"logprobs": None, "finish_reason": None}
+                    continue
+                self.completion_tokens += len(result.tokens)
+                choice |= {} if result.unsupported is None else {"unsupported": result.unsupported}
+                logprobs = await self._logprobs(generation, result)
+                yield choice | {"logprobs": logprobs, "finish_reason": result.finish_reason}
 
-    async def _logprobs(self, row: Row, text: Result) -> dict[str, Any] | None:
-        if (count := self.asked.rivals()) is None:
+    async def _logprobs(self, generation: AsyncRequest, result: Result) -> dict[str, Any] | None:
+        if (count := self.body.top_count()) is None:
             return None
-        tokens = list(zip(text.tokens, text.token_logprobs, strict=True))
-        spelled = self.context.model.template.text
-        while text.finish_reason == "stop" and tokens and spelled(text._ids[: len(tokens) - 1]).startswith(text.text):
-            tokens.pop()  # the end token, or part of a stop string
-        if tokens:  # the text has lost its first space, and the tokens should join to it
+        tokens = list(zip(result.tokens, result.token_logprobs, strict=True))
+        ids, decode = result._ids, self.context.model.template.text
+        while result.finish_reason == "stop" and tokens and decode(ids[: len(tokens) - 1]).startswith(result.text):
+            tokens.pop()  # It is the end token, or part of a stop string.
+        tops = await self.context.call(top_logprobs, generation.row, ids, count) if count else [[] for _ in tokens]
+        if tokens:  # The text has lost its first space, and the tokens should join to the text.
             tokens[0] = tokens[0][0].lstrip(), tokens[0][1]
-        rivals: Likeliest = await self.context.top_logprobs(row, text, count) if count else [[] for _ in tokens]
-        rivals[:1] = [[(token.lstrip(), logprob) for token, logprob in own] for own in rivals[:1]]
-        return self.asked.spell_logprobs(tokens, rivals)
+            tops[0] = [(token.lstrip(), logprob) for token, logprob in tops[0]]
+        return self.body.format_logprobs(tokens, tops)
 
 
 def openai_routes(state: ServerState) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(responses=post_docs(OpenAIResponse, 400, streams=True))
 
-    async def reply_to(request: Request, kind: type[Asked]) -> Response:
-        asked, given = read_asked(kind, await state.aside(read_json, await request.body(), state.settings))
-        context = RequestContext(state, request, state.models.named(asked.model))
-        decoding = check_decoding(context.served, given, state.settings)
-        check_count(asked.row_count() * decoding.n if asked.row_count() > 1 else 1, state.settings)
-        gathered = await state.aside(asked.rows, lambda: Cells(context.served, asked.inputs, state.settings))
-        rows = [await context.row(own.cells) for own in gathered]
-        warnings = [text for own, row in zip(gathered, rows, strict=True) for text in own.warnings + row.warnings]
-        jobs = [(row, context.generate(row, decoding, asked.stream)) for row in rows]
-        reply = Reply(context, asked, decoding.n, jobs, list(dict.fromkeys(warnings)))
-        if asked.stream:
-            await reply.jobs[0][1].started()
-            return events(reply.chunks())
-        return answer(reply.head() | {"choices": [own async for own in reply.choices()], "usage": reply.usage()})
+    async def reply_to(request: Request, kind: type[Body]) -> Response:
+        body, overrides = _parse_body(kind, await state.in_thread(read_json, await request.body(), state.settings))
+        context = RequestContext(state, request, state.models.named(body.model))
+        decoding, prompts = check_decoding(context.served, overrides, state.settings), body.prompts()
+        if len(prompts) > 1:
+            check_count(len(prompts) * decoding.n, state.settings)
+        rows = []
+        for prompt in prompts:
+            parsed = await state.in_thread(ParsedPrompt, context.served, prompt, body.inputs, state.settings)
+            context.warnings += parsed.warnings
+            rows.append(await context.parse_row(parsed.cells))
+        reply = Reply(context, body, context.generate(rows, decoding, body.stream))
+        if body.stream:
+            await reply.generations[0].started()
+            return event_stream(reply.chunks())
+        choices = [choice async for choice in reply.choices()]
+        return json_response(reply.head() | {"choices": choices, "usage": reply.usage()})
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
         """OpenAI's completions. The prompt is the model's one input, lines of `name: value`, or a JSON object."""
-        return await reply_to(request, Completion)
+        return await reply_to(request, CompletionRequest)
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         """OpenAI's chat. The last message is read as a prompt is, and its pictures and sounds fill their columns."""
-        return await reply_to(request, Chat)
+        return await reply_to(request, ChatRequest)
 
     return router

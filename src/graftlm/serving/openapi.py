@@ -1,118 +1,126 @@
-"""The OpenAPI description. Its requests are typed from each model's own columns."""
+"""The shapes of requests and responses, from which pydantic and FastAPI make the OpenAPI description."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
-from graftlm.serving.bodies import PREFIX
+from graftlm.config.serving import Serving
+from graftlm.core.result import FinishReason
 from graftlm.serving.context import ServerState
-from graftlm.serving.middleware import OPEN, OPENAI
-from graftlm.serving.models import Served
-from graftlm.serving.openai_shapes import Chat, Completion
-from graftlm.serving.routes import Answering
+from graftlm.serving.validation import PREFIX
 
 Schema = dict[str, Any]
 
-STRING: Schema = {"type": "string"}
-STRINGS: Schema = {"type": "array", "items": STRING}
-FILE: Schema = {"type": "string", "format": "binary"}
-TEXT: Schema = {
-    "text": STRING,
-    "logprob": {"type": "number"},
-    "finish_reason": {"enum": ["stop", "length"]},
-    "tokens": STRINGS,
-    "token_logprobs": {"type": "array", "items": {"type": "number"}},
-    "unsupported": STRINGS,
-}
-REFUSALS = {
-    "401": "The API key is missing or wrong.",
-    "403": "Another site's page sent it, and the server has no key.",
-    "404": "There is no such model.",
-    "408": "The body came too slowly.",
-    "413": "The body is too large.",
-    "429": "The queue is full.",
-    "503": "The server is shutting down.",
+ERRORS = {
+    400: "The request has a mistake, or is over a limit.",
+    401: "The API key is missing or wrong.",
+    403: "Another site's page sent it, and the server has no key.",
+    404: "There is no such model.",
+    408: "The body came too slowly.",
+    413: "The body is too large.",
+    422: "The request has a mistake, or is over a limit.",
+    429: "The queue is full.",
+    503: "The server is shutting down.",
 }
 
 
-def _object(properties: Schema, *required: str, **more: Any) -> Schema:
-    return {"type": "object", "properties": properties, "required": list(required), **more}
+class GenerateOptions(Settings):
+    stream: bool = False
+    """Send the text in pieces, as server-sent events."""
+    logprobs: bool = False
+    """Add each token and its log-probability."""
 
 
-def _fields(settings: type[Settings]) -> Schema:
-    return settings.model_json_schema()["properties"]
+class ScoreOptions(Settings):
+    text: str = Field(default_factory=str)
+    texts: list[str] = Field(default_factory=list)
 
 
-def _decoding(state: ServerState, served: Served | None = None) -> Schema:
-    """Without defaults, which are each model's own, and which a form would fill in."""
-    most = dict.fromkeys(("n", "beams"), state.settings.max_candidates)
-    most |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), state.settings.max_tokens)
-    fields = _fields(Decoding)
-    for name, field in fields.items():
-        del field["default"]
-        field["description"] += f" Stored: {getattr(served.model.spec.decoding, name)}." if served else ""
-        field |= {"maximum": most[name]} if name in most else {}
+class Candidate(BaseModel):
+    text: str
+    logprob: float
+    finish_reason: FinishReason
+    tokens: list[str] = []
+    token_logprobs: list[float] = []
+    unsupported: list[str] = []
+
+
+TextResponse = create_model("Text", __base__=Candidate, candidates=(list[Candidate], []), warnings=(list[str], []))
+ScoresResponse = create_model("Scores", scores=(list[Candidate], ...), warnings=(list[str], []))
+OpenAIResponse = create_model("Choices", choices=(list, ...), usage=(dict, ...))
+Error = create_model("Error", message=(str, ...), type=(str, ...), code=(str, ...))
+ErrorResponse = create_model("ErrorResponse", error=(Error, ...))
+
+
+def error_docs(*statuses: int) -> dict[Any, Any]:
+    """Returns a route's `responses` for these errors."""
+    return {status: {"model": ErrorResponse, "description": ERRORS[status]} for status in statuses}
+
+
+def post_docs(response: Any, invalid: int, streams: bool) -> dict[Any, Any]:
+    """Returns the `responses` of a POST route, which answers a mistake with the status `invalid`."""
+    success = {"model": response, "description": "The answer.", "content": {"text/event-stream": {}} if streams else {}}
+    return {200: success} | error_docs(invalid, 401, 403, 404, 408, 413, 429, 503)
+
+
+def add_request_bodies(spec: Schema, state: ServerState, openai_requests: Mapping[str, type[Settings]]) -> None:
+    """Adds the bodies that the routes read themselves. `openapi_extra` would drop a column named like `_sample`."""
+    bodies = {"/v1/generate": _content(state, GenerateOptions), "/v1/score": _content(state, ScoreOptions)}
+    for path, request in openai_requests.items():
+        fields = _decoding_fields(state.settings)
+        fields["model"] = Literal[*state.models], Field(default_factory=str)
+        schema = create_model(request.__name__, __base__=request, **fields).model_json_schema()
+        bodies[path] = {"application/json": {"schema": schema}}
+    for path, content in bodies.items():
+        spec["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+
+
+def _decoding_fields(settings: Serving, stored: Decoding | None = None) -> dict[str, Any]:
+    """Returns the decoding settings as fields, with the server's limits."""
+    limits = dict.fromkeys(("n", "beams"), settings.max_candidates)
+    limits |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), settings.max_tokens)
+    fields = {}
+    for name, field in Decoding.model_fields.items():
+        description = f"{field.description} Stored: {getattr(stored, name)}." if stored else field.description
+        # A factory is not listed as a default. A form would send a default, in place of the model's stored value.
+        described = Field(default_factory=str, description=description)
+        fields[name] = Annotated[field.rebuild_annotation(), Field(le=limits.get(name))], described
     return fields
 
 
-def _example(served: Served) -> Schema:
-    def cell(schema: Schema) -> Any:
-        return next(iter(schema.get("examples", ())), 1 if "number" in schema.get("type", ()) else "")
-
-    return {"model": served.name, "inputs": {name: cell(schema) for name, schema in served.schemas.items()}}
-
-
-def _body(state: ServerState, scoring: bool) -> Schema:
-    as_json, as_form, examples = [], [], {}
-    for served in state.models.values():
-        rest = {"text": STRING, "texts": STRINGS} if scoring else _fields(Answering) | _decoding(state, served)
-        name = {"model": {"type": "string", "enum": [served.name]}}
-        needed = [column.name for column in served.model.spec.columns if not column.optional]
-        inputs = {"inputs": _object(served.schemas, *needed, additionalProperties=False)}
-        as_json.append(_object(name | inputs | rest, "model", "inputs", title=served.name, additionalProperties=False))
-        parts = {
-            PREFIX + column: FILE if served.media(column) else schema | STRING if "examples" in schema else STRING
-            for column, schema in served.schemas.items()
-        }
-        as_form.append(_object(name | parts | rest, "model", *(PREFIX + own for own in needed), title=served.name))
-        examples[served.name] = {"value": _example(served) | ({"text": ""} if scoring else {})}
-    json_schema, form_schema = (own[0] if len(own) == 1 else {"oneOf": own} for own in (as_json, as_form))
-    content = {"application/json": {"schema": json_schema, "examples": examples}}
-    return {"required": True, "content": content | {"multipart/form-data": {"schema": form_schema}}}
+def _content(state: ServerState, options: type[Settings]) -> Schema:
+    """Returns the JSON and the form body of one of graftlm's routes, with a schema and an example for each model."""
+    json_schemas, form_schemas, examples = [], [], {}
+    for name, served in state.models.items():
+        fields = _decoding_fields(state.settings, served.model.spec.decoding) if options is GenerateOptions else {}
+        fields["model"] = Literal[name], ...
+        schema = create_model(name, __base__=options, **fields).model_json_schema()
+        # The cells' schemas are added as the encoders give them, since pydantic raises on one that has its own `$defs`.
+        required = [column.name for column in served.model.spec.columns if not column.optional]
+        inputs = {"type": "object", "properties": served.schemas, "required": required, "additionalProperties": False}
+        json_schemas.append(_with_inputs(schema, {"inputs": inputs}, ["inputs"]))
+        parts = {PREFIX + column: _form_field(cell) for column, cell in served.schemas.items()}
+        form = _with_inputs(schema, parts, [PREFIX + column for column in required])
+        form_schemas.append(form | {"additionalProperties": True})  # An input's name also works without the prefix.
+        example = {"model": name, "inputs": {column: _example(cell) for column, cell in served.schemas.items()}}
+        examples[name] = {"value": example | ({"text": ""} if options is ScoreOptions else {})}
+    as_json, as_form = (each[0] if len(each) == 1 else {"oneOf": each} for each in (json_schemas, form_schemas))
+    return {"application/json": {"schema": as_json, "examples": examples}, "multipart/form-data": {"schema": as_form}}
 
 
-def _openai_body(state: ServerState, kind: type[Settings]) -> Schema:
-    schema = kind.model_json_schema()
-    schema["properties"] |= _decoding(state) | {"model": {"type": "string", "enum": list(state.models)}}
-    return {"required": True, "content": {"application/json": {"schema": schema}}}
+def _with_inputs(schema: Schema, inputs: Schema, required: list[str]) -> Schema:
+    options = dict(schema["properties"])
+    return schema | {"properties": {"model": options.pop("model")} | inputs | options, "required": ["model", *required]}
 
 
-def describe(spec: Schema, state: ServerState) -> None:
-    """Adds what FastAPI cannot see, since the routes read their own bodies."""
-    texts = {"type": "array", "items": _object(TEXT, "text", "logprob", "finish_reason")}
-    written = _object(TEXT | {"candidates": texts, "warnings": STRINGS}, "text", "logprob", "finish_reason")
-    choices = _object({"choices": {"type": "array"}, "usage": {"type": "object"}}, "choices", "usage")
-    error = _object({"error": _object({"message": STRING, "type": STRING, "code": STRING}, "message")}, "error")
-    posts = {
-        "/v1/generate": (_body(state, scoring=False), written),
-        "/v1/score": (_body(state, scoring=True), _object(TEXT | {"scores": texts, "warnings": STRINGS})),
-        "/v1/completions": (_openai_body(state, Completion), choices),
-        "/v1/chat/completions": (_openai_body(state, Chat), choices),
-    }
+def _form_field(cell: Schema) -> Schema:
+    if cell.get("contentMediaType"):
+        return {"type": "string", "format": "binary"}
+    return (cell if "examples" in cell else {}) | {"type": "string"}
 
-    def refusals(statuses: dict[str, str]) -> Schema:
-        content = {"application/json": {"schema": error}}
-        return {status: {"description": why, "content": content} for status, why in statuses.items()}
 
-    for path, (body, result) in posts.items():
-        content: Schema = {"application/json": {"schema": result}}
-        content |= {} if "score" in path else {"text/event-stream": {}}
-        invalid = {"400" if path in OPENAI else "422": "The request has a mistake, or is over a limit."}
-        responses = {"200": {"description": "The answer.", "content": content}} | refusals(REFUSALS | invalid)
-        spec["paths"][path]["post"] |= {"requestBody": body, "responses": responses}
-    spec["paths"]["/v1/models/{name}"]["get"]["responses"] |= refusals({"404": REFUSALS["404"]})
-    if state.settings.api_key:
-        spec.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for operation in (own for path, item in spec["paths"].items() if path not in OPEN for own in item.values()):
-            operation["security"] = [{"key": []}]
-            operation["responses"] |= refusals({"401": REFUSALS["401"]})
+def _example(cell: Schema) -> Any:
+    return next(iter(cell.get("examples", ())), 1 if "number" in cell.get("type", ()) else "")

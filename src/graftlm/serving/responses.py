@@ -11,12 +11,12 @@ from starlette.responses import Response, StreamingResponse
 from graftlm.core.console import warn
 from graftlm.core.errors import GraftError
 
-IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI sends for such a log-probability
+IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI sends this as the log-probability of an impossible token.
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class APIError(GraftError):
-    """An error with a status of its own."""
+    """An error with the HTTP status and the code to answer it with."""
 
     def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
@@ -27,11 +27,11 @@ class APIError(GraftError):
         return {"error": {"message": str(self)[:2000], "type": kind, "param": None, "code": self.code}}
 
     def response(self) -> Response:
-        return answer(self.body(), self.status, self.headers)
+        return json_response(self.body(), self.status, self.headers)
 
 
 def as_api_error(error: Exception, invalid: int = 422) -> APIError:
-    """`invalid` is the status of a mistake in the request."""
+    """A mistake in the request gets the status `invalid`. Any other error is logged, and gets 500."""
     if isinstance(error, APIError):
         return error
     if isinstance(error, GraftError):
@@ -42,30 +42,30 @@ def as_api_error(error: Exception, invalid: int = 422) -> APIError:
 
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(own) for key, own in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_finite, value))
     return IMPOSSIBLE if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _spelled(value: Any) -> str:
-    return json.dumps(_finite(value), separators=(",", ":"))  # in ASCII, so no reader of lines breaks it
+def _to_json(value: Any) -> str:
+    return json.dumps(_finite(value), separators=(",", ":"))  # It is ASCII, so it holds no Unicode line break.
 
 
-def answer(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_spelled(value), status, headers, "application/json")
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_to_json(value), status, headers, "application/json")
 
 
-def events(values: AsyncIterator[Any]) -> Response:
-    """Server-sent events that end in [DONE], or else in an error."""
+def event_stream(values: AsyncIterator[Any]) -> Response:
+    """Sends the values as server-sent events. The last event is [DONE], or an error."""
 
     async def lines() -> AsyncIterator[str]:
         try:
             async for value in values:
-                yield f"data: {_spelled(value)}\n\n"
+                yield f"data: {_to_json(value)}\n\n"
             yield "data: [DONE]\n\n"
         except Exception as error:
-            yield f"data: {_spelled(as_api_error(error).body())}\n\n"
+            yield f"data: {_to_json(as_api_error(error).body())}\n\n"
 
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx holds the pieces back
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Otherwise nginx holds the events back.
     return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")

@@ -5,13 +5,16 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.resources import files
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from graftlm.config.running import Running
@@ -22,10 +25,10 @@ from graftlm.core.listening import is_loopback, listen
 from graftlm.serving.context import ServerState
 from graftlm.serving.middleware import GuardMiddleware
 from graftlm.serving.models import Folder, load_models, name_folders
-from graftlm.serving.openai import openai_routes
-from graftlm.serving.openapi import describe
-from graftlm.serving.responses import APIError
-from graftlm.serving.routes import own_routes
+from graftlm.serving.openai import OPENAI_REQUESTS, openai_routes
+from graftlm.serving.openapi import add_request_bodies, error_docs
+from graftlm.serving.responses import APIError, json_response
+from graftlm.serving.routes import graftlm_routes
 
 PAGE = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
 PAGE_HEADERS = {
@@ -33,34 +36,38 @@ PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-LAST_SECONDS = 5  # after the grace, for the answers of the requests that it cut off
+LAST_SECONDS = 5  # After the grace period, this long is left to send errors to the requests that were cut off.
 
 
 def make_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="graftlm", version=version("graftlm"), redoc_url=None)
-    app.include_router(own_routes(state))
-    app.include_router(openai_routes(state))
-    for path, (name, sort) in PAGE.items():
-        app.add_route(path, _file(name, sort), ["GET"], include_in_schema=False)
+    # The middleware checks the key. This only has FastAPI describe it.
+    key: Any = {
+        "dependencies": [Security(HTTPBearer(scheme_name="key", auto_error=False))],
+        "responses": error_docs(401),
+    }
+    for router in (graftlm_routes(state), openai_routes(state)):
+        app.include_router(router, **(key if state.settings.api_key else {}))
+    for path, (name, kind) in PAGE.items():
+        content = files(__package__).joinpath("page", name).read_bytes()
+        page: Any = Response(content, headers=PAGE_HEADERS, media_type=f"text/{kind}")  # A response is an ASGI app.
+        app.add_route(path, page, ["GET"], include_in_schema=False)
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> Response:
+        """Whether the server can write. It needs no key."""
+        return json_response({"status": "ok"}) if state.engine.alive else json_response({"status": "stopping"}, 503)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are listed at /docs."
         return APIError(error.status_code, "no_route", message, error.headers).response()
 
-    describe(spec := app.openapi(), state)
+    add_request_bodies(spec := app.openapi(), state, OPENAI_REQUESTS)
     app.openapi = lambda: spec  # type: ignore[method-assign]
     app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *PAGE})
     return app
-
-
-def _file(name: str, sort: str) -> Callable:
-    content = files(__package__).joinpath("page", name).read_bytes()
-
-    async def send(_: Request) -> Response:
-        return Response(content, headers=PAGE_HEADERS, media_type=f"text/{sort}")
-
-    return send
 
 
 class Server(uvicorn.Server):
@@ -78,7 +85,7 @@ class Server(uvicorn.Server):
         finally:
             self.state.engine.stop()
             self.state.engine.thread.join()
-            for threads in (self.state.readers, self.state.encoder):
+            for threads in (self.state.parsers, self.state.encoder):
                 threads.shutdown(cancel_futures=True)
 
     async def on_tick(self, counter: int) -> bool:
@@ -90,7 +97,7 @@ class Server(uvicorn.Server):
 
 
 def open_server(folders: Sequence[Folder], settings: Serving, running: Running) -> tuple[Server, socket.socket, str]:
-    """A server to run on the socket, and its address."""
+    """Loads the models, and returns the server, the socket to run it on, and its address."""
     key = os.environ.get("GRAFTLM_API_KEY") if settings.api_key is None else settings.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
         raise GraftError("The API key is empty, or has spaces or characters beyond ASCII. Choose another, or none.")
@@ -107,28 +114,21 @@ def open_server(folders: Sequence[Folder], settings: Serving, running: Running) 
 
 def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -> None:
     server, listening, address = open_server(folders, settings, running)
-    with listening, _ending_quietly(server):
+    # uvicorn gets a thread of its own, since the caller's may already run an event loop, as in a notebook.
+    with listening, _stopping_on_signals(server), ThreadPoolExecutor(1, "graftlm-server") as thread:
         note(f"Serving {', '.join(server.state.models)} at {address}. Stop with Ctrl-C.")
-        if _in_a_loop():  # as in a notebook
-            (thread := threading.Thread(target=server.run, args=([listening],))).start()
-            while thread.is_alive():
-                thread.join(0.2)
-        else:
-            server.run([listening])
-    if failure := server.state.engine.failure:  # so that whatever watches the process starts it again
+        run = thread.submit(server.run, [listening])
+        while not wait([run], timeout=0.2).done:  # On Windows, no signal interrupts a wait without a timeout.
+            pass
+        run.result()
+    if failure := server.state.engine.failure:  # The process then fails, so that a supervisor restarts it.
         raise failure
     note("The server has stopped.")
 
 
-def _in_a_loop() -> bool:
-    with suppress(RuntimeError):
-        return asyncio.get_running_loop() is not None
-    return False
-
-
 @contextmanager
-def _ending_quietly(server: Server) -> Iterator[None]:
-    """Once it has shut down, uvicorn raises the signal again, which would end the process as a failure."""
+def _stopping_on_signals(server: Server) -> Iterator[None]:
+    """Makes Ctrl-C and SIGTERM shut the server down. Only the main thread may set signal handlers."""
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, server.handle_exit) for number in signals}
     try:

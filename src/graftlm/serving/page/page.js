@@ -92,8 +92,8 @@ function chosen() {
 // Two models share the field of a column that both have.
 function inputsOf(model) {
   const [first] = chosen();
-  const shared = (name, own) => (Object.hasOwn(first.inputs, name) && first.inputs[name].kind === own.kind ? first.inputs[name] : own);
-  return Object.entries(model.inputs).map(([name, own]) => [name, fieldOf(name, shared(name, own))]);
+  const shared = (name, input) => (Object.hasOwn(first.inputs, name) && first.inputs[name].kind === input.kind ? first.inputs[name] : input);
+  return Object.entries(model.inputs).map(([name, input]) => [name, fieldOf(name, shared(name, input))]);
 }
 
 function showForm() {
@@ -104,8 +104,8 @@ function showForm() {
 }
 
 function settings() {
-  const given = [...byId("settings").querySelectorAll("input")].filter((input) => (input.type === "checkbox" ? input.checked : input.value));
-  return Object.fromEntries(given.map((input) => [input.name, input.type === "checkbox" || Number(input.value)]));
+  const filled = [...byId("settings").querySelectorAll("input")].filter((input) => (input.type === "checkbox" ? input.checked : input.value));
+  return Object.fromEntries(filled.map((input) => [input.name, input.type === "checkbox" || Number(input.value)]));
 }
 
 // ---- The curl line
@@ -146,12 +146,12 @@ function aligned(text, tokens, logprobs) {
       held = (held ?? 0) + logprobs[index];
       return;
     }
-    const spelled = at || held !== null ? token : token.trimStart();
-    const start = held === null ? at : text.indexOf(spelled, at + 1);
-    if (start < 0 || !text.startsWith(spelled, start)) return; // the end token, or a stop string
+    const shown = at || held !== null ? token : token.trimStart();
+    const start = held === null ? at : text.indexOf(shown, at + 1);
+    if (start < 0 || !text.startsWith(shown, start)) return; // the end token, or a stop string
     if (held !== null) pieces.push([text.slice(at, start), held]);
-    pieces.push([spelled, logprobs[index]]);
-    [at, held] = [start + spelled.length, null];
+    pieces.push([shown, logprobs[index]]);
+    [at, held] = [start + shown.length, null];
   });
   return at < text.length ? [...pieces, [text.slice(at), held]] : pieces;
 }
@@ -207,8 +207,8 @@ async function writeWith(model, section, signal) {
   }
   try {
     const cells = inputsOf(model).map(async ([name, field]) => [name, field.files().length ? await Promise.all(field.files().map(dataOf)) : field.value()]);
-    const asked = { model: model.id, inputs: Object.fromEntries(await Promise.all(cells)), ...settings(), logprobs: true, stream: true };
-    const response = await ask("v1/generate", { method: "POST", body: JSON.stringify(asked), signal });
+    const body = { model: model.id, inputs: Object.fromEntries(await Promise.all(cells)), ...settings(), logprobs: true, stream: true };
+    const response = await ask("v1/generate", { method: "POST", body: JSON.stringify(body), signal });
     for await (const event of eventsOf(response)) show(event);
     return true;
   } catch (error) {
@@ -220,20 +220,20 @@ async function writeWith(model, section, signal) {
 async function write(event) {
   event.preventDefault();
   writing?.abort();
-  const own = (writing = new AbortController());
+  const controller = (writing = new AbortController());
   const sections = chosen().map((model) => make("section", { ariaLabel: model.id }, make("h2", { dir: "auto" }, `${model.id}: ${model.target}`)));
   byId("outputs").replaceChildren(...sections);
   byId("status").textContent = "Writing…";
   byId("stop").disabled = false;
   byId("status").scrollIntoView({ block: "nearest" });
   const start = performance.now();
-  const written = await Promise.all(chosen().map((model, index) => writeWith(model, sections[index], own.signal)));
-  if (writing !== own) return;
+  const written = await Promise.all(chosen().map((model, index) => writeWith(model, sections[index], controller.signal)));
+  if (writing !== controller) return;
   if (document.activeElement === byId("stop")) byId("write").focus();
   byId("stop").disabled = true;
   const legend = `Yellow marks a token under ${100 * SURE}% confidence, and dotted red one under ${100 * UNSURE}%.`;
   const seconds = ((performance.now() - start) / 1000).toFixed(1);
-  byId("status").textContent = own.signal.aborted ? "Stopped." : written.includes(true) ? `Written in ${seconds} s. ${legend}` : "";
+  byId("status").textContent = controller.signal.aborted ? "Stopped." : written.includes(true) ? `Written in ${seconds} s. ${legend}` : "";
   byId("outputs").scrollIntoView({ block: "nearest" });
 }
 

@@ -1,0 +1,177 @@
+"""Reads a request's body, and checks it against its model and the server's limits."""
+
+import base64
+import json
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from graftlm.config.decoding import Decoding
+from graftlm.config.serving import Serving
+from graftlm.core.cells import MAX_DEPTH, Limits, Origin, is_empty, to_text, too_deep
+from graftlm.core.console import quiet, shorten
+from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.data.media.files import decode_uri, is_data_uri
+from graftlm.data.table import Table, match_column
+from graftlm.inference.rows import check_columns
+from graftlm.model.parsing import parse_rows
+from graftlm.model.preprocessor import TokenizedRow
+from graftlm.serving.models import ServedModel
+from graftlm.serving.responses import APIError
+
+PREFIX = "inputs."  # It marks a form's field as an input, even if a setting has the same name.
+MAX_PARTS, MAX_STOPS, MAX_STOP_CHARACTERS = 1000, 16, 200
+_FROM_URL_SAFE = str.maketrans("-_", "+/", " \r\n")  # It turns wrapped or URL-safe base64 into the plain kind.
+
+
+def read_json(body: bytes | str, settings: Serving, what: str = "The body") -> dict[str, Any]:
+    body = body.encode(errors="surrogatepass") if isinstance(body, str) else body
+    # Parsing holds the GIL and so delays all requests. A body with more items than any limit allows is not parsed.
+    if body.count(b",") + body.count(b"[") > (most := 4 * max(settings.max_numbers, settings.max_characters)):
+        raise APIError(413, "request_too_large", f"{what} has over {most:,} items. Send less.")
+
+    def refuse(word: str) -> NoReturn:
+        raise ValueError(f"{word} is not a number that JSON has")
+
+    try:
+        value = json.loads(body, parse_constant=refuse)
+        if too_deep(value):
+            raise RecursionError
+    except RecursionError:
+        raise GraftError(f"{what} nests lists and objects more than {MAX_DEPTH} deep. Flatten them.") from None
+    except ValueError as error:
+        raise GraftError(f"{what} is not JSON: {first_line(error)}.") from None
+    if not isinstance(value, dict):
+        raise GraftError(f'{what} must be a JSON object, as in {{"name": "value"}}.')
+    return value
+
+
+async def read_form(request: Request, keys: Collection[str], settings: Serving) -> dict[str, Any]:
+    """Returns a form in the shape of a JSON body. Fields other than `keys` are inputs, and a repeated one is a list."""
+    parts: dict[str, list[Any]] = {}
+    most_bytes = int(settings.max_body_mb * 2**20)
+    try:
+        async with request.form(max_files=MAX_PARTS, max_fields=MAX_PARTS, max_part_size=most_bytes) as form:
+            for name, part in form.multi_items():
+                # A browser sends a file field that was left alone as a nameless, empty file.
+                value = part if isinstance(part, str) else await part.read() or (b"" if part.filename else None)
+                parts.setdefault(name, []).append(value)
+    except GraftError:
+        raise
+    except (HTTPException, ValueError) as error:
+        raise GraftError(f"The form cannot be read: {getattr(error, 'detail', None) or first_line(error)}") from None
+    fields = {name: values[0] if len(values) == 1 else values for name, values in parts.items()}
+    if not isinstance(inputs := fields.pop("inputs", "{}"), str | bytes):
+        raise GraftError('Give the field "inputs" once, as a JSON object.')
+    cells = read_json(inputs, settings, 'The field "inputs"')
+    for name in [name for name in fields if name not in keys]:
+        if (column := unquote(name.removeprefix(PREFIX))) in cells:
+            raise GraftError(f"The input {column!r} is given twice. Give it once.")
+        cells[column] = fields.pop(name)
+    return fields | {"inputs": cells}
+
+
+class _RequestTable(Table):
+    def where(self, index: int, column: str | None = None) -> str:
+        return f"The input {column!r}"
+
+
+def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[TokenizedRow, int, list[str]]:
+    """Returns the parsed row, the number of its tokens and vectors, and warnings for the client."""
+    if not isinstance(cells, Mapping):
+        raise GraftError(f'Give "inputs" as an object, with the keys: {", ".join(served.schemas)}.')
+    model, cells = served.model, match_inputs(served, cells)
+    cells = {name: _files(cell, name) if served.media_type(name) else cell for name, cell in cells.items()}
+    table = _RequestTable("The request", list(cells), [cells])
+    limits = Limits(settings.max_characters, settings.max_numbers, settings.max_pixels, settings.max_seconds)
+    with quiet():
+        check_columns(table, model.columns, ())
+        parsed = parse_rows(table, model.columns, Origin(None, limits=limits), [0])
+    if parsed.broken:
+        raise GraftError(parsed.broken[0].message)
+    row = parsed.rows[0]
+    filled = [(spec.name, encoder, [row[spec.name]]) for spec, encoder in model.columns if spec.name in row]
+    vectors = round(sum(encoder.describe(cell).get("slots", 1) for _, encoder, cell in filled if encoder.projects))
+    if vectors > settings.max_vectors:
+        raise GraftError(f"The inputs make {vectors:,} vectors, and the limit is {settings.max_vectors:,}. Send less.")
+    warnings = [f"The input {name!r}: {remark}" for name, encoder, cell in filled if (remark := encoder.remark(cell))]
+    tokenized = model.preprocessor.known(row)
+    warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * tokenized.cut
+    warnings += ["There are no inputs, so nothing guides the text."] * (not row)
+    return tokenized, len(tokenized.ids) + vectors, warnings
+
+
+def match_inputs(served: ServedModel, cells: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the cells under the model's column names. The training table's other columns are allowed, and ignored."""
+    named, columns = {}, list(served.schemas)
+    for name, cell in cells.items():
+        if (column := match_column(name, columns)) in named:
+            raise GraftError(f"The input {column!r} is given twice. Give it once.")
+        if column is not None:
+            named[column] = cell
+        elif match_column(name, served.model.spec.other_columns) is None:
+            raise GraftError(f"The model {served.name!r} has no input {name[:200]!r}. {choices(name, columns)}")
+    return named
+
+
+def _files(cell: Any, column: str) -> Any:
+    """Decodes a cell's files to bytes, so that no encoder takes a request's text for a path."""
+    if isinstance(cell, list):
+        return [_file(item, column) for item in cell if not is_empty(item)]
+    return None if is_empty(cell) else _file(cell, column)
+
+
+def _file(cell: Any, column: str) -> bytes:
+    try:
+        if isinstance(cell, bytes):
+            return cell
+        if isinstance(cell, str) and is_data_uri(cell):
+            return decode_uri(cell)
+        if isinstance(cell, str):
+            text = cell.translate(_FROM_URL_SAFE).rstrip("=")
+            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        pass
+    raise GraftError(
+        f"The input {column!r}: {shorten(repr(cell))} is not base64. The server opens no path or URL, "
+        "so send the file itself: as an upload, in base64, or as a data: URI."
+    )
+
+
+def check_decoding(served: ServedModel, overrides: Mapping[str, Any], settings: Serving) -> Decoding:
+    """Returns the model's stored decoding settings with a request's on top, if they are within the limits."""
+    stored = served.model.spec.decoding
+    stored = stored.overridden({"max_new_tokens": min(stored.max_new_tokens, settings.max_tokens)})
+    decoding = stored.overridden(overrides)
+    if huge := next((key for key, value in decoding if isinstance(value, int | float) and abs(value) >= 2**63), None):
+        raise GraftError(f"The setting {huge!r} is too large.")
+    if decoding.max_new_tokens > settings.max_tokens:
+        raise GraftError(f"This server writes at most {settings.max_tokens} tokens. Ask for fewer.")
+    check_count(decoding.width if decoding.width != stored.width else 1, settings)
+    if len(decoding.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in decoding.stop):
+        raise GraftError(f"Give at most {MAX_STOPS} stop strings, of at most {MAX_STOP_CHARACTERS} characters.")
+    return decoding
+
+
+def check_count(count: int, settings: Serving) -> None:
+    if count > settings.max_candidates:
+        raise GraftError(
+            f"That is {count} beams, candidates or texts, and a request may have {settings.max_candidates}. "
+            "Ask for fewer, or send several requests."
+        )
+
+
+def check_scored_texts(served: ServedModel, texts: list[Any], settings: Serving) -> None:
+    check_count(len(texts), settings)
+    template = served.model.template
+    for text in texts:
+        try:
+            if not isinstance(text, str):
+                raise ValueError("it is not a string")
+            if len(text) > settings.max_characters or len(template.target(to_text(text))) > settings.max_tokens:
+                raise ValueError(f"this server scores at most {settings.max_tokens} tokens. Shorten it")
+        except ValueError as error:
+            raise GraftError(f"The text {shorten(repr(text), 40)} cannot be scored: {error}.") from None
