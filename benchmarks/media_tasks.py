@@ -45,7 +45,7 @@ def image_cache(run: Run) -> dict[str, Any]:
             encoder.build(768)
             encoder.prepare(values)
             for index in range(0, len(values), 32):
-                encoder(values[index : index + 32])
+                encoder(encoder.collate_column(values[index : index + 32]))
             seconds.append(time.perf_counter() - start)
     return {"images": len(rows), "seconds": seconds, "second_run_percent": 100 * seconds[1] / seconds[0]}
 

@@ -34,3 +34,7 @@ def built(encoder_class, cells, origin, width=12, **options):
     encoder.stats = encoder.fit(values)
     encoder.build(width)
     return encoder, values
+
+
+def encode(encoder, values):
+    return encoder(encoder.collate_column(values))

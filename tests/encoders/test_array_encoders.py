@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from media_samples import built
+from media_samples import built, encode
 
 from graftlm.data.media.arrays import column_scales, parse_array
 from graftlm.encoders.series import SeriesEncoder
@@ -65,7 +65,7 @@ def test_the_odd_cell_is_refused_after_fit(origin):
 
 def test_a_set_gives_a_vector_for_each_member(origin):
     encoder, values = built(VectorEncoder, [np.ones((3, 5)), np.zeros(5)], origin)
-    assert encoder(values).mask.sum(1).tolist() == [3, 1]
+    assert encode(encoder, values).mask.sum(1).tolist() == [3, 1]
     assert encoder.describe(values)["slots"] == 2
 
 
@@ -73,9 +73,9 @@ def test_a_set_gives_a_vector_for_each_member(origin):
 def test_batch_units_and_reloading_change_nothing(encoder_class, origin):
     cells = [np.random.default_rng(0).normal(size=(steps, 2)) for steps in (1, 7, 50, 60, 3001)]
     encoder, values = built(encoder_class, cells, origin)
-    rows = encoder(values).rows()
+    rows = encode(encoder, values).rows()
     for value, row in zip(values, rows, strict=True):
-        torch.testing.assert_close(encoder([value]).states[0], row, atol=1e-5, rtol=0)
+        torch.testing.assert_close(encode(encoder, [value]).states[0], row, atol=1e-5, rtol=0)
 
     other, scaled = built(encoder_class, [1e3 * cell + 1e9 for cell in cells], origin)
     loaded = encoder_class()
@@ -83,16 +83,16 @@ def test_batch_units_and_reloading_change_nothing(encoder_class, origin):
     loaded.build(12)
     loaded.load_state_dict(encoder.state_dict())
     with torch.inference_mode():
-        torch.testing.assert_close(loaded.eval()(scaled).rows(), rows, atol=1e-4, rtol=0)
+        torch.testing.assert_close(encode(loaded.eval(), scaled).rows(), rows, atol=1e-4, rtol=0)
         with torch.autocast("cpu"):
-            assert loaded(scaled[:2]).states.isfinite().all()
+            assert encode(loaded, scaled[:2]).states.isfinite().all()
 
 
 def test_gaps_and_long_series(origin):
     cell = np.random.default_rng(0).normal(size=(32, 2))
     cell[:5, 0] = cell[:, 1] = np.nan
     encoder, values = built(SeriesEncoder, [cell], origin)
-    encoded = encoder([*values, encoder.parse(np.ones((5000, 2)), origin)])
+    encoded = encode(encoder, [*values, encoder.parse(np.ones((5000, 2)), origin)])
     assert encoded.states.isfinite().all()
     assert encoded.mask.sum(1).tolist() == [encoder.describe(values)["slots"], 65]
 
@@ -110,7 +110,7 @@ def test_series_learn_which_channel_when_and_which_way(origin):
     optimizer = torch.optim.AdamW([*encoder.parameters(), *probe.parameters()], lr=1e-3)
 
     def logits(rows):
-        means = torch.stack([row.mean(0) for row in encoder([values[row] for row in rows]).rows()])
+        means = torch.stack([row.mean(0) for row in encode(encoder, [values[row] for row in rows]).rows()])
         return probe(means).view(-1, 3, 3)
 
     for _ in range(200):

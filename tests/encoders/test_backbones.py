@@ -6,15 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from media_samples import built, noise, tone
+from media_samples import built, encode, noise, tone
 from tiny_encoders import AUDIO_FAMILIES, IMAGE_FAMILIES
 
 from graftlm.core.errors import GraftError
-from graftlm.encoders import audio as whisper
-from graftlm.encoders.audio import AudioEncoder
+from graftlm.encoders.audio import AudioEncoder, _shortened
 from graftlm.encoders.backbone import Backbone
 from graftlm.encoders.image import ImageBackbone, ImageEncoder
-from graftlm.encoders.text import PretrainedText
+from graftlm.encoders.text import TextEncoder
 
 FAMILIES = (*IMAGE_FAMILIES, "clip", *AUDIO_FAMILIES)
 
@@ -38,9 +37,9 @@ def assert_equal(left, right):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_features_do_not_depend_on_the_batch(family, make):
     encoder, values = make(family, tune=True)  # so that nothing is cached
-    rows = encoder.train()(values).rows()
+    rows = encode(encoder.train(), values).rows()
     for value, row in zip(values, rows, strict=True):
-        assert_equal(encoder([value]).states[0], row)
+        assert_equal(encode(encoder, [value]).states[0], row)
     assert encoder.describe(values)["slots"] == pytest.approx(np.mean([len(row) for row in rows]), rel=0.15)
 
 
@@ -52,14 +51,14 @@ def test_cached_features_equal_fresh_ones_and_need_no_model(family, make, monkey
         encoder.prepare(values)
     assert torch.equal(random, torch.get_rng_state())
     assert not any(name.startswith("backbone") for name in encoder.state_dict())
-    assert_equal(encoder.backbone(items(values)), make(family, tune=True)[0].backbone(items(values)))
+    assert_equal(encoder.backbone.features(items(values)), make(family, tune=True)[0].backbone.features(items(values)))
 
     monkeypatch.setattr(Backbone, "loaded", None)
     again, _ = make(family)
     again.load_state_dict(encoder.state_dict())
     again.prepare(values)
-    assert torch.equal(again(values).states, encoder(values).states)
-    again(values).states.sum().backward()
+    assert torch.equal(encode(again, values).states, encode(encoder, values).states)
+    encode(again, values).states.sum().backward()
 
 
 def items(values):
@@ -72,17 +71,17 @@ def test_an_export_stands_alone(family, tune, make, tiny_encoder, tmp_path):
     original = shutil.copytree(tiny_encoder(family), tmp_path / "original")
     encoder, values = make(family, model=str(original), tune=tune)
     if tune:
-        before = encoder.backbone(items(values))[0]
+        before = encoder.backbone.features(items(values))[0]
         buffers = [buffer.clone() for buffer in encoder.buffers()]
-        encoder.train()(values).states.square().mean().backward()
+        encode(encoder.train(), values).states.square().mean().backward()
         torch.optim.Adam(encoder.parameters(), lr=0.01).step()
-        assert not torch.allclose(before, encoder.backbone(items(values))[0], atol=1e-3)
+        assert not torch.allclose(before, encoder.backbone.features(items(values))[0], atol=1e-3)
         assert_equal(list(encoder.buffers()), buffers)
     encoder.backbone.export(tmp_path / "stored", weights=False)
     assert not (tmp_path / "stored").exists()
     encoder.backbone.export(tmp_path / "stored", weights=True)
     assert {path.suffix for path in (tmp_path / "stored").iterdir()} == {".json", ".safetensors"}
-    expected = encoder(values).states
+    expected = encode(encoder, values).states
     shutil.rmtree(original)
 
     loaded = type(encoder)(encoder.options)
@@ -90,12 +89,12 @@ def test_an_export_stands_alone(family, tune, make, tiny_encoder, tmp_path):
     loaded.build(12)
     own = {name: weight for name, weight in encoder.state_dict().items() if not name.startswith("backbone")}
     loaded.load_state_dict(own, strict=False)
-    assert_equal(loaded(values).states, expected)
+    assert_equal(encode(loaded, values).states, expected)
 
 
 def test_the_order_of_images_matters(make):
     encoder, values = make("dinov2", [[noise(0), noise(1)], [noise(1), noise(0)]], grid=2)
-    states = encoder(values).states
+    states = encode(encoder, values).states
     assert states.shape == (2, 10, 12)
     assert not torch.allclose(states[0, :5], states[1, 5:], atol=1e-3)
 
@@ -103,13 +102,13 @@ def test_the_order_of_images_matters(make):
 @pytest.mark.parametrize("family", ["vit", "resnet"])
 def test_grid_0_gives_one_vector(family, make):
     encoder, values = make(family, [noise()], grid=0)
-    assert encoder(values).states.shape == (1, 1, 12)
+    assert encode(encoder, values).states.shape == (1, 1, 12)
 
 
 @pytest.mark.parametrize("family", AUDIO_FAMILIES)
 def test_sound_after_second_30_counts(family, make):
     encoder, values = make(family, [tone(40), np.concatenate([tone(31), tone(9, 2000)])])
-    first, second = encoder(values).rows()
+    first, second = encode(encoder, values).rows()
     assert len(first) == 64
     assert_equal(first[:32], second[:32])
     assert not torch.allclose(first[-8:], second[-8:], atol=1e-3)
@@ -121,14 +120,14 @@ def test_a_shortened_whisper_equals_one_built_short(make):
     plain = type(encoder)(config).eval()
     plain.load_state_dict(encoder.state_dict() | {"embed_positions.weight": encoder.embed_positions.weight[:100]})
     mel = torch.randn(1, 80, 200)
-    assert_equal(whisper._shortened(encoder, 100)(mel).last_hidden_state, plain(mel).last_hidden_state)
+    assert_equal(_shortened(encoder, 100)(mel).last_hidden_state, plain(mel).last_hidden_state)
     assert encoder.config.max_source_positions == 1500
 
 
 def test_a_replaced_image_or_model_is_encoded_again(make, tiny_encoder, origin, monkeypatch):
     model = shutil.copytree(tiny_encoder("vit"), origin.folder / "model")
-    encoded, encode = [], ImageBackbone.encode
-    monkeypatch.setattr(ImageBackbone, "encode", lambda *args: encoded.extend(args[2]) or encode(*args))
+    encoded, preprocess = [], ImageBackbone.preprocess
+    monkeypatch.setattr(ImageBackbone, "preprocess", lambda *args: encoded.append(args[2]) or preprocess(*args))
 
     def count(**options):
         encoder, values = make("vit", ["a.bmp", "a.bmp"], model=str(model), **options)
@@ -149,10 +148,10 @@ def test_a_replaced_image_or_model_is_encoded_again(make, tiny_encoder, origin, 
 
 def test_damaged_entries_are_computed_again(make, cache):
     encoder, values = make("vit")
-    expected = encoder(values).states
+    expected = encode(encoder, values).states
     for entry in filter(Path.is_file, cache.rglob("*")):
         entry.write_bytes(entry.read_bytes()[:-4] + b"junk")
-    assert_equal(encoder(values).states, expected)
+    assert_equal(encode(encoder, values).states, expected)
 
 
 def test_an_unwritable_cache_warns_once_and_encodes_once(make, cache, capsys, monkeypatch):
@@ -160,7 +159,7 @@ def test_an_unwritable_cache_warns_once_and_encodes_once(make, cache, capsys, mo
     encoder, values = make("vit")
     encoder.prepare(values)
     monkeypatch.setattr(ImageBackbone, "encode", None)
-    assert encoder(values).states.isfinite().all()
+    assert encode(encoder, values).states.isfinite().all()
     assert capsys.readouterr().err.count("GRAFTLM_CACHE") == 1
 
 
@@ -188,16 +187,18 @@ def test_inspecting_needs_no_model(encoder_class, cell, origin):
 @pytest.mark.parametrize("tune", [False, True])
 def test_text_goes_in_windows_and_survives_export(tune, tiny_encoder, tmp_path):
     texts = ["ab", "a " * 70 + "b", "a " * 70 + "c", "\0"]
-    encoder = PretrainedText(tiny_encoder("bert"), None, None, tune, False, 12)
+    encoder, _ = built(TextEncoder, [], None, model=tiny_encoder("bert"), tune=tune)
     encoder.prepare(texts)
-    rows = encoder.train()(texts).rows()
+    rows = encode(encoder.train(), texts).rows()
     assert [len(row) for row in rows] == [4, 71 + 3 * 2, 71 + 3 * 2, 2]
     assert not torch.allclose(rows[1], rows[2])
 
-    encoder.backbone.export(tmp_path / "stored", weights=True)
-    loaded = PretrainedText("gone", None, tmp_path / "stored", tune, False, 12)
-    loaded.projection.load_state_dict(encoder.projection.state_dict())
-    assert_equal([loaded([text]).states[0] for text in texts], rows)
+    encoder.pretrained.backbone.export(tmp_path / "stored", weights=True)
+    loaded = TextEncoder(TextEncoder.Options(model="gone", tune=tune))
+    loaded.stored = tmp_path / "stored"
+    loaded.build(12)
+    loaded.pretrained.projection.load_state_dict(encoder.pretrained.projection.state_dict())
+    assert_equal([encode(loaded, [text]).states[0] for text in texts], rows)
 
 
 def test_image_features_are_scaled_by_the_training_images(tiny_encoder, origin):
@@ -205,6 +206,8 @@ def test_image_features_are_scaled_by_the_training_images(tiny_encoder, origin):
     encoder.build(8)
     values = [encoder.parse(noise(seed), origin) for seed in range(20)]
     encoder.calibrate(values)
-    scaled = torch.stack([encoder.standardise(row) for row in encoder.backbone([value.items[0] for value in values])])
+    scaled = torch.stack(
+        [encoder.standardise(row) for row in encoder.backbone.features([value.items[0] for value in values])]
+    )
     assert scaled.mean(0).abs().max() < 1e-3
     assert 0.5 < scaled.std() < 1.1

@@ -44,7 +44,7 @@ def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, fam
             small, scales = quantised(own)
             own.copy_((small * scales[..., None]).flatten(1)[:, : own.shape[1]])
     found = score(Kernel(model.lm, int8, variant), model, rows)
-    torch.testing.assert_close(found, model(rows, TARGETS), atol=2e-3 if int8 else 5e-5, rtol=0)
+    torch.testing.assert_close(found, model(model.collate(rows, TARGETS)), atol=2e-3 if int8 else 5e-5, rtol=0)
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def test_huge_numbers_that_all_final_states_share_cost_nothing(tiny_lm):
     model.lm.backbone.ln_f.bias[3] = 300
     model.lm.backbone.wte.weight[:, 3] *= 0.01
     found = score(Kernel(model.lm, True, VARIANTS[0]), model, rows)
-    assert (found - model(rows, TARGETS)).abs().max() < 0.1
+    assert (found - model(model.collate(rows, TARGETS))).abs().max() < 0.1
 
 
 def test_the_flag_reaches_writing_and_scoring(colours, cli, tmp_path):

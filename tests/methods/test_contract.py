@@ -60,8 +60,8 @@ def test_the_source_changes_the_scores_and_later_tokens_do_not(lm, method):
 def test_references_may_share_one_source(lm, method):
     model, rows = untrained(lm, method)
     with torch.no_grad():
-        shared = model.double()(rows[:2], Targets(TARGETS, [1, 0, 1]))
-        assert_equal(shared, model([rows[1], rows[0], rows[1]], Targets(TARGETS, range(3))))
+        shared = model.double()(model.collate(rows[:2], Targets(TARGETS, [1, 0, 1])))
+        assert_equal(shared, model(model.collate([rows[1], rows[0], rows[1]], Targets(TARGETS, range(3)))))
 
 
 @every_method

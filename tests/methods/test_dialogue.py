@@ -22,7 +22,7 @@ def test_each_token_has_its_column_or_speaker(tmp_path, style, chat):
     model, plan, _ = prepare(TALK, folder, "prefix", prompt="Answer", **INPUTS)
     row = plan.train[0].example.inputs
     ids = model.source([row]).ids[0]
-    marks = [segment for _, segment in model.method.segments.of(row, ids)]
+    marks = [segment for _, segment in model.source([row]).segments[0]]
     texts = [[token for token, own in zip(ids, marks, strict=True) if own == mark] for mark in (1, 2, 3)]
     words = [" ".join(model.template.tokenizer.decode(own).split()) for own in texts]
     assert words == ["persona: a small cat", "History: one two four five", "three"]

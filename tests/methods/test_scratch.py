@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from media_samples import encode
 from support import COLOURS, assert_equal, full_pass, prepare, random_targets, step_by_step, train, untrained
 from tiny_lms import THROUGH_THE_SEAM
 from torch import nn
@@ -89,14 +90,14 @@ def test_a_source_lm_embeds_the_text_and_changes_only_under_fine_tuning(lm, tiny
 @torch.no_grad()
 def test_the_source_mix_is_of_every_normalised_layer(lm, tiny_encoder):
     settings = {"source_lm": "elmo", "source_model": tiny_encoder("bert"), "input": "note:text"}
-    text = prepare(NOTES, lm, "transformer", **settings)[0].columns.encoders[0].pretrained
-    mix, projection = text.projection
+    encoder = prepare(NOTES, lm, "transformer", **settings)[0].columns.encoders[0]
+    mix, projection = encoder.pretrained.projection
     mix.weights.normal_()
-    loaded = text.backbone.loaded()
+    loaded = encoder.pretrained.backbone.loaded()
     layers = loaded.network(**loaded.preprocessor("the dog", return_tensors="pt"), output_hidden_states=True)
     normed = [nn.functional.layer_norm(own, own.shape[-1:]) for own in layers.hidden_states]
     mixed = sum(share * own for share, own in zip(mix.weights.softmax(0), normed, strict=True))
-    torch.testing.assert_close(text(["the dog"]).states, projection(mixed), atol=1e-2, rtol=0)
+    torch.testing.assert_close(encode(encoder, ["the dog"]).states, projection(mixed), atol=1e-2, rtol=0)
 
 
 def test_shared_embeddings_save_one_matrix(lm):

@@ -19,12 +19,12 @@ def with_room_for(monkeypatch, rows, error):
     def fail(_):
         raise error
 
-    def limited(model, given, *rest):
+    def limited(model, batch, *rest):
         hook = model.lm.model.get_input_embeddings().register_forward_hook(
-            lambda _, __, output: output.register_hook(fail) and None if len(given) > rows else None
+            lambda _, __, output: output.register_hook(fail) and None if len(batch.source.ids) > rows else None
         )
         try:
-            return forward(model, given, *rest)
+            return forward(model, batch, *rest)
         finally:
             hook.remove()
 

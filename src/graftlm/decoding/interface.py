@@ -1,7 +1,7 @@
 """All that search and training know of a method."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol, runtime_checkable
 
@@ -22,6 +22,9 @@ class Source:
     vectors: Encoded | None  # the encoders' states, joined
     cells: Sequence[Inputs] = ()
     opening: Sequence[int] = ()  # BOS and the cue, which the first token follows when the LM reads no input
+    # `Method.annotate` fills these in for the methods that need them.
+    segments: Sequence[list[tuple[str | None, int]]] = ()  # The column and the segment of each of `ids`.
+    token_texts: Mapping[int, str] = field(default_factory=dict)  # The text of each token of the source or a target.
 
     @cached_property
     def bodies(self) -> list[list[int]]:

@@ -1,17 +1,18 @@
-"""Input kinds that start from a pretrained network, which is frozen behind a cache or tuned with the model."""
+"""The pretrained networks that input kinds start from. A backbone is frozen behind a cache, or tuned with the model."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers import MODEL_MAPPING, AutoConfig
 
-from graftlm.config.base import Settings
 from graftlm.core.console import progress
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Pretrained, Reference, hushed
@@ -19,52 +20,59 @@ from graftlm.encoders.base import Encoder
 from graftlm.encoders.feature_cache import FeatureCache
 from graftlm.encoders.layers import apply_to_rows, mlp
 
-# Checkpoints often lack these, and the states that we take do not depend on them.
+# Checkpoints often lack these weights, and the states that we take do not depend on them.
 _UNUSED_WEIGHTS = ("pooler.", "masked_spec_embed", "mask_token")
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(NamedTuple):
     network: Any
     preprocessor: Any
 
 
-class Backbone(Pretrained):
-    """Gives each item, which has a `digest`, its float32 features [S, D]. A subclass knows one kind of item.
+class BackboneBatch(NamedTuple):
+    inputs: list[Any]  # For each distinct item: its features if the network is frozen, and else the network's input.
+    order: list[int]  # For each item, its place in `inputs`.
 
-    The network always runs as in evaluation, also when tuned: batch norm keeps its statistics, and there is
-    no dropout or time masking, so an item's features do not depend on its batch.
+
+class Backbone(Pretrained):
+    """Computes the float32 features [S, D] of items, such as pictures. Each item has a `digest` of its content.
+
+    The network always runs in evaluation mode, even when it is tuned. Batch norm then keeps its statistics, and there
+    is no dropout or time masking, so an item's features do not depend on its batch.
     """
 
-    what: ClassVar[str]  # the items, in messages
-    example: ClassVar[str]  # a model that suits them
-    input_names: ClassVar[tuple[str, ...]]  # a suitable network's `main_input_name`
+    what: ClassVar[str]  # What messages call the items.
+    example: ClassVar[str]  # A model that suits them.
+    input_names: ClassVar[tuple[str, ...]]  # A suitable network has one of these as its `main_input_name`.
     batch_size: ClassVar[int] = 8
 
     def __init__(self, reference: Reference, stored: Path | None, tune: bool, settings: Mapping[str, Any]) -> None:
-        """`stored` is a folder from `export`, read in place of `reference`. `settings` are all that shape features."""
+        """`stored` is a folder from `export`, to read in place of `reference`. `settings` shape the features."""
         super().__init__()
-        self.reference = reference if stored or _names_commit(reference) else reference.pinned()
-        self.tuned = tune
+        names_commit = len(reference.revision or "") == 40 and not Path(reference.name).is_dir()
+        self.reference = reference if stored or names_commit else reference.pinned()  # Pinning may ask the Hub.
+        self.tuned, self.settings = tune, settings
         self.source = Reference(str(stored.resolve())) if stored else self.reference
         self.cache = FeatureCache(self.source, {"items": self.what, **settings})
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
-        self._loaded: Loaded | None = None  # no submodule, so that loading leaves the state_dict as it was
+        self._loaded: Loaded | None = None  # It is not a submodule, so a frozen network stays out of the state dict.
         if tune:
             self.network = self.loaded().network
 
-    def load_preprocessor(self) -> Any:
+    def load(self, config: Any) -> Loaded:
+        """Loads the network, through `load_weights`, and its preprocessor."""
         raise NotImplementedError
 
-    def load_network(self, config: Any) -> Any:
-        """Picks the network's class and the part of it to keep, and calls `load_weights`."""
+    def preprocess(self, loaded: Loaded, item: Any) -> Any:
+        """Decodes an item into the network's input, on the CPU."""
         raise NotImplementedError
 
-    def encode(self, loaded: Loaded, items: Sequence[Any]) -> list[Tensor]:
+    def encode(self, network: Any, inputs: Iterable[Any]) -> list[Tensor]:
+        """Returns the features of preprocessed items that are on the network's device."""
         raise NotImplementedError
 
     def blank(self) -> Any:
-        """A small item to try the network on."""
+        """Returns a small item to try the network on."""
         raise NotImplementedError
 
     @property
@@ -72,10 +80,10 @@ class Backbone(Pretrained):
         return self.get_buffer("_anchor").device
 
     def feature_shape(self) -> torch.Size:
-        """Of one position, from a real call: configs name it in many ways. This also shows whether the model works."""
+        """Returns the shape of one position's features. Configs name it in many ways, so a real call finds it."""
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                return self([self.blank()])[0].shape[1:]
+                return self.features([self.blank()])[0].shape[1:]
         except GraftError:
             raise
         except (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError) as error:
@@ -90,56 +98,61 @@ class Backbone(Pretrained):
             for start in range(0, len(missing), self.batch_size):
                 advance(len(self._compute(missing[start : start + self.batch_size])))
 
-    def forward(self, items: Sequence[Any]) -> list[Tensor]:
+    def collate(self, items: Sequence[Any]) -> BackboneBatch:
+        """Decodes the items for a tuned network. For a frozen one, it reads their features or else computes them."""
         distinct = {item.digest: item for item in items}
         if self.tuned:
-            with nullcontext() if self.device.type == "cuda" else torch.autocast(self.device.type, enabled=False):
-                rows = self.encode(self.loaded(), list(distinct.values()))
-            features = {digest: row.float() for digest, row in zip(distinct, rows, strict=True)}
+            with torch.autocast("cpu", enabled=False):  # A spectrogram is made with a matrix product.
+                inputs = [self.preprocess(self.loaded(), item) for item in distinct.values()]
         else:
             arrays = {digest: found for digest in distinct if (found := self.cache.get(digest)) is not None}
             missing = [item for digest, item in distinct.items() if digest not in arrays]
             for start in range(0, len(missing), self.batch_size):
                 arrays |= self._compute(missing[start : start + self.batch_size])
-            features = {digest: torch.from_numpy(array).to(self.device) for digest, array in arrays.items()}
-        return [features[item.digest] for item in items]
+            inputs = [torch.from_numpy(arrays[digest]) for digest in distinct]
+        places = dict(zip(distinct, count()))
+        return BackboneBatch(inputs, [places[item.digest] for item in items])
+
+    def forward(self, batch: BackboneBatch) -> list[Tensor]:
+        features = batch.inputs
+        if self.tuned:
+            with nullcontext() if self.device.type == "cuda" else torch.autocast(self.device.type, enabled=False):
+                features = [row.float() for row in self.encode(self.network, batch.inputs)]
+        return [features[place] for place in batch.order]
+
+    def features(self, items: Sequence[Any]) -> list[Tensor]:
+        return self(send_to_device(self.collate(items), self.device))
 
     def train(self, mode: bool = True) -> "Backbone":
-        super().train(False)
-        return self
+        return super().train(False)
 
     def export(self, folder: Path, weights: bool) -> None:
         if weights:
-            loaded = self.loaded()
             with hushed():
-                loaded.network.save_pretrained(folder)
-                loaded.preprocessor.save_pretrained(folder)
+                for part in self.loaded():
+                    part.save_pretrained(folder)
 
     def loaded(self) -> Loaded:
         if self._loaded is None:
-            from transformers import AutoConfig
-
             with self._isolated():
-                network = self.load_network(self.source.load(AutoConfig)).eval()
-                self._loaded = Loaded(network, self.load_preprocessor())
+                self._loaded = self.load(self.source.load(AutoConfig))
         return self._loaded
 
-    def share(self, get: Callable[[Hashable, Callable[[], Loaded]], Loaded]) -> None:
-        """For a server: loads now, or takes a frozen network that `get` already has, and stores no features."""
+    def share(self, get: Callable[[Hashable, Callable[[], Any]], Any]) -> None:
+        """A server loads a frozen network once for all its models, and stores no features of its requests."""
         self.cache.grows = False
         if not self.tuned:
             self._loaded = get((self.what, self.source), self.loaded)
 
     def load_weights(self, config: Any, network_class: Any = None, part: str = "") -> Any:
-        """Loads the network, by default AutoModel's, and returns its submodule `part`."""
-        from transformers import MODEL_MAPPING
-
+        """Loads the network, by default as AutoModel does, and returns its submodule `part`."""
         network_class = network_class or MODEL_MAPPING.get(type(config), None)
         if isinstance(network_class, tuple | list):
             network_class = network_class[0]
         if getattr(network_class, "main_input_name", None) not in self.input_names:
             raise self.unsuitable(f"it is a {config.model_type} model, made for other input")
-        options = {"add_pooling_layer": False} if "add_pooling_layer" in _arguments(network_class) else {}
+        has_pooler = "add_pooling_layer" in inspect.signature(network_class.__init__).parameters
+        options = {"add_pooling_layer": False} if has_pooler else {}
         whole, report = self.source.load_model(
             network_class, config, dtype=torch.float32, output_loading_info=True, **options
         )
@@ -149,7 +162,7 @@ class Backbone(Pretrained):
                 if not any(unused in name for unused in _UNUSED_WEIGHTS):
                     raise self.unsuitable(f"its files lack the weight {name}")
                 weight.requires_grad_(False).zero_()
-        return network
+        return network.eval()
 
     def unsuitable(self, reason: str) -> GraftError:
         return GraftError(
@@ -158,17 +171,19 @@ class Backbone(Pretrained):
         )
 
     def _compute(self, items: Sequence[Any]) -> dict[str, np.ndarray]:
+        """Runs the frozen network, caches the features, and returns them by digest."""
         loaded = self.loaded()
         with self._isolated():
-            loaded.network.to(self.device)
-            arrays = [row.float().cpu().numpy() for row in self.encode(loaded, items)]
-        for item, array in zip(items, arrays, strict=True):
-            self.cache.put(item.digest, array)
-        return {item.digest: array for item, array in zip(items, arrays, strict=True)}
+            inputs = (send_to_device(self.preprocess(loaded, item), self.device) for item in items)
+            rows = self.encode(loaded.network.to(self.device), inputs)
+        arrays = {item.digest: row.float().cpu().numpy() for item, row in zip(items, rows, strict=True)}
+        for digest, array in arrays.items():
+            self.cache.put(digest, array)
+        return arrays
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        """Keeps the caller's modes out of what is kept, and a cache miss out of the caller's random numbers."""
+        """Keeps the caller's modes from changing the features, and a cache miss from changing its random numbers."""
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -178,17 +193,10 @@ class Backbone(Pretrained):
             yield
 
 
-def _names_commit(reference: Reference) -> bool:
-    """Whether it names a commit, so that the hub need not be asked."""
-    return len(reference.revision or "") == 40 and not Path(reference.name).is_dir()
-
-
-def _arguments(network_class: Any) -> Mapping[str, Any]:
-    return inspect.signature(network_class.__init__).parameters
-
-
 class BackboneEncoder(Encoder):
-    class Options(Settings):
+    """An input kind whose vectors are a backbone's features, passed through a new MLP."""
+
+    class Options(Encoder.Options):
         model: str
         """The pretrained encoder: a name on the Hugging Face Hub, or a folder."""
         revision: str | None = None
@@ -196,27 +204,27 @@ class BackboneEncoder(Encoder):
         tune: bool = False
         """Whether its weights train too. Then its outputs cannot be cached."""
 
-    def make_backbone(self, reference: Reference) -> Backbone:
-        raise NotImplementedError
+    backbone_class: ClassVar[type[Backbone]]
+    backbone_options: ClassVar[set[str]]  # The options that shape its features.
 
     def check(self) -> None:
         Reference(self.options.model, self.options.revision).pinned()
 
     def build(self, width: int) -> None:
-        asked = [self.options.model, self.options.revision]
-        record = self.stats.get("backbone", {})
-        if record.get("asked") == asked:
-            self.backbone = self.make_backbone(Reference(record["name"], record["revision"]))
-        else:
-            self.backbone = self.make_backbone(Reference(*asked)).to(self.device)
-            pinned, features = self.backbone.reference, self.backbone.feature_shape()[-1]
+        asked, record = [self.options.model, self.options.revision], self.stats.get("backbone", {})
+        recorded = record.get("asked") == asked
+        reference = Reference(record["name"], record["revision"]) if recorded else Reference(*asked)
+        settings = self.options.model_dump(include=self.backbone_options)
+        self.backbone = self.backbone_class(reference, self.stored, self.options.tune, settings)
+        if not recorded:
+            pinned, features = self.backbone.reference, self.backbone.to(self.device).feature_shape()[-1]
             record = {"asked": asked, "name": pinned.name, "revision": pinned.revision, "width": features}
             self.stats = self.stats | {"backbone": record}
         self.mlp = nn.Sequential(nn.LayerNorm(record["width"]), *mlp(record["width"], width))
 
-    def project(self, items: Sequence[Any]) -> list[Tensor]:
-        """Each item's features after the MLP, [S_i, width]."""
-        features = self.backbone(items)
+    def project(self, batch: BackboneBatch) -> list[Tensor]:
+        """Returns each item's features after the MLP, [S_i, width]."""
+        features = self.backbone(batch)
         if features[0].shape[-1] != self.stats["backbone"]["width"]:
             raise GraftError(
                 f"The encoder {self.backbone.source.name!r} is not the one that this model was trained with. "

@@ -104,7 +104,14 @@ class Encoder(nn.Module):
         """A warning about new rows that can be used, but are unlike the training ones."""
         return None
 
-    def forward(self, values: Sequence[Any]) -> Encoded | Tensor:
+    def collate_column(self, values: Sequence[Any]) -> Any:
+        """Makes tensors of a batch's values, on the CPU. `forward` then gets those, on the device, and not the values.
+
+        The tensors may lie in lists, tuples and dicts.
+        """
+        return None
+
+    def forward(self, values: Any) -> Encoded | Tensor:
         """Vectors for a batch of values: [B, width], [B, S, width], or `Encoded` when their number varies."""
         raise NotImplementedError
 

@@ -1,8 +1,7 @@
 """Images, through a pretrained vision model."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.core.pretrained import Reference
 from graftlm.data.media.pictures import Picture, Pictures, parse_pictures
-from graftlm.encoders.backbone import Backbone, BackboneEncoder, Loaded
+from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import averaging, small_embedding, spread
 
@@ -29,40 +27,37 @@ class ImageBackbone(Backbone):
 
     what, example, input_names = "images", DEFAULT_MODEL, ("pixel_values",)
 
-    def __init__(self, reference: Reference, stored: Path | None, tune: bool, grid: int) -> None:
-        super().__init__(reference, stored, tune, {"grid": grid})
-        self.grid = grid
-
-    def load_preprocessor(self) -> Any:
+    def load(self, config: Any) -> Loaded:
         # The top-level name asks for torchvision in some versions, even for the PIL backend.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return self.source.load(AutoImageProcessor, backend="pil")
-
-    def load_network(self, config: Any) -> Any:
         if config.model_type == "vit_mae":
             raise self.unsuitable("it hides and shuffles patches at random")
-        return self.load_weights(getattr(config, "vision_config", config))  # CLIP and SigLIP have a text half
+        network = self.load_weights(getattr(config, "vision_config", config))  # CLIP and SigLIP have a text half.
+        return Loaded(network, self.source.load(AutoImageProcessor, backend="pil"))
 
     def blank(self) -> Picture:
         return parse_pictures(np.zeros((32, 32, 3), np.uint8), Origin()).items[0]
 
-    def encode(self, loaded: Loaded, items: Sequence[Picture]) -> list[Tensor]:
-        pixels = [self._pixels(loaded.preprocessor, item) for item in items]  # each [1, 3, H, W]
-        batches = [torch.cat(pixels)] if len({image.shape for image in pixels}) == 1 else pixels
-        return [row for batch in batches for row in self._features(loaded.network, batch)]
-
-    def _pixels(self, preprocessor: Any, picture: Picture) -> Tensor:
-        image = picture.load()
+    def preprocess(self, loaded: Loaded, item: Picture) -> Tensor:
+        """Returns the pixels, [1, 3, H, W]."""
+        image = item.load()
         longest = MAX_ASPECT * min(image.size)
         if max(image.size) > longest:
             image = image.resize((min(image.width, longest), min(image.height, longest)))
-        # Its guess of the channel axis is wrong for an image that is 1 or 3 pixels high.
-        array = np.asarray(image).transpose(2, 0, 1)
-        return preprocessor(images=[array], input_data_format="channels_first", return_tensors="pt")["pixel_values"]
+        # The preprocessor's guess of the channel axis is wrong for an image that is 1 or 3 pixels high.
+        images = [np.asarray(image).transpose(2, 0, 1)]
+        return loaded.preprocessor(images=images, input_data_format="channels_first", return_tensors="pt")[
+            "pixel_values"
+        ]
+
+    def encode(self, network: Any, inputs: Iterable[Tensor]) -> list[Tensor]:
+        pixels = list(inputs)
+        batches = [torch.cat(pixels)] if len({image.shape for image in pixels}) == 1 else pixels
+        return [row for batch in batches for row in self._features(network, batch)]
 
     def _features(self, network: Any, pixels: Tensor) -> Tensor:
-        states = network(pixel_values=pixels.to(self.device, network.dtype)).last_hidden_state
+        states = network(pixel_values=pixels.to(network.dtype)).last_hidden_state
         if states.ndim == 4:  # a convolutional network's [B, D, H, W]
             cells = states.permute(0, 2, 3, 1)
             leading = cells[:, 0, :0]
@@ -70,7 +65,7 @@ class ImageBackbone(Backbone):
             rows, columns = _patch_grid(network.config, pixels, states.shape[1])
             extra = states.shape[1] - rows * columns  # the class token, then any registers
             leading, cells = states[:, : min(extra, 1)], states[:, extra:].unflatten(1, (rows, columns))
-        grid = self.grid or (0 if leading.shape[1] else 1)
+        grid = self.settings["grid"] or (0 if leading.shape[1] else 1)
         down, across = (averaging(length, grid, cells) for length in cells.shape[1:3])
         pooled = torch.einsum("ih,bhjd->bijd", down, torch.einsum("jw,bhwd->bhjd", across, cells))
         return torch.cat([leading, pooled.flatten(1, 2)], dim=1)
@@ -94,6 +89,8 @@ class ImageEncoder(BackboneEncoder):
         max_images: int = Field(default=16, ge=1)
         """The most images in one cell."""
 
+    backbone_class, backbone_options = ImageBackbone, {"grid"}
+
     def parse(self, cell: Any, origin: Origin) -> Pictures:
         return parse_pictures(cell, origin, self.options.max_images)
 
@@ -114,9 +111,6 @@ class ImageEncoder(BackboneEncoder):
             "slots": round(counts["mean"] * (self.options.grid**2 + 1), 2),
         }
 
-    def make_backbone(self, reference: Reference) -> Backbone:
-        return ImageBackbone(reference, self.stored, self.options.tune, self.options.grid)
-
     def build(self, width: int) -> None:
         super().build(width)
         self.place = small_embedding(self.options.grid**2 + 1, width)
@@ -132,7 +126,7 @@ class ImageEncoder(BackboneEncoder):
         if self.options.tune:
             return
         items = list({item.digest: item for value in values for item in value.items}.values())
-        features = torch.stack(self.backbone(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)]))  # [N, S, D]
+        features = torch.stack(self.backbone.features(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)]))
         variance = features.var(0, correction=0)
         self.mean[: len(variance)] = features.mean(0)
         if variance.any():  # among few images, a feature may be nearly constant by chance
@@ -141,9 +135,14 @@ class ImageEncoder(BackboneEncoder):
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.mean[: len(features)]) / self.std[: len(features)]
 
-    def forward(self, values: Sequence[Pictures]) -> Encoded:
-        states = torch.stack(self.project([item for value in values for item in value.items]))  # [images, S, D]
-        index = torch.tensor([i for value in values for i in range(len(value.items))], device=self.device)
+    def collate_column(self, values: Sequence[Pictures]) -> tuple[BackboneBatch, list[int]]:
+        images = self.backbone.collate([item for value in values for item in value.items])
+        return images, [len(value.items) for value in values]
+
+    def forward(self, batch: tuple[BackboneBatch, list[int]]) -> Encoded:
+        images, counts = batch
+        states = torch.stack(self.project(images))  # [images, S, D]
+        index = torch.tensor([i for count in counts for i in range(count)], device=self.device)
         places = torch.arange(states.shape[1], device=self.device)
         states = states + self.place(places) + self.index(index)[:, None]
-        return Encoded.pad([cell.flatten(0, 1) for cell in states.split([len(value.items) for value in values])])
+        return Encoded.pad([cell.flatten(0, 1) for cell in states.split(counts)])

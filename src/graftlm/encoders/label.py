@@ -77,7 +77,9 @@ class LabelEncoder(ScalarEncoder):
         use = "goes by its spelling" if self.reads else "treats it as unknown"
         return f"training never saw the label {unseen[0]!r}{more}, so the model {use}.{known}"
 
-    def forward(self, values: Sequence[str]) -> Tensor:
-        known = [UNKNOWN if isinstance(value, Disguised) else self.indices.get(value, UNKNOWN) for value in values]
-        indices = torch.tensor(known, device=self.device)
+    def collate_column(self, values: Sequence[str]) -> Tensor:
+        indices = [UNKNOWN if isinstance(value, Disguised) else self.indices.get(value, UNKNOWN) for value in values]
+        return torch.tensor(indices)
+
+    def forward(self, indices: Tensor) -> Tensor:
         return self.embedding(indices).unflatten(1, (self.count, -1))

@@ -48,10 +48,12 @@ class NumberEncoder(ScalarEncoder):
         ]
         return {"min": min(numbers, default=None), "max": max(numbers, default=None), "slots": self.count}
 
-    def forward(self, values: Sequence[str]) -> Tensor:
+    def collate_column(self, values: Sequence[str]) -> Tensor:
         # asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite.
         ratios = ((float(value) - self.stats["centre"]) / self.stats["scale"] for value in values)
-        scaled = torch.tensor([min(max(math.asinh(ratio), -20), 20) for ratio in ratios])
-        scaled = scaled.to(self.get_parameter("layers.0.weight"))[:, None]
+        return torch.tensor([[min(max(math.asinh(ratio), -20), 20)] for ratio in ratios])
+
+    def forward(self, scaled: Tensor) -> Tensor:
+        scaled = scaled.to(self.get_parameter("layers.0.weight").dtype)
         angles = scaled * scaled.new_tensor(FREQUENCIES)
         return self.layers(torch.cat([scaled, angles.sin(), angles.cos()], 1)).unflatten(1, (self.count, -1))

@@ -101,19 +101,24 @@ class SeriesEncoder(Encoder):
         )
         self.out = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, width))
 
-    def forward(self, values: Sequence[Array]) -> Encoded:
-        patches = Encoded.pad([self._patches(value) for value in values])
+    def collate_column(self, values: Sequence[Array]) -> list[Tensor]:
+        """Returns each series as [time, VIEWS * channels]."""
+        rows = []
+        for table in (value.load() for value in values):
+            scaled = np.nan_to_num(standardise(_views(table, self.stats["patch_steps"]), self.mean, self.std))
+            rows.append(torch.from_numpy(np.concatenate([scaled, np.isnan(table)], axis=1)))
+        return rows
+
+    def forward(self, rows: list[Tensor]) -> Encoded:
+        patches = Encoded.pad([self._patches(views) for views in rows])
         states = patches.states
         for layer in self.layers:
             states = layer(states, src_key_padding_mask=~patches.mask)
         return Encoded(self.out(states), patches.mask)
 
-    def _patches(self, value: Array) -> Tensor:
+    def _patches(self, views: Tensor) -> Tensor:
         """[1 + patches, hidden]. Each series goes alone, so that padding never reaches the filters."""
-        table = value.load()
-        scaled = np.nan_to_num(standardise(_views(table, self.stats["patch_steps"]), self.mean, self.std))
-        views = torch.from_numpy(np.concatenate([scaled, np.isnan(table)], axis=1)).to(self.filters.weight)
-        frames = functional.gelu(self.filters(views.T))  # [hidden, frames]
+        frames = functional.gelu(self.filters(views.to(self.filters.weight.dtype).T))  # [hidden, frames]
         length = frames.shape[1]
         usual = math.ceil(self.stats["patch_steps"] / self.stride)
         size = min(length, max(usual, math.ceil(length / self.options.max_patches)))

@@ -1,19 +1,19 @@
 """Free text. The LM reads it, unless the column is given a pretrained encoder such as BERT."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import model_validator
 from torch import Tensor, nn
+from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoTokenizer
 
 from graftlm.core.cells import Origin, to_text
-from graftlm.core.encoded import Encoded, pad_ids
+from graftlm.core.encoded import Encoded
 from graftlm.core.pretrained import Reference
 from graftlm.data.media.cache import digest_of
-from graftlm.encoders.backbone import Backbone, Loaded
+from graftlm.encoders.backbone import Backbone, BackboneBatch, Loaded
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.layers import LayerMix, apply_to_rows, spread
 
@@ -31,79 +31,43 @@ class _Text:
 
 
 class TextBackbone(Backbone):
-    """A vector for each token. A long text goes in windows, each with the tokenizer's own first and last tokens."""
+    """Gives a vector for each token, or with the setting `layers`, one from each layer: [S, layers, D]."""
 
     what, example, input_names = "text", "google-bert/bert-base-uncased", ("input_ids",)
 
-    def load_preprocessor(self) -> Any:
-        from transformers import AutoTokenizer
-
-        return self.source.load(AutoTokenizer)
-
-    def load_network(self, config: Any) -> Any:
-        from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING
-
-        # For T5, that mapping has the encoder alone.
-        return self.load_weights(config, MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), None))
+    def load(self, config: Any) -> Loaded:
+        network_class = MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), None)  # For T5, this is the encoder alone.
+        return Loaded(self.load_weights(config, network_class), self.source.load(AutoTokenizer))
 
     def blank(self) -> _Text:
         return _Text("a")
 
-    def states(self, network: Any, ids: Tensor, mask: Tensor) -> Tensor:
-        return network(input_ids=ids, attention_mask=mask).last_hidden_state
+    def preprocess(self, loaded: Loaded, item: _Text) -> list[Tensor]:
+        """Cuts the text's ids into windows that fit the network, each with the tokenizer's first and last tokens."""
+        network, tokenizer = loaded
+        tokens = tokenizer(item.text, return_special_tokens_mask=True, verbose=False)
+        ids, added = tokens["input_ids"], tokens["special_tokens_mask"]
+        if 0 not in added:  # The tokenizer dropped every character.
+            return [torch.tensor(ids or [tokenizer.unk_token_id or 0])]
+        first, last = added.index(0), len(ids) - added[::-1].index(0)
+        positions = getattr(network.config, "max_position_embeddings", None) or USUAL_LIMIT
+        # Where the tokenizer states no limit that fits, allow for RoBERTa, whose first two positions are reserved.
+        limit = tokenizer.model_max_length if tokenizer.model_max_length <= positions else positions - 2
+        room = min(limit, MAX_LIMIT) - first - (len(ids) - last)
+        starts = range(first, last, room)
+        return [torch.tensor(ids[:first] + ids[start : min(start + room, last)] + ids[last:]) for start in starts]
 
-    def encode(self, loaded: Loaded, items: Sequence[_Text]) -> list[Tensor]:
-        texts = [_windows(loaded, item.text) for item in items]
+    def encode(self, network: Any, inputs: Iterable[list[Tensor]]) -> list[Tensor]:
+        texts, all_layers = list(inputs), "layers" in self.settings
         windows = [window for text in texts for window in text]
-        states: list[Tensor] = []
+        rows: list[Tensor] = []
         for start in range(0, len(windows), self.batch_size):
-            ids, mask = pad_ids(windows[start : start + self.batch_size], self.device)
-            states += Encoded(self.states(loaded.network, ids, mask.long()), mask).rows()
-        remaining = iter(states)
+            ids = Encoded.pad(windows[start : start + self.batch_size])
+            output = network(input_ids=ids.states, attention_mask=ids.mask.long(), output_hidden_states=all_layers)
+            states = torch.stack(output.hidden_states, 2) if all_layers else output.last_hidden_state
+            rows += Encoded(states, ids.mask).rows()
+        remaining = iter(rows)
         return [torch.cat([next(remaining) for _ in text]) for text in texts]
-
-
-def _windows(loaded: Loaded, text: str) -> list[list[int]]:
-    tokenizer = loaded.preprocessor
-    tokens = tokenizer(text, return_special_tokens_mask=True, verbose=False)
-    ids, added = tokens["input_ids"], tokens["special_tokens_mask"]
-    if 0 not in added:  # the tokenizer dropped every character
-        return [ids or [tokenizer.unk_token_id or 0]]
-    first, last = added.index(0), len(ids) - added[::-1].index(0)
-    positions = getattr(loaded.network.config, "max_position_embeddings", None) or USUAL_LIMIT
-    # Where the tokenizer states no limit that fits, allow for RoBERTa, whose first two positions are reserved.
-    limit = tokenizer.model_max_length if tokenizer.model_max_length <= positions else positions - 2
-    room = min(limit, MAX_LIMIT) - first - (len(ids) - last)
-    return [ids[:first] + ids[start : min(start + room, last)] + ids[last:] for start in range(first, last, room)]
-
-
-class LayersBackbone(TextBackbone):
-    """Its features are [S, layers, D]."""
-
-    def states(self, network: Any, ids: Tensor, mask: Tensor) -> Tensor:
-        return torch.stack(network(input_ids=ids, attention_mask=mask, output_hidden_states=True).hidden_states, 2)
-
-
-class PretrainedText(nn.Module):
-    """Record `backbone.reference` after construction, and give its name and revision when loading."""
-
-    def __init__(
-        self, model: str, revision: str | None, stored: Path | None, tune: bool, mix: bool, width: int
-    ) -> None:
-        super().__init__()
-        kind, settings = (LayersBackbone, {"layers": "all"}) if mix else (TextBackbone, {})
-        self.backbone = kind(Reference(model, revision), stored, tune, settings)
-        *layers, features = self.backbone.feature_shape()
-        if mix:
-            self.projection = nn.Sequential(LayerMix(layers[0], elmo=True), nn.Linear(features, width, bias=False))
-        else:
-            self.projection = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
-
-    def prepare(self, texts: Sequence[str]) -> None:
-        self.backbone.prepare([_Text(text) for text in sorted(texts, key=len)])  # like lengths need little padding
-
-    def forward(self, texts: Sequence[str]) -> Encoded:
-        return Encoded.pad(apply_to_rows(self.projection, self.backbone([_Text(text) for text in texts])))
 
 
 @encoders.register("text")
@@ -148,12 +112,19 @@ class TextEncoder(Encoder):
 
     def build(self, width: int) -> None:
         name, revision = self.stats.get("model", self.options.model), self.stats.get("revision", self.options.revision)
-        self.pretrained = PretrainedText(name, revision, self.stored, self.options.tune, self.options.mix, width)
-        reference = self.pretrained.backbone.reference
-        self.stats |= {"model": reference.name, "revision": reference.revision}
+        settings = {"layers": "all"} if self.options.mix else {}
+        backbone = TextBackbone(Reference(name, revision), self.stored, self.options.tune, settings)
+        *layers, features = backbone.feature_shape()
+        if self.options.mix:
+            projection = nn.Sequential(LayerMix(layers[0], elmo=True), nn.Linear(features, width, bias=False))
+        else:
+            projection = nn.Sequential(nn.LayerNorm(features), nn.Linear(features, width))
+        self.pretrained: Any = nn.ModuleDict({"backbone": backbone, "projection": projection})
+        self.stats |= {"model": backbone.reference.name, "revision": backbone.reference.revision}
 
     def prepare(self, values: Sequence[str]) -> None:
-        self.pretrained.prepare(values)
+        # Texts of like length need little padding.
+        self.pretrained.backbone.prepare([_Text(text) for text in sorted(values, key=len)])
 
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
         words = sorted(len(value.split()) for value in values) or [0]
@@ -162,5 +133,8 @@ class TextEncoder(Encoder):
             facts |= {"model": self.options.model, "encoder_tokens": 2 * sum(words), "slots": 2 * words[-1]}
         return facts
 
-    def forward(self, values: Sequence[str]) -> Encoded:
-        return self.pretrained(values)
+    def collate_column(self, values: Sequence[str]) -> BackboneBatch:
+        return self.pretrained.backbone.collate([_Text(text) for text in values])
+
+    def forward(self, batch: BackboneBatch) -> Encoded:
+        return Encoded.pad(apply_to_rows(self.pretrained.projection, self.pretrained.backbone(batch)))

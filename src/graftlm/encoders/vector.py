@@ -63,6 +63,8 @@ class VectorEncoder(Encoder):
         self.mean, self.std = np.array(self.stats["mean"]), np.array(self.stats["std"])
         self.mlp = mlp(self.stats["width"], self.stats["vectors"] * width, hidden=width)
 
-    def forward(self, values: Sequence[Array]) -> Encoded:
-        rows = [torch.from_numpy(standardise(value.load(), self.mean, self.std)) for value in values]
+    def collate_column(self, values: Sequence[Array]) -> list[torch.Tensor]:
+        return [torch.from_numpy(standardise(value.load(), self.mean, self.std)) for value in values]
+
+    def forward(self, rows: list[torch.Tensor]) -> Encoded:
         return Encoded.pad([row.reshape(-1, self.width) for row in apply_to_rows(self.mlp, rows)])

@@ -44,7 +44,7 @@ def score_targets(
                     if runtime.backend.int8_kernel:
                         logprobs = token_logprobs(_predict(runtime, inputs, packed), packed, model.lm.vocabulary_size)
                     else:
-                        logprobs = model(inputs, packed, part)
+                        logprobs = model(model.collate(inputs, packed).to(model.device), part)
                 require_numbers(logprobs)
                 for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
                     found.setdefault(indices[batch[example]], []).append(values.tolist())

@@ -128,6 +128,10 @@ class Method(nn.Module):
         super().__init__()
         self.lm, self.options, self.layout = lm, options, layout
 
+    def annotate(self, source: Source, targets: Targets | None) -> Source:
+        """Adds what the method needs from the tokenizer. It runs when a batch is collated, so the step needs none."""
+        return source
+
     def predict(self, source: Source, targets: Targets) -> Prediction:
         raise NotImplementedError
 

@@ -48,12 +48,15 @@ class Prefix(Method):
         self.mapper: nn.Module | None = Mapper(lm) if layout.has_vectors else None
         self.segments = Segments(lm, layout, options.turns) if options.segments or options.turns else None
 
+    def annotate(self, source: Source, targets: Targets | None) -> Source:
+        return self.segments.annotate(source) if self.segments else source
+
     def embed(self, source: Source, examples: Sequence[int], tails: Sequence[Sequence[int]]) -> Encoded:
         """For each of `examples`: BOS, the mapped vectors, the read text, and its tail."""
         ids, mask = pad_ids([[*source.ids[i], *tail] for i, tail in zip(examples, tails, strict=True)], self.lm.device)
         joined = Encoded(self.lm.embed(ids), mask)
         if self.segments:
-            marks = {i: [mark for _, mark in self.segments.of(source.cells[i], source.ids[i])] for i in set(examples)}
+            marks = {i: [mark for _, mark in source.segments[i]] for i in set(examples)}
             rows = [marks[i] + [REPLY] * len(tail) for i, tail in zip(examples, tails, strict=True)]
             joined = Encoded(self.segments(joined.states, pad_ids(rows, ids.device)[0]), mask)
         if self.mapper and source.vectors:

@@ -59,6 +59,8 @@ class ZeroShot(Method):
         # Both are the LM on a prompt. The first reads a row once, however many cues and targets follow it.
         kind: type[Method] = Prefix if lm.seam_fault else PseudoSelfAttention
         self.prompted = kind(lm, kind.Options(), layout)
+        template = layout.template
+        self._newline, self._table_cue = template.tokenizer.encode("\n"), template.line_ids(template.frame.cue)
         self.register_buffer("cue", torch.full((MAX_CUE_TOKENS,), -1))
         self.set_cue(self.listed_cues()[0])
 
@@ -75,15 +77,13 @@ class ZeroShot(Method):
 
     def _tail(self, source: Source, cue: Sequence[int]) -> list[int]:
         """What follows a row's lines."""
-        template = self.layout.template
-        if not template.frame.chat:
+        if not self.layout.template.frame.chat:
             return list(cue)
-        return [*(template.tokenizer.encode("\n") if cue else ()), *cue, *source.cues[0]]
+        return [*(self._newline if cue else ()), *cue, *source.cues[0]]
 
     def _lines(self, source: Source) -> list[list[int]]:
         """Each row without the table's cue, which some tokenizers spell otherwise after a line than alone."""
-        template = self.layout.template
-        cue = [] if template.frame.chat else template.line_ids(template.frame.cue)
+        cue = [] if self.layout.template.frame.chat else self._table_cue
         pairs = zip(source.ids, source.bodies, strict=True)
         return [ids[: -len(cue)] if cue and ids[-len(cue) :] == cue else body for ids, body in pairs]
 

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from graftlm.core.encoded import Encoded
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.views import mapped, picked, to_fit
 from graftlm.encoders.base import Encoder, encoders
+from graftlm.model.batch import ColumnBatch
 from graftlm.model.spec import ColumnSpec
 
 NULL_VECTORS = 4
@@ -134,30 +135,39 @@ class Columns(nn.Module):
         """Each label column's values."""
         return {spec.name: encoder.stats["values"] for spec, encoder in self if spec.kind == "label"}
 
-    def forward(self, rows: Sequence[Inputs]) -> Encoded | None:
-        """Each row's vectors, column after column. An empty cell has none."""
+    def collate(self, rows: Sequence[Inputs]) -> dict[str, ColumnBatch]:
+        """Returns the encoders' inputs, for each column that gives vectors and has a cell in these rows."""
+        batches = {}
+        for spec, encoder in self:
+            if encoder.projects and (indices := [index for index, row in enumerate(rows) if spec.name in row]):
+                values = [rows[index][spec.name] for index in indices]
+                batches[spec.name] = ColumnBatch(indices, values, encoder.collate_column(values))
+        return batches
+
+    def forward(self, rows: Sequence[Inputs], batches: Mapping[str, ColumnBatch]) -> Encoded | None:
+        """Returns each row's vectors, column after column. An empty cell has none."""
         if self.null is None:
             return None
         parts: list[list[Tensor]] = [[self.null[:0] if row else self.null] for row in rows]
-        for spec, encoder in self:
-            if encoder.projects and (indices := [index for index, row in enumerate(rows) if spec.name in row]):
-                output = encoder([rows[index][spec.name] for index in indices])
-                for index, vectors in zip(indices, self._split(output, spec, len(indices)), strict=True):
-                    parts[index].append(vectors.to(self.null.dtype))
+        for name, batch in batches.items():
+            for index, vectors in zip(batch.rows, self._encode(name, batch), strict=True):
+                parts[index].append(vectors.to(self.null.dtype))
         standing = [] if self.standing is None else [self.standing]
         return Encoded.pad([torch.cat(part + standing) for part in parts])
 
     def vectors(self, row: Inputs) -> dict[str, Tensor]:
-        """The vectors [S, D] of each column that has some, in `forward`'s order."""
-        own = ((spec, encoder) for spec, encoder in self if encoder.projects and spec.name in row)
-        return {spec.name: self._split(encoder([row[spec.name]]), spec, 1)[0] for spec, encoder in own}
+        """Returns the vectors [S, D] of each column that has some, in the order in which `forward` joins them."""
+        device = next(self.buffers()).device
+        return {name: self._encode(name, batch.to(device))[0] for name, batch in self.collate([row]).items()}
 
-    def _split(self, output: Encoded | Tensor, spec: ColumnSpec, count: int) -> list[Tensor]:
+    def _encode(self, name: str, batch: ColumnBatch) -> list[Tensor]:
+        place, count = self.names.index(name), len(batch.rows)
+        output = self.encoders[place](batch.values if batch.collated is None else batch.collated)
         states = output.states if isinstance(output, Encoded) else output
         shape = tuple(getattr(states, "shape", ()))
         if len(shape) not in (2, 3) or (shape[0], shape[-1]) != (count, self.width):
             raise GraftError(
-                f"The {spec.kind} encoder of column {spec.name!r} returned the shape {shape} for {count} values. "
-                f"Its forward must return [{count}, {self.width}] or [{count}, S, {self.width}]."
+                f"The {self._specs[place].kind} encoder of column {name!r} returned the shape {shape} for {count} "
+                f"values. Its forward must return [{count}, {self.width}] or [{count}, S, {self.width}]."
             )
         return output.rows() if isinstance(output, Encoded) else list(states.reshape(count, -1, self.width))

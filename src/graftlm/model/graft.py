@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.template import Template
 from graftlm.methods.base import Layout, methods
+from graftlm.model.batch import Batch
 from graftlm.model.columns import Columns
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
@@ -78,15 +80,23 @@ class Graft(nn.Module):
     def device(self) -> torch.device:
         return self.lm.device
 
-    def source(self, rows: Sequence[Inputs]) -> Source:
+    def collate(self, rows: Sequence[Inputs], targets: Targets | None = None) -> Batch:
+        """Does a batch's work on the host: it tokenizes, reads cached features, and decodes files for tuned encoders.
+
+        Features that are missing from the cache are computed here too, on the model's device.
+        """
+        template = self.template
         ids = [self.preprocessor.source(row)[0] for row in rows]
-        template, ready = (
-            self.template,
-            rows[0].vectors if len(rows) == 1 and isinstance(rows[0], TokenizedRow) else None,
-        )
-        return Source(
-            ids, len(template.tokenizer.bos), template.cue_length, ready or self.columns(rows), rows, template.opening
-        )
+        vectors = rows[0].vectors if len(rows) == 1 and isinstance(rows[0], TokenizedRow) else None
+        source = Source(ids, len(template.tokenizer.bos), template.cue_length, vectors, rows, template.opening)
+        return Batch(self.method.annotate(source, targets), {} if vectors else self.columns.collate(rows), targets)
+
+    def encode(self, batch: Batch) -> Source:
+        """Runs the encoders on a batch that is on the model's device."""
+        return replace(batch.source, vectors=batch.source.vectors or self.columns(batch.source.cells, batch.columns))
+
+    def source(self, rows: Sequence[Inputs]) -> Source:
+        return self.encode(self.collate(rows).to(self.device))
 
     def width(self, settings: Decoding) -> int:
         """The rows of a batch that one example takes. Guidance doubles them."""
@@ -96,12 +106,14 @@ class Graft(nn.Module):
         """The most tokens that a search can write."""
         return min(settings.max_new_tokens, self.lm.context)
 
-    def forward(self, rows: Sequence[Inputs], targets: Targets, part: str = "", smoothing: float = 0.0) -> Tensor:
-        """The log-probability of every target token, [M], under the method or one of its parts."""
+    def forward(self, batch: Batch, part: str = "", smoothing: float = 0.0) -> Tensor:
+        """Returns the log-probability of every target token, [M], under the method or under its submodule `part`."""
         decoder: Any = self.method.get_submodule(part)
+        source, targets = self.encode(batch), batch.targets
+        assert targets is not None
         if isinstance(decoder, Scorer):
-            return decoder.logprobs(self.source(rows), targets)
-        return token_logprobs(decoder.predict(self.source(rows), targets), targets, self.lm.vocabulary_size, smoothing)
+            return decoder.logprobs(source, targets)
+        return token_logprobs(decoder.predict(source, targets), targets, self.lm.vocabulary_size, smoothing)
 
     @contextmanager
     def running(self) -> Iterator[None]:

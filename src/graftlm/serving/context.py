@@ -94,7 +94,7 @@ class RequestContext:
     def _encode(self, row: TokenizedRow) -> None:
         if not self._left and self.state.engine.alive:
             with self.model.running():
-                row.vectors = self.model.columns([row])
+                row.vectors = self.model.source([row]).vectors
 
     def warnings_json(self) -> dict[str, Any]:
         return {"warnings": list(dict.fromkeys(self.warnings))} if self.warnings else {}

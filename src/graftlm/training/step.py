@@ -156,9 +156,8 @@ class Updater:
         for own, extra in self._passes(batch):
             self._pass, pairs, counted = own, [*own, *extra], sum(len(pair.target) for pair in own)
             targets = Targets([pair.target for pair in pairs], range(len(pairs)))
-            score = partial(
-                self.model, [pair.inputs for pair in pairs], targets, self.part, self.settings.label_smoothing
-            )
+            collated = self.model.collate([pair.inputs for pair in pairs], targets).to(self.model.device)
+            score = partial(self.model, collated, self.part, self.settings.label_smoothing)
             with autocast(self.model.device, self.dtype):
                 loss = -self.shards.run(score)[:counted].sum() / tokens
             if loss.requires_grad:  # with a frozen LM, rows that lost their inputs may pass through no new weight

@@ -32,11 +32,14 @@ class MultiInput(Method):
         self.reader, self.segments = Prefill(lm), Segments(lm, layout, options.turns)
         self.mapper = Mapper(lm) if layout.has_vectors else None
 
+    def annotate(self, source: Source, targets: Targets | None) -> Source:
+        return self.segments.annotate(source)
+
     def contexts(self, source: Source) -> list[list[Tensor]]:
         """Each example's inputs as embeddings [S, D]: one for each read column, and one for all the vectors."""
         lm, contexts = self.lm, []
-        for cells, ids in zip(source.cells, source.ids, strict=True):
-            marks = self.segments.of(cells, ids)[: -source.cue_length]
+        for marks, ids in zip(source.segments, source.ids, strict=True):
+            marks = marks[: -source.cue_length]
             tokens, segments = (
                 torch.tensor(own, dtype=torch.long, device=lm.device)
                 for own in (ids[: len(marks)], [segment for _, segment in marks])

@@ -1,6 +1,7 @@
 """The copy head (See et al. 2017), and the base of the methods that can have one."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -108,7 +109,14 @@ class Copying(Method):
         """`width` is that of the decoder's final state."""
         super().__init__(lm, options, layout)
         self.copy_head = CopyHead(width, layout.template.tokenizer.markers.values()) if options.copies else None
-        self.selector = Selector(lm, layout.template) if options.bottom_up else None
+        self.selector = Selector(lm) if options.bottom_up else None
+
+    def annotate(self, source: Source, targets: Targets | None) -> Source:
+        if self.selector is None:
+            return source
+        tokens = list(set[int]().union(*source.ids, *(targets.ids if targets else ())))
+        texts = self.layout.template.tokenizer.token_texts(tokens)
+        return replace(source, token_texts=dict(zip(tokens, texts, strict=True)))
 
     def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
         raise NotImplementedError

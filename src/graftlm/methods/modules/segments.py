@@ -1,9 +1,12 @@
 """Segment embeddings (Golovanov et al. 2019): each token is marked with its column, or its speaker."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
+from graftlm.decoding.interface import Source
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import Layout, Method
 
@@ -27,7 +30,10 @@ class Segments(nn.Module):
         self.embedding = nn.Embedding(self.other_speaker + 1, lm.width)
         nn.init.normal_(self.embedding.weight, std=0.02)
 
-    def of(self, cells: Inputs, ids: list[int]) -> list[tuple[str | None, int]]:
+    def annotate(self, source: Source) -> Source:
+        return replace(source, segments=list(map(self._segments, source.cells, source.ids)))
+
+    def _segments(self, cells: Inputs, ids: list[int]) -> list[tuple[str | None, int]]:
         """For each of a row's tokens, its column and its segment."""
         layout = self.layout
         marks: list[tuple[str | None, int]] = [(None, REPLY)] * len(ids)

@@ -12,7 +12,6 @@ from graftlm.core.sequences import shared_length, word_numbers, words_of
 from graftlm.decoding.interface import Source, Targets
 from graftlm.decoding.scoring import spread
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.template import Template
 
 UNITS, LAYERS, DROPOUT = 256, 2, 0.3
 
@@ -37,10 +36,9 @@ def selected_words(source: Sequence[str], target: Sequence[str]) -> list[bool]:
 class Selector(nn.Module):
     """Two BiLSTM layers over the LM's token embeddings and its states. It leaves the LM as it is."""
 
-    def __init__(self, lm: LanguageModel, template: Template) -> None:
+    def __init__(self, lm: LanguageModel) -> None:
         super().__init__()
         self._lm = [lm]  # no submodule: its weights are not the tagger's
-        self._spell = template.tokenizer.token_texts
         features = lm.width * (1 + lm.separate_head)
         self.lstm = nn.LSTM(features, UNITS, LAYERS, batch_first=True, dropout=DROPOUT, bidirectional=True)
         self.output = nn.Linear(2 * UNITS, 1)
@@ -57,7 +55,7 @@ class Selector(nn.Module):
         with torch.autocast(ids.device.type, enabled=False):
             packed = pack_padded_sequence(inputs.to(self.output.weight.dtype), mask.sum(1).cpu(), True, False)
             logits = self.output(pad_packed_sequence(self.lstm(packed)[0], True)[0])[..., 0]
-        words = pad_ids([word_numbers(self._spell(row)) for row in source.ids], ids.device)[0]
+        words = pad_ids([word_numbers([source.token_texts[i] for i in row]) for row in source.ids], ids.device)[0]
         words = words.masked_fill(~mask, mask.shape[1] - 1)  # a row with padding has no word of that number
         means = torch.zeros_like(logits).scatter_reduce(1, words, logits, "mean", include_self=False)
         return means.gather(1, words)[:, :width]
@@ -65,15 +63,15 @@ class Selector(nn.Module):
     def logprobs(self, source: Source, targets: Targets) -> Tensor:
         logits, totals = self(source), []
         for example, target in zip(targets.examples, targets.ids, strict=True):
-            words, starts = self._words(source.bodies[example])
-            labels = logits.new_tensor(selected_words(words, self._words(target)[0]))
+            words, starts = self._words(source, source.bodies[example])
+            labels = logits.new_tensor(selected_words(words, self._words(source, target)[0]))
             totals.append(
                 -functional.binary_cross_entropy_with_logits(logits[example, starts], labels, reduction="sum")
             )
         return spread(torch.stack(totals), targets)
 
-    def _words(self, ids: Sequence[int]) -> tuple[list[str], list[int]]:
+    def _words(self, source: Source, ids: Sequence[int]) -> tuple[list[str], list[int]]:
         """The words in lower case, and each one's first token."""
-        pieces = self._spell(ids)
+        pieces = [source.token_texts[token] for token in ids]
         groups = words_of(pieces)
         return ["".join(pieces[index] for index in own).strip().lower() for own in groups], [own[0] for own in groups]
