@@ -13,7 +13,7 @@ from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.evaluation.report import choose_metrics
-from graftlm.experiments.compare.compare import run_comparison
+from graftlm.experiments.compare.run import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime

@@ -19,7 +19,7 @@ from graftlm.core.result import Result
 from graftlm.data.writers import check_writable
 from graftlm.evaluation.evaluate import evaluate_table
 from graftlm.evaluation.pages.evaluation import evaluation_page
-from graftlm.evaluation.pages.html import check_page, write_page
+from graftlm.evaluation.pages.render import check_page, write_page
 from graftlm.evaluation.report import choose_metrics
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import stream

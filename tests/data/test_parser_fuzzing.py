@@ -29,7 +29,7 @@ from graftlm.data.media.sounds import parse_sound
 from graftlm.data.readers import pieces, read_table
 from graftlm.data.writers import write_table
 from graftlm.experiments.compare.plan import variant
-from graftlm.experiments.rating.store import read_ratings
+from graftlm.experiments.rating import read_ratings
 from graftlm.training.dataset import read_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore")

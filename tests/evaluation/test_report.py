@@ -1,3 +1,7 @@
+import math
+import subprocess
+import sys
+
 import pytest
 import torch
 from media_samples import noise, sound_bytes, tone
@@ -5,7 +9,8 @@ from support import COLOURS, METHODS, train, untrained, write_csv
 from transformers import AutoModelForCausalLM
 
 from graftlm.decoding.interface import Targets
-from graftlm.evaluation.pages.attention import attention_picture
+from graftlm.evaluation.pages.evaluation import attention_picture
+from graftlm.evaluation.pages.render import line_chart
 
 NASTY = "</dd><script>document.title='run'</script>"
 
@@ -32,7 +37,8 @@ def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, t
     assert tab.locator("h2").all_inner_texts() == ["Scores", "Input use", "Training", "Best examples", "Worst examples"]
     assert f"{scores['metrics']['chrf']:.2f}" in tab.locator("tr", has_text="chrF2").inner_text()
     assert tab.locator("article").last.locator("dd").last.inner_text() == NASTY
-    assert tab.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * 3
+    assert tab.evaluate("[...document.querySelectorAll('dd img')].map(image => image.naturalWidth)") == [16] * 3
+    assert tab.locator(".chart img").evaluate("image => image.naturalWidth") > 400
     tab.wait_for_function("[...document.querySelectorAll('audio')].every(sound => sound.duration > 0.19)")
     assert tab.locator("article", has_text="row 1").locator("figcaption").all_text_contents() == ["one", "two"]
     assert tab.evaluate("document.documentElement.scrollWidth") <= 390
@@ -74,3 +80,14 @@ def test_the_picture_says_when_it_shows_only_a_texts_start(lm):
     model, rows = untrained(lm)
     short, long = (attention_picture(model, rows[1], "one two " * count, "name") for count in (2, 30))
     assert "words of the text are shown" in long and "Only" not in short
+
+
+def test_a_chart_leaves_out_points_and_lines_that_are_not_finite():
+    chart = line_chart({"kept": [(1, 2.0), (2, math.inf)], "gone": [(1, math.nan)]}, "step", log_x=True)
+    assert [name for name, _, _ in chart["legend"]] == ["kept"]
+    assert line_chart({"gone": [(1, math.nan)], "empty": []}, "step") is None
+
+
+def test_matplotlib_is_not_imported_until_a_chart_is_drawn():
+    code = "import sys, graftlm.api, graftlm.cli; assert 'matplotlib' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,10 +8,9 @@ import graftlm
 from graftlm.config.training import TrainSettings
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import resampled
-from graftlm.experiments.compare import running
+from graftlm.experiments.compare import run as compare_run
 from graftlm.experiments.compare.nearest import nearest_texts
-from graftlm.experiments.compare.outputs import as_latex
-from graftlm.experiments.compare.summary import paired_p
+from graftlm.experiments.compare.results import as_latex, paired_p
 from graftlm.training.dataset import read_dataset
 
 ROWS = [{"colour": colour, "text": text} for colour, text in (("red", "apple"), ("blue", "<b>sky"))] * 20
@@ -62,7 +61,7 @@ def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
 
 
 def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp_path, monkeypatch):
-    rows, seen, train = [{"n": f"cat {i}", "text": str(i)} for i in range(30)], [], running.run_training
+    rows, seen, train = [{"n": f"cat {i}", "text": str(i)} for i in range(30)], [], compare_run.run_training
 
     def watched(data, valid, unpaired, settings, *rest):
         seen.append(
@@ -70,9 +69,9 @@ def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp
         )
         return train(data, valid, unpaired, settings.replace(epochs=1), *rest)
 
-    monkeypatch.setattr(running, "run_training", watched)
+    monkeypatch.setattr(compare_run, "run_training", watched)
     axes = {
-        "method": "transformer:width=8,layers=1",
+        "method": "transformer:width=8,layers=1,prompt=$^$<i>猫",
         "lm": [tiny_lm("gpt2"), tiny_lm("llama")],
         "rows": "8,16",
         "seeds": [3, 4],
@@ -85,17 +84,19 @@ def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp
     scores = [run["metrics"]["perplexity"] for run in results["runs"][:2]]
     assert first["metrics"]["perplexity"] == pytest.approx(np.mean(scores))
     assert first["seed_deviations"]["perplexity"] == pytest.approx(np.std(scores, ddof=1)) != 0
-    assert all(title in (tmp_path / "report.html").read_text() for title in ("Low-data curve", "Model-size curve"))
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert all(title in page for title in ("Low-data curve", "Model-size curve"))
+    assert "prompt=$^$&lt;i&gt;猫, 8 rows</span>" in page  # The legend shows a method's settings as they were typed.
 
 
 def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monkeypatch):
-    trained, train, broken = [], running.run_training, {"prefix"}
+    trained, train, broken = [], compare_run.run_training, {"prefix"}
 
     def failing(data, valid, unpaired, settings, *rest):
         trained.append(settings.method)
         return 1 / 0 if settings.method in broken else train(data, valid, unpaired, settings, *rest)
 
-    monkeypatch.setattr(running, "run_training", failing)
+    monkeypatch.setattr(compare_run, "run_training", failing)
     settings = QUICK | {"test": ROWS[:4], "out": tmp_path, "method": ["prefix", "psa"], "lm": lm}
     first = graftlm.compare(ROWS, "text", **settings)
     assert [run.get("error") for run in first["runs"]] == ["ZeroDivisionError: division by zero", None] * 2

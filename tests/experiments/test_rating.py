@@ -14,9 +14,7 @@ from media_samples import noise
 from support import write_csv
 
 from graftlm import GraftError
-from graftlm.experiments.rating.items import Item, order_for
-from graftlm.experiments.rating.store import QUESTIONS, Store, read_ratings
-from graftlm.experiments.rating.summary import agreement, summarise_ratings
+from graftlm.experiments.rating import QUESTIONS, Item, Store, agreement, order_for, read_ratings, summarise_ratings
 
 ROWS = [
     {"photo": "a.png", "hint": f"row {i}", "alpha_system": f"fine <i>{i}", "beta_system": f"poor {i}"} for i in range(2)

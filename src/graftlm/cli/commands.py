@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -224,7 +223,7 @@ def compare(
     if key := next((key for key in (*flags, "test") if key in settings), None):
         raise GraftError(f"Give {key} as the flag --{key}, not with --set.")
     results = graftlm.compare(data, test=test, out=out, valid=valid, quiet=quiet, **flags, **settings)
-    from graftlm.experiments.compare.outputs import as_text
+    from graftlm.experiments.compare.results import as_text
 
     show_json(results) if json else show(as_text(results["summary"]))
     if failed := [run for run in results["runs"] if "error" in run]:
@@ -257,18 +256,11 @@ def rate(
     """
     if bool(data) != bool(output):
         raise GraftError("To serve the page, give both a table and its --output columns. To sum up, give neither.")
-    from graftlm.experiments.rating.store import Store, read_ratings
-    from graftlm.experiments.rating.summary import as_text, summarise_ratings
+    from graftlm.experiments.rating import as_text, read_items, read_ratings, serve_page, summarise_ratings
 
     if data and output:
-        from graftlm.experiments.rating.items import read_items
-        from graftlm.experiments.rating.server import open_server
-
         items, columns = read_items(data, output, TrainSettings.parse(flag_values(reading) | {"input": input or []}))
-        server, listening, address = open_server(items, columns, Store(user_path(ratings), items), host, port)
-        console.note(f"{len(items)} texts. Give raters this address, and stop with Ctrl-C: {address}")
-        with suppress(KeyboardInterrupt):
-            server.run([listening])
+        serve_page(items, columns, user_path(ratings), host, port)
     summary = summarise_ratings(read_ratings(user_path(ratings)))
     show_json(summary) if json else show(as_text(summary))
 

@@ -28,7 +28,9 @@ from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.graft import lm_dtype
 from graftlm.model.parsing import open_table
 
+REPOSITORY, FILE = "EleutherAI/lambada_openai", "data/lambada_test_en.jsonl"
 GREEDY_TOKENS, BATCH_TOKENS = 6, 4096
+METRICS = dict.fromkeys(("strict", "last_token", "stop_word_filter"), percentage) | {"last_word_perplexity": perplexity}
 _WORD = regex.compile(r"[\p{L}\p{N}\p{M}]+|\S")
 # NLTK's English list, before it gained contractions.
 STOP_WORDS = frozenset(
@@ -41,103 +43,75 @@ STOP_WORDS = frozenset(
 )
 
 
-@dataclass
-class Run:
-    """One reading of a passage's start. One row follows the true ending, and another guesses."""
-
-    passage: int
-    context: list[int]
-    ending: list[int]  # empty if this run only guesses
-    word: str | None  # None if it only follows
-
-
-def _runs(tokenizer: Tokenizer, index: int, text: str) -> list[Run]:
-    """The last word starts after the last space, or for guessing, after any mark. Mostly the two agree."""
-    before, word = text.rpartition(" ")[0], _WORD.findall(text)[-1]
-    context, whole, guessed = (
-        tokenizer.bos + tokenizer.encode(own) for own in (before, text, text.removesuffix(word).rstrip())
-    )
-    ending = whole[len(context) :] if whole[: len(context)] == context else tokenizer.encode(text[len(before) :])
-    if guessed == context:
-        return [Run(index, context, ending, word)]
-    return [Run(index, context, ending, None), Run(index, guessed, [], word)]
-
-
-def score_lambada(lm: LanguageModel, tokenizer: Tokenizer, passages: Sequence[tuple[str, str]]) -> Report:
-    """`passages` are texts with their places."""
-    runs = []
-    for index, (text, place) in enumerate(passages):
-        if " " not in text:
-            raise GraftError(f"{place}: a passage needs words before its last one. Correct or remove the row.")
-        runs += _runs(tokenizer, index, text)
-        if len(runs[-1].context) + max(GREEDY_TOKENS, *(len(run.ending) for run in runs[-2:])) > lm.context:
-            raise GraftError(
-                f"{place}: the passage does not fit the LM's {lm.context} positions. Shorten or remove it."
-            )
-    spellings = tokenizer.token_texts(range(lm.vocabulary_size))
-    stops = torch.tensor([piece.strip() in STOP_WORDS for piece in spellings], device=lm.device)
-    table = np.zeros((len(passages), 4))  # the whole word is right, its last token, the guess; and the word's loss
-    with progress("Reading passages", len(runs)) as advance, torch.inference_mode():
-        for batch in fill([len(run.context) for run in runs], BATCH_TOKENS):
-            _score(lm, tokenizer, [runs[index] for index in batch], stops, table)
-            advance(len(batch))
-    report = Report(len(passages))
-    for column, name in enumerate(("strict", "last_token", "stop_word_filter")):
-        report.record("metrics", name, np.c_[table[:, column], np.ones(len(table))], percentage)
-    losses = np.c_[table[:, 3], np.ones(len(table))]
-    report.record("metrics", "last_word_perplexity", losses, perplexity)
-    return report
-
-
-def _score(lm: LanguageModel, tokenizer: Tokenizer, runs: list[Run], stops: Tensor, table: np.ndarray) -> None:
-    ids, mask = pad_ids([run.context for run in runs], lm.device)
-    rows = continue_after(lm, lm.embed(ids), mask, max(GREEDY_TOKENS, *(len(run.ending) for run in runs)))
-    guesses: dict[int, list[int]] = {index: [] for index in range(len(runs))}  # of the runs that go on
-    table[[run.passage for run in runs if run.ending], 0] = 1
-    for step in range(lm.context):
-        logprobs = normalise(lm.logits(rows.hidden)).unflatten(0, (len(guesses), -1))
-        require_numbers(logprobs)
-        best, free = (
-            logprobs[:, 0].argmax(1).tolist(),
-            logprobs[:, -1].masked_fill(stops, -torch.inf).argmax(1).tolist(),
-        )
-        kept, tokens = [], []
-        for place, index in enumerate(list(guesses)):
-            run, own = runs[index], table[runs[index].passage]
-            if step < len(run.ending):
-                right = best[place] == run.ending[step]
-                own[:2], own[3] = (own[0] * right, right), own[3] - float(logprobs[place, 0, run.ending[step]])
-            if run.word:
-                guesses[index].append(free[place])
-                text, word = tokenizer.decode(guesses[index], markers=True).lower().lstrip(), run.word.lower()
-                own[2] = _WORD.findall(text)[:1] == [word]
-                # The guess is settled once its first word has ended, or has gone wrong.
-                if step + 1 == GREEDY_TOKENS or not word.startswith(text.rstrip("\ufffd")):
-                    run.word = None
-            if run.word or step + 1 < len(run.ending):
-                kept.append([place * logprobs.shape[1], (place + 1) * logprobs.shape[1] - 1])
-                tokens += [run.ending[step] if step < len(run.ending) else 0, free[place]]
-            else:
-                del guesses[index]
-        if not kept:
-            return
-        rows.select(ids.new_tensor(kept))
-        rows.step(ids.new_tensor(tokens))
-
-
-REPOSITORY, FILE = "EleutherAI/lambada_openai", "data/lambada_test_en.jsonl"
+@dataclass(frozen=True)
+class Passage:
+    context: list[int]  # The tokens before the last space.
+    ending: list[int]  # The tokens after them.
+    prompt: list[
+        int
+    ]  # The tokens before `word`. They differ from `context` if the word follows a mark, such as a quote.
+    word: str
 
 
 def run_lambada(name: str, data: str | None, device_name: str) -> dict[str, Any]:
     device, table = choose_device(device_name), open_table(data or _fetch(), Reading(), ["text"])
-    texts = target_texts(table, table.find("text"), strip=False)
-    if not (passages := [(text, table.where(index)) for index, own in enumerate(texts) for text in own]):
+    cells = target_texts(table, table.find("text"), strip=False)
+    if not (texts := [(text, table.where(index)) for index, cell in enumerate(cells) for text in cell]):
         raise GraftError(f"{table.name} has no passage in its column 'text'. Give LAMBADA's test file.")
     reference = Reference(name).pinned()
     tokenizer, dtype = Tokenizer(reference), lm_dtype("auto", "full", reference, device)
-    report = score_lambada(load_lm(reference, tokenizer.size, dtype, device, embeddings=True), tokenizer, passages)
+    lm = load_lm(reference, tokenizer.size, dtype, device, embeddings=True)
+    passages = [_tokenize(tokenizer, text, place, lm.context) for text, place in texts]
+    tokens = tokenizer.token_texts(range(lm.vocabulary_size))
+    barred = torch.tensor([token.strip() in STOP_WORDS for token in tokens], device=lm.device)
+    scores = np.zeros((len(passages), len(METRICS)))
+    with progress("Reading passages", len(passages)) as advance, torch.inference_mode():
+        for indices in fill([len(passage.context) for passage in passages], BATCH_TOKENS):
+            batch = [passages[index] for index in indices]
+            strict, last_token, loss = _score_endings(lm, batch)
+            scores[indices] = np.c_[strict, last_token, _guess_words(lm, tokenizer, batch, barred), loss]
+            advance(len(batch))
+    report = Report(len(passages))
+    for (metric, score), values in zip(METRICS.items(), scores.T, strict=True):
+        report.record("metrics", metric, np.c_[values, np.ones(len(values))], score)
     report["settings"] |= {"lm": name, "revision": reference.revision}
     return dict(report)
+
+
+def _tokenize(tokenizer: Tokenizer, text: str, place: str, positions: int) -> Passage:
+    if " " not in text:
+        raise GraftError(f"{place}: a passage needs words before its last one. Correct or remove the row.")
+    before, word = text.rpartition(" ")[0], _WORD.findall(text)[-1]
+    context, whole = tokenizer.bos + tokenizer.encode(before), tokenizer.bos + tokenizer.encode(text)
+    ending = whole[len(context) :] if whole[: len(context)] == context else tokenizer.encode(text[len(before) :])
+    prompt = tokenizer.bos + tokenizer.encode(text.removesuffix(word).rstrip())
+    if max(len(context) + len(ending), len(prompt) + GREEDY_TOKENS) > positions:
+        raise GraftError(f"{place}: the passage does not fit the LM's {positions} positions. Shorten or remove it.")
+    return Passage(context, ending, prompt, word)
+
+
+def _score_endings(lm: LanguageModel, passages: Sequence[Passage]) -> np.ndarray:
+    """Returns [3, B]: whether each token of an ending is the likeliest, whether its last one is, and its loss."""
+    ids, mask = pad_ids([passage.context + passage.ending[:-1] for passage in passages], lm.device)
+    scores = []
+    for passage, hidden in zip(passages, lm(ids, mask).split(mask.sum(1).tolist()), strict=True):
+        logprobs, ending = normalise(lm.logits(hidden[len(passage.context) - 1 :])), ids.new_tensor(passage.ending)
+        require_numbers(logprobs)
+        right = (logprobs.argmax(1) == ending).tolist()
+        scores.append((all(right), right[-1], -logprobs.gather(1, ending[:, None]).sum().item()))
+    return np.array(scores).T
+
+
+def _guess_words(lm: LanguageModel, tokenizer: Tokenizer, passages: Sequence[Passage], barred: Tensor) -> list[bool]:
+    """Returns whether greedy search, without the `barred` tokens, starts with each passage's last word."""
+    ids, mask = pad_ids([passage.prompt for passage in passages], lm.device)
+    rows, tokens = continue_after(lm, lm.embed(ids), mask, GREEDY_TOKENS), list[Tensor]()
+    for _ in range(GREEDY_TOKENS):
+        if tokens:
+            rows.step(tokens[-1])
+        tokens.append(lm.logits(rows.hidden).masked_fill(barred, -torch.inf).argmax(1))
+    guesses = [tokenizer.decode(guess, markers=True).lower() for guess in torch.stack(tokens, 1).tolist()]
+    return [_WORD.findall(guess)[:1] == [p.word.lower()] for guess, p in zip(guesses, passages, strict=True)]
 
 
 def _fetch() -> str:
@@ -145,7 +119,7 @@ def _fetch() -> str:
 
     try:
         return hf_hub_download(REPOSITORY, FILE, repo_type="dataset")
-    except Exception as error:  # the hub client's errors share no base class
+    except Exception as error:  # The Hub client's errors share no base class.
         raise GraftError(
             f"Cannot fetch {FILE} of the data set {REPOSITORY}: {first_line(error).rstrip('.')}. "
             "Give a copy with --data: a table with a passage in each cell of the column 'text'."

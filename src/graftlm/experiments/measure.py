@@ -11,68 +11,59 @@ from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example, has_few_inputs
 from graftlm.data.schema import choose_schema
 from graftlm.data.table import Table
-from graftlm.data.targets import target_texts
 from graftlm.evaluation.faithfulness import metric_inputs, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
+from graftlm.model.parsing import open_table, parse_examples
 from graftlm.training.dataset import column_specs
 
-MANY_ROWS = 20
+MANY_ROWS = 20  # With this many rows for each distinct input, the inputs are labels and the rows are examples.
 
 
 def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any, settings: TrainSettings) -> Report:
-    """Only the columns that `settings.input` names are inputs."""
-    if needy := next((name for name in names if name in OF_LIKELIHOOD), None):
-        raise GraftError(f"The metric {needy} needs a model. Drop it, or use `graftlm evaluate`.")
+    """Scores the column `output` by the metrics `names`. Only the columns in `settings.input` count as inputs."""
+    if name := next((name for name in names if name in OF_LIKELIHOOD), None):
+        raise GraftError(f"The metric {name} needs a model. Drop it, or use `graftlm evaluate`.")
     table = open_table(data, settings, [settings.target or "", output])
     target, output = table.find(settings.target or ""), table.find(output)
     if target == output:
         raise GraftError(f"{target!r} is both the references and the outputs. Name two columns.")
     columns = Columns(column_specs(table, choose_schema(table, settings), settings) if settings.input else [])
-    references = target_texts(table, target, settings.strip_html)
-    parsed = parse_rows(
-        table, columns, origin_of(table, settings), [index for index, own in enumerate(references) if own]
-    )
-    report_broken(parsed.broken, settings.skip_broken)
-    if not parsed.rows:
+    labelled = parse_examples(table, columns, settings, target, settings.strip_html)
+    if not labelled.examples and not labelled.broken:
         raise GraftError(f"No row of {table.name} has a reference in {target!r}. Name the column that has them.")
-    if blank := [index for index, own in enumerate(references) if not own and not table.is_blank(index)]:
-        note(f"Skipped {len(blank)} row(s) with a blank {target!r}; the first is {table.where(blank[0])}.")
-    columns.fit(list(parsed.rows.values()))
-    examples = [Example(row, references[index], table.where(index)) for index, row in parsed.rows.items()]
-    texts = [_text(table, index, output) for index in parsed.rows]
-    listed = any(isinstance(table.rows[index].get(target), list) for index in parsed.rows)
+    labelled.report(table, target, settings.skip_broken)
+    examples, index_of = list(labelled.examples), {table.where(index): index for index in range(len(table.rows))}
+    columns.fit([example.inputs for example in examples])
+    texts = [_output_text(table, index_of[example.place], output) for example in examples]
+    listed = any(isinstance(table.rows[index_of[example.place]].get(target), list) for example in examples)
     few_inputs = _row_by_row(examples, texts, listed, bool(columns.names))
     if empty := [example.place for example, text in zip(examples, texts, strict=True) if not text]:
         warn(f"{len(empty)} output(s) are blank, and are scored as empty texts; the first is {empty[0]}.")
-    if not few_inputs:  # rows with equal inputs and one output are references of one example
+    if not few_inputs:  # Rows with equal inputs and equal outputs are the references of one example.
         merged: dict[tuple[str, str], Example] = {}
         for example, text in zip(examples, texts, strict=True):
-            merged.setdefault((example.key, text), replace(example, references=[])).references.extend(
-                example.references
-            )
+            first = merged.setdefault((example.key, text), replace(example, references=[]))
+            first.references.extend(example.references)
         examples, texts = list(merged.values()), [text for _, text in merged]
-    given = with_classifier(metric_inputs(columns, examples, ""), classifier, columns, [target], settings)
-    own = [example.references for example in examples]
-    names = names or [name for name in default_metrics(given.kinds, few_inputs, own) if name not in OF_LIKELIHOOD]
-    names = settle_metrics(names, given, classifier)
+    inputs = with_classifier(metric_inputs(columns, examples, ""), classifier, columns, [target], settings)
+    references = [example.references for example in examples]
+    usual = [name for name in default_metrics(inputs.kinds, few_inputs, references) if name not in OF_LIKELIHOOD]
     report = Report(len(examples))
-    report.judge(names, texts, own, given)
+    report.judge(settle_metrics(names or usual, inputs, classifier), texts, references, inputs)
     for message in report["warnings"]:
         warn(message)
     return report
 
 
 def _row_by_row(examples: Sequence[Example], texts: Sequence[str], listed: bool, has_inputs: bool) -> bool:
-    """Whether rows with equal inputs are examples of their own. `listed` says that cells hold lists of references."""
-    inputs, pairs = {own.key for own in examples}, set(zip((own.key for own in examples), texts, strict=True))
+    """Returns whether rows with equal inputs are separate examples. `listed` is true if cells hold lists of texts."""
+    keys = [example.key for example in examples]
+    inputs, pairs = set(keys), set(zip(keys, texts, strict=True))
     if not has_inputs:
         if len(pairs) < len(texts):
-            note(
-                "Each row is scored on its own. "
-                "If rows with one input are references of one output, name it with --input."
-            )
+            advice = "If rows with one input are references of one output, name it with --input."
+            note(f"Each row is scored on its own. {advice}")
         return True
     if not has_few_inputs(examples):
         return False
@@ -86,7 +77,7 @@ def _row_by_row(examples: Sequence[Example], texts: Sequence[str], listed: bool,
     return False
 
 
-def _text(table: Table, index: int, column: str) -> str:
+def _output_text(table: Table, index: int, column: str) -> str:
     cell = table.rows[index].get(column)
     if isinstance(cell, list | tuple | dict) and cell:
         raise GraftError(f"{table.where(index, column)}: an output is one text, not several. Give a text in each cell.")

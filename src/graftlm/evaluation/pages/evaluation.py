@@ -1,101 +1,128 @@
-"""The page of `evaluate --report`."""
+"""The page of `evaluate --report`, with pictures of what each word of a text attended to."""
 
 import json
+import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from graftlm.checking.claims import Claims
+from graftlm.core.cells import Inputs
+from graftlm.core.sequences import words_of
+from graftlm.core.views import mapped
 from graftlm.data.examples import Example
+from graftlm.data.media.pictures import Pictures
+from graftlm.decoding.interface import Targets
 from graftlm.evaluation.likelihood import losses
 from graftlm.evaluation.metrics import Chrf
-from graftlm.evaluation.pages.attention import attention_picture
-from graftlm.evaluation.pages.cells import entry, input_entries
-from graftlm.evaluation.pages.charts import line_chart
-from graftlm.evaluation.pages.html import Markup, page, table, tag, with_interval
+from graftlm.evaluation.pages.render import line_chart, picture_uri, render, shown_inputs
 from graftlm.evaluation.report import Report
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
+from graftlm.model.graft import Graft
 
-SHOWN, SHOWN_REFERENCES = 5, 3
+MAX_EXAMPLES, MAX_REFERENCES, MAX_WORDS, MAX_SOURCE_WORDS = 5, 3, 40, 150
 
 
 def evaluation_page(runtime: Runtime, record: dict[str, Any], examples: Sequence[Example], report: Report) -> str:
-    spec, intervals = runtime.model.spec, report["intervals"]
-    scores = [
-        [name, with_interval(value, intervals["metrics"][name]), tag("small", _settings(report["settings"].get(name)))]
-        for name, value in report["metrics"].items()
-    ]
-    uses = [[name, with_interval(rise, intervals["input_use"][name], 4)] for name, rise in report["input_use"].items()]
-    about = f"{spec.method} on {spec.lm}, tune {spec.tune}. {len(examples)} examples. Small figures are 95% intervals."
-    return page(
-        f"Evaluation of {spec.target}",
-        tag("p", about),
-        [tag("p", message, class_="warning") for message in report["warnings"]],
-        [tag("h2", "Scores"), table(["Metric", "Score", "Settings"], scores)] if scores else None,
-        tag("p", tag("small", f"Decoding: {_settings(own)}")) if (own := report["settings"].get("decoding")) else None,
-        [tag("h2", "Input use"), table(["Column", "Rise of the loss when shuffled, in nats per token"], uses)]
-        if uses
-        else None,
-        (curves := _curves(record.get("stages", []))) and [tag("h2", "Training"), curves],
-        _examples(runtime, examples, report),
-    )
+    def settings(name: str) -> str:
+        pairs = (report["settings"].get(name) or {}).items()
+        return "; ".join(f"{key}: {value if isinstance(value, str) else json.dumps(value)}" for key, value in pairs)
+
+    stages = [stage for stage in record.get("stages", []) if "history" in stage]
+    curves = [(stage["train"], _loss_chart(stage["history"])) for stage in stages]
+    values = {"spec": runtime.model.spec, "report": dict(report), "settings": settings, "curves": curves}
+    return render("evaluation/pages/evaluation.html", **values, groups=_best_and_worst(runtime, examples, report))
 
 
-def _settings(settings: dict[str, Any] | None) -> str:
-    return "; ".join(
-        f"{key}: {own if isinstance(own, str) else json.dumps(own)}" for key, own in (settings or {}).items()
-    )
+def _loss_chart(history: Sequence[dict[str, Any]]) -> Any:
+    lines = {
+        name: [(point["step"], point[key]) for point in history if point.get(key) is not None]
+        for name, key in (("training", "train_loss"), ("validation", "valid_loss"))
+    }
+    return line_chart(lines, "step")
 
 
-def _curves(stages: Sequence[dict[str, Any]]) -> list[Markup]:
-    charts = []
-    for stage in (own for own in stages if "history" in own):
-        lines = {
-            title: [(point["step"], point[key]) for point in stage["history"] if point.get(key) is not None]
-            for title, key in (("training", "train_loss"), ("validation", "valid_loss"))
-        }
-        charts.append(line_chart(f"Loss of the {stage['train'] or 'whole'} model", "step", lines))
-    return charts
-
-
-def _examples(runtime: Runtime, examples: Sequence[Example], report: Report) -> list[Any]:
-    """Ranked by the texts that the metrics had written, or else by the references' loss."""
+def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Report) -> dict[str, list[dict[str, Any]]]:
+    """Ranks the examples by the chrF of their texts, or by the references' loss if no metric needed texts."""
     model = runtime.model
     if report.results:
-        metric, texts = Chrf(), [result.text for result in report.results]
-        by, values = "chrF", list(map(metric.score, metric.counts(texts, [own.references for own in examples])))
-        order = np.argsort(values, kind="stable")[::-1].tolist()
+        metric = Chrf()
+        counts = metric.counts(mapped(report.results, attrgetter("text")), mapped(examples, attrgetter("references")))
+        ranked_by, scores = "chrF", np.array(list(map(metric.score, counts)))
+        order = np.argsort(scores, kind="stable")[::-1]
     else:
-        found = losses(runtime, model.preprocessor.examples(examples)) if report.losses is None else report.losses
-        by, values = "loss per token", (found[:, 0] / found[:, 1]).tolist()
-        order = np.argsort(values, kind="stable").tolist()
-    count = min(SHOWN, -(-len(order) // 2))
-    groups = {"Best": order[:count], "Worst": order[count:][::-1][:count]}
-    shown = [index for own in groups.values() for index in own]
+        sums = losses(runtime, mapped(examples, model.preprocessor.example)) if report.losses is None else report.losses
+        ranked_by, scores = "loss per token", sums[:, 0] / sums[:, 1]
+        order = np.argsort(scores, kind="stable")
+    count = min(MAX_EXAMPLES, math.ceil(len(order) / 2))
+    indices = [*order[:count].tolist(), *order[count:][::-1][:count].tolist()]
     if report.results:
-        results = {index: report.results[index] for index in shown}
+        results = [report.results[index] for index in indices]
     else:
-        written = generate(runtime, [examples[index].inputs for index in shown], report.decoding)
-        results = dict(zip(shown, written, strict=True))
-    claims = Claims(model.columns.labels, model.spec.frame.prompt)
-
-    def article(index: int, first: bool) -> Markup:
-        example, text = examples[index], results[index].text
+        results = generate(runtime, [examples[index].inputs for index in indices], report.decoding)
+    claims, shown = Claims(model.columns.labels, model.spec.frame.prompt), []
+    for index, result in zip(indices, results, strict=True):
+        example = examples[index]
         cells = model.columns.all_to_text(example.inputs)
-        entries = [*input_entries(model.columns, example.inputs), entry("Written", tag("b", text))]
-        if cells and not model.spec.few_inputs and (unsupported := claims.unsupported(text, cells)):
-            entries.append(entry("No input gave", ", ".join(unsupported)))
-        entries += [entry("Reference", own) for own in example.references[:SHOWN_REFERENCES]]
-        picture = attention_picture(model, example.inputs, text, f"example-{index}")
-        details = picture and tag("details", tag("summary", "Where it looked"), picture, open="" if first else None)
-        return tag(
-            "article", tag("p", tag("small", f"{example.place}; {by} {values[index]:.2f}")), tag("dl", entries), details
-        )
+        article = {
+            "caption": f"{example.place}; {ranked_by} {scores[index]:.2f}",
+            "inputs": shown_inputs(model.columns, example.inputs),
+            "text": result.text,
+            "unsupported": claims.unsupported(result.text, cells) if cells and not model.spec.few_inputs else [],
+            "references": example.references[:MAX_REFERENCES],
+            "attention": attention_picture(model, example.inputs, result.text, f"example-{index}"),
+        }
+        shown.append(article)
+    return {"Best": shown[:count], "Worst": shown[count:]}
 
-    return [
-        [tag("h2", f"{title} examples"), [article(index, index == order[0]) for index in own]]
-        for title, own in groups.items()
-        if own
-    ]
+
+def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> str | None:
+    """Returns HTML, or None if the method has no attention or the source only one part. `name` prefixes its ids."""
+    token_texts, all_ids = model.template.tokenizer.token_texts, model.template.target(text)
+    ids = all_ids[: min(4 * MAX_WORDS, model.preprocessor.room(len(model.preprocessor.source(row)[0])))]
+    with model.running():
+        source = model.source([row])
+        weights = model.method.attention(source, Targets([ids], [0])) if text and row else None  # [T, S]
+        sizes = {column: len(vectors) for column, vectors in model.columns.vectors(row).items()}
+    if weights is None:
+        return None
+    words, weights = _sum_by_word(token_texts(ids), weights.float().cpu())
+    text_cut = len(ids) < len(all_ids) or len(words) > MAX_WORDS
+    words, weights = words[:MAX_WORDS], weights[:MAX_WORDS]
+    # The first token is left out, since an LM parks unused attention there. It is BOS, or part of a column's name.
+    start, body = max(1, source.bos_length), source.bodies[0]
+    labels, shares = _sum_by_word(token_texts(body[start:]), weights[:, start : len(body)].T)
+    caption = "Attention, summed over layers and heads. Each word is shaded by its own greatest share."
+    caption += f" Only the first {MAX_SOURCE_WORDS} words of the source are shown." * (len(labels) > MAX_SOURCE_WORDS)
+    caption += f" Only the first {len(words)} words of the text are shown." * text_cut
+    labels, grid, pictures = labels[:MAX_SOURCE_WORDS], [shares[:MAX_SOURCE_WORDS].T], []
+    first = weights.shape[1] - (source.vectors.mask.shape[1] if source.vectors else 0)
+    for column, size in sizes.items():
+        column_weights, first = weights[:, first : first + size], first + size
+        labels.append(f"[{column}]")
+        grid.append(column_weights.sum(1, keepdim=True))
+        if isinstance(value := row[column], Pictures):
+            for picture, patches in zip(value.items, column_weights.chunk(len(value.items), 1), strict=True):
+                side = math.isqrt(patches.shape[1])  # A class token, if there is one, comes before the square.
+                if side > 1:
+                    pictures.append((picture_uri(picture), side, _shades(patches[:, -side * side :])))
+    if len(labels) < 2 and not pictures:
+        return None
+    values = {"words": words, "labels": labels, "shades": _shades(torch.cat(grid, 1)), "pictures": pictures}
+    return render("evaluation/pages/attention.html", name=name, caption=caption, **values)
+
+
+def _sum_by_word(tokens: Sequence[str], weights: Tensor) -> tuple[list[str], Tensor]:
+    """Returns the words other than white space, and for each the sum of its tokens' rows of `weights`."""
+    words = [("".join(tokens[place] for place in places).strip(), places) for places in words_of(tokens)]
+    sums = [weights[places].sum(0, keepdim=True) for word, places in words if word]
+    return [word for word, _ in words if word], torch.cat([weights[:0], *sums])
+
+
+def _shades(weights: Tensor) -> list[list[float]]:
+    return (weights / weights.amax(1, keepdim=True).clamp(min=1e-30)).double().round(decimals=2).tolist()

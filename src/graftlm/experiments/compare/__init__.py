@@ -1,1 +1,1 @@
-"""Several methods or settings on one split and budget, beside two floors."""
+"""Compares methods on one split and budget, beside two floors: a model without inputs, and the nearest row."""

@@ -10,39 +10,40 @@ from graftlm.core.console import progress
 from graftlm.data.examples import Example
 from graftlm.model.columns import Columns
 
-WIDTH, AT_ONCE = 256, 256
+WIDTH, BATCH_ROWS = 256, 256
 
 
 def nearest_texts(columns: Columns, train: Sequence[Example], rows: Sequence[Inputs], seed: int) -> list[str]:
-    """Each column gives a likeness of up to 1. A tie, as between rows with one label, is broken at random."""
+    """Each column adds a similarity of up to 1. A tie, as between rows with one label, is broken at random."""
     from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.utils.extmath import safe_sparse_dot
 
-    both, size = [*(example.inputs for example in train), *rows], len(train)
+    all_rows, size = [*(example.inputs for example in train), *rows], len(train)
     features, numbers = [], []
     for spec, (_, encoder) in zip(columns.specs(), columns, strict=True):
         if spec.kind == "number":
-            numbers.append(np.array([float(row.get(spec.name, "nan")) for row in both]) / encoder.stats["scale"])
+            numbers.append(np.array([float(row.get(spec.name, "nan")) for row in all_rows]) / encoder.stats["scale"])
         elif encoder.has_text_form:
-            texts = [encoder.to_text(row[spec.name]) if spec.name in row else "" for row in both]
+            texts = [encoder.to_text(row[spec.name]) if spec.name in row else "" for row in all_rows]
             terms = {"analyzer": lambda text: [text]} if spec.kind == "label" else {"token_pattern": r"\w+|\S|^$"}
             features.append(TfidfVectorizer(**terms, sublinear_tf=True).fit(texts[:size]).transform(texts))
         else:
-            features.append(_projected(Columns([spec]), both, size, seed))
+            features.append(_projected(Columns([spec]), all_rows, size, seed))
     rng, texts = np.random.default_rng(seed), []
-    for start in range(size, len(both), AT_ONCE):
-        part = slice(start, start + AT_ONCE)
-        likeness = rng.random((len(both[part]), size)) * 1e-6
-        for own in features:
-            likeness += product.toarray() if hasattr(product := own[part] @ own[:size].T, "toarray") else product
-        for own in numbers:
-            likeness += np.nan_to_num(np.exp(-np.abs(own[part, None] - own[:size])))
-        texts += [train[index].references[0] for index in likeness.argmax(1)]
+    for start in range(size, len(all_rows), BATCH_ROWS):
+        part = slice(start, start + BATCH_ROWS)
+        similarity = rng.random((len(all_rows[part]), size)) * 1e-6
+        for matrix in features:
+            similarity += safe_sparse_dot(matrix[part], matrix[:size].T, dense_output=True)
+        for values in numbers:
+            similarity += np.nan_to_num(np.exp(-np.abs(values[part, None] - values[:size])))
+        texts += [train[index].references[0] for index in similarity.argmax(1)]
     return texts
 
 
 @torch.no_grad()
 def _projected(column: Columns, rows: Sequence[Inputs], size: int, seed: int) -> np.ndarray:
-    """The mean vector of the untrained encoder, which is a random map of its input or its pretrained features."""
+    """Returns each row's mean vector from the untrained encoder, which is a random projection of its features."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         column.build(WIDTH, standing=False)

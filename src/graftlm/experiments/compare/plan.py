@@ -1,4 +1,4 @@
-"""The runs of a comparison, all checked before the first starts."""
+"""Plans the runs of a comparison, and checks them all before the first one starts."""
 
 import itertools
 import os
@@ -6,7 +6,6 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from graftlm.config.base import merge, read_assignments
@@ -19,33 +18,28 @@ from graftlm.data.examples import Example, merge_equal, overlap
 from graftlm.data.table import Table, match_column
 from graftlm.inference.rows import check_columns
 from graftlm.methods.base import methods
-from graftlm.model.columns import Columns
 from graftlm.model.parsing import open_table, parse_examples
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import make_plan
 from graftlm.training.schedule import choose_schedule
 from graftlm.training.settings import parse_settings, with_config
 
-NO_INPUT, NEAREST = "no input", "nearest row"
-FLOOR = {"method": "prefix", "null_share": 1, "rename_share": 0, "decoding": {"check": False}}
-OF_THE_SPLIT = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method", "from", "from_")
+Axes = Mapping[str, Sequence[Any]]  # The values to try for `method`, `lm`, `rows` and `seeds`.
+
+NO_INPUT, NEAREST = "no input", "nearest row"  # The names of the two floors.
+NO_INPUT_SETTINGS: Any = {"method": "prefix", "null_share": 1, "rename_share": 0, "decoding": {"check": False}}
+NOT_PER_METHOD = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method", "from", "from_")
 
 
 @dataclass(frozen=True)
 class Run:
-    method: str  # as the user spelled it, or a floor
+    method: str  # The value of --method as it was typed, or the name of a floor.
     lm: str | None
     rows: int
     seed: int
     settings: dict[str, Any]
     train: Table
-    examples: list[Example]  # of those rows
-
-    @property
-    def name(self) -> str:
-        """The start of its folder's."""
-        short = f"{self.method[:40]} {Path(self.lm or '').name[:30]} {self.rows} {self.seed}"
-        return re.sub(r"[^A-Za-z0-9]+", "-", short)
+    examples: list[Example]  # The rows of `train`, parsed.
 
 
 @dataclass(frozen=True)
@@ -54,18 +48,40 @@ class Comparison:
     settings: TrainSettings
     valid: Table | None
     test: list[Example]
-    test_cells: list[dict[str, Any]]
+    test_rows: list[dict[str, Any]]  # The same examples as cells, to write beside the runs' texts.
     runs: list[Run]
-    digest: str  # of the training and validation rows
+    digest: str  # The fingerprint of the training and validation rows.
 
 
-def variant(spelled: str) -> dict[str, Any]:
-    """The settings of NAME or NAME:KEY=VALUE,KEY=VALUE."""
-    name, _, rest = spelled.partition(":")
-    own = read_assignments(re.split(r",(?=[\w.-]+=)", rest) if rest else [])
-    if shared := next((key for key in OF_THE_SPLIT if key in own), None):
-        raise GraftError(f"--method {spelled}: {shared} cannot differ between methods. Give it as a flag.")
-    return own | {"method": name}
+def variant(method: str) -> dict[str, Any]:
+    """Returns the settings of a value of --method, which is NAME or NAME:KEY=VALUE,KEY=VALUE."""
+    name, _, rest = method.partition(":")
+    settings = read_assignments(re.split(r",(?=[\w.-]+=)", rest) if rest else [])
+    if shared := next((key for key in NOT_PER_METHOD if key in settings), None):
+        raise GraftError(f"--method {method}: {shared} cannot differ between methods. Give it as a flag.")
+    return settings | {"method": name}
+
+
+def plan_comparison(data: Any, valid: Any, test: Any, args: Mapping[str, Any], axes: Axes) -> Comparison:
+    """`args` are the settings for all runs. One that only some methods have, such as `wiring`, goes only to those."""
+    variants = {method: variant(method) for method in axes["method"]}
+    if "from_" in (args := with_config(args)):
+        raise GraftError("compare trains each method from the LM, so it takes no from. Drop it.")
+    options = {key for changes in variants.values() for key in methods[changes["method"]].Options.model_fields}
+    shared = {key: value for key, value in args.items() if key not in options}
+    settings = parse_settings(shared)[0]
+    dataset = read_dataset(data, valid, settings, whole=True)
+    target = dataset.schema.target
+    dataset.labelled.report(dataset.table, target, settings.skip_broken)
+    examples, rows = _read_test(test, dataset, settings)
+    held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
+    for method, changes in (variants | {NO_INPUT: NO_INPUT_SETTINGS}).items():
+        applicable = options & methods[changes["method"]].Options.model_fields.keys()
+        variants[method] = merge({key: value for key, value in args.items() if key in applicable}, changes)
+    runs = _runs(dataset, settings, shared, variants, axes)
+    contents = [(example.key, example.references) for example in (*dataset.train, *dataset.valid)]
+    digest = fingerprint([len(dataset.train), len(dataset.valid), contents])
+    return Comparison(dataset, settings, held if dataset.valid else None, examples, rows, runs, digest)
 
 
 def _subset(table: Table, examples: Sequence[Example]) -> Table:
@@ -73,99 +89,58 @@ def _subset(table: Table, examples: Sequence[Example]) -> Table:
     return table.part([index for index in range(len(table.rows)) if table.where(index) in places])
 
 
-def _search(dataset: Dataset, settings: TrainSettings, lm: str) -> Decoding:
-    """The decoding that all the rows would choose, so that a curve over fewer shows the rows and not the search."""
-    plain = settings.replace(lm=lm, method="prefix", decoding={})
-    return make_plan(dataset, plain, methods["prefix"].Options()).spec.decoding
-
-
-def _shown(table: Table, columns: Columns, examples: Sequence[Example]) -> list[dict[str, Any]]:
-    """Each example's inputs as cells that mean the same in another folder."""
-    rows, shown = {table.where(index): row for index, row in enumerate(table.rows)}, []
-    for example in examples:
-        cells = {name: rows[example.place].get(match_column(name, table.columns) or "") for name in example.inputs}
-        files = {name: table.folder.absolute() / cell for name, cell in cells.items() if isinstance(cell, str)}
-        paths = {name: str(path) for name, path in files.items() if os.path.isfile(path)}  # noqa: PTH113
-        shown.append(paths | columns.all_to_text(example.inputs))
-    return shown
-
-
-def plan_comparison(
-    data: Any, valid: Any, test: Any, given: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]
-) -> Comparison:
-    """`axes` has the `method`, `lm`, `rows` and `seeds` to try. A method's own setting holds only where it applies."""
-    variants = {spelled: variant(spelled) for spelled in axes["method"]}
-    if "from_" in (given := with_config(given)):
-        raise GraftError("compare trains each method from the LM, so it takes no from. Drop it.")
-    options = {key for own in variants.values() for key in methods[own["method"]].Options.model_fields}
-    shared = {key: value for key, value in given.items() if key not in options}
-    settings = parse_settings(shared)[0]
-    dataset = read_dataset(data, valid, settings, whole=True)
-    target = dataset.schema.target
-    dataset.labelled.report(dataset.table, target, settings.skip_broken)
-    tested, scored = _read_test(test, dataset, settings)
-    held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
-    variants = {name: _own(own, given, options) for name, own in (variants | {NO_INPUT: FLOOR}).items()}
-    runs = _runs(dataset, settings, shared, variants, axes)
-    examples = [*dataset.train, *dataset.valid]
-    digest = fingerprint([len(dataset.train), len(dataset.valid), [(own.key, own.references) for own in examples]])
-    cells = _shown(tested, dataset.columns, scored)
-    return Comparison(dataset, settings, held if dataset.valid else None, scored, cells, runs, digest)
-
-
-def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Table, list[Example]]:
+def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[list[Example], list[dict[str, Any]]]:
+    """Returns the test examples, and each as a row of cells whose paths also work from another folder."""
     target = dataset.schema.target
     table = open_table(test, settings, [target])
     check_columns(table, dataset.columns, dataset.other_columns)
     labelled = parse_examples(table, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
     labelled.report(table, target, settings.skip_broken)
     if shared := overlap(dataset.train, labelled.examples, dataset.few_inputs):
-        warn(
-            f"{len(shared)} test rows overlap with the training rows; the first is {shared[0].place}. "
-            "Scores will be too good."
-        )
-    return table, list(labelled.examples) if dataset.few_inputs else merge_equal(labelled.examples)
+        first = f"the first is {shared[0].place}"
+        warn(f"{len(shared)} test rows overlap with the training rows; {first}. Scores will be too good.")
+    examples = list(labelled.examples) if dataset.few_inputs else merge_equal(labelled.examples)
+    by_place, rows = {table.where(index): row for index, row in enumerate(table.rows)}, []
+    for example in examples:
+        cells = {name: by_place[example.place].get(match_column(name, table.columns) or "") for name in example.inputs}
+        files = {name: table.folder.absolute() / cell for name, cell in cells.items() if isinstance(cell, str)}
+        paths = {name: str(path) for name, path in files.items() if os.path.isfile(path)}  # noqa: PTH113
+        rows.append(paths | dataset.columns.all_to_text(example.inputs) | {target: example.references})
+    return examples, rows
 
 
-def _runs(
-    dataset: Dataset,
-    settings: TrainSettings,
-    given: Mapping[str, Any],
-    variants: Mapping[str, dict[str, Any]],
-    axes: Mapping[str, Sequence[Any]],
-) -> list[Run]:
-    # Each smaller set of rows is part of the larger ones.
+def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dict[str, dict], axes: Axes) -> list[Run]:
     shuffled = random.Random(settings.seed).sample(dataset.train, len(dataset.train))
     if (most := max(axes["rows"], default=0)) > len(shuffled):
         raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
-    inputs = [f"{own.name}:{own.kind}" for own in dataset.schema.inputs]
+    inputs = [f"{column.name}:{column.kind}" for column in dataset.schema.inputs]
     pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
     pinned |= {"valid_share": 0, "summary_rows": 0}
-    lms, runs = axes["lm"] or [settings.lm], []
-    searches = {lm: _search(dataset, settings, str(lm)) for lm in lms if axes["rows"]}
+    lms, seeds, runs = list(map(str, axes["lm"] or [settings.lm])), axes["seeds"] or [settings.seed], []
+    decodings = {lm: _default_decoding(dataset, settings, lm) for lm in lms if axes["rows"]}
     for rows in sorted(set(axes["rows"])) or [len(shuffled)]:
-        table, pairs = _subset(dataset.table, shuffled[:rows]), sum(len(own.references) for own in shuffled[:rows])
+        examples = shuffled[:rows]  # Each smaller set of rows is part of the larger ones.
+        table, pairs = _subset(dataset.table, examples), sum(len(example.references) for example in examples)
         usual = choose_schedule(settings, pairs, "full", 768, copies=True, from_scratch=False)
         budget = {"steps": usual.steps} if settings.steps else {"epochs": round(usual.epochs)}
-        for lm, (method, own), seed in itertools.product(lms, variants.items(), axes["seeds"] or [settings.seed]):
-            common = {**given, **pinned, **budget, "batch_size": usual.batch_size, "lm": str(lm), "seed": seed}
-            runs.append(
-                Run(method, str(lm), rows, seed, _settings(common, own, searches.get(lm)), table, shuffled[:rows])
-            )
-        runs.append(Run(NEAREST, None, rows, settings.seed, {}, table, shuffled[:rows]))
+        for lm, (method, changes), seed in itertools.product(lms, variants.items(), seeds):
+            common = {**shared, **pinned, **budget, "batch_size": usual.batch_size, "lm": lm, "seed": seed}
+            runs.append(Run(method, lm, rows, seed, _run_settings(common, changes, decodings.get(lm)), table, examples))
+        runs.append(Run(NEAREST, None, rows, settings.seed, {}, table, examples))
     return runs
 
 
-def _own(variant: dict[str, Any], given: Mapping[str, Any], options: set[str]) -> dict[str, Any]:
-    """A variant's settings, over those of the given `options` that its method has."""
-    fields = methods[variant["method"]].Options.model_fields
-    return merge({key: value for key, value in given.items() if key in options and key in fields}, variant)
+def _default_decoding(dataset: Dataset, settings: TrainSettings, lm: str) -> Decoding:
+    """Returns the decoding that training on all rows would choose. A low-data curve uses it at every point."""
+    plain = settings.replace(lm=lm, method="prefix", decoding={})
+    return make_plan(dataset, plain, methods["prefix"].Options()).spec.decoding
 
 
-def _settings(common: dict[str, Any], own: Mapping[str, Any], search: Decoding | None) -> dict[str, Any]:
-    whole = merge(common | ({"epochs": None, "steps": None} if own.keys() & {"epochs", "steps"} else {}), own)
-    checked, chosen = parse_settings({key: value for key, value in whole.items() if key != "unpaired"})
-    if search and not methods[checked.method].method_spec(chosen).decoding:
-        whole["decoding"] = search.overridden(checked.decoding).model_dump(exclude={"seed"})
-        whole["decoding"].pop("beams" if whole["decoding"]["temperature"] else "temperature")
-    return whole
+def _run_settings(common: dict[str, Any], changes: Mapping[str, Any], decoding: Decoding | None) -> dict[str, Any]:
+    """Returns the common settings with one method's on top, and refuses them if they are wrong."""
+    merged = merge(common | ({"epochs": None, "steps": None} if changes.keys() & {"epochs", "steps"} else {}), changes)
+    settings, options = parse_settings({key: value for key, value in merged.items() if key != "unpaired"})
+    if decoding and not methods[settings.method].method_spec(options).decoding:
+        merged["decoding"] = decoding.overridden(settings.decoding).model_dump(exclude={"seed"})
+        merged["decoding"].pop("beams" if merged["decoding"]["temperature"] else "temperature")
+    return merged

@@ -1,0 +1,96 @@
+"""Fills in the pages' Jinja2 templates, and turns pictures, sounds and charts into data: URIs for them."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from graftlm.core.cells import Inputs
+from graftlm.core.console import note, shorten
+from graftlm.core.errors import GraftError
+from graftlm.data.media.pictures import Picture, Pictures
+from graftlm.data.media.sounds import Sound
+from graftlm.data.writers.files import check_place, replace_file
+from graftlm.model.columns import Columns
+
+PIXELS, SAMPLE_RATE, SECONDS = 256, 16000, 60  # The limits of a picture and a sound on a page.
+COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
+
+_loader = PackageLoader("graftlm", ".")
+_templates = Environment(loader=_loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+_templates.filters["shorten"] = shorten
+
+
+def render(template: str, /, **values: Any) -> str:
+    """Returns a page. `template` is a path inside the package `graftlm`, and the values are escaped."""
+    return _templates.get_template(template).render(values)
+
+
+def check_page(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise GraftError(f"The report is a web page, and {path} is not named like one. End its name in .html.")
+    check_place(path)
+
+
+def write_page(path: Path, text: str) -> None:
+    replace_file(path, text.encode(errors="replace"))
+    note(f"Wrote {path}.")
+
+
+def shown_inputs(columns: Columns, row: Inputs) -> dict[str, dict[str, Any]]:
+    """Returns a row's cells in the form that the macro `inputs` of page.html takes."""
+    texts, kinds = columns.all_to_text(row), {spec.name: spec.kind for spec, _ in columns if spec.name in row}
+    return {name: {"text": texts[name]} if texts.get(name) else _shown(row[name], kinds[name]) for name in kinds}
+
+
+def _shown(value: Any, kind: str) -> dict[str, Any]:
+    if isinstance(value, Pictures):
+        return {"images": list(map(picture_uri, value.items))}
+    if isinstance(value, Sound):
+        import soundfile
+
+        samples = value.load(SAMPLE_RATE)[: SAMPLE_RATE * SECONDS].clip(-1, 1)
+        soundfile.write(content := io.BytesIO(), samples, SAMPLE_RATE, format="WAV")
+        cut = f"The first {SECONDS} of {value.seconds:.0f} seconds" if value.seconds > SECONDS else ""
+        return {"sound": _data_uri("audio/wav", content), "note": cut}
+    return {"note": f"A {kind}" + (f" of shape {list(value.shape)}" if hasattr(value, "shape") else "")}
+
+
+def picture_uri(picture: Picture) -> str:
+    image = picture.load()
+    image.thumbnail((PIXELS, PIXELS))
+    image.save(content := io.BytesIO(), "JPEG", quality=85)
+    return _data_uri("image/jpeg", content)
+
+
+def line_chart(lines: Mapping[str, Sequence[tuple[float, float]]], x_label: str, log_x: bool = False) -> Any:
+    """Returns a chart for the macro `figure` of page.html, or None if there is no finite point.
+
+    The lines' names are users' text, so the legend is HTML: matplotlib's font lacks many scripts.
+    """
+    from matplotlib.figure import Figure
+
+    figure, legend, xs = Figure((4.7, 2.5), layout="constrained"), [], set()
+    axes = figure.add_subplot(xlabel=x_label, xscale="log" if log_x else "linear")
+    for index, (name, line) in enumerate(lines.items()):
+        if points := sorted((x, y) for x, y in line if math.isfinite(y)):
+            colour, dashed = COLOURS[index % len(COLOURS)], index >= len(COLOURS)
+            axes.plot(*zip(*points, strict=True), "o--" if dashed else "o-", color=colour, markersize=4)
+            legend.append((name, colour, dashed))
+            xs |= {x for x, _ in points}
+    if not legend:
+        return None
+    ticks = sorted(xs)[:: math.ceil(len(xs) / 6)]
+    axes.set_xticks(ticks, [f"{x:,.10g}" for x in ticks])
+    axes.minorticks_off()
+    axes.grid(axis="y", color="#dde1e5")
+    figure.savefig(content := io.BytesIO(), format="svg")
+    return {"uri": _data_uri("image/svg+xml", content), "legend": legend}
+
+
+def _data_uri(media_type: str, content: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"

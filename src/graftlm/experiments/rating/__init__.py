@@ -1,1 +1,0 @@
-"""Blind ratings of several systems' texts by people."""
