@@ -16,11 +16,10 @@ import torch
 import transformers
 from peers import NO_HUB_KERNELS, transformers_writer
 from speed_decoding import WORKS, Subject, Work
-from speed_training import fused, our_updater
+from speed_training import fused, our_step
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from graftlm.training.sampler import batches
-from graftlm.training.step import Pair
+from graftlm.training.sampler import TrainSample, batches
 
 VOCABULARY, ROWS, SOURCE, TARGET = 150_000, 8, 400, 100
 GROWTH_ROWS = (40, 400)
@@ -81,12 +80,12 @@ def training(folder: Path, ours: bool, device: str, tokens_at_once: int | None =
     if ours:
         texts = [[f"w{token}" for token in row] for row in ids]
         rows = [{"x": " ".join(row[: SOURCE - 2]), "y": " ".join(row[SOURCE + 1 :])} for row in texts]
-        update, plan, settings = our_updater(
+        update = our_step(
             rows, "y", lm=folder, input="x:text", batch_size=ROWS, device=device, micro_batch_tokens=tokens_at_once
         )
-        batch = next(batches(plan, settings))
+        batch = next(batches(update.plan))
         assert [pair.length for pair in batch] == [SOURCE + TARGET] * ROWS
-        update([Pair({"x": "w5"}, [5], 4)])
+        update([TrainSample({"x": "w5"}, [5], 4)])
         return peak_mb(lambda: update(batch), device)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False, **NO_HUB_KERNELS)
     model.to(device).train()

@@ -13,15 +13,15 @@ from corpora import Rows, e2e, jsonl, sample, unpack
 from peers import NO_HUB_KERNELS
 from PIL import Image
 
-from graftlm.config.training import TrainSettings
 from graftlm.core.console import quiet
 from graftlm.core.hardware import choose_device
 from graftlm.methods.base import Train
 from graftlm.training.dataset import read_dataset
-from graftlm.training.plan import Plan, build, make_plan
+from graftlm.training.objective import CrossEntropy
+from graftlm.training.plan import build, make_plan
 from graftlm.training.sampler import batches
 from graftlm.training.settings import parse_settings
-from graftlm.training.step import Updater
+from graftlm.training.step import TrainStep
 
 BATCH, TIMED_STEPS = 16, 5
 IMAGES, EPOCHS, ENCODER = 32, 3, "facebook/dinov2-small"
@@ -29,12 +29,11 @@ SAME_WORK = {"null_share": 0, "rename_share": 0, "valid_share": 0}
 
 
 @quiet()
-def our_updater(rows: Rows, target: str, **given: Any) -> tuple[Updater, Plan, TrainSettings]:
-    settings, options = parse_settings({"target": target} | SAME_WORK | given)
-    dataset = read_dataset(rows, None, settings)
-    plan = make_plan(dataset, settings, options)
-    model = build(dataset, plan, settings, choose_device(settings.device)).train()
-    return Updater(model, Train(), settings, plan.schedule), plan, settings
+def our_step(rows: Rows, target: str, **args: Any) -> TrainStep:
+    settings, options = parse_settings({"target": target} | SAME_WORK | args)
+    plan = make_plan(read_dataset(rows, None, settings), settings, options)
+    model = build(plan, choose_device(settings.device)).train()
+    return TrainStep(model, Train(), plan, CrossEntropy())
 
 
 def trainer(model: Any, examples: list[Any], collate: Any, device: str, **settings: Any) -> transformers.Trainer:
@@ -69,7 +68,7 @@ def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
         prompt, target = tokenizer.encode(f"mr: {row['mr']}\nref:"), tokenizer.encode(f" {row['ref']}")
         target.append(tokenizer.eos_token_id)
         examples.append({"input_ids": prompt + target, "labels": [-100] * len(prompt) + target})
-    mean = sum(len(own["labels"]) for own in examples) / len(examples)
+    mean = sum(len(example["labels"]) for example in examples) / len(examples)
     marks: list[tuple[float, int]] = []
 
     def rate() -> float:
@@ -87,9 +86,9 @@ def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
     record, third = {"Trainer": rate()}, model.config.num_hidden_layers // 3
     del model
     for name, layers in (("graftlm", None), ("graftlm, a third of the source layers", third)):
-        update, plan, own = our_updater(rows, "ref", lm=lm, batch_size=BATCH, source_layers=layers, device=device)
+        update = our_step(rows, "ref", lm=lm, batch_size=BATCH, source_layers=layers, device=device)
         marks.clear()
-        for _, batch in zip(range(steps), batches(plan, own), strict=False):
+        for _, batch in zip(range(steps), batches(update.plan), strict=False):
             marks.append((_now(device), sum(pair.length for pair in batch)))
             update(batch)
         marks.append((_now(device), 0))
@@ -105,8 +104,8 @@ def caption_seconds(data: Path, work: Path, lm: str, device: str, encoder: str =
     start = _now(device)
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAFTLM_CACHE=cache):
         inputs = {"input": "image", "kinds": {"image": {"model": encoder}}}
-        update, plan, own = our_updater(rows, "captions", lm=lm, epochs=EPOCHS, batch_size=32, device=device, **inputs)
-        for _, batch in zip(range(plan.schedule.steps), batches(plan, own), strict=False):
+        update = our_step(rows, "captions", lm=lm, epochs=EPOCHS, batch_size=32, device=device, **inputs)
+        for _, batch in zip(range(update.plan.schedule.steps), batches(update.plan), strict=False):
             update(batch)
     record, start = {"graftlm": _now(device) - start}, _now(device)
     del update

@@ -14,7 +14,7 @@ from tiny_lms import make_tokenizer, save_tiny_lm
 from unfinished import train_run
 
 from graftlm.storage.folder import FORMAT_VERSION
-from graftlm.training import trainer as loop
+from graftlm.training.trainer import Trainer
 
 KINDS = ("text", "label", "number", "image", "audio", "vector", "series")
 CELLS = [
@@ -81,15 +81,12 @@ def main():
 
 
 def checkpoint():
-    """Midway through the second stage."""
-    folder, calls, step = (
-        Path(__file__).parent / "fixtures" / f"checkpoint-{FORMAT_VERSION}",
-        itertools.count(1),
-        loop._step,
-    )
+    """Stops a run in the middle of its second stage."""
+    folder = Path(__file__).parent / "fixtures" / f"checkpoint-{FORMAT_VERSION}"
+    calls, after_update = itertools.count(1), Trainer._after_update
     save_tiny_lm(folder / "lm", hidden_size=16, num_hidden_layers=1)
     with (
-        mock.patch.object(loop, "_step", lambda *own: 1 / (7 - next(calls)) and step(*own)),
+        mock.patch.object(Trainer, "_after_update", lambda *args: 1 / (7 - next(calls)) and after_update(*args)),
         suppress(ZeroDivisionError),
     ):
         train_run(folder, checkpoint_every=1)

@@ -78,7 +78,7 @@ def prepare(rows, lm, method="psa", target="text", **settings):
     dataset = read_dataset(rows, None, chosen)
     plan = make_plan(dataset, chosen, options)
     torch.manual_seed(0)
-    return build(dataset, plan, chosen, torch.device("cpu")), plan, chosen
+    return build(plan, torch.device("cpu")), plan, chosen
 
 
 def untrained(lm, method="psa", noisy=True, **settings):

@@ -75,7 +75,7 @@ def load(
 def inspect(
     data: Any, target: str | None = None, *, valid: Any = None, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
-    """What `train` would make of `data` with the same settings: the object that `graftlm inspect --json` prints."""
+    """Returns what `train` would make of `data` with the same settings, as `graftlm inspect --json` prints it."""
     with console.quiet(quiet):
         return inspect_table(data, valid, *parse_settings(settings | {"target": target}))
 
@@ -124,14 +124,14 @@ def compare(
     axes = {
         "method": _listed(method),
         "lm": _listed(lm),
-        "seeds": _whole("seeds", seeds, 0),
-        "rows": _whole("rows", rows, 1),
+        "seeds": _integers("seeds", seeds, 0),
+        "rows": _integers("rows", rows, 1),
     }
     if not axes["method"]:
         raise GraftError("Name at least one method to compare, as in --method psa --method prefix.")
     with console.quiet(quiet):
-        given = settings | {"target": target}
-        return run_comparison((data, valid, test), given, axes, choose_metrics(metric), classifier, user_path(out))
+        args = settings | {"target": target}
+        return run_comparison((data, valid, test), args, axes, choose_metrics(metric), classifier, user_path(out))
 
 
 def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any) -> None:
@@ -148,7 +148,7 @@ def _listed(values: Any) -> list[Any]:
     return list(dict.fromkeys([values] if one else values or ()))
 
 
-def _whole(name: str, values: Any, least: int) -> list[int]:
+def _integers(name: str, values: Any, least: int) -> list[int]:
     words = [word.strip() for value in _listed(values) for word in str(value).split(",")]
     if not all(word.isdecimal() and int(word) >= least for word in words):
         raise GraftError(f"--{name} takes whole numbers from {least}, with commas between them, and not {values!r}.")

@@ -12,7 +12,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, quiet, warn
-from graftlm.core.distributed import ALONE, init_distributed, working_as
+from graftlm.core.distributed import ALONE, init_distributed
 from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
@@ -172,7 +172,7 @@ class Generator:
     def _working(self, settings: dict[str, Any]) -> Iterator[Runtime]:
         """Takes `quiet` and `distributed` out of the settings, and yields the runtime that they ask for."""
         distributed = init_distributed(self._model.device) if settings.pop("distributed", False) else ALONE
-        with quiet(settings.pop("quiet", False)), working_as(distributed):
+        with quiet(settings.pop("quiet", False)), distributed.running(self._model.device):
             yield replace(self._runtime, distributed=distributed)
 
     def _settings(self, given: Mapping[str, Any]) -> tuple[Reading, Decoding]:

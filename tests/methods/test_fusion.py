@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 import graftlm
 from graftlm.config.decoding import Decoding
 from graftlm.storage.checkpoints import Checkpoint
-from graftlm.training.checkpointer import Checkpointer, Signals
-from graftlm.training.trackers import Trackers
-from graftlm.training.trainer import fit
+from graftlm.training.checkpointer import Checkpointer
+from graftlm.training.objective import CrossEntropy
+from graftlm.training.trainer import Trainer
 
 TARGETS = random_targets(3, 6)
 
@@ -85,15 +85,9 @@ def test_deep_fusion_starts_as_the_conditional_model(lm):
 
 
 def test_deep_fusion_trains_only_its_joint_layer_at_the_end(lm):
-    model, plan, settings = prepare(COLOURS, lm, "deep-fusion", steps=3)
+    model, plan, _ = prepare(COLOURS, lm, "deep-fusion", steps=3)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    fit(
-        model,
-        model.method_spec.stages[1],
-        plan,
-        settings,
-        Checkpointer(Checkpoint(None, {}), None, Signals(), Trackers()),
-    )
+    Trainer(model, model.method_spec.stages[1], plan, CrossEntropy()).fit(Checkpointer(Checkpoint(None, {})))
     changed = {name.rsplit(".", 1)[0] for name, own in model.state_dict().items() if not torch.equal(own, before[name])}
     assert changed == {"method.joint.gate", "method.joint.output"}
     assert all(weight.requires_grad for weight in model.method.conditional.parameters())

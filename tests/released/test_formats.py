@@ -10,7 +10,7 @@ from unfinished import train_run
 
 import graftlm
 from graftlm.storage.folder import FORMAT_VERSION
-from graftlm.training import trainer as loop
+from graftlm.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = sorted(path.parent for path in FIXTURES.glob("format-*/*/graftlm.json"))
@@ -37,8 +37,8 @@ def test_a_stored_checkpoint_resumes(version, left, tmp_path, monkeypatch):
     manifest = folder / "run" / "graftlm-checkpoint" / "graftlm.json"
     manifest.write_text(manifest.read_text().replace("HERE", str(folder)))
     [stored] = map(load_file, manifest.parent.glob("*/weights.safetensors"))
-    steps, step = [], loop._step
-    monkeypatch.setattr(loop, "_step", lambda *own: steps.append(step(*own)))
+    steps, step = [], Trainer._after_update
+    monkeypatch.setattr(Trainer, "_after_update", lambda *args: steps.append(step(*args)))
     weights = train_run(folder, resume=True)._model.state_dict()
     assert len(steps) == left
     first_stage = [name for name in stored if ".conditional." in name]

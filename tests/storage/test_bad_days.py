@@ -11,7 +11,8 @@ import pytest
 def test_kills_and_a_full_disk_harm_no_model_or_checkpoint(tiny_lm, tmp_path):
     here = Path(__file__).parent
     command = [sys.executable, here / "bad_days.py", tmp_path, tiny_lm("gpt2")]
-    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(here.parent)}, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     print("Kills by (model, checkpoint, half a save):", run.stdout)
     assert sum(json.loads(run.stdout).values()) == 30

@@ -6,9 +6,9 @@ import pytest
 from support import COLOURS, TRAINED, prepare, train, write_csv
 
 from graftlm import GraftError
-from graftlm.training import stages
 from graftlm.training.stages import back_translation
-from graftlm.training.stages.back_translation import read_inputs, spell_inputs
+from graftlm.training.stages.back_translation import format_inputs, parse_inputs
+from graftlm.training.trainer import Trainer
 
 EOS = 0
 TEXTS = [" ".join(pair) for pair in itertools.permutations(["one", "two", "three", "four"], 2)]
@@ -31,14 +31,15 @@ def watched(monkeypatch):
         return [SimpleNamespace(text=cipher(*row.values())) for row in rows]
 
     monkeypatch.setattr(back_translation, "generate", generate)
-    monkeypatch.setattr(stages, "fit", lambda model, stage, plan, *_: seen.plans.append(plan))
+    monkeypatch.setattr(Trainer, "fit", lambda trainer, _: seen.plans.append(trainer.plan))
     return seen
 
 
-def spelled(plan):
+def training_rows(plan):
     """Each row's lines, its target and whether it has the tag."""
-    text, end = plan.template.text, plan.template.cue_length
-    sources = [plan.preprocessor.source(item.example.inputs)[0][:-end] for item in plan.train]
+    preprocessor = plan.train.preprocessor
+    text, end = preprocessor.template.text, preprocessor.template.cue_length
+    sources = [preprocessor.source(item.example.inputs)[0][:-end] for item in plan.train]
     return [
         (text(ids).strip(), text(item.targets[0]), ids[0] == EOS) for ids, item in zip(sources, plan.train, strict=True)
     ]
@@ -47,10 +48,10 @@ def spelled(plan):
 @pytest.mark.parametrize("tag", [True, False])
 def test_with_a_cipher_the_synthetic_pairs_are_true_and_only_they_are_tagged(lm, watched, tag):
     train(PAIRS, lm, input="note:text", unpaired=TEXTS[3:], unpaired_tag=tag)
-    reverse, forward = map(spelled, watched.plans)
+    reverse, forward = map(training_rows, watched.plans)
     assert reverse == [(f"text: {text}", cipher(text), False) for text in TEXTS[:3]]
     real, synthetic = (
-        [(f"note: {cipher(t)}", t, own) for t in texts] for texts, own in ((TEXTS[:3], False), (TEXTS[3:], tag))
+        [(f"note: {cipher(t)}", t, tagged) for t in texts] for texts, tagged in ((TEXTS[:3], False), (TEXTS[3:], tag))
     )
     assert forward == real * 3 + synthetic
     assert watched.searches == [("note", 4, 0)]
@@ -61,13 +62,13 @@ def test_each_direction_writes_for_the_other_in_later_rounds(lm, watched):
     train(PAIRS, lm, input="note:text", unpaired=unpaired, unpaired_rounds=2, unpaired_search="sample")
     assert watched.searches == [("note", 1, 1), ("text", 1, 1), ("note", 1, 1)]
     assert [len(plan.train) for plan in watched.plans] == [3, 4, 4, 4]
-    assert spelled(watched.plans[2])[-1] == (f"text: {TEXTS[4]}", cipher(TEXTS[4]), True)
+    assert training_rows(watched.plans[2])[-1] == (f"text: {TEXTS[4]}", cipher(TEXTS[4]), True)
 
 
 def test_validation_texts_are_never_back_translated(lm, watched, capsys):
     valid = [{"note": "x", "text": TEXTS[4]}]
     train(PAIRS, lm, input="note:text", valid=valid, unpaired=TEXTS[3:5], quiet=False)
-    assert [target for _, target, _ in spelled(watched.plans[1])] == TEXTS[:4]
+    assert [target for _, target, _ in training_rows(watched.plans[1])] == TEXTS[:4]
     assert "left out 1 text(s) that validation rows have too" in capsys.readouterr().err
 
 
@@ -75,11 +76,11 @@ def test_several_inputs_are_written_as_lines_and_checked(lm):
     rows = [{"a: b": "x\ny", "size": "small", "price": "1.50", "text": "t"}]
     model, plan, _ = prepare(rows, lm, input=["a: b:text", "size:label", "price:number"])
     inputs = plan.train[0].example.inputs
-    assert read_inputs(model.columns, spell_inputs(model.columns, inputs)) == inputs
-    assert read_inputs(model.columns, "size:\nprice: 2") == {"price": "2"}
+    assert parse_inputs(model.columns, format_inputs(model.columns, inputs)) == inputs
+    assert parse_inputs(model.columns, "size:\nprice: 2") == {"price": "2"}
     for text in ("size: huge", "price: low", "small", ""):
         with pytest.raises(ValueError, match=r"none of the labels|not a number|names no input"):
-            read_inputs(model.columns, text)
+            parse_inputs(model.columns, text)
 
 
 def test_unusable_inputs_are_counted(lm, watched, capsys):
@@ -101,4 +102,4 @@ def test_the_command_takes_a_file_of_lines(lm, cli, watched, tmp_path):
     (tmp_path / "more.txt").write_bytes('\ufeffone, "two"\r\n\r\nthree\r\n'.encode())
     words = ["train", write_csv(tmp_path / "pairs.csv", PAIRS), "--target", "text", "--lm", lm, "--input", "note:text"]
     assert cli(*words, "--out", tmp_path / "model", "--unpaired", tmp_path / "more.txt")[0] == 0
-    assert [target for _, target, _ in spelled(watched.plans[1])[3:]] == ['one, "two"', "three"]
+    assert [target for _, target, _ in training_rows(watched.plans[1])[3:]] == ['one, "two"', "three"]

@@ -12,9 +12,8 @@ from tiny_lms import save_tiny_lm
 import graftlm
 from graftlm import GraftError
 from graftlm.storage import checkpoints
-from graftlm.training import checkpointer as keeping
-from graftlm.training import run
-from graftlm.training import trainer as loop
+from graftlm.training import checkpointer, run
+from graftlm.training.trainer import Trainer
 
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
 VALID = [{"size": "small", "note": "dog", "text": "up up down"}]  # unlike the rows, so that an early step is best
@@ -35,8 +34,8 @@ def gpt2(tiny_lm):
 
 
 def at_step(monkeypatch, step, act):
-    calls, original = itertools.count(1), loop._step
-    monkeypatch.setattr(loop, "_step", lambda *own: (original(*own), next(calls) == step and act()))
+    calls, original = itertools.count(1), Trainer._after_update
+    monkeypatch.setattr(Trainer, "_after_update", lambda *args: (original(*args), next(calls) == step and act()))
     return calls
 
 
@@ -86,8 +85,8 @@ def test_the_best_weights_of_before_the_stop_are_kept(gpt2, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(("every", "left"), [(3, 4), (None, 3)])
 def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(gpt2, tmp_path, monkeypatch, every, left):
-    monkeypatch.setattr(keeping, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(keeping, "MOST_SHARE", 1e9)
+    monkeypatch.setattr(checkpointer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "MAX_TIME_SHARE", 1e9)
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
         at_step(patch, 8, crash)
         train(ROWS, gpt2, out=tmp_path, checkpoint_every=every, **RUN)

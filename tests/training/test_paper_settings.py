@@ -2,17 +2,17 @@
 
 import pytest
 import torch
-from support import MIXED, MIXED_INPUTS, full_pass, prepare
+from support import MIXED, MIXED_INPUTS, full_pass, prepare, train
 
 from graftlm.config.training import TrainSettings
-from graftlm.training.schedule import peak_rates, share_at
-from graftlm.training.step import Pair, Updater
+from graftlm.training.schedule import lr_factor, make_optimizer
 
 
 def test_rates_decay_from_the_top_of_the_lm_to_its_embeddings(tiny_lm):
     settings = {"input": MIXED_INPUTS, "lr": 1e-3, "new_lr": 3e-3, "layer_decay": 2, "copy_head": True}
     model, plan, chosen = prepare(MIXED, tiny_lm("gpt2"), "psa:new-encoder", **settings)
-    by_id = peak_rates(model, chosen, plan.schedule)
+    groups = make_optimizer(model, list(model.parameters()), chosen, plan.schedule).param_groups
+    peaks = {weight: group["peak"] for group in groups for weight in group["params"]}
     expected = {
         "method.encoder.first_norm.weight": 3e-3,
         "method.copy_head.gate.weight": 1e-3,
@@ -24,7 +24,7 @@ def test_rates_decay_from_the_top_of_the_lm_to_its_embeddings(tiny_lm):
         "lm.model.transformer.wte.weight": 1e-3 / 16,
         "lm.model.transformer.wpe.weight": 1e-3 / 16,
     }
-    assert {name: by_id.get(id(model.get_parameter(name)), plan.schedule.new_lr) for name in expected} == expected
+    assert {name: peaks[model.get_parameter(name)] for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -33,16 +33,20 @@ def test_rates_decay_from_the_top_of_the_lm_to_its_embeddings(tiny_lm):
 )
 def test_each_schedule_peaks_when_the_warmup_ends(schedule, first, at_four_warmups, last):
     settings, steps = TrainSettings(schedule=schedule, warmup=0.1), 10**6
-    shares = [share_at(step - 1, steps, settings) for step in (1, steps // 10, 4 * steps // 10, steps)]
+    shares = [lr_factor(step - 1, steps, settings) for step in (1, steps // 10, 4 * steps // 10, steps)]
     assert shares == pytest.approx([first, 1, at_four_warmups, last], abs=2e-5)
 
 
 def test_label_smoothing_changes_the_training_loss_alone(lm):
-    model, plan, chosen = prepare(MIXED, lm, input=MIXED_INPUTS, label_smoothing=0.1)
-    logprobs = full_pass(model, [{}], [[5, 6]])[0]
-    expected = -(0.9 * logprobs[[0, 1], [5, 6]] + 0.1 * logprobs.mean(1)).mean()
-    update = Updater(model, model.method_spec.stages[0], chosen, plan.schedule)
-    assert update.accumulate([Pair({}, [5, 6], 4)]) == pytest.approx(expected.item())
+    rows, settings = MIXED[:1], {"input": "note:text", "label_smoothing": 0.1}
+    model, plan, _ = prepare(rows, lm, **settings)
+    [target] = plan.train[0].targets
+    logprobs = full_pass(model, [plan.train[0].example.inputs], [target])[0]
+    plain = -logprobs[range(len(target)), target].mean().item()
+    trained = train(rows, lm, steps=1, lr=1e-12, new_lr=1e-12, null_share=0, valid=rows, **settings)
+    [losses] = trained._record["stages"][0]["history"]
+    assert losses["train_loss"] == pytest.approx(0.9 * plain - 0.1 * logprobs.mean().item())
+    assert losses["valid_loss"] == pytest.approx(plain)
 
 
 def test_a_label_can_be_one_vector_and_nothing_else(lm):

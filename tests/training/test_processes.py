@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import CASES, ROWS, SAMPLING, USUAL
 from support import read_csv, train, write_csv
-from teams import CASES, ROWS, SAMPLING, USUAL
 
 import graftlm
 
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.xdist_group("processes")
 
 @pytest.fixture(scope="module")
 def work(lm, tmp_path_factory):
-    folder, here = tmp_path_factory.mktemp("team"), Path(__file__).parent
+    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
     write_csv(folder / "rows.csv", ROWS)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    places = {"PYTHONPATH": str(here.parent), "GRAFTLM_CACHE": str(folder / "cache")}
-    command = [*launch, "--nproc-per-node", "2", here / "teams.py", folder, lm]
+    places = {"PYTHONPATH": os.pathsep.join(sys.path), "GRAFTLM_CACHE": str(folder / "cache")}
+    command = [*launch, "--nproc-per-node", "2", here / "ranks.py", folder, lm]
     run = subprocess.run(command, env=os.environ | places, capture_output=True, text=True, timeout=400)
     assert run.returncode == 0, run.stderr[-6000:]
     (folder / "stdout").write_text(run.stdout)
@@ -30,8 +30,8 @@ def work(lm, tmp_path_factory):
 
 
 def weights(model):
-    """Without the tagger's, whose dropout differs between processes."""
-    return {name: own for name, own in model._model.state_dict().items() if ".selector." not in name}
+    """The tagger's weights are left out, since its dropout differs between processes."""
+    return {name: weight for name, weight in model._model.state_dict().items() if ".selector." not in name}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -41,7 +41,7 @@ def test_two_processes_give_the_weights_of_one(work, lm, name):
     for ours, theirs in zip(*(model._record["stages"][0]["history"] for model in (alone, together)), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-5)
     before = weights(train(ROWS, lm, **USUAL | CASES[name] | {"lr": 1e-12, "new_lr": 1e-12, "epochs": 1}))
-    assert max((own - before[key]).abs().max() for key, own in weights(alone).items()) > 1e-3
+    assert max((weight - before[key]).abs().max() for key, weight in weights(alone).items()) > 1e-3
 
 
 def test_a_sharded_run_resumes_exactly_and_also_in_one_process(work, lm):
@@ -56,7 +56,7 @@ def test_rows_are_shared_out_and_come_back_in_order(work):
     texts = [result.text for result in model.generate(ROWS, **SAMPLING)]
     assert [json.loads(line)["text"] for line in (work / "stdout").read_text().split("\n")[:-1]] == texts
     assert len(read_csv(work / "out.csv")) == len(set(texts)) == len(ROWS)
-    assert [read_csv(work / f"own-{own}.csv")[0]["note"] for own in (True, False)] == ["cat True", "cat False"]
+    assert [read_csv(work / f"own-{first}.csv")[0]["note"] for first in (True, False)] == ["cat True", "cat False"]
     assert not (work / "out.csv.unfinished").exists()
     wanted = model.evaluate(ROWS, **SAMPLING)
     for rank in range(2):

@@ -7,7 +7,7 @@ from support import COLOURS, assert_equal, train
 
 import graftlm
 from graftlm import GraftError
-from graftlm.training import stages
+from graftlm.training.trainer import Trainer
 
 RUNS = {
     "deep-fusion": {"dropout": 0.1},
@@ -19,15 +19,15 @@ RUNS = {
 
 def interrupted(monkeypatch, after, *arguments, **settings):
     """Trains until `after` training stages are done, and fails in the next."""
-    fit, calls = stages.fit, itertools.count()
+    fit, calls = Trainer.fit, itertools.count()
 
-    def failing(*own):
+    def failing(*args):
         if next(calls) == after:
             raise KeyboardInterrupt
-        return fit(*own)
+        return fit(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages, "fit", failing)
+        patch.setattr(Trainer, "fit", failing)
         train(*arguments, **settings)
 
 
@@ -36,8 +36,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one_and_repeats_no_stage(lm, meth
     settings = RUNS[method] | {"steps": 8}
     whole = train(COLOURS, lm, method, **settings)
     interrupted(monkeypatch, 1, COLOURS, lm, method, out=tmp_path, **settings)
-    fit, calls = stages.fit, []
-    monkeypatch.setattr(stages, "fit", lambda *own: calls.append(1) or fit(*own))
+    fit, calls = Trainer.fit, []
+    monkeypatch.setattr(Trainer, "fit", lambda *args: calls.append(1) or fit(*args))
     resumed = train(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
     assert len(calls) == 1
     assert_equal(resumed._model.state_dict(), whole._model.state_dict())

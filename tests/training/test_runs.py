@@ -78,8 +78,8 @@ def test_a_row_with_nothing_to_learn_is_named(lm, capsys):
 
 def test_an_epoch_has_each_row_once_and_the_null_source_takes_all_columns_together(lm):
     rows = [{"note": f"cat {i}", "size": "small", "text": str(i)} for i in range(203)]
-    _, plan, settings = prepare(rows, lm)
-    epoch = list(itertools.islice(batches(plan, settings), 26))
+    _, plan, _ = prepare(rows, lm)
+    epoch = list(itertools.islice(batches(plan), 26))
     pairs = [pair for batch in epoch for pair in batch]
     assert sorted(pair.target for pair in pairs) == sorted(item.targets[0] for item in plan.train)
     assert sorted(map(len, epoch))[:2] == [3, 8]
@@ -92,8 +92,8 @@ def test_quoted_names_are_sometimes_made_up_in_cell_and_target_alike(lm):
         {"name": f"Cafe {i % 12}", "town": f"Town {i % 15}", "size": size, "text": f"A {size} place, Cafe {i % 12}."}
         for i, size in enumerate(["small", "large"] * 100)
     ]
-    model, plan, settings = prepare(rows, lm, null_share=0)
-    pairs = [pair for batch in itertools.islice(batches(plan, settings), 25) for pair in batch]
+    model, plan, _ = prepare(rows, lm, null_share=0)
+    pairs = [pair for batch in itertools.islice(batches(plan), 25) for pair in batch]
     assert all(model.template.text(pair.target) == "A {size} place, {name}.".format(**pair.inputs) for pair in pairs)
     new = {
         column: sum(pair.inputs[column] not in {row[column] for row in rows} for pair in pairs)
@@ -150,8 +150,8 @@ def test_the_schedule_suits_small_and_large_tables(rows, epochs):
 def test_a_name_that_is_also_an_ordinary_word_is_left_alone(lm):
     towns = ["in", *(f"Town {i}" for i in range(11))] * 10
     rows = [{"town": town, "text": f"A house in {town}."} for town in towns]
-    model, plan, settings = prepare(rows, lm, null_share=0, rename_share=1)
-    pairs = [pair for batch in itertools.islice(batches(plan, settings), 15) for pair in batch]
+    model, plan, _ = prepare(rows, lm, null_share=0, rename_share=1)
+    pairs = [pair for batch in itertools.islice(batches(plan), 15) for pair in batch]
     assert all(model.template.text(pair.target) == "A house in {town}.".format(**pair.inputs) for pair in pairs)
     assert {pair.inputs["town"] for pair in pairs} & set(towns) == {"in"}
 

@@ -8,18 +8,26 @@ from transformers import AutoModelForCausalLM
 
 from graftlm import GraftError
 from graftlm.decoding import scoring
-from graftlm.training.step import Pair, Updater
+from graftlm.methods.base import Train
+from graftlm.training.objective import CrossEntropy
+from graftlm.training.sampler import TrainSample, batches
+from graftlm.training.step import TrainStep
 
 EOS = 0
 every_method = pytest.mark.parametrize("method", TRAINED)
 
 
-def updater(lm, method, **settings):
-    model, plan, chosen = prepare(MIXED, lm, method, input=MIXED_INPUTS, **settings)
+def make_step(lm, method, **settings):
+    model, plan, _ = prepare(MIXED, lm, method, input=MIXED_INPUTS, **settings)
     model.double().train().columns.eval()  # labels are replaced by "unknown" at random in training
     rows = [item.example.inputs for item in plan.train]
-    batch = [Pair(rows[0], [5, EOS], 10), Pair(rows[1], [*range(10, 29), EOS], 40), Pair({}, [7, 8, EOS], 6)]
-    return Updater(model, model.method_spec.stages[0], chosen, plan.schedule), batch
+    batch = [
+        TrainSample(rows[0], [5, EOS], 10),
+        TrainSample(rows[1], [*range(10, 29), EOS], 40),
+        TrainSample({}, [7, 8, EOS], 6),
+    ]
+    stage = model.method_spec.stages[0]
+    return TrainStep(model, stage, plan, CrossEntropy(stage.part)), batch
 
 
 def gradients(update, batch):
@@ -29,11 +37,34 @@ def gradients(update, batch):
 
 @every_method
 def test_the_loss_is_the_cross_entropy_of_each_target_token(lm, method):
-    update, batch = updater(lm, method)
+    update, batch = make_step(lm, method)
     decoder = update.model.method.get_submodule(update.part)
-    logprobs = full_pass(update.model, [pair.inputs for pair in batch], [pair.target for pair in batch], decoder)
-    picked = [own[i, token] for own, pair in zip(logprobs, batch, strict=True) for i, token in enumerate(pair.target)]
+    logprobs = full_pass(
+        update.model, [sample.inputs for sample in batch], [sample.target for sample in batch], decoder
+    )
+    picked = [
+        row[i, token] for row, sample in zip(logprobs, batch, strict=True) for i, token in enumerate(sample.target)
+    ]
     assert update.accumulate(batch) == pytest.approx(-sum(picked).item() / 25, abs=1e-6)
+
+
+class SquaredLogprob(CrossEntropy):
+    """An objective with one term for each sample: the square of its whole target's log-probability."""
+
+    def count(self, samples):
+        return len(samples)
+
+    def losses(self, model, batch):
+        return torch.stack([part.sum() ** 2 for part in model(batch).split(list(map(len, batch.targets.ids)))])
+
+
+def test_another_objective_gives_the_same_update_however_the_batch_is_split(lm):
+    (whole, batch), (split, _) = make_step(lm, "psa"), make_step(lm, "psa", micro_batch_tokens=1)
+    whole.objective = split.objective = SquaredLogprob()
+    assert_equal(gradients(split, batch), gradients(whole, batch))
+    logprobs = full_pass(whole.model, [sample.inputs for sample in batch], [sample.target for sample in batch])
+    totals = [row[range(len(row)), sample.target].sum().item() for row, sample in zip(logprobs, batch, strict=True)]
+    assert split(batch) == pytest.approx(sum(total**2 for total in totals) / 3)
 
 
 def test_labels_are_the_target_and_one_end_token(lm):
@@ -43,13 +74,13 @@ def test_labels_are_the_target_and_one_end_token(lm):
 
 @every_method
 def test_accumulation_gives_the_gradients_of_one_batch(lm, method):
-    assert_equal(gradients(*updater(lm, method, micro_batch_tokens=1)), gradients(*updater(lm, method)))
+    assert_equal(gradients(*make_step(lm, method, micro_batch_tokens=1)), gradients(*make_step(lm, method)))
 
 
 @every_method
 def test_chunks_of_logits_give_the_same_gradients_and_cover_only_targets(lm, method, monkeypatch):
-    whole = gradients(*updater(lm, method))
-    update, batch = updater(lm, method)
+    whole = gradients(*make_step(lm, method))
+    update, batch = make_step(lm, method)
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 4 * update.model.lm.vocabulary_size)
     sizes = []
     monkeypatch.setattr(scoring, "at_least_float32", lambda logits: sizes.append(len(logits)) or logits)
@@ -61,20 +92,20 @@ def test_chunks_of_logits_give_the_same_gradients_and_cover_only_targets(lm, met
 @pytest.mark.parametrize("method", ["psa", "prefix", "psa:copy", "context-attn:reference", "multi-input"])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_checkpointing_keeps_the_gradients_of_the_source(tiny_lm, family, method, tune):
-    update, batch = updater(tiny_lm(family), method, tune=tune, gradient_checkpointing=True)
+    update, batch = make_step(tiny_lm(family), method, tune=tune, gradient_checkpointing=True)
     blocks = update.model.lm.backbone.get_submodule(update.model.lm.blocks_path)
     calls = []
     blocks[-1].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     checkpointed = gradients(update, batch)
     assert len(calls) == 2, "the block was not run again"
-    assert_equal(checkpointed, gradients(*updater(tiny_lm(family), method, tune=tune)))
+    assert_equal(checkpointed, gradients(*make_step(tiny_lm(family), method, tune=tune)))
     assert checkpointed["columns.encoders.1.embedding.weight"].abs().max() > 0
 
 
 def test_a_shallow_reader_trains_maps_of_its_own(lm):
-    found = gradients(*updater(lm, "psa", source_layers=1))
-    own = {name.split("block.")[1] for name in found if name.startswith("method.reader.upper.1.")}
-    assert own == {"input_layernorm.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
+    found = gradients(*make_step(lm, "psa", source_layers=1))
+    names = {name.split("block.")[1] for name in found if name.startswith("method.reader.upper.1.")}
+    assert names == {"input_layernorm.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
 
 
 @pytest.mark.parametrize(("tune", "changes"), [("full", True), ("lora", False), ("frozen", False)])
@@ -94,6 +125,15 @@ def test_trainable_weights_stay_float32_in_mixed_precision(tmp_path, tune, preci
     model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, steps=80)
     assert {weight.dtype for weight in model._model.parameters() if weight.requires_grad} == {torch.float32}
     assert model.generate({"colour": "red"}).text == "apple"
+
+
+def test_a_float16_step_that_overflows_is_retried_at_a_lower_scale(lm):
+    model, plan, _ = prepare(COLOURS, lm, precision="float16")
+    update = TrainStep(model.train(), Train(), plan, CrossEntropy())
+    update.counters.scale = 2.0**30
+    assert update(next(batches(plan))) > 0
+    assert 1 < update.counters.scale < 2.0**30
+    assert {int(state["step"]) for state in update.optimizer.state.values()} == {1}
 
 
 @every_method

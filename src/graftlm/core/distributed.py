@@ -1,14 +1,13 @@
-"""The processes that `torchrun` or `accelerate launch` started on one job."""
+"""The processes that `torchrun` or `accelerate launch` started to work together."""
 
 import atexit
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import distributed
@@ -16,119 +15,105 @@ from torch import distributed
 from graftlm.core.console import silent
 from graftlm.core.errors import GraftError
 
+T = TypeVar("T")
+TIMEOUT = timedelta(days=7)  # A busy process may take long. One that has died closes its connection at once.
+
 
 def launched() -> bool:
-    """Whether this is one of several processes. Accelerate starts those for CPUs through MPI."""
-    through_mpi = _is_on("ACCELERATE_USE_CPU")
+    """Returns whether this is one of several processes. Accelerate starts those for CPUs through MPI."""
+    through_mpi = accelerate_uses("CPU")
     names = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") * through_mpi + ("WORLD_SIZE",) * ("RANK" in os.environ)
     return any(int(os.environ.get(name) or 1) > 1 for name in names)
 
 
 def local_rank() -> int | None:
-    """Its place among the processes of its machine."""
+    """Returns this process's index among those of its machine, or None if it is alone."""
     return int(os.environ.get("LOCAL_RANK") or 0) if launched() else None
 
 
-def asks_for_cpu() -> bool:
-    return launched() and _is_on("ACCELERATE_USE_CPU")
-
-
-def asks_for_fsdp() -> bool:
-    return _is_on("ACCELERATE_USE_FSDP")
-
-
-def asks_for_deepspeed() -> bool:
-    return _is_on("ACCELERATE_USE_DEEPSPEED")
-
-
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").lower() in ("true", "1")
-
-
-T = TypeVar("T")
-PATIENCE = timedelta(days=7)  # for a busy process; one that has died closes its connection
+def accelerate_uses(feature: Literal["CPU", "FSDP", "DEEPSPEED"]) -> bool:
+    """Returns whether `accelerate launch` was asked for that feature."""
+    return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("true", "1")
 
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """Every process must make the same calls, in the same order."""
+    """This process's place among those that share the work. All must make the same calls, in the same order."""
 
     rank: int = 0
     world_size: int = 1
-    group: Any = None  # on the CPU, for objects
+    group: Any = None  # The process group that exchanges Python objects, on the CPU.
 
-    def all_gather(self, work: Callable[[], T]) -> list[T]:
-        """Each process's result. A user's error in one is raised in all."""
+    def all_gather(self, function: Callable[[], T]) -> list[T]:
+        """Calls `function` in each process, and returns all results. A GraftError in one process is raised in all."""
         if self.world_size == 1:
-            return [work()]
+            return [function()]
         try:
-            own: Any = work()
+            outcome: Any = function()
         except GraftError as error:
-            own = error
+            outcome = error
         results: list[Any] = [None] * self.world_size
-        distributed.all_gather_object(results, own, self.group)
+        distributed.all_gather_object(results, outcome, self.group)
         if failure := next((result for result in results if isinstance(result, GraftError)), None):
             raise failure
         return results
 
-    def on_main_process(self, work: Callable[[], T]) -> T:
-        """Only the first process does the work. The others wait, and get its result."""
-        return self.all_gather(lambda: None if self.rank else work())[0]  # type: ignore[return-value]
+    def on_main_process(self, function: Callable[[], T]) -> T:
+        """Calls `function` only in the process of rank 0. The others wait, and get its result."""
+        return self.all_gather(lambda: None if self.rank else function())[0]  # type: ignore[return-value]
 
     def split_between_processes(
-        self, indices: Sequence[int], work: Callable[[Sequence[int]], Mapping[int, T]]
+        self, indices: Sequence[int], function: Callable[[Sequence[int]], Mapping[int, T]]
     ) -> dict[int, T]:
-        """Each process does some of the indices, and gets the results of all."""
-        parts = self.all_gather(lambda: work(indices[self.rank :: self.world_size]))
+        """Each process calls `function` on its share of the indices, and gets the results of all."""
+        parts = self.all_gather(lambda: function(indices[self.rank :: self.world_size]))
         return {index: result for part in parts for index, result in part.items()}
 
-    def require_equal(self, value: Any, problem: str) -> None:
+    def require_equal(self, value: Any, message: str) -> None:
         if any(other != value for other in self.all_gather(lambda: value)):
-            raise GraftError(problem)
+            raise GraftError(message)
+
+    @contextmanager
+    def running(self, device: torch.device) -> Iterator[None]:
+        """Surrounds the shared work. It checks that no GPU is taken twice, and lets only the main process print."""
+        if self.world_size > 1 and device.type == "cuda":
+            # One index may mean another GPU in each process, as on two machines or with CUDA_VISIBLE_DEVICES.
+            gpus = self.all_gather(lambda: str(torch.cuda.get_device_properties(device).uuid))
+            if len(set(gpus)) < len(gpus):
+                raise GraftError("Several processes are on the same GPU. Give --device cuda, so each takes its own.")
+        try:
+            with silent(self.rank > 0):
+                yield
+        except BaseException:
+            if self.world_size > 1:  # An orderly exit might wait for the others, which are waiting for this process.
+                atexit.unregister(_destroy_process_group)
+            raise
 
 
 ALONE = DistributedContext()
-_current = ContextVar("team", default=ALONE)
-
-
-def team() -> DistributedContext:
-    return _current.get()
-
-
-@contextmanager
-def working_as(chosen: DistributedContext) -> Iterator[DistributedContext]:
-    token = _current.set(chosen)
-    try:
-        with silent(chosen.rank > 0):
-            yield chosen
-    except BaseException:
-        if chosen.world_size > 1:  # leaving in good order might wait for the others, who are waiting for this one
-            atexit.unregister(_leave)
-        raise
-    finally:
-        _current.reset(token)
 
 
 def init_distributed(device: torch.device) -> DistributedContext:
-    return _join(device.type == "cpu") if launched() else ALONE
+    """Joins the other processes, if a launcher started any."""
+    return _init_process_group(device.type == "cpu") if launched() else ALONE
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
 
 @cache
-def _join(cpu: bool) -> DistributedContext:
-    """The group lasts as long as the process, since it cannot be set up twice."""
+def _init_process_group(cpu: bool) -> DistributedContext:
+    """The group lasts as long as the process, since torch cannot set it up twice."""
     from accelerate import PartialState
 
-    if asks_for_deepspeed():
+    if accelerate_uses("DEEPSPEED"):
         raise GraftError("graftlm does not train with DeepSpeed. Launch it without, and use --set shard=true.")
     if not distributed.is_initialized():
-        atexit.register(_leave)
+        atexit.register(_destroy_process_group)
         PartialState(cpu=cpu)
     if not distributed.is_initialized():
         raise GraftError("Several processes cannot share this kind of device. Run one, or give --device cpu.")
-    group = distributed.new_group(backend="gloo", timeout=PATIENCE)
+    group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
     return DistributedContext(distributed.get_rank(), distributed.get_world_size(), group)

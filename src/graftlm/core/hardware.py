@@ -5,20 +5,20 @@ from contextlib import contextmanager
 
 import torch
 
-from graftlm.core.distributed import asks_for_cpu, launched, local_rank
+from graftlm.core.distributed import accelerate_uses, launched, local_rank
 from graftlm.core.errors import GraftError, first_line
 
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        name = "cpu" if asks_for_cpu() or (launched() and name == "mps") else name
-    if name == "cuda" and (place := local_rank()) is not None:
-        name = f"cuda:{place}"
+        name = "cpu" if launched() and (accelerate_uses("CPU") or name == "mps") else name
+    if name == "cuda" and (index := local_rank()) is not None:
+        name = f"cuda:{index}"
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, depending on its build
+    except (RuntimeError, AssertionError, ImportError) as error:  # Which of these torch raises depends on its build.
         raise GraftError(
             f"The device {name!r} is not available: {first_line(error)[:120].rstrip('.')}. "
             "Use auto, cpu, cuda, cuda:N or mps."
@@ -27,7 +27,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """The narrowest type that `device` multiplies in hardware. Emulated bfloat16 is far slower than float32."""
+    """Returns the narrowest type that `device` multiplies in hardware. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         if torch.cuda.get_device_capability(device) >= (8, 0):
             return torch.bfloat16
@@ -44,9 +44,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception of its own."""
+    """Only CUDA's allocator has its own exception class, so the others are recognised by their messages."""
     words = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(own in str(error) for own in words)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 
 
 @contextmanager

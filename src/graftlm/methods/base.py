@@ -44,11 +44,12 @@ class Choose:
 
 @dataclass(frozen=True)
 class TuneWeights:
-    """A stage: draws values for a `Reranker`'s weights, and keeps those with the best validation metric.
+    """A stage: draws values for a `Reranker`'s weights, and keeps the best if it clearly beats `neutral`.
 
     A weight whose option the user gave stays as it is.
     """
 
+    part: str  # The path of the module that proposes the texts.
     names: tuple[str, ...]
     neutral: tuple[float, ...]  # the values that keep the order in which the texts were proposed
     metric: str

@@ -14,7 +14,7 @@ CARD = "README.md"
 
 
 def write_card(folder: Path, manifest: dict[str, Any]) -> None:
-    """A card that someone has edited stays as it is."""
+    """Writes the card, unless someone has edited the one that is there."""
     path = folder / CARD
     try:
         if path.exists() and _signed((old := path.read_text("utf-8", "replace")).rpartition("\n<!--")[0]) != old:
@@ -31,7 +31,7 @@ def _signed(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    """`text` as Markdown that shows it as it is."""
+    """Returns `text` as inline code, so that Markdown shows it unchanged."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " * ("`" in text)
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"
@@ -40,7 +40,7 @@ def _code(text: str) -> str:
 def _card(manifest: dict[str, Any]) -> str:
     spec, record = manifest["model"], manifest["training"]
     local = spec["lm_revision"] is None
-    lm = Path(spec["lm"]).name if local else spec["lm"]  # the rest of a path is nobody's business
+    lm = Path(spec["lm"]).name if local else spec["lm"]  # The rest of a local path is private.
     head = {"library_name": "graftlm", "tags": ["graftlm", spec["method"]]} | ({} if local else {"base_model": lm})
     tuning = {"full": "with all of its weights tuned", "lora": "tuned with LoRA", "frozen": "frozen"}[spec["tune"]]
     held = spec["tune"] == "full" or manifest["self_contained"]
@@ -56,7 +56,7 @@ def _card(manifest: dict[str, Any]) -> str:
         "",
         "## Inputs",
         "",
-        *(f"- {_code(own['name'])}: {own['kind']}{', optional' * own['optional']}" for own in spec["columns"]),
+        *(f"- {_code(col['name'])}: {col['kind']}{', optional' * col['optional']}" for col in spec["columns"]),
         "",
         "## Use",
         "",
@@ -85,7 +85,7 @@ def _training(record: dict[str, Any]) -> list[str]:
     if not record.get("schedule"):
         return []
     lines = [f"- {record['train_rows']:,} training rows and {record['valid_rows']:,} validation rows"]
-    for stage in (own for own in record.get("stages", ()) if own.get("history")):
+    for stage in (stage for stage in record.get("stages", ()) if stage.get("history")):
         losses = [entry["valid_loss"] for entry in stage["history"] if entry.get("valid_loss") is not None]
         lines.append(
             f"- {stage['history'][-1]['step']:,} updates of {record['schedule']['batch_size']} rows"

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from graftlm.core.console import warn
-from graftlm.core.distributed import team
+from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.errors import GraftError
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import (
@@ -27,103 +27,101 @@ from graftlm.storage.folder import (
 from graftlm.storage.models import read_tensors, write_tensors
 
 WEIGHTS, STAGES = "weights.safetensors", "stages.json"
-FACTS, OPTIMIZER, BEST = "midway.json", "optimizer.safetensors", "best.safetensors"
+PROGRESS, OPTIMIZER, BEST = "midway.json", "optimizer.safetensors", "best.safetensors"
 
 
 @dataclass(frozen=True)
 class ResumeState:
-    """An unfinished training stage."""
+    """What a checkpoint holds of an unfinished training stage, besides the weights."""
 
-    facts: dict[str, Any]
+    progress: dict[str, Any]  # The trainer's counters and losses.
     optimizer: dict[str, Tensor]
-    best: dict[str, Tensor]
+    best: dict[str, Tensor]  # The weights with the lowest validation loss so far.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A team's first process writes it, and all read it."""
+    """The main process writes it, and all processes read it."""
 
-    folder: Path | None  # with None, nothing is kept
-    run: dict[str, Any]  # the settings, and digests of the data and first weights: what must be the same to resume
-    began: float = field(default_factory=time.monotonic)  # as if the run had never been interrupted
+    folder: Path | None  # With None, nothing is kept.
+    run: dict[str, Any]  # What must be the same to resume: the settings, and hashes of the rows and starting weights.
+    distributed: DistributedContext = ALONE
+    began: float = field(default_factory=time.monotonic)  # When the run would have begun, had it never stopped.
 
     @classmethod
-    def inside(cls, out: Path | None, run: dict[str, Any], resume: bool) -> "Checkpoint":
-        """Without `resume`, an earlier run's is thrown away."""
-        checkpoint = cls(out and out / CHECKPOINT, run)
+    def inside(cls, out: Path | None, run: dict[str, Any], resume: bool, distributed: DistributedContext) -> Self:
+        """Returns the checkpoint of the model folder `out`. Without `resume`, what an earlier run left is removed."""
+        stored = [read_manifest(path.parent) for path in checkpoint_manifests(out)] if out and resume else []
+        if out and stored:
+            require_same_run(stored[0].get("run", {}), run, out)
+        spent = max((seconds for saved in stored if isinstance(seconds := saved.get("seconds"), float)), default=0)
+        checkpoint = cls(out and out / CHECKPOINT, run, distributed, time.monotonic() - spent)
         if not resume:
             checkpoint.remove()
-        elif checkpoint.folder:
-            stored = [read_manifest(path.parent) for path in checkpoint_manifests(checkpoint.folder.parent)]
-            for manifest in stored[:1]:
-                require_same_run(manifest.get("run", {}), run, checkpoint.folder.parent)
-            spent = [seconds for own in stored if isinstance(seconds := own.get("seconds"), float)]
-            return replace(checkpoint, began=checkpoint.began - max(spent, default=0))
         return checkpoint
 
     @property
     def seconds(self) -> float:
-        """That the run has taken, with its work before any interruption."""
+        """The time that the run has taken, with its work before any interruption."""
         return time.monotonic() - self.began
 
-    def inner(self, name: str) -> "Checkpoint":
-        """For another model that the run trains."""
+    def nested(self, name: str) -> Self:
+        """Returns the checkpoint of another model that the run trains."""
         return replace(self, folder=self.folder and self.folder / name)
 
-    def save(
-        self, weights: Mapping[str, Tensor], stages: list[dict[str, Any]], resume_state: ResumeState | None = None
-    ) -> bool:
-        """Returns whether it could."""
+    def save(self, weights: Mapping[str, Tensor], stages: list[Any], resume_state: ResumeState | None = None) -> bool:
+        """`stages` are the results of the finished stages. Returns False, with a warning, if it could not save."""
 
         def fill(parts: Path) -> None:
             write_tensors(weights, parts / WEIGHTS)
             (parts / STAGES).write_bytes(json.dumps(stages).encode())
             if resume_state:
-                (parts / FACTS).write_bytes(json.dumps(resume_state.facts).encode())
+                (parts / PROGRESS).write_bytes(json.dumps(resume_state.progress).encode())
                 write_tensors(resume_state.optimizer, parts / OPTIMIZER)
                 write_tensors(resume_state.best, parts / BEST)
 
         try:
             if folder := self.folder:
-                team().on_main_process(lambda: commit(folder, {"run": self.run, "seconds": self.seconds}, fill))
+                manifest = {"run": self.run, "seconds": self.seconds}
+                self.distributed.on_main_process(lambda: commit(folder, manifest, fill))
         except GraftError as error:
             warn(f"{error} The run could not resume from here, but only from an earlier checkpoint.")
             return False
         return True
 
     def restore(self, model: Graft) -> tuple[list[dict[str, Any]], ResumeState | None]:
-        """The results of the stages that are done, and the one under way. The model gets the weights."""
-        there = self.folder and (self.folder / MANIFEST).is_file()
-        parts = open_folder(self.folder, checked="")[1] if self.folder and there else None
-        team().require_equal(
-            parts and parts.name, f"Not every machine sees {self.folder}. Put --out on a disk that they share."
-        )
+        """Loads the weights into `model`. Returns the finished stages' results, and the unfinished stage's state."""
+        exists = self.folder and (self.folder / MANIFEST).is_file()
+        parts = open_folder(self.folder, checked="")[1] if self.folder and exists else None
+        message = f"Not every machine sees {self.folder}. Put --out on a disk that they share."
+        self.distributed.require_equal(parts and parts.name, message)
         if parts is None:
             return [], None
         saved = read_tensors(parts / WEIGHTS)
-        for name, weight in changing(model).items():
+        for name, weight in trainable_state(model).items():
             if name not in saved or saved[name].shape != weight.shape:
                 raise damaged(parts / WEIGHTS, f"its tensor {name} is missing or does not fit the model")
             weight.data.copy_(saved[name])
         stages = json.loads((parts / STAGES).read_bytes())
-        if not (parts / FACTS).is_file():
+        if not (parts / PROGRESS).is_file():
             return stages, None
-        facts = json.loads((parts / FACTS).read_bytes())
-        return stages, ResumeState(facts, read_tensors(parts / OPTIMIZER), read_tensors(parts / BEST))
+        progress = json.loads((parts / PROGRESS).read_bytes())
+        return stages, ResumeState(progress, read_tensors(parts / OPTIMIZER), read_tensors(parts / BEST))
 
     def remove(self) -> None:
-        def remove(folder: Path) -> None:
-            for manifest in reversed(checkpoint_manifests(folder.parent)):  # first, so that none names missing files
-                with suppress(OSError):
-                    manifest.unlink()
-            shutil.rmtree(folder, ignore_errors=True)
-
         if folder := self.folder:
-            team().on_main_process(lambda: remove(folder))
+            self.distributed.on_main_process(lambda: _remove(folder))
+
+
+def _remove(folder: Path) -> None:
+    for manifest in reversed(checkpoint_manifests(folder.parent)):  # These go first, so that none names missing files.
+        with suppress(OSError):
+            manifest.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> None:
-    """What the stored run does not name is newer than that run, and is not compared."""
+    """A setting that the stored run lacks was added to graftlm after that run, and is not compared."""
     advice = "To resume, give what it had. To start again, use --overwrite instead of --resume."
     for key, value in stored.get("settings", {}).items():
         if (now := run["settings"].get(key)) != value:
@@ -134,7 +132,8 @@ def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> 
         raise GraftError(f"The weights that the run in {out} started from have changed since. {advice}")
 
 
-def changing(model: Graft) -> dict[str, Tensor]:
-    """Each tensor once."""
-    tensors = model.own_weights() | {name: w for name, w in model.named_parameters() if w.requires_grad}
-    return dict({id(tensor): (name, tensor) for name, tensor in tensors.items()}.values())
+def trainable_state(model: Graft) -> dict[str, Tensor]:
+    """Returns every tensor that training may change, each under one name."""
+    tensors = model.own_weights() | {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    names = {tensor: name for name, tensor in tensors.items()}
+    return {name: tensor for tensor, name in names.items()}

@@ -1,4 +1,4 @@
-"""A model that is only the LM on a prompt, as a folder that transformers and other engines load."""
+"""Exports a model that is only the LM on a prompt, to a folder that transformers and other engines load."""
 
 import copy
 import json
@@ -21,7 +21,7 @@ PROMPT = "prompt.json"
 
 
 def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as_text: bool = False) -> str | None:
-    """With `as_text`, it is judged as if that flag had been given."""
+    """Returns the reason, if there is one. With `as_text`, it answers for a model trained with that flag."""
     for column, encoder in columns:
         if not encoder.has_text_form:
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
@@ -43,10 +43,10 @@ def export_model(model: Graft, folder: Path) -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise GraftError(f"{folder} is not an empty folder. Give --out a new one.")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # so that `folder` is never half a model
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # `folder` never holds half a model.
             _write(model, made := Path(scratch, "model"))
             for path in made.iterdir():
-                shutil.copymode(made / PROMPT, path)  # safetensors keeps its files from other users
+                shutil.copymode(made / PROMPT, path)  # safetensors makes its files private.
             if folder.exists():
                 for path in made.iterdir():
                     path.replace(folder / path.name)
@@ -75,7 +75,7 @@ def _write(model: Graft, folder: Path) -> None:
     if not ways:
         raise GraftError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text. Change --lm.")
     before, specials = ways[0][0] + before, ways[0][1]
-    # A chat template whose one message is the row's lines. Some tokenizers spell a text otherwise after a written BOS.
+    # The chat template's one message is the row's lines. There is none if only the tokenizer can add the BOS token.
     texts = [json.dumps(text, ensure_ascii=False) for text in (before, after)]
     tokenizer.chat_template = f"{{{{ {texts[0]} + messages[-1]['content'] + {texts[1]} }}}}" if not specials else None
     tokenizer.save_pretrained(folder)
@@ -86,12 +86,11 @@ def _write(model: Graft, folder: Path) -> None:
 
 
 def _generation(model: Graft) -> dict[str, Any]:
-    """The stored defaults that mean the same in transformers. Its rules on repeats also count the prompt."""
+    """Returns the stored defaults, without the rules on repeats, which in transformers also count the prompt."""
     decoding, end = model.spec.decoding, model.template.end_token
     settings: dict[str, Any] = {"eos_token_id": end, "pad_token_id": end, "max_new_tokens": decoding.max_new_tokens}
     settings |= {"min_new_tokens": decoding.min_new_tokens} if decoding.min_new_tokens else {}
     if decoding.temperature:
         return settings | {"do_sample": True} | decoding.model_dump(include={"temperature", "top_k", "top_p"})
-    return settings | (
-        {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty} if decoding.beams > 1 else {}
-    )
+    beam_search = {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty}
+    return settings | beam_search if decoding.beams > 1 else settings

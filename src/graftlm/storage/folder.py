@@ -23,7 +23,7 @@ FORMAT_VERSION = 3
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"
-_PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # a save deletes such folders, so no user's may match
+_PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # A save deletes such folders, so no user's folder may match.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT, LOCK)
 
 
@@ -32,8 +32,10 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if (folder / MANIFEST).is_file():
         if not overwrite:
             raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
-    elif folder.is_dir() and (others := sorted(_other_files(folder))):
-        raise GraftError(f"{folder} holds other files, such as {others[0]}. Give --out a new or empty folder.")
+    elif folder.is_dir():
+        others = [path.name for path in folder.iterdir() if not (_PARTS.fullmatch(path.name) or path.name in _LITTER)]
+        if others:
+            raise GraftError(f"{folder} holds other files, such as {min(others)}. Give --out a new or empty folder.")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise GraftError(f"{existing} is a file, so the model cannot be saved there. Give --out a new or empty folder.")
@@ -41,11 +43,11 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise GraftError(f"You may not write to {existing}. Give --out another folder.")
 
 
-def check_run_destination(folder: Path, overwrite: bool, resume: bool) -> None:
-    """The same before training, which must not throw an unfinished run away unasked."""
-    if _unfinished(folder) and not (overwrite or resume):
+def check_run_destination(folder: Path, reuse: bool) -> None:
+    """Also refuses the folder of an unfinished run, unless the user asked to `reuse` it by resuming or overwriting."""
+    if checkpoint_manifests(folder) and not reuse:
         raise GraftError(f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
-    check_destination(folder, overwrite or resume)
+    check_destination(folder, reuse)
 
 
 @contextlib.contextmanager
@@ -60,16 +62,15 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise GraftError(
-            f"Another run or save is writing to {folder}. Wait for it to end, or choose another --out."
-        ) from None
+        advice = "Wait for it to end, or choose another --out."
+        raise GraftError(f"Another run or save is writing to {folder}. {advice}") from None
     except OSError as error:
         raise _cannot_save(folder, error) from error
     try:
         yield
     finally:
         if lock.lock_counter == 1:
-            # The file goes while it is still locked, which filelock notices in whoever opened it meanwhile.
+            # The file is removed while it is still locked. filelock notices that in a process that opened it.
             with contextlib.suppress(OSError):
                 (folder / LOCK).unlink()
         lock.release()
@@ -79,27 +80,19 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() and not _unfinished(folder)
+    return (folder / MANIFEST).is_file() and not checkpoint_manifests(folder)
 
 
 def checkpoint_manifests(folder: Path) -> list[Path]:
-    """Without one that a save wrote, and was killed before it could put in place."""
-    return sorted(own for own in folder.glob(f"{CHECKPOINT}/**/{MANIFEST}") if not _PARTS.fullmatch(own.parent.name))
-
-
-def _unfinished(folder: Path) -> bool:
-    return bool(checkpoint_manifests(folder))
-
-
-def _other_files(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir() if not _PARTS.fullmatch(path.name) and path.name not in _LITTER]
+    """Returns those of an unfinished run. One that a killed save left inside its subfolder does not count."""
+    return sorted(path for path in folder.glob(f"{CHECKPOINT}/**/{MANIFEST}") if not _PARTS.fullmatch(path.parent.name))
 
 
 def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None]) -> None:
     """Has `fill` write a new subfolder, and makes that the folder's model. The caller holds the lock."""
     parts = folder / f"graftlm-weights-{secrets.token_hex(4)}"
     try:
-        _remove_unused(folder)  # what a killed save left would take the space that this one needs
+        _remove_unused(folder)  # What a killed save left may take the space that this one needs.
         parts.mkdir(parents=True)
         fill(parts)
         paths = sorted(path for path in parts.rglob("*") if path.is_file())
@@ -107,7 +100,7 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
         whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
         (parts / MANIFEST).write_bytes(json.dumps(whole, indent=2, ensure_ascii=False).encode() + b"\n")
         for path in [*paths, parts / MANIFEST]:
-            with contextlib.suppress(OSError):  # safetensors keeps its files from other users; not all disks have modes
+            with contextlib.suppress(OSError):  # safetensors makes its files private. Not every disk has modes.
                 shutil.copymode(parts / MANIFEST, path)
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
@@ -126,7 +119,7 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
 
 
 def _remove_unused(folder: Path) -> None:
-    """If the manifest cannot be read, nothing is known to be unused."""
+    """Removes the subfolders that the manifest does not name. If it cannot be read, all of them stay."""
     with contextlib.suppress(GraftError, OSError):
         used = read_manifest(folder).get("parts") if (folder / MANIFEST).exists() else None
         for old in folder.iterdir():
@@ -144,9 +137,9 @@ def _cannot_save(folder: Path, error: BaseException) -> GraftError:
 
 
 def _sync(folders: set[Path]) -> None:
-    """Puts their lists of files on the disk, so that a power cut cannot undo the order of steps."""
+    """Flushes the folders' lists of files to the disk, so that a power cut cannot reorder the steps of a save."""
     for folder in folders:
-        with contextlib.suppress(OSError):  # Windows and some network disks have no such step
+        with contextlib.suppress(OSError):  # Windows and some network disks cannot sync a folder.
             descriptor = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -155,23 +148,23 @@ def _sync(folders: set[Path]) -> None:
 
 
 def input_names(folder: Path) -> list[str]:
-    """A model's input columns, without reading its weights."""
+    """Returns a model's input columns, without reading its weights."""
     manifest = read_manifest(folder)
     with _reading(folder / MANIFEST):
         return [column["name"] for column in manifest["model"]["columns"]]
 
 
 def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, Any], Path]:
-    """The manifest and the subfolder, once every file is there, and those whose names end in `checked` are as saved.
+    """Returns the manifest and the subfolder, after checking that every file is there.
 
-    By default JSON is left out, since git may change its line ends.
+    Files whose names end in `checked` must match their hashes. That leaves out JSON, whose line ends git may change.
     """
     manifest = read_manifest(folder)
     with _reading(folder / MANIFEST):
         parts, files = folder / manifest["parts"], dict(manifest["sha256"])
         if not _PARTS.fullmatch(manifest["parts"]) or any(".." in name or Path(name).anchor for name in files):
             raise ValueError("it names a place outside its folder")
-    if pickled := next(parts.rglob("*.bin"), None):  # transformers would unpickle it
+    if pickled := next(parts.rglob("*.bin"), None):  # transformers would unpickle it.
         raise GraftError(f"{pickled} was not saved by graftlm, and such a file can hold code. Remove it.")
     for name, digest in files.items():
         with _reading(parts / name):
@@ -185,7 +178,7 @@ def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, 
 def read_manifest(folder: Path) -> dict[str, Any]:
     with _reading(path := folder / MANIFEST):
         if not path.is_file():
-            if _unfinished(folder):
+            if checkpoint_manifests(folder):
                 raise GraftError(f"{folder} holds an unfinished run. Finish it with `graftlm train --resume`.")
             fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
             raise GraftError(f"{folder} {fault}. Give the folder that `graftlm train --out` wrote.")
@@ -211,9 +204,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def damaged(path: Path, fault: str) -> GraftError:
-    return GraftError(
-        f"The model file {path} is damaged: {fault.rstrip('.')}. Copy the model folder again, or retrain."
-    )
+    advice = "Copy the model folder again, or retrain."
+    return GraftError(f"The model file {path} is damaged: {fault.rstrip('.')}. {advice}")
 
 
 def _digest(path: Path) -> str:

@@ -26,41 +26,39 @@ from graftlm.model.spec import Spec
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder, read_manifest
 
-_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+GRAFT_WEIGHTS = "graft.safetensors"
+T = TypeVar("T")
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
 def find_model(name: str | os.PathLike[str]) -> Path:
-    """OWNER/NAME, with or without @REVISION, is fetched unless a folder OWNER is here."""
-    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    """Returns a model's folder. OWNER/NAME[@REVISION] is fetched from the Hub, unless a folder OWNER is here."""
+    match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if not match or Path(Path(name).parts[0]).exists():
         return user_path(name)
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
         folder = Path(hf_hub_download(match["repository"], MANIFEST, revision=match["revision"])).parent
-        wanted = [MANIFEST, f"{read_manifest(folder)['parts']}/*"]  # and not the weights of earlier uploads
-        # The hub's cache is snapshots/<commit>/.
+        wanted = [MANIFEST, f"{read_manifest(folder)['parts']}/*"]  # Earlier uploads' weights are left out.
+        # In the Hub's cache, a snapshot's folder is named after its commit.
         return Path(snapshot_download(match["repository"], revision=folder.name, allow_patterns=wanted))
     except GraftError:
         raise
-    except Exception as error:  # the hub client's errors share no base class
+    except Exception as error:  # The Hub client's errors share no base class.
         raise GraftError(
             f"{name} is not a folder, and the Hugging Face Hub gave no graftlm model of that name "
             f"({first_line(error).rstrip('.')}). Give the folder that `graftlm train --out` wrote."
         ) from error
 
 
-OWN_WEIGHTS = "graft.safetensors"
-T = TypeVar("T")
-
-
 def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bool, self_contained: bool) -> None:
-    """`record` is how the model was trained: --resume and --from read it, and loading does not."""
+    """`record` says how the model was trained. --resume and --from read it, and loading does not."""
     if bad := next((name for name, w in model.named_parameters() if w.requires_grad and not w.isfinite().all()), None):
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
 
     def fill(parts: Path) -> None:
-        write_tensors(model.own_weights(), parts / OWN_WEIGHTS)
+        write_tensors(model.own_weights(), parts / GRAFT_WEIGHTS)
         model.template.tokenizer.save(parts / "tokenizer")
         model.lm.export(parts / "lm", model.lm.tuned or self_contained)
         for index, (_, encoder) in enumerate(model.columns):
@@ -78,7 +76,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
 
 
 class Shared:
-    """The frozen LMs and tokenizers that earlier loads made, by what they were made from."""
+    """Keeps the frozen LMs and tokenizers that earlier loads made, so that several models can share them."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
@@ -97,7 +95,7 @@ def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
 
 
 @dataclass(frozen=True)
-class Stored:
+class SavedModel:
     """A model folder whose files are as they were saved."""
 
     folder: Path
@@ -115,11 +113,11 @@ class Stored:
 
     @property
     def lm(self) -> Reference:
-        own = self.parts / "lm"
-        return Reference(str(own)) if own.is_dir() else Reference(self.spec.lm, self.spec.lm_revision)
+        copy = self.parts / "lm"
+        return Reference(str(copy)) if copy.is_dir() else Reference(self.spec.lm, self.spec.lm_revision)
 
     def digests(self, part: str) -> tuple[str, ...]:
-        return tuple(own for name, own in sorted(self.manifest["sha256"].items()) if name.startswith(f"{part}/"))
+        return tuple(digest for name, digest in sorted(self.manifest["sha256"].items()) if name.startswith(f"{part}/"))
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(Reference(str(self.parts / "tokenizer")))
@@ -130,23 +128,24 @@ class Stored:
             encoder.stored = stored if (stored := self.parts / f"encoder-{index}").is_dir() else None
         return columns
 
-    def give_weights(self, model: Graft, grown: bool = False) -> None:
-        """If the model has `grown`, a tensor may have more rows. They start as copies of its first."""
-        path = self.parts / OWN_WEIGHTS
-        saved, own = read_tensors(path), model.own_weights()
-        for name in sorted(saved.keys() & own.keys()) if grown else ():
-            if saved[name].dim() and (new := len(own[name]) - len(saved[name])) > 0:
-                saved[name] = torch.cat([saved[name], *[saved[name][:1]] * new])
-        for name in sorted(saved.keys() | own.keys()):
-            if name not in saved or name not in own or saved[name].shape != own[name].shape:
-                fault = (
-                    "lacks" if name not in saved else "has no place for" if name not in own else "has another shape for"
-                )
-                raise GraftError(
-                    f"{path} does not fit its model: it {fault} the tensor {name}. "
-                    "The LM or an encoder has changed since training; restore it, or retrain."
-                )
-            own[name].data.copy_(saved[name])
+    def load_weights(self, model: Graft, grown: bool = False) -> None:
+        """If the model has `grown` by new labels, a tensor may have more rows. They start as copies of its first."""
+        path = self.parts / GRAFT_WEIGHTS
+        saved, weights = read_tensors(path), model.own_weights()
+        for name in sorted(saved.keys() | weights.keys()):
+            if name not in saved or name not in weights:
+                raise _misfit(path, "has no place for" if name in saved else "lacks", name)
+            tensor = saved[name]
+            if grown and tensor.dim() and (new_rows := len(weights[name]) - len(tensor)) > 0:
+                tensor = torch.cat([tensor, *[tensor[:1]] * new_rows])
+            if tensor.shape != weights[name].shape:
+                raise _misfit(path, "has another shape for", name)
+            weights[name].data.copy_(tensor)
+
+
+def _misfit(path: Path, fault: str, name: str) -> GraftError:
+    advice = "The LM or an encoder has changed since training; restore it, or retrain."
+    return GraftError(f"{path} does not fit its model: it {fault} the tensor {name}. {advice}")
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -157,20 +156,20 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    save_file({name: own.detach().cpu().contiguous() for name, own in tensors.items()}, path)
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
 
 
 @torch.inference_mode(False)
 def load_model(
     folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None
 ) -> tuple[Graft, dict[str, Any]]:
-    """The model and its folder's manifest."""
-    stored, shared = Stored.open(folder), shared or Shared()
+    """Returns the model and its folder's manifest."""
+    stored, shared = SavedModel.open(folder), shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
     same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, tokenizer.size, kept_as, spec.lm_bits, device))
-    with torch.random.fork_rng(devices=[]):  # the new layers' first values are thrown away
+    with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
-    stored.give_weights(model)
+    stored.load_weights(model)
     return model, stored.manifest

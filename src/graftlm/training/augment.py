@@ -17,13 +17,13 @@ from graftlm.core.views import sample
 from graftlm.data.examples import Example
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 
-MIN_VALUES = 10  # fewer are more likely a closed set, such as sizes, than names
-MIN_ROWS_PER_VALUE = 3  # with fewer, the data itself teaches copying
-MIN_QUOTED = 0.9  # of the targets
-MAX_TOKENS = 4  # of a made-up value
+MIN_VALUES = 10  # Fewer values are more likely a closed set, such as sizes, than names.
+MIN_ROWS_PER_VALUE = 3  # With fewer, the data itself teaches copying.
+MIN_QUOTED = 0.9  # At least this share of the targets must quote the column.
+MAX_TOKENS = 4  # The length of the longest made-up value.
 SAMPLED_ROWS = 2000
-ORDINARY_ROWS = 200  # that tell whether a value is an ordinary word
-MAX_UNPROMPTED = 0.01  # of those: the share whose target has a name that none of their cells has
+ORDINARY_ROWS = 200  # This many rows are searched to find whether a value is an ordinary word.
+MAX_UNPROMPTED = 0.01  # It is one if more than this share have it in their target, but in none of their cells.
 
 
 class Renamer:
@@ -35,7 +35,7 @@ class Renamer:
         self._ordinary: dict[str, bool] = {}
 
     def __call__(self, example: Example, text: str, rng: random.Random) -> TokenizedExample | None:
-        """The example with made-up values and its one reference `text` to match, or None if it stays as it is."""
+        """Puts made-up values into the example and its reference `text`. Returns None if nothing changes."""
         inputs = dict(example.inputs)
         for name in self.columns:
             if name in inputs and rng.random() < self.share and self._is_name(name, inputs, text):
@@ -46,7 +46,7 @@ class Renamer:
         return self.preprocessor.example(replace(example, inputs=inputs, references=[text]))
 
     def _is_name(self, name: str, inputs: dict, text: str) -> bool:
-        """Whether the text quotes the value, and it is no ordinary word too, like the state IN or the month May."""
+        """A name is quoted by the text, and is not also an ordinary word, as the state IN or the month May are."""
         if not _quoted_alone(name, inputs, text):
             return False
         if (value := inputs[name]) not in self._ordinary:
@@ -59,13 +59,13 @@ class Renamer:
         return not self._ordinary[value]
 
     @cached_property
-    def _pieces(self) -> list[str]:
+    def _word_tokens(self) -> list[str]:
         tokenizer = self.preprocessor.template.tokenizer
-        return [piece for piece in tokenizer.token_texts(range(tokenizer.size)) if piece.removeprefix(" ").isalpha()]
+        return [token for token in tokenizer.token_texts(range(tokenizer.size)) if token.removeprefix(" ").isalpha()]
 
     def _make_up(self, like: str, rng: random.Random) -> str:
-        """Random words and parts of words, in the script and case of `like`."""
-        drawn = [piece for piece in rng.choices(self._pieces, k=200) if piece.isascii() == like[0].isascii()]
+        """Returns random words and parts of words, in the script and case of `like`."""
+        drawn = [token for token in rng.choices(self._word_tokens, k=200) if token.isascii() == like[0].isascii()]
         words = "".join(drawn[: rng.randint(1, MAX_TOKENS)]).lower().split() or [like]
         capitals = [like[0].isupper() and (index == 0 or rng.random() < 0.8) for index in range(len(words))]
         return " ".join(word.capitalize() if up else word for word, up in zip(words, capitals, strict=True))
@@ -84,7 +84,7 @@ def _holds_names(name: str, examples: Sequence[Example]) -> bool:
 
 
 def _quoted_alone(name: str, inputs: dict, text: str) -> bool:
-    """Whether the text quotes the value, and no other cell does: that one would then be contradicted."""
+    """Checks that the text quotes the value and no other cell does, since renaming would contradict that cell."""
     quotation = _quotation(inputs[name])
     others = _texts({other: value for other, value in inputs.items() if other != name})
     return bool(quotation.search(text)) and not any(map(quotation.search, others))

@@ -19,19 +19,19 @@ from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
 from graftlm.model.spec import ColumnSpec
-from graftlm.training.settings import Base, open_base
+from graftlm.storage.models import SavedModel, find_model
 
 
 @dataclass
 class Dataset:
-    table: Table  # of a large one, a sample
+    table: Table  # If the table is large, this is a sample of it.
     schema: Schema
-    columns: Columns  # fitted, and not yet built
+    columns: Columns  # They are fitted to the rows, and have no weights yet.
     labelled: Labelled
     few_inputs: bool
-    train: Sequence[Example]  # a list, unless the table is large
+    train: Sequence[Example]  # This is a list, unless the table is large.
     valid: list[Example]
-    base: Base | None
+    base: SavedModel | None  # The model that --from names.
 
     @property
     def other_columns(self) -> list[str]:
@@ -39,7 +39,7 @@ class Dataset:
 
     @cached_property
     def digest(self) -> Digest:
-        """Of the training rows."""
+        """The hash of the training rows."""
         return Digest(rows_digest(self.train))
 
 
@@ -56,10 +56,10 @@ def read_dataset(
     With `lenient`, broken rows of `valid` give a warning instead of an error. With `whole`, even a large table is
     held in memory.
     """
-    base = open_base(settings.from_) if settings.from_ else None
+    base = SavedModel.open(find_model(settings.from_)) if settings.from_ else None
     large = None if whole else profile(data, settings, named_columns(settings))
     table = large.sample if large else open_table(data, settings, named_columns(settings))
-    schema = base.schema(table, settings) if base else choose_schema(table, settings)
+    schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
     columns = base.columns() if base else Columns(column_specs(table, schema, settings))
 
     def parse(source: Table) -> Labelled:
@@ -75,15 +75,26 @@ def read_dataset(
     if valid is not None:
         other = open_table(valid, settings, [schema.target])
         check_columns(other, columns, dataset.other_columns)
-        given = parse(other)
-        given.report(other, schema.target, settings.skip_broken or lenient)
-        dataset.valid = list(given.examples)
-        if not overlap_known and (shared := overlap(train, given.examples, few_inputs)):
+        parsed = parse(other)
+        parsed.report(other, schema.target, settings.skip_broken or lenient)
+        dataset.valid = list(parsed.examples)
+        if not overlap_known and (shared := overlap(train, parsed.examples, few_inputs)):
             warn(
-                f"{len(shared)} of {len(given.examples)} validation rows overlap with the training rows, in their "
+                f"{len(shared)} of {len(parsed.examples)} validation rows overlap with the training rows, in their "
                 f"inputs or group; the first is {shared[0].place}. Validation scores will be too good."
             )
     return dataset
+
+
+def _inherit_schema(base: SavedModel, table: Table, settings: TrainSettings) -> Schema:
+    """A model that is trained further keeps its input columns."""
+    target, group = table.find(settings.target or ""), settings.group and table.find(settings.group)
+    ignored = [table.find(name) for name in settings.ignore]
+    if taken := next((spec.name for spec in base.spec.columns if match_column(spec.name, [target, *ignored])), None):
+        raise GraftError(f"{taken!r} is an input of the model in --from, so it cannot be the target or ignored.")
+    check_columns(table, base.columns(), [*base.spec.other_columns, *ignored, target, group or target])
+    inputs = [InputColumn(spec.name, spec.kind, "as in the model") for spec in base.spec.columns]
+    return Schema(target, group or None, inputs, {})
 
 
 def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
@@ -106,7 +117,7 @@ def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[
 
 
 def _as_text(column: InputColumn, settings: TrainSettings) -> dict[str, Any]:
-    """The options that turn a column's vectors off, if the user asked for text alone."""
+    """Returns the options that turn a column's vectors off, if the user asked for text alone."""
     if not settings.as_text:
         return {}
     kind = encoders[column.kind]

@@ -2,17 +2,18 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
-from graftlm.core.distributed import team
+from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.errors import GraftError, choices
+from graftlm.core.hardware import fast_dtype
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chained, mapped, sample, to_fit
 from graftlm.data.examples import Example, inputs_of
@@ -27,40 +28,60 @@ from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import Dataset
-from graftlm.training.schedule import Schedule, choose_decoding, choose_limits, choose_schedule
-from graftlm.training.tokens import Tokens
+from graftlm.training.schedule import Schedule, choose_schedule
+from graftlm.training.tokens import TokenizedDataset
+
+MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
 
 
 @dataclass
 class Plan:
+    dataset: Dataset
+    settings: TrainSettings
     spec: Spec
-    lm: Reference  # where its weights are
-    template: Template
-    preprocessor: Preprocessor
     method_spec: MethodSpec
-    schedule: Schedule
-    schedule_for: Callable[[int], Schedule]  # another number of references
-    tune_reason: str
-    config: Any  # the LM's
-    train: Tokens
+    lm: Reference  # Where the LM's weights are.
+    lm_config: Any
+    train: TokenizedDataset
     valid: list[TokenizedExample]
-    slots: float  # projected ones in a row, on average
+    tune_reason: str  # Why `spec.tune` was chosen, for the user.
+    slots: float  # How many vectors the encoders give a row, on average.
+    distributed: DistributedContext  # The processes that share the run.
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        dataset, samples = self.dataset, len(self.train.target_lengths)
+        # A trained model has already learned to copy.
+        copies = not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns)
+        width = getattr(self.lm_config.get_text_config(), "hidden_size", 768)
+        from_scratch = self.method_spec.scratch_width is not None and not dataset.base
+        schedule = choose_schedule(self.settings, samples, self.spec.tune, width, copies, from_scratch)
+        return schedule if self.method_spec.trains else replace(schedule, steps=0, epochs=0)
 
     def lm_dtype(self, device: torch.device) -> torch.dtype:
-        """The type of the LM's weights during training."""
+        """Returns the type of the LM's weights during training."""
         return torch.float32 if self.spec.tune == "full" else lm_dtype(self.spec.dtype, self.spec.tune, self.lm, device)
 
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        return fast_dtype(device) if self.settings.precision == "auto" else getattr(torch, self.settings.precision)
 
-def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options) -> Plan:
+    def micro_batch_tokens(self, device: torch.device) -> int:
+        """A CPU is kept busy by far fewer tokens than a GPU, so more would only take memory."""
+        return self.settings.micro_batch_tokens or (1536 if device.type == "cpu" else 4096)
+
+
+def make_plan(
+    dataset: Dataset, settings: TrainSettings, options: Method.Options, distributed: DistributedContext = ALONE
+) -> Plan:
     method_spec, columns, base = methods[settings.method].method_spec(options), dataset.columns, dataset.base
     options = _check_columns(dataset, settings.method, options, method_spec)
     if dataset.few_inputs:
         options = options.parse({**method_spec.with_few_inputs, **options.given()})
-    reference = base.lm if base else Reference(settings.lm, settings.lm_revision).pinned()
-    config = families.load_config(reference)
+    lm = base.lm if base else Reference(settings.lm, settings.lm_revision).pinned()
+    config = families.load_config(lm)
     if method_spec.seam and (obstacle := families.seam_obstacle(config)):
         raise refusal(settings.lm, config, settings.method, obstacle)
-    tokenizer = base.tokenizer() if base else Tokenizer(reference)
+    tokenizer = base.tokenizer() if base else Tokenizer(lm)
     frame = base.spec.frame if base else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat)
     template, context = Template(tokenizer, frame), families.context_length(config)
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
@@ -73,16 +94,16 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
     has_prefix = method_spec.vectors_take_positions and (slots or tune == "frozen")
     prefix_positions = method_spec.spare_positions + (min(math.ceil(2 * slots) + 20, context // 2) if has_prefix else 0)
     room = context - template.overhead - prefix_positions
-    max_source_tokens, max_target_tokens = choose_limits(settings, room, *_longest(examples, columns, template))
+    max_source_tokens, max_target_tokens = _choose_limits(settings, room, *_longest(examples, columns, template))
     spec = Spec(
         target=dataset.schema.target,
         columns=columns.specs(),
         other_columns=dataset.other_columns,
         few_inputs=base.spec.few_inputs if base else dataset.few_inputs,
         strip_html=settings.strip_html,
-        lm=base.spec.lm if base else reference.name,
-        lm_revision=base.spec.lm_revision if base else reference.revision,
-        lm_stamp=base.spec.lm_stamp if base else reference.stamp(),
+        lm=base.spec.lm if base else lm.name,
+        lm_revision=base.spec.lm_revision if base else lm.revision,
+        lm_stamp=base.spec.lm_stamp if base else lm.stamp(),
         lm_bits=settings.lm_bits,
         dtype="float32" if (settings.dtype, settings.precision) == ("auto", "float32") else settings.dtype,
         tune=tune,
@@ -97,56 +118,55 @@ def make_plan(dataset: Dataset, settings: TrainSettings, options: Method.Options
     )
     preprocessor = Preprocessor(template, columns, spec, context)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
-    train, valid = _tokens(preprocessor, dataset, spec), preprocessor.examples(held)
-    decoding = choose_decoding(sample(train), int(train.target_lengths.max()), dataset.few_inputs, max_target_tokens)
+    train, valid = _tokenize(preprocessor, dataset, spec), preprocessor.examples(held)
+    decoding = _choose_decoding(train, dataset.few_inputs, max_target_tokens)
     if base:
-        decoding = base.spec.decoding.replace(
-            max_new_tokens=max(own.max_new_tokens for own in (decoding, base.spec.decoding))
-        )
+        limit = max(decoding.max_new_tokens, base.spec.decoding.max_new_tokens)
+        decoding = base.spec.decoding.replace(max_new_tokens=limit)
     else:
         decoding = decoding.overridden(method_spec.decoding)
     spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump())
-    # A trained model has already learned to copy.
-    copies = not (dataset.few_inputs or base) and any(encoder.reads for _, encoder in columns)
-    width = getattr(config.get_text_config(), "hidden_size", 768)
-    scratch = method_spec.scratch_width is not None and not base
-    schedule_for = partial(choose_schedule, settings, tune=tune, lm_width=width, copies=copies, from_scratch=scratch)
-    schedule = schedule_for(len(train.target_lengths))
-    schedule = schedule if method_spec.trains else replace(schedule, steps=0, epochs=0)
-    return Plan(
-        spec,
-        reference,
-        template,
-        preprocessor,
-        method_spec,
-        schedule,
-        schedule_for,
-        tune_reason,
-        config,
-        train,
-        valid,
-        slots,
-    )
+    return Plan(dataset, settings, spec, method_spec, lm, config, train, valid, tune_reason, slots, distributed)
+
+
+def build(plan: Plan, device: torch.device) -> Graft:
+    """Returns the model that training starts with."""
+    dataset, preprocessor = plan.dataset, plan.train.preprocessor
+    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype(device), device)
+    model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.
+    if plan.settings.lm_dropout is not None:
+        model.lm.set_dropout(plan.settings.lm_dropout)
+    if plan.settings.gradient_checkpointing:
+        model.lm.checkpoint_gradients()
+    rows = inputs_of(dataset.train)
+    model.columns.prepare(chained(rows, inputs_of(dataset.valid)), plan.distributed)
+    if dataset.base:
+        dataset.base.load_weights(model, grown=True)
+    else:
+        model.columns.calibrate(rows)
+        cue_length = model.template.cue_length
+        model.method.calibrate(preprocessor.source(item.example.inputs)[0][:-cue_length] for item in plan.train)
+    return model
 
 
 def _longest(examples: Sequence[Example], columns: Columns, template: Template) -> tuple[int, int]:
-    """Source and target tokens. The longest in tokens are among the longest in characters."""
-    spelled = (columns.to_text(example.inputs) for example in examples)
-    lines = heapq.nlargest(50, spelled, key=lambda fields: sum(map(len, fields.values())))
+    """Returns the most source and target tokens. Only the rows with the most characters are tokenised for this."""
+    rows = (columns.to_text(example.inputs) for example in examples)
+    sources = heapq.nlargest(50, rows, key=lambda cells: sum(map(len, cells.values())))
     texts = heapq.nlargest(50, (text for example in examples for text in example.references), key=len)
-    source = max(len(template.source(fields)[0]) for fields in lines) - template.overhead
+    source = max(len(template.source(cells)[0]) for cells in sources) - template.overhead
     return source, max(len(template.target(text)) for text in texts)
 
 
-def _tokens(preprocessor: Preprocessor, dataset: Dataset, spec: Spec) -> Tokens:
+def _tokenize(preprocessor: Preprocessor, dataset: Dataset, spec: Spec) -> TokenizedDataset:
     if isinstance(dataset.train, list):
-        return Tokens.held(preprocessor, dataset.train)
-    # What a user's own encoder spells may change with its code.
+        return TokenizedDataset.in_memory(preprocessor, dataset.train)
+    # The text that a user's encoder makes of a cell may change with its code, so it is part of the cache's key.
     foreign = any(encoder.reads and not encoder.built_in() for _, encoder in preprocessor.columns)
     lines = mapped(inputs_of(dataset.train), preprocessor.columns.to_text) if foreign else []
     shaping = spec.model_dump_json(include={"columns", "frame", "max_source_tokens", "max_target_tokens"})
     identity = [dataset.digest, preprocessor.template.tokenizer.digest(), shaping, preprocessor.context, lines]
-    return Tokens.cached(preprocessor, dataset.train, identity)
+    return TokenizedDataset.cached(preprocessor, dataset.train, identity)
 
 
 def _check_columns(dataset: Dataset, method: str, options: Method.Options, method_spec: MethodSpec) -> Method.Options:
@@ -190,20 +210,35 @@ def _choose_tune(dataset: Dataset, settings: TrainSettings, method_spec: MethodS
     return "lora", "the LM has over 1B parameters"
 
 
-def build(dataset: Dataset, plan: Plan, settings: TrainSettings, device: torch.device) -> Graft:
-    model = Graft(plan.spec, dataset.columns, plan.template, plan.lm, plan.lm_dtype(device), device)
-    model.preprocessor = plan.preprocessor  # which the rows' stored tokens belong to
-    if settings.lm_dropout is not None:
-        model.lm.set_dropout(settings.lm_dropout)
-    if settings.gradient_checkpointing:
-        model.lm.checkpoint_gradients()
-    rows, template = inputs_of(dataset.train), plan.template
-    model.columns.prepare(chained(rows, inputs_of(dataset.valid)), team())
-    if dataset.base:
-        dataset.base.give_weights(model, grown=True)
-    else:
-        model.columns.calibrate(rows)
-        model.method.calibrate(
-            model.preprocessor.source(item.example.inputs)[0][: -template.cue_length] for item in plan.train
+def _choose_limits(settings: TrainSettings, room: int, longest_source: int, longest_target: int) -> tuple[int, int]:
+    """Returns the limits on source and target tokens. `room` is the context, less the prompt, cue and prefix."""
+    if room < 2:
+        raise GraftError("The prompt and the inputs' vectors fill the LM's context. Shorten --prompt, or change --lm.")
+    if settings.max_source_tokens and settings.max_source_tokens >= room:
+        raise GraftError(
+            f"--max-source-tokens {settings.max_source_tokens} leaves no room for a target in the context of "
+            f"{settings.lm}. Give less than {room}."
         )
-    return model
+    target = settings.max_target_tokens or min(MAX_TARGET_TOKENS, room)
+    needed = min(target, math.ceil(1.25 * longest_target) + 8, room - min(longest_source, room // 2))
+    return settings.max_source_tokens or max(1, min(MAX_SOURCE_TOKENS, room - needed)), target
+
+
+def _choose_decoding(train: TokenizedDataset, few_inputs: bool, max_target_tokens: int) -> Decoding:
+    """Chooses beam search where the inputs decide the text, and sampling where many texts would do."""
+    items, longest = sample(train), int(train.target_lengths.max())
+    targets = [ids for item in items for ids in item.targets]
+    lengths = sorted(map(len, targets))
+    limit = min(math.ceil(1.25 * longest) + 8, max(max_target_tokens, longest))
+    varied = few_inputs and len({tuple(ids) for ids in targets}) > 5 * len({item.example.key for item in items})
+    if varied or (lengths[len(lengths) // 2] > 150 and len(targets) >= 20):
+        return Decoding(temperature=0.7, max_new_tokens=limit)
+    checked = targets[:: max(1, len(targets) // 2000)]
+    # Block only repeats that the data itself hardly ever has.
+    rare = (size for size in (3, 4, 6, 8) if sum(_has_repeat(ids, size) for ids in checked) < 0.01 * len(checked))
+    return Decoding(beams=4, max_new_tokens=limit, no_repeat_ngram=next(rare, 0) if len(checked) >= 100 else 0)
+
+
+def _has_repeat(ids: Sequence[int], size: int) -> bool:
+    grams = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
+    return len(set(grams)) < len(grams)

@@ -1,43 +1,52 @@
-"""The batch of each step. It depends on nothing but the seed and the step, so a run can go on from any."""
+"""The batch of each step. It depends only on the seed and the step, so a run can resume at any step."""
 
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from graftlm.config.training import TrainSettings
+from graftlm.core.cells import Inputs
 from graftlm.core.console import note
 from graftlm.data.batches import shuffled_batches
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.training.augment import Renamer
 from graftlm.training.plan import Plan
-from graftlm.training.step import Pair
 
 
-def batches(plan: Plan, settings: TrainSettings, done: int = 0) -> Iterator[list[Pair]]:
-    """Epoch after epoch. Some rows lose all their inputs together; dropping single ones would teach invention."""
-    rename = Renamer(plan.preprocessor, plan.train.examples, settings.rename_share)
+@dataclass(frozen=True)
+class TrainSample:
+    """A row's inputs, with the token ids of one of its references."""
+
+    inputs: Inputs
+    target: list[int]
+    length: int  # The source's and the target's tokens together.
+
+
+def batches(plan: Plan, step: int = 0) -> Iterator[list[TrainSample]]:
+    """Yields the batches that follow `step`, epoch after epoch."""
+    settings, preprocessor = plan.settings, plan.train.preprocessor
+    rename = Renamer(preprocessor, plan.train.examples, settings.rename_share)
     if rename.columns:
         note(f"Targets quote {', '.join(map(repr, rename.columns))}: some rows get made-up values, to teach copying.")
 
-    def draw(pair: int, rng: random.Random) -> Pair:
-        (item, index), null = plan.train.pair(pair), rng.random() < settings.null_share
-        if not null and (renamed := rename(item.example, item.example.references[index], rng)):
-            item, index = renamed, 0
-        row, preprocessor = item.example.inputs, plan.preprocessor  # a disguised value keeps its spelling
-        inputs = (
-            {}
-            if null
-            else TokenizedRow(preprocessor.columns.disguise(row, rng), preprocessor, *preprocessor.source(row))
-        )
-        return Pair(inputs, item.targets[index], item.source_length + len(item.targets[index]))
+    def draw(index: int, rng: random.Random) -> TrainSample:
+        item, reference = plan.train.locate(index)
+        inputs: Inputs = {}
+        # Some rows lose all their inputs at once. Dropping single inputs would teach the model to invent facts.
+        if rng.random() >= settings.null_share:
+            if renamed := rename(item.example, item.example.references[reference], rng):
+                item, reference = renamed, 0
+            row = item.example.inputs  # A disguise changes only what the encoders get, and not the row's token ids.
+            inputs = TokenizedRow(preprocessor.columns.disguise(row, rng), preprocessor, *preprocessor.source(row))
+        return TrainSample(inputs, item.targets[reference], item.source_length + len(item.targets[reference]))
 
-    lengths, size = plan.train.pair_lengths(), plan.schedule.batch_size
-    first, skip = divmod(done, -(-len(lengths) // size))
-    for epoch in itertools.count(first):
+    lengths, size = plan.train.sample_lengths(), plan.schedule.batch_size
+    first_epoch, skip = divmod(step, -(-len(lengths) // size))
+    for epoch in itertools.count(first_epoch):
         for batch in shuffled_batches(lengths, size, np.random.default_rng([settings.seed, epoch]), skip):
-            done += 1
-            rng = random.Random(f"{settings.seed} {done}")
-            yield [draw(pair, rng) for pair in batch]
+            step += 1
+            rng = random.Random(f"{settings.seed} {step}")
+            yield [draw(index, rng) for index in batch]
         skip = 0

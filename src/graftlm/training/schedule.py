@@ -1,21 +1,18 @@
-"""The length of a run, its batch size and its learning rates."""
+"""The length of a run, its batch size, its learning rates and its optimiser."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass
 
-from torch import nn
+from torch.nn import Module, Parameter
+from torch.optim import AdamW
 
-from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
-from graftlm.core.errors import GraftError
 from graftlm.lm.prefill import Prefill
 from graftlm.model.graft import Graft
-from graftlm.model.preprocessor import TokenizedExample
 
 # A small table is repeated until it gives about this many updates. With more, a pretrained LM learns it by heart.
 MIN_UPDATES, MIN_UPDATES_FROM_SCRATCH = 100, 800
-MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
 
 
 @dataclass(frozen=True)
@@ -24,16 +21,16 @@ class Schedule:
     steps: int
     epochs: float
     validate_every: int
-    lr: float  # of the LM's weights
-    new_lr: float
+    lr: float  # The peak rate of the LM's weights.
+    new_lr: float  # The peak rate of the new weights.
 
 
 def choose_schedule(
-    settings: TrainSettings, pairs: int, tune: Tune, lm_width: int, copies: bool, from_scratch: bool
+    settings: TrainSettings, samples: int, tune: Tune, lm_width: int, copies: bool, from_scratch: bool
 ) -> Schedule:
-    """`pairs` counts references. `copies` says that the LM reads inputs which differ from row to row."""
-    batch_size = settings.batch_size or (8 if pairs < 1500 else 16 if pairs < 4000 else 32)
-    per_epoch = math.ceil(pairs / batch_size)
+    """`samples` counts the references. `copies` says that the LM reads inputs which differ from row to row."""
+    batch_size = settings.batch_size or (8 if samples < 1500 else 16 if samples < 4000 else 32)
+    per_epoch = math.ceil(samples / batch_size)
     wanted = MIN_UPDATES_FROM_SCRATCH if from_scratch else MIN_UPDATES
     steps = settings.steps or per_epoch * (settings.epochs or min(max(round(wanted / per_epoch), 2), 30))
     new_lr = settings.new_lr or (settings.lr if tune == "frozen" else None) or max(5e-4, settings.lr or 0)
@@ -43,49 +40,13 @@ def choose_schedule(
     rate = (3e-4 if copies else 5e-5) ** (1 - length) * 1e-4**length
     narrow = min(1, 768 / lm_width)
     lr = settings.lr or (rate * narrow if tune == "full" else 3 * rate * math.sqrt(narrow))
-    every = settings.validate_every or (
-        math.ceil(steps / 10) if steps > 2000 else max(per_epoch, math.ceil(steps / 10))
-    )
+    tenth = math.ceil(steps / 10)
+    every = settings.validate_every or (tenth if steps > 2000 else max(per_epoch, tenth))
     return Schedule(batch_size, steps, steps / per_epoch, every, lr, new_lr)
 
 
-def choose_limits(settings: TrainSettings, room: int, longest_source: int, longest_target: int) -> tuple[int, int]:
-    """Limits on source and target tokens. `room` is the LM's context, less the prompt, the cue and any prefix."""
-    if room < 2:
-        raise GraftError("The prompt and the inputs' vectors fill the LM's context. Shorten --prompt, or change --lm.")
-    if settings.max_source_tokens and settings.max_source_tokens >= room:
-        raise GraftError(
-            f"--max-source-tokens {settings.max_source_tokens} leaves no room for a target in the context of "
-            f"{settings.lm}. Give less than {room}."
-        )
-    target = settings.max_target_tokens or min(MAX_TARGET_TOKENS, room)
-    needed = min(target, math.ceil(1.25 * longest_target) + 8, room - min(longest_source, room // 2))
-    return settings.max_source_tokens or max(1, min(MAX_SOURCE_TOKENS, room - needed)), target
-
-
-def choose_decoding(
-    spelled: Sequence[TokenizedExample], longest: int, few_inputs: bool, max_target_tokens: int
-) -> Decoding:
-    """Beams where the inputs decide the text, and sampling where many texts would do. `longest` is of all targets."""
-    targets = [ids for item in spelled for ids in item.targets]
-    lengths = sorted(map(len, targets))
-    limit = min(math.ceil(1.25 * longest) + 8, max(max_target_tokens, longest))
-    varied = few_inputs and len({tuple(ids) for ids in targets}) > 5 * len({item.example.key for item in spelled})
-    if varied or (lengths[len(lengths) // 2] > 150 and len(targets) >= 20):
-        return Decoding(temperature=0.7, max_new_tokens=limit)
-    sample = targets[:: max(1, len(targets) // 2000)]
-    # Block only repeats that the data itself hardly ever has.
-    rare = (size for size in (3, 4, 6, 8) if sum(_repeats(ids, size) for ids in sample) < 0.01 * len(sample))
-    return Decoding(beams=4, max_new_tokens=limit, no_repeat_ngram=next(rare, 0) if len(sample) >= 100 else 0)
-
-
-def _repeats(ids: Sequence[int], size: int) -> bool:
-    grams = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
-    return len(set(grams)) < len(grams)
-
-
-def share_at(step: int, steps: int, settings: TrainSettings) -> float:
-    """`step` counts from 0."""
+def lr_factor(step: int, steps: int, settings: TrainSettings) -> float:
+    """Returns the share of its peak that each learning rate has at `step`, which counts from 0."""
     warmup = max(1, round(settings.warmup * steps))
     rising = (step + 1) / warmup
     if settings.schedule == "inverse-root":
@@ -94,22 +55,20 @@ def share_at(step: int, steps: int, settings: TrainSettings) -> float:
     return share if settings.schedule == "linear" else (1 + 31 * share) / 32
 
 
-def peak_rates(model: Graft, settings: TrainSettings, schedule: Schedule) -> dict[int, float]:
-    """By the weight's id. Any other weight is new, and has the schedule's `new_lr`."""
-    rates: dict[int, float] = {}
-
-    def give(module: nn.Module, rate: float) -> None:
-        rates.update(dict.fromkeys(map(id, module.parameters()), rate))
-
-    for encoder in model.pretrained().values():
-        give(encoder, settings.encoder_lr)
-    readers = [module for module in model.modules() if isinstance(module, Prefill)]  # their maps are copies of the LM's
-    for module in (model.lm, *readers):
-        give(module, schedule.lr)
+def make_optimizer(model: Graft, weights: list[Parameter], settings: TrainSettings, schedule: Schedule) -> AdamW:
+    """Each parameter group keeps its highest learning rate under "peak"."""
+    rates: list[tuple[Module, float]] = [(encoder, settings.encoder_lr) for encoder in model.pretrained().values()]
+    prefills = [module for module in model.modules() if isinstance(module, Prefill)]  # They copy the LM's weights.
+    rates += [(module, schedule.lr) for module in (model.lm, *prefills)]
     if settings.layer_decay is not None:
-        placed = [*model.lm.by_depth(), *model.method.by_depth()]
-        placed += [(block, layer) for reader in readers for layer, block in enumerate(reader.upper, reader.depth)]
+        depths = [*model.lm.by_depth(), *model.method.by_depth()]
+        depths += [(block, layer) for prefill in prefills for layer, block in enumerate(prefill.upper, prefill.depth)]
         top = schedule.new_lr if model.spec.tune == "frozen" else schedule.lr
-        for module, layer in placed:
-            give(module, top / settings.layer_decay ** (model.lm.layers - layer))
-    return rates
+        rates += [(module, top / settings.layer_decay ** (model.lm.layers - layer)) for module, layer in depths]
+    peaks = {weight: rate for module, rate in rates for weight in module.parameters()}  # The last entry wins.
+    members = defaultdict(list)
+    for weight in weights:
+        members[peaks.get(weight, schedule.new_lr), settings.weight_decay * (weight.dim() > 1)].append(weight)
+    groups = [{"params": group, "lr": lr, "peak": lr, "weight_decay": decay} for (lr, decay), group in members.items()]
+    fused = model.device.type in ("cpu", "cuda")
+    return AdamW(groups, betas=(0.9, settings.adam_beta2), eps=settings.adam_eps, fused=fused)

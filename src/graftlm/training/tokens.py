@@ -1,14 +1,15 @@
 """The training rows as token ids, in flat arrays. Those of a large table are mapped from files in the cache."""
 
 import io
-import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,83 +20,73 @@ from graftlm.core.views import View
 from graftlm.data.examples import Example
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, TokenizedRow
 
-VERSION = 1  # raise it when a change to spelling changes the ids
-KEPT_DAYS = 30  # since a table's tokens were last used
-# Each is a file of int32.
-ARRAYS = (
-    "source_ids",
-    "target_ids",
-    "source_lengths",  # by example
-    "source_cuts",
-    "target_counts",
-    "target_cuts",
-    "target_lengths",  # by reference
-)
+VERSION = 1  # Raise it when a change to tokenising changes the ids.
+KEPT_DAYS = 30  # The cache keeps a table's tokens this long after their last use.
+# Each array holds int32, and is one file in the cache. Those in BY_EXAMPLE have one number for each example.
+BY_EXAMPLE = ("source_lengths", "source_cuts", "target_counts", "target_cuts")
+ARRAYS = (*BY_EXAMPLE, "source_ids", "target_ids", "target_lengths")
 
 
-class Tokens(View[TokenizedExample]):
-    """A sequence of examples. A pair is one reference with its example's inputs, counted over them all."""
+class TokenizedDataset(View[TokenizedExample]):
+    """A sequence of tokenised examples. Each reference of an example gives one sample for training."""
 
-    def __init__(
-        self, preprocessor: Preprocessor, examples: Sequence[Example], arrays: Mapping[str, np.ndarray]
-    ) -> None:
-        super().__init__(len(examples), self._spelled)
+    def __init__(self, preprocessor: Preprocessor, examples: Sequence[Example], arrays: Mapping[str, Any]) -> None:
+        super().__init__(len(examples), self._example)
         self.preprocessor, self.examples, self.arrays = preprocessor, examples, arrays
-        self.source_lengths, self.target_lengths = arrays["source_lengths"], arrays["target_lengths"]
-        self._sources, self._pairs, self._targets = (
-            np.r_[0, arrays[name].cumsum(dtype=np.int64)]
-            for name in ("source_lengths", "target_counts", "target_lengths")
-        )
+        self.target_lengths = arrays["target_lengths"]
+        self._source_starts = np.r_[0, arrays["source_lengths"].cumsum(dtype=np.int64)]
+        self._sample_starts = np.r_[0, arrays["target_counts"].cumsum(dtype=np.int64)]
+        self._target_starts = np.r_[0, arrays["target_lengths"].cumsum(dtype=np.int64)]
 
     @classmethod
-    def held(cls, preprocessor: Preprocessor, examples: Sequence[Example]) -> "Tokens":
+    def in_memory(cls, preprocessor: Preprocessor, examples: Sequence[Example]) -> Self:
         files = {name: io.BytesIO() for name in ARRAYS}
         _write(preprocessor, examples, files)
-        return cls(
-            preprocessor, examples, {name: np.frombuffer(own.getvalue(), np.int32) for name, own in files.items()}
-        )
+        return cls(preprocessor, examples, {name: np.frombuffer(files[name].getvalue(), np.int32) for name in ARRAYS})
 
     @classmethod
-    def cached(cls, preprocessor: Preprocessor, examples: Sequence[Example], identity: Any) -> "Tokens":
-        """`identity` is all that the ids depend on."""
+    def cached(cls, preprocessor: Preprocessor, examples: Sequence[Example], identity: Any) -> Self:
+        """Maps the ids from the cache, and first puts them there if need be. `identity` is all that they depend on."""
         folder = cache_folder() / "tokens" / fingerprint([VERSION, identity])
         with suppress(OSError, ValueError):
-            tokens = cls(preprocessor, examples, _mapped(folder, len(examples)))
+            tokens = cls(preprocessor, examples, _map_files(folder, len(examples)))
             with suppress(OSError):
                 folder.touch()
             note(f"Using the tokens in {folder}.")
             return tokens
         try:
             _store(preprocessor, examples, folder)
-            return cls(preprocessor, examples, _mapped(folder, len(examples)))
+            return cls(preprocessor, examples, _map_files(folder, len(examples)))
         except OSError as error:
             warn(f"Cannot write to {folder} ({error.strerror}), so the tokens are held in memory. Set GRAFTLM_CACHE.")
-            return cls.held(preprocessor, examples)
+            return cls.in_memory(preprocessor, examples)
 
-    def _spelled(self, index: int) -> TokenizedExample:
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        arrays = {name: np.concatenate([part.arrays[name] for part in parts]) for name in ARRAYS}
+        return cls(parts[0].preprocessor, [example for part in parts for example in part.examples], arrays)
+
+    def _example(self, index: int) -> TokenizedExample:
         arrays, example = self.arrays, self.examples[index]
-        ids = arrays["source_ids"][self._sources[index] : self._sources[index + 1]].tolist()
+        ids = arrays["source_ids"][self._source_starts[index] : self._source_starts[index + 1]].tolist()
         row = TokenizedRow(example.inputs, self.preprocessor, ids, bool(arrays["source_cuts"][index]))
-        pairs = range(self._pairs[index], self._pairs[index + 1])
-        targets = [arrays["target_ids"][self._targets[pair] : self._targets[pair + 1]].tolist() for pair in pairs]
-        return TokenizedExample(
-            replace(example, inputs=row), len(ids), row.cut, targets, int(arrays["target_cuts"][index])
-        )
+        bounds = self._target_starts[self._sample_starts[index] : self._sample_starts[index + 1] + 1]
+        targets = [arrays["target_ids"][start:end].tolist() for start, end in pairwise(bounds)]
+        targets_cut = int(arrays["target_cuts"][index])
+        return TokenizedExample(replace(example, inputs=row), len(ids), row.cut, targets, targets_cut)
 
-    def pair(self, pair: int) -> tuple[TokenizedExample, int]:
-        """Its example, and which of the references it is."""
-        index = int(np.searchsorted(self._pairs, pair, side="right")) - 1
-        return self[index], pair - int(self._pairs[index])
+    def locate(self, sample: int) -> tuple[TokenizedExample, int]:
+        """Returns a sample's example, and the index of its reference in that example."""
+        index = int(np.searchsorted(self._sample_starts, sample, side="right")) - 1
+        return self[index], sample - int(self._sample_starts[index])
 
-    def pair_lengths(self) -> np.ndarray:
-        """Source and target tokens."""
-        return self.source_lengths.repeat(self.arrays["target_counts"]) + self.target_lengths
+    def sample_lengths(self) -> np.ndarray:
+        """Returns each sample's source and target tokens together."""
+        return self.arrays["source_lengths"].repeat(self.arrays["target_counts"]) + self.target_lengths
 
     def cut(self) -> Iterator[TokenizedExample]:
-        """The examples that lost tokens, without their ids."""
-        sources, targets = self.arrays["source_cuts"], self.arrays["target_cuts"]
-        for index in np.flatnonzero(sources | targets):
-            yield TokenizedExample(self.examples[int(index)], 0, bool(sources[index]), [], int(targets[index]))
+        """Yields the examples that lost tokens to a limit."""
+        return (self[int(index)] for index in np.flatnonzero(self.arrays["source_cuts"] | self.arrays["target_cuts"]))
 
 
 def _store(preprocessor: Preprocessor, examples: Sequence[Example], folder: Path) -> None:
@@ -103,16 +94,14 @@ def _store(preprocessor: Preprocessor, examples: Sequence[Example], folder: Path
         with suppress(OSError):
             if time.time() - old.stat().st_mtime > KEPT_DAYS * 86400:
                 shutil.rmtree(old)
-    (partial := folder.with_name(f"{folder.name}-{secrets.token_hex(4)}.partial")).mkdir(parents=True)
-    try:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
         with ExitStack() as stack:
-            _write(preprocessor, examples, {name: stack.enter_context((partial / name).open("wb")) for name in ARRAYS})
-        folder.mkdir(exist_ok=True)
-        for name in ARRAYS:  # another process may be putting the same there
-            with suppress(PermissionError):  # and on Windows, already have it mapped
-                (partial / name).replace(folder / name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+            files = {name: stack.enter_context(Path(scratch, name).open("wb")) for name in ARRAYS}
+            _write(preprocessor, examples, files)
+        for name in ARRAYS:  # Another process may be putting the same files there.
+            with suppress(PermissionError):  # On Windows, that process may have mapped this one already.
+                Path(scratch, name).replace(folder / name)
 
 
 def _write(preprocessor: Preprocessor, examples: Sequence[Example], files: Mapping[str, Any]) -> None:
@@ -132,10 +121,10 @@ def _write(preprocessor: Preprocessor, examples: Sequence[Example], files: Mappi
             advance(len(items))
 
 
-def _mapped(folder: Path, examples: int) -> dict[str, np.ndarray]:
+def _map_files(folder: Path, examples: int) -> dict[str, np.ndarray]:
     """Raises ValueError if a file was cut short, as by a power cut."""
     arrays = {name: np.asarray(np.memmap(folder / name, np.int32, "r")) for name in ARRAYS}
-    sizes = dict.fromkeys(ARRAYS, examples) | {
+    sizes = dict.fromkeys(BY_EXAMPLE, examples) | {
         "source_ids": arrays["source_lengths"].sum(dtype=np.int64),
         "target_ids": arrays["target_lengths"].sum(dtype=np.int64),
         "target_lengths": arrays["target_counts"].sum(dtype=np.int64),

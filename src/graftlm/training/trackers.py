@@ -1,4 +1,4 @@
-"""Losses to TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
+"""Sends the losses to TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.console import warn
-from graftlm.core.distributed import team
+from graftlm.core.distributed import DistributedContext
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.paths import user_path
 
@@ -35,27 +35,27 @@ class Trackers:
         for name, tracker in list(self.live.items()):
             try:
                 call(tracker)
-            except Exception as error:  # a server that is down must not end the run
+            except Exception as error:  # A server that is down must not end the run.
                 warn(f"Training goes on without {name}, which failed: {first_line(error)}")
                 del self.live[name]
 
 
 @contextmanager
-def tracking(settings: TrainSettings, out: Path | None) -> Iterator[Trackers]:
+def tracking(settings: TrainSettings, out: Path | None, distributed: DistributedContext) -> Iterator[Trackers]:
     trackers = Trackers()
     if not settings.log_with:
         yield trackers
         return
     from accelerate.state import PartialState
 
-    ours = not PartialState._shared_state  # trackers need Accelerate's state, which afterwards is the caller's to set
+    was_unset = not PartialState._shared_state  # Trackers need this global state, which a caller may set up later.
     try:
         PartialState()
-        team().on_main_process(lambda: _start(trackers, settings, out))
+        distributed.on_main_process(lambda: _start(trackers, settings, out))
         yield trackers
     finally:
         trackers.each(lambda tracker: tracker.finish())
-        if ours:
+        if was_unset:
             PartialState._reset_state()
 
 
@@ -63,21 +63,20 @@ def _start(trackers: Trackers, settings: TrainSettings, out: Path | None) -> Non
     from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 
     run, logs = out.absolute().name if out else time.strftime("%Y%m%d-%H%M%S"), user_path(settings.log_dir)
-    if out and (logs / run).resolve().is_relative_to(out.resolve()):  # a model folder holds nothing else
+    if out and (logs / run).resolve().is_relative_to(out.resolve()):  # A model folder holds only the model.
         run, logs = f"{run}-logs", out.absolute().parent
     makers = {
         "tensorboard": lambda: TensorBoardTracker(run, logs),
         "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", PROJECT), name=run),
         "mlflow": lambda: MLflowTracker(PROJECT, run_name=run),
     }
-    given = settings.model_dump(exclude_none=True).items()
-    config = {key: own if isinstance(own, int | float | str) else json.dumps(own, default=str) for key, own in given}
+    config = settings.model_dump(exclude_none=True)
+    config |= {key: json.dumps(value, default=str) for key, value in config.items() if isinstance(value, list | dict)}
     for name in settings.log_with:
         try:
             (tracker := makers[name]()).start()
             trackers.live[name] = tracker
             tracker.store_init_configuration(config)
-        except Exception as error:  # each service has its own
-            raise GraftError(
-                f"Cannot log to {name}: {first_line(error)} Set it up, or drop it from log_with."
-            ) from error
+        except Exception as error:  # The services' errors share no base class.
+            advice = "Set it up, or drop it from log_with."
+            raise GraftError(f"Cannot log to {name}: {first_line(error)} {advice}") from error

@@ -1,13 +1,15 @@
-"""The training loop: updates, validation, early stopping and the best weights."""
+"""The training loop of one stage: updates, validation, early stopping and the best weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from graftlm.config.training import TrainSettings
+from torch import Tensor
+
 from graftlm.core.console import note, progress, shorten, warn
-from graftlm.core.distributed import ALONE, asks_for_fsdp, team
+from graftlm.core.distributed import ALONE, accelerate_uses
 from graftlm.core.errors import GraftError
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
@@ -17,15 +19,29 @@ from graftlm.inference.generate import search
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedExample
+from graftlm.storage.checkpoints import ResumeState, trainable_state
 from graftlm.training.checkpointer import Checkpointer
+from graftlm.training.objective import Objective
 from graftlm.training.plan import Plan
 from graftlm.training.sampler import batches
-from graftlm.training.sharding import copy_from_first
-from graftlm.training.state import State
-from graftlm.training.step import Updater
+from graftlm.training.sharding import broadcast_weights
+from graftlm.training.step import Counters, TrainStep
 
-MAX_FAILED_UPDATES = 20  # in a row
+MAX_FAILED_UPDATES = 20  # Training has diverged when this many updates in a row were not finite.
 SAMPLE_TOKENS = 48
+
+
+@dataclass
+class TrainerState:
+    """How far a stage has come. The fields are JSON keys of a checkpoint."""
+
+    history: list[dict[str, Any]] = field(default_factory=list)  # The losses at each validation.
+    recent: list[float] = field(default_factory=list)  # The training losses since the last validation.
+    failed: int = 0  # How many of the latest updates were not finite.
+    over: bool = False
+    best_loss: float | None = None
+    best_step: int = 0
+    misses: int = 0  # The number of validations since the best one.
 
 
 def validation_loss(runtime: Runtime, valid: Sequence[TokenizedExample], part: str = "") -> float:
@@ -35,100 +51,153 @@ def validation_loss(runtime: Runtime, valid: Sequence[TokenizedExample], part: s
         return math.inf
 
 
-def fit(
-    model: Graft, stage: Train, plan: Plan, settings: TrainSettings, checkpointer: Checkpointer
-) -> list[dict[str, Any]]:
-    """Returns the losses at each validation."""
-    update = Updater(model, stage, settings, plan.schedule)
-    state = State(update)
-    copy_from_first(state.tensors.values())
-    with update.others_fixed(), update.shards.of(model) if _shards(model, settings) else nullcontext():
-        checkpointer.begin(state)
-        stream = batches(plan, settings, state.step)
-        model.train()
-        with progress("Training", plan.schedule.steps - state.step) as advance:
-            while not state.course.over:
-                _step(state, update(next(stream)), plan, checkpointer)
-                recent = state.course.recent[-20:]
-                advance(status=f"(loss {sum(recent) / len(recent):.3f})" if recent else "")
-                checkpointer.after_step(state)
-        model.eval()
-        if plan.valid and not state.best:
-            _diverged(state)
-        if state.best and state.course.best_step != state.step:
-            note(f"Keeping the weights of step {state.course.best_step}, which had the lowest validation loss.")
-            state.restore_best()
-    return state.course.history
+class Trainer:
+    def __init__(self, model: Graft, stage: Train, plan: Plan, objective: Objective) -> None:
+        self.model, self.part, self.plan = model, stage.part, plan
+        self.update, self.state = TrainStep(model, stage, plan, objective), TrainerState()
+        self.tensors = trainable_state(model)  # They are looked up here, since sharding swaps the modules.
+        self.best: dict[str, Tensor] = {}  # Their values at the lowest validation loss.
 
+    @property
+    def step(self) -> int:
+        return self.update.counters.steps
 
-def _shards(model: Graft, settings: TrainSettings) -> bool:
-    if team().world_size == 1 or not (settings.shard or asks_for_fsdp()):
-        return False
-    if not (model.lm.tuned and model.lm.blocks_path and any(own.requires_grad for own in model.lm.parameters())):
+    def fit(self, checkpointer: Checkpointer) -> list[dict[str, Any]]:
+        """Trains from the checkpointer's step, if it has one. Returns the losses at each validation."""
+        model, plan, update = self.model, self.plan, self.update
+        broadcast_weights(self.tensors.values(), plan.distributed)
+        with update.freeze_others(), update.shards.applied_to(model) if self._should_shard() else nullcontext():
+            if resume_state := checkpointer.begin_stage():
+                self._resume(resume_state)
+            state, stream = self.state, batches(plan, self.step)
+            model.train()
+            with progress("Training", plan.schedule.steps - self.step) as advance:
+                while not state.over:
+                    self._after_update(update(next(stream)), checkpointer)
+                    recent = state.recent[-20:]
+                    advance(status=f"(loss {sum(recent) / len(recent):.3f})" if recent else "")
+                    checkpointer.after_step(self.step, state.over, self._snapshot)
+            model.eval()
+            if plan.valid and not self.best:
+                self._report_divergence()
+            if self.best and state.best_step != self.step:
+                note(f"Keeping the weights of step {state.best_step}, which had the lowest validation loss.")
+                for name, best in self.best.items():
+                    self.tensors[name].data.copy_(best)
+        return state.history
+
+    def _should_shard(self) -> bool:
+        if self.plan.distributed.world_size == 1 or not (self.plan.settings.shard or accelerate_uses("FSDP")):
+            return False
+        lm = self.model.lm
+        if lm.tuned and lm.blocks_path and any(weight.requires_grad for weight in lm.parameters()):
+            return True
         note("Nothing is sharded: that saves the gradients and the optimiser's state of an LM that is fully tuned.")
         return False
-    return True
 
+    def _after_update(self, loss: float | None, checkpointer: Checkpointer) -> None:
+        """Records an update's loss, validates when that is due, and decides whether the stage is over."""
+        state, schedule = self.state, self.plan.schedule
+        prefix = f"{self.part}/" * bool(self.part)
+        rate = max(group["lr"] for group in self.update.optimizer.param_groups)
+        checkpointer.log({f"{prefix}train_loss": loss, f"{prefix}highest_rate": rate}, self.step)
+        state.failed = state.failed + 1 if loss is None else 0
+        state.recent += [] if loss is None else [loss]
+        state.over = self.step == schedule.steps
+        if state.failed >= min(MAX_FAILED_UPDATES, schedule.steps):
+            self._report_divergence()
+            state.over = True
+        elif state.over or self.step % schedule.validate_every == 0:
+            self.model.eval()
+            state.history.append(self._validate())
+            self.model.train()
+            checkpointer.log({f"{prefix}valid_loss": state.history[-1].get("valid_loss")}, self.step)
+            state.recent = []
+            if state.misses >= self.plan.settings.patience and not state.over:
+                note(f"Stopping early: {state.misses} validations in a row were no better.")
+                state.over = True
 
-def _step(state: State, loss: float | None, plan: Plan, checkpointer: Checkpointer) -> None:
-    """Takes note of an update, and validates when that is due."""
-    course, schedule, update = state.course, plan.schedule, state.update
-    prefix = f"{update.part}/" * bool(update.part)
-    rate = max(group["lr"] for group in update.optimizer.param_groups)
-    checkpointer.log({f"{prefix}train_loss": loss, f"{prefix}highest_rate": rate}, state.step)
-    course.failed = course.failed + 1 if loss is None else 0
-    course.recent += [] if loss is None else [loss]
-    course.over = state.step == schedule.steps
-    if course.failed >= min(MAX_FAILED_UPDATES, schedule.steps):
-        _diverged(state)
-        course.over = True
-    elif course.over or state.step % schedule.validate_every == 0:
-        update.model.eval()
-        course.history.append(_validate(state, plan))
-        update.model.train()
-        checkpointer.log({f"{prefix}valid_loss": course.history[-1].get("valid_loss")}, state.step)
-        course.recent = []
-        if course.misses >= update.settings.patience and not course.over:
-            note(f"Stopping early: {course.misses} validations in a row were no better.")
-            course.over = True
+    def _report_divergence(self) -> None:
+        advice = "Lower --lr, or --set precision=float32."
+        message = f"The loss or its gradients became infinite or NaN by step {self.step}. {advice}"
+        if not self.best:
+            raise GraftError(f"{message} Nothing was saved.")
+        warn(message)
 
+    def _validate(self) -> dict[str, Any]:
+        plan, state, sharded = self.plan, self.state, bool(self.update.shards)
+        train_loss = sum(state.recent) / len(state.recent) if state.recent else None
+        entry: dict[str, Any] = {"step": self.step, "train_loss": train_loss}
+        line = f"Step {self.step}/{plan.schedule.steps}:" + (f" training loss {train_loss:.3f}" if state.recent else "")
+        if plan.valid:
+            # Shards need every process in every pass, so then each process scores all the rows.
+            runtime = Runtime.of(self.model, distributed=ALONE if sharded else plan.distributed)
+            local_loss = validation_loss(runtime, plan.valid, self.part)
+            loss = plan.distributed.on_main_process(lambda: local_loss)
+            if loss < (math.inf if state.best_loss is None else state.best_loss):
+                state.best_loss, state.best_step, state.misses = loss, self.step, 0
+                self._keep_as_best()
+            else:
+                state.misses += 1
+            entry["valid_loss"] = loss if math.isfinite(loss) else None
+            line += f", validation loss {loss:.3f}"
+        note(line)
+        if not (sharded or isinstance(self.model.method.get_submodule(self.part), Scorer)):
+            self._show_sample()
+        return entry
 
-def _diverged(state: State) -> None:
-    message = (
-        f"The loss or its gradients became infinite or NaN by step {state.step}. "
-        "Lower --lr, or --set precision=float32."
-    )
-    if not state.best:
-        raise GraftError(f"{message} Nothing was saved.")
-    warn(message)
+    def _show_sample(self) -> None:
+        model, examples = self.model, self.plan.valid or self.plan.train
+        row = examples[self.step // self.plan.schedule.validate_every * 7 % len(examples)].example
+        limit = min(model.spec.decoding.max_new_tokens, SAMPLE_TOKENS)
+        quick = model.spec.decoding.replace(beams=1, n=1, seed=self.step, min_new_tokens=0, max_new_tokens=limit)
+        try:
+            text = model.template.text(search(Runtime.of(model), {0: row.inputs}, quick, self.part)[0][0].tokens)
+        except NotNumbers:
+            return
+        cells = "; ".join(f"{name}: {value}" for name, value in model.columns.to_text(row.inputs).items())
+        note(f"  {shorten(cells or row.place, 160)}\n  -> {shorten(text, 200)}")
 
+    def _keep_as_best(self) -> None:
+        self.best.clear()  # The old copy goes first, so that there are never two.
+        self.best |= {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.tensors.items()}
 
-def _validate(state: State, plan: Plan) -> dict[str, Any]:
-    model, part, recent, sharded = state.update.model, state.update.part, state.course.recent, state.update.shards
-    entry: dict[str, Any] = {"step": state.step, "train_loss": sum(recent) / len(recent) if recent else None}
-    line = f"Step {state.step}/{plan.schedule.steps}:" + (f" training loss {entry['train_loss']:.3f}" if recent else "")
-    if plan.valid:
-        # Shards need every process in every pass, so then each scores all the rows.
-        own = validation_loss(Runtime.of(model, distributed=ALONE if sharded else team()), plan.valid, part)
-        state.offer(loss := team().on_main_process(lambda: own))
-        entry["valid_loss"] = loss if math.isfinite(loss) else None
-        line += f", validation loss {loss:.3f}"
-    note(line)
-    if not (sharded or isinstance(model.method.get_submodule(part), Scorer)):
-        _show_sample(model, part, plan, state.step)
-    return entry
+    def _snapshot(self) -> tuple[dict[str, Tensor], ResumeState]:
+        """Returns what a checkpoint holds. Every process must call it, and only the main process gets the tensors."""
+        update = self.update
 
+        def gather(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            gathered = {}
+            for key, local in tensors.items():
+                full = update.shards.full_tensor(self.tensors[key.partition(" ")[0]], local.detach())
+                if not self.plan.distributed.rank:
+                    gathered[key] = full.cpu()
+            return gathered
 
-def _show_sample(model: Graft, part: str, plan: Plan, step: int) -> None:
-    shown = plan.valid or plan.train
-    row = shown[step // plan.schedule.validate_every * 7 % len(shown)].example
-    defaults = model.spec.decoding
-    quick = defaults.replace(
-        beams=1, n=1, seed=step, min_new_tokens=0, max_new_tokens=min(defaults.max_new_tokens, SAMPLE_TOKENS)
-    )
-    try:
-        text = model.template.text(search(Runtime.of(model), {0: row.inputs}, quick, part)[0][0].tokens)
-    except NotNumbers:
-        return
-    given = "; ".join(f"{name}: {value}" for name, value in model.columns.to_text(row.inputs).items()) or row.place
-    note(f"  {shorten(given, 160)}\n  -> {shorten(text, 200)}")
+        moments = {
+            f"{name} {key}": tensor
+            for name, weight in self.tensors.items()
+            for key, tensor in update.optimizer.state.get(weight, {}).items()
+        }
+        best = {} if self.state.best_step == self.step else self.best  # The same weights are not saved twice.
+        progress = {"counters": asdict(update.counters), "course": asdict(self.state)}
+        return gather(self.tensors), ResumeState(progress, gather(moments), gather(best))
+
+    def _resume(self, saved: ResumeState) -> None:
+        """Restores all of `_snapshot` but the weights, which the model has already. It empties `saved` as it goes."""
+        update, self.state = self.update, TrainerState(**saved.progress["course"])
+        counters = Counters(**saved.progress["counters"])
+        same_setup = counters.setup == update.counters.setup
+        update.counters = counters if same_setup else replace(update.counters, steps=counters.steps)
+        while saved.optimizer:
+            key, tensor = saved.optimizer.popitem()
+            name, _, moment = key.partition(" ")
+            weight = self.tensors[name]
+            device = "cpu" if moment == "step" and not update.optimizer.defaults["fused"] else weight.device
+            update.optimizer.state[weight][moment] = update.shards.to_local(weight, tensor).to(device, copy=True)
+        while saved.best:
+            name, tensor = saved.best.popitem()
+            self.best[name] = update.shards.to_local(self.tensors[name], tensor).clone()
+        if self.state.best_step == self.step:
+            self._keep_as_best()
+        note(f"Resuming after step {self.step}.")

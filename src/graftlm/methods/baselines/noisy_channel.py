@@ -48,7 +48,7 @@ class NoisyChannel(Method):
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
         neutral = (0.0, 0.0, float(options.search == "rerank"))
-        tuning = TuneWeights(tuple(WEIGHTS), neutral, options.tuning_metric, options.tuning_rows)
+        tuning = TuneWeights("direct", tuple(WEIGHTS), neutral, options.tuning_metric, options.tuning_rows)
         return MethodSpec(
             stages=(Train("direct"), Train("channel", only="channel"), tuning),
             tunings=("frozen",),

@@ -1,4 +1,4 @@
-"""Training time and memory, from the work's arithmetic and a short timing of this machine."""
+"""Estimates training time and memory, by counting operations and timing this machine for a moment."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,6 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModel
 
-from graftlm.config.training import TrainSettings
 from graftlm.core.console import warn
 from graftlm.core.errors import first_line
 from graftlm.core.pretrained import Reference, hushed
@@ -17,19 +16,18 @@ from graftlm.decoding.scoring import CHUNK_LOGITS
 from graftlm.lm import families
 from graftlm.methods.base import Train
 from graftlm.training.plan import Plan
-from graftlm.training.step import pass_tokens, training_dtype
 
-EFFICIENCY = 0.7  # of a whole model, as a share of the speed of one matrix product
-PASSES_OF_AN_UPDATE = 10  # over each trained weight: AdamW's reads and writes, clipping and new gradients
-LAUNCH_SECONDS = 2e-3  # of Python for a layer's forward and backward pass, which bounds a small model on a GPU
-KEPT_FLOATS = 28  # for the backward pass: per token and layer, as multiples of the LM's width
-PACKED_BYTES = 0.52  # of a weight in 4 bits, with its share of the scales
-BASE_BYTES = 0.7e9  # Python, the libraries and their workspaces
+EFFICIENCY = 0.7  # A whole model reaches this share of the speed of one matrix product.
+PASSES_OF_AN_UPDATE = 10  # AdamW, clipping and new gradients read or write each trained weight this often.
+LAUNCH_SECONDS = 2e-3  # Python's time for one layer's forward and backward pass. It bounds a small model on a GPU.
+KEPT_FLOATS = 28  # The backward pass keeps this many times the LM's width, for each token and layer.
+PACKED_BYTES = 0.52  # The size of a weight in 4 bits, with its share of the scales.
+BASE_BYTES = 0.7e9  # The memory of Python, the libraries and their workspaces.
 
 
 @dataclass(frozen=True)
 class Size:
-    """Parameters."""
+    """A model's shape. All fields but `layers` and `width` count parameters."""
 
     lm: int
     blocks: int
@@ -40,18 +38,15 @@ class Size:
     width: int
 
 
-def estimate(
-    plan: Plan, settings: TrainSettings, columns: Sequence[Mapping[str, Any]], device: torch.device
-) -> dict[str, Any]:
+def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Any]:
     """`columns` are the encoders' descriptions. Their outputs are taken not to be cached yet."""
-    size = _size(plan, settings)
-    encoders = [
-        (_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in columns if "encoder_tokens" in facts
-    ]
-    speed, bandwidth = _speeds(device, training_dtype(settings, device))
-    flops = _flops(plan, settings, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
+    size = _size(plan)
+    pretrained = [facts for facts in columns if "encoder_tokens" in facts]
+    encoders = [(_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in pretrained]
+    speed, bandwidth = _speeds(device, plan.compute_dtype(device))
+    flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
-    memory = _memory(plan, settings, size, device) + 4 * sum(parameters for parameters, _ in encoders)
+    memory = _memory(plan, size, device) + 4 * sum(parameters for parameters, _ in encoders)
     total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     return {
         "device": str(device),
@@ -61,17 +56,16 @@ def estimate(
     }
 
 
-def _size(plan: Plan, settings: TrainSettings) -> Size:
-    config = plan.config.get_text_config()
-    lm, embedding = families.count_parameters(plan.config)
+def _size(plan: Plan) -> Size:
+    config = plan.lm_config.get_text_config()
+    lm, embedding = families.count_parameters(plan.lm_config)
     layers, width = config.num_hidden_layers, embedding // config.vocab_size
     blocks = lm - embedding * (1 if getattr(config, "tie_word_embeddings", True) else 2)
-    shared_heads = getattr(config, "num_attention_heads", 1) // (
-        getattr(config, "num_key_value_heads", None) or 1 << 20
-    )
-    new = 2 * layers * width**2 // max(1, shared_heads) if plan.slots or plan.spec.tune == "frozen" else 0
-    tuned = {"full": lm, "lora": 16 * settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
-    if plan.method_spec.scratch_width is not None:  # the LM only looks on, and the new model does its work
+    kv_heads = getattr(config, "num_key_value_heads", None)
+    group_size = getattr(config, "num_attention_heads", 1) // kv_heads if kv_heads else 1
+    new = 2 * layers * width**2 // max(1, group_size) if plan.slots or plan.spec.tune == "frozen" else 0
+    tuned = {"full": lm, "lora": 16 * plan.settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
+    if plan.method_spec.scratch_width is not None:  # A new model from scratch does the work instead of the LM.
         layers, width = 2 * plan.spec.method_options["layers"], plan.method_spec.scratch_width or width
         blocks, embedding = 14 * layers * width**2, config.vocab_size * width
         new = blocks + embedding
@@ -83,40 +77,34 @@ def _steps(plan: Plan) -> int:
     return plan.schedule.steps * sum(isinstance(stage, Train) for stage in plan.method_spec.stages)
 
 
-def _flops(plan: Plan, settings: TrainSettings, size: Size) -> float:
+def _flops(plan: Plan, size: Size) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
-    pairs, target = plan.train.pair_lengths(), float(plan.train.target_lengths.mean())
-    source = float(pairs.mean()) - target
+    lengths, target = plan.train.sample_lengths(), float(plan.train.target_lengths.mean())
+    source = float(lengths.mean()) - target
     forward = 2 * (size.blocks * (read * source + target) + size.head * target)
     schedule, valid = plan.schedule, sum(len(item.targets) for item in plan.valid)
-    trained = min(schedule.batch_size, len(pairs)) * _steps(plan) * (3 if size.trained >= size.blocks else 2)
+    trained = min(schedule.batch_size, len(lengths)) * _steps(plan) * (3 if size.trained >= size.blocks else 2)
     validated = valid * _steps(plan) / schedule.validate_every
     passes = 1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams
-    summed_up = min(valid or len(pairs), settings.summary_rows) * passes
-    return forward * (trained + validated + summed_up)
+    scored_at_end = min(valid or len(lengths), plan.settings.summary_rows) * passes
+    return forward * (trained + validated + scored_at_end)
 
 
-def _memory(plan: Plan, settings: TrainSettings, size: Size, device: torch.device) -> float:
-    copies = 3 if device.type == "cuda" else 4  # gradients, AdamW's two moments, and the best weights on the CPU
+def _memory(plan: Plan, size: Size, device: torch.device) -> float:
+    copies = 3 if device.type == "cuda" else 4  # Gradients, two moments, and on a CPU also the best weights.
     packed = size.blocks if plan.spec.lm_bits else 0
-    weights = (
-        plan.lm_dtype(device).itemsize * (size.lm - packed)
-        + PACKED_BYTES * packed
-        + 4 * size.new
-        + 4 * copies * size.trained
-    )
-    longest = int(plan.train.pair_lengths().max())
-    tokens = max(longest, min(pass_tokens(settings, device), plan.schedule.batch_size * longest))
-    kept = size.layers + KEPT_FLOATS if settings.gradient_checkpointing else size.layers * KEPT_FLOATS
+    lm = plan.lm_dtype(device).itemsize * (size.lm - packed) + PACKED_BYTES * packed
+    weights = lm + 4 * size.new + 4 * copies * size.trained
+    longest = int(plan.train.sample_lengths().max())
+    tokens = max(longest, min(plan.micro_batch_tokens(device), plan.schedule.batch_size * longest))
+    kept = size.layers + KEPT_FLOATS if plan.settings.gradient_checkpointing else size.layers * KEPT_FLOATS
     logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
-    return (
-        BASE_BYTES + weights + training_dtype(settings, device).itemsize * tokens * size.width * kept + 4 * 4 * logits
-    )
+    return BASE_BYTES + weights + plan.compute_dtype(device).itemsize * tokens * size.width * kept + 4 * 4 * logits
 
 
 def _encoder_size(name: str) -> int:
-    """The parameters that a pretrained encoder runs, or 0 if that cannot be told."""
+    """Returns how many parameters a pretrained encoder runs, or 0 if that cannot be found out."""
     try:
         config = Reference(name).load(AutoConfig)
         with torch.device("meta"), hushed():
@@ -129,16 +117,16 @@ def _encoder_size(name: str) -> int:
 
 
 def _speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Operations a second in matrix products, and bytes a second in memory."""
+    """Measures the operations a second in matrix products, and the bytes a second in memory."""
     side = 4096 if device.type == "cuda" else 768
     matrix, block = torch.ones(side, side, dtype=dtype, device=device), torch.ones(1 << 24, device=device)
     return 2 * side**3 / _seconds(lambda: matrix @ matrix), 8 * len(block) / _seconds(lambda: block.add_(1))
 
 
-def _seconds(work: Callable[[], torch.Tensor]) -> float:
+def _seconds(operation: Callable[[], torch.Tensor]) -> float:
     times = []
     for _ in range(8):
         start = time.perf_counter()
-        work().flatten()[0].item()  # waits for the device
+        operation().flatten()[0].item()  # Reading a value waits for the device.
         times.append(time.perf_counter() - start)
     return min(times)

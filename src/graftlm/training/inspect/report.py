@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,16 @@ from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
 from graftlm.training.plan import Plan, make_plan
 
+SHOWN_VALUES = 8
+SHOWN_BROKEN = 20
+_UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
+
 
 def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
     device = choose_device(settings.device)
     dataset = read_dataset(data, valid, settings, lenient=True)
     labelled, inputs = dataset.labelled, _inputs(dataset)
-    rows = np.fromiter((hash((own.key, *own.references)) for own in labelled.examples), np.int64)
+    rows = np.fromiter((hash((example.key, *example.references)) for example in labelled.examples), np.int64)
     texts, distinct = np.unique(rows), len(np.unique(keys_of(labelled.examples)))
     report = {
         "rows": labelled.rows,
@@ -56,16 +61,15 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             **{"train_rows": len(plan.train), "valid_rows": len(plan.valid)},
             **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
         },
-        "export": _export(plan, dataset),
-        "estimate": estimate(plan, settings, list(inputs.values()), device),
+        "export": _export(plan),
+        "estimate": estimate(plan, list(inputs.values()), device),
     }
 
 
-def _export(plan: Plan, dataset: Dataset) -> dict[str, Any]:
-    now, flagged = (
-        why_not_exportable(plan.spec, plan.method_spec, dataset.columns, as_text) for as_text in (False, True)
-    )
-    return {"possible": flagged is None, "needs_as_text": bool(now) and not flagged, "reason": flagged}
+def _export(plan: Plan) -> dict[str, Any]:
+    why_not = partial(why_not_exportable, plan.spec, plan.method_spec, plan.dataset.columns)
+    reason = why_not(as_text=True)
+    return {"possible": reason is None, "needs_as_text": bool(why_not()) and not reason, "reason": reason}
 
 
 def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
@@ -74,17 +78,14 @@ def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
     for column, (_, encoder) in zip(dataset.schema.inputs, dataset.columns, strict=True):
         values = filled(column.name, rows)
         facts = encoder.describe(values) if values else {}
-        described[column.name] = {
-            "kind": column.kind,
-            "reason": column.reason,
-            "empty": len(rows) - len(values),
-        } | facts
+        empty = len(rows) - len(values)
+        described[column.name] = {"kind": column.kind, "reason": column.reason, "empty": empty} | facts
     return described
 
 
 def _tokens(plan: Plan) -> dict[str, Any]:
-    """Lengths before any cut, without the prompt, the cue and the end token."""
-    template, to_text = plan.template, plan.preprocessor.columns.to_text
+    """Returns the lengths before any cut, without the prompt, the cue and the end token."""
+    template, to_text = plan.train.preprocessor.template, plan.dataset.columns.to_text
     sources, targets, cut = array("i"), array("i"), [0, 0]
     for item in chained(plan.train, plan.valid):
         whole = len(template.source(to_text(item.example.inputs))[0]) if item.source_cut else item.source_length
@@ -104,24 +105,21 @@ def _lengths(lengths: Sequence[int], limit: int, cut_rows: int) -> dict[str, int
     return summary | {"limit": limit, "cut_rows": cut_rows}
 
 
-SHOWN_VALUES = 8
-SHOWN_BROKEN = 20
-_UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
-
-
 def summarise(report: dict[str, Any]) -> str:
+    """Returns the report as lines for a person to read."""
     lines = [f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {report['target']}", "", "Inputs"]
     for name, column in report["inputs"].items():
         lines.append(f"  {name}: {column['kind']} ({column['reason']})")
         facts = {key: value for key, value in column.items() if key not in _UNSHOWN and (value or key != "empty")}
-        lines += [f"      {key.replace('_', ' ')}: {_spell(value)}" for key, value in facts.items()]
+        lines += [f"      {key.replace('_', ' ')}: {_format_fact(value)}" for key, value in facts.items()]
     lines += [f"  {name}: left out, since {reason}" for name, reason in report["left_out"].items()]
     lines += ["", "Rows", *(f"  {line}" for line in _findings(report))]
     if tokens := report["tokens"]:
         lines += ["", "Tokens"]
-        for part, own in tokens.items():
-            cut = f"{own['cut_rows']} row(s) would be cut" if own["cut_rows"] else "no row would be cut"
-            lines.append(f"  {part}: {own['min']} to {own['max']}, median {own['median']}; {cut} at {own['limit']}")
+        for part, lengths in tokens.items():
+            cut = f"{lengths['cut_rows']} row(s)" if lengths["cut_rows"] else "no row"
+            spread = "{min} to {max}, median {median}".format(**lengths)
+            lines.append(f"  {part}: {spread}; {cut} would be cut at {lengths['limit']}")
         lines += ["", "Training", *(f"  {line}" for line in _training(report["training"], report["estimate"]))]
         lines.append(f"  {_format_export(report['export'])}")
     return "\n".join(lines)
@@ -164,7 +162,7 @@ def _training(plan: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _spell(value: Any) -> str:
+def _format_fact(value: Any) -> str:
     if isinstance(value, dict) and value.keys() == {"min", "mean", "max"}:
         return f"{value['min']}" if value["min"] == value["max"] else "{min} to {max}, mean {mean}".format(**value)
     if isinstance(value, list):

@@ -1,68 +1,64 @@
-"""Runs a method's stages, in the order that it declares them, from the one that an earlier run reached."""
+"""Runs a method's stages, in the order that it declares them, starting where an earlier run stopped."""
 
+from itertools import chain
 from typing import Any
 
 import torch
 
-from graftlm.config.training import TrainSettings
 from graftlm.core.console import note
 from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
 from graftlm.model.graft import Graft
-from graftlm.storage.checkpoints import changing
+from graftlm.storage.checkpoints import trainable_state
 from graftlm.training.checkpointer import Checkpointer
-from graftlm.training.plan import Plan
-from graftlm.training.stages import back_translation
-from graftlm.training.stages.back_translation import BackTranslate, Unpaired
+from graftlm.training.objective import CrossEntropy
+from graftlm.training.plan import Plan, build
+from graftlm.training.stages.back_translation import BackTranslate, Unpaired, with_synthetic
 from graftlm.training.stages.tuning import choose, search_cue, tune_weights
-from graftlm.training.trainer import fit
+from graftlm.training.trainer import Trainer
 
 
 def run_stages(
-    model: Graft,
-    plan: Plan,
-    settings: TrainSettings,
-    checkpointer: Checkpointer,
-    unpaired: Unpaired | None = None,
-    keep_last: bool = False,
+    model: Graft, plan: Plan, checkpointer: Checkpointer, unpaired: Unpaired | None = None, save_last: bool = False
 ) -> list[dict[str, Any]]:
-    """Returns what each stage measured. The last stage gets no checkpoint, unless `keep_last`."""
+    """Returns what each stage measured. Each stage ends with a checkpoint, but the last only with `save_last`."""
     stages: list[Stage | BackTranslate] = list(model.method_spec.stages)
     if unpaired:
-        stages = [own for turn in range(settings.unpaired_rounds) for own in (BackTranslate(turn, unpaired), *stages)]
+        rounds = [(BackTranslate(turn, unpaired), *stages) for turn in range(plan.settings.unpaired_rounds)]
+        stages = list(chain.from_iterable(rounds))
     checkpointer.done, checkpointer.resume_state = checkpointer.checkpoint.restore(model)
-    done, real = checkpointer.done, plan
+    done, real_plan = checkpointer.done, plan
     if done:
         note(f"Resuming after stage {len(done)} of {len(stages)}.")
     for index, stage in enumerate(stages):
         if index == len(done):
             if len(stages) > 1:
                 note(f"Stage {index + 1} of {len(stages)}: {stage}")
-            if index:  # so that a resumed run draws what an uninterrupted one does
-                torch.manual_seed(settings.seed + index)
-            done.append(_run(stage, model, real if isinstance(stage, BackTranslate) else plan, settings, checkpointer))
-            if keep_last or index + 1 < len(stages):
-                checkpointer.checkpoint.save(changing(model), done)
+            if index:  # Each stage is seeded, so that a resumed run draws what an uninterrupted one does.
+                torch.manual_seed(plan.settings.seed + index)
+            done.append(_run(stage, model, real_plan if isinstance(stage, BackTranslate) else plan, checkpointer))
+            if save_last or index + 1 < len(stages):
+                checkpointer.checkpoint.save(trainable_state(model), done)
                 checkpointer.signals.release()
         if isinstance(stage, BackTranslate):
-            plan = back_translation.with_synthetic(real, done[index]["pairs"], settings)
+            plan = with_synthetic(real_plan, done[index]["pairs"])
     return [{key: value for key, value in result.items() if key != "pairs"} for result in done]
 
 
-def _run(
-    stage: Stage | BackTranslate, model: Graft, plan: Plan, settings: TrainSettings, checkpointer: Checkpointer
-) -> dict[str, Any]:
+def _run(stage: Stage | BackTranslate, model: Graft, plan: Plan, checkpointer: Checkpointer) -> dict[str, Any]:
     match stage:
         case Train():
-            history = fit(model, stage, plan, settings, checkpointer)
+            objective = CrossEntropy(stage.part, plan.settings.label_smoothing)
+            history = Trainer(model, stage, plan, objective).fit(checkpointer)
             return {"train": stage.only or stage.part, "steps": plan.schedule.steps, "history": history}
         case Choose():
             return {"choose": stage.name, "losses": choose(model, stage, plan)}
         case TuneWeights():
-            return tune_weights(model, stage, plan, settings.seed)
+            return tune_weights(model, stage, plan)
         case SearchCue():
             return search_cue(model, stage, plan)
         case BackTranslate():
-            reverse, own_plan, own_settings = back_translation.make_reverse(model, stage, plan, settings)
-            inner = checkpointer.inner(f"reverse-{stage.round + 1}")
-            measured = run_stages(reverse, own_plan, own_settings, inner, keep_last=True)
-            return {"reverse": measured, **back_translation.back_translate(reverse, model, stage, settings)}
+            reverse_plan = stage.plan_reverse(model, plan)
+            reverse = build(reverse_plan, model.device)
+            nested = checkpointer.nested(f"reverse-{stage.round + 1}")
+            measured = run_stages(reverse, reverse_plan, nested, save_last=True)
+            return {"reverse": measured, **stage.back_translate(reverse, plan)}

@@ -10,18 +10,22 @@ from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.console import note, progress, warn
-from graftlm.core.distributed import team
 from graftlm.core.views import sample
-from graftlm.data.examples import merge_equal
+from graftlm.data.examples import Example, merge_equal
 from graftlm.decoding.interface import Source, Targets
 from graftlm.decoding.search import Hypothesis
-from graftlm.evaluation.metrics import metrics
+from graftlm.evaluation.metrics import Metric, metrics
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import search
 from graftlm.methods.base import Choose, SearchCue, TuneWeights
 from graftlm.model.graft import Graft
 from graftlm.training.plan import Plan
 from graftlm.training.trainer import validation_loss
+
+FOLDS, PERMUTATIONS, SIGNIFICANCE = 5, 1000, 0.05  # These set the test of whether tuned weights are clearly better.
+MAX_PASSES = 3  # How often the cue search goes over the tokens of its best cue.
+CUES_AT_ONCE = 16
+Cue = tuple[int, ...]
 
 
 class Reranker(Protocol):
@@ -39,71 +43,87 @@ def choose(model: Graft, stage: Choose, plan: Plan) -> list[tuple[float, float]]
     if getattr(model.method.options, stage.name) is not None:
         return []
     if not plan.valid:
-        _untuned({stage.name: weight.item()})
+        _warn_untuned({stage.name: weight.item()})
         return []
     tried = []
     for value in stage.values:
         weight.fill_(value)
-        tried.append((value, validation_loss(Runtime.of(model, distributed=team()), plan.valid)))
+        tried.append((value, validation_loss(Runtime.of(model, distributed=plan.distributed), plan.valid)))
     value, loss = min(tried, key=lambda pair: pair[1])
     weight.fill_(value)
     note(f"Chose {stage.name} {value:g}, with validation loss {loss:.3f}.")
     return tried
 
 
-def tune_weights(model: Graft, stage: TuneWeights, plan: Plan, seed: int) -> dict[str, Any]:
-    """The texts are written once, and each draw reranks them."""
+def tune_weights(model: Graft, stage: TuneWeights, plan: Plan) -> dict[str, Any]:
+    """Generates the candidates once, and reranks them with each draw of the weights that the user left free."""
     method: Reranker = model.method  # type: ignore[assignment]
     free = [index for index, name in enumerate(stage.names) if getattr(model.method.options, name) is None]
+    draws = method.weights.cpu().repeat(stage.draws + 2, 1)  # Row 0 is neutral, and row 1 has the method's defaults.
+    draws[0, free] = draws.new_tensor(stage.neutral)[free]
+    method.weights.copy_(draws[0])
     if free and not plan.valid:
-        _untuned({stage.names[index]: method.weights[index].item() for index in free})
+        _warn_untuned({stage.names[index]: stage.neutral[index] for index in free})
     if not (free and plan.valid):
         return {"weights": dict(zip(stage.names, method.weights.tolist(), strict=True))}
-    metric = metrics[stage.metric]()
-    features, counts, owners = _candidates(model, stage, plan, seed)
-    drawn = np.random.default_rng(seed).uniform(0, stage.highest, (stage.draws, len(free)))
-    draws = method.weights.cpu().repeat(stage.draws + 2, 1)  # the first two: the untuned weights, and the neutral
-    draws[1, free], draws[2:, free] = draws.new_tensor(stage.neutral)[free], draws.new_tensor(drawn)
-    groups = [np.flatnonzero(owners == example) for example in np.unique(owners)]
-    scores = []
-    for weights in draws:
-        ranks = method.combine(features.unbind(1), weights).numpy()
-        scores.append(metric.score(counts[[own[ranks[own].argmax()] for own in groups]].sum(0)))
-    method.weights.copy_(draws[int(np.argmax(scores))])
-    chosen = dict(zip(stage.names, method.weights.tolist(), strict=True))
-    direct = metric.score(counts[[own[0] for own in groups]].sum(0))
-    note(
-        f"Chose {', '.join(f'{name} {value:.2f}' for name, value in chosen.items())}: validation {stage.metric} "
-        f"{max(scores):.1f}, and {direct:.1f} without reranking."
-    )
-    return {"weights": chosen, "metric": stage.metric, "score": max(scores), "direct_score": direct}
-
-
-def _candidates(model: Graft, stage: TuneWeights, plan: Plan, seed: int) -> tuple[Tensor, np.ndarray, np.ndarray]:
-    """For each candidate text: its features, its metric's counts, and its example."""
-    method: Reranker = model.method  # type: ignore[assignment]
+    rng, metric = np.random.default_rng(plan.settings.seed), metrics[stage.metric]()
+    draws[2:, free] = draws.new_tensor(rng.uniform(0, stage.highest, (stage.draws, len(free))))
     examples = [item.example for item in plan.valid]
     examples = examples if model.spec.few_inputs else merge_equal(examples)
-    examples = random.Random(seed).sample(examples, min(len(examples), stage.rows))
+    examples = random.Random(plan.settings.seed).sample(examples, min(len(examples), stage.rows))
+    counts, direct_counts = _rerank(model, stage, plan, examples, draws)
+    # BLEU gives 0 even to the references if none has four words, and would then reward any text that is longer.
+    perfect = metric.counts([item.references[0] for item in examples], [item.references for item in examples])
+    best = _best_draw(metric, counts) if metric.score(perfect.sum(0)) and _beats_neutral(metric, counts, rng) else 0
+    method.weights.copy_(draws[best])
+    chosen = dict(zip(stage.names, method.weights.tolist(), strict=True))
+    score, direct = metric.score(counts[best].sum(0)), metric.score(direct_counts.sum(0))
+    note(
+        f"Chose {', '.join(f'{name} {value:.2f}' for name, value in chosen.items())}: validation {stage.metric} "
+        f"{score:.1f}, and {direct:.1f} without reranking." + " No other weights were clearly better." * (not best)
+    )
+    return {"weights": chosen, "metric": stage.metric, "score": score, "direct_score": direct}
+
+
+def _rerank(
+    model: Graft, stage: TuneWeights, plan: Plan, examples: Sequence[Example], draws: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the metric's counts for the texts that each draw picks, [draws, rows, C], and without reranking."""
+    method: Reranker = model.method  # type: ignore[assignment]
     rows = dict(enumerate(example.inputs for example in examples))
-    settings = method.proposing(model.spec.decoding.replace(seed=seed, guidance=1.0))
-    found = search(Runtime.of(model, distributed=team()), rows, settings, part="direct")
+    settings = method.proposing(model.spec.decoding.replace(seed=plan.settings.seed, guidance=1.0))
+    found = search(Runtime.of(model, distributed=plan.distributed), rows, settings, stage.part)
     with model.running():
         features = [method.features(model.source([rows[i]]), [0] * len(found[i]), found[i]).cpu() for i in rows]
     texts = [model.template.text(text.tokens) for index in rows for text in found[index]]
-    owners = [index for index in rows for _ in found[index]]
-    counts = metrics[stage.metric]().counts(texts, [examples[index].references for index in owners])
-    return torch.cat(features), counts, np.array(owners)
+    references = [examples[index].references for index in rows for _ in found[index]]
+    counts, sizes = metrics[stage.metric]().counts(texts, references), [len(found[index]) for index in rows]
+    columns, starts = torch.cat(features).unbind(1), np.cumsum([0, *sizes[:-1]])
+    scores = torch.stack([method.combine(columns, weights) for weights in draws])  # [draws, texts]
+    picks = torch.stack([row.argmax(1) for row in scores.split(sizes, 1)], 1).numpy()
+    return counts[starts + picks], counts[starts]
 
 
-def _untuned(weights: dict[str, float]) -> None:
+def _best_draw(metric: Metric, counts: np.ndarray) -> int:
+    return int(np.argmax([metric.score(sums) for sums in counts.sum(1)]))
+
+
+def _beats_neutral(metric: Metric, counts: np.ndarray, rng: np.random.Generator) -> bool:
+    """Tests whether the best draw does significantly better than draw 0, by a paired permutation test.
+
+    The best of many draws is lucky on the rows that chose it, so each row is judged with the best on other rows.
+    """
+    folds, held_out = np.arange(counts.shape[1]) % FOLDS, counts[0].copy()
+    for fold in np.unique(folds):
+        held_out[folds == fold] = counts[_best_draw(metric, counts[:, folds != fold]), folds == fold]
+    swaps = rng.random((PERMUTATIONS, len(folds), 1)) < 0.5
+    mixed = np.array([metric.score(sums) for sums in np.where(swaps, counts[0], held_out).sum(1)])
+    return bool(np.mean(mixed >= metric.score(held_out.sum(0))) < SIGNIFICANCE)
+
+
+def _warn_untuned(weights: dict[str, float]) -> None:
     kept = ", ".join(f"{name} stays at {value:.3g}" for name, value in weights.items())
     warn(f"With no validation rows, {kept}. Give --valid, or --set {next(iter(weights))}=X.")
-
-
-MAX_PASSES = 3
-CUES_AT_ONCE = 16
-Cue = tuple[int, ...]
 
 
 class Cued(Protocol):
@@ -115,9 +135,9 @@ class Cued(Protocol):
 
 
 def search_cue(model: Graft, stage: SearchCue, plan: Plan) -> dict[str, Any]:
-    """Nothing trains, so the training rows serve where there are no validation rows."""
+    """Finds the best listed cue, and then better ones that differ from it in a single token."""
     method: Cued = model.method  # type: ignore[assignment]
-    rows = [item for item in plan.valid or sample(plan.train) if item.example.inputs]
+    rows = [item for item in plan.valid or sample(plan.train) if item.example.inputs]  # Nothing has trained on them.
     rows = random.Random(0).sample(rows, min(len(rows), stage.rows))
     tokens = max(1, sum(len(item.targets[0]) for item in rows))
     losses: dict[Cue, float] = {}
@@ -151,7 +171,7 @@ def search_cue(model: Graft, stage: SearchCue, plan: Plan) -> dict[str, Any]:
 
 @torch.no_grad()
 def _neighbours(model: Graft, token: int, count: int) -> list[int]:
-    """The ordinary tokens whose embeddings are nearest to that of `token`."""
+    """Returns the ordinary tokens whose embeddings are nearest to that of `token`."""
     table = model.lm.model.get_input_embeddings().weight[: model.lm.vocabulary_size]
     nearness = (table @ table[token]).float() / table.norm(dim=1).float().clamp(min=1e-9)
     barred = {token, *model.template.tokenizer.markers.values()}

@@ -1,17 +1,20 @@
-"""What each process runs in test_processes.py: python teams.py WORK LM"""
+"""What each process runs in test_processes.py: python ranks.py WORK LM"""
 
 import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from support import train
 
 import graftlm
 from graftlm.cli import main
-from graftlm.training import sharding as parallel
-from graftlm.training import trainer as loop
+from graftlm.core.distributed import init_distributed
+from graftlm.training.sharding import ShardedBlocks
+from graftlm.training.trainer import Trainer
 
 # Targets of 1 to 21 words, some rows without a note, and batches of 5, 5, 5 and 1.
 ROWS = [
@@ -43,29 +46,42 @@ def is_first():
 
 
 def interrupted(lm, out, **settings):
-    step = loop._step
+    after_update = Trainer._after_update
 
-    def stopping(state, loss, plan, checkpointer):
-        step(state, loss, plan, checkpointer)
-        checkpointer.signals.pending = 2 * (state.step == 4 and not is_first())  # only one process is told
+    def stopping(trainer, loss, checkpointer):
+        after_update(trainer, loss, checkpointer)
+        checkpointer.signals.pending = 2 * (trainer.step == 4 and not is_first())  # Only one process gets it.
 
-    loop._step = stopping
+    Trainer._after_update = stopping
     try:
         train(ROWS, lm, out=out, **USUAL | settings)
     except KeyboardInterrupt:
-        loop._step = step
+        Trainer._after_update = after_update
     else:
         raise AssertionError
 
 
+def check_gpus():
+    """Both processes name cuda:0. That is refused only if it is the same GPU in both."""
+    distributed, device = init_distributed(torch.device("cpu")), torch.device("cuda:0")
+    with mock.patch("torch.cuda.get_device_properties") as properties:
+        properties.return_value.uuid = f"GPU-{distributed.rank}"
+        with distributed.running(device):
+            assert distributed.all_gather(lambda: distributed.rank) == [0, 1]
+        properties.return_value.uuid = "GPU-0"
+        with pytest.raises(graftlm.GraftError, match=r"same GPU\. Give --device cuda,"), distributed.running(device):
+            pass
+
+
 def run(work, lm):
-    sharded, whole = set(), parallel.Shards.take_gradients
+    check_gpus()
+    sharded, take_gradients = set(), ShardedBlocks.take_gradients
 
     def noting(shards):
-        sharded.update(name for weight, twin in shards._twins.items() if len(weight) < len(twin))
-        whole(shards)
+        sharded.update(name for weight, full in shards._dtensors.items() if len(weight) < len(full))
+        take_gradients(shards)
 
-    parallel.Shards.take_gradients = noting
+    ShardedBlocks.take_gradients = noting
     for name, settings in CASES.items():
         train(ROWS, lm, out=work / name, **USUAL | settings)
     assert sharded == {name for name in CASES if "shard" in name}
@@ -73,13 +89,13 @@ def run(work, lm):
     train(ROWS, lm, out=work / "resumed", resume=True, **USUAL | SHARD)
     interrupted(lm, work / "left", **SHARD)
     model = graftlm.load(work / "full")
-    own = model.generate(ROWS[: 1 + is_first()], max_new_tokens=2)  # without being asked, no rows are shared
-    assert len(own) == 1 + is_first()
+    results = model.generate(ROWS[: 1 + is_first()], max_new_tokens=2)  # Unless asked, they share no rows.
+    assert len(results) == 1 + is_first()
     report = model.evaluate(ROWS, distributed=True, **SAMPLING)
     (work / f"report-{torch.distributed.get_rank()}.json").write_text(json.dumps(report))
-    own = str(work / f"own-{is_first()}.csv")
+    out = str(work / f"own-{is_first()}.csv")
     main(
-        ["generate", str(work / "full"), f"note=cat {is_first()}", "size=small", "--out", own, "--max-new-tokens", "2"]
+        ["generate", str(work / "full"), f"note=cat {is_first()}", "size=small", "--out", out, "--max-new-tokens", "2"]
     )
     flags = [word for key, value in SAMPLING.items() for word in (f"--{key.replace('_', '-')}", str(value))]
     main(
