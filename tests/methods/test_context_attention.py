@@ -43,7 +43,7 @@ def test_a_block_computes_what_its_wiring_says(tiny_lm, wiring):
         cross.norm.weight.uniform_(0.5, 2)
         cross.attention.output.weight.normal_()
     source = model.source(rows[:1])
-    source_kv, ids = model.method.encode_source(source), torch.tensor([source.openings[0] + TARGETS[0][:-1]])
+    source_kv, ids = model.method.encode_source(source), torch.tensor([source.decoder_starts[0] + TARGETS[0][:-1]])
     hidden = plain.wte(ids) + plain.wpe.weight[: ids.shape[1]]
     for block, cross, keys, values in zip(plain.h, model.method.crosses, source_kv.keys, source_kv.values, strict=True):
         first, second = (cross.norm, block.ln_2) if wiring == "fair" else (block.ln_2, cross.norm)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from graftlm.core.sequences import word_numbers
 from graftlm.decoding.interface import Targets
-from graftlm.methods.modules.selection import selected_words
+from graftlm.methods.modules.copying import selected_words
 
 TARGETS = random_targets(3, 6)
 
@@ -20,9 +20,12 @@ def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
     source = model.double().source(rows[2:])
     tokens = source.lines[0]
     assert len(set(tokens)) < len(tokens)
-    own = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch="copy")
-    gate, attention = model.method.copy_head.gate(own.features[0]).sigmoid(), own.focus[:, : len(tokens)].softmax(-1)
-    expected = (1 - gate) * own.head(*own.features).softmax(-1)
+    plain = model.method.predict_without_copying(source, Targets(TARGETS[:1], [0]), mode="copy")
+    gate, attention = (
+        model.method.copy_head.gate(plain.features[0]).sigmoid(),
+        plain.attentions[:, : len(tokens)].softmax(-1),
+    )
+    expected = (1 - gate) * plain.head(*plain.features).softmax(-1)
     for place, token in enumerate(tokens):
         expected[:, token] += gate[:, 0] * attention[:, place]
     assert_equal(expected.sum(1), torch.ones(6))
@@ -37,8 +40,8 @@ def test_psa_copies_by_the_first_head_of_the_last_block(lm):
     plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
     weights = plain(torch.tensor([source.ids[0] + TARGETS[0][:-1]]), output_attentions=True).attentions[-1]
     weights = weights[0, 0, -6:, : len(source.bodies[0])]
-    focus = model.method.predict_own(source, Targets(TARGETS[:1], [0]), watch="copy").focus
-    assert_equal(focus.softmax(-1), weights / weights.sum(1, keepdim=True))
+    attentions = model.method.predict_without_copying(source, Targets(TARGETS[:1], [0]), mode="copy").attentions
+    assert_equal(attentions.softmax(-1), weights / weights.sum(1, keepdim=True))
 
 
 @torch.no_grad()
@@ -48,8 +51,8 @@ def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
     size = len(source.lines[0])
     chosen = torch.arange(size) % 3 == 0
     monkeypatch.setattr(method.selector, "forward", lambda _: torch.where(chosen, 0.16, 0.14).logit()[None])
-    own = method.predict_own(source, Targets([[5]], [0]), watch="copy")
-    gate, attention = method.copy_head.gate(own.features[0]).sigmoid().item(), own.focus[0, :size].softmax(-1)
+    plain = method.predict_without_copying(source, Targets([[5]], [0]), mode="copy")
+    gate, attention = method.copy_head.gate(plain.features[0]).sigmoid().item(), plain.attentions[0, :size].softmax(-1)
     state, plain = method.start(source, 1), full_pass(model, rows[1:2], [[5]])[0]
     assert_equal(state.scores.exp().sum(), 1 - gate + 2 * gate * attention[chosen].sum())
     assert_equal(state.logprobs, plain)

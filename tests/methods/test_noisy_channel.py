@@ -38,8 +38,8 @@ def test_an_unpruned_search_finds_the_best_strings_by_its_score(lm, search, colu
 def test_the_forward_sum_is_the_sum_over_all_alignments(lm):
     model, _ = untrained(lm, "noisy-channel:latent")
     channel, source, text = model.double().method.channel, model.source([{"note": "a"}]), [10, 11, 12, END]
-    ids, _, states = channel.written(channel.spelled(source, [0]))
-    emit, word = (table[0] for table in channel.tables(channel.read(torch.tensor([text]))[0], states, ids))
+    ids, _, states = channel.source_states(channel.to_classes(source, [0]))
+    emit, word = (table[0] for table in channel.tables(channel.text_states(torch.tensor([text]))[0], states, ids))
     emit = emit.sigmoid()
     emit[-1] = 1
     paths, moves = 0, 0
@@ -50,7 +50,7 @@ def test_the_forward_sum_is_the_sum_over_all_alignments(lm):
     assert_equal(moves.item(), 1.0)
     assert_equal(channel(source, Targets([[10, END], text], [0, 0]))[1], paths.log())
 
-    prefixes, first = channel.prefixes(source, END), torch.tensor([0])
+    prefixes, first = channel.prefix_scorer(source, END), torch.tensor([0])
     for token in text:
         cells = prefixes.extend(first, torch.tensor([token]))
         prefixes.keep(first[None])
@@ -61,7 +61,7 @@ def test_the_forward_sum_is_the_sum_over_all_alignments(lm):
 def test_the_latent_channels_words_are_a_distribution(lm):
     model, _ = untrained(lm, "noisy-channel:latent")
     channel = model.double().method.channel
-    text, states = channel.read(torch.tensor([[10, 11]]))[0], channel.written([[2, 3]])[2]
+    text, states = channel.text_states(torch.tensor([[10, 11]]))[0], channel.source_states([[2, 3]])[2]
     words = [channel.tables(text, states, torch.full((1, 2), word))[1] for word in range(channel.class_count)]
     assert_equal(torch.stack(words).exp().sum(0), torch.ones(1, 2, 2))
 
@@ -82,7 +82,7 @@ def test_the_channel_learns_which_source_a_text_has(lm, search, kind, name):
 
 def test_rare_source_tokens_share_a_class(lm):
     model = prepare(WORDS, lm, "noisy-channel", channel_vocabulary=3, input="note:text")[0]
-    classes = model.method.channel.spelled(model.source([{"note": "green grass"}]), [0])[0]
+    classes = model.method.channel.to_classes(model.source([{"note": "green grass"}]), [0])[0]
     assert classes == [2, 3, 4, 1, 1, 1, 0]  # three common tokens, three rare ones and the end
 
 

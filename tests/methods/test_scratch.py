@@ -49,7 +49,7 @@ def test_a_one_hot_mix_is_that_layer_of_the_lm(tiny_lm, family):
     source, inputs = model.source(rows), model.method.model.representation
     plain = AutoModelForCausalLM.from_pretrained(tiny_lm(family)).base_model
     setattr(plain, "ln_f" if family == "gpt2" else "norm", nn.Identity())
-    ids = torch.tensor([source.openings[0] + own[:-1] for own in TARGETS])
+    ids = torch.tensor([source.decoder_starts[0] + own[:-1] for own in TARGETS])
     for layer, expected in enumerate(plain(ids, output_hidden_states=True).hidden_states):
         inputs.mix.weights.fill_(-torch.inf)[layer] = 0
         torch.testing.assert_close(inputs(source, Targets(TARGETS, range(3))), expected[:, -6:], atol=1e-4, rtol=1e-5)

@@ -1,4 +1,4 @@
-"""All that search and training know of a method."""
+"""The types through which search and training talk to a method."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ from graftlm.lm.kv_cache import SourceKV
 
 @dataclass(frozen=True)
 class Source:
-    """A batch of B examples' inputs."""
+    """The inputs of a batch of B examples."""
 
-    ids: list[list[int]]  # what an LM reads: BOS, prompt, lines and cue
+    ids: list[list[int]]  # What the LM reads: BOS, the prompt, the row's lines and the cue.
     bos_length: int
     cue_length: int
-    vectors: Encoded | None  # the encoders' states, joined
+    vectors: Encoded | None  # The encoders' vectors, joined.
     cells: Sequence[Inputs] = ()
-    opening: Sequence[int] = ()  # BOS and the cue, which the first token follows when the LM reads no input
+    decoder_start: Sequence[int] = ()  # BOS and the cue, which precede a target when the LM reads no input.
     # `Method.annotate` fills these in for the methods that need them.
     segments: Sequence[list[tuple[str | None, int]]] = ()  # The column and the segment of each of `ids`.
     token_texts: Mapping[int, str] = field(default_factory=dict)  # The text of each token of the source or a target.
@@ -41,36 +41,34 @@ class Source:
         return [row[-self.cue_length :] for row in self.ids]
 
     @cached_property
-    def openings(self) -> list[list[int]]:
-        return [list(self.opening)] * len(self.ids)
+    def decoder_starts(self) -> list[list[int]]:
+        return [list(self.decoder_start)] * len(self.ids)
 
 
 @dataclass(frozen=True)
 class Targets:
     """N texts to score. Several may belong to one example, whose source is then encoded once."""
 
-    ids: Sequence[Sequence[int]]  # with the end token, unless the text was cut
+    ids: Sequence[Sequence[int]]  # Each has the end token, unless the text was cut.
     examples: Sequence[int]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """Logits for M target tokens, in order, not yet computed: [M, V] is too large to hold at once."""
+    """What the logits of M target tokens are computed from, since [M, V] is too large to hold at once."""
 
-    features: tuple[Tensor, ...]  # each [M, ...]
-    head: Callable[..., Tensor]  # the same slice of every feature, to logits
-    focus: Tensor | None = (
-        None  # [M, S], if asked for: as `Activations.focus`. The first feature is then the final state.
-    )
+    features: tuple[Tensor, ...]  # Each is [M, ...].
+    head: Callable[..., Tensor]  # It takes the same slice of every feature, and returns that slice's logits.
+    attentions: Tensor | None = None  # [M, S], if they were asked for. The first feature is then the final state.
 
 
 @dataclass(frozen=True)
 class PrefillInputs:
-    """A source for the fast engine, from a method that is nothing but the LM after one."""
+    """What the fast runners need of a method that is only the LM after a source."""
 
-    source_kv: SourceKV | None  # the slots that are already made
-    prompts: list[Tensor]  # by example: ids [S] or embeddings [S, D], which the LM reads without seeing the memory
-    cues: list[list[int]]  # what it then reads, seeing all
+    source_kv: SourceKV | None  # The keys and values that are already computed.
+    prompts: list[Tensor]  # Each example's ids [S] or embeddings [S, D]. The LM reads them without `source_kv`.
+    cues: list[list[int]]  # What the LM reads next, attending to both.
     room: list[int]
 
 
@@ -81,11 +79,11 @@ class Detokenizer(Protocol):
 
 
 class DecoderState(Protocol):
-    """Texts being written: G rows for each of B examples, example by example. G starts at 1."""
+    """A method's texts in progress: G consecutive rows for each of B examples. G starts at 1."""
 
-    room: list[int]  # by example, at the start: how many tokens fit before the context is full
-    logprobs: Tensor  # [N, V]: the model's distribution of each row's next token
-    scores: Tensor  # [N, V]: what search goes by; a wrapper may make it differ from `logprobs`
+    room: list[int]  # How many tokens each example could take at the start, before the context is full.
+    logprobs: Tensor  # [N, V], the model's distribution of each row's next token.
+    scores: Tensor  # [N, V], what search ranks by. It is `logprobs` for most methods.
 
     def select(self, rows: Tensor) -> None:
         """Keeps the rows [B', G'], each group from one example. If B' is B, examples keep their order.
@@ -99,15 +97,7 @@ class DecoderState(Protocol):
 
 @runtime_checkable
 class Scorer(Protocol):
-    """A part that is trained on pairs, but writes no text."""
+    """A part of a method that is trained on examples, but generates no text."""
 
     def logprobs(self, source: Source, targets: Targets) -> Tensor:
-        """[M]. What it gives a pair is spread over that target's tokens, so that losses are all per target token."""
-
-
-class Decoder(Protocol):
-    def predict(self, source: Source, targets: Targets) -> Prediction:
-        """Each target token's logits, given the tokens before it."""
-
-    def start(self, source: Source, steps: int) -> DecoderState:
-        """The state before the first token, with space for `steps` of them."""
+        """Returns [M]. An example's score is shared among its target's tokens, so that every loss is per token."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from graftlm.decoding.scoring import normalise
+from graftlm.decoding.scoring import log_softmax
 
 if TYPE_CHECKING:
     from graftlm.decoding.search import SearchState
@@ -32,7 +32,7 @@ def rule(function: Rule) -> Rule:
 def apply_rules(scores: Tensor, null_scores: Tensor | None, search: "SearchState") -> Tensor:
     """Applies classifier-free guidance, if there are scores without the inputs, and then every rule."""
     if null_scores is not None:
-        scores = normalise(null_scores + search.settings.guidance * (scores - null_scores))
+        scores = log_softmax(null_scores + search.settings.guidance * (scores - null_scores))
     allowed, end = scores, search.detokenizer.end_token
     for function in RULES:
         allowed = function(allowed, search)

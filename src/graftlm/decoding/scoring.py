@@ -1,4 +1,4 @@
-"""Log-probabilities of given tokens, a chunk of logits at a time."""
+"""The log-probabilities of target tokens, computed a chunk of logits at a time."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def require_numbers(scores: Tensor) -> None:
 
 
 def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: int, smoothing: float = 0.0) -> Tensor:
-    """[M]. With gradients, only the last chunk's logits are kept; the others are computed again."""
+    """Returns [M]. With gradients, only the last chunk's logits are kept, and the others are computed again."""
 
     def score(labels: Tensor, *features: Tensor) -> Tensor:
         logits = at_least_float32(prediction.head(*features))
@@ -33,18 +33,18 @@ def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: in
 
     labels = torch.tensor([token for row in targets.ids for token in row], device=prediction.features[0].device)
     size = max(1, CHUNK_LOGITS // vocabulary_size)
-    sizes = [part for part in (len(labels) % size, *[size] * (len(labels) // size)) if part]  # the short one first
+    sizes = [part for part in (len(labels) % size, *[size] * (len(labels) // size)) if part]  # The short one leads.
     *early, last = zip(*(tensor.split(sizes) for tensor in (labels, *prediction.features)), strict=True)
     recompute = torch.is_grad_enabled()
     scores = [checkpoint(score, *chunk, use_reentrant=False) if recompute else score(*chunk) for chunk in early]
     return torch.cat([*scores, score(*last)])
 
 
-def spread(totals: Tensor, targets: Targets) -> Tensor:
-    """[N] to [M]: each target's total, shared out among its tokens."""
+def per_token(totals: Tensor, targets: Targets) -> Tensor:
+    """Shares each target's total [N] equally among its tokens, and returns [M]."""
     lengths = torch.tensor([len(row) for row in targets.ids], device=totals.device)
     return (totals / lengths).repeat_interleave(lengths)
 
 
-def normalise(logits: Tensor) -> Tensor:
+def log_softmax(logits: Tensor) -> Tensor:
     return at_least_float32(logits).log_softmax(-1)

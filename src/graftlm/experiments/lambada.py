@@ -17,12 +17,12 @@ from graftlm.core.hardware import choose_device
 from graftlm.core.pretrained import Reference
 from graftlm.data.batches import fill
 from graftlm.data.targets import target_texts
-from graftlm.decoding.scoring import normalise, require_numbers
+from graftlm.decoding.scoring import log_softmax, require_numbers
 from graftlm.evaluation.likelihood import perplexity
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import Report
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import continue_after
+from graftlm.lm.incremental import start_decoding
 from graftlm.lm.probe import load_lm
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.graft import lm_dtype
@@ -95,7 +95,7 @@ def _score_endings(lm: LanguageModel, passages: Sequence[Passage]) -> np.ndarray
     ids, mask = pad_ids([passage.context + passage.ending[:-1] for passage in passages], lm.device)
     scores = []
     for passage, hidden in zip(passages, lm(ids, mask).split(mask.sum(1).tolist()), strict=True):
-        logprobs, ending = normalise(lm.logits(hidden[len(passage.context) - 1 :])), ids.new_tensor(passage.ending)
+        logprobs, ending = log_softmax(lm.logits(hidden[len(passage.context) - 1 :])), ids.new_tensor(passage.ending)
         require_numbers(logprobs)
         right = (logprobs.argmax(1) == ending).tolist()
         scores.append((all(right), right[-1], -logprobs.gather(1, ending[:, None]).sum().item()))
@@ -105,7 +105,7 @@ def _score_endings(lm: LanguageModel, passages: Sequence[Passage]) -> np.ndarray
 def _guess_words(lm: LanguageModel, tokenizer: Tokenizer, passages: Sequence[Passage], barred: Tensor) -> list[bool]:
     """Returns whether greedy search, without the `barred` tokens, starts with each passage's last word."""
     ids, mask = pad_ids([passage.prompt for passage in passages], lm.device)
-    rows, tokens = continue_after(lm, lm.embed(ids), mask, GREEDY_TOKENS), list[Tensor]()
+    rows, tokens = start_decoding(lm, lm.embed(ids), mask, GREEDY_TOKENS), list[Tensor]()
     for _ in range(GREEDY_TOKENS):
         if tokens:
             rows.step(tokens[-1])

@@ -104,4 +104,4 @@ class Runtime:
 
     @classmethod
     def of(cls, model: Graft, settings: Running = PLAIN, distributed: DistributedContext = ALONE) -> Self:
-        return cls(model, Backend(model.lm, settings, model.method_spec.beyond_lm), distributed)
+        return cls(model, Backend(model.lm, settings, model.method_spec.why_not_lm_only), distributed)

@@ -11,7 +11,7 @@ from graftlm.core.errors import GraftError
 from graftlm.core.result import Result
 from graftlm.data.batches import fill
 from graftlm.decoding.interface import Prediction, Targets
-from graftlm.decoding.scoring import CHUNK_LOGITS, normalise, require_numbers, token_logprobs
+from graftlm.decoding.scoring import CHUNK_LOGITS, log_softmax, require_numbers, token_logprobs
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import to_result
@@ -71,7 +71,7 @@ def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) 
     with model.running():
         prediction, size = _predict(runtime, [row], Targets([ids], [0])), model.lm.vocabulary_size
         for chunk in zip(*(part.split(max(1, CHUNK_LOGITS // size)) for part in prediction.features), strict=True):
-            best = normalise(prediction.head(*chunk)).topk(min(count, size))
+            best = log_softmax(prediction.head(*chunk)).topk(min(count, size))
             tokens = map(model.template.tokenizer.token_texts, best.indices.tolist())
             found += [list(zip(*pair, strict=True)) for pair in zip(tokens, best.values.tolist(), strict=True)]
     return found

@@ -1,4 +1,4 @@
-"""One softmax over source slots and target tokens."""
+"""Attention with one softmax over the source's keys and the target's."""
 
 from dataclasses import dataclass
 
@@ -19,12 +19,12 @@ class KV:
 
 
 def attend_fused(query: Tensor, target: KV, source: KV | None, scale: float, dropout: float) -> Tensor:
-    """PyTorch's fused kernel, for one row an example and no soft cap or sinks. [N, H, T, Dh] in and out."""
+    """Attends with PyTorch's fused kernel, which needs one source for each row and no soft cap or sinks."""
     keys, values, bias = target.keys, target.values, target.bias
     if source is not None:
         keys, values = torch.cat([source.keys, keys], 2), torch.cat([source.values, values], 2)
         bias = torch.cat([part.expand(len(query), query.shape[2], -1) for part in (source.bias, bias)], 2)
-    if (repeats := query.shape[1] // keys.shape[1]) > 1:  # with a mask, CUDA's fast kernels need equal heads
+    if (repeats := query.shape[1] // keys.shape[1]) > 1:  # Given a mask, CUDA's fast kernels need equal heads.
         keys, values = keys.repeat_interleave(repeats, 1), values.repeat_interleave(repeats, 1)
     mask = bias[:, None].to(query.dtype)
     return functional.scaled_dot_product_attention(query, keys, values, mask, dropout, scale=scale)
@@ -39,51 +39,51 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The general form. `source` has one row for each group of consecutive query rows, and is not copied."""
+    """Attends in the general case. Consecutive rows of `query` [N, H, T, Dh] share a row of `source`, uncopied."""
     rows, heads, length, _ = query.shape
     query = query * scale
     parts = [target] if source is None else [target, source]
     scores = []
     for part in parts:
-        score = _spread(_gather(query, part.keys) @ part.keys.mT, rows, heads)  # [N, H, T, S]
+        score = _ungroup(_group(query, part.keys) @ part.keys.mT, rows, heads)  # [N, H, T, S]
         if softcap:
             score = torch.tanh(score / softcap) * softcap
         biased = at_least_float32(score).unflatten(0, (len(part.bias), -1)) + part.bias[:, None, None]
         scores.append(biased.flatten(0, 1))
-    if sinks is not None:  # a sink takes a share of the attention and has no value
+    if sinks is not None:  # A sink takes a share of the attention, and has no value.
         scores.append(sinks.view(1, heads, 1, 1).expand(rows, heads, length, 1))
     weights = functional.dropout(torch.cat(scores, -1).softmax(-1), dropout, training=dropout > 0)
     shares = weights.to(target.values.dtype).split([score.shape[-1] for score in scores], -1)
-    outputs = [_gather(share, part.values) @ part.values for share, part in zip(shares, parts, strict=False)]
-    return sum((_spread(output, rows, heads) for output in outputs[1:]), _spread(outputs[0], rows, heads))
+    outputs = [_group(share, part.values) @ part.values for share, part in zip(shares, parts, strict=False)]
+    return sum((_ungroup(output, rows, heads) for output in outputs[1:]), _ungroup(outputs[0], rows, heads))
 
 
 def source_scores(query: Tensor, keys: Tensor, scale: float, softcap: float | None = None) -> Tensor:
-    """[N, H, T, S], before any mask."""
-    scores = _spread(_gather(query * scale, keys) @ keys.mT, *query.shape[:2])
+    """Returns the scores [N, H, T, S], before any mask."""
+    scores = _ungroup(_group(query * scale, keys) @ keys.mT, *query.shape[:2])
     return torch.tanh(scores / softcap) * softcap if softcap else scores
 
 
-def _gather(tensor: Tensor, keys: Tensor) -> Tensor:
-    """[N, H, T, X] to [B, Hk, everything that shares those keys, X]."""
+def _group(tensor: Tensor, keys: Tensor) -> Tensor:
+    """Reshapes [N, H, T, X] to [B, Hk, G, X], where G counts the queries that share an example's key head."""
     examples, key_heads = keys.shape[:2]
     grouped = tensor.reshape(examples, len(tensor) // examples, key_heads, -1, tensor.shape[-1])
     return grouped.transpose(1, 2).flatten(2, 3)
 
 
-def _spread(tensor: Tensor, rows: int, heads: int) -> Tensor:
-    """The inverse of `_gather`."""
+def _ungroup(tensor: Tensor, rows: int, heads: int) -> Tensor:
+    """Undoes `_group`."""
     grouped = tensor.unflatten(2, (rows // len(tensor), -1)).transpose(1, 2)
     return grouped.reshape(rows, heads, -1, tensor.shape[-1])
 
 
 def hide(visible: Tensor) -> Tensor:
-    """A boolean mask as a bias."""
+    """Turns a boolean mask into a bias."""
     return torch.where(visible, 0.0, -torch.inf)
 
 
 def causal_bias(length: int, total: int, window: int | None, device: torch.device) -> Tensor:
-    """[1, T, total] for the last `length` of `total` tokens. Padding is on the right, so this hides it too."""
+    """Returns the bias [1, T, total] of the last `length` of `total` tokens. It also hides padding on the right."""
     index = torch.arange(total, device=device)
     distance = index[total - length :, None] - index
     return hide((distance >= 0) & (distance < (window or total)))[None]

@@ -1,4 +1,4 @@
-"""The blocks of the plainest families, taken apart into norms and matrices."""
+"""The blocks of the plainest LM families, taken apart into norms and matrices for the C kernel."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class DenseBlock:
-    norms: tuple[Any, ...]  # before attention, before the MLP, of queries, of keys
-    maps: tuple[Linear | None, ...]  # query, key, value, output, gate, up, down
+    norms: tuple[Any, ...]  # Those before attention, before the MLP, of the queries and of the keys.
+    maps: tuple[Linear | None, ...]  # Query, key, value, output, gate, up and down.
     rotates: bool
     scale: float
 
@@ -40,13 +40,14 @@ def final_norm(lm: LanguageModel) -> Any:
     return lm.backbone.ln_f if lm.model.config.model_type == "gpt2" else lm.backbone.norm
 
 
-def dense_blocks(lm: LanguageModel, relay: bool) -> Iterator[DenseBlock]:
-    """With `relay`, the LM's own matrices are laid out in memory as `Linear` has them."""
+def dense_blocks(lm: LanguageModel, realign: bool) -> Iterator[DenseBlock]:
+    """With `realign`, the LM's matrices are moved in memory to suit the kernel, so that they need no second copy."""
     block: Any
     for block in lm.blocks:
         if lm.model.config.model_type == "gpt2":
             attention, mlp = block.attn, block.mlp
-            joint, *rest = (_linear(m, True, relay) for m in (attention.c_attn, attention.c_proj, mlp.c_fc, mlp.c_proj))
+            modules = [attention.c_attn, attention.c_proj, mlp.c_fc, mlp.c_proj]
+            joint, *rest = (_linear(module, transposed=True, realign=realign) for module in modules)
             assert joint.bias is not None
             maps = (*map(Linear, joint.weight.chunk(3), joint.bias.chunk(3)), rest[0], None, *rest[1:])
             scale = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
@@ -55,20 +56,17 @@ def dense_blocks(lm: LanguageModel, relay: bool) -> Iterator[DenseBlock]:
         else:
             attention, mlp = block.self_attn, block.mlp
             inner = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-            modules = [getattr(attention, f"{name}_proj") for name in "qkvo"] + [
-                mlp.gate_proj,
-                mlp.up_proj,
-                mlp.down_proj,
-            ]
+            modules = [getattr(attention, f"{name}_proj") for name in "qkvo"]
+            modules += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
             norms = (block.input_layernorm, block.post_attention_layernorm, *inner)
-            maps = tuple(_linear(module, relay=relay) for module in modules)
+            maps = tuple(_linear(module, realign=realign) for module in modules)
             yield DenseBlock(norms, maps, bool(getattr(attention, "use_rope", True)), attention.scaling)
 
 
-def lay_out(weight: Tensor, transposed: bool = False) -> None:
-    """In place, with the same values: an output at a time, from the start of a cache line.
+def realign_weight(weight: Tensor, transposed: bool = False) -> None:
+    """Moves a matrix so that it starts on a cache line, and each output's weights lie together. Its values stay.
 
-    GPT-2 stores its matrices an input at a time, and weights that are mapped from a file start anywhere.
+    GPT-2 stores its matrices transposed, and weights that are mapped from a file start anywhere.
     """
     rows = weight.data.T if transposed else weight.data
     if rows.data_ptr() % 64 or not rows.is_contiguous():
@@ -76,10 +74,10 @@ def lay_out(weight: Tensor, transposed: bool = False) -> None:
         weight.data = rows.T if transposed else rows
 
 
-def _linear(module: Any, transposed: bool = False, relay: bool = False) -> Linear:
+def _linear(module: Any, transposed: bool = False, realign: bool = False) -> Linear:
     weight = module.weight
     if hasattr(module, "lora_A"):
         weight = weight + module.get_delta_weight("default")
-    elif relay:
-        lay_out(weight, transposed)
+    elif realign:
+        realign_weight(weight, transposed)
     return Linear((weight.T if transposed else weight).detach(), module.bias)

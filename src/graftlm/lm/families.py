@@ -11,8 +11,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference, hushed
 
-ENDLESS = 1 << 20  # the context of an LM that states no limit
-MASKED_LMS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie")  # causal only with is_decoder
+ENDLESS = 1 << 20  # The context of an LM that states no limit.
+# These are causal only with `is_decoder`.
+MASKED_LMS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie")
 
 
 def load_config(reference: Reference) -> Any:
@@ -24,12 +25,12 @@ def load_config(reference: Reference) -> Any:
             "Give --lm a decoder-only model, such as GPT-2, Llama or Qwen."
         )
     if getattr(config, "activation_function", None) == "gelu_new":
-        config.activation_function = "gelu_pytorch_tanh"  # the same formula in one kernel instead of eight
+        config.activation_function = "gelu_pytorch_tanh"  # It is the same formula, in one kernel instead of eight.
     return config
 
 
 def seam_obstacle(config: Any) -> str | None:
-    """Why the seam cannot work for this family, as far as that shows without weights."""
+    """Returns why the seam cannot work for this family, as far as that shows without weights."""
     module = sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__]
     if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
         return "it does not use transformers' attention interface"
@@ -40,7 +41,7 @@ def seam_obstacle(config: Any) -> str | None:
 
 
 def windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window, for families that do not pass it to the attention function."""
+    """Returns each layer's sliding window, for families that do not pass it to the attention function."""
     text = config.get_text_config()
     # A key that the family's config class does not declare is left over from another model, and has no effect.
     declared = "sliding_window" in inspect.signature(type(text).__init__).parameters
@@ -50,17 +51,17 @@ def windows(config: Any) -> list[int | None]:
 
 
 def context_length(config: Any) -> int:
-    """How many positions the LM can take with one set of position vectors."""
+    """Returns how many positions the LM can take."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # beyond this it changes its rotation, under keys already made
+    if rope.get("rope_type") == "longrope":  # Beyond this length its rotation changes, which spoils cached keys.
         return rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
     limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     return limit if isinstance(limit, int) and limit > 0 else ENDLESS
 
 
 def finish_logits(config: Any, logits: Tensor) -> Tensor:
-    """What a family does to the output matrix's result."""
+    """Applies what a family does to the output matrix's result."""
     if scale := getattr(config, "logit_scale", None):  # Cohere
         logits = logits * scale
     if divisor := getattr(config, "logits_scaling", None):  # Granite
@@ -71,37 +72,37 @@ def finish_logits(config: Any, logits: Tensor) -> Tensor:
 
 
 def blocks_path(backbone: nn.Module, layers: int) -> str:
-    """Of the list of blocks, or "" if there is none."""
-    lists = (path for path, own in backbone.named_modules() if isinstance(own, nn.ModuleList) and len(own) == layers)
+    """Returns the path of the list of blocks, or "" if there is none."""
+    lists = (path for path, part in backbone.named_modules() if isinstance(part, nn.ModuleList) and len(part) == layers)
     return next(lists, "")
 
 
 def inspects_ids(config: Any) -> bool:
-    """Whether it looks for padding among the ids that it is given, which waits for the device."""
+    """Whether the LM looks for padding among its input ids, which makes the host wait for the device."""
     return config.model_type == "gpt2"
 
 
 def position_embedding(backbone: nn.Module) -> nn.Module | None:
-    """GPT-2's table of learned positions."""
+    """Returns GPT-2's table of learned positions."""
     return getattr(backbone, "wpe", None)
 
 
 def mlp_norm(block: nn.Module) -> nn.Module | None:
-    """The norm whose output is the input of a block's MLP."""
-    own = dict(block.named_children())
-    if "post_feedforward_layernorm" in own:  # Gemma 2 and OLMo 2, whose post_attention_layernorm is what it says
-        return own.get("pre_feedforward_layernorm")
-    return next((own[name] for name in ("ln_2", "post_attention_layernorm", "final_layer_norm") if name in own), None)
+    """Returns the norm whose output is the input of a block's MLP."""
+    parts = dict(block.named_children())
+    if "post_feedforward_layernorm" in parts:  # In Gemma 2 and OLMo 2, the other norms follow a sublayer.
+        return parts.get("pre_feedforward_layernorm")
+    return parts.get("ln_2") or parts.get("post_attention_layernorm") or parts.get("final_layer_norm")
 
 
 def fresh_norm(like: nn.Module, width: int) -> nn.Module:
-    """A norm of the same sort, with gain 1 and bias 0."""
+    """Returns a new norm of the same sort, with gain 1 and bias 0."""
     eps = getattr(like, "eps", None) or getattr(like, "variance_epsilon", 1e-5)
     return nn.LayerNorm(width, eps) if isinstance(like, nn.LayerNorm) else nn.RMSNorm(width, eps)
 
 
 def count_parameters(config: Any) -> tuple[int, int]:
-    """All of the LM's parameters, and those of its token embedding. No weights are loaded."""
+    """Counts all of the LM's parameters, and those of its token embedding. No weights are loaded."""
     with torch.device("meta"), hushed():
         model = AutoModelForCausalLM.from_config(config)
     return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()

@@ -1,4 +1,4 @@
-"""Keys and values: the source's, which never change, and the target's, which grow."""
+"""The KV caches: the source's keys and values, which never change, and the target's, which grow."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,54 +10,57 @@ from torch import Tensor
 from graftlm.lm.attention import KV, source_scores
 
 NO_POSITION = -1
-Watch = Literal["copy", "all"] | None
+# "copy" asks for the scores that the last layer's first head gives the source. "all" asks for the attention weights on
+# the source, averaged over the heads and summed over the layers.
+AttentionMode = Literal["copy", "all"] | None
 
 
 @dataclass
 class Activations:
-    """What a pass notes on its way, for the caller."""
+    """What a pass records on its way, for the caller."""
 
-    watch: Watch = None
-    # [N, T, S]. For "copy", the scores that the last layer's first head gives the source's slots. For "all", every
-    # head's shares of those slots, added up over the layers.
-    focus: Tensor | None = None
-    states: dict[int, Tensor] = field(default_factory=dict)  # each block's input, and the last one's output
+    attention_mode: AttentionMode = None
+    attentions: Tensor | None = None  # [N, T, S]
+    hidden_states: dict[int, Tensor] = field(default_factory=dict)  # Each block's input, and the last one's output.
 
-    def look(self, query: Tensor, source: KV, scale: float, softcap: float | None = None) -> None:
+    def record_attention(self, query: Tensor, source: KV, scale: float, softcap: float | None = None) -> None:
         """Each layer that attends to the source calls this, in order."""
-        if self.watch == "copy":
-            self.focus = source_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
-        elif self.watch:
+        if self.attention_mode == "copy":
+            self.attentions = source_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
+        elif self.attention_mode:
             shares = (source_scores(query, source.keys, scale, softcap) + source.bias[:, None]).softmax(-1)
-            self.focus = shares.nan_to_num().mean(1) + (0 if self.focus is None else self.focus)
+            self.attentions = shares.nan_to_num().mean(1) + (0 if self.attentions is None else self.attentions)
 
     def layers(self) -> Tensor:
-        """[rows, tokens, blocks + 1, D]."""
-        return torch.stack([self.states[layer] for layer in range(len(self.states))], 2)
+        """Returns the hidden states as [rows, tokens, blocks + 1, D]."""
+        return torch.stack([self.hidden_states[layer] for layer in sorted(self.hidden_states)], 2)
 
 
 @dataclass(frozen=True)
 class SourceKV:
-    """The source as keys and values for every layer. All of an example's beams and samples share one copy."""
+    """The source's keys and values for every layer. All of an example's beams and samples share one copy.
 
-    keys: list[Tensor]  # a layer: [B, H, S, Dh]
+    Each of its S entries is called a slot. A slot was either read, as a token, or projected from an encoder's vector.
+    """
+
+    keys: list[Tensor]  # [B, H, S, Dh] for each layer.
     values: list[Tensor]
     mask: Tensor  # [B, S]
-    positions: Tensor  # [B, S]; NO_POSITION marks a projected slot, which no sliding window hides
+    positions: Tensor  # [B, S]. A projected slot has NO_POSITION, and no sliding window hides it.
     offsets: Tensor | None = None  # [layers], added to the scores of projected slots
-    contexts: int = 0  # if set, the slots are this many equal stretches, and each has a softmax of its own
+    contexts: int = 0  # If set, the slots are this many equal stretches, each with a softmax of its own.
     # If set, self-attention ignores the slots, and this gives what a layer adds to its states [N, T, D] instead.
     cross: Callable[[int, Tensor, KV, Activations], Tensor] | None = None
 
     @classmethod
     def unplaced(cls, layers: Sequence[tuple[Tensor, Tensor]], mask: Tensor, **more: Any) -> "SourceKV":
-        """From each layer's keys and values, for slots without positions."""
+        """Makes slots that have no positions, from each layer's keys and values."""
         keys, values = zip(*layers, strict=True)
         return cls(list(keys), list(values), mask, torch.full_like(mask, NO_POSITION, dtype=torch.long), **more)
 
     @property
     def read_lengths(self) -> Tensor:
-        """[B]: the position at which each example's target starts."""
+        """The position at which each example's target starts, [B]."""
         return self.positions.masked_fill(~self.mask, NO_POSITION).amax(1) + 1
 
     def select(self, examples: Tensor) -> "SourceKV":
@@ -66,7 +69,7 @@ class SourceKV:
 
 
 def join(read: SourceKV | None, projected: SourceKV | None) -> SourceKV | None:
-    """Both sorts of slot along one source axis."""
+    """Joins two sets of slots along the source axis."""
     if read is None or projected is None:
         return read or projected
     return SourceKV(
@@ -83,8 +86,8 @@ class TargetCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.length = 0  # tokens that every layer holds; the caller advances it after a pass
-        self.layers: dict[int, list[Tensor]] = {}  # keys and values, [N, H, capacity, Dh]
+        self.length = 0  # How many tokens every layer holds. The caller advances it after a pass.
+        self.layers: dict[int, list[Tensor]] = {}  # The keys and the values, each [N, H, capacity, Dh].
 
     def append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores [N, H, T, Dh] after the tokens so far, and returns all of them."""
@@ -107,5 +110,5 @@ class TargetCache:
 
 
 def kept_examples(rows: Tensor, examples: int, old_rows: int) -> Tensor | None:
-    """The examples that the [B', G] `rows` belong to, or None when all stay and the source need not be copied."""
+    """Returns the examples that `rows` [B', G] belong to, or None if all stay and the source need not be copied."""
     return None if len(rows) == examples else rows[:, 0] // (old_rows // examples)

@@ -12,11 +12,10 @@ from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import LibraryContinuation, SeamContinuation
-from graftlm.lm.prefill import Prefill
+from graftlm.lm.incremental import LibraryCacheDecoder, Prefill, SeamDecoder
 
-LENGTHS = (7, 5)  # two rows, so that padding is tried too
-TAIL = 2  # of each row, the tokens that are the target
+LENGTHS = (7, 5)  # There are two rows, so that padding is tried too.
+TAIL = 2  # This many of each row's last tokens play the target.
 
 
 def load_lm(
@@ -27,7 +26,7 @@ def load_lm(
     embeddings: bool,
     bits: int | None = None,
 ) -> LanguageModel:
-    """The LM, frozen. Its `seam_fault` is None if slots can be passed to it, and else the reason.
+    """Returns the LM, frozen. Its `seam_fault` is None if the seam works with it, and else the reason why not.
 
     `embeddings` says that the caller will give it vectors in place of tokens.
     """
@@ -60,15 +59,13 @@ class Probe:
         self.ids = torch.randint(lm.vocabulary_size, (len(LENGTHS), max(LENGTHS)), generator=generator).to(lm.device)
         self.mask = length_mask(LENGTHS, lm.device)
         self.rows = [row[:length] for row, length in zip(self.ids, LENGTHS, strict=True)]
-        self.expected = [
-            lm.model(input_ids=row[None], use_cache=False).logits[0, :, : lm.vocabulary_size].float()
-            for row in self.rows
-        ]
+        outputs = [lm.model(input_ids=row[None], use_cache=False) for row in self.rows]
+        self.expected = [output.logits[0, :, : lm.vocabulary_size].float() for output in outputs]
         if not all(logits.isfinite().all() for logits in self.expected):
             raise GraftError(f"{lm.reference.name} gives infinite or NaN logits in {lm.dtype}. Set dtype to float32.")
         logprobs = self.expected[0].log_softmax(-1)
-        self.unrelated = (logprobs[1:] - logprobs[:-1]).abs().mean()  # the error of an answer that is simply wrong
-        self.head_mask = self.mask[:, TAIL:]  # of each row without its tail
+        self.unrelated = (logprobs[1:] - logprobs[:-1]).abs().mean()  # A wrong answer errs by about this much.
+        self.head_mask = self.mask[:, TAIL:]  # The mask of the rows without their tails.
         self.tails = torch.stack([row[-TAIL:] for row in self.rows])
 
     def agrees(self, hidden: Tensor, positions: slice = slice(None)) -> bool:
@@ -84,7 +81,7 @@ class Probe:
     def head_is_separate(self) -> bool:
         try:
             return self.agrees(self.lm(self.ids, self.mask))
-        except Exception:  # no backbone of its own, or a head with more layers than one matrix
+        except Exception:  # It has no backbone, or its head has more layers than one matrix.
             return False
 
     def takes_embeddings(self) -> bool:
@@ -102,7 +99,7 @@ class Probe:
             return self._try_seam()
         except seam.NotReached:
             return "its layers do not pass extra arguments on to the attention function"
-        except Exception as error:  # an unknown family can fail in any way; all mean the same to the user
+        except Exception as error:  # An unknown family can fail in any way, and all mean the same to the user.
             return f"a trial call failed ({first_line(error)})"
 
     def _try_seam(self) -> str | None:
@@ -110,31 +107,31 @@ class Probe:
         seam.install(lm.model)
         lm.windows = families.windows(lm.model.config)
         record: dict[int, tuple[Tensor, Tensor]] = {}
-        call = lm.call(self.mask, record=record)
-        hidden = seam.run(lm.backbone, self.ids, call)[0]
-        if list(call.visited) != list(range(len(lm.windows))):
+        graft = lm.forward_context(self.mask, record=record)
+        hidden = seam.run(lm.backbone, self.ids, graft)[0]
+        if list(graft.visited) != list(range(len(lm.windows))):
             return "not every layer calls the attention function"
         if not self.agrees(hidden):
             return "its logits change under graftlm's attention function"
         lm.slot_shapes = [(key.shape[1], key.shape[3], value.shape[3]) for key, value in record.values()]
         paths = {module: path for path, module in lm.backbone.named_modules()}
-        lm.attention_paths = [paths[module] for module in call.visited.values()]
+        lm.attention_paths = [paths[module] for module in graft.visited.values()]
         lm.blocks_path = lm.attention_paths[0].rpartition(".0.")[0]
         source_kv = Prefill(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
-        whole = seam.run(lm.backbone, self.tails, lm.call(torch.ones_like(self.tails, dtype=torch.bool), source_kv))[0]
-        stepped = SeamContinuation(lm, source_kv, self.tails[:, :-1], 1)
+        whole = seam.run(lm.backbone, self.tails, lm.forward_context(self.tails >= 0, source_kv))[0]
+        stepped = SeamDecoder(lm, source_kv, self.tails[:, :-1], 1)
         stepped.step(self.tails[:, -1])
         if not (self.agrees(whole, slice(-TAIL, None)) and self.agrees(stepped.hidden, slice(-1, None))):
             return "a source passed as keys and values does not give the logits of the joined text"
         return None
 
     def cache_argument(self) -> str | None:
-        """The name under which the LM takes its own cache, if padded and reordered rows come out right with it."""
+        """Returns the name under which the LM takes its own cache, if that is right for padded and reordered rows."""
         lm = self.lm
         parameters = inspect.signature(lm.backbone.forward).parameters
         lm.cache_argument = next((n for n in ("cache_params", "cache", "past_key_values") if n in parameters), None)
-        with contextlib.suppress(Exception):  # any failure means decoding without a cache
-            rows = LibraryContinuation(lm, lm.embed(self.ids[:, :-TAIL]).flip(0), self.head_mask.flip(0))
+        with contextlib.suppress(Exception):  # Any failure means decoding without a cache.
+            rows = LibraryCacheDecoder(lm, lm.embed(self.ids[:, :-TAIL]).flip(0), self.head_mask.flip(0))
             rows.select(torch.tensor([[1, 1], [0, 0]], device=lm.device))
             for tokens in self.tails.repeat_interleave(2, 0).T:
                 rows.step(tokens)

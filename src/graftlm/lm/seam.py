@@ -1,6 +1,7 @@
-"""The attention function that transformers calls in every layer, and what travels to it."""
+"""The seam: the attention function that transformers calls in every layer, and the hooks for what it cannot reach."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,40 +19,34 @@ class NotReached(Exception):
 
 
 class KeysTaken(Exception):
-    """Leaves a block that was entered only for its keys and values."""
+    """Raised to leave a block that was entered only for its keys and values."""
 
 
 class ForwardContext:
-    """One pass through the LM. It travels as the keyword argument `graft`.
+    """The state of one pass through the LM, which reaches each layer as the keyword argument `graft`.
 
-    It is no dataclass, because FSDP hands each block a copy of those, and what a block records would be lost.
+    It is not a dataclass, because FSDP hands each block a copy of those, and what a block records would be lost.
     """
 
     def __init__(
         self,
         positions: Tensor,  # [N, T]
-        windows: Sequence[int | None],  # by layer
-        source_kv: SourceKV | None = None,  # N is a multiple of its B
+        windows: Sequence[int | None],  # Each layer's sliding window.
+        source_kv: SourceKV | None = None,  # N is a multiple of its number of examples.
         cache: TargetCache | None = None,
-        # The LM's own layers get only real tokens, as one row of M; these are their indices in the flat [N, T] grid.
-        packed: Tensor | None = None,
-        record: dict[int, tuple[Tensor, Tensor]] | None = None,  # filled with each layer's keys and values
-        keys_only_from: int | None = None,  # from this layer on, stop once they are recorded
+        packed: Tensor | None = None,  # If the LM gets only real tokens, as one row: their places in the flat [N, T].
+        record: dict[int, tuple[Tensor, Tensor]] | None = None,  # The pass fills it with each layer's keys and values.
+        keys_only_from: int | None = None,  # From this layer on, a block stops once it has recorded them.
         activations: Activations | None = None,
     ) -> None:
-        self.positions, self.windows, self.source_kv, self.cache, self.packed = (
-            positions,
-            windows,
-            source_kv,
-            cache,
-            packed,
-        )
-        self.record, self.keys_only_from, self.activations = record, keys_only_from, activations or Activations()
+        self.positions, self.windows, self.packed = positions, windows, packed
+        self.source_kv, self.cache, self.activations = source_kv, cache, activations or Activations()
+        self.record, self.keys_only_from = record, keys_only_from
         self.visited: dict[int, nn.Module] = {}
         self._biases: dict[int | None, tuple[Tensor, Tensor | None]] = {}
 
     def unpack(self, tensor: Tensor) -> Tensor:
-        """[1, H, M, Dh] to [N, H, T, Dh]."""
+        """Restores the padding: [1, H, M, Dh] becomes [N, H, T, Dh]."""
         if self.packed is None:
             return tensor
         tokens = tensor[0].transpose(0, 1)
@@ -59,12 +54,12 @@ class ForwardContext:
         return grid.unflatten(0, self.positions.shape).transpose(1, 2)
 
     def pack(self, tensor: Tensor) -> Tensor:
-        """[N, H, T, Dh] to the [rows, tokens, H, Dh] that the LM expects back."""
+        """Turns [N, H, T, Dh] into the [rows, tokens, H, Dh] that the LM expects back."""
         tensor = tensor.transpose(1, 2)
         return tensor.contiguous() if self.packed is None else tensor.flatten(0, 1).index_select(0, self.packed)[None]
 
     def slots(self, layer: int, key: Tensor, value: Tensor, window: int | None) -> tuple[KV, KV | None]:
-        """What the queries of `layer` may look at: the target so far, and the source."""
+        """Returns what the queries of `layer` attend to: the target so far, and the source."""
         if window not in self._biases:
             causal = causal_bias(self.positions.shape[1], key.shape[2], window, key.device)
             self._biases[window] = causal, self._source_bias(window)
@@ -79,8 +74,9 @@ class ForwardContext:
         if self.source_kv is None or self.source_kv.cross:
             return None
         visible, places = self.source_kv.mask[:, None], self.source_kv.positions[:, None]
-        if window and not self.source_kv.contexts:  # a context that the window hid would leave its softmax empty
-            queries = self.positions[:: len(self.positions) // len(visible), :, None]  # an example's rows move together
+        if window and not self.source_kv.contexts:  # A context that the window hid would have an empty softmax.
+            # An example's rows have the same positions, so the first stands for them all.
+            queries = self.positions[:: len(self.positions) // len(visible), :, None]
             visible = visible & ((places == NO_POSITION) | (queries - places < window))
         return hide(visible)
 
@@ -106,7 +102,7 @@ def graft_attention(
     graft.visited[layer] = module
     key, value = graft.unpack(key), graft.unpack(value)
     if graft.record is not None:
-        graft.record.setdefault(layer, (key, value))  # gradient checkpointing comes by a second time
+        graft.record.setdefault(layer, (key, value))  # Gradient checkpointing runs a block twice.
     if graft.keys_only_from is not None and layer >= graft.keys_only_from:
         raise KeysTaken
     if graft.cache is not None:
@@ -115,7 +111,7 @@ def graft_attention(
     target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[layer]))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if source:
-        graft.activations.look(query, source, scale, softcap)
+        graft.activations.record_attention(query, source, scale, softcap)
 
     def over(first: KV, second: KV | None = None) -> Tensor:
         if graft.cache is None and not softcap and s_aux is None:
@@ -128,12 +124,11 @@ def graft_attention(
 
 
 def _averaged(over: Callable[[KV], Tensor], target: KV, source: KV, contexts: int) -> Tensor:
-    """The mean of the attention to the target and to each context that an example has."""
+    """Returns the mean of the attention to the target and to each context that an example has."""
     total = over(target)
     count = total.new_ones(len(total), 1, 1, 1)
-    for keys, values, bias in zip(
-        *(part.chunk(contexts, 2) for part in (source.keys, source.values, source.bias)), strict=True
-    ):
+    chunks = (part.chunk(contexts, 2) for part in (source.keys, source.values, source.bias))
+    for keys, values, bias in zip(*chunks, strict=True):
         present = (bias > -torch.inf).any(2, keepdim=True)
         weight = present.repeat_interleave(len(total) // len(present), 0)[..., None]
         total, count = total + weight * over(KV(keys, values, bias.where(present, 0.0))), count + weight
@@ -145,13 +140,43 @@ def install(model: Any) -> None:
     model.set_attn_implementation(NAME)
 
 
-def run(backbone: nn.Module, inputs: Tensor, call: ForwardContext) -> Tensor:
-    """The backbone's last hidden states for token ids [N, T] or embeddings [N, T, D]; packed, they are [1, M, D]."""
-    positions = call.positions
-    if call.packed is not None:
-        inputs, positions = (part.flatten(0, 1).index_select(0, call.packed)[None] for part in (inputs, positions))
-    return backbone(**as_argument(inputs), position_ids=positions, use_cache=False, graft=call)[0]
+def run(backbone: nn.Module, inputs: Tensor, graft: ForwardContext) -> Tensor:
+    """Returns the last hidden states for token ids [N, T] or embeddings [N, T, D]. Packed, they are [1, M, D]."""
+    positions = graft.positions
+    if graft.packed is not None:
+        inputs, positions = (part.flatten(0, 1).index_select(0, graft.packed)[None] for part in (inputs, positions))
+    return backbone(**as_argument(inputs), position_ids=positions, use_cache=False, graft=graft)[0]
 
 
 def as_argument(inputs: Tensor) -> dict[str, Tensor]:
     return {"inputs_embeds" if torch.is_floating_point(inputs) else "input_ids": inputs}
+
+
+def add_hooks(blocks: nn.ModuleList, attentions: Sequence[nn.Module]) -> None:
+    """Makes each pass record the blocks' hidden states, and apply its source's cross-attention if that has one."""
+    blocks[0].register_forward_pre_hook(_before_first, with_kwargs=True)
+    for layer, (block, attention) in enumerate(zip(blocks, attentions, strict=True)):
+        block.register_forward_hook(partial(_after_block, layer), with_kwargs=True)
+        attention.register_forward_hook(partial(_after_attention, layer), with_kwargs=True)
+
+
+def _before_first(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
+    keywords["graft"].activations.hidden_states.setdefault(0, arguments[0] if arguments else keywords["hidden_states"])
+
+
+def _after_block(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: Any) -> None:
+    # Gradient checkpointing runs a block twice, and the first state is the one to keep.
+    keywords["graft"].activations.hidden_states.setdefault(
+        layer + 1, output if isinstance(output, Tensor) else output[0]
+    )
+
+
+def _after_attention(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: tuple) -> tuple:
+    graft: ForwardContext = keywords["graft"]
+    if (source_kv := graft.source_kv) is None or source_kv.cross is None:
+        return output
+    attended = output[0]
+    hidden = graft.unpack((graft.activations.hidden_states[layer] + attended)[:, None])[:, 0]
+    slots = KV(source_kv.keys[layer], source_kv.values[layer], hide(source_kv.mask)[:, None])
+    added = source_kv.cross(layer, hidden, slots, graft.activations)
+    return (attended + graft.pack(added[:, None])[:, :, 0].to(attended.dtype), *output[1:])

@@ -1,4 +1,4 @@
-"""How a row and its target are spelled as tokens."""
+"""The template that turns a row and its target into tokens."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,9 +13,9 @@ class Frame(Settings):
     """The fixed text around a row. A model stores it, so a chat template's date or version cannot change it."""
 
     chat: bool
-    opening: str  # the chat template before the user's words
+    opening: str  # The chat template before the user's words.
     prompt: str
-    cue: str  # `target:`, or the chat template up to the assistant's words
+    cue: str  # What precedes the target: its column's name, or the chat template up to the assistant's words.
     end_token: int
 
 
@@ -30,7 +30,7 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
         )
         opening, cue = asked.split(QUESTION)
         closing = tokenizer.pretrained.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
-    except Exception as error:  # a template is a program, and raises what it likes
+    except Exception as error:  # A chat template is a program, and may raise anything.
         raise GraftError(
             f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}. Add --set chat=false."
         ) from error
@@ -40,21 +40,22 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
 
 
 class Template:
-    """Spells rows and targets, the same way in training and in generation."""
+    """Tokenizes rows and targets, in the same way for training and for generation."""
 
     def __init__(self, tokenizer: Tokenizer, frame: Frame) -> None:
         self.tokenizer, self.frame = tokenizer, frame
         self.end_token = frame.end_token
-        self.overhead = len(self._join([]))  # tokens of a row with no lines
+        self.overhead = len(self._join([]))  # The number of tokens in a row that has no lines.
         if not self.overhead:
             raise GraftError(f"The chat template of {tokenizer.name} adds no text. Add --set chat=false.")
         self.cue_length = max(1, min(len(tokenizer.encode(frame.cue, markers=frame.chat)), self.overhead))
-        self.opening = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
+        # The first token follows BOS and the cue when the LM reads no input.
+        self.decoder_start = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
         self._anchor = frame.cue[-20:]
         self._anchor_ids = tokenizer.encode(self._anchor)
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
-        """The row as `name: value` lines, ending in the cue, and whether it was cut.
+        """Returns the ids of the row's `name: value` lines and the cue, and whether the lines were cut.
 
         The lines get `limit` tokens. The longest are cut first, and the prompt and the cue never are.
         """
@@ -62,11 +63,11 @@ class Template:
         return ids, cut
 
     def line_spans(self, fields: Mapping[str, str], limit: int | None = None) -> dict[str, list[range]]:
-        """For each cell that `source` keeps, which of its ids each of the cell's lines takes, counted from the end."""
+        """Returns where each line of each cell lies among the ids of `source`, as ranges of negative indices."""
         kept, ids, _ = self._fit(fields, limit)
 
         def end_of(lines: list[str]) -> int:
-            others = (self._join([*lines, mark]) for mark in "~^")  # one at least parts from the row after these lines
+            others = (self._join([*lines, mark]) for mark in "~^")  # One of these differs from the row after `lines`.
             parting = (i for other in others for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b)
             return min(parting, default=len(ids)) - len(ids)
 
@@ -76,14 +77,14 @@ class Template:
             for line in cell.split("\n"):
                 lines.append(line)
                 start, end = end, max(end, end_of(lines))
-                own = spans.setdefault(name, [])
-                own.append(
-                    range(own.pop().start if own and not line.strip() else start, end)
-                )  # a blank line is no turn
+                turns = spans.setdefault(name, [])
+                if turns and not line.strip():  # A blank line belongs to the turn before it.
+                    start = turns.pop().start
+                turns.append(range(start, end))
         return spans
 
     def line_ids(self, text: str) -> list[int]:
-        """`text` as it is spelled at the start of a line."""
+        """Returns the ids that `text` has at the start of a line."""
         start = self.tokenizer.encode("a\n")
         joined = self.tokenizer.encode(f"a\n{text}")
         return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
@@ -95,25 +96,25 @@ class Template:
             return whole, ids, False
         tokens = {name: self.tokenizer.encode(line) for name, line in whole.items()}
         share = _fair_share([len(line) + 1 for line in tokens.values()], limit)
-        while len(ids) - self.overhead > limit:  # text that is cut and joined can tokenise a little longer
+        while len(ids) - self.overhead > limit:  # Text that is cut and joined again can take a few more tokens.
             share -= 1
             cut = {
-                name: whole[name] if len(own) <= share else self.tokenizer.decode(own[:share]).rstrip("\ufffd")
-                for name, own in tokens.items()
+                name: whole[name] if len(line) <= share else self.tokenizer.decode(line[:share]).rstrip("\ufffd")
+                for name, line in tokens.items()
             }
             kept = {name: line for name, line in cut.items() if line and share > 0}
             ids = self._join(list(kept.values()))
         return kept, ids, True
 
     def target(self, text: str) -> list[int]:
-        """The tokens that follow the cue, without the end token."""
-        # Tokenisers treat a text's first word specially, each in its own way, so it is spelled after the cue.
+        """Returns the tokens that follow the cue, without the end token."""
+        # Each tokenizer treats a text's first word in its own way, so the text is tokenized after the cue.
         text = text if self.frame.chat else f" {text}"
         joined, start = self.tokenizer.encode(self._anchor + text), len(self._anchor_ids)
         return joined[start:] if joined[:start] == self._anchor_ids else self.tokenizer.encode(text)
 
     def text(self, ids: Sequence[int]) -> str:
-        """The inverse of `target`."""
+        """Decodes the tokens of a target."""
         return self.tokenizer.decode([token for token in ids if token != self.end_token]).lstrip()
 
     def _join(self, lines: list[str]) -> list[int]:
@@ -122,7 +123,7 @@ class Template:
         if not frame.chat:
             return self.tokenizer.bos + encode("\n".join([*lines, frame.cue]))
         body = "\n".join(lines)
-        if any(marker in body for marker in self.tokenizer.markers):  # a cell must not end the user's turn
+        if any(marker in body for marker in self.tokenizer.markers):  # A cell must not end the user's turn.
             ids = encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True)
         else:
             ids = encode(frame.opening + body + frame.cue, markers=True)
@@ -130,7 +131,7 @@ class Template:
 
 
 def _fair_share(lengths: list[int], budget: int) -> int:
-    """The largest cap at which the capped lengths add up to at most `budget`."""
+    """Returns the largest cap at which the capped lengths add up to at most `budget`."""
     for index, length in enumerate(sorted(lengths)):
         if length * (len(lengths) - index) > budget:
             return budget // (len(lengths) - index)

@@ -1,4 +1,4 @@
-"""The base class of all methods, and what a method declares as data so that no other layer asks which one it is."""
+"""The base class of all methods, and what each declares so that no other layer need ask which one it is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,10 +19,10 @@ from graftlm.lm.template import Template
 
 @dataclass(frozen=True)
 class Train:
-    """A stage: lowers the loss of the module at the path `part` in the method. "" is the method itself."""
+    """A stage that trains on the loss of the method's submodule `part`. "" is the method itself."""
 
     part: str = ""
-    only: str | None = None  # the module whose weights alone change; by default the part and the encoders
+    only: str | None = None  # If set, only this submodule trains. By default the part and the encoders do.
 
     def __str__(self) -> str:
         return f"train the {self.only or self.part or 'whole'} model"
@@ -30,7 +30,7 @@ class Train:
 
 @dataclass(frozen=True)
 class Choose:
-    """A stage: sets the method's buffer `name` to the value with the lowest validation loss.
+    """A stage that sets the method's buffer `name` to the value with the lowest validation loss.
 
     It is skipped when the user gave the option of the same name.
     """
@@ -44,14 +44,14 @@ class Choose:
 
 @dataclass(frozen=True)
 class TuneWeights:
-    """A stage: draws values for a `Reranker`'s weights, and keeps the best if it clearly beats `neutral`.
+    """A stage that draws values for a `Reranker`'s weights, and keeps the best if it clearly beats `neutral`.
 
     A weight whose option the user gave stays as it is.
     """
 
     part: str  # The path of the module that proposes the texts.
     names: tuple[str, ...]
-    neutral: tuple[float, ...]  # the values that keep the order in which the texts were proposed
+    neutral: tuple[float, ...]  # The values that keep the texts in the order in which they were proposed.
     metric: str
     rows: int
     draws: int = 1000
@@ -63,10 +63,10 @@ class TuneWeights:
 
 @dataclass(frozen=True)
 class SearchCue:
-    """A stage: gives a `Cued` method the cue with the lowest validation loss."""
+    """A stage that gives a `Cued` method the cue with the lowest validation loss."""
 
     rows: int
-    swaps: int  # tokens that are tried at each place of the best listed cue
+    swaps: int  # How many tokens are tried at each place of the best listed cue.
 
     def __str__(self) -> str:
         return "search for a cue"
@@ -78,24 +78,24 @@ Stage = Train | Choose | TuneWeights | SearchCue
 @dataclass(frozen=True)
 class MethodSpec:
     stages: tuple[Stage, ...] = (Train(),)
-    seam: bool = False
-    tunings: tuple[Tune, ...] = ()  # the only ways to tune the LM; () allows all
-    alters_lm: bool = False  # whether even a frozen LM computes something else afterwards, and so cannot be shared
-    standing: bool = False  # whether a frozen LM with only read inputs needs learned vectors, or nothing would train
-    vectors_take_positions: bool = False
-    spare_positions: int = 0  # of the LM's context, for tokens that the method adds
-    scratch_width: int | None = None  # of a new model that must learn the language itself; 0 is the LM's width
-    vector_width: int | None = None  # of the encoders' vectors, if not the LM's
-    kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # default encoder options, by kind
-    decoding: Mapping[str, Any] = field(default_factory=dict)  # over the defaults chosen from the data
-    with_few_inputs: Mapping[str, Any] = field(default_factory=dict)  # first values of options, for such a table
-    named_columns: Mapping[str, str] = field(default_factory=dict)  # by the option that names each; they must be read
-    beyond_lm: str | None = "the method is more than the LM after a source"  # if not, it has `Method.prefill_inputs`
-    beyond_prompt: str | None = None  # why, even so, its trained LM on a prompt is not the whole of it
-    all_read: str | None = None  # why every input must be read as text
-    some_read: str | None = None  # why at least one must
-    some_kind: tuple[str, str] | None = None  # a kind that some input must have, and the option that encodes it
-    no_smoothing: str | None = None  # why label smoothing is refused
+    seam: bool = False  # Whether it needs the seam to work with the LM.
+    tunings: tuple[Tune, ...] = ()  # The only ways in which the LM may be tuned. () allows all.
+    alters_lm: bool = False  # Whether it changes what even a frozen LM computes, so that the LM cannot be shared.
+    soft_prompt: bool = False  # Whether it takes learned vectors in a model where nothing else would train.
+    vectors_take_positions: bool = False  # Whether the encoders' vectors use up the LM's context.
+    spare_positions: int = 0  # How much of the context to keep for tokens that the method adds.
+    scratch_width: int | None = None  # The width of a model that it trains from scratch. 0 is the LM's width.
+    vector_width: int | None = None  # The width of the encoders' vectors, if that is not the LM's.
+    kinds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Default encoder options, by kind.
+    decoding: Mapping[str, Any] = field(default_factory=dict)  # These replace the defaults chosen from the data.
+    with_few_inputs: Mapping[str, Any] = field(default_factory=dict)  # Default options for few distinct inputs.
+    named_columns: Mapping[str, str] = field(default_factory=dict)  # The options that name a column the LM must read.
+    why_not_lm_only: str | None = "the method is more than the LM after a source"  # If None, it has `prefill_inputs`.
+    why_not_exportable: str | None = None  # Why, even so, its trained LM on a prompt is not the whole model.
+    all_read: str | None = None  # Why every input must be read as text, if it must.
+    some_read: str | None = None  # Why at least one input must be.
+    some_kind: tuple[str, str] | None = None  # A kind that some input must have, and the option that needs it.
+    no_smoothing: str | None = None  # Why label smoothing is refused, if it is.
 
     @property
     def trains(self) -> bool:
@@ -103,20 +103,20 @@ class MethodSpec:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A model's inputs, as far as a method may know them."""
+class InputSpec:
+    """What a method may know of a model's inputs."""
 
     template: Template
     max_source_tokens: int
     names: Sequence[str]
-    labels: Mapping[str, Sequence[str]]  # each label column's values
-    to_text: Callable[[Inputs], dict[str, str]]  # a row's read cells
-    has_text: bool  # whether anything is read
+    labels: Mapping[str, Sequence[str]]  # Each label column's values.
+    to_text: Callable[[Inputs], dict[str, str]]  # It returns the cells of a row that the LM reads.
+    has_text: bool  # Whether the LM reads any input or prompt.
     has_vectors: bool
 
 
 class Method(nn.Module):
-    """A `Decoder` with its weights."""
+    """A way to condition the LM on a source, with the new weights that it needs."""
 
     class Options(Settings):
         """The method's own settings."""
@@ -125,36 +125,38 @@ class Method(nn.Module):
     def method_spec(cls, options: Any) -> MethodSpec:
         return MethodSpec()
 
-    def __init__(self, lm: LanguageModel, options: Any, layout: Layout) -> None:
+    def __init__(self, lm: LanguageModel, options: Any, input_spec: InputSpec) -> None:
         super().__init__()
-        self.lm, self.options, self.layout = lm, options, layout
+        self.lm, self.options, self.input_spec = lm, options, input_spec
 
     def annotate(self, source: Source, targets: Targets | None) -> Source:
         """Adds what the method needs from the tokenizer. It runs when a batch is collated, so the step needs none."""
         return source
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
+        """Predicts each target token from the source and the tokens before it."""
         raise NotImplementedError
 
     def start(self, source: Source, steps: int) -> DecoderState:
+        """Returns the state before the first token, with space for `steps` tokens."""
         raise NotImplementedError
 
     def prefill_inputs(self, source: Source) -> PrefillInputs:
-        """The twin of `start` for the fast engine, unless `MethodSpec.beyond_lm`."""
+        """Takes the place of `start` in the fast runners, for a method that is only the LM after a source."""
         raise NotImplementedError
 
     def attention(self, source: Source, targets: Targets) -> Tensor | None:
-        """[M, S]: how much each target token attends to each source slot, if the method can tell.
+        """Returns how much each target token attends to each slot, [M, S], or None if the method has no such measure.
 
         The slots start with the source's tokens, and end with its vectors.
         """
         return None
 
     def calibrate(self, sources: Iterable[Sequence[int]]) -> None:
-        """Sets buffers from the training rows' lines, as token ids. Loading restores them with the weights."""
+        """Sets buffers from the token ids of the training sources. Loading restores them with the weights."""
 
     def by_depth(self) -> list[tuple[nn.Module, int]]:
-        """New modules that learn at the rate of one of the LM's blocks, from 0, when rates decay by layer."""
+        """Returns new modules, each with the LM layer whose learning rate it takes when rates decay by layer."""
         return []
 
     def rows_per_example(self, settings: Decoding) -> int:
@@ -162,7 +164,7 @@ class Method(nn.Module):
 
     def search(self, source: Source, settings: Decoding, steps: int) -> SearchState:
         """Returns an empty search, to which the engine adds the examples of `source`."""
-        return new_search(settings, self.layout.template, steps, self.lm.device)
+        return new_search(settings, self.input_spec.template, steps, self.lm.device)
 
 
 methods: Registry[type[Method]] = Registry("method")

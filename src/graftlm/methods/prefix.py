@@ -1,22 +1,64 @@
-"""Embedding prefix: the source precedes the target in the LM's input. It needs only `inputs_embeds`."""
+"""Prefix: the source precedes the target in the LM's input embeddings. It works with any causal LM."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.core.errors import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import Embedded, continue_after
-from graftlm.methods.base import Layout, Method, MethodSpec, methods
+from graftlm.lm.incremental import EmbeddingDecoder, start_decoding
+from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
 from graftlm.methods.modules.lm_decoder import HeadState, room_after, target_states
-from graftlm.methods.modules.segments import REPLY, SegmentOptions, Segments
+
+REPLY = 0  # The segment of the target, and of the tokens that belong to no column: BOS, the prompt and the cue.
+
+
+class SegmentOptions(Method.Options):
+    turns: str | None = None
+    """A column with a turn of a dialogue on each line. Its two speakers get a segment each."""
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        return {"turns": self.turns} if self.turns else {}
+
+
+class Segments(nn.Module):
+    """Segment embeddings (Golovanov et al. 2019), which mark each token with its column or its speaker."""
+
+    def __init__(self, lm: LanguageModel, input_spec: InputSpec, turns: str | None) -> None:
+        super().__init__()
+        self.input_spec, self.turns = input_spec, turns
+        self.other_speaker = len(input_spec.names) + 1  # The last turn's speaker has the column's segment.
+        self.embedding = nn.Embedding(self.other_speaker + 1, lm.width)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+
+    def annotate(self, source: Source) -> Source:
+        return replace(source, segments=list(map(self._segments, source.cells, source.ids)))
+
+    def _segments(self, cells: Inputs, ids: list[int]) -> list[tuple[str | None, int]]:
+        """Returns the column and the segment of each of a row's tokens."""
+        spec = self.input_spec
+        marks: list[tuple[str | None, int]] = [(None, REPLY)] * len(ids)
+        for name, spans in spec.template.line_spans(spec.to_text(cells), spec.max_source_tokens).items():
+            for later, span in enumerate(reversed(spans)):
+                segment = self.other_speaker if name == self.turns and later % 2 else spec.names.index(name) + 1
+                for place in span:
+                    marks[place] = name, segment
+        return marks
+
+    def forward(self, embeddings: Tensor, segments: Tensor | None = None) -> Tensor:
+        """Adds the segments' embeddings. By default every token is in the target's segment."""
+        index = torch.tensor(REPLY, device=embeddings.device) if segments is None else segments
+        return embeddings + self.embedding(index).to(embeddings.dtype)
 
 
 class Mapper(nn.Module):
-    """Encoder states to input embeddings, which start at the scale of the LM's own."""
+    """Maps the encoders' vectors to input embeddings, which start at the scale of the LM's token embeddings."""
 
     def __init__(self, lm: LanguageModel) -> None:
         super().__init__()
@@ -24,7 +66,8 @@ class Mapper(nn.Module):
         self.layers = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
         with torch.no_grad():
             sample = lm.embed(torch.arange(min(lm.vocabulary_size, 1000), device=lm.device))
-        self.scale = nn.Parameter(sample.float().std().cpu() * 4)  # the layers' output starts near a quarter of unit
+        # The layers' output starts with a deviation near 1/4.
+        self.scale = nn.Parameter(sample.float().std().cpu() * 4)
 
     def forward(self, states: Tensor) -> Tensor:
         return self.layers(states) * self.scale
@@ -40,23 +83,23 @@ class Prefix(Method):
     def method_spec(cls, options: Options) -> MethodSpec:
         marked = "each token gets a segment embedding" if options.segments or options.turns else None
         return MethodSpec(
-            standing=True, vectors_take_positions=True, named_columns=options.named_columns, beyond_lm=marked
+            soft_prompt=True, vectors_take_positions=True, named_columns=options.named_columns, why_not_lm_only=marked
         )
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
-        self.mapper: nn.Module | None = Mapper(lm) if layout.has_vectors else None
-        self.segments = Segments(lm, layout, options.turns) if options.segments or options.turns else None
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
+        self.mapper: nn.Module | None = Mapper(lm) if input_spec.has_vectors else None
+        self.segments = Segments(lm, input_spec, options.turns) if options.segments or options.turns else None
 
     def annotate(self, source: Source, targets: Targets | None) -> Source:
         return self.segments.annotate(source) if self.segments else source
 
     def embed(self, source: Source, examples: Sequence[int], tails: Sequence[Sequence[int]]) -> Encoded:
-        """For each of `examples`: BOS, the mapped vectors, the read text, and its tail."""
+        """Returns the LM's input for each of `examples`: BOS, the mapped vectors, the text, and the tail's tokens."""
         ids, mask = pad_ids([[*source.ids[i], *tail] for i, tail in zip(examples, tails, strict=True)], self.lm.device)
         joined = Encoded(self.lm.embed(ids), mask)
         if self.segments:
-            marks = {i: [mark for _, mark in source.segments[i]] for i in set(examples)}
+            marks = [[segment for _, segment in row] for row in source.segments]
             rows = [marks[i] + [REPLY] * len(tail) for i, tail in zip(examples, tails, strict=True)]
             joined = Encoded(self.segments(joined.states, pad_ids(rows, ids.device)[0]), mask)
         if self.mapper and source.vectors:
@@ -82,7 +125,7 @@ class Prefix(Method):
 
     def start(self, source: Source, steps: int) -> DecoderState:
         joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
-        rows = continue_after(self.lm, joined.states, joined.mask, steps)
+        decoder = start_decoding(self.lm, joined.states, joined.mask, steps)
         if segments := self.segments:
-            rows = Embedded(rows, lambda ids: segments(self.lm.embed(ids)))
-        return HeadState(self.lm.logits, [rows], room_after(self.lm, joined.mask.sum(1).tolist()))
+            decoder = EmbeddingDecoder(decoder, lambda ids: segments(self.lm.embed(ids)))
+        return HeadState(self.lm.logits, [decoder], room_after(self.lm, joined.mask.sum(1).tolist()))

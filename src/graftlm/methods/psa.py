@@ -1,24 +1,25 @@
 """Pseudo-self attention (Ziegler et al. 2019): the source is extra keys and values in every layer."""
 
+from dataclasses import replace
 from typing import Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import nn
+from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
-from graftlm.decoding.interface import Prediction, PrefillInputs, Source, Targets
+from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.kv_cache import SourceKV, Watch, join
-from graftlm.lm.prefill import Prefill
-from graftlm.methods.base import Layout, MethodSpec, methods
+from graftlm.lm.incremental import Prefill
+from graftlm.lm.kv_cache import SourceKV, join
+from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.methods.modules.copying import Copying
-from graftlm.methods.modules.lm_decoder import HeadState, predict_after, room_after, start_after
-from graftlm.methods.modules.new_encoder import EncoderOptions, NewEncoder
+from graftlm.methods.modules.lm_decoder import room_after
+from graftlm.methods.modules.transformer import EncoderOptions, NewEncoder
 
 
 class Projection(nn.Module):
-    """Encoder states to slots, through each layer's Uk and Uv."""
+    """Projects the encoders' vectors to each layer's keys and values. The paper calls the maps Uk and Uv."""
 
     def __init__(self, lm: LanguageModel, offset: float) -> None:
         super().__init__()
@@ -34,19 +35,18 @@ class Projection(nn.Module):
 
     def forward(self, vectors: Encoded) -> SourceKV:
         states = self.norm(vectors.states)
-        keys, values = (
-            [
-                linear(states).unflatten(-1, (heads, -1)).transpose(1, 2).contiguous()
-                for linear, heads in zip(maps, self.heads, strict=True)
-            ]
-            for maps in (self.key_maps, self.value_maps)
-        )
-        return SourceKV.unplaced(list(zip(keys, values, strict=True)), vectors.mask, offsets=self.offsets)
+
+        def project(maps: nn.ModuleList) -> list[Tensor]:
+            layers = (linear(states).unflatten(-1, (heads, -1)) for linear, heads in zip(maps, self.heads, strict=True))
+            return [layer.transpose(1, 2).contiguous() for layer in layers]
+
+        layers = list(zip(project(self.key_maps), project(self.value_maps), strict=True))
+        return SourceKV.unplaced(layers, vectors.mask, offsets=self.offsets)
 
 
 @methods.register("psa")
 class PseudoSelfAttention(Copying):
-    class Options(EncoderOptions):
+    class Options(EncoderOptions, Copying.Options):
         source_layers: int | None = Field(default=None, ge=1)
         """Read the source with only this many of the LM's layers."""
         source_offset: float = -4.0
@@ -62,18 +62,16 @@ class PseudoSelfAttention(Copying):
     def method_spec(cls, options: Options) -> MethodSpec:
         reads = options.text_encoder == "lm"
         other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
-        # A sentiment changes the loss so little that a short run would hardly raise a low offset's slots.
-        loud = {"source_offset": 0.0}
-        return cls.with_copying(
-            options, seam=True, standing=reads, beyond_lm=None, beyond_prompt=other, with_few_inputs=loud
-        )
+        spec = cls.with_copying(options, seam=True, soft_prompt=reads, why_not_lm_only=None, why_not_exportable=other)
+        # A sentiment changes the loss so little that a short run would hardly raise a low offset.
+        return replace(spec, with_few_inputs={"source_offset": 0.0})
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout, lm.width)
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec, lm.width)
         reads = options.text_encoder == "lm"
-        self.reader = Prefill(lm, options.source_layers, own_maps=lm.tuned) if reads else None
-        self.encoder = NewEncoder(lm, options) if layout.has_text and not reads else None
-        self.projection = Projection(lm, options.source_offset) if layout.has_vectors or self.encoder else None
+        self.reader = Prefill(lm, options.source_layers, copy_maps=lm.tuned) if reads else None
+        self.encoder = NewEncoder(lm, options) if input_spec.has_text and not reads else None
+        self.projection = Projection(lm, options.source_offset) if input_spec.has_vectors or self.encoder else None
 
     def encode_source(self, source: Source) -> SourceKV | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
@@ -85,20 +83,16 @@ class PseudoSelfAttention(Copying):
         return self.projection(vectors) if self.projection and vectors else None
 
     def prefill_inputs(self, source: Source) -> PrefillInputs:
+        # At full depth, reading the source is an ordinary prefill, which is left to the runner.
         whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
-        unread = [torch.tensor(row * whole, dtype=torch.long, device=self.lm.device) for row in source.bodies]
+        prompts = [torch.tensor(row * whole, dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)
-        return PrefillInputs(source_kv, unread, self._openings(source), room_after(self.lm, list(map(len, source.ids))))
+        room = room_after(self.lm, list(map(len, source.ids)))
+        return PrefillInputs(source_kv, prompts, self.decoder_starts(source), room)
 
-    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
-        return predict_after(self.lm, self.encode_source(source), self._openings(source), targets, watch)
-
-    def start_own(self, source: Source, steps: int, watch: Watch) -> HeadState:
-        return start_after(self.lm, self.encode_source(source), self._openings(source), source, steps, watch)
-
-    def _openings(self, source: Source) -> list[list[int]]:
-        return source.cues if self.reader else source.openings
+    def decoder_starts(self, source: Source) -> list[list[int]]:
+        return source.cues if self.reader else source.decoder_starts
 
     def by_depth(self) -> list[tuple[nn.Module, int]]:
         maps = (self.projection.key_maps, self.projection.value_maps) if self.projection else ()
-        return [*super().by_depth(), *((linear, layer) for own in maps for layer, linear in enumerate(own))]
+        return [*super().by_depth(), *((linear, layer) for part in maps for layer, linear in enumerate(part))]

@@ -12,7 +12,7 @@ from graftlm.core.errors import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Layout, Method, MethodSpec, SearchCue, methods
+from graftlm.methods.base import InputSpec, Method, MethodSpec, SearchCue, methods
 from graftlm.methods.prefix import Prefix
 from graftlm.methods.psa import PseudoSelfAttention
 
@@ -49,41 +49,41 @@ class ZeroShot(Method):
             spare_positions=MAX_CUE_TOKENS,
             kinds={"label": {"project": False}, "number": {"project": False}},
             decoding={"temperature": 1.0, "top_k": 2, "max_new_tokens": 100, "max_sentences": 3},
-            beyond_lm=None,
-            beyond_prompt="zero-shot leaves the LM as it is, so there is nothing to export",
+            why_not_lm_only=None,
+            why_not_exportable="zero-shot leaves the LM as it is, so there is nothing to export",
             all_read="nothing trains, so the LM can only read",
         )
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
-        # Both are the LM on a prompt. The first reads a row once, however many cues and targets follow it.
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
+        # Both methods are the LM on a prompt. PSA reads a row once, however many cues and targets follow it.
         kind: type[Method] = Prefix if lm.seam_fault else PseudoSelfAttention
-        self.prompted = kind(lm, kind.Options(), layout)
-        template = layout.template
+        self.prompted = kind(lm, kind.Options(), input_spec)
+        template = input_spec.template
         self._newline, self._table_cue = template.tokenizer.encode("\n"), template.line_ids(template.frame.cue)
         self.register_buffer("cue", torch.full((MAX_CUE_TOKENS,), -1))
         self.set_cue(self.listed_cues()[0])
 
     def listed_cues(self) -> list[list[int]]:
-        """The given cue first. After a chat template's user turn, the default is none."""
-        frame, encode = self.layout.template.frame, self.layout.template.tokenizer.encode
+        """Returns the cues to try, the user's first. After a chat template's user turn, the default cue is empty."""
+        frame, encode = self.input_spec.template.frame, self.input_spec.template.tokenizer.encode
         texts = [self.options.cue or ("" if frame.chat else frame.cue), *self.options.cues * self.options.cue_search]
         if long := next((text for text in texts if len(encode(text)) >= MAX_CUE_TOKENS), None):
             raise GraftError(f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens. Move most of it to --prompt.")
-        return [self.layout.template.line_ids(text) for text in dict.fromkeys(texts)]
+        return [self.input_spec.template.line_ids(text) for text in dict.fromkeys(texts)]
 
     def set_cue(self, ids: Sequence[int]) -> None:
         self.cue.copy_(self.cue.new_tensor([*ids, *[-1] * (MAX_CUE_TOKENS - len(ids))]))
 
     def _tail(self, source: Source, cue: Sequence[int]) -> list[int]:
-        """What follows a row's lines."""
-        if not self.layout.template.frame.chat:
+        """Returns the ids that follow a row's lines."""
+        if not self.input_spec.template.frame.chat:
             return list(cue)
         return [*(self._newline if cue else ()), *cue, *source.cues[0]]
 
     def _lines(self, source: Source) -> list[list[int]]:
-        """Each row without the table's cue, which some tokenizers spell otherwise after a line than alone."""
-        cue = [] if self.layout.template.frame.chat else self._table_cue
+        """Returns each row without the table's cue, which may have other ids after a line than it has alone."""
+        cue = [] if self.input_spec.template.frame.chat else self._table_cue
         pairs = zip(source.ids, source.bodies, strict=True)
         return [ids[: -len(cue)] if cue and ids[-len(cue) :] == cue else body for ids, body in pairs]
 
@@ -92,7 +92,7 @@ class ZeroShot(Method):
         return replace(source, ids=[row + tail for row in self._lines(source)], cue_length=len(tail))
 
     def cue_losses(self, source: Source, targets: Targets, cues: Sequence[Sequence[int]]) -> list[float]:
-        """The targets' total loss after each cue. Every row must have some input."""
+        """Returns the targets' total loss after each cue. Every row must have some input."""
         tails = [self._tail(source, cue) for cue in cues]
         pairs = list(zip(targets.examples, targets.ids, strict=True))
         joined = Targets([[*tail, *ids] for tail in tails for _, ids in pairs], [i for _ in tails for i, _ in pairs])

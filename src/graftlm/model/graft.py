@@ -20,7 +20,7 @@ from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.template import Template
-from graftlm.methods.base import Layout, methods
+from graftlm.methods.base import InputSpec, methods
 from graftlm.model.batch import Batch
 from graftlm.model.columns import Columns
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
@@ -61,9 +61,9 @@ class Graft(nn.Module):
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
         self.lm.tune(spec.tune, spec.lora_rank)
         self.columns = columns
-        standing = self.method_spec.standing and spec.tune == "frozen" and not columns.projects
+        standing = self.method_spec.soft_prompt and spec.tune == "frozen" and not columns.projects
         columns.build(self.method_spec.vector_width or self.lm.width, standing)
-        layout = Layout(
+        input_spec = InputSpec(
             template,
             spec.max_source_tokens,
             columns.names,
@@ -72,7 +72,7 @@ class Graft(nn.Module):
             has_text=bool(spec.frame.prompt) or any(encoder.reads for _, encoder in columns),
             has_vectors=columns.null is not None,
         )
-        self.method = kind(self.lm, options, layout)
+        self.method = kind(self.lm, options, input_spec)
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context)
         self.to(device).eval()
 
@@ -88,7 +88,7 @@ class Graft(nn.Module):
         template = self.template
         ids = [self.preprocessor.source(row)[0] for row in rows]
         vectors = rows[0].vectors if len(rows) == 1 and isinstance(rows[0], TokenizedRow) else None
-        source = Source(ids, len(template.tokenizer.bos), template.cue_length, vectors, rows, template.opening)
+        source = Source(ids, len(template.tokenizer.bos), template.cue_length, vectors, rows, template.decoder_start)
         return Batch(self.method.annotate(source, targets), {} if vectors else self.columns.collate(rows), targets)
 
     def encode(self, batch: Batch) -> Source:

@@ -76,7 +76,7 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
     models, shared, device = Models(), Shared(), choose_device(running.device)
     for name, folder in folders.items():
         model = load_model(find_model(folder), device, running.dtype, shared)[0]
-        obstacle = model.method_spec.beyond_lm
+        obstacle = model.method_spec.why_not_lm_only
         backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
         for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
             backbone.share(shared.get)

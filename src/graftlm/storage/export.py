@@ -25,7 +25,7 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
     for column, encoder in columns:
         if not encoder.has_text_form:
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
-    if reason := method_spec.beyond_lm or method_spec.beyond_prompt:
+    if reason := method_spec.why_not_lm_only or method_spec.why_not_exportable:
         return reason
     if columns.projects and not as_text:
         return "some inputs get learned vectors, which training with --as-text turns off"

@@ -8,7 +8,7 @@ from torch.nn import Module, Parameter
 from torch.optim import AdamW
 
 from graftlm.config.training import TrainSettings, Tune
-from graftlm.lm.prefill import Prefill
+from graftlm.lm.incremental import Prefill
 from graftlm.model.graft import Graft
 
 # A small table is repeated until it gives about this many updates. With more, a pretrained LM learns it by heart.

@@ -14,12 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from graftlm.core.encoded import length_mask, pad_ids
 from graftlm.decoding.interface import PrefillInputs, Source
-from graftlm.decoding.scoring import normalise
+from graftlm.decoding.scoring import log_softmax
 from graftlm.lm import families, seam
 from graftlm.lm.attention import KV, hide
 from graftlm.lm.causal import LanguageModel
+from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import NO_POSITION, SourceKV, join
-from graftlm.lm.prefill import Prefill
 from graftlm.methods.base import Method
 
 ROUNDING = 64  # The number of slots is a multiple of this, so that jobs of about one size have one shape.
@@ -89,7 +89,7 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, lm.windows))[:, 0]
     pool.slot.add_(rows)
     pool.position.add_(1).clamp_(max=lm.context - 1)
-    return normalise(lm.logits(hidden))
+    return log_softmax(lm.logits(hidden))
 
 
 def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> SourceKV | None:

@@ -10,42 +10,42 @@ from torch.nn import functional
 
 from graftlm.core.errors import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
-from graftlm.decoding.scoring import normalise
+from graftlm.decoding.scoring import log_softmax
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Choose, Layout, Method, MethodSpec, Stage, Train, methods
+from graftlm.methods.base import Choose, InputSpec, Method, MethodSpec, Stage, Train, methods
 from graftlm.methods.modules.lm_decoder import HeadState, prior_states, start_prior
-from graftlm.methods.modules.scratch import Scratch, ScratchOptions
+from graftlm.methods.modules.scratch import Scratch, ScratchDecoder, ScratchOptions
 
-HIDDEN = 256  # units of the small networks that join the two
+HIDDEN = 256  # The width of the small networks that join the two models.
 
 
 class Fusion(Method):
     Options = ScratchOptions
     stages: tuple[Stage, ...] = (Train(),)
-    normalised = True  # whether beams go by the normalised result
+    normalized = True  # Whether search ranks by the normalized result.
 
     @classmethod
     def method_spec(cls, options: Any) -> MethodSpec:
         return MethodSpec(cls.stages, tunings=("frozen",), scratch_width=options.width)
 
-    def __init__(self, lm: LanguageModel, options: Any, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
-        self.conditional = Scratch(lm, options, layout)
+    def __init__(self, lm: LanguageModel, options: Any, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
+        self.conditional = Scratch(lm, options, input_spec)
 
-    def fuse(self, own: Tensor, prior: Tensor) -> Tensor:
-        """Logits from the conditional model's final state and the LM's."""
+    def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:
+        """Returns logits from the conditional model's final state, `direct`, and the LM's, `prior`."""
         raise NotImplementedError
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
-        own = self.conditional.predict(source, targets).features[0]
-        return Prediction((own, prior_states(self.lm, source, targets)), self.fuse)
+        direct = self.conditional.predict(source, targets).features[0]
+        return Prediction((direct, prior_states(self.lm, source, targets)), self.fuse)
 
     def attention(self, source: Source, targets: Targets) -> Tensor | None:
-        return self.conditional.predict(source, targets, "all").focus
+        return self.conditional.predict(source, targets, "all").attentions
 
     def start(self, source: Source, steps: int) -> DecoderState:
         prior, room = start_prior(self.lm, source, steps)
-        return HeadState(self.fuse, [self.conditional.rows(source, steps), prior], room, self.normalised)
+        return HeadState(self.fuse, [ScratchDecoder(self.conditional, source, steps), prior], room, self.normalized)
 
 
 class FromLogprobs(nn.Linear):
@@ -76,21 +76,21 @@ class SimpleFusion(Fusion):
         # PostNorm's distribution is all but uniform, so only its best token means anything.
         return replace(super().method_spec(options), decoding={"beams": 1} if options.combine == "postnorm" else {})
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
         if options.combine == "mlp":
             size = lm.vocabulary_size
             self.mlp = nn.Sequential(FromLogprobs(2 * size, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, size, bias=False))
             nn.init.zeros_(self.mlp.get_parameter("2.weight"))
 
-    def fuse(self, own: Tensor, prior: Tensor) -> Tensor:
-        own, prior = self.conditional.transformer.logits(own), self.lm.logits(prior)
+    def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:
+        direct, prior = self.conditional.transformer.logits(direct), self.lm.logits(prior)
         if self.options.combine == "sum":
-            return own + prior
-        own, prior = normalise(own), normalise(prior)
+            return direct + prior
+        direct, prior = log_softmax(direct), log_softmax(prior)
         if self.options.combine == "postnorm":
-            return (own + prior).exp()
-        return own + prior + self.mlp(torch.cat([own, prior], -1))
+            return (direct + prior).exp()
+        return direct + prior + self.mlp(torch.cat([direct, prior], -1))
 
 
 @methods.register("shallow-fusion")
@@ -102,19 +102,21 @@ class ShallowFusion(Fusion):
         """The LM's weight. By default it is chosen on the validation data."""
 
     stages = (Train("conditional"), Choose("lm_weight", (0.0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)))
-    normalised = False
+    normalized = False
     lm_weight: Tensor
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
         self.register_buffer("lm_weight", torch.tensor(options.lm_weight or 0.0))
 
-    def fuse(self, own: Tensor, prior: Tensor) -> Tensor:
-        return normalise(self.conditional.transformer.logits(own)) + self.lm_weight * normalise(self.lm.logits(prior))
+    def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:
+        return log_softmax(self.conditional.transformer.logits(direct)) + self.lm_weight * log_softmax(
+            self.lm.logits(prior)
+        )
 
 
 class Joint(nn.Module):
-    """What the new output layer adds to the conditional model's own, so that it starts as that one."""
+    """What deep fusion adds to the conditional model's logits. It starts at zero."""
 
     def __init__(self, width: int, lm_width: int, vocabulary: int) -> None:
         super().__init__()
@@ -123,10 +125,10 @@ class Joint(nn.Module):
             nn.init.zeros_(weight)
         nn.init.constant_(self.gate.bias, -1.0)
 
-    def forward(self, own: Tensor, prior: Tensor) -> Tensor:
+    def forward(self, direct: Tensor, prior: Tensor) -> Tensor:
         # GPT-2's final state has a few numbers in the hundreds, under which one step of Adam would move every logit.
         prior = nn.functional.rms_norm(prior.to(self.gate.weight.dtype), prior.shape[-1:])
-        return self.output(torch.cat([own, self.gate(prior).sigmoid() * prior], -1))
+        return self.output(torch.cat([direct, self.gate(prior).sigmoid() * prior], -1))
 
 
 @methods.register("deep-fusion")
@@ -135,28 +137,28 @@ class DeepFusion(Fusion):
 
     stages = (Train("conditional"), Train(only="joint"))
 
-    def __init__(self, lm: LanguageModel, options: ScratchOptions, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
+    def __init__(self, lm: LanguageModel, options: ScratchOptions, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
         if not lm.separate_head:
             raise GraftError(f"{lm.reference.name} does not give its final state. Use --method cold-fusion.")
         self.joint = Joint(options.width, lm.width, lm.vocabulary_size)
 
-    def fuse(self, own: Tensor, prior: Tensor) -> Tensor:
-        return self.conditional.transformer.logits(own) + self.joint(own, prior)
+    def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:
+        return self.conditional.transformer.logits(direct) + self.joint(direct, prior)
 
 
 @methods.register("cold-fusion")
 class ColdFusion(Fusion):
     """Cold fusion (Sriram et al. 2017): the conditional model learns from the start beside a gated view of the LM."""
 
-    def __init__(self, lm: LanguageModel, options: ScratchOptions, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
+    def __init__(self, lm: LanguageModel, options: ScratchOptions, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
         both, size = options.width + HIDDEN, lm.vocabulary_size
         self.view, self.gate = FromLogprobs(size, HIDDEN), nn.Linear(both, HIDDEN)
         self.output = nn.Sequential(nn.Linear(both, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, size))
 
-    def fuse(self, own: Tensor, prior: Tensor) -> Tensor:
+    def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:
         logits = self.lm.logits(prior)
         view = self.view(logits - logits.amax(-1, keepdim=True))
-        gate = self.gate(torch.cat([own, view], -1)).sigmoid()
-        return self.output(torch.cat([own, gate * view], -1))
+        gate = self.gate(torch.cat([direct, view], -1)).sigmoid()
+        return self.output(torch.cat([direct, gate * view], -1))

@@ -1,4 +1,4 @@
-"""Noisy channel (Yee et al. 2019; Yu et al. 2017): a direct model proposes; a channel and the LM judge."""
+"""Noisy channel (Yee et al. 2019; Yu et al. 2017): a direct model proposes, and a channel and the LM rescore."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -13,14 +13,14 @@ from graftlm.decoding.rescored import RescoredBeamSearch
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.decoding.search import Hypothesis, SearchState
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Layout, Method, MethodSpec, Train, TuneWeights, methods
-from graftlm.methods.baselines.channels import Channel, Classifier, Seq2Seq
-from graftlm.methods.baselines.latent_channel import Latent
+from graftlm.methods.base import InputSpec, Method, MethodSpec, Train, TuneWeights, methods
+from graftlm.methods.baselines.channels import Channel, Classifier, Latent, Seq2Seq
 from graftlm.methods.modules.lm_decoder import HeadState, prior_states, start_prior
 from graftlm.methods.modules.scratch import Scratch, ScratchOptions
 
-WEIGHTS = {"channel_weight": 0.3, "lm_weight": 0.5, "length_weight": 0.21}  # untuned: fairseq's for German to English
-PATIENCE = 6  # steps
+# The weights before tuning are fairseq's for German to English.
+WEIGHTS = {"channel_weight": 0.3, "lm_weight": 0.5, "length_weight": 0.21}
+PATIENCE = 6  # How many steps the latent search goes on after its best finished text.
 
 
 @methods.register("noisy-channel")
@@ -57,18 +57,18 @@ class NoisyChannel(Method):
             all_read="the channel gives a probability to the inputs' tokens or labels",
         )
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout)
-        self.direct = Scratch(lm, options, layout)
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
+        self.direct = Scratch(lm, options, input_spec)
         self.channel: Channel
-        if len(layout.labels) == len(layout.names):
-            self.channel = Classifier(lm.vocabulary_size, layout.labels, options)
+        if len(input_spec.labels) == len(input_spec.names):
+            self.channel = Classifier(lm.vocabulary_size, input_spec.labels, options)
         elif options.search == "latent":
             self.channel = Latent(lm.vocabulary_size, options.channel_vocabulary, options.width)
         else:
             self.channel = Seq2Seq(lm.vocabulary_size, options.channel_vocabulary, options)
-        given = [value if (value := getattr(options, name)) is not None else WEIGHTS[name] for name in WEIGHTS]
-        self.register_buffer("weights", torch.tensor(given))
+        weights = WEIGHTS | options.model_dump(include=set(WEIGHTS), exclude_none=True)
+        self.register_buffer("weights", torch.tensor(list(weights.values())))
 
     def calibrate(self, sources: Iterable[Sequence[int]]) -> None:
         self.channel.calibrate(sources)
@@ -80,11 +80,11 @@ class NoisyChannel(Method):
         return self.direct.start(source, steps)
 
     def attention(self, source: Source, targets: Targets) -> Tensor | None:
-        return self.direct.predict(source, targets, "all").focus
+        return self.direct.predict(source, targets, "all").attentions
 
     def features(self, source: Source, examples: Sequence[int], texts: Sequence[Hypothesis]) -> Tensor:
-        """[N, 5]: the direct model's, the channel's and the LM's log-probabilities; the text's and source's sizes."""
-        targets, end = Targets([text.tokens for text in texts], examples), self.layout.template.end_token
+        """Returns [N, 5]: the direct, channel and LM log-probabilities, the text's length and the source's."""
+        targets, end = Targets([text.tokens for text in texts], examples), self.input_spec.template.end_token
         ended = Targets([ids if ids[-1] == end else [*ids, end] for ids in targets.ids], examples)
         prediction = Prediction((prior_states(self.lm, source, targets),), self.lm.logits)
         prior = token_logprobs(prediction, targets, self.lm.vocabulary_size).split([len(ids) for ids in targets.ids])
@@ -94,12 +94,12 @@ class NoisyChannel(Method):
 
     def combine(self, features: Sequence[Tensor], weights: Tensor, finished: bool = True) -> Tensor:
         direct, channel, prior, length, size = features
-        judged = weights[0] * channel + weights[1] * prior
+        others = weights[0] * channel + weights[1] * prior
         if self.options.search == "rerank":
-            return (direct + judged) / length ** weights[2]
+            return (direct + others) / length ** weights[2]
         if self.options.search == "online":
-            return (direct / length + judged / size) / length ** (weights[2] * finished)
-        return direct + judged + weights[2] * length
+            return (direct / length + others / size) / length ** (weights[2] * finished)
+        return direct + others + weights[2] * length
 
     def rows_per_example(self, settings: Decoding) -> int:
         return max(self.options.candidates, settings.width)
@@ -112,7 +112,7 @@ class NoisyChannel(Method):
         if self.options.search == "rerank" or settings.temperature:
             search = super().search(source, self.proposing(settings), steps)
         else:
-            search = RescoredBeamSearch(settings, self.layout.template, steps, self.lm.device)
+            search = RescoredBeamSearch(settings, self.input_spec.template, steps, self.lm.device)
             # Only an end token makes the latent channel write all the rest, so short texts lead until longer ones end.
             patience = PATIENCE * isinstance(self.channel, Latent)
             rescorer = ChannelRescorer(self, source, steps)
@@ -128,9 +128,10 @@ class NoisyChannel(Method):
 
 class ChannelRescorer:
     def __init__(self, method: NoisyChannel, source: Source, steps: int) -> None:
-        self.method, self.prefixes = method, method.channel.prefixes(source, method.layout.template.end_token)
-        rows, room = start_prior(method.lm, source, steps)
-        self.prior, self.length = HeadState(method.lm.logits, [rows], room), 1
+        self.method = method
+        self.prefixes = method.channel.prefix_scorer(source, method.input_spec.template.end_token)
+        decoder, room = start_prior(method.lm, source, steps)
+        self.prior, self.length = HeadState(method.lm.logits, [decoder], room), 1
         self.sizes = method.weights.new_tensor(method.channel.sizes(source))
         self.sums = torch.zeros_like(self.sizes)
 

@@ -1,15 +1,30 @@
-"""An encoder-decoder from scratch, and its forms that take an LM's states as embeddings."""
+"""An encoder-decoder that is trained from scratch, and its variants that take an LM's states as embeddings."""
 
 from typing import Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 
+from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Layout, MethodSpec, methods
+from graftlm.lm.kv_cache import AttentionMode
+from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.methods.modules.copying import Copying
-from graftlm.methods.modules.scratch import OnScratch, Representation, Scratch, ScratchOptions
+from graftlm.methods.modules.lm_decoder import HeadState
+from graftlm.methods.modules.scratch import Representation, Scratch, ScratchOptions
 from graftlm.methods.modules.transformer import head_count
+
+
+class OnScratch(Copying):
+    """A method whose decoder is a `Scratch` model."""
+
+    model: Scratch
+
+    def predict_without_copying(self, source: Source, targets: Targets, mode: AttentionMode) -> Prediction:
+        return self.model.predict(source, targets, mode)
+
+    def start_without_copying(self, source: Source, steps: int, mode: AttentionMode) -> HeadState:
+        return self.model.start(source, steps, mode)
 
 
 @methods.register("transformer")
@@ -41,12 +56,12 @@ class FromScratch(OnScratch):
             kinds={"text": {"model": options.source_model, "mix": elmo, "tune": not elmo}} if options.source_lm else {},
         )
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout, options.width)
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec, options.width)
         inputs = None
         if options.target_lm:
             inputs = Representation(lm, "top" if options.target_lm == "ft" else "elmo", options.width, options.dropout)
-        self.model = Scratch(lm, options, layout, False, options.share_embeddings, inputs)
+        self.model = Scratch(lm, options, input_spec, False, options.share_embeddings, inputs)
 
 
 @methods.register("repr")
@@ -65,12 +80,12 @@ class ReprTransformer(OnScratch):
     def method_spec(cls, options: Options) -> MethodSpec:
         return cls.with_copying(options, seam=True, tunings=("frozen",), scratch_width=0)
 
-    def __init__(self, lm: LanguageModel, options: Options, layout: Layout) -> None:
-        super().__init__(lm, options, layout, lm.width)
+    def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec, lm.width)
         heads = head_count(lm.width, options.heads, "heads")
         size = ScratchOptions(width=lm.width, heads=heads, layers=options.layers, dropout=options.dropout)
         inputs = Representation(lm, "raw", lm.width, options.dropout)
-        self.model = Scratch(lm, size, layout, bridge=False, representation=inputs)
+        self.model = Scratch(lm, size, input_spec, bridge=False, representation=inputs)
         # One trained copy of the LM's token embedding feeds its blocks and the encoder, and is the output matrix.
         embedding = self.model.transformer.embedding
         with torch.no_grad():

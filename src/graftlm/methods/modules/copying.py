@@ -1,21 +1,85 @@
-"""The copy head (See et al. 2017), and the base of the methods that can have one."""
+"""The copy head (See et al. 2017), and the tagger that selects the words it may copy (Gehrmann et al. 2018)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from graftlm.core.encoded import pad_ids
 from graftlm.core.hardware import at_least_float32
+from graftlm.core.sequences import shared_length, word_numbers, words_of
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
+from graftlm.decoding.scoring import per_token
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.kv_cache import Watch, kept_examples
-from graftlm.methods.base import Layout, Method, MethodSpec, Train
-from graftlm.methods.modules.lm_decoder import HeadState
-from graftlm.methods.modules.selection import Selector
+from graftlm.lm.kv_cache import AttentionMode, SourceKV, kept_examples
+from graftlm.methods.base import InputSpec, Method, MethodSpec, Train
+from graftlm.methods.modules.lm_decoder import HeadState, predict_after, start_after
+
+UNITS, LAYERS, DROPOUT = 256, 2, 0.3
+
+
+def selected_words(source: Sequence[str], target: Sequence[str]) -> list[bool]:
+    """Labels the source's words. Each longest run of them that the target has is selected where it first occurs."""
+    places: dict[str, list[int]] = {}
+    for place, word in enumerate(target):
+        places.setdefault(word, []).append(place)
+    labels: list[bool] = []
+    seen = set()
+    while (start := len(labels)) < len(source):
+        matches = (shared_length(source[start:], target[place:]) for place in places.get(source[start], ()))
+        size = max(matches, default=0)
+        span = tuple(source[start : start + size])
+        labels += [span not in seen] * size or [False]
+        seen.add(span)
+    return labels
+
+
+class Selector(nn.Module):
+    """The tagger: two BiLSTM layers over the LM's token embeddings and hidden states. It does not train the LM."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        super().__init__()
+        self._lm = [lm]  # The list keeps the LM from becoming a submodule of the tagger.
+        features = lm.width * (1 + lm.separate_head)
+        self.lstm = nn.LSTM(features, UNITS, LAYERS, batch_first=True, dropout=DROPOUT, bidirectional=True)
+        self.output = nn.Linear(2 * UNITS, 1)
+
+    def forward(self, source: Source) -> Tensor:
+        """Returns logits [B, S] for the tokens before the cue. The tokens of a word share theirs."""
+        lm, width = self._lm[0], max(map(len, source.bodies))
+        ids, mask = pad_ids(source.ids, lm.device)
+        with torch.no_grad():
+            parts = [embedded := lm.embed(ids)]
+            if lm.separate_head:
+                parts.append(torch.zeros_like(embedded).index_put((mask,), lm(ids, mask).to(embedded.dtype)))
+        inputs = torch.cat([functional.layer_norm(part, part.shape[-1:]) for part in parts], -1)
+        with torch.autocast(ids.device.type, enabled=False):
+            packed = pack_padded_sequence(inputs.to(self.output.weight.dtype), mask.sum(1).cpu(), True, False)
+            logits = self.output(pad_packed_sequence(self.lstm(packed)[0], True)[0])[..., 0]
+        words = pad_ids([word_numbers([source.token_texts[i] for i in row]) for row in source.ids], ids.device)[0]
+        words = words.masked_fill(~mask, mask.shape[1] - 1)  # A row with padding has no word of that number.
+        means = torch.zeros_like(logits).scatter_reduce(1, words, logits, "mean", include_self=False)
+        return means.gather(1, words)[:, :width]
+
+    def logprobs(self, source: Source, targets: Targets) -> Tensor:
+        logits, losses = self(source), []
+        for example, target in zip(targets.examples, targets.ids, strict=True):
+            words, starts = _words(source, source.bodies[example])
+            labels = logits.new_tensor(selected_words(words, _words(source, target)[0]))
+            losses.append(functional.binary_cross_entropy_with_logits(logits[example, starts], labels, reduction="sum"))
+        return per_token(-torch.stack(losses), targets)
+
+
+def _words(source: Source, ids: Sequence[int]) -> tuple[list[str], list[int]]:
+    """Returns the words of `ids` in lower case, and the place of each one's first token."""
+    texts = [source.token_texts[token] for token in ids]
+    words = words_of(texts)
+    return ["".join(texts[place] for place in word).strip().lower() for word in words], [word[0] for word in words]
 
 
 class CopyHead(nn.Module):
@@ -23,28 +87,28 @@ class CopyHead(nn.Module):
         super().__init__()
         self.markers = list(markers)
         self.gate = nn.Linear(width, 1)
-        nn.init.zeros_(self.gate.weight)  # a pretrained LM's states have outliers, which would shut or open it
+        nn.init.zeros_(self.gate.weight)  # An LM's states have outliers, which would saturate a random gate.
         nn.init.constant_(self.gate.bias, -1.0)
 
     def tokens(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The source's ids before its cue, and which may be copied: not padding, BOS or a chat template's markers."""
+        """Returns the ids before the cue, and which may be copied: all but padding, BOS and special tokens."""
         ids, mask = pad_ids(source.bodies, self.gate.weight.device)
         mask[:, : source.bos_length] = False
         return ids, mask & ~torch.isin(ids, ids.new_tensor(self.markers))
 
-    def shares(self, hidden: Tensor, focus: Tensor | None, copyable: Tensor) -> Tensor:
-        """[N, S]: the probability of copying each source token, which is the gate times the attention."""
+    def shares(self, hidden: Tensor, attentions: Tensor | None, copyable: Tensor) -> Tensor:
+        """Returns the probability [N, S] of copying each source token, which is the gate times the attention."""
         gate = at_least_float32(self.gate(hidden.to(self.gate.weight.dtype))).sigmoid()
-        if focus is None:
+        if attentions is None:
             return gate * copyable
-        scores = at_least_float32(focus[:, : copyable.shape[1]])
+        scores = at_least_float32(attentions[:, : copyable.shape[1]])
         return gate * copyable * scores.masked_fill(~copyable, torch.finfo(scores.dtype).min).softmax(-1)
 
 
 def mix(logits: Tensor, shares: Tensor, ids: Tensor, boosts: Tensor | None = None) -> Tensor:
-    """The log of the vocabulary's and the copies' probabilities together. `boosts` scale the copies alone."""
-    written = at_least_float32(logits).softmax(-1) * (1 - shares.sum(1, keepdim=True)).clamp(min=0)
-    both = written.scatter_add(1, ids, (shares if boosts is None else shares * boosts).to(written.dtype))
+    """Returns the log of the sum of the generated and the copied probabilities. `boosts` scale the copied alone."""
+    generated = at_least_float32(logits).softmax(-1) * (1 - shares.sum(1, keepdim=True)).clamp(min=0)
+    both = generated.scatter_add(1, ids, (shares if boosts is None else shares * boosts).to(generated.dtype))
     return both.clamp(min=torch.finfo(both.dtype).tiny).log()
 
 
@@ -56,11 +120,10 @@ class CopyingState:
         self._mix()
 
     def _mix(self) -> None:
-        part, copies = self.inner.parts[0], self.rows // len(self.ids)
+        decoder, copies = self.inner.parts[0], self.rows // len(self.ids)
         ids, copyable = (tensor.repeat_interleave(copies, 0) for tensor in (self.ids, self.copyable))
-        shares = self.head.shares(
-            part.hidden, None if part.activations.focus is None else part.activations.focus[:, -1], copyable
-        )
+        attentions = decoder.activations.attentions
+        shares = self.head.shares(decoder.hidden, None if attentions is None else attentions[:, -1], copyable)
         self.logprobs = self.scores = mix(self.inner.logprobs, shares, ids)
         if self.boosts is not None:
             self.scores = mix(self.inner.logprobs, shares, ids, self.boosts.repeat_interleave(copies, 0))
@@ -78,7 +141,10 @@ class CopyingState:
 
 
 class Copying(Method):
-    """A subclass gives its own prediction and state, with its attention over the source's tokens when asked."""
+    """A method that can have a copy head. Its decoder is the LM, attending to what `encode_source` returns.
+
+    A subclass with another decoder overrides the two methods whose names end in `without_copying`.
+    """
 
     class Options(Method.Options):
         copy_head: bool = False
@@ -102,48 +168,55 @@ class Copying(Method):
     def with_copying(options: Any, **method_spec: Any) -> MethodSpec:
         if options.copies:
             method_spec |= {"some_read": "the copy head copies tokens", "no_smoothing": "the copy head's loss has none"}
-            method_spec["beyond_lm"] = "the copy head needs the LM's attention"
-        return MethodSpec(stages=(Train(), Train("selector", only="selector"))[: 1 + options.bottom_up], **method_spec)
+            method_spec["why_not_lm_only"] = "the copy head needs the LM's attention"
+        stages = (Train(), Train("selector", only="selector")) if options.bottom_up else (Train(),)
+        return MethodSpec(stages, **method_spec)
 
-    def __init__(self, lm: LanguageModel, options: Any, layout: Layout, width: int) -> None:
-        """`width` is that of the decoder's final state."""
-        super().__init__(lm, options, layout)
-        self.copy_head = CopyHead(width, layout.template.tokenizer.markers.values()) if options.copies else None
+    def __init__(self, lm: LanguageModel, options: Any, input_spec: InputSpec, width: int) -> None:
+        """`width` is the width of the decoder's final state."""
+        super().__init__(lm, options, input_spec)
+        self.copy_head = CopyHead(width, input_spec.template.tokenizer.markers.values()) if options.copies else None
         self.selector = Selector(lm) if options.bottom_up else None
 
     def annotate(self, source: Source, targets: Targets | None) -> Source:
         if self.selector is None:
             return source
         tokens = list(set[int]().union(*source.ids, *(targets.ids if targets else ())))
-        texts = self.layout.template.tokenizer.token_texts(tokens)
+        texts = self.input_spec.template.tokenizer.token_texts(tokens)
         return replace(source, token_texts=dict(zip(tokens, texts, strict=True)))
 
-    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
+    def encode_source(self, source: Source) -> SourceKV | None:
         raise NotImplementedError
 
-    def start_own(self, source: Source, steps: int, watch: Watch) -> HeadState:
-        raise NotImplementedError
+    def decoder_starts(self, source: Source) -> list[list[int]]:
+        return source.decoder_starts
+
+    def predict_without_copying(self, source: Source, targets: Targets, mode: AttentionMode) -> Prediction:
+        return predict_after(self.lm, self.encode_source(source), self.decoder_starts(source), targets, mode)
+
+    def start_without_copying(self, source: Source, steps: int, mode: AttentionMode) -> HeadState:
+        return start_after(self.lm, self.encode_source(source), self.decoder_starts(source), source, steps, mode)
 
     def predict(self, source: Source, targets: Targets) -> Prediction:
-        own = self.predict_own(source, targets, "copy" if self.copy_head else None)
+        plain = self.predict_without_copying(source, targets, "copy" if self.copy_head else None)
         if self.copy_head is None:
-            return own
+            return plain
         ids, copyable = self.copy_head.tokens(source)
         owners = ids.new_tensor([i for i, row in zip(targets.examples, targets.ids, strict=True) for _ in row])
-        shares = self.copy_head.shares(own.features[0], own.focus, copyable[owners])
-        return Prediction((*own.features, shares, ids[owners]), lambda *all: mix(own.head(*all[:-2]), *all[-2:]))
+        shares = self.copy_head.shares(plain.features[0], plain.attentions, copyable[owners])
+        return Prediction((*plain.features, shares, ids[owners]), lambda state, *rest: mix(plain.head(state), *rest))
 
     def start(self, source: Source, steps: int) -> DecoderState:
-        own = self.start_own(source, steps, "copy" if self.copy_head else None)
+        plain = self.start_without_copying(source, steps, "copy" if self.copy_head else None)
         if self.copy_head is None:
-            return own
+            return plain
         boosts = None
         if self.selector is not None:
             boosts = self.options.selection_boost * (self.selector(source).sigmoid() > self.options.selection_threshold)
-        return CopyingState(own, self.copy_head, source, boosts)
+        return CopyingState(plain, self.copy_head, source, boosts)
 
     def attention(self, source: Source, targets: Targets) -> Tensor | None:
-        return self.predict_own(source, targets, "all").focus
+        return self.predict_without_copying(source, targets, "all").attentions
 
     def by_depth(self) -> list[tuple[nn.Module, int]]:
         return [(self.copy_head, self.lm.layers)] if self.copy_head else []

@@ -1,4 +1,4 @@
-"""Ways to run the LM over targets that several methods share: whole, and a token at a time."""
+"""What several methods share: running the LM over whole targets, and generating with it."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,28 +7,28 @@ from torch import Tensor
 
 from graftlm.core.encoded import length_mask, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
-from graftlm.decoding.scoring import normalise
+from graftlm.decoding.scoring import log_softmax
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import Continuation, Embedded, SeamContinuation, continue_after
-from graftlm.lm.kv_cache import Activations, SourceKV, Watch
+from graftlm.lm.incremental import EmbeddingDecoder, IncrementalDecoder, SeamDecoder, start_decoding
+from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV
 
 Embed = Callable[[Tensor], Tensor]
 
 
 class HeadState:
-    """The `State` whose scores are a head on the hidden states of one or more continuations."""
+    """A `DecoderState` whose scores are a head on the hidden states of one or more decoders."""
 
     def __init__(
-        self, head: Callable[..., Tensor], parts: Sequence[Continuation], room: list[int], normalised: bool = True
+        self, head: Callable[..., Tensor], parts: Sequence[IncrementalDecoder], room: list[int], normalized: bool = True
     ) -> None:
-        """Unless `normalised`, search goes by the head's output as it is."""
-        self.head, self.parts, self.room, self.normalised = head, parts, room, normalised
+        """If `normalized` is false, search ranks by the head's output as it is."""
+        self.head, self.parts, self.room, self.normalized = head, parts, room, normalized
         self._score()
 
     def _score(self) -> None:
         logits = self.head(*(part.hidden for part in self.parts))
-        self.logprobs = normalise(logits)
-        self.scores = self.logprobs if self.normalised else logits
+        self.logprobs = log_softmax(logits)
+        self.scores = self.logprobs if self.normalized else logits
 
     def select(self, rows: Tensor) -> None:
         for part in self.parts:
@@ -41,67 +41,67 @@ class HeadState:
 
 
 def room_after(lm: LanguageModel, lengths: Sequence[int]) -> list[int]:
-    """The last token needs no position, since nothing follows it."""
+    """Returns how many tokens fit after each length. The last needs no position, since nothing follows it."""
     return [lm.context - length + 1 for length in lengths]
 
 
 def target_states(hidden: Tensor, mask: Tensor, targets: Targets) -> Tensor:
-    """Of the states at `mask`'s real positions, those that predict target tokens: the last ones of each row."""
+    """Takes the states at the real positions, and returns each row's last ones, which predict its target."""
     before = [int(total) - len(row) for total, row in zip(mask.sum(1).tolist(), targets.ids, strict=True)]
     skipped = length_mask([*before, mask.shape[1]], mask.device)[:-1]
     return hidden[~skipped[mask]]
 
 
 def for_targets(source_kv: SourceKV, targets: Targets) -> SourceKV:
-    """One row for each target."""
+    """Repeats the source's rows, so that each target has one."""
     if list(targets.examples) == list(range(len(source_kv.mask))):
         return source_kv
     return source_kv.select(torch.tensor(targets.examples, device=source_kv.mask.device))
 
 
-def teacher_ids(openings: Sequence[Sequence[int]], targets: Targets, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each target after its example's opening, without its own last token; and the mask."""
-    return pad_ids([[*openings[i], *row[:-1]] for i, row in zip(targets.examples, targets.ids, strict=True)], device)
+def teacher_ids(starts: Sequence[Sequence[int]], targets: Targets, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns the decoder's padded input and its mask: each target after its start, without its last token."""
+    return pad_ids([[*starts[i], *row[:-1]] for i, row in zip(targets.examples, targets.ids, strict=True)], device)
 
 
 def predict_after(
     lm: LanguageModel,
     source_kv: SourceKV | None,
-    openings: Sequence[Sequence[int]],
+    starts: Sequence[Sequence[int]],
     targets: Targets,
-    watch: Watch = None,
+    mode: AttentionMode = None,
     embed: Embed | None = None,
 ) -> Prediction:
-    """The LM on each example's opening and targets. With `watch`, also where it looks in the memory."""
-    ids, mask = teacher_ids(openings, targets, lm.device)
-    activations = Activations(watch)
+    """Runs the LM on each target after its example's start, attending to `source_kv`."""
+    ids, mask = teacher_ids(starts, targets, lm.device)
+    activations = Activations(mode)
     hidden = lm(embed(ids) if embed else ids, mask, source_kv and for_targets(source_kv, targets), activations)
-    focus = None if activations.focus is None else target_states(activations.focus[mask], mask, targets)
-    return Prediction((target_states(hidden, mask, targets),), lm.logits, focus)
+    attentions = None if activations.attentions is None else target_states(activations.attentions[mask], mask, targets)
+    return Prediction((target_states(hidden, mask, targets),), lm.logits, attentions)
 
 
 def start_after(
     lm: LanguageModel,
     source_kv: SourceKV | None,
-    openings: Sequence[Sequence[int]],
+    starts: Sequence[Sequence[int]],
     source: Source,
     steps: int,
-    watch: Watch = None,
+    mode: AttentionMode = None,
     embed: Embed | None = None,
 ) -> HeadState:
-    """The twin of `predict_after`. The openings are of one length."""
-    ids = torch.tensor(openings, device=lm.device)
-    rows: Continuation = SeamContinuation(lm, source_kv, embed(ids) if embed else ids, steps, watch)
+    """Starts to generate what `predict_after` scores. The starts must be of one length."""
+    ids = torch.tensor(starts, device=lm.device)
+    decoder = SeamDecoder(lm, source_kv, embed(ids) if embed else ids, steps, mode)
     room = room_after(lm, [len(row) for row in source.ids])
-    return HeadState(lm.logits, [Embedded(rows, embed) if embed else rows], room)
+    return HeadState(lm.logits, [EmbeddingDecoder(decoder, embed) if embed else decoder], room)
 
 
 def prior_states(lm: LanguageModel, source: Source, targets: Targets) -> Tensor:
-    """The LM's states for the targets' tokens when it sees no input. Any causal LM can give them."""
-    return predict_after(lm, None, source.openings, targets).features[0]
+    """Returns the LM's states for the targets' tokens when it sees no input. Any causal LM can give them."""
+    return predict_after(lm, None, source.decoder_starts, targets).features[0]
 
 
-def start_prior(lm: LanguageModel, source: Source, steps: int) -> tuple[Continuation, list[int]]:
-    """The twin of `prior_states`, and its room."""
-    ids, mask = pad_ids(source.openings, lm.device)
-    return continue_after(lm, lm.embed(ids), mask, steps), room_after(lm, mask.sum(1).tolist())
+def start_prior(lm: LanguageModel, source: Source, steps: int) -> tuple[IncrementalDecoder, list[int]]:
+    """Returns a decoder on the LM that sees no input, and how many tokens fit in each row."""
+    ids, mask = pad_ids(source.decoder_starts, lm.device)
+    return start_decoding(lm, lm.embed(ids), mask, steps), room_after(lm, mask.sum(1).tolist())

@@ -9,45 +9,44 @@ from torch import Tensor, nn
 from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.encoders.layers import LayerMix
-from graftlm.lm import hooks
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.continuation import Continuation, Embedded, SeamContinuation
-from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache, Watch, kept_examples
-from graftlm.methods.base import Layout, Method
-from graftlm.methods.modules.copying import Copying
+from graftlm.lm.incremental import EmbeddingDecoder, IncrementalDecoder, SeamDecoder
+from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache, kept_examples
+from graftlm.methods.base import InputSpec, Method
 from graftlm.methods.modules.lm_decoder import Embed, HeadState, for_targets, room_after, target_states, teacher_ids
 from graftlm.methods.modules.transformer import Transformer, sinusoids
 
 
 class Representation(nn.Module):
-    """Its form is the LM's output (top), or a mix of its layers: normalised (elmo), or as they are (raw)."""
+    """A decoder's input, made from the LM's last layer (top) or a mix of its layers, normalized (elmo) or not (raw)."""
 
     def __init__(self, lm: LanguageModel, form: Literal["top", "elmo", "raw"], width: int, dropout: float) -> None:
         super().__init__()
         self.lm, self.form = lm, form
         self.embed: Embed = lambda ids: lm.embed(ids)
         self.mix = None if form == "top" else LayerMix(lm.layers + 1, elmo=form == "elmo")
-        own_width = lm.width if form == "top" else lm.text_config.hidden_size
-        self.projection = nn.Identity() if own_width == width else nn.Linear(own_width, width, bias=False)
+        lm_width = lm.width if form == "top" else lm.text_config.hidden_size
+        self.projection = nn.Identity() if lm_width == width else nn.Linear(lm_width, width, bias=False)
         self.dropout = nn.Dropout(dropout)
         if self.mix:
-            hooks.tap_blocks(lm)
+            lm.add_hooks()
 
     def forward(self, source: Source, targets: Targets) -> Tensor:
-        """[N, T, width]."""
-        ids, mask = teacher_ids(source.openings, targets, self.lm.device)
+        """Returns the inputs for whole targets, [N, T, width]."""
+        ids, mask = teacher_ids(source.decoder_starts, targets, self.lm.device)
         activations = Activations()
         states = self.lm(self.embed(ids), mask, None, activations)
         states = target_states(self.mix(activations.layers()[0]) if self.mix else states, mask, targets)
         return self._finish(Encoded.pad(states.split([len(row) for row in targets.ids])).states, 0)
 
-    def start(self, source: Source, steps: int) -> Continuation:
-        first = self.embed(torch.tensor(source.openings, device=self.lm.device))
-        return Embedded(SeamContinuation(self.lm, None, first, steps), self.embed)
+    def start(self, source: Source, steps: int) -> IncrementalDecoder:
+        first = self.embed(torch.tensor(source.decoder_starts, device=self.lm.device))
+        return EmbeddingDecoder(SeamDecoder(self.lm, None, first, steps), self.embed)
 
-    def latest(self, rows: Continuation, position: int) -> Tensor:
-        """[N, 1, width]."""
-        return self._finish(self.mix(rows.activations.layers()[:, -1:]) if self.mix else rows.hidden[:, None], position)
+    def latest(self, decoder: IncrementalDecoder, position: int) -> Tensor:
+        """Returns the input for each row's last token, [N, 1, width]."""
+        states = self.mix(decoder.activations.layers()[:, -1:]) if self.mix else decoder.hidden[:, None]
+        return self._finish(states, position)
 
     def _finish(self, states: Tensor, start: int) -> Tensor:
         states = self.projection(states)
@@ -72,25 +71,25 @@ class ScratchOptions(Method.Options):
 
 
 class Scratch(nn.Module):
-    """A `Decoder`. Its encoder takes the source's tokens and vectors; its decoder starts from the cue's last token."""
+    """Its encoder takes the source's tokens and vectors, and its decoder starts from the cue's last token."""
 
     def __init__(
         self,
         lm: LanguageModel,
         options: ScratchOptions,
-        layout: Layout,
+        input_spec: InputSpec,
         bridge: bool = True,
         tied: bool = True,
         representation: Representation | None = None,
     ) -> None:
-        """Without `bridge`, the vectors already have its width. A `representation` is its decoder's input."""
+        """Without `bridge`, the vectors must already have its width. A `representation` makes its decoder's input."""
         super().__init__()
         width = options.width
         self.transformer = Transformer(lm.vocabulary_size, width, options.heads, options.layers, options.dropout, tied)
-        bridged = bridge and layout.has_vectors
+        bridged = bridge and input_spec.has_vectors
         self.bridge = nn.Sequential(nn.LayerNorm(lm.width), nn.Linear(lm.width, width)) if bridged else None
         self.representation = representation
-        self._room = lambda source: room_after(lm, [len(row) for row in source.openings])
+        self._room = room_after(lm, [len(input_spec.template.decoder_start)])[0]
 
     @property
     def device(self) -> torch.device:
@@ -101,49 +100,33 @@ class Scratch(nn.Module):
         vectors = source.vectors
         if self.bridge and vectors:
             vectors = Encoded(self.bridge(vectors.states), vectors.mask)
-        encoded = joined(Encoded(self.transformer.embed(ids), mask), vectors)
-        assert encoded is not None
-        return self.transformer.encode(encoded)
+        text = Encoded(self.transformer.embed(ids), mask)
+        return self.transformer.encode(joined(text, vectors) or text)
 
-    def predict(self, source: Source, targets: Targets, watch: Watch = None) -> Prediction:
+    def predict(self, source: Source, targets: Targets, mode: AttentionMode = None) -> Prediction:
         ids, mask = teacher_ids([row[-1:] for row in source.ids], targets, self.device)
         inputs = self.representation(source, targets) if self.representation else self.transformer.embed(ids)
-        activations = Activations(watch)
+        activations = Activations(mode)
         hidden = self.transformer.decode(inputs, for_targets(self.encode_source(source), targets), None, activations)
-        return Prediction(
-            (hidden[mask],), self.transformer.logits, None if activations.focus is None else activations.focus[mask]
-        )
+        attentions = None if activations.attentions is None else activations.attentions[mask]
+        return Prediction((hidden[mask],), self.transformer.logits, attentions)
 
-    def rows(self, source: Source, steps: int, watch: Watch = None) -> Continuation:
-        return ScratchRows(self, source, steps, watch)
-
-    def start(self, source: Source, steps: int, watch: Watch = None) -> HeadState:
-        return HeadState(self.transformer.logits, [self.rows(source, steps, watch)], self._room(source))
+    def start(self, source: Source, steps: int, mode: AttentionMode = None) -> HeadState:
+        decoder = ScratchDecoder(self, source, steps, mode)
+        return HeadState(self.transformer.logits, [decoder], [self._room] * len(source.ids))
 
 
-class OnScratch(Copying):
-    """A method that is a `Scratch` model, and may copy."""
-
-    model: Scratch
-
-    def predict_own(self, source: Source, targets: Targets, watch: Watch) -> Prediction:
-        return self.model.predict(source, targets, watch)
-
-    def start_own(self, source: Source, steps: int, watch: Watch) -> HeadState:
-        return self.model.start(source, steps, watch)
-
-
-class ScratchRows:
-    def __init__(self, model: Scratch, source: Source, steps: int, watch: Watch) -> None:
+class ScratchDecoder:
+    def __init__(self, model: Scratch, source: Source, steps: int, mode: AttentionMode = None) -> None:
         self.model, self.source_kv, self.cache = model, model.encode_source(source), TargetCache(steps + 1)
-        self.activations, self.rows = Activations(watch), len(source.ids)
-        self.lm_rows = model.representation.start(source, steps) if model.representation else None
+        self.activations, self.rows = Activations(mode), len(source.ids)
+        self.lm_decoder = model.representation.start(source, steps) if model.representation else None
         self._decode(torch.tensor([row[-1] for row in source.ids], device=model.device))
 
     def _decode(self, tokens: Tensor) -> None:
         model, position = self.model, self.cache.length
-        if model.representation and self.lm_rows:
-            inputs = model.representation.latest(self.lm_rows, position)
+        if model.representation and self.lm_decoder:
+            inputs = model.representation.latest(self.lm_decoder, position)
         else:
             inputs = model.transformer.embed(tokens[:, None], position)
         self.hidden = model.transformer.decode(inputs, self.source_kv, self.cache, self.activations)[:, 0]
@@ -153,10 +136,10 @@ class ScratchRows:
             self.source_kv = self.source_kv.select(examples)
         self.cache.select(rows.flatten())
         self.rows = rows.numel()
-        if self.lm_rows:
-            self.lm_rows.select(rows)
+        if self.lm_decoder:
+            self.lm_decoder.select(rows)
 
     def step(self, tokens: Tensor) -> None:
-        if self.lm_rows:
-            self.lm_rows.step(tokens)
+        if self.lm_decoder:
+            self.lm_decoder.step(tokens)
         self._decode(tokens)

@@ -1,31 +1,37 @@
-"""A pre-norm encoder-decoder, for methods that train one from scratch."""
+"""New pre-norm transformers: an encoder-decoder to train from scratch, and an encoder on the LM's embeddings."""
 
 import math
+from typing import Literal, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graftlm.core.encoded import Encoded
+from graftlm.config.base import Settings
+from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.core.errors import GraftError
+from graftlm.decoding.interface import Source
+from graftlm.lm import families
 from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide
+from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache
 
 HEAD_WIDTH = 64
 
 
 def sinusoids(start: int, length: int, like: Tensor) -> Tensor:
-    """[length, D] position vectors, with the width, type and device of `like`."""
+    """Returns position vectors [length, D], with the width, type and device of `like`."""
     width = like.shape[-1]
     rates = 10000.0 ** (-torch.arange(0, width, 2, device=like.device) / width)
     angles = torch.arange(start, start + length, device=like.device)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width].to(like.dtype)
 
 
-def head_count(width: int, given: int | None, setting: str = "") -> int:
-    if given and width % given:
-        raise GraftError(f"{setting} ({given}) must divide the LM's width, {width}. Change it, or leave it out.")
-    return given or next(count for count in range(max(1, width // HEAD_WIDTH), 0, -1) if width % count == 0)
+def head_count(width: int, heads: int | None, setting: str = "") -> int:
+    if heads and width % heads:
+        raise GraftError(f"{setting} ({heads}) must divide the LM's width, {width}. Change it, or leave it out.")
+    return heads or next(count for count in range(max(1, width // HEAD_WIDTH), 0, -1) if width % count == 0)
 
 
 def initialise(model: nn.Module) -> None:
@@ -36,7 +42,7 @@ def initialise(model: nn.Module) -> None:
 
 def embedding_table(vocabulary: int, width: int) -> nn.Embedding:
     table = nn.Embedding(vocabulary, width)
-    nn.init.normal_(table.weight, std=width**-0.5)  # unit variance once scaled
+    nn.init.normal_(table.weight, std=width**-0.5)  # `embedded` scales this to unit variance.
     return table
 
 
@@ -60,7 +66,7 @@ class Attention(nn.Module):
         query = self.query(states).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         scale = query.shape[-1] ** -0.5
         if activations:
-            activations.look(query, slots, scale)
+            activations.record_attention(query, slots, scale)
         kernel = attend_fused if len(query) == len(slots.keys) and query.shape[2] > 1 else attend
         return self.output(kernel(query, slots, None, scale, 0.0).transpose(1, 2).flatten(2))
 
@@ -97,12 +103,22 @@ class Block(nn.Module):
         return states + self.dropout(self.feed_forward(states))
 
 
+class EncoderBlocks(nn.ModuleList):
+    def __init__(self, width: int, heads: int, layers: int, dropout: float) -> None:
+        super().__init__(Block(width, heads, dropout, decoder=False) for _ in range(layers))
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        for block in self:
+            states = block(states, hide(mask)[:, None])
+        return states
+
+
 class Transformer(nn.Module):
-    """Source and target share one embedding. If `tied`, that is also the output matrix."""
+    """An encoder-decoder. Source and target share one embedding, which if `tied` is also the output matrix."""
 
     def __init__(self, vocabulary: int, width: int, heads: int, layers: int, dropout: float, tied: bool = True) -> None:
         super().__init__()
-        self.encoder = nn.ModuleList(Block(width, heads, dropout, decoder=False) for _ in range(layers))
+        self.encoder = EncoderBlocks(width, heads, layers, dropout)
         self.decoder = nn.ModuleList(Block(width, heads, dropout, decoder=True) for _ in range(layers))
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
@@ -115,10 +131,7 @@ class Transformer(nn.Module):
 
     def encode(self, source: Encoded) -> SourceKV:
         """Every row needs at least one real position."""
-        states, bias = source.states, hide(source.mask)[:, None]
-        for block in self.encoder:
-            states = block(states, bias)
-        states = self.encoder_norm(states)
+        states = self.encoder_norm(self.encoder(source.states, source.mask))
         slots = [block.get_submodule("cross").project(states) for block in self.decoder]  # type: ignore[operator]
         return SourceKV.unplaced(slots, source.mask)
 
@@ -129,7 +142,7 @@ class Transformer(nn.Module):
         cache: TargetCache | None = None,
         activations: Activations | None = None,
     ) -> Tensor:
-        """[N, T, D] in and out."""
+        """Runs the decoder on embeddings [N, T, D], and returns its final states."""
         start, length = cache.length if cache else 0, states.shape[1]
         bias, source_bias = causal_bias(length, start + length, None, states.device), hide(source_kv.mask)[:, None]
         for layer, block in enumerate(self.decoder):
@@ -141,3 +154,41 @@ class Transformer(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         return functional.linear(states, (self.output or self.embedding).weight)
+
+
+class EncoderOptions(Settings):
+    text_encoder: Literal["lm", "new"] = "lm"
+    """What encodes the inputs that are read: the LM itself, or a new transformer."""
+    encoder_layers: int = Field(default=4, ge=1)
+    """The new transformer's layers."""
+    encoder_heads: int | None = Field(default=None, ge=1)
+    """Its attention heads. By default each is 64 wide."""
+    encoder_dropout: float = Field(default=0.1, ge=0, lt=1)
+    """Its dropout."""
+
+    @model_validator(mode="after")
+    def _for_a_new_encoder(self) -> Self:
+        names = ("encoder_layers", "encoder_heads", "encoder_dropout")
+        return self.only_with(self.text_encoder == "new", "text_encoder=new", *names)
+
+
+class NewEncoder(nn.Module):
+    """The text encoder of Ziegler et al. 2019: a new bidirectional transformer on the LM's embeddings."""
+
+    def __init__(self, lm: LanguageModel, options: EncoderOptions) -> None:
+        super().__init__()
+        heads = head_count(lm.width, options.encoder_heads, "encoder_heads")
+        self.blocks = EncoderBlocks(lm.width, heads, options.encoder_layers, options.encoder_dropout)
+        # Pretrained embeddings are small beside what a new block adds, and would be drowned without the first norm.
+        self.first_norm, self.last_norm = nn.LayerNorm(lm.width), nn.LayerNorm(lm.width)
+        initialise(self)
+
+    def forward(self, lm: LanguageModel, source: Source) -> Encoded:
+        """Returns a vector for each of the source's tokens. The cue is among them, so that no row is empty."""
+        ids, mask = pad_ids(source.ids, lm.device)
+        states = lm.embed(ids).to(self.first_norm.weight.dtype)
+        if (positions := families.position_embedding(lm.backbone)) is not None:
+            states = self.first_norm(states + positions(torch.arange(ids.shape[1], device=ids.device)))
+        else:
+            states = self.first_norm(states) + sinusoids(0, ids.shape[1], states)
+        return Encoded(self.last_norm(self.blocks(states, mask)), mask)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graftlm.decoding.scoring import normalise
+from graftlm.decoding.scoring import log_softmax
 from graftlm.inference.runners.native import library
 from graftlm.inference.runners.native.library import Unsuitable, Weights, buffer, pointer
 from graftlm.lm import families
@@ -62,7 +62,7 @@ class Kernel:
         ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
         states = lm(ids[None], ids[None] >= 0)
         self.weights = Weights(lm, int8, states.float().median(0).values)
-        expected = normalise(lm.logits(states))
+        expected = log_softmax(lm.logits(states))
         cache = SequenceCache(lm, None, 0, size, 1, 0)
         ours = self.logprobs(self.prefill([cache], [lm.embed(ids)], return_states=True))
         wrong = (expected[1:] - expected[:-1]).abs().mean()  # The error of another position's answer sets the scale.

@@ -12,7 +12,7 @@ from torch.nn import functional
 from graftlm.core.paths import cache_folder
 from graftlm.inference.runners.native import build
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, lay_out
+from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, realign_weight
 
 
 class Unsuitable(Exception):
@@ -114,11 +114,11 @@ class Weights:
         """`mean_state` is a typical final state of the LM."""
         self.int8, self._held = int8, list[Any]()
         key_heads, head_width, _ = lm.slot_shapes[0]
-        blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, relay=not int8), lm.windows))
+        blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, realign=not int8), lm.windows))
         if any(size % LANES for size in (lm.width, head_width, blocks[0].up.outputs)):
             raise Unsuitable(f"its widths are not multiples of {LANES}")
         if not int8:
-            lay_out(lm.model.get_output_embeddings().weight)
+            realign_weight(lm.model.get_output_embeddings().weight)
         norm, output = final_norm(lm), lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
         last, head = self._norm(norm), Linear(output, None)
         if int8:

@@ -1,0 +1,215 @@
+"""Running the LM with a KV cache: the prefill of a source, and then decoding a token at a time."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from graftlm.lm import seam
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache, kept_examples
+
+
+class KeysOnly(nn.Module):
+    """Stands in for a block. It runs the block as far as its keys and values, and returns its input unchanged."""
+
+    def __init__(self, block: nn.Module, config: Any) -> None:
+        super().__init__()
+        # These are new modules around the same weights, so that the LM's block stays as it is.
+        shared = [*block.parameters(), config, config.get_text_config()]
+        self.block = copy.deepcopy(block, {id(item): item for item in shared})
+        self.block.gradient_checkpointing = False  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:  # Some models read a block's attention type from the block.
+            return getattr(super().__getattr__("block"), name)
+
+    def forward(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        with contextlib.suppress(seam.KeysTaken):
+            self.block(hidden_states, *arguments, **keywords)
+        return hidden_states
+
+
+class Prefill(nn.Module):
+    """Computes a source's keys and values. The last block stops at them, since nothing depends on its output.
+
+    With `layers`, only that many blocks run, and all upper layers make their keys and values from the last one's
+    output. With `copy_maps`, they do so with trainable copies of their norms and key and value maps.
+    """
+
+    def __init__(self, lm: LanguageModel, layers: int | None = None, copy_maps: bool = False) -> None:
+        super().__init__()
+        blocks = list(lm.blocks)
+        shallow = layers is not None and layers < len(blocks)
+        self.depth = min(layers or len(blocks), len(blocks) - 1)
+        self.upper = nn.ModuleList(KeysOnly(block, lm.model.config) for block in blocks[self.depth :])
+        if shallow and copy_maps:
+            self._copy_maps(lm)
+
+    def forward(
+        self, lm: LanguageModel, inputs: Tensor, mask: Tensor, after: SourceKV | None = None
+    ) -> SourceKV | None:
+        """Takes right-padded token ids or embeddings that follow `after`. It returns None if they are all padding."""
+        if not mask.any():
+            return None
+        record: dict[int, tuple[Tensor, Tensor]] = {}
+        graft = lm.forward_context(mask, after, record=record, keys_only_from=self.depth)
+        view = _with_child(lm.backbone, lm.blocks_path, nn.ModuleList([*list(lm.blocks)[: self.depth], *self.upper]))
+        seam.run(view, inputs, graft)
+        keys, values = ([record[layer][part].contiguous() for layer in sorted(record)] for part in (0, 1))
+        return SourceKV(keys, values, mask, graft.positions)
+
+    def _copy_maps(self, lm: LanguageModel) -> None:
+        """Families name the maps differently, so they are found as the weights that the keys and values depend on."""
+        places = [
+            (module, name, weight)
+            for module in self.upper.modules()
+            for name, weight in module.named_parameters(recurse=False)
+        ]
+        ids = torch.zeros(1, 2, dtype=torch.long, device=lm.device)
+        with torch.enable_grad():
+            source_kv = self(lm, ids, torch.ones_like(ids, dtype=torch.bool))
+            total = torch.stack([slots.sum() for slots in source_kv.keys + source_kv.values]).sum()
+            gradients = torch.autograd.grad(total, [weight for _, _, weight in places], allow_unused=True)
+        for (module, name, weight), gradient in zip(places, gradients, strict=True):
+            if gradient is not None:
+                setattr(module, name, nn.Parameter(weight.detach().clone()))
+
+
+def _with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:
+    """Returns a shallow copy of `module` that has `child` at `path`."""
+    name, _, rest = path.partition(".")
+    view = copy.copy(module)
+    view._modules = {**module._modules, name: _with_child(module.get_submodule(name), rest, child) if rest else child}
+    return view
+
+
+class IncrementalDecoder(Protocol):
+    hidden: Tensor  # [N, D], the state at each row's last token.
+    activations: Activations  # What the last step recorded.
+
+    def step(self, tokens: Tensor) -> None:
+        """Appends a token [N] to each row. A decoder on the LM also takes an embedding [N, D]."""
+
+    def select(self, rows: Tensor) -> None:
+        """Keeps the rows [B', G'], as `DecoderState.select` does."""
+
+
+class SeamDecoder:
+    """Decodes through the seam. The rows start with `first`, which is unpadded ids or embeddings, after the source."""
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        source_kv: SourceKV | None,
+        first: Tensor,
+        steps: int,
+        attention_mode: AttentionMode = None,
+    ) -> None:
+        self.lm, self.source_kv, self.attention_mode = lm, source_kv, attention_mode
+        self.cache = TargetCache(first.shape[1] + min(steps, lm.context))
+        self.starts = source_kv.read_lengths if source_kv else first.new_zeros(len(first), dtype=torch.long)
+        self._run(first)
+
+    def _run(self, inputs: Tensor) -> None:
+        lm, cache, self.activations = self.lm, self.cache, Activations(self.attention_mode)
+        positions = self.starts[:, None] + cache.length + torch.arange(inputs.shape[1], device=inputs.device)
+        # A row that has filled the context is finished, but idles in its batch until the others are.
+        positions = positions.clamp(max=lm.context - 1)
+        graft = seam.ForwardContext(positions, lm.windows, self.source_kv, cache, activations=self.activations)
+        self.hidden = seam.run(lm.backbone, inputs, graft)[:, -1]
+        cache.length += inputs.shape[1]
+
+    def step(self, tokens: Tensor) -> None:
+        self._run(tokens[:, None])
+
+    def select(self, rows: Tensor) -> None:
+        if self.source_kv and (examples := kept_examples(rows, len(self.source_kv.mask), len(self.starts))) is not None:
+            self.source_kv = self.source_kv.select(examples)
+        self.starts = self.starts[rows.flatten()]
+        self.cache.select(rows.flatten())
+
+
+class LibraryCacheDecoder:
+    """Decodes with the cache of transformers, for LMs that the seam does not reach. Rows are padded on the left."""
+
+    def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
+        self.lm, self.activations = lm, Activations()
+        self.parameters = inspect.signature(lm.body.forward).parameters
+        self.mask = mask.flip(1)
+        shifted = torch.zeros_like(embeddings)
+        shifted[self.mask] = embeddings[mask]
+        self.cache: Any = None
+        self._run(shifted)
+
+    def _run(self, embeddings: Tensor) -> None:
+        assert self.lm.cache_argument
+        length = embeddings.shape[1]
+        recurrent = self.lm.cache_argument == "cache_params"  # Such a model masks its inputs, and not its past.
+        arguments = {"attention_mask": (self.mask[:, -length:] if recurrent else self.mask).long()}
+        if "position_ids" in self.parameters:
+            arguments["position_ids"] = (self.mask.cumsum(1) - 1).clamp(0, self.lm.context - 1)[:, -length:]
+        arguments[self.lm.cache_argument] = self.cache
+        output = self.lm.body(inputs_embeds=embeddings, use_cache=True, **arguments)
+        self.hidden, self.cache = output[0][:, -1], output[1]
+
+    def step(self, tokens: Tensor) -> None:
+        self.mask = torch.cat([self.mask, self.mask.new_ones(len(tokens), 1)], 1)
+        self._run(self.lm.embed(tokens[:, None]))
+
+    def select(self, rows: Tensor) -> None:
+        self.mask = self.mask[rows.flatten()]
+        self.cache.reorder_cache(rows.flatten())
+
+
+class UncachedDecoder:
+    """Runs the whole text again at each step. It is the last resort, for an LM with no cache that works."""
+
+    def __init__(self, lm: LanguageModel, embeddings: Tensor, mask: Tensor) -> None:
+        self.lm, self.embeddings, self.lengths, self.activations = lm, embeddings, mask.sum(1), Activations()
+        self._run()
+
+    def _run(self) -> None:
+        lengths = self.lengths.clamp(max=self.lm.context)
+        mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+        self.hidden = self.lm(self.embeddings[:, : mask.shape[1]], mask)[lengths.cumsum(0) - 1]
+
+    def step(self, tokens: Tensor) -> None:
+        self.embeddings = torch.nn.functional.pad(self.embeddings, (0, 0, 0, 1))
+        self.embeddings[torch.arange(len(tokens), device=tokens.device), self.lengths] = self.lm.embed(tokens)
+        self.lengths = self.lengths + 1
+        self._run()
+
+    def select(self, rows: Tensor) -> None:
+        self.embeddings, self.lengths = self.embeddings[rows.flatten()], self.lengths[rows.flatten()]
+
+
+class EmbeddingDecoder:
+    """Wraps a decoder, and gives it each new token through `embed`."""
+
+    def __init__(self, inner: IncrementalDecoder, embed: Callable[[Tensor], Tensor]) -> None:
+        self.inner, self.embed, self.hidden, self.activations = inner, embed, inner.hidden, inner.activations
+
+    def step(self, tokens: Tensor) -> None:
+        self.inner.step(self.embed(tokens))
+        self.hidden, self.activations = self.inner.hidden, self.inner.activations
+
+    def select(self, rows: Tensor) -> None:
+        self.inner.select(rows)
+
+
+def start_decoding(lm: LanguageModel, embeddings: Tensor, mask: Tensor, steps: int) -> IncrementalDecoder:
+    """Returns the fastest exact decoder that continues right-padded embeddings [B, S, D] with this LM."""
+    if lm.seam_fault is None:
+        last = embeddings[torch.arange(len(mask), device=mask.device), mask.sum(1) - 1]
+        return SeamDecoder(lm, Prefill(lm)(lm, embeddings[:, :-1], mask[:, 1:]), last[:, None], steps)
+    # Some families size their position biases by the padded width, which must then fit the context.
+    if lm.cache_argument and mask.shape[1] + steps <= lm.context:
+        return LibraryCacheDecoder(lm, embeddings, mask)
+    return UncachedDecoder(lm, embeddings, mask)
