@@ -34,7 +34,7 @@ class GenerateOptions(Settings):
     """Add each token and its log-probability."""
 
 
-class ScoreOptions(Settings):
+class ScoreOptions(Settings):  # The route takes exactly one of the two, so neither lists a default.
     text: str = Field(default_factory=str)
     texts: list[str] = Field(default_factory=list)
 

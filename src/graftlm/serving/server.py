@@ -13,7 +13,7 @@ from importlib.resources import files
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request, Response, Security
+from fastapi import APIRouter, FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
@@ -41,13 +41,13 @@ LAST_SECONDS = 5  # After the grace period, this long is left to send errors to 
 
 def make_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="graftlm", version=version("graftlm"), redoc_url=None)
-    # The middleware checks the key. This only has FastAPI describe it.
-    key: Any = {
-        "dependencies": [Security(HTTPBearer(scheme_name="key", auto_error=False))],
-        "responses": error_docs(401),
-    }
-    for router in (graftlm_routes(state), openai_routes(state)):
-        app.include_router(router, **(key if state.settings.api_key else {}))
+    guarded = APIRouter()
+    if state.settings.api_key:  # The middleware checks the key. This only makes FastAPI describe it.
+        bearer = HTTPBearer(scheme_name="key", auto_error=False)
+        guarded = APIRouter(dependencies=[Security(bearer)], responses=error_docs(401))
+    guarded.include_router(graftlm_routes(state))
+    guarded.include_router(openai_routes(state))
+    app.include_router(guarded)
     for path, (name, kind) in PAGE.items():
         content = files(__package__).joinpath("page", name).read_bytes()
         page: Any = Response(content, headers=PAGE_HEADERS, media_type=f"text/{kind}")  # A response is an ASGI app.
