@@ -17,7 +17,8 @@ from graftlm.experiments.compare.run import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime
-from graftlm.storage.models import find_model, load_model
+from graftlm.storage.folder import find_model
+from graftlm.storage.models import load_model
 from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings

@@ -19,8 +19,7 @@ from graftlm.core.errors import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
-from graftlm.storage.folder import input_names
-from graftlm.storage.models import find_model
+from graftlm.storage.folder import find_model, input_names
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:

@@ -16,7 +16,8 @@ from graftlm.encoders.backbone import Backbone
 from graftlm.inference.backend import Backend, Runtime
 from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
-from graftlm.storage.models import Shared, find_model, load_model
+from graftlm.storage.folder import find_model
+from graftlm.storage.models import Shared, load_model
 
 Folder = str | os.PathLike[str]  # A path, or a model's name on the Hub.
 

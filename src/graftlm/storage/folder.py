@@ -1,4 +1,4 @@
-"""The layout of a model folder, and how it changes in one step.
+"""The layout of a model folder, how one is found, and how it changes in one step. It does not import torch.
 
 `graftlm.json` names a subfolder that holds everything else. A save fills a new subfolder and then replaces that
 one file, so at every moment the folder holds the whole old model or the whole new one.
@@ -18,12 +18,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from graftlm.core.errors import GraftError, first_line
+from graftlm.core.paths import user_path
 
 FORMAT_VERSION = 3
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # A save deletes such folders, so no user's folder may match.
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT, LOCK)
 
 
@@ -145,6 +147,27 @@ def _sync(folders: set[Path]) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def find_model(name: str | os.PathLike[str]) -> Path:
+    """Returns a model's folder. OWNER/NAME[@REVISION] is fetched from the Hub, unless a folder OWNER is here."""
+    match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    if not match or Path(Path(name).parts[0]).exists():
+        return user_path(name)
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        folder = Path(hf_hub_download(match["repository"], MANIFEST, revision=match["revision"])).parent
+        wanted = [MANIFEST, f"{read_manifest(folder)['parts']}/*"]  # Earlier uploads' weights are left out.
+        # In the Hub's cache, a snapshot's folder is named after its commit.
+        return Path(snapshot_download(match["repository"], revision=folder.name, allow_patterns=wanted))
+    except GraftError:
+        raise
+    except Exception as error:  # The Hub client's errors share no base class.
+        raise GraftError(
+            f"{name} is not a folder, and the Hugging Face Hub gave no graftlm model of that name "
+            f"({first_line(error).rstrip('.')}). Give the folder that `graftlm train --out` wrote."
+        ) from error
 
 
 def input_names(folder: Path) -> list[str]:

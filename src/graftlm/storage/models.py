@@ -1,7 +1,5 @@
-"""Finding, saving and loading a model."""
+"""Saving and loading a model."""
 
-import os
-import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from graftlm.config.training import Dtype
 from graftlm.core.console import warn
 from graftlm.core.errors import GraftError, first_line
-from graftlm.core.paths import user_path
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.lm.template import Template
 from graftlm.lm.tokenizer import Tokenizer
@@ -24,32 +21,10 @@ from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
 from graftlm.storage.card import write_card
-from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder, read_manifest
+from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder
 
 GRAFT_WEIGHTS = "graft.safetensors"
 T = TypeVar("T")
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
-
-
-def find_model(name: str | os.PathLike[str]) -> Path:
-    """Returns a model's folder. OWNER/NAME[@REVISION] is fetched from the Hub, unless a folder OWNER is here."""
-    match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
-    if not match or Path(Path(name).parts[0]).exists():
-        return user_path(name)
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    try:
-        folder = Path(hf_hub_download(match["repository"], MANIFEST, revision=match["revision"])).parent
-        wanted = [MANIFEST, f"{read_manifest(folder)['parts']}/*"]  # Earlier uploads' weights are left out.
-        # In the Hub's cache, a snapshot's folder is named after its commit.
-        return Path(snapshot_download(match["repository"], revision=folder.name, allow_patterns=wanted))
-    except GraftError:
-        raise
-    except Exception as error:  # The Hub client's errors share no base class.
-        raise GraftError(
-            f"{name} is not a folder, and the Hugging Face Hub gave no graftlm model of that name "
-            f"({first_line(error).rstrip('.')}). Give the folder that `graftlm train --out` wrote."
-        ) from error
 
 
 def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bool, self_contained: bool) -> None:

@@ -19,7 +19,8 @@ from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
 from graftlm.model.spec import ColumnSpec
-from graftlm.storage.models import SavedModel, find_model
+from graftlm.storage.folder import find_model
+from graftlm.storage.models import SavedModel
 
 
 @dataclass

@@ -8,8 +8,8 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
 from graftlm.core.errors import GraftError, choices
 from graftlm.methods.base import Method, methods
-from graftlm.storage.folder import read_manifest
-from graftlm.storage.models import find_model, read_spec
+from graftlm.storage.folder import find_model, read_manifest
+from graftlm.storage.models import read_spec
 
 # These settings decide the input columns and how they become text, which --from takes from its model.
 INPUT_SETTINGS = ("input", "kind", "as_text", "columns", "kinds", "prompt", "chat")

@@ -180,8 +180,8 @@ class Trainer:
             for key, tensor in update.optimizer.state.get(weight, {}).items()
         }
         best = {} if self.state.best_step == self.step else self.best  # The same weights are not saved twice.
-        progress = {"counters": asdict(update.counters), "course": asdict(self.state)}
-        return gather(self.tensors), ResumeState(progress, gather(moments), gather(best))
+        stored = {"counters": asdict(update.counters), "course": asdict(self.state)}
+        return gather(self.tensors), ResumeState(stored, gather(moments), gather(best))
 
     def _resume(self, saved: ResumeState) -> None:
         """Restores all of `_snapshot` but the weights, which the model has already. It empties `saved` as it goes."""
