@@ -1,6 +1,7 @@
 """The object that users hold."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,7 +26,7 @@ from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import stream
 from graftlm.inference.rows import is_row, open_rows, read_rows
 from graftlm.inference.score import score_texts
-from graftlm.inference.table_job import fill
+from graftlm.inference.table_job import generate_table
 from graftlm.storage.export import export_model
 from graftlm.storage.models import save_model
 
@@ -76,29 +77,38 @@ class Generator:
         resume: bool = False,
         **settings: Any,
     ) -> Result | list[Result]:
-        """A result for one row, given as a dict, or a list of results for many, in order.
+        """Returns a result for one row, given as a dict, or a list of results for many, in order.
 
         `out` names a file for the table with the new text. `only_missing` leaves out rows that have a target.
-        `resume` keeps the texts that an interrupted job for `out` had written.
+        `resume` keeps the texts that an interrupted run for `out` had generated.
         """
+        results = list(self._generate_iter(rows, out, only_missing, resume, **settings))
+        return results[0] if is_row(rows) else results
+
+    def _generate_iter(
+        self, rows: Any, out: str | os.PathLike[str] | None, only_missing: bool, resume: bool, /, **settings: Any
+    ) -> Iterator[Result]:
+        """Yields `generate`'s results as they come, so that the command need not hold those of a large table."""
         if resume and out is None:
             raise GraftError("resume needs out, beside which a job keeps its texts.")
+        finish_reasons = Counter[str]()
         with self._working(settings) as runtime:
             reading, decoding = self._settings(settings)
             if out is not None:
                 runtime.distributed.on_main_process(partial(check_writable, out := user_path(out)))
             elif isinstance(rows, list | tuple) and not rows:
-                return []
+                return
             table = open_rows(self._model, rows, reading)
-            results = fill(runtime, table, reading, decoding, out, only_missing, resume)
-            if cut := sum(result.finish_reason == "length" for result in results):
+            for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume):
+                finish_reasons[result.finish_reason] += 1
+                yield result
+            if cut := finish_reasons["length"]:
                 note(f"{cut} text(s) reached the length limit: {decoding.max_new_tokens} tokens, or the LM's context.")
-        if is_row(rows) and not results:
+        if is_row(rows) and not finish_reasons:
             raise GraftError("The row was skipped, so there is no result. Drop only_missing and skip_broken.")
-        return results[0] if is_row(rows) else results
 
     def stream(self, row: Row, **settings: Any) -> Iterator[str]:
-        """Pieces of text as they are written. They join to what `generate` gives."""
+        """Yields pieces of text as they are generated. They join to what `generate` returns."""
         with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
             if decoding.check:
@@ -112,7 +122,7 @@ class Generator:
     @overload
     def score(self, rows: Any, texts: Sequence[str], **settings: Any) -> list[Result]: ...
     def score(self, rows: Any, texts: str | Sequence[str], **settings: Any) -> Result | list[Result]:
-        """How likely each text is as the whole target of its row. One row may be given many texts."""
+        """Returns how likely each text is as the whole target of its row. One row may be given many texts."""
         with quiet(settings.pop("quiet", False)):
             inputs = self._every_row(rows, Reading.parse(settings))
             many = [texts] if isinstance(texts, str) else list(texts)
@@ -133,7 +143,7 @@ class Generator:
         report: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
-        """The object that `graftlm evaluate --json` prints. `target` names the column with the references.
+        """Returns the object that `graftlm evaluate --json` prints. `target` names the column with the references.
 
         `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
         `report` names an HTML file to write.
@@ -150,7 +160,7 @@ class Generator:
             try:
                 if report is not None and not runtime.distributed.rank:
                     write_page(Path(report), evaluation_page(self._runtime, self._record, examples, scores))
-            except GraftError as error:  # the scores took long, and are still good
+            except GraftError as error:  # The scores took long, and are still good.
                 warn(f"The report was not written. {error}")
         return dict(scores)
 
@@ -164,7 +174,7 @@ class Generator:
         export_model(self._model, user_path(out))
 
     def explain(self, **settings: Any) -> str:
-        """Which path decodes, and why it is not a faster one."""
+        """Says which path decodes, and why it is not a faster one."""
         self._settings(settings)  # They are checked, although every search runs on the same path.
         return self._runtime.backend.explain()
 
@@ -175,9 +185,9 @@ class Generator:
         with quiet(settings.pop("quiet", False)), distributed.running(self._model.device):
             yield replace(self._runtime, distributed=distributed)
 
-    def _settings(self, given: Mapping[str, Any]) -> tuple[Reading, Decoding]:
-        reading = {key: value for key, value in given.items() if key in Reading.model_fields}
-        decoding = {key: value for key, value in given.items() if key not in reading}
+    def _settings(self, settings: Mapping[str, Any]) -> tuple[Reading, Decoding]:
+        reading = {key: value for key, value in settings.items() if key in Reading.model_fields}
+        decoding = {key: value for key, value in settings.items() if key not in reading}
         return Reading.parse(reading), self._model.spec.decoding.overridden(decoding)
 
     def _every_row(self, data: Any, reading: Reading) -> list[Inputs]:
@@ -185,4 +195,4 @@ class Generator:
             return []
         if reading.skip_broken:
             raise GraftError("skip_broken works in train, generate and evaluate. Here, mend or remove those rows.")
-        return list(read_rows(self._runtime, open_rows(self._model, data, reading), reading).values())
+        return list(read_rows(self._runtime, open_rows(self._model, data, reading), reading)[1])

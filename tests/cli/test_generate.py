@@ -2,9 +2,12 @@ import json
 
 import openpyxl
 import pytest
+from chunking import in_chunks
 from support import COLOURS, read_csv, train, write_csv
 
 from graftlm.data.readers import read_table
+from graftlm.data.writers import write_table
+from graftlm.inference.generate import generate
 
 GAPS = [
     {"sku": "007", "Colour": "red", "Text": ""},
@@ -58,6 +61,50 @@ def test_only_missing_fills_the_gaps_in_place(cli, colours, tmp_path):
     assert [(result["row"], result["text"]) for result in lines(printed)] == [(0, "apple"), (3, "sky")]
     assert read_csv(table) == [GAPS[0] | {"Text": "apple"}, *GAPS[1:3], GAPS[3] | {"Text": "sky"}]
     assert cli("generate", colours, "--data", table, "--only-missing", "--out", table, "--json")[:2] == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("extension", "flags"), [("csv", ["--check"]), ("jsonl", ["--only-missing"]), ("parquet", ["-n", 2])]
+)
+def test_a_large_table_gets_the_texts_and_messages_of_a_small_one(cli, colours, tmp_path, extension, flags):
+    table, out = tmp_path / f"t.{extension}", tmp_path / f"out.{extension}"
+    rows = [*GAPS, {"sku": "x", "Colour": "", "Text": ""}] * 3 + [{"Colour": "pink"}, {"Colour": "teal"}]
+    write_table(read_table(rows), table, {})
+
+    def run():
+        sampling = ["--temperature", 2, "--seed", 1, "--max-new-tokens", 4]
+        status, printed, log = cli("generate", colours, "--data", table, "--out", out, "--json", *sampling, *flags)
+        messages = [line for line in log.splitlines() if "read in pieces" not in line]
+        return status, [(result["row"], result["text"]) for result in lines(printed)], read_table(out).rows, messages
+
+    small = run()
+    with in_chunks(2, large_above=4):
+        assert run() == small
+    assert small[0] == 0 and "3 row(s) have no inputs" in str(small[3]) and "'pink' and 1 more" in str(small[3])
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [({"colour": b"red"}, "column 'colour'"), ({"colour": "red", "file": b"raw"}, "holds bytes")]
+)
+def test_a_fault_in_the_last_chunk_shows_before_any_text(cli, colours, tmp_path, monkeypatch, last, message):
+    write_table(read_table([{"sku": "a"}] * 9 + [last]), tmp_path / "t.parquet", {})
+    monkeypatch.setattr("graftlm.inference.table_job.generate", None)
+    with in_chunks(2, large_above=4):
+        status, _, log = cli("generate", colours, "--data", tmp_path / "t.parquet", "--out", tmp_path / "out.csv")
+    assert status == 2 and "row 10" in log and message in log
+    assert not list(tmp_path.glob("*out*"))
+
+
+def test_the_results_of_a_large_table_are_printed_before_the_last_is_generated(cli, colours, tmp_path, monkeypatch):
+    def generate_until_row_8(runtime, rows, settings, indices, *args):
+        if 8 in indices:
+            raise KeyboardInterrupt
+        return generate(runtime, rows, settings, indices, *args)
+
+    monkeypatch.setattr("graftlm.inference.table_job.generate", generate_until_row_8)
+    with in_chunks(2, large_above=4):
+        printed = cli("generate", colours, "--data", write_csv(tmp_path / "t.csv", [{"colour": "red"}] * 10))[1]
+    assert printed == "apple\n" * 8
 
 
 def test_new_columns_never_replace_the_users(cli, colours, tmp_path):

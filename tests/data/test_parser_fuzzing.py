@@ -26,7 +26,7 @@ from graftlm.data.media.arrays import parse_array
 from graftlm.data.media.kinds import guess_kind
 from graftlm.data.media.pictures import parse_pictures
 from graftlm.data.media.sounds import parse_sound
-from graftlm.data.readers import pieces, read_table
+from graftlm.data.readers import read_table
 from graftlm.data.writers import write_table
 from graftlm.experiments.compare.plan import variant
 from graftlm.experiments.rating import read_ratings
@@ -95,9 +95,8 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_damaged_table(name, tmp_path, monkeypatch):
     path, refused = tmp_path / name, 0
-    monkeypatch.setattr(profile, "SAMPLE", 2)
     for seed, data in enumerate(FILES[name]()):
-        monkeypatch.setattr(pieces, "SMALL_BYTES", 10**9 * (seed % 2))
+        monkeypatch.setattr(profile, "SAMPLE", 100 if seed % 2 else 2)
         path.write_bytes(data)
         try:
             read_dataset(path, None, TrainSettings(target="text", strip_html=True))

@@ -4,6 +4,7 @@ import lzma
 
 import pytest
 
+from graftlm.config.training import Reading
 from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
 
@@ -17,10 +18,10 @@ def separated(separator):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="t.csv", **options):
+    def read(content, name="t.csv", expect=(), **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, **options)
+        return read_table(path, Reading(**options), expect)
 
     return read
 
@@ -102,6 +103,13 @@ def test_long_cell_leaves_the_global_limit_alone(read):
 
 def test_a_stray_zero_byte_is_not_utf16(read):
     assert read("first,second,new\n\0,,x\n").cells("first") == ["\0"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("cells", [["Acme™", "Café"], ["5 €"], ["Größe", "½"], ["“ação”"], ["3 m²", "£20", "Ærø"]])
+def test_a_few_western_characters_are_read_right(read, cells, encoding):
+    content = "name;price;text\r\n" + "".join(f"Hat;29.64;{cell}\r\n" for cell in cells)
+    assert read(content.encode(encoding)).cells("text") == cells
 
 
 def test_tsv_without_quoting(read):

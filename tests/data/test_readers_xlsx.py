@@ -1,6 +1,7 @@
 import openpyxl
 import pytest
 
+from graftlm.config.training import Reading
 from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
 
@@ -36,11 +37,11 @@ def test_titles_merges_codes_and_blank_rows(save):
 
 def test_choice_of_sheet(save):
     path = save(Notes=[["read me"], ["first"]], Shoes=[["text"], ["x"]], Empty=[])
-    assert read_table(path, sheet="shoes").rows == read_table(path, expect=["text"]).rows == [{"text": "x"}]
+    assert read_table(path, Reading(sheet="shoes")).rows == read_table(path, expect=["text"]).rows == [{"text": "x"}]
     with pytest.raises(GraftError, match=r"'Notes', 'Shoes'.*--sheet"):
         read_table(path)
     with pytest.raises(GraftError, match="Did you mean 'Shoes'"):
-        read_table(path, sheet="Shoe")
+        read_table(path, Reading(sheet="Shoe"))
     with pytest.raises(GraftError, match="several sheets"):
         read_table(save(Train=[["text"], ["x"]], Test=[["text"], ["y"]]), expect=["text"])
 

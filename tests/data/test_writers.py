@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl.styles import Font
 
+from graftlm.config.training import Reading
 from graftlm.core.errors import GraftError
 from graftlm.data.readers import read_table
 from graftlm.data.writers import check_writable, write_table
@@ -114,8 +115,8 @@ def workbook(tmp_path):
 
 
 def test_workbook_keeps_everything_else(workbook):
-    write_table(read_table(workbook, sheet="Sheet"), workbook, {"text": ["=1+1", "gap", " a\r\n"]})
-    assert read_table(workbook, sheet="Sheet").rows == [
+    write_table(read_table(workbook, Reading(sheet="Sheet")), workbook, {"text": ["=1+1", "gap", " a\r\n"]})
+    assert read_table(workbook, Reading(sheet="Sheet")).rows == [
         {"price": 2, "double": 4, "text": "=1+1"},
         {"price": None, "double": None, "text": "gap"},
         {"price": 3, "double": None, "text": " a\r\n"},
@@ -132,7 +133,7 @@ def test_workbook_keeps_everything_else(workbook):
 
 def test_a_formula_is_not_overwritten(workbook):
     with pytest.raises(GraftError, match=r"line 4.*formula"):
-        write_table(read_table(workbook, sheet="Sheet"), workbook, {"double": ["x", None, None]})
+        write_table(read_table(workbook, Reading(sheet="Sheet")), workbook, {"double": ["x", None, None]})
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,10 @@ def test_a_run_of_byte_tokens_streams_whole(tmp_path):
 def test_a_frames_row_is_a_row_and_candidates_know_their_row(colours):
     model, frame = graftlm.load(colours), pytest.importorskip("pandas").DataFrame(COLOURS[:2])
     assert model.generate(frame.iloc[1]).text == "sky"
-    assert [[own.row for own in result.candidates] for result in model.generate(frame, n=2)] == [[0, 0], [1, 1]]
+    assert [[candidate.row for candidate in result.candidates] for result in model.generate(frame, n=2)] == [
+        [0, 0],
+        [1, 1],
+    ]
 
 
 def test_what_the_model_does_not_read_or_cannot_fill_is_said(colours, capsys):

@@ -1,6 +1,7 @@
 """An interrupted `generate --out` goes on from the texts that it had written."""
 
 import pytest
+from chunking import in_chunks
 from support import write_csv
 
 import graftlm
@@ -11,17 +12,17 @@ FLAGS = ["--temperature", 2, "--seed", 1, "-n", 2, "--max-new-tokens", 8]
 
 
 @pytest.fixture
-def job(colours, cli, tmp_path, monkeypatch):
+def run_command(colours, cli, tmp_path, monkeypatch):
     """Runs the command, and gives how many rows it wrote, with its output. It is interrupted after `most` rows."""
     add, table = Journal.add, write_csv(tmp_path / "rows.csv", ROWS)
 
     def run(*more, most=99):
         written = []
 
-        def adding(*own):
+        def adding(*args):
             if len(written) == most:
                 raise KeyboardInterrupt
-            written.append(add(*own))
+            written.append(add(*args))
 
         monkeypatch.setattr(Journal, "add", adding)
         _, printed, error = cli("generate", colours, "--data", table, "--out", tmp_path / "out.csv", "--json", *more)
@@ -31,25 +32,35 @@ def job(colours, cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("more", [[], ["--check"]])
-def test_the_rest_is_written_and_the_table_is_the_same(job, tmp_path, more):
-    count, printed, _ = job(*FLAGS, *more)
+def test_the_rest_is_written_and_the_table_is_the_same(run_command, tmp_path, more):
+    count, printed, _ = run_command(*FLAGS, *more)
     whole = (tmp_path / "out.csv").read_bytes()
     (tmp_path / "out.csv").unlink()
-    assert job(*FLAGS, *more, most=4)[0] == 4
-    assert job(*FLAGS, *more, "--resume", most=2)[0] == 2
+    assert run_command(*FLAGS, *more, most=4)[0] == 4
+    assert run_command(*FLAGS, *more, "--resume", most=2)[0] == 2
     torn = next((tmp_path / "out.csv.unfinished").iterdir())
     torn.write_bytes(torn.read_bytes()[:-9])
-    assert job(*FLAGS, *more, "--resume")[:2] == (count - 5, printed)
+    assert run_command(*FLAGS, *more, "--resume")[:2] == (count - 5, printed)
     assert (tmp_path / "out.csv").read_bytes() == whole
     assert not (tmp_path / "out.csv.unfinished").exists()
 
 
-def test_what_has_changed_is_written_anew(job, tmp_path):
-    job(*FLAGS, most=8)
-    assert "--resume would keep them" in job(*FLAGS, most=0)[2]
-    assert "other settings" in job("--beams", 2, "--resume", most=0)[2]
+def test_a_large_table_resumes_with_one_count_for_all_its_chunks(run_command, tmp_path):
+    run_command(*FLAGS)
+    whole = (tmp_path / "out.csv").read_bytes()
+    run_command(*FLAGS, most=6)
+    with in_chunks(1, large_above=2):
+        count, _, log = run_command(*FLAGS, "--resume")
+    assert (count, (tmp_path / "out.csv").read_bytes()) == (3, whole)
+    assert log.count("Resuming") == 1 and "6 of 9 rows" in log
+
+
+def test_what_has_changed_is_written_anew(run_command, tmp_path):
+    run_command(*FLAGS, most=8)
+    assert "--resume would keep them" in run_command(*FLAGS, most=0)[2]
+    assert "other settings" in run_command("--beams", 2, "--resume", most=0)[2]
     write_csv(tmp_path / "rows.csv", [{"colour": "blue"}] * 3 + ROWS[3:])
-    assert job(*FLAGS, "--resume")[0] in (3, 4)
+    assert run_command(*FLAGS, "--resume")[0] in (3, 4)
 
 
 def test_another_model_does_not_get_the_texts(colours, tmp_path):

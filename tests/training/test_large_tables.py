@@ -1,12 +1,12 @@
-"""A table that is read in pieces gives the run that it would give whole. Here "large" is 40 rows."""
+"""A table that is read in chunks gives the run that it would give whole. Here "large" is 40 rows."""
 
 import gzip
 import json
-from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from chunking import in_chunks
 from datasets import Dataset
 from media_samples import image_bytes, noise
 from support import EXACT, assert_equal, train, write_csv
@@ -14,8 +14,6 @@ from support import EXACT, assert_equal, train, write_csv
 import graftlm
 from graftlm import GraftError
 from graftlm.config.training import TrainSettings
-from graftlm.data import profile
-from graftlm.data.readers import pieces
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.training.dataset import read_dataset
 
@@ -33,16 +31,8 @@ ROWS = [
 ]
 
 
-@contextmanager
-def in_pieces():
-    with pytest.MonkeyPatch.context() as patch:
-        for module, name, value in ((pieces, "SMALL_BYTES", 0), (pieces, "PIECE_ROWS", 32), (profile, "SAMPLE", 40)):
-            patch.setattr(module, name, value)
-        yield patch
-
-
 def written(form, folder):
-    lines = "".join(json.dumps({key: own for key, own in row.items() if own}) + "\n" for row in ROWS).encode()
+    lines = "".join(json.dumps({key: cell for key, cell in row.items() if cell}) + "\n" for row in ROWS).encode()
     match form:
         case "csv":
             return write_csv(folder / "a.csv", ROWS)
@@ -61,10 +51,10 @@ def written(form, folder):
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl.gz", "tsv", "parquet", "dataset"])
-def test_pieces_give_the_examples_of_the_whole(tmp_path, form):
+def test_chunks_give_the_examples_of_the_whole(tmp_path, form):
     data, settings = written(form, tmp_path), TrainSettings(target="text")
     whole = read_dataset(data, None, settings)
-    with in_pieces():
+    with in_chunks():
         large = read_dataset(data, None, settings)
     assert not isinstance(large.train, list) and len(large.table.rows) == 400  # every id is new, up to 1,000
     assert (list(large.train), large.valid, large.digest) == (whole.train, whole.valid, whole.digest)
@@ -75,11 +65,11 @@ def test_pieces_give_the_examples_of_the_whole(tmp_path, form):
 def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
     rows = [{key: row[key] for key in ("size", "code", "price", "rare", "text")} for row in ROWS]
     path, settings = write_csv(tmp_path / "a.csv", rows), TrainSettings(target="text")
-    with in_pieces():
+    with in_chunks():
         large = read_dataset(path, None, settings)
     assert len(large.table.rows) < 80
     assert large.columns.specs() == read_dataset(path, None, settings).columns.specs()
-    assert [own.kind for own in large.schema.inputs] == ["label", "label", "number", "label"]
+    assert [column.kind for column in large.schema.inputs] == ["label", "label", "number", "label"]
 
 
 @pytest.mark.parametrize(
@@ -87,17 +77,19 @@ def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
     [
         lambda i: {"x": "a b", "text": '["one", "two"]' if i != 5 else "one"},
         lambda i: {"x": "1.250" if i != 399 else "0,5", "text": "one"},
+        lambda i: {"x": "1.250" if i != 399 else "1,250", "y": "a", "text": "one"},
+        lambda i: {"x": "a b", "text": '["one", "two"]' if i < 300 else "[]"},
         lambda i: {"store_id": f"s{i % 70}", "x": "a b", "text": "one"},
         lambda i: {"x": f"v{i % 30}" if i != 350 else "long " * 30, "text": "one"},
         lambda i: {"x": "a b" * (i < 398), "text": "one" * (i < 398)},
         lambda i: {"x": f"v{i % 150}", "rare": "a" * (i in (9, 300)), "text": "one" * (i != 9)},
     ],
-    ids=["lists", "marks", "ids", "a long cell", "blank rows", "a sparse column"],
+    ids=["lists", "marks", "two readings", "empty lists", "ids", "a long cell", "blank rows", "a sparse column"],
 )
-def test_what_one_piece_cannot_tell_is_decided_for_the_table(tmp_path, row):
+def test_what_one_chunk_cannot_tell_is_decided_for_the_table(tmp_path, row):
     path, settings = write_csv(tmp_path / "a.csv", list(map(row, range(400)))), TrainSettings(target="text")
     whole = read_dataset(path, None, settings)
-    with in_pieces():
+    with in_chunks():
         large = read_dataset(path, None, settings)
     assert (list(large.train), large.columns.specs()) == (whole.train, whole.columns.specs())
 
@@ -105,12 +97,12 @@ def test_what_one_piece_cannot_tell_is_decided_for_the_table(tmp_path, row):
 def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache):
     path, settings = write_csv(tmp_path / "a.csv", ROWS), {"steps": 3, "valid_share": 0.1, "max_target_tokens": 5}
     whole, report = train(path, lm, **settings), graftlm.inspect(path, "text", lm=lm, **EXACT)
-    with in_pieces() as patch:
+    with in_chunks() as patch:
         assert_equal(train(path, lm, **settings)._model.state_dict(), whole._model.state_dict())
         for key, value in graftlm.inspect(path, "text", lm=lm, **EXACT).items():
             assert key in ("estimate", "inputs") or value == report[key]
         calls, encode = [], Tokenizer.encode
-        patch.setattr(Tokenizer, "encode", lambda *own, **more: calls.append(1) or encode(*own, **more))
+        patch.setattr(Tokenizer, "encode", lambda *args, **more: calls.append(1) or encode(*args, **more))
 
         def tokenised():
             calls.clear()
@@ -130,7 +122,7 @@ def test_pictures_and_vectors_stay_on_the_disk(lm, tiny_encoder, tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
     settings = {"steps": 2, "kinds": {"image": {"model": tiny_encoder("vit")}}}
     whole = train(path, lm, **settings)
-    with in_pieces():
+    with in_chunks():
         assert_equal(train(path, lm, **settings)._model.state_dict(), whole._model.state_dict())
 
 
@@ -143,25 +135,23 @@ def test_pictures_and_vectors_stay_on_the_disk(lm, tiny_encoder, tmp_path):
         ("a.jsonl", '{"price": }', "line 101: not valid JSON .* at line 101"),
     ],
 )
-def test_a_fault_far_down_is_named_without_reading_the_table_whole(tmp_path, name, last, words):
+def test_a_fault_far_down_is_named(tmp_path, name, last, words):
     good = ["price,text", *["1,a"] * 100] if name == "a.csv" else ['{"price": 1, "text": "a"}'] * 100
     (tmp_path / name).write_text("\n".join([*good, last]))
-    with in_pieces() as patch, pytest.raises(GraftError, match=words):
-        patch.setattr(profile, "GROWTH", 1e20)
-        patch.setattr("graftlm.training.dataset.open_table", None)
+    with in_chunks(), pytest.raises(GraftError, match=words):
         train(tmp_path / name, "no-such-lm", input="price:number")
 
 
-def test_a_layout_that_cannot_stream_is_read_whole(tmp_path):
-    (tmp_path / "a.csv").write_text("size,text\n" + "small,a\n" * 100 + "large,café\n", encoding="cp1252")
-    with in_pieces():
-        assert read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).labelled.examples[
-            -1
-        ].references == ["café"]
+def test_an_encoding_that_shows_only_in_the_last_row_is_guessed(tmp_path, monkeypatch):
+    monkeypatch.setattr("graftlm.data.source.START_BYTES", 4096)
+    (tmp_path / "a.csv").write_text("size,text\n" + "small,a\n" * 1000 + "large,café\n", encoding="cp1252")
+    with in_chunks():
+        examples = read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).labelled.examples
+    assert not isinstance(examples, list) and examples[-1].references == ["café"]
 
 
 def test_a_cache_that_cannot_be_written_only_warns(lm, tmp_path, cache, capsys):
     cache.write_text("a file")
-    with in_pieces():
+    with in_chunks():
         train(write_csv(tmp_path / "a.csv", ROWS), lm, steps=1)
     assert "the tokens are held in memory" in capsys.readouterr().err

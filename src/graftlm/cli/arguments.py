@@ -88,7 +88,7 @@ def train_settings(assignments: list[str] | None, config: str | None, *groups: A
 
 def check_files(data: str | None, out: Path | None = None) -> None:
     """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
-    from graftlm.data.readers.files import find_table
+    from graftlm.data.readers import find_table
     from graftlm.data.writers import check_writable
 
     if data:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -123,15 +124,15 @@ def generate(
         for piece in model.stream(rows[0], **settings):
             show(piece, end="")
         return show("")
-    asked = {"out": out, "only_missing": only_missing, "resume": resume} | settings
-    with sharing(model, folder, rows, asked) as together:
-        results: Any = model.generate(rows if data else rows[0], distributed=together, **asked)
-        results = results if data else [results]
-        if json or logprobs:
-            for result in results:
-                show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
-        elif not out:
-            show_texts(results)
+    with sharing(model, folder, rows, out, only_missing, resume, settings) as together:
+        settings["distributed"] = together
+        results: Any = model._generate_iter(rows if data else rows[0], out, only_missing, resume, **settings)
+        with closing(results):
+            if not (json or logprobs or out):
+                return show_texts(results)
+            for result in results:  # Each is printed or dropped as it comes, so memory does not grow with the table.
+                if json or logprobs:
+                    show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
 
 
 def serve(

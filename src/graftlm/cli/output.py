@@ -1,10 +1,11 @@
 """Prints the commands' results on stdout."""
 
-import io
 import json
+import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import graftlm
@@ -24,13 +25,15 @@ def show_json(value: Any) -> None:
     show(text)
 
 
-def show_texts(results: Sequence[Result]) -> None:
-    texts = [candidate.text for result in results for candidate in result.candidates]
+def show_texts(results: Iterable[Result]) -> None:
+    count, has_line_breaks = 0, False
     for candidate in (candidate for result in results for candidate in result.candidates):
         show(candidate.text)
+        count += 1
+        has_line_breaks |= "\n" in candidate.text
         if candidate.unsupported:
             warn(f"Row {candidate.row + 1}: no input gave {', '.join(map(repr, candidate.unsupported))}.")
-    if len(texts) > 1 and any("\n" in text for text in texts):
+    if count > 1 and has_line_breaks:
         note("Some texts have several lines. --json or --out keeps them apart.")
 
 
@@ -48,5 +51,9 @@ def sharing(model: "graftlm.Generator", *command: Any) -> Iterator[bool]:
     distributed = init_distributed(model._model.device)
     together = distributed.world_size > 1 and len(set(distributed.all_gather(lambda: repr(command)))) == 1
     hidden = together and distributed.rank > 0
-    with silent(hidden), redirect_stdout(io.StringIO()) if hidden else nullcontext():
+    with (
+        Path(os.devnull).open("w", encoding="utf-8") as null,
+        silent(hidden),
+        redirect_stdout(null if hidden else sys.stdout),
+    ):
         yield together

@@ -25,8 +25,12 @@ class Example:
 
     @cached_property
     def key(self) -> str:
-        """Equal for equal inputs."""
+        """Returns a digest that is equal for equal inputs."""
         return fingerprint(self.inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An example on the disk keeps its key, which would otherwise be computed at every read."""
+        return self.__dict__ | {"key": self.key}
 
 
 def references(cell: Any) -> list[str]:

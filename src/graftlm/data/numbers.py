@@ -1,7 +1,7 @@
 """Numbers as people write them: decimal commas, grouped thousands and typographic signs."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from graftlm.data.table import Table
@@ -12,7 +12,7 @@ _SPACERS = " \u00a0\u2009\u202f'\u2019"
 
 def _convention(decimal: str, group: str) -> re.Pattern[str]:
     thousands = rf"[1-9]\d{{0,2}}(?P<mark>[{group}{_SPACERS}])\d{{3}}(?:(?P=mark)\d{{3}})*"
-    lakhs = r"|[1-9]\d?(?:,\d\d)+,\d{3}" if group == "," else ""  # 12,34,567 in India
+    lakhs = r"|[1-9]\d?(?:,\d\d)+,\d{3}" if group == "," else ""  # India writes 12,34,567.
     return re.compile(
         rf"(?P<sign>[-+]?)(?P<whole>\d+|{thousands}{lakhs}|(?=[{decimal}]\d))"
         rf"(?:[{decimal}](?P<fraction>\d+))?(?P<exponent>[eE][-+]?\d+)?",
@@ -32,53 +32,57 @@ def may_be_number(text: str) -> bool:
     return bool(_readings(text))
 
 
+def mark_clue(cell: Any) -> str | None:
+    """Returns the decimal mark that a cell proves. A number with two readings gives the mark that it holds, and "?"."""
+    readings = _readings(cell)
+    if len(set(readings.values())) == 2:
+        return ",?" if "," in cell else ".?"
+    return next(iter(readings)) if len(readings) == 1 else None
+
+
 def decimal_mark(cells: Sequence[Any]) -> str | None:
-    """The decimal mark that the cells prove, if they agree on one."""
-    marks = _proven(map(_readings, cells))
+    """Returns the decimal mark that the cells prove, if they agree on one."""
+    marks = _CONVENTIONS.keys() & set(map(mark_clue, cells))
     return marks.pop() if len(marks) == 1 else None
 
 
 def canonical_numbers(table: Table, column: str, trained: str | None = None) -> list[Any]:
-    """The column's cells, with each number spelled so that float() reads it. Digits stay as typed.
+    """Returns the column's cells, with each number written so that float() reads it. Digits stay as typed.
 
     "1,234" and "1.234" can each be read in two ways. The column's other numbers decide, and failing that the
     decimal mark of the training table, `trained`, and the file's separator. If those don't, the cell becomes
     an `Ambiguous`.
     """
     cells = table.cells(column)
-    readings = [_readings(cell) for cell in cells]
-    doubtful = {index for index, own in enumerate(readings) if len(set(own.values())) == 2}
+    clues = table.totals[column].marks if column in table.totals else set(map(mark_clue, cells))
+    marks = _CONVENTIONS.keys() & clues
     # Semicolons separate cells where the comma is the decimal mark; elsewhere a point is simply a point.
     usual = "," if table.delimiter == ";" else trained or "."
-    marks = table.totals[column].marks if column in table.totals else _proven(readings)
-    if not marks and (trained == usual or (not trained and all(usual in cells[index] for index in doubtful))):
+    if not marks and (trained == usual or (not trained and clues <= {None, f"{usual}?"})):
         marks = {usual}
-    if "," in marks and any("," in cells[i] or "." in cells[i] for i, own in enumerate(readings) if own):
-        table.tell(f"{table.name}, column {column!r}: read with a decimal comma.")
-    for index, own in enumerate(readings):
-        if index not in doubtful:
-            cells[index] = next(iter(own.values()), cells[index])
+    for index, cell in enumerate(cells):
+        readings = _readings(cell)
+        if readings and "," in marks and ("," in cell or "." in cell):
+            table.note_once(f"{table.name}, column {column!r}: read with a decimal comma.")
+        if len(set(readings.values())) < 2:
+            cells[index] = next(iter(readings.values()), cell)
         elif len(marks) == 1:
-            cells[index] = own[min(marks)]
+            cells[index] = readings[min(marks)]
         else:
-            whole, fraction = sorted(own.values(), key=len)
+            whole, fraction = sorted(readings.values(), key=len)
             cells[index] = Ambiguous(
-                f"{cells[index]!r} may mean {whole} or {fraction}, and the column's other numbers do not tell which. "
+                f"{cell!r} may mean {whole} or {fraction}, and the column's other numbers do not tell which. "
                 f"Write it as {whole} or as {fraction}0, or train with --kind COL:label to keep it as typed"
             )
     return cells
 
 
 def _readings(cell: Any) -> dict[str, str]:
-    """The number that the cell is under each decimal mark that fits it."""
+    """Returns the number that the cell is under each decimal mark that fits it."""
     if not isinstance(cell, str):
         return {}
     text = cell.strip().translate(_PLAIN)
     return {mark: number for mark, convention in _CONVENTIONS.items() if (number := _read(text, convention))}
-
-
-def _proven(readings: Iterable[dict[str, str]]) -> set[str]:
-    return {mark for own in readings if len(own) == 1 for mark in own}
 
 
 def _read(text: str, convention: re.Pattern[str]) -> str | None:

@@ -1,81 +1,165 @@
-"""A table as it was read: cells unchanged, and where each row came from."""
+"""A table as it was read: its cells unchanged, and where each row came from."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from graftlm.core.cells import is_empty
+from graftlm.core.cells import is_empty, to_text
 from graftlm.core.console import note
 from graftlm.core.errors import GraftError, choices
 
+CHUNK_ROWS, CHUNK_BYTES = 2000, 4 * 2**20
+EMPTY = "{} is empty. Give a table with a header and a row for each example."
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 
-def fold(name: str) -> str:
-    """A column name without the differences of case and spacing that a header may have."""
-    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
-
-
-def match_column(name: str, columns: Sequence[str]) -> str | None:
-    """The column called `name`, or else the only one that differs from it just in case and spacing."""
-    if name in columns:
-        return name
-    alike = [column for column in columns if fold(column) == fold(name)]
-    return alike[0] if len(alike) == 1 else None
+# A row iterator yields each row's line in the file (0 if it has no lines), and its cells by column.
+Row = tuple[int, dict[str, Any]]
 
 
 @dataclass
 class Totals:
-    """What a part of a large table cannot show of one of its columns."""
+    """Facts about a whole column of a large table, which neither a sample nor a chunk can show."""
 
     filled: int = 0
-    distinct: int = 0  # above a few thousand, an estimate
-    lists: bool = True  # whether every filled cell is text that spells a list
-    marks: set[str] = field(default_factory=set)  # the decimal marks that cells prove
+    distinct: int = 0  # Above a few thousand, it is an estimate.
+    lists: int = 0  # How many cells are a list that is written as text.
+    list_items: int = 0
+    marks: set[str] = field(default_factory=set)  # What `numbers.mark_clue` returned for the cells.
 
 
 @dataclass
 class Table:
-    name: str  # for messages: the file as the user named it, or "the data"
-    columns: list[str]
-    rows: list[dict[str, Any]]  # a row may lack keys, which counts as empty cells
-    lines: list[int] | None = None  # each row's line in the file, or its row in the sheet
-    folder: Path = field(default_factory=Path)  # that paths in cells are relative to
-    delimiter: str | None = None  # of a CSV or TSV file
-    notes: list[str] = field(default_factory=list)  # what the reader skipped or guessed, for the user
-    numbers: list[int] | None = None  # of its rows in the table that they were taken from, counted from 1
-    totals: dict[str, Totals] = field(default_factory=dict)  # if it is part of a large table
-    flat: ClassVar[bool] = False  # whether its format can hold a list only as text
+    """A large table holds only a sample in `rows`. Code that takes tables of any size goes through `chunks`."""
 
-    def tell(self, message: str) -> None:
-        """Notes a guess that was made after reading, once."""
+    name: str  # For messages: the file as the user named it, or "the data".
+    columns: list[str] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)  # A key that a row lacks counts as an empty cell.
+    lines: list[int] | None = None  # Each row's line in the file, or its row in the sheet.
+    numbers: Sequence[int] | None = None  # In a part of a table: each row's number in the whole, from 1.
+    folder: Path = field(default_factory=Path)  # Paths in cells are relative to it.
+    notes: list[str] = field(default_factory=list)  # What was skipped or guessed, for the user.
+    delimiter: str | None = None  # The separator of a CSV or TSV file.
+    flat: bool = False  # Whether its format can hold a list only as text.
+    layout: Any = None  # Whatever the format's reader leaves for its writer, so that a copy looks the same.
+    # Only a large table has the last three, and its parts have `totals` too.
+    totals: dict[str, Totals] = field(default_factory=dict)
+    total_rows: int = 0
+    read_again: Callable[[], Iterator[Row]] | None = None
+
+    @property
+    def is_large(self) -> bool:
+        return self.read_again is not None
+
+    @property
+    def length(self) -> int:
+        return self.total_rows or len(self.rows)
+
+    def chunks(self) -> Iterator["Table"]:
+        """Yields all rows in order, as tables that fit in memory. A small table is its own only chunk."""
+        if self.read_again is None:
+            yield self
+            return
+        start = 1
+        for rows in batched(self.read_again()):
+            yield self.with_rows(rows, range(start, start + len(rows)))
+            start += len(rows)
+
+    def sample(self) -> "Table":
+        """Returns the rows that are in memory, as a small table."""
+        return replace(self, total_rows=0, read_again=None)
+
+    def with_rows(self, rows: Sequence[Row], numbers: Sequence[int] | None = None) -> "Table":
+        """Returns a small table of `rows`, which shares this one's columns and notes."""
+        lines, cells = [row[0] for row in rows], [row[1] for row in rows]
+        return replace(self.sample(), rows=cells, lines=lines, numbers=numbers)
+
+    def part(self, indices: Sequence[int]) -> "Table":
+        """Returns some of the rows, which messages still name by their places in this table."""
+        part = self.with_rows([(self.line(i), self.rows[i]) for i in indices], [self.number(i) for i in indices])
+        return replace(part, notes=[], layout=None)
+
+    def name_columns(self, labels: Iterable[Any]) -> None:
+        self.columns = [column_name(label) or f"Unnamed: {position}" for position, label in enumerate(labels)]
+        check_distinct(self.columns, self.name)
+
+    def note_once(self, message: str) -> None:
+        """Shows a guess that was made after reading, however many chunks make it."""
         if message not in self.notes:
             self.notes.append(message)
             note(message)
 
     def number(self, index: int) -> int:
-        """The row's, as messages count."""
         return self.numbers[index] if self.numbers else index + 1
 
+    def line(self, index: int) -> int:
+        return self.lines[index] if self.lines else 0
+
+    def place(self, number: int, line: int) -> str:
+        return f"{self.name}, row {number}" + (f" (line {line})" if line else "")
+
     def where(self, index: int, column: str | None = None) -> str:
-        """A place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""
-        line = f" (line {self.lines[index]})" if self.lines else ""
-        return f"{self.name}, row {self.number(index)}{line}" + (f", column {column!r}" if column else "")
+        """Returns a place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""
+        return self.place(self.number(index), self.line(index)) + (f", column {column!r}" if column else "")
 
     def find(self, name: str) -> str:
-        """The table's own spelling of the column `name`."""
+        """Returns the column `name` as the table's header has it."""
         if (column := match_column(name, self.columns)) is None:
             raise GraftError(f"{self.name} has no column {name!r}. {choices(name, self.columns)}")
         return column
 
     def is_blank(self, index: int) -> bool:
-        """Such a row is layout, and no example."""
         return all(map(is_empty, self.rows[index].values()))
-
-    def part(self, indices: Sequence[int]) -> "Table":
-        """Some of its rows, which messages still name by their places here."""
-        rows, lines = [self.rows[i] for i in indices], self.lines and [self.lines[i] for i in indices]
-        return replace(self, rows=rows, lines=lines, numbers=[self.number(i) for i in indices], notes=[])
 
     def cells(self, column: str) -> list[Any]:
         return [row.get(column) for row in self.rows]
+
+
+def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += row_size(row)
+        if size >= CHUNK_BYTES or len(chunk) >= CHUNK_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def row_size(row: Row) -> int:
+    return sum(map(cell_size, row[1].values()))
+
+
+def cell_size(cell: Any) -> int:
+    """Estimates the bytes that a cell takes in memory."""
+    if isinstance(cell, list | dict) and cell:
+        items = cell if isinstance(cell, list) else list(cell.values())
+        return len(items) * cell_size(items[0])
+    return 32 + len(cell) if isinstance(cell, str | bytes) else 32
+
+
+def column_name(cell: Any) -> str:
+    return "" if is_empty(cell) else to_text(cell).translate(_INVISIBLE).strip()
+
+
+def check_distinct(columns: Sequence[str], place: str) -> None:
+    seen = set()
+    for column in columns:
+        if column in seen:
+            raise GraftError(f"{place}: two columns are called {column!r}. Rename or remove one of them.")
+        seen.add(column)
+
+
+def fold(name: str) -> str:
+    """Removes the differences of case and spacing that a column's name may have in a header."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
+
+
+def match_column(name: str, columns: Sequence[str]) -> str | None:
+    """Returns the column called `name`, or else the only one that differs from it just in case and spacing."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if fold(column) == fold(name)]
+    return alike[0] if len(alike) == 1 else None

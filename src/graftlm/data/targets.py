@@ -10,37 +10,31 @@ from graftlm.data.table import Table
 
 
 def target_texts(table: Table, target: str, strip: bool) -> list[list[str]]:
-    """Each row's references. A blank row has none."""
-    texts = []
+    """Returns each row's references. A blank row has none."""
+    rows = []
     for index, cell in enumerate(_with_lists(table, target)):
         try:
-            own = references(cell)
+            texts = references(cell)
         except ValueError as error:
             raise GraftError(f"{table.where(index, target)}: {error}.") from None
-        texts.append([plain for text in own if (plain := strip_html(text).strip())] if strip else own)
-    return texts
+        rows.append([plain for text in texts if (plain := strip_html(text).strip())] if strip else texts)
+    return rows
 
 
 def _with_lists(table: Table, target: str) -> list[Any]:
-    """The cells, as lists if all are lists that a CSV file or a sheet could hold only as text."""
-    cells = table.cells(target)
-    if target in table.totals and not table.totals[target].lists:
-        return cells
-    lists = []
-    for cell in cells:
-        listed = [] if is_empty(cell) else listed_texts(cell) if isinstance(cell, str) else None
-        if listed is None:
-            return cells
-        lists.append(listed)
-    if not any(lists):
+    """Returns the cells, as lists if all are lists that a CSV file or a sheet could hold only as text."""
+    cells, totals = table.cells(target), table.totals.get(target)
+    lists = [[] if is_empty(cell) else listed_texts(cell) if isinstance(cell, str) else None for cell in cells]
+    all_lists = totals.lists == totals.filled and totals.list_items if totals else None not in lists and any(lists)
+    if not all_lists:
         return cells
     if not table.flat:
-        table.tell(
+        table.note_once(
             f"{table.name}, column {target!r}: each cell is text that spells a list, so the model writes the "
             "brackets too. If the items are separate references, give real lists."
         )
         return cells
-    table.tell(
+    table.note_once(
         f"{table.name}, column {target!r}: each cell was read as a list of references. To have such lists "
         "written, give them as strings in JSON Lines."
     )

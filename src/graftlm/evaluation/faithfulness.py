@@ -15,7 +15,7 @@ from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
 from graftlm.core.views import mapped
 from graftlm.data.examples import Example
-from graftlm.data.readers.formats import named_format
+from graftlm.data.formats.base import named_format
 from graftlm.data.table import match_column
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.model.columns import Columns

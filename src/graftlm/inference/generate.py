@@ -1,13 +1,13 @@
 """Generation for a list of rows, or as a stream. Both are thin callers of the engine."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from graftlm.checking.claims import Claims
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, progress
+from graftlm.core.console import Advance, note, progress
 from graftlm.core.result import Result
 from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop
@@ -28,19 +28,20 @@ def generate(
     settings: Decoding,
     indices: Sequence[int] | None = None,
     journal: Journal | None = None,
+    advance: Advance | None = None,
 ) -> list[Result]:
     """Returns a result for each row, in order.
 
     `indices` are the rows' places in their table, by default from 0. A row's random numbers depend on nothing but the
-    seed and its index, so its text does not change with the other rows.
+    seed and its index, so its text does not change with the other rows. `advance` moves the caller's progress bar.
     """
     model, by_index = runtime.model, dict(zip(indices or range(len(rows)), rows, strict=True))
 
-    def run(wanted: dict[int, Inputs], decoding: Decoding) -> dict[int, Result]:
-        found = search(runtime, wanted, decoding, journal=journal)
+    def run(wanted: dict[int, Inputs], decoding: Decoding, advance: Advance | None = None) -> dict[int, Result]:
+        found = search(runtime, wanted, decoding, journal=journal, advance=advance)
         return {index: to_result(model, found[index], decoding) for index in wanted}
 
-    results = run(by_index, settings)
+    results = run(by_index, settings, advance)
     if not settings.check:
         return list(results.values())
     check = Check(model, settings)
@@ -52,7 +53,12 @@ def generate(
 
 
 def search(
-    runtime: Runtime, rows: dict[int, Inputs], settings: Decoding, part: str = "", journal: Journal | None = None
+    runtime: Runtime,
+    rows: dict[int, Inputs],
+    settings: Decoding,
+    part: str = "",
+    journal: Journal | None = None,
+    advance: Advance | None = None,
 ) -> dict[int, list[Hypothesis]]:
     """Returns each row's texts as tokens, by the row's index. Several processes share the rows out."""
     keys = journal.keys(rows, settings) if journal else {}
@@ -60,12 +66,12 @@ def search(
 
     def search_share(indices: Sequence[int]) -> dict[int, list[Hypothesis]]:
         finished = {}
-        with progress("Writing", len(indices)) as advance:
+        with nullcontext(advance) if advance else progress("Writing", len(indices)) as count_row:
             for request in _run([Request(runtime, rows[index], settings, index, part) for index in indices]):
                 finished[request.index] = request.results()
                 if journal:
                     journal.add(keys[request.index], finished[request.index])
-                advance()
+                count_row()
         return finished
 
     missing = [index for index in rows if index not in found]

@@ -1,14 +1,17 @@
-"""The texts of a long job, kept as they are written, so that an interrupted job need not write them again."""
+"""Keeps each generated text until the table is written, so that an interrupted run need not generate it again."""
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.console import note, warn
+from graftlm.data.disk_list import DiskList
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 
@@ -19,43 +22,52 @@ class Journal:
     """A folder beside `out`, with a file for each process that has worked on it.
 
     A text is kept under a digest of the model, the settings, the row and its place. So whatever has changed since is
-    simply written anew.
+    simply generated anew.
     """
 
     def __init__(self, out: Path, runtime: Runtime, resume: bool) -> None:
         self.folder = out.with_name(f"{out.name}.unfinished")
         self.path: Path | None = self.folder / f"{secrets.token_hex(4)}.jsonl"
-        self.model, self.told = _digest(runtime), False
-        self.kept: dict[str, list[Hypothesis]] = {}
-        if resume:
-            self.kept = {key: own for part in runtime.distributed.all_gather(self._read) for key, own in part.items()}
-        elif self.folder.is_dir():
+        self.model, self.distributed = _digest(runtime), runtime.distributed
+        if not resume and self.folder.is_dir():
             note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
+        # The texts stay on the disk, and are found by a binary search over their keys' hashes.
+        self.entries: Sequence[tuple[str, list[Hypothesis]]] = DiskList(self._read()) if resume else []
+        hashes = np.fromiter((hash(key) for key, _ in self.entries), np.int64)
+        self.order, self.hashes = hashes.argsort(), np.sort(hashes)
+        self.resuming = any(self.distributed.all_gather(lambda: len(self.entries)))
 
     def keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, str]:
-        job = fingerprint([VERSION, self.model, settings.model_dump_json()])
-        return {index: fingerprint([job, index, row]) for index, row in rows.items()}
+        run = fingerprint([VERSION, self.model, settings.model_dump_json()])
+        return {index: fingerprint([run, index, row]) for index, row in rows.items()}
 
     def recall(self, keys: Mapping[int, str]) -> dict[int, list[Hypothesis]]:
-        found = {index: self.kept[key] for index, key in keys.items() if key in self.kept}
-        if found:
-            note(f"Resuming: {len(found)} of {len(keys)} rows are already written.")
-        elif self.kept and not self.told:
+        """Returns the texts that any process has, since each machine may see only its own files."""
+        parts = self.distributed.all_gather(lambda: dict(self._find(keys))) if self.resuming else []
+        return {index: texts for part in parts for index, texts in part.items()}
+
+    def report_finished(self, batches: Iterable[Mapping[int, Inputs]], settings: Decoding) -> int:
+        """Notes how many of the rows already have their texts, and returns that number."""
+        finished = total = 0
+        for rows in batches if self.resuming else ():
+            finished += len(self.recall(self.keys(rows, settings)))
+            total += len(rows)
+        if finished:
+            note(f"Resuming: {finished} of {total} rows are already written.")
+        elif self.resuming:
             warn(f"The texts in {self.folder} are from another model, other settings or other rows, and are not used.")
-        self.told = True
-        return found
+        return finished
 
     def add(self, key: str, texts: Sequence[Hypothesis]) -> None:
         if self.path is None:
             return
+        line = json.dumps([key, [[text.tokens, text.logprobs, text.finish_reason] for text in texts]])
         try:
             self.folder.mkdir(exist_ok=True)
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps([key, [[own.tokens, own.logprobs, own.finish_reason] for own in texts]]) + "\n")
+                file.write(line + "\n")
         except OSError as error:
-            warn(
-                f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.", own=True
-            )
+            warn(f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.", True)
             self.path = None
 
     def remove(self) -> None:
@@ -68,19 +80,28 @@ class Journal:
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob(f"{'[0-9a-f]' * 8}.jsonl"))
 
-    def _read(self) -> Mapping[str, list[Hypothesis]]:
-        kept = {}
+    def _read(self) -> Iterator[tuple[str, list[Hypothesis]]]:
         for path in self._files():
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # the last line, if the process was killed in it
-                    key, texts = json.loads(line)
-                    kept[key] = [Hypothesis(tuple(ids), tuple(own), sum(own), reason) for ids, own, reason in texts]
-        return kept
+            with path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError, TypeError):  # A process that was killed may have left half a line.
+                        key, texts = json.loads(line)
+                        yield (
+                            str(key),
+                            [Hypothesis(tuple(ids), tuple(logs), sum(logs), end) for ids, logs, end in texts],
+                        )
+
+    def _find(self, keys: Mapping[int, str]) -> Iterator[tuple[int, list[Hypothesis]]]:
+        for index, key in keys.items():
+            if (position := self.hashes.searchsorted(hash(key))) < len(self.hashes):
+                stored_key, texts = self.entries[self.order[position]]
+                if stored_key == key:
+                    yield index, texts
 
 
 def _digest(runtime: Runtime) -> str:
     """Returns a digest of the model's description and of samples of its weights."""
     model, int8 = runtime.model, bool(runtime.backend.int8_kernel)
-    tensors = (own.detach() for own in (*model.parameters(), *model.own_weights().values()))
-    samples = [own.flatten()[:: max(1, own.numel() // 64)].float().tolist() for own in tensors]
+    tensors = (tensor.detach() for tensor in (*model.parameters(), *model.own_weights().values()))
+    samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
     return fingerprint([model.spec.model_dump_json(), str(model.lm.dtype), int8, repr(samples)])

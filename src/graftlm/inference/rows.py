@@ -1,34 +1,33 @@
 """Rows that a trained model is given: opening, checking and encoding them."""
 
-import sys
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.errors import GraftError, nearest
-from graftlm.data.readers.objects import fill_from_mappings
+from graftlm.core.views import mapped
+from graftlm.data.formats.objects import is_instance
+from graftlm.data.readers import read_row
 from graftlm.data.table import Table, fold, match_column
 from graftlm.inference.backend import Runtime
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
+from graftlm.model.parsing import Broken, collect, open_table, origin_of, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
-    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.Series):
+    if is_instance(data, "pandas.Series"):
         return data.index.inferred_type == "string"
-    return isinstance(data, Mapping) and not hasattr(data, "column_names")  # a DatasetDict is a mapping too
+    return isinstance(data, Mapping) and not hasattr(data, "column_names")  # A DatasetDict is a mapping too.
 
 
 def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
-    """`data` is a table or one row. It must have the model's inputs, and should have the columns `expect`."""
-    if is_row(data):
-        table = Table("The input", [], [])
-        fill_from_mappings(table, [dict(data)])
-    else:
-        table = open_table(data, reading, [*model.columns.names, *expect])
+    """Opens one row, or a table of any size. It must have the model's inputs, and should have the columns `expect`."""
+    table = read_row(data) if is_row(data) else open_table(data, reading, [*model.columns.names, *expect], whole=False)
     check_columns(table, model.columns, [*model.spec.other_columns, *expect])
     return table
 
@@ -36,7 +35,7 @@ def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
 def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
     """New rows may lack only the columns that training rows sometimes left empty."""
     missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
-    strangers = [name for name in table.columns if not any(fold(name) == fold(own) for own in (*columns.names, *known))]
+    strangers = [name for name in table.columns if fold(name) not in map(fold, (*columns.names, *known))]
     for spec in missing:
         if not spec.optional or (strangers and len(missing) == len(columns.names)):
             raise GraftError(
@@ -64,16 +63,25 @@ def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
 
 
 def read_rows(
-    runtime: Runtime, table: Table, reading: Reading, indices: Sequence[int] | None = None
-) -> Mapping[int, Inputs]:
-    """The values of the rows at `indices`, by index. Broken rows are absent, if they may be skipped."""
-    model, indices = runtime.model, range(len(table.rows)) if indices is None else indices
-    parsed = parse_rows(table, model.columns, origin_of(table, reading), indices)
-    report_broken(parsed.broken, reading.skip_broken, len(table.rows) > 1)
-    prepare(runtime, table, list(parsed.rows.values()))
-    rows = {index: model.preprocessor.known(row) for index, row in parsed.rows.items()}
-    if cut := [index for index, row in rows.items() if row.cut]:
-        model.preprocessor.report_cut_sources(len(cut), table.where(cut[0]))
-    if empty := [table.where(index) for index, row in parsed.rows.items() if not row]:
-        warn(f"{len(empty)} row(s) have no inputs, so nothing guides their text; the first is {empty[0]}.")
-    return rows
+    runtime: Runtime, table: Table, reading: Reading, select: Callable[[Table], Sequence[int]] | None = None
+) -> tuple[Sequence[int], Sequence[Inputs]]:
+    """Checks the rows that `select` picks in each chunk. Returns the usable ones' indices in the table, and inputs."""
+    model, indices, broken = runtime.model, array("q"), list[Broken]()
+
+    def parse(chunk: Table) -> Iterator[tuple[str, Inputs]]:
+        selected = select(chunk) if select else range(len(chunk.rows))
+        parsed = parse_rows(chunk, model.columns, origin_of(chunk, reading), selected)
+        broken.extend(parsed.broken)
+        indices.extend(chunk.number(index) - 1 for index in parsed.rows)
+        return ((chunk.where(index), row) for index, row in parsed.rows.items())
+
+    placed = collect(table, parse)
+    report_broken(broken, reading.skip_broken, table.length > 1)
+    rows = mapped(placed, itemgetter(1))
+    prepare(runtime, table, rows)
+    tokenized = mapped(rows, model.preprocessor.known)
+    if cut := array("q", (position for position, row in enumerate(tokenized) if row.cut)):
+        model.preprocessor.report_cut_sources(len(cut), placed[cut[0]][0])
+    if empty := array("q", (position for position, row in enumerate(rows) if not row)):
+        warn(f"{len(empty)} row(s) have no inputs, so nothing guides their text; the first is {placed[empty[0]][0]}.")
+    return indices, tokenized

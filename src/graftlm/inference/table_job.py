@@ -1,13 +1,22 @@
-"""Writes the text of a table's rows, and the table with that text."""
+"""Generates the text of a table's rows a batch at a time, and writes the table with that text."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count, islice
+from operator import methodcaller
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
-from graftlm.core.console import note, warn
+from graftlm.core.cells import Inputs
+from graftlm.core.console import note, progress, warn
 from graftlm.core.result import Result
+from graftlm.core.views import CHUNK_ROWS, View, mapped
+from graftlm.data.disk_list import DiskList
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.data.writers import write_table
@@ -15,10 +24,9 @@ from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.inference.journal import Journal
 from graftlm.inference.rows import read_rows
-from graftlm.model.graft import Graft
 
 
-def fill(
+def generate_table(
     runtime: Runtime,
     table: Table,
     reading: Reading,
@@ -26,55 +34,83 @@ def fill(
     out: Path | None,
     only_missing: bool,
     resume: bool,
-) -> list[Result]:
-    """The results of the rows that were written, in order."""
-    model, distributed = runtime.model, runtime.distributed
-    indices = _missing(model, table) if only_missing else list(range(len(table.rows)))
-    if out or only_missing:
-        indices = [index for index in indices if not table.is_blank(index)]
-    rows = read_rows(runtime, table, reading, indices)
-    names = _new_columns(table, model.spec.target, decoding.n, only_missing)
-    if out:  # a cell that the format cannot hold must show now, not after the slow work
-        trial = {names[0]: ["x" if index in rows else None for index in range(len(table.rows))]}
+) -> Iterator[Result]:
+    """Yields the results in order. Every row is checked first, and the last batch comes once `out` is written."""
+    distributed = runtime.distributed
+    indices, rows = _select_rows(runtime, table, reading, only_missing, skip_blank=bool(out))
+    names = _text_columns(table, runtime.model.spec.target, decoding.n, only_missing)
+    checks = _free_names(table, f"{names[0]}_unsupported", 1) if decoding.check else []
+    if out:  # A cell that the format cannot hold must show now, not after the slow work.
+        trial = {names[0]: _spread(View(len(rows), lambda _: "x"), indices, table.length)}
         distributed.on_main_process(lambda: write_table(table, out, trial, trial=True))
     journal = Journal(out, runtime, resume) if out else None
-    results = [
-        replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
-        for index, result in zip(
-            rows, generate(runtime, list(rows.values()), decoding, list(rows), journal), strict=True
-        )
-    ]
+    finished = journal.report_finished(_batches(indices, rows), decoding) if journal else 0
+
+    new_cells: Any = DiskList() if table.is_large else []
+    results: list[Result] = []
+    share = (len(rows) - finished) // distributed.world_size
+    with progress("Writing", share) if table.is_large else nullcontext() as advance:
+        for batch in _batches(indices, rows):
+            yield from results
+            generated = generate(runtime, list(batch.values()), decoding, list(batch), journal, advance)
+            results = list(map(_with_row, generated, batch))
+            if out and not distributed.rank:
+                new_cells.extend(_cells(result, names, checks) for result in results)
     if out and journal:
-        distributed.on_main_process(lambda: write_table(table, out, _cells(table, names, results, decoding.check)))
+        values = {name: mapped(new_cells, methodcaller("get", name)) for name in names + checks}
+        columns = {name: _spread(cells, indices, table.length) for name, cells in values.items()}
+        distributed.on_main_process(lambda: write_table(table, out, columns))
         journal.remove()
-        note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(results)} of {len(table.rows)} rows.")
-    return results
+        note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(rows)} of {table.length} rows.")
+    yield from results
 
 
-def _cells(table: Table, names: list[str], results: list[Result], checked: bool) -> dict[str, list[str | None]]:
-    columns: dict[str, list[str | None]] = {name: [None] * len(table.rows) for name in names}
-    for result in results:
-        for name, candidate in zip(names, result.candidates, strict=False):
-            columns[name][result.row] = candidate.text
-    if checked:
-        listed = {result.row: "; ".join(result.unsupported or ()) for result in results}
-        columns[_free_names(table, f"{names[0]}_unsupported", 1)[0]] = list(map(listed.get, range(len(table.rows))))
-    return columns
+def _select_rows(
+    runtime: Runtime, table: Table, reading: Reading, only_missing: bool, skip_blank: bool
+) -> tuple[Sequence[int], Sequence[Inputs]]:
+    """With `only_missing`, it picks the rows that training would skip for a blank target."""
+    spec, missing = runtime.model.spec, 0
+    target = match_column(spec.target, table.columns) if only_missing else None
+    if only_missing and target is None:
+        warn(f"{table.name} has no column {spec.target!r}, so every row counts as missing its text.")
 
+    def select(chunk: Table) -> list[int]:
+        nonlocal missing
+        references = target_texts(chunk, target, spec.strip_html) if target else [[]] * len(chunk.rows)
+        missing += references.count([])
+        return [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
 
-def _missing(model: Graft, table: Table) -> list[int]:
-    """The rows that training would skip for a blank target."""
-    if (target := match_column(model.spec.target, table.columns)) is None:
-        warn(f"{table.name} has no column {model.spec.target!r}, so every row counts as missing its text.")
-        return list(range(len(table.rows)))
-    indices = [index for index, texts in enumerate(target_texts(table, target, model.spec.strip_html)) if not texts]
-    if not indices:
+    selected = read_rows(runtime, table, reading, select if only_missing or skip_blank else None)
+    if target and not missing:
         note(f"No row of {table.name} has a blank {target!r}.")
-    return indices
+    return selected
 
 
-def _new_columns(table: Table, target: str, candidates: int, only_missing: bool) -> list[str]:
-    """A column for each candidate. None is one of the table's own, except the target when its gaps are filled."""
+def _batches(indices: Sequence[int], rows: Sequence[Inputs]) -> Iterator[dict[int, Inputs]]:
+    """Yields the rows by index. Rows that are in memory anyway are one batch, which the engine sorts by length."""
+    pairs = zip(indices, rows, strict=True)
+    while batch := dict(islice(pairs, len(rows) if isinstance(rows, list) else CHUNK_ROWS)):
+        yield batch
+
+
+def _with_row(result: Result, index: int) -> Result:
+    return replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
+
+
+def _cells(result: Result, names: list[str], checks: list[str]) -> dict[str, str]:
+    texts = {name: candidate.text for name, candidate in zip(names, result.candidates, strict=False)}
+    return texts | dict.fromkeys(checks, "; ".join(result.unsupported or ()))
+
+
+def _spread(values: Sequence[Any], indices: Sequence[int], length: int) -> Sequence[Any]:
+    """Returns a whole column that has `values` in the rows at `indices`, and None in the others."""
+    positions = np.full(length, -1)
+    positions[np.asarray(indices, int)] = np.arange(len(indices))
+    return View(length, lambda index: values[positions[index]] if positions[index] >= 0 else None)
+
+
+def _text_columns(table: Table, target: str, candidates: int, only_missing: bool) -> list[str]:
+    """Names a column for each candidate. All are new, except the target column when its gaps are filled."""
     present = match_column(target, table.columns)
     base = f"{target}_generated" if present and not only_missing else target
     names = [present] if present and only_missing else []
@@ -82,5 +118,5 @@ def _new_columns(table: Table, target: str, candidates: int, only_missing: bool)
 
 
 def _free_names(table: Table, base: str, wanted: int) -> list[str]:
-    spellings = (f"{base}_{number}" if number > 1 else base for number in count(1))
-    return list(islice((name for name in spellings if match_column(name, table.columns) is None), wanted))
+    numbered = (f"{base}_{number}" if number > 1 else base for number in count(1))
+    return list(islice((name for name in numbered if match_column(name, table.columns) is None), wanted))

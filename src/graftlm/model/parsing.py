@@ -1,17 +1,16 @@
 """From a table's cells to checked values, and from a table with targets to examples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from graftlm.config.training import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
-from graftlm.core.console import Advance, note, progress, warn
+from graftlm.core.console import note, progress, warn
 from graftlm.core.errors import GraftError, first_line
 from graftlm.data.disk_list import DiskList
 from graftlm.data.examples import Example
 from graftlm.data.numbers import Ambiguous, canonical_numbers
-from graftlm.data.profile import LargeTable
 from graftlm.data.readers import read_table
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
@@ -19,25 +18,42 @@ from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
 from graftlm.model.spec import ColumnSpec
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Broken:
-    row: int  # from 1, as messages count
+    """A cell that its column's encoder refused."""
+
+    row: int  # It counts from 1, as messages do.
     column: str
-    message: str  # with the place
+    message: str  # It starts with the cell's place.
 
 
 @dataclass
 class Parsed:
-    rows: dict[int, Inputs] = field(default_factory=dict)  # by index in the table; broken rows are absent
+    rows: dict[int, Inputs] = field(default_factory=dict)  # By index in the table, without the broken rows.
     broken: list[Broken] = field(default_factory=list)
 
 
-def open_table(data: Any, reading: Reading, expect: Sequence[str]) -> Table:
-    table = read_table(data, sheet=reading.sheet, expect=expect, encoding=reading.encoding, separator=reading.separator)
+def open_table(data: Any, reading: Reading, expect: Sequence[str], whole: bool = True) -> Table:
+    """Reads a table and shows its notes. With `whole=False`, a large one is not held in memory."""
+    table = read_table(data, reading, expect, whole)
     for message in table.notes:
         note(message)
     return table
+
+
+def collect(table: Table, parse: Callable[[Table], Iterable[T]]) -> Sequence[T]:
+    """Returns what `parse` gives for each chunk: as a list for a small table, and on the disk for a large one."""
+    if not table.is_large:
+        return list(parse(table))
+    items = DiskList[T]()
+    with progress("Checking rows", table.length) as advance:
+        for chunk in table.chunks():
+            items.extend(parse(chunk))
+            advance(len(chunk.rows))
+    return items
 
 
 def origin_of(table: Table, reading: Reading) -> Origin:
@@ -64,7 +80,7 @@ def parse_rows(table: Table, columns: Columns, origin: Origin, indices: Sequence
                 except ValueError as error:
                     message = f"{table.where(index, found)}: {str(error).rstrip('.')}."
                     parsed.broken.append(Broken(table.number(index), found, message))
-                except Exception as error:  # a fault in a user's encoder keeps its traceback
+                except Exception as error:  # A fault in a user's encoder keeps its traceback.
                     if origin.base is not None or not isinstance(error, TypeError | AttributeError | LookupError):
                         error.add_note(f"While parsing {table.where(index, found)}.")
                         raise
@@ -78,7 +94,7 @@ def parse_rows(table: Table, columns: Columns, origin: Origin, indices: Sequence
 
 
 def _check_size(cell: Any, encoder: Encoder, limits: Limits) -> None:
-    """Of what will be spelled. Files and arrays are measured where they are decoded."""
+    """Checks a cell that becomes text. Files and arrays are measured where they are decoded."""
     if not encoder.has_text_form:
         return
     if too_deep(cell):
@@ -90,18 +106,18 @@ def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder) -> lis
     if spec.kind == "number":
         return canonical_numbers(table, column, spec.decimal_mark)
     cells = table.cells(column)
-    # An empty list of files or numbers, as a CSV file holds it.
+    # A CSV file holds an empty list of files or numbers as "[]".
     return cells if encoder.has_text_form else [None if isinstance(c, str) and c.strip() == "[]" else c for c in cells]
 
 
-def report_broken(broken: Sequence[Broken], skip: bool, others: bool = True) -> None:
-    """Stops at broken cells, unless the user chose to skip their rows. `others`: whether the table has more rows."""
+def report_broken(broken: Sequence[Broken], skip: bool, has_other_rows: bool = True) -> None:
+    """Stops at broken cells, unless the user chose to skip their rows."""
     if not broken:
         return
     if skip:
         warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {broken[0].message}")
     elif len(broken) == 1:
-        raise GraftError(broken[0].message + " Or skip its row with --skip-broken." * others)
+        raise GraftError(broken[0].message + " Or skip its row with --skip-broken." * has_other_rows)
     else:
         raise GraftError(
             f"{broken[0].message} That is the first of {len(broken)} broken cells: "
@@ -111,11 +127,13 @@ def report_broken(broken: Sequence[Broken], skip: bool, others: bool = True) -> 
 
 @dataclass
 class Labelled:
-    examples: Sequence[Example] = ()  # one for each usable row
+    """A table's examples, one for each usable row, and what was wrong with its other rows."""
+
+    examples: Sequence[Example] = ()
     broken: list[Broken] = field(default_factory=list)
-    rows: int = 0  # that have any cell
-    blank: int = 0  # of those, the ones without a target
-    first_blank: str = ""  # its place
+    rows: int = 0  # How many rows have any cell.
+    blank: int = 0  # How many of those lack a target.
+    first_blank: str = ""  # The place of the first of them.
 
     def report(self, table: Table, target: str, skip_broken: bool) -> None:
         report_broken(self.broken, skip_broken)
@@ -129,41 +147,30 @@ class Labelled:
 def _group_of(cell: Any) -> str | None:
     try:
         return None if is_empty(cell) else to_text(cell)
-    except ValueError:  # such as a picture
+    except ValueError:  # The cell has no text, as when it is a picture.
         return fingerprint(cell)
 
 
 def parse_examples(
     table: Table, columns: Columns, reading: Reading, target: str, strip: bool, group: str | None = None
 ) -> Labelled:
-    target = table.find(target)
-    texts = target_texts(table, target, strip)
-    parsed = parse_rows(table, columns, origin_of(table, reading), [index for index, own in enumerate(texts) if own])
-    group = group and match_column(group, table.columns)
-    groups = [_group_of(cell) for cell in table.cells(group)] if group else None
-    examples = [
-        Example(row, texts[index], table.where(index), groups[index] if groups else None)
-        for index, row in parsed.rows.items()
-    ]
-    blank = [index for index, own in enumerate(texts) if not own and not table.is_blank(index)]
-    if spacers := sum(not own for own in texts) - len(blank):
-        table.tell(f"{table.name}: skipped {'the' if table.numbers else spacers} blank row(s).")
-    return Labelled(examples, parsed.broken, len(texts) - spacers, len(blank), table.where(blank[0]) if blank else "")
+    """Takes a table of any size. The examples of a large one go to the disk."""
+    target, group = table.find(target), group and match_column(group, table.columns)
+    labelled = Labelled()
 
+    def parse(chunk: Table) -> Iterator[Example]:
+        references = target_texts(chunk, target, strip)
+        usable = [index for index, texts in enumerate(references) if texts]
+        blank = [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
+        parsed = parse_rows(chunk, columns, origin_of(chunk, reading), usable)
+        labelled.broken += parsed.broken
+        labelled.rows += len(usable) + len(blank)
+        labelled.blank += len(blank)
+        labelled.first_blank = labelled.first_blank or (chunk.where(blank[0]) if blank else "")
+        for index, row in parsed.rows.items():
+            yield Example(row, references[index], chunk.where(index), group and _group_of(chunk.rows[index].get(group)))
 
-def parse_pieces(table: LargeTable, parse: Callable[[Table], Labelled]) -> Labelled:
-    """The examples go to the disk."""
-    whole = Labelled()
-
-    def examples(advance: Advance) -> Iterator[Example]:
-        for piece in table.pieces():
-            own = parse(piece)
-            whole.rows, whole.blank = whole.rows + own.rows, whole.blank + own.blank
-            whole.first_blank = whole.first_blank or own.first_blank
-            whole.broken += own.broken
-            yield from (example for example in own.examples if example.key)  # the key is kept with it
-            advance(len(piece.rows))
-
-    with progress("Checking rows", table.length) as advance:
-        whole.examples = DiskList(examples(advance))
-    return whole
+    labelled.examples = collect(table, parse)
+    if labelled.rows < table.length and (table.is_large or not table.numbers):  # A sample's count would mislead.
+        table.note_once(f"{table.name}: skipped {table.length - labelled.rows} blank row(s).")
+    return labelled

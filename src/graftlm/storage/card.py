@@ -8,7 +8,7 @@ from typing import Any
 
 from graftlm.core.console import note, warn
 from graftlm.core.errors import GraftError
-from graftlm.data.writers.files import replace_file
+from graftlm.data.writers import replace_file
 
 CARD = "README.md"
 

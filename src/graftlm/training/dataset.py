@@ -11,13 +11,12 @@ from graftlm.core.console import warn
 from graftlm.core.errors import GraftError, choices
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split
 from graftlm.data.numbers import decimal_mark
-from graftlm.data.profile import profile
 from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
 from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
 from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import Labelled, open_table, parse_examples, parse_pieces
+from graftlm.model.parsing import Labelled, open_table, parse_examples
 from graftlm.model.spec import ColumnSpec
 from graftlm.storage.folder import find_model
 from graftlm.storage.models import SavedModel
@@ -58,8 +57,7 @@ def read_dataset(
     held in memory.
     """
     base = SavedModel.open(find_model(settings.from_)) if settings.from_ else None
-    large = None if whole else profile(data, settings, named_columns(settings))
-    table = large.sample if large else open_table(data, settings, named_columns(settings))
+    table = open_table(data, settings, named_columns(settings), whole)
     schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
     columns = base.columns() if base else Columns(column_specs(table, schema, settings))
 
@@ -67,8 +65,8 @@ def read_dataset(
         return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
 
     if not base and any(encoder.checks_after_fit for _, encoder in columns):
-        columns.fit(inputs_of(parse(table).examples))
-    labelled = parse_pieces(large, parse) if large else parse(table)
+        columns.fit(inputs_of(parse(table.sample()).examples))
+    labelled = parse(table)
     few_inputs = has_few_inputs(labelled.examples)
     train, held = split(labelled.examples, settings.valid_share if valid is None else 0, few_inputs, settings.seed)
     columns.fit(inputs_of(train), further=bool(base))

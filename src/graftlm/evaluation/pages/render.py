@@ -14,7 +14,7 @@ from graftlm.core.console import note, shorten
 from graftlm.core.errors import GraftError
 from graftlm.data.media.pictures import Picture, Pictures
 from graftlm.data.media.sounds import Sound
-from graftlm.data.writers.files import check_place, replace_file
+from graftlm.data.writers import check_place, replace_file
 from graftlm.model.columns import Columns
 
 PIXELS, SAMPLE_RATE, SECONDS = 256, 16000, 60  # The limits of a picture and a sound on a page.

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.data.table import Table
-from graftlm.data.writers import write_table
-from graftlm.data.writers.files import replace_file
+from graftlm.data.writers import replace_file, write_table
 from graftlm.evaluation.pages.render import line_chart, render, shown_inputs, write_page
 from graftlm.experiments.compare.plan import Comparison
 

@@ -13,7 +13,7 @@ from graftlm.core.console import note, warn
 from graftlm.core.distributed import launched
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Reference
-from graftlm.data.writers.files import replace_file
+from graftlm.data.writers import replace_file
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics

@@ -13,7 +13,7 @@ from graftlm.core.cells import SYNTHETIC, Inputs, is_empty
 from graftlm.core.console import note, shorten, warn
 from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example
-from graftlm.data.readers.text import read_lines
+from graftlm.data.readers import read_lines
 from graftlm.data.table import match_column
 from graftlm.data.targets import target_texts
 from graftlm.inference.backend import Runtime
@@ -47,7 +47,7 @@ def read_unpaired(data: Any, plan: Plan) -> Unpaired | None:
     _check_reversible(plan)
     target = dataset.schema.target
     if isinstance(data, str | os.PathLike) and ".txt" in Path(data).suffixes[-2:]:
-        table = read_lines(Path(data), target, settings.encoding)
+        table = read_lines(Path(data), target, settings)
         for message in table.notes:
             note(message)
     else:

@@ -1,47 +1,40 @@
-"""Checks the path, picks the format, and puts the file in place whole or not at all."""
+"""Writes a table in the format of the file's suffix. A file appears whole or not at all."""
 
-import gzip
-import io
-import lzma
 import os
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, redirect_stderr
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from fsspec.compression import compr
+
+from graftlm.core.console import silent
 from graftlm.core.errors import GraftError
-from graftlm.data.readers.formats import COMPRESSIONS, SUPPORTED, named_format
+from graftlm.data.formats.base import named_format, supported
+from graftlm.data.output import Output
+from graftlm.data.source import COMPRESSIONS
 from graftlm.data.table import Table
-from graftlm.data.writers.cells import Output
-from graftlm.data.writers.delimited import csv_bytes, tsv_bytes
-from graftlm.data.writers.json_rows import json_bytes, json_lines_bytes
-from graftlm.data.writers.parquet import parquet_bytes
-from graftlm.data.writers.xlsx import xlsx_bytes
-
-_ENCODERS = {
-    "CSV": csv_bytes,
-    "TSV": tsv_bytes,
-    "JSON": json_bytes,
-    "JSON Lines": json_lines_bytes,
-    "Parquet": parquet_bytes,
-    "xlsx": xlsx_bytes,
-}
 
 
 def check_writable(path: Path) -> None:
     """Raises now what would otherwise be found only after the slow work."""
+    _writer_for(path)
+
+
+def _writer_for(path: Path) -> Callable[[Output, IO[bytes]], None]:
     if path.is_dir():
         raise GraftError(f"{path} is a folder. Name a file, such as {path / 'results.csv'}.")
-    named = named_format(path)
-    if named is None or (named in ("Parquet", "xlsx") and path.suffix.lower() in COMPRESSIONS):
-        raise GraftError(f"{path}: its extension names no table format. End the name with {SUPPORTED}.")
+    format = named_format(path)
+    if format is None or format.write is None or (format.binary and path.suffix.lower() in COMPRESSIONS):
+        raise GraftError(f"{path}: its extension names no table format. End the name with {supported(writing=True)}.")
     check_place(path)
+    return format.write
 
 
 def check_place(path: Path) -> None:
-    """The same for a file of any format."""
+    """Checks that a file of any kind can be written at `path`."""
     if not path.parent.is_dir():
         raise GraftError(f"{path} cannot be written: there is no folder {path.parent}. Create it first.")
     if path.exists() and not os.access(path, os.W_OK):
@@ -52,7 +45,7 @@ def check_place(path: Path) -> None:
         probe.touch()
         probe.unlink()
         if path.is_file():
-            path.open("ab").close()  # Excel locks the files that it shows
+            path.open("ab").close()  # Excel locks the files that it shows.
     except OSError as error:
         raise _cannot_write(path, error) from error
 
@@ -63,28 +56,31 @@ def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], 
     A column whose exact name the table has is replaced, except in the rows where its value is None.
     A `trial` raises what writing would, and writes nothing.
     """
-    check_writable(path)
-    with redirect_stderr(io.StringIO()) if trial else nullcontext():  # warnings are for the real write
-        content = _ENCODERS[named_format(path) or ""](Output(table, columns))
+    write = _writer_for(path)
     if trial:
-        return
-    if path.suffix.lower() == ".gz":
-        content = gzip.compress(content, mtime=0)
-    elif path.suffix.lower() == ".xz":
-        content = lzma.compress(content)
-    replace_file(path, content)
+        with silent(True), Path(os.devnull).open("wb") as null:  # Warnings are for the real write.
+            return write(Output(table, columns), null)
+    compression, _, options = COMPRESSIONS.get(path.suffix.lower(), (None, b"", {}))
+    with _replacing(path) as file, compr[compression](file, mode="wb", **options) as compressed:
+        write(Output(table, columns), compressed)
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """In one step: the file is the whole old one or the whole new one."""
-    final = path.resolve()  # so that a link stays a link
+    with _replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a temporary file, which takes the place of `path` in one step if the block succeeds."""
+    final = path.resolve()  # A link stays a link.
     temporary = _temporary(final)
     try:
         with temporary.open("xb") as file:
             if final.exists():
                 shutil.copymode(final, temporary)
-            file.write(content)
-            file.flush()
+            with os.fdopen(file.fileno(), "wb", closefd=False) as borrowed:  # The block may close this one.
+                yield borrowed
             os.fsync(file.fileno())
         temporary.replace(final)
     except OSError as error:

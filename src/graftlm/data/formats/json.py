@@ -1,0 +1,219 @@
+"""JSON and JSON Lines. Numbers keep their digits, and each row knows its line."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain, islice, zip_longest
+from typing import IO, Any, NamedTuple
+
+from graftlm.core.cells import MAX_DEPTH, too_deep
+from graftlm.core.console import shorten
+from graftlm.core.errors import GraftError, first_line
+from graftlm.data.formats.base import Format, register
+from graftlm.data.output import Output, OutputRow, TypedFloat, as_json
+from graftlm.data.source import Source
+from graftlm.data.table import Row, Table, check_distinct, fold
+
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+_SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
+
+
+class Wrapper(NamedTuple):
+    """The layout of a file whose rows are a list under `key` of a larger object."""
+
+    fields: dict[str, Any]
+    key: str
+
+
+def sniff(source: Source) -> bool:
+    """A CSV header may start with a bracket, so it takes more to overrule a suffix than to confirm one."""
+    head = source.text.head
+    if source.suffix in (".json", *LINES_SUFFIXES):
+        return bool(re.match(r"\s*[\[{]", head)) or not re.match(r'\s*[^"/#\n]*[,;\t|]|\s*"[^"\n]*"[,;\t|]', head)
+    return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
+
+
+def read(source: Source, table: Table) -> Iterator[Row]:
+    scanner = _Scanner(source)
+    if scanner.take("["):
+        yield from scanner.array()
+        return
+    values = scanner.values()
+    first = list(islice(values, 2))
+    if len(first) == 1 and source.suffix not in LINES_SUFFIXES and (rows := _unwrap(first[0][1], table)) is not None:
+        yield from ((0, row) for row in rows)
+        return
+
+    @cache
+    def each_line_is_a_row() -> bool:
+        filled = (number for number, line in enumerate(source.text.lines(), 1) if line.strip())
+        starts = (line for line, _ in _Scanner(source).values())
+        return all(line == start for line, start in zip_longest(filled, starts))
+
+    # Where each line is a row, a blank line between rows is one too, so that results line up with the file.
+    previous = 0
+    for line, value in chain(first, values):
+        if 0 < previous < line - 1 and each_line_is_a_row():
+            yield from ((blank, {}) for blank in range(previous + 1, line))
+        yield line, value
+        previous = line
+
+
+def _unwrap(value: Any, table: Table) -> list[Any] | None:
+    """Returns the rows in a file that is one object, or None if that object is itself a row."""
+    if not isinstance(value, dict) or not value:
+        return None
+    name, parts = table.name, list(value.values())
+    lists = [key for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
+    if len(lists) > 1:
+        raise GraftError(f"{name} holds several lists of rows ({', '.join(lists)}). Save the one to read as a file.")
+    if lists:
+        table.layout = Wrapper(value | {lists[0]: None}, lists[0])
+        rows, layout = value[lists[0]], f"the list under {lists[0]!r} as the rows"
+    elif {"columns", "data"} <= value.keys() <= {"columns", "data", "index"} and _is_split(value):
+        check_distinct([str(column) for column in value["columns"]], name)
+        rows = [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
+        layout = "'data' as the rows"
+    elif all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        rows = [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
+        layout = "each key as a column"
+    elif all(isinstance(part, dict) for part in parts):
+        labels = dict.fromkeys(label for part in parts for label in part)
+        if all(label.isdecimal() for label in labels):  # This is how pandas writes by default.
+            rows = [{column: part[label] for column, part in value.items() if label in part} for label in labels]
+            layout = "each key as a column"
+        else:
+            taken = {fold(label) for label in labels}
+            column = "row id"
+            while column in taken:
+                column = f"outer {column}"
+            rows = [{column: key} | part for key, part in value.items()]
+            layout = f"each key's object as a row, with the key in the column {column!r}"
+    else:
+        return None
+    table.notes.append(f"{name}: read {layout}.")
+    return rows
+
+
+def _is_split(value: dict[str, Any]) -> bool:
+    columns, data = value["columns"], value["data"]
+    if not (isinstance(columns, list) and isinstance(data, list) and all(isinstance(c, str | int) for c in columns)):
+        return False
+    return all(isinstance(cells, list) and len(cells) == len(columns) for cells in data)
+
+
+def _float(text: str) -> float:
+    number = float(text)
+    return number if repr(number) == text else TypedFloat(text)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {next(key for key in result if keys.count(key) > 1)!r} appears twice")
+    return result
+
+
+class _Scanner:
+    """Decodes one value at a time, which json.load cannot. `text` holds the lines of the current value."""
+
+    def __init__(self, source: Source) -> None:
+        self.name, self.lines = source.name, source.text.lines()
+        self.text, self.position, self.line = "", 0, 1
+        self.decoder = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
+
+    def values(self) -> Iterator[Row]:
+        while not self._at_end():
+            yield self._value()
+
+    def array(self) -> Iterator[Row]:
+        while not self.take("]"):
+            if self._at_end():
+                raise self._error("the list of rows has no closing ']'. The file may be cut short: export it again")
+            yield self._value()
+        if not self._at_end():
+            raise self._error('more follows the list. Write each row as an object: {"column": "value"}')
+
+    def take(self, character: str) -> bool:
+        found = not self._at_end() and self.text[self.position] == character
+        self.position += found
+        return found
+
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _at_end(self) -> bool:
+        """Skips white space, and returns whether nothing follows it."""
+        while space := _SPACE.match(self.text, self.position):
+            self._move_to(space.end())
+            if self.position < len(self.text) or not self._read_more(1):
+                break
+        return self.position == len(self.text)
+
+    def _read_more(self, lines: int) -> bool:
+        if more := "".join(islice(self.lines, lines)):
+            finished = self.text.rfind("\n", 0, self.position) + 1
+            self.text, self.position = self.text[finished:] + more, self.position - finished
+        return bool(more)
+
+    def _value(self) -> Row:
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.position)
+                break
+            except json.JSONDecodeError as error:
+                # The value may go on in the next lines. Doubling them keeps the time linear for a very long one.
+                if error.pos == len(self.text) and self._read_more(16 + self.text.count("\n", self.position)):
+                    continue
+                line = self.line + self.text.count("\n", self.position, error.pos)
+                near = shorten(self.text[max(self.position, error.pos - 30) : error.pos + 30])
+                raise self._error(
+                    f"not valid JSON ({error.msg.removesuffix(' at')} at line {line}, column {error.colno}, "
+                    f"near {near!r}). Mend it there, or export the file again"
+                ) from error
+            except (ValueError, RecursionError) as error:
+                raise self._error(f"{first_line(error)}. Mend the row that starts here") from error
+        if sum(self.text.count(mark, self.position, end) for mark in "[{") > MAX_DEPTH and too_deep(value):
+            raise self._error(f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
+        line = self.line
+        self._move_to(end)
+        self.take(",")
+        return line, value
+
+    def _error(self, problem: str) -> GraftError:
+        return GraftError(f"{self.name}, line {self.line}: {problem}.")
+
+
+def write_lines(output: Output, file: IO[bytes]) -> None:
+    file.writelines(_encode(f"{_row_text(row)}\n") for row in output)
+
+
+def write(output: Output, file: IO[bytes]) -> None:
+    before = after = ""
+    if isinstance(wrapper := output.table.layout, Wrapper):
+        # JSON text never holds a NUL, so one can mark the place of the rows.
+        fields = {key: "\0" if key == wrapper.key else as_json(value) for key, value in wrapper.fields.items()}
+        before, after = _object_text(fields).split("\0")
+    file.write(_encode(f"{before}[\n"))
+    for index, row in enumerate(output):
+        file.write(_encode((",\n  " if index else "  ") + _row_text(row)))
+    file.write(_encode(f"\n]{after}\n"))
+
+
+def _row_text(row: OutputRow) -> str:
+    return _object_text({column: row.convert(column, as_json) for column in row.cells})
+
+
+def _object_text(fields: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{as_json(key)}: {text}" for key, text in fields.items()) + "}"
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")  # Python's escape for half of a surrogate pair is also JSON's.
+
+
+register(Format("JSON", (".json",), read, write, sniff))
+register(Format("JSON Lines", LINES_SUFFIXES, read, write_lines, sniff))

@@ -1,0 +1,148 @@
+"""Finds the header and the rows in a grid of cells, for CSV files and sheets alike."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from graftlm.core.cells import is_empty, to_text
+from graftlm.core.console import shorten
+from graftlm.data.table import Row, Table, check_distinct, column_name, fold
+
+MAX_TITLE_ROWS = 30
+ROWS_TO_FIT = 50  # A header is judged by this many of the rows below it.
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合计|合計|итого):?")
+_UNIT = re.compile(r"[(\[]?([$€£¥%]|°[CF]|[kmc]?[gm]|USD|EUR|GBP)[)\]]?")
+
+
+class Record(NamedTuple):
+    """The cells of one line of the grid, which may be a title, the header or a row."""
+
+    line: int
+    cells: list[Any]
+    text: str = ""  # In a text file: the record as it was typed.
+
+    @property
+    def blank(self) -> bool:
+        return all(map(is_empty, self.cells))
+
+    @property
+    def filled(self) -> list[int]:
+        return [position for position, cell in enumerate(self.cells) if not is_empty(cell)]
+
+
+def count_expected(record: Record, expect: Sequence[str]) -> int:
+    return len({fold(name) for name in expect} & {fold(column_name(cell)) for cell in record.cells})
+
+
+def find_header(grid: Iterable[Record], expect: Sequence[str]) -> Record | None:
+    """Returns the record with the most expected names, or else goes by shape. It is None if all records are blank."""
+    records, candidates = list[Record](), list[int]()
+    for index, record in enumerate(grid):
+        records.append(record)
+        if len(candidates) <= MAX_TITLE_ROWS and not record.blank:
+            candidates.append(index)
+        elif len(candidates) > MAX_TITLE_ROWS and index >= candidates[-1] + ROWS_TO_FIT:
+            break
+    best, best_score, widest = None, (0, 0), 0
+    for index in candidates:
+        matches, width = count_expected(records[index], expect), len(records[index].filled)
+        # A cell may happen to equal a column's name, so a match counts only where a header could stand.
+        plausible = width > widest or widest == 1 or records[index - 1].blank or matches > 1
+        if matches and plausible and (matches, width) > best_score:
+            best, best_score = records[index], (matches, width)
+        widest = max(widest, width)
+    return best or (records[_header_by_shape(records, candidates)] if candidates else None)
+
+
+def _header_by_shape(records: Sequence[Record], candidates: list[int]) -> int:
+    """Titles are lone cells, or narrow rows that a blank row sets apart. In doubt, the first row is the header."""
+    widest = 0
+    for index in candidates:
+        filled = records[index].filled
+        wider = widest and len(filled) > widest and (widest == 1 or records[index - 1].blank)
+        if wider and _could_be_names(records[index]) and _most_rows_fit(records, index):
+            return index
+        if widest == 1 and len(filled) > 1 and not any(record.blank for record in records[index + 1 : index + 5]):
+            break
+        widest = max(widest, len(filled))
+        if filled == [1] and index + 1 < len(records) and 0 in records[index + 1].filled:
+            break  # This is pandas' unnamed index beside a single column.
+    return candidates[0]
+
+
+def _could_be_names(record: Record) -> bool:
+    cells = [record.cells[position] for position in record.filled]
+    names = [cell for cell in cells if isinstance(cell, str) and len(cell) <= 80 and re.search(r"[^\W\d]", cell)]
+    # "Light, warm" under a lone name is a sentence that was split at its comma.
+    prose = all(isinstance(cell, str) and cell.startswith(" ") for cell in cells[1:])
+    return len(names) > len(cells) / 2 and not prose
+
+
+def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
+    header = records[index]
+    below = [record for record in records[index + 1 : index + ROWS_TO_FIT] if not record.blank]
+    first, last = header.filled[0], header.filled[-1]
+    fitting = sum(last < len(record.cells) and record.filled[-1] <= last for record in below)
+    return fitting > len(below) / 2 and len(header.filled) > (last - first + 1) / 2
+
+
+def find_columns(table: Table, header: Record, grid: Iterable[Record]) -> dict[str, int]:
+    """Sets the table's columns, and returns their positions. A column without a header counts if it has data."""
+    records = iter(grid)
+    if titles := [record for record in takewhile(lambda r: r.line < header.line, records) if not record.blank]:
+        first = shorten(to_text(titles[0].cells[titles[0].filled[0]]), 40)
+        table.notes.append(
+            f"{table.name}: took line {header.line} as the header, and skipped {len(titles)} title row(s) above it "
+            f"({first!r})."
+        )
+    names = {position: name for position, cell in enumerate(header.cells) if (name := column_name(cell))}
+    nameless = set(range(len(header.cells))) - names.keys()
+    with_data = {position for record in records for position in record.filled} if nameless else set()
+    for position in sorted(nameless & with_data):
+        names[position] = f"Unnamed: {position}"
+        table.notes.append(f"{table.name}: column {position + 1} has no header, so it is {names[position]!r}.")
+    table.columns, table.flat = [names[position] for position in sorted(names)], True
+    check_distinct(table.columns, f"{table.name}, line {header.line}")
+    return dict(zip(table.columns, sorted(names), strict=True))
+
+
+def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: dict[str, int]) -> Iterator[Row]:
+    """Yields the rows below the header, without repeats of the header and without the blank rows around the data."""
+    several = len(positions) > 1
+    waiting: list[Row] = []  # A blank row waits here until data follows it.
+    repeats: list[int] = []
+    first = last = None  # These are the number and the row of the first and the last rows with data.
+    count = skipped = 0
+    for record in body:
+        line, cells, blank = record.line, record.cells, record.blank
+        if several and not (cells or count or waiting):
+            skipped += 1
+        elif several and cells == header.cells:
+            repeats.append(line)
+        elif several and blank:
+            waiting.append((line, {}))
+        else:
+            waiting.append((line, {name: cells[at] if at < len(cells) else "" for name, at in positions.items()}))
+            last = count + len(waiting), waiting[-1]
+            first = first or last
+        # A lone quoted empty cell is how programs write an empty row of a one-column file, so that one is meant.
+        if not blank or (not several and cells == [""]):
+            yield from waiting
+            count += len(waiting)
+            waiting = []
+    if repeats:
+        table.notes.append(f"{table.name}: skipped {len(repeats)} repeat(s) of the header, from line {repeats[0]}.")
+    if skipped or waiting:
+        table.notes.append(f"{table.name}: skipped {skipped + len(waiting)} blank row(s) before or after the data.")
+    if several and first and last and first is not last:
+        _note_odd_row(table, *first, _UNIT, "units")
+        _note_odd_row(table, *last, _TOTAL, "totals")
+
+
+def _note_odd_row(table: Table, number: int, row: Row, pattern: re.Pattern[str], what: str) -> None:
+    """A row of totals or of units stays, since it may be real."""
+    cells = [cell for cell in row[1].values() if not is_empty(cell)]
+    if 0 < len(cells) < len(table.columns) and isinstance(cells[0], str) and pattern.fullmatch(cells[0].strip()):
+        place = table.place(number, row[0])
+        table.notes.append(f"{place} looks like a row of {what}. It was read as data: delete it if not.")

@@ -1,0 +1,20 @@
+"""Makes a table of a few rows count as large."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from graftlm.data import profile, table
+from graftlm.data.formats import parquet
+from graftlm.inference import table_job
+
+
+@contextmanager
+def in_chunks(size=32, large_above=40):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(profile, "SAMPLE", large_above)
+        patch.setattr(table, "CHUNK_ROWS", size)
+        # These differ from the chunks' size, so that nothing can rely on their edges meeting.
+        patch.setattr(parquet, "CHUNK_ROWS", size + 1)
+        patch.setattr(table_job, "CHUNK_ROWS", size + 2)
+        yield patch
