@@ -13,19 +13,20 @@ from graftlm import GraftError
 
 
 def test_the_card_describes_the_model_and_an_edited_one_stays(lm, tmp_path):
+    out = tmp_path / "model"  # The cache is in tmp_path too, and may get the compiled kernel.
     rows = [{"<b>`a`\n# b": f"secret {i}", "text": "hidden"} for i in range(12)]
-    model = train(rows, lm, out=tmp_path, steps=2, valid_share=0.2, tune="lora")
-    card = ModelCard.load(tmp_path / "README.md")
+    model = train(rows, lm, out=out, steps=2, valid_share=0.2, tune="lora")
+    card = ModelCard.load(out / "README.md")
     assert (card.data.library_name, card.data.base_model) == ("graftlm", None)
     assert "- `` <b>`a` # b ``: text" in card.text
     assert f"{model._record['stages'][0]['history'][0]['valid_loss']:.3f}" in card.text
     assert not any(word in card.text for word in ("secret", "hidden", lm))
-    train(rows, lm, out=tmp_path, steps=1, overwrite=True)
-    text = (tmp_path / "README.md").read_text()
+    train(rows, lm, out=out, steps=1, overwrite=True)
+    text = (out / "README.md").read_text()
     assert "all of its weights tuned" in text
-    (tmp_path / "README.md").write_text(f"Mine\n{text}")
-    model.save(tmp_path, overwrite=True)
-    assert (tmp_path / "README.md").read_text() == f"Mine\n{text}"
+    (out / "README.md").write_text(f"Mine\n{text}")
+    model.save(out, overwrite=True)
+    assert (out / "README.md").read_text() == f"Mine\n{text}"
 
 
 def test_a_name_on_the_hub_loads(colours, tmp_path, monkeypatch, cli):
