@@ -1,6 +1,6 @@
 import pytest
 
-from graftlm.data.markup import has_html, strip_html
+from graftlm.data.targets import has_html, strip_html
 
 
 @pytest.mark.parametrize(

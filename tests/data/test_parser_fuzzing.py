@@ -21,12 +21,12 @@ from graftlm.config.base import read_assignments, read_config
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Origin, listed_texts
 from graftlm.data import profile
-from graftlm.data.markup import strip_html
 from graftlm.data.media.arrays import parse_array
 from graftlm.data.media.kinds import guess_kind
 from graftlm.data.media.pictures import parse_pictures
 from graftlm.data.media.sounds import parse_sound
 from graftlm.data.readers import read_table
+from graftlm.data.targets import strip_html
 from graftlm.data.writers import write_table
 from graftlm.experiments.compare.plan import variant
 from graftlm.experiments.rating import read_ratings
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 EXAMPLES = int(os.environ.get("GRAFTLM_FUZZ_EXAMPLES", "80"))
 ROWS = [{"price": f"{i},50", "place": [i, 2.5], "note": f'a "b" {i}', "text": ["<p>x</p>", "é"]} for i in range(6)]
 PIECES = [
-    *(bytes([own]) for own in b"\"',;\t\r\n\\[]{}<>&:=.-e09 \0\xff\xc3"),
+    *(bytes([item]) for item in b"\"',;\t\r\n\\[]{}<>&:=.-e09 \0\xff\xc3"),
     b"\\ud800",
     b"null",
     b"1e999",
@@ -47,12 +47,12 @@ PIECES += [b"[" * 2000, b"\xef\xbb\xbf", b"sep=", b"<![", b"&#x", b"data:", b"9"
 
 def damaged(data):
     for seed in range(EXAMPLES):
-        rng, own = random.Random(seed), bytearray(data)
+        rng, item = random.Random(seed), bytearray(data)
         for _ in range(rng.randint(1, 4)):
-            at, other = rng.randint(0, len(own)), rng.randint(0, len(own))
-            new = rng.choice([rng.choice(PIECES), rng.choice(PIECES), own[other : other + 20], b""])
-            own[at : at + rng.choice([0, 0, 1, len(new), 8, len(own) * (seed % 9 == 0)])] = new
-        yield bytes(own)
+            at, other = rng.randint(0, len(item)), rng.randint(0, len(item))
+            new = rng.choice([rng.choice(PIECES), rng.choice(PIECES), item[other : other + 20], b""])
+            item[at : at + rng.choice([0, 0, 1, len(new), 8, len(item) * (seed % 9 == 0)])] = new
+        yield bytes(item)
 
 
 def saved(write):
@@ -73,8 +73,8 @@ def sheets():
         parts = {name: book.read(name) for name in book.namelist()}
     for xml in damaged(parts[name := "xl/worksheets/sheet1.xml"]):
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as book:
-            for own in (parts | {name: xml}).items():
-                book.writestr(*own)
+            for item in (parts | {name: xml}).items():
+                book.writestr(*item)
         yield buffer.getvalue()
 
 
@@ -113,8 +113,8 @@ CELLS = {
     "bare numbers": (parse_array, b"0,5;1,25;2;3", True),
     "npy": (parse_array, saved(lambda file: np.save(file, np.ones((2, 3)))), False),
     "names": (parse_pictures, b"['a.png', \"~b/c.jpg\"];data:image/png;base64,AAAA", True),
-    **{own: (parse_pictures, image_bytes(noise(size=(9, 7)), own), False) for own in ("PNG", "JPEG", "GIF", "TIFF")},
-    **{own: (parse_sound, sound_bytes(tone(0.01), format=own), False) for own in ("WAV", "FLAC")},
+    **{item: (parse_pictures, image_bytes(noise(size=(9, 7)), item), False) for item in ("PNG", "JPEG", "GIF", "TIFF")},
+    **{item: (parse_sound, sound_bytes(tone(0.01), format=item), False) for item in ("WAV", "FLAC")},
 }
 
 
@@ -138,7 +138,9 @@ def test_damaged_text_and_settings(tmp_path):
     for data in damaged(b"<p>The Mill &amp; <b a='>'>1,200.5</b><!-- c --><script>d</script> ['e', \"f\"]"):
         text = data.decode("latin-1")
         assert len(strip_html(text)) <= len(text)
-        assert all(isinstance(own, str) for own in [*(listed_texts(text[-10:]) or ()), *Claims({})(text, {"a": text})])
+        assert all(
+            isinstance(item, str) for item in [*(listed_texts(text[-10:]) or ()), *Claims({})(text, {"a": text})]
+        )
     for data in damaged(b'psa:lr=1e-3,columns.a.grid=4,input=["a", "b"]'):
         with suppress(GraftError):
             variant(data.decode("latin-1"))

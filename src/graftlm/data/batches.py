@@ -1,14 +1,14 @@
-"""Groups of rows with like lengths."""
+"""Batches of rows with similar lengths, which need little padding."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-POOL = 8  # batches that are sorted together: enough to cut padding, few enough to keep batches mixed
+POOL = 8  # This many batches are sorted together, which cuts padding and still keeps the batches mixed.
 
 
 def shuffled_batches(lengths: np.ndarray, size: int, generator: np.random.Generator, skip: int) -> Iterator[list[int]]:
-    """One epoch's batches of row indices, without the first `skip`. Only one can be short."""
+    """Yields one epoch's batches of row indices, without the first `skip`. Only one batch can be short."""
     order = generator.permutation(len(lengths))
     for batch in generator.permutation(-(-len(order) // size))[skip:]:
         pool = order[batch // POOL * POOL * size :][: POOL * size]
@@ -16,7 +16,7 @@ def shuffled_batches(lengths: np.ndarray, size: int, generator: np.random.Genera
 
 
 def fill(costs: Sequence[int], budget: int, most: int | None = None) -> Iterator[list[int]]:
-    """Row indices, costliest first, in groups whose padded cost is within `budget`. A dearer row goes alone."""
+    """Yields row indices, costliest first, in batches whose padded cost fits `budget`. A costlier row goes alone."""
     order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
     start = 0
     while start < len(order):

@@ -1,6 +1,5 @@
 """Examples, and which of them belong together."""
 
-import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import Inputs, check_length, fingerprint, is_empty, to_text
+from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.views import mapped, picked
 
-MIN_UNITS = 10  # with fewer parts that can be split apart, every one is needed for training
+MIN_UNITS = 10  # With fewer groups of rows that can be split apart, every one is needed for training.
 MAX_VALID_ROWS = 1000
 
 
@@ -20,7 +19,7 @@ MAX_VALID_ROWS = 1000
 class Example:
     inputs: Inputs
     references: list[str]
-    place: str  # of its first row, for messages
+    place: str  # Where its first row is, for messages.
     group: str | None = None
 
     @cached_property
@@ -33,30 +32,17 @@ class Example:
         return self.__dict__ | {"key": self.key}
 
 
-def references(cell: Any) -> list[str]:
-    """A target cell's texts: one, or a list of them."""
-    if isinstance(cell, np.ndarray):
-        cell = cell.tolist()
-    items = [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if not is_empty(item)]
-    if nested := next((item for item in items if isinstance(item, dict | list | tuple)), None):
-        raise ValueError(
-            f"a target is a text or a list of texts, not {json.dumps(nested, default=str)[:40]}. "
-            "To have JSON written, store it as a string"
-        )
-    return [check_length(to_text(item)) for item in items]
-
-
 def inputs_of(examples: Sequence[Example]) -> Sequence[Inputs]:
     return mapped(examples, lambda example: example.inputs)
 
 
 def rows_digest(examples: Sequence[Example]) -> str:
-    """Of their inputs and references, in order."""
+    """Returns a digest of the examples' inputs and references, in order."""
     return fingerprint(mapped(examples, lambda example: (example.key, example.references)))
 
 
 def keys_of(examples: Sequence[Example]) -> np.ndarray:
-    """A number for each example, equal for equal inputs."""
+    """Returns a number for each example, which is equal for equal inputs."""
     return np.fromiter((int(example.key[:16], 16) for example in examples), np.uint64, len(examples))
 
 
@@ -77,7 +63,7 @@ def merge_equal(examples: Sequence[Example]) -> list[Example]:
 def split(
     examples: Sequence[Example], share: float, few_inputs: bool, seed: int
 ) -> tuple[Sequence[Example], list[Example]]:
-    """Training and validation rows. Equal inputs stay on one side, unless there are few, and so does a group."""
+    """Returns training and validation rows. A group stays on one side, and so do equal inputs unless there are few."""
     if not share or len(examples) < MIN_UNITS:
         return examples, []
     roots, grouped = _roots(examples, few_inputs)
@@ -99,11 +85,11 @@ def split(
 
 
 def _roots(examples: Sequence[Example], few_inputs: bool) -> tuple[np.ndarray, bool]:
-    """For each row, the first that equal inputs or groups join it to, also through others; and if any has a group."""
+    """Returns the first row that each is linked to by a chain of equal inputs or groups, and if there are groups."""
     roots = np.arange(len(examples))
     if not few_inputs:
         roots = _firsts(keys_of(examples))
-    groups = np.fromiter((0 if own.group is None else hash(own.group) | 1 for own in examples), np.int64, len(examples))
+    groups = np.fromiter((0 if example.group is None else hash(example.group) | 1 for example in examples), np.int64)
 
     def root(index: Any) -> Any:
         while roots[index] != index:
@@ -121,17 +107,17 @@ def _roots(examples: Sequence[Example], few_inputs: bool) -> tuple[np.ndarray, b
 
 
 def _firsts(values: np.ndarray) -> np.ndarray:
-    """For each value, where it first occurs."""
+    """Returns for each value the index at which it first occurs."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
 
 
 def overlap(train: Sequence[Example], valid: Sequence[Example], few_inputs: bool) -> list[Example]:
-    """The validation rows that training would give away."""
+    """Returns the validation rows that training would give away."""
 
     def marks(example: Example) -> set[tuple[str, ...]]:
-        own = {(example.key, text) for text in example.references} if few_inputs else {(example.key,)}
-        return {*own, ("group", example.group)} if example.group is not None else {*own}
+        keys = {(example.key, text) for text in example.references} if few_inputs else {(example.key,)}
+        return {*keys, ("group", example.group)} if example.group is not None else {*keys}
 
     theirs = {mark for example in valid for mark in marks(example)}
     seen = {mark for example in train for mark in marks(example) & theirs}

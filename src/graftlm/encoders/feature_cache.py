@@ -1,4 +1,4 @@
-"""A frozen encoder's outputs on disk, by the content that gave them."""
+"""A frozen encoder's outputs on the disk, stored under a digest of the content that gave them."""
 
 import io
 import json
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.cache import digest_of, entry_path, read_entry, write_entry
+from graftlm.data.media.cache import digest_of, has_entry, read_entry, write_entry
 
-VERSION = 1  # raise it when a change to decoding or pooling changes the features
+VERSION = 1  # Raise it when a change to decoding or pooling changes the features.
 MAX_HELD_BYTES = 2**30
 
 
@@ -21,19 +21,16 @@ class FeatureCache:
     def __init__(self, model: Reference, settings: Mapping[str, Any]) -> None:
         identity = [VERSION, model.name, model.revision, _file_stamps(Path(model.name)), settings]
         self.section = f"features/{digest_of(json.dumps(identity, sort_keys=True).encode())}"
-        self._held: dict[str, bytes] = {}  # what could not be written
+        self._held: dict[str, bytes] = {}  # The entries that could not be written to the disk.
         self._held_bytes = 0
-        self.grows = True
+        self.grows = True  # The server turns it off, so that requests leave nothing behind.
 
     def __contains__(self, digest: str) -> bool:
         """Whether there is an entry. `get` may still find it damaged."""
-        try:
-            return digest in self._held or entry_path(self.section, digest).is_file()
-        except OSError:
-            return False
+        return digest in self._held or has_entry(self.section, digest)
 
     def get(self, digest: str) -> np.ndarray | None:
-        data = self._held.get(digest) or read_entry(entry_path(self.section, digest))
+        data = self._held.get(digest) or read_entry(self.section, digest)
         return np.load(io.BytesIO(data), allow_pickle=False) if data else None
 
     def put(self, digest: str, features: np.ndarray) -> None:
@@ -42,7 +39,7 @@ class FeatureCache:
         buffer = io.BytesIO()
         np.save(buffer, features, allow_pickle=False)
         data = buffer.getvalue()
-        if not write_entry(entry_path(self.section, digest), data) and self._held_bytes < MAX_HELD_BYTES:
+        if not write_entry(self.section, digest, data) and self._held_bytes < MAX_HELD_BYTES:
             self._held[digest] = data
             self._held_bytes += len(data)
 

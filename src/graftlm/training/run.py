@@ -21,7 +21,7 @@ from graftlm.core.distributed import init_distributed
 from graftlm.core.errors import GraftError
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.data.examples import merge_equal, rows_digest
-from graftlm.data.markup import has_html
+from graftlm.data.targets import has_html
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.evaluation.report import BASIC, summarise

@@ -6,7 +6,8 @@ import pytest
 from media_samples import image_bytes, noise
 
 from graftlm.core.cells import Origin
-from graftlm.data.media import download
+from graftlm.data.media import files
+from graftlm.data.media.cache import digest_of, has_entry
 from graftlm.data.media.pictures import parse_pictures
 
 PICTURE = image_bytes(noise())
@@ -52,21 +53,22 @@ def test_a_url_is_fetched_once(server):
         value = parse_pictures(f"{server.url}/a é.png?w=1;h=2|{server.url}/moved", ALLOWED)
         assert [item.load().size for item in value.items] == [(40, 24)] * 2
     assert server.asked == ["/a%20%C3%A9.png?w=1;h=2", "/moved", "/a.png"]
+    assert has_entry("downloads", digest_of(f"{server.url}/moved".encode()))
 
 
 @pytest.mark.parametrize(
-    ("path", "message"), [("/gone", "404"), ("/page", "not an image"), ("/short", "stopped"), ("/silent", "timed out")]
+    ("path", "message"), [("/gone", "404"), ("/page", "not an image"), ("/short", "closed"), ("/silent", "timed out")]
 )
-def test_failures_are_named_and_not_cached(server, monkeypatch, cache, path, message):
+def test_failures_are_named_and_not_cached(server, monkeypatch, path, message):
     if path == "/silent":
-        monkeypatch.setattr(download, "SILENCE_SECONDS", 0.05)
+        monkeypatch.setattr(files, "SILENCE_SECONDS", 0.05)
     with pytest.raises(ValueError, match=message):
         parse_pictures(server.url + path, ALLOWED)
-    assert not [entry for entry in cache.rglob("*") if entry.is_file()]
+    assert not has_entry("downloads", digest_of(f"{server.url}{path}".encode()))
 
 
 @pytest.mark.parametrize("path", ["/a.png", "/unsized"])
 def test_size_limit(server, monkeypatch, path):
-    monkeypatch.setattr(download, "MAX_BYTES", 100)
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
     with pytest.raises(ValueError, match="larger than"):
         parse_pictures(server.url + path, ALLOWED)

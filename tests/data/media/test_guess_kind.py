@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from media_samples import image_bytes, noise, sound_bytes, tone
 
+from graftlm.data.media.arrays import read_numbers
 from graftlm.data.media.files import split_names
 from graftlm.data.media.kinds import guess_kind
-from graftlm.data.media.numbers import read_numbers
 
 COLUMNS = {
     "image": [

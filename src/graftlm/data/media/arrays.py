@@ -1,6 +1,7 @@
-"""Cells as arrays of one or two dimensions, and the statistics that scale them."""
+"""Cells as arrays of numbers, from objects, text or files, and the statistics that scale them."""
 
 import io
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,16 +10,20 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Origin
+from graftlm.core.console import shorten
 from graftlm.core.errors import first_line
 from graftlm.data.media.cache import digest_of
-from graftlm.data.media.download import is_url
-from graftlm.data.media.files import File, find_file, is_data_uri, is_file_cell, opened
-from graftlm.data.media.numbers import as_array, read_numbers
+from graftlm.data.media.files import File, find_file, is_data_uri, is_file_cell, is_url, opened
 
-MAX_MAGNITUDE = 1e100  # squares must fit in float64
+MAX_MAGNITUDE = 1e100  # Squares must fit in float64.
 _NUMBERS = {"type": "array", "items": {"type": ["number", "null"]}}
 JSON_SCHEMA = {"anyOf": [_NUMBERS, {"type": "array", "items": _NUMBERS}, {"type": "string"}]}
-MAX_DEVIATIONS = 100  # a wild value in a new row must not overflow half precision
+MAX_DEVIATIONS = 100  # A wild value in a new row must not overflow half precision.
+_WRAPPER = re.compile(r"(?:np\.|numpy\.|torch\.)?(?:array|tensor)\(\s*(\[.*\])[^\[\]]*\)", re.DOTALL)
+_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # This is how numpy 2 prints its numbers inside a list.
+_DECIMAL_COMMAS = re.compile(r"-?\d++(?:,\d++)?(?:; ?-?\d++(?:,\d++)?)++;?")  # It matches 0,5;1,25;2.
+_GAPS = {"", "na", "n/a", "null", "none"}
+_FORMS = "Write the numbers as [1.5, 2, 3], or give the path of a .npy file"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +32,7 @@ class Array:
 
     digest: str
     shape: tuple[int, ...]
-    gaps: int  # how many are NaN
+    gaps: int  # How many of the numbers are NaN.
     source: File | np.ndarray = field(repr=False)
 
     def load(self) -> np.ndarray:
@@ -45,7 +50,7 @@ def parse_array(cell: Any, origin: Origin) -> Array:
 
 
 def column_scales(tables: Iterable[np.ndarray], width: int) -> dict[str, list[float]]:
-    """The "mean" and "std" of each column over [rows, width] tables, without NaN. A constant column has std 1."""
+    """Returns each column's "mean" and "std" over [rows, width] tables, ignoring NaN. A constant column has std 1."""
     count, mean, squares = np.zeros((3, width))
     for table in tables:
         # Merging each table's own moments keeps a small spread around a large mean exact.
@@ -74,7 +79,7 @@ def _read_npy(data: bytes, name: str) -> np.ndarray:
         raise ValueError(f"{name} is not a .npy file. Write it with numpy.save")
     try:
         return as_array(np.load(io.BytesIO(data), allow_pickle=False))
-    except Exception as error:  # a damaged header fails in Python's own parser, in several ways
+    except Exception as error:  # A damaged header fails in Python's own parser, in several ways.
         raise ValueError(
             f"{name} is damaged or holds more than numbers ({first_line(error)}). Save an array of floats"
         ) from error
@@ -83,7 +88,7 @@ def _read_npy(data: bytes, name: str) -> np.ndarray:
 def _checked(array: np.ndarray, origin: Origin, file: File | None = None) -> Array:
     if array.size > origin.limits.numbers:
         raise ValueError(f"the array has {array.size:,} numbers, and the limit is {origin.limits.numbers:,}. Thin it")
-    while array.ndim > 2 and len(array) == 1:  # a batch of one, as models give
+    while array.ndim > 2 and len(array) == 1:  # Models often give a batch of one.
         array = array[0]
     array = np.atleast_1d(array)
     if array.ndim > 2:
@@ -95,3 +100,62 @@ def _checked(array: np.ndarray, origin: Origin, file: File | None = None) -> Arr
     if np.nanmax(np.abs(numbers)) > MAX_MAGNITUDE:
         raise ValueError("the array holds an infinite or enormous value. Replace it")
     return Array(digest_of(str(array.shape).encode() + numbers.tobytes()), array.shape, gaps, file or array)
+
+
+def as_array(cell: Any) -> np.ndarray:
+    """Turns a list, numpy array or torch tensor into an array of real numbers with its dtype. None becomes NaN."""
+    if hasattr(cell, "detach"):
+        cell = cell.detach().cpu()
+        cell = (cell.float() if cell.is_floating_point() and cell.element_size() < 4 else cell).numpy()
+    try:
+        array = np.asarray(cell)
+        if array.dtype == object:  # It has holes, or is Parquet's array of arrays.
+            array = np.array(array.tolist(), dtype=np.float64)
+    except (ValueError, TypeError, OverflowError) as error:
+        if "inhomogeneous" in str(error):
+            raise ValueError("the rows of the array differ in length. Give each the same count of numbers") from None
+        raise ValueError(f"{shorten(repr(cell))} is not an array of numbers") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{shorten(repr(cell))} is not an array of real numbers")
+    return array
+
+
+def read_numbers(text: str) -> np.ndarray:
+    """Parses JSON, numpy's or torch's printed form, or bare numbers with rows ended by ; or a line break."""
+    text = text.strip()
+    if "..." in text or "…" in text:
+        raise ValueError(
+            'the array was printed with "...", so most of its numbers are lost. '
+            "Export it again with .tolist(), or as a .npy file"
+        )
+    if wrapped := _WRAPPER.fullmatch(text):
+        text = wrapped[1]
+    text = _SCALAR.sub(r"\1", text).replace("(", "[").replace(")", "]")
+    try:
+        nested = _bracketed(text) if text.startswith("[") else _bare(text)
+    except (ValueError, RecursionError):
+        raise ValueError(f"{shorten(text)!r} is not a list of numbers. {_FORMS}") from None
+    return as_array(nested)
+
+
+def _bracketed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        text = re.sub(r"\[([^\[\]]*)\]", lambda row: json.dumps(_row(row[1])), text)
+        return json.loads(re.sub(r"\]\s*\[", "],[", text))
+
+
+def _bare(text: str) -> list[Any]:
+    if _DECIMAL_COMMAS.fullmatch(text):
+        text = text.replace(",", ".")
+    rows = [_row(line) for line in re.split(r"[;\n]", text) if line.strip()]
+    if len(rows) == 1 or all(len(row) == 1 for row in rows):
+        return [number for row in rows for number in row]
+    return rows
+
+
+def _row(text: str) -> list[float]:
+    # With commas, spaces do not separate too: "1,5 2,5" is refused, not read as four numbers.
+    words = text.strip().removesuffix(",").split(",") if "," in text else text.split()
+    return [np.nan if word.strip().lower() in _GAPS else float(word) for word in words]

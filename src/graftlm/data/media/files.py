@@ -1,8 +1,11 @@
-"""From a cell that names or holds a file to the file's bytes."""
+"""From a cell that holds a file, or names it by path or URL, to the file's bytes."""
 
 import base64
+import json
 import os
 import re
+import ssl
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,30 +13,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from graftlm.core.cells import Origin, listed_texts
 from graftlm.core.console import shorten
-from graftlm.core.errors import GraftError
-from graftlm.data.media.cache import digest_of, entry_path, read_entry, remembered, remove_entry, write_entry
-from graftlm.data.media.download import fetch, is_url
+from graftlm.core.errors import GraftError, first_line
+from graftlm.data.media.cache import digest_of, read_entry, remove_entry, write_entry
 
 BYTES = (bytes, bytearray, memoryview)
+SILENCE_SECONDS = 30
+TOTAL_SECONDS = 300
+MAX_BYTES = 200 * 2**20
 
 
 @dataclass(frozen=True)
 class File:
-    """A file's identity, and the way back to its bytes: they are held only if they are nowhere on disk."""
+    """A file's identity, and the way back to its bytes. They are held only if they are nowhere on the disk."""
 
     digest: str
     name: str
-    source: Path | bytes = field(repr=False)
-    downloaded: bool = False  # then `source` is an entry of the cache
+    source: Path | bytes | str = field(repr=False)  # A string is the key of a download in the cache.
 
     def read(self) -> bytes:
         if isinstance(self.source, bytes):
             return self.source
         data = None
         with suppress(OSError):
-            data = read_entry(self.source) if self.downloaded else self.source.read_bytes()
+            data = read_entry("downloads", self.source) if isinstance(self.source, str) else self.source.read_bytes()
         # New content must not be encoded and then cached under the old digest.
         if data is None or digest_of(data) != self.digest:
             raise GraftError(f"{self.name} was changed or removed while it was in use. Run again.")
@@ -42,21 +48,27 @@ class File:
 
 @contextmanager
 def opened(cell: Any, origin: Origin) -> Iterator[tuple[File, bytes]]:
-    """A cell's file and its bytes. A download that the block refuses is dropped, to be tried again next time."""
+    """Yields a cell's file and its bytes. A download that the block refuses is dropped, to be tried again next time."""
     file, data = _open(cell, origin)
     try:
         if not data:
             raise ValueError(f"{file.name} is empty. Replace it, or leave the cell blank")
         yield file, data
     except ValueError:
-        if file.downloaded and isinstance(file.source, Path):
-            remove_entry(file.source)
+        if isinstance(file.source, str):
+            remove_entry("downloads", file.source)
         raise
 
 
 def measured(file: File, origin: Origin, section: str, measure: Callable[[], tuple[int, int]]) -> tuple[int, int]:
-    """The result of checking a file. That of a table's file is remembered for later runs."""
-    return measure() if origin.base is None else remembered(section, file.digest, measure)
+    """Checks a file with `measure`. For a table's file, a successful result is remembered for later runs."""
+    if origin.base is None:
+        return measure()
+    if stored := read_entry(section, file.digest):
+        return tuple(json.loads(stored))
+    result = measure()
+    write_entry(section, file.digest, json.dumps(result).encode())
+    return result
 
 
 def is_file_cell(cell: Any) -> bool:
@@ -68,16 +80,16 @@ def is_data_uri(text: str) -> bool:
 
 
 def find_file(name: str, folder: Path) -> Path | None:
-    """The file called `name`, also in a table that was written on Windows."""
-    for spelling in (name, name.replace("\\", "/")):
-        with suppress(OSError, RuntimeError):  # a name that is too long; "~" before an unknown user
-            if (path := folder / Path(spelling).expanduser()).is_file():
+    """Returns the file called `name`, also for a table that was written on Windows."""
+    for variant in (name, name.replace("\\", "/")):
+        with suppress(OSError, RuntimeError):  # The name may be too long, or have "~" before an unknown user.
+            if (path := folder / Path(variant).expanduser()).is_file():
                 return path.absolute()
     return None
 
 
 def split_names(text: str, folder: Path) -> list[str]:
-    """The files that one cell lists: in brackets, or separated by ; | , or line breaks."""
+    """Returns the files that one cell lists, in brackets, or separated by ; | , or line breaks."""
     text = text.strip()
     if is_data_uri(text) or find_file(text, folder):
         return [text]
@@ -89,7 +101,7 @@ def split_names(text: str, folder: Path) -> list[str]:
 
 
 def unwrap(cell: Any) -> Any:
-    """The bytes or the path in a Hugging Face dataset's {"bytes", "path"}. Other cells stay as they are."""
+    """Returns the bytes or the path in a Hugging Face dataset's {"bytes", "path"}. Other cells stay as they are."""
     return cell.get("bytes") or cell.get("path") or cell if isinstance(cell, Mapping) else cell
 
 
@@ -102,7 +114,7 @@ def _open(cell: Any, origin: Origin) -> tuple[File, bytes]:
     name = os.fsdecode(cell).strip()
     if is_data_uri(name):
         return _held(decode_uri(name), "the data: URI")
-    folder = origin.folder  # which refuses a request's URL too
+    folder = origin.folder  # In the server this raises, for a URL too.
     if is_url(name):
         return _download(name, origin)
     if (path := find_file(name, folder)) is None:
@@ -133,9 +145,35 @@ def _download(url: str, origin: Origin) -> tuple[File, bytes]:
     name = shorten(url, 200)
     if not origin.download:
         raise ValueError(f"{name} is a URL. Add --download (in Python, download=True) to fetch it")
-    path = entry_path("downloads", digest_of(url.encode()))
-    if (data := read_entry(path)) is None:
+    key = digest_of(url.encode())
+    if (data := read_entry("downloads", key)) is None:
         data = fetch(url)
-        if not write_entry(path, data):
+        if not write_entry("downloads", key, data):
             return _held(data, name)
-    return File(digest_of(data), name, path, downloaded=True), data
+    return File(digest_of(data), name, key), data
+
+
+def is_url(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def fetch(url: str) -> bytes:
+    deadline, data = time.monotonic() + TOTAL_SECONDS, bytearray()
+    headers = {"User-Agent": "graftlm", "Accept-Encoding": "identity"}
+    trust = ssl.create_default_context()  # These are the system's certificates, a company's own among them.
+    try:
+        with httpx.stream(
+            "GET", url, headers=headers, verify=trust, timeout=SILENCE_SECONDS, follow_redirects=True
+        ) as response:
+            for chunk in response.raise_for_status().iter_bytes():
+                data += chunk
+                if max(int(response.headers.get("Content-Length", 0)), len(data)) > MAX_BYTES:
+                    raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MB")
+                if time.monotonic() > deadline:
+                    raise ValueError(f"it takes longer than {TOTAL_SECONDS} seconds")
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise ValueError(
+            f"cannot download {shorten(url, 200)}: {first_line(error).rstrip('.')}. "
+            "Check the address, or save the file and give its path"
+        ) from error
+    return bytes(data)

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.data.media.download import is_url
-from graftlm.data.media.files import BYTES, find_file, is_data_uri, split_names, unwrap
-from graftlm.data.media.numbers import as_array, read_numbers
+from graftlm.data.media.arrays import as_array, read_numbers
+from graftlm.data.media.files import BYTES, find_file, is_data_uri, is_url, split_names, unwrap
 from graftlm.data.media.sounds import with_rate
 
-MAX_CHANNELS = 32  # a wider 2-D array is a set of vectors
-MIN_BARE_NUMBERS = 4  # fewer, without brackets, may be a decimal comma, a date or a phone number
-MIN_BARE_INTEGERS = 12  # fewer may be a list of sizes or years, which the LM should read
-MAX_NAME_WORDS = 4  # of a file that does not exist: more make a sentence that ends with a file's name
+MAX_CHANNELS = 32  # A wider 2-D array is a set of vectors.
+MIN_BARE_NUMBERS = 4  # Without brackets, fewer may be a decimal comma, a date or a phone number.
+MIN_BARE_INTEGERS = 12  # Fewer may be a list of sizes or years, which the LM should read.
+MAX_NAME_WORDS = 4  # If no such file exists, more words are a sentence that ends with a file's name.
 
 _EXTENSIONS = {
     "image": re.compile(r"\.(jpe?g|jfif|png|gif|bmp|webp|tiff?|avif|hei[cf]|p[pgb]m|jp2)$", re.IGNORECASE),
@@ -35,7 +34,7 @@ _COLUMN_NAMES = {
     "audio": re.compile("audio|sound|recording", re.IGNORECASE),
 }
 _GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([, ]\d{3})+([.,]\d+)?")
-_LEADING_ZERO = re.compile(r"(^|\s)0\d|^\+\d+ ")  # of a phone or account number
+_LEADING_ZERO = re.compile(r"(^|\s)0\d|^\+\d+ ")  # Phone and account numbers start this way.
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class _Clue:
 
 
 def guess_kind(cells: Sequence[Any], folder: Path, column: str = "") -> tuple[str, str] | None:
-    """The kind of most of a column's non-empty `cells` and the reason, or None if they are not media."""
+    """Returns the kind of most of a column's non-empty `cells` and the reason, or None if they are not media."""
     clues = [clue for cell in cells if (clue := _clue(cell, folder))]
     if not clues:
         links = cells and all(isinstance(cell, str) and is_url(cell.strip()) for cell in cells)
@@ -115,7 +114,7 @@ def _of_array(array: np.ndarray) -> _Clue | None:
 
 def _inline(text: str) -> _Clue | None:
     try:
-        array = read_numbers(text.replace("...,", "").replace("...", ""))  # parsing explains an elided array
+        array = read_numbers(text.replace("...,", "").replace("...", ""))  # Parsing explains a shortened array.
     except ValueError:
         return None
     least = MIN_BARE_INTEGERS if (array == array.round()).all() and "." not in text else MIN_BARE_NUMBERS
@@ -123,7 +122,7 @@ def _inline(text: str) -> _Clue | None:
         array.size < least or _GROUPED_DIGITS.fullmatch(text) or _LEADING_ZERO.search(text)
     ):
         return None
-    return _of_array(array) if array.ndim < 3 and array.size > 1 else None  # not a year or a footnote in brackets
+    return _of_array(array) if array.ndim < 3 and array.size > 1 else None  # "[1]" is a footnote.
 
 
 def _named(text: str, folder: Path) -> _Clue | None:
@@ -146,7 +145,7 @@ def _named(text: str, folder: Path) -> _Clue | None:
         if clue and clue.kind == "array":
             return _Clue("array", shape=np.load(path, mmap_mode="r", allow_pickle=False).shape)
     except (OSError, ValueError, EOFError, AttributeError):
-        pass  # parsing names a broken file
+        pass  # Parsing names a broken file.
     return clue
 
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from graftlm.core.cells import Origin, is_empty
 from graftlm.core.errors import first_line
+from graftlm.data.media.arrays import as_array
 from graftlm.data.media.cache import digest_of
 from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
-from graftlm.data.media.numbers import as_array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 # Pillow would also hand an EPS file to Ghostscript, which is not safe for files from anywhere.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "ICO")
-_ORIENTATION = 0x0112  # the EXIF tag, whose values from 5 up swap width and height
+_ORIENTATION = 0x0112  # The values of this EXIF tag from 5 up swap width and height.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Picture:
     """An image that is known to decode."""
 
     file: File
-    size: tuple[int, int]  # width and height, upright
+    size: tuple[int, int]  # The width and height when it is upright.
 
     @property
     def digest(self) -> str:
@@ -77,9 +77,9 @@ def _parse_one(cell: Any, origin: Origin) -> Picture:
         if image.width * image.height > origin.limits.pixels:
             raise _too_large("the image", origin)
         image = _upright_rgb(image)
-    except OSError as error:  # Pillow reads a file only when its pixels are needed
+    except OSError as error:  # Pillow reads a file only when its pixels are needed.
         raise ValueError(f"the image is damaged ({first_line(error)}). Replace it") from error
-    # A copy in an uncompressed format: quick to make, and safe from later changes to the object.
+    # An uncompressed copy is quick to make, and safe from later changes to the object.
     buffer = io.BytesIO()
     image.save(buffer, "PPM")
     data = buffer.getvalue()
@@ -107,7 +107,7 @@ def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
         if width * height > origin.limits.pixels:
             raise Image.DecompressionBombError
         if image.format == "JPEG":
-            image.draft(None, (1, 1))  # reads every byte, but computes few pixels
+            image.draft(None, (1, 1))  # This reads every byte, but computes few pixels.
             width, height = (height, width) if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else (width, height)
             _upright_rgb(image)
             return width, height
@@ -116,7 +116,7 @@ def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
         raise ValueError(f"{name} is not an image that can be read. Save it as JPEG, PNG or WebP") from None
     except Image.DecompressionBombError:
         raise _too_large(name, origin) from None
-    except Exception as error:  # Pillow's decoders raise many types
+    except Exception as error:  # Pillow's decoders raise many types.
         raise ValueError(f"{name} is damaged ({first_line(error)}). Replace it, or leave the cell blank") from error
 
 
@@ -124,7 +124,7 @@ def _upright_rgb(image: "Image") -> "Image":
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith(("I", "F")):  # `convert` would clip these to 255, not scale them
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these to 255, not scale them.
         pixels = np.asarray(image)
         image = Image.fromarray(_to_bytes(np.nan_to_num(pixels), 65535 if image.mode.startswith("I;16") else None))
     if image.has_transparency_data:

@@ -12,14 +12,14 @@ import numpy as np
 
 from graftlm.core.cells import Origin
 from graftlm.core.errors import first_line
+from graftlm.data.media.arrays import as_array
 from graftlm.data.media.cache import digest_of
 from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
-from graftlm.data.media.numbers import as_array
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 16
 _BLOCK_FRAMES = 2**18
-_UNKNOWN_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV header
+_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this size or more in a WAV header.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Sound:
         return self.frames / self.rate
 
     def load(self, rate: int) -> np.ndarray:
-        """Mono float32 samples at `rate`."""
+        """Returns mono float32 samples at `rate`."""
         import soxr
 
         samples = _decode(self.source.read(), self.source.name)[0] if isinstance(self.source, File) else self.source
@@ -44,7 +44,7 @@ class Sound:
 
 
 def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
-    """`sample_rate` is that of an array which comes without one."""
+    """`sample_rate` is used for an array that comes without a rate."""
     sound = _parse(cell, origin, sample_rate)
     if sound.seconds > origin.limits.seconds:
         raise _too_long("the recording", origin.limits.seconds)
@@ -78,7 +78,7 @@ def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
 
 
 def with_rate(cell: Any) -> tuple[Any, Any] | None:
-    """The samples and the rate in a pair of them. soundfile gives the rate second, and SciPy first."""
+    """Returns the samples and the rate of such a pair. soundfile gives the rate second, and SciPy first."""
     if isinstance(cell, tuple | list) and len(cell) == 2:
         for samples, rate in (cell, cell[::-1]):
             if isinstance(rate, Real) and hasattr(samples, "__len__") and not is_file_cell(samples):
@@ -87,7 +87,7 @@ def with_rate(cell: Any) -> tuple[Any, Any] | None:
 
 
 def from_samples(cell: Any, rate: Any) -> Sound:
-    """From [time], [time, channels] or [channels, time]."""
+    """Takes an array of the shape [time], [time, channels] or [channels, time]."""
     array = as_array(cell)
     if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS):
         raise ValueError(f"an array of shape {array.shape} is not a sound. Give [time] or [time, channels]")
@@ -115,7 +115,7 @@ def _decode(data: bytes, name: str, seconds: float = math.inf) -> tuple[np.ndarr
                 raise ValueError(f"{name} has {file.channels} channels, and the limit is {MAX_CHANNELS}. Mix it down")
             if file.seekable() and seconds * min(rate, MAX_RATE) < file.frames < _UNKNOWN_SIZE:
                 raise _too_long(name, seconds)
-            # In blocks, because a header may not know the length.
+            # It is read in blocks, because a header may not know the length.
             while len(block := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
                 blocks.append(block.mean(axis=1))
                 if (len(blocks) - 2) * _BLOCK_FRAMES > seconds * min(rate, MAX_RATE):

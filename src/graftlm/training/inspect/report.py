@@ -14,7 +14,7 @@ from graftlm.core.hardware import choose_device
 from graftlm.core.pretrained import Unavailable
 from graftlm.core.views import chained
 from graftlm.data.examples import inputs_of, keys_of
-from graftlm.data.markup import has_html
+from graftlm.data.targets import has_html
 from graftlm.methods.base import Method
 from graftlm.model.columns import filled
 from graftlm.storage.export import why_not_exportable
