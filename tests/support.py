@@ -85,7 +85,7 @@ def untrained(lm, method="psa", noisy=True, **settings):
     """A model of MIXED, and the rows' inputs. If `noisy`, the new weights that start at zero already matter."""
     loud = {"source_offset": 0.0} if method.startswith("psa") else {}
     model, plan, _ = prepare(MIXED, lm, method, **({"input": MIXED_INPUTS} | loud | settings))
-    for weight in model.own_weights().values() if noisy else ():
+    for weight in model.adapter_state_dict().values() if noisy else ():
         if weight.requires_grad and weight.dim() > 1 and not weight.any():
             weight.data.normal_(std=0.1)
     return model, [item.example.inputs for item in plan.train]

@@ -162,7 +162,7 @@ def register_encoder(kind: str) -> Callable[[E], E]:
     def register(encoder: E) -> E:
         if not (isinstance(encoder, type) and issubclass(encoder, Encoder)):
             raise GraftError(f"The kind {kind!r} must be a subclass of graftlm.Encoder.")
-        if kind in encoders.items and encoders[kind].built_in():
+        if kind in encoders.items and encoders[kind].__module__.startswith("graftlm."):
             raise GraftError(f"The kind {kind!r} is built in. Give yours another name.")
         encoders.register(kind)(encoder)
         return encoder

@@ -66,7 +66,7 @@ def test_the_odd_cell_is_refused_after_fit(origin):
 def test_a_set_gives_a_vector_for_each_member(origin):
     encoder, values = built(VectorEncoder, [np.ones((3, 5)), np.zeros(5)], origin)
     assert encode(encoder, values).mask.sum(1).tolist() == [3, 1]
-    assert encoder.describe(values)["slots"] == 2
+    assert encoder.expected_vector_count(values) == 2
 
 
 @pytest.mark.parametrize("encoder_class", [VectorEncoder, SeriesEncoder])
@@ -94,7 +94,7 @@ def test_gaps_and_long_series(origin):
     encoder, values = built(SeriesEncoder, [cell], origin)
     encoded = encode(encoder, [*values, encoder.parse(np.ones((5000, 2)), origin)])
     assert encoded.states.isfinite().all()
-    assert encoded.mask.sum(1).tolist() == [encoder.describe(values)["slots"], 65]
+    assert encoded.mask.sum(1).tolist() == [encoder.expected_vector_count(values), 65]
 
 
 def test_series_learn_which_channel_when_and_which_way(origin):

@@ -40,7 +40,7 @@ def test_features_do_not_depend_on_the_batch(family, make):
     rows = encode(encoder.train(), values).rows()
     for value, row in zip(values, rows, strict=True):
         assert_equal(encode(encoder, [value]).states[0], row)
-    assert encoder.describe(values)["slots"] == pytest.approx(np.mean([len(row) for row in rows]), rel=0.15)
+    assert encoder.expected_vector_count(values) == pytest.approx(np.mean([len(row) for row in rows]), rel=0.15)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -181,7 +181,7 @@ def test_inspecting_needs_no_model(encoder_class, cell, origin):
     encoder = encoder_class(encoder_class.Options(model="no such model"))
     values = [encoder.parse(cell, origin)]
     encoder.stats = encoder.fit(values)
-    assert json.loads(json.dumps(encoder.describe(values)))["slots"] > 0
+    assert json.loads(json.dumps(encoder.describe(values))) and encoder.expected_vector_count(values) > 0
 
 
 @pytest.mark.parametrize("tune", [False, True])

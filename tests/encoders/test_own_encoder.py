@@ -1,5 +1,6 @@
 """The documented example of a user's own input kind."""
 
+import re
 import runpy
 import sys
 from functools import partial
@@ -81,3 +82,37 @@ def test_statistics_that_cannot_be_saved_are_refused_before_training():
 
     with pytest.raises(graftlm.GraftError, match="odd encoder of column 'x' cannot be saved"):
         train([{"x": "a", "text": "yes"}], "no-such-lm", input="x:odd")
+
+
+def test_every_member_of_the_contract_is_documented():
+    manual = (EXAMPLE.parents[1] / "docs" / "encoders.md").read_text("utf-8")
+    members = set(dir(graftlm.Encoder())) - set(dir(torch.nn.Module()))
+    assert [name for name in members if name[0] != "_" and not re.search(rf"`(class )?{name}[`(]", manual)] == []
+
+
+def test_a_users_kind_can_do_what_the_built_in_ones_do(lm, tmp_path):
+    @graftlm.register_encoder("shade")
+    class Shade(graftlm.Encoder):
+        values_are = "media"
+
+        def build(self, width):
+            self.linear = torch.nn.Linear(1, width)
+
+        def collate_column(self, values):
+            return {"shades": torch.tensor(values)[:, None]}
+
+        def forward(self, batch):
+            return self.linear(batch["shades"])
+
+        def expected_vector_count(self, values):
+            return 1
+
+        def preview_for_pages(self, value):
+            return {"images": [b"jpeg"], "note": f"<{value}>"}
+
+    rows = [{"x": 0.25, "text": "yes"}, {"x": 0.5, "text": "no"}]
+    model = train(rows, lm, input="x:shade", steps=1)
+    assert "cider" in model.evaluate(rows, report=tmp_path / "report.html", max_new_tokens=2)["metrics"]
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert '<img src="data:image/jpeg;base64,anBlZw=="' in page
+    assert "&lt;0.25&gt;" in page

@@ -102,5 +102,5 @@ def test_the_source_mix_is_of_every_normalised_layer(lm, tiny_encoder):
 
 def test_shared_embeddings_save_one_matrix(lm):
     models = [untrained(lm, "transformer", share_embeddings=shared)[0] for shared in (False, True)]
-    apart, shared = (sum(weight.numel() for weight in model.own_weights().values()) for model in models)
+    apart, shared = (sum(weight.numel() for weight in model.adapter_state_dict().values()) for model in models)
     assert apart - shared == models[0].lm.vocabulary_size * 32

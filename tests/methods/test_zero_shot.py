@@ -25,7 +25,7 @@ def test_scores_are_the_lms_on_the_joined_tokens_and_nothing_is_stored(tiny_lm, 
     model, encode = graftlm.load(tmp_path, device="cpu"), AutoTokenizer.from_pretrained(tiny_lm(family)).encode
     expected = joined_logprobs(tiny_lm(family), encode("note: cat\nsize: small\nTL;DR:"), encode(" one two"))
     assert_equal(model.score(MIXED[0], "one two").token_logprobs, expected.tolist())
-    assert list(model._model.own_weights()) == ["method.cue"]
+    assert list(model._model.adapter_state_dict()) == ["method.cue"]
     assert [model.decoding[key] for key in ("top_k", "max_new_tokens", "max_sentences")] == [2, 100, 3]
 
 

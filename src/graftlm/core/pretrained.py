@@ -1,7 +1,7 @@
 """What the LM and pretrained encoders have in common: they come from a hub or a folder."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,3 +106,6 @@ class Pretrained(nn.Module):
     def added_weights(self) -> dict[str, Tensor]:
         """Returns the weights that were added to the pretrained ones, such as LoRA's, by their names in this module."""
         return {}
+
+    def share(self, get: Callable[[Hashable, Callable[[], Any]], Any]) -> None:
+        """A server calls this on loading. `get(key, load)` returns what its other models have loaded under `key`."""

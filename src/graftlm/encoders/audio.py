@@ -1,6 +1,7 @@
-"""Recordings, through a pretrained speech model."""
+"""The input kind for recordings, which go through a pretrained speech model."""
 
 import copy
+import io
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from graftlm.core.encoded import Encoded
 from graftlm.data.media.sounds import MAX_RATE, MIN_RATE, Sound, from_samples, parse_sound
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
-from graftlm.encoders.layers import averaging, spread, waves
+from graftlm.encoders.layers import averaging, min_mean_max, waves
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 WINDOW_SECONDS = 30
@@ -27,6 +28,7 @@ FRAMES_PER_SECOND = 50  # Whisper's encoder gives this many states.
 # For Whisper, a clip is padded with silence to the first of these that leaves a second to spare, or else to 30 seconds.
 PADDED_SECONDS = (5, 10, 15, 20)
 WAVES = 16
+PREVIEW_RATE, PREVIEW_SECONDS = 16000, 60
 
 
 def vector_count(seconds: float, most: int) -> int:
@@ -130,16 +132,26 @@ class AudioEncoder(BackboneEncoder):
         return {"type": "string", "contentEncoding": "base64", "contentMediaType": "audio/*"}
 
     def describe(self, values: Sequence[Sound]) -> dict[str, Any]:
-        windows = [(value.seconds, math.ceil(value.seconds / WINDOW_SECONDS)) for value in values]
-        slots = [count * vector_count(seconds / count, self.options.vectors) for seconds, count in windows]
         return {
             "model": self.options.model,
             "clips": len({value.digest for value in values}),
-            "seconds": spread([value.seconds for value in values]),
+            "seconds": min_mean_max([value.seconds for value in values]),
             "sample_rates": sorted({value.rate for value in values}),
             "encoder_tokens": round(sum(max(5, value.seconds) for value in values) * FRAMES_PER_SECOND),
-            "slots": spread(slots)["mean"],
         }
+
+    def expected_vector_count(self, values: Sequence[Sound]) -> float:
+        clips = [(value.seconds, math.ceil(value.seconds / WINDOW_SECONDS)) for value in values]
+        counts = [windows * vector_count(seconds / windows, self.options.vectors) for seconds, windows in clips]
+        return min_mean_max(counts)["mean"]
+
+    def preview_for_pages(self, value: Sound) -> dict[str, Any]:
+        import soundfile
+
+        samples, file = value.load(PREVIEW_RATE)[: PREVIEW_RATE * PREVIEW_SECONDS].clip(-1, 1), io.BytesIO()
+        soundfile.write(file, samples, PREVIEW_RATE, format="WAV")
+        cut = f"The first {PREVIEW_SECONDS} of {value.seconds:.0f} seconds" if value.seconds > PREVIEW_SECONDS else ""
+        return {"sound": file.getvalue(), "note": cut}
 
     def build(self, width: int) -> None:
         super().build(width)
@@ -154,6 +166,6 @@ class AudioEncoder(BackboneEncoder):
 
     def forward(self, batch: BackboneBatch) -> Encoded:
         encoded = Encoded.pad(self.project(batch))
-        # Projected slots have no position of their own, and the backbone's starts again in each window.
+        # These vectors get no position in the LM, and the backbone's positions start again in each window.
         places = waves(torch.arange(encoded.mask.shape[1], device=self.device), WAVES, 4, 4096)
         return Encoded(encoded.states + self.place(places.to(self.place.weight)), encoded.mask)

@@ -204,6 +204,7 @@ class BackboneEncoder(Encoder):
         tune: bool = False
         """Whether its weights train too. Then its outputs cannot be cached."""
 
+    values_are, takes_values_lazily = "media", True
     backbone_class: ClassVar[type[Backbone]]
     backbone_options: ClassVar[set[str]]  # The options that shape its features.
 

@@ -1,17 +1,20 @@
-"""The interface between one input column and the model."""
+"""The contract between an input column and the model, which built-in kinds and users' kinds both follow."""
 
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from graftlm.config.base import Settings
-from graftlm.core.cells import Origin
+from graftlm.core.cells import Origin, to_text
 from graftlm.core.encoded import Encoded
 from graftlm.core.registry import Registry
+
+SCALAR_VECTORS = 16
 
 
 class Encoder(nn.Module):
@@ -21,24 +24,24 @@ class Encoder(nn.Module):
     calls `build`, and then fills in the saved weights. No method is ever given an empty cell.
     """
 
+    # Users' subclasses have members of their own, so a new member here needs a name that none of them is likely to use.
+
     class Options(Settings):
         """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
 
-    has_text_form: ClassVar[bool] = False  # whether a value has a spelling, as --as-text needs
-    takes_any_text: ClassVar[bool] = False  # whether values are strings, and a made-up one would do
-    checks_after_fit: ClassVar[bool] = False  # whether training parses the cells again once `stats` is known
+    # What the values are decides how cells are read, and which metrics and augmentations suit the column.
+    values_are: ClassVar[Literal["text", "label", "number", "media"] | None] = None
+    has_text_form: ClassVar[bool] = False  # Whether `to_text` gives a value in full.
+    checks_after_fit: ClassVar[bool] = False  # Whether training parses the cells again once `stats` is known.
+    takes_values_lazily: ClassVar[bool] = False  # Whether `fit` takes values on the disk, and `prepare` takes chunks.
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__()
         self.options: Any = options or self.Options()
-        self.input_count = input_count  # of the whole table: a wide one gives each column fewer vectors
-        self.stats: dict[str, Any] = {}  # what `fit` returned
-        self.stored: Path | None = None  # where a model folder keeps this column's pretrained encoder, if it does
+        self.input_count = input_count  # The table's number of inputs. A wide table gives each column fewer vectors.
+        self.stats: dict[str, Any] = {}  # What `fit` returned.
+        self.stored: Path | None = None  # The model folder's copy of this column's pretrained network, if it has one.
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
-
-    @classmethod
-    def built_in(cls) -> bool:
-        return cls.__module__.startswith("graftlm.")
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +49,7 @@ class Encoder(nn.Module):
 
     @property
     def reads(self) -> bool:
-        """Whether the LM reads `spell(value)`."""
+        """Whether the LM reads `to_text(value)`."""
         return False
 
     @property
@@ -55,27 +58,20 @@ class Encoder(nn.Module):
         return True
 
     def parse(self, cell: Any, origin: Origin) -> Any:
-        """Checks a cell and returns its value. Raise ValueError with the fault and the fix; the place is added.
-
-        It also runs after `fit`, on new rows, and may then check them against `stats`.
-        """
+        """Checks a cell and returns its value. Raise ValueError with the fault and the fix; the place is added."""
         return cell
 
     def json_schema(self) -> dict[str, Any]:
-        """A cell in a request, for the server's page and OpenAPI. With a `contentMediaType`, `parse` gets bytes."""
+        """Describes a request's cell, for the server's page and OpenAPI. A `contentMediaType` asks for bytes."""
         return {}
 
     def fit(self, values: Sequence[Any]) -> dict[str, Any]:
-        """What must be remembered of the training values, as JSON. It becomes `stats`."""
+        """Returns what must be remembered of the training values, as JSON. It becomes `stats`."""
         return {}
 
     def extend(self, values: Sequence[Any]) -> dict[str, Any]:
-        """`stats` for a trained model that trains on. Layers that `build` then makes longer keep their first rows."""
+        """Takes the place of `fit` when a trained model trains further. A layer that grows keeps its first rows."""
         return self.stats
-
-    def disguise(self, value: Any, rng: random.Random) -> Any:
-        """The value as one update of training sees it. Draws from `chance` do not depend on how a batch is split."""
-        return value
 
     def check(self) -> None:
         """Raises GraftError, before any weights load, if `build` would not find what it needs."""
@@ -84,38 +80,85 @@ class Encoder(nn.Module):
         """Creates the layers, for vectors of `width`."""
 
     def prepare(self, values: Sequence[Any]) -> None:
-        """Does slow work on a table's values before `forward` sees them. A built-in kind may get them in parts."""
+        """Does slow work on a table's values, such as filling a cache, before any batch holds them."""
 
     def calibrate(self, values: Sequence[Any]) -> None:
-        """Sets buffers from the prepared training values, or a sample of a large table's. Loading restores them."""
+        """Sets buffers from the prepared training values, or from a sample of a large table's."""
 
-    def from_text(self, text: str) -> Any:
-        """The value that a model's `text` stands for, when inputs are back-translated. Else raise ValueError."""
-        return self.parse(text, Origin())
+    def augment_for_training(self, value: Any, rng: random.Random) -> Any:
+        """Returns the value that one training step encodes. Drawing from `rng` keeps a seeded run repeatable."""
+        return value
+
+    def collate_column(self, values: Sequence[Any]) -> Any:
+        """Makes tensors of a batch's values, on the CPU. Unless it returns None, `forward` gets them, on the device."""
+        return None
+
+    def forward(self, values: Any) -> Encoded | Tensor:
+        """Returns a batch's vectors: [B, width], [B, S, width], or `Encoded` when their number varies."""
+        raise NotImplementedError
+
+    def expected_vector_count(self, values: Sequence[Any]) -> float | None:
+        """Returns about how many vectors one of these values gives. With None, `forward` is run to count them."""
+        return None
 
     def to_text(self, value: Any) -> str:
         return str(value)
 
+    def from_text(self, text: str) -> Any:
+        """Returns the value that a generated text stands for, in back-translation, or raises ValueError."""
+        return self.parse(text, Origin())
+
     def describe(self, values: Sequence[Any]) -> dict[str, Any]:
-        """Facts for `inspect`, as JSON. It runs after `fit` and without `build`."""
+        """Returns facts for `inspect`, as JSON. It runs after `fit`, and without `build`."""
         return {}
 
-    def remark(self, values: Sequence[Any]) -> str | None:
-        """A warning about new rows that can be used, but are unlike the training ones."""
+    def warning_for_new_values(self, values: Sequence[Any]) -> str | None:
+        """Returns a warning about values that can be used, but are unlike the training ones."""
         return None
 
-    def collate_column(self, values: Sequence[Any]) -> Any:
-        """Makes tensors of a batch's values, on the CPU. `forward` then gets those, on the device, and not the values.
-
-        The tensors may lie in lists, tuples and dicts.
-        """
-        return None
-
-    def forward(self, values: Any) -> Encoded | Tensor:
-        """Vectors for a batch of values: [B, width], [B, S, width], or `Encoded` when their number varies."""
-        raise NotImplementedError
+    def preview_for_pages(self, value: Any) -> dict[str, Any]:
+        """Returns what a page shows of a value with no text form: "images" (JPEGs), a "sound" (WAV) and a "note"."""
+        return {}
 
 
 encoders: Registry[type[Encoder]] = Registry(
     "input kind", "graftlm.encoders", " For a kind of your own, import or install the package that registers it."
 )
+
+
+class ScalarEncoder(Encoder):
+    """The base of labels and numbers. The LM reads them as they were typed, and they also get learned vectors."""
+
+    class Options(Encoder.Options):
+        read: bool = True
+        """Whether the LM reads the value."""
+        project: bool = True
+        """Whether the value gets learned vectors."""
+        vectors: int | None = Field(default=None, ge=1)
+        """How many. By default 16 are shared out among the table's inputs."""
+
+        @model_validator(mode="after")
+        def _one_half(self) -> Self:
+            if not (self.read or self.project):
+                raise ValueError("A column needs read or project. To leave it out, use --ignore.")
+            return self
+
+    has_text_form = takes_values_lazily = True
+
+    @property
+    def reads(self) -> bool:
+        return self.options.read
+
+    @property
+    def projects(self) -> bool:
+        return self.options.project
+
+    @property
+    def count(self) -> int:
+        return self.options.vectors or max(1, SCALAR_VECTORS // self.input_count)
+
+    def parse(self, cell: Any, origin: Origin) -> str:
+        return to_text(cell)
+
+    def expected_vector_count(self, values: Sequence[str]) -> int:
+        return self.count

@@ -1,5 +1,6 @@
-"""Images, through a pretrained vision model."""
+"""The input kind for images, which go through a pretrained vision model."""
 
+import io
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,16 +15,17 @@ from graftlm.core.encoded import Encoded
 from graftlm.data.media.pictures import Picture, Pictures, parse_pictures
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
-from graftlm.encoders.layers import averaging, small_embedding, spread
+from graftlm.encoders.layers import averaging, min_mean_max, small_embedding
 
 DEFAULT_MODEL = "facebook/dinov2-small"
-USUAL_PATCHES = 256  # that an encoder cuts an image into, for estimates
+USUAL_PATCHES = 256  # For estimates: how many patches an encoder cuts an image into.
 CALIBRATION_IMAGES = 500
-MAX_ASPECT = 16  # preprocessors scale the short side up, which for a thin strip would take gigabytes
+PREVIEW_PIXELS = 256
+MAX_ASPECT = 16  # Preprocessors scale the short side up, which for a thin strip would take gigabytes.
 
 
 class ImageBackbone(Backbone):
-    """The class token, where there is one, then the last feature map averaged to `grid` x `grid` cells."""
+    """The features are the class token, if there is one, and the last feature map averaged to `grid` x `grid`."""
 
     what, example, input_names = "images", DEFAULT_MODEL, ("pixel_values",)
 
@@ -58,12 +60,12 @@ class ImageBackbone(Backbone):
 
     def _features(self, network: Any, pixels: Tensor) -> Tensor:
         states = network(pixel_values=pixels.to(network.dtype)).last_hidden_state
-        if states.ndim == 4:  # a convolutional network's [B, D, H, W]
+        if states.ndim == 4:  # A convolutional network gives [B, D, H, W].
             cells = states.permute(0, 2, 3, 1)
             leading = cells[:, 0, :0]
         else:
             rows, columns = _patch_grid(network.config, pixels, states.shape[1])
-            extra = states.shape[1] - rows * columns  # the class token, then any registers
+            extra = states.shape[1] - rows * columns  # These are the class token and any registers.
             leading, cells = states[:, : min(extra, 1)], states[:, extra:].unflatten(1, (rows, columns))
         grid = self.settings["grid"] or (0 if leading.shape[1] else 1)
         down, across = (averaging(length, grid, cells) for length in cells.shape[1:3])
@@ -77,7 +79,7 @@ def _patch_grid(config: Any, pixels: Tensor, tokens: int) -> tuple[int, int]:
         rows, columns = pixels.shape[2] // patch, pixels.shape[3] // patch
         if rows * columns <= tokens:
             return rows, columns
-    return math.isqrt(tokens), math.isqrt(tokens)  # Swin merges patches on the way
+    return math.isqrt(tokens), math.isqrt(tokens)  # Swin merges patches on the way.
 
 
 @encoders.register("image")
@@ -100,16 +102,24 @@ class ImageEncoder(BackboneEncoder):
 
     def describe(self, values: Sequence[Pictures]) -> dict[str, Any]:
         sizes = {item.digest: item.size for value in values for item in value.items}
-        counts = spread([len(value.items) for value in values])
         return {
             "model": self.options.model,
             "images": len(sizes),
-            "images_per_cell": counts,
-            "width": spread([width for width, _ in sizes.values()]),
-            "height": spread([height for _, height in sizes.values()]),
+            "images_per_cell": min_mean_max([len(value.items) for value in values]),
+            "width": min_mean_max([width for width, _ in sizes.values()]),
+            "height": min_mean_max([height for _, height in sizes.values()]),
             "encoder_tokens": len(sizes) * USUAL_PATCHES,
-            "slots": round(counts["mean"] * (self.options.grid**2 + 1), 2),
         }
+
+    def expected_vector_count(self, values: Sequence[Pictures]) -> float:
+        return round(min_mean_max([len(value.items) for value in values])["mean"] * (self.options.grid**2 + 1), 2)
+
+    def preview_for_pages(self, value: Pictures) -> dict[str, Any]:
+        files = [io.BytesIO() for _ in value.items]
+        for image, file in zip(map(Picture.load, value.items), files, strict=True):
+            image.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
+            image.save(file, "JPEG", quality=85)
+        return {"images": [file.getvalue() for file in files]}
 
     def build(self, width: int) -> None:
         super().build(width)
@@ -122,14 +132,14 @@ class ImageEncoder(BackboneEncoder):
         self.backbone.prepare([item for value in values for item in value.items])
 
     def calibrate(self, values: Sequence[Pictures]) -> None:
-        """A catalogue's pictures share most of their features. What differs, such as colour, is else learned slowly."""
+        """Standardizes the features. Pictures of one sort share most of theirs, which would hide what differs."""
         if self.options.tune:
             return
         items = list({item.digest: item for value in values for item in value.items}.values())
         features = torch.stack(self.backbone.features(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)]))
         variance = features.var(0, correction=0)
         self.mean[: len(variance)] = features.mean(0)
-        if variance.any():  # among few images, a feature may be nearly constant by chance
+        if variance.any():  # Among few images, a feature may happen to be nearly constant.
             self.std[: len(variance)] = (variance + 0.1 * variance.mean()).sqrt()
 
     def standardise(self, features: Tensor) -> Tensor:

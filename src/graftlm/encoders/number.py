@@ -1,4 +1,4 @@
-"""A single number."""
+"""The input kind for a single number."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Origin, is_number, to_text
 from graftlm.core.console import shorten
-from graftlm.encoders.base import encoders
-from graftlm.encoders.scalar import ScalarEncoder
+from graftlm.encoders.base import ScalarEncoder, encoders
 
 FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 HIDDEN = 128
@@ -20,6 +19,8 @@ HIDDEN = 128
 @encoders.register("number")
 class NumberEncoder(ScalarEncoder):
     """A value is kept as typed, so that "59.90" can be copied."""
+
+    values_are = "number"
 
     def parse(self, cell: Any, origin: Origin) -> str:
         text = to_text(cell)
@@ -33,7 +34,7 @@ class NumberEncoder(ScalarEncoder):
         return {"type": ["number", "string"], "description": 'A string keeps its digits as typed, as in "59.90"'}
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
-        """The median and the quartiles' distance, which one outlier cannot move."""
+        """Finds the median and the distance between the quartiles, which one outlier cannot move."""
         numbers = np.fromiter(map(float, values or ["0"]), np.float64)
         low, median, high = np.percentile(numbers, [25, 50, 75])
         return {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
@@ -43,10 +44,8 @@ class NumberEncoder(ScalarEncoder):
         self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
 
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
-        numbers = [
-            int(number) if number.is_integer() and abs(number) < 2**53 else number for number in map(float, values)
-        ]
-        return {"min": min(numbers, default=None), "max": max(numbers, default=None), "slots": self.count}
+        numbers = [int(x) if x.is_integer() and abs(x) < 2**53 else x for x in map(float, values)]
+        return {"min": min(numbers, default=None), "max": max(numbers, default=None)}
 
     def collate_column(self, values: Sequence[str]) -> Tensor:
         # asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite.

@@ -1,11 +1,11 @@
-"""Measurements over time, of any length and with gaps."""
+"""The input kind for measurements over time, of any length and with gaps."""
 
 import dataclasses
 import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,19 +13,18 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graftlm.config.base import Settings
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.views import to_fit
 from graftlm.data.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.encoders.layers import spread, waves
+from graftlm.encoders.layers import min_mean_max, waves
 
-USUAL_PATCHES = 16  # in a series of the median length
-FRAMES_PER_PATCH = 8  # the most places in a patch at which the filters are applied
+USUAL_PATCHES = 16  # A series of the median length has this many patches.
+FRAMES_PER_PATCH = 8  # The filters are applied at no more than this many places in a patch.
 HEAD_WIDTH = 32
 WAVES = 8
-VIEWS = 5  # of each channel: those of `_views`, and its gaps
+VIEWS = 5  # Each channel is given as the four views of `_views`, and as its gaps.
 
 
 @encoders.register("series")
@@ -36,7 +35,7 @@ class SeriesEncoder(Encoder):
     need not learn an event again at every offset, which matters with a thousand rows.
     """
 
-    class Options(Settings):
+    class Options(Encoder.Options):
         patch_steps: int | None = Field(default=None, ge=1)
         """Time steps in a patch. By default a 16th of the median length in training."""
         max_patches: int = Field(default=64, ge=1)
@@ -46,7 +45,7 @@ class SeriesEncoder(Encoder):
         hidden: int = Field(default=128, ge=HEAD_WIDTH, multiple_of=HEAD_WIDTH)
         """The transformer's width."""
 
-    checks_after_fit: ClassVar[bool] = True
+    checks_after_fit = takes_values_lazily = True
 
     def parse(self, cell: Any, origin: Origin) -> Array:
         value = parse_array(cell, origin)
@@ -71,17 +70,16 @@ class SeriesEncoder(Encoder):
         steps = self.options.patch_steps or math.ceil(median / USUAL_PATCHES)
         scales = column_scales((_views(value.load(), steps) for value in fitting), (VIEWS - 1) * channels)
         std = np.reshape(scales["std"], (-1, channels))
-        std = np.maximum(std, 1e-6 * std[0])  # a straight line's views are rounding errors, which must stay small
+        std = np.maximum(std, 1e-6 * std[0])  # A straight line's views are rounding errors, which must stay small.
         return {"channels": channels, "patch_steps": steps, "mean": scales["mean"], "std": std.ravel().tolist()}
 
     def describe(self, values: Sequence[Array]) -> dict[str, Any]:
+        steps = min_mean_max([value.shape[0] for value in values])
+        return {"channels": self.stats["channels"], "steps": steps, "gaps": sum(value.gaps for value in values)}
+
+    def expected_vector_count(self, values: Sequence[Array]) -> float:
         patches = [math.ceil(value.shape[0] / self.stats["patch_steps"]) for value in values]
-        return {
-            "channels": self.stats["channels"],
-            "steps": spread([value.shape[0] for value in values]),
-            "gaps": sum(value.gaps for value in values),
-            "slots": spread([1 + min(count, self.options.max_patches) for count in patches])["mean"],
-        }
+        return min_mean_max([1 + min(count, self.options.max_patches) for count in patches])["mean"]
 
     def build(self, width: int) -> None:
         hidden = self.options.hidden
@@ -117,7 +115,7 @@ class SeriesEncoder(Encoder):
         return Encoded(self.out(states), patches.mask)
 
     def _patches(self, views: Tensor) -> Tensor:
-        """[1 + patches, hidden]. Each series goes alone, so that padding never reaches the filters."""
+        """Returns [1 + patches, hidden]. Each series goes alone, so that padding never reaches the filters."""
         frames = functional.gelu(self.filters(views.to(self.filters.weight.dtype).T))  # [hidden, frames]
         length = frames.shape[1]
         usual = math.ceil(self.stats["patch_steps"] / self.stride)
@@ -133,19 +131,19 @@ class SeriesEncoder(Encoder):
 
 
 def _views(table: np.ndarray, reach: int) -> np.ndarray:
-    """Each channel's level, its change, and its distances from its own median and from its mean within `reach` steps.
+    """Returns each channel's level, its change, and its distances from its median and from its mean within `reach`.
 
-    Each view is scaled apart, so a brief event stands out against slow swings that are far larger, and is learned
-    in a few hundred updates. Gaps are interpolated, and a channel with no value stays NaN.
+    Each view is scaled apart, so a brief event stands out against slow swings that are far larger, and is learned in a
+    few hundred updates. Gaps are interpolated, and a channel with no value stays NaN.
     """
     gaps = np.isnan(table)
     level, time = table.copy(), np.arange(len(table))
     for channel in np.flatnonzero(gaps.any(0) & ~gaps.all(0)):
-        known = ~gaps[:, channel]
-        level[:, channel] = np.interp(time, time[known], table[known, channel])
+        measured = ~gaps[:, channel]
+        level[:, channel] = np.interp(time, time[measured], table[measured, channel])
     change = np.diff(level, axis=0, prepend=level[:1])
     centred = level - np.median(level, axis=0)
-    near = np.minimum(np.minimum(time, time[::-1]), reach)  # alike on both sides, or a slope would show at the ends
+    near = np.minimum(np.minimum(time, time[::-1]), reach)  # Uneven sides would turn a slope into a bump.
     sums = np.concatenate([np.zeros_like(centred[:1]), centred.cumsum(0)])
     local = (sums[time + near + 1] - sums[time - near]) / (2 * near[:, None] + 1)
     return np.concatenate([level, change, centred, centred - local], axis=1)

@@ -1,4 +1,4 @@
-"""Free text. The LM reads it, unless the column is given a pretrained encoder such as BERT."""
+"""The input kind for free text. The LM reads it, unless the column is given a pretrained encoder such as BERT."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,11 @@ from graftlm.core.pretrained import Reference
 from graftlm.data.media.cache import digest_of
 from graftlm.encoders.backbone import Backbone, BackboneBatch, Loaded
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.encoders.layers import LayerMix, apply_to_rows, spread
+from graftlm.encoders.layers import LayerMix, apply_to_rows, min_mean_max
 
-USUAL_LIMIT = 512  # tokens, for a model that states none
+USUAL_LIMIT = 512  # The tokens in a window, for a model that states no limit.
 MAX_LIMIT = 8192
+TOKENS_PER_WORD = 2  # For estimates. A word seldom has more.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class TextEncoder(Encoder):
                 raise ValueError("A text column needs a model for read=false, tune=true or mix=true.")
             return self
 
-    has_text_form = takes_any_text = True
+    values_are, has_text_form, takes_values_lazily = "text", True, True
 
     @property
     def reads(self) -> bool:
@@ -127,11 +128,14 @@ class TextEncoder(Encoder):
         self.pretrained.backbone.prepare([_Text(text) for text in sorted(values, key=len)])
 
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
-        words = sorted(len(value.split()) for value in values) or [0]
-        facts: dict[str, Any] = {"words": spread(words)}
-        if self.projects:  # a word is seldom more than two tokens
-            facts |= {"model": self.options.model, "encoder_tokens": 2 * sum(words), "slots": 2 * words[-1]}
+        words = [len(value.split()) for value in values]
+        facts: dict[str, Any] = {"words": min_mean_max(words)}
+        if self.projects:
+            facts |= {"model": self.options.model, "encoder_tokens": TOKENS_PER_WORD * sum(words)}
         return facts
+
+    def expected_vector_count(self, values: Sequence[str]) -> int | None:
+        return TOKENS_PER_WORD * max((len(value.split()) for value in values), default=0) if self.projects else None
 
     def collate_column(self, values: Sequence[str]) -> BackboneBatch:
         return self.pretrained.backbone.collate([_Text(text) for text in values])

@@ -1,32 +1,31 @@
-"""A vector of numbers, or a set of them."""
+"""The input kind for a vector of numbers, or a set of them."""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from graftlm.config.base import Settings
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.views import to_fit
 from graftlm.data.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.encoders.layers import apply_to_rows, mlp, spread
+from graftlm.encoders.layers import apply_to_rows, min_mean_max, mlp
 
 
 @encoders.register("vector")
 class VectorEncoder(Encoder):
-    """Values have the shape [members, width]; a lone vector is a set of one."""
+    """Values have the shape [members, width]. A lone vector is a set of one."""
 
-    class Options(Settings):
+    class Options(Encoder.Options):
         vectors: int | None = Field(default=None, ge=1, le=256)
         """How many vectors each one becomes. By default 1 in a column of sets, else 8, or fewer in a wide table."""
 
-    checks_after_fit: ClassVar[bool] = True
+    checks_after_fit = takes_values_lazily = True
 
     def parse(self, cell: Any, origin: Origin) -> Array:
         value = parse_array(cell, origin)
@@ -55,8 +54,10 @@ class VectorEncoder(Encoder):
         return {"width": width, "vectors": vectors, **column_scales((value.load() for value in fitting), width)}
 
     def describe(self, values: Sequence[Array]) -> dict[str, Any]:
-        members = spread([value.shape[0] for value in values])
-        return {"width": self.stats["width"], "members": members, "slots": members["mean"] * self.stats["vectors"]}
+        return {"width": self.stats["width"], "members": min_mean_max([value.shape[0] for value in values])}
+
+    def expected_vector_count(self, values: Sequence[Array]) -> float:
+        return self.describe(values)["members"]["mean"] * self.stats["vectors"]
 
     def build(self, width: int) -> None:
         self.width = width

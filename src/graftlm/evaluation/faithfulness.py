@@ -25,7 +25,7 @@ from graftlm.model.parsing import open_table, parse_examples
 @dataclass(frozen=True)
 class MetricInputs:
     cells: Sequence[Cells]  # For each example, the inputs that have a text form.
-    kinds: Mapping[str, str]  # The kind of every input column.
+    kinds: Mapping[str, str | None]  # Every input column's `Encoder.values_are`.
     claims: Claims
     classifier: str | None = None  # The name or folder of a model that judges `accuracy`.
     labelled: Sequence[tuple[Cells, str]] = field(default=(), repr=False)  # Or real texts to train a classifier on.
@@ -67,7 +67,7 @@ row_metrics.register("unsupported_texts")(partial(Unsupported, True))
 
 
 def metric_inputs(columns: Columns, examples: Sequence[Example], prompt: str) -> MetricInputs:
-    kinds = {spec.name: spec.kind for spec, _ in columns}
+    kinds = {spec.name: encoder.values_are for spec, encoder in columns}
     cells = mapped(examples, lambda example: columns.all_to_text(example.inputs))
     return MetricInputs(cells, kinds, Claims(columns.labels, prompt))
 
@@ -87,7 +87,7 @@ def with_classifier(
         return replace(inputs, classifier=str(user_path(classifier) if user_path(classifier).is_dir() else classifier))
     table = open_table(classifier, reading, targets)
     target = next((name for name in targets if match_column(name, table.columns)), targets[0])
-    labels = Columns([spec for spec in columns.specs() if spec.kind == "label"])
+    labels = Columns([spec for spec in columns.specs() if spec.name in columns.labels])
     labelled = parse_examples(table, labels, reading, target, strip=False)
     labelled.report(table, target, reading.skip_broken)
     return replace(

@@ -31,10 +31,10 @@ def choose_metrics(names: Sequence[str] | str | None) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def default_metrics(kinds: Mapping[str, str], few_inputs: bool, references: References) -> list[str]:
+def default_metrics(kinds: Mapping[str, str | None], few_inputs: bool, references: References) -> list[str]:
     """Returns the basic metrics and those that suit the columns. `ranking` costs ten scorings, so it is not one."""
     names, present = ["perplexity", "word_perplexity", "bleu", "chrf", *ROUGES], set(kinds.values())
-    if present & {"image", "audio"} or sum(map(len, references)) >= 2 * len(references):
+    if "media" in present or sum(map(len, references)) >= 2 * len(references):
         names.append("cider")
     if few_inputs and "label" in present:
         names.append("accuracy")

@@ -102,6 +102,6 @@ class Journal:
 def _digest(runtime: Runtime) -> str:
     """Returns a digest of the model's description and of samples of its weights."""
     model, int8 = runtime.model, bool(runtime.backend.int8_kernel)
-    tensors = (tensor.detach() for tensor in (*model.parameters(), *model.own_weights().values()))
+    tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
     return fingerprint([model.spec.model_dump_json(), str(model.lm.dtype), int8, repr(samples)])

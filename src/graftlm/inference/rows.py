@@ -53,8 +53,8 @@ def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
 
 def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
     for spec, encoder in runtime.model.columns:
-        if remark := encoder.remark(filled(spec.name, rows)):
-            warn(f"{table.name}, column {spec.name!r}: {remark}")
+        if warning := encoder.warning_for_new_values(filled(spec.name, rows)):
+            warn(f"{table.name}, column {spec.name!r}: {warning}")
     if runtime.distributed.world_size > 1:
         runtime.distributed.require_equal(
             fingerprint(rows), "The processes were given different rows. Give each of them the whole table."
@@ -79,7 +79,7 @@ def read_rows(
     report_broken(broken, reading.skip_broken, table.length > 1)
     rows = mapped(placed, itemgetter(1))
     prepare(runtime, table, rows)
-    tokenized = mapped(rows, model.preprocessor.known)
+    tokenized = mapped(rows, model.preprocessor.tokenize_row)
     if cut := array("q", (position for position, row in enumerate(tokenized) if row.cut)):
         model.preprocessor.report_cut_sources(len(cut), placed[cut[0]][0])
     if empty := array("q", (position for position, row in enumerate(rows) if not row)):

@@ -41,15 +41,11 @@ def attend(
 ) -> Tensor:
     """Attends in the general case. Consecutive rows of `query` [N, H, T, Dh] share a row of `source`, uncopied."""
     rows, heads, length, _ = query.shape
-    query = query * scale
     parts = [target] if source is None else [target, source]
     scores = []
     for part in parts:
-        score = _ungroup(_group(query, part.keys) @ part.keys.mT, rows, heads)  # [N, H, T, S]
-        if softcap:
-            score = torch.tanh(score / softcap) * softcap
-        biased = at_least_float32(score).unflatten(0, (len(part.bias), -1)) + part.bias[:, None, None]
-        scores.append(biased.flatten(0, 1))
+        score = at_least_float32(attention_scores(query, part.keys, scale, softcap))
+        scores.append((score.unflatten(0, (len(part.bias), -1)) + part.bias[:, None, None]).flatten(0, 1))
     if sinks is not None:  # A sink takes a share of the attention, and has no value.
         scores.append(sinks.view(1, heads, 1, 1).expand(rows, heads, length, 1))
     weights = functional.dropout(torch.cat(scores, -1).softmax(-1), dropout, training=dropout > 0)
@@ -58,7 +54,7 @@ def attend(
     return sum((_ungroup(output, rows, heads) for output in outputs[1:]), _ungroup(outputs[0], rows, heads))
 
 
-def source_scores(query: Tensor, keys: Tensor, scale: float, softcap: float | None = None) -> Tensor:
+def attention_scores(query: Tensor, keys: Tensor, scale: float, softcap: float | None = None) -> Tensor:
     """Returns the scores [N, H, T, S], before any mask."""
     scores = _ungroup(_group(query * scale, keys) @ keys.mT, *query.shape[:2])
     return torch.tanh(scores / softcap) * softcap if softcap else scores

@@ -103,6 +103,14 @@ def fresh_norm(like: nn.Module, width: int) -> nn.Module:
 
 def count_parameters(config: Any) -> tuple[int, int]:
     """Counts all of the LM's parameters, and those of its token embedding. No weights are loaded."""
-    with torch.device("meta"), hushed():
-        model = AutoModelForCausalLM.from_config(config)
+    model = _without_weights(config)
     return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()
+
+
+def embedding_width(config: Any) -> int:
+    return _without_weights(config).get_input_embeddings().weight.shape[1]
+
+
+def _without_weights(config: Any) -> Any:
+    with torch.device("meta"), hushed():
+        return AutoModelForCausalLM.from_config(config)

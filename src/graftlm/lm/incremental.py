@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -188,20 +187,6 @@ class UncachedDecoder:
 
     def select(self, rows: Tensor) -> None:
         self.embeddings, self.lengths = self.embeddings[rows.flatten()], self.lengths[rows.flatten()]
-
-
-class EmbeddingDecoder:
-    """Wraps a decoder, and gives it each new token through `embed`."""
-
-    def __init__(self, inner: IncrementalDecoder, embed: Callable[[Tensor], Tensor]) -> None:
-        self.inner, self.embed, self.hidden, self.activations = inner, embed, inner.hidden, inner.activations
-
-    def step(self, tokens: Tensor) -> None:
-        self.inner.step(self.embed(tokens))
-        self.hidden, self.activations = self.inner.hidden, self.inner.activations
-
-    def select(self, rows: Tensor) -> None:
-        self.inner.select(rows)
 
 
 def start_decoding(lm: LanguageModel, embeddings: Tensor, mask: Tensor, steps: int) -> IncrementalDecoder:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from graftlm.lm.attention import KV, source_scores
+from graftlm.lm.attention import KV, attention_scores
 
 NO_POSITION = -1
 # "copy" asks for the scores that the last layer's first head gives the source. "all" asks for the attention weights on
@@ -26,9 +26,9 @@ class Activations:
     def record_attention(self, query: Tensor, source: KV, scale: float, softcap: float | None = None) -> None:
         """Each layer that attends to the source calls this, in order."""
         if self.attention_mode == "copy":
-            self.attentions = source_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
+            self.attentions = attention_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
         elif self.attention_mode:
-            shares = (source_scores(query, source.keys, scale, softcap) + source.bias[:, None]).softmax(-1)
+            shares = (attention_scores(query, source.keys, scale, softcap) + source.bias[:, None]).softmax(-1)
             self.attentions = shares.nan_to_num().mean(1) + (0 if self.attentions is None else self.attentions)
 
     def layers(self) -> Tensor:

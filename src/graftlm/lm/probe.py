@@ -86,7 +86,7 @@ class Probe:
 
     def takes_embeddings(self) -> bool:
         try:
-            # Gemma 4 looks vectors up among its tokens' own, and fails on any other.
+            # Gemma 4 looks each vector up among its token embeddings, and fails on any other vector.
             self.lm(self.lm.embed(self.ids[:1, :1]) / 2, self.mask[:1, :1])
             return self.agrees(self.lm(self.lm.embed(self.ids), self.mask))
         except (TypeError, ValueError, RuntimeError):

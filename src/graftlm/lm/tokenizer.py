@@ -1,14 +1,15 @@
-"""The LM's tokenizer, made safe for users' text."""
+"""From text to token ids: the LM's tokenizer, made safe for users' text, and the template of a row and its target."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
+from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Reference
 
 
@@ -63,3 +64,136 @@ class Tokenizer:
         self.pretrained.save_pretrained(folder)
         for template in folder.rglob("*.jinja"):  # A model stores its rendered chat template instead.
             template.unlink()
+
+
+QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
+
+
+class Frame(Settings):
+    """The fixed text around a row. A model stores it, so a chat template's date or version cannot change it."""
+
+    chat: bool
+    opening: str  # The chat template before the user's words.
+    prompt: str
+    cue: str  # What precedes the target: its column's name, or the chat template up to the assistant's words.
+    end_token: int
+
+
+def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool) -> Frame:
+    if not (chat and tokenizer.pretrained.chat_template):
+        return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=tokenizer.eos)
+    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+    try:
+        # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
+        asked = tokenizer.pretrained.apply_chat_template(
+            turns[:1], add_generation_prompt=True, tokenize=False, enable_thinking=False
+        )
+        opening, cue = asked.split(QUESTION)
+        closing = tokenizer.pretrained.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
+    except Exception as error:  # A chat template is a program, and may raise anything.
+        raise GraftError(
+            f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}. Add --set chat=false."
+        ) from error
+    markers = set(tokenizer.markers.values())
+    end = next((token for token in tokenizer.encode(closing, markers=True) if token in markers), tokenizer.eos)
+    return Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
+
+
+class Template:
+    """Tokenizes rows and targets, in the same way for training and for generation."""
+
+    def __init__(self, tokenizer: Tokenizer, frame: Frame) -> None:
+        self.tokenizer, self.frame = tokenizer, frame
+        self.end_token = frame.end_token
+        self.overhead = len(self._join([]))  # The number of tokens in a row that has no lines.
+        if not self.overhead:
+            raise GraftError(f"The chat template of {tokenizer.name} adds no text. Add --set chat=false.")
+        self.cue_length = max(1, min(len(tokenizer.encode(frame.cue, markers=frame.chat)), self.overhead))
+        # The first token follows BOS and the cue when the LM reads no input.
+        self.decoder_start = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
+        self._anchor = frame.cue[-20:]
+        self._anchor_ids = tokenizer.encode(self._anchor)
+
+    def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
+        """Returns the ids of the row's `name: value` lines and the cue, and whether the lines were cut.
+
+        The lines get `limit` tokens. The longest are cut first, and the prompt and the cue never are.
+        """
+        _, ids, cut = self._fit(fields, limit)
+        return ids, cut
+
+    def line_spans(self, fields: Mapping[str, str], limit: int | None = None) -> dict[str, list[range]]:
+        """Returns where each line of each cell lies among the ids of `source`, as ranges of negative indices."""
+        kept, ids, _ = self._fit(fields, limit)
+
+        def end_of(lines: list[str]) -> int:
+            others = (self._join([*lines, mark]) for mark in "~^")  # One of these differs from the row after `lines`.
+            parting = (i for other in others for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b)
+            return min(parting, default=len(ids)) - len(ids)
+
+        spans: dict[str, list[range]] = {}
+        lines, end = [], end_of([])
+        for name, cell in kept.items():
+            for line in cell.split("\n"):
+                lines.append(line)
+                start, end = end, max(end, end_of(lines))
+                turns = spans.setdefault(name, [])
+                if turns and not line.strip():  # A blank line belongs to the turn before it.
+                    start = turns.pop().start
+                turns.append(range(start, end))
+        return spans
+
+    def line_ids(self, text: str) -> list[int]:
+        """Returns the ids that `text` has at the start of a line."""
+        start = self.tokenizer.encode("a\n")
+        joined = self.tokenizer.encode(f"a\n{text}")
+        return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
+
+    def _fit(self, fields: Mapping[str, str], limit: int | None) -> tuple[dict[str, str], list[int], bool]:
+        whole = kept = {name: f"{name}: {text}" for name, text in fields.items()}
+        ids = self._join(list(whole.values()))
+        if limit is None or len(ids) - self.overhead <= limit:
+            return whole, ids, False
+        tokens = {name: self.tokenizer.encode(line) for name, line in whole.items()}
+        share = _fair_share([len(line) + 1 for line in tokens.values()], limit)
+        while len(ids) - self.overhead > limit:  # Text that is cut and joined again can take a few more tokens.
+            share -= 1
+            cut = {
+                name: whole[name] if len(line) <= share else self.tokenizer.decode(line[:share]).rstrip("\ufffd")
+                for name, line in tokens.items()
+            }
+            kept = {name: line for name, line in cut.items() if line and share > 0}
+            ids = self._join(list(kept.values()))
+        return kept, ids, True
+
+    def target(self, text: str) -> list[int]:
+        """Returns the tokens that follow the cue, without the end token."""
+        # Each tokenizer treats a text's first word in its own way, so the text is tokenized after the cue.
+        text = text if self.frame.chat else f" {text}"
+        joined, start = self.tokenizer.encode(self._anchor + text), len(self._anchor_ids)
+        return joined[start:] if joined[:start] == self._anchor_ids else self.tokenizer.encode(text)
+
+    def text(self, ids: Sequence[int]) -> str:
+        """Decodes the tokens of a target."""
+        return self.tokenizer.decode([token for token in ids if token != self.end_token]).lstrip()
+
+    def _join(self, lines: list[str]) -> list[int]:
+        frame, encode = self.frame, self.tokenizer.encode
+        lines = [frame.prompt, *lines] if frame.prompt else lines
+        if not frame.chat:
+            return self.tokenizer.bos + encode("\n".join([*lines, frame.cue]))
+        body = "\n".join(lines)
+        if any(marker in body for marker in self.tokenizer.markers):  # A cell must not end the user's turn.
+            ids = encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True)
+        else:
+            ids = encode(frame.opening + body + frame.cue, markers=True)
+        return ids if ids[: len(self.tokenizer.bos)] == self.tokenizer.bos else self.tokenizer.bos + ids
+
+
+def _fair_share(lengths: list[int], budget: int) -> int:
+    """Returns the largest cap at which the capped lengths add up to at most `budget`."""
+    for index, length in enumerate(sorted(lengths)):
+        if length * (len(lengths) - index) > budget:
+            return budget // (len(lengths) - index)
+        budget -= length
+    return max(lengths)

@@ -14,7 +14,7 @@ from graftlm.core.registry import Registry
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.decoding.search import SearchState, new_search
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.template import Template
+from graftlm.lm.tokenizer import Template
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,11 @@ from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.core.errors import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.incremental import EmbeddingDecoder, start_decoding
+from graftlm.lm.incremental import start_decoding
 from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
 from graftlm.methods.modules.lm_decoder import HeadState, room_after, target_states
 
-REPLY = 0  # The segment of the target, and of the tokens that belong to no column: BOS, the prompt and the cue.
+TARGET = 0  # The segment of the target, and of the tokens that belong to no column: BOS, the prompt and the cue.
 
 
 class SegmentOptions(Method.Options):
@@ -43,7 +44,7 @@ class Segments(nn.Module):
     def _segments(self, cells: Inputs, ids: list[int]) -> list[tuple[str | None, int]]:
         """Returns the column and the segment of each of a row's tokens."""
         spec = self.input_spec
-        marks: list[tuple[str | None, int]] = [(None, REPLY)] * len(ids)
+        marks: list[tuple[str | None, int]] = [(None, TARGET)] * len(ids)
         for name, spans in spec.template.line_spans(spec.to_text(cells), spec.max_source_tokens).items():
             for later, span in enumerate(reversed(spans)):
                 segment = self.other_speaker if name == self.turns and later % 2 else spec.names.index(name) + 1
@@ -51,10 +52,10 @@ class Segments(nn.Module):
                     marks[place] = name, segment
         return marks
 
-    def forward(self, embeddings: Tensor, segments: Tensor | None = None) -> Tensor:
-        """Adds the segments' embeddings. By default every token is in the target's segment."""
-        index = torch.tensor(REPLY, device=embeddings.device) if segments is None else segments
-        return embeddings + self.embedding(index).to(embeddings.dtype)
+    def forward(self, lm: LanguageModel, ids: Tensor, segments: Tensor | None = None) -> Tensor:
+        """Returns the tokens' embeddings plus their segments'. By default every token is in the target's segment."""
+        index = ids.new_tensor(TARGET) if segments is None else segments
+        return lm.embed(ids) + self.embedding(index).to(lm.dtype)
 
 
 class Mapper(nn.Module):
@@ -97,11 +98,12 @@ class Prefix(Method):
     def embed(self, source: Source, examples: Sequence[int], tails: Sequence[Sequence[int]]) -> Encoded:
         """Returns the LM's input for each of `examples`: BOS, the mapped vectors, the text, and the tail's tokens."""
         ids, mask = pad_ids([[*source.ids[i], *tail] for i, tail in zip(examples, tails, strict=True)], self.lm.device)
-        joined = Encoded(self.lm.embed(ids), mask)
         if self.segments:
             marks = [[segment for _, segment in row] for row in source.segments]
-            rows = [marks[i] + [REPLY] * len(tail) for i, tail in zip(examples, tails, strict=True)]
-            joined = Encoded(self.segments(joined.states, pad_ids(rows, ids.device)[0]), mask)
+            rows = [marks[i] + [TARGET] * len(tail) for i, tail in zip(examples, tails, strict=True)]
+            joined = Encoded(self.segments(self.lm, ids, pad_ids(rows, ids.device)[0]), mask)
+        else:
+            joined = Encoded(self.lm.embed(ids), mask)
         if self.mapper and source.vectors:
             mapped = Encoded(self.mapper(source.vectors.states).to(joined.states.dtype), source.vectors.mask).rows()
             split = source.bos_length
@@ -126,6 +128,5 @@ class Prefix(Method):
     def start(self, source: Source, steps: int) -> DecoderState:
         joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
         decoder = start_decoding(self.lm, joined.states, joined.mask, steps)
-        if segments := self.segments:
-            decoder = EmbeddingDecoder(decoder, lambda ids: segments(self.lm.embed(ids)))
-        return HeadState(self.lm.logits, [decoder], room_after(self.lm, joined.mask.sum(1).tolist()))
+        room = room_after(self.lm, joined.mask.sum(1).tolist())
+        return HeadState(self.lm.logits, [decoder], room, embed=self.segments and partial(self.segments, self.lm))

@@ -1,1 +1,1 @@
-"""The encoders and a method as one model, and the two things done with it: scoring and writing."""
+"""The input columns and a method as one model, and the steps from a table's cells to a batch for it."""

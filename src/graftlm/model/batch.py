@@ -7,6 +7,7 @@ import torch
 from accelerate.utils import send_to_device
 
 from graftlm.decoding.interface import Source, Targets
+from graftlm.encoders.base import Encoder
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class ColumnBatch:
     rows: list[int]  # The rows of the batch that have a cell in this column.
     values: list[Any]
     collated: Any  # What `Encoder.collate_column` made of the values. If it is None, `forward` gets the values.
+
+    @classmethod
+    def of(cls, encoder: Encoder, rows: list[int], values: list[Any]) -> Self:
+        return cls(rows, values, encoder.collate_column(values))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         return replace(self, collated=send_to_device(self.collated, device, non_blocking))

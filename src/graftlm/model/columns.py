@@ -1,7 +1,9 @@
 """A model's input columns, each with its encoder."""
 
+import copy
 import json
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -22,18 +24,18 @@ from graftlm.model.batch import ColumnBatch
 from graftlm.model.spec import ColumnSpec
 
 NULL_VECTORS = 4
-STANDING_VECTORS = 16
-PREPARED_AT_ONCE = 512  # rows of a table on the disk, each of which may hold a picture
+SOFT_PROMPT_VECTORS = 16
+CHUNK_ROWS = 512  # A table on the disk is prepared in chunks, since each row may hold a picture.
 
 
 def filled(name: str, rows: Sequence[Inputs]) -> Sequence[Any]:
-    """The column's values: a list, unless the rows are on the disk."""
+    """Returns the column's values, as a list unless the rows are on the disk."""
     places = np.flatnonzero(np.fromiter((name in row for row in rows), bool, len(rows)))
     return mapped(picked(rows, places), lambda row: row[name])
 
 
 def _as_stored(stats: Any, spec: ColumnSpec) -> dict[str, Any]:
-    """`stats` as loading will give them back, so that a fault shows before training."""
+    """Returns `stats` as loading will give them back, so that a fault shows before training."""
     try:
         return dict(json.loads(json.dumps(stats or {}, default=lambda value: value.tolist())))
     except (TypeError, ValueError, AttributeError) as error:
@@ -44,7 +46,7 @@ def _as_stored(stats: Any, spec: ColumnSpec) -> dict[str, Any]:
 
 
 class Columns(nn.Module):
-    """It parses and spells before `build`, which is the first step to load or create weights."""
+    """Parsing, fitting and `to_text` work before `build`, which is the first step to load or create weights."""
 
     def __init__(self, specs: Sequence[ColumnSpec]) -> None:
         super().__init__()
@@ -56,23 +58,24 @@ class Columns(nn.Module):
             encoder = kind(kind.Options.parse(spec.options, f"columns.{spec.name}."), len(specs))
             encoder.stats = dict(spec.stats)
             self.encoders.append(encoder)
-        self.null: nn.Parameter | None = None  # for a row with no inputs
-        self.standing: nn.Parameter | None = None  # for every row, when nothing else would train
+        self.null: nn.Parameter | None = None  # The vectors of a row with no inputs.
+        self.standing: nn.Parameter | None = None  # A soft prompt for every row, when nothing else would train.
 
     def __iter__(self) -> Iterator[tuple[ColumnSpec, Encoder]]:
         return zip(self._specs, self.encoders, strict=True)  # type: ignore[arg-type]
 
     @property
-    def projects(self) -> bool:
-        return any(encoder.projects for _, encoder in self)
+    def projecting(self) -> list[tuple[ColumnSpec, Encoder]]:
+        """The columns that give vectors."""
+        return [(spec, encoder) for spec, encoder in self if encoder.projects]
 
     @property
     def slow(self) -> list[tuple[ColumnSpec, Encoder]]:
-        """Those with work to prepare, such as a pretrained encoder's."""
-        return [(spec, own) for spec, own in self if own.projects and type(own).prepare is not Encoder.prepare]
+        """The columns that have slow work to prepare, such as a pretrained network's."""
+        return [(spec, encoder) for spec, encoder in self.projecting if type(encoder).prepare is not Encoder.prepare]
 
     def specs(self) -> list[ColumnSpec]:
-        """With all options and statistics as they are now, so that a later change of a default cannot alter them."""
+        """Returns the specs with every option filled in, so that a later change of a default cannot alter a model."""
         return [spec.replace(options=encoder.options.model_dump(), stats=encoder.stats) for spec, encoder in self]
 
     def fit(self, rows: Sequence[Inputs], further: bool = False) -> None:
@@ -81,67 +84,87 @@ class Columns(nn.Module):
         for spec, encoder in self:
             # The only cells of a sparse column may all be held out. It then keeps what an earlier fit found.
             if (values := filled(spec.name, rows)) or not encoder.stats:
-                values = values if encoder.built_in() else list(values)
+                values = values if encoder.takes_values_lazily else list(values)
                 encoder.stats = _as_stored((encoder.extend if further else encoder.fit)(values), spec)
             specs.append(spec.replace(optional=len(values) < len(rows) or (further and spec.optional)))
         self._specs = specs
 
-    def build(self, width: int, standing: bool) -> None:
+    def build(self, width: int, soft_prompt: bool = False) -> None:
         self.width = width
-        for _, encoder in self:
-            if encoder.projects:
-                encoder.build(width)
-        if standing:
-            self.standing = nn.Parameter(torch.randn(STANDING_VECTORS, width))
-        if standing or self.projects:
+        for _, encoder in self.projecting:
+            encoder.build(width)
+        if soft_prompt:
+            self.standing = nn.Parameter(torch.randn(SOFT_PROMPT_VECTORS, width))
+        if soft_prompt or self.projecting:
             self.null = nn.Parameter(torch.randn(NULL_VECTORS, width))
 
     def prepare(self, rows: Sequence[Inputs], distributed: DistributedContext = ALONE) -> None:
-        """Each process does its part, and finds the others' in the cache or else does them when needed."""
+        """Each process prepares its share. It finds the others' work in the cache, or else does it when needed."""
         for spec, encoder in self.slow:
-            if not encoder.built_in():  # which may need them all at once
+            if not encoder.takes_values_lazily:  # It may need all the values at once.
                 encoder.prepare(list(filled(spec.name, rows)))
-        cached = [(spec, encoder) for spec, encoder in self.slow if encoder.built_in()]
-        size = len(rows) if isinstance(rows, list) else PREPARED_AT_ONCE
+        chunked = [(spec, encoder) for spec, encoder in self.slow if encoder.takes_values_lazily]
+        size = len(rows) if isinstance(rows, list) else CHUNK_ROWS
         with progress("Encoding rows", len(rows)) if size < len(rows) else nullcontext(lambda _: None) as advance:
-            for start in range(0, len(rows), size) if cached and rows else ():
+            for start in range(0, len(rows), size) if chunked and rows else ():
                 part = list(rows[start + distributed.rank : start + size : distributed.world_size])
-                for spec, encoder in cached:
+                for spec, encoder in chunked:
                     distributed.all_gather(partial(encoder.prepare, filled(spec.name, part)))
                 advance(min(size, len(rows) - start))
 
     def calibrate(self, rows: Sequence[Inputs]) -> None:
         some = to_fit(rows)
-        for spec, encoder in self:
-            if encoder.projects and (values := filled(spec.name, some)):
+        for spec, encoder in self.projecting:
+            if values := filled(spec.name, some):
                 encoder.calibrate(values)
 
-    def disguise(self, row: Inputs, rng: random.Random) -> Inputs:
-        """A row as one update of training sees it."""
-        return {**row, **{spec.name: own.disguise(row[spec.name], rng) for spec, own in self if spec.name in row}}
+    def augment(self, row: Inputs, rng: random.Random) -> Inputs:
+        """Returns the row as one training step encodes it."""
+        present = [(spec.name, encoder) for spec, encoder in self if spec.name in row]
+        return {**row, **{name: encoder.augment_for_training(row[name], rng) for name, encoder in present}}
 
     def to_text(self, row: Inputs) -> dict[str, str]:
-        """The row's lines, by column."""
-        return {
-            spec.name: encoder.to_text(row[spec.name]) for spec, encoder in self if encoder.reads and spec.name in row
-        }
+        """Returns the cells that the LM reads, as text."""
+        return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.reads and s.name in row}
 
     def all_to_text(self, row: Inputs) -> dict[str, str]:
-        """The same with the cells that have a spelling, but reach the LM only as vectors."""
+        """Returns every cell that has a text form, including those that reach the LM only as vectors."""
         return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.has_text_form and s.name in row}
 
     @property
     def labels(self) -> dict[str, list[str]]:
         """Each label column's values."""
-        return {spec.name: encoder.stats["values"] for spec, encoder in self if spec.kind == "label"}
+        return {spec.name: encoder.stats["values"] for spec, encoder in self if encoder.values_are == "label"}
+
+    def expected_vector_counts(self, rows: Sequence[Inputs]) -> dict[str, float | None]:
+        """Returns how many vectors a cell of each column gives, or None where its encoder does not say."""
+        return {spec.name: encoder.expected_vector_count(filled(spec.name, rows)) for spec, encoder in self.projecting}
+
+    @torch.no_grad()
+    def measure_vector_counts(self, rows: Sequence[Inputs], width: int, device: torch.device) -> dict[str, list[int]]:
+        """Counts the vectors of each cell whose encoder does not say, by building and running a copy of it."""
+        expected, counts = self.expected_vector_counts(to_fit(rows)), defaultdict(list)
+        for spec, encoder in self.projecting:
+            if expected[spec.name] is None and (values := filled(spec.name, rows)):
+                # Only what belongs to the module is copied, since other attributes may be large or uncopyable.
+                shared = [value for key, value in vars(encoder).items() if key not in vars(nn.Module())]
+                trial = copy.deepcopy(encoder, {id(value): value for value in shared})
+                with torch.random.fork_rng(devices=[]), progress("Counting vectors", len(values)) as advance:
+                    trial.build(width)
+                    trial.to(device).eval().prepare(list(values))
+                    trial.calibrate(to_fit(values))
+                    for value in values:
+                        vectors = _encode(spec, trial, ColumnBatch.of(trial, [0], [value]).to(device), width)[0]
+                        counts[spec.name].append(len(vectors))
+                        advance()
+        return counts
 
     def collate(self, rows: Sequence[Inputs]) -> dict[str, ColumnBatch]:
         """Returns the encoders' inputs, for each column that gives vectors and has a cell in these rows."""
         batches = {}
-        for spec, encoder in self:
-            if encoder.projects and (indices := [index for index, row in enumerate(rows) if spec.name in row]):
-                values = [rows[index][spec.name] for index in indices]
-                batches[spec.name] = ColumnBatch(indices, values, encoder.collate_column(values))
+        for spec, encoder in self.projecting:
+            if indices := [index for index, row in enumerate(rows) if spec.name in row]:
+                batches[spec.name] = ColumnBatch.of(encoder, indices, [rows[index][spec.name] for index in indices])
         return batches
 
     def forward(self, rows: Sequence[Inputs], batches: Mapping[str, ColumnBatch]) -> Encoded | None:
@@ -149,25 +172,30 @@ class Columns(nn.Module):
         if self.null is None:
             return None
         parts: list[list[Tensor]] = [[self.null[:0] if row else self.null] for row in rows]
-        for name, batch in batches.items():
-            for index, vectors in zip(batch.rows, self._encode(name, batch), strict=True):
-                parts[index].append(vectors.to(self.null.dtype))
-        standing = [] if self.standing is None else [self.standing]
-        return Encoded.pad([torch.cat(part + standing) for part in parts])
+        for spec, encoder in self:
+            if batch := batches.get(spec.name):
+                for index, vectors in zip(batch.rows, _encode(spec, encoder, batch, self.width), strict=True):
+                    parts[index].append(vectors.to(self.null.dtype))
+        soft_prompt = [] if self.standing is None else [self.standing]
+        return Encoded.pad([torch.cat(part + soft_prompt) for part in parts])
 
     def vectors(self, row: Inputs) -> dict[str, Tensor]:
         """Returns the vectors [S, D] of each column that has some, in the order in which `forward` joins them."""
-        device = next(self.buffers()).device
-        return {name: self._encode(name, batch.to(device))[0] for name, batch in self.collate([row]).items()}
+        batches, vectors = self.collate([row]), {}
+        for spec, encoder in self:
+            if batch := batches.get(spec.name):
+                vectors[spec.name] = _encode(spec, encoder, batch.to(encoder.device), self.width)[0]
+        return vectors
 
-    def _encode(self, name: str, batch: ColumnBatch) -> list[Tensor]:
-        place, count = self.names.index(name), len(batch.rows)
-        output = self.encoders[place](batch.values if batch.collated is None else batch.collated)
-        states = output.states if isinstance(output, Encoded) else output
-        shape = tuple(getattr(states, "shape", ()))
-        if len(shape) not in (2, 3) or (shape[0], shape[-1]) != (count, self.width):
-            raise GraftError(
-                f"The {self._specs[place].kind} encoder of column {name!r} returned the shape {shape} for {count} "
-                f"values. Its forward must return [{count}, {self.width}] or [{count}, S, {self.width}]."
-            )
-        return output.rows() if isinstance(output, Encoded) else list(states.reshape(count, -1, self.width))
+
+def _encode(spec: ColumnSpec, encoder: Encoder, batch: ColumnBatch, width: int) -> list[Tensor]:
+    """Runs an encoder, and returns each value's vectors."""
+    output = encoder(batch.values if batch.collated is None else batch.collated)
+    states, count = output.states if isinstance(output, Encoded) else output, len(batch.rows)
+    shape = tuple(getattr(states, "shape", ()))
+    if len(shape) not in (2, 3) or (shape[0], shape[-1]) != (count, width):
+        raise GraftError(
+            f"The {spec.kind} encoder of column {spec.name!r} returned the shape {shape} for {count} values. "
+            f"Its forward must return [{count}, {width}] or [{count}, S, {width}]."
+        )
+    return output.rows() if isinstance(output, Encoded) else list(states.reshape(count, -1, width))

@@ -19,18 +19,18 @@ from graftlm.decoding.scoring import token_logprobs
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
-from graftlm.lm.template import Template
+from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import InputSpec, methods
 from graftlm.model.batch import Batch
 from graftlm.model.columns import Columns
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
 
-LARGE = 1_000_000_000  # parameters
+LARGE = 1_000_000_000  # An LM with this many parameters counts as large.
 
 
 def lm_dtype(setting: Dtype, tune: Tune, reference: Reference, device: torch.device) -> torch.dtype:
-    """With "auto", weights that were tuned stay float32, and so do those of a small LM on a CPU."""
+    """Returns the type of the LM's weights. With "auto", tuned weights and a small LM on a CPU stay float32."""
     if setting != "auto":
         return getattr(torch, setting)
     if tune == "full" or fast_dtype(device) == torch.float32:
@@ -50,7 +50,7 @@ class Graft(nn.Module):
         device: torch.device,
         shared: Callable[[Callable[[], LanguageModel]], LanguageModel] | None = None,
     ) -> None:
-        """Loads the LM from `source` and creates the new weights. `shared` may answer with a frozen LM that it has."""
+        """Loads the LM from `source`, and creates the new weights. `shared` may return an LM that is already loaded."""
         super().__init__()
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
@@ -61,8 +61,8 @@ class Graft(nn.Module):
             raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
         self.lm.tune(spec.tune, spec.lora_rank)
         self.columns = columns
-        standing = self.method_spec.soft_prompt and spec.tune == "frozen" and not columns.projects
-        columns.build(self.method_spec.vector_width or self.lm.width, standing)
+        soft_prompt = self.method_spec.soft_prompt and spec.tune == "frozen" and not columns.projecting
+        columns.build(self.method_spec.vector_width or self.lm.width, soft_prompt)
         input_spec = InputSpec(
             template,
             spec.max_source_tokens,
@@ -99,11 +99,11 @@ class Graft(nn.Module):
         return self.encode(self.collate(rows).to(self.device))
 
     def width(self, settings: Decoding) -> int:
-        """The rows of a batch that one example takes. Guidance doubles them."""
+        """Returns how many rows of a batch one example takes. Guidance doubles them."""
         return self.method.rows_per_example(settings) * (1 if settings.guidance == 1 else 2)
 
     def steps(self, settings: Decoding) -> int:
-        """The most tokens that a search can write."""
+        """Returns the most tokens that a search can generate."""
         return min(settings.max_new_tokens, self.lm.context)
 
     def forward(self, batch: Batch, part: str = "", smoothing: float = 0.0) -> Tensor:
@@ -117,7 +117,7 @@ class Graft(nn.Module):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """For scoring and writing. New weights are float32, so a half-precision LM needs autocast beside them."""
+        """The context for scoring and generating. New weights are float32, so a half-precision LM needs autocast."""
         advice = "Lower --beams, -n or --max-new-tokens, or use --dtype bfloat16 or another --device."
         with torch.inference_mode(), autocast(self.device, self.lm.dtype), memory_advice(advice):
             yield
@@ -125,15 +125,15 @@ class Graft(nn.Module):
     def pretrained(self) -> dict[str, Pretrained]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Pretrained)}
 
-    def own_weights(self) -> dict[str, Tensor]:
-        """Every tensor that no pretrained model's files hold, once, under its first name."""
+    def adapter_state_dict(self) -> dict[str, Tensor]:
+        """Returns every tensor that no pretrained model's files hold, once, under its first name."""
         parts = self.pretrained().values()
         taken = {id(tensor) for part in parts for tensor in (*part.parameters(), *part.buffers())}
         taken -= {id(tensor) for part in parts for tensor in part.added_weights().values()}
-        own = {}
+        state = {}
         for name, tensor in self.state_dict(keep_vars=True).items():
             # A matrix in 4 bits lists its scales under its own name, as new tensors each time.
             if id(tensor) not in taken and not (self.lm.bits and ".weight." in name):
                 taken.add(id(tensor))
-                own[name] = tensor
-        return own
+                state[name] = tensor
+        return state

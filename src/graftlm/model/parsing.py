@@ -103,7 +103,7 @@ def _check_size(cell: Any, encoder: Encoder, limits: Limits) -> None:
 
 
 def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder) -> list[Any]:
-    if spec.kind == "number":
+    if encoder.values_are == "number":
         return canonical_numbers(table, column, spec.decimal_mark)
     cells = table.cells(column)
     # A CSV file holds an empty list of files or numbers as "[]".

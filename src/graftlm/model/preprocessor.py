@@ -9,7 +9,7 @@ from graftlm.core.console import warn
 from graftlm.core.encoded import Encoded
 from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example
-from graftlm.lm.template import Template
+from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
 
@@ -21,17 +21,17 @@ class TokenizedExample:
     example: Example
     source_length: int
     source_cut: bool
-    targets: list[list[int]]  # each ends with the end token, unless it was cut
+    targets: list[list[int]]  # Each ends with the end token, unless it was cut.
     targets_cut: int
 
 
 class TokenizedRow(dict[str, Any]):
-    """A row's inputs, with what `preprocessor.source` gives for them. A changed copy is a plain dict again."""
+    """A row's inputs with its token ids, so that it is tokenized once. A changed copy is a plain dict again."""
 
     def __init__(self, row: Inputs, preprocessor: "Preprocessor", ids: list[int], cut: bool) -> None:
         super().__init__(row)
         self.preprocessor, self.ids, self.cut = preprocessor, ids, cut
-        self.vectors: Encoded | None = None  # what its encoders give, if that was done beforehand
+        self.vectors: Encoded | None = None  # The server computes these on another thread, before the step.
 
 
 class Preprocessor:
@@ -41,23 +41,23 @@ class Preprocessor:
         self.context = context - spec.prefix_positions
 
     def source(self, row: Inputs) -> tuple[list[int], bool]:
-        """The row's ids, and whether they were cut."""
+        """Returns the row's ids, and whether they were cut."""
         if isinstance(row, TokenizedRow) and row.preprocessor is self:
             return list(row.ids), row.cut
         ids, cut = self.template.source(self.columns.to_text(row), self.max_source_tokens)
-        if SYNTHETIC in row:  # its tag is the end-of-text token, which no cell can spell
+        if SYNTHETIC in row:  # Its tag is the end-of-text token, which no cell can contain.
             ids.insert(len(self.template.tokenizer.bos), self.template.tokenizer.eos)
         return ids, cut
 
     def room(self, source_length: int) -> int:
-        """How many target tokens fit after a source. The last needs no position, since nothing follows it."""
+        """Returns how many target tokens fit after a source. The last needs no position, since nothing follows it."""
         return self.context - source_length + 1
 
-    def known(self, row: Inputs) -> TokenizedRow:
+    def tokenize_row(self, row: Inputs) -> TokenizedRow:
         return TokenizedRow(row, self, *self.source(row))
 
     def example(self, example: Example) -> TokenizedExample:
-        row = self.known(example.inputs)
+        row = self.tokenize_row(example.inputs)
         room, targets, cut = self.room(len(row.ids)), [], 0
         for text in example.references:
             tokens = self.template.target(text)
@@ -82,10 +82,10 @@ class Preprocessor:
                 "The limit is set in training, by --max-source-tokens."
             )
 
-    def report_cuts(self, spelled: Iterable[TokenizedExample]) -> None:
+    def report_cuts(self, examples: Iterable[TokenizedExample]) -> None:
         sources = targets = 0
         first_source = first_target = ""
-        for item in spelled:
+        for item in examples:
             sources, targets = sources + item.source_cut, targets + item.targets_cut
             first_source = first_source or item.example.place * item.source_cut
             first_target = first_target or item.example.place * bool(item.targets_cut)

@@ -5,27 +5,27 @@ from typing import Any, Literal
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Dtype, Tune
-from graftlm.lm.template import Frame
+from graftlm.lm.tokenizer import Frame
 
 
 class ColumnSpec(Settings):
     name: str
     kind: str
     options: dict[str, Any]
-    stats: dict[str, Any] = {}  # what the encoder learned from the training values
-    optional: bool = False  # whether some training rows left it empty
-    decimal_mark: str | None = None  # of a number column, if its training cells showed one
+    stats: dict[str, Any] = {}  # What the encoder learned from the training values.
+    optional: bool = False  # Whether some training rows left it empty.
+    decimal_mark: str | None = None  # The decimal mark of a number column, if its training cells showed one.
 
 
 class Spec(Settings):
     target: str
     columns: list[ColumnSpec]
-    other_columns: list[str]  # of the training table: a new row may have them, and they are not typing errors
-    few_inputs: bool  # whether each row is an example, even where inputs are equal
+    other_columns: list[str]  # The training table's other columns, which a new row may have without a warning.
+    few_inputs: bool  # Whether each row is an example, even where inputs are equal.
     strip_html: bool
     lm: str
     lm_revision: str | None
-    lm_stamp: str | None = None  # of an LM in a local folder
+    lm_stamp: str | None = None  # A digest of the weights of an LM in a local folder.
     lm_bits: Literal[4] | None = None
     dtype: Dtype
     tune: Tune
@@ -35,5 +35,5 @@ class Spec(Settings):
     frame: Frame
     max_source_tokens: int
     max_target_tokens: int
-    prefix_positions: int  # that encoders' vectors may take of the LM's context
+    prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.
     decoding: Decoding

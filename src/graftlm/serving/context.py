@@ -20,7 +20,7 @@ from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.async_engine import AsyncEngine, AsyncRequest, client_left
 from graftlm.serving.metrics import Metrics
 from graftlm.serving.models import Models, ServedModel
-from graftlm.serving.validation import check_row, check_scored_texts
+from graftlm.serving.validation import check_row, check_scored_texts, check_vector_count
 
 T = TypeVar("T")
 PARSING_THREADS = 4  # Each may hold a large picture in memory.
@@ -84,17 +84,22 @@ class RequestContext:
 
     async def parse_row(self, cells: Any) -> TokenizedRow:
         """Checks and tokenizes a row, and encodes its pictures and sounds."""
-        row, tokens, warnings = await self.state.in_thread(check_row, self.served, cells, self.state.settings)
-        self.prompt_tokens += tokens
+        row, vectors, warnings = await self.state.in_thread(check_row, self.served, cells, self.state.settings)
         self.warnings += warnings
+        encoded = 0
         if any(spec.name in row for spec, _ in self.model.columns.slow):
-            await asyncio.get_running_loop().run_in_executor(self.state.encoder, self._encode, row)
+            encoded = await asyncio.get_running_loop().run_in_executor(self.state.encoder, self._encode, row)
+        elif vectors is None:  # Only running the encoders shows how many vectors they give.
+            encoded = await self.call(lambda _: self._encode(row))
+        self.prompt_tokens += len(row.ids) + check_vector_count(vectors or encoded, self.state.settings)
         return row
 
-    def _encode(self, row: TokenizedRow) -> None:
+    def _encode(self, row: TokenizedRow) -> int:
+        """Gives the row its vectors, and returns their number."""
         if not self._left and self.state.engine.alive:
             with self.model.running():
                 row.vectors = self.model.source([row]).vectors
+        return row.vectors.mask.shape[1] if row.vectors else 0
 
     def warnings_json(self) -> dict[str, Any]:
         return {"warnings": list(dict.fromkeys(self.warnings))} if self.warnings else {}

@@ -12,7 +12,6 @@ from graftlm.config.running import Running
 from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
-from graftlm.encoders.backbone import Backbone
 from graftlm.inference.backend import Backend, Runtime
 from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
@@ -79,8 +78,8 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
         model = load_model(find_model(folder), device, running.dtype, shared)[0]
         obstacle = model.method_spec.why_not_lm_only
         backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
-        for backbone in (module for module in model.columns.modules() if isinstance(module, Backbone)):
-            backbone.share(shared.get)
+        for part in model.pretrained().values():
+            part.share(shared.get)
         schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
         models[name] = ServedModel(name, Runtime(model, backend), schemas, int(time.time()))
     return models

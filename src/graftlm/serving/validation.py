@@ -79,8 +79,8 @@ class _RequestTable(Table):
         return f"The input {column!r}"
 
 
-def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[TokenizedRow, int, list[str]]:
-    """Returns the parsed row, the number of its tokens and vectors, and warnings for the client."""
+def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[TokenizedRow, int | None, list[str]]:
+    """Returns the parsed row, its number of vectors if every encoder states it, and warnings for the client."""
     if not isinstance(cells, Mapping):
         raise GraftError(f'Give "inputs" as an object, with the keys: {", ".join(served.schemas)}.')
     model, cells = served.model, match_inputs(served, cells)
@@ -94,14 +94,20 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
         raise GraftError(parsed.broken[0].message)
     row = parsed.rows[0]
     filled = [(spec.name, encoder, [row[spec.name]]) for spec, encoder in model.columns if spec.name in row]
-    vectors = round(sum(encoder.describe(cell).get("slots", 1) for _, encoder, cell in filled if encoder.projects))
-    if vectors > settings.max_vectors:
-        raise GraftError(f"The inputs make {vectors:,} vectors, and the limit is {settings.max_vectors:,}. Send less.")
-    warnings = [f"The input {name!r}: {remark}" for name, encoder, cell in filled if (remark := encoder.remark(cell))]
-    tokenized = model.preprocessor.known(row)
+    counts = [encoder.expected_vector_count(cell) for _, encoder, cell in filled if encoder.projects]
+    vectors = check_vector_count(round(sum(filter(None, counts))), settings)
+    unusual = {name: encoder.warning_for_new_values(cell) for name, encoder, cell in filled}
+    warnings = [f"The input {name!r}: {warning}" for name, warning in unusual.items() if warning]
+    tokenized = model.preprocessor.tokenize_row(row)
     warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * tokenized.cut
     warnings += ["There are no inputs, so nothing guides the text."] * (not row)
-    return tokenized, len(tokenized.ids) + vectors, warnings
+    return tokenized, None if None in counts else vectors, warnings
+
+
+def check_vector_count(count: int, settings: Serving) -> int:
+    if count > settings.max_vectors:
+        raise GraftError(f"The inputs make {count:,} vectors, and the limit is {settings.max_vectors:,}. Send less.")
+    return count
 
 
 def match_inputs(served: ServedModel, cells: Mapping[str, Any]) -> dict[str, Any]:

@@ -134,6 +134,8 @@ def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> 
 
 def trainable_state(model: Graft) -> dict[str, Tensor]:
     """Returns every tensor that training may change, each under one name."""
-    tensors = model.own_weights() | {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    tensors = model.adapter_state_dict() | {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad
+    }
     names = {tensor: name for name, tensor in tensors.items()}
     return {name: tensor for tensor, name in names.items()}

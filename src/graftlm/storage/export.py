@@ -27,7 +27,7 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
     if reason := method_spec.why_not_lm_only or method_spec.why_not_exportable:
         return reason
-    if columns.projects and not as_text:
+    if columns.projecting and not as_text:
         return "some inputs get learned vectors, which training with --as-text turns off"
     if spec.lm_bits:
         return "its LoRA matrices belong to the LM in 4 bits"

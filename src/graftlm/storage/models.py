@@ -15,8 +15,7 @@ from graftlm.config.training import Dtype
 from graftlm.core.console import warn
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Pretrained, Reference
-from graftlm.lm.template import Template
-from graftlm.lm.tokenizer import Tokenizer
+from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
@@ -33,7 +32,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
 
     def fill(parts: Path) -> None:
-        write_tensors(model.own_weights(), parts / GRAFT_WEIGHTS)
+        write_tensors(model.adapter_state_dict(), parts / GRAFT_WEIGHTS)
         model.template.tokenizer.save(parts / "tokenizer")
         model.lm.export(parts / "lm", model.lm.tuned or self_contained)
         for index, (_, encoder) in enumerate(model.columns):
@@ -106,7 +105,7 @@ class SavedModel:
     def load_weights(self, model: Graft, grown: bool = False) -> None:
         """If the model has `grown` by new labels, a tensor may have more rows. They start as copies of its first."""
         path = self.parts / GRAFT_WEIGHTS
-        saved, weights = read_tensors(path), model.own_weights()
+        saved, weights = read_tensors(path), model.adapter_state_dict()
         for name in sorted(saved.keys() | weights.keys()):
             if name not in saved or name not in weights:
                 raise _misfit(path, "has no place for" if name in saved else "lacks", name)

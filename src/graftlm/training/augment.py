@@ -29,7 +29,8 @@ MAX_UNPROMPTED = 0.01  # It is one if more than this share have it in their targ
 class Renamer:
     def __init__(self, preprocessor: Preprocessor, examples: Sequence[Example], share: float) -> None:
         self.preprocessor, self.share = preprocessor, share
-        read = [spec.name for spec, encoder in preprocessor.columns if encoder.reads and encoder.takes_any_text]
+        worded = [(spec, encoder) for spec, encoder in preprocessor.columns if encoder.values_are in ("text", "label")]
+        read = [spec.name for spec, encoder in worded if encoder.reads]
         self.columns = [name for name in read if share and _holds_names(name, examples)]
         self._sample = examples[:: max(1, len(examples) // ORDINARY_ROWS)]
         self._ordinary: dict[str, bool] = {}

@@ -110,7 +110,7 @@ def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[
     for column in schema.inputs:
         options = settings.kinds.get(column.kind, {}) | by_column.get(column.name, {})
         options |= _as_text(column, settings)
-        mark = decimal_mark(table.cells(column.name)) if column.kind == "number" else None
+        mark = decimal_mark(table.cells(column.name)) if encoders[column.kind].values_are == "number" else None
         specs.append(ColumnSpec(name=column.name, kind=column.kind, options=options, decimal_mark=mark))
     return specs
 

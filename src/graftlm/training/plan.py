@@ -5,25 +5,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
+from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.errors import GraftError, choices
-from graftlm.core.hardware import fast_dtype
+from graftlm.core.hardware import choose_device, fast_dtype
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chained, mapped, sample, to_fit
 from graftlm.data.examples import Example, inputs_of
 from graftlm.data.table import match_column
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
-from graftlm.lm.template import Template, make_frame
-from graftlm.lm.tokenizer import Tokenizer
+from graftlm.lm.tokenizer import Template, Tokenizer, make_frame
 from graftlm.methods.base import Method, MethodSpec, methods
-from graftlm.model.columns import Columns, filled
+from graftlm.model.columns import Columns
 from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
@@ -45,7 +46,6 @@ class Plan:
     train: TokenizedDataset
     valid: list[TokenizedExample]
     tune_reason: str  # Why `spec.tune` was chosen, for the user.
-    slots: float  # How many vectors the encoders give a row, on average.
     distributed: DistributedContext  # The processes that share the run.
 
     @cached_property
@@ -87,12 +87,9 @@ def make_plan(
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
 
     examples = chained(dataset.train, dataset.valid)
-    rows = inputs_of(to_fit(examples))
-    slots = sum(
-        encoder.describe(filled(spec.name, rows)).get("slots", 1) for spec, encoder in columns if encoder.projects
-    )
-    has_prefix = method_spec.vectors_take_positions and (slots or tune == "frozen")
-    prefix_positions = method_spec.spare_positions + (min(math.ceil(2 * slots) + 20, context // 2) if has_prefix else 0)
+    prefix_positions = method_spec.spare_positions
+    if method_spec.vectors_take_positions and (columns.projecting or tune == "frozen"):
+        prefix_positions += _vector_positions(columns, inputs_of(examples), config, choose_device(settings.device))
     room = context - template.overhead - prefix_positions
     max_source_tokens, max_target_tokens = _choose_limits(settings, room, *_longest(examples, columns, template))
     spec = Spec(
@@ -126,7 +123,7 @@ def make_plan(
     else:
         decoding = decoding.overridden(method_spec.decoding)
     spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump())
-    return Plan(dataset, settings, spec, method_spec, lm, config, train, valid, tune_reason, slots, distributed)
+    return Plan(dataset, settings, spec, method_spec, lm, config, train, valid, tune_reason, distributed)
 
 
 def build(plan: Plan, device: torch.device) -> Graft:
@@ -149,6 +146,14 @@ def build(plan: Plan, device: torch.device) -> Graft:
     return model
 
 
+def _vector_positions(columns: Columns, rows: Sequence[Inputs], config: Any, device: torch.device) -> int:
+    """Returns how much of the LM's context to keep for vectors: twice their mean, and at least all that were seen."""
+    expected = sum(filter(None, columns.expected_vector_counts(to_fit(rows)).values()))
+    measured = columns.measure_vector_counts(rows, families.embedding_width(config), device).values()
+    usual = min(math.ceil(2 * (expected + sum(map(fmean, measured)))) + 20, families.context_length(config) // 2)
+    return max(usual, math.ceil(expected) + sum(map(max, measured))) if measured else usual
+
+
 def _longest(examples: Sequence[Example], columns: Columns, template: Template) -> tuple[int, int]:
     """Returns the most source and target tokens. Only the rows with the most characters are tokenised for this."""
     rows = (columns.to_text(example.inputs) for example in examples)
@@ -161,9 +166,9 @@ def _longest(examples: Sequence[Example], columns: Columns, template: Template) 
 def _tokenize(preprocessor: Preprocessor, dataset: Dataset, spec: Spec) -> TokenizedDataset:
     if isinstance(dataset.train, list):
         return TokenizedDataset.in_memory(preprocessor, dataset.train)
-    # The text that a user's encoder makes of a cell may change with its code, so it is part of the cache's key.
-    foreign = any(encoder.reads and not encoder.built_in() for _, encoder in preprocessor.columns)
-    lines = mapped(inputs_of(dataset.train), preprocessor.columns.to_text) if foreign else []
+    # The text of a value that is not a string already may change with its code, so it is part of the cache's key.
+    custom = any(encoder.reads and not encoder.values_are for _, encoder in preprocessor.columns)
+    lines = mapped(inputs_of(dataset.train), preprocessor.columns.to_text) if custom else []
     shaping = spec.model_dump_json(include={"columns", "frame", "max_source_tokens", "max_target_tokens"})
     identity = [dataset.digest, preprocessor.template.tokenizer.digest(), shaping, preprocessor.context, lines]
     return TokenizedDataset.cached(preprocessor, dataset.train, identity)

@@ -38,8 +38,8 @@ def batches(plan: Plan, step: int = 0) -> Iterator[list[TrainSample]]:
         if rng.random() >= settings.null_share:
             if renamed := rename(item.example, item.example.references[reference], rng):
                 item, reference = renamed, 0
-            row = item.example.inputs  # A disguise changes only what the encoders get, and not the row's token ids.
-            inputs = TokenizedRow(preprocessor.columns.disguise(row, rng), preprocessor, *preprocessor.source(row))
+            row = item.example.inputs  # Augmenting changes only what the encoders get, and not the row's token ids.
+            inputs = TokenizedRow(preprocessor.columns.augment(row, rng), preprocessor, *preprocessor.source(row))
         return TrainSample(inputs, item.targets[reference], item.source_length + len(item.targets[reference]))
 
     lengths, size = plan.train.sample_lengths(), plan.schedule.batch_size

@@ -15,11 +15,10 @@ from graftlm.core.cells import Inputs
 from graftlm.core.sequences import words_of
 from graftlm.core.views import mapped
 from graftlm.data.examples import Example
-from graftlm.data.media.pictures import Pictures
 from graftlm.decoding.interface import Targets
 from graftlm.evaluation.likelihood import losses
 from graftlm.evaluation.metrics import Chrf
-from graftlm.evaluation.pages.render import line_chart, picture_uri, render, shown_inputs
+from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
 from graftlm.evaluation.report import Report
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
@@ -102,15 +101,16 @@ def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> str | 
     caption += f" Only the first {len(words)} words of the text are shown." * text_cut
     labels, grid, pictures = labels[:MAX_SOURCE_WORDS], [shares[:MAX_SOURCE_WORDS].T], []
     first = weights.shape[1] - (source.vectors.mask.shape[1] if source.vectors else 0)
+    shown = shown_inputs(model.columns, row)
     for column, size in sizes.items():
         column_weights, first = weights[:, first : first + size], first + size
         labels.append(f"[{column}]")
         grid.append(column_weights.sum(1, keepdim=True))
-        if isinstance(value := row[column], Pictures):
-            for picture, patches in zip(value.items, column_weights.chunk(len(value.items), 1), strict=True):
+        if images := shown[column].get("images"):
+            for uri, patches in zip(images, column_weights.chunk(len(images), 1), strict=False):
                 side = math.isqrt(patches.shape[1])  # A class token, if there is one, comes before the square.
                 if side > 1:
-                    pictures.append((picture_uri(picture), side, _shades(patches[:, -side * side :])))
+                    pictures.append((uri, side, _shades(patches[:, -side * side :])))
     if len(labels) < 2 and not pictures:
         return None
     values = {"words": words, "labels": labels, "shades": _shades(torch.cat(grid, 1)), "pictures": pictures}

@@ -12,12 +12,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note, shorten
 from graftlm.core.errors import GraftError
-from graftlm.data.media.pictures import Picture, Pictures
-from graftlm.data.media.sounds import Sound
 from graftlm.data.writers import check_place, replace_file
+from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
 
-PIXELS, SAMPLE_RATE, SECONDS = 256, 16000, 60  # The limits of a picture and a sound on a page.
 COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
 
 _loader = PackageLoader("graftlm", ".")
@@ -43,28 +41,20 @@ def write_page(path: Path, text: str) -> None:
 
 def shown_inputs(columns: Columns, row: Inputs) -> dict[str, dict[str, Any]]:
     """Returns a row's cells in the form that the macro `inputs` of page.html takes."""
-    texts, kinds = columns.all_to_text(row), {spec.name: spec.kind for spec, _ in columns if spec.name in row}
-    return {name: {"text": texts[name]} if texts.get(name) else _shown(row[name], kinds[name]) for name in kinds}
+    texts = columns.all_to_text(row)
+    return {
+        spec.name: {"text": texts[spec.name]} if texts.get(spec.name) else _preview(encoder, spec.kind, row[spec.name])
+        for spec, encoder in columns
+        if spec.name in row
+    }
 
 
-def _shown(value: Any, kind: str) -> dict[str, Any]:
-    if isinstance(value, Pictures):
-        return {"images": list(map(picture_uri, value.items))}
-    if isinstance(value, Sound):
-        import soundfile
-
-        samples = value.load(SAMPLE_RATE)[: SAMPLE_RATE * SECONDS].clip(-1, 1)
-        soundfile.write(content := io.BytesIO(), samples, SAMPLE_RATE, format="WAV")
-        cut = f"The first {SECONDS} of {value.seconds:.0f} seconds" if value.seconds > SECONDS else ""
-        return {"sound": _data_uri("audio/wav", content), "note": cut}
-    return {"note": f"A {kind}" + (f" of shape {list(value.shape)}" if hasattr(value, "shape") else "")}
-
-
-def picture_uri(picture: Picture) -> str:
-    image = picture.load()
-    image.thumbnail((PIXELS, PIXELS))
-    image.save(content := io.BytesIO(), "JPEG", quality=85)
-    return _data_uri("image/jpeg", content)
+def _preview(encoder: Encoder, kind: str, value: Any) -> dict[str, Any]:
+    if not (preview := encoder.preview_for_pages(value)):
+        return {"note": f"A {kind}" + (f" of shape {list(value.shape)}" if hasattr(value, "shape") else "")}
+    images = [_data_uri("image/jpeg", image) for image in preview.get("images", ())]
+    sound = {"sound": _data_uri("audio/wav", preview["sound"])} if "sound" in preview else {}
+    return {"images": images, "note": preview.get("note"), **sound}
 
 
 def line_chart(lines: Mapping[str, Sequence[tuple[float, float]]], x_label: str, log_x: bool = False) -> Any:
@@ -89,8 +79,8 @@ def line_chart(lines: Mapping[str, Sequence[tuple[float, float]]], x_label: str,
     axes.minorticks_off()
     axes.grid(axis="y", color="#dde1e5")
     figure.savefig(content := io.BytesIO(), format="svg")
-    return {"uri": _data_uri("image/svg+xml", content), "legend": legend}
+    return {"uri": _data_uri("image/svg+xml", content.getvalue()), "legend": legend}
 
 
-def _data_uri(media_type: str, content: io.BytesIO) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"
+def _data_uri(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

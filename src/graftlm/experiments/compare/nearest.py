@@ -21,11 +21,13 @@ def nearest_texts(columns: Columns, train: Sequence[Example], rows: Sequence[Inp
     all_rows, size = [*(example.inputs for example in train), *rows], len(train)
     features, numbers = [], []
     for spec, (_, encoder) in zip(columns.specs(), columns, strict=True):
-        if spec.kind == "number":
+        if encoder.values_are == "number":
             numbers.append(np.array([float(row.get(spec.name, "nan")) for row in all_rows]) / encoder.stats["scale"])
         elif encoder.has_text_form:
             texts = [encoder.to_text(row[spec.name]) if spec.name in row else "" for row in all_rows]
-            terms = {"analyzer": lambda text: [text]} if spec.kind == "label" else {"token_pattern": r"\w+|\S|^$"}
+            terms = (
+                {"analyzer": lambda text: [text]} if spec.name in columns.labels else {"token_pattern": r"\w+|\S|^$"}
+            )
             features.append(TfidfVectorizer(**terms, sublinear_tf=True).fit(texts[:size]).transform(texts))
         else:
             features.append(_projected(Columns([spec]), all_rows, size, seed))
@@ -46,7 +48,7 @@ def _projected(column: Columns, rows: Sequence[Inputs], size: int, seed: int) ->
     """Returns each row's mean vector from the untrained encoder, which is a random projection of its features."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        column.build(WIDTH, standing=False)
+        column.build(WIDTH)
     column.eval().prepare(rows)
     column.calibrate(rows[:size])
     means, filled = torch.zeros(len(rows), WIDTH), torch.tensor([column.names[0] in row for row in rows])

@@ -31,6 +31,7 @@ class MultiInput(Method):
         super().__init__(lm, options, input_spec)
         self.reader, self.segments = Prefill(lm), Segments(lm, input_spec, options.turns)
         self.mapper = Mapper(lm) if input_spec.has_vectors else None
+        self.embed = partial(self.segments, lm)
 
     def annotate(self, source: Source, targets: Targets | None) -> Source:
         return self.segments.annotate(source)
@@ -41,7 +42,7 @@ class MultiInput(Method):
         long = partial(torch.tensor, dtype=torch.long, device=lm.device)
         for marks, ids in zip(source.segments, source.ids, strict=True):
             marks = marks[: -source.cue_length]
-            states = self.segments(lm.embed(long(ids[: len(marks)])), long([segment for _, segment in marks]))
+            states = self.segments(lm, long(ids[: len(marks)]), long([segment for _, segment in marks]))
             names = dict.fromkeys(name for name, _ in marks if name)
             # What belongs to no column, such as BOS and the prompt, opens every context.
             contexts.append([states[[i for i, mark in enumerate(marks) if mark[0] in (None, name)]] for name in names])
@@ -49,7 +50,7 @@ class MultiInput(Method):
             mapped = Encoded(self.mapper(source.vectors.states).to(lm.dtype), source.vectors.mask).rows()
             for example, vectors, ids in zip(contexts, mapped, source.bodies, strict=True):
                 head = long(ids[: source.bos_length] if example else ids)
-                example += [torch.cat([self._embed(head), vectors])] if len(vectors) else []
+                example += [torch.cat([self.segments(lm, head), vectors])] if len(vectors) else []
         return contexts
 
     def encode_source(self, source: Source) -> SourceKV | None:
@@ -71,19 +72,16 @@ class MultiInput(Method):
         mask, positions = (part.reshape(len(contexts), -1) for part in (read.mask, read.positions))
         return replace(read, keys=keys, values=values, mask=mask, positions=positions, contexts=most)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.segments(self.lm.embed(ids))
-
     def predict(self, source: Source, targets: Targets) -> Prediction:
         source_kv = self.encode_source(source)
         room = self._room(source_kv, source)
         if any(len(ids) > room[example] for example, ids in zip(targets.examples, targets.ids, strict=True)):
             raise GraftError("A text does not fit the LM after its row's vectors. Lower --max-target-tokens.")
-        return predict_after(self.lm, source_kv, source.decoder_starts, targets, embed=self._embed)
+        return predict_after(self.lm, source_kv, source.decoder_starts, targets, embed=self.embed)
 
     def start(self, source: Source, steps: int) -> DecoderState:
         source_kv = self.encode_source(source)
-        state = start_after(self.lm, source_kv, source.decoder_starts, source, steps, embed=self._embed)
+        state = start_after(self.lm, source_kv, source.decoder_starts, source, steps, embed=self.embed)
         state.room = self._room(source_kv, source)
         return state
 

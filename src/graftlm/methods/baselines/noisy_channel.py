@@ -113,7 +113,7 @@ class NoisyChannel(Method):
             search = super().search(source, self.proposing(settings), steps)
         else:
             search = RescoredBeamSearch(settings, self.input_spec.template, steps, self.lm.device)
-            # Only an end token makes the latent channel write all the rest, so short texts lead until longer ones end.
+            # Only an end token makes the latent channel emit all the rest, so short texts lead until longer ones end.
             patience = PATIENCE * isinstance(self.channel, Latent)
             rescorer = ChannelRescorer(self, source, steps)
             search.set_rescorer(rescorer, self.options.proposals, self.rows_per_example(settings), patience)

@@ -1,6 +1,7 @@
 """What several methods share: running the LM over whole targets, and generating with it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,20 +10,23 @@ from graftlm.core.encoded import length_mask, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.decoding.scoring import log_softmax
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.incremental import EmbeddingDecoder, IncrementalDecoder, SeamDecoder, start_decoding
+from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder, start_decoding
 from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV
 
 Embed = Callable[[Tensor], Tensor]
 
 
+@dataclass
 class HeadState:
     """A `DecoderState` whose scores are a head on the hidden states of one or more decoders."""
 
-    def __init__(
-        self, head: Callable[..., Tensor], parts: Sequence[IncrementalDecoder], room: list[int], normalized: bool = True
-    ) -> None:
-        """If `normalized` is false, search ranks by the head's output as it is."""
-        self.head, self.parts, self.room, self.normalized = head, parts, room, normalized
+    head: Callable[..., Tensor]
+    parts: Sequence[IncrementalDecoder]
+    room: list[int]
+    normalized: bool = True  # If false, search ranks by the head's output as it is.
+    embed: Embed | None = None  # If set, the decoders get each new token through it.
+
+    def __post_init__(self) -> None:
         self._score()
 
     def _score(self) -> None:
@@ -36,7 +40,7 @@ class HeadState:
 
     def step(self, tokens: Tensor) -> None:
         for part in self.parts:
-            part.step(tokens)
+            part.step(self.embed(tokens) if self.embed else tokens)
         self._score()
 
 
@@ -93,7 +97,7 @@ def start_after(
     ids = torch.tensor(starts, device=lm.device)
     decoder = SeamDecoder(lm, source_kv, embed(ids) if embed else ids, steps, mode)
     room = room_after(lm, [len(row) for row in source.ids])
-    return HeadState(lm.logits, [EmbeddingDecoder(decoder, embed) if embed else decoder], room)
+    return HeadState(lm.logits, [decoder], room, embed=embed)
 
 
 def prior_states(lm: LanguageModel, source: Source, targets: Targets) -> Tensor:

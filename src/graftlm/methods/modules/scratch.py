@@ -10,7 +10,7 @@ from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.encoders.layers import LayerMix
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.incremental import EmbeddingDecoder, IncrementalDecoder, SeamDecoder
+from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder
 from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache, kept_examples
 from graftlm.methods.base import InputSpec, Method
 from graftlm.methods.modules.lm_decoder import Embed, HeadState, for_targets, room_after, target_states, teacher_ids
@@ -41,7 +41,7 @@ class Representation(nn.Module):
 
     def start(self, source: Source, steps: int) -> IncrementalDecoder:
         first = self.embed(torch.tensor(source.decoder_starts, device=self.lm.device))
-        return EmbeddingDecoder(SeamDecoder(self.lm, None, first, steps), self.embed)
+        return SeamDecoder(self.lm, None, first, steps)
 
     def latest(self, decoder: IncrementalDecoder, position: int) -> Tensor:
         """Returns the input for each row's last token, [N, 1, width]."""
@@ -140,6 +140,6 @@ class ScratchDecoder:
             self.lm_decoder.select(rows)
 
     def step(self, tokens: Tensor) -> None:
-        if self.lm_decoder:
-            self.lm_decoder.step(tokens)
+        if self.model.representation and self.lm_decoder:
+            self.lm_decoder.step(self.model.representation.embed(tokens))
         self._decode(tokens)

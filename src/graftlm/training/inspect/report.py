@@ -12,9 +12,10 @@ from graftlm.config.training import TrainSettings
 from graftlm.core.console import shorten, warn
 from graftlm.core.hardware import choose_device
 from graftlm.core.pretrained import Unavailable
-from graftlm.core.views import chained
+from graftlm.core.views import FITTED_ROWS, chained, sample
 from graftlm.data.examples import inputs_of, keys_of
 from graftlm.data.targets import has_html
+from graftlm.lm import families
 from graftlm.methods.base import Method
 from graftlm.model.columns import filled
 from graftlm.storage.export import why_not_exportable
@@ -54,6 +55,10 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             raise
         warn(f"Lengths in tokens and the estimate are left out. {error}")
         return report
+    width = plan.method_spec.vector_width or families.embedding_width(plan.lm_config)
+    some = sample(inputs_of(labelled.examples), FITTED_ROWS)
+    for name, counts in dataset.columns.measure_vector_counts(some, width, device).items():
+        inputs[name]["slots"] = round(float(np.mean(counts)), 2)
     return report | {
         "tokens": _tokens(plan),
         "training": {
@@ -78,6 +83,8 @@ def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
     for column, (_, encoder) in zip(dataset.schema.inputs, dataset.columns, strict=True):
         values = filled(column.name, rows)
         facts = encoder.describe(values) if values else {}
+        if values and (count := encoder.expected_vector_count(values)) is not None:
+            facts = facts | {"slots": count}
         empty = len(rows) - len(values)
         described[column.name] = {"kind": column.kind, "reason": column.reason, "empty": empty} | facts
     return described
