@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
-from graftlm.core.views import mapped, picked
+from graftlm.core.views import View, mapped, picked
 
 MIN_UNITS = 10  # With fewer groups of rows that can be split apart, every one is needed for training.
 MAX_VALID_ROWS = 1000
@@ -52,12 +52,18 @@ def has_few_inputs(examples: Sequence[Example]) -> bool:
     return len(examples) >= (2 if distinct < MIN_UNITS else 20) * distinct
 
 
-def merge_equal(examples: Sequence[Example]) -> list[Example]:
-    """One example for each distinct input, with all of its references."""
-    merged: dict[str, Example] = {}
-    for example in examples:
-        merged.setdefault(example.key, replace(example, references=[])).references.extend(example.references)
-    return list(merged.values())
+def merge_equal(examples: Sequence[Example]) -> Sequence[Example]:
+    """Returns one example for each distinct input, with all of its references. Examples on the disk stay there."""
+    firsts = _firsts(keys_of(examples))
+    order = np.argsort(firsts, kind="stable")
+    starts = np.r_[np.flatnonzero(order == firsts[order]), len(order)]
+
+    def merge(number: int) -> Example:
+        equal = [examples[index] for index in order[starts[number] : starts[number + 1]]]
+        return replace(equal[0], references=[text for example in equal for text in example.references])
+
+    merged = View(len(starts) - 1, merge)
+    return list(merged) if isinstance(examples, list) else merged
 
 
 def split(

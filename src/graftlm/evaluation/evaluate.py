@@ -31,21 +31,16 @@ IGNORED_BELOW = 0.002  # In nats per token. A sentiment that clearly steers long
 def evaluate_table(
     runtime: Runtime, data: Any, target: str, names: list[str], classifier: Any, reading: Reading, decoding: Decoding
 ) -> tuple[Sequence[Example], Report]:
-    model, examples = runtime.model, read_examples(runtime, data, reading, target)
-    inputs = metric_inputs(model.columns, examples, model.spec.frame.prompt)
-    inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
-    names = names or default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
-    return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
-
-
-def read_examples(runtime: Runtime, data: Any, reading: Reading, target: str) -> list[Example]:
-    """Rows with references, to score the model on."""
     model = runtime.model
     table = open_rows(model, data, reading, target)
     labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
     labelled.report(table, target, reading.skip_broken)
-    prepare(runtime, table, [example.inputs for example in labelled.examples])
-    return list(labelled.examples) if model.spec.few_inputs else merge_equal(labelled.examples)
+    prepare(runtime, table, inputs_of(labelled.examples))
+    examples = labelled.examples if model.spec.few_inputs else merge_equal(labelled.examples)
+    inputs = metric_inputs(model.columns, examples, model.spec.frame.prompt)
+    inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
+    names = names or default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
+    return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
 
 
 def evaluate(

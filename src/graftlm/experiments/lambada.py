@@ -47,9 +47,7 @@ STOP_WORDS = frozenset(
 class Passage:
     context: list[int]  # The tokens before the last space.
     ending: list[int]  # The tokens after them.
-    prompt: list[
-        int
-    ]  # The tokens before `word`. They differ from `context` if the word follows a mark, such as a quote.
+    prompt: list[int]  # The tokens before `word`. They are `context`, unless a mark such as a quote comes between.
     word: str
 
 

@@ -193,7 +193,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
 def _print_scores(runtime: Runtime, dataset: Dataset, rows: int) -> None:
     model = runtime.model
     examples = dataset.valid or views.sample(dataset.train)
-    examples = examples if dataset.few_inputs else merge_equal(examples)
+    examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     inputs = metric_inputs(model.columns, sample, model.spec.frame.prompt)
     report = evaluate(runtime, sample, BASIC, model.spec.decoding, inputs)

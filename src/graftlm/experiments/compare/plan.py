@@ -47,7 +47,7 @@ class Comparison:
     dataset: Dataset
     settings: TrainSettings
     valid: Table | None
-    test: list[Example]
+    test: Sequence[Example]
     test_rows: list[dict[str, Any]]  # The same examples as cells, to write beside the runs' texts.
     runs: list[Run]
     digest: str  # The fingerprint of the training and validation rows.
@@ -89,7 +89,7 @@ def _subset(table: Table, examples: Sequence[Example]) -> Table:
     return table.part([index for index in range(len(table.rows)) if table.where(index) in places])
 
 
-def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[list[Example], list[dict[str, Any]]]:
+def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Sequence[Example], list[dict[str, Any]]]:
     """Returns the test examples, and each as a row of cells whose paths also work from another folder."""
     target = dataset.schema.target
     table = open_table(test, settings, [target])

@@ -69,7 +69,7 @@ def tune_weights(model: Graft, stage: TuneWeights, plan: Plan) -> dict[str, Any]
     rng, metric = np.random.default_rng(plan.settings.seed), metrics[stage.metric]()
     draws[2:, free] = draws.new_tensor(rng.uniform(0, stage.highest, (stage.draws, len(free))))
     examples = [item.example for item in plan.valid]
-    examples = examples if model.spec.few_inputs else merge_equal(examples)
+    examples = examples if model.spec.few_inputs else list(merge_equal(examples))
     examples = random.Random(plan.settings.seed).sample(examples, min(len(examples), stage.rows))
     counts, direct_counts = _rerank(model, stage, plan, examples, draws)
     # BLEU gives 0 even to the references if none has four words, and would then reward any text that is longer.
