@@ -73,8 +73,8 @@ def train(rows, lm, method="psa", target="text", **settings):
 
 def prepare(rows, lm, method="psa", target="text", **settings):
     """An untrained model, its plan and its settings."""
-    given = settings_of(method) | {"lm": lm, "target": target, "valid_share": 0} | settings
-    chosen, options = parse_settings(given)
+    merged = settings_of(method) | {"lm": lm, "target": target, "valid_share": 0} | settings
+    chosen, options = parse_settings(merged)
     dataset = read_dataset(rows, None, chosen)
     plan = make_plan(dataset, chosen, options)
     torch.manual_seed(0)

@@ -87,8 +87,8 @@ def test_an_export_stands_alone(family, tune, make, tiny_encoder, tmp_path):
     loaded = type(encoder)(encoder.options)
     loaded.stats, loaded.stored = json.loads(json.dumps(encoder.stats)), tmp_path / "stored"
     loaded.build(12)
-    own = {name: weight for name, weight in encoder.state_dict().items() if not name.startswith("backbone")}
-    loaded.load_state_dict(own, strict=False)
+    weights = {name: weight for name, weight in encoder.state_dict().items() if not name.startswith("backbone")}
+    loaded.load_state_dict(weights, strict=False)
     assert_equal(encode(loaded, values).states, expected)
 
 

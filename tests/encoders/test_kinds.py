@@ -42,7 +42,12 @@ def kinds(tiny_encoder):
 
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [(kind, own) for kind in PAIRS for own in TRAINED if own != "noisy-channel" or kind in ("text", "label", "number")],
+    [
+        (kind, method)
+        for kind in PAIRS
+        for method in TRAINED
+        if method != "noisy-channel" or kind in ("text", "label", "number")
+    ],
 )
 def test_each_kind_steers_each_method(lm, kinds, kind, method, tmp_path):
     rows, tune = rows_of(*PAIRS[kind]), "full" if method in ("psa", "prefix", "context-attn", "multi-input") else "auto"
@@ -62,7 +67,7 @@ def test_each_pretrained_encoder_trains_and_loads(lm, tiny_encoder, family, tune
     if tuned:
         shutil.rmtree(encoder)
     assert_learned(tmp_path / "model", rows)
-    saved, loaded = (own.score(rows[0], "sky") for own in (model, graftlm.load(tmp_path / "model", device="cpu")))
+    saved, loaded = (each.score(rows[0], "sky") for each in (model, graftlm.load(tmp_path / "model", device="cpu")))
     assert_equal(loaded.token_logprobs, saved.token_logprobs)
 
 

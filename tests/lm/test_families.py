@@ -18,7 +18,7 @@ TARGETS = random_targets(3, 20)  # well beyond the window
 
 
 @torch.no_grad()
-def own_logprobs(folder, texts):
+def reference_logprobs(folder, texts):
     """Of each text's tokens after its first, from the unmodified LM."""
     options = {"dtype": torch.float64, "attn_implementation": "eager", "experts_implementation": "eager"}
     plain = AutoModelForCausalLM.from_pretrained(folder, **options).eval()
@@ -37,7 +37,9 @@ def test_a_read_source_gives_the_logits_of_the_joined_text(tiny_lm, family, meth
     model, rows = in_float64(tiny_lm(family), method, as_text=True)
     sources = model.source(rows).ids
     assert len(sources[2]) > 3 * WINDOW
-    joined = own_logprobs(tiny_lm(family), [[*ids, *target] for ids, target in zip(sources, TARGETS, strict=True)])
+    joined = reference_logprobs(
+        tiny_lm(family), [[*ids, *target] for ids, target in zip(sources, TARGETS, strict=True)]
+    )
     expected = [logprobs[-20:] for logprobs in joined]
     assert_equal(full_pass(model, rows, TARGETS), expected)
     assert_equal(step_by_step(model, rows, TARGETS), expected)
@@ -59,12 +61,12 @@ def test_masking_the_whole_source_gives_the_lm(tiny_lm, family):
     ids = torch.tensor(TARGETS)
     with torch.no_grad():
         source_kv = model.method.encode_source(model.source(rows))
-        masked, activations = (
-            model.lm.logits(model.lm(ids[:, :-1], ids[:, :-1] >= 0, own)).log_softmax(-1)
-            for own in (replace(source_kv, mask=torch.zeros_like(source_kv.mask)), source_kv)
+        masked, unmasked = (
+            model.lm.logits(model.lm(ids[:, :-1], ids[:, :-1] >= 0, kv)).log_softmax(-1)
+            for kv in (replace(source_kv, mask=torch.zeros_like(source_kv.mask)), source_kv)
         )
-    assert_equal(masked, torch.cat(own_logprobs(tiny_lm(family), TARGETS)))
-    assert (activations - masked).abs().max() > 0.01
+    assert_equal(masked, torch.cat(reference_logprobs(tiny_lm(family), TARGETS)))
+    assert (unmasked - masked).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,7 +78,7 @@ def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
         source = Source([cue], 0, 1, Encoded.pad([model.lm.embed(torch.tensor(prompt))]))
         prediction = model.method.predict(source, Targets([target], [0]))
         actual = prediction.head(*prediction.features).log_softmax(-1)
-    assert_equal(actual, own_logprobs(tiny_lm(family), [prompt + cue + target])[0][-20:])
+    assert_equal(actual, reference_logprobs(tiny_lm(family), [prompt + cue + target])[0][-20:])
 
 
 @pytest.mark.parametrize("family", THROUGH_THE_SEAM)

@@ -75,5 +75,5 @@ def test_padding_rows_of_the_vocabulary_are_kept_and_never_written(tmp_path, met
     model = graftlm.load(tmp_path / "model")
     assert len(model._model.lm.model.get_input_embeddings().weight) == size + 200
     result = model.generate({"colour": "red"}, temperature=5, n=20, max_new_tokens=20, seed=0)
-    assert all(token for candidate in result.candidates for token in candidate.tokens)  # padding has no spelling
+    assert all(token for candidate in result.candidates for token in candidate.tokens)  # Padding has no text.
     assert model._model.method.start(model._model.source([{}]), 1).scores.shape == (1, size)

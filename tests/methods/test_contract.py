@@ -85,7 +85,7 @@ class Recomputed:
 
     def _run(self):
         logprobs = full_pass(self.model, [row for row, _ in self.texts], [[*ids, 0] for _, ids in self.texts])
-        self.scores = self.logprobs = torch.stack([own[-1] for own in logprobs])
+        self.scores = self.logprobs = torch.stack([row[-1] for row in logprobs])
 
     def select(self, rows):
         self.texts = [self.texts[index] for index in rows.flatten()]
@@ -120,7 +120,7 @@ def test_beams_are_the_same_without_the_cache(lm, method, monkeypatch):
         assert [item.tokens for item in plain.candidates] == [item.tokens for item in result.candidates]
 
 
-@pytest.mark.parametrize("method", [own for own in [*methods.items, *VARIANTS] if "postnorm" not in own])
+@pytest.mark.parametrize("method", [name for name in [*methods.items, *VARIANTS] if "postnorm" not in name])
 def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
     if method == "zero-shot":  # it learns nothing, so it gets an LM that knows the task
         train(COLOURS, lm, "prefix", as_text=True, out=tmp_path / "knowing")

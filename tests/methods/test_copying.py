@@ -101,8 +101,8 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
 
 
 def test_the_head_copies_a_word_that_training_never_saw(lm):
-    rng, activations = random.Random(0), WORDS.split()[:-1]
-    rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(activations, 2)) for _ in range(800))]
+    rng, seen = random.Random(0), WORDS.split()[:-1]
+    rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(seen, 2)) for _ in range(800))]
     models = [
         train(rows, lm, "transformer", copy_head=head, steps=150, batch_size=16, input="note:text")
         for head in (True, False)

@@ -41,7 +41,9 @@ def test_an_unpruned_shallow_beam_finds_the_best_unnormalised_sum(lm):
     model.double()
     conditional = full_pass(model, [rows[0]] * len(STRINGS), STRINGS, model.method.conditional)
     prior = [lm_alone(lm, model, [list(ids)])[0] for ids in STRINGS]
-    sums = {ids: total(own + 0.7 * other, ids) for ids, own, other in zip(STRINGS, conditional, prior, strict=True)}
+    sums = {
+        ids: total(direct + 0.7 * other, ids) for ids, direct, other in zip(STRINGS, conditional, prior, strict=True)
+    }
     found = searched(model, rows[:1], Decoding(beams=31, n=5, max_new_tokens=LONGEST, length_penalty=0))[0]
     assert found == sorted(sums, key=sums.get, reverse=True)[:5]
 
@@ -88,7 +90,7 @@ def test_deep_fusion_trains_only_its_joint_layer_at_the_end(lm):
     model, plan, _ = prepare(COLOURS, lm, "deep-fusion", steps=3)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     Trainer(model, model.method_spec.stages[1], plan, CrossEntropy()).fit(Checkpointer(Checkpoint(None, {})))
-    changed = {name.rsplit(".", 1)[0] for name, own in model.state_dict().items() if not torch.equal(own, before[name])}
+    changed = {name.rsplit(".", 1)[0] for name, w in model.state_dict().items() if not torch.equal(w, before[name])}
     assert changed == {"method.joint.gate", "method.joint.output"}
     assert all(weight.requires_grad for weight in model.method.conditional.parameters())
 
@@ -101,7 +103,7 @@ def test_cold_fusion_ignores_a_constant_and_with_a_shut_gate_the_lm(lm, monkeypa
         monkeypatch.setattr(model.lm, "logits", lambda hidden: change(logits(hidden)))
         return torch.cat(full_pass(model, rows, TARGETS))
 
-    assert_equal(with_lm(lambda own: own + 7), torch.cat(plain))
+    assert_equal(with_lm(lambda logits: logits + 7), torch.cat(plain))
     assert (with_lm(torch.neg) - torch.cat(plain)).abs().max() > 1e-3
     model.method.gate.bias.data.fill_(-1000)
     assert_equal(with_lm(torch.neg), with_lm(torch.clone))

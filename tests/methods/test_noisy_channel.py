@@ -25,13 +25,13 @@ def test_an_unpruned_search_finds_the_best_strings_by_its_score(lm, search, colu
     rows, channel = rows[:2], model.double().method.channel
     found = searched(model, rows, Decoding(beams=31, n=3, max_new_tokens=LONGEST))
     priors = [total(lm_alone(lm, model, [list(ids)])[0], ids) for ids in STRINGS]
-    for row, own in zip(rows, found, strict=True):
+    for row, best in zip(rows, found, strict=True):
         source, scores = model.source([row]), {}
         for ids, direct, prior in zip(STRINGS, full_pass(model, [row] * len(STRINGS), STRINGS), priors, strict=True):
             likelihood = channel(source, Targets([ids if ids[-1] == END else (*ids, END)], [0])).item()
             judged = 0.8 * likelihood + 0.4 * prior
             scores[ids] = FORMULAS[search](total(direct, ids), judged, len(ids), channel.sizes(source)[0])
-        assert own == sorted(scores, key=scores.get, reverse=True)[:3]
+        assert best == sorted(scores, key=scores.get, reverse=True)[:3]
 
 
 @torch.no_grad()
@@ -45,8 +45,8 @@ def test_the_forward_sum_is_the_sum_over_all_alignments(lm):
     paths, moves = 0, 0
     for alignment in itertools.combinations_with_replacement(range(len(text)), ids.shape[1]):
         steps = enumerate(itertools.pairwise((0, *alignment)))
-        rng = torch.stack([(1 - emit[start:end, i]).prod() * emit[end, i] for i, (start, end) in steps]).prod()
-        paths, moves = paths + rng * word[alignment, range(len(alignment))].sum().exp(), moves + rng
+        weight = torch.stack([(1 - emit[start:end, i]).prod() * emit[end, i] for i, (start, end) in steps]).prod()
+        paths, moves = paths + weight * word[alignment, range(len(alignment))].sum().exp(), moves + weight
     assert_equal(moves.item(), 1.0)
     assert_equal(channel(source, Targets([[10, END], text], [0, 0]))[1], paths.log())
 

@@ -49,7 +49,7 @@ def test_a_one_hot_mix_is_that_layer_of_the_lm(tiny_lm, family):
     source, inputs = model.source(rows), model.method.model.representation
     plain = AutoModelForCausalLM.from_pretrained(tiny_lm(family)).base_model
     setattr(plain, "ln_f" if family == "gpt2" else "norm", nn.Identity())
-    ids = torch.tensor([source.decoder_starts[0] + own[:-1] for own in TARGETS])
+    ids = torch.tensor([source.decoder_starts[0] + ids[:-1] for ids in TARGETS])
     for layer, expected in enumerate(plain(ids, output_hidden_states=True).hidden_states):
         inputs.mix.weights.fill_(-torch.inf)[layer] = 0
         torch.testing.assert_close(inputs(source, Targets(TARGETS, range(3))), expected[:, -6:], atol=1e-4, rtol=1e-5)
@@ -95,8 +95,8 @@ def test_the_source_mix_is_of_every_normalised_layer(lm, tiny_encoder):
     mix.weights.normal_()
     loaded = encoder.pretrained.backbone.loaded()
     layers = loaded.network(**loaded.preprocessor("the dog", return_tensors="pt"), output_hidden_states=True)
-    normed = [nn.functional.layer_norm(own, own.shape[-1:]) for own in layers.hidden_states]
-    mixed = sum(share * own for share, own in zip(mix.weights.softmax(0), normed, strict=True))
+    normed = [nn.functional.layer_norm(state, state.shape[-1:]) for state in layers.hidden_states]
+    mixed = sum(share * state for share, state in zip(mix.weights.softmax(0), normed, strict=True))
     torch.testing.assert_close(encode(encoder, ["the dog"]).states, projection(mixed), atol=1e-2, rtol=0)
 
 
