@@ -1,8 +1,11 @@
-"""Memory and preparation time at ten times the rows, on Linux: python benchmarks/large_table.py DATA"""
+"""Memory at ten times the rows, on Linux: python benchmarks/large_table.py DATA [--part NAME] [--format SUFFIX]"""
 
 import argparse
 import csv
 import os
+import re
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,13 +18,24 @@ from harness import GPT2, RESULTS, write_record
 from speed_memory import apart, status_bytes
 
 import graftlm
+from graftlm.data.readers import read_table
+from graftlm.data.writers import write_table
 from graftlm.training import run
 
-ROWS = (100_000, 1_000_000)
+TRAINING_ROWS = (100_000, 1_000_000)
+COMMAND_ROWS = (20_000, 200_000)
+FORMATS = ("csv", "jsonl", "parquet")
+# Each of these is a part. It is run with the model, the table and the output filled in, and with `DECODING`.
+COMMANDS = {
+    "generate": ["generate", "{model}", "--data", "{table}", "--out", "{out}"],
+}
+DECODING = ["--beams", "1", "--max-new-tokens", "2"]
+# The command reports its own peak, since the figure that a parent gets for a child includes the parent's memory.
+RUN_AND_REPORT = "import sys, graftlm.cli; graftlm.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
 
 
 def write_rows(data: Path, path: Path, count: int) -> None:
-    """E2E's rows over and over, each with facts and a price that no other row has."""
+    """Writes E2E's rows over and over, each with facts and a price that no other row has."""
     rows = [(row["mr"], attributes(row["mr"]).get("food", ""), row["ref"]) for row in e2e(data, "train")]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
@@ -35,9 +49,8 @@ def _peak() -> float:
     return status_bytes("VmHWM") / 1e6
 
 
-def measure(table: Path, lm: Path, work: Path) -> dict[str, float]:
+def measure_training(table: Path, lm: Path, work: Path) -> dict[str, float]:
     """Preparation is all that comes before the model is built. The peak is that of the whole run, with 20 updates."""
-    os.environ["GRAFTLM_CACHE"] = str(work / "cache")
     train, marks, build = graftlm.train, [], run.build
 
     def mark(*arguments: Any) -> Any:
@@ -55,21 +68,50 @@ def measure(table: Path, lm: Path, work: Path) -> dict[str, float]:
     }
 
 
+def training_part(data: Path, work: Path) -> dict[str, Any]:
+    record = {}
+    for count in TRAINING_ROWS:
+        write_rows(data, work / "rows.csv", count)
+        record[str(count)] = apart(measure_training, work / "rows.csv", work / "lm", work)
+    return record
+
+
+def command_part(command: list[str], formats: list[str], data: Path, work: Path) -> dict[str, Any]:
+    """Returns the command's peak memory in megabytes, by format and number of rows."""
+    write_rows(data, work / "rows.csv", 1000)
+    graftlm.train(work / "rows.csv", "text", work / "model", lm=work / "lm", steps=2, summary_rows=0, overwrite=True)
+    record: dict[str, Any] = {suffix: {} for suffix in formats}
+    for count in COMMAND_ROWS:
+        write_rows(data, work / "rows.csv", count)
+        for suffix in formats:
+            paths = {"model": work / "model", "table": work / f"table.{suffix}", "out": work / f"out.{suffix}"}
+            write_table(read_table(work / "rows.csv", whole=False), paths["table"], {})
+            words = [word.format(**paths) for word in [*command, *DECODING]]
+            printed = subprocess.check_output([sys.executable, "-c", RUN_AND_REPORT, *words], text=True)
+            record[suffix][str(count)] = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", printed)[-1]) / 1e6
+    return record
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["train", *COMMANDS]
     parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("--part", action="append", choices=parts, help="run only this part; repeatable")
+    parser.add_argument("--format", action="append", choices=FORMATS, help="give commands only this format; repeatable")
     parser.add_argument("--results", type=Path, default=RESULTS)
-    arguments, record = parser.parse_args(), {}
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
+        os.environ["GRAFTLM_CACHE"] = str(work / "cache")
         # GPT-2's tokenizer on a tiny model, whose own memory cannot hide that of the rows.
         config = transformers.AutoConfig.from_pretrained(GPT2, n_layer=2, n_head=2, n_embd=32)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(work / "lm")
         transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained(work / "lm")
-        for count in ROWS:
-            write_rows(arguments.data, work / "rows.csv", count)
-            record[str(count)] = apart(measure, work / "rows.csv", work / "lm", work)
-    write_record(record, arguments.results / "large-table.json")
+        for part in arguments.part or parts:
+            if part == "train":
+                write_record(training_part(arguments.data, work), arguments.results / "large-table.json")
+            else:
+                record = command_part(COMMANDS[part], arguments.format or list(FORMATS), arguments.data, work)
+                write_record(record, arguments.results / f"large-table-{part}.json")
 
 
 if __name__ == "__main__":
