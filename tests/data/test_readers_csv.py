@@ -119,6 +119,8 @@ def test_tsv_without_quoting(read):
 def test_options_overrule_guesses(read):
     assert read("a;b,c\n1;2,3\n", separator="comma").columns == ["a;b", "c"]
     assert read("a\nпривет\n".encode("cp1251"), encoding="cp1251").cells("a") == ["привет"]
+    for content in (CLEAN.encode("utf-16-le"), ("\ufeff" + CLEAN).encode("utf-16-be")):
+        assert read(content, encoding="utf-16").rows == ROWS
     with pytest.raises(GraftError, match="--encoding 'nope'"):
         read(CLEAN, encoding="nope")
     with pytest.raises(GraftError, match="--separator '::'"):

@@ -87,7 +87,7 @@ class Source:
 
     def _check_unchanged(self) -> None:
         if self._held is None and self._current_stamp() != self._stamp:
-            raise GraftError(f"{self.name} was changed while it was in use. Run again, with --resume if it was long.")
+            raise GraftError(f"{self.name} was changed while it was in use. Run again.")
 
 
 class Text:
@@ -95,20 +95,8 @@ class Text:
 
     def __init__(self, source: Source) -> None:
         self.source, self.notes = source, list[str]()
-        self.encoding, guessed = source.reading.encoding or "utf-8", False
-        if not source.reading.encoding:
-            matches = from_bytes(
-                _sample(source), threshold=MAX_MESS, cp_isolation=ENCODINGS, preemptive_behaviour=False
-            )
-            # UTF-8 is taken whenever it is among the matches, since a few symbols can rank it below their mojibake.
-            if matches and all(match.encoding != "utf_8" for match in matches):
-                self.encoding, guessed = matches[0].encoding.replace("_", "-"), not matches[0].bom
-        try:
-            start = source.start.decode(self.encoding, "ignore").lstrip("\ufeff")
-        except LookupError as error:
-            raise GraftError(
-                f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or shift_jis."
-            ) from error
+        self.encoding, guessed = (_named_encoding(source), False) if source.reading.encoding else _guess(source)
+        start = source.start.decode(self.encoding, "ignore").lstrip("\ufeff")
         if re.match(r"[^\r\n\0]*\0", start):
             raise GraftError(f"{source.name} holds binary data, or text in an unknown encoding. {_FIX}.")
         self.plain_utf8 = not guessed and source.start.startswith(start[:4096].encode("utf-8", "replace"))
@@ -167,8 +155,20 @@ class Text:
         return opening[0].count("\n") + 1, last
 
 
-def _sample(source: Source) -> bytes:
-    """Returns a file's start and its first blocks with bytes beyond ASCII, which may all lie near its end."""
+def _named_encoding(source: Source) -> str:
+    name = source.reading.encoding or ""
+    try:
+        mark = "".encode(name, "ignore")
+    except (LookupError, UnicodeError) as error:
+        raise GraftError(f"--encoding {name!r} is unknown. Try utf-8, utf-16, cp1252 or shift_jis.") from error
+    # Python reads a stream of UTF-16 or UTF-32 that lacks a byte-order mark only if the name gives the order.
+    lacks_mark = len(mark) in (2, 4) and not source.start.startswith((mark, mark[::-1]))
+    return f"utf-{8 * len(mark)}-le" if lacks_mark else name
+
+
+def _guess(source: Source) -> tuple[str, bool]:
+    """Returns the encoding that charset-normalizer finds, and whether that is a guess which deserves a note."""
+    # It is shown the file's start and the first blocks with bytes beyond ASCII, which may all lie near the end.
     with source.open() as file:
         sample = bytearray(file.read(2048))
         for block in iter(partial(file.read, 512), b""):
@@ -176,4 +176,9 @@ def _sample(source: Source) -> bytes:
                 break
             if not block.isascii():
                 sample += block
-    return bytes(sample)
+    matches = from_bytes(bytes(sample), threshold=MAX_MESS, cp_isolation=ENCODINGS, preemptive_behaviour=False)
+    # A few symbols can rank UTF-8 below its own mojibake, so any match of it wins. With no match at all, reading as
+    # UTF-8 fails at the first bad byte, which gives the error its line.
+    if not matches or any(match.encoding == "utf_8" for match in matches):
+        return "utf-8", False
+    return matches[0].encoding.replace("_", "-"), not matches[0].bom

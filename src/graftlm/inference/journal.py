@@ -67,7 +67,9 @@ class Journal:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(line + "\n")
         except OSError as error:
-            warn(f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.", True)
+            warn(
+                f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.", own=True
+            )
             self.path = None
 
     def remove(self) -> None:

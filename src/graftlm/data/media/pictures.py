@@ -2,18 +2,16 @@
 
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from graftlm.core.cells import Origin, is_empty
 from graftlm.core.errors import first_line
 from graftlm.data.media.arrays import as_array
 from graftlm.data.media.cache import digest_of
 from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # Pillow would also hand an EPS file to Ghostscript, which is not safe for files from anywhere.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "ICO")
@@ -31,7 +29,7 @@ class Picture:
     def digest(self) -> str:
         return self.file.digest
 
-    def load(self) -> "Image":
+    def load(self) -> Image.Image:
         return _upright_rgb(_open(self.file.read()))
 
 
@@ -86,9 +84,7 @@ def _parse_one(cell: Any, origin: Origin) -> Picture:
     return Picture(File(digest_of(data), "the image", data), image.size)
 
 
-def _open(data: bytes) -> "Image":
-    from PIL import Image
-
+def _open(data: bytes) -> Image.Image:
     Image.init()
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
@@ -99,8 +95,6 @@ def _too_large(name: str, origin: Origin) -> ValueError:
 
 def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
     """Decodes the whole file, since a header says nothing of what follows it, and returns the upright size."""
-    from PIL import Image, UnidentifiedImageError
-
     try:
         image = _open(data)
         width, height = image.size
@@ -120,9 +114,7 @@ def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
         raise ValueError(f"{name} is damaged ({first_line(error)}). Replace it, or leave the cell blank") from error
 
 
-def _upright_rgb(image: "Image") -> "Image":
-    from PIL import Image, ImageOps
-
+def _upright_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith(("I", "F")):  # `convert` would clip these to 255, not scale them.
         pixels = np.asarray(image)
@@ -132,9 +124,7 @@ def _upright_rgb(image: "Image") -> "Image":
     return image.convert("RGB")
 
 
-def _from_array(array: np.ndarray) -> "Image":
-    from PIL import Image
-
+def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
