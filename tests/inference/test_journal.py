@@ -1,10 +1,13 @@
 """An interrupted `generate --out` goes on from the texts that it had written."""
 
+import json
+
 import pytest
 from chunking import in_chunks
 from support import write_csv
 
 import graftlm
+from graftlm.core.cells import fingerprint
 from graftlm.inference.journal import Journal
 
 ROWS = [{"colour": f"red {i}"} for i in range(9)]
@@ -63,11 +66,23 @@ def test_what_has_changed_is_written_anew(run_command, tmp_path):
     assert run_command(*FLAGS, "--resume")[0] in (3, 4)
 
 
+def test_a_journal_of_version_1_resumes_although_it_left_skipped_rows_uncounted(colours, tmp_path):
+    model, out = graftlm.load(colours), tmp_path / "out.csv"
+    journal, sky = Journal(out, model._runtime, False, []), model.generate({"colour": "blue"})
+    run = fingerprint([1, journal.model, model._model.spec.decoding.model_dump_json()])
+    journal.folder.mkdir()
+    journal.path.write_text(json.dumps([fingerprint([run, 0, {"colour": "red"}]), [[sky._ids, [0, 0], "stop"]]]))
+    rows = [{"colour": "red", "text": "done"}, {"colour": "red"}, {"colour": "red"}]
+    assert [result.text for result in model.generate(rows, out=out, only_missing=True, resume=True)] == ["sky", "apple"]
+
+
 def test_another_model_does_not_get_the_texts(colours, tmp_path):
     runtime, rows = graftlm.load(colours)._runtime, dict(enumerate(ROWS))
 
     def keys():
-        return set(Journal(tmp_path / "a.csv", runtime, False).keys(rows, runtime.model.spec.decoding).values())
+        return set(
+            Journal(tmp_path / "a.csv", runtime, False, range(9)).keys(rows, runtime.model.spec.decoding).values()
+        )
 
     before = keys()
     runtime.model.lm.model.get_input_embeddings().weight.data += 0.01

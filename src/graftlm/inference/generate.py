@@ -62,7 +62,7 @@ def search(
 ) -> dict[int, list[Hypothesis]]:
     """Returns each row's texts as tokens, by the row's index. Several processes share the rows out."""
     keys = journal.keys(rows, settings) if journal else {}
-    found = journal.recall(keys) if journal else {}
+    found = journal.recall(rows, settings) if journal else {}
 
     def search_share(indices: Sequence[int]) -> dict[int, list[Hypothesis]]:
         finished = {}

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from graftlm.data.disk_list import DiskList
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 
-VERSION = 1
+VERSION = 2  # Version 1 gave a row's place among the rows to generate for, and not its index in the table.
 
 
 class Journal:
@@ -25,10 +26,11 @@ class Journal:
     simply generated anew.
     """
 
-    def __init__(self, out: Path, runtime: Runtime, resume: bool) -> None:
+    def __init__(self, out: Path, runtime: Runtime, resume: bool, indices: Sequence[int]) -> None:
+        """`indices` are those of all the rows to generate for."""
         self.folder = out.with_name(f"{out.name}.unfinished")
         self.path: Path | None = self.folder / f"{secrets.token_hex(4)}.jsonl"
-        self.model, self.distributed = _digest(runtime), runtime.distributed
+        self.model, self.distributed, self.indices = _digest(runtime), runtime.distributed, indices
         if not resume and self.folder.is_dir():
             note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
         # The texts stay on the disk, and are found by a binary search over their keys' hashes.
@@ -37,20 +39,21 @@ class Journal:
         self.order, self.hashes = hashes.argsort(), np.sort(hashes)
         self.resuming = any(self.distributed.all_gather(lambda: len(self.entries)))
 
-    def keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, str]:
-        run = fingerprint([VERSION, self.model, settings.model_dump_json()])
-        return {index: fingerprint([run, index, row]) for index, row in rows.items()}
+    def keys(self, rows: Mapping[int, Inputs], settings: Decoding, version: int = VERSION) -> dict[int, str]:
+        run = fingerprint([version, self.model, settings.model_dump_json()])
+        places = {index: bisect_left(self.indices, index) if version == 1 else index for index in rows}
+        return {index: fingerprint([run, places[index], row]) for index, row in rows.items()}
 
-    def recall(self, keys: Mapping[int, str]) -> dict[int, list[Hypothesis]]:
+    def recall(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, list[Hypothesis]]:
         """Returns the texts that any process has, since each machine may see only its own files."""
-        parts = self.distributed.all_gather(lambda: dict(self._find(keys))) if self.resuming else []
+        parts = self.distributed.all_gather(lambda: dict(self._find(rows, settings))) if self.resuming else []
         return {index: texts for part in parts for index, texts in part.items()}
 
     def report_finished(self, batches: Iterable[Mapping[int, Inputs]], settings: Decoding) -> int:
         """Notes how many of the rows already have their texts, and returns that number."""
         finished = total = 0
         for rows in batches if self.resuming else ():
-            finished += len(self.recall(self.keys(rows, settings)))
+            finished += len(self.recall(rows, settings))
             total += len(rows)
         if finished:
             note(f"Resuming: {finished} of {total} rows are already written.")
@@ -93,8 +96,8 @@ class Journal:
                             [Hypothesis(tuple(ids), tuple(logs), sum(logs), end) for ids, logs, end in texts],
                         )
 
-    def _find(self, keys: Mapping[int, str]) -> Iterator[tuple[int, list[Hypothesis]]]:
-        for index, key in keys.items():
+    def _find(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, list[Hypothesis]]]:
+        for index, key in [*self.keys(rows, settings, version=1).items(), *self.keys(rows, settings).items()]:
             if (position := self.hashes.searchsorted(hash(key))) < len(self.hashes):
                 stored_key, texts = self.entries[self.order[position]]
                 if stored_key == key:

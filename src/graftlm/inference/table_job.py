@@ -43,7 +43,7 @@ def generate_table(
     if out:  # A cell that the format cannot hold must show now, not after the slow work.
         trial = {names[0]: _spread(View(len(rows), lambda _: "x"), indices, table.length)}
         distributed.on_main_process(lambda: write_table(table, out, trial, trial=True))
-    journal = Journal(out, runtime, resume) if out else None
+    journal = Journal(out, runtime, resume, indices) if out else None
     finished = journal.report_finished(_batches(indices, rows), decoding) if journal else 0
 
     new_cells: Any = DiskList() if table.is_large else []
