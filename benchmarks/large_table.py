@@ -28,6 +28,7 @@ FORMATS = ("csv", "jsonl", "parquet")
 # Each of these is a part. It is run with the model, the table and the output filled in, and with `DECODING`.
 COMMANDS = {
     "generate": ["generate", "{model}", "--data", "{table}", "--out", "{out}"],
+    "evaluate": ["evaluate", "{model}", "{table}"],
 }
 DECODING = ["--beams", "1", "--max-new-tokens", "2"]
 # The command reports its own peak, since the figure that a parent gets for a child includes the parent's memory.

@@ -97,7 +97,7 @@ def measure(
     `input` names the input columns, for the metrics that need them. It returns what `Generator.evaluate` does.
     """
     with console.quiet(quiet):
-        settings = TrainSettings.parse(Reading.parse(reading).given() | {"target": target, "input": input})
+        settings = TrainSettings.parse(Reading.parse(reading).explicit() | {"target": target, "input": input})
         return dict(measure_table(data, output, choose_metrics(metric), classifier, settings))
 
 

@@ -33,7 +33,7 @@ ROWS = [{"x": [1.0, 2.0], "note": "cat", "text": "a"}, {"x": [2.0, 1.0], "note":
         ("psa", {"unpaired_rounds": 2}, "is for back-translation"),
         ("psa", {"unpaired": ["a"], "input": "note", "unpaired_rounds": 2}, "Add rows with inputs and a blank 'text'"),
         ("psa", {"unpaired": [{"other": "a"}], "input": "note"}, "has no column 'text'"),
-        ("psa", {"unpaired": "absent.txt", "input": "note"}, "Cannot read absent.txt"),
+        ("psa", {"unpaired": "absent.txt", "input": "note"}, "absent.txt does not exist"),
         ("psa", {"resume": True}, "resume needs out"),
     ],
 )

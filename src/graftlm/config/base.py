@@ -43,12 +43,12 @@ class Settings(BaseModel):
                 raise ValueError(f"{name} has no effect without {what}. Add that, or drop it.")
         return self
 
-    def given(self) -> dict[str, Any]:
+    def explicit(self) -> dict[str, Any]:
         """Returns the values that were set, as opposed to left at their defaults."""
         return self.model_dump(exclude_unset=True)
 
     def replace(self, **changes: Any) -> Self:
-        return self.parse(self.given() | changes)
+        return self.parse(self.explicit() | changes)
 
 
 TABLES = ("columns", "kinds")  # Their keys are TABLE.NAME.KEY, where a NAME may hold dots.

@@ -78,7 +78,7 @@ class Decoding(Settings):
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)
         if asked.beams > 1 and (asked.top_k > 0 or asked.top_p < 1):
             raise GraftError("Beam search does not sample. Give either beams above 1, or top_k and top_p.")
-        explicit, yielding = asked.given(), {}
+        explicit, yielding = asked.explicit(), {}
         if "beams" in explicit:
             yielding["temperature"] = 0.0
         if asked.top_k > 0 or asked.top_p < 1:

@@ -12,12 +12,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 _quiet = ContextVar("quiet", default=False)
 _silent = ContextVar("silent", default=False)
-_bar_open = ContextVar("bar_open", default=False)
 
 LINE_EVERY_SECONDS = 20  # A log file cannot redraw a bar, so it gets a line this often.
 BAR_AFTER_SECONDS = 1  # Quicker work shows nothing.
 
 Advance = Callable[..., None]
+_open_bar = ContextVar[tuple[str, Advance] | None]("open_bar", default=None)
 
 
 @contextmanager
@@ -57,17 +57,20 @@ def note(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
-def warn(message: str, own: bool = False) -> None:
-    """`own` is for what the first of several processes would not know."""
-    if own or not _silent.get():
+def warn(message: str, every_rank: bool = False) -> None:
+    """Of several processes, only the first shows a warning. `every_rank` is for what the first would not know."""
+    if every_rank or not _silent.get():
         print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Advance]:
-    """Yields `advance(count=1, status="")`, which shows the time left. Only the outermost job is shown."""
-    if _quiet.get() or _bar_open.get():
-        yield lambda count=1, status="": None
+    """Yields `advance(count=1, status="")`, which shows the time left. Only the outermost bar is shown.
+
+    Work inside a bar of the same title counts as part of it, so that a table's chunks move one bar row by row.
+    """
+    if (outer := _open_bar.get()) or _quiet.get():
+        yield outer[1] if outer and outer[0] == title else lambda count=1, status="": None
         return
     console = Console(stderr=True)
     columns = (TextColumn(printable(title), markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
@@ -91,10 +94,10 @@ def progress(title: str, total: int) -> Iterator[Advance]:
             left = timedelta(seconds=round((now - start) * (total - done) / done))
             note(f"{title} {done}/{total}, {left} left {status}".rstrip())
 
-    token = _bar_open.set(True)
+    token = _open_bar.set((title, advance))
     try:
         yield advance
     finally:
-        _bar_open.reset(token)
+        _open_bar.reset(token)
         if bar.live.is_started:
             bar.stop()

@@ -1,10 +1,7 @@
 """Sequences that compute an item when it is asked for, so that a table on the disk can stand in for a list."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
-
-from graftlm.core.console import progress
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -50,12 +47,9 @@ def chained(first: Sequence[T], second: Sequence[T]) -> Sequence[T]:
     return View(len(first) + len(second), lambda i: first[i] if i < len(first) else second[i - len(first)])
 
 
-def chunks(length: int, title: str) -> Iterator[range]:
-    """Yields the indices of as many rows as may be in memory at once. Over several chunks, it shows the progress."""
-    with progress(title, length) if length > CHUNK_ROWS else nullcontext(lambda _: None) as advance:
-        for start in range(0, length, CHUNK_ROWS):
-            yield (indices := range(start, min(start + CHUNK_ROWS, length)))
-            advance(len(indices))
+def chunks(length: int) -> Iterator[range]:
+    """Yields the indices of as many rows as may be in memory at once."""
+    return (range(start, min(start + CHUNK_ROWS, length)) for start in range(0, length, CHUNK_ROWS))
 
 
 def sample(items: Sequence[T], most: int = SAMPLE) -> list[T]:

@@ -107,7 +107,7 @@ class Accuracy(Metric):
                 pairs = pairs or [(text, wanted[index]) for index in others for text in references[index]]
                 classify = built_in(*zip(*pairs, strict=True))
             for hits, texts in zip(counts, (outputs, mapped(references, itemgetter(0))), strict=True):
-                for indices in (held[places.start : places.stop] for places in chunks(len(held), "Classifying")):
+                for indices in (held[places.start : places.stop] for places in chunks(len(held))):
                     for index, label in zip(indices, classify([texts[index] for index in indices]), strict=True):
                         hits[index, labels.index(wanted[index])] = label == wanted[index], 1
         return counts.reshape(2, len(outputs), -1)

@@ -10,6 +10,7 @@ import numpy as np
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
+from graftlm.core.console import progress
 from graftlm.core.errors import GraftError
 from graftlm.core.result import Result
 from graftlm.core.views import chunks, mapped
@@ -69,8 +70,9 @@ def evaluate(
 
 
 def _generate(runtime: Runtime, examples: Sequence[Example], decoding: Decoding) -> Iterator[Result]:
-    for indices in chunks(len(examples), "Writing"):
-        yield from generate(runtime, [examples[index].inputs for index in indices], decoding, indices)
+    with progress("Writing", len(examples) // runtime.distributed.world_size):
+        for indices in chunks(len(examples)):
+            yield from generate(runtime, [examples[index].inputs for index in indices], decoding, indices)
 
 
 def _score_references(

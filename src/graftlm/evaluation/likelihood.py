@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
+from graftlm.core.console import progress
 from graftlm.core.views import chunks
 from graftlm.inference.backend import Runtime
 from graftlm.inference.score import score_targets
@@ -27,19 +28,18 @@ def losses(
     returns None, or inputs that leave the references no room in the LM's context.
     """
     preprocessor, totals = runtime.model.preprocessor, np.full((len(examples), 2), np.nan)
-    for indices in chunks(len(examples), title):
-        rows, targets = {}, []
-        for index in indices:
-            tokenized = examples[index]
-            totals[index, 1] = sum(map(len, tokenized.targets))
-            row = inputs_for(index, tokenized.example.inputs)
-            if row is not None and max(map(len, tokenized.targets)) <= preprocessor.room(
-                len(preprocessor.source(row)[0])
-            ):
-                rows[index] = row
-                targets.append(tokenized.targets)
-        scores = score_targets(runtime, list(rows.values()), targets, part, title)
-        totals[list(rows), 0] = [-sum(map(sum, logprobs)) for logprobs in scores]
+    with progress(title, len(examples) // runtime.distributed.world_size):
+        for indices in chunks(len(examples)):
+            rows, targets = {}, []
+            for index in indices:
+                tokenized = examples[index]
+                lengths, row = list(map(len, tokenized.targets)), inputs_for(index, tokenized.example.inputs)
+                totals[index, 1] = sum(lengths)
+                if row is not None and max(lengths) <= preprocessor.room(len(preprocessor.source(row)[0])):
+                    rows[index] = row
+                    targets.append(tokenized.targets)
+            scores = score_targets(runtime, list(rows.values()), targets, part, title)
+            totals[list(rows), 0] = [-sum(map(sum, logprobs)) for logprobs in scores]
     return totals
 
 

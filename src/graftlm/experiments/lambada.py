@@ -1,6 +1,6 @@
 """LAMBADA (Paperno et al. 2016): an LM's guess at each passage's last word, by the three protocols in use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +66,9 @@ def run_lambada(name: str, data: str | None, device_name: str) -> dict[str, Any]
     with progress("Reading passages", len(passages)) as advance, torch.inference_mode():
         for indices in fill([len(passage.context) for passage in passages], BATCH_TOKENS):
             batch = [passages[index] for index in indices]
-            strict, last_token, loss = _score_endings(lm, batch)
-            scores[indices] = np.c_[strict, last_token, _guess_words(lm, tokenizer, batch, barred), loss]
+            scores[indices] = list(_score_endings(lm, batch, tokens, barred))
+            if hopeful := [index for index in indices if scores[index, 2]]:
+                scores[hopeful, 2] = _guess_words(lm, tokenizer, [passages[index] for index in hopeful], barred)
             advance(len(batch))
     report = Report(len(passages))
     for (metric, score), values in zip(METRICS.items(), scores.T, strict=True):
@@ -88,16 +89,18 @@ def _tokenize(tokenizer: Tokenizer, text: str, place: str, positions: int) -> Pa
     return Passage(context, ending, prompt, word)
 
 
-def _score_endings(lm: LanguageModel, passages: Sequence[Passage]) -> np.ndarray:
-    """Returns [3, B]: whether each token of an ending is the likeliest, whether its last one is, and its loss."""
+def _score_endings(
+    lm: LanguageModel, passages: Sequence[Passage], tokens: Sequence[str], barred: Tensor
+) -> Iterator[tuple[bool, bool, bool, float]]:
+    """Yields each passage's `METRICS`. The third says only whether a guess may be right, going by its first token."""
     ids, mask = pad_ids([passage.context + passage.ending[:-1] for passage in passages], lm.device)
-    scores = []
     for passage, hidden in zip(passages, lm(ids, mask).split(mask.sum(1).tolist()), strict=True):
         logprobs, ending = log_softmax(lm.logits(hidden[len(passage.context) - 1 :])), ids.new_tensor(passage.ending)
         require_numbers(logprobs)
         right = (logprobs.argmax(1) == ending).tolist()
-        scores.append((all(right), right[-1], -logprobs.gather(1, ending[:, None]).sum().item()))
-    return np.array(scores).T
+        first = tokens[int(logprobs[0].masked_fill(barred, -torch.inf).argmax())].lower().strip().rstrip("\ufffd")
+        hopeful = passage.prompt != passage.context or passage.word.lower().startswith(first[: len(passage.word)])
+        yield all(right), right[-1], hopeful, -logprobs.gather(1, ending[:, None]).sum().item()
 
 
 def _guess_words(lm: LanguageModel, tokenizer: Tokenizer, passages: Sequence[Passage], barred: Tensor) -> list[bool]:

@@ -1,13 +1,13 @@
 """Generation for a list of rows, or as a stream. Both are thin callers of the engine."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 
 from graftlm.checking.claims import Claims
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.console import Advance, note, progress
+from graftlm.core.console import note, progress
 from graftlm.core.result import Result
 from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop
@@ -28,26 +28,25 @@ def generate(
     settings: Decoding,
     indices: Sequence[int] | None = None,
     journal: Journal | None = None,
-    advance: Advance | None = None,
 ) -> list[Result]:
     """Returns a result for each row, in order.
 
     `indices` are the rows' places in their table, by default from 0. A row's random numbers depend on nothing but the
-    seed and its index, so its text does not change with the other rows. `advance` moves the caller's progress bar.
+    seed and its index, so its text does not change with the other rows.
     """
     model, by_index = runtime.model, dict(zip(indices or range(len(rows)), rows, strict=True))
 
-    def run(wanted: dict[int, Inputs], decoding: Decoding, advance: Advance | None = None) -> dict[int, Result]:
-        found = search(runtime, wanted, decoding, journal=journal, advance=advance)
+    def run(wanted: dict[int, Inputs], decoding: Decoding, title: str) -> dict[int, Result]:
+        found = search(runtime, wanted, decoding, journal=journal, title=title)
         return {index: to_result(model, found[index], decoding) for index in wanted}
 
-    results = run(by_index, settings, advance)
+    results = run(by_index, settings, "Writing")
     if not settings.check:
         return list(results.values())
     check = Check(model, settings)
     candidates = {index: check.candidates(result, by_index[index]) for index, result in results.items()}
     faulty = {index: by_index[index] for index, found in candidates.items() if check.wants_more(found)}
-    for index, result in run(faulty, check.wider).items():
+    for index, result in run(faulty, check.wider, "Writing again").items():
         candidates[index] += check.candidates(result, by_index[index], candidates[index])
     return list(map(check.best, candidates.values()))
 
@@ -58,7 +57,7 @@ def search(
     settings: Decoding,
     part: str = "",
     journal: Journal | None = None,
-    advance: Advance | None = None,
+    title: str = "Writing",
 ) -> dict[int, list[Hypothesis]]:
     """Returns each row's texts as tokens, by the row's index. Several processes share the rows out."""
     keys = journal.keys(rows, settings) if journal else {}
@@ -66,12 +65,12 @@ def search(
 
     def search_share(indices: Sequence[int]) -> dict[int, list[Hypothesis]]:
         finished = {}
-        with nullcontext(advance) if advance else progress("Writing", len(indices)) as count_row:
+        with progress(title, len(indices)) as advance:
             for request in _run([Request(runtime, rows[index], settings, index, part) for index in indices]):
                 finished[request.index] = request.results()
                 if journal:
                     journal.add(keys[request.index], finished[request.index])
-                count_row()
+                advance()
         return finished
 
     missing = [index for index in rows if index not in found]

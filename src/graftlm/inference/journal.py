@@ -71,7 +71,8 @@ class Journal:
                 file.write(line + "\n")
         except OSError as error:
             warn(
-                f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.", own=True
+                f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.",
+                every_rank=True,
             )
             self.path = None
 

@@ -35,7 +35,7 @@ def score_targets(
     def score_share(indices: Sequence[int]) -> dict[int, list[list[float]]]:
         share, found = [jobs[index] for index in indices], dict[int, Any]()
         costs = [len(ids) * len(model.preprocessor.source(rows[row])[0]) + sum(map(len, ids)) for row, ids in share]
-        with progress(title, sum(costs)) as advance:
+        with progress(title, len(share)) as advance:
             for batch in fill(costs, BATCH_TOKENS, most=64):
                 ids = [target for place in batch for target in share[place][1]]
                 packed = Targets(ids, [example for example, place in enumerate(batch) for _ in share[place][1]])
@@ -48,7 +48,7 @@ def score_targets(
                 require_numbers(logprobs)
                 for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
                     found.setdefault(indices[batch[example]], []).append(values.tolist())
-                advance(sum(costs[place] for place in batch))
+                advance(len(batch))
         return found
 
     scores: list[list[list[float]]] = [[] for _ in targets]

@@ -49,10 +49,10 @@ def generate_table(
     new_cells: Any = DiskList() if table.is_large else []
     results: list[Result] = []
     share = (len(rows) - finished) // distributed.world_size
-    with progress("Writing", share) if table.is_large else nullcontext() as advance:
+    with progress("Writing", share) if table.is_large else nullcontext():
         for batch in _batches(indices, rows):
             yield from results
-            generated = generate(runtime, list(batch.values()), decoding, list(batch), journal, advance)
+            generated = generate(runtime, list(batch.values()), decoding, list(batch), journal)
             results = list(map(_with_row, generated, batch))
             if out and not distributed.rank:
                 new_cells.extend(_cells(result, names, checks) for result in results)

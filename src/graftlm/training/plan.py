@@ -76,7 +76,7 @@ def make_plan(
     method_spec, columns, base = methods[settings.method].method_spec(options), dataset.columns, dataset.base
     options = _check_columns(dataset, settings.method, options, method_spec)
     if dataset.few_inputs:
-        options = options.parse({**method_spec.with_few_inputs, **options.given()})
+        options = options.parse({**method_spec.with_few_inputs, **options.explicit()})
     lm = base.lm if base else Reference(settings.lm, settings.lm_revision).pinned()
     config = families.load_config(lm)
     if method_spec.seam and (obstacle := families.seam_obstacle(config)):

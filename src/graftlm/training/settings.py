@@ -62,7 +62,7 @@ def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
     # The settings of that model's run may be given again, so that one config file serves both runs.
     earlier = manifest.get("training", {}).get("settings", {})
     fixed |= {key: earlier[key] for key in INPUT_SETTINGS if key in earlier}
-    parsed = TrainSettings.parse({key: args[key] for key in args if key in TrainSettings.model_fields}).given()
+    parsed = TrainSettings.parse({key: args[key] for key in args if key in TrainSettings.model_fields}).explicit()
     options = {key: args[key] for key in args if key in spec.method_options}
     parsed |= method.Options.parse(spec.method_options | options).model_dump(include=set(options))
     for key, value in parsed.items():

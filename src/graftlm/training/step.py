@@ -119,7 +119,7 @@ class TrainStep:
             self.optimizer.zero_grad()
             torch.cuda.empty_cache()
             self.counters.pass_tokens = limit = max(1, len(self._micro_batch) * self._micro_batch[0].length // 2)
-            warn(f"Memory ran out, so a pass now has {limit} tokens. The updates stay the same.", own=True)
+            warn(f"Memory ran out, so a pass now has {limit} tokens. The updates stay the same.", every_rank=True)
 
     def accumulate(self, samples: Sequence[TrainSample]) -> float:
         """Adds the gradients of this process's share of the batch, and returns its share of the loss."""

@@ -114,7 +114,7 @@ class BackTranslate:
 
         # The two limits swap places, unless the target's would then leave too little room for the other side.
         limit = plan.settings.max_target_tokens
-        args = {key: value for key, value in plan.settings.given().items() if key not in TABLE_SETTINGS}
+        args = {key: value for key, value in plan.settings.explicit().items() if key not in TABLE_SETTINGS}
         args["max_source_tokens"] = limit if limit and limit <= model.lm.context // 2 else None
         args["max_target_tokens"] = plan.settings.max_source_tokens
         settings = TrainSettings.parse(args | {"target": target, "input": [f"{source}:text"], "valid_share": 0})
