@@ -44,7 +44,7 @@ def write_record(record: dict[str, Any], path: Path) -> None:
 
 def bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """Straight from sacreBLEU, lower-cased, so that peers and graftlm are judged by the same outside scorer."""
-    streams = [[own[i] if i < len(own) else None for own in references] for i in range(max(map(len, references)))]
+    streams = [[texts[i] if i < len(texts) else None for texts in references] for i in range(max(map(len, references)))]
     return corpus_bleu(texts, streams, lowercase=True, force=True).score
 
 

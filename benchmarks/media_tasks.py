@@ -92,5 +92,5 @@ def series(run: Run) -> dict[str, Any]:
     model = run.train("series", train, "text", lm=DISTILGPT2)
     texts = {"graftlm": texts_of(model, examples), "nearest_row": _nearest(train, examples)}
     truth = [row["text"] for row in examples]
-    accuracy = {name: 100 * float(np.mean(np.array(own) == truth)) for name, own in texts.items()}
+    accuracy = {name: 100 * float(np.mean(np.array(generated) == truth)) for name, generated in texts.items()}
     return {"examples": len(examples), "kinds": model.inputs, "accuracy": accuracy}

@@ -108,7 +108,7 @@ def as_list(cell: str | list[str]) -> list[str]:
 def overlap(name: str, texts: list[str], references: list[list[str]]) -> list[float]:
     """The score, and the score when each row gets the text that the next row's inputs gave."""
     metric = metrics[name]()
-    return [metric.score(metric.counts(own, references).sum(0)) for own in (texts, texts[1:] + texts[:1])]
+    return [metric.score(metric.counts(outputs, references).sum(0)) for outputs in (texts, texts[1:] + texts[:1])]
 
 
 def run(data: Path, trial: Trial, split: str) -> dict[str, Any]:
@@ -131,8 +131,8 @@ def run(data: Path, trial: Trial, split: str) -> dict[str, Any]:
     references = [as_list(row[target]) for row in examples]
     inputs = [{key: row[key] for key in model.inputs} for row in examples]
     losses = []
-    for given in (inputs, inputs[1:] + inputs[:1]):
-        table = few([own | {target: row[target]} for own, row in zip(given, examples, strict=True)])
+    for ordered in (inputs, inputs[1:] + inputs[:1]):
+        table = few([cells | {target: row[target]} for cells, row in zip(ordered, examples, strict=True)])
         losses.append(math.log(model.evaluate(table, metric="perplexity")["metrics"]["perplexity"]))
     texts = texts_of(model, inputs, **trial.decoding)
     metric = "rouge1" if target == "summary" else "bleu"

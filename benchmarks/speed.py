@@ -36,19 +36,19 @@ def timed(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def measure(part: str, lm: str, work: Path, given: argparse.Namespace) -> Any:
+def measure(part: str, lm: str, work: Path, args: argparse.Namespace) -> Any:
     if part == "e2e":
-        return apart(timed, e2e_rates, given.data, lm, given.device)
+        return apart(timed, e2e_rates, args.data, lm, args.device)
     if part == "captions":
-        return apart(timed, caption_seconds, given.data, work, lm, given.device)
-    subject = Subject(given.data, work, lm)
+        return apart(timed, caption_seconds, args.data, work, lm, args.device)
+    subject = Subject(args.data, work, lm)
     if part == "decoding":
-        return apart(timed, decoding, subject, given.device, given.llama_cpp)
+        return apart(timed, decoding, subject, args.device, args.llama_cpp)
     if part == "int8":
-        return apart(timed, int8_cost, subject, given.llama_cpp)
+        return apart(timed, int8_cost, subject, args.llama_cpp)
     if part == "growth":
-        return [apart(speed_memory.growth, subject, rows, given.device) for rows in speed_memory.GROWTH_ROWS]
-    return {name: apart(peak) for name, peak in speed_memory.peaks(subject, lm, work, given.device).items()}
+        return [apart(speed_memory.growth, subject, rows, args.device) for rows in speed_memory.GROWTH_ROWS]
+    return {name: apart(peak) for name, peak in speed_memory.peaks(subject, lm, work, args.device).items()}
 
 
 def main() -> None:
@@ -59,24 +59,24 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs; else that peer is left out")
     parser.add_argument("--work", type=Path, help="keeps the converted models, and reuses those that it holds")
-    given = parser.parse_args()
-    path = HERE / "results" / f"speed-{given.device}.json"
+    args = parser.parse_args()
+    path = HERE / "results" / f"speed-{args.device}.json"
     record = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     record["versions"] = {name: version(name) for name in ("torch", "transformers", "ctranslate2")}
     record["threads"] = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as scratch:
-        (work := given.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        for part in given.part or [own for own in PARTS if own != "int8" or given.device == "cpu"]:
-            for name in given.lm or LMS:
+        (work := args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        for part in args.part or [name for name in PARTS if name != "int8" or args.device == "cpu"]:
+            for name in args.lm or LMS:
                 if name == "GPT-2" or part not in ("captions", "growth"):
-                    record.setdefault(part, {})[name] = measure(part, LMS[name], work, given)
+                    record.setdefault(part, {})[name] = measure(part, LMS[name], work, args)
                     path.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     tables = speed_report.tables(record)
     print(*tables.values(), sep="\n\n")
-    if given.device == "cpu":
+    if args.device == "cpu":
         fill_page(HERE.parent / "docs" / "speed.md", tables)
     if "decoding" in record:
-        speed_report.plot(record["decoding"], HERE.parent / "docs" / f"speed-{given.device}.png")
+        speed_report.plot(record["decoding"], HERE.parent / "docs" / f"speed-{args.device}.png")
 
 
 if __name__ == "__main__":

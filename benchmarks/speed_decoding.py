@@ -55,7 +55,7 @@ class Subject:
     def prompts(self, work: Work) -> list[str]:
         """Each of exactly `work.tokens` tokens."""
         tried = (f"{BEFORE}{self.cut(text, work.tokens - 5)}{AFTER}" for text in self.articles * 10)
-        return [own for own in tried if len(self.tokenizer.encode(own)) == work.tokens][: work.sources]
+        return [prompt for prompt in tried if len(self.tokenizer.encode(prompt)) == work.tokens][: work.sources]
 
     def writer(self, **options: Any) -> Writer:
         model = graftlm.load(self.folder, **options)
@@ -121,10 +121,12 @@ def int8_cost(subject: Subject, llama_cpp: Path | None) -> dict[str, list[float]
     """Perplexity in float32 and in int8, on 24 news texts of 200 tokens."""
     texts = [subject.cut(text, 200) for text in subject.articles[:24]]
     rows, record = [{"article": "news", "summary": text} for text in texts], {}
-    models = (graftlm.load(subject.folder, device="cpu", quantize=own) for own in (None, "int8"))
-    record["graftlm"] = [own.evaluate(rows, metric="perplexity", quiet=True)["metrics"]["perplexity"] for own in models]
+    models = (graftlm.load(subject.folder, device="cpu", quantize=bits) for bits in (None, "int8"))
+    record["graftlm"] = [
+        model.evaluate(rows, metric="perplexity", quiet=True)["metrics"]["perplexity"] for model in models
+    ]
     prompts = [f"{BEFORE}news{AFTER}"] * len(texts)
-    peers = (CTranslate2(subject.plain, own) for own in ("float32", "int8"))
+    peers = (CTranslate2(subject.plain, compute) for compute in ("float32", "int8"))
     record["CTranslate2"] = [math.exp(peer.loss(prompts, texts)) for peer in peers]
     if llama_cpp:
         (path := subject.plain.with_suffix(".txt")).write_text("\n".join(texts), encoding="utf-8")

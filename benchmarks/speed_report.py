@@ -16,14 +16,14 @@ def tables(record: Record) -> dict[str, str]:
         columns = [(lm, work) for lm in lms for work in TITLES]
         engines = dict.fromkeys(engine for lm, work in columns for engine in lms[lm][work])
         rows = [
-            [engine, *(f"{own:.2f}" if (own := lms[lm][work].get(engine)) else "" for lm, work in columns)]
+            [engine, *(f"{seconds:.2f}" if (seconds := lms[lm][work].get(engine)) else "" for lm, work in columns)]
             for engine in sorted(engines, key=lambda engine: engine.startswith("graftlm"))
         ]
         made["decoding"] = table(["Seconds", *(f"{lm}, {work}" for lm, work in columns)], rows)
     if lms := record.get("int8"):
         cell = "{:.2f} to {:.2f} ({:+.1%})".format
         rows = [
-            [name, *(cell(*own[name], own[name][1] / own[name][0] - 1) for own in lms.values())]
+            [name, *(cell(*figures[name], figures[name][1] / figures[name][0] - 1) for figures in lms.values())]
             for name in next(iter(lms.values()))
         ]
         made["int8"] = table(["Perplexity, float32 to int8", *lms], rows)
@@ -33,7 +33,9 @@ def tables(record: Record) -> dict[str, str]:
         ("memory", "MB", ",.0f"),
     ):
         if lms := record.get(part):
-            rows = [[name, *(f"{own[name]:{form}}" for own in lms.values())] for name in next(iter(lms.values()))]
+            rows = [
+                [name, *(f"{figures[name]:{form}}" for figures in lms.values())] for name in next(iter(lms.values()))
+            ]
             made[part] = table([title, *lms], rows)
     for lm, runs in record.get("growth", {}).items():
         rows = [[str(run["rows"]), f"{run['seconds']:.1f}", f"{run['mb']:.0f}"] for run in runs]

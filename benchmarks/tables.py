@@ -80,7 +80,7 @@ def imdb() -> str:
 
 def cpu_size() -> str:
     record = stored("imdb")
-    rows = [[name.capitalize(), score(own, "accuracy")] for name, own in record["accuracy"].items()]
+    rows = [[name.capitalize(), score(run, "accuracy")] for name, run in record["accuracy"].items()]
     rows += [["Perplexity", score(record, "perplexity")], ["`input_use`", f"{record['input_use']['label']:.4f}"]]
     return table(["1,800 reviews, 2 epochs", "Accuracy, or the figure"], rows)
 
@@ -120,7 +120,7 @@ def translation() -> str:
     ]
     records = [(title, stored(f"methods/{name}"), published) for title, name, published in lines]
     rows = [
-        [title, size(own), f"{own['loss'][0]:.2f}", f"{own['score'][0]:.1f}", theirs] for title, own, theirs in records
+        [title, size(run), f"{run['loss'][0]:.2f}", f"{run['score'][0]:.1f}", theirs] for title, run, theirs in records
     ]
     return table(["Model", "Rows × epochs", "Loss", "BLEU", "Published BLEU"], rows)
 
@@ -129,7 +129,8 @@ def lambada() -> str:
     scores = stored("lambada")["metrics"]
     others = {"strict": "32.56", "stop_word_filter": "41.98", "last_token": "46.67", "last_word_perplexity": "40.06"}
     return table(
-        ["Score", "graftlm", "Elsewhere"], ([f"`{key}`", f"{scores[key]:.2f}", own] for key, own in others.items())
+        ["Score", "graftlm", "Elsewhere"],
+        ([f"`{key}`", f"{scores[key]:.2f}", theirs] for key, theirs in others.items()),
     )
 
 
@@ -149,7 +150,7 @@ def checking() -> str:
 def large_table() -> str:
     names = {"file_megabytes": "CSV, MB", "preparation_cpu_seconds": "Preparation, CPU seconds"}
     names |= {"preparation_peak_megabytes": "Its peak, MB", "peak_megabytes": "The run's peak, MB"}
-    rows = ([f"{int(count):,}", *(f"{own[key]:,.0f}" for key in names)] for count, own in stored("large-table").items())
+    rows = ([f"{int(count):,}", *(f"{run[key]:,.0f}" for key in names)] for count, run in stored("large-table").items())
     return table(["Rows", *names.values()], rows)
 
 
@@ -161,13 +162,13 @@ def serving() -> str:
         ["Answers of the 16 that equal their lone one", str(shared["equal_to_lone"])],
         [
             "MB: eight grafts in one server, two servers with one each",
-            ", ".join(f"{own:,.0f}" for own in shared["megabytes"].values()),
+            ", ".join(f"{size:,.0f}" for size in shared["megabytes"].values()),
         ],
         [
             "Mixed requests",
             "; ".join(f"{count:,} {name.replace(':', ',')}" for name, count in soak["outcomes"].items()),
         ],
-        ["MB after each 400 of them", "; ".join(f"{own:,.0f}" for own in soak["megabytes_after"].values())],
+        ["MB after each 400 of them", "; ".join(f"{size:,.0f}" for size in soak["megabytes_after"].values())],
     ]
     return table(["What", "Measured"], rows)
 

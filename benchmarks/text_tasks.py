@@ -63,7 +63,7 @@ def e2e_check(run: Run, count: int | None = None, **search: Any) -> dict[str, An
     examples = [_in_columns(row) for row in run.scored(e2e_examples(run.data, run.split))]
     examples = sample(examples, count) if count else examples
     plain, checked = (
-        model.evaluate(examples, metric=["faithfulness", "bleu"], check=own, **search) for own in (False, True)
+        model.evaluate(examples, metric=["faithfulness", "bleu"], check=check, **search) for check in (False, True)
     )
     return {"examples": len(examples), "plain": plain["metrics"], "checked": checked["metrics"]}
 

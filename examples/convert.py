@@ -135,11 +135,11 @@ def main() -> None:
     parser.add_argument("download", type=Path, help="the folder that it was unpacked into")
     parser.add_argument("out", type=Path)
     parser.add_argument("--sample", type=int, default=1, metavar="N", help="keep about one row in N, of each split")
-    given = parser.parse_args()
+    args = parser.parse_args()
     try:
-        counts = convert(given.task, given.download, given.out, max(1, given.sample))
+        counts = convert(args.task, args.download, args.out, max(1, args.sample))
     except (OSError, ValueError, KeyError) as error:
-        parser.error(f"{given.download} is not laid out as examples/README.md says: {error!r}")
+        parser.error(f"{args.download} is not laid out as examples/README.md says: {error!r}")
     if not all(counts.values()):
         parser.error(f"a split has no rows: {counts}. Check the download's layout, or lower --sample.")
     print(", ".join(f"{count} {split} rows" for split, count in counts.items()))
