@@ -59,7 +59,7 @@ def test_a_group_is_never_split():
     ],
 )
 def test_kinds_are_inferred(cells, kind):
-    assert schema({"x": cells}).inputs[0].kind == kind
+    assert schema({"x": cells}).inputs["x"][0] == kind
 
 
 def test_ids_copies_and_empty_columns_are_left_out_unless_named():
@@ -84,7 +84,7 @@ def test_a_column_has_one_role():
 
 def test_kind_changes_one_column_and_input_lists_what_it_leaves_out():
     columns = {"id": ["a", "b"], "price": [1, 2], "size": ["S", "M"]}
-    kinds = {column.name: column.kind for column in schema(columns, kind={"price": "label", "id": "text"}).inputs}
+    kinds = {name: kind for name, (kind, _) in schema(columns, kind={"price": "label", "id": "text"}).inputs.items()}
     assert kinds == {"id": "text", "price": "label", "size": "label"}
     assert list(schema(columns, input=["price"]).left_out) == ["id", "size"]
     with pytest.raises(GraftError, match="names no kind"):
@@ -106,7 +106,7 @@ def test_a_catalogues_ids_links_and_html_copies_are_left_out():
         }
     )
     assert list(chosen.left_out) == ["image_id", "EAN", "link", "body"]
-    assert [column.kind for column in chosen.inputs] == ["number", "text", "image"]
+    assert [kind for kind, _ in chosen.inputs.values()] == ["number", "text", "image"]
 
 
 def test_lists_of_references_survive_csv_and_strings_elsewhere_stay_strings(tmp_path, capsys):

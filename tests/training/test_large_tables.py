@@ -69,7 +69,7 @@ def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
         large = read_dataset(path, None, settings)
     assert len(large.table.rows) < 80
     assert large.columns.specs() == read_dataset(path, None, settings).columns.specs()
-    assert [column.kind for column in large.schema.inputs] == ["label", "label", "number", "label"]
+    assert [kind for kind, _ in large.schema.inputs.values()] == ["label", "label", "number", "label"]
 
 
 @pytest.mark.parametrize(

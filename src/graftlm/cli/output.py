@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import graftlm
-from graftlm.core.console import note, printable, silent, warn
+from graftlm.core.console import note, printable, quiet, warn
 from graftlm.core.result import Result
 
 
@@ -53,7 +53,7 @@ def sharing(model: "graftlm.Generator", *command: Any) -> Iterator[bool]:
     hidden = together and distributed.rank > 0
     with (
         Path(os.devnull).open("w", encoding="utf-8") as null,
-        silent(hidden),
+        quiet(hidden, warnings_too=True),
         redirect_stdout(null if hidden else sys.stdout),
     ):
         yield together

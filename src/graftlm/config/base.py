@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -82,10 +83,8 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
             raise GraftError(f"--set takes KEY=VALUE, not {word!r}. For example: --set source_layers=2")
         value: Any = text
         if text.startswith(("[", "{")):
-            try:
+            with suppress(ValueError, RecursionError):
                 value = tomllib.loads(f"value = {text}")["value"]
-            except (ValueError, RecursionError):
-                value = text
         head, _, rest = key.partition(".")
         path = [head.replace("-", "_"), *(rest.rsplit(".", 1) if head in TABLES else [rest] if rest else [])]
         for part in reversed(path):

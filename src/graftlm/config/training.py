@@ -77,7 +77,7 @@ class TrainFlags(Reading):
             return [f"{name}:{kind}" if kind else name for name, kind in value.items()]
         return [value] if isinstance(value, str) else value
 
-    @field_validator("lm", "from_", mode="before")
+    @field_validator("lm", "from_", "log_dir", mode="before", check_fields=False)  # log_dir is in the subclass.
     @classmethod
     def _as_name(cls, value: Any) -> Any:
         return str(value) if hasattr(value, "__fspath__") else value
@@ -174,11 +174,6 @@ class TrainSettings(TrainFlags):
     @classmethod
     def _names(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-    @field_validator("log_dir", mode="before")
-    @classmethod
-    def _as_path(cls, value: Any) -> Any:
-        return cls._as_name(value)
 
     @model_validator(mode="after")
     def _bits_stay_fixed(self) -> Self:

@@ -87,9 +87,8 @@ def is_empty(cell: Any) -> bool:
 def to_text(cell: Any) -> str:
     """Returns a cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
-        return unicodedata.normalize(
-            "NFC", _without_surrogates(cell).strip().replace("\r\n", "\n")
-        )  # macOS splits accents.
+        text = _without_surrogates(cell).strip().replace("\r\n", "\n")
+        return unicodedata.normalize("NFC", text)  # macOS splits accents.
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
     if isinstance(cell, float | np.floating):
@@ -161,4 +160,8 @@ def fingerprint(value: Any) -> str:
         data = f"{array.shape}{array.dtype}".encode() + array.tobytes()
     else:
         data = pickle.dumps(value)
+    return digest_of(data)
+
+
+def digest_of(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=16).hexdigest()

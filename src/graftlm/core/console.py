@@ -10,8 +10,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_quiet = ContextVar("quiet", default=False)
-_silent = ContextVar("silent", default=False)
+_hidden = ContextVar("hidden", default=frozenset[str]())  # It may hold "notes" and "warnings".
 
 LINE_EVERY_SECONDS = 20  # A log file cannot redraw a bar, so it gets a line this often.
 BAR_AFTER_SECONDS = 1  # Quicker work shows nothing.
@@ -21,24 +20,14 @@ _open_bar = ContextVar[tuple[str, Advance] | None]("open_bar", default=None)
 
 
 @contextmanager
-def quiet(on: bool = True) -> Iterator[None]:
-    """Hides notes and progress. Warnings still show."""
-    token = _quiet.set(on or _quiet.get())
+def quiet(on: bool = True, warnings_too: bool = False) -> Iterator[None]:
+    """Hides notes and progress. Hide `warnings_too` where they would only repeat those of another process or pass."""
+    wanted = {"notes", "warnings"} if warnings_too else {"notes"}
+    token = _hidden.set(_hidden.get().union(wanted if on else ()))
     try:
         yield
     finally:
-        _quiet.reset(token)
-
-
-@contextmanager
-def silent(on: bool) -> Iterator[None]:
-    """Hides warnings too. It is for a process that would only repeat what the first one says."""
-    token = _silent.set(on or _silent.get())
-    try:
-        with quiet(on):
-            yield
-    finally:
-        _silent.reset(token)
+        _hidden.reset(token)
 
 
 def printable(text: str) -> str:
@@ -53,13 +42,13 @@ def shorten(text: str, limit: int = 80) -> str:
 
 
 def note(message: str) -> None:
-    if not _quiet.get():
+    if "notes" not in _hidden.get():
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str, every_rank: bool = False) -> None:
     """Of several processes, only the first shows a warning. `every_rank` is for what the first would not know."""
-    if every_rank or not _silent.get():
+    if every_rank or "warnings" not in _hidden.get():
         print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -69,7 +58,7 @@ def progress(title: str, total: int) -> Iterator[Advance]:
 
     Work inside a bar of the same title counts as part of it, so that a table's chunks move one bar row by row.
     """
-    if (outer := _open_bar.get()) or _quiet.get():
+    if (outer := _open_bar.get()) or "notes" in _hidden.get():
         yield outer[1] if outer and outer[0] == title else lambda count=1, status="": None
         return
     console = Console(stderr=True)

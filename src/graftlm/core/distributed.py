@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import distributed
 
-from graftlm.core.console import silent
+from graftlm.core.console import quiet
 from graftlm.core.errors import GraftError
 
 T = TypeVar("T")
@@ -24,11 +24,6 @@ def launched() -> bool:
     through_mpi = accelerate_uses("CPU")
     names = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") * through_mpi + ("WORLD_SIZE",) * ("RANK" in os.environ)
     return any(int(os.environ.get(name) or 1) > 1 for name in names)
-
-
-def local_rank() -> int | None:
-    """Returns this process's index among those of its machine, or None if it is alone."""
-    return int(os.environ.get("LOCAL_RANK") or 0) if launched() else None
 
 
 def accelerate_uses(feature: Literal["CPU", "FSDP", "DEEPSPEED"]) -> bool:
@@ -82,7 +77,7 @@ class DistributedContext:
             if len(set(gpus)) < len(gpus):
                 raise GraftError("Several processes are on the same GPU. Give --device cuda, so each takes its own.")
         try:
-            with silent(self.rank > 0):
+            with quiet(self.rank > 0, warnings_too=True):
                 yield
         except BaseException:
             if self.world_size > 1:  # An orderly exit might wait for the others, which are waiting for this process.

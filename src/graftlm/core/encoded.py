@@ -1,6 +1,6 @@
-"""Padded batches of vectors."""
+"""Padded batches of token ids and of vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,3 +44,13 @@ def joined(first: Encoded | None, second: Encoded | None) -> Encoded | None:
     if first is None or second is None:
         return first or second
     return Encoded(torch.cat([first.states, second.states], 1), torch.cat([first.mask, second.mask], 1))
+
+
+def fill(costs: Sequence[int], budget: int, most: int | None = None) -> Iterator[list[int]]:
+    """Yields row indices, costliest first, in batches whose padded cost fits `budget`. A costlier row goes alone."""
+    order = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
+    start = 0
+    while start < len(order):
+        size = max(1, min(budget // max(1, costs[order[start]]), most or len(order)))
+        yield order[start : start + size]
+        start += size

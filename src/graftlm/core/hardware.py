@@ -1,11 +1,12 @@
 """Which device to use, and which number formats it is fast at."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from graftlm.core.distributed import accelerate_uses, launched, local_rank
+from graftlm.core.distributed import accelerate_uses, launched
 from graftlm.core.errors import GraftError, first_line
 
 
@@ -13,8 +14,8 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
         name = "cpu" if launched() and (accelerate_uses("CPU") or name == "mps") else name
-    if name == "cuda" and (index := local_rank()) is not None:
-        name = f"cuda:{index}"
+    if name == "cuda" and launched():  # Each process takes the GPU of its index on its machine.
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK') or 0)}"
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()

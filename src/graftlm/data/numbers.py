@@ -27,14 +27,9 @@ class Ambiguous(ValueError):
     """Stands in for a number that has two readings."""
 
 
-def may_be_number(text: str) -> bool:
-    """Whether some convention reads `text` as a number."""
-    return bool(_readings(text))
-
-
 def mark_clue(cell: Any) -> str | None:
     """Returns the decimal mark that a cell proves. A number with two readings gives the mark that it holds, and "?"."""
-    readings = _readings(cell)
+    readings = readings_of(cell)
     if len(set(readings.values())) == 2:
         return ",?" if "," in cell else ".?"
     return next(iter(readings)) if len(readings) == 1 else None
@@ -61,7 +56,7 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
     if not marks and (trained == usual or (not trained and clues <= {None, f"{usual}?"})):
         marks = {usual}
     for index, cell in enumerate(cells):
-        readings = _readings(cell)
+        readings = readings_of(cell)
         if readings and "," in marks and ("," in cell or "." in cell):
             table.note_once(f"{table.name}, column {column!r}: read with a decimal comma.")
         if len(set(readings.values())) < 2:
@@ -77,7 +72,7 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
     return cells
 
 
-def _readings(cell: Any) -> dict[str, str]:
+def readings_of(cell: Any) -> dict[str, str]:
     """Returns the number that the cell is under each decimal mark that fits it."""
     if not isinstance(cell, str):
         return {}

@@ -13,16 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from graftlm.core.cells import to_text
-from graftlm.core.errors import GraftError
 from graftlm.data.table import Table
 
 T = TypeVar("T")
 
 _WRITTEN_AS_TEXT = datetime.date | datetime.time | datetime.timedelta | os.PathLike | uuid.UUID
-
-
-class UnfitCell(Exception):
-    """The format cannot hold a cell. `OutputRow.convert` adds the cell's place."""
 
 
 class OutputRow(NamedTuple):
@@ -32,10 +27,8 @@ class OutputRow(NamedTuple):
     position: int  # Its index in the chunk.
 
     def convert(self, column: str, converter: Callable[[Any], T]) -> T:
-        try:
-            return converter(self.cells.get(column))
-        except UnfitCell as error:
-            raise GraftError(f"{self.chunk.where(self.position, column)}: {error}.") from error
+        """`converter` raises ValueError for a cell that the format cannot hold."""
+        return self.chunk.convert(converter, self.cells.get(column), self.position, column)
 
 
 class Output:
@@ -95,7 +88,9 @@ def as_text(cell: Any) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UnfitCell("the text holds half of a character, which only JSON can spell. Write a .jsonl file") from error
+        raise ValueError(
+            "the text holds half of a character, which only JSON can spell. Write a .jsonl file"
+        ) from error
     return text
 
 
@@ -113,5 +108,5 @@ def as_json(cell: Any) -> str:
     if isinstance(cell, decimal.Decimal | _WRITTEN_AS_TEXT):
         return as_json(to_text(cell))
     if isinstance(cell, bytes | bytearray):
-        raise UnfitCell("the cell holds bytes, which this format cannot. Write a .parquet file")
-    raise UnfitCell(f"a file cannot hold a {type(cell).__name__} object. Save it, and put its path in the cell")
+        raise ValueError("the cell holds bytes, which this format cannot. Write a .parquet file")
+    raise ValueError(f"a file cannot hold a {type(cell).__name__} object. Save it, and put its path in the cell")

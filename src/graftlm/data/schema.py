@@ -11,7 +11,7 @@ from graftlm.core.console import shorten
 from graftlm.core.errors import GraftError, choices
 from graftlm.data.media.files import is_url
 from graftlm.data.media.kinds import guess_kind
-from graftlm.data.numbers import may_be_number
+from graftlm.data.numbers import readings_of
 from graftlm.data.table import Table, Totals, match_column
 from graftlm.data.targets import references, strip_html
 
@@ -27,17 +27,10 @@ _HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=.*[a-f])[0-9a-
 
 
 @dataclass(frozen=True)
-class InputColumn:
-    name: str
-    kind: str
-    reason: str
-
-
-@dataclass(frozen=True)
 class Schema:
     target: str
     group: str | None
-    inputs: list[InputColumn]
+    inputs: dict[str, tuple[str, str]]  # Each input column, with its kind and the reason for that kind.
     left_out: dict[str, str]  # Each column that is left out, with the reason.
 
 
@@ -74,7 +67,7 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
         raise GraftError(
             f"{table.name} has no input column beside {target!r}.{reasons} Add one, or name it with --input."
         )
-    inputs = [InputColumn(name, *((kind, "as given") if kind else _infer(table, name))) for name, kind in asked.items()]
+    inputs = {name: (kind, "as given") if kind else _infer(table, name) for name, kind in asked.items()}
     return Schema(target, group, inputs, left_out)
 
 
@@ -88,7 +81,7 @@ def _split_kind(table: Table, word: str) -> tuple[str, str | None]:
 
 def is_word(text: str) -> bool:
     """Whether a cell keeps its column from being one of numbers."""
-    return not (is_number(text) or may_be_number(text)) or bool(_CODE.fullmatch(text))
+    return not (is_number(text) or readings_of(text)) or bool(_CODE.fullmatch(text))
 
 
 def is_short(text: str) -> bool:
@@ -101,12 +94,7 @@ def _infer(table: Table, name: str) -> tuple[str, str]:
     values = [cell for cell in cells.values() if not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))]
     if media := guess_kind(values[:: max(1, len(values) // 50)], table.folder, name):
         return media
-    texts = []
-    for index, cell in cells.items():
-        try:
-            texts.append(to_text(cell))
-        except ValueError as error:
-            raise GraftError(f"{table.where(index, name)}: {error}.") from None
+    texts = [table.convert(to_text, cell, index, name) for index, cell in cells.items()]
     words = [text for text in texts if is_word(text)]
     if texts and not words:
         return "number", "every value is a number"

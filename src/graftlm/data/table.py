@@ -4,11 +4,13 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.console import note
 from graftlm.core.errors import GraftError, choices
+
+T = TypeVar("T")
 
 CHUNK_ROWS, CHUNK_BYTES = 2000, 4 * 2**20
 EMPTY = "{} is empty. Give a table with a header and a row for each example."
@@ -102,6 +104,13 @@ class Table:
     def where(self, index: int, column: str | None = None) -> str:
         """Returns a place for messages, such as "shoes.csv, row 3 (line 4), column 'price'"."""
         return self.place(self.number(index), self.line(index)) + (f", column {column!r}" if column else "")
+
+    def convert(self, converter: Callable[[Any], T], cell: Any, index: int, column: str) -> T:
+        """Returns `converter(cell)`. If that raises ValueError, the error gets the cell's place."""
+        try:
+            return converter(cell)
+        except ValueError as error:
+            raise GraftError(f"{self.where(index, column)}: {error}.") from None
 
     def find(self, name: str) -> str:
         """Returns the column `name` as the table's header has it."""

@@ -10,7 +10,6 @@ import numpy as np
 from bs4 import BeautifulSoup
 
 from graftlm.core.cells import check_length, is_empty, listed_texts, to_text
-from graftlm.core.errors import GraftError
 from graftlm.data.table import Table
 
 _BLOCKS = (
@@ -73,10 +72,7 @@ def target_texts(table: Table, target: str, strip: bool) -> list[list[str]]:
     """Returns each row's references. A blank row has none."""
     rows = []
     for index, cell in enumerate(_with_lists(table, target)):
-        try:
-            texts = references(cell)
-        except ValueError as error:
-            raise GraftError(f"{table.where(index, target)}: {error}.") from None
+        texts = table.convert(references, cell, index, target)
         rows.append([plain for text in texts if (plain := strip_html(text).strip())] if strip else texts)
     return rows
 

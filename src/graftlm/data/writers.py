@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from fsspec.compression import compr
 
-from graftlm.core.console import silent
+from graftlm.core.console import quiet
 from graftlm.core.errors import GraftError
 from graftlm.data.formats.base import named_format, supported
 from graftlm.data.output import Output
@@ -18,12 +18,8 @@ from graftlm.data.source import COMPRESSIONS
 from graftlm.data.table import Table
 
 
-def check_writable(path: Path) -> None:
-    """Raises now what would otherwise be found only after the slow work."""
-    _writer_for(path)
-
-
-def _writer_for(path: Path) -> Callable[[Output, IO[bytes]], None]:
+def check_writable(path: Path) -> Callable[[Output, IO[bytes]], None]:
+    """Returns the writer for `path`. Calling it early raises what would otherwise be found only after the slow work."""
     if path.is_dir():
         raise GraftError(f"{path} is a folder. Name a file, such as {path / 'results.csv'}.")
     format = named_format(path)
@@ -56,9 +52,9 @@ def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], 
     A column whose exact name the table has is replaced, except in the rows where its value is None.
     A `trial` raises what writing would, and writes nothing.
     """
-    write = _writer_for(path)
+    write = check_writable(path)
     if trial:
-        with silent(True), Path(os.devnull).open("wb") as null:  # Warnings are for the real write.
+        with quiet(warnings_too=True), Path(os.devnull).open("wb") as null:  # Warnings are for the real write.
             return write(Output(table, columns), null)
     compression, _, options = COMPRESSIONS.get(path.suffix.lower(), (None, b"", {}))
     with _replacing(path) as file, compr[compression](file, mode="wb", **options) as compressed:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.core.cells import digest_of
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.cache import digest_of, has_entry, read_entry, write_entry
+from graftlm.data.media.cache import has_entry, read_entry, write_entry
 
 VERSION = 1  # Raise it when a change to decoding or pooling changes the features.
 MAX_HELD_BYTES = 2**30

@@ -9,10 +9,9 @@ from pydantic import model_validator
 from torch import Tensor, nn
 from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, AutoTokenizer
 
-from graftlm.core.cells import Origin, to_text
+from graftlm.core.cells import Origin, digest_of, to_text
 from graftlm.core.encoded import Encoded
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.cache import digest_of
 from graftlm.encoders.backbone import Backbone, BackboneBatch, Loaded
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.layers import LayerMix, apply_to_rows, min_mean_max

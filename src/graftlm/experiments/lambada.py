@@ -11,11 +11,10 @@ from torch import Tensor
 
 from graftlm.config.training import Reading
 from graftlm.core.console import progress
-from graftlm.core.encoded import pad_ids
+from graftlm.core.encoded import fill, pad_ids
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hardware import choose_device
 from graftlm.core.pretrained import Reference
-from graftlm.data.batches import fill
 from graftlm.data.targets import target_texts
 from graftlm.decoding.scoring import log_softmax, require_numbers
 from graftlm.evaluation.likelihood import perplexity

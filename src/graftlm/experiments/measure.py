@@ -81,7 +81,4 @@ def _output_text(table: Table, index: int, column: str) -> str:
     cell = table.rows[index].get(column)
     if isinstance(cell, list | tuple | dict) and cell:
         raise GraftError(f"{table.where(index, column)}: an output is one text, not several. Give a text in each cell.")
-    try:
-        return "" if is_empty(cell) else to_text(cell)
-    except ValueError as error:
-        raise GraftError(f"{table.where(index, column)}: {error}.") from None
+    return "" if is_empty(cell) else table.convert(to_text, cell, index, column)

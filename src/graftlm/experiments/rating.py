@@ -21,7 +21,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from starlette.concurrency import run_in_threadpool
 
 from graftlm.config.training import TrainSettings
-from graftlm.core.cells import Inputs, fingerprint
+from graftlm.core.cells import Inputs, Origin, fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.errors import GraftError
 from graftlm.core.listening import listen
@@ -31,7 +31,7 @@ from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.pages.render import render, shown_inputs
 from graftlm.evaluation.report import Report
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
+from graftlm.model.parsing import open_table, parse_rows, report_broken
 from graftlm.training.dataset import column_specs
 
 RATINGS_VERSION, MAX_FORM_BYTES, MAX_NAME_LENGTH = 1, 4096, 60
@@ -59,10 +59,10 @@ def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tu
     columns = Columns(column_specs(table, choose_schema(table, named), named) if settings.input else [])
     texts = {system: target_texts(table, system, strip=False) for system in systems}
     filled = [index for index in range(len(table.rows)) if not table.is_blank(index)]
-    parsed = parse_rows(table, columns, origin_of(table, settings), filled)
-    report_broken(parsed.broken, settings.skip_broken)
-    complete = {index: row for index, row in parsed.rows.items() if all(texts[system][index] for system in systems)}
-    if partial := [index for index in parsed.rows if index not in complete]:
+    rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), filled)
+    report_broken(broken, settings.skip_broken)
+    complete = {index: row for index, row in rows.items() if all(texts[system][index] for system in systems)}
+    if partial := [index for index in rows if index not in complete]:
         note(f"Left out {len(partial)} row(s) that lack some system's text; the first is {table.where(partial[0])}.")
     if not complete:
         raise GraftError(f"No row of {table.name} has a text in each of {', '.join(systems)}. Check --output.")

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from graftlm.config.training import Reading
-from graftlm.core.cells import Inputs, fingerprint
+from graftlm.core.cells import Inputs, Origin, fingerprint
 from graftlm.core.console import note, warn
 from graftlm.core.errors import GraftError, nearest
 from graftlm.core.views import mapped
@@ -16,7 +16,7 @@ from graftlm.data.table import Table, fold, match_column
 from graftlm.inference.backend import Runtime
 from graftlm.model.columns import Columns, filled
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import Broken, collect, open_table, origin_of, parse_rows, report_broken
+from graftlm.model.parsing import Broken, collect, open_table, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
@@ -70,10 +70,10 @@ def read_rows(
 
     def parse(chunk: Table) -> Iterator[tuple[str, Inputs]]:
         selected = select(chunk) if select else range(len(chunk.rows))
-        parsed = parse_rows(chunk, model.columns, origin_of(chunk, reading), selected)
-        broken.extend(parsed.broken)
-        indices.extend(chunk.number(index) - 1 for index in parsed.rows)
-        return ((chunk.where(index), row) for index, row in parsed.rows.items())
+        inputs, faults = parse_rows(chunk, model.columns, Origin(chunk.folder, reading.download), selected)
+        broken.extend(faults)
+        indices.extend(chunk.number(index) - 1 for index in inputs)
+        return ((chunk.where(index), row) for index, row in inputs.items())
 
     placed = collect(table, parse)
     report_broken(broken, reading.skip_broken, table.length > 1)

@@ -30,12 +30,6 @@ class Broken:
     message: str  # It starts with the cell's place.
 
 
-@dataclass
-class Parsed:
-    rows: dict[int, Inputs] = field(default_factory=dict)  # By index in the table, without the broken rows.
-    broken: list[Broken] = field(default_factory=list)
-
-
 def open_table(data: Any, reading: Reading, expect: Sequence[str], whole: bool = True) -> Table:
     """Reads a table and shows its notes. With `whole=False`, a large one is not held in memory."""
     table = read_table(data, reading, expect, whole)
@@ -56,20 +50,19 @@ def collect(table: Table, parse: Callable[[Table], Iterable[T]]) -> Sequence[T]:
     return items
 
 
-def origin_of(table: Table, reading: Reading) -> Origin:
-    return Origin(table.folder, reading.download)
-
-
-def parse_rows(table: Table, columns: Columns, origin: Origin, indices: Sequence[int]) -> Parsed:
+def parse_rows(
+    table: Table, columns: Columns, origin: Origin, indices: Sequence[int]
+) -> tuple[dict[int, Inputs], list[Broken]]:
+    """Returns the sound rows among `indices`, by their index in the table, and the broken cells of the others."""
     sources = [
         (spec.name, found, encoder, _cells(table, found, spec, encoder))
         for spec, encoder in columns
         if (found := match_column(spec.name, table.columns)) is not None
     ]
-    parsed = Parsed()
+    rows, broken = dict[int, Inputs](), list[Broken]()
     with progress("Checking rows", len(indices)) as advance:
         for index in indices:
-            row, faults = {}, len(parsed.broken)
+            row, faults = {}, {}
             for name, found, encoder, cells in sources:
                 try:
                     if isinstance(cells[index], Ambiguous):
@@ -78,19 +71,19 @@ def parse_rows(table: Table, columns: Columns, origin: Origin, indices: Sequence
                         _check_size(cells[index], encoder, origin.limits)
                         row[name] = encoder.parse(cells[index], origin)
                 except ValueError as error:
-                    message = f"{table.where(index, found)}: {str(error).rstrip('.')}."
-                    parsed.broken.append(Broken(table.number(index), found, message))
+                    faults[found] = str(error).rstrip(".")
                 except Exception as error:  # A fault in a user's encoder keeps its traceback.
                     if origin.base is not None or not isinstance(error, TypeError | AttributeError | LookupError):
                         error.add_note(f"While parsing {table.where(index, found)}.")
                         raise
                     # A request's cell may be of a type that the encoder never met in a table.
-                    message = f"{table.where(index, found)}: its encoder cannot take it ({first_line(error)})."
-                    parsed.broken.append(Broken(table.number(index), found, message))
-            if len(parsed.broken) == faults:
-                parsed.rows[index] = row
+                    faults[found] = f"its encoder cannot take it ({first_line(error)})"
+            for column, fault in faults.items():
+                broken.append(Broken(table.number(index), column, f"{table.where(index, column)}: {fault}."))
+            if not faults:
+                rows[index] = row
             advance()
-    return parsed
+    return rows, broken
 
 
 def _check_size(cell: Any, encoder: Encoder, limits: Limits) -> None:
@@ -162,12 +155,12 @@ def parse_examples(
         references = target_texts(chunk, target, strip)
         usable = [index for index, texts in enumerate(references) if texts]
         blank = [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
-        parsed = parse_rows(chunk, columns, origin_of(chunk, reading), usable)
-        labelled.broken += parsed.broken
+        rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), usable)
+        labelled.broken += broken
         labelled.rows += len(usable) + len(blank)
         labelled.blank += len(blank)
         labelled.first_blank = labelled.first_blank or (chunk.where(blank[0]) if blank else "")
-        for index, row in parsed.rows.items():
+        for index, row in rows.items():
             yield Example(row, references[index], chunk.where(index), group and _group_of(chunk.rows[index].get(group)))
 
     labelled.examples = collect(table, parse)

@@ -89,10 +89,10 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
     limits = Limits(settings.max_characters, settings.max_numbers, settings.max_pixels, settings.max_seconds)
     with quiet():
         check_columns(table, model.columns, ())
-        parsed = parse_rows(table, model.columns, Origin(None, limits=limits), [0])
-    if parsed.broken:
-        raise GraftError(parsed.broken[0].message)
-    row = parsed.rows[0]
+        rows, broken = parse_rows(table, model.columns, Origin(None, limits=limits), [0])
+    if broken:
+        raise GraftError(broken[0].message)
+    row = rows[0]
     filled = [(spec.name, encoder, [row[spec.name]]) for spec, encoder in model.columns if spec.name in row]
     counts = [encoder.expected_vector_count(cell) for _, encoder, cell in filled if encoder.projects]
     vectors = check_vector_count(round(sum(filter(None, counts))), settings)

@@ -11,7 +11,7 @@ from graftlm.core.console import warn
 from graftlm.core.errors import GraftError, choices
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split
 from graftlm.data.numbers import decimal_mark
-from graftlm.data.schema import InputColumn, Schema, choose_schema, named_columns
+from graftlm.data.schema import Schema, choose_schema, named_columns
 from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
 from graftlm.inference.rows import check_columns
@@ -92,37 +92,31 @@ def _inherit_schema(base: SavedModel, table: Table, settings: TrainSettings) -> 
     if taken := next((spec.name for spec in base.spec.columns if match_column(spec.name, [target, *ignored])), None):
         raise GraftError(f"{taken!r} is an input of the model in --from, so it cannot be the target or ignored.")
     check_columns(table, base.columns(), [*base.spec.other_columns, *ignored, target, group or target])
-    inputs = [InputColumn(spec.name, spec.kind, "as in the model") for spec in base.spec.columns]
+    inputs = {spec.name: (spec.kind, "as in the model") for spec in base.spec.columns}
     return Schema(target, group or None, inputs, {})
 
 
 def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
-    names = [column.name for column in schema.inputs]
     by_column = {}
     for name, options in settings.columns.items():
-        if (found := match_column(name, names)) is None:
-            raise GraftError(f"The setting columns.{name} names no input column. {choices(name, names)}")
+        if (found := match_column(name, list(schema.inputs))) is None:
+            raise GraftError(f"The setting columns.{name} names no input column. {choices(name, schema.inputs)}")
         by_column[found] = options
     for kind, options in settings.kinds.items():
         if unknown := sorted(options.keys() - encoders[kind].Options.model_fields.keys()):
             encoders[kind].Options.parse({unknown[0]: options[unknown[0]]}, f"kinds.{kind}.")
     specs = []
-    for column in schema.inputs:
-        options = settings.kinds.get(column.kind, {}) | by_column.get(column.name, {})
-        options |= _as_text(column, settings)
-        mark = decimal_mark(table.cells(column.name)) if encoders[column.kind].values_are == "number" else None
-        specs.append(ColumnSpec(name=column.name, kind=column.kind, options=options, decimal_mark=mark))
+    for name, (kind, _) in schema.inputs.items():
+        options = settings.kinds.get(kind, {}) | by_column.get(name, {})
+        options |= _as_text(name, kind) if settings.as_text else {}
+        mark = decimal_mark(table.cells(name)) if encoders[kind].values_are == "number" else None
+        specs.append(ColumnSpec(name=name, kind=kind, options=options, decimal_mark=mark))
     return specs
 
 
-def _as_text(column: InputColumn, settings: TrainSettings) -> dict[str, Any]:
-    """Returns the options that turn a column's vectors off, if the user asked for text alone."""
-    if not settings.as_text:
-        return {}
-    kind = encoders[column.kind]
-    if not kind.has_text_form:
-        raise GraftError(
-            f"--as-text cannot spell the {column.kind} column {column.name!r}. Drop the flag or the column."
-        )
+def _as_text(column: str, kind: str) -> dict[str, Any]:
+    """Returns the options that turn a column's vectors off."""
+    if not encoders[kind].has_text_form:
+        raise GraftError(f"--as-text cannot spell the {kind} column {column!r}. Drop the flag or the column.")
     wanted = {"read": True, "project": False, "model": None}
-    return {key: value for key, value in wanted.items() if key in kind.Options.model_fields}
+    return {key: value for key, value in wanted.items() if key in encoders[kind].Options.model_fields}

@@ -160,8 +160,8 @@ def _save(trained: Trained, out: Path, overwrite: bool) -> None:
 
 def _print_plan(plan: Plan, device: torch.device) -> None:
     dataset, settings, schedule, processes = plan.dataset, plan.settings, plan.schedule, plan.distributed.world_size
-    for column in dataset.schema.inputs:
-        note(f"Input {column.name!r}: {column.kind} ({column.reason})")
+    for name, (kind, reason) in dataset.schema.inputs.items():
+        note(f"Input {name!r}: {kind} ({reason})")
     left_out = dataset.schema.left_out
     for reason in dict.fromkeys(left_out.values()):
         names = ", ".join(repr(name) for name in left_out if left_out[name] == reason)

@@ -9,10 +9,11 @@ import numpy as np
 
 from graftlm.core.cells import Inputs
 from graftlm.core.console import note
-from graftlm.data.batches import shuffled_batches
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.training.augment import Renamer
 from graftlm.training.plan import Plan
+
+POOL = 8  # This many batches are sorted by length together, which cuts padding and still keeps the batches mixed.
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,11 @@ def batches(plan: Plan, step: int = 0) -> Iterator[list[TrainSample]]:
             rng = random.Random(f"{settings.seed} {step}")
             yield [draw(index, rng) for index in batch]
         skip = 0
+
+
+def shuffled_batches(lengths: np.ndarray, size: int, generator: np.random.Generator, skip: int) -> Iterator[list[int]]:
+    """Yields one epoch's batches of row indices, without the first `skip`. Only one batch can be short."""
+    order = generator.permutation(len(lengths))
+    for batch in generator.permutation(-(-len(order) // size))[skip:]:
+        pool = order[batch // POOL * POOL * size :][: POOL * size]
+        yield pool[np.argsort(lengths[pool], kind="stable")][batch % POOL * size :][:size].tolist()

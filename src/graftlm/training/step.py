@@ -10,8 +10,8 @@ import torch
 
 from graftlm.core.cells import fingerprint
 from graftlm.core.console import warn
+from graftlm.core.encoded import fill
 from graftlm.core.hardware import autocast, is_out_of_memory
-from graftlm.data.batches import fill
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
 from graftlm.training.objective import Objective

@@ -5,9 +5,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from media_samples import image_bytes, noise
 
-from graftlm.core.cells import Origin
+from graftlm.core.cells import Origin, digest_of
 from graftlm.data.media import files
-from graftlm.data.media.cache import digest_of, has_entry
+from graftlm.data.media.cache import has_entry
 from graftlm.data.media.pictures import parse_pictures
 
 PICTURE = image_bytes(noise())

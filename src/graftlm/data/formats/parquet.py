@@ -38,10 +38,8 @@ def _open(source: Source) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]
         try:
             parquet = pq.ParquetFile(seekable, buffer_size=2**16, pre_buffer=False)
             size = sum(parquet.metadata.row_group(index).total_byte_size for index in range(parquet.num_row_groups))
-            yield (
-                parquet.schema_arrow,
-                parquet.iter_batches(batch_size(parquet.metadata.num_rows, size), use_threads=False),
-            )
+            rows_per_batch = batch_size(parquet.metadata.num_rows, size)
+            yield parquet.schema_arrow, parquet.iter_batches(rows_per_batch, use_threads=False)
         except GraftError:
             raise
         except (pa.ArrowException, OSError, ValueError) as error:

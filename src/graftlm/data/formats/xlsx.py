@@ -20,7 +20,7 @@ from openpyxl.utils import coordinate_to_tuple, get_column_letter
 from graftlm.core.errors import GraftError, choices, first_line
 from graftlm.data.formats.base import Format, register, supported
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
-from graftlm.data.output import Output, UnfitCell, as_text, plain
+from graftlm.data.output import Output, as_text, plain
 from graftlm.data.source import Source
 from graftlm.data.table import EMPTY, Row, Table, match_column
 
@@ -215,7 +215,7 @@ def _stored(cell: Any) -> tuple[str, str]:
         return "n", str(cell)
     text = as_text(cell)
     if (length := len(text.encode("utf-16-le")) // 2) > MAX_CHARACTERS:
-        raise UnfitCell(f"the cell has {length:,} characters, but xlsx holds {MAX_CHARACTERS:,}. {_OTHER_FORMAT}")
+        raise ValueError(f"the cell has {length:,} characters, but xlsx holds {MAX_CHARACTERS:,}. {_OTHER_FORMAT}")
     return "s", _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
 
 

@@ -4,7 +4,6 @@ Each entry is a file that starts with its checksum. diskcache would notice no da
 folder, and would need working locks in a folder that several machines share.
 """
 
-import hashlib
 import os
 import uuid
 import zlib
@@ -15,10 +14,6 @@ from graftlm.core.console import warn
 from graftlm.core.paths import cache_folder
 
 _warned: set[Path] = set()
-
-
-def digest_of(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
 def write_entry(section: str, key: str, data: bytes) -> bool:

@@ -15,10 +15,10 @@ from typing import Any
 
 import httpx
 
-from graftlm.core.cells import Origin, listed_texts
+from graftlm.core.cells import Origin, digest_of, listed_texts
 from graftlm.core.console import shorten
 from graftlm.core.errors import GraftError, first_line
-from graftlm.data.media.cache import digest_of, read_entry, remove_entry, write_entry
+from graftlm.data.media.cache import read_entry, remove_entry, write_entry
 
 BYTES = (bytes, bytearray, memoryview)
 SILENCE_SECONDS = 30

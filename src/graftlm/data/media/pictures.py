@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from graftlm.core.cells import Origin, is_empty
+from graftlm.core.cells import Origin, digest_of, is_empty
 from graftlm.core.errors import first_line
 from graftlm.data.media.arrays import as_array
-from graftlm.data.media.cache import digest_of
 from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
 
 # Pillow would also hand an EPS file to Ghostscript, which is not safe for files from anywhere.

@@ -113,7 +113,7 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
     shuffled = random.Random(settings.seed).sample(dataset.train, len(dataset.train))
     if (most := max(axes["rows"], default=0)) > len(shuffled):
         raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
-    inputs = [f"{column.name}:{column.kind}" for column in dataset.schema.inputs]
+    inputs = [f"{name}:{kind}" for name, (kind, _) in dataset.schema.inputs.items()]
     pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
     pinned |= {"valid_share": 0, "summary_rows": 0}
     lms, seeds, runs = list(map(str, axes["lm"] or [settings.lm])), axes["seeds"] or [settings.seed], []

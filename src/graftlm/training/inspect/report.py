@@ -80,13 +80,13 @@ def _export(plan: Plan) -> dict[str, Any]:
 def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
     rows = inputs_of(dataset.labelled.examples)
     described = {}
-    for column, (_, encoder) in zip(dataset.schema.inputs, dataset.columns, strict=True):
-        values = filled(column.name, rows)
+    for spec, encoder in dataset.columns:
+        values = filled(spec.name, rows)
         facts = encoder.describe(values) if values else {}
         if values and (count := encoder.expected_vector_count(values)) is not None:
             facts = facts | {"slots": count}
-        empty = len(rows) - len(values)
-        described[column.name] = {"kind": column.kind, "reason": column.reason, "empty": empty} | facts
+        kind, reason = dataset.schema.inputs[spec.name]
+        described[spec.name] = {"kind": kind, "reason": reason, "empty": len(rows) - len(values)} | facts
     return described
 
 

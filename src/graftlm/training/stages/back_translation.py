@@ -9,7 +9,7 @@ from typing import Any
 
 from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
-from graftlm.core.cells import SYNTHETIC, Inputs, is_empty
+from graftlm.core.cells import SYNTHETIC, Inputs, Origin, is_empty
 from graftlm.core.console import note, shorten, warn
 from graftlm.core.errors import GraftError
 from graftlm.data.examples import Example
@@ -20,7 +20,7 @@ from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, origin_of, parse_rows, report_broken
+from graftlm.model.parsing import open_table, parse_rows, report_broken
 from graftlm.model.preprocessor import TokenizedExample
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import Plan, make_plan
@@ -55,9 +55,9 @@ def read_unpaired(data: Any, plan: Plan) -> Unpaired | None:
         table = open_table([{target: text} for text in data] if plain else data, settings, [target])
     by_row = target_texts(table, table.find(target), settings.strip_html)
     blank = [index for index, texts in enumerate(by_row) if not texts]
-    parsed = parse_rows(table, dataset.columns, origin_of(table, settings), blank)
-    report_broken(parsed.broken, settings.skip_broken)
-    sources = [row for row in parsed.rows.values() if row]
+    rows, broken = parse_rows(table, dataset.columns, Origin(table.folder, settings.download), blank)
+    report_broken(broken, settings.skip_broken)
+    sources = [row for row in rows.values() if row]
     inputs = [found for name in dataset.columns.names if (found := match_column(name, table.columns))]
     has_inputs = [not all(is_empty(row.get(name)) for name in inputs) for row in table.rows]
     if paired := [index for index, texts in enumerate(by_row) if texts and has_inputs[index]]:
