@@ -142,7 +142,7 @@ def run(data: Path, trial: Trial, split: str) -> dict[str, Any]:
         model._model.method.selector = None
         record["score_without_selection"] = overlap(metric, texts_of(model, inputs, **trial.decoding), references)
     shown = [[" | ".join(filter(None, row.values()))[:120], text] for row, text in zip(inputs[:4], texts, strict=False)]
-    record |= {"decoding": model.decoding | trial.decoding, "stages": model._record["stages"], "samples": shown}
+    record |= {"decoding": model.decoding | trial.decoding, "stages": model._model.record["stages"], "samples": shown}
     return record | {"distinct_texts": len(set(texts)), "training_seconds": seconds, "threads": torch.get_num_threads()}
 
 

@@ -50,8 +50,8 @@ def train(
         folder = None if out is None else user_path(out)
         if resume and not folder:
             raise GraftError("resume needs out, the folder of the unfinished run.")
-        trained = run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
-    return Generator(trained.runtime, trained.record, trained.self_contained)
+        runtime = run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
+    return Generator(runtime)
 
 
 def load(
@@ -69,8 +69,8 @@ def load(
     if dtype not in (None, *get_args(Dtype)):
         raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
     running = Running.parse({"quantize": quantize, "engine": engine})
-    model, manifest = load_model(find_model(folder), choose_device(device), dtype)
-    return Generator(Runtime.of(model, running), manifest.get("training", {}), manifest.get("self_contained", False))
+    model = load_model(find_model(folder), choose_device(device), dtype)
+    return Generator(Runtime.of(model, running))
 
 
 def inspect(

@@ -41,9 +41,8 @@ class Generator:
     processes of `torchrun` or `accelerate launch` share the rows of `generate` and `evaluate`. Each gets all results.
     """
 
-    def __init__(self, runtime: Runtime, record: dict[str, Any], self_contained: bool) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._model = runtime, runtime.model
-        self._record, self._self_contained = record, self_contained
 
     @property
     def target(self) -> str:
@@ -159,15 +158,15 @@ class Generator:
                 warn(message)
             try:
                 if report is not None and not runtime.distributed.rank:
-                    write_page(Path(report), evaluation_page(self._runtime, self._record, examples, scores))
+                    write_page(Path(report), evaluation_page(self._runtime, examples, scores))
             except GraftError as error:  # The scores took long, and are still good.
                 warn(f"The report was not written. {error}")
         return dict(scores)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""
-        whole = self._self_contained if self_contained is None else self_contained
-        save_model(self._model, self._record, user_path(out), overwrite, whole)
+        whole = self._model.self_contained if self_contained is None else self_contained
+        save_model(self._model, user_path(out), overwrite, whole)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Writes a model whose inputs are all read as a plain transformers folder, with its prompt template."""

@@ -116,7 +116,7 @@ def test_the_floor_without_inputs_is_validated_without_them(lm, tmp_path):
     rows = [{"x": [i % 2, i], "text": row["text"]} for i, row in enumerate(ROWS)]
     held = {"valid": rows[:4], "test": rows[:4]}
     floor = graftlm.compare(rows[4:], "text", out=tmp_path, lm=lm, method="psa", **held, **QUICK)["runs"][1]
-    history = graftlm.load(tmp_path / floor["folder"] / "model")._record["stages"][0]["history"]
+    history = graftlm.load(tmp_path / floor["folder"] / "model")._model.record["stages"][0]["history"]
     assert np.exp(min(point["valid_loss"] for point in history)) == pytest.approx(
         floor["metrics"]["perplexity"], rel=1e-4
     )

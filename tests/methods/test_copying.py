@@ -96,7 +96,7 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     with torch.no_grad():
         chosen = tagged._model.method.selector(source)[0].sigmoid() > 0.15
     assert tagged._model.template.text(torch.tensor(source.bodies[0])[chosen].tolist()) == "green"
-    assert [stage["train"] for stage in tagged._record["stages"]] == ["", "selector"]
+    assert [stage["train"] for stage in tagged._model.record["stages"]] == ["", "selector"]
     assert_equal(tagged.score(rows[0], "red").logprob, plain.score(rows[0], "red").logprob)
 
 

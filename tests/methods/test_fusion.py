@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.config.decoding import Decoding
-from graftlm.storage.checkpoints import Checkpoint
 from graftlm.training.checkpointer import Checkpointer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.trainer import Trainer
@@ -30,7 +29,7 @@ def test_the_lm_sees_no_input_and_enters_with_its_weight(lm):
 
 def test_the_weight_is_chosen_on_validation_data_and_the_lm_never_changes(lm):
     model = train(COLOURS, lm, "shallow-fusion", valid=COLOURS[:2], lm_weight=None, steps=20)
-    losses = dict(model._record["stages"][1]["losses"])
+    losses = dict(model._model.record["stages"][1]["losses"])
     assert len(set(losses.values())) > 1
     assert_equal(model._model.method.lm_weight.item(), min(losses, key=losses.get))
     assert_equal(model._model.lm.model.state_dict(), AutoModelForCausalLM.from_pretrained(lm).state_dict())
@@ -89,7 +88,7 @@ def test_deep_fusion_starts_as_the_conditional_model(lm):
 def test_deep_fusion_trains_only_its_joint_layer_at_the_end(lm):
     model, plan, _ = prepare(COLOURS, lm, "deep-fusion", steps=3)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    Trainer(model, model.method_spec.stages[1], plan, CrossEntropy()).fit(Checkpointer(Checkpoint(None, {})))
+    Trainer(model, model.method_spec.stages[1], plan, CrossEntropy()).fit(Checkpointer(None, {}))
     changed = {name.rsplit(".", 1)[0] for name, w in model.state_dict().items() if not torch.equal(w, before[name])}
     assert changed == {"method.joint.gate", "method.joint.output"}
     assert all(weight.requires_grad for weight in model.method.conditional.parameters())

@@ -89,7 +89,7 @@ def test_rare_source_tokens_share_a_class(lm):
 def test_free_weights_are_tuned_on_validation_data_and_given_ones_stay(lm):
     free = {"channel_weight": None, "length_weight": None, "lm_weight": 0.25, "tuning_metric": "rouge1"}
     model = train(WORDS * 2, lm, "noisy-channel", valid=WORDS * 6, steps=14, candidates=8, input="note:text", **free)
-    tuned = model._record["stages"][2]
+    tuned = model._model.record["stages"][2]
     assert tuned["weights"]["lm_weight"] == 0.25
     assert list(tuned["weights"].values()) == model._model.method.weights.tolist()
     assert model.evaluate(WORDS, metric="rouge1")["metrics"]["rouge1"] == pytest.approx(tuned["score"])

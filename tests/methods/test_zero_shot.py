@@ -63,7 +63,7 @@ def test_the_cue_found_is_that_of_an_exhaustive_loop(lm, tmp_path):
     settings = {"cue_search": True, "cue": "a", "cues": ["b", "c"], "input": "note:text"}
     train(ROWS, lm, "zero-shot", cue_swaps=10**6, out=tmp_path, **settings)
     assert graftlm.load(tmp_path)._model.method.cue[:2].tolist() == [cues[losses.argmin()], -1]
-    listed = train(ROWS, lm, "zero-shot", cue_swaps=0, **settings)._record["stages"][0]
+    listed = train(ROWS, lm, "zero-shot", cue_swaps=0, **settings)._model.record["stages"][0]
     assert listed["cue"] == min("abc", key=lambda cue: losses[cues.index(tokenizer.encode(cue)[0])])
 
 

@@ -19,7 +19,7 @@ def test_the_card_describes_the_model_and_an_edited_one_stays(lm, tmp_path):
     card = ModelCard.load(out / "README.md")
     assert (card.data.library_name, card.data.base_model) == ("graftlm", None)
     assert "- `` <b>`a` # b ``: text" in card.text
-    assert f"{model._record['stages'][0]['history'][0]['valid_loss']:.3f}" in card.text
+    assert f"{model._model.record['stages'][0]['history'][0]['valid_loss']:.3f}" in card.text
     assert not any(word in card.text for word in ("secret", "hidden", lm))
     train(rows, lm, out=out, steps=1, overwrite=True)
     text = (out / "README.md").read_text()

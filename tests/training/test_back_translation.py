@@ -94,7 +94,7 @@ def test_unusable_inputs_are_counted(lm, watched, capsys):
 @pytest.mark.parametrize("method", TRAINED)
 def test_every_trained_method_back_translates(lm, method):
     model = train(COLOURS, lm, method, unpaired=["apple", "sky"], steps=40, decoding={"beams": 1})
-    assert model._record["stages"][0]["back_translated"] == 2
+    assert model._model.record["stages"][0]["back_translated"] == 2
     assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 
 

@@ -11,7 +11,6 @@ from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
-from graftlm.storage import checkpoints
 from graftlm.training import checkpointer, run
 from graftlm.training.trainer import Trainer
 
@@ -45,7 +44,7 @@ def crash():
 
 def same(resumed, whole):
     torch.testing.assert_close(resumed._model.state_dict(), whole._model.state_dict(), atol=0, rtol=0)
-    assert resumed._record["stages"] == whole._record["stages"]
+    assert resumed._model.record["stages"] == whole._model.record["stages"]
 
 
 @pytest.mark.parametrize("stop", [3, 4, 7, 10], ids=["inside an epoch", "at its end", "after the best", "at the last"])
@@ -61,22 +60,22 @@ def test_ctrl_c_saves_and_resuming_is_exact(gpt2, tmp_path, monkeypatch, stop, s
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     calls = at_step(monkeypatch, 0, None)
     same(train(ROWS, gpt2, out=tmp_path / "run", resume=True, **settings), whole)
-    assert next(calls) - 1 == 10 * len(whole._record["stages"]) - stop
+    assert next(calls) - 1 == 10 * len(whole._model.record["stages"]) - stop
 
 
 @pytest.mark.parametrize(("resume", "advice"), [(False, "with --resume"), (True, "again")])
 def test_the_time_before_a_stop_counts(gpt2, tmp_path, monkeypatch, capsys, resume, advice):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoints.Checkpoint, "seconds", 1e6)
+        patch.setattr(checkpointer.Checkpointer, "seconds", 1e6)
         at_step(patch, 3, lambda: os.kill(os.getpid(), signal.SIGINT))
         train(ROWS, gpt2, out=tmp_path, resume=resume, quiet=False, **RUN)
     assert f"the same command {advice} to go on" in capsys.readouterr().err
-    assert train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)._record["seconds"] > 1e6
+    assert train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)._model.record["seconds"] > 1e6
 
 
 def test_the_best_weights_of_before_the_stop_are_kept(gpt2, tmp_path, monkeypatch):
     whole = train(ROWS, gpt2, **RUN)
-    assert min(whole._record["stages"][0]["history"], key=lambda entry: entry["valid_loss"])["step"] < 7
+    assert min(whole._model.record["stages"][0]["history"], key=lambda entry: entry["valid_loss"])["step"] < 7
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         at_step(patch, 7, lambda: os.kill(os.getpid(), signal.SIGTERM))
         train(ROWS, gpt2, out=tmp_path / "run", **RUN)
@@ -111,7 +110,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, tmp
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-        at_step(patch, 3, lambda: patch.setattr(checkpoints, "write_tensors", full))
+        at_step(patch, 3, lambda: patch.setattr(checkpointer, "write_tensors", full))
         at_step(patch, 8, crash)
         train(ROWS, gpt2, out=tmp_path, checkpoint_every=2, **RUN)
     assert capsys.readouterr().err.count("No space left") == 2

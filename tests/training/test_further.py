@@ -48,7 +48,7 @@ def test_it_starts_from_the_models_own_weights_and_scales(lm, tiny_encoder, tmp_
     # A new label starts where the unknown one was. A fusion's later stage starts again from the earlier one's result.
     for before, after in zip(*(model.score(asked, ["red", "sky"]) for model in (old, new)), strict=True):
         assert after.logprob == pytest.approx(before.logprob, abs=1e-4)
-    assert new._self_contained == old._self_contained
+    assert new._model.self_contained == old._model.self_contained
 
 
 def test_one_config_serves_every_generation_and_limits_hold(lm, tmp_path):

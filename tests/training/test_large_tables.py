@@ -107,7 +107,7 @@ def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache
         def tokenised():
             calls.clear()
             model = train(path, lm, **settings)
-            return len(calls) > 350, model._record["stages"] == whole._record["stages"]
+            return len(calls) > 350, model._model.record["stages"] == whole._model.record["stages"]
 
         assert tokenised() == (False, True)
         for file in cache.glob("tokens/*/target_ids"):

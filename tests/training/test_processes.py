@@ -38,7 +38,7 @@ def weights(model):
 def test_two_processes_give_the_weights_of_one(work, lm, name):
     alone, together = train(ROWS, lm, **USUAL | CASES[name]), graftlm.load(work / name)
     torch.testing.assert_close(weights(together), weights(alone), atol=1e-5, rtol=0)
-    for ours, theirs in zip(*(model._record["stages"][0]["history"] for model in (alone, together)), strict=True):
+    for ours, theirs in zip(*(model._model.record["stages"][0]["history"] for model in (alone, together)), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-5)
     before = weights(train(ROWS, lm, **USUAL | CASES[name] | {"lr": 1e-12, "new_lr": 1e-12, "epochs": 1}))
     assert max((weight - before[key]).abs().max() for key, weight in weights(alone).items()) > 1e-3

@@ -41,7 +41,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_and_repeats_no_stage(lm, meth
     resumed = train(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
     assert len(calls) == 1
     assert_equal(resumed._model.state_dict(), whole._model.state_dict())
-    assert resumed._record["stages"] == whole._record["stages"]
+    assert resumed._model.record["stages"] == whole._model.record["stages"]
     assert sorted(path.name[:15] for path in tmp_path.iterdir()) == ["README.md", "graftlm-weights", "graftlm.json"]
     again = train(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
     assert len(calls) == 1

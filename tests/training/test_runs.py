@@ -105,7 +105,7 @@ def test_quoted_names_are_sometimes_made_up_in_cell_and_target_alike(lm):
 def test_training_stops_early_and_keeps_the_best_weights(lm, capsys):
     contrary = [{"colour": "red", "text": "sky"}, {"colour": "blue", "text": "apple"}]
     model = train(COLOURS, lm, valid=contrary, steps=300, validate_every=5, quiet=False, summary_rows=100)
-    losses = [entry["valid_loss"] for entry in model._record["stages"][0]["history"]]
+    losses = [entry["valid_loss"] for entry in model._model.record["stages"][0]["history"]]
     assert len(losses) < 60
     assert min(losses) < losses[-1]
     scores = model.score(contrary, ["sky", "apple"])
@@ -163,5 +163,5 @@ def test_the_caller_may_still_choose_accelerates_precision(lm):
 
 
 def test_float16s_first_overflows_cost_no_step(lm):
-    history = train(COLOURS, lm, steps=1, precision="float16")._record["stages"][0]["history"]
+    history = train(COLOURS, lm, steps=1, precision="float16")._model.record["stages"][0]["history"]
     assert history[0]["train_loss"] > 0

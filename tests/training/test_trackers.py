@@ -20,7 +20,7 @@ def test_tensorboard_gets_every_stage(lm, tmp_path):
     found = sorted(
         (own.step, own.value) for tag in events.Tags()["scalars"] if "valid" in tag for own in events.Scalars(tag)
     )
-    wanted = [entry["valid_loss"] for stage in model._record["stages"] for entry in stage["history"]]
+    wanted = [entry["valid_loss"] for stage in model._model.record["stages"] for entry in stage["history"]]
     assert ([step for step, _ in found], [loss for _, loss in found]) == ([2, 4, 6, 8], pytest.approx(wanted))
     assert not PartialState._shared_state
 

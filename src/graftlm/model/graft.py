@@ -74,6 +74,8 @@ class Graft(nn.Module):
         )
         self.method = kind(self.lm, options, input_spec)
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context)
+        self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.
+        self.self_contained = False  # Whether saving copies the frozen pretrained weights too, by default.
         self.to(device).eval()
 
     @property
@@ -137,3 +139,9 @@ class Graft(nn.Module):
                 taken.add(id(tensor))
                 state[name] = tensor
         return state
+
+    def trainable_state_dict(self) -> dict[str, Tensor]:
+        """Returns every tensor that training may change, each under one name."""
+        trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        names = {tensor: name for name, tensor in (self.adapter_state_dict() | trained).items()}
+        return {name: tensor for tensor, name in names.items()}

@@ -75,7 +75,7 @@ def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
 def load_models(folders: dict[str, Folder], running: Running) -> Models:
     models, shared, device = Models(), Shared(), choose_device(running.device)
     for name, folder in folders.items():
-        model = load_model(find_model(folder), device, running.dtype, shared)[0]
+        model = load_model(find_model(folder), device, running.dtype, shared)
         obstacle = model.method_spec.why_not_lm_only
         backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
         for part in model.pretrained().values():

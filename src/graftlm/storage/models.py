@@ -26,8 +26,7 @@ GRAFT_WEIGHTS = "graft.safetensors"
 T = TypeVar("T")
 
 
-def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bool, self_contained: bool) -> None:
-    """`record` says how the model was trained. --resume and --from read it, and loading does not."""
+def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool) -> None:
     if bad := next((name for name, w in model.named_parameters() if w.requires_grad and not w.isfinite().all()), None):
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
 
@@ -42,7 +41,7 @@ def save_model(model: Graft, record: dict[str, Any], folder: Path, overwrite: bo
 
     spec = model.spec.model_dump() | {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
-    manifest |= {"training": record}
+    manifest |= {"training": model.record}
     with locked(folder):
         check_destination(folder, overwrite)
         commit(folder, manifest, fill)
@@ -129,15 +128,20 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         raise damaged(path, first_line(error)) from error
 
 
+def load_trainable_state(model: Graft, path: Path) -> None:
+    saved = read_tensors(path)
+    for name, weight in model.trainable_state_dict().items():
+        if name not in saved or saved[name].shape != weight.shape:
+            raise damaged(path, f"its tensor {name} is missing or does not fit the model")
+        weight.data.copy_(saved[name])
+
+
 def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
     save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
 
 
 @torch.inference_mode(False)
-def load_model(
-    folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None
-) -> tuple[Graft, dict[str, Any]]:
-    """Returns the model and its folder's manifest."""
+def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None) -> Graft:
     stored, shared = SavedModel.open(folder), shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
@@ -146,4 +150,6 @@ def load_model(
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
-    return model, stored.manifest
+    model.record = stored.manifest.get("training", {})
+    model.self_contained = stored.manifest.get("self_contained", False)
+    return model

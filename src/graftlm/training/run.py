@@ -27,15 +27,15 @@ from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.evaluation.report import BASIC, summarise
 from graftlm.inference.backend import Runtime
 from graftlm.methods.base import Method
-from graftlm.storage.checkpoints import Checkpoint, require_same_run
-from graftlm.storage.folder import check_run_destination, is_finished, locked, read_manifest
+from graftlm.model.graft import Graft
+from graftlm.storage.folder import CHECKPOINT, check_run_destination, is_finished, locked, read_manifest
 from graftlm.storage.models import load_model, save_model
-from graftlm.training.checkpointer import Checkpointer, DeferredSignals
+from graftlm.training.checkpointer import Checkpointer, require_same_run
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
-from graftlm.training.trackers import check_trackers, tracking
+from graftlm.training.trackers import check_trackers
 
 # These settings may change when a run resumes.
 FREE_ON_RESUME = {
@@ -55,16 +55,9 @@ class Destination:
     resume: bool
 
 
-@dataclass(frozen=True)
-class Trained:
-    runtime: Runtime
-    record: dict[str, Any]  # How the model was trained, as its folder stores it.
-    self_contained: bool
-
-
 def run_training(
     data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: Destination
-) -> Trained:
+) -> Runtime:
     device, folder = choose_device(settings.device), out.folder
     check_trackers(settings)
     distributed = init_distributed(device)
@@ -82,21 +75,22 @@ def run_training(
         distributed.require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
         if folder and out.resume and not out.overwrite and distributed.on_main_process(partial(is_finished, folder)):
             return _load_finished(folder, run, plan, device)
-        checkpoint = Checkpoint.inside(folder, run, out.resume, distributed)
+        inside = folder and folder / CHECKPOINT
+        checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
+        checkpointer.begin_run()
         _print_plan(plan, device)
-        with DeferredSignals() as signals:
-            with tracking(settings, folder, distributed) as trackers:
-                checkpointer = Checkpointer(checkpoint, settings.checkpoint_every, signals, trackers, out.resume)
-                trained = _train(plan, unpaired_rows, device, checkpointer)
+        with checkpointer.signals:
+            with checkpointer.trackers.tracking(settings, folder, distributed):
+                runtime = _train(plan, unpaired_rows, device, checkpointer)
             if folder:
-                distributed.on_main_process(lambda: _save(trained, folder, out.overwrite or out.resume))
-                checkpoint.remove()
+                distributed.on_main_process(lambda: _save(runtime.model, folder, out.overwrite or out.resume))
+                checkpointer.remove()
         if settings.summary_rows:
-            _print_scores(replace(trained.runtime, distributed=distributed), dataset, settings.summary_rows)
-    return trained
+            _print_scores(replace(runtime, distributed=distributed), dataset, settings.summary_rows)
+    return runtime
 
 
-def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer) -> Trained:
+def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer) -> Runtime:
     settings = plan.settings
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
@@ -105,16 +99,17 @@ def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpoi
     if model.lm.tuned and settings.dtype != "auto":
         for weight in model.lm.parameters():
             weight.data = weight.data.to(getattr(torch, settings.dtype))
-    record = {
+    model.self_contained = settings.self_contained
+    model.record = {
         "settings": json.loads(json.dumps(settings.model_dump(), default=str)),
         "schedule": asdict(plan.schedule),
         "stages": stages,
-        "run": checkpointer.checkpoint.run,
-        "seconds": checkpointer.checkpoint.seconds,
+        "run": checkpointer.run,
+        "seconds": checkpointer.seconds,
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
     }
-    return Trained(Runtime.of(model, Running()), record, settings.self_contained)
+    return Runtime.of(model, Running())
 
 
 def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:
@@ -130,23 +125,22 @@ def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) ->
     return {"settings": json.loads(json.dumps(settings, default=str)), "data": data, "start": start}
 
 
-def _load_finished(folder: Path, run: dict[str, Any], plan: Plan, device: torch.device) -> Trained:
+def _load_finished(folder: Path, run: dict[str, Any], plan: Plan, device: torch.device) -> Runtime:
     if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
         raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
     # The starting weights are not compared, since the finished run may have overwritten the model in --from.
     require_same_run(stored, {key: run[key] for key in ("settings", "data")}, folder)
     note(f"The run in {folder} is finished, so there is nothing to resume.")
-    model, manifest = load_model(folder, device)
-    self_contained = plan.settings.self_contained or manifest["self_contained"]
-    trained = Trained(Runtime.of(model, Running()), manifest["training"], self_contained)
-    if self_contained and not manifest["self_contained"]:
-        plan.distributed.on_main_process(lambda: _save(trained, folder, overwrite=True))
-    return trained
+    model = load_model(folder, device)
+    if plan.settings.self_contained and not model.self_contained:
+        model.self_contained = True
+        plan.distributed.on_main_process(lambda: _save(model, folder, overwrite=True))
+    return Runtime.of(model, Running())
 
 
-def _save(trained: Trained, out: Path, overwrite: bool) -> None:
+def _save(model: Graft, out: Path, overwrite: bool) -> None:
     """The folder or its disk may have filled up during training. The model then goes to a temporary folder."""
-    save = partial(save_model, trained.runtime.model, trained.record, self_contained=trained.self_contained)
+    save = partial(save_model, model, self_contained=model.self_contained)
     try:
         save(out, overwrite)
     except GraftError as error:

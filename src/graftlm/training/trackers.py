@@ -39,44 +39,43 @@ class Trackers:
                 warn(f"Training goes on without {name}, which failed: {first_line(error)}")
                 del self.live[name]
 
+    @contextmanager
+    def tracking(self, settings: TrainSettings, out: Path | None, distributed: DistributedContext) -> Iterator[None]:
+        if not settings.log_with:
+            yield
+            return
+        from accelerate.state import PartialState
 
-@contextmanager
-def tracking(settings: TrainSettings, out: Path | None, distributed: DistributedContext) -> Iterator[Trackers]:
-    trackers = Trackers()
-    if not settings.log_with:
-        yield trackers
-        return
-    from accelerate.state import PartialState
-
-    was_unset = not PartialState._shared_state  # Trackers need this global state, which a caller may set up later.
-    try:
-        PartialState()
-        distributed.on_main_process(lambda: _start(trackers, settings, out))
-        yield trackers
-    finally:
-        trackers.each(lambda tracker: tracker.finish())
-        if was_unset:
-            PartialState._reset_state()
-
-
-def _start(trackers: Trackers, settings: TrainSettings, out: Path | None) -> None:
-    from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
-
-    run, logs = out.absolute().name if out else time.strftime("%Y%m%d-%H%M%S"), user_path(settings.log_dir)
-    if out and (logs / run).resolve().is_relative_to(out.resolve()):  # A model folder holds only the model.
-        run, logs = f"{run}-logs", out.absolute().parent
-    makers = {
-        "tensorboard": lambda: TensorBoardTracker(run, logs),
-        "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", PROJECT), name=run),
-        "mlflow": lambda: MLflowTracker(PROJECT, run_name=run),
-    }
-    config = settings.model_dump(exclude_none=True)
-    config |= {key: json.dumps(value, default=str) for key, value in config.items() if isinstance(value, list | dict)}
-    for name in settings.log_with:
+        was_unset = not PartialState._shared_state  # Trackers need this global state. A caller may set it up later.
         try:
-            (tracker := makers[name]()).start()
-            trackers.live[name] = tracker
-            tracker.store_init_configuration(config)
-        except Exception as error:  # The services' errors share no base class.
-            advice = "Set it up, or drop it from log_with."
-            raise GraftError(f"Cannot log to {name}: {first_line(error)} {advice}") from error
+            PartialState()
+            distributed.on_main_process(lambda: self._start(settings, out))
+            yield
+        finally:
+            self.each(lambda tracker: tracker.finish())
+            if was_unset:
+                PartialState._reset_state()
+
+    def _start(self, settings: TrainSettings, out: Path | None) -> None:
+        from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
+
+        run, logs = out.absolute().name if out else time.strftime("%Y%m%d-%H%M%S"), user_path(settings.log_dir)
+        if out and (logs / run).resolve().is_relative_to(out.resolve()):  # A model folder holds only the model.
+            run, logs = f"{run}-logs", out.absolute().parent
+        makers = {
+            "tensorboard": lambda: TensorBoardTracker(run, logs),
+            "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", PROJECT), name=run),
+            "mlflow": lambda: MLflowTracker(PROJECT, run_name=run),
+        }
+        config = settings.model_dump(exclude_none=True)
+        config |= {
+            key: json.dumps(value, default=str) for key, value in config.items() if isinstance(value, list | dict)
+        }
+        for name in settings.log_with:
+            try:
+                (tracker := makers[name]()).start()
+                self.live[name] = tracker
+                tracker.store_init_configuration(config)
+            except Exception as error:  # The services' errors share no base class.
+                advice = "Set it up, or drop it from log_with."
+                raise GraftError(f"Cannot log to {name}: {first_line(error)} {advice}") from error

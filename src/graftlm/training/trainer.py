@@ -19,8 +19,7 @@ from graftlm.inference.generate import search
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedExample
-from graftlm.storage.checkpoints import ResumeState, trainable_state
-from graftlm.training.checkpointer import Checkpointer
+from graftlm.training.checkpointer import Checkpointer, ResumeState
 from graftlm.training.objective import Objective
 from graftlm.training.plan import Plan
 from graftlm.training.sampler import batches
@@ -55,7 +54,7 @@ class Trainer:
     def __init__(self, model: Graft, stage: Train, plan: Plan, objective: Objective) -> None:
         self.model, self.part, self.plan = model, stage.part, plan
         self.update, self.state = TrainStep(model, stage, plan, objective), TrainerState()
-        self.tensors = trainable_state(model)  # They are looked up here, since sharding swaps the modules.
+        self.tensors = model.trainable_state_dict()  # They are looked up here, since sharding swaps the modules.
         self.best: dict[str, Tensor] = {}  # Their values at the lowest validation loss.
 
     @property

@@ -27,12 +27,12 @@ from graftlm.model.graft import Graft
 MAX_EXAMPLES, MAX_REFERENCES, MAX_WORDS, MAX_SOURCE_WORDS = 5, 3, 40, 150
 
 
-def evaluation_page(runtime: Runtime, record: dict[str, Any], examples: Sequence[Example], report: Report) -> str:
+def evaluation_page(runtime: Runtime, examples: Sequence[Example], report: Report) -> str:
     def settings(name: str) -> str:
         pairs = (report["settings"].get(name) or {}).items()
         return "; ".join(f"{key}: {value if isinstance(value, str) else json.dumps(value)}" for key, value in pairs)
 
-    stages = [stage for stage in record.get("stages", []) if "history" in stage]
+    stages = [stage for stage in runtime.model.record.get("stages", []) if "history" in stage]
     curves = [(stage["train"], _loss_chart(stage["history"])) for stage in stages]
     values = {"spec": runtime.model.spec, "report": dict(report), "settings": settings, "curves": curves}
     return render("evaluation/pages/evaluation.html", **values, groups=_best_and_worst(runtime, examples, report))

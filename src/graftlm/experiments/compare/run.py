@@ -119,16 +119,16 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
     else:
         settings = dict(run.settings)
         unpaired, destination = settings.pop("unpaired", None), Destination(out, overwrite=False, resume=True)
-        trained = run_training(run.train, plan.valid, unpaired, *parse_settings(settings), destination)
-        model = trained.runtime.model
+        runtime = run_training(run.train, plan.valid, unpaired, *parse_settings(settings), destination)
+        model = runtime.model
         if run.method == NO_INPUT:
             examples = [replace(example, inputs={}) for example in examples]
             names = [name for name in names if name not in ("input_use", "ranking")]
         model.columns.prepare([example.inputs for example in examples])
-        report = evaluate(trained.runtime, examples, names, model.spec.decoding, inputs)
+        report = evaluate(runtime, examples, names, model.spec.decoding, inputs)
         texts = [result.text for result in report.results]
         cost = {
-            "training_seconds": trained.record.get("seconds"),
+            "training_seconds": model.record.get("seconds"),
             "texts_per_second": len(texts) / report.writing_seconds if texts else None,
             "trained_weights": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             "disk_bytes": sum(path.stat().st_size for path in out.rglob("*") if path.is_file()),

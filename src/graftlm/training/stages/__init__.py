@@ -8,7 +8,6 @@ import torch
 from graftlm.core.console import note
 from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
 from graftlm.model.graft import Graft
-from graftlm.storage.checkpoints import trainable_state
 from graftlm.training.checkpointer import Checkpointer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import Plan, build
@@ -25,7 +24,7 @@ def run_stages(
     if unpaired:
         rounds = [(BackTranslate(turn, unpaired), *stages) for turn in range(plan.settings.unpaired_rounds)]
         stages = list(chain.from_iterable(rounds))
-    checkpointer.done, checkpointer.resume_state = checkpointer.checkpoint.restore(model)
+    checkpointer.restore(model)
     done, real_plan = checkpointer.done, plan
     if done:
         note(f"Resuming after stage {len(done)} of {len(stages)}.")
@@ -37,7 +36,7 @@ def run_stages(
                 torch.manual_seed(plan.settings.seed + index)
             done.append(_run(stage, model, real_plan if isinstance(stage, BackTranslate) else plan, checkpointer))
             if save_last or index + 1 < len(stages):
-                checkpointer.checkpoint.save(trainable_state(model), done)
+                checkpointer.save(model.trainable_state_dict())
                 checkpointer.signals.release()
         if isinstance(stage, BackTranslate):
             plan = with_synthetic(real_plan, done[index]["pairs"])
