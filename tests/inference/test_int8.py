@@ -10,9 +10,8 @@ import graftlm
 from graftlm.decoding.interface import Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.inference.runners.native import build, library
-from graftlm.inference.runners.native.kernel import Kernel
 from graftlm.inference.runners.native.library import quantised
-from graftlm.inference.runners.native.runner import predict
+from graftlm.inference.runners.native.runner import Kernel, predict
 from graftlm.inference.score import top_logprobs
 
 VARIANTS = sorted({"portable", library.best_variant()})

@@ -49,9 +49,8 @@ class ImageBackbone(Backbone):
             image = image.resize((min(image.width, longest), min(image.height, longest)))
         # The preprocessor's guess of the channel axis is wrong for an image that is 1 or 3 pixels high.
         images = [np.asarray(image).transpose(2, 0, 1)]
-        return loaded.preprocessor(images=images, input_data_format="channels_first", return_tensors="pt")[
-            "pixel_values"
-        ]
+        features = loaded.preprocessor(images=images, input_data_format="channels_first", return_tensors="pt")
+        return features["pixel_values"]
 
     def encode(self, network: Any, inputs: Iterable[Tensor]) -> list[Tensor]:
         pixels = list(inputs)

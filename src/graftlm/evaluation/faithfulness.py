@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,15 +80,13 @@ def with_classifier(
     """
     if classifier is None:
         return inputs
-    if isinstance(classifier, str | os.PathLike) and not (
-        named_format(Path(classifier)) or user_path(classifier).is_file()
-    ):
-        return replace(inputs, classifier=str(user_path(classifier) if user_path(classifier).is_dir() else classifier))
+    path = user_path(classifier) if isinstance(classifier, str | os.PathLike) else None
+    if path and not (named_format(path) or path.is_file()):
+        return replace(inputs, classifier=str(path if path.is_dir() else classifier))
     table = open_table(classifier, reading, targets)
     target = next((name for name in targets if match_column(name, table.columns)), targets[0])
     labels = Columns([spec for spec in columns.specs() if spec.name in columns.labels])
     labelled = parse_examples(table, labels, reading, target, strip=False)
     labelled.report(table, target, reading.skip_broken)
-    return replace(
-        inputs, labelled=[(example.inputs, text) for example in labelled.examples for text in example.references]
-    )
+    pairs = [(example.inputs, text) for example in labelled.examples for text in example.references]
+    return replace(inputs, labelled=pairs)

@@ -112,9 +112,8 @@ class Bleu(Metric):
         fitting = (name for name, script in _BLEU_TOKENIZERS.items() if len(script.findall(sample)) > len(sample) / 5)
         tokenize = next(fitting, "13a")
         self.settings = {"scorer": "sacreBLEU", "lowercase": True, "tokenize": tokenize, "smooth": "exp"}
-        for score in map(
-            BLEU(lowercase=True, tokenize=tokenize, effective_order=True).sentence_score, outputs, references
-        ):
+        scorer = BLEU(lowercase=True, tokenize=tokenize, effective_order=True)
+        for score in map(scorer.sentence_score, outputs, references):
             yield *score.counts, *score.totals, score.sys_len, score.ref_len
 
     def score(self, sums: np.ndarray) -> float:
@@ -181,10 +180,8 @@ class Cider(Metric):
             return shared / norms * math.exp(-((len(output) - len(reference)) ** 2) / self.SPREAD) if norms else 0.0
 
         for output, texts in zip(map(tokenize, outputs), references, strict=True):
-            yield (
-                float(np.mean([likeness(output, tokens, n) for tokens in map(tokenize, texts) for n in self.ORDERS])),
-                1,
-            )
+            scores = [likeness(output, tokens, n) for tokens in map(tokenize, texts) for n in self.ORDERS]
+            yield float(np.mean(scores)), 1
 
 
 class Distinct(Metric):

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import torch
@@ -11,10 +10,8 @@ from graftlm.config.running import Running
 from graftlm.core.console import warn
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.inference.runners.base import ModelRunner
-from graftlm.inference.runners.graphs import GraphedStep
-from graftlm.inference.runners.native.kernel import Kernel
 from graftlm.inference.runners.native.library import Unsuitable, best_variant
-from graftlm.inference.runners.native.runner import NativeRunner
+from graftlm.inference.runners.native.runner import Kernel, NativeRunner
 from graftlm.inference.runners.static import StaticRunner
 from graftlm.lm.causal import LanguageModel
 from graftlm.model.graft import Graft
@@ -85,8 +82,8 @@ class Backend:
             return idle[places, rows]
         # A server must not stop to compile unless that was asked for, nor start with the memory of a full batch.
         engine = "static" if self.settings.engine == "auto" and serving else self.settings.engine
-        make_step = partial(GraphedStep, self.lm, COMPILE_AFTER[engine], self.graphed)
-        return StaticRunner(self.lm, places, rows, make_step, growing=serving and not self.slow_to_start)
+        growing = serving and not self.slow_to_start
+        return StaticRunner(self.lm, places, rows, growing, COMPILE_AFTER[engine], self.graphed)
 
     def release(self, runner: ModelRunner) -> None:
         """Takes back a runner that holds no sequence, and keeps it if its graphs or compiled code took time to make."""

@@ -19,7 +19,7 @@ from graftlm.model.graft import Graft
 BATCH_TOKENS = 32768  # The tokens whose keys and values are held at once.
 BATCH_ROWS = 128  # Each beam is a row.
 GPU_SCALE = 2  # A GPU takes this many times more of both.
-CHECKED_CANDIDATES = 12
+CHECKED_CANDIDATES = 12  # With --check, a faulty row is searched again for at least this many texts.
 
 
 def generate(
@@ -38,7 +38,7 @@ def generate(
 
     def run(wanted: dict[int, Inputs], decoding: Decoding, title: str) -> dict[int, Result]:
         found = search(runtime, wanted, decoding, journal=journal, title=title)
-        return {index: to_result(model, found[index], decoding) for index in wanted}
+        return {index: to_result(model, found[index], decoding, index) for index in wanted}
 
     results = run(by_index, settings, "Writing")
     if not settings.check:
@@ -116,13 +116,13 @@ def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> It
         note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
 
 
-def to_result(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding) -> Result:
+def to_result(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding, row: int = 0) -> Result:
     """Returns the first text as a result, with the others as its alternatives."""
     results = []
     for found in hypotheses:
         text = before_stop(model.template.text(found.tokens), settings)
         tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
-        results.append(Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, _ids=found.tokens))
+        results.append(Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens))
     return replace(results[0], alternatives=results[1:])
 
 

@@ -70,10 +70,8 @@ class Journal:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(line + "\n")
         except OSError as error:
-            warn(
-                f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on.",
-                every_rank=True,
-            )
+            message = f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on."
+            warn(message, every_rank=True)
             self.path = None
 
     def remove(self) -> None:
@@ -92,10 +90,8 @@ class Journal:
                 for line in file:
                     with suppress(ValueError, TypeError):  # A process that was killed may have left half a line.
                         key, texts = json.loads(line)
-                        yield (
-                            str(key),
-                            [Hypothesis(tuple(ids), tuple(logs), sum(logs), end) for ids, logs, end in texts],
-                        )
+                        found = [Hypothesis(tuple(ids), tuple(logs), sum(logs), end) for ids, logs, end in texts]
+                        yield str(key), found
 
     def _find(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, list[Hypothesis]]]:
         for index, key in [*self.keys(rows, settings, version=1).items(), *self.keys(rows, settings).items()]:

@@ -1,7 +1,6 @@
 """Log-probabilities of given texts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from graftlm.config.decoding import Decoding
@@ -89,7 +88,7 @@ def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequen
         if longest > room:
             raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
     return [
-        replace(to_result(runtime.model, [Hypothesis(ids, tuple(logprobs), 0, "stop")], Decoding()), row=index)
+        to_result(runtime.model, [Hypothesis(ids, tuple(logprobs), 0, "stop")], Decoding(), index)
         for index, scores in enumerate(score_targets(runtime, rows, targets))
         for ids, logprobs in zip(targets[index], scores, strict=True)
     ]

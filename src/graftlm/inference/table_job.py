@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import count, islice
 from operator import methodcaller
 from pathlib import Path
@@ -52,8 +51,7 @@ def generate_table(
     with progress("Writing", share) if table.is_large else nullcontext():
         for batch in _batches(indices, rows):
             yield from results
-            generated = generate(runtime, list(batch.values()), decoding, list(batch), journal)
-            results = list(map(_with_row, generated, batch))
+            results = generate(runtime, list(batch.values()), decoding, list(batch), journal)
             if out and not distributed.rank:
                 new_cells.extend(_cells(result, names, checks) for result in results)
     if out and journal:
@@ -91,10 +89,6 @@ def _batches(indices: Sequence[int], rows: Sequence[Inputs]) -> Iterator[dict[in
     pairs = zip(indices, rows, strict=True)
     while batch := dict(islice(pairs, len(rows) if isinstance(rows, list) else CHUNK_ROWS)):
         yield batch
-
-
-def _with_row(result: Result, index: int) -> Result:
-    return replace(result, row=index, alternatives=[replace(other, row=index) for other in result.alternatives])
 
 
 def _cells(result: Result, names: list[str], checks: list[str]) -> dict[str, str]:

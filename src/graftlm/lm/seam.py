@@ -166,9 +166,8 @@ def _before_first(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> N
 
 def _after_block(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: Any) -> None:
     # Gradient checkpointing runs a block twice, and the first state is the one to keep.
-    keywords["graft"].activations.hidden_states.setdefault(
-        layer + 1, output if isinstance(output, Tensor) else output[0]
-    )
+    hidden = output if isinstance(output, Tensor) else output[0]
+    keywords["graft"].activations.hidden_states.setdefault(layer + 1, hidden)
 
 
 def _after_attention(layer: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: tuple) -> tuple:

@@ -5,6 +5,7 @@ import base64
 import hmac
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -56,10 +57,8 @@ class GuardMiddleware:
         scheme, _, token = header.partition(" ")
         key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if scheme.lower() == "basic" and path in BROWSED:
-            try:
+            with suppress(ValueError):
                 key = base64.b64decode(token).partition(b":")[2]
-            except ValueError:
-                key = b""
         if not hmac.compare_digest(key, self.settings.api_key.encode()):
             challenge = 'Basic realm="The API key is the password"' if path in BROWSED else "Bearer"
             advice = "Send this server's API key, as the header Authorization: Bearer KEY."

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -131,16 +132,14 @@ def _files(cell: Any, column: str) -> Any:
 
 
 def _file(cell: Any, column: str) -> bytes:
-    try:
-        if isinstance(cell, bytes):
-            return cell
+    if isinstance(cell, bytes):
+        return cell
+    with suppress(ValueError):
         if isinstance(cell, str) and is_data_uri(cell):
             return decode_uri(cell)
         if isinstance(cell, str):
             text = cell.translate(_FROM_URL_SAFE).rstrip("=")
             return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except ValueError:
-        pass
     raise GraftError(
         f"The input {column!r}: {shorten(repr(cell))} is not base64. The server opens no path or URL, "
         "so send the file itself: as an upload, in base64, or as a data: URI."

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,15 +138,13 @@ def _named(text: str, folder: Path) -> _Clue | None:
         return _by_extension(re.split(r"[?#]", name)[0], "URLs")
     if (path := find_file(name, folder)) is None:
         return _by_extension(name, "files") if len(re.split(r"[/\\]", name)[-1].split()) <= MAX_NAME_WORDS else None
-    try:
-        clue = _by_extension(name, "files")
+    clue = _by_extension(name, "files")
+    with suppress(OSError, ValueError, EOFError, AttributeError):  # Parsing names a broken file.
         if clue is None:
             with path.open("rb") as file:
                 clue = _by_signature(file.read(16), "files")
         if clue and clue.kind == "array":
             return _Clue("array", shape=np.load(path, mmap_mode="r", allow_pickle=False).shape)
-    except (OSError, ValueError, EOFError, AttributeError):
-        pass  # Parsing names a broken file.
     return clue
 
 

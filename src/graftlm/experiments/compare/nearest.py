@@ -25,9 +25,8 @@ def nearest_texts(columns: Columns, train: Sequence[Example], rows: Sequence[Inp
             numbers.append(np.array([float(row.get(spec.name, "nan")) for row in all_rows]) / encoder.stats["scale"])
         elif encoder.has_text_form:
             texts = [encoder.to_text(row[spec.name]) if spec.name in row else "" for row in all_rows]
-            terms = (
-                {"analyzer": lambda text: [text]} if spec.name in columns.labels else {"token_pattern": r"\w+|\S|^$"}
-            )
+            is_label = spec.name in columns.labels
+            terms = {"analyzer": lambda text: [text]} if is_label else {"token_pattern": r"\w+|\S|^$"}
             features.append(TfidfVectorizer(**terms, sublinear_tf=True).fit(texts[:size]).transform(texts))
         else:
             features.append(_projected(Columns([spec]), all_rows, size, seed))

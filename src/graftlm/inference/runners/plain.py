@@ -16,7 +16,7 @@ class _Group:
 
     state: DecoderState
     kept: list[int]  # The state's examples that are still wanted. It drops the others at its next step.
-    rows: int = 1  # That the state has for each example.
+    rows: int = 1  # How many rows the state has for each example.
     started: bool = False
 
 

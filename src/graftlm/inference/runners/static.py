@@ -4,15 +4,19 @@ Each sequence has a place in a pool of keys and values. A place has one line of 
 one for each of its G rows at each step. A mask says which slots a row may see, so reordering beams moves no key.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from graftlm.core.console import note, warn
 from graftlm.core.encoded import length_mask, pad_ids
+from graftlm.core.errors import first_line
 from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.decoding.scoring import log_softmax
 from graftlm.lm import families, seam
@@ -25,6 +29,7 @@ from graftlm.methods.base import Method
 ROUNDING = 64  # The number of slots is a multiple of this, so that jobs of about one size have one shape.
 STEPS_PER_POLL = {"cuda": 8, "mps": 8}  # On a GPU, each look at the results stalls the queue of work.
 FIRST_STEPS = 128  # A new pool has room for this many, so a generous limit costs nothing until texts are that long.
+SHAPES = 128  # One process may compile this many. torch's own limit is 8.
 
 
 @dataclass(frozen=True)
@@ -105,23 +110,87 @@ def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> Sour
     return replace(join(source_kv, prefill(lm, cues, mask, source_kv)) or source_kv, offsets=source_kv.offsets)
 
 
+class GraphedStep:
+    """Steps at least the places and slots that it is called with, in the fastest way that it has prepared."""
+
+    def __init__(self, lm: LanguageModel, compile_after: float, graphed: bool, pool: Pool) -> None:
+        """The step is compiled once the whole pool has taken `compile_after` steps."""
+        self.lm, self.pool, self.until_compiling, self.graphed = lm, pool, compile_after, graphed
+        self.places, _, self.slots = pool.visible.shape
+        self.ready: dict[int, Callable[[], Tensor]] = {}  # A compiled or captured step for each bucket of places.
+        self.memory = torch.cuda.graph_pool_handle() if self.graphed else None
+
+    def __call__(self, places: int, slots: int) -> Tensor:
+        bucket = min(bucket_of(places), self.places)
+        if bucket == self.places:  # The smaller buckets serve only the end of a job, and are not compiled.
+            self.until_compiling -= 1
+            if self.until_compiling < 0:
+                self.until_compiling = math.inf
+                self._try("compiled", self._compile)
+        if self.graphed and bucket not in self.ready:
+            run = partial(step, self.lm, self.pool.part(bucket, self.slots))
+            self.graphed = self._try("captured", lambda: self.ready.update({bucket: self._capture(run)}))
+        return self.ready[bucket]() if bucket in self.ready else step(self.lm, self.pool.part(places, slots))
+
+    def _try(self, what: str, prepare: Callable[[], None]) -> bool:
+        # Preparing runs trial steps, which are undone here. Real steps overwrite the keys and values that they leave.
+        moving = [self.pool.visible, self.pool.positions, self.pool.position, self.pool.slot]
+        before = [tensor.clone() for tensor in moving]
+        try:
+            prepare()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A mixture of experts may route by its data, or there may be no C++ compiler.
+            warn(f"The step could not be {what} ({first_line(error)}), so it runs as it is.")
+            return False
+        finally:
+            for tensor, old in zip(moving, before, strict=True):
+                tensor.copy_(old)
+        return True
+
+    def _compile(self) -> None:
+        """torch keeps what it compiles on disk, so a later job of the same shape starts sooner."""
+        note("Compiling the step. This can take a minute the first time.")
+        run = partial(torch.compile(step, dynamic=False, fullgraph=True), self.lm, self.pool)
+        with torch._dynamo.config.patch(recompile_limit=SHAPES):
+            run()
+        self.ready[self.places] = self._capture(run) if self.graphed else run
+
+    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        with torch.cuda.device(self.pool.slot.device):
+            stream, graph, mode = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+            stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(stream):
+                    run()  # The first run lets libraries set themselves up.
+                    torch.cuda.set_sync_debug_mode("error")  # A wait during the capture itself would be fatal.
+                    run()
+                    torch.cuda.set_sync_debug_mode(mode)
+                    with torch.cuda.graph(graph, pool=self.memory, stream=stream, capture_error_mode="thread_local"):
+                        output = run()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+                torch.cuda.current_stream().wait_stream(stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
 class StaticRunner:
     def __init__(
-        self,
-        lm: LanguageModel,
-        places: int,
-        rows: int,
-        make_step: Callable[[Pool], Callable[[int, int], Tensor]],
-        growing: bool,
+        self, lm: LanguageModel, places: int, rows: int, growing: bool, compile_after: float, graphed: bool
     ) -> None:
-        """`make_step` returns a function that steps a pool, and is told how many places and slots are in use.
+        """`compile_after` and `graphed` are for its `GraphedStep`.
 
         A `growing` pool has only as many places as were needed so far. It gives a sequence all its slots at once, so
         that a lack of memory fails that one request, and not a later step of all of them.
         """
-        self.growing = growing
+        self.growing, self.compile_after, self.graphed = growing, compile_after, graphed
         self.steps_per_poll = STEPS_PER_POLL.get(lm.device.type, 1)
-        self.lm, self.prefill, self.shape, self.make_step = lm, Prefill(lm), (places, rows), make_step
+        self.lm, self.prefill, self.shape = lm, Prefill(lm), (places, rows)
         self.places: list[int] = []  # Each sequence's place in the pool.
         self.filled: list[int] = []  # How many slots each sequence has used.
         self.pool: Pool | None = None
@@ -154,7 +223,7 @@ class StaticRunner:
             corner = pool.part(len(old.visible), old.visible.shape[2])
             for new, before in zip(corner.tensors(), old.tensors(), strict=True):
                 new.copy_(before)
-        self.pool, self.run = pool, self.make_step(pool)
+        self.pool, self.run = pool, GraphedStep(lm, self.compile_after, self.graphed, pool)
         return pool
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:

@@ -217,9 +217,8 @@ class LatentPrefixScorer:
 
     def extend(self, rows: Tensor, tokens: Tensor) -> Tensor:
         examples = self.examples[rows]
-        text, state = self.channel.text_states(
-            tokens[:, None], self.state and tuple(part[:, rows] for part in self.state)
-        )
+        state = self.state and tuple(part[:, rows] for part in self.state)
+        text, state = self.channel.text_states(tokens[:, None], state)
         emit, word = (text.new_empty(len(rows), self.ids.shape[1]) for _ in range(2))
         for example in examples.unique().tolist():  # An example's candidates take the place of text positions.
             chosen, row = examples == example, slice(example, example + 1)

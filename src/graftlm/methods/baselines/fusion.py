@@ -110,9 +110,8 @@ class ShallowFusion(Fusion):
         self.register_buffer("lm_weight", torch.tensor(options.lm_weight or 0.0))
 
     def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:
-        return log_softmax(self.conditional.transformer.logits(direct)) + self.lm_weight * log_softmax(
-            self.lm.logits(prior)
-        )
+        direct, prior = self.conditional.transformer.logits(direct), self.lm.logits(prior)
+        return log_softmax(direct) + self.lm_weight * log_softmax(prior)
 
 
 class Joint(nn.Module):

@@ -1,5 +1,6 @@
 """Noisy channel (Yee et al. 2019; Yu et al. 2017): a direct model proposes, and a channel and the LM rescore."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -9,9 +10,8 @@ from torch import Tensor
 
 from graftlm.config.decoding import Decoding
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
-from graftlm.decoding.rescored import RescoredBeamSearch
-from graftlm.decoding.scoring import token_logprobs
-from graftlm.decoding.search import Hypothesis, SearchState
+from graftlm.decoding.scoring import require_numbers, token_logprobs
+from graftlm.decoding.search import Hypothesis, SearchState, take_rows
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import InputSpec, Method, MethodSpec, Train, TuneWeights, methods
 from graftlm.methods.baselines.channels import Channel, Classifier, Latent, Seq2Seq
@@ -112,11 +112,7 @@ class NoisyChannel(Method):
         if self.options.search == "rerank" or settings.temperature:
             search = super().search(source, self.proposing(settings), steps)
         else:
-            search = RescoredBeamSearch(settings, self.input_spec.template, steps, self.lm.device)
-            # Only an end token makes the latent channel emit all the rest, so short texts lead until longer ones end.
-            patience = PATIENCE * isinstance(self.channel, Latent)
-            rescorer = ChannelRescorer(self, source, steps)
-            search.set_rescorer(rescorer, self.options.proposals, self.rows_per_example(settings), patience)
+            search = RescoredBeamSearch(self, source, settings, steps)
 
         def rerank(example: int, texts: list[Hypothesis]) -> list[Hypothesis]:
             scores = self.combine(self.features(source, [example] * len(texts), texts).unbind(1), self.weights)
@@ -127,6 +123,8 @@ class NoisyChannel(Method):
 
 
 class ChannelRescorer:
+    """Follows the rows of a search, which it numbers from 0 across all examples."""
+
     def __init__(self, method: NoisyChannel, source: Source, steps: int) -> None:
         self.method = method
         self.prefixes = method.channel.prefix_scorer(source, method.input_spec.template.end_token)
@@ -136,6 +134,10 @@ class ChannelRescorer:
         self.sums = torch.zeros_like(self.sizes)
 
     def extend(self, rows: Tensor, tokens: Tensor, sums: Tensor) -> Tensor:
+        """Scores C candidates, each a row, its next token, and the direct model's score with that token.
+
+        It returns [C, K]. Each of the K scores keeps a beam of its own, and the last is that of the whole source.
+        """
         prior = self.sums[rows] + self.prior.logprobs[rows, tokens]
         self.candidates = rows, tokens, prior
         channel, length = self.prefixes.extend(rows, tokens), sums.new_tensor(self.length)
@@ -143,8 +145,67 @@ class ChannelRescorer:
         return self.method.combine(features, self.method.weights, finished=False)
 
     def keep(self, candidates: Tensor) -> None:
+        """Makes the candidates [B', G'] of the last `extend` the new rows."""
         rows, tokens, sums = (part[candidates] for part in self.candidates)
         self.sizes, self.sums, self.length = self.sizes[rows.flatten()], sums.flatten(), self.length + 1
         self.prefixes.keep(candidates)
         self.prior.select(rows)
         self.prior.step(tokens.flatten())
+
+
+class RescoredBeamSearch(SearchState):
+    """Beam search in which the direct model only proposes tokens, and the channel and the LM score them.
+
+    Its number of rows changes from step to step, and its results have no order until `rerank` gives them one. An
+    example ends when it has a beam of finished texts, and `patience` steps have passed since its best.
+    """
+
+    def __init__(self, method: NoisyChannel, source: Source, settings: Decoding, steps: int) -> None:
+        super().__init__(settings, method.input_spec.template, steps, method.lm.device)
+        self.rescorer, self.proposals = ChannelRescorer(method, source, steps), method.options.proposals
+        self.rows, self.max_rows = 1, method.rows_per_example(settings)
+        # Only an end token makes the latent channel emit all the rest, so short texts lead until longer ones end.
+        self.patience = PATIENCE * isinstance(method.channel, Latent)
+        # Both go by an example's number. The second has the score of its best finished text, and that text's step.
+        self.finished: dict[int, list[Hypothesis]] = defaultdict(list)
+        self.best: dict[int, tuple[float, int]] = defaultdict(lambda: (-torch.inf, 0))
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        require_numbers(scores)
+        proposed, width, step = scores.topk(min(self.proposals, scores.shape[2])), self.settings.width, self.longest
+        totals, tokens = (proposed.values + self.sums[..., None]).flatten(1), proposed.indices.flatten(1)
+        parents = (torch.arange(tokens.shape[1], device=self.device) // proposed.indices.shape[2]).expand_as(tokens)
+        texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
+        examples, places = real = (totals > -torch.inf).nonzero(as_tuple=True)
+        rescored = self.rescorer.extend(examples * self.rows + parents[real], tokens[real], totals[real]).cpu()
+        owners, ends, kept = examples.tolist(), ending[real].tolist(), []
+        for example, number in enumerate(self.number.tolist()):
+            candidates = [index for index, owner in enumerate(owners) if owner == example]
+            for rank in rescored[candidates, -1].argsort(descending=True)[:width].tolist():
+                if ends[index := candidates[rank]]:
+                    at = example, int(places[index])
+                    text = self.hypothesis(texts[at], text_logprobs[at], step + 1, float(totals[at]))
+                    self.finished[number].append(text)
+                    self.best[number] = max(self.best[number], (float(rescored[index, -1]), step))
+            goes_on = len(self.finished[number]) < width or step < self.best[number][1] + self.patience
+            going = [index for index in candidates if goes_on and not ends[index]]
+            # Each of the K beams gives its best candidate, then each its second best, and so on.
+            by_rank = rescored[going].argsort(dim=0, descending=True)[:width].flip(1).flatten().tolist()
+            kept.append([going[rank] for rank in dict.fromkeys(by_rank)][: self.max_rows])
+
+        # An example with fewer rows than the others is filled up with copies that cannot be chosen.
+        self.rows, counts = max(1, *map(len, kept)), places.new_tensor(list(map(len, kept)))
+        chosen = places.new_tensor([(rows + (rows[:1] or [0]) * self.rows)[: self.rows] for rows in kept])
+        self.done, going_on = counts == 0, places[chosen]
+        if any(kept):
+            self.rescorer.keep(chosen[~self.done])
+        filler = torch.arange(self.rows, device=self.device) >= counts[:, None]
+        self.sums = totals.gather(1, going_on).masked_fill(filler, -torch.inf)
+        self.parents, self.last = parents.gather(1, going_on), tokens.gather(1, going_on)
+        self.tokens, self.logprobs = take_rows(texts, going_on), take_rows(text_logprobs, going_on)
+
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        return self.finished[int(self.number[place])]
+
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        return [*self.tokens[place, :, : self.longest].tolist(), *(text.tokens for text in self.hypotheses(place))]

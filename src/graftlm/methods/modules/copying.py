@@ -16,7 +16,7 @@ from graftlm.core.sequences import shared_length, word_numbers, words_of
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
 from graftlm.decoding.scoring import per_token
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.kv_cache import AttentionMode, SourceKV, kept_examples
+from graftlm.lm.kv_cache import AttentionMode, SourceKV
 from graftlm.methods.base import InputSpec, Method, MethodSpec, Train
 from graftlm.methods.modules.lm_decoder import HeadState, predict_after, start_after
 
@@ -113,27 +113,24 @@ def mix(logits: Tensor, shares: Tensor, ids: Tensor, boosts: Tensor | None = Non
 
 
 class CopyingState:
+    """A `DecoderState` that adds the copied probabilities to those of `inner`."""
+
     def __init__(self, inner: HeadState, head: CopyHead, source: Source, boosts: Tensor | None) -> None:
         self.inner, self.head, self.room, self.boosts = inner, head, inner.room, boosts
         self.ids, self.copyable = head.tokens(source)
-        self.rows = len(self.ids)
         self._mix()
 
     def _mix(self) -> None:
-        decoder, copies = self.inner.parts[0], self.rows // len(self.ids)
-        ids, copyable = (tensor.repeat_interleave(copies, 0) for tensor in (self.ids, self.copyable))
+        decoder = self.inner.parts[0]
         attentions = decoder.activations.attentions
-        shares = self.head.shares(decoder.hidden, None if attentions is None else attentions[:, -1], copyable)
-        self.logprobs = self.scores = mix(self.inner.logprobs, shares, ids)
-        if self.boosts is not None:
-            self.scores = mix(self.inner.logprobs, shares, ids, self.boosts.repeat_interleave(copies, 0))
+        shares = self.head.shares(decoder.hidden, None if attentions is None else attentions[:, -1], self.copyable)
+        self.logprobs = mix(self.inner.logprobs, shares, self.ids)
+        self.scores = self.logprobs if self.boosts is None else mix(self.inner.logprobs, shares, self.ids, self.boosts)
 
     def select(self, rows: Tensor) -> None:
-        if (examples := kept_examples(rows, len(self.ids), self.rows)) is not None:
-            self.ids, self.copyable = self.ids[examples], self.copyable[examples]
-            self.boosts = None if self.boosts is None else self.boosts[examples]
+        self.ids, self.copyable = self.ids[rows.flatten()], self.copyable[rows.flatten()]
+        self.boosts = None if self.boosts is None else self.boosts[rows.flatten()]
         self.inner.select(rows)
-        self.rows = rows.numel()
 
     def step(self, tokens: Tensor) -> None:
         self.inner.step(tokens)

@@ -63,11 +63,8 @@ def _size(plan: Plan) -> Size:
     blocks = lm - embedding * (1 if getattr(config, "tie_word_embeddings", True) else 2)
     kv_heads = getattr(config, "num_key_value_heads", None)
     group_size = getattr(config, "num_attention_heads", 1) // kv_heads if kv_heads else 1
-    new = (
-        2 * layers * width**2 // max(1, group_size)
-        if plan.dataset.columns.projecting or plan.spec.tune == "frozen"
-        else 0
-    )
+    has_vectors = plan.dataset.columns.projecting or plan.spec.tune == "frozen"
+    new = 2 * layers * width**2 // max(1, group_size) if has_vectors else 0
     tuned = {"full": lm, "lora": 16 * plan.settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
     if plan.method_spec.scratch_width is not None:  # A new model from scratch does the work instead of the LM.
         layers, width = 2 * plan.spec.method_options["layers"], plan.method_spec.scratch_width or width

@@ -82,9 +82,8 @@ def load(variant: str) -> ctypes.CDLL:
     """Loads the library that was built at install, or else compiles one now and keeps it in the cache."""
     places = [folder / build.file_name(variant) for folder in (build.SOURCES, cache_folder() / "kernels")]
     try:
-        library = ctypes.CDLL(
-            str(next((p for p in places if p.is_file()), None) or build.build(variant, places[1].parent))
-        )
+        built = next((place for place in places if place.is_file()), None)
+        library = ctypes.CDLL(str(built or build.build(variant, places[1].parent)))
     except OSError as error:
         raise Unsuitable(f"the kernel is not built ({error})") from error
     library.graftlm_blocks.argtypes = (POINTER(Model), POINTER(Sequence), c_int64, *[c_void_p] * 3, c_int, c_int)
@@ -133,9 +132,8 @@ class Weights:
         self.model = Model(blocks, lm.layers, lm.width, *heads, centred, eps, last, self._matrix(head))
 
     def _block(self, block: DenseBlock, window: int | None) -> Block:
-        return Block(
-            *map(self._norm, block.norms), *map(self._matrix, block.maps), window or 0, block.rotates, block.scale
-        )
+        norms, matrices = map(self._norm, block.norms), map(self._matrix, block.maps)
+        return Block(*norms, *matrices, window or 0, block.rotates, block.scale)
 
     def _pointer(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
