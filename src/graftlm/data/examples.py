@@ -92,23 +92,15 @@ def split(
 
 def _roots(examples: Sequence[Example], few_inputs: bool) -> tuple[np.ndarray, bool]:
     """Returns the first row that each is linked to by a chain of equal inputs or groups, and if there are groups."""
-    roots = np.arange(len(examples))
-    if not few_inputs:
-        roots = _firsts(keys_of(examples))
+    from scipy.sparse import coo_matrix, csgraph
+
+    rows = np.arange(len(examples))
+    roots = rows if few_inputs else _firsts(keys_of(examples))
     groups = np.fromiter((0 if example.group is None else hash(example.group) | 1 for example in examples), np.int64)
-
-    def root(index: Any) -> Any:
-        while roots[index] != index:
-            roots[index] = roots[roots[index]]
-            index = roots[index]
-        return index
-
-    members = np.flatnonzero(groups)
-    for index, first in zip(members, members[_firsts(groups[members])], strict=True):
-        earlier, later = sorted((root(index), root(first)))
-        roots[later] = earlier
-    while (roots[roots] != roots).any():
-        roots = roots[roots]
+    if len(members := np.flatnonzero(groups)):  # Each row is linked to the first with its inputs and to its group's.
+        ends = np.r_[rows, members], np.r_[roots, members[_firsts(groups[members])]]
+        links = coo_matrix((np.ones(len(ends[0])), ends), (len(rows), len(rows)))
+        roots = _firsts(csgraph.connected_components(links, directed=False)[1])
     return roots, bool(len(members))
 
 

@@ -35,7 +35,7 @@ def losses(
                 tokenized = examples[index]
                 lengths, row = list(map(len, tokenized.targets)), inputs_for(index, tokenized.example.inputs)
                 totals[index, 1] = sum(lengths)
-                if row is not None and max(lengths) <= preprocessor.room(len(preprocessor.source(row)[0])):
+                if row is not None and max(lengths) <= preprocessor.room(row):
                     rows[index] = row
                     targets.append(tokenized.targets)
             scores = score_targets(runtime, list(rows.values()), targets, part, title)

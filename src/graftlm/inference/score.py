@@ -84,7 +84,7 @@ def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequen
         for row_texts in texts
     ]
     for number, (row, row_targets) in enumerate(zip(rows, targets, strict=True), 1):
-        longest, room = max(map(len, row_targets), default=0), preprocessor.room(len(preprocessor.source(row)[0]))
+        longest, room = max(map(len, row_targets), default=0), preprocessor.room(row)
         if longest > room:
             raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
     return [

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graftlm.lm import seam
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache, kept_examples
+from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache
 
 
 class KeysOnly(nn.Module):
@@ -129,8 +129,7 @@ class SeamDecoder:
         self._run(tokens[:, None])
 
     def select(self, rows: Tensor) -> None:
-        if self.source_kv and (examples := kept_examples(rows, len(self.source_kv.mask), len(self.starts))) is not None:
-            self.source_kv = self.source_kv.select(examples)
+        self.source_kv = self.source_kv and self.source_kv.for_rows(rows, len(self.starts))
         self.starts = self.starts[rows.flatten()]
         self.cache.select(rows.flatten())
 

@@ -67,6 +67,10 @@ class SourceKV:
         keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
         return replace(self, keys=keys, values=values, mask=self.mask[examples], positions=self.positions[examples])
 
+    def for_rows(self, rows: Tensor, old_rows: int) -> "SourceKV":
+        """Keeps the examples that the kept `rows` [B', G] belong to. If all of them stay, nothing is copied."""
+        return self if len(rows) == len(self.mask) else self.select(rows[:, 0] // (old_rows // len(self.mask)))
+
 
 def join(read: SourceKV | None, projected: SourceKV | None) -> SourceKV | None:
     """Joins two sets of slots along the source axis."""
@@ -107,8 +111,3 @@ class TargetCache:
 
     def _allocate(self, like: Tensor, rows: int) -> Tensor:
         return like.new_empty(rows, like.shape[1], self.capacity, like.shape[3])
-
-
-def kept_examples(rows: Tensor, examples: int, old_rows: int) -> Tensor | None:
-    """Returns the examples that `rows` [B', G] belong to, or None if all stay and the source need not be copied."""
-    return None if len(rows) == examples else rows[:, 0] // (old_rows // examples)

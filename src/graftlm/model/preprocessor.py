@@ -49,16 +49,16 @@ class Preprocessor:
             ids.insert(len(self.template.tokenizer.bos), self.template.tokenizer.eos)
         return ids, cut
 
-    def room(self, source_length: int) -> int:
-        """Returns how many target tokens fit after a source. The last needs no position, since nothing follows it."""
-        return self.context - source_length + 1
+    def room(self, row: Inputs) -> int:
+        """Returns how many target tokens fit after a row. The last needs no position, since nothing follows it."""
+        return self.context - len(self.source(row)[0]) + 1
 
     def tokenize_row(self, row: Inputs) -> TokenizedRow:
         return TokenizedRow(row, self, *self.source(row))
 
     def example(self, example: Example) -> TokenizedExample:
         row = self.tokenize_row(example.inputs)
-        room, targets, cut = self.room(len(row.ids)), [], 0
+        room, targets, cut = self.room(row), [], 0
         for text in example.references:
             tokens = self.template.target(text)
             if not tokens:

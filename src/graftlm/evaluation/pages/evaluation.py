@@ -83,7 +83,7 @@ def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Repor
 def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> str | None:
     """Returns HTML, or None if the method has no attention or the source only one part. `name` prefixes its ids."""
     token_texts, all_ids = model.template.tokenizer.token_texts, model.template.target(text)
-    ids = all_ids[: min(4 * MAX_WORDS, model.preprocessor.room(len(model.preprocessor.source(row)[0])))]
+    ids = all_ids[: min(4 * MAX_WORDS, model.preprocessor.room(row))]
     with model.running():
         source = model.source([row])
         weights = model.method.attention(source, Targets([ids], [0])) if text and row else None  # [T, S]

@@ -11,7 +11,7 @@ from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.encoders.layers import LayerMix
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder
-from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache, kept_examples
+from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache
 from graftlm.methods.base import InputSpec, Method
 from graftlm.methods.modules.lm_decoder import Embed, HeadState, for_targets, room_after, target_states, teacher_ids
 from graftlm.methods.modules.transformer import Transformer, sinusoids
@@ -132,8 +132,7 @@ class ScratchDecoder:
         self.hidden = model.transformer.decode(inputs, self.source_kv, self.cache, self.activations)[:, 0]
 
     def select(self, rows: Tensor) -> None:
-        if (examples := kept_examples(rows, len(self.source_kv.mask), self.rows)) is not None:
-            self.source_kv = self.source_kv.select(examples)
+        self.source_kv = self.source_kv.for_rows(rows, self.rows)
         self.cache.select(rows.flatten())
         self.rows = rows.numel()
         if self.lm_decoder:
