@@ -13,8 +13,8 @@ from corpora import Rows, e2e, jsonl, sample, unpack
 from peers import NO_HUB_KERNELS
 from PIL import Image
 
-from graftlm.core.console import quiet
 from graftlm.core.hardware import choose_device
+from graftlm.core.messages import quiet
 from graftlm.methods.base import Train
 from graftlm.training.dataset import read_dataset
 from graftlm.training.objective import CrossEntropy

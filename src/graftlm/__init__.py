@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 
 if TYPE_CHECKING:
     from graftlm.api import compare, inspect, load, measure, register_encoder, serve, train

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, get_args
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
 from graftlm.config.training import Dtype, Reading, TrainSettings
-from graftlm.core import console
-from graftlm.core.errors import GraftError, choices
+from graftlm.core import messages
 from graftlm.core.hardware import choose_device
+from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.evaluation.report import choose_metrics
@@ -45,7 +45,7 @@ def train(
 
     `unpaired` holds texts without inputs, for back-translation. `resume` goes on from the checkpoint in `out`.
     """
-    with console.quiet(quiet):
+    with messages.quiet(quiet):
         chosen, options = parse_settings(settings | {"target": target})
         folder = None if out is None else user_path(out)
         if resume and not folder:
@@ -77,7 +77,7 @@ def inspect(
     data: Any, target: str | None = None, *, valid: Any = None, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Returns what `train` would make of `data` with the same settings, as `graftlm inspect --json` prints it."""
-    with console.quiet(quiet):
+    with messages.quiet(quiet):
         return inspect_table(data, valid, *parse_settings(settings | {"target": target}))
 
 
@@ -96,7 +96,7 @@ def measure(
 
     `input` names the input columns, for the metrics that need them. It returns what `Generator.evaluate` does.
     """
-    with console.quiet(quiet):
+    with messages.quiet(quiet):
         settings = TrainSettings.parse(Reading.parse(reading).explicit() | {"target": target, "input": input})
         return dict(measure_table(data, output, choose_metrics(metric), classifier, settings))
 
@@ -130,7 +130,7 @@ def compare(
     }
     if not axes["method"]:
         raise GraftError("Name at least one method to compare, as in --method psa --method prefix.")
-    with console.quiet(quiet):
+    with messages.quiet(quiet):
         args = settings | {"target": target}
         return run_comparison((data, valid, test), args, axes, choose_metrics(metric), classifier, user_path(out))
 
@@ -140,7 +140,7 @@ def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any
     from graftlm.serving.server import run_server
 
     running = Running.parse({key: settings.pop(key) for key in Running.model_fields if key in settings})
-    with console.quiet(quiet):
+    with messages.quiet(quiet):
         run_server(folders, Serving.parse(settings), running)
 
 

@@ -12,9 +12,8 @@ from typing import Any, overload
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, quiet, warn
 from graftlm.core.distributed import ALONE, init_distributed
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note, quiet, warn
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
 from graftlm.data.writers import check_writable

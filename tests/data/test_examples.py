@@ -4,7 +4,7 @@ import pytest
 from support import write_csv
 
 from graftlm.config.training import TrainFlags
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.examples import Example, has_few_inputs, merge_equal, split
 from graftlm.data.readers import read_table
 from graftlm.data.schema import choose_schema

@@ -3,7 +3,7 @@
 import pytest
 from chunking import in_chunks
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.formats.base import FORMATS, Format
 from graftlm.data.readers import read_table
 from graftlm.data.writers import check_writable, write_table

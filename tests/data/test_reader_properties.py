@@ -8,7 +8,7 @@ from chunking import in_chunks
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.examples import Example, has_few_inputs, split
 from graftlm.data.readers import read_table
 from graftlm.data.writers import write_table

@@ -5,7 +5,7 @@ import lzma
 import pytest
 
 from graftlm.config.training import Reading
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 
 CLEAN = 'name,code,text\nKids\' Rain Hat,007,"a, b"\nCafé,NA,null\n'

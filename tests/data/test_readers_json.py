@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from graftlm.core.cells import to_text
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 
 

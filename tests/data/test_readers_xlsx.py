@@ -2,7 +2,7 @@ import openpyxl
 import pytest
 
 from graftlm.config.training import Reading
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from openpyxl.styles import Font
 
 from graftlm.config.training import Reading
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 from graftlm.data.writers import check_writable, write_table
 

@@ -9,8 +9,7 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 import graftlm
 from graftlm.cli.commands import COMMANDS
-from graftlm.core.console import printable
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, printable
 
 USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 

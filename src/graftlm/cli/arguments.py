@@ -12,7 +12,7 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
 from graftlm.config.training import Reading, TrainFlags
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.core.paths import user_path
 
 FREE_TEXT = ("prompt", "stop", "separator", "api_key")  # The values of these flags may start with a hyphen.

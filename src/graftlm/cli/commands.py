@@ -15,8 +15,8 @@ from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts
 from graftlm.config.decoding import Decoding
 from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
-from graftlm.core import console
-from graftlm.core.errors import GraftError, choices
+from graftlm.core import messages
+from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
@@ -303,7 +303,7 @@ def lambada(
     check_files(data)
     from graftlm.experiments.lambada import run_lambada
 
-    with console.quiet(quiet):
+    with messages.quiet(quiet):
         show_scores(run_lambada(lm, data, device), json)
 
 

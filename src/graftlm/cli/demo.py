@@ -10,8 +10,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from graftlm import api
-from graftlm.core.console import note
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note
 
 SIDE = 224
 COLOURS = {"red": (215, 35, 35), "green": (40, 160, 60), "blue": (35, 80, 215), "yellow": (245, 205, 25)}

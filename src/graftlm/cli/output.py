@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import graftlm
-from graftlm.core.console import note, printable, quiet, warn
+from graftlm.core.messages import note, printable, quiet, warn
 from graftlm.core.result import Result
 
 

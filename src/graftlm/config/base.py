@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices
 
 
 class Settings(BaseModel):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 
 
 class Decoding(Settings):

@@ -12,8 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import distributed
 
-from graftlm.core.console import quiet
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, quiet
 
 T = TypeVar("T")
 TIMEOUT = timedelta(days=7)  # A busy process may take long. One that has died closes its connection at once.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from graftlm.core.distributed import accelerate_uses, launched
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line
 
 
 def choose_device(name: str = "auto") -> torch.device:

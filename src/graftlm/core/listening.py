@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:

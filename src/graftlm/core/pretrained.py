@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line
 
 STAMP_SAMPLES, STAMP_BYTES = 256, 4096
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Generic, TypeVar
 
-from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.messages import GraftError, choices, first_line
 
 T = TypeVar("T")
 

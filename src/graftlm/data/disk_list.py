@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.core.paths import cache_folder
 from graftlm.core.views import View
 

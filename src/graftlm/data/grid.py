@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import is_empty, to_text
-from graftlm.core.console import shorten
+from graftlm.core.messages import shorten
 from graftlm.data.table import Row, Table, check_distinct, column_name, fold
 
 MAX_TITLE_ROWS = 30

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.training import Reading
-from graftlm.core.console import shorten
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices, shorten
 from graftlm.core.paths import user_path
 from graftlm.data.formats.base import FORMATS, Format, named_format, supported
 from graftlm.data.formats.objects import is_instance, read_object

@@ -7,8 +7,7 @@ from typing import Any
 
 from graftlm.config.training import TrainFlags
 from graftlm.core.cells import is_empty, is_number, to_text
-from graftlm.core.console import shorten
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices, shorten
 from graftlm.data.media.files import is_url
 from graftlm.data.media.kinds import guess_kind
 from graftlm.data.numbers import readings_of

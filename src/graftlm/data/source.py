@@ -16,7 +16,7 @@ from charset_normalizer import from_bytes
 from fsspec.compression import compr
 
 from graftlm.config.training import Reading
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line
 
 START_BYTES = 2**20
 # By suffix: fsspec's name, a file's first bytes, and the options that keep the date and name out of a written file.

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from graftlm.core.cells import is_empty, to_text
-from graftlm.core.console import note
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices, note
 
 T = TypeVar("T")
 

@@ -10,8 +10,7 @@ from typing import IO, Any
 
 from fsspec.compression import compr
 
-from graftlm.core.console import quiet
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, quiet
 from graftlm.data.formats.base import named_format, supported
 from graftlm.data.output import Output
 from graftlm.data.source import COMPRESSIONS

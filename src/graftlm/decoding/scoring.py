@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from graftlm.core.errors import GraftError
 from graftlm.core.hardware import at_least_float32
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import Prediction, Targets
 
 CHUNK_LOGITS = 1 << 25  # 128 MB in float32

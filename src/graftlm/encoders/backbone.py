@@ -13,8 +13,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AutoConfig
 
-from graftlm.core.console import progress
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, progress
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.encoders.base import Encoder
 from graftlm.encoders.feature_cache import FeatureCache

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Origin, is_number, to_text
-from graftlm.core.console import shorten
+from graftlm.core.messages import shorten
 from graftlm.encoders.base import ScalarEncoder, encoders
 
 FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)

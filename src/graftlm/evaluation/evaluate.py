@@ -10,8 +10,7 @@ import numpy as np
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
-from graftlm.core.console import progress
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, progress
 from graftlm.core.result import Result
 from graftlm.core.views import chunks, mapped
 from graftlm.data.disk_list import DiskList

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
-from graftlm.core.console import progress
+from graftlm.core.messages import progress
 from graftlm.core.views import chunks
 from graftlm.inference.backend import Runtime
 from graftlm.inference.score import score_targets

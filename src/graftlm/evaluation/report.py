@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.decoding import Decoding
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices
 from graftlm.core.result import Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from graftlm.config.training import Reading
-from graftlm.core.console import progress
 from graftlm.core.encoded import fill, pad_ids
-from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hardware import choose_device
+from graftlm.core.messages import GraftError, first_line, progress
 from graftlm.core.pretrained import Reference
 from graftlm.data.targets import target_texts
 from graftlm.decoding.scoring import log_softmax, require_numbers

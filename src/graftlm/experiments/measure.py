@@ -6,8 +6,7 @@ from typing import Any
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import is_empty, to_text
-from graftlm.core.console import note, warn
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.examples import Example, has_few_inputs
 from graftlm.data.schema import choose_schema
 from graftlm.data.table import Table

@@ -22,9 +22,8 @@ from starlette.concurrency import run_in_threadpool
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Inputs, Origin, fingerprint
-from graftlm.core.console import note, warn
-from graftlm.core.errors import GraftError
 from graftlm.core.listening import listen
+from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.schema import choose_schema
 from graftlm.data.targets import target_texts
 from graftlm.evaluation.metrics import percentage

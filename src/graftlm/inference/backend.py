@@ -7,8 +7,8 @@ from typing import Self
 import torch
 
 from graftlm.config.running import Running
-from graftlm.core.console import warn
 from graftlm.core.distributed import ALONE, DistributedContext
+from graftlm.core.messages import warn
 from graftlm.inference.runners.base import ModelRunner
 from graftlm.inference.runners.native.library import Unsuitable, best_variant
 from graftlm.inference.runners.native.runner import Kernel, NativeRunner

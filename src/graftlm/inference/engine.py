@@ -16,7 +16,7 @@ import torch
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.decoding.search import Hypothesis, SearchState, new_search
 from graftlm.inference.backend import Runtime

@@ -7,7 +7,7 @@ from dataclasses import replace
 from graftlm.checking.claims import Claims
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, progress
+from graftlm.core.messages import note, progress
 from graftlm.core.result import Result
 from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop

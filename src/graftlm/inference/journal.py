@@ -11,7 +11,7 @@ import numpy as np
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, fingerprint
-from graftlm.core.console import note, warn
+from graftlm.core.messages import note, warn
 from graftlm.data.disk_list import DiskList
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime

@@ -7,8 +7,7 @@ from typing import Any
 
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint
-from graftlm.core.console import note, warn
-from graftlm.core.errors import GraftError, nearest
+from graftlm.core.messages import GraftError, nearest, note, warn
 from graftlm.core.views import mapped
 from graftlm.data.formats.objects import is_instance
 from graftlm.data.readers import read_row

@@ -5,9 +5,8 @@ from typing import Any
 
 from graftlm.config.decoding import Decoding
 from graftlm.core.cells import Inputs, to_text
-from graftlm.core.console import progress
 from graftlm.core.encoded import fill
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, progress
 from graftlm.core.result import Result
 from graftlm.decoding.interface import Prediction, Targets
 from graftlm.decoding.scoring import CHUNK_LOGITS, log_softmax, require_numbers, token_logprobs

@@ -12,7 +12,7 @@ import numpy as np
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import Reading
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, progress, warn
+from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result
 from graftlm.core.views import CHUNK_ROWS, View, mapped
 from graftlm.data.disk_list import DiskList

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from graftlm.config.training import Tune
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, seam
 from graftlm.lm.kv_cache import Activations, SourceKV

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Reference, hushed
 
 ENDLESS = 1 << 20  # The context of an LM that states no limit.

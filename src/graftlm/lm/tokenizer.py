@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line
 from graftlm.core.pretrained import Reference
 
 

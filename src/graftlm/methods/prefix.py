@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import start_decoding

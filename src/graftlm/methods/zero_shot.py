@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.lm.causal import LanguageModel

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
-from graftlm.core.console import progress
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, progress
 from graftlm.core.views import mapped, picked, to_fit
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.model.batch import ColumnBatch

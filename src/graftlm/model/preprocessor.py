@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
-from graftlm.core.console import warn
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, warn
 from graftlm.data.examples import Example
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns

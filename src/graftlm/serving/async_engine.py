@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from graftlm.core.console import quiet
+from graftlm.core.messages import quiet
 from graftlm.inference.engine import Engine, Request
 from graftlm.serving.metrics import Metrics
 from graftlm.serving.responses import APIError

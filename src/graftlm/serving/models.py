@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.running import Running
-from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device
+from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.inference.backend import Backend, Runtime
 from graftlm.model.graft import Graft

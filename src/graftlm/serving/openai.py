@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
 from graftlm.config.decoding import Decoding
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.core.result import Result
 from graftlm.inference.score import top_logprobs
 from graftlm.serving.async_engine import AsyncRequest

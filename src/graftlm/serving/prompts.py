@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from graftlm.config.serving import Serving
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.table import fold, match_column
 from graftlm.serving.models import ServedModel
 from graftlm.serving.validation import match_inputs, read_json

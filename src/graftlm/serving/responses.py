@@ -8,8 +8,7 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from graftlm.core.console import warn
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, warn
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI sends this as the log-probability of an impossible token.
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

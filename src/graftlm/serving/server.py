@@ -19,9 +19,8 @@ from starlette.exceptions import HTTPException
 
 from graftlm.config.running import Running
 from graftlm.config.serving import Serving
-from graftlm.core.console import note, warn
-from graftlm.core.errors import GraftError
 from graftlm.core.listening import is_loopback, listen
+from graftlm.core.messages import GraftError, note, warn
 from graftlm.serving.context import ServerState
 from graftlm.serving.middleware import GuardMiddleware
 from graftlm.serving.models import Folder, load_models, name_folders

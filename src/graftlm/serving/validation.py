@@ -13,8 +13,7 @@ from starlette.requests import Request
 from graftlm.config.decoding import Decoding
 from graftlm.config.serving import Serving
 from graftlm.core.cells import MAX_DEPTH, Limits, Origin, is_empty, to_text, too_deep
-from graftlm.core.console import quiet, shorten
-from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.messages import GraftError, choices, first_line, quiet, shorten
 from graftlm.data.media.files import decode_uri, is_data_uri
 from graftlm.data.table import Table, match_column
 from graftlm.inference.rows import check_columns

@@ -9,8 +9,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from graftlm.core.console import note
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, note
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft

@@ -17,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line
 from graftlm.core.paths import user_path
 
 FORMAT_VERSION = 3

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from graftlm.config.training import Dtype
-from graftlm.core.console import warn
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.model.columns import Columns

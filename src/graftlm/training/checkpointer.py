@@ -13,9 +13,8 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor
 
-from graftlm.core.console import note, warn
 from graftlm.core.distributed import ALONE, DistributedContext
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note, warn
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import MANIFEST, checkpoint_manifests, commit, open_folder, read_manifest
 from graftlm.storage.models import load_trainable_state, read_tensors, write_tensors

@@ -7,8 +7,7 @@ from typing import Any
 
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import Digest
-from graftlm.core.console import warn
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices, warn
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split
 from graftlm.data.numbers import decimal_mark
 from graftlm.data.schema import Schema, choose_schema, named_columns

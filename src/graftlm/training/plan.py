@@ -14,8 +14,8 @@ from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
-from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device, fast_dtype
+from graftlm.core.messages import GraftError, choices
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chained, mapped, sample, to_fit
 from graftlm.data.examples import Example, inputs_of

@@ -16,10 +16,9 @@ from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
-from graftlm.core.console import note, warn
 from graftlm.core.distributed import init_distributed
-from graftlm.core.errors import GraftError
 from graftlm.core.hardware import choose_device, memory_advice
+from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.examples import merge_equal, rows_digest
 from graftlm.data.targets import has_html
 from graftlm.evaluation.evaluate import evaluate

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note
+from graftlm.core.messages import note
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.training.augment import Renamer
 from graftlm.training.plan import Plan

@@ -6,7 +6,7 @@ from typing import Any
 from graftlm.config.base import merge, read_config
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import GraftError, choices
 from graftlm.methods.base import Method, methods
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import read_spec

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 
 from graftlm.core.cells import fingerprint
-from graftlm.core.console import warn
 from graftlm.core.encoded import fill
 from graftlm.core.hardware import autocast, is_out_of_memory
+from graftlm.core.messages import warn
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
 from graftlm.training.objective import Objective

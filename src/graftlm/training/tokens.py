@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from graftlm.core.cells import fingerprint
-from graftlm.core.console import note, progress, warn
+from graftlm.core.messages import note, progress, warn
 from graftlm.core.paths import cache_folder
 from graftlm.core.views import View
 from graftlm.data.examples import Example

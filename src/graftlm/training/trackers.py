@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.training import TrainSettings
-from graftlm.core.console import warn
 from graftlm.core.distributed import DistributedContext
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.paths import user_path
 
 PROJECT = "graftlm"

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from graftlm.core.console import note, progress, shorten, warn
 from graftlm.core.distributed import ALONE, accelerate_uses
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note, progress, shorten, warn
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.evaluation.likelihood import losses, per_token

@@ -9,7 +9,7 @@ from media_samples import image_bytes, noise
 from PIL import Image
 
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.media import pictures
 from graftlm.data.media.pictures import parse_pictures
 

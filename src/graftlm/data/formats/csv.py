@@ -12,8 +12,7 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import IO, Any
 
-from graftlm.core.console import warn
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, warn
 from graftlm.data.formats.base import Format, register
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
 from graftlm.data.output import Output, as_text

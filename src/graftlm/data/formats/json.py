@@ -8,8 +8,7 @@ from itertools import chain, islice, zip_longest
 from typing import IO, Any, NamedTuple
 
 from graftlm.core.cells import MAX_DEPTH, too_deep
-from graftlm.core.console import shorten
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, shorten
 from graftlm.data.formats.base import Format, register
 from graftlm.data.output import Output, OutputRow, TypedFloat, as_json
 from graftlm.data.source import Source

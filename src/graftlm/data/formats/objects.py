@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.data.formats.parquet import arrow_rows, batch_size
 from graftlm.data.table import Row, Table
 

@@ -10,8 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graftlm.core.console import warn
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.data.formats.base import Format, register
 from graftlm.data.output import Output, OutputRow, as_text, plain
 from graftlm.data.source import Source

@@ -17,7 +17,7 @@ import openpyxl
 from openpyxl.reader.workbook import WorkbookParser
 from openpyxl.utils import coordinate_to_tuple, get_column_letter
 
-from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.messages import GraftError, choices, first_line
 from graftlm.data.formats.base import Format, register, supported
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
 from graftlm.data.output import Output, as_text, plain

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Origin, digest_of
-from graftlm.core.console import shorten
-from graftlm.core.errors import first_line
+from graftlm.core.messages import first_line, shorten
 from graftlm.data.media.files import File, find_file, is_data_uri, is_file_cell, is_url, opened
 
 MAX_MAGNITUDE = 1e100  # Squares must fit in float64.

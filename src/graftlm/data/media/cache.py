@@ -10,7 +10,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from graftlm.core.console import warn
+from graftlm.core.messages import warn
 from graftlm.core.paths import cache_folder
 
 _warned: set[Path] = set()

@@ -16,8 +16,7 @@ from typing import Any
 import httpx
 
 from graftlm.core.cells import Origin, digest_of, listed_texts
-from graftlm.core.console import shorten
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, shorten
 from graftlm.data.media.cache import read_entry, remove_entry, write_entry
 
 BYTES = (bytes, bytearray, memoryview)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from graftlm.core.cells import Origin, digest_of, is_empty
-from graftlm.core.errors import first_line
+from graftlm.core.messages import first_line
 from graftlm.data.media.arrays import as_array
 from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Origin, digest_of
-from graftlm.core.errors import first_line
+from graftlm.core.messages import first_line
 from graftlm.data.media.arrays import as_array
 from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
 

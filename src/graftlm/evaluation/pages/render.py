@@ -10,8 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from graftlm.core.cells import Inputs
-from graftlm.core.console import note, shorten
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note, shorten
 from graftlm.data.writers import check_place, replace_file
 from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from graftlm.core.cells import Inputs
-from graftlm.core.console import progress
+from graftlm.core.messages import progress
 from graftlm.data.examples import Example
 from graftlm.model.columns import Columns
 

@@ -12,8 +12,7 @@ from graftlm.config.base import merge, read_assignments
 from graftlm.config.decoding import Decoding
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import fingerprint
-from graftlm.core.console import warn
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, warn
 from graftlm.data.examples import Example, merge_equal, overlap
 from graftlm.data.table import Table, match_column
 from graftlm.inference.rows import check_columns

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.core.cells import fingerprint
-from graftlm.core.console import note, warn
 from graftlm.core.distributed import launched
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import GraftError, first_line, note, warn
 from graftlm.core.pretrained import Reference
 from graftlm.data.writers import replace_file
 from graftlm.evaluation.evaluate import evaluate

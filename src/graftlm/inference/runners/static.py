@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from graftlm.core.console import note, warn
 from graftlm.core.encoded import length_mask, pad_ids
-from graftlm.core.errors import first_line
+from graftlm.core.messages import first_line, note, warn
 from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.decoding.scoring import log_softmax
 from graftlm.lm import families, seam

@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import Source
 from graftlm.lm import families
 from graftlm.lm.attention import KV

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
 from graftlm.decoding.scoring import log_softmax
 from graftlm.lm.causal import LanguageModel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from graftlm.config.base import Settings
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import Source
 from graftlm.lm import families
 from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide

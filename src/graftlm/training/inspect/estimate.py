@@ -9,8 +9,7 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModel
 
-from graftlm.core.console import warn
-from graftlm.core.errors import first_line
+from graftlm.core.messages import first_line, warn
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.decoding.scoring import CHUNK_LOGITS
 from graftlm.lm import families

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.training import TrainSettings
-from graftlm.core.console import shorten, warn
 from graftlm.core.hardware import choose_device
+from graftlm.core.messages import shorten, warn
 from graftlm.core.pretrained import Unavailable
 from graftlm.core.views import FITTED_ROWS, chained, sample
 from graftlm.data.examples import inputs_of, keys_of

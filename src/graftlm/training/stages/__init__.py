@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graftlm.core.console import note
+from graftlm.core.messages import note
 from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
 from graftlm.model.graft import Graft
 from graftlm.training.checkpointer import Checkpointer

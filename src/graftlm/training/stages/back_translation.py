@@ -10,8 +10,7 @@ from typing import Any
 from graftlm.config.running import Running
 from graftlm.config.training import TrainSettings
 from graftlm.core.cells import SYNTHETIC, Inputs, Origin, is_empty
-from graftlm.core.console import note, shorten, warn
-from graftlm.core.errors import GraftError
+from graftlm.core.messages import GraftError, note, shorten, warn
 from graftlm.data.examples import Example
 from graftlm.data.readers import read_lines
 from graftlm.data.table import match_column

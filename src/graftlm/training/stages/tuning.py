@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graftlm.config.decoding import Decoding
-from graftlm.core.console import note, progress, warn
+from graftlm.core.messages import note, progress, warn
 from graftlm.core.views import sample
 from graftlm.data.examples import Example, merge_equal
 from graftlm.decoding.interface import Source, Targets

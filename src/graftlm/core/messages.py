@@ -1,8 +1,9 @@
-"""Notes, warnings and progress bars. All go to stderr."""
+"""What graftlm tells its user: errors, warnings, notes and progress. All of it goes to stderr."""
 
+import difflib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -17,6 +18,30 @@ BAR_AFTER_SECONDS = 1  # Quicker work shows nothing.
 
 Advance = Callable[..., None]
 _open_bar = ContextVar[tuple[str, Advance] | None]("open_bar", default=None)
+
+
+class GraftError(ValueError):
+    """The one exception for mistakes that a user can mend. The message names the place, the value and the fix."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Returns the known name that `name` may be a misspelling of."""
+    folded = {item.casefold(): item for item in known}
+    return next((folded[match] for match in difflib.get_close_matches(name[:200].casefold(), folded, n=1)), None)
+
+
+def choices(name: str, known: Iterable[str]) -> str:
+    """Returns the end of a message about an unknown `name`: the nearest known one, then the list."""
+    names = list(known)
+    hint = f"Did you mean {meant!r}? " if (meant := nearest(name, names)) else ""
+    shown = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
+    return f"{hint}Choose from: {shown}."
+
+
+def first_line(error: BaseException) -> str:
+    """Shortens another library's error, so that ours can quote it."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
 
 
 @contextmanager
