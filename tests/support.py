@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import graftlm
-from graftlm.config.running import Running
+from graftlm.config.settings import Running
 from graftlm.decoding.interface import Targets
 from graftlm.inference.backend import Runtime
 from graftlm.training.dataset import read_dataset

@@ -9,10 +9,7 @@ import pytest
 
 import graftlm
 from graftlm.cli import make_app
-from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.config.serving import Serving
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Decoding, Running, Serving, TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
 from graftlm.training.settings import parse_settings

@@ -4,9 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
-from graftlm.config.running import Running
-from graftlm.config.serving import Serving
-from graftlm.config.training import Dtype, Reading, TrainSettings
+from graftlm.config.settings import Dtype, Reading, Running, Serving, TrainSettings
 from graftlm.core import messages
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices

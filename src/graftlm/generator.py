@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import Reading
+from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, init_distributed
 from graftlm.core.messages import GraftError, note, quiet, warn

@@ -3,7 +3,7 @@
 import pytest
 from support import write_csv
 
-from graftlm.config.training import TrainFlags
+from graftlm.config.settings import TrainFlags
 from graftlm.core.messages import GraftError
 from graftlm.data.examples import Example, has_few_inputs, merge_equal, split
 from graftlm.data.readers import read_table

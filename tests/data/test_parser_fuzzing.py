@@ -18,7 +18,7 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 from graftlm import GraftError
 from graftlm.checking.claims import Claims
 from graftlm.config.base import read_assignments, read_config
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Origin, listed_texts
 from graftlm.data import profile
 from graftlm.data.media.arrays import parse_array

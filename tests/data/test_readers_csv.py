@@ -4,7 +4,7 @@ import lzma
 
 import pytest
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl.styles import Font
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError
 from graftlm.data.readers import read_table
 from graftlm.data.writers import check_writable, write_table

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from graftlm import GraftError
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding.search import BeamSearch, Sampler, sampling_weights
 
 END = 0

@@ -5,7 +5,7 @@ import pytest
 from support import EXACT, read_csv, write_csv
 
 import graftlm
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import resampled
 from graftlm.experiments.compare import run as compare_run

@@ -6,7 +6,7 @@ from support import COLOURS, runtime_of, train, untrained
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graftlm
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding import rules
 from graftlm.inference.engine import Engine, Request, RunningBatch
 from graftlm.inference.generate import generate

@@ -7,7 +7,7 @@ from support import MIXED, MIXED_INPUTS, prepare, runtime_of, untrained
 from tiny_lms import PREFIX_ONLY, THROUGH_THE_SEAM, make_tokenizer, save_tiny_lm
 
 import graftlm
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.inference.backend import COMPILE_AFTER
 from graftlm.inference.generate import generate
 from graftlm.inference.runners.static import STEPS_PER_POLL

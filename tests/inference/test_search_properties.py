@@ -8,7 +8,7 @@ from hypothesis import strategies as some
 from plain_search import plain_results
 from support import runtime_of, untrained
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.inference.generate import generate, stream
 from graftlm.inference.score import score_targets
 

@@ -19,7 +19,7 @@ from support import (
 )
 
 import graftlm
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding import rules
 from graftlm.decoding.interface import Targets
 from graftlm.inference.generate import generate

@@ -7,7 +7,7 @@ from support import COLOURS, assert_equal, full_pass, lm_alone, prepare, random_
 from transformers import AutoModelForCausalLM
 
 import graftlm
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.training.checkpointer import Checkpointer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.trainer import Trainer

@@ -5,7 +5,7 @@ import torch
 from enumeration import END, LONGEST, STRINGS, searched, total
 from support import COLOURS, assert_equal, full_pass, lm_alone, prepare, train, untrained
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding.interface import Targets
 
 WEIGHTS = {"channel_weight": 0.8, "lm_weight": 0.4, "length_weight": 0.6}

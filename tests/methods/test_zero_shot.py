@@ -5,7 +5,7 @@ from tiny_lms import make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graftlm
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding.stopping import before_stop
 
 ROWS = [{"note": "cat", "text": "one two"}, {"note": "the dog is up", "text": "yes"}]

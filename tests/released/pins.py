@@ -14,10 +14,7 @@ from support import COLOURS, write_csv
 
 import graftlm
 from graftlm.cli import main, make_app
-from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.config.serving import Serving
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Decoding, Running, Serving, TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
 

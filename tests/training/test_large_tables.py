@@ -13,7 +13,7 @@ from support import EXACT, assert_equal, train, write_csv
 
 import graftlm
 from graftlm import GraftError
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.training.dataset import read_dataset
 

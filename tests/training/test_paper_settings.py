@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import MIXED, MIXED_INPUTS, full_pass, prepare, train
 
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.training.schedule import lr_factor, make_optimizer
 
 

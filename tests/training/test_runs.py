@@ -9,7 +9,7 @@ from support import COLOURS, METHODS, TRAINED, prepare, train
 from tiny_lms import save_tiny_lm
 
 import graftlm
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.training.sampler import batches
 from graftlm.training.schedule import choose_schedule
 

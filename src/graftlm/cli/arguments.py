@@ -8,10 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from cyclopts import Group, Parameter
 
 from graftlm.config.base import Settings, merge, read_assignments
-from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.config.serving import Serving
-from graftlm.config.training import Reading, TrainFlags
+from graftlm.config.settings import Decoding, Reading, Running, Serving, TrainFlags
 from graftlm.core.messages import GraftError
 from graftlm.core.paths import user_path
 

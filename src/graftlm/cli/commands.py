@@ -12,9 +12,7 @@ import graftlm
 from graftlm.cli import arguments as args
 from graftlm.cli.arguments import check_files, flag_values
 from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts
-from graftlm.config.decoding import Decoding
-from graftlm.config.running import Running
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError, choices, shorten
 from graftlm.core.paths import user_path
 from graftlm.data.formats.base import FORMATS, Format, named_format, supported

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from graftlm.config.training import TrainFlags
+from graftlm.config.settings import TrainFlags
 from graftlm.core.cells import is_empty, is_number, to_text
 from graftlm.core.messages import GraftError, choices, shorten
 from graftlm.data.media.files import is_url

@@ -15,7 +15,7 @@ from typing import IO
 from charset_normalizer import from_bytes
 from fsspec.compression import compr
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError, first_line
 
 START_BYTES = 2**20

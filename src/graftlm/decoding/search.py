@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
 from graftlm.decoding.interface import Detokenizer

@@ -5,7 +5,7 @@ from itertools import islice
 
 import regex
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding.interface import Detokenizer
 
 _SENTENCE_END = regex.compile(r"""[.!?]["'”’)\]]*(?=\s)|[。！？]|(?<=\S)(?=\n)""")

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import Reading
+from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import GraftError, progress
 from graftlm.core.result import Result

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.checking.claims import Cells, Claims, can_be_stated, states
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
 from graftlm.core.views import mapped

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.result import Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)

@@ -9,7 +9,7 @@ import regex
 import torch
 from torch import Tensor
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.encoded import fill, pad_ids
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, first_line, progress

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.examples import Example, has_few_inputs

@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from graftlm.config.running import Running
+from graftlm.config.settings import Running
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.messages import warn
 from graftlm.inference.runners.base import ModelRunner

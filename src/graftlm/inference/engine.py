@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import GraftError
 from graftlm.decoding.scoring import NotNumbers

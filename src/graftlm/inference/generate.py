@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from graftlm.checking.claims import Claims
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress
 from graftlm.core.result import Result

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.messages import note, warn
 from graftlm.data.disk_list import DiskList

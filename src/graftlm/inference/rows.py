@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint
 from graftlm.core.messages import GraftError, nearest, note, warn
 from graftlm.core.views import mapped

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.encoded import fill
 from graftlm.core.messages import GraftError, progress

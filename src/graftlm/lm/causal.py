@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from graftlm.config.training import Tune
+from graftlm.config.settings import Tune
 from graftlm.core.messages import GraftError, first_line
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, seam

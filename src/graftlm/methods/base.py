@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graftlm.config.base import Settings
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import Tune
+from graftlm.config.settings import Decoding, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import Dtype, Tune
+from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from graftlm.config.training import Reading
+from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
 from graftlm.core.messages import GraftError, first_line, note, progress, warn
 from graftlm.data.disk_list import DiskList

@@ -3,8 +3,7 @@
 from typing import Any, Literal
 
 from graftlm.config.base import Settings
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import Dtype, Tune
+from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.lm.tokenizer import Frame
 
 

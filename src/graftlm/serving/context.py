@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from graftlm.config.decoding import Decoding
-from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Serving
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.decoding.stopping import TextStreamer

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graftlm.config.running import Running
+from graftlm.config.settings import Running
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path

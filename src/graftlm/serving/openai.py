@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError
 from graftlm.core.result import Result
 from graftlm.inference.score import top_logprobs

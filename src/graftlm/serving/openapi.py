@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
-from graftlm.config.decoding import Decoding
-from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Serving
 from graftlm.core.result import FinishReason
 from graftlm.serving.context import ServerState
 from graftlm.serving.validation import PREFIX

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from graftlm.config.serving import Serving
+from graftlm.config.settings import Serving
 from graftlm.core.messages import GraftError
 from graftlm.data.table import fold, match_column
 from graftlm.serving.models import ServedModel

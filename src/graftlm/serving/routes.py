@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.result import as_json
 from graftlm.serving.async_engine import AsyncRequest

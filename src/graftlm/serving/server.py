@@ -17,8 +17,7 @@ from fastapi import APIRouter, FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from graftlm.config.running import Running
-from graftlm.config.serving import Serving
+from graftlm.config.settings import Running, Serving
 from graftlm.core.listening import is_loopback, listen
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.serving.context import ServerState

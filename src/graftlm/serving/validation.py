@@ -10,8 +10,7 @@ from urllib.parse import unquote
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from graftlm.config.decoding import Decoding
-from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Serving
 from graftlm.core.cells import MAX_DEPTH, Limits, Origin, is_empty, to_text, too_deep
 from graftlm.core.messages import GraftError, choices, first_line, quiet, shorten
 from graftlm.data.media.files import decode_uri, is_data_uri

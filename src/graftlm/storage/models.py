@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from graftlm.config.training import Dtype
+from graftlm.config.settings import Dtype
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.lm.tokenizer import Template, Tokenizer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Digest
 from graftlm.core.messages import GraftError, choices, warn
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import TrainSettings, Tune
+from graftlm.config.settings import Decoding, TrainSettings, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import choose_device, fast_dtype

@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from graftlm.config.running import Running
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Running, TrainSettings
 from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.distributed import init_distributed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch.nn import Module, Parameter
 from torch.optim import AdamW
 
-from graftlm.config.training import TrainSettings, Tune
+from graftlm.config.settings import TrainSettings, Tune
 from graftlm.lm.incremental import Prefill
 from graftlm.model.graft import Graft
 

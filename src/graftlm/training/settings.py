@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graftlm.config.base import merge, read_config
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.messages import GraftError, choices
 from graftlm.methods.base import Method, methods
 from graftlm.storage.folder import find_model, read_manifest

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.core.distributed import DistributedContext
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.paths import user_path

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graftlm.config.base import merge, read_assignments
-from graftlm.config.decoding import Decoding
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, warn
 from graftlm.data.examples import Example, merge_equal, overlap

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
 from graftlm.decoding.scoring import require_numbers, token_logprobs
 from graftlm.decoding.search import Hypothesis, SearchState, take_rows

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import TrainSettings
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import shorten, warn
 from graftlm.core.pretrained import Unavailable

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graftlm.config.running import Running
-from graftlm.config.training import TrainSettings
+from graftlm.config.settings import Running, TrainSettings
 from graftlm.core.cells import SYNTHETIC, Inputs, Origin, is_empty
 from graftlm.core.messages import GraftError, note, shorten, warn
 from graftlm.data.examples import Example

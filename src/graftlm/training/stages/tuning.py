@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftlm.config.decoding import Decoding
+from graftlm.config.settings import Decoding
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.views import sample
 from graftlm.data.examples import Example, merge_equal

@@ -1,10 +1,12 @@
-"""Settings of reading a table and of training on it."""
+"""Every setting that is not a method's or an input kind's, with its default and its help."""
 
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
+from graftlm.core.messages import GraftError
 
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -180,3 +182,132 @@ class TrainSettings(TrainFlags):
         if self.lm_bits and self.tune == "full":
             raise ValueError("Weights in 4 bits cannot be tuned. Drop lm_bits, or use tune lora.")
         return self
+
+
+class Decoding(Settings):
+    """How text is searched for. A model stores its own defaults for these."""
+
+    n: int = Field(default=1, ge=1, le=1024)
+    """Candidates for each row."""
+    beams: int = Field(default=1, ge=1, le=1024)
+    """Width of the beam search; 1 is greedy."""
+    temperature: float = Field(default=0.0, ge=0)
+    """Sampling temperature; 0 means no sampling."""
+    top_k: int = Field(default=0, ge=0)
+    """Sample among this many likeliest tokens; 0 is all."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this probability."""
+    guidance: float = Field(default=1.0, ge=0)
+    """Above 1, follow the inputs more strongly; 0 ignores them."""
+    min_new_tokens: int = Field(default=0, ge=0)
+    """Do not stop before this many tokens."""
+    max_new_tokens: int = Field(default=256, ge=1, le=131072)
+    """Stop after this many tokens."""
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
+    """A beam's score is divided by its length to this power."""
+    no_repeat_ngram: int = Field(default=0, ge=0)
+    """Never write the same run of this many tokens twice; 0 is off."""
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    """Multiplies the log-probability of tokens already written."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """End the text before this string. Repeatable."""
+    max_sentences: int = Field(default=0, ge=0)
+    """End the text after this many sentences or lines; 0 is off."""
+    check: bool = False
+    """Prefer a text with no number, name or label value that no input gave, and list those that remain."""
+    seed: int | None = Field(default=None, ge=0)
+    """Makes sampling repeatable."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.beams > 1 and self.temperature > 0:
+            raise ValueError("Beam search does not sample. Give either beams above 1 or a temperature above 0.")
+        if "max_new_tokens" in self.model_fields_set and self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens}). Lower it."
+            )
+        return self
+
+    @property
+    def width(self) -> int:
+        """The number of rows that a search holds for each example."""
+        return max(self.beams, self.n)
+
+    @property
+    def has_beams(self) -> bool:
+        """Several candidates without a temperature are the best beams."""
+        return self.temperature == 0 and self.width > 1
+
+    @property
+    def has_stops(self) -> bool:
+        """Whether the text itself, and not only its tokens, can end it."""
+        return bool(self.stop or self.max_sentences)
+
+    def overridden(self, changes: Mapping[str, Any], prefix: str = "") -> "Decoding":
+        """Returns these defaults with a caller's `changes`. A default that contradicts a change gives way to it."""
+        asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)
+        if asked.beams > 1 and (asked.top_k > 0 or asked.top_p < 1):
+            raise GraftError("Beam search does not sample. Give either beams above 1, or top_k and top_p.")
+        explicit, yielding = asked.explicit(), {}
+        if "beams" in explicit:
+            yielding["temperature"] = 0.0
+        if asked.top_k > 0 or asked.top_p < 1:
+            yielding["temperature"] = self.temperature or 1.0
+        if explicit.get("temperature", yielding.get("temperature")):
+            yielding["beams"] = 1
+        if "max_new_tokens" in explicit:
+            yielding["min_new_tokens"] = min(self.min_new_tokens, asked.max_new_tokens)
+        else:
+            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens)
+        return self.replace(**(yielding | explicit))
+
+
+class Running(Settings):
+    """How a loaded model runs."""
+
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    dtype: Dtype | None = None
+    """The type of the LM's weights, instead of the one that they were saved for."""
+    quantize: Literal["int8"] | None = None
+    """int8 rounds the LM's weights, to decode faster on a CPU."""
+    engine: Literal["auto", "plain", "static", "compiled"] = "auto"
+    """auto takes the fastest tested path. Or plain, static (in CUDA graphs on a GPU) or compiled."""
+
+
+class Serving(Settings):
+    """The server's address and its limits."""
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """0 takes a free one."""
+    api_key: str | None = None
+    """What requests must send as a bearer token. By default GRAFTLM_API_KEY, which other users cannot see."""
+    max_body_mb: float = Field(default=25, gt=0)
+    """The size of a request."""
+    max_characters: int = Field(default=100_000, ge=1)
+    """The length of an input's text."""
+    max_numbers: int = Field(default=250_000, ge=1)
+    """The size of a vector or series."""
+    max_pixels: int = Field(default=52_000_000, ge=1)
+    """The size of an image."""
+    max_seconds: float = Field(default=120, gt=0)
+    """The length of a recording."""
+    max_vectors: int = Field(default=2048, ge=1)
+    """The vectors that a request's inputs become."""
+    max_tokens: int = Field(default=1024, ge=1)
+    """The tokens of a text to write or score."""
+    max_candidates: int = Field(default=16, ge=1)
+    """The beams, candidates or texts of a request."""
+    max_batch: int = Field(default=64, ge=1)
+    """Texts that are written at once, counting each beam. Other requests wait."""
+    max_queue: int = Field(default=128, ge=1)
+    """Requests that are running or waiting. More are refused."""
+    grace_seconds: float = Field(default=20, ge=0)
+    """How long running requests may go on after Ctrl-C or SIGTERM."""
