@@ -11,8 +11,7 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import GraftError, progress
 from graftlm.core.result import Result
-from graftlm.core.views import chunks, mapped
-from graftlm.data.disk_list import DiskList
+from graftlm.core.views import DiskList, chunks, mapped
 from graftlm.data.examples import Example, inputs_of, keys_of, merge_equal
 from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.likelihood import input_use, losses, per_token, perplexity, ranking

@@ -12,7 +12,7 @@ import numpy as np
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.messages import note, warn
-from graftlm.data.disk_list import DiskList
+from graftlm.core.views import DiskList
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 

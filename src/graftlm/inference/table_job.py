@@ -13,8 +13,7 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result
-from graftlm.core.views import CHUNK_ROWS, View, mapped
-from graftlm.data.disk_list import DiskList
+from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
 from graftlm.data.writers import write_table

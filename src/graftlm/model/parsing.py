@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
 from graftlm.core.messages import GraftError, first_line, note, progress, warn
-from graftlm.data.disk_list import DiskList
+from graftlm.core.views import DiskList
 from graftlm.data.examples import Example
 from graftlm.data.numbers import Ambiguous, canonical_numbers
 from graftlm.data.readers import read_table
