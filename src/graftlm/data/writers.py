@@ -11,8 +11,7 @@ from typing import IO, Any
 from fsspec.compression import compr
 
 from graftlm.core.messages import GraftError, quiet
-from graftlm.data.formats.base import named_format, supported
-from graftlm.data.output import Output
+from graftlm.data.formats.base import Output, named_format, supported
 from graftlm.data.source import COMPRESSIONS
 from graftlm.data.table import Table
 

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from graftlm.core.messages import GraftError, warn
-from graftlm.data.formats.base import Format, register
+from graftlm.data.formats.base import Format, Output, as_text, register
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
-from graftlm.data.output import Output, as_text
 from graftlm.data.source import Source, suffix_of
 from graftlm.data.table import EMPTY, Row, Table
 

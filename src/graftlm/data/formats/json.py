@@ -9,8 +9,7 @@ from typing import IO, Any, NamedTuple
 
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.messages import GraftError, first_line, shorten
-from graftlm.data.formats.base import Format, register
-from graftlm.data.output import Output, OutputRow, TypedFloat, as_json
+from graftlm.data.formats.base import Format, Output, OutputRow, TypedFloat, as_json, register
 from graftlm.data.source import Source
 from graftlm.data.table import Row, Table, check_distinct, fold
 

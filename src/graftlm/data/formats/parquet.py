@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from graftlm.core.messages import GraftError, first_line, warn
-from graftlm.data.formats.base import Format, register
-from graftlm.data.output import Output, OutputRow, as_text, plain
+from graftlm.data.formats.base import Format, Output, OutputRow, as_text, plain, register
 from graftlm.data.source import Source
 from graftlm.data.table import CHUNK_BYTES, CHUNK_ROWS, Row, Table
 

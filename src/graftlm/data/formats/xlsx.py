@@ -18,9 +18,8 @@ from openpyxl.reader.workbook import WorkbookParser
 from openpyxl.utils import coordinate_to_tuple, get_column_letter
 
 from graftlm.core.messages import GraftError, choices, first_line
-from graftlm.data.formats.base import Format, register, supported
+from graftlm.data.formats.base import Format, Output, as_text, plain, register, supported
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
-from graftlm.data.output import Output, as_text, plain
 from graftlm.data.source import Source
 from graftlm.data.table import EMPTY, Row, Table, match_column
 
