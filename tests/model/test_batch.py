@@ -14,8 +14,8 @@ from graftlm.data.media.arrays import Array
 from graftlm.data.media.pictures import Picture
 from graftlm.data.media.sounds import Sound
 from graftlm.decoding.interface import Targets
+from graftlm.encoders.backbone import FeatureCache
 from graftlm.encoders.base import encoders
-from graftlm.encoders.feature_cache import FeatureCache
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.methods.base import Train
 
