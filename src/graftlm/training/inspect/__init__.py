@@ -1,1 +1,0 @@
-"""What training would make of a table, found without loading weights."""
