@@ -11,7 +11,7 @@ from torch.nn import functional
 from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.decoding.scoring import log_softmax, per_token, token_logprobs
-from graftlm.methods.modules.scratch import ScratchOptions
+from graftlm.methods.baselines.scratch import ScratchOptions
 from graftlm.methods.modules.transformer import EncoderBlocks, Transformer, embedded, embedding_table, initialise
 
 END, RARE = 0, 1  # The classes of a source's end, which also starts it, and of all rare tokens.

@@ -13,8 +13,8 @@ from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
 from graftlm.decoding.scoring import log_softmax
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import Choose, InputSpec, Method, MethodSpec, Stage, Train, methods
+from graftlm.methods.baselines.scratch import Scratch, ScratchDecoder, ScratchOptions
 from graftlm.methods.modules.lm_decoder import HeadState, prior_states, start_prior
-from graftlm.methods.modules.scratch import Scratch, ScratchDecoder, ScratchOptions
 
 HIDDEN = 256  # The width of the small networks that join the two models.
 

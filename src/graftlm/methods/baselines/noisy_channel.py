@@ -15,8 +15,8 @@ from graftlm.decoding.search import Hypothesis, SearchState, take_rows
 from graftlm.lm.causal import LanguageModel
 from graftlm.methods.base import InputSpec, Method, MethodSpec, Train, TuneWeights, methods
 from graftlm.methods.baselines.channels import Channel, Classifier, Latent, Seq2Seq
+from graftlm.methods.baselines.scratch import Scratch, ScratchOptions
 from graftlm.methods.modules.lm_decoder import HeadState, prior_states, start_prior
-from graftlm.methods.modules.scratch import Scratch, ScratchOptions
 
 # The weights before tuning are fairseq's for German to English.
 WEIGHTS = {"channel_weight": 0.3, "lm_weight": 0.5, "length_weight": 0.21}
