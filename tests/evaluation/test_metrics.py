@@ -9,7 +9,7 @@ from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
 from graftlm.decoding import scoring
-from graftlm.evaluation.likelihood import perplexity
+from graftlm.evaluation.evaluate import perplexity
 from graftlm.evaluation.metrics import metrics
 from graftlm.inference.score import score_targets
 

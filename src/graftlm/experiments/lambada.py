@@ -16,7 +16,7 @@ from graftlm.core.messages import GraftError, first_line, progress
 from graftlm.core.pretrained import Reference
 from graftlm.data.targets import target_texts
 from graftlm.decoding.scoring import log_softmax, require_numbers
-from graftlm.evaluation.likelihood import perplexity
+from graftlm.evaluation.evaluate import perplexity
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.report import Report
 from graftlm.lm.causal import LanguageModel

@@ -12,7 +12,7 @@ from graftlm.core.distributed import ALONE, accelerate_uses
 from graftlm.core.messages import GraftError, note, progress, shorten, warn
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
-from graftlm.evaluation.likelihood import losses, per_token
+from graftlm.evaluation.evaluate import losses, per_token
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import search
 from graftlm.methods.base import Train

@@ -16,7 +16,7 @@ from graftlm.core.sequences import words_of
 from graftlm.core.views import mapped
 from graftlm.data.examples import Example
 from graftlm.decoding.interface import Targets
-from graftlm.evaluation.likelihood import losses
+from graftlm.evaluation.evaluate import losses
 from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
 from graftlm.evaluation.report import Report
