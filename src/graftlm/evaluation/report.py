@@ -38,7 +38,7 @@ def default_metrics(kinds: Mapping[str, str | None], few_inputs: bool, reference
     if few_inputs and "label" in present:
         names.append("accuracy")
     elif present & {"text", "label", "number"}:
-        names += FAITHFULNESS[not present & {"label", "number"} :]
+        names += FAITHFULNESS if present & {"label", "number"} else ("unsupported", "unsupported_texts")
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 

@@ -39,7 +39,7 @@ def build(variant: str, folder: Path) -> Path:
         built = Path(scratch) / file_name(variant)
         flags = ["-O3", "-ffp-contract=fast", "-shared", "-fPIC", *VARIANTS[variant]]
         # On macOS, an OpenMP other than torch's own aborts the process.
-        for threads in ([], ["-fopenmp"])[:: -1 if platform.system() == "Linux" else 2]:
+        for threads in (["-fopenmp"], []) if platform.system() == "Linux" else ([],):
             command = [*named, *flags, *threads, str(SOURCES / "kernel.c"), "-o", str(built), "-lm"]
             run = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
             if run.returncode == 0:
