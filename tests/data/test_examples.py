@@ -72,9 +72,9 @@ def test_ids_copies_and_empty_columns_are_left_out_unless_named():
         "ward": ["a", "b"] * 3,
     }
     chosen = schema(columns, group="ward")
-    assert [column.name for column in chosen.inputs] == ["size"]
+    assert list(chosen.inputs) == ["size"]
     assert list(chosen.left_out) == ["id", "n", "copy", "blank"]
-    assert [(c.name, c.kind) for c in schema(columns, input=["N:label"]).inputs] == [("n", "label")]
+    assert schema(columns, input=["N:label"]).inputs == {"n": ("label", "as given")}
 
 
 def test_a_column_has_one_role():
