@@ -69,7 +69,16 @@ def measure_training(table: Path, lm: Path, work: Path) -> dict[str, float]:
     }
 
 
+def save_tiny_lm(tokenizer: Any, folder: Path) -> None:
+    """The model is so small that its own memory cannot hide that of the rows."""
+    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": len(tokenizer)}
+    config = transformers.GPT2Config(**sizes, bos_token_id=tokenizer.eos_token_id, eos_token_id=tokenizer.eos_token_id)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
 def training_part(data: Path, work: Path) -> dict[str, Any]:
+    save_tiny_lm(transformers.AutoTokenizer.from_pretrained(GPT2), work / "lm")
     record = {}
     for count in TRAINING_ROWS:
         write_rows(data, work / "rows.csv", count)
@@ -80,6 +89,9 @@ def training_part(data: Path, work: Path) -> dict[str, Any]:
 def command_part(command: list[str], formats: list[str], data: Path, work: Path) -> dict[str, Any]:
     """Returns the command's peak memory in megabytes, by format and number of rows."""
     write_rows(data, work / "rows.csv", 1000)
+    # With GPT-2's whole vocabulary, the logits would take hours, and their memory would flatter the ratio.
+    lines = (work / "rows.csv").read_text("utf-8").splitlines()
+    save_tiny_lm(transformers.AutoTokenizer.from_pretrained(GPT2).train_new_from_iterator(lines, 1000), work / "lm")
     graftlm.train(work / "rows.csv", "text", work / "model", lm=work / "lm", steps=2, summary_rows=0, overwrite=True)
     record: dict[str, Any] = {suffix: {} for suffix in formats}
     for count in COMMAND_ROWS:
@@ -103,10 +115,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         os.environ["GRAFTLM_CACHE"] = str(work / "cache")
-        # GPT-2's tokenizer on a tiny model, whose own memory cannot hide that of the rows.
-        config = transformers.AutoConfig.from_pretrained(GPT2, n_layer=2, n_head=2, n_embd=32)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(work / "lm")
-        transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained(work / "lm")
         for part in arguments.part or parts:
             if part == "train":
                 write_record(training_part(arguments.data, work), arguments.results / "large-table.json")
