@@ -112,6 +112,31 @@ def test_a_few_western_characters_are_read_right(read, cells, encoding):
     assert read(content.encode(encoding)).cells("text") == cells
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+@pytest.mark.parametrize("cell", ["Acme™", "Nike®", "½", "<meta charset=latin-1> é"])
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_table_of_little_but_symbols_is_read_right(read, cell, rows, encoding):
+    table = read(("size,note\n" + f"S,{cell}\n" * rows).encode(encoding))
+    assert table.cells("note") == [cell] * rows
+    assert bool(table.notes) == (encoding == "cp1252")
+
+
+def test_japanese_is_detected(read):
+    table = read("a\nスニーカーです\n".encode("shift_jis"))
+    assert table.cells("a") == ["スニーカーです"]
+    assert "read as cp932" in table.notes[0]
+
+
+@pytest.mark.parametrize("content", ["a\nпривет друг\n".encode("cp1251"), "a\nééé\n".encode() + b"\xff\n"])
+def test_a_wrong_guess_shows_in_its_note(read, content):
+    table = read(content)
+    assert f"If {table.cells('a')[0]!r} (line 2) looks wrong, pass --encoding." in table.notes[0]
+
+
+def test_ascii_with_control_characters_gets_no_note(read):
+    assert not read("a,b\n\x1b[1mx,\x0b\x7f\n\x1a").notes
+
+
 def test_tsv_without_quoting(read):
     assert read('a\tb\n"Great" shoe\t1\n"open\t2\n', "t.tsv").cells("a") == ['"Great" shoe', '"open']
 
@@ -140,9 +165,7 @@ def test_options_overrule_guesses(read):
         ("", "is empty"),
         (",,\n,,\n", "is empty"),
         ("a,b\n", "no rows below its header"),
-        ("a\nпривет друг\n".encode("cp1251"), "line 2.*--encoding"),
-        ("a\nスニーカーです\n".encode("shift_jis"), "line 2.*--encoding"),
-        ("a\nééé\n".encode() + b"\xff\n", "line 3: byte 0xff"),
+        pytest.param("a\né\n".encode() + b"plain\n" * 40_000 + b"\xff\n", "line 40003: byte 0xff", id="stray byte"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or cut short"),
         (lzma.compress(CLEAN.encode())[:-9], "damaged or cut short"),
         (b"PK\x03\x04broken", "damaged or cut short"),

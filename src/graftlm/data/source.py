@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO
 
-from charset_normalizer import from_bytes
+import chardet
 from fsspec.compression import compr
 
 from graftlm.config.settings import Reading
@@ -24,9 +24,10 @@ COMPRESSIONS: dict[str, tuple[str, bytes, dict]] = {
     ".gz": ("gzip", b"\x1f\x8b", {"mtime": 0, "filename": ""}),
     ".xz": ("xz", b"\xfd7zXZ\0", {}),
 }
-# With more candidates, or with a lower limit on the mess in their text, small Western files are misread or refused.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-MAX_MESS = 0.5
+# The names that chardet gives to text which needs no guess, since it is valid UTF-8 or has a byte-order mark.
+_CERTAIN = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"]
+# With a second one-byte code page among these, Western files that have few accents are misread.
+_GUESSES = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252", "cp932", "cp949", "gb18030"]
 _FIX = "Save the file as UTF-8, or name its encoding with --encoding"
 _FENCE = re.compile(r"\s*```\w*(?=\r?\n)")
 
@@ -95,7 +96,8 @@ class Text:
 
     def __init__(self, source: Source) -> None:
         self.source, self.notes = source, list[str]()
-        self.encoding, guessed = (_named_encoding(source), False) if source.reading.encoding else _guess(source)
+        self.encoding = _named_encoding(source) if source.reading.encoding else _detect_encoding(source)
+        guessed = not source.reading.encoding and self.encoding in _GUESSES
         start = source.start.decode(self.encoding, "ignore").lstrip("\ufeff")
         if re.match(r"[^\r\n\0]*\0", start):
             raise GraftError(f"{source.name} holds binary data, or text in an unknown encoding. {_FIX}.")
@@ -166,19 +168,9 @@ def _named_encoding(source: Source) -> str:
     return f"utf-{8 * len(mark)}-le" if lacks_mark else name
 
 
-def _guess(source: Source) -> tuple[str, bool]:
-    """Returns the encoding that charset-normalizer finds, and whether that is a guess which deserves a note."""
-    # It is shown the file's start and the first blocks with bytes beyond ASCII, which may all lie near the end.
+def _detect_encoding(source: Source) -> str:
+    """Asks chardet about the first part of the file that is not ASCII, which may lie near the end."""
     with source.open() as file:
-        sample = bytearray(file.read(2048))
-        for block in iter(partial(file.read, 512), b""):
-            if len(sample) > START_BYTES and sample.endswith((b"\n", b" ", b"\0")):  # No character is cut there.
-                break
-            if not block.isascii():
-                sample += block
-    matches = from_bytes(bytes(sample), threshold=MAX_MESS, cp_isolation=ENCODINGS, preemptive_behaviour=False)
-    # A few symbols can rank UTF-8 below its own mojibake, so any match of it wins. With no match at all, reading as
-    # UTF-8 fails at the first bad byte, which gives the error its line.
-    if not matches or any(match.encoding == "utf_8" for match in matches):
-        return "utf-8", False
-    return matches[0].encoding.replace("_", "-"), not matches[0].bom
+        blocks = iter(partial(file.read, 2**16), b"")
+        sample = b"".join(islice(dropwhile(bytes.isascii, blocks), 2)) or source.start
+    return chardet.detect(sample, include_encodings=_CERTAIN + _GUESSES, compat_names=False)["encoding"] or "utf-8"
