@@ -5,6 +5,7 @@ import pytest
 from chunking import in_chunks
 from support import COLOURS, read_csv, train, write_csv
 
+from graftlm.cli import commands
 from graftlm.data.readers import read_table
 from graftlm.data.writers import write_table
 from graftlm.inference.generate import generate
@@ -161,3 +162,14 @@ def test_evaluate_prints_the_contracts_object_or_a_summary(cli, colours, tmp_pat
     assert "rouge1     100.00" in summary
     assert "perplexity" not in summary
     assert "Did you mean 'bleu'" in cli("evaluate", colours, table, "--metric", "blue")[2]
+
+
+def test_a_large_table_is_written_although_stdout_was_closed(colours, tmp_path, monkeypatch):
+    def closed(value):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(commands, "show_json", closed)
+    table = write_csv(tmp_path / "t.csv", [{"colour": "red"}] * 20)
+    with in_chunks(size=3, large_above=2), pytest.raises(BrokenPipeError):
+        commands.generate(str(colours), data=str(table), out=tmp_path / "out.csv", json=True)
+    assert [row["text"] for row in read_csv(tmp_path / "out.csv")] == ["apple"] * 20

@@ -171,3 +171,8 @@ def test_a_failed_rename_leaves_nothing_behind(tmp_path, monkeypatch):
 def test_check_writable(tmp_path, name, message):
     with pytest.raises(GraftError, match=message):
         check_writable(tmp_path / name)
+
+
+def test_a_filled_key_comes_before_the_added_ones(tmp_path):
+    written = rewrite(tmp_path, "t.jsonl", '{"a": 1, "b": "x"}\n{"a": 2}\n', {"b": [None, "y"], "c": [None, "z"]})
+    assert written == '{"a": 1, "b": "x", "c": null}\n{"a": 2, "b": "y", "c": "z"}\n'

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import train
+from chunking import in_chunks
+from support import COLOURS, train, write_csv
 
 import graftlm
 from graftlm.encoders.base import encoders
@@ -116,3 +117,50 @@ def test_a_users_kind_can_do_what_the_built_in_ones_do(lm, tmp_path):
     page = (tmp_path / "report.html").read_text("utf-8")
     assert '<img src="data:image/jpeg;base64,anBlZw=="' in page
     assert "&lt;0.25&gt;" in page
+
+
+def test_members_under_their_former_names_take_effect(lm, capsys):
+    @graftlm.register_encoder("rgb")
+    class Rgb(graftlm.Encoder):
+        spellable, reads, projects = True, True, False
+
+        def spell(self, value):
+            return "red" if value == "#f00" else "blue"
+
+        def remark(self, values):
+            return "an odd shade"
+
+    rows = [{"colour": "#f00", "text": "apple"}, {"colour": "#00f", "text": "sky"}] * 4
+    model = train(rows, lm, input=["colour:rgb"], as_text=True, steps=1)
+    first, second = (model.score({"colour": colour}, "sky").logprob for colour in ("#00f", "#00e"))
+    assert first == second != model.score({"colour": "#f00"}, "sky").logprob
+    assert "an odd shade" in capsys.readouterr().err
+
+
+def test_values_that_cannot_be_pickled_work_in_a_large_table(lm, tmp_path):
+    @graftlm.register_encoder("boxed")
+    class Boxed(graftlm.Encoder):
+        reads, projects = True, False
+
+        class Box(str):
+            pass
+
+        def parse(self, cell, origin):
+            return self.Box(cell)
+
+    model = train(COLOURS, lm, input=["colour:boxed"], steps=1)
+    table = write_csv(tmp_path / "t.csv", COLOURS * 2)
+    expected = [result.text for result in model.generate(table, max_new_tokens=2)]
+    with in_chunks(size=3, large_above=2):
+        assert [result.text for result in model.generate(table, max_new_tokens=2)] == expected
+
+
+def test_an_unknown_key_inside_a_setting_is_named():
+    class Scale(graftlm.Encoder.Options):
+        low: int = 0
+
+    class Options(graftlm.Encoder.Options):
+        scale: Scale = Scale()
+
+    with pytest.raises(graftlm.GraftError, match=r"^Unknown setting 'scale\.lo'\.$"):
+        Options.parse({"scale": {"lo": 1}})

@@ -162,7 +162,7 @@ def test_streams_can_be_interleaved_and_abandoned(colours, engine, settings):
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize": "int8"}, {"engine": "static"}, {"engine": "plain"}])
-@pytest.mark.parametrize("settings", [{"beams": 2}, {"temperature": 1}])
+@pytest.mark.parametrize("settings", [{"beams": 2}, {"temperature": 1}, {"min_new_tokens": 5, "max_new_tokens": 5}])
 def test_nan_is_an_error_on_every_path(colours, options, settings):
     model = graftlm.load(colours, device="cpu", **options)
     model._model.columns.encoders[0].embedding.weight.data.fill_(torch.inf)

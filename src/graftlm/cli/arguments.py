@@ -51,7 +51,7 @@ ReadingFlags: Any = flags_of(Reading, "Reading the table")
 RunningFlags: Any = flags_of(Running, "Running the model")
 ServingFlags: Any = flags_of(Serving, "The server and its limits")
 
-Data = Annotated[str, Parameter(help="A table: CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or a folder with metadata.")]
+Data = Annotated[str, Parameter(help="A table, such as CSV, JSON Lines, Parquet or xlsx, or a folder with metadata.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
 Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]

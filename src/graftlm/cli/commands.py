@@ -1,6 +1,7 @@
 """The commands. Their docstrings are their help, and each checks what it can before it imports torch."""
 
 import sys
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -128,9 +129,14 @@ def generate(
         with closing(results):
             if not (json or logprobs or out):
                 return show_texts(results)
-            for result in results:  # Each is printed or dropped as it comes, so memory does not grow with the table.
-                if json or logprobs:
-                    show_json(as_json(result, logprobs, row=bool(only_missing or out or settings.get("skip_broken"))))
+            with_row = bool(only_missing or out or settings.get("skip_broken"))
+            try:
+                for result in results:  # Each is printed or dropped as it comes, so memory does not grow.
+                    if json or logprobs:
+                        show_json(as_json(result, logprobs, row=with_row))
+            except BrokenPipeError:
+                deque(results if out else (), maxlen=0)  # The table is still written when `head` stops reading.
+                raise
 
 
 def serve(

@@ -25,17 +25,17 @@ class Settings(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             problem = error.errors()[0]
-            key = str(problem["loc"][0]) if problem["loc"] else ""
+            key, path = str(problem["loc"][0]) if problem["loc"] else "", ".".join(map(str, problem["loc"]))
             reason = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "extra_forbidden":
-                message = f"Unknown setting {prefix + key!r}. {choices(key, cls.model_fields)}"
+                message = f"Unknown setting {prefix + path!r}. {choices(key, cls.model_fields) if path == key else ''}"
             elif problem["type"] == "missing":
-                message = f"The setting {prefix + key!r} is required."
+                message = f"The setting {prefix + path!r} is required."
             elif key:
                 message = f"The setting {prefix + key!r} cannot be {values.get(key)!r}. {reason}."
             else:
                 message = reason
-            raise GraftError(message) from None
+            raise GraftError(message.rstrip()) from None
 
     def only_with(self, present: bool, what: str, *names: str) -> Self:
         """Lets a validator refuse the settings `names` unless `what`, on which they depend, is `present`."""

@@ -81,19 +81,25 @@ class DiskList(View[T]):
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         file, ends = _nameless_file(), array("q", [0])
+        unpicklable: dict[int, T] = {}  # A user's encoder may make such values. They stay in memory.
 
         def read(index: int) -> Any:
+            if index in unpicklable:
+                return unpicklable[index]
             file.seek(ends[index])
             return pickle.loads(file.read(ends[index + 1] - ends[index]))
 
         super().__init__(0, read)
-        self._file, self._ends = file, ends
+        self._file, self._ends, self._unpicklable = file, ends, unpicklable
         weakref.finalize(self, file.close)
         self.extend(items)
 
     def extend(self, items: Iterable[T]) -> None:
         for item in items:
-            data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+            try:
+                data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+            except (pickle.PicklingError, AttributeError, TypeError):
+                data, self._unpicklable[self._length] = memoryview(b""), item
             try:
                 self._file.seek(self._ends[-1])
                 while data:

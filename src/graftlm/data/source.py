@@ -88,7 +88,7 @@ class Source:
 
     def _check_unchanged(self) -> None:
         if self._held is None and self._current_stamp() != self._stamp:
-            raise GraftError(f"{self.name} was changed while it was in use. Run again.")
+            raise GraftError(f"{self.name} was changed while it was in use. Run again, with --resume if it applies.")
 
 
 class Text:
@@ -171,6 +171,6 @@ def _named_encoding(source: Source) -> str:
 def _detect_encoding(source: Source) -> str:
     """Asks chardet about the first part of the file that is not ASCII, which may lie near the end."""
     with source.open() as file:
-        blocks = iter(partial(file.read, 2**16), b"")
-        sample = b"".join(islice(dropwhile(bytes.isascii, blocks), 2)) or source.start
+        blocks = dropwhile(bytes.isascii, iter(partial(file.read, 2**16), b""))
+        sample = b"".join(islice(blocks, 2)) or source.start
     return chardet.detect(sample, include_encodings=_CERTAIN + _GUESSES, compat_names=False)["encoding"] or "utf-8"

@@ -1,11 +1,12 @@
 """Decoding rules. This is the one place where a step's scores are changed or tokens are barred.
 
 A rule is what transformers calls a logits processor. To add one, write a function here and mark it with `@rule`. It
-then holds for every method, runner and search, in batches, in streams and in the server.
+then holds for every method, runner and search, in batches, in streams and in the server. If it needs a setting, add a
+field to `Decoding` in config/settings.py, from which the flag, the keyword argument and the server's key are made.
 
-A rule gets the scores [B, G, V] of each row's next token, and the search. There it finds the `settings`, the
-`detokenizer`, and each row's `tokens` up to its example's `length`. It returns new scores, in which -inf bars a token,
-and must not change the old ones in place. When its setting is off, it returns the scores that it was given.
+A rule gets the scores [B, G, V] of each row's next token, which are log-probabilities, and the search. There it finds
+the `settings`, the `detokenizer`, and each row's `tokens` up to its example's `length`. It returns new scores, in which
+-inf bars a token, and must not change the old ones in place. When its setting is off, it returns what it was given.
 Reading a tensor's values (`tolist`, `if`) makes the host wait for a GPU, so the rules below use `search.ages` instead.
 """
 
@@ -29,10 +30,12 @@ def rule(function: Rule) -> Rule:
     return function
 
 
-def apply_rules(scores: Tensor, null_scores: Tensor | None, search: "SearchState") -> Tensor:
-    """Applies classifier-free guidance, if there are scores without the inputs, and then every rule."""
-    if null_scores is not None:
-        scores = log_softmax(null_scores + search.settings.guidance * (scores - null_scores))
+def apply_guidance(scores: Tensor, null_scores: Tensor, strength: float) -> Tensor:
+    """Classifier-free guidance moves the scores away from those that the model gives without the inputs."""
+    return log_softmax(null_scores + strength * (scores - null_scores))
+
+
+def apply_rules(scores: Tensor, search: "SearchState") -> Tensor:
     allowed, end = scores, search.detokenizer.end_token
     for function in RULES:
         allowed = function(allowed, search)

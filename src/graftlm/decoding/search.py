@@ -16,7 +16,7 @@ from graftlm.config.settings import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
 from graftlm.decoding.interface import Detokenizer
-from graftlm.decoding.rules import apply_rules
+from graftlm.decoding.rules import apply_guidance, apply_rules
 from graftlm.decoding.stopping import has_stop
 
 
@@ -94,9 +94,11 @@ class SearchState:
 
     def step(self, logprobs: Tensor, scores: Tensor, null_scores: Tensor | None = None) -> None:
         """Each argument is [B, G, V]. With guidance, `null_scores` are those of the same rows without their inputs."""
-        scores = apply_rules(scores, null_scores, self)
-        self.failed = self.failed | scores[..., 0].isnan().any(1)  # A softmax spreads a NaN over its whole row.
-        self.choose(logprobs, scores)
+        if null_scores is not None:
+            scores = apply_guidance(scores, null_scores, self.settings.guidance)
+        # A softmax spreads a NaN over its whole row. A rule could hide it by barring the token that is checked.
+        self.failed = self.failed | scores[..., 0].isnan().any(1)
+        self.choose(logprobs, apply_rules(scores, self))
         self.length = (self.length + 1).clamp(max=self.steps)
         self.ages = [age + 1 for age in self.ages]
 

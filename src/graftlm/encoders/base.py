@@ -15,6 +15,14 @@ from graftlm.core.encoded import Encoded
 from graftlm.core.registry import Registry
 
 SCALAR_VECTORS = 16
+# Earlier releases called these members by the names on the left, and a subclass that overrides one still takes effect.
+_FORMER_NAMES = {
+    "spellable": "has_text_form",
+    "spell": "to_text",
+    "unspell": "from_text",
+    "disguise": "augment_for_training",
+    "remark": "warning_for_new_values",
+}
 
 
 class Encoder(nn.Module):
@@ -30,10 +38,17 @@ class Encoder(nn.Module):
         """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
 
     # What the values are decides how cells are read, and which metrics and augmentations suit the column.
+    # A kind that says "label" must list the labels in `stats["values"]`.
     values_are: ClassVar[Literal["text", "label", "number", "media"] | None] = None
     has_text_form: ClassVar[bool] = False  # Whether `to_text` gives a value in full.
     checks_after_fit: ClassVar[bool] = False  # Whether training parses the cells again once `stats` is known.
     takes_values_lazily: ClassVar[bool] = False  # Whether `fit` takes values on the disk, and `prepare` takes chunks.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for former, name in _FORMER_NAMES.items():
+            if former in vars(cls) and name not in vars(cls):
+                setattr(cls, name, vars(cls)[former])
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__()

@@ -51,8 +51,10 @@ class Output:
         for chunk in self.table.chunks():
             rows = []
             for position, cells in enumerate(chunk.rows):
-                new = {column: value for column in values if (value := next(values[column])) is not None}
-                rows.append(OutputRow(cells | dict.fromkeys(self.added) | new, list(new), chunk, position))
+                given = {column: next(values[column]) for column in values}
+                new = [column for column in given if given[column] is not None]
+                laid_over = {column: given[column] for column in given if column in new or column in self.added}
+                rows.append(OutputRow(cells | laid_over, new, chunk, position))
             yield rows
 
 
