@@ -17,7 +17,7 @@ from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime
 from graftlm.storage.folder import find_model
 from graftlm.storage.models import load_model
-from graftlm.training.inspect import inspect_table
+from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
 

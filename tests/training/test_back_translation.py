@@ -6,8 +6,8 @@ import pytest
 from support import COLOURS, TRAINED, prepare, train, write_csv
 
 from graftlm import GraftError
-from graftlm.training import back_translation
-from graftlm.training.back_translation import format_inputs, parse_inputs
+from graftlm.training.stages import back_translation
+from graftlm.training.stages.back_translation import format_inputs, parse_inputs
 from graftlm.training.trainer import Trainer
 
 EOS = 0

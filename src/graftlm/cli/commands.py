@@ -49,7 +49,7 @@ def inspect(
     """Show what training would make of a table, and what it would cost."""
     settings = args.train_settings(assignments, config, training, reading)
     report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
-    from graftlm.training.inspect import summarise
+    from graftlm.training.inspect.report import summarise
 
     show_json(report) if json else show(summarise(report))
 

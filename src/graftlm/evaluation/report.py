@@ -8,6 +8,7 @@ import numpy as np
 from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.result import Result
+from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
 from graftlm.evaluation.metrics import ROUGES, References, metrics
 

@@ -28,11 +28,11 @@ from graftlm.methods.base import Method
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import CHECKPOINT, check_run_destination, is_finished, locked, read_manifest
 from graftlm.storage.models import load_model, save_model
-from graftlm.training.back_translation import Unpaired, read_unpaired
 from graftlm.training.checkpointer import Checkpointer, require_same_run
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.stages import run_stages
+from graftlm.training.stages.back_translation import Unpaired, read_unpaired
 from graftlm.training.trackers import check_trackers
 
 # These settings may change when a run resumes.

@@ -1,8 +1,7 @@
-"""Runs a method's stages, in the order that it declares them, starting where an earlier run stopped."""
+"""The stages that train nothing, and choose a few numbers or a cue on the validation rows."""
 
 import random
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,13 +17,10 @@ from graftlm.decoding.search import Hypothesis
 from graftlm.evaluation.metrics import Metric, metrics
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import search
-from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
+from graftlm.methods.base import Choose, SearchCue, TuneWeights
 from graftlm.model.graft import Graft
-from graftlm.training.back_translation import BackTranslate, Unpaired, with_synthetic
-from graftlm.training.checkpointer import Checkpointer
-from graftlm.training.objective import CrossEntropy
-from graftlm.training.plan import Plan, build
-from graftlm.training.trainer import Trainer, validation_loss
+from graftlm.training.plan import Plan
+from graftlm.training.trainer import validation_loss
 
 FOLDS, PERMUTATIONS, SIGNIFICANCE = 5, 1000, 0.05  # These set the test of whether tuned weights are clearly better.
 MAX_PASSES = 3  # How often the cue search goes over the tokens of its best cue.
@@ -32,55 +28,17 @@ CUES_AT_ONCE = 16
 Cue = tuple[int, ...]
 
 
-def run_stages(
-    model: Graft, plan: Plan, checkpointer: Checkpointer, unpaired: Unpaired | None = None, save_last: bool = False
-) -> list[dict[str, Any]]:
-    """Returns what each stage measured. Each stage ends with a checkpoint, but the last only with `save_last`."""
-    stages: list[Stage | BackTranslate] = list(model.method_spec.stages)
-    if unpaired:
-        rounds = [(BackTranslate(turn, unpaired), *stages) for turn in range(plan.settings.unpaired_rounds)]
-        stages = list(chain.from_iterable(rounds))
-    checkpointer.restore(model)
-    done, real_plan = checkpointer.done, plan
-    if done:
-        note(f"Resuming after stage {len(done)} of {len(stages)}.")
-    for index, stage in enumerate(stages):
-        if index == len(done):
-            if len(stages) > 1:
-                note(f"Stage {index + 1} of {len(stages)}: {stage}")
-            if index:  # Each stage is seeded, so that a resumed run draws what an uninterrupted one does.
-                torch.manual_seed(plan.settings.seed + index)
-            done.append(_run(stage, model, real_plan if isinstance(stage, BackTranslate) else plan, checkpointer))
-            if save_last or index + 1 < len(stages):
-                checkpointer.save(model.trainable_state_dict())
-                checkpointer.signals.release()
-        if isinstance(stage, BackTranslate):
-            plan = with_synthetic(real_plan, done[index]["pairs"])
-    return [{key: value for key, value in result.items() if key != "pairs"} for result in done]
+class Reranker(Protocol):
+    weights: Tensor
 
+    def proposing(self, settings: Decoding) -> Decoding: ...
 
-def _run(stage: Stage | BackTranslate, model: Graft, plan: Plan, checkpointer: Checkpointer) -> dict[str, Any]:
-    match stage:
-        case Train():
-            objective = CrossEntropy(stage.part, plan.settings.label_smoothing)
-            history = Trainer(model, stage, plan, objective).fit(checkpointer)
-            return {"train": stage.only or stage.part, "steps": plan.schedule.steps, "history": history}
-        case Choose():
-            return {"choose": stage.name, "losses": choose(model, stage, plan)}
-        case TuneWeights():
-            return tune_weights(model, stage, plan)
-        case SearchCue():
-            return search_cue(model, stage, plan)
-        case BackTranslate():
-            reverse_plan = stage.plan_reverse(model, plan)
-            reverse = build(reverse_plan, model.device)
-            nested = checkpointer.nested(f"reverse-{stage.round + 1}")
-            measured = run_stages(reverse, reverse_plan, nested, save_last=True)
-            return {"reverse": measured, **stage.back_translate(reverse, plan)}
+    def features(self, source: Source, examples: Sequence[int], texts: Sequence[Hypothesis]) -> Tensor: ...
+
+    def combine(self, features: Sequence[Tensor], weights: Tensor) -> Tensor: ...
 
 
 def choose(model: Graft, stage: Choose, plan: Plan) -> list[tuple[float, float]]:
-    """Tries each value on the validation rows, and returns them all with their losses."""
     weight = model.method.get_buffer(stage.name)
     if getattr(model.method.options, stage.name) is not None:
         return []
@@ -95,16 +53,6 @@ def choose(model: Graft, stage: Choose, plan: Plan) -> list[tuple[float, float]]
     weight.fill_(value)
     note(f"Chose {stage.name} {value:g}, with validation loss {loss:.3f}.")
     return tried
-
-
-class Reranker(Protocol):
-    weights: Tensor
-
-    def proposing(self, settings: Decoding) -> Decoding: ...
-
-    def features(self, source: Source, examples: Sequence[int], texts: Sequence[Hypothesis]) -> Tensor: ...
-
-    def combine(self, features: Sequence[Tensor], weights: Tensor) -> Tensor: ...
 
 
 def tune_weights(model: Graft, stage: TuneWeights, plan: Plan) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What training would make of a table, found without loading weights."""

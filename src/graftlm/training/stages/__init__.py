@@ -1,0 +1,63 @@
+"""Runs a method's stages, in the order that it declares them, starting where an earlier run stopped."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+
+from graftlm.core.messages import note
+from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
+from graftlm.model.graft import Graft
+from graftlm.training.checkpointer import Checkpointer
+from graftlm.training.objective import CrossEntropy
+from graftlm.training.plan import Plan, build
+from graftlm.training.stages.back_translation import BackTranslate, Unpaired, with_synthetic
+from graftlm.training.stages.tuning import choose, search_cue, tune_weights
+from graftlm.training.trainer import Trainer
+
+
+def run_stages(
+    model: Graft, plan: Plan, checkpointer: Checkpointer, unpaired: Unpaired | None = None, save_last: bool = False
+) -> list[dict[str, Any]]:
+    """Returns what each stage measured. Each stage ends with a checkpoint, but the last only with `save_last`."""
+    stages: list[Stage | BackTranslate] = list(model.method_spec.stages)
+    if unpaired:
+        rounds = [(BackTranslate(turn, unpaired), *stages) for turn in range(plan.settings.unpaired_rounds)]
+        stages = list(chain.from_iterable(rounds))
+    checkpointer.restore(model)
+    done, real_plan = checkpointer.done, plan
+    if done:
+        note(f"Resuming after stage {len(done)} of {len(stages)}.")
+    for index, stage in enumerate(stages):
+        if index == len(done):
+            if len(stages) > 1:
+                note(f"Stage {index + 1} of {len(stages)}: {stage}")
+            if index:  # Each stage is seeded, so that a resumed run draws what an uninterrupted one does.
+                torch.manual_seed(plan.settings.seed + index)
+            done.append(_run(stage, model, real_plan if isinstance(stage, BackTranslate) else plan, checkpointer))
+            if save_last or index + 1 < len(stages):
+                checkpointer.save(model.trainable_state_dict())
+                checkpointer.signals.release()
+        if isinstance(stage, BackTranslate):
+            plan = with_synthetic(real_plan, done[index]["pairs"])
+    return [{key: value for key, value in result.items() if key != "pairs"} for result in done]
+
+
+def _run(stage: Stage | BackTranslate, model: Graft, plan: Plan, checkpointer: Checkpointer) -> dict[str, Any]:
+    match stage:
+        case Train():
+            objective = CrossEntropy(stage.part, plan.settings.label_smoothing)
+            history = Trainer(model, stage, plan, objective).fit(checkpointer)
+            return {"train": stage.only or stage.part, "steps": plan.schedule.steps, "history": history}
+        case Choose():
+            return {"choose": stage.name, "losses": choose(model, stage, plan)}
+        case TuneWeights():
+            return tune_weights(model, stage, plan)
+        case SearchCue():
+            return search_cue(model, stage, plan)
+        case BackTranslate():
+            reverse_plan = stage.plan_reverse(model, plan)
+            reverse = build(reverse_plan, model.device)
+            nested = checkpointer.nested(f"reverse-{stage.round + 1}")
+            measured = run_stages(reverse, reverse_plan, nested, save_last=True)
+            return {"reverse": measured, **stage.back_translate(reverse, plan)}
