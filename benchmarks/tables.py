@@ -154,6 +154,20 @@ def large_table() -> str:
     return table(["Rows", *names.values()], rows)
 
 
+def large_commands() -> str:
+    rows = [
+        [
+            f"`{command}`",
+            suffix,
+            *(f"{peak:,.0f}" for peak in peaks.values()),
+            f"{peaks['200000'] / peaks['20000']:.2f}",
+        ]
+        for command in ("generate", "evaluate")
+        for suffix, peaks in stored(f"large-table-{command}").items()
+    ]
+    return table(["Command", "Format", "Peak MB at 20,000 rows", "At 200,000", "Ratio"], rows)
+
+
 def serving() -> str:
     shared, soak = stored("serving-sharing"), stored("serving-soak")
     one, many = shared["tokens_per_second"].values()
@@ -212,6 +226,7 @@ def tables() -> dict[str, str]:
         "lambada": lambada(),
         "checking": checking(),
         "large-table": large_table(),
+        "large-commands": large_commands(),
         "serving": serving(),
     }
 

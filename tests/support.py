@@ -98,14 +98,14 @@ def runtime_of(model, engine="plain"):
 @torch.no_grad()
 def full_pass(model, rows, targets, decoder=None):
     """Each target's log-probabilities [T, V], from one pass with no cache."""
-    prediction = (decoder or model.method).predict(model.source(rows), Targets(targets, range(len(rows))))
+    prediction = (decoder or model.method).predict(model.encode_rows(rows), Targets(targets, range(len(rows))))
     return prediction.head(*prediction.features).log_softmax(-1).split([len(target) for target in targets])
 
 
 @torch.no_grad()
 def step_by_step(model, rows, targets):
     """The same from the cache. The targets are of one length."""
-    state = model.method.start(model.source(rows), len(targets[0]))
+    state = model.method.start(model.encode_rows(rows), len(targets[0]))
     steps = [state.logprobs]
     for tokens in torch.tensor(targets).T[:-1]:
         state.step(tokens)
@@ -116,7 +116,7 @@ def step_by_step(model, rows, targets):
 @torch.no_grad()
 def lm_alone(folder, model, targets):
     """The unmodified LM's log-probabilities [N, T, V] for the targets, after the model's cue and no input."""
-    cue = model.source([{}]).ids[0]
+    cue = model.encode_rows([{}]).ids[0]
     logits = _plain_lm(folder)(torch.tensor([cue + ids[:-1] for ids in targets]), use_cache=False).logits
     return logits[:, len(cue) - 1 :].log_softmax(-1)
 

@@ -81,3 +81,10 @@ def test_the_tables_are_those_of_the_stored_results():
     made = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
     tables = made["tables"]()
     assert [path.name for path, text in PAGES.items() if made["with_tables"](text, tables) != text] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", pages("architecture"))
+    assert len(named) > 20
+    places = (ROOT, ROOT / "src" / "graftlm", ROOT / "tests")
+    assert [name for name in named if not any((place / name).exists() for place in places)] == []

@@ -113,5 +113,5 @@ def test_the_public_layout_becomes_tables_that_the_configs_take(task, tmp_path):
     assert any(expected.items() <= row.items() for row in rows)
     for size in ("paper", "cpu"):
         settings = parse_settings({"config": EXAMPLES / "configs" / f"{task}-{size}.toml"})[0]
-        labelled = read_dataset(tmp_path / "test.jsonl", None, settings).labelled
-        assert labelled.examples and not labelled.broken
+        parsed = read_dataset(tmp_path / "test.jsonl", None, settings).parsed
+        assert parsed.examples and not parsed.broken

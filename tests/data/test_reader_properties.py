@@ -107,7 +107,7 @@ def test_the_chunk_size_changes_no_written_cell_or_warning(tmp_path, capsys, nam
 
 
 def test_a_large_table_that_changes_between_passes_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("graftlm.data.source.START_BYTES", 8)
+    monkeypatch.setattr("graftlm.data.table_file.START_BYTES", 8)
     (path := tmp_path / "a.csv").write_text("a,b\n1,2\n3,4\n")
     with in_chunks(large_above=0):
         table = read_table(path, whole=False)

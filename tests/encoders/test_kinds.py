@@ -84,7 +84,7 @@ def test_thirty_sparse_columns(lm):
     model = train(rows, lm, steps=100, batch_size=16)
     assert len(model.inputs) == 30
     assert [model.generate({"c17": value}).text for value in ("red", "blue")] == ["apple", "sky"]
-    source = model._model.source([{"c17": "red"}])
+    source = model._model.encode_rows([{"c17": "red"}])
     assert model._model.template.tokenizer.decode(source.ids[0]) == "c17: red\ntext:"
     assert source.vectors.mask.sum() == 1
 

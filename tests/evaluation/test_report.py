@@ -57,7 +57,7 @@ def test_the_command_writes_it_also_without_a_metric_of_texts(colours, cli, tmp_
 @torch.no_grad()
 def test_the_attention_shown_is_the_lms_own(lm):
     model, rows = untrained(lm, as_text=True)
-    source, target = model.source(rows[1:2]), [10, 11, 12]
+    source, target = model.encode_rows(rows[1:2]), [10, 11, 12]
     plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
     layers = torch.cat(plain(torch.tensor([source.ids[0] + target[:-1]]), output_attentions=True).attentions)
     shares = layers[:, :, -3:, : len(source.bodies[0])]

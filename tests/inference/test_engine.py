@@ -47,7 +47,7 @@ def test_requests_that_join_and_leave_get_their_lone_texts(lm, path, serving):
         engine.step()
         if request is requests[5]:
             engine.abort_request(requests[1], reason)
-        assert sum(running.rows for running in engine.running) <= 12
+        assert sum(running.batch_rows for running in engine.running) <= 12
     while len(engine):
         engine.step()
     assert (requests[1].outcome, requests[1].steps) == (reason, 5)
@@ -117,7 +117,7 @@ def test_beams_share_one_source_and_never_move_a_key(lm):
         [Request(runtime_of(model, "auto"), rows[2], Decoding(beams=5, min_new_tokens=9, max_new_tokens=10))]
     )
     [batch] = engine._batches.values()
-    cache, filled = batch.runner.sequences[0].cache, len(model.source(rows[2:]).ids[0]) - 1
+    cache, filled = batch.runner.sequences[0].cache, len(model.encode_rows(rows[2:]).ids[0]) - 1
     assert cache.shape[3] == filled + 5 * 10
     for _ in range(8):
         filled += 5

@@ -19,7 +19,7 @@ TARGETS = Targets([[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32]], [2, 0, 
 
 
 def score(kernel, model, rows):
-    prediction = predict(kernel, model.method.prefill_inputs(model.source(rows)), TARGETS)
+    prediction = predict(kernel, model.method.prefill_inputs(model.encode_rows(rows)), TARGETS)
     return token_logprobs(prediction, TARGETS, model.lm.vocabulary_size)
 
 

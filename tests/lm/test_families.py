@@ -35,7 +35,7 @@ def in_float64(folder, method, **settings):
 @pytest.mark.parametrize(("family", "method"), CASES)
 def test_a_read_source_gives_the_logits_of_the_joined_text(tiny_lm, family, method):
     model, rows = in_float64(tiny_lm(family), method, as_text=True)
-    sources = model.source(rows).ids
+    sources = model.encode_rows(rows).ids
     assert len(sources[2]) > 3 * WINDOW
     joined = reference_logprobs(
         tiny_lm(family), [[*ids, *target] for ids, target in zip(sources, TARGETS, strict=True)]
@@ -60,7 +60,7 @@ def test_masking_the_whole_source_gives_the_lm(tiny_lm, family):
     model, rows = in_float64(tiny_lm(family), "psa")
     ids = torch.tensor(TARGETS)
     with torch.no_grad():
-        source_kv = model.method.encode_source(model.source(rows))
+        source_kv = model.method.encode_source(model.encode_rows(rows))
         masked, unmasked = (
             model.lm.logits(model.lm(ids[:, :-1], ids[:, :-1] >= 0, kv)).log_softmax(-1)
             for kv in (replace(source_kv, mask=torch.zeros_like(source_kv.mask)), source_kv)
@@ -85,7 +85,7 @@ def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
 def test_a_shallow_reader_keeps_the_lower_slots_and_decodes(tiny_lm, family):
     (deep, rows), (shallow, _) = (in_float64(tiny_lm(family), "psa", source_layers=depth) for depth in (None, 1))
     with torch.no_grad():
-        full, cheap = (model.method.encode_source(model.source(rows)).keys for model in (deep, shallow))
+        full, cheap = (model.method.encode_source(model.encode_rows(rows)).keys for model in (deep, shallow))
     assert_equal(cheap[:2], full[:2])
     assert (cheap[2] - full[2]).abs().max() > 0.01
     assert_equal(step_by_step(shallow, rows, TARGETS), full_pass(shallow, rows, TARGETS))

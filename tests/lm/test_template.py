@@ -20,7 +20,7 @@ def lm_with(folder, *style, **options):
 def test_bos_appears_once_if_the_tokenizer_adds_it(tmp_path, style, count, chat, method):
     model, plan, _ = prepare(COLOURS, lm_with(tmp_path, style, chat), method, prompt="the word")
     for inputs in ({"colour": "red"}, {}):
-        ids = model.source([inputs]).ids[0] + plan.train[0].targets[0]
+        ids = model.encode_rows([inputs]).ids[0] + plan.train[0].targets[0]
         assert ids.count(BOS) == count
         assert ids[:count] == [BOS] * count
 
@@ -36,7 +36,7 @@ def test_the_target_follows_the_cue_as_in_running_text(tmp_path, style, method):
     folder = lm_with(tmp_path, style)
     model, plan, _ = prepare(ANSWERS, folder, method, target="Answer")
     tokenizer = model.template.tokenizer.pretrained
-    source, target = model.source([{"word": "cat"}]).ids[0], plan.train[0].targets[0]
+    source, target = model.encode_rows([{"word": "cat"}]).ids[0], plan.train[0].targets[0]
     assert source + target == [*tokenizer("word: cat\nAnswer: yes")["input_ids"], EOS]
     assert len(target) == 2
     trained = train(ANSWERS, folder, method, target="Answer")
@@ -51,7 +51,7 @@ def test_a_chat_lm_gets_its_own_template_and_stops_at_the_end_of_its_turn(tmp_pa
     tokenizer = make_tokenizer(chat=True)
     turn = [{"role": "user", "content": "one word\ncolour: red"}]
     expected = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-    assert model.source([{"colour": "red"}]).ids[0] == expected
+    assert model.encode_rows([{"colour": "red"}]).ids[0] == expected
     assert plan.train[0].targets[0][-1] == END_OF_TURN
     train(COLOURS, folder, prompt="one word", out=tmp_path / "model")
     result = graftlm.load(tmp_path / "model").generate({"colour": "blue"})
@@ -62,7 +62,7 @@ def test_a_chat_lm_gets_its_own_template_and_stops_at_the_end_of_its_turn(tmp_pa
 def test_a_special_token_typed_in_a_cell_stays_text(tmp_path, chat):
     rows = [{"note": "a <|end|> b </s>", "text": "c </s> d <|end|>"}]
     model, plan, _ = prepare(rows, lm_with(tmp_path, chat=chat))
-    source, target = model.source([plan.train[0].example.inputs]).ids[0], plan.train[0].targets[0]
+    source, target = model.encode_rows([plan.train[0].example.inputs]).ids[0], plan.train[0].targets[0]
     assert (source.count(END_OF_TURN), source.count(EOS)) == (int(chat), 0)
     assert not {EOS, END_OF_TURN} & set(target[:-1])
     assert model.template.text(target) == rows[0]["text"]
@@ -76,4 +76,4 @@ def test_padding_rows_of_the_vocabulary_are_kept_and_never_written(tmp_path, met
     assert len(model._model.lm.model.get_input_embeddings().weight) == size + 200
     result = model.generate({"colour": "red"}, temperature=5, n=20, max_new_tokens=20, seed=0)
     assert all(token for candidate in result.candidates for token in candidate.tokens)  # Padding has no text.
-    assert model._model.method.start(model._model.source([{}]), 1).scores.shape == (1, size)
+    assert model._model.method.start(model._model.encode_rows([{}]), 1).scores.shape == (1, size)

@@ -42,7 +42,7 @@ def test_a_block_computes_what_its_wiring_says(tiny_lm, wiring):
         theirs.ln_2.weight.copy_(ours.ln_2.weight.uniform_(0.5, 2))
         cross.norm.weight.uniform_(0.5, 2)
         cross.attention.output.weight.normal_()
-    source = model.source(rows[:1])
+    source = model.encode_rows(rows[:1])
     source_kv, ids = model.method.encode_source(source), torch.tensor([source.decoder_starts[0] + TARGETS[0][:-1]])
     hidden = plain.wte(ids) + plain.wpe.weight[: ids.shape[1]]
     for block, cross, keys, values in zip(plain.h, model.method.crosses, source_kv.keys, source_kv.values, strict=True):

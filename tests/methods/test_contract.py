@@ -100,7 +100,7 @@ def test_reordered_rows_keep_their_own_cache(lm, method):
     model, rows = untrained(lm, method)
     tokens = itertools.count(10)
     with torch.no_grad():
-        cached, plain = model.double().method.start(model.source(rows), 8), Recomputed(model, rows)
+        cached, plain = model.double().method.start(model.encode_rows(rows), 8), Recomputed(model, rows)
         for kept in ([[0, 0], [1, 1], [2, 2]], [[1, 0], [2, 2], [5, 4]], [[1, 1], [5, 4]], [[3, 2]]):
             step = torch.tensor([next(tokens) for group in kept for _ in group])
             for state in (cached, plain):

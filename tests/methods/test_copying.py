@@ -17,7 +17,7 @@ TARGETS = random_targets(3, 6)
 @torch.no_grad()
 def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
     model, rows = untrained(lm, method)
-    source = model.double().source(rows[2:])
+    source = model.double().encode_rows(rows[2:])
     tokens = source.lines[0]
     assert len(set(tokens)) < len(tokens)
     plain = model.method.predict_without_copying(source, Targets(TARGETS[:1], [0]), mode="copy")
@@ -29,14 +29,14 @@ def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
     for place, token in enumerate(tokens):
         expected[:, token] += gate[:, 0] * attention[:, place]
     assert_equal(expected.sum(1), torch.ones(6))
-    prediction = model.method.predict(model.source(rows), Targets(TARGETS[:1], [2]))
+    prediction = model.method.predict(model.encode_rows(rows), Targets(TARGETS[:1], [2]))
     assert_equal(prediction.head(*prediction.features).exp(), expected)
 
 
 @torch.no_grad()
 def test_psa_copies_by_the_first_head_of_the_last_block(lm):
     model, rows = untrained(lm, "psa:copy", as_text=True)
-    source = model.source(rows[1:2])
+    source = model.encode_rows(rows[1:2])
     plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
     weights = plain(torch.tensor([source.ids[0] + TARGETS[0][:-1]]), output_attentions=True).attentions[-1]
     weights = weights[0, 0, -6:, : len(source.bodies[0])]
@@ -47,7 +47,7 @@ def test_psa_copies_by_the_first_head_of_the_last_block(lm):
 @torch.no_grad()
 def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
     model, rows = untrained(lm, "psa:bottom-up")
-    method, source = model.double().method, model.source(rows[1:2])
+    method, source = model.double().method, model.encode_rows(rows[1:2])
     size = len(source.lines[0])
     chosen = torch.arange(size) % 3 == 0
     monkeypatch.setattr(method.selector, "forward", lambda _: torch.where(chosen, 0.16, 0.14).logit()[None])
@@ -62,7 +62,7 @@ def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
 
 def test_a_chat_templates_markers_are_not_copied(tmp_path):
     model, rows = untrained(save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True)), "psa:copy")
-    ids, copyable = model.method.copy_head.tokens(model.source(rows[:1]))
+    ids, copyable = model.method.copy_head.tokens(model.encode_rows(rows[:1]))
     assert model.template.tokenizer.decode(ids[copyable].tolist(), markers=True) == "user\nnote: cat\nsize: small"
 
 
@@ -92,7 +92,7 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     others = ["cat", "dog", "sky", "one", "two"]
     rows = [{"note": " ".join(rng.sample([c, *rng.sample(others, 3)], 4)), "text": c} for c in colours * 10]
     tagged, plain = (train(rows, lm, method, steps=15, input="note:text") for method in ("psa:bottom-up", "psa:copy"))
-    source = tagged._model.source([{"note": "cat green dog"}])
+    source = tagged._model.encode_rows([{"note": "cat green dog"}])
     with torch.no_grad():
         chosen = tagged._model.method.selector(source)[0].sigmoid() > 0.15
     assert tagged._model.template.text(torch.tensor(source.bodies[0])[chosen].tolist()) == "green"

@@ -21,8 +21,8 @@ def test_each_token_has_its_column_or_speaker(tmp_path, style, chat):
     folder = save_tiny_lm(tmp_path, "llama", make_tokenizer(style, chat))
     model, plan, _ = prepare(TALK, folder, "prefix", prompt="Answer", **INPUTS)
     row = plan.train[0].example.inputs
-    ids = model.source([row]).ids[0]
-    marks = [segment for _, segment in model.source([row]).segments[0]]
+    ids = model.encode_rows([row]).ids[0]
+    marks = [segment for _, segment in model.encode_rows([row]).segments[0]]
     texts = [[token for token, segment in zip(ids, marks, strict=True) if segment == mark] for mark in (1, 2, 3)]
     words = [" ".join(model.template.tokenizer.decode(text).split()) for text in texts]
     assert words == ["persona: a small cat", "History: one two four five", "three"]
@@ -49,7 +49,7 @@ def test_multi_input_without_contexts_is_the_lm(tiny_lm, family):
 def test_the_order_of_contexts_does_not_matter(lm, monkeypatch):
     model, rows = untrained(lm, "multi-input")
     expected, contexts = full_pass(model.double(), rows, TARGETS), model.method.contexts
-    assert [len(example) for example in contexts(model.source(rows))] == [3, 3, 1]
+    assert [len(example) for example in contexts(model.encode_rows(rows))] == [3, 3, 1]
     monkeypatch.setattr(model.method, "contexts", lambda source: [example[::-1] for example in contexts(source)])
     assert_equal(full_pass(model, rows, TARGETS), expected)
 

@@ -26,7 +26,7 @@ def test_an_unpruned_search_finds_the_best_strings_by_its_score(lm, search, colu
     found = searched(model, rows, Decoding(beams=31, n=3, max_new_tokens=LONGEST))
     priors = [total(lm_alone(lm, model, [list(ids)])[0], ids) for ids in STRINGS]
     for row, best in zip(rows, found, strict=True):
-        source, scores = model.source([row]), {}
+        source, scores = model.encode_rows([row]), {}
         for ids, direct, prior in zip(STRINGS, full_pass(model, [row] * len(STRINGS), STRINGS), priors, strict=True):
             likelihood = channel(source, Targets([ids if ids[-1] == END else (*ids, END)], [0])).item()
             judged = 0.8 * likelihood + 0.4 * prior
@@ -37,7 +37,7 @@ def test_an_unpruned_search_finds_the_best_strings_by_its_score(lm, search, colu
 @torch.no_grad()
 def test_the_forward_sum_is_the_sum_over_all_alignments(lm):
     model, _ = untrained(lm, "noisy-channel:latent")
-    channel, source, text = model.double().method.channel, model.source([{"note": "a"}]), [10, 11, 12, END]
+    channel, source, text = model.double().method.channel, model.encode_rows([{"note": "a"}]), [10, 11, 12, END]
     ids, _, states = channel.source_states(channel.to_classes(source, [0]))
     emit, word = (table[0] for table in channel.tables(channel.text_states(torch.tensor([text]))[0], states, ids))
     emit = emit.sigmoid()
@@ -75,14 +75,14 @@ def test_the_channel_learns_which_source_a_text_has(lm, search, kind, name):
     assert type(model.method.channel).__name__ == name
     texts = [[*model.template.target(row["text"]), END] for row in WORDS]
     with torch.no_grad():
-        source = model.source([{"note": row["note"]} for row in WORDS])
+        source = model.encode_rows([{"note": row["note"]} for row in WORDS])
         scores = torch.stack([model.method.channel(source, Targets(texts, [example] * 3)) for example in range(3)])
     assert scores.argmax(1).tolist() == [0, 1, 2]
 
 
 def test_rare_source_tokens_share_a_class(lm):
     model = prepare(WORDS, lm, "noisy-channel", channel_vocabulary=3, input="note:text")[0]
-    classes = model.method.channel.to_classes(model.source([{"note": "green grass"}]), [0])[0]
+    classes = model.method.channel.to_classes(model.encode_rows([{"note": "green grass"}]), [0])[0]
     assert classes == [2, 3, 4, 1, 1, 1, 0]  # three common tokens, three rare ones and the end
 
 

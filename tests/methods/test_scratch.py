@@ -46,7 +46,7 @@ def test_it_matches_pytorchs_prenorm_transformer():
 @torch.no_grad()
 def test_a_one_hot_mix_is_that_layer_of_the_lm(tiny_lm, family):
     model, rows = untrained(tiny_lm(family), "repr")
-    source, inputs = model.source(rows), model.method.model.representation
+    source, inputs = model.encode_rows(rows), model.method.model.representation
     plain = AutoModelForCausalLM.from_pretrained(tiny_lm(family)).base_model
     setattr(plain, "ln_f" if family == "gpt2" else "norm", nn.Identity())
     ids = torch.tensor([source.decoder_starts[0] + ids[:-1] for ids in TARGETS])
@@ -78,7 +78,7 @@ def test_an_update_changes_the_lm_only_under_fine_tuning(lm, method, changes):
 def test_a_source_lm_embeds_the_text_and_changes_only_under_fine_tuning(lm, tiny_encoder, form, changes, tmp_path):
     settings = {"source_lm": form, "source_model": tiny_encoder("bert"), "input": "note:text", "width": 16}
     model = train(NOTES, lm, "transformer", out=tmp_path / "model", **settings)
-    assert model._model.source([{"note": "the dog"}]).lines == [[]]
+    assert model._model.encode_rows([{"note": "the dog"}]).lines == [[]]
     after = model._model.columns.encoders[0].pretrained.backbone.loaded().network.state_dict()
     before = AutoModel.from_pretrained(tiny_encoder("bert")).state_dict()
     assert any(not torch.equal(weight, before[name]) for name, weight in after.items()) == changes

@@ -32,7 +32,7 @@ def test_scores_are_the_lms_on_the_joined_tokens_and_nothing_is_stored(tiny_lm, 
 def test_the_source_is_cut_and_never_the_cue(lm):
     rows, cue = [{"note": "cat " * 400, "text": "dog " * 400}], "one two three four five six:"
     model = train(rows, lm, "zero-shot", cue=cue)._model
-    ids = model.method._cued(model.source([{"note": rows[0]["note"]}])).ids[0]
+    ids = model.method._cued(model.encode_rows([{"note": rows[0]["note"]}])).ids[0]
     assert len(ids) < 256
     assert model.template.tokenizer.decode(ids).endswith(f"cat\n{cue}")
 
@@ -40,7 +40,7 @@ def test_the_source_is_cut_and_never_the_cue(lm):
 @pytest.mark.parametrize("cue", [None, "TL;DR:"])
 def test_a_tokenizer_that_spells_a_first_word_otherwise_reads_the_same_text(tmp_path, cue):
     model = train(ROWS, save_tiny_lm(tmp_path, "llama", make_tokenizer("pieces")), "zero-shot", cue=cue)._model
-    texts = map(model.template.tokenizer.decode, model.method._cued(model.source([{"note": "cat"}, {}])).ids)
+    texts = map(model.template.tokenizer.decode, model.method._cued(model.encode_rows([{"note": "cat"}, {}])).ids)
     assert list(texts) == [f"note: cat\n{cue or 'text:'}", cue or "text:"]
 
 
@@ -48,7 +48,7 @@ def test_with_a_chat_template_the_cue_ends_the_users_turn(tmp_path):
     folder = save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True))
     for cue, ending in ((None, "cat"), ("Answer:", "cat\nAnswer:")):
         model = train(ROWS, folder, "zero-shot", cue=cue)._model
-        ids = model.method._cued(model.source([{"note": "cat"}])).ids[0]
+        ids = model.method._cued(model.encode_rows([{"note": "cat"}])).ids[0]
         assert model.template.tokenizer.decode(ids, markers=True).endswith(f"{ending}<|end|>\n<|start|>assistant\n")
 
 

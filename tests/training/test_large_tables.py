@@ -59,7 +59,7 @@ def test_chunks_give_the_examples_of_the_whole(tmp_path, form):
     assert not isinstance(large.train, list) and len(large.table.rows) == 400  # every id is new, up to 1,000
     assert (list(large.train), large.valid, large.digest) == (whole.train, whole.valid, whole.digest)
     assert (large.columns.specs(), large.schema.left_out) == (whole.columns.specs(), whole.schema.left_out)
-    assert (large.labelled.blank, large.labelled.first_blank) == (8, whole.labelled.first_blank)
+    assert (large.parsed.blank, large.parsed.first_blank) == (8, whole.parsed.first_blank)
 
 
 def test_a_sample_holds_the_rows_that_decide_a_kind(tmp_path):
@@ -143,10 +143,10 @@ def test_a_fault_far_down_is_named(tmp_path, name, last, words):
 
 
 def test_an_encoding_that_shows_only_in_the_last_row_is_guessed(tmp_path, monkeypatch):
-    monkeypatch.setattr("graftlm.data.source.START_BYTES", 4096)
+    monkeypatch.setattr("graftlm.data.table_file.START_BYTES", 4096)
     (tmp_path / "a.csv").write_text("size,text\n" + "small,a\n" * 1000 + "large,café\n", encoding="cp1252")
     with in_chunks():
-        examples = read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).labelled.examples
+        examples = read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).parsed.examples
     assert not isinstance(examples, list) and examples[-1].references == ["café"]
 
 

@@ -51,7 +51,7 @@ def test_label_smoothing_changes_the_training_loss_alone(lm):
 
 def test_a_label_can_be_one_vector_and_nothing_else(lm):
     model = prepare(MIXED, lm, input="size:label", columns={"size": {"read": False, "vectors": 1}})[0]
-    assert model.method.encode_source(model.source([{"size": "small"}])).mask.tolist() == [[True]]
+    assert model.method.encode_source(model.encode_rows([{"size": "small"}])).mask.tolist() == [[True]]
 
 
 def test_the_lms_dropout_can_be_replaced(tiny_lm):

@@ -41,7 +41,7 @@ def test_a_long_target_is_not_cut_by_hidden_defaults(tmp_path, capsys):
 def test_a_cut_source_keeps_its_cue_its_short_cells_and_its_target(lm, capsys):
     rows = [{"note": "cat " * 40, "size": "small", "text": "one two three four"}, {"note": "dog", "text": "no"}]
     model, plan, _ = prepare(rows, lm, max_source_tokens=16)
-    ids = model.source([plan.train[0].example.inputs]).ids[0]
+    ids = model.encode_rows([plan.train[0].example.inputs]).ids[0]
     assert len(ids) <= 16 + model.template.overhead
     assert model.template.tokenizer.decode(ids).endswith("cat\nsize: small\ntext:")
     assert len(plan.train[0].targets[0]) == 5

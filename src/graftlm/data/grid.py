@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.messages import shorten
-from graftlm.data.table import Row, Table, check_distinct, column_name, fold
+from graftlm.data.table import NumberedRow, Table, check_distinct, column_name, fold
 
 MAX_TITLE_ROWS = 30
 ROWS_TO_FIT = 50  # A header is judged by this many of the rows below it.
@@ -102,15 +102,15 @@ def find_columns(table: Table, header: Record, grid: Iterable[Record]) -> dict[s
     for position in sorted(nameless & with_data):
         names[position] = f"Unnamed: {position}"
         table.notes.append(f"{table.name}: column {position + 1} has no header, so it is {names[position]!r}.")
-    table.columns, table.flat = [names[position] for position in sorted(names)], True
+    table.columns, table.lists_are_text = [names[position] for position in sorted(names)], True
     check_distinct(table.columns, f"{table.name}, line {header.line}")
     return dict(zip(table.columns, sorted(names), strict=True))
 
 
-def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: dict[str, int]) -> Iterator[Row]:
+def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: dict[str, int]) -> Iterator[NumberedRow]:
     """Yields the rows below the header, without repeats of the header and without the blank rows around the data."""
     several = len(positions) > 1
-    waiting: list[Row] = []  # A blank row waits here until data follows it.
+    waiting: list[NumberedRow] = []  # A blank row waits here until data follows it.
     repeats: list[int] = []
     first = last = None  # These are the number and the row of the first and the last rows with data.
     count = skipped = 0
@@ -140,7 +140,7 @@ def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: d
         _note_odd_row(table, *last, _TOTAL, "totals")
 
 
-def _note_odd_row(table: Table, number: int, row: Row, pattern: re.Pattern[str], what: str) -> None:
+def _note_odd_row(table: Table, number: int, row: NumberedRow, pattern: re.Pattern[str], what: str) -> None:
     """A row of totals or of units stays, since it may be real."""
     cells = [cell for cell in row[1].values() if not is_empty(cell)]
     if 0 < len(cells) < len(table.columns) and isinstance(cells[0], str) and pattern.fullmatch(cells[0].strip()):

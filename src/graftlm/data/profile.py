@@ -12,7 +12,7 @@ from graftlm.core.cells import is_empty, listed_texts
 from graftlm.core.views import SAMPLE
 from graftlm.data.numbers import mark_clue
 from graftlm.data.schema import MAX_LABELS, is_short, is_word
-from graftlm.data.table import Row, Table, Totals, batched, cell_size, match_column, row_size
+from graftlm.data.table import NumberedRow, Table, Totals, batched, cell_size, match_column, row_size
 
 LARGE_BYTES = 128 * 2**20  # A table is large if its cells take more, or if it has more than `SAMPLE` rows.
 SAMPLE_BYTES = 16 * 2**20
@@ -20,7 +20,9 @@ LIGHT_BYTES = 1000  # A row that is kept for one rare cell keeps its other cells
 MAX_HASHES = 4096
 
 
-def profile(table: Table, rows: Iterator[Row], read_again: Callable[[], Iterator[Row]], expect: Sequence[str]) -> Table:
+def profile(
+    table: Table, rows: Iterator[NumberedRow], read_again: Callable[[], Iterator[NumberedRow]], expect: Sequence[str]
+) -> Table:
     """Returns `table` with all of `rows` if they are few, and otherwise as a large table with a sample of them."""
     first_rows, size = [], 0
     for row in rows:
@@ -83,7 +85,7 @@ class _Column:
 class _Kept(NamedTuple):
     draw: float  # The row is in the random sample while this is below the sample's share of the table.
     number: int
-    row: Row
+    row: NumberedRow
     rare: list[str]  # If it has rare cells, it stays in any case, with these columns.
 
     def lightened(self) -> "_Kept":
@@ -92,7 +94,7 @@ class _Kept(NamedTuple):
         return self._replace(draw=-1.0, row=(line, light))
 
 
-def _sample(table: Table, rows: Iterable[Row], target: str) -> Table:
+def _sample(table: Table, rows: Iterable[NumberedRow], target: str) -> Table:
     rng, columns, kept = random.Random(0), defaultdict[str, _Column](_Column), list[_Kept]()
     share, length, size = 1.0, 0, 0
     for chunk in batched(rows):

@@ -14,8 +14,8 @@ from graftlm.core.paths import user_path
 from graftlm.data.formats.base import FORMATS, Format, named_format, supported
 from graftlm.data.formats.objects import is_instance, read_object
 from graftlm.data.profile import profile
-from graftlm.data.source import Source, unreadable
-from graftlm.data.table import EMPTY, Row, Table, check_distinct, column_name, fold
+from graftlm.data.table import EMPTY, NumberedRow, Table, check_distinct, column_name, fold
+from graftlm.data.table_file import TableFile, unreadable
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _NOT_TABLES = {
@@ -41,16 +41,16 @@ def read_table(data: Any, reading: Reading | None = None, expect: Sequence[str] 
     """
     if isinstance(data, Table):
         return data
-    read: Callable[[Table], Iterable[Row]]
+    read: Callable[[Table], Iterable[NumberedRow]]
     if isinstance(data, str | os.PathLike):
-        source = Source(find_table(Path(data)), reading or Reading(), expect)
+        source = TableFile(find_table(Path(data)), reading or Reading(), expect)
         table = Table(source.name, folder=source.path.parent)
         format = _detect_format(source, table.notes)
         read, streams = partial(format.read, source), format.streams
     else:
         table, read, streams = Table("the data"), partial(read_object, data), is_instance(data, "datasets.Dataset")
 
-    def read_again() -> Iterator[Row]:
+    def read_again() -> Iterator[NumberedRow]:
         scratch = Table(table.name)  # It takes the notes, which the first pass has already given.
         return _with_clean_keys(scratch, read(scratch))
 
@@ -69,7 +69,7 @@ def read_row(row: Mapping[Any, Any]) -> Table:
 
 def read_lines(path: Path, column: str, reading: Reading) -> Table:
     """Reads a file with no header and a text on each line, as a table of one column."""
-    source = Source(find_table(path), reading)
+    source = TableFile(find_table(path), reading)
     if binary := _binary_format(source):
         raise GraftError(f"{path} is a {binary.name} file, not plain text. Give it its own extension.")
     lines = "".join(source.text.lines()).removesuffix("\n").split("\n")
@@ -77,7 +77,7 @@ def read_lines(path: Path, column: str, reading: Reading) -> Table:
     return table.with_rows([(number, {column: line}) for number, line in enumerate(lines, 1)])
 
 
-def _with_clean_keys(table: Table, rows: Iterable[Row]) -> Iterator[Row]:
+def _with_clean_keys(table: Table, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     """Yields copies of the rows whose keys are column names, and adds those to `table.columns` as they appear."""
     names: dict[Any, str] = {}
     first_by_fold: dict[str, str] = {}
@@ -111,7 +111,7 @@ def _with_clean_keys(table: Table, rows: Iterable[Row]) -> Iterator[Row]:
         raise GraftError(f"{place} has the key {name!r}, and earlier rows {earlier!r}. Use one of them.")
 
 
-def _detect_format(source: Source, notes: list[str]) -> Format:
+def _detect_format(source: TableFile, notes: list[str]) -> Format:
     """The content overrules the suffix. Text that no format recognises or is named for is CSV."""
     named = named_format(source.path)
     if (found := _binary_format(source)) is None:
@@ -133,7 +133,7 @@ def _detect_format(source: Source, notes: list[str]) -> Format:
     return found
 
 
-def _binary_format(source: Source) -> Format | None:
+def _binary_format(source: TableFile) -> Format | None:
     for format in FORMATS.values():
         if format.binary and (format.sniff(source) if format.sniff else source.suffix in format.suffixes):
             return format

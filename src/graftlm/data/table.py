@@ -16,7 +16,7 @@ EMPTY = "{} is empty. Give a table with a header and a row for each example."
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 
 # A row iterator yields each row's line in the file (0 if it has no lines), and its cells by column.
-Row = tuple[int, dict[str, Any]]
+NumberedRow = tuple[int, dict[str, Any]]
 
 
 @dataclass
@@ -42,12 +42,12 @@ class Table:
     folder: Path = field(default_factory=Path)  # Paths in cells are relative to it.
     notes: list[str] = field(default_factory=list)  # What was skipped or guessed, for the user.
     delimiter: str | None = None  # The separator of a CSV or TSV file.
-    flat: bool = False  # Whether its format can hold a list only as text.
+    lists_are_text: bool = False  # Whether its format can hold a list only as text.
     layout: Any = None  # Whatever the format's reader leaves for its writer, so that a copy looks the same.
     # Only a large table has the last three, and its parts have `totals` too.
     totals: dict[str, Totals] = field(default_factory=dict)
     total_rows: int = 0
-    read_again: Callable[[], Iterator[Row]] | None = None
+    read_again: Callable[[], Iterator[NumberedRow]] | None = None
 
     @property
     def is_large(self) -> bool:
@@ -71,7 +71,7 @@ class Table:
         """Returns the rows that are in memory, as a small table."""
         return replace(self, total_rows=0, read_again=None)
 
-    def with_rows(self, rows: Sequence[Row], numbers: Sequence[int] | None = None) -> "Table":
+    def with_rows(self, rows: Sequence[NumberedRow], numbers: Sequence[int] | None = None) -> "Table":
         """Returns a small table of `rows`, which shares this one's columns and notes."""
         lines, cells = [row[0] for row in rows], [row[1] for row in rows]
         return replace(self.sample(), rows=cells, lines=lines, numbers=numbers)
@@ -124,7 +124,7 @@ class Table:
         return [row.get(column) for row in self.rows]
 
 
-def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def batched(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
@@ -136,7 +136,7 @@ def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def row_size(row: Row) -> int:
+def row_size(row: NumberedRow) -> int:
     return sum(map(cell_size, row[1].values()))
 
 

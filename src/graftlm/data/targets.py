@@ -97,7 +97,7 @@ def _with_lists(table: Table, target: str) -> list[Any]:
     all_lists = totals.lists == totals.filled and totals.list_items if totals else None not in lists and any(lists)
     if not all_lists:
         return cells
-    if not table.flat:
+    if not table.lists_are_text:
         table.note_once(
             f"{table.name}, column {target!r}: each cell is text that spells a list, so the model writes the "
             "brackets too. If the items are separate references, give real lists."

@@ -12,8 +12,8 @@ from fsspec.compression import compr
 
 from graftlm.core.messages import GraftError, quiet
 from graftlm.data.formats.base import Output, named_format, supported
-from graftlm.data.source import COMPRESSIONS
 from graftlm.data.table import Table
+from graftlm.data.table_file import COMPRESSIONS
 
 
 def check_writable(path: Path) -> Callable[[Output, IO[bytes]], None]:

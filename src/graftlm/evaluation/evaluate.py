@@ -33,10 +33,10 @@ def evaluate_table(
 ) -> tuple[Sequence[Example], Report]:
     model = runtime.model
     table = open_rows(model, data, reading, target)
-    labelled = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
-    labelled.report(table, target, reading.skip_broken)
-    prepare(runtime, table, inputs_of(labelled.examples))
-    examples = labelled.examples if model.spec.few_inputs else merge_equal(labelled.examples)
+    parsed = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
+    parsed.report(table, target, reading.skip_broken)
+    prepare(runtime, table, inputs_of(parsed.examples))
+    examples = parsed.examples if model.spec.few_inputs else merge_equal(parsed.examples)
     inputs = metric_inputs(model.columns, examples, model.spec.frame.prompt)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     names = names or default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))

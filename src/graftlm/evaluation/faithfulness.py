@@ -86,7 +86,7 @@ def with_classifier(
     table = open_table(classifier, reading, targets)
     target = next((name for name in targets if match_column(name, table.columns)), targets[0])
     labels = Columns([spec for spec in columns.specs() if spec.name in columns.labels])
-    labelled = parse_examples(table, labels, reading, target, strip=False)
-    labelled.report(table, target, reading.skip_broken)
-    pairs = [(example.inputs, text) for example in labelled.examples for text in example.references]
+    parsed = parse_examples(table, labels, reading, target, strip=False)
+    parsed.report(table, target, reading.skip_broken)
+    pairs = [(example.inputs, text) for example in parsed.examples for text in example.references]
     return replace(inputs, labelled=pairs)

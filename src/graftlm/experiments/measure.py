@@ -28,11 +28,11 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     if target == output:
         raise GraftError(f"{target!r} is both the references and the outputs. Name two columns.")
     columns = Columns(column_specs(table, choose_schema(table, settings), settings) if settings.input else [])
-    labelled = parse_examples(table, columns, settings, target, settings.strip_html)
-    if not labelled.examples and not labelled.broken:
+    parsed = parse_examples(table, columns, settings, target, settings.strip_html)
+    if not parsed.examples and not parsed.broken:
         raise GraftError(f"No row of {table.name} has a reference in {target!r}. Name the column that has them.")
-    labelled.report(table, target, settings.skip_broken)
-    examples, index_of = list(labelled.examples), {table.where(index): index for index in range(len(table.rows))}
+    parsed.report(table, target, settings.skip_broken)
+    examples, index_of = list(parsed.examples), {table.where(index): index for index in range(len(table.rows))}
     columns.fit([example.inputs for example in examples])
     texts = [_output_text(table, index_of[example.place], output) for example in examples]
     listed = any(isinstance(table.rows[index_of[example.place]].get(target), list) for example in examples)

@@ -101,4 +101,4 @@ class Runtime:
 
     @classmethod
     def of(cls, model: Graft, settings: Running = PLAIN, distributed: DistributedContext = ALONE) -> Self:
-        return cls(model, Backend(model.lm, settings, model.method_spec.why_not_lm_only), distributed)
+        return cls(model, Backend(model.lm, settings, model.method_spec.why_no_fast_runner), distributed)

@@ -39,7 +39,7 @@ class Request:
     outcome: list[Hypothesis] | Exception | None = None
 
     @cached_property
-    def rows(self) -> int:
+    def batch_rows(self) -> int:
         """How many rows of a batch it takes."""
         return self.runtime.model.width(self.settings)
 
@@ -68,7 +68,7 @@ def _failing(requests: Iterable[Request]) -> Iterator[None]:
 
 
 @dataclass
-class _Group:
+class _SharedSearch:
     """A search, and the request of each of its examples."""
 
     search: SearchState
@@ -85,7 +85,7 @@ class RunningBatch:
 
     def __init__(self, runner: ModelRunner, runtime: Runtime) -> None:
         self.runner, self.runtime = runner, runtime
-        self.groups: dict[Hashable, _Group] = {}
+        self.groups: dict[Hashable, _SharedSearch] = {}
         self._sequences: list[tuple[Request, int]] = []  # In the runner's order. A null source is copy 1.
 
     @property
@@ -95,9 +95,9 @@ class RunningBatch:
     def add(self, requests: Sequence[Request]) -> None:
         """Runs the prefill of requests that have one `search_key`."""
         model, settings, part = requests[0].runtime.model, requests[0].settings, requests[0].part
-        source, steps = model.source([request.row for request in requests]), model.steps(settings)
+        source, steps = model.encode_rows([request.row for request in requests]), model.steps(settings)
         decoder: Any = model.method.get_submodule(part)
-        group = self.groups.get(requests[0].search_key) or _Group(
+        group = self.groups.get(requests[0].search_key) or _SharedSearch(
             new_search(settings, model.template, steps, model.device)
             if part
             else decoder.search(source, settings, steps)
@@ -105,7 +105,7 @@ class RunningBatch:
         first_tokens, room = self.runner.add(decoder, source, group.search.rows, steps)
         self._sequences += [(request, 0) for request in requests]
         if group.copies > 1:
-            self.runner.add(decoder, model.source([{}] * len(requests)), group.search.rows, steps)
+            self.runner.add(decoder, model.encode_rows([{}] * len(requests)), group.search.rows, steps)
             self._sequences += [(request, 1) for request in requests]
         group.search.add([request.index for request in requests], first_tokens, room)
         group.requests += requests
@@ -143,7 +143,7 @@ class RunningBatch:
             with _failing(group.requests):
                 self._poll(group)
 
-    def _poll(self, group: _Group) -> None:
+    def _poll(self, group: _SharedSearch) -> None:
         for place, (request, (done, failed)) in enumerate(zip(group.requests, group.search.poll(), strict=True)):
             request.steps = group.search.ages[place]
             if request.outcome is None and (done or failed):
@@ -202,12 +202,12 @@ class Engine:
 
     def _next_to_admit(self) -> list[Request]:
         """Takes the first waiting requests that fit the batch and can share a prefill."""
-        requests, taken = list[Request](), sum(request.rows for request in self.running)
-        while self.waiting and (not taken or taken + self.waiting[0].rows <= self.max_rows):
+        requests, taken = list[Request](), sum(request.batch_rows for request in self.running)
+        while self.waiting and (not taken or taken + self.waiting[0].batch_rows <= self.max_rows):
             if requests and (self.serving or self.waiting[0].search_key != requests[0].search_key):
                 break
             requests.append(self.waiting.popleft())
-            taken += requests[-1].rows
+            taken += requests[-1].batch_rows
         return requests
 
     def _batch_for(self, request: Request) -> RunningBatch:
@@ -216,7 +216,8 @@ class Engine:
             return self._batches.setdefault(request, RunningBatch(PlainRunner(), request.runtime))
         key = backend, None if backend.kernel else rows
         if key not in self._batches:
-            places = max(2 if self.serving else request.rows // rows, self.max_rows // rows)  # Guidance takes two.
+            # With guidance, one request takes two places.
+            places = max(2 if self.serving else request.batch_rows // rows, self.max_rows // rows)
             self._batches[key] = RunningBatch(backend.fast_runner(places, rows, self.serving), request.runtime)
         return self._batches[key]
 

@@ -82,15 +82,15 @@ def _run(requests: list[Request]) -> Iterator[Request]:
     if not requests:
         return
     first, model = requests[0], requests[0].runtime.model
-    scale, generated = 1 if model.device.type == "cpu" else GPU_SCALE, first.rows * model.steps(first.settings)
+    scale, generated = 1 if model.device.type == "cpu" else GPU_SCALE, first.batch_rows * model.steps(first.settings)
     waiting = sorted(requests, key=lambda request: len(model.preprocessor.source(request.row)[0]))
 
     def capacity() -> int:
         longest = len(model.preprocessor.source(waiting[-1].row)[0]) + generated
-        return max(1, min(len(waiting), scale * BATCH_ROWS // first.rows, scale * BATCH_TOKENS // longest))
+        return max(1, min(len(waiting), scale * BATCH_ROWS // first.batch_rows, scale * BATCH_TOKENS // longest))
 
     plain, places = bool(first.part or first.runtime.backend.why_plain()), capacity()
-    with closing(Engine(first.rows * (len(requests) if plain else places))) as engine:
+    with closing(Engine(first.batch_rows * (len(requests) if plain else places))) as engine:
         while waiting or len(engine):
             # No row can join the plain runner's batch, so the next batch starts when the last has ended. On the other
             # runners, rows take the places of finished ones a few at a time, since a prefill is quicker in bulk.
@@ -104,7 +104,7 @@ def _run(requests: list[Request]) -> Iterator[Request]:
 def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
     """Yields pieces that join to `generate`'s text. With beams, a piece comes when all beams agree on it."""
     request, streamer = Request(runtime, row, settings, stream=True), TextStreamer(runtime.model.template, settings)
-    with closing(Engine(request.rows)) as engine:
+    with closing(Engine(request.batch_rows)) as engine:
         engine.add_request(request)
         while engine.step() and request.outcome is None:
             if piece := streamer.next(request.settled[0]):

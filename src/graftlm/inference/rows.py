@@ -13,7 +13,7 @@ from graftlm.data.formats.objects import is_instance
 from graftlm.data.readers import read_row
 from graftlm.data.table import Table, fold, match_column
 from graftlm.inference.backend import Runtime
-from graftlm.model.columns import Columns, filled
+from graftlm.model.columns import Columns, column_values
 from graftlm.model.graft import Graft
 from graftlm.model.parsing import Broken, collect, open_table, parse_rows, report_broken
 
@@ -52,7 +52,7 @@ def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
 
 def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
     for spec, encoder in runtime.model.columns:
-        if warning := encoder.warning_for_new_values(filled(spec.name, rows)):
+        if warning := encoder.warning_for_new_values(column_values(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {warning}")
     if runtime.distributed.world_size > 1:
         runtime.distributed.require_equal(

@@ -57,7 +57,7 @@ def score_targets(
 
 def _predict(runtime: Runtime, rows: Sequence[Inputs], targets: Targets) -> Prediction:
     """With int8, scores come from the rounded weights that also generate."""
-    method, source = runtime.model.method, runtime.model.source(rows)
+    method, source = runtime.model.method, runtime.model.encode_rows(rows)
     if kernel := runtime.backend.int8_kernel:
         return native.predict(kernel, method.prefill_inputs(source), targets)
     return method.predict(source, targets)

@@ -72,16 +72,16 @@ class SourceKV:
         return self if len(rows) == len(self.mask) else self.select(rows[:, 0] // (old_rows // len(self.mask)))
 
 
-def join(read: SourceKV | None, projected: SourceKV | None) -> SourceKV | None:
-    """Joins two sets of slots along the source axis."""
-    if read is None or projected is None:
-        return read or projected
+def join(first: SourceKV | None, second: SourceKV | None) -> SourceKV | None:
+    """Joins two sets of slots along the source axis. The result has the `offsets` of the second."""
+    if first is None or second is None:
+        return first or second
     return SourceKV(
-        [torch.cat(pair, 2) for pair in zip(read.keys, projected.keys, strict=True)],
-        [torch.cat(pair, 2) for pair in zip(read.values, projected.values, strict=True)],
-        torch.cat([read.mask, projected.mask], 1),
-        torch.cat([read.positions, projected.positions], 1),
-        projected.offsets,
+        [torch.cat(pair, 2) for pair in zip(first.keys, second.keys, strict=True)],
+        [torch.cat(pair, 2) for pair in zip(first.values, second.values, strict=True)],
+        torch.cat([first.mask, second.mask], 1),
+        torch.cat([first.positions, second.positions], 1),
+        second.offsets,
     )
 
 

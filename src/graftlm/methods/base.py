@@ -89,7 +89,7 @@ class MethodSpec:
     decoding: Mapping[str, Any] = field(default_factory=dict)  # These replace the defaults chosen from the data.
     with_few_inputs: Mapping[str, Any] = field(default_factory=dict)  # Default options for few distinct inputs.
     named_columns: Mapping[str, str] = field(default_factory=dict)  # The options that name a column the LM must read.
-    why_not_lm_only: str | None = "the method is more than the LM after a source"  # If None, it has `prefill_inputs`.
+    why_no_fast_runner: str | None = "the method is more than the LM after a source"  # None needs `prefill_inputs`.
     why_not_exportable: str | None = None  # Why, even so, its trained LM on a prompt is not the whole model.
     all_read: str | None = None  # Why every input must be read as text, if it must.
     some_read: str | None = None  # Why at least one input must be.

@@ -84,7 +84,10 @@ class Prefix(Method):
     def method_spec(cls, options: Options) -> MethodSpec:
         marked = "each token gets a segment embedding" if options.segments or options.turns else None
         return MethodSpec(
-            soft_prompt=True, vectors_take_positions=True, named_columns=options.named_columns, why_not_lm_only=marked
+            soft_prompt=True,
+            vectors_take_positions=True,
+            named_columns=options.named_columns,
+            why_no_fast_runner=marked,
         )
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:

@@ -62,7 +62,9 @@ class PseudoSelfAttention(Copying):
     def method_spec(cls, options: Options) -> MethodSpec:
         reads = options.text_encoder == "lm"
         other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
-        spec = cls.with_copying(options, seam=True, soft_prompt=reads, why_not_lm_only=None, why_not_exportable=other)
+        spec = cls.with_copying(
+            options, seam=True, soft_prompt=reads, why_no_fast_runner=None, why_not_exportable=other
+        )
         # A sentiment changes the loss so little that a short run would hardly raise a low offset.
         return replace(spec, with_few_inputs={"source_offset": 0.0})
 
@@ -85,7 +87,7 @@ class PseudoSelfAttention(Copying):
     def prefill_inputs(self, source: Source) -> PrefillInputs:
         # At full depth, reading the source is an ordinary prefill, which is left to the runner.
         whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
-        prompts = [torch.tensor(row * whole, dtype=torch.long, device=self.lm.device) for row in source.bodies]
+        prompts = [torch.tensor(row if whole else [], dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)
         room = room_after(self.lm, list(map(len, source.ids)))
         return PrefillInputs(source_kv, prompts, self.decoder_starts(source), room)

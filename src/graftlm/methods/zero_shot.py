@@ -49,7 +49,7 @@ class ZeroShot(Method):
             spare_positions=MAX_CUE_TOKENS,
             kinds={"label": {"project": False}, "number": {"project": False}},
             decoding={"temperature": 1.0, "top_k": 2, "max_new_tokens": 100, "max_sentences": 3},
-            why_not_lm_only=None,
+            why_no_fast_runner=None,
             why_not_exportable="zero-shot leaves the LM as it is, so there is nothing to export",
             all_read="nothing trains, so the LM can only read",
         )

@@ -28,7 +28,7 @@ class ColumnBatch:
 
 @dataclass(frozen=True)
 class Batch:
-    """What `Graft.collate` returns. Running the model on it takes no tokenizer and reads no file."""
+    """What `Graft.collate` returns. Running the model on it takes no tokenizer, and no built-in kind reads a file."""
 
     source: Source  # It has no vectors until `Graft.encode` adds them, unless they were computed beforehand.
     columns: dict[str, ColumnBatch]

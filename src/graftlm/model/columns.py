@@ -27,7 +27,7 @@ SOFT_PROMPT_VECTORS = 16
 CHUNK_ROWS = 512  # A table on the disk is prepared in chunks, since each row may hold a picture.
 
 
-def filled(name: str, rows: Sequence[Inputs]) -> Sequence[Any]:
+def column_values(name: str, rows: Sequence[Inputs]) -> Sequence[Any]:
     """Returns the column's values, as a list unless the rows are on the disk."""
     places = np.flatnonzero(np.fromiter((name in row for row in rows), bool, len(rows)))
     return mapped(picked(rows, places), lambda row: row[name])
@@ -82,7 +82,7 @@ class Columns(nn.Module):
         specs = []
         for spec, encoder in self:
             # The only cells of a sparse column may all be held out. It then keeps what an earlier fit found.
-            if (values := filled(spec.name, rows)) or not encoder.stats:
+            if (values := column_values(spec.name, rows)) or not encoder.stats:
                 values = values if encoder.takes_values_lazily else list(values)
                 encoder.stats = _as_stored((encoder.extend if further else encoder.fit)(values), spec)
             specs.append(spec.replace(optional=len(values) < len(rows) or (further and spec.optional)))
@@ -101,20 +101,20 @@ class Columns(nn.Module):
         """Each process prepares its share. It finds the others' work in the cache, or else does it when needed."""
         for spec, encoder in self.slow:
             if not encoder.takes_values_lazily:  # It may need all the values at once.
-                encoder.prepare(list(filled(spec.name, rows)))
+                encoder.prepare(list(column_values(spec.name, rows)))
         chunked = [(spec, encoder) for spec, encoder in self.slow if encoder.takes_values_lazily]
         size = len(rows) if isinstance(rows, list) else CHUNK_ROWS
         with progress("Encoding rows", len(rows)) if size < len(rows) else nullcontext(lambda _: None) as advance:
             for start in range(0, len(rows), size) if chunked and rows else ():
                 part = list(rows[start + distributed.rank : start + size : distributed.world_size])
                 for spec, encoder in chunked:
-                    distributed.all_gather(partial(encoder.prepare, filled(spec.name, part)))
+                    distributed.all_gather(partial(encoder.prepare, column_values(spec.name, part)))
                 advance(min(size, len(rows) - start))
 
     def calibrate(self, rows: Sequence[Inputs]) -> None:
         some = to_fit(rows)
         for spec, encoder in self.projecting:
-            if values := filled(spec.name, some):
+            if values := column_values(spec.name, some):
                 encoder.calibrate(values)
 
     def augment(self, row: Inputs, rng: random.Random) -> Inputs:
@@ -137,14 +137,17 @@ class Columns(nn.Module):
 
     def expected_vector_counts(self, rows: Sequence[Inputs]) -> dict[str, float | None]:
         """Returns how many vectors a cell of each column gives, or None where its encoder does not say."""
-        return {spec.name: encoder.expected_vector_count(filled(spec.name, rows)) for spec, encoder in self.projecting}
+        return {
+            spec.name: encoder.expected_vector_count(column_values(spec.name, rows))
+            for spec, encoder in self.projecting
+        }
 
     @torch.no_grad()
     def measure_vector_counts(self, rows: Sequence[Inputs], width: int, device: torch.device) -> dict[str, list[int]]:
         """Counts the vectors of each cell whose encoder does not say, by building and running a copy of it."""
         expected, counts = self.expected_vector_counts(to_fit(rows)), defaultdict(list)
         for spec, encoder in self.projecting:
-            if expected[spec.name] is None and (values := filled(spec.name, rows)):
+            if expected[spec.name] is None and (values := column_values(spec.name, rows)):
                 # Only what belongs to the module is copied, since other attributes may be large or uncopyable.
                 shared = [value for key, value in vars(encoder).items() if key not in vars(nn.Module())]
                 trial = copy.deepcopy(encoder, {id(value): value for value in shared})

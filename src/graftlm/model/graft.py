@@ -96,7 +96,7 @@ class Graft(nn.Module):
         """Runs the encoders on a batch that is on the model's device."""
         return replace(batch.source, vectors=batch.source.vectors or self.columns(batch.source.cells, batch.columns))
 
-    def source(self, rows: Sequence[Inputs]) -> Source:
+    def encode_rows(self, rows: Sequence[Inputs]) -> Source:
         return self.encode(self.collate(rows).to(self.device))
 
     def width(self, settings: Decoding) -> int:

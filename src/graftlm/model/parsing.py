@@ -118,7 +118,7 @@ def report_broken(broken: Sequence[Broken], skip: bool, has_other_rows: bool = T
 
 
 @dataclass
-class Labelled:
+class ParsedExamples:
     """A table's examples, one for each usable row, and what was wrong with its other rows."""
 
     examples: Sequence[Example] = ()
@@ -145,24 +145,24 @@ def _group_of(cell: Any) -> str | None:
 
 def parse_examples(
     table: Table, columns: Columns, reading: Reading, target: str, strip: bool, group: str | None = None
-) -> Labelled:
+) -> ParsedExamples:
     """Takes a table of any size. The examples of a large one go to the disk."""
     target, group = table.find(target), group and match_column(group, table.columns)
-    labelled = Labelled()
+    parsed = ParsedExamples()
 
     def parse(chunk: Table) -> Iterator[Example]:
         references = target_texts(chunk, target, strip)
         usable = [index for index, texts in enumerate(references) if texts]
         blank = [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
         rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), usable)
-        labelled.broken += broken
-        labelled.rows += len(usable) + len(blank)
-        labelled.blank += len(blank)
-        labelled.first_blank = labelled.first_blank or (chunk.where(blank[0]) if blank else "")
+        parsed.broken += broken
+        parsed.rows += len(usable) + len(blank)
+        parsed.blank += len(blank)
+        parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")
         for index, row in rows.items():
             yield Example(row, references[index], chunk.where(index), group and _group_of(chunk.rows[index].get(group)))
 
-    labelled.examples = collect(table, parse)
-    if labelled.rows < table.length and (table.is_large or not table.numbers):  # A sample's count would mislead.
-        table.note_once(f"{table.name}: skipped {table.length - labelled.rows} blank row(s).")
-    return labelled
+    parsed.examples = collect(table, parse)
+    if parsed.rows < table.length and (table.is_large or not table.numbers):  # A sample's count would mislead.
+        table.note_once(f"{table.name}: skipped {table.length - parsed.rows} blank row(s).")
+    return parsed

@@ -97,7 +97,7 @@ class RequestContext:
         """Gives the row its vectors, and returns their number."""
         if not self._left and self.state.engine.alive:
             with self.model.running():
-                row.vectors = self.model.source([row]).vectors
+                row.vectors = self.model.encode_rows([row]).vectors
         return row.vectors.mask.shape[1] if row.vectors else 0
 
     def warnings_json(self) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
     models, shared, device = Models(), Shared(), choose_device(running.device)
     for name, folder in folders.items():
         model = load_model(find_model(folder), device, running.dtype, shared)
-        obstacle = model.method_spec.why_not_lm_only
+        obstacle = model.method_spec.why_no_fast_runner
         backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
         for part in model.pretrained().values():
             part.share(shared.get)

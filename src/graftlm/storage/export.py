@@ -24,7 +24,7 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
     for column, encoder in columns:
         if not encoder.has_text_form:
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
-    if reason := method_spec.why_not_lm_only or method_spec.why_not_exportable:
+    if reason := method_spec.why_no_fast_runner or method_spec.why_not_exportable:
         return reason
     if columns.projecting and not as_text:
         return "some inputs get learned vectors, which training with --as-text turns off"

@@ -15,7 +15,7 @@ from graftlm.data.table import Table, match_column
 from graftlm.encoders.base import encoders
 from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import Labelled, open_table, parse_examples
+from graftlm.model.parsing import ParsedExamples, open_table, parse_examples
 from graftlm.model.spec import ColumnSpec
 from graftlm.storage.folder import find_model
 from graftlm.storage.models import SavedModel
@@ -26,7 +26,7 @@ class Dataset:
     table: Table  # If the table is large, this is a sample of it.
     schema: Schema
     columns: Columns  # They are fitted to the rows, and have no weights yet.
-    labelled: Labelled
+    parsed: ParsedExamples
     few_inputs: bool
     train: Sequence[Example]  # This is a list, unless the table is large.
     valid: list[Example]
@@ -50,7 +50,7 @@ def read_dataset(
     overlap_known: bool = False,
     whole: bool = False,
 ) -> Dataset:
-    """Blank and broken rows of `data` are left in `labelled`, for the caller to report.
+    """Blank and broken rows of `data` are left in `parsed`, for the caller to report.
 
     With `lenient`, broken rows of `valid` give a warning instead of an error. With `whole`, even a large table is
     held in memory.
@@ -60,25 +60,25 @@ def read_dataset(
     schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
     columns = base.columns() if base else Columns(column_specs(table, schema, settings))
 
-    def parse(source: Table) -> Labelled:
+    def parse(source: Table) -> ParsedExamples:
         return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
 
     if not base and any(encoder.checks_after_fit for _, encoder in columns):
         columns.fit(inputs_of(parse(table.sample()).examples))
-    labelled = parse(table)
-    few_inputs = has_few_inputs(labelled.examples)
-    train, held = split(labelled.examples, settings.valid_share if valid is None else 0, few_inputs, settings.seed)
+    parsed = parse(table)
+    few_inputs = has_few_inputs(parsed.examples)
+    train, held = split(parsed.examples, settings.valid_share if valid is None else 0, few_inputs, settings.seed)
     columns.fit(inputs_of(train), further=bool(base))
-    dataset = Dataset(table, schema, columns, labelled, few_inputs, train, held, base)
+    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, held, base)
     if valid is not None:
         other = open_table(valid, settings, [schema.target])
         check_columns(other, columns, dataset.other_columns)
-        parsed = parse(other)
-        parsed.report(other, schema.target, settings.skip_broken or lenient)
-        dataset.valid = list(parsed.examples)
-        if not overlap_known and (shared := overlap(train, parsed.examples, few_inputs)):
+        given = parse(other)
+        given.report(other, schema.target, settings.skip_broken or lenient)
+        dataset.valid = list(given.examples)
+        if not overlap_known and (shared := overlap(train, given.examples, few_inputs)):
             warn(
-                f"{len(shared)} of {len(parsed.examples)} validation rows overlap with the training rows, in their "
+                f"{len(shared)} of {len(given.examples)} validation rows overlap with the training rows, in their "
                 f"inputs or group; the first is {shared[0].place}. Validation scores will be too good."
             )
     return dataset

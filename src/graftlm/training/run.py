@@ -64,7 +64,7 @@ def run_training(
             distributed.on_main_process(lambda: stack.enter_context(locked(folder)))
             distributed.on_main_process(lambda: check_run_destination(folder, out.overwrite or out.resume))
         dataset = read_dataset(data, valid, settings)
-        dataset.labelled.report(dataset.table, dataset.schema.target, settings.skip_broken)
+        dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options, distributed)
         unpaired_rows = read_unpaired(unpaired, plan)
         for _, encoder in dataset.columns:

@@ -15,8 +15,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 import numpy as np
 
 from graftlm.core.cells import to_text
-from graftlm.data.source import COMPRESSIONS, Source, suffix_of
-from graftlm.data.table import Row, Table
+from graftlm.data.table import NumberedRow, Table
+from graftlm.data.table_file import COMPRESSIONS, TableFile, suffix_of
 
 T = TypeVar("T")
 
@@ -64,10 +64,10 @@ class Format:
     suffixes: tuple[str, ...]  # Messages list the first.
     # The row iterator. It is given an empty table, in which it may set `columns` and `layout` and add to `notes`.
     # The keys of the rows become columns in any case. It runs once for each pass over a large table.
-    read: Callable[[Source, Table], Iterator[Row]]
+    read: Callable[[TableFile, Table], Iterator[NumberedRow]]
     write: Callable[[Output, IO[bytes]], None] | None = None
     # Whether the content is of this format, whatever the suffix says. Without it, the suffix decides.
-    sniff: Callable[[Source], bool] | None = None
+    sniff: Callable[[TableFile], bool] | None = None
     binary: bool = False  # A binary format is sniffed before any text is decoded, and is not written compressed.
     streams: bool = True  # If `read` must load the whole file, even a large table is read once and held in memory.
 

@@ -15,8 +15,8 @@ from typing import IO, Any
 from graftlm.core.messages import GraftError, warn
 from graftlm.data.formats.base import Format, Output, as_text, register
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
-from graftlm.data.source import Source, suffix_of
-from graftlm.data.table import EMPTY, Row, Table
+from graftlm.data.table import EMPTY, NumberedRow, Table
+from graftlm.data.table_file import TableFile, suffix_of
 
 # In a tie the earlier wins: a header holds a comma by accident far more often than a tab or a semicolon.
 SEPARATORS = "\t;,|"
@@ -39,7 +39,7 @@ class _OpenQuote(GraftError):
     """A cell's quotes do not fit the dialect that was tried."""
 
 
-def read(source: Source, table: Table) -> Iterator[Row]:
+def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     """What only the whole file can show is settled by a pass of its own, before the first row is yielded."""
     usual, declared = "\t" if source.suffix == ".tsv" else ",", _DECLARED.match(source.text.head)
     named = _named_separator(source.reading.separator) or (declared[1] if declared else None)
@@ -74,7 +74,7 @@ def _named_separator(option: str | None) -> str | None:
     return separator
 
 
-def _parse(source: Source, separator: str, **dialect: Any) -> Iterator[Record]:
+def _parse(source: TableFile, separator: str, **dialect: Any) -> Iterator[Record]:
     lines = source.text.lines(MAX_LINE)
     lines, typed = tee(_DECLARED.sub("", line) if index == 0 else line for index, line in enumerate(lines))
     reader, line = csv.reader(lines, delimiter=separator, **dialect), 1
@@ -96,7 +96,7 @@ def _parse(source: Source, separator: str, **dialect: Any) -> Iterator[Record]:
         line = reader.line_num + 1
 
 
-def _separator_score(source: Source, usual: str, separator: str) -> tuple[float, ...]:
+def _separator_score(source: TableFile, usual: str, separator: str) -> tuple[float, ...]:
     records = list[Record]()
     with suppress(_OpenQuote):
         records.extend(islice(_parse(source, separator), 200))
@@ -111,14 +111,14 @@ def _separator_score(source: Source, usual: str, separator: str) -> tuple[float,
     return (matches, 1, fitting > 0.5, -titles, fitting)
 
 
-def _has_spaced_quotes(source: Source, separator: str) -> bool:
+def _has_spaced_quotes(source: TableFile, separator: str) -> bool:
     """In `a, "b, c"`, as people type it, the quote only counts once the space is skipped."""
     head, escaped = _DECLARED.sub("", source.text.head), re.escape(separator)
     spaced_header = re.match(rf"\s*[^\n{escaped}]*{escaped} ", head)
     return bool(spaced_header) and any(f'{separator} "' in line for line in source.text.lines(MAX_LINE))
 
 
-def _quotes_are_text(source: Source, quoted: Iterable[Record]) -> bool:
+def _quotes_are_text(source: TableFile, quoted: Iterable[Record]) -> bool:
     """Many programs write TSV without quoting. Its lines then have one width, and a stray quote swallows rows."""
     widths = Counter(len(record.cells) for record in _parse(source, "\t", quoting=csv.QUOTE_NONE))
     if len(widths.keys() - {0}) != 1:

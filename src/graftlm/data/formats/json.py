@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.messages import GraftError, first_line, shorten
 from graftlm.data.formats.base import Format, Output, OutputRow, TypedFloat, as_json, register
-from graftlm.data.source import Source
-from graftlm.data.table import Row, Table, check_distinct, fold
+from graftlm.data.table import NumberedRow, Table, check_distinct, fold
+from graftlm.data.table_file import TableFile
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
@@ -24,7 +24,7 @@ class Wrapper(NamedTuple):
     key: str
 
 
-def sniff(source: Source) -> bool:
+def sniff(source: TableFile) -> bool:
     """A CSV header may start with a bracket, so it takes more to overrule a suffix than to confirm one."""
     head = source.text.head
     if source.suffix in (".json", *LINES_SUFFIXES):
@@ -32,7 +32,7 @@ def sniff(source: Source) -> bool:
     return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
 
 
-def read(source: Source, table: Table) -> Iterator[Row]:
+def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     scanner = _Scanner(source)
     if scanner.take("["):
         yield from scanner.array()
@@ -117,16 +117,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Scanner:
     """Decodes one value at a time, which json.load cannot. `text` holds the lines of the current value."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TableFile) -> None:
         self.name, self.lines = source.name, source.text.lines()
         self.text, self.position, self.line = "", 0, 1
         self.decoder = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
 
-    def values(self) -> Iterator[Row]:
+    def values(self) -> Iterator[NumberedRow]:
         while not self._at_end():
             yield self._value()
 
-    def array(self) -> Iterator[Row]:
+    def array(self) -> Iterator[NumberedRow]:
         while not self.take("]"):
             if self._at_end():
                 raise self._error("the list of rows has no closing ']'. The file may be cut short: export it again")
@@ -157,7 +157,7 @@ class _Scanner:
             self.text, self.position = self.text[finished:] + more, self.position - finished
         return bool(more)
 
-    def _value(self) -> Row:
+    def _value(self) -> NumberedRow:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)

@@ -6,7 +6,7 @@ from typing import Any
 
 from graftlm.core.messages import GraftError
 from graftlm.data.formats.parquet import arrow_rows, batch_size
-from graftlm.data.table import Row, Table
+from graftlm.data.table import NumberedRow, Table
 
 
 def is_instance(data: Any, class_path: str) -> bool:
@@ -15,7 +15,7 @@ def is_instance(data: Any, class_path: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(library), name, ()))
 
 
-def read_object(data: Any, table: Table) -> Iterator[Row]:
+def read_object(data: Any, table: Table) -> Iterator[NumberedRow]:
     if is_instance(data, "pandas.DataFrame"):
         yield from _frame_rows(data, table)
     elif is_instance(data, "datasets.DatasetDict") or is_instance(data, "datasets.IterableDatasetDict"):
@@ -38,7 +38,7 @@ def read_object(data: Any, table: Table) -> Iterator[Row]:
         )
 
 
-def _frame_rows(frame: Any, table: Table) -> Iterator[Row]:
+def _frame_rows(frame: Any, table: Table) -> Iterator[NumberedRow]:
     # A named index, as set_index leaves it, is data. A nameless one only counts rows.
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(level=named)

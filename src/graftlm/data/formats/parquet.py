@@ -12,15 +12,15 @@ import pyarrow.parquet as pq
 
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.data.formats.base import Format, Output, OutputRow, as_text, plain, register
-from graftlm.data.source import Source
-from graftlm.data.table import CHUNK_BYTES, CHUNK_ROWS, Row, Table
+from graftlm.data.table import CHUNK_BYTES, CHUNK_ROWS, NumberedRow, Table
+from graftlm.data.table_file import TableFile
 
 
-def sniff(source: Source) -> bool:
+def sniff(source: TableFile) -> bool:
     return source.start.startswith(b"PAR1") and b"\0" in source.start
 
 
-def read(source: Source, table: Table) -> Iterator[Row]:
+def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     table.layout = source  # The writer copies its columns from there, with their own types.
     with _open(source) as (schema, batches):
         features = {}
@@ -30,7 +30,7 @@ def read(source: Source, table: Table) -> Iterator[Row]:
 
 
 @contextmanager
-def _open(source: Source) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+def _open(source: TableFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     with source.open() as file:
         seekable = io.BytesIO(file.read()) if source.compression else file
         try:
@@ -50,7 +50,9 @@ def batch_size(rows: int, total_bytes: int) -> int:
     return max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // max(1, total_bytes)))
 
 
-def arrow_rows(table: Table, names: list[str], batches: Iterable[Any], features: Mapping[str, Any]) -> Iterator[Row]:
+def arrow_rows(
+    table: Table, names: list[str], batches: Iterable[Any], features: Mapping[str, Any]
+) -> Iterator[NumberedRow]:
     """`features` describes the columns as Hugging Face's `Features.to_dict` does."""
     table.name_columns(names)
     for batch in batches:
@@ -85,7 +87,7 @@ def _decode_feature(cell: Any, feature: Any) -> Any:
 
 
 def write(output: Output, file: IO[bytes]) -> None:
-    if isinstance(output.table.layout, Source):
+    if isinstance(output.table.layout, TableFile):
         tables = _extended(output, output.table.layout, _column_types(output, list(output.new_columns)))
     else:
         types = _column_types(output, output.columns)
@@ -131,7 +133,7 @@ def _arrays(rows: Sequence[OutputRow], types: Mapping[str, pa.DataType | None]) 
     return arrays
 
 
-def _extended(output: Output, source: Source, types: Mapping[str, pa.DataType | None]) -> Iterator[pa.Table]:
+def _extended(output: Output, source: TableFile, types: Mapping[str, pa.DataType | None]) -> Iterator[pa.Table]:
     """Yields the source's own batches, with the new columns added or laid over its own."""
     rows = iter(output)
     with _open(source) as (schema, batches):

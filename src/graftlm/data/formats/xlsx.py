@@ -20,8 +20,8 @@ from openpyxl.utils import coordinate_to_tuple, get_column_letter
 from graftlm.core.messages import GraftError, choices, first_line
 from graftlm.data.formats.base import Format, Output, as_text, plain, register, supported
 from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
-from graftlm.data.source import Source
-from graftlm.data.table import EMPTY, Row, Table, match_column
+from graftlm.data.table import EMPTY, NumberedRow, Table, match_column
+from graftlm.data.table_file import TableFile
 
 MAX_CHARACTERS, MAX_ROWS, MAX_COLUMNS = 32_767, 1_048_576, 16_384
 MAX_DIGITS = 15  # Excel shows zeros for the rest.
@@ -44,11 +44,11 @@ class Layout:
     covered: set[tuple[int, int]] = field(default_factory=set)  # The line and position of each cell under a merge.
 
 
-def sniff(source: Source) -> bool:
+def sniff(source: TableFile) -> bool:
     return source.start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
-def read(source: Source, table: Table) -> Iterator[Row]:
+def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     workbook = source.read()
     sheet = _choose_sheet(table, _load(workbook, table.name, data_only=True), source.reading.sheet, source.expect)
     _check_formulas(table.name, workbook, sheet)

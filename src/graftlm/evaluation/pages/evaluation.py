@@ -85,7 +85,7 @@ def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> str | 
     token_texts, all_ids = model.template.tokenizer.token_texts, model.template.target(text)
     ids = all_ids[: min(4 * MAX_WORDS, model.preprocessor.room(row))]
     with model.running():
-        source = model.source([row])
+        source = model.encode_rows([row])
         weights = model.method.attention(source, Targets([ids], [0])) if text and row else None  # [T, S]
         sizes = {column: len(vectors) for column, vectors in model.columns.vectors(row).items()}
     if weights is None:

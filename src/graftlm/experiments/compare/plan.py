@@ -70,7 +70,7 @@ def plan_comparison(data: Any, valid: Any, test: Any, args: Mapping[str, Any], a
     settings = parse_settings(shared)[0]
     dataset = read_dataset(data, valid, settings, whole=True)
     target = dataset.schema.target
-    dataset.labelled.report(dataset.table, target, settings.skip_broken)
+    dataset.parsed.report(dataset.table, target, settings.skip_broken)
     examples, rows = _read_test(test, dataset, settings)
     held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
     for method, changes in (variants | {NO_INPUT: NO_INPUT_SETTINGS}).items():
@@ -92,12 +92,12 @@ def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Se
     target = dataset.schema.target
     table = open_table(test, settings, [target])
     check_columns(table, dataset.columns, dataset.other_columns)
-    labelled = parse_examples(table, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
-    labelled.report(table, target, settings.skip_broken)
-    if shared := overlap(dataset.train, labelled.examples, dataset.few_inputs):
+    parsed = parse_examples(table, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
+    parsed.report(table, target, settings.skip_broken)
+    if shared := overlap(dataset.train, parsed.examples, dataset.few_inputs):
         first = f"the first is {shared[0].place}"
         warn(f"{len(shared)} test rows overlap with the training rows; {first}. Scores will be too good.")
-    examples = list(labelled.examples) if dataset.few_inputs else merge_equal(labelled.examples)
+    examples = list(parsed.examples) if dataset.few_inputs else merge_equal(parsed.examples)
     by_place, rows = {table.where(index): row for index, row in enumerate(table.rows)}, []
     for example in examples:
         cells = {name: by_place[example.place].get(match_column(name, table.columns) or "") for name in example.inputs}

@@ -11,7 +11,7 @@ from graftlm.methods.base import Method
 
 
 @dataclass
-class _Group:
+class _Admission:
     """The sequences of one call of `add`."""
 
     state: DecoderState
@@ -26,10 +26,10 @@ class PlainRunner:
     steps_per_poll = 1
 
     def __init__(self) -> None:
-        self.groups: list[_Group] = []
+        self.groups: list[_Admission] = []
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
-        self.groups.append(_Group(state := method.start(source, steps), list(range(len(source.ids)))))
+        self.groups.append(_Admission(state := method.start(source, steps), list(range(len(source.ids)))))
         return [0] * len(source.ids), state.room  # The state has already read its whole cue.
 
     def keep(self, places: Sequence[int]) -> None:
@@ -47,7 +47,7 @@ class PlainRunner:
         return logprobs, scores
 
 
-def _step(group: _Group, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+def _step(group: _Admission, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
     """`tokens` and `parents` are [B, G]."""
     state, kept = group.state, parents.new_tensor(group.kept)
     rows = kept[:, None] * group.rows + parents.clamp(max=group.rows - 1)

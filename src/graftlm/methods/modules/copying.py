@@ -165,7 +165,7 @@ class Copying(Method):
     def with_copying(options: Any, **method_spec: Any) -> MethodSpec:
         if options.copies:
             method_spec |= {"some_read": "the copy head copies tokens", "no_smoothing": "the copy head's loss has none"}
-            method_spec["why_not_lm_only"] = "the copy head needs the LM's attention"
+            method_spec["why_no_fast_runner"] = "the copy head needs the LM's attention"
         stages = (Train(), Train("selector", only="selector")) if options.bottom_up else (Train(),)
         return MethodSpec(stages, **method_spec)
 

@@ -17,7 +17,7 @@ from graftlm.data.examples import inputs_of, keys_of
 from graftlm.data.targets import has_html
 from graftlm.lm import families
 from graftlm.methods.base import Method
-from graftlm.model.columns import filled
+from graftlm.model.columns import column_values
 from graftlm.storage.export import why_not_exportable
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
@@ -31,22 +31,22 @@ _UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
 def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
     device = choose_device(settings.device)
     dataset = read_dataset(data, valid, settings, lenient=True)
-    labelled, inputs = dataset.labelled, _inputs(dataset)
-    rows = np.fromiter((hash((example.key, *example.references)) for example in labelled.examples), np.int64)
-    texts, distinct = np.unique(rows), len(np.unique(keys_of(labelled.examples)))
+    parsed, inputs = dataset.parsed, _inputs(dataset)
+    rows = np.fromiter((hash((example.key, *example.references)) for example in parsed.examples), np.int64)
+    texts, distinct = np.unique(rows), len(np.unique(keys_of(parsed.examples)))
     report = {
-        "rows": labelled.rows,
+        "rows": parsed.rows,
         "target": dataset.schema.target,
         "inputs": inputs,
         "left_out": dataset.schema.left_out,
-        "usable_rows": len(labelled.examples),
-        "blank_targets": labelled.blank,
-        "html_targets": sum(any(map(has_html, example.references)) for example in labelled.examples),
-        "broken": [asdict(cell) for cell in labelled.broken],
-        "duplicates": {"rows": len(labelled.examples) - len(texts), "inputs": len(labelled.examples) - distinct},
+        "usable_rows": len(parsed.examples),
+        "blank_targets": parsed.blank,
+        "html_targets": sum(any(map(has_html, example.references)) for example in parsed.examples),
+        "broken": [asdict(cell) for cell in parsed.broken],
+        "duplicates": {"rows": len(parsed.examples) - len(texts), "inputs": len(parsed.examples) - distinct},
         **dict.fromkeys(("tokens", "training", "estimate", "export")),
     }
-    if not labelled.examples:
+    if not parsed.examples:
         return report
     try:
         plan = make_plan(dataset, settings, options)
@@ -56,7 +56,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         warn(f"Lengths in tokens and the estimate are left out. {error}")
         return report
     width = plan.method_spec.vector_width or families.embedding_width(plan.lm_config)
-    some = sample(inputs_of(labelled.examples), FITTED_ROWS)
+    some = sample(inputs_of(parsed.examples), FITTED_ROWS)
     for name, counts in dataset.columns.measure_vector_counts(some, width, device).items():
         inputs[name]["slots"] = round(float(np.mean(counts)), 2)
     return report | {
@@ -78,10 +78,10 @@ def _export(plan: Plan) -> dict[str, Any]:
 
 
 def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    rows = inputs_of(dataset.labelled.examples)
+    rows = inputs_of(dataset.parsed.examples)
     described = {}
     for spec, encoder in dataset.columns:
-        values = filled(spec.name, rows)
+        values = column_values(spec.name, rows)
         facts = encoder.describe(values) if values else {}
         if values and (count := encoder.expected_vector_count(values)) is not None:
             facts = facts | {"slots": count}

@@ -94,7 +94,7 @@ def _rerank(
     settings = method.proposing(model.spec.decoding.replace(seed=plan.settings.seed, guidance=1.0))
     found = search(Runtime.of(model, distributed=plan.distributed), rows, settings, stage.part)
     with model.running():
-        features = [method.features(model.source([rows[i]]), [0] * len(found[i]), found[i]).cpu() for i in rows]
+        features = [method.features(model.encode_rows([rows[i]]), [0] * len(found[i]), found[i]).cpu() for i in rows]
     texts = [model.template.text(text.tokens) for index in rows for text in found[index]]
     references = [examples[index].references for index in rows for _ in found[index]]
     counts, sizes = metrics[stage.metric]().counts(texts, references), [len(found[index]) for index in rows]
@@ -147,7 +147,7 @@ def search_cue(model: Graft, stage: SearchCue, plan: Plan) -> dict[str, Any]:
         losses.update(dict.fromkeys(new, 0.0))
         with progress("Trying cues", len(rows)) as advance, model.running():
             for item in rows:
-                source, targets = model.source([item.example.inputs]), Targets(item.targets[:1], [0])
+                source, targets = model.encode_rows([item.example.inputs]), Targets(item.targets[:1], [0])
                 for some in (new[start : start + CUES_AT_ONCE] for start in range(0, len(new), CUES_AT_ONCE)):
                     for cue, loss in zip(some, method.cue_losses(source, targets, some), strict=True):
                         losses[cue] += loss / tokens

@@ -147,7 +147,7 @@ def _new_sequence(
     """Returns an example's cache, and the embeddings to prefill it with: all but the last token of its cue."""
     lm, prompt, cue = kernel.lm, inputs.prompts[example], inputs.cues[example][:-1]
     cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(cue), rows, steps)
-    cache.blind = cache.read + len(prompt)
+    cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
     return cache, torch.cat([lm.embed(prompt), lm.embed(torch.tensor(cue, dtype=torch.long, device=lm.device))])
 
 

@@ -41,8 +41,11 @@ def unreadable(path: Path, error: OSError) -> GraftError:
     return GraftError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.")
 
 
-class Source:
-    """`expect` names columns that the caller will look for. They help to find the header, and need not exist."""
+class TableFile:
+    """What a format's reader is given: `open` yields the file's bytes, and `text.lines` its decoded lines.
+
+    `expect` names columns that the caller will look for. They help to find the header, and need not exist.
+    """
 
     def __init__(self, path: Path, reading: Reading, expect: Sequence[str] = ()) -> None:
         self.path, self.name, self.suffix = path.absolute(), str(path), suffix_of(path)
@@ -94,7 +97,7 @@ class Source:
 class Text:
     """A source's text. `head` is its start, and `notes` say what was guessed or skipped."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TableFile) -> None:
         self.source, self.notes = source, list[str]()
         self.encoding = _named_encoding(source) if source.reading.encoding else _detect_encoding(source)
         guessed = not source.reading.encoding and self.encoding in _GUESSES
@@ -157,7 +160,7 @@ class Text:
         return opening[0].count("\n") + 1, last
 
 
-def _named_encoding(source: Source) -> str:
+def _named_encoding(source: TableFile) -> str:
     name = source.reading.encoding or ""
     try:
         mark = "".encode(name, "ignore")
@@ -168,7 +171,7 @@ def _named_encoding(source: Source) -> str:
     return f"utf-{8 * len(mark)}-le" if lacks_mark else name
 
 
-def _detect_encoding(source: Source) -> str:
+def _detect_encoding(source: TableFile) -> str:
     """Asks chardet about the first part of the file that is not ASCII, which may lie near the end."""
     with source.open() as file:
         blocks = dropwhile(bytes.isascii, iter(partial(file.read, 2**16), b""))
