@@ -78,7 +78,7 @@ def test_a_failing_request_harms_no_other(folders, engine, monkeypatch, capsys):
         alone = generate(client, "shop", SHOP)
         odd, colours = (client.state.models[name] for name in ("odd", "colours"))
         odd.model.method.projection.value_maps[0].bias.data.fill_(torch.nan)
-        monkeypatch.setattr(colours.model, "source", lambda rows: 1 / 0)
+        monkeypatch.setattr(colours.model, "encode_rows", lambda rows: 1 / 0)
         bodies = [
             {"model": "odd", "inputs": dict.fromkeys(odd.schemas, "b")},
             {"model": "shop", "inputs": SHOP},
