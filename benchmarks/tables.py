@@ -163,6 +163,7 @@ def large_commands() -> str:
             f"{peaks['200000'] / peaks['20000']:.2f}",
         ]
         for command in ("generate", "evaluate")
+        if (RESULTS / f"large-table-{command}.json").exists()
         for suffix, peaks in stored(f"large-table-{command}").items()
     ]
     return table(["Command", "Format", "Peak MB at 20,000 rows", "At 200,000", "Ratio"], rows)
