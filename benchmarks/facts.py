@@ -1,7 +1,8 @@
-"""The share of an E2E input's attributes that a text states, judged by word patterns."""
+"""Which facts of an E2E or WebNLG input a text states, judged by word patterns."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 
 from corpora import attributes
 
@@ -34,6 +35,14 @@ PATTERNS = {
     ("customer rating", "5 out of 5"): rf"\b(5|five)( out of|[ -]star)|{_beside('high', _RATING)}",
     ("familyFriendly", "no"): _NOT_FAMILY,
 }
+ALIKE = [
+    {"cheap", "less than £20"},
+    {"moderate", "£20-25"},
+    {"high", "more than £30"},
+    {"low", "1 out of 5"},
+    {"average", "3 out of 5"},
+    {"high", "5 out of 5"},
+]
 
 
 def states(key: str, value: str, text: str) -> bool:
@@ -46,4 +55,34 @@ def states(key: str, value: str, text: str) -> bool:
 def facts_stated(mrs: Sequence[str], texts: Sequence[str]) -> float:
     """In percent, over all attributes of all inputs."""
     hits = [states(*fact, text) for mr, text in zip(mrs, texts, strict=True) for fact in attributes(mr).items()]
+    return 100 * sum(hits) / len(hits)
+
+
+def adds(mr: str, text: str, values: Mapping[str, Sequence[str]]) -> bool:
+    """Whether the text states a value that the input lacks. Any place to eat may be called a restaurant."""
+    given = attributes(mr)
+    for name in filter(None, (given.get("name"), given.get("near"))):
+        text = re.sub(re.escape(name.removeprefix("The ")), "X", text, flags=re.IGNORECASE)
+    return any(
+        states(key, value, text)
+        for key in values
+        for value in values[key]
+        if value not in ("restaurant", given.get(key)) and {value, given.get(key)} not in ALIKE
+    )
+
+
+def _letters(text: str) -> str:
+    """Without case, accents, notes in brackets, articles, punctuation, or the zeros that end a decimal number."""
+    text = re.sub(r"\(.*?\)|\bthe\b|\.0+\b|@en", "", unicodedata.normalize("NFKD", text.replace("_", " ").lower()))
+    text = re.sub(r"(?<=\d),(?=\d{3})|[\u0300-\u036f.']", "", text)
+    return f" {' '.join(re.findall(r'[a-z]+|[0-9]+', text))} "
+
+
+def entities_stated(inputs: Sequence[Sequence[str]], texts: Sequence[str]) -> float:
+    """In percent, over the distinct subjects and objects of each WebNLG input. Only whole words count."""
+    hits = [
+        entity in _letters(text.replace("(", "").replace(")", "")) or entity in _letters(text)
+        for triples, text in zip(inputs, texts, strict=True)
+        for entity in {_letters(part) for triple in triples for part in triple.split(" | ")[::2]}
+    ]
     return 100 * sum(hits) / len(hits)

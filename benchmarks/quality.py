@@ -6,6 +6,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import fact_tasks
 import media_tasks
 import text_tasks
 from harness import RESULTS, Run, write_record
@@ -15,10 +16,15 @@ from graftlm.config.base import read_assignments
 TASKS = {
     "e2e": text_tasks.e2e_mr,
     "e2e-columns": text_tasks.e2e_columns,
-    "e2e-check": text_tasks.e2e_check,
-    "e2e-check-sampled": partial(text_tasks.e2e_check, count=200, temperature=1.0),
     "small-table": text_tasks.small_table,
     "five-shot": text_tasks.five_shot,
+    **{f"e2e-facts-{seed}": partial(fact_tasks.e2e_facts, seed=seed) for seed in range(3)},
+    "e2e-facts-plain": partial(fact_tasks.e2e_facts, seed=0, for_facts=False),
+    "webnlg": fact_tasks.webnlg,
+    "perturbed-e2e": fact_tasks.perturbed_e2e,
+    "perturbed-webnlg": fact_tasks.perturbed_webnlg,
+    "visits": fact_tasks.visits,
+    "products": fact_tasks.products,
     "imdb": text_tasks.imdb,
     "lambada": text_tasks.lambada,
     "noise-column": text_tasks.noise_column,

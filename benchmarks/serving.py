@@ -30,7 +30,7 @@ BRIEF = {"tune": "frozen", "steps": 2, "batch_size": 2, "valid_share": 0, "summa
 def graft(folder: Path, rows: Rows, target: str, **settings: Any) -> Path:
     """Speed does not depend on what a graft has learned, so it hardly trains. Its slots still change the texts."""
     if not folder.exists():
-        graftlm.train(rows, target, folder, **BRIEF, source_offset=0, **settings)
+        graftlm.train(rows, target, folder, **BRIEF, source_offset=0, for_facts=False, **settings)
     return folder
 
 

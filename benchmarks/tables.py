@@ -134,17 +134,48 @@ def lambada() -> str:
     )
 
 
-def checking() -> str:
-    names = {
-        "unsupported_texts": "Texts with an unsupported value, %",
-        "values_stated": "Values stated, %",
-        "bleu": "BLEU",
-    }
-    rows = []
-    for title, record in (("4 beams", stored("e2e-check")), ("Temperature 1", stored("e2e-check-sampled"))):
-        figures = (f"{record['plain'][key]:.2f} to {record['checked'][key]:.2f}" for key in names)
-        rows.append([title, str(record["examples"]), *figures])
-    return table(["Search", "Inputs", *names.values()], rows)
+def present(titles: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Maps the title of each result that has been stored to that result."""
+    return {title: stored(name) for name, title in titles.items() if (RESULTS / f"{name}.json").exists()}
+
+
+def figures(record: dict[str, Any], keys: Iterable[str], digits: int = 1) -> list[str]:
+    return ["" if record.get(key) is None else f"{record[key]:.{digits}f}" for key in keys]
+
+
+def e2e_facts() -> str:
+    names = {"facts_stated": "Facts, %", "complete": "Complete, %", "bleu": "BLEU", "passed": "Pass, %"}
+    names |= {"good_of_passed": "Passes that are right, %", "passed_of_good": "Right texts that pass, %"}
+    seeds = present({f"e2e-facts-{seed}": f"Defaults, seed {seed}" for seed in range(3)})
+    mean = {key: sum(run[key] for run in seeds.values()) / len(seeds) for key in (*names, "examples")}
+    peers = present({"e2e-facts-plain": "`for_facts=false`, seed 0", "five-shot": "Prompted with five examples"})
+    runs = seeds | {"Their mean": mean} | peers
+    rows = ([title, f"{run['examples']:.0f}", *figures(run, names)] for title, run in runs.items())
+    return table(["Model", "Inputs", *names.values()], rows)
+
+
+def fact_costs() -> str:
+    runs = present({"e2e-facts-1": "Defaults, seed 1", "e2e-facts-plain": "`for_facts=false`", "webnlg": "WebNLG"})
+    seconds = {title: run["cpu_seconds"] for title, run in runs.items()}
+    rows = ([title, *figures(s, ["training"], 0), *figures(s, ["text", "check"], 2)] for title, s in seconds.items())
+    return table(["CPU seconds", "Training", "Writing a text", "Checking a text"], rows)
+
+
+def webnlg() -> str:
+    names = {"entities_stated": "Entities, %", "entities_stated_by_references": "In the references, %"}
+    names |= {"bleu": "BLEU", "passed": "Pass, %"}
+    rows = ([title, *figures(run, names)] for title, run in present({"webnlg": "Defaults"}).items())
+    return table(["Model", *names.values()], rows)
+
+
+def perturbed() -> str:
+    rows = (
+        [title, kind, str(found["texts"]), *figures(found, ["review"] + ["named"] * (kind != "unchanged"))]
+        + [""] * (kind == "unchanged")
+        for title, run in present({"perturbed-e2e": "E2E", "perturbed-webnlg": "WebNLG"}).items()
+        for kind, found in sorted(run["cells"].items(), key=lambda item: (item[0] == "unchanged", item[0] == "all"))
+    )
+    return table(["Data", "The cell", "Texts", "Review, %", "Named, %"], rows)
 
 
 def large_table() -> str:
@@ -225,7 +256,10 @@ def tables() -> dict[str, str]:
         "image-captions": talk({"cider": "CIDEr", "bleu": "BLEU", "perplexity": "Perplexity"}, captions),
         "translation": translation(),
         "lambada": lambada(),
-        "checking": checking(),
+        "e2e-facts": e2e_facts(),
+        "fact-costs": fact_costs(),
+        "webnlg": webnlg(),
+        "perturbed": perturbed(),
         "large-table": large_table(),
         "large-commands": large_commands(),
         "serving": serving(),

@@ -12,6 +12,7 @@ from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
 from graftlm.experiments.lambada import run_lambada
 
 ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
+PLAIN = {"lm": DISTILGPT2, "for_facts": False}
 REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}
 NEW_NAMES = {
     "validation": "The Copper Kettle, Marlowe's, Saffron House, The Drunken Duck, Osteria Lupo, Juniper, "
@@ -31,47 +32,35 @@ def _judge(examples: Rows, texts: list[str]) -> dict[str, Any]:
     }
 
 
-def _in_columns(row: dict[str, Any]) -> dict[str, Any]:
+def in_columns(row: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(ATTRIBUTES, "") | attributes(row["mr"]) | {"ref": row["ref"]}
 
 
 def e2e_mr(run: Run) -> dict[str, Any]:
     table = write_csv(sample(e2e(run.data, "train"), 1000), run.work / "e2e.csv")
-    model = run.train("e2e", table, "ref", lm=DISTILGPT2)
+    model = run.train("e2e", table, "ref", **PLAIN)
     examples = run.scored(e2e_examples(run.data, run.split))
     return model.evaluate(examples, metric="perplexity")["metrics"] | _judge(examples, texts_of(model, examples))
 
 
 def e2e_columns(run: Run) -> dict[str, Any]:
-    rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
-    model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
+    rows = [in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
+    model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", **PLAIN)
     examples = run.scored(e2e_examples(run.data, run.split))
     names = NEW_NAMES[run.split].split(", ")
-    renamed = [_in_columns(row) | {"name": names[i % len(names)]} for i, row in enumerate(sample(examples, 50))]
+    renamed = [in_columns(row) | {"name": names[i % len(names)]} for i, row in enumerate(sample(examples, 50))]
     copies = [(row["name"], text) for row, text in zip(renamed, texts_of(model, renamed), strict=True)]
-    return _judge(examples, texts_of(model, [_in_columns(row) for row in examples])) | {
+    return _judge(examples, texts_of(model, [in_columns(row) for row in examples])) | {
         "kinds": model.inputs,
         "unseen_names_copied": 100 * sum(name in text for name, text in copies) / len(copies),
         "unseen_name_samples": copies[: len(names)],
     }
 
 
-def e2e_check(run: Run, count: int | None = None, **search: Any) -> dict[str, Any]:
-    """The model of `e2e-columns`, without and with --check."""
-    rows = [_in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
-    model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", lm=DISTILGPT2)
-    examples = [_in_columns(row) for row in run.scored(e2e_examples(run.data, run.split))]
-    examples = sample(examples, count) if count else examples
-    plain, checked = (
-        model.evaluate(examples, metric=["faithfulness", "bleu"], check=check, **search) for check in (False, True)
-    )
-    return {"examples": len(examples), "plain": plain["metrics"], "checked": checked["metrics"]}
-
-
 def small_table(run: Run) -> dict[str, Any]:
     table = write_csv(sample(e2e(run.data, "train"), 300), run.work / "small-table.csv")
     examples = run.scored(e2e_examples(run.data, run.split))
-    return _judge(examples, texts_of(run.train("small-table", table, "ref"), examples))
+    return _judge(examples, texts_of(run.train("small-table", table, "ref", for_facts=False), examples))
 
 
 def five_shot(run: Run) -> dict[str, Any]:
@@ -112,7 +101,7 @@ def noise_column(run: Run) -> dict[str, Any]:
         return [{"first": choose()["mr"], "second": row["mr"], "ref": row["ref"]} for row in rows]
 
     train = e2e(run.data, "train")
-    model = run.train("noise", with_noise(sample(train, 400), train), "ref", lm=DISTILGPT2, epochs=1)
+    model = run.train("noise", with_noise(sample(train, 400), train), "ref", **PLAIN, epochs=1)
     held = e2e(run.data, run.split)
     report = model.evaluate(with_noise(sample(held, 200), held), metric="input_use")
     return {"noise": "first", **{key: report[key] for key in ("examples", "input_use", "intervals", "warnings")}}

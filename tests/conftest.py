@@ -3,15 +3,18 @@ import shutil
 
 import pytest
 import torch
+from shops import by_rules
 from support import COLOURS, train
 from tiny_encoders import save_tiny
 from tiny_lms import save_tiny_lm
 
+from graftlm.checking import entailment
 from graftlm.cli import main
 from graftlm.core.cells import Origin
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and test workers would fight over the cores
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GRAFTLM_CHECKER"] = "none"  # a test that needs an entailment model brings its own
 
 
 def pytest_addoption(parser):
@@ -28,6 +31,13 @@ def pytest_configure(config):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAFTLM_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """Texts are checked by meaning, with a stand-in for the entailment model."""
+    monkeypatch.delenv("GRAFTLM_CHECKER")
+    monkeypatch.setattr(entailment, "_load", lambda reference: by_rules)
 
 
 @pytest.fixture

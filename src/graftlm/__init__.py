@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graftlm.core.messages import GraftError
 
 if TYPE_CHECKING:
-    from graftlm.api import compare, inspect, load, measure, register_encoder, serve, train
+    from graftlm.api import check, compare, inspect, load, measure, register_encoder, serve, train
     from graftlm.core.encoded import Encoded
     from graftlm.core.result import Result
     from graftlm.encoders.base import Encoder
@@ -18,6 +18,7 @@ __all__ = [
     "Generator",
     "GraftError",
     "Result",
+    "check",
     "compare",
     "inspect",
     "load",

@@ -9,14 +9,17 @@ from graftlm.core import messages
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
+from graftlm.data.writers import check_writable
 from graftlm.encoders.base import Encoder, encoders
+from graftlm.evaluation.pages.render import check_page
 from graftlm.evaluation.report import choose_metrics
+from graftlm.experiments.check import check_table
 from graftlm.experiments.compare.run import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime
-from graftlm.storage.folder import find_model
-from graftlm.storage.models import load_model
+from graftlm.storage.folder import find_model, read_manifest
+from graftlm.storage.models import load_model, read_spec
 from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
@@ -97,6 +100,37 @@ def measure(
     with messages.quiet(quiet):
         settings = TrainSettings.parse(Reading.parse(reading).explicit() | {"target": target, "input": input})
         return dict(measure_table(data, output, choose_metrics(metric), classifier, settings))
+
+
+def check(
+    data: Any,
+    output: str,
+    *,
+    model: Generator | str | os.PathLike[str] | None = None,
+    input: Any = (),
+    must_state: Sequence[str] | str = (),
+    out: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **reading: Any,
+) -> list[dict[str, Any]]:
+    """Returns the verdict on each text in the column `output`, as `graftlm check --json` prints it.
+
+    With a `model`, the inputs and what must be stated are that model's. `out` is a table to write with the verdicts,
+    and `report` a web page.
+    """
+    with messages.quiet(quiet):
+        named = {"target": output, "input": input, "must_state": must_state}
+        settings = TrainSettings.parse(Reading.parse(reading).explicit() | named)
+        table, page = (None if path is None else user_path(path) for path in (out, report))
+        if table:
+            check_writable(table)
+        if page:
+            check_page(page)
+        if model is None or isinstance(model, Generator):
+            return check_table(data, model._model.spec if model else None, settings, table, page)
+        folder = find_model(model)
+        return check_table(data, read_spec(read_manifest(folder), folder), settings, table, page)
 
 
 def compare(

@@ -64,7 +64,8 @@ def test_check_prefers_a_supported_text_and_lists_what_remains(lm, cli, tmp_path
     assert scores == [{"unsupported_texts": 100}, {"unsupported_texts": 0}]
 
     words = ["generate", tmp_path / "model", "--check", "--temperature", "0.01"]
-    assert cli(*words, "n=1")[1:] == ("size 7\n", "Warning: Row 1: no input gave '7'.\n")
+    _, out, err = cli(*words, "n=1")
+    assert out == "size 7\n" and err.startswith("Warning: Row 1 needs review. unsupported: No input gives '7'.")
     assert json.loads(cli(*words, "n=1", "--json")[1])["unsupported"] == ["7"]
     cli(*words, "--data", write_csv(tmp_path / "new.csv", [{"n": "1"}, {"n": "7"}]), "--out", tmp_path / "out.csv")
     assert [row["text_unsupported"] for row in read_csv(tmp_path / "out.csv")] == ["7", ""]

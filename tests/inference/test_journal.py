@@ -69,7 +69,7 @@ def test_what_has_changed_is_written_anew(run_command, tmp_path):
 def test_a_journal_of_version_1_resumes_although_it_left_skipped_rows_uncounted(colours, tmp_path):
     model, out = graftlm.load(colours), tmp_path / "out.csv"
     journal, sky = Journal(out, model._runtime, False, []), model.generate({"colour": "blue"})
-    run = fingerprint([1, journal.model, model._model.spec.decoding.model_dump_json()])
+    run = fingerprint([1, journal.model, model._model.spec.decoding.model_dump_json(exclude={"steer"})])
     journal.folder.mkdir()
     journal.path.write_text(json.dumps([fingerprint([run, 0, {"colour": "red"}]), [[sky._ids, [0, 0], "stop"]]]))
     rows = [{"colour": "red", "text": "done"}, {"colour": "red"}, {"colour": "red"}]

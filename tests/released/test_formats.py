@@ -31,7 +31,7 @@ def test_a_stored_model_writes_what_it_did(folder, tmp_path):
             assert result.token_logprobs == pytest.approx(row["token_logprobs"], abs=2e-3)
 
 
-@pytest.mark.parametrize(("version", "left"), [(2, 4), (3, 2)])
+@pytest.mark.parametrize(("version", "left"), [(2, 4), (3, 2), (4, 2)])
 def test_a_stored_checkpoint_resumes(version, left, tmp_path, monkeypatch):
     folder = shutil.copytree(FIXTURES / f"checkpoint-{version}", tmp_path / "copy").resolve()
     manifest = folder / "run" / "graftlm-checkpoint" / "graftlm.json"
@@ -43,3 +43,5 @@ def test_a_stored_checkpoint_resumes(version, left, tmp_path, monkeypatch):
     assert len(steps) == left
     first_stage = [name for name in stored if ".conditional." in name]
     assert first_stage and all(weights[name].equal(stored[name]) for name in first_stage)
+    train_run(folder, resume=True)  # A job that is queued again finds the run finished.
+    assert len(steps) == left

@@ -1,1 +1,1 @@
-"""Checks of a text against its row. They need no model."""
+"""Checks of a text against its row. They need no trained generator."""

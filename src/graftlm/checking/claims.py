@@ -12,14 +12,28 @@ Cells = Mapping[str, str]
 Words = tuple[str, ...]
 
 MOST_WORDS = 6  # A text is expected to quote a value only if it has at most this many.
-_NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
+NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # In these scripts, a character counts as a word.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
 _NAME = r"\p{Lu}[\p{L}\p{M}]*(?:['’]\p{Lu}[\p{L}\p{M}]*)?"
 _CAPITALS = regex.compile(rf"(?<![\p{{L}}\p{{N}}'’]){_NAME}(?: {_NAME})*")
 _SENTENCE_START = regex.compile(r"""(?r)(?:^|[.!?:\n])[\s"'“‘(*•-]*\Z""")
 _YES_OR_NO = {"yes", "no", "true", "false", "none", "other", "unknown"}
-_SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+SMALL_NUMBERS = [
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+]
 
 
 def _words(text: str) -> Words:
@@ -28,7 +42,7 @@ def _words(text: str) -> Words:
 
 def _numbers(text: str) -> dict[Decimal, str]:
     """Maps the numbers in a text, without signs, to their digits. A comma groups thousands where it can."""
-    return {Decimal(hit[0].replace(",", "" if hit["grouped"] else ".")): hit[0] for hit in _NUMBER.finditer(text)}
+    return {Decimal(hit[0].replace(",", "" if hit["grouped"] else ".")): hit[0] for hit in NUMBER.finditer(text)}
 
 
 def _starts(words: Words, phrase: Words) -> list[int]:
@@ -52,9 +66,11 @@ def can_be_stated(value: str) -> bool:
 
 
 def states(text: str, value: str) -> bool:
-    if _NUMBER.fullmatch(digits := value.lstrip("+-")):
+    if NUMBER.fullmatch(digits := value.lstrip("+-")):
         number = next(iter(_numbers(digits)))
-        return number in _numbers(text) or (number in range(len(_SMALL)) and _SMALL[int(number)] in _words(text))
+        return number in _numbers(text) or (
+            number in range(len(SMALL_NUMBERS)) and SMALL_NUMBERS[int(number)] in _words(text)
+        )
     return _has(_words(text), _words(value))
 
 
@@ -85,7 +101,7 @@ class Claims:
         source = "\n".join([self.prompt, *(f"{name}\n{cell}" for name, cell in cells.items())])
         source_words, numbers, words = _words(source), _numbers(source), _words(text)
         numbers |= _numbers(source.replace(",", " "))  # A cell may be a list.
-        numbers |= {Decimal(number): word for number, word in enumerate(_SMALL) if word in source_words}
+        numbers |= {Decimal(number): word for number, word in enumerate(SMALL_NUMBERS) if word in source_words}
         claims = {digits: number in numbers for number, digits in _numbers(text).items()}
         for match in _CAPITALS.finditer(text):
             name = match[0].split(" ")

@@ -59,8 +59,8 @@ Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any sett
 Metrics = Annotated[
     list[str] | None,
     Parameter(
-        help="bleu, chrf, rouge, cider, distinct, repetition, accuracy or faithfulness; with a model also perplexity, "
-        "word_perplexity, ranking or input_use. Repeatable. The default follows the columns."
+        help="bleu, chrf, rouge, cider, distinct, repetition, accuracy, faithfulness or passed; with a model also "
+        "perplexity, word_perplexity, ranking or input_use. Repeatable. The default follows the columns."
     ),
 ]
 Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real labelled texts, or a model's name.")]

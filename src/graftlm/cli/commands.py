@@ -12,7 +12,7 @@ from cyclopts import Parameter
 import graftlm
 from graftlm.cli import arguments as args
 from graftlm.cli.arguments import check_files, flag_values
-from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts
+from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts, show_verdicts
 from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.messages import GraftError, choices
@@ -137,6 +137,40 @@ def generate(
             except BrokenPipeError:
                 deque(results if out else (), maxlen=0)  # The table is still written when `head` stops reading.
                 raise
+
+
+def check(
+    data: args.Data,
+    /,
+    *,
+    output: str,
+    model: str | None = None,
+    input: list[str] | None = None,
+    must_state: list[str] | None = None,
+    out: Path | None = None,
+    report: Path | None = None,
+    json: args.Json = False,
+    quiet: args.Quiet = False,
+    reading: args.ReadingFlags = None,
+) -> None:
+    """Say which texts agree with their rows, wherever they were written, and what is wrong with the others.
+
+    Args:
+        output: The column with the texts.
+        model: A model whose inputs, wording and columns to state are used. Its weights are not loaded.
+        input: An input column, as COL or COL:KIND. Repeatable. Without it, every other column is one.
+        must_state: A column that each text must state. Repeatable. By default the model's, or every short input.
+        out: Write the table with the verdicts to this file, in the format of its extension.
+        report: Also write one HTML file with each text and its problems marked.
+    """
+    check_files(data, out)
+    settings = flag_values(reading)
+    settings |= {"model": model, "input": input or [], "must_state": must_state or []}
+    rows = graftlm.check(data, output, out=out, report=report, quiet=quiet, **settings)
+    if not json:
+        return show_verdicts(rows, listed=not (out or report))
+    for row in rows:
+        show_json(row)
 
 
 def serve(
@@ -311,7 +345,7 @@ def lambada(
         show_scores(run_lambada(lm, data, device), json)
 
 
-COMMANDS: Any = (demo, inspect, train, generate, serve, export, evaluate, compare, measure, rate, lambada)
+COMMANDS: Any = (demo, inspect, train, generate, check, serve, export, evaluate, compare, measure, rate, lambada)
 
 
 def _load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":

@@ -3,14 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import graftlm
 from graftlm.core.messages import note, printable, quiet, warn
-from graftlm.core.result import Result
+from graftlm.core.result import Result, verdict_cells
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -31,10 +31,18 @@ def show_texts(results: Iterable[Result]) -> None:
         show(candidate.text)
         count += 1
         has_line_breaks |= "\n" in candidate.text
-        if candidate.unsupported:
-            warn(f"Row {candidate.row + 1}: no input gave {', '.join(map(repr, candidate.unsupported))}.")
+        if candidate.problems:
+            warn(f"Row {candidate.row + 1} needs review. {verdict_cells(candidate.problems)[1]}")
     if count > 1 and has_line_breaks:
         note("Some texts have several lines. --json or --out keeps them apart.")
+
+
+def show_verdicts(rows: Sequence[dict[str, Any]], listed: bool) -> None:
+    """With `listed`, each problem comes before the count."""
+    for row in rows if listed else ():
+        for problem in row["problems"]:
+            show(f"Row {row['row'] + 1}, {problem['kind']}: {problem['message']}")
+    show(f"{sum(row['verdict'] == 'pass' for row in rows)} of {len(rows)} texts pass.")
 
 
 def show_scores(report: dict[str, Any], as_json: bool) -> None:

@@ -11,6 +11,9 @@ from graftlm.core.messages import GraftError
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
+# Steering sees to it that a text is complete, so a reward for length would only make it say things twice.
+STEERED = {"steer": True, "beams": 8, "temperature": 0.0, "length_penalty": 0.6}
+
 
 class Reading(Settings):
     """How a table is read."""
@@ -40,6 +43,9 @@ class TrainFlags(Reading):
     """A column that is no input. Repeatable."""
     group: str | None = None
     """A column whose values are never split between training and validation. It is no input."""
+    must_state: list[str] = []
+    """A column that every text must state, or COL.KEY for a key inside its cells. Repeatable. By default, those that
+    the training texts mostly state."""
     prompt: str | None = None
     """An instruction that the LM reads before each row."""
     as_text: bool = False
@@ -72,7 +78,7 @@ class TrainFlags(Reading):
     from_: str | None = None
     """A model to train further. It decides the LM, the method and the inputs."""
 
-    @field_validator("input", "kind", "ignore", mode="before")
+    @field_validator("input", "kind", "ignore", "must_state", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         if isinstance(value, dict):
@@ -130,6 +136,12 @@ class TrainSettings(TrainFlags):
     """Above 1, each direction's newest model writes the other's synthetic rows again."""
     unpaired_upsample: int | None = Field(default=None, ge=1)
     """How often an epoch has each real pair. By default, about as many real pairs as synthetic ones."""
+    for_facts: bool = True
+    """Where texts must state columns: ground the texts, keep the weights that state the most, and steer."""
+    ground: bool | None = None
+    """Leave out the sentences that no input supports, and the cells that their text omits. It follows for_facts."""
+    teach: bool | None = None
+    """Train on with the model's own verified texts. By default, only if the stored decoding is not steered."""
     null_share: float = Field(default=0.1, ge=0, le=1)
     """Share of training rows that lose all inputs, which teaches the null source for guidance.
     At 1, the validation rows lose them too."""
@@ -213,8 +225,10 @@ class Decoding(Settings):
     """End the text before this string. Repeatable."""
     max_sentences: int = Field(default=0, ge=0)
     """End the text after this many sentences or lines; 0 is off."""
+    steer: bool = False
+    """Steer the beam search to state every fact of the row, and no other."""
     check: bool = False
-    """Prefer a text with no number, name or label value that no input gave, and list those that remain."""
+    """Give each text a verdict with its problems, and prefer a text that passes."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
 
@@ -244,6 +258,11 @@ class Decoding(Settings):
         return self.temperature == 0 and self.width > 1
 
     @property
+    def steers(self) -> bool:
+        """Greedy search and sampling have no beams to steer."""
+        return self.steer and self.has_beams
+
+    @property
     def has_stops(self) -> bool:
         """Whether the text itself, and not only its tokens, can end it."""
         return bool(self.stop or self.max_sentences)
@@ -256,6 +275,8 @@ class Decoding(Settings):
         explicit, yielding = asked.explicit(), {}
         if "beams" in explicit:
             yielding["temperature"] = 0.0
+        if asked.steer and not self.has_beams:
+            yielding |= STEERED
         if asked.top_k > 0 or asked.top_p < 1:
             yielding["temperature"] = self.temperature or 1.0
         if explicit.get("temperature", yielding.get("temperature")):
@@ -264,7 +285,10 @@ class Decoding(Settings):
             yielding["min_new_tokens"] = min(self.min_new_tokens, asked.max_new_tokens)
         else:
             yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens)
-        return self.replace(**(yielding | explicit))
+        result = self.replace(**(yielding | explicit))
+        if asked.steer and not result.steers:
+            raise GraftError("Only beam search can be steered. Give beams above 1 and no temperature, or drop steer.")
+        return result
 
 
 class Running(Settings):

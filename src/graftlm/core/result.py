@@ -1,9 +1,42 @@
 """What generation and scoring return."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
+Verdict = Literal["pass", "review"]
+ProblemKind = Literal["missing", "contradicted", "unsupported", "repeated", "copied", "unfinished", "rule", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A reason to read a text before using it."""
+
+    kind: ProblemKind
+    column: str | None
+    span: tuple[int, int] | None
+    """The characters `text[start:end]` that it is about."""
+    message: str
+
+    def __getitem__(self, key: str) -> Any:
+        """A problem can be read as its JSON object is, too."""
+        return self.as_json()[key]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"span": self.span and list(self.span)}
+
+
+def verdict_of(problems: list[Problem]) -> Verdict:
+    return "review" if problems else "pass"
+
+
+def verdict_json(problems: list[Problem]) -> dict[str, Any]:
+    return {"verdict": verdict_of(problems), "problems": [problem.as_json() for problem in problems]}
+
+
+def verdict_cells(problems: list[Problem]) -> list[str]:
+    """Returns the cells of the columns TARGET_verdict and TARGET_problems."""
+    return [verdict_of(problems), " ".join(f"{problem.kind}: {problem.message}" for problem in problems)]
 
 
 @dataclass(frozen=True)
@@ -26,6 +59,13 @@ class Result:
     unsupported: list[str] | None = field(default=None, repr=False)
     """With `check`: the numbers, names and label values in the text that no input gave."""
     _ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    problems: list[Problem] | None = field(default=None, repr=False)
+    """With `check`: the reasons to read the text before using it."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """With `check`: "pass" if the text has no problem, and otherwise "review"."""
+        return None if self.problems is None else verdict_of(self.problems)
 
     @property
     def candidates(self) -> "list[Result]":
@@ -40,5 +80,8 @@ def as_json(result: Result, logprobs: bool, row: bool = False) -> dict[str, Any]
     """Returns the object that `generate --json` prints for a row."""
     keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
     keys += [] if result.unsupported is None else ["unsupported"]
-    objects = [{key: getattr(candidate, key) for key in keys} for candidate in result.candidates]
+    objects = [
+        {key: getattr(text, key) for key in keys} | ({} if text.problems is None else verdict_json(text.problems))
+        for text in result.candidates
+    ]
     return objects[0] | ({"row": result.row} if row else {}) | ({"candidates": objects} if result.alternatives else {})

@@ -77,6 +77,9 @@ class Detokenizer(Protocol):
 
     def text(self, ids: Sequence[int]) -> str: ...
 
+    def continuations(self, ids: Sequence[int], tokens: Sequence[int]) -> tuple[str, list[str]]:
+        """Returns a text, and endings that make it the text of `ids` followed by each of `tokens`."""
+
 
 class DecoderState(Protocol):
     """A method's texts in progress: G consecutive rows for each of B examples. G starts at 1."""

@@ -236,26 +236,34 @@ class BeamSearch(SearchState):
         return new | best | {"ranks": torch.full_like(new["sums"], -torch.inf), "best_lengths": new["parents"] * 0}
 
     def choose(self, logprobs: Tensor, scores: Tensor) -> None:
-        width, length = self.rows, self.length[:, None] + 1
+        width = self.rows
         # Twice as many candidates as beams are enough to go on, even if every beam ends here.
         each = scores.topk(min(2 * width, scores.shape[2]))
         totals, places = (each.values + self.sums[..., None]).flatten(1).topk(min(2 * width, each.values[0].numel()))
         parents, tokens = places // each.values.shape[2], each.indices.flatten(1).gather(1, places)
         texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
-        penalty = length.to(totals.dtype) ** self.settings.length_penalty
-
-        # The candidates that end compete with the texts that have already finished.
-        ranks = (totals / penalty).where(ending & ~self.done[:, None], -torch.inf)[:, :width]
-        self.ranks, best = _best(torch.cat([self.ranks, ranks], 1), width)
-        self.best_lengths = torch.cat([self.best_lengths, length.expand(-1, width)], 1).gather(1, best)
-        self.best_tokens = take_rows(torch.cat([self.best_tokens, texts[:, :width]], 1), best)
-        self.best_logprobs = take_rows(torch.cat([self.best_logprobs, text_logprobs[:, :width]], 1), best)
+        penalty = self.finish(totals.where(ending, -torch.inf)[:, :width], texts[:, :width], text_logprobs[:, :width])
 
         # The best of the others are the new beams. An example is done when none is ahead of its worst finished text.
         self.sums, going = _best(totals.masked_fill(ending, -torch.inf), width)
-        self.parents, self.last = parents.gather(1, going), tokens.gather(1, going)
-        self.tokens, self.logprobs = take_rows(texts, going), take_rows(text_logprobs, going)
+        self.advance(going, parents, tokens, texts, text_logprobs)
         self.done = self.done | ~(self.sums[:, 0] / penalty[:, 0] > self.ranks[:, -1])
+
+    def finish(self, totals: Tensor, texts: Tensor, logprobs: Tensor) -> Tensor:
+        """Lets candidates compete with the finished texts, unless their total is -inf. Returns the length penalty."""
+        length = self.length[:, None] + 1
+        penalty = length.to(totals.dtype) ** self.settings.length_penalty
+        ranks = (totals / penalty).masked_fill(self.done[:, None], -torch.inf)
+        self.ranks, best = _best(torch.cat([self.ranks, ranks], 1), self.rows)
+        self.best_lengths = torch.cat([self.best_lengths, length.expand_as(ranks)], 1).gather(1, best)
+        self.best_tokens = take_rows(torch.cat([self.best_tokens, texts], 1), best)
+        self.best_logprobs = take_rows(torch.cat([self.best_logprobs, logprobs], 1), best)
+        return penalty
+
+    def advance(self, going: Tensor, parents: Tensor, tokens: Tensor, texts: Tensor, logprobs: Tensor) -> None:
+        """Makes the candidates `going` [B, G] the new beams."""
+        self.parents, self.last = parents.gather(1, going), tokens.gather(1, going)
+        self.tokens, self.logprobs = take_rows(texts, going), take_rows(logprobs, going)
 
     def hypotheses(self, place: int) -> list[Hypothesis]:
         tokens, logprobs = self.best_tokens[place].cpu(), self.best_logprobs[place].cpu()

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -37,9 +38,11 @@ def evaluate_table(
     parsed.report(table, target, reading.skip_broken)
     prepare(runtime, table, inputs_of(parsed.examples))
     examples = parsed.examples if model.spec.few_inputs else merge_equal(parsed.examples)
-    inputs = metric_inputs(model.columns, examples, model.spec.frame.prompt)
+    inputs = metric_inputs(model.columns, examples, model.spec.frame.prompt, model.checker.lexicon)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
-    names = names or default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
+    if not names:
+        names = default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
+        names += ["passed"] * (decoding.check or (model.spec.decoding.steer and not table.is_large))
     return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
 
 
@@ -62,8 +65,9 @@ def evaluate(
         report.writing_seconds = time.perf_counter() - start
         texts = mapped(report.results, attrgetter("text"))
         report["settings"]["decoding"] = report.decoding.model_dump()
-        report["unfinished"] = sum(result.finish_reason == "length" for result in report.results)
-        report.judge(text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
+        cut = [result.finish_reason == "length" for result in report.results]
+        report["unfinished"] = sum(cut)
+        report.judge(text_metrics, texts, mapped(examples, attrgetter("references")), replace(inputs, cut=cut))
     report["warnings"] += _warnings(report, texts, distinct_inputs)
     return report
 

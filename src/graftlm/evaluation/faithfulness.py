@@ -4,12 +4,16 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from graftlm.checking.claims import Cells, Claims, can_be_stated, states
+from graftlm.checking.lexicon import Lexicon
+from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Reading
+from graftlm.core.messages import progress
 from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
 from graftlm.core.views import mapped
@@ -25,7 +29,9 @@ from graftlm.model.parsing import open_table, parse_examples
 class MetricInputs:
     cells: Sequence[Cells]  # For each example, the inputs that have a text form.
     kinds: Mapping[str, str | None]  # Every input column's `Encoder.values_are`.
-    claims: Claims
+    checker: Checker
+    unread: Sequence[Sequence[str]]  # For each example, the inputs that have none.
+    cut: Sequence[bool] = ()  # For each example, whether a length limit ended its text, where that is known.
     classifier: str | None = None  # The name or folder of a model that judges `accuracy`.
     labelled: Sequence[tuple[Cells, str]] = field(default=(), repr=False)  # Or real texts to train a classifier on.
 
@@ -56,7 +62,7 @@ class Unsupported(Metric):
         self.settings = {"measure": f"share of the {what} that no input gave"}
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
-        for claims in map(self.inputs.claims, outputs, self.inputs.cells):
+        for claims in map(self.inputs.checker.claims, outputs, self.inputs.cells):
             unsupported = list(claims.values()).count(False)
             yield (unsupported > 0, 1) if self.by_text else (unsupported, len(claims))
 
@@ -65,10 +71,28 @@ row_metrics.register("unsupported")(partial(Unsupported, False))
 row_metrics.register("unsupported_texts")(partial(Unsupported, True))
 
 
-def metric_inputs(columns: Columns, examples: Sequence[Example], prompt: str) -> MetricInputs:
+@row_metrics.register("passed")
+class Passed(Metric):
+    settings = {"measure": "share of the texts whose verdict is pass"}
+
+    def __init__(self, inputs: MetricInputs) -> None:
+        self.inputs = inputs
+
+    def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
+        with progress("Checking", len(outputs)) as advance:
+            inputs = self.inputs
+            for problems in map(inputs.checker, outputs, inputs.cells, inputs.unread, inputs.cut or repeat(False)):
+                yield not problems, 1
+                advance()
+
+
+def metric_inputs(
+    columns: Columns, examples: Sequence[Example], prompt: str, lexicon: Lexicon | None = None
+) -> MetricInputs:
     kinds = {spec.name: encoder.values_are for spec, encoder in columns}
     cells = mapped(examples, lambda example: columns.all_to_text(example.inputs))
-    return MetricInputs(cells, kinds, Claims(columns.labels, prompt))
+    unread = mapped(examples, lambda example: columns.without_text(example.inputs))
+    return MetricInputs(cells, kinds, Checker(lexicon or Lexicon(), Claims(columns.labels, prompt)), unread)
 
 
 def with_classifier(

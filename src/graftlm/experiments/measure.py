@@ -34,7 +34,7 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     parsed.report(table, target, settings.skip_broken)
     examples, index_of = list(parsed.examples), {table.where(index): index for index in range(len(table.rows))}
     columns.fit([example.inputs for example in examples])
-    texts = [_output_text(table, index_of[example.place], output) for example in examples]
+    texts = [output_text(table, index_of[example.place], output) for example in examples]
     listed = any(isinstance(table.rows[index_of[example.place]].get(target), list) for example in examples)
     few_inputs = _row_by_row(examples, texts, listed, bool(columns.names))
     if empty := [example.place for example, text in zip(examples, texts, strict=True) if not text]:
@@ -76,7 +76,7 @@ def _row_by_row(examples: Sequence[Example], texts: Sequence[str], listed: bool,
     return False
 
 
-def _output_text(table: Table, index: int, column: str) -> str:
+def output_text(table: Table, index: int, column: str) -> str:
     cell = table.rows[index].get(column)
     if isinstance(cell, list | tuple | dict) and cell:
         raise GraftError(f"{table.where(index, column)}: an output is one text, not several. Give a text in each cell.")

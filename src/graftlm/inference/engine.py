@@ -19,6 +19,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.messages import GraftError
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.decoding.search import Hypothesis, SearchState, new_search
+from graftlm.decoding.steering import SteeredBeamSearch
 from graftlm.inference.backend import Runtime
 from graftlm.inference.runners.base import ModelRunner
 from graftlm.inference.runners.plain import PlainRunner
@@ -108,6 +109,8 @@ class RunningBatch:
             self.runner.add(decoder, model.encode_rows([{}] * len(requests)), group.search.rows, steps)
             self._sequences += [(request, 1) for request in requests]
         group.search.add([request.index for request in requests], first_tokens, room)
+        if isinstance(group.search, SteeredBeamSearch):
+            group.search.goals = [*group.search.goals, *(model.reader(request.row) for request in requests)]
         group.requests += requests
         self.groups[requests[0].search_key] = group
 

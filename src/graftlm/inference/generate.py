@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from graftlm.checking.claims import Claims
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress
@@ -12,6 +11,7 @@ from graftlm.core.result import Result
 from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop
 from graftlm.inference.backend import Runtime
+from graftlm.inference.check import Check
 from graftlm.inference.engine import Engine, Request
 from graftlm.inference.journal import Journal
 from graftlm.model.graft import Graft
@@ -19,7 +19,6 @@ from graftlm.model.graft import Graft
 BATCH_TOKENS = 32768  # The tokens whose keys and values are held at once.
 BATCH_ROWS = 128  # Each beam is a row.
 GPU_SCALE = 2  # A GPU takes this many times more of both.
-CHECKED_CANDIDATES = 12  # With --check, a faulty row is searched again for at least this many texts.
 
 
 def generate(
@@ -44,11 +43,15 @@ def generate(
     if not settings.check:
         return list(results.values())
     check = Check(model, settings)
-    candidates = {index: check.candidates(result, by_index[index]) for index, result in results.items()}
+    candidates = {}
+    with progress("Checking", len(results)) as advance:
+        for index, result in results.items():
+            candidates[index] = check.candidates(result, by_index[index])
+            advance()
     faulty = {index: by_index[index] for index, found in candidates.items() if check.wants_more(found)}
     for index, result in run(faulty, check.wider, "Writing again").items():
         candidates[index] += check.candidates(result, by_index[index], candidates[index])
-    return list(map(check.best, candidates.values()))
+    return [check.best(found, by_index[index]) for index, found in candidates.items()]
 
 
 def search(
@@ -124,29 +127,3 @@ def to_result(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding
         tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
         results.append(Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens))
     return replace(results[0], alternatives=results[1:])
-
-
-class Check:
-    """`--check`: prefers the first candidate with the fewest numbers, names and label values that no input gave."""
-
-    def __init__(self, model: Graft, settings: Decoding) -> None:
-        self.columns, self.count = model.columns, settings.n
-        self.claims = Claims(model.columns.labels, model.spec.frame.prompt)
-        self.wider = settings.replace(n=min(max(CHECKED_CANDIDATES, 2 * settings.n, settings.beams), 1024))
-
-    def candidates(self, result: Result, row: Inputs, known: Sequence[Result] = ()) -> list[Result]:
-        """Returns the candidates of `result` that are not yet `known`, each with its unsupported claims."""
-        cells, texts = self.columns.all_to_text(row), {candidate.text for candidate in known}
-        return [
-            replace(candidate, alternatives=[], unsupported=self.claims.unsupported(candidate.text, cells))
-            for candidate in result.candidates
-            if candidate.text not in texts
-        ]
-
-    def wants_more(self, candidates: Sequence[Result]) -> bool:
-        """Whether the row is worth searching again, with the `wider` settings."""
-        return any(candidate.unsupported for candidate in candidates)
-
-    def best(self, candidates: Sequence[Result]) -> Result:
-        first, *others = sorted(candidates, key=lambda result: len(result.unsupported or ()))
-        return replace(first, alternatives=others[: self.count - 1])

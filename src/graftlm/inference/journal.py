@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Journal:
         self.resuming = any(self.distributed.all_gather(lambda: len(self.entries)))
 
     def keys(self, rows: Mapping[int, Inputs], settings: Decoding, version: int = VERSION) -> dict[int, str]:
-        run = fingerprint([version, self.model, settings.model_dump_json()])
+        run = fingerprint([version, self.model, settings.model_dump_json(exclude=_unused(settings))])
         places = {index: bisect_left(self.indices, index) if version == 1 else index for index in rows}
         return {index: fingerprint([run, places[index], row]) for index, row in rows.items()}
 
@@ -106,4 +107,10 @@ def _digest(runtime: Runtime) -> str:
     model, int8 = runtime.model, bool(runtime.backend.int8_kernel)
     tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
-    return fingerprint([model.spec.model_dump_json(), str(model.lm.dtype), int8, repr(samples)])
+    unused: Any = {"decoding": _unused(model.spec.decoding), "lexicon": model.spec.lexicon is None or set()}
+    return fingerprint([model.spec.model_dump_json(exclude=unused), str(model.lm.dtype), int8, repr(samples)])
+
+
+def _unused(settings: Decoding) -> set[str]:
+    """A newer setting is left out of the digests while it is off, so that an earlier release's journal still counts."""
+    return set() if settings.steer else {"steer"}

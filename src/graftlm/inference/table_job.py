@@ -12,7 +12,7 @@ import numpy as np
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
-from graftlm.core.result import Result
+from graftlm.core.result import Result, verdict_cells
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
@@ -36,7 +36,8 @@ def generate_table(
     distributed = runtime.distributed
     indices, rows = _select_rows(runtime, table, reading, only_missing, skip_blank=bool(out))
     names = _text_columns(table, runtime.model.spec.target, decoding.n, only_missing)
-    checks = _free_names(table, f"{names[0]}_unsupported", 1) if decoding.check else []
+    added = ("unsupported", "verdict", "problems") if decoding.check else ()
+    checks = [free_names(table, f"{names[0]}_{part}", 1)[0] for part in added]
     if out:  # A cell that the format cannot hold must show now, not after the slow work.
         trial = {names[0]: _spread(View(len(rows), lambda _: "x"), indices, table.length)}
         distributed.on_main_process(lambda: write_table(table, out, trial, trial=True))
@@ -91,7 +92,8 @@ def _batches(indices: Sequence[int], rows: Sequence[Inputs]) -> Iterator[dict[in
 
 def _cells(result: Result, names: list[str], checks: list[str]) -> dict[str, str]:
     texts = {name: candidate.text for name, candidate in zip(names, result.candidates, strict=False)}
-    return texts | dict.fromkeys(checks, "; ".join(result.unsupported or ()))
+    found = ["; ".join(result.unsupported or ()), *verdict_cells(result.problems or [])]
+    return texts | dict(zip(checks, found, strict=False))
 
 
 def _spread(values: Sequence[Any], indices: Sequence[int], length: int) -> Sequence[Any]:
@@ -106,9 +108,9 @@ def _text_columns(table: Table, target: str, candidates: int, only_missing: bool
     present = match_column(target, table.columns)
     base = f"{target}_generated" if present and not only_missing else target
     names = [present] if present and only_missing else []
-    return names + _free_names(table, base, candidates - len(names))
+    return names + free_names(table, base, candidates - len(names))
 
 
-def _free_names(table: Table, base: str, wanted: int) -> list[str]:
+def free_names(table: Table, base: str, wanted: int) -> list[str]:
     numbered = (f"{base}_{number}" if number > 1 else base for number in count(1))
     return list(islice((name for name in numbered if match_column(name, table.columns) is None), wanted))

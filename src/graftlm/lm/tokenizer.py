@@ -177,6 +177,13 @@ class Template:
         """Decodes the tokens of a target."""
         return self.tokenizer.decode([token for token in ids if token != self.end_token]).lstrip()
 
+    def continuations(self, ids: Sequence[int], tokens: Sequence[int]) -> tuple[str, list[str]]:
+        """Returns a text, and endings that make it the text of `ids` followed by each of `tokens`."""
+        text, pieces = self.text(ids), self.tokenizer.token_texts(tokens)
+        if text.endswith("\ufffd"):  # The next token may complete a character.
+            return "", [self.text([*ids, token]) for token in tokens]
+        return text, ["" if token == self.end_token else piece for token, piece in zip(tokens, pieces, strict=True)]
+
     def _join(self, lines: list[str]) -> list[int]:
         frame, encode = self.frame, self.tokenizer.encode
         lines = [frame.prompt, *lines] if frame.prompt else lines

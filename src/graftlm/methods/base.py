@@ -12,6 +12,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
 from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.decoding.search import SearchState, new_search
+from graftlm.decoding.steering import SteeredBeamSearch
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template
 
@@ -163,7 +164,8 @@ class Method(nn.Module):
 
     def search(self, source: Source, settings: Decoding, steps: int) -> SearchState:
         """Returns an empty search, to which the engine adds the examples of `source`."""
-        return new_search(settings, self.input_spec.template, steps, self.lm.device)
+        kind = SteeredBeamSearch if settings.steers else new_search
+        return kind(settings, self.input_spec.template, steps, self.lm.device)
 
 
 methods: Registry[type[Method]] = Registry("method")

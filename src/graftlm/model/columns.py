@@ -130,6 +130,10 @@ class Columns(nn.Module):
         """Returns every cell that has a text form, including those that reach the LM only as vectors."""
         return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.has_text_form and s.name in row}
 
+    def without_text(self, row: Inputs) -> list[str]:
+        """Returns the row's columns that have no text form, such as its pictures."""
+        return [spec.name for spec, encoder in self if not encoder.has_text_form and spec.name in row]
+
     @property
     def labels(self) -> dict[str, list[str]]:
         """Each label column's values."""

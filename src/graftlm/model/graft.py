@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from graftlm.checking.claims import Claims
+from graftlm.checking.facts import RowFacts
+from graftlm.checking.lexicon import Reader
+from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
@@ -98,6 +102,13 @@ class Graft(nn.Module):
 
     def encode_rows(self, rows: Sequence[Inputs]) -> Source:
         return self.encode(self.collate(rows).to(self.device))
+
+    @cached_property
+    def checker(self) -> Checker:
+        return Checker(self.spec.lexicon_or_default, Claims(self.columns.labels, self.spec.frame.prompt))
+
+    def reader(self, row: Inputs) -> Reader:
+        return Reader(self.checker.lexicon, RowFacts.of(self.columns.all_to_text(row)))
 
     def width(self, settings: Decoding) -> int:
         """Returns how many rows of a batch one example takes. Guidance doubles them."""

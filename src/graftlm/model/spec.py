@@ -1,7 +1,9 @@
 """Everything about a model except its weights. A model folder stores it as JSON."""
 
+from functools import cached_property
 from typing import Any, Literal
 
+from graftlm.checking.lexicon import Lexicon
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.lm.tokenizer import Frame
@@ -36,3 +38,9 @@ class Spec(Settings):
     max_target_tokens: int
     prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.
     decoding: Decoding
+    lexicon: Lexicon | None = None  # Folders before format 4 have none.
+
+    @cached_property
+    def lexicon_or_default(self) -> Lexicon:
+        """A model without one must state every fact, unless its inputs only set the tone."""
+        return self.lexicon or Lexicon(must_state=[] if self.few_inputs else None)

@@ -13,7 +13,8 @@ from graftlm.config.settings import Decoding, Serving
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.decoding.stopping import TextStreamer
-from graftlm.inference.generate import Check, to_result
+from graftlm.inference.check import Check
+from graftlm.inference.generate import to_result
 from graftlm.inference.score import score_texts
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.async_engine import AsyncEngine, AsyncRequest, client_left
@@ -129,7 +130,7 @@ class RequestContext:
         if check.wants_more(found):
             wider = await self._unchecked_result(self._submit(request.row, check.wider))
             found += await self.state.in_thread(check.candidates, wider, request.row, found)
-        return check.best(found)
+        return await self.state.in_thread(check.best, found, request.row)
 
     async def _unchecked_result(self, request: AsyncRequest) -> Result:
         while request.outcome is None:

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError
-from graftlm.core.result import Result
+from graftlm.core.result import Result, verdict_json
 from graftlm.inference.score import top_logprobs
 from graftlm.serving.async_engine import AsyncRequest
 from graftlm.serving.context import RequestContext, ServerState
@@ -170,6 +170,7 @@ class Reply:
                     continue
                 self.completion_tokens += len(result.tokens)
                 choice |= {} if result.unsupported is None else {"unsupported": result.unsupported}
+                choice |= {} if result.problems is None else verdict_json(result.problems)
                 logprobs = await self._logprobs(generation, result)
                 yield choice | {"logprobs": logprobs, "finish_reason": result.finish_reason}
 

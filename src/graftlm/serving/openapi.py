@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Serving
-from graftlm.core.result import FinishReason
+from graftlm.core.result import FinishReason, Problem, Verdict
 from graftlm.serving.context import ServerState
 from graftlm.serving.validation import PREFIX
 
@@ -45,6 +45,8 @@ class Candidate(BaseModel):
     tokens: list[str] = []
     token_logprobs: list[float] = []
     unsupported: list[str] = []
+    verdict: Verdict | None = None
+    problems: list[Problem] = []
 
 
 TextResponse = create_model("Text", __base__=Candidate, candidates=(list[Candidate], []), warnings=(list[str], []))

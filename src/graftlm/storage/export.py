@@ -91,5 +91,6 @@ def _generation(model: Graft) -> dict[str, Any]:
     settings |= {"min_new_tokens": decoding.min_new_tokens} if decoding.min_new_tokens else {}
     if decoding.temperature:
         return settings | {"do_sample": True} | decoding.model_dump(include={"temperature", "top_k", "top_p"})
-    beam_search = {"num_beams": decoding.beams, "length_penalty": decoding.length_penalty}
+    # Other engines do not steer, so they need the usual reward for length.
+    beam_search = {"num_beams": decoding.beams, "length_penalty": 1.0 if decoding.steer else decoding.length_penalty}
     return settings | beam_search if decoding.beams > 1 else settings

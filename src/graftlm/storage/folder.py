@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from graftlm.core.messages import GraftError, first_line
 from graftlm.core.paths import user_path
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"

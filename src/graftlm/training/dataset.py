@@ -12,6 +12,7 @@ from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, r
 from graftlm.data.numbers import decimal_mark
 from graftlm.data.schema import Schema, choose_schema, named_columns
 from graftlm.data.table import Table, match_column
+from graftlm.data.targets import has_html
 from graftlm.encoders.base import encoders
 from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
@@ -35,6 +36,10 @@ class Dataset:
     @property
     def other_columns(self) -> list[str]:
         return [name for name in self.table.columns if name not in self.columns.names]
+
+    @property
+    def has_html(self) -> bool:
+        return any(has_html(example.references[0]) for example in self.train[:200])
 
     @cached_property
     def digest(self) -> Digest:

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from graftlm.config.settings import Decoding, TrainSettings, Tune
+from graftlm.checking.claims import Claims
+from graftlm.checking.verdict import Checker
+from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import choose_device, fast_dtype
@@ -28,6 +30,7 @@ from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import Dataset
+from graftlm.training.facts import extended, lexicon_for, only_read
 from graftlm.training.schedule import Schedule, choose_schedule
 from graftlm.training.tokens import TokenizedDataset
 
@@ -46,6 +49,12 @@ class Plan:
     valid: list[TokenizedExample]
     tune_reason: str  # Why `spec.tune` was chosen, for the user.
     distributed: DistributedContext  # The processes that share the run.
+    states_facts: bool  # Whether the texts are of a kind that states its columns, and the run is to see to that.
+    grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
+
+    @cached_property
+    def checker(self) -> Checker:
+        return Checker(self.spec.lexicon_or_default, Claims(self.dataset.columns.labels, self.spec.frame.prompt))
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -84,6 +93,9 @@ def make_plan(
     frame = base.spec.frame if base else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat)
     template, context = Template(tokenizer, frame), families.context_length(config)
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
+    lexicon = lexicon_for(dataset, settings)
+    if settings.for_facts and tune != "frozen" and not base:
+        columns = dataset.columns = only_read(columns, lexicon.must_state or [])
 
     examples = chained(dataset.train, dataset.valid)
     prefix_positions = method_spec.spare_positions
@@ -116,13 +128,18 @@ def make_plan(
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
     train, valid = _tokenize(preprocessor, dataset, spec), preprocessor.examples(held)
     decoding = _choose_decoding(train, dataset.few_inputs, max_target_tokens)
+    has_facts = settings.must_state or (lexicon.must_state and decoding.has_beams)
+    if states_facts := bool(has_facts and settings.for_facts and not method_spec.decoding):
+        decoding = decoding.replace(**STEERED)
     if base:
         limit = max(decoding.max_new_tokens, base.spec.decoding.max_new_tokens)
-        decoding = base.spec.decoding.replace(max_new_tokens=limit)
+        newly_steered = settings.must_state and decoding.steer and not base.spec.decoding.steer
+        decoding = base.spec.decoding.replace(max_new_tokens=limit, **(STEERED if newly_steered else {}))
+        lexicon = extended(base.spec.lexicon, lexicon, bool(settings.must_state)) if base.spec.lexicon else lexicon
     else:
         decoding = decoding.overridden(method_spec.decoding)
-    spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump())
-    return Plan(dataset, settings, spec, method_spec, lm, config, train, valid, tune_reason, distributed)
+    spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump(), lexicon=lexicon)
+    return Plan(dataset, settings, spec, method_spec, lm, config, train, valid, tune_reason, distributed, states_facts)
 
 
 def build(plan: Plan, device: torch.device) -> Graft:

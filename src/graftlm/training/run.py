@@ -19,17 +19,24 @@ from graftlm.core.distributed import init_distributed
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.examples import merge_equal, rows_digest
-from graftlm.data.targets import has_html
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.evaluation.report import BASIC, summarise
 from graftlm.inference.backend import Runtime
 from graftlm.methods.base import Method
 from graftlm.model.graft import Graft
-from graftlm.storage.folder import CHECKPOINT, check_run_destination, is_finished, locked, read_manifest
+from graftlm.storage.folder import (
+    CHECKPOINT,
+    check_run_destination,
+    checkpoint_manifests,
+    is_finished,
+    locked,
+    read_manifest,
+)
 from graftlm.storage.models import load_model, save_model
 from graftlm.training.checkpointer import Checkpointer, require_same_run
 from graftlm.training.dataset import Dataset, read_dataset
+from graftlm.training.grounding import ground
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
@@ -63,6 +70,7 @@ def run_training(
         if folder:
             distributed.on_main_process(lambda: stack.enter_context(locked(folder)))
             distributed.on_main_process(lambda: check_run_destination(folder, out.overwrite or out.resume))
+            settings = distributed.on_main_process(partial(_as_started, settings, out))
         dataset = read_dataset(data, valid, settings)
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options, distributed)
@@ -73,6 +81,7 @@ def run_training(
         distributed.require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
         if folder and out.resume and not out.overwrite and distributed.on_main_process(partial(is_finished, folder)):
             return _load_finished(folder, run, plan, device)
+        plan = ground(plan)
         inside = folder and folder / CHECKPOINT
         checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
         checkpointer.begin_run()
@@ -86,6 +95,19 @@ def run_training(
         if settings.summary_rows:
             _print_scores(replace(runtime, distributed=distributed), dataset, settings.summary_rows)
     return runtime
+
+
+def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
+    """A run that began before format 4 goes on without `for_facts`, however often it is resumed."""
+    if not out.folder or not out.resume or out.overwrite or "for_facts" in settings.explicit():
+        return settings
+    if manifests := checkpoint_manifests(out.folder):
+        record = read_manifest(manifests[0].parent)
+    elif is_finished(out.folder):
+        record = read_manifest(out.folder).get("training", {})
+    else:
+        return settings
+    return settings.replace(for_facts=record.get("run", {}).get("settings", {}).get("for_facts", False))
 
 
 def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer) -> Runtime:
@@ -159,7 +181,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
         names = ", ".join(repr(name) for name in left_out if left_out[name] == reason)
         note(f"Left out {names}: {reason}. --kind COL:KIND makes a column an input.")
     plan.train.preprocessor.report_cuts(chain(plan.train.cut(), plan.valid))
-    if not settings.strip_html and any(has_html(item.references[0]) for item in dataset.train[:200]):
+    if not settings.strip_html and dataset.has_html:
         note("The targets hold HTML, which the model will learn to write. --strip-html removes it.")
     if dataset.base:
         before = dataset.base.columns().labels
@@ -178,6 +200,8 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
     rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"
     note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
+    if required := plan.checker.lexicon.must_state:
+        note(f"A text must state {', '.join(map(repr, required))}. --must-state names other columns.")
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
     note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
 
@@ -187,8 +211,11 @@ def _print_scores(runtime: Runtime, dataset: Dataset, rows: int) -> None:
     examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
-    inputs = metric_inputs(model.columns, sample, model.spec.frame.prompt)
-    report = evaluate(runtime, sample, BASIC, model.spec.decoding, inputs)
-    note(f"On {'validation' if dataset.valid else 'training'} data: {summarise(report)}")
+    inputs = metric_inputs(model.columns, sample, model.spec.frame.prompt, model.checker.lexicon)
+    names, part = [*BASIC, *["passed"] * model.spec.decoding.steer], "validation" if dataset.valid else "training"
+    report = evaluate(runtime, sample, names, model.spec.decoding, inputs)
+    note(f"On {part} data: {summarise(report)}")
     for message in report["warnings"]:
         warn(message)
+    if "passed" in names:
+        note(f"{round(report['metrics']['passed'] * len(sample) / 100)} of {len(sample)} {part} texts pass.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graftlm.checking.words import words
 from graftlm.core.distributed import ALONE, accelerate_uses
 from graftlm.core.messages import GraftError, note, progress, shorten, warn
 from graftlm.decoding.interface import Scorer
@@ -27,6 +28,8 @@ from graftlm.training.step import Counters, TrainStep
 
 MAX_FAILED_UPDATES = 20  # Training has diverged when this many updates in a row were not finite.
 SAMPLE_TOKENS = 48
+FACT_ROWS = 40  # Facts are counted in the greedy texts of this many validation rows.
+FACT_WEIGHT = 2.0  # Missing every fact is as bad as this much more loss, in nats per token.
 
 
 @dataclass
@@ -37,7 +40,7 @@ class TrainerState:
     recent: list[float] = field(default_factory=list)  # The training losses since the last validation.
     failed: int = 0  # How many of the latest updates were not finite.
     over: bool = False
-    best_loss: float | None = None
+    best_loss: float | None = None  # It includes the charge for missing facts.
     best_step: int = 0
     misses: int = 0  # The number of validations since the best one.
 
@@ -47,6 +50,15 @@ def validation_loss(runtime: Runtime, valid: Sequence[TokenizedExample], part: s
         return per_token(losses(runtime, valid, part=part).sum(0))
     except NotNumbers:
         return math.inf
+
+
+def share_of_facts(runtime: Runtime, valid: Sequence[TokenizedExample]) -> float:
+    """Returns the share of the required facts that greedy search states, less one for each wrong phrase."""
+    model, rows = runtime.model, dict(enumerate(item.example.inputs for item in valid[:FACT_ROWS]))
+    found = search(runtime, rows, model.spec.decoding.replace(beams=1, n=1), title="Counting facts")
+    readers = {index: model.reader(row) for index, row in rows.items()}
+    faults = sum(sum(readers[index].count(words(model.template.text(found[index][0].tokens)))) for index in rows)
+    return max(0.0, 1 - faults / max(1, sum(len(reader.required) for reader in readers.values())))
 
 
 class Trainer:
@@ -79,7 +91,7 @@ class Trainer:
             if plan.valid and not self.best:
                 self._report_divergence()
             if self.best and state.best_step != self.step:
-                note(f"Keeping the weights of step {state.best_step}, which had the lowest validation loss.")
+                note(f"Keeping the weights of step {state.best_step}, which did best on the validation rows.")
                 for name, best in self.best.items():
                     self.tensors[name].data.copy_(best)
         return state.history
@@ -132,14 +144,18 @@ class Trainer:
             runtime = Runtime.of(self.model, distributed=ALONE if sharded else plan.distributed)
             local_loss = validation_loss(runtime, plan.valid, self.part)
             loss = plan.distributed.on_main_process(lambda: local_loss)
+            entry["valid_loss"] = loss if math.isfinite(loss) else None
+            line += f", validation loss {loss:.3f}"
+            if plan.states_facts and math.isfinite(loss) and not (sharded or self.part):
+                entry["facts"] = share_of_facts(runtime, plan.valid)
+                line += f", {entry['facts']:.0%} of facts stated without steering"
+                loss += FACT_WEIGHT * (1 - entry["facts"])
             if loss < (math.inf if state.best_loss is None else state.best_loss):
                 state.best_loss, state.best_step, state.misses = loss, self.step, 0
                 self._keep_as_best()
             else:
                 state.misses += 1
-            entry["valid_loss"] = loss if math.isfinite(loss) else None
-            line += f", validation loss {loss:.3f}"
-        note(line)
+        note(line.replace(":,", ":"))
         if not (sharded or isinstance(self.model.method.get_submodule(self.part), Scorer)):
             self._show_sample()
         return entry

@@ -130,7 +130,7 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
 
 def _default_decoding(dataset: Dataset, settings: TrainSettings, lm: str) -> Decoding:
     """Returns the decoding that training on all rows would choose. A low-data curve uses it at every point."""
-    plain = settings.replace(lm=lm, method="prefix", decoding={})
+    plain = settings.replace(lm=lm, method="prefix", decoding={}, for_facts=False)
     return make_plan(dataset, plain, methods["prefix"].Options()).spec.decoding
 
 

@@ -116,7 +116,7 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
         report, references = Report(len(examples)), [example.references for example in examples]
         report.judge([name for name in names if name not in OF_LIKELIHOOD], texts, references, inputs)
     else:
-        settings = dict(run.settings)
+        settings = {"for_facts": False} | run.settings  # The methods are compared alone, on the same rows.
         unpaired, destination = settings.pop("unpaired", None), Destination(out, overwrite=False, resume=True)
         runtime = run_training(run.train, plan.valid, unpaired, *parse_settings(settings), destination)
         model = runtime.model

@@ -1,4 +1,4 @@
-"""What training would make of a table, as JSON and as text. It loads the LM's config and tokenizer, and no weights."""
+"""What training would make of a table, as JSON and as text. It loads none of the LM's weights."""
 
 from array import array
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from graftlm.model.columns import column_values
 from graftlm.storage.export import why_not_exportable
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
+from graftlm.training.inspect.facts import facts_report, format_facts
 from graftlm.training.plan import Plan, make_plan
 
 SHOWN_VALUES = 8
@@ -44,7 +45,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "html_targets": sum(any(map(has_html, example.references)) for example in parsed.examples),
         "broken": [asdict(cell) for cell in parsed.broken],
         "duplicates": {"rows": len(parsed.examples) - len(texts), "inputs": len(parsed.examples) - distinct},
-        **dict.fromkeys(("tokens", "training", "estimate", "export")),
+        **dict.fromkeys(("tokens", "training", "estimate", "export", "facts")),
     }
     if not parsed.examples:
         return report
@@ -67,6 +68,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
         },
         "export": _export(plan),
+        "facts": facts_report(plan),
         "estimate": estimate(plan, list(inputs.values()), device),
     }
 
@@ -122,7 +124,7 @@ def summarise(report: dict[str, Any]) -> str:
     lines += [f"  {name}: left out, since {reason}" for name, reason in report["left_out"].items()]
     lines += ["", "Rows", *(f"  {line}" for line in _findings(report))]
     if tokens := report["tokens"]:
-        lines += ["", "Tokens"]
+        lines += ["", "Facts", *(f"  {line}" for line in format_facts(report["facts"])), "", "Tokens"]
         for part, lengths in tokens.items():
             cut = f"{lengths['cut_rows']} row(s)" if lengths["cut_rows"] else "no row"
             spread = "{min} to {max}, median {median}".format(**lengths)

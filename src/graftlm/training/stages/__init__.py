@@ -12,18 +12,23 @@ from graftlm.training.checkpointer import Checkpointer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import Plan, build
 from graftlm.training.stages.back_translation import BackTranslate, Unpaired, with_synthetic
+from graftlm.training.stages.teaching import SelfLabel, teaches, with_own_texts
 from graftlm.training.stages.tuning import choose, search_cue, tune_weights
 from graftlm.training.trainer import Trainer
+
+AnyStage = Stage | BackTranslate | SelfLabel
 
 
 def run_stages(
     model: Graft, plan: Plan, checkpointer: Checkpointer, unpaired: Unpaired | None = None, save_last: bool = False
 ) -> list[dict[str, Any]]:
     """Returns what each stage measured. Each stage ends with a checkpoint, but the last only with `save_last`."""
-    stages: list[Stage | BackTranslate] = list(model.method_spec.stages)
+    stages: list[AnyStage] = list(model.method_spec.stages)
     if unpaired:
         rounds = [(BackTranslate(turn, unpaired), *stages) for turn in range(plan.settings.unpaired_rounds)]
         stages = list(chain.from_iterable(rounds))
+    elif not save_last and teaches(plan):
+        stages += [SelfLabel(), *stages]
     checkpointer.restore(model)
     done, real_plan = checkpointer.done, plan
     if done:
@@ -40,10 +45,12 @@ def run_stages(
                 checkpointer.signals.release()
         if isinstance(stage, BackTranslate):
             plan = with_synthetic(real_plan, done[index]["pairs"])
+        elif isinstance(stage, SelfLabel):
+            plan = with_own_texts(real_plan, done[index]["pairs"])
     return [{key: value for key, value in result.items() if key != "pairs"} for result in done]
 
 
-def _run(stage: Stage | BackTranslate, model: Graft, plan: Plan, checkpointer: Checkpointer) -> dict[str, Any]:
+def _run(stage: AnyStage, model: Graft, plan: Plan, checkpointer: Checkpointer) -> dict[str, Any]:
     match stage:
         case Train():
             objective = CrossEntropy(stage.part, plan.settings.label_smoothing)
@@ -55,6 +62,8 @@ def _run(stage: Stage | BackTranslate, model: Graft, plan: Plan, checkpointer: C
             return tune_weights(model, stage, plan)
         case SearchCue():
             return search_cue(model, stage, plan)
+        case SelfLabel():
+            return stage.run(model, plan)
         case BackTranslate():
             reverse_plan = stage.plan_reverse(model, plan)
             reverse = build(reverse_plan, model.device)

@@ -25,7 +25,7 @@ from graftlm.training.plan import Plan, make_plan
 from graftlm.training.tokens import TokenizedDataset
 
 # These settings describe the user's table, so the reverse model does not take them over.
-TABLE_SETTINGS = ("kind", "ignore", "group", "columns", "prompt", "decoding", "strip_html", "from_")
+TABLE_SETTINGS = ("kind", "ignore", "group", "columns", "prompt", "decoding", "strip_html", "from_", "must_state")
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,7 @@ class BackTranslate:
         args = {key: value for key, value in plan.settings.explicit().items() if key not in TABLE_SETTINGS}
         args["max_source_tokens"] = limit if limit and limit <= model.lm.context // 2 else None
         args["max_target_tokens"] = plan.settings.max_source_tokens
+        args |= {"for_facts": False, "ground": None, "teach": None}
         settings = TrainSettings.parse(args | {"target": target, "input": [f"{source}:text"], "valid_share": 0})
         dataset = read_dataset(reverse_rows(plan.train), reverse_rows(plan.valid) or None, settings, overlap_known=True)
         options = model.method.options.replace(**dict.fromkeys(model.method_spec.named_columns))

@@ -1,0 +1,76 @@
+"""Faults that a text has whatever its facts: a loop, a copy of a training text, and a missing end."""
+
+import regex
+
+from graftlm.checking.claims import Words
+from graftlm.checking.lexicon import Lexicon, run_hashes
+from graftlm.checking.words import Span, ngrams, sentence_spans, word_spans, words
+from graftlm.core.messages import shorten
+from graftlm.core.result import Problem
+
+REPEATED_WORDS = 7  # A run of this many words may not come twice, unless it mostly quotes the row.
+STUTTERS = 3  # A shorter run may not come this many times in a row.
+_END_MARK = regex.compile(r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}\p{So}\p{M}"'*\s]*\Z|(?:…|</\w+>)\s*\Z""")
+_OPEN_END = regex.compile(r"(?:[,;:(–-]|\s(?:a|an|the|and|or|but|with|of))\s*\Z")
+
+
+def ends_with_mark(text: str) -> bool:
+    return bool(_END_MARK.search(text[-40:]))
+
+
+def unfinished(text: str, lexicon: Lexicon, cut: bool) -> list[Problem]:
+    """`cut` says that a length limit ended the text."""
+    spans = sentence_spans(text)
+    if not spans:
+        return [Problem("unfinished", None, None, "The text is empty.")]
+    # A line that has ended one sentence with a mark should end the next so too.
+    follows_sentence = len(spans) > 1 and "\n" not in text[spans[-2][1] : spans[-1][0]]
+    lacks_mark = (lexicon.punctuated or follows_sentence) and not ends_with_mark(text)
+    if cut or lacks_mark or _OPEN_END.search(text[-10:]):
+        message = "The text reached the length limit." if cut else "The text stops before the end of its sentence."
+        return [Problem("unfinished", None, spans[-1], message)]
+    return []
+
+
+def repeated(text: str, quoted: set[str]) -> list[Problem]:
+    """Finds the first repeat. `quoted` are the row's words, since a long name may well come twice."""
+    span = _repeated_sentence(text)
+    if span is None and (place := _repeated_run(words(text), quoted)):
+        span = span_of(text, place)
+    return [Problem("repeated", None, span, f"The text repeats {shorten(text[slice(*span)], 60)!r}.")] if span else []
+
+
+def _repeated_sentence(text: str) -> Span | None:
+    seen = set()
+    for start, end in sentence_spans(text):
+        if (sentence := words(text[start:end])) in seen and len(sentence) > 1:
+            return start, end
+        seen.add(sentence)
+    return None
+
+
+def _repeated_run(text: Words, quoted: set[str]) -> range | None:
+    for size in range(1, REPEATED_WORDS):
+        for start, run in enumerate(ngrams(text, size * STUTTERS)):
+            if run == run[:size] * STUTTERS and not run[0].isdigit():
+                return range(start + size, start + len(run))
+    seen = set()
+    for start, run in enumerate(ngrams(text, REPEATED_WORDS)):
+        if run in seen and sum(word not in quoted for word in run) >= 3:
+            return range(start, start + len(run))
+        seen.add(run)
+    return None
+
+
+def copied(text: str, lexicon: Lexicon) -> list[Problem]:
+    places = [place for checksum, place in run_hashes(words(text)) if checksum in lexicon.run_set]
+    if not places:
+        return []
+    span = span_of(text, range(min(place.start for place in places), max(place.stop for place in places)))
+    return [Problem("copied", None, span, "This is a training text, or a long passage of one, word for word.")]
+
+
+def span_of(text: str, place: range) -> Span:
+    """Returns the characters of the words at `place`."""
+    spans = word_spans(text)
+    return spans[place.start][0], spans[place.stop - 1][1]

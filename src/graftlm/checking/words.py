@@ -1,0 +1,70 @@
+"""A text as words and sentences, with their places. Words are folded, so that "Café" and "CAFE" are equal."""
+
+import unicodedata
+from collections.abc import Iterator
+from decimal import Decimal
+from functools import lru_cache
+
+import py3langid
+import regex
+
+from graftlm.checking.claims import NUMBER, SMALL_NUMBERS, UNSPACED, Words
+
+Span = tuple[int, int]
+
+LANGUAGE_SAMPLE, ENGLISH_MARGIN = 500, 8  # In characters, and in nats.
+
+# These English words claim nothing by themselves. In other languages, every word counts.
+NEUTRAL = {"a", "an", "the", "it", "its", "they", "this", "that", "which", "is", "are", "has", "have", "and", "also"}
+NEUTRAL |= {"with", "of", "in", "at"}
+NEGATIONS = {"no", "not", "non", "t"}
+_SIGN = r"(?:(?<![\w\p{Pd}%°]|\d )[-−])?"  # The dash in "20-25" is none.
+_WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|{_SIGN}(?:{NUMBER.pattern})", regex.VERSION1)
+_ACCENT = regex.compile(r"(?<=\p{Latin})\p{M}+")
+# A full stop after an initial or a short title, as in "J. Smith" and "St. Ives", ends no sentence.
+_BREAK = regex.compile(
+    r"""(?<!\b\p{Lu}\p{Ll}?\.)(?<=[.!?]["'”’)\]]*)\s+(?=[^\p{Ll}\s])|(?<=[。！？])\s*|\s*\n\s*|</?(?:p|br|li|ul)\s*/?>"""
+)
+_BODY = regex.compile(r"(?s)(?:\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
+_CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
+
+
+@lru_cache(maxsize=65536)
+def _fold(word: str) -> str:
+    if number := NUMBER.fullmatch(digits := word.lstrip("-−")):
+        return (
+            "-" * (digits != word) + f"{Decimal(digits.replace(',', '' if number['grouped'] else '.')).normalize():f}"
+        )
+    word = _ACCENT.sub("", unicodedata.normalize("NFD", word.casefold()))
+    return str(SMALL_NUMBERS.index(word)) if word in SMALL_NUMBERS else word
+
+
+def words(text: str) -> Words:
+    return tuple(_fold(match[0]) for match in _WORD.finditer(text))
+
+
+def word_spans(text: str) -> list[Span]:
+    """Returns where each of `words(text)` lies."""
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def ngrams(sequence: Words, size: int) -> Iterator[Words]:
+    return (sequence[start : start + size] for start in range(len(sequence) - size + 1))
+
+
+def sentence_spans(text: str) -> list[Span]:
+    """Returns the sentences and lines that have a word, without their bullets."""
+    bounds = [0, *(place for match in _BREAK.finditer(text) for place in match.span()), len(text)]
+    bodies = (_BODY.match(text, start, end) for start, end in zip(bounds[::2], bounds[1::2], strict=True))
+    return [body.span(1) for body in bodies if body and _WORD.search(body[1])]
+
+
+def is_english(text: str) -> bool:
+    """Names make a short English text look foreign, so another language must win by a margin."""
+    scores = dict(py3langid.rank(text[:LANGUAGE_SAMPLE]))
+    return bool(scores["en"] >= max(scores.values()) - ENGLISH_MARGIN)
+
+
+def name_in_words(name: str) -> str:
+    """Spells a column's name as a sentence would: "priceRange" and "price_range" become "price range"."""
+    return " ".join(_CAMEL.sub(" ", name).replace("_", " ").lower().split())

@@ -1,0 +1,120 @@
+"""Gives verdicts on texts that were written anywhere. A model's folder may say what they must state."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from graftlm.checking.alignment import style_of
+from graftlm.checking.claims import Claims
+from graftlm.checking.facts import RowFacts
+from graftlm.checking.verdict import Checker
+from graftlm.config.settings import TrainSettings
+from graftlm.core.cells import Inputs, Origin
+from graftlm.core.messages import GraftError, note, progress
+from graftlm.core.result import Problem, verdict_cells, verdict_json
+from graftlm.data.schema import choose_schema
+from graftlm.data.table import Table, match_column
+from graftlm.data.writers import write_table
+from graftlm.evaluation.pages.render import render, shown_inputs, write_page
+from graftlm.experiments.measure import output_text
+from graftlm.inference.rows import check_columns
+from graftlm.inference.table_job import free_names
+from graftlm.model.columns import Columns
+from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.spec import Spec
+from graftlm.training.dataset import column_specs
+from graftlm.training.facts import named_fields
+
+PUNCTUATED = 0.7  # Texts to check may be cut off, so fewer than in training need to end with a mark.
+GENERATED = r"(_generated)?(_\d+)?"  # `generate --out` adds these to the target's name.
+
+
+@dataclass(frozen=True)
+class Checked:
+    index: int  # The row's place in its table.
+    row: Inputs
+    text: str
+    problems: list[Problem]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"row": self.index, "text": self.text, **verdict_json(self.problems)}
+
+    @property
+    def pieces(self) -> list[tuple[str, bool]]:
+        """The text in parts, each with whether a problem is about it."""
+        spans = [problem.span for problem in self.problems if problem.span]
+        bounds = sorted({0, len(self.text), *(place for span in spans for place in span)})
+        return [(self.text[a:b], any(start <= a < end for start, end in spans)) for a, b in pairwise(bounds)]
+
+
+def check_table(
+    data: Any, spec: Spec | None, settings: TrainSettings, out: Path | None, report: Path | None
+) -> list[dict[str, Any]]:
+    """`settings.target` is the column with the texts."""
+    table = open_table(data, settings, [settings.target or ""])
+    output = table.find(settings.target or "")
+    columns = _model_columns(table, output, spec, settings) if spec else _table_columns(table, output, settings)
+    rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
+    report_broken(broken, settings.skip_broken)
+    texts = {index: output_text(table, index, output) for index in rows}
+    checker = _checker(columns, list(rows.values()), list(texts.values()), spec, settings)
+    names = [free_names(table, f"{output}_{part}", 1)[0] for part in ("verdict", "problems")]
+    if out:  # A cell that the format cannot hold must show now, not after the slow work.
+        write_table(table, out, {}, trial=True)
+    checked = []
+    with progress("Checking", len(rows)) as advance:
+        for index, row in rows.items():
+            problems = checker(texts[index], columns.all_to_text(row), columns.without_text(row))
+            checked.append(Checked(index, row, texts[index], problems))
+            advance()
+    if out:
+        cells = {item.index: verdict_cells(item.problems) for item in checked}
+        values = [cells.get(index, [None, None]) for index in range(len(table.rows))]
+        write_table(table, out, {name: [pair[part] for pair in values] for part, name in enumerate(names)})
+        note(f"Wrote {out}, with the verdicts in {names[0]!r} and {names[1]!r}.")
+    if report:
+        kinds = Counter(kind for item in checked for kind in {problem.kind for problem in item.problems})
+        shown = {"items": checked, "kinds": kinds.most_common(), "cells": lambda row: shown_inputs(columns, row)}
+        write_page(report, render("experiments/check.html", output=output, where=table.where, **shown))
+    return [item.as_json() for item in checked]
+
+
+def _model_columns(table: Table, output: str, spec: Spec, settings: TrainSettings) -> Columns:
+    if settings.input:
+        raise GraftError("With --model, the inputs are the model's. Drop --input or --model.")
+    columns = Columns(spec.columns)
+    if match_column(output, columns.names):
+        raise GraftError(f"{output!r} is an input of the model. Give --output the column with the texts.")
+    check_columns(table, columns, [*spec.other_columns, output, *_other_texts(table, output)])
+    return columns
+
+
+def _table_columns(table: Table, output: str, settings: TrainSettings) -> Columns:
+    schema = choose_schema(table, settings.replace(ignore=[] if settings.input else _other_texts(table, output)))
+    if not settings.input:
+        note(f"Checking against {', '.join(map(repr, schema.inputs))}. --input names other columns.")
+    return Columns(column_specs(table, schema, settings))
+
+
+def _other_texts(table: Table, output: str) -> list[str]:
+    """Returns the row's other texts and any earlier verdicts. They repeat a text's claims, and are no evidence."""
+    target = regex.escape(regex.sub(rf"{GENERATED}\Z", "", output))
+    pattern = rf"{target}{GENERATED}(_(verdict|problems|unsupported)(_\d+)?)?"
+    return [name for name in table.columns if name != output and regex.fullmatch(pattern, name)]
+
+
+def _checker(
+    columns: Columns, rows: Sequence[Inputs], texts: Sequence[str], spec: Spec | None, settings: TrainSettings
+) -> Checker:
+    facts = [RowFacts.of(columns.all_to_text(row)) for row in rows]
+    if spec is None:
+        columns.fit(rows)
+    lexicon = spec.lexicon_or_default if spec else style_of(facts, [text for text in texts if text], PUNCTUATED)
+    if settings.must_state:
+        lexicon = lexicon.replace(must_state=named_fields(settings.must_state, facts, columns.names))
+    return Checker(lexicon, Claims(columns.labels, spec.frame.prompt if spec else ""))

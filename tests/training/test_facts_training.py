@@ -1,0 +1,111 @@
+import json
+import math
+import random
+
+import pytest
+from shops import INVENTED, shop_rows
+from support import COLOURS, prepare, train, write_csv
+
+import graftlm
+from graftlm.checking.verdict import Checker
+from graftlm.training import trainer
+from graftlm.training.grounding import Support, ground
+from graftlm.training.stages import teaching
+
+
+def noisy_rows():
+    """Every fifth text invents something, and the second leaves out its food."""
+    rows = [row | {"text": row["text"] + f" {INVENTED}" * (i % 5 == 0)} for i, row in enumerate(shop_rows())]
+    rows[1]["text"] = rows[1]["text"].replace(rows[1]["food"], "good")
+    return rows
+
+
+def examples(plan):
+    return [item.example for item in plan.train]
+
+
+def test_unsupported_sentences_and_unstated_cells_are_not_learned(judge, lm, capsys):
+    plan = prepare(noisy_rows(), lm)[1]
+    found = examples(ground(plan))
+    assert len(found) == 60 and not any(INVENTED in example.references[0] for example in found)
+    assert [example.inputs["seats"] for example in found if "food" not in example.inputs] == ["21"]
+    assert all("owner" in example.inputs for example in found)
+    err = " ".join(capsys.readouterr().err.split())
+    assert "Left out 12 sentence(s)" in err and "Left out 1 cell(s)" in err and "ground=false" in err
+
+
+@pytest.mark.parametrize("settings", [{"ground": False}, {"for_facts": False}])
+def test_a_setting_keeps_the_texts_as_they_are(judge, lm, settings):
+    plan = prepare(noisy_rows(), lm, **settings)[1]
+    assert ground(plan) is plan and plan.spec.decoding.steer == ("ground" in settings)
+
+
+def test_open_texts_are_neither_grounded_nor_steered(judge, lm):
+    stories = [row | {"text": f"{INVENTED} Then {index} days went by."} for index, row in enumerate(shop_rows())]
+    for rows in (stories, COLOURS * 5):
+        plan = prepare(rows, lm)[1]
+        assert ground(plan) is plan and not plan.spec.decoding.steer
+
+
+def test_of_texts_that_are_nearly_all_invented_the_sentences_with_a_fact_are_kept(judge, lm, capsys):
+    rows = [row | {"text": f"{row['name']} has {i}00 bays. It is {i}00 old."} for i, row in enumerate(shop_rows(), 1)]
+    kept = [example.references for example in examples(ground(prepare(rows, lm)[1]))]
+    assert kept == [[row["text"].partition(" It")[0]] for row in rows]
+    assert "The inputs support only 0%" in capsys.readouterr().err
+
+
+def test_a_kept_sentence_keeps_its_line_and_bullet():
+    text = "One is here.\n• Two\n• Three"
+    assert [Support(text, [span]).kept for span in [(15, 18), (21, 26)]] == ["One is here.\n• Three", text[:18]]
+
+
+def test_inspect_says_what_is_stated_and_what_is_invented(judge, lm, cli, tmp_path):
+    words = ["inspect", write_csv(tmp_path / "t.csv", noisy_rows()), "--target", "text", "--lm", lm]
+    facts = json.loads(cli(*words, "--json")[1])["facts"]
+    assert facts["must_state"] == ["name", "food", "kids", "seats"] and 0.02 < facts["unsupported"]["share"] < 0.12
+    assert {example["sentence"] for example in facts["unsupported"]["examples"]} == {INVENTED}
+    assert "owner: stated in 0% of its texts\n" in cli(*words)[1]
+
+
+def test_the_weights_that_state_more_are_kept_over_a_lower_loss(lm, monkeypatch, capsys):
+    shares = iter([1.0, 0.0])
+    monkeypatch.setattr(trainer, "share_of_facts", lambda *_: next(shares))
+    train(shop_rows(), lm, steps=2, validate_every=1, valid_share=0.1, quiet=False, summary_rows=3)
+    err = capsys.readouterr().err
+    assert "Keeping the weights of step 1" in err and "0 of 3 validation texts pass." in err
+
+
+def test_recombined_rows_are_new_and_keep_the_other_columns(lm):
+    rows, plan = shop_rows(), prepare(shop_rows(), lm)[1]
+    given = [example.inputs for example in examples(plan)]
+    made = teaching.recombine(given, plan, random.Random(0))
+    assert sum(row not in given for row in made) > len(made) / 3
+    assert all(row[name] in {old[name] for old in rows} for row in made for name in row)
+
+
+def test_teaching_trains_on_only_the_texts_that_pass(lm, monkeypatch, tmp_path):
+    monkeypatch.setattr(teaching, "ROWS", 12)
+    monkeypatch.setattr(Checker, "__call__", lambda self, text, cells, cut: [] if cells["kids"] == "yes" else ["no"])
+    taught, with_own_texts = [], teaching.with_own_texts
+    monkeypatch.setattr(
+        "graftlm.training.stages.with_own_texts",
+        lambda plan, pairs: taught.extend(pairs) or with_own_texts(plan, pairs),
+    )
+    settings = {"teach": True, "valid_share": 0.1, "decoding": {"max_new_tokens": 4}}
+    train(shop_rows(), lm, steps=5, out=tmp_path / "model", **settings)
+    assert 0 < len(taught) < 12 and {row["kids"] for row, _ in taught} == {"yes"}
+    _, labelled, second = json.loads((tmp_path / "model" / "graftlm.json").read_text())["training"]["stages"]
+    assert labelled["self_labelled"] == len(taught) and second["steps"] == math.ceil(len(taught) / 8)
+
+
+@pytest.mark.parametrize(("decoding", "taught"), [({}, False), ({"beams": 1}, True), ({"steer": False}, True)])
+def test_by_default_only_a_model_that_will_search_plainly_is_taught(judge, lm, decoding, taught):
+    assert teaching.teaches(ground(prepare(shop_rows(), lm, decoding=decoding)[1])) == taught
+
+
+def test_a_column_of_prose_cannot_be_required(lm):
+    rows = [
+        row | {"notes": f"The owner wrote a long note about the place on day {row['seats']}."} for row in shop_rows()
+    ]
+    with pytest.raises(graftlm.GraftError, match="no fact to look for"):
+        train(rows, lm, must_state="notes")
