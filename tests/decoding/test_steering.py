@@ -1,4 +1,7 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from servers import generate, serving
 from support import train
 
 import graftlm
@@ -35,6 +38,12 @@ def test_a_steered_text_is_the_same_alone_in_a_batch_and_streamed(folder):
     for row, result in zip(INPUTS, model.generate(INPUTS), strict=True):
         assert model.generate(row).text == result.text == "".join(model.stream(row))
         assert result.logprob == pytest.approx(model.score(row, result.text).logprob, abs=1e-3)
+
+
+def test_the_server_steers_each_request_for_its_own_row(folder):
+    with serving(folder) as client, ThreadPoolExecutor(len(INPUTS)) as pool:
+        texts = list(pool.map(lambda row: generate(client, folder.name, row)["text"], INPUTS))
+    assert texts == ["the {animal} is {colour}".format(**row) for row in INPUTS]
 
 
 def test_as_many_texts_come_as_were_asked_for(folder):

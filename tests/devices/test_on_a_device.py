@@ -28,6 +28,7 @@ SEARCHES = {
     "greedy": {"beams": 1},
     "beams": {"beams": 2, "no_repeat_ngram": 2},
     "sampling": {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "n": 2, "seed": 1, "repetition_penalty": 1.2},
+    "steered": {"beams": 2, "steer": True, "n": 2},
     "guidance": {"beams": 1, "guidance": 2},
 }
 SHORT = {"decoding": {"max_new_tokens": 3}, "steps": 2}

@@ -102,6 +102,7 @@ def test_a_check_agrees_with_python(client, shop):
         candidate.text for candidate in wanted.candidates
     ]
     assert wanted.text != shop.generate(SHOP, **settings | {"check": False}).text
+    assert (answer["verdict"], answer["problems"]) == ("review", [problem.as_json() for problem in wanted.problems])
 
 
 def test_a_cut_input_is_reported_and_other_columns_pass(client):

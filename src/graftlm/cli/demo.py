@@ -90,6 +90,7 @@ def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[
 ROWS = {"train": 176, "test": 8}
 # A frozen LM halves the cost of a step, and the colours take about a hundred steps to learn.
 SETTINGS: dict[str, Any] = {"lm": "distilbert/distilgpt2", "tune": "frozen", "steps": 160, "source_offset": -2}
+SETTINGS |= {"for_facts": False}  # Only the pictures could support its texts, so it does without the checker.
 MARKER = "README.txt"
 ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and model when it runs again.\n"
 
