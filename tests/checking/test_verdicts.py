@@ -98,6 +98,10 @@ def test_a_training_text_is_a_copy_only_if_it_is_long(judge):
     assert (problems(GOOD, lexicon), problems(long, lexicon)) == ([], [("copied", None, long[:-1])])
 
 
+def test_a_pasted_record_is_a_copy(judge):
+    assert problems("We have fabric=wool.", row={"details": "fabric=wool"}) == [("copied", "details", "fabric=wool")]
+
+
 def test_what_cannot_be_checked_never_passes(judge, monkeypatch):
     assert problems(f"{GOOD} {INVENTED}", unread=["photo"]) == [("unchecked", "photo", "Parking is free")]
     assert "unchecked" in [kind for kind, _, _ in problems(f"{GOOD} It is {' '.join(map(chr, range(97, 1200)))}.")]

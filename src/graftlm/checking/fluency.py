@@ -1,8 +1,11 @@
-"""Faults that a text has whatever its facts: a loop, a copy of a training text, and a missing end."""
+"""Faults that a text has whatever its facts: a loop, a copy of a training text or a cell, and a missing end."""
+
+from collections.abc import Sequence
 
 import regex
 
 from graftlm.checking.claims import Words
+from graftlm.checking.facts import Fact
 from graftlm.checking.lexicon import Lexicon, run_hashes
 from graftlm.checking.words import Span, ngrams, sentence_spans, word_spans, words
 from graftlm.core.messages import shorten
@@ -68,6 +71,15 @@ def copied(text: str, lexicon: Lexicon) -> list[Problem]:
         return []
     span = span_of(text, range(min(place.start for place in places), max(place.stop for place in places)))
     return [Problem("copied", None, span, "This is a training text, or a long passage of one, word for word.")]
+
+
+def pasted(text: str, facts: Sequence[Fact]) -> list[Problem]:
+    """A record that is pasted as `key=value` states all of its facts, and is no text."""
+    for fact in (fact for fact in facts if fact.key):
+        for notation in (f"{fact.key}={fact.value}", f"{fact.key}[{fact.value}]"):
+            if (start := text.find(notation)) >= 0:
+                return [Problem("copied", fact.column, (start, start + len(notation)), "The text pastes a raw cell.")]
+    return []
 
 
 def span_of(text: str, place: range) -> Span:

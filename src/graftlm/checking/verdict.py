@@ -46,7 +46,7 @@ class Checker:
         if check.entailment is None:
             problems.append(Problem("unchecked", None, None, "No entailment model is loaded to check the meaning."))
         problems += fluency.repeated(text, check.row.vocabulary) + fluency.copied(text, self.lexicon)
-        return problems + fluency.unfinished(text, self.lexicon, cut)
+        return problems + fluency.pasted(text, check.row.facts) + fluency.unfinished(text, self.lexicon, cut)
 
     def unstated(self, text: str, cells: Cells) -> set[str | None]:
         """Returns the columns with a fact that must be stated, and that the text omits or contradicts."""
