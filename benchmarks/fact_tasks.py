@@ -89,11 +89,10 @@ def _triples(row: dict[str, Any]) -> dict[str, Any]:
     return {"facts": "\n".join(row["facts"])}
 
 
-def webnlg(run: Run, **settings: Any) -> dict[str, Any]:
+def webnlg(run: Run) -> dict[str, Any]:
     """A row has one text. The validation split has no unseen category, so its figure is an easier one."""
     rows = [_triples(row) | {"text": row["references"][0]} for row in sample(jsonl(run.data, "webnlg", "train"), 500)]
-    table, name = write_csv(rows, run.work / "webnlg.csv"), "-".join(["webnlg", *settings])
-    model, training = _trained(run, name, table, "text", **settings)
+    model, training = _trained(run, "webnlg", write_csv(rows, run.work / "webnlg.csv"), "text")
     held = [row for row in jsonl(run.data, "webnlg", run.split) if run.split != "test" or not row["seen"]]
     examples = sample(held, run.limit or 200)
     results, writing = _timed(lambda: model.generate([_triples(row) for row in examples]))

@@ -40,19 +40,29 @@ def _words(text: str) -> Words:
     return tuple(_WORD.findall(unicodedata.normalize("NFC", text).casefold()))
 
 
+def number_value(match: regex.Match[str]) -> Decimal:
+    """Takes a match of `NUMBER`. A comma groups thousands where it can."""
+    return Decimal(match[0].replace(",", "" if match["grouped"] else "."))
+
+
 def _numbers(text: str) -> dict[Decimal, str]:
-    """Maps the numbers in a text, without signs, to their digits. A comma groups thousands where it can."""
-    return {Decimal(hit[0].replace(",", "" if hit["grouped"] else ".")): hit[0] for hit in NUMBER.finditer(text)}
+    """Maps the numbers in a text, without signs, to their digits."""
+    return {number_value(hit): hit[0] for hit in NUMBER.finditer(text)}
 
 
-def _starts(words: Words, phrase: Words) -> list[int]:
+def phrase_starts(words: Words, phrase: Words) -> list[int]:
     return [start for start in range(len(words) - len(phrase) + 1) if words[start : start + len(phrase)] == phrase]
 
 
 def _has(words: Words, phrase: Words, wider: Sequence[Words] = ()) -> bool:
     """Whether the phrase occurs anywhere but inside one of the `wider` phrases."""
-    inside = {start + place for outer in wider for start in _starts(words, outer) for place in _starts(outer, phrase)}
-    return not inside.issuperset(_starts(words, phrase))
+    inside = {
+        start + place
+        for outer in wider
+        for start in phrase_starts(words, outer)
+        for place in phrase_starts(outer, phrase)
+    }
+    return not inside.issuperset(phrase_starts(words, phrase))
 
 
 def _phrases(words: Words) -> set[Words]:

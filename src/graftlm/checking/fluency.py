@@ -7,7 +7,7 @@ import regex
 from graftlm.checking.claims import Words
 from graftlm.checking.facts import Fact
 from graftlm.checking.lexicon import Lexicon, run_hashes
-from graftlm.checking.words import Span, ngrams, sentence_spans, word_spans, words
+from graftlm.checking.words import Span, ngrams, sentence_spans, span_of, word_spans, words
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 
@@ -39,7 +39,7 @@ def repeated(text: str, quoted: set[str]) -> list[Problem]:
     """Finds the first repeat. `quoted` are the row's words, since a long name may well come twice."""
     span = _repeated_sentence(text)
     if span is None and (place := _repeated_run(words(text), quoted)):
-        span = span_of(text, place)
+        span = span_of(word_spans(text), place)
     return [Problem("repeated", None, span, f"The text repeats {shorten(text[slice(*span)], 60)!r}.")] if span else []
 
 
@@ -69,7 +69,7 @@ def copied(text: str, lexicon: Lexicon) -> list[Problem]:
     places = [place for checksum, place in run_hashes(words(text)) if checksum in lexicon.run_set]
     if not places:
         return []
-    span = span_of(text, range(min(place.start for place in places), max(place.stop for place in places)))
+    span = span_of(word_spans(text), range(min(place.start for place in places), max(place.stop for place in places)))
     return [Problem("copied", None, span, "This is a training text, or a long passage of one, word for word.")]
 
 
@@ -80,9 +80,3 @@ def pasted(text: str, facts: Sequence[Fact]) -> list[Problem]:
             if (start := text.find(notation)) >= 0:
                 return [Problem("copied", fact.column, (start, start + len(notation)), "The text pastes a raw cell.")]
     return []
-
-
-def span_of(text: str, place: range) -> Span:
-    """Returns the characters of the words at `place`."""
-    spans = word_spans(text)
-    return spans[place.start][0], spans[place.stop - 1][1]

@@ -11,11 +11,11 @@ from functools import cached_property
 import regex
 
 from graftlm.checking import fluency
-from graftlm.checking.claims import Cells, Claims
+from graftlm.checking.claims import Cells, Claims, phrase_starts
 from graftlm.checking.entailment import Judgement, closest, load_entailment
 from graftlm.checking.facts import Fact, RowFacts
 from graftlm.checking.lexicon import Lexicon, Mention, Reader
-from graftlm.checking.words import NEUTRAL, Span, is_english, ngrams, sentence_spans, word_spans, words
+from graftlm.checking.words import NEUTRAL, Span, is_english, ngrams, sentence_spans, span_of, word_spans, words
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 
@@ -70,10 +70,11 @@ class _TextCheck:
             replace(mention, facts=[fact for fact in mention.facts if self._is_written_as(fact, mention)])
             for mention in self.reader.mentions(self.words)
         ]
+        self.stating = {place for mention in self.mentions if mention.facts for place in mention.place}
 
     def _is_written_as(self, fact: Fact, mention: Mention) -> bool:
         """Folded words have lost their case and their units, which tell S from "it's", and 20% from $20."""
-        start, end = self._span(mention.place)
+        start, end = span_of(self.spans, mention.place)
         if fact.is_code and words(self.text[start:end]) in fact.spellings:
             opens_sentence = len(fact.value) == 1 and any(start == first for first, _ in self.sentences)
             return self.text[start:end] == fact.value and not opens_sentence
@@ -93,7 +94,7 @@ class _TextCheck:
             if judgement is None:
                 yield Problem("unchecked", fact.column, None, f"The text does not quote {fact.value!r} ({what}).")
             elif rival or judgement.contradicted >= CONTRADICTED:
-                span = self._span(rival) if rival else self._sentence_about(fact)
+                span = span_of(self.spans, rival) if rival else self._sentence_about(fact)
                 yield Problem("contradicted", fact.column, span, f"The text disagrees with {fact.value!r} ({what}).")
             else:
                 yield Problem("missing", fact.column, None, f"The text does not state {fact.value!r} ({what}).")
@@ -143,15 +144,15 @@ class _TextCheck:
         """
         claims = self.checker.claims
         columns = {value: column for column, values in claims.labels.items() for value in values}
-        seen, stating = set(), {place for mention in self.mentions if mention.facts for place in mention.place}
+        seen = set()
         for claim in claims.unsupported(self.text, self.row.cells):
             phrase, column = words(claim), columns.get(claim)
             sure = not self.row.prose and (claim[0].isdigit() or (claim[0].isupper() and self.english))
             if not claim[0].islower() and set(phrase) <= self.row.vocabulary and column is None:
                 continue  # It differs only in accents or in the way that a number is written.
-            for start in (start for start, run in enumerate(ngrams(self.words, len(phrase))) if run == phrase):
+            for start in phrase_starts(self.words, phrase):
                 seen.add(start)
-                if not stating.issuperset(place := range(start, start + len(phrase))):
+                if not self.stating.issuperset(place := range(start, start + len(phrase))):
                     yield self._invented(place, column), sure
         for mention in self.mentions:
             if mention.wrong and seen.isdisjoint(mention.place):
@@ -159,7 +160,7 @@ class _TextCheck:
                 yield self._invented(mention.place, column), False
 
     def _invented(self, place: range, column: str | None) -> Problem:
-        span = self._span(place)
+        span = span_of(self.spans, place)
         return Problem("unsupported", column, span, f"No input gives {self.text[slice(*span)]!r}.")
 
     def _by_meaning(self, sentence: Span, doubts: list[Problem]) -> list[Problem]:
@@ -203,12 +204,11 @@ class _TextCheck:
 
     def _new_words(self, sentence: Span) -> list[Span]:
         """Returns the sentence's words that neither state a fact of the row nor name its column."""
-        stating = {place for mention in self.mentions if mention.facts for place in mention.place}
         known = NEUTRAL | {word for fact in self.row.facts for word in words(fact.detail)}
         return [
             span
             for place, (word, span) in enumerate(zip(self.words, self.spans, strict=True))
-            if span[0] in range(*sentence) and place not in stating and word not in known
+            if span[0] in range(*sentence) and place not in self.stating and word not in known
         ]
 
     def _unless_unread(self, problem: Problem) -> Problem:
@@ -246,9 +246,6 @@ class _TextCheck:
         """Returns the sentence that contradicts the fact the most."""
         judgements = {span: self._judge([self.text[slice(*span)]], fact.sentence) for span in self.sentences}
         return max(judgements, key=lambda span: (judgements[span] or Judgement(0, 0)).contradicted)
-
-    def _span(self, place: range) -> Span:
-        return self.spans[place.start][0], self.spans[place.stop - 1][1]
 
 
 def _overlaps(passages: Sequence[str], claim: str) -> list[float]:

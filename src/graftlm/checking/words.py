@@ -1,14 +1,13 @@
 """A text as words and sentences, with their places. Words are folded, so that "Café" and "CAFE" are equal."""
 
 import unicodedata
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import py3langid
 import regex
 
-from graftlm.checking.claims import NUMBER, SMALL_NUMBERS, UNSPACED, Words
+from graftlm.checking.claims import NUMBER, SMALL_NUMBERS, UNSPACED, Words, number_value
 
 Span = tuple[int, int]
 
@@ -32,9 +31,7 @@ _CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
 @lru_cache(maxsize=65536)
 def _fold(word: str) -> str:
     if number := NUMBER.fullmatch(digits := word.lstrip("-−")):
-        return (
-            "-" * (digits != word) + f"{Decimal(digits.replace(',', '' if number['grouped'] else '.')).normalize():f}"
-        )
+        return "-" * (digits != word) + f"{number_value(number).normalize():f}"
     word = _ACCENT.sub("", unicodedata.normalize("NFD", word.casefold()))
     return str(SMALL_NUMBERS.index(word)) if word in SMALL_NUMBERS else word
 
@@ -46,6 +43,11 @@ def words(text: str) -> Words:
 def word_spans(text: str) -> list[Span]:
     """Returns where each of `words(text)` lies."""
     return [match.span() for match in _WORD.finditer(text)]
+
+
+def span_of(spans: Sequence[Span], place: range) -> Span:
+    """Returns the characters of the words at `place`, given their text's `word_spans`."""
+    return spans[place.start][0], spans[place.stop - 1][1]
 
 
 def ngrams(sequence: Words, size: int) -> Iterator[Words]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.checking.claims import Cells, Claims, can_be_stated, states
+from graftlm.checking.claims import Cells, can_be_stated, states
 from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Reading
@@ -92,7 +92,7 @@ def metric_inputs(
     kinds = {spec.name: encoder.values_are for spec, encoder in columns}
     cells = mapped(examples, lambda example: columns.all_to_text(example.inputs))
     unread = mapped(examples, lambda example: columns.without_text(example.inputs))
-    return MetricInputs(cells, kinds, Checker(lexicon or Lexicon(), Claims(columns.labels, prompt)), unread)
+    return MetricInputs(cells, kinds, columns.checker(lexicon or Lexicon(), prompt), unread)
 
 
 def with_classifier(

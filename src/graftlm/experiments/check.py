@@ -10,7 +10,6 @@ from typing import Any
 import regex
 
 from graftlm.checking.alignment import style_of
-from graftlm.checking.claims import Claims
 from graftlm.checking.facts import RowFacts
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import TrainSettings
@@ -117,4 +116,4 @@ def _checker(
     lexicon = spec.lexicon_or_default if spec else style_of(facts, [text for text in texts if text], PUNCTUATED)
     if settings.must_state:
         lexicon = lexicon.replace(must_state=named_fields(settings.must_state, facts, columns.names))
-    return Checker(lexicon, Claims(columns.labels, spec.frame.prompt if spec else ""))
+    return columns.checker(lexicon, spec.frame.prompt if spec else "")

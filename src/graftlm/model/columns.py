@@ -13,6 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graftlm.checking.claims import Claims
+from graftlm.checking.lexicon import Lexicon
+from graftlm.checking.verdict import Checker
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
@@ -129,6 +132,9 @@ class Columns(nn.Module):
     def all_to_text(self, row: Inputs) -> dict[str, str]:
         """Returns every cell that has a text form, including those that reach the LM only as vectors."""
         return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.has_text_form and s.name in row}
+
+    def checker(self, lexicon: Lexicon, prompt: str) -> Checker:
+        return Checker(lexicon, Claims(self.labels, prompt))
 
     def without_text(self, row: Inputs) -> list[str]:
         """Returns the row's columns that have no text form, such as its pictures."""

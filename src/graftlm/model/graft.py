@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graftlm.checking.claims import Claims
 from graftlm.checking.facts import RowFacts
 from graftlm.checking.lexicon import Reader
 from graftlm.checking.verdict import Checker
@@ -105,7 +104,7 @@ class Graft(nn.Module):
 
     @cached_property
     def checker(self) -> Checker:
-        return Checker(self.spec.lexicon_or_default, Claims(self.columns.labels, self.spec.frame.prompt))
+        return self.columns.checker(self.spec.lexicon_or_default, self.spec.frame.prompt)
 
     def reader(self, row: Inputs) -> Reader:
         return Reader(self.checker.lexicon, RowFacts.of(self.columns.all_to_text(row)))

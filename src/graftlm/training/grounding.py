@@ -7,20 +7,18 @@ its text does not state teaches the model to skip cells, so it is left out of it
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from graftlm.checking.entailment import load_entailment
 from graftlm.checking.facts import RowFacts, facts_in
 from graftlm.checking.lexicon import Reader
-from graftlm.checking.verdict import Checker
 from graftlm.checking.words import Span, sentence_spans, words
 from graftlm.core.messages import GraftError, note, progress, shorten, warn
 from graftlm.data.examples import Example
-from graftlm.model.columns import Columns
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset
 
-FEWEST_TEXTS, MOST_TEXTS = 50, 5000  # By default, only a table within these is grounded. It takes 0.3 seconds a text.
+FEWEST_TEXTS, MOST_TEXTS = 50, 5000  # By default, only a table within these is grounded, since checking is slow.
 # If less than this share of a sample's characters is supported, there would be nothing left to learn the style from.
 TRIAL_TEXTS, LEAST_SUPPORTED = 24, 0.2
 
@@ -36,12 +34,12 @@ class Support:
     def unsupported_length(self) -> int:
         return sum(end - start for start, end in self.unsupported)
 
-    @property
+    @cached_property
     def kept(self) -> str:
         """The supported sentences. Each keeps its line break and bullet, unless it is now the first."""
-        spans = sentence_spans(self.text)
         if not self.unsupported:
             return self.text
+        spans = sentence_spans(self.text)
         starts = [0, *(end for _, end in spans)]
         pieces = (
             self.text[start : span[1]]
@@ -51,9 +49,11 @@ class Support:
         return "".join(pieces).strip()
 
 
-def support_of(checker: Checker, columns: Columns, example: Example, text: str) -> Support:
+def support_of(plan: Plan, example: Example) -> Support:
+    """Checks the example's first text."""
+    columns, text = plan.dataset.columns, example.references[0]
     cells, unread = columns.all_to_text(example.inputs), columns.without_text(example.inputs)
-    return Support(text, checker.unsupported_sentences(text, cells, unread))
+    return Support(text, plan.checker.unsupported_sentences(text, cells, unread))
 
 
 def why_not_grounded(plan: Plan) -> str | None:
@@ -117,11 +117,7 @@ def _check_all(plan: Plan, examples: Sequence[Example], indices: Sequence[int]) 
 
 def _check(plan: Plan, example: Example) -> tuple[Support, list[str]]:
     """Also returns the columns that the kept text omits. A cell with several facts stays, since some may be stated."""
-    columns = plan.dataset.columns
-    support, cells = (
-        support_of(plan.checker, columns, example, example.references[0]),
-        columns.all_to_text(example.inputs),
-    )
+    support, cells = support_of(plan, example), plan.dataset.columns.all_to_text(example.inputs)
     unstated = plan.checker.unstated(support.kept, cells) if support.kept else set()
     return support, [name for name in cells if name in unstated and len(facts_in(name, cells[name]) or ()) == 1]
 

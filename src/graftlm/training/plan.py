@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from graftlm.checking.claims import Claims
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
 from graftlm.core.cells import Inputs
@@ -54,7 +53,7 @@ class Plan:
 
     @cached_property
     def checker(self) -> Checker:
-        return Checker(self.spec.lexicon_or_default, Claims(self.dataset.columns.labels, self.spec.frame.prompt))
+        return self.dataset.columns.checker(self.spec.lexicon_or_default, self.spec.frame.prompt)
 
     @cached_property
     def schedule(self) -> Schedule:

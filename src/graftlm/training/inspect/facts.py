@@ -26,7 +26,7 @@ def _unsupported(plan: Plan) -> dict[str, Any]:
     examples = random.Random(0).sample(examples, min(len(examples), CHECKED_TEXTS))
     with progress("Checking a sample of the texts", len(examples)) as advance:
         for example in (example for example in examples if length < CHECKED_CHARACTERS):
-            found[example.place] = support_of(plan.checker, plan.dataset.columns, example, example.references[0])
+            found[example.place] = support_of(plan, example)
             length += len(example.references[0])
             advance()
     firsts = [(place, item.text[slice(*item.unsupported[0])]) for place, item in found.items() if item.unsupported]

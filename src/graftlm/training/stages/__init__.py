@@ -27,7 +27,7 @@ def run_stages(
     if unpaired:
         rounds = [(BackTranslate(turn, unpaired), *stages) for turn in range(plan.settings.unpaired_rounds)]
         stages = list(chain.from_iterable(rounds))
-    elif not save_last and teaches(plan):
+    elif teaches(plan):
         stages += [SelfLabel(), *stages]
     checkpointer.restore(model)
     done, real_plan = checkpointer.done, plan
