@@ -5,14 +5,24 @@ from support import write_csv
 
 from graftlm.config.settings import TrainFlags
 from graftlm.core.messages import GraftError
-from graftlm.data.examples import Example, has_few_inputs, merge_equal, split
+from graftlm.data.duplicates import Marks
+from graftlm.data.examples import Example, has_few_inputs, merge_equal
 from graftlm.data.readers import read_table
 from graftlm.data.schema import choose_schema
+from graftlm.data.split import split
 from graftlm.data.targets import target_texts
 
 
 def examples(inputs, groups=None):
     return [Example({"x": x}, [f"text {i}"], f"row {i}", groups and groups[i]) for i, x in enumerate(inputs)]
+
+
+def halves(rows, seed=0, by_text=True):
+    marks = Marks()
+    for start in range(0, len(rows), 17):
+        marks.add(rows[start : start + 17])
+    held = split(marks, 0.2, has_few_inputs(marks.count, marks.distinct_inputs), seed, by_text).held
+    return [[row for row, is_held in zip(rows, held, strict=True) if is_held == side] for side in (False, True)]
 
 
 def schema(columns, **flags):
@@ -24,7 +34,7 @@ def schema(columns, **flags):
 @pytest.mark.parametrize("seed", range(5))
 def test_references_of_one_input_stay_on_one_side(seed):
     rows = examples([f"image {i % 10}" for i in range(50)])
-    train, valid = split(rows, 0.2, has_few_inputs(rows), seed)
+    train, valid = halves(rows, seed)
     assert (len(train), len(valid)) == (40, 10)
     assert not {row.key for row in train} & {row.key for row in valid}
     assert [len(example.references) for example in merge_equal(valid)] == [5, 5]
@@ -32,14 +42,14 @@ def test_references_of_one_input_stay_on_one_side(seed):
 
 def test_with_two_labels_each_row_is_an_example():
     rows = examples(["good", "bad"] * 50)
-    train, valid = split(rows, 0.2, has_few_inputs(rows), 0)
+    train, valid = halves(rows)
     assert len(valid) == 20
     assert {row.key for row in train} == {row.key for row in valid}
 
 
 def test_a_group_is_never_split():
     rows = examples(range(60), [f"patient {i % 6}" for i in range(60)])
-    train, valid = split(rows, 0.2, False, 0)
+    train, valid = halves(rows)
     assert valid
     assert not {row.group for row in train} & {row.group for row in valid}
 

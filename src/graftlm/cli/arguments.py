@@ -1,7 +1,7 @@
 """The arguments that the commands share. Most flags are made from the settings classes, with their help."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -12,7 +12,7 @@ from graftlm.config.settings import Decoding, Reading, Running, Serving, TrainFl
 from graftlm.core.messages import GraftError
 from graftlm.core.paths import user_path
 
-FREE_TEXT = ("prompt", "stop", "separator", "api_key")  # The values of these flags may start with a hyphen.
+FREE_TEXT = ("prompt", "stop", "separator", "where", "api_key")  # The values of these flags may start with a hyphen.
 
 
 def flags_of(settings: type[Settings], title: str, without: Collection[str] = (), defaults: bool = True) -> Any:
@@ -51,7 +51,13 @@ ReadingFlags: Any = flags_of(Reading, "Reading the table")
 RunningFlags: Any = flags_of(Running, "Running the model")
 ServingFlags: Any = flags_of(Serving, "The server and its limits")
 
-Data = Annotated[str, Parameter(help="A table, such as CSV, JSON Lines, Parquet or xlsx, or a folder with metadata.")]
+Data = Annotated[
+    str,
+    Parameter(
+        help="A table (CSV, JSON, Parquet, Arrow or xlsx), a folder, a pattern, an address or a name on the Hub."
+    ),
+]
+MoreData = Annotated[str, Parameter(help="More files of the same table.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
 Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
 Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]
@@ -83,12 +89,17 @@ def train_settings(assignments: list[str] | None, config: str | None, *groups: A
     return merge(flag_values(*groups), assigned) | {"config": config}
 
 
-def check_files(data: str | None, out: Path | None = None) -> None:
+def all_files(data: str, more: Sequence[str]) -> str | list[str]:
+    """A shell turns a pattern into several words."""
+    return [data, *more] if more else data
+
+
+def check_files(data: Any, out: Path | None = None) -> None:
     """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
-    from graftlm.data.readers import find_table
+    from graftlm.data.sources.find import check_exists
     from graftlm.data.writers import check_writable
 
     if data:
-        find_table(Path(data))
+        check_exists(data)
     if out:
         check_writable(user_path(out))

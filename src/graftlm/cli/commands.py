@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 import graftlm
 from graftlm.cli import arguments as args
-from graftlm.cli.arguments import check_files, flag_values
+from graftlm.cli.arguments import all_files, check_files, flag_values
 from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts, show_verdicts
 from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
@@ -19,7 +19,7 @@ from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
-from graftlm.storage.folder import find_model, input_names
+from graftlm.storage.folder import column_names, find_model
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:
@@ -37,7 +37,7 @@ def demo(*, out: Path = Path("graftlm-demo")) -> None:
 def inspect(
     data: args.Data,
     /,
-    *,
+    *more: args.MoreData,
     valid: args.Valid = None,
     config: args.Config = None,
     assignments: args.Assignments = None,
@@ -48,7 +48,7 @@ def inspect(
 ) -> None:
     """Show what training would make of a table, and what it would cost."""
     settings = args.train_settings(assignments, config, training, reading)
-    report = graftlm.inspect(data, valid=valid, quiet=quiet, **settings)
+    report = graftlm.inspect(all_files(data, more), valid=valid, quiet=quiet, **settings)
     from graftlm.training.inspect.report import summarise
 
     show_json(report) if json else show(summarise(report))
@@ -57,7 +57,7 @@ def inspect(
 def train(
     data: args.Data,
     /,
-    *,
+    *more: args.MoreData,
     out: str,
     valid: args.Valid = None,
     unpaired: str | None = None,
@@ -79,7 +79,14 @@ def train(
     """
     settings = args.train_settings(assignments, config, training, reading)
     graftlm.train(
-        data, out=out, valid=valid, unpaired=unpaired, overwrite=overwrite, resume=resume, quiet=quiet, **settings
+        all_files(data, more),
+        out=out,
+        valid=valid,
+        unpaired=unpaired,
+        overwrite=overwrite,
+        resume=resume,
+        quiet=quiet,
+        **settings,
     )
 
 
@@ -110,6 +117,10 @@ def generate(
         logprobs: Print JSON with each token and its log-probability.
         stream: Print one row's text as it is written.
     """
+    if data and cells and not any("=" in cell for cell in cells):
+        raise GraftError(
+            "--data takes one word. For several files, give a pattern in quotes, as in --data 'parts/*.csv'."
+        )
     if cells and data:
         raise GraftError("Give either COL=VALUE words or --data. For a value that all rows share, add a column.")
     if stream and (data or out or only_missing or resume or json or logprobs):
@@ -117,7 +128,7 @@ def generate(
     Decoding().overridden(flag_values(decoding))
     settings = flag_values(decoding, reading) | {"quiet": quiet}
     check_files(data, out)
-    rows: Any = data or [_row(cells, input_names(find_model(folder)))]
+    rows: Any = data or [_row(cells, *column_names(find_model(folder)))]
     model = _load_model(folder, running, decoding, explain)
     if stream:
         for piece in model.stream(rows[0], **settings):
@@ -142,7 +153,7 @@ def generate(
 def check(
     data: args.Data,
     /,
-    *,
+    *more: args.MoreData,
     output: str,
     model: str | None = None,
     input: list[str] | None = None,
@@ -166,7 +177,7 @@ def check(
     check_files(data, out)
     settings = flag_values(reading)
     settings |= {"model": model, "input": input or [], "must_state": must_state or []}
-    rows = graftlm.check(data, output, out=out, report=report, quiet=quiet, **settings)
+    rows = graftlm.check(all_files(data, more), output, out=out, report=report, quiet=quiet, **settings)
     if not json:
         return show_verdicts(rows, listed=not (out or report))
     for row in rows:
@@ -196,7 +207,7 @@ def evaluate(
     folder: args.Folder,
     data: args.Data,
     /,
-    *,
+    *more: args.MoreData,
     target: str | None = None,
     metric: args.Metrics = None,
     classifier: args.Classifier = None,
@@ -222,14 +233,14 @@ def evaluate(
     model = _load_model(folder, running, decoding, explain)
     settings = flag_values(decoding, reading)
     settings |= {"target": target, "metric": metric, "classifier": classifier, "report": report}
-    with sharing(model, folder, data, settings) as together:
-        show_scores(model.evaluate(data, distributed=together, quiet=quiet, **settings), json)
+    with sharing(model, folder, data, more, settings) as together:
+        show_scores(model.evaluate(all_files(data, more), distributed=together, quiet=quiet, **settings), json)
 
 
 def compare(
     data: args.Data,
     /,
-    *,
+    *more: args.MoreData,
     test: str,
     method: Annotated[list[str], Parameter(consume_multiple=True)],
     out: str,
@@ -260,7 +271,7 @@ def compare(
     flags: Any = {"method": method, "lm": lm, "seeds": seeds, "rows": rows, "metric": metric, "classifier": classifier}
     if key := next((key for key in (*flags, "test") if key in settings), None):
         raise GraftError(f"Give {key} as the flag --{key}, not with --set.")
-    results = graftlm.compare(data, test=test, out=out, valid=valid, quiet=quiet, **flags, **settings)
+    results = graftlm.compare(all_files(data, more), test=test, out=out, valid=valid, quiet=quiet, **flags, **settings)
     from graftlm.experiments.compare.results import as_text
 
     show_json(results) if json else show(as_text(results["summary"]))
@@ -306,7 +317,7 @@ def rate(
 def measure(
     data: args.Data,
     /,
-    *,
+    *more: args.MoreData,
     target: str,
     output: str,
     input: list[str] | None = None,
@@ -325,7 +336,7 @@ def measure(
     """
     check_files(data)
     settings = flag_values(reading) | {"input": input or [], "metric": metric, "classifier": classifier}
-    show_scores(graftlm.measure(data, target, output, quiet=quiet, **settings), json)
+    show_scores(graftlm.measure(all_files(data, more), target, output, quiet=quiet, **settings), json)
 
 
 def lambada(
@@ -356,8 +367,8 @@ def _load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "gra
     return model
 
 
-def _row(words: Sequence[str], columns: list[str]) -> dict[str, str]:
-    """Reads COL=VALUE words as a row."""
+def _row(words: Sequence[str], columns: list[str], others: list[str]) -> dict[str, str]:
+    """Reads COL=VALUE words as a row. It may have the training table's `others` besides the model's `columns`."""
     if not words:
         raise GraftError(f"Give a row, as {' '.join(f'{name}=...' for name in columns[:8])}, or a table with --data.")
     row: dict[str, str] = {}
@@ -365,7 +376,8 @@ def _row(words: Sequence[str], columns: list[str]) -> dict[str, str]:
         if "=" not in word:
             raise GraftError(f"{word!r} is not COL=VALUE. Quote a value that has spaces, and give a table with --data.")
         # A column's name may itself hold an equals sign, so each one is tried.
-        splits = ((match_column(word[:at], columns), word[at + 1 :]) for at, sign in enumerate(word) if sign == "=")
+        signs = [at for at, sign in enumerate(word) if sign == "="]
+        splits = ((match_column(word[:at], known), word[at + 1 :]) for known in (columns, others) for at in signs)
         name, value = next((split for split in splits if split[0]), (None, ""))
         if name is None:
             raise GraftError(f"The model has no input {word.split('=')[0]!r}. {choices(word.split('=')[0], columns)}")

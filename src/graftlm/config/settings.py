@@ -1,15 +1,20 @@
 """Every setting that is not a method's or an input kind's, with its default and its help."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
-from graftlm.core.messages import GraftError
+from graftlm.core.messages import GraftError, choices
 
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+# What graftlm recognises in a table. `--as-is` turns each off.
+Recognised = Literal[
+    "shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns", "duplicates"
+]
+RECOGNISED: tuple[str, ...] = get_args(Recognised)
 
 # Steering sees to it that a text is complete, so a reward for length would only make it say things twice.
 STEERED = {"steer": True, "beams": 8, "temperature": 0.0, "length_penalty": 0.6}
@@ -24,10 +29,50 @@ class Reading(Settings):
     """The encoding of a text file, where the guess is wrong."""
     separator: str | None = None
     """The separator of a CSV file, where the guess is wrong."""
+    header: list[str] = []
+    """The names of the columns, as NAME,NAME..., for a file that has no header."""
+    split: str | None = None
+    """The split to read, where the data has several. By default train for training, and otherwise test."""
+    where: str | None = None
+    """Only the rows for which this holds, as in "price > 20 and colour in (red, blue)"."""
+    media: str | None = None
+    """The folder of the pictures or sounds. By default the table's folder and its subfolders are searched."""
+    as_is: list[str] = []
+    """What not to recognise: shop, chat, nested, packed, spans, media, formats, entities, quotes, columns,
+    duplicates, or all. Repeatable."""
     download: bool = False
     """Fetch the URLs that cells hold."""
     skip_broken: bool = False
     """Skip and count rows with an unreadable cell, instead of stopping."""
+
+    @field_validator("header", mode="before")
+    @classmethod
+    def _header_names(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value
+        if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+            return value
+        names = [name.strip() for name in (names[0].split(",") if len(names) == 1 else names)]
+        if "" in names or len(set(names)) < len(names):
+            raise ValueError("Give each column a name of its own")
+        return names
+
+    @field_validator("as_is", mode="before")
+    @classmethod
+    def _recognised_names(cls, value: Any) -> Any:
+        words = ["all"] if value is True else [value] if isinstance(value, str) else value or []
+        names = {name.strip() for word in words for name in str(word).split(",")}
+        if unknown := min(names - {*RECOGNISED, "all"}, default=None):
+            raise ValueError(choices(unknown, [*RECOGNISED, "all"]).rstrip("."))
+        return [name for name in RECOGNISED if names & {name, "all"}]
+
+    @field_validator("media", mode="before")
+    @classmethod
+    def _folder_name(cls, value: Any) -> Any:
+        return str(value) if hasattr(value, "__fspath__") else value
+
+    def for_other_tables(self) -> Self:
+        """Returns the settings without those that are about DATA alone, for a table such as --valid."""
+        return self.replace(header=[], split=None, where=None)
 
 
 class TrainFlags(Reading):

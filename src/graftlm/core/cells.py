@@ -58,6 +58,36 @@ _PRINTED_LIST = re.compile(rf"\[\s*+(?:{_QUOTED}[\s,]*+)*+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Shown(str):
+    """A number or a date as people see it, such as 13% or 5 March 2024, with the value that it stands for."""
+
+    value: Any
+    number_format: str  # The sheet's format, if a sheet showed it so.
+
+    def __new__(cls, text: str, value: Any = None, number_format: str = "") -> "Shown":
+        shown = super().__new__(cls, text)
+        shown.value, shown.number_format = value, number_format
+        return shown
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.value, int | float)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A cell that names a part of a recording. The times are cells too, and an empty one means the very edge."""
+
+    recording: Any
+    start: Any
+    end: Any
+    is_duration: bool = False  # Whether `end` counts from `start`.
+    unit: float = 1.0  # In seconds.
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where cells came from: the folder that their paths are relative to, and whether URLs may be fetched."""
@@ -87,8 +117,10 @@ def is_empty(cell: Any) -> bool:
 def to_text(cell: Any) -> str:
     """Returns a cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
-        text = _without_surrogates(cell).strip().replace("\r\n", "\n")
-        return unicodedata.normalize("NFC", text)  # macOS splits accents.
+        text = cell.strip().replace("\r\n", "\n")
+        return (
+            text if text.isascii() else unicodedata.normalize("NFC", _without_surrogates(text))
+        )  # macOS splits accents.
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
     if isinstance(cell, float | np.floating):

@@ -4,8 +4,10 @@ import pickle
 import tempfile
 import weakref
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
 from graftlm.core.messages import GraftError
@@ -17,6 +19,7 @@ U = TypeVar("U")
 SAMPLE = 20_000  # This many rows stand for a larger table, where a choice needs no exact count.
 FITTED_ROWS = 2000  # Or this many, where each row may hold a large array or a picture.
 CHUNK_ROWS = 4096
+BLOCK_BYTES = 8192
 
 
 class View(Sequence[T]):
@@ -80,26 +83,38 @@ class DiskList(View[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        file, ends = _nameless_file(), array("q", [0])
-        unpicklable: dict[int, T] = {}  # A user's encoder may make such values. They stay in memory.
-
-        def read(index: int) -> Any:
-            if index in unpicklable:
-                return unpicklable[index]
-            file.seek(ends[index])
-            return pickle.loads(file.read(ends[index + 1] - ends[index]))
-
-        super().__init__(0, read)
-        self._file, self._ends, self._unpicklable = file, ends, unpicklable
-        weakref.finalize(self, file.close)
+        self._file = _nameless_file()
+        # Items are pickled in small blocks. These hold each block's end in the file, and its first item's index.
+        self._ends, self._starts, self._length = array("q", [0]), array("q"), 0
+        self._unpicklable: dict[int, list[T]] = {}  # A user's encoder may make such values. They stay in memory.
+        self._last: tuple[int, list[T]] = (-1, [])
+        self._block_items = 1
+        weakref.finalize(self, self._file.close)
         self.extend(items)
 
+    def _item(self, index: int) -> T:  # type: ignore[override]
+        number = bisect_right(self._starts, index) - 1
+        if (last := self._last)[0] != number:
+            last = self._last = number, self._block(number)
+        return last[1][index - self._starts[number]]
+
+    def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(map(self._block, range(len(self._starts))))
+
+    def _block(self, number: int) -> list[T]:
+        if number in self._unpicklable:
+            return self._unpicklable[number]
+        self._file.seek(self._ends[number])
+        return pickle.loads(self._file.read(self._ends[number + 1] - self._ends[number]))
+
     def extend(self, items: Iterable[T]) -> None:
-        for item in items:
+        remaining = iter(items)
+        while block := list(islice(remaining, self._block_items)):
             try:
-                data = memoryview(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+                data = memoryview(pickle.dumps(block, pickle.HIGHEST_PROTOCOL))
+                self._block_items = max(1, min(2 * self._block_items, len(block) * BLOCK_BYTES // len(data)))
             except (pickle.PicklingError, AttributeError, TypeError):
-                data, self._unpicklable[self._length] = memoryview(b""), item
+                data, self._unpicklable[len(self._starts)] = memoryview(b""), block
             try:
                 self._file.seek(self._ends[-1])
                 while data:
@@ -107,7 +122,8 @@ class DiskList(View[T]):
             except OSError as error:
                 raise _cannot_write(error) from error
             self._ends.append(self._file.tell())
-            self._length += 1
+            self._starts.append(self._length)
+            self._length += len(block)
 
 
 def _nameless_file() -> IO[bytes]:

@@ -2,37 +2,62 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.messages import shorten
 from graftlm.data.table import NumberedRow, Table, check_distinct, column_name, fold
+from graftlm.data.table_file import Request
 
 MAX_TITLE_ROWS = 30
 ROWS_TO_FIT = 50  # A header is judged by this many of the rows below it.
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合计|合計|итого):?")
+# No one names a column with a number, a file's name or a sentence.
+_DATA = re.compile(r"[-+]?[\d.,]+|.*\.(?i:jpe?g|png|webp|wav|flac|mp3|ogg)|(\S+\s+){2,}\S*[.!?]|.{81,}", re.DOTALL)
 _UNIT = re.compile(r"[(\[]?([$€£¥%]|°[CF]|[kmc]?[gm]|USD|EUR|GBP)[)\]]?")
 
 
 class Record(NamedTuple):
     """The cells of one line of the grid, which may be a title, the header or a row."""
 
-    line: int
+    line: int  # It is 0 in a header that the user gave.
     cells: list[Any]
-    text: str = ""  # In a text file: the record as it was typed.
 
     @property
     def blank(self) -> bool:
-        return all(map(is_empty, self.cells))
+        return is_blank(self.cells)
 
     @property
     def filled(self) -> list[int]:
         return [position for position, cell in enumerate(self.cells) if not is_empty(cell)]
 
 
+def is_blank(cells: Sequence[Any]) -> bool:
+    if cells and type(cells[0]) is str and cells[0].strip():  # This settles nearly every row, and is quick.
+        return False
+    return all(map(is_empty, cells))
+
+
 def count_expected(record: Record, expect: Sequence[str]) -> int:
     return len({fold(name) for name in expect} & {fold(column_name(cell)) for cell in record.cells})
+
+
+def choose_header(grid: Iterable[Record], request: Request) -> Record | None:
+    """Returns the file's own header, or else the names that the user or the model has for a file without one."""
+    if not (request.reading.header or request.headers):
+        return find_header(grid, request.expect)
+    records = list(islice(grid, MAX_TITLE_ROWS + ROWS_TO_FIT))
+    if not (filled := [record for record in records if not record.blank]):
+        return None
+    if names := request.reading.header:
+        is_typed = count_expected(filled[0], names) == len(names)
+        return Record(filled[0].line if is_typed else 0, names)
+    own = find_header(records, [*request.expect, *request.headers[0]])
+    if own and count_expected(own, [*request.expect, *request.headers[0]]):
+        return own
+    fitting = (names for names in request.headers if len(names) in (1, len(filled[0].cells)))
+    return next((Record(0, names) for names in fitting), own)
 
 
 def find_header(grid: Iterable[Record], expect: Sequence[str]) -> Record | None:
@@ -90,21 +115,40 @@ def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
 def find_columns(table: Table, header: Record, grid: Iterable[Record]) -> dict[str, int]:
     """Sets the table's columns, and returns their positions. A column without a header counts if it has data."""
     records = iter(grid)
-    if titles := [record for record in takewhile(lambda r: r.line < header.line, records) if not record.blank]:
+    above = takewhile(lambda record: record.line < header.line, records) if header.line else ()
+    if titles := [record for record in above if not record.blank]:
         first = shorten(to_text(titles[0].cells[titles[0].filled[0]]), 40)
         table.notes.append(
             f"{table.name}: took line {header.line} as the header, and skipped {len(titles)} title row(s) above it "
             f"({first!r})."
         )
     names = {position: name for position, cell in enumerate(header.cells) if (name := column_name(cell))}
-    nameless = set(range(len(header.cells))) - names.keys()
-    with_data = {position for record in records for position in record.filled} if nameless else set()
+    nameless, below = set(range(len(header.cells))) - names.keys(), list(islice(records, ROWS_TO_FIT))
+    with_data = {position for record in chain(below, records) for position in record.filled} if nameless else set()
     for position in sorted(nameless & with_data):
         names[position] = f"Unnamed: {position}"
         table.notes.append(f"{table.name}: column {position + 1} has no header, so it is {names[position]!r}.")
     table.columns, table.lists_are_text = [names[position] for position in sorted(names)], True
-    check_distinct(table.columns, f"{table.name}, line {header.line}")
+    if header.line and _looks_like_data(table.columns, below):
+        table.no_header = (
+            f"It seems to have no header, since line {header.line} looks like a row of data. "
+            f"Name its {len(names)} column(s) with --header NAME,NAME..."
+        )
+    check_distinct(table.columns, f"{table.name}, line {header.line}", table.no_header)
     return dict(zip(table.columns, sorted(names), strict=True))
+
+
+def _looks_like_data(names: Sequence[str], below: Sequence[Record]) -> bool:
+    """A cell is data if it is no name, or if it has as many words as most cells below it, and those are several."""
+
+    def is_like_those_below(position: int, words: int) -> bool:
+        cells = [record.cells[position] for record in below if position < len(record.cells)]
+        return (
+            sum(isinstance(cell, str) and words / 2 < len(cell.split()) < 2 * words for cell in cells) > len(cells) / 2
+        )
+
+    counts = {position: words for position, name in enumerate(names[:50]) if (words := len(name.split())) > 2}
+    return any(map(_DATA.fullmatch, names)) or any(is_like_those_below(*item) for item in counts.items())
 
 
 def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: dict[str, int]) -> Iterator[NumberedRow]:
@@ -114,8 +158,14 @@ def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: d
     repeats: list[int] = []
     first = last = None  # These are the number and the row of the first and the last rows with data.
     count = skipped = 0
-    for record in body:
-        line, cells, blank = record.line, record.cells, record.blank
+    names, all_named = list(positions), max(positions.values(), default=0) == len(positions) - 1
+    for line, cells in body:
+        blank = is_blank(cells)
+        if count and all_named and len(cells) == len(names) and not (blank or waiting or cells == header.cells):
+            count += 1  # Nearly every row takes this short way.
+            last = count, (line, dict(zip(names, cells, strict=False)))
+            yield last[1]
+            continue
         if several and not (cells or count or waiting):
             skipped += 1
         elif several and cells == header.cells:

@@ -1,9 +1,12 @@
-"""Numbers as people write them: decimal commas, grouped thousands and typographic signs."""
+"""Numbers as people write them: decimal commas, grouped thousands, typographic signs, currencies and units."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import regex
+
+from graftlm.core.cells import Shown
 from graftlm.data.table import Table
 
 _PLAIN = str.maketrans("\u2212\u2013－＋０１２３４５６７８９．", "---+0123456789.")
@@ -22,6 +25,41 @@ def _convention(decimal: str, group: str) -> re.Pattern[str]:
 
 _CONVENTIONS = {".": _convention(decimal=".", group=","), ",": _convention(decimal=",", group=".")}
 
+_PLAIN_NUMBER = re.compile(
+    r"-?(0|[1-9]\d*)(\.(\d\d?|\d{4,}))?", re.ASCII
+)  # Under a decimal point, it needs no reading.
+_GAP = re.compile(r"(?i)[-–—?]+|#?n[/.]?a\.?|nan|none|null|nil|unknown|missing|tb[acd]|\\N")
+_CURRENCY = (
+    r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|Rs\.?|[kK]r\.?|Fr\."
+)
+_DIGITS = rf"\.?\d(?:[\d.,{_SPACERS}]*\d)?"
+_QUANTITY = regex.compile(
+    rf"(?P<open>\()?(?P<sign>[-+]?)(?:(?P<before>{_CURRENCY})\s?(?P<sign>[-+]?))?(?P<digits>{_DIGITS})(?:[.,]-)?"
+    rf"(?: to (?:{_CURRENCY})?{_DIGITS})?"
+    rf"(?:\s?(?P<after>{_CURRENCY}|[%‰\"″]|°\s?[CF]?|\p{{L}}{{1,10}}(?: oz)?[²³.]?))?"
+    r"(?P<per>/\p{L}{1,5}[²³]?)?(?(open)\))"
+)
+
+
+class Quantity(NamedTuple):
+    number: str  # As it was typed. Of a range, this is its start.
+    unit: str
+
+
+def is_gap(cell: Any) -> bool:
+    """Whether a cell stands for a missing number or date."""
+    return isinstance(cell, str) and bool(_GAP.fullmatch(cell.strip()))
+
+
+def split_unit(text: str) -> Quantity | None:
+    """Reads a price, a percentage or a measure, such as $1,300.50, (5.00), 13% or 2,5 kg."""
+    match = _QUANTITY.fullmatch(text.strip().translate(_PLAIN)) if len(text) <= 60 else None
+    if not match or not readings_of(match["digits"]) or re.match(r"0\d", match["digits"]):
+        return None
+    sign = "-" if match["open"] or "-" in match.captures("sign") else ""
+    unit = f"{match['before'] or ''} {match['after'] or ''}{match['per'] or ''}".strip().casefold()
+    return Quantity(sign + match["digits"], unit.removesuffix("s") if len(unit) > 2 else unit)
+
 
 class Ambiguous(ValueError):
     """Stands in for a number that has two readings."""
@@ -29,7 +67,9 @@ class Ambiguous(ValueError):
 
 def mark_clue(cell: Any) -> str | None:
     """Returns the decimal mark that a cell proves. A number with two readings gives the mark that it holds, and "?"."""
-    readings = readings_of(cell)
+    if not isinstance(cell, str) or isinstance(cell, Shown) or cell.isdecimal():
+        return None
+    readings = readings_of(cell) or readings_of(cell := (split_unit(cell) or ("",))[0])
     if len(set(readings.values())) == 2:
         return ",?" if "," in cell else ".?"
     return next(iter(readings)) if len(readings) == 1 else None
@@ -37,8 +77,12 @@ def mark_clue(cell: Any) -> str | None:
 
 def decimal_mark(cells: Sequence[Any]) -> str | None:
     """Returns the decimal mark that the cells prove, if they agree on one."""
-    marks = _CONVENTIONS.keys() & set(map(mark_clue, cells))
+    marks = _CONVENTIONS.keys() & _clues(cells)
     return marks.pop() if len(marks) == 1 else None
+
+
+def _clues(cells: Sequence[Any]) -> set[str | None]:
+    return set(map(mark_clue, {cell for cell in cells if type(cell) is str}))
 
 
 def canonical_numbers(table: Table, column: str, trained: str | None = None) -> list[Any]:
@@ -46,29 +90,50 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
 
     "1,234" and "1.234" can each be read in two ways. The column's other numbers decide, and failing that the
     decimal mark of the training table, `trained`, and the file's separator. If those don't, the cell becomes
-    an `Ambiguous`.
+    an `Ambiguous`. A number with a unit stays as it is shown, and a word for a gap becomes an empty cell.
     """
     cells = table.cells(column)
-    clues = table.totals[column].marks if column in table.totals else set(map(mark_clue, cells))
+    clues = table.totals[column].marks if column in table.totals else _clues(cells)
     marks = _CONVENTIONS.keys() & clues
     # Semicolons separate cells where the comma is the decimal mark; elsewhere a point is simply a point.
     usual = "," if table.delimiter == ";" else trained or "."
     if not marks and (trained == usual or (not trained and clues <= {None, f"{usual}?"})):
         marks = {usual}
+    as_shown = table.recognises("formats")
     for index, cell in enumerate(cells):
+        if not isinstance(cell, str) or isinstance(cell, Shown) or ("," not in marks and _PLAIN_NUMBER.fullmatch(cell)):
+            continue
         readings = readings_of(cell)
+        if quantity := split_unit(cell) if as_shown and not readings else None:
+            readings = readings_of(quantity.number)
         if readings and "," in marks and ("," in cell or "." in cell):
             table.note_once(f"{table.name}, column {column!r}: read with a decimal comma.")
         if len(set(readings.values())) < 2:
             cells[index] = next(iter(readings.values()), cell)
         elif len(marks) == 1:
             cells[index] = readings[min(marks)]
+        elif quantity:  # The LM reads it as shown in any case, and prices have no thousandths.
+            cells[index] = min(readings.values(), key=len)
         else:
             whole, fraction = sorted(readings.values(), key=len)
             cells[index] = Ambiguous(
                 f"{cell!r} may mean {whole} or {fraction}, and the column's other numbers do not tell which. "
                 f"Write it as {whole} or as {fraction}0, or train with --kind COL:label to keep it as typed"
             )
+        if quantity:
+            cells[index] = Shown(cell.strip(), float(cells[index]) / (100 if quantity.unit == "%" else 1))
+    return without_gaps(table, column, cells)
+
+
+def without_gaps(table: Table, column: str, cells: list[Any]) -> list[Any]:
+    """Empties the cells of a column of numbers or dates that say that they have none."""
+    for index, cell in enumerate(cells) if table.recognises("formats") else ():
+        if type(cell) is str and not cell[-1:].isdigit() and is_gap(cell):
+            table.note_once(
+                f"{table.name}, column {column!r}: {cell.strip()!r} is read as an empty cell. "
+                "To have it read as typed, train with the column as a label."
+            )
+            cells[index] = None
     return cells
 
 

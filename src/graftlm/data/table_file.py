@@ -1,5 +1,6 @@
 """A table's file as bytes or as lines of text, which a row iterator can go through as often as it needs."""
 
+import codecs
 import io
 import lzma
 import re
@@ -7,8 +8,9 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +21,8 @@ from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError, first_line
 
 START_BYTES = 2**20
+# A file may unpack to this many bytes in any case, and beyond that to this many times its size.
+FREE_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 128 * 2**20, 100
 # By suffix: fsspec's name, a file's first bytes, and the options that keep the date and name out of a written file.
 COMPRESSIONS: dict[str, tuple[str, bytes, dict]] = {
     ".gz": ("gzip", b"\x1f\x8b", {"mtime": 0, "filename": ""}),
@@ -29,6 +33,8 @@ _CERTAIN = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"]
 # With a second one-byte code page among these, Western files that have few accents are misread.
 _GUESSES = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252", "cp932", "cp949", "gb18030"]
 _FIX = "Save the file as UTF-8, or name its encoding with --encoding"
+_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n|\Z)|\r\n?|\n")
+_LINE_TO_LF = re.compile(r"[^\n]+\n?|\n")
 _FENCE = re.compile(r"\s*```\w*(?=\r?\n)")
 
 
@@ -41,33 +47,66 @@ def unreadable(path: Path, error: OSError) -> GraftError:
     return GraftError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.")
 
 
+def check_unpacked(name: str, packed: int, unpacked: int, fix: str) -> None:
+    if unpacked > FREE_UNPACKED_BYTES + MAX_UNPACKED_RATIO * packed:
+        raise GraftError(
+            f"{name} unpacks to more than the limit, which is {FREE_UNPACKED_BYTES // 2**20} MB plus "
+            f"{MAX_UNPACKED_RATIO} times its size. If it is sound, {fix}."
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command wants of a table."""
+
+    reading: Reading = field(default_factory=Reading)
+    # Columns that the caller will look for. They help to find the header, and need not exist.
+    expect: Sequence[str] = ()
+    split: str = "train"  # The split to read unless the user names one.
+    # If a model's training file had no header: the names that a new such file may have, and that file's separator.
+    headers: Sequence[list[str]] = ()
+    separator: str | None = None
+
+
 class TableFile:
-    """What a format's reader is given: `open` yields the file's bytes, and `text.lines` its decoded lines.
+    """What a format's reader is given: `open` yields the file's bytes, and `text.lines` its decoded lines."""
 
-    `expect` names columns that the caller will look for. They help to find the header, and need not exist.
-    """
-
-    def __init__(self, path: Path, reading: Reading, expect: Sequence[str] = ()) -> None:
-        self.path, self.name, self.suffix = path.absolute(), str(path), suffix_of(path)
-        self.reading, self.expect = reading, expect
+    def __init__(self, path: Path, request: Request, name: str = "") -> None:
+        self.path, self.name, self.suffix = path.absolute(), name or str(path), suffix_of(path)
+        self.request, self.reading, self.expect = request, request.reading, request.expect
         self.compression: str | None = None
         try:
-            self._stamp = self._current_stamp()
+            self.stamp = self._current_stamp()
             # A small file is held in memory, and so is a pipe, which can be read only once.
-            self._held = path.read_bytes() if self._stamp[0] <= START_BYTES else None
+            self._held = path.read_bytes() if self.stamp[0] <= START_BYTES else None
         except OSError as error:
             raise unreadable(path, error) from error
         # The content decides, since browsers unpack downloads without renaming them.
         start = self.read(START_BYTES)
         self.compression = next((name for name, magic, _ in COMPRESSIONS.values() if start.startswith(magic)), None)
         self.start = self.read(START_BYTES) if self.compression else start
+        if self.compression:
+            self._check_unpacked()
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        with self._open_packed() as file:
+            yield compr[self.compression](file, mode="rb")
+
+    def _check_unpacked(self) -> None:
+        """The limit holds for each part from the start, so that a file far beyond it is refused early."""
+        with self._open_packed() as packed:
+            file, size = compr[self.compression](packed, mode="rb"), 0
+            while block := file.read(START_BYTES):
+                size += len(block)
+                check_unpacked(self.name, packed.tell(), size, "unpack it and give the unpacked file")
+
+    @contextmanager
+    def _open_packed(self) -> Iterator[IO[bytes]]:
         try:
             self._check_unchanged()
             with self.path.open("rb") if self._held is None else io.BytesIO(self._held) as file:
-                yield compr[self.compression](file, mode="rb")
+                yield file
             self._check_unchanged()
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
@@ -90,7 +129,7 @@ class TableFile:
         return status.st_size, status.st_mtime_ns
 
     def _check_unchanged(self) -> None:
-        if self._held is None and self._current_stamp() != self._stamp:
+        if self._held is None and self._current_stamp() != self.stamp:
             raise GraftError(f"{self.name} was changed while it was in use. Run again, with --resume if it applies.")
 
 
@@ -117,28 +156,42 @@ class Text:
     def lines(self, longest: int = -1) -> Iterator[str]:
         """Yields the lines with their ends. A line of `longest` characters or more is an error."""
         if not self._fences:
-            yield from self._decode(longest)
-            return
-        yield from "\n" * self._fences[0]  # The line numbers stay those of the file.
-        yield from islice(self._decode(longest), *self._fences)
+            return self._decode(longest)
+        # The line numbers stay those of the file.
+        return chain("\n" * self._fences[0], islice(self._decode(longest), *self._fences))
 
     def _decode(self, longest: int = -1) -> Iterator[str]:
-        name, number = self.source.name, 0
-        try:
-            with self.source.open() as binary, io.TextIOWrapper(binary, self.encoding, newline=self._newline) as file:
-                for number, line in enumerate(iter(partial(file.readline, longest), ""), 1):
-                    if len(line) == longest:
-                        raise GraftError(
-                            f"{name}, line {number} has over {longest:,} characters. Put each row on a line."
-                        )
-                    line = line.lstrip("\ufeff") if number == 1 else line
-                    line = line.replace("\r\r\n", "\r\n") if self._doubled_cr else line
-                    if line != "\x1a":  # DOS programs end a file with Ctrl-Z.
-                        yield line.removesuffix("\x1a")
-        except UnicodeDecodeError as error:
-            number += error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-            problem = f"byte 0x{error.object[error.start]:02x} is not valid {self.encoding}"
-            raise GraftError(f"{name}, line {number}: {problem}. {_FIX}.") from error
+        pattern = _LINE_TO_LF if self._doubled_cr else _LINE
+        return chain.from_iterable(map(pattern.findall, map(self._tidied, self._blocks(longest))))
+
+    def _tidied(self, block: str) -> str:
+        if self._newline is None:
+            return block.replace("\r\n", "\n").replace("\r", "\n")
+        return block.replace("\r\r\n", "\r\n") if self._doubled_cr else block
+
+    def _blocks(self, longest: int) -> Iterator[str]:
+        """Yields the text in pieces that each end with a line."""
+        decoder, name = codecs.getincrementaldecoder(self.encoding)(), self.source.name
+        end, number, waiting, length = "\r" if self._newline is None else "\n", 1, list[str](), 0
+        with self.source.open() as file:
+            for index, data in enumerate(chain(iter(partial(file.read, 2**16), b""), [b""])):
+                try:
+                    text = decoder.decode(data, final=not data)
+                except UnicodeDecodeError as error:
+                    number += error.object[: error.start].decode(error.encoding, "replace").count(end)
+                    problem = f"byte 0x{error.object[error.start]:02x} is not valid {self.encoding}"
+                    raise GraftError(f"{name}, line {number}: {problem}. {_FIX}.") from error
+                lines, found, rest = (text if index else text.lstrip("\ufeff")).rpartition(end)
+                if found:
+                    yield "".join([*waiting, lines, found])
+                    number, waiting, length = number + text.count(end), [], 0
+                waiting.append(rest)
+                if 0 < longest <= (length := length + len(rest)):
+                    raise GraftError(
+                        f"{name}, line {number} has over {longest:,} characters, which is the limit. "
+                        "Put each row on a line, and shorten the longest cell."
+                    )
+        yield "".join(waiting).removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
 
     def _note_guess(self) -> None:
         """Quotes the first text beyond ASCII, which is where a wrong guess would show."""

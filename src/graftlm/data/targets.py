@@ -39,7 +39,7 @@ _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
 
 def has_html(text: str) -> bool:
     """Whether `text` holds a tag or an entity."""
-    return bool(_TAG.search(text)) or any(_decode(match) != match[0] for match in _ENTITY.finditer(text))
+    return ("<" in text and bool(_TAG.search(text))) or ("&" in text and decode_entities(text) != text)
 
 
 def strip_html(text: str) -> str:
@@ -51,13 +51,27 @@ def strip_html(text: str) -> str:
     tags = re.compile(rf"({_TAG.pattern}|<(?:{closed})\s[^<>]*>)" if closed else f"({_TAG.pattern})", _TAG.flags)
     parts = tags.split(text)
     # BeautifulSoup would take any word in angle brackets for a tag, so the text between the known tags is escaped.
-    parts[::2] = [html.escape(_ENTITY.sub(_decode, part), quote=False) for part in parts[::2]]
+    parts[::2] = [html.escape(decode_entities(part), quote=False) for part in parts[::2]]
     parts[1::2] = [_gap_before(tag) + tag for tag in parts[1::2]]
     soup = BeautifulSoup("<body>" + "".join(parts), "html.parser")
     for title in soup("title"):
         title.extract()
     lines = (" ".join(line.split()) for line in soup.get_text().splitlines())
     return "\n".join(line for line in lines if line)
+
+
+def decode_entities(text: str) -> str:
+    return _ENTITY.sub(_decode, text)
+
+
+def without_entities(table: Table, column: str, cells: list[Any]) -> list[Any]:
+    """Decodes the HTML entities in an input column."""
+    decoded = [decode_entities(cell) if type(cell) is str and "&" in cell else cell for cell in cells]
+    if any(new is not old and new != old for new, old in zip(decoded, cells, strict=True)):
+        table.note_once(
+            f"{table.name}, column {column!r}: HTML entities were decoded. --as-is entities turns that off."
+        )
+    return decoded
 
 
 def _decode(entity: re.Match[str]) -> str:
@@ -70,22 +84,21 @@ def _gap_before(tag: str) -> str:
 
 def target_texts(table: Table, target: str, strip: bool) -> list[list[str]]:
     """Returns each row's references. A blank row has none."""
-    rows = []
-    for index, cell in enumerate(_with_lists(table, target)):
-        texts = table.convert(references, cell, index, target)
-        rows.append([plain for text in texts if (plain := strip_html(text).strip())] if strip else texts)
-    return rows
+    rows = [table.convert(references, cell, index, target) for index, cell in enumerate(_with_lists(table, target))]
+    return [[plain for text in texts if (plain := strip_html(text).strip())] for texts in rows] if strip else rows
 
 
 def references(cell: Any) -> list[str]:
     """Returns the texts of a target cell, which holds one or a list of them."""
+    if type(cell) is str:
+        return [check_length(text)] if (text := to_text(cell)) else []
     if isinstance(cell, np.ndarray):
         cell = cell.tolist()
     items = [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if not is_empty(item)]
     if nested := next((item for item in items if isinstance(item, dict | list | tuple)), None):
         raise ValueError(
             f"a target is a text or a list of texts, not {json.dumps(nested, default=str)[:40]}. "
-            "To have JSON written, store it as a string"
+            "Name a field of it with a dot, as in COL.FIELD. To have JSON written, store it as a string"
         )
     return [check_length(to_text(item)) for item in items]
 
@@ -93,6 +106,8 @@ def references(cell: Any) -> list[str]:
 def _with_lists(table: Table, target: str) -> list[Any]:
     """Returns the cells, as lists if all are lists that a CSV file or a sheet could hold only as text."""
     cells, totals = table.cells(target), table.totals.get(target)
+    if totals and totals.lists < totals.filled:
+        return cells
     lists = [[] if is_empty(cell) else listed_texts(cell) if isinstance(cell, str) else None for cell in cells]
     all_lists = totals.lists == totals.filled and totals.list_items if totals else None not in lists and any(lists)
     if not all_lists:

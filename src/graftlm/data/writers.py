@@ -1,9 +1,10 @@
 """Writes a table in the format of the file's suffix. A file appears whole or not at all."""
 
+import errno
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -11,20 +12,20 @@ from typing import IO, Any
 from fsspec.compression import compr
 
 from graftlm.core.messages import GraftError, quiet
-from graftlm.data.formats.base import Output, named_format, supported
+from graftlm.data.formats.base import Format, Output, named_format, supported
 from graftlm.data.table import Table
 from graftlm.data.table_file import COMPRESSIONS
 
 
-def check_writable(path: Path) -> Callable[[Output, IO[bytes]], None]:
-    """Returns the writer for `path`. Calling it early raises what would otherwise be found only after the slow work."""
+def check_writable(path: Path) -> Format:
+    """Returns the format of `path`. Calling it early raises what would otherwise be found only after the slow work."""
     if path.is_dir():
         raise GraftError(f"{path} is a folder. Name a file, such as {path / 'results.csv'}.")
     format = named_format(path)
     if format is None or format.write is None or (format.binary and path.suffix.lower() in COMPRESSIONS):
         raise GraftError(f"{path}: its extension names no table format. End the name with {supported(writing=True)}.")
     check_place(path)
-    return format.write
+    return format
 
 
 def check_place(path: Path) -> None:
@@ -44,19 +45,32 @@ def check_place(path: Path) -> None:
         raise _cannot_write(path, error) from error
 
 
-def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], trial: bool = False) -> None:
+def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
     """Writes `table` with `columns`, each of which has a value for every row.
 
     A column whose exact name the table has is replaced, except in the rows where its value is None.
-    A `trial` raises what writing would, and writes nothing.
     """
-    write = check_writable(path)
-    if trial:
-        with quiet(warnings_too=True), Path(os.devnull).open("wb") as null:  # Warnings are for the real write.
-            return write(Output(table, columns), null)
+    format = check_writable(path)
+    with _replacing(path) as file:
+        _write(format, Output(table, columns), path, file)
+
+
+def try_writing(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], spare_bytes: int = 0) -> None:
+    """Raises what `write_table` would, also for want of room for `spare_bytes` more, and leaves nothing behind."""
+    format, output = check_writable(path), Output(table, columns)
+    with quiet(warnings_too=True), _replacing(path, keep=False) as file:  # Warnings are for the real write.
+        size = spare_bytes + (format.check(output) if format.check else 0)
+        for start in range(0, size, 2**20):
+            file.write(os.urandom(min(2**20, size - start)))  # Some disks would compress zeros away.
+        if not format.check:
+            _write(format, output, path, file)
+
+
+def _write(format: Format, output: Output, path: Path, file: IO[bytes]) -> None:
+    assert format.write
     compression, _, options = COMPRESSIONS.get(path.suffix.lower(), (None, b"", {}))
-    with _replacing(path) as file, compr[compression](file, mode="wb", **options) as compressed:
-        write(Output(table, columns), compressed)
+    with compr[compression](file, mode="wb", **options) as compressed:
+        format.write(output, compressed)
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -65,7 +79,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def _replacing(path: Path, keep: bool = True) -> Iterator[IO[bytes]]:
     """Yields a temporary file, which takes the place of `path` in one step if the block succeeds."""
     final = path.resolve()  # A link stays a link.
     temporary = _temporary(final)
@@ -76,7 +90,8 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
             with os.fdopen(file.fileno(), "wb", closefd=False) as borrowed:  # The block may close this one.
                 yield borrowed
             os.fsync(file.fileno())
-        temporary.replace(final)
+        if keep:
+            temporary.replace(final)
     except OSError as error:
         raise _cannot_write(path, error) from error
     finally:
@@ -88,6 +103,6 @@ def _temporary(path: Path) -> Path:
 
 
 def _cannot_write(path: Path, error: OSError) -> GraftError:
-    return GraftError(
-        f"{path} cannot be written: {error.strerror}. Close it if another program has it open, or choose another place."
-    )
+    is_full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", 0))
+    fix = "Free some space on its disk" if is_full else "Close it if another program has it open"
+    return GraftError(f"{path} cannot be written: {error.strerror}. {fix}, or choose another place.")

@@ -39,7 +39,7 @@ class Encoder(nn.Module):
 
     # What the values are decides how cells are read, and which metrics and augmentations suit the column.
     # A kind that says "label" must list the labels in `stats["values"]`.
-    values_are: ClassVar[Literal["text", "label", "number", "media"] | None] = None
+    values_are: ClassVar[Literal["text", "label", "number", "date", "media"] | None] = None
     has_text_form: ClassVar[bool] = False  # Whether `to_text` gives a value in full.
     checks_after_fit: ClassVar[bool] = False  # Whether training parses the cells again once `stats` is known.
     takes_values_lazily: ClassVar[bool] = False  # Whether `fit` takes values on the disk, and `prepare` takes chunks.
@@ -142,7 +142,7 @@ encoders: Registry[type[Encoder]] = Registry(
 
 
 class ScalarEncoder(Encoder):
-    """The base of labels and numbers. The LM reads them as they were typed, and they also get learned vectors."""
+    """The base of labels, numbers and dates. The LM reads them as typed, and they also get learned vectors."""
 
     class Options(Encoder.Options):
         read: bool = True

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftlm.core.cells import Origin, is_number, to_text
+from graftlm.core.cells import Origin, Shown, is_number, to_text
 from graftlm.core.messages import shorten
+from graftlm.data.number_formats import shared_format, shown
 from graftlm.encoders.base import ScalarEncoder, encoders
 
 FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
@@ -18,34 +19,42 @@ HIDDEN = 128
 
 @encoders.register("number")
 class NumberEncoder(ScalarEncoder):
-    """A value is kept as typed, so that "59.90" can be copied."""
+    """A value is kept as typed, so that "59.90" can be copied, or as shown, such as "$1,300.50"."""
 
     values_are = "number"
 
     def parse(self, cell: Any, origin: Origin) -> str:
+        if isinstance(cell, Shown) and cell.is_number:
+            return cell
         text = to_text(cell)
         if not is_number(text):
             raise ValueError(
                 f"{shorten(text)!r} is not a number. Correct or empty the cell, or train with this column as text"
             )
-        return text
+        formatted = shown(float(text), self.stats["format"]) if "format" in self.stats else None
+        return formatted if isinstance(formatted, Shown) else text
 
     def json_schema(self) -> dict[str, Any]:
+        if "example" in self.stats:
+            return {"type": ["string", "number"], "description": f"A number, such as {self.stats['example']}"}
         return {"type": ["number", "string"], "description": 'A string keeps its digits as typed, as in "59.90"'}
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         """Finds the median and the distance between the quartiles, which one outlier cannot move."""
         numbers = np.fromiter(map(float, values or ["0"]), np.float64)
         low, median, high = np.percentile(numbers, [25, 50, 75])
-        return {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
+        stats = {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
+        example = next(({"example": str(value)} for value in values[:100] if isinstance(value, Shown)), {})
+        return stats | example | shared_format(values)
 
     def build(self, width: int) -> None:
         inputs = 1 + 2 * len(FREQUENCIES)
         self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
 
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
-        numbers = [int(x) if x.is_integer() and abs(x) < 2**53 else x for x in map(float, values)]
-        return {"min": min(numbers, default=None), "max": max(numbers, default=None)}
+        numbers = np.fromiter(map(float, values), np.float64)
+        ends = {"min": float(numbers.min()), "max": float(numbers.max())}
+        return {key: int(x) if x.is_integer() and abs(x) < 2**53 else x for key, x in ends.items()}
 
     def collate_column(self, values: Sequence[str]) -> Tensor:
         # asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite.

@@ -38,7 +38,7 @@ def evaluate_table(
     parsed.report(table, target, reading.skip_broken)
     prepare(runtime, table, inputs_of(parsed.examples))
     examples = parsed.examples if model.spec.few_inputs else merge_equal(parsed.examples)
-    inputs = metric_inputs(model.columns, examples, model.spec.frame.prompt, model.checker.lexicon)
+    inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     if not names:
         names = default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))

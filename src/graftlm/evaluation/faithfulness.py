@@ -19,10 +19,12 @@ from graftlm.core.registry import Registry
 from graftlm.core.views import mapped
 from graftlm.data.examples import Example
 from graftlm.data.formats.base import named_format
+from graftlm.data.layouts.base import Wanted
+from graftlm.data.shaping import open_table
 from graftlm.data.table import match_column
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_examples
+from graftlm.model.parsing import parse_examples
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def with_classifier(
     path = user_path(classifier) if isinstance(classifier, str | os.PathLike) else None
     if path and not (named_format(path) or path.is_file()):
         return replace(inputs, classifier=str(path if path.is_dir() else classifier))
-    table = open_table(classifier, reading, targets)
+    table = open_table(classifier, reading.for_other_tables(), targets, Wanted(targets[0], trains=False))
     target = next((name for name in targets if match_column(name, table.columns)), targets[0])
     labels = Columns([spec for spec in columns.specs() if spec.name in columns.labels])
     parsed = parse_examples(table, labels, reading, target, strip=False)

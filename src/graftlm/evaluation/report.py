@@ -38,8 +38,8 @@ def default_metrics(kinds: Mapping[str, str | None], few_inputs: bool, reference
         names.append("cider")
     if few_inputs and "label" in present:
         names.append("accuracy")
-    elif present & {"text", "label", "number"}:
-        names += FAITHFULNESS if present & {"label", "number"} else ("unsupported", "unsupported_texts")
+    elif present & {"text", "label", "number", "date"}:
+        names += FAITHFULNESS if present & {"label", "number", "date"} else ("unsupported", "unsupported_texts")
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 

@@ -16,15 +16,16 @@ from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, Origin
 from graftlm.core.messages import GraftError, note, progress
 from graftlm.core.result import Problem, verdict_cells, verdict_json
-from graftlm.data.schema import choose_schema
+from graftlm.data.schema import choose_schema, wanted_columns
+from graftlm.data.shaping import open_table
 from graftlm.data.table import Table, match_column
-from graftlm.data.writers import write_table
+from graftlm.data.writers import try_writing, write_table
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
 from graftlm.experiments.measure import output_text
 from graftlm.inference.rows import check_columns
 from graftlm.inference.table_job import free_names
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import column_specs
 from graftlm.training.facts import named_fields
@@ -35,7 +36,8 @@ GENERATED = r"(_generated)?(_\d+)?"  # `generate --out` adds these to the target
 
 @dataclass(frozen=True)
 class Checked:
-    index: int  # The row's place in its table.
+    index: int  # The row's index in its file.
+    place: str
     row: Inputs
     text: str
     problems: list[Problem]
@@ -55,7 +57,11 @@ def check_table(
     data: Any, spec: Spec | None, settings: TrainSettings, out: Path | None, report: Path | None
 ) -> list[dict[str, Any]]:
     """`settings.target` is the column with the texts."""
-    table = open_table(data, settings, [settings.target or ""])
+    # Any column may support a text, even one that is constant or holds the text.
+    reading = settings.replace(as_is=[*settings.as_is, "columns"])
+    how = spec.recipe if spec else wanted_columns(settings, trains=False)
+    table = open_table(data, reading, [settings.target or ""], how, split="test")
+    file = table.source or table
     output = table.find(settings.target or "")
     columns = _model_columns(table, output, spec, settings) if spec else _table_columns(table, output, settings)
     rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
@@ -64,22 +70,22 @@ def check_table(
     checker = _checker(columns, list(rows.values()), list(texts.values()), spec, settings)
     names = [free_names(table, f"{output}_{part}", 1)[0] for part in ("verdict", "problems")]
     if out:  # A cell that the format cannot hold must show now, not after the slow work.
-        write_table(table, out, {}, trial=True)
+        try_writing(file, out, {})
     checked = []
     with progress("Checking", len(rows)) as advance:
         for index, row in rows.items():
             problems = checker(texts[index], columns.all_to_text(row), columns.without_text(row))
-            checked.append(Checked(index, row, texts[index], problems))
+            checked.append(Checked(table.number(index) - 1, table.where(index), row, texts[index], problems))
             advance()
     if out:
         cells = {item.index: verdict_cells(item.problems) for item in checked}
-        values = [cells.get(index, [None, None]) for index in range(len(table.rows))]
-        write_table(table, out, {name: [pair[part] for pair in values] for part, name in enumerate(names)})
+        values = [cells.get(index, [None, None]) for index in range(file.length)]
+        write_table(file, out, {name: [pair[part] for pair in values] for part, name in enumerate(names)})
         note(f"Wrote {out}, with the verdicts in {names[0]!r} and {names[1]!r}.")
     if report:
         kinds = Counter(kind for item in checked for kind in {problem.kind for problem in item.problems})
         shown = {"items": checked, "kinds": kinds.most_common(), "cells": lambda row: shown_inputs(columns, row)}
-        write_page(report, render("experiments/check.html", output=output, where=table.where, **shown))
+        write_page(report, render("experiments/check.html", output=output, **shown))
     return [item.as_json() for item in checked]
 
 
@@ -116,4 +122,4 @@ def _checker(
     lexicon = spec.lexicon_or_default if spec else style_of(facts, [text for text in texts if text], PUNCTUATED)
     if settings.must_state:
         lexicon = lexicon.replace(must_state=named_fields(settings.must_state, facts, columns.names))
-    return columns.checker(lexicon, spec.frame.prompt if spec else "")
+    return columns.checker(lexicon, spec.background if spec else "")

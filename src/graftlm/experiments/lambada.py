@@ -14,6 +14,8 @@ from graftlm.core.encoded import fill, pad_ids
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, first_line, progress
 from graftlm.core.pretrained import Reference
+from graftlm.data.recipe import PLAIN
+from graftlm.data.shaping import open_table
 from graftlm.data.targets import target_texts
 from graftlm.decoding.scoring import log_softmax, require_numbers
 from graftlm.evaluation.evaluate import perplexity
@@ -24,7 +26,6 @@ from graftlm.lm.incremental import start_decoding
 from graftlm.lm.probe import load_lm
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.graft import lm_dtype
-from graftlm.model.parsing import open_table
 
 REPOSITORY, FILE = "EleutherAI/lambada_openai", "data/lambada_test_en.jsonl"
 GREEDY_TOKENS, BATCH_TOKENS = 6, 4096
@@ -50,7 +51,7 @@ class Passage:
 
 
 def run_lambada(name: str, data: str | None, device_name: str) -> dict[str, Any]:
-    device, table = choose_device(device_name), open_table(data or _fetch(), Reading(), ["text"])
+    device, table = choose_device(device_name), open_table(data or _fetch(), Reading(), ["text"], PLAIN, split="test")
     cells = target_texts(table, table.find("text"), strip=False)
     if not (texts := [(text, table.where(index)) for index, cell in enumerate(cells) for text in cell]):
         raise GraftError(f"{table.name} has no passage in its column 'text'. Give LAMBADA's test file.")

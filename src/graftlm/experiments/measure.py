@@ -8,12 +8,13 @@ from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.examples import Example, has_few_inputs
-from graftlm.data.schema import choose_schema
+from graftlm.data.schema import choose_schema, wanted_columns
+from graftlm.data.shaping import open_table
 from graftlm.data.table import Table
 from graftlm.evaluation.faithfulness import metric_inputs, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_examples
+from graftlm.model.parsing import parse_examples
 from graftlm.training.dataset import column_specs
 
 MANY_ROWS = 20  # With this many rows for each distinct input, the inputs are labels and the rows are examples.
@@ -23,7 +24,10 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     """Scores the column `output` by the metrics `names`. Only the columns in `settings.input` count as inputs."""
     if name := next((name for name in names if name in OF_LIKELIHOOD), None):
         raise GraftError(f"The metric {name} needs a model. Drop it, or use `graftlm evaluate`.")
-    table = open_table(data, settings, [settings.target or "", output])
+    wanted = wanted_columns(settings, trains=False)
+    table = open_table(
+        data, settings, [wanted.target, output], replace(wanted, others=[*wanted.others, output]), split="test"
+    )
     target, output = table.find(settings.target or ""), table.find(output)
     if target == output:
         raise GraftError(f"{target!r} is both the references and the outputs. Name two columns.")
@@ -64,7 +68,7 @@ def _row_by_row(examples: Sequence[Example], texts: Sequence[str], listed: bool,
             advice = "If rows with one input are references of one output, name it with --input."
             note(f"Each row is scored on its own. {advice}")
         return True
-    if not has_few_inputs(examples):
+    if not has_few_inputs(len(examples), len(inputs)):
         return False
     # A handful of inputs, each with one output and a few rows, may be a few labels or a small table with references.
     if listed or len(pairs) > len(inputs) or len(examples) >= MANY_ROWS * len(inputs):

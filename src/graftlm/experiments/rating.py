@@ -24,13 +24,15 @@ from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, Origin, fingerprint
 from graftlm.core.listening import listen
 from graftlm.core.messages import GraftError, note, warn
-from graftlm.data.schema import choose_schema
+from graftlm.data.recipe import PLAIN
+from graftlm.data.schema import choose_schema, wanted_columns
+from graftlm.data.shaping import open_table
 from graftlm.data.targets import target_texts
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.pages.render import render, shown_inputs
 from graftlm.evaluation.report import Report
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.training.dataset import column_specs
 
 RATINGS_VERSION, MAX_FORM_BYTES, MAX_NAME_LENGTH = 1, 4096, 60
@@ -52,7 +54,10 @@ class Item:
 
 def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tuple[list[Item], Columns]:
     """Returns the texts to rate, and the columns to show beside them. If a cell has several texts, the first counts."""
-    table = open_table(data, settings, outputs)
+    # Stored ratings know an item by its cells, so those are read as they are. Only named fields are reached for.
+    reading = settings.replace(as_is=[*settings.as_is, *(name for name in PLAIN.as_is if name != "nested")])
+    wanted = wanted_columns(settings.replace(target=outputs[0], ignore=list(outputs[1:])), trains=False)
+    table = open_table(data, reading, outputs, wanted, split="test")
     systems = list(dict.fromkeys(map(table.find, outputs)))
     named = settings.replace(target=systems[0], ignore=systems[1:])
     columns = Columns(column_specs(table, choose_schema(table, named), named) if settings.input else [])

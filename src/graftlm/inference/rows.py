@@ -6,16 +6,17 @@ from operator import itemgetter
 from typing import Any
 
 from graftlm.config.settings import Reading
-from graftlm.core.cells import Inputs, Origin, fingerprint
+from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty
 from graftlm.core.messages import GraftError, nearest, note, warn
 from graftlm.core.views import mapped
 from graftlm.data.formats.objects import is_instance
 from graftlm.data.readers import read_row
+from graftlm.data.shaping import open_table, shape_row
 from graftlm.data.table import Table, fold, match_column
 from graftlm.inference.backend import Runtime
 from graftlm.model.columns import Columns, column_values
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import Broken, collect, open_table, parse_rows, report_broken
+from graftlm.model.parsing import Broken, collect, parse_rows, report_broken
 
 
 def is_row(data: Any) -> bool:
@@ -26,21 +27,42 @@ def is_row(data: Any) -> bool:
 
 def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
     """Opens one row, or a table of any size. It must have the model's inputs, and should have the columns `expect`."""
-    table = read_row(data) if is_row(data) else open_table(data, reading, [*model.columns.names, *expect], whole=False)
+    if is_row(data):
+        table = shape_row(read_row(data), reading, model.spec.recipe)
+    else:
+        table = open_table(data, reading, [*model.columns.names, *expect], model.spec.recipe, whole=False, split="test")
     check_columns(table, model.columns, [*model.spec.other_columns, *expect])
+    for warning in changed_constants(table, model.spec.constants):
+        warn(warning)
     return table
+
+
+def changed_constants(table: Table, constants: Mapping[str, str]) -> Iterator[str]:
+    """The model has learned the value of a constant column by heart, and writes it whatever the row says."""
+    for name, value in constants.items():
+        cells = table.cells(found := match_column(name, table.columns) or "")
+        changed = (
+            at for at, cell in enumerate(cells) if not is_empty(cell) and str(cell).strip().lower() != value.lower()
+        )
+        if (index := next(changed, None)) is not None:
+            yield (
+                f"{table.where(index, found)}: the model does not read this column, which was {value!r} in every "
+                "training row, so the text may say that instead. Train on rows with other values too."
+            )
 
 
 def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
     """New rows may lack only the columns that training rows sometimes left empty."""
     missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
-    strangers = [name for name in table.columns if fold(name) not in map(fold, (*columns.names, *known))]
+    expected = set(map(fold, (*columns.names, *known)))
+    strangers = [name for name in table.columns if fold(name) not in expected and name not in table.set_aside]
     for spec in missing:
         if not spec.optional or (strangers and len(missing) == len(columns.names)):
             raise GraftError(
                 f"{table.name} has no column {spec.name!r}"
                 + (f", but has {typo!r}" if (typo := nearest(spec.name, strangers)) else "")
-                + f". The model's inputs are: {', '.join(columns.names)}. To leave one out, give it an empty value."
+                + f". The model's inputs are: {', '.join(columns.names)}. "
+                + (table.no_header or "To leave one out, give it an empty value.")
             )
     if strangers:
         message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."

@@ -14,13 +14,16 @@ from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result, verdict_cells
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
+from graftlm.data.shaping import as_in_file
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
-from graftlm.data.writers import write_table
+from graftlm.data.writers import try_writing, write_table
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.inference.journal import Journal
 from graftlm.inference.rows import read_rows
+
+USUAL_TEXT_BYTES = 200
 
 
 def generate_table(
@@ -33,14 +36,17 @@ def generate_table(
     resume: bool,
 ) -> Iterator[Result]:
     """Yields the results in order. Every row is checked first, and the last batch comes once `out` is written."""
-    distributed = runtime.distributed
+    distributed, file, is_plain_text = runtime.distributed, table.source or table, runtime.model.spec.strip_html
     indices, rows = _select_rows(runtime, table, reading, only_missing, skip_blank=bool(out))
     names = _text_columns(table, runtime.model.spec.target, decoding.n, only_missing)
     added = ("unsupported", "verdict", "problems") if decoding.check else ()
     checks = [free_names(table, f"{names[0]}_{part}", 1)[0] for part in added]
-    if out:  # A cell that the format cannot hold must show now, not after the slow work.
-        trial = {names[0]: _spread(View(len(rows), lambda _: "x"), indices, table.length)}
-        distributed.on_main_process(lambda: write_table(table, out, trial, trial=True))
+    if out:  # A cell that the format cannot hold, or a full disk, must show now and not after the slow work.
+        trial = as_in_file(
+            table, {names[0]: _spread(View(len(rows), lambda _: "x"), indices, file.length)}, is_plain_text
+        )
+        text_bytes = len(rows) * decoding.n * min(2 * decoding.max_new_tokens, USUAL_TEXT_BYTES)
+        distributed.on_main_process(lambda: try_writing(file, out, trial, text_bytes))
     journal = Journal(out, runtime, resume, indices) if out else None
     finished = journal.report_finished(_batches(indices, rows), decoding) if journal else 0
 
@@ -55,10 +61,10 @@ def generate_table(
                 new_cells.extend(_cells(result, names, checks) for result in results)
     if out and journal:
         values = {name: mapped(new_cells, methodcaller("get", name)) for name in names + checks}
-        columns = {name: _spread(cells, indices, table.length) for name, cells in values.items()}
-        distributed.on_main_process(lambda: write_table(table, out, columns))
+        columns = {name: _spread(cells, indices, file.length) for name, cells in values.items()}
+        distributed.on_main_process(lambda: write_table(file, out, as_in_file(table, columns, is_plain_text)))
         journal.remove()
-        note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(rows)} of {table.length} rows.")
+        note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(rows)} of {file.length} rows.")
     yield from results
 
 

@@ -67,6 +67,7 @@ class Tokenizer:
 
 
 QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
+LONG_TEXT = 50_000  # In characters. Of a longer text, only as much is tokenized as may be kept.
 
 
 class Frame(Settings):
@@ -122,6 +123,25 @@ class Template:
         _, ids, cut = self._fit(fields, limit)
         return ids, cut
 
+    def source_length(self, fields: Mapping[str, str]) -> int:
+        """Returns the tokens of the row's lines before any cut. Those of a long text are estimated from its start."""
+        beyond = sum(self._tokens_beyond_start(text) for text in fields.values())
+        return len(self.source({name: text[:LONG_TEXT] for name, text in fields.items()})[0]) - self.overhead + beyond
+
+    def target_length(self, text: str) -> int:
+        return len(self.target(text[:LONG_TEXT])) + self._tokens_beyond_start(text)
+
+    def _tokens_beyond_start(self, text: str) -> int:
+        beyond = len(text) - LONG_TEXT
+        return len(self.tokenizer.encode(text[:LONG_TEXT])) * beyond // LONG_TEXT if beyond > 0 else 0
+
+    def _start_of(self, text: str, limit: int | None) -> str:
+        """Returns the text, or a start of it that is so far over `limit` tokens that the same ones are kept."""
+        size = LONG_TEXT
+        while limit is not None and size < len(text) and len(self.tokenizer.encode(text[:size])) < 2 * limit + 100:
+            size *= 2
+        return text if limit is None else text[:size]
+
     def line_spans(self, fields: Mapping[str, str], limit: int | None = None) -> dict[str, list[range]]:
         """Returns where each line of each cell lies among the ids of `source`, as ranges of negative indices."""
         kept, ids, _ = self._fit(fields, limit)
@@ -150,7 +170,7 @@ class Template:
         return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
 
     def _fit(self, fields: Mapping[str, str], limit: int | None) -> tuple[dict[str, str], list[int], bool]:
-        whole = kept = {name: f"{name}: {text}" for name, text in fields.items()}
+        whole = kept = {name: f"{name}: {self._start_of(text, limit)}" for name, text in fields.items()}
         ids = self._join(list(whole.values()))
         if limit is None or len(ids) - self.overhead <= limit:
             return whole, ids, False
@@ -166,8 +186,9 @@ class Template:
             ids = self._join(list(kept.values()))
         return kept, ids, True
 
-    def target(self, text: str) -> list[int]:
-        """Returns the tokens that follow the cue, without the end token."""
+    def target(self, text: str, limit: int | None = None) -> list[int]:
+        """Returns the tokens that follow the cue, without the end token. Some beyond `limit` may be missing."""
+        text = self._start_of(text, limit)
         # Each tokenizer treats a text's first word in its own way, so the text is tokenized after the cue.
         text = text if self.frame.chat else f" {text}"
         joined, start = self.tokenizer.encode(self._anchor + text), len(self._anchor_ids)

@@ -104,7 +104,7 @@ class Graft(nn.Module):
 
     @cached_property
     def checker(self) -> Checker:
-        return self.columns.checker(self.spec.lexicon_or_default, self.spec.frame.prompt)
+        return self.columns.checker(self.spec.lexicon_or_default, self.spec.background)
 
     def reader(self, row: Inputs) -> Reader:
         return Reader(self.checker.lexicon, RowFacts.of(self.columns.all_to_text(row)))

@@ -1,6 +1,8 @@
 """From a table's cells to checked values, and from a table with targets to examples."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,11 +11,11 @@ from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, 
 from graftlm.core.messages import GraftError, first_line, note, progress, warn
 from graftlm.core.views import DiskList
 from graftlm.data.examples import Example
-from graftlm.data.numbers import Ambiguous, canonical_numbers
-from graftlm.data.readers import read_table
+from graftlm.data.media.finder import located_cells
+from graftlm.data.numbers import Ambiguous, canonical_numbers, without_gaps
 from graftlm.data.table import Table, match_column
-from graftlm.data.targets import target_texts
-from graftlm.encoders.base import Encoder
+from graftlm.data.targets import target_texts, without_entities
+from graftlm.encoders.base import Encoder, ScalarEncoder
 from graftlm.model.columns import Columns
 from graftlm.model.spec import ColumnSpec
 
@@ -27,14 +29,6 @@ class Broken:
     row: int  # It counts from 1, as messages do.
     column: str
     message: str  # It starts with the cell's place.
-
-
-def open_table(data: Any, reading: Reading, expect: Sequence[str], whole: bool = True) -> Table:
-    """Reads a table and shows its notes. With `whole=False`, a large one is not held in memory."""
-    table = read_table(data, reading, expect, whole)
-    for message in table.notes:
-        note(message)
-    return table
 
 
 def collect(table: Table, parse: Callable[[Table], Iterable[T]]) -> Sequence[T]:
@@ -53,53 +47,72 @@ def parse_rows(
     table: Table, columns: Columns, origin: Origin, indices: Sequence[int]
 ) -> tuple[dict[int, Inputs], list[Broken]]:
     """Returns the sound rows among `indices`, by their index in the table, and the broken cells of the others."""
-    sources = [
-        (spec.name, found, encoder, _cells(table, found, spec, encoder))
-        for spec, encoder in columns
-        if (found := match_column(spec.name, table.columns)) is not None
-    ]
-    rows, broken = dict[int, Inputs](), list[Broken]()
-    with progress("Checking rows", len(indices)) as advance:
-        for index in indices:
-            row, faults = {}, {}
-            for name, found, encoder, cells in sources:
+    present = [(spec, found, encoder) for spec, encoder in columns if (found := match_column(spec.name, table.columns))]
+    rows: dict[int, dict[str, Any]] = {index: {} for index in indices}
+    faults = defaultdict[int, dict[str, str]](dict)
+    for spec, found, encoder in present:
+        cells, name, is_text = _cells(table, found, spec, encoder, indices), spec.name, encoder.has_text_form
+        # Labels and numbers repeat, and their encoders give equal values for equal text.
+        known: dict[str, Any] | None = {} if isinstance(encoder, ScalarEncoder) else None
+        with progress("Checking rows", len(indices)) if not is_text else nullcontext() as advance:
+            for (index, row), cell in zip(rows.items(), cells, strict=True):
                 try:
-                    if isinstance(cells[index], Ambiguous):
-                        raise cells[index]
-                    if not is_empty(cells[index]):
-                        _check_size(cells[index], encoder, origin.limits)
-                        row[name] = encoder.parse(cells[index], origin)
+                    if type(cell) is not str:
+                        if isinstance(cell, Ambiguous):
+                            raise cell
+                        if not is_empty(cell):
+                            row[name] = encoder.parse(
+                                _of_checked_size(cell, origin.limits) if is_text else cell, origin
+                            )
+                    elif known and cell in known:
+                        row[name] = known[cell]
+                    elif cell and not cell.isspace():
+                        row[name] = encoder.parse(
+                            check_length(cell, origin.limits.characters) if is_text else cell, origin
+                        )
+                        if known is not None:
+                            known[cell] = row[name]
                 except ValueError as error:
-                    faults[found] = str(error).rstrip(".")
+                    faults[index][found] = str(error).rstrip(".")
                 except Exception as error:  # A fault in a user's encoder keeps its traceback.
                     if origin.base is not None or not isinstance(error, TypeError | AttributeError | LookupError):
                         error.add_note(f"While parsing {table.where(index, found)}.")
                         raise
                     # A request's cell may be of a type that the encoder never met in a table.
-                    faults[found] = f"its encoder cannot take it ({first_line(error)})"
-            for column, fault in faults.items():
-                broken.append(Broken(table.number(index), column, f"{table.where(index, column)}: {fault}."))
-            if not faults:
-                rows[index] = row
-            advance()
-    return rows, broken
+                    faults[index][found] = f"its encoder cannot take it ({first_line(error)})"
+                if advance:
+                    advance()
+    broken = [
+        Broken(table.number(index), column, f"{table.where(index, column)}: {fault}.")
+        for index in sorted(faults)
+        for column, fault in faults[index].items()
+    ]
+    return {index: row for index, row in rows.items() if index not in faults}, broken
 
 
-def _check_size(cell: Any, encoder: Encoder, limits: Limits) -> None:
+def _of_checked_size(cell: Any, limits: Limits) -> Any:
     """Checks a cell that becomes text. Files and arrays are measured where they are decoded."""
-    if not encoder.has_text_form:
-        return
     if too_deep(cell):
         raise ValueError(f"its lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
     check_length(cell if isinstance(cell, str) else to_text(cell), limits.characters)
+    return cell
 
 
-def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder) -> list[Any]:
+def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder, indices: Sequence[int]) -> list[Any]:
+    """Returns the cells at `indices` as the encoder is given them."""
+    if not encoder.has_text_form:
+        cells = located_cells(table, column, indices, is_media=encoder.values_are == "media")
+        # A CSV file holds an empty list of files or numbers as "[]".
+        return [None if isinstance(cell, str) and cell.strip() == "[]" else cell for cell in cells]
     if encoder.values_are == "number":
-        return canonical_numbers(table, column, spec.decimal_mark)
-    cells = table.cells(column)
-    # A CSV file holds an empty list of files or numbers as "[]".
-    return cells if encoder.has_text_form else [None if isinstance(c, str) and c.strip() == "[]" else c for c in cells]
+        cells = canonical_numbers(table, column, spec.decimal_mark)
+    elif encoder.values_are == "date":
+        cells = without_gaps(table, column, table.cells(column))
+    else:
+        cells = table.cells(column)
+    if encoder.values_are in ("text", "label") and table.recognises("entities"):
+        cells = without_entities(table, column, cells)
+    return [cells[index] for index in indices]
 
 
 def report_broken(broken: Sequence[Broken], skip: bool, has_other_rows: bool = True) -> None:
@@ -144,13 +157,19 @@ def _group_of(cell: Any) -> str | None:
 
 
 def parse_examples(
-    table: Table, columns: Columns, reading: Reading, target: str, strip: bool, group: str | None = None
+    table: Table,
+    columns: Columns,
+    reading: Reading,
+    target: str,
+    strip: bool,
+    group: str | None = None,
+    take: Callable[[list[Example]], Iterable[Example]] = iter,
 ) -> ParsedExamples:
-    """Takes a table of any size. The examples of a large one go to the disk."""
+    """Takes a table of any size. `take` is given each chunk's examples, and returns those to keep."""
     target, group = table.find(target), group and match_column(group, table.columns)
     parsed = ParsedExamples()
 
-    def parse(chunk: Table) -> Iterator[Example]:
+    def parse(chunk: Table) -> Iterable[Example]:
         references = target_texts(chunk, target, strip)
         usable = [index for index, texts in enumerate(references) if texts]
         blank = [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
@@ -159,10 +178,11 @@ def parse_examples(
         parsed.rows += len(usable) + len(blank)
         parsed.blank += len(blank)
         parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")
-        for index, row in rows.items():
-            yield Example(row, references[index], chunk.where(index), group and _group_of(chunk.rows[index].get(group)))
+        places = chunk.places()
+        groups = list(map(_group_of, chunk.cells(group))) if group else [None] * len(places)
+        return take([Example(row, references[index], places[index], groups[index]) for index, row in rows.items()])
 
     parsed.examples = collect(table, parse)
-    if parsed.rows < table.length and (table.is_large or not table.numbers):  # A sample's count would mislead.
+    if parsed.rows < table.length and (table.is_large or not table.totals):  # A sample's count would mislead.
         table.note_once(f"{table.name}: skipped {table.length - parsed.rows} blank row(s).")
     return parsed

@@ -59,7 +59,7 @@ class Preprocessor:
         row = self.tokenize_row(example.inputs)
         room, targets, cut = self.room(row), [], 0
         for text in example.references:
-            tokens = self.template.target(text)
+            tokens = self.template.target(text, self.max_target_tokens)
             if not tokens:
                 raise GraftError(
                     f"{example.place}: the LM's tokenizer makes no tokens of the target {text[:40]!r}, "

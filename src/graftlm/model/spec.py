@@ -6,6 +6,7 @@ from typing import Any, Literal
 from graftlm.checking.lexicon import Lexicon
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
+from graftlm.data.recipe import PLAIN, Recipe
 from graftlm.lm.tokenizer import Frame
 
 
@@ -39,6 +40,15 @@ class Spec(Settings):
     prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.
     decoding: Decoding
     lexicon: Lexicon | None = None  # Folders before format 4 have none.
+    recipe: Recipe = PLAIN
+    constants: dict[str, str] = {}  # The value of each column that was left out as constant, but that the texts quote.
+
+    @property
+    def background(self) -> str:
+        """What holds for every row, and so supports any text."""
+        return "\n".join(
+            filter(None, [self.frame.prompt, *(f"{name}: {cell}" for name, cell in self.constants.items())])
+        )
 
     @cached_property
     def lexicon_or_default(self) -> Lexicon:

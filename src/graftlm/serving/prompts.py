@@ -5,6 +5,8 @@ from typing import Any
 
 from graftlm.config.settings import Serving
 from graftlm.core.messages import GraftError
+from graftlm.data.layouts.chat import Chat
+from graftlm.data.shaping import layouts_of
 from graftlm.data.table import fold, match_column
 from graftlm.serving.models import ServedModel
 from graftlm.serving.validation import match_inputs, read_json
@@ -19,7 +21,16 @@ class ParsedPrompt:
     def __init__(self, served: ServedModel, prompt: Any, inputs: dict[str, Any], settings: Serving) -> None:
         self.served, self.cells, self.warnings = served, match_inputs(served, inputs), list[str]()
         self.columns, self.settings = list(served.schemas), settings
-        self._add_text(prompt) if isinstance(prompt, str) else self._add_messages(prompt)
+        if not isinstance(prompt, str) and prompt[-1].get("role") != "user":
+            raise GraftError('The last message must have the role "user".')
+        chat = layouts_of(served.model.spec.recipe).get("chat")
+        if isinstance(chat, Chat) and chat.asked_in and chat.asked_in not in self.cells and prompt:
+            # The model was trained on conversations, so it is given this one as it was given those.
+            self.cells[chat.asked_in] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        elif isinstance(prompt, str):
+            self._add_text(prompt)
+        else:
+            self._add_messages(prompt)
 
     def _add_text(self, text: str) -> None:
         """A text that names no inputs goes to the only free column that takes text."""
@@ -34,8 +45,6 @@ class ParsedPrompt:
                 self.warnings.append("The text was not read: the model has no input left to take it.")
 
     def _add_messages(self, messages: list[dict[str, Any]]) -> None:
-        if messages[-1].get("role") != "user":
-            raise GraftError('The last message must have the role "user".')
         instructions = [_text(message) for message in messages if message.get("role") in SYSTEM_ROLES]
         turns = [_text(message) for message in messages if message.get("role") not in SYSTEM_ROLES]
         self._add_files([part for part in _parts(messages[-1]) if part.get("type") != "text"])
@@ -54,7 +63,7 @@ class ParsedPrompt:
     def _add_named(self, text: str) -> bool:
         """Adds the inputs that the text names, and returns whether it names any."""
         cells = self._named_cells(text)
-        if twice := next((name for name in cells if name in self.cells), None):
+        if twice := next((name for name in cells if name in self.cells and name in self.columns), None):
             raise GraftError(f"The input {twice!r} is given twice. Give it once.")
         self.cells |= cells
         return bool(cells)
@@ -68,7 +77,8 @@ class ParsedPrompt:
                 message = f"A text has {len(text):,} characters, and the limit is {most:,}. Shorten it."
                 raise GraftError(message) from None
             return self._parse_lines(text)
-        return match_inputs(self.served, cells) if any(match_column(name, self.columns) for name in cells) else {}
+        known = [*self.columns, *self.served.model.spec.recipe.sources]
+        return match_inputs(self.served, cells) if any(match_column(name, known) for name in cells) else {}
 
     def _parse_lines(self, text: str) -> dict[str, str]:
         """A line that does not start with the name of another column continues the line before it."""
@@ -86,7 +96,8 @@ class ParsedPrompt:
                     stray = f"The line {line[:40]!r} names no input, so it is part of {last!r}."
             else:
                 return {}
-        cells = {name: "\n".join(cell).strip() for name, cell in lines.items() if name in self.columns}
+        wanted = [*self.columns, *self.served.model.spec.recipe.sources]
+        cells = {name: "\n".join(cell).strip() for name, cell in lines.items() if name in wanted}
         self.warnings += [stray] if stray and cells else []
         return cells
 

@@ -4,18 +4,20 @@ import base64
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from graftlm.config.settings import Decoding, Serving
-from graftlm.core.cells import MAX_DEPTH, Limits, Origin, is_empty, to_text, too_deep
+from graftlm.config.settings import Decoding, Reading, Serving
+from graftlm.core.cells import MAX_DEPTH, Limits, Origin, Span, is_empty, to_text, too_deep
 from graftlm.core.messages import GraftError, choices, first_line, quiet, shorten
 from graftlm.data.media.files import decode_uri, is_data_uri
+from graftlm.data.shaping import shape_row
 from graftlm.data.table import Table, match_column
-from graftlm.inference.rows import check_columns
+from graftlm.inference.rows import changed_constants, check_columns
 from graftlm.model.parsing import parse_rows
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.models import ServedModel
@@ -77,14 +79,22 @@ class _RequestTable(Table):
     def where(self, index: int, column: str | None = None) -> str:
         return f"The input {column!r}"
 
+    def error(self, number: int, line: int, column: str, fault: Any) -> GraftError:
+        return GraftError(f"{self.where(0, column)}: {fault}.")
+
 
 def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[TokenizedRow, int | None, list[str]]:
     """Returns the parsed row, its number of vectors if every encoder states it, and warnings for the client."""
     if not isinstance(cells, Mapping):
         raise GraftError(f'Give "inputs" as an object, with the keys: {", ".join(served.schemas)}.')
     model, cells = served.model, match_inputs(served, cells)
+    table = shape_row(_RequestTable("The request", list(cells), [cells]), Reading(), model.spec.recipe)
+    if len(table.rows) > 1:
+        raise GraftError(f"The inputs hold {len(table.rows)} examples. Send one in each request.")
+    warnings = list(changed_constants(table, model.spec.constants))
+    cells = {name: (table.rows or [{}])[0].get(name) for name in table.columns if name in served.schemas}
     cells = {name: _files(cell, name) if served.media_type(name) else cell for name, cell in cells.items()}
-    table = _RequestTable("The request", list(cells), [cells])
+    table = _RequestTable("The request", list(cells), [cells], recipe=table.recipe)  # It looks for no files.
     limits = Limits(settings.max_characters, settings.max_numbers, settings.max_pixels, settings.max_seconds)
     with quiet():
         check_columns(table, model.columns, ())
@@ -96,7 +106,7 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
     counts = [encoder.expected_vector_count(cell) for _, encoder, cell in filled if encoder.projects]
     vectors = check_vector_count(round(sum(filter(None, counts))), settings)
     unusual = {name: encoder.warning_for_new_values(cell) for name, encoder, cell in filled}
-    warnings = [f"The input {name!r}: {warning}" for name, warning in unusual.items() if warning]
+    warnings += [f"The input {name!r}: {warning}" for name, warning in unusual.items() if warning]
     tokenized = model.preprocessor.tokenize_row(row)
     warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * tokenized.cut
     warnings += ["There are no inputs, so nothing guides the text."] * (not row)
@@ -110,20 +120,21 @@ def check_vector_count(count: int, settings: Serving) -> int:
 
 
 def match_inputs(served: ServedModel, cells: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the cells under the model's column names. The training table's other columns are allowed, and ignored."""
-    named, columns = {}, list(served.schemas)
+    """Returns the cells under the model's column names. The training table's other columns are allowed too."""
+    named, columns, others = {}, list(served.schemas), served.model.spec.other_columns
     for name, cell in cells.items():
         if (column := match_column(name, columns)) in named:
             raise GraftError(f"The input {column!r} is given twice. Give it once.")
-        if column is not None:
-            named[column] = cell
-        elif match_column(name, served.model.spec.other_columns) is None:
+        if (column := column or match_column(name, others)) is None:
             raise GraftError(f"The model {served.name!r} has no input {name[:200]!r}. {choices(name, columns)}")
+        named[column] = cell
     return named
 
 
 def _files(cell: Any, column: str) -> Any:
     """Decodes a cell's files to bytes, so that no encoder takes a request's text for a path."""
+    if isinstance(cell, Span):
+        return replace(cell, recording=_files(cell.recording, column))
     if isinstance(cell, list):
         return [_file(item, column) for item in cell if not is_empty(item)]
     return None if is_empty(cell) else _file(cell, column)

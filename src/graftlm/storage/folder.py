@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from graftlm.core.messages import GraftError, first_line
 from graftlm.core.paths import user_path
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"
@@ -170,11 +170,11 @@ def find_model(name: str | os.PathLike[str]) -> Path:
         ) from error
 
 
-def input_names(folder: Path) -> list[str]:
-    """Returns a model's input columns, without reading its weights."""
+def column_names(folder: Path) -> tuple[list[str], list[str]]:
+    """Returns a model's input columns and its training table's others, without reading its weights."""
     manifest = read_manifest(folder)
     with _reading(folder / MANIFEST):
-        return [column["name"] for column in manifest["model"]["columns"]]
+        return [column["name"] for column in manifest["model"]["columns"]], list(manifest["model"]["other_columns"])
 
 
 def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, Any], Path]:

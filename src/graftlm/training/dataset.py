@@ -5,18 +5,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Digest
 from graftlm.core.messages import GraftError, choices, warn
-from graftlm.data.examples import Example, has_few_inputs, inputs_of, overlap, rows_digest, split
+from graftlm.core.views import picked
+from graftlm.data.duplicates import Marks
+from graftlm.data.examples import Example, has_few_inputs, inputs_of, rows_digest
 from graftlm.data.numbers import decimal_mark
-from graftlm.data.schema import Schema, choose_schema, named_columns
+from graftlm.data.recipe import Recipe
+from graftlm.data.schema import Schema, choose_schema, named_columns, wanted_columns
+from graftlm.data.shaping import open_table
+from graftlm.data.split import Split, overlap, split
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import has_html
 from graftlm.encoders.base import encoders
 from graftlm.inference.rows import check_columns
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import ParsedExamples, open_table, parse_examples
+from graftlm.model.parsing import ParsedExamples, parse_examples
 from graftlm.model.spec import ColumnSpec
 from graftlm.storage.folder import find_model
 from graftlm.storage.models import SavedModel
@@ -32,6 +39,28 @@ class Dataset:
     train: Sequence[Example]  # This is a list, unless the table is large.
     valid: list[Example]
     base: SavedModel | None  # The model that --from names.
+    marks: Marks  # They are of every example, and so is the split.
+    split: Split
+    valid_table: Table | None = None  # It is None if the validation rows are held out of `table`.
+
+    @property
+    def recipe(self) -> Recipe:
+        recipe = self.table.recipe or Recipe()
+        found = {
+            name: folder for name, folder in self.table.media.folders(self.table).items() if name in self.columns.names
+        }
+        return recipe.replace(media=recipe.media | found)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What the user should know of the split."""
+        if self.split.too_alike:
+            return ["So many rows share a text that some of those are on both sides of the split."]
+        alike = (
+            f"{self.split.alike} row(s) share a text with another or nearly repeat it, and stay on its side of the "
+            "split. --as-is duplicates turns that off."
+        )
+        return [alike] * bool(self.split.alike)
 
     @property
     def other_columns(self) -> list[str]:
@@ -54,29 +83,44 @@ def read_dataset(
     lenient: bool = False,
     overlap_known: bool = False,
     whole: bool = False,
+    survey: Any = None,
 ) -> Dataset:
     """Blank and broken rows of `data` are left in `parsed`, for the caller to report.
 
     With `lenient`, broken rows of `valid` give a warning instead of an error. With `whole`, even a large table is
-    held in memory.
+    held in memory. A `survey` is given every example, and only those that it keeps stay.
     """
     base = SavedModel.open(find_model(settings.from_)) if settings.from_ else None
-    table = open_table(data, settings, named_columns(settings), whole)
+    how = base.spec.recipe if base else wanted_columns(settings)
+    table = open_table(data, settings, named_columns(settings), how, whole)
     schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
-    columns = base.columns() if base else Columns(column_specs(table, schema, settings))
+    columns, marks = base.columns() if base else Columns(column_specs(table, schema, settings)), Marks()
 
-    def parse(source: Table) -> ParsedExamples:
-        return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group)
+    def parse(source: Table, take: Any = iter) -> ParsedExamples:
+        return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group, take)
+
+    def take(examples: list[Example]) -> list[Example]:
+        marks.add(examples)
+        return survey.add(examples) or [] if survey else examples
 
     if not base and any(encoder.checks_after_fit for _, encoder in columns):
         columns.fit(inputs_of(parse(table.sample()).examples))
-    parsed = parse(table)
-    few_inputs = has_few_inputs(parsed.examples)
-    train, held = split(parsed.examples, settings.valid_share if valid is None else 0, few_inputs, settings.seed)
+    parsed = parse(table, take)
+    indices: Any = np.arange(marks.count)
+    if survey:
+        indices, parsed.examples = np.array(list(kept := survey.kept()), int), list(kept.values())
+    reading = settings.for_other_tables()
+    if valid is None and "validation" in table.splits and settings.valid_share and not settings.split:
+        valid, reading = data, settings
+    few_inputs, share = has_few_inputs(marks.count, marks.distinct_inputs), settings.valid_share * (valid is None)
+    parts = split(marks, share, few_inputs, settings.seed, by_text=table.recognises("duplicates"))
+    held = parts.held[indices]
+    train = picked(parsed.examples, np.flatnonzero(~held)) if held.any() else parsed.examples
     columns.fit(inputs_of(train), further=bool(base))
-    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, held, base)
+    own = list(picked(parsed.examples, np.flatnonzero(held)))
+    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, own, base, marks, parts)
     if valid is not None:
-        other = open_table(valid, settings, [schema.target])
+        other = dataset.valid_table = open_table(valid, reading, [schema.target], dataset.recipe, split="validation")
         check_columns(other, columns, dataset.other_columns)
         given = parse(other)
         given.report(other, schema.target, settings.skip_broken or lenient)
@@ -84,7 +128,7 @@ def read_dataset(
         if not overlap_known and (shared := overlap(train, given.examples, few_inputs)):
             warn(
                 f"{len(shared)} of {len(given.examples)} validation rows overlap with the training rows, in their "
-                f"inputs or group; the first is {shared[0].place}. Validation scores will be too good."
+                f"inputs, text or group; the first is {shared[0].place}. Validation scores will be too good."
             )
     return dataset
 
@@ -97,7 +141,7 @@ def _inherit_schema(base: SavedModel, table: Table, settings: TrainSettings) -> 
         raise GraftError(f"{taken!r} is an input of the model in --from, so it cannot be the target or ignored.")
     check_columns(table, base.columns(), [*base.spec.other_columns, *ignored, target, group or target])
     inputs = {spec.name: (spec.kind, "as in the model") for spec in base.spec.columns}
-    return Schema(target, group or None, inputs, {})
+    return Schema(target, group or None, inputs, {}, constants=base.spec.constants)
 
 
 def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:
@@ -113,6 +157,9 @@ def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[
     for name, (kind, _) in schema.inputs.items():
         options = settings.kinds.get(kind, {}) | by_column.get(name, {})
         options |= _as_text(name, kind) if settings.as_text else {}
+        if kind == "image" and table.recipe and "shop" in table.recipe.layouts:  # A product may have many pictures.
+            most = max((len(cell) for cell in table.cells(name) if isinstance(cell, list)), default=0)
+            options = ({"max_images": 2 * most} if most > encoders[kind].Options().max_images else {}) | options  # type: ignore[attr-defined]
         mark = decimal_mark(table.cells(name)) if encoders[kind].values_are == "number" else None
         specs.append(ColumnSpec(name=name, kind=kind, options=options, decimal_mark=mark))
     return specs

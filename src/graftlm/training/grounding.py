@@ -57,7 +57,7 @@ def support_of(plan: Plan, example: Example) -> Support:
 
 
 def why_not_grounded(plan: Plan) -> str | None:
-    settings, texts = plan.settings, len(plan.train.target_lengths)
+    settings, texts = plan.settings, plan.samples or len(plan.train.target_lengths)
     if settings.ground is False or not plan.method_spec.trains or not (settings.ground or settings.for_facts):
         return "that is turned off"
     if not settings.ground and not plan.states_facts:

@@ -50,14 +50,15 @@ class Plan:
     distributed: DistributedContext  # The processes that share the run.
     states_facts: bool  # Whether the texts are of a kind that states its columns, and the run is to see to that.
     grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
+    samples: int = 0  # The number of training texts, if `train` holds only some of them.
 
     @cached_property
     def checker(self) -> Checker:
-        return self.dataset.columns.checker(self.spec.lexicon_or_default, self.spec.frame.prompt)
+        return self.dataset.columns.checker(self.spec.lexicon_or_default, self.spec.background)
 
     @cached_property
     def schedule(self) -> Schedule:
-        dataset, samples = self.dataset, len(self.train.target_lengths)
+        dataset, samples = self.dataset, self.samples or len(self.train.target_lengths)
         # A trained model has already learned to copy.
         copies = not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns)
         width = getattr(self.lm_config.get_text_config(), "hidden_size", 768)
@@ -122,6 +123,8 @@ def make_plan(
         max_target_tokens=max_target_tokens,
         prefix_positions=prefix_positions,
         decoding=Decoding(),
+        recipe=dataset.recipe,
+        constants=dataset.schema.constants,
     )
     preprocessor = Preprocessor(template, columns, spec, context)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
@@ -174,8 +177,7 @@ def _longest(examples: Sequence[Example], columns: Columns, template: Template) 
     rows = (columns.to_text(example.inputs) for example in examples)
     sources = heapq.nlargest(50, rows, key=lambda cells: sum(map(len, cells.values())))
     texts = heapq.nlargest(50, (text for example in examples for text in example.references), key=len)
-    source = max(len(template.source(cells)[0]) for cells in sources) - template.overhead
-    return source, max(len(template.target(text)) for text in texts)
+    return max(map(template.source_length, sources)), max(map(template.target_length, texts))
 
 
 def _tokenize(preprocessor: Preprocessor, dataset: Dataset, spec: Spec) -> TokenizedDataset:

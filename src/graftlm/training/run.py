@@ -45,8 +45,9 @@ from graftlm.training.trackers import check_trackers
 # These settings may change when a run resumes.
 FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
-    *("self_contained", "summary_rows", "log_with", "log_dir"),
+    *("self_contained", "summary_rows", "log_with", "log_dir", "media"),
 }
+BEFORE_THEY_EXISTED = {"for_facts": False, "as_is": ["all"]}  # These settings came with formats 4 and 5.
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."
@@ -72,6 +73,8 @@ def run_training(
             distributed.on_main_process(lambda: check_run_destination(folder, out.overwrite or out.resume))
             settings = distributed.on_main_process(partial(_as_started, settings, out))
         dataset = read_dataset(data, valid, settings)
+        for doubt in dataset.schema.doubts:
+            warn(doubt)
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options, distributed)
         unpaired_rows = read_unpaired(unpaired, plan)
@@ -98,8 +101,8 @@ def run_training(
 
 
 def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
-    """A run that began before format 4 goes on without `for_facts`, however often it is resumed."""
-    if not out.folder or not out.resume or out.overwrite or "for_facts" in settings.explicit():
+    """A run goes on without the defaults that are newer than its start, however often it is resumed."""
+    if not out.folder or not out.resume or out.overwrite:
         return settings
     if manifests := checkpoint_manifests(out.folder):
         record = read_manifest(manifests[0].parent)
@@ -107,7 +110,8 @@ def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
         record = read_manifest(out.folder).get("training", {})
     else:
         return settings
-    return settings.replace(for_facts=record.get("run", {}).get("settings", {}).get("for_facts", False))
+    started = BEFORE_THEY_EXISTED | record.get("run", {}).get("settings", {})
+    return settings.replace(**{key: started[key] for key in BEFORE_THEY_EXISTED if key not in settings.explicit()})
 
 
 def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer) -> Runtime:
@@ -178,8 +182,9 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
         note(f"Input {name!r}: {kind} ({reason})")
     left_out = dataset.schema.left_out
     for reason in dict.fromkeys(left_out.values()):
-        names = ", ".join(repr(name) for name in left_out if left_out[name] == reason)
-        note(f"Left out {names}: {reason}. --kind COL:KIND makes a column an input.")
+        note(f"Left out {', '.join(repr(name) for name in left_out if left_out[name] == reason)}: {reason}.")
+    for remark in ["--kind COL:KIND makes a column an input."] * bool(left_out) + dataset.remarks:
+        note(remark)
     plan.train.preprocessor.report_cuts(chain(plan.train.cut(), plan.valid))
     if not settings.strip_html and dataset.has_html:
         note("The targets hold HTML, which the model will learn to write. --strip-html removes it.")
@@ -211,7 +216,7 @@ def _print_scores(runtime: Runtime, dataset: Dataset, rows: int) -> None:
     examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
-    inputs = metric_inputs(model.columns, sample, model.spec.frame.prompt, model.checker.lexicon)
+    inputs = metric_inputs(model.columns, sample, model.spec.background, model.checker.lexicon)
     names, part = [*BASIC, *["passed"] * model.spec.decoding.steer], "validation" if dataset.valid else "training"
     report = evaluate(runtime, sample, names, model.spec.decoding, inputs)
     note(f"On {part} data: {summarise(report)}")

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graftlm.core.cells import to_text
+from graftlm.core.cells import Shown, to_text
 from graftlm.data.table import NumberedRow, Table
 from graftlm.data.table_file import COMPRESSIONS, TableFile, suffix_of
 
@@ -35,7 +35,10 @@ class OutputRow(NamedTuple):
 
 
 class Output:
-    """A table with new columns laid over it. A writer may go through its rows more than once."""
+    """A table with new columns laid over it. A writer may go through its rows more than once.
+
+    A new value may be a function, which is given the cell that it replaces.
+    """
 
     def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]]) -> None:
         assert all(len(values) == table.length for values in new_columns.values())
@@ -53,6 +56,7 @@ class Output:
             for position, cells in enumerate(chunk.rows):
                 given = {column: next(values[column]) for column in values}
                 new = [column for column in given if given[column] is not None]
+                given |= {column: given[column](cells.get(column)) for column in new if callable(given[column])}
                 laid_over = {column: given[column] for column in given if column in new or column in self.added}
                 rows.append(OutputRow(cells | laid_over, new, chunk, position))
             yield rows
@@ -70,6 +74,8 @@ class Format:
     sniff: Callable[[TableFile], bool] | None = None
     binary: bool = False  # A binary format is sniffed before any text is decoded, and is not written compressed.
     streams: bool = True  # If `read` must load the whole file, even a large table is read once and held in memory.
+    # Raises what `write` would and returns about how many bytes it takes, where writing for a trial would be slow.
+    check: Callable[[Output], int] | None = None
 
 
 FORMATS: dict[str, Format] = {}
@@ -106,7 +112,9 @@ class TypedFloat(float):
 
 
 def plain(cell: Any) -> Any:
-    """Returns arrays and their scalars as Python's own values, and NaN as None."""
+    """Returns arrays and their scalars as Python's own values, a sheet's cell as it is stored, and NaN as None."""
+    if isinstance(cell, Shown):
+        return cell.value  # What a sheet shows may be rounded.
     if isinstance(cell, np.floating):
         cell = float(str(cell))  # It keeps the digits of its own precision.
     elif isinstance(cell, np.datetime64 | np.timedelta64):

@@ -1,26 +1,28 @@
 """CSV and TSV. Cells stay text as typed, whereas pandas and datasets would retype labels such as NA and 007."""
 
 import csv
+import io
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, tee
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
 
 from graftlm.core.messages import GraftError, warn
 from graftlm.data.formats.base import Format, Output, as_text, register
-from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
-from graftlm.data.table import EMPTY, NumberedRow, Table
-from graftlm.data.table_file import TableFile, suffix_of
+from graftlm.data.grid import Record, choose_header, count_expected, find_columns, grid_rows
+from graftlm.data.table import EMPTY, MAX_COLUMNS, NumberedRow, Table, check_width
+from graftlm.data.table_file import START_BYTES, TableFile, suffix_of
 
 # In a tie the earlier wins: a header holds a comma by accident far more often than a tab or a semicolon.
 SEPARATORS = "\t;,|"
-MAX_LINE = 2**28  # In characters. An unclosed quote or a lack of line ends must not pull a whole file into memory.
+MAX_LINE = 50_000_000  # In characters. An unclosed quote or a lack of line ends must not pull a whole file into memory.
+WIDE_LINE = 1_000_000  # In cells.
+_QUOTED = re.compile(r'"[^"]*(?:"|\Z)')
 _NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 _DECLARED = re.compile(r'(?i)\A"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])')  # This is Excel's way to name the separator.
 _FORMULA = re.compile(r"\s*[=+\-@]\s*\S")
@@ -33,6 +35,7 @@ class Layout:
     headers: dict[str, str] = field(default_factory=dict)  # Each column's header as it was typed.
     newline: str = "\n"
     plain_utf8: bool = True
+    has_header: bool = True
 
 
 class _OpenQuote(GraftError):
@@ -43,28 +46,31 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     """What only the whole file can show is settled by a pass of its own, before the first row is yielded."""
     usual, declared = "\t" if source.suffix == ".tsv" else ",", _DECLARED.match(source.text.head)
     named = _named_separator(source.reading.separator) or (declared[1] if declared else None)
-    separator = table.delimiter = named or max(SEPARATORS, key=partial(_separator_score, source, usual))
+    separator = table.delimiter = named or _best_separator(source, usual)
     if not named and separator != usual:
         table.notes.append(f"{table.name}: read with the separator {separator!r}. If that is wrong, pass --separator.")
 
     records = partial(_parse, source, separator, strict=True, skipinitialspace=_has_spaced_quotes(source, separator))
-    if separator == "\t" and _quotes_are_text(source, records()):
+    if separator in "\t|" and "quotes" not in source.reading.as_is and _quotes_are_text(source, separator, records()):
         records = partial(_parse, source, separator, quoting=csv.QUOTE_NONE)
-        table.notes.append(f"{table.name}: its quotes do not enclose cells, so they were read as text.")
-    if (header := find_header(records(), source.expect)) is None:
+        table.notes.append(
+            f"{table.name}: its quotes do not enclose cells, so they were read as text. --as-is quotes turns that off."
+        )
+    if (header := choose_header(records(), source.request)) is None:
         raise GraftError(EMPTY.format(table.name))
-    as_lines = len(header.cells) == 1 and not named and _separators_are_text(table, header, records())
 
     def body() -> Iterator[Record]:
-        for record in records():
-            if record.line > header.line:
-                is_split = as_lines and len(record.cells) > 1
-                yield Record(record.line, [record.text.rstrip("\r\n")]) if is_split else record
+        return dropwhile(lambda record: record.line <= header.line, records())
 
+    def lines() -> Iterator[Record]:
+        return (Record(at.line, [text]) if len(at.cells) > 1 else at for at, text in _with_first_lines(source, body()))
+
+    as_lines = len(header.cells) == 1 and not named and _separators_are_text(table, _with_first_lines(source, body()))
     positions = find_columns(table, header, records())
     newline = "\r\n" if re.match(r"[^\n]*\r\n", source.text.head) else "\n"
-    table.layout = Layout({name: header.cells[at] for name, at in positions.items()}, newline, source.text.plain_utf8)
-    yield from grid_rows(table, header, _with_checked_widths(table, header, body), positions)
+    headers = {name: header.cells[at] for name, at in positions.items()}
+    table.layout = Layout(headers, newline, source.text.plain_utf8, has_header=header.line > 0)
+    yield from grid_rows(table, header, _with_checked_widths(table, header, lines if as_lines else body), positions)
 
 
 def _named_separator(option: str | None) -> str | None:
@@ -74,41 +80,75 @@ def _named_separator(option: str | None) -> str | None:
     return separator
 
 
-def _parse(source: TableFile, separator: str, **dialect: Any) -> Iterator[Record]:
-    lines = source.text.lines(MAX_LINE)
-    lines, typed = tee(_DECLARED.sub("", line) if index == 0 else line for index, line in enumerate(lines))
-    reader, line = csv.reader(lines, delimiter=separator, **dialect), 1
+def _parse(source: TableFile, separator: str, only_head: bool = False, **dialect: Any) -> Iterator[Record]:
+    lines = io.StringIO(source.text.head, newline="") if only_head else _of_sound_width(source, separator)
+    reader = csv.reader(chain([_DECLARED.sub("", next(lines, ""))], lines), delimiter=separator, **dialect)
+    line = 1
     while True:
+        records, fault = [], ""
         with _limit_lock:  # The limit on a cell's length belongs to the whole process.
             previous = csv.field_size_limit(MAX_LINE)
             try:
-                cells = next(reader, None)
-            except csv.Error:
-                raise _OpenQuote(
-                    f"{source.name}, line {line}: a quote opens a cell but does not close at the cell's end. "
-                    'Put the whole cell in quotes, and double each quote inside it ("").'
-                ) from None
+                for cells in islice(reader, 16):
+                    records.append(Record(line, cells))
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                fault = str(error)
             finally:
                 csv.field_size_limit(previous)
-        if cells is None:
+        yield from records
+        if "limit" in fault:
+            raise GraftError(
+                f"{source.name}, line {line}: a cell has over {MAX_LINE:,} characters, which is the limit. "
+                "Shorten it, or close the quote that opens it."
+            )
+        if fault:
+            raise _OpenQuote(
+                f"{source.name}, line {line}: a quote opens a cell but does not close at the cell's end. "
+                'Put the whole cell in quotes, and double each quote inside it ("").'
+            )
+        if not records:
             return
-        yield Record(line, cells, "".join(islice(typed, reader.line_num + 1 - line)))
-        line = reader.line_num + 1
+
+
+def _of_sound_width(source: TableFile, separator: str) -> Iterator[str]:
+    """Refuses a line of millions of cells before it is split, which would take gigabytes."""
+    for number, line in enumerate(source.text.lines(MAX_LINE), 1):
+        if len(line) > WIDE_LINE and (unquoted := _QUOTED.sub("", line)).count(separator) > WIDE_LINE:
+            check_width(unquoted.count(separator), f"{source.name}, line {number}")
+        yield line
+
+
+def _with_first_lines(source: TableFile, records: Iterable[Record]) -> Iterator[tuple[Record, str]]:
+    """Yields each record with its first line, as that was typed."""
+    lines = enumerate(source.text.lines(MAX_LINE), 1)
+    for record in records:
+        yield record, next((text for number, text in lines if number == record.line), "").rstrip("\r\n")
+
+
+def _best_separator(source: TableFile, usual: str) -> str:
+    present = [separator for separator in SEPARATORS if separator == usual or separator in source.text.head]
+    scores = {separator: _separator_score(source, usual, separator) for separator in present} if present[1:] else {}
+    best = max(scores, key=scores.__getitem__, default=usual)
+    # Without a header, commas in the text could pass for separators.
+    return source.request.separator or best if not (scores and scores[best][0]) else best
 
 
 def _separator_score(source: TableFile, usual: str, separator: str) -> tuple[float, ...]:
-    records = list[Record]()
-    with suppress(_OpenQuote):
-        records.extend(islice(_parse(source, separator), 200))
-    if (header := find_header(records, source.expect)) is None:
+    start = islice(_parse(source, separator, only_head=True), 200)
+    records = [Record(line, cells[: MAX_COLUMNS + 1]) for line, cells in start]
+    if len(source.start) == START_BYTES and 2 < len(records) < 200:
+        records.pop()  # The start of a longer file ends within a record.
+    if (header := choose_header(records, source.request)) is None:
         return (0, separator in source.text.head)
-    matches = count_expected(header, source.expect)
+    matches = count_expected(header, source.expect) if header.line else 0
     if len(header.cells) == 1:
         return (matches, 0, separator == usual)
     widths = [len(record.cells) for record in records if record.line > header.line and not record.blank]
     fitting = widths.count(len(header.cells)) / len(widths) if widths else 0
     titles = sum(record.line < header.line and not record.blank for record in records)
-    return (matches, 1, fitting > 0.5, -titles, fitting)
+    in_prose = not matches and any(cell.startswith(" ") for record in records[:1] for cell in record.cells[1:])
+    return (matches, 1, fitting > 0.5, -titles, fitting, not in_prose)
 
 
 def _has_spaced_quotes(source: TableFile, separator: str) -> bool:
@@ -118,24 +158,39 @@ def _has_spaced_quotes(source: TableFile, separator: str) -> bool:
     return bool(spaced_header) and any(f'{separator} "' in line for line in source.text.lines(MAX_LINE))
 
 
-def _quotes_are_text(source: TableFile, quoted: Iterable[Record]) -> bool:
-    """Many programs write TSV without quoting. Its lines then have one width, and a stray quote swallows rows."""
-    widths = Counter(len(record.cells) for record in _parse(source, "\t", quoting=csv.QUOTE_NONE))
-    if len(widths.keys() - {0}) != 1:
+def _quotes_are_text(source: TableFile, separator: str, quoted: Iterable[Record]) -> bool:
+    """Many programs write tabs or bars without quoting. The lines then have one width, and a quote swallows rows."""
+    widths, cells = Counter[int](), Counter[str]()
+    for _, row in _parse(source, separator, quoting=csv.QUOTE_NONE):
+        widths[len(row)] += 1
+        if '"' in "".join(row):
+            cells.update(_use_of_quotes(cell) for cell in row if '"' in cell)
+    if len(widths.keys() - {0}) != 1 or not cells.keys() - {"inside"}:
         return False
     try:
-        has_tab = Counter("\t" in "".join(record.cells) for record in quoted)
+        has_separator = Counter(separator in "".join(record.cells) for record in quoted)
     except _OpenQuote:
         return True
-    return has_tab[True] > 0 and has_tab.total() < widths.total()
+    if has_separator.total() < widths.total():
+        return has_separator[True] > 0
+    # A program that quotes would have doubled a quote inside a cell. Nor would it quote just a few cells for no reason,
+    # though spreadsheets do that for a comma in a TSV file.
+    is_rare = separator == "|" and cells["around"] < widths.total() / 2
+    return not cells["doubled"] and (cells["inside"] > 0 or is_rare)
 
 
-def _separators_are_text(table: Table, header: Record, records: Iterable[Record]) -> bool:
+def _use_of_quotes(cell: str) -> str:
+    if not cell.lstrip().startswith('"'):
+        return "inside"
+    return "doubled" if '""' in cell else "around"
+
+
+def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) -> bool:
     """Under a header with no separator, commas are text: lists are typed so, and Excel saves them so in Europe."""
     count = first = 0
-    for record in records:
-        if record.line > header.line and len(record.cells) > 1:
-            if record.text.startswith('"') or "\n" in "".join(record.cells):
+    for record, text in records:
+        if len(record.cells) > 1:
+            if text.startswith('"') or "\n" in "".join(record.cells):
                 return False  # A quoted cell beside another one is an extra field.
             count, first = count + 1, first or record.line
     if count:
@@ -159,9 +214,10 @@ def _with_checked_widths(table: Table, header: Record, body: Callable[[], Iterat
                 if len(record.cells) > most
                 else f"Add {table.delimiter!r} for each empty cell, and put quotes around a cell with a line break"
             )
+            names = f"the header (line {header.line})" if header.line else "--header"
             raise GraftError(
-                f"{table.name}, line {record.line}: the row has {len(record.cells)} field(s), but the header "
-                f"(line {header.line}) has {len(header.cells)}. {fix}, or name another separator with --separator."
+                f"{table.name}, line {record.line}: the row has {len(record.cells)} field(s), but {names} has "
+                f"{len(header.cells)}. {fix}, or name another separator with --separator. {table.no_header}".rstrip()
             )
         yield record
 
@@ -173,7 +229,8 @@ def write(output: Output, file: IO[bytes], separator: str | None = None) -> None
     # Any separator in a header is quoted, so that no reader has to guess which one is meant.
     header = separator.join(_quote(layout.headers.get(name, name), SEPARATORS + separator) for name in output.columns)
     # A file that was not plain UTF-8 probably came from Excel, which needs the mark to recognise UTF-8.
-    file.write((header + layout.newline).encode("utf-8" if layout.plain_utf8 else "utf-8-sig"))
+    header = header + layout.newline if layout.has_header or output.added else ""
+    file.write(header.encode("utf-8" if layout.plain_utf8 else "utf-8-sig"))
     for row in output:
         cells = []
         for column in output.columns:

@@ -10,8 +10,10 @@ from typing import IO, Any, NamedTuple
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.messages import GraftError, first_line, shorten
 from graftlm.data.formats.base import Format, Output, OutputRow, TypedFloat, as_json, register
+from graftlm.data.formats.coco import coco_rows, is_coco
+from graftlm.data.sources.splits import choose_split, other_splits, split_of
 from graftlm.data.table import NumberedRow, Table, check_distinct, fold
-from graftlm.data.table_file import TableFile
+from graftlm.data.table_file import Request, TableFile
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
@@ -39,7 +41,8 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
         return
     values = scanner.values()
     first = list(islice(values, 2))
-    if len(first) == 1 and source.suffix not in LINES_SUFFIXES and (rows := _unwrap(first[0][1], table)) is not None:
+    is_one_value = len(first) == 1 and source.suffix not in LINES_SUFFIXES
+    if is_one_value and (rows := _unwrap(first[0][1], table, source.request)) is not None:
         yield from ((0, row) for row in rows)
         return
 
@@ -58,17 +61,22 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
         previous = line
 
 
-def _unwrap(value: Any, table: Table) -> list[Any] | None:
+def _unwrap(value: Any, table: Table, request: Request) -> list[Any] | None:
     """Returns the rows in a file that is one object, or None if that object is itself a row."""
     if not isinstance(value, dict) or not value:
         return None
     name, parts = table.name, list(value.values())
-    lists = [key for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
-    if len(lists) > 1:
-        raise GraftError(f"{name} holds several lists of rows ({', '.join(lists)}). Save the one to read as a file.")
+    lists = {key: part for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)}
+    if is_coco(lists):
+        return coco_rows(lists, table)
     if lists:
-        table.layout = Wrapper(value | {lists[0]: None}, lists[0])
-        rows, layout = value[lists[0]], f"the list under {lists[0]!r} as the rows"
+        key = _choose_list(lists, table, request)
+        table.layout = Wrapper(value | {key: None}, key)
+        rows, layout = value[key], f"the list under {key!r} as the rows"
+    elif len(inner := [key for key, part in value.items() if _holds_rows(part, request)]) == 1 and not _are_rows(parts):
+        table.notes.append(f"{name}: read what is under {inner[0]!r}.")
+        rows, table.layout = _unwrap(value[inner[0]], table, request) or [], None
+        return rows
     elif {"columns", "data"} <= value.keys() <= {"columns", "data", "index"} and _is_split(value):
         check_distinct([str(column) for column in value["columns"]], name)
         rows = [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
@@ -92,6 +100,35 @@ def _unwrap(value: Any, table: Table) -> list[Any] | None:
         return None
     table.notes.append(f"{name}: read {layout}.")
     return rows
+
+
+def _choose_list(lists: dict[str, list[Any]], table: Table, request: Request) -> str:
+    if len(lists) == 1:
+        return next(iter(lists))
+    if request.reading.split or all(map(split_of, lists)):
+        chosen = choose_split(table.name, lists, request)
+        table.splits = other_splits(chosen, lists)
+        return chosen
+    if len(fitting := [key for key, rows in lists.items() if _has_expected(rows[0], request)]) != 1:
+        raise GraftError(f"{table.name} holds several lists of rows ({', '.join(lists)}). Name one with --split.")
+    return fitting[0]
+
+
+def _has_expected(row: dict[str, Any], request: Request) -> bool:
+    return any(fold(key) in (fold(name), fold(name.split(".")[0])) for key in row for name in request.expect)
+
+
+def _holds_rows(value: Any, request: Request) -> bool:
+    """Whether a list of rows with an expected column lies within nested objects, as in many answers of web APIs."""
+
+    def are_wanted(part: Any) -> bool:
+        return isinstance(part, list) and bool(part) and isinstance(part[0], dict) and _has_expected(part[0], request)
+
+    return isinstance(value, dict) and any(are_wanted(part) or _holds_rows(part, request) for part in value.values())
+
+
+def _are_rows(parts: list[Any]) -> bool:
+    return len(parts) > 1 and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
 
 
 def _is_split(value: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.data.formats.base import Format, Output, OutputRow, as_text, plain, register
 from graftlm.data.table import CHUNK_BYTES, CHUNK_ROWS, NumberedRow, Table
-from graftlm.data.table_file import TableFile
+from graftlm.data.table_file import TableFile, check_unpacked
 
 
 def sniff(source: TableFile) -> bool:
@@ -23,27 +23,37 @@ def sniff(source: TableFile) -> bool:
 def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     table.layout = source  # The writer copies its columns from there, with their own types.
     with _open(source) as (schema, batches):
-        features = {}
-        with suppress(TypeError, KeyError, ValueError):
-            features = dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-        yield from arrow_rows(table, schema.names, batches, features)
+        yield from arrow_rows(table, schema.names, batches, features_of(schema))
+
+
+def features_of(schema: pa.Schema) -> dict[str, Any]:
+    with suppress(TypeError, KeyError, ValueError):
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    return {}
 
 
 @contextmanager
 def _open(source: TableFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     with source.open() as file:
         seekable = io.BytesIO(file.read()) if source.compression else file
-        try:
+        with reading_arrow(source):
             parquet = pq.ParquetFile(seekable, buffer_size=2**16, pre_buffer=False)
             size = sum(parquet.metadata.row_group(index).total_byte_size for index in range(parquet.num_row_groups))
+            check_unpacked(source.name, source.stamp[0], size, "save it without compression")
             rows_per_batch = batch_size(parquet.metadata.num_rows, size)
             yield parquet.schema_arrow, parquet.iter_batches(rows_per_batch, use_threads=False)
-        except GraftError:
-            raise
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise GraftError(
-                f"{source.name} is damaged or cut short ({first_line(error)}). Export or copy it again."
-            ) from error
+
+
+@contextmanager
+def reading_arrow(source: TableFile) -> Iterator[None]:
+    try:
+        yield
+    except GraftError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise GraftError(
+            f"{source.name} is damaged or cut short ({first_line(error)}). Export or copy it again."
+        ) from error
 
 
 def batch_size(rows: int, total_bytes: int) -> int:

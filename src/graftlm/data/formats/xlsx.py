@@ -1,47 +1,44 @@
-"""One sheet of an Excel workbook. It is written as the user's own workbook with more cells, or as a new one."""
+"""One sheet of an Excel workbook. Only its filled cells are held, so its size follows its data and not its extent."""
 
-import datetime
-import decimal
 import io
-import math
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import IO, Any
-from xml.dom import minidom
+from functools import cache, partial
+from typing import Any
 
 import openpyxl
-from openpyxl.reader.workbook import WorkbookParser
-from openpyxl.utils import coordinate_to_tuple, get_column_letter
+from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.utils import get_column_letter
+from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
+from graftlm.core.cells import is_empty
 from graftlm.core.messages import GraftError, choices, first_line
-from graftlm.data.formats.base import Format, Output, as_text, plain, register, supported
-from graftlm.data.grid import Record, count_expected, find_columns, find_header, grid_rows
+from graftlm.data.formats.base import Format, register, supported
+from graftlm.data.formats.xlsx_writer import WORKBOOK, Layout, check, write
+from graftlm.data.grid import Record, choose_header, count_expected, find_columns, find_header, grid_rows
+from graftlm.data.number_formats import shown
 from graftlm.data.table import EMPTY, NumberedRow, Table, match_column
-from graftlm.data.table_file import TableFile
+from graftlm.data.table_file import TableFile, check_unpacked
 
-MAX_CHARACTERS, MAX_ROWS, MAX_COLUMNS = 32_767, 1_048_576, 16_384
-MAX_DIGITS = 15  # Excel shows zeros for the rest.
-_OTHER_FORMAT = "Write a .csv, .jsonl or .parquet file"
-_WORKBOOK = "xl/workbook.xml"
-# A workbook escapes what XML cannot hold or would alter, and the underscore of text that looks like an escape.
-_NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
+MAX_CELLS = 20_000_000  # In the rectangle from A1 to the last row and column that hold something.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff]|FFF[EF])_")  # openpyxl leaves these as they are.
 
 
 @dataclass
-class Layout:
-    """The workbook and the table's place in it. Lines count from 1, and positions in a line from 0."""
-
-    workbook: bytes = field(repr=False)
-    sheet: str
-    header_line: int
-    width: int  # The positions from here on are free.
-    positions: dict[str, int] = field(default_factory=dict)
-    covered: set[tuple[int, int]] = field(default_factory=set)  # The line and position of each cell under a merge.
+class _Sheet:
+    title: str
+    part: str  # Its file in the archive.
+    is_visible: bool
+    rows: dict[int, dict[int, Any]] = field(default_factory=dict)  # The filled cells, by line and position.
+    merged: list[Any] = field(default_factory=list)
+    formulas: set[tuple[int, int]] = field(default_factory=set)
+    unstored: str = ""  # The first formula that has no result.
+    errors: list[tuple[int, str]] = field(default_factory=list)  # Each failed formula's line and description.
+    formatted: str = ""  # The first cell that its format changes.
 
 
 def sniff(source: TableFile) -> bool:
@@ -50,44 +47,77 @@ def sniff(source: TableFile) -> bool:
 
 def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     workbook = source.read()
-    sheet = _choose_sheet(table, _load(workbook, table.name, data_only=True), source.reading.sheet, source.expect)
-    _check_formulas(table.name, workbook, sheet)
-    records = _records(sheet)
-    if (header := find_header(records, source.expect)) is None:
+    sheet = _choose_sheet(table, source, _load(workbook, table.name))
+    if sheet.unstored:
+        raise GraftError(
+            f"{table.name}, sheet {sheet.title!r}, cell {sheet.unstored}: the formula has no stored result. "
+            "Open the workbook in Excel or LibreOffice and save it, which stores the results."
+        )
+    records = _records(table.name, sheet)
+    if (header := choose_header(records, source.request)) is None:
         raise GraftError(f"{table.name}: the sheet {sheet.title!r} is empty. Fill it, or name another with --sheet.")
-    table.layout = Layout(workbook, sheet.title, header.line, len(header.cells))
+    if len(header.cells) < (width := len(records[0].cells)):
+        raise GraftError(f"{table.name} has {width} columns, and --header names {len(header.cells)}. Name each one.")
+    layout = table.layout = Layout(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
     _fill_merged(table, sheet, records)
-    table.layout.positions = find_columns(table, header, records)
-    yield from grid_rows(table, header, records[header.line :], table.layout.positions)
-    if failed := [cell for cell in _cells(sheet) if cell.data_type == "e" and cell.row > header.line]:
+    layout.positions = find_columns(table, header, records)
+    yield from grid_rows(table, header, records[header.line :], layout.positions)
+    if failed := [what for line, what in sheet.errors if line > header.line]:
+        table.notes.append(f"{table.name}: {len(failed)} cell(s) hold a formula's error, read as text ({failed[0]}).")
+    if sheet.formatted:
         table.notes.append(
-            f"{table.name}: {len(failed)} cell(s) hold a formula's error, read as text "
-            f"({failed[0].value} in {failed[0].coordinate})."
+            f"{table.name}: cells are read as the sheet shows them ({sheet.formatted}). --as-is formats turns that off."
         )
 
 
-def _load(workbook: bytes, name: str, data_only: bool) -> Any:
+@contextmanager
+def _parsing(name: str) -> Iterator[None]:
     try:
-        if _WORKBOOK in zipfile.ZipFile(io.BytesIO(workbook)).namelist():
-            with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions, not cells.
-                return openpyxl.load_workbook(io.BytesIO(workbook), data_only=data_only, keep_links=False)
+        with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions, not cells.
+            yield
+    except GraftError:
+        raise
     except Exception as error:  # openpyxl passes on whatever a damaged part makes its parsers raise.
         raise GraftError(f"{name} is damaged or cut short ({first_line(error)}). Save or copy it again.") from error
-    raise GraftError(f"{name} is a zip archive but no xlsx workbook. Unpack it, or save the table as {supported()}.")
 
 
-def _choose_sheet(table: Table, book: Any, wanted: str | None, expect: Sequence[str]) -> Any:
-    titles = [sheet.title for sheet in book.worksheets]
+def _load(workbook: bytes, name: str) -> Any:
+    with _parsing(name):
+        archive = zipfile.ZipFile(io.BytesIO(workbook))
+        if WORKBOOK not in archive.namelist():
+            raise GraftError(
+                f"{name} is a zip archive but no xlsx workbook. Unpack it, or save the table as {supported()}."
+            )
+        check_unpacked(name, len(workbook), sum(part.file_size for part in archive.infolist()), "export it as CSV")
+        for part in archive.infolist():
+            if part.file_size > 4 * MAX_CELLS and "worksheets/" in part.filename:
+                _check_cell_count(name, archive, part)
+        return openpyxl.load_workbook(io.BytesIO(workbook), read_only=True, keep_links=False)
+
+
+def _check_cell_count(name: str, archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
+    cells = 0
+    with archive.open(part) as file:
+        for block in iter(partial(file.read, 2**22), b""):
+            if (cells := cells + sum(map(block.count, (b"<c ", b"<c>", b"<c/", b":c ")))) > MAX_CELLS:
+                raise GraftError(
+                    f"{name} has a sheet of over {MAX_CELLS:,} cells, which is the limit. Export it as CSV."
+                )
+
+
+def _choose_sheet(table: Table, source: TableFile, book: Any) -> _Sheet:
+    titles, wanted = [sheet.title for sheet in book.worksheets], source.reading.sheet
+    parse = partial(_parse, table.name, book, "formats" not in source.reading.as_is)
     if wanted is not None:
         if (title := match_column(wanted, titles)) is None:
             raise GraftError(f"{table.name} has no sheet {wanted!r}. {choices(wanted, titles)}")
-        return book[title]
-    used = [sheet for sheet in book.worksheets if any(cell.value is not None for cell in _cells(sheet))]
-    used = [sheet for sheet in used if sheet.sheet_state == "visible"] or used
+        return parse(title)
+    used = [sheet for sheet in map(parse, titles) if sheet.rows]
+    used = [sheet for sheet in used if sheet.is_visible] or used
     if not used:
         raise GraftError(EMPTY.format(table.name))
     # A sheet that has only some of the columns may still be the one meant, so the others must have none.
-    fitting = [sheet for sheet in used if len(used) == 1 or _has_expected_column(sheet, expect)]
+    fitting = [sheet for sheet in used if len(used) == 1 or _has_expected_column(sheet, source.expect)]
     if len(fitting) != 1:
         names = ", ".join(repr(sheet.title) for sheet in used)
         raise GraftError(f"{table.name} has several sheets: {names}. Name one with --sheet.")
@@ -96,212 +126,95 @@ def _choose_sheet(table: Table, book: Any, wanted: str | None, expect: Sequence[
     return fitting[0]
 
 
-def _has_expected_column(sheet: Any, expect: Sequence[str]) -> bool:
-    header = find_header(_records(sheet), expect)
+def _has_expected_column(sheet: _Sheet, expect: Sequence[str]) -> bool:
+    header = find_header((Record(line, list(cells.values())) for line, cells in sheet.rows.items()), expect)
     return header is not None and count_expected(header, expect) > 0
 
 
-def _cells(sheet: Any) -> list[Any]:
-    # iter_rows would create every cell of the rectangle, which one formatted cell far away makes billions.
-    return list(sheet._cells.values())
+class _Parser(WorkSheetParser):
+    """openpyxl's public readers create every cell of a merged range or of the sheet's extent, which may be billions."""
+
+    def parse_cell(self, element: Any) -> dict[str, Any]:
+        return super().parse_cell(element) | {"has_formula": element.find(FORMULA_TAG) is not None}
 
 
-def _records(sheet: Any) -> list[Record]:
+def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
+    page = book[title]
+    sheet = _Sheet(title, page._worksheet_path, page.sheet_state == "visible")
+    format_of = cache(lambda style: ReadOnlyCell(page, 1, 1, None, style_id=style).number_format)
+    with _parsing(name), page._get_source() as file:
+        parser = _Parser(file, page._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        for cell in (cell for _, cells in parser.parse() for cell in cells):
+            line, position, value = cell["row"], cell["column"] - 1, cell["value"]
+            if cell["has_formula"]:
+                sheet.formulas.add((line, position))
+                # A formula whose result is empty text has another type.
+                if value is None and cell["data_type"] == "n":
+                    sheet.unstored = sheet.unstored or _coordinate(line, position)
+            if is_empty(value):
+                continue
+            if cell["data_type"] == "e":
+                sheet.errors.append((line, f"{value} in {_coordinate(line, position)}"))
+            if isinstance(value, str):
+                value = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value) if "_x" in value else value
+            elif type(value) is int and value >= 0 and re.fullmatch("00+", format_of(cell["style_id"])):
+                value = str(value).zfill(len(format_of(cell["style_id"])))  # This is a code that shows as 007.
+            elif as_shown and (value := shown(value, format_of(cell["style_id"]))) is not cell["value"]:
+                sheet.formatted = sheet.formatted or f"{value} in {_coordinate(line, position)}"
+            sheet.rows.setdefault(line, {})[position] = value
+        sheet.merged = list(parser.merged_cells.mergeCell) if parser.merged_cells else []
+    return sheet
+
+
+def _coordinate(line: int, position: int) -> str:
+    return f"{get_column_letter(position + 1)}{line}"
+
+
+def _records(name: str, sheet: _Sheet) -> list[Record]:
     """Returns a record for each line from the first, all of one width."""
-    filled = [cell for cell in _cells(sheet) if cell.value is not None]
-    width = max((cell.column for cell in filled), default=0)
-    records = [Record(line + 1, [None] * width) for line in range(max((cell.row for cell in filled), default=0))]
-    for cell in filled:
-        records[cell.row - 1].cells[cell.column - 1] = _value(cell)
-    return records
+    if not sheet.rows:
+        return []
+    last, (position, line) = max(sheet.rows), max((max(cells), line) for line, cells in sheet.rows.items())
+    if last * (position + 1) > MAX_CELLS:
+        far = dict.fromkeys([_coordinate(line, position), _coordinate(last, max(sheet.rows[last]))])
+        raise GraftError(
+            f"{name}, sheet {sheet.title!r}: its cells reach to {' and '.join(far)}, which spans over the limit of "
+            f"{MAX_CELLS:,} cells. Clear those that lie far from the table, or export it as CSV."
+        )
+    blank = [None] * (position + 1)
+    return [
+        Record(line, list(map(cells.get, range(len(blank)))) if (cells := sheet.rows.pop(line, None)) else blank)
+        for line in range(1, last + 1)
+    ]
 
 
-def _value(cell: Any) -> Any:
-    if isinstance(cell.value, str):
-        return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), cell.value)
-    if type(cell.value) is int and cell.value >= 0 and re.fullmatch("00+", cell.number_format):
-        return str(cell.value).zfill(len(cell.number_format))  # This is a code that the sheet shows as 007.
-    return cell.value
-
-
-def _check_formulas(name: str, workbook: bytes, sheet: Any) -> None:
-    # A formula whose result is empty text has the type "str", so only these cells can lack a stored result.
-    if suspects := [cell.coordinate for cell in _cells(sheet) if cell.value is None and cell.data_type == "n"]:
-        formulas = _load(workbook, name, data_only=False)[sheet.title]
-        if place := next((place for place in suspects if formulas[place].data_type == "f"), None):
-            raise GraftError(
-                f"{name}, sheet {sheet.title!r}, cell {place}: the formula has no stored result. "
-                "Open the workbook in Excel or LibreOffice and save it, which stores the results."
-            )
-
-
-def _fill_merged(table: Table, sheet: Any, records: list[Record]) -> None:
+def _fill_merged(table: Table, sheet: _Sheet, records: list[Record]) -> None:
     """Repeats a cell that is merged downwards in each row that it spans."""
     layout, spanning = table.layout, 0
-    for merged in sheet.merged_cells.ranges:
-        lines = range(merged.min_row, min(merged.max_row, len(records)) + 1)
+    for merged in sheet.merged:
+        lines, first = range(merged.min_row, min(merged.max_row, len(records)) + 1), merged.min_col - 1
         if not lines or lines[-1] < layout.header_line:
             continue
         layout.width = max(layout.width, merged.max_col)
+        if first >= len(records[0].cells):
+            continue
         if merged.min_row == layout.header_line and merged.max_row > merged.min_row:
             raise GraftError(
                 f"{table.name}, sheet {sheet.title!r}: the header is merged over several rows ({merged.coord}). "
                 "Unmerge it, and give each column its name in one row."
             )
-        first = merged.min_col - 1
-        hidden = {(line, position) for line in lines for position in range(first, merged.max_col)}
-        layout.covered |= hidden - {(merged.min_row, first)}
-        if len(lines) > 1 and first < len(records[0].cells):
-            spanning += 1
-            for line in lines:
-                records[line - 1].cells[first] = records[merged.min_row - 1].cells[first]
+        value, hidden = (
+            records[merged.min_row - 1].cells[first],
+            range(first, min(merged.max_col, len(records[0].cells))),
+        )
+        spanning += len(lines) > 1
+        for line in lines:
+            cells = list(records[line - 1].cells)  # Blank lines share one list.
+            cells[first : hidden.stop] = [value, *[None] * (len(hidden) - 1)]
+            records[line - 1] = Record(line, cells)
+            layout.covered.setdefault(line, []).append(hidden[1:] if line == merged.min_row else hidden)
     if spanning:
         table.notes.append(f"{table.name}: {spanning} merged cell(s) were repeated in each row that they span.")
 
 
-def write(output: Output, file: IO[bytes]) -> None:
-    layout = output.table.layout
-    width = layout.width + len(output.added) if isinstance(layout, Layout) else len(output.columns)
-    if output.table.length >= MAX_ROWS or width > MAX_COLUMNS:
-        raise GraftError(f"A sheet holds at most {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns. {_OTHER_FORMAT}.")
-    book = _extended_book(output, layout) if isinstance(layout, Layout) else _new_book(output)
-    book.save(buffer := io.BytesIO())
-    file.write(buffer.getvalue())
-
-
-def _extended_book(output: Output, layout: Layout) -> "_SheetEditor":
-    editor = _SheetEditor(layout.workbook, layout.sheet, layout.width + len(output.added))
-    positions = layout.positions | {column: layout.width + offset for offset, column in enumerate(output.added)}
-    for column in output.added:
-        editor.put(layout.header_line, positions[column], *_stored(column), style_of=max(layout.positions.values()))
-    for row in output:
-        line = row.chunk.line(row.position)
-        for column in row.new:
-            if (line, positions[column]) in layout.covered or editor.has_formula(line, positions[column]):
-                raise GraftError(
-                    f"{row.chunk.where(row.position, column)}: the cell is merged or holds a formula, so it is not "
-                    "overwritten. Clear it, or write the text to a new column."
-                )
-            editor.put(line, positions[column], *row.convert(column, _stored))
-    return editor
-
-
-def _new_book(output: Output) -> Any:
-    book = openpyxl.Workbook()
-    for position, column in enumerate(output.columns, 1):
-        _assign(book.active.cell(1, position), column)
-    for line, row in enumerate(output, 2):
-        for position, column in enumerate(output.columns, 1):
-            row.convert(column, partial(_assign, book.active.cell(line, position)))
-    return book
-
-
-def _assign(place: Any, cell: Any) -> None:
-    # A sheet knows no time zones and no dates before March 1900, so those are written as text.
-    if isinstance(cell, datetime.date) and getattr(cell, "tzinfo", None) is None and cell.year > 1900:
-        place.value = cell
-    elif (stored := _stored(cell))[1]:
-        # The public setter would take "=1" for a formula, round to 16 digits, and cut escaped text short.
-        place.data_type, place._value = stored
-
-
-def _stored(cell: Any) -> tuple[str, str]:
-    """Returns a cell's type in a sheet ("s" for text, "n" for a number, "b" for true or false) and its text there."""
-    cell = plain(cell)
-    if isinstance(cell, bool):
-        return "b", str(int(cell))
-    if isinstance(cell, int | float | decimal.Decimal) and _fits_a_number(cell):
-        return "n", str(cell)
-    text = as_text(cell)
-    if (length := len(text.encode("utf-16-le")) // 2) > MAX_CHARACTERS:
-        raise ValueError(f"the cell has {length:,} characters, but xlsx holds {MAX_CHARACTERS:,}. {_OTHER_FORMAT}")
-    return "s", _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
-
-
-def _fits_a_number(number: int | float | decimal.Decimal) -> bool:
-    if isinstance(number, int):
-        return abs(number) < 10**MAX_DIGITS
-    return math.isfinite(number) and decimal.Decimal(str(number)) == decimal.Decimal(repr(float(number)))
-
-
-class _SheetEditor:
-    """Sets cells in one sheet's XML, and copies the workbook's other parts byte for byte.
-
-    Saving with openpyxl would drop the stored results of formulas, shapes, and whatever else it does not model.
-    minidom is used because ElementTree renames namespace prefixes, which Excel refers to by name.
-    """
-
-    def __init__(self, workbook: bytes, title: str, width: int) -> None:
-        self.archive, self.width = zipfile.ZipFile(io.BytesIO(workbook)), width
-        parser = WorkbookParser(self.archive, _WORKBOOK, keep_links=False)
-        parser.parse()
-        self.part = next(link.target for sheet, link in parser.find_sheets() if sheet.name == title)
-        self.document = minidom.parseString(self.archive.read(self.part))
-        self.data = _children(self.document.documentElement, "sheetData")[0]
-        self.rows: dict[int, Any] = {}
-        line = 0
-        for row in _children(self.data, "row"):
-            line = int(row.getAttribute("r") or line + 1)
-            row.setAttribute("r", str(line))
-            self.rows[line] = row
-
-    def has_formula(self, line: int, position: int) -> bool:
-        cell = self._cells(line).get(position)
-        return cell is not None and bool(_children(cell, "f"))
-
-    def put(self, line: int, position: int, kind: str, text: str, style_of: int = -1) -> None:
-        """Keeps the cell's format. A cell that has none takes that of the position `style_of` in its line."""
-        cells, row = self._cells(line), self.rows[line]
-        cell = self._element("c", r=f"{get_column_letter(position + 1)}{line}", t="inlineStr" if kind == "s" else kind)
-        model = cells.get(position) or cells.get(style_of)
-        if model and model.hasAttribute("s"):
-            cell.setAttribute("s", model.getAttribute("s"))
-        if kind == "s":
-            holder = cell.appendChild(self._element("is")).appendChild(self._element("t"))
-            holder.setAttribute("xml:space", "preserve")
-        else:
-            holder = cell.appendChild(self._element("v"))
-        holder.appendChild(self.document.createTextNode(text))
-        if position in cells:
-            row.replaceChild(cell, cells[position])
-        else:
-            row.insertBefore(cell, next((cells[other] for other in cells if other > position), None))
-        if row.hasAttribute("spans"):
-            row.removeAttribute("spans")  # This hint about the row's extent would be out of date.
-
-    def save(self, file: IO[bytes]) -> None:
-        # Streaming readers, pandas among them, trust this range and would not see cells outside it.
-        for dimension in _children(self.document.documentElement, "dimension"):
-            dimension.setAttribute("ref", f"A1:{get_column_letter(self.width)}{max(self.rows)}")
-        book = minidom.parseString(self.archive.read(_WORKBOOK))
-        for calculation in _children(book.documentElement, "calcPr"):
-            calculation.setAttribute("fullCalcOnLoad", "1")  # Formulas may refer to the cells that changed.
-        changed = {self.part: self.document.toxml("utf-8"), _WORKBOOK: book.toxml("utf-8")}
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name in self.archive.namelist():
-                archive.writestr(name, changed.get(name) or self.archive.read(name))
-
-    def _cells(self, line: int) -> dict[int, Any]:
-        """Returns a line's cells by position. A line that the XML lacks is added."""
-        if line not in self.rows:
-            later = min((other for other in self.rows if other > line), default=0)
-            self.rows[line] = self.data.insertBefore(self._element("row", r=str(line)), self.rows.get(later))
-        cells, position = {}, -1
-        for cell in _children(self.rows[line], "c"):
-            position = coordinate_to_tuple(cell.getAttribute("r"))[1] - 1 if cell.getAttribute("r") else position + 1
-            cells[position] = cell
-        return cells
-
-    def _element(self, name: str, **attributes: str) -> Any:
-        prefix = f"{self.data.prefix}:" if self.data.prefix else ""
-        element = self.document.createElementNS(self.data.namespaceURI, prefix + name)
-        for key, value in attributes.items():
-            element.setAttribute(key, value)
-        return element
-
-
-def _children(node: Any, name: str) -> list[Any]:
-    return [child for child in node.childNodes if child.localName == name]
-
-
-register(Format("xlsx", (".xlsx",), read, write, sniff, binary=True, streams=False))
+register(Format("xlsx", (".xlsx",), read, write, sniff, binary=True, streams=False, check=check))

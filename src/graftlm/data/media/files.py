@@ -118,7 +118,8 @@ def _open(cell: Any, origin: Origin) -> tuple[File, bytes]:
         return _download(name, origin)
     if (path := find_file(name, folder)) is None:
         raise ValueError(
-            f"there is no file {shorten(name, 200)!r}. Correct the path: it is relative to {folder.absolute()}"
+            f"there is no file {shorten(name, 200)!r}. Correct the path, which is relative to {folder.absolute()}, "
+            "or name the files' folder with --media"
         )
     try:
         data = path.read_bytes()

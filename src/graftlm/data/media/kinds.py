@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graftlm.core.cells import Span
 from graftlm.data.media.arrays import as_array, read_numbers
 from graftlm.data.media.files import BYTES, find_file, is_data_uri, is_url, split_names, unwrap
 from graftlm.data.media.sounds import with_rate
@@ -51,8 +52,7 @@ def guess_kind(cells: Sequence[Any], folder: Path, column: str = "") -> tuple[st
     clues = [clue for cell in cells if (clue := _clue(cell, folder))]
     if not clues:
         links = cells and all(isinstance(cell, str) and is_url(cell.strip()) for cell in cells)
-        named = next((kind for kind, pattern in _COLUMN_NAMES.items() if pattern.search(column)), None)
-        return (named, "URLs, by the column's name") if links and named else None
+        return (named, "URLs, by the column's name") if links and (named := kind_by_column(column)) else None
     kind, count = Counter(clue.kind for clue in clues).most_common(1)[0]
     if 2 * count <= len(cells):
         return None
@@ -85,6 +85,8 @@ def _array_kind(clues: Sequence[_Clue]) -> tuple[str, str]:
 def _clue(cell: Any, folder: Path) -> _Clue | None:
     if isinstance(cell, Mapping) and "array" in cell and "sampling_rate" in cell:
         return _Clue("audio", "samples with their rate")
+    if isinstance(cell, Span):
+        return _Clue("audio", "spans of recordings")
     cell = unwrap(cell)
     if isinstance(cell, BYTES):
         return _by_signature(bytes(cell[:16]), "bytes")
@@ -148,8 +150,17 @@ def _named(text: str, folder: Path) -> _Clue | None:
     return clue
 
 
+def kind_by_extension(name: str) -> str | None:
+    """Returns "image", "audio" or "array"."""
+    return next((kind for kind, pattern in _EXTENSIONS.items() if pattern.search(name[-6:])), None)
+
+
+def kind_by_column(name: str) -> str | None:
+    return next((kind for kind, pattern in _COLUMN_NAMES.items() if pattern.search(name)), None)
+
+
 def _by_extension(name: str, form: str) -> _Clue | None:
-    return next((_Clue(kind, form) for kind, pattern in _EXTENSIONS.items() if pattern.search(name)), None)
+    return _Clue(kind, form) if (kind := kind_by_extension(name)) else None
 
 
 def _by_signature(head: bytes, form: str) -> _Clue | None:

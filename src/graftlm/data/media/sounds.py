@@ -4,19 +4,22 @@ import io
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import Origin, digest_of
-from graftlm.core.messages import first_line
+from graftlm.core.cells import Origin, Span, digest_of, is_empty, to_text
+from graftlm.core.messages import GraftError, first_line, shorten
 from graftlm.data.media.arrays import as_array
-from graftlm.data.media.files import File, is_file_cell, measured, opened, split_names
+from graftlm.data.media.files import File, find_file, is_file_cell, measured, opened, split_names
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 16
+LATE_SECONDS = 0.5  # A span may end this long after its recording, since times are rounded.
 _BLOCK_FRAMES = 2**18
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe put this size or more in a WAV header.
 
@@ -29,6 +32,8 @@ class Sound:
     frames: int
     rate: int
     source: File | np.ndarray = field(repr=False)
+    start: int | None = None  # For a span of a file: its first frame.
+    stamp: tuple[int, int] | None = None  # For a span of a file on the disk: that file's size and date.
 
     @property
     def seconds(self) -> float:
@@ -38,8 +43,22 @@ class Sound:
         """Returns mono float32 samples at `rate`."""
         import soxr
 
-        samples = _decode(self.source.read(), self.source.name)[0] if isinstance(self.source, File) else self.source
+        if not isinstance(self.source, File):
+            samples = self.source
+        else:
+            samples = (
+                _decode(self.source.read(), self.source.name)[0] if self.start is None else self._span(self.source)
+            )
         return samples if rate == self.rate else soxr.resample(samples, self.rate, rate)
+
+    def _span(self, file: File) -> np.ndarray:
+        """A long recording has many spans, so only this one's part of it is read."""
+        import soundfile
+
+        if isinstance(file.source, Path) and _stamp(file.source) != self.stamp:
+            raise GraftError(f"{file.name} was changed or removed while it was in use. Run again.")
+        place = file.source if isinstance(file.source, Path) else io.BytesIO(file.read())
+        return soundfile.read(place, self.frames, self.start, dtype="float32", always_2d=True)[0].mean(axis=1)
 
 
 def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
@@ -54,7 +73,51 @@ def _too_long(name: str, seconds: float) -> ValueError:
     return ValueError(f"{name} is too long: the limit is {seconds:,g} seconds. Cut it into pieces")
 
 
+def seconds_of(cell: Any, unit: float = 1.0) -> float:
+    """Reads a time such as 61.5, 61,5 or 00:01:01.5."""
+    text = to_text(cell).replace(",", ".")
+    if not re.fullmatch(r"(\d+:){0,2}(\d+\.?\d*|\.\d+)([eE]-\d+)?", text, re.ASCII):
+        raise ValueError(f"{shorten(to_text(cell))!r} is no time in a recording. Give seconds, or HH:MM:SS")
+    parts = text.split(":")[::-1]
+    return sum(float(part) * 60**place for place, part in enumerate(parts)) * (unit if len(parts) == 1 else 1)
+
+
+def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
+    path = find_file(span.recording.strip(), origin.base) if isinstance(span.recording, str) and origin.base else None
+    stamp = path and _stamp(path)
+    whole = _recording(path, stamp, origin) if path else _parse(span.recording, origin, sample_rate)
+    start = 0.0 if is_empty(span.start) else seconds_of(span.start, span.unit)
+    end = whole.seconds if is_empty(span.end) else seconds_of(span.end, span.unit) + start * span.is_duration
+    if end > whole.seconds + LATE_SECONDS or round(start * whole.rate) >= min(round(end * whole.rate), whole.frames):
+        raise ValueError(
+            f"the span from {start:g} to {end:g} seconds is empty, or lies beyond the recording's {whole.seconds:g}. "
+            "Correct its times, or add --as-is spans if the file is the clip itself"
+        )
+    first, last = round(start * whole.rate), min(round(end * whole.rate), whole.frames)
+    if last - first == whole.frames:
+        return whole
+    part = replace(whole, digest=digest_of(f"{whole.digest} {first} {last}".encode()), frames=last - first)
+    if not isinstance(whole.source, File):
+        return replace(part, source=whole.source[first:last])
+    return replace(part, start=first, stamp=_stamp(at) if isinstance(at := whole.source.source, Path) else None)
+
+
+@lru_cache(4096)
+def _recording(path: Path, stamp: Any, origin: Origin) -> Sound:
+    """Checks a recording once for all of its spans, and again if its `stamp` changes."""
+    return _parse(path, origin, 0)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    except OSError:
+        return None
+
+
 def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
+    if isinstance(cell, Span):
+        return _parse_span(cell, origin, sample_rate)
     if isinstance(cell, Mapping) and cell.get("array") is not None:
         return from_samples(cell["array"], cell.get("sampling_rate") or sample_rate)
     if pair := with_rate(cell):

@@ -64,7 +64,7 @@ def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Repor
         results = [report.results[index] for index in indices]
     else:
         results = generate(runtime, [examples[index].inputs for index in indices], report.decoding)
-    claims, shown = Claims(model.columns.labels, model.spec.frame.prompt), []
+    claims, shown = Claims(model.columns.labels, model.spec.background), []
     for index, result in zip(indices, results, strict=True):
         example = examples[index]
         cells = model.columns.all_to_text(example.inputs)

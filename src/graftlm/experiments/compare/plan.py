@@ -12,11 +12,14 @@ from graftlm.config.base import merge, read_assignments
 from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, warn
-from graftlm.data.examples import Example, merge_equal, overlap
+from graftlm.data.examples import Example, merge_equal
+from graftlm.data.media.finder import located_cells
+from graftlm.data.shaping import open_table
+from graftlm.data.split import overlap
 from graftlm.data.table import Table, match_column
 from graftlm.inference.rows import check_columns
 from graftlm.methods.base import methods
-from graftlm.model.parsing import open_table, parse_examples
+from graftlm.model.parsing import parse_examples
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import make_plan
 from graftlm.training.schedule import choose_schedule
@@ -72,7 +75,7 @@ def plan_comparison(data: Any, valid: Any, test: Any, args: Mapping[str, Any], a
     target = dataset.schema.target
     dataset.parsed.report(dataset.table, target, settings.skip_broken)
     examples, rows = _read_test(test, dataset, settings)
-    held = open_table(valid, settings, [target]) if valid is not None else _subset(dataset.table, dataset.valid)
+    held = dataset.valid_table or _subset(dataset.table, dataset.valid)
     for method, changes in (variants | {NO_INPUT: NO_INPUT_SETTINGS}).items():
         applicable = options & methods[changes["method"]].Options.model_fields.keys()
         variants[method] = merge({key: value for key, value in args.items() if key in applicable}, changes)
@@ -90,7 +93,7 @@ def _subset(table: Table, examples: Sequence[Example]) -> Table:
 def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Sequence[Example], list[dict[str, Any]]]:
     """Returns the test examples, and each as a row of cells whose paths also work from another folder."""
     target = dataset.schema.target
-    table = open_table(test, settings, [target])
+    table = open_table(test, settings.for_other_tables(), [target], dataset.recipe, split="test")
     check_columns(table, dataset.columns, dataset.other_columns)
     parsed = parse_examples(table, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
     parsed.report(table, target, settings.skip_broken)
@@ -98,9 +101,10 @@ def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Se
         first = f"the first is {shared[0].place}"
         warn(f"{len(shared)} test rows overlap with the training rows; {first}. Scores will be too good.")
     examples = list(parsed.examples) if dataset.few_inputs else merge_equal(parsed.examples)
-    by_place, rows = {table.where(index): row for index, row in enumerate(table.rows)}, []
+    index_of, rows = {place: index for index, place in enumerate(table.places())}, []
     for example in examples:
-        cells = {name: by_place[example.place].get(match_column(name, table.columns) or "") for name in example.inputs}
+        found = {name: match_column(name, table.columns) or "" for name in dataset.columns.without_text(example.inputs)}
+        cells = {name: located_cells(table, found[name], [index_of[example.place]])[0] for name in found}
         files = {name: table.folder.absolute() / cell for name, cell in cells.items() if isinstance(cell, str)}
         paths = {name: str(path) for name, path in files.items() if os.path.isfile(path)}  # noqa: PTH113
         rows.append(paths | dataset.columns.all_to_text(example.inputs) | {target: example.references})

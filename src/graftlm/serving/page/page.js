@@ -67,7 +67,7 @@ function upload(schema, id) {
 }
 
 function typed(schema, id) {
-  const input = [schema.type].flat().includes("number")
+  const input = [schema.type].flat().find((type) => type !== "null") === "number"
     ? make("input", { id, type: "number", step: "any" })
     : make("textarea", { id, rows: 3, dir: "auto", placeholder: schema.description ?? "" });
   return { parts: [input], value: () => input.value };

@@ -6,7 +6,7 @@ from typing import Any
 from graftlm.checking.entailment import load_entailment
 from graftlm.core.messages import progress, shorten
 from graftlm.core.views import sample
-from graftlm.training.grounding import support_of, why_not_grounded
+from graftlm.training.grounding import MOST_TEXTS, support_of, why_not_grounded
 from graftlm.training.plan import Plan
 
 CHECKED_TEXTS, CHECKED_CHARACTERS = 40, 8000  # The sample ends at the first of the two.
@@ -17,7 +17,9 @@ def facts_report(plan: Plan) -> dict[str, Any]:
     lexicon = plan.checker.lexicon
     report = {"stated": lexicon.stated, "must_state": lexicon.must_state, "why_not_grounded": why_not_grounded(plan)}
     has_text = any(encoder.has_text_form for _, encoder in plan.dataset.columns)
-    can_check = has_text and not plan.dataset.few_inputs and load_entailment(bool(lexicon.english))
+    # Training does not check the texts of a large table unless it is asked to, so nothing would follow from a sample.
+    is_wanted = plan.samples <= MOST_TEXTS or plan.settings.ground
+    can_check = has_text and is_wanted and not plan.dataset.few_inputs and load_entailment(bool(lexicon.english))
     return report | {"unsupported": _unsupported(plan) if can_check else None}
 
 

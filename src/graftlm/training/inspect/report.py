@@ -1,8 +1,8 @@
 """What training would make of a table, as JSON and as text. It loads none of the LM's weights."""
 
-from array import array
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,14 @@ from graftlm.core.hardware import choose_device
 from graftlm.core.messages import shorten, warn
 from graftlm.core.pretrained import Unavailable
 from graftlm.core.views import FITTED_ROWS, chained, sample
-from graftlm.data.examples import inputs_of, keys_of
-from graftlm.data.targets import has_html
+from graftlm.data.examples import inputs_of
 from graftlm.lm import families
 from graftlm.methods.base import Method
-from graftlm.model.columns import column_values
 from graftlm.storage.export import why_not_exportable
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
 from graftlm.training.inspect.facts import facts_report, format_facts
+from graftlm.training.inspect.survey import EXTREMES, Survey
 from graftlm.training.plan import Plan, make_plan
 
 SHOWN_VALUES = 8
@@ -31,26 +30,30 @@ _UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
 
 def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
     device = choose_device(settings.device)
-    dataset = read_dataset(data, valid, settings, lenient=True)
-    parsed, inputs = dataset.parsed, _inputs(dataset)
-    rows = np.fromiter((hash((example.key, *example.references)) for example in parsed.examples), np.int64)
-    texts, distinct = np.unique(rows), len(np.unique(keys_of(parsed.examples)))
+    dataset = read_dataset(data, valid, settings, lenient=True, survey=(survey := Survey()))
+    parsed, marks, held, inputs = dataset.parsed, dataset.marks, dataset.split.held, _inputs(dataset, survey)
     report = {
         "rows": parsed.rows,
         "target": dataset.schema.target,
         "inputs": inputs,
         "left_out": dataset.schema.left_out,
-        "usable_rows": len(parsed.examples),
+        "doubts": dataset.schema.doubts,
+        "layouts": list(dataset.recipe.layouts),
+        "usable_rows": marks.count,
         "blank_targets": parsed.blank,
-        "html_targets": sum(any(map(has_html, example.references)) for example in parsed.examples),
+        "html_targets": survey.with_html,
         "broken": [asdict(cell) for cell in parsed.broken],
-        "duplicates": {"rows": len(parsed.examples) - len(texts), "inputs": len(parsed.examples) - distinct},
+        "duplicates": {
+            "rows": marks.count - len(np.unique(marks["rows"])),
+            "inputs": marks.count - marks.distinct_inputs,
+            "alike": dataset.split.alike,
+        },
         **dict.fromkeys(("tokens", "training", "estimate", "export", "facts")),
     }
     if not parsed.examples:
         return report
     try:
-        plan = make_plan(dataset, settings, options)
+        plan = replace(make_plan(dataset, settings, options), samples=int(marks["counts"][~held].sum()))
     except Unavailable as error:
         if "lm" in settings.model_fields_set:
             raise
@@ -61,10 +64,10 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
     for name, counts in dataset.columns.measure_vector_counts(some, width, device).items():
         inputs[name]["slots"] = round(float(np.mean(counts)), 2)
     return report | {
-        "tokens": _tokens(plan),
+        "tokens": _tokens(plan, survey),
         "training": {
             **{key: getattr(plan.spec, key) for key in ("lm", "method", "tune")},
-            **{"train_rows": len(plan.train), "valid_rows": len(plan.valid)},
+            **{"train_rows": int((~held).sum()), "valid_rows": int(held.sum()) or len(plan.valid)},
             **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
         },
         "export": _export(plan),
@@ -79,39 +82,54 @@ def _export(plan: Plan) -> dict[str, Any]:
     return {"possible": reason is None, "needs_as_text": bool(why_not()) and not reason, "reason": reason}
 
 
-def _inputs(dataset: Dataset) -> dict[str, dict[str, Any]]:
-    rows = inputs_of(dataset.parsed.examples)
+def _inputs(dataset: Dataset, survey: Survey) -> dict[str, dict[str, Any]]:
     described = {}
     for spec, encoder in dataset.columns:
-        values = column_values(spec.name, rows)
+        values = survey.values[spec.name] if dataset.table.is_large else list(survey.values[spec.name])
         facts = encoder.describe(values) if values else {}
         if values and (count := encoder.expected_vector_count(values)) is not None:
             facts = facts | {"slots": count}
         kind, reason = dataset.schema.inputs[spec.name]
-        described[spec.name] = {"kind": kind, "reason": reason, "empty": len(rows) - len(values)} | facts
+        described[spec.name] = {"kind": kind, "reason": reason, "empty": survey.count - len(values)} | facts
     return described
 
 
-def _tokens(plan: Plan) -> dict[str, Any]:
+def _tokens(plan: Plan, survey: Survey) -> dict[str, Any]:
     """Returns the lengths before any cut, without the prompt, the cue and the end token."""
     template, to_text = plan.train.preprocessor.template, plan.dataset.columns.to_text
-    sources, targets, cut = array("i"), array("i"), [0, 0]
+    sources, targets = [], []
     for item in chained(plan.train, plan.valid):
-        whole = len(template.source(to_text(item.example.inputs))[0]) if item.source_cut else item.source_length
-        sources.append(whole - template.overhead)
-        for text, ids in zip(item.example.references, item.targets, strict=True):
-            targets.append(len(template.target(text)) if item.targets_cut else len(ids) - 1)
-        cut = [cut[0] + item.source_cut, cut[1] + bool(item.targets_cut)]
+        example = item.example
+        whole = (
+            template.source_length(to_text(example.inputs))
+            if item.source_cut
+            else item.source_length - template.overhead
+        )
+        sources.append((example.place, [whole], item.source_cut))
+        lengths = (
+            map(template.target_length, example.references)
+            if item.targets_cut
+            else (len(ids) - 1 for ids in item.targets)
+        )
+        targets.append((example.place, list(lengths), bool(item.targets_cut)))
     return {
-        "source": _lengths(sources, plan.spec.max_source_tokens, cut[0]),
-        "target": _lengths(targets, plan.spec.max_target_tokens, cut[1]),
+        "source": _lengths(sources, plan.spec.max_source_tokens, survey, "source"),
+        "target": _lengths(targets, plan.spec.max_target_tokens, survey, "target"),
     }
 
 
-def _lengths(lengths: Sequence[int], limit: int, cut_rows: int) -> dict[str, int]:
-    ordered = np.sort(lengths)
-    summary = {"min": int(ordered[0]), "median": int(ordered[len(ordered) // 2]), "max": int(ordered[-1])}
-    return summary | {"limit": limit, "cut_rows": cut_rows}
+def _lengths(rows: Sequence[tuple[str, list[int], bool]], limit: int, survey: Survey, part: str) -> dict[str, int]:
+    """Each row has its place, its lengths, and whether it is cut. Of a sampled table, the drawn rows stand for all."""
+    every, cut = [length for _, lengths, _ in rows for length in lengths], sum(is_cut for _, _, is_cut in rows)
+    drawn, longest = survey.places("drawn"), survey.places(part)
+    usual = [row for row in rows if row[0] in drawn] if survey.is_sampled else rows
+    ordered = sorted(length for _, lengths, _ in usual for length in lengths)
+    summary = {"min": min(every), "median": ordered[len(ordered) // 2], "max": max(every), "limit": limit}
+    # While most of the longest rows fit, the others do too.
+    if not survey.is_sampled or 2 * sum(is_cut for place, _, is_cut in rows if place in longest) <= EXTREMES:
+        return summary | {"cut_rows": cut}
+    share = sum(is_cut for _, _, is_cut in usual) / len(usual)
+    return summary | {"cut_rows": max(cut, round(share * survey.count)), "estimated": True}
 
 
 def summarise(report: dict[str, Any]) -> str:
@@ -121,12 +139,17 @@ def summarise(report: dict[str, Any]) -> str:
         lines.append(f"  {name}: {column['kind']} ({column['reason']})")
         facts = {key: value for key, value in column.items() if key not in _UNSHOWN and (value or key != "empty")}
         lines += [f"      {key.replace('_', ' ')}: {_format_fact(value)}" for key, value in facts.items()]
-    lines += [f"  {name}: left out, since {reason}" for name, reason in report["left_out"].items()]
+    left_out = defaultdict(list)
+    for name, reason in report["left_out"].items():
+        left_out[reason].append(name)
+    lines += [f"  {', '.join(names)}: left out, since {reason}" for reason, names in left_out.items()]
+    lines += ["", "Doubts", *(f"  {doubt}" for doubt in report["doubts"])] if report["doubts"] else []
     lines += ["", "Rows", *(f"  {line}" for line in _findings(report))]
     if tokens := report["tokens"]:
         lines += ["", "Facts", *(f"  {line}" for line in format_facts(report["facts"])), "", "Tokens"]
         for part, lengths in tokens.items():
             cut = f"{lengths['cut_rows']} row(s)" if lengths["cut_rows"] else "no row"
+            cut = f"about {cut}" if lengths.get("estimated") else cut
             spread = "{min} to {max}, median {median}".format(**lengths)
             lines.append(f"  {part}: {spread}; {cut} would be cut at {lengths['limit']}")
         lines += ["", "Training", *(f"  {line}" for line in _training(report["training"], report["estimate"]))]
@@ -146,6 +169,7 @@ def _findings(report: dict[str, Any]) -> list[str]:
         "have a blank target, and are skipped": report["blank_targets"],
         "repeat an earlier row": duplicates["rows"],
         "repeat an earlier row's inputs with another target": duplicates["inputs"] - duplicates["rows"],
+        "share a text with another row or nearly repeat it, and stay on its side of the split": duplicates["alike"],
         "have HTML in the target, which --strip-html removes": report["html_targets"],
         "are broken; mend them, or add --skip-broken:": len({cell["row"] for cell in report["broken"]}),
     }

@@ -12,13 +12,14 @@ from graftlm.core.cells import SYNTHETIC, Inputs, Origin, is_empty
 from graftlm.core.messages import GraftError, note, shorten, warn
 from graftlm.data.examples import Example
 from graftlm.data.readers import read_lines
+from graftlm.data.shaping import open_table
 from graftlm.data.table import match_column
 from graftlm.data.targets import target_texts
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import open_table, parse_rows, report_broken
+from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.model.preprocessor import TokenizedExample
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import Plan, make_plan
@@ -50,7 +51,8 @@ def read_unpaired(data: Any, plan: Plan) -> Unpaired | None:
             note(message)
     else:
         plain = isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
-        table = open_table([{target: text} for text in data] if plain else data, settings, [target])
+        data = [{target: text} for text in data] if plain else data
+        table = open_table(data, settings.for_other_tables(), [target], dataset.recipe)
     by_row = target_texts(table, table.find(target), settings.strip_html)
     blank = [index for index, texts in enumerate(by_row) if not texts]
     rows, broken = parse_rows(table, dataset.columns, Origin(table.folder, settings.download), blank)
@@ -117,6 +119,7 @@ class BackTranslate:
         args["max_target_tokens"] = plan.settings.max_source_tokens
         args |= {"for_facts": False, "ground": None, "teach": None}
         settings = TrainSettings.parse(args | {"target": target, "input": [f"{source}:text"], "valid_share": 0})
+        settings = settings.for_other_tables().replace(as_is="all", media=None)  # The rows have been read already.
         dataset = read_dataset(reverse_rows(plan.train), reverse_rows(plan.valid) or None, settings, overlap_known=True)
         options = model.method.options.replace(**dict.fromkeys(model.method_spec.named_columns))
         reverse_plan = make_plan(dataset, settings, options, plan.distributed)

@@ -52,7 +52,7 @@ class SelfLabel:
 def teaches(plan: Plan) -> bool:
     """Rows can be recombined if they have several columns to state, all with values that a checkpoint can hold."""
     settings, stages = plan.settings, plan.method_spec.stages
-    plain = all(encoder.values_are in ("text", "label", "number") for _, encoder in plan.dataset.columns)
+    plain = all(encoder.values_are in ("text", "label", "number", "date") for _, encoder in plan.dataset.columns)
     possible = plain and len(_stated_columns(plan)) > 1 and plan.method_spec.trains and len(stages) == 1
     if settings.teach and not possible:
         note("Nothing is taught: that needs a method of one stage, no media, and several columns to state.")

@@ -1,0 +1,124 @@
+"""Objects within rows. Their fields become columns, which are named with dots."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from graftlm.core.cells import MAX_DEPTH, is_empty
+from graftlm.data.formats.base import plain
+from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, listed
+from graftlm.data.table import PlacedRow, Table, column_name, fold, match_column
+
+MAX_FIELDS = 100  # An object with more kinds of keys is a record of its own, and is read as text.
+
+
+class Nested(Layout):
+    fields: dict[str, list[str]]  # By column: the names of the fields that training saw.
+    whole: list[str] = []  # The inner objects that stay one cell.
+    unrolled: list[str] = []  # The lists on the way to the target. Each of their items makes a row.
+
+    @classmethod
+    def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
+        fields, whole, unrolled = {}, [], list[str]()
+
+        def visit(name: str, cells: list[Any]) -> list[str] | None:
+            """Returns the columns that the cells become, or None if they stay as they are."""
+            is_needed = bool(wanted.fields_of(name)) and (not wanted.is_named(name) or _leads_to(name, wanted.target))
+            if not is_needed and (wanted.is_named(name) or wanted.is_target(name) or not wanted.trains):
+                return None
+            cells = [_parsed(cell) if is_needed else cell for cell in cells]
+            if _leads_to(name, wanted.target) and any(map(_is_list_of_objects, cells)):
+                cells = [item for cell in cells for item in (plain(cell) if _is_list_of_objects(cell) else [cell])]
+                unrolled.append(name)
+            keys = list(dict.fromkeys(key for cell in cells if _is_object(cell) for key in cell))
+            if not keys or name.count(".") > MAX_DEPTH or not (is_needed or all(map(_is_object, cells))):
+                return None
+            if len(keys) > MAX_FIELDS and not is_needed:
+                return None
+            names = []
+            for key in keys:
+                inner = [cell[key] for cell in cells if _is_object(cell) and not is_empty(cell.get(key))]
+                if (found := visit(field := f"{name}.{column_name(key)}", inner)) is None and any(
+                    map(_is_object, inner)
+                ):
+                    whole.append(field)
+                names += found or [field]
+            return names
+
+        for column in table.columns:
+            is_spelled = bool(wanted.fields_of(column)) and not match_column(wanted.target, table.columns)
+            may_nest = is_spelled or _is_object(first := first_cell(table, column)) or _is_list_of_objects(first)
+            if may_nest and (names := visit(column, filled_cells(table, column))):
+                fields[column] = names
+        return cls(fields=fields, whole=whole, unrolled=unrolled) if fields else None
+
+    def applies_to(self, table: Table) -> bool:
+        return any(match_column(column, table.columns) for column in self.fields)
+
+    def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
+        present = {found: name for name in self.fields if (found := match_column(name, table.columns))}
+        add_columns(shaped, (field for name in present.values() for field in self.fields[name]))
+        shaped.set_aside |= dict.fromkeys(present, "its fields are columns of their own")
+        for number, line, row in table.placed_rows():
+            # An unrolled list would be repeated in each of its rows.
+            rows = [{column: cell for column, cell in row.items() if not (self.unrolled and column in present)}]
+            for column, name in present.items():
+                if not is_empty(cell := _parsed(row.get(column))):
+                    parts = self._flatten(name, cell) if _is_object(cell) or _is_list_of_objects(cell) else None
+                    rows = [cells | part for cells in rows for part in parts or [{f"{name}.other": cell}]]
+            yield from ((number, line, cells) for cells in rows)
+
+    def _flatten(self, name: str, cell: Any) -> list[dict[str, Any]]:
+        """Returns the cells of one row, or of several if a list is unrolled."""
+        if name in self.unrolled and _is_list_of_objects(cell):
+            return [row for item in plain(cell) for row in self._flatten(name, item)]
+        if not _is_object(cell) or name in self.whole or name.count(".") > MAX_DEPTH:
+            return [{} if is_empty(cell) else {name if name not in self.fields else f"{name}.other": cell}]
+        rows: list[dict[str, Any]] = [{}]
+        for key, value in cell.items():
+            parts = self._flatten(f"{name}.{column_name(key)}", value)
+            rows = [row | part for row in rows for part in parts]
+        return rows
+
+    def describe(self, table: Table, shaped: Table) -> str:
+        each = f", with a row for each item of {self.unrolled[-1]!r}" if self.unrolled else ""
+        example = next(iter(self.fields.values()))[0]
+        return f"read the fields of {listed(self.fields)} as columns, such as {example!r}{each}"
+
+    def filling(self, column: str, is_plain_text: bool) -> Filling | None:
+        parent = next((name for name, fields in self.fields.items() if column in fields), None)
+        return (parent, partial(_with_field, column[len(parent) + 1 :])) if parent and not self.unrolled else None
+
+    @property
+    def splits_rows(self) -> bool:
+        return bool(self.unrolled)
+
+
+def _leads_to(name: str, target: str) -> bool:
+    return fold(target).startswith(f"{fold(name)}.")
+
+
+def _parsed(cell: Any) -> Any:
+    """A CSV file holds an object as JSON."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell) if isinstance(cell, str) and cell.lstrip().startswith(("{", "[")) else cell
+    return cell
+
+
+def _is_object(cell: Any) -> bool:
+    """Hugging Face Datasets hold a picture or a sound as an object too."""
+    if not isinstance(cell, Mapping):
+        return False
+    return not (cell and cell.keys() <= {"bytes", "path"}) and not {"array", "sampling_rate"} <= cell.keys()
+
+
+def _is_list_of_objects(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) and bool(cell) and _is_object(cell[0])
+
+
+def _with_field(path: str, text: str, cell: Any) -> dict[str, Any]:
+    fields = dict(cell) if _is_object(cell := _parsed(cell)) else {}
+    key, dot, rest = (path, "", "") if path in fields else path.partition(".")
+    return fields | {key: _with_field(rest, text, fields.get(key)) if dot else text}

@@ -1,0 +1,106 @@
+"""A shop's export, in which a product has a row for each variant or picture. Together they make one example."""
+
+import html
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Self
+
+from graftlm.core.cells import is_empty, to_text
+from graftlm.data.layouts.base import Filling, Layout, Wanted
+from graftlm.data.layouts.packed import pack, unpack
+from graftlm.data.layouts.platforms import PLATFORMS, Platform, Row
+from graftlm.data.media.files import split_names
+from graftlm.data.numbers import readings_of
+from graftlm.data.table import PlacedRow, Table
+
+
+class Shop(Layout):
+    platform: str
+    target: str  # A product's text is that of its main row alone.
+
+    @classmethod
+    def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
+        for name, kind in PLATFORMS.items():
+            if (platform := kind(table)).made(table, wanted.target):
+                return cls(platform=name, target=platform.column(wanted.target) or wanted.target)
+        return None
+
+    def applies_to(self, table: Table) -> bool:
+        return True
+
+    def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
+        """One pass finds which rows belong together, and a second gathers them. Only the products are held."""
+        platform = PLATFORMS[self.platform](table)
+        shaped.set_aside |= {name: reason for name in table.columns if (reason := platform.why_set_aside(name))}
+        shaped.never_numbers |= {name for name in table.columns if platform.is_option(name)}
+        owners = platform.owners(table.placed_rows())
+        target, products = platform.column(self.target), defaultdict[int, _Product](_Product)
+        for number, line, row in table.placed_rows():
+            cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)})
+            for owner in owners.get(number, [number]) if cells else ():
+                if owner == number:
+                    products[owner].line, products[owner].main = line, cells
+                else:
+                    products[owner].add(
+                        {n: cell for n, cell in cells.items() if n != target and n not in shaped.set_aside}
+                    )
+        for number in sorted(products):
+            product = products.pop(number)
+            yield number, product.line, product.merged(platform, table)
+
+    def describe(self, table: Table, shaped: Table) -> str:
+        return f"read as a {self.platform} export, whose {table.length} rows are {shaped.length} products"
+
+    def filling(self, column: str, is_plain_text: bool) -> Filling | None:
+        platform = PLATFORMS[self.platform]
+        return (column, partial(_description, platform, is_plain_text)) if platform.holds_html(column) else None
+
+
+def _description(platform: type[Platform], is_plain_text: bool, text: str, _: Any) -> str:
+    """The shop shows the cell as HTML, so plain text needs its escapes and line breaks there."""
+    return platform.escaped(html.escape(text, quote=False).replace("\n", "<br>\n") if is_plain_text else text)
+
+
+class _Product:
+    def __init__(self) -> None:
+        self.line, self.main = 0, Row()
+        self.variants = defaultdict[str, dict[str, Any]](dict)  # By column: the other rows' distinct cells.
+
+    def add(self, cells: Row) -> None:
+        for name, cell in cells.items():
+            self.variants[name].setdefault(str(cell), cell)
+
+    def merged(self, platform: Platform, table: Table) -> Row:
+        cells = dict(self.main)
+        for name, others in self.variants.items():
+            own = [self.main[name]] if name in self.main else []
+            if platform.is_pictures(name):
+                files = (file for cell in (*own, *others.values()) for file in split_names(str(cell), table.folder))
+                cells[name] = list(dict.fromkeys(files))
+            elif platform.is_packed(name):
+                cells[name] = _merged_pairs(own, list(others.values()))
+            elif not own or platform.gathers(name):
+                cells[name] = _joined([*own, *others.values()], as_range=not platform.is_option(name))
+        return platform.completed(cells)
+
+
+def _merged_pairs(own: list[Any], others: list[Any]) -> str:
+    """A key that the main row has keeps its value. Any other gets those of all variants."""
+    pairs = defaultdict[str, dict[str, None]](dict)
+    for cell in others:
+        for key, values in (unpack(cell) or {"other": [str(cell)]}).items():
+            pairs[key] |= dict.fromkeys(values)
+    main = [unpack(cell) or {"other": [str(cell)]} for cell in own]
+    return pack({key: list(values) for key, values in pairs.items()} | (main[0] if main else {}))
+
+
+def _joined(cells: list[Any], as_range: bool) -> Any:
+    """Several prices or weights become a range, which still counts as a number."""
+    texts = list(dict.fromkeys(map(to_text, cells)))
+    if len(texts) == 1:
+        return cells[0]
+    if as_range and all(map(readings_of, texts)):
+        texts.sort(key=lambda text: float(next(iter(readings_of(text).values()))))
+        return f"{texts[0]} to {texts[-1]}"
+    return "; ".join(texts)

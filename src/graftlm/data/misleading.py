@@ -1,0 +1,212 @@
+"""Finds the columns that would mislead as inputs: ids, constants, repeats, and those that give the target away."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from graftlm.core.cells import fingerprint, is_empty, is_number, to_text
+from graftlm.core.messages import shorten
+from graftlm.data.dates import read_date
+from graftlm.data.kinds import media_kind, shell_word
+from graftlm.data.media.files import is_url
+from graftlm.data.media.finder import SeveralPlaces, why_unusable
+from graftlm.data.numbers import split_unit
+from graftlm.data.table import Table, Totals
+from graftlm.data.targets import references, strip_html
+
+MIN_ROWS = 5  # In fewer, columns are constant or equal by chance.
+MIN_REPEATED_IDS = 10
+MAX_ROWS_PER_ID = 5  # An image has a few captions, and a product variants. A value with more rows is a class.
+MIN_HELD_WORDS = 4  # A shorter target within an input is more likely an answer that is to be found there.
+JUDGED_ROWS, JUDGED_CHARACTERS = 200, 20_000
+_ID_WORDS = "id|uuid|guid|idx|index|row|sku|ean|gtin|upc|asin|isbn|barcode|no\\.?|nr\\.?"
+_ID_NAME = re.compile(rf"(?i:(.*[\W_])?({_ID_WORDS})|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]")
+_HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=.*[a-f])[0-9a-f]{16,}", re.IGNORECASE)
+_TOKEN = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=:.-]{5,}", re.ASCII)  # Letters and digits, as in a code.
+_RECORD_KEEPING = re.compile(
+    r"(?i)(.*\.)?((up|down)[ _]?votes|split|(created|updated|modified|imported|exported|scraped)[ _]?(at|on|date|time)"
+    r"|(date|last)[ _]?(created|updated|modified|captured))"
+)
+_OF_A_RECORDING = re.compile(r"(?i)(.*\.)?(duration|(sample|sampling)[ _]?rate|num[ _]?(frames|samples))([ _]?m?s)?")
+_END_MARKER = re.compile(r"</s>|<\|?\w{1,30}\|?>")
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
+
+
+class Reason(NamedTuple):
+    text: str
+    is_guess: bool = False
+
+
+class Judge:
+    """Judges one table's columns, in order. `kept` are the inputs that the user named."""
+
+    def __init__(self, table: Table, target: str, kept: Sequence[str]) -> None:
+        self.table, self.target = table, target
+        self.labelled = [row for row in table.rows if not is_empty(row.get(target))]
+        self.constants: dict[str, str] = {}  # Each constant column's value.
+        self.doubts: list[str] = []  # They are about columns that stay in.
+        self._contents = {self._content(name): name for name in kept if table.recognises("columns")}
+
+    def why_useless(self, name: str, alone: bool) -> Reason | None:
+        """Returns why a column is no input even if no other is left. `alone` says that there is no other."""
+        filled = [index for index, row in enumerate(self.table.rows) if not is_empty(row.get(name))]
+        if not filled:
+            return Reason("it is empty")
+        if self.labelled and all(is_empty(row.get(name)) for row in self.labelled):
+            return Reason("it is empty in every row that has a target")
+        if name in self.table.set_aside:
+            return Reason(self.table.set_aside[name])
+        if self._share(name, lambda cell, target: bool(_plain_texts(cell) & _plain_texts(target))) >= 0.9:
+            return Reason("it is a copy of the target")
+        if alone:
+            return None
+        if self._is_shop and (fault := why_unusable(self.table, name)):
+            return Reason(fault, is_guess=True)
+        return self._as_id(name, filled)
+
+    def why_misleading(self, name: str, kinds: Sequence[str]) -> Reason | None:
+        """Returns why a column is no input if another one is. `kinds` are those of all that are left."""
+        has_media = bool({"image", "audio"} & set(kinds))
+        if reason := self._as_holding_target(name, 0.5 if has_media else 0.9):
+            return reason
+        cells = [row.get(name) for row in self.labelled or self.table.rows]
+        if len(cells) >= MIN_ROWS and not self._holds_options(name, cells[0]):
+            if (value := _text(cells[0])) and all(_text(cell) == value for cell in cells):
+                self.constants[name] = value
+                return Reason(f"it is constant: every row has {shorten(value, 30)!r}")
+            if (twin := self._contents.setdefault(self._content(name), name)) != name:
+                return Reason(f"it is a duplicate of {twin!r}")
+        texts = {_text(cell) for cell in cells if not is_empty(cell)}
+        if self.is_quoted(name, least=3) or media_kind(self.table, name, self._some_filled(name)):
+            return None
+        if all(map(_HASH.fullmatch, texts)):
+            return Reason("it holds hashes")
+        if _RECORD_KEEPING.fullmatch(name) or ("audio" in kinds and _OF_A_RECORDING.fullmatch(name)):
+            return Reason("its name says that it is about the record, not about what the text says", is_guess=True)
+        if len(texts) == len(cells) >= 2 * MIN_ROWS and all(map(_is_code, texts)):
+            return Reason("it looks like an id, with a code of its own for each row", is_guess=True)
+        return None
+
+    def _holds_options(self, name: str, cell: Any) -> bool:
+        """A product's sizes stay in even if all products have the same, since the next one may not."""
+        return name in self.table.never_numbers or (self._is_shop and "; " in _text(cell))
+
+    @property
+    def _is_shop(self) -> bool:
+        return bool(self.table.recipe and "shop" in self.table.recipe.layouts)
+
+    def is_quoted(self, name: str, least: int, share: float = 0.2) -> bool:
+        """Whether targets state the column's value, if that has at least `least` characters."""
+
+        def quotes(cell: Any, target: Any) -> bool:
+            value = _words(_text(cell))
+            return len(value) >= least + 2 and any(value in _words(text) for text in _plain_texts(target))
+
+        return self._share(name, quotes) >= share
+
+    def _as_id(self, name: str, filled: list[int]) -> Reason | None:
+        table, cells = self.table, [self.table.rows[index][name] for index in filled]
+        if not all(isinstance(cell, str | int | float) and " " not in _text(cell) for cell in cells):
+            return None
+        texts = list(map(_text, cells))
+        whole = table.totals.get(name) or Totals(len(texts), distinct=len(set(texts)))
+        distinct = whole.distinct
+        rare = distinct == whole.filled or (distinct >= MIN_REPEATED_IDS and whole.filled <= MAX_ROWS_PER_ID * distinct)
+        if distinct < 2 or not rare or "" in texts:
+            return None
+        try:
+            if media_kind(table, name, self._some_filled(name)):
+                return None
+        except SeveralPlaces as error:  # An id is no input in any case, so this need not stop the run.
+            if not _ID_NAME.fullmatch(name):
+                raise
+            self.doubts.append(str(error))
+        places = [table.number(index) - 1 for index in filled]
+        counts = (map(str, (i + start for i in indices)) for indices in (range(len(texts)), places) for start in (0, 1))
+        if len(texts) >= MIN_ROWS and any(all(map(str.__eq__, texts, count)) for count in counts):
+            return Reason("it looks like a row id")
+
+        def quotes(cell: Any, target: Any) -> bool:  # A short value may be there by accident.
+            return len(value := _text(cell).casefold()) >= 5 and any(value in text for text in _plain_texts(target))
+
+        if self._share(name, quotes) >= 0.9:
+            return None
+        if _ID_NAME.fullmatch(name) or all(map(_HASH.fullmatch, texts)):
+            return Reason("it looks like a row id")
+        return Reason("it holds links, which name no image or recording") if all(map(is_url, texts)) else None
+
+    def _as_holding_target(self, name: str, least: float) -> Reason | None:
+        def holds(cell: Any, target: Any, test: Callable[[str, str], bool] = str.__contains__) -> bool:
+            whole = _words(_END_MARKER.sub(" ", strip_html(_text(cell)[-JUDGED_CHARACTERS:].replace("\\n", " "))))
+            return any(words.strip() and test(whole, words) for words in map(_words, _plain_texts(target)))
+
+        if self._share(name, holds) < least:
+            return None
+        # An instruction that lists every label holds the other rows' targets too.
+        targets = [row[self.target] for row in self._judged]
+        others = [
+            (row.get(name), other)
+            for row, other in zip(self._judged, targets[1:], strict=False)
+            if other != row[self.target]
+        ]
+        if self._share(name, lambda cell, target: holds(cell, target, str.endswith)) >= least:
+            if 2 * sum(holds(*pair, str.endswith) for pair in others) <= len(others):
+                return Reason("it contains the target")
+        elif 2 * sum(holds(*pair) for pair in others) > len(others):
+            return None
+        elif self._share(name, lambda _, target: len(_text(target).split()) >= MIN_HELD_WORDS) >= 0.5:
+            return Reason("it contains the target", is_guess=True)
+        else:
+            self.doubts.append(
+                f"{name!r} contains the target. It stays an input, on the guess that the target is to be found in it. "
+                f"If new rows will not have it there, add --ignore {shell_word(name)}."
+            )
+        return None
+
+    @cached_property
+    def _judged(self) -> list[dict[str, Any]]:
+        return self.labelled[:: max(1, len(self.labelled) // JUDGED_ROWS)]
+
+    def _share(self, name: str, test: Callable[[Any, Any], bool]) -> float:
+        """Returns in which share of the rows that have both, the column's cell and the target pass the test."""
+        rows = [row for row in self.labelled if not is_empty(row.get(name))]
+        rows = rows[:: max(1, len(rows) // JUDGED_ROWS)]
+        return sum(test(row[name], row[self.target]) for row in rows) / max(1, len(rows))
+
+    def _some_filled(self, name: str) -> list[int]:
+        step = max(1, len(self.table.rows) // JUDGED_ROWS)
+        filled = [index for index, row in enumerate(self.table.rows) if not is_empty(row.get(name))]
+        return filled[:: step if len(filled) > JUDGED_ROWS else 1]
+
+    def _content(self, name: str) -> str:
+        cells = (row.get(name) for row in self.labelled or self.table.rows)
+        return fingerprint(
+            "\0".join("" if is_empty(cell) else _text(cell).casefold() or fingerprint(cell) for cell in cells)
+        )
+
+
+def _text(cell: Any) -> str:
+    """Returns "" for a cell that is empty or has no text."""
+    if type(cell) is str:
+        return cell.strip()
+    try:
+        return "" if is_empty(cell) or getattr(cell, "shape", None) else to_text(cell)
+    except ValueError:
+        return ""
+
+
+def _is_code(text: str) -> bool:
+    return bool(_TOKEN.fullmatch(text)) and not (split_unit(text) or read_date(text) or is_number(text))
+
+
+def _words(text: str) -> str:
+    """Returns the words of a text, each between spaces. In scripts without spaces, each character is one."""
+    return f" {' '.join(_WORD.findall(text[:JUDGED_CHARACTERS].casefold()))} "
+
+
+def _plain_texts(cell: Any) -> set[str]:
+    try:
+        return {" ".join(strip_html(text[:JUDGED_CHARACTERS]).casefold().split()) for text in references(cell)}
+    except ValueError:
+        return set()

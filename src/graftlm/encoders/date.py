@@ -1,0 +1,72 @@
+"""The input kind for a date. The LM reads it as it is written."""
+
+import datetime
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graftlm.core.cells import Origin, Shown, to_text
+from graftlm.core.messages import shorten
+from graftlm.data.dates import day_comes_first, read_date
+from graftlm.data.number_formats import shared_format, shown
+from graftlm.encoders.base import ScalarEncoder, encoders
+
+PERIODS = (7, 365.2425)  # In days. The vectors tell the weekday and the season, besides how late the date is.
+HIDDEN = 128
+
+
+@encoders.register("date")
+class DateEncoder(ScalarEncoder):
+    class Options(ScalarEncoder.Options):
+        day_first: bool | None = None
+        """Whether 01/02/2024 is in February. By default the column's other dates decide, and failing that it is."""
+
+    values_are = "date"
+
+    def parse(self, cell: Any, origin: Origin) -> str:
+        text = to_text(cell)
+        if (date := read_date(cell)) is None:
+            raise ValueError(
+                f"{shorten(text)!r} is not a date. Write it as 2024-03-05, empty the cell, "
+                "or train with this column as text"
+            )
+        if "format" in self.stats and not isinstance(cell, Shown) and text == date.isoformat():
+            cell = shown(date, self.stats["format"])
+        return cell if isinstance(cell, Shown) else text
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "string", "description": f"A date, such as {self.stats['example']}"}
+
+    def fit(self, values: Sequence[str]) -> dict[str, Any]:
+        day_first = day_comes_first(values) is not False if self.options.day_first is None else self.options.day_first
+        days = np.fromiter((_day(value, day_first) for value in values or ["2024-03-05"]), np.float64)
+        stats = {"day_first": day_first, "centre": float(np.median(days)), "scale": float(days.std() or 1)}
+        return stats | {"example": str(values[0]) if values else "2024-03-05"} | shared_format(values)
+
+    def build(self, width: int) -> None:
+        inputs = 1 + 2 * len(PERIODS)
+        self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
+
+    def describe(self, values: Sequence[str]) -> dict[str, Any]:
+        days = {_day(value, self.stats["day_first"]) for value in set(values)}
+        return {"min": str(datetime.date.fromordinal(min(days))), "max": str(datetime.date.fromordinal(max(days)))}
+
+    def collate_column(self, values: Sequence[str]) -> Tensor:
+        def features(day: int) -> list[float]:
+            waves = [wave(math.tau * day / period) for period in PERIODS for wave in (math.sin, math.cos)]
+            return [math.asinh((day - self.stats["centre"]) / self.stats["scale"]), *waves]
+
+        return torch.tensor([features(_day(value, self.stats["day_first"])) for value in values])
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers(features.to(self.get_parameter("layers.0.weight").dtype)).unflatten(1, (self.count, -1))
+
+
+def _day(value: str, day_first: bool) -> int:
+    date = read_date(value, day_first)
+    assert date
+    return date.toordinal()
