@@ -1,28 +1,19 @@
 """Which rows belong together, and which columns are inputs."""
 
 import pytest
+from exports import halves
 from support import write_csv
 
 from graftlm.config.settings import TrainFlags
 from graftlm.core.messages import GraftError
-from graftlm.data.duplicates import Marks
-from graftlm.data.examples import Example, has_few_inputs, merge_equal
+from graftlm.data.examples import Example, merge_equal
 from graftlm.data.readers import read_table
 from graftlm.data.schema import choose_schema
-from graftlm.data.split import split
 from graftlm.data.targets import target_texts
 
 
 def examples(inputs, groups=None):
     return [Example({"x": x}, [f"text {i}"], f"row {i}", groups and groups[i]) for i, x in enumerate(inputs)]
-
-
-def halves(rows, seed=0, by_text=True):
-    marks = Marks()
-    for start in range(0, len(rows), 17):
-        marks.add(rows[start : start + 17])
-    held = split(marks, 0.2, has_few_inputs(marks.count, marks.distinct_inputs), seed, by_text).held
-    return [[row for row, is_held in zip(rows, held, strict=True) if is_held == side] for side in (False, True)]
 
 
 def schema(columns, **flags):
@@ -64,7 +55,7 @@ def test_a_group_is_never_split():
         (["[]", "[]", "N/A", '["a.jpg"]'], "image"),
         ([True, False, True, None], "label"),
         (["NA", "null", "None", "007", "7"], "label"),
-        (["1,234", "unknown", "1,234", "unknown"], "label"),
+        (["1,234", "many", "1,234", "many"], "label"),
         (["A dog runs.", "A cat sits.", "1,234", "It rains."], "text"),
     ],
 )

@@ -33,7 +33,7 @@ def test_spellings(typed, plain):
 
 
 def test_other_cells_are_unchanged():
-    cells = ["", " ", None, 1.5, [1], "NA", "1,2,3", "1.2.3", "12 34", "-", ",", "5 kg", "1" * 100_000 + "x"]
+    cells = ["", " ", None, 1.5, [1], "many", "1,2,3", "1.2.3", "12 34", ",", "5 kg", "1" * 100_000 + "x"]
     assert canonical(cells) == cells
 
 

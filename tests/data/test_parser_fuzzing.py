@@ -101,7 +101,7 @@ def test_a_damaged_table(name, tmp_path, monkeypatch):
         try:
             read_dataset(path, None, TrainSettings(target="text", strip_html=True))
             table = read_table(path)
-            write_table(table, tmp_path / f"out-{name}", {"new": ["x"] * len(table.rows)}, trial=True)
+            write_table(table, tmp_path / f"out-{name}", {"new": ["x"] * len(table.rows)})
         except GraftError as error:
             refused += 1
             assert name in str(error), data

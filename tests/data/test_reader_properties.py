@@ -5,11 +5,12 @@ import json
 
 import pytest
 from chunking import in_chunks
+from exports import halves
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from graftlm.core.messages import GraftError
-from graftlm.data.examples import Example, has_few_inputs, split
+from graftlm.data.examples import Example, has_few_inputs
 from graftlm.data.readers import read_table
 from graftlm.data.writers import write_table
 
@@ -150,7 +151,8 @@ def test_a_split_parts_no_input_and_no_group(rows):
         Example({"x": str(x)}, ["a"], str(i), group if group is None else str(group))
         for i, (x, group) in enumerate(rows)
     ]
-    train, valid = split(examples, 0.2, few := has_few_inputs(examples), 0)
+    train, valid = halves(examples)
+    few = has_few_inputs(len(examples), len({example.key for example in examples}))
     assert train and sorted(example.place for example in [*train, *valid]) == sorted(
         example.place for example in examples
     )

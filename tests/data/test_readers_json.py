@@ -56,7 +56,7 @@ def test_numbers_keep_their_digits(read):
         ('{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: the key 'a' appears twice"),
         ('[{"a": 1},\n"x"]', r"row 2 \(line 2\): 'x' is not a row"),
         ('[{"a": 1},\n', "no closing"),
-        ('{"train": [{"a": 1}], "test": [{"a": 2}]}', "several lists"),
+        ('{"hats": [{"a": 1}], "caps": [{"a": 2}]}', "several lists"),
         ("[]", "no rows"),
     ],
 )

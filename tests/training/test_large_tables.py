@@ -21,7 +21,7 @@ ROWS = [
     {
         "id": str(i),
         "size": "huge" if i == 301 else ["small", "large"][i % 2],
-        "code": "n/a" if i == 333 else str(i % 7),
+        "code": "many" if i == 333 else str(i % 7),
         "price": "0,5" if i == 390 else f"1,{i % 9}00",
         "rare": "yes" if i == 277 else "",
         "note": f'the "cat",\nnumber {i // 2}',

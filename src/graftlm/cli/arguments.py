@@ -1,6 +1,7 @@
 """The arguments that the commands share. Most flags are made from the settings classes, with their help."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -91,6 +92,8 @@ def train_settings(assignments: list[str] | None, config: str | None, *groups: A
 
 def all_files(data: str, more: Sequence[str]) -> str | list[str]:
     """A shell turns a pattern into several words."""
+    if stray := next((word for word in more if not (re.search(r"[./\\]", word) or Path(word).exists())), None):
+        raise GraftError(f"Unexpected word {stray!r}. Quote a value that has spaces, and repeat a flag for each value.")
     return [data, *more] if more else data
 
 

@@ -65,6 +65,8 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     if table.recognises("columns"):
         named = {match_column(name, others) for name in (*flags.must_state, *getattr(flags, "columns", ()))}
         reasons |= _misleading(judge, inputs, [name for name in free if name in inputs and name not in named])
+    options = {match_column(name, others): set(keys) for name, keys in getattr(flags, "columns", {}).items()}
+    inputs |= {name: inputs[name]._replace(doubt="") for name in inputs if "day_first" in options.get(name, ())}
     doubts = [inputs[name].doubt for name in inputs if inputs[name].doubt and name not in reasons] + judge.doubts
     left_out = {name: _explained(name, reasons[name], inputs.get(name)) for name in others if name in reasons}
     constants = {name: value for name, value in judge.constants.items() if name in reasons and judge.is_quoted(name, 1)}

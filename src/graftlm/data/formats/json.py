@@ -36,7 +36,7 @@ def sniff(source: TableFile) -> bool:
 
 def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     scanner = _Scanner(source)
-    if scanner.take("["):
+    if not (source.suffix in LINES_SUFFIXES and source.reading.header) and scanner.take("["):
         yield from scanner.array()
         return
     values = scanner.values()

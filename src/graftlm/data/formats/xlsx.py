@@ -34,6 +34,7 @@ class _Sheet:
     part: str  # Its file in the archive.
     is_visible: bool
     rows: dict[int, dict[int, Any]] = field(default_factory=dict)  # The filled cells, by line and position.
+    spaces: dict[tuple[int, int], str] = field(default_factory=dict)  # The cells that hold only white space.
     merged: list[Any] = field(default_factory=list)
     formulas: set[tuple[int, int]] = field(default_factory=set)
     unstored: str = ""  # The first formula that has no result.
@@ -152,11 +153,13 @@ def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
                 if value is None and cell["data_type"] == "n":
                     sheet.unstored = sheet.unstored or _coordinate(line, position)
             if is_empty(value):
+                if value:  # A stray space far from the table must not widen it.
+                    sheet.spaces[line, position] = value
                 continue
             if cell["data_type"] == "e":
                 sheet.errors.append((line, f"{value} in {_coordinate(line, position)}"))
             if isinstance(value, str):
-                value = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value) if "_x" in value else value
+                value = _unescaped(value)
             elif type(value) is int and value >= 0 and re.fullmatch("00+", format_of(cell["style_id"])):
                 value = str(value).zfill(len(format_of(cell["style_id"])))  # This is a code that shows as 007.
             elif as_shown and (value := shown(value, format_of(cell["style_id"]))) is not cell["value"]:
@@ -164,6 +167,10 @@ def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
             sheet.rows.setdefault(line, {})[position] = value
         sheet.merged = list(parser.merged_cells.mergeCell) if parser.merged_cells else []
     return sheet
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
 
 
 def _coordinate(line: int, position: int) -> str:
@@ -181,6 +188,8 @@ def _records(name: str, sheet: _Sheet) -> list[Record]:
             f"{name}, sheet {sheet.title!r}: its cells reach to {' and '.join(far)}, which spans over the limit of "
             f"{MAX_CELLS:,} cells. Clear those that lie far from the table, or export it as CSV."
         )
+    for (at, place), spaces in sheet.spaces.items():
+        sheet.rows.get(at, {})[place] = _unescaped(spaces)
     blank = [None] * (position + 1)
     return [
         Record(line, list(map(cells.get, range(len(blank)))) if (cells := sheet.rows.pop(line, None)) else blank)

@@ -102,7 +102,7 @@ def _as_list(cell: Any) -> list[Any] | None:
     """A CSV file holds the messages as JSON, or as Python or numpy prints them."""
     cell = plain(cell)
     if isinstance(cell, str) and _SPELLED.match(cell):
-        for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+        for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"\}\s+\{", "}, {", text))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 cell = parse(cell.strip())
                 break

@@ -86,4 +86,4 @@ def _are_records(cells: list[dict[str, list[str]] | None]) -> bool:
         return False
     values = [value for pairs in records for values in pairs.values() for value in values]
     are_values = sum(len(value) <= MAX_VALUE_CHARACTERS and not re.search(r"[=\n]|\?\Z", value) for value in values)
-    return are_values >= 0.95 * len(values) and 2 * sum(len(key) > 1 for key in keys) > len(keys)
+    return are_values >= 0.75 * len(values) and 2 * sum(len(key) > 1 for key in keys) > len(keys)

@@ -1,9 +1,11 @@
 """What every source of rows gives the reader."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from graftlm.data.table import NumberedRow, Table
 
@@ -16,6 +18,11 @@ class Source:
     streams: bool = True
     notes: list[str] = field(default_factory=list)
     splits: list[str] = field(default_factory=list)  # The splits beside the one that is read.
+
+
+def natural_order(name: str) -> list[Any]:
+    """Sorts part-2 before part-10."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def files_below(folder: Path, depth: int, most_entries: float = float("inf")) -> Iterator[str]:

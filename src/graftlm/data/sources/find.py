@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.data.formats.base import named_format
 from graftlm.data.formats.objects import is_instance, read_object
-from graftlm.data.sources.base import Source
+from graftlm.data.sources.base import Source, natural_order
 from graftlm.data.sources.file import file_source
 from graftlm.data.sources.folder import files_source, folder_source
 from graftlm.data.sources.hub import fetch_dataset, is_hub_name
@@ -74,7 +73,7 @@ def local_paths(name: str) -> list[Path]:
         return [path]
     except OSError as error:
         if glob.has_magic(name) and (found := glob.glob(str(path), recursive=True)):  # noqa: PTH207
-            return [Path(file) for file in sorted(found, key=_natural)]
+            return [Path(file) for file in sorted(found, key=natural_order)]
         if not isinstance(error, FileNotFoundError):
             raise unreadable(path, error) from error
     beside = sorted(path.parent.glob("*"))
@@ -82,8 +81,3 @@ def local_paths(name: str) -> list[Path]:
         return sides
     tables = [file.name for file in beside if named_format(file)]
     raise GraftError(f"{path} does not exist. {choices(path.name, tables) if tables else 'Check the path.'}")
-
-
-def _natural(name: str) -> list[Any]:
-    """Sorts part-2 before part-10."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from graftlm.core.messages import GraftError
 from graftlm.data.formats.base import named_format, supported
-from graftlm.data.sources.base import Source, files_below
+from graftlm.data.sources.base import Source, files_below, natural_order
 from graftlm.data.sources.file import file_source
 from graftlm.data.sources.pairs import COLUMNS, find_pairs, pairs_source
 from graftlm.data.sources.parallel import are_parallel, parallel_source, side_of
@@ -40,14 +40,15 @@ def folder_source(folder: Path, request: Request) -> Source:
     tables = [] if 2 * sum(map(bool, pairs.values())) > len(pairs) and not has_own_table else table_files(names)
     if not tables and not any(pairs.values()) and not (pairs and _wants_files(request)):
         raise GraftError(
-            f"{folder} holds no table, and no pictures or sounds with a .txt file of the same name. Add a "
-            f"metadata.csv with a file_name column that lists its files, or name a table: {supported()}."
+            f"{folder} is a folder without metadata.csv or another table, and without "
+            "pictures or sounds with a .txt file of the same name. Add a table with a file_name column that "
+            f"lists its files, or name one: {supported()}."
         )
     splits = by_split(tables) if tables else _by_first_folder(names)
     chosen = choose_split(str(folder), splits, request) if splits else ""
     if not tables:
         return _of_split(pairs_source(folder, splits.get(chosen, names), request), folder, chosen, list(splits))
-    check_one_table(str(folder), files := splits.get(chosen, tables))
+    check_one_table(str(folder), files := sorted(splits.get(chosen, tables), key=natural_order))
     return _of_split(
         files_source([folder / name for name in files], request, str(folder)), folder, chosen, list(splits)
     )

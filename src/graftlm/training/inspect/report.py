@@ -46,8 +46,8 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "duplicates": {
             "rows": marks.count - len(np.unique(marks["rows"])),
             "inputs": marks.count - marks.distinct_inputs,
-            "alike": dataset.split.alike,
         },
+        "near_duplicates": dataset.split.alike,
         **dict.fromkeys(("tokens", "training", "estimate", "export", "facts")),
     }
     if not parsed.examples:
@@ -169,7 +169,9 @@ def _findings(report: dict[str, Any]) -> list[str]:
         "have a blank target, and are skipped": report["blank_targets"],
         "repeat an earlier row": duplicates["rows"],
         "repeat an earlier row's inputs with another target": duplicates["inputs"] - duplicates["rows"],
-        "share a text with another row or nearly repeat it, and stay on its side of the split": duplicates["alike"],
+        "share a text with another row or nearly repeat it, and stay on its side of the split": report[
+            "near_duplicates"
+        ],
         "have HTML in the target, which --strip-html removes": report["html_targets"],
         "are broken; mend them, or add --skip-broken:": len({cell["row"] for cell in report["broken"]}),
     }
