@@ -1,4 +1,4 @@
-"""Memory at ten times the rows, on Linux: python benchmarks/large_table.py DATA [--part NAME] [--format SUFFIX]"""
+"""Costs at ten times the rows, on Linux: python benchmarks/large_table.py DATA [--part NAME] [--format SUFFIX]"""
 
 import argparse
 import csv
@@ -21,9 +21,11 @@ import graftlm
 from graftlm.data.readers import read_table
 from graftlm.data.writers import write_table
 from graftlm.training import run
+from graftlm.training.inspect import estimate
 
 TRAINING_ROWS = (100_000, 1_000_000)
 COMMAND_ROWS = (20_000, 200_000)
+INSPECTED_ROWS = (20_000, 200_000, 2_000_000)
 FORMATS = ("csv", "jsonl", "parquet")
 # Each of these is a part. It is run with the model, the table and the output filled in, and with `DECODING`.
 COMMANDS = {
@@ -69,6 +71,33 @@ def measure_training(table: Path, lm: Path, work: Path) -> dict[str, float]:
     }
 
 
+def measure_inspect(table: Path, small: Path) -> dict[str, float]:
+    """A small table goes first, so that imports are done. The timing trial is left out. The peer only parses."""
+    with mock.patch.object(estimate, "_speeds", lambda *_: (1e11, 1e10)):
+        graftlm.inspect(small, "text", quiet=True)
+        start = time.perf_counter()
+        rows = graftlm.inspect(table, "text", quiet=True)["rows"]
+        seconds, start = time.perf_counter() - start, time.perf_counter()
+    with table.open(encoding="utf-8", newline="") as file:
+        assert sum(1 for _ in csv.DictReader(file)) == rows
+    ratio = seconds / (time.perf_counter() - start)
+    return {
+        "seconds": seconds,
+        "rows_per_second": rows / seconds,
+        "times_dict_reader": ratio,
+        "peak_megabytes": _peak(),
+    }
+
+
+def inspect_part(data: Path, work: Path) -> dict[str, Any]:
+    write_rows(data, work / "small.csv", 6000)
+    record = {}
+    for count in INSPECTED_ROWS:
+        write_rows(data, work / "rows.csv", count)
+        record[str(count)] = apart(measure_inspect, work / "rows.csv", work / "small.csv")
+    return record
+
+
 def save_tiny_lm(tokenizer: Any, folder: Path) -> None:
     """The model is so small that its own memory cannot hide that of the rows."""
     sizes = {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": len(tokenizer)}
@@ -106,7 +135,7 @@ def command_part(command: list[str], formats: list[str], data: Path, work: Path)
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["train", *COMMANDS]
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["train", "inspect", *COMMANDS]
     parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
     parser.add_argument("--part", action="append", choices=parts, help="run only this part; repeatable")
     parser.add_argument("--format", action="append", choices=FORMATS, help="give commands only this format; repeatable")
@@ -118,6 +147,8 @@ def main() -> None:
         for part in arguments.part or parts:
             if part == "train":
                 write_record(training_part(arguments.data, work), arguments.results / "large-table.json")
+            elif part == "inspect":
+                write_record(inspect_part(arguments.data, work), arguments.results / "large-table-inspect.json")
             else:
                 record = command_part(COMMANDS[part], arguments.format or list(FORMATS), arguments.data, work)
                 write_record(record, arguments.results / f"large-table-{part}.json")

@@ -12,6 +12,7 @@ Cells = Mapping[str, str]
 Words = tuple[str, ...]
 
 MOST_WORDS = 6  # A text is expected to quote a value only if it has at most this many.
+CELL_CHARACTERS = 200_000  # Only this much of a cell can support a text.
 NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # In these scripts, a character counts as a word.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|\d+(?:\.\d+)?", regex.VERSION1)
@@ -108,7 +109,7 @@ class Claims:
 
     def __call__(self, text: str, cells: Cells) -> dict[str, bool]:
         """Returns each claim as the text has it, and whether a cell, a column's name or the prompt has it."""
-        source = "\n".join([self.prompt, *(f"{name}\n{cell}" for name, cell in cells.items())])
+        source = "\n".join([self.prompt, *(f"{name}\n{cell[:CELL_CHARACTERS]}" for name, cell in cells.items())])
         source_words, numbers, words = _words(source), _numbers(source), _words(text)
         numbers |= _numbers(source.replace(",", " "))  # A cell may be a list.
         numbers |= {Decimal(number): word for number, word in enumerate(SMALL_NUMBERS) if word in source_words}

@@ -16,7 +16,7 @@ from typing import Any
 import regex
 from text_to_num import alpha2digit
 
-from graftlm.checking.claims import MOST_WORDS, Cells, Words
+from graftlm.checking.claims import CELL_CHARACTERS, MOST_WORDS, Cells, Words
 from graftlm.checking.words import name_in_words, words
 
 MOST_WORDS_IN_RECORD = 16  # A value between separators may be longer than a cell that is quoted whole.
@@ -92,6 +92,7 @@ class RowFacts:
 
     @classmethod
     def of(cls, cells: Cells) -> "RowFacts":
+        cells = {column: cell[:CELL_CHARACTERS] for column, cell in cells.items()}
         found = {column: facts_in(column, cell) for column, cell in cells.items()}
         facts = [fact for some in found.values() for fact in some or ()]
         prose = [cells[column] for column, some in found.items() if some is None]

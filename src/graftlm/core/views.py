@@ -1,12 +1,13 @@
 """Sequences that compute an item when it is asked for, so that a table on the disk can stand in for a list."""
 
+import gc
 import pickle
 import tempfile
 import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
@@ -74,6 +75,17 @@ def sample(items: Sequence[T], most: int = SAMPLE) -> list[T]:
 def to_fit(items: Sequence[T]) -> list[T]:
     """Returns a list as it is, and a sample of a table on the disk."""
     return items if isinstance(items, list) else sample(items, FITTED_ROWS)
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Rows are many small objects without cycles. Collecting garbage as often as usual takes a fifth of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 200_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class DiskList(View[T]):

@@ -5,13 +5,14 @@ Near duplicates are found by MinHash over runs of five letters, with bands (Brod
 
 import string
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import fingerprint
+from graftlm.core.cells import Shown, fingerprint
 
 GRAM, BANDS, BAND = 5, 10, 3
 ALIKE = 0.7  # Two texts are near duplicates if this share of their minima agree.
@@ -36,14 +37,17 @@ class Marks:
         def put(name: str, numbers: Any) -> None:
             self._parts[name].append(np.fromiter(numbers, np.int64))
 
-        cells = [[cell if isinstance(cell, str) else fingerprint(cell) for cell in e.inputs.values()] for e in examples]
-        keys = [hash((*example.inputs, *row)) for example, row in zip(examples, cells, strict=True)]
-        put("keys", keys)
-        put("rows", (hash((key, *example.references)) for key, example in zip(keys, examples, strict=True)))
-        put("groups", (0 if example.group is None else hash(example.group) | 1 for example in examples))
-        put("counts", (len(example.references) for example in examples))
-        texts = _letters([text for example in examples for text in example.references])
-        inputs = _letters(list(map("".join, cells)))
+        rows, references = [example.inputs for example in examples], [example.references for example in examples]
+        if not set(map(type, chain.from_iterable([row.values() for row in rows]))) <= {str, Shown}:
+            rows = [
+                {name: cell if isinstance(cell, str) else fingerprint(cell) for name, cell in row.items()}
+                for row in rows
+            ]
+        put("keys", keys := [hash(tuple(row.items())) for row in rows])
+        put("rows", map(hash, zip(keys, map(tuple, references), strict=True)))
+        put("groups", [0 if example.group is None else hash(example.group) | 1 for example in examples])
+        put("counts", map(len, references))
+        texts, inputs = _letters(chain.from_iterable(references)), _letters(["".join(row.values()) for row in rows])
         put("texts", map(hash, texts))
         put("letters", map(len, texts))
         put("inputs", map(hash, inputs))
@@ -64,7 +68,7 @@ class Marks:
 
     @cached_property
     def distinct_inputs(self) -> int:
-        return len(np.unique(self["keys"]))
+        return count_distinct(self["keys"])
 
     def same_inputs(self) -> Links:
         return np.arange(self.count), firsts(self["keys"])
@@ -86,13 +90,18 @@ class Marks:
         return np.r_[np.arange(self.count), one], np.r_[firsts(self["inputs"]), other]
 
 
+def count_distinct(values: np.ndarray) -> int:
+    ordered = np.sort(values)  # This is several times as fast as np.unique.
+    return int((ordered[1:] != ordered[:-1]).sum()) + bool(len(values))
+
+
 def firsts(values: np.ndarray) -> np.ndarray:
     """Returns for each value the index at which it first occurs."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
 
 
-def _letters(texts: Sequence[str]) -> list[bytes]:
+def _letters(texts: Iterable[str]) -> list[bytes]:
     """Returns the start of each text in lower case, without spaces and punctuation."""
     return [text[:JUDGED_CHARACTERS].lower().encode("utf-8", "replace").translate(None, _NO_LETTERS) for text in texts]
 
@@ -116,14 +125,17 @@ def _minima(texts: Sequence[bytes]) -> np.ndarray:
 
 def _near(owners: np.ndarray, minima: np.ndarray) -> Links:
     """Texts that agree in a whole band are compared, each with the first and with the one before it."""
-    ends = [np.zeros((2, 0), np.int64)]
-    for band in range(BANDS if len(owners) else 0):
-        keys = minima[:, band * BAND : (band + 1) * BAND].astype(np.int64) @ (1 << 16 * np.arange(BAND))
+    same = firsts(minima.astype(np.int64) @ _FACTORS.astype(np.int64) ** 2) if len(owners) else owners
+    unlike = np.flatnonzero(same == np.arange(len(owners)))
+    ones, others = [np.arange(len(owners))], [same]
+    for band in range(BANDS if len(unlike) else 0):
+        keys = minima[unlike, band * BAND : (band + 1) * BAND].astype(np.int64) @ (1 << 16 * np.arange(BAND))
         order = np.argsort(keys, kind="stable")
         is_repeat = np.r_[False, keys[order[1:]] == keys[order[:-1]]]
-        places, starts = np.flatnonzero(is_repeat), np.maximum.accumulate(np.where(is_repeat, 0, np.arange(len(order))))
-        for one, other in ((order[places], order[places - 1]), (order[places], order[starts[places]])):
-            alike = (minima[one] == minima[other]).sum(1) >= ALIKE * len(_FACTORS)
-            ends.append(np.stack([one[alike], other[alike]]))
-        ends = [np.stack(np.divmod(np.unique(np.array([len(owners), 1]) @ np.hstack(ends)), len(owners)))]
-    return owners[ends[0][0]], owners[ends[0][1]]
+        places, order = np.flatnonzero(is_repeat), unlike[order].astype(np.int32)
+        starts = np.maximum.accumulate(np.where(is_repeat, 0, np.arange(len(order))))[places]
+        for one, other in ((places, places - 1), (places[starts < places - 1], starts[starts < places - 1])):
+            alike = (minima[order[one]] == minima[order[other]]).sum(1, dtype=np.uint8) >= ALIKE * len(_FACTORS)
+            ones.append(order[one[alike]])
+            others.append(order[other[alike]])
+    return owners[np.concatenate(ones)], owners[np.concatenate(others)]

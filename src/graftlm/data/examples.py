@@ -13,8 +13,10 @@ from graftlm.data.duplicates import firsts
 MIN_UNITS = 10  # With fewer groups of rows that can be split apart, every one is needed for training.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Example:
+    """It is never changed, though it is not frozen, which would make it three times as slow to create."""
+
     inputs: Inputs
     references: list[str]
     place: str  # Where its first row is, for messages.

@@ -26,17 +26,11 @@ class Record(NamedTuple):
 
     @property
     def blank(self) -> bool:
-        return is_blank(self.cells)
+        return all(map(is_empty, self.cells))
 
     @property
     def filled(self) -> list[int]:
         return [position for position, cell in enumerate(self.cells) if not is_empty(cell)]
-
-
-def is_blank(cells: Sequence[Any]) -> bool:
-    if cells and type(cells[0]) is str and cells[0].strip():  # This settles nearly every row, and is quick.
-        return False
-    return all(map(is_empty, cells))
 
 
 def count_expected(record: Record, expect: Sequence[str]) -> int:
@@ -158,12 +152,13 @@ def grid_rows(table: Table, header: Record, body: Iterable[Record], positions: d
     repeats: list[int] = []
     first = last = None  # These are the number and the row of the first and the last rows with data.
     count = skipped = 0
-    names, all_named = list(positions), max(positions.values(), default=0) == len(positions) - 1
+    names = list(positions)
+    width = len(names) if max(positions.values(), default=0) == len(names) - 1 else -1  # Only if each has a name.
     for line, cells in body:
-        blank = is_blank(cells)
-        if count and all_named and len(cells) == len(names) and not (blank or waiting or cells == header.cells):
+        blank = not (cells and type(cells[0]) is str and cells[0].strip()) and all(map(is_empty, cells))
+        if count and len(cells) == width and not (blank or waiting or cells == header.cells):
             count += 1  # Nearly every row takes this short way.
-            last = count, (line, dict(zip(names, cells, strict=False)))
+            last = count, (line, dict(zip(names, cells)))  # noqa: B905 (A keyword makes the call twice as slow.)
             yield last[1]
             continue
         if several and not (cells or count or waiting):

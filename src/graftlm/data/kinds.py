@@ -11,12 +11,13 @@ from graftlm.core.messages import shorten
 from graftlm.data.dates import day_comes_first, read_date
 from graftlm.data.media.finder import located_cells
 from graftlm.data.media.kinds import guess_kind
-from graftlm.data.numbers import is_gap, readings_of, split_unit
+from graftlm.data.numbers import SHAPE_CHARACTERS, is_gap, readings_of, shapes_of, split_unit
 from graftlm.data.table import Table
 
 MAX_LABELS = 1000
 MAX_LABEL_WORDS = 5
 MAX_SIZES = 40
+MAX_STRAY_WORDS = 1000  # With so many more words than numbers at its start, a column is not looked at further.
 _NOTHING = re.compile(r"\[\]|-|n/?a|nan|none|null", re.IGNORECASE)  # These say nothing of a column's kind.
 _CODE = re.compile(r"0\d+")  # 007 is not the number 7.
 
@@ -52,7 +53,7 @@ def infer_kind(table: Table, name: str) -> Inferred:
     texts = {index: table.convert(to_text, cell, index, name) for index, cell in cells.items()}
     distinct = {text: cells[index] for index, text in texts.items()}
     may_count = name not in table.never_numbers
-    if may_count and distinct and not any(map(is_word, distinct)):
+    if may_count and distinct and _are_numbers(list(distinct)):
         return Inferred("number", "every value is a number")
     if may_count and table.recognises("formats") and (found := _number_or_date(name, distinct)):
         return found
@@ -71,13 +72,23 @@ def media_kind(table: Table, name: str, filled: Sequence[int]) -> Inferred | Non
     def says_something(cell: Any) -> bool:
         return not (isinstance(cell, str) and _NOTHING.fullmatch(cell.strip()))
 
-    telling = [index for index in filled if says_something(table.rows[index][name])]
+    # A sample will do, unless it holds hardly anything but placeholders.
+    telling = [index for index in filled[:: 1 + len(filled) // 500] if says_something(table.rows[index][name])]
+    telling = telling if len(telling) >= 50 else [index for index in filled if says_something(table.rows[index][name])]
     values = located_cells(table, name, telling[:: max(1, len(telling) // 50)])
     if (found := guess_kind(values, table.folder, name)) is None:
         return None
     if found[0] in ("vector", "series") and table.recognises("columns") and _are_sizes(values):
         return None
     return Inferred(*found)
+
+
+def _are_numbers(texts: list[str]) -> bool:
+    if is_word(texts[0]):
+        return False
+    # A shape shows neither the end of a long text nor the size of an exponent.
+    odd = [text for text in texts if len(text) > SHAPE_CHARACTERS or "e" in text or "E" in text]
+    return not any(map(is_word, [*shapes_of(texts).values(), *odd]))
 
 
 def _are_sizes(cells: Sequence[Any]) -> bool:
@@ -126,10 +137,11 @@ def _number_or_date(name: str, distinct: dict[str, Any]) -> Inferred | None:
 
 def _stray_word(table: Table, name: str, texts: dict[int, str], distinct: dict[str, Any]) -> tuple[str, str]:
     """Returns an aside and a warning, if a few cells are all that keeps a column from being one of numbers."""
-    counts, words = Counter(texts.values()), 0
+    counts, words, seen = Counter(texts.values()), 0, 0
     for text, count in counts.items():
+        seen += count
         words += count * (_unit(text, distinct[text]) is None)
-        if 2 * words >= len(texts):
+        if 2 * words >= len(texts) or words > MAX_STRAY_WORDS + seen / 2:
             return "", ""
     is_stray = (index for index, text in texts.items() if _unit(text, distinct[text]) is None and not is_gap(text))
     if (index := next(is_stray, next((index for index, text in texts.items() if is_word(text)), None))) is None:

@@ -1,6 +1,7 @@
 """Finds the columns that would mislead as inputs: ids, constants, repeats, and those that give the target away."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,8 +23,10 @@ MIN_HELD_WORDS = 4  # A shorter target within an input is more likely an answer 
 JUDGED_ROWS, JUDGED_CHARACTERS = 200, 20_000
 _ID_WORDS = "id|uuid|guid|idx|index|row|sku|ean|gtin|upc|asin|isbn|barcode|no\\.?|nr\\.?"
 _ID_NAME = re.compile(rf"(?i:(.*[\W_])?({_ID_WORDS})|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]")
-_HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=.*[a-f])[0-9a-f]{16,}", re.IGNORECASE)
-_TOKEN = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=:.-]{5,}", re.ASCII)  # Letters and digits, as in a code.
+_HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d{0,256}[a-f])[0-9a-f]{16,256}", re.IGNORECASE)
+_TOKEN = re.compile(
+    r"(?=\D{0,99}\d)(?=.{0,99}[A-Za-z])[\w+/=:.-]{5,100}", re.ASCII
+)  # Letters and digits, as in a code.
 _RECORD_KEEPING = re.compile(
     r"(?i)(.*\.)?((up|down)[ _]?votes|split|(created|updated|modified|imported|exported|scraped)[ _]?(at|on|date|time)"
     r"|(date|last)[ _]?(created|updated|modified|captured))"
@@ -46,12 +49,13 @@ class Judge:
         self.labelled = [row for row in table.rows if not is_empty(row.get(target))]
         self.constants: dict[str, str] = {}  # Each constant column's value.
         self.doubts: list[str] = []  # They are about columns that stay in.
-        self._contents = {self._content(name): name for name in kept if table.recognises("columns")}
+        self._alike = defaultdict[str, list[str]](list)  # The columns so far, by the content of some of their rows.
+        for name in kept if table.recognises("columns") else ():
+            self._twin_of(name)
 
     def why_useless(self, name: str, alone: bool) -> Reason | None:
         """Returns why a column is no input even if no other is left. `alone` says that there is no other."""
-        filled = [index for index, row in enumerate(self.table.rows) if not is_empty(row.get(name))]
-        if not filled:
+        if not (filled := self._filled(name)):
             return Reason("it is empty")
         if self.labelled and all(is_empty(row.get(name)) for row in self.labelled):
             return Reason("it is empty in every row that has a target")
@@ -75,16 +79,19 @@ class Judge:
             if (value := _text(cells[0])) and all(_text(cell) == value for cell in cells):
                 self.constants[name] = value
                 return Reason(f"it is constant: every row has {shorten(value, 30)!r}")
-            if (twin := self._contents.setdefault(self._content(name), name)) != name:
+            if twin := self._twin_of(name):
                 return Reason(f"it is a duplicate of {twin!r}")
-        texts = {_text(cell) for cell in cells if not is_empty(cell)}
-        if self.is_quoted(name, least=3) or media_kind(self.table, name, self._some_filled(name)):
+        reason = self._as_record_keeping(name, cells, kinds)
+        if reason and (self.is_quoted(name, least=3) or media_kind(self.table, name, self._filled(name))):
             return None
-        if all(map(_HASH.fullmatch, texts)):
+        return reason
+
+    def _as_record_keeping(self, name: str, cells: list[Any], kinds: Sequence[str]) -> Reason | None:
+        if all(_HASH.fullmatch(_text(cell)) for cell in cells if not is_empty(cell)):
             return Reason("it holds hashes")
         if _RECORD_KEEPING.fullmatch(name) or ("audio" in kinds and _OF_A_RECORDING.fullmatch(name)):
             return Reason("its name says that it is about the record, not about what the text says", is_guess=True)
-        if len(texts) == len(cells) >= 2 * MIN_ROWS and all(map(_is_code, texts)):
+        if all(_is_code(_text(cell)) for cell in cells) and len(set(map(_text, cells))) == len(cells) >= 2 * MIN_ROWS:
             return Reason("it looks like an id, with a code of its own for each row", is_guess=True)
         return None
 
@@ -116,7 +123,7 @@ class Judge:
         if distinct < 2 or not rare or "" in texts:
             return None
         try:
-            if media_kind(table, name, self._some_filled(name)):
+            if media_kind(table, name, filled):
                 return None
         except SeveralPlaces as error:  # An id is no input in any case, so this need not stop the run.
             if not _ID_NAME.fullmatch(name):
@@ -170,20 +177,27 @@ class Judge:
 
     def _share(self, name: str, test: Callable[[Any, Any], bool]) -> float:
         """Returns in which share of the rows that have both, the column's cell and the target pass the test."""
-        rows = [row for row in self.labelled if not is_empty(row.get(name))]
-        rows = rows[:: max(1, len(rows) // JUDGED_ROWS)]
+        rows = [row for row in self._judged if not is_empty(row.get(name))]
+        if 2 * len(rows) < len(self._judged):  # The column is sparse, so its rows must be looked for.
+            rows = [row for row in self.labelled if not is_empty(row.get(name))]
+            rows = rows[:: max(1, len(rows) // JUDGED_ROWS)]
         return sum(test(row[name], row[self.target]) for row in rows) / max(1, len(rows))
 
-    def _some_filled(self, name: str) -> list[int]:
-        step = max(1, len(self.table.rows) // JUDGED_ROWS)
-        filled = [index for index, row in enumerate(self.table.rows) if not is_empty(row.get(name))]
-        return filled[:: step if len(filled) > JUDGED_ROWS else 1]
+    def _filled(self, name: str) -> list[int]:
+        return [index for index, cell in enumerate(self.table.cells(name)) if not is_empty(cell)]
 
-    def _content(self, name: str) -> str:
-        cells = (row.get(name) for row in self.labelled or self.table.rows)
-        return fingerprint(
-            "\0".join("" if is_empty(cell) else _text(cell).casefold() or fingerprint(cell) for cell in cells)
-        )
+    def _twin_of(self, name: str) -> str | None:
+        """Returns an earlier column with the same cells, and remembers this one if there is none."""
+        rows = self.labelled or self.table.rows
+        alike = self._alike[_content(name, rows[:JUDGED_ROWS])]
+        twin = next((other for other in alike if _content(other, rows) == _content(name, rows)), None)
+        alike += [name] * (twin is None)
+        return twin
+
+
+def _content(name: str, rows: Sequence[dict[str, Any]]) -> str:
+    cells = (row.get(name) for row in rows)
+    return fingerprint(["" if is_empty(cell) else _text(cell)[:JUDGED_CHARACTERS].casefold() or cell for cell in cells])
 
 
 def _text(cell: Any) -> str:

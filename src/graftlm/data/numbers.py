@@ -10,6 +10,8 @@ from graftlm.core.cells import Shown
 from graftlm.data.table import Table
 
 _PLAIN = str.maketrans("\u2212\u2013－＋０１２３４５６７８９．", "---+0123456789.")
+SHAPE_CHARACTERS = 60
+_INNER_ZERO, _ONES = re.compile(r"0(?<=[\d.,]0)"), str.maketrans("23456789", "11111111")
 _SPACERS = " \u00a0\u2009\u202f'\u2019"
 
 
@@ -82,7 +84,13 @@ def decimal_mark(cells: Sequence[Any]) -> str | None:
 
 
 def _clues(cells: Sequence[Any]) -> set[str | None]:
-    return set(map(mark_clue, {cell for cell in cells if type(cell) is str}))
+    return set(map(mark_clue, shapes_of([cell for cell in cells if type(cell) is str])))
+
+
+def shapes_of(texts: Sequence[str]) -> dict[str, str]:
+    """Returns a text for each pattern of digits and other characters. A leading zero counts as another character."""
+    joined = "\0".join([text[:SHAPE_CHARACTERS].replace("\0", " ") for text in texts])
+    return dict(zip(_INNER_ZERO.sub("1", joined).translate(_ONES).split("\0"), texts, strict=False))
 
 
 def canonical_numbers(table: Table, column: str, trained: str | None = None) -> list[Any]:

@@ -1,18 +1,17 @@
 """The first pass over a table that may be large. It keeps a sample, from which the columns' kinds can be told."""
 
 import random
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import is_empty, listed_texts
 from graftlm.core.views import SAMPLE
 from graftlm.data.kinds import MAX_LABELS, is_short, is_word
-from graftlm.data.numbers import mark_clue
+from graftlm.data.numbers import SHAPE_CHARACTERS, mark_clue, shapes_of
 from graftlm.data.table import PlacedRow, Table, Totals, batched, cell_size, match_column, row_size
 
 LARGE_BYTES = 128 * 2**20  # A table is large if its cells take more, or if it has more than `SAMPLE` rows.
@@ -20,9 +19,6 @@ SAMPLE_BYTES = 16 * 2**20
 LIGHT_BYTES = 1000  # A row that is kept for one rare cell keeps its other cells only up to this size.
 MAX_HASHES = 4096
 MAX_WORD_SHAPES = 1000  # A column with more is not one of numbers or dates, so its shapes no longer matter.
-SHAPE_CHARACTERS = 60
-_INNER_ZERO = re.compile(r"(?<=[\d.,])0")
-_ONES = str.maketrans("23456789", "11111111")
 
 
 def profile(
@@ -49,8 +45,8 @@ class _Column:
     def add(self, cells: Sequence[Any], has_target: Sequence[bool]) -> set[int]:
         """Counts a chunk's cells, and returns the places of those that are the first of their sort."""
         texts = [cell.strip() if type(cell) is str else _scalar_text(cell) for cell in cells]
-        sorts = [text != "" and (type(cell), has) for cell, text, has in zip(cells, texts, has_target, strict=True)]
-        rare = {sorts.index(sort) for sort in set(sorts) if self._is_first(sort)}
+        sorts = dict(zip(zip(map(type, cells), map("".__eq__, texts), has_target, strict=True), count()))
+        rare = {place for sort, place in sorts.items() if self._is_first(sort)}
         self.totals.filled += len(texts) - texts.count("")
         places = {text: place for place, text in enumerate(texts) if text}
         self._count_distinct(places)
@@ -63,8 +59,8 @@ class _Column:
         return is_first
 
     def _count_distinct(self, texts: Iterable[str]) -> None:
-        hashes = (zlib.crc32(text.encode("utf-8", "replace")) for text in texts)
-        self.hashes.update(key for key in hashes if not key % self.one_in)
+        hashes = [zlib.crc32(text.encode("utf-8", "replace")) for text in texts]
+        self.hashes.update([key for key in hashes if not key % self.one_in])
         while len(self.hashes) > MAX_HASHES:
             self.one_in *= 2
             self.hashes = {kept for kept in self.hashes if not kept % self.one_in}
@@ -90,13 +86,10 @@ class _Column:
                 yield text
 
     def _new_shapes(self, texts: list[str]) -> Iterator[str]:
-        """Yields a cell for each pattern of digits and other characters. A leading zero counts as another character."""
+        """Yields a cell for each pattern of digits and other characters."""
         if self.word_shapes > MAX_WORD_SHAPES:
             return
-        joined = "\0".join(text[:SHAPE_CHARACTERS].replace("\0", " ") for text in texts)
-        for shape, text in dict(
-            zip(_INNER_ZERO.sub("1", joined).translate(_ONES).split("\0"), texts, strict=False)
-        ).items():
+        for shape, text in shapes_of(texts).items():
             if self._is_first(("shape", shape)):
                 self.word_shapes += (word := is_word(text))
                 self.totals.marks |= {clue} if (clue := mark_clue(text)) else set()
@@ -125,15 +118,16 @@ def _sample(table: Table, rows: Iterable[PlacedRow], target: str) -> Table:
     share, length, size, thinned_at = 1.0, 0, 0, 1.0
     for chunk in batched(rows):
         target, rare = match_column(target, table.columns) or target, defaultdict[int, list[str]](list)
-        has_target = [not is_empty(row[2].get(target)) for row in chunk]
+        cells = [row[2] for row in chunk]
+        has_target = [not is_empty(row.get(target)) for row in cells]
         for name in table.columns:
-            for place in columns[name].add([row[2].get(name) for row in chunk], has_target):
+            for place in columns[name].add([row.get(name) for row in cells], has_target):
                 rare[place].append(name)
         for place, row in enumerate(chunk):
             if (draw := rng.random()) < share or place in rare:
                 kept.append(_Kept(draw, row, [*rare[place], target] if place in rare else []))
         length += len(chunk)
-        size += sum(map(row_size, chunk))
+        size += sum(map(row_size, some := chunk[:: 1 + len(chunk) // 100])) * len(chunk) // len(some)
         share = min(1.0, SAMPLE / length, SAMPLE_BYTES / max(1, size))
         if share < 0.8 * thinned_at:
             kept, thinned_at = _thinned(kept, share), share

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graftlm.data.duplicates import Links, Marks, firsts
+from graftlm.data.duplicates import Links, Marks, count_distinct, firsts
 from graftlm.data.examples import MIN_UNITS, Example
 from graftlm.data.kinds import is_short
 
@@ -38,7 +38,7 @@ def split(marks: Marks, share: float, few_inputs: bool, seed: int, by_text: bool
     units = np.flatnonzero(sizes)
     if len(units) < (2 if marks["groups"].any() else MIN_UNITS):
         return Split(nothing)
-    alike = len(np.unique(plain)) - len(units)
+    alike = count_distinct(plain) - len(units)
     order = units.tolist()
     random.Random(seed).shuffle(order)
     wanted = min(MAX_VALID_ROWS, max(1, round(share * marks.count)))

@@ -16,7 +16,7 @@ from graftlm.data.recipe import Recipe
 
 T = TypeVar("T")
 
-CHUNK_ROWS, CHUNK_BYTES = 2000, 4 * 2**20
+CHUNK_ROWS, CHUNK_BYTES = 500, 4 * 2**20  # Larger chunks leave the processor's cache.
 MAX_COLUMNS = 16_384  # A sheet holds no more either.
 EMPTY = "{} is empty. Give a table with a header and a row for each example."
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))

@@ -108,6 +108,8 @@ class TableFile:
             with self.path.open("rb") if self._held is None else io.BytesIO(self._held) as file:
                 yield file
             self._check_unchanged()
+        except GeneratorExit:  # When Python shuts down, the names below are gone.
+            raise
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise unreadable(Path(self.name), error) from error
@@ -160,14 +162,20 @@ class Text:
         # The line numbers stay those of the file.
         return chain("\n" * self._fences[0], islice(self._decode(longest), *self._fences))
 
-    def _decode(self, longest: int = -1) -> Iterator[str]:
-        pattern = _LINE_TO_LF if self._doubled_cr else _LINE
-        return chain.from_iterable(map(pattern.findall, map(self._tidied, self._blocks(longest))))
+    def blocks_of_lines(self, longest: int) -> Iterator[list[str]]:
+        """Yields the same lines, many at a time."""
+        return ([line] for line in self.lines(longest)) if self._fences else map(self._split, self._blocks(longest))
 
-    def _tidied(self, block: str) -> str:
+    def _decode(self, longest: int = -1) -> Iterator[str]:
+        return chain.from_iterable(map(self._split, self._blocks(longest)))
+
+    def _split(self, block: str) -> list[str]:
         if self._newline is None:
-            return block.replace("\r\n", "\n").replace("\r", "\n")
-        return block.replace("\r\r\n", "\r\n") if self._doubled_cr else block
+            block = block.replace("\r\n", "\n").replace("\r", "\n")
+        if self._doubled_cr:
+            return _LINE_TO_LF.findall(block.replace("\r\r\n", "\r\n"))
+        # StringIO is much faster, but takes four bytes for a character.
+        return io.StringIO(block, "").readlines() if len(block) < START_BYTES else _LINE.findall(block)
 
     def _blocks(self, longest: int) -> Iterator[str]:
         """Yields the text in pieces that each end with a line."""

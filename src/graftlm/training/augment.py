@@ -77,7 +77,7 @@ def _holds_names(name: str, examples: Sequence[Example]) -> bool:
     if len({example.inputs[name] for example in some}) < MIN_VALUES:
         return False
     some = some[:: max(1, len(some) // SAMPLED_ROWS)]
-    quoted = [bool(_quotation(item.inputs[name]).search(text)) for item in some for text in item.references]
+    quoted = [_quotes(text, item.inputs[name]) for item in some for text in item.references]
     if sum(quoted) < MIN_QUOTED * len(quoted):
         return False
     values = np.fromiter((hash(example.inputs[name]) for example in examples if name in example.inputs), np.int64)
@@ -86,9 +86,12 @@ def _holds_names(name: str, examples: Sequence[Example]) -> bool:
 
 def _quoted_alone(name: str, inputs: dict, text: str) -> bool:
     """Checks that the text quotes the value and no other cell does, since renaming would contradict that cell."""
-    quotation = _quotation(inputs[name])
     others = _texts({other: value for other, value in inputs.items() if other != name})
-    return bool(quotation.search(text)) and not any(map(quotation.search, others))
+    return _quotes(text, inputs[name]) and not any(_quotes(other, inputs[name]) for other in others)
+
+
+def _quotes(text: str, value: str) -> bool:
+    return len(value) <= len(text) and bool(_quotation(value).search(text))
 
 
 def _texts(inputs: Inputs) -> list[str]:

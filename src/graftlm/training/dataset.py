@@ -10,7 +10,7 @@ import numpy as np
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Digest
 from graftlm.core.messages import GraftError, choices, warn
-from graftlm.core.views import picked
+from graftlm.core.views import picked, rare_collections
 from graftlm.data.duplicates import Marks
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, rows_digest
 from graftlm.data.numbers import decimal_mark
@@ -76,6 +76,7 @@ class Dataset:
         return Digest(rows_digest(self.train))
 
 
+@rare_collections()
 def read_dataset(
     data: Any,
     valid: Any,

@@ -16,10 +16,13 @@ from graftlm.model.columns import Columns
 from graftlm.training.dataset import Dataset
 
 ALIGNED_TEXTS, ALIGNED_CHARACTERS = 1500, 400_000  # The lexicon is learned from a sample of at most this size.
+TEXT_CHARACTERS = 50_000  # Training never sees more of one text.
 
 
 def lexicon_for(dataset: Dataset, settings: TrainSettings) -> Lexicon:
-    pairs = [(example.inputs, text) for example in sample(dataset.train) for text in example.references]
+    pairs = [
+        (example.inputs, text[:TEXT_CHARACTERS]) for example in sample(dataset.train) for text in example.references
+    ]
     pairs = random.Random(0).sample(pairs, min(len(pairs), ALIGNED_TEXTS))
     sizes = takewhile(ALIGNED_CHARACTERS.__ge__, accumulate((len(text) for _, text in pairs), initial=0))
     pairs = pairs[: len(list(sizes))]
@@ -29,7 +32,9 @@ def lexicon_for(dataset: Dataset, settings: TrainSettings) -> Lexicon:
     required = named_fields(settings.must_state, rows, dataset.columns.names) or (
         [] if dataset.few_inputs else lexicon.must_state
     )
-    return lexicon.replace(must_state=required, runs=runs_of(t for item in dataset.train for t in item.references))
+    return lexicon.replace(
+        must_state=required, runs=runs_of(t[:TEXT_CHARACTERS] for item in dataset.train for t in item.references)
+    )
 
 
 def only_read(columns: Columns, stated: Sequence[str]) -> Columns:

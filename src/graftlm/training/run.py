@@ -36,6 +36,7 @@ from graftlm.storage.folder import (
 from graftlm.storage.models import load_model, save_model
 from graftlm.training.checkpointer import Checkpointer, require_same_run
 from graftlm.training.dataset import Dataset, read_dataset
+from graftlm.training.facts import TEXT_CHARACTERS
 from graftlm.training.grounding import ground
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.stages import run_stages
@@ -216,6 +217,7 @@ def _print_scores(runtime: Runtime, dataset: Dataset, rows: int) -> None:
     examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
+    sample = [replace(item, references=[text[:TEXT_CHARACTERS] for text in item.references]) for item in sample]
     inputs = metric_inputs(model.columns, sample, model.spec.background, model.checker.lexicon)
     names, part = [*BASIC, *["passed"] * model.spec.decoding.steer], "validation" if dataset.valid else "training"
     report = evaluate(runtime, sample, names, model.spec.decoding, inputs)

@@ -83,20 +83,24 @@ def _named_separator(option: str | None) -> str | None:
 def _parse(source: TableFile, separator: str, only_head: bool = False, **dialect: Any) -> Iterator[Record]:
     lines = io.StringIO(source.text.head, newline="") if only_head else _of_sound_width(source, separator)
     reader = csv.reader(chain([_DECLARED.sub("", next(lines, ""))], lines), delimiter=separator, **dialect)
+    return chain.from_iterable(_batches(source, reader))
+
+
+def _batches(source: TableFile, reader: Any) -> Iterator[list[Record]]:
     line = 1
     while True:
         records, fault = [], ""
         with _limit_lock:  # The limit on a cell's length belongs to the whole process.
             previous = csv.field_size_limit(MAX_LINE)
             try:
-                for cells in islice(reader, 16):
-                    records.append(Record(line, cells))
+                for cells in islice(reader, 32):
+                    records.append(tuple.__new__(Record, (line, cells)))  # Its constructor is slow.
                     line = reader.line_num + 1
             except csv.Error as error:
                 fault = str(error)
             finally:
                 csv.field_size_limit(previous)
-        yield from records
+        yield records
         if "limit" in fault:
             raise GraftError(
                 f"{source.name}, line {line}: a cell has over {MAX_LINE:,} characters, which is the limit. "
@@ -113,10 +117,14 @@ def _parse(source: TableFile, separator: str, only_head: bool = False, **dialect
 
 def _of_sound_width(source: TableFile, separator: str) -> Iterator[str]:
     """Refuses a line of millions of cells before it is split, which would take gigabytes."""
-    for number, line in enumerate(source.text.lines(MAX_LINE), 1):
-        if len(line) > WIDE_LINE and (unquoted := _QUOTED.sub("", line)).count(separator) > WIDE_LINE:
-            check_width(unquoted.count(separator), f"{source.name}, line {number}")
-        yield line
+
+    def checked(block: list[str]) -> list[str]:
+        for line in block if max(map(len, block), default=0) > WIDE_LINE else ():
+            if (cells := _QUOTED.sub("", line).count(separator)) > WIDE_LINE:
+                check_width(cells, source.name)
+        return block
+
+    return chain.from_iterable(map(checked, source.text.blocks_of_lines(MAX_LINE)))
 
 
 def _with_first_lines(source: TableFile, records: Iterable[Record]) -> Iterator[tuple[Record, str]]:

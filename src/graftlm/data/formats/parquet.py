@@ -12,8 +12,10 @@ import pyarrow.parquet as pq
 
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.data.formats.base import Format, Output, OutputRow, as_text, plain, register
-from graftlm.data.table import CHUNK_BYTES, CHUNK_ROWS, NumberedRow, Table
+from graftlm.data.table import CHUNK_BYTES, NumberedRow, Table
 from graftlm.data.table_file import TableFile, check_unpacked
+
+CHUNK_ROWS = 2000
 
 
 def sniff(source: TableFile) -> bool:

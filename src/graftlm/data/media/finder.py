@@ -154,7 +154,8 @@ def located_cells(table: Table, column: str, indices: Sequence[int], is_media: b
     `is_media` says that the column is known to hold pictures or sounds.
     """
     cells = [table.rows[index].get(column) for index in indices]
-    place = table.media.place(table, column, is_media) if table.media else None
+    may_name_files = is_media or not all(isinstance(cell, str) and _is_prose(cell) for cell in cells)
+    place = table.media.place(table, column, is_media) if table.media and may_name_files else None
     if not (place or table.shards):
         return cells
 
@@ -197,6 +198,10 @@ def _names(cell: Any, folder: Path) -> list[str] | None:
     if isinstance(cell, str):
         return split_names(cell, folder) if len(cell) < 20_000 else None
     return [str(cell)] if isinstance(cell, int | os.PathLike) else None
+
+
+def _is_prose(cell: str) -> bool:
+    return " " in cell.strip() and not kind_by_extension(cell.strip(" '\"];|,"))
 
 
 def _is_path(name: str) -> bool:

@@ -19,6 +19,7 @@ from graftlm.data.media.sounds import with_rate
 MAX_CHANNELS = 32  # A wider 2-D array is a set of vectors.
 MIN_BARE_NUMBERS = 4  # Without brackets, fewer may be a decimal comma, a date or a phone number.
 MIN_BARE_INTEGERS = 12  # Fewer may be a list of sizes or years, which the LM should read.
+MAX_NAMES_CHARACTERS = 100_000  # A longer cell is no list of files.
 MAX_NAME_WORDS = 4  # If no such file exists, more words are a sentence that ends with a file's name.
 
 _EXTENSIONS = {
@@ -36,6 +37,7 @@ _COLUMN_NAMES = {
     "audio": re.compile("audio|sound|recording", re.IGNORECASE),
 }
 _GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([, ]\d{3})+([.,]\d+)?")
+_NUMBERS_START = re.compile(r"([\w.]+\()?[\[(\s]*([-+.\d]|(?i:nan?|null|none|np\.))")
 _LEADING_ZERO = re.compile(r"(^|\s)0\d|^\+\d+ ")  # Phone and account numbers start this way.
 
 
@@ -92,6 +94,8 @@ def _clue(cell: Any, folder: Path) -> _Clue | None:
         return _by_signature(bytes(cell[:16]), "bytes")
     if isinstance(cell, str | os.PathLike):
         text = os.fsdecode(cell).strip()
+        if len(text) > MAX_NAMES_CHARACTERS and not (is_data_uri(text) or _NUMBERS_START.match(text)):
+            return None
         return _inline(text) or _named(text, folder)
     if hasattr(cell, "getbands"):
         return _Clue("image", "objects")

@@ -12,7 +12,8 @@ from graftlm.config.settings import TrainSettings
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import shorten, warn
 from graftlm.core.pretrained import Unavailable
-from graftlm.core.views import FITTED_ROWS, chained, sample
+from graftlm.core.views import FITTED_ROWS, chained, rare_collections, sample
+from graftlm.data.duplicates import count_distinct
 from graftlm.data.examples import inputs_of
 from graftlm.lm import families
 from graftlm.methods.base import Method
@@ -28,6 +29,7 @@ SHOWN_BROKEN = 20
 _UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
 
 
+@rare_collections()
 def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
     device = choose_device(settings.device)
     dataset = read_dataset(data, valid, settings, lenient=True, survey=(survey := Survey()))
@@ -44,7 +46,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "html_targets": survey.with_html,
         "broken": [asdict(cell) for cell in parsed.broken],
         "duplicates": {
-            "rows": marks.count - len(np.unique(marks["rows"])),
+            "rows": marks.count - count_distinct(marks["rows"]),
             "inputs": marks.count - marks.distinct_inputs,
         },
         "near_duplicates": dataset.split.alike,

@@ -1,10 +1,12 @@
 """Counts what `inspect` reports of every row, and keeps only some rows for the slow steps, such as tokenising."""
 
-import heapq
-import random
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
+from operator import length_hint
 from typing import Any
+
+import numpy as np
 
 from graftlm.core.views import DiskList
 from graftlm.data.examples import Example
@@ -20,35 +22,32 @@ class Survey:
     def __init__(self) -> None:
         self.count = self.with_html = 0
         self.values: dict[str, Any] = defaultdict(DiskList)  # Each column's values.
-        self._rng = random.Random(0)
+        self._rng = np.random.default_rng(0)
         self._first: list[tuple[int, Example]] = []
         # Each holds the examples with the highest scores, as the score, the example's index and the example.
         self._best = defaultdict[str, list[tuple[float, int, Example]]](list)
 
     def add(self, examples: Sequence[Example]) -> None:
-        for name in {name: None for example in examples for name in example.inputs}:
-            self.values[name].extend([example.inputs[name] for example in examples if name in example.inputs])
-        texts = [
-            example.references[0] if len(example.references) == 1 else "\0".join(example.references)
-            for example in examples
-        ]
-        self.with_html += sum(map(has_html, texts))
-        targets = [max(map(len, example.references)) for example in examples]
-        sources = [
-            sum([len(cell) for cell in example.inputs.values() if isinstance(cell, str)]) for example in examples
-        ]
-        self._keep("drawn", [self._rng.random() for _ in examples], examples, DRAWN)
+        rows, references = [example.inputs for example in examples], [example.references for example in examples]
+        for name in dict.fromkeys(chain.from_iterable(rows)):
+            self.values[name].extend([row[name] for row in rows if name in row])
+        texts = list(map("\0".join, references))
+        self.with_html += sum([has_html(text) for text in texts if "<" in text or "&" in text])
+        has_one_each = sum(map(len, references)) == len(references)
+        targets = np.array(list(map(len, texts)) if has_one_each else [max(map(len, some)) for some in references])
+        sources = np.array([sum(map(length_hint, row.values())) for row in rows])
+        self._keep("drawn", self._rng.random(len(examples)), examples, DRAWN)
         for name, lengths in (("source", sources), ("target", targets)):
             self._keep(name, lengths, examples, EXTREMES)
-            self._keep(f"short {name}", [-length for length in lengths], examples, EXTREMES // 5)
+            self._keep(f"short {name}", -lengths, examples, EXTREMES // 5)
         self._first += enumerate(examples[: max(0, ALL_UP_TO - self.count)], self.count)
         self.count += len(examples)
 
-    def _keep(self, name: str, scores: Sequence[float], examples: Sequence[Example], most: int) -> None:
+    def _keep(self, name: str, scores: np.ndarray, examples: Sequence[Example], most: int) -> None:
         best = self._best[name]
-        least = best[-1][0] if len(best) == most else -float("inf")
-        new = [(score, self.count + place, examples[place]) for place, score in enumerate(scores) if score > least]
-        self._best[name] = heapq.nlargest(most, best + new)
+        places = np.flatnonzero(scores > (best[-1][0] if len(best) == most else -np.inf)).tolist()
+        if new := [(float(scores[place]), self.count + place, examples[place]) for place in places]:
+            self._best[name] = sorted(best + new, reverse=True)[:most]
 
     @property
     def is_sampled(self) -> bool:
