@@ -185,6 +185,18 @@ def large_table() -> str:
     return table(["Rows", *names.values()], rows)
 
 
+def large_inspect() -> str:
+    names = {
+        "rows_per_second": "Rows a second",
+        "times_dict_reader": "Time, over the peer's",
+        "peak_megabytes": "Peak MB",
+    }
+    runs = stored("large-table-inspect").items()
+    return table(
+        ["Rows", *names.values()], ([f"{int(n):,}", *(f"{run[key]:,.0f}" for key in names)] for n, run in runs)
+    )
+
+
 def large_commands() -> str:
     rows = [
         [
@@ -262,6 +274,7 @@ def tables() -> dict[str, str]:
         "perturbed": perturbed(),
         "large-table": large_table(),
         "large-commands": large_commands(),
+        "large-inspect": large_inspect(),
         "serving": serving(),
     }
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import regex
@@ -34,10 +35,9 @@ _GAP = re.compile(r"(?i)[-–—?]+|#?n[/.]?a\.?|nan|none|null|nil|unknown|missi
 _CURRENCY = (
     r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|Rs\.?|[kK]r\.?|Fr\."
 )
-_DIGITS = rf"\.?\d(?:[\d.,{_SPACERS}]*\d)?"
+_DIGITS = rf"\.?\d(?:[\d.,{_SPACERS}]*\d)?(?:(?<=\.\d+)[eE][-+]\d\d?)?"
 _QUANTITY = regex.compile(
     rf"(?P<open>\()?(?P<sign>[-+]?)(?:(?P<before>{_CURRENCY})\s?(?P<sign>[-+]?))?(?P<digits>{_DIGITS})(?:[.,]-)?"
-    rf"(?: to (?:{_CURRENCY})?{_DIGITS})?"
     rf"(?:\s?(?P<after>{_CURRENCY}|[%‰\"″]|°\s?[CF]?|\p{{L}}{{1,10}}(?: oz)?[²³.]?))?"
     r"(?P<per>/\p{L}{1,5}[²³]?)?(?(open)\))"
 )
@@ -54,13 +54,30 @@ def is_gap(cell: Any) -> bool:
 
 
 def split_unit(text: str) -> Quantity | None:
-    """Reads a price, a percentage or a measure, such as $1,300.50, (5.00), 13% or 2,5 kg."""
-    match = _QUANTITY.fullmatch(text.strip().translate(_PLAIN)) if len(text) <= 60 else None
+    """Reads a price, a percentage or a measure, such as $1,300.50, (5.00), 13% or 2,5 kg, or a range such as $5 to $9."""
+    if len(text) > 60:
+        return None
+    if len(ends := text.split(" to ")) == 2:
+        low, high = map(split_unit, ends)
+        return low and high and Quantity(low.number, high.unit)
+    match = _QUANTITY.fullmatch(text.strip().translate(_PLAIN))
     if not match or not readings_of(match["digits"]) or re.match(r"0\d", match["digits"]):
         return None
     sign = "-" if match["open"] or "-" in match.captures("sign") else ""
     unit = f"{match['before'] or ''} {match['after'] or ''}{match['per'] or ''}".strip().casefold()
     return Quantity(sign + match["digits"], unit.removesuffix("s") if len(unit) > 2 else unit)
+
+
+def number_of(cell: Any, mark: str = ".") -> float | None:
+    """Returns what one cell counts as, for comparing. `mark` decides only if it has two readings."""
+    if isinstance(cell, Shown) and cell.is_number:
+        return round(float(cell), 12)
+    text = str(cell) if isinstance(cell, str | int | float | Decimal) else ""
+    quantity = None if (readings := readings_of(text)) else split_unit(text)
+    if not (readings := readings or readings_of(quantity and quantity.number)):
+        return None
+    number = float(readings.get(mark if isinstance(cell, str) else ".") or next(iter(readings.values())))
+    return round(number / (100 if quantity and quantity.unit == "%" else 1), 12)
 
 
 class Ambiguous(ValueError):

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from graftlm.core.cells import MAX_DEPTH, Shown, is_empty, to_text
+from graftlm.core.cells import MAX_DEPTH, is_empty, to_text
 from graftlm.core.messages import GraftError, shorten
 from graftlm.data.dates import day_comes_first, read_date
-from graftlm.data.numbers import decimal_mark, is_gap, readings_of, split_unit
+from graftlm.data.numbers import decimal_mark, is_gap, number_of
 from graftlm.data.table import Table, match_column
 
 Test = Callable[[dict[str, Any]], bool]
@@ -154,21 +154,21 @@ class _Column:
         """A value in quotes is text, so "007" is not 7."""
         texts = {to_text(value.text) for value in values}
         truths = {text.lower() for text in texts} & {"true", "false"}
-        numbers = {_number(value.text, ".") for value in values if not value.is_quoted} - {None}
+        numbers = {number_of(value.text, ".") for value in values if not value.is_quoted} - {None}
         dates = {read_date(value.text, self.day_first) for value in values} - {None}
 
         def test(row: dict[str, Any]) -> bool:
             text = _text(cell := row.get(self.name))
             if text in texts or text.lower() in truths:
                 return True
-            return (bool(numbers) and _number(cell, self.mark) in numbers) or (
+            return (bool(numbers) and number_of(cell, self.mark) in numbers) or (
                 bool(dates) and read_date(cell, self.day_first) in dates
             )
 
         return test
 
     def ordered(self, compare: Callable[[Any, Any], bool], value: _Token) -> Test:
-        date, number = read_date(value.text, self.day_first), _number(value.text, ".")
+        date, number = read_date(value.text, self.day_first), number_of(value.text, ".")
         if date is None and number is None:
             raise GraftError(
                 f"--where compares {self.name!r} by size with {value.text!r}. Give a number, or a date as 2024-03-05."
@@ -177,7 +177,7 @@ class _Column:
         def test(row: dict[str, Any]) -> bool:
             if is_empty(cell := row.get(self.name)) or is_gap(cell):
                 return False
-            if (found := read_date(cell, self.day_first) if date else _number(cell, self.mark)) is None:
+            if (found := read_date(cell, self.day_first) if date else number_of(cell, self.mark)) is None:
                 raise Unordered(
                     self.name,
                     f"--where cannot compare {shorten(_text(cell), 40)!r} with {value.text}, since it is no "
@@ -186,14 +186,3 @@ class _Column:
             return compare(found, date or number)
 
         return test
-
-
-def _number(cell: Any, mark: str) -> float | None:
-    if isinstance(cell, Shown) and cell.is_number:
-        return round(float(cell), 12)
-    text = _text(cell)
-    quantity = None if (readings := readings_of(text)) else split_unit(text)
-    if not (readings := readings or readings_of(quantity and quantity.number)):
-        return None
-    number = float((readings.get(mark) if isinstance(cell, str) else text) or next(iter(readings.values())))
-    return round(number / (100 if quantity and quantity.unit == "%" else 1), 12)

@@ -11,7 +11,7 @@ from graftlm.data.layouts.base import Filling, Layout, Wanted
 from graftlm.data.layouts.packed import pack, unpack
 from graftlm.data.layouts.platforms import PLATFORMS, Platform, Row
 from graftlm.data.media.files import split_names
-from graftlm.data.numbers import readings_of
+from graftlm.data.numbers import is_gap, number_of
 from graftlm.data.table import PlacedRow, Table
 
 
@@ -97,10 +97,11 @@ def _merged_pairs(own: list[Any], others: list[Any]) -> str:
 
 def _joined(cells: list[Any], as_range: bool) -> Any:
     """Several prices or weights become a range, which still counts as a number."""
-    texts = list(dict.fromkeys(map(to_text, cells)))
-    if len(texts) == 1:
-        return cells[0]
-    if as_range and all(map(readings_of, texts)):
-        texts.sort(key=lambda text: float(next(iter(readings_of(text).values()))))
-        return f"{texts[0]} to {texts[-1]}"
-    return "; ".join(texts)
+    distinct = {to_text(cell): cell for cell in cells if not (as_range and is_gap(cell))}
+    if len(distinct) < 2:
+        return next(iter(distinct.values()), cells[0])
+    numbers = {text: number_of(cell) for text, cell in distinct.items()}
+    if as_range and None not in numbers.values():
+        low, *_, high = sorted(numbers, key=lambda text: numbers[text] or 0)
+        return low if numbers[low] == numbers[high] else f"{low} to {high}"
+    return "; ".join(distinct)
