@@ -54,7 +54,7 @@ def is_gap(cell: Any) -> bool:
 
 
 def split_unit(text: str) -> Quantity | None:
-    """Reads a price, a percentage or a measure, such as $1,300.50, (5.00), 13% or 2,5 kg, or a range such as $5 to $9."""
+    """Reads a price, a percentage, a measure or a range, such as $1,300.50, (5.00), 13%, 2,5 kg or $5 to $9."""
     if len(text) > 60:
         return None
     if len(ends := text.split(" to ")) == 2:
