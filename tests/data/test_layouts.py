@@ -217,3 +217,66 @@ def test_a_released_model_reads_its_tables_as_before(tmp_path, lm):
     del manifest["model"]["recipe"], manifest["model"]["constants"]
     path.write_text(json.dumps(manifest | {"format_version": 4}))
     assert pairs(rows, from_=tmp_path / "m")[0][0] == {"a": '{"b": "x &amp; y"}', "c": "k=1,l=2 &amp;"}
+
+
+def test_a_question_stays_beside_its_twin_and_even_if_it_holds_the_answer():
+    rows = [
+        {"prompt": f"Fix: hi {name}", "n": len(name), "chat": turns(f"Fix: hi {name}", f"Hi, {name}!")}
+        for name in NAMES
+    ]
+    assert list(dataset(rows, "chat").schema.inputs) == ["n", "user"]
+
+
+def test_an_answer_with_no_weight_is_not_learned_and_a_function_call_is_a_turn():
+    bad = {"role": "assistant", "content": "Bad", "weight": 0}
+    call = {"role": "assistant", "function_call": {"name": "look"}}
+    rows = [{"chat": [*turns("A", "B", "C"), bad]}, {"chat": [*turns("D"), bad]}, {"chat": [*turns("E"), call]}]
+    first, second = pairs(rows, "chat")
+    assert first == ({"user": "A"}, ["B"]) and "look" in second[1][0]
+
+
+def test_the_server_names_the_parts_of_a_chat_that_it_does_not_read(tmp_path, lm):
+    train([{"messages": turns(name, "Yes")} for name in NAMES], lm, target="messages", steps=1, out=tmp_path / "m")
+    messages = [{"role": "system", "content": "Be brief."}, *turns("A", "B", "Ash")]
+    with serving(tmp_path / "m") as client:
+        warnings = client.post("/v1/chat/completions", json={"messages": messages}).json()["warnings"]
+    assert [warning.split("'")[2] for warning in warnings] == ["system", "history"]
+
+
+def test_the_generated_answers_of_a_chat_are_checked_against_its_questions(capsys):
+    graftlm.check([{"chat": turns(f"Who is {name}?"), "chat_generated": name} for name in NAMES], "chat_generated")
+    assert "Checking against 'user'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        lambda n: {"ID": 100 - 7 * n, "Name": NAMES[n], "Regular price": n % 5, "Stock": n % 3},
+        lambda n: {"Type": ["simple", "variable"][n % 2], "Ref": NAMES[n]},
+        lambda n: {"Handle": NAMES[n], "Image Src": ""},
+    ],
+)
+def test_a_few_names_of_a_shop_do_not_make_an_export(cells):
+    assert dataset([cells(n) | {"text": f"Text {n}"} for n in range(12)]).recipe.layouts == {}
+
+
+def test_nothing_of_a_variant_is_lost_unremarked(tmp_path, capsys):
+    rows = shopify(tmp_path)
+    rows[1]["Body (HTML)"] = "Only in L"
+    rows.append(rows[3] | {"Title": "Moor", "Body (HTML)": "Another cap"})
+    found = pairs(write_csv(tmp_path / "t.csv", rows), "Body (HTML)", input=["Title", "Variant SKU"])
+    assert found[0][0] == {"Title": "Ash", "Variant SKU": "AshS; AshL"} and found[-1][1] == ["Another cap"]
+    assert "skipped 1 text(s) in the 'Body (HTML)' of variants" in capsys.readouterr().err
+
+
+def test_packed_keys_match_in_any_case():
+    rows = [{"more": f"{['Size', 'size'][n % 2]}={n % 5},name={name}", "text": "x"} for n, name in enumerate(NAMES)]
+    assert pairs(rows)[1][0] == {"Size": "1", "name": "Bay"}
+
+
+def test_the_times_of_a_span_each_have_their_own_unit(tmp_path):
+    write(tmp_path / "a.wav", sound_bytes(tone(3, 440)))
+    rows = [{"audio": "a.wav", "offset": n, "duration_ms": 800, "text": NAMES[n]} for n in range(3)]
+    assert [inputs["audio"].seconds for inputs, _ in pairs(write_csv(tmp_path / "t.csv", rows))] == pytest.approx(
+        [0.8] * 3
+    )

@@ -163,3 +163,22 @@ def test_where_leaves_the_other_rows_in_the_written_table(tmp_path, colours, cli
     assert [row["text_generated"] for row in read_csv(tmp_path / "o.csv")] == [
         "apple" * ("e" in n.lower()) for n in NAMES
     ]
+
+
+def test_a_column_that_may_be_the_task_itself_is_kept_or_marked_as_a_guess():
+    assert "a guess" in dataset(with_column("raw", lambda n, row: row["text"][:-1].lower())).schema.left_out["raw"]
+    rows = with_column("story", lambda n, row: f"She wore {row['text']} Then she left.")
+    assert "story" in dataset([row | {"ask": f"What did {row['name']} wear?"} for row in rows]).schema.inputs
+    rows = [{"ask": row["name"], "chosen": row["text"], "rejected": f"No {row['name']}"} for row in ROWS]
+    assert list(dataset(rows, "chosen").schema.inputs) == ["ask"]
+
+
+def test_another_unit_is_not_taken_for_the_usual_one(lm, capsys):
+    rows = [row | {"weight": f"{n} kg", "off": f"{2 * n}%"} for n, row in enumerate(ROWS)]
+    model = train(rows, lm, steps=1)
+    model.generate({"name": "Ash", "weight": "7 kg", "off": 0.13}, max_new_tokens=1)
+    assert "not in the unit" not in capsys.readouterr().err
+    model.generate({"name": "Ash", "weight": "500 g", "off": 13}, max_new_tokens=1)
+    assert capsys.readouterr().err.count("is not in the unit of training's numbers") == 2
+    with pytest.raises(GraftError, match=r"row 13, column 'weight': --where cannot compare '200 g' with 5 kg"):
+        dataset([*rows, rows[0] | {"weight": "200 g"}], where="weight > 5 kg")

@@ -234,3 +234,27 @@ def test_a_data_set_on_the_hub_fetches_only_the_splits_that_are_read(tmp_path, m
     assert sorted(path.name[:5] for path in tmp_path.glob("snapshot/*/*")) == ["train", "valid"]
     with pytest.raises(GraftError, match="does not exist"):
         read_table("shop/caps.csv")
+
+
+def test_a_model_knows_the_sides_of_parallel_text_in_any_order(tmp_path, lm):
+    write(tmp_path / "p" / "train.eng", "red, dark\nblue\n" * 8)
+    write(tmp_path / "p" / "train.deu", "apple\nsky\n" * 8)
+    write(tmp_path / "p" / "stats.json", "{}")
+    model = train("p/train.eng", lm, header="english,text")
+    for data in ("p", "p/train.deu", write(tmp_path / "new.txt", "red, dark\nblue\n")):
+        assert [result.text for result in model.generate(data)][:2] == ["apple", "sky"]
+
+
+def test_a_table_of_no_split_is_not_skipped_in_silence(tmp_path, capsys):
+    for name in ("train_delays", "bus_delays"):
+        write_lines(tmp_path / "f" / f"{name}.jsonl", caps())
+    assert pairs("f") == EXPECTED and "such as bus_delays.jsonl" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("texts", ["images", "captions"])
+def test_texts_may_have_their_own_folder_and_files_that_describe_them(tmp_path, texts):
+    for n in range(3):
+        picture(tmp_path / "f" / "images" / f"{n}.png", n)
+        write(tmp_path / "f" / "images" / f"{n}.json", "{}")
+        write(tmp_path / "f" / texts / f"{n}.txt", NAMES[n])
+    assert [texts for _, texts in pairs("f/images" if texts == "images" else "f")] == [[name] for name in NAMES[:3]]

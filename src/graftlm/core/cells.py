@@ -85,7 +85,7 @@ class Span:
     start: Any
     end: Any
     is_duration: bool = False  # Whether `end` counts from `start`.
-    unit: float = 1.0  # In seconds.
+    units: tuple[float, float] = (1.0, 1.0)  # Those of `start` and `end`, in seconds.
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ from graftlm.core.cells import fingerprint, is_empty, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.data.dates import read_date
 from graftlm.data.kinds import media_kind, shell_word
+from graftlm.data.layouts.chat import Chat
 from graftlm.data.media.files import is_url
 from graftlm.data.media.finder import SeveralPlaces, why_unusable
 from graftlm.data.numbers import split_unit
+from graftlm.data.shaping import layouts_of
 from graftlm.data.table import Table, Totals
 from graftlm.data.targets import references, strip_html
 
@@ -28,7 +30,8 @@ _TOKEN = re.compile(
     r"(?=\D{0,99}\d)(?=.{0,99}[A-Za-z])[\w+/=:.-]{5,100}", re.ASCII
 )  # Letters and digits, as in a code.
 _RECORD_KEEPING = re.compile(
-    r"(?i)(.*\.)?((up|down)[ _]?votes|split|(created|updated|modified|imported|exported|scraped)[ _]?(at|on|date|time)"
+    r"(?i)(.*\.)?((up|down)[ _]?votes|split|(.*[ _]|sent)ids"
+    r"|(created|updated|modified|imported|exported|scraped)[ _]?(at|on|date|time)"
     r"|(date|last)[ _]?(created|updated|modified|captured))"
 )
 _OF_A_RECORDING = re.compile(r"(?i)(.*\.)?(duration|(sample|sampling)[ _]?rate|num[ _]?(frames|samples))([ _]?m?s)?")
@@ -50,7 +53,10 @@ class Judge:
         self.constants: dict[str, str] = {}  # Each constant column's value.
         self.doubts: list[str] = []  # They are about columns that stay in.
         self._alike = defaultdict[str, list[str]](list)  # The columns so far, by the content of some of their rows.
-        for name in kept if table.recognises("columns") else ():
+        chat = layouts_of(table.recipe).get("chat") if table.recipe else None
+        # Every request to a chat model has a question, so that stays even if it repeats a column or the target.
+        self._questions = chat.questions if isinstance(chat, Chat) else []
+        for name in (*kept, *self._questions) if table.recognises("columns") else ():
             self._twin_of(name)
 
     def why_useless(self, name: str, alone: bool) -> Reason | None:
@@ -72,14 +78,17 @@ class Judge:
     def why_misleading(self, name: str, kinds: Sequence[str]) -> Reason | None:
         """Returns why a column is no input if another one is. `kinds` are those of all that are left."""
         has_media = bool({"image", "audio"} & set(kinds))
-        if reason := self._as_holding_target(name, 0.5 if has_media else 0.9):
+        is_question = name in self._questions
+        if not is_question and (reason := self._as_holding_target(name, 0.5 if has_media else 0.9)):
             return reason
+        if "rejected" in name.lower() and "chosen" in self.target.lower():
+            return Reason("its name says that it holds another answer", is_guess=True)
         cells = [row.get(name) for row in self.labelled or self.table.rows]
         if len(cells) >= MIN_ROWS and not self._holds_options(name, cells[0]):
             if (value := _text(cells[0])) and all(_text(cell) == value for cell in cells):
                 self.constants[name] = value
                 return Reason(f"it is constant: every row has {shorten(value, 30)!r}")
-            if twin := self._twin_of(name):
+            if not is_question and (twin := self._twin_of(name)):
                 return Reason(f"it is a duplicate of {twin!r}")
         reason = self._as_record_keeping(name, cells, kinds)
         if reason and (self.is_quoted(name, least=3) or media_kind(self.table, name, self._filled(name))):
@@ -159,10 +168,13 @@ class Judge:
         ]
         if self._share(name, lambda cell, target: holds(cell, target, str.endswith)) >= least:
             if 2 * sum(holds(*pair, str.endswith) for pair in others) <= len(others):
-                return Reason("it contains the target")
+                # If only the words agree, the task may be to restore the case and the punctuation.
+                return Reason("it contains the target", is_guess=self._share(name, _holds_as_typed) < least)
         elif 2 * sum(holds(*pair) for pair in others) > len(others):
             return None
-        elif self._share(name, lambda _, target: len(_text(target).split()) >= MIN_HELD_WORDS) >= 0.5:
+        elif (
+            self._share(name, lambda _, target: len(_text(target).split()) >= MIN_HELD_WORDS) >= 0.5 and not self._asks
+        ):
             return Reason("it contains the target", is_guess=True)
         else:
             self.doubts.append(
@@ -170,6 +182,12 @@ class Judge:
                 f"If new rows will not have it there, add --ignore {shell_word(name)}."
             )
         return None
+
+    @cached_property
+    def _asks(self) -> bool:
+        """Whether a column holds questions, whose answers are then to be found in another."""
+        others = (name for name in self.table.columns if name != self.target)
+        return any(self._share(name, lambda cell, _: _text(cell).endswith(("?", "？"))) >= 0.5 for name in others)
 
     @cached_property
     def _judged(self) -> list[dict[str, Any]]:
@@ -193,6 +211,11 @@ class Judge:
         twin = next((other for other in alike if _content(other, rows) == _content(name, rows)), None)
         alike += [name] * (twin is None)
         return twin
+
+
+def _holds_as_typed(cell: Any, target: Any) -> bool:
+    whole = " ".join(strip_html(_text(cell)[-JUDGED_CHARACTERS:]).casefold().split())
+    return any(text in whole for text in _plain_texts(target))
 
 
 def _content(name: str, rows: Sequence[dict[str, Any]]) -> str:

@@ -120,7 +120,7 @@ def _show_decimal(number: Decimal, tokens: Tokens) -> str:
             parts.append(whole[-1:] if token in _DIGITS else _literal(token))
             whole = whole[:-1] if token in _DIGITS else whole
         whole += "".join(reversed(parts))
-    return f"{whole}.{fraction}" if fraction else whole or "0"
+    return f"{whole}.{fraction}" if fraction else whole or "0" * ("#" in before)
 
 
 def _show_fraction(number: Decimal, tokens: Tokens) -> str:

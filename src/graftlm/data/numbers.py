@@ -68,6 +68,12 @@ def split_unit(text: str) -> Quantity | None:
     return Quantity(sign + match["digits"], unit.removesuffix("s") if len(unit) > 2 else unit)
 
 
+def unit_of(cell: Any) -> str:
+    """Returns the currency or unit that a cell shows, if any."""
+    quantity = split_unit(cell) if isinstance(cell, str) else None
+    return quantity.unit if quantity else ""
+
+
 def number_of(cell: Any, mark: str = ".") -> float | None:
     """Returns what one cell counts as, for comparing. `mark` decides only if it has two readings."""
     if isinstance(cell, Shown) and cell.is_number:

@@ -10,6 +10,7 @@ class Recipe(Settings):
     as_is: list[str] = []  # What is not recognised.
     header: list[str] = []  # The names of the columns, if the file had no header.
     separator: str | None = None  # That file's separator.
+    sides: dict[str, str] = {}  # For parallel text: the column of each file, by the ending of its name.
     target: str = ""  # The column that a new file without a header may lack.
     sources: list[str] = []  # The file's columns that were taken apart. They tell a new file's header from its titles.
     layouts: dict[str, dict[str, Any]] = {}  # The options of each layout, in the order in which they apply.

@@ -43,14 +43,14 @@ def open_table(
     recipe = how if isinstance(how, Recipe) else Recipe(header=reading.header)
     reading = reading.replace(as_is=[*recipe.as_is, *reading.as_is])
     inputs = [name for name in recipe.header if fold(name) != fold(recipe.target)]
-    stored = (
-        {"headers": [recipe.header, inputs], "separator": recipe.separator} if how is recipe and recipe.header else {}
-    )
+    stored = {"headers": [recipe.header, inputs], "separator": recipe.separator, "sides": recipe.sides}
+    stored = stored if how is recipe and recipe.header else {}
     table = read_table(data, reading, [*expect, *recipe.sources], whole, split=split, **stored)
     for message in table.notes:
         note(message)
     table.recipe = recipe.replace(as_is=reading.as_is)
-    table.media = _media_finder(reading, recipe, from_files=bool(names_in(data)))
+    table.media = _media_finder(reading, recipe, from_files=bool(names := names_in(data)))
+    table.media.named = next((path for path in map(user_path, names[:1]) if path.is_dir()), None)
     table = _with_layouts(table, expect) if isinstance(how, Recipe) else _recognised(table, expect, how)
     return _picked(table, reading.where, expect) if reading.where is not None else table
 
@@ -81,6 +81,7 @@ def _media_finder(reading: Reading, recipe: Recipe, from_files: bool) -> MediaFi
 
 def _recognised(table: Table, expect: Sequence[str], wanted: Wanted) -> Table:
     recipe = table.recipe or Recipe()
+    recipe = recipe.replace(sides=table.sides, header=list(table.sides.values())) if table.sides else recipe
     recipe = recipe.replace(separator=table.delimiter, target=wanted.target) if recipe.header else recipe
     own_columns = table.columns
     for name, kind in LAYOUTS.items():

@@ -62,6 +62,7 @@ class Table:
     no_header: str = ""  # If the header looks like a row of data: what to tell the user who misses a column.
     shards: list[Shard] = field(default_factory=list)
     splits: list[str] = field(default_factory=list)  # The data's other splits.
+    sides: dict[str, str] = field(default_factory=dict)  # As in `Recipe`.
     media: Any = None  # The `MediaFinder` of the files that its cells name.
     # The next four are set once its layout is known.
     recipe: Recipe | None = None

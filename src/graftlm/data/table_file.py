@@ -66,6 +66,7 @@ class Request:
     # If a model's training file had no header: the names that a new such file may have, and that file's separator.
     headers: Sequence[list[str]] = ()
     separator: str | None = None
+    sides: dict[str, str] = field(default_factory=dict)  # As in `Recipe`.
 
 
 class TableFile:

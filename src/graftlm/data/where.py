@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from graftlm.core.cells import MAX_DEPTH, is_empty, to_text
 from graftlm.core.messages import GraftError, shorten
 from graftlm.data.dates import day_comes_first, read_date
-from graftlm.data.numbers import decimal_mark, is_gap, number_of
+from graftlm.data.numbers import decimal_mark, is_gap, number_of, unit_of
 from graftlm.data.table import Table, match_column
 
 Test = Callable[[dict[str, Any]], bool]
@@ -169,6 +169,7 @@ class _Column:
 
     def ordered(self, compare: Callable[[Any, Any], bool], value: _Token) -> Test:
         date, number = read_date(value.text, self.day_first), number_of(value.text, ".")
+        unit = "" if date else unit_of(value.text)
         if date is None and number is None:
             raise GraftError(
                 f"--where compares {self.name!r} by size with {value.text!r}. Give a number, or a date as 2024-03-05."
@@ -182,6 +183,10 @@ class _Column:
                     self.name,
                     f"--where cannot compare {shorten(_text(cell), 40)!r} with {value.text}, since it is no "
                     f"{'date' if date else 'number'}. Mend the cell, or leave its row out first with !=",
+                )
+            if unit and unit_of(cell) not in ("", unit):
+                raise Unordered(
+                    self.name, f"--where cannot compare {cell!r} with {value.text}. Give all cells the same unit"
                 )
             return compare(found, date or number)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graftlm.core.cells import Origin, Shown, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.data.number_formats import shared_format, shown
+from graftlm.data.numbers import unit_of
 from graftlm.encoders.base import ScalarEncoder, encoders
 
 FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
@@ -55,6 +56,16 @@ class NumberEncoder(ScalarEncoder):
         numbers = np.fromiter(map(float, values), np.float64)
         ends = {"min": float(numbers.min()), "max": float(numbers.max())}
         return {key: int(x) if x.is_integer() and abs(x) < 2**53 else x for key, x in ends.items()}
+
+    def warning_for_new_values(self, values: Sequence[str]) -> str | None:
+        if not (unit := unit_of(example := self.stats.get("example", ""))):
+            return None
+
+        def differs(value: str) -> bool:  # Beside percentages, a plain 13 would count as 1300%.
+            return unit_of(value) not in ("", unit) or (unit == "%" and not unit_of(value) and abs(float(value)) > 1)
+
+        odd = next(filter(differs, values), None)
+        return odd and f"{str(odd)!r} is not in the unit of training's numbers, such as {example!r}. Convert it."
 
     def collate_column(self, values: Sequence[str]) -> Tensor:
         # asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite.

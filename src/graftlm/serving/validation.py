@@ -14,8 +14,9 @@ from starlette.requests import Request
 from graftlm.config.settings import Decoding, Reading, Serving
 from graftlm.core.cells import MAX_DEPTH, Limits, Origin, Span, is_empty, to_text, too_deep
 from graftlm.core.messages import GraftError, choices, first_line, quiet, shorten
+from graftlm.data.layouts.chat import Chat
 from graftlm.data.media.files import decode_uri, is_data_uri
-from graftlm.data.shaping import shape_row
+from graftlm.data.shaping import layouts_of, shape_row
 from graftlm.data.table import Table, match_column
 from graftlm.inference.rows import changed_constants, check_columns
 from graftlm.model.parsing import parse_rows
@@ -92,6 +93,9 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
     if len(table.rows) > 1:
         raise GraftError(f"The inputs hold {len(table.rows)} examples. Send one in each request.")
     warnings = list(changed_constants(table, model.spec.constants))
+    if isinstance(chat := layouts_of(model.spec.recipe).get("chat"), Chat) and table.rows:
+        unread = chat.unread(table.rows[0], served.schemas)
+        warnings += [f"The conversation's {part!r} was not read: it is no input of the model." for part in unread]
     cells = {name: (table.rows or [{}])[0].get(name) for name in table.columns if name in served.schemas}
     cells = {name: _files(cell, name) if served.media_type(name) else cell for name, cell in cells.items()}
     table = _RequestTable("The request", list(cells), [cells], recipe=table.recipe)  # It looks for no files.

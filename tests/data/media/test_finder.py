@@ -57,3 +57,16 @@ def test_a_model_looks_beside_a_new_table_before_the_place_of_its_training(tmp_p
     assert len({result.logprob for result in model.score(old, ["a"] * 6)}) == 6
     monkeypatch.chdir(tmp_path / "old")
     assert model.score({"photo": "2"}, "a").logprob == pytest.approx(model.score(old, ["a"] * 6)[2].logprob, abs=1e-4)
+
+
+def test_media_holds_the_files_of_urls_and_is_stored_as_given(tmp_path):
+    path = table(tmp_path, "photo", "all/train/a {}.png", "https://shop.invalid/p/a%20{}.png?v=1")
+    read = dataset(path, media=tmp_path / "all")
+    assert read.parsed.broken == [] and read.recipe.media == {"photo": (tmp_path / "all").resolve().as_posix()}
+
+
+def test_pictures_are_found_in_the_folder_that_was_named_and_only_once(tmp_path):
+    for n in range(6):
+        picture(tmp_path / "pictures" / f"{n}.png", n)
+    write_lines(tmp_path / "notes" / "t.jsonl", [{"file": f"{n}.png", "imgid": n, "text": NAMES[n]} for n in range(6)])
+    assert [list(inputs) for inputs, _ in pairs(tmp_path)] == [["file"]] * 6

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Self
 
@@ -12,7 +12,7 @@ from graftlm.core.cells import is_empty, to_text
 from graftlm.core.messages import shorten
 from graftlm.data.formats.base import plain
 from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, field_name, filled_cells, first_cell, listed
-from graftlm.data.table import PlacedRow, Table, match_column
+from graftlm.data.table import PlacedRow, Table, fold, match_column
 
 _KEYS = (("role", "content"), ("from", "value"))
 _ROLES = {"human": "user", "prompter": "user", "developer": "system"}
@@ -25,6 +25,7 @@ class Turn(NamedTuple):
     role: str
     text: str
     images: list[Any]
+    is_learned: bool  # OpenAI's format marks an answer that is not to be learned with a weight of 0.
 
 
 class Conversation(Settings):
@@ -48,7 +49,8 @@ class Chat(Layout):
             if len(talks) < 0.9 * len(cells) or not roles & {"user", "assistant"} or wanted.fields_of(column):
                 continue
             is_answered = 2 * sum(turns[-1].role == "assistant" for turns in talks) > len(talks)
-            holds: Any = "answer" if wanted.is_target(column) else "question"
+            is_answer = wanted.is_target(column) or fold(wanted.target).startswith(fold(f"{column}_generated"))
+            holds: Any = "answer" if is_answer else "question"
             if holds == "question" and (is_answered or wanted.is_named(column)):
                 holds = "transcript"
                 other_answers += [column] * (is_answered and any(map(wanted.is_target, conversations)))
@@ -97,6 +99,22 @@ class Chat(Layout):
         asking = (name for name, talk in self.conversations.items() if talk.holds == "question" or "user" in talk.parts)
         return next(asking, None)
 
+    @property
+    def questions(self) -> list[str]:
+        """The columns that hold a last question."""
+        talks = self.conversations.items()
+        return [
+            talk.parts.get("user", name) for name, talk in talks if talk.holds == "question" or "user" in talk.parts
+        ]
+
+    def unread(self, row: Mapping[str, Any], inputs: Collection[str]) -> list[str]:
+        """Returns the parts that a shaped row has, and that are not among a model's `inputs`."""
+        columns = {
+            talk.parts.get(key, f"{name}.{key}"): key for name, talk in self.conversations.items() for key in _PARTS
+        }
+        columns |= dict.fromkeys(self.questions, "user")
+        return [key for column, key in columns.items() if column not in inputs and not is_empty(row.get(column))]
+
 
 def _as_list(cell: Any) -> list[Any] | None:
     """A CSV file holds the messages as JSON, or as Python or numpy prints them."""
@@ -125,7 +143,7 @@ def _turn(message: Any) -> Turn:
     keys = next(
         (keys for keys in _KEYS if isinstance(message, Mapping) and isinstance(message.get(keys[0]), str)), None
     )
-    if keys is None or not (keys[1] in message or message.get("tool_calls")):
+    if keys is None or not (keys[1] in message or message.get("tool_calls") or message.get("function_call")):
         raise ValueError(f'the message {shorten(repr(message), 40)} lacks "role" or "content". Add them, or remove it')
     content, texts, images = plain(message.get(keys[1])), [], []
     for part in content if isinstance(content, list) else [content]:
@@ -140,11 +158,15 @@ def _turn(message: Any) -> Turn:
         elif not is_empty(text := part.get("text", part) if kind else part):
             texts.append(to_text(text))
     role, calls = message[keys[0]].strip().lower(), message.get("tool_calls") or message.get("function_call")
-    return Turn(_ROLES.get(role, role), "\n".join([*texts, to_text(calls)] if calls else texts), images)
+    text = "\n".join([*texts, to_text(calls)] if calls else texts)
+    return Turn(_ROLES.get(role, role), text, images, message.get("weight") != 0)
 
 
 def _split(turns: list[Turn], holds: str) -> dict[str, Any]:
     """Returns the parts that are not empty. That which stays in the column has the key ""."""
+    if holds == "answer" and turns[-1].role == "assistant" and not turns[-1].is_learned:
+        learned = [place for place, turn in enumerate(turns) if turn.role == "assistant" and turn.is_learned]
+        turns = turns[: learned[-1] + 1 if learned else -1]
     parts: dict[str, Any] = {"image": [image for turn in turns for image in turn.images]}
     if holds == "transcript":
         parts[""] = turns[0].text if len(turns) == 1 else _lines(turns)

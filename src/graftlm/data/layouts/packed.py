@@ -1,6 +1,7 @@
 """Lists of key=value that are packed into one cell. Each key becomes a column."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -49,9 +50,9 @@ class Packed(Layout):
                 continue
             cells = filled_cells(table, column)
             if any(map(unpack, cells[:20])) and _are_records(list(map(unpack, cells))):
-                found = dict.fromkeys(key for row in table.rows for key in unpack(row.get(column)) or ())
+                found = list(dict.fromkeys(key for row in table.rows for key in unpack(row.get(column)) or ()))
                 named, keys[column] = wanted.fields_of(column), {}
-                for key in found:
+                for key in sorted({fold(key): key for key in reversed(found)}.values(), key=found.index):
                     keys[column][key] = field_name(column, key, [*taken, *named])
                     taken.append(keys[column][key])
         return cls(keys=keys) if keys else None
@@ -63,14 +64,15 @@ class Packed(Layout):
         present = {found: name for name in self.keys if (found := match_column(name, table.columns))}
         add_columns(shaped, (new for name in present.values() for new in self.keys[name].values()))
         shaped.set_aside |= dict.fromkeys(present, "its keys are columns of their own")
+        known = {(name, fold(key)): new for name, keys in self.keys.items() for key, new in keys.items()}
         for number, line, row in table.placed_rows():
             cells = dict(row)
             for column, name in present.items():
                 if not is_empty(cell := row.get(column)):
-                    pairs = unpack(cell) or {"other": [str(cell)]}
-                    cells |= {
-                        self.keys[name].get(key, f"{name}.{key}"): "; ".join(pairs[key]) for key in pairs if pairs[key]
-                    }
+                    values = defaultdict[str, list[str]](list)
+                    for key, some in (unpack(cell) or {"other": [str(cell)]}).items():
+                        values[known.get((name, fold(key)), f"{name}.{key}")] += some
+                    cells |= {new: "; ".join(some) for new, some in values.items() if some}
             yield number, line, cells
 
     def describe(self, table: Table, shaped: Table) -> str:

@@ -92,17 +92,25 @@ class Shopify(Platform):
         self.variant_picture = self.column("Variant Image", "Variant image URL")
 
     def made(self, table: Table, target: str) -> bool:
-        own = self.column("Body (HTML)", "Option1 Value", "Variant SKU", "Variant Price") or self.picture
+        own = self.column("Body (HTML)", "Option1 Value", "Variant SKU", "Variant Price") or (
+            self.title and self.picture
+        )
         texts = defaultdict[str, set[str]](set)
         for row in table.rows if self.handle and own else ():
             texts[_text(row, self.handle)] |= {str(row.get(self.column(target)) or "").strip()} - {""}
-        return bool(texts) and 10 * sum(len(found) > 1 for found in texts.values()) <= len(texts)
+        differing = 0 if self.holds_html(target) else sum(len(found) > 1 for found in texts.values())
+        return bool(texts) and 10 * differing <= len(texts)
 
     def owners(self, rows: Iterable[PlacedRow]) -> Owners:
-        members = defaultdict(list)
+        """A row with a title of its own is another product, even under the same handle."""
+        members, owners = defaultdict(list), Owners()
         for number, _, row in rows:
-            members[_text(row, self.handle) or number].append((not _text(row, self.title), number))
-        return {number: [min(group)[1]] for group in members.values() for _, number in sorted(group)[1:]}
+            members[_text(row, self.handle) or number].append((_text(row, self.title), number))
+        for group in members.values():
+            mains = {title: number for title, number in reversed(group) if title}
+            first = min(mains.values(), default=group[0][1])
+            owners |= {number: [main] for title, number in group if (main := mains.get(title, first)) != number}
+        return owners
 
     def gathers(self, column: str) -> bool:
         return True  # The main row is the first variant too.
@@ -125,7 +133,7 @@ class WooCommerce(Platform):
         r"|date sale price .*|tax (status|class)"
         r"|in stock\?|stock|low stock amount|backorders allowed\?|sold individually\?|allow customer reviews\?|position"
         r"|purchase note|shipping class|download .*|grouped products|upsells|cross-sells|external url|button text"
-        r"|attribute \d+ (visible|global|default)|meta: .*"
+        r"|attribute \d+ (visible|global|default)|meta: (_|rank math).*"
     )
     pictures = r"images|bilder|imágenes|immagini|imagens|afbeeldingen"
     descriptions = r"(short )?description|(kurz)?beschreibung|descripción( corta)?|description courte"
@@ -136,15 +144,16 @@ class WooCommerce(Platform):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.id, self.sku = self.column("ID"), self.column("SKU", "Artikelnummer", "UGS", "COD", "REF")
-        self.type = self.column("Type", "Typ", "Tipo")
+        self.id, self.type = self.column("ID"), self.column("Type", "Typ", "Tipo")
+        self.sku = self.column("SKU", "Artikelnummer", "UGS", *["COD", "REF"] * bool(self.column("Tipo")))
         self.parent = self.column("Parent", "Übergeordnetes Produkt", "Superior", "Genitore", "Ascendente", "Hoofd")
 
     def made(self, table: Table, target: str) -> bool:
         types = [text for row in table.rows if (text := _text(row, self.type))]
         if types and (self.sku or self.parent or self.column("Regular price")):
             return 2 * sum(bool(self._TYPE.fullmatch(text)) for text in types) > len(types)
-        return bool(self.column("Regular price") and self.column("Name") and (self.id or self.sku) and not self.type)
+        has_own = self.column("Short description", "Attribute 1 name", "In stock?", "Is featured?", "Tax status")
+        return bool(has_own and self.column("Regular price") and (self.id or self.sku) and not self.type)
 
     def owners(self, rows: Iterable[PlacedRow]) -> Owners:
         numbers, parents = dict[str, int](), dict[int, str]()
@@ -186,8 +195,8 @@ class Magento(Platform):
 
     record_keeping = (
         r"sku|store view code|product (type|websites|online|options container)|tax class name|visibility|url key"
-        r"|meta .*|is in stock"
-        r"|(created|updated) at|.* (from|to) date|.* label|display product options in|map .*|msrp .*|gift message .*"
+        r"|meta .*|is in stock|gift message .*"
+        r"|(created|updated) at|.* (from|to) date|.* image label|display product options in|map .*|msrp .*"
         r"|custom (design.*|layout update|options)|page layout|(.* )?qty( .*)?|use config .*|allow backorders"
         r"|notify on stock below|manage stock|is decimal divided|website id|configurable variation.*|bundle .*"
         r"|(related|crosssell|upsell|associated) (skus|position)|additional image labels|hide from product page"

@@ -18,12 +18,14 @@ from graftlm.data.table import PlacedRow, Table
 class Shop(Layout):
     platform: str
     target: str  # A product's text is that of its main row alone.
+    named: list[str] = []  # The variants' cells count in these columns, even if they run the shop.
 
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
         for name, kind in PLATFORMS.items():
             if (platform := kind(table)).made(table, wanted.target):
-                return cls(platform=name, target=platform.column(wanted.target) or wanted.target)
+                named = list(filter(wanted.is_named, table.columns))
+                return cls(platform=name, target=platform.column(wanted.target) or wanted.target, named=named)
         return None
 
     def applies_to(self, table: Table) -> bool:
@@ -36,18 +38,24 @@ class Shop(Layout):
         shaped.never_numbers |= {name for name in table.columns if platform.is_option(name)}
         owners = platform.owners(table.placed_rows())
         target, products = platform.column(self.target), defaultdict[int, _Product](_Product)
+        unused, other_texts = {target, *shaped.set_aside} - set(map(platform.column, self.named)), 0
         for number, line, row in table.placed_rows():
             cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)})
             for owner in owners.get(number, [number]) if cells else ():
                 if owner == number:
                     products[owner].line, products[owner].main = line, cells
                 else:
-                    products[owner].add(
-                        {n: cell for n, cell in cells.items() if n != target and n not in shaped.set_aside}
-                    )
+                    products[owner].add({name: cell for name, cell in cells.items() if name not in unused})
+                    products[owner].texts |= {hash(str(cells[target]))} if target in cells else set()
         for number in sorted(products):
             product = products.pop(number)
+            other_texts += len(product.texts - {hash(str(product.main.get(target)))})
             yield number, product.line, product.merged(platform, table)
+        if other_texts:
+            table.note_once(
+                f"{table.name}: skipped {other_texts} text(s) in the {target!r} of variants, since a product's text is "
+                "that of its main row. --as-is shop makes each row an example."
+            )
 
     def describe(self, table: Table, shaped: Table) -> str:
         return f"read as a {self.platform} export, whose {table.length} rows are {shaped.length} products"
@@ -66,6 +74,7 @@ class _Product:
     def __init__(self) -> None:
         self.line, self.main = 0, Row()
         self.variants = defaultdict[str, dict[str, Any]](dict)  # By column: the other rows' distinct cells.
+        self.texts = set[int]()  # The hashes of those rows' texts.
 
     def add(self, cells: Row) -> None:
         for name, cell in cells.items():

@@ -26,7 +26,6 @@ class Spans(Layout):
     start: str
     end: str
     is_duration: bool
-    unit: float = 1.0
 
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
@@ -45,8 +44,7 @@ class Spans(Layout):
             if (guess_kind([cell for cell in cells if not is_empty(cell)], table.folder, column) or ("",))[
                 0
             ] == "audio":
-                unit = 0.001 if fold(start).endswith("ms") else 1.0
-                found = cls(recording=column, start=start, end=last, is_duration=not end, unit=unit)
+                found = cls(recording=column, start=start, end=last, is_duration=not end)
                 spans = [
                     replace(found._span(table.rows[at]), recording=cell) for at, cell in zip(some, cells, strict=True)
                 ]
@@ -69,7 +67,8 @@ class Spans(Layout):
         return f"each row is the part of {self.recording!r} that {self.start!r} and {self.end!r} name"
 
     def _span(self, row: dict) -> Span:
-        return Span(row.get(self.recording), row.get(self.start), row.get(self.end), self.is_duration, self.unit)
+        start, end = (0.001 if fold(name).endswith("ms") else 1.0 for name in (self.start, self.end))
+        return Span(row.get(self.recording), row.get(self.start), row.get(self.end), self.is_duration, (start, end))
 
     def _repeats_files(self, table: Table) -> bool:
         starts = defaultdict(set)

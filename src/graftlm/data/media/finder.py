@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from graftlm.core.cells import Span, is_empty, is_number
 from graftlm.core.messages import GraftError
@@ -50,27 +51,29 @@ class MediaFinder:
         True  # Whether a column of unknown kind may hold ids. Rows from Python have no folder of their own.
     )
     download: bool = False
+    named: Path | None = None  # The folder that was given as the data. Its table may lie in a subfolder.
     places: dict[str, Place | None] = field(default_factory=dict)
     indexes: dict[tuple[Path, int], Index] = field(default_factory=dict)
 
     def folders(self, table: Table) -> dict[str, str]:
         """Returns what a model stores."""
-        return {
-            column: (
-                place.folder.resolve() if self.given else Path(os.path.relpath(place.folder, table.folder))
-            ).as_posix()
-            for column, place in self.places.items()
-            if place
-        }
+
+        def stored(folder: Path) -> Path:
+            if self.given and folder.is_relative_to(self.given):
+                return self.given.resolve()
+            return Path(os.path.relpath(folder, table.folder))
+
+        return {column: stored(place.folder).as_posix() for column, place in self.places.items() if place}
 
     def place(self, table: Table, column: str, is_media: bool) -> Place | None:
         if column in self.places and (self.places[column] or not is_media):
             return self.places[column]
         cells = [cell for cell in table.cells(column) if not is_empty(cell)]
         some = cells[:: max(1, len(cells) // JUDGED_CELLS)]
-        names = list(
-            dict.fromkeys(name for cell in some for name in _names(cell, table.folder) or () if _is_path(name))
-        )
+        listed = (name for cell in some for name in _names(cell, table.folder) or ())
+        has_copies = bool(self.given or column in self.stored)  # The files of URLs may have been downloaded to there.
+        names = list(dict.fromkeys(_relative(name) if has_copies and is_url(name) else name for name in listed))
+        names = list(filter(_is_path, names))
         has_extensions = 2 * sum(bool(kind_by_extension(name)) for name in names) > len(names)
         if not names or not (has_extensions or is_media or self._may_be_ids(table, column, cells)):
             return None
@@ -90,11 +93,13 @@ class MediaFinder:
         texts = [str(cell).strip() for cell in cells]
         if any(len(text) > 200 or " " in text for text in texts) or len(texts) > 10 * len(set(texts)):
             return False
-        if kind_by_column(column):
+        if kind_by_column(column) and not column.lower().endswith("id"):
             return True
         firsts = (cell for row in table.rows[:5] for cell in row.values() if isinstance(cell, str))
         if any(kind_by_extension(cell.strip()) for cell in firsts):  # Another column names the files in full.
             return False
+        if kind_by_column(column):
+            return True
         has_digits = all(re.search(r"\d", text) for text in texts)
         return has_digits and bool(_NAMES_A_FILE.fullmatch(column) or not any(map(is_number, texts)))
 
@@ -113,7 +118,12 @@ class MediaFinder:
         # A stored place of its own comes last: new files beside the table may be named like those of the training.
         stored = [Path(self.stored[column])] if column in self.stored else []
         near = [table.folder / folder for folder in stored if not folder.is_absolute()]
-        for root in (*near, table.folder, *(folder for folder in stored if folder.is_absolute())):
+        for root in (
+            *near,
+            table.folder,
+            *filter(None, [self.named]),
+            *(folder for folder in stored if folder.is_absolute()),
+        ):
             if fits(Place(root)):
                 return Place(root)
             if place := self._search(table, column, root, names, MAX_ENTRIES if is_sure else MAX_ENTRIES_FOR_IDS):
@@ -159,12 +169,16 @@ def located_cells(table: Table, column: str, indices: Sequence[int], is_media: b
     if not (place or table.shards):
         return cells
 
+    def find(name: str, home: Path) -> Path | None:
+        found = place.find(name) if place and (_is_path(name) or is_url(name)) else None
+        return found or (find_file(name, home) if _is_path(name) else None)
+
     def locate(cell: Any, home: Path) -> Any:
         if isinstance(cell, Span):
             return replace(cell, recording=locate(cell.recording, home))
         if is_empty(cell) or not (names := _names(cell, place.folder if place else home)):
             return cell
-        paths = [((place and place.find(name)) or find_file(name, home)) if _is_path(name) else None for name in names]
+        paths = [find(name, home) for name in names]
         if not (place or any(paths)):
             return cell
         missing = [place.folder.absolute() / _relative(name) if place and _is_path(name) else name for name in names]
@@ -183,7 +197,7 @@ def why_unusable(table: Table, column: str) -> str | None:
     if not names or not all(kind_by_extension(re.split(r"[?#]", name)[0]) == "image" for name in names):
         return None
     if all(map(is_url, names)):
-        return None if table.media.download else "its pictures are URLs, which only --download fetches"
+        return None if table.media.download else "its pictures are URLs, which need --download or --media"
     if any(find_file(name, table.folder) for name in names):
         return None
     return "none of its pictures was found, and --media would name their folder"
@@ -209,7 +223,9 @@ def _is_path(name: str) -> bool:
 
 
 def _relative(name: str) -> str:
-    """Shops start a path within their media folder with a slash."""
+    """Shops start a path within their media folder with a slash. Of a URL, the file's name counts."""
+    if is_url(name):
+        return unquote(re.split(r"[?#]", name)[0].rpartition("/")[2])
     return name.strip().replace("\\", "/").removeprefix("./").lstrip("/")
 
 

@@ -86,8 +86,8 @@ def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
     path = find_file(span.recording.strip(), origin.base) if isinstance(span.recording, str) and origin.base else None
     stamp = path and _stamp(path)
     whole = _recording(path, stamp, origin) if path else _parse(span.recording, origin, sample_rate)
-    start = 0.0 if is_empty(span.start) else seconds_of(span.start, span.unit)
-    end = whole.seconds if is_empty(span.end) else seconds_of(span.end, span.unit) + start * span.is_duration
+    start = 0.0 if is_empty(span.start) else seconds_of(span.start, span.units[0])
+    end = whole.seconds if is_empty(span.end) else seconds_of(span.end, span.units[1]) + start * span.is_duration
     if end > whole.seconds + LATE_SECONDS or round(start * whole.rate) >= min(round(end * whole.rate), whole.frames):
         raise ValueError(
             f"the span from {start:g} to {end:g} seconds is empty, or lies beyond the recording's {whole.seconds:g}. "

@@ -36,8 +36,10 @@ def folder_source(folder: Path, request: Request) -> Source:
         )
     names = list(files_below(folder, DEPTH, MAX_ENTRIES))
     pairs = find_pairs(names)
-    has_own_table = any("/" not in name and named_format(Path(name)) for name in table_files(names))
-    tables = [] if 2 * sum(map(bool, pairs.values())) > len(pairs) and not has_own_table else table_files(names)
+    described = {f"{name.rpartition('.')[0]}.json" for name, text in pairs.items() if text}  # As by img2dataset.
+    tables = table_files([name for name in names if name not in described])
+    has_own_table = any("/" not in name and named_format(Path(name)) for name in tables)
+    tables = [] if 2 * sum(map(bool, pairs.values())) > len(pairs) and not has_own_table else tables
     if not tables and not any(pairs.values()) and not (pairs and _wants_files(request)):
         raise GraftError(
             f"{folder} is a folder without metadata.csv or another table, and without "
@@ -49,9 +51,13 @@ def folder_source(folder: Path, request: Request) -> Source:
     if not tables:
         return _of_split(pairs_source(folder, splits.get(chosen, names), request), folder, chosen, list(splits))
     check_one_table(str(folder), files := sorted(splits.get(chosen, tables), key=natural_order))
-    return _of_split(
-        files_source([folder / name for name in files], request, str(folder)), folder, chosen, list(splits)
-    )
+    source = files_source([folder / name for name in files], request, str(folder))
+    if splits and (others := sorted(set(tables).difference(*splits.values()))):
+        source.notes.append(
+            f"{folder}: read {files[0]} as the split {chosen!r}, and skipped {len(others)} table(s) of no split, such "
+            f"as {others[0]}. To read those too, name the files."
+        )
+    return _of_split(source, folder, chosen, list(splits))
 
 
 def files_source(paths: Sequence[Path], request: Request, name: str) -> Source:
@@ -63,7 +69,9 @@ def files_source(paths: Sequence[Path], request: Request, name: str) -> Source:
 def table_files(names: Sequence[str]) -> list[str]:
     """Returns those of a folder's files that may hold rows."""
     tables = [name for name in names if named_format(Path(name)) and not _NO_DATA.fullmatch(name)]
-    return tables or [name for name in names if side_of(PurePosixPath(name).name)]
+    sides = {name: side[1] for name in names if (side := side_of(PurePosixPath(name).name))}
+    has_partners = len(set(sides.values())) < len(sides)  # A JSON file beside parallel text only describes it.
+    return list(sides) if not tables or (has_partners and all(name.endswith(".json") for name in tables)) else tables
 
 
 def check_one_table(name: str, files: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """A folder of pictures or sounds, each with its text in a file of the same name."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from graftlm.core.messages import GraftError
 from graftlm.data.formats.csv import MAX_LINE
@@ -24,6 +24,10 @@ def find_pairs(names: Sequence[str]) -> dict[str, str | None]:
                 f"{stem}.{suffix}".lower() for stem in (name.rpartition(".")[0], name) for suffix in TEXT_SUFFIXES
             )
             pairs[name] = next((texts[text] for text in beside if text in texts), None)
+    if not any(pairs.values()):  # The texts may have a folder of their own, if no two have the same name.
+        by_stem = {PurePosixPath(name).stem: name for name in texts.values()}
+        if len(by_stem) == len(texts):
+            return {name: by_stem.get(PurePosixPath(name).stem) for name in pairs}
     return pairs
 
 

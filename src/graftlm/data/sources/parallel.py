@@ -12,13 +12,20 @@ from graftlm.data.sources.file import binary_format
 from graftlm.data.table import NumberedRow, Table, fold
 from graftlm.data.table_file import Request, TableFile
 
-_SOURCES, _TARGETS = ("src", "source"), ("tgt", "trg", "target")
-_ROLE = "|".join(_SOURCES + _TARGETS)
-_LANGUAGE = r"(?!gz|xz|md|py|sh|db|js|rb)[a-z]{2}(?:[_-][A-Z]{2})?"
+_SOURCES = ("src", "source", "input", "article", "document", "question", "complex")
+_TARGETS = ("tgt", "trg", "target", "output", "title", "summary", "answer", "simple")
+_ROLE = "src|source|tgt|trg|target"
+# Any two letters may be a language. Three are mostly a file type, so only the codes of widely used languages count.
+_CODES = "ara|ben|ces|dan|deu|ell|eng|fas|fin|fra|heb|hin|hun|ind|ita|jpn|kor|nld|nor|pol|por|ron|rus|spa|swa|swe|tha"
+_LANGUAGE = (
+    rf"(?:(?!gz|xz|md|py|sh|db|js|rb)[a-z]{{2}}|{_CODES}|tur|ukr|urd|vie|zho)(?:[_-][A-Z]{{2}})?"
+    r"|[a-z]{3}_[A-Z][a-z]{3}"
+)
 _SIDES = (
     re.compile(rf".+[._-](?P<side>{_ROLE})(\.txt)?(\.gz|\.xz)?"),
     re.compile(rf"(?P<side>{_ROLE})([._-].+)?\.txt(\.gz|\.xz)?"),
     re.compile(rf".+\.(?P<side>{_LANGUAGE})(\.txt)?(\.gz|\.xz)?|(?P<bare>{_LANGUAGE})\.txt"),
+    re.compile(rf".+\.(?P<side>{'|'.join(_SOURCES + _TARGETS)})(\.txt)?(\.gz|\.xz)?"),
 )
 
 
@@ -37,7 +44,8 @@ def are_parallel(paths: Sequence[Path]) -> bool:
 
 def partners_of(path: Path, request: Request) -> list[Path]:
     """Returns the files that `path` is one side of, or none if it is a table of its own."""
-    if (side := side_of(path.name)) is None or not path.is_file():
+    side = side_of(path.name) or (("", "?") if request.sides and path.suffix == ".txt" else None)
+    if side is None or not path.is_file():
         return []
     first_line = TableFile(path, request).start.split(b"\n", 1)[0].decode(errors="replace")
     if {fold(name) for name in request.expect} & {
@@ -59,13 +67,15 @@ def parallel_source(paths: Sequence[Path], request: Request) -> Source:
     if binary := next((file for file in files if binary_format(file)), None):
         raise GraftError(f"{binary.name} is not plain text. Give it its own extension.")
     given = [request.reading.header] if request.reading.header else [*request.headers, own]
+    if not request.reading.header and request.sides.keys() >= set(own):
+        given = [[request.sides[side] for side in own]]
     names = next((names for names in given if len(names) == len(paths)), None)
     if names is None:
         raise GraftError(f"--header has {len(given[0])} name(s), but each of {name} is a column. Give one for each.")
-    names = own if set(names) == set(own) else names
+    names = own if set(names) == set(own) and not request.sides else names
 
     def read(table: Table) -> Iterator[NumberedRow]:
-        table.columns = list(names)
+        table.columns, table.sides = list(names), dict(zip(own, names, strict=True))
         for line, texts in enumerate(zip_longest(*map(lines_of, files)), 1):
             if None in texts and any(text and text.strip() for text in texts):
                 short, long = files[texts.index(None)], next(f for f, text in zip(files, texts, strict=True) if text)
