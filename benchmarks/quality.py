@@ -8,6 +8,7 @@ from pathlib import Path
 
 import fact_tasks
 import media_tasks
+import perception_tasks
 import text_tasks
 from harness import RESULTS, Run, write_record
 
@@ -29,6 +30,11 @@ TASKS = {
     "lambada": text_tasks.lambada,
     "noise-column": text_tasks.noise_column,
     "captions": media_tasks.captions,
+    "photos-100": partial(perception_tasks.photos, count=100, captions=1),
+    "photos-100-trainer": perception_tasks.photos_by_trainer,
+    "photos-1000": partial(perception_tasks.photos, count=1000, captions=5),
+    "orders": perception_tasks.orders,
+    "moving-shapes": perception_tasks.moving_shapes,
     "image-cache": media_tasks.image_cache,
     "speech": media_tasks.speech,
     "series": media_tasks.series,

@@ -7,6 +7,7 @@ from shops import by_rules
 from support import COLOURS, train
 from tiny_encoders import save_tiny
 from tiny_lms import save_tiny_lm
+from tiny_multimodal import HEARING, SEEING, save_tiny_multimodal
 
 from graftlm.checking import entailment
 from graftlm.cli import main
@@ -56,7 +57,12 @@ def tiny_encoder(tmp_path_factory):
 def tiny_lm(tmp_path_factory):
     """Gives the folder of a family's tiny LM."""
     root = tmp_path_factory.mktemp("lms")
-    return lambda family: str(root / family if (root / family).exists() else save_tiny_lm(root / family, family))
+
+    def folder(family):
+        save = save_tiny_multimodal if family in SEEING | HEARING else save_tiny_lm
+        return str(root / family if (root / family).exists() else save(root / family, family))
+
+    return folder
 
 
 @pytest.fixture(scope="session")

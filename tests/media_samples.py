@@ -2,6 +2,7 @@
 
 import io
 
+import av
 import numpy as np
 import soundfile
 from PIL import Image
@@ -24,6 +25,21 @@ def tone(seconds=1.0, hertz=440, rate=16000):
 def sound_bytes(samples, rate=16000, format="WAV"):
     buffer = io.BytesIO()
     soundfile.write(buffer, samples, rate, format=format)
+    return buffer.getvalue()
+
+
+def container_bytes(frames=(), samples=None, format="mp4", rate=10):
+    """A video, a sound at 16 kHz, or both."""
+    with av.open(buffer := io.BytesIO(), "w", format) as container:
+        if frames:
+            pictures = container.add_stream("mpeg4", rate=rate, width=frames[0].width, height=frames[0].height)
+        if samples is not None:
+            sound = container.add_stream("aac", rate=16000, layout="mono")
+            block = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+            block.sample_rate, block.pts = 16000, 0
+            container.mux([*sound.encode(block), *sound.encode()])
+        for frame in [*map(av.VideoFrame.from_image, frames), None] if frames else ():
+            container.mux(pictures.encode(frame))
     return buffer.getvalue()
 
 

@@ -46,7 +46,7 @@ def _clip():
     return tf.CLIPModel(config), tf.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=_PIXELS)
 
 
-def _whisper():
+def _whisper(**changes):
     halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     config = tf.WhisperConfig(
         **{f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in halves.items()},
@@ -56,7 +56,23 @@ def _whisper():
         begin_suppress_tokens=None,
         init_std=0.2,  # at the usual 0.02, the position sinusoids drown the sound
     )
+    config.update(changes)
     return tf.WhisperForConditionalGeneration(config), tf.WhisperFeatureExtractor()
+
+
+def _transcriber():
+    """A Whisper that can write, though only gibberish. Its special tokens are in the real one's order."""
+    marks = ["endoftext", "startoftranscript", "en", "de", "transcribe", "nospeech", "notimestamps"]
+    vocabulary = {token: n for n, token in enumerate([*string.ascii_lowercase, "Ġ", *(f"<|{m}|>" for m in marks)])}
+    end, start, english, german, transcribe, _, plain = range(27, len(vocabulary))
+    model, extractor = _whisper(vocab_size=len(vocabulary), eos_token_id=end, decoder_start_token_id=start)
+    model.generation_config = tf.GenerationConfig(
+        **{"decoder_start_token_id": start, "eos_token_id": end, "no_timestamps_token_id": plain},
+        **{"lang_to_id": {"<|en|>": english, "<|de|>": german}, "task_to_id": {"transcribe": transcribe}},
+        is_multilingual=True,
+        suppress_tokens=list(range(start, len(vocabulary))),
+    )
+    return model, tf.WhisperProcessor(extractor, tf.WhisperTokenizer(vocab=vocabulary, merges=[]))
 
 
 def _wav2vec2():
@@ -87,6 +103,7 @@ _BUILDERS = {
     "resnet": _resnet,
     "clip": _clip,
     "whisper": _whisper,
+    "transcriber": _transcriber,
     "wav2vec2": _wav2vec2,
     "bert": _bert,
 }

@@ -41,15 +41,45 @@ THROUGH_THE_SEAM = {
     "cohere": _PLAIN | {"logit_scale": 0.5},
     "gpt_oss": _GROUPED | _MIXED | _EXPERTS,  # attention sinks
 }
+_LINEAR = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_LINEAR |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+_LINEAR |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_SHARED_EXPERT = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+HYBRIDS = {
+    "lfm2": _PLAIN | {"layer_types": ["conv", "full_attention", "conv"]},
+    "qwen3_5_text": _GROUPED | _LINEAR,
+    "qwen3_next": _GROUPED | _LINEAR | _SHARED_EXPERT | {"num_experts": 2, "shared_expert_intermediate_size": 16},
+    "olmo_hybrid": _PLAIN | _LINEAR,
+    "granitemoehybrid": _PLAIN | _MAMBA | _EXPERTS | {"layer_types": ["mamba", "attention", "mamba"]},
+    "nemotron_h": _GROUPED
+    | {"layers_block_type": ["mamba", "attention", "mamba"], "mamba_num_heads": 4, "mamba_head_dim": 16}
+    | {"ssm_state_size": 4, "n_groups": 1, "chunk_size": 8},
+    "falcon_h1": _PLAIN | _MAMBA | {"mamba_d_ssm": 64},
+}
 PREFIX_ONLY = {
     "falcon": {},
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "window_size": WINDOW},
     "bloom": {},
     "mpt": {"max_seq_len": 256},
     "mamba": {"state_size": 4},
-    "lfm2": _PLAIN | {"layer_types": ["conv", "full_attention", "conv"]},  # a hybrid
 }
 FAMILIES = THROUGH_THE_SEAM | PREFIX_ONLY | {"stablelm": _PLAIN}  # StableLM's seam depends on transformers' version
+# Only the tests that name these use them.
+OTHERS = {
+    "llama4_text": _GROUPED | _EXPERTS | {"intermediate_size_mlp": 64, "no_rope_layers": [1, 0, 1]},
+    "phimoe": _PLAIN | _EXPERTS,
+    "deepseek_v32": {"num_key_value_heads": 4, "intermediate_size": 64, "first_k_dense_replace": 3, "index_topk": 8}
+    | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    | {"index_head_dim": 16, "index_n_heads": 32},
+    "gemma3n_text": _GROUPED
+    | _MIXED
+    | {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 3, "laurel_rank": 4}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 400},
+    "gemma4_text": _GROUPED
+    | {"sliding_window": WINDOW, "global_head_dim": 16, "hidden_size_per_layer_input": 8}
+    | {"vocab_size_per_layer_input": 400},
+}
 
 
 def make_tokenizer(style="bytes", chat=False, eos="</s>"):
@@ -85,11 +115,12 @@ def save_tiny_lm(folder, family="gpt2", tokenizer=None, spare_rows=0, dtype=torc
         "eos_token_id": 0,
         "pad_token_id": None,
     }
+    settings |= (FAMILIES | HYBRIDS | OTHERS)[family] | changes
     if family == "gpt_neo":
         settings["num_layers"] = settings.pop("num_hidden_layers")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | FAMILIES[family] | changes))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

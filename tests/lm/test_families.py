@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import MIXED, MIXED_INPUTS, assert_equal, full_pass, random_targets, step_by_step, train, untrained
-from tiny_lms import FAMILIES, PREFIX_ONLY, THROUGH_THE_SEAM, WINDOW
+from tiny_lms import FAMILIES, HYBRIDS, PREFIX_ONLY, THROUGH_THE_SEAM, WINDOW
 from transformers import AutoModelForCausalLM
 
 import graftlm
@@ -13,7 +13,8 @@ from graftlm import GraftError
 from graftlm.core.encoded import Encoded
 from graftlm.decoding.interface import Source, Targets
 
-CASES = [(family, "psa") for family in THROUGH_THE_SEAM] + [(family, "prefix") for family in FAMILIES]
+CASES = [(family, "psa") for family in THROUGH_THE_SEAM | HYBRIDS]
+CASES += [(family, "prefix") for family in (*FAMILIES, "lfm2", "qwen3_5_text")]
 TARGETS = random_targets(3, 20)  # well beyond the window
 
 
@@ -127,8 +128,8 @@ def test_the_probe_catches_an_lm_that_drops_our_argument(lm, monkeypatch):
         untrained(lm)
 
 
-def test_the_probe_catches_a_hybrid_that_its_config_does_not_give_away(tiny_lm, monkeypatch):
-    monkeypatch.setattr("graftlm.lm.families.seam_obstacle", lambda config: None)
+def test_the_probe_catches_a_hybrid_whose_recurrent_layers_are_not_found(tiny_lm, monkeypatch):
+    monkeypatch.setattr("graftlm.lm.probe.find_mixers", lambda backbone: [])
     with pytest.raises(GraftError, match=r"lfm2.*--method prefix"):
         untrained(tiny_lm("lfm2"))
 

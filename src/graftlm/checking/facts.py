@@ -31,6 +31,10 @@ _SPOKEN_YEAR = regex.compile(r"(?<=\b(?:19|20)) (?=\d\d\b)")
 _ASIDE = regex.compile(r"\([^()]*\)")
 
 
+class Prose(str):
+    """A text that holds no facts to be stated, however short it is. A transcript is one."""
+
+
 @dataclass(frozen=True)
 class Fact:
     column: str
@@ -92,8 +96,9 @@ class RowFacts:
 
     @classmethod
     def of(cls, cells: Cells) -> "RowFacts":
+        prose_only = {column for column, cell in cells.items() if isinstance(cell, Prose)}
         cells = {column: cell[:CELL_CHARACTERS] for column, cell in cells.items()}
-        found = {column: facts_in(column, cell) for column, cell in cells.items()}
+        found = {column: None if column in prose_only else facts_in(column, cell) for column, cell in cells.items()}
         facts = [fact for some in found.values() for fact in some or ()]
         prose = [cells[column] for column, some in found.items() if some is None]
         return cls(cells, [f for f in facts if not f.is_long], prose + [f.value for f in facts if f.is_long])

@@ -98,7 +98,7 @@ class TrainFlags(Reading):
     strip_html: bool = False
     """Remove HTML tags from the targets."""
     lm: str = "HuggingFaceTB/SmolLM2-135M"
-    """The language model: a Hugging Face name or a folder."""
+    """The language model: a Hugging Face name or a folder. Without it, the data and the machine may choose another."""
     method: str = "psa"
     """How inputs reach the text: psa, prefix, context-attn, multi-input, repr, transformer, simple-fusion,
     shallow-fusion, deep-fusion, cold-fusion, noisy-channel or zero-shot."""
@@ -220,6 +220,8 @@ class TrainSettings(TrainFlags):
     """The type that the LM's weights are kept in. Weights are float32 while they train."""
     lora_rank: int = Field(default=16, ge=1)
     """Rank of the LoRA matrices."""
+    lora_experts: bool = True
+    """Whether LoRA also adapts the experts of a mixture."""
     self_contained: bool = False
     """Copy frozen pretrained weights into the model folder, instead of naming them."""
     columns: dict[str, dict[str, Any]] = {}

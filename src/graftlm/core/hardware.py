@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from graftlm.core.distributed import accelerate_uses, launched
@@ -25,6 +26,11 @@ def choose_device(name: str = "auto") -> torch.device:
             "Use auto, cpu, cuda, cuda:N or mps."
         ) from None
     return device
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. An Apple GPU shares the machine's memory."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

@@ -77,7 +77,7 @@ class Judge:
 
     def why_misleading(self, name: str, kinds: Sequence[str]) -> Reason | None:
         """Returns why a column is no input if another one is. `kinds` are those of all that are left."""
-        has_media = bool({"image", "audio"} & set(kinds))
+        has_media = bool({"image", "audio", "video"} & set(kinds))
         is_question = name in self._questions
         if not is_question and (reason := self._as_holding_target(name, 0.5 if has_media else 0.9)):
             return reason

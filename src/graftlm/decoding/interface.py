@@ -10,6 +10,7 @@ from torch import Tensor
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
 from graftlm.lm.kv_cache import SourceKV
+from graftlm.lm.media import Percept
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Source:
     vectors: Encoded | None  # The encoders' vectors, joined.
     cells: Sequence[Inputs] = ()
     decoder_start: Sequence[int] = ()  # BOS and the cue, which precede a target when the LM reads no input.
+    percepts: Sequence[Sequence[Percept]] = ()  # Each example's pictures or sounds, which have placeholders in `ids`.
     # `Method.annotate` fills these in for the methods that need them.
     segments: Sequence[list[tuple[str | None, int]]] = ()  # The column and the segment of each of `ids`.
     token_texts: Mapping[int, str] = field(default_factory=dict)  # The text of each token of the source or a target.

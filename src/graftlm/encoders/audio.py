@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,10 +16,13 @@ from transformers import AutoFeatureExtractor
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
+from graftlm.core.messages import GraftError
+from graftlm.core.pretrained import Reference
 from graftlm.data.media.sounds import MAX_RATE, MIN_RATE, Sound, from_samples, parse_sound
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import averaging, min_mean_max, waves
+from graftlm.encoders.speech import Transcriber
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 WINDOW_SECONDS = 30
@@ -28,11 +32,17 @@ FRAMES_PER_SECOND = 50  # Whisper's encoder gives this many states.
 # For Whisper, a clip is padded with silence to the first of these that leaves a second to spare, or else to 30 seconds.
 PADDED_SECONDS = (5, 10, 15, 20)
 WAVES = 16
+WORDS_PER_SECOND = 2.5  # For estimates.
 PREVIEW_RATE, PREVIEW_SECONDS = 16000, 60
 
 
 def vector_count(seconds: float, most: int) -> int:
     return max(1, min(most, math.ceil(seconds * VECTORS_PER_SECOND)))
+
+
+def _name_and_commit(text: str) -> tuple[str, str | None]:
+    match = re.fullmatch(r"(.+)@([0-9a-f]{40})", text)
+    return (match[1], match[2]) if match else (text, None)
 
 
 class Window(NamedTuple):
@@ -122,8 +132,65 @@ class AudioEncoder(BackboneEncoder):
         """The rate of arrays that come without one."""
         full_window: bool = False
         """Whether Whisper gets every clip padded to 30 seconds, as in its own training. Slow for short clips."""
+        transcript: bool | None = None
+        """Whether the LM also reads what is said. By default it does if the clips are speech."""
+        speech_model: str | None = None
+        """The Whisper model that writes the transcript. By default it is `model`."""
+        read: bool | None = None
+        """Whether the LM hears the clips through its own tower, with no encoder. By default it does if it can."""
 
-    backbone_class, backbone_options = AudioBackbone, {"vectors", "full_window"}
+    backbone_class, backbone_options, tower_sense = AudioBackbone, {"vectors", "full_window"}, "audio"
+
+    def __init__(self, options: Any = None, input_count: int = 1) -> None:
+        super().__init__(options, input_count)
+        self.transcriber: Transcriber | None = None
+        self._roughly = False
+
+    @property
+    def reads(self) -> bool:
+        return bool(self.options.transcript)
+
+    def items_for_tower(self, value: Sound) -> Sequence[Sound]:
+        return [value]
+
+    def _transcriber(self) -> Transcriber:
+        """Its model may be given as NAME@COMMIT, which is how training records it."""
+        if self.transcriber is None:
+            asked = self.options.speech_model
+            name, revision = (self.options.model, self.options.revision) if asked is None else _name_and_commit(asked)
+            stored = self.stored and self.stored / Transcriber.subfolder
+            self.transcriber = Transcriber(Reference(name, revision), stored, False, {}).to(self.device)
+        return self.transcriber
+
+    def options_for_data(self, values: Sequence[Sound]) -> tuple[dict[str, Any], str]:
+        if (asked := self.options.transcript) is False:
+            return {}, ""
+        try:
+            self._transcriber().loaded()
+            is_speech = asked or self._transcriber().hears_speech(values)
+        except (GraftError, AttributeError):  # The model may have no decoder, or none that was trained on speech.
+            if asked or self.options.speech_model:
+                raise
+            return {"transcript": False}, ""
+        if not is_speech:
+            return {
+                "transcript": False
+            }, "the clips do not seem to be speech, so they get no transcript (transcript=true)."
+        model = self._transcriber().reference
+        options = {"transcript": True, "speech_model": "@".join(filter(None, (model.name, model.revision)))}
+        return options, "" if asked else f"the clips are speech, so the LM reads their transcripts by {model.name} too."
+
+    def prepare_text(self, values: Sequence[Sound], roughly: bool = False) -> None:
+        self._roughly = roughly
+        if self.reads and not roughly:
+            self._transcriber().prepare(values)
+
+    def to_text(self, value: Sound) -> str:
+        return (
+            "word " * round(WORDS_PER_SECOND * value.seconds)
+            if self._roughly
+            else self._transcriber().transcript(value)
+        )
 
     def parse(self, cell: Any, origin: Origin) -> Sound:
         return parse_sound(cell, origin, self.options.sample_rate)
@@ -155,6 +222,8 @@ class AudioEncoder(BackboneEncoder):
 
     def build(self, width: int) -> None:
         super().build(width)
+        if self.reads:
+            self._transcriber()
         self.place = nn.Linear(2 * WAVES, width, bias=False)
         nn.init.normal_(self.place.weight, std=0.02)
 
@@ -165,7 +234,7 @@ class AudioEncoder(BackboneEncoder):
         return self.backbone.collate(values)
 
     def forward(self, batch: BackboneBatch) -> Encoded:
-        encoded = Encoded.pad(self.project(batch))
+        encoded = Encoded.pad(self.project(self.backbone(batch)))
         # These vectors get no position in the LM, and the backbone's positions start again in each window.
         places = waves(torch.arange(encoded.mask.shape[1], device=self.device), WAVES, 4, 4096)
         return Encoded(encoded.states + self.place(places.to(self.place.weight)), encoded.mask)

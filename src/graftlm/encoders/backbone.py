@@ -86,11 +86,13 @@ class Backbone(Pretrained):
     example: ClassVar[str]  # A model that suits them.
     input_names: ClassVar[tuple[str, ...]]  # A suitable network has one of these as its `main_input_name`.
     batch_size: ClassVar[int] = 8
+    subfolder = ""  # Where it is within its column's folder, if that has several.
 
     def __init__(self, reference: Reference, stored: Path | None, tune: bool, settings: Mapping[str, Any]) -> None:
         """`stored` is a folder from `export`, to read in place of `reference`. `settings` shape the features."""
         super().__init__()
         names_commit = len(reference.revision or "") == 40 and not Path(reference.name).is_dir()
+        stored = stored if stored and (stored / "config.json").is_file() else None
         self.reference = reference if stored or names_commit else reference.pinned()  # Pinning may ask the Hub.
         self.tuned, self.settings = tune, settings
         self.source = Reference(str(stored.resolve())) if stored else self.reference
@@ -171,7 +173,7 @@ class Backbone(Pretrained):
         if weights:
             with hushed():
                 for part in self.loaded():
-                    part.save_pretrained(folder)
+                    part.save_pretrained(folder / self.subfolder)
 
     def loaded(self) -> Loaded:
         if self._loaded is None:
@@ -249,8 +251,17 @@ class BackboneEncoder(Encoder):
     backbone_class: ClassVar[type[Backbone]]
     backbone_options: ClassVar[set[str]]  # The options that shape its features.
 
+    @property
+    def goes_through_tower(self) -> bool:
+        return bool(getattr(self.options, "read", False))
+
+    @property
+    def projects(self) -> bool:
+        return not self.goes_through_tower
+
     def check(self) -> None:
-        Reference(self.options.model, self.options.revision).pinned()
+        if not self.goes_through_tower:
+            Reference(self.options.model, self.options.revision).pinned()
 
     def build(self, width: int) -> None:
         asked, record = [self.options.model, self.options.revision], self.stats.get("backbone", {})
@@ -264,9 +275,8 @@ class BackboneEncoder(Encoder):
             self.stats = self.stats | {"backbone": record}
         self.mlp = nn.Sequential(nn.LayerNorm(record["width"]), *mlp(record["width"], width))
 
-    def project(self, batch: BackboneBatch) -> list[Tensor]:
+    def project(self, features: list[Tensor]) -> list[Tensor]:
         """Returns each item's features after the MLP, [S_i, width]."""
-        features = self.backbone(batch)
         if features[0].shape[-1] != self.stats["backbone"]["width"]:
             raise GraftError(
                 f"The encoder {self.backbone.source.name!r} is not the one that this model was trained with. "

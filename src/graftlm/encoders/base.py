@@ -40,6 +40,7 @@ class Encoder(nn.Module):
     # What the values are decides how cells are read, and which metrics and augmentations suit the column.
     # A kind that says "label" must list the labels in `stats["values"]`.
     values_are: ClassVar[Literal["text", "label", "number", "date", "media"] | None] = None
+    tower_sense: ClassVar[Literal["image", "audio"] | None] = None  # The sort of tower that could read its values.
     has_text_form: ClassVar[bool] = False  # Whether `to_text` gives a value in full.
     checks_after_fit: ClassVar[bool] = False  # Whether training parses the cells again once `stats` is known.
     takes_values_lazily: ClassVar[bool] = False  # Whether `fit` takes values on the disk, and `prepare` takes chunks.
@@ -71,6 +72,22 @@ class Encoder(nn.Module):
     def projects(self) -> bool:
         """Whether `forward` gives vectors."""
         return True
+
+    @property
+    def goes_through_tower(self) -> bool:
+        """Whether an LM that can see or hear reads `items_for_tower(value)` itself."""
+        return False
+
+    def options_for_data(self, values: Sequence[Any]) -> tuple[dict[str, Any], str]:
+        """Returns the options that were left to the training values, and a sentence for the user on why."""
+        return {}, ""
+
+    def prepare_text(self, values: Sequence[Any], roughly: bool = False) -> None:
+        """Does slow work for `to_text`, without `build`. With `roughly`, a text of about the right length will do."""
+
+    def items_for_tower(self, value: Any) -> Sequence[Any]:
+        """Returns a value's pictures or sounds. Each has a `digest`, and loads as a `Picture` or a `Sound` does."""
+        return ()
 
     def parse(self, cell: Any, origin: Origin) -> Any:
         """Checks a cell and returns its value. Raise ValueError with the fault and the fix; the place is added."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -42,8 +43,10 @@ class ImageBackbone(Backbone):
         return parse_pictures(np.zeros((32, 32, 3), np.uint8), Origin()).items[0]
 
     def preprocess(self, loaded: Loaded, item: Picture) -> Tensor:
-        """Returns the pixels, [1, 3, H, W]."""
-        image = item.load()
+        return self.pixels(loaded, item.load())
+
+    def pixels(self, loaded: Loaded, image: Image.Image) -> Tensor:
+        """Returns [1, 3, H, W]."""
         longest = MAX_ASPECT * min(image.size)
         if max(image.size) > longest:
             image = image.resize((min(image.width, longest), min(image.height, longest)))
@@ -81,6 +84,21 @@ def _patch_grid(config: Any, pixels: Tensor, tokens: int) -> tuple[int, int]:
     return math.isqrt(tokens), math.isqrt(tokens)  # Swin merges patches on the way.
 
 
+def preview(item: Any) -> bytes:
+    image, file = item.load().copy(), io.BytesIO()
+    image.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
+    image.save(file, "JPEG", quality=85)
+    return file.getvalue()
+
+
+def calibrate(encoder: Any, features: Tensor) -> None:
+    """Sets the encoder's `mean` and `std`. Pictures of one sort share most features, which would hide what differs."""
+    variance = features.var(0, correction=0)
+    encoder.mean[: len(variance)] = features.mean(0)
+    if variance.any():  # Among few images, a feature may happen to be nearly constant.
+        encoder.std[: len(variance)] = (variance + 0.1 * variance.mean()).sqrt()
+
+
 @encoders.register("image")
 class ImageEncoder(BackboneEncoder):
     class Options(BackboneEncoder.Options):
@@ -89,8 +107,15 @@ class ImageEncoder(BackboneEncoder):
         """Each image gives grid x grid vectors besides its class token. With 0, it gives one vector."""
         max_images: int = Field(default=16, ge=1)
         """The most images in one cell."""
+        read: bool | None = None
+        """Whether the LM reads the images through its own tower. By default it does if it has one."""
+        tokens: int | None = Field(default=None, ge=1)
+        """About how many tokens that tower makes of an image. Fewer are faster, and see less."""
 
-    backbone_class, backbone_options = ImageBackbone, {"grid"}
+    backbone_class, backbone_options, tower_sense = ImageBackbone, {"grid"}, "image"
+
+    def items_for_tower(self, value: Pictures) -> Sequence[Picture]:
+        return value.items
 
     def parse(self, cell: Any, origin: Origin) -> Pictures:
         return parse_pictures(cell, origin, self.options.max_images)
@@ -114,11 +139,7 @@ class ImageEncoder(BackboneEncoder):
         return round(min_mean_max([len(value.items) for value in values])["mean"] * (self.options.grid**2 + 1), 2)
 
     def preview_for_pages(self, value: Pictures) -> dict[str, Any]:
-        files = [io.BytesIO() for _ in value.items]
-        for image, file in zip(map(Picture.load, value.items), files, strict=True):
-            image.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
-            image.save(file, "JPEG", quality=85)
-        return {"images": [file.getvalue() for file in files]}
+        return {"images": list(map(preview, value.items))}
 
     def build(self, width: int) -> None:
         super().build(width)
@@ -131,15 +152,10 @@ class ImageEncoder(BackboneEncoder):
         self.backbone.prepare([item for value in values for item in value.items])
 
     def calibrate(self, values: Sequence[Pictures]) -> None:
-        """Standardizes the features. Pictures of one sort share most of theirs, which would hide what differs."""
         if self.options.tune:
             return
         items = list({item.digest: item for value in values for item in value.items}.values())
-        features = torch.stack(self.backbone.features(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)]))
-        variance = features.var(0, correction=0)
-        self.mean[: len(variance)] = features.mean(0)
-        if variance.any():  # Among few images, a feature may happen to be nearly constant.
-            self.std[: len(variance)] = (variance + 0.1 * variance.mean()).sqrt()
+        calibrate(self, torch.stack(self.backbone.features(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)])))
 
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.mean[: len(features)]) / self.std[: len(features)]
@@ -150,7 +166,7 @@ class ImageEncoder(BackboneEncoder):
 
     def forward(self, batch: tuple[BackboneBatch, list[int]]) -> Encoded:
         images, counts = batch
-        states = torch.stack(self.project(images))  # [images, S, D]
+        states = torch.stack(self.project(self.backbone(images)))  # [images, S, D]
         index = torch.tensor([i for count in counts for i in range(count)], device=self.device)
         places = torch.arange(states.shape[1], device=self.device)
         states = states + self.place(places) + self.index(index)[:, None]

@@ -80,7 +80,7 @@ def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
         runtime.distributed.require_equal(
             fingerprint(rows), "The processes were given different rows. Give each of them the whole table."
         )
-    runtime.model.columns.prepare(rows, runtime.distributed)
+    runtime.model.prepare(rows, runtime.distributed)
 
 
 def read_rows(

@@ -6,14 +6,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
+from transformers import BitsAndBytesConfig
 
 from graftlm.config.settings import Tune
-from graftlm.core.messages import GraftError, first_line
+from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
+from graftlm.lm.lora import add_lora, plain_state
+from graftlm.lm.recurrent import Recurrence
 
 
 def four_bit_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -31,16 +32,28 @@ class LanguageModel(Pretrained):
     """A causal LM from transformers. Load it with `probe.load_lm`, which fills in what only a real call can show."""
 
     def __init__(
-        self, reference: Reference, vocabulary_size: int, dtype: torch.dtype, device: torch.device, bits: int | None
+        self,
+        reference: Reference,
+        vocabulary_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        bits: int | None,
+        with_tower: bool = False,
     ) -> None:
         super().__init__()
         config = families.load_config(reference)
         options = {"dtype": dtype, **(four_bit_options(config, dtype, device) if bits else {})}
         # Eager attention is every family's definition, which the probe compares against.
+        eager = "eager" if config.get_text_config() is config else {"text_config": "eager"}
         self.model, report = reference.load_model(
-            AutoModelForCausalLM, config, attn_implementation="eager", output_loading_info=True, **options
+            families.auto_class(config, with_tower),
+            config,
+            attn_implementation=eager,
+            output_loading_info=True,
+            **options,
         )
-        self.bits = bits
+        self.bits, decoder = bits, families.text_decoder(self.model)
+        self.decoder_path = next(path for path, module in self.model.named_modules() if module is decoder)
         for module in self.model.to(device).modules():
             # On some CPUs, bitsandbytes would repack a matrix into a form that passes no gradients back.
             if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -54,7 +67,9 @@ class LanguageModel(Pretrained):
         self.context = families.context_length(config)
         self.seam_fault: str | None = "it was not probed"
         self.windows: list[int | None] = []
-        self.slot_shapes: list[tuple[int, int, int]] = []  # Each layer's key heads, key width and value width.
+        self.slot_shapes: list[tuple[int, int, int]] = []  # Each attention layer's key heads and two widths.
+        self.recurrence: Recurrence | None = None  # A hybrid's recurrent layers, if the seam works with it.
+        self.why_no_hooks: str | None = None  # Why a method cannot add to each block's states, if it cannot.
         self.blocks_path = families.blocks_path(self.backbone, self.layers)
         self.attention_paths: list[str] = []  # Where each layer's attention module is in the backbone.
         self.separate_head = True  # Whether the output layer can be run apart from the backbone.
@@ -64,7 +79,7 @@ class LanguageModel(Pretrained):
 
     @property
     def backbone(self) -> nn.Module:
-        return self.model.base_model
+        return self.model.get_submodule(self.decoder_path)
 
     @property
     def body(self) -> nn.Module:
@@ -123,34 +138,28 @@ class LanguageModel(Pretrained):
         blocks = list(self.blocks) if self.blocks_path else []
         return [*((table, -1) for table in tables), *((block, layer) for layer, block in enumerate(blocks))]
 
-    def tune(self, tuning: Tune, lora_rank: int) -> None:
+    @property
+    def tower_modules(self) -> list[nn.Module]:
+        """The parts of a multimodal LM beside its text decoder and head. They never train."""
+        if self.model.config is self.text_config:
+            return []
+        text = (self.model.get_decoder(), self.model.get_output_embeddings(), self.model.base_model)
+        return [part for part in {*self.model.children(), *self.model.base_model.children()} if part not in text]
+
+    def tune(self, tuning: Tune, lora_rank: int, lora_experts: bool = False) -> None:
+        quantizer = getattr(self.model, "hf_quantizer", None)
+        if quantizer and (not quantizer.is_trainable or tuning == "full") and not self.bits and tuning != "frozen":
+            raise GraftError(
+                f"{self.reference.name} is published in a rounded form that cannot be tuned with --tune {tuning}. "
+                "Give --lm its unrounded version."
+            )
         self.tuning, self.tuned = tuning, tuning == "full"
         self.requires_grad_(self.tuned)
+        for part in self.tower_modules:
+            part.requires_grad_(False)
         if tuning == "lora":
-            self._add_lora(lora_rank)
-
-    def _add_lora(self, rank: int) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
-
-        head = self.model.get_output_embeddings()
-        linear = {
-            name: module
-            for name, module in self.model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not head
-            # Mamba's mixer multiplies by these two matrices without calling their modules.
-            if not name.endswith(("mixer.out_proj", "mixer.dt_proj"))
-        }
-        transposed = any(isinstance(module, Conv1D) for module in linear.values())
-        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(linear), fan_in_fan_out=transposed)
-        try:
-            inject_adapter_in_model(config, self.model)
-        except ValueError as error:
-            raise GraftError(
-                f"LoRA cannot be added to {self.reference.name}: {first_line(error)} Use --tune full or frozen."
-            ) from error
-        for weight in self.parameters():
-            if weight.requires_grad:
-                weight.data = weight.data.float()
+            decoder = self.model.get_decoder() if self.tower_modules else self.model
+            add_lora(self.model, decoder, self.reference.name, lora_rank, lora_experts and not self.bits)
 
     def checkpoint_gradients(self) -> None:
         if not self.model.supports_gradient_checkpointing:
@@ -175,22 +184,18 @@ class LanguageModel(Pretrained):
         for module in self.modules():
             if getattr(module, "gradient_checkpointing", False):
                 module.training = mode  # A block is checkpointed only in training mode.
+        for part in self.tower_modules:
+            part.eval()
         return self
 
     def export(self, folder: Path, weights: bool, merged: bool = False) -> None:
         """With `merged`, LoRA's matrices are added to the weights."""
         if not weights:
             return
-        if self.bits:  # The unrounded LM does not tie the folder to one version of bitsandbytes.
-            with hushed():
-                return self.reference.load_model(AutoModelForCausalLM, dtype="auto").save_pretrained(folder)
-        state = self.model.state_dict()
-        state = {name.replace(".base_layer.", "."): tensor for name, tensor in state.items() if ".lora_" not in name}
-        for name, module in self.model.named_modules() if merged else ():
-            if hasattr(module, "lora_A"):
-                state[f"{name}.weight"] = (module.weight + module.get_delta_weight("default")).to(self.dtype).detach()
         with hushed():
-            self.model.save_pretrained(folder, state_dict={name: w.contiguous() for name, w in state.items()})
+            if self.bits:  # The unrounded LM does not tie the folder to one version of bitsandbytes.
+                return self.reference.load_model(type(self.model), dtype="auto").save_pretrained(folder)
+            self.model.save_pretrained(folder, state_dict=plain_state(self.model, merged))
 
     def added_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if ".lora_" in name}

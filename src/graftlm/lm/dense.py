@@ -27,7 +27,7 @@ class DenseBlock:
 
 
 def why_not_dense(lm: LanguageModel) -> str | None:
-    config = lm.model.config
+    config = lm.text_config
     if lm.bits:
         return f"its matrices are in {lm.bits} bits"
     if config.model_type not in ACTIVATIONS:
@@ -37,14 +37,14 @@ def why_not_dense(lm: LanguageModel) -> str | None:
 
 
 def final_norm(lm: LanguageModel) -> Any:
-    return lm.backbone.ln_f if lm.model.config.model_type == "gpt2" else lm.backbone.norm
+    return lm.backbone.ln_f if lm.text_config.model_type == "gpt2" else lm.backbone.norm
 
 
 def dense_blocks(lm: LanguageModel, realign: bool) -> Iterator[DenseBlock]:
     """With `realign`, the LM's matrices are moved in memory to suit the kernel, so that they need no second copy."""
     block: Any
     for block in lm.blocks:
-        if lm.model.config.model_type == "gpt2":
+        if lm.text_config.model_type == "gpt2":
             attention, mlp = block.attn, block.mlp
             modules = [attention.c_attn, attention.c_proj, mlp.c_fc, mlp.c_proj]
             joint, *rest = (_linear(module, transposed=True, realign=realign) for module in modules)

@@ -1,12 +1,19 @@
 """What differs between LM families and can be read from a config. The probe checks what it can of this."""
 
+import copy
 import inspect
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+)
 
 from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Reference, hushed
@@ -14,30 +21,69 @@ from graftlm.core.pretrained import Reference, hushed
 ENDLESS = 1 << 20  # The context of an LM that states no limit.
 # These are causal only with `is_decoder`.
 MASKED_LMS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie")
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+# A hybrid's other layers are recurrent, or only an MLP.
+HYBRID_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 
 
 def load_config(reference: Reference) -> Any:
     config = reference.load(AutoConfig)
     masked = config.model_type in MASKED_LMS and not getattr(config, "is_decoder", False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False) or masked:
+    has_decoder = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and config.get_text_config() is not config
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or has_decoder
+    if not is_causal or getattr(config, "is_encoder_decoder", False) or masked:
         raise GraftError(
             f"{reference.name} is a {config.model_type} model, not a causal language model. "
             "Give --lm a decoder-only model, such as GPT-2, Llama or Qwen."
         )
+    if (
+        isinstance(stored := getattr(config, "quantization_config", None), dict)
+        and stored.get("quant_method") == "mxfp4"
+    ):
+        stored["dequantize"] = True  # MXFP4's kernels have no backward pass, and would come from the Hub.
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # It is the same formula, in one kernel instead of eight.
     return config
 
 
-def seam_obstacle(config: Any) -> str | None:
+def auto_class(config: Any, with_tower: bool = False) -> Any:
+    """Some multimodal families also load as their text decoder alone."""
+    is_whole = with_tower or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForMultimodalLM if is_whole else AutoModelForCausalLM
+
+
+def text_decoder(model: Any) -> nn.Module:
+    """Returns the embeddings and blocks of the text. Gemma's later wrappers add inputs of their own, so they stay."""
+    is_wrapped = model.config.get_text_config() is not model.config
+    stays = type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not model.config.model_type.startswith("qwen")
+    return (
+        model.get_decoder() if is_wrapped and (not stays or model.config.model_type == "gemma3") else model.base_model
+    )
+
+
+def seam_obstacle(config: Any, takes_hybrids: bool = True) -> str | None:
     """Returns why the seam cannot work for this family, as far as that shows without weights."""
-    module = sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__]
-    if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+    text = config.get_text_config()
+    causal = next((part for part in (config, text) if type(part) in MODEL_FOR_CAUSAL_LM_MAPPING), None)
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(causal)] if causal else MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
+    if not hasattr(sys.modules[kind.__module__], "ALL_ATTENTION_FUNCTIONS"):
         return "it does not use transformers' attention interface"
-    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if other := sorted(kinds - {"full_attention", "sliding_attention", "attention"}):
+    kinds = set(getattr(text, "layer_types", None) or ())
+    if other := sorted(kinds - ATTENTION_LAYERS - (HYBRID_LAYERS if takes_hybrids else set())):
         return f"it has layers of type {', '.join(other)}"
+    if exact_cache_length(config) < context_length(config):
+        return "its attention depends on more than keys, values and positions"
     return None
+
+
+def exact_cache_length(config: Any) -> int:
+    """Returns up to how many tokens padding on the left changes nothing.
+
+    Beyond them, Llama 4 scales its queries by their place in the padded row, and sparse attention picks among its keys.
+    """
+    text = config.get_text_config()
+    scaled = text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else ENDLESS
+    return min(scaled, getattr(text, "index_topk", None) or ENDLESS)
 
 
 def windows(config: Any) -> list[int | None]:
@@ -111,6 +157,22 @@ def embedding_width(config: Any) -> int:
     return _without_weights(config).get_input_embeddings().weight.shape[1]
 
 
+def count_tower_parameters(config: Any) -> int:
+    """Counts those of the parameters that are neither the text decoder's nor the head's."""
+    model = _without_weights(config)
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    is_wrapped = model.config.get_text_config() is not model.config
+    return sum(weight.numel() for weight in model.parameters() if weight not in text) if is_wrapped else 0
+
+
+def with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:
+    """Returns a shallow copy of `module` that has `child` at `path`."""
+    name, _, rest = path.partition(".")
+    view = copy.copy(module)
+    view._modules = {**module._modules, name: with_child(module.get_submodule(name), rest, child) if rest else child}
+    return view
+
+
 def _without_weights(config: Any) -> Any:
     with torch.device("meta"), hushed():
-        return AutoModelForCausalLM.from_config(config)
+        return auto_class(config).from_config(config)

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from graftlm.lm import seam
+from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache
+from graftlm.lm.media import MediaLayout
 
 
 class KeysOnly(nn.Module):
@@ -52,17 +53,25 @@ class Prefill(nn.Module):
             self._copy_maps(lm)
 
     def forward(
-        self, lm: LanguageModel, inputs: Tensor, mask: Tensor, after: SourceKV | None = None
+        self,
+        lm: LanguageModel,
+        inputs: Tensor,
+        mask: Tensor,
+        after: SourceKV | None = None,
+        media: MediaLayout | None = None,
     ) -> SourceKV | None:
         """Takes right-padded token ids or embeddings that follow `after`. It returns None if they are all padding."""
         if not mask.any():
             return None
         record: dict[int, tuple[Tensor, Tensor]] = {}
-        graft = lm.forward_context(mask, after, record=record, keys_only_from=self.depth)
-        view = _with_child(lm.backbone, lm.blocks_path, nn.ModuleList([*list(lm.blocks)[: self.depth], *self.upper]))
+        graft = lm.forward_context(mask, after, record=record, keys_only_from=self.depth, media=media)
+        view = families.with_child(
+            lm.backbone, lm.blocks_path, nn.ModuleList([*list(lm.blocks)[: self.depth], *self.upper])
+        )
         seam.run(view, inputs, graft)
         keys, values = ([record[layer][part].contiguous() for layer in sorted(record)] for part in (0, 1))
-        return SourceKV(keys, values, mask, graft.positions)
+        positions = graft.positions if media is None or media.positions is None else media.positions.amax(0)
+        return SourceKV(keys, values, mask, positions, mixer_inputs=list(graft.mixer_inputs.values()))
 
     def _copy_maps(self, lm: LanguageModel) -> None:
         """Families name the maps differently, so they are found as the weights that the keys and values depend on."""
@@ -79,14 +88,6 @@ class Prefill(nn.Module):
         for (module, name, weight), gradient in zip(places, gradients, strict=True):
             if gradient is not None:
                 setattr(module, name, nn.Parameter(weight.detach().clone()))
-
-
-def _with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:
-    """Returns a shallow copy of `module` that has `child` at `path`."""
-    name, _, rest = path.partition(".")
-    view = copy.copy(module)
-    view._modules = {**module._modules, name: _with_child(module.get_submodule(name), rest, child) if rest else child}
-    return view
 
 
 class IncrementalDecoder(Protocol):
@@ -114,14 +115,19 @@ class SeamDecoder:
         self.lm, self.source_kv, self.attention_mode = lm, source_kv, attention_mode
         self.cache = TargetCache(first.shape[1] + min(steps, lm.context))
         self.starts = source_kv.read_lengths if source_kv else first.new_zeros(len(first), dtype=torch.long)
-        self._run(first)
+        self.states = lm.recurrence.states_after(source_kv, len(first)) if lm.recurrence else []
+        for part in first.split(1, 1) if self.states else [first]:  # Not every mixer goes on from a state by more.
+            self._run(part)
 
     def _run(self, inputs: Tensor) -> None:
         lm, cache, self.activations = self.lm, self.cache, Activations(self.attention_mode)
         positions = self.starts[:, None] + cache.length + torch.arange(inputs.shape[1], device=inputs.device)
         # A row that has filled the context is finished, but idles in its batch until the others are.
         positions = positions.clamp(max=lm.context - 1)
-        graft = seam.ForwardContext(positions, lm.windows, self.source_kv, cache, activations=self.activations)
+        states = lm.recurrence.cache_of(self.states) if lm.recurrence else None
+        graft = seam.ForwardContext(
+            positions, lm.windows, self.source_kv, cache, activations=self.activations, states=states
+        )
         self.hidden = seam.run(lm.backbone, inputs, graft)[:, -1]
         cache.length += inputs.shape[1]
 
@@ -130,7 +136,7 @@ class SeamDecoder:
 
     def select(self, rows: Tensor) -> None:
         self.source_kv = self.source_kv and self.source_kv.for_rows(rows, len(self.starts))
-        self.starts = self.starts[rows.flatten()]
+        self.starts, self.states = self.starts[rows.flatten()], [state[rows.flatten()] for state in self.states]
         self.cache.select(rows.flatten())
 
 
@@ -188,12 +194,12 @@ class UncachedDecoder:
         self.embeddings, self.lengths = self.embeddings[rows.flatten()], self.lengths[rows.flatten()]
 
 
-def start_decoding(lm: LanguageModel, embeddings: Tensor, mask: Tensor, steps: int) -> IncrementalDecoder:
-    """Returns the fastest exact decoder that continues right-padded embeddings [B, S, D] with this LM."""
+def start_decoding(lm: LanguageModel, inputs: Tensor, mask: Tensor, steps: int) -> IncrementalDecoder:
+    """Returns the fastest exact decoder that continues right-padded token ids or embeddings with this LM."""
     if lm.seam_fault is None:
-        last = embeddings[torch.arange(len(mask), device=mask.device), mask.sum(1) - 1]
-        return SeamDecoder(lm, Prefill(lm)(lm, embeddings[:, :-1], mask[:, 1:]), last[:, None], steps)
+        last = inputs[torch.arange(len(mask), device=mask.device), mask.sum(1) - 1]
+        return SeamDecoder(lm, Prefill(lm)(lm, inputs[:, :-1], mask[:, 1:]), last[:, None], steps)
     # Some families size their position biases by the padded width, which must then fit the context.
-    if lm.cache_argument and mask.shape[1] + steps <= lm.context:
-        return LibraryCacheDecoder(lm, embeddings, mask)
-    return UncachedDecoder(lm, embeddings, mask)
+    if lm.cache_argument and mask.shape[1] + steps <= min(lm.context, families.exact_cache_length(lm.model.config)):
+        return LibraryCacheDecoder(lm, lm.embed(inputs), mask)
+    return UncachedDecoder(lm, lm.embed(inputs), mask)

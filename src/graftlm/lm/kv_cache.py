@@ -38,7 +38,7 @@ class Activations:
 
 @dataclass(frozen=True)
 class SourceKV:
-    """The source's keys and values for every layer. All of an example's beams and samples share one copy.
+    """The source's keys and values for every attention layer. All of an example's beams and samples share one copy.
 
     Each of its S entries is called a slot. A slot was either read, as a token, or projected from an encoder's vector.
     """
@@ -51,6 +51,7 @@ class SourceKV:
     contexts: int = 0  # If set, the slots are this many equal stretches, each with a softmax of its own.
     # If set, self-attention ignores the slots, and this gives what a layer adds to its states [N, T, D] instead.
     cross: Callable[[int, Tensor, KV, Activations], Tensor] | None = None
+    mixer_inputs: Sequence[Tensor] = ()  # [B, S, D] for each recurrent layer of a hybrid. Only read slots have any.
 
     @classmethod
     def unplaced(cls, layers: Sequence[tuple[Tensor, Tensor]], mask: Tensor, **more: Any) -> "SourceKV":
@@ -65,7 +66,12 @@ class SourceKV:
 
     def select(self, examples: Tensor) -> "SourceKV":
         keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
-        return replace(self, keys=keys, values=values, mask=self.mask[examples], positions=self.positions[examples])
+        mask, positions, inputs = (
+            self.mask[examples],
+            self.positions[examples],
+            [x[examples] for x in self.mixer_inputs],
+        )
+        return replace(self, keys=keys, values=values, mask=mask, positions=positions, mixer_inputs=inputs)
 
     def for_rows(self, rows: Tensor, old_rows: int) -> "SourceKV":
         """Keeps the examples that the kept `rows` [B', G] belong to. If all of them stay, nothing is copied."""
@@ -76,12 +82,17 @@ def join(first: SourceKV | None, second: SourceKV | None) -> SourceKV | None:
     """Joins two sets of slots along the source axis. The result has the `offsets` of the second."""
     if first is None or second is None:
         return first or second
+    like = first.mixer_inputs or second.mixer_inputs
+    inputs = [
+        part.mixer_inputs or [x.new_zeros(*part.mask.shape, x.shape[2]) for x in like] for part in (first, second)
+    ]
     return SourceKV(
         [torch.cat(pair, 2) for pair in zip(first.keys, second.keys, strict=True)],
         [torch.cat(pair, 2) for pair in zip(first.values, second.values, strict=True)],
         torch.cat([first.mask, second.mask], 1),
         torch.cat([first.positions, second.positions], 1),
         second.offsets,
+        mixer_inputs=[torch.cat(pair, 1) for pair in zip(*inputs, strict=True)],
     )
 
 

@@ -13,6 +13,9 @@ from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import LibraryCacheDecoder, Prefill, SeamDecoder
+from graftlm.lm.media import with_media
+from graftlm.lm.recurrent import Recurrence, find_mixers
+from graftlm.lm.towers import Tower, to_model
 
 LENGTHS = (7, 5)  # There are two rows, so that padding is tried too.
 TAIL = 2  # This many of each row's last tokens play the target.
@@ -25,21 +28,27 @@ def load_lm(
     device: torch.device,
     embeddings: bool,
     bits: int | None = None,
+    tower: Tower | None = None,
 ) -> LanguageModel:
     """Returns the LM, frozen. Its `seam_fault` is None if the seam works with it, and else the reason why not.
 
-    `embeddings` says that the caller will give it vectors in place of tokens.
+    `embeddings` says that the caller will give it vectors in place of tokens, and `tower` that it will read media.
     """
-    lm = LanguageModel(reference, vocabulary_size, dtype, device, bits)
+    lm = LanguageModel(reference, vocabulary_size, dtype, device, bits, with_tower=tower is not None)
     with torch.no_grad(), hushed():
-        probe = Probe(lm)
+        probe, media_probe = Probe(lm), tower and MediaProbe(lm, tower)
         lm.separate_head = probe.head_is_separate()
-        if embeddings and not probe.takes_embeddings():
-            raise GraftError(f"{reference.name} takes no vectors in place of tokens. Use --method psa or another --lm.")
         lm.seam_fault = families.seam_obstacle(lm.model.config) or probe.seam_fault()
+        if media_probe and (fault := lm.seam_fault or media_probe.fault()):
+            raise GraftError(
+                f"{reference.name} cannot read {media_probe.tower.sense} inputs through its own tower: {fault}. "
+                f"Add --set kinds.{media_probe.tower.sense}.read=false to give them an encoder instead."
+            )
         if lm.seam_fault:
-            lm.model.set_attn_implementation("eager")
-            lm.cache_argument = probe.cache_argument()
+            seam.set_attention(lm.model, "eager")
+            lm.recurrence, lm.cache_argument = None, probe.cache_argument()
+        if (embeddings or lm.seam_fault) and not probe.takes_embeddings():
+            raise GraftError(f"{reference.name} takes no vectors in place of tokens. Use --method psa or another --lm.")
     return lm
 
 
@@ -48,6 +57,39 @@ def refusal(name: str, config: Any, method: str, fault: str) -> GraftError:
         f"{name} ({config.model_type}) cannot be used with --method {method}: {fault}. "
         "Use --method prefix, which works with any causal LM."
     )
+
+
+def _agree(lm: LanguageModel, hidden: Tensor, expected: Tensor, unrelated: Tensor) -> bool:
+    """`unrelated` is by how much a wrong answer errs."""
+    logits = lm.logits(hidden).float()
+    if logits.shape != expected.shape:
+        return False
+    error = (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean()
+    # Half precision rounds large logits (GPT-2's are near -100) more coarsely than their spread suggests.
+    rounding = 4 * torch.finfo(lm.dtype).eps * expected.abs().max()
+    return bool(error <= 1e-3 * expected.std(-1).mean() + min(rounding, unrelated / 3))
+
+
+class MediaProbe:
+    """Compares reading a made-up picture or sound as slots with the model's own logits for it."""
+
+    def __init__(self, lm: LanguageModel, tower: Tower) -> None:
+        self.lm, (self.tower, arguments) = lm, tower.trial()
+        text = tower.tokenizer.encode("a b c d e f")
+        self.ids, self.tail = [text[0], *arguments["input_ids"][0].tolist(), text[1]], text[2:]
+        self.percept = self.tower.percept(self.tower.features(lm.model, arguments))
+        ids = torch.tensor([self.ids + self.tail])
+        whole = arguments | {"input_ids": ids} | self.tower.token_types(ids)
+        logits = lm.model(**to_model(whole, lm.model), use_cache=False).logits
+        self.expected = logits[0, -len(self.tail) :, : lm.vocabulary_size].float()
+
+    def fault(self) -> str | None:
+        lm, logprobs = self.lm, self.expected.log_softmax(-1)
+        ids, tail = (torch.tensor([part], device=lm.device) for part in (self.ids, self.tail))
+        embeddings, layout = with_media([self.ids], lm.embed(ids), [[self.percept]])
+        hidden = lm(tail, tail >= 0, Prefill(lm)(lm, embeddings, ids >= 0, media=layout))
+        agrees = _agree(lm, hidden, self.expected, (logprobs[1:] - logprobs[:-1]).abs().mean())
+        return None if agrees else "in a trial, that did not give the model's own logits"
 
 
 class Probe:
@@ -70,13 +112,7 @@ class Probe:
 
     def agrees(self, hidden: Tensor, positions: slice = slice(None)) -> bool:
         expected = torch.cat([logits[positions] for logits in self.expected])
-        logits = self.lm.logits(hidden).float()
-        if logits.shape != expected.shape:
-            return False
-        error = (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean()
-        # Half precision rounds large logits (GPT-2's are near -100) more coarsely than their spread suggests.
-        rounding = 4 * torch.finfo(self.lm.dtype).eps * expected.abs().max()
-        return bool(error <= 1e-3 * expected.std(-1).mean() + min(rounding, self.unrelated / 3))
+        return _agree(self.lm, hidden, expected, self.unrelated)
 
     def head_is_separate(self) -> bool:
         try:
@@ -106,17 +142,25 @@ class Probe:
         lm = self.lm
         seam.install(lm.model)
         lm.windows = families.windows(lm.model.config)
+        seam.add_mixer_hooks(mixers := find_mixers(lm.backbone))
         record: dict[int, tuple[Tensor, Tensor]] = {}
         graft = lm.forward_context(self.mask, record=record)
         hidden = seam.run(lm.backbone, self.ids, graft)[0]
-        if list(graft.visited) != list(range(len(lm.windows))):
+        attending = [module.layer_idx for module in graft.visited.values()]
+        if not attending or (attending != list(range(lm.layers)) and not mixers):
             return "not every layer calls the attention function"
         if not self.agrees(hidden):
             return "its logits change under graftlm's attention function"
         lm.slot_shapes = [(key.shape[1], key.shape[3], value.shape[3]) for key, value in record.values()]
         paths = {module: path for path, module in lm.backbone.named_modules()}
         lm.attention_paths = [paths[module] for module in graft.visited.values()]
-        lm.blocks_path = lm.attention_paths[0].rpartition(".0.")[0]
+        lm.blocks_path = lm.attention_paths[0].rpartition(f".{attending[0]}.")[0]
+        if mixers:
+            lm.recurrence = Recurrence(mixers, lm.text_config, graft.mixer_inputs[0][:1, :1])
+            for index, module in enumerate(graft.visited.values()):
+                vars(module)["graft_index"] = index
+        if hasattr(lm.text_config, "altup_num_inputs"):  # Gemma 3n
+            lm.why_no_hooks = "its blocks pass several states on"
         source_kv = Prefill(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
         whole = seam.run(lm.backbone, self.tails, lm.forward_context(self.tails >= 0, source_kv))[0]
         stepped = SeamDecoder(lm, source_kv, self.tails[:, :-1], 1)

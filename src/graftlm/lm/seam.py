@@ -10,6 +10,8 @@ from transformers import AttentionInterface
 
 from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide
 from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, TargetCache
+from graftlm.lm.media import MediaLayout
+from graftlm.lm.recurrent import after_source, cache_keyword
 
 NAME = "graftlm"
 
@@ -38,7 +40,12 @@ class ForwardContext:
         record: dict[int, tuple[Tensor, Tensor]] | None = None,  # The pass fills it with each layer's keys and values.
         keys_only_from: int | None = None,  # From this layer on, a block stops once it has recorded them.
         activations: Activations | None = None,
+        media: MediaLayout | None = None,
+        states: Any = None,  # While a hybrid decodes: the cache of transformers that has its mixers' states.
     ) -> None:
+        self.media, self.states = media, states
+        self.mixer_inputs: dict[int, Tensor] = {}  # A pass that records fills it, for each mixer of a hybrid.
+        self.mixer_places: dict[int, Tensor | None] = {}  # Where the pass's own tokens are in each mixer's input.
         self.positions, self.windows, self.packed = positions, windows, packed
         self.source_kv, self.cache, self.activations = source_kv, cache, activations or Activations()
         self.record, self.keys_only_from = record, keys_only_from
@@ -62,6 +69,9 @@ class ForwardContext:
         """Returns what the queries of `layer` attend to: the target so far, and the source."""
         if window not in self._biases:
             causal = causal_bias(self.positions.shape[1], key.shape[2], window, key.device)
+            if self.media and (groups := self.media.groups) is not None:
+                together = (groups[:, :, None] == groups[:, None]) & (groups > 0)[:, None]
+                causal = causal.where(~together, causal_bias(key.shape[2], key.shape[2], window, key.device).tril())
             self._biases[window] = causal, self._source_bias(window)
         causal, bias = self._biases[window]
         if self.source_kv is None or bias is None:
@@ -98,17 +108,17 @@ def graft_attention(
     """transformers builds no mask for a custom function, so causality, padding and windows are decided here."""
     if graft is None:
         raise NotReached
-    layer = module.layer_idx
+    layer = getattr(module, "graft_index", module.layer_idx)  # The probe counts a hybrid's attention layers.
     graft.visited[layer] = module
     key, value = graft.unpack(key), graft.unpack(value)
     if graft.record is not None:
         graft.record.setdefault(layer, (key, value))  # Gradient checkpointing runs a block twice.
-    if graft.keys_only_from is not None and layer >= graft.keys_only_from:
+    if graft.keys_only_from is not None and module.layer_idx >= graft.keys_only_from:
         raise KeysTaken
     if graft.cache is not None:
         key, value = graft.cache.append(layer, key, value)
     query = graft.unpack(query)
-    target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[layer]))
+    target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[module.layer_idx]))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if source:
         graft.activations.record_attention(query, source, scale, softcap)
@@ -137,19 +147,57 @@ def _averaged(over: Callable[[KV], Tensor], target: KV, source: KV, contexts: in
 
 def install(model: Any) -> None:
     AttentionInterface.register(NAME, graft_attention)
-    model.set_attn_implementation(NAME)
+    set_attention(model, NAME)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """A multimodal LM's tower keeps its own attention."""
+    model.set_attn_implementation(name if model.config.get_text_config() is model.config else {"text_config": name})
 
 
 def run(backbone: nn.Module, inputs: Tensor, graft: ForwardContext) -> Tensor:
     """Returns the last hidden states for token ids [N, T] or embeddings [N, T, D]. Packed, they are [1, M, D]."""
-    positions = graft.positions
-    if graft.packed is not None:
-        inputs, positions = (part.flatten(0, 1).index_select(0, graft.packed)[None] for part in (inputs, positions))
-    return backbone(**as_argument(inputs), position_ids=positions, use_cache=False, graft=graft)[0]
+
+    def packed(part: Tensor) -> Tensor:
+        return part if graft.packed is None else part.flatten(0, 1).index_select(0, graft.packed)[None]
+
+    arguments: dict[str, Any] = {"position_ids": packed(graft.positions)}
+    if graft.media and graft.media.positions is not None:
+        arguments["position_ids"] = torch.stack(list(map(packed, graft.media.positions)))
+    if graft.media and graft.media.added:
+        arguments |= {"visual_pos_masks": packed(graft.media.is_media), "deepstack_visual_embeds": graft.media.added}
+    return backbone(**as_argument(packed(inputs)), **arguments, use_cache=False, graft=graft)[0]
 
 
 def as_argument(inputs: Tensor) -> dict[str, Tensor]:
     return {"inputs_embeds" if torch.is_floating_point(inputs) else "input_ids": inputs}
+
+
+def add_mixer_hooks(mixers: Sequence[nn.Module]) -> None:
+    """Makes each recurrent layer of a hybrid go on from the source, row by row."""
+    for index, mixer in enumerate(mixers):
+        mixer.register_forward_pre_hook(partial(_before_mixer, index, cache_keyword(mixer)), with_kwargs=True)
+        mixer.register_forward_hook(partial(_after_mixer, index), with_kwargs=True)
+
+
+def _before_mixer(index: int, keyword: str, mixer: Any, arguments: tuple, keywords: dict[str, Any]) -> Any:
+    if (graft := keywords.get("graft")) is None:
+        return None
+    hidden = graft.unpack((arguments[0] if arguments else keywords["hidden_states"])[:, None])[:, 0]
+    if graft.record is not None:
+        graft.mixer_inputs.setdefault(index, hidden)
+    hidden, graft.mixer_places[index] = after_source(
+        hidden, None if graft.states is not None else graft.source_kv, index
+    )
+    return (), keywords | {"hidden_states": hidden, "attention_mask": None, keyword: graft.states}
+
+
+def _after_mixer(index: int, _: nn.Module, __: tuple, keywords: dict[str, Any], output: Tensor) -> Tensor:
+    if (graft := keywords.get("graft")) is None:
+        return output
+    if (places := graft.mixer_places[index]) is not None:
+        output = output.take_along_dim(places[..., None], 1)
+    return graft.pack(output[:, None])[:, :, 0]
 
 
 def add_hooks(blocks: nn.ModuleList, attentions: Sequence[nn.Module]) -> None:

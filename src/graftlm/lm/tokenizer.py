@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ class Tokenizer:
     def __init__(self, reference: Reference) -> None:
         self.name = reference.name
         self.pretrained: Any = reference.load(AutoTokenizer)
-        self._lock = threading.Lock()  # Each call sets the shared tokenizer's options.
+        self.lock = threading.Lock()  # Each call sets the shared tokenizer's options.
         self._token_texts: dict[int, str] = {}
         self.size = len(self.pretrained)
         plain, marked = self.encode("a"), self.pretrained("a")["input_ids"]
@@ -36,12 +37,12 @@ class Tokenizer:
 
     def encode(self, text: str, markers: bool = False) -> list[int]:
         """Without `markers`, the name of a special token in `text` is encoded as ordinary text."""
-        with self._lock:
+        with self.lock:
             encoded = self.pretrained(text, add_special_tokens=False, split_special_tokens=not markers, verbose=False)
         return encoded["input_ids"]
 
     def decode(self, ids: Sequence[int], markers: bool = False) -> str:
-        with self._lock:
+        with self.lock:
             return self.pretrained.decode(
                 list(ids), skip_special_tokens=not markers, clean_up_tokenization_spaces=False
             )
@@ -56,7 +57,7 @@ class Tokenizer:
 
     def digest(self) -> str:
         """Returns a digest that is equal for tokenizers that give the same ids."""
-        with self._lock:
+        with self.lock:
             backend = getattr(self.pretrained, "backend_tokenizer", None)
             return fingerprint([backend.to_str() if backend else self.pretrained.get_vocab(), self.bos, self.eos])
 
@@ -78,26 +79,39 @@ class Frame(Settings):
     prompt: str
     cue: str  # What precedes the target: its column's name, or the chat template up to the assistant's words.
     end_token: int
+    lead: str = ""  # What the chat template puts between the cue and the assistant's words.
 
 
 def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool) -> Frame:
     if not (chat and tokenizer.pretrained.chat_template):
         return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=tokenizer.eos)
-    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
     try:
-        # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
-        asked = tokenizer.pretrained.apply_chat_template(
-            turns[:1], add_generation_prompt=True, tokenize=False, enable_thinking=False
-        )
+        asked, answered = _rendered(tokenizer, in_parts=False) or _rendered(tokenizer, in_parts=True) or ("", "")
         opening, cue = asked.split(QUESTION)
-        closing = tokenizer.pretrained.apply_chat_template(turns, tokenize=False).split(ANSWER)[1]
+        before, closing = answered.split(ANSWER)
     except Exception as error:  # A chat template is a program, and may raise anything.
         raise GraftError(
             f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}. Add --set chat=false."
         ) from error
     markers = set(tokenizer.markers.values())
     end = next((token for token in tokenizer.encode(closing, markers=True) if token in markers), tokenizer.eos)
-    return Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
+    frame = Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
+    between = before.rpartition(QUESTION)[2]
+    if between.startswith(cue) and any(between[len(cue) :].endswith(marker) for marker in tokenizer.markers):
+        return frame.replace(cue=between)  # gpt-oss would choose its channel itself, and a target is the final one.
+    return frame.replace(lead=" ") if between == f"{cue} " and cue.endswith(":") else frame
+
+
+def _rendered(tokenizer: Tokenizer, in_parts: bool) -> tuple[str, str] | None:
+    """Returns a question alone and with its answer. The templates of some multimodal LMs take only lists of parts."""
+    turns = [
+        {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+        for role, text in (("user", QUESTION), ("assistant", ANSWER))
+    ]
+    render = partial(tokenizer.pretrained.apply_chat_template, tokenize=False)
+    # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
+    asked = render(turns[:1], add_generation_prompt=True, enable_thinking=False)
+    return (asked, render(turns)) if QUESTION in asked else None
 
 
 class Template:
@@ -112,6 +126,8 @@ class Template:
         self.cue_length = max(1, min(len(tokenizer.encode(frame.cue, markers=frame.chat)), self.overhead))
         # The first token follows BOS and the cue when the LM reads no input.
         self.decoder_start = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
+        opening = tokenizer.encode(frame.opening.rstrip(" "), markers=True)
+        self._opening = opening if opening[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + opening
         self._anchor = frame.cue[-20:]
         self._anchor_ids = tokenizer.encode(self._anchor)
 
@@ -122,6 +138,14 @@ class Template:
         """
         _, ids, cut = self._fit(fields, limit)
         return ids, cut
+
+    def with_media(self, ids: list[int], media: Sequence[int]) -> list[int]:
+        """Puts the tokens of pictures or sounds at the start of the user's turn."""
+        start = next(
+            (at for at, pair in enumerate(zip(ids, self._opening, strict=False)) if pair[0] != pair[1]),
+            len(self._opening),
+        )
+        return [*ids[:start], *media, *ids[start:]]
 
     def source_length(self, fields: Mapping[str, str]) -> int:
         """Returns the tokens of the row's lines before any cut. Those of a long text are estimated from its start."""
@@ -190,7 +214,7 @@ class Template:
         """Returns the tokens that follow the cue, without the end token. Some beyond `limit` may be missing."""
         text = self._start_of(text, limit)
         # Each tokenizer treats a text's first word in its own way, so the text is tokenized after the cue.
-        text = text if self.frame.chat else f" {text}"
+        text = (self.frame.lead if self.frame.chat else " ") + text
         joined, start = self.tokenizer.encode(self._anchor + text), len(self._anchor_ids)
         return joined[start:] if joined[:start] == self._anchor_ids else self.tokenizer.encode(text)
 

@@ -79,6 +79,10 @@ Stage = Train | Choose | TuneWeights | SearchCue
 class MethodSpec:
     stages: tuple[Stage, ...] = (Train(),)
     seam: bool = False  # Whether it needs the seam to work with the LM.
+    hybrids: bool = False  # Whether, if so, it also takes an LM that has recurrent layers.
+    hooks: bool = False  # Whether it reads or adds to the states of every block.
+    needs_embeddings: bool = False  # Whether it gives the LM vectors in place of tokens.
+    perceives: bool = False  # Whether it has an LM that can see or hear read such inputs itself.
     tunings: tuple[Tune, ...] = ()  # The only ways in which the LM may be tuned. () allows all.
     alters_lm: bool = False  # Whether it changes what even a frozen LM computes, so that the LM cannot be shared.
     soft_prompt: bool = False  # Whether it takes learned vectors in a model where nothing else would train.

@@ -85,6 +85,7 @@ class Prefix(Method):
         marked = "each token gets a segment embedding" if options.segments or options.turns else None
         return MethodSpec(
             soft_prompt=True,
+            needs_embeddings=True,
             vectors_take_positions=True,
             named_columns=options.named_columns,
             why_no_fast_runner=marked,

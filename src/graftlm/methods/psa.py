@@ -12,6 +12,7 @@ from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import SourceKV, join
+from graftlm.lm.media import with_media
 from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.methods.modules.copying import Copying
 from graftlm.methods.modules.lm_decoder import room_after
@@ -63,10 +64,10 @@ class PseudoSelfAttention(Copying):
         reads = options.text_encoder == "lm"
         other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
         spec = cls.with_copying(
-            options, seam=True, soft_prompt=reads, why_no_fast_runner=None, why_not_exportable=other
+            options, seam=True, hybrids=True, soft_prompt=reads, why_no_fast_runner=None, why_not_exportable=other
         )
         # A sentiment changes the loss so little that a short run would hardly raise a low offset.
-        return replace(spec, with_few_inputs={"source_offset": 0.0})
+        return replace(spec, perceives=other is None and not options.copies, with_few_inputs={"source_offset": 0.0})
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
         super().__init__(lm, options, input_spec, lm.width)
@@ -77,8 +78,10 @@ class PseudoSelfAttention(Copying):
 
     def encode_source(self, source: Source) -> SourceKV | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
-        read = self.reader(self.lm, *pad_ids(source.bodies, self.lm.device)) if self.reader else None
-        return join(read, self._projected(source))
+        (inputs, mask), media = pad_ids(source.bodies, self.lm.device), None
+        if any(source.percepts):
+            inputs, media = with_media(source.bodies, self.lm.embed(inputs), source.percepts)
+        return join(self.reader(self.lm, inputs, mask, media=media) if self.reader else None, self._projected(source))
 
     def _projected(self, source: Source) -> SourceKV | None:
         vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
@@ -87,6 +90,7 @@ class PseudoSelfAttention(Copying):
     def prefill_inputs(self, source: Source) -> PrefillInputs:
         # At full depth, reading the source is an ordinary prefill, which is left to the runner.
         whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
+        whole &= not any(source.percepts)
         prompts = [torch.tensor(row if whole else [], dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)
         room = room_after(self.lm, list(map(len, source.ids)))

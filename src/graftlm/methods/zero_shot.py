@@ -46,6 +46,7 @@ class ZeroShot(Method):
         return MethodSpec(
             stages=(SearchCue(options.cue_rows, options.cue_swaps),) if options.cue_search else (),
             tunings=("frozen",),
+            perceives=True,
             spare_positions=MAX_CUE_TOKENS,
             kinds={"label": {"project": False}, "number": {"project": False}},
             decoding={"temperature": 1.0, "top_k": 2, "max_new_tokens": 100, "max_sentences": 3},

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.checking.claims import Claims
+from graftlm.checking.facts import Prose
 from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
 from graftlm.core.messages import GraftError, first_line, progress
-from graftlm.core.views import mapped, picked, to_fit
+from graftlm.core.views import chunks, mapped, picked, to_fit
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.model.batch import ColumnBatch
 from graftlm.model.spec import ColumnSpec
@@ -72,6 +73,11 @@ class Columns(nn.Module):
         return [(spec, encoder) for spec, encoder in self if encoder.projects]
 
     @property
+    def perceived(self) -> list[tuple[ColumnSpec, Encoder]]:
+        """The columns that go through the LM's own tower."""
+        return [(spec, encoder) for spec, encoder in self if encoder.goes_through_tower]
+
+    @property
     def slow(self) -> list[tuple[ColumnSpec, Encoder]]:
         """The columns that have slow work to prepare, such as a pretrained network's."""
         return [(spec, encoder) for spec, encoder in self.projecting if type(encoder).prepare is not Encoder.prepare]
@@ -79,6 +85,14 @@ class Columns(nn.Module):
     def specs(self) -> list[ColumnSpec]:
         """Returns the specs with every option filled in, so that a later change of a default cannot alter a model."""
         return [spec.replace(options=encoder.options.model_dump(), stats=encoder.stats) for spec, encoder in self]
+
+    def with_options(self, changes: Mapping[str, Mapping[str, Any]]) -> "Columns":
+        """Returns new columns, with other options for those that `changes` names."""
+        specs = [
+            spec.replace(options=spec.options | dict(changes.get(spec.name, {})), stats=encoder.stats)
+            for spec, encoder in self
+        ]
+        return Columns(specs) if changes else self
 
     def fit(self, rows: Sequence[Inputs], further: bool = False) -> None:
         """With `further`, a trained model's statistics stay, and only grow where they can."""
@@ -114,6 +128,11 @@ class Columns(nn.Module):
                     distributed.all_gather(partial(encoder.prepare, column_values(spec.name, part)))
                 advance(min(size, len(rows) - start))
 
+    def prepare_text(self, rows: Sequence[Inputs], roughly: bool = False) -> None:
+        for spec, encoder in self:
+            for chunk in chunks(len(rows)) if encoder.reads and not encoder.has_text_form else ():
+                encoder.prepare_text(column_values(spec.name, list(rows[chunk.start : chunk.stop])), roughly)
+
     def calibrate(self, rows: Sequence[Inputs]) -> None:
         some = to_fit(rows)
         for spec, encoder in self.projecting:
@@ -127,11 +146,20 @@ class Columns(nn.Module):
 
     def to_text(self, row: Inputs) -> dict[str, str]:
         """Returns the cells that the LM reads, as text."""
-        return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.reads and s.name in row}
+        cells = (
+            (s.name, encoder, encoder.to_text(row[s.name])) for s, encoder in self if encoder.reads and s.name in row
+        )
+        return {name: text for name, encoder, text in cells if text or encoder.values_are != "media"}
 
     def all_to_text(self, row: Inputs) -> dict[str, str]:
         """Returns every cell that has a text form, including those that reach the LM only as vectors."""
         return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.has_text_form and s.name in row}
+
+    def evidence(self, row: Inputs) -> dict[str, str]:
+        """Returns all that can support a text in words: the cells with a text form, and the transcripts."""
+        heard = [spec.name for spec, encoder in self if encoder.reads and encoder.values_are == "media"]
+        said = self.to_text({name: row[name] for name in heard if name in row})
+        return self.all_to_text(row) | {name: Prose(text) for name, text in said.items()}
 
     def checker(self, lexicon: Lexicon, prompt: str) -> Checker:
         return Checker(lexicon, Claims(self.labels, prompt))

@@ -14,6 +14,7 @@ from graftlm.checking.lexicon import Reader
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.core.cells import Inputs
+from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.decoding.interface import Scorer, Source, Targets
@@ -22,9 +23,10 @@ from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.tokenizer import Template
-from graftlm.methods.base import InputSpec, methods
+from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.model.batch import Batch
 from graftlm.model.columns import Columns
+from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
 
@@ -39,6 +41,13 @@ def lm_dtype(setting: Dtype, tune: Tune, reference: Reference, device: torch.dev
         return torch.float32
     small = device.type == "cpu" and families.count_parameters(families.load_config(reference))[0] < LARGE
     return torch.float32 if small else fast_dtype(device)
+
+
+def _why_unsuited(lm: LanguageModel, method_spec: MethodSpec) -> str | None:
+    if not method_spec.seam:
+        return None
+    recurrent = "it has recurrent layers" if lm.recurrence and not method_spec.hybrids else None
+    return lm.seam_fault or recurrent or (lm.why_no_hooks if method_spec.hooks else None)
 
 
 class Graft(nn.Module):
@@ -57,11 +66,15 @@ class Graft(nn.Module):
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
         self.spec, self.template, self.method_spec = spec, template, kind.method_spec(options)
-        load = partial(load_lm, source, template.tokenizer.size, dtype, device, not self.method_spec.seam, spec.lm_bits)
+        self.perception = Perception.of(spec, columns, source, template.tokenizer)
+        needs = self.method_spec.needs_embeddings, spec.lm_bits, self.perception.tower if self.perception else None
+        load = partial(load_lm, source, template.tokenizer.size, dtype, device, *needs)
         self.lm = shared(load) if shared and spec.tune == "frozen" and not self.method_spec.alters_lm else load()
-        if self.method_spec.seam and self.lm.seam_fault:
-            raise refusal(spec.lm, self.lm.model.config, spec.method, self.lm.seam_fault)
-        self.lm.tune(spec.tune, spec.lora_rank)
+        if fault := _why_unsuited(self.lm, self.method_spec):
+            raise refusal(spec.lm, self.lm.model.config, spec.method, fault)
+        self.lm.tune(spec.tune, spec.lora_rank, spec.lora_experts)
+        if self.perception:
+            self.perception.use(self.lm, spec)
         self.columns = columns
         soft_prompt = self.method_spec.soft_prompt and spec.tune == "frozen" and not columns.projecting
         columns.build(self.method_spec.vector_width or self.lm.width, soft_prompt)
@@ -75,7 +88,7 @@ class Graft(nn.Module):
             has_vectors=columns.null is not None,
         )
         self.method = kind(self.lm, options, input_spec)
-        self.preprocessor = Preprocessor(template, columns, spec, self.lm.context)
+        self.preprocessor = Preprocessor(template, columns, spec, self.lm.context, self.perception)
         self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.
         self.self_contained = False  # Whether saving copies the frozen pretrained weights too, by default.
         self.to(device).eval()
@@ -83,6 +96,13 @@ class Graft(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.lm.device
+
+    def prepare(self, rows: Sequence[Inputs], distributed: DistributedContext = ALONE) -> None:
+        """Does the slow work on the rows' pictures and sounds, before any batch holds them."""
+        self.columns.prepare_text(rows)
+        self.columns.prepare(rows, distributed)
+        if self.perception:
+            self.perception.prepare(rows, distributed)
 
     def collate(self, rows: Sequence[Inputs], targets: Targets | None = None) -> Batch:
         """Does a batch's work on the host: it tokenizes, reads cached features, and decodes files for tuned encoders.
@@ -93,6 +113,10 @@ class Graft(nn.Module):
         ids = [self.preprocessor.source(row)[0] for row in rows]
         vectors = rows[0].vectors if len(rows) == 1 and isinstance(rows[0], TokenizedRow) else None
         source = Source(ids, len(template.tokenizer.bos), template.cue_length, vectors, rows, template.decoder_start)
+        if perception := self.perception:
+            source = replace(
+                source, percepts=[getattr(row, "percepts", None) or perception.percepts(row) for row in rows]
+            )
         return Batch(self.method.annotate(source, targets), {} if vectors else self.columns.collate(rows), targets)
 
     def encode(self, batch: Batch) -> Source:

@@ -8,8 +8,10 @@ from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.encoded import Encoded
 from graftlm.core.messages import GraftError, warn
 from graftlm.data.examples import Example
+from graftlm.lm.media import Percept
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
+from graftlm.model.perception import Perception
 from graftlm.model.spec import Spec
 
 
@@ -31,11 +33,14 @@ class TokenizedRow(dict[str, Any]):
         super().__init__(row)
         self.preprocessor, self.ids, self.cut = preprocessor, ids, cut
         self.vectors: Encoded | None = None  # The server computes these on another thread, before the step.
+        self.percepts: list[Percept] | None = None
 
 
 class Preprocessor:
-    def __init__(self, template: Template, columns: Columns, spec: Spec, context: int) -> None:
-        self.template, self.columns = template, columns
+    def __init__(
+        self, template: Template, columns: Columns, spec: Spec, context: int, perception: Perception | None = None
+    ) -> None:
+        self.template, self.columns, self.perception = template, columns, perception
         self.max_source_tokens, self.max_target_tokens = spec.max_source_tokens, spec.max_target_tokens
         self.context = context - spec.prefix_positions
 
@@ -44,6 +49,13 @@ class Preprocessor:
         if isinstance(row, TokenizedRow) and row.preprocessor is self:
             return list(row.ids), row.cut
         ids, cut = self.template.source(self.columns.to_text(row), self.max_source_tokens)
+        if self.perception and (media := self.perception.tokens(row)):
+            ids = self.template.with_media(ids, media)
+            if len(ids) >= self.context:
+                raise GraftError(
+                    f"A row's {self.perception.tower.sense} inputs take {len(media):,} tokens, which with its other "
+                    f"inputs is more than the LM's context of {self.context:,}. Give the row fewer or shorter ones."
+                )
         if SYNTHETIC in row:  # Its tag is the end-of-text token, which no cell can contain.
             ids.insert(len(self.template.tokenizer.bos), self.template.tokenizer.eos)
         return ids, cut

@@ -40,6 +40,8 @@ class Spec(Settings):
     prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.
     decoding: Decoding
     lexicon: Lexicon | None = None  # Folders before format 4 have none.
+    lora_experts: bool = False  # Whether LoRA also adapts a mixture's fused experts.
+    picture_size: tuple[int, int] | None = None  # The width and height at which the LM's own tower gets pictures.
     recipe: Recipe = PLAIN
     constants: dict[str, str] = {}  # The value of each column that was left out as constant, but that the texts quote.
 

@@ -87,7 +87,7 @@ class RequestContext:
         row, vectors, warnings = await self.state.in_thread(check_row, self.served, cells, self.state.settings)
         self.warnings += warnings
         encoded = 0
-        if any(spec.name in row for spec, _ in self.model.columns.slow):
+        if any(spec.name in row for spec, _ in (*self.model.columns.slow, *self.model.columns.perceived)):
             encoded = await asyncio.get_running_loop().run_in_executor(self.state.encoder, self._encode, row)
         elif vectors is None:  # Only running the encoders shows how many vectors they give.
             encoded = await self.call(lambda _: self._encode(row))
@@ -98,7 +98,8 @@ class RequestContext:
         """Gives the row its vectors, and returns their number."""
         if not self._left and self.state.engine.alive:
             with self.model.running():
-                row.vectors = self.model.encode_rows([row]).vectors
+                source = self.model.encode_rows([row])
+            row.vectors, row.percepts = source.vectors, list(source.percepts[0]) if source.percepts else None
         return row.vectors.mask.shape[1] if row.vectors else 0
 
     def warnings_json(self) -> dict[str, Any]:

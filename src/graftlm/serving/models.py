@@ -80,6 +80,8 @@ def load_models(folders: dict[str, Folder], running: Running) -> Models:
         backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
         for part in model.pretrained().values():
             part.share(shared.get)
+        if model.perception:
+            model.perception.cached.cache.grows = False
         schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
         models[name] = ServedModel(name, Runtime(model, backend), schemas, int(time.time()))
     return models

@@ -112,6 +112,8 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
     unusual = {name: encoder.warning_for_new_values(cell) for name, encoder, cell in filled}
     warnings += [f"The input {name!r}: {warning}" for name, warning in unusual.items() if warning]
     tokenized = model.preprocessor.tokenize_row(row)
+    if model.perception:
+        check_vector_count(vectors + len(model.perception.tokens(row)), settings)
     warnings += [f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training."] * tokenized.cut
     warnings += ["There are no inputs, so nothing guides the text."] * (not row)
     return tokenized, None if None in counts else vectors, warnings

@@ -33,6 +33,8 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
         write_tensors(model.adapter_state_dict(), parts / GRAFT_WEIGHTS)
         model.template.tokenizer.save(parts / "tokenizer")
         model.lm.export(parts / "lm", model.lm.tuned or self_contained)
+        if model.perception and (parts / "lm").is_dir():
+            model.perception.tower.save(parts / "lm")
         for index, (_, encoder) in enumerate(model.columns):
             for part in encoder.modules():
                 if isinstance(part, Pretrained):
@@ -104,6 +106,10 @@ class SavedModel:
         """If the model has `grown` by new labels, a tensor may have more rows. They start as copies of its first."""
         path = self.parts / GRAFT_WEIGHTS
         saved, weights = read_tensors(path), model.adapter_state_dict()
+        # Before format 5, LoRA also got matrices in a multimodal LM's tower, which nothing used.
+        parts = model.lm.tower_modules
+        towers = tuple(f"{name}." for name, part in model.named_modules() if part in parts)
+        saved = {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}
         for name in sorted(saved.keys() | weights.keys()):
             if name not in saved or name not in weights:
                 raise _misfit(path, "has no place for" if name in saved else "lacks", name)
@@ -145,7 +151,8 @@ def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None, s
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
-    same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, tokenizer.size, kept_as, spec.lm_bits, device))
+    loaded_as = (tokenizer.size, kept_as, spec.lm_bits, device, bool(columns.perceived))
+    same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, *loaded_as))
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)

@@ -23,14 +23,17 @@ from graftlm.data.table import match_column
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
 from graftlm.lm.tokenizer import Template, Tokenizer, make_frame
+from graftlm.lm.towers import open_tower
 from graftlm.methods.base import Method, MethodSpec, methods
 from graftlm.model.columns import Columns
 from graftlm.model.graft import LARGE, Graft, lm_dtype
+from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import Dataset
 from graftlm.training.facts import extended, lexicon_for, only_read
 from graftlm.training.schedule import Schedule, choose_schedule
+from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
 
 MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
@@ -49,6 +52,8 @@ class Plan:
     tune_reason: str  # Why `spec.tune` was chosen, for the user.
     distributed: DistributedContext  # The processes that share the run.
     states_facts: bool  # Whether the texts are of a kind that states its columns, and the run is to see to that.
+    lm_reason: str = ""
+    choices: Sequence[str] = ()  # What else followed from the data and the LM, for the user.
     grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
     samples: int = 0  # The number of training texts, if `train` holds only some of them.
 
@@ -63,7 +68,9 @@ class Plan:
         copies = not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns)
         width = getattr(self.lm_config.get_text_config(), "hidden_size", 768)
         from_scratch = self.method_spec.scratch_width is not None and not dataset.base
-        schedule = choose_schedule(self.settings, samples, self.spec.tune, width, copies, from_scratch)
+        schedule = choose_schedule(
+            self.settings, samples, self.spec.tune, width, copies, from_scratch, bool(dataset.columns.perceived)
+        )
         return schedule if self.method_spec.trains else replace(schedule, steps=0, epochs=0)
 
     def lm_dtype(self, device: torch.device) -> torch.dtype:
@@ -79,16 +86,26 @@ class Plan:
 
 
 def make_plan(
-    dataset: Dataset, settings: TrainSettings, options: Method.Options, distributed: DistributedContext = ALONE
+    dataset: Dataset,
+    settings: TrainSettings,
+    options: Method.Options,
+    distributed: DistributedContext = ALONE,
+    roughly: bool = False,
 ) -> Plan:
+    """With `roughly`, the plan is only to be looked at, and no recording is transcribed for it."""
     method_spec, columns, base = methods[settings.method].method_spec(options), dataset.columns, dataset.base
+    device, remarks = choose_device(settings.device), list[str]()
+    lm, lm_reason = (base.lm, "as in the model") if base else choose_lm(dataset, settings, method_spec, device)
+    settings = settings if "lm" in settings.model_fields_set or base else settings.replace(lm=lm.name)
+    config = families.load_config(lm)
+    if method_spec.seam and (obstacle := families.seam_obstacle(config, method_spec.hybrids)):
+        raise refusal(settings.lm, config, settings.method, obstacle)
+    if not base:
+        columns, remarks = fit_columns(dataset, settings.method, method_spec, lm, config)
+        dataset.columns = columns
     options = _check_columns(dataset, settings.method, options, method_spec)
     if dataset.few_inputs:
         options = options.parse({**method_spec.with_few_inputs, **options.explicit()})
-    lm = base.lm if base else Reference(settings.lm, settings.lm_revision).pinned()
-    config = families.load_config(lm)
-    if method_spec.seam and (obstacle := families.seam_obstacle(config)):
-        raise refusal(settings.lm, config, settings.method, obstacle)
     tokenizer = base.tokenizer() if base else Tokenizer(lm)
     frame = base.spec.frame if base else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat)
     template, context = Template(tokenizer, frame), families.context_length(config)
@@ -98,10 +115,14 @@ def make_plan(
         columns = dataset.columns = only_read(columns, lexicon.must_state or [])
 
     examples = chained(dataset.train, dataset.valid)
+    columns.prepare_text(inputs_of(examples), roughly)
+    size = base.spec.picture_size if base else picture_size(columns, inputs_of(dataset.train), lm, tokenizer)
+    perception = Perception(open_tower(lm, tokenizer, size), columns) if columns.perceived else None
     prefix_positions = method_spec.spare_positions
     if method_spec.vectors_take_positions and (columns.projecting or tune == "frozen"):
-        prefix_positions += _vector_positions(columns, inputs_of(examples), config, choose_device(settings.device))
+        prefix_positions += _vector_positions(columns, inputs_of(examples), config, device)
     room = context - template.overhead - prefix_positions
+    room -= max(len(perception.tokens(example.inputs)) for example in examples) if perception else 0
     max_source_tokens, max_target_tokens = _choose_limits(settings, room, *_longest(examples, columns, template))
     spec = Spec(
         target=dataset.schema.target,
@@ -123,10 +144,12 @@ def make_plan(
         max_target_tokens=max_target_tokens,
         prefix_positions=prefix_positions,
         decoding=Decoding(),
+        lora_experts=base.spec.lora_experts if base else settings.lora_experts,
+        picture_size=size,
         recipe=dataset.recipe,
         constants=dataset.schema.constants,
     )
-    preprocessor = Preprocessor(template, columns, spec, context)
+    preprocessor = Preprocessor(template, columns, spec, context, perception)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
     train, valid = _tokenize(preprocessor, dataset, spec), preprocessor.examples(held)
     decoding = _choose_decoding(train, dataset.few_inputs, max_target_tokens)
@@ -141,7 +164,21 @@ def make_plan(
     else:
         decoding = decoding.overridden(method_spec.decoding)
     spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump(), lexicon=lexicon)
-    return Plan(dataset, settings, spec, method_spec, lm, config, train, valid, tune_reason, distributed, states_facts)
+    return Plan(
+        dataset,
+        settings,
+        spec,
+        method_spec,
+        lm,
+        config,
+        train,
+        valid,
+        tune_reason,
+        distributed,
+        states_facts,
+        lm_reason,
+        remarks,
+    )
 
 
 def build(plan: Plan, device: torch.device) -> Graft:
@@ -154,7 +191,7 @@ def build(plan: Plan, device: torch.device) -> Graft:
     if plan.settings.gradient_checkpointing:
         model.lm.checkpoint_gradients()
     rows = inputs_of(dataset.train)
-    model.columns.prepare(chained(rows, inputs_of(dataset.valid)), plan.distributed)
+    model.prepare(chained(rows, inputs_of(dataset.valid)), plan.distributed)
     if dataset.base:
         dataset.base.load_weights(model, grown=True)
     else:
@@ -195,6 +232,8 @@ def _check_columns(dataset: Dataset, method: str, options: Method.Options, metho
     """Refuses inputs that the method cannot take. Returns `options` with columns named as the table names them."""
     read = [spec.name for spec, encoder in dataset.columns if encoder.reads]
     for spec, encoder in dataset.columns if method_spec.all_read else ():
+        if encoder.goes_through_tower and not encoder.projects:
+            continue
         if not encoder.reads or (encoder.projects and not method_spec.trains):
             fix = "Leave its options as they are" if encoder.has_text_form else "Leave it out with --ignore"
             raise GraftError(
@@ -225,17 +264,23 @@ def _choose_tune(dataset: Dataset, settings: TrainSettings, method_spec: MethodS
         return settings.tune, "as in the model" if dataset.base else "as given"
     if settings.lm_bits:
         return "lora", f"the LM is kept in {settings.lm_bits} bits"
-    if not method_spec.tunings and not any(encoder.has_text_form for _, encoder in dataset.columns):
-        return "frozen", "no input is text, a label or a number"
+    if not method_spec.tunings and not any(map(_is_read, dataset.columns.encoders)):
+        return "frozen", "the LM reads no input itself"
     if families.count_parameters(config)[0] < LARGE:
         return "full", "the LM has under 1B parameters"
     return "lora", "the LM has over 1B parameters"
 
 
+def _is_read(encoder: Any) -> bool:
+    return encoder.has_text_form or (encoder.values_are == "media" and encoder.reads) or encoder.goes_through_tower
+
+
 def _choose_limits(settings: TrainSettings, room: int, longest_source: int, longest_target: int) -> tuple[int, int]:
     """Returns the limits on source and target tokens. `room` is the context, less the prompt, cue and prefix."""
     if room < 2:
-        raise GraftError("The prompt and the inputs' vectors fill the LM's context. Shorten --prompt, or change --lm.")
+        raise GraftError(
+            "The prompt and the inputs' vectors or pictures fill the LM's context. Shorten --prompt, or change --lm."
+        )
     if settings.max_source_tokens and settings.max_source_tokens >= room:
         raise GraftError(
             f"--max-source-tokens {settings.max_source_tokens} leaves no room for a target in the context of "

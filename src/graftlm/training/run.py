@@ -38,6 +38,7 @@ from graftlm.training.checkpointer import Checkpointer, require_same_run
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.facts import TEXT_CHARACTERS
 from graftlm.training.grounding import ground
+from graftlm.training.memory import check_fits
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
@@ -48,7 +49,8 @@ FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
     *("self_contained", "summary_rows", "log_with", "log_dir", "media"),
 }
-BEFORE_THEY_EXISTED = {"for_facts": False, "as_is": ["all"]}  # These settings came with formats 4 and 5.
+# These settings came with formats 4 and 5.
+BEFORE_THEY_EXISTED = {"for_facts": False, "as_is": ["all"], "lora_experts": False}
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."
@@ -78,6 +80,7 @@ def run_training(
             warn(doubt)
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options, distributed)
+        check_fits(plan, device)
         unpaired_rows = read_unpaired(unpaired, plan)
         for _, encoder in dataset.columns:
             encoder.check()
@@ -112,7 +115,8 @@ def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
     else:
         return settings
     started = BEFORE_THEY_EXISTED | record.get("run", {}).get("settings", {})
-    return settings.replace(**{key: started[key] for key in BEFORE_THEY_EXISTED if key not in settings.explicit()})
+    kept = {key: started[key] for key in (*BEFORE_THEY_EXISTED, "lm") if key in started}
+    return settings.replace(**kept | settings.explicit())
 
 
 def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer) -> Runtime:
@@ -201,7 +205,10 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     if precision == "float32" and plan.spec.tune != "full" and plan.spec.dtype != "auto":
         precision = plan.spec.dtype
     hardware = f"{device}, {precision}" + f"; {processes} processes" * (processes > 1)
-    note(f"Method {settings.method} on {settings.lm}; tune {plan.spec.tune} ({plan.tune_reason}); {hardware}")
+    for choice in plan.choices:
+        note(choice)
+    why = f" ({plan.lm_reason})" * (not plan.lm_reason.startswith("as "))
+    note(f"Method {settings.method} on {settings.lm}{why}; tune {plan.spec.tune} ({plan.tune_reason}); {hardware}")
     rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
     rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"

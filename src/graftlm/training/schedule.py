@@ -13,6 +13,7 @@ from graftlm.model.graft import Graft
 
 # A small table is repeated until it gives about this many updates. With more, a pretrained LM learns it by heart.
 MIN_UPDATES, MIN_UPDATES_FROM_SCRATCH = 100, 800
+MIN_UPDATES_PERCEIVING = 36  # An LM that already sees has only the style to learn.
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,32 @@ class Schedule:
 
 
 def choose_schedule(
-    settings: TrainSettings, samples: int, tune: Tune, lm_width: int, copies: bool, from_scratch: bool
+    settings: TrainSettings,
+    samples: int,
+    tune: Tune,
+    lm_width: int,
+    copies: bool,
+    from_scratch: bool,
+    perceives: bool = False,
 ) -> Schedule:
-    """`samples` counts the references. `copies` says that the LM reads inputs which differ from row to row."""
+    """`samples` counts the references. `copies` says that the LM reads inputs which differ from row to row, and
+    `perceives` that it reads pictures or sounds through its own tower.
+    """
     batch_size = settings.batch_size or (8 if samples < 1500 else 16 if samples < 4000 else 32)
     per_epoch = math.ceil(samples / batch_size)
-    wanted = MIN_UPDATES_FROM_SCRATCH if from_scratch else MIN_UPDATES
+    wanted = (
+        MIN_UPDATES_FROM_SCRATCH
+        if from_scratch
+        else MIN_UPDATES_PERCEIVING
+        if perceives and not copies
+        else MIN_UPDATES
+    )
     steps = settings.steps or per_epoch * (settings.epochs or min(max(round(wanted / per_epoch), 2), 30))
     new_lr = settings.new_lr or (settings.lr if tune == "frozen" else None) or max(5e-4, settings.lr or 0)
     # A short run needs a high rate to learn copying, and otherwise a low one, so as not to forget the language.
     # Long runs meet in the middle, and wide models take smaller steps.
     length = min(max(math.log(steps / 300) / math.log(30), 0), 1)
-    rate = (3e-4 if copies else 5e-5) ** (1 - length) * 1e-4**length
+    rate = (3e-4 if copies else 1e-4 if perceives else 5e-5) ** (1 - length) * 1e-4**length
     narrow = min(1, 768 / lm_width)
     lr = settings.lr or (rate * narrow if tune == "full" else 3 * rate * math.sqrt(narrow))
     tenth = math.ceil(steps / 10)

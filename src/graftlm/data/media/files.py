@@ -59,7 +59,7 @@ def opened(cell: Any, origin: Origin) -> Iterator[tuple[File, bytes]]:
         raise
 
 
-def measured(file: File, origin: Origin, section: str, measure: Callable[[], tuple[int, int]]) -> tuple[int, int]:
+def measured(file: File, origin: Origin, section: str, measure: Callable[[], tuple[int, ...]]) -> tuple[int, ...]:
     """Checks a file with `measure`. For a table's file, a successful result is remembered for later runs."""
     if origin.base is None:
         return measure()

@@ -1,4 +1,4 @@
-"""Tells from a few cells whether a column holds images, audio, vectors or series."""
+"""Tells from a few cells whether a column holds images, audio, video, vectors or series."""
 
 import os
 import re
@@ -25,16 +25,21 @@ MAX_NAME_WORDS = 4  # If no such file exists, more words are a sentence that end
 _EXTENSIONS = {
     "image": re.compile(r"\.(jpe?g|jfif|png|gif|bmp|webp|tiff?|avif|hei[cf]|p[pgb]m|jp2)$", re.IGNORECASE),
     "audio": re.compile(r"\.(wav|flac|mp3|og[ga]|opus|aiff?|au|caf|m4a|aac|wma)$", re.IGNORECASE),
+    "video": re.compile(r"\.(mp4|m4v|mov|webm|mkv|avi|ogv|mpe?g|wmv|flv|3gp)$", re.IGNORECASE),
     "array": re.compile(r"\.npy$", re.IGNORECASE),
 }
 _SIGNATURES = {
     "image": re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0\0|II\*\0|MM\0\*|RIFF....WEBP|....ftypavif", re.S),
-    "audio": re.compile(rb"(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xfb\xf3\xf2\xe3]|FORM....AIF", re.S),
+    "audio": re.compile(
+        rb"(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]|\xff[\xfb\xf3\xf2\xe3]|FORM....AIF|....ftypM4[AB]", re.S
+    ),
+    "video": re.compile(rb"....ftyp(?!hei|mif)|\x1a\x45\xdf\xa3|RIFF....AVI ", re.S),
     "array": re.compile(rb"\x93NUMPY"),
 }
 _COLUMN_NAMES = {
     "image": re.compile("image|img|photo|picture|thumb", re.IGNORECASE),
     "audio": re.compile("audio|sound|recording", re.IGNORECASE),
+    "video": re.compile("video|movie", re.IGNORECASE),
 }
 _GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([, ]\d{3})+([.,]\d+)?")
 _NUMBERS_START = re.compile(r"([\w.]+\()?[\[(\s]*([-+.\d]|(?i:nan?|null|none|np\.))")
@@ -43,7 +48,7 @@ _LEADING_ZERO = re.compile(r"(^|\s)0\d|^\+\d+ ")  # Phone and account numbers st
 
 @dataclass(frozen=True)
 class _Clue:
-    kind: str  # "image", "audio" or "array"
+    kind: str  # "image", "audio", "video" or "array"
     form: str = ""
     shape: tuple[int, ...] = ()
     gaps: bool = False
@@ -135,7 +140,7 @@ def _inline(text: str) -> _Clue | None:
 def _named(text: str, folder: Path) -> _Clue | None:
     if is_data_uri(text):
         kind = text[5:10].lower()
-        return _Clue(kind, "data: URIs") if kind in ("image", "audio") else None
+        return _Clue(kind, "data: URIs") if kind in ("image", "audio", "video") else None
     names = split_names(text, folder)
     if not names or ("\n" in text and not all(_by_extension(re.split(r"[?#]", name)[0], "") for name in names)):
         return None
@@ -155,7 +160,7 @@ def _named(text: str, folder: Path) -> _Clue | None:
 
 
 def kind_by_extension(name: str) -> str | None:
-    """Returns "image", "audio" or "array"."""
+    """Returns "image", "audio", "video" or "array"."""
     return next((kind for kind, pattern in _EXTENSIONS.items() if pattern.search(name[-6:])), None)
 
 

@@ -68,7 +68,8 @@ def _parts(cell: Any, origin: Origin) -> list[Any]:
 def _parse_one(cell: Any, origin: Origin) -> Picture:
     if is_file_cell(cell):
         with opened(cell, origin) as (file, data):
-            return Picture(file, measured(file, origin, "images", lambda: _check(data, file.name, origin)))
+            width, height = measured(file, origin, "images", lambda: _check(data, file.name, origin))
+            return Picture(file, (width, height))
     try:
         image = cell if hasattr(cell, "getbands") else _from_array(as_array(cell))
         if image.width * image.height > origin.limits.pixels:

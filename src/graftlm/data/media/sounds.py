@@ -4,6 +4,7 @@ import io
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Real
@@ -15,6 +16,7 @@ import numpy as np
 from graftlm.core.cells import Origin, Span, digest_of, is_empty, to_text
 from graftlm.core.messages import GraftError, first_line, shorten
 from graftlm.data.media.arrays import as_array
+from graftlm.data.media.containers import decode_sound, is_container
 from graftlm.data.media.files import File, find_file, is_file_cell, measured, opened, split_names
 
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -58,7 +60,9 @@ class Sound:
         if isinstance(file.source, Path) and _stamp(file.source) != self.stamp:
             raise GraftError(f"{file.name} was changed or removed while it was in use. Run again.")
         place = file.source if isinstance(file.source, Path) else io.BytesIO(file.read())
-        return soundfile.read(place, self.frames, self.start, dtype="float32", always_2d=True)[0].mean(axis=1)
+        with suppress(soundfile.SoundFileError):
+            return soundfile.read(place, self.frames, self.start, dtype="float32", always_2d=True)[0].mean(axis=1)
+        return _whole(file)[self.start :][: self.frames]
 
 
 def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
@@ -102,6 +106,12 @@ def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
     return replace(part, start=first, stamp=_stamp(at) if isinstance(at := whole.source.source, Path) else None)
 
 
+@lru_cache(1)
+def _whole(file: File) -> np.ndarray:
+    """A container cannot be sought to the sample, so it is decoded once for the spans that follow one another."""
+    return _decode(file.read(), file.name)[0]
+
+
 @lru_cache(4096)
 def _recording(path: Path, stamp: Any, origin: Origin) -> Sound:
     """Checks a recording once for all of its spans, and again if its `stamp` changes."""
@@ -136,7 +146,8 @@ def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
             samples, rate = _decode(data, file.name, origin.limits.seconds)
             return len(samples), rate
 
-        return Sound(file.digest, *measured(file, origin, "sounds", measure), file)
+        frames, rate = measured(file, origin, "sounds", measure)
+        return Sound(file.digest, frames, rate, file)
 
 
 def with_rate(cell: Any) -> tuple[Any, Any] | None:
@@ -169,6 +180,11 @@ def from_samples(cell: Any, rate: Any) -> Sound:
 def _decode(data: bytes, name: str, seconds: float = math.inf) -> tuple[np.ndarray, int]:
     import soundfile
 
+    if is_container(data):
+        if (decoded := decode_sound(data, name, seconds)) is None:
+            raise _too_long(name, seconds)
+        _check(*decoded, name)
+        return decoded
     blocks = [np.zeros(0, np.float32)]
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
@@ -186,7 +202,7 @@ def _decode(data: bytes, name: str, seconds: float = math.inf) -> tuple[np.ndarr
         reason = getattr(error, "error_string", None) or first_line(error)
         raise ValueError(
             f"{name} is damaged or is not audio that can be read ({reason.rstrip('.')}). "
-            "Save it as WAV, FLAC, MP3 or Ogg"
+            "Save it as WAV, FLAC, MP3, Ogg or M4A"
         ) from error
     # libsndfile reads half a WAV file without complaint, and says so only in its log.
     sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE)

@@ -19,7 +19,7 @@ def find_pairs(names: Sequence[str]) -> dict[str, str | None]:
     texts = {name.lower(): name for name in names if name.rpartition(".")[2].lower() in TEXT_SUFFIXES}
     pairs = {}
     for name in names:
-        if kind_by_extension(name) in ("image", "audio"):
+        if kind_by_extension(name) in ("image", "audio", "video"):
             beside = (
                 f"{stem}.{suffix}".lower() for stem in (name.rpartition(".")[0], name) for suffix in TEXT_SUFFIXES
             )

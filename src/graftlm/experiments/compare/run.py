@@ -123,7 +123,7 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
         if run.method == NO_INPUT:
             examples = [replace(example, inputs={}) for example in examples]
             names = [name for name in names if name not in ("input_use", "ranking")]
-        model.columns.prepare([example.inputs for example in examples])
+        model.prepare([example.inputs for example in examples])
         report = evaluate(runtime, examples, names, model.spec.decoding, inputs)
         texts = [result.text for result in report.results]
         cost = {

@@ -37,6 +37,7 @@ class Pool:
 
     keys: list[Tensor]  # [P, H, C, Dh] for each layer
     values: list[Tensor]
+    states: list[Tensor]  # [P, G, ...]: those of a hybrid's recurrent layers, which each row has of its own.
     visible: Tensor  # [P, G, C]: the slots that each row attends to.
     positions: Tensor  # [P, C]: each slot's position in its text.
     offsets: Tensor  # [P, layers]: what is added to the scores of projected slots.
@@ -46,22 +47,22 @@ class Pool:
     parents: Tensor
 
     def tensors(self) -> list[Tensor]:
-        return [*self.keys, *self.values, *(getattr(self, field.name) for field in fields(self)[2:])]
+        return [*self.keys, *self.values, *self.states, *(getattr(self, field.name) for field in fields(self)[3:])]
 
     def part(self, places: int, slots: int) -> "Pool":
         """Returns a view of the first places and slots."""
-        rest = {field.name: getattr(self, field.name)[:places] for field in fields(self)[2:]}
+        rest = {field.name: getattr(self, field.name)[:places] for field in fields(self)[3:]}
         rest |= {name: rest[name][..., :slots] for name in ("visible", "positions")}
         keys, values = ([layer[:places, :, :slots] for layer in layers] for layers in (self.keys, self.values))
-        return Pool(keys, values, **rest)
+        return Pool(keys, values, [state[:places] for state in self.states], **rest)
 
 
 class _PoolContext(seam.ForwardContext):
     """Gives the attention function the pool's keys and values. It is its own KV cache."""
 
-    def __init__(self, pool: Pool, slots: Tensor, windows: Sequence[int | None]) -> None:
+    def __init__(self, pool: Pool, slots: Tensor, windows: Sequence[int | None], states: Any) -> None:
         cache: Any = self
-        super().__init__(pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache)
+        super().__init__(pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache, states=states)
         self.pool, self.index = pool, slots
         self.projected = (pool.positions == NO_POSITION)[:, None]
         self.biases = {None: hide(pool.visible)}
@@ -90,7 +91,10 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     pool.positions.scatter_(1, slots, pool.position[:, None].expand_as(slots))
     inputs = pool.tokens.reshape(-1, 1)
     inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
-    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, lm.windows))[:, 0]
+    for state in pool.states:
+        state.copy_(state[torch.arange(len(state), device=state.device)[:, None], pool.parents])
+    states = lm.recurrence.cache_of([state.flatten(0, 1) for state in pool.states]) if lm.recurrence else None
+    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, lm.windows, states))[:, 0]
     pool.slot.add_(rows)
     pool.position.add_(1).clamp_(max=lm.context - 1)
     return log_softmax(lm.logits(hidden))
@@ -99,9 +103,10 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
 def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> SourceKV | None:
     """Returns the keys and values of each example, up to the last token of its cue."""
     cues, mask = pad_ids([cue[:-1] for cue in inputs.cues], lm.device)
-    rows = [lm.embed(prompt) for prompt in inputs.prompts]
+    rows = inputs.prompts  # Token ids stay ids, since some families look more up by them than an embedding.
     if inputs.source_kv is None:  # The cue then sees no more than the prompt does, so one pass reads both.
-        rows = [torch.cat([row, cue[real]]) for row, cue, real in zip(rows, lm.embed(cues), mask, strict=True)]
+        ends = lm.embed(cues) if rows[0].is_floating_point() else cues
+        rows = [torch.cat([row, end[real]]) for row, end, real in zip(rows, ends, mask, strict=True)]
     read = prefill(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device))
     source_kv = join(read, inputs.source_kv)
     if source_kv is None or inputs.source_kv is None or not mask.any():
@@ -133,7 +138,7 @@ class GraphedStep:
 
     def _try(self, what: str, prepare: Callable[[], None]) -> bool:
         # Preparing runs trial steps, which are undone here. Real steps overwrite the keys and values that they leave.
-        moving = [self.pool.visible, self.pool.positions, self.pool.position, self.pool.slot]
+        moving = [self.pool.visible, self.pool.positions, self.pool.position, self.pool.slot, *self.pool.states]
         before = [tensor.clone() for tensor in moving]
         try:
             prepare()
@@ -210,9 +215,10 @@ class StaticRunner:
         pool = Pool(
             keys=[zeros(heads, size, width, dtype=lm.dtype) for heads, width, _ in lm.slot_shapes],
             values=[zeros(heads, size, width, dtype=lm.dtype) for heads, _, width in lm.slot_shapes],
+            states=lm.recurrence.zeros(places, rows) if lm.recurrence else [],
             visible=zeros(rows, size, dtype=torch.bool),
             positions=zeros(size),
-            offsets=zeros(lm.layers, dtype=torch.float32),
+            offsets=zeros(len(lm.slot_shapes), dtype=torch.float32),
             position=zeros(),
             slot=zeros(),
             tokens=zeros(rows),
@@ -238,6 +244,9 @@ class StaticRunner:
         pool.position[index] = source_kv.read_lengths if source_kv else 0
         for layer in (*pool.keys, *pool.values):  # A NaN left in a hidden slot would survive its weight of 0.
             layer[index] = 0
+        own = self.lm.recurrence.states_after(source_kv, len(new)) if self.lm.recurrence else []
+        for state, start in zip(pool.states, own, strict=True):
+            state[index] = start[:, None]
         if source_kv:
             for layer, slots in zip((*pool.keys, *pool.values), (*source_kv.keys, *source_kv.values), strict=True):
                 layer[index, :, :size] = slots.to(layer.dtype)

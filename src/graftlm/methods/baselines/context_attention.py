@@ -48,7 +48,7 @@ class ContextAttention(Copying):
 
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
-        return cls.with_copying(options, seam=True, alters_lm=options.wiring == "reference")
+        return cls.with_copying(options, seam=True, hooks=True, alters_lm=options.wiring == "reference")
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
         super().__init__(lm, options, input_spec, lm.width)

@@ -179,6 +179,7 @@ class FromScratch(OnScratch):
         return cls.with_copying(
             options,
             seam=options.target_lm is not None,
+            hooks=options.target_lm == "elmo",
             tunings=("full", "lora") if options.target_lm == "ft" else ("frozen",),
             scratch_width=options.width,
             some_kind=("text", "source_lm") if options.source_lm else None,
@@ -208,7 +209,7 @@ class ReprTransformer(OnScratch):
 
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
-        return cls.with_copying(options, seam=True, tunings=("frozen",), scratch_width=0)
+        return cls.with_copying(options, seam=True, hooks=True, tunings=("frozen",), scratch_width=0)
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
         super().__init__(lm, options, input_spec, lm.width)

@@ -108,4 +108,4 @@ def prior_states(lm: LanguageModel, source: Source, targets: Targets) -> Tensor:
 def start_prior(lm: LanguageModel, source: Source, steps: int) -> tuple[IncrementalDecoder, list[int]]:
     """Returns a decoder on the LM that sees no input, and how many tokens fit in each row."""
     ids, mask = pad_ids(source.decoder_starts, lm.device)
-    return start_decoding(lm, lm.embed(ids), mask, steps), room_after(lm, mask.sum(1).tolist())
+    return start_decoding(lm, ids, mask, steps), room_after(lm, mask.sum(1).tolist())

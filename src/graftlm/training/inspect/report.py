@@ -55,12 +55,16 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
     if not parsed.examples:
         return report
     try:
-        plan = replace(make_plan(dataset, settings, options), samples=int(marks["counts"][~held].sum()))
+        plan = replace(make_plan(dataset, settings, options, roughly=True), samples=int(marks["counts"][~held].sum()))
     except Unavailable as error:
         if "lm" in settings.model_fields_set:
             raise
         warn(f"Lengths in tokens and the estimate are left out. {error}")
         return report
+    for spec, _ in dataset.columns.perceived:  # No encoder of their own runs for these.
+        inputs[spec.name] = {
+            key: fact for key, fact in inputs[spec.name].items() if key not in ("model", *_UNSHOWN[2:])
+        }
     width = plan.method_spec.vector_width or families.embedding_width(plan.lm_config)
     some = sample(inputs_of(parsed.examples), FITTED_ROWS)
     for name, counts in dataset.columns.measure_vector_counts(some, width, device).items():
@@ -69,6 +73,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "tokens": _tokens(plan, survey),
         "training": {
             **{key: getattr(plan.spec, key) for key in ("lm", "method", "tune")},
+            **{"lm_reason": plan.lm_reason, "choices": list(plan.choices)},
             **{"train_rows": int((~held).sum()), "valid_rows": int(held.sum()) or len(plan.valid)},
             **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
         },
@@ -189,6 +194,8 @@ def _training(plan: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
     duration = f"{minutes} min" if minutes < 120 else f"{round(minutes / 60)} hours"
     lines = [
         f"{plan['method']} on {plan['lm']}, tune {plan['tune']}",
+        *[f"That LM was chosen since {plan['lm_reason']}."] * (not plan["lm_reason"].startswith("as ")),
+        *plan["choices"],
         f"{plan['train_rows']} training and {plan['valid_rows']} validation rows; "
         f"{plan['steps']} steps of {plan['batch_size']} ({plan['epochs']:.3g} epochs)",
         f"About {duration} on {estimate['device']}, and {estimate['memory_gb']} GB of its "

@@ -184,7 +184,7 @@ def with_synthetic(plan: Plan, pairs: Sequence[tuple[Inputs, str]]) -> Plan:
 
 
 def _generate(runtime: Runtime, rows: Sequence[Inputs], settings: TrainSettings) -> list[str]:
-    runtime.model.columns.prepare(rows, runtime.distributed)
+    runtime.model.prepare(rows, runtime.distributed)
     search = {"temperature": 1.0} if settings.unpaired_search == "sample" else {"beams": settings.unpaired_beams}
     decoding = runtime.model.spec.decoding.overridden(search | {"seed": settings.seed, "n": 1, "check": False})
     return [result.text.strip() for result in generate(runtime, rows, decoding)]

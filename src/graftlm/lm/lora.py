@@ -1,0 +1,60 @@
+"""Adds LoRA to an LM's text decoder, and folds it back into the weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from graftlm.core.messages import GraftError, first_line
+
+# Mamba's mixer multiplies by these matrices without calling their modules.
+_NEVER_CALLED = ("mixer.out_proj", "mixer.dt_proj")
+
+
+def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts: bool) -> None:
+    """Adapts the matrices of `decoder`, which is part of `model`. Those of a mixture's fused experts are optional."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    inside, head = set(decoder.modules()), model.get_output_embeddings()
+    modules = {path: module for path, module in model.named_modules() if module in inside and module is not head}
+    # Folders that are older than `with_experts` have an adapter on the last matrix of Granite's mixers.
+    skipped = _NEVER_CALLED + ("mamba.out_proj",) * (with_experts or model.config.model_type == "falcon_h1")
+    linear = {
+        path: module
+        for path, module in modules.items()
+        # Some routers are linear layers that return their choice of experts.
+        if isinstance(module, nn.Linear | Conv1D)
+        and "Router" not in type(module).__name__
+        and not path.endswith(skipped)
+    }
+    experts = [
+        f"{path}.{key}"
+        for path, module in modules.items()
+        if with_experts and type(module).__name__.endswith("Experts")
+        for key, weight in module.named_parameters(recurse=False)
+        if weight.dim() == 3 and weight.is_floating_point()
+    ]
+    transposed = any(isinstance(module, Conv1D) for module in linear.values())
+    config = LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules=list(linear), target_parameters=experts, fan_in_fan_out=transposed
+    )
+    try:
+        inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise GraftError(f"LoRA cannot be added to {name}: {first_line(error)} Use --tune full or frozen.") from error
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+
+
+@torch.no_grad()
+def plain_state(model: nn.Module, merged: bool) -> dict[str, Tensor]:
+    """Returns the weights under the names that they have without LoRA, and if `merged` with its matrices added."""
+    state = {name.replace(".base_layer", ""): w for name, w in model.state_dict().items() if ".lora_" not in name}
+    module: Any
+    for path, module in model.named_modules() if merged else ():
+        if hasattr(module, "lora_A"):
+            name = f"{path.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}"
+            state[name] = (state[name] + module.get_delta_weight("default")).to(state[name].dtype)
+    return {name: weight.contiguous() for name, weight in state.items()}
