@@ -5,6 +5,7 @@ import random
 import resource
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ from graftlm.core.hardware import fast_dtype
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ORDER_FIELDS = ("coffeeDrink", "size", "roast", "numberOfShots", "milkAmount", "sugarAmount")
+COLOURS = ("red", "blue", "green", "black", "white", "yellow", "brown", "pink", "orange", "purple")
+ADDITIONS = ("next to a horse", "near a red car", "holding an umbrella", "on a birthday", "after winning a prize")
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 
@@ -86,6 +89,24 @@ def photos_by_trainer(run: Run) -> dict[str, Any]:
         written = [model.eval().generate(**inputs([row], [""]), max_new_tokens=40)[0, asked:] for row in examples]
     texts = [processor.decode(ids, skip_special_tokens=True).strip() for ids in written]
     return {"training": cost, **_caption_scores(texts, examples)}
+
+
+def picture_verdicts(run: Run) -> dict[str, Any]:
+    """Each photo's first caption, and three kinds of wrong ones that are made from its captions by rule."""
+    folder, _, examples = _photos(run, 0, 0)
+    rng, rows = random.Random(0), []
+    for row, other in zip(examples, [*examples[1:], examples[0]], strict=True):
+        own, said = row["captions"], " ".join(row["captions"]).lower()
+        texts = {"The caption": own[0], "Another photo's": other["captions"][0]}
+        texts["With something added"] = f"{own[0].rstrip(' .')} {rng.choice(ADDITIONS)} ."
+        if found := next(((text, f" {name} ") for text in own for name in COLOURS if f" {name} " in text), None):
+            wrong = rng.choice([name for name in COLOURS if name not in said])
+            texts["With a wrong colour"] = found[0].replace(found[1], f" {wrong} ", 1)
+        rows += [{"image": folder / row["image"], "kind": kind, "text": text} for kind, text in texts.items()]
+    passes = defaultdict(list)
+    for row, checked in zip(rows, graftlm.check(rows, "text", input="image"), strict=True):
+        passes[row["kind"]].append(checked["verdict"] == "pass")
+    return {"kinds": {kind: {"texts": len(found), "passed": 100 * np.mean(found)} for kind, found in passes.items()}}
 
 
 def orders(run: Run) -> dict[str, Any]:

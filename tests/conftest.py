@@ -16,6 +16,7 @@ from graftlm.core.cells import Origin
 torch.set_num_threads(1)  # tiny models gain nothing from more, and test workers would fight over the cores
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GRAFTLM_CHECKER"] = "none"  # a test that needs an entailment model brings its own
+os.environ["GRAFTLM_PICTURE_CHECKER"] = "none"
 
 
 def pytest_addoption(parser):

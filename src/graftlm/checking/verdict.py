@@ -4,7 +4,7 @@ Each fact that must be stated is looked for by spelling, and then by meaning. Ea
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -33,15 +33,19 @@ STEM = 5  # Words that start with this many equal letters count as one when pass
 _UNIT = regex.compile(r"[%\p{Sc}]")
 _PRONOUN = regex.compile(r"\AIt\b(?!['’])")
 
+Shows = Callable[[str], bool]  # Whether the row's pictures show what a sentence claims.
+
 
 @dataclass(frozen=True)
 class Checker:
     lexicon: Lexicon
     claims: Claims
 
-    def __call__(self, text: str, cells: Cells, unread: Sequence[str] = (), cut: bool = False) -> list[Problem]:
+    def __call__(
+        self, text: str, cells: Cells, unread: Sequence[str] = (), cut: bool = False, shows: Shows | None = None
+    ) -> list[Problem]:
         """`unread` names the row's inputs that have no text form. `cut` says that a length limit ended the text."""
-        check = _TextCheck(self, text, RowFacts.of(cells), unread)
+        check = _TextCheck(self, text, RowFacts.of(cells), unread, shows)
         problems = [*check.missing(), *check.unsupported()]
         if check.entailment is None:
             problems.append(Problem("unchecked", None, None, "No entailment model is loaded to check the meaning."))
@@ -60,8 +64,10 @@ class Checker:
 
 
 class _TextCheck:
-    def __init__(self, checker: Checker, text: str, row: RowFacts, unread: Sequence[str]) -> None:
-        self.checker, self.text, self.row, self.unread = checker, text, row, unread
+    def __init__(
+        self, checker: Checker, text: str, row: RowFacts, unread: Sequence[str], shows: Shows | None = None
+    ) -> None:
+        self.checker, self.text, self.row, self.unread, self.shows = checker, text, row, unread, shows
         self.words, self.spans, self.sentences = words(text), word_spans(text), sentence_spans(text)
         self.reader, english = Reader(checker.lexicon, row), checker.lexicon.english
         self.english = all(map(is_english, [text, *row.prose])) if english is None else english
@@ -135,7 +141,16 @@ class _TextCheck:
             problems = [problem for problem, sure in inside if sure]
             if not problems:
                 problems = self._by_meaning((start, end), [problem for problem, _ in inside])
-            yield from map(self._unless_unread, problems)
+            if inside or not self._is_shown((start, end), problems):
+                yield from map(self._unless_unread, problems)
+
+    def _is_shown(self, sentence: Span, problems: list[Problem]) -> bool:
+        """A picture may support what no cell does, but not what a cell contradicts."""
+        if not (self.shows and self.english and {problem.kind for problem in problems} == {"unsupported"}):
+            return False
+        claim = self.text[slice(*sentence)]
+        judgement = self._judge(self._row_passages, claim) if self._row_passages else Judgement(0, 0)
+        return judgement is not None and judgement.contradicted < CONTRADICTED and self.shows(claim)
 
     def _unspelled(self) -> Iterator[tuple[Problem, bool]]:
         """Yields the numbers, names and labels that no cell spells, and whether that alone makes each a problem.
@@ -212,11 +227,11 @@ class _TextCheck:
         ]
 
     def _unless_unread(self, problem: Problem) -> Problem:
-        """A picture or a sound may support what the other cells do not, and nothing here can read it."""
+        """A picture or a sound may support what the other cells do not, beyond what is seen or heard in it here."""
         if problem.kind != "unsupported" or not self.unread or not problem.span:
             return problem
         claim, inputs = shorten(self.text[slice(*problem.span)], 80), " or ".join(map(repr, self.unread))
-        message = f"Only {inputs} could support {claim!r}, and that cannot be checked."
+        message = f"Only {inputs} could support {claim!r}, and that could not be confirmed."
         return replace(problem, kind="unchecked", column=self.unread[0], message=message)
 
     @cached_property

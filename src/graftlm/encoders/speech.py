@@ -78,7 +78,8 @@ class Transcriber(Backbone):
                 ids.append(token)
                 logits = after([token])
         is_sure = float(np.mean(logprobs)) > LEAST_LOGPROB
-        text = "" if no_speech > MOST_NO_SPEECH and not is_sure else tokenizer.decode(ids).strip()
+        is_silent = no_speech > MOST_NO_SPEECH and not is_sure
+        text = "" if is_silent else tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
         return text, is_sure and no_speech < MOST_NO_SPEECH and any(map(str.isalnum, text))
 
     def transcript(self, sound: Sound) -> str:

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from graftlm.checking.claims import Cells, can_be_stated, states
+from graftlm.checking.facts import Prose
 from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Reading
 from graftlm.core.messages import progress
 from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
+from graftlm.core.result import Problem
 from graftlm.core.views import mapped
 from graftlm.data.examples import Example
 from graftlm.data.formats.base import named_format
@@ -29,10 +31,10 @@ from graftlm.model.parsing import parse_examples
 
 @dataclass(frozen=True)
 class MetricInputs:
-    cells: Sequence[Cells]  # For each example, the inputs that have a text form.
+    cells: Sequence[Cells]  # For each example, the inputs that have a text form, and its transcripts.
     kinds: Mapping[str, str | None]  # Every input column's `Encoder.values_are`.
     checker: Checker
-    unread: Sequence[Sequence[str]]  # For each example, the inputs that have none.
+    problems: Sequence[Callable[[str, bool], list[Problem]]]  # For each example, `Columns.problems` of a text.
     cut: Sequence[bool] = ()  # For each example, whether a length limit ended its text, where that is known.
     classifier: str | None = None  # The name or folder of a model that judges `accuracy`.
     labelled: Sequence[tuple[Cells, str]] = field(default=(), repr=False)  # Or real texts to train a classifier on.
@@ -50,7 +52,7 @@ class ValuesStated(Metric):
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         for text, row in zip(outputs, self.inputs.cells, strict=True):
-            hits = [states(text, cell) for cell in row.values() if can_be_stated(cell)]
+            hits = [states(text, cell) for cell in row.values() if can_be_stated(cell) and not isinstance(cell, Prose)]
             yield sum(hits), len(hits)
 
     def warnings(self, counts: np.ndarray) -> list[str]:
@@ -83,8 +85,8 @@ class Passed(Metric):
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         with progress("Checking", len(outputs)) as advance:
             inputs = self.inputs
-            for problems in map(inputs.checker, outputs, inputs.cells, inputs.unread, inputs.cut or repeat(False)):
-                yield not problems, 1
+            for problems, text, cut in zip(inputs.problems, outputs, inputs.cut or repeat(False), strict=False):
+                yield not problems(text, cut), 1
                 advance()
 
 
@@ -92,9 +94,10 @@ def metric_inputs(
     columns: Columns, examples: Sequence[Example], prompt: str, lexicon: Lexicon | None = None
 ) -> MetricInputs:
     kinds = {spec.name: encoder.values_are for spec, encoder in columns}
-    cells = mapped(examples, lambda example: columns.all_to_text(example.inputs))
-    unread = mapped(examples, lambda example: columns.without_text(example.inputs))
-    return MetricInputs(cells, kinds, columns.checker(lexicon or Lexicon(), prompt), unread)
+    cells = mapped(examples, lambda example: columns.evidence(example.inputs))
+    checker = columns.checker(lexicon or Lexicon(), prompt)
+    problems = mapped(examples, lambda example: partial(columns.problems, checker, example.inputs))
+    return MetricInputs(cells, kinds, checker, problems)
 
 
 def with_classifier(

@@ -74,7 +74,7 @@ def check_table(
     checked = []
     with progress("Checking", len(rows)) as advance:
         for index, row in rows.items():
-            problems = checker(texts[index], columns.all_to_text(row), columns.without_text(row))
+            problems = columns.problems(checker, row, texts[index])
             checked.append(Checked(table.number(index) - 1, table.where(index), row, texts[index], problems))
             advance()
     if out:

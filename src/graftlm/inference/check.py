@@ -21,7 +21,7 @@ class Check:
 
     def candidates(self, result: Result, row: Inputs, known: Sequence[Result] = ()) -> list[Result]:
         """Returns the candidates of `result` that are not yet `known`, each with its unsupported claims."""
-        cells, texts = self.columns.all_to_text(row), {candidate.text for candidate in known}
+        cells, texts = self.columns.evidence(row), {candidate.text for candidate in known}
         found = [
             replace(candidate, alternatives=[], unsupported=self.checker.claims.unsupported(candidate.text, cells))
             for candidate in result.candidates
@@ -49,8 +49,8 @@ class Check:
     def _judged(self, result: Result, row: Inputs) -> Result:
         if result.problems is not None:
             return result
-        cells, cut = self.columns.all_to_text(row), result.finish_reason == "length"
-        return replace(result, problems=self.checker(result.text, cells, self.columns.without_text(row), cut))
+        cut = result.finish_reason == "length"
+        return replace(result, problems=self.columns.problems(self.checker, row, result.text, cut))
 
 
 def _faults(result: Result) -> int:

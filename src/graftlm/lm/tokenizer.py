@@ -127,7 +127,7 @@ class Template:
         # The first token follows BOS and the cue when the LM reads no input.
         self.decoder_start = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
         opening = tokenizer.encode(frame.opening.rstrip(" "), markers=True)
-        self._opening = opening if opening[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + opening
+        self.opening = opening if opening[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + opening
         self._anchor = frame.cue[-20:]
         self._anchor_ids = tokenizer.encode(self._anchor)
 
@@ -142,8 +142,8 @@ class Template:
     def with_media(self, ids: list[int], media: Sequence[int]) -> list[int]:
         """Puts the tokens of pictures or sounds at the start of the user's turn."""
         start = next(
-            (at for at, pair in enumerate(zip(ids, self._opening, strict=False)) if pair[0] != pair[1]),
-            len(self._opening),
+            (at for at, pair in enumerate(zip(ids, self.opening, strict=False)) if pair[0] != pair[1]),
+            len(self.opening),
         )
         return [*ids[:start], *media, *ids[start:]]
 

@@ -21,9 +21,12 @@ from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
 from graftlm.core.messages import GraftError, first_line, progress
+from graftlm.core.result import Problem
 from graftlm.core.views import chunks, mapped, picked, to_fit
+from graftlm.data.media.pictures import Pictures
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.model.batch import ColumnBatch
+from graftlm.model.sight import shows
 from graftlm.model.spec import ColumnSpec
 
 NULL_VECTORS = 4
@@ -163,6 +166,13 @@ class Columns(nn.Module):
 
     def checker(self, lexicon: Lexicon, prompt: str) -> Checker:
         return Checker(lexicon, Claims(self.labels, prompt))
+
+    def problems(self, checker: Checker, row: Inputs, text: str, cut: bool = False) -> list[Problem]:
+        """Checks a text against the row's cells, transcripts and pictures."""
+        pictures = [item for value in row.values() if isinstance(value, Pictures) for item in value.items]
+        return checker(
+            text, self.evidence(row), self.without_text(row), cut, partial(shows, pictures) if pictures else None
+        )
 
     def without_text(self, row: Inputs) -> list[str]:
         """Returns the row's columns that have no text form, such as its pictures."""
