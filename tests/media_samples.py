@@ -28,13 +28,13 @@ def sound_bytes(samples, rate=16000, format="WAV"):
     return buffer.getvalue()
 
 
-def container_bytes(frames=(), samples=None, format="mp4", rate=10):
+def container_bytes(frames=(), samples=None, format="mp4", rate=10, codecs=("mpeg4", "aac")):
     """A video, a sound at 16 kHz, or both."""
     with av.open(buffer := io.BytesIO(), "w", format) as container:
         if frames:
-            pictures = container.add_stream("mpeg4", rate=rate, width=frames[0].width, height=frames[0].height)
+            pictures = container.add_stream(codecs[0], rate=rate, width=frames[0].width, height=frames[0].height)
         if samples is not None:
-            sound = container.add_stream("aac", rate=16000, layout="mono")
+            sound = container.add_stream(codecs[1], rate=16000, layout="mono")
             block = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
             block.sample_rate, block.pts = 16000, 0
             container.mux([*sound.encode(block), *sound.encode()])

@@ -78,3 +78,24 @@ def test_a_model_learns_from_frames_and_sound_and_is_served(tiny_lm, tiny_encode
     assert [result.text for result in graftlm.load(tmp_path / "m").generate(rows[:3])] == list(clips)
     with serving(tmp_path / "m") as client:
         assert client.post("/v1/generate", files={"clip": clips["cat"]}).json()["text"] == "cat"
+
+
+@pytest.mark.parametrize(
+    ("format", "codecs"),
+    [("vob", ("mpeg2video", "mp2")), ("mpegts", ("mpeg2video", "aac")), ("ogg", ("libvpx", "libopus"))],
+)
+def test_the_sound_of_other_containers_is_read(origin, format, codecs):
+    video = parse_video(container_bytes(moving(1) * 3, tone(1), format, 25, codecs), origin)
+    assert video.sound.load(16000).std() == pytest.approx(tone().std(), abs=0.05)
+
+
+def test_a_voice_recording_in_a_video_container_is_audio(tmp_path):
+    (tmp_path / "a.webm").write_bytes(data := container_bytes((), tone(1), "webm", codecs=("", "libopus")))
+    for cell in (tmp_path / "a.webm", data):
+        assert dataset([{"clip": cell, "text": "x"}]).schema.inputs["clip"][0] == "audio"
+
+
+@pytest.mark.parametrize("cell", ["https://shop.invalid/watch?v={}", "https://shop.invalid/{}.mp4", "clip_{}.mp4"])
+def test_a_video_that_is_only_named_does_not_stop_a_run(cell):
+    read = dataset([{"video": cell.format(n), "n": n % 3, "text": f"Text {n}"} for n in range(12)])
+    assert read.parsed.broken == [] and "video" not in [kind for kind, _ in read.schema.inputs.values()]

@@ -82,7 +82,7 @@ def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
     assert_equal(actual, reference_logprobs(tiny_lm(family), [prompt + cue + target])[0][-20:])
 
 
-@pytest.mark.parametrize("family", THROUGH_THE_SEAM)
+@pytest.mark.parametrize("family", [*THROUGH_THE_SEAM, "falcon_h1"])
 def test_a_shallow_reader_keeps_the_lower_slots_and_decodes(tiny_lm, family):
     (deep, rows), (shallow, _) = (in_float64(tiny_lm(family), "psa", source_layers=depth) for depth in (None, 1))
     with torch.no_grad():

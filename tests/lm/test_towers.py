@@ -107,3 +107,5 @@ def test_an_encoder_may_take_the_place_of_the_tower_but_not_the_reverse(tiny_lm,
     assert model.perception is None and model.columns.projecting
     with pytest.raises(GraftError, match=r"has no tower for them\. Drop read=true"):
         prepare(PLAIN, lm, kinds={"image": {"read": True}})
+    with pytest.raises(GraftError, match="no encoder takes its tune"):
+        prepare(PLAIN, tiny_lm("idefics3"), kinds={"image": {"read": True, "tune": True}})

@@ -220,6 +220,10 @@ class TrainSettings(TrainFlags):
     """The type that the LM's weights are kept in. Weights are float32 while they train."""
     lora_rank: int = Field(default=16, ge=1)
     """Rank of the LoRA matrices."""
+    perceive: bool = True
+    """Whether the LM's own tower and transcripts of speech are used where a column's options leave that open."""
+    whole_cue: bool = True
+    """Whether a chat's cue includes what its template puts before an answer, such as a space or a channel."""
     lora_experts: bool = True
     """Whether LoRA also adapts the experts of a mixture."""
     self_contained: bool = False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from graftlm.core.cells import Shown, is_empty, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.data.dates import day_comes_first, read_date
+from graftlm.data.media.files import find_file, is_data_uri, is_url
 from graftlm.data.media.finder import located_cells
 from graftlm.data.media.kinds import guess_kind
 from graftlm.data.numbers import SHAPE_CHARACTERS, is_gap, readings_of, shapes_of, split_unit
@@ -80,7 +81,19 @@ def media_kind(table: Table, name: str, filled: Sequence[int]) -> Inferred | Non
         return None
     if found[0] in ("vector", "series") and table.recognises("columns") and _are_sizes(values):
         return None
+    if found[0] == "video" and not _are_at_hand(table, values):
+        return None
     return Inferred(*found)
+
+
+def _are_at_hand(table: Table, cells: Sequence[Any]) -> bool:
+    """Many tables link to a video or name one that is not meant to be read, so only those that can be had count."""
+
+    def can_be_had(name: str) -> bool:
+        return is_data_uri(name) or bool(table.media.download if is_url(name) else find_file(name, table.folder))
+
+    is_there = (not isinstance(cell, str) or can_be_had(cell.strip()) for cell in cells)
+    return table.recognises("media") and 2 * sum(is_there) > len(cells)
 
 
 def _are_numbers(texts: list[str]) -> bool:

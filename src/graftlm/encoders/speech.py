@@ -62,7 +62,7 @@ class Transcriber(Backbone):
                 nonlocal cache
                 tokens = torch.tensor([ids], device=window.device)
                 output = network(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=True, **(cache or {}))
-                cache = {key: output[key] for key in ("cache", "past_key_values") if key in output}
+                cache = next({key: output[key]} for key in ("cache", "past_key_values") if key in output)
                 return output.logits[0, -1].float()
 
             first = after([settings.decoder_start_token_id])

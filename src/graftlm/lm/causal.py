@@ -72,6 +72,7 @@ class LanguageModel(Pretrained):
         self.why_no_hooks: str | None = None  # Why a method cannot add to each block's states, if it cannot.
         self.blocks_path = families.blocks_path(self.backbone, self.layers)
         self.attention_paths: list[str] = []  # Where each layer's attention module is in the backbone.
+        self.blocks_give_tuples = False
         self.separate_head = True  # Whether the output layer can be run apart from the backbone.
         self.cache_argument: str | None = None  # The name under which the LM takes its own cache, if we use that.
         self.hooked = False  # Grafts that share the LM must not add the hooks twice.

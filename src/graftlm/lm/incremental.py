@@ -17,8 +17,9 @@ from graftlm.lm.media import MediaLayout
 class KeysOnly(nn.Module):
     """Stands in for a block. It runs the block as far as its keys and values, and returns its input unchanged."""
 
-    def __init__(self, block: nn.Module, config: Any) -> None:
+    def __init__(self, block: nn.Module, config: Any, in_tuple: bool) -> None:
         super().__init__()
+        self.in_tuple = in_tuple
         # These are new modules around the same weights, so that the LM's block stays as it is.
         shared = [*block.parameters(), config, config.get_text_config()]
         self.block = copy.deepcopy(block, {id(item): item for item in shared})
@@ -30,10 +31,10 @@ class KeysOnly(nn.Module):
         except AttributeError:  # Some models read a block's attention type from the block.
             return getattr(super().__getattr__("block"), name)
 
-    def forward(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         with contextlib.suppress(seam.KeysTaken):
             self.block(hidden_states, *arguments, **keywords)
-        return hidden_states
+        return (hidden_states,) if self.in_tuple else hidden_states
 
 
 class Prefill(nn.Module):
@@ -48,7 +49,9 @@ class Prefill(nn.Module):
         blocks = list(lm.blocks)
         shallow = layers is not None and layers < len(blocks)
         self.depth = min(layers or len(blocks), len(blocks) - 1)
-        self.upper = nn.ModuleList(KeysOnly(block, lm.model.config) for block in blocks[self.depth :])
+        self.upper = nn.ModuleList(
+            KeysOnly(block, lm.model.config, lm.blocks_give_tuples) for block in blocks[self.depth :]
+        )
         if shallow and copy_maps:
             self._copy_maps(lm)
 

@@ -162,7 +162,10 @@ class Probe:
         if hasattr(lm.text_config, "altup_num_inputs"):  # Gemma 3n
             lm.why_no_hooks = "its blocks pass several states on"
         source_kv = Prefill(lm)(lm, self.ids[:, :-TAIL], self.head_mask)
-        whole = seam.run(lm.backbone, self.tails, lm.forward_context(self.tails >= 0, source_kv))[0]
+        outputs: list[Any] = []
+        with lm.blocks[0].register_forward_hook(lambda block, arguments, output: outputs.append(output)):
+            whole = seam.run(lm.backbone, self.tails, lm.forward_context(self.tails >= 0, source_kv))[0]
+        lm.blocks_give_tuples = isinstance(outputs[0], tuple)
         stepped = SeamDecoder(lm, source_kv, self.tails[:, :-1], 1)
         stepped.step(self.tails[:, -1])
         if not (self.agrees(whole, slice(-TAIL, None)) and self.agrees(stepped.hidden, slice(-1, None))):

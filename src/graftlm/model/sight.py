@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
 from graftlm.core.hardware import autocast
-from graftlm.core.messages import warn
+from graftlm.core.messages import GraftError, warn
 from graftlm.core.pretrained import Reference, Unavailable
-from graftlm.lm import families
 from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import SourceKV
 from graftlm.lm.media import with_media
@@ -45,7 +45,7 @@ class Sight:
     """It runs on the CPU, one sentence at a time."""
 
     def __init__(self, reference: Reference) -> None:
-        if sense_of(families.load_config(reference)) != "image":
+        if sense_of(reference.load(AutoConfig)) != "image":
             raise Unavailable(f"{reference.name!r} is no vision-language model.")
         self.tokenizer = Tokenizer(reference)
         self.tower, self.frame = open_tower(reference, self.tokenizer), make_frame(self.tokenizer, "text", None, True)
@@ -102,6 +102,6 @@ def shows(pictures: Sequence[Any], sentence: str) -> bool:
 def _load(name: str) -> Sight | None:
     try:
         return Sight(Reference(name).pinned())
-    except Unavailable as error:
+    except GraftError as error:
         warn(f"Pictures cannot support a text's claims. {error} GRAFTLM_PICTURE_CHECKER names the model.")
         return None

@@ -101,13 +101,17 @@ def make_plan(
     if method_spec.seam and (obstacle := families.seam_obstacle(config, method_spec.hybrids)):
         raise refusal(settings.lm, config, settings.method, obstacle)
     if not base:
-        columns, remarks = fit_columns(dataset, settings.method, method_spec, lm, config)
+        columns, remarks = fit_columns(dataset, settings, method_spec, lm, config)
         dataset.columns = columns
     options = _check_columns(dataset, settings.method, options, method_spec)
     if dataset.few_inputs:
         options = options.parse({**method_spec.with_few_inputs, **options.explicit()})
     tokenizer = base.tokenizer() if base else Tokenizer(lm)
-    frame = base.spec.frame if base else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat)
+    frame = (
+        base.spec.frame
+        if base
+        else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat, settings.whole_cue)
+    )
     template, context = Template(tokenizer, frame), families.context_length(config)
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
     lexicon = lexicon_for(dataset, settings)

@@ -50,7 +50,7 @@ FREE_ON_RESUME = {
     *("self_contained", "summary_rows", "log_with", "log_dir", "media"),
 }
 # These settings came with formats 4 and 5.
-BEFORE_THEY_EXISTED = {"for_facts": False, "as_is": ["all"], "lora_experts": False}
+BEFORE_THEY_EXISTED = {"as_is": ["all"]} | dict.fromkeys(("for_facts", "lora_experts", "perceive", "whole_cue"), False)
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."

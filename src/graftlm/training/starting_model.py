@@ -24,9 +24,9 @@ from graftlm.training.dataset import Dataset
 
 JUDGED = 20  # This many texts decide the language, and this many pictures whether they are photographs.
 MIN_PHOTO_SIDE = 64
-FLAT_SHARE = 0.93  # In a drawing, at least this share of the pixels equal their neighbour, unless it is a JPEG.
 # A tower takes about a second for a picture on a laptop. With more pictures, a new projection has enough to learn from.
 MOST_PICTURES = {"cpu": 3000, "gpu": 100_000}
+ENCODER_OPTIONS = {"model", "tune", "grid", "revision"}
 MANY_ROWS = 20_000  # With more, a laptop takes the smallest LM in any language.
 
 
@@ -55,7 +55,7 @@ def choose_lm(
     """Returns the LM, and why it was chosen."""
     if "lm" in settings.model_fields_set or settings.lm_revision:
         return Reference(settings.lm, settings.lm_revision).pinned(), "as given"
-    sees, why = _wants_tower(dataset, method_spec, device)
+    sees, why = _wants_tower(dataset, method_spec, device) if settings.perceive else (False, [])
     gigabytes, texts = total_memory(device) / 1e9, [item.references[0] for item in sample(dataset.train, JUDGED)]
     on_gpu = gigabytes if device.type == "cuda" else 0
     options = [
@@ -102,22 +102,22 @@ def _wants_tower(dataset: Dataset, method_spec: MethodSpec, device: torch.device
 
 
 def _is_undecided(spec: Any) -> bool:
-    return not {"model", "tune", "grid", "revision"} & spec.options.keys() and spec.options.get("read") is not False
+    return not ENCODER_OPTIONS & spec.options.keys() and spec.options.get("read") is not False
 
 
 def _is_photograph(item: Any) -> bool:
-    """A drawing, a chart or a screenshot is flat nearly everywhere, and few colours cover what is not."""
+    """Few colours cover nearly all of a drawing, a chart or a screenshot, or nearly all but its background."""
     if min(item.size) < MIN_PHOTO_SIDE:
         return False
     image = item.load()
     pixels = np.asarray(image.resize((64, 64), resample=0), np.int32)
     counts = np.sort(np.unique((pixels // 16) @ [256, 16, 1], return_counts=True)[1])[::-1]
     others = counts[1:]  # The commonest colour may be a studio's background.
-    return bool(others.sum()) and others[:3].sum() < FLAT_SHARE * others.sum() and others[:6].sum() < 0.9 * others.sum()
+    return bool(counts[:3].sum() < 0.93 * counts.sum() and others[:6].sum() < 0.9 * others.sum())
 
 
 def fit_columns(
-    dataset: Dataset, method: str, method_spec: MethodSpec, lm: Reference, config: Any
+    dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec, lm: Reference, config: Any
 ) -> tuple[Columns, list[str]]:
     """Settles the options that were left to the data and the LM. It returns the columns, and a line on each choice."""
     changes, lines, rows = {}, [], sample(inputs_of(dataset.train))
@@ -125,17 +125,23 @@ def fit_columns(
         can_perceive = method_spec.perceives and encoder.tower_sense and encoder.tower_sense == sense_of(config)
         if encoder.goes_through_tower and not can_perceive:
             fault = (
-                f"{lm.name} has no tower for them" if method_spec.perceives else f"--method {method} gives the LM none"
+                f"{lm.name} has no tower for them"
+                if method_spec.perceives
+                else f"--method {settings.method} gives the LM none"
             )
             raise GraftError(
                 f"The LM cannot read the {spec.kind} inputs in {spec.name!r} itself: {fault}. Drop read=true."
             )
-        if encoder.goes_through_tower or (can_perceive and _is_undecided(spec)):
+        if encoder.goes_through_tower and (unused := sorted(ENCODER_OPTIONS & spec.options.keys())):
+            raise GraftError(f"{spec.name!r} has read=true, so no encoder takes its {unused[0]}. Drop one of the two.")
+        if encoder.goes_through_tower or (settings.perceive and can_perceive and _is_undecided(spec)):
             changes[spec.name] = {"read": True}
             flag = shell_word(f"columns.{spec.name}.read=false")
             lines.append(f"{spec.name!r} goes through the LM's own tower. --set {flag} gives it an encoder.")
             if encoder.tower_sense == "audio":
                 continue
+        if not (settings.perceive or spec.options.get("transcript")):
+            continue
         options, reason = encoder.options_for_data(column_values(spec.name, rows))
         if options:
             changes[spec.name] = changes.get(spec.name, {}) | options

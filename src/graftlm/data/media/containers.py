@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,16 @@ import numpy as np
 
 # FFmpeg would also follow a playlist to other files and to addresses.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,ogg,mpegts,mpeg,asf,aac,flv", "protocol_whitelist": "none"}
-_SIGNATURE = re.compile(rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI |\x30\x26\xb2\x75|\xff[\xf1\xf9]", re.DOTALL)
+_SIGNATURE = re.compile(
+    rb"....(ftyp|moov|mdat|wide|free)|\x1a\x45\xdf\xa3|RIFF....AVI |\x30\x26\xb2\x75|\xff[\xf1\xf9]|FLV"
+    rb"|\x00\x00\x01\xba|(G.{187}){3}"  # These are MPEG's program and transport streams.
+    rb"|OggS.{24,200}?(\x80theora|OVP80|fishead)",
+    re.DOTALL,
+)
 
 
 def is_container(data: bytes) -> bool:
-    return bool(_SIGNATURE.match(data[:16]))
+    return bool(_SIGNATURE.match(data[:1024]))
 
 
 @contextmanager
@@ -33,6 +38,13 @@ def opened_container(source: bytes | Path, name: str) -> Iterator[Any]:
         raise ValueError(
             f"{name} is damaged, or is not a video or a sound ({error.strerror}). Save it as MP4 or M4A"
         ) from error
+
+
+def is_sound_alone(source: bytes | Path) -> bool:
+    """A browser saves a voice recording as WebM or MP4."""
+    with suppress(ValueError), opened_container(source, "") as container:
+        return bool(container.streams.audio) and not container.streams.video
+    return False
 
 
 def stated_seconds(container: Any, stream: Any) -> float | None:

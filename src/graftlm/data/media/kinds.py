@@ -13,6 +13,7 @@ import numpy as np
 
 from graftlm.core.cells import Span
 from graftlm.data.media.arrays import as_array, read_numbers
+from graftlm.data.media.containers import is_sound_alone
 from graftlm.data.media.files import BYTES, find_file, is_data_uri, is_url, split_names, unwrap
 from graftlm.data.media.sounds import with_rate
 
@@ -39,7 +40,6 @@ _SIGNATURES = {
 _COLUMN_NAMES = {
     "image": re.compile("image|img|photo|picture|thumb", re.IGNORECASE),
     "audio": re.compile("audio|sound|recording", re.IGNORECASE),
-    "video": re.compile("video|movie", re.IGNORECASE),
 }
 _GROUPED_DIGITS = re.compile(r"[-+]?\d{1,3}([, ]\d{3})+([.,]\d+)?")
 _NUMBERS_START = re.compile(r"([\w.]+\()?[\[(\s]*([-+.\d]|(?i:nan?|null|none|np\.))")
@@ -96,7 +96,8 @@ def _clue(cell: Any, folder: Path) -> _Clue | None:
         return _Clue("audio", "spans of recordings")
     cell = unwrap(cell)
     if isinstance(cell, BYTES):
-        return _by_signature(bytes(cell[:16]), "bytes")
+        clue = _by_signature(bytes(cell[:16]), "bytes")
+        return _Clue("audio", "bytes") if clue and clue.kind == "video" and is_sound_alone(bytes(cell)) else clue
     if isinstance(cell, str | os.PathLike):
         text = os.fsdecode(cell).strip()
         if len(text) > MAX_NAMES_CHARACTERS and not (is_data_uri(text) or _NUMBERS_START.match(text)):
@@ -156,6 +157,8 @@ def _named(text: str, folder: Path) -> _Clue | None:
                 clue = _by_signature(file.read(16), "files")
         if clue and clue.kind == "array":
             return _Clue("array", shape=np.load(path, mmap_mode="r", allow_pickle=False).shape)
+        if clue and clue.kind == "video" and is_sound_alone(path):
+            return _Clue("audio", "files")
     return clue
 
 
