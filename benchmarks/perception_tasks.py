@@ -1,7 +1,10 @@
 """Tasks for models that already see and hear. Each trains with no settings, and starts with an empty cache."""
 
+import csv
+import lzma
 import os
 import random
+import re
 import resource
 import tempfile
 import time
@@ -107,6 +110,34 @@ def picture_verdicts(run: Run) -> dict[str, Any]:
     for row, checked in zip(rows, graftlm.check(rows, "text", input="image"), strict=True):
         passes[row["kind"]].append(checked["verdict"] == "pass")
     return {"kinds": {kind: {"texts": len(found), "passed": 100 * np.mean(found)} for kind, found in passes.items()}}
+
+
+def product_colours(run: Run) -> dict[str, Any]:
+    """Only a product's picture shows its colour. Twenty are held out, and get a text for each variant's picture."""
+    media = unpack(run.data, "products", run.work) / "media"
+    with lzma.open(run.data / "products" / "export.csv.xz", "rt", encoding="utf-8", newline="") as file:
+        export = list(csv.DictReader(file))
+    variants = {row["base_image"]: row for row in export if "color=" in row["additional_attributes"]}
+    shown = {
+        path: re.findall(r"color=(\w+)", row["additional_attributes"])[0].lower() for path, row in variants.items()
+    }
+    colour = re.compile(rf"(?i)\b(?:{'|'.join(sorted(set(shown.values())))})\b")
+
+    def inputs(product: dict[str, str], path: str) -> dict[str, Any]:
+        cells = {name: colour.sub("", product[name]) for name in ("name", "categories")}
+        return cells | {"picture": media / path.lstrip("/")}
+
+    products = sample([row for row in export if row["product_type"] == "configurable"], len(export))
+    held, train = (products[:20], products[20:]) if run.split == "test" else (products[20:40], products[40:])
+    rows = [inputs(row, row["base_image"]) | {"description": row["description"]} for row in train]
+    with _cost() as cost:
+        model = run.train(f"product-colours-{run.split}", rows, "description", strip_html=True)
+    pictures = [(row, path) for row in held for path in variants if variants[path]["sku"].startswith(f"{row['sku']}-")]
+    texts = texts_of(model, [inputs(*pair) for pair in pictures])
+    pairs = [(shown[path], text) for (_, path), text in zip(pictures, texts, strict=True)]
+    right = [truth in named for truth, text in pairs if (named := colour.findall(text.lower()))]
+    accuracy = 100 * float(np.mean(right)) if right else None
+    return {"training": cost, "examples": len(pairs), "naming": len(right), "accuracy": accuracy, "samples": pairs[:12]}
 
 
 def orders(run: Run) -> dict[str, Any]:

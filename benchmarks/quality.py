@@ -34,6 +34,7 @@ TASKS = {
     "photos-100-trainer": perception_tasks.photos_by_trainer,
     "photos-1000": partial(perception_tasks.photos, count=1000, captions=5),
     "picture-verdicts": perception_tasks.picture_verdicts,
+    "product-colours": perception_tasks.product_colours,
     "orders": perception_tasks.orders,
     "moving-shapes": perception_tasks.moving_shapes,
     "image-cache": media_tasks.image_cache,
