@@ -1,7 +1,7 @@
 """`graftlm.train`, `graftlm.load` and the other functions of the public API."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from graftlm.config.settings import Dtype, Reading, Running, Serving, TrainSettings
@@ -25,11 +25,12 @@ from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
 
 E = TypeVar("E", bound=type[Encoder])
+Targets = str | Sequence[str] | Mapping[str, str | None] | None
 
 
 def train(
     data: Any,
-    target: str | None = None,
+    target: Targets = None,
     out: str | os.PathLike[str] | None = None,
     *,
     valid: Any = None,
@@ -39,7 +40,7 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Generator:
-    """Trains a model to write the column `target` of `data`, and saves it to `out` if that is given.
+    """Trains a model to write `target`, which is one column of `data` or several, and saves it to any `out`.
 
     `data` and `valid` are a file's path, a list of dicts, a DataFrame or a Dataset. `settings` are the flags of
     `graftlm train` and the keys of its `--set`, with underscores; `config` names a TOML file of them.
@@ -75,7 +76,7 @@ def load(
 
 
 def inspect(
-    data: Any, target: str | None = None, *, valid: Any = None, quiet: bool = False, **settings: Any
+    data: Any, target: Targets = None, *, valid: Any = None, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Returns what `train` would make of `data` with the same settings, as `graftlm inspect --json` prints it."""
     with messages.quiet(quiet):
@@ -135,7 +136,7 @@ def check(
 
 def compare(
     data: Any,
-    target: str | None = None,
+    target: Targets = None,
     *,
     test: Any,
     out: str | os.PathLike[str],

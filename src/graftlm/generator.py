@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 
+from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, init_distributed
@@ -44,8 +45,13 @@ class Generator:
 
     @property
     def target(self) -> str:
-        """The column that the model writes."""
+        """The column that the model writes, or the first of several."""
         return self._model.spec.target
+
+    @property
+    def targets(self) -> dict[str, str]:
+        """The kind of each column that the model writes."""
+        return {field.name: field.kind for field in self._model.spec.targets}
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -76,7 +82,7 @@ class Generator:
     ) -> Result | list[Result]:
         """Returns a result for one row, given as a dict, or a list of results for many, in order.
 
-        `out` names a file for the table with the new text. `only_missing` leaves out rows that have a target.
+        `out` names a file for the table with the new text. `only_missing` keeps filled targets, and writes the rest.
         `resume` keeps the texts that an interrupted run for `out` had generated.
         """
         results = list(self._generate_iter(rows, out, only_missing, resume, **settings))
@@ -95,24 +101,35 @@ class Generator:
                 runtime.distributed.on_main_process(partial(check_writable, out := user_path(out)))
             elif isinstance(rows, list | tuple) and not rows:
                 return
-            table = open_rows(self._model, rows, reading)
+            table, broken = open_rows(self._model, rows, reading, *self._model.quoted(decoding)), 0
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume):
                 finish_reasons[result.finish_reason] += 1
+                broken += any(candidate._broken for candidate in result.candidates)
                 yield result
+            if broken:
+                warn(f"For {broken} row(s), no text was found that obeys the rules. Their verdict is review.")
             if cut := finish_reasons["length"]:
                 note(f"{cut} text(s) reached the length limit: {decoding.max_new_tokens} tokens, or the LM's context.")
         if is_row(rows) and not finish_reasons:
             raise GraftError("The row was skipped, so there is no result. Drop only_missing and skip_broken.")
 
-    def stream(self, row: Row, **settings: Any) -> Iterator[str]:
-        """Yields pieces of text as they are generated. They join to what `generate` returns."""
+    @overload
+    def stream(self, row: Row, *, fields: Literal[True], **settings: Any) -> Iterator[tuple[str, str]]: ...
+    @overload
+    def stream(self, row: Row, **settings: Any) -> Iterator[str]: ...
+    def stream(self, row: Row, *, fields: bool = False, **settings: Any) -> Iterator[Any]:
+        """Yields pieces of text as they are generated. They join to the text that `generate` returns.
+
+        With `fields`, it yields the pieces of every target, each as a pair of the target's name and the piece.
+        """
         with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
             if decoding.check:
                 raise GraftError("check chooses among whole texts, so it cannot stream. Drop one of the two.")
             if not is_row(row) or decoding.n > 1:
                 raise GraftError("Streaming writes one text for one row. Leave it out for more.")
-            return stream(self._runtime, self._every_row(row, reading)[0], decoding, silent)
+            pieces = stream(self._runtime, self._every_row(row, reading, decoding)[0], decoding, silent)
+        return pieces if fields else (piece for name, piece in pieces if name == self.target)
 
     @overload
     def score(self, rows: Row, texts: str, **settings: Any) -> Result: ...
@@ -134,13 +151,13 @@ class Generator:
         self,
         data: Any,
         *,
-        target: str | None = None,
+        target: Sequence[str] | str | None = None,
         metric: Sequence[str] | str | None = None,
         classifier: Any = None,
         report: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
-        """Returns the object that `graftlm evaluate --json` prints. `target` names the column with the references.
+        """Returns the object that `graftlm evaluate --json` prints. `target` names the columns of the references.
 
         `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
         `report` names an HTML file to write.
@@ -149,9 +166,8 @@ class Generator:
             if report is not None:
                 runtime.distributed.on_main_process(partial(check_page, report := user_path(report)))
             names, (reading, decoding) = choose_metrics(metric), self._settings(settings)
-            examples, scores = evaluate_table(
-                runtime, data, target or self.target, names, classifier, reading, decoding
-            )
+            columns = [target] if isinstance(target, str) else list(target or self.targets)
+            examples, scores = evaluate_table(runtime, data, columns, names, classifier, reading, decoding)
             for message in scores["warnings"]:
                 warn(message)
             try:
@@ -185,11 +201,12 @@ class Generator:
     def _settings(self, settings: Mapping[str, Any]) -> tuple[Reading, Decoding]:
         reading = {key: value for key, value in settings.items() if key in Reading.model_fields}
         decoding = {key: value for key, value in settings.items() if key not in reading}
-        return Reading.parse(reading), self._model.spec.decoding.overridden(decoding)
+        return Reading.parse(reading), self._model.spec.decoding.overridden(with_schemas_read(decoding))
 
-    def _every_row(self, data: Any, reading: Reading) -> list[Inputs]:
+    def _every_row(self, data: Any, reading: Reading, decoding: Decoding | None = None) -> list[Inputs]:
         if isinstance(data, list | tuple) and not data:
             return []
         if reading.skip_broken:
             raise GraftError("skip_broken works in train, generate and evaluate. Here, mend or remove those rows.")
-        return list(read_rows(self._runtime, open_rows(self._model, data, reading), reading)[1])
+        table = open_rows(self._model, data, reading, *(self._model.quoted(decoding) if decoding else ()))
+        return list(read_rows(self._runtime, table, reading, settings=decoding)[1])

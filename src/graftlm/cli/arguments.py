@@ -9,11 +9,13 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from cyclopts import Group, Parameter
 
 from graftlm.config.base import Settings, merge, read_assignments
+from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, Reading, Running, Serving, TrainFlags
 from graftlm.core.messages import GraftError
 from graftlm.core.paths import user_path
 
-FREE_TEXT = ("prompt", "stop", "separator", "where", "api_key")  # The values of these flags may start with a hyphen.
+# The values of these flags may start with a hyphen.
+FREE_TEXT = ("prompt", "stop", "separator", "where", "api_key", "require", "ban", "pattern")
 
 
 def flags_of(settings: type[Settings], title: str, without: Collection[str] = (), defaults: bool = True) -> Any:
@@ -37,7 +39,7 @@ def flags_of(settings: type[Settings], title: str, without: Collection[str] = ()
 
 def _plain(annotation: Any) -> Any:
     """Returns a setting's type without its constraints, which the settings classes check with better messages."""
-    if get_origin(annotation) is list:
+    if list in map(get_origin, (annotation, *get_args(annotation))):
         return list[str]
     if get_origin(annotation) in (Literal, Union):
         return str
@@ -78,7 +80,9 @@ Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is 
 
 def flag_values(*groups: Any) -> dict[str, Any]:
     """Returns the settings that the user set in these groups of flags."""
-    return {key: value for group in groups if group for key, value in vars(group).items() if value is not None}
+    return with_schemas_read(
+        {key: value for group in groups if group for key, value in vars(group).items() if value is not None}
+    )
 
 
 def train_settings(assignments: list[str] | None, config: str | None, *groups: Any) -> dict[str, Any]:

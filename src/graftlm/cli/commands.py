@@ -12,7 +12,7 @@ from cyclopts import Parameter
 import graftlm
 from graftlm.cli import arguments as args
 from graftlm.cli.arguments import all_files, check_files, flag_values
-from graftlm.cli.output import sharing, show, show_json, show_scores, show_texts, show_verdicts
+from graftlm.cli.output import sharing, show, show_json, show_scores, show_stream, show_texts, show_verdicts
 from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.messages import GraftError, choices
@@ -69,7 +69,7 @@ def train(
     training: args.TrainingFlags = None,
     reading: args.ReadingFlags = None,
 ) -> None:
-    """Train a model to write one column of a table from the others.
+    """Train a model to write one or more columns of a table from the others.
 
     Args:
         out: The folder to save the model in.
@@ -112,7 +112,7 @@ def generate(
     Args:
         data: A table of rows.
         out: Write the table with the new column to this file, in the format of its extension.
-        only_missing: Write only for rows whose target is blank, and into that column.
+        only_missing: Write only the targets that are blank, into their own columns, and to agree with the filled ones.
         resume: Keep the texts that an interrupted run with the same --out had written.
         logprobs: Print JSON with each token and its log-probability.
         stream: Print one row's text as it is written.
@@ -131,9 +131,7 @@ def generate(
     rows: Any = data or [_row(cells, *column_names(find_model(folder)))]
     model = _load_model(folder, running, decoding, explain)
     if stream:
-        for piece in model.stream(rows[0], **settings):
-            show(piece, end="")
-        return show("")
+        return show_stream(model.stream(rows[0], fields=True, **settings), is_named=len(model.targets) > 1)
     with sharing(model, folder, rows, out, only_missing, resume, settings) as together:
         settings["distributed"] = together
         results: Any = model._generate_iter(rows if data else rows[0], out, only_missing, resume, **settings)
@@ -208,7 +206,7 @@ def evaluate(
     data: args.Data,
     /,
     *more: args.MoreData,
-    target: str | None = None,
+    target: list[str] | None = None,
     metric: args.Metrics = None,
     classifier: args.Classifier = None,
     report: Path | None = None,
@@ -222,7 +220,7 @@ def evaluate(
     """Score a model on a table, and show how much it uses each input.
 
     Args:
-        target: The column with the references, if it has another name than in training.
+        target: The column with the references, if it has another name than in training. Repeatable.
         report: Also write one HTML file with the scores, the training curves and the best and worst examples.
     """
     Decoding().overridden(flag_values(decoding))

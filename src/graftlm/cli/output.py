@@ -28,13 +28,25 @@ def show_json(value: Any) -> None:
 def show_texts(results: Iterable[Result]) -> None:
     count, has_line_breaks = 0, False
     for candidate in (candidate for result in results for candidate in result.candidates):
-        show(candidate.text)
+        if len(texts := candidate._texts) > 1:
+            show("\n" * bool(count) + "\n".join(f"{name}: {each.text}".rstrip() for name, each in texts.items()))
+        else:
+            show(candidate.text)
         count += 1
         has_line_breaks |= "\n" in candidate.text
         if candidate.problems:
             warn(f"Row {candidate.row + 1} needs review. {verdict_cells(candidate.problems)[1]}")
     if count > 1 and has_line_breaks:
         note("Some texts have several lines. --json or --out keeps them apart.")
+
+
+def show_stream(pieces: Iterable[tuple[str, str]], is_named: bool) -> None:
+    last = None
+    for name, piece in pieces:
+        start = "\n" * bool(last) + f"{name}: " if is_named and name != last else ""
+        show(start + piece, end="")
+        last = name
+    show("")
 
 
 def show_verdicts(rows: Sequence[dict[str, Any]], listed: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from graftlm.core.messages import GraftError, choices
+from graftlm.core.messages import GraftError, choices, shorten
 
 
 class Settings(BaseModel):
@@ -32,7 +32,7 @@ class Settings(BaseModel):
             elif problem["type"] == "missing":
                 message = f"The setting {prefix + path!r} is required."
             elif key:
-                message = f"The setting {prefix + key!r} cannot be {values.get(key)!r}. {reason}."
+                message = f"The setting {prefix + key!r} cannot be {shorten(repr(values.get(key)), 200)}. {reason}."
             else:
                 message = reason
             raise GraftError(message.rstrip()) from None

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
+from graftlm.config.rules import RULES, Rules
 from graftlm.core.messages import GraftError, choices
 
 Tune = Literal["full", "lora", "frozen"]
@@ -18,6 +19,7 @@ RECOGNISED: tuple[str, ...] = get_args(Recognised)
 
 # Steering sees to it that a text is complete, so a reward for length would only make it say things twice.
 STEERED = {"steer": True, "beams": 8, "temperature": 0.0, "length_penalty": 0.6}
+FORM_TOKENS = 256  # A new pattern or schema gets room for at least this many.
 
 
 class Reading(Settings):
@@ -75,11 +77,13 @@ class Reading(Settings):
         return self.replace(header=[], split=None, where=None)
 
 
-class TrainFlags(Reading):
+class TrainFlags(Rules, Reading):
     """The training settings that have a flag of their own."""
 
-    target: str | None = None
-    """The column to write."""
+    target: str | list[str] | None = None
+    """A column to write, as COL or COL:KIND. Repeatable. A later one sees the earlier ones."""
+    blank: list[str] = []
+    """What a blank cell of several targets means, as empty, unknown or COL=either. By default it is inferred."""
     input: list[str] = []
     """An input column, as COL or COL:KIND. Repeatable. Without it, every other column is one."""
     kind: list[str] = []
@@ -129,6 +133,24 @@ class TrainFlags(Reading):
         if isinstance(value, dict):
             return [f"{name}:{kind}" if kind else name for name, kind in value.items()]
         return [value] if isinstance(value, str) else value
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _targets(cls, value: Any) -> Any:
+        value = cls._as_list(value) if isinstance(value, dict) else value
+        return (value[0] if len(value) == 1 else value or None) if isinstance(value, list | tuple) else value
+
+    @field_validator("blank", mode="before")
+    @classmethod
+    def _meanings(cls, value: Any) -> Any:
+        words = [f"{name}={word}" for name, word in value.items()] if isinstance(value, dict) else cls._as_list(value)
+        if isinstance(words, list) and any(str(word).rpartition("=")[2] not in ("empty", "unknown") for word in words):
+            raise ValueError("Give empty or unknown, or COL=empty or COL=unknown")
+        return words
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target or []
 
     @field_validator("lm", "from_", "log_dir", mode="before", check_fields=False)  # log_dir is in the subclass.
     @classmethod
@@ -247,7 +269,7 @@ class TrainSettings(TrainFlags):
         return self
 
 
-class Decoding(Settings):
+class Decoding(Rules):
     """How text is searched for. A model stores its own defaults for these."""
 
     n: int = Field(default=1, ge=1, le=1024)
@@ -323,7 +345,10 @@ class Decoding(Settings):
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)
         if asked.beams > 1 and (asked.top_k > 0 or asked.top_p < 1):
             raise GraftError("Beam search does not sample. Give either beams above 1, or top_k and top_p.")
-        explicit, yielding = asked.explicit(), {}
+        explicit = {key: value for key, value in asked.explicit().items() if key not in RULES}
+        yielding: dict[str, Any] = {}
+        if any(asked.pattern) or any(asked.schema):  # These defaults suit the training texts, and not a new form.
+            yielding |= {"stop": [], "max_sentences": 0, "no_repeat_ngram": 0}
         if "beams" in explicit:
             yielding["temperature"] = 0.0
         if asked.steer and not self.has_beams:
@@ -335,8 +360,9 @@ class Decoding(Settings):
         if "max_new_tokens" in explicit:
             yielding["min_new_tokens"] = min(self.min_new_tokens, asked.max_new_tokens)
         else:
-            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens)
-        result = self.replace(**(yielding | explicit))
+            room = FORM_TOKENS * (any(asked.pattern) or any(asked.schema))
+            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens, room)
+        result = self.replace(**(yielding | explicit)).with_rules(asked.rules)
         if asked.steer and not result.steers:
             raise GraftError("Only beam search can be steered. Give beams above 1 and no temperature, or drop steer.")
         return result

@@ -1,6 +1,7 @@
 """What generation and scoring return."""
 
-from dataclasses import asdict, dataclass, field
+import dataclasses
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
@@ -17,13 +18,19 @@ class Problem:
     span: tuple[int, int] | None
     """The characters `text[start:end]` that it is about."""
     message: str
+    field: str | None = dataclasses.field(default=None, repr=False)
+    """With several targets: the one that it is about, in whose text `span` lies."""
+
+    def of_field(self, name: str) -> "Problem":
+        return replace(self, field=name, message=f"{name}: {self.message}")
 
     def __getitem__(self, key: str) -> Any:
         """A problem can be read as its JSON object is, too."""
         return self.as_json()[key]
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"span": self.span and list(self.span)}
+        values = asdict(self) | {"span": self.span and list(self.span)}
+        return {key: value for key, value in values.items() if key != "field" or value is not None}
 
 
 def verdict_of(problems: list[Problem]) -> Verdict:
@@ -40,10 +47,21 @@ def verdict_cells(problems: list[Problem]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class FieldText:
+    """One of several targets, as it was written."""
+
+    text: str
+    probability: float
+    is_whole: bool = True
+    is_given: bool = False  # Whether the row already had it.
+
+
+@dataclass(frozen=True)
 class Result:
     """A text and how likely the model finds it."""
 
     text: str
+    """With several targets, the first one's."""
     logprob: float
     """The sum of `token_logprobs`."""
     finish_reason: FinishReason
@@ -60,7 +78,13 @@ class Result:
     """With `check`: the numbers, names and label values in the text that no input gave."""
     _ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
     problems: list[Problem] | None = field(default=None, repr=False)
-    """With `check`: the reasons to read the text before using it."""
+    """With `check`, or if a rule is broken: the reasons to read the text before using it."""
+    fields: dict[str, Any] | None = field(default=None, repr=False)
+    """With several targets: the value of each, which is None if it is empty."""
+    probabilities: dict[str, float] | None = field(default=None, repr=False)
+    """With several targets: the probability of each label."""
+    _texts: dict[str, FieldText] = field(default_factory=dict, repr=False, compare=False)
+    _broken: list[Problem] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -79,7 +103,7 @@ class Result:
 def as_json(result: Result, logprobs: bool, row: bool = False) -> dict[str, Any]:
     """Returns the object that `generate --json` prints for a row."""
     keys = ["text", "logprob", "finish_reason", *(["tokens", "token_logprobs"] if logprobs else [])]
-    keys += [] if result.unsupported is None else ["unsupported"]
+    keys += [key for key in ("fields", "probabilities", "unsupported") if getattr(result, key) is not None]
     objects = [
         {key: getattr(text, key) for key in keys} | ({} if text.problems is None else verdict_json(text.problems))
         for text in result.candidates

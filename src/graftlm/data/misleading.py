@@ -67,13 +67,16 @@ class Judge:
             return Reason("it is empty in every row that has a target")
         if name in self.table.set_aside:
             return Reason(self.table.set_aside[name])
-        if self._share(name, lambda cell, target: bool(_plain_texts(cell) & _plain_texts(target))) >= 0.9:
+        if self.is_copy(name):
             return Reason("it is a copy of the target")
         if alone:
             return None
         if self._is_shop and (fault := why_unusable(self.table, name)):
             return Reason(fault, is_guess=True)
         return self._as_id(name, filled)
+
+    def is_copy(self, name: str) -> bool:
+        return self._share(name, lambda cell, target: bool(_plain_texts(cell) & _plain_texts(target))) >= 0.9
 
     def why_misleading(self, name: str, kinds: Sequence[str]) -> Reason | None:
         """Returns why a column is no input if another one is. `kinds` are those of all that are left."""

@@ -12,6 +12,7 @@ class Recipe(Settings):
     separator: str | None = None  # That file's separator.
     sides: dict[str, str] = {}  # For parallel text: the column of each file, by the ending of its name.
     target: str = ""  # The column that a new file without a header may lack.
+    more_targets: list[str] = []
     sources: list[str] = []  # The file's columns that were taken apart. They tell a new file's header from its titles.
     layouts: dict[str, dict[str, Any]] = {}  # The options of each layout, in the order in which they apply.
     media: dict[str, str] = {}  # By column: where its files were, relative to the table unless --media said otherwise.

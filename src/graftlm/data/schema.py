@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from graftlm.config.settings import TrainFlags
 from graftlm.core.messages import GraftError, choices
+from graftlm.data.fields import KINDS, split_target
 from graftlm.data.kinds import Inferred, infer_kind, kind_flag
 from graftlm.data.layouts.base import Wanted
 from graftlm.data.misleading import Judge, Reason
@@ -12,7 +13,7 @@ from graftlm.data.table import Table, match_column
 
 @dataclass(frozen=True)
 class Schema:
-    target: str
+    targets: dict[str, str | None]  # Each column to write, with the kind that the user gave it.
     group: str | None
     inputs: dict[str, tuple[str, str]]  # Each input column, with its kind and the reason for that kind.
     left_out: dict[str, str]  # Each column that is left out, with the reason.
@@ -21,27 +22,60 @@ class Schema:
     )  # Each guess that may well be wrong, with the flag that overrules it.
     constants: dict[str, str] = field(default_factory=dict)  # The value of each constant column that the texts quote.
 
+    @property
+    def target(self) -> str:
+        return next(iter(self.targets))
+
+    @property
+    def has_fields(self) -> bool:
+        """Whether more is written than one text."""
+        return len(self.targets) > 1 or self.targets[self.target] not in (None, "text")
+
 
 def named_columns(flags: TrainFlags) -> list[str]:
     """Returns the names that the header should have, which tell it from title rows."""
-    return [name for name in (flags.target, flags.group, *flags.ignore) if name]
+    return [name for name in (*_target_names(flags), flags.group, *flags.ignore) if name]
+
+
+def _target_names(flags: TrainFlags) -> list[str]:
+    return [split_target(word)[0] for word in flags.targets]
 
 
 def wanted_columns(flags: TrainFlags, trains: bool = True) -> Wanted:
     typed = [name for word in (*flags.input, *flags.kind) for name in (word, word.rpartition(":")[0])]
     others = [*typed, flags.group, *flags.ignore, *flags.must_state, *getattr(flags, "columns", ())]
-    return Wanted(flags.target or "", list(filter(None, others)), trains)
+    first, *more = _target_names(flags) or [""]
+    return Wanted(first, list(filter(None, others)), trains, more)
+
+
+def find_targets(table: Table, flags: TrainFlags) -> dict[str, str | None]:
+    targets: dict[str, str | None] = {}
+    for word in flags.targets:
+        name, kind = (word, None) if match_column(word, table.columns) else split_target(word)
+        if not match_column(name, table.columns) and match_column((parts := word.rpartition(":"))[0], table.columns):
+            raise GraftError(
+                f"--target {word}: a target cannot be of the kind {parts[2]!r}. {choices(parts[2], KINDS)}"
+            )
+        if (name := table.find(name)) in targets:
+            raise GraftError(f"{name!r} is named twice as a target. Name it once.")
+        targets[name] = kind
+    return targets
 
 
 def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     if flags.target is None:
         raise GraftError(f"Name the column to write with --target. {table.no_header or choices('', table.columns)}")
-    target = table.find(flags.target)
+    targets = find_targets(table, flags)
+    # The inputs are judged against the target that says the most.
+    target = max(
+        targets,
+        key=lambda name: sum(len(str(cell or "")) for cell in table.cells(name)[:500]) if len(targets) > 1 else 0,
+    )
     group = table.find(flags.group) if flags.group else None
     ignored = {table.find(name) for name in flags.ignore}
-    roles = dict.fromkeys(ignored, "ignored") | {group: "the group", target: "the target"}
-    if group == target or target in ignored:
-        raise GraftError(f"{target!r} is the target, so it cannot also be ignored or be the group.")
+    roles = dict.fromkeys(ignored, "ignored") | {group: "the group"} | dict.fromkeys(targets, "the target")
+    if taken := next((name for name in targets if name == group or name in ignored), None):
+        raise GraftError(f"{taken!r} is the target, so it cannot also be ignored or be the group.")
     asked = dict(_split_kind(table, word) for word in flags.input)
     stated = dict(_split_kind(table, word) for word in flags.kind)
     if bare := next((name for name, kind in stated.items() if not kind), None):
@@ -55,6 +89,10 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
         for name in free
         if (reason := Reason("--input does not name it") if asked else judge.why_useless(name, len(others) == 1))
     }
+    for other in (Judge(table, name, ()) for name in targets if name != target):
+        reasons |= {
+            name: Reason(f"it is a copy of {other.target!r}") for name in free if not asked and other.is_copy(name)
+        }
     wanted = (asked or dict.fromkeys(name for name in others if name not in reasons)) | stated
     if not wanted:
         listed = "".join(f" {name!r} is left out: {reason.text}." for name, reason in reasons.items())
@@ -71,7 +109,7 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     left_out = {name: _explained(name, reasons[name], inputs.get(name)) for name in others if name in reasons}
     constants = {name: value for name, value in judge.constants.items() if name in reasons and judge.is_quoted(name, 1)}
     kept = {name: (found.kind, found.reason) for name, found in inputs.items() if name not in reasons}
-    return Schema(target, group, kept, left_out, doubts, constants)
+    return Schema(targets, group, kept, left_out, doubts, constants)
 
 
 def _misleading(judge: Judge, inputs: dict[str, Inferred], candidates: list[str]) -> dict[str, Reason]:

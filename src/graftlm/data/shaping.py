@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def open_table(
         return data
     recipe = how if isinstance(how, Recipe) else Recipe(header=reading.header)
     reading = reading.replace(as_is=[*recipe.as_is, *reading.as_is])
-    inputs = [name for name in recipe.header if fold(name) != fold(recipe.target)]
+    inputs = [name for name in recipe.header if fold(name) not in map(fold, [recipe.target, *recipe.more_targets])]
     stored = {"headers": [recipe.header, inputs], "separator": recipe.separator, "sides": recipe.sides}
     stored = stored if how is recipe and recipe.header else {}
     table = read_table(data, reading, [*expect, *recipe.sources], whole, split=split, **stored)
@@ -82,7 +82,8 @@ def _media_finder(reading: Reading, recipe: Recipe, from_files: bool) -> MediaFi
 def _recognised(table: Table, expect: Sequence[str], wanted: Wanted) -> Table:
     recipe = table.recipe or Recipe()
     recipe = recipe.replace(sides=table.sides, header=list(table.sides.values())) if table.sides else recipe
-    recipe = recipe.replace(separator=table.delimiter, target=wanted.target) if recipe.header else recipe
+    if recipe.header:
+        recipe = recipe.replace(separator=table.delimiter, target=wanted.target, more_targets=list(wanted.more_targets))
     own_columns = table.columns
     for name, kind in LAYOUTS.items():
         if table.recognises(name) and (layout := kind.recognise(table, wanted)):  # type: ignore[arg-type]
@@ -164,14 +165,17 @@ def as_in_file(table: Table, columns: Mapping[str, Sequence[Any]], is_plain_text
     """Returns new `columns` as they go into the table's own file, where a text may be part of a larger cell."""
     file, written = table.source or table, dict[str, Sequence[Any]]()
     layouts = layouts_of(table.recipe or Recipe()).values() if table.source else ()
+    fills: dict[str, list[Any]] = {}  # Several targets may be fields of one cell.
     for name, values in columns.items():
         fillings = (layout.filling(name, is_plain_text) for layout in layouts if name in table.columns)
         if (filling := next(filter(None, fillings), None)) and (column := match_column(filling[0], file.columns)):
-            written[column] = View(len(values), partial(_filler, filling[1], values))
+            fills.setdefault(column, []).append((filling[1], values))
+            written[column] = View(len(values), partial(_filler, fills[column]))
         else:
             written[name] = values
     return written
 
 
-def _filler(fill: Callable[[str, Any], Any], texts: Sequence[Any], index: int) -> Callable[[Any], Any] | None:
-    return None if texts[index] is None else partial(fill, texts[index])
+def _filler(fills: list[tuple[Callable[[str, Any], Any], Sequence[Any]]], index: int) -> Callable[[Any], Any] | None:
+    steps = [partial(fill, texts[index]) for fill, texts in fills if texts[index] is not None]
+    return partial(reduce, lambda cell, step: step(cell), steps) if steps else None

@@ -1,4 +1,4 @@
-"""Decoding rules. This is the one place where a step's scores are changed or tokens are barred.
+"""Decoding rules, which change a step's scores or bar tokens. The user's rules for a row are in `constraints`.
 
 A rule is what transformers calls a logits processor. To add one, write a function here and mark it with `@rule`. It
 then holds for every method, runner and search, in batches, in streams and in the server. If it needs a setting, add a

@@ -15,7 +15,7 @@ from torch import Tensor
 from graftlm.config.settings import Decoding
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
-from graftlm.decoding.interface import Detokenizer
+from graftlm.decoding.interface import Constraint, Detokenizer, Proposals
 from graftlm.decoding.rules import apply_guidance, apply_rules
 from graftlm.decoding.stopping import has_stop
 
@@ -50,6 +50,7 @@ class SearchState:
         self.ages: list[int] = []  # The steps that each example has taken, which the host knows without waiting.
         # A method may set this, to put a finished example's texts in another order. It gets the example's number.
         self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None
+        self.constraint: Constraint | None = None
 
     def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """Returns the tensor attributes of new examples, by name. A subclass adds its own."""
@@ -91,6 +92,8 @@ class SearchState:
         kept = torch.tensor(places, dtype=torch.long, device=self.device)
         vars(self).update({name: value[kept] for name, value in vars(self).items() if isinstance(value, Tensor)})
         self.ages = [self.ages[place] for place in places]
+        if self.constraint:
+            self.constraint.keep(places)
 
     def step(self, logprobs: Tensor, scores: Tensor, null_scores: Tensor | None = None) -> None:
         """Each argument is [B, G, V]. With guidance, `null_scores` are those of the same rows without their inputs."""
@@ -98,9 +101,25 @@ class SearchState:
             scores = apply_guidance(scores, null_scores, self.settings.guidance)
         # A softmax spreads a NaN over its whole row. A rule could hide it by barring the token that is checked.
         self.failed = self.failed | scores[..., 0].isnan().any(1)
-        self.choose(logprobs, apply_rules(scores, self))
+        scores = apply_rules(scores, self)
+        self.choose(logprobs, self.constraint.mask(logprobs, scores) if self.constraint else scores)
         self.length = (self.length + 1).clamp(max=self.steps)
         self.ages = [age + 1 for age in self.ages]
+        if self.constraint:
+            self.constraint.advance()
+
+    def leap(self, place: int, tokens: Tensor, logprobs: Tensor) -> None:
+        """Appends tokens [G, K] that a rule forced on an example's rows. None of them may end a text."""
+        new = slice(self.ages[place], self.ages[place] + tokens.shape[1])
+        self.tokens[place, :, new], self.logprobs[place, :, new] = tokens, logprobs
+        self.sums[place] += logprobs.sum(1)
+        self.length[place] = self.ages[place] = new.stop
+
+    def propose(self, scores: Tensor, count: int, urging: bool = False) -> Proposals:
+        if self.constraint:
+            return self.constraint.propose(scores, count, urging)
+        values, indices = scores.topk(min(count, scores.shape[2]))
+        return Proposals(indices, values, torch.zeros_like(indices, dtype=torch.bool), torch.zeros_like(indices))
 
     def poll(self) -> list[tuple[bool, bool]]:
         """Waits for the device, and returns whether each example is done and whether it has failed."""
@@ -179,6 +198,8 @@ class Sampler(SearchState):
             self.last = chosen[..., 0].clamp(max=scores.shape[2] - 1)  # A NaN would point past the end.
         else:
             self.last = scores.argmax(2)
+        if self.constraint:
+            self.last = self.constraint.mend(self.last, scores)
         self.append(self.tokens, self.last)
         self.append(self.logprobs, logprobs.gather(2, self.last[..., None])[..., 0])
         self.ends = (self.length[:, None] + 1).where((self.ends == 0) & self.is_last(self.last), self.ends)
@@ -238,7 +259,7 @@ class BeamSearch(SearchState):
     def choose(self, logprobs: Tensor, scores: Tensor) -> None:
         width = self.rows
         # Twice as many candidates as beams are enough to go on, even if every beam ends here.
-        each = scores.topk(min(2 * width, scores.shape[2]))
+        each = self.propose(scores, 2 * width)
         totals, places = (each.values + self.sums[..., None]).flatten(1).topk(min(2 * width, each.values[0].numel()))
         parents, tokens = places // each.values.shape[2], each.indices.flatten(1).gather(1, places)
         texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,12 +14,14 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.messages import GraftError, progress
 from graftlm.core.result import Result
-from graftlm.core.views import DiskList, chunks, mapped
+from graftlm.core.views import DiskList, View, chunks, mapped
 from graftlm.data.examples import Example, inputs_of, keys_of, merge_equal
 from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
+from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.metrics import count_words, percentage
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.inference.backend import Runtime
+from graftlm.inference.check import Check
 from graftlm.inference.generate import generate
 from graftlm.inference.rows import open_rows, prepare
 from graftlm.inference.score import score_targets
@@ -30,11 +33,20 @@ RIVALS = 9  # `ranking` compares an example's inputs with those of this many oth
 
 
 def evaluate_table(
-    runtime: Runtime, data: Any, target: str, names: list[str], classifier: Any, reading: Reading, decoding: Decoding
+    runtime: Runtime,
+    data: Any,
+    targets: list[str],
+    names: list[str],
+    classifier: Any,
+    reading: Reading,
+    decoding: Decoding,
 ) -> tuple[Sequence[Example], Report]:
-    model = runtime.model
-    table = open_rows(model, data, reading, target)
-    parsed = parse_examples(table, model.columns, reading, target, model.spec.strip_html)
+    model, fields, target = runtime.model, runtime.model.spec.fields, targets[0]
+    if len(targets) != len(model.spec.targets):
+        own = ", ".join(field.name for field in model.spec.targets)
+        raise GraftError(f"Give --target once for each of the model's targets, in their order: {own}.")
+    table = open_rows(model, data, reading, *targets, *(quoted := model.quoted(decoding)))
+    parsed = parse_examples(table, model.columns, reading, targets, model.spec.strip_html, fields=fields, quoted=quoted)
     parsed.report(table, target, reading.skip_broken)
     prepare(runtime, table, inputs_of(parsed.examples))
     examples = parsed.examples if model.spec.few_inputs else merge_equal(parsed.examples)
@@ -43,6 +55,7 @@ def evaluate_table(
     if not names:
         names = default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
         names += ["passed"] * (decoding.check or (model.spec.decoding.steer and not table.is_large))
+    names = names_for_fields(names, classifier) if fields else names
     return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
 
 
@@ -63,13 +76,22 @@ def evaluate(
         start, results = time.perf_counter(), _generate(runtime, examples, report.decoding)
         report.results = list(results) if isinstance(examples, list) else DiskList(results)
         report.writing_seconds = time.perf_counter() - start
-        texts = mapped(report.results, attrgetter("text"))
+        texts = mapped(report.results, partial(record_of, fields=(fields := runtime.model.spec.fields)))
         report["settings"]["decoding"] = report.decoding.model_dump()
         cut = [result.finish_reason == "length" for result in report.results]
         report["unfinished"] = sum(cut)
-        report.judge(text_metrics, texts, mapped(examples, attrgetter("references")), replace(inputs, cut=cut))
+        if fields or decoding.rules:
+            report["rules_broken"] = sum(bool(result._broken) for result in report.results)
+            inputs = replace(inputs, problems=_verdicts(Check(runtime.model, decoding), report.results, examples))
+        judge = partial(judge_fields, report, fields) if fields else report.judge
+        judge(text_metrics, texts, mapped(examples, attrgetter("references")), replace(inputs, cut=cut))
     report["warnings"] += _warnings(report, texts, distinct_inputs)
     return report
+
+
+def _verdicts(check: Check, results: Sequence[Result], examples: Sequence[Example]) -> Sequence[Any]:
+    """The verdict under rules or on several targets needs the whole result, and not only its text."""
+    return View(len(results), lambda index: lambda *_: check.problems(results[index], examples[index].inputs))
 
 
 def _generate(runtime: Runtime, examples: Sequence[Example], decoding: Decoding) -> Iterator[Result]:

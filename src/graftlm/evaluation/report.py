@@ -55,8 +55,8 @@ def settle_metrics(names: Sequence[str], inputs: MetricInputs, classifier: Any) 
 
 def resampled(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
     """Scores each bootstrap resample. The draws depend only on the number of examples, so two systems' are paired."""
-    generator = np.random.default_rng(0)
-    return [score(counts[generator.integers(len(counts), size=len(counts))].sum(0)) for _ in range(RESAMPLES)]
+    generator, size = np.random.default_rng(0), counts.shape[0]
+    return [score(counts[generator.integers(size, size=size)].sum(0)) for _ in range(RESAMPLES)]
 
 
 class Report(dict[str, Any]):
@@ -95,12 +95,14 @@ def summarise(report: dict[str, Any]) -> str:
         bounds = report["intervals"][section][name]
         spread = f"  [{bounds[0]:.{digits}f}, {bounds[1]:.{digits}f}]" if bounds else ""
         lines.append(f"  {title:<{width}}  {report[section][name]:9.{digits}f}{spread}")
-    if any(name.startswith("rouge") for name in report["metrics"]):
+    if any(name.split()[-1].startswith("rouge") for name in report["metrics"]):
         lines.append("ROUGE is F1 with Porter stemming, against the best reference.")
     if classified := report["settings"].get("accuracy"):
         lines.append(f"The classifier is right on {classified['on_real_texts']:.1f}% of the real texts.")
     if report["input_use"]:
         lines.append("input_use is the rise of the loss, in nats per token, when that column is shuffled between rows.")
+    if report.get("rules_broken"):
+        lines.append(f"{report['rules_broken']} text(s) break a rule.")
     if report.get("unfinished"):
         lines.append(f"{report['unfinished']} text(s) reached the length limit.")
     return "\n".join(lines)

@@ -13,9 +13,12 @@ from graftlm.checking.alignment import style_of
 from graftlm.checking.facts import RowFacts
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import TrainSettings
+from graftlm.constraints.rules import TextRules
+from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Inputs, Origin
 from graftlm.core.messages import GraftError, note, progress
 from graftlm.core.result import Problem, verdict_cells, verdict_json
+from graftlm.data.fields import Field
 from graftlm.data.schema import choose_schema, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.table import Table, match_column
@@ -25,7 +28,7 @@ from graftlm.experiments.measure import output_text
 from graftlm.inference.rows import check_columns
 from graftlm.inference.table_job import free_names
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import parse_rows, report_broken
+from graftlm.model.parsing import parse_rows, report_broken, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import column_specs
 from graftlm.training.facts import named_fields
@@ -60,13 +63,18 @@ def check_table(
     # Any column may support a text, even one that is constant or holds the text.
     reading = settings.replace(as_is=[*settings.as_is, "columns"])
     how = spec.recipe if spec else wanted_columns(settings, trains=False)
-    table = open_table(data, reading, [settings.target or ""], how, split="test")
+    table = open_table(data, reading, settings.targets, how, split="test")
     file = table.source or table
-    output = table.find(settings.target or "")
+    output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
     columns = _model_columns(table, output, spec, settings) if spec else _table_columns(table, output, settings)
     rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
     report_broken(broken, settings.skip_broken)
     texts = {index: output_text(table, index, output) for index in rows}
+    rules = _rules(spec, output) if spec else TextRules(Field(name=output))
+    rows, spec = (
+        with_quoted(table, columns, rows, rules.cells),
+        spec and spec.replace(lexicon=spec.lexicon_of(rules.field.name)),
+    )
     checker = _checker(columns, list(rows.values()), list(texts.values()), spec, settings)
     names = [free_names(table, f"{output}_{part}", 1)[0] for part in ("verdict", "problems")]
     if out:  # A cell that the format cannot hold must show now, not after the slow work.
@@ -74,7 +82,8 @@ def check_table(
     checked = []
     with progress("Checking", len(rows)) as advance:
         for index, row in rows.items():
-            problems = columns.problems(checker, row, texts[index])
+            problems = rules.for_row(columns.named_cells(row, rules.cells)).broken(texts[index], is_foreign=True)
+            problems += columns.problems(checker, row, texts[index])
             checked.append(Checked(table.number(index) - 1, table.where(index), row, texts[index], problems))
             advance()
     if out:
@@ -87,6 +96,18 @@ def check_table(
         shown = {"items": checked, "kinds": kinds.most_common(), "cells": lambda row: shown_inputs(columns, row)}
         write_page(report, render("experiments/check.html", output=output, **shown))
     return [item.as_json() for item in checked]
+
+
+def _rules(spec: Spec, output: str) -> TextRules:
+    """Returns the stored rules of the target that `output` is named after, or else of the first that is a text."""
+    rules, texts = (
+        rules_by_target(spec.decoding, spec.targets, spec.punctuated),
+        [f.name for f in spec.targets if f.kind == "text"],
+    )
+    name = match_column(output, list(rules)) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), list(rules))
+    if (name := name or next(iter(texts), None)) not in texts:
+        raise GraftError(f"check is for texts, and {output!r} is no text of the model. Use `graftlm evaluate`.")
+    return rules[name or ""]
 
 
 def _model_columns(table: Table, output: str, spec: Spec, settings: TrainSettings) -> Columns:

@@ -28,7 +28,7 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
     table = open_table(
         data, settings, [wanted.target, output], replace(wanted, others=[*wanted.others, output]), split="test"
     )
-    target, output = table.find(settings.target or ""), table.find(output)
+    target, output = table.find(settings.targets[0] if len(settings.targets) == 1 else ""), table.find(output)
     if target == output:
         raise GraftError(f"{target!r} is both the references and the outputs. Name two columns.")
     columns = Columns(column_specs(table, choose_schema(table, settings), settings) if settings.input else [])

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graftlm.checking.claims import Cells
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.result import Result
+from graftlm.core.result import Problem, Result
+from graftlm.model.field_facts import field_problems
 from graftlm.model.graft import Graft
 
 WIDER_CANDIDATES = 12  # A faulty row is searched again for at least this many texts.
@@ -14,20 +16,25 @@ MOST_JUDGED = 5  # The entailment model is slow, so it reads only this many of t
 
 class Check:
     def __init__(self, model: Graft, settings: Decoding) -> None:
-        self.columns, self.checker, self.count = model.columns, model.checker, settings.n
+        self.spec, self.columns, self.checker, self.count = model.spec, model.columns, model.checker, settings.n
         self.wider = settings.replace(n=min(max(WIDER_CANDIDATES, 2 * settings.n, settings.beams), 1024))
         # An older model keeps the choices that it was released with. Among open texts, none would pass anyway.
         self.by_verdict = bool(model.spec.lexicon and model.spec.lexicon.must_state)
 
     def candidates(self, result: Result, row: Inputs, known: Sequence[Result] = ()) -> list[Result]:
         """Returns the candidates of `result` that are not yet `known`, each with its unsupported claims."""
-        cells, texts = self.columns.evidence(row), {candidate.text for candidate in known}
+        cells, texts = self.columns.evidence(row), [(candidate.text, candidate.fields) for candidate in known]
         found = [
-            replace(candidate, alternatives=[], unsupported=self.checker.claims.unsupported(candidate.text, cells))
+            replace(candidate, alternatives=[], problems=None, unsupported=self._unsupported(candidate, cells))
             for candidate in result.candidates
-            if candidate.text not in texts
+            if (candidate.text, candidate.fields) not in texts
         ]
         return [self._judged(candidate, row) for candidate in found] if self.by_verdict and not known else found
+
+    def _unsupported(self, result: Result, cells: Cells) -> list[str]:
+        written = (result._texts[field.name] for field in self.spec.fields if field.kind == "text")
+        texts = [each.text for each in written if not each.is_given] if self.spec.fields else [result.text]
+        return [claim for text in texts for claim in self.checker.claims.unsupported(text, cells)]
 
     def wants_more(self, candidates: Sequence[Result]) -> bool:
         """Whether the row is worth searching again, with the `wider` settings."""
@@ -35,7 +42,7 @@ class Check:
 
     def best(self, candidates: Sequence[Result], row: Inputs) -> Result:
         """Prefers texts that pass, and then the first with the fewest numbers, names and labels that no input gave."""
-        ordered = sorted(candidates, key=lambda result: len(result.unsupported or ()))
+        ordered = sorted(candidates, key=lambda result: (bool(result._broken), len(result.unsupported or ())))
         if self.by_verdict:
             sound = [place for place, text in enumerate(ordered) if text.problems is not None and not _faults(text)]
             for place in range(min(len(ordered), MOST_JUDGED + self.count - 1)):
@@ -47,10 +54,13 @@ class Check:
         return replace(first, alternatives=others)
 
     def _judged(self, result: Result, row: Inputs) -> Result:
-        if result.problems is not None:
-            return result
+        return result if result.problems is not None else replace(result, problems=self.problems(result, row))
+
+    def problems(self, result: Result, row: Inputs) -> list[Problem]:
+        if self.spec.fields:
+            return [*result._broken, *field_problems(self.spec, self.columns, self.checker, row, result._texts)]
         cut = result.finish_reason == "length"
-        return replace(result, problems=self.columns.problems(self.checker, row, result.text, cut))
+        return [*result._broken, *self.columns.problems(self.checker, row, result.text, cut)]
 
 
 def _faults(result: Result) -> int:

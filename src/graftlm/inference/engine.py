@@ -13,8 +13,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from graftlm.config.settings import Decoding
+from graftlm.constraints.attempts import Attempts, with_room
+from graftlm.constraints.guides import Guides
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import GraftError
 from graftlm.decoding.scoring import NotNumbers
@@ -39,15 +42,32 @@ class Request:
     settled: Sequence[Sequence[int]] = ()  # When streaming: the tokens that its first results are sure to start with.
     outcome: list[Hypothesis] | Exception | None = None
 
+    def __post_init__(self) -> None:
+        guide = None if self.part else self.runtime.model.guide(self.row, self.settings)
+        self.attempts = guide and Attempts(guide, with_room(self.settings, guide))
+
+    @property
+    def searched(self) -> Decoding:
+        """The settings of the search that runs now. A text that misses a rule is searched for again, with others."""
+        return self.attempts.settings if self.attempts else self.settings
+
+    def tries_again(self) -> bool:
+        """Takes the outcome of a search that has ended, and either makes it final or withdraws it."""
+        if self.attempts and isinstance(self.outcome, list):
+            self.outcome = self.attempts.after(self.outcome)
+            for name in ("batch_rows", "search_key"):
+                vars(self).pop(name, None)
+        return self.outcome is None
+
     @cached_property
     def batch_rows(self) -> int:
         """How many rows of a batch it takes."""
-        return self.runtime.model.width(self.settings)
+        return self.runtime.model.width(self.searched)
 
     @cached_property
     def search_key(self) -> Hashable:
         """Requests for which this is equal can be admitted together, and can share a search."""
-        return self.runtime.model, self.part, self.settings.model_dump_json()
+        return self.runtime.model, self.part, self.searched.model_dump_json()
 
     def results(self) -> list[Hypothesis]:
         """Returns a finished request's texts, or raises the error that ended it."""
@@ -74,6 +94,7 @@ class _SharedSearch:
 
     search: SearchState
     requests: list[Request] = field(default_factory=list)
+    guides: Guides | None = None
 
     @property
     def copies(self) -> int:
@@ -95,7 +116,7 @@ class RunningBatch:
 
     def add(self, requests: Sequence[Request]) -> None:
         """Runs the prefill of requests that have one `search_key`."""
-        model, settings, part = requests[0].runtime.model, requests[0].settings, requests[0].part
+        model, settings, part = requests[0].runtime.model, requests[0].searched, requests[0].part
         source, steps = model.encode_rows([request.row for request in requests]), model.steps(settings)
         decoder: Any = model.method.get_submodule(part)
         group = self.groups.get(requests[0].search_key) or _SharedSearch(
@@ -110,7 +131,11 @@ class RunningBatch:
             self._sequences += [(request, 1) for request in requests]
         group.search.add([request.index for request in requests], first_tokens, room)
         if isinstance(group.search, SteeredBeamSearch):
-            group.search.goals = [*group.search.goals, *(model.reader(request.row) for request in requests)]
+            goals = (model.reader(request.row) if request.settings.steer else None for request in requests)
+            group.search.goals = [*group.search.goals, *goals]
+        if guides := [request.attempts.guide for request in requests if request.attempts]:
+            group.search.constraint = group.guides = group.guides or Guides(group.search)
+            group.guides.add(guides)
         group.requests += requests
         self.groups[requests[0].search_key] = group
 
@@ -133,10 +158,13 @@ class RunningBatch:
     def step(self, count: int) -> None:
         """Takes up to `count` steps without waiting for the device, and then looks for finished requests."""
         groups = list(self.groups.values())
-        for _ in range(max(1, min(count, *(group.search.steps - group.search.longest for group in groups)))):
+        is_guided = any(group.guides for group in groups)  # The host then reads every step's tokens anyway.
+        count = max(1, min(1 if is_guided else count, *(group.search.steps - group.search.longest for group in groups)))
+        for _ in range(count):
             searches = [group.search for group in groups for _ in range(group.copies)]
             tokens = torch.cat([search.last.flatten() for search in searches])
-            outputs = self.runner.step(tokens, torch.cat([search.parents.flatten() for search in searches]))
+            parents = torch.cat([search.parents.flatten() for search in searches])
+            outputs = (self._leap(groups, tokens, parents) if is_guided else None) or self.runner.step(tokens, parents)
             sizes = [group.copies * group.search.last.numel() for group in groups]
             for group, logprobs, scores in zip(groups, *(output.split(sizes) for output in outputs), strict=True):
                 with _failing(group.requests):
@@ -144,15 +172,34 @@ class RunningBatch:
                     group.search.step(logprobs.unflatten(0, shape)[0], *scores.unflatten(0, shape))
         for group in groups:
             with _failing(group.requests):
-                self._poll(group)
+                self._poll(group, count)
 
-    def _poll(self, group: _SharedSearch) -> None:
+    def _leap(self, groups: list[_SharedSearch], tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Reads the tokens that rules force in the same pass as the step, if there are any."""
+        sequences = []
+        for group in groups:
+            found = group.guides.runs() if group.guides else [[[]] * group.search.rows] * len(group.requests)
+            sequences += [(group, copy, *example) for copy in range(group.copies) for example in enumerate(found)]
+        counts = self.runner.leaps([len(run[0]) for *_, run in sequences])
+        if not any(counts):
+            return None
+        runs = [tokens.new_tensor(run)[:, :count] for (*_, run), count in zip(sequences, counts, strict=True)]
+        logprobs, forced = self.runner.leap(tokens, parents, runs)
+        for (group, copy, place, _), run, own in zip(sequences, runs, forced, strict=True):
+            if group.guides and run.numel() and not copy:
+                group.search.leap(place, run, own)
+                group.guides.leap(place, run.tolist())
+        return logprobs, logprobs
+
+    def _poll(self, group: _SharedSearch, steps: int) -> None:
         for place, (request, (done, failed)) in enumerate(zip(group.requests, group.search.poll(), strict=True)):
-            request.steps = group.search.ages[place]
+            request.steps += steps
             if request.outcome is None and (done or failed):
                 request.outcome = NotNumbers() if failed else group.search.results(place)
             elif request.outcome is None and request.stream:
-                request.settled = group.search.settled(place)
+                settled, attempts = group.search.settled(place), request.attempts
+                if not (attempts and attempts.texts and request.settings.n > 1):  # Those are mended one by one.
+                    request.settled = list(map(attempts.guide.settled, settled)) if attempts else settled
 
 
 class Engine:
@@ -195,6 +242,11 @@ class Engine:
         if any(request.outcome is not None for request in stepped):
             self._compact()
         self.running = [request for request in stepped if request.outcome is None]
+        for request in [request for request in stepped if request.outcome is not None and request.attempts]:
+            try:
+                self.waiting.extendleft([request] * request.tries_again())
+            except Exception as error:
+                request.outcome = error
         return stepped
 
     def close(self) -> None:
@@ -214,7 +266,7 @@ class Engine:
         return requests
 
     def _batch_for(self, request: Request) -> RunningBatch:
-        backend, rows = request.runtime.backend, request.settings.width
+        backend, rows = request.runtime.backend, request.searched.width
         if request.part or backend.why_plain(self.serving):
             return self._batches.setdefault(request, RunningBatch(PlainRunner(), request.runtime))
         key = backend, None if backend.kernel else rows

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.messages import note, progress
-from graftlm.core.result import Result
+from graftlm.core.messages import note, progress, warn
+from graftlm.core.result import Result, verdict_cells
 from graftlm.decoding.search import Hypothesis
-from graftlm.decoding.stopping import TextStreamer, before_stop
 from graftlm.inference.backend import Runtime
 from graftlm.inference.check import Check
 from graftlm.inference.engine import Engine, Request
 from graftlm.inference.journal import Journal
-from graftlm.model.graft import Graft
+from graftlm.inference.results import Streamer, to_result
 
 BATCH_TOKENS = 32768  # The tokens whose keys and values are held at once.
 BATCH_ROWS = 128  # Each beam is a row.
@@ -37,7 +35,7 @@ def generate(
 
     def run(wanted: dict[int, Inputs], decoding: Decoding, title: str) -> dict[int, Result]:
         found = search(runtime, wanted, decoding, journal=journal, title=title)
-        return {index: to_result(model, found[index], decoding, index) for index in wanted}
+        return {index: to_result(model, found[index], decoding, index, row) for index, row in wanted.items()}
 
     results = run(by_index, settings, "Writing")
     if not settings.check:
@@ -104,26 +102,16 @@ def _run(requests: list[Request]) -> Iterator[Request]:
             yield from (request for request in engine.step() if request.outcome is not None)
 
 
-def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[str]:
-    """Yields pieces that join to `generate`'s text. With beams, a piece comes when all beams agree on it."""
-    request, streamer = Request(runtime, row, settings, stream=True), TextStreamer(runtime.model.template, settings)
+def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[tuple[str, str]]:
+    """Yields a target's name and a piece of its text. With beams, a piece comes when all beams agree on it."""
+    request, streamer = Request(runtime, row, settings, stream=True), Streamer(runtime.model, row, settings)
     with closing(Engine(request.batch_rows)) as engine:
         engine.add_request(request)
         while engine.step() and request.outcome is None:
-            if piece := streamer.next(request.settled[0]):
-                yield piece
-    result = to_result(runtime.model, request.results(), settings)
-    if piece := streamer.rest(result.text):
-        yield piece
+            yield from streamer.next(request.settled[0]) if request.settled else ()
+    result = to_result(runtime.model, request.results(), settings, inputs=row)
+    yield from streamer.rest(result)
     if result.finish_reason == "length" and not quiet:
         note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
-
-
-def to_result(model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding, row: int = 0) -> Result:
-    """Returns the first text as a result, with the others as its alternatives."""
-    results = []
-    for found in hypotheses:
-        text = before_stop(model.template.text(found.tokens), settings)
-        tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
-        results.append(Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens))
-    return replace(results[0], alternatives=results[1:])
+    if result.problems:
+        warn(f"The text needs review. {verdict_cells(result.problems)[1]}")

@@ -13,6 +13,7 @@ import numpy as np
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.messages import note, warn
+from graftlm.core.records import Row
 from graftlm.core.views import DiskList
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
@@ -43,7 +44,7 @@ class Journal:
     def keys(self, rows: Mapping[int, Inputs], settings: Decoding, version: int = VERSION) -> dict[int, str]:
         run = fingerprint([version, self.model, settings.model_dump_json(exclude=_unused(settings))])
         places = {index: bisect_left(self.indices, index) if version == 1 else index for index in rows}
-        return {index: fingerprint([run, places[index], row]) for index, row in rows.items()}
+        return {index: fingerprint([run, places[index], row, *_other_cells(row)]) for index, row in rows.items()}
 
     def recall(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, list[Hypothesis]]:
         """Returns the texts that any process has, since each machine may see only its own files."""
@@ -102,12 +103,17 @@ class Journal:
                     yield index, texts
 
 
+def _other_cells(row: Inputs) -> list[Any]:
+    return [row.quoted, row.given] if isinstance(row, Row) and (row.quoted or row.given) else []
+
+
 def _digest(runtime: Runtime) -> str:
     """Returns a digest of the model's description and of samples of its weights."""
     model, int8 = runtime.model, bool(runtime.backend.int8_kernel)
     tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
     unused: Any = {"decoding": _unused(model.spec.decoding), "lexicon": model.spec.lexicon is None or set()}
+    unused |= {} if model.spec.fields else {"fields": True, "lexicons": True, "frame": {"fields"}}
     return fingerprint([model.spec.model_dump_json(exclude=unused), str(model.lm.dtype), int8, repr(samples)])
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from graftlm.config.settings import Reading
+from graftlm.config.settings import Decoding, Reading
+from graftlm.constraints.clashes import phrase_clash
 from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty
 from graftlm.core.messages import GraftError, nearest, note, warn
+from graftlm.core.records import Row
 from graftlm.core.views import mapped
 from graftlm.data.formats.objects import is_instance
 from graftlm.data.readers import read_row
@@ -16,7 +18,7 @@ from graftlm.data.table import Table, fold, match_column
 from graftlm.inference.backend import Runtime
 from graftlm.model.columns import Columns, column_values
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import Broken, collect, parse_rows, report_broken
+from graftlm.model.parsing import Broken, collect, field_texts, parse_rows, report_broken, with_quoted
 
 
 def is_row(data: Any) -> bool:
@@ -83,8 +85,37 @@ def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
     runtime.model.prepare(rows, runtime.distributed)
 
 
+def under_rules(
+    model: Graft, table: Table, rows: Mapping[int, Inputs], settings: Decoding, keep_filled: bool
+) -> tuple[dict[int, Inputs], list[Broken]]:
+    """Gives rows the cells that rules name, and with `keep_filled` their targets. A row that cannot obey is broken."""
+    names, broken = model.quoted(settings), dict[int, Broken]()
+    ruled = with_quoted(table, model.columns, rows, names)
+    if keep_filled and model.spec.fields:
+        values, faults = field_texts(table, model.spec.fields, model.spec.strip_html)
+        broken |= {index: fault for index, fault in faults.items() if index in ruled}
+        for index, inputs in ruled.items():
+            ruled[index] = row = Row(inputs).like(inputs)
+            row.given = {name: texts[0] for name, texts in values[index].items() if texts}
+    for index, inputs in ruled.items() if names else ():
+        for part in model.part_maker.for_row(
+            settings, model.columns.named_cells(inputs, names), getattr(inputs, "given", {})
+        ):
+            if clash := phrase_clash(part.rules):
+                message = (
+                    f"the rules for {part.field.name!r} cannot all be met here: {clash}. Change the cell or a rule."
+                )
+                broken.setdefault(index, Broken(table.number(index), names[0], f"{table.where(index)}: {message}"))
+    return {index: row for index, row in ruled.items() if index not in broken}, list(broken.values())
+
+
 def read_rows(
-    runtime: Runtime, table: Table, reading: Reading, select: Callable[[Table], Sequence[int]] | None = None
+    runtime: Runtime,
+    table: Table,
+    reading: Reading,
+    select: Callable[[Table], Sequence[int]] | None = None,
+    settings: Decoding | None = None,
+    keep_filled: bool = False,
 ) -> tuple[Sequence[int], Sequence[Inputs]]:
     """Checks the rows that `select` picks in each chunk. Returns the usable ones' indices in the table, and inputs."""
     model, indices, broken = runtime.model, array("q"), list[Broken]()
@@ -92,7 +123,8 @@ def read_rows(
     def parse(chunk: Table) -> Iterator[tuple[str, Inputs]]:
         selected = select(chunk) if select else range(len(chunk.rows))
         inputs, faults = parse_rows(chunk, model.columns, Origin(chunk.folder, reading.download), selected)
-        broken.extend(faults)
+        inputs, clashes = under_rules(model, chunk, inputs, settings, keep_filled) if settings else (inputs, [])
+        broken.extend(faults + clashes)
         indices.extend(chunk.number(index) - 1 for index in inputs)
         return ((chunk.where(index), row) for index, row in inputs.items())
 

@@ -1,18 +1,20 @@
 """Log-probabilities of given texts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.encoded import fill
 from graftlm.core.messages import GraftError, progress
+from graftlm.core.records import join_record
 from graftlm.core.result import Result
 from graftlm.decoding.interface import Prediction, Targets
 from graftlm.decoding.scoring import CHUNK_LOGITS, log_softmax, require_numbers, token_logprobs
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
-from graftlm.inference.generate import to_result
+from graftlm.inference.results import to_result
 from graftlm.inference.runners.native import runner as native
 
 BATCH_TOKENS = 4096
@@ -76,18 +78,28 @@ def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) 
 
 
 def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequence[str]]) -> list[Result]:
-    """Returns a result for each text of each row. A text is scored whole, with the end token."""
-    template, preprocessor = runtime.model.template, runtime.model.preprocessor
-    targets = [
-        [(*(template.target(to_text(text)) if text.strip() else []), template.end_token) for text in row_texts]
-        for row_texts in texts
-    ]
+    """Returns a result for each text of each row. A text is scored whole, with its end.
+
+    Of several targets, it is scored as the first, and the tokens of that one's name are left out.
+    """
+    template, preprocessor, fields = runtime.model.template, runtime.model.preprocessor, runtime.model.spec.fields
+
+    def tokens(text: str) -> tuple[int, ...]:
+        if fields:
+            return tuple(
+                template.target(join_record([(fields[0].name, fields[0].fitted(text))], template.frame.fields))
+            )
+        return (*(template.target(text) if text else []), template.end_token)
+
+    targets = [[tokens(to_text(text)) for text in row_texts] for row_texts in texts]
     for number, (row, row_targets) in enumerate(zip(rows, targets, strict=True), 1):
         longest, room = max(map(len, row_targets), default=0), preprocessor.room(row)
         if longest > room:
             raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
-    return [
-        to_result(runtime.model, [Hypothesis(ids, tuple(logprobs), 0, "stop")], Decoding(), index)
+    start = len(template.around(fields[0].name)[0]) if fields else 0
+    results = [
+        to_result(runtime.model, [Hypothesis(ids[start:], tuple(logprobs[start:]), 0, "stop")], Decoding(), index)
         for index, scores in enumerate(score_targets(runtime, rows, targets))
         for ids, logprobs in zip(targets[index], scores, strict=True)
     ]
+    return [replace(result, text=result.text.rstrip("\n")) for result in results] if fields else results

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count, islice
 from operator import methodcaller
 from pathlib import Path
@@ -14,6 +15,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result, verdict_cells
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
+from graftlm.data.fields import Field
 from graftlm.data.shaping import as_in_file
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
@@ -22,6 +24,7 @@ from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.inference.journal import Journal
 from graftlm.inference.rows import read_rows
+from graftlm.model.parsing import field_texts
 
 USUAL_TEXT_BYTES = 200
 
@@ -37,10 +40,9 @@ def generate_table(
 ) -> Iterator[Result]:
     """Yields the results in order. Every row is checked first, and the last batch comes once `out` is written."""
     distributed, file, is_plain_text = runtime.distributed, table.source or table, runtime.model.spec.strip_html
-    indices, rows = _select_rows(runtime, table, reading, only_missing, skip_blank=bool(out))
-    names = _text_columns(table, runtime.model.spec.target, decoding.n, only_missing)
-    added = ("unsupported", "verdict", "problems") if decoding.check else ()
-    checks = [free_names(table, f"{names[0]}_{part}", 1)[0] for part in added]
+    indices, rows = _select_rows(runtime, table, reading, decoding, only_missing, skip_blank=bool(out))
+    new = _NewColumns(table, runtime.model.spec.targets, decoding, only_missing)
+    names = new.names
     if out:  # A cell that the format cannot hold, or a full disk, must show now and not after the slow work.
         trial = as_in_file(
             table, {names[0]: _spread(View(len(rows), lambda _: "x"), indices, file.length)}, is_plain_text
@@ -58,9 +60,9 @@ def generate_table(
             yield from results
             results = generate(runtime, list(batch.values()), decoding, list(batch), journal)
             if out and not distributed.rank:
-                new_cells.extend(_cells(result, names, checks) for result in results)
+                new_cells.extend(map(new.cells, results))
     if out and journal:
-        values = {name: mapped(new_cells, methodcaller("get", name)) for name in names + checks}
+        values = {name: mapped(new_cells, methodcaller("get", name)) for name in names + new.checks}
         columns = {name: _spread(cells, indices, file.length) for name, cells in values.items()}
         distributed.on_main_process(lambda: write_table(file, out, as_in_file(table, columns, is_plain_text)))
         journal.remove()
@@ -69,23 +71,31 @@ def generate_table(
 
 
 def _select_rows(
-    runtime: Runtime, table: Table, reading: Reading, only_missing: bool, skip_blank: bool
+    runtime: Runtime, table: Table, reading: Reading, decoding: Decoding, only_missing: bool, skip_blank: bool
 ) -> tuple[Sequence[int], Sequence[Inputs]]:
-    """With `only_missing`, it picks the rows that training would skip for a blank target."""
+    """With `only_missing`, it picks the rows that have a blank target."""
     spec, missing = runtime.model.spec, 0
-    target = match_column(spec.target, table.columns) if only_missing else None
-    if only_missing and target is None:
-        warn(f"{table.name} has no column {spec.target!r}, so every row counts as missing its text.")
+    found = {field.name: match_column(field.name, table.columns) for field in spec.targets if only_missing}
+    for name in (name for name in found if not found[name]):
+        warn(f"{table.name} has no column {name!r}, so every row counts as missing its text.")
+
+    def have_all(chunk: Table) -> list[bool]:
+        if not (found and all(found.values())):
+            return [False] * len(chunk.rows)
+        if not spec.fields:
+            return list(map(bool, target_texts(chunk, found[spec.target] or "", spec.strip_html)))
+        return [all(values.values()) for values in field_texts(chunk, spec.fields, spec.strip_html)[0]]
 
     def select(chunk: Table) -> list[int]:
         nonlocal missing
-        references = target_texts(chunk, target, spec.strip_html) if target else [[]] * len(chunk.rows)
-        missing += references.count([])
-        return [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
+        missing += (are_full := have_all(chunk)).count(False)
+        return [index for index, is_full in enumerate(are_full) if not is_full and not chunk.is_blank(index)]
 
-    selected = read_rows(runtime, table, reading, select if only_missing or skip_blank else None)
-    if target and not missing:
-        note(f"No row of {table.name} has a blank {target!r}.")
+    selected = read_rows(
+        runtime, table, reading, select if only_missing or skip_blank else None, decoding, only_missing
+    )
+    if only_missing and not missing:
+        note(f"No row of {table.name} has a blank {' or '.join(map(repr, found.values()))}.")
     return selected
 
 
@@ -96,10 +106,49 @@ def _batches(indices: Sequence[int], rows: Sequence[Inputs]) -> Iterator[dict[in
         yield batch
 
 
-def _cells(result: Result, names: list[str], checks: list[str]) -> dict[str, str]:
-    texts = {name: candidate.text for name, candidate in zip(names, result.candidates, strict=False)}
-    found = ["; ".join(result.unsupported or ()), *verdict_cells(result.problems or [])]
-    return texts | dict(zip(checks, found, strict=False))
+class _NewColumns:
+    """A column for each target and candidate, and those of the verdicts."""
+
+    def __init__(self, table: Table, fields: Sequence[Field], decoding: Decoding, only_missing: bool) -> None:
+        self.fields, self.is_checked, self.has_problems = fields, decoding.check, False
+        self.by_field = {field.name: _text_columns(table, field.name, decoding.n, only_missing) for field in fields}
+        self.names = [name for names in self.by_field.values() for name in names]
+        self.verdicts = [
+            free_names(table, f"{self.names[0]}_{part}", 1)[0] for part in ("unsupported", "verdict", "problems")
+        ]
+        labels = (field.name for field in fields if field.kind == "label")
+        self.probabilities = {name: free_names(table, f"{self.by_field[name][0]}_probability", 1)[0] for name in labels}
+
+    @property
+    def checks(self) -> list[str]:
+        """Without a check, there are verdicts only if some text breaks a rule, and only for such texts."""
+        return (
+            [*self.probabilities.values(), *self.verdicts] if self.is_checked else self.verdicts[1:] * self.has_problems
+        )
+
+    def cells(self, result: Result) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        for field in self.fields:
+            for place, (name, candidate) in enumerate(zip(self.by_field[field.name], result.candidates, strict=False)):
+                if (written := candidate._texts.get(field.name)) is None:
+                    cells[name] = candidate.text
+                elif place or not written.is_given:
+                    cells[name] = field.cell(written.text)
+        cells |= {
+            self.probabilities[name]: round(p, 4)
+            for name, p in (result.probabilities or {}).items()
+            if not result._texts[name].is_given
+        }
+        # A broken rule in a further candidate's column must not go unseen either.
+        problems = [*(result.problems or ())]
+        for number, other in enumerate(result.alternatives, 2):
+            problems += [replace(each, message=f"Candidate {number}: {each.message}") for each in other._broken]
+        if problems or self.is_checked:
+            self.has_problems = True
+            cells |= dict(
+                zip(self.verdicts, ["; ".join(result.unsupported or ()), *verdict_cells(problems)], strict=True)
+            )
+        return cells
 
 
 def _spread(values: Sequence[Any], indices: Sequence[int], length: int) -> Sequence[Any]:

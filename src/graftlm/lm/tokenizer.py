@@ -12,6 +12,7 @@ from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, first_line
 from graftlm.core.pretrained import Reference
+from graftlm.core.records import Breaks, split_record
 
 
 class Tokenizer:
@@ -80,6 +81,11 @@ class Frame(Settings):
     cue: str  # What precedes the target: its column's name, or the chat template up to the assistant's words.
     end_token: int
     lead: str = ""  # What the chat template puts between the cue and the assistant's words.
+    fields: dict[str, int] = {}  # With several targets: the number of line breaks that end each.
+
+    def for_fields(self, breaks: Breaks) -> "Frame":
+        """Each field starts a line with its name, so the cue names none."""
+        return self.replace(fields=dict(breaks), **({} if self.chat else {"cue": "Output:\n"}))
 
 
 def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool, whole_cue: bool = True) -> Frame:
@@ -129,7 +135,8 @@ class Template:
         opening = tokenizer.encode(frame.opening.rstrip(" "), markers=True)
         self.opening = opening if opening[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + opening
         self._anchor = frame.cue[-20:]
-        self._anchor_ids = tokenizer.encode(self._anchor)
+        self._anchors: dict[str, list[int]] = {}
+        self._around: dict[str, tuple[list[int], list[int]]] = {}
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
         """Returns the ids of the row's `name: value` lines and the cue, and whether the lines were cut.
@@ -189,9 +196,7 @@ class Template:
 
     def line_ids(self, text: str) -> list[int]:
         """Returns the ids that `text` has at the start of a line."""
-        start = self.tokenizer.encode("a\n")
-        joined = self.tokenizer.encode(f"a\n{text}")
-        return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
+        return self._after("a\n", text)
 
     def _fit(self, fields: Mapping[str, str], limit: int | None) -> tuple[dict[str, str], list[int], bool]:
         whole = kept = {name: f"{name}: {self._start_of(text, limit)}" for name, text in fields.items()}
@@ -213,10 +218,28 @@ class Template:
     def target(self, text: str, limit: int | None = None) -> list[int]:
         """Returns the tokens that follow the cue, without the end token. Some beyond `limit` may be missing."""
         text = self._start_of(text, limit)
-        # Each tokenizer treats a text's first word in its own way, so the text is tokenized after the cue.
-        text = (self.frame.lead if self.frame.chat else " ") + text
-        joined, start = self.tokenizer.encode(self._anchor + text), len(self._anchor_ids)
-        return joined[start:] if joined[:start] == self._anchor_ids else self.tokenizer.encode(text)
+        if self.frame.fields:  # No token spans two pieces, so a search always knows which field it is in.
+            values, unended = split_record(text, self.frame.fields)
+            pieces = ((*self.around(name), self.value(value), name == unended) for name, value in values.items())
+            if ids := [token for name, end, value, is_cut in pieces for token in (*name, *value, *end * (not is_cut))]:
+                return ids
+        return self._after(self._anchor, (self.frame.lead if self.frame.chat else " ") + text)
+
+    def around(self, field: str) -> tuple[list[int], list[int]]:
+        """Returns the tokens before a field's value, and those after it."""
+        if field not in self._around:
+            self._around[field] = self.line_ids(f"{field}:"), self._after("a", "\n") * self.frame.fields[field]
+        return self._around[field]
+
+    def value(self, text: str) -> list[int]:
+        return self._after("a:", f" {text}") if text else []
+
+    def _after(self, anchor: str, text: str) -> list[int]:
+        """Each tokenizer treats a text's first word in its own way, so the text is tokenized after another."""
+        if anchor not in self._anchors:
+            self._anchors[anchor] = self.tokenizer.encode(anchor)
+        joined, start = self.tokenizer.encode(anchor + text), self._anchors[anchor]
+        return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
 
     def text(self, ids: Sequence[int]) -> str:
         """Decodes the tokens of a target."""

@@ -24,6 +24,7 @@ from graftlm.core.messages import GraftError, first_line, progress
 from graftlm.core.result import Problem
 from graftlm.core.views import chunks, mapped, picked, to_fit
 from graftlm.data.media.pictures import Pictures
+from graftlm.data.table import match_column
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.model.batch import ColumnBatch
 from graftlm.model.sight import shows
@@ -157,6 +158,11 @@ class Columns(nn.Module):
     def all_to_text(self, row: Inputs) -> dict[str, str]:
         """Returns every cell that has a text form, including those that reach the LM only as vectors."""
         return {s.name: encoder.to_text(row[s.name]) for s, encoder in self if encoder.has_text_form and s.name in row}
+
+    def named_cells(self, row: Inputs, names: Sequence[str]) -> dict[str, str]:
+        """Returns the text of the cells that rules name, which need not be inputs."""
+        texts, others = self.all_to_text(row) if names else {}, getattr(row, "quoted", {})
+        return {name: others.get(name) or texts.get(match_column(name, list(texts)) or "", "") for name in names}
 
     def evidence(self, row: Inputs) -> dict[str, str]:
         """Returns all that can support a text in words: the cells with a text form, and the transcripts."""

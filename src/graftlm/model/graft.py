@@ -13,6 +13,8 @@ from graftlm.checking.facts import RowFacts
 from graftlm.checking.lexicon import Reader
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Decoding, Dtype, Tune
+from graftlm.constraints.guide import Guide
+from graftlm.constraints.parts import PartMaker
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
@@ -26,6 +28,7 @@ from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.model.batch import Batch
 from graftlm.model.columns import Columns
+from graftlm.model.field_facts import FieldReader
 from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
@@ -89,6 +92,7 @@ class Graft(nn.Module):
         )
         self.method = kind(self.lm, options, input_spec)
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context, self.perception)
+        self.part_maker = PartMaker(template, spec.targets, spec.punctuated, self.lm.vocabulary_size)
         self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.
         self.self_contained = False  # Whether saving copies the frozen pretrained weights too, by default.
         self.to(device).eval()
@@ -130,8 +134,24 @@ class Graft(nn.Module):
     def checker(self) -> Checker:
         return self.columns.checker(self.spec.lexicon_or_default, self.spec.background)
 
-    def reader(self, row: Inputs) -> Reader:
-        return Reader(self.checker.lexicon, RowFacts.of(self.columns.all_to_text(row)))
+    def reader(self, row: Inputs) -> Reader | FieldReader:
+        facts = RowFacts.of(self.columns.all_to_text(row))
+        if not self.spec.fields:
+            return Reader(self.checker.lexicon, facts)
+        lexicons = {name: each for name, each in self.spec.lexicons.items() if name not in getattr(row, "given", ())}
+        return FieldReader({name: Reader(lexicon, facts) for name, lexicon in lexicons.items()}, self.spec.frame.fields)
+
+    def guide(self, row: Inputs, settings: Decoding) -> Guide | None:
+        """Returns what keeps a search for the row to the rules and the fields, unless there are neither."""
+        if not (self.spec.fields or settings.rules):
+            return None
+        cells = self.columns.named_cells(row, self.quoted(settings))
+        return Guide(self.part_maker.for_row(settings, cells, getattr(row, "given", {})), self.part_maker.vocabulary)
+
+    def quoted(self, settings: Decoding) -> list[str]:
+        """Returns the columns that the rules name. It raises if the rules cannot be met."""
+        parts = self.part_maker.parts(settings) if self.spec.fields or settings.rules else []
+        return list(dict.fromkeys(name for part in parts for name in part.rules.cells))
 
     def width(self, settings: Decoding) -> int:
         """Returns how many rows of a batch one example takes. Guidance doubles them."""

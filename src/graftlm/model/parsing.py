@@ -1,20 +1,22 @@
 """From a table's cells to checked values, and from a table with targets to examples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
-from graftlm.core.messages import GraftError, first_line, note, progress, warn
+from graftlm.core.messages import GraftError, choices, first_line, note, progress, warn
+from graftlm.core.records import Row
 from graftlm.core.views import DiskList
 from graftlm.data.examples import Example
+from graftlm.data.fields import Field, records_of, row_values
 from graftlm.data.media.finder import located_cells
 from graftlm.data.numbers import Ambiguous, canonical_numbers, without_gaps
 from graftlm.data.table import Table, match_column
-from graftlm.data.targets import target_texts, without_entities
+from graftlm.data.targets import decode_entities, target_texts, without_entities
 from graftlm.encoders.base import Encoder, ScalarEncoder
 from graftlm.model.columns import Columns
 from graftlm.model.spec import ColumnSpec
@@ -115,6 +117,40 @@ def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder, indice
     return [cells[index] for index in indices]
 
 
+def with_quoted(table: Table, columns: Columns, rows: Mapping[int, Inputs], names: Sequence[str]) -> dict[int, Inputs]:
+    """Gives the rows the cells that rules name, where those are no inputs."""
+    readable, others = [spec.name for spec, encoder in columns if encoder.has_text_form], {}
+    for name in (name for name in names if not match_column(name, readable)):
+        if match_column(name, columns.names) or (found := match_column(name, table.columns)) is None:
+            raise GraftError(
+                f"--require names the cell {{{name}}}, and {table.name} has no such column of text. "
+                f"{choices(name, dict.fromkeys([*readable, *table.columns]))} For a brace itself, write two."
+            )
+        others[name] = found
+
+    def quoting(index: int, inputs: Inputs) -> Row:
+        row, cells = Row(inputs), {name: table.rows[index].get(found) for name, found in others.items()}
+        texts = {name: table.convert(to_text, cell, index, name) for name, cell in cells.items() if not is_empty(cell)}
+        row.quoted = {
+            name: decode_entities(text) if table.recognises("entities") else text for name, text in texts.items()
+        }
+        return row
+
+    return {index: quoting(index, inputs) if others else inputs for index, inputs in rows.items()}
+
+
+def field_texts(
+    table: Table, fields: Sequence[Field], strip: bool, names: Sequence[str] = ()
+) -> tuple[list[dict[str, list[str]]], dict[int, Broken]]:
+    """Returns the texts of each row's targets, and the first broken cell of each row that has one."""
+    rows, broken = row_values(table, fields, strip, names), {}
+    for index, values in enumerate(rows):
+        for name, fault in reversed(values.items()):
+            if isinstance(fault, ValueError):
+                broken[index] = Broken(table.number(index), name, f"{table.where(index, name)}: {fault}.")
+    return [{name: texts for name, texts in values.items() if isinstance(texts, list)} for values in rows], broken
+
+
 def report_broken(broken: Sequence[Broken], skip: bool, has_other_rows: bool = True) -> None:
     """Stops at broken cells, unless the user chose to skip their rows."""
     if not broken:
@@ -160,22 +196,32 @@ def parse_examples(
     table: Table,
     columns: Columns,
     reading: Reading,
-    target: str,
+    target: str | Sequence[str],
     strip: bool,
     group: str | None = None,
     take: Callable[[list[Example]], Iterable[Example]] = iter,
+    fields: Sequence[Field] = (),
+    quoted: Sequence[str] = (),
 ) -> ParsedExamples:
-    """Takes a table of any size. `take` is given each chunk's examples, and returns those to keep."""
-    target, group = table.find(target), group and match_column(group, table.columns)
+    """Takes a table of any size. `take` is given each chunk's examples, and returns those to keep.
+
+    With `fields`, `target` has the column of each, and the table needs only one of those. Rules name the `quoted`.
+    """
+    names, group = [target] if isinstance(target, str) else list(target), group and match_column(group, table.columns)
+    first = table.find(next((name for name in names if match_column(name, table.columns)), names[0]))
     parsed = ParsedExamples()
 
     def parse(chunk: Table) -> Iterable[Example]:
-        references = target_texts(chunk, target, strip)
-        usable = [index for index, texts in enumerate(references) if texts]
-        blank = [index for index, texts in enumerate(references) if not texts and not chunk.is_blank(index)]
+        values, faults = field_texts(chunk, fields, strip, names) if fields else ([], {})
+        references = [records_of(row, fields) for row in values] if fields else target_texts(chunk, first, strip)
+        usable = [index for index, texts in enumerate(references) if texts and index not in faults]
+        blank = [
+            index for index, texts in enumerate(references) if not (texts or index in faults or chunk.is_blank(index))
+        ]
         rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), usable)
-        parsed.broken += broken
-        parsed.rows += len(usable) + len(blank)
+        rows = with_quoted(chunk, columns, rows, quoted) if quoted else rows
+        parsed.broken += sorted([*broken, *faults.values()], key=lambda cell: cell.row)
+        parsed.rows += len(usable) + len(blank) + len(faults)
         parsed.blank += len(blank)
         parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")
         places = chunk.places()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.encoded import Encoded
 from graftlm.core.messages import GraftError, warn
+from graftlm.core.records import Row
 from graftlm.data.examples import Example
 from graftlm.lm.media import Percept
 from graftlm.lm.tokenizer import Template
@@ -26,11 +26,12 @@ class TokenizedExample:
     targets_cut: int
 
 
-class TokenizedRow(dict[str, Any]):
+class TokenizedRow(Row):
     """A row's inputs with its token ids, so that it is tokenized once. A changed copy is a plain dict again."""
 
     def __init__(self, row: Inputs, preprocessor: "Preprocessor", ids: list[int], cut: bool) -> None:
         super().__init__(row)
+        self.like(row)
         self.preprocessor, self.ids, self.cut = preprocessor, ids, cut
         self.vectors: Encoded | None = None  # The server computes these on another thread, before the step.
         self.percepts: list[Percept] | None = None

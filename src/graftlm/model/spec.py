@@ -6,6 +6,7 @@ from typing import Any, Literal
 from graftlm.checking.lexicon import Lexicon
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
+from graftlm.data.fields import Field
 from graftlm.data.recipe import PLAIN, Recipe
 from graftlm.lm.tokenizer import Frame
 
@@ -20,7 +21,7 @@ class ColumnSpec(Settings):
 
 
 class Spec(Settings):
-    target: str
+    target: str  # Of several, the first.
     columns: list[ColumnSpec]
     other_columns: list[str]  # The training table's other columns, which a new row may have without a warning.
     few_inputs: bool  # Whether each row is an example, even where inputs are equal.
@@ -44,6 +45,19 @@ class Spec(Settings):
     picture_size: tuple[int, int] | None = None  # The width and height at which the LM's own tower gets pictures.
     recipe: Recipe = PLAIN
     constants: dict[str, str] = {}  # The value of each column that was left out as constant, but that the texts quote.
+    fields: list[Field] = []  # The targets, unless there is only one and it is a text.
+    lexicons: dict[str, Lexicon] = {}  # Those of the fields that are texts.
+
+    @property
+    def targets(self) -> list[Field]:
+        return self.fields or [Field(name=self.target)]
+
+    @property
+    def punctuated(self) -> dict[str, bool]:
+        return {field.name: self.lexicon_of(field.name).punctuated for field in self.targets}
+
+    def lexicon_of(self, target: str) -> Lexicon:
+        return self.lexicons.get(target) or self.lexicon_or_default
 
     @property
     def background(self) -> str:

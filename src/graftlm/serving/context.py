@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,15 +12,14 @@ from starlette.requests import Request
 from graftlm.config.settings import Decoding, Serving
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
-from graftlm.decoding.stopping import TextStreamer
 from graftlm.inference.check import Check
-from graftlm.inference.generate import to_result
+from graftlm.inference.results import Streamer, to_result
 from graftlm.inference.score import score_texts
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.async_engine import AsyncEngine, AsyncRequest, client_left
 from graftlm.serving.metrics import Metrics
 from graftlm.serving.models import Models, ServedModel
-from graftlm.serving.validation import check_row, check_scored_texts, check_vector_count
+from graftlm.serving.validation import check_decoding, check_row, check_scored_texts, check_vector_count
 
 T = TypeVar("T")
 PARSING_THREADS = 4  # Each may hold a large picture in memory.
@@ -34,6 +33,7 @@ class ServerState:
         self.engine = AsyncEngine(settings.max_batch, self.metrics)
         self.parsers = ThreadPoolExecutor(PARSING_THREADS, "graftlm-parser")
         self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # A large picture then delays no running text.
+        self.compilers = ThreadPoolExecutor(2, "graftlm-rules")  # A slow pattern then delays only other new rules.
 
     async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs parsing or checking off the event loop."""
@@ -47,6 +47,7 @@ class Delta:
     index: int
     text: str
     result: Result | None = None
+    pieces: dict[str, str] = field(default_factory=dict)  # What each target has gained.
 
 
 class RequestContext:
@@ -82,9 +83,22 @@ class RequestContext:
             raise client_left()
         return await self.state.engine.call(partial(function, self.served.runtime, *arguments))
 
-    async def parse_row(self, cells: Any) -> TokenizedRow:
+    async def decoding(self, overrides: dict[str, Any]) -> Decoding:
+        """Returns the request's settings, once their rules are checked and compiled."""
+        decoding = check_decoding(self.served, overrides, self.state.settings)
+        if decoding.rules or self.model.spec.fields:
+            is_slow = decoding.rules != self.model.spec.decoding.rules and (decoding.pattern or decoding.schema)
+            threads = self.state.compilers if is_slow else self.state.parsers
+            await asyncio.get_running_loop().run_in_executor(threads, lambda: self._left or self.model.quoted(decoding))
+        if self._left:
+            raise client_left()
+        return decoding
+
+    async def parse_row(self, cells: Any, decoding: Decoding | None = None, keep_filled: bool = False) -> TokenizedRow:
         """Checks and tokenizes a row, and encodes its pictures and sounds."""
-        row, vectors, warnings = await self.state.in_thread(check_row, self.served, cells, self.state.settings)
+        row, vectors, warnings = await self.state.in_thread(
+            check_row, self.served, cells, self.state.settings, decoding, keep_filled
+        )
         self.warnings += warnings
         encoded = 0
         if any(spec.name in row for spec, _ in (*self.model.columns.slow, *self.model.columns.perceived)):
@@ -111,15 +125,19 @@ class RequestContext:
 
     async def deltas(self, request: AsyncRequest) -> AsyncIterator[Delta]:
         """Yields deltas that join to each candidate's text. If the request does not stream, there is one each."""
-        streamers = [TextStreamer(self.model.template, request.settings) for _ in range(request.settings.n)]
+        streamers = [Streamer(self.model, request.row, request.settings) for _ in range(request.settings.n)]
+
+        def delta(index: int, pieces: list[tuple[str, str]], result: Result | None = None) -> Delta:
+            return Delta(index, dict(pieces).get(self.model.spec.target, ""), result, dict(pieces))
+
         while request.outcome is None:
             await request.news()
             for index, (streamer, tokens) in enumerate(zip(streamers, request.settled, strict=False)):
-                if request.outcome is None and (text := streamer.next(tokens)):
-                    yield Delta(index, text)
+                if request.outcome is None and (pieces := streamer.next(tokens)):
+                    yield delta(index, pieces)
         result = await self.result(request)
         for index, (streamer, candidate) in enumerate(zip(streamers, result.candidates, strict=False)):
-            yield Delta(index, streamer.rest(candidate.text), replace(candidate, alternatives=[]))
+            yield delta(index, streamer.rest(candidate), replace(candidate, alternatives=[]))
 
     async def result(self, request: AsyncRequest) -> Result:
         """Waits for a request's candidates. With `check`, faulty ones lead to a second and wider search."""
@@ -138,6 +156,8 @@ class RequestContext:
             await request.news()
         texts = request.results()
         self.state.metrics.output_tokens.labels(self.served.name).inc(sum(len(text.tokens) for text in texts))
+        if request.attempts:  # Checking the rules takes a while.
+            return await self.state.in_thread(to_result, self.model, texts, request.settings, 0, request.row)
         return to_result(self.model, texts, request.settings)
 
     async def score(self, row: Inputs, texts: list[Any]) -> list[Result]:

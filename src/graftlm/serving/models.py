@@ -43,8 +43,10 @@ class ServedModel:
             column.name: {"kind": column.kind, "optional": column.optional, "schema": self.schemas[column.name]}
             for column in spec.columns
         }
-        card = {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"}
+        card: dict[str, Any] = {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"}
         card |= {"target": spec.target, "method": spec.method, "inputs": inputs}
+        if spec.fields:
+            card["targets"] = {each.name: each.model_dump(include={"kind", "blank", "values"}) for each in spec.fields}
         return card | {"decoding": spec.decoding.model_dump()}
 
 

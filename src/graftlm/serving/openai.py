@@ -1,5 +1,6 @@
 """OpenAI's completions and chat routes: what their requests hold, and how their answers look."""
 
+import json
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -12,15 +13,18 @@ from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding
+from graftlm.constraints.scopes import is_of_record
 from graftlm.core.messages import GraftError
 from graftlm.core.result import Result, verdict_json
+from graftlm.data.fields import Field as Target
+from graftlm.data.table import match_column
 from graftlm.inference.score import top_logprobs
 from graftlm.serving.async_engine import AsyncRequest
 from graftlm.serving.context import RequestContext, ServerState
 from graftlm.serving.openapi import OpenAIResponse, post_docs
 from graftlm.serving.prompts import ParsedPrompt
 from graftlm.serving.responses import event_stream, json_response
-from graftlm.serving.validation import check_count, check_decoding, read_json
+from graftlm.serving.validation import check_count, read_json
 
 # These keys have no bearing on the text, and are ignored.
 UNUSED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
@@ -34,7 +38,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
 Logprobs = list[tuple[str, float]]  # Tokens, each with its log-probability.
@@ -51,6 +54,18 @@ class OpenAIRequest(Settings):
     max_tokens: Limit | None = None
     stream: bool = False
     stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
+    response_format: dict[str, Any] = {"type": "text"}
+    """With the type json_object or json_schema, the text is JSON. Several targets are the keys of one object."""
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        kind, described = self.response_format.get("type"), self.response_format.get("json_schema")
+        if kind in ("text", "json_object"):
+            return None if kind == "text" else {"type": "object"}
+        if kind != "json_schema" or not isinstance(described, dict) or not isinstance(described.get("schema"), dict):
+            raise GraftError(
+                'response_format needs the type text or json_object, or json_schema with a "schema" in it.'
+            )
+        return described["schema"] or {"description": "Any JSON."}
 
 
 class CompletionRequest(OpenAIRequest):
@@ -133,6 +148,24 @@ def _parse_body(kind: type[Body], values: dict[str, Any]) -> tuple[Body, dict[st
     return body, decoding
 
 
+def _with_format(
+    overrides: dict[str, Any], schema: dict[str, Any] | None, targets: list[Target]
+) -> tuple[dict[str, Any], dict[str, str] | None]:
+    """Returns the settings for a response_format. If the answer is an object of targets, it also has each key's."""
+    if schema is None:
+        return overrides, None
+    if "schema" in overrides:
+        raise GraftError("Give either response_format or schema.")
+    names = [target.name for target in targets]
+    if is_of_record(schema, targets):
+        return overrides | {"schema": schema}, {key: match_column(key, names) or key for key in schema["properties"]}
+    if len(targets) == 1 and targets[0].kind not in ("label", "number"):
+        return overrides | {"schema": schema}, None
+    if schema != {"type": "object"}:
+        raise GraftError(f"The schema's properties must be among the model's targets: {', '.join(names)}.")
+    return overrides, {name: name for name in names}
+
+
 @dataclass
 class Reply:
     """Makes the answer to one request, whole or as a stream of chunks."""
@@ -140,6 +173,7 @@ class Reply:
     context: RequestContext
     body: Body
     generations: list[AsyncRequest]  # One for each prompt.
+    keys: dict[str, str] | None = None  # If the answer is an object of targets: the target of each key.
     completion_tokens: int = 0
 
     def head(self) -> dict[str, Any]:
@@ -163,16 +197,27 @@ class Reply:
         for place, generation in enumerate(self.generations):
             async for delta in self.context.deltas(generation):
                 index = place * generation.settings.n + delta.index
-                choice = {"index": index, **self.body.format_text(delta.text, first=index not in begun)}
+                text = delta.text if self.keys is None else delta.result and self._as_object(delta.result)
+                if not (text or delta.result):
+                    continue
+                choice = {"index": index, **self.body.format_text(text or "", first=index not in begun)}
                 begun.add(index)
                 if (result := delta.result) is None:
                     yield choice | {"logprobs": None, "finish_reason": None}
                     continue
                 self.completion_tokens += len(result.tokens)
+                choice |= (
+                    {} if result.fields is None else {"fields": result.fields, "probabilities": result.probabilities}
+                )
                 choice |= {} if result.unsupported is None else {"unsupported": result.unsupported}
                 choice |= {} if result.problems is None else verdict_json(result.problems)
                 logprobs = await self._logprobs(generation, result)
                 yield choice | {"logprobs": logprobs, "finish_reason": result.finish_reason}
+
+    def _as_object(self, result: Result) -> str:
+        return json.dumps(
+            {key: (result.fields or {})[name] for key, name in (self.keys or {}).items()}, ensure_ascii=False
+        )
 
     async def _logprobs(self, generation: AsyncRequest, result: Result) -> dict[str, Any] | None:
         if (count := self.body.top_count()) is None:
@@ -194,15 +239,16 @@ def openai_routes(state: ServerState) -> APIRouter:
     async def reply_to(request: Request, kind: type[Body]) -> Response:
         body, overrides = _parse_body(kind, await state.in_thread(read_json, await request.body(), state.settings))
         context = RequestContext(state, request, state.models.named(body.model))
-        decoding, prompts = check_decoding(context.served, overrides, state.settings), body.prompts()
+        overrides, keys = _with_format(overrides, body.wanted_schema(), context.model.spec.targets)
+        decoding, prompts = await context.decoding(overrides), body.prompts()
         if len(prompts) > 1:
             check_count(len(prompts) * decoding.n, state.settings)
         rows = []
         for prompt in prompts:
             parsed = await state.in_thread(ParsedPrompt, context.served, prompt, body.inputs, state.settings)
             context.warnings += parsed.warnings
-            rows.append(await context.parse_row(parsed.cells))
-        reply = Reply(context, body, context.generate(rows, decoding, body.stream))
+            rows.append(await context.parse_row(parsed.cells, decoding))
+        reply = Reply(context, body, context.generate(rows, decoding, body.stream), keys)
         if body.stream:
             await reply.generations[0].started()
             return event_stream(reply.chunks())

@@ -31,6 +31,8 @@ class GenerateOptions(Settings):
     """Send the text in pieces, as server-sent events."""
     logprobs: bool = False
     """Add each token and its log-probability."""
+    only_missing: bool = False
+    """Of several targets, keep those that the inputs have, and write the others to agree with them."""
 
 
 class ScoreOptions(Settings):  # The route takes exactly one of the two, so neither lists a default.
@@ -44,6 +46,8 @@ class Candidate(BaseModel):
     finish_reason: FinishReason
     tokens: list[str] = []
     token_logprobs: list[float] = []
+    fields: dict[str, Any] = {}
+    probabilities: dict[str, float] = {}
     unsupported: list[str] = []
     verdict: Verdict | None = None
     problems: list[Problem] = []

@@ -13,7 +13,7 @@ from graftlm.serving.async_engine import AsyncRequest
 from graftlm.serving.context import RequestContext, ServerState
 from graftlm.serving.openapi import GenerateOptions, ScoreOptions, ScoresResponse, TextResponse, error_docs, post_docs
 from graftlm.serving.responses import event_stream, json_response
-from graftlm.serving.validation import check_decoding, read_form, read_json
+from graftlm.serving.validation import read_form, read_json
 
 GENERATE_KEYS = ("model", "inputs", *GenerateOptions.model_fields, *Decoding.model_fields)
 SCORE_KEYS = ("model", "inputs", *ScoreOptions.model_fields)
@@ -55,8 +55,9 @@ def graftlm_routes(state: ServerState) -> APIRouter:
         """Writes a text for one row."""
         context, cells, body = await read(request, GENERATE_KEYS)
         options = GenerateOptions.parse({key: body.pop(key) for key in GenerateOptions.model_fields if key in body})
-        decoding = check_decoding(context.served, body, state.settings)
-        [generation] = context.generate([await context.parse_row(cells)], decoding, options.stream)
+        decoding = await context.decoding(body)
+        row = await context.parse_row(cells, decoding, options.only_missing)
+        [generation] = context.generate([row], decoding, options.stream)
         if options.stream:
             await generation.started()
             return event_stream(_events(context, generation, options.logprobs))
@@ -79,4 +80,8 @@ def graftlm_routes(state: ServerState) -> APIRouter:
 async def _events(context: RequestContext, generation: AsyncRequest, logprobs: bool) -> AsyncIterator[dict[str, Any]]:
     async for delta in context.deltas(generation):
         last = as_json(delta.result, logprobs) | context.warnings_json() if delta.result else {}
-        yield last | {"index": delta.index, "text": delta.text}
+        yield (
+            last
+            | {"index": delta.index, "text": delta.text}
+            | ({"pieces": delta.pieces} if context.model.spec.fields else {})
+        )

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -18,7 +18,7 @@ from graftlm.data.layouts.chat import Chat
 from graftlm.data.media.files import decode_uri, is_data_uri
 from graftlm.data.shaping import layouts_of, shape_row
 from graftlm.data.table import Table, match_column
-from graftlm.inference.rows import changed_constants, check_columns
+from graftlm.inference.rows import changed_constants, check_columns, under_rules
 from graftlm.model.parsing import parse_rows
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.serving.models import ServedModel
@@ -73,22 +73,26 @@ async def read_form(request: Request, keys: Collection[str], settings: Serving) 
         if (column := unquote(name.removeprefix(PREFIX))) in cells:
             raise GraftError(f"The input {column!r} is given twice. Give it once.")
         cells[column] = fields.pop(name)
+    if isinstance(fields.get("schema"), str | bytes):
+        fields["schema"] = read_json(fields["schema"], settings, 'The field "schema"')
     return fields | {"inputs": cells}
 
 
 class _RequestTable(Table):
     def where(self, index: int, column: str | None = None) -> str:
-        return f"The input {column!r}"
+        return f"The input {column!r}" if column else self.name
 
     def error(self, number: int, line: int, column: str, fault: Any) -> GraftError:
         return GraftError(f"{self.where(0, column)}: {fault}.")
 
 
-def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[TokenizedRow, int | None, list[str]]:
+def check_row(
+    served: ServedModel, cells: Any, settings: Serving, decoding: Decoding | None = None, keep_filled: bool = False
+) -> tuple[TokenizedRow, int | None, list[str]]:
     """Returns the parsed row, its number of vectors if every encoder states it, and warnings for the client."""
     if not isinstance(cells, Mapping):
         raise GraftError(f'Give "inputs" as an object, with the keys: {", ".join(served.schemas)}.')
-    model, cells = served.model, match_inputs(served, cells)
+    model, cells = served.model, match_inputs(served, cells, served.model.quoted(decoding) if decoding else ())
     table = shape_row(_RequestTable("The request", list(cells), [cells]), Reading(), model.spec.recipe)
     if len(table.rows) > 1:
         raise GraftError(f"The inputs hold {len(table.rows)} examples. Send one in each request.")
@@ -96,6 +100,7 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
     if isinstance(chat := layouts_of(model.spec.recipe).get("chat"), Chat) and table.rows:
         unread = chat.unread(table.rows[0], served.schemas)
         warnings += [f"The conversation's {part!r} was not read: it is no input of the model." for part in unread]
+    whole = _RequestTable("The request", table.columns, table.rows or [{}], recipe=table.recipe)
     cells = {name: (table.rows or [{}])[0].get(name) for name in table.columns if name in served.schemas}
     cells = {name: _files(cell, name) if served.media_type(name) else cell for name, cell in cells.items()}
     table = _RequestTable("The request", list(cells), [cells], recipe=table.recipe)  # It looks for no files.
@@ -103,9 +108,19 @@ def check_row(served: ServedModel, cells: Any, settings: Serving) -> tuple[Token
     with quiet():
         check_columns(table, model.columns, ())
         rows, broken = parse_rows(table, model.columns, Origin(None, limits=limits), [0])
-    if broken:
-        raise GraftError(broken[0].message)
+        rows, clashes = under_rules(model, whole, rows, decoding, keep_filled) if decoding else (rows, [])
+    if faults := broken + clashes:
+        raise GraftError(faults[0].message)
     row = rows[0]
+    kept = [
+        *getattr(row, "given", {}).values(),
+        *model.columns.named_cells(row, model.quoted(decoding) if decoding else ()).values(),
+    ]
+    if (
+        sum(map(len, kept)) > settings.max_characters
+        or sum(len(model.template.value(text)) for text in kept) > settings.max_tokens
+    ):
+        raise GraftError(f"The cells that the text must have take over {settings.max_tokens} tokens. Shorten them.")
     filled = [(spec.name, encoder, [row[spec.name]]) for spec, encoder in model.columns if spec.name in row]
     counts = [encoder.expected_vector_count(cell) for _, encoder, cell in filled if encoder.projects]
     vectors = check_vector_count(round(sum(filter(None, counts))), settings)
@@ -125,9 +140,9 @@ def check_vector_count(count: int, settings: Serving) -> int:
     return count
 
 
-def match_inputs(served: ServedModel, cells: Mapping[str, Any]) -> dict[str, Any]:
+def match_inputs(served: ServedModel, cells: Mapping[str, Any], quoted: Sequence[str] = ()) -> dict[str, Any]:
     """Returns the cells under the model's column names. The training table's other columns are allowed too."""
-    named, columns, others = {}, list(served.schemas), served.model.spec.other_columns
+    named, columns, others = {}, list(served.schemas), [*served.model.spec.other_columns, *quoted]
     for name, cell in cells.items():
         if (column := match_column(name, columns)) in named:
             raise GraftError(f"The input {column!r} is given twice. Give it once.")
@@ -166,6 +181,8 @@ def check_decoding(served: ServedModel, overrides: Mapping[str, Any], settings: 
     stored = served.model.spec.decoding
     stored = stored.overridden({"max_new_tokens": min(stored.max_new_tokens, settings.max_tokens)})
     decoding = stored.overridden(overrides)
+    if overrides.get("max_new_tokens") is None and decoding.min_new_tokens <= settings.max_tokens:
+        decoding = decoding.replace(max_new_tokens=min(decoding.max_new_tokens, settings.max_tokens))
     if huge := next((key for key, value in decoding if isinstance(value, int | float) and abs(value) >= 2**63), None):
         raise GraftError(f"The setting {huge!r} is too large.")
     if decoding.max_new_tokens > settings.max_tokens:

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from graftlm.core.messages import GraftError, first_line, note
+from graftlm.core.messages import GraftError, first_line, note, warn
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
@@ -56,6 +56,8 @@ def export_model(model: Graft, folder: Path) -> None:
             raise
         raise GraftError(f"Cannot export to {folder}: {first_line(error)}. Give --out another folder.") from error
     note(f"Exported to {folder}. Its {PROMPT} says how to spell a row.")
+    if model.spec.fields or model.spec.decoding.rules:
+        warn("Other engines do not hold a text to this model's rules, nor a target to its kind.")
 
 
 def _write(model: Graft, folder: Path) -> None:
@@ -81,6 +83,7 @@ def _write(model: Graft, folder: Path) -> None:
     GenerationConfig(**_generation(model)).save_pretrained(folder)
     described = {"before": before, "columns": model.columns.names, "after": after, "add_special_tokens": specials}
     described |= {"max_source_tokens": model.spec.max_source_tokens, "decoding": model.spec.decoding.model_dump()}
+    described |= {"fields": frame.fields} if frame.fields else {}
     (folder / PROMPT).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 

@@ -1,21 +1,24 @@
 """A training table, checked and split. No LM is needed for this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from graftlm.config.settings import TrainSettings
+from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Digest
 from graftlm.core.messages import GraftError, choices, warn
 from graftlm.core.views import picked, rare_collections
 from graftlm.data.duplicates import Marks
 from graftlm.data.examples import Example, has_few_inputs, inputs_of, rows_digest
+from graftlm.data.field_kinds import learn_fields
+from graftlm.data.fields import Field
 from graftlm.data.numbers import decimal_mark
 from graftlm.data.recipe import Recipe
-from graftlm.data.schema import Schema, choose_schema, named_columns, wanted_columns
+from graftlm.data.schema import Schema, choose_schema, find_targets, named_columns, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.split import Split, overlap, split
 from graftlm.data.table import Table, match_column
@@ -27,6 +30,7 @@ from graftlm.model.parsing import ParsedExamples, parse_examples
 from graftlm.model.spec import ColumnSpec
 from graftlm.storage.folder import find_model
 from graftlm.storage.models import SavedModel
+from graftlm.training.rules import stored_rules
 
 
 @dataclass
@@ -42,6 +46,9 @@ class Dataset:
     marks: Marks  # They are of every example, and so is the split.
     split: Split
     valid_table: Table | None = None  # It is None if the validation rows are held out of `table`.
+    fields: list[Field] = field(default_factory=list)  # The targets, unless there is only one and it is a text.
+    described: dict[str, str] = field(default_factory=dict)  # What was made of each of those, for the user.
+    quoted: list[str] = field(default_factory=list)  # The columns that the rules name.
 
     @property
     def recipe(self) -> Recipe:
@@ -97,8 +104,17 @@ def read_dataset(
     schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
     columns, marks = base.columns() if base else Columns(column_specs(table, schema, settings)), Marks()
 
+    learned, targets = _learn_fields(table, schema, settings, base), list(schema.targets)
+    fields = [each for each, _ in learned.values()]
+    rules = rules_by_target(
+        stored_rules(settings, base.spec if base else None), fields or [Field(name=schema.target)], {}
+    )
+    quoted = [name for each in rules.values() for name in each.cells]
+
     def parse(source: Table, take: Any = iter) -> ParsedExamples:
-        return parse_examples(source, columns, settings, schema.target, settings.strip_html, schema.group, take)
+        return parse_examples(
+            source, columns, settings, targets, settings.strip_html, schema.group, take, fields, quoted
+        )
 
     def take(examples: list[Example]) -> list[Example]:
         marks.add(examples)
@@ -119,9 +135,10 @@ def read_dataset(
     train = picked(parsed.examples, np.flatnonzero(~held)) if held.any() else parsed.examples
     columns.fit(inputs_of(train), further=bool(base))
     own = list(picked(parsed.examples, np.flatnonzero(held)))
-    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, own, base, marks, parts)
+    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, own, base, marks, parts, None, fields)
+    dataset.described, dataset.quoted = {name: text for name, (_, text) in learned.items()}, quoted
     if valid is not None:
-        other = dataset.valid_table = open_table(valid, reading, [schema.target], dataset.recipe, split="validation")
+        other = dataset.valid_table = open_table(valid, reading, targets, dataset.recipe, split="validation")
         check_columns(other, columns, dataset.other_columns)
         given = parse(other)
         given.report(other, schema.target, settings.skip_broken or lenient)
@@ -134,15 +151,34 @@ def read_dataset(
     return dataset
 
 
+def _learn_fields(
+    table: Table, schema: Schema, settings: TrainSettings, base: SavedModel | None
+) -> dict[str, tuple[Field, str]]:
+    if not schema.has_fields:
+        if settings.blank:
+            raise GraftError("--blank is for several targets. With one text, a row whose cell is blank is skipped.")
+        return {}
+    inputs = {name: kind for name, (kind, _) in schema.inputs.items()}
+    known = base.spec.fields if base else []
+    return learn_fields(table, schema.targets, inputs, settings.blank, settings.strip_html, known)
+
+
 def _inherit_schema(base: SavedModel, table: Table, settings: TrainSettings) -> Schema:
     """A model that is trained further keeps its input columns."""
-    target, group = table.find(settings.target or ""), settings.group and table.find(settings.group)
+    targets, group = find_targets(table, settings), settings.group and table.find(settings.group)
+    own = {each.name: each.kind for each in base.spec.fields}
+    is_alike = list(targets) == list(own) if own else len(targets) == 1
+    if not is_alike or any(kind not in (None, own.get(name, "text")) for name, kind in targets.items()):
+        names = ", ".join(each.name for each in base.spec.targets)
+        raise GraftError(
+            f"The model in --from writes {names}, and cannot learn other targets. Drop --target or --from."
+        )
     ignored = [table.find(name) for name in settings.ignore]
-    if taken := next((spec.name for spec in base.spec.columns if match_column(spec.name, [target, *ignored])), None):
+    if taken := next((spec.name for spec in base.spec.columns if match_column(spec.name, [*targets, *ignored])), None):
         raise GraftError(f"{taken!r} is an input of the model in --from, so it cannot be the target or ignored.")
-    check_columns(table, base.columns(), [*base.spec.other_columns, *ignored, target, group or target])
+    check_columns(table, base.columns(), [*base.spec.other_columns, *ignored, *targets, *filter(None, [group])])
     inputs = {spec.name: (spec.kind, "as in the model") for spec in base.spec.columns}
-    return Schema(target, group or None, inputs, {}, constants=base.spec.constants)
+    return Schema({**targets, **own}, group or None, inputs, {}, constants=base.spec.constants)
 
 
 def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[ColumnSpec]:

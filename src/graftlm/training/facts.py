@@ -9,7 +9,10 @@ from graftlm.checking.facts import RowFacts
 from graftlm.checking.lexicon import Lexicon
 from graftlm.config.settings import TrainSettings
 from graftlm.core.messages import GraftError, choices
+from graftlm.core.records import split_record
 from graftlm.core.views import sample
+from graftlm.data.examples import Example
+from graftlm.data.fields import breaks_of
 from graftlm.data.table import match_column
 from graftlm.encoders.base import ScalarEncoder
 from graftlm.model.columns import Columns
@@ -19,10 +22,27 @@ ALIGNED_TEXTS, ALIGNED_CHARACTERS = 1500, 400_000  # The lexicon is learned from
 TEXT_CHARACTERS = 50_000  # Training never sees more of one text.
 
 
-def lexicon_for(dataset: Dataset, settings: TrainSettings) -> Lexicon:
-    pairs = [
-        (example.inputs, text[:TEXT_CHARACTERS]) for example in sample(dataset.train) for text in example.references
-    ]
+def _texts(dataset: Dataset, example: Example, field: str | None) -> list[str]:
+    records = (split_record(record, breaks_of(dataset.fields))[0] for record in example.references)
+    texts = example.references if field is None else [values[field] for values in records if values.get(field)]
+    return [text[:TEXT_CHARACTERS] for text in texts]
+
+
+def lexicons_for(dataset: Dataset, settings: TrainSettings) -> dict[str, Lexicon]:
+    """Returns the lexicon of each field that is a text. That of the longest comes first, and gets --must-state."""
+    some, names = sample(dataset.train), [field.name for field in dataset.fields if field.kind == "text"]
+    sizes = {name: sum(len(text) for example in some for text in _texts(dataset, example, name)) for name in names}
+    names = sorted(filter(sizes.get, names), key=lambda name: -sizes[name])
+    if settings.must_state and not names:
+        raise GraftError("--must-state is about texts, and no target is one. Drop it.")
+    return {
+        name: lexicon_for(dataset, settings.replace(must_state=[]) if at else settings, name)
+        for at, name in enumerate(names)
+    }
+
+
+def lexicon_for(dataset: Dataset, settings: TrainSettings, field: str | None = None) -> Lexicon:
+    pairs = [(example.inputs, text) for example in sample(dataset.train) for text in _texts(dataset, example, field)]
     pairs = random.Random(0).sample(pairs, min(len(pairs), ALIGNED_TEXTS))
     sizes = takewhile(ALIGNED_CHARACTERS.__ge__, accumulate((len(text) for _, text in pairs), initial=0))
     pairs = pairs[: len(list(sizes))]
@@ -33,7 +53,7 @@ def lexicon_for(dataset: Dataset, settings: TrainSettings) -> Lexicon:
         [] if dataset.few_inputs else lexicon.must_state
     )
     return lexicon.replace(
-        must_state=required, runs=runs_of(t[:TEXT_CHARACTERS] for item in dataset.train for t in item.references)
+        must_state=required, runs=runs_of(text for item in dataset.train for text in _texts(dataset, item, field))
     )
 
 

@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
+from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
+from graftlm.constraints.parts import checked_rules
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import choose_device, fast_dtype
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.pretrained import Reference
+from graftlm.core.records import split_record
 from graftlm.core.views import chained, mapped, sample, to_fit
 from graftlm.data.examples import Example, inputs_of
+from graftlm.data.fields import breaks_of
 from graftlm.data.table import match_column
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
@@ -31,7 +35,7 @@ from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
 from graftlm.training.dataset import Dataset
-from graftlm.training.facts import extended, lexicon_for, only_read
+from graftlm.training.facts import extended, lexicon_for, lexicons_for, only_read
 from graftlm.training.schedule import Schedule, choose_schedule
 from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
@@ -112,11 +116,16 @@ def make_plan(
         if base
         else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat, settings.whole_cue)
     )
+    frame = frame.for_fields(breaks_of(dataset.fields)) if dataset.fields else frame
     template, context = Template(tokenizer, frame), families.context_length(config)
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
-    lexicon = lexicon_for(dataset, settings)
+    lexicons = lexicons_for(dataset, settings) if dataset.fields else {}
+    lexicon = (
+        next(iter(lexicons.values()), Lexicon(must_state=[])) if dataset.fields else lexicon_for(dataset, settings)
+    )
+    stated = [name for each in (lexicon, *lexicons.values()) for name in each.must_state or ()]
     if settings.for_facts and tune != "frozen" and not base:
-        columns = dataset.columns = only_read(columns, lexicon.must_state or [])
+        columns = dataset.columns = only_read(columns, stated)
 
     examples = chained(dataset.train, dataset.valid)
     columns.prepare_text(inputs_of(examples), roughly)
@@ -152,12 +161,14 @@ def make_plan(
         picture_size=size,
         recipe=dataset.recipe,
         constants=dataset.schema.constants,
+        fields=dataset.fields,
     )
     preprocessor = Preprocessor(template, columns, spec, context, perception)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
     train, valid = _tokenize(preprocessor, dataset, spec), preprocessor.examples(held)
     decoding = _choose_decoding(train, dataset.few_inputs, max_target_tokens)
-    has_facts = settings.must_state or (lexicon.must_state and decoding.has_beams)
+    decoding = _for_fields(decoding, dataset, template) if dataset.fields else decoding
+    has_facts = settings.must_state or (stated and decoding.has_beams)
     if states_facts := bool(has_facts and settings.for_facts and not method_spec.decoding):
         decoding = decoding.replace(**STEERED)
     if base:
@@ -165,9 +176,17 @@ def make_plan(
         newly_steered = settings.must_state and decoding.steer and not base.spec.decoding.steer
         decoding = base.spec.decoding.replace(max_new_tokens=limit, **(STEERED if newly_steered else {}))
         lexicon = extended(base.spec.lexicon, lexicon, bool(settings.must_state)) if base.spec.lexicon else lexicon
+        known = base.spec.lexicons
+        lexicons = known | {
+            name: extended(known[name], new, bool(settings.must_state)) if name in known else new
+            for name, new in lexicons.items()
+        }
     else:
         decoding = decoding.overridden(method_spec.decoding)
-    spec = spec.replace(decoding=decoding.overridden(settings.decoding).model_dump(), lexicon=lexicon)
+        decoding = decoding.replace(stop=[], max_sentences=0) if dataset.fields else decoding
+    decoding = decoding.overridden(settings.decoding).overridden(settings.rules)
+    spec = spec.replace(decoding=decoding.model_dump(), lexicon=lexicon, lexicons=lexicons)
+    checked_rules(decoding, spec.targets, spec.punctuated, bool(spec.fields))
     return Plan(
         dataset,
         settings,
@@ -308,6 +327,23 @@ def _choose_decoding(train: TokenizedDataset, few_inputs: bool, max_target_token
     # Block only repeats that the data itself hardly ever has.
     rare = (size for size in (3, 4, 6, 8) if sum(_has_repeat(ids, size) for ids in checked) < 0.01 * len(checked))
     return Decoding(beams=4, max_new_tokens=limit, no_repeat_ngram=next(rare, 0) if len(checked) >= 100 else 0)
+
+
+def _for_fields(decoding: Decoding, dataset: Dataset, template: Template) -> Decoding:
+    """Makes room for the longest value of every field at once. Labels and numbers are not drawn by chance."""
+    longest = dict.fromkeys(template.frame.fields, "")
+    for record in (record for example in sample(dataset.train) for record in example.references):
+        for name, value in split_record(record, template.frame.fields)[0].items():
+            longest[name] = max(longest[name], value[: 8 * MAX_TARGET_TOKENS], key=len)
+    tokens = sum(len(ids) for name, value in longest.items() for ids in (*template.around(name), template.value(value)))
+    limit, kinds = (
+        max(decoding.max_new_tokens, min(tokens + 16, MAX_TARGET_TOKENS)),
+        {each.kind for each in dataset.fields},
+    )
+    if "text" not in kinds:
+        return Decoding(max_new_tokens=limit)
+    is_decided = decoding.temperature and len(kinds) > 1 and not dataset.few_inputs
+    return Decoding(beams=4, max_new_tokens=limit) if is_decided else decoding.replace(max_new_tokens=limit)
 
 
 def _has_repeat(ids: Sequence[int], size: int) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from graftlm.config.rules import RULES
 from graftlm.config.settings import Running, TrainSettings
 from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
@@ -40,6 +41,7 @@ from graftlm.training.facts import TEXT_CHARACTERS
 from graftlm.training.grounding import ground
 from graftlm.training.memory import check_fits
 from graftlm.training.plan import Plan, build, make_plan
+from graftlm.training.rules import format_breaks, rule_breaks
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
 from graftlm.training.trackers import check_trackers
@@ -147,7 +149,9 @@ def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) ->
     settings = plan.settings.model_dump(exclude=FREE_ON_RESUME) | spec.method_options
     # Where the rows decide an option's default, the user's value is compared, since the rows are compared anyway.
     settings |= {key: getattr(options, key) for key in plan.method_spec.with_few_inputs}
-    settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision}
+    settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision} | {
+        name: getattr(plan.settings, name) for name in RULES
+    }
     rows = [dataset.digest, Digest(rows_digest(dataset.valid))]
     data = fingerprint([rows, [unpaired.texts, unpaired.sources] if unpaired else []])
     start = fingerprint(dataset.base.manifest["sha256"]) if dataset.base else spec.lm_stamp
@@ -183,6 +187,8 @@ def _save(model: Graft, out: Path, overwrite: bool) -> None:
 
 def _print_plan(plan: Plan, device: torch.device) -> None:
     dataset, settings, schedule, processes = plan.dataset, plan.settings, plan.schedule, plan.distributed.world_size
+    for name, text in dataset.described.items():
+        note(f"Target {name!r}: {text}.")
     for name, (kind, reason) in dataset.schema.inputs.items():
         note(f"Input {name!r}: {kind} ({reason})")
     left_out = dataset.schema.left_out
@@ -213,8 +219,11 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
     rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"
     note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
-    if required := plan.checker.lexicon.must_state:
-        note(f"A text must state {', '.join(map(repr, required))}. --must-state names other columns.")
+    lexicons = {repr(name): each for name, each in plan.spec.lexicons.items()} or {"A text": plan.checker.lexicon}
+    for what, required in ((what, each.must_state) for what, each in lexicons.items() if each.must_state):
+        note(f"{what} must state {', '.join(map(repr, required))}. --must-state names other columns.")
+    for line in format_breaks(rule_breaks(plan.spec, dataset.columns, dataset.parsed.examples)):
+        note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
     note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
 

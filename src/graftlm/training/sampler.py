@@ -3,17 +3,19 @@
 import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note
+from graftlm.core.records import join_record, split_record
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.training.augment import Renamer
 from graftlm.training.plan import Plan
 
 POOL = 8  # This many batches are sorted by length together, which cuts padding and still keeps the batches mixed.
+REORDERED = 0.2  # This share of rows has some fields first, as the filled cells come first with --only-missing.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ def batches(plan: Plan, step: int = 0) -> Iterator[list[TrainSample]]:
         if rng.random() >= settings.null_share:
             if renamed := rename(item.example, item.example.references[reference], rng):
                 item, reference = renamed, 0
+            if len(breaks := plan.spec.frame.fields) > 1 and rng.random() < REORDERED:
+                values = split_record(item.example.references[reference], breaks)[0]
+                text = join_record(sorted(values.items(), key=lambda _: rng.random() < 0.5), breaks)
+                item, reference = preprocessor.example(replace(item.example, references=[text])), 0
             row = item.example.inputs  # Augmenting changes only what the encoders get, and not the row's token ids.
             inputs = TokenizedRow(preprocessor.columns.augment(row, rng), preprocessor, *preprocessor.source(row))
         return TrainSample(inputs, item.targets[reference], item.source_length + len(item.targets[reference]))

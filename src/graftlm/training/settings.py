@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graftlm.config.base import merge, read_config
+from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.messages import GraftError, choices
 from graftlm.methods.base import Method, methods
@@ -27,7 +28,8 @@ def with_config(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Options]:
     """Splits one flat set of keys into the common settings and the method's options."""
-    args = with_config(values)
+    args = with_schemas_read(with_config(values))
+    args |= {"decoding": with_schemas_read(args["decoding"])} if isinstance(args.get("decoding"), Mapping) else {}
     args = _inherit(args) if args.get("from_") else args
     settings = TrainSettings.parse({key: args.pop(key) for key in list(args) if key in TrainSettings.model_fields})
     method = methods[settings.method]
@@ -71,5 +73,5 @@ def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
                 f"model in {folder}. Drop it, or train a new model."
             )
     defaults = {key: earlier[key] for key in ("max_source_tokens", "max_target_tokens") if earlier.get(key)}
-    defaults |= {"target": spec.target, "strip_html": spec.strip_html, "dtype": spec.dtype}
+    defaults |= {"target": [field.name for field in spec.targets], "strip_html": spec.strip_html, "dtype": spec.dtype}
     return defaults | {"self_contained": manifest.get("self_contained", False)} | dict(args) | fixed

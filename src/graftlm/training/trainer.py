@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from graftlm.checking.lexicon import Reader
 from graftlm.checking.words import words
 from graftlm.core.distributed import ALONE, accelerate_uses
 from graftlm.core.messages import GraftError, note, progress, shorten, warn
@@ -55,9 +56,13 @@ def validation_loss(runtime: Runtime, valid: Sequence[TokenizedExample], part: s
 def share_of_facts(runtime: Runtime, valid: Sequence[TokenizedExample]) -> float:
     """Returns the share of the required facts that greedy search states, less one for each wrong phrase."""
     model, rows = runtime.model, dict(enumerate(item.example.inputs for item in valid[:FACT_ROWS]))
-    found = search(runtime, rows, model.spec.decoding.replace(beams=1, n=1), title="Counting facts")
+    found = search(runtime, rows, model.spec.decoding.without_rules().replace(beams=1, n=1), title="Counting facts")
     readers = {index: model.reader(row) for index, row in rows.items()}
-    faults = sum(sum(readers[index].count(words(model.template.text(found[index][0].tokens)))) for index in rows)
+    texts = ((reader, model.template.text(found[index][0].tokens)) for index, reader in readers.items())
+    faults = sum(
+        sum(reader.count(words(text)) if isinstance(reader, Reader) else reader.faults(text, [""])[0])
+        for reader, text in texts
+    )
     return max(0.0, 1 - faults / max(1, sum(len(reader.required) for reader in readers.values())))
 
 
@@ -164,7 +169,9 @@ class Trainer:
         model, examples = self.model, self.plan.valid or self.plan.train
         row = examples[self.step // self.plan.schedule.validate_every * 7 % len(examples)].example
         limit = min(model.spec.decoding.max_new_tokens, SAMPLE_TOKENS)
-        quick = model.spec.decoding.replace(beams=1, n=1, seed=self.step, min_new_tokens=0, max_new_tokens=limit)
+        quick = model.spec.decoding.without_rules().replace(
+            beams=1, n=1, seed=self.step, min_new_tokens=0, max_new_tokens=limit
+        )
         try:
             text = model.template.text(search(Runtime.of(model), {0: row.inputs}, quick, self.part)[0][0].tokens)
         except NotNumbers:

@@ -21,16 +21,21 @@ class Wanted:
     target: str
     others: Sequence[str] = ()  # A layout does not take these apart.
     trains: bool = True  # Other commands take a column apart only to reach a named field.
+    more_targets: Sequence[str] = ()
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target, *self.more_targets]
 
     def is_target(self, column: str) -> bool:
-        return fold(column) == fold(self.target)
+        return fold(column) in map(fold, self.targets)
 
     def is_named(self, column: str) -> bool:
         return fold(column) in map(fold, self.others)
 
     def fields_of(self, column: str) -> list[str]:
         """Returns the rest of each name that starts with the column's and a dot."""
-        names = (self.target, *self.others)
+        names = (*self.targets, *self.others)
         return [name[len(column) + 1 :] for name in names if fold(name[: len(column) + 1]) == fold(f"{column}.")]
 
 

@@ -25,11 +25,11 @@ class Nested(Layout):
 
         def visit(name: str, cells: list[Any]) -> list[str] | None:
             """Returns the columns that the cells become, or None if they stay as they are."""
-            is_needed = bool(wanted.fields_of(name)) and (not wanted.is_named(name) or _leads_to(name, wanted.target))
+            is_needed = bool(wanted.fields_of(name)) and (not wanted.is_named(name) or _leads_to(name, wanted))
             if not is_needed and (wanted.is_named(name) or wanted.is_target(name) or not wanted.trains):
                 return None
             cells = [_parsed(cell) if is_needed else cell for cell in cells]
-            if _leads_to(name, wanted.target) and any(map(_is_list_of_objects, cells)):
+            if _leads_to(name, wanted) and any(map(_is_list_of_objects, cells)):
                 cells = [item for cell in cells for item in (plain(cell) if _is_list_of_objects(cell) else [cell])]
                 unrolled.append(name)
             keys = list(dict.fromkeys(key for cell in cells if _is_object(cell) for key in cell))
@@ -48,7 +48,9 @@ class Nested(Layout):
             return names
 
         for column in table.columns:
-            is_spelled = bool(wanted.fields_of(column)) and not match_column(wanted.target, table.columns)
+            is_spelled = bool(wanted.fields_of(column)) and not all(
+                match_column(name, table.columns) for name in wanted.targets
+            )
             may_nest = is_spelled or _is_object(first := first_cell(table, column)) or _is_list_of_objects(first)
             if may_nest and (names := visit(column, filled_cells(table, column))):
                 fields[column] = names
@@ -96,8 +98,8 @@ class Nested(Layout):
         return bool(self.unrolled)
 
 
-def _leads_to(name: str, target: str) -> bool:
-    return fold(target).startswith(f"{fold(name)}.")
+def _leads_to(name: str, wanted: Wanted) -> bool:
+    return any(fold(target).startswith(f"{fold(name)}.") for target in wanted.targets)
 
 
 def _parsed(cell: Any) -> Any:

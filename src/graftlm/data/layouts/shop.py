@@ -19,13 +19,15 @@ class Shop(Layout):
     platform: str
     target: str  # A product's text is that of its main row alone.
     named: list[str] = []  # The variants' cells count in these columns, even if they run the shop.
+    more_targets: list[str] = []
 
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
         for name, kind in PLATFORMS.items():
             if (platform := kind(table)).made(table, wanted.target):
                 named = list(filter(wanted.is_named, table.columns))
-                return cls(platform=name, target=platform.column(wanted.target) or wanted.target, named=named)
+                target, *more = (platform.column(each) or each for each in wanted.targets)
+                return cls(platform=name, target=target, named=named, more_targets=more)
         return None
 
     def applies_to(self, table: Table) -> bool:
@@ -39,6 +41,8 @@ class Shop(Layout):
         owners = platform.owners(table.placed_rows())
         target, products = platform.column(self.target), defaultdict[int, _Product](_Product)
         unused, other_texts = {target, *shaped.set_aside} - set(map(platform.column, self.named)), 0
+        # A target that the variants hold, such as the price, is gathered as it would be for an input.
+        unused |= {found for name in self.more_targets if platform.holds_html(found := platform.column(name) or "")}
         for number, line, row in table.placed_rows():
             cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)})
             for owner in owners.get(number, [number]) if cells else ():

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +18,7 @@ from graftlm.core.views import mapped
 from graftlm.data.examples import Example
 from graftlm.decoding.interface import Targets
 from graftlm.evaluation.evaluate import losses
+from graftlm.evaluation.fields import record_of
 from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
 from graftlm.evaluation.report import Report
@@ -48,10 +50,10 @@ def _loss_chart(history: Sequence[dict[str, Any]]) -> Any:
 
 def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Report) -> dict[str, list[dict[str, Any]]]:
     """Ranks the examples by the chrF of their texts, or by the references' loss if no metric needed texts."""
-    model = runtime.model
+    model, text_of = runtime.model, partial(record_of, fields=runtime.model.spec.fields)
     if report.results:
         metric = Chrf()
-        counts = metric.counts(mapped(report.results, attrgetter("text")), mapped(examples, attrgetter("references")))
+        counts = metric.counts(mapped(report.results, text_of), mapped(examples, attrgetter("references")))
         ranked_by, scores = "chrF", np.array(list(map(metric.score, counts)))
         order = np.argsort(scores, kind="stable")[::-1]
     else:
@@ -71,10 +73,13 @@ def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Repor
         article = {
             "caption": f"{example.place}; {ranked_by} {scores[index]:.2f}",
             "inputs": shown_inputs(model.columns, example.inputs),
-            "text": result.text,
-            "unsupported": claims.unsupported(result.text, cells) if cells and not model.spec.few_inputs else [],
+            "text": text_of(result),
+            "broken": [problem.message for problem in result._broken],
+            "unsupported": claims.unsupported(result.text, cells)
+            if cells and not (model.spec.few_inputs or model.spec.fields)
+            else [],
             "references": example.references[:MAX_REFERENCES],
-            "attention": attention_picture(model, example.inputs, result.text, f"example-{index}"),
+            "attention": attention_picture(model, example.inputs, text_of(result), f"example-{index}"),
         }
         shown.append(article)
     return {"Best": shown[:count], "Worst": shown[count:]}

@@ -29,7 +29,20 @@ Axes = Mapping[str, Sequence[Any]]  # The values to try for `method`, `lm`, `row
 
 NO_INPUT, NEAREST = "no input", "nearest row"  # The names of the two floors.
 NO_INPUT_SETTINGS: Any = {"method": "prefix", "null_share": 1, "rename_share": 0, "decoding": {"check": False}}
-NOT_PER_METHOD = ("target", "input", "kind", "ignore", "group", "valid_share", "seed", "lm", "method", "from", "from_")
+NOT_PER_METHOD = (
+    "target",
+    "blank",
+    "input",
+    "kind",
+    "ignore",
+    "group",
+    "valid_share",
+    "seed",
+    "lm",
+    "method",
+    "from",
+    "from_",
+)
 
 
 @dataclass(frozen=True)
@@ -92,10 +105,20 @@ def _subset(table: Table, examples: Sequence[Example]) -> Table:
 
 def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Sequence[Example], list[dict[str, Any]]]:
     """Returns the test examples, and each as a row of cells whose paths also work from another folder."""
-    target = dataset.schema.target
-    table = open_table(test, settings.for_other_tables(), [target], dataset.recipe, split="test")
+    targets, target = list(dataset.schema.targets), ", ".join(dataset.schema.targets)
+    table = open_table(test, settings.for_other_tables(), targets, dataset.recipe, split="test")
     check_columns(table, dataset.columns, dataset.other_columns)
-    parsed = parse_examples(table, dataset.columns, settings, target, settings.strip_html, dataset.schema.group)
+    parsed = parse_examples(
+        table,
+        dataset.columns,
+        settings,
+        targets,
+        settings.strip_html,
+        dataset.schema.group,
+        iter,
+        dataset.fields,
+        dataset.quoted,
+    )
     parsed.report(table, target, settings.skip_broken)
     if shared := overlap(dataset.train, parsed.examples, dataset.few_inputs):
         first = f"the first is {shared[0].place}"
@@ -117,6 +140,11 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
         raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
     inputs = [f"{name}:{kind}" for name, (kind, _) in dataset.schema.inputs.items()]
     pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
+    if fields := dataset.fields:
+        pinned |= {
+            "target": [f"{each.name}:{each.kind}" for each in fields],
+            "blank": [f"{each.name}={each.blank}" for each in fields],
+        }
     pinned |= {"valid_share": 0, "summary_rows": 0}
     lms, seeds, runs = list(map(str, axes["lm"] or [settings.lm])), axes["seeds"] or [settings.seed], []
     decodings = {lm: _default_decoding(dataset, settings, lm) for lm in lms if axes["rows"]}
@@ -134,7 +162,7 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
 
 def _default_decoding(dataset: Dataset, settings: TrainSettings, lm: str) -> Decoding:
     """Returns the decoding that training on all rows would choose. A low-data curve uses it at every point."""
-    plain = settings.replace(lm=lm, method="prefix", decoding={}, for_facts=False)
+    plain = settings.replace(lm=lm, method="prefix", decoding={}, for_facts=False).without_rules()
     return make_plan(dataset, plain, methods["prefix"].Options()).spec.decoding
 
 

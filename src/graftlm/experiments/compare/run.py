@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ from graftlm.core.cells import fingerprint
 from graftlm.core.distributed import launched
 from graftlm.core.messages import GraftError, first_line, note, warn
 from graftlm.core.pretrained import Reference
+from graftlm.core.records import join_record, split_record
+from graftlm.data.fields import Field, breaks_of
 from graftlm.data.writers import replace_file
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
+from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.experiments.compare.nearest import nearest_texts
 from graftlm.experiments.compare.plan import NEAREST, NO_INPUT, Axes, Comparison, Run, plan_comparison
@@ -48,7 +52,7 @@ def run_comparison(
     for name in {run["lm"] for run in runs if run["lm"]}:
         with suppress(GraftError):  # This LM's runs have failed too, and have said why.
             lm_weights[name] = families.count_parameters(families.load_config(Reference(name)))[0]
-    results: dict[str, Any] = {"format_version": RESULT_VERSION, "target": comparison.dataset.schema.target}
+    results: dict[str, Any] = {"format_version": RESULT_VERSION, "target": ", ".join(comparison.dataset.schema.targets)}
     results |= {"examples": len(comparison.test), "lm_weights": lm_weights, "summary": summarise_runs(runs)}
     results["runs"] = [{key: value for key, value in run.items() if key not in NOT_IN_RESULTS} for run in runs]
     write_outputs(out, results, runs, comparison)
@@ -65,7 +69,8 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
         inputs = replace(inputs, labelled=labelled)
     usual = default_metrics(inputs.kinds, dataset.few_inputs, [example.references for example in comparison.test])
     # The floor without inputs shows what input_use would, at less cost.
-    return settle_metrics(names or [name for name in usual if name != "input_use"], inputs, classifier), inputs
+    names = names or [name for name in usual if name != "input_use"]
+    return settle_metrics(names_for_fields(names, classifier) if dataset.fields else names, inputs, classifier), inputs
 
 
 def _run_all(comparison: Comparison, names: list[str], inputs: MetricInputs, out: Path) -> list[dict[str, Any]]:
@@ -109,12 +114,23 @@ def _stored(path: Path) -> dict[str, Any]:
     return {}
 
 
+def _respelled(records: list[str], old: list[Field], new: list[Field]) -> list[str]:
+    by_name, found = {field.name: field for field in new}, (split_record(each, breaks_of(old))[0] for each in records)
+    return [
+        join_record([(name, by_name[name].fitted(text)) for name, text in values.items()], breaks_of(new))
+        for values in found
+    ]
+
+
 def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: MetricInputs, out: Path) -> dict[str, Any]:
     examples, cost = plan.test, dict.fromkeys(COSTS)
     if run.method == NEAREST:
         texts = nearest_texts(plan.dataset.columns, run.examples, [example.inputs for example in examples], run.seed)
         report, references = Report(len(examples)), [example.references for example in examples]
-        report.judge([name for name in names if name not in OF_LIKELIHOOD], texts, references, inputs)
+        fields = plan.dataset.fields
+        skipped = (*OF_LIKELIHOOD, *["passed"] * bool(fields))  # A verdict on a label needs its probability.
+        judge = partial(judge_fields, report, fields) if fields else report.judge
+        judge([name for name in names if name not in skipped], texts, references, inputs)
     else:
         settings = {"for_facts": False} | run.settings  # The methods are compared alone, on the same rows.
         unpaired, destination = settings.pop("unpaired", None), Destination(out, overwrite=False, resume=True)
@@ -123,9 +139,13 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
         if run.method == NO_INPUT:
             examples = [replace(example, inputs={}) for example in examples]
             names = [name for name in names if name not in ("input_use", "ranking")]
+        if fields := model.spec.fields:  # Fewer rows may have given a field a shorter end.
+            examples = [
+                replace(item, references=_respelled(item.references, plan.dataset.fields, fields)) for item in examples
+            ]
         model.prepare([example.inputs for example in examples])
         report = evaluate(runtime, examples, names, model.spec.decoding, inputs)
-        texts = [result.text for result in report.results]
+        texts = [record_of(result, fields) for result in report.results]
         cost = {
             "training_seconds": model.record.get("seconds"),
             "texts_per_second": len(texts) / report.writing_seconds if texts else None,

@@ -60,12 +60,15 @@ class Pool:
 class _PoolContext(seam.ForwardContext):
     """Gives the attention function the pool's keys and values. It is its own KV cache."""
 
-    def __init__(self, pool: Pool, slots: Tensor, windows: Sequence[int | None], states: Any) -> None:
+    def __init__(
+        self, pool: Pool, slots: Tensor, position: Tensor, visible: Tensor, windows: Sequence[int | None], states: Any
+    ) -> None:
+        """Each place has R new tokens, with their `slots` [P, R], `position` [P, R or 1] and `visible` [P, R, C]."""
         cache: Any = self
-        super().__init__(pool.position[:, None].expand_as(slots).reshape(-1, 1), windows, cache=cache, states=states)
-        self.pool, self.index = pool, slots
+        super().__init__(position.expand_as(slots).reshape(-1, 1), windows, cache=cache, states=states)
+        self.pool, self.index, self.position, self.visible = pool, slots, position, visible
         self.projected = (pool.positions == NO_POSITION)[:, None]
-        self.biases = {None: hide(pool.visible)}
+        self.biases = {None: hide(visible)}
 
     def append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         places = torch.arange(len(self.index), device=key.device)[:, None]
@@ -76,8 +79,8 @@ class _PoolContext(seam.ForwardContext):
     def slots(self, layer: int, key: Tensor, value: Tensor, window: Any) -> tuple[KV, None]:
         pool = self.pool
         if window not in self.biases:
-            near = (pool.position[:, None] - pool.positions < window)[:, None]
-            self.biases[window] = hide(pool.visible & (near | self.projected))
+            near = self.position[..., None] - pool.positions[:, None] < window
+            self.biases[window] = hide(self.visible & (near | self.projected))
         bias = torch.addcmul(self.biases[window], pool.offsets[:, layer, None, None], self.projected)
         return KV(key, value, bias.flatten(0, 1)[:, None]), None
 
@@ -94,10 +97,28 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     for state in pool.states:
         state.copy_(state[torch.arange(len(state), device=state.device)[:, None], pool.parents])
     states = lm.recurrence.cache_of([state.flatten(0, 1) for state in pool.states]) if lm.recurrence else None
-    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, lm.windows, states))[:, 0]
+    context = _PoolContext(pool, slots, pool.position[:, None], pool.visible, lm.windows, states)
+    hidden = seam.run(lm.backbone, inputs, context)[:, 0]
     pool.slot.add_(rows)
     pool.position.add_(1).clamp_(max=lm.context - 1)
     return log_softmax(lm.logits(hidden))
+
+
+def leap(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
+    """Takes the T steps of the tokens [P, T, G] in one pass, and returns their final states [P, T, G, D]."""
+    (places, count, rows), size, device = tokens.shape, pool.visible.shape[2], tokens.device
+    slots = pool.slot.clamp(max=size - count * rows)[:, None] + torch.arange(count * rows, device=device)
+    own = pool.visible.new_zeros(places, count, rows, size).scatter(3, slots.view_as(tokens)[..., None], True)
+    visible = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))[:, None] | (own.cumsum(1) > 0)
+    position = pool.position[:, None] + torch.arange(count, device=device).repeat_interleave(rows)
+    pool.visible.copy_(visible[:, -1])
+    pool.positions.scatter_(1, slots, position.clamp_(max=lm.context - 1))
+    inputs = tokens.reshape(-1, 1)
+    inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
+    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, position, visible.flatten(1, 2), lm.windows, None))
+    pool.slot.add_(count * rows)
+    pool.position.add_(count).clamp_(max=lm.context - 1)
+    return hidden[:, 0].unflatten(0, tokens.shape)
 
 
 def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> SourceKV | None:
@@ -268,16 +289,34 @@ class StaticRunner:
             self.places = [moves.get(place, place) for place in self.places]
         self.index = self.index.new_tensor(self.places)
 
-    def step(self, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    def _feed(self, tokens: Tensor, parents: Tensor, steps: int) -> Pool:
         assert self.pool is not None
-        self.filled = [slots + self.shape[1] for slots in self.filled]
+        self.filled = [slots + steps * self.shape[1] for slots in self.filled]
         pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
         pool.tokens[self.index] = tokens.view(len(self.index), -1)
         pool.parents[self.index] = parents.view(len(self.index), -1)
+        return pool
+
+    def step(self, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+        self._feed(tokens, parents, 1)
         with torch.autocast(self.lm.device.type, enabled=False):
             logprobs = self.run(max(self.places) + 1, max(self.filled))
         logprobs = logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
         return logprobs, logprobs
+
+    def leaps(self, wanted: Sequence[int]) -> list[int]:
+        """A pass has one shape, so all sequences leap as far. A recurrent layer takes one token at a time."""
+        return [0 if self.lm.recurrence else min(wanted)] * len(wanted)
+
+    def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        forced = torch.stack(list(runs)).mT  # [B, K, G]
+        pool = self._feed(tokens, parents, 1 + forced.shape[1]).part(max(self.places) + 1, max(self.filled))
+        fed = pool.tokens[:, None].repeat(1, 1 + forced.shape[1], 1)
+        fed[self.index, 1:] = forced
+        with torch.autocast(self.lm.device.type, enabled=False):
+            logprobs = log_softmax(self.lm.logits(leap(self.lm, pool, fed)[self.index].flatten(0, 2)))
+        logprobs = logprobs.unflatten(0, (len(forced), -1, self.shape[1]))
+        return logprobs[:, -1].flatten(0, 1), list(logprobs[:, :-1].gather(3, forced[..., None])[..., 0].mT)
 
 
 def bucket_of(places: int) -> int:

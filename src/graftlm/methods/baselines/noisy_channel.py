@@ -109,7 +109,8 @@ class NoisyChannel(Method):
         return settings.replace(n=self.rows_per_example(settings))
 
     def search(self, source: Source, settings: Decoding, steps: int) -> SearchState:
-        if self.options.search == "rerank" or settings.temperature:
+        is_guided = settings.rules or self.input_spec.template.frame.fields
+        if self.options.search == "rerank" or settings.temperature or is_guided:
             search = super().search(source, self.proposing(settings), steps)
         else:
             search = RescoredBeamSearch(self, source, settings, steps)

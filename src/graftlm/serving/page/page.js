@@ -156,6 +156,12 @@ function aligned(text, tokens, logprobs) {
   return at < text.length ? [...pieces, [text.slice(at), held]] : pieces;
 }
 
+function fieldLines(fields, probabilities = {}) {
+  const shown = (value) => (typeof value === "string" ? value : value === null ? "" : JSON.stringify(value));
+  const sure = (name) => (Object.hasOwn(probabilities, name) ? ` (${percent(Math.log(probabilities[name]))})` : "");
+  return Object.entries(fields).map(([name, value]) => `${name}: ${shown(value)}${sure(name)}`).join("\n");
+}
+
 function finish(card, last) {
   const paragraph = card.firstChild;
   const marked = aligned(paragraph.textContent, last.tokens, last.token_logprobs).map(([text, logprob]) => {
@@ -163,7 +169,8 @@ function finish(card, last) {
     return logprob === null ? text : make("span", { className, title: percent(logprob) }, text);
   });
   paragraph.replaceChildren(...marked);
-  const notes = [...(last.warnings ?? [])];
+  if (last.fields) paragraph.textContent = fieldLines(last.fields, last.probabilities);
+  const notes = [...(last.warnings ?? []), ...(last.problems ?? []).filter(({ kind }) => kind === "rule").map(({ message }) => message)];
   if (last.finish_reason === "length") notes.push("The text reached the length limit.");
   if (last.unsupported?.length) notes.push(`No input gave: ${last.unsupported.join(", ")}`);
   const row = (tag, ...cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
@@ -202,7 +209,10 @@ async function writeWith(model, section, signal) {
   const cards = [];
   function show(event) {
     while (cards.length <= event.index) cards.push(section.appendChild(make("article", {}, make("p", { className: "text", dir: "auto" }))));
-    cards[event.index].firstChild.append(event.text);
+    const card = cards[event.index];
+    for (const [name, piece] of Object.entries(event.pieces ?? {})) card.fields = { ...card.fields, [name]: (card.fields?.[name] ?? "") + piece };
+    if (card.fields) card.firstChild.textContent = fieldLines(card.fields);
+    else card.firstChild.append(event.text);
     if (event.finish_reason) finish(cards[event.index], event);
   }
   try {
@@ -221,7 +231,7 @@ async function write(event) {
   event.preventDefault();
   writing?.abort();
   const controller = (writing = new AbortController());
-  const sections = chosen().map((model) => make("section", { ariaLabel: model.id }, make("h2", { dir: "auto" }, `${model.id}: ${model.target}`)));
+  const sections = chosen().map((model) => make("section", { ariaLabel: model.id }, make("h2", { dir: "auto" }, `${model.id}: ${model.targets ? Object.keys(model.targets).join(", ") : model.target}`)));
   byId("outputs").replaceChildren(...sections);
   byId("status").textContent = "Writing…";
   byId("stop").disabled = false;

@@ -23,6 +23,7 @@ from graftlm.training.inspect.estimate import estimate
 from graftlm.training.inspect.facts import facts_report, format_facts
 from graftlm.training.inspect.survey import EXTREMES, Survey
 from graftlm.training.plan import Plan, make_plan
+from graftlm.training.rules import format_breaks, rule_breaks
 
 SHOWN_VALUES = 8
 SHOWN_BROKEN = 20
@@ -52,6 +53,12 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "near_duplicates": dataset.split.alike,
         **dict.fromkeys(("tokens", "training", "estimate", "export", "facts")),
     }
+    if dataset.fields:
+        shown = {"kind", "blank", "values", "shape"}
+        report["targets"] = {
+            each.name: each.model_dump(include=shown) | {"reason": dataset.described[each.name]}
+            for each in dataset.fields
+        }
     if not parsed.examples:
         return report
     try:
@@ -61,6 +68,8 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             raise
         warn(f"Lengths in tokens and the estimate are left out. {error}")
         return report
+    if plan.spec.decoding.rules:
+        report["rules"] = rule_breaks(plan.spec, dataset.columns, parsed.examples)
     for spec, _ in dataset.columns.perceived:  # No encoder of their own runs for these.
         inputs[spec.name] = {
             key: fact for key, fact in inputs[spec.name].items() if key not in ("model", *_UNSHOWN[2:])
@@ -141,7 +150,12 @@ def _lengths(rows: Sequence[tuple[str, list[int], bool]], limit: int, survey: Su
 
 def summarise(report: dict[str, Any]) -> str:
     """Returns the report as lines for a person to read."""
-    lines = [f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {report['target']}", "", "Inputs"]
+    targets = report.get("targets", {})
+    lines = [
+        f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {', '.join(targets) or report['target']}"
+    ]
+    lines += ["", "Targets", *(f"  {name}: {each['reason']}" for name, each in targets.items())] if targets else []
+    lines += ["", "Inputs"]
     for name, column in report["inputs"].items():
         lines.append(f"  {name}: {column['kind']} ({column['reason']})")
         facts = {key: value for key, value in column.items() if key not in _UNSHOWN and (value or key != "empty")}
@@ -152,6 +166,7 @@ def summarise(report: dict[str, Any]) -> str:
     lines += [f"  {', '.join(names)}: left out, since {reason}" for reason, names in left_out.items()]
     lines += ["", "Doubts", *(f"  {doubt}" for doubt in report["doubts"])] if report["doubts"] else []
     lines += ["", "Rows", *(f"  {line}" for line in _findings(report))]
+    lines += ["", "Rules", *(f"  {line}" for line in format_breaks(report["rules"]))] if "rules" in report else []
     if tokens := report["tokens"]:
         lines += ["", "Facts", *(f"  {line}" for line in format_facts(report["facts"])), "", "Tokens"]
         for part, lengths in tokens.items():

@@ -35,7 +35,7 @@ class SelfLabel:
 
     def run(self, model: Graft, plan: Plan) -> dict[str, Any]:
         rows = recombine([example.inputs for example in plan.dataset.train], plan, random.Random(plan.settings.seed))
-        decoding = model.spec.decoding.overridden(STEERED | {"n": 1, "check": False})
+        decoding = model.spec.decoding.without_rules().overridden(STEERED | {"n": 1, "check": False})
         results = generate(Runtime.of(model, Running(), plan.distributed), rows, decoding)
 
         def verify(indices: Sequence[int]) -> dict[int, bool]:
@@ -54,8 +54,9 @@ def teaches(plan: Plan) -> bool:
     settings, stages = plan.settings, plan.method_spec.stages
     plain = all(encoder.values_are in ("text", "label", "number", "date") for _, encoder in plan.dataset.columns)
     possible = plain and len(_stated_columns(plan)) > 1 and plan.method_spec.trains and len(stages) == 1
+    possible = possible and not plan.spec.fields
     if settings.teach and not possible:
-        note("Nothing is taught: that needs a method of one stage, no media, and several columns to state.")
+        note("Nothing is taught: that needs one target, a method of one stage, no media, and several columns to state.")
     # Steered search already states the facts, so by default only a model that will search plainly is taught.
     helps = (
         settings.for_facts and plan.grounded and not plan.spec.decoding.steers and len(plan.train) <= MOST_REAL_TEXTS

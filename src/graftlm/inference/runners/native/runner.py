@@ -95,13 +95,17 @@ class Kernel:
         return torch.cat(states)
 
     def step(self, caches: Sequence[SequenceCache], tokens: Tensor, parents: Tensor) -> Tensor:
-        """Takes a token and a parent for each of the sequences' N rows, and returns their final states [N, D]."""
-        assert all(cache.steps < len(cache.parents) for cache in caches)
-        sequences = [cache.sequence(cache.rows, cache.steps) for cache in caches]
-        positions = [cache.read + cache.steps for cache in caches for _ in range(cache.rows)]
-        assert len(positions) == len(tokens) == len(parents)
+        """Takes a token and a parent for each of the sequences' N rows, and returns their final states [N, D].
+
+        A cache that is listed several times takes as many steps, since a layer stores all keys before it attends.
+        """
+        sequences, positions = [], list[int]()
         for cache in caches:
+            assert cache.steps < len(cache.parents)
+            sequences.append(cache.sequence(cache.rows, cache.steps))
+            positions += [cache.read + cache.steps] * cache.rows
             cache.steps += 1
+        assert len(positions) == len(tokens) == len(parents)
         return self._run(sequences, self.lm.embed(tokens), positions, parents.contiguous(), True)
 
     def logprobs(self, states: Tensor) -> Tensor:
@@ -173,6 +177,25 @@ class NativeRunner:
     def step(self, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = self.kernel.logprobs(self.kernel.step(self.sequences, tokens, parents))
         return logprobs, logprobs
+
+    def leaps(self, wanted: Sequence[int]) -> list[int]:
+        return list(wanted)
+
+    def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        rows = [cache.rows for cache in self.sequences]
+        caches = [cache for cache, run in zip(self.sequences, runs, strict=True) for _ in range(1 + run.shape[1])]
+        fed = [torch.cat([last, run.T.flatten()]) for last, run in zip(tokens.split(rows), runs, strict=True)]
+        lines = [
+            torch.cat([first, torch.arange(len(run), device="cpu").repeat(run.shape[1])])
+            for first, run in zip(parents.split(rows), runs, strict=True)
+        ]
+        logprobs = self.kernel.logprobs(self.kernel.step(caches, torch.cat(fed), torch.cat(lines)))
+        parts = [
+            part.unflatten(0, (-1, count))
+            for part, count in zip(logprobs.split(list(map(len, fed))), rows, strict=True)
+        ]
+        forced = [part[:-1].gather(2, run.T[..., None])[..., 0].T for part, run in zip(parts, runs, strict=True)]
+        return torch.cat([part[-1] for part in parts]), forced
 
 
 def predict(kernel: Kernel, inputs: PrefillInputs, targets: Targets) -> Prediction:

@@ -1,0 +1,120 @@
+"""The rules for one target's text, and the ways in which a text breaks them."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import regex
+
+from graftlm.checking.claims import UNSPACED
+from graftlm.checking.fluency import unfinished
+from graftlm.checking.lexicon import Lexicon
+from graftlm.constraints.grammar import fits, json_grammar, term, text_grammar
+from graftlm.core.messages import shorten
+from graftlm.core.result import Problem
+from graftlm.data.fields import Field
+
+SHORT_WORD = 4  # A banned phrase of at most this many letters is banned only as a word, so "art" allows "start".
+CELL = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+IS_UNSPACED = regex.compile(f"[{UNSPACED}]")
+
+
+def folded(text: str) -> str:
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
+
+
+def is_short_word(phrase: str) -> bool:
+    return len(phrase) <= SHORT_WORD and phrase.isalnum() and not IS_UNSPACED.search(phrase)
+
+
+def _ban_pattern(phrase: str, after_word: str) -> str:
+    spelled = r"\s+".join(map(re.escape, folded(phrase).split()))
+    return rf"(?<!\w){spelled}{after_word}" if is_short_word(phrase) else spelled
+
+
+@dataclass(frozen=True)
+class TextRules:
+    field: Field
+    is_punctuated: bool = False  # Whether the target's texts end with a full stop or the like.
+    max_chars: int = 0
+    require: tuple[str, ...] = ()
+    ban: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    schema: Mapping[str, Any] | None = None  # The text is JSON that fits it.
+    value_schema: Mapping[str, Any] | None = None  # The field's value fits it, as part of the object of all fields.
+
+    def __bool__(self) -> bool:
+        return bool(self.max_chars or self.require or self.ban or self.patterns or self.schema or self.value_schema)
+
+    @property
+    def cells(self) -> list[str]:
+        """The columns that the required phrases name."""
+        return [match[1] for phrase in self.require for match in CELL.finditer(phrase) if match[1]]
+
+    def for_row(self, cells: Mapping[str, str]) -> "TextRules":
+        """Fills the cells into the required phrases. A phrase that names an empty cell is not required."""
+        phrases = (
+            CELL.sub(lambda match: cells[match[1]] if match[1] else match[0][0], phrase)
+            for phrase in self.require
+            if all(cells.get(name) for name in CELL.findall(phrase) if name)
+        )
+        return replace(self, require=tuple(dict.fromkeys(phrases))) if self.require else self
+
+    @cached_property
+    def banned(self) -> re.Pattern[str]:
+        """It finds a banned phrase in a whole text, which must be folded."""
+        return re.compile("|".join(_ban_pattern(phrase, r"(?!\w)") for phrase in self.ban) or "(?!)")
+
+    @cached_property
+    def banned_so_far(self) -> re.Pattern[str]:
+        """The same for a growing text, whose last word may yet become another."""
+        return re.compile("|".join(_ban_pattern(phrase, r"(?=\W)") for phrase in self.ban) or "(?!)")
+
+    @property
+    def is_prose(self) -> bool:
+        """A pattern or a schema says for itself how the text ends."""
+        return self.field.kind == "text" and not (self.patterns or self.schema)
+
+    @property
+    def may_be_empty(self) -> bool:
+        allows_null = not self.value_schema or fits(json_grammar(self.value_schema), "null")
+        return self.field.blank == "empty" and not self.require and allows_null
+
+    def is_whole(self, text: str) -> bool:
+        return not unfinished(text, Lexicon.model_construct(punctuated=self.is_punctuated), cut=False)
+
+    def broken(self, text: str, is_foreign: bool = False) -> list[Problem]:
+        """A foreign text was not written under the rules, so its JSON may have any spacing and order of keys."""
+        if not self or (not text and self.may_be_empty):
+            return []
+        found: list[tuple[tuple[int, int] | None, str]] = []
+        if self.max_chars and len(text) > self.max_chars:
+            found += [((self.max_chars, len(text)), f"It has {len(text)} characters, and may have {self.max_chars}.")]
+        elif self.max_chars and self.is_prose and not self.is_whole(text):
+            found += [(None, "It does not end on a whole sentence.")]
+        found += [(None, f"It lacks the required {shorten(part)!r}.") for part in self.require if part not in text]
+        for match in {match[0]: match for match in self.banned.finditer(plain := folded(text))}.values():
+            found += [(match.span() if len(plain) == len(text) else None, f"It has the banned {match[0]!r}.")]
+        unmatched = (pattern for pattern in self.patterns if not fits(text_grammar([term(pattern)]), text))
+        found += [(None, f"It does not match the pattern {shorten(pattern)!r}.") for pattern in unmatched]
+        is_json = self.field.kind not in ("text", "label") or self.field.is_typed
+        as_value = "null" if not text else text if is_json else json.dumps(text, ensure_ascii=False)
+        for schema, value in ((self.schema, text), (self.value_schema, as_value)):
+            if schema and not (_is_valid(schema, value) if is_foreign else fits(json_grammar(schema), value)):
+                found += [(None, "It does not fit the schema.")]
+        return [Problem("rule", None, span, message) for span, message in found]
+
+
+def _is_valid(schema: Mapping[str, Any], text: str) -> bool:
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return bool(validator_for(schema)(schema, registry=Registry()).is_valid(value))  # It fetches no reference.

@@ -1,0 +1,154 @@
+"""Scores each of several targets by its kind. A row counts for a target only where its reference is known."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from graftlm.core.records import join_record, split_record
+from graftlm.core.result import Result
+from graftlm.core.views import mapped, picked
+from graftlm.data.fields import Field, breaks_of
+from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
+from graftlm.evaluation.metrics import References, metrics, percentage
+from graftlm.evaluation.report import Report
+
+OF_FIELDS = "fields"  # Among the names of metrics, it asks for those that follow from the fields' kinds.
+
+
+def record_of(result: Result, fields: Sequence[Field]) -> str:
+    """Returns all that a result has written as one text, in the form of the references."""
+    if not fields:
+        return result.text
+    return join_record(
+        [(field.name, field.fitted(result._texts[field.name].text)) for field in fields], breaks_of(fields)
+    )
+
+
+def names_for_fields(names: Sequence[str], classifier: Any) -> list[str]:
+    """Without a classifier, `accuracy` is that of the labels."""
+    return [OF_FIELDS if name == "accuracy" and classifier is None else name for name in names]
+
+
+def judge_fields(
+    report: Report,
+    fields: Sequence[Field],
+    names: Sequence[str],
+    texts: Sequence[str],
+    references: References,
+    inputs: MetricInputs,
+) -> None:
+    breaks, all_right = breaks_of(fields), np.ones(len(texts), bool)
+    for field in fields:
+
+        def values(records: Sequence[str], name: str = field.name) -> list[str]:
+            return [found[name] for record in records if name in (found := split_record(record, breaks)[0])]
+
+        known = np.flatnonzero([bool(values(records)) for records in references])
+        written = mapped(picked(texts, known), lambda text, values=values: "".join(values([text])))  # type: ignore[misc]
+        wanted = mapped(picked(references, known), values)
+        is_right = np.array(
+            [
+                _key(field, text) in [_key(field, each) for each in some]
+                for text, some in zip(written, wanted, strict=True)
+            ],
+            bool,
+        )
+        all_right[known] &= is_right
+        if not len(known):
+            report["warnings"].append(f"No row has a reference for {field.name!r}, so it is not scored.")
+        elif field.kind == "text":
+            _judge_text(report, field.name, names, written, wanted, known, inputs)
+        else:
+            _judge_value(report, field, written, wanted, known, is_right)
+    report.record("metrics", "all_right", np.c_[all_right, np.ones(len(texts))], percentage)
+    report["settings"]["all_right"] = {"measure": "share of the rows in which every known field equals a reference"}
+    report.judge([name for name in names if name == "passed"], texts, references, inputs)
+
+
+def _key(field: Field, text: str) -> Any:
+    """Returns what is equal for equal values."""
+    return (
+        " ".join(text.casefold().split())
+        if field.kind == "text"
+        else text
+        if field.kind == "label"
+        else field.value(text)
+    )
+
+
+def _record(
+    report: Report, name: str, counts: np.ndarray, known: np.ndarray, score: Any, settings: dict[str, Any]
+) -> None:
+    spread = np.zeros((report["examples"], counts.shape[1]))
+    spread[known] = counts
+    report.record("metrics", name, spread, lambda sums: score(sums) if sums.any() else 0.0)
+    report["settings"][name] = settings | {"examples": len(known)}
+
+
+def _judge_text(
+    report: Report,
+    field: str,
+    names: Sequence[str],
+    texts: Sequence[str],
+    references: References,
+    known: np.ndarray,
+    inputs: MetricInputs,
+) -> None:
+    inputs = replace(inputs, cells=picked(inputs.cells, known))
+    for name in (name for name in names if name not in (OF_FIELDS, "passed")):
+        metric = metrics[name]() if name in metrics.items else row_metrics[name](inputs)
+        counts = metric.counts(texts, references)
+        _record(report, f"{field} {name}", counts, known, metric.score, dict(metric.settings))
+        report["warnings"] += [f"{field}: {warning}" for warning in metric.warnings(counts)]
+
+
+def _judge_value(
+    report: Report, field: Field, texts: Sequence[str], references: References, known: np.ndarray, is_right: np.ndarray
+) -> None:
+    measure = {"measure": "share of the values that equal a reference"}
+    _record(report, f"{field.name} accuracy", np.c_[is_right, np.ones(len(known))], known, percentage, measure)
+    pairs = [(text, text if right else some[0]) for text, some, right in zip(texts, references, is_right, strict=True)]
+    if field.kind == "number":
+        errors = np.array(
+            [(abs(float(ours) - float(theirs)), 1) if ours and theirs else (0, 0) for ours, theirs in pairs]
+        )
+        measure = {"measure": "mean, where neither number is empty"}
+        _record(report, f"{field.name} absolute_error", errors, known, lambda sums: float(sums[0] / sums[1]), measure)
+    elif field.kind == "label":
+        report.record("metrics", f"{field.name} f1", _confusions(pairs, known, report["examples"]), _macro_f1)
+        report["settings"][f"{field.name} f1"] = {
+            "measure": "mean over the labels, empty included",
+            "examples": len(known),
+        }
+    else:
+        items = [(_items(field.value(ours)), _items(field.value(theirs))) for ours, theirs in pairs]
+        counts = np.array([(2 * (ours & theirs).total(), ours.total() + theirs.total()) for ours, theirs in items])
+        _record(report, f"{field.name} f1", counts, known, percentage, {"measure": "over all items, in any order"})
+
+
+def _items(value: Any) -> Counter[str]:
+    return Counter(
+        json.dumps(item, sort_keys=True) for item in (value.items() if isinstance(value, dict) else value or ())
+    )
+
+
+def _confusions(pairs: Sequence[tuple[str, str]], known: np.ndarray, examples: int) -> Any:
+    """Each label has two counts: how often it was given rightly, and how often it was given or wanted."""
+    labels = {label: place for place, label in enumerate(dict.fromkeys(label for pair in pairs for label in pair))}
+    places = [
+        (row, 2 * labels[label] + column)
+        for row, pair in zip(known, pairs, strict=True)
+        for label in pair
+        for column in ((0, 1) if pair[0] == pair[1] else (1,))
+    ]
+    return csr_array((np.ones(len(places)), tuple(np.array(places).T)), shape=(examples, 2 * len(labels)))
+
+
+def _macro_f1(sums: np.ndarray) -> float:
+    right, all_ = np.asarray(sums).reshape(-1, 2).T
+    return float(100 * np.mean(right[all_ > 0] / all_[all_ > 0])) if all_.any() else 0.0

@@ -1,0 +1,79 @@
+"""From a search's tokens to results: their text, their fields, and the rules that they break."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graftlm.config.settings import Decoding
+from graftlm.constraints.guide import Guide, Written
+from graftlm.constraints.streaming import FieldStreamer
+from graftlm.core.cells import Inputs
+from graftlm.core.result import FieldText, Problem, Result
+from graftlm.decoding.search import Hypothesis
+from graftlm.decoding.stopping import TextStreamer, before_stop
+from graftlm.model.graft import Graft
+
+
+def to_result(
+    model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding, row: int = 0, inputs: Inputs | None = None
+) -> Result:
+    """Returns the first text as a result, with the others as its alternatives. Rules need the row's `inputs`."""
+    results, guide = [], None if inputs is None else model.guide(inputs, settings)
+    for found in hypotheses:
+        text = before_stop(model.template.text(found.tokens), settings)
+        tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
+        result = Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens)
+        if guide and model.spec.fields:
+            result = _with_fields(model, guide, result)
+        elif guide:
+            result = replace(result, _broken=guide.parts[0].rules.broken(text))
+        results.append(replace(result, problems=list(result._broken)) if result._broken else result)
+    return replace(results[0], alternatives=results[1:])
+
+
+def _with_fields(model: Graft, guide: Guide, result: Result) -> Result:
+    written = {each.part.field.name: each for each in guide.read(result._ids)}
+    texts, broken = {}, []
+    for field in model.spec.fields:
+        each = written[field.name]
+        probability = math.exp(sum(result.token_logprobs[each.tokens])) if each.is_whole else 0.0
+        text = each.text if each.is_whole or field.kind == "text" else ""
+        texts[field.name] = FieldText(text, probability, each.is_whole, each.part.given is not None)
+        broken += [problem.of_field(field.name) for problem in _broken(each, result)]
+    return replace(
+        result,
+        text=texts[model.spec.target].text,
+        fields={field.name: field.value(texts[field.name].text) for field in model.spec.fields},
+        probabilities={
+            field.name: texts[field.name].probability for field in model.spec.fields if field.kind == "label"
+        },
+        _texts=texts,
+        _broken=broken,
+    )
+
+
+def _broken(written: Written, result: Result) -> list[Problem]:
+    if written.is_whole:
+        return written.part.rules.broken(written.text)
+    if result.finish_reason == "length":
+        return [Problem("rule", None, None, "The length limit came before it was whole. Raise max_new_tokens.")]
+    return [Problem("rule", None, None, "No value was found that obeys the rules.")]
+
+
+class Streamer:
+    """Gives the pieces of a growing result, each with the name of its target."""
+
+    def __init__(self, model: Graft, row: Inputs, settings: Decoding) -> None:
+        guide, self.target = model.guide(row, settings) if model.spec.fields else None, model.spec.target
+        self.fields, self.text = FieldStreamer(guide) if guide else None, TextStreamer(model.template, settings)
+
+    def next(self, tokens: Sequence[int]) -> list[tuple[str, str]]:
+        return self.fields.next(tokens) if self.fields else self._named(self.text.next(tokens))
+
+    def rest(self, result: Result) -> list[tuple[str, str]]:
+        if self.fields:
+            return self.fields.rest({name: each.text for name, each in result._texts.items()})
+        return self._named(self.text.rest(result.text))
+
+    def _named(self, piece: str) -> list[tuple[str, str]]:
+        return [(self.target, piece)] if piece else []
