@@ -24,7 +24,7 @@ class Run:
     limit: int | None  # of the examples that are scored
     settings: dict[str, Any]  # over the task's own
 
-    def train(self, name: str, data: Any, target: str, **settings: Any) -> graftlm.Generator:
+    def train(self, name: str, data: Any, target: Sequence[str], **settings: Any) -> graftlm.Generator:
         """A model that the work folder already holds under the same settings is used again."""
         folder = self.work / "-".join([name, *(f"{key}={value}" for key, value in self.settings.items())])
         if not (folder / "graftlm.json").exists():

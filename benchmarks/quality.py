@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import fact_tasks
+import field_tasks
 import media_tasks
 import perception_tasks
 import text_tasks
@@ -37,6 +38,12 @@ TASKS = {
     "product-colours": perception_tasks.product_colours,
     "orders": perception_tasks.orders,
     "moving-shapes": perception_tasks.moving_shapes,
+    "order-fields": field_tasks.order_fields,
+    "visit-fields": partial(field_tasks.visit_fields, targets=["section", "note"]),
+    "visit-note": partial(field_tasks.visit_fields, targets=["note"]),
+    "e2e-rules": field_tasks.e2e_rules,
+    "rule-costs": field_tasks.rule_costs,
+    "three-fields": field_tasks.three_fields,
     "image-cache": media_tasks.image_cache,
     "speech": media_tasks.speech,
     "series": media_tasks.series,

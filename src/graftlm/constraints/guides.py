@@ -77,7 +77,7 @@ class Guides:
             scores[guide.end_token] = -LOST
 
     def propose(self, scores: Tensor, count: int, urging: bool = False) -> Proposals:
-        """Returns each row's best `count` tokens that obey. With `urging`, those of missing phrases come before them."""
+        """Returns each row's best `count` tokens that obey. With `urging`, those of missing phrases come first."""
         best = scores.topk(min(count + SPARE, scores.shape[2]))
         tokens, values, is_last = (
             best.indices.tolist(),

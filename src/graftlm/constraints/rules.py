@@ -97,7 +97,8 @@ class TextRules:
         elif self.max_chars and self.is_prose and not self.is_whole(text):
             found += [(None, "It does not end on a whole sentence.")]
         found += [(None, f"It lacks the required {shorten(part)!r}.") for part in self.require if part not in text]
-        for match in {match[0]: match for match in self.banned.finditer(plain := folded(text))}.values():
+        plain = folded(text)
+        for match in {match[0]: match for match in self.banned.finditer(plain)}.values():
             found += [(match.span() if len(plain) == len(text) else None, f"It has the banned {match[0]!r}.")]
         unmatched = (pattern for pattern in self.patterns if not fits(text_grammar([term(pattern)]), text))
         found += [(None, f"It does not match the pattern {shorten(pattern)!r}.") for pattern in unmatched]

@@ -83,7 +83,7 @@ class Server(uvicorn.Server):
         finally:
             self.state.engine.stop()
             self.state.engine.thread.join()
-            for threads in (self.state.parsers, self.state.encoder):
+            for threads in (self.state.parsers, self.state.encoder, self.state.compilers):
                 threads.shutdown(cancel_futures=True)
 
     async def on_tick(self, counter: int) -> bool:

@@ -151,9 +151,8 @@ def _lengths(rows: Sequence[tuple[str, list[int], bool]], limit: int, survey: Su
 def summarise(report: dict[str, Any]) -> str:
     """Returns the report as lines for a person to read."""
     targets = report.get("targets", {})
-    lines = [
-        f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {', '.join(targets) or report['target']}"
-    ]
+    names = ", ".join(targets) or report["target"]
+    lines = [f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {names}"]
     lines += ["", "Targets", *(f"  {name}: {each['reason']}" for name, each in targets.items())] if targets else []
     lines += ["", "Inputs"]
     for name, column in report["inputs"].items():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from graftlm.config.rules import RULES
 from graftlm.config.settings import Running, TrainSettings
 from graftlm.core.cells import SYNTHETIC, Inputs, Origin, is_empty
 from graftlm.core.messages import GraftError, note, shorten, warn
@@ -120,6 +121,7 @@ class BackTranslate:
         args["max_source_tokens"] = limit if limit and limit <= model.lm.context // 2 else None
         args["max_target_tokens"] = plan.settings.max_source_tokens
         args |= {"for_facts": False, "ground": None, "teach": None}
+        args = {key: value for key, value in args.items() if key not in RULES}  # They are for the other direction.
         settings = TrainSettings.parse(args | {"target": target, "input": [f"{source}:text"], "valid_share": 0})
         settings = settings.for_other_tables().replace(as_is="all", media=None)  # The rows have been read already.
         dataset = read_dataset(reverse_rows(plan.train), reverse_rows(plan.valid) or None, settings, overlap_known=True)
@@ -188,5 +190,6 @@ def with_synthetic(plan: Plan, pairs: Sequence[tuple[Inputs, str]]) -> Plan:
 def _generate(runtime: Runtime, rows: Sequence[Inputs], settings: TrainSettings) -> list[str]:
     runtime.model.prepare(rows, runtime.distributed)
     search = {"temperature": 1.0} if settings.unpaired_search == "sample" else {"beams": settings.unpaired_beams}
-    decoding = runtime.model.spec.decoding.overridden(search | {"seed": settings.seed, "n": 1, "check": False})
+    decoding = runtime.model.spec.decoding.without_rules()
+    decoding = decoding.overridden(search | {"seed": settings.seed, "n": 1, "check": False})
     return [result.text.strip() for result in generate(runtime, rows, decoding)]
