@@ -94,7 +94,7 @@ def e2e_rules(run: Run) -> dict[str, Any]:
         "obey": sum(map(_obeys, texts, mrs)),
         "flagged": sum(result.verdict == "review" for result in results),
         "facts": facts_stated(mrs, texts),
-        "bleu": bleu(texts, [row["refs"] for row in examples]),
+        "bleu": bleu(texts, [row["ref"] for row in examples]),
         "samples": texts[:: max(1, len(texts) // 30)],
     }
 

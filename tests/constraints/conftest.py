@@ -7,7 +7,7 @@ import graftlm
 
 @pytest.fixture(scope="session")
 def made(lm, tmp_path_factory):
-    """Model folders: `prose` writes two sentences, `fruit` has a target of each kind, and `wild` has learned nothing."""
+    """`prose` writes two sentences, `fruit` has a target of each kind, and `wild` has learned nothing."""
     root = tmp_path_factory.mktemp("ruled")
     train(PROSE, lm, out=root / "prose", input="name:text", steps=200, for_facts=False, null_share=0)
     train(

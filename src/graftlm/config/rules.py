@@ -3,7 +3,8 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,8 +19,16 @@ MAX_RULES, MAX_PHRASE, MAX_PATTERN, MAX_SCHEMA = 200, 500, 2_000, 20_000  # A co
 
 Schema = dict[str, Any]
 
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", 'Field name "schema"')  # It hides a method that pydantic has deprecated.
+
+@contextmanager
+def naming_a_field_schema() -> Iterator[None]:
+    """pydantic warns that such a field hides a method, which it has deprecated."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", 'Field name "schema"')
+        yield
+
+
+with naming_a_field_schema():
 
     class Rules(Settings):
         """Each rule is a value, or a pair of a target's name and a value. Only the model can tell COL=TEXT apart."""

@@ -15,6 +15,8 @@ from graftlm.decoding.search import SearchState, sampling_weights
 MARGIN = 4.0  # In nats. A token this far behind the best may not stand in for a doomed one, or end a sentence early.
 # What a text pays that cannot go on, if it has a sentence to fall back on and if it has none.
 STUCK, LOST = 1e3, 1e4
+# The same where another attempt will follow, which is better than a text that is this much less likely.
+MENDED, REWRITTEN = 6.0, 15.0
 SPARE, MOST_TRIED, REDRAWN = 6, 1024, 40  # Numbers of tokens.
 MOST_LEAPT = 16
 _JSON_CLOSERS = (b'"', b"}", b"]", b",")
@@ -133,7 +135,10 @@ class Guides:
             return allowed
         after = state if doomed is None else guide.advance(state, doomed, self._end_logprobs[place][row])
         guide.stuck[state.ids] = after = after if after.ends == state.ends else state
-        return [(guide.end_token, -(STUCK if after.safe else LOST))]
+        # A steered search counts the facts of the whole text, so it would not see what a shorter one loses.
+        if doomed is None or self.search.settings.steers:
+            return [(guide.end_token, -(STUCK if after.safe else LOST))]
+        return [(guide.end_token, -(MENDED if after.safe else REWRITTEN))]
 
     def mend(self, chosen: Tensor, scores: Tensor) -> Tensor:
         """Replaces each of the tokens [B, G] that breaks a rule, by a new draw among the likeliest that do not."""
@@ -165,13 +170,13 @@ class Guides:
                 for parent, token, is_live in zip(*step, strict=True)
             ]
             if search.settings.has_beams and len(guide.parts) > 1:
-                self._settle_labels(place)
+                self._settle_values(place)
 
-    def _settle_labels(self, place: int) -> None:
-        """Keeps only the likeliest label before a text. Beams would otherwise prefer a label whose texts are dull."""
+    def _settle_values(self, place: int) -> None:
+        """Keeps only the likeliest value before a text. Beams would otherwise prefer a label whose texts are dull."""
         guide, states = self.guides[place], self.states[place]
         last_text = max((at for at, part in enumerate(guide.parts) if part.field.kind == "text"), default=0)
-        for index in (at for at, part in enumerate(guide.parts[:last_text]) if len(part.choices) > 1):
+        for index in (at for at, part in enumerate(guide.parts[:last_text]) if part.field.kind != "text"):
             rivals: dict[Any, dict[Any, list[int]]] = {}
             for row, state in enumerate(states):
                 if state and len(state.ends) > index:

@@ -72,13 +72,14 @@ def judge_fields(
 
 def _key(field: Field, text: str) -> Any:
     """Returns what is equal for equal values."""
-    return (
-        " ".join(text.casefold().split())
-        if field.kind == "text"
-        else text
-        if field.kind == "label"
-        else field.value(text)
-    )
+    if field.kind in ("text", "label"):
+        return " ".join(text.casefold().split()) if field.kind == "text" else text
+    return json.loads(text or "null", object_pairs_hook=_without_nulls)
+
+
+def _without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parquet gives an object every key of its column, so a null counts as no key."""
+    return {key: value for key, value in pairs if value is not None}
 
 
 def _record(
@@ -126,7 +127,7 @@ def _judge_value(
             "examples": len(known),
         }
     else:
-        items = [(_items(field.value(ours)), _items(field.value(theirs))) for ours, theirs in pairs]
+        items = [(_items(_key(field, ours)), _items(_key(field, theirs))) for ours, theirs in pairs]
         counts = np.array([(2 * (ours & theirs).total(), ours.total() + theirs.total()) for ours, theirs in items])
         _record(report, f"{field.name} f1", counts, known, percentage, {"measure": "over all items, in any order"})
 

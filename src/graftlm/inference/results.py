@@ -13,6 +13,8 @@ from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop
 from graftlm.model.graft import Graft
 
+_CUT = Problem("rule", None, None, "The length limit came before it was whole. Raise max_new_tokens.")
+
 
 def to_result(
     model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding, row: int = 0, inputs: Inputs | None = None
@@ -26,7 +28,9 @@ def to_result(
         if guide and model.spec.fields:
             result = _with_fields(model, guide, result)
         elif guide:
-            result = replace(result, _broken=guide.parts[0].rules.broken(text))
+            part = guide.parts[0]
+            is_cut = found.finish_reason == "length" and bool(part.grammar or part.rules.max_chars)
+            result = replace(result, _broken=[_CUT] * is_cut + part.rules.broken(text))
         results.append(replace(result, problems=list(result._broken)) if result._broken else result)
     return replace(results[0], alternatives=results[1:])
 
@@ -56,7 +60,7 @@ def _broken(written: Written, result: Result) -> list[Problem]:
     if written.is_whole:
         return written.part.rules.broken(written.text)
     if result.finish_reason == "length":
-        return [Problem("rule", None, None, "The length limit came before it was whole. Raise max_new_tokens.")]
+        return [_CUT]
     return [Problem("rule", None, None, "No value was found that obeys the rules.")]
 
 

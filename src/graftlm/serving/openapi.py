@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
+from graftlm.config.rules import naming_a_field_schema
 from graftlm.config.settings import Decoding, Serving
 from graftlm.core.result import FinishReason, Problem, Verdict
 from graftlm.serving.context import ServerState
@@ -71,6 +72,7 @@ def post_docs(response: Any, invalid: int, streams: bool) -> dict[Any, Any]:
     return {200: success} | error_docs(invalid, 401, 403, 404, 408, 413, 429, 503)
 
 
+@naming_a_field_schema()
 def add_request_bodies(spec: Schema, state: ServerState, openai_requests: Mapping[str, type[Settings]]) -> None:
     """Adds the bodies that the routes read themselves. `openapi_extra` would drop a column named like `_sample`."""
     bodies = {"/v1/generate": _content(state, GenerateOptions), "/v1/score": _content(state, ScoreOptions)}
