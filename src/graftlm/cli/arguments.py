@@ -39,7 +39,7 @@ def flags_of(settings: type[Settings], title: str, without: Collection[str] = ()
 
 def _plain(annotation: Any) -> Any:
     """Returns a setting's type without its constraints, which the settings classes check with better messages."""
-    if list in map(get_origin, (annotation, *get_args(annotation))):
+    if any(get_origin(each) is list for each in (annotation, *get_args(annotation))):
         return list[str]
     if get_origin(annotation) in (Literal, Union):
         return str

@@ -71,7 +71,7 @@ with naming_a_field_schema():
 
         def with_rules(self, rules: Mapping[str, list[Any]]) -> Self:
             """Adds rules after these. An empty one lifts all before it of its kind, or those for its target."""
-            joined = {}
+            joined: dict[str, Any] = {}
             for name in RULES:
                 items: list[Any] = []
                 for item in (*getattr(self, name), *rules.get(name, ())):

@@ -30,8 +30,8 @@ def rules_by_target(settings: Rules, fields: Sequence[Field], punctuated: Mappin
                 )
                 change = {"patterns": (value,) if value else ()} if kind == "pattern" else change
                 rules[name] = replace(rules[name], **(change or {kind: value}))  # type: ignore[arg-type]
-    if name := next((name for each in rules.values() for name in each.cells if match_column(name, list(rules))), None):
-        raise GraftError(f"--require names the cell {{{name}}}, which is yet to be written. Name one that rows have.")
+    if own := next((name for each in rules.values() for name in each.cells if match_column(name, list(rules))), None):
+        raise GraftError(f"--require names the cell {{{own}}}, which is yet to be written. Name one that rows have.")
     return rules
 
 

@@ -73,8 +73,8 @@ async def read_form(request: Request, keys: Collection[str], settings: Serving) 
         if (column := unquote(name.removeprefix(PREFIX))) in cells:
             raise GraftError(f"The input {column!r} is given twice. Give it once.")
         cells[column] = fields.pop(name)
-    if isinstance(fields.get("schema"), str | bytes):
-        fields["schema"] = read_json(fields["schema"], settings, 'The field "schema"')
+    if isinstance(schema := fields.get("schema"), str | bytes):
+        fields["schema"] = read_json(schema, settings, 'The field "schema"')
     return fields | {"inputs": cells}
 
 
