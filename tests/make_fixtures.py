@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from media_samples import noise, sound_bytes, tone
+from media_samples import container_bytes, noise, sound_bytes, tone
 from support import SMALL_SCRATCH, settings_of, train
 from tiny_encoders import save_tiny
 from tiny_lms import make_tokenizer, save_tiny_lm
+from tiny_multimodal import save_tiny_multimodal
 from unfinished import train_run
 
 from graftlm.storage.folder import FORMAT_VERSION
@@ -42,6 +43,9 @@ def main():
         dict(zip(KINDS, cells, strict=True), out=out)
         for cells, out in zip(CELLS, ("a red apple", "the sky"), strict=True)
     ]
+    for index, row in enumerate(rows):
+        row |= {"video": f"{index}.mp4", "tags": ["a", "b"][index:]}
+        (folder / row["video"]).write_bytes(container_bytes([noise(index + turn, (16, 16)) for turn in range(4)]))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for index in range(2):
         noise(index, (16, 16)).save(folder / f"{index}.png")
@@ -62,6 +66,10 @@ def main():
             "prefix-lora": {"lm": gpt2, "method": "prefix", "tune": "lora", "input": "text:text", "columns": bert},
             "shallow-fusion": {"lm": gpt2, "method": "shallow-fusion", "input": "label:label", "width": 16},
         }
+        fields = ["label:label", "number:number", "tags:list", "out:text"]
+        cases["fields"] = {"lm": gpt2, "input": "text:text", "target": fields, "max_chars": 40, "ban": "cheap"}
+        cases["tower"] = {"lm": str(save_tiny_multimodal(work / "idefics3", "idefics3")), "input": "image:image"}
+        cases["video"] = {"lm": gpt2, "input": "video:video", "kinds": {"video": kinds["image"]}}
         tiny = {"lm": gpt2, "input": "text:text"}
         for name in OTHERS:
             width = {"width": 8} if settings_of(name).keys() >= SMALL_SCRATCH.keys() else {}
@@ -70,9 +78,8 @@ def main():
             )
         cases["transformer-tgt-elmo"] |= {"source_lm": "elmo", "source_model": bert["text"]["model"]}
         for name, settings in cases.items():
-            model = train(
-                folder / "rows.jsonl", target="out", out=folder / name, self_contained=True, steps=200, **settings
-            )
+            settings = {"target": "out", "self_contained": True, "steps": 200} | settings
+            model = train(folder / "rows.jsonl", out=folder / name, **settings)
             results = model.generate(folder / "rows.jsonl")
             expected[name] = [{"text": result.text, "token_logprobs": result.token_logprobs} for result in results]
             manifest = folder / name / "graftlm.json"
