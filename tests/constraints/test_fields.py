@@ -4,6 +4,7 @@ import csv
 import json
 import random
 
+import openpyxl
 import pandas as pd
 import pytest
 from records import AIR, APPLE, FRUIT, FRUIT_TARGETS, PLUM, SEARCHES
@@ -120,6 +121,34 @@ def test_a_number_keeps_the_unit_and_mark_of_its_column(lm, tmp_path):
     [result] = model.generate(tmp_path / "in.csv", only_missing=True, out=tmp_path / "out.csv")
     assert result.fields == {"price": 1200.5, "share": 13}
     assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[-1] == "x;1200,50 €;13%"
+
+
+def test_a_number_keeps_its_digits_and_stays_a_number_in_a_sheet(lm, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["a", "share", "price"], *[["x", 0.13, 10.5], ["y", 0.25, 7]] * 4, ["x", None, None]]:
+        book.active.append(row)
+        book.active.cell(book.active.max_row, 2).number_format = "0%"
+        book.active.cell(book.active.max_row, 3).number_format = "0.00"
+    book.save(tmp_path / "in.xlsx")
+    model = train(tmp_path / "in.xlsx", lm, target=["share", "price"], steps=150, null_share=0)
+    model.generate(tmp_path / "in.xlsx", only_missing=True, out=tmp_path / "out.xlsx")
+    assert list(openpyxl.load_workbook(tmp_path / "out.xlsx").active.values)[-1] == ("x", 0.13, 10.5)
+    rows = [{"a": "x", "price": "10.50"}, {"a": "y", "price": "7.25"}] * 4
+    train(rows, lm, target="price:number", null_share=0).generate([{"a": "x"}], out=tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[-1] == "x,10.50"
+
+
+def test_phrases_are_labels_and_telephone_numbers_are_text(lm):
+    milk = ["a little bit of skim milk today", "a whole lot of almond milk please"]
+    rows = [{"a": f"x {n}", "milk": milk[n % 2], "phone": f"+4477009001{n:02}"} for n in range(24)]
+    targets = graftlm.inspect(rows, ["milk", "phone"], lm=lm)["targets"]
+    assert [target["kind"] for target in targets.values()] == ["label", "text"]
+
+
+def test_a_lone_label_may_be_empty(lm):
+    rows = [{"a": "x", "pet": "cat"}, {"a": "y", "pet": ""}] * 4
+    results = train(rows, lm, target="pet:label", blank="empty", null_share=0).generate(rows[:2])
+    assert [result.fields for result in results] == [{"pet": "cat"}, {"pet": None}]
 
 
 def test_fields_of_one_object_go_back_into_it(lm, tmp_path):

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 from records import CAT, DOG, PROSE, SEARCHES
 from support import METHODS, train
+from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
@@ -140,6 +141,23 @@ def test_forced_tokens_take_one_pass_and_have_their_own_scores(made, engine, sea
     assert len(steps) < len(results[0].tokens) / (2 if engine == "auto" else 1)
 
 
+def test_an_escape_in_json_hides_no_phrase(prose):
+    form = {"enum": ["very\ncheap", 'a 5" nail']}
+    for rules in ({"ban": "very cheap"}, {"require": '5" nail'}):
+        result = prose.generate(ROWS[0], schema=form, beams=4, **rules)
+        assert (json.loads(result.text), result.verdict) == ('a 5" nail', None)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_tokenizer_of_pieces_takes_rules_and_fields(tmp_path, chat):
+    lm = str(save_tiny_lm(tmp_path / "lm", "llama", make_tokenizer("pieces", chat=chat)))
+    model = train(
+        [row | {"legs": len(row["text"])} for row in PROSE], lm, target=["legs", "text"], input="name", steps=150
+    )
+    assert model.generate(ROWS[0], max_chars=20).fields == {"legs": len(CAT), "text": "The cat is small."}
+    assert re.fullmatch("a red (cat|dog)", model.generate(ROWS[0], pattern="a red (cat|dog)").fields["text"])
+
+
 def test_int8_obeys(made):
     result = graftlm.load(made / "prose", device="cpu", quantize="int8").generate(ROWS[0], schema=FORM)
     jsonschema.validate(json.loads(result.text), FORM)
@@ -167,6 +185,9 @@ def test_every_method_obeys_and_writes_fields(lm, method):
         ({"pattern": r"\d+", "require": "cat"}, "no text with the required 'cat'"),
         ({"pattern": r"\d{9}", "max_chars": 5}, "no text with max_chars 5"),
         ({"pattern": "so cheap[.!]", "ban": "CHEAP"}, "no text with the ban on 'CHEAP'"),
+        ({"pattern": "cheaper", "ban": "cheap"}, "no text with the ban on 'cheap'"),
+        ({"pattern": "a|b", "ban": ["a", "b"]}, "the ban on 'a' and the ban on 'b'"),
+        ({"schema": {"enum": ["a", "b"]}, "require": "zzz"}, "none of the schema's values"),
         ({"pattern": "a", "schema": FORM}, "cannot be combined"),
         ({"pattern": "a", "stop": "b"}, "would cut"),
         ({"schema": FORM, "max_chars": 9}, "the schema needs 31 characters"),

@@ -1,12 +1,13 @@
 """Rules and several targets in the server."""
 
+import datetime
 import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import openai
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 from records import APPLE, PLUM
 from servers import generate, paused, refusal, serving, wait_until
 
@@ -110,6 +111,8 @@ def test_the_official_client_parses(chat):
     assert parsed("fruit", "two", Fruit) == Fruit(**PLUM)
     with pytest.raises(openai.BadRequestError, match="among the model's targets"):
         parsed("fruit", "two", Pet)
+    with pytest.raises(openai.BadRequestError, match="'format' cannot be enforced"):
+        parsed("fruit", "two", create_model("Dated", text=(datetime.date, ...)))
 
 
 def test_json_object_is_the_object_of_the_fields(chat):

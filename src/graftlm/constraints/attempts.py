@@ -49,7 +49,7 @@ class Attempts:
         if (part := guide.part(state)) is None or not part.may_fail:
             return None
         is_cut = part.rules.max_chars and text.finish_reason == "length"
-        return state if stuck or is_cut or any(phrase not in state.text for phrase in part.rules.require) else None
+        return state if stuck or is_cut or part.rules.lacks_phrase(state.text) else None
 
     def _goes_on(self, state: State) -> bool:
         """Sets the next attempt up, unless the text can be mended without one or not at all."""

@@ -8,19 +8,25 @@ from typing import Any
 from graftlm.config.settings import Decoding
 from graftlm.constraints import trial
 from graftlm.constraints.grammar import ANYTHING, faults_of, json_grammar, literal, term, text_grammar
-from graftlm.constraints.rules import CELL, TextRules, folded
+from graftlm.constraints.rules import CELL, TextRules, folded, is_short_word
 from graftlm.core.messages import GraftError, shorten
 
 _TYPES = {"list": "array", "object": "object"}
 
 
-def check_rules(rules: TextRules, settings: Decoding) -> None:
+def check_rules(rules: TextRules, settings: Decoding, is_field: bool) -> None:
     """Raises what is wrong with the rules whatever the row. A clash that is too hard to prove is left to search."""
     field, fixed = rules.field, rules.for_row({})
     clash = phrase_clash(fixed) or next(_other_clashes(rules, fixed, settings), None)
-    clash = clash or _grammar_clash(fixed)
-    if not clash and field.kind == "label" and not any(not fixed.broken(value) for value in field.values):
-        clash = "none of its labels obeys them"
+    clash = clash or _grammar_clash(fixed) or _label_clash(fixed)
+    clash = clash or next(
+        (
+            f"the required {text[:80]!r} has more line breaks in a row than any training text"
+            for text in fixed.phrases
+            if is_field and "\n" * field.breaks in text
+        ),
+        None,
+    )
     if clash:
         raise GraftError(f"The rules for {field.name!r} cannot all be met: {clash}. Change or drop one of them.")
 
@@ -30,6 +36,8 @@ def phrase_clash(rules: TextRules) -> str | None:
     for phrase in rules.require:
         if match := rules.banned.search(folded(phrase)):
             return f"the required {shorten(phrase)!r} has the banned {match[0]!r}"
+    if (field := rules.field).kind != "text" and field.values and not (rules.patterns or rules.value_schema):
+        return _label_clash(rules)
     phrases = [phrase for phrase in rules.require if not any(phrase in other != phrase for other in rules.require)]
     if rules.max_chars and sum(map(len, phrases)) > rules.max_chars:
         # Phrases may overlap, so this is a length that no text can undercut.
@@ -39,6 +47,16 @@ def phrase_clash(rules: TextRules) -> str | None:
         if (least := sum(map(len, phrases)) - sum(overlaps) + min(overlaps)) > rules.max_chars:
             listed = " and ".join(repr(shorten(phrase)) for phrase in phrases[:5])
             return f"requiring {listed} takes {least} characters, and max_chars is {rules.max_chars}"
+    return None
+
+
+def _label_clash(rules: TextRules) -> str | None:
+    """It also takes a schema that lists its values."""
+    if rules.field.values and all(map(rules.broken, rules.field.values)):
+        return "none of its labels obeys them"
+    listed = (rules.schema or {}).get("enum")
+    if isinstance(listed, list) and all(rules.broken(json.dumps(value, ensure_ascii=False), True) for value in listed):
+        return "none of the schema's values obeys them"
     return None
 
 
@@ -111,6 +129,10 @@ def _grammar_clash(rules: TextRules) -> str | None:
     what = "its pattern" if rules.patterns else "a number"
     together = [(f"{what} leaves no text with {name}", text_grammar([*terms, each])) for name, each in others.items()]
     together = [(f"{what} leaves no {rules.field.kind}", text_grammar(terms)), *together] if terms and rules else []
+    if together and len(others) > 1:
+        together.append(
+            (f"{what} leaves no text with {' and '.join(others)}", text_grammar([*terms, *others.values()]))
+        )
     for schema in filter(None, [rules.schema if rules.field.kind in _TYPES else rules.value_schema]):
         if rules.field.kind != "label":
             own = {"type": _TYPES.get(rules.field.kind, "number" if rules.field.kind == "number" else "string")}
@@ -129,4 +151,6 @@ def narrowed(schema: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any
 
 def _with_word(phrase: str) -> str:
     spelled = "".join(letter if letter.isalnum() else f"\\x{{{ord(letter):x}}}" for letter in phrase)
+    if not is_short_word(phrase):
+        return term(f"(?is:.*{spelled}.*)")
     return term(rf"(?is:(.*[^a-z0-9_\x{{80}}-\x{{10ffff}}])?{spelled}([^a-z0-9_\x{{80}}-\x{{10ffff}}].*)?)")

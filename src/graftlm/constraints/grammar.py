@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from torch import Tensor
 
 from graftlm.constraints import trial
-from graftlm.core.messages import GraftError, first_line
+from graftlm.core.messages import GraftError
 from graftlm.core.sequences import shared_length
 from graftlm.lm.tokenizer import Template
 
@@ -102,6 +102,27 @@ def fits(grammar: str, text: str) -> bool:
     return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
 
 
+class _Spelled:
+    """Describes a tokenizer to llguidance by the text of each token."""
+
+    def __init__(self, template: Template) -> None:
+        tokenizer, self.eos_token_id, self.bos_token_id = template.tokenizer, template.end_token, None
+        self.tokens = [text.encode() for text in tokenizer.token_texts(range(tokenizer.size))]
+        self.special_token_ids = sorted({*tokenizer.markers.values(), template.end_token})
+        self._ids = {data: token for token, data in enumerate(self.tokens) if token not in self.special_token_ids}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Takes the longest token each time, as far as there is one."""
+        ids = []
+        while size := next(
+            (size for size in range(min(len(data), self._longest), 0, -1) if data[:size] in self._ids), 0
+        ):
+            ids.append(self._ids[data[:size]])
+            data = data[size:]
+        return ids
+
+
 class Vocabulary:
     """A model's tokens as bytes."""
 
@@ -112,11 +133,8 @@ class Vocabulary:
         try:
             with tokenizer.lock:
                 self.tokens = from_tokenizer(tokenizer.pretrained, max(size, tokenizer.size), self.end_token)
-        except ValueError as error:
-            raise GraftError(
-                f"Rules and several targets cannot be used with the tokenizer of {tokenizer.name}: "
-                f"{first_line(error)}. Choose another --lm."
-            ) from None
+        except ValueError:  # llguidance reads only the tokenizers that can spell every byte.
+            self.tokens = LLTokenizer(TokenizerWrapper(_Spelled(template)), max(size, tokenizer.size))
         self._size, self._markers = tokenizer.size, {*tokenizer.markers.values(), self.end_token}
         self._bytes: dict[int, bytes] = {}
 

@@ -53,7 +53,7 @@ class Guide:
         self.end_token = vocabulary.end_token
         self.stuck: dict[Tokens, State] = {}  # The texts that were ended because they were doomed.
         self._cursors: dict[int, Cursor] = {}
-        self._phrases = [[_with_space(phrase) for phrase in part.rules.require] for part in parts]
+        self._phrases = [[_with_space(phrase) for phrase in part.rules.phrases] for part in parts]
         # A grammar or a required phrase may need a longer word that starts with a banned one.
         self._words = [
             {folded(word) for word in part.rules.ban if is_short_word(word) and not part.grammar}
@@ -188,7 +188,8 @@ class Guide:
     def _is_banned(self, state: State, text: str) -> bool:
         index, piece = len(state.ends), text[len(state.text) :]
         start = max(0, len(state.text) - self._windows[index])
-        if self.parts[index].rules.banned_so_far.search(folded(text[start:]), int(start > 0)):
+        rules = self.parts[index].rules
+        if rules.banned_so_far.search(folded(rules.said(text[start:])), int(start > 0)):
             return True
         # The token of a banned word is barred at once. Otherwise it could only be saved by a made-up ending.
         return folded(piece.lstrip()) in self._words[index] and not (piece[0].isalnum() and state.text[-1:].isalnum())
@@ -197,10 +198,10 @@ class Guide:
         rules = part.rules
         if not value:
             return None if part.may_be_empty else Objection.BARRED
-        if any(phrase not in value for phrase in rules.require):
+        if rules.lacks_phrase(value):
             return Objection.DOOMED
         is_open = rules.max_chars and rules.is_prose and not rules.is_whole(value)
-        return Objection.BARRED if is_open or (rules.ban and rules.banned.search(folded(value))) else None
+        return Objection.BARRED if is_open or (rules.ban and rules.banned.search(folded(rules.said(value)))) else None
 
     def ends_sentence(self, token: int) -> bool:
         piece = self.vocabulary[token].decode(errors="replace")
@@ -208,7 +209,7 @@ class Guide:
 
     def _rests(self, index: int, text: str, pending: bytes) -> Iterator[bytes]:
         """Yields what is left to write of each missing phrase, if the text goes on with it."""
-        for phrase, data in zip(self.parts[index].rules.require, self._phrases[index], strict=True):
+        for phrase, data in zip(self.parts[index].rules.phrases, self._phrases[index], strict=True):
             if phrase not in text:
                 tail = b" " * (not text.startswith(" ")) * bool(text) + text[-len(data) :].encode() + pending
                 start = tail.find(data[:1])
@@ -254,7 +255,7 @@ class Guide:
         state = self.replay(ids)
         if (part := self.part(state)) is None or not part.may_fail:
             return ids
-        if not part.rules.max_chars and all(phrase in state.text for phrase in part.rules.require):
+        if not part.rules.max_chars and not part.rules.lacks_phrase(state.text):
             return ids
         return ids[: state.safe or self.start(state)]
 

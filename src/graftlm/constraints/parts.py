@@ -50,7 +50,7 @@ def checked_rules(
         raise GraftError("stop and max_sentences would cut off the later targets. Use max_chars, with a target's name.")
     rules = rules_by_target(settings, fields, punctuated)
     for each in filter(None, rules.values()):
-        check_rules(each, settings)
+        check_rules(each, settings, is_record)
     return rules
 
 

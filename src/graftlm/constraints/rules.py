@@ -20,6 +20,7 @@ from graftlm.data.fields import Field
 
 SHORT_WORD = 4  # A banned phrase of at most this many letters is banned only as a word, so "art" allows "start".
 CELL = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
 IS_UNSPACED = regex.compile(f"[{UNSPACED}]")
 
 
@@ -75,6 +76,22 @@ class TextRules:
         return re.compile("|".join(_ban_pattern(phrase, r"(?=\W)") for phrase in self.ban) or "(?!)")
 
     @property
+    def is_json(self) -> bool:
+        return bool(self.schema) or self.field.kind in ("list", "object")
+
+    @cached_property
+    def phrases(self) -> list[str]:
+        """The required phrases as they are written, which in JSON is with escapes."""
+        return [json.dumps(phrase, ensure_ascii=False)[1:-1] if self.is_json else phrase for phrase in self.require]
+
+    def lacks_phrase(self, text: str) -> bool:
+        return any(phrase not in text for phrase in self.phrases)
+
+    def said(self, text: str) -> str:
+        """Returns a text with JSON's escapes undone, so that none hides a phrase."""
+        return _ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), text) if "\\" in text and self.is_json else text
+
+    @property
     def is_prose(self) -> bool:
         """A pattern or a schema says for itself how the text ends."""
         return self.field.kind == "text" and not (self.patterns or self.schema)
@@ -96,14 +113,16 @@ class TextRules:
             found += [((self.max_chars, len(text)), f"It has {len(text)} characters, and may have {self.max_chars}.")]
         elif self.max_chars and self.is_prose and not self.is_whole(text):
             found += [(None, "It does not end on a whole sentence.")]
-        found += [(None, f"It lacks the required {shorten(part)!r}.") for part in self.require if part not in text]
-        plain = folded(text)
+        found += [
+            (None, f"It lacks the required {shorten(part)!r}.") for part in self.require if part not in self.said(text)
+        ]
+        plain = folded(self.said(text))
         for match in {match[0]: match for match in self.banned.finditer(plain)}.values():
             found += [(match.span() if len(plain) == len(text) else None, f"It has the banned {match[0]!r}.")]
         unmatched = (pattern for pattern in self.patterns if not fits(text_grammar([term(pattern)]), text))
         found += [(None, f"It does not match the pattern {shorten(pattern)!r}.") for pattern in unmatched]
-        is_json = self.field.kind not in ("text", "label") or self.field.is_typed
-        as_value = "null" if not text else text if is_json else json.dumps(text, ensure_ascii=False)
+        is_bare = self.field.kind not in ("text", "label") or self.field.is_typed
+        as_value = "null" if not text else text if is_bare else json.dumps(text, ensure_ascii=False)
         for schema, value in ((self.schema, text), (self.value_schema, as_value)):
             if schema and not (_is_valid(schema, value) if is_foreign else fits(json_grammar(schema), value)):
                 found += [(None, "It does not fit the schema.")]

@@ -12,6 +12,19 @@ from graftlm.data.fields import Field
 from graftlm.data.table import match_column
 
 DEFINITIONS = ("$defs", "definitions")
+_OF_TEXT = {
+    "type",
+    "const",
+    "enum",
+    "pattern",
+    "minLength",
+    "maxLength",
+    "title",
+    "description",
+    "default",
+    "examples",
+    *DEFINITIONS,
+}
 _OF_RECORD = {"type", "properties", "required", "additionalProperties", "title", "description", "$schema", *DEFINITIONS}
 
 
@@ -86,6 +99,10 @@ def _with_property(rules: TextRules, schema: dict[str, Any]) -> TextRules:
         return replace(rules, schema=part | {key: schema[key] for key in DEFINITIONS if key in schema})
     if rules.field.kind != "text":
         return rules
+    if other := min(part.keys() - _OF_TEXT, default=None):
+        raise GraftError(
+            f"The schema's {other[:80]!r} cannot be enforced on the text {rules.field.name!r}. Use a pattern."
+        )
     values = [part["const"]] if "const" in part else part.get("enum")
     patterns = (
         ["|".join(_escaped(value) for value in values if isinstance(value, str))] if isinstance(values, list) else []
@@ -94,6 +111,8 @@ def _with_property(rules: TextRules, schema: dict[str, Any]) -> TextRules:
         is_closed = pattern.endswith("$") and not pattern.endswith("\\$")
         inner = pattern.removeprefix("^").removesuffix("$" * is_closed)
         patterns.append("(?s:.*)" * (not pattern.startswith("^")) + f"(?:{inner})" + "(?s:.*)" * (not is_closed))
+    if isinstance(least := part.get("minLength"), int) and least > 1:
+        patterns.append(f"(?s:.{{{least},}})")
     limits = [limit for limit in (rules.max_chars, part.get("maxLength")) if isinstance(limit, int) and limit > 0]
     return replace(rules, max_chars=min(limits, default=0), patterns=(*rules.patterns, *filter(None, patterns)))
 

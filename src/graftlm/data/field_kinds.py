@@ -14,9 +14,10 @@ from graftlm.data.kinds import infer_kind
 from graftlm.data.numbers import canonical_numbers, decimal_mark
 from graftlm.data.table import Table, match_column
 
-MAX_LABELS = 5000
+MAX_LABELS, LONGEST_LABEL = 5000, 60
 UNSEEN = 0.1  # The share of values that occur once estimates how often a new row has a new one (Good 1953).
 MAX_KEYS, MAX_TAGS = 50, 100  # With more, an object may have any keys, and a string inside it any value.
+_SENTENCE = re.compile(r"[.!?。！？\n>]\W*$|\n")
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -69,11 +70,15 @@ def _kind(table: Table, name: str) -> tuple[str, str]:
             if cells and all(isinstance(structured(cell), python) for cell in cells):
                 return kind, f"every value is {'an' if kind == 'object' else 'a'} {kind}"
     found = infer_kind(table, name)
-    if found.kind == "number" and not any(" to " in str(cell) for cell in cells):
+    # A range would lose its end, and a telephone number its sign.
+    if found.kind == "number" and not any(re.search(r" to |^\s*\+\d{5}", str(cell)) for cell in cells):
         return "number", found.reason
     counts = Counter(map(str, cells))
     if found.kind == "label" and (_is_closed(counts) or len(counts) <= 10):
         return "label", found.reason
+    are_phrases = all(len(value) <= LONGEST_LABEL and not _SENTENCE.search(value) for value in counts)
+    if found.kind == "text" and are_phrases and _is_closed(counts) and 4 * len(counts) <= len(cells):
+        return "label", f"{len(counts)} distinct phrases"
     return "text", found.reason if found.kind == "text" else f"{len(counts)} distinct values in {len(cells)} rows"
 
 
@@ -85,7 +90,9 @@ def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool
     """Fits the field to every row, even of a large table, so that it can write each of its training values."""
     cells = [cell for cell in table.cells(column) if not is_empty(cell)]
     if field.kind == "number" and is_new:
-        field = field.replace(decimal_mark=decimal_mark(cells), unit=_unit(canonical_numbers(table, column)))
+        formats = (cell.number_format for cell in cells if isinstance(cell, Shown))
+        unit, sheet = _unit(canonical_numbers(table, column)), next(filter(None, formats), "")
+        field = field.replace(decimal_mark=decimal_mark(cells), unit=unit, number_format=sheet)
     labels, breaks, digits, is_signed = dict.fromkeys(field.values), field.breaks, field.digits, field.is_signed
     values: list[Any] = []
     for chunk in table.chunks() if table.is_large else [table]:

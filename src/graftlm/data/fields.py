@@ -31,6 +31,7 @@ class Field(Settings):
     is_signed: bool = False
     unit: tuple[str, str] = ("", "")  # What stands before and after a number in its cell.
     decimal_mark: str | None = None
+    number_format: str = ""  # That of its sheet, if the cells were numbers that only showed a unit.
     shape: dict[str, Any] = {}  # The JSON Schema of a list or an object.
 
     @property
@@ -47,10 +48,15 @@ class Field(Settings):
 
     def cell(self, text: str) -> Any:
         """Returns a whole text as it goes into a table, in which a number keeps its column's unit and mark."""
-        if self.kind == "number" and text and (any(self.unit) or self.decimal_mark == ","):
-            digits = text.lstrip("-").replace(".", self.decimal_mark or ".")
-            return "-" * text.startswith("-") + f"{self.unit[0]}{digits}{self.unit[1]}"
-        return self.value(text)
+        if self.kind != "number" or not text:
+            return self.value(text)
+        digits = text.lstrip("-").replace(".", self.decimal_mark or ".")
+        shown = "-" * text.startswith("-") + f"{self.unit[0]}{digits}{self.unit[1]}"
+        if any(self.unit) and not self.number_format:
+            return Shown(shown, shown)
+        return Shown(
+            shown, float(Decimal(text) / 100) if "%" in self.number_format else self.value(text), self.number_format
+        )
 
     def texts(self, table: Table, column: str, strip: bool) -> list[list[str] | ValueError]:
         """Returns each row's texts, or what is wrong with its cell. Only a text cell can hold several references."""
@@ -139,12 +145,12 @@ def row_values(
 
 
 def records_of(values: Mapping[str, Any], fields: Sequence[Field]) -> list[str]:
-    """Returns a row's references. A field that is not known has no line, and a row with no value at all is blank."""
+    """Returns a row's references. A field that is not known has no line, and a row without any of several is blank."""
     breaks = breaks_of(fields)
     known = [
         (f, texts or [""]) for f in fields if (texts := values.get(f.name)) or (texts == [] and f.blank == "empty")
     ]
     return [
         join_record([(field.name, field.fitted(texts[turn % len(texts)])) for field, texts in known], breaks)
-        for turn in range(max(map(len, values.values()), default=0))
+        for turn in range(max(map(len, values.values()), default=0) or (len(fields) == len(known) == 1))
     ]

@@ -82,6 +82,8 @@ def evaluate(
         report["unfinished"] = sum(cut)
         if fields or decoding.rules:
             report["rules_broken"] = sum(bool(result._broken) for result in report.results)
+            if count := report["rules_broken"]:
+                report["warnings"].append(f"{count} text(s) break a rule, and are scored as they are.")
             inputs = replace(inputs, problems=_verdicts(Check(runtime.model, decoding), report.results, examples))
         judge = partial(judge_fields, report, fields) if fields else report.judge
         judge(text_metrics, texts, mapped(examples, attrgetter("references")), replace(inputs, cut=cut))

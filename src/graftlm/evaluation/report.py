@@ -101,8 +101,6 @@ def summarise(report: dict[str, Any]) -> str:
         lines.append(f"The classifier is right on {classified['on_real_texts']:.1f}% of the real texts.")
     if report["input_use"]:
         lines.append("input_use is the rise of the loss, in nats per token, when that column is shuffled between rows.")
-    if report.get("rules_broken"):
-        lines.append(f"{report['rules_broken']} text(s) break a rule.")
     if report.get("unfinished"):
         lines.append(f"{report['unfinished']} text(s) reached the length limit.")
     return "\n".join(lines)

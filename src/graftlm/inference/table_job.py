@@ -76,8 +76,9 @@ def _select_rows(
     """With `only_missing`, it picks the rows that have a blank target."""
     spec, missing = runtime.model.spec, 0
     found = {field.name: match_column(field.name, table.columns) for field in spec.targets if only_missing}
-    for name in (name for name in found if not found[name]):
-        warn(f"{table.name} has no column {name!r}, so every row counts as missing its text.")
+    if absent := [repr(name) for name in found if not found[name]]:
+        tell = note if any(found.values()) else warn
+        tell(f"{table.name} has no column {' or '.join(absent)}, so every row counts as missing its text.")
 
     def have_all(chunk: Table) -> list[bool]:
         if not (found and all(found.values())):

@@ -12,6 +12,7 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
 
+from graftlm.core.cells import Shown
 from graftlm.core.messages import GraftError, warn
 from graftlm.data.formats.base import Format, Output, as_text, register
 from graftlm.data.grid import Record, choose_header, count_expected, find_columns, grid_rows
@@ -242,8 +243,10 @@ def write(output: Output, file: IO[bytes], separator: str | None = None) -> None
     for row in output:
         cells = []
         for column in output.columns:
-            text = row.convert(column, as_text)
-            is_new_text = column in row.new and isinstance(row.cells[column], str)
+            new = row.cells[column] if column in row.new else None
+            # A new number keeps its digits, unless a sheet's format was all that showed them.
+            text = new if isinstance(new, Shown) and not new.number_format else row.convert(column, as_text)
+            is_new_text = isinstance(new, str) and not isinstance(new, Shown)
             if is_new_text and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
                 text = f"'{text}"
                 guarded += 1

@@ -1,7 +1,7 @@
 """A shop's export, in which a product has a row for each variant or picture. Together they make one example."""
 
 import html
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
@@ -39,10 +39,9 @@ class Shop(Layout):
         shaped.set_aside |= {name: reason for name in table.columns if (reason := platform.why_set_aside(name))}
         shaped.never_numbers |= {name for name in table.columns if platform.is_option(name)}
         owners = platform.owners(table.placed_rows())
-        target, products = platform.column(self.target), defaultdict[int, _Product](_Product)
-        unused, other_texts = {target, *shaped.set_aside} - set(map(platform.column, self.named)), 0
-        # A target that the variants hold, such as the price, is gathered as it would be for an input.
-        unused |= {found for name in self.more_targets if platform.holds_html(found := platform.column(name) or "")}
+        targets = [found for name in (self.target, *self.more_targets) if (found := platform.column(name))]
+        products, other_texts = defaultdict[int, _Product](_Product), Counter[str]()
+        unused = {*targets, *shaped.set_aside} - set(map(platform.column, self.named))
         for number, line, row in table.placed_rows():
             cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)})
             for owner in owners.get(number, [number]) if cells else ():
@@ -50,14 +49,14 @@ class Shop(Layout):
                     products[owner].line, products[owner].main = line, cells
                 else:
                     products[owner].add({name: cell for name, cell in cells.items() if name not in unused})
-                    products[owner].texts |= {hash(str(cells[target]))} if target in cells else set()
+                    products[owner].texts |= {(name, hash(str(cells[name]))) for name in targets if name in cells}
         for number in sorted(products):
             product = products.pop(number)
-            other_texts += len(product.texts - {hash(str(product.main.get(target)))})
+            other_texts.update(name for name, text in product.texts if text != hash(str(product.main.get(name))))
             yield number, product.line, product.merged(platform, table)
-        if other_texts:
+        for target, count in other_texts.items():
             table.note_once(
-                f"{table.name}: skipped {other_texts} text(s) in the {target!r} of variants, since a product's text is "
+                f"{table.name}: skipped {count} text(s) in the {target!r} of variants, since a product's text is "
                 "that of its main row. --as-is shop makes each row an example."
             )
 
@@ -78,7 +77,7 @@ class _Product:
     def __init__(self) -> None:
         self.line, self.main = 0, Row()
         self.variants = defaultdict[str, dict[str, Any]](dict)  # By column: the other rows' distinct cells.
-        self.texts = set[int]()  # The hashes of those rows' texts.
+        self.texts = set[tuple[str, int]]()  # The hashes of those rows' texts, each with its column.
 
     def add(self, cells: Row) -> None:
         for name, cell in cells.items():
