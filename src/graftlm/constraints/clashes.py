@@ -36,7 +36,7 @@ def phrase_clash(rules: TextRules) -> str | None:
     for phrase in rules.require:
         if match := rules.banned.search(folded(phrase)):
             return f"the required {shorten(phrase)!r} has the banned {match[0]!r}"
-    if (field := rules.field).kind != "text" and field.values and not (rules.patterns or rules.value_schema):
+    if rules.field.values and not (rules.patterns or rules.value_schema):
         return _label_clash(rules)
     phrases = [phrase for phrase in rules.require if not any(phrase in other != phrase for other in rules.require)]
     if rules.max_chars and sum(map(len, phrases)) > rules.max_chars:

@@ -81,40 +81,24 @@ class Guides:
     def propose(self, scores: Tensor, count: int, urging: bool = False) -> Proposals:
         """Returns each row's best `count` tokens that obey. With `urging`, those of missing phrases come first."""
         best = scores.topk(min(count + SPARE, scores.shape[2]))
-        tokens, values, is_last = (
-            best.indices.tolist(),
-            best.values.tolist(),
-            (self.search.length + 1 >= self.search.limit).tolist(),
-        )
-        found: dict[tuple[int, int], list[tuple[int, float, bool, int]]] = {}
+        tokens, values = best.indices.tolist(), best.values.tolist()
+        is_last = (self.search.length + 1 >= self.search.limit).tolist()
+        rows: list[list[tuple[int, float, bool, int]]] = [[] for _ in range(scores.shape[0] * scores.shape[1])]
         for place, row, guide, state in self._live():
             own, part = scores[place, row], guide.part(state)
-            urged = guide.urged(state) if urging and part and part.may_fail and not guide.forced(state) else []
-            pushed = [
-                (t, value) for t in urged if (value := float(own[t])) > -torch.inf and not guide.objection(state, t)
-            ]
+            wanted = guide.urged(state) if urging and part and part.may_fail and not guide.forced(state) else []
+            urged = {token: float(own[token]) for token in wanted if not guide.objection(state, token)}
+            urged = {token: value for token, value in urged.items() if value > -torch.inf}
             ranked = list(zip(tokens[place][row], values[place][row], strict=True))
-            liked = self._allowed(place, row, ranked, own, count, may_be_none=bool(pushed))
-            entries = [(*pair, True) for pair in pushed] + [
-                (*pair, False) for pair in liked if pair[0] not in dict(pushed)
-            ]
-            if (
-                is_last[place] and part and (part.terminator or part.grammar or part.may_fail)
-            ):  # The limit would cut it.
-                entries = [(t, value - STUCK * (t != guide.end_token), is_urged) for t, value, is_urged in entries]
-            found[place, row] = [(*entry, guide.debt(state, entry[0]) if urging else 0) for entry in entries]
-        width = max([min(count, scores.shape[2]), *map(len, found.values())])
-        filler = [(0, -torch.inf, False, 0)] * width
-        rows = [
-            (found.get((place, row), []) + filler)[:width]
-            for place in range(len(scores))
-            for row in range(scores.shape[1])
-        ]
-        types = (torch.long, scores.dtype, torch.bool, torch.long)
-        columns = zip(zip(*(entry for entries in rows for entry in entries), strict=True), types, strict=True)
-        return Proposals(
-            *(scores.new_tensor(column, dtype=dtype).view(*scores.shape[:2], -1) for column, dtype in columns)
-        )
+            allowed = urged | dict(self._allowed(place, row, ranked, own, count, may_be_none=bool(urged)))
+            is_cut = bool(is_last[place] and part and (part.terminator or part.grammar or part.may_fail))
+            for token, value in allowed.items():
+                cost, debt = STUCK * (is_cut and token != guide.end_token), guide.debt(state, token) if urging else 0
+                rows[place * scores.shape[1] + row].append((token, value - cost, token in urged, debt))
+        width = max([min(count, scores.shape[2]), *map(len, rows)])
+        padded = (entry for entries in rows for entry in entries + [(0, -torch.inf, False, 0)] * (width - len(entries)))
+        columns = zip(zip(*padded, strict=True), (torch.long, scores.dtype, torch.bool, torch.long), strict=True)
+        return Proposals(*(scores.new_tensor(each, dtype=kind).view(*scores.shape[:2], -1) for each, kind in columns))
 
     def _allowed(
         self, place: int, row: int, ranked: Candidates, scores: Tensor, count: int, may_be_none: bool = False
@@ -127,10 +111,7 @@ class Guides:
         allowed, doomed = _sift(guide, state, ranked, count)
         for more in (scores, self._logprobs[place, row]):  # The other settings give way before a rule does.
             if not allowed and doomed is None and (more is scores or not guide.parts[len(state.ends)].grammar):
-                best = more.topk(min(MOST_TRIED, len(more)))
-                allowed, doomed = _sift(
-                    guide, state, list(zip(best.indices.tolist(), best.values.tolist(), strict=True)), count
-                )
+                allowed, doomed = _sift(guide, state, _best(more, MOST_TRIED), count)
         if allowed or may_be_none:
             return allowed
         after = state if doomed is None else guide.advance(state, doomed, self._end_logprobs[place][row])
@@ -148,8 +129,7 @@ class Guides:
                 continue
             if not guide.objection(state, tokens[place][row]) and scores[place, row, tokens[place][row]] > -LOST:
                 continue
-            best = scores[place, row].topk(min(REDRAWN, scores.shape[2]))
-            ranked = list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+            ranked = _best(scores[place, row], REDRAWN)
             allowed, values = zip(*self._allowed(place, row, ranked, scores[place, row], REDRAWN), strict=True)
             tokens[place][row] = allowed[0]
             if settings.temperature:
@@ -208,6 +188,11 @@ class Guides:
             for token in run:
                 if state := self.states[place][row]:
                     self.states[place][row] = self.guides[place].advance(state, token)
+
+
+def _best(scores: Tensor, count: int) -> Candidates:
+    values, tokens = scores.topk(min(count, len(scores)))
+    return list(zip(tokens.tolist(), values.tolist(), strict=True))
 
 
 def _sift(guide: Guide, state: State, ranked: Candidates, count: int) -> tuple[Candidates, int | None]:
