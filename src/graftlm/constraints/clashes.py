@@ -17,16 +17,8 @@ _TYPES = {"list": "array", "object": "object"}
 def check_rules(rules: TextRules, settings: Decoding, is_field: bool) -> None:
     """Raises what is wrong with the rules whatever the row. A clash that is too hard to prove is left to search."""
     field, fixed = rules.field, rules.for_row({})
-    clash = phrase_clash(fixed) or next(_other_clashes(rules, fixed, settings), None)
+    clash = phrase_clash(fixed) or next(_other_clashes(rules, fixed, settings, is_field), None)
     clash = clash or _grammar_clash(fixed) or _label_clash(fixed)
-    clash = clash or next(
-        (
-            f"the required {text[:80]!r} has more line breaks in a row than any training text"
-            for text in fixed.phrases
-            if is_field and "\n" * field.breaks in text
-        ),
-        None,
-    )
     if clash:
         raise GraftError(f"The rules for {field.name!r} cannot all be met: {clash}. Change or drop one of them.")
 
@@ -55,7 +47,7 @@ def _label_clash(rules: TextRules) -> str | None:
     if rules.field.values and all(map(rules.broken, rules.field.values)):
         return "none of its labels obeys them"
     listed = (rules.schema or {}).get("enum")
-    if isinstance(listed, list) and all(rules.broken(json.dumps(value, ensure_ascii=False), True) for value in listed):
+    if isinstance(listed, list) and all(rules.broken(json.dumps(value, ensure_ascii=False)) for value in listed):
         return "none of the schema's values obeys them"
     return None
 
@@ -67,7 +59,7 @@ def _overlap(first: str, second: str) -> int:
     return len(first) - start if start > 0 else 0
 
 
-def _other_clashes(rules: TextRules, fixed: TextRules, settings: Decoding) -> Iterator[str]:
+def _other_clashes(rules: TextRules, fixed: TextRules, settings: Decoding, is_field: bool) -> Iterator[str]:
     kind = rules.field.kind
     if rules.patterns and (rules.schema or kind in _TYPES):
         yield "a pattern cannot be combined with JSON, though a schema's strings may have patterns"
@@ -78,6 +70,8 @@ def _other_clashes(rules: TextRules, fixed: TextRules, settings: Decoding) -> It
     for phrase in rules.require:
         if match := rules.banned_so_far.search(folded(CELL.sub("_", phrase))):
             yield f"the required {shorten(phrase)!r} has the banned {match[0]!r}"
+    if is_field and any("\n" * rules.field.breaks in phrase for phrase in fixed.phrases):
+        yield "a required phrase has more line breaks in a row than any training text"
     for phrase, stop in product(fixed.require, settings.stop):
         if stop in phrase:
             yield f"the required {shorten(phrase)!r} has the stop string {stop!r}"
@@ -104,7 +98,9 @@ def _shortest(schema: Any) -> str:
         return '"' + "\0" * count + '"'
     if kind == "array":
         return (
-            "[" + ", ".join([_shortest(None if "prefixItems" in schema else schema.get("items"))[:1000]] * count) + "]"
+            "["
+            + ", ".join([_shortest(None if "prefixItems" in schema else schema.get("items"))[:200]] * min(count, 200))
+            + "]"
         )
     if kind == "object" and isinstance(keys := schema.get("required", []), list):
         known = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}

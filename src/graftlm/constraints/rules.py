@@ -134,7 +134,10 @@ def _is_valid(schema: Mapping[str, Any], text: str) -> bool:
     from referencing import Registry
 
     try:
-        value = json.loads(text)
+        return bool(
+            validator_for(schema)(schema, registry=Registry()).is_valid(json.loads(text))
+        )  # It fetches nothing.
     except (ValueError, RecursionError):
         return False
-    return bool(validator_for(schema)(schema, registry=Registry()).is_valid(value))  # It fetches no reference.
+    except re.error:  # The schema has a pattern in a syntax that Python lacks.
+        return fits(json_grammar(schema), text)

@@ -12,20 +12,9 @@ from graftlm.data.fields import Field
 from graftlm.data.table import match_column
 
 DEFINITIONS = ("$defs", "definitions")
-_OF_TEXT = {
-    "type",
-    "const",
-    "enum",
-    "pattern",
-    "minLength",
-    "maxLength",
-    "title",
-    "description",
-    "default",
-    "examples",
-    *DEFINITIONS,
-}
-_OF_RECORD = {"type", "properties", "required", "additionalProperties", "title", "description", "$schema", *DEFINITIONS}
+_NOTES = {"type", "title", "description", "default", "examples", "$schema", *DEFINITIONS}
+_OF_TEXT = {"const", "enum", "pattern", "minLength", "maxLength", *_NOTES}
+_OF_RECORD = {"properties", "required", "additionalProperties", *_NOTES}
 
 
 def rules_by_target(settings: Rules, fields: Sequence[Field], punctuated: Mapping[str, bool]) -> dict[str, TextRules]:
@@ -38,14 +27,19 @@ def rules_by_target(settings: Rules, fields: Sequence[Field], punctuated: Mappin
                 rules |= {name: _with_property(rules[name], part) for name, part in _properties(value, list(rules))}
                 continue
             for name in [named] if named else _unnamed(kind, fields):
-                change = (
-                    {kind: (*getattr(rules[name], kind), value) if value else ()} if kind in ("require", "ban") else {}
-                )
-                change = {"patterns": (value,) if value else ()} if kind == "pattern" else change
-                rules[name] = replace(rules[name], **(change or {kind: value}))  # type: ignore[arg-type]
+                rules[name] = _with_rule(rules[name], kind, value)
     if own := next((name for each in rules.values() for name in each.cells if match_column(name, list(rules))), None):
         raise GraftError(f"--require names the cell {{{own}}}, which is yet to be written. Name one that rows have.")
     return rules
+
+
+def _with_rule(rules: TextRules, kind: str, value: Any) -> TextRules:
+    """An empty value lifts the rules of its kind."""
+    if kind == "pattern":
+        return replace(rules, patterns=(value,) if value else ())
+    if kind in ("require", "ban"):
+        value = (*getattr(rules, kind), value) if value else ()
+    return replace(rules, **{kind: value})
 
 
 def _scoped(kind: str, item: Any, targets: list[str]) -> tuple[str | None, Any]:

@@ -66,11 +66,7 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     if flags.target is None:
         raise GraftError(f"Name the column to write with --target. {table.no_header or choices('', table.columns)}")
     targets = find_targets(table, flags)
-    # The inputs are judged against the target that says the most.
-    target = max(
-        targets,
-        key=lambda name: sum(len(str(cell or "")) for cell in table.cells(name)[:500]) if len(targets) > 1 else 0,
-    )
+    target = _longest(table, list(targets))  # The inputs are judged against the target that says the most.
     group = table.find(flags.group) if flags.group else None
     ignored = {table.find(name) for name in flags.ignore}
     roles = dict.fromkeys(ignored, "ignored") | {group: "the group"} | dict.fromkeys(targets, "the target")
@@ -110,6 +106,10 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     constants = {name: value for name, value in judge.constants.items() if name in reasons and judge.is_quoted(name, 1)}
     kept = {name: (found.kind, found.reason) for name, found in inputs.items() if name not in reasons}
     return Schema(targets, group, kept, left_out, doubts, constants)
+
+
+def _longest(table: Table, names: list[str]) -> str:
+    return max(names, key=lambda name: sum(len(str(row.get(name))) for row in table.rows[:500]))
 
 
 def _misleading(judge: Judge, inputs: dict[str, Inferred], candidates: list[str]) -> dict[str, Reason]:

@@ -213,12 +213,10 @@ def parse_examples(
 
     def parse(chunk: Table) -> Iterable[Example]:
         values, faults = field_texts(chunk, fields, strip, names) if fields else ([], {})
-        references = [records_of(row, fields) for row in values] if fields else target_texts(chunk, first, strip)
-        references = (
-            [[] if len(fields) == 1 and chunk.is_blank(index) else texts for index, texts in enumerate(references)]
-            if fields
-            else references
-        )
+        if fields:
+            references = [[] if chunk.is_blank(index) else records_of(row, fields) for index, row in enumerate(values)]
+        else:
+            references = target_texts(chunk, first, strip)
         usable = [index for index, texts in enumerate(references) if texts and index not in faults]
         blank = [
             index for index, texts in enumerate(references) if not (texts or index in faults or chunk.is_blank(index))
