@@ -167,7 +167,7 @@ def make_plan(
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
     train, valid = _tokenize(preprocessor, dataset, spec), preprocessor.examples(held)
     decoding = _choose_decoding(train, dataset.few_inputs, max_target_tokens)
-    decoding = _for_fields(decoding, dataset, template) if dataset.fields else decoding
+    decoding = _for_fields(decoding, dataset, template, max_target_tokens) if dataset.fields else decoding
     has_facts = settings.must_state or (stated and decoding.has_beams)
     if states_facts := bool(has_facts and settings.for_facts and not method_spec.decoding):
         decoding = decoding.replace(**STEERED)
@@ -329,7 +329,7 @@ def _choose_decoding(train: TokenizedDataset, few_inputs: bool, max_target_token
     return Decoding(beams=4, max_new_tokens=limit, no_repeat_ngram=next(rare, 0) if len(checked) >= 100 else 0)
 
 
-def _for_fields(decoding: Decoding, dataset: Dataset, template: Template) -> Decoding:
+def _for_fields(decoding: Decoding, dataset: Dataset, template: Template, most: int) -> Decoding:
     """Makes room for the longest value of every field at once. Labels and numbers are not drawn by chance."""
     longest = dict.fromkeys(template.frame.fields, "")
     for record in (record for example in sample(dataset.train) for record in example.references):
@@ -337,7 +337,7 @@ def _for_fields(decoding: Decoding, dataset: Dataset, template: Template) -> Dec
             longest[name] = max(longest[name], value[: 8 * MAX_TARGET_TOKENS], key=len)
     tokens = sum(len(ids) for name, value in longest.items() for ids in (*template.around(name), template.value(value)))
     limit, kinds = (
-        max(decoding.max_new_tokens, min(tokens + 16, MAX_TARGET_TOKENS)),
+        max(decoding.max_new_tokens, min(tokens + 16, most)),
         {each.kind for each in dataset.fields},
     )
     if "text" not in kinds:
