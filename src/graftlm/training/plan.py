@@ -41,6 +41,7 @@ from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
 
 MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
+REPEAT_SIZES = (3, 4, 6, 8, 12, 16, 24)  # Even the longest, as no_repeat_ngram, ends a loop.
 
 
 @dataclass
@@ -325,7 +326,7 @@ def _choose_decoding(train: TokenizedDataset, few_inputs: bool, max_target_token
         return Decoding(temperature=0.7, max_new_tokens=limit)
     checked = targets[:: max(1, len(targets) // 2000)]
     # Block only repeats that the data itself hardly ever has.
-    rare = (size for size in (3, 4, 6, 8) if sum(_has_repeat(ids, size) for ids in checked) < 0.01 * len(checked))
+    rare = (size for size in REPEAT_SIZES if sum(_has_repeat(ids, size) for ids in checked) < 0.01 * len(checked))
     return Decoding(beams=4, max_new_tokens=limit, no_repeat_ngram=next(rare, 0) if len(checked) >= 100 else 0)
 
 
