@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -144,6 +144,11 @@ class Vocabulary:
             is_special = token >= self._size or token in self._markers or self.tokens.is_special_token(token)
             self._bytes[token] = b"" if is_special else self.tokens.decode_bytes([token])
         return self._bytes[token]
+
+    @cached_property
+    def quotes(self) -> Tensor:
+        """The tokens that have a quotation mark."""
+        return torch.tensor([token for token in range(self._size) if b'"' in self[token]], dtype=torch.long)
 
     def first_token(self, data: bytes) -> int | None:
         return next((token for token in self.tokens.tokenize_bytes(data)[:1] if self[token]), None)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graftlm.checking.fluency import ends_with_mark
 from graftlm.constraints.guide import Guide, Objection, State
 from graftlm.constraints.parts import Part
 from graftlm.decoding.interface import Proposals
@@ -71,6 +72,11 @@ class Guides:
             barred = cursor.barred(ids)[: len(scores)].to(scores.device)
             is_json = part.rules.schema or part.field.shape
             closers += [guide.vocabulary.first_token(data) or closers[0] for data in _JSON_CLOSERS] if is_json else []
+            if is_json:  # It may also wish to close a string with a token that closes too much, such as `"}`.
+                quotes = guide.vocabulary.quotes.to(scores.device)
+                wish = torch.cat([scores[quotes].masked_fill(~barred[quotes], -torch.inf), wish[None]]).logsumexp(0)
+                # A model of prose is lost inside JSON, and would add sentence after sentence to a string.
+                wish += MARGIN * (part.rules.is_punctuated and part.field.kind == "text" and ends_with_mark(state.text))
             if scores.masked_fill_(barred, -torch.inf).max() == -torch.inf:
                 scores.copy_(logprobs.masked_fill(barred, -torch.inf))
         if (closer := next((token for token in closers if barred is None or not barred[token]), None)) is not None:
