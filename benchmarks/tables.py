@@ -105,6 +105,20 @@ def model_size() -> str:
     return table(["LM", *head], rows)
 
 
+def rule_costs() -> str:
+    record, rows = stored("rule-costs"), []
+    for name, costs in record["searches"].items():
+        without, ruled = costs["without"], costs["with"]
+        figures = [
+            f"{without['seconds']:.1f}",
+            f"{ruled['seconds']:.1f}",
+            f"{ruled['seconds'] / without['seconds']:.2f}",
+        ]
+        rows.append([name.capitalize(), *figures, str(without["obey"]), str(ruled["obey"])])
+    head = ["Seconds without", "with the rules", "Ratio", f"Of {record['examples']} texts, obey without", "with"]
+    return table(["Search", *head], rows)
+
+
 def translation() -> str:
     lines = [
         ("Transformer", "transformer", "21.4"),
@@ -270,6 +284,7 @@ def tables() -> dict[str, str]:
         "lambada": lambada(),
         "e2e-facts": e2e_facts(),
         "fact-costs": fact_costs(),
+        "rule-costs": rule_costs(),
         "webnlg": webnlg(),
         "perturbed": perturbed(),
         "large-table": large_table(),
