@@ -47,7 +47,7 @@ def test_the_plan_leaves_room_for_the_row_with_most_vectors(lm, method, counts):
 
 def test_vectors_that_fill_the_context_are_refused_before_the_lm_loads(lm, monkeypatch):
     monkeypatch.setattr("graftlm.model.graft.load_lm", None)
-    with pytest.raises(graftlm.GraftError, match="vectors fill the LM's context"):
+    with pytest.raises(graftlm.GraftError, match="vectors or pictures fill the LM's context"):
         train(rows_of(1, 300), lm, "prefix", input="x:repeats")
 
 

@@ -55,4 +55,4 @@ def test_results_obey_their_settings_and_all_paths_agree(lm, search, rules):
     for engine in ("plain", "auto", "static"):
         fast = runtime_on(lm, engine)[0]
         assert [[text._ids for text in result.candidates] for result in generate(fast, rows, decoding)] == wanted
-        assert "".join(stream(fast, rows[0], decoding, quiet=True)) == results[0].text
+        assert "".join(piece for _, piece in stream(fast, rows[0], decoding, quiet=True)) == results[0].text

@@ -78,7 +78,7 @@ def test_a_row_with_nothing_to_learn_is_named(lm, capsys):
 
 def test_an_epoch_has_each_row_once_and_the_null_source_takes_all_columns_together(lm):
     rows = [{"note": f"cat {i}", "size": "SL"[i % 2], "text": str(i)} for i in range(203)]
-    _, plan, _ = prepare(rows, lm)
+    _, plan, _ = prepare(rows, lm, input=["note", "size"])
     epoch = list(itertools.islice(batches(plan), 26))
     pairs = [pair for batch in epoch for pair in batch]
     assert sorted(pair.target for pair in pairs) == sorted(item.targets[0] for item in plan.train)
