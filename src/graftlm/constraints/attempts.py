@@ -42,7 +42,7 @@ class Attempts:
 
     def _failure(self, text: Hypothesis) -> State | None:
         guide = self.guide
-        if not any(part.may_fail for part in guide.parts):
+        if not guide.may_fail:
             return None
         stuck = guide.stuck.get(text.tokens[:-1]) if text.tokens[-1] == guide.end_token else None
         state = stuck or guide.replay(text.tokens)

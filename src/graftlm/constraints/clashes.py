@@ -10,6 +10,7 @@ from graftlm.constraints import trial
 from graftlm.constraints.grammar import ANYTHING, faults_of, json_grammar, literal, term, text_grammar
 from graftlm.constraints.rules import CELL, TextRules, folded, is_short_word
 from graftlm.core.messages import GraftError, shorten
+from graftlm.core.sequences import overlap_length
 
 _TYPES = {"list": "array", "object": "object"}
 
@@ -34,7 +35,8 @@ def phrase_clash(rules: TextRules) -> str | None:
     if rules.max_chars and sum(map(len, phrases)) > rules.max_chars:
         # Phrases may overlap, so this is a length that no text can undercut.
         overlaps = [
-            max((_overlap(other, phrase) for other in phrases if other != phrase), default=0) for phrase in phrases
+            max((overlap_length(other, phrase) for other in phrases if other != phrase), default=0)
+            for phrase in phrases
         ]
         if (least := sum(map(len, phrases)) - sum(overlaps) + min(overlaps)) > rules.max_chars:
             listed = " and ".join(repr(shorten(phrase)) for phrase in phrases[:5])
@@ -50,13 +52,6 @@ def _label_clash(rules: TextRules) -> str | None:
     if isinstance(listed, list) and all(rules.broken(json.dumps(value, ensure_ascii=False)) for value in listed):
         return "none of the schema's values obeys them"
     return None
-
-
-def _overlap(first: str, second: str) -> int:
-    start = first.find(second[0], 1)
-    while start > 0 and not second.startswith(first[start:]):
-        start = first.find(second[0], start + 1)
-    return len(first) - start if start > 0 else 0
 
 
 def _other_clashes(rules: TextRules, fixed: TextRules, settings: Decoding, is_field: bool) -> Iterator[str]:

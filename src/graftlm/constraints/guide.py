@@ -15,7 +15,7 @@ from graftlm.checking.words import sentence_spans
 from graftlm.constraints.grammar import Cursor, Vocabulary
 from graftlm.constraints.parts import Part, Tokens
 from graftlm.constraints.rules import IS_UNSPACED, folded, is_short_word
-from graftlm.core.sequences import shared_length
+from graftlm.core.sequences import overlap_length, shared_length
 
 
 class Objection(Enum):
@@ -51,6 +51,7 @@ class Guide:
         """Every text starts with the `pinned` tokens. With `hedges`, some beams are kept for a sentence that ends."""
         self.parts, self.vocabulary, self.pinned, self.hedges = parts, vocabulary, pinned, hedges
         self.end_token = vocabulary.end_token
+        self.may_fail = any(part.may_fail for part in parts)
         self.stuck: dict[Tokens, State] = {}  # The texts that were ended because they were doomed.
         self._cursors: dict[int, Cursor] = {}
         self._phrases = [[_with_space(phrase) for phrase in part.rules.phrases] for part in parts]
@@ -212,10 +213,7 @@ class Guide:
         for phrase, data in zip(self.parts[index].rules.phrases, self._phrases[index], strict=True):
             if phrase not in text:
                 tail = b" " * (not text.startswith(" ")) * bool(text) + text[-len(data) :].encode() + pending
-                start = tail.find(data[:1])
-                while start >= 0 and not data.startswith(tail[start:]):
-                    start = tail.find(data[:1], start + 1)
-                yield data[len(tail) - start :] if start >= 0 else data
+                yield data[overlap_length(tail, data) :]
 
     def urged(self, state: State) -> list[int]:
         """Returns the tokens that would start or continue a missing phrase."""
@@ -252,6 +250,8 @@ class Guide:
 
     def settled(self, ids: Sequence[int]) -> Sequence[int]:
         """Returns the start of a text that no later attempt will take back."""
+        if not self.may_fail:
+            return ids
         state = self.replay(ids)
         if (part := self.part(state)) is None or not part.may_fail:
             return ids

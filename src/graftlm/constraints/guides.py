@@ -70,9 +70,9 @@ class Guides:
         if part.grammar:
             cursor, ids = guide.cursor(state)
             barred = cursor.barred(ids)[: len(scores)].to(scores.device)
-            is_json = part.rules.schema or part.field.shape
-            closers += [guide.vocabulary.first_token(data) or closers[0] for data in _JSON_CLOSERS] if is_json else []
-            if is_json:  # It may also wish to close a string with a token that closes too much, such as `"}`.
+            if part.rules.is_json:
+                closers += [guide.vocabulary.first_token(data) or closers[0] for data in _JSON_CLOSERS]
+                # It may also wish to close a string with a token that closes too much, such as `"}`.
                 quotes = guide.vocabulary.quotes.to(scores.device)
                 wish = torch.cat([scores[quotes].masked_fill(~barred[quotes], -torch.inf), wish[None]]).logsumexp(0)
                 # A model of prose is lost inside JSON, and would add sentence after sentence to a string.

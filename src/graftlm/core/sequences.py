@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, AnyStr
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -28,3 +28,11 @@ def _joins(character: str) -> bool:
 def words_of(pieces: Sequence[str]) -> list[list[int]]:
     """Returns the indices of each word's tokens."""
     return [list(word) for _, word in groupby(range(len(pieces)), word_numbers(pieces).__getitem__)]
+
+
+def overlap_length(first: AnyStr, second: AnyStr) -> int:
+    """Returns the length of the longest end of `first` that `second` starts with."""
+    start = first.find(second[:1])
+    while start >= 0 and not second.startswith(first[start:]):
+        start = first.find(second[:1], start + 1)
+    return len(first) - start if start >= 0 else 0

@@ -92,7 +92,8 @@ def check_row(
     """Returns the parsed row, its number of vectors if every encoder states it, and warnings for the client."""
     if not isinstance(cells, Mapping):
         raise GraftError(f'Give "inputs" as an object, with the keys: {", ".join(served.schemas)}.')
-    model, cells = served.model, match_inputs(served, cells, served.model.quoted(decoding) if decoding else ())
+    quoted = served.model.quoted(decoding) if decoding else []
+    model, cells = served.model, match_inputs(served, cells, quoted)
     table = shape_row(_RequestTable("The request", list(cells), [cells]), Reading(), model.spec.recipe)
     if len(table.rows) > 1:
         raise GraftError(f"The inputs hold {len(table.rows)} examples. Send one in each request.")
@@ -112,10 +113,7 @@ def check_row(
     if faults := broken + clashes:
         raise GraftError(faults[0].message)
     row = rows[0]
-    kept = [
-        *getattr(row, "given", {}).values(),
-        *model.columns.named_cells(row, model.quoted(decoding) if decoding else ()).values(),
-    ]
+    kept = [*getattr(row, "given", {}).values(), *model.columns.named_cells(row, quoted).values()]
     if (
         sum(map(len, kept)) > settings.max_characters
         or sum(len(model.template.value(text)) for text in kept) > settings.max_tokens

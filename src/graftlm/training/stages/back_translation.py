@@ -117,11 +117,10 @@ class BackTranslate:
 
         # The two limits swap places, unless the target's would then leave too little room for the other side.
         limit = plan.settings.max_target_tokens
-        args = {key: value for key, value in plan.settings.explicit().items() if key not in TABLE_SETTINGS}
+        args = {key: value for key, value in plan.settings.explicit().items() if key not in (*TABLE_SETTINGS, *RULES)}
         args["max_source_tokens"] = limit if limit and limit <= model.lm.context // 2 else None
         args["max_target_tokens"] = plan.settings.max_source_tokens
         args |= {"for_facts": False, "ground": None, "teach": None}
-        args = {key: value for key, value in args.items() if key not in RULES}  # They are for the other direction.
         settings = TrainSettings.parse(args | {"target": target, "input": [f"{source}:text"], "valid_share": 0})
         settings = settings.for_other_tables().replace(as_is="all", media=None)  # The rows have been read already.
         dataset = read_dataset(reverse_rows(plan.train), reverse_rows(plan.valid) or None, settings, overlap_known=True)
