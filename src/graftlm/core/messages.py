@@ -1,4 +1,4 @@
-"""What graftlm tells its user: errors, warnings, notes and progress. All of it goes to stderr."""
+"""What graftlm tells its user: errors, warnings, notes and progress. It goes to stderr, or to a listener."""
 
 import difflib
 import sys
@@ -18,6 +18,27 @@ BAR_AFTER_SECONDS = 1  # Quicker work shows nothing.
 
 Advance = Callable[..., None]
 _open_bar = ContextVar[tuple[str, Advance] | None]("open_bar", default=None)
+
+
+class Listener:
+    """Takes the messages in place of stderr, so that the app can show them. By itself, it drops them."""
+
+    def note(self, message: str) -> None: ...
+    def warn(self, message: str) -> None: ...
+    def sample(self, inputs: str, text: str) -> None: ...
+    def progress(self, title: str, done: int, total: int) -> None: ...
+
+
+_listener = ContextVar[Listener | None]("listener", default=None)
+
+
+@contextmanager
+def reporting_to(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class GraftError(ValueError):
@@ -67,14 +88,27 @@ def shorten(text: str, limit: int = 80) -> str:
 
 
 def note(message: str) -> None:
-    if "notes" not in _hidden.get():
-        print(printable(message), file=sys.stderr, flush=True)
+    if "notes" in _hidden.get():
+        return
+    if listener := _listener.get():
+        return listener.note(message)
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def show_sample(inputs: str, text: str) -> None:
+    """Shows what a model in training writes for a row."""
+    if listener := _listener.get():
+        return listener.sample(inputs, text)
+    note(f"  {shorten(inputs, 160)}\n  -> {shorten(text, 200)}")
 
 
 def warn(message: str, every_rank: bool = False) -> None:
     """Of several processes, only the first shows a warning. `every_rank` is for what the first would not know."""
-    if every_rank or "warnings" not in _hidden.get():
-        print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
+    if not every_rank and "warnings" in _hidden.get():
+        return
+    if listener := _listener.get():
+        return listener.warn(message)
+    print(f"Warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -94,13 +128,17 @@ def progress(title: str, total: int) -> Iterator[Advance]:
     task = bar.add_task("", total=total)
     start = shown = time.monotonic()
     done = 0
+    if listener := _listener.get():
+        listener.progress(title, done, total)
 
     def advance(count: int = 1, status: str = "") -> None:
         nonlocal done, shown
         done += count
         now = time.monotonic()
         bar.update(task, advance=count, description=status)
-        if console.is_terminal or console.is_jupyter:
+        if listener:
+            listener.progress(title, done, total)
+        elif console.is_terminal or console.is_jupyter:
             if now - start > BAR_AFTER_SECONDS:
                 bar.start()
         elif now - shown > LINE_EVERY_SECONDS and 0 < done < total:

@@ -1,0 +1,57 @@
+// What the serving form and the app have in common. The reports make the same markup in evaluation/pages/page.html.
+
+export const PROBLEMS = {
+  missing: "Fact missing",
+  contradicted: "Wrong fact",
+  unsupported: "Not in the row",
+  repeated: "Repeats itself",
+  copied: "Copied",
+  unfinished: "Unfinished",
+  rule: "Breaks a rule",
+  unchecked: "Not checked",
+  broken: "Row unreadable",
+  rejected: "Marked wrong",
+};
+
+// Cuts a text at the ends of its problems' spans, and gives each piece with the problems that are about it.
+// Spans count code points, as Python does.
+export function piecesOf(text, problems) {
+  const characters = Array.from(text);
+  const placed = problems.filter(({ span }) => span);
+  const ends = placed.flatMap(({ span }) => span).filter((end) => end < characters.length);
+  const bounds = [...new Set([0, characters.length, ...ends])].sort((a, b) => a - b);
+  return bounds.slice(1).map((end, index) => {
+    const start = bounds[index];
+    return [characters.slice(start, end).join(""), placed.filter(({ span }) => span[0] <= start && start < span[1])];
+  });
+}
+
+export const UNREACHABLE = "The server does not answer. Start it again if it has stopped, and then try again. What you typed is still here.";
+
+// Like fetch, but a failure throws an error whose message says what to do. It has the `status` and the answer's `body`.
+export async function request(path, options = {}) {
+  const response = await fetch(path, options).catch((error) => {
+    throw options.signal?.aborted ? error : Object.assign(new Error(UNREACHABLE), { status: 0 });
+  });
+  if (response.ok) return response;
+  throw failure(response.status, await response.json().catch(() => null));
+}
+
+export function failure(status, body) {
+  return Object.assign(new Error(body?.error?.message ?? `The server answered ${status}. Try again.`), { status, body });
+}
+
+// What was typed outlives a reload. A browser may refuse storage, and the page then works without it.
+export function remembered(storage) {
+  const attempt = (action) => {
+    try {
+      return action(window[storage]);
+    } catch {
+      return null;
+    }
+  };
+  return {
+    get: (key) => attempt((store) => JSON.parse(store.getItem(key))),
+    set: (key, value) => attempt((store) => (value == null ? store.removeItem(key) : store.setItem(key, JSON.stringify(value)))),
+  };
+}
