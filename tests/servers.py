@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import httpx
 from media_samples import image_bytes, noise, sound_bytes, tone
 
-from graftlm.config.settings import Running, Serving
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Running
 from graftlm.serving.server import open_server
 
 SHOP = {"size": "S", "price": "59.90", "note": "one two", "place": [1.0, 2.0]}

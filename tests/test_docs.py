@@ -9,7 +9,8 @@ import pytest
 
 import graftlm
 from graftlm.cli import make_app
-from graftlm.config.settings import Decoding, Running, Serving, TrainSettings
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
 from graftlm.training.settings import parse_settings

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
-from graftlm.config.settings import Dtype, Reading, Running, Serving, TrainSettings
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Dtype, Reading, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices

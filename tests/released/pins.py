@@ -14,7 +14,8 @@ from support import COLOURS, write_csv
 
 import graftlm
 from graftlm.cli import main, make_app
-from graftlm.config.settings import Decoding, Running, Serving, TrainSettings
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.encoders.base import encoders
 from graftlm.methods.base import methods
 

@@ -34,6 +34,8 @@ def test_a_key_guards_all_that_shows_a_model(folders, monkeypatch):
 
 def test_another_sites_page_cannot_use_a_server_without_a_key(client):
     assert refusal(client.post("/v1/generate", json=RED, headers={"Sec-Fetch-Site": "cross-site"}))[0] == 403
+    assert refusal(client.post("/v1/generate", json=RED, headers={"Origin": "http://other.example"}))[0] == 403
+    assert refusal(client.get("/v1/models", headers={"Host": "other.example"}))[0] == 403
     assert client.head("/health").status_code == 200
 
 
@@ -101,7 +103,7 @@ def test_a_full_queue_is_refused_and_empties(strict):
 def test_a_body_that_never_comes_gives_up_its_place(strict, monkeypatch):
     monkeypatch.setattr(middleware, "BODY_SECONDS", 0.05)
     with socket.create_connection((strict.base_url.host, strict.base_url.port)) as connection:
-        connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in connection.recv(100)
 
 

@@ -10,7 +10,8 @@ from cyclopts import Group, Parameter
 
 from graftlm.config.base import Settings, merge, read_assignments
 from graftlm.config.rules import with_schemas_read
-from graftlm.config.settings import Decoding, Reading, Running, Serving, TrainFlags
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Reading, Running, TrainFlags
 from graftlm.core.messages import GraftError
 from graftlm.core.paths import user_path
 

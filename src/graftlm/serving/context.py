@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from graftlm.config.settings import Decoding, Serving
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.inference.check import Check

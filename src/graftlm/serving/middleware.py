@@ -86,8 +86,6 @@ class GuardMiddleware:
             return message
 
         headers = Headers(scope=scope)
-        if not self.settings.api_key and headers.get("sec-fetch-site") == "cross-site":
-            raise APIError(403, "cross_site", "Without an API key, another site's page may not use this server.")
         check_size(int(headers.get("content-length", 0)))
         if self.active >= self.settings.max_queue:
             message = f"The server already has {self.active} requests. Try again in a moment."

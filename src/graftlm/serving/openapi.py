@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
 from graftlm.config.rules import naming_a_field_schema
-from graftlm.config.settings import Decoding, Serving
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding
 from graftlm.core.result import FinishReason, Problem, Verdict
 from graftlm.serving.context import ServerState
 from graftlm.serving.validation import PREFIX
@@ -17,7 +18,7 @@ Schema = dict[str, Any]
 ERRORS = {
     400: "The request has a mistake, or is over a limit.",
     401: "The API key is missing or wrong.",
-    403: "Another site's page sent it, and the server has no key.",
+    403: "It is for another host or from another site's page, and the server has no key.",
     404: "There is no such model.",
     408: "The body came too slowly.",
     413: "The body is too large.",

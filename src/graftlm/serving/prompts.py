@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from graftlm.config.settings import Serving
+from graftlm.config.serving import Serving
 from graftlm.core.messages import GraftError
 from graftlm.data.layouts.chat import Chat
 from graftlm.data.shaping import layouts_of

@@ -17,7 +17,8 @@ from fastapi import APIRouter, FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from graftlm.config.settings import Running, Serving
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Running
 from graftlm.core.listening import is_loopback, listen
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.serving.context import ServerState
@@ -25,6 +26,7 @@ from graftlm.serving.middleware import GuardMiddleware
 from graftlm.serving.models import Folder, load_models, name_folders
 from graftlm.serving.openai import OPENAI_REQUESTS, openai_routes
 from graftlm.serving.openapi import add_request_bodies, error_docs
+from graftlm.serving.origin import OriginMiddleware
 from graftlm.serving.responses import APIError, json_response
 from graftlm.serving.routes import graftlm_routes
 
@@ -64,6 +66,8 @@ def make_app(state: ServerState) -> FastAPI:
 
     add_request_bodies(spec := app.openapi(), state, OPENAI_REQUESTS)
     app.openapi = lambda: spec  # type: ignore[method-assign]
+    if not state.settings.api_key:  # Another site's page cannot know a key.
+        app.add_middleware(OriginMiddleware, hosts=[state.settings.host, *state.settings.allow_host])
     app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *PAGE})
     return app
 

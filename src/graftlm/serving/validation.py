@@ -11,7 +11,8 @@ from urllib.parse import unquote
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from graftlm.config.settings import Decoding, Reading, Serving
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import MAX_DEPTH, Limits, Origin, Span, is_empty, to_text, too_deep
 from graftlm.core.messages import GraftError, choices, first_line, quiet, shorten
 from graftlm.data.layouts.chat import Chat
