@@ -16,12 +16,12 @@ from graftlm.serving.openai import OPENAI_REQUESTS
 from graftlm.serving.responses import APIError, as_api_error
 
 BODY_SECONDS = 60
-PUBLIC = ("/", "/page.js", "/page.css", "/health")  # These need no key, since they show nothing of any model.
 BROWSED = ("/docs", "/openapi.json")  # A browser sends no bearer token, so these take the key as a password.
 
 
 class GuardMiddleware:
-    def __init__(self, app: ASGIApp, state: ServerState, routes: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, state: ServerState, routes: Collection[str], public: Collection[str]) -> None:
+        self.public = public  # These routes need no key, since they show nothing of any model.
         self.app, self.settings, self.metrics, self.routes = app, state.settings, state.metrics, routes
         self.active = 0  # The POST requests that are being read, waiting or running.
 
@@ -52,7 +52,7 @@ class GuardMiddleware:
             self.metrics.seconds.labels(route).observe(time.monotonic() - start)
 
     def _check_key(self, path: str, header: str) -> None:
-        if not self.settings.api_key or path in PUBLIC:
+        if not self.settings.api_key or path in self.public:
             return
         scheme, _, token = header.partition(" ")
         key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""

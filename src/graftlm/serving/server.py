@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from importlib.metadata import version
-from importlib.resources import files
 from typing import Any
 
 import uvicorn
@@ -27,10 +26,10 @@ from graftlm.serving.models import Folder, load_models, name_folders
 from graftlm.serving.openai import OPENAI_REQUESTS, openai_routes
 from graftlm.serving.openapi import add_request_bodies, error_docs
 from graftlm.serving.origin import OriginMiddleware
+from graftlm.serving.page import page_files
 from graftlm.serving.responses import APIError, json_response
 from graftlm.serving.routes import graftlm_routes
 
-PAGE = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -48,9 +47,8 @@ def make_app(state: ServerState) -> FastAPI:
     guarded.include_router(graftlm_routes(state))
     guarded.include_router(openai_routes(state))
     app.include_router(guarded)
-    for path, (name, kind) in PAGE.items():
-        content = files(__package__).joinpath("page", name).read_bytes()
-        page: Any = Response(content, headers=PAGE_HEADERS, media_type=f"text/{kind}")  # A response is an ASGI app.
+    for path, (content, kind) in (pages := page_files()).items():
+        page: Any = Response(content, headers=PAGE_HEADERS, media_type=kind)  # A response is an ASGI app.
         app.add_route(path, page, ["GET"], include_in_schema=False)
 
     @app.head("/health", include_in_schema=False)
@@ -68,7 +66,7 @@ def make_app(state: ServerState) -> FastAPI:
     app.openapi = lambda: spec  # type: ignore[method-assign]
     if not state.settings.api_key:  # Another site's page cannot know a key.
         app.add_middleware(OriginMiddleware, hosts=[state.settings.host, *state.settings.allow_host])
-    app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *PAGE})
+    app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *pages}, public={"/health", *pages})
     return app
 
 
