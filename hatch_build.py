@@ -4,6 +4,7 @@ import runpy
 import sys
 import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,15 @@ class KernelHook(BuildHookInterface):
         builder = runpy.run_path(str(sources / "build.py"))
         self.scratch = tempfile.TemporaryDirectory()
         folder = sources if version == "editable" else Path(self.scratch.name)
-        try:
-            built = [builder["build"](variant, folder) for variant in builder["variants"]()]
-        except OSError as error:
-            print(f"graftlm is installed without its C kernel: {error}.", file=sys.stderr)
-            return
-        if version != "editable":
+        with ThreadPoolExecutor() as pool:
+            builds = {variant: pool.submit(builder["build"], variant, folder) for variant in builder["variants"]()}
+        built = []
+        for variant, build in builds.items():
+            try:
+                built.append(build.result())
+            except OSError as error:
+                print(f"graftlm is installed without its {variant} kernel: {error}.", file=sys.stderr)
+        if built and version != "editable":
             build_data["force_include"] |= {str(path): f"{PLACE}/{path.name}" for path in built}
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}

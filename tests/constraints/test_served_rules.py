@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, create_model
 from records import APPLE, PLUM
 from servers import generate, paused, refusal, serving, wait_until
 
-from graftlm.inference.runners.native.runner import Kernel
+from graftlm.inference.runners.native.kernel import Kernel
 
 
 @pytest.fixture(scope="module")

@@ -3,47 +3,70 @@ import shutil
 
 import pytest
 import torch
-from support import COLOURS, MIXED, train, untrained, write_csv
+from support import COLOURS, MIXED, MIXED_INPUTS, train, untrained, write_csv
 from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm.decoding.interface import Targets
-from graftlm.decoding.scoring import token_logprobs
 from graftlm.inference.runners.native import build, library
-from graftlm.inference.runners.native.library import quantised
-from graftlm.inference.runners.native.runner import Kernel, predict
+from graftlm.inference.runners.native.kernel import Kernel
+from graftlm.inference.runners.native.scoring import token_logprobs
 from graftlm.inference.score import top_logprobs
 
-VARIANTS = sorted({"portable", library.best_variant()})
-TARGETS = Targets([[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32]], [2, 0, 2])
+VARIANTS = library.usable_variants()
+TARGETS = Targets([[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32], [5, 6, 9], [5, 6], [30, 31, 32]], [2, 0, 2, 2, 2, 2])
 
 
 def score(kernel, model, rows):
-    prediction = predict(kernel, model.method.prefill_inputs(model.encode_rows(rows)), TARGETS)
-    return token_logprobs(prediction, TARGETS, model.lm.vocabulary_size)
+    return token_logprobs(kernel, model.method.prefill_inputs(model.encode_rows(rows)), TARGETS)
 
 
-def test_a_weight_is_off_by_at_most_half_a_step_of_its_group():
-    weight = torch.randn(5, 72) * torch.logspace(-3, 3, 72)
-    small, scales = quantised(weight)
-    error = (small * scales[..., None]).flatten(1) - torch.nn.functional.pad(weight, (0, 56))
-    assert (error.abs() <= scales.repeat_interleave(64, 1) * 0.5001).all()
+def rounded(weight):
+    """The plain twin of the kernel's rounding: each 64 of an output's weights share a scale."""
+    scales = [part.abs().amax(1, keepdim=True) / 127 for part in weight.split(64, 1)]
+    return torch.cat([(part / scale).round() * scale for part, scale in zip(weight.split(64, 1), scales, strict=True)], 1)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-5), ("bfloat16", 0.05), ("int8", 2e-3)])
 @torch.no_grad()
-def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, family, int8):
-    sizes = {"hidden_size": 96, "initializer_range": 0.1} | ({"n_inner": 3080} if family == "gpt2" else {})
-    model, rows = untrained(save_tiny_lm(tmp_path, family, **sizes))
-    for name, weight in model.lm.named_parameters() if int8 else ():  # int8 then loses nothing more of them
-        if weight.dim() == 2 and "wpe" not in name:
+def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, family, precision, tolerance):
+    sizes = {"n_inner": 3088, "num_attention_heads": 3} if family == "gpt2" else {"head_dim": 16, "intermediate_size": 48}
+    model, rows = untrained(save_tiny_lm(tmp_path, family, hidden_size=96, initializer_range=0.1, **sizes))
+    for name, weight in model.lm.named_parameters():  # The kernel's type then loses nothing more of them.
+        if precision == "int8" and weight.dim() == 2 and "wpe" not in name:
             own = weight.T if ".h." in name else weight
-            small, scales = quantised(own)
-            own.copy_((small * scales[..., None]).flatten(1)[:, : own.shape[1]])
-    found = score(Kernel(model.lm, int8, variant), model, rows)
-    torch.testing.assert_close(found, model(model.collate(rows, TARGETS)), atol=2e-3 if int8 else 5e-5, rtol=0)
+            own.copy_(rounded(own))
+        elif precision == "bfloat16":
+            weight.copy_(weight.bfloat16())
+    expected, inputs = model(model.collate(rows, TARGETS)), model.method.prefill_inputs(model.encode_rows(rows))
+    for weight in model.lm.parameters() if precision == "bfloat16" else ():
+        weight.data = weight.data.bfloat16()
+    kernel = Kernel(model.lm, precision == "int8", variant)
+    assert kernel.precision == precision
+    torch.testing.assert_close(token_logprobs(kernel, inputs, TARGETS), expected, atol=tolerance, rtol=0)
+
+
+@torch.no_grad()
+def test_weights_that_bfloat16_holds_exactly_are_read_in_it_with_the_same_bits(lm):
+    model = untrained(lm)[0]
+    for weight in model.lm.parameters():
+        weight.copy_(weight.bfloat16())
+    kernel, states = Kernel(model.lm, False, VARIANTS[-1]), torch.randn(40, model.lm.width)
+    assert kernel.weights.bytes == 2 * kernel.weights.count
+    assert torch.equal(kernel.logprobs(states[:3]), kernel.logprobs(states)[:3])
+
+
+@pytest.mark.parametrize("tune", ["full", "frozen"])
+def test_an_lm_in_bfloat16_takes_the_kernel(tiny_lm, tmp_path, tune, monkeypatch):
+    has = dict(torch.cpu.get_capabilities()) | {"amx_bf16": False}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+    train(MIXED, tiny_lm("llama"), steps=2, out=tmp_path, tune=tune, input=MIXED_INPUTS)
+    fast, plain = (graftlm.load(tmp_path, device="cpu", dtype="bfloat16", engine=name) for name in ("auto", "plain"))
+    assert fast.explain().endswith("bfloat16)")
+    text = fast.generate(MIXED[0], beams=1, max_new_tokens=3, min_new_tokens=3)
+    assert text.token_logprobs[0] == pytest.approx(plain.generate(MIXED[0], beams=1).token_logprobs[0], abs=0.05)
 
 
 @torch.no_grad()
@@ -51,7 +74,7 @@ def test_huge_numbers_that_all_final_states_share_cost_nothing(tiny_lm):
     model, rows = untrained(tiny_lm("gpt2"))
     model.lm.backbone.ln_f.bias[3] = 300
     model.lm.backbone.wte.weight[:, 3] *= 0.01
-    found = score(Kernel(model.lm, True, VARIANTS[0]), model, rows)
+    found = score(Kernel(model.lm, True, VARIANTS[-1]), model, rows)
     assert (found - model(model.collate(rows, TARGETS))).abs().max() < 0.1
 
 

@@ -9,9 +9,11 @@ import torch
 from graftlm.config.settings import Running
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.messages import warn
+from graftlm.decoding.drafting import Drafter
 from graftlm.inference.runners.base import ModelRunner
-from graftlm.inference.runners.native.library import Unsuitable, best_variant
-from graftlm.inference.runners.native.runner import Kernel, NativeRunner
+from graftlm.inference.runners.native.kernel import Kernel
+from graftlm.inference.runners.native.library import MAX_COPIED_PARAMETERS, Unsuitable, usable_variants
+from graftlm.inference.runners.native.runner import NativeRunner
 from graftlm.inference.runners.static import StaticRunner
 from graftlm.lm.causal import LanguageModel
 from graftlm.model.graft import Graft
@@ -19,7 +21,6 @@ from graftlm.model.graft import Graft
 # Compiling takes a few seconds a layer, and then saves a fraction of a millisecond a layer in each step.
 # A job is compiled when it has already taken as many steps as would repay that.
 COMPILE_AFTER = {"auto": 10_000, "static": math.inf, "compiled": 0}
-MAX_MERGED_PARAMETERS = 500_000_000
 PLAIN = Running(engine="plain")  # The only path that allows the weights to change, as they do in training.
 
 
@@ -36,28 +37,33 @@ class Backend:
         self.slow_to_start = self.graphed or settings.engine == "compiled"
         self._idle: dict[tuple[int, int], ModelRunner] = {}  # The last job's runner, whose graphs the next may use.
         self.kernel: Kernel | None = None
+        # A server drafts only from a request's own row, since its speed would otherwise tell of others' texts.
+        self.drafters = {serving: Drafter(remembers=not serving) for serving in (False, True)}
         self._why_no_kernel = self.obstacle or self._load_kernel()
-        self.int8_kernel = self.kernel if settings.quantize else None
         if settings.quantize and not self.kernel:
             warn(f"The LM is not quantised, and runs as it was saved: {self._why_no_kernel}.")
 
     def _load_kernel(self) -> str | None:
         """Sets `kernel`, or returns the reason why it cannot."""
-        lm, int8, variant = self.lm, self.settings.quantize == "int8", best_variant()
+        lm, int8 = self.lm, self.settings.quantize == "int8"
         if self.settings.engine != "auto":
             return f"the engine {self.settings.engine} was asked for"
         if lm.device.type != "cpu":
             return "the C kernel runs on a CPU"
-        if not int8 and (lm.dtype != torch.float32 or variant == "portable"):
-            return "the C kernel's exact path is for float32 on AVX2; elsewhere torch multiplies faster"
-        if not int8 and lm.tuning == "lora" and sum(map(torch.numel, lm.parameters())) > MAX_MERGED_PARAMETERS:
+        variants = [variant for variant in usable_variants() if int8 or variant != "portable"]
+        has_tiles = lm.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+        if not int8 and (lm.dtype == torch.float16 or has_tiles or not variants):
+            return "torch multiplies this type faster on this processor"
+        if not int8 and lm.tuning == "lora" and sum(map(torch.numel, lm.parameters())) > MAX_COPIED_PARAMETERS:
             return "the C kernel would hold a second copy of this large LM, with LoRA merged in"
-        try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                self.kernel = Kernel(lm, int8, variant)
-        except Unsuitable as error:
-            return f"the C kernel cannot run this LM: {error}"
-        return None
+        for variant in variants:
+            try:
+                with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                    self.kernel = Kernel(lm, int8, variant)
+                return None
+            except Unsuitable as error:
+                reason = f"the C kernel cannot run this LM: {error}"
+        return reason
 
     def why_plain(self, serving: bool = False) -> str | None:
         """A server takes the static runner on a GPU too, since its requests could not otherwise share a step."""
@@ -69,14 +75,14 @@ class Backend:
         if reason := self.why_plain():
             return f"plain, because {reason}"
         if self.kernel:
-            return f"kernel ({self.kernel.variant}, {'int8' if self.kernel.int8 else 'float32'})"
+            return f"kernel ({self.kernel.variant}, {self.kernel.precision})"
         name = "compiled" if self.settings.engine == "compiled" else "static"
         return f"{name}{' in CUDA graphs' * self.graphed}, because {self._why_no_kernel}"
 
     def fast_runner(self, places: int, rows: int, serving: bool) -> ModelRunner:
         """Returns a runner for up to `places` sequences of `rows` rows. The kernel takes any number of any width."""
         if self.kernel:
-            return NativeRunner(self.kernel)
+            return NativeRunner(self.kernel, self.drafters.get(serving))
         idle, self._idle = self._idle, {}
         if (places, rows) in idle:
             return idle[places, rows]

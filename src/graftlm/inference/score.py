@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.encoded import fill
+from graftlm.core.hardware import autocast, fast_dtype
 from graftlm.core.messages import GraftError, progress
 from graftlm.core.records import join_record
 from graftlm.core.result import Result
@@ -15,7 +19,7 @@ from graftlm.decoding.scoring import CHUNK_LOGITS, log_softmax, require_numbers,
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 from graftlm.inference.results import to_result
-from graftlm.inference.runners.native import runner as native
+from graftlm.inference.runners.native import scoring as native
 
 BATCH_TOKENS = 4096
 TARGETS_PER_SOURCE = 16  # This many targets go through the model with one copy of their source.
@@ -27,24 +31,33 @@ def score_targets(
     targets: Sequence[Sequence[Sequence[int]]],
     part: str = "",
     title: str = "Scoring",
+    roughly: bool = False,
 ) -> list[list[list[float]]]:
-    """Returns each token's log-probability, for each target of each row. Several processes share the rows out."""
-    model, size = runtime.model, TARGETS_PER_SOURCE
+    """Returns each token's log-probability, for each target of each row. Several processes share the rows out.
+
+    With `roughly`, which suits a mean of many tokens, a float32 LM's blocks run in bfloat16 where that is faster.
+    """
+    model, kernel = runtime.model, runtime.backend.kernel
+    roughly &= model.spec.dtype == "auto" and fast_dtype(model.device) == torch.bfloat16 != model.lm.dtype
+    roughly &= not (part or (kernel and kernel.int8))
+    reads_once = kernel and not (part or roughly)
+    size = max(map(len, targets), default=0) + 1 if reads_once else TARGETS_PER_SOURCE
     jobs = [(row, ids[start : start + size]) for row, ids in enumerate(targets) for start in range(0, len(ids), size)]
 
     def score_share(indices: Sequence[int]) -> dict[int, list[list[float]]]:
         share, found = [jobs[index] for index in indices], dict[int, Any]()
-        costs = [len(ids) * len(model.preprocessor.source(rows[row])[0]) + sum(map(len, ids)) for row, ids in share]
+        sources = [len(model.preprocessor.source(rows[row])[0]) for row, _ in share]
+        costs = [
+            source + max(map(len, ids)) if reads_once else len(ids) * source + sum(map(len, ids))
+            for source, (_, ids) in zip(sources, share, strict=True)
+        ]
         with progress(title, len(share)) as advance:
             for batch in fill(costs, BATCH_TOKENS, most=64):
                 ids = [target for place in batch for target in share[place][1]]
                 packed = Targets(ids, [example for example, place in enumerate(batch) for _ in share[place][1]])
                 inputs = [rows[share[place][0]] for place in batch]
                 with model.running():
-                    if runtime.backend.int8_kernel:
-                        logprobs = token_logprobs(_predict(runtime, inputs, packed), packed, model.lm.vocabulary_size)
-                    else:
-                        logprobs = model(model.collate(inputs, packed).to(model.device), part)
+                    logprobs = _token_logprobs(runtime, inputs, packed, part, roughly)
                 require_numbers(logprobs)
                 for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
                     found.setdefault(indices[batch[example]], []).append(values.tolist())
@@ -57,11 +70,25 @@ def score_targets(
     return scores
 
 
+def _token_logprobs(runtime: Runtime, rows: Sequence[Inputs], targets: Targets, part: str, roughly: bool) -> Tensor:
+    model, kernel = runtime.model, runtime.backend.kernel
+    if kernel and not (part or roughly):
+        return native.token_logprobs(kernel, model.method.prefill_inputs(model.encode_rows(rows)), targets)
+    batch = model.collate(rows, targets).to(model.device)
+    if not roughly:
+        return model(batch, part)
+    with autocast(model.device, torch.bfloat16):
+        prediction = model.method.predict(model.encode(batch), targets)
+    # The head stays in float32. GPT-2's logits are near -100, where bfloat16 has steps of 0.5.
+    features = tuple(each.float() if each.is_floating_point() else each for each in prediction.features)
+    return token_logprobs(replace(prediction, features=features), targets, model.lm.vocabulary_size)
+
+
 def _predict(runtime: Runtime, rows: Sequence[Inputs], targets: Targets) -> Prediction:
-    """With int8, scores come from the rounded weights that also generate."""
     method, source = runtime.model.method, runtime.model.encode_rows(rows)
-    if kernel := runtime.backend.int8_kernel:
-        return native.predict(kernel, method.prefill_inputs(source), targets)
+    if kernel := runtime.backend.kernel:
+        states, places = native.final_states(kernel, method.prefill_inputs(source), targets)
+        return Prediction((states[places],), kernel.logprobs)
     return method.predict(source, targets)
 
 

@@ -36,6 +36,13 @@ def why_not_dense(lm: LanguageModel) -> str | None:
     return None if activation == ACTIVATIONS[config.model_type] else f"it has no {activation} activation"
 
 
+def widths(lm: LanguageModel) -> tuple[int, int, int]:
+    """Returns those of the states, of a head and of the MLP."""
+    config = lm.text_config
+    inner = config.n_inner or 4 * lm.width if config.model_type == "gpt2" else config.intermediate_size
+    return lm.width, lm.slot_shapes[0][1], inner
+
+
 def final_norm(lm: LanguageModel) -> Any:
     return lm.backbone.ln_f if lm.text_config.model_type == "gpt2" else lm.backbone.norm
 

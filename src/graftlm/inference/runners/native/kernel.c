@@ -1,13 +1,5 @@
-/* A pass through the blocks of a dense pre-norm LM. `library.py` mirrors the structs. Sizes are multiples of 8. */
+/* A pass through the blocks of a dense pre-norm LM. `library.py` mirrors the structs. Sizes are multiples of LANES. */
 #include "attention.h"
-#ifdef _OPENMP
-#include <omp.h>
-int graftlm_has_threads(void) { return 1; }
-#else
-int graftlm_has_threads(void) { return 0; }
-#define omp_get_thread_num() 0
-#define omp_get_num_threads() 1
-#endif
 
 typedef struct {
     const float *gain, *bias; /* without a gain, there is no norm */
@@ -41,12 +33,12 @@ static void normalise(const Model *model, Norm norm, const float *x, Size size, 
 }
 
 /* Every thread calls this. It makes the states the input of `next`. */
-static void normalise_rows(const Model *model, Norm norm, const float *states, Rows *rows, const Matrix *next) {
-#pragma omp for
-    for (Size i = 0; i < rows->count; i++) {
+static void normalise_rows(const Model *model, Norm norm, const float *states, Rows *rows, const Matrix *next, int thread, int threads) {
+    SHARE(i, rows->count) {
         normalise(model, norm, states + i * model->width, model->width, rows->values + i * model->width);
-        if (next->scales) round_row(rows, i, model->width);
+        round_row(rows, i, next);
     }
+    barrier(threads);
 }
 
 /* `turn` holds the cosines and then the sines. */
@@ -67,18 +59,26 @@ static void activate(const float *gate, const float *up, Size size, float *out) 
     }
 }
 
-/* A load that straddles two cache lines costs double. */
-static void *aligned(Size bytes) { return aligned_alloc(LINE, (bytes / LINE + 1) * LINE); }
+/* A call's memory is one allocation. The parts are laid out twice: first to count the bytes, and then for use. */
+typedef struct {
+    char *memory;
+    uintptr_t next;
+} Workspace;
 
-static Rows new_rows(Size count, Size size) {
-    Size small = count * padded(size) * sizeof(int16_t);
-    return (Rows){aligned(count * size * sizeof(float)), aligned(small), aligned(count * sizeof(float)), count};
+static void *take(Workspace *space, Size bytes) {
+    uintptr_t start = (space->next + LINE - 1) / LINE * LINE; /* A load that straddles two cache lines costs double. */
+    space->next = start + bytes;
+    return (void *)start;
 }
 
-static int free_rows(Rows rows) {
-    int whole = rows.values && rows.small && rows.scales;
-    free(rows.values), free(rows.small), free(rows.scales);
-    return whole;
+/* Returns true once, after the count, unless memory ran out. */
+static int allocate(Workspace *space) { return !space->memory && (space->next = (uintptr_t)(space->memory = malloc(space->next + LINE))); }
+
+static Rows take_rows(Workspace *space, Size count, Size size) {
+    Rows rows = {take(space, count * size * sizeof(float)), NULL, NULL, count};
+    rows.small = take(space, count * groups_of(size) * GROUP * sizeof(int16_t));
+    rows.scales = take(space, count * sizeof(float));
+    return rows;
 }
 
 typedef struct {
@@ -86,108 +86,150 @@ typedef struct {
     Size index; /* in the sequence */
 } Token;
 
+typedef struct {
+    const Model *model;
+    float *states;
+    const float *turns;
+    int whole;
+    Rows rows;
+    Token *tokens;
+    float *work, *spaces;
+    Size space;   /* How many floats of `spaces` each thread has. */
+    Size claimed; /* Counts the parts of a layer's attention that threads have taken. */
+} Pass;
+
+static void run_attention(Pass *pass, Size layer, const float *queries, int thread) {
+    Heads h = pass->model->heads;
+    Size count = pass->rows.count, together = tokens_together(h), part;
+    while ((part = __atomic_fetch_add(&pass->claimed, 1, __ATOMIC_RELAXED)) < h.key_heads * count) {
+        const Sequence *s = pass->tokens[part % count].sequence;
+        Size index = pass->tokens[part % count].index, base = (part % count - index) * h.heads * h.head_width;
+        if (index % together == 0)
+            attend(s, h, layer, pass->model->blocks[layer].window, part / count, index, MIN(together, s->count - index),
+                   queries + base, pass->rows.values + base, pass->spaces + thread * pass->space);
+    }
+}
+
+static void run_blocks(void *job, int thread, int threads) {
+    Pass *pass = job;
+    const Model *model = pass->model;
+    Heads h = model->heads;
+    Rows *rows = &pass->rows;
+    Size count = rows->count, hidden = model->blocks->up.outputs;
+    Size query_width = h.heads * h.head_width, key_width = h.key_heads * h.head_width;
+    float *queries = pass->work, *keys = queries + count * query_width, *values = keys + count * key_width;
+    float *up = pass->work, *gate = up + count * hidden;
+    for (Size layer = 0; layer < model->layers; layer++) {
+        const Block *block = model->blocks + layer;
+        int goes_on = pass->whole || layer + 1 < model->layers, gated = block->gate.outputs > 0;
+        normalise_rows(model, block->before_attention, pass->states, rows, &block->key, thread, threads);
+        multiply(rows, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, 0, thread, threads);
+        barrier(threads);
+        SHARE(i, count) {
+            const float *turn = block->rotates ? pass->turns + i * h.head_width : NULL;
+            for (Size head = 0; goes_on && head < h.heads; head++)
+                finish_head(model, block->query_norm, turn, block->scale, queries + i * query_width + head * h.head_width);
+            for (Size head = 0, from = i * key_width; head < h.key_heads; head++, from += h.head_width) {
+                finish_head(model, block->key_norm, turn, 1, keys + from);
+                store_slot(pass->tokens[i].sequence, h, layer, head, pass->tokens[i].index, keys + from, values + from);
+            }
+        }
+        if (!goes_on) break;
+        if (!thread) pass->claimed = 0;
+        barrier(threads);
+        run_attention(pass, layer, queries, thread);
+        barrier(threads);
+        SHARE(i, count) round_row(rows, i, &block->output);
+        barrier(threads);
+        multiply(rows, &block->output, 1, &pass->states, 1, thread, threads);
+        barrier(threads);
+        normalise_rows(model, block->before_mlp, pass->states, rows, &block->up, thread, threads);
+        multiply(rows, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, 0, thread, threads);
+        barrier(threads);
+        SHARE(i, count) {
+            activate(gated ? gate + i * hidden : NULL, up + i * hidden, hidden, rows->values + i * hidden);
+            round_row(rows, i, &block->down);
+        }
+        barrier(threads);
+        multiply(rows, &block->down, 1, &pass->states, 1, thread, threads);
+        barrier(threads);
+    }
+}
+
 /* Runs the sequences' tokens, in order, and stores their keys and values. `states` come in as embeddings. With
    `whole` they go out as the last block's output; without it, the pass ends at the last keys and values.
    `parents` has an entry for each token of a step. Returns 0 if memory ran out. */
 int graftlm_blocks(
     const Model *model, const Sequence *sequences, Size sequence_count, float *states, const float *turns,
-    const Size *parents, int whole, int most_threads
+    const Size *parents, int whole, int threads
 ) {
     Heads h = model->heads;
     Size count = 0, most = 0, hidden = model->blocks->up.outputs;
-    Size query_width = h.heads * h.head_width, key_width = h.key_heads * h.head_width, together = tokens_together(h);
     for (const Sequence *s = sequences; s < sequences + sequence_count; count += s++->count) {
         most = MAX(most, s->projected + position_of(s, s->count - 1) + 1);
         if (s->step >= 0) memcpy(s->parents + s->step * s->count, parents + count, s->count * sizeof *parents);
     }
-    Rows rows = new_rows(count, MAX(hidden, MAX(model->width, query_width)));
-    Token *tokens = malloc(count * sizeof *tokens);
-    float *work = aligned(count * MAX(2 * hidden, query_width + 2 * key_width) * sizeof(float));
-    float *spaces = aligned(most_threads * attention_space(h, most) * sizeof(float));
-    int ready = tokens && work && spaces && rows.values && rows.small && rows.scales;
-    for (Size s = 0, i = 0; ready && s < sequence_count; s++)
-        for (Size index = 0; index < sequences[s].count; index++) tokens[i++] = (Token){sequences + s, index};
+    Pass pass = {model, states, turns, whole, .space = attention_space(h, most)};
+    Workspace space = {0};
+    do {
+        pass.rows = take_rows(&space, count, MAX(hidden, MAX(model->width, h.heads * h.head_width)));
+        pass.tokens = take(&space, count * sizeof(Token));
+        pass.work = take(&space, count * MAX(2 * hidden, (h.heads + 2 * h.key_heads) * h.head_width) * sizeof(float));
+        pass.spaces = take(&space, threads * pass.space * sizeof(float));
+    } while (allocate(&space));
+    if (!space.memory) return 0;
+    for (Size s = 0, i = 0; s < sequence_count; s++)
+        for (Size index = 0; index < sequences[s].count; index++) pass.tokens[i++] = (Token){sequences + s, index};
+    in_parallel(run_blocks, &pass, threads);
+    free(space.memory);
+    return 1;
+}
 
-#pragma omp parallel num_threads(most_threads)
-    for (Size layer = 0; ready && layer < model->layers; layer++) {
-        int thread = omp_get_thread_num(), threads = omp_get_num_threads(), goes_on = whole || layer + 1 < model->layers;
-        const Block *block = model->blocks + layer;
-        float *queries = work, *keys = queries + count * query_width, *values = keys + count * key_width;
-        normalise_rows(model, block->before_attention, states, &rows, &block->key);
-        if (goes_on) multiply(&rows, &block->query, queries, 0, thread, threads);
-        multiply(&rows, &block->key, keys, 0, thread, threads);
-        multiply(&rows, &block->value, values, 0, thread, threads);
-#pragma omp barrier
-#pragma omp for
-        for (Size i = 0; i < count; i++) {
-            const Sequence *s = tokens[i].sequence;
-            const float *turn = block->rotates ? turns + i * h.head_width : NULL;
-            for (Size head = 0; goes_on && head < h.heads; head++)
-                finish_head(model, block->query_norm, turn, block->scale, queries + i * query_width + head * h.head_width);
-            for (Size head = 0; head < h.key_heads; head++) {
-                Size from = i * key_width + head * h.head_width, to = slot_of(s, s->step, tokens[i].index) * h.head_width;
-                finish_head(model, block->key_norm, turn, 1, keys + from);
-                memcpy(slots(s, h, layer, 0, head) + to, keys + from, h.head_width * sizeof(float));
-                memcpy(slots(s, h, layer, 1, head) + to, values + from, h.head_width * sizeof(float));
-            }
-        }
-        if (!goes_on) break;
-#pragma omp for schedule(dynamic) collapse(2)
-        for (Size head = 0; head < h.key_heads; head++)
-            for (Size i = 0; i < count; i++) {
-                const Sequence *s = tokens[i].sequence;
-                Size index = tokens[i].index, base = (i - index) * query_width;
-                if (index % together == 0)
-                    attend(s, h, layer, block->window, head, index, MIN(together, s->count - index), queries + base,
-                           rows.values + base, spaces + thread * attention_space(h, most));
-            }
-        if (block->output.scales) {
-#pragma omp for
-            for (Size i = 0; i < count; i++) round_row(&rows, i, query_width);
-        }
-        multiply(&rows, &block->output, states, 1, thread, threads);
-#pragma omp barrier
-        float *up = work, *gate = block->gate.weights ? work + count * hidden : NULL;
-        normalise_rows(model, block->before_mlp, states, &rows, &block->up);
-        if (gate) multiply(&rows, &block->gate, gate, 0, thread, threads);
-        multiply(&rows, &block->up, up, 0, thread, threads);
-#pragma omp barrier
-#pragma omp for
-        for (Size i = 0; i < count; i++) {
-            activate(gate ? gate + i * hidden : NULL, up + i * hidden, hidden, rows.values + i * hidden);
-            if (block->down.scales) round_row(&rows, i, hidden);
-        }
-        multiply(&rows, &block->down, states, 1, thread, threads);
-#pragma omp barrier
+static void log_softmax(float *x, Size size) {
+    Size whole = size / LANES * LANES;
+    Floats rest = splat(-INFINITY);
+    memcpy(&rest, x + whole, (size - whole) * sizeof *x);
+    Floats most = rest;
+    for (Size j = 0; j < whole; j += LANES) most = pick(AT(x + j) > most, AT(x + j), most);
+    float top = greatest(most);
+    double sum = total(exponential(rest - top));
+    for (Size j = 0; j < whole;) { /* Short runs are added as floats, which loses nothing that matters. */
+        Floats run = {0};
+        for (Size end = MIN(j + 16 * LANES, whole); j < end; j += LANES) run += exponential(AT(x + j) - top);
+        sum += total(run);
     }
-    free(tokens), free(work), free(spaces);
-    return free_rows(rows) && ready;
+    float shift = log(sum);
+    for (Size j = 0; j < size; j++) x[j] = x[j] - top - shift;
+}
+
+static void run_head(void *job, int thread, int threads) {
+    Pass *pass = job;
+    const Matrix *head = &pass->model->head;
+    normalise_rows(pass->model, pass->model->last, pass->states, &pass->rows, head, thread, threads);
+    multiply(&pass->rows, head, 1, &pass->work, 0, thread, threads);
+    barrier(threads);
+    SHARE(i, pass->rows.count) log_softmax(pass->work + i * head->outputs, head->outputs);
 }
 
 /* Turns the last block's outputs into log-probabilities [count, vocabulary]. Returns 0 if memory ran out. */
-int graftlm_head(const Model *model, const float *states, Size count, float *out, int most_threads) {
-    Rows rows = new_rows(count, model->width);
-    Size size = model->head.outputs, whole = size / LANES * LANES;
-    if (rows.values && rows.small && rows.scales) {
-#pragma omp parallel num_threads(most_threads)
-        {
-            normalise_rows(model, model->last, states, &rows, &model->head);
-            multiply(&rows, &model->head, out, 0, omp_get_thread_num(), omp_get_num_threads());
-#pragma omp barrier
-#pragma omp for
-            for (Size i = 0; i < count; i++) {
-                float *x = out + i * size;
-                Floats most = splat(-INFINITY);
-                memcpy(&most, x + whole, (size - whole) * sizeof *x);
-                Floats rest = most;
-                for (Size j = 0; j < whole; j += LANES) most = pick(AT(x + j) > most, AT(x + j), most);
-                float top = greatest(most);
-                double sum = total(exponential(rest - top));
-                for (Size j = 0; j < whole; j += LANES) sum += total(exponential(AT(x + j) - top));
-                float shift = log(sum);
-                for (Size j = 0; j < size; j++) x[j] = x[j] - top - shift;
-            }
-        }
-    }
-    return free_rows(rows);
+int graftlm_head(const Model *model, float *states, Size count, float *out, int threads) {
+    Pass pass = {model, states, .work = out};
+    Workspace space = {0};
+    do pass.rows = take_rows(&space, count, model->width);
+    while (allocate(&space));
+    if (!space.memory) return 0;
+    in_parallel(run_head, &pass, threads);
+    free(space.memory);
+    return 1;
+}
+
+/* Returns the size of a matrix in int8. */
+Size graftlm_tile_bytes(Size outputs, Size inputs) {
+    return (outputs + CHUNK - 1) / CHUNK * (CHUNK / PANEL) * groups_of(inputs) * sizeof(Tile);
+}
+
+/* Rounds the weights of `count` outputs from `first` into a matrix's tiles, which start as zeros. */
+void graftlm_round(const float *weights, Size first, Size count, Size inputs, Tile *tiles) {
+    for (Size i = 0; i < count; i++)
+        round_weights(weights + i * inputs, inputs, (first + i) % PANEL, tiles + (first + i) / PANEL * groups_of(inputs));
 }

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from graftlm.core.paths import cache_folder
 from graftlm.inference.runners.native import build
@@ -21,11 +20,8 @@ class Unsuitable(Exception):
 
 class Matrix(Structure):
     _fields_ = (
-        ("weights", c_void_p),
-        ("scales", c_void_p),
-        ("bias", c_void_p),
-        ("inputs", c_int64),
-        ("outputs", c_int64),
+        *((name, c_void_p) for name in ("floats", "halves", "tiles", "bias")),
+        *((name, c_int64) for name in ("inputs", "outputs")),
     )
 
 
@@ -56,7 +52,7 @@ class Model(Structure):
 class Sequence(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("cache", "offsets", "parents")),
-        *((name, c_int64) for name in ("capacity", "projected", "start", "count", "step", "blind")),
+        *((name, c_int64) for name in ("capacity", "shared", "projected", "start", "count", "step", "blind")),
     )
 
 
@@ -73,8 +69,10 @@ def pointer(tensor: torch.Tensor | None, dtype: torch.dtype = torch.float32) -> 
     return tensor.data_ptr()
 
 
-def best_variant() -> str:
-    return "avx2" if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else "portable"
+def usable_variants() -> list[str]:
+    """Returns the variants that this processor can run, the fastest first."""
+    has = torch.cpu.get_capabilities()
+    return [name for name in build.variants() if all(map(has.get, build.VARIANTS[name].needs))]
 
 
 @cache
@@ -88,34 +86,26 @@ def load(variant: str) -> ctypes.CDLL:
         raise Unsuitable(f"the kernel is not built ({error})") from error
     library.graftlm_blocks.argtypes = (POINTER(Model), POINTER(Sequence), c_int64, *[c_void_p] * 3, c_int, c_int)
     library.graftlm_head.argtypes = (POINTER(Model), c_void_p, c_int64, c_void_p, c_int)
+    library.graftlm_round.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_void_p)
+    library.graftlm_tile_bytes.argtypes, library.graftlm_tile_bytes.restype = (c_int64, c_int64), c_int64
     return library
 
 
-GROUP, LANES = 64, 8  # These must equal the kernel's own.
+KEYS = 32  # This must equal the kernel's own.
 ROWS_AT_ONCE = 1024
-
-
-def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds a matrix [N, K] to int8 [N, groups, GROUP], padded with zeros. It also returns each group's scale."""
-    groups = -(-weight.shape[1] // GROUP)
-    small, scales = buffer(len(weight), groups, GROUP, dtype=torch.int8), buffer(len(weight), groups)
-    for part, rounded, scale in zip(*(t.split(ROWS_AT_ONCE) for t in (weight, small, scales)), strict=True):
-        part = functional.pad(part.float(), (0, groups * GROUP - part.shape[1])).reshape(rounded.shape)
-        scale.copy_(part.abs().amax(2).clamp(min=1e-30) / 127)
-        rounded.copy_((part / scale[..., None]).round_())
-    return small, scales
+MAX_COPIED_PARAMETERS = 500_000_000  # A larger LM's weights are not copied for the sake of speed.
 
 
 class Weights:
-    """Keeps alive the tensors that the struct `model` points at. In float32 those are the LM's own."""
+    """Keeps alive the tensors that the struct `model` points at. Without int8, most are the LM's own."""
 
-    def __init__(self, lm: LanguageModel, int8: bool, mean_state: Tensor) -> None:
+    def __init__(self, lm: LanguageModel, int8: bool, mean_state: Tensor, library: ctypes.CDLL) -> None:
         """`mean_state` is a typical final state of the LM."""
-        self.int8, self._held = int8, list[Any]()
+        self.int8, self.library, self._held = int8, library, list[Any]()
+        self.may_copy = sum(map(torch.numel, lm.parameters())) <= MAX_COPIED_PARAMETERS
+        self.count = self.bytes = 0  # The weights in its matrices, and what a pass of few rows reads of them.
         key_heads, head_width, _ = lm.slot_shapes[0]
         blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, realign=not int8), lm.windows))
-        if any(size % LANES for size in (lm.width, head_width, blocks[0].up.outputs)):
-            raise Unsuitable(f"its widths are not multiples of {LANES}")
         if not int8:
             realign_weight(lm.model.get_output_embeddings().weight)
         norm, output = final_norm(lm), lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
@@ -135,10 +125,10 @@ class Weights:
         norms, matrices = map(self._norm, block.norms), map(self._matrix, block.maps)
         return Block(*norms, *matrices, window or 0, block.rotates, block.scale)
 
-    def _pointer(self, tensor: Tensor | None) -> int | None:
+    def _pointer(self, tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
         if tensor is None:
             return None
-        self._held.append((tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous())
+        self._held.append(tensor.detach().to(dtype).contiguous())
         return self._held[-1].data_ptr()
 
     def _norm(self, norm: Any) -> Norm:
@@ -147,5 +137,23 @@ class Weights:
     def _matrix(self, linear: Linear | None) -> Matrix:
         if linear is None:
             return Matrix()
-        parts = (*(quantised(linear.weight) if self.int8 else (linear.weight, None)), linear.bias)
-        return Matrix(*map(self._pointer, parts), *reversed(linear.weight.shape))
+        weight, (outputs, inputs) = linear.weight.detach(), linear.weight.shape
+        matrix = Matrix(bias=self._pointer(linear.bias), inputs=inputs, outputs=outputs)
+        if self.int8:
+            matrix.tiles = self._pointer(self._rounded(weight), torch.int8)
+        elif weight.dtype == torch.bfloat16:
+            matrix.halves = self._pointer(weight, torch.bfloat16)
+        else:
+            matrix.floats = self._pointer(weight)
+            # Many LMs are published in bfloat16, so the matrices that were not tuned lose nothing in that type.
+            if self.may_copy and all(torch.equal(part, part.bfloat16().float()) for part in weight.split(ROWS_AT_ONCE)):
+                matrix.halves = self._pointer(weight, torch.bfloat16)
+        self.count, self.bytes = self.count + weight.numel(), self.bytes + self._held[-1].nbytes
+        return matrix
+
+    def _rounded(self, weight: Tensor) -> Tensor:
+        tiles = buffer(self.library.graftlm_tile_bytes(*weight.shape), dtype=torch.int8).zero_()
+        for first in range(0, len(weight), ROWS_AT_ONCE):
+            part = weight[first : first + ROWS_AT_ONCE].float().contiguous()
+            self.library.graftlm_round(pointer(part), first, *part.shape, pointer(tiles, torch.int8))
+        return tiles

@@ -1,189 +1,112 @@
-"""Generating and scoring on the C kernel, which is checked at load to give the LM's own log-probabilities."""
+"""Generating on the C kernel. While few rows run, each pass also tries the tokens that are likely to follow."""
 
-import ctypes
+from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from graftlm.decoding.interface import Prediction, PrefillInputs, Source, Targets
-from graftlm.decoding.scoring import log_softmax
-from graftlm.inference.runners.native import library
-from graftlm.inference.runners.native.library import Unsuitable, Weights, buffer, pointer
-from graftlm.lm import families
-from graftlm.lm.causal import LanguageModel
-from graftlm.lm.dense import why_not_dense
-from graftlm.lm.kv_cache import NO_POSITION, SourceKV
+from graftlm.decoding.drafting import Draft, Drafter
+from graftlm.decoding.interface import Source
+from graftlm.inference.runners.native.kernel import Kernel, SequenceCache, new_sequence
 from graftlm.methods.base import Method
 
-PREFILL_TOKENS = 256  # A prefill goes through the kernel in passes of this many.
-PROBE_TOKENS = 16
+# A pass must read every weight, which takes as long as multiplying this many tokens for each byte that a weight has.
+TOKENS_PER_BYTE = 2.0
 
 
-class SequenceCache:
-    """One sequence's keys and values, allocated once.
+@dataclass
+class _Running:
+    cache: SequenceCache
+    room: int  # How many steps it may take.
+    draft: Draft | None  # Only a sequence of one row has any.
+    # The drafted tokens that are in the cache already, each with the log-probabilities after it.
+    ahead: deque[tuple[int, Tensor]] = field(default_factory=deque)
 
-    It starts with those that `source_kv` has for `example`. It has room for `unread` more tokens of the source, and
-    then for `steps` tokens in each of `rows` rows. `Sequence` in attention.h explains the other attributes.
-    """
-
-    def __init__(
-        self, lm: LanguageModel, source_kv: SourceKV | None, example: int, unread: int, rows: int, steps: int
-    ) -> None:
-        copied = buffer(0, dtype=torch.long)
-        self.projected, self.offsets = 0, None
-        if source_kv is not None:
-            real, unplaced = source_kv.mask[example], source_kv.positions[example] == NO_POSITION
-            copied = torch.cat([(real & unplaced).nonzero()[:, 0], (real & ~unplaced).nonzero()[:, 0]])
-            self.projected = int((real & unplaced).sum())
-            offsets = source_kv.offsets
-            self.offsets = buffer(lm.layers).zero_() if offsets is None else offsets.detach().float()
-        heads, width, _ = lm.slot_shapes[0]
-        self.cache = buffer(lm.layers, 2, heads, len(copied) + unread + rows * steps, width)
-        for layer, pair in enumerate(zip(source_kv.keys, source_kv.values, strict=True) if source_kv else ()):
-            for part, slots in enumerate(pair):
-                self.cache[layer, part, :, : len(copied)] = slots[example][:, copied]
-        self.rows, self.parents = rows, buffer(steps, rows, dtype=torch.long)
-        self.read, self.blind, self.steps = len(copied) - self.projected, 0, 0
-
-    def sequence(self, count: int, step: int) -> library.Sequence:
-        pointers = pointer(self.cache), pointer(self.offsets), pointer(self.parents, torch.long)
-        return library.Sequence(*pointers, self.cache.shape[3], self.projected, self.read, count, step, self.blind)
-
-
-class Kernel:
-    def __init__(self, lm: LanguageModel, int8: bool, variant: str) -> None:
-        if reason := why_not_dense(lm):
-            raise Unsuitable(reason)
-        self.lm, self.int8, self.variant, self.library = lm, int8, variant, library.load(variant)
-        if not (int8 or self.library.graftlm_has_threads() or torch.get_num_threads() == 1):
-            raise Unsuitable("it was built without OpenMP, and has only one thread")
-        self.rotations = buffer(0, 0)
-        size = min(PROBE_TOKENS, lm.context)
-        ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
-        states = lm(ids[None], ids[None] >= 0)
-        self.weights = Weights(lm, int8, states.float().median(0).values)
-        expected = log_softmax(lm.logits(states))
-        cache = SequenceCache(lm, None, 0, size, 1, 0)
-        ours = self.logprobs(self.prefill([cache], [lm.embed(ids)], return_states=True))
-        wrong = (expected[1:] - expected[:-1]).abs().mean()  # The error of another position's answer sets the scale.
-        if not (ours - expected).abs().mean() <= wrong * (1 / 3 if int8 else 1e-3):
-            raise Unsuitable("in a trial, its log-probabilities were not the LM's")
-
-    def prefill(
-        self, caches: Sequence[SequenceCache], embeddings: Sequence[Tensor], return_states: bool = False
-    ) -> Tensor:
-        """Appends the tokens [S, D] to each cache's source. With `return_states`, it returns their final states."""
-        chunks = [
-            (cache, chunk)
-            for cache, tokens in zip(caches, embeddings, strict=True)
-            for chunk in tokens.split(PREFILL_TOKENS)
-            if len(chunk)
-        ]
-        states = [buffer(0, self.lm.width)]
-        while chunks:
-            sequences, positions, inputs = [], list[int](), []
-            while chunks and len(positions) + len(chunks[0][1]) <= PREFILL_TOKENS:
-                cache, chunk = chunks.pop(0)
-                sequences.append(cache.sequence(len(chunk), -1))
-                positions += range(cache.read, cache.read + len(chunk))
-                inputs.append(chunk)
-                cache.read += len(chunk)
-            final = self._run(sequences, torch.cat(inputs), positions, None, return_states)
-            states += [final] * return_states
-        return torch.cat(states)
-
-    def step(self, caches: Sequence[SequenceCache], tokens: Tensor, parents: Tensor) -> Tensor:
-        """Takes a token and a parent for each of the sequences' N rows, and returns their final states [N, D].
-
-        A cache that is listed several times takes as many steps, since a layer stores all keys before it attends.
-        """
-        sequences, positions = [], list[int]()
-        for cache in caches:
-            assert cache.steps < len(cache.parents)
-            sequences.append(cache.sequence(cache.rows, cache.steps))
-            positions += [cache.read + cache.steps] * cache.rows
-            cache.steps += 1
-        assert len(positions) == len(tokens) == len(parents)
-        return self._run(sequences, self.lm.embed(tokens), positions, parents.contiguous(), True)
-
-    def logprobs(self, states: Tensor) -> Tensor:
-        states, out = states.contiguous(), buffer(len(states), self.lm.vocabulary_size)
-        if len(states):
-            self._call(self.library.graftlm_head, pointer(states), len(states), pointer(out))
-        return out
-
-    def _run(
-        self,
-        sequences: list[library.Sequence],
-        inputs: Tensor,
-        positions: list[int],
-        parents: Tensor | None,
-        return_states: bool,
-    ) -> Tensor:
-        places, rotations, states = torch.tensor(positions, device="cpu"), None, inputs.float().contiguous()
-        if (table := families.position_embedding(self.lm.backbone)) is not None:
-            states = states + table(places).float()
-        else:
-            rotations = self._rotations(max(positions) + 1)[places]
-        pointers = pointer(states), pointer(rotations), pointer(parents, torch.long)
-        array = (library.Sequence * len(sequences))(*sequences)
-        self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, return_states)
-        return states
-
-    def _rotations(self, positions: int) -> Tensor:
-        """Returns the cosines and sines of at least this many positions, from the LM's own rotary embedding."""
-        if len(rotations := self.rotations) < positions:
-            places = torch.arange(min(max(2 * positions, 1024), self.lm.context), device="cpu")[None]
-            both = self.lm.backbone.get_submodule("rotary_emb")(rotations, places)
-            self.rotations = rotations = torch.cat([part[0].chunk(2, 1)[0] for part in both], 1)
-        return rotations
-
-    def _call(self, function: Any, *arguments: Any) -> None:
-        if not function(ctypes.byref(self.weights.model), *arguments, torch.get_num_threads()):
-            raise torch.OutOfMemoryError("The kernel could not allocate its workspace.")
-
-
-def _new_sequence(
-    kernel: Kernel, inputs: PrefillInputs, example: int, rows: int, steps: int
-) -> tuple[SequenceCache, Tensor]:
-    """Returns an example's cache, and the embeddings to prefill it with: all but the last token of its cue."""
-    lm, prompt, cue = kernel.lm, inputs.prompts[example], inputs.cues[example][:-1]
-    cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(cue), rows, steps)
-    cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
-    return cache, torch.cat([lm.embed(prompt), lm.embed(torch.tensor(cue, dtype=torch.long, device=lm.device))])
+    def take_ahead(self, token: int | None) -> Tensor | None:
+        """Returns the log-probabilities after `token` if that was drafted. Otherwise the whole draft is dropped."""
+        if self.ahead and self.ahead[0][0] == token:
+            return self.ahead.popleft()[1]
+        self.cache.steps -= len(self.ahead)
+        self.ahead.clear()
+        return None
 
 
 class NativeRunner:
-    """Each sequence has a cache of its own size, so a batch has no padding and no idle places."""
+    """Each sequence has a cache of its own size, so a batch has no padding and no idle places.
+
+    The search knows nothing of drafts. It chooses a token as ever, and if that was drafted, the answer is ready. A
+    token's result does not depend on the others in its pass, so drafts change no bit of any text or score.
+    """
 
     steps_per_poll = 1  # A cache has no slot for a finished text to go on in.
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.sequences: list[SequenceCache] = []
+    def __init__(self, kernel: Kernel, drafter: Drafter | None) -> None:
+        self.kernel, self.drafter = kernel, drafter
+        self.sequences: list[_Running] = []
+        self.free_tokens = TOKENS_PER_BYTE * kernel.weights.bytes / kernel.weights.count
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
         inputs = method.prefill_inputs(source)
-        new = [_new_sequence(self.kernel, inputs, example, rows, steps) for example in range(len(inputs.cues))]
+        new = [new_sequence(self.kernel, inputs, example, rows, steps) for example in range(len(inputs.cues))]
         self.kernel.prefill([cache for cache, _ in new], [embeddings for _, embeddings in new])
-        self.sequences += [cache for cache, _ in new]
+        for (cache, _), room, ids in zip(new, inputs.room, source.ids, strict=True):
+            draft = Draft(self.drafter, ids[:-1]) if self.drafter and rows == 1 else None
+            self.sequences.append(_Running(cache, min(room, steps), draft))
         return [cue[-1] for cue in inputs.cues], inputs.room
 
     def keep(self, places: Sequence[int]) -> None:
+        for place in set(range(len(self.sequences))) - set(places):
+            if draft := self.sequences[place].draft:
+                draft.finish()
         self.sequences = [self.sequences[place] for place in places]
 
     def step(self, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = self.kernel.logprobs(self.kernel.step(self.sequences, tokens, parents))
+        # A drafted token pays if its chance to spare a pass outweighs what it adds to this one.
+        least_chance = len(tokens) / (self.free_tokens + len(tokens))
+        if len(tokens) < self.free_tokens and all(each.draft for each in self.sequences):
+            logprobs = self._step_with_drafts(tokens.tolist(), least_chance)
+        else:
+            self._note(tokens, [[]] * len(self.sequences))
+            logprobs = self.kernel.logprobs(self.kernel.step([each.cache for each in self.sequences], tokens, parents))
         return logprobs, logprobs
+
+    def _step_with_drafts(self, tokens: list[int], least_chance: float) -> Tensor:
+        found, fed = dict[int, Tensor](), dict[int, list[int]]()
+        for place, (each, token) in enumerate(zip(self.sequences, tokens, strict=True)):
+            assert each.draft
+            each.draft.append(token, judged=True)
+            if (ready := each.take_ahead(token)) is None:
+                fed[place] = [token, *each.draft.propose(each.room - each.cache.steps - 1, least_chance)]
+            else:
+                found[place] = ready
+        if fed:
+            ids = torch.tensor([token for run in fed.values() for token in run], device="cpu")
+            caches = [self.sequences[place].cache for place, run in fed.items() for _ in run]
+            logprobs = self.kernel.logprobs(self.kernel.step(caches, ids, torch.zeros_like(ids)))
+            for (place, run), part in zip(fed.items(), logprobs.split(list(map(len, fed.values()))), strict=True):
+                found[place] = part[0]
+                self.sequences[place].ahead.extend(zip(run[1:], part[1:], strict=True))
+        return torch.stack([found[place] for place in range(len(tokens))])
+
+    def _note(self, tokens: Tensor, runs: Sequence[Sequence[int]]) -> None:
+        """Before a pass without drafts, it drops the earlier ones, and adds the pass's tokens to the texts."""
+        ids, start = tokens.tolist(), 0
+        for each, run in zip(self.sequences, runs, strict=True):
+            if each.draft:
+                each.take_ahead(None)
+                for token in (ids[start], *run):
+                    each.draft.append(token, judged=False)
+            start += each.cache.rows
 
     def leaps(self, wanted: Sequence[int]) -> list[int]:
         return list(wanted)
 
     def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        rows = [cache.rows for cache in self.sequences]
-        caches = [cache for cache, run in zip(self.sequences, runs, strict=True) for _ in range(1 + run.shape[1])]
+        self._note(tokens, [run[0].tolist() for run in runs])
+        rows = [each.cache.rows for each in self.sequences]
+        caches = [each.cache for each, run in zip(self.sequences, runs, strict=True) for _ in range(1 + run.shape[1])]
         fed = [torch.cat([last, run.T.flatten()]) for last, run in zip(tokens.split(rows), runs, strict=True)]
         lines = [
             torch.cat([first, torch.arange(len(run), device="cpu").repeat(run.shape[1])])
@@ -196,18 +119,3 @@ class NativeRunner:
         ]
         forced = [part[:-1].gather(2, run.T[..., None])[..., 0].T for part, run in zip(parts, runs, strict=True)]
         return torch.cat([part[-1] for part in parts]), forced
-
-
-def predict(kernel: Kernel, inputs: PrefillInputs, targets: Targets) -> Prediction:
-    """Does what `Method.predict` does, with the kernel's weights. A source is read once for all its targets."""
-    states = [torch.empty(0)] * len(targets.ids)
-    for example, cue in enumerate(inputs.cues):
-        indices = [index for index, owner in enumerate(targets.examples) if owner == example]
-        longest = max((len(targets.ids[index]) for index in indices), default=0)
-        cache, embeddings = _new_sequence(kernel, inputs, example, 1, longest)
-        kernel.prefill([cache], [embeddings])
-        start = cache.read
-        for index in indices:  # Each target overwrites the one before.
-            cache.read, ids = start, torch.tensor([cue[-1], *targets.ids[index][:-1]], device="cpu")
-            states[index] = kernel.prefill([cache], [kernel.lm.embed(ids)], return_states=True)
-    return Prediction((torch.cat(states),), kernel.logprobs)

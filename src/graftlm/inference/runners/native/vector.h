@@ -1,8 +1,18 @@
-/* Eight floats at a time, in the vector extension that GCC and Clang have for every processor. */
+/* A register of floats at a time, in the vector extension that GCC and Clang have for every processor. */
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+
+#if defined(__AVX512VNNI__) || defined(EMULATED_AVX512) /* The tests supply AVX-512's instructions in software. */
+#define AVX512
+#define LANES 16
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define LANES 4
+#else
+#define LANES 8
+#endif
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -11,16 +21,35 @@
 #define UNROLLED _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define LANES 8
 
 typedef int64_t Size;
-typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint16_t Half; /* A bfloat16 is the upper half of a float. */
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define AT(pointer) (*(Floats *)(pointer))
 
-INLINE Floats splat(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
+INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats pick(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
-INLINE float total(Floats v) { return ((v[0] + v[2]) + (v[1] + v[3])) + ((v[4] + v[6]) + (v[5] + v[7])); }
+
+INLINE float total(Floats v) {
+    float sum = 0;
+    UNROLLED for (int i = 0; i < LANES; i += 4) sum += (v[i] + v[i + 2]) + (v[i + 1] + v[i + 3]);
+    return sum;
+}
+
+INLINE Floats widen(const Half *halves) {
+#if defined(AVX512)
+    return (Floats)((Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)halves)) << 16);
+#elif defined(__AVX2__)
+    return (Floats)((Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)halves)) << 16);
+#elif defined(__aarch64__)
+    return (Floats)vshll_n_u16(vld1_u16(halves), 16);
+#else
+    Ints wide;
+    for (int i = 0; i < LANES; i++) wide[i] = halves[i];
+    return (Floats)(wide << 16);
+#endif
+}
 
 INLINE float greatest(Floats v) {
     float most = v[0];
@@ -29,14 +58,25 @@ INLINE float greatest(Floats v) {
 }
 
 /* Each total is added up in the same order, so that a row's result does not depend on its place in the batch. */
-INLINE void four_totals(const Floats *v, float *out) {
-#ifdef __AVX2__
+INLINE void four_totals(const Floats *sums, float *out) {
+#if defined(__AVX2__)
+    __m256 v[4];
+    UNROLLED for (int i = 0; i < 4; i++) {
+#ifdef AVX512
+        v[i] = _mm512_castps512_ps256((__m512)sums[i]) + (__m256)_mm512_extractf64x4_pd((__m512d)sums[i], 1);
+#else
+        v[i] = sums[i];
+#endif
+    }
     __m256 ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
     __m256 cd = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
     __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
     _mm_storeu_ps(out, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+#elif defined(__aarch64__)
+    const float32x4_t v[4] = {sums[0], sums[1], sums[2], sums[3]};
+    vst1q_f32(out, vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3])));
 #else
-    for (int i = 0; i < 4; i++) out[i] = total(v[i]);
+    for (int i = 0; i < 4; i++) out[i] = total(sums[i]);
 #endif
 }
 
@@ -61,3 +101,15 @@ INLINE Floats exponential(Floats x) {
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+
+#define LINE 64
+
+/* Memory that is fetched while other memory is being multiplied. */
+typedef struct {
+    const char *next, *end;
+} Ahead;
+
+INLINE void fetch(Ahead *ahead, Size lines) {
+    const char *end = MIN(ahead->next + lines * LINE, ahead->end);
+    for (; ahead->next < end; ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
+}
