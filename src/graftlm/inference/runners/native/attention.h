@@ -59,9 +59,10 @@ typedef struct {
     Size stride;
 } Grid;
 
-INLINE void product_tile(int m, int n, Grid left, Grid right, Size inner, Grid out) {
+INLINE void product_tile(int m, int n, Grid left, Grid right, Size inner, Grid out, Ahead *ahead) {
     Floats sums[TOGETHER][KEYS / LANES] = {0};
     for (Size k = 0; k < inner; k++) {
+        fetch(ahead, LINES(n * sizeof(Floats)));
         UNROLLED for (int j = 0; j < n; j++) {
             Floats column = AT(right.start + k * right.stride + j * LANES);
             UNROLLED for (int i = 0; i < m; i++) sums[i][j] += column * left.start[i * left.stride + k];
@@ -70,19 +71,19 @@ INLINE void product_tile(int m, int n, Grid left, Grid right, Size inner, Grid o
     UNROLLED for (int i = 0; i < m; i++) UNROLLED for (int j = 0; j < n; j++) AT(out.start + i * out.stride + j * LANES) = sums[i][j];
 }
 
-/* out [m, columns] = left [m, inner] times right [inner, columns]. It fetches `ahead` meanwhile. */
-static void product(Grid left, Size m, Grid right, Size inner, Size columns, Grid out, Ahead ahead) {
-    Size most = columns % KEYS ? LANES : KEYS, lines = (ahead.end - ahead.next) / LINE * TOGETHER / m + 1;
+/* out [m, columns] = left [m, inner] times right [inner, columns]. It fetches as much as `right` from `later`. */
+static void product(Grid left, Size m, Grid right, Size inner, Size columns, Grid out, const float *later) {
+    Size most = columns % KEYS ? LANES : KEYS, bytes = most * sizeof(float);
+    Ahead ahead = {(uintptr_t)later, step_of(bytes, (m + TOGETHER - 1) / TOGETHER)};
     for (Size j = 0; j < columns; j += most)
         for (Size i = 0; i < m; i += TOGETHER) {
             Grid a = {left.start + i * left.stride, left.stride}, b = {right.start + j, right.stride};
             Grid c = {out.start + i * out.stride + j, out.stride};
-            fetch(&ahead, lines);
             switch (MIN(TOGETHER, m - i)) {
 #define TILE(rows) \
     case rows: \
-        if (rows <= TOGETHER && most == KEYS) product_tile(MIN(rows, TOGETHER), KEYS / LANES, a, b, inner, c); \
-        else if (rows <= TOGETHER) product_tile(MIN(rows, TOGETHER), 1, a, b, inner, c); \
+        if (rows <= TOGETHER && most == KEYS) product_tile(MIN(rows, TOGETHER), KEYS / LANES, a, b, inner, c, &ahead); \
+        else if (rows <= TOGETHER) product_tile(MIN(rows, TOGETHER), 1, a, b, inner, c, &ahead); \
         break;
                 TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
 #undef TILE
@@ -107,10 +108,8 @@ static void attend(
     float *gathered = space, *mixed = gathered + m * width, *scores = mixed + m * width, *sums = scores + m * wide;
     for (Size t = 0; t < count; t++)
         memcpy(gathered + t * group * width, queries + ((first + t) * h.heads + head * group) * width, group * width * sizeof(float));
-    for (Size slot = 0; slot < shared; slot += KEYS) { /* The scores beyond `shared` are overwritten below. */
-        Ahead ahead = {(const char *)(values + slot * width), (const char *)(values + (slot + KEYS) * width)};
-        product((Grid){gathered, width}, m, (Grid){keys + slot * width, KEYS}, width, KEYS, (Grid){scores + slot, wide}, ahead);
-    }
+    for (Size slot = 0; slot < shared; slot += KEYS) /* The scores beyond `shared` are overwritten below. */
+        product((Grid){gathered, width}, m, (Grid){keys + slot * width, KEYS}, width, KEYS, (Grid){scores + slot, wide}, values + slot * width);
     for (Size i = 0; i < m; i++) {
         Size row = first + i / group, position = position_of(s, row), oldest = window ? position - window + 1 : 0;
         float *score = scores + i * wide, *read = score + s->projected;
@@ -121,7 +120,7 @@ static void attend(
         for (Size place = position + 1; place < wide - s->projected; place++) read[place] = -INFINITY;
         sums[i] = exponentiate(score, wide);
     }
-    product((Grid){scores, wide}, m, (Grid){values, width}, shared, width, (Grid){mixed, width}, (Ahead){0});
+    product((Grid){scores, wide}, m, (Grid){values, width}, shared, width, (Grid){mixed, width}, keys + s->capacity * width);
     for (Size i = 0; i < m; i++) {
         Size row = first + i / group;
         float *sum = mixed + i * width, *result = out + (row * h.heads + head * group + i % group) * width;

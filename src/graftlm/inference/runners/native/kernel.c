@@ -121,9 +121,9 @@ static void run_blocks(void *job, int thread, int threads) {
     float *up = pass->work, *gate = up + count * hidden;
     for (Size layer = 0; layer < model->layers; layer++) {
         const Block *block = model->blocks + layer;
-        int goes_on = pass->whole || layer + 1 < model->layers, gated = block->gate.outputs > 0;
+        int last = layer + 1 == model->layers, goes_on = pass->whole || !last, gated = block->gate.outputs > 0;
         normalise_rows(model, block->before_attention, pass->states, rows, &block->key, thread, threads);
-        multiply(rows, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, 0, thread, threads);
+        multiply(rows, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, 0, &block->output, 1, thread, threads);
         barrier(threads);
         SHARE(i, count) {
             const float *turn = block->rotates ? pass->turns + i * h.head_width : NULL;
@@ -141,17 +141,17 @@ static void run_blocks(void *job, int thread, int threads) {
         barrier(threads);
         SHARE(i, count) round_row(rows, i, &block->output);
         barrier(threads);
-        multiply(rows, &block->output, 1, &pass->states, 1, thread, threads);
+        multiply(rows, &block->output, 1, &pass->states, 1, &block->gate, 2, thread, threads);
         barrier(threads);
         normalise_rows(model, block->before_mlp, pass->states, rows, &block->up, thread, threads);
-        multiply(rows, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, 0, thread, threads);
+        multiply(rows, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, 0, &block->down, 1, thread, threads);
         barrier(threads);
         SHARE(i, count) {
             activate(gated ? gate + i * hidden : NULL, up + i * hidden, hidden, rows->values + i * hidden);
             round_row(rows, i, &block->down);
         }
         barrier(threads);
-        multiply(rows, &block->down, 1, &pass->states, 1, thread, threads);
+        multiply(rows, &block->down, 1, &pass->states, 1, last ? &model->head : &block[1].query, last ? 1 : 3, thread, threads);
         barrier(threads);
     }
 }
@@ -206,7 +206,7 @@ static void run_head(void *job, int thread, int threads) {
     Pass *pass = job;
     const Matrix *head = &pass->model->head;
     normalise_rows(pass->model, pass->model->last, pass->states, &pass->rows, head, thread, threads);
-    multiply(&pass->rows, head, 1, &pass->work, 0, thread, threads);
+    multiply(&pass->rows, head, 1, &pass->work, 0, &pass->model->blocks->query, 3, thread, threads);
     barrier(threads);
     SHARE(i, pass->rows.count) log_softmax(pass->work + i * head->outputs, head->outputs);
 }

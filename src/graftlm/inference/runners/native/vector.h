@@ -103,13 +103,18 @@ INLINE Floats exponential(Floats x) {
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
 #define LINE 64
+#define LINES(bytes) (((bytes) + LINE - 1) / LINE)
 
-/* Memory that is fetched while other memory is being multiplied. */
+/* Memory that is fetched while other memory is being multiplied. Innermost loops ask for it a step at a time, since
+   many requests at once would stall the arithmetic. Asking for an address that does not exist does no harm.
+   Where there is little arithmetic, the processor's own fetching of several long streams is faster: the step is 0. */
 typedef struct {
-    const char *next, *end;
+    uintptr_t next, step;
 } Ahead;
 
-INLINE void fetch(Ahead *ahead, Size lines) {
-    const char *end = MIN(ahead->next + lines * LINE, ahead->end);
-    for (; ahead->next < end; ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
+INLINE void fetch(Ahead *ahead, int steps) {
+    UNROLLED for (int i = 0; i < steps; i++, ahead->next += ahead->step) __builtin_prefetch((const void *)ahead->next, 0, 2);
 }
+
+/* Returns the step for a loop that reads `bytes` in each turn, and goes over the same memory in `strips` strips. */
+INLINE Size step_of(Size bytes, Size strips) { return (bytes / LINES(bytes) + strips - 1) / strips; }
