@@ -38,7 +38,7 @@ def run(kind, scorers, **settings):
         texts = zip(numbers, search.tokens[..., : search.longest].tolist(), strict=True)
         scores = torch.stack([torch.stack([scorers[number](ids) for ids in rows]) for number, rows in texts])
         search.step(scores, scores)
-        done = [place for place, (finished, _) in enumerate(search.poll()) if finished]
+        done = [place for place, finished in enumerate(search.poll().done) if finished]
         results |= {numbers[place]: search.results(place) for place in done}
         search.keep([place for place in range(len(numbers)) if place not in done])
     return [results[number] for number in range(len(scorers))]

@@ -80,6 +80,7 @@ class StandIn(TorchFunctionMode):
         self.kind, self.device = kind, torch.device(kind, 0)
         self.captures = {}  # the graph that each thread is capturing
         self.sync_debug_mode = 0  # torch has one for the whole process
+        self.waits = []  # the cause of each time that the host has waited
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
@@ -114,6 +115,7 @@ class StandIn(TorchFunctionMode):
 
     def wait(self, cause):
         """The host waits for the device. A capture runs nothing, so there it could wait for ever."""
+        self.waits.append(cause)
         if threading.get_ident() in self.captures:
             raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({cause})")
         if self.sync_debug_mode in (2, "error"):
@@ -175,6 +177,12 @@ class StandIn(TorchFunctionMode):
             raise RuntimeError(f"Expected a '{self.kind}' device type for generator but found 'cpu'")
         if torch.is_autocast_enabled(self.kind) and name in autocast_rules() and kwargs.get("out") is None:
             args, kwargs = self._autocast(autocast_rules()[name], (args, kwargs))
+        if (
+            name == "scaled_dot_product_attention"
+            and self.kind == "mps"
+            and (args[4:5] or [kwargs.get("dropout_p")])[0]
+        ):
+            raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout")
         if name == "histc" and not args[0].is_floating_point():  # a CPU cannot count integers
             return self._place(function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
         result = self._run(function, args, kwargs)
@@ -304,6 +312,29 @@ def _cuda_functions(mode):
     }
 
 
+def _varlen_attention(query, key, value, query_starts, key_starts, longest_query, longest_key, **options):
+    """FlashAttention's kernel for packed rows. Its causal mask ends at each row's last key, and it leaves rubbish in
+    the gradients of keys that belong to no row.
+    """
+    assert options["window_size"] == (-1, 0) and query_starts.dtype == key_starts.dtype == torch.int32
+    assert query.dtype == key.dtype == value.dtype != torch.float32 and query.is_cuda and key_starts.is_cuda
+    assert query.shape[2] == key.shape[2] == value.shape[2] and query.shape[2] % 8 == 0
+    with torch._C.DisableTorchFunction():
+        queries, keys, outputs = query_starts.tolist(), key_starts.tolist(), []
+        key, value = (part.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+        for part in (key, value) if key.requires_grad and value.requires_grad else ():
+            part.register_hook(lambda grad: torch.cat([grad[: keys[-1]], grad[keys[-1] :] + torch.nan]))
+        for own, seen in zip(map(slice, queries, queries[1:]), map(slice, keys, keys[1:]), strict=True):
+            scores = torch.einsum("qhd,khd->hqk", query[own].float(), key[seen]) * options["scale"]
+            _, count, slots = scores.shape
+            assert count <= longest_query and slots <= longest_key
+            hidden = torch.ones(count, slots, dtype=torch.bool).triu(slots - count + 1)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(2), value[seen]))
+        output = torch.cat(outputs).to(query.dtype)
+        output.untyped_storage().on_stand_in = True
+    return output
+
+
 def _leave_uncompiled(function=None, **_):
     return _leave_uncompiled if function is None else function
 
@@ -325,6 +356,8 @@ def stand_in(kind):
         for patch in (
             mock.patch.multiple(f"torch.{kind}", **functions, **(_cuda_functions(mode) if kind == "cuda" else {})),
             mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: kind != "cuda"),
+            mock.patch("torch.nn.attention.varlen.varlen_attn", _varlen_attention),
+            mock.patch("torch.backends.mps.is_macos_or_newer", lambda *_: True),
             mock.patch("torch.compile", _leave_uncompiled),
             mock.patch("torch.nn.RNNBase.flatten_parameters"),  # which calls cuDNN
             mock.patch.dict("torch.utils.checkpoint._allowed_determinism_checks_to_fns", comparisons),
@@ -332,4 +365,4 @@ def stand_in(kind):
             mode,
         ):
             stack.enter_context(patch)
-        yield
+        yield mode

@@ -14,7 +14,9 @@ from graftlm.inference.runners.native.scoring import token_logprobs
 from graftlm.inference.score import top_logprobs
 
 VARIANTS = library.usable_variants()
-TARGETS = Targets([[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32], [5, 6, 9], [5, 6], [30, 31, 32]], [2, 0, 2, 2, 2, 2])
+TARGETS = Targets(
+    [[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32], [5, 6, 9], [5, 6], [30, 31, 32]], [2, 0, 2, 2, 2, 2]
+)
 
 
 def score(kernel, model, rows):
@@ -24,7 +26,9 @@ def score(kernel, model, rows):
 def rounded(weight):
     """The plain twin of the kernel's rounding: each 64 of an output's weights share a scale."""
     scales = [part.abs().amax(1, keepdim=True) / 127 for part in weight.split(64, 1)]
-    return torch.cat([(part / scale).round() * scale for part, scale in zip(weight.split(64, 1), scales, strict=True)], 1)
+    return torch.cat(
+        [(part / scale).round() * scale for part, scale in zip(weight.split(64, 1), scales, strict=True)], 1
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -32,7 +36,9 @@ def rounded(weight):
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-5), ("bfloat16", 0.05), ("int8", 2e-3)])
 @torch.no_grad()
 def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, family, precision, tolerance):
-    sizes = {"n_inner": 3088, "num_attention_heads": 3} if family == "gpt2" else {"head_dim": 16, "intermediate_size": 48}
+    sizes = (
+        {"n_inner": 3088, "num_attention_heads": 3} if family == "gpt2" else {"head_dim": 16, "intermediate_size": 48}
+    )
     model, rows = untrained(save_tiny_lm(tmp_path, family, hidden_size=96, initializer_range=0.1, **sizes))
     for name, weight in model.lm.named_parameters():  # The kernel's type then loses nothing more of them.
         if precision == "int8" and weight.dim() == 2 and "wpe" not in name:

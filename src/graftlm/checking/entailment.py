@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
+from graftlm.core.threads import on_free_cores
 
 ENGLISH = Reference("cross-encoder/nli-deberta-v3-small")
 MULTILINGUAL = Reference("MoritzLaurer/mDeBERTa-v3-base-mnli-xnli")
@@ -60,7 +61,7 @@ class Entailment:
 
     def __call__(self, premise: str, hypothesis: str) -> Judgement | None:
         """Returns None if the pair is too long to read whole."""
-        with self._lock, torch.inference_mode():
+        with self._lock, torch.inference_mode(), on_free_cores():
             pair = self.tokenizer(premise, hypothesis, return_tensors="pt", split_special_tokens=True, verbose=False)
             if pair["input_ids"].shape[1] > min(MAX_TOKENS, self.tokenizer.model_max_length):
                 return None

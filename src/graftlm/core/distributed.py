@@ -52,6 +52,20 @@ class DistributedContext:
             raise failure
         return results
 
+    def all_gather_numbers(self, function: Callable[[], Sequence[float]], count: int) -> list[list[float]]:
+        """Does what `all_gather` does for `count` numbers, in one exchange and without pickling. Steps use this."""
+        if self.world_size == 1:
+            return [list(function())]
+        rows, failure = torch.zeros(self.world_size, count + 1, dtype=torch.float64, device="cpu"), None
+        try:
+            rows[self.rank, :count] = rows.new_tensor(function())
+        except GraftError as error:
+            rows[self.rank, count], failure = 1, error
+        distributed.all_reduce(rows, group=self.group)
+        if rows[:, count].any():
+            self.all_gather(lambda: failure)
+        return rows[:, :count].tolist()
+
     def on_main_process(self, function: Callable[[], T]) -> T:
         """Calls `function` only in the process of rank 0. The others wait, and get its result."""
         return self.all_gather(lambda: None if self.rank else function())[0]  # type: ignore[return-value]

@@ -8,16 +8,25 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor from the host without waiting for a CUDA device's queue of work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def send_ids(ids: Sequence[int], device: torch.device) -> Tensor:
+    return send(torch.tensor(ids, dtype=torch.long, device="cpu"), device)
+
+
 def length_mask(lengths: Sequence[int], device: torch.device) -> Tensor:
     """Returns a mask [B, max(lengths)] that is True at each row's first `length` positions."""
-    limits = torch.tensor(lengths, dtype=torch.long, device=device)
+    limits = send_ids(lengths, device)
     return torch.arange(max(lengths, default=0), device=device) < limits[:, None]
 
 
 def pad_ids(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the token ids padded on the right with 0, and their mask. Both are [B, longest]."""
     mask = length_mask([len(row) for row in rows], device)
-    flat = torch.tensor([token for row in rows for token in row], dtype=torch.long, device=device)
+    flat = send_ids([token for row in rows for token in row], device)
     return torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, flat), mask
 
 

@@ -33,12 +33,21 @@ def total_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
+def free_memory(device: torch.device) -> int:
+    """In bytes, with what this process already holds of a CPU's memory."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available + psutil.Process().memory_info().rss
+
+
 def fast_dtype(device: torch.device) -> torch.dtype:
     """Returns the narrowest type that `device` multiplies in hardware. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         if torch.cuda.get_device_capability(device) >= (8, 0):
             return torch.bfloat16
         return torch.float16 if torch.cuda.get_device_capability(device) >= (7, 0) else torch.float32
+    if device.type == "mps":  # Older systems have no bfloat16, and float16 overflows in too many LMs.
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float32
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available():
         return torch.bfloat16
     return torch.float32

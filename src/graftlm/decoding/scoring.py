@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from graftlm.core.encoded import send_ids
 from graftlm.core.hardware import at_least_float32
 from graftlm.core.messages import GraftError
 from graftlm.decoding.interface import Prediction, Targets
@@ -31,7 +32,7 @@ def token_logprobs(prediction: Prediction, targets: Targets, vocabulary_size: in
         logits = at_least_float32(prediction.head(*features))
         return -functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
 
-    labels = torch.tensor([token for row in targets.ids for token in row], device=prediction.features[0].device)
+    labels = send_ids([token for row in targets.ids for token in row], prediction.features[0].device)
     size = max(1, CHUNK_LOGITS // vocabulary_size)
     sizes = [part for part in (len(labels) % size, *[size] * (len(labels) // size)) if part]  # The short one leads.
     *early, last = zip(*(tensor.split(sizes) for tensor in (labels, *prediction.features)), strict=True)

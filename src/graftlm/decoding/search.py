@@ -5,14 +5,17 @@ gives it each step's scores, and feeds the model the tokens that it chose. Examp
 tests/plain_search.py does the same with Python lists, and the tests compare the two.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graftlm.config.settings import Decoding
+from graftlm.core.encoded import send
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
 from graftlm.decoding.interface import Constraint, Detokenizer, Proposals
@@ -83,7 +86,7 @@ class SearchState:
         new = self.initial(indices) | {"limit": torch.tensor(room).clamp(max=self.steps)}
         new["last"] = torch.tensor(first_tokens)[:, None].repeat(1, self.rows)
         for name, tensor in new.items():
-            tensor = tensor.to(self.device)
+            tensor = send(tensor, self.device)
             setattr(self, name, torch.cat([getattr(self, name), tensor]) if self.ages else tensor)
         self.ages += [0] * len(indices)
 
@@ -121,9 +124,17 @@ class SearchState:
         values, indices = scores.topk(min(count, scores.shape[2]))
         return Proposals(indices, values, torch.zeros_like(indices, dtype=torch.bool), torch.zeros_like(indices))
 
-    def poll(self) -> list[tuple[bool, bool]]:
-        """Waits for the device, and returns whether each example is done and whether it has failed."""
-        return list(zip(*torch.stack([self.done, self.failed]).tolist(), strict=True))
+    def poll(self) -> Self:
+        """Waits for the device once, and returns a copy on the host, from which all results can be read."""
+        if self.device.type == "cpu":
+            return self
+        host, tensors = (
+            copy.copy(self),
+            {name: value for name, value in vars(self).items() if isinstance(value, Tensor)},
+        )
+        vars(host).update({name: value.to("cpu", non_blocking=True) for name, value in tensors.items()})
+        host.done = self.done.cpu()  # This copy follows the others in the queue.
+        return host
 
     def results(self, place: int) -> list[Hypothesis]:
         texts = self.hypotheses(place)
@@ -205,20 +216,22 @@ class Sampler(SearchState):
         self.ends = (self.length[:, None] + 1).where((self.ends == 0) & self.is_last(self.last), self.ends)
         self.done = self.ends.all(1)
 
-    def poll(self) -> list[tuple[bool, bool]]:
+    def poll(self) -> Self:
         """Also looks for stop strings, which only the host can see. A row may have run a few tokens past its stop."""
+        host = super().poll()
         if self.settings.has_stops:
-            ends, tokens = self.ends.tolist(), self.tokens[..., : self.longest].tolist()
-            for place, (polled, length) in enumerate(zip(self.polled.tolist(), self.length.tolist(), strict=True)):
+            ends, tokens = host.ends.tolist(), host.tokens[..., : self.longest].tolist()
+            for place, (polled, length) in enumerate(zip(host.polled.tolist(), host.length.tolist(), strict=True)):
                 for row, ids in enumerate(tokens[place]):
                     sizes = range(polled + 1, (ends[place][row] or length) + 1)
                     ends[place][row] = next((size for size in sizes if self.has_stop(ids[:size])), ends[place][row])
-            self.ends, self.polled = self.ends.new_tensor(ends), self.length
-            self.done = self.ends.all(1)
-        return super().poll()
+            host.ends = host.ends.new_tensor(ends)
+            self.ends, self.polled = send(host.ends, self.device), self.length
+            host.done, self.done = host.ends.all(1), self.ends.all(1)
+        return host
 
     def hypotheses(self, place: int) -> list[Hypothesis]:
-        rows = zip(self.tokens[place].cpu(), self.logprobs[place].cpu(), self.ends[place].tolist(), strict=True)
+        rows = zip(self.tokens[place], self.logprobs[place], self.ends[place].tolist(), strict=True)
         return [self.hypothesis(*row) for row in rows]
 
     def prefixes(self, place: int) -> list[Sequence[int]]:
@@ -287,7 +300,7 @@ class BeamSearch(SearchState):
         self.tokens, self.logprobs = take_rows(texts, going), take_rows(logprobs, going)
 
     def hypotheses(self, place: int) -> list[Hypothesis]:
-        tokens, logprobs = self.best_tokens[place].cpu(), self.best_logprobs[place].cpu()
+        tokens, logprobs = self.best_tokens[place], self.best_logprobs[place]
         best = zip(self.ranks[place, : self.settings.n].tolist(), self.best_lengths[place].tolist(), strict=False)
         return [
             self.hypothesis(tokens[row], logprobs[row], length, rank * length**self.settings.length_penalty)

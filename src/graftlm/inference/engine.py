@@ -192,12 +192,14 @@ class RunningBatch:
         return logprobs, logprobs
 
     def _poll(self, group: _SharedSearch, steps: int) -> None:
-        for place, (request, (done, failed)) in enumerate(zip(group.requests, group.search.poll(), strict=True)):
+        search = group.search.poll()
+        flags = zip(group.requests, search.done.tolist(), search.failed.tolist(), strict=True)
+        for place, (request, done, failed) in enumerate(flags):
             request.steps += steps
             if request.outcome is None and (done or failed):
-                request.outcome = NotNumbers() if failed else group.search.results(place)
+                request.outcome = NotNumbers() if failed else search.results(place)
             elif request.outcome is None and request.stream:
-                settled, attempts = group.search.settled(place), request.attempts
+                settled, attempts = search.settled(place), request.attempts
                 if not (attempts and attempts.texts and request.settings.n > 1):  # Those are mended one by one.
                     request.settled = list(map(attempts.guide.settled, settled)) if attempts else settled
 

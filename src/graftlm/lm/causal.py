@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 from graftlm.config.settings import Tune
 from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Pretrained, Reference, hushed
-from graftlm.lm import families, seam
+from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
 from graftlm.lm.lora import add_lora, plain_state
 from graftlm.lm.recurrent import Recurrence
@@ -92,6 +92,11 @@ class LanguageModel(Pretrained):
         return self.backbone.get_submodule(self.blocks_path)  # type: ignore[return-value]
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP holds its blocks, so that every process must run it equally often."""
+        return bool(self.blocks_path) and any(hasattr(block, "unshard") for block in self.blocks)
+
+    @property
     def layers(self) -> int:
         return self.text_config.num_hidden_layers
 
@@ -107,19 +112,38 @@ class LanguageModel(Pretrained):
         """Returns the embeddings of token ids. Embeddings are returned as they are."""
         return ids if torch.is_floating_point(ids) else self.model.get_input_embeddings()(ids)
 
-    def forward_context(self, mask: Tensor, source_kv: SourceKV | None = None, **options: Any) -> seam.ForwardContext:
-        """Describes a pass over right-padded tokens. Each row's positions follow those of its source."""
+    def forward_context(
+        self, mask: Tensor, source_kv: SourceKV | None = None, count: int | None = None, **options: Any
+    ) -> seam.ForwardContext:
+        """Describes a pass over right-padded tokens. Each row's positions follow those of its source.
+
+        `count` is the number of real tokens. If it is given, the host does not wait for the device.
+        """
         positions = torch.arange(mask.shape[1], device=mask.device).expand(mask.shape)
         if source_kv is not None:
             positions = positions + source_kv.read_lengths[:, None]
-        return seam.ForwardContext(positions, self.windows, source_kv, packed=mask.flatten().nonzero()[:, 0], **options)
+        count = int(mask.sum()) if count is None else count
+        places = (~mask).flatten().int().argsort(stable=True)[:count]
+        graft = seam.ForwardContext(positions, self.windows, source_kv, packed=places, **options)
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else self.dtype
+        is_special = graft.activations.attention_mode or (graft.media and graft.media.groups is not None)
+        is_special = is_special or (source_kv and (source_kv.cross or source_kv.contexts))
+        if not is_special and packed.is_exact(mask.device, dtype):
+            graft.layout = packed.PackedLayout(mask, count, source_kv and source_kv.mask, dtype)
+        return graft
 
     def forward(
-        self, inputs: Tensor, mask: Tensor, source_kv: SourceKV | None = None, activations: Activations | None = None
+        self,
+        inputs: Tensor,
+        mask: Tensor,
+        source_kv: SourceKV | None = None,
+        activations: Activations | None = None,
+        count: int | None = None,
     ) -> Tensor:
         """Returns the hidden states [M, D] at the real positions of right-padded token ids or embeddings."""
         if self.seam_fault is None:
-            return seam.run(self.backbone, inputs, self.forward_context(mask, source_kv, activations=activations))[0]
+            graft = self.forward_context(mask, source_kv, count, activations=activations)
+            return seam.run(self.backbone, inputs, graft)[0]
         assert source_kv is None
         return self.body(**seam.as_argument(inputs), attention_mask=mask.long(), use_cache=False)[0][mask]
 

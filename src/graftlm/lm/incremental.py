@@ -62,12 +62,16 @@ class Prefill(nn.Module):
         mask: Tensor,
         after: SourceKV | None = None,
         media: MediaLayout | None = None,
+        count: int | None = None,
     ) -> SourceKV | None:
-        """Takes right-padded token ids or embeddings that follow `after`. It returns None if they are all padding."""
-        if not mask.any():
+        """Takes right-padded token ids or embeddings that follow `after`. It returns None if they are all padding.
+
+        `count` is the number of real tokens, if the host knows it.
+        """
+        if not (count := int(mask.sum()) if count is None else count):
             return None
         record: dict[int, tuple[Tensor, Tensor]] = {}
-        graft = lm.forward_context(mask, after, record=record, keys_only_from=self.depth, media=media)
+        graft = lm.forward_context(mask, after, count, record=record, keys_only_from=self.depth, media=media)
         view = families.with_child(
             lm.backbone, lm.blocks_path, nn.ModuleList([*list(lm.blocks)[: self.depth], *self.upper])
         )

@@ -64,6 +64,10 @@ class SourceKV:
         """The position at which each example's target starts, [B]."""
         return self.positions.masked_fill(~self.mask, NO_POSITION).amax(1) + 1
 
+    def slot_offsets(self, layer: int) -> Tensor | None:
+        """Returns what a layer adds to each slot's score, [B, S]."""
+        return None if self.offsets is None else self.offsets[layer] * (self.positions == NO_POSITION)
+
     def select(self, examples: Tensor) -> "SourceKV":
         keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
         mask, positions, inputs = (

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide
+from graftlm.lm.attention import KV, attend, attend_fused, attend_grouped, causal_bias, hide
 from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, TargetCache
 from graftlm.lm.media import MediaLayout
+from graftlm.lm.packed import ALIGNMENT, WIDEST, PackedLayout
 from graftlm.lm.recurrent import after_source, cache_keyword
 
 NAME = "graftlm"
@@ -44,6 +45,7 @@ class ForwardContext:
         states: Any = None,  # While a hybrid decodes: the cache of transformers that has its mixers' states.
     ) -> None:
         self.media, self.states = media, states
+        self.layout: PackedLayout | None = None  # If set, the layers that can do so attend without unpacking.
         self.mixer_inputs: dict[int, Tensor] = {}  # A pass that records fills it, for each mixer of a hybrid.
         self.mixer_places: dict[int, Tensor | None] = {}  # Where the pass's own tokens are in each mixer's input.
         self.positions, self.windows, self.packed = positions, windows, packed
@@ -76,8 +78,8 @@ class ForwardContext:
         causal, bias = self._biases[window]
         if self.source_kv is None or bias is None:
             return KV(key, value, causal), None
-        if self.source_kv.offsets is not None:
-            bias = bias + self.source_kv.offsets[layer] * (self.source_kv.positions == NO_POSITION)[:, None]
+        if (offsets := self.source_kv.slot_offsets(layer)) is not None:
+            bias = bias + offsets[:, None]
         return KV(key, value, causal), KV(self.source_kv.keys[layer], self.source_kv.values[layer], bias)
 
     def _source_bias(self, window: int | None) -> Tensor | None:
@@ -110,22 +112,35 @@ def graft_attention(
         raise NotReached
     layer = getattr(module, "graft_index", module.layer_idx)  # The probe counts a hybrid's attention layers.
     graft.visited[layer] = module
-    key, value = graft.unpack(key), graft.unpack(value)
+    window = extra.get("sliding_window", graft.windows[module.layer_idx])
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    width, is_plain = query.shape[-1], not softcap and s_aux is None
+    fits = is_plain and not dropout and width == value.shape[-1] <= WIDEST and width % ALIGNMENT == 0
+    layout = graft.layout if fits and graft.layout and (not window or window >= graft.layout.longest_key) else None
+    packed = key, value
+    if graft.record is not None or not layout:
+        key, value = graft.unpack(key), graft.unpack(value)
     if graft.record is not None:
         graft.record.setdefault(layer, (key, value))  # Gradient checkpointing runs a block twice.
     if graft.keys_only_from is not None and module.layer_idx >= graft.keys_only_from:
         raise KeysTaken
+    if layout:
+        kv = graft.source_kv
+        slots, offsets = kv and (kv.keys[layer], kv.values[layer]), kv and kv.slot_offsets(layer)
+        return layout.attend(query, *packed, slots, offsets, scale).to(value.dtype), None
     if graft.cache is not None:
         key, value = graft.cache.append(layer, key, value)
     query = graft.unpack(query)
-    target, source = graft.slots(layer, key, value, extra.get("sliding_window", graft.windows[module.layer_idx]))
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    target, source = graft.slots(layer, key, value, window)
     if source:
         graft.activations.record_attention(query, source, scale, softcap)
 
     def over(first: KV, second: KV | None = None) -> Tensor:
-        if graft.cache is None and not softcap and s_aux is None:
+        # On an Apple GPU, the fused kernel has no dropout.
+        if is_plain and graft.cache is None and not (dropout and query.is_mps):
             return attend_fused(query, first, second, scale, dropout)
+        if is_plain and second is None and not dropout:
+            return attend_grouped(query, first, scale)
         return attend(query, first, second, scale, dropout, softcap, s_aux)
 
     if source and graft.source_kv and graft.source_kv.contexts:

@@ -7,7 +7,8 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from graftlm.core.encoded import Encoded, joined, pad_ids
+from graftlm.core.encoded import Encoded, joined, pad_ids, send_ids
+from graftlm.core.sequences import shared_length
 from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
@@ -17,6 +18,8 @@ from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.methods.modules.copying import Copying
 from graftlm.methods.modules.lm_decoder import room_after
 from graftlm.methods.modules.transformer import EncoderOptions, NewEncoder
+
+WORTH_A_PASS = 96  # One more pass through the LM pays if it spares this many tokens.
 
 
 class Projection(nn.Module):
@@ -78,10 +81,19 @@ class PseudoSelfAttention(Copying):
 
     def encode_source(self, source: Source) -> SourceKV | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
-        (inputs, mask), media = pad_ids(source.bodies, self.lm.device), None
+        return join(self._read(self.reader, source) if self.reader else None, self._projected(source))
+
+    def _read(self, reader: Prefill, source: Source) -> SourceKV | None:
+        """A long beginning that all rows share, such as a prompt, is read once."""
+        lm, rows, before, media = self.lm, source.bodies, None, None
+        shared = shared_length(min(rows), max(rows))
+        if shared * (len(rows) - 1) >= WORTH_A_PASS and not (any(source.percepts) or lm.recurrence or lm.is_sharded):
+            before = reader(lm, *pad_ids([rows[0][:shared]], lm.device), count=shared)
+            before, rows = before.select(send_ids([0] * len(rows), lm.device)), [row[shared:] for row in rows]
+        inputs, mask = pad_ids(rows, lm.device)
         if any(source.percepts):
-            inputs, media = with_media(source.bodies, self.lm.embed(inputs), source.percepts)
-        return join(self.reader(self.lm, inputs, mask, media=media) if self.reader else None, self._projected(source))
+            inputs, media = with_media(rows, lm.embed(inputs), source.percepts)
+        return join(before, reader(lm, inputs, mask, before, media, sum(map(len, rows))))
 
     def _projected(self, source: Source) -> SourceKV | None:
         vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)

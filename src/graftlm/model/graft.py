@@ -19,6 +19,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.core.threads import on_free_cores
 from graftlm.decoding.interface import Scorer, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
 from graftlm.lm import families
@@ -174,7 +175,7 @@ class Graft(nn.Module):
     def running(self) -> Iterator[None]:
         """The context for scoring and generating. New weights are float32, so a half-precision LM needs autocast."""
         advice = "Lower --beams, -n or --max-new-tokens, or use --dtype bfloat16 or another --device."
-        with torch.inference_mode(), autocast(self.device, self.lm.dtype), memory_advice(advice):
+        with torch.inference_mode(), autocast(self.device, self.lm.dtype), memory_advice(advice), on_free_cores():
             yield
 
     def pretrained(self) -> dict[str, Pretrained]:

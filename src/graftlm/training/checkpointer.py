@@ -135,8 +135,8 @@ class Checkpointer:
         if not self.folder:
             return
         due = step % self.every == 0 if self.every else time.monotonic() >= self._due
-        dues, pending = zip(*self.distributed.all_gather(lambda: (due, self.signals.pending)), strict=True)
-        if number := max(pending):
+        dues, pending = zip(*self.distributed.all_gather_numbers(lambda: (due, self.signals.pending), 2), strict=True)
+        if number := int(max(pending)):
             note("Saving before stopping. Ctrl-C stops at once.")
         if number or (dues[0] and not last):
             start = time.monotonic()

@@ -36,8 +36,11 @@ class CrossEntropy:
         return sum(len(sample.target) for sample in samples)
 
     def collate(self, model: Graft, samples: Sequence[TrainSample]) -> Batch:
-        targets = Targets([sample.target for sample in samples], range(len(samples)))
-        return model.collate([sample.inputs for sample in samples], targets)
+        """Samples with the very same cells share one pass over them."""
+        cells = [tuple((name, id(value)) for name, value in sample.inputs.items()) for sample in samples]
+        rows = dict(zip(cells, (sample.inputs for sample in samples), strict=True))
+        targets = Targets([sample.target for sample in samples], list(map(list(rows).index, cells)))
+        return model.collate(list(rows.values()), targets)
 
     def losses(self, model: Graft, batch: Batch) -> Tensor:
         return -model(batch, self.part, self.label_smoothing)

@@ -30,8 +30,9 @@ def all_reduce_gradients(weights: Sequence[Tensor], distributed: DistributedCont
     """
     if distributed.world_size == 1:
         return
-    used_by = zip(*distributed.all_gather(lambda: [weight.grad is not None for weight in weights]), strict=True)
-    used = [weight for weight, flags in zip(weights, used_by, strict=True) if any(flags)]
+    flags = distributed.all_gather_numbers(lambda: [weight.grad is not None for weight in weights], len(weights))
+    used_by = zip(*flags, strict=True)
+    used = [weight for weight, each in zip(weights, used_by, strict=True) if any(each)]
     bucket: list[Tensor] = []
     for weight in used:
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad

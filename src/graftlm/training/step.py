@@ -12,6 +12,7 @@ from graftlm.core.cells import fingerprint
 from graftlm.core.encoded import fill
 from graftlm.core.hardware import autocast, is_out_of_memory
 from graftlm.core.messages import warn
+from graftlm.core.threads import on_free_cores
 from graftlm.methods.base import Train
 from graftlm.model.graft import Graft
 from graftlm.training.objective import Objective
@@ -83,7 +84,8 @@ class TrainStep:
     def _try_update(self, samples: Sequence[TrainSample]) -> float | None:
         backward = partial(self._accumulate_within_memory, samples)
         # With shards, the other processes are inside a pass and cannot be told of an error, so this one just ends.
-        loss = sum(self.distributed.all_gather(partial(float, backward()) if self.shards else backward))
+        share = partial(float, backward()) if self.shards else backward
+        loss = sum(own for (own,) in self.distributed.all_gather_numbers(lambda: [share()], 1))
         all_reduce_gradients([weight for weight in self.weights if weight not in self.shards], self.distributed)
         self.shards.take_gradients()
         if gradients := [weight.grad for weight in self.weights if weight.grad is not None]:
@@ -102,7 +104,8 @@ class TrainStep:
         """Each process counts its shards, and the main process also counts the weights that all of them hold."""
         counted = [weight for weight in self.weights if not self.distributed.rank or weight in self.shards]
         gradients = [weight.grad for weight in counted if weight.grad is not None]
-        return math.hypot(*self.distributed.all_gather(lambda: float(torch.nn.utils.get_total_norm(gradients))))
+        norms = self.distributed.all_gather_numbers(lambda: [float(torch.nn.utils.get_total_norm(gradients))], 1)
+        return math.hypot(*(norm for (norm,) in norms))
 
     def _accumulate_within_memory(self, samples: Sequence[TrainSample]) -> float:
         """When memory runs out, this process starts its share again, in micro-batches of half the size."""
@@ -111,7 +114,8 @@ class TrainStep:
             seed = fingerprint([self.settings.seed, self.part, self.counters.steps, self.distributed.rank])
             torch.manual_seed(int(seed[:15], 16))
             try:
-                return self.accumulate(samples)
+                with on_free_cores():
+                    return self.accumulate(samples)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or len(self._micro_batch) < 2 or self.shards:
                     raise
@@ -124,17 +128,19 @@ class TrainStep:
     def accumulate(self, samples: Sequence[TrainSample]) -> float:
         """Adds the gradients of this process's share of the batch, and returns its share of the loss."""
         model, objective = self.model, self.objective
-        count, total = objective.count(samples), 0.0
+        count, total = objective.count(samples), torch.zeros((), device=model.device)
         for micro_batch, padding in self._split(samples):
             self._micro_batch = micro_batch
-            batch = objective.collate(model, micro_batch + padding).to(model.device)
+            batch = objective.collate(model, micro_batch + padding).to(
+                model.device, non_blocking=model.device.type == "cuda"
+            )
             with autocast(model.device, self.dtype):
                 losses = self.shards.run(partial(objective.losses, model, batch))
                 loss = losses[: objective.count(micro_batch)].sum() / count
             if loss.requires_grad:  # With a frozen LM, rows that lost their inputs may pass through no new weight.
                 (loss * self.counters.scale).backward()
-            total += loss.item()
-        return total
+            total = total + loss.detach()
+        return total.item()
 
     def _split(self, samples: Sequence[TrainSample]) -> list[tuple[list[TrainSample], list[TrainSample]]]:
         """Returns this process's micro-batches, each with padding samples that add nothing to the loss."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from graftlm.checking.lexicon import Reader
 from graftlm.checking.words import words
 from graftlm.core.distributed import ALONE, accelerate_uses
-from graftlm.core.messages import GraftError, note, progress, shorten, warn
+from graftlm.core.messages import GraftError, note, progress, show_sample, warn
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.evaluation.evaluate import losses, per_token
@@ -177,7 +177,7 @@ class Trainer:
         except NotNumbers:
             return
         cells = "; ".join(f"{name}: {value}" for name, value in model.columns.to_text(row.inputs).items())
-        note(f"  {shorten(cells or row.place, 160)}\n  -> {shorten(text, 200)}")
+        show_sample(cells or row.place, text)
 
     def _keep_as_best(self) -> None:
         self.best.clear()  # The old copy goes first, so that there are never two.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from graftlm.core.encoded import send_ids
 from graftlm.decoding.interface import DecoderState, Source
 from graftlm.methods.base import Method
 
@@ -23,7 +24,7 @@ class _Admission:
 class PlainRunner:
     """A state cannot take in more examples or reorder them, so the engine uses a new runner for each admission."""
 
-    steps_per_poll = 1
+    steps_per_poll = 1  # A state has no room for a finished text to go on in.
 
     def __init__(self) -> None:
         self.groups: list[_Admission] = []
@@ -55,12 +56,14 @@ class PlainRunner:
 
 def _step(group: _Admission, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
     """`tokens` and `parents` are [B, G]."""
-    state, kept = group.state, parents.new_tensor(group.kept)
+    state, kept = group.state, send_ids(group.kept, parents.device)
     rows = kept[:, None] * group.rows + parents.clamp(max=group.rows - 1)
     if not group.started:  # Until the first token is chosen, all of an example's rows are the same.
         group.started = True
         return state.logprobs[rows.flatten()], state.scores[rows.flatten()]
-    if not torch.equal(rows.flatten(), torch.arange(len(state.scores), device=rows.device)):
+    # Looking at a GPU's rows would cost a wait, so there any that may have changed places are selected.
+    may_move = rows.shape[1] > 1 and not (rows.is_cpu and torch.equal(rows.flatten(), torch.arange(rows.numel())))
+    if may_move or rows.numel() != len(state.scores):
         state.select(rows)
     group.kept, group.rows = list(range(len(rows))), rows.shape[1]
     state.step(tokens.flatten())

@@ -6,6 +6,7 @@ one for each of its G rows at each step. A mask says which slots a row may see, 
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from graftlm.core.encoded import length_mask, pad_ids
 from graftlm.core.messages import first_line, note, warn
 from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.decoding.scoring import log_softmax
+from graftlm.inference.runners.waits import RefuseWaits
 from graftlm.lm import families, seam
 from graftlm.lm.attention import KV, hide
 from graftlm.lm.causal import LanguageModel
@@ -179,22 +181,21 @@ class GraphedStep:
         run = partial(torch.compile(step, dynamic=False, fullgraph=True), self.lm, self.pool)
         with torch._dynamo.config.patch(recompile_limit=SHAPES):
             run()
-        self.ready[self.places] = self._capture(run) if self.graphed else run
+        self.ready[self.places] = self._capture(run, compiled=True) if self.graphed else run
 
-    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def _capture(self, run: Callable[[], Tensor], compiled: bool = False) -> Callable[[], Tensor]:
         with torch.cuda.device(self.pool.slot.device):
-            stream, graph, mode = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
             try:
                 with torch.cuda.stream(stream):
                     run()  # The first run lets libraries set themselves up.
-                    torch.cuda.set_sync_debug_mode("error")  # A wait during the capture itself would be fatal.
-                    run()
-                    torch.cuda.set_sync_debug_mode(mode)
+                    # A wait during the capture itself would be fatal. A step that compiled whole has none.
+                    with nullcontext() if compiled else RefuseWaits():
+                        run()
                     with torch.cuda.graph(graph, pool=self.memory, stream=stream, capture_error_mode="thread_local"):
                         output = run()
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
                 torch.cuda.current_stream().wait_stream(stream)
 
         def replay() -> Tensor:

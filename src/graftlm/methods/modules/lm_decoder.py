@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graftlm.core.encoded import length_mask, pad_ids
+from graftlm.core.encoded import length_mask, pad_ids, send_ids
 from graftlm.decoding.interface import Prediction, Source, Targets
 from graftlm.decoding.scoring import log_softmax
 from graftlm.lm.causal import LanguageModel
@@ -60,7 +60,7 @@ def for_targets(source_kv: SourceKV, targets: Targets) -> SourceKV:
     """Repeats the source's rows, so that each target has one."""
     if list(targets.examples) == list(range(len(source_kv.mask))):
         return source_kv
-    return source_kv.select(torch.tensor(targets.examples, device=source_kv.mask.device))
+    return source_kv.select(send_ids(targets.examples, source_kv.mask.device))
 
 
 def teacher_ids(starts: Sequence[Sequence[int]], targets: Targets, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -78,10 +78,14 @@ def predict_after(
 ) -> Prediction:
     """Runs the LM on each target after its example's start, attending to `source_kv`."""
     ids, mask = teacher_ids(starts, targets, lm.device)
-    activations = Activations(mode)
-    hidden = lm(embed(ids) if embed else ids, mask, source_kv and for_targets(source_kv, targets), activations)
-    attentions = None if activations.attentions is None else target_states(activations.attentions[mask], mask, targets)
-    return Prediction((target_states(hidden, mask, targets),), lm.logits, attentions)
+    activations, count, places = Activations(mode), 0, list[int]()
+    for example, row in zip(targets.examples, targets.ids, strict=True):  # A row's last states predict its target.
+        count += len(starts[example]) + len(row) - 1
+        places += range(count - len(row), count)
+    hidden = lm(embed(ids) if embed else ids, mask, source_kv and for_targets(source_kv, targets), activations, count)
+    wanted = send_ids(places, lm.device)
+    attentions = None if activations.attentions is None else activations.attentions[mask][wanted]
+    return Prediction((hidden.index_select(0, wanted),), lm.logits, attentions)
 
 
 def start_after(

@@ -42,7 +42,9 @@ def file_name(variant: str) -> str:
     """The name changes with the source, so that an old library is never loaded."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     system = platform.system().lower()
-    return f"kernel-{system}-{platform.machine().lower()}-{variant}-{digest[:12]}.{'dll' if system == 'windows' else 'so'}"
+    return (
+        f"kernel-{system}-{platform.machine().lower()}-{variant}-{digest[:12]}.{'dll' if system == 'windows' else 'so'}"
+    )
 
 
 def flags_to_try(variant: str, system: str) -> list[list[str]]:
