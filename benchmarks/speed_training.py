@@ -13,7 +13,7 @@ from corpora import Rows, e2e, jsonl, sample, unpack
 from peers import NO_HUB_KERNELS
 from PIL import Image
 
-from graftlm.core.hardware import choose_device
+from graftlm.core.hardware import choose_device, fast_dtype
 from graftlm.core.messages import quiet
 from graftlm.methods.base import Train
 from graftlm.training.dataset import read_dataset
@@ -37,7 +37,8 @@ def our_step(rows: Rows, target: str, **args: Any) -> TrainStep:
 
 
 def trainer(model: Any, examples: list[Any], collate: Any, device: str, **settings: Any) -> transformers.Trainer:
-    common = {"use_cpu": device == "cpu", "bf16": device != "cpu", "optim": "adamw_torch_fused", "report_to": []}
+    native = fast_dtype(torch.device(device)) == torch.bfloat16
+    common = {"use_cpu": device == "cpu", "bf16": native, "optim": "adamw_torch_fused", "report_to": []}
     common |= {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False}
     arguments = transformers.TrainingArguments(tempfile.mkdtemp(), **common, **settings)
     return transformers.Trainer(model, arguments, data_collator=collate, train_dataset=examples)
@@ -58,16 +59,21 @@ def _now(device: str) -> float:
     return time.perf_counter()
 
 
-def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
-    """Examples a second, after a first step. Batches differ in length, so it is counted through their real tokens."""
-    rows, steps = sample(e2e(data, "train"), 2000), 1 + TIMED_STEPS * (1 if device == "cpu" else 20)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(lm)
+def prompted(rows: Rows, lm: str) -> tuple[Any, list[dict[str, list[int]]]]:
+    """Returns the tokenizer, and E2E's rows as the Trainer takes them. The tokens are those that graftlm makes."""
+    tokenizer, examples = transformers.AutoTokenizer.from_pretrained(lm), []
     tokenizer.pad_token = tokenizer.eos_token
-    examples = []
     for row in rows:
         prompt, target = tokenizer.encode(f"mr: {row['mr']}\nref:"), tokenizer.encode(f" {row['ref']}")
         target.append(tokenizer.eos_token_id)
         examples.append({"input_ids": prompt + target, "labels": [-100] * len(prompt) + target})
+    return tokenizer, examples
+
+
+def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
+    """Examples a second, after a first step. Batches differ in length, so it is counted through their real tokens."""
+    rows, steps = sample(e2e(data, "train"), 2000), 1 + TIMED_STEPS * (1 if device == "cpu" else 20)
+    tokenizer, examples = prompted(rows, lm)
     mean = sum(len(example["labels"]) for example in examples) / len(examples)
     marks: list[tuple[float, int]] = []
 

@@ -109,7 +109,7 @@ def _other_cells(row: Inputs) -> list[Any]:
 
 def _digest(runtime: Runtime) -> str:
     """Returns a digest of the model's description and of samples of its weights."""
-    model, int8 = runtime.model, bool(runtime.backend.int8_kernel)
+    model, int8 = runtime.model, bool(runtime.backend.kernel and runtime.backend.kernel.int8)
     tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
     unused: Any = {"decoding": _unused(model.spec.decoding), "lexicon": model.spec.lexicon is None or set()}

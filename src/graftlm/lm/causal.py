@@ -126,10 +126,10 @@ class LanguageModel(Pretrained):
         places = (~mask).flatten().int().argsort(stable=True)[:count]
         graft = seam.ForwardContext(positions, self.windows, source_kv, packed=places, **options)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else self.dtype
-        is_special = graft.activations.attention_mode or (graft.media and graft.media.groups is not None)
-        is_special = is_special or (source_kv and (source_kv.cross or source_kv.contexts))
-        if not is_special and packed.is_exact(mask.device, dtype):
-            graft.layout = packed.PackedLayout(mask, count, source_kv and source_kv.mask, dtype)
+        is_watched, is_grouped = graft.activations.attention_mode, graft.media and graft.media.groups is not None
+        is_apart = source_kv and (source_kv.cross or source_kv.contexts)
+        if not (is_watched or is_grouped or is_apart) and packed.is_exact(mask.device, dtype):
+            graft.layout = packed.PackedLayout(mask, count, source_kv.mask if source_kv else None, dtype)
         return graft
 
     def forward(

@@ -86,8 +86,8 @@ def _trial(device: torch.device, dtype: torch.dtype) -> list[list[Tensor]]:
     source_mask = torch.tensor([[1, 0, 1, 1], [1, 1, 0, 0], [0, 0, 0, 0]], dtype=torch.bool, device=device)
     target = KV(key, value, causal_bias(5, 5, None, device))
     plain = attend(query, target, KV(source_keys, source_values, (hide(source_mask) + offsets)[:, None]), 0.25)
-    own = (part.transpose(1, 2)[mask].transpose(0, 1)[None] for part in (query, key, value))
+    query, key, value = (part.transpose(1, 2)[mask].transpose(0, 1)[None] for part in (query, key, value))
     layout = PackedLayout(mask, 7, source_mask, dtype)
-    ours = layout.attend(*own, (source_keys, source_values), offsets, 0.25)  # type: ignore[call-arg]
+    ours = layout.attend(query, key, value, (source_keys, source_values), offsets, 0.25)
     outputs = ours[0].float(), plain.transpose(1, 2)[mask]
     return [[output, *torch.autograd.grad(output.square().sum() / 8, inputs)] for output in outputs]

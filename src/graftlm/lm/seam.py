@@ -126,7 +126,7 @@ def graft_attention(
         raise KeysTaken
     if layout:
         kv = graft.source_kv
-        slots, offsets = kv and (kv.keys[layer], kv.values[layer]), kv and kv.slot_offsets(layer)
+        slots, offsets = ((kv.keys[layer], kv.values[layer]), kv.slot_offsets(layer)) if kv else (None, None)
         return layout.attend(query, *packed, slots, offsets, scale).to(value.dtype), None
     if graft.cache is not None:
         key, value = graft.cache.append(layer, key, value)
