@@ -5,9 +5,7 @@ python benchmarks/speed.py DATA [--llama-cpp FOLDER] [--device cuda]
 """
 
 import argparse
-import ctypes
 import json
-import os
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -24,28 +22,18 @@ from tables import fill_page
 HERE = Path(__file__).parent
 LMS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 PARTS = ("decoding", "int8", "e2e", "captions", "memory", "growth")
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def timed(function: Any, *arguments: Any) -> Any:
-    """glibc keeps freed memory, since page faults would otherwise slow the peers most."""
-    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}  # for llama.cpp's programs
-    mallopt = ctypes.CDLL("libc.so.6").mallopt
-    mallopt(M_MMAP_MAX, 0)
-    mallopt(M_TRIM_THRESHOLD, -1)
-    return function(*arguments)
 
 
 def measure(part: str, lm: str, work: Path, args: argparse.Namespace) -> Any:
     if part == "e2e":
-        return apart(timed, e2e_rates, args.data, lm, args.device)
+        return apart(e2e_rates, args.data, lm, args.device)
     if part == "captions":
-        return apart(timed, caption_seconds, args.data, work, lm, args.device)
+        return apart(caption_seconds, args.data, work, lm, args.device)
     subject = Subject(args.data, work, lm)
     if part == "decoding":
-        return apart(timed, decoding, subject, args.device, args.llama_cpp)
+        return apart(decoding, subject, args.device, args.llama_cpp)
     if part == "int8":
-        return apart(timed, int8_cost, subject, args.llama_cpp)
+        return apart(int8_cost, subject, args.llama_cpp)
     if part == "growth":
         return [apart(speed_memory.growth, subject, rows, args.device) for rows in speed_memory.GROWTH_ROWS]
     return {name: apart(peak) for name, peak in speed_memory.peaks(subject, lm, work, args.device).items()}

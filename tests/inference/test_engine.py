@@ -94,7 +94,7 @@ def test_a_step_never_waits_for_the_device(lm, settings, monkeypatch):
     with Recording() as recording:
         engine.step()
     assert [request.outcome for request in requests] == [None] * 3
-    assert "bmm" in recording.names
+    assert "mm" in recording.names
     assert not recording.names & set(WAITS)
 
 
@@ -117,13 +117,13 @@ def test_beams_share_one_source_and_never_move_a_key(lm):
         [Request(runtime_of(model, "auto"), rows[2], Decoding(beams=5, min_new_tokens=9, max_new_tokens=10))]
     )
     [batch] = engine._batches.values()
-    cache, filled = batch.runner.sequences[0].cache, len(model.encode_rows(rows[2:]).ids[0]) - 1
+    cache, filled = batch.runner.sequences[0].cache.cache, 32 * -(-(len(model.encode_rows(rows[2:]).ids[0]) - 1) // 32)
     assert cache.shape[3] == filled + 5 * 10
     for _ in range(8):
         filled += 5
-        before = cache[:, :, :, :filled].clone()
+        before = cache[:, :, :, :filled].view(torch.int32).clone()  # The padding may hold anything.
         engine.step()
-        assert torch.equal(cache[:, :, :, :filled], before)
+        assert torch.equal(cache[:, :, :, :filled].view(torch.int32), before)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

@@ -112,6 +112,8 @@ class TrainFlags(Rules, Reading):
     """Passes over the data. By default it follows the number of rows."""
     steps: int | None = Field(default=None, ge=1)
     """Updates, instead of epochs."""
+    minutes: float | None = Field(default=None, gt=0)
+    """Fit the whole run into this time, with fewer updates where need be."""
     batch_size: int | None = Field(default=None, ge=1)
     """Rows in an update. By default it follows the number of rows."""
     lr: float | None = Field(default=None, gt=0)
@@ -219,11 +221,11 @@ class TrainSettings(TrainFlags):
     validate_every: int | None = Field(default=None, ge=1)
     """Updates between validations. By default an epoch, or a tenth of a long run."""
     patience: int = Field(default=3, ge=1)
-    """Stop after this many validations without a new best."""
+    """Stop after this many validations without a new best. Unless it is given, a clear rise stops sooner."""
     summary_rows: int = Field(default=100, ge=0)
     """Examples that are scored when training ends; 0 skips that."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass, by default as suits the device. A larger batch is accumulated, to the same update."""
+    """Tokens in one forward pass, by default as fits the memory. A larger batch is accumulated, to the same update."""
     gradient_checkpointing: bool = False
     """Recompute the LM's activations, to save memory."""
     shard: bool = False
@@ -240,6 +242,10 @@ class TrainSettings(TrainFlags):
     """The type of matrix products in training."""
     dtype: Dtype = "auto"
     """The type that the LM's weights are kept in. Weights are float32 while they train."""
+    lean: bool | None = None
+    """Whether tune auto gives a small LM LoRA in its upper layers. By default it does, except on CUDA or with lr."""
+    tune_layers: int | None = Field(default=None, ge=1)
+    """Tune only this many of the LM's upper layers. The lower ones then need no backward pass."""
     lora_rank: int = Field(default=16, ge=1)
     """Rank of the LoRA matrices."""
     perceive: bool = True

@@ -29,6 +29,9 @@ from graftlm.model.parsing import parse_examples
 from graftlm.model.preprocessor import TokenizedExample
 
 IGNORED_BELOW = 0.002  # In nats per token. A sentiment that clearly steers long reviews is worth about 0.01.
+# `input_use` scores the table again for each column, so it takes about this many references, and one of each example.
+INPUT_USE_REFERENCES = 400
+MANY_EXAMPLES = 200  # From this many on, bfloat16's rounding is far below the interval of a mean.
 RIVALS = 9  # `ranking` compares an example's inputs with those of this many others.
 
 
@@ -124,8 +127,20 @@ def _score_references(
         hits, rivals = ranking(runtime, examples, keys, true)
         report.record("metrics", "ranking", hits, percentage)
         report["settings"]["ranking"] = {"rivals": rivals, "chance": 100 / (rivals + 1)}
-    for column in model.columns.names if "input_use" in names else ():
-        report.record("input_use", column, input_use(runtime, examples, rows, true, column), per_token)
+    if "input_use" in names:
+        most = max(1, INPUT_USE_REFERENCES // len(examples))
+        fewer = mapped(examples, partial(_with_fewer_references, most=most))
+        is_cut = any(len(item.targets) > most for item in examples)
+        theirs = losses(runtime, fewer) if is_cut else true
+        for column in model.columns.names:
+            rises = input_use(runtime, fewer, rows, theirs, column)  # An example still weighs as all its tokens do.
+            report.record("input_use", column, rises if rises is None else rises * (true / theirs)[:, 1:], per_token)
+
+
+def _with_fewer_references(item: TokenizedExample, most: int) -> TokenizedExample:
+    if len(item.targets) <= most:
+        return item
+    return replace(item, targets=random.Random(item.example.key).sample(item.targets, most))
 
 
 def losses(
@@ -151,7 +166,7 @@ def losses(
                 if row is not None and max(lengths) <= preprocessor.room(row):
                     rows[index] = row
                     targets.append(tokenized.targets)
-            scores = score_targets(runtime, list(rows.values()), targets, part, title)
+            scores = score_targets(runtime, list(rows.values()), targets, part, title, len(examples) >= MANY_EXAMPLES)
             totals[list(rows), 0] = [-sum(map(sum, logprobs)) for logprobs in scores]
     return totals
 

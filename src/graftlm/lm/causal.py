@@ -1,5 +1,7 @@
 """A pretrained causal LM behind the few calls that methods need, in full precision or in 4 bits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +15,7 @@ from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
-from graftlm.lm.lora import add_lora, plain_state
+from graftlm.lm.lora import add_lora, plain_state, untrained_adapters
 from graftlm.lm.recurrent import Recurrence
 
 
@@ -185,6 +187,25 @@ class LanguageModel(Pretrained):
         if tuning == "lora":
             decoder = self.model.get_decoder() if self.tower_modules else self.model
             add_lora(self.model, decoder, self.reference.name, lora_rank, lora_experts and not self.bits)
+
+    @contextmanager
+    def only_upper_layers(self, count: int | None) -> Iterator[None]:
+        """Meanwhile the embeddings and the lower blocks are frozen, and their untrained LoRA matrices do not run."""
+        lower = [module for module, layer in self.by_depth() if layer < self.layers - (count or self.layers)]
+        lower = lower if count and count < self.layers and self.blocks_path else []
+        frozen = [weight for module in lower for weight in module.parameters() if weight.requires_grad]
+        idle = [adapter for module in lower for adapter in untrained_adapters(module)]
+        for weight in frozen:
+            weight.requires_grad_(False)
+        for adapter in idle:
+            adapter.enable_adapters(False)
+        try:
+            yield
+        finally:
+            for adapter in idle:
+                adapter.enable_adapters(True)
+            for weight in frozen:
+                weight.requires_grad_(True)
 
     def checkpoint_gradients(self) -> None:
         if not self.model.supports_gradient_checkpointing:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graftlm.lm.causal import LanguageModel
+from graftlm.lm.lora import untrained_adapters
 
 ACTIVATIONS = {"gpt2": "gelu_pytorch_tanh"} | dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "smollm3"), "silu")
 
@@ -83,7 +84,7 @@ def realign_weight(weight: Tensor, transposed: bool = False) -> None:
 
 def _linear(module: Any, transposed: bool = False, realign: bool = False) -> Linear:
     weight = module.weight
-    if hasattr(module, "lora_A"):
+    if hasattr(module, "lora_A") and not untrained_adapters(module):
         weight = weight + module.get_delta_weight("default")
     elif realign:
         realign_weight(weight, transposed)

@@ -153,6 +153,10 @@ def count_parameters(config: Any) -> tuple[int, int]:
     return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()
 
 
+def has_gradient_checkpointing(config: Any) -> bool:
+    return _without_weights(config).supports_gradient_checkpointing
+
+
 def embedding_width(config: Any) -> int:
     return _without_weights(config).get_input_embeddings().weight.shape[1]
 

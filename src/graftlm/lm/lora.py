@@ -48,6 +48,12 @@ def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts:
             weight.data = weight.data.float()
 
 
+def untrained_adapters(model: nn.Module) -> list[Any]:
+    """Returns the LoRA layers that add nothing yet."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "lora_B")]
+    return [layer for layer in layers if not layer.lora_B["default"].weight.any()]
+
+
 @torch.no_grad()
 def plain_state(model: nn.Module, merged: bool) -> dict[str, Tensor]:
     """Returns the weights under the names that they have without LoRA, and if `merged` with its matrices added."""

@@ -84,6 +84,7 @@ class Checkpointer:
     trackers: Trackers = field(default_factory=Trackers)
     done: list[dict[str, Any]] = field(default_factory=list)  # What each finished stage measured.
     resume_state: ResumeState | None = None  # Where an earlier run left the next stage.
+    stopped_at: int = 0  # After a signal: the step whose weights the model has, if it can be used as it is.
     _due: float = 0.0
 
     def begin_run(self) -> None:
@@ -130,10 +131,13 @@ class Checkpointer:
     def log(self, values: Mapping[str, float | None], step: int) -> None:
         self.trackers.log(values, step + sum(stage.get("steps", 0) for stage in self.done))
 
-    def after_step(self, step: int, last: bool, snapshot: Callable[[], tuple[dict[str, Tensor], ResumeState]]) -> None:
-        """Saves when the main process finds that it is time, or when any process has got a signal."""
+    def after_step(self, step: int, last: bool, snapshot: Callable[[], tuple[dict[str, Tensor], ResumeState]]) -> bool:
+        """Saves when the main process finds that it is time, or when any process has got a signal.
+
+        After a signal it returns True, and the caller must `stop`.
+        """
         if not self.folder:
-            return
+            return False
         due = step % self.every == 0 if self.every else time.monotonic() >= self._due
         dues, pending = zip(*self.distributed.all_gather_numbers(lambda: (due, self.signals.pending), 2), strict=True)
         if number := int(max(pending)):
@@ -145,8 +149,11 @@ class Checkpointer:
             if number and saved:
                 how = "again" if self.resumes else "with --resume"
                 note(f"Saved step {step}. Give the same command {how} to go on.")
-        if number:
-            _exit(number)
+            self.signals.pending = number or self.signals.pending
+        return bool(number)
+
+    def stop(self) -> NoReturn:
+        _exit(self.signals.pending)
 
     def save(self, weights: Mapping[str, Tensor], resume_state: ResumeState | None = None) -> bool:
         """Returns False, with a warning, if it could not save."""

@@ -5,6 +5,7 @@ its text does not state teaches the model to skip cells, so it is left out of it
 """
 
 import random
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,13 +15,16 @@ from graftlm.checking.facts import RowFacts, facts_in
 from graftlm.checking.lexicon import Reader
 from graftlm.checking.words import Span, sentence_spans, words
 from graftlm.core.messages import GraftError, note, progress, shorten, warn
+from graftlm.core.views import sample
 from graftlm.data.examples import Example
+from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset
 
 FEWEST_TEXTS, MOST_TEXTS = 50, 5000  # By default, only a table within these is grounded, since checking is slow.
 # If less than this share of a sample's characters is supported, there would be nothing left to learn the style from.
 TRIAL_TEXTS, LEAST_SUPPORTED = 24, 0.2
+TIMED_TEXTS = 8
 
 
 @dataclass(frozen=True)
@@ -71,8 +75,8 @@ def why_not_grounded(plan: Plan) -> str | None:
     return None if load_entailment(bool(plan.checker.lexicon.english)) else "no entailment model is loaded"
 
 
-def ground(plan: Plan) -> Plan:
-    """Returns a plan whose training and validation rows agree with their texts."""
+def ground(plan: Plan, deadline: Deadline = NEVER) -> Plan:
+    """Returns a plan whose training and validation rows agree with their texts, as far as there is time to check."""
     if reason := why_not_grounded(plan):
         if plan.settings.ground or (plan.states_facts and plan.settings.ground is None):
             note(f"The texts are learned as they are, with any claims that no input supports: {reason}.")
@@ -82,12 +86,20 @@ def ground(plan: Plan) -> Plan:
 
     count, check, kept = len(plan.train.target_lengths), partial(_check_all, plan, singles), {}
     trial = random.Random(0).sample(range(count), min(count, TRIAL_TEXTS))
-    found = plan.distributed.split_between_processes(trial, check)
+    found: dict[int, tuple[Support, list[str]]] = {}
+    for chunk in deadline.chunks(trial, 4):
+        found |= plan.distributed.split_between_processes(chunk, check)
     supports = [support for support, _ in found.values()]
     share = sum(len(support.kept) for support in supports) / sum(len(support.text) for support in supports)
     whole = share >= LEAST_SUPPORTED or bool(share and plan.settings.ground)
     if whole:
-        found |= plan.distributed.split_between_processes([i for i in range(len(singles)) if i not in found], check)
+        rest = [index for index in range(len(singles)) if index not in found]
+        with progress("Checking the training texts", len(rest) // plan.distributed.world_size):
+            for chunk in deadline.chunks(rest, 1):
+                found |= plan.distributed.split_between_processes(chunk, check)
+        if unchecked := [index for index in rest if index not in found]:
+            warn(f"There was no time to check {len(unchecked)} of {len(singles)} texts, which are learned as they are.")
+            found |= {index: (Support(singles[index].references[0], []), []) for index in unchecked}
     else:
         found = {index: (_on_topic(plan, example), []) for index, example in enumerate(singles)}
         warn(
@@ -106,6 +118,19 @@ def ground(plan: Plan) -> Plan:
     preprocessor = plan.train.preprocessor
     grounded = TokenizedDataset.in_memory(preprocessor, train)
     return replace(plan, train=grounded, valid=preprocessor.examples(valid) or plan.valid, grounded=whole)
+
+
+def estimate_seconds(plan: Plan, supported: float) -> tuple[float, float]:
+    """Returns the time of checking one text, which it measures on a few, and that of grounding the table."""
+    examples = [replace(each, references=each.references[:1]) for each in sample(plan.dataset.train, TIMED_TEXTS)]
+    whole = supported >= LEAST_SUPPORTED or plan.settings.ground
+    _check(plan, examples[0])  # The first call loads the model.
+    began = time.perf_counter()
+    for example in examples:
+        _check(plan, example)
+    each = (time.perf_counter() - began) / len(examples)
+    texts = plan.samples + sum(len(item.targets) for item in plan.valid)
+    return each, 0 if why_not_grounded(plan) else each * (texts if whole else TRIAL_TEXTS)
 
 
 def _check_all(plan: Plan, examples: Sequence[Example], indices: Sequence[int]) -> dict[int, tuple[Support, list[str]]]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from graftlm.core.hardware import total_memory
-from graftlm.core.messages import GraftError
+from graftlm.core.hardware import free_memory, total_memory
+from graftlm.core.messages import GraftError, note
 from graftlm.decoding.scoring import CHUNK_LOGITS
 from graftlm.lm import families
 from graftlm.training.plan import Plan
@@ -14,11 +14,13 @@ from graftlm.training.plan import Plan
 KEPT_FLOATS = 28  # The backward pass keeps this many times the LM's width, for each token and layer.
 PACKED_BYTES = 0.52  # The size of a weight in 4 bits, with its share of the scales.
 BASE_BYTES = 0.7e9  # The memory of Python, the libraries and their workspaces.
+USABLE = 0.5  # Activations may take this share of the memory that is left. Logits and other programs need some too.
+LEAST_ROOM, ENOUGH_ROOM = 1e8, 8e8
 
 
 @dataclass(frozen=True)
 class Size:
-    """A model's shape. All fields but `layers` and `width` count parameters."""
+    """A model's shape. The fields before `layers` count parameters."""
 
     lm: int
     blocks: int
@@ -27,6 +29,7 @@ class Size:
     trained: int
     layers: int
     width: int
+    backward: float = 1.0  # The share of the layers that the backward pass goes through, for a token that is read.
 
 
 def model_size(plan: Plan) -> Size:
@@ -40,12 +43,14 @@ def model_size(plan: Plan) -> Size:
     has_vectors = plan.dataset.columns.projecting or plan.spec.tune == "frozen"
     new = 2 * layers * width**2 // max(1, group_size) if has_vectors else 0
     tuned = {"full": lm - tower, "lora": 16 * plan.settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
+    upper = min(1, (plan.tuned_layers or layers) / layers)
+    tuned = int(upper * blocks) if upper < 1 and plan.spec.tune == "full" else tuned
     if plan.method_spec.scratch_width is not None:  # A new model from scratch does the work instead of the LM.
         layers, width = 2 * plan.spec.method_options["layers"], plan.method_spec.scratch_width or width
         blocks, embedding = 14 * layers * width**2, config.vocab_size * width
         new = blocks + embedding
         return Size(lm, blocks + tuned, embedding, new, new + tuned, layers, width)
-    return Size(lm, blocks, embedding, new, tuned + new, layers, width)
+    return Size(lm, blocks, embedding, new, tuned + new, layers, width, upper)
 
 
 def weight_bytes(plan: Plan, size: Size, device: torch.device) -> float:
@@ -55,13 +60,40 @@ def weight_bytes(plan: Plan, size: Size, device: torch.device) -> float:
     return lm + 4 * size.new + 4 * copies * size.trained
 
 
+def _token_bytes(plan: Plan, size: Size, device: torch.device) -> float:
+    """What a pass keeps for each token. Learned vectors enter every layer, so a target's tokens then keep them all."""
+    layers = size.layers * ((1 + size.backward) / 2 if size.new else size.backward)
+    kept = layers + KEPT_FLOATS if plan.settings.gradient_checkpointing else layers * KEPT_FLOATS
+    return plan.compute_dtype(device).itemsize * size.width * kept
+
+
+def fit_memory(plan: Plan, device: torch.device) -> Plan:
+    """Makes the passes as small as the free memory needs. That changes no update."""
+    size, settings = model_size(plan), plan.settings
+    if settings.micro_batch_tokens or not plan.method_spec.trains:
+        return plan
+    weights = weight_bytes(plan, size, device)
+    free = min(plan.distributed.all_gather(lambda: free_memory(device)))
+    room = USABLE * (free - weights - (0 if device.type == "cuda" else BASE_BYTES))
+    longest, each = int(plan.train.sample_lengths().max()), _token_bytes(plan, size, device)
+    can_recompute = families.has_gradient_checkpointing(plan.lm_config)
+    if longest * each > max(room, LEAST_ROOM) and can_recompute and "gradient_checkpointing" not in settings.explicit():
+        note("Memory is short, so activations are computed again instead of kept. That takes a third longer.")
+        plan = replace(plan, settings=(settings := settings.replace(gradient_checkpointing=True)))
+        each = _token_bytes(plan, size, device)
+    # Larger passes would hardly make a CPU faster.
+    room = max(LEAST_ROOM, min(room, max(ENOUGH_ROOM, weights)) if device.type == "cpu" else room)
+    if (tokens := max(1, int(room / each))) < plan.micro_batch_tokens(device):
+        return replace(plan, settings=settings.replace(micro_batch_tokens=tokens))
+    return plan
+
+
 def training_bytes(plan: Plan, size: Size, device: torch.device) -> float:
     weights = weight_bytes(plan, size, device)
     longest = int(plan.train.sample_lengths().max())
     tokens = max(longest, min(plan.micro_batch_tokens(device), plan.schedule.batch_size * longest))
-    kept = size.layers + KEPT_FLOATS if plan.settings.gradient_checkpointing else size.layers * KEPT_FLOATS
     logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
-    return BASE_BYTES + weights + plan.compute_dtype(device).itemsize * tokens * size.width * kept + 4 * 4 * logits
+    return BASE_BYTES + weights + tokens * _token_bytes(plan, size, device) + 4 * 4 * logits
 
 
 def check_fits(plan: Plan, device: torch.device) -> None:

@@ -34,6 +34,7 @@ from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.model.spec import Spec
+from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.facts import extended, lexicon_for, lexicons_for, only_read
 from graftlm.training.schedule import Schedule, choose_schedule
@@ -41,6 +42,9 @@ from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
 
 MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
+TINY = 30_000_000  # An LM with fewer parameters is quick to tune whole, and knows too little for LoRA.
+LEAN_LAYERS = 2 / 3  # The share of the layers that a lean run tunes.
+LEAN_REASON = "in the upper layers, which saves time and memory; --tune full tunes every weight"
 REPEAT_SIZES = (3, 4, 6, 8, 12, 16, 24)  # Even the longest, as no_repeat_ngram, ends a loop.
 
 
@@ -61,6 +65,20 @@ class Plan:
     choices: Sequence[str] = ()  # What else followed from the data and the LM, for the user.
     grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
     samples: int = 0  # The number of training texts, if `train` holds only some of them.
+    deadline: Deadline = NEVER  # When the work that this plan is given to should end.
+
+    @cached_property
+    def is_lean(self) -> bool:
+        """Whether a small LM has LoRA in place of full tuning. Training on from such a model is lean too."""
+        if base := self.dataset.base:
+            return bool(base.manifest.get("training", {}).get("lean"))
+        return self.tune_reason == LEAN_REASON
+
+    @property
+    def tuned_layers(self) -> int | None:
+        """How many of the LM's upper layers train, unless all do."""
+        layers = self.lm_config.get_text_config().num_hidden_layers
+        return self.settings.tune_layers or (math.ceil(LEAN_LAYERS * layers) if self.is_lean else None)
 
     @cached_property
     def checker(self) -> Checker:
@@ -73,8 +91,10 @@ class Plan:
         copies = not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns)
         width = getattr(self.lm_config.get_text_config(), "hidden_size", 768)
         from_scratch = self.method_spec.scratch_width is not None and not dataset.base
+        tokens = samples * float(self.train.target_lengths.mean()) if self.is_lean else None
+        perceives = bool(dataset.columns.perceived)
         schedule = choose_schedule(
-            self.settings, samples, self.spec.tune, width, copies, from_scratch, bool(dataset.columns.perceived)
+            self.settings, samples, self.spec.tune, width, copies, from_scratch, perceives, tokens
         )
         return schedule if self.method_spec.trains else replace(schedule, steps=0, epochs=0)
 
@@ -119,6 +139,10 @@ def make_plan(
     )
     frame = frame.for_fields(breaks_of(dataset.fields)) if dataset.fields else frame
     template, context = Template(tokenizer, frame), families.context_length(config)
+    if settings.lean is None:  # Whoever gives one of these means them for the LM's own weights.
+        settings = settings.replace(
+            lean=not (device.type == "cuda" or settings.lr or settings.layer_decay or settings.shard)
+        )
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
     lexicons = lexicons_for(dataset, settings) if dataset.fields else {}
     lexicon = (
@@ -290,6 +314,8 @@ def _choose_tune(dataset: Dataset, settings: TrainSettings, method_spec: MethodS
         return "lora", f"the LM is kept in {settings.lm_bits} bits"
     if not method_spec.tunings and not any(map(_is_read, dataset.columns.encoders)):
         return "frozen", "the LM reads no input itself"
+    if settings.lean and TINY <= families.count_parameters(config)[0] < LARGE:
+        return "lora", LEAN_REASON
     if families.count_parameters(config)[0] < LARGE:
         return "full", "the LM has under 1B parameters"
     return "lora", "the LM has over 1B parameters"

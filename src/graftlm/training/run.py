@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -19,15 +20,16 @@ from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.distributed import init_distributed
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.core.messages import GraftError, note, warn
-from graftlm.data.examples import merge_equal, rows_digest
+from graftlm.data.examples import Example, merge_equal, rows_digest
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
-from graftlm.evaluation.report import BASIC, summarise
+from graftlm.evaluation.report import BASIC, Report, summarise
 from graftlm.inference.backend import Runtime
 from graftlm.methods.base import Method
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import (
     CHECKPOINT,
+    MANIFEST,
     check_run_destination,
     checkpoint_manifests,
     is_finished,
@@ -36,10 +38,11 @@ from graftlm.storage.folder import (
 )
 from graftlm.storage.models import load_model, save_model
 from graftlm.training.checkpointer import Checkpointer, require_same_run
+from graftlm.training.clock import GROUNDING_SHARE, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.facts import TEXT_CHARACTERS
 from graftlm.training.grounding import ground
-from graftlm.training.memory import check_fits
+from graftlm.training.memory import check_fits, fit_memory
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.rules import format_breaks, rule_breaks
 from graftlm.training.stages import run_stages
@@ -49,10 +52,12 @@ from graftlm.training.trackers import check_trackers
 # These settings may change when a run resumes.
 FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
-    *("self_contained", "summary_rows", "log_with", "log_dir", "media"),
+    *("self_contained", "summary_rows", "log_with", "log_dir", "media", "minutes"),
 }
-# These settings came with formats 4 and 5.
-BEFORE_THEY_EXISTED = {"as_is": ["all"]} | dict.fromkeys(("for_facts", "lora_experts", "perceive", "whole_cue"), False)
+# What a run had if it started before these settings existed.
+BEFORE_THEY_EXISTED = {"as_is": ["all"]} | dict.fromkeys(
+    ("for_facts", "lora_experts", "perceive", "whole_cue", "lean"), False
+)
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."
@@ -72,6 +77,7 @@ def run_training(
     device, folder = choose_device(settings.device), out.folder
     check_trackers(settings)
     distributed = init_distributed(device)
+    deadline = Deadline.after(settings.minutes, distributed)
     with distributed.running(device), memory_advice(LESS_MEMORY), ExitStack() as stack:
         if folder:
             distributed.on_main_process(lambda: stack.enter_context(locked(folder)))
@@ -83,6 +89,7 @@ def run_training(
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
         plan = make_plan(dataset, settings, options, distributed)
         check_fits(plan, device)
+        plan = fit_memory(plan, device)
         unpaired_rows = read_unpaired(unpaired, plan)
         for _, encoder in dataset.columns:
             encoder.check()
@@ -90,19 +97,20 @@ def run_training(
         distributed.require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
         if folder and out.resume and not out.overwrite and distributed.on_main_process(partial(is_finished, folder)):
             return _load_finished(folder, run, plan, device)
-        plan = ground(plan)
+        plan = ground(plan, deadline.share(GROUNDING_SHARE))
+        plan = replace(plan, deadline=deadline.share(1 - (SUMMARY_SHARE if settings.summary_rows else SAVING_SHARE)))
         inside = folder and folder / CHECKPOINT
         checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
         checkpointer.begin_run()
         _print_plan(plan, device)
         with checkpointer.signals:
             with checkpointer.trackers.tracking(settings, folder, distributed):
-                runtime = _train(plan, unpaired_rows, device, checkpointer)
+                runtime = _train(plan, unpaired_rows, device, checkpointer, folder)
             if folder:
                 distributed.on_main_process(lambda: _save(runtime.model, folder, out.overwrite or out.resume))
                 checkpointer.remove()
-        if settings.summary_rows:
-            _print_scores(replace(runtime, distributed=distributed), dataset, settings.summary_rows)
+        if settings.summary_rows and deadline.left():
+            _print_scores(replace(runtime, distributed=distributed), dataset, settings.summary_rows, deadline)
     return runtime
 
 
@@ -121,12 +129,38 @@ def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
     return settings.replace(**kept | settings.explicit())
 
 
-def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer) -> Runtime:
+def _train(
+    plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer, out: Path | None
+) -> Runtime:
     settings = plan.settings
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
         model = build(plan, device)
-        stages = run_stages(model, plan, checkpointer, unpaired)
+        try:
+            stages = run_stages(model, plan, checkpointer, unpaired)
+        except (KeyboardInterrupt, SystemExit):
+            if out and checkpointer.stopped_at and not plan.distributed.rank:
+                _finish(model, plan, checkpointer, checkpointer.done)
+                _save_stopped(model, out, checkpointer.stopped_at)
+            raise
+    _finish(model, plan, checkpointer, stages)
+    return Runtime.of(model, Running())
+
+
+def _save_stopped(model: Graft, out: Path, step: int) -> None:
+    """A finished model that the run was to replace is worth more than this one, and stays."""
+    if (out / MANIFEST).is_file() and "stopped_at" not in read_manifest(out).get("training", {}):
+        return note(f"{out} keeps its earlier model until this run has finished.")
+    model.record["stopped_at"] = step
+    try:
+        save_model(model, out, overwrite=True, self_contained=model.self_contained)
+    except GraftError as error:
+        return warn(str(error))
+    note(f"Meanwhile {out} can be used, with the weights of step {step}.")
+
+
+def _finish(model: Graft, plan: Plan, checkpointer: Checkpointer, stages: list[dict[str, Any]]) -> None:
+    settings = plan.settings
     if model.lm.tuned and settings.dtype != "auto":
         for weight in model.lm.parameters():
             weight.data = weight.data.to(getattr(torch, settings.dtype))
@@ -139,8 +173,8 @@ def _train(plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpoi
         "seconds": checkpointer.seconds,
         "train_rows": len(plan.train),
         "valid_rows": len(plan.valid),
+        "lean": plan.is_lean,
     }
-    return Runtime.of(model, Running())
 
 
 def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:
@@ -217,6 +251,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     note(f"Method {settings.method} on {settings.lm}{why}; tune {plan.spec.tune} ({plan.tune_reason}); {hardware}")
     rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
+    budget += f", or as many as fit {settings.minutes:g} min" if settings.minutes else ""
     rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"
     note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
     lexicons = {repr(name): each for name, each in plan.spec.lexicons.items()} or {"A text": plan.checker.lexicon}
@@ -228,15 +263,19 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
 
 
-def _print_scores(runtime: Runtime, dataset: Dataset, rows: int) -> None:
+def _print_scores(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadline) -> None:
     model = runtime.model
     examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     sample = [replace(item, references=[text[:TEXT_CHARACTERS] for text in item.references]) for item in sample]
-    inputs = metric_inputs(model.columns, sample, model.spec.background, model.checker.lexicon)
     names, part = [*BASIC, *["passed"] * model.spec.decoding.steer], "validation" if dataset.valid else "training"
-    report = evaluate(runtime, sample, names, model.spec.decoding, inputs)
+
+    def score(examples: Sequence[Example]) -> Report:
+        inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
+        return evaluate(runtime, examples, names, model.spec.decoding, inputs)
+
+    report = score(sample := list(deadline.most(sample, score, 2)))
     note(f"On {part} data: {summarise(report)}")
     for message in report["warnings"]:
         warn(message)

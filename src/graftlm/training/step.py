@@ -53,6 +53,7 @@ class TrainStep:
         self.optimizer = make_optimizer(model, self.weights, self.settings, plan.schedule)
         setup = f"{model.device.type} {self.dtype} {self.settings.micro_batch_tokens} {self.distributed.world_size}"
         self.counters = Counters(scale=INITIAL_SCALE if self.dtype == torch.float16 else 1.0, setup=setup)
+        self.last_step = plan.schedule.steps  # The rates fall towards it. It comes sooner if time is short.
         self.shards = ShardedBlocks(self.distributed)
         self._micro_batch: Sequence[TrainSample] = ()  # The one that is running.
 
@@ -63,7 +64,8 @@ class TrainStep:
         for weight in others:
             weight.requires_grad_(False)
         try:
-            yield
+            with self.model.lm.only_upper_layers(self.plan.tuned_layers):
+                yield
         finally:
             for weight in others:
                 weight.requires_grad_(True)
@@ -72,7 +74,7 @@ class TrainStep:
         """Returns the batch's loss, or None if its gradients were not finite and the weights stayed as they were."""
         counters = self.counters
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_factor(counters.steps, self.plan.schedule.steps, self.settings)
+            group["lr"] = group["peak"] * lr_factor(counters.steps, self.last_step, self.settings)
         # A step that overflows is retried at half the scale, since a short run cannot afford to skip steps.
         while (loss := self._try_update(samples)) is None and counters.scale > 1:
             counters.scale, counters.since_overflow = counters.scale / 2, 0

@@ -1,9 +1,12 @@
 """The training loop of one stage: updates, validation, early stopping and the best weights."""
 
 import math
+import random
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +26,7 @@ from graftlm.model.preprocessor import TokenizedExample
 from graftlm.training.checkpointer import Checkpointer, ResumeState
 from graftlm.training.objective import Objective
 from graftlm.training.plan import Plan
-from graftlm.training.sampler import batches
+from graftlm.training.sampler import TrainSample, batches
 from graftlm.training.sharding import broadcast_weights
 from graftlm.training.step import Counters, TrainStep
 
@@ -31,6 +34,10 @@ MAX_FAILED_UPDATES = 20  # Training has diverged when this many updates in a row
 SAMPLE_TOKENS = 48
 FACT_ROWS = 40  # Facts are counted in the greedy texts of this many validation rows.
 FACT_WEIGHT = 2.0  # Missing every fact is as bad as this much more loss, in nats per token.
+CLEARLY_WORSE = 1.05  # A validation this far above the best shows overfitting, and so do two rises in a row.
+LEAST_RISE = 0.05  # In nats per token. A small loss swings by more than that share from one validation to the next.
+VALIDATION_SHARE = 0.05  # Under a deadline, one validation may take this share of its stage's time.
+FEWEST_VALID = 8
 
 
 @dataclass
@@ -66,12 +73,19 @@ def share_of_facts(runtime: Runtime, valid: Sequence[TokenizedExample]) -> float
     return max(0.0, 1 - faults / max(1, sum(len(reader.required) for reader in readers.values())))
 
 
+def _some(valid: list[TokenizedExample], count: int | None) -> list[TokenizedExample]:
+    return random.Random(0).sample(valid, count) if count and count < len(valid) else valid
+
+
 class Trainer:
     def __init__(self, model: Graft, stage: Train, plan: Plan, objective: Objective) -> None:
         self.model, self.part, self.plan = model, stage.part, plan
         self.update, self.state = TrainStep(model, stage, plan, objective), TrainerState()
         self.tensors = model.trainable_state_dict()  # They are looked up here, since sharding swaps the modules.
         self.best: dict[str, Tensor] = {}  # Their values at the lowest validation loss.
+        self.valid = plan.valid  # Under a deadline, only some of the rows.
+        self._updates: list[float] = []  # The seconds that each of this process's updates took.
+        self._validating = 0.0  # The seconds that the last validation took.
 
     @property
     def step(self) -> int:
@@ -86,20 +100,46 @@ class Trainer:
                 self._resume(resume_state)
             state, stream = self.state, batches(plan, self.step)
             model.train()
-            with progress("Training", plan.schedule.steps - self.step) as advance:
+            with progress("Training", total := plan.schedule.steps - self.step) as advance:
+                shown = 0
                 while not state.over:
-                    self._after_update(update(next(stream)), checkpointer)
-                    recent = state.recent[-20:]
-                    advance(status=f"(loss {sum(recent) / len(recent):.3f})" if recent else "")
-                    checkpointer.after_step(self.step, state.over, self._snapshot)
-            model.eval()
+                    self._after_update(self._timed_update(next(stream)), checkpointer)
+                    # If time is short, the bar moves faster, so that it still shows how much is left.
+                    recent, count = state.recent[-20:], (total - shown) // (update.last_step - self.step + 1)
+                    advance(count, status=f"(loss {sum(recent) / len(recent):.3f})" if recent else "")
+                    shown += count
+                    if checkpointer.after_step(self.step, state.over, self._snapshot):
+                        if not (self.part or update.shards):
+                            self._take_best()
+                            checkpointer.stopped_at = state.best_step or self.step
+                        checkpointer.stop()
             if plan.valid and not self.best:
                 self._report_divergence()
-            if self.best and state.best_step != self.step:
-                note(f"Keeping the weights of step {state.best_step}, which did best on the validation rows.")
-                for name, best in self.best.items():
-                    self.tensors[name].data.copy_(best)
+            self._take_best()
         return state.history
+
+    def _take_best(self) -> None:
+        self.model.eval()
+        if self.best and self.state.best_step != self.step:
+            note(f"Keeping the weights of step {self.state.best_step}, which did best on the validation rows.")
+            for name, best in self.best.items():
+                self.tensors[name].data.copy_(best)
+
+    def _timed_update(self, samples: Sequence[TrainSample]) -> float | None:
+        """Under a deadline, it then moves the last step to where the time ends, with room for the validations."""
+        began, plan = time.monotonic(), self.plan
+        loss = self.update(samples)
+        if plan.deadline:
+            self._updates = [*self._updates[-29:], time.monotonic() - began]
+            seconds, left = plan.deadline.agreed(fmean(self._updates)), plan.deadline.left()
+            row = seconds / plan.schedule.batch_size * (1 if plan.states_facts else 0.5)  # What validating it takes.
+            if len(self._updates) < 3 and not self.state.history:  # The rows then stay, also when the run resumes.
+                references = fmean([len(item.targets) for item in plan.valid] or [1])
+                self.valid = _some(plan.valid, max(FEWEST_VALID, int(VALIDATION_SHARE * left / row / references)))
+            validation = plan.deadline.agreed(self._validating) or row * sum(len(item.targets) for item in self.valid)
+            fitting = int(max(0.0, left - validation) / (seconds + validation / plan.schedule.validate_every))
+            self.update.last_step = min(plan.schedule.steps, self.step + fitting)
+        return loss
 
     def _should_shard(self) -> bool:
         if self.plan.distributed.world_size == 1 or not (self.plan.settings.shard or accelerate_uses("FSDP")):
@@ -118,19 +158,37 @@ class Trainer:
         checkpointer.log({f"{prefix}train_loss": loss, f"{prefix}highest_rate": rate}, self.step)
         state.failed = state.failed + 1 if loss is None else 0
         state.recent += [] if loss is None else [loss]
-        state.over = self.step == schedule.steps
+        state.over = self.step >= self.update.last_step
+        if state.over and self.step < schedule.steps:
+            note(f"The time allows {self.step} of {schedule.steps} steps.")
         if state.failed >= min(MAX_FAILED_UPDATES, schedule.steps):
             self._report_divergence()
             state.over = True
         elif state.over or self.step % schedule.validate_every == 0:
+            began = time.monotonic()
             self.model.eval()
             state.history.append(self._validate())
             self.model.train()
+            self._validating = time.monotonic() - began
             checkpointer.log({f"{prefix}valid_loss": state.history[-1].get("valid_loss")}, self.step)
             state.recent = []
             if state.misses >= self.plan.settings.patience and not state.over:
                 note(f"Stopping early: {state.misses} validations in a row were no better.")
                 state.over = True
+            elif not state.over and self._overfits():
+                note("Stopping early: the model does better on its training rows, and clearly worse on the others.")
+                state.over = True
+
+    def _overfits(self) -> bool:
+        state, settings = self.state, self.plan.settings
+        if not state.misses or state.best_loss is None or "patience" in settings.model_fields_set:
+            return False
+        since = state.history[-state.misses - 1 :]
+        if any(entry.get("valid_loss") is None or entry["train_loss"] is None for entry in since):
+            return False
+        scores = [entry["valid_loss"] + FACT_WEIGHT * (1 - entry.get("facts", 1)) for entry in since]
+        is_worse = scores[-1] > CLEARLY_WORSE * scores[0] or (len(scores) > 2 and scores[-1] > scores[-2] > scores[-3])
+        return is_worse and scores[-1] > scores[0] + LEAST_RISE and since[-1]["train_loss"] < since[0]["train_loss"]
 
     def _report_divergence(self) -> None:
         advice = "Lower --lr, or --set precision=float32."
@@ -147,12 +205,13 @@ class Trainer:
         if plan.valid:
             # Shards need every process in every pass, so then each process scores all the rows.
             runtime = Runtime.of(self.model, distributed=ALONE if sharded else plan.distributed)
-            local_loss = validation_loss(runtime, plan.valid, self.part)
+            local_loss = validation_loss(runtime, self.valid, self.part)
             loss = plan.distributed.on_main_process(lambda: local_loss)
             entry["valid_loss"] = loss if math.isfinite(loss) else None
+            entry |= {"valid_rows": len(self.valid)} if self.valid is not plan.valid else {}
             line += f", validation loss {loss:.3f}"
             if plan.states_facts and math.isfinite(loss) and not (sharded or self.part):
-                entry["facts"] = share_of_facts(runtime, plan.valid)
+                entry["facts"] = share_of_facts(runtime, self.valid)
                 line += f", {entry['facts']:.0%} of facts stated without steering"
                 loss += FACT_WEIGHT * (1 - entry["facts"])
             if loss < (math.inf if state.best_loss is None else state.best_loss):
@@ -207,6 +266,7 @@ class Trainer:
     def _resume(self, saved: ResumeState) -> None:
         """Restores all of `_snapshot` but the weights, which the model has already. It empties `saved` as it goes."""
         update, self.state = self.update, TrainerState(**saved.progress["course"])
+        self.valid = _some(self.plan.valid, self.state.history[0].get("valid_rows") if self.state.history else None)
         counters = Counters(**saved.progress["counters"])
         same_setup = counters.setup == update.counters.setup
         update.counters = counters if same_setup else replace(update.counters, steps=counters.steps)

@@ -1,5 +1,6 @@
 """Estimates training time and memory, by counting operations and timing this machine for a moment."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,17 +14,27 @@ from graftlm.core.pretrained import Reference, hushed
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import Train
+from graftlm.training.grounding import estimate_seconds
 from graftlm.training.memory import Size, model_size, training_bytes
 from graftlm.training.plan import Plan
+from graftlm.training.trainer import FACT_ROWS
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
-EFFICIENCY = 0.7  # A whole model reaches this share of the speed of one matrix product.
+EFFICIENCY = 0.75  # A whole model reaches this share of the speed of one matrix product.
+START_SECONDS = 15  # Reading the table, and loading and saving the model.
+CHECKER_BYTES = 0.25e9  # The part of the entailment model that gets read into memory.
+SHUFFLED = 0.6  # Shuffling a column changes about this share of the rows, which are then scored again.
 PASSES_OF_AN_UPDATE = 10  # AdamW, clipping and new gradients read or write each trained weight this often.
 LAUNCH_SECONDS = 2e-3  # Python's time for one layer's forward and backward pass. It bounds a small model on a GPU.
 
 
-def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Any]:
-    """`columns` are the encoders' descriptions. Their outputs are taken not to be cached yet."""
+def estimate(
+    plan: Plan, columns: Sequence[Mapping[str, Any]], device: torch.device, unsupported: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """`columns` are the encoders' descriptions. Their outputs are taken not to be cached yet.
+
+    `unsupported` is what the check of a sample of the texts found, if there was one.
+    """
     size = model_size(plan)
     pretrained = [facts for facts in columns if "encoder_tokens" in facts]
     encoders = [(_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in pretrained]
@@ -32,9 +43,15 @@ def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], device: torch.dev
     flops += _tower_flops(plan)
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
     memory = training_bytes(plan, size, device) + 4 * sum(parameters for parameters, _ in encoders)
+    seconds = START_SECONDS + flops / (EFFICIENCY * speed) + updates
+    if plan.states_facts and unsupported:
+        each, grounding = estimate_seconds(plan, 1 - unsupported["share"])
+        seconds, memory = seconds + grounding + each * _summary_rows(plan), memory + CHECKER_BYTES
+    minutes = min(seconds / 60, plan.settings.minutes or math.inf)
     return {
         "device": str(device),
-        "minutes": max(1, round(float(f"{(flops / (EFFICIENCY * speed) + updates) / 60:.2g}"))),
+        "minutes": max(1, round(float(f"{minutes:.2g}"))),
+        "seconds": round(60 * minutes),
         "memory_gb": round(memory / 1e9, 1),
         "device_memory_gb": round(total_memory(device) / 1e9, 1),
     }
@@ -51,11 +68,19 @@ def _flops(plan: Plan, size: Size) -> float:
     source = float(lengths.mean()) - target
     forward = 2 * (size.blocks * (read * source + target) + size.head * target)
     schedule, valid = plan.schedule, sum(len(item.targets) for item in plan.valid)
-    trained = min(schedule.batch_size, len(lengths)) * _steps(plan) * (3 if size.trained >= size.blocks else 2)
-    validated = valid * _steps(plan) / schedule.validate_every
-    passes = 1 + len(plan.spec.columns) + 2 * plan.spec.decoding.beams
-    scored_at_end = min(valid or len(lengths), plan.settings.summary_rows) * passes
-    return forward * (trained + validated + scored_at_end)
+    source *= 1 - plan.settings.null_share
+    back = size.blocks * (size.backward * read * source + (1 if size.new else size.backward) * target)
+    back = 2 * (back + size.head * target) * (2 if size.trained >= size.backward * size.blocks else 1)
+    forward_in_training = 2 * (size.blocks * (read * source + target) + size.head * target)
+    trained = min(schedule.batch_size, len(lengths)) * _steps(plan) * (forward_in_training + back)
+    validated = (valid + min(len(plan.valid), FACT_ROWS) * plan.states_facts) * _steps(plan) / schedule.validate_every
+    searched = plan.spec.decoding.beams * 2 * (size.blocks + size.head) * target
+    at_end = _summary_rows(plan) * ((2 + SHUFFLED * len(plan.spec.columns)) * forward + searched)
+    return trained + validated * forward + at_end
+
+
+def _summary_rows(plan: Plan) -> int:
+    return min(len(plan.valid) or len(plan.train), plan.settings.summary_rows)
 
 
 def _tower_flops(plan: Plan) -> float:

@@ -22,6 +22,7 @@ from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
 from graftlm.training.inspect.facts import facts_report, format_facts
 from graftlm.training.inspect.survey import EXTREMES, Survey
+from graftlm.training.memory import fit_memory
 from graftlm.training.plan import Plan, make_plan
 from graftlm.training.rules import format_breaks, rule_breaks
 
@@ -68,6 +69,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             raise
         warn(f"Lengths in tokens and the estimate are left out. {error}")
         return report
+    plan = fit_memory(plan, device)
     if plan.spec.decoding.rules:
         report["rules"] = rule_breaks(plan.spec, dataset.columns, parsed.examples)
     for spec, _ in dataset.columns.perceived:  # No encoder of their own runs for these.
@@ -87,8 +89,8 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
         },
         "export": _export(plan),
-        "facts": facts_report(plan),
-        "estimate": estimate(plan, list(inputs.values()), device),
+        "facts": (facts := facts_report(plan)),
+        "estimate": estimate(plan, list(inputs.values()), device, facts["unsupported"]),
     }
 
 

@@ -1,5 +1,6 @@
 """Runs a method's stages, in the order that it declares them, starting where an earlier run stopped."""
 
+import copy
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ from graftlm.core.messages import note
 from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
 from graftlm.model.graft import Graft
 from graftlm.training.checkpointer import Checkpointer
+from graftlm.training.clock import OTHER_STAGE
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import Plan, build
 from graftlm.training.stages.back_translation import BackTranslate, Unpaired, with_synthetic
@@ -39,7 +41,10 @@ def run_stages(
                 note(f"Stage {index + 1} of {len(stages)}: {stage}")
             if index:  # Each stage is seeded, so that a resumed run draws what an uninterrupted one does.
                 torch.manual_seed(plan.settings.seed + index)
-            done.append(_run(stage, model, real_plan if isinstance(stage, BackTranslate) else plan, checkpointer))
+            weights = [1 if isinstance(each, Train | BackTranslate) else OTHER_STAGE for each in stages[index:]]
+            own = copy.copy(real_plan if isinstance(stage, BackTranslate) else plan)
+            own.deadline = real_plan.deadline.share(weights[0] / sum(weights))
+            done.append(_run(stage, model, own, checkpointer))
             if save_last or index + 1 < len(stages):
                 checkpointer.save(model.trainable_state_dict())
                 checkpointer.signals.release()
@@ -54,8 +59,9 @@ def _run(stage: AnyStage, model: Graft, plan: Plan, checkpointer: Checkpointer) 
     match stage:
         case Train():
             objective = CrossEntropy(stage.part, plan.settings.label_smoothing)
-            history = Trainer(model, stage, plan, objective).fit(checkpointer)
-            return {"train": stage.only or stage.part, "steps": plan.schedule.steps, "history": history}
+            history = (trainer := Trainer(model, stage, plan, objective)).fit(checkpointer)
+            steps = trainer.step if plan.deadline else plan.schedule.steps
+            return {"train": stage.only or stage.part, "steps": steps, "history": history}
         case Choose():
             return {"choose": stage.name, "losses": choose(model, stage, plan)}
         case TuneWeights():
@@ -66,6 +72,7 @@ def _run(stage: AnyStage, model: Graft, plan: Plan, checkpointer: Checkpointer) 
             return stage.run(model, plan)
         case BackTranslate():
             reverse_plan = stage.plan_reverse(model, plan)
+            reverse_plan.deadline = plan.deadline.share(1 - OTHER_STAGE)
             reverse = build(reverse_plan, model.device)
             nested = checkpointer.nested(f"reverse-{stage.round + 1}")
             measured = run_stages(reverse, reverse_plan, nested, save_last=True)

@@ -136,7 +136,11 @@ class BackTranslate:
     def back_translate(self, reverse: Graft, plan: Plan) -> dict[str, Any]:
         columns, texts, pairs, faults = plan.dataset.columns, self.unpaired.texts, [], []
         runtime = Runtime.of(reverse, Running(), plan.distributed)
-        outputs = _generate(runtime, [{plan.spec.target: text} for text in texts], plan.settings)
+        chunks = plan.deadline.chunks([{plan.spec.target: text} for text in texts], 8)
+        outputs = [output for chunk in chunks for output in _generate(runtime, chunk, plan.settings)]
+        if len(outputs) < len(texts):
+            warn(f"There was no time to back-translate {len(texts) - len(outputs)} of {len(texts)} texts.")
+            texts = texts[: len(outputs)]
         for text, output in zip(texts, outputs, strict=True):
             try:
                 pairs.append((parse_inputs(columns, output), text))

@@ -36,7 +36,9 @@ class SelfLabel:
     def run(self, model: Graft, plan: Plan) -> dict[str, Any]:
         rows = recombine([example.inputs for example in plan.dataset.train], plan, random.Random(plan.settings.seed))
         decoding = model.spec.decoding.without_rules().overridden(STEERED | {"n": 1, "check": False})
-        results = generate(Runtime.of(model, Running(), plan.distributed), rows, decoding)
+        runtime, chunks = Runtime.of(model, Running(), plan.distributed), plan.deadline.share(0.7).chunks(rows, 4)
+        results = [result for chunk in chunks for result in generate(runtime, chunk, decoding)]
+        rows = rows[: len(results)]
 
         def verify(indices: Sequence[int]) -> dict[int, bool]:
             cut = {index: results[index].finish_reason == "length" for index in indices}

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +21,7 @@ from graftlm.inference.generate import search
 from graftlm.methods.base import Choose, SearchCue, TuneWeights
 from graftlm.model.graft import Graft
 from graftlm.training.plan import Plan
-from graftlm.training.trainer import validation_loss
+from graftlm.training.trainer import FEWEST_VALID, validation_loss
 
 FOLDS, PERMUTATIONS, SIGNIFICANCE = 5, 1000, 0.05  # These set the test of whether tuned weights are clearly better.
 MAX_PASSES = 3  # How often the cue search goes over the tokens of its best cue.
@@ -45,10 +46,11 @@ def choose(model: Graft, stage: Choose, plan: Plan) -> list[tuple[float, float]]
     if not plan.valid:
         _warn_untuned({stage.name: weight.item()})
         return []
-    tried = []
+    tried, loss_on = [], partial(validation_loss, Runtime.of(model, distributed=plan.distributed))
+    valid = plan.deadline.share(1 / len(stage.values)).most(plan.valid, loss_on, FEWEST_VALID)
     for value in stage.values:
         weight.fill_(value)
-        tried.append((value, validation_loss(Runtime.of(model, distributed=plan.distributed), plan.valid)))
+        tried.append((value, loss_on(valid)))
     value, loss = min(tried, key=lambda pair: pair[1])
     weight.fill_(value)
     note(f"Chose {stage.name} {value:g}, with validation loss {loss:.3f}.")
@@ -71,6 +73,7 @@ def tune_weights(model: Graft, stage: TuneWeights, plan: Plan) -> dict[str, Any]
     examples = [item.example for item in plan.valid]
     examples = examples if model.spec.few_inputs else list(merge_equal(examples))
     examples = random.Random(plan.settings.seed).sample(examples, min(len(examples), stage.rows))
+    examples = list(plan.deadline.most(examples, lambda some: _rerank(model, stage, plan, some, draws), FOLDS))
     counts, direct_counts = _rerank(model, stage, plan, examples, draws)
     # BLEU gives 0 even to the references if none has four words, and would then reward any text that is longer.
     perfect = metric.counts([item.references[0] for item in examples], [item.references for item in examples])
@@ -158,7 +161,7 @@ def search_cue(model: Graft, stage: SearchCue, plan: Plan) -> dict[str, Any]:
     best = best_of(listed)
     for _ in range(MAX_PASSES if stage.swaps else 0):
         start = best
-        for place in range(len(best)):
+        for place in (place for place in range(len(best)) if plan.deadline.left()):
             others = _neighbours(model, best[place], stage.swaps)
             best = best_of([best, *((*best[:place], token, *best[place + 1 :]) for token in others)])
         if best == start:
