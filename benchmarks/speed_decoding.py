@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from corpora import jsonl
 from peers import CTranslate2, LlamaCpp, Writer, transformers_writer
 from transformers import AutoTokenizer
@@ -59,6 +60,7 @@ class Subject:
 
     def writer(self, **options: Any) -> Writer:
         model = graftlm.load(self.folder, **options)
+        model._runtime.backend.drafters.clear()  # The peers do not speculate, and a repeated text would be known.
 
         def write(prompts: list[str], beams: int, new: int) -> list[str]:
             rows = [{"article": prompt.removeprefix(BEFORE).removesuffix(AFTER)} for prompt in prompts]
@@ -111,10 +113,26 @@ def decoding(subject: Subject, device: str, llama_cpp: Path | None, engines: Seq
     if device == "cpu":
         exact = {text for engine, text in record["greedy_text"].items() if "int8" not in engine}
         assert len(exact) == 1, f"the exact engines disagree: {exact}"
+    if device == "cpu":
+        record["bandwidth"] = bandwidth(subject)
     if device == "cpu" and llama_cpp:
         work = works["single"]
         record["single"]["llama.cpp Q8_0"] = LlamaCpp(subject.plain, llama_cpp).seconds(work.tokens, work.new)
     return record
+
+
+def bandwidth(subject: Subject) -> dict[str, float]:
+    """In GB a second: what the threads can read at best, and what the steps of one text in int8 read of the weights."""
+    block, work = torch.ones(1 << 27), WORKS["cpu"]["single"]
+    write, prompts = subject.writer(device="cpu", quantize="int8"), subject.prompts(work)
+    steps = seconds(partial(write, prompts, 1, work.new)) - seconds(partial(write, prompts, 1, 1))
+    weights = graftlm.load(subject.folder, device="cpu", quantize="int8")._runtime.backend.kernel.weights.bytes
+    # Several streams at once are faster than one.
+    best = min(seconds(partial(torch.mv, block.view(-1, size), block[:size])) for size in (1 << 12, 1 << 16))
+    return {
+        "memory": block.nbytes / min(best, seconds(block.sum)) / 1e9,
+        "int8": weights * (work.new - 1) / steps / 1e9,
+    }
 
 
 def int8_cost(subject: Subject, llama_cpp: Path | None) -> dict[str, list[float]]:

@@ -25,7 +25,7 @@ from graftlm.training.step import TrainStep
 
 BATCH, TIMED_STEPS = 16, 5
 IMAGES, EPOCHS, ENCODER = 32, 3, "facebook/dinov2-small"
-SAME_WORK = {"null_share": 0, "rename_share": 0, "valid_share": 0}
+SAME_WORK = {"null_share": 0, "rename_share": 0, "valid_share": 0, "lean": False}
 
 
 @quiet()
