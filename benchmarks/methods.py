@@ -124,7 +124,7 @@ def run(data: Path, trial: Trial, split: str) -> dict[str, Any]:
     valid = few(sample(load(data, trial.task, "validation")[0], VALID))
     settings = {"lm": DISTILGPT2, "epochs": 1, "summary_rows": 0, "validate_every": 10**6} | trial.settings
     start = time.perf_counter()
-    model = graftlm.train(rows, target, valid=valid, unpaired=unpaired or None, for_facts=False, **settings)
+    model = graftlm.train(rows, target, valid=valid, unpaired=unpaired or None, for_facts=False, lean=False, **settings)
     seconds = time.perf_counter() - start
 
     examples = sample(load(data, trial.task, split)[0], SCORED, seed=1)

@@ -106,7 +106,7 @@ def trained(data: Path, name: str, work: Path) -> dict[str, Any]:
     settings = {"lm": DISTILGPT2, "epochs": 1, "batch_size": 8, "summary_rows": 0} | task.settings | ROWS[name]
     rows, valid = (rows_of(data, kind, *part, work) for part in (("train", count), ("validation", VALID)))
     start = time.process_time()
-    model = graftlm.train(rows, task.target, valid=valid, for_facts=False, **settings)
+    model = graftlm.train(rows, task.target, valid=valid, for_facts=False, lean=False, **settings)
     record = {"rows": len(rows), "training": settings, "training_cpu_seconds": time.process_time() - start}
     examples = rows_of(data, kind, "test", task.scored, work)
     judged = {"classifier": reviews(data, "train")} if kind == "imdb" else {}

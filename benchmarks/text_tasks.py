@@ -12,7 +12,7 @@ from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
 from graftlm.experiments.lambada import run_lambada
 
 ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
-PLAIN = {"lm": DISTILGPT2, "for_facts": False}
+PLAIN = {"lm": DISTILGPT2, "for_facts": False, "lean": False}
 REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}
 NEW_NAMES = {
     "validation": "The Copper Kettle, Marlowe's, Saffron House, The Drunken Duck, Osteria Lupo, Juniper, "
@@ -77,7 +77,9 @@ def five_shot(run: Run) -> dict[str, Any]:
 def imdb(run: Run) -> dict[str, Any]:
     size = {"epochs": 2, "batch_size": 16, "max_target_tokens": 64, "summary_rows": 0}
     rows, valid = sample(reviews(run.data, "train"), 1800), sample(reviews(run.data, "validation"), 100)
-    model = run.train("imdb", rows, "text", valid=valid, lm=DISTILGPT2, kinds={"label": {"vectors": 64}}, **size)
+    model = run.train(
+        "imdb", rows, "text", valid=valid, lm=DISTILGPT2, lean=False, kinds={"label": {"vectors": 64}}, **size
+    )
     held = run.scored(sample(reviews(run.data, run.split), 1000))
     report = model.evaluate(held, metric=["perplexity", "input_use"])
     asked, seed = balanced(reviews(run.data, run.split), run.limit or 600), int(run.split == "validation")
