@@ -35,7 +35,7 @@ SEEING = {
         _QWEN_PIXELS,
     ),
     "qwen3_vl": (
-        _LLAMA | _rope(4, 2, 2),
+        _LLAMA | _rope(3, 3, 2),
         _QWEN | {"vision_config": _QWEN_VIT | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}},
         _QWEN_PIXELS,
     ),
@@ -70,9 +70,11 @@ HEARING = {
 }
 
 
-def save_tiny_multimodal(folder, family):
+def save_tiny_multimodal(folder, family, around=("<a>", "<b>"), words=()):
+    """`around` names the tokens before and after a picture, and `words` are more ordinary tokens."""
     tokenizer, (text, rest, preprocessor) = make_tokenizer(chat=True), (SEEING | HEARING)[family]
-    tokenizer.add_tokens(MARKS, special_tokens=True)
+    tokenizer.add_tokens([MARKS[0], *around, *MARKS[3:]], special_tokens=True)
+    tokenizer.add_tokens(list(words))
     common = {"vocab_size": len(tokenizer), "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
     common |= {"max_position_embeddings": 512, "initializer_range": 0.2}
     common |= {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}

@@ -9,8 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
+from graftlm.config.exporting import Exporting
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, Reading
+from graftlm.core import messages
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, init_distributed
 from graftlm.core.messages import GraftError, note, quiet, warn
@@ -182,9 +184,13 @@ class Generator:
         whole = self._model.self_contained if self_contained is None else self_contained
         save_model(self._model, user_path(out), overwrite, whole)
 
-    def export(self, out: str | os.PathLike[str]) -> None:
-        """Writes a model whose inputs are all read as a plain transformers folder, with its prompt template."""
-        export_model(self._model, user_path(out))
+    def export(self, out: str | os.PathLike[str], *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
+        """Writes a folder for another engine: `format` is "transformers", or "gguf" with `bits` 16 or 8.
+
+        It returns the `warnings` about what that engine does not do.
+        """
+        with messages.quiet(quiet):
+            return {"warnings": export_model(self._model, user_path(out), Exporting.parse(settings))}
 
     def explain(self, **settings: Any) -> str:
         """Says which path decodes, and why it is not a faster one."""

@@ -2,9 +2,10 @@ import json
 
 import pytest
 import torch
+from media_samples import noise
 from support import COLOURS, MIXED, MIXED_INPUTS, train, write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer
 
 import graftlm
 
@@ -54,6 +55,18 @@ def test_a_model_that_is_more_than_a_prompt_is_refused(lm, tmp_path, settings, r
     with pytest.raises(graftlm.GraftError, match=reason):
         train(COLOURS, lm, steps=1, **settings).export(tmp_path / "plain")
     assert not (tmp_path / "plain").exists()
+
+
+def test_transformers_sees_the_same_picture(tiny_lm, tmp_path):
+    rows = [{"photo": noise(seed, (32, 32)), "size": "small", "text": "an apple"} for seed in range(2)]
+    model = train(rows, tiny_lm("idefics3"), input=["photo:image", "size:text"], steps=2)
+    model.export(tmp_path := tmp_path / "plain")
+    parts = [{"type": "text", "text": "size: small"}, {"type": "image"}]
+    ids = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template([{"role": "user", "content": parts}])["input_ids"]
+    pixels = model._model.perception.tower.pixels(rows[0]["photo"])
+    lm, ours = AutoModelForMultimodalLM.from_pretrained(tmp_path), model.generate(rows[0], beams=1, steer=False)
+    best = lm(torch.tensor([ids]), **pixels).logits[0, -1].log_softmax(-1).max().item()
+    assert best == pytest.approx(ours.token_logprobs[0], abs=1e-3)
 
 
 def test_only_an_empty_folder_is_written_to(lm, tmp_path):

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from cyclopts import Group, Parameter
 
 from graftlm.config.base import Settings, merge, read_assignments
+from graftlm.config.exporting import Exporting
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading, Running, TrainFlags
@@ -53,6 +54,7 @@ CompareFlags: Any = flags_of(TrainFlags, "Training", without=[*Reading.model_fie
 DecodingFlags: Any = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
 ReadingFlags: Any = flags_of(Reading, "Reading the table")
 RunningFlags: Any = flags_of(Running, "Running the model")
+ExportFlags: Any = flags_of(Exporting, "The format")
 ServingFlags: Any = flags_of(Serving, "The server and its limits")
 
 Data = Annotated[

@@ -13,6 +13,7 @@ import graftlm
 from graftlm.cli import arguments as args
 from graftlm.cli.arguments import all_files, check_files, flag_values
 from graftlm.cli.output import sharing, show, show_json, show_scores, show_stream, show_texts, show_verdicts
+from graftlm.config.exporting import Exporting
 from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.messages import GraftError, choices
@@ -192,13 +193,14 @@ def serve(
     graftlm.serve(*folders, quiet=quiet, **flag_values(serving, running))
 
 
-def export(folder: args.Folder, /, *, out: str) -> None:
-    """Write a model that was trained with --as-text as a plain transformers folder, for other engines.
+def export(folder: args.Folder, /, *, out: str, quiet: args.Quiet = False, exporting: args.ExportFlags = None) -> None:
+    """Write a model for another engine: as a plain transformers folder, or as GGUF for llama.cpp and Ollama.
 
     Args:
         out: A new or empty folder.
     """
-    graftlm.load(folder, device="cpu", dtype="float32", engine="plain").export(out)
+    Exporting.parse(settings := flag_values(exporting))
+    graftlm.load(folder, device="cpu", dtype="float32", engine="plain").export(out, quiet=quiet, **settings)
 
 
 def evaluate(

@@ -1,28 +1,38 @@
-"""Exports a model that is only the LM on a prompt, to a folder that transformers and other engines load."""
+"""Exports a model that is only the LM on a prompt, to a folder that transformers, llama.cpp or Ollama loads."""
 
+import contextlib
 import copy
-import json
+import secrets
 import shutil
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
+from graftlm.config.exporting import Exporting
 from graftlm.core.messages import GraftError, first_line, note, warn
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
 from graftlm.storage.folder import is_failed_write
+from graftlm.storage.prompt import PROMPT, Prompt, picture_text, quoted
 
-PROMPT = "prompt.json"
+# The stored settings of the search that no other engine has, each with the value at which it has no effect.
+OWN_SETTINGS = {"steer": False, "check": False, "guidance": 1, "no_repeat_ngram": 0, "repetition_penalty": 1}
+OWN_SETTINGS |= {"max_sentences": 0}
+PARTS = (  # In transformers, a message with pictures is a list of parts.
+    "{% if row.content is not string %}{% for part in row.content if part['type'] != 'text' %}{{ PICTURE }}{% endfor %}"
+    "{% set row.content = row.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join %}{% endif %}"
+)
 
 
 def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as_text: bool = False) -> str | None:
-    """Returns the reason, if there is one. With `as_text`, it answers for a model trained with that flag."""
+    """Returns the reason, if there is one. With `as_text`, it answers for a model whose columns have no vectors."""
     for column, encoder in columns:
-        if not encoder.has_text_form:
+        is_seen = column.kind == "image" and encoder.goes_through_tower and len(columns.perceived) == 1
+        if not (encoder.has_text_form or is_seen):
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
     if reason := method_spec.why_no_fast_runner or method_spec.why_not_exportable:
         return reason
@@ -35,56 +45,90 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
     return None
 
 
-def export_model(model: Graft, folder: Path) -> None:
-    if reason := why_not_exportable(model.spec, model.method_spec, model.columns):
+def check_export(model: Graft, folder: Path, settings: Exporting, as_text: bool = False) -> None:
+    """Raises what would keep the export from ending, before any slow work."""
+    if reason := why_not_exportable(model.spec, model.method_spec, model.columns, as_text):
         raise GraftError(f"Other engines cannot run this model: {reason}. Use `graftlm generate`, or train again.")
-    try:
+    Prompt.of(model)
+    if settings.format == "gguf":
+        from graftlm.storage.llama_cpp.bundle import check_bundle
+
+        check_bundle(model)
+    with _writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise GraftError(f"{folder} is not an empty folder. Give --out a new one.")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # `folder` never holds half a model.
-            _write(model, made := Path(scratch, "model"))
-            for path in made.iterdir():
-                shutil.copymode(made / PROMPT, path)  # safetensors makes its files private.
-            if folder.exists():
-                for path in made.iterdir():
-                    path.replace(folder / path.name)
-            else:
-                made.replace(folder)
+
+
+def export_model(model: Graft, folder: Path, settings: Exporting) -> list[str]:
+    """Returns the warnings about what the other engine does not do."""
+    check_export(model, folder, settings)
+    prompt, decoding = Prompt.of(model), model.spec.decoding
+    lost = [key for key, neutral in OWN_SETTINGS.items() if getattr(decoding, key) != neutral]
+    with _writing(folder), _made_whole(folder) as made:
+        prompt.write(model, made)
+        if settings.format == "gguf":
+            from graftlm.storage.llama_cpp.bundle import write_bundle
+
+            advice, warnings = write_bundle(model, prompt, made, settings.bits or 16)
+            lost += ["beams"] * (decoding.beams > 1) + ["min_new_tokens"] * bool(decoding.min_new_tokens)
+        else:
+            _write_transformers(model, prompt, made)
+            advice, lost = f"Its {PROMPT} says how to spell a row.", lost + ["stop"] * bool(decoding.stop)
+            ruled = bool(model.spec.fields or decoding.rules)
+            warnings = ["Other engines do not hold a text to this model's rules, nor a target to its kind."] * ruled
+        for path in made.iterdir():
+            shutil.copymode(made / PROMPT, path)  # safetensors makes its files private.
+    if lost:
+        effect = " Without steering, a model states fewer facts." * decoding.steer
+        warnings.append(f"These stored settings do not go along: {', '.join(lost)}.{effect}")
+    note(f"Exported to {folder}. {advice}")
+    for warning in warnings:
+        warn(warning)
+    return warnings
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if not is_failed_write(error):
             raise
         raise GraftError(f"Cannot export to {folder}: {first_line(error)}. Give --out another folder.") from error
-    note(f"Exported to {folder}. Its {PROMPT} says how to spell a row.")
-    if model.spec.fields or model.spec.decoding.rules:
-        warn("Other engines do not hold a text to this model's rules, nor a target to its kind.")
 
 
-def _write(model: Graft, folder: Path) -> None:
-    template, frame = model.template, model.spec.frame
+@contextlib.contextmanager
+def _made_whole(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill, whose files then move to `folder`. After a failure, nothing is left.
+
+    It is not one of tempfile's, because on Windows their files would stay readable by the owner alone.
+    """
+    exists, new = folder.exists(), [parent for parent in folder.parents if not parent.exists()]
+    made = (folder if exists else folder.parent) / f".graftlm-export-{secrets.token_hex(4)}"
+    try:
+        made.mkdir(parents=True)
+        yield made
+        if exists:  # It may be a mount point, or someone's working folder.
+            for path in list(made.iterdir()):
+                path.replace(folder / path.name)
+        else:
+            made.replace(folder)
+    finally:
+        shutil.rmtree(made, ignore_errors=True)
+        with contextlib.suppress(OSError):  # A folder that is not empty stays.
+            for parent in new:
+                parent.rmdir()
+
+
+def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> None:
     model.lm.export(folder, weights=True, merged=True)
-    before = frame.opening + (f"{frame.prompt}\n" if frame.prompt else "")
-    after = frame.cue if frame.chat else f"\n{frame.cue}"
-    tokenizer, sample = copy.deepcopy(template.tokenizer.pretrained), {"a": "b"}
-    ids = template.source(sample)[0]
-
-    def fits(start: str, specials: bool) -> bool:
-        return tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids
-
-    bos = template.tokenizer.decode(template.tokenizer.bos, markers=True)
-    ways = [way for way in (("", False), (bos, False), ("", True)) if fits(*way)]
-    if not ways:
-        raise GraftError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text. Change --lm.")
-    before, specials = ways[0][0] + before, ways[0][1]
-    # The chat template's one message is the row's lines. There is none if only the tokenizer can add the BOS token.
-    texts = [json.dumps(text, ensure_ascii=False) for text in (before, after)]
-    tokenizer.chat_template = f"{{{{ {texts[0]} + messages[-1]['content'] + {texts[1]} }}}}" if not specials else None
+    if model.perception:
+        model.perception.tower.save(folder)
+    tokenizer = copy.deepcopy(model.template.tokenizer.pretrained)
+    pictures = PARTS.replace("PICTURE", quoted(picture_text(model))) if model.perception else ""
+    tokenizer.chat_template = None if prompt.adds_special_tokens else prompt.chat_template(pictures)
     tokenizer.save_pretrained(folder)
     GenerationConfig(**_generation(model)).save_pretrained(folder)
-    described = {"before": before, "columns": model.columns.names, "after": after, "add_special_tokens": specials}
-    described |= {"max_source_tokens": model.spec.max_source_tokens, "decoding": model.spec.decoding.model_dump()}
-    described |= {"fields": frame.fields} if frame.fields else {}
-    (folder / PROMPT).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _generation(model: Graft) -> dict[str, Any]:

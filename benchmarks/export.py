@@ -1,0 +1,122 @@
+"""Counts the rows for which llama.cpp and Ollama write graftlm's own greedy text.
+
+python benchmarks/export.py DATA MODEL, where MODEL was trained by quality.py's task e2e-facts-0 or photos-100.
+llama-server must be on the PATH. Ollama is measured too if it is.
+"""
+
+import argparse
+import base64
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+from corpora import e2e_examples, jsonl, sample, unpack
+from harness import RESULTS, bleu, texts_of, write_record
+from PIL import Image
+from text_tasks import in_columns
+
+import graftlm
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from llama_cpp import chat, free_port, lines_of, llama_server
+
+GREEDY = {"beams": 1, "steer": False, "no_repeat_ngram": 0, "check": False}
+
+
+@contextmanager
+def ollama(folder: Path) -> Iterator[httpx.Client]:
+    """Gives a client of a new Ollama on loopback, which has the folder as the model `exported`."""
+    address = f"http://127.0.0.1:{free_port()}"
+    env = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder.parent)}
+    with (
+        subprocess.Popen(["ollama", "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        httpx.Client(base_url=address, timeout=300, trust_env=False) as client,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(httpx.TransportError):
+                    client.get("/")
+                    break
+                time.sleep(0.1)
+            subprocess.run(["ollama", "create", "exported"], cwd=folder, env=env, check=True, capture_output=True)
+            yield client
+        finally:
+            server.terminate()
+
+
+def picture_of(row: dict[str, Any], prompt: dict[str, Any]) -> list[str]:
+    if "picture" not in prompt:
+        return []
+    image = Image.open(row[prompt["picture"]["column"]]).convert("RGB")
+    image.resize(prompt["picture"]["size"], Image.Resampling.LANCZOS).save(file := io.BytesIO(), "PNG")
+    return [base64.b64encode(file.getvalue()).decode()]
+
+
+def by_llama_cpp(folder: Path, messages: list[tuple[str, list[str]]], limit: int) -> Iterator[str]:
+    with llama_server(folder, "-c", 1024, "-n", limit) as client:
+        for lines, pictures in messages:
+            parts = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{each}"}} for each in pictures]
+            yield chat(client, [*parts, {"type": "text", "text": lines}])[0]["message"]["content"].lstrip()
+
+
+def by_ollama(folder: Path, messages: list[tuple[str, list[str]]], limit: int) -> Iterator[str]:
+    with ollama(folder) as client:
+        for lines, pictures in messages:
+            body = {"model": "exported", "stream": False, "options": {"num_thread": 1}}
+            answer = client.post(
+                "/api/chat", json=body | {"messages": [{"role": "user", "content": lines, "images": pictures}]}
+            )
+            yield answer.raise_for_status().json()["message"]["content"].lstrip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rows", type=int, default=100)
+    parser.add_argument("--bits", type=int, nargs="+", default=[16, 8])
+    arguments = parser.parse_args()
+    model, record = graftlm.load(arguments.model), {"rows": arguments.rows}
+    with tempfile.TemporaryDirectory() as scratch:
+        if sees := "image" in model.inputs:
+            files = unpack(arguments.data, "captions", arguments.model.parent)
+            rows = [row | {"image": files / row["image"]} for row in jsonl(arguments.data, "captions", "validation")]
+        else:
+            rows = list(map(in_columns, e2e_examples(arguments.data, "validation")))
+        rows = sample(rows, arguments.rows)
+        references, inputs = (
+            [row[model.target] for row in rows],
+            [{key: row[key] for key in model.inputs} for row in rows],
+        )
+        own = texts_of(model, inputs, **GREEDY)
+        record["graftlm"] = {"bleu": bleu(own, references)}
+        for bits in arguments.bits:
+            model.export(folder := Path(scratch, str(bits)), format="gguf", bits=bits)
+            prompt = json.loads((folder / "prompt.json").read_text("utf-8"))
+            messages = [(lines_of(row, prompt["columns"]), picture_of(row, prompt)) for row in rows]
+            engines = {"llama.cpp": by_llama_cpp} | (
+                {"Ollama": by_ollama} if shutil.which("ollama") and bits == 16 else {}
+            )
+            for name, engine in engines.items():
+                texts = list(engine(folder, messages, model.decoding["max_new_tokens"]))
+                record[f"{name}, {bits} bits"] = {
+                    "same": sum(text == ours for text, ours in zip(texts, own, strict=True)),
+                    "bleu": bleu(texts, references),
+                    "mb": sum(path.stat().st_size for path in folder.iterdir()) / 1e6,
+                }
+                print(record, file=sys.stderr, flush=True)
+    write_record(record, RESULTS / f"export-{'photos' if sees else 'e2e'}.json")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""The libraries that only an extra installs."""
+
+from importlib.util import find_spec
+
+from graftlm.core.messages import GraftError
+
+
+def require_extra(extra: str, module: str, job: str) -> None:
+    if find_spec(module) is None:
+        raise GraftError(
+            f"{job} needs the library {module}, which comes with graftlm's extra {extra!r}. "
+            f"Run `pip install '.[{extra}]'` in graftlm's folder."
+        )

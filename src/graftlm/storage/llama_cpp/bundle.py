@@ -1,0 +1,110 @@
+"""The folder that llama.cpp and Ollama run: the GGUF files, the grammar or schema, and the Modelfile."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graftlm.core.messages import GraftError
+from graftlm.lm.lora import plain_state
+from graftlm.model.graft import Graft
+from graftlm.storage.llama_cpp.decoder import decoder_contents, decoder_tensors
+from graftlm.storage.llama_cpp.file import Contents
+from graftlm.storage.llama_cpp.grammar import Grammar
+from graftlm.storage.llama_cpp.vision import projector_contents, projector_tensors
+from graftlm.storage.llama_cpp.vocabulary import vocabulary_keys
+from graftlm.storage.prompt import Prompt
+
+MODEL, PROJECTOR, GRAMMAR, SCHEMA = "model.gguf", "mmproj.gguf", "grammar.gbnf", "schema.json"
+MARKS = (  # In llama.cpp, a message has a mark such as <__media__> for each picture.
+    "{% set pieces = row.content.split('<__media') %}{% set row.content = pieces[0] %}{% for piece in pieces[1:] %}"
+    "{% set mark = piece.split('__>')[0] + '__>' %}{{ '<__media' + mark }}"
+    "{% set row.content = row.content + piece[mark | length :] %}{% endfor %}"
+)
+
+
+def check_bundle(model: Graft) -> tuple[Contents, Contents | None]:
+    """Returns the keys of the LM and of any projector, or raises why GGUF cannot hold them."""
+    contents = decoder_contents(model.lm)
+    contents.under("tokenizer.ggml", vocabulary_keys(model.template, len(model.lm.model.get_input_embeddings().weight)))
+    return contents, projector_contents(model.lm, model.perception.tower) if model.perception else None
+
+
+def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple[str, list[str]]:
+    """Returns how to run the folder, and warnings about what does not go along."""
+    (contents, projector), decoding = check_bundle(model), model.spec.decoding
+    bos = model.template.tokenizer.decode(model.template.tokenizer.bos, markers=True)
+    if contents.keys["tokenizer.ggml.add_bos_token"] and prompt.before.startswith(bos):  # Both engines add it.
+        prompt = replace(prompt, before=prompt.before.removeprefix(bos), picture_at=prompt.picture_at - len(bos))
+    contents.keys["general.name"] = model.spec.target
+    contents.keys["tokenizer.chat_template"] = prompt.chat_template(MARKS if projector else "")
+    sampling = {"temp": float(decoding.temperature), "top_k": decoding.top_k, "top_p": float(decoding.top_p)}
+    contents.under("general.sampling", sampling | {"min_p": 0.0, "penalty_repeat": 1.0})
+    state = plain_state(model.lm.model, merged=True)
+    contents.tensors = decoder_tensors(model.lm, contents.architecture, state)
+    contents.write(folder / MODEL, bits)
+    most = contents.keys[f"{contents.architecture}.context_length"]
+    context = min(most, model.spec.max_source_tokens + model.template.overhead + decoding.max_new_tokens + 1024)
+    command, warnings = f"llama-server -m {MODEL} -c {context} -n {decoding.max_new_tokens}", []
+    if most < model.lm.context:
+        warnings.append(f"llama.cpp has no sliding window for this LM, so a row and its text may take {most} tokens.")
+    if projector:
+        projector.tensors = projector_tensors(model.lm, state)
+        projector.write(folder / PROJECTOR, 16)
+        tower: Any = model.perception and model.perception.tower
+        command += f" --mmproj {PROJECTOR}" + f" --image-min-tokens {tower.rows * tower.columns}" * tower.keeps_shape
+        warnings.append(
+            "llama.cpp and Ollama scale and mark a picture in their own ways, so some texts will differ. Fewer do if "
+            f"you {'pad' if tower.keeps_shape else 'stretch'} each picture to {tower.size[0]} by {tower.size[1]} first."
+        )
+    if model.spec.fields or decoding.rules:
+        command += f" --grammar-file {GRAMMAR}"
+        warnings += _write_rules(model, folder)
+    if decoding.stop:
+        warnings.append("llama.cpp stores no stop strings. Send them with each request, as `stop`.")
+    _write(folder / "Modelfile", _modelfile(model, prompt, context))
+    return (
+        f"In that folder, run `{command}`, or `ollama create NAME`. A message is a row's `name: value` lines.",
+        warnings,
+    )
+
+
+def _write_rules(model: Graft, folder: Path) -> list[str]:
+    parts = model.part_maker.parts(model.spec.decoding)
+    _write(folder / GRAMMAR, str(grammar := Grammar(parts)))
+    left_out = "; ".join(dict.fromkeys(grammar.left_out))
+    warnings = [f"{GRAMMAR} leaves out: {left_out}. `graftlm check --model` finds the texts that break those."]
+    if not model.spec.fields and (schema := parts[0].rules.schema):
+        _write(folder / SCHEMA, json.dumps(schema, indent=2, ensure_ascii=False) + "\n")
+        ollama = f"Ollama takes no grammar. Send it {SCHEMA} with each request, as `format`."
+    else:
+        ollama = "Ollama takes no grammar, so it holds no text to the rules, nor a target to its kind."
+    return [*warnings * bool(left_out), ollama]
+
+
+def _modelfile(model: Graft, prompt: Prompt, context: int) -> str:
+    decoding = model.spec.decoding
+    # Only the last message is a row. Ollama would otherwise repeat the template for each turn of a chat.
+    row = '{{ $row := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $row = .Content }}{{ end }}{{ end }}'
+    settings = decoding.model_dump(include={"temperature", "top_k", "top_p"})
+    settings |= {"repeat_penalty": 1, "num_predict": decoding.max_new_tokens, "num_ctx": context}
+    if any('"""' in stop or stop.endswith('"') for stop in decoding.stop):
+        raise GraftError("A Modelfile cannot hold a stop string that ends in a quotation mark, or has three in a row.")
+    lines = [
+        *(f"FROM ./{name}" for name in (MODEL, *[PROJECTOR] * bool(model.perception))),
+        f'TEMPLATE """{row}{_go_text(prompt.before)}{{{{ $row }}}}{_go_text(prompt.after)}"""',
+        *(f"PARAMETER {key} {value}" for key, value in settings.items()),
+        *(f'PARAMETER stop """{stop}"""' for stop in decoding.stop),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _go_text(text: str) -> str:
+    """Returns an action of a Go template that prints the text, whatever braces and quotation marks it has."""
+    escaped = re.sub(r'["\\\x00-\x1f]', lambda match: f"\\x{ord(match[0]):02x}", text)
+    return f'{{{{ "{escaped}" }}}}' if text else ""
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8", newline="\n")

@@ -1,0 +1,53 @@
+"""llama.cpp's own server on loopback, for tests and benchmarks. GRAFTLM_LLAMA_CPP names its programs' folder."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+
+PROGRAM = shutil.which("llama-server", path=os.environ.get("GRAFTLM_LLAMA_CPP"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        return listening.getsockname()[1]
+
+
+@contextmanager
+def llama_server(folder, *flags):
+    """Gives a client of the server for an exported folder."""
+    words = [PROGRAM, "-m", "model.gguf", "--offline", "--no-warmup", "-np", 1, "-t", 1, "--cache-ram", 0, *flags]
+    words += ["--host", "127.0.0.1", "--port", port := free_port(), "-fit", "off"]
+    for flag, name in (("--mmproj", "mmproj.gguf"), ("--grammar-file", "grammar.gbnf")):
+        words += [flag, name] * (folder / name).exists()
+    with (
+        (log := folder.with_suffix(".log")).open("w") as output,
+        subprocess.Popen(list(map(str, words)), cwd=folder, stdout=output, stderr=output) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
+    ):
+        try:
+            while True:
+                assert process.poll() is None, log.read_text(errors="replace")[-2000:]
+                with suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.02)
+            yield client
+        finally:
+            process.kill()
+
+
+def lines_of(row, columns):
+    return "\n".join(f"{name}: {row[name]}" for name in columns if row.get(name))
+
+
+def chat(client, content, **settings):
+    """Gives the choice and the usage for one message."""
+    body = {"messages": [{"role": "user", "content": content}], "cache_prompt": False} | settings
+    answer = client.post("/v1/chat/completions", json=body)
+    assert answer.is_success, answer.text
+    return answer.json()["choices"][0], answer.json()["usage"]
