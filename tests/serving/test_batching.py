@@ -98,7 +98,7 @@ def test_a_client_that_leaves_stops_its_decoding(client, more):
     with paused(client) as turns:
         with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
             connection.sendall(
-                b"POST /v1/generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+                b"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
             )
             wait_until(lambda: metric(client, "waiting"))
             [request] = client.state.engine._new

@@ -78,6 +78,26 @@ def test_the_clients_own_accumulator_reads_a_stream(api):
     assert (choice.message.content, len(choice.logprobs.content)) == ("猫🙂é", 10)
 
 
+def test_a_text_that_comes_in_one_chunk_has_its_log_probabilities_once(api):
+    with api.chat.completions.stream(model="signs", messages=user("a"), logprobs=True, extra_body={"check": True}) as s:
+        assert len(s.get_final_completion().choices[0].logprobs.content) == 10
+
+
+def test_parts_of_characters_have_their_bytes_and_offsets(api):
+    chat = api.chat.completions.create(model="signs", messages=user("a"), logprobs=True, top_logprobs=1).choices[0]
+    assert b"".join(bytes(entry.bytes) for entry in chat.logprobs.content).decode() == "猫🙂é"
+    assert all(entry.top_logprobs[0].bytes == entry.bytes for entry in chat.logprobs.content)
+    plain = api.completions.create(model="signs", prompt="a", logprobs=0).choices[0].logprobs
+    assert plain.text_offset == [0, 0, 0, 0, 1, 1, 1, 1, 2, 2]  # the first token is a space
+
+
+def test_harmless_keys_are_taken_and_every_chunk_has_usage(api):
+    harmless = {"reasoning_effort": "none", "verbosity": "low", "functions": [], "function_call": "none"}
+    body = {"model": "colours", "messages": user("red"), "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = (chunk.to_dict() for chunk in api.chat.completions.create(**body, **harmless))
+    assert [chunk["usage"] for chunk in chunks] == [None] * len(chunks) and last["usage"]["total_tokens"]
+
+
 def test_the_likeliest_tokens_are_listed(api):
     body = {"model": "shop", "max_tokens": 5, "temperature": 0}
     chat = api.chat.completions.create(messages=user("size: S"), logprobs=True, top_logprobs=3, **body).choices[0]

@@ -1,5 +1,6 @@
 """The key, the limits, metrics and shutting down."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 from prometheus_client.parser import text_string_to_metric_families
 from servers import ENDLESS, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
 
-from graftlm.serving import middleware, server
+from graftlm.serving import middleware, protocol, server
 
 RED = {"inputs": {"colour": "red"}}
 
@@ -96,7 +97,7 @@ def test_a_full_queue_is_refused_and_empties(strict):
         wait_until(lambda: metric(strict, "waiting") == 2)
         response = strict.post("/v1/generate", json={"inputs": SHOP})
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
-        assert strict.get("/health").status_code == 200
+        assert strict.get("/health").raise_for_status().json() == {"status": "busy"}
     assert waiting[0].result() == waiting[1].result() == generate(strict, "shop", SHOP)
 
 
@@ -105,6 +106,31 @@ def test_a_body_that_never_comes_gives_up_its_place(strict, monkeypatch):
     with socket.create_connection((strict.base_url.host, strict.base_url.port)) as connection:
         connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in connection.recv(100)
+
+
+def test_stalled_bodies_take_no_place_in_the_queue(strict):
+    connections = [socket.create_connection((strict.base_url.host, strict.base_url.port)) for _ in range(4)]
+    for connection in connections:
+        connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+    wait_until(lambda: len(strict.server.server_state.tasks) >= 4)
+    assert generate(strict, "shop", SHOP)["text"]
+    for connection in connections:
+        connection.close()
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /hea"])
+def test_a_half_sent_request_is_closed(strict, monkeypatch, sent):
+    monkeypatch.setattr(protocol, "HEADER_SECONDS", 0.2)
+    with socket.create_connection((strict.base_url.host, strict.base_url.port), timeout=30) as connection:
+        connection.sendall(sent)
+        assert connection.makefile("rb").read().count(b" 200 ") <= sent.count(b"/health")
+
+
+def test_the_api_page_loads_nothing_from_elsewhere(folders):
+    with serving(folders["colours"], api_key="secret") as client:
+        page = client.get("/docs", auth=("", "secret")).text
+        files = re.findall(r'(?:src|href)="([^"]+)"', page)
+        assert "://" not in page and [client.get(path).status_code for path in files] == [200] * 3
 
 
 def test_metrics_count_requests_and_tokens(folders):

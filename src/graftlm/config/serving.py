@@ -16,6 +16,8 @@ class Serving(Settings):
     """What requests must send as a bearer token. By default GRAFTLM_API_KEY, which other users cannot see."""
     allow_host: list[str] = []
     """A name that a server without a key also answers to, such as its proxy's, or * for all. Repeatable."""
+    watch: bool = False
+    """Add, replace and remove models as their folders change. A DIR may then also be a folder of models."""
     max_body_mb: float = Field(default=25, gt=0)
     """The size of a request."""
     max_characters: int = Field(default=100_000, ge=1)

@@ -1,6 +1,7 @@
 """What the routes do with a request once they have read it: check it, queue it, and follow it."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,8 @@ class ServerState:
 
     def __init__(self, models: Models, settings: Serving) -> None:
         self.models, self.settings, self.metrics = models, settings, Metrics()
+        self.posts = 0  # The POST requests whose bodies have come, and which are waiting or running.
+        self.contexts = weakref.WeakSet[RequestContext]()  # Those of the requests that are not over.
         self.engine = AsyncEngine(settings.max_batch, self.metrics)
         self.parsers = ThreadPoolExecutor(PARSING_THREADS, "graftlm-parser")
         self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # A large picture then delays no running text.
@@ -60,6 +63,7 @@ class RequestContext:
         self.prompt_tokens = 0  # The tokens and vectors of all its rows.
         self._requests: list[AsyncRequest] = []
         self._left = False
+        state.contexts.add(self)
         request.state.watcher = asyncio.create_task(self._watch(request))  # The loop holds a task only weakly.
 
     async def _watch(self, request: Request) -> None:
@@ -68,6 +72,7 @@ class RequestContext:
                 pass
         finally:
             self._left = True
+            self.state.contexts.discard(self)
             for submitted in self._requests:
                 submitted.cancelled = True
 

@@ -15,7 +15,8 @@ from graftlm.serving.context import ServerState
 from graftlm.serving.openai import OPENAI_REQUESTS
 from graftlm.serving.responses import APIError, as_api_error
 
-BODY_SECONDS = 60
+BODY_SECONDS, SILENT_SECONDS = 60, 10  # How long a whole body may take, and a pause within it.
+SWAGGER_FILES = "/docs-files"
 BROWSED = ("/docs", "/openapi.json")  # A browser sends no bearer token, so these take the key as a password.
 
 
@@ -23,7 +24,7 @@ class GuardMiddleware:
     def __init__(self, app: ASGIApp, state: ServerState, routes: Collection[str], public: Collection[str]) -> None:
         self.public = public  # These routes need no key, since they show nothing of any model.
         self.app, self.settings, self.metrics, self.routes = app, state.settings, state.metrics, routes
-        self.active = 0  # The POST requests that are being read, waiting or running.
+        self.state, self.arriving = state, 0  # The bytes of the bodies that are not whole yet.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -52,7 +53,7 @@ class GuardMiddleware:
             self.metrics.seconds.labels(route).observe(time.monotonic() - start)
 
     def _check_key(self, path: str, header: str) -> None:
-        if not self.settings.api_key or path in self.public:
+        if not self.settings.api_key or path in self.public or path.startswith(f"{SWAGGER_FILES}/"):
             return
         scheme, _, token = header.partition(" ")
         key = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
@@ -65,33 +66,52 @@ class GuardMiddleware:
             raise APIError(401, "invalid_api_key", advice, {"WWW-Authenticate": challenge})
 
     async def _queued(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Runs a POST request. It joins the queue before its body is read, so bodies cannot fill the memory."""
-        most, deadline = self.settings.max_body_mb * 2**20, asyncio.get_running_loop().time() + BODY_SECONDS
-        size, reading = 0, True
+        """Runs a POST request. It joins the queue once its body is whole, so a client that stalls holds no place."""
+        self._check_size(int(Headers(scope=scope).get("content-length", 0)))
+        self._check_queue()
+        messages: list[Message] = [{"type": "http.request", "body": await self._body(receive)}]
 
-        def check_size(count: int) -> None:
-            if count > most:
-                message = f"The request is larger than {self.settings.max_body_mb:g} MB. Send less, or scale it down."
-                raise APIError(413, "request_too_large", message)
+        async def replay() -> Message:
+            return messages.pop() if messages else await receive()
 
-        async def receive_limited() -> Message:
-            nonlocal size, reading
-            try:
-                async with asyncio.timeout_at(deadline if reading else None):
-                    message = await receive()
-            except TimeoutError:
-                raise APIError(408, "too_slow", f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-            size, reading = size + len(message.get("body", b"")), message.get("more_body", False)
-            check_size(size)
-            return message
-
-        headers = Headers(scope=scope)
-        check_size(int(headers.get("content-length", 0)))
-        if self.active >= self.settings.max_queue:
-            message = f"The server already has {self.active} requests. Try again in a moment."
-            raise APIError(429, "queue_full", message, {"Retry-After": "1"})
-        self.active += 1
+        self._check_queue()
+        self.state.posts += 1
         try:
-            await self.app(scope, receive_limited, send)
+            await self.app(scope, replay, send)
         finally:
-            self.active -= 1
+            self.state.posts -= 1
+
+    async def _body(self, receive: Receive) -> bytes:
+        """The bodies on their way may together take as much memory as those of a full queue."""
+        pieces, size, deadline = [], 0, time.monotonic() + BODY_SECONDS
+        try:
+            while True:
+                async with asyncio.timeout(min(SILENT_SECONDS, deadline - time.monotonic())):
+                    message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                pieces.append(piece := message.get("body", b""))
+                size, self.arriving = size + len(piece), self.arriving + len(piece)
+                self._check_size(size)
+                if not message.get("more_body"):
+                    return b"".join(pieces)
+                if self.arriving > self.settings.max_queue * self.settings.max_body_mb * 2**20:
+                    raise _busy("is already reading too many bodies")
+        except TimeoutError:
+            advice = f"Send it within {BODY_SECONDS} seconds, with no pause of {SILENT_SECONDS}."
+            raise APIError(408, "too_slow", f"The body came too slowly. {advice}", {"Connection": "close"}) from None
+        finally:
+            self.arriving -= size
+
+    def _check_size(self, size: int) -> None:
+        if size > self.settings.max_body_mb * 2**20:
+            message = f"The request is larger than {self.settings.max_body_mb:g} MB. Send less, or scale it down."
+            raise APIError(413, "request_too_large", message)
+
+    def _check_queue(self) -> None:
+        if self.state.posts >= self.settings.max_queue:
+            raise _busy(f"already has {self.state.posts} requests")
+
+
+def _busy(reason: str) -> APIError:
+    return APIError(429, "queue_full", f"The server {reason}. Try again in a moment.", {"Retry-After": "1"})

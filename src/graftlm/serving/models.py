@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,18 +15,20 @@ from graftlm.core.paths import user_path
 from graftlm.inference.backend import Backend, Runtime
 from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
-from graftlm.storage.folder import find_model
+from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import Shared, load_model
 
 Folder = str | os.PathLike[str]  # A path, or a model's name on the Hub.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     name: str
     runtime: Runtime
     schemas: dict[str, dict[str, Any]]  # The JSON Schema of a cell, for each input column.
     created: int
+    version: str  # It changes with every save.
+    parts: Mapping[Hashable, Any]  # The frozen networks and backends that it has, for later models to share.
 
     @property
     def model(self) -> Graft:
@@ -44,17 +46,23 @@ class ServedModel:
             for column in spec.columns
         }
         card: dict[str, Any] = {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"}
-        card |= {"target": spec.target, "method": spec.method, "inputs": inputs}
+        card |= {"version": self.version, "target": spec.target, "method": spec.method, "inputs": inputs}
         if spec.fields:
             card["targets"] = {each.name: each.model_dump(include={"kind", "blank", "values"}) for each in spec.fields}
         return card | {"decoding": spec.decoding.model_dump()}
 
 
 class Models(dict[str, ServedModel]):
+    """The models of one moment. A change of the server's models makes a new one."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
     def named(self, name: Any) -> ServedModel:
         """Returns the model that a request names. If there is only one, the request need not name it."""
         if name is None and len(self) == 1:
             return next(iter(self.values()))
+        if not self:
+            raise APIError(404, "model_not_found", "The server has no model now.")
         if not isinstance(name, str):
             raise GraftError(f'Name a model in "model". Choose from: {", ".join(self)}.')
         if name not in self:
@@ -62,28 +70,37 @@ class Models(dict[str, ServedModel]):
         return self[name]
 
 
+def name_of(folder: Folder) -> str:
+    return Path(os.path.abspath(user_path(folder))).name  # noqa: PTH100 (`resolve` would rename a link.)
+
+
 def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
-    if not folders:
-        raise GraftError("Name at least one model folder to serve.")
     named: dict[str, Folder] = {}
     for folder in folders:
-        name = Path(os.path.abspath(user_path(folder))).name  # noqa: PTH100 (`resolve` would rename a link.)
-        if name in named:
+        if (name := name_of(folder)) in named:
             raise GraftError(f"{named[name]} and {folder} would both be the model {name!r}. Rename one of the folders.")
         named[name] = folder
     return named
 
 
 def load_models(folders: dict[str, Folder], running: Running) -> Models:
-    models, shared, device = Models(), Shared(), choose_device(running.device)
+    models = Models()
     for name, folder in folders.items():
-        model = load_model(find_model(folder), device, running.dtype, shared)
-        obstacle = model.method_spec.why_no_fast_runner
-        backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
-        for part in model.pretrained().values():
-            part.share(shared.get)
-        if model.perception:
-            model.perception.cached.cache.grows = False
-        schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
-        models[name] = ServedModel(name, Runtime(model, backend), schemas, int(time.time()))
+        models[name] = load_served(name, folder, running, models)
     return models
+
+
+def load_served(name: str, folder: Folder, running: Running, others: Models) -> ServedModel:
+    """Reads all that the model needs from its folder, which may be replaced while it is served."""
+    shared, path = Shared(*(served.parts for served in others.values())), find_model(folder)
+    version = str(read_manifest(path).get("parts")).rpartition("-")[2]
+    model = load_model(path, choose_device(running.device), running.dtype, shared)
+    obstacle = model.method_spec.why_no_fast_runner
+    backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
+    for part in model.pretrained().values():
+        part.share(shared.get)
+    if model.perception:
+        model.perception.cached.cache.grows = False
+        getattr(model.perception.tower, "processor", None)
+    schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
+    return ServedModel(name, Runtime(model, backend), schemas, int(time.time()), version, shared.used)

@@ -1,12 +1,13 @@
 """OpenAI's completions and chat routes: what their requests hold, and how their answers look."""
 
+import codecs
 import json
 import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
@@ -27,7 +28,8 @@ from graftlm.serving.responses import event_stream, json_response
 from graftlm.serving.validation import check_count, read_json
 
 # These keys have no bearing on the text, and are ignored.
-UNUSED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+UNUSED = {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
+UNUSED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "reasoning_effort", "verbosity"}
 # These keys are not supported, and are accepted only with a value that has no effect.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
@@ -38,11 +40,24 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
     "modalities": (["text"],),
 }
-Logprobs = list[tuple[str, float]]  # Tokens, each with its log-probability.
 Limit = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0, le=20)]
+
+
+class Token(NamedTuple):
+    text: str
+    logprob: float
+    data: bytes  # It may be part of a character, which `text` cannot show.
+
+    def stripped(self) -> "Token":
+        return Token(self.text.lstrip(), self.logprob, self.data.lstrip())
+
+
+Logprobs = list[Token]
 
 
 class OpenAIRequest(Settings):
@@ -81,15 +96,18 @@ class CompletionRequest(OpenAIRequest):
         """Returns how many of the likeliest tokens to list at each position, or None for no log-probabilities."""
         return self.logprobs
 
-    def format_text(self, text: str, first: bool) -> dict[str, Any]:
+    def format_text(self, text: str) -> dict[str, Any]:
         return {"text": text}
 
     def format_logprobs(self, tokens: Logprobs, tops: list[Logprobs]) -> dict[str, Any]:
+        """A token that starts within a character has that character's offset."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        pairs = zip(tokens, tops, strict=False)
         return {
-            "tokens": [token for token, _ in tokens],
-            "token_logprobs": [logprob for _, logprob in tokens],
-            "top_logprobs": [dict([*top, token]) for token, top in zip(tokens, tops, strict=False)],
-            "text_offset": list(accumulate((len(token) for token, _ in tokens), initial=0))[:-1],
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{each.text: each.logprob for each in (*top, token)} for token, top in pairs],
+            "text_offset": list(accumulate((len(decoder.decode(token.data)) for token in tokens), initial=0))[:-1],
         }
 
 
@@ -111,15 +129,15 @@ class ChatRequest(OpenAIRequest):
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def format_text(self, text: str, first: bool) -> dict[str, Any]:
-        return {"delta" if self.stream else "message": ({"role": "assistant"} if first else {}) | {"content": text}}
+    def format_text(self, text: str) -> dict[str, Any]:
+        return {"delta": {"content": text}} if self.stream else {"message": {"role": "assistant", "content": text}}
 
     def format_logprobs(self, tokens: Logprobs, tops: list[Logprobs]) -> dict[str, Any]:
-        def entry(token: str, logprob: float) -> dict[str, Any]:
-            return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
+        def entry(token: Token) -> dict[str, Any]:
+            return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
         pairs = zip(tokens, tops, strict=False)
-        return {"content": [entry(*token) | {"top_logprobs": [entry(*other) for other in top]} for token, top in pairs]}
+        return {"content": [entry(token) | {"top_logprobs": list(map(entry, top))} for token, top in pairs]}
 
 
 Body = CompletionRequest | ChatRequest
@@ -186,10 +204,11 @@ class Reply:
         return usage | {"total_tokens": sum(usage.values())}
 
     async def chunks(self) -> AsyncIterator[dict[str, Any]]:
-        head = self.head()
+        counts = self.body.stream_options.get("include_usage")
+        head = self.head() | ({"usage": None} if counts else {})
         async for choice in self.choices():
             yield head | {"choices": [choice]}
-        if self.body.stream_options.get("include_usage"):
+        if counts:
             yield head | {"choices": [], "usage": self.usage()}
 
     async def choices(self) -> AsyncIterator[dict[str, Any]]:
@@ -200,8 +219,12 @@ class Reply:
                 text = delta.text if self.keys is None else delta.result and self._as_object(delta.result)
                 if not (text or delta.result):
                     continue
-                choice = {"index": index, **self.body.format_text(text or "", first=index not in begun)}
-                begun.add(index)
+                if self.body.stream and isinstance(self.body, ChatRequest) and index not in begun:
+                    # OpenAI's client counts the log-probabilities of a choice's first chunk twice.
+                    role = {"role": "assistant", "content": ""}
+                    yield {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+                    begun.add(index)
+                choice = {"index": index, **self.body.format_text(text or "")}
                 if (result := delta.result) is None:
                     yield choice | {"logprobs": None, "finish_reason": None}
                     continue
@@ -222,15 +245,23 @@ class Reply:
     async def _logprobs(self, generation: AsyncRequest, result: Result) -> dict[str, Any] | None:
         if (count := self.body.top_count()) is None:
             return None
-        tokens = list(zip(result.tokens, result.token_logprobs, strict=True))
         ids, decode = result._ids, self.context.model.template.text
-        while result.finish_reason == "stop" and tokens and decode(ids[: len(tokens) - 1]).startswith(result.text):
-            tokens.pop()  # It is the end token, or part of a stop string.
-        tops = await self.context.call(top_logprobs, generation.row, ids, count) if count else [[] for _ in tokens]
+        chosen = list(zip(ids, result.token_logprobs, strict=True))
+        while result.finish_reason == "stop" and chosen and decode(ids[: len(chosen) - 1]).startswith(result.text):
+            chosen.pop()  # It is the end token, or part of a stop string.
+        others = await self.context.call(top_logprobs, generation.row, ids, count) if count else [[] for _ in chosen]
+        tokens, *tops = await self.context.state.in_thread(lambda: list(map(self._tokens, [chosen, *others])))
         if tokens:  # The text has lost its first space, and the tokens should join to the text.
-            tokens[0] = tokens[0][0].lstrip(), tokens[0][1]
-            tops[0] = [(token.lstrip(), logprob) for token, logprob in tops[0]]
+            tokens[0], tops[0] = tokens[0].stripped(), [token.stripped() for token in tops[0]]
         return self.body.format_logprobs(tokens, tops)
+
+    def _tokens(self, scored: list[tuple[int, float]]) -> Logprobs:
+        model = self.context.model
+        texts = model.template.tokenizer.token_texts([token for token, _ in scored])
+        return [
+            Token(text, logprob, model.part_maker.vocabulary[token] if "\ufffd" in text else text.encode())
+            for text, (token, logprob) in zip(texts, scored, strict=True)
+        ]
 
 
 def openai_routes(state: ServerState) -> APIRouter:

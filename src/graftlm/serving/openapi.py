@@ -79,7 +79,7 @@ def add_request_bodies(spec: Schema, state: ServerState, openai_requests: Mappin
     bodies = {"/v1/generate": _content(state, GenerateOptions), "/v1/score": _content(state, ScoreOptions)}
     for path, request in openai_requests.items():
         fields = _decoding_fields(state.settings)
-        fields["model"] = Literal[*state.models], Field(default_factory=str)
+        fields["model"] = Literal[*state.models] if state.models else str, Field(default_factory=str)
         schema = create_model(request.__name__, __base__=request, **fields).model_json_schema()
         bodies[path] = {"application/json": {"schema": schema}}
     for path, content in bodies.items():
@@ -115,6 +115,8 @@ def _content(state: ServerState, options: type[Settings]) -> Schema:
         form_schemas.append(form | {"additionalProperties": True})  # An input's name also works without the prefix.
         example = {"model": name, "inputs": {column: _example(cell) for column, cell in served.schemas.items()}}
         examples[name] = {"value": example | ({"text": ""} if options is ScoreOptions else {})}
+    if not state.models:
+        return {"application/json": {"schema": {"type": "object"}}}
     as_json, as_form = (each[0] if len(each) == 1 else {"oneOf": each} for each in (json_schemas, form_schemas))
     return {"application/json": {"schema": as_json, "examples": examples}, "multipart/form-data": {"schema": as_form}}
 

@@ -1,7 +1,10 @@
 """Puts the routes together, and runs them until the server is told to stop."""
 
 import asyncio
+import contextvars
+import copy
 import os
+import weakref
 import signal
 import socket
 import threading
@@ -14,6 +17,7 @@ from typing import Any
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from graftlm.config.serving import Serving
@@ -21,12 +25,14 @@ from graftlm.config.settings import Running
 from graftlm.core.listening import is_loopback, listen
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.serving.context import ServerState
-from graftlm.serving.middleware import GuardMiddleware
-from graftlm.serving.models import Folder, load_models, name_folders
+from graftlm.serving.middleware import SWAGGER_FILES, GuardMiddleware
+from graftlm.serving.models import Folder, Models, load_models, name_folders
 from graftlm.serving.openai import OPENAI_REQUESTS, openai_routes
 from graftlm.serving.openapi import add_request_bodies, error_docs
 from graftlm.serving.origin import OriginMiddleware
 from graftlm.serving.page import page_files
+from graftlm.serving.protocol import DeadlineProtocol
+from graftlm.serving.watcher import Watcher, models_in, watched_roots
 from graftlm.serving.responses import APIError, json_response
 from graftlm.serving.routes import graftlm_routes
 
@@ -39,7 +45,7 @@ LAST_SECONDS = 5  # After the grace period, this long is left to send errors to 
 
 
 def make_app(state: ServerState) -> FastAPI:
-    app = FastAPI(title="graftlm", version=version("graftlm"), redoc_url=None)
+    app = FastAPIOffline(title="graftlm", version=version("graftlm"), redoc_url=None, static_url=SWAGGER_FILES)
     guarded = APIRouter()
     if state.settings.api_key:  # The middleware checks the key. This only makes FastAPI describe it.
         bearer = HTTPBearer(scheme_name="key", auto_error=False)
@@ -54,16 +60,26 @@ def make_app(state: ServerState) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
-        """Whether the server can write. It needs no key."""
-        return json_response({"status": "ok"}) if state.engine.alive else json_response({"status": "stopping"}, 503)
+        """Whether the server can write, and whether its queue has room. It needs no key."""
+        if not state.engine.alive:
+            return json_response({"status": "stopping"}, 503)
+        return json_response({"status": "ok" if state.posts < state.settings.max_queue else "busy"})
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are listed at /docs."
         return APIError(error.status_code, "no_route", message, error.headers).response()
 
-    add_request_bodies(spec := app.openapi(), state, OPENAI_REQUESTS)
-    app.openapi = lambda: spec  # type: ignore[method-assign]
+    spec = app.openapi()
+    described = weakref.WeakKeyDictionary[Models, dict[str, Any]]()
+
+    def describe() -> dict[str, Any]:
+        if (models := state.models) not in described:
+            add_request_bodies(described.setdefault(models, copy.deepcopy(spec)), state, OPENAI_REQUESTS)
+        return described[models]
+
+    describe()
+    app.openapi = describe  # type: ignore[method-assign]
     if not state.settings.api_key:  # Another site's page cannot know a key.
         app.add_middleware(OriginMiddleware, hosts=[state.settings.host, *state.settings.allow_host])
     app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *pages}, public={"/health", *pages})
@@ -71,18 +87,21 @@ def make_app(state: ServerState) -> FastAPI:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, state: ServerState) -> None:
+    def __init__(self, state: ServerState, watcher: Watcher | None = None) -> None:
         last = round(state.settings.grace_seconds) + LAST_SECONDS
         # Without a log_config, uvicorn leaves the caller's logging alone.
         options: dict = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": last}
-        super().__init__(uvicorn.Config(make_app(state), **options))
-        self.state = state
+        super().__init__(uvicorn.Config(make_app(state), http=DeadlineProtocol, ws="none", **options))
+        self.state, self.watcher = state, watcher
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self.state.engine.thread.start()
+        watching = self.watcher and asyncio.create_task(self.watcher.run(self.state))
         try:
             await super().serve(sockets)
         finally:
+            if watching:
+                watching.cancel()
             self.state.engine.stop()
             self.state.engine.thread.join()
             for threads in (self.state.parsers, self.state.encoder, self.state.compilers):
@@ -101,12 +120,16 @@ def open_server(folders: Sequence[Folder], settings: Serving, running: Running) 
     key = os.environ.get("GRAFTLM_API_KEY") if settings.api_key is None else settings.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
         raise GraftError("The API key is empty, or has spaces or characters beyond ASCII. Choose another, or none.")
-    named = name_folders(folders)
+    if not folders:
+        raise GraftError("Name at least one model folder to serve.")
+    watcher = Watcher(watched_roots(folders), running) if settings.watch else None
+    named = name_folders(models_in(watcher.roots) if watcher else folders)
     listening, address = listen(settings.host, settings.port)
     try:
         if not (key or is_loopback(listening)):
             warn(f"Anyone who can reach {address} may use these models. Set GRAFTLM_API_KEY to require a key.")
-        return Server(ServerState(load_models(named, running), settings.replace(api_key=key))), listening, address
+        state = ServerState(load_models(named, running), settings.replace(api_key=key))
+        return Server(state, watcher), listening, address
     except BaseException:
         listening.close()
         raise
@@ -116,8 +139,8 @@ def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -
     server, listening, address = open_server(folders, settings, running)
     # uvicorn gets a thread of its own, since the caller's may already run an event loop, as in a notebook.
     with listening, _stopping_on_signals(server), ThreadPoolExecutor(1, "graftlm-server") as thread:
-        note(f"Serving {', '.join(server.state.models)} at {address}. Stop with Ctrl-C.")
-        run = thread.submit(server.run, [listening])
+        note(f"Serving {', '.join(server.state.models) or 'no model yet'} at {address}. Stop with Ctrl-C.")
+        run = thread.submit(contextvars.copy_context().run, server.run, [listening])  # It carries `quiet`.
         while not wait([run], timeout=0.2).done:  # On Windows, no signal interrupts a wait without a timeout.
             pass
         run.result()

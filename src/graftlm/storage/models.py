@@ -52,13 +52,14 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
 class Shared:
     """Keeps the frozen LMs and tokenizers that earlier loads made, so that several models can share them."""
 
-    def __init__(self) -> None:
-        self._made: dict[Hashable, Any] = {}
+    def __init__(self, *earlier: Mapping[Hashable, Any]) -> None:
+        self._made = {key: part for parts in earlier for key, part in parts.items()}
+        self.used: dict[Hashable, Any] = {}  # What was asked of this one. Nothing else needs to stay in memory for it.
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._made:
             self._made[key] = make()
-        return self._made[key]
+        return self.used.setdefault(key, self._made[key])
 
 
 def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
@@ -152,7 +153,7 @@ def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None, s
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
     loaded_as = (tokenizer.size, kept_as, spec.lm_bits, device, bool(columns.perceived))
-    same_lm = partial(shared.get, (stored.digests("lm") or stored.lm, *loaded_as))
+    same_lm = partial(shared.get, (stored.digests("lm") or (stored.lm, stored.lm.stamp()), *loaded_as))
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
