@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ import graftlm
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from llama_cpp import chat, free_port, lines_of, llama_server
 
+SLOTS = 64
 GREEDY = {"beams": 1, "steer": False, "no_repeat_ngram": 0, "check": False}
 
 
@@ -63,10 +65,15 @@ def picture_of(row: dict[str, Any], prompt: dict[str, Any]) -> list[str]:
 
 
 def by_llama_cpp(folder: Path, messages: list[tuple[str, list[str]]], limit: int) -> Iterator[str]:
-    with llama_server(folder, "-c", 1024, "-n", limit) as client:
-        for lines, pictures in messages:
-            parts = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{each}"}} for each in pictures]
-            yield chat(client, [*parts, {"type": "text", "text": lines}])[0]["message"]["content"].lstrip()
+    """conda-forge's build is ten times as fast on a batch, which it gives to BLAS."""
+
+    def ask(lines: str, pictures: list[str]) -> str:
+        parts = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{each}"}} for each in pictures]
+        return chat(client, [*parts, {"type": "text", "text": lines}])[0]["message"]["content"].lstrip()
+
+    flags = ["-np", SLOTS, "-c", 256 * SLOTS, "-n", limit, "--threads-http", SLOTS + 2]
+    with llama_server(folder, *flags) as client, ThreadPoolExecutor(SLOTS) as pool:
+        yield from pool.map(ask, *zip(*messages, strict=True))
 
 
 def by_ollama(folder: Path, messages: list[tuple[str, list[str]]], limit: int) -> Iterator[str]:

@@ -1,6 +1,5 @@
-"""llama.cpp's own server on loopback, for tests and benchmarks. GRAFTLM_LLAMA_CPP names its programs' folder."""
+"""llama.cpp's own server on loopback, for tests and benchmarks."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -9,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-PROGRAM = shutil.which("llama-server", path=os.environ.get("GRAFTLM_LLAMA_CPP"))
+PROGRAM = shutil.which("llama-server")
 
 
 def free_port():
@@ -27,7 +26,7 @@ def llama_server(folder, *flags):
     with (
         (log := folder.with_suffix(".log")).open("w") as output,
         subprocess.Popen(list(map(str, words)), cwd=folder, stdout=output, stderr=output) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3000, trust_env=False) as client,
     ):
         try:
             while True:

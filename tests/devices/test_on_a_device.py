@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from media_samples import noise, sound_bytes, tone
-from servers import generate, wait_until
+from servers import PHOTO, encoded, generate, serving, wait_until
 from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, VARIANTS, train, write_csv
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import graftlm
+from graftlm.serving.context import RequestContext
 
 EVERY_KIND = [
     {"text": "a small cat", "label": "red", "number": 1.5, "vector": [9.0, 2, 3], "series": [[0, 1], [1, 1], [5, 1]]}
@@ -219,3 +220,19 @@ def test_the_server_answers_as_the_cpu_does(device, replays, trained, engine, ca
     assert [answer["logprob"] for answer in answers] == pytest.approx([text.logprob for text in wanted], rel=TOLERANCE)
     assert "".join(event["text"] for event in events) == on_cpu.generate(rows[0], beams=1).text
     assert replays or device != "cuda" or engine == "auto"
+
+
+@pytest.mark.also_on_mps
+def test_a_server_on_mps_encodes_on_the_engines_thread(device, lm, tiny_encoder, tmp_path, monkeypatch):
+    rows, kinds = (
+        [{"photo": noise(seed), "text": "a"} for seed in range(2)],
+        {"image": {"model": tiny_encoder("dinov2")}},
+    )
+    train(rows, lm, out=tmp_path / "model", input=["photo:image"], kinds=kinds, **SHORT)
+    threads, encode = [], RequestContext._encode
+    monkeypatch.setattr(
+        RequestContext, "_encode", lambda *args: threads.append(threading.current_thread().name) or encode(*args)
+    )
+    with serving(tmp_path / "model", device=device) as client:
+        generate(client, None, {"photo": encoded(PHOTO)})
+    assert [name.startswith("graftlm-engine") for name in threads] == [device == "mps"]

@@ -44,6 +44,40 @@ def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch
     assert max(sizes, default=0) == {"auto": len(bodies), "static": 21, "plain": 1}[engine]
 
 
+@pytest.mark.parametrize(
+    ("family", "engine", "together_in"),
+    [("llama", "auto", 1), ("gpt2", "auto", 1), ("gpt2", "static", 1), ("mixtral", "auto", 3)],
+)
+def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypatch, family, engine, together_in):
+    """A mixture's experts each take only some tokens, so those grafts share the weights but not the step."""
+    row, tunings = (
+        {"note": "the cat", "size": "small"},
+        {"a": {"lora_rank": 2}, "b": {"seed": 1}, "c": {"tune": "frozen"}},
+    )
+    ruled = {"max_new_tokens": 6, "min_new_tokens": 6, "pattern": "[a-z]{2} one two three [a-z ]+"}  # so that it leaps
+    wanted, settings = [], {"input": MIXED_INPUTS, "steps": 3, "lr": 0.02, "tune": "lora"}
+    for name, tuning in tunings.items():
+        train(MIXED, tiny_lm(family), out=tmp_path / name, **settings | tuning)
+        model = graftlm.load(tmp_path / name, engine="plain")
+        wanted += [(model.generate(row, beams=1, quiet=True, **ruled), model.score(row, "a cat"))]
+    sizes, step = [], RunningBatch.step
+    monkeypatch.setattr(RunningBatch, "step", lambda batch, n: sizes.append(len(batch.requests)) or step(batch, n))
+    with serving(*(tmp_path / name for name in tunings), engine=engine) as client:
+        lms = [served.model.lm for served in client.state.models.values()]
+        assert len(
+            {weight.data_ptr() for lm in lms for key, weight in lm.named_parameters() if "lora_" not in key}
+        ) == len(list(lms[2].parameters()))
+        answers = together(client, [{"model": name, "inputs": row, "beams": 1} | ruled for name in tunings])
+        for name, answer, (text, score) in zip(tunings, answers, wanted, strict=True):
+            assert (answer.json()["text"], answer.json()["logprob"]) == (
+                text.text,
+                pytest.approx(text.logprob, abs=1e-3),
+            )
+            scored = client.post("/v1/score", json={"model": name, "inputs": row, "text": "a cat"})
+            assert scored.json()["logprob"] == pytest.approx(score.logprob, abs=1e-3)
+    assert (len({round(text.logprob, 2) for text, _ in wanted}), max(sizes)) == (3, 3 // together_in)
+
+
 def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
     names = [name for name in (*METHODS, *VARIANTS) if "tgt-ft" not in name] + ["psa", "context-attn"]
     folders, wanted, row = [tmp_path / str(index) for index in range(len(names))], [], MIXED[1] | {"text": ""}

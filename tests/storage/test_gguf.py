@@ -21,7 +21,7 @@ from graftlm.config.settings import Reading
 from graftlm.core import extras
 from graftlm.storage.llama_cpp import file, vocabulary
 
-real = pytest.mark.skipif(not (PROGRAM or os.environ.get("GRAFTLM_NEEDS_LLAMA_CPP")), reason="llama.cpp is missing")
+real = pytest.mark.skipif(not (PROGRAM or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="llama.cpp is missing")
 PLAIN = {"as_text": True, "steps": 1, "decoding": {"beams": 1, "steer": False, "max_new_tokens": 12}}
 ODD = {"note": "It's 12345.60,  Up\n\n£é猫 camelCase!", "size": "small"}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

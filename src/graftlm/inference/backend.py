@@ -15,6 +15,7 @@ from graftlm.inference.runners.native.kernel import Kernel
 from graftlm.inference.runners.native.library import MAX_COPIED_PARAMETERS, Unsuitable, usable_variants
 from graftlm.inference.runners.native.runner import NativeRunner
 from graftlm.inference.runners.static import StaticRunner
+from graftlm.lm.adapters import AdapterBank
 from graftlm.lm.causal import LanguageModel
 from graftlm.model.graft import Graft
 
@@ -25,11 +26,11 @@ PLAIN = Running(engine="plain")  # The only path that allows the weights to chan
 
 
 class Backend:
-    """The fast runners of one LM, whose weights must not change from now on. Grafts on one frozen LM share it."""
+    """The fast runners of one LM, whose weights must not change from now on. Grafts on one LM share it, LoRA or not."""
 
     def __init__(self, lm: LanguageModel, settings: Running, obstacle: str | None) -> None:
         """`obstacle` is the reason why the method can only take the plain runner, if there is one."""
-        self.lm, self.settings = lm, settings
+        self.lm, self.settings, self.bank = lm, settings, AdapterBank(lm)
         self.obstacle = obstacle or (lm.seam_fault and f"the LM does not take slots: {lm.seam_fault}")
         if settings.engine == "plain":
             self.obstacle = "it was asked for"
@@ -89,7 +90,7 @@ class Backend:
         # A server must not stop to compile unless that was asked for, nor start with the memory of a full batch.
         engine = "static" if self.settings.engine == "auto" and serving else self.settings.engine
         growing = serving and not self.slow_to_start
-        return StaticRunner(self.lm, places, rows, growing, COMPILE_AFTER[engine], self.graphed)
+        return StaticRunner(self.bank, places, rows, growing, COMPILE_AFTER[engine], self.graphed)
 
     def release(self, runner: ModelRunner) -> None:
         """Takes back a runner that holds no sequence, and keeps it if its graphs or compiled code took time to make."""

@@ -73,7 +73,7 @@ def score_targets(
 def _token_logprobs(runtime: Runtime, rows: Sequence[Inputs], targets: Targets, part: str, roughly: bool) -> Tensor:
     model, kernel = runtime.model, runtime.backend.kernel
     if kernel and not (part or roughly):
-        return native.token_logprobs(kernel, model.method.prefill_inputs(model.encode_rows(rows)), targets)
+        return native.token_logprobs(kernel, model.method, model.encode_rows(rows), targets)
     batch = model.collate(rows, targets).to(model.device)
     if not roughly:
         return model(batch, part)
@@ -87,20 +87,20 @@ def _token_logprobs(runtime: Runtime, rows: Sequence[Inputs], targets: Targets, 
 def _predict(runtime: Runtime, rows: Sequence[Inputs], targets: Targets) -> Prediction:
     method, source = runtime.model.method, runtime.model.encode_rows(rows)
     if kernel := runtime.backend.kernel:
-        states, places = native.final_states(kernel, method.prefill_inputs(source), targets)
+        states, places = native.final_states(kernel, method, source, targets)
         return Prediction((states[places],), kernel.logprobs)
     return method.predict(source, targets)
 
 
-def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) -> list[list[tuple[str, float]]]:
-    """Returns the `count` likeliest tokens, with their log-probabilities, at each token of a text."""
+def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
+    """Returns the `count` likeliest tokens' ids, with their log-probabilities, at each token of a text."""
     model, found = runtime.model, []
     with model.running():
         prediction, size = _predict(runtime, [row], Targets([ids], [0])), model.lm.vocabulary_size
         for chunk in zip(*(part.split(max(1, CHUNK_LOGITS // size)) for part in prediction.features), strict=True):
             best = log_softmax(prediction.head(*chunk)).topk(min(count, size))
-            tokens = map(model.template.tokenizer.token_texts, best.indices.tolist())
-            found += [list(zip(*pair, strict=True)) for pair in zip(tokens, best.values.tolist(), strict=True)]
+            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            found += [list(zip(*pair, strict=True)) for pair in pairs]
     return found
 
 

@@ -73,7 +73,7 @@ class Graft(nn.Module):
         self.perception = Perception.of(spec, columns, source, template.tokenizer)
         needs = self.method_spec.needs_embeddings, spec.lm_bits, self.perception.tower if self.perception else None
         load = partial(load_lm, source, template.tokenizer.size, dtype, device, *needs)
-        self.lm = shared(load) if shared and spec.tune == "frozen" and not self.method_spec.alters_lm else load()
+        self.lm = shared(load) if shared and spec.tune != "full" and not self.method_spec.alters_lm else load()
         if fault := _why_unsuited(self.lm, self.method_spec):
             raise refusal(spec.lm, self.lm.model.config, spec.method, fault)
         self.lm.tune(spec.tune, spec.lora_rank, spec.lora_experts)

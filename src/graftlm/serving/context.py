@@ -107,9 +107,10 @@ class RequestContext:
         )
         self.warnings += warnings
         encoded = 0
-        if any(spec.name in row for spec, _ in (*self.model.columns.slow, *self.model.columns.perceived)):
+        is_slow = any(spec.name in row for spec, _ in (*self.model.columns.slow, *self.model.columns.perceived))
+        if is_slow and self.model.device.type != "mps":  # Two threads on MPS can abort the process.
             encoded = await asyncio.get_running_loop().run_in_executor(self.state.encoder, self._encode, row)
-        elif vectors is None:  # Only running the encoders shows how many vectors they give.
+        elif is_slow or vectors is None:  # Only running the encoders shows how many vectors they give.
             encoded = await self.call(lambda _: self._encode(row))
         self.prompt_tokens += len(row.ids) + check_vector_count(vectors or encoded, self.state.settings)
         return row

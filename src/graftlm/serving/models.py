@@ -1,4 +1,4 @@
-"""The models that a server holds, by name. Models with the same frozen LM share it and its backend."""
+"""The models that a server holds, by name. Models with the same LM, frozen or under LoRA, share it and its backend."""
 
 import os
 import time
@@ -13,6 +13,7 @@ from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.inference.backend import Backend, Runtime
+from graftlm.lm.adapters import stepping_lm
 from graftlm.model.graft import Graft
 from graftlm.serving.responses import APIError
 from graftlm.storage.folder import find_model, read_manifest
@@ -95,8 +96,8 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
     shared, path = Shared(*(served.parts for served in others.values())), find_model(folder)
     version = str(read_manifest(path).get("parts")).rpartition("-")[2]
     model = load_model(path, choose_device(running.device), running.dtype, shared)
-    obstacle = model.method_spec.why_no_fast_runner
-    backend = shared.get((model.lm, obstacle), partial(Backend, model.lm, running, obstacle))
+    lm, obstacle = stepping_lm(model.lm), model.method_spec.why_no_fast_runner
+    backend = shared.get((lm, obstacle), partial(Backend, lm, running, obstacle))
     for part in model.pretrained().values():
         part.share(shared.get)
     if model.perception:

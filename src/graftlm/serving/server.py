@@ -4,10 +4,10 @@ import asyncio
 import contextvars
 import copy
 import os
-import weakref
 import signal
 import socket
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -32,9 +32,9 @@ from graftlm.serving.openapi import add_request_bodies, error_docs
 from graftlm.serving.origin import OriginMiddleware
 from graftlm.serving.page import page_files
 from graftlm.serving.protocol import DeadlineProtocol
-from graftlm.serving.watcher import Watcher, models_in, watched_roots
 from graftlm.serving.responses import APIError, json_response
 from graftlm.serving.routes import graftlm_routes
+from graftlm.serving.watcher import Watcher, models_in, watched_roots
 
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; frame-ancestors 'none'",

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from graftlm.config.settings import Dtype
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.lm.adapters import with_own_modules
+from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
@@ -148,12 +149,16 @@ def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
 
 @torch.inference_mode(False)
 def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None) -> Graft:
-    stored, shared = SavedModel.open(folder), shared or Shared()
+    stored, is_shared, shared = SavedModel.open(folder), shared is not None, shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
     loaded_as = (tokenizer.size, kept_as, spec.lm_bits, device, bool(columns.perceived))
-    same_lm = partial(shared.get, (stored.digests("lm") or (stored.lm, stored.lm.stamp()), *loaded_as))
+
+    def same_lm(load: Callable[[], LanguageModel]) -> LanguageModel:
+        lm = shared.get((stored.digests("lm") or (stored.lm, stored.lm.stamp()), *loaded_as), load)
+        return with_own_modules(lm) if spec.tune == "lora" and is_shared else lm
+
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)

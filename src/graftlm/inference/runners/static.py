@@ -5,6 +5,7 @@ one for each of its G rows at each step. A mask says which slots a row may see, 
 """
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
@@ -21,6 +22,7 @@ from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.decoding.scoring import log_softmax
 from graftlm.inference.runners.waits import RefuseWaits
 from graftlm.lm import families, seam
+from graftlm.lm.adapters import AdapterBank, choose_adapters
 from graftlm.lm.attention import KV, hide
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
@@ -45,6 +47,7 @@ class Pool:
     offsets: Tensor  # [P, layers]: what is added to the scores of projected slots.
     position: Tensor  # [P]: the position of the next token.
     slot: Tensor  # [P]: the slot for the first row's next token.
+    adapter: Tensor  # [P]: the number of its graft's LoRA in the `AdapterBank`.
     tokens: Tensor  # [P, G]: the step's inputs
     parents: Tensor
 
@@ -100,6 +103,7 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
         state.copy_(state[torch.arange(len(state), device=state.device)[:, None], pool.parents])
     states = lm.recurrence.cache_of([state.flatten(0, 1) for state in pool.states]) if lm.recurrence else None
     context = _PoolContext(pool, slots, pool.position[:, None], pool.visible, lm.windows, states)
+    choose_adapters(lm, pool.adapter)
     hidden = seam.run(lm.backbone, inputs, context)[:, 0]
     pool.slot.add_(rows)
     pool.position.add_(1).clamp_(max=lm.context - 1)
@@ -117,6 +121,7 @@ def leap(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
     pool.positions.scatter_(1, slots, position.clamp_(max=lm.context - 1))
     inputs = tokens.reshape(-1, 1)
     inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
+    choose_adapters(lm, pool.adapter)
     hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, position, visible.flatten(1, 2), lm.windows, None))
     pool.slot.add_(count * rows)
     pool.position.add_(count).clamp_(max=lm.context - 1)
@@ -207,7 +212,7 @@ class GraphedStep:
 
 class StaticRunner:
     def __init__(
-        self, lm: LanguageModel, places: int, rows: int, growing: bool, compile_after: float, graphed: bool
+        self, bank: AdapterBank, places: int, rows: int, growing: bool, compile_after: float, graphed: bool
     ) -> None:
         """`compile_after` and `graphed` are for its `GraphedStep`.
 
@@ -215,8 +220,9 @@ class StaticRunner:
         that a lack of memory fails that one request, and not a later step of all of them.
         """
         self.growing, self.compile_after, self.graphed = growing, compile_after, graphed
-        self.steps_per_poll = STEPS_PER_POLL.get(lm.device.type, 1)
-        self.lm, self.prefill, self.shape = lm, Prefill(lm), (places, rows)
+        self.bank, self.lm, self.shape = bank, bank.base, (places, rows)
+        self.steps_per_poll = STEPS_PER_POLL.get(self.lm.device.type, 1)
+        self.prefills = weakref.WeakKeyDictionary[LanguageModel, Prefill]()  # One for each graft's own modules.
         self.places: list[int] = []  # Each sequence's place in the pool.
         self.filled: list[int] = []  # How many slots each sequence has used.
         self.pool: Pool | None = None
@@ -243,6 +249,7 @@ class StaticRunner:
             offsets=zeros(len(lm.slot_shapes), dtype=torch.float32),
             position=zeros(),
             slot=zeros(),
+            adapter=zeros(),
             tokens=zeros(rows),
             parents=zeros(rows),
         )
@@ -250,19 +257,21 @@ class StaticRunner:
             corner = pool.part(len(old.visible), old.visible.shape[2])
             for new, before in zip(corner.tensors(), old.tensors(), strict=True):
                 new.copy_(before)
-        self.pool, self.run = pool, GraphedStep(lm, self.compile_after, self.graphed, pool)
+        self.pool, self.run = pool, GraphedStep(self.bank.lm, self.compile_after, self.graphed, pool)
         return pool
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
         assert rows == self.shape[1]
         inputs = method.prefill_inputs(source)
-        source_kv = _prefill(self.lm, self.prefill, inputs)
+        if method.lm not in self.prefills:
+            self.prefills[method.lm] = Prefill(method.lm)
+        source_kv, adapter = _prefill(method.lm, self.prefills[method.lm], inputs), self.bank.number_of(method.lm)
         size = source_kv.mask.shape[1] if source_kv else 0
         steps = steps if self.growing else min(steps, FIRST_STEPS)
         pool = self._pool_with(size + rows * steps, len(self.places) + len(inputs.cues))
         new = sorted(set(range(self.shape[0])) - set(self.places))[: len(inputs.cues)]
         index = pool.slot.new_tensor(new)
-        pool.visible[index], pool.slot[index] = False, size
+        pool.visible[index], pool.slot[index], pool.adapter[index] = False, size, adapter
         pool.position[index] = source_kv.read_lengths if source_kv else 0
         for layer in (*pool.keys, *pool.values):  # A NaN left in a hidden slot would survive its weight of 0.
             layer[index] = 0
@@ -294,6 +303,8 @@ class StaticRunner:
         assert self.pool is not None
         self.filled = [slots + steps * self.shape[1] for slots in self.filled]
         pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
+        if self.run.lm is not self.bank.lm:
+            self.run = GraphedStep(self.bank.lm, self.compile_after, self.graphed, pool)
         pool.tokens[self.index] = tokens.view(len(self.index), -1)
         pool.parents[self.index] = parents.view(len(self.index), -1)
         return pool
@@ -315,7 +326,7 @@ class StaticRunner:
         fed = pool.tokens[:, None].repeat(1, 1 + forced.shape[1], 1)
         fed[self.index, 1:] = forced
         with torch.autocast(self.lm.device.type, enabled=False):
-            logprobs = log_softmax(self.lm.logits(leap(self.lm, pool, fed)[self.index].flatten(0, 2)))
+            logprobs = log_softmax(self.lm.logits(leap(self.bank.lm, pool, fed)[self.index].flatten(0, 2)))
         logprobs = logprobs.unflatten(0, (len(forced), -1, self.shape[1]))
         return logprobs[:, -1].flatten(0, 1), list(logprobs[:, :-1].gather(3, forced[..., None])[..., 0].mT)
 

@@ -19,6 +19,7 @@ typedef struct {
     Size count; /* In a prefill, the number of tokens. In a step, the number of rows, each with one token. */
     Size step;  /* The step's number, or -1 in a prefill. */
     Size blind; /* Tokens before this position do not see the projected slots. */
+    const struct Adapter *adapters; /* [layers, 7]: LoRA for each of a block's matrices, or NULL */
 } Sequence;
 
 typedef struct {

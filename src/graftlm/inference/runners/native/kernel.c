@@ -12,6 +12,11 @@ typedef struct {
     double scale;
 } Block;
 
+typedef struct Adapter {
+    const float *down, *up; /* [rank, inputs] and [rank, outputs] */
+    Size rank;
+} Adapter;
+
 typedef struct {
     const Block *blocks;
     Size layers, width;
@@ -96,7 +101,27 @@ typedef struct {
     float *work, *spaces;
     Size space;   /* How many floats of `spaces` each thread has. */
     Size claimed; /* Counts the parts of a layer's attention that threads have taken. */
+    int adapted;  /* Whether any sequence has adapters. */
 } Pass;
+
+/* Every thread calls this, after `multiply` has ended. It adds each row's own LoRA to the same outputs. */
+static void adapt(const Pass *pass, Size layer, const Matrix *matrices, int count, float *const *outs, int thread, int threads) {
+    if (!pass->adapted) return;
+    Size first = layer * 7 + (matrices - &pass->model->blocks[layer].query);
+    SHARE(i, pass->rows.count) {
+        const Adapter *adapters = pass->tokens[i].sequence->adapters;
+        for (int m = 0; adapters && m < count; m++) {
+            Adapter own = adapters[first + m];
+            Size inputs = matrices[m].inputs, outputs = matrices[m].outputs;
+            float *out = outs[m] + i * outputs;
+            for (Size r = 0; r < own.rank; r++) {
+                float amount = dot(pass->rows.values + i * inputs, own.down + r * inputs, inputs);
+                for (Size j = 0; j < outputs; j += LANES) AT(out + j) += amount * AT(own.up + r * outputs + j);
+            }
+        }
+    }
+    barrier(threads);
+}
 
 static void run_attention(Pass *pass, Size layer, const float *queries, int thread) {
     Heads h = pass->model->heads;
@@ -125,6 +150,7 @@ static void run_blocks(void *job, int thread, int threads) {
         normalise_rows(model, block->before_attention, pass->states, rows, &block->key, thread, threads);
         multiply(rows, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, 0, &block->output, 1, thread, threads);
         barrier(threads);
+        adapt(pass, layer, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, thread, threads);
         SHARE(i, count) {
             const float *turn = block->rotates ? pass->turns + i * h.head_width : NULL;
             for (Size head = 0; goes_on && head < h.heads; head++)
@@ -143,9 +169,11 @@ static void run_blocks(void *job, int thread, int threads) {
         barrier(threads);
         multiply(rows, &block->output, 1, &pass->states, 1, &block->gate, 2, thread, threads);
         barrier(threads);
+        adapt(pass, layer, &block->output, 1, &pass->states, thread, threads);
         normalise_rows(model, block->before_mlp, pass->states, rows, &block->up, thread, threads);
         multiply(rows, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, 0, &block->down, 1, thread, threads);
         barrier(threads);
+        adapt(pass, layer, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, thread, threads);
         SHARE(i, count) {
             activate(gated ? gate + i * hidden : NULL, up + i * hidden, hidden, rows->values + i * hidden);
             round_row(rows, i, &block->down);
@@ -153,6 +181,7 @@ static void run_blocks(void *job, int thread, int threads) {
         barrier(threads);
         multiply(rows, &block->down, 1, &pass->states, 1, last ? &model->head : &block[1].query, last ? 1 : 3, thread, threads);
         barrier(threads);
+        adapt(pass, layer, &block->down, 1, &pass->states, thread, threads);
     }
 }
 
@@ -170,6 +199,7 @@ int graftlm_blocks(
         if (s->step >= 0) memcpy(s->parents + s->step * s->count, parents + count, s->count * sizeof *parents);
     }
     Pass pass = {model, states, turns, whole, .space = attention_space(h, most)};
+    for (Size s = 0; s < sequence_count; s++) pass.adapted |= sequences[s].adapters != NULL;
     Workspace space = {0};
     do {
         pass.rows = take_rows(&space, count, MAX(hidden, MAX(model->width, h.heads * h.head_width)));

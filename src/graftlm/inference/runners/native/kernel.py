@@ -1,6 +1,7 @@
 """An LM on the C kernel, which is checked at load to give the LM's own log-probabilities."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn import functional
 from graftlm.decoding.interface import PrefillInputs
 from graftlm.decoding.scoring import log_softmax
 from graftlm.inference.runners.native import build, library
-from graftlm.inference.runners.native.library import KEYS, Unsuitable, Weights, buffer, pointer
+from graftlm.inference.runners.native.library import KEYS, Adapters, Unsuitable, Weights, buffer, pointer
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.dense import why_not_dense, widths
@@ -50,11 +51,12 @@ class SequenceCache:
             self.cache[:, 1, :, : len(copied)] = values
         self.rows, self.parents = rows, buffer(steps, rows, dtype=torch.long)
         self.read, self.blind, self.steps = len(copied) - self.projected, 0, 0
+        self.adapters: Adapters | None = None
 
     def sequence(self, count: int, step: int) -> library.Sequence:
         pointers = pointer(self.cache), pointer(self.offsets), pointer(self.parents, torch.long)
         sizes = self.cache.shape[3], self.shared, self.projected, self.read
-        return library.Sequence(*pointers, *sizes, count, step, self.blind)
+        return library.Sequence(*pointers, *sizes, count, step, self.blind, self.adapters and self.adapters.address)
 
 
 class Kernel:
@@ -65,7 +67,7 @@ class Kernel:
             raise Unsuitable(f"its widths are not multiples of {lanes}")
         self.lm, self.int8, self.variant, self.library = lm, int8, variant, library.load(variant)
         self.precision = "int8" if int8 else str(lm.dtype).removeprefix("torch.")
-        self.rotations = buffer(0, 0)
+        self.rotations, self._adapters = buffer(0, 0), weakref.WeakKeyDictionary[LanguageModel, Adapters]()
         size = min(PROBE_TOKENS, lm.context)
         ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
         states = lm(ids[None], ids[None] >= 0)
@@ -76,6 +78,12 @@ class Kernel:
         wrong = (expected[1:] - expected[:-1]).abs().mean()  # The error of another position's answer sets the scale.
         if not (ours - expected).abs().mean() <= wrong * (1e-3 if self.precision == "float32" else 1 / 3):
             raise Unsuitable("in a trial, its log-probabilities were not the LM's")
+
+    def adapters_of(self, lm: LanguageModel) -> Adapters | None:
+        """Returns the LoRA of an LM that shares this one's weights. This one's own is merged into them."""
+        if lm is not self.lm and lm not in self._adapters:
+            self._adapters[lm] = Adapters(lm)
+        return self._adapters.get(lm)
 
     def prefill(
         self, caches: Sequence[SequenceCache], embeddings: Sequence[Tensor], return_states: bool = False
@@ -152,13 +160,14 @@ class Kernel:
 
 
 def new_sequence(
-    kernel: Kernel, inputs: PrefillInputs, example: int, rows: int, steps: int, spare: int = 0
+    kernel: Kernel, lm: LanguageModel, inputs: PrefillInputs, example: int, rows: int, steps: int, spare: int = 0
 ) -> tuple[SequenceCache, Tensor]:
     """Returns an example's cache, and the embeddings to prefill it with: all but the last token of its cue.
 
     The cache has room to prefill `spare` more tokens.
     """
-    lm, prompt, cue = kernel.lm, inputs.prompts[example], inputs.cues[example][:-1]
+    prompt, cue = inputs.prompts[example], inputs.cues[example][:-1]
     cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(cue) + spare, rows, steps)
+    cache.adapters = kernel.adapters_of(lm)
     cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
     return cache, torch.cat([lm.embed(prompt), lm.embed(torch.tensor(cue, dtype=torch.long, device=lm.device))])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from graftlm.core.paths import cache_folder
 from graftlm.inference.runners.native import build
+from graftlm.lm.adapters import low_rank
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.dense import DenseBlock, Linear, dense_blocks, final_norm, realign_weight
 
@@ -53,7 +54,12 @@ class Sequence(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("cache", "offsets", "parents")),
         *((name, c_int64) for name in ("capacity", "shared", "projected", "start", "count", "step", "blind")),
+        ("adapters", c_void_p),
     )
+
+
+class Adapter(Structure):
+    _fields_ = (("down", c_void_p), ("up", c_void_p), ("rank", c_int64))
 
 
 def buffer(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -157,3 +163,25 @@ class Weights:
             part = weight[first : first + ROWS_AT_ONCE].float().contiguous()
             self.library.graftlm_round(pointer(part), first, *part.shape, pointer(tiles, torch.int8))
         return tiles
+
+
+class Adapters:
+    """A graft's LoRA matrices, as the kernel adds them to an LM that several grafts share."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        pairs = [pair for block in lm.blocks for pair in _block_adapters(block)]
+        self._held = [pair and [part.float().contiguous() for part in pair] for pair in pairs]
+        structs = [Adapter(*map(pointer, pair), len(pair[0])) if pair else Adapter() for pair in self._held]
+        self._array = (Adapter * len(structs))(*structs)
+        self.address = ctypes.addressof(self._array)
+
+
+def _block_adapters(block: Any) -> list[tuple[Tensor, Tensor] | None]:
+    """Returns those of the query, key, value, output, gate, up and down matrices."""
+    mlp = block.mlp
+    if hasattr(block, "self_attn"):
+        attention = [getattr(block.self_attn, f"{name}_proj") for name in "qkvo"]
+        return list(map(low_rank, (*attention, mlp.gate_proj, mlp.up_proj, mlp.down_proj)))
+    joint = low_rank(block.attn.c_attn)  # GPT-2 has one matrix for the first three, and no gate.
+    first = [(joint[0], up) for up in joint[1].chunk(3, 1)] if joint else [None] * 3
+    return [*first, *map(low_rank, (block.attn.c_proj, None, mlp.c_fc, mlp.c_proj))]

@@ -49,7 +49,9 @@ class NativeRunner:
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
         inputs = method.prefill_inputs(source)
-        new = [new_sequence(self.kernel, inputs, example, rows, steps) for example in range(len(inputs.cues))]
+        new = [
+            new_sequence(self.kernel, method.lm, inputs, example, rows, steps) for example in range(len(inputs.cues))
+        ]
         self.kernel.prefill([cache for cache, _ in new], [embeddings for _, embeddings in new])
         for (cache, _), room, ids in zip(new, inputs.room, source.ids, strict=True):
             draft = Draft(self.drafter, ids[:-1]) if self.drafter and rows == 1 else None

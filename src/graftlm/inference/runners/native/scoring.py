@@ -4,19 +4,21 @@ import torch
 from torch import Tensor
 
 from graftlm.core.sequences import shared_length
-from graftlm.decoding.interface import PrefillInputs, Targets
+from graftlm.decoding.interface import Source, Targets
 from graftlm.inference.runners.native.kernel import Kernel, new_sequence
+from graftlm.methods.base import Method
 
 HEAD_LOGITS = 1 << 22  # The head takes this many at once, which stay in the processor's cache.
 
 
-def final_states(kernel: Kernel, inputs: PrefillInputs, targets: Targets) -> tuple[Tensor, Tensor]:
+def final_states(kernel: Kernel, method: Method, source: Source, targets: Targets) -> tuple[Tensor, Tensor]:
     """Returns the distinct states that predict the targets' M tokens, and the index [M] of each token's state."""
+    inputs = method.prefill_inputs(source)
     owned = [list[int]() for _ in inputs.cues]
     for index in sorted(range(len(targets.ids)), key=lambda index: tuple(targets.ids[index])):
         owned[targets.examples[index]].append(index)
     longest = [max((len(targets.ids[index]) for index in indices), default=0) for indices in owned]
-    new = [new_sequence(kernel, inputs, example, 1, 0, spare) for example, spare in enumerate(longest)]
+    new = [new_sequence(kernel, method.lm, inputs, example, 1, 0, spare) for example, spare in enumerate(longest)]
     kernel.prefill(caches := [cache for cache, _ in new], [embeddings for _, embeddings in new])
     starts, states, count = [cache.read for cache in caches], [], 0
     places: dict[int, list[int]] = {}
@@ -35,9 +37,9 @@ def final_states(kernel: Kernel, inputs: PrefillInputs, targets: Targets) -> tup
     return torch.cat(states), torch.tensor([place for index in sorted(places) for place in places[index]], device="cpu")
 
 
-def token_logprobs(kernel: Kernel, inputs: PrefillInputs, targets: Targets) -> Tensor:
+def token_logprobs(kernel: Kernel, method: Method, source: Source, targets: Targets) -> Tensor:
     """Returns [M]."""
-    states, places = final_states(kernel, inputs, targets)
+    states, places = final_states(kernel, method, source, targets)
     labels = torch.tensor([token for ids in targets.ids for token in ids], device="cpu")
     found, size = states.new_empty(len(labels)), max(64, HEAD_LOGITS // kernel.lm.vocabulary_size)
     for first in range(0, len(states), size):
