@@ -20,7 +20,7 @@ TARGETS = Targets(
 
 
 def score(kernel, model, rows):
-    return token_logprobs(kernel, model.method.prefill_inputs(model.encode_rows(rows)), TARGETS)
+    return token_logprobs(kernel, model.method, model.encode_rows(rows), TARGETS)
 
 
 def rounded(weight):
@@ -46,12 +46,12 @@ def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, fam
             own.copy_(rounded(own))
         elif precision == "bfloat16":
             weight.copy_(weight.bfloat16())
-    expected, inputs = model(model.collate(rows, TARGETS)), model.method.prefill_inputs(model.encode_rows(rows))
+    expected, source = model(model.collate(rows, TARGETS)), model.encode_rows(rows)
     for weight in model.lm.parameters() if precision == "bfloat16" else ():
         weight.data = weight.data.bfloat16()
     kernel = Kernel(model.lm, precision == "int8", variant)
     assert kernel.precision == precision
-    torch.testing.assert_close(token_logprobs(kernel, inputs, TARGETS), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(token_logprobs(kernel, model.method, source, TARGETS), expected, atol=tolerance, rtol=0)
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ def stepping_lm(lm: LanguageModel) -> LanguageModel:
 
 def low_rank(module: Any) -> tuple[Tensor, Tensor] | None:
     """Returns [R, inputs] and [R, outputs]. A module with LoRA adds `x @ first.T @ second` to its output."""
-    if not hasattr(module, "lora_A"):
+    if not hasattr(module, "lora_A") or not module.lora_B["default"].weight.any():  # It never trained.
         return None
     down, up = module.lora_A["default"].weight.detach(), module.lora_B["default"].weight.detach()
     return down, (up * module.scaling["default"]).T.contiguous()
