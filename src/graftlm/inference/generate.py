@@ -1,6 +1,6 @@
 """Generation for a list of rows, or as a stream. Both are thin callers of the engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 
 from graftlm.config.settings import Decoding
@@ -25,11 +25,12 @@ def generate(
     settings: Decoding,
     indices: Sequence[int] | None = None,
     journal: Journal | None = None,
+    on_written: Callable[[dict[int, Result]], None] | None = None,
 ) -> list[Result]:
     """Returns a result for each row, in order.
 
     `indices` are the rows' places in their table, by default from 0. A row's random numbers depend on nothing but the
-    seed and its index, so its text does not change with the other rows.
+    seed and its index, so its text does not change with the other rows. `on_written` gets the texts before their check.
     """
     model, by_index = runtime.model, dict(zip(indices or range(len(rows)), rows, strict=True))
 
@@ -40,6 +41,8 @@ def generate(
     results = run(by_index, settings, "Writing")
     if not settings.check:
         return list(results.values())
+    if on_written:
+        on_written(results)
     check = Check(model, settings)
     candidates = {}
     with progress("Checking", len(results)) as advance:
