@@ -36,7 +36,11 @@ def test_it_matches_pytorchs_prenorm_transformer():
             copy_attention(block.cross, layer.multihead_attn)
         layer.linear1.load_state_dict(block.feed_forward[1].state_dict())
         layer.linear2.load_state_dict(block.feed_forward[3].state_dict())
-    source, target, mask = torch.randn(2, 5, 16).double(), torch.randn(2, 4, 16).double(), length_mask([5, 2], "cpu")
+    source, target, mask = (
+        torch.randn(2, 5, 16).double(),
+        torch.randn(2, 4, 16).double(),
+        length_mask([5, 2], torch.device("cpu")),
+    )
     causal = nn.Transformer.generate_square_subsequent_mask(4, dtype=torch.float64)
     expected = theirs(source, target, tgt_mask=causal, src_key_padding_mask=~mask, memory_key_padding_mask=~mask)
     assert_equal(ours.decode(target, ours.encode(Encoded(source, mask))), expected)

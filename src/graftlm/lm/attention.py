@@ -33,7 +33,7 @@ def attend_fused(query: Tensor, target: KV, source: KV | None, scale: float, dro
 def attend_grouped(query: Tensor, target: KV, scale: float) -> Tensor:
     """Attends to a cache with the fused kernel. Heads and rows that share keys are its queries, so none is copied."""
     (rows, heads, length, _), (examples, key_heads, slots, _) = query.shape, target.keys.shape
-    bias = target.bias.to(query.dtype)[:, None].expand(rows, heads // key_heads, length, slots)
+    bias = target.bias.to(query.dtype)[:, None].expand(-1, rows // len(target.bias) * heads // key_heads, length, slots)
     mask, grouped = bias.reshape(examples, 1, -1, slots), _group(query, target.keys)
     output = functional.scaled_dot_product_attention(grouped, target.keys, target.values, mask, scale=scale)
     return _ungroup(output, rows, heads)
