@@ -1,16 +1,20 @@
 import math
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 import torch
+from bs4 import BeautifulSoup
 from media_samples import noise, sound_bytes, tone
 from support import COLOURS, METHODS, train, untrained, write_csv
 from transformers import AutoModelForCausalLM
 
+from graftlm.core.result import ProblemKind
 from graftlm.decoding.interface import Targets
 from graftlm.evaluation.pages.evaluation import attention_picture
-from graftlm.evaluation.pages.render import line_chart
+from graftlm.evaluation.pages.render import PROBLEMS, line_chart
+from graftlm.serving.page import page_files
 
 NASTY = "</dd><script>document.title='run'</script>"
 
@@ -34,14 +38,39 @@ def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, t
     tab.goto((tmp_path / "report.html").as_uri())
     assert [url for url in asked if not url.startswith("data:")] == [tab.url]
     assert (tab.title(), tab.locator("script").count()) == ("Evaluation of text", 0)
-    assert tab.locator("h2").all_inner_texts() == ["Scores", "Input use", "Training", "Best examples", "Worst examples"]
+    assert tab.locator("h2").all_inner_texts() == [
+        *("Verdict", "Rows that failed (3)", "Scores", "Input use", "Training", "Best examples", "Worst examples")
+    ]
     assert f"{scores['metrics']['chrf']:.2f}" in tab.locator("tr", has_text="chrF2").inner_text()
     assert tab.locator("article").last.locator("dd").last.inner_text() == NASTY
-    assert tab.evaluate("[...document.querySelectorAll('dd img')].map(image => image.naturalWidth)") == [16] * 3
+    assert tab.evaluate("[...document.querySelectorAll('dd img')].map(image => image.naturalWidth)") == [16] * 6
     assert tab.locator(".chart img").evaluate("image => image.naturalWidth") > 400
     tab.wait_for_function("[...document.querySelectorAll('audio')].every(sound => sound.duration > 0.19)")
-    assert tab.locator("article", has_text="row 1").locator("figcaption").all_text_contents() == ["one", "two"]
+    assert tab.locator("main > article", has_text="row 1").locator("figcaption").all_text_contents() == ["one", "two"]
     assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.parametrize("metric", ["chrf", "passed"])
+def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path, metric):
+    """With the word banned, the model calls the large things small."""
+    rows = [{"size": "small", "count": str(n), "text": "a small cat."} for n in range(8)]
+    rows += [{"size": "large", "count": str(n), "text": "a large cat."} for n in range(8, 20)]
+    model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=30)
+    model.evaluate(rows, report=tmp_path / "report.html", metric=metric, beams=1, steer=False, ban="large")
+    page = BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser")
+    verdict = " ".join(page.select_one("main > section").text.split())
+    assert verdict.startswith("Verdict 12 of 20 texts have a problem, so read every text before use. Copying another")
+    assert "40% pass" in verdict and "100% for 20 of the table's own" in verdict and "Baseline: 100 for" in verdict
+    failed = page.select("#failed article")
+    assert [row.select_one("dd mark").text for row in failed] == ["large"] * 12
+    wrong = [row for row in failed if "small" in row.select_one(".text").text]
+    assert wrong and all(row.select_one(".text mark").text == "small" for row in wrong)
+
+
+def test_the_reports_and_the_app_name_problems_alike():
+    script = page_files()["/parts.js"][0].decode()
+    assert set(PROBLEMS) == set(get_args(ProblemKind))
+    assert [kind for kind, words in PROBLEMS.items() if f'{kind}: "{words}"' not in script] == []
 
 
 def test_the_command_writes_it_also_without_a_metric_of_texts(colours, cli, tmp_path):

@@ -11,10 +11,22 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 from media_samples import noise
+from starlette.testclient import TestClient
 from support import write_csv
 
 from graftlm import GraftError
-from graftlm.experiments.rating import QUESTIONS, Item, Store, agreement, order_for, read_ratings, summarise_ratings
+from graftlm.experiments.rating import (
+    QUESTIONS,
+    Item,
+    Store,
+    agreement,
+    make_app,
+    order_for,
+    read_ratings,
+    secret_path,
+    summarise_ratings,
+)
+from graftlm.model.columns import Columns
 
 ROWS = [
     {"photo": "a.png", "hint": f"row {i}", "alpha_system": f"fine <i>{i}", "beta_system": f"poor {i}"} for i in range(2)
@@ -36,12 +48,14 @@ def test_a_rater_goes_through_every_text_blind_and_by_keyboard(tab, cli, tmp_pat
             for number in range(4):
                 if number % 2 == 0:  # the rater comes back later
                     tab.goto(address)
-                    tab.fill("input[name=rater]", "<first> & co")
+                    tab.get_by_label("Your name").fill("<First>  & co" if number == 0 else "<first> & co")
                     tab.keyboard.press("Enter")
+                    if number:
+                        tab.get_by_role("link", name="That was me").click()
                 tab.get_by_text(f"Text {number + 1} of 4").wait_for()
                 assert "_system" not in tab.content()
                 assert tab.evaluate("document.images[0].decode().then(() => document.images[0].naturalWidth)") == 16
-                text = tab.locator("article").inner_text()
+                text = tab.locator("article .text").inner_text()
                 assert re.fullmatch(r"(fine <i>|poor )\d", text.strip())
                 for _ in QUESTIONS:
                     tab.keyboard.press("Tab")
@@ -59,6 +73,32 @@ def test_a_rater_goes_through_every_text_blind_and_by_keyboard(tab, cli, tmp_pat
     systems = json.loads(cli("rate", "--ratings", ratings, "--json")[1])["systems"]
     assert [set(system["rates"].values()) for system in systems.values()] == [{100}, {0}]
     assert "consistency     100.0" in cli("rate", "--ratings", ratings)[1]
+
+
+def test_an_answer_can_be_corrected_and_a_taken_name_is_asked_about(tmp_path):
+    path, items = tmp_path / "ratings.jsonl", [Item(key, {}, f"text {key}", {"a": 1}) for key in "xy"]
+
+    def start():
+        return TestClient(make_app(items, Columns([]), Store(path, items), secret_path(path)))
+
+    link, client = secret_path(path), start()
+    assert "Text 1 of 2" in client.get(link, params={"name": "Cleo"}).text
+    assert "has started already" in client.get(link, params={"name": "cleo"}).text
+    first = order_for("Cleo", items)[0]
+    answer = {"rater": "Cleo", "item": first.key} | dict.fromkeys(QUESTIONS, "yes")
+    assert "Previous text" in client.post(link, data=answer).text
+    client = start()  # The link outlives a restart.
+    again = client.get(link, params={"rater": "cleo", "text": 1}).text
+    assert first.text in again and again.count("checked>") == len(QUESTIONS)
+    assert "Text 2 of 2" in client.post(link, data=answer | {"rater": "cleo", "typicality": "no"}).text
+    summary = summarise_ratings(read_ratings(path))
+    assert (summary["raters"], summary["ratings"], summary["systems"]["a"]["rates"]["typicality"]) == (1, 1, 0)
+    assert "ask whoever runs the page" in client.get("/old-link").text
+
+
+def test_a_few_equal_answers_leave_a_wide_interval():
+    found = summarise_ratings([rating("a", str(i), False) for i in range(3)])["systems"]["a"]
+    assert found["intervals"]["typicality"] == pytest.approx([0, 56.15], abs=0.01)
 
 
 def test_each_rater_has_an_order_that_stays():

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from media_samples import image_bytes, noise
 from servers import ODD, PHOTO, SOUND, encoded, generate, metric, paused, serving, wait_until
 
 
@@ -40,7 +41,7 @@ def run_curl(page, folder):
 
 
 def test_it_works_by_keyboard_alone(page):
-    for key in ["Tab"] * 4 + ["ArrowDown", "Tab", "Enter", "Tab", "2", "Control+Enter"]:  # red, and 2 candidates
+    for key in ["Tab"] * 4 + ["ArrowDown"] * 2 + ["Tab", "Enter", "Tab", "2", "Control+Enter"]:  # red, and 2 candidates
         page.keyboard.press(key)
     first, second = written(page)
     assert first == "apple" != second
@@ -60,7 +61,7 @@ def test_the_form_follows_the_columns_and_curl_gives_the_same(page, client, tmp_
     )
     page.locator(".drop").nth(1).dispatch_event("drop", {"dataTransfer": dropped})
     page.get_by_label("size").select_option("007")
-    page.get_by_role("spinbutton", name="price").fill("59.90")
+    page.get_by_label("price").fill("59.90")
     page.get_by_label("note").fill("@it's $HOME")
     page.get_by_label("place").fill("1, 2")
     row = {"photo": encoded(PHOTO), "sound": encoded(SOUND), "size": "007", "price": "59.90", "note": "@it's $HOME"}
@@ -72,6 +73,7 @@ def test_the_form_follows_the_columns_and_curl_gives_the_same(page, client, tmp_
 
 def test_names_and_texts_stay_text_in_two_models_side_by_side(page, client, tmp_path):
     page.get_by_label("Model").select_option("odd")
+    page.get_by_label(ODD).select_option(ODD)
     assert run_curl(page, tmp_path) == generate(client, "odd", {ODD: ODD})
     page.get_by_label("Compare with").select_option("signs")
     page.get_by_label("word").select_option("b")
@@ -103,6 +105,7 @@ def test_text_streams_in_and_stop_cancels_it(page, client):
 
 
 def test_an_error_is_shown_and_a_check_runs(page):
+    page.get_by_label("colour", exact=True).select_option("blue")
     page.get_by_text("Decoding").click()
     page.get_by_label("Most tokens").fill("5000")
     page.get_by_role("button", name="Write").click()
@@ -110,6 +113,44 @@ def test_an_error_is_shown_and_a_check_runs(page):
     page.get_by_label("Most tokens").fill("")
     page.get_by_label("Check the facts").check()
     assert write(page) == ["sky"]
+    assert "Not checked" in page.locator(".problems").inner_text()
+
+
+def test_a_number_goes_as_typed_and_the_form_outlives_a_reload(page, client):
+    page.get_by_label("Model").select_option("shop")
+    page.get_by_label("price").fill("abc")
+    page.get_by_role("button", name="Write").click()
+    page.locator("#outputs .error", has_text="'abc'").wait_for()
+    page.get_by_label("price").fill("12,50")
+    page.get_by_label("size").select_option("007")
+    page.reload()
+    write(page)
+    wanted = generate(client, "shop", {"price": "12.50", "size": "007"}, logprobs=True)
+    confidence = f"{len(wanted['tokens'])} tokens"
+    assert written(page) == [wanted["text"]] and confidence in page.locator("article summary").inner_text()
+    assert '"price":"12,50"' in page.locator("#curl").text_content()
+    page.get_by_label("price").fill("13")
+    page.get_by_text("The form has changed since").wait_for()
+
+
+def test_an_empty_form_warns_before_it_writes(page):
+    for model, warning in (("shop", "Fill in at least one input"), ("colours", "Fill in colour. Every training row")):
+        page.get_by_label("Model").select_option(model)
+        page.get_by_role("button", name="Write", exact=True).click()
+        page.get_by_text(warning).wait_for()
+        assert page.locator("article").count() == 0
+    page.get_by_role("button", name="Write anyway").click()
+    assert len(written(page)) == 1
+
+
+def test_a_photo_near_the_limit_goes_through_and_a_stopped_server_is_named(tab, folders):
+    photo = image_bytes(noise(1, (256, 256)))
+    with serving(folders["shop"], max_body_mb=1.2 * len(photo) / 2**20) as client:
+        tab.goto(client.address)
+        tab.get_by_label("photo").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": photo})
+        assert len(write(tab)) == 1
+    tab.get_by_role("button", name="Write").click()
+    tab.get_by_text("The server does not answer").wait_for()
 
 
 def test_it_asks_for_the_key(tab, folders):
@@ -120,5 +161,6 @@ def test_it_asks_for_the_key(tab, folders):
         tab.get_by_text("That is not the key.").wait_for()
         tab.get_by_label("API key").fill("secret")
         tab.keyboard.press("Enter")
+        tab.get_by_label("colour", exact=True).select_option("blue")
         assert write(tab) == ["sky"]
         assert "secret" not in tab.locator("#curl").text_content()

@@ -81,12 +81,15 @@ class Passed(Metric):
 
     def __init__(self, inputs: MetricInputs) -> None:
         self.inputs = inputs
+        self.failed: dict[int, list[Problem]] = {}  # The report lists them, and checking again would be slow.
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         with progress("Checking", len(outputs)) as advance:
-            inputs = self.inputs
-            for problems, text, cut in zip(inputs.problems, outputs, inputs.cut or repeat(False), strict=False):
-                yield not problems(text, cut), 1
+            checks = zip(self.inputs.problems, outputs, self.inputs.cut or repeat(False), strict=False)
+            for index, (problems, text, cut) in enumerate(checks):
+                if found := problems(text, cut):
+                    self.failed[index] = found
+                yield not found, 1
                 advance()
 
 

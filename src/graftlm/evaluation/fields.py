@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from graftlm.core.records import join_record, split_record
-from graftlm.core.result import Result
+from graftlm.core.result import Problem, Result
 from graftlm.core.views import mapped, picked
 from graftlm.data.fields import Field, breaks_of
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
@@ -68,6 +68,17 @@ def judge_fields(
     report.record("metrics", "all_right", np.c_[all_right, np.ones(len(texts))], percentage)
     report["settings"]["all_right"] = {"measure": "share of the rows in which every known field equals a reference"}
     report.judge([name for name in names if name == "passed"], texts, references, inputs)
+
+
+def wrong_values(fields: Sequence[Field], result: Result, references: Sequence[str]) -> list[Problem]:
+    """Returns a problem for each label, number, list or object that equals none of its references."""
+    records, found = [split_record(record, breaks_of(fields))[0] for record in references] if fields else [], []
+    for field in (field for field in fields if field.kind != "text"):
+        text, wanted = result._texts[field.name].text, [each[field.name] for each in records if field.name in each]
+        if wanted and _key(field, text) not in [_key(field, each) for each in wanted]:
+            message = f"The table has {repr(wanted[0][:80]) if wanted[0] else 'an empty cell'}."
+            found.append(Problem("contradicted", None, (0, len(text)), message).of_field(field.name))
+    return found
 
 
 def _key(field: Field, text: str) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 
 from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError, choices
-from graftlm.core.result import Result
+from graftlm.core.result import Problem, Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
-from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
+from graftlm.evaluation.faithfulness import MetricInputs, Passed, row_metrics
 from graftlm.evaluation.metrics import ROUGES, References, metrics
 
 RESAMPLES = 1000
@@ -69,6 +69,7 @@ class Report(dict[str, Any]):
         self.losses: np.ndarray | None = None  # Each example's loss in nats, and its tokens.
         self.decoding = Decoding()  # The settings that `results` were generated with.
         self.results: Sequence[Result] = []
+        self.failed: dict[int, list[Problem]] | None = None  # By example, if the metric `passed` was measured.
         self.writing_seconds = 0.0
 
     def record(self, section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
@@ -84,6 +85,8 @@ class Report(dict[str, Any]):
             self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
             self["warnings"] += metric.warnings(counts)
             self["settings"][name] = dict(metric.settings)
+            if isinstance(metric, Passed):
+                self.failed = metric.failed
 
 
 def summarise(report: dict[str, Any]) -> str:

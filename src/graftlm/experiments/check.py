@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +46,6 @@ class Checked:
 
     def as_json(self) -> dict[str, Any]:
         return {"row": self.index, "text": self.text, **verdict_json(self.problems)}
-
-    @property
-    def pieces(self) -> list[tuple[str, bool]]:
-        """The text in parts, each with whether a problem is about it."""
-        spans = [problem.span for problem in self.problems if problem.span]
-        bounds = sorted({0, len(self.text), *(place for span in spans for place in span)})
-        return [(self.text[a:b], any(start <= a < end for start, end in spans)) for a, b in pairwise(bounds)]
 
 
 def check_table(

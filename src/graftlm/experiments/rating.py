@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import secrets
 import threading
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,15 +21,18 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, Origin, fingerprint
+from graftlm.core.intervals import wilson
 from graftlm.core.listening import listen
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.data.recipe import PLAIN
 from graftlm.data.schema import choose_schema, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.targets import target_texts
+from graftlm.data.writers import replace_file
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.pages.render import render, shown_inputs
 from graftlm.evaluation.report import Report
@@ -36,6 +41,7 @@ from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.training.dataset import column_specs
 
 RATINGS_VERSION, MAX_FORM_BYTES, MAX_NAME_LENGTH = 1, 4096, 60
+FEWEST_RESAMPLED = 30  # With fewer texts, resampling gives too narrow an interval.
 QUESTIONS = {
     "grammaticality": "Is the text grammatical?",
     "non_redundancy": "Is it free of needless repetition?",
@@ -79,9 +85,14 @@ def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tu
     return list(items.values()), columns
 
 
+def identity(rater: str) -> str:
+    """Names that differ only in case or spacing are one rater's."""
+    return " ".join(unicodedata.normalize("NFKC", rater).casefold().split())
+
+
 def order_for(rater: str, items: Sequence[Item]) -> list[Item]:
     """Each rater gets the items in a random order that depends only on the name."""
-    return random.Random(rater).sample(sorted(items, key=lambda item: item.key), len(items))
+    return random.Random(identity(rater)).sample(sorted(items, key=lambda item: item.key), len(items))
 
 
 def read_ratings(path: Path) -> list[dict[str, Any]]:
@@ -120,16 +131,27 @@ class Store:
                 f"{path} has {len(other)} rating(s) of other texts, inputs or systems than these. "
                 "Give the table and flags that it was started with, or a new --ratings file."
             )
-        self.rated = {(rating["rater"], rating["item"]) for rating in stored}
+        # By rater and then by item, in the order in which they were first rated. A name that is only claimed has none.
+        self.answers: dict[str, dict[str, dict[str, bool]]] = {}
+        for rating in stored:
+            own = self.answers.setdefault(identity(rating["rater"]), {})
+            own[rating["item"]] = {name: rating[name] for name in QUESTIONS}
         self._append(b"")  # A file that cannot be written is then refused before anyone has rated.
 
     def add(self, rater: str, item: Item, answers: dict[str, bool]) -> None:
-        """A second answer, as after the browser's Back, replaces the first when the file is read."""
+        """A second answer, which corrects a mistake, replaces the first when the file is read."""
         rating = {"format_version": RATINGS_VERSION, "rater": rater, "item": item.key, "systems": item.systems}
         rating |= answers | {"text": item.text, "time": datetime.now(UTC).isoformat(timespec="seconds")}
         with self._lock:
             self._append(json.dumps(rating).encode() + b"\n")
-            self.rated.add((rater, item.key))
+            self.answers.setdefault(identity(rater), {})[item.key] = answers
+
+    def claim(self, rater: str) -> bool:
+        """Returns whether nobody has given this name before."""
+        with self._lock:
+            is_new = identity(rater) not in self.answers
+            self.answers.setdefault(identity(rater), {})
+        return is_new
 
     def _append(self, line: bytes) -> None:
         """If a crash left the last line unfinished, it is ended first."""
@@ -152,40 +174,80 @@ def make_app(items: Sequence[Item], columns: Columns, store: Store, path: str) -
     """The page is at the secret `path`. It shows one text at a time, with no sign of the system that wrote it."""
     app, by_key = FastAPI(openapi_url=None), {item.key: item for item in items}
 
+    def address(rater: str, **more: Any) -> str:
+        return f"{path}?{urlencode({'rater': rater, **more})}"
+
+    def text_page(rater: str, item: Item, answers: dict[str, bool], status: int = 200, error: str = "") -> Response:
+        done = list(store.answers.get(identity(rater), {}))
+        place = done.index(item.key) if item.key in done else len(done)
+        values = {"rater": rater, "item": item, "cells": shown_inputs(columns, item.inputs), "answers": answers}
+        values |= {"number": place + 1, "total": len(items), "is_rated": item.key in done, "error": error}
+        return _page(status, **values, back=place and address(rater, text=place), onward=address(rater))
+
     @app.get(path)
-    def next_text(rater: str = "") -> Response:
-        if not (rater := " ".join(rater.split())[:MAX_NAME_LENGTH]):
+    def next_text(name: str = "", rater: str = "", text: str = "") -> Response:
+        """`name` is what someone has just typed. `text` is the number of one that the rater has rated already."""
+        if name := _cleaned(name):
+            if store.claim(name):
+                return RedirectResponse(address(name), 303)
+            return _page(taken=name, rated=len(store.answers[identity(name)]), onward=address(name))
+        if not (rater := _cleaned(rater)):
             return _page()
-        left = [item for item in order_for(rater, items) if (rater, item.key) not in store.rated]
-        if not left:
-            return _page(message=f"Thank you, {rater}. You have rated all {len(items)} texts.")
-        place = f"Text {len(items) - len(left) + 1} of {len(items)}"
-        return _page(message=place, rater=rater, item=left[0], cells=shown_inputs(columns, left[0].inputs), path=path)
+        answers = store.answers.get(identity(rater), {})
+        if key := {str(number): key for number, key in enumerate(list(answers), 1)}.get(text):
+            return text_page(rater, by_key[key], answers[key])
+        if item := next((item for item in order_for(rater, items) if item.key not in answers), None):
+            return text_page(rater, item, {})
+        message = f"Thank you, {rater}. You have rated all {len(items)} texts."
+        return _page(message=message, back=address(rater, text=len(items)))
 
     @app.post(path)
     async def save(request: Request) -> Response:
         body = b""
         async for chunk in request.stream():
             if len(body := body + chunk) > MAX_FORM_BYTES:
-                return _page(413, message="That is too long for a rating.")
+                return _page(413, message="That is too long for a rating. Go back, and try again.")
         form = dict(parse_qsl(body.decode(errors="replace")))
-        item, rater = by_key.get(form.get("item", "")), form.get("rater", "")[:MAX_NAME_LENGTH]
-        if not (item and rater and all(form.get(name) in ("yes", "no") for name in QUESTIONS)):
-            return _page(422, message="Nothing was saved. Go back, and answer every question.")
+        item, rater = by_key.get(form.get("item", "")), _cleaned(form.get("rater", ""))
+        if not (item and rater):
+            return _page(422, message="Nothing was saved. Open the link that you were given, and try again.")
+        answers = {name: form[name] == "yes" for name in QUESTIONS if form.get(name) in ("yes", "no")}
+        if len(answers) < len(QUESTIONS):
+            return text_page(rater, item, answers, 422, "Nothing was saved. Answer every question.")
         try:
-            await run_in_threadpool(store.add, rater, item, {name: form[name] == "yes" for name in QUESTIONS})
+            await run_in_threadpool(store.add, rater, item, answers)
         except GraftError as error:
             warn(str(error))
-            return _page(507, message="The rating could not be saved. Tell whoever runs this page, then reload.")
-        return RedirectResponse(f"{path}?{urlencode({'rater': rater})}", 303)
+            advice = "The rating could not be saved. Tell whoever runs this page, and then try again."
+            return text_page(rater, item, answers, 507, advice)
+        return RedirectResponse(address(rater), 303)
+
+    @app.exception_handler(HTTPException)
+    def no_page(_: Request, error: HTTPException) -> Response:
+        advice = "Check that you have the whole link, or ask whoever runs the page for the right one."
+        return _page(error.status_code, message=f"There is no rating page at this address. {advice}")
 
     return app
 
 
+def _cleaned(name: str) -> str:
+    return " ".join(name.split())[:MAX_NAME_LENGTH].strip()
+
+
+def secret_path(ratings: Path) -> str:
+    """Returns the page's random path. It is kept beside the ratings, so that raters' links outlive a restart."""
+    file = ratings.with_name(f"{ratings.name}.link")
+    with suppress(OSError, UnicodeError):
+        if re.fullmatch(r"/[\w-]{16}", path := file.read_text(encoding="ascii").strip()):
+            return path
+    replace_file(file, (path := f"/{secrets.token_urlsafe(12)}").encode())
+    return path
+
+
 def serve_page(items: Sequence[Item], columns: Columns, ratings: Path, host: str, port: int) -> None:
     """Serves the rating page until Ctrl-C."""
-    path = f"/{secrets.token_urlsafe(12)}"
-    server = uvicorn.Server(uvicorn.Config(make_app(items, columns, Store(ratings, items), path), log_level="warning"))
+    store, path = Store(ratings, items), secret_path(ratings)
+    server = uvicorn.Server(uvicorn.Config(make_app(items, columns, store, path), log_level="warning"))
     listening, address = listen(host, port)
     note(f"{len(items)} texts. Give raters this address, and stop with Ctrl-C: {address}{path}")
     with suppress(KeyboardInterrupt):
@@ -201,7 +263,7 @@ def agreement(counts: np.ndarray) -> float | None:
 
 def summarise_ratings(ratings: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Intervals resample texts, since one text's ratings go together. A text counts once for each row that has it."""
-    latest = {(rating["rater"], rating["item"]): rating for rating in ratings}
+    latest = {(identity(rating["rater"]), rating["item"]): rating for rating in ratings}
     by_item: dict[str, list[dict[str, Any]]] = {}
     for rating in latest.values():
         by_item.setdefault(rating["item"], []).append(rating)
@@ -213,6 +275,11 @@ def summarise_ratings(ratings: Sequence[dict[str, Any]]) -> dict[str, Any]:
         report = Report(int((rows > 0).sum()))
         for name in QUESTIONS:
             report.record("metrics", name, np.c_[rows * yes[name], rows * totals][rows > 0], percentage)
+            share, (low, high) = report["metrics"][name] / 100, report["intervals"]["metrics"][name]
+            if report["examples"] < FEWEST_RESAMPLED or low == high:
+                weights = rows * totals  # Texts of unequal weight count as fewer (Kish's effective sample size).
+                bounds = wilson(share, weights.sum() ** 2 / (weights**2).sum())
+                report["intervals"]["metrics"][name] = [100 * float(bound) for bound in bounds]
         systems[system] = {"texts": report["examples"], "ratings": int(totals[rows > 0].sum())}
         systems[system] |= {"rates": report["metrics"], "intervals": report["intervals"]["metrics"]}
     alphas = {name: agreement(np.c_[yes[name], totals]) for name in QUESTIONS}

@@ -21,12 +21,14 @@ from graftlm.evaluation.evaluate import losses
 from graftlm.evaluation.fields import record_of
 from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
+from graftlm.evaluation.pages.verdict import Verdict, judge
 from graftlm.evaluation.report import Report
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.model.graft import Graft
 
 MAX_EXAMPLES, MAX_REFERENCES, MAX_WORDS, MAX_SOURCE_WORDS = 5, 3, 40, 150
+MAX_WITH_MEDIA = 200  # Later rows that failed are listed without their pictures and sounds.
 
 
 def evaluation_page(runtime: Runtime, examples: Sequence[Example], report: Report) -> str:
@@ -37,7 +39,22 @@ def evaluation_page(runtime: Runtime, examples: Sequence[Example], report: Repor
     stages = [stage for stage in runtime.model.record.get("stages", []) if "history" in stage]
     curves = [(stage["train"], _loss_chart(stage["history"])) for stage in stages]
     values = {"spec": runtime.model.spec, "report": dict(report), "settings": settings, "curves": curves}
+    verdict = judge(runtime.model, examples, report)
+    values |= {"verdict": verdict, "failed": _failed(runtime.model, examples, report, verdict)}
     return render("evaluation/pages/evaluation.html", **values, groups=_best_and_worst(runtime, examples, report))
+
+
+def _failed(model: Graft, examples: Sequence[Example], report: Report, verdict: Verdict | None) -> list[dict[str, Any]]:
+    """Those that could only not be checked come last."""
+    failed = verdict.failed if verdict else {}
+    order = sorted(failed, key=lambda index: all(problem.kind == "unchecked" for problem in failed[index]))
+    rows: list[dict[str, Any]] = []
+    for index in order:
+        example, result = examples[index], report.results[index]
+        texts = {name: each.text for name, each in result._texts.items()} or {model.spec.target: result.text}
+        row = {"place": example.place, "texts": texts, "problems": failed[index], "reference": example.references[0]}
+        rows.append(row | {"inputs": shown_inputs(model.columns, example.inputs, len(rows) < MAX_WITH_MEDIA)})
+    return rows
 
 
 def _loss_chart(history: Sequence[dict[str, Any]]) -> Any:

@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,36 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import GraftError, note, shorten
+from graftlm.core.result import Problem
 from graftlm.data.writers import check_place, replace_file
 from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
 
 COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
+# serving/page/parts.js has the same words.
+PROBLEMS = {
+    "missing": "Fact missing",
+    "contradicted": "Wrong fact",
+    "unsupported": "Not in the row",
+    "repeated": "Repeats itself",
+    "copied": "Copied",
+    "unfinished": "Unfinished",
+    "rule": "Breaks a rule",
+    "unchecked": "Not checked",
+}
+
+
+def pieces_of(text: str, target: str, problems: Sequence[Problem]) -> list[tuple[str, bool]]:
+    """Returns a target's text in parts, each with whether a problem is about it."""
+    spans = [problem.span for problem in problems if problem.span and problem.field in (None, target)]
+    bounds = sorted({0, len(text), *(min(place, len(text)) for span in spans for place in span)})
+    return [(text[a:b], any(start <= a < end for start, end in spans)) for a, b in pairwise(bounds)]
+
 
 _loader = PackageLoader("graftlm", ".")
 _templates = Environment(loader=_loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-_templates.filters["shorten"] = shorten
+_templates.filters |= {"shorten": shorten, "pieces": pieces_of}
+_templates.globals["PROBLEMS"] = PROBLEMS
 
 
 def render(template: str, /, **values: Any) -> str:
@@ -38,11 +60,15 @@ def write_page(path: Path, text: str) -> None:
     note(f"Wrote {path}.")
 
 
-def shown_inputs(columns: Columns, row: Inputs) -> dict[str, dict[str, Any]]:
+def shown_inputs(columns: Columns, row: Inputs, with_media: bool = True) -> dict[str, dict[str, Any]]:
     """Returns a row's cells in the form that the macro `inputs` of page.html takes."""
     texts = columns.all_to_text(row)
     return {
-        spec.name: {"text": texts[spec.name]} if texts.get(spec.name) else _preview(encoder, spec.kind, row[spec.name])
+        spec.name: {"text": texts[spec.name]}
+        if texts.get(spec.name)
+        else _preview(encoder, spec.kind, row[spec.name])
+        if with_media
+        else {"note": f"The {spec.kind} is left out, to keep this page small."}
         for spec, encoder in columns
         if spec.name in row
     }

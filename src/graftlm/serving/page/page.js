@@ -1,10 +1,14 @@
 // The page at /. Names and texts from the server are only ever set as text, never as markup.
+import { PROBLEMS, UNREACHABLE, piecesOf, remembered, request } from "./parts.js";
+
 const byId = (id) => document.getElementById(id);
 const SURE = 0.5;
 const UNSURE = 0.1;
 const models = new Map();
 const fields = new Map(); // by kind and column, so that a value outlives a change of model
+const session = remembered("sessionStorage");
 let writing = null;
+let answered = null; // The request that the texts on the page were written for.
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -19,9 +23,12 @@ function choice(schema, id) {
   const select = make("select", { id }, new Option("(none)"), ...known, new Option("Another value…"));
   const typed = make("input", { hidden: true, ariaLabel: "Another value" });
   const other = () => select.selectedIndex === select.length - 1;
-  select.selectedIndex = known.length ? 1 : 0;
   select.addEventListener("input", () => (typed.hidden = !other()));
-  return { parts: [select, typed], value: () => (other() ? typed.value : (schema.examples[select.selectedIndex - 1] ?? "")) };
+  function restore(value) {
+    select.selectedIndex = schema.examples.indexOf(value) + 1 || (value ? select.length - 1 : 0);
+    Object.assign(typed, { value: other() ? value : "", hidden: !other() });
+  }
+  return { parts: [select, typed], restore, value: () => (other() ? typed.value : (schema.examples[select.selectedIndex - 1] ?? "")) };
 }
 
 function dataOf(file) {
@@ -40,7 +47,7 @@ function upload(schema, id) {
   const files = () => [...input.files];
   async function show() {
     clear.hidden = !files().length;
-    showCurl();
+    onChange();
     const previews = files().map(async (file) => {
       const src = await dataOf(file);
       return sort === "image" ? make("img", { src, alt: file.name }) : sort === "audio" ? make("audio", { src, controls: true }) : "";
@@ -63,14 +70,17 @@ function upload(schema, id) {
       }
     });
   }
-  return { parts: [zone], files, value: () => "" };
+  // A browser lets no page choose a file, so after a reload it can only say which one it was.
+  const restore = (names) => names && shown.append(make("p", { className: "hint" }, `Choose ${names} again.`));
+  return { parts: [zone], files, restore, value: () => "" };
 }
 
+// A number goes to the server as it was typed. The browser's own number field would drop a comma, or the whole value.
 function typed(schema, id) {
-  const input = [schema.type].flat().find((type) => type !== "null") === "number"
-    ? make("input", { id, type: "number", step: "any" })
-    : make("textarea", { id, rows: 3, dir: "auto", placeholder: schema.description ?? "" });
-  return { parts: [input], value: () => input.value };
+  const input = [schema.type].flat().includes("number") && ![schema.type].flat().includes("array")
+    ? make("input", { id, autocomplete: "off", placeholder: "A number" })
+    : make("textarea", { id, rows: 2, dir: "auto", placeholder: schema.description ?? "" });
+  return { parts: [input], restore: (value) => (input.value = value), value: () => input.value };
 }
 
 function fieldOf(name, { kind, schema }) {
@@ -79,7 +89,8 @@ function fieldOf(name, { kind, schema }) {
     const id = `input-${fields.size}`;
     const field = (schema.contentMediaType ? upload : schema.examples ? choice : typed)(schema, id);
     const element = make("div", { className: "field" }, make("label", { htmlFor: id, dir: "auto" }, name), ...field.parts);
-    fields.set(key, { files: () => [], ...field, element });
+    fields.set(key, { files: () => [], ...field, element, key: `input ${JSON.stringify([name, kind])}` });
+    field.restore(session.get(fields.get(key).key) ?? "");
   }
   return fields.get(key);
 }
@@ -99,13 +110,40 @@ function inputsOf(model) {
 function showForm() {
   const elements = chosen().flatMap((model) => inputsOf(model).map(([, field]) => field.element));
   byId("inputs").replaceChildren(...new Set(elements));
-  for (const input of byId("settings").querySelectorAll("[type=number]")) input.placeholder = chosen()[0].decoding[input.name] ?? "random";
+  for (const input of byId("settings").querySelectorAll("[inputmode]")) input.placeholder = chosen()[0].decoding[input.name] ?? "random";
+  onChange();
+}
+
+const settingFields = () => [...byId("settings").querySelectorAll("input")];
+const cellOf = (field) => field.value() || field.files().map(({ name }) => name).join(", ");
+const asked = () => JSON.stringify([settings(), chosen().map((model) => [model.id, inputsOf(model).map(([, field]) => cellOf(field))])]);
+
+function onChange() {
+  for (const input of settingFields().filter(({ inputMode }) => inputMode)) {
+    const [pattern, advice] = input.inputMode === "decimal" ? [/^(\d+([.,]\d*)?|[.,]\d+)?$/, "Type a number, such as 0.7."] : [/^\d*$/, "Type a whole number."];
+    input.setCustomValidity(pattern.test(input.value.trim()) ? "" : advice);
+  }
+  for (const field of fields.values()) session.set(field.key, cellOf(field));
+  session.set("settings", Object.fromEntries(settingFields().map((input) => [input.name, input.type === "checkbox" ? input.checked : input.value])));
+  session.set("models", chosen().map(({ id }) => id));
+  const isStale = answered !== null && answered !== asked();
+  byId("outputs").classList.toggle("stale", isStale);
+  byId("stale").textContent = isStale ? "The form has changed since this was written. Write again to bring it up to date." : "";
+  byId("gaps").hidden = true;
   showCurl();
 }
 
+// Returns the warning for a form from which the model would have to make things up, if it is one.
+function gaps() {
+  const inputs = chosen().flatMap((model) => inputsOf(model).map(([name, field]) => ({ name, isEmpty: !cellOf(field).trim(), ...model.inputs[name] })));
+  const missing = [...new Set(inputs.filter(({ isEmpty, optional }) => isEmpty && !optional).map(({ name }) => name))];
+  if (missing.length) return `Fill in ${missing.join(", ")}. Every training row had ${missing.length > 1 ? "them" : "it"}, so the model may make ${missing.length > 1 ? "them" : "it"} up.`;
+  return inputs.every(({ isEmpty }) => isEmpty) ? "Fill in at least one input, or the model makes everything up." : "";
+}
+
 function settings() {
-  const filled = [...byId("settings").querySelectorAll("input")].filter((input) => (input.type === "checkbox" ? input.checked : input.value));
-  return Object.fromEntries(filled.map((input) => [input.name, input.type === "checkbox" || Number(input.value)]));
+  const filled = settingFields().filter((input) => (input.type === "checkbox" ? input.checked : input.value.trim()));
+  return Object.fromEntries(filled.map((input) => [input.name, input.type === "checkbox" || Number(input.value.replace(",", "."))]));
 }
 
 // ---- The curl line
@@ -170,30 +208,42 @@ function finish(card, last) {
   });
   paragraph.replaceChildren(...marked);
   if (last.fields) paragraph.textContent = fieldLines(last.fields, last.probabilities);
-  const notes = [...(last.warnings ?? []), ...(last.problems ?? []).filter(({ kind }) => kind === "rule").map(({ message }) => message)];
+  const problems = last.problems ?? [];
+  if (!last.fields && problems.some(({ span }) => span)) {
+    paragraph.replaceChildren(...piecesOf(paragraph.textContent, problems).map(([text, about]) => (about.length ? make("mark", {}, text) : text)));
+  }
+  if (last.verdict) card.append(make("span", { className: `badge ${problems.length ? "look" : "pass"}` }, problems.length ? "Needs a look" : "Passed"));
+  const items = problems.map(({ kind, message }) => make("li", {}, make("b", {}, `${PROBLEMS[kind]}.`), ` ${message}`));
+  if (items.length) card.append(make("ul", { className: "problems" }, ...items));
+  const notes = [...(last.warnings ?? [])];
   if (last.finish_reason === "length") notes.push("The text reached the length limit.");
-  if (last.unsupported?.length) notes.push(`No input gave: ${last.unsupported.join(", ")}`);
   const row = (tag, ...cells) => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
   const rows = last.tokens.map((token, index) => row("td", token, percent(last.token_logprobs[index])));
   const summary = make("summary", {}, `${rows.length} tokens, mean confidence ${percent(last.logprob / rows.length)}`);
-  card.append(...notes.map((text) => make("p", { className: "hint" }, text)));
+  card.append(...notes.map((text) => make("p", { className: "warning" }, text)));
   card.append(make("details", {}, summary, make("table", {}, row("th", "Token", "Confidence"), ...rows)));
 }
 
-async function ask(path, options = {}) {
+function ask(path, options = {}) {
   const key = byId("key").value;
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw Object.assign(new Error(body?.error?.message ?? `The server answered ${response.status}.`), { status: response.status });
+  return request(path, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
+}
+
+// Files go as they are. In JSON they would grow by a third, and pass the server's limit sooner.
+function formFor(model) {
+  const form = new FormData();
+  const cells = inputsOf(model).filter(([, field]) => !field.files().length).map(([name, field]) => [name, field.value()]);
+  const plain = { model: model.id, inputs: JSON.stringify(Object.fromEntries(cells)), ...settings(), logprobs: true, stream: true };
+  for (const [key, value] of Object.entries(plain)) form.append(key, value);
+  for (const [name, field] of inputsOf(model)) for (const file of field.files()) form.append(`inputs.${encodeURIComponent(name)}`, file);
+  return form;
 }
 
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection was lost.");
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error(UNREACHABLE);
     const lines = (rest + value).split("\n\n");
     rest = lines.pop();
     for (const line of lines) {
@@ -216,9 +266,7 @@ async function writeWith(model, section, signal) {
     if (event.finish_reason) finish(cards[event.index], event);
   }
   try {
-    const cells = inputsOf(model).map(async ([name, field]) => [name, field.files().length ? await Promise.all(field.files().map(dataOf)) : field.value()]);
-    const body = { model: model.id, inputs: Object.fromEntries(await Promise.all(cells)), ...settings(), logprobs: true, stream: true };
-    const response = await ask("v1/generate", { method: "POST", body: JSON.stringify(body), signal });
+    const response = await ask("v1/generate", { method: "POST", body: formFor(model), signal });
     for await (const event of eventsOf(response)) show(event);
     return true;
   } catch (error) {
@@ -227,8 +275,10 @@ async function writeWith(model, section, signal) {
   }
 }
 
-async function write(event) {
-  event.preventDefault();
+async function write() {
+  byId("gaps").hidden = true;
+  answered = asked();
+  onChange();
   writing?.abort();
   const controller = (writing = new AbortController());
   const sections = chosen().map((model) => make("section", { ariaLabel: model.id }, make("h2", { dir: "auto" }, `${model.id}: ${model.targets ? Object.keys(model.targets).join(", ") : model.target}`)));
@@ -262,7 +312,12 @@ async function open() {
   byId("other-label").hidden = models.size < 2;
   byId("problem").textContent = "";
   byId("unlock").hidden = true;
-  document.querySelector("main").hidden = false;
+  byId("work").hidden = false;
+  const [first, second] = (session.get("models") ?? []).map((name) => [...models.keys()].indexOf(name));
+  byId("model").selectedIndex = Math.max(first ?? 0, 0);
+  byId("other").selectedIndex = (second ?? -1) + 1;
+  const kept = session.get("settings") ?? {};
+  for (const input of settingFields()) input[input.type === "checkbox" ? "checked" : "value"] = kept[input.name] ?? "";
   showForm();
   if (byId("key").value) byId("model").focus();
 }
@@ -271,8 +326,17 @@ byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   open();
 });
-byId("row").addEventListener("submit", write);
-byId("row").addEventListener("input", (event) => (["model", "other"].includes(event.target.id) ? showForm() : showCurl()));
+byId("row").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const warning = (byId("gaps").firstElementChild.textContent = gaps());
+  byId("gaps").hidden = !warning;
+  if (!warning) write();
+});
+byId("anyway").addEventListener("click", () => {
+  byId("write").focus();
+  write();
+});
+byId("row").addEventListener("input", (event) => (["model", "other"].includes(event.target.id) ? showForm() : onChange()));
 byId("row").addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
 byId("row").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;

@@ -34,11 +34,8 @@ export async function request(path, options = {}) {
     throw options.signal?.aborted ? error : Object.assign(new Error(UNREACHABLE), { status: 0 });
   });
   if (response.ok) return response;
-  throw failure(response.status, await response.json().catch(() => null));
-}
-
-export function failure(status, body) {
-  return Object.assign(new Error(body?.error?.message ?? `The server answered ${status}. Try again.`), { status, body });
+  const [status, body] = [response.status, await response.json().catch(() => null)];
+  throw Object.assign(new Error(body?.error?.message ?? `The server answered ${status}. Try again.`), { status, body });
 }
 
 // What was typed outlives a reload. A browser may refuse storage, and the page then works without it.
