@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from graftlm.core.cells import Shown
 from graftlm.core.messages import GraftError, warn
-from graftlm.data.formats.base import Format, Output, as_text, register
+from graftlm.data.formats.base import Format, Output, OutputRow, as_text, register
 from graftlm.data.grid import Record, choose_header, count_expected, find_columns, grid_rows
 from graftlm.data.table import EMPTY, MAX_COLUMNS, NumberedRow, Table, check_width
 from graftlm.data.table_file import START_BYTES, TableFile, suffix_of
@@ -36,7 +36,14 @@ class Layout:
     headers: dict[str, str] = field(default_factory=dict)  # Each column's header as it was typed.
     newline: str = "\n"
     plain_utf8: bool = True
-    has_header: bool = True
+    header_line: int = 1  # It is 0 if the file has no header.
+    encoding: str = "utf-8"
+    positions: dict[str, int] = field(default_factory=dict)  # Each column's place among the cells of a line.
+    width: int = 0  # The number of cells in the header.
+
+    @property
+    def has_header(self) -> bool:
+        return self.header_line > 0
 
 
 class _OpenQuote(GraftError):
@@ -70,7 +77,8 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     positions = find_columns(table, header, records())
     newline = "\r\n" if re.match(r"[^\n]*\r\n", source.text.head) else "\n"
     headers = {name: header.cells[at] for name, at in positions.items()}
-    table.layout = Layout(headers, newline, source.text.plain_utf8, has_header=header.line > 0)
+    encoding = "utf-8" if source.text.encoding == "ascii" else source.text.encoding
+    table.layout = Layout(headers, newline, source.text.plain_utf8, header.line, encoding, positions, len(header.cells))
     yield from grid_rows(table, header, _with_checked_widths(table, header, lines if as_lines else body), positions)
 
 
@@ -236,23 +244,31 @@ def write(output: Output, file: IO[bytes], separator: str | None = None) -> None
     separator = separator or ("," if suffix_of(Path(table.name)) == ".tsv" else table.delimiter or ",")
     layout = table.layout if isinstance(table.layout, Layout) else Layout()
     # Any separator in a header is quoted, so that no reader has to guess which one is meant.
-    header = separator.join(_quote(layout.headers.get(name, name), SEPARATORS + separator) for name in output.columns)
+    header = separator.join(quote(layout.headers.get(name, name), SEPARATORS + separator) for name in output.columns)
     # A file that was not plain UTF-8 probably came from Excel, which needs the mark to recognise UTF-8.
     header = header + layout.newline if layout.has_header or output.added else ""
     file.write(header.encode("utf-8" if layout.plain_utf8 else "utf-8-sig"))
     for row in output:
         cells = []
         for column in output.columns:
-            new = row.cells[column] if column in row.new else None
-            # A new number keeps its digits, unless a sheet's format was all that showed them.
-            text = new if isinstance(new, Shown) and not new.number_format else row.convert(column, as_text)
-            is_new_text = isinstance(new, str) and not isinstance(new, Shown)
-            if is_new_text and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-                text = f"'{text}"
-                guarded += 1
-            cells.append(_quote(text, separator))
+            text, is_guarded = new_text(row, column) if column in row.new else (row.convert(column, as_text), False)
+            guarded += is_guarded
+            cells.append(quote(text, separator))
         line = separator.join(cells) or '""'  # Readers would skip an empty line.
         file.write((line + layout.newline).encode())
+    warn_of_formulas(guarded)
+
+
+def new_text(row: OutputRow, column: str) -> tuple[str, bool]:
+    """Returns a new cell's text, and whether it got an apostrophe so that a spreadsheet does not run it."""
+    if isinstance(new := row.cells[column], Shown):  # A number keeps its digits, unless only a format showed them.
+        return row.convert(column, as_text) if new.number_format else new, False
+    text = row.convert(column, as_text)
+    is_formula = isinstance(new, str) and bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
+    return "'" * is_formula + text, is_formula
+
+
+def warn_of_formulas(guarded: int) -> None:
     if guarded:
         warn(
             f"{guarded} new cell(s) start with =, +, - or @, and got a leading apostrophe so that a spreadsheet does "
@@ -260,7 +276,7 @@ def write(output: Output, file: IO[bytes], separator: str | None = None) -> None
         )
 
 
-def _quote(text: str, separators: str) -> str:
+def quote(text: str, separators: str) -> str:
     if any(character in text for character in f'{separators}"\r\n'):
         return '"' + text.replace('"', '""') + '"'
     return text
