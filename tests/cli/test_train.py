@@ -1,9 +1,10 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import COLOURS, write_csv
+from support import COLOURS, read_csv, write_csv
 
 import graftlm
 from graftlm.cli import demo
@@ -127,4 +128,6 @@ def test_the_demo_shows_held_out_rows_and_keeps_to_its_own_folder(cli, lm, tiny_
         status, printed, _ = cli("demo")
         assert (status, printed.count("inputs:   photo=pictures/"), printed.count("written:")) == (0, 2, 2)
     assert graftlm.load("graftlm-demo/model").inputs["photo"] == "image"
+    assert printed.splitlines()[-1].split()[:3] == ["graftlm", "app", "graftlm-demo/new.csv"]
+    assert [row["description"] for row in read_csv(Path("graftlm-demo/new.csv"))] == ["", ""]
     assert "holds other files" in cli("demo", "--out", ".")[2]

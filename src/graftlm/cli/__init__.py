@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 import graftlm
+from graftlm.cli.app import app as app_command
 from graftlm.cli.commands import COMMANDS
 from graftlm.core.messages import GraftError, printable
 
@@ -24,7 +25,7 @@ def make_app() -> App:
         default_parameter=Parameter(negative=(), json_list=False, json_dict=False, show_default=False),
         result_action="return_value",
     )
-    for order, command in enumerate(COMMANDS):
+    for order, command in enumerate((COMMANDS[0], app_command, *COMMANDS[1:])):
         app.command(command, sort_key=order)
     return app
 

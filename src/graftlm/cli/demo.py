@@ -64,7 +64,10 @@ def _picture(product: str, colour: str, rng: random.Random) -> Image.Image:
 
 
 def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[str, str]]]:
-    """Writes a CSV file for each name and row count in `sizes`, with the pictures. No product name is used twice."""
+    """Writes a CSV file for each name and row count in `sizes`, with the pictures. No product name is used twice.
+
+    `new.csv` has the products of every table but the first, without their texts.
+    """
     rng = random.Random(0)
     names = [start + end for start in NAME_STARTS for end in NAME_ENDS]
     rng.shuffle(names)
@@ -80,8 +83,10 @@ def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[
             _picture(product, colour, rng).save(folder / photo)
             text = f"{name} is a {SIZES[size]} {colour} {product} that {PRODUCTS[product][1]}, for ${price}."
             rows.append({"photo": photo, "name": name, "size": size, "price": price, "description": text})
+    new = [row | {"description": ""} for rows in list(tables.values())[1:] for row in rows]
+    for table, rows in {**tables, "new": new}.items():
         with (folder / f"{table}.csv").open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
+            writer = csv.DictWriter(file, ["photo", "name", "size", "price", "description"])
             writer.writeheader()
             writer.writerows(rows)
     return tables
@@ -111,6 +116,9 @@ def run_demo(folder: Path) -> Iterator[str]:
     yield f"\n{right} of {len(results)} are right in every word. Try your own:"
     cells = [f"photo={(folder / tables['test'][0]['photo']).as_posix()}", "name=Juniper", "size=L", "price=12.50"]
     yield "  " + shlex.join(["graftlm", "generate", (folder / "model").as_posix(), *cells])
+    yield "\nOr write, correct and approve the texts of new products in your browser:"
+    sheet, trained, workspace = ((folder / name).as_posix() for name in ("new.csv", "model", "workspace"))
+    yield "  " + shlex.join(["graftlm", "app", sheet, "--model", trained, "--workspace", workspace])
 
 
 def _write_files(folder: Path) -> dict[str, list[dict[str, str]]]:

@@ -1,0 +1,138 @@
+// The parts that the screens share. Preact sets every value as text, so nothing from a sheet can become markup.
+import { session } from "./api.js";
+import { PROBLEMS, piecesOf } from "./parts.js";
+
+export const html = htm.bind(preact.h);
+export const { useContext, useEffect, useLayoutEffect, useRef, useState } = preactHooks;
+
+// It holds the server's `state`, `refresh()` to fetch that again, and `say(message)` for a short notice.
+export const AppContext = preact.createContext();
+export const useApp = () => useContext(AppContext);
+
+export const number = (count) => count.toLocaleString("en");
+export const counted = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;
+export const percent = (share) => `${Math.round(100 * share)}%`;
+export const isRunning = (job) => ["waiting", "running"].includes(job?.status);
+export const byId = (items, id) => items.find((item) => item.id === id);
+export const entry = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
+export const go = (screen) => (location.hash = screen);
+
+export function duration(seconds) {
+  if (seconds < 50) return "under a minute";
+  const minutes = Math.round(seconds / 60);
+  return `about ${minutes < 120 ? counted(minutes, "minute") : counted(Math.round(minutes / 60), "hour")}`;
+}
+
+// Like useState, but the value outlives a reload of this tab.
+export function useKept(name, initial) {
+  const key = `${useApp().state.workspace} ${name}`;
+  const [value, setValue] = useState(() => session.get(key) ?? initial);
+  function keep(next) {
+    session.set(key, next);
+    setValue(next ?? initial);
+  }
+  return [value, keep];
+}
+
+// `run(work)` does one thing at a time, keeps its error to be shown, and returns whether it succeeded.
+export function useAction() {
+  const { refresh } = useApp();
+  const [status, setStatus] = useState({ busy: false, error: null });
+  const busy = useRef(false);
+  async function run(work) {
+    if (busy.current) return false;
+    busy.current = true;
+    setStatus({ busy: true, error: null });
+    const error = await work().then(() => null, (thrown) => thrown);
+    busy.current = false;
+    setStatus({ busy: false, error });
+    refresh();
+    return !error;
+  }
+  return { ...status, run, clear: () => setStatus({ busy: false, error: null }) };
+}
+
+export const submitting = (action) => (event) => {
+  event.preventDefault();
+  action();
+};
+
+// A shortcut is a single key, so it must not fire while the user types.
+export function useKeys(actions) {
+  useLayoutEffect(() => {
+    function press(event) {
+      const isTyping = event.target.closest("input:not([type=checkbox], [type=radio]), textarea, select, audio, video");
+      const action = entry(actions, event.key);
+      if (!action || isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
+      event.preventDefault();
+      action(event);
+    }
+    document.addEventListener("keydown", press);
+    return () => document.removeEventListener("keydown", press);
+  });
+}
+
+export const Alert = ({ error }) => error && html`<p class="error" role="alert">${error.message ?? error}</p>`;
+export const Key = ({ children }) => html` <kbd class="keys" aria-hidden="true">${children}</kbd>`;
+
+export const Tick = ({ checked, onChange, children, type = "checkbox", ...rest }) => html`
+  <label class="tick">
+    <input type=${type} checked=${checked} onChange=${(event) => onChange(event.target.checked)} ...${rest} />
+    <span>${children}</span>
+  </label>`;
+
+export function Progress({ job, title }) {
+  const { done, total, seconds_left: left, title: doing } = job.progress;
+  const isCounting = doing && done < total;
+  const label = isCounting ? `${doing}: ${doing === "Training" ? "step " : ""}${number(done)} of ${number(total)}` : title;
+  return html`
+    <p>${label}${isCounting && left !== null && html`<span class="hint">, ${duration(left)} left</span>`}</p>
+    ${isCounting ? html`<progress key="counted" aria-label=${doing} value=${done} max=${total} />` : html`<progress key="open" aria-label=${title} />`}`;
+}
+
+export function Cell({ name, cell }) {
+  if (typeof cell === "string") return cell;
+  return cell.files.map((id) => {
+    const src = `api/media/${id}`;
+    if (cell.kind === "image") return html`<a href=${src} target="_blank" tabindex="-1"><img src=${src} loading="lazy" alt=${`${name}: ${cell.name}`} /></a>`;
+    return html`<${cell.kind} src=${src} controls preload="none" aria-label=${`${name}: ${cell.name}`} />`;
+  });
+}
+
+// The cells that a problem is about are marked too.
+export function Inputs({ cells, problems = [] }) {
+  const isDoubted = (name) => typeof cells[name] === "string" && problems.some(({ column }) => column === name);
+  return html`<dl>${Object.entries(cells).map(([name, cell]) => html`
+    <dt dir="auto">${name}</dt>
+    <dd dir="auto">${isDoubted(name) ? html`<mark>${cell}</mark>` : html`<${Cell} name=${name} cell=${cell} />`}</dd>`)}</dl>`;
+}
+
+export const Problems = ({ problems }) => problems.length > 0 && html`
+  <ul class="problems">${problems.map(({ kind, message }) => html`<li><b>${PROBLEMS[kind] ?? kind}.</b> ${message}</li>`)}</ul>`;
+
+// A row's texts, by target, with each problem marked where it is and then listed.
+export function Texts({ texts, problems = [] }) {
+  const entries = Object.entries(texts ?? {});
+  const marked = (name, text) => piecesOf(text, problems.filter(({ field }) => (field ?? name) === name)).map(([piece, about]) =>
+    about.length ? html`<mark title=${about.map(({ message }) => message).join(" ")}>${piece}</mark>` : piece);
+  return html`
+    ${entries.map(([name, text]) => html`
+      ${entries.length > 1 && html`<p class="hint" dir="auto">${name}</p>`}
+      <p class="text" dir="auto">${text ? marked(name, text) : html`<small>(empty)</small>`}</p>`)}
+    <${Problems} problems=${problems} />`;
+}
+
+// What a screen shows in place of itself until the sheet and the model have a review.
+export function Unready() {
+  const { state } = useApp();
+  const job = state.jobs.prepare;
+  if (!state.sheet) return html`<div class="card"><p>There is no sheet yet.</p><a class="button main" href="#data">Bring a sheet</a></div>`;
+  if (!state.model) return html`<div class="card"><p>There is no model to write with yet.</p><a class="button main" href="#train">Train or open a model</a></div>`;
+  if (job?.status !== "failed") return html`<div class="card"><${Progress} job=${job ?? { progress: {} }} title="Opening the model and reading the sheet…" /></div>`;
+  return html`
+    <div class="card">
+      <p>The model cannot write this sheet.</p>
+      <${Alert} error=${job.error} />
+      <div class="actions"><a class="button" href="#data">Choose another sheet</a><a class="button" href="#train">Choose another model</a></div>
+    </div>`;
+}

@@ -1,0 +1,182 @@
+"""A loaded model with a sheet: it writes and checks the sheet's rows, as `generate --check` and `check` do."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graftlm.config.settings import Decoding
+from graftlm.core.cells import Inputs, Origin
+from graftlm.core.result import FieldText, Problem, Result
+from graftlm.data.numbers import mark_clue
+from graftlm.data.table import Table, Totals, match_column
+from graftlm.data.targets import target_texts
+from graftlm.inference.backend import Runtime
+from graftlm.inference.generate import generate
+from graftlm.inference.rows import check_columns, under_rules
+from graftlm.model.field_facts import field_problems
+from graftlm.model.parsing import Broken, field_texts, parse_rows, with_quoted
+from graftlm.model.spec import Spec
+from graftlm.serving.app.wording import plain_error
+from graftlm.serving.app.workspace import Record
+
+OTHER_CANDIDATES, MOST_BEAMS = 3, 12
+SAMPLING = {"temperature": 0.8, "beams": 1}
+
+OnDrafts = Callable[[dict[int, dict[str, str]]], None]
+
+
+def shape_of(spec: Spec) -> Record:
+    """Returns what a review must know of a model in order to open the sheet and to write it back."""
+    inputs = [column.name for column in spec.columns]
+    fields = [field.model_dump(mode="json") for field in spec.targets]
+    shape = {"inputs": inputs, "fields": fields, "strip_html": spec.strip_html}
+    return shape | {"recipe": spec.recipe.model_dump(mode="json")}
+
+
+def as_settings(rules: Mapping[str, Record]) -> Record:
+    """Turns the page's rules, which are by target, into decoding settings."""
+    settings: dict[str, list[Any]] = {}
+    for target, own in rules.items():
+        for kind, value in own.items():
+            for item in filter(None, value if isinstance(value, list) else [value]):
+                settings.setdefault(kind, []).append((target, item))
+    return settings
+
+
+def broken(message: str) -> Record:
+    """Returns the outcome for a row that cannot be written."""
+    return {"texts": None, "problems": [{"kind": "broken", "column": None, "span": None, "message": message}]}
+
+
+class Writer:
+    """Rows are named by their numbers in the sheet. An outcome is a dict of `texts`, by target, and `problems`."""
+
+    def __init__(self, runtime: Runtime, table: Table) -> None:
+        self.runtime, self.model, self.table = runtime, runtime.model, table
+        check_columns(table, self.model.columns, table.columns)
+        self.indices = {table.number(index): index for index in range(len(table.rows))}
+        self.decoding = self.model.spec.decoding.replace(check=True)
+        # A few rows are read at a time, but the whole column decides what 1.234 means.
+        self._totals = {
+            found: Totals(marks=set(filter(None, map(mark_clue, _distinct_texts(table.cells(found))))))
+            for spec, encoder in self.model.columns
+            if encoder.values_are == "number" and (found := match_column(spec.name, table.columns))
+        }
+
+    def set_rules(self, rules: Mapping[str, Record]) -> None:
+        """Raises if they cannot be met, and then keeps the rules that it had."""
+        decoding = self.model.spec.decoding.overridden({"check": True, **as_settings(rules)})
+        with_quoted(self.table, self.model.columns, {}, self.model.quoted(decoding))
+        self.decoding = decoding
+
+    def originals(self) -> list[dict[str, str]]:
+        """Returns the texts that each row of the sheet has already."""
+        spec, table = self.model.spec, self.table
+        if spec.fields:
+            rows = field_texts(table, spec.fields, spec.strip_html)[0]
+        elif found := match_column(spec.target, table.columns):
+            rows = [{spec.target: texts} for texts in target_texts(table, found, spec.strip_html)]
+        else:
+            rows = [{} for _ in table.rows]
+        return [{name: texts[0] for name, texts in row.items() if texts} for row in rows]
+
+    def warm_up(self) -> None:
+        """Loads what the first text would otherwise have to wait for."""
+        rows = self._parse(list(self.indices)[:1], keep_filled=False)[0]
+        self._generate(rows, self.decoding.overridden({"check": False, "max_new_tokens": 2}))
+        for inputs in rows.values():
+            self.model.columns.problems(self.model.checker, inputs, "It is here.")
+
+    def write(self, numbers: Sequence[int], keep_filled: bool, on_drafts: OnDrafts | None = None) -> dict[int, Record]:
+        """`on_drafts` is given the texts before the check, which may choose others."""
+        rows, outcomes = self._parse(numbers, keep_filled)
+        results = self._generate(rows, self.decoding, on_drafts)
+        return outcomes | {number: self._outcome(result) for number, result in zip(rows, results, strict=True)}
+
+    def others(self, number: int, known: Sequence[Any], count: int, keep_filled: bool, seed: int) -> list[Record]:
+        """Returns up to `count` outcomes whose texts are not `known`. They are sampled once the beams are used up."""
+        rows, outcomes = self._parse([number], keep_filled)
+        if outcomes:
+            return [outcomes[number]]
+        found: list[Record] = []
+        width = len(known) + count
+        searches: list[Record] = [{"n": width}] * (self.decoding.temperature == 0 and width <= MOST_BEAMS)
+        for search in (*searches, {**SAMPLING, "n": count + 1, "seed": seed}):
+            for candidate in self._generate(rows, self.decoding.overridden(search))[0].candidates:
+                if (outcome := self._outcome(candidate))["texts"] not in (*known, *(each["texts"] for each in found)):
+                    found.append(outcome)
+            if len(found) >= count:
+                break
+        return found[:count]
+
+    def check(self, rows: Sequence[Record], only_rules: Callable[[Record], bool]) -> dict[int, list[Record]]:
+        """Returns the problems of texts that may be the user's own."""
+        parsed, outcomes = self._parse([row["number"] for row in rows], keep_filled=False)
+        problems = {number: outcome["problems"] for number, outcome in outcomes.items()}
+        for row in (row for row in rows if row["number"] in parsed):
+            inputs, texts = parsed[row["number"]], row["texts"]
+            found = [problem.as_json() for problem in self._broken_rules(inputs, texts)]
+            if only_rules(row) and "broken" not in row["kinds"]:
+                found += [problem for problem in row["problems"] if problem["kind"] != "rule"]
+            else:
+                found += [problem.as_json() for problem in self._problems(inputs, texts, row["original"])]
+            problems[row["number"]] = found
+        return problems
+
+    def _broken_rules(self, inputs: Inputs, texts: Mapping[str, str]) -> Iterable[Problem]:
+        model = self.model
+        cells = model.columns.named_cells(inputs, model.quoted(self.decoding))
+        for part in model.part_maker.for_row(self.decoding, cells, {}) if self.decoding.rules else ():
+            for problem in part.rules.broken(texts.get(part.field.name, ""), is_foreign=True):
+                yield problem.of_field(part.field.name) if model.spec.fields else problem
+
+    def _problems(self, inputs: Inputs, texts: Mapping[str, str], original: Mapping[str, str]) -> Iterable[Problem]:
+        model, spec = self.model, self.model.spec
+        if not spec.fields:
+            return model.columns.problems(model.checker, inputs, texts[spec.target])
+        given = {name: text == original.get(name) for name, text in texts.items()}
+        fields = {f.name: FieldText(texts.get(f.name, ""), 1.0, is_given=given.get(f.name, True)) for f in spec.fields}
+        return field_problems(spec, model.columns, model.checker, inputs, fields)
+
+    def _parse(self, numbers: Sequence[int], keep_filled: bool) -> tuple[dict[int, Inputs], dict[int, Record]]:
+        """Returns the inputs of the sound rows, and the outcomes of the others."""
+        known = [number for number in numbers if number in self.indices]
+        part = replace(self.table.part([self.indices[number] for number in known]), totals=self._totals)
+        rows, faults = parse_rows(part, self.model.columns, Origin(part.folder), range(len(known)))
+        empty = [index for index, row in rows.items() if not row]
+        rows, clashes = under_rules(self.model, part, rows, self.decoding, keep_filled)
+        advice = "Fill the row in and load the sheet again, or type the text."
+        faults += clashes + [Broken(known[index], "", f"It has no inputs to write from. {advice}") for index in empty]
+        outcomes = {fault.row: broken(plain_error(fault.message)) for fault in reversed(faults)}
+        lost = broken("This model reads the sheet differently, and has no such row. Type the text.")
+        outcomes |= {number: lost for number in numbers if number not in self.indices}
+        return {known[index]: row for index, row in rows.items() if known[index] not in outcomes}, outcomes
+
+    def _generate(
+        self, rows: Mapping[int, Inputs], decoding: Decoding, on_drafts: OnDrafts | None = None
+    ) -> list[Result]:
+        def on_written(results: dict[int, Result]) -> None:
+            if on_drafts:
+                on_drafts({index + 1: self._outcome(result)["texts"] for index, result in results.items()})
+
+        if not rows:
+            return []
+        self.model.prepare(list(rows.values()), self.runtime.distributed)
+        tokenized = list(map(self.model.preprocessor.tokenize_row, rows.values()))
+        results = generate(self.runtime, tokenized, decoding, [number - 1 for number in rows], on_written=on_written)
+        return [_with_cut_inputs(result) if row.cut else result for result, row in zip(results, tokenized, strict=True)]
+
+    def _outcome(self, result: Result) -> Record:
+        texts = {name: each.text for name, each in result._texts.items()} or {self.model.spec.target: result.text}
+        return {"texts": texts, "problems": [problem.as_json() for problem in result.problems or ()]}
+
+
+def _with_cut_inputs(result: Result) -> Result:
+    """The command warns of such rows as it runs. Here the row itself has to say so."""
+    problem = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
+    first, *others = (replace(each, problems=[*(each.problems or ()), problem]) for each in result.candidates)
+    return replace(first, alternatives=others)
+
+
+def _distinct_texts(cells: Sequence[Any]) -> set[str]:
+    return {cell.strip() for cell in cells if isinstance(cell, str)}

@@ -1,0 +1,26 @@
+import pytest
+from apps import THINGS, opened, thing
+from support import train, write_csv
+
+
+@pytest.fixture(scope="session")
+def things(lm, tmp_path_factory):
+    """The folder of a model that writes "a small red apple.", and must state the size and the colour."""
+    rows = [thing(size, colour) for size in ("small", "large") for colour in THINGS] * 4
+    settings = {"must_state": ["size", "colour"], "decoding": {"beams": 2}, "null_share": 0, "steps": 100}
+    train(rows, lm, out=(folder := tmp_path_factory.mktemp("things")), **settings)
+    return folder
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    """Row 1 has a text. Of the others, the model cannot state the colour of row 4."""
+    rows = [thing(size, colour) | {"text": ""} for size in ("small", "large") for colour in THINGS]
+    rows[0]["text"], rows[3]["colour"] = "my own words", "purple"
+    return write_csv(tmp_path / "things.csv", [{"code": f"00{n}"} | row for n, row in enumerate(rows, 1)])
+
+
+@pytest.fixture
+def app(judge, things, sheet, tmp_path):
+    with opened(tmp_path / "workspace", sheet, things) as app:
+        yield app
