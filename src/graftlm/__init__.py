@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Any
 from graftlm.core.messages import GraftError
 
 if TYPE_CHECKING:
-    from graftlm.api import check, compare, inspect, load, measure, register_encoder, serve, train
+    from graftlm.api import (
+        check,
+        check_shards,
+        compare,
+        generate_shards,
+        inspect,
+        load,
+        measure,
+        register_encoder,
+        serve,
+        train,
+    )
     from graftlm.core.encoded import Encoded
     from graftlm.core.result import Result
     from graftlm.encoders.base import Encoder
@@ -19,7 +30,9 @@ __all__ = [
     "GraftError",
     "Result",
     "check",
+    "check_shards",
     "compare",
+    "generate_shards",
     "inspect",
     "load",
     "measure",

@@ -4,11 +4,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
+from graftlm.config.base import Settings
+from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Dtype, Reading, Running, TrainSettings
 from graftlm.core import messages
+from graftlm.core.distributed import init_distributed
+from graftlm.core.extras import require_extra
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices
+from graftlm.core.notebook import Scores, Verdicts
 from graftlm.core.paths import user_path
 from graftlm.data.writers import check_writable
 from graftlm.encoders.base import Encoder, encoders
@@ -19,8 +24,10 @@ from graftlm.experiments.compare.run import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime
+from graftlm.storage.card import CARD
 from graftlm.storage.folder import find_model, read_manifest
-from graftlm.storage.models import load_model, read_spec
+from graftlm.storage.hub import Repository
+from graftlm.storage.models import SavedModel, load_model, read_spec
 from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
@@ -38,6 +45,8 @@ def train(
     unpaired: Any = None,
     overwrite: bool = False,
     resume: bool = False,
+    push: str | None = None,
+    public: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> Generator:
@@ -47,13 +56,22 @@ def train(
     `graftlm train` and the keys of its `--set`, with underscores; `config` names a TOML file of them.
 
     `unpaired` holds texts without inputs, for back-translation. `resume` goes on from the checkpoint in `out`.
+    `push` is a name on the Hub to upload the model as, which is private unless `public`.
     """
     with messages.quiet(quiet):
         chosen, options = parse_settings(settings | {"target": target})
         folder = None if out is None else user_path(out)
         if resume and not folder:
             raise GraftError("resume needs out, the folder of the unfinished run.")
+        if public and not push:
+            raise GraftError("--public is about the Hub, so it needs --push OWNER/NAME.")
+        if repository := Repository(push, private=not public) if push else None:
+            if not folder:
+                raise GraftError("push needs out, so that the model is kept if the upload fails.")
+            repository.check()
         runtime = run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
+        if repository and folder and not init_distributed(runtime.model.device).rank:
+            repository.push(runtime.model, folder / CARD)
     return Generator(runtime)
 
 
@@ -101,7 +119,7 @@ def measure(
     """
     with messages.quiet(quiet):
         settings = TrainSettings.parse(Reading.parse(reading).explicit() | {"target": target, "input": input})
-        return dict(measure_table(data, output, choose_metrics(metric), classifier, settings))
+        return Scores(measure_table(data, output, choose_metrics(metric), classifier, settings))
 
 
 def check(
@@ -130,9 +148,56 @@ def check(
         if page:
             check_page(page)
         if model is None or isinstance(model, Generator):
-            return check_table(data, model._model.spec if model else None, settings, table, page)
+            return Verdicts(check_table(data, model._model.spec if model else None, settings, table, page))
         folder = find_model(model)
-        return check_table(data, read_spec(read_manifest(folder), folder), settings, table, page)
+        return Verdicts(check_table(data, read_spec(read_manifest(folder), folder), settings, table, page))
+
+
+def generate_shards(
+    model: str | os.PathLike[str],
+    data: Any,
+    *,
+    out: str | os.PathLike[str],
+    workers: int,
+    only_missing: bool = False,
+    resume: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, int]:
+    """Generates for Parquet shards on Ray, with the model folder loaded in each worker, and writes shards to `out`.
+
+    `data` and `out` are paths or addresses in an object store. It returns the counts `rows`, `texts` and `review`.
+    """
+    require_extra("ray", "ray", "--workers")
+    from graftlm.cluster.job import Generate, run_job
+
+    running, reading = Running.parse(_taken(settings, Running)), Reading.parse(_taken(settings, Reading))
+    with messages.quiet(quiet):
+        stored = SavedModel.open(find_model(model))
+        task = Generate(stored.spec.decoding.overridden(with_schemas_read(settings)), only_missing, running)
+        return run_job(task, stored, data, out, reading, workers, resume)
+
+
+def check_shards(
+    data: Any,
+    output: str,
+    *,
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    workers: int,
+    must_state: Sequence[str] | str = (),
+    resume: bool = False,
+    quiet: bool = False,
+    **reading: Any,
+) -> dict[str, int]:
+    """Checks the texts in Parquet shards on Ray, as `generate_shards` writes them. The model makes all judge alike."""
+    require_extra("ray", "ray", "--workers")
+    from graftlm.cluster.job import Check, run_job
+
+    parsed = Reading.parse(reading)
+    task = Check(TrainSettings.parse(parsed.explicit() | {"target": output, "must_state": must_state}))
+    with messages.quiet(quiet):
+        return run_job(task, SavedModel.open(find_model(model)), data, out, parsed, workers, resume)
 
 
 def compare(
@@ -173,9 +238,14 @@ def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any
     """Serves model folders over HTTP, until Ctrl-C or SIGTERM. `settings` are the flags of `graftlm serve`."""
     from graftlm.serving.server import run_server
 
-    running = Running.parse({key: settings.pop(key) for key in Running.model_fields if key in settings})
+    running = Running.parse(_taken(settings, Running))
     with messages.quiet(quiet):
         run_server(folders, Serving.parse(settings), running)
+
+
+def _taken(settings: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    """Removes and returns the settings that belong to one class."""
+    return {key: settings.pop(key) for key in kind.model_fields if key in settings}
 
 
 def _listed(values: Any) -> list[Any]:

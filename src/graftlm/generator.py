@@ -16,6 +16,7 @@ from graftlm.core import messages
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, init_distributed
 from graftlm.core.messages import GraftError, note, quiet, warn
+from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result
 from graftlm.data.writers import check_writable
@@ -24,12 +25,15 @@ from graftlm.evaluation.pages.evaluation import evaluation_page
 from graftlm.evaluation.pages.render import check_page, write_page
 from graftlm.evaluation.report import choose_metrics
 from graftlm.inference.backend import Runtime
+from graftlm.inference.frames import Origin, Results
 from graftlm.inference.generate import stream
 from graftlm.inference.rows import is_row, open_rows, read_rows
 from graftlm.inference.score import score_texts
 from graftlm.inference.table_job import generate_table
-from graftlm.storage.export import export_model
+from graftlm.storage.export import check_export, export_model
+from graftlm.storage.hub import Repository
 from graftlm.storage.models import save_model
+from graftlm.training.for_export import tuned_without_vectors
 
 Row = Mapping[str, Any]
 
@@ -72,7 +76,7 @@ class Generator:
     @overload
     def generate(self, rows: Row, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, rows: Any, **settings: Any) -> list[Result]: ...
+    def generate(self, rows: Any, **settings: Any) -> Results: ...
     def generate(
         self,
         rows: Any,
@@ -81,17 +85,25 @@ class Generator:
         only_missing: bool = False,
         resume: bool = False,
         **settings: Any,
-    ) -> Result | list[Result]:
+    ) -> Result | Results:
         """Returns a result for one row, given as a dict, or a list of results for many, in order.
 
         `out` names a file for the table with the new text. `only_missing` keeps filled targets, and writes the rest.
         `resume` keeps the texts that an interrupted run for `out` had generated.
         """
-        results = list(self._generate_iter(rows, out, only_missing, resume, **settings))
+        results = Results()
+        results.extend(self._generate_iter(rows, out, only_missing, resume, results, **settings))
         return results[0] if is_row(rows) else results
 
     def _generate_iter(
-        self, rows: Any, out: str | os.PathLike[str] | None, only_missing: bool, resume: bool, /, **settings: Any
+        self,
+        rows: Any,
+        out: str | os.PathLike[str] | None,
+        only_missing: bool,
+        resume: bool,
+        kept: Results | None = None,
+        /,
+        **settings: Any,
     ) -> Iterator[Result]:
         """Yields `generate`'s results as they come, so that the command need not hold those of a large table."""
         if resume and out is None:
@@ -104,6 +116,8 @@ class Generator:
             elif isinstance(rows, list | tuple) and not rows:
                 return
             table, broken = open_rows(self._model, rows, reading, *self._model.quoted(decoding)), 0
+            if kept is not None:
+                kept._origin = Origin(rows, table, self._model.spec, decoding, only_missing)
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume):
                 finish_reasons[result.finish_reason] += 1
                 broken += any(candidate._broken for candidate in result.candidates)
@@ -147,7 +161,7 @@ class Generator:
             if not is_row(rows) and len(inputs) != len(many):
                 raise GraftError(f"score got {len(inputs)} rows and {len(many)} texts. Give one text for each row.")
             results = score_texts(self._runtime, inputs, [many] if is_row(rows) else [[text] for text in many])
-        return results[0] if isinstance(texts, str) and is_row(rows) else results
+        return results[0] if isinstance(texts, str) and is_row(rows) else Results(results)
 
     def evaluate(
         self,
@@ -177,20 +191,34 @@ class Generator:
                     write_page(Path(report), evaluation_page(self._runtime, examples, scores))
             except GraftError as error:  # The scores took long, and are still good.
                 warn(f"The report was not written. {error}")
-        return dict(scores)
+        return Scores(scores)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""
         whole = self._model.self_contained if self_contained is None else self_contained
         save_model(self._model, user_path(out), overwrite, whole)
 
-    def export(self, out: str | os.PathLike[str], *, quiet: bool = False, **settings: Any) -> dict[str, Any]:
+    def export(
+        self, out: str | os.PathLike[str], *, data: Any = None, valid: Any = None, quiet: bool = False, **settings: Any
+    ) -> dict[str, Any]:
         """Writes a folder for another engine: `format` is "transformers", or "gguf" with `bits` 16 or 8.
 
-        It returns the `warnings` about what that engine does not do.
+        A model with learned vectors is first tuned without them, on `data` or else on its training table. It returns
+        the `warnings` about what the engine does not do, and after such a tuning the scores on `validation` rows.
         """
+        model, folder, exporting, report = self._model, user_path(out), Exporting.parse(settings), dict[str, Any]()
         with messages.quiet(quiet):
-            return {"warnings": export_model(self._model, user_path(out), Exporting.parse(settings))}
+            check_export(model, folder, exporting, as_text=True)
+            if model.columns.projecting:
+                model, report["validation"] = tuned_without_vectors(model, data, valid, exporting.steps)
+            elif data is not None or valid is not None or exporting.steps:
+                note("The model has no learned vectors, so it needs no tuning.")
+            return {"warnings": export_model(model, folder, exporting)} | report
+
+    def push_to_hub(self, name: str, *, private: bool = True, token: str | None = None, quiet: bool = False) -> str:
+        """Uploads the model and its card as OWNER/NAME on the Hugging Face Hub, and returns its address."""
+        with messages.quiet(quiet):
+            return Repository(name, private, token).push(self._model)
 
     def explain(self, **settings: Any) -> str:
         """Says which path decodes, and why it is not a faster one."""

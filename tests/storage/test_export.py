@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -67,6 +68,38 @@ def test_transformers_sees_the_same_picture(tiny_lm, tmp_path):
     lm, ours = AutoModelForMultimodalLM.from_pretrained(tmp_path), model.generate(rows[0], beams=1, steer=False)
     best = lm(torch.tensor([ids]), **pixels).logits[0, -1].log_softmax(-1).max().item()
     assert best == pytest.approx(ours.token_logprobs[0], abs=1e-3)
+
+
+SIZED = [{"size": size, "note": f"cat {i}", "text": f"a {size} cat"} for i in range(10) for size in ("small", "large")]
+HELD = {"input": MIXED_INPUTS, "valid_share": 0.2, "for_facts": False}
+
+
+@pytest.mark.parametrize("tune", ["full", "lora"])
+def test_a_model_with_vectors_is_tuned_without_them_and_reports_the_change(lm, cli, tmp_path, tune):
+    table, kept = write_csv(tmp_path / "rows.csv", SIZED), {"columns": {"size": {"project": True}}}
+    model = train(table, lm, out=tmp_path / "model", tune=tune, steps=30, **HELD, **kept)
+    status, printed, said = cli("export", tmp_path / "model", "--out", tmp_path / "plain", "--json")
+    report = json.loads(printed)["validation"]
+    assert (status, report["rows"], report["steps"], "Warning: These are not" in said) == (0, 4, 10, False)
+    assert f"perplexity from {report['with_vectors']['perplexity']:.2f} to " in said
+    losses = [entry["valid_loss"] for entry in model._model.record["stages"][0]["history"]]
+    assert report["with_vectors"]["perplexity"] == pytest.approx(math.exp(min(losses)), rel=1e-3)
+    if tune == "full":
+        plain, tokenizer = (kind.from_pretrained(tmp_path / "plain") for kind in (AutoModelForCausalLM, AutoTokenizer))
+        ids = tokenizer("note: cat 1\nsize: large\ntext:", return_tensors="pt")["input_ids"]
+        assert tokenizer.decode(plain.generate(ids)[0, ids.shape[1] :], skip_special_tokens=True) == " a large cat"
+    table.unlink()
+    assert "Give --data the training table" in cli("export", tmp_path / "model", "--out", tmp_path / "other")[2]
+    before = model.score(SIZED[0], "a cat").logprob
+    assert model.export(tmp_path / "other", data=SIZED, steps=1)["validation"]["steps"] == 1
+    assert model.score(SIZED[0], "a cat").logprob == before
+
+
+def test_vectors_that_do_not_help_on_validation_are_dropped(lm, tmp_path):
+    unheard = train(SIZED, lm, out=tmp_path / "model", steps=2, source_offset=-30, **HELD)
+    assert not graftlm.load(tmp_path / "model")._model.columns.projecting
+    assert "validation" not in unheard.export(tmp_path / "plain")
+    assert train(SIZED, lm, steps=30, source_offset=4, **HELD)._model.columns.projecting
 
 
 def test_only_an_empty_folder_is_written_to(lm, tmp_path):

@@ -78,6 +78,10 @@ Metrics = Annotated[
 Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real labelled texts, or a model's name.")]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
+Public = Annotated[bool, Parameter(help="Let anyone get the model from the Hub. By default it is private.")]
+Workers = Annotated[
+    int | None, Parameter(help="Run on Ray with this many workers, from Parquet shards to the folder --out.")
+]
 Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is not a faster one.")]
 
 
@@ -91,7 +95,7 @@ def flag_values(*groups: Any) -> dict[str, Any]:
 def train_settings(assignments: list[str] | None, config: str | None, *groups: Any) -> dict[str, Any]:
     """Joins the flags, `--set` and `--config` into keyword arguments for `graftlm.train`."""
     assigned = read_assignments(assignments or [])
-    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "quiet", "config")
+    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "push", "public", "quiet", "config")
     if flag := next((key for key in arguments if key in assigned), None):
         raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
     return merge(flag_values(*groups), assigned) | {"config": config}
@@ -104,7 +108,7 @@ def all_files(data: str, more: Sequence[str]) -> str | list[str]:
     return [data, *more] if more else data
 
 
-def check_files(data: Any, out: Path | None = None) -> None:
+def check_files(data: Any, out: str | Path | None = None) -> None:
     """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
     from graftlm.data.sources.find import check_exists
     from graftlm.data.writers import check_writable

@@ -20,7 +20,7 @@ from graftlm.core.messages import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
 from graftlm.data.table import match_column
-from graftlm.storage.folder import column_names, find_model
+from graftlm.storage.folder import column_names, find_model, read_manifest
 
 
 def demo(*, out: Path = Path("graftlm-demo")) -> None:
@@ -64,6 +64,8 @@ def train(
     unpaired: str | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    push: str | None = None,
+    public: args.Public = False,
     config: args.Config = None,
     assignments: args.Assignments = None,
     quiet: args.Quiet = False,
@@ -77,6 +79,7 @@ def train(
         unpaired: Texts without inputs, to back-translate: a table with the target column, or a .txt file of lines.
         overwrite: Replace the model or the unfinished run that the folder holds.
         resume: Go on from the checkpoint of the run in the folder.
+        push: Also upload the model to the Hugging Face Hub, as OWNER/NAME.
     """
     settings = args.train_settings(assignments, config, training, reading)
     graftlm.train(
@@ -86,6 +89,8 @@ def train(
         unpaired=unpaired,
         overwrite=overwrite,
         resume=resume,
+        push=push,
+        public=public,
         quiet=quiet,
         **settings,
     )
@@ -96,9 +101,10 @@ def generate(
     /,
     *cells: Annotated[str, Parameter(name="COL=VALUE", help="One row's inputs.")],
     data: str | None = None,
-    out: Path | None = None,
+    out: str | None = None,
     only_missing: bool = False,
     resume: bool = False,
+    workers: args.Workers = None,
     json: args.Json = False,
     logprobs: bool = False,
     stream: bool = False,
@@ -128,6 +134,14 @@ def generate(
         raise GraftError("--stream prints one row's plain text. Drop it, or the flags for tables and JSON.")
     Decoding().overridden(flag_values(decoding))
     settings = flag_values(decoding, reading) | {"quiet": quiet}
+    if workers is not None:
+        if not (data and out) or json or logprobs or explain:
+            raise GraftError(
+                "--workers needs --data and the folder --out, and takes no --json, --logprobs or --explain."
+            )
+        settings |= flag_values(running) | {"only_missing": only_missing, "resume": resume}
+        graftlm.generate_shards(folder, data, out=out, workers=workers, **settings)
+        return
     check_files(data, out)
     rows: Any = data or [_row(cells, *column_names(find_model(folder)))]
     model = _load_model(folder, running, decoding, explain)
@@ -157,8 +171,10 @@ def check(
     model: str | None = None,
     input: list[str] | None = None,
     must_state: list[str] | None = None,
-    out: Path | None = None,
+    out: str | None = None,
     report: Path | None = None,
+    workers: args.Workers = None,
+    resume: bool = False,
     json: args.Json = False,
     quiet: args.Quiet = False,
     reading: args.ReadingFlags = None,
@@ -172,9 +188,18 @@ def check(
         must_state: A column that each text must state. Repeatable. By default the model's, or every short input.
         out: Write the table with the verdicts to this file, in the format of its extension.
         report: Also write one HTML file with each text and its problems marked.
+        resume: With --workers, keep what an interrupted run with the same --out had written.
     """
-    check_files(data, out)
     settings = flag_values(reading)
+    if workers is not None:
+        if not (model and out) or input or report or json:
+            raise GraftError("--workers needs --model and the folder --out, and takes no --input, --report or --json.")
+        settings |= {"model": model, "out": out, "must_state": must_state or [], "resume": resume, "quiet": quiet}
+        counts = graftlm.check_shards(all_files(data, more), output, workers=workers, **settings)
+        return show(f"{counts['texts'] - counts['review']} of {counts['texts']} texts pass.")
+    if resume:
+        raise GraftError("A check resumes only with --workers. Drop --resume.")
+    check_files(data, out)
     settings |= {"model": model, "input": input or [], "must_state": must_state or []}
     rows = graftlm.check(all_files(data, more), output, out=out, report=report, quiet=quiet, **settings)
     if not json:
@@ -193,14 +218,48 @@ def serve(
     graftlm.serve(*folders, quiet=quiet, **flag_values(serving, running))
 
 
-def export(folder: args.Folder, /, *, out: str, quiet: args.Quiet = False, exporting: args.ExportFlags = None) -> None:
+def export(
+    folder: args.Folder,
+    /,
+    *,
+    out: str,
+    data: str | None = None,
+    valid: args.Valid = None,
+    json: args.Json = False,
+    quiet: args.Quiet = False,
+    exporting: args.ExportFlags = None,
+) -> None:
     """Write a model for another engine: as a plain transformers folder, or as GGUF for llama.cpp and Ollama.
 
     Args:
         out: A new or empty folder.
+        data: For a model with vectors: the table to tune it on without them. By default that of its training.
     """
     Exporting.parse(settings := flag_values(exporting))
-    graftlm.load(folder, device="cpu", dtype="float32", engine="plain").export(out, quiet=quiet, **settings)
+    check_files(data)
+    model = graftlm.load(folder, device="cpu", dtype="float32", engine="plain")
+    report = model.export(out, data=data, valid=valid, quiet=quiet, **settings)
+    if json:
+        show_json(report)
+
+
+def push(
+    folder: args.Folder,
+    name: Annotated[str, Parameter(name="OWNER/NAME", help="Its name on the Hub.")],
+    /,
+    *,
+    public: args.Public = False,
+    quiet: args.Quiet = False,
+) -> None:
+    """Upload a model and its card to the Hugging Face Hub."""
+    path = find_model(folder)
+    read_manifest(path)
+    from graftlm.storage.card import CARD
+    from graftlm.storage.hub import Repository
+
+    (repository := Repository(name, private=not public)).check()
+    with messages.quiet(quiet):
+        repository.push(graftlm.load(path, device="cpu", engine="plain")._model, path / CARD)
 
 
 def evaluate(
@@ -356,7 +415,7 @@ def lambada(
         show_scores(run_lambada(lm, data, device), json)
 
 
-COMMANDS: Any = (demo, inspect, train, generate, check, serve, export, evaluate, compare, measure, rate, lambada)
+COMMANDS: Any = (demo, inspect, train, generate, check, serve, export, push, evaluate, compare, measure, rate, lambada)
 
 
 def _load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":

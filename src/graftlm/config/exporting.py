@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
 from graftlm.core.extras import require_extra
@@ -13,6 +13,8 @@ class Exporting(Settings):
     """transformers, or gguf for llama.cpp and Ollama."""
     bits: int | None = None
     """For gguf: 16, which is the default, or 8."""
+    steps: int | None = Field(default=None, ge=1)
+    """For a model with vectors: how long it is tuned without them. By default a quarter of its training."""
 
     @field_validator("bits")
     @classmethod

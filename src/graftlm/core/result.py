@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from graftlm.core.notebook import texts_html
+
 FinishReason = Literal["stop", "length"]
 Verdict = Literal["pass", "review"]
 ProblemKind = Literal["missing", "contradicted", "unsupported", "repeated", "copied", "unfinished", "rule", "unchecked"]
@@ -98,6 +100,16 @@ class Result:
 
     def __str__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        return texts_html([shown(candidate, self.row) for candidate in self.candidates], 1, None)
+
+
+def shown(result: Result, row: int) -> dict[str, Any]:
+    """Returns what a notebook's table has of one candidate."""
+    texts = {name: each.text for name, each in result._texts.items()} or {"text": result.text}
+    problems = None if result.problems is None else [problem.as_json() for problem in result.problems]
+    return {"row": row, "texts": texts, "problems": problems}
 
 
 def as_json(result: Result, logprobs: bool, row: bool = False) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result, verdict_cells
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
 from graftlm.data.fields import Field
+from graftlm.data.formats.base import Output
 from graftlm.data.shaping import as_in_file
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import target_texts
@@ -25,6 +26,7 @@ from graftlm.inference.generate import generate
 from graftlm.inference.journal import Journal
 from graftlm.inference.rows import read_rows
 from graftlm.model.parsing import field_texts
+from graftlm.model.spec import Spec
 
 USUAL_TEXT_BYTES = 200
 
@@ -37,10 +39,14 @@ def generate_table(
     out: Path | None,
     only_missing: bool,
     resume: bool,
+    first_row: int | None = None,
 ) -> Iterator[Result]:
-    """Yields the results in order. Every row is checked first, and the last batch comes once `out` is written."""
+    """Yields the results in order. Every row is checked first, and the last batch comes once `out` is written.
+
+    If the table is a piece of a larger one, `first_row` is its place there, by which its rows are numbered and seeded.
+    """
     distributed, file, is_plain_text = runtime.distributed, table.source or table, runtime.model.spec.strip_html
-    indices, rows = _select_rows(runtime, table, reading, decoding, only_missing, skip_blank=bool(out))
+    indices, rows = _select_rows(runtime, table, reading, decoding, only_missing, bool(out) or first_row is not None)
     new = _NewColumns(table, runtime.model.spec.targets, decoding, only_missing)
     names = new.names
     if out:  # A cell that the format cannot hold, or a full disk, must show now and not after the slow work.
@@ -58,7 +64,8 @@ def generate_table(
     with progress("Writing", share) if table.is_large else nullcontext():
         for batch in _batches(indices, rows):
             yield from results
-            results = generate(runtime, list(batch.values()), decoding, list(batch), journal)
+            places = [index + (first_row or 0) for index in batch]
+            results = generate(runtime, list(batch.values()), decoding, places, journal)
             if out and not distributed.rank:
                 new_cells.extend(map(new.cells, results))
     if out and journal:
@@ -68,6 +75,36 @@ def generate_table(
         journal.remove()
         note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(rows)} of {file.length} rows.")
     yield from results
+
+
+class Cells(list[Any]):
+    """A column of a table."""
+
+    has_numbers = False  # Whether it holds numbers, even if this part of it has none.
+
+
+def new_columns(
+    table: Table,
+    spec: Spec,
+    decoding: Decoding,
+    only_missing: bool,
+    results: Sequence[Result],
+    first_row: int | None = None,
+) -> dict[str, Cells]:
+    """Returns the whole columns that these results would add or fill in the table's file.
+
+    All pieces of a larger table must get the same, so with `first_row`, any rule gives the columns of the verdicts.
+    """
+    file, new = table.source or table, _NewColumns(table, spec.targets, decoding, only_missing)
+    new.has_problems = first_row is not None and bool(decoding.rules or spec.fields)
+    cells, indices = list(map(new.cells, results)), [result.row - (first_row or 0) for result in results]
+    spread = {name: _spread([row.get(name) for row in cells], indices, file.length) for name in new.names + new.checks}
+    rows = list(output := Output(file, as_in_file(table, spread, spec.strip_html)))
+    columns = {name: Cells(row.cells.get(name) for row in rows) for name in output.new_columns}
+    bare = (field for field in spec.fields if field.kind == "number" and (field.number_format or not any(field.unit)))
+    for name in (*new.probabilities.values(), *(name for field in bare for name in new.by_field[field.name])):
+        columns.get(name, Cells()).has_numbers = True
+    return columns
 
 
 def _select_rows(

@@ -12,16 +12,20 @@ from graftlm.data.writers import replace_file
 CARD = "README.md"
 
 
-def write_card(folder: Path, manifest: dict[str, Any]) -> None:
-    """Writes the card, unless someone has edited the one that is there."""
+def write_card(folder: Path, manifest: dict[str, Any], name: str = "FOLDER") -> None:
+    """Writes the card, unless someone has edited the one that is there. Its example loads the model by `name`."""
     path = folder / CARD
     try:
-        if path.exists() and _signed((old := path.read_text("utf-8", "replace")).rpartition("\n<!--")[0]) != old:
+        if is_edited(path):
             note(f"{path} was edited, so it stays as it is, and may describe the earlier model.")
         else:
-            replace_file(path, _signed(_card(manifest)).encode(errors="replace"))
+            replace_file(path, _signed(_card(manifest, name)).encode(errors="replace"))
     except (GraftError, OSError) as error:
         warn(f"The model is saved, but its card is not. {error}")
+
+
+def is_edited(path: Path) -> bool:
+    return path.exists() and _signed((old := path.read_text("utf-8", "replace")).rpartition("\n<!--")[0]) != old
 
 
 def _signed(text: str) -> str:
@@ -36,14 +40,13 @@ def _code(text: str) -> str:
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"
 
 
-def _card(manifest: dict[str, Any]) -> str:
+def _card(manifest: dict[str, Any], name: str) -> str:
     spec, record = manifest["model"], manifest["training"]
     local = spec["lm_revision"] is None
     lm = Path(spec["lm"]).name if local else spec["lm"]  # The rest of a local path is private.
     head = {"library_name": "graftlm", "tags": ["graftlm", spec["method"]]} | ({} if local else {"base_model": lm})
     tuning = {"full": "with all of its weights tuned", "lora": "tuned with LoRA", "frozen": "frozen"}[spec["tune"]]
     held = spec["tune"] == "full" or manifest["self_contained"]
-    row = {column["name"]: "..." for column in spec["columns"]}
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in head.items()),
@@ -59,12 +62,8 @@ def _card(manifest: dict[str, Any]) -> str:
         "",
         "## Use",
         "",
-        "```python",
-        "import graftlm",
-        "",
-        'model = graftlm.load("FOLDER")  # or its name on the Hub',
-        f"print(model.generate({row!r}).{'fields' if spec.get('fields') else 'text'})",
-        "```",
+        *_example(spec, name),
+        *_scores(record),
         "",
         "## Training",
         "",
@@ -78,6 +77,42 @@ def _card(manifest: dict[str, Any]) -> str:
         "",
     ]
     return "\n".join(lines)
+
+
+def _example(spec: dict[str, Any], name: str) -> list[str]:
+    """Returns code that runs as it is, unless a column takes a video or is of a user's own kind."""
+    cells = [f"    {column['name']!r}: {_cell(column['kind'], column['stats'])}" for column in spec["columns"]]
+    imports = ["import graftlm", *["from PIL import Image"] * any("Image.new(" in cell for cell in cells)]
+    loading = f"model = graftlm.load({json.dumps(name)})" + "  # or its name on the Hub" * (name == "FOLDER")
+    printing = f"print(model.generate(row).{'fields' if spec.get('fields') else 'text'})"
+    return ["```python", *imports, "", loading, "row = {", *cells, "}", printing, "```"]
+
+
+def _cell(kind: str, stats: dict[str, Any]) -> str:
+    """A label is one of the column's. Every other value is made up."""
+    cells = {
+        "label": f"{next(iter(stats.get('values') or ['']))!r}," if kind == "label" else "",
+        "number": f"{float(format(stats.get('centre', 1), '.2g')):.12g}," if kind == "number" else "",
+        "text": "'Your text',",
+        "date": "'2024-03-05',",
+        "vector": f"[0.5] * {stats.get('width')},",
+        "series": f"[[0.5] * {stats.get('channels')}] * 8,",
+        "image": "Image.new('RGB', (224, 224), 'red'),  # or a file's path",
+        "audio": "{'array': [0.1, -0.1] * 8000, 'sampling_rate': 16000},  # or a file's path",
+        "video": "'video.mp4',  # your file",
+    }
+    return cells.get(kind, "...,")
+
+
+def _scores(record: dict[str, Any]) -> list[str]:
+    if not (scores := record.get("scores")):
+        return []
+    lines = ["", "## Scores", "", f"On {scores['examples']:,} {scores['data']} examples, with the stored decoding:", ""]
+    lines += ["| Metric | Score | 95% interval |", "|---|---|---|"]
+    for metric, value in scores["metrics"].items():
+        interval = " to ".join(f"{bound:.2f}" for bound in scores["intervals"].get(metric) or ())
+        lines.append("| {} | {:.2f} | {} |".format(_code(metric).replace("|", "\\|"), value, interval))
+    return lines
 
 
 def _training(record: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Saving and loading a model."""
 
+import json
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from graftlm.config.settings import Dtype
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.data.writers import replace_file
 from graftlm.lm.adapters import with_own_modules
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template, Tokenizer
@@ -20,7 +22,7 @@ from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
 from graftlm.storage.card import write_card
-from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder
+from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder, read_manifest
 
 GRAFT_WEIGHTS = "graft.safetensors"
 T = TypeVar("T")
@@ -48,6 +50,16 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
         check_destination(folder, overwrite)
         commit(folder, manifest, fill)
         write_card(folder, manifest)
+
+
+def save_record(model: Graft, folder: Path) -> None:
+    """Brings the training record and the card of a saved model up to date. The caller holds the lock."""
+    try:
+        manifest = read_manifest(folder) | {"training": model.record}
+        replace_file(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False).encode() + b"\n")
+    except GraftError as error:
+        return warn(f"The model is saved, but its scores are not. {error}")
+    write_card(folder, manifest)
 
 
 class Shared:

@@ -193,7 +193,7 @@ def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[
     specs = []
     for name, (kind, _) in schema.inputs.items():
         options = settings.kinds.get(kind, {}) | by_column.get(name, {})
-        options |= _as_text(name, kind) if settings.as_text else {}
+        options |= as_text_options(name, kind) if settings.as_text else {}
         if kind == "image" and table.recipe and "shop" in table.recipe.layouts:  # A product may have many pictures.
             most = max((len(cell) for cell in table.cells(name) if isinstance(cell, list)), default=0)
             options = ({"max_images": 2 * most} if most > encoders[kind].Options().max_images else {}) | options  # type: ignore[attr-defined]
@@ -202,7 +202,7 @@ def column_specs(table: Table, schema: Schema, settings: TrainSettings) -> list[
     return specs
 
 
-def _as_text(column: str, kind: str) -> dict[str, Any]:
+def as_text_options(column: str, kind: str) -> dict[str, Any]:
     """Returns the options that turn a column's vectors off."""
     if not encoders[kind].has_text_form:
         raise GraftError(f"--as-text cannot spell the {kind} column {column!r}. Drop the flag or the column.")

@@ -1,6 +1,7 @@
 """A training run from start to end, with what it reports before and after."""
 
 import json
+import os
 import random
 import tempfile
 from collections.abc import Sequence
@@ -20,7 +21,9 @@ from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.distributed import init_distributed
 from graftlm.core.hardware import choose_device, memory_advice
 from graftlm.core.messages import GraftError, note, warn
+from graftlm.core.paths import user_path
 from graftlm.data.examples import Example, merge_equal, rows_digest
+from graftlm.data.sources.find import names_in
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.evaluation.report import BASIC, Report, summarise
@@ -36,7 +39,7 @@ from graftlm.storage.folder import (
     locked,
     read_manifest,
 )
-from graftlm.storage.models import load_model, save_model
+from graftlm.storage.models import load_model, save_model, save_record
 from graftlm.training.checkpointer import Checkpointer, require_same_run
 from graftlm.training.clock import GROUNDING_SHARE, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.dataset import Dataset, read_dataset
@@ -48,6 +51,7 @@ from graftlm.training.rules import format_breaks, rule_breaks
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
 from graftlm.training.trackers import check_trackers
+from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.
 FREE_ON_RESUME = {
@@ -106,12 +110,21 @@ def run_training(
         with checkpointer.signals:
             with checkpointer.trackers.tracking(settings, folder, distributed):
                 runtime = _train(plan, unpaired_rows, device, checkpointer, folder)
+            runtime.model.record["tables"] = {"data": _paths(data), "valid": _paths(valid)}
             if folder:
                 distributed.on_main_process(lambda: _save(runtime.model, folder, out.overwrite or out.resume))
                 checkpointer.remove()
         if settings.summary_rows and deadline.left():
             _print_scores(replace(runtime, distributed=distributed), dataset, settings.summary_rows, deadline)
+            if folder:
+                distributed.on_main_process(lambda: save_record(runtime.model, folder))
     return runtime
+
+
+def _paths(data: Any) -> list[str]:
+    """Returns a table's files or folder on this machine, where export looks for them. An address may hold a secret."""
+    paths = list(map(user_path, names_in(data)))
+    return [str(path.absolute()) for path in paths] if all(map(os.path.exists, paths)) else []
 
 
 def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
@@ -143,6 +156,7 @@ def _train(
                 _finish(model, plan, checkpointer, checkpointer.done)
                 _save_stopped(model, out, checkpointer.stopped_at)
             raise
+        model = drop_idle_vectors(model, plan)
     _finish(model, plan, checkpointer, stages)
     return Runtime.of(model, Running())
 
@@ -276,6 +290,8 @@ def _print_scores(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadl
         return evaluate(runtime, examples, names, model.spec.decoding, inputs)
 
     report = score(sample := list(deadline.most(sample, score, 2)))
+    model.record["scores"] = {"data": part, "examples": len(sample), "metrics": report["metrics"]}
+    model.record["scores"]["intervals"] = report["intervals"]["metrics"]
     note(f"On {part} data: {summarise(report)}")
     for message in report["warnings"]:
         warn(message)

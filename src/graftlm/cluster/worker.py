@@ -1,0 +1,161 @@
+"""What each worker does: it opens the model once, and then turns pieces of the table into pieces of the output."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from graftlm.cluster.pieces import Output, Piece, folder_of
+from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
+from graftlm.core.hardware import choose_device
+from graftlm.core.messages import GraftError, Listener, first_line, reporting_to
+from graftlm.core.paths import cache_folder
+from graftlm.core.result import Problem, verdict_cells
+from graftlm.data.formats.base import plain
+from graftlm.data.shaping import open_table
+from graftlm.data.table import Shard, Table
+from graftlm.experiments.check import check_table
+from graftlm.inference.backend import Runtime
+from graftlm.inference.rows import open_rows
+from graftlm.inference.table_job import free_names, generate_table, new_columns
+from graftlm.model.spec import Spec
+from graftlm.storage.folder import MANIFEST
+from graftlm.storage.models import load_model
+
+
+@dataclass(frozen=True)
+class Generate:
+    decoding: Decoding
+    only_missing: bool
+    running: Running
+
+
+@dataclass(frozen=True)
+class Check:
+    settings: TrainSettings  # Its target is the column with the texts.
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Generate | Check
+    reading: Reading
+    spec: Spec
+    folder: Path
+    files: Any  # With several machines: Ray's reference to the model's files.
+    output: Output
+
+
+class _Warnings(Listener):
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.messages.append(message)
+
+
+class Worker:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __call__(self, piece: Piece) -> dict[str, Any]:
+        """A mistake in the data is returned, since Ray would wrap it in a traceback."""
+        outcome: dict[str, Any] = {"rows": piece.rows, "texts": 0, "review": 0, "error": None}
+        with reporting_to(warnings := _Warnings()):
+            try:
+                arrow = piece.read()
+                table, task = self._table(piece, arrow), self.job.task
+                work = self._generate if isinstance(task, Generate) else self._check
+                columns, verdicts = work(task, table, piece)  # type: ignore[arg-type]
+                self.job.output.write(piece, _extended(arrow, table, columns))
+                outcome |= {"texts": len(verdicts), "review": verdicts.count("review")}
+            except GraftError as error:
+                outcome["error"] = str(error)
+        return outcome | {"warnings": warnings.messages}
+
+    def _table(self, piece: Piece, arrow: pa.Table) -> Table:
+        """Messages name a row by its shard, and by its number there."""
+        name, folder = str(piece.shard), folder_of(piece.shard)
+        table = open_table(
+            arrow, self.job.reading, [column.name for column in self.job.spec.columns], self.job.spec.recipe
+        )
+        for each in filter(None, (table, table.source)):
+            each.name, each.folder, each.shards = name, folder, [Shard(-piece.start, name, folder)]
+        return table
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        import ray
+
+        job = self.job
+        assert isinstance(job.task, Generate)
+        running, folder = job.task.running, unpack(ray.get(job.files)) if job.files else job.folder
+        return Runtime.of(load_model(folder, choose_device(running.device), running.dtype), running)
+
+    def _generate(self, task: Generate, table: Table, piece: Piece) -> tuple[Mapping[str, list], list]:
+        model, reading, decoding, first = self._runtime.model, self.job.reading, task.decoding, piece.first_row
+        table = open_rows(model, table, reading, *model.quoted(decoding))
+        results = list(generate_table(self._runtime, table, reading, decoding, None, task.only_missing, False, first))
+        columns = new_columns(table, model.spec, decoding, task.only_missing, results, first)
+        return columns, [result.verdict for result in results]
+
+    def _check(self, task: Check, table: Table, piece: Piece) -> tuple[Mapping[str, list], list]:
+        rows = check_table(table, self.job.spec, task.settings, None, None)
+        cells = {row["row"]: verdict_cells([Problem(**each) for each in row["problems"]]) for row in rows}
+        output = table.find(task.settings.targets[0])
+        columns: dict[str, Any] = {
+            free_names(table, f"{output}_{part}", 1)[0]: [cells.get(at, [None] * 2)[place] for at in range(piece.rows)]
+            for place, part in enumerate(("verdict", "problems"))
+        }
+        return columns, [row["verdict"] for row in rows]
+
+
+def _extended(arrow: pa.Table, table: Table, columns: Mapping[str, Any]) -> pa.Table:
+    """Every piece must give a column the same type, so that never follows from its cells."""
+    own = (table.source or table).columns
+    for name, cells in columns.items():
+        if name not in own:
+            kind = pa.float64() if getattr(cells, "has_numbers", False) else pa.string()
+            arrow = arrow.append_column(name, _array(name, cells, kind))
+        else:
+            field = arrow.field(place := own.index(name))
+            kind = pa.string() if pa.types.is_null(field.type) else field.type
+            arrow = arrow.set_column(place, field.with_type(kind).with_nullable(True), _array(name, cells, kind))
+    return arrow
+
+
+def _array(name: str, cells: list[Any], kind: pa.DataType) -> pa.Array:
+    cells = list(map(plain, cells))
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        cells = [cell if isinstance(cell, str | None) else json.dumps(cell, ensure_ascii=False) for cell in cells]
+    try:
+        return pa.array(cells).cast(kind)
+    except (pa.ArrowException, OverflowError) as error:
+        advice = "Drop --only-missing, so that it gets a new column."
+        raise GraftError(f"The column {name!r} cannot hold what was written: {first_line(error)}. {advice}") from None
+
+
+def pack(folder: Path, parts: Path) -> dict[str, bytes]:
+    paths = [folder / MANIFEST, *(path for path in parts.rglob("*") if path.is_file())]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def unpack(files: Mapping[str, bytes]) -> Path:
+    """Returns a folder in the cache, which all workers on this machine and all later jobs with the model share."""
+    folder = cache_folder() / "models" / json.loads(files[MANIFEST])["parts"]
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        made = Path(tempfile.mkdtemp(dir=folder.parent))
+        for name, content in files.items():
+            (made / name).parent.mkdir(parents=True, exist_ok=True)
+            (made / name).write_bytes(content)
+        with suppress(OSError):  # Another worker was quicker.
+            made.rename(folder)
+        shutil.rmtree(made, ignore_errors=True)
+    return folder

@@ -1,0 +1,58 @@
+"""The list of results that `generate` returns, which a notebook shows and which can join its table as a DataFrame."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from graftlm.config.settings import Decoding
+from graftlm.core.messages import GraftError
+from graftlm.core.notebook import SHOWN_ROWS, texts_html
+from graftlm.core.result import Result, shown
+from graftlm.data.formats.base import plain
+from graftlm.data.formats.objects import is_instance
+from graftlm.data.table import Table
+from graftlm.inference.table_job import new_columns
+from graftlm.model.spec import Spec
+
+
+@dataclass(frozen=True)
+class Origin:
+    data: Any
+    table: Table
+    spec: Spec
+    decoding: Decoding
+    only_missing: bool
+
+
+class Results(list[Result]):
+    _origin: Origin | None = None
+
+    def to_pandas(self) -> Any:
+        """Returns the table with the columns that `out` would get. A DataFrame is copied, with its index and types."""
+        if (origin := self._origin) is None:
+            raise GraftError("Only the results that generate gives for some rows have a table to join.")
+        try:
+            import pandas
+        except ImportError:
+            raise GraftError("A DataFrame needs pandas. Run `pip install pandas`.") from None
+        file = origin.table.source or origin.table
+        if is_instance(origin.data, "pandas.DataFrame"):
+            if len(origin.data) != file.length:
+                raise GraftError("The DataFrame has gained or lost rows since its texts were written. Generate again.")
+            frame = origin.data.copy()
+        else:
+            rows = [{name: plain(cell) for name, cell in row.items()} for chunk in file.chunks() for row in chunk.rows]
+            frame = pandas.DataFrame(rows, columns=file.columns)
+        # A table's names are tidied, and a DataFrame's named index comes before its columns.
+        labels = dict(zip(reversed(file.columns), reversed(frame.columns), strict=False))
+        for name, cells in new_columns(origin.table, origin.spec, origin.decoding, origin.only_missing, self).items():
+            frame[labels.get(name, name)] = list(map(plain, cells))
+        return frame
+
+    def _repr_html_(self) -> str:
+        rows = [shown(candidate, result.row) for result in self[:SHOWN_ROWS] for candidate in result.candidates]
+        verdicts = [candidate.verdict for result in self for candidate in result.candidates]
+        return texts_html(rows, len(verdicts), verdicts.count("pass") if verdicts and all(verdicts) else None)
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle leaves the table out."""
+        return Results, (list(self),)

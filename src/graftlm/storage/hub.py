@@ -1,0 +1,132 @@
+"""Uploads a model to the Hugging Face Hub, in one commit."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from graftlm.core.messages import GraftError, first_line, note, warn
+from graftlm.model.graft import Graft
+from graftlm.storage.card import CARD, is_edited, write_card
+from graftlm.storage.folder import MANIFEST, read_manifest
+from graftlm.storage.models import save_model
+
+NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+PATH_SETTINGS = ("lm", "from_", "media", "log_dir")
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    private: bool = True
+    token: str | None = None
+
+    def check(self) -> list[str] | None:
+        """Raises what is sure to stop an upload. It returns the repository's files, or None if there is none yet."""
+        if not NAME.fullmatch(self.name):
+            raise GraftError(f"{self.name!r} is no name on the Hub. Give OWNER/NAME, where OWNER is your user name.")
+        if not (self.token or get_token()):
+            raise GraftError("An upload needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+        with self._asking():
+            user = self._api.whoami()
+            owners = [user["name"], *(group["name"] for group in user.get("orgs", ()))]
+            try:
+                found = self._api.model_info(self.name)
+            except RepositoryNotFoundError:
+                if self.name.partition("/")[0].lower() not in map(str.lower, owners):
+                    raise GraftError(f"You cannot make {self.name}. Its owner must be {' or '.join(owners)}.") from None
+                return None
+        if self.private and not found.private:
+            raise GraftError(f"{self.name} is public, so anyone could get the model. Add --public, or choose another.")
+        return [file.rfilename for file in found.siblings or ()]
+
+    def push(self, model: Graft, card: Path | None = None) -> str:
+        """Returns the model's address. `card` is uploaded in place of the generated one, if someone has edited it."""
+        files = self.check()
+        with tempfile.TemporaryDirectory(prefix="graftlm-", ignore_cleanup_errors=True) as scratch:
+            # A network in a local folder is nowhere else, so it goes along.
+            is_local = any(
+                not part.tuned and Path(part.reference.name).is_dir() for part in model.pretrained().values()
+            )
+            save_model(model, folder := Path(scratch), False, model.self_contained or is_local)
+            manifest = _without_paths(read_manifest(folder))
+            (folder / MANIFEST).write_bytes(json.dumps(manifest, indent=2, ensure_ascii=False).encode() + b"\n")
+            write_card(folder, manifest, self.name)
+            paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+            warn(f"{self.name} will hold values from your data: {held_values(manifest)}. {self._who_can_see()}")
+            with self._asking():
+                if card and is_edited(card):
+                    paths[CARD] = card
+                elif CARD in (files or ()) and is_edited(Path(self._api.hf_hub_download(self.name, CARD))):
+                    note(f"The card of {self.name} was edited, so it stays, and may describe the earlier model.")
+                    del paths[CARD]
+                self._commit(paths, files)
+        note(f"Pushed the model to {(address := f'{self._api.endpoint}/{self.name}')}.")
+        return address
+
+    def _commit(self, paths: dict[str, Path], files: list[str] | None) -> None:
+        operations: list[Any] = [CommitOperationAdd(name, path) for name, path in sorted(paths.items())]
+        operations += [CommitOperationDelete(name) for name in files or () if name.startswith("graftlm-weights-")]
+        if files is None:
+            self._api.create_repo(self.name, private=self.private)
+        try:
+            self._api.create_commit(self.name, operations, commit_message="Upload a graftlm model")
+        except BaseException:
+            with suppress(Exception):  # The repository goes only if it was made for this, and has got nothing.
+                if files is None and not set(self.check() or ()) - {".gitattributes"}:
+                    self._api.delete_repo(self.name)
+            raise
+
+    def _who_can_see(self) -> str:
+        return "It is private." if self.private else "Anyone can get it, unless it was private before."
+
+    @property
+    def _api(self) -> HfApi:
+        return HfApi(token=self.token)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except GraftError:
+            raise
+        except Exception as error:  # The Hub client's errors share no base class.
+            reason = getattr(error.__cause__, "server_message", None) or getattr(error, "server_message", None)
+            raise GraftError(
+                f"Cannot push to {self.name}: {(reason or first_line(error)).rstrip('.')}. Check the connection and "
+                f"that your token may write, and run `graftlm push DIR {self.name}`."
+            ) from error
+
+
+def _without_paths(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The paths on this machine are of no use elsewhere, and may name people or projects."""
+    spec, record = manifest["model"], manifest["training"]
+    spec["recipe"]["media"] = {}
+    spec["lm"] = spec["lm"] if spec["lm_revision"] else Path(spec["lm"]).name
+    for key in ("tables", "run"):
+        record.pop(key, None)
+    for key in PATH_SETTINGS:
+        record.get("settings", {}).pop(key, None)
+    return manifest
+
+
+def held_values(manifest: dict[str, Any]) -> str:
+    """Says what a model folder has of its training rows."""
+    spec = manifest["model"]
+    labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
+    labels |= {field["name"]: field["values"] for field in spec.get("fields", ())}
+    lexicons = [spec.get("lexicon") or {}, *spec.get("lexicons", {}).values()]
+    held = [f"the {len(values)} label(s) of {name!r}" for name, values in labels.items() if values]
+    held += [f"an example of {column['name']!r}" for column in spec["columns"] if "example" in column["stats"]]
+    held += [f"the constant {name!r}" for name in spec.get("constants", ())]
+    held += ["phrases and sentences of the texts"] * any(
+        each.get("phrases") or each.get("formulas") for each in lexicons
+    )
+    return ", ".join([*held, "the columns' names, and weights that can repeat what they were trained on"])

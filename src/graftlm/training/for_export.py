@@ -1,0 +1,67 @@
+"""The short tuning without vectors that lets another engine run a model, and what that changes."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from graftlm.config.settings import Reading, Running
+from graftlm.core.messages import GraftError, note, quiet, warn
+from graftlm.data.examples import merge_equal
+from graftlm.evaluation.evaluate import evaluate
+from graftlm.evaluation.faithfulness import metric_inputs
+from graftlm.inference.backend import Runtime
+from graftlm.model.graft import Graft
+from graftlm.storage.models import save_model
+from graftlm.training.dataset import read_dataset
+from graftlm.training.run import Destination, run_training
+from graftlm.training.settings import parse_settings
+from graftlm.training.vectors import JUDGED_ROWS, without_vectors
+
+SHARE, LEAST_STEPS, MOST_STEPS = 0.25, 10, 200  # The tuning takes this share of the training's steps.
+# With these settings of the training, the same rows are held out, and the others are prepared in the same way.
+KEPT = (*Reading.model_fields, "seed", "group", "ignore", "valid_share", "batch_size", "lr", "precision")
+KEPT += ("for_facts", "ground", "null_share", "rename_share", "tune_layers", "micro_batch_tokens")
+
+
+def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None) -> tuple[Graft, dict[str, Any]]:
+    """Returns the new model, and the scores of both on the validation rows. `model` stays as it is."""
+    record = model.record
+    data, valid = (data, valid) if data is not None else _stored_tables(record, valid)
+    steps = steps or min(max(math.ceil(SHARE * record.get("schedule", {}).get("steps", 0)), LEAST_STEPS), MOST_STEPS)
+    kept = {key: value for key, value in record.get("settings", {}).items() if key in KEPT}
+    with tempfile.TemporaryDirectory(prefix="graftlm-", ignore_cleanup_errors=True) as scratch:
+        save_model(without_vectors(model), start := Path(scratch), overwrite=False, self_contained=model.self_contained)
+        short = {"from_": str(start), "steps": steps, "validate_every": steps, "teach": False, "summary_rows": 0}
+        settings, options = parse_settings(kept | short)
+        with quiet(warnings_too=True):
+            examples = read_dataset(data, valid, settings).valid
+        if not examples:
+            raise GraftError("No rows are held out to measure the tuning without vectors on. Give --valid some.")
+        if len(examples) != record.get("valid_rows", len(examples)) and valid is None:
+            warn("These are not the validation rows of the training, so both scores may be too good.")
+        note(f"Other engines have no learned vectors, so the model trains for {steps} steps without them.")
+        tuned = run_training(data, valid, None, settings, options, Destination(None, False, False))
+    examples = (examples if model.spec.few_inputs else list(merge_equal(examples)))[:JUDGED_ROWS]
+    before, after = _scores(Runtime.of(model, Running()), examples), _scores(tuned, examples)
+    changes = ", ".join(f"{name} from {before[name]:.2f} to {after[name]:.2f}" for name in before)
+    note(f"On {len(examples)} validation rows, with no steering, that changed {changes}.")
+    return tuned.model, {"rows": len(examples), "steps": steps, "with_vectors": before, "without_vectors": after}
+
+
+def _stored_tables(record: dict[str, Any], valid: Any) -> tuple[Any, Any]:
+    tables = record.get("tables", {})
+    if not tables.get("data") or not all(Path(path).exists() for paths in tables.values() for path in paths):
+        raise GraftError(
+            "Some inputs get learned vectors, which training with --as-text turns off, and which other engines cannot "
+            "run. Give --data the training table, for a short tuning without them."
+        )
+    return tables["data"], (tables.get("valid") or None) if valid is None else valid
+
+
+def _scores(runtime: Runtime, examples: Any) -> dict[str, float]:
+    """The search is the one that every engine has."""
+    model = runtime.model
+    decoding = model.spec.decoding.replace(beams=1, n=1, steer=False, check=False, guidance=1)
+    inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
+    return evaluate(runtime, examples, ["perplexity", "bleu", "chrf"], decoding, inputs)["metrics"]

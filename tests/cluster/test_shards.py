@@ -1,0 +1,133 @@
+"""Jobs over Parquet shards. Only one test starts Ray, and the others give a worker its pieces in this process."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from clusters import WEED, ray_cluster, s3_server
+from support import MIXED, MIXED_INPUTS, train
+
+import graftlm
+from graftlm.cluster import job, pieces
+from graftlm.cluster.worker import Worker
+from graftlm.core import extras
+
+SAMPLING = {"temperature": 1.0, "seed": 3, "max_new_tokens": 12, "min_new_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def model(lm, tmp_path_factory):
+    train(MIXED, lm, input=MIXED_INPUTS, steps=3, out=(folder := tmp_path_factory.mktemp("shards") / "model"))
+    return folder
+
+
+def table_of(count):
+    ids = pa.array(range(count), pa.int32())
+    return pa.table(
+        {"id": ids, "note": [f"cat {at}" for at in range(count)], "size": ["small", "large"] * (count // 2)}
+    )
+
+
+def write_shards(table, folder, sizes, filesystem=None):
+    """Their names sort in order only as numbers do, and their row groups do not end where the pieces do."""
+    for number, size in enumerate(sizes):
+        part = table.slice(sum(sizes[:number]), size)
+        pq.write_table(part, f"{folder}/rows-{number + 9}.parquet", row_group_size=25, filesystem=filesystem)
+
+
+def texts_of(model, table):
+    return [result.text for result in graftlm.load(model).generate(table, quiet=True, **SAMPLING)]
+
+
+@pytest.fixture
+def here(monkeypatch, tmp_path):
+    """Gives a folder for the shards, and the list of the pieces that were worked on."""
+    done = []
+
+    def outcomes(given, wanted, *_):
+        worker = Worker(given)
+        return (done.append(piece) or worker(piece) for piece in wanted)
+
+    monkeypatch.setattr(job, "_connected", lambda: nullcontext(SimpleNamespace(nodes=list)))
+    monkeypatch.setattr(job, "_outcomes", outcomes)
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in", done
+
+
+def test_shards_get_the_texts_and_verdicts_of_one_process(model, here, cli, tmp_path):
+    write_shards(table := table_of(100), here[0], [70, 0, 30])
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in SAMPLING.items()]
+    assert cli("generate", model, "--data", here[0], "--out", tmp_path / "out", "--workers", 2, *flags)[0] == 0
+    written = pq.read_table(tmp_path / "out")
+    assert written == table.append_column("text", [texts_of(model, table)]) and len(here[1]) == 4
+    words = ["check", tmp_path / "out" / "part-*", "--output", "text", "--model", model, "--workers", 1]
+    assert cli(*words, "--out", tmp_path / "checked")[1].endswith("of 100 texts pass.\n")
+    graftlm.check(written, "text", model=model, out=tmp_path / "one.parquet")
+    assert pq.read_table(tmp_path / "checked").to_pylist() == pq.read_table(tmp_path / "one.parquet").to_pylist()
+
+
+def test_every_piece_has_the_same_columns_and_types(lm, here, tmp_path):
+    rows = [{"word": word, "price": price, "tags": ["a"], "text": "yes"} for word, price in (("a", 1), ("b", 2.5))]
+    targets = {"price": "number", "tags": "list", "text": "text"}
+    train(rows, lm, target=targets, out=tmp_path / "model", steps=80)
+    write_shards(pa.table({"word": ["a", "b"], "text": ["kept", None]}), here[0], [1, 1])
+    graftlm.generate_shards(tmp_path / "model", here[0], out=tmp_path / "out", workers=1, only_missing=True)
+    first, second = map(pq.read_table, sorted((tmp_path / "out").iterdir()))
+    assert first.schema == second.schema and first["text"].to_pylist() == ["kept"]
+    assert second.select(list(targets)).to_pylist() == [{"price": 2.5, "tags": '["a"]', "text": "yes"}]
+
+
+def test_a_broken_row_is_named_and_the_mended_job_resumes(lm, here, tmp_path):
+    train([{"size": size, "text": "a"} for size in (1, 2)], lm, input="size:number", steps=1, out=tmp_path / "model")
+    sizes, job_of = ["1"] * 80, {"out": tmp_path / "out", "workers": 1, "max_new_tokens": 1}
+    write_shards(pa.table({"size": [*sizes[:75], "big", *sizes[76:]]}), here[0], [40, 40])
+    with pytest.raises(graftlm.GraftError, match=r"(?s)rows-10.parquet, row 36, column 'size'.*--resume keeps them"):
+        graftlm.generate_shards(tmp_path / "model", here[0], **job_of)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [pieces.UNFINISHED]
+    pq.write_table(pa.table({"size": sizes[40:]}), here[0] / "rows-10.parquet")
+    with pytest.raises(graftlm.GraftError, match="Go on with --resume"):
+        graftlm.generate_shards(tmp_path / "model", here[0], **job_of)
+    assert graftlm.generate_shards(tmp_path / "model", here[0], resume=True, **job_of)["texts"] == 40
+    assert pq.read_table(tmp_path / "out").num_rows == 80
+
+
+def test_mistakes_get_one_message_and_leave_nothing(model, here, cli, tmp_path, monkeypatch):
+    def refusal(*flags):
+        status, _, said = cli("generate", model, "--data", here[0], "--out", tmp_path / "out", "--workers", 1, *flags)
+        return status == 2 and not (tmp_path / "out").exists() and said
+
+    assert "There is no Parquet file" in refusal()
+    pq.write_table(pa.table({"other": ["a"]}), here[0] / "a.parquet")
+    assert "has no column 'note'" in refusal()
+    assert "--where cannot be used" in refusal("--where", "other = a")
+    (here[0] / "b.parquet").write_text("a,b")
+    assert "b.parquet is no whole Parquet file" in refusal()
+    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    assert "pip install '.[ray]'" in refusal()
+
+
+@pytest.mark.skipif(not (WEED or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="SeaweedFS is missing")
+def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path):
+    table = table_of(2000)
+    with s3_server(tmp_path) as store, ray_cluster(nodes=2), ThreadPoolExecutor(1) as pool:
+        write_shards(table, "rows/in", [900, 1100], store)
+        running = pool.submit(
+            graftlm.generate_shards, model, "s3://rows/in", out="s3://rows/out", workers=2, **SAMPLING
+        )
+        finished, killed = pieces.Place(store, f"rows/out/{pieces.UNFINISHED}"), None
+        while not (killed or running.done()):
+            time.sleep(0.02)
+            for process in psutil.Process().children(recursive=True) if len(finished.inside()) >= 2 else ():
+                if not killed and process.is_running() and "_Actor).submit" in " ".join(process.cmdline()):
+                    process.send_signal(signal.SIGKILL)
+                    killed = process
+        assert running.result()["rows"] == 2000 and killed
+        written = pq.read_table("rows/out", filesystem=store)
+    assert written == table.append_column("text", [texts_of(model, table)])

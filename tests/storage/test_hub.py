@@ -1,0 +1,99 @@
+"""Uploads, through the Hub's own client and a stand-in for the Hub."""
+
+import json
+import re
+import shutil
+
+import huggingface_hub
+import pytest
+from hub import TOKEN, running_hub
+from huggingface_hub import constants
+from media_samples import noise
+from support import COLOURS, train, write_csv
+
+import graftlm
+
+NAME = "someone/colours"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with running_hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.address)
+        settings = {"ENDPOINT": hub.address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        settings |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+        for name, value in (settings | {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.address)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.chdir(tmp_path)
+        yield hub
+
+
+def run_example(card):
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {})
+
+
+def test_training_pushes_a_private_model_whose_card_has_scores_and_runs(hub, lm, cli, tmp_path, capsys):
+    shutil.copytree(lm, tmp_path / "lm")
+    table = write_csv(tmp_path / "rows.csv", COLOURS)
+    words = ["train", table, "--target", "text", "--lm", tmp_path / "lm", "--tune", "lora", "--steps", 2]
+    status, _, said = cli(*words, "--out", tmp_path / "model", "--push", NAME)
+    assert (status, "the 2 label(s) of 'colour'" in said, hub.repositories[NAME]["private"]) == (0, True, True)
+    files = hub.repositories[NAME]["files"]
+    assert not any(str(tmp_path).encode() in content for content in files.values())
+    bleu = json.loads((tmp_path / "model" / "graftlm.json").read_text())["training"]["scores"]["metrics"]["bleu"]
+    card = files["README.md"].decode()
+    assert f"| `bleu` | {bleu:.2f} |" in card
+    wanted = graftlm.load(tmp_path / "model").generate({"colour": "blue"}).text
+    shutil.rmtree(tmp_path / "lm")
+    run_example(card)
+    assert capsys.readouterr().out == f"{wanted}\n"
+
+
+def test_the_example_runs_for_every_kind_of_input(hub, lm, tiny_encoder, capsys):
+    row = {"label": "red", "number": 1250, "date": "2020-01-02", "vector": [1.0, 2], "series": [[0, 1], [1, 1], [5, 1]]}
+    rows = [
+        row | {"image": noise(seed), "audio": {"array": [0.1, 0.2] * 900}, "text": "a", "out": "yes"} for seed in (0, 1)
+    ]
+    kinds = {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
+    inputs = {name: name for name in rows[0] if name != "out"}
+    train(rows, lm, target="out", input=inputs, kinds=kinds, steps=1).push_to_hub(NAME, private=False)
+    run_example(hub.repositories[NAME]["files"]["README.md"].decode())
+    assert capsys.readouterr().out and not hub.repositories[NAME]["private"]
+
+
+def test_a_second_push_replaces_the_weights_and_keeps_an_edited_card(hub, colours, cli):
+    assert cli("push", colours, NAME)[0] == 0
+    files = hub.repositories[NAME]["files"]
+    files["README.md"] = b"Mine"
+    assert graftlm.load(colours).push_to_hub(NAME) == f"{hub.address}/{NAME}"
+    assert (len({path.split("/")[0] for path in files if "/" in path}), files["README.md"]) == (1, b"Mine")
+    assert graftlm.load(NAME).generate({"colour": "red"}).text == "apple"
+
+
+def test_a_failed_upload_gives_one_message_and_leaves_nothing(hub, colours, cli):
+    hub.refuses_uploads = True
+    status, _, said = cli("push", colours, NAME)
+    assert (status, said.count("Error: "), "Your storage is full" in said, hub.repositories) == (2, 1, True, {})
+    hub.repositories[NAME] = {"private": True, "files": {"notes.txt": b"kept"}}
+    assert cli("push", colours, NAME)[0] == 2
+    assert hub.repositories[NAME]["files"] == {"notes.txt": b"kept"}
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "words"),
+    [
+        ("colours", TOKEN, "Give OWNER/NAME"),
+        ("other/colours", TOKEN, "must be someone"),
+        ("someone/open", TOKEN, "is public"),
+        (NAME, "hf_wrong", "Invalid"),
+        (NAME, "", "hf auth login"),
+    ],
+)
+def test_what_would_stop_the_upload_stops_the_training_first(hub, lm, tmp_path, monkeypatch, name, token, words):
+    hub.repositories["someone/open"] = {"private": False, "files": {}}
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(graftlm.GraftError, match=words):
+        train(COLOURS, lm, out=tmp_path / "model", push=name)
+    assert not (tmp_path / "model").exists()
