@@ -5,37 +5,44 @@ import asyncio
 import base64
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
 from corpora import Rows, e2e, jsonl, sample, unpack
-from harness import DISTILGPT2, RESULTS, write_record
+from harness import RESULTS, write_record
 
 import graftlm
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from tiny_encoders import save_tiny
+from tiny_lms import save_tiny_lm
+
 GRAFTS, CLIENTS, TOKENS = 8, 16, 64
-REQUESTS, WARM = 2000, 400
+REQUESTS, WARM, REPLACE_EVERY = 10_000, 1000, 500
+LORA = {"tune": "lora", "lr": 1e-3}
 BRIEF = {"tune": "frozen", "steps": 2, "batch_size": 2, "valid_share": 0, "summary_rows": 0, "quiet": True}
 
 
 def graft(folder: Path, rows: Rows, target: str, **settings: Any) -> Path:
     """Speed does not depend on what a graft has learned, so it hardly trains. Its slots still change the texts."""
     if not folder.exists():
-        graftlm.train(rows, target, folder, **BRIEF, source_offset=0, for_facts=False, **settings)
+        graftlm.train(rows, target, folder, **BRIEF | settings, source_offset=0, for_facts=False)
     return folder
 
 
 @contextmanager
-def server(*folders: Path) -> Iterator[tuple[str, psutil.Process]]:
+def server(*folders: Path | str) -> Iterator[tuple[str, psutil.Process]]:
     words = [sys.executable, "-m", "graftlm", "serve", *map(str, folders), "--port", "0", "--device", "cpu"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -66,7 +73,7 @@ async def timed(address: str, bodies: list[dict[str, Any]], clients: int) -> tup
 
 def sharing(data: Path, work: Path) -> dict[str, Any]:
     rows = sample(e2e(data, "train"), 16)
-    folders = [graft(work / f"graft-{seed}", rows, "ref", seed=seed) for seed in range(GRAFTS)]
+    folders = [graft(work / f"graft-{seed}", rows, "ref", seed=seed, **LORA) for seed in range(GRAFTS)]
     fixed = {"beams": 1, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
     bodies = [{"model": folders[i % GRAFTS].name, "inputs": {"mr": row["mr"]}} | fixed for i, row in enumerate(rows)]
     with server(*folders) as (address, process):
@@ -88,7 +95,7 @@ def sharing(data: Path, work: Path) -> dict[str, Any]:
 def good(rng: random.Random, facts: list[str], photos: list[str]) -> tuple[str, dict[str, Any]]:
     if rng.random() < 0.05:
         return "/v1/generate", {"model": "photos", "inputs": {"image": rng.choice(photos)}, "max_new_tokens": 8}
-    model, mr = f"facts-{rng.randrange(2)}", rng.choice(facts)
+    model, mr = f"facts-{rng.randrange(3)}", rng.choice(facts)
     search = rng.choice([{"beams": 1}, {"beams": 1}, {"beams": 3}, {"temperature": 0.8, "n": 2}, {"guidance": 2}])
     written = {"model": model, "beams": 1, "stream": rng.random() < 0.5} | search
     return rng.choice(
@@ -112,8 +119,19 @@ def bad(rng: random.Random, photos: list[str]) -> bytes:
     return rng.choice([*(json.dumps(body).encode() for body in bodies), b"{", b"[" * 9999, bytes(26 * 2**20)])
 
 
-async def load(address: str, process: psutil.Process, facts: list[str], photos: list[str]) -> dict[str, Any]:
-    outcomes, megabytes, numbers = Counter[str](), {}, iter(range(REQUESTS))
+def change(served: Path, saves: list[Path], turn: int) -> None:
+    """Replaces one model as a save does, and adds or removes another."""
+    shutil.copytree(
+        saves[turn % 2], served / "facts-0", dirs_exist_ok=True, ignore=shutil.ignore_patterns("graftlm.json")
+    )
+    Path(shutil.copy(saves[turn % 2] / "graftlm.json", served / "next")).replace(served / "facts-0" / "graftlm.json")
+    shutil.rmtree(served / "guest") if (served / "guest").exists() else shutil.copytree(saves[0], served / "guest")
+
+
+async def load(
+    address: str, process: psutil.Process, facts: list[str], photos: list[str], change: Callable[[int], None]
+) -> dict[str, Any]:
+    outcomes, megabytes, numbers, versions = Counter[str](), {}, iter(range(REQUESTS)), [""]
 
     async def ask(client: httpx.AsyncClient, number: int) -> str:
         rng = random.Random(number)
@@ -137,19 +155,29 @@ async def load(address: str, process: psutil.Process, facts: list[str], photos: 
                 outcomes[outcome] += 1
                 if (done := outcomes.total()) % WARM == 0:
                     megabytes[str(done)] = process.memory_info().rss / 1e6
+                if done % REPLACE_EVERY == 0:
+                    versions.append((await client.get("/v1/models/facts-0")).json()["version"])
+                    await asyncio.to_thread(change, done // REPLACE_EVERY)
 
     await asyncio.gather(*(visitor() for _ in range(CLIENTS)))
-    return {"outcomes": dict(sorted(outcomes.items())), "megabytes_after": megabytes}
+    replaced = sum(map(str.__ne__, versions[1:], versions[2:]))
+    return {"outcomes": dict(sorted(outcomes.items())), "replaced": replaced, "megabytes_after": megabytes}
 
 
 def soak(data: Path, work: Path) -> dict[str, Any]:
+    """The networks are tiny, so that their memory cannot hide a leak."""
     rows, folder = sample(e2e(data, "train"), 500), unpack(data, "captions", work)
     captions = [row | {"image": folder / row["image"]} for row in sample(jsonl(data, "captions", "train"), 100)]
-    folders = [graft(work / f"facts-{seed}", rows, "ref", lm=DISTILGPT2, seed=seed) for seed in range(2)]
-    folders.append(graft(work / "photos", captions[:4], "captions", lm=DISTILGPT2))
+    lm, eye = save_tiny_lm(work / "lm", "llama", max_position_embeddings=1024), save_tiny("dinov2", work / "eye")
+    saves = [graft(work / f"save-{seed}", rows, "ref", lm=str(lm), seed=seed, **LORA) for seed in range(2)]
+    shutil.rmtree(served := work / "served", ignore_errors=True)
+    for number, save in enumerate(saves):
+        shutil.copytree(save, served / f"facts-{number}")
+    graft(served / "facts-2", rows, "ref", lm=str(lm))
+    graft(served / "photos", captions[:4], "captions", lm=str(lm), kinds={"image": {"model": str(eye)}})
     photos = [base64.b64encode(row["image"].read_bytes()).decode() for row in captions]
-    with server(*folders) as (address, process):
-        return asyncio.run(load(address, process, [row["mr"] for row in rows], photos))
+    with server(served, "--watch") as (address, process):
+        return asyncio.run(load(address, process, [row["mr"] for row in rows], photos, partial(change, served, saves)))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -14,13 +15,16 @@ from pyarrow import fs
 
 WEED = shutil.which("weed")
 ALONE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+ALONE["RAY_worker_niceness"] = "0"  # Other tests would otherwise starve the workers.
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_REGION": "us-east-1"}
 
 
 @contextmanager
 def ray_cluster(nodes):
     """Connects this process to a new cluster, whose nodes have one core each."""
-    with patch.dict(os.environ, ALONE | {"PYTHONPATH": os.pathsep.join(sys.path)}):
+    with patch.dict(
+        os.environ, ALONE | {"PYTHONPATH": os.pathsep.join(sys.path), "RAY_AUTH_TOKEN": secrets.token_hex()}
+    ):
         import ray
         from ray.cluster_utils import Cluster
 

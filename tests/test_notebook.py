@@ -72,4 +72,4 @@ def test_the_example_runs_in_a_real_kernel(lm, tmp_path):
     tables = [output["data"]["text/html"] for output in outputs if output["output_type"] == "execute_result"]
     assert len(tables) == 5 and "description_verdict" in "".join(tables) and "<mark" in tables[-1]
     assert any("<progress" in html for html in drawn) and "<progress" not in str(outputs)
-    assert "ipywidgets" not in str(outputs)
+    assert "for Jupyter support" not in str(outputs)  # what rich says without ipywidgets

@@ -1,7 +1,6 @@
 """Jobs over Parquet shards. Only one test starts Ray, and the others give a worker its pieces in this process."""
 
 import os
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -115,19 +114,17 @@ def test_mistakes_get_one_message_and_leave_nothing(model, here, cli, tmp_path, 
 
 @pytest.mark.skipif(not (WEED or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="SeaweedFS is missing")
 def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path):
-    table = table_of(2000)
+    table, job_of = table_of(1000), {"out": "s3://rows/out", "workers": 2} | SAMPLING
     with s3_server(tmp_path) as store, ray_cluster(nodes=2), ThreadPoolExecutor(1) as pool:
-        write_shards(table, "rows/in", [900, 1100], store)
-        running = pool.submit(
-            graftlm.generate_shards, model, "s3://rows/in", out="s3://rows/out", workers=2, **SAMPLING
-        )
-        finished, killed = pieces.Place(store, f"rows/out/{pieces.UNFINISHED}"), None
-        while not (killed or running.done()):
-            time.sleep(0.02)
-            for process in psutil.Process().children(recursive=True) if len(finished.inside()) >= 2 else ():
-                if not killed and process.is_running() and "_Actor).submit" in " ".join(process.cmdline()):
-                    process.send_signal(signal.SIGKILL)
-                    killed = process
-        assert running.result()["rows"] == 2000 and killed
+        write_shards(table, "rows/in", [450, 550], store)
+        running = pool.submit(graftlm.generate_shards, model, "s3://rows/in", **job_of)
+        finished = pieces.Place(store, f"rows/out/{pieces.UNFINISHED}")
+        while not (finished.inside() or running.done()):
+            time.sleep(0.05)
+        workers = [each for each in psutil.Process().children(recursive=True) if "ray::MapWorker" in each.name()]
+        assert len({each.ppid() for each in workers}) == 2  # each is on its own node
+        workers[0].kill()
+        assert not running.done()
+        assert running.result()["rows"] == 1000
         written = pq.read_table("rows/out", filesystem=store)
     assert written == table.append_column("text", [texts_of(model, table)])

@@ -74,8 +74,20 @@ def _run(job: Job, model: SavedModel, pieces: Sequence[Piece], workers: int) -> 
 class _Actor(Worker):
     """Ray Data's rows are plain values, so a piece and its outcome travel as bytes."""
 
+    is_new = True
+
     def __call__(self, row: Any) -> dict[str, Any]:
-        return {"outcome": pickle.dumps(super().__call__(pickle.loads(row["piece"])))}
+        import ray
+
+        piece, was_killed = (
+            pickle.loads(row["piece"]),
+            self.is_new and ray.get_runtime_context().was_current_actor_reconstructed,
+        )
+        self.is_new = False
+        if was_killed and self.job.output.count_retry(piece) > RETRIES:  # Ray would go on for ever.
+            message = f"Workers died {RETRIES} times at {piece.shard}, row {piece.start + 1} or later."
+            return {"outcome": pickle.dumps({"error": f"{message} They may lack memory, so lower --workers."})}
+        return {"outcome": pickle.dumps(super().__call__(piece))}
 
 
 def _outcomes(job: Job, pieces: Sequence[Piece], workers: int, nodes: list[dict]) -> Iterator[dict[str, Any]]:
@@ -86,7 +98,7 @@ def _outcomes(job: Job, pieces: Sequence[Piece], workers: int, nodes: list[dict]
     dataset.context.enable_progress_bars = False
     # A worker takes one piece at a time, so that none waits behind a slow one at the end.
     pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1)
-    options = _resources(job, workers, nodes) | {"max_restarts": -1, "max_task_retries": RETRIES}
+    options = _resources(job, workers, nodes)
     try:
         for batch in dataset.map(_Actor, fn_constructor_args=[job], compute=pool, **options).iter_batches(
             batch_size=None, prefetch_batches=0, batch_format="pyarrow"

@@ -160,7 +160,20 @@ class Output:
             if names and UNFINISHED not in names:
                 raise GraftError(f"{self.folder} is not empty. Give --out a new folder.")
             self.folder.system.create_dir((self.folder / UNFINISHED).path)
-            return {file.base_name for file in (self.folder / UNFINISHED).inside()}
+            return self._done()
+
+    def _done(self) -> set[str]:
+        """Also removes the files that are half written, and the counts of retries."""
+        files = (self.folder / UNFINISHED).inside()
+        for file in (file for file in files if "." in file.base_name):
+            self.folder.system.delete_file(file.path)
+        return {file.base_name for file in files if "." not in file.base_name}
+
+    def count_retry(self, piece: Piece) -> int:
+        with using(self.folder):
+            mark = self.folder / UNFINISHED / f"{piece.key}.retry-{secrets.token_hex(4)}"
+            self.folder.system.open_output_stream(mark.path).close()
+            return sum(file.base_name.startswith(f"{piece.key}.retry") for file in (self.folder / UNFINISHED).inside())
 
     def write(self, piece: Piece, table: pa.Table) -> None:
         final, system = self.folder / UNFINISHED / piece.key, self.folder.system
@@ -181,7 +194,7 @@ class Output:
     def abandon(self) -> bool:
         """Removes the job's folder if no piece is done, and returns whether any is."""
         with using(self.folder):
-            if kept := bool((self.folder / UNFINISHED).inside()):
+            if kept := bool(self._done()):
                 return kept
             self.folder.system.delete_dir((self.folder / UNFINISHED).path)
             if not self.folder.scheme and not self.folder.inside():

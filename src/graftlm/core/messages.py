@@ -11,6 +11,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from graftlm.core.notebook import Bar
+
 _hidden = ContextVar("hidden", default=frozenset[str]())  # It may hold "notes" and "warnings".
 
 LINE_EVERY_SECONDS = 20  # A log file cannot redraw a bar, so it gets a line this often.
@@ -125,7 +127,7 @@ def progress(title: str, total: int) -> Iterator[Advance]:
     bar = Progress(
         *columns, TextColumn("left {task.description}"), console=console, transient=True, redirect_stdout=False
     )
-    task = bar.add_task("", total=total)
+    task, in_cell = bar.add_task("", total=total), Bar(title, total)
     start = shown = time.monotonic()
     done = 0
     if listener := _listener.get():
@@ -138,7 +140,10 @@ def progress(title: str, total: int) -> Iterator[Advance]:
         bar.update(task, advance=count, description=status)
         if listener:
             listener.progress(title, done, total)
-        elif console.is_terminal or console.is_jupyter:
+        elif console.is_jupyter:
+            if now - start > BAR_AFTER_SECONDS:
+                in_cell.draw(done, status)
+        elif console.is_terminal:
             if now - start > BAR_AFTER_SECONDS:
                 bar.start()
         elif now - shown > LINE_EVERY_SECONDS and 0 < done < total:
@@ -151,5 +156,6 @@ def progress(title: str, total: int) -> Iterator[Advance]:
         yield advance
     finally:
         _open_bar.reset(token)
+        in_cell.close()
         if bar.live.is_started:
             bar.stop()

@@ -15,7 +15,7 @@ from graftlm.checking.verdict import Checker
 from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
 from graftlm.constraints.parts import checked_rules
 from graftlm.core.cells import Inputs
-from graftlm.core.distributed import ALONE, DistributedContext
+from graftlm.core.distributed import ALONE, DistributedContext, accelerate_uses
 from graftlm.core.hardware import choose_device, fast_dtype
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.pretrained import Reference
@@ -38,6 +38,7 @@ from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.facts import extended, lexicon_for, lexicons_for, only_read
 from graftlm.training.schedule import Schedule, choose_schedule
+from graftlm.training.sharding import keep_blocks_on_host
 from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
 
@@ -79,6 +80,14 @@ class Plan:
         """How many of the LM's upper layers train, unless all do."""
         layers = self.lm_config.get_text_config().num_hidden_layers
         return self.settings.tune_layers or (math.ceil(LEAN_LAYERS * layers) if self.is_lean else None)
+
+    @property
+    def loads_on_host(self) -> bool:
+        """Whether the LM is to be sharded, and so must not come to a device whole. A hybrid's states are made there."""
+        is_sharded = self.distributed.world_size > 1 and (self.settings.shard or accelerate_uses("FSDP"))
+        return (
+            is_sharded and self.spec.tune == "full" and not families.seam_obstacle(self.lm_config, takes_hybrids=False)
+        )
 
     @cached_property
     def checker(self) -> Checker:
@@ -232,7 +241,10 @@ def make_plan(
 def build(plan: Plan, device: torch.device) -> Graft:
     """Returns the model that training starts with."""
     dataset, preprocessor = plan.dataset, plan.train.preprocessor
-    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype(device), device)
+    first = torch.device("cpu") if plan.loads_on_host else device
+    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype(device), first)
+    if plan.loads_on_host:
+        keep_blocks_on_host(model, device)
     model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.
     if plan.settings.lm_dropout is not None:
         model.lm.set_dropout(plan.settings.lm_dropout)

@@ -17,7 +17,9 @@ BUCKET_BYTES = 2**26
 
 def broadcast_weights(tensors: Iterable[Tensor], distributed: DistributedContext) -> None:
     """Copies the main process's values to the others, since different machines may have drawn different ones."""
-    for tensor in tensors if distributed.world_size > 1 else ():
+    tensors = list(tensors) if distributed.world_size > 1 else []
+    on_gpu = [tensor for tensor in tensors if tensor.device.type != "cpu"]
+    for tensor in on_gpu or tensors:  # Blocks that wait on the host came from the same files.
         tensor.data = tensor.data.contiguous()
         torch.distributed.broadcast(tensor.data, 0)
 
@@ -84,6 +86,7 @@ class ShardedBlocks:
         configs = model.lm.model.config, model.lm.model.config.get_text_config()
         for layer, block in originals.items():
             blocks[layer] = copy.deepcopy(block, {id(config): config for config in configs})
+            vars(blocks[layer]).pop("runs_on", None)  # FSDP moves it to the device, and keeps only its own rows.
             fully_shard(blocks[layer], mesh=mesh, reshard_after_forward=True)
             for name, dtensor in blocks[layer].named_parameters():
                 (weight := block.get_parameter(name)).data = dtensor.detach().to_local()  # type: ignore[attr-defined]
@@ -92,8 +95,9 @@ class ShardedBlocks:
         yield  # Nothing is restored after a failure, since the other processes may not be there to gather from.
         for layer, block in originals.items():
             blocks[layer] = block.train(blocks[layer].training)
-        for weight in self._dtensors:
-            weight.data = self.full_tensor(weight, weight.data)
+            for weight in block.parameters():
+                whole = self.full_tensor(weight, weight.data)
+                weight.data = whole.cpu() if hasattr(block, "runs_on") else whole
         self._dtensors, self._root = {}, None
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
@@ -122,8 +126,38 @@ class ShardedBlocks:
         return full[self.rank * -(-len(full) // self.world_size) :][: len(weight)].clone()
 
 
+def keep_blocks_on_host(model: Graft, device: torch.device) -> None:
+    """Moves a model from the host to the device, apart from the blocks that will be sharded.
+
+    Outside training, each of those visits the device only for its own pass, so the device never holds the whole LM.
+    """
+    blocks = [model.lm.blocks[layer] for layer in _shardable_layers(model)]
+    staying = {weight for block in blocks for weight in block.parameters()}
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    for weight in (weight for weight in model.parameters() if weight not in staying):
+        weight.data = weight.data.to(device)
+    for block in blocks:
+        vars(block)["runs_on"] = device
+        block.register_forward_pre_hook(_arrive, prepend=True)
+        block.register_forward_hook(_leave, always_call=True)
+
+
+def _arrive(block: Any, _: Any) -> None:
+    if device := vars(block).get("runs_on"):
+        vars(block)["at_home"] = [(module, module._parameters) for module in block.modules()]
+        for module, weights in block.at_home:
+            vars(module)["_parameters"] = {key: w if w is None else w.to(device) for key, w in weights.items()}
+
+
+def _leave(block: Any, *_: Any) -> None:
+    for module, weights in vars(block).pop("at_home", ()):
+        vars(module)["_parameters"] = weights
+
+
 def _shardable_layers(model: Graft) -> list[int]:
     """Returns the blocks whose weights no other module holds. A `Prefill` holds some of the upper blocks' weights."""
     holders = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
-    blocks = enumerate(model.lm.blocks)
+    blocks = enumerate(model.lm.blocks if model.lm.blocks_path else ())
     return [layer for layer, block in blocks if all(holders[weight] == 1 for weight in block.parameters())]
