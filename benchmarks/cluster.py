@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--rows", type=int, default=384, help=f"a multiple of {2 * LEAST_ROWS}, up to 1024")
+    parser.add_argument("--rows", type=int, default=256, help=f"a multiple of {2 * LEAST_ROWS}, up to 1024")
     parser.add_argument("--results", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     table = pa.Table.from_pylist(list(map(in_columns, sample(e2e(arguments.data, "validation"), arguments.rows))))

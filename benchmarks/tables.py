@@ -245,6 +245,16 @@ def serving() -> str:
     return table(["What", "Measured"], rows)
 
 
+def export() -> str:
+    rows = []
+    for title, name in (("Restaurants", "export-e2e"), ("Photos", "export-photos")):
+        record = stored(name) if (RESULTS / f"{name}.json").exists() else {}
+        for engine, found in ((key, value) for key, value in record.items() if key != "rows"):
+            same, size = (f"{found['same']} of {record['rows']}", f"{found['mb']:.0f}") if "mb" in found else ("", "")
+            rows.append([title, engine, same, f"{found['bleu']:.1f}", size])
+    return table(["Model", "Engine", "Texts equal to graftlm's", "BLEU", "MB"], rows)
+
+
 def tables() -> dict[str, str]:
     news = [
         ("CopyTransformer", "cnndm-transformer-2000", "39.94, 17.73, 37.09, 8.21"),
@@ -291,6 +301,7 @@ def tables() -> dict[str, str]:
         "large-commands": large_commands(),
         "large-inspect": large_inspect(),
         "serving": serving(),
+        "export": export(),
     }
 
 
