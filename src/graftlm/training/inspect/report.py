@@ -183,7 +183,8 @@ def summarise(report: dict[str, Any]) -> str:
 def _format_export(export: dict[str, Any]) -> str:
     if not export["possible"]:
         return f"The model cannot be exported: {export['reason']}."
-    return f"The model can be exported to other engines{', after a short tuning that --as-text spares' * export['needs_as_text']}."
+    tuning = ", after a short tuning that --as-text spares" * export["needs_as_text"]
+    return f"The model can be exported to other engines{tuning}."
 
 
 def _findings(report: dict[str, Any]) -> list[str]:
