@@ -240,7 +240,8 @@ def serving() -> str:
             "Mixed requests",
             "; ".join(f"{count:,} {name.replace(':', ',')}" for name, count in soak["outcomes"].items()),
         ],
-        ["MB after each 400 of them", "; ".join(f"{size:,.0f}" for size in soak["megabytes_after"].values())],
+        ["Times that a model in use was replaced meanwhile", str(soak["replaced"])],
+        ["MB after each 1,000 requests", "; ".join(f"{size:,.0f}" for size in soak["megabytes_after"].values())],
     ]
     return table(["What", "Measured"], rows)
 
@@ -253,6 +254,16 @@ def export() -> str:
             same, size = (f"{found['same']} of {record['rows']}", f"{found['mb']:.0f}") if "mb" in found else ("", "")
             rows.append([title, engine, same, f"{found['bleu']:.1f}", size])
     return table(["Model", "Engine", "Texts equal to graftlm's", "BLEU", "MB"], rows)
+
+
+def cluster() -> str:
+    runs = stored("cluster")["workers"] if (RESULTS / "cluster.json").exists() else {}
+    rates = {count: run["steady_rows_per_second"] for count, run in runs.items()}
+    rows = [
+        [count, f"{rate:.2f}", f"{rate / rates['1']:.2f}", f"{runs[count]['seconds']:.0f}"]
+        for count, rate in rates.items()
+    ]
+    return table(["Workers", "Rows a second", "Over one worker", "Seconds in all"], rows)
 
 
 def tables() -> dict[str, str]:
@@ -302,6 +313,7 @@ def tables() -> dict[str, str]:
         "large-inspect": large_inspect(),
         "serving": serving(),
         "export": export(),
+        "cluster": cluster(),
     }
 
 

@@ -51,6 +51,8 @@ def test_a_dataframe_comes_back_with_its_new_columns(colours):
         7: "mine",
         8: "sky",
     }
+    again = graftlm.check(found, "text_generated", model=model).to_pandas()
+    assert again["text_generated_verdict_2"].tolist() == found["text_generated_verdict"].tolist()
     assert model.generate([{"colour": "red"}]).to_pandas().to_dict("records") == [{"colour": "red", "text": "apple"}]
     with pytest.raises(graftlm.GraftError, match="Only the results that generate gives"):
         model.score(frame, ["a", "b"]).to_pandas()

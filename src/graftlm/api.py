@@ -13,7 +13,7 @@ from graftlm.core.distributed import init_distributed
 from graftlm.core.extras import require_extra
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, choices
-from graftlm.core.notebook import Scores, Verdicts
+from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
 from graftlm.data.writers import check_writable
 from graftlm.encoders.base import Encoder, encoders
@@ -24,6 +24,7 @@ from graftlm.experiments.compare.run import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime
+from graftlm.inference.frames import Verdicts
 from graftlm.storage.card import CARD
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.hub import Repository
@@ -133,7 +134,7 @@ def check(
     report: str | os.PathLike[str] | None = None,
     quiet: bool = False,
     **reading: Any,
-) -> list[dict[str, Any]]:
+) -> Verdicts:
     """Returns the verdict on each text in the column `output`, as `graftlm check --json` prints it.
 
     With a `model`, the inputs and what must be stated are that model's. `out` is a table to write with the verdicts,
@@ -148,9 +149,10 @@ def check(
         if page:
             check_page(page)
         if model is None or isinstance(model, Generator):
-            return Verdicts(check_table(data, model._model.spec if model else None, settings, table, page))
-        folder = find_model(model)
-        return Verdicts(check_table(data, read_spec(read_manifest(folder), folder), settings, table, page))
+            spec = model._model.spec if model else None
+        else:
+            spec = read_spec(read_manifest(folder := find_model(model)), folder)
+        return Verdicts(check_table(data, spec, settings, table, page)).of(data, output)
 
 
 def generate_shards(

@@ -40,14 +40,6 @@ def texts_html(rows: Sequence[Mapping[str, Any]], total: int, passed: int | None
     return str(_macros().texts(shown, total, passed, has_verdicts))
 
 
-class Verdicts(list[dict[str, Any]]):
-    """What `check` returns: a list, which a notebook shows as a table."""
-
-    def _repr_html_(self) -> str:
-        rows = [row | {"texts": {"text": row["text"]}} for row in self[:SHOWN_ROWS]]
-        return texts_html(rows, len(self), sum(row["verdict"] == "pass" for row in self))
-
-
 class Scores(dict[str, Any]):
     """What `evaluate` and `measure` return: a dict, which a notebook shows as a table."""
 

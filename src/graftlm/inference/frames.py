@@ -1,12 +1,13 @@
-"""The list of results that `generate` returns, which a notebook shows and which can join its table as a DataFrame."""
+"""The lists that `generate` and `check` return. A notebook shows them, and they join their table as a DataFrame."""
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import Any, Self
 
 from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError
 from graftlm.core.notebook import SHOWN_ROWS, texts_html
-from graftlm.core.result import Result, shown
+from graftlm.core.result import Problem, Result, shown, verdict_cells
 from graftlm.data.formats.base import plain
 from graftlm.data.formats.objects import is_instance
 from graftlm.data.table import Table
@@ -56,3 +57,35 @@ class Results(list[Result]):
     def __reduce__(self) -> Any:
         """A copy or a pickle leaves the table out."""
         return Results, (list(self),)
+
+
+class Verdicts(list[dict[str, Any]]):
+    """What `check` returns: a list, which a notebook shows as a table."""
+
+    _frame: Any = None
+    _output = ""
+
+    def of(self, data: Any, output: str) -> Self:
+        """Remembers the DataFrame that was checked, if the data is one."""
+        self._frame, self._output = data if is_instance(data, "pandas.DataFrame") else None, output
+        return self
+
+    def to_pandas(self) -> Any:
+        """Returns a copy of the checked DataFrame, with the columns of the verdicts and the problems."""
+        if self._frame is None:
+            raise GraftError("The data was no DataFrame. Use pandas.DataFrame(verdicts), or give check an `out`.")
+        frame, rows = self._frame.copy(), {row["row"]: row for row in self}
+        found = [rows.get(index) for index in range(len(frame))]
+        verdicts = [row and row["verdict"] for row in found]
+        problems = [row and verdict_cells([Problem(**each) for each in row["problems"]])[1] for row in found]
+        for part, cells in (("verdict", verdicts), ("problems", problems)):
+            names = (f"{self._output}_{part}" + f"_{number}" * (number > 1) for number in count(1))
+            frame[next(name for name in names if name not in frame.columns)] = cells
+        return frame
+
+    def __reduce__(self) -> Any:
+        return Verdicts, (list(self),)
+
+    def _repr_html_(self) -> str:
+        rows = [row | {"texts": {"text": row["text"]}} for row in self[:SHOWN_ROWS]]
+        return texts_html(rows, len(self), sum(row["verdict"] == "pass" for row in self))
