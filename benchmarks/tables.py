@@ -161,11 +161,20 @@ def e2e_facts() -> str:
     names = {"facts_stated": "Facts, %", "complete": "Complete, %", "bleu": "BLEU", "passed": "Pass, %"}
     names |= {"good_of_passed": "Passes that are right, %", "passed_of_good": "Right texts that pass, %"}
     seeds = present({f"e2e-facts-{seed}": f"Defaults, seed {seed}" for seed in range(3)})
-    mean = {key: sum(run[key] for run in seeds.values()) / len(seeds) for key in (*names, "examples")}
-    peers = present({"e2e-facts-plain": "`for_facts=false`, seed 0", "five-shot": "Prompted with five examples"})
-    runs = seeds | {"Their mean": mean} | peers
+    runs = seeds | present({"e2e-facts-plain": "`for_facts=false`, seed 0"})
     rows = ([title, f"{run['examples']:.0f}", *figures(run, names)] for title, run in runs.items())
     return table(["Model", "Inputs", *names.values()], rows)
+
+
+def headline() -> str:
+    names = {"facts_stated": "Facts stated, %", "bleu": "BLEU", "passed": "Texts that pass, %"}
+    names |= {"good_of_passed": "Passes that are right, %"}
+    seeds = [stored(f"e2e-facts-{seed}") for seed in range(3)]
+    runs = {
+        "Trained by graftlm on 300 rows, mean of three runs": {key: sum(run[key] for run in seeds) / 3 for key in names}
+    }
+    runs["Its instruction-tuned version, prompted with five examples"] = stored("five-shot")
+    return table(["", *names.values()], ([title, *figures(run, names)] for title, run in runs.items()))
 
 
 def fact_costs() -> str:
@@ -303,6 +312,7 @@ def tables() -> dict[str, str]:
         "image-captions": talk({"cider": "CIDEr", "bleu": "BLEU", "perplexity": "Perplexity"}, captions),
         "translation": translation(),
         "lambada": lambada(),
+        "headline": headline(),
         "e2e-facts": e2e_facts(),
         "fact-costs": fact_costs(),
         "rule-costs": rule_costs(),
@@ -318,5 +328,5 @@ def tables() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for page in DOCS.glob("*.md"):
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
         fill_page(page, tables())

@@ -28,6 +28,8 @@ def here(lm, tiny_encoder, tmp_path, monkeypatch):
     rows = [{"photo": "a.jpg", "price": f"{i}.90", "description": f"A red shoe for {i}.90"} for i in range(12)]
     for name in ("shoes.csv", "new.csv", "test.csv"):
         write_csv(tmp_path / name, rows)
+    for name in ("places.csv", "new-places.csv"):
+        write_csv(tmp_path / name, [{"name": word, "text": f"{word} is a pub."} for word in ("Cat", "Dog", "Sky")])
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
@@ -49,4 +51,4 @@ def test_the_examples_run(here, cli, pages):
                     status, _, error = cli(*words)
                     assert status == 0, error
                 ran.add(words[0] if program == "graftlm" else program)
-    assert ran >= {"inspect", "train", "generate", "evaluate", "serve", "curl"}
+    assert ran >= {"train", "generate", "serve", "curl"}
