@@ -56,8 +56,10 @@ def model_size(plan: Plan) -> Size:
 def weight_bytes(plan: Plan, size: Size, device: torch.device) -> float:
     copies = 3 if device.type == "cuda" else 4  # Gradients, two moments, and on a CPU also the best weights.
     packed = size.blocks if plan.spec.lm_bits else 0
-    lm = plan.lm_dtype(device).itemsize * (size.lm - packed) + PACKED_BYTES * packed
-    return lm + 4 * size.new + 4 * copies * size.trained
+    share = plan.distributed.world_size if plan.settings.shard or plan.loads_on_host else 1
+    elsewhere = size.blocks - size.blocks // share if plan.loads_on_host and device.type != "cpu" else 0
+    lm = plan.lm_dtype(device).itemsize * (size.lm - packed - elsewhere) + PACKED_BYTES * packed
+    return lm + 4 * size.new + 4 * copies * (size.trained // share)
 
 
 def _token_bytes(plan: Plan, size: Size, device: torch.device) -> float:
@@ -101,8 +103,7 @@ def check_fits(plan: Plan, device: torch.device) -> None:
 
     def needs(plan: Plan) -> float:
         size = model_size(plan)
-        share = plan.distributed.world_size if plan.settings.shard else 1
-        return weight_bytes(plan, replace(size, trained=size.trained // share * plan.method_spec.trains), device)
+        return weight_bytes(plan, replace(size, trained=size.trained * plan.method_spec.trains), device)
 
     if (needed := needs(plan)) <= (total := total_memory(device)):
         return
