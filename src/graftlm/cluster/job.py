@@ -79,11 +79,8 @@ class _Actor(Worker):
     def __call__(self, row: Any) -> dict[str, Any]:
         import ray
 
-        piece, was_killed = (
-            pickle.loads(row["piece"]),
-            self.is_new and ray.get_runtime_context().was_current_actor_reconstructed,
-        )
-        self.is_new = False
+        piece, is_first, self.is_new = pickle.loads(row["piece"]), self.is_new, False
+        was_killed = is_first and ray.get_runtime_context().was_current_actor_reconstructed
         if was_killed and self.job.output.count_retry(piece) > RETRIES:  # Ray would go on for ever.
             message = f"Workers died {RETRIES} times at {piece.shard}, row {piece.start + 1} or later."
             return {"outcome": pickle.dumps({"error": f"{message} They may lack memory, so lower --workers."})}

@@ -64,10 +64,8 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
     if decoding.stop:
         warnings.append("llama.cpp stores no stop strings. Send them with each request, as `stop`.")
     _write(folder / "Modelfile", _modelfile(model, prompt, context))
-    return (
-        f"In that folder, run `{command}`, or `ollama create NAME`. A message is a row's `name: value` lines.",
-        warnings,
-    )
+    advice = f"In that folder, run `{command}`, or `ollama create NAME`. A message is a row's `name: value` lines."
+    return advice, warnings
 
 
 def _write_rules(model: Graft, folder: Path) -> list[str]:
