@@ -150,7 +150,7 @@ def speed(args: argparse.Namespace, work: Path) -> dict[str, Any]:
                 timed(page, "document.querySelector('button.main').click()", f"{count} > {page.evaluate(count)}")
             )
             app.post(f"{review}/stop")
-            time.sleep(20)  # The batch that had begun ends meanwhile.
+            time.sleep(12)  # The batch that had begun ends meanwhile.
         page.close()
         record["first_text_ms"] = spread(firsts)
         problem = {"kind": "unsupported", "column": None, "span": [0, 3], "message": "It stands for a problem."}

@@ -1,6 +1,7 @@
 """Bringing a sheet in, and getting it back."""
 
 import io
+import json
 import zipfile
 
 import openpyxl
@@ -76,6 +77,8 @@ def test_errors_say_what_to_do_on_the_page_and_keep_the_upload(empty):
     assert message.startswith("book.xlsx has several") and message.endswith("“Tab” under Reading options.")
     sheet = empty.post(load, file="book.xlsx", reading={"sheet": "Winter"})["sheet"]
     assert empty.get(f"sheets/{sheet}/rows")["rows"][0]["cells"]["text"] == "Winter"
+    empty.post(empty.upload({"two.csv": b"Details,Values,\n" + SHEET}), reading={"column": "size"})
+    assert empty.state["sheets"][-1]["columns"] == ["size", "colour", "text"]
     assert "no sheet among" in empty.refused(empty.upload({"a.png": b"x"}))[1]
     assert "Make the zip again" in empty.refused(empty.upload({"a.zip": b"x"}))[1]
 
@@ -130,6 +133,19 @@ def test_a_csv_keeps_its_titles_quotes_and_encoding(app, encoding):
     content, made = app.download()
     assert content == after.replace('"red",\n', '"red",猫\n').encode("utf-8-sig" if made["notes"] else encoding)
     assert bool(made["notes"]) == (encoding == "cp1252")
+
+
+def test_an_approved_answer_takes_the_place_of_a_conversations_own(lm, tmp_path):
+    def talk(answer):
+        turns = [{"role": "user", "content": "red"}, {"role": "assistant", "content": answer}]
+        return json.dumps({"messages": turns}) + "\n"
+
+    (tmp_path / "talks.jsonl").write_text(talk("apple") + talk("rose").replace("red", "blue"))
+    with opened(tmp_path / "workspace", tmp_path / "talks.jsonl", lm=lm, steps=1) as app:
+        app.post("train", sheet=1, targets=["messages"])
+        app.work()
+        app.on_row(1, "edit", texts={"messages": "cherry"}, approve=True)
+        assert app.download()[0].decode() == talk("cherry") + talk("rose").replace("red", "blue")
 
 
 def test_a_workbook_comes_back_with_its_other_parts_byte_for_byte(app):

@@ -186,9 +186,9 @@ def _lines(turns: list[Turn]) -> str:
 
 
 def _answered(text: str, cell: Any) -> Any:
-    """Adds the answer as a turn in the style of the others, in the place of a blank one."""
+    """Adds the answer as a turn in the style of the others, in the place of a blank one or of the row's own."""
     messages = _as_list(cell) or []
-    if messages and (last := _turn(messages[-1])).role == "assistant" and not last.text:
+    if messages and (last := _turn(messages[-1])).role == "assistant" and (last.is_learned or not last.text):
         messages.pop()
     is_share_gpt = bool(messages) and "from" in messages[0]
     return [*messages, {"from": "gpt", "value": text} if is_share_gpt else {"role": "assistant", "content": text}]

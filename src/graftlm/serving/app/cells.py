@@ -13,6 +13,7 @@ from graftlm.data.media.files import decode_uri, find_file, is_data_uri, split_n
 from graftlm.data.media.finder import located_cells
 from graftlm.data.media.kinds import kind_by_extension
 from graftlm.data.media.pictures import parse_pictures
+from graftlm.data.media.sounds import seconds_of
 from graftlm.data.table import Table
 from graftlm.data.targets import decode_entities
 from graftlm.serving.app.workspace import AppError, CannotSave, Database, Record, Workspace
@@ -38,8 +39,18 @@ def shown_cells(workspace: Workspace, sheet: Record, table: Table, columns: list
             # An uploaded sheet may show only the files that came with it.
             paths = [path for path in _files(cell, table.folder, home) if sheet["media"] or path.is_relative_to(home)]
             text, files = _text(table.rows[index][column]), list(map(workspace.stored, paths[:MAX_FILES]))
-            rows[index][column] = {"kind": kind, "files": files, "name": text[:200]} if files else text
+            rows[index][column] = {"kind": kind, "files": files, "name": text[:200], **_part(cell)} if files else text
     return rows
+
+
+def _part(cell: Any) -> dict[str, str]:
+    """Returns the fragment of an address with which a browser plays only the cell's part of a recording."""
+    with suppress(ValueError):
+        if isinstance(cell, Span):
+            start = 0.0 if is_empty(cell.start) else seconds_of(cell.start, cell.units[0])
+            end = "" if is_empty(cell.end) else f",{seconds_of(cell.end, cell.units[1]) + start * cell.is_duration:f}"
+            return {"part": f"#t={start:f}{end}"}
+    return {}
 
 
 def _text(cell: Any) -> str:

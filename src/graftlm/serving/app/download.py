@@ -55,7 +55,14 @@ def make_download(workspace: Workspace, review_id: int, unapproved: bool, new_co
             write_table(file, path, cells_in_file)
             if isinstance(file.layout, Layout):
                 notes.note("This file was written anew, in UTF-8. It has all its cells, but no rows above the header.")
+    if path.suffix.lower() == ".json" and _is_list(path) and not _is_list(workspace.folder / sheet["file"]):
+        notes.note("This file has a list with an object for each row, which is not the layout that you brought.")
     return {"id": path.parent.name, "name": path.name, "texts": len(rows), "notes": notes.warnings + notes.notes}
+
+
+def _is_list(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
 
 
 def _free_name(table: Table, base: str) -> str:

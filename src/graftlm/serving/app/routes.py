@@ -30,7 +30,7 @@ class Body(BaseModel):
 
 class Loading(Body):
     file: str | None = None
-    reading: dict[Literal["sheet", "separator", "encoding", "header"], str] = {}
+    reading: dict[Literal["sheet", "separator", "encoding", "header", "column"], str] = {}
 
 
 class Choice(Body):

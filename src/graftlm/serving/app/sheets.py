@@ -28,10 +28,11 @@ _NAMES_A_TEXT = re.compile(r"(?i)descri|caption|summary|transcri|\b(body|text|ta
 def add_sheet(workspace: Workspace, file: Path, reading: dict[str, Any], media: Path | None = None) -> int:
     """Reads a file that lies in an upload's folder, and returns the new sheet's id."""
     _check_size(file)
+    expect = [reading.pop("column")] if "column" in reading else []  # Later, the chosen columns find the header.
     sheet: Record = {"name": file.name, "file": workspace.stored(file), "media": media and str(media)}
     sheet |= {"reading": Reading.parse(reading).explicit(), "digest": _digest(file)}
     with reporting_to(notes := Notes()):
-        table = read_table(file, Reading.parse(reading), whole=False)
+        table = read_table(file, Reading.parse(reading), expect, whole=False)
         if table.length > MAX_ROWS:
             raise AppError(413, f"{file.name} has {table.length:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
         for message in table.notes:

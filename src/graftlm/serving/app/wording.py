@@ -41,7 +41,8 @@ def plain_note(message: str) -> str:
     """Also leaves out the advice that only the command line could follow."""
     message = re.sub(r" \([^()]*--[a-z][^()]*\)", "", plain_error(message))
     parts = re.split(r"(?<=[.?]) (?=[A-Z`-])|; (?=`|--)", message)
-    return " ".join(part for part in parts if not _COMMAND.search(part))
+    kept = " ".join(part for part in parts if not _COMMAND.search(part))
+    return kept + "." * (message.endswith(".") and kept[-1:].isalnum())
 
 
 class Notes(Listener):

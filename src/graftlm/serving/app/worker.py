@@ -151,7 +151,7 @@ class Worker:
         try:
             with self.workspace.writing() as database:
                 database.update("reviews", review, rules=rules)
-                query = "UPDATE rows SET stale = max(stale, ?) WHERE review = ? AND texts IS NOT NULL"
+                query = "UPDATE rows SET stale = max(stale, ?), candidates = NULL WHERE review = ? AND texts NOT NULL"
                 database.run(query, RULES_ARE_STALE, review)
                 database.update("jobs", job["id"], status="done")
         except AppError:

@@ -5,7 +5,7 @@ import { Upload } from "./upload.js";
 
 const PAGE_ROWS = 10;
 const PAUSE_MS = 500;
-const KINDS = { text: "text", label: "one of a few values", number: "number", date: "date", image: "picture", audio: "sound", video: "video", vector: "vector", series: "series" };
+const KINDS = { text: "text", label: "category", number: "number", date: "date", image: "picture", audio: "sound", video: "video", vector: "vector", series: "series" };
 
 function Rows({ sheet }) {
   const [start, setStart] = useState(0);
@@ -62,7 +62,7 @@ const Findings = ({ found }) => html`
   <ul class="findings">${found.findings.map(({ text, warns, examples }) => html`
     <li class=${warns ? "warning" : ""}>${text}${examples.length > 0 && html`<ul class="hint">${examples.map((example) => html`<li>${example}</li>`)}</ul>`}</li>`)}
   </ul>
-  ${found.notes.length > 0 && html`<details><summary>How the sheet was read</summary><ul class="hint">${found.notes.map((note) => html`<li>${note}</li>`)}</ul></details>`}`;
+  ${found.notes.length > 0 && html`<details open=${found.notes.length <= 2}><summary>How the sheet was read</summary><ul class="hint">${found.notes.map((note) => html`<li>${note}</li>`)}</ul></details>`}`;
 
 // A new tab goes on with the choice that was last looked at.
 function firstChoice(sheet, last) {
@@ -107,7 +107,7 @@ function Choice({ sheet }) {
         <h2 id="choice">What should be written?</h2>
         <fieldset>
           <legend class="unseen">Columns to write</legend>
-          <div class="chips scrolls">${sheet.columns.map((name) => html`
+          <div class="chips scrolls">${[...new Set([sheet.likely_target, ...sheet.columns])].map((name) => html`
             <${Tick} checked=${choice.targets.includes(name)} onChange=${(on) => setTarget(name, on)}>${name}<//>`)}
           </div>
           <${Tick} checked=${choice.strip_html} onChange=${(on) => setChoice({ ...choice, strip_html: on })}>Write plain text, even if the sheet's texts hold HTML<//>
@@ -124,9 +124,9 @@ function Choice({ sheet }) {
         ${!missing && (isCurrent ? isRunning(job) : !inspecting.error) && html`<${Progress} job=${isCurrent ? job : { progress: {} }} title="Looking at the rows…" />`}
         <${Alert} error=${inspecting.error} />
         ${!missing && !isDone && !isRunning(job) && html`<button onClick=${() => inspecting.run(() => post("inspect", request))}>Look again</button>`}
-        ${isDone && job.result.usable_rows > 0 && html`
+        ${!missing && !(isCurrent && job.status === "failed") && last.current?.usable_rows > 0 && html`
           <form onSubmit=${submitting(train)}>
-            ${job.result.seconds !== null && html`<p class="lead">Training will take ${duration(job.result.seconds)}.</p>`}
+            ${isDone && job.result.seconds !== null && html`<p class="lead">Training will take ${duration(job.result.seconds)}.</p>`}
             <label>Stop it after this many minutes <small>(optional)</small>
               <input class="short" inputmode="numeric" value=${minutes} onInput=${(event) => setMinutes(event.target.value)} />
             </label>

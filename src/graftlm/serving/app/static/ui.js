@@ -2,6 +2,8 @@
 import { session } from "./api.js";
 import { PROBLEMS, piecesOf } from "./parts.js";
 
+const LISTED_CELLS = 8; // More than these are run together, to keep a row short.
+
 export const html = htm.bind(preact.h);
 export const { useContext, useEffect, useLayoutEffect, useRef, useState } = preactHooks;
 
@@ -86,14 +88,14 @@ export function Progress({ job, title }) {
   const isCounting = doing && done < total;
   const label = isCounting ? `${doing}: ${doing === "Training" ? "step " : ""}${number(done)} of ${number(total)}` : title;
   return html`
-    <p>${label}${isCounting && left !== null && html`<span class="hint">, ${duration(left)} left</span>`}</p>
+    <p>${label}${isCounting && left !== null && html`<span class="hint">, ${duration(left)} left${doing === "Training" && " at most"}</span>`}</p>
     ${isCounting ? html`<progress key="counted" aria-label=${doing} value=${done} max=${total} />` : html`<progress key="open" aria-label=${title} />`}`;
 }
 
 export function Cell({ name, cell }) {
   if (typeof cell === "string") return cell;
   return cell.files.map((id) => {
-    const src = `api/media/${id}`;
+    const src = `api/media/${id}${cell.part ?? ""}`;
     if (cell.kind === "image") return html`<a href=${src} target="_blank" tabindex="-1"><img src=${src} loading="lazy" alt=${`${name}: ${cell.name}`} /></a>`;
     return html`<${cell.kind} src=${src} controls preload="none" aria-label=${`${name}: ${cell.name}`} />`;
   });
@@ -102,9 +104,11 @@ export function Cell({ name, cell }) {
 // The cells that a problem is about are marked too.
 export function Inputs({ cells, problems = [] }) {
   const isDoubted = (name) => typeof cells[name] === "string" && problems.some(({ column }) => column === name);
-  return html`<dl>${Object.entries(cells).map(([name, cell]) => html`
-    <dt dir="auto">${name}</dt>
-    <dd dir="auto">${isDoubted(name) ? html`<mark>${cell}</mark>` : html`<${Cell} name=${name} cell=${cell} />`}</dd>`)}</dl>`;
+  return html`<dl class=${Object.keys(cells).length > LISTED_CELLS ? "many" : ""}>${Object.entries(cells).map(([name, cell]) => html`
+    <div>
+      <dt dir="auto">${name}</dt>
+      <dd dir="auto">${isDoubted(name) ? html`<mark>${cell}</mark>` : html`<${Cell} name=${name} cell=${cell} />`}</dd>
+    </div>`)}</dl>`;
 }
 
 export const Problems = ({ problems }) => problems.length > 0 && html`

@@ -8,6 +8,7 @@ const READING = {
   sheet: ["Tab", "Which tab of a workbook to read."],
   separator: ["Separator", "What stands between a CSV file's cells, such as ; or tab."],
   encoding: ["Encoding", "If letters look wrong, such as cp1252."],
+  column: ["A column's name", "If the wrong row is taken as the header, type a name from the right one."],
   header: ["Column names", "For a file without a header, with commas between them."],
 };
 
