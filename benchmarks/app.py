@@ -117,6 +117,7 @@ def time_the_page(browser: Any, address: str) -> dict[str, Any]:
         page.wait_for_timeout(500)  # The browser starts a process for each new page.
         page.goto(address, wait_until="commit")
         times["first_screen"].append(timed(page, "", "document.querySelector('.row .text')", from_start=True))
+        page.wait_for_timeout(2000)  # Someone reads the screen, and the rest of the page loads.
         times["filter"].append(timed(page, f"{button('Passed')}.click()", "document.querySelector('.row.pass')"))
         before = json.dumps(page.text_content("#found"))
         typing = f"search.value = '{word}'; search.dispatchEvent(new Event('input'))"
@@ -192,16 +193,16 @@ def products(args: argparse.Namespace, work: Path) -> dict[str, Any]:
         app.post(f"models/{comparison['new']}/use")
         app.post(f"sheets/{later}/use")
         written["after"] = app.write()
+    record = {"split": args.split, "products": len(held), "corrections": len(corrected)}
+    return record | {"learned": comparison["learned"], "seconds_to_learn": round(seconds)} | closeness(held, written)
 
+
+def closeness(held: Rows, written: dict[str, Rows]) -> dict[str, Any]:
+    """Another product's real text shows what length and house style alone are worth."""
     real = [strip_html(row["description"]) for row in held]
     texts = {name: [row["texts"]["description"] for row in some] for name, some in written.items()}
     texts["another_products_text"] = real[1:] + real[:1]
-    record = {
-        "split": args.split,
-        "products": len(held),
-        "corrections": len(corrected),
-        "learned": comparison["learned"],
-    }
+    record: dict[str, Any] = {}
     for name, own in texts.items():
         pairs = [{"real": text, "written": ours} for text, ours in zip(real, own, strict=True)]
         record[name] = graftlm.measure(pairs, "real", "written", metric=["chrf", "rougeL", "bleu"], quiet=True)[
@@ -216,7 +217,7 @@ def products(args: argparse.Namespace, work: Path) -> dict[str, Any]:
     gains = chrf["after"] - chrf["before"]
     means = np.random.default_rng(0).choice(gains, (10_000, len(gains))).mean(1)
     record["chrf_gain"] = {"mean": gains.mean(), "interval": np.percentile(means, [2.5, 97.5]).tolist()}
-    record |= {"closer": int((gains > 0).sum()), "seconds_to_learn": round(seconds)}
+    record |= {"closer": int((gains > 0).sum())}
     return record | {"samples": list(zip(texts["before"], texts["after"], strict=True))[:5]}
 
 

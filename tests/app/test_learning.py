@@ -6,6 +6,7 @@ from apps import THINGS, opened, thing
 from media_samples import image_bytes, noise
 from support import write_csv
 
+import graftlm
 from graftlm.serving.app import trainer
 
 
@@ -45,6 +46,8 @@ def test_a_round_learns_the_corrections_and_either_model_can_be_kept(app, monkey
     assert [row["number"] for row in comparison["rows"]] == [4, 6] and app.state["model"] == comparison["old"]
     assert [comparison["rows"][1][side]["texts"]["text"].split()[0] for side in ("old", "new")] == ["a", "the"]
     assert app.send("DELETE", f"models/{comparison['new']}").status_code == 409
+    new = graftlm.load(app.workspace.folder / app.state["models"][1]["folder"])
+    assert 0 < new.decoding["min_new_tokens"] < len(new.score(thing("small", "blue"), corrections[2]).tokens)
     for side, word in (("new", "the"), ("old", "a")):
         app.post(f"models/{comparison[side]}/use")
         assert app.work()["comparison"] is None

@@ -7,7 +7,6 @@ import threading
 import webbrowser
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.staticfiles import StaticFiles
 
 from graftlm.config.settings import Reading
 from graftlm.core.listening import is_loopback, listen
@@ -31,18 +29,37 @@ from graftlm.serving.page import SHARED_FILES, read_files
 from graftlm.serving.protocol import DeadlineProtocol
 
 GRACE_SECONDS = 5
+# Each request delays the first screen, so files that are always needed together go as one.
+JOINED = {
+    "/": ["/index.html"],
+    "/style.css": ["/look.css", "/app.css"],
+    "/vendor.js": ["/vendor/preact.js", "/vendor/hooks.js", "/vendor/htm.js"],
+}
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 
 
-class _Static(StaticFiles):
-    def file_response(self, full_path: Any, *args: Any, **options: Any) -> Response:
-        response = super().file_response(full_path, *args, **options)
-        if str(full_path).endswith(".js"):  # Windows' registry may call it plain text, which a browser would not run.
-            response.headers["Content-Type"] = "text/javascript; charset=utf-8"
-        return response
+def _page_files() -> dict[str, tuple[bytes, str]]:
+    """They are held in memory, which serves the first screen sooner than reading each one in a thread."""
+    static = Path(__file__).parent / "static"
+    own = {
+        f"/{path.relative_to(static).as_posix()}": (path.read_bytes(), MEDIA_TYPES[path.suffix])
+        for path in static.rglob("*")
+        if path.suffix in MEDIA_TYPES
+    }
+    own |= read_files(SHARED_FILES)
+    return own | {
+        path: (b"\n".join(own[part][0] for part in parts), own[parts[0]][1]) for path, parts in JOINED.items()
+    }
 
 
 def make_app(workspace: Workspace, processes: Processes, key: str | None = None, hosts: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    for path, (content, kind) in _page_files().items():
+
+        async def page_file(_: Request, content: bytes = content, kind: str = kind) -> Response:
+            return Response(content, media_type=kind)
+
+        app.add_route(path, page_file)
 
     @app.get("/api/state")
     def state(tab: routes.Tab = "") -> Any:
@@ -63,13 +80,6 @@ def make_app(workspace: Workspace, processes: Processes, key: str | None = None,
         routes.review_routes(workspace),
     ):
         app.include_router(router, prefix="/api")
-    for path, (content, kind) in read_files(SHARED_FILES).items():
-
-        async def shared(_: Request, content: bytes = content, kind: str = kind) -> Response:
-            return Response(content, media_type=kind)
-
-        app.add_route(path, shared)
-    app.mount("/", _Static(directory=str(files(__package__) / "static"), html=True))
     app.add_middleware(Guard, key=key)
     app.add_middleware(OriginMiddleware, hosts=hosts)
     return app

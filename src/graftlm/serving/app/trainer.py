@@ -15,17 +15,21 @@ from graftlm.data.fields import Field
 from graftlm.data.kinds import media_kind
 from graftlm.data.media.finder import MediaFinder, located_cells
 from graftlm.data.table import Shard, Table, match_column
+from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import Method
 from graftlm.serving.app import jobs
 from graftlm.serving.app.models import add_model
 from graftlm.serving.app.sheets import open_sheet, source_of
 from graftlm.serving.app.workspace import Database, Record, Workspace
 from graftlm.storage.folder import CHECKPOINT, MANIFEST, checkpoint_manifests
+from graftlm.storage.models import SavedModel
+from graftlm.training.plan import REPEAT_SIZES
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
 
 # A round of learning passes this often over its texts, in batches that are small enough to give a few dozen updates.
 ROUND_EPOCHS, ROUND_BATCH, ROUND_STEPS = 3, 4, (12, 150)
+SHORTEST_SHARE = 0.8  # Of the length that nine approved texts in ten reach.
 VALIDATED_FROM = 100  # With fewer texts, a round learns from all of them.
 # Of the settings that the app was started with, only these also hold when a model is trained further.
 OF_THE_MACHINE = ("device", "precision", "micro_batch_tokens", "gradient_checkpointing", "seed")
@@ -54,7 +58,27 @@ def _round_arguments(workspace: Workspace, request: Record, settings: Record) ->
     chosen = {"from_": folder, "steps": steps, "batch_size": batch_size, "skip_broken": True, "summary_rows": 0}
     # The user has approved every word of these texts, so none is left out for want of support.
     chosen |= {"ground": False, "teach": False} | ({"valid_share": 0} if count < VALIDATED_FROM else {})
+    chosen["decoding"] = decoding_for(SavedModel.open(folder), table)
     return table, *parse_settings({key: settings[key] for key in OF_THE_MACHINE if key in settings} | chosen)
+
+
+def decoding_for(model: SavedModel, table: Table) -> Record:
+    """Beam search and the check both favour a short text, which would undo corrections that made the texts longer.
+
+    So the new model may not stop well short of nearly all approved texts, nor fill that length by repeating itself.
+    """
+    spec = model.spec
+    if spec.fields or not spec.decoding.has_beams:
+        return {}
+    template = Template(model.tokenizer(), spec.frame)
+    targets = sorted((template.target(text) for text in table.cells(spec.target) if text), key=len)
+    least = int(SHORTEST_SHARE * (len(targets[len(targets) // 10]) - 1)) if targets else 0
+
+    def repeats(ids: list[int], size: int) -> bool:
+        return len({tuple(ids[at : at + size]) for at in range(len(ids) - size + 1)}) < len(ids) - size + 1
+
+    rare = (size for size in REPEAT_SIZES if sum(repeats(ids, size) for ids in targets) <= len(targets) // 10)
+    return {"min_new_tokens": least, "no_repeat_ngram": spec.decoding.no_repeat_ngram or next(rare, 0)}
 
 
 def _approved_table(workspace: Workspace, request: Record) -> Table:

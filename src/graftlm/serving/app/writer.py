@@ -65,7 +65,10 @@ class Writer:
 
     def set_rules(self, rules: Mapping[str, Record]) -> None:
         """Raises if they cannot be met, and then keeps the rules that it had."""
-        decoding = self.model.spec.decoding.overridden({"check": True, **as_settings(rules)})
+        settings = as_settings(rules)
+        # The least length that a round of learning has set gives way to a rule about the length or the form.
+        settings |= {"min_new_tokens": 0} if settings.keys() & {"max_chars", "pattern"} else {}
+        decoding = self.model.spec.decoding.overridden({"check": True, **settings})
         with_quoted(self.table, self.model.columns, {}, self.model.quoted(decoding))
         self.decoding = decoding
 

@@ -1,13 +1,10 @@
 // The frame of the app: the steps at the top, the state that it polls, and notices.
 import { get, post, unlock } from "./api.js";
-import { Data } from "./data.js";
-import { Download } from "./download.js";
-import { Learn } from "./learn.js";
 import { Review } from "./review.js";
-import { Train } from "./train.js";
-import { Alert, AppContext, entry, html, isRunning, submitting, useAction, useEffect, useRef, useState } from "./ui.js";
+import { Alert, AppContext, entry, html, isRunning, submitting, useAction, useEffect, useLayoutEffect, useRef, useState } from "./ui.js";
 
-const SCREENS = { data: ["Data", Data], train: ["Train", Train], review: ["Review", Review], learn: ["Learn", Learn], download: ["Download", Download] };
+const SCREENS = { data: "Data", train: "Train", review: "Review", learn: "Learn", download: "Download" };
+const LATER_MS = 1000;
 const BUSY_MS = 400;
 const IDLE_MS = 1500;
 const NOTICE_MS = 5000;
@@ -28,7 +25,7 @@ function usePolledState() {
     setAnswer((last) => ({ ...last, ...next }));
     poll.timer = setTimeout(refresh, isBusy(next.state) && !document.hidden ? BUSY_MS : IDLE_MS);
   }
-  useEffect(() => {
+  useLayoutEffect(() => {
     const key = new URLSearchParams(location.hash.slice(1)).get("key");
     if (key) history.replaceState(null, "", location.pathname);
     (key ? unlock(key) : Promise.resolve()).then(refresh, refresh);
@@ -69,6 +66,18 @@ function firstScreen(state) {
   return state.sheet && state.model ? "review" : "data";
 }
 
+// The review is what a large sheet opens on, so the other screens load after it, unless one of them is wanted now.
+function useScreens(screen) {
+  const [screens, setScreens] = useState({ Review });
+  useEffect(() => {
+    if (!screen || screens.Data) return;
+    const load = async () => setScreens(Object.assign({}, ...(await Promise.all(Object.keys(SCREENS).map((name) => import(`./${name}.js`))))));
+    const timer = setTimeout(load, screen === "review" ? LATER_MS : 0);
+    return () => clearTimeout(timer);
+  }, [screen]);
+  return screens;
+}
+
 function App() {
   const { state, error, refresh } = usePolledState();
   const [hash, setHash] = useState(location.hash.slice(1));
@@ -76,14 +85,15 @@ function App() {
   const first = useRef(null);
   if (state) first.current ??= firstScreen(state);
   const screen = entry(SCREENS, hash) ? hash : first.current;
-  const [title, Screen] = SCREENS[screen] ?? [];
+  const title = SCREENS[screen];
+  const Screen = useScreens(screen)[title];
   useEffect(() => addEventListener("hashchange", () => setHash(location.hash.slice(1))), []);
   useEffect(() => {
-    if (!title) return;
+    if (!Screen || !state) return;
     document.title = `${title} – graftlm`;
     scrollTo(0, 0);
     document.querySelector("h1")?.focus({ preventScroll: true });
-  }, [screen]);
+  }, [Screen, !state]);
   useEffect(() => {
     const timer = setTimeout(() => setNotice(null), NOTICE_MS);
     return () => clearTimeout(timer);
@@ -94,7 +104,7 @@ function App() {
       <header class="top">
         <span class="brand">graftlm</span>
         ${state && !isLocked && html`
-          <nav aria-label="Steps">${Object.entries(SCREENS).map(([name, [label]], index) => html`
+          <nav aria-label="Steps">${Object.entries(SCREENS).map(([name, label], index) => html`
             <a href="#${name}" aria-current=${name === screen ? "step" : undefined}><span aria-hidden="true">${index + 1}</span>${label}</a>`)}
           </nav>`}
       </header>

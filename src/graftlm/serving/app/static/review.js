@@ -6,8 +6,8 @@ import { Rules } from "./rules.js";
 import { Alert, Key, Unready, byId, counted, html, isRunning, number, percent, useAction, useApp, useEffect, useKept, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const PAGE_ROWS = 25;
+const FIRST_ROWS = 6; // These fill a screen, so they are painted before the others are laid out.
 const MOST_SEEN = 5000; // An address has room for no more ids.
-const TYPING_MS = 100;
 const FILTERS = { All: [], "Needs a look": ["look"], Passed: ["pass"], Approved: ["approved"], "No text yet": ["empty", "waiting"], "Own text": ["kept"] };
 const SHORTCUTS = [["J, K", "Next row, previous row"], ["A", "Approve, and go to the next"], ["E", "Edit; then Ctrl+Enter saves and approves"], ["W", "Write again"],
   ["C", "Other candidates; then 1, 2 or 3 takes one"], ["O", "Reopen an approved row"], ["U", "Undo"], ["/", "Search"]];
@@ -119,18 +119,13 @@ function Toolbar({ onSweep, undo, action, showsRules, setShowsRules }) {
 
 function Filters({ filter, setFilter }) {
   const { counts } = useApp().state.review;
-  const [typed, setTyped] = useState(filter.search);
-  useEffect(() => {
-    const timer = setTimeout(() => typed !== filter.search && setFilter({ search: typed }), TYPING_MS);
-    return () => clearTimeout(timer);
-  }, [typed, filter]);
   const countOf = (states) => (states.length ? states : Object.keys(counts)).reduce((sum, name) => sum + counts[name], 0);
   return html`
     <div class="filters" role="search">
       <div class="tabs" role="group" aria-label="Show">${Object.entries(FILTERS).map(([label, states], index) => (index < 4 || countOf(states) > 0 || filter.show === label) && html`
         <button key=${label} aria-pressed=${filter.show === label} onClick=${() => setFilter({ show: label })}>${label} <small>${number(countOf(states))}</small></button>`)}
       </div>
-      <input id="search" type="search" aria-label="Search" placeholder="Search, or #row" value=${typed} onInput=${(event) => setTyped(event.target.value)}
+      <input id="search" type="search" aria-label="Search" placeholder="Search, or #row" value=${filter.search} onInput=${(event) => setFilter({ search: event.target.value })}
         onKeyDown=${(event) => event.key === "Enter" && document.querySelector(".row")?.focus()} />
       <select aria-label="Problem" value=${filter.kind} onChange=${(event) => setFilter({ kind: event.target.value })}>
         <option value="">Any problem</option>${Object.entries(PROBLEMS).map(([kind, label]) => html`<option value=${kind}>${label}</option>`)}
@@ -148,6 +143,8 @@ function Sheet() {
   const action = useAction();
   const page = usePage(filter);
   const rows = page.rows ?? [];
+  const [isPainted, setPainted] = useState(false);
+  useEffect(() => setPainted(page.rows !== null), [page.rows === null]);
   const current = byId(rows, currentId) ?? rows[0];
 
   function focusOn(row) {
@@ -194,7 +191,7 @@ function Sheet() {
     <${Filters} filter=${filter} setFilter=${setFilter} />
     ${page.error?.status > 0 && html`<${Alert} error=${page.error} />`}
     <p class="hint" id="found" role=${filter.search ? "status" : undefined}>${page.rows && (page.total || rows.length ? counted(page.total, "row") : "No row fits. Choose another filter, or clear the search.")}</p>
-    <div onFocusIn=${takeUp} onPointerDown=${takeUp}>${rows.map((row) => html`
+    <div onFocusIn=${takeUp} onPointerDown=${takeUp}>${(isPainted ? rows : rows.slice(0, FIRST_ROWS)).map((row) => html`
       <${Row} key=${row.id} row=${row} isCurrent=${row === current} onChange=${page.replace} onDone=${() => move(1, row)} />`)}
     </div>
     ${(page.more || page.hasEarlier) && html`
