@@ -10,8 +10,9 @@ from media_samples import noise, sound_bytes, tone
 from support import COLOURS, METHODS, train, untrained, write_csv
 from transformers import AutoModelForCausalLM
 
-from graftlm.core.result import ProblemKind
+from graftlm.core.result import ProblemKind, Result
 from graftlm.decoding.interface import Targets
+from graftlm.evaluation import evaluate
 from graftlm.evaluation.pages.evaluation import attention_picture
 from graftlm.evaluation.pages.render import PROBLEMS, line_chart
 from graftlm.serving.page import page_files
@@ -51,20 +52,18 @@ def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, t
 
 
 @pytest.mark.parametrize("metric", ["chrf", "passed"])
-def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path, metric):
-    """With the word banned, the model calls the large things small."""
+def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path, monkeypatch, metric):
     rows = [{"size": "small", "count": str(n), "text": "a small cat."} for n in range(8)]
     rows += [{"size": "large", "count": str(n), "text": "a large cat."} for n in range(8, 20)]
-    model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=30)
-    model.evaluate(rows, report=tmp_path / "report.html", metric=metric, beams=1, steer=False, ban="large")
+    model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=1)
+    small = Result("a small cat.", 0.0, "stop", [], [])
+    monkeypatch.setattr(evaluate, "generate", lambda runtime, rows, *args: [small] * len(rows))
+    model.evaluate(rows, report=tmp_path / "report.html", metric=metric)
     page = BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser")
     verdict = " ".join(page.select_one("main > section").text.split())
     assert verdict.startswith("Verdict 12 of 20 texts have a problem, so read every text before use. Copying another")
     assert "40% pass" in verdict and "100% for 20 of the table's own" in verdict and "Baseline: 100 for" in verdict
-    failed = page.select("#failed article")
-    assert [row.select_one("dd mark").text for row in failed] == ["large"] * 12
-    wrong = [row for row in failed if "small" in row.select_one(".text").text]
-    assert wrong and all(row.select_one(".text mark").text == "small" for row in wrong)
+    assert [[mark.text for mark in row("mark")] for row in page.select("#failed article")] == [["large", "small"]] * 12
 
 
 def test_the_reports_and_the_app_name_problems_alike():

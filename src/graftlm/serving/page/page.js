@@ -291,7 +291,7 @@ async function write() {
   if (writing !== controller) return;
   if (document.activeElement === byId("stop")) byId("write").focus();
   byId("stop").disabled = true;
-  const legend = `Yellow marks a token under ${100 * SURE}% confidence, and dotted red one under ${100 * UNSURE}%.`;
+  const legend = byId("outputs").querySelector("mark") ? "" : `Yellow marks a token under ${100 * SURE}% confidence, and dotted red one under ${100 * UNSURE}%.`;
   const seconds = ((performance.now() - start) / 1000).toFixed(1);
   byId("status").textContent = controller.signal.aborted ? "Stopped." : written.includes(true) ? `Written in ${seconds} s. ${legend}` : "";
   byId("outputs").scrollIntoView({ block: "nearest" });
