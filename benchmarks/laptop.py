@@ -109,7 +109,7 @@ def one_at_a_time(name: str, more: list[str], bench: Bench) -> dict[str, Any]:
         sample(e2e_examples(bench.data, "test"), bench.limit or 200),
     )
     table = write_jsonl([attributes(row["mr"]) for row in examples], bench.work / "rows.jsonl")
-    sides = bench.sides() | {"without drafts": False}
+    sides = bench.sides() | ({} if bench.before else {"without drafts": False})
     runs = {
         side: json.loads(bench.python("-c", ONE_AT_A_TIME, model, table, side, before=before)[0])
         for side, before in sides.items()

@@ -165,3 +165,10 @@ def test_a_workbook_comes_back_with_its_other_parts_byte_for_byte(app):
     old, new = zipfile.ZipFile(before), zipfile.ZipFile(after)
     changed = {name for name in old.namelist() if old.read(name) != new.read(name)}
     assert changed <= {"xl/worksheets/sheet1.xml", "xl/workbook.xml"}
+
+
+def test_a_zip_from_a_mac_keeps_its_names(empty):
+    files = {"cafXX.png": image_bytes(noise(1)), "a.csv": "photo,text\ncafé.png,one\n".encode()}
+    upload = {"all.zip": zipped(files).replace(b"cafXX", "café".encode())}
+    [row] = empty.get(f"sheets/{empty.post(empty.upload(upload))['sheet']}/rows")["rows"]
+    assert empty.send("GET", f"media/{row['cells']['photo']['files'][0]}").headers["content-type"].startswith("image/")

@@ -128,3 +128,12 @@ def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path
         assert running.result()["rows"] == 1000
         written = pq.read_table("rows/out", filesystem=store)
     assert written == table.append_column("text", [texts_of(model, table)])
+
+
+def test_a_partitioned_table_keeps_the_column_that_its_folders_name(tmp_path):
+    table = pa.table({"note": ["a", "b", "c"], "land": ["007", "a/b", None]})
+    pq.write_to_dataset(table, tmp_path / "rows", partition_cols=["land"])
+    found = [
+        row for piece in pieces.divide(pieces.find_shards(tmp_path / "rows"), "") for row in piece.read().to_pylist()
+    ]
+    assert sorted(found, key=lambda row: row["note"]) == table.to_pylist()

@@ -12,6 +12,7 @@ from media_samples import noise
 from support import COLOURS, train, write_csv
 
 import graftlm
+from graftlm.storage.folder import find_model
 
 NAME = "someone/colours"
 
@@ -97,3 +98,12 @@ def test_what_would_stop_the_upload_stops_the_training_first(hub, lm, tmp_path, 
     with pytest.raises(graftlm.GraftError, match=words):
         train(COLOURS, lm, out=tmp_path / "model", push=name)
     assert not (tmp_path / "model").exists()
+
+
+def test_a_local_encoder_goes_along_without_its_path(hub, lm, tiny_encoder, tmp_path):
+    encoder = shutil.copytree(tiny_encoder("bert"), tmp_path / "private" / "bert")
+    model = train(COLOURS, lm, steps=1, input="colour:text", columns={"colour": {"model": str(encoder)}})
+    model.push_to_hub(NAME)
+    shutil.rmtree(encoder)
+    assert "private/bert" not in (find_model(NAME) / "graftlm.json").read_text()
+    assert graftlm.load(NAME).score(COLOURS[0], "sky").logprob == pytest.approx(model.score(COLOURS[0], "sky").logprob)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import time
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from graftlm.decoding.interface import Targets
 from graftlm.evaluation import evaluate
 from graftlm.inference import score
 from graftlm.methods import psa
-from graftlm.training import memory, plan
+from graftlm.training import grounding, memory, plan
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.sampler import TrainSample
 from graftlm.training.step import TrainStep
@@ -209,3 +210,25 @@ def test_many_examples_are_scored_in_bfloat16_where_that_is_fast(colours, monkey
     exact = model.evaluate(rows, metric="perplexity")["metrics"]["perplexity"]
     monkeypatch.setattr(evaluate, "MANY_EXAMPLES", 2)
     assert exact != model.evaluate(rows, metric="perplexity")["metrics"]["perplexity"] == pytest.approx(exact, rel=0.03)
+
+
+def test_a_stopped_model_never_counts_as_finished(lm, tmp_path, monkeypatch):
+    stopped(monkeypatch, 1, COLOURS, lm, out=tmp_path, steps=3)
+    shutil.rmtree(tmp_path / "graftlm-checkpoint")
+    assert "stopped_at" not in train(COLOURS, lm, out=tmp_path, resume=True, steps=3)._model.record
+
+
+def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slow_machine, tmp_path, monkeypatch):
+    check, checked = grounding._check, []
+
+    def slow_check(*arguments):
+        slow_machine[0] += 1
+        checked.append(arguments[1].place)
+        return check(*arguments)
+
+    monkeypatch.setattr(grounding, "_check", slow_check)
+    rows = [{"name": f"cat {index}", "text": f"cat {index}"} for index in range(60)]
+    stopped(monkeypatch, 1, rows, lm, out=tmp_path, input="name", ground=True, minutes=2, steps=3)
+    first = checked.copy()
+    train(rows, lm, out=tmp_path, input="name", ground=True, resume=True, steps=3)
+    assert 24 < len(first) < 60 and checked == first * 2

@@ -32,11 +32,14 @@ def run_job(
         raise GraftError(f"Workers read whole Parquet files, so --{other} cannot be used. Drop it, or --workers.")
     if "shop" in model.spec.recipe.layouts:
         raise GraftError("A shop's export has a product in several rows, which workers would part. Drop --workers.")
-    identity = fingerprint([model.manifest["sha256"], model.spec.model_dump_json(), repr(task), repr(reading)])
+    read_as = reading.replace(skip_broken=False)  # A job that a broken row has ended may resume with that flag.
+    identity = fingerprint([model.manifest["sha256"], model.spec.model_dump_json(), repr(task), repr(read_as)])
     pieces, output = divide(find_shards(data), identity), Output(Place.of(out))
     done = output.begin(resume)
     if len(missing := [piece for piece in pieces if piece.key not in done]) < len(pieces):
         note(f"Resuming: {len(pieces) - len(missing)} of {len(pieces)} pieces are already written.")
+    elif done:
+        warn(f"The model, the settings or the shards have changed, so the pieces in {output.folder} are written anew.")
     try:
         job = Job(task, reading, model.spec, model.folder.absolute(), None, output)
         counts = _run(job, model, missing, workers) if missing else Counter()

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -90,7 +91,13 @@ class Piece:
                 batches += [batch.slice(max(0, -at), self.rows - max(0, at))] * (at + len(batch) > 0)
                 if (at := at + len(batch)) >= self.rows:
                     break
-            return pa.Table.from_batches(batches, parquet.schema_arrow)
+            table = pa.Table.from_batches(batches, parquet.schema_arrow)
+        # A partitioned table keeps a column in the names of its folders, as in country=DE.
+        for name, value in re.findall(r"/([^/=]+)=([^/]*)(?=/)", self.shard.path):
+            if (name := unquote(name)) not in table.column_names:
+                cell = pa.scalar(None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value), pa.string())
+                table = table.append_column(name, pa.repeat(cell, len(table)))
+        return table
 
 
 def find_shards(data: Any) -> list[tuple[Place, Any]]:

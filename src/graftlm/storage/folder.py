@@ -82,7 +82,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() and not checkpoint_manifests(folder)
+    return (folder / MANIFEST).is_file() and not checkpoint_manifests(folder) and not is_stopped(folder)
+
+
+def is_stopped(folder: Path) -> bool:
+    """Whether the folder's model is what a stopped run left."""
+    return "stopped_at" in read_manifest(folder).get("training", {})
 
 
 def checkpoint_manifests(folder: Path) -> list[Path]:

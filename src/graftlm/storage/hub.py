@@ -19,7 +19,7 @@ from graftlm.storage.folder import MANIFEST, read_manifest
 from graftlm.storage.models import save_model
 
 NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-PATH_SETTINGS = ("lm", "from_", "media", "log_dir")
+PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model")
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,19 @@ def _without_paths(manifest: dict[str, Any]) -> dict[str, Any]:
     spec, record = manifest["model"], manifest["training"]
     spec["recipe"]["media"] = {}
     spec["lm"] = spec["lm"] if spec["lm_revision"] else Path(spec["lm"]).name
+    for column in spec["columns"]:  # The folder holds a copy of each local encoder.
+        for part in (column["options"], column["stats"], column["stats"].get("backbone", {})):
+            part.update({key: _last_name(part[key]) for key in ("model", "name") if isinstance(part.get(key), str)})
+            part.update({"asked": [_last_name(part["asked"][0]), *part["asked"][1:]]} if "asked" in part else {})
     for key in ("tables", "run"):
         record.pop(key, None)
-    for key in PATH_SETTINGS:
+    for key in PRIVATE_SETTINGS:
         record.get("settings", {}).pop(key, None)
     return manifest
+
+
+def _last_name(model: str) -> str:
+    return Path(model).name if Path(model).is_dir() else model
 
 
 def held_values(manifest: dict[str, Any]) -> str:

@@ -75,8 +75,11 @@ def why_not_grounded(plan: Plan) -> str | None:
     return None if load_entailment(bool(plan.checker.lexicon.english)) else "no entailment model is loaded"
 
 
-def ground(plan: Plan, deadline: Deadline = NEVER) -> Plan:
-    """Returns a plan whose training and validation rows agree with their texts, as far as there is time to check."""
+def ground(plan: Plan, deadline: Deadline = NEVER, most: Sequence[int] | None = None) -> Plan:
+    """Returns a plan whose training and validation rows agree with their texts, as far as there is time to check.
+
+    A run that resumes gives `most`, the `checked` of its first plan, and so gets the same rows.
+    """
     if reason := why_not_grounded(plan):
         if plan.settings.ground or (plan.states_facts and plan.settings.ground is None):
             note(f"The texts are learned as they are, with any claims that no input supports: {reason}.")
@@ -87,16 +90,18 @@ def ground(plan: Plan, deadline: Deadline = NEVER) -> Plan:
     count, check, kept = len(plan.train.target_lengths), partial(_check_all, plan, singles), {}
     trial = random.Random(0).sample(range(count), min(count, TRIAL_TEXTS))
     found: dict[int, tuple[Support, list[str]]] = {}
-    for chunk in deadline.chunks(trial, 4):
+    for chunk in deadline.chunks(trial[: most[0] if most else None], 4):
         found |= plan.distributed.split_between_processes(chunk, check)
     supports = [support for support, _ in found.values()]
     share = sum(len(support.kept) for support in supports) / sum(len(support.text) for support in supports)
     whole = share >= LEAST_SUPPORTED or bool(share and plan.settings.ground)
+    checked = [len(found)] * 2
     if whole:
         rest = [index for index in range(len(singles)) if index not in found]
         with progress("Checking the training texts", len(rest) // plan.distributed.world_size):
-            for chunk in deadline.chunks(rest, 1):
+            for chunk in deadline.chunks(rest[: most[1] - most[0] if most else None], 1):
                 found |= plan.distributed.split_between_processes(chunk, check)
+        checked[1] = len(found)
         if unchecked := [index for index in rest if index not in found]:
             warn(f"There was no time to check {len(unchecked)} of {len(singles)} texts, which are learned as they are.")
             found |= {index: (Support(singles[index].references[0], []), []) for index in unchecked}
@@ -117,7 +122,8 @@ def ground(plan: Plan, deadline: Deadline = NEVER) -> Plan:
     _report([found[index] for index in range(count)], count - len(train))
     preprocessor = plan.train.preprocessor
     grounded = TokenizedDataset.in_memory(preprocessor, train)
-    return replace(plan, train=grounded, valid=preprocessor.examples(valid) or plan.valid, grounded=whole)
+    held = preprocessor.examples(valid) or plan.valid
+    return replace(plan, train=grounded, valid=held, grounded=whole, checked=checked)
 
 
 def estimate_seconds(plan: Plan, supported: float) -> tuple[float, float]:

@@ -65,6 +65,7 @@ class Plan:
     lm_reason: str = ""
     choices: Sequence[str] = ()  # What else followed from the data and the LM, for the user.
     grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
+    checked: list[int] | None = None  # How many texts grounding checked in its trial, and how many in all.
     samples: int = 0  # The number of training texts, if `train` holds only some of them.
     deadline: Deadline = NEVER  # When the work that this plan is given to should end.
 

@@ -36,6 +36,7 @@ from graftlm.storage.folder import (
     check_run_destination,
     checkpoint_manifests,
     is_finished,
+    is_stopped,
     locked,
     read_manifest,
 )
@@ -101,7 +102,11 @@ def run_training(
         distributed.require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
         if folder and out.resume and not out.overwrite and distributed.on_main_process(partial(is_finished, folder)):
             return _load_finished(folder, run, plan, device)
-        plan = ground(plan, deadline.share(GROUNDING_SHARE))
+        if folder and out.resume and (earlier := distributed.on_main_process(partial(_earlier_run, folder))):
+            plan = ground(plan, most=earlier.get("checked"))
+        else:
+            plan = ground(plan, deadline.share(GROUNDING_SHARE))
+        run |= {"checked": plan.checked} if plan.checked else {}
         plan = replace(plan, deadline=deadline.share(1 - (SUMMARY_SHARE if settings.summary_rows else SAVING_SHARE)))
         inside = folder and folder / CHECKPOINT
         checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
@@ -119,6 +124,11 @@ def run_training(
             if folder:
                 distributed.on_main_process(lambda: save_record(runtime.model, folder))
     return runtime
+
+
+def _earlier_run(folder: Path) -> dict[str, Any] | None:
+    manifests = checkpoint_manifests(folder)
+    return read_manifest(manifests[0].parent).get("run") if manifests else None
 
 
 def _paths(data: Any) -> list[str]:
@@ -154,16 +164,17 @@ def _train(
         except (KeyboardInterrupt, SystemExit):
             if out and checkpointer.stopped_at and not plan.distributed.rank:
                 _finish(model, plan, checkpointer, checkpointer.done)
-                _save_stopped(model, out, checkpointer.stopped_at)
+                is_start = bool(plan.dataset.base and plan.dataset.base.folder.resolve() == out.resolve())
+                _save_stopped(model, out, checkpointer.stopped_at, is_start)
             raise
         model = drop_idle_vectors(model, plan)
     _finish(model, plan, checkpointer, stages)
     return Runtime.of(model, Running())
 
 
-def _save_stopped(model: Graft, out: Path, step: int) -> None:
-    """A finished model that the run was to replace is worth more than this one, and stays."""
-    if (out / MANIFEST).is_file() and "stopped_at" not in read_manifest(out).get("training", {}):
+def _save_stopped(model: Graft, out: Path, step: int, is_start: bool) -> None:
+    """A finished model that the run was to replace stays, and so does the one that it started from."""
+    if is_start or ((out / MANIFEST).is_file() and not is_stopped(out)):
         return note(f"{out} keeps its earlier model until this run has finished.")
     model.record["stopped_at"] = step
     try:

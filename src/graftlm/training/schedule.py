@@ -50,7 +50,7 @@ def choose_schedule(
         if perceives and not copies
         else MIN_UPDATES
     )
-    epochs = min(wanted / per_epoch, ENOUGH_TOKENS / lean_tokens if lean_tokens else math.inf)
+    epochs = min(wanted / per_epoch, ENOUGH_TOKENS / lean_tokens if lean_tokens and not from_scratch else math.inf)
     steps = settings.steps or per_epoch * (settings.epochs or min(max(round(epochs), 2), 30))
     new_lr = settings.new_lr or (settings.lr if tune == "frozen" else None) or max(5e-4, settings.lr or 0)
     # A short run needs a high rate to learn copying, and otherwise a low one, so as not to forget the language.

@@ -69,7 +69,7 @@ class Upload:
                 Allowance().take(sum(entry.file_size for entry in entries), len(entries))
                 for entry in entries:
                     allowance.take(files=1)
-                    with packed.open(entry) as source, self.new_file(entry.filename) as file:
+                    with packed.open(entry) as source, self.new_file(_name_of(entry)) as file:
                         while block := source.read(2**20):
                             allowance.take(len(block))
                             file.write(block)
@@ -116,3 +116,11 @@ def remove_unfinished(workspace: Workspace) -> None:
     for folder in workspace.folder.glob("sheets/*"):
         if re.fullmatch(r"[0-9a-f]{16}", folder.name) and folder.name not in used:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _name_of(entry: zipfile.ZipInfo) -> str:
+    """macOS writes names in UTF-8 without the flag that says so, and zipfile then reads them as code page 437."""
+    try:
+        return entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
+    except UnicodeError:
+        return entry.filename

@@ -44,7 +44,11 @@ def run_stages(
             weights = [1 if isinstance(each, Train | BackTranslate) else OTHER_STAGE for each in stages[index:]]
             own = copy.copy(real_plan if isinstance(stage, BackTranslate) else plan)
             own.deadline = real_plan.deadline.share(weights[0] / sum(weights))
+            if isinstance(stage, Train):  # A second Ctrl-C may come in the middle of an update.
+                checkpointer.stopped_at = 0
             done.append(_run(stage, model, own, checkpointer))
+            if isinstance(stage, Train) and not stage.part:  # A stop before the next such stage leaves this model.
+                checkpointer.stopped_at = done[-1]["history"][-1]["step"] if done[-1]["history"] else 0
             if save_last or index + 1 < len(stages):
                 checkpointer.save(model.trainable_state_dict())
                 checkpointer.signals.release()

@@ -2,8 +2,10 @@
 import { remembered, request } from "./parts.js";
 
 export const session = remembered("sessionStorage");
-// Undo takes back what this tab did, also after a reload, and never another tab's work.
-const tab = session.get("tab") ?? Math.random().toString(36).slice(2);
+// Undo takes back what this tab did, also after a reload, and never another tab's work. A duplicated tab starts with
+// a copy of the storage, so only a reload keeps the name.
+const isReload = performance.getEntriesByType("navigation")[0]?.type === "reload";
+const tab = (isReload && session.get("tab")) || Math.random().toString(36).slice(2);
 session.set("tab", tab);
 
 async function call(method, path, body, headers = {}) {
