@@ -123,7 +123,8 @@ def ground(plan: Plan, deadline: Deadline = NEVER, most: Sequence[int] | None = 
     preprocessor = plan.train.preprocessor
     grounded = TokenizedDataset.in_memory(preprocessor, train)
     held = preprocessor.examples(valid) or plan.valid
-    return replace(plan, train=grounded, valid=held, grounded=whole, checked=checked)
+    tokens = int(plan.train.target_lengths.sum())
+    return replace(plan, train=grounded, valid=held, grounded=whole, checked=checked, table_tokens=tokens)
 
 
 def estimate_seconds(plan: Plan, supported: float) -> tuple[float, float]:

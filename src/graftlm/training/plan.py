@@ -66,6 +66,7 @@ class Plan:
     choices: Sequence[str] = ()  # What else followed from the data and the LM, for the user.
     grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
     checked: list[int] | None = None  # How many texts grounding checked in its trial, and how many in all.
+    table_tokens: int = 0  # The targets' tokens before grounding, which is what `inspect` plans with.
     samples: int = 0  # The number of training texts, if `train` holds only some of them.
     deadline: Deadline = NEVER  # When the work that this plan is given to should end.
 
@@ -101,7 +102,7 @@ class Plan:
         copies = not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns)
         width = getattr(self.lm_config.get_text_config(), "hidden_size", 768)
         from_scratch = self.method_spec.scratch_width is not None and not dataset.base
-        tokens = samples * float(self.train.target_lengths.mean()) if self.is_lean else None
+        tokens = (self.table_tokens or samples * float(self.train.target_lengths.mean())) if self.is_lean else None
         perceives = bool(dataset.columns.perceived)
         schedule = choose_schedule(
             self.settings, samples, self.spec.tune, width, copies, from_scratch, perceives, tokens
