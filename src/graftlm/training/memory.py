@@ -15,7 +15,7 @@ KEPT_FLOATS = 28  # The backward pass keeps this many times the LM's width, for 
 PACKED_BYTES = 0.52  # The size of a weight in 4 bits, with its share of the scales.
 BASE_BYTES = 0.7e9  # The memory of Python, the libraries and their workspaces.
 USABLE = 0.5  # Activations may take this share of the memory that is left. Logits and other programs need some too.
-LEAST_ROOM, ENOUGH_ROOM = 1e8, 8e8
+LEAST_ROOM, ENOUGH_ROOM = 1e8, 6e8
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def fit_memory(plan: Plan, device: torch.device) -> Plan:
         plan = replace(plan, settings=(settings := settings.replace(gradient_checkpointing=True)))
         each = _token_bytes(plan, size, device)
     # Larger passes would hardly make a CPU faster.
-    room = max(LEAST_ROOM, min(room, max(ENOUGH_ROOM, weights)) if device.type == "cpu" else room)
+    room = max(LEAST_ROOM, min(room, max(ENOUGH_ROOM, 0.75 * weights)) if device.type == "cpu" else room)
     if (tokens := max(1, int(room / each))) < plan.micro_batch_tokens(device):
         return replace(plan, settings=settings.replace(micro_batch_tokens=tokens))
     return plan
