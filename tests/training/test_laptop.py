@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import signal
-import time
 from types import SimpleNamespace
 
 import psutil
@@ -19,7 +18,7 @@ from graftlm.decoding.interface import Targets
 from graftlm.evaluation import evaluate
 from graftlm.inference import score
 from graftlm.methods import psa
-from graftlm.training import grounding, memory, plan
+from graftlm.training import clock, grounding, memory, plan, trainer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.sampler import TrainSample
 from graftlm.training.step import TrainStep
@@ -81,7 +80,8 @@ def test_a_shared_prompt_and_equal_rows_are_read_once_to_the_same_gradients(tiny
 def slow_machine(monkeypatch):
     """The clock moves only with the work: a second for an update."""
     now, update = [0.0], TrainStep.__call__
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    for module in (clock, trainer):  # The real clock stays, since a server of other tests may be running on it.
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(TrainStep, "__call__", lambda *args: now.append(now.pop() + 1) or update(*args))
     return now
 
@@ -90,9 +90,9 @@ def slow_machine(monkeypatch):
 def test_minutes_fit_every_stage_and_the_rate_still_falls(lm, slow_machine, method, monkeypatch, capsys):
     rates, after = [], Trainer._after_update
 
-    def record(trainer, *args):
-        rates.append(trainer.update.optimizer.param_groups[0]["lr"])
-        after(trainer, *args)
+    def record(own, *args):
+        rates.append(own.update.optimizer.param_groups[0]["lr"])
+        after(own, *args)
 
     monkeypatch.setattr(Trainer, "_after_update", record)
     model = train(COLOURS, lm, method, steps=1000, minutes=1, valid=COLOURS * 9, summary_rows=4, quiet=False)
@@ -177,8 +177,8 @@ def test_passes_fit_the_free_memory(lm, tokens, recomputes, monkeypatch):
 )
 def test_threads_leave_busy_cores_alone(others, fixed, expected, monkeypatch):
     now, counts = [0.0], [4]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(time, "process_time", lambda: now[0] * (4 - others))
+    own = SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: now[0] * (4 - others))
+    monkeypatch.setattr(threads, "time", own)
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [SimpleNamespace(user=now[0], system=0)] * 4)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
