@@ -52,6 +52,7 @@ from graftlm.training.rules import format_breaks, rule_breaks
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
 from graftlm.training.trackers import check_trackers
+from graftlm.training.trainer import FEWEST_VALID
 from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.
@@ -300,7 +301,10 @@ def _print_scores(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadl
         inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
         return evaluate(runtime, examples, names, model.spec.decoding, inputs)
 
-    report = score(sample := list(deadline.most(sample, score, 2)))
+    fewest, sample = min(len(sample), FEWEST_VALID), list(deadline.most(sample, score, 2))
+    if len(sample) < fewest:
+        return note("There is no time left for the closing scores. `graftlm evaluate` gives them.")
+    report = score(sample)
     model.record["scores"] = {"data": part, "examples": len(sample), "metrics": report["metrics"]}
     model.record["scores"]["intervals"] = report["intervals"]["metrics"]
     note(f"On {part} data: {summarise(report)}")
