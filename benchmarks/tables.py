@@ -265,6 +265,30 @@ def export() -> str:
     return table(["Model", "Engine", "Texts equal to graftlm's", "BLEU", "MB"], rows)
 
 
+def race() -> str:
+    curves = stored("race")
+    rows = [
+        [str(points[0]["step"]), *(f"{point['valid_loss']:.3f} after {point['seconds']:,.0f} s" for point in points)]
+        for points in zip(*curves.values(), strict=True)
+    ]
+    return table(["Validation loss at step", *curves], rows)
+
+
+def default_runs() -> str:
+    runs = {"E2E, 300 rows": stored("laptop-e2e-300"), "The shop's export, no pictures": stored("laptop-products")}
+    rows = [
+        [
+            name,
+            f"{run['cpu_seconds']:.0f}",
+            str(run["estimate"]["seconds"]),
+            f"{run['gb']:.1f}",
+            str(run["estimate"]["memory_gb"]),
+        ]
+        for name, run in runs.items()
+    ]
+    return table(["Table", "CPU seconds", "Estimated", "Peak GB", "Estimated"], rows)
+
+
 def cluster() -> str:
     runs = stored("cluster")["workers"] if (RESULTS / "cluster.json").exists() else {}
     rates = {count: run["steady_rows_per_second"] for count, run in runs.items()}
@@ -312,6 +336,8 @@ def tables() -> dict[str, str]:
         "image-captions": talk({"cider": "CIDEr", "bleu": "BLEU", "perplexity": "Perplexity"}, captions),
         "translation": translation(),
         "lambada": lambada(),
+        "race": race(),
+        "default-runs": default_runs(),
         "headline": headline(),
         "e2e-facts": e2e_facts(),
         "fact-costs": fact_costs(),
