@@ -289,16 +289,6 @@ def default_runs() -> str:
     return table(["Table", "CPU seconds", "Estimated", "Peak GB", "Estimated"], rows)
 
 
-def cluster() -> str:
-    runs = stored("cluster")["workers"] if (RESULTS / "cluster.json").exists() else {}
-    rates = {count: run["steady_rows_per_second"] for count, run in runs.items()}
-    rows = [
-        [count, f"{rate:.2f}", f"{rate / rates['1']:.2f}", f"{runs[count]['seconds']:.0f}"]
-        for count, rate in rates.items()
-    ]
-    return table(["Workers", "Rows a second", "Over one worker", "Seconds in all"], rows)
-
-
 def tables() -> dict[str, str]:
     news = [
         ("CopyTransformer", "cnndm-transformer-2000", "39.94, 17.73, 37.09, 8.21"),
@@ -349,7 +339,6 @@ def tables() -> dict[str, str]:
         "large-inspect": large_inspect(),
         "serving": serving(),
         "export": export(),
-        "cluster": cluster(),
     }
 
 
