@@ -12,9 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from corpora import e2e, sample
+from corpora import e2e, in_columns, sample
 from harness import RESULTS, write_record
-from text_tasks import in_columns
 
 import graftlm
 from graftlm.cluster.pieces import LEAST_ROWS

@@ -11,6 +11,7 @@ from typing import Any
 
 Rows = list[dict[str, Any]]
 
+ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
 E2E_FILES = {"train": "trainset", "validation": "devset", "test": "testset_w_refs"}
 
 
@@ -59,6 +60,10 @@ def write_csv(rows: Rows, path: Path) -> Path:
 def attributes(mr: str) -> dict[str, str]:
     """A meaning representation, such as `name[Zizzi], food[Italian]`, as a dict."""
     return {key.strip(): value for key, value in re.findall(r"([^,\[]+)\[([^\]]*)\]", mr)}
+
+
+def in_columns(row: dict[str, Any]) -> dict[str, Any]:
+    return dict.fromkeys(ATTRIBUTES, "") | attributes(row["mr"]) | {"ref": row["ref"]}
 
 
 def unpack(data: Path, name: str, work: Path) -> Path:

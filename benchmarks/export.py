@@ -21,10 +21,9 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from corpora import e2e_examples, jsonl, sample, unpack
+from corpora import e2e_examples, in_columns, jsonl, sample, unpack
 from harness import RESULTS, bleu, texts_of, write_record
 from PIL import Image
-from text_tasks import in_columns
 
 import graftlm
 

@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from corpora import Rows, attributes, e2e, e2e_examples, jsonl, sample, write_csv, write_jsonl
+from corpora import Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, write_csv, write_jsonl
 from facts import adds, entities_stated, facts_stated
 from harness import Run, bleu
 from sklearn.metrics import roc_auc_score
-from text_tasks import in_columns
 
 import graftlm
 

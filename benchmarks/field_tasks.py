@@ -8,11 +8,10 @@ from statistics import fmean
 from typing import Any
 from unittest import mock
 
-from corpora import Rows, attributes, e2e, e2e_examples, jsonl, sample, unpack, write_csv
+from corpora import Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, unpack, write_csv
 from facts import facts_stated
 from harness import Run, bleu
 from perception_tasks import ORDER_FIELDS
-from text_tasks import in_columns
 
 import graftlm
 from graftlm.inference.engine import RunningBatch

@@ -20,10 +20,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corpora import attributes, e2e, e2e_examples, sample, write_csv, write_jsonl
+from corpora import attributes, e2e, e2e_examples, in_columns, sample, write_csv, write_jsonl
 
 RESULTS = Path(__file__).parent / "results"
-COLUMNS = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
 ONE_AT_A_TIME = """
 import json, sys, time, graftlm
 model, rows = graftlm.load(sys.argv[1], device="cpu"), [json.loads(line) for line in open(sys.argv[2])]
@@ -71,10 +70,6 @@ class Bench:
 
     def sides(self) -> dict[str, bool]:
         return ({"before": True} if self.before else {}) | {"now": False}
-
-
-def in_columns(row: dict[str, Any]) -> dict[str, Any]:
-    return dict.fromkeys(COLUMNS, "") | attributes(row["mr"]) | {"ref": row["ref"]}
 
 
 def default_run(name: str, table: Callable[[Bench], list[Any]], more: list[str], bench: Bench) -> dict[str, Any]:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from corpora import Rows, attributes, e2e, e2e_examples, jsonl, sample
+from corpora import ATTRIBUTES, Rows, attributes, e2e, e2e_examples, jsonl, sample
 from harness import DISTILGPT2, RESULTS, SMALL, texts_of, write_record
-from text_tasks import ATTRIBUTES
 
 import graftlm
 from graftlm.evaluation.metrics import metrics

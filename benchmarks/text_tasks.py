@@ -4,14 +4,13 @@ import random
 from functools import partial
 from typing import Any
 
-from corpora import Rows, attributes, balanced, e2e, e2e_examples, reviews, sample, write_csv
+from corpora import Rows, balanced, e2e, e2e_examples, in_columns, reviews, sample, write_csv
 from facts import facts_stated
 from few_shot import PEER, prompted
 from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
 
 from graftlm.experiments.lambada import run_lambada
 
-ATTRIBUTES = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")
 PLAIN = {"lm": DISTILGPT2, "for_facts": False, "lean": False}
 REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}
 NEW_NAMES = {
@@ -30,10 +29,6 @@ def _judge(examples: Rows, texts: list[str]) -> dict[str, Any]:
         "facts_stated": facts_stated(mrs, texts),
         "samples": list(zip(mrs, texts, strict=True))[:: max(1, len(texts) // 8)],
     }
-
-
-def in_columns(row: dict[str, Any]) -> dict[str, Any]:
-    return dict.fromkeys(ATTRIBUTES, "") | attributes(row["mr"]) | {"ref": row["ref"]}
 
 
 def e2e_mr(run: Run) -> dict[str, Any]:

@@ -191,8 +191,8 @@ class LanguageModel(Pretrained):
     @contextmanager
     def only_upper_layers(self, count: int | None) -> Iterator[None]:
         """Meanwhile the embeddings and the lower blocks are frozen, and their untrained LoRA matrices do not run."""
-        lower = [module for module, layer in self.by_depth() if layer < self.layers - (count or self.layers)]
-        lower = lower if count and count < self.layers and self.blocks_path else []
+        first = self.layers - count if count and self.blocks_path else 0
+        lower = [module for module, layer in self.by_depth() if layer < first] if first > 0 else []
         frozen = [weight for module in lower for weight in module.parameters() if weight.requires_grad]
         idle = [adapter for module in lower for adapter in untrained_adapters(module)]
         for weight in frozen:
