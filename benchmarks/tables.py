@@ -157,19 +157,25 @@ def figures(record: dict[str, Any], keys: Iterable[str], digits: int = 1) -> lis
     return ["" if record.get(key) is None else f"{record[key]:.{digits}f}" for key in keys]
 
 
+def with_faulty(run: dict[str, Any]) -> dict[str, Any]:
+    """Adds the percentage of the faulty texts that pass."""
+    return run | {"passed_of_faulty": run["passed"] * (100 - run["good_of_passed"]) / (100 - run["good"])}
+
+
 def e2e_facts() -> str:
-    names = {"facts_stated": "Facts, %", "complete": "Complete, %", "bleu": "BLEU", "passed": "Pass, %"}
+    names = {"facts_stated": "Facts, %", "complete": "Complete, %", "bleu": "BLEU", "good": "Right, %"}
     names |= {"good_of_passed": "Passes that are right, %", "passed_of_good": "Right texts that pass, %"}
-    seeds = present({f"e2e-facts-{seed}": f"Defaults, seed {seed}" for seed in range(3)})
+    names |= {"passed_of_faulty": "Faulty texts that pass, %"}
+    seeds = present({f"e2e-facts-{seed}": f"Seed {seed}" for seed in range(3)})
     runs = seeds | present({"e2e-facts-plain": "`for_facts=false`, seed 0"})
-    rows = ([title, f"{run['examples']:.0f}", *figures(run, names)] for title, run in runs.items())
+    rows = ([title, f"{run['examples']:.0f}", *figures(with_faulty(run), names)] for title, run in runs.items())
     return table(["Model", "Inputs", *names.values()], rows)
 
 
 def headline() -> str:
-    names = {"facts_stated": "Facts stated, %", "bleu": "BLEU", "passed": "Texts that pass, %"}
-    names |= {"good_of_passed": "Passes that are right, %"}
-    seeds = [stored(f"e2e-facts-{seed}") for seed in range(3)]
+    names = {"facts_stated": "Facts stated, %", "bleu": "BLEU", "good": "Right, % of all texts"}
+    names |= {"good_of_passed": "Right, % of those that pass", "passed_of_faulty": "Faulty texts that pass, %"}
+    seeds = [with_faulty(stored(f"e2e-facts-{seed}")) for seed in range(3)]
     runs = {
         "Trained by graftlm on 300 rows, mean of three runs": {key: sum(run[key] for run in seeds) / 3 for key in names}
     }
@@ -178,7 +184,7 @@ def headline() -> str:
 
 
 def fact_costs() -> str:
-    runs = present({"e2e-facts-1": "Defaults, seed 1", "e2e-facts-plain": "`for_facts=false`", "webnlg": "WebNLG"})
+    runs = present({"e2e-facts-1": "E2E, seed 1", "e2e-facts-plain": "`for_facts=false`", "webnlg": "WebNLG"})
     seconds = {title: run["cpu_seconds"] for title, run in runs.items()}
     rows = ([title, *figures(s, ["training"], 0), *figures(s, ["text", "check"], 2)] for title, s in seconds.items())
     return table(["CPU seconds", "Training", "Writing a text", "Checking a text"], rows)
@@ -187,7 +193,7 @@ def fact_costs() -> str:
 def webnlg() -> str:
     names = {"entities_stated": "Entities, %", "entities_stated_by_references": "In the references, %"}
     names |= {"bleu": "BLEU", "passed": "Pass, %"}
-    rows = ([title, *figures(run, names)] for title, run in present({"webnlg": "Defaults"}).items())
+    rows = ([title, *figures(run, names)] for title, run in present({"webnlg": "`--tune full`"}).items())
     return table(["Model", *names.values()], rows)
 
 
