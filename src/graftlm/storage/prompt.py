@@ -10,6 +10,10 @@ from graftlm.core.messages import GraftError
 from graftlm.model.graft import Graft
 
 PROMPT = "prompt.json"
+PARTS = (  # In transformers, a message with pictures is a list of parts.
+    "{% if row.content is not string %}{% for part in row.content if part['type'] != 'text' %}{{ PICTURE }}{% endfor %}"
+    "{% set row.content = row.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join %}{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class Prompt:
         opening, rest, after = map(quoted, (self.before[: self.picture_at], self.before[self.picture_at :], self.after))
         start = "{% set row = namespace(content=messages[-1]['content']) %}"
         return f"{start}{{{{ {opening} }}}}{pictures}{{{{ {rest} + row.content + {after} }}}}"
+
+    def transformers_template(self, model: Graft) -> str | None:
+        """There is none if only the tokenizer can add the BOS token, which it does not do for a chat."""
+        pictures = PARTS.replace("PICTURE", quoted(picture_text(model))) if model.perception else ""
+        return None if self.adds_special_tokens else self.chat_template(pictures)
 
     def write(self, model: Graft, folder: Path) -> None:
         read = [column.name for column, encoder in model.columns if not encoder.goes_through_tower]
