@@ -13,8 +13,9 @@ Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # What graftlm recognises in a table. `--as-is` turns each off.
 Recognised = Literal[
-    "shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns", "duplicates"
-]
+    "shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns", "duplicates",
+    "ratings", "headings",
+]  # fmt: skip
 RECOGNISED: tuple[str, ...] = get_args(Recognised)
 
 # Steering sees to it that a text is complete, so a reward for length would only make it say things twice.
@@ -41,7 +42,7 @@ class Reading(Settings):
     """The folder of the pictures or sounds. By default the table's folder and its subfolders are searched."""
     as_is: list[str] = []
     """What not to recognise: shop, chat, nested, packed, spans, media, formats, entities, quotes, columns,
-    duplicates, or all. Repeatable."""
+    duplicates, ratings, headings, or all. Repeatable."""
     download: bool = False
     """Fetch the URLs that cells hold."""
     skip_broken: bool = False
@@ -172,7 +173,7 @@ class TrainSettings(TrainFlags):
     lm_revision: str | None = None
     """A branch, tag or commit of the LM."""
     chat: bool = True
-    """Use the LM's chat template, if it has one."""
+    """Use the LM's chat template. By default a base LM's is not used."""
     new_lr: float | None = Field(default=None, gt=0)
     """Peak learning rate of the new weights."""
     encoder_lr: float = Field(default=2e-5, gt=0)
