@@ -19,4 +19,4 @@ class Recipe(Settings):
 
 
 # Folders before format 5 have this. Their tables only gain the search for missing files, and rows that quotes hid.
-PLAIN = Recipe(as_is=[name for name in RECOGNISED if name not in ("media", "quotes")])
+PLAIN = Recipe(as_is=[name for name in RECOGNISED if name not in ("media", "quotes", "headings")])

@@ -19,7 +19,7 @@ from graftlm.core.cells import is_empty
 from graftlm.core.messages import GraftError, choices, first_line
 from graftlm.data.formats.base import Format, register, supported
 from graftlm.data.formats.xlsx_writer import WORKBOOK, Layout, check, write
-from graftlm.data.grid import Record, choose_header, count_expected, find_columns, find_header, grid_rows
+from graftlm.data.grid import Header, Record, choose_header, count_expected, find_columns, find_header, grid_rows
 from graftlm.data.number_formats import shown
 from graftlm.data.table import EMPTY, NumberedRow, Table, match_column
 from graftlm.data.table_file import TableFile, check_unpacked
@@ -55,15 +55,16 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
             "Open the workbook in Excel or LibreOffice and save it, which stores the results."
         )
     records = _records(table.name, sheet)
+    _fill_merged(sheet, records)
     if (header := choose_header(records, source.request)) is None:
         raise GraftError(f"{table.name}: the sheet {sheet.title!r} is empty. Fill it, or name another with --sheet.")
     if len(header.cells) < (width := len(records[0].cells)):
         raise GraftError(f"{table.name} has {width} columns, and --header names {len(header.cells)}. Name each one.")
     layout = table.layout = Layout(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
-    _fill_merged(table, sheet, records)
+    _note_merged(table, sheet, header, len(records))
     layout.positions = find_columns(table, header, records)
     yield from grid_rows(table, header, records[header.line :], layout.positions)
-    if failed := [what for line, what in sheet.errors if line > header.line]:
+    if failed := [what for line, what in sheet.errors if line > header.end]:
         table.notes.append(f"{table.name}: {len(failed)} cell(s) hold a formula's error, read as text ({failed[0]}).")
     if sheet.formatted:
         table.notes.append(
@@ -197,30 +198,33 @@ def _records(name: str, sheet: _Sheet) -> list[Record]:
     ]
 
 
-def _fill_merged(table: Table, sheet: _Sheet, records: list[Record]) -> None:
+def _fill_merged(sheet: _Sheet, records: list[Record]) -> None:
     """Repeats a cell that is merged downwards in each row that it spans."""
+    for merged in sheet.merged:
+        lines = range(merged.min_row, min(merged.max_row, len(records)) + 1)
+        if lines and (hidden := range(merged.min_col - 1, min(merged.max_col, len(records[0].cells)))):
+            value = records[merged.min_row - 1].cells[hidden.start]
+            for line in lines:
+                cells = list(records[line - 1].cells)  # Blank lines share one list.
+                cells[hidden.start : hidden.stop] = [value, *[None] * (len(hidden) - 1)]
+                records[line - 1] = Record(line, cells)
+
+
+def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> None:
+    """Tells the writer which cells the merges hide."""
     layout, spanning = table.layout, 0
     for merged in sheet.merged:
-        lines, first = range(merged.min_row, min(merged.max_row, len(records)) + 1), merged.min_col - 1
-        if not lines or lines[-1] < layout.header_line:
+        lines = range(merged.min_row, min(merged.max_row, length) + 1)
+        if not lines or lines[-1] < header.line:
             continue
-        layout.width = max(layout.width, merged.max_col)
-        if first >= len(records[0].cells):
-            continue
-        if merged.min_row == layout.header_line and merged.max_row > merged.min_row:
+        layout.width, hidden = max(layout.width, merged.max_col), range(merged.min_col - 1, merged.max_col)
+        if merged.min_row == header.line and merged.max_row > header.end and hidden.start < len(header.cells):
             raise GraftError(
-                f"{table.name}, sheet {sheet.title!r}: the header is merged over several rows ({merged.coord}). "
+                f"{table.name}, sheet {sheet.title!r}: the header is merged with rows of data ({merged.coord}). "
                 "Unmerge it, and give each column its name in one row."
             )
-        value, hidden = (
-            records[merged.min_row - 1].cells[first],
-            range(first, min(merged.max_col, len(records[0].cells))),
-        )
-        spanning += len(lines) > 1
+        spanning += len(lines) > 1 and lines[-1] > header.end
         for line in lines:
-            cells = list(records[line - 1].cells)  # Blank lines share one list.
-            cells[first : hidden.stop] = [value, *[None] * (len(hidden) - 1)]
-            records[line - 1] = Record(line, cells)
             layout.covered.setdefault(line, []).append(hidden[1:] if line == merged.min_row else hidden)
     if spanning:
         table.notes.append(f"{table.name}: {spanning} merged cell(s) were repeated in each row that they span.")
