@@ -1,6 +1,5 @@
 """A small pretrained model that says whether one text follows from another (natural language inference)."""
 
-import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -9,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from graftlm.checking.judges import DEFAULT_JUDGES, Judges
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
 
-ENGLISH = Reference("cross-encoder/nli-deberta-v3-small")
-MULTILINGUAL = Reference("MoritzLaurer/mDeBERTa-v3-base-mnli-xnli")
 MAX_TOKENS = 512
 _loading = threading.Lock()
 
@@ -68,11 +66,11 @@ class Entailment:
             return Judgement(*self.model(**pair).logits[0].softmax(0)[self.classes].tolist())
 
 
-def load_entailment(english: bool) -> Entailment | None:
-    """Returns the model that GRAFTLM_CHECKER names, or one for the language. It is None if that cannot be had."""
-    name = os.environ.get("GRAFTLM_CHECKER")
+def load_entailment(english: bool, judges: Judges = DEFAULT_JUDGES) -> Entailment | None:
+    """Returns the judge for the language. It is None if that cannot be had."""
+    reference = judges.reference("english" if english else "multilingual")
     with _loading:
-        return None if name == "none" else _load(Reference(name) if name else ENGLISH if english else MULTILINGUAL)
+        return _load(reference) if reference else None
 
 
 @cache

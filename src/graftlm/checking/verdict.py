@@ -14,6 +14,7 @@ from graftlm.checking import fluency
 from graftlm.checking.claims import Cells, Claims, phrase_starts
 from graftlm.checking.entailment import Judgement, closest, load_entailment
 from graftlm.checking.facts import Fact, RowFacts
+from graftlm.checking.judges import DEFAULT_JUDGES, Judges
 from graftlm.checking.lexicon import Lexicon, Mention, Reader
 from graftlm.checking.words import NEUTRAL, Span, is_english, ngrams, sentence_spans, span_of, word_spans, words
 from graftlm.core.messages import shorten
@@ -40,6 +41,7 @@ Shows = Callable[[str], bool]  # Whether the row's pictures show what a sentence
 class Checker:
     lexicon: Lexicon
     claims: Claims
+    judges: Judges = DEFAULT_JUDGES
 
     def __call__(
         self, text: str, cells: Cells, unread: Sequence[str] = (), cut: bool = False, shows: Shows | None = None
@@ -71,7 +73,7 @@ class _TextCheck:
         self.words, self.spans, self.sentences = words(text), word_spans(text), sentence_spans(text)
         self.reader, english = Reader(checker.lexicon, row), checker.lexicon.english
         self.english = all(map(is_english, [text, *row.prose])) if english is None else english
-        self.entailment = load_entailment(self.english)
+        self.entailment = load_entailment(self.english, checker.judges)
         self.mentions = [
             replace(mention, facts=[fact for fact in mention.facts if self._is_written_as(fact, mention)])
             for mention in self.reader.mentions(self.words)

@@ -3,7 +3,6 @@
 import copy
 import io
 import math
-import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,11 +37,6 @@ PREVIEW_RATE, PREVIEW_SECONDS = 16000, 60
 
 def vector_count(seconds: float, most: int) -> int:
     return max(1, min(most, math.ceil(seconds * VECTORS_PER_SECOND)))
-
-
-def _name_and_commit(text: str) -> tuple[str, str | None]:
-    match = re.fullmatch(r"(.+)@([0-9a-f]{40})", text)
-    return (match[1], match[2]) if match else (text, None)
 
 
 class Window(NamedTuple):
@@ -157,9 +151,9 @@ class AudioEncoder(BackboneEncoder):
         """Its model may be given as NAME@COMMIT, which is how training records it."""
         if self.transcriber is None:
             asked = self.options.speech_model
-            name, revision = (self.options.model, self.options.revision) if asked is None else _name_and_commit(asked)
+            model = Reference(self.options.model, self.options.revision) if asked is None else Reference.parse(asked)
             stored = self.stored and self.stored / Transcriber.subfolder
-            self.transcriber = Transcriber(Reference(name, revision), stored, False, {}).to(self.device)
+            self.transcriber = Transcriber(model, stored, False, {}).to(self.device)
         return self.transcriber
 
     def options_for_data(self, values: Sequence[Sound]) -> tuple[dict[str, Any], str]:

@@ -29,10 +29,11 @@ class Transcriber(Backbone):
     _lock = threading.Lock()  # A server transcribes on several threads, and `generate` changes the model's settings.
 
     def load(self, config: Any) -> Loaded:
-        from transformers import AutoProcessor, WhisperForConditionalGeneration
+        from transformers import AutoProcessor, GenerationConfig, WhisperForConditionalGeneration
 
         if config.model_type != "whisper" or config.architectures == ["WhisperEncoder"]:
             raise self.unsuitable("transcripts need a whole Whisper model")
+        self.source.load(GenerationConfig)  # The cache lacks this if only the encoder was used before.
         return Loaded(self.load_weights(config, WhisperForConditionalGeneration), self.source.load(AutoProcessor))
 
     def blank(self) -> Sound:

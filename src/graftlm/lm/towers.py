@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from graftlm.core.messages import GraftError
-from graftlm.core.pretrained import Reference, hushed, loading
+from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families
 from graftlm.lm.media import Percept
 from graftlm.lm.tokenizer import Tokenizer
@@ -247,10 +247,7 @@ class Lfm2VL(PictureTower):
     def processor(self) -> dict[str, Any]:
         from transformers import ImageProcessingMixin
 
-        with loading(self.reference):
-            return ImageProcessingMixin.get_image_processor_dict(self.reference.name, revision=self.reference.revision)[
-                0
-            ]
+        return self.reference.read(ImageProcessingMixin.get_image_processor_dict)[0]
 
     def pixels(self, image: Image.Image, **options: Any) -> dict[str, Any]:
         mean, deviation = (torch.tensor(self.processor.get(key, 0.5)) for key in ("image_mean", "image_std"))

@@ -3,7 +3,6 @@
 It is too ready to agree, so its yes counts only if the picture also makes the sentence's words likelier.
 """
 
-import os
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
+from graftlm.checking.judges import DEFAULT_JUDGES, Judges
 from graftlm.core.hardware import autocast
 from graftlm.core.messages import GraftError, warn
 from graftlm.core.pretrained import Reference, Unavailable
@@ -24,7 +24,6 @@ from graftlm.lm.tokenizer import Template, Tokenizer, make_frame
 from graftlm.lm.towers import open_tower, sense_of
 from graftlm.model.tower_cache import CachedTower
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DESCRIBE, ASK = "Describe the picture in one sentence.", 'Is "{}" true of the picture? Answer yes or no.'
 MOST_PICTURES, MAX_TOKENS = 4, 100
 _loading = threading.Lock()
@@ -88,20 +87,20 @@ class Sight:
         return self.lm.logits(self.lm(tokens, tokens >= 0, seen)[len(prompt) - 1 :]).float().log_softmax(-1)
 
 
-def shows(pictures: Sequence[Any], sentence: str) -> bool:
-    """Whether one of a row's first pictures shows the sentence, by the model that GRAFTLM_PICTURE_CHECKER names."""
-    if not pictures or (name := os.environ.get("GRAFTLM_PICTURE_CHECKER") or MODEL) == "none":
+def shows(pictures: Sequence[Any], sentence: str, judges: Judges = DEFAULT_JUDGES) -> bool:
+    """Whether one of a row's first pictures shows the sentence."""
+    if not (pictures and (reference := judges.reference("pictures"))):
         return False
     with _loading:
-        sight = _load(name)
+        sight = _load(reference)
     views = (sight(picture, sentence) for picture in pictures[:MOST_PICTURES]) if sight else ()
     return any(view and all(found > least for found, least in zip(view, ENOUGH, strict=True)) for view in views)
 
 
 @cache
-def _load(name: str) -> Sight | None:
+def _load(reference: Reference) -> Sight | None:
     try:
-        return Sight(Reference(name).pinned())
+        return Sight(reference.pinned())
     except GraftError as error:
         warn(f"Pictures cannot support a text's claims. {error} GRAFTLM_PICTURE_CHECKER names the model.")
         return None

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any, Literal
 
+from graftlm.checking.judges import DEFAULT_JUDGES, Judges
 from graftlm.checking.lexicon import Lexicon
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
@@ -47,6 +48,7 @@ class Spec(Settings):
     constants: dict[str, str] = {}  # The value of each column that was left out as constant, but that the texts quote.
     fields: list[Field] = []  # The targets, unless there is only one and it is a text.
     lexicons: dict[str, Lexicon] = {}  # Those of the fields that are texts.
+    judges: Judges = DEFAULT_JUDGES
 
     @property
     def targets(self) -> list[Field]:

@@ -72,7 +72,11 @@ def why_not_grounded(plan: Plan) -> str | None:
         return f"the default is to check tables of {FEWEST_TEXTS} to {MOST_TEXTS:,} texts"
     if not settings.strip_html and plan.dataset.has_html:
         return "they hold HTML, which would lose tags; --strip-html removes it"
-    return None if load_entailment(bool(plan.checker.lexicon.english)) else "no entailment model is loaded"
+    return (
+        None
+        if load_entailment(bool(plan.checker.lexicon.english), plan.spec.judges)
+        else "no entailment model is loaded"
+    )
 
 
 def ground(plan: Plan, deadline: Deadline = NEVER, most: Sequence[int] | None = None) -> Plan:
@@ -113,9 +117,8 @@ def ground(plan: Plan, deadline: Deadline = NEVER, most: Sequence[int] | None = 
             "things up. Add columns with what the texts say; `graftlm inspect` has examples."
         )
     for index, example in enumerate(singles):
-        support, omitted = found[index]
-        if support.kept and (inputs := {name: cell for name, cell in example.inputs.items() if name not in omitted}):
-            kept[index] = replace(example, inputs=inputs, references=[support.kept])
+        if left := _what_is_left(example, *found[index]):
+            kept[index] = left
     train, valid = ([kept[index] for index in kept if (index < count) == side] for side in (True, False))
     if not train:
         raise GraftError("No training text states any of its inputs. Train with --set ground=false.")
@@ -125,6 +128,16 @@ def ground(plan: Plan, deadline: Deadline = NEVER, most: Sequence[int] | None = 
     held = preprocessor.examples(valid) or plan.valid
     tokens = int(plan.train.target_lengths.sum())
     return replace(plan, train=grounded, valid=held, grounded=whole, checked=checked, table_tokens=tokens)
+
+
+def grounded_example(plan: Plan, example: Example, whole: bool) -> Example | None:
+    """Returns an example's first text as `ground` leaves it. Without `whole`, too little of the table is supported."""
+    return _what_is_left(example, *(_check(plan, example) if whole else (_on_topic(plan, example), [])))
+
+
+def _what_is_left(example: Example, support: Support, omitted: Sequence[str]) -> Example | None:
+    inputs = {name: cell for name, cell in example.inputs.items() if name not in omitted}
+    return replace(example, inputs=inputs, references=[support.kept]) if support.kept and inputs else None
 
 
 def estimate_seconds(plan: Plan, supported: float) -> tuple[float, float]:

@@ -21,6 +21,7 @@ def without_vectors(model: Graft) -> Graft:
     changes = {column.name: as_text_options(column.name, column.kind) for column, _ in model.columns.projecting}
     plain, columns, method = copy.copy(model), model.columns.with_options(changes), model.method
     columns.build(model.columns.width)
+    columns.judges = model.spec.judges
     vars(plain)["_modules"] = dict(model._modules)
     vars(plain).pop("checker", None)
     plain.spec, plain.columns = model.spec.replace(columns=columns.specs()), columns

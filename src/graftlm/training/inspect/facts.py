@@ -19,7 +19,8 @@ def facts_report(plan: Plan) -> dict[str, Any]:
     has_text = any(encoder.has_text_form for _, encoder in plan.dataset.columns)
     # Training does not check the texts of a large table unless it is asked to, so nothing would follow from a sample.
     is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and not plan.spec.fields
-    can_check = has_text and is_wanted and not plan.dataset.few_inputs and load_entailment(bool(lexicon.english))
+    is_worth = has_text and is_wanted and not plan.dataset.few_inputs
+    can_check = is_worth and load_entailment(bool(lexicon.english), plan.spec.judges)
     return report | {"unsupported": _unsupported(plan) if can_check else None}
 
 
