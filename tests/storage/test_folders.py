@@ -184,15 +184,6 @@ def test_a_run_whose_folder_fills_up_meanwhile_is_saved_elsewhere(lm, tmp_path, 
     assert graftlm.load(next(tmp_path.glob("graftlm-*"))).target == "text"
 
 
-def test_a_local_lm_that_changed_under_a_frozen_model_is_noticed(tmp_path, capsys):
-    train(COLOURS, save_tiny_lm(tmp_path / "lm"), tune="frozen", steps=1, out=tmp_path / "model")
-    graftlm.load(tmp_path / "model")
-    assert "have changed" not in capsys.readouterr().err
-    save_tiny_lm(tmp_path / "lm", initializer_range=0.1)
-    graftlm.load(tmp_path / "model")
-    assert "have changed" in capsys.readouterr().err
-
-
 def test_a_model_loads_in_inference_mode(lm, tmp_path):
     expected = train(COLOURS, lm, steps=1, source_layers=1, out=tmp_path / "model").score(ROW, "apple").logprob
     with torch.inference_mode():

@@ -9,8 +9,8 @@ from graftlm.core.extras import require_extra
 
 
 class Exporting(Settings):
-    format: Literal["transformers", "gguf"] = "transformers"
-    """transformers, or gguf for llama.cpp and Ollama."""
+    format: Literal["transformers", "gguf", "graftlm"] = "transformers"
+    """transformers, gguf for llama.cpp and Ollama, or graftlm for a model folder with all that it needs offline."""
     bits: int | None = None
     """For gguf: 16, which is the default, or 8."""
     steps: int | None = Field(default=None, ge=1)
@@ -27,4 +27,5 @@ class Exporting(Settings):
     def _fits_the_format(self) -> Self:
         if self.format == "gguf":
             require_extra("gguf", "gguf", "Export to GGUF")
+        self.only_with(self.format != "graftlm", "--format transformers or gguf", "steps")
         return self.only_with(self.format == "gguf", "--format gguf", "bits")

@@ -1,5 +1,6 @@
 """The contract between an input column and the model, which built-in kinds and users' kinds both follow."""
 
+import math
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -105,6 +106,10 @@ class Encoder(nn.Module):
         """Takes the place of `fit` when a trained model trains further. A layer that grows keeps its first rows."""
         return self.stats
 
+    def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """Returns `stats` as they may be uploaded or exported: with no row's cell that the model can do without."""
+        return stats
+
     def check(self) -> None:
         """Raises GraftError, before any weights load, if `build` would not find what it needs."""
 
@@ -191,6 +196,12 @@ class ScalarEncoder(Encoder):
 
     def parse(self, cell: Any, origin: Origin) -> str:
         return to_text(cell)
+
+    def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """A median is some row's cell, so it is rounded, by at most a 200th of the values' spread."""
+        if "centre" not in stats or not math.isfinite(stats["scale"]):
+            return stats
+        return stats | {"centre": round(stats["centre"], 2 - math.floor(math.log10(stats["scale"])))}
 
     def expected_vector_count(self, values: Sequence[str]) -> int:
         return self.count

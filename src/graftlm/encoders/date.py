@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from graftlm.encoders.base import ScalarEncoder, encoders
 
 PERIODS = (7, 365.2425)  # In days. The vectors tell the weekday and the season, besides how late the date is.
 HIDDEN = 128
+EXAMPLE = "2024-03-05"
 
 
 @encoders.register("date")
@@ -43,9 +45,20 @@ class DateEncoder(ScalarEncoder):
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:
         day_first = day_comes_first(values) is not False if self.options.day_first is None else self.options.day_first
-        days = np.fromiter((_day(value, day_first) for value in values or ["2024-03-05"]), np.float64)
+        days = np.fromiter((_day(value, day_first) for value in values or [EXAMPLE]), np.float64)
         stats = {"day_first": day_first, "centre": float(np.median(days)), "scale": float(days.std() or 1)}
-        return stats | {"example": str(values[0]) if values else "2024-03-05"} | shared_format(values)
+        return self.stats_without_cells(
+            stats | {"example": str(values[0]) if values else EXAMPLE} | shared_format(values)
+        )
+
+    def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """The example is a made-up date, in the column's own form if that is all digits and marks."""
+        example = re.sub(r"\d+", lambda digits: "2001" if len(digits[0]) == 4 else "01", stats["example"])
+        if "format" in stats:
+            example = to_text(shown(datetime.date.fromisoformat(EXAMPLE), stats["format"]))
+        elif any(map(str.isalpha, example)) or not read_date(example):
+            example = EXAMPLE
+        return super().stats_without_cells(stats | {"example": example})
 
     def build(self, width: int) -> None:
         inputs = 1 + 2 * len(PERIODS)

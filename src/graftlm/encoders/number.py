@@ -1,7 +1,9 @@
 """The input kind for a single number."""
 
 import math
+import re
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -46,7 +48,14 @@ class NumberEncoder(ScalarEncoder):
         low, median, high = np.percentile(numbers, [25, 50, 75])
         stats = {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
         example = next(({"example": str(value)} for value in values[:100] if isinstance(value, Shown)), {})
-        return stats | example | shared_format(values)
+        return self.stats_without_cells(stats | example | shared_format(values))
+
+    def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """The example keeps its form and its unit, which may be m2, and gets other digits."""
+        if example := stats.get("example"):
+            digits = cycle("1234567890")
+            stats = stats | {"example": re.sub(r"\d(?<!m[23])", lambda _: next(digits), example)}
+        return super().stats_without_cells(stats)
 
     def build(self, width: int) -> None:
         inputs = 1 + 2 * len(FREQUENCIES)

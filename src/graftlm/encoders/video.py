@@ -122,6 +122,13 @@ class VideoEncoder(BackboneEncoder):
 
     def prepare_text(self, values: Sequence[Video], roughly: bool = False) -> None:
         self.hearing.prepare_text(self._sounds(values), roughly)
+        self._nest()
+
+    def _nest(self) -> None:
+        """The sound's networks are saved in a subfolder of the column's."""
+        for part in self.hearing.modules():
+            if isinstance(part, Backbone):
+                part.subfolder = f"sound/{type(part).subfolder}"
 
     def to_text(self, value: Video) -> str:
         return "".join(map(self.hearing.to_text, self._sounds([value])))
@@ -157,9 +164,7 @@ class VideoEncoder(BackboneEncoder):
             self._sounds([])
             self.hearing.stats = self.stats.get("sound", {})
             self.hearing.build(width)
-            for part in self.hearing.modules():
-                if isinstance(part, Backbone):
-                    part.subfolder = f"sound/{type(part).subfolder}"
+            self._nest()
             self.stats = self.stats | {"sound": self.hearing.stats}
         if not self.options.read:
             super().build(width)

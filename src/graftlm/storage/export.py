@@ -1,4 +1,4 @@
-"""Exports a model that is only the LM on a prompt, to a folder that transformers, llama.cpp or Ollama loads."""
+"""Exports a model for offline use, or one that is only the LM on a prompt for transformers, llama.cpp or Ollama."""
 
 import contextlib
 import copy
@@ -16,16 +16,14 @@ from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
-from graftlm.storage.folder import is_failed_write
-from graftlm.storage.prompt import PROMPT, Prompt, picture_text, quoted
+from graftlm.storage.folder import STAGING, is_failed_write, is_leftover, locked, remove_unused
+from graftlm.storage.judges import judge_files, needed_judges
+from graftlm.storage.prompt import PROMPT, Prompt
+from graftlm.storage.sharing import save_for_others
 
 # The stored settings of the search that no other engine has, each with the value at which it has no effect.
 OWN_SETTINGS = {"steer": False, "check": False, "guidance": 1, "no_repeat_ngram": 0, "repetition_penalty": 1}
 OWN_SETTINGS |= {"max_sentences": 0}
-PARTS = (  # In transformers, a message with pictures is a list of parts.
-    "{% if row.content is not string %}{% for part in row.content if part['type'] != 'text' %}{{ PICTURE }}{% endfor %}"
-    "{% set row.content = row.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join %}{% endif %}"
-)
 
 
 def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as_text: bool = False) -> str | None:
@@ -47,6 +45,11 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
 
 def check_export(model: Graft, folder: Path, settings: Exporting, as_text: bool = False) -> None:
     """Raises what would keep the export from ending, before any slow work."""
+    with _writing(folder):
+        if folder.exists() and not (folder.is_dir() and all(map(is_leftover, folder.iterdir()))):
+            raise GraftError(f"{folder} is not an empty folder. Give --out a new one.")
+    if settings.format == "graftlm":
+        return
     if reason := why_not_exportable(model.spec, model.method_spec, model.columns, as_text):
         raise GraftError(f"Other engines cannot run this model: {reason}. Use `graftlm generate`, or train again.")
     Prompt.of(model)
@@ -54,14 +57,13 @@ def check_export(model: Graft, folder: Path, settings: Exporting, as_text: bool 
         from graftlm.storage.llama_cpp.bundle import check_bundle
 
         check_bundle(model)
-    with _writing(folder):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise GraftError(f"{folder} is not an empty folder. Give --out a new one.")
 
 
 def export_model(model: Graft, folder: Path, settings: Exporting) -> list[str]:
     """Returns the warnings about what the other engine does not do."""
     check_export(model, folder, settings)
+    if settings.format == "graftlm":
+        return _export_whole(model, folder)
     prompt, decoding = Prompt.of(model), model.spec.decoding
     lost = [key for key, neutral in OWN_SETTINGS.items() if getattr(decoding, key) != neutral]
     with _writing(folder), _made_whole(folder) as made:
@@ -87,6 +89,15 @@ def export_model(model: Graft, folder: Path, settings: Exporting) -> list[str]:
     return warnings
 
 
+def _export_whole(model: Graft, folder: Path) -> list[str]:
+    for role, judge in needed_judges(model).items():  # Without one, no text would pass on the other machine.
+        judge_files(role, judge)
+    with _writing(folder), _made_whole(folder) as made:
+        held = save_for_others(model, made, "FOLDER", self_contained=True, with_judges=True)
+    note(f"Exported to {folder}, which needs no network. It holds values from your data: {held}.")
+    return []
+
+
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
@@ -103,21 +114,16 @@ def _made_whole(folder: Path) -> Iterator[Path]:
 
     It is not one of tempfile's, because on Windows their files would stay readable by the owner alone.
     """
-    exists, new = folder.exists(), [parent for parent in folder.parents if not parent.exists()]
-    made = (folder if exists else folder.parent) / f".graftlm-export-{secrets.token_hex(4)}"
-    try:
-        made.mkdir(parents=True)
-        yield made
-        if exists:  # It may be a mount point, or someone's working folder.
-            for path in list(made.iterdir()):
+    made = folder / f"{STAGING}-{secrets.token_hex(4)}"
+    with locked(folder):
+        remove_unused(folder)  # An export that was killed has left its files.
+        try:
+            made.mkdir()
+            yield made
+            for path in sorted(made.iterdir()):  # A model folder's manifest comes last.
                 path.replace(folder / path.name)
-        else:
-            made.replace(folder)
-    finally:
-        shutil.rmtree(made, ignore_errors=True)
-        with contextlib.suppress(OSError):  # A folder that is not empty stays.
-            for parent in new:
-                parent.rmdir()
+        finally:
+            shutil.rmtree(made, ignore_errors=True)
 
 
 def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> None:
@@ -125,8 +131,7 @@ def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> None:
     if model.perception:
         model.perception.tower.save(folder)
     tokenizer = copy.deepcopy(model.template.tokenizer.pretrained)
-    pictures = PARTS.replace("PICTURE", quoted(picture_text(model))) if model.perception else ""
-    tokenizer.chat_template = None if prompt.adds_special_tokens else prompt.chat_template(pictures)
+    tokenizer.chat_template = prompt.transformers_template(model)
     tokenizer.save_pretrained(folder)
     GenerationConfig(**_generation(model)).save_pretrained(folder)
 

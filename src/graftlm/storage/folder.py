@@ -17,6 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.messages import GraftError, first_line
 from graftlm.core.paths import user_path
 
@@ -24,9 +25,11 @@ FORMAT_VERSION = 5
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"
+STAGING = ".graftlm-export"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # A save deletes such folders, so no user's folder may match.
+_UNFINISHED = re.compile(rf"{_PARTS.pattern}|{STAGING}-[0-9a-f]{{8}}")
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT, LOCK)
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -35,7 +38,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         if not overwrite:
             raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
     elif folder.is_dir():
-        others = [path.name for path in folder.iterdir() if not (_PARTS.fullmatch(path.name) or path.name in _LITTER)]
+        others = [path.name for path in folder.iterdir() if not (is_leftover(path) or path.name in _LITTER)]
         if others:
             raise GraftError(f"{folder} holds other files, such as {min(others)}. Give --out a new or empty folder.")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
@@ -43,6 +46,11 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise GraftError(f"{existing} is a file, so the model cannot be saved there. Give --out a new or empty folder.")
     if not os.access(existing, os.W_OK):
         raise GraftError(f"You may not write to {existing}. Give --out another folder.")
+
+
+def is_leftover(path: Path) -> bool:
+    """Whether a save or an export that was killed may have left it."""
+    return path.name == LOCK or bool(_UNFINISHED.fullmatch(path.name))
 
 
 def check_run_destination(folder: Path, reuse: bool) -> None:
@@ -99,13 +107,13 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
     """Has `fill` write a new subfolder, and makes that the folder's model. The caller holds the lock."""
     parts = folder / f"graftlm-weights-{secrets.token_hex(4)}"
     try:
-        _remove_unused(folder)  # What a killed save left may take the space that this one needs.
+        remove_unused(folder)  # What a killed save left may take the space that this one needs.
         parts.mkdir(parents=True)
         fill(parts)
         paths = sorted(path for path in parts.rglob("*") if path.is_file())
         files = {path.relative_to(parts).as_posix(): _digest(path) for path in paths}
         whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
-        (parts / MANIFEST).write_bytes(json.dumps(whole, indent=2, ensure_ascii=False).encode() + b"\n")
+        (parts / MANIFEST).write_bytes(manifest_bytes(whole))
         for path in [*paths, parts / MANIFEST]:
             with contextlib.suppress(OSError):  # safetensors makes its files private. Not every disk has modes.
                 shutil.copymode(parts / MANIFEST, path)
@@ -122,15 +130,19 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
     except OSError as error:
         raise _cannot_save(folder, error) from error
     _sync({folder})
-    _remove_unused(folder)
+    remove_unused(folder)
 
 
-def _remove_unused(folder: Path) -> None:
+def manifest_bytes(manifest: dict[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+def remove_unused(folder: Path) -> None:
     """Removes the subfolders that the manifest does not name. If it cannot be read, all of them stay."""
     with contextlib.suppress(GraftError, OSError):
         used = read_manifest(folder).get("parts") if (folder / MANIFEST).exists() else None
         for old in folder.iterdir():
-            if _PARTS.fullmatch(old.name) and old.name != used:
+            if _UNFINISHED.fullmatch(old.name) and old.name != used:
                 shutil.rmtree(old, ignore_errors=True)
 
 
@@ -161,7 +173,14 @@ def find_model(name: str | os.PathLike[str]) -> Path:
         return user_path(name)
     from huggingface_hub import hf_hub_download, snapshot_download
 
+    place = match["repository"], match["revision"], MANIFEST
+    cached = cached_snapshot(*place)
+    # A branch moves with each push, so the Hub is asked where it is now. A commit never changes.
+    if cached and _has_parts(cached) and (cached.name == match["revision"] or not hub_answers(*place)):
+        return cached
     try:
+        if not hub_answers(*place):
+            raise ConnectionError("it cannot be reached, and this machine's cache has no copy")
         folder = Path(hf_hub_download(match["repository"], MANIFEST, revision=match["revision"])).parent
         wanted = [MANIFEST, f"{read_manifest(folder)['parts']}/*"]  # Earlier uploads' weights are left out.
         # In the Hub's cache, a snapshot's folder is named after its commit.
@@ -173,6 +192,12 @@ def find_model(name: str | os.PathLike[str]) -> Path:
             f"{name} is not a folder, and the Hugging Face Hub gave no graftlm model of that name "
             f"({first_line(error).rstrip('.')}). Give the folder that `graftlm train --out` wrote."
         ) from error
+
+
+def _has_parts(folder: Path) -> bool:
+    manifest = read_manifest(folder)
+    with _reading(folder / MANIFEST):
+        return all((folder / manifest["parts"] / name).is_file() for name in manifest["sha256"])
 
 
 def column_names(folder: Path) -> tuple[list[str], list[str]]:

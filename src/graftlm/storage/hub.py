@@ -1,7 +1,5 @@
 """Uploads a model to the Hugging Face Hub, in one commit."""
 
-import json
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +12,9 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from graftlm.core.messages import GraftError, first_line, note, warn
 from graftlm.model.graft import Graft
-from graftlm.storage.card import CARD, is_edited, write_card
-from graftlm.storage.folder import MANIFEST, read_manifest
-from graftlm.storage.models import save_model
-
-NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model")
+from graftlm.storage.card import CARD, is_edited
+from graftlm.storage.models import networks
+from graftlm.storage.sharing import HUB_NAME, save_for_others
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Repository:
 
     def check(self) -> list[str] | None:
         """Raises what is sure to stop an upload. It returns the repository's files, or None if there is none yet."""
-        if not NAME.fullmatch(self.name):
+        if not HUB_NAME.fullmatch(self.name):
             raise GraftError(f"{self.name!r} is no name on the Hub. Give OWNER/NAME, where OWNER is your user name.")
         if not (self.token or get_token()):
             raise GraftError("An upload needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
@@ -52,15 +47,10 @@ class Repository:
         files = self.check()
         with tempfile.TemporaryDirectory(prefix="graftlm-", ignore_cleanup_errors=True) as scratch:
             # A network in a local folder is nowhere else, so it goes along.
-            is_local = any(
-                not part.tuned and Path(part.reference.name).is_dir() for part in model.pretrained().values()
-            )
-            save_model(model, folder := Path(scratch), False, model.self_contained or is_local)
-            manifest = _without_paths(read_manifest(folder))
-            (folder / MANIFEST).write_bytes(json.dumps(manifest, indent=2, ensure_ascii=False).encode() + b"\n")
-            write_card(folder, manifest, self.name)
+            is_local = any(not (part.tuned or part.reference.revision) for part in networks(model))
+            held = save_for_others(model, folder := Path(scratch), self.name, model.self_contained or is_local, False)
             paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-            warn(f"{self.name} will hold values from your data: {held_values(manifest)}. {self._who_can_see()}")
+            warn(f"{self.name} will hold values from your data: {held}. {self._who_can_see()}")
             with self._asking():
                 if card and is_edited(card):
                     paths[CARD] = card
@@ -103,38 +93,3 @@ class Repository:
                 f"Cannot push to {self.name}: {(reason or first_line(error)).rstrip('.')}. Check the connection and "
                 f"that your token may write, and run `graftlm push DIR {self.name}`."
             ) from error
-
-
-def _without_paths(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The paths on this machine are of no use elsewhere, and may name people or projects."""
-    spec, record = manifest["model"], manifest["training"]
-    spec["recipe"]["media"] = {}
-    spec["lm"] = spec["lm"] if spec["lm_revision"] else Path(spec["lm"]).name
-    for column in spec["columns"]:  # The folder holds a copy of each local encoder.
-        for part in (column["options"], column["stats"], column["stats"].get("backbone", {})):
-            part.update({key: _last_name(part[key]) for key in ("model", "name") if isinstance(part.get(key), str)})
-            part.update({"asked": [_last_name(part["asked"][0]), *part["asked"][1:]]} if "asked" in part else {})
-    for key in ("tables", "run"):
-        record.pop(key, None)
-    for key in PRIVATE_SETTINGS:
-        record.get("settings", {}).pop(key, None)
-    return manifest
-
-
-def _last_name(model: str) -> str:
-    return Path(model).name if Path(model).is_dir() else model
-
-
-def held_values(manifest: dict[str, Any]) -> str:
-    """Says what a model folder has of its training rows."""
-    spec = manifest["model"]
-    labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
-    labels |= {field["name"]: field["values"] for field in spec.get("fields", ())}
-    lexicons = [spec.get("lexicon") or {}, *spec.get("lexicons", {}).values()]
-    held = [f"the {len(values)} label(s) of {name!r}" for name, values in labels.items() if values]
-    held += [f"an example of {column['name']!r}" for column in spec["columns"] if "example" in column["stats"]]
-    held += [f"the constant {name!r}" for name in spec.get("constants", ())]
-    held += ["phrases and sentences of the texts"] * any(
-        each.get("phrases") or each.get("formulas") for each in lexicons
-    )
-    return ", ".join([*held, "the columns' names, and weights that can repeat what they were trained on"])

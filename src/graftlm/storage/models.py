@@ -1,8 +1,9 @@
 """Saving and loading a model."""
 
-import json
+import os
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from graftlm.config.settings import Dtype
 from graftlm.core.messages import GraftError, first_line, warn
+from graftlm.core.paths import user_path
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.data.writers import replace_file
 from graftlm.lm.adapters import with_own_modules
@@ -22,15 +24,28 @@ from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.spec import Spec
 from graftlm.storage.card import write_card
-from graftlm.storage.folder import MANIFEST, check_destination, commit, damaged, locked, open_folder, read_manifest
+from graftlm.storage.folder import (
+    MANIFEST,
+    check_destination,
+    commit,
+    damaged,
+    locked,
+    manifest_bytes,
+    open_folder,
+    read_manifest,
+)
+from graftlm.storage.judges import JUDGES, copy_judges
 
 GRAFT_WEIGHTS = "graft.safetensors"
 T = TypeVar("T")
 
 
-def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool) -> None:
+def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool, with_judges: bool = True) -> None:
+    """A `self_contained` folder gets a copy of every frozen network, and `with_judges` of the judges too."""
     if bad := next((name for name, w in model.named_parameters() if w.requires_grad and not w.isfinite().all()), None):
         raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
+
+    outside = [part for part in networks(model) if not (part.tuned or self_contained)]
 
     def fill(parts: Path) -> None:
         write_tensors(model.adapter_state_dict(), parts / GRAFT_WEIGHTS)
@@ -42,21 +57,36 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
             for part in encoder.modules():
                 if isinstance(part, Pretrained):
                     part.export(parts / f"encoder-{index}", part.tuned or self_contained)
+        if self_contained and with_judges:
+            copy_judges(model, parts / JUDGES)
 
-    spec = model.spec.model_dump() | {"columns": [column.model_dump() for column in model.columns.specs()]}
+    # A commit names its weights, so an encoder from the Hub needs no digest. An LM's tells whether --lm has a copy.
+    named = [part.reference for part in outside if part is not model.lm and not part.reference.revision]
+    named += [model.lm.reference] if model.lm in outside and model.lm.reference.name == model.spec.lm else []
+    digests = {each.name: digest for each in named if (digest := each.digest(with_config=not each.revision))}
+    spec = model.spec.model_dump(exclude={"judges": {"copies"}})
+    spec |= {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
-    manifest |= {"training": model.record}
+    manifest |= {"digests": digests, "training": model.record}
     with locked(folder):
         check_destination(folder, overwrite)
         commit(folder, manifest, fill)
         write_card(folder, manifest)
 
 
+def networks(model: Graft) -> list[Pretrained]:
+    """Returns all of a model's pretrained networks. A transcriber is otherwise made only when a row needs it."""
+    for _, encoder in model.columns:
+        if encoder.values_are == "media" and encoder.reads:
+            encoder.prepare_text([])
+    return list(model.pretrained().values())
+
+
 def save_record(model: Graft, folder: Path) -> None:
     """Brings the training record and the card of a saved model up to date. The caller holds the lock."""
     try:
         manifest = read_manifest(folder) | {"training": model.record}
-        replace_file(folder / MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False).encode() + b"\n")
+        replace_file(folder / MANIFEST, manifest_bytes(manifest))
     except GraftError as error:
         return warn(f"The model is saved, but its scores are not. {error}")
     write_card(folder, manifest)
@@ -77,7 +107,8 @@ class Shared:
 
 def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
     try:
-        return Spec.parse(manifest.get("model", {}))
+        spec, copies = Spec.parse(manifest.get("model", {})), folder.absolute() / manifest.get("parts", "") / JUDGES
+        return spec.replace(judges=spec.judges.replace(copies=str(copies) if copies.is_dir() else None))
     except (GraftError, TypeError, ValueError) as error:
         raise damaged(folder / MANIFEST, str(error)) from None
 
@@ -92,17 +123,52 @@ class SavedModel:
     spec: Spec
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def open(cls, folder: Path, lm: str | os.PathLike[str] | None = None) -> Self:
+        """`lm` is the folder that the base LM has moved to. The model then names that one."""
         manifest, parts = open_folder(folder)
         stored = cls(folder, manifest, parts, spec := read_spec(manifest, folder))
-        if stored.lm.name == spec.lm and spec.lm_stamp and stored.lm.stamp() not in (None, spec.lm_stamp):
-            warn(f"The weights in {spec.lm} have changed since {folder} was trained on them. Restore them, or retrain.")
-        return stored
+        if lm is None or lm == spec.lm:
+            return stored
+        if (parts / "lm").is_dir():
+            warn(f"{folder} holds its own LM, so --lm is not used.")
+            return stored
+        if not user_path(lm).is_dir():
+            raise GraftError(f"--lm {lm} is not a folder. Give the one that holds {spec.lm}.")
+        if not stored._is_base(moved := Reference(str(user_path(lm).resolve()))):
+            version = f" at the commit {spec.lm_revision}" if spec.lm_revision else " as it was in training"
+            raise GraftError(f"{lm} is not the LM that {folder} was made from. Give --lm a copy of {spec.lm}{version}.")
+        return replace(stored, spec=spec.replace(lm=moved.name, lm_revision=None, lm_stamp=moved.stamp()))
 
-    @property
+    def _is_base(self, lm: Reference) -> bool:
+        """Folders before format 6 have no digest. They have samples of a local LM's weights, or a commit."""
+        spec = self.spec
+        if digest := self.manifest.get("digests", {}).get(spec.lm):
+            return lm.digest(with_config=not spec.lm_revision) == digest
+        if not spec.lm_revision:
+            return spec.lm_stamp in (None, lm.stamp())
+        if Path(lm.name).name == spec.lm_revision:  # This is a snapshot from the Hub's cache.
+            return True
+        if not (digest := Reference(spec.lm, spec.lm_revision).digest(with_config=False)):
+            raise GraftError(
+                f"{self.folder} has no digest of {spec.lm} to check --lm against. Where that LM can be fetched, run "
+                "`graftlm export DIR --out PATH --format graftlm`, and bring that folder."
+            )
+        return lm.digest(with_config=False) == digest
+
+    @cached_property
     def lm(self) -> Reference:
-        copy = self.parts / "lm"
-        return Reference(str(copy)) if copy.is_dir() else Reference(self.spec.lm, self.spec.lm_revision)
+        """The base LM. One from a local folder must be there, and be what the model was trained on."""
+        if (copy := self.parts / "lm").is_dir():
+            return Reference(str(copy))
+        lm = Reference(self.spec.lm, self.spec.lm_revision)
+        if not lm.revision and not Path(lm.name).is_dir():
+            raise GraftError(f"The LM of {self.folder} is no longer in {lm.name}. Say where it is, with --lm FOLDER.")
+        if not lm.revision and not self._is_base(lm):
+            raise GraftError(
+                f"The LM in {lm.name} has changed since {self.folder} was trained on it. "
+                "Restore it, give --lm a copy of the original, or retrain."
+            )
+        return lm
 
     def digests(self, part: str) -> tuple[str, ...]:
         return tuple(digest for name, digest in sorted(self.manifest["sha256"].items()) if name.startswith(f"{part}/"))
@@ -111,7 +177,13 @@ class SavedModel:
         return Tokenizer(Reference(str(self.parts / "tokenizer")))
 
     def columns(self) -> Columns:
+        for name, digest in self.manifest.get("digests", {}).items():
+            if name != self.manifest["model"]["lm"] and Reference(name).digest(with_config=True) != digest:
+                fault = "has changed" if Path(name).is_dir() else "is gone"
+                advice = "Put the original back, or retrain."
+                raise GraftError(f"The encoder in {name} {fault}, and {self.folder} was trained on it. {advice}")
         columns = Columns(self.spec.columns)
+        columns.judges = self.spec.judges
         for index, (_, encoder) in enumerate(columns):
             encoder.stored = stored if (stored := self.parts / f"encoder-{index}").is_dir() else None
         return columns
@@ -160,8 +232,14 @@ def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
 
 
 @torch.inference_mode(False)
-def load_model(folder: Path, device: torch.device, dtype: Dtype | None = None, shared: Shared | None = None) -> Graft:
-    stored, is_shared, shared = SavedModel.open(folder), shared is not None, shared or Shared()
+def load_model(
+    folder: Path,
+    device: torch.device,
+    dtype: Dtype | None = None,
+    shared: Shared | None = None,
+    lm: str | os.PathLike[str] | None = None,
+) -> Graft:
+    stored, is_shared, shared = SavedModel.open(folder, lm), shared is not None, shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)

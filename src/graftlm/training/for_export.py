@@ -2,12 +2,14 @@
 
 import math
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graftlm.config.settings import Reading, Running
+from graftlm.config.settings import Reading, Running, TrainSettings
+from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.messages import GraftError, note, quiet, warn
-from graftlm.data.examples import merge_equal
+from graftlm.data.examples import merge_equal, rows_digest
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.inference.backend import Runtime
@@ -27,13 +29,21 @@ KEPT += ("for_facts", "ground", "null_share", "rename_share", "tune_layers", "mi
 def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None) -> tuple[Graft, dict[str, Any]]:
     """Returns the new model, and the scores of both on the validation rows. `model` stays as it is."""
     record = model.record
-    data, valid = (data, valid) if data is not None else _stored_tables(record, valid)
     steps = steps or min(max(math.ceil(SHARE * record.get("schedule", {}).get("steps", 0)), LEAST_STEPS), MOST_STEPS)
     kept = {key: value for key, value in record.get("settings", {}).items() if key in KEPT}
     with tempfile.TemporaryDirectory(prefix="graftlm-", ignore_cleanup_errors=True) as scratch:
-        save_model(without_vectors(model), start := Path(scratch), overwrite=False, self_contained=model.self_contained)
+        save_model(
+            without_vectors(model),
+            start := Path(scratch),
+            overwrite=False,
+            self_contained=model.self_contained,
+            with_judges=False,
+        )
         short = {"from_": str(start), "steps": steps, "validate_every": steps, "teach": False, "summary_rows": 0}
         settings, options = parse_settings(kept | short)
+        if data is None:
+            data, stored_valid = _training_tables(record, settings)
+            valid = stored_valid if valid is None else valid
         with quiet(warnings_too=True):
             examples = read_dataset(data, valid, settings).valid
         if not examples:
@@ -49,14 +59,23 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
     return tuned.model, {"rows": len(examples), "steps": steps, "with_vectors": before, "without_vectors": after}
 
 
-def _stored_tables(record: dict[str, Any], valid: Any) -> tuple[Any, Any]:
+def _training_tables(record: dict[str, Any], settings: TrainSettings) -> tuple[Any, Any]:
+    """Returns the tables of the training, if their paths still lead to the same rows. Other rows may be private."""
     tables = record.get("tables", {})
     if not tables.get("data") or not all(Path(path).exists() for paths in tables.values() for path in paths):
         raise GraftError(
             "Some inputs get learned vectors, which training with --as-text turns off, and which other engines cannot "
             "run. Give --data the training table, for a short tuning without them."
         )
-    return tables["data"], (tables.get("valid") or None) if valid is None else valid
+    data, valid = tables["data"], tables.get("valid") or None
+    with suppress(GraftError), quiet(warnings_too=True):
+        dataset = read_dataset(data, valid, settings)
+        if fingerprint([[dataset.digest, Digest(rows_digest(dataset.valid))], []]) == record.get("run", {}).get("data"):
+            return data, valid
+    raise GraftError(
+        f"The rows in {' and '.join([*data, *(valid or ())])} do not match the digest of the model's training. The "
+        "export tunes the model, which can then repeat what it saw, so name the table for that with --data."
+    )
 
 
 def _scores(runtime: Runtime, examples: Any) -> dict[str, float]:

@@ -7,6 +7,7 @@ from graftlm.config.base import merge, read_config
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.messages import GraftError, choices
+from graftlm.core.paths import user_path
 from graftlm.methods.base import Method, methods
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import read_spec
@@ -57,6 +58,8 @@ def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
     spec = read_spec(manifest, folder)
     fixed = {key: getattr(spec, key) for key in ("lm", "lm_revision", "method", "tune", "lora_rank", "lm_bits")}
     fixed |= spec.method_options
+    if args.get("lm") and spec.tune != "full" and not manifest.get("self_contained") and user_path(args["lm"]).is_dir():
+        fixed["lm"] = str(args["lm"])  # The LM has moved there, which opening the model checks.
     method = methods[spec.method]
     if not method.method_spec(method.Options.parse(spec.method_options)).trains:
         raise GraftError(f"The model in {folder} is {spec.method}, so it has nothing to train further. Drop --from.")

@@ -1,0 +1,48 @@
+"""Copies the judges that a model's verdicts need into its folder."""
+
+import shutil
+from pathlib import Path
+
+from graftlm.checking.entailment import Entailment
+from graftlm.checking.judges import Role
+from graftlm.core.messages import GraftError, warn
+from graftlm.core.pretrained import Reference, Unavailable
+from graftlm.model.graft import Graft
+from graftlm.model.sight import Sight
+
+JUDGES = "judges"
+COPIED = (".safetensors", ".json", ".txt", ".model", ".jinja")
+
+
+def needed_judges(model: Graft) -> dict[Role, Reference]:
+    """A model whose language is not recorded asks each row, and so needs both judges of texts."""
+    english = {model.spec.lexicon_of(field.name).english for field in model.spec.targets if field.kind == "text"}
+    has_pictures = any(column.kind == "image" for column in model.spec.columns)
+    needs: dict[Role, object] = {"english": english - {False}, "multilingual": english - {True}}
+    needs["pictures"] = has_pictures and needs["english"]
+    return {
+        role: found for role, is_needed in needs.items() if is_needed and (found := model.spec.judges.reference(role))
+    }
+
+
+def judge_files(role: Role, judge: Reference) -> list[Path]:
+    """Loading fetches the files that are needed, and shows that they work."""
+    (Sight if role == "pictures" else Entailment)(judge)
+    assert judge.folder
+    paths = [path for path in judge.folder.iterdir() if path.suffix in COPIED and path.is_file()]
+    if not any(path.suffix == ".safetensors" for path in paths):
+        raise Unavailable(f"{judge.name} has no safetensors, and a model folder holds no pickled weights.")
+    return paths
+
+
+def copy_judges(model: Graft, folder: Path) -> None:
+    """A judge that cannot be had must not cost the user a trained model."""
+    for role, judge in needed_judges(model).items():
+        try:
+            paths = judge_files(role, judge)
+        except GraftError as error:
+            warn(f"The model is saved without its checker. {error}")
+            continue
+        (folder / role).mkdir(parents=True)
+        for path in paths:
+            shutil.copyfile(path, folder / role / path.name)

@@ -1,0 +1,127 @@
+"""A model folder for other people: what it leaves out of the training table, and what it must keep."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from graftlm.checking.facts import Fact
+from graftlm.checking.lexicon import ANY_VALUE, Lexicon
+from graftlm.checking.words import NEUTRAL, name_in_words, words
+from graftlm.config.rules import RULES
+from graftlm.core.messages import shorten
+from graftlm.lm.tokenizer import Tokenizer
+from graftlm.model.graft import Graft
+from graftlm.storage.card import write_card
+from graftlm.storage.folder import MANIFEST, manifest_bytes, read_manifest
+from graftlm.storage.models import save_model
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model", "sheet")
+SHOWN_LABELS = 3
+
+
+def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool, with_judges: bool) -> str:
+    """Saves the model without paths and without the cells that it can do without. Returns what it holds of the rest."""
+    save_model(model, folder, False, self_contained, with_judges)
+    manifest = read_manifest(folder)
+    spec, record = manifest["model"], manifest["training"]
+    spec["recipe"]["media"] = {}  # The paths on this machine are of no use elsewhere, and may name people or projects.
+    spec["lm"], spec["method_options"] = _without_folder(spec["lm"]), _without_folders(spec["method_options"])
+    for column, (_, encoder) in zip(spec["columns"], model.columns, strict=True):
+        stats = encoder.stats_without_cells(column["stats"])
+        column |= {"options": _without_folders(column["options"]), "stats": _without_folders(stats)}
+    for key in ("tables", "run"):
+        record.pop(key, None)
+    for key in PRIVATE_SETTINGS:
+        record.get("settings", {}).pop(key, None)
+    scrub = partial(_without_cells, model, cache(partial(_is_common, model.template.tokenizer)))
+    spec["lexicon"] = model.spec.lexicon and scrub(model.spec.lexicon)
+    spec["lexicons"] = {target: scrub(lexicon) for target, lexicon in model.spec.lexicons.items()}
+    (folder / MANIFEST).write_bytes(manifest_bytes(manifest))
+    write_card(folder, manifest, name)
+    return _held_values(manifest)
+
+
+def _without_folders(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Shortens the paths of pretrained networks. The folder holds a copy of each local one."""
+
+    def short(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _without_folders(value)
+        if key == "asked":
+            return [_without_folder(value[0]), *value[1:]]
+        return _without_folder(value) if isinstance(value, str) and key.endswith(("model", "name")) else value
+
+    return {key: short(key, value) for key, value in options.items()}
+
+
+def _without_folder(model: str) -> str:
+    is_on_hub = HUB_NAME.fullmatch(model.partition("@")[0]) and not Path(model).is_dir()
+    return model if is_on_hub else PureWindowsPath(model).name  # It takes both kinds of slash.
+
+
+def _is_common(tokenizer: Tokenizer, word: str) -> bool:
+    """Whether the LM has one token for a word, and knows it better than its capitalised form, unlike a name.
+
+    A tokenizer numbers its tokens from the commonest on. A lexicon's words are folded, so their case tells nothing.
+    """
+    lower, upper = (tokenizer.encode(f"a {form}")[len(tokenizer.encode("a")) :] for form in (word, word.capitalize()))
+    return len(word) == 1 or (word.isalpha() and len(lower) == 1 and (len(upper) > 1 or lower <= upper))
+
+
+def _without_cells(model: Graft, is_common: Callable[[str], bool], lexicon: Lexicon) -> dict[str, Any]:
+    """Keeps the phrases and sentences for labels and for yes and no, as far as they are in common words.
+
+    Without its phrases, any other value is still found by its own spelling, and by meaning.
+    """
+    labels, names = model.columns.labels, [*model.columns.names, *lexicon.stated]
+    held = [*names, *map(name_in_words, names), *model.spec.constants.values()]
+    known = set(words(" ".join([*held, *(value for values in labels.values() for value in values)])))
+
+    def is_held(field: str, value: str) -> bool:
+        return value == ANY_VALUE or value in labels.get(field, ()) or Fact(field, value).truth is not None
+
+    def is_plain(phrase: str, private: Collection[str] = ()) -> bool:
+        found = words(re.sub(r"<[^<>]*>", " ", phrase))  # A sentence has its fields in brackets.
+        return all(word in known or (word not in private and is_common(word)) for word in found)
+
+    cells = [value for field, values in lexicon.phrases.items() for value in values if not is_held(field, value)]
+    private = {word for cell in cells for word in words(cell)} - NEUTRAL
+    phrases = dict[str, dict[str, list[str]]]()
+    for field, values in lexicon.phrases.items():
+        for value, some in values.items():
+            if is_held(field, value) and (plain := [phrase for phrase in some if is_plain(phrase, private)]):
+                phrases.setdefault(field, {})[value] = plain
+    formulas = {
+        sentence: kept
+        for sentence, causes in lexicon.formulas.items()
+        if is_plain(sentence, private) and (kept := [cause for cause in causes if is_held(*cause)])
+    }
+    vague = list(filter(is_plain, lexicon.vague))
+    return lexicon.replace(phrases=phrases, formulas=formulas, vague=vague).model_dump()
+
+
+def _held_values(manifest: dict[str, Any]) -> str:
+    spec = manifest["model"]
+    labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
+    labels |= {field["name"]: field["values"] for field in spec["fields"]}
+    lexicons = [spec["lexicon"] or {}, *spec["lexicons"].values()]
+
+    def some(values: list[Any]) -> str:
+        shown = [repr(shorten(str(value))) for value in values[:SHOWN_LABELS]]
+        return ", ".join([*shown, "..."] if len(values) > SHOWN_LABELS else shown)
+
+    held = [f"the {len(values)} label(s) of {name!r} ({some(values)})" for name, values in labels.items() if values]
+    held += [f"the constant {name!r} ({some([value])})" for name, value in spec["constants"].items()]
+    if measured := [repr(column["name"]) for column in spec["columns"] if {"centre", "mean"} & column["stats"].keys()]:
+        held.append(f"the middle and the spread of {', '.join(measured)}")
+    if any(each.get("phrases") or each.get("formulas") for each in lexicons):
+        held.append("the texts' recurring phrases in common words")
+    if any(each.get("runs") for each in lexicons):
+        held.append("checksums of the texts")
+    if spec["frame"]["prompt"] or any(rule in spec["decoding"] for rule in RULES):
+        held.append("your prompt and rules")
+    held += ["the names of the columns and of their keys", "and weights that can repeat what they were trained on"]
+    return ", ".join(held)
