@@ -15,6 +15,7 @@ from graftlm.data.examples import Example
 from graftlm.data.fields import Field, records_of, row_values
 from graftlm.data.media.finder import located_cells
 from graftlm.data.numbers import Ambiguous, canonical_numbers, without_gaps
+from graftlm.data.ratings import bad_marks, is_marked
 from graftlm.data.table import Table, match_column
 from graftlm.data.targets import decode_entities, target_texts, without_entities
 from graftlm.encoders.base import Encoder, ScalarEncoder
@@ -175,14 +176,23 @@ class ParsedExamples:
     rows: int = 0  # How many rows have any cell.
     blank: int = 0  # How many of those lack a target.
     first_blank: str = ""  # The place of the first of them.
+    bad: int = 0  # How many are left out because the data marks their target as bad.
+    marked_by: Sequence[str] = ()  # The columns that do that.
+
+    @property
+    def why_bad(self) -> str:
+        return f"marked as bad or cancelled in {', '.join(map(repr, self.marked_by))}; --as-is ratings keeps such rows"
 
     def report(self, table: Table, target: str, skip_broken: bool) -> None:
         report_broken(self.broken, skip_broken)
         if not self.examples:
             reason = "is broken" if self.broken else f"has a blank {target!r}"
+            reason = f"is {self.why_bad}" if self.bad else reason
             raise GraftError(f"Every row of {table.name} {reason}. Give rows with both inputs and a target.")
         if self.blank:
             note(f"Skipped {self.blank} row(s) with a blank {target!r}; the first is {self.first_blank}.")
+        if self.bad:
+            note(f"Left out {self.bad} row(s) whose target is {self.why_bad}.")
 
 
 def _group_of(cell: Any) -> str | None:
@@ -209,7 +219,9 @@ def parse_examples(
     """
     names, group = [target] if isinstance(target, str) else list(target), group and match_column(group, table.columns)
     first = table.find(next((name for name in names if match_column(name, table.columns)), names[0]))
-    parsed = ParsedExamples()
+    # A model that has such a column as an input is told which kind of answer to write.
+    marks = {name: bad for name, bad in bad_marks(table, [first, *names]).items() if name not in columns.names}
+    parsed = ParsedExamples(marked_by=[name for name in marks if marks[name]])
 
     def parse(chunk: Table) -> Iterable[Example]:
         values, faults = field_texts(chunk, fields, strip, names) if fields else ([], {})
@@ -217,14 +229,17 @@ def parse_examples(
             references = [[] if chunk.is_blank(index) else records_of(row, fields) for index, row in enumerate(values)]
         else:
             references = target_texts(chunk, first, strip)
-        usable = [index for index, texts in enumerate(references) if texts and index not in faults]
+        bad = {index for index, texts in enumerate(references) if texts and is_marked(chunk.rows[index], marks)}
+        faults = {index: fault for index, fault in faults.items() if index not in bad}
+        usable = [index for index, texts in enumerate(references) if texts and index not in faults and index not in bad]
         blank = [
             index for index, texts in enumerate(references) if not (texts or index in faults or chunk.is_blank(index))
         ]
         rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), usable)
         rows = with_quoted(chunk, columns, rows, quoted) if quoted else rows
         parsed.broken += sorted([*broken, *faults.values()], key=lambda cell: cell.row)
-        parsed.rows += len(usable) + len(blank) + len(faults)
+        parsed.rows += len(usable) + len(blank) + len(faults) + len(bad)
+        parsed.bad += len(bad)
         parsed.blank += len(blank)
         parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")
         places = chunk.places()

@@ -8,10 +8,10 @@ from graftlm.core.messages import GraftError
 from graftlm.data.layouts.chat import Chat
 from graftlm.data.shaping import layouts_of
 from graftlm.data.table import fold, match_column
+from graftlm.data.turns import Turn, read_turns
 from graftlm.serving.models import ServedModel
 from graftlm.serving.validation import match_inputs, read_json
 
-SYSTEM_ROLES = ("system", "developer")
 _LOOKS_NAMED = re.compile(r"[^\W\d][\w ]{0,30}: ")
 
 
@@ -21,7 +21,11 @@ class ParsedPrompt:
     def __init__(self, served: ServedModel, prompt: Any, inputs: dict[str, Any], settings: Serving) -> None:
         self.served, self.cells, self.warnings = served, match_inputs(served, inputs), list[str]()
         self.columns, self.settings = list(served.schemas), settings
-        if not isinstance(prompt, str) and prompt[-1].get("role") != "user":
+        try:
+            turns = [] if isinstance(prompt, str) else read_turns(prompt)
+        except ValueError as error:
+            raise GraftError(f"In the messages, {error}.") from None
+        if turns and turns[-1].role != "user":
             raise GraftError('The last message must have the role "user".')
         chat = layouts_of(served.model.spec.recipe).get("chat")
         if isinstance(chat, Chat) and chat.asked_in and chat.asked_in not in self.cells and prompt:
@@ -30,7 +34,7 @@ class ParsedPrompt:
         elif isinstance(prompt, str):
             self._add_text(prompt)
         else:
-            self._add_messages(prompt)
+            self._add_messages(turns)
 
     def _add_text(self, text: str) -> None:
         """A text that names no inputs goes to the only free column that takes text."""
@@ -44,14 +48,14 @@ class ParsedPrompt:
             else:
                 self.warnings.append("The text was not read: the model has no input left to take it.")
 
-    def _add_messages(self, messages: list[dict[str, Any]]) -> None:
-        instructions = [_text(message) for message in messages if message.get("role") in SYSTEM_ROLES]
-        turns = [_text(message) for message in messages if message.get("role") not in SYSTEM_ROLES]
-        self._add_files([part for part in _parts(messages[-1]) if part.get("type") != "text"])
+    def _add_messages(self, messages: list[Turn]) -> None:
+        instructions = [message.text for message in messages if message.role == "system"]
+        turns = [message.text for message in messages if message.role != "system"]
+        self._add_files(messages[-1].files)
         history = self.served.model.method_spec.named_columns.get("turns") or match_column("history", self.columns)
         if history and history not in self.cells and history not in self._named_cells(turns[-1]):
             self.cells[history] = "\n".join(" ".join(turn.split()) for turn in turns)
-            if any(part.get("type") != "text" for message in messages[:-1] for part in _parts(message)):
+            if any(message.files for message in messages[:-1]):
                 self.warnings.append("The pictures and sounds of earlier messages were not read.")
             return self._add_text("\n".join(instructions))
         if [text for text in instructions if text.strip() and not self._add_named(text)]:
@@ -101,18 +105,10 @@ class ParsedPrompt:
         self.warnings += [stray] if stray and cells else []
         return cells
 
-    def _add_files(self, parts: list[dict[str, Any]]) -> None:
+    def _add_files(self, files: list[tuple[str, Any]]) -> None:
         """Files fill the free columns of their type in order, and the last such column takes all that are left."""
-        files: dict[str, list[str]] = {}
-        for part in parts:
-            if part.get("type") not in ("image_url", "input_audio"):
-                raise GraftError(f"A part of the type {part.get('type')!r} cannot be read. Send text, images or audio.")
-            media, key = ("image", "url") if part["type"] == "image_url" else ("audio", "data")
-            holder = part.get(part["type"])
-            if not isinstance(data := holder.get(key) if isinstance(holder, dict) else holder, str):
-                raise GraftError(f'A part of the type {part["type"]} needs {{"{part["type"]}": {{"{key}": "..."}}}}.')
-            files.setdefault(media, []).append(data)
-        for media, uris in files.items():
+        for media in dict.fromkeys(kind for kind, _ in files):
+            uris = [source for kind, source in files if kind == media]
             free = [name for name in self.columns if self.served.media_type(name) == media and name not in self.cells]
             if not free:
                 raise GraftError(
@@ -121,18 +117,3 @@ class ParsedPrompt:
             self.cells |= dict(zip(free[:-1], uris, strict=False))
             if rest := uris[len(free) - 1 :]:
                 self.cells[free[-1]] = rest
-
-
-def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
-    content = message.get("content") or ""
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
-        raise GraftError('A message\'s "content" must be a string, or a list of parts.')
-    return parts
-
-
-def _text(message: dict[str, Any]) -> str:
-    texts = [part.get("text") for part in _parts(message) if part.get("type") == "text"]
-    if not all(isinstance(text, str) for text in texts):
-        raise GraftError('A part of the type text needs a string in "text".')
-    return "\n".join(map(str, texts))

@@ -95,7 +95,8 @@ def check_row(
         raise GraftError(f'Give "inputs" as an object, with the keys: {", ".join(served.schemas)}.')
     quoted = served.model.quoted(decoding) if decoding else []
     model, cells = served.model, match_inputs(served, cells, quoted)
-    table = shape_row(_RequestTable("The request", list(cells), [cells]), Reading(), model.spec.recipe)
+    with quiet():
+        table = shape_row(_RequestTable("The request", list(cells), [cells]), Reading(), model.spec.recipe)
     if len(table.rows) > 1:
         raise GraftError(f"The inputs hold {len(table.rows)} examples. Send one in each request.")
     warnings = list(changed_constants(table, model.spec.constants))

@@ -17,6 +17,7 @@ from graftlm.data.examples import Example, has_few_inputs, inputs_of, rows_diges
 from graftlm.data.field_kinds import learn_fields
 from graftlm.data.fields import Field
 from graftlm.data.numbers import decimal_mark
+from graftlm.data.ratings import not_inputs
 from graftlm.data.recipe import Recipe
 from graftlm.data.schema import Schema, choose_schema, find_targets, named_columns, wanted_columns
 from graftlm.data.shaping import open_table
@@ -101,6 +102,8 @@ def read_dataset(
     base = SavedModel.open(find_model(settings.from_)) if settings.from_ else None
     how = base.spec.recipe if base else wanted_columns(settings)
     table = open_table(data, settings, named_columns(settings), how, whole)
+    if not base and settings.target is not None:
+        table.set_aside |= not_inputs(table, list(find_targets(table, settings)))
     schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
     columns, marks = base.columns() if base else Columns(column_specs(table, schema, settings)), Marks()
 

@@ -1,37 +1,35 @@
-"""Conversations: OpenAI's messages, ShareGPT's turns, and TRL's prompt and completion."""
+"""Conversations in a table. The last answer is the target, and the turns before it become columns."""
 
-import ast
-import json
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
-from typing import Any, Literal, NamedTuple, Self
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Self
 
 from graftlm.config.base import Settings
-from graftlm.core.cells import is_empty, to_text
-from graftlm.core.messages import shorten
-from graftlm.data.formats.base import plain
+from graftlm.core.cells import is_empty
+from graftlm.core.messages import warn
 from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, field_name, filled_cells, first_cell, listed
 from graftlm.data.table import PlacedRow, Table, fold, match_column
+from graftlm.data.turns import Turn, read_turns, roles_in, spelled, with_answer
 
-_KEYS = (("role", "content"), ("from", "value"))
-_ROLES = {"human": "user", "prompter": "user", "developer": "system"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bard", "bing"), "assistant")
-_SPELLED = re.compile(r"\s*\[\s*\{")
-_PARTS = ("system", "history", "user", "image")
-
-
-class Turn(NamedTuple):
-    role: str
-    text: str
-    images: list[Any]
-    is_learned: bool  # OpenAI's format marks an answer that is not to be learned with a weight of 0.
+_PARTS = ("system", "history", "user", "image", "audio")
+_INSTRUCTIONS = ("system", "systeminstruction", "systemprompt", "instructions")  # Some APIs keep them apart.
+_SPELLED_PARTS = re.compile(r"\s*+(\[\s*+\{|\{.{0,40}parts)", re.DOTALL)
+_DEEPEST = 3  # How many objects may lie around a conversation.
+_COUNTED = {
+    "bad": "left out {} answer(s) that their turn marks as bad",
+    "reasoning": "left out {} part(s) that hold a model's reasoning",
+    "call": "{} last answer(s) call a tool, and the call's JSON is their text",
+}
 
 
 class Conversation(Settings):
     # What the column itself comes to hold: the last answer, the last question, or all turns as lines.
     holds: Literal["answer", "question", "transcript"]
     parts: dict[str, str] = {}  # The column of each other part.
+    path: list[str] = []  # If it lies within an object: the file's column, and the keys that lead to it.
+    instructions: list[str] = []  # The same for a system prompt that is kept apart from the turns.
 
 
 class Chat(Layout):
@@ -41,46 +39,62 @@ class Chat(Layout):
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
         conversations, other_answers, taken = dict[str, Conversation](), [], list(table.columns)
-        columns = [column for column in table.columns if _as_list(first_cell(table, column))]
-        for column in sorted(columns, key=lambda column: not wanted.is_target(column)):
-            cells = filled_cells(table, column)
-            talks = [turns for turns in map(_turns_or_none, cells) if turns]
-            roles = {turn.role for turns in talks for turn in turns}
-            if len(talks) < 0.9 * len(cells) or not roles & {"user", "assistant"} or wanted.fields_of(column):
+        paths = [path for column in table.columns for path in _paths([column], first_cell(table, column), wanted)]
+        for path in sorted(paths, key=lambda path: not wanted.is_target(".".join(path))):
+            column, cells = ".".join(path), _cells_at(table, path)
+            if not cells or not _are_talks(found := [roles for roles in map(roles_in, cells) if roles], len(cells)):
                 continue
-            is_answered = 2 * sum(turns[-1].role == "assistant" for turns in talks) > len(talks)
+            if _is_system(path) and len(found[0]) == 1:  # Gemini gives its system prompt the user's role, or none.
+                continue
+            if fields := wanted.fields_of(column):
+                if len(found[0]) > 1 and wanted.is_target(f"{column}.{fields[0]}"):
+                    warn(f"Every turn of {column!r} is a target, questions too. --target {column} takes the answers.")
+                continue
+            is_answered = 2 * sum(roles[-1] == "assistant" for roles in found) > len(found)
             is_answer = wanted.is_target(column) or fold(wanted.target).startswith(fold(f"{column}_generated"))
             holds: Any = "answer" if is_answer else "question"
             if holds == "question" and (is_answered or wanted.is_named(column)):
                 holds = "transcript"
                 other_answers += [column] * (is_answered and any(map(wanted.is_target, conversations)))
-            keys = {key for turns in talks for key in _split(turns, holds)}
-            parts = {key: field_name(column, key, taken) for key in _PARTS if key in keys}
-            conversations[column] = Conversation(holds=holds, parts=parts)
+            keys = {key for cell in cells for key in _parts_or_none(cell, holds)}
+            is_asked = holds == "question" or "user" in keys
+            beside = (other for other in paths if is_asked and other[:-1] == path[:-1] and other != path)
+            apart = next((other for other in beside if _is_system(other)), [])
+            parts = {"system": ".".join(apart)} if apart else {}
+            parts |= {key: field_name(column, key, taken) for key in _PARTS if key in keys - parts.keys()}
+            inner = path if len(path) > 1 else []
+            conversations[column] = Conversation(holds=holds, parts=parts, path=inner, instructions=apart)
             taken += parts.values()
         return cls(conversations=conversations, other_answers=other_answers) if conversations else None
 
     def applies_to(self, table: Table) -> bool:
-        return any(match_column(column, table.columns) for column in self.conversations)
+        names = (name for column, talk in self.conversations.items() for name in (column, *talk.path[:1]))
+        return any(match_column(name, table.columns) for name in names)
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
-        present = {
-            found: talk for name, talk in self.conversations.items() if (found := match_column(name, table.columns))
-        }
-        add_columns(shaped, (name for talk in present.values() for name in talk.parts.values()))
+        def found(name: str, path: list[str]) -> list[str]:
+            """A new row may give an inner cell under its dotted name."""
+            ways = ([column, *way[1:]] for way in ([name], path) if way and (column := match_column(way[0], own)))
+            return next(ways, [])
+
+        own, counts = table.columns, Counter[str]()
+        present = [
+            (path, found(talk.parts.get("system", ""), talk.instructions) if talk.instructions else [], talk)
+            for name, talk in self.conversations.items()
+            if (path := found(name, talk.path))
+        ]
+        add_columns(shaped, (name for path, _, talk in present for name in (".".join(path), *talk.parts.values())))
         shaped.set_aside |= dict.fromkeys(self.other_answers, "it holds another answer")
         for number, line, row in table.placed_rows():
             cells = dict(row)
-            for column, talk in present.items():
-                if is_empty(cell := row.get(column)) or (isinstance(cell, str) and not _SPELLED.match(cell)):
-                    continue  # A new row may give the text itself.
+            for path, apart, talk in present:
                 try:
-                    parts = _split(_turns(cell), talk.holds)
+                    cells |= _read(cells, path, apart, talk, counts)
                 except ValueError as error:
-                    raise shaped.error(number, line, column, error) from None
-                cells[column] = parts.pop("", None)
-                cells |= {talk.parts.get(key, f"{column}.{key}"): value for key, value in parts.items()}
+                    raise shaped.error(number, line, ".".join(path), error) from None
             yield number, line, cells
+        for what in (what for what in _COUNTED if counts[what]):
+            shaped.note_once(f"{table.name}: {_COUNTED[what].format(counts[what])}.")
 
     def describe(self, table: Table, shaped: Table) -> str:
         what = {"answer": "its last answer", "question": "its last question", "transcript": "a line for each turn"}
@@ -91,7 +105,10 @@ class Chat(Layout):
         )
 
     def filling(self, column: str, is_plain_text: bool) -> Filling | None:
-        return (column, _answered) if column in self.conversations else None
+        if column not in self.conversations:
+            return None
+        first, *keys = self.conversations[column].path or [column]
+        return first, partial(_answered, keys)
 
     @property
     def asked_in(self) -> str | None:
@@ -100,12 +117,27 @@ class Chat(Layout):
         return next(asking, None)
 
     @property
+    def asked_parts(self) -> dict[str, str]:
+        """The columns that the text of that conversation fills, each with its part."""
+        if (name := self.asked_in) is None:
+            return {}
+        parts = {"user": name} | self.conversations[name].parts
+        return {parts[key]: key for key in ("system", "history", "user") if key in parts}
+
+    @property
     def questions(self) -> list[str]:
         """The columns that hold a last question."""
         talks = self.conversations.items()
         return [
             talk.parts.get("user", name) for name, talk in talks if talk.holds == "question" or "user" in talk.parts
         ]
+
+    @property
+    def histories(self) -> dict[str, bool]:
+        """The columns that hold several turns, each with whether the last question is among those."""
+        talks = self.conversations.items()
+        earlier = {talk.parts["history"]: False for _, talk in talks if "history" in talk.parts}
+        return earlier | {name: True for name, talk in talks if talk.holds == "transcript"}
 
     def unread(self, row: Mapping[str, Any], inputs: Collection[str]) -> list[str]:
         """Returns the parts that a shaped row has, and that are not among a model's `inputs`."""
@@ -116,64 +148,89 @@ class Chat(Layout):
         return [key for column, key in columns.items() if column not in inputs and not is_empty(row.get(column))]
 
 
-def _as_list(cell: Any) -> list[Any] | None:
-    """A CSV file holds the messages as JSON, or as Python or numpy prints them."""
-    cell = plain(cell)
-    if isinstance(cell, str) and _SPELLED.match(cell):
-        for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"\}\s+\{", "}, {", text))):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                cell = parse(cell.strip())
-                break
-    return list(cell) if isinstance(cell, list | tuple) and cell and isinstance(cell[0], Mapping) else None
+def _paths(path: list[str], cell: Any, wanted: Wanted) -> Iterator[list[str]]:
+    """Yields the path, and those of the fields within its object."""
+    yield path
+    name = ".".join(path)
+    is_opened = bool(wanted.fields_of(name)) or (wanted.trains and not wanted.is_named(name))
+    if isinstance(cell, Mapping) and is_opened and len(path) <= _DEEPEST and not roles_in(cell):
+        for key in (key for key in cell if isinstance(key, str)):
+            yield from _paths([*path, key], cell[key], wanted)
 
 
-def _turns_or_none(cell: Any) -> list[Turn] | None:
-    with suppress(ValueError):
-        return _turns(cell)
-    return None
+def _is_system(path: Sequence[str]) -> bool:
+    return fold(path[-1]).replace(" ", "") in _INSTRUCTIONS
 
 
-def _turns(cell: Any) -> list[Turn]:
-    if (messages := _as_list(cell)) is None:
-        raise ValueError(f"{shorten(repr(cell), 40)} is no list of messages. Mend the cell, or empty it")
-    return list(map(_turn, messages))
+def _cells_at(table: Table, path: Sequence[str]) -> list[Any]:
+    """Returns some cells, unless the first shows that they hold no messages."""
+    if not roles_in(_at(first_cell(table, path[0]), path[1:])):
+        return []
+    return [inner for cell in filled_cells(table, path[0]) if not is_empty(inner := _at(cell, path[1:]))]
 
 
-def _turn(message: Any) -> Turn:
-    keys = next(
-        (keys for keys in _KEYS if isinstance(message, Mapping) and isinstance(message.get(keys[0]), str)), None
-    )
-    if keys is None or not (keys[1] in message or message.get("tool_calls") or message.get("function_call")):
-        raise ValueError(f'the message {shorten(repr(message), 40)} lacks "role" or "content". Add them, or remove it')
-    content, texts, images = plain(message.get(keys[1])), [], []
-    for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type", "text") if isinstance(part, Mapping) else None
-        if kind in ("image", "image_url"):
-            source = part.get("image_url") or part.get("image") or part.get("url") or part.get("path")
-            images += [source.get("url", source) if isinstance(source, Mapping) else source] * (source is not None)
-        elif kind not in (None, "text", "input_text", "output_text"):
-            raise ValueError(
-                f"a message has a part of the type {kind!r}. Give text and images, or a column for that part"
-            )
-        elif not is_empty(text := part.get("text", part) if kind else part):
-            texts.append(to_text(text))
-    role, calls = message[keys[0]].strip().lower(), message.get("tool_calls") or message.get("function_call")
-    text = "\n".join([*texts, to_text(calls)] if calls else texts)
-    return Turn(_ROLES.get(role, role), text, images, message.get("weight") != 0)
+def _are_talks(found: list[list[str]], cells: int) -> bool:
+    """A list of comments has authors too, one of whom may be called Bard."""
+    roles = [role for talk in found for role in talk]
+    return 2 * len(found) > cells and 5 * sum(role in ("user", "assistant") for role in roles) > len(roles)
 
 
-def _split(turns: list[Turn], holds: str) -> dict[str, Any]:
+def _at(cell: Any, keys: Sequence[str]) -> Any:
+    for key in keys:
+        cell = cell.get(key) if isinstance(cell := spelled(cell), Mapping) else None
+    return cell
+
+
+def _taken(fields: dict[str, Any], path: Sequence[str]) -> Any:
+    """Removes a cell from a row. The objects on its way are copied, since the file's own row has them too."""
+    if len(path) == 1 or not isinstance(inner := spelled(fields.get(path[0])), Mapping):
+        return fields.pop(path[0], None) if len(path) == 1 else None
+    cell = _taken(rest := dict(inner), path[1:])
+    fields[path[0]] = rest or None
+    return cell
+
+
+def _read(row: dict[str, Any], path: list[str], apart: list[str], talk: Conversation, counts: Counter[str]) -> Any:
+    """Takes a conversation out of the row, and returns the cells that it becomes."""
+    column, cell, system = ".".join(path), _taken(row, path), _taken(row, apart) if apart else None
+    turns = [Turn("system").add(spelled(system) if _has_parts(system) else system)]
+    # A new row may give the text itself.
+    is_text = is_empty(cell) or (isinstance(cell, str) and not (roles_in(cell) or _has_parts(cell)))
+    parts = _split(turns if is_text else turns + read_turns(cell), talk.holds, counts)
+    own = parts.pop("", None)
+    return {column: cell if is_text else own} | {talk.parts.get(key, f"{column}.{key}"): parts[key] for key in parts}
+
+
+def _has_parts(cell: Any) -> bool:
+    """Whether a text spells messages or parts, as opposed to being JSON that someone said."""
+    return isinstance(cell, str) and bool(_SPELLED_PARTS.match(cell))
+
+
+def _parts_or_none(cell: Any, holds: str) -> dict[str, Any]:
+    """A cell that cannot be read is reported with its row, later."""
+    try:
+        return _split(read_turns(cell), holds, Counter())
+    except ValueError:
+        return {}
+
+
+def _split(turns: list[Turn], holds: str, counts: Counter[str]) -> dict[str, Any]:
     """Returns the parts that are not empty. That which stays in the column has the key ""."""
-    if holds == "answer" and turns[-1].role == "assistant" and not turns[-1].is_learned:
-        learned = [place for place, turn in enumerate(turns) if turn.role == "assistant" and turn.is_learned]
-        turns = turns[: learned[-1] + 1 if learned else -1]
-    parts: dict[str, Any] = {"image": [image for turn in turns for image in turn.images]}
+    counts["reasoning"] += sum(turn.kinds["reasoning"] for turn in turns)
+    turns = [turn for turn in turns if turn.text or not (turn.kinds["reasoning"] or turn.role == "system")]
+    if holds == "answer" and turns and turns[-1].role == "assistant" and turns[-1].is_bad:
+        counts["bad"] += 1
+        good = [place for place, turn in enumerate(turns) if turn.role == "assistant" and not turn.is_bad]
+        turns = turns[: good[-1] + 1 if good else -1]
+    files = [file for turn in turns for file in turn.files]
+    parts: dict[str, Any] = {key: [source for kind, source in files if kind == key] for key in ("image", "audio")}
     if holds == "transcript":
         parts[""] = turns[0].text if len(turns) == 1 else _lines(turns)
     else:
         parts["system"] = "\n".join(turn.text for turn in turns if turn.role == "system")
         turns = [turn for turn in turns if turn.role != "system"]
-        if holds == "answer" and turns and turns[-1].role == "assistant":
+        if holds == "answer" and turns and turns[-1].role == "assistant" and not turns[-1].is_bad:
+            counts["call"] += bool(turns[-1].kinds["call"])
             parts[""] = turns.pop().text
         if turns and turns[-1].role == "user":
             parts["user" if holds == "answer" else ""] = turns.pop().text
@@ -185,10 +242,8 @@ def _lines(turns: list[Turn]) -> str:
     return "\n".join(f"{turn.role}: {turn.text}" for turn in turns)
 
 
-def _answered(text: str, cell: Any) -> Any:
-    """Adds the answer as a turn in the style of the others, in the place of a blank one or of the row's own."""
-    messages = _as_list(cell) or []
-    if messages and (last := _turn(messages[-1])).role == "assistant" and (last.is_learned or not last.text):
-        messages.pop()
-    is_share_gpt = bool(messages) and "from" in messages[0]
-    return [*messages, {"from": "gpt", "value": text} if is_share_gpt else {"role": "assistant", "content": text}]
+def _answered(keys: Sequence[str], text: str, cell: Any) -> Any:
+    if not keys:
+        return with_answer(cell, text)
+    fields = dict(cell) if isinstance(cell := spelled(cell), Mapping) else {}
+    return fields | {keys[0]: _answered(keys[1:], text, fields.get(keys[0]))}

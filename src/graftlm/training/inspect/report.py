@@ -45,6 +45,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "layouts": list(dataset.recipe.layouts),
         "usable_rows": marks.count,
         "blank_targets": parsed.blank,
+        "bad_targets": parsed.bad,
         "html_targets": survey.with_html,
         "broken": [asdict(cell) for cell in parsed.broken],
         "duplicates": {
@@ -191,6 +192,7 @@ def _findings(report: dict[str, Any]) -> list[str]:
     duplicates = report["duplicates"]
     counts = {
         "have a blank target, and are skipped": report["blank_targets"],
+        "are marked as bad or cancelled, and are left out; --as-is ratings keeps them": report["bad_targets"],
         "repeat an earlier row": duplicates["rows"],
         "repeat an earlier row's inputs with another target": duplicates["inputs"] - duplicates["rows"],
         "share a text with another row or nearly repeat it, and stay on its side of the split": report[
