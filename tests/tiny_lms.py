@@ -112,7 +112,7 @@ def save_tiny_lm(folder, family="gpt2", tokenizer=None, spare_rows=0, dtype=torc
         "max_position_embeddings": 256,
         "initializer_range": 0.2,  # large, so that attention is far from uniform and a wrong mask shows
         "bos_token_id": 1,
-        "eos_token_id": 0,
+        "eos_token_id": [0, 3] if tokenizer.chat_template else 0,  # a tuned LM also stops at the end of its turn
         "pad_token_id": None,
     }
     settings |= (FAMILIES | HYBRIDS | OTHERS)[family] | changes

@@ -85,6 +85,7 @@ def save_tiny_multimodal(folder, family, around=("<a>", "<b>"), words=()):
         for weight in model.parameters():
             if weight.dim() > 1:  # Some connectors start at zero, or so small that a picture would not show.
                 weight.normal_(std=0.2)
+    model.generation_config.eos_token_id = [0, 3]  # a tuned LM also stops at the end of its turn
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))

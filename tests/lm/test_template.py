@@ -1,5 +1,8 @@
 """Special tokens, spaces, prompts and chat templates."""
 
+import json
+import re
+
 import pytest
 from support import COLOURS, prepare, train
 from tiny_lms import make_tokenizer, save_tiny_lm
@@ -77,3 +80,73 @@ def test_padding_rows_of_the_vocabulary_are_kept_and_never_written(tmp_path, met
     result = model.generate({"colour": "red"}, temperature=5, n=20, max_new_tokens=20, seed=0)
     assert all(token for candidate in result.candidates for token in candidate.tokens)  # Padding has no text.
     assert model._model.method.start(model._model.encode_rows([{}]), 1).scores.shape == (1, size)
+
+
+def with_ends(folder, family, config, generation, eos="</s>"):
+    """A tiny LM whose template ends a turn with <|end|>, and whose files name these ends of a text."""
+    save_tiny_lm(folder, family, make_tokenizer(chat=True, eos=eos), eos_token_id=config)
+    (path := folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
+    if generation is None:
+        path.unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "is_used"),
+    [
+        (("qwen3", EOS, EOS), {}, False),  # Qwen3-0.6B-Base
+        (("qwen3", EOS, None), {}, False),
+        (("qwen3", EOS, EOS), {"chat": True}, True),
+        (("qwen3", EOS, None, "<|end|>"), {}, True),
+        (("llama", EOS, [EOS, END_OF_TURN]), {}, True),
+        (("llama", END_OF_TURN, None), {}, True),
+        (("gemma2", EOS, EOS), {}, True),
+    ],
+)
+def test_a_template_is_used_only_if_the_lm_learned_its_end(tmp_path, files, settings, is_used):
+    plan = prepare(COLOURS, with_ends(tmp_path, *files), **settings)[1]
+    assert (plan.spec.frame.chat, plan.train[0].targets[0][-1]) == (is_used, END_OF_TURN if is_used else EOS)
+    assert any("chat template is not used" in choice for choice in plan.choices) != is_used
+
+
+def test_a_run_that_began_with_a_base_lms_template_keeps_it(tmp_path):
+    folder = with_ends(tmp_path / "lm", "qwen3", EOS, EOS)
+    train(COLOURS, folder, chat=True, steps=1, out=tmp_path / "m")
+    assert train(COLOURS, folder, steps=1, out=tmp_path / "m", resume=True)._model.spec.frame.chat
+
+
+def long_chat(word, said="no"):
+    small_talk = [{"role": ("user", "assistant")[at % 2], "content": f"cat {at}\ndog"} for at in range(60)]
+    turns = [("system", f"{word} " * 12), ("user", word), ("assistant", said), ("user", f"a {word} cat " * 4)]
+    system, *last = ({"role": role, "content": text} for role, text in turns)
+    return [system, *small_talk, *last]
+
+
+def chats(said="no"):
+    answers = (("red", "apple"), ("blue", "sky"))
+    return [{"text": [*long_chat(word, said), {"role": "assistant", "content": text}]} for word, text in answers]
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "prefix", "segments": True}])
+def test_a_history_loses_its_oldest_turns_first(lm, settings):
+    model, plan, _ = prepare(chats(), lm, max_source_tokens=110, **settings)
+    ids = model.encode_rows([plan.train[0].example.inputs]).ids[0]
+    system, history, question = re.split(r"\nhistory: |\nuser: (?=a )", model.template.tokenizer.decode(ids))
+    assert (system, question) == ("system:" + " red" * 12, "a red cat " * 3 + "a red cat\ntext:")
+    assert re.fullmatch(r"((user|assistant): cat 5\d\ndog\n)+user: red\nassistant: no", history)
+    assert 90 < len(ids) - model.template.overhead <= 110
+
+
+def test_a_long_last_turn_gives_way_to_the_question(lm):
+    model, plan, _ = prepare(chats("up " * 300), lm, max_source_tokens=56)
+    text = model.template.tokenizer.decode(plan.train[0].example.inputs.ids)
+    assert re.fullmatch(r"system:( red){12}\nhistory: assistant:( up)+\nuser:( a red cat){4}\ntext:", text)
+
+
+@pytest.mark.parametrize("column", ["history", "chat"])
+def test_a_column_with_all_turns_keeps_the_last(lm, column):
+    cell = long_chat if column == "chat" else lambda word: "cat\n" * 200 + f"a {word} cat"
+    rows = [{column: cell(word), "text": word} for word in ("red", "blue")]
+    model, plan, _ = prepare(rows, lm, input=f"{column}:text", max_source_tokens=70)
+    text = model.template.tokenizer.decode(plan.train[0].example.inputs.ids)
+    assert text.endswith("a red cat\ntext:") and text.startswith("chat: system: red") == (column == "chat")

@@ -1,17 +1,19 @@
 """From text to token ids: the LM's tokenizer, made safe for users' text, and the template of a row and its target."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, first_line
-from graftlm.core.pretrained import Reference
+from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.records import Breaks, split_record
 
 
@@ -70,6 +72,9 @@ class Tokenizer:
 
 QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
 LONG_TEXT = 50_000  # In characters. Of a longer text, only as much is tokenized as may be kept.
+_TURN = re.compile(r"\n(?=(?:system|user|assistant|tool): )")
+# Only the tuned models of these families have a chat template, but some of them do not declare its end token.
+TEMPLATE_MEANS_TUNED = ("gemma", "recurrent_gemma")
 
 
 class Frame(Settings):
@@ -108,6 +113,19 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
     return frame.replace(lead=" ") if between == f"{cue} " and cue.endswith(":") else frame
 
 
+def learned_template(frame: Frame, tokenizer: Tokenizer, lm: Reference, config: Any) -> bool:
+    """Whether the LM was tuned on its chat template. Qwen's base models, for one, ship that of their tuned siblings.
+
+    A tuned LM names the end of a turn as an end of its text, in its tokenizer, its config or its generation config.
+    """
+    ends = [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
+    if frame.end_token == tokenizer.eos or config.model_type.startswith(TEMPLATE_MEANS_TUNED):
+        return True
+    with suppress(Unavailable):  # That file is optional.
+        ends.append(lm.load(GenerationConfig).eos_token_id)
+    return any(frame.end_token in (end if isinstance(end, list | tuple) else [end]) for end in ends)
+
+
 def _rendered(tokenizer: Tokenizer, in_parts: bool) -> tuple[str, str] | None:
     """Returns a question alone and with its answer. The templates of some multimodal LMs take only lists of parts."""
     turns = [
@@ -123,8 +141,9 @@ def _rendered(tokenizer: Tokenizer, in_parts: bool) -> tuple[str, str] | None:
 class Template:
     """Tokenizes rows and targets, in the same way for training and for generation."""
 
-    def __init__(self, tokenizer: Tokenizer, frame: Frame) -> None:
-        self.tokenizer, self.frame = tokenizer, frame
+    def __init__(self, tokenizer: Tokenizer, frame: Frame, histories: Mapping[str, bool] | None = None) -> None:
+        """`histories` are the columns that hold turns, each with whether its last turn is the one to answer."""
+        self.tokenizer, self.frame, self.histories = tokenizer, frame, histories or {}
         self.end_token = frame.end_token
         self.overhead = len(self._join([]))  # The number of tokens in a row that has no lines.
         if not self.overhead:
@@ -141,7 +160,8 @@ class Template:
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
         """Returns the ids of the row's `name: value` lines and the cue, and whether the lines were cut.
 
-        The lines get `limit` tokens. The longest are cut first, and the prompt and the cue never are.
+        The lines get `limit` tokens. A history first loses its oldest turns, and then the longest lines are cut.
+        The prompt and the cue never are.
         """
         _, ids, cut = self._fit(fields, limit)
         return ids, cut
@@ -203,6 +223,10 @@ class Template:
         ids = self._join(list(whole.values()))
         if limit is None or len(ids) - self.overhead <= limit:
             return whole, ids, False
+        for name in (name for name in self.histories if name in whole):
+            whole = kept = self._with_newest(whole, name, fields[name], limit)
+            if len(ids := self._join(list(whole.values()))) - self.overhead <= limit:
+                return whole, ids, True
         tokens = {name: self.tokenizer.encode(line) for name, line in whole.items()}
         share = _fair_share([len(line) + 1 for line in tokens.values()], limit)
         while len(ids) - self.overhead > limit:  # Text that is cut and joined again can take a few more tokens.
@@ -214,6 +238,29 @@ class Template:
             kept = {name: line for name, line in cut.items() if line and share > 0}
             ids = self._join(list(kept.values()))
         return kept, ids, True
+
+    def _with_newest(self, lines: dict[str, str], name: str, history: str, limit: int) -> dict[str, str]:
+        """Returns the lines with as many of a history's last turns as the other lines leave room for."""
+
+        def with_turns(turns: list[str]) -> dict[str, str]:
+            return lines | {name: f"{name}: " + "\n".join([*system, *turns])}
+
+        def room(turns: list[str]) -> int:
+            return limit + self.overhead - len(self._join(list(with_turns(turns).values())))
+
+        turns = _TURN.split(history) if _TURN.match(f"\n{history}") else history.split("\n")
+        system = [self._start_of(turns.pop(0), limit)] if turns[1:] and turns[0].startswith("system: ") else []
+        kept, left = [self._start_of(turns.pop(), limit)], room([])
+        left -= len(self.tokenizer.encode(kept[0]))
+        while turns and left >= 0:  # This takes one turn too many, since the counts of single turns are rough.
+            kept.insert(0, self._start_of(turns.pop(), limit))
+            left -= len(self.tokenizer.encode(kept[0]))
+        while (left := room(kept)) < 0 and kept[1:]:
+            del kept[0]
+        while left < 0 and kept[0] and not self.histories[name]:  # The question needs the room more than this turn.
+            kept = [self.tokenizer.decode(self.tokenizer.encode(kept[0])[:left]).rstrip("\ufffd")]
+            left = room(kept)
+        return with_turns(kept) if kept[0] else {other: line for other, line in lines.items() if other != name}
 
     def target(self, text: str, limit: int | None = None) -> list[int]:
         """Returns the tokens that follow the cue, without the end token. Some beyond `limit` may be missing."""

@@ -1,13 +1,18 @@
 """Rows and targets as token ids, within a model's limits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.encoded import Encoded
 from graftlm.core.messages import GraftError, warn
 from graftlm.core.records import Row
 from graftlm.data.examples import Example
+from graftlm.data.layouts.chat import Chat
+from graftlm.data.recipe import Recipe
+from graftlm.data.shaping import layouts_of
+from graftlm.data.table import match_column
 from graftlm.lm.media import Percept
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
@@ -35,6 +40,13 @@ class TokenizedRow(Row):
         self.preprocessor, self.ids, self.cut = preprocessor, ids, cut
         self.vectors: Encoded | None = None  # The server computes these on another thread, before the step.
         self.percepts: list[Percept] | None = None
+
+
+def histories_of(recipe: Recipe, columns: Columns, method_options: Mapping[str, Any]) -> dict[str, bool]:
+    """Returns the columns that hold a dialogue's turns, each with whether its last turn is the one to answer."""
+    dialogue = method_options.get("turns") or match_column("history", columns.names)
+    chat = layouts_of(recipe).get("chat")
+    return ({dialogue: True} if dialogue else {}) | (chat.histories if isinstance(chat, Chat) else {})
 
 
 class Preprocessor:

@@ -26,13 +26,13 @@ from graftlm.data.fields import breaks_of
 from graftlm.data.table import match_column
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
-from graftlm.lm.tokenizer import Template, Tokenizer, make_frame
+from graftlm.lm.tokenizer import Template, Tokenizer, learned_template, make_frame
 from graftlm.lm.towers import open_tower
 from graftlm.methods.base import Method, MethodSpec, methods
 from graftlm.model.columns import Columns
 from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.perception import Perception
-from graftlm.model.preprocessor import Preprocessor, TokenizedExample
+from graftlm.model.preprocessor import Preprocessor, TokenizedExample, histories_of
 from graftlm.model.spec import Spec
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
@@ -148,8 +148,15 @@ def make_plan(
         if base
         else make_frame(tokenizer, dataset.schema.target, settings.prompt, settings.chat, settings.whole_cue)
     )
+    if frame.chat and not (
+        base or "chat" in settings.model_fields_set or learned_template(frame, tokenizer, lm, config)
+    ):
+        end, settings = tokenizer.decode([frame.end_token], markers=True), settings.replace(chat=False)
+        frame = make_frame(tokenizer, dataset.schema.target, settings.prompt, chat=False)
+        remarks.append(f"The LM's chat template is not used: it ends a text with {end}, and the LM does not.")
     frame = frame.for_fields(breaks_of(dataset.fields)) if dataset.fields else frame
-    template, context = Template(tokenizer, frame), families.context_length(config)
+    template = Template(tokenizer, frame, histories_of(dataset.recipe, columns, options.model_dump()))
+    context = families.context_length(config)
     if settings.lean is None:  # Whoever gives one of these means them for the LM's own weights.
         settings = settings.replace(
             lean=not (device.type == "cuda" or settings.lr or settings.layer_decay or settings.shard)
@@ -287,6 +294,7 @@ def _tokenize(preprocessor: Preprocessor, dataset: Dataset, spec: Spec) -> Token
     lines = mapped(inputs_of(dataset.train), preprocessor.columns.to_text) if custom else []
     shaping = spec.model_dump_json(include={"columns", "frame", "max_source_tokens", "max_target_tokens"})
     identity = [dataset.digest, preprocessor.template.tokenizer.digest(), shaping, preprocessor.context, lines]
+    identity.append(preprocessor.template.histories)
     return TokenizedDataset.cached(preprocessor, dataset.train, identity)
 
 

@@ -149,7 +149,7 @@ def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
     else:
         return settings
     started = BEFORE_THEY_EXISTED | record.get("run", {}).get("settings", {})
-    kept = {key: started[key] for key in (*BEFORE_THEY_EXISTED, "lm") if key in started}
+    kept = {key: started[key] for key in (*BEFORE_THEY_EXISTED, "lm", "chat") if key in started}
     return settings.replace(**kept | settings.explicit())
 
 

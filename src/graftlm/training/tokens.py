@@ -20,7 +20,7 @@ from graftlm.core.views import View
 from graftlm.data.examples import Example
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, TokenizedRow
 
-VERSION = 1  # Raise it when a change to tokenising changes the ids.
+VERSION = 2  # Raise it when a change to tokenising changes the ids.
 KEPT_DAYS = 30  # The cache keeps a table's tokens this long after their last use.
 # Each array holds int32, and is one file in the cache. Those in BY_EXAMPLE have one number for each example.
 BY_EXAMPLE = ("source_lengths", "source_cuts", "target_counts", "target_cuts")
