@@ -8,19 +8,14 @@ import argparse
 import base64
 import io
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
 from corpora import e2e_examples, in_columns, jsonl, sample, unpack
 from harness import RESULTS, bleu, texts_of, write_record
 from PIL import Image
@@ -28,31 +23,10 @@ from PIL import Image
 import graftlm
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from llama_cpp import chat, free_port, lines_of, llama_server
+from llama_cpp import chat, lines_of, llama_server, ollama
 
 SLOTS = 64
 GREEDY = {"beams": 1, "steer": False, "no_repeat_ngram": 0, "check": False}
-
-
-@contextmanager
-def ollama(folder: Path) -> Iterator[httpx.Client]:
-    """Gives a client of a new Ollama on loopback, which has the folder as the model `exported`."""
-    address = f"http://127.0.0.1:{free_port()}"
-    env = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder.parent)}
-    with (
-        subprocess.Popen(["ollama", "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=address, timeout=300, trust_env=False) as client,
-    ):
-        try:
-            while server.poll() is None:
-                with suppress(httpx.TransportError):
-                    client.get("/")
-                    break
-                time.sleep(0.1)
-            subprocess.run(["ollama", "create", "exported"], cwd=folder, env=env, check=True, capture_output=True)
-            yield client
-        finally:
-            server.terminate()
 
 
 def picture_of(row: dict[str, Any], prompt: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
-"""llama.cpp's own server on loopback, for tests and benchmarks."""
+"""llama.cpp's own server and Ollama on loopback, for tests and benchmarks."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -38,6 +39,27 @@ def llama_server(folder, *flags):
             yield client
         finally:
             process.kill()
+
+
+@contextmanager
+def ollama(folder):
+    """Gives a client of a new Ollama on loopback, which has the folder as the model `exported`."""
+    address = f"http://127.0.0.1:{free_port()}"
+    env = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder.parent)}
+    with (
+        subprocess.Popen(["ollama", "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        httpx.Client(base_url=address, timeout=300, trust_env=False) as client,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(httpx.TransportError):
+                    client.get("/")
+                    break
+                time.sleep(0.1)
+            subprocess.run(["ollama", "create", "exported"], cwd=folder, env=env, check=True, capture_output=True)
+            yield client
+        finally:
+            server.terminate()
 
 
 def lines_of(row, columns):

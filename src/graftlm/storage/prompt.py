@@ -2,18 +2,46 @@
 
 import copy
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from graftlm.core.messages import GraftError
+from graftlm.data.layouts.chat import Chat
+from graftlm.data.shaping import layouts_of
+from graftlm.data.turns import ROLES
 from graftlm.model.graft import Graft
 
 PROMPT = "prompt.json"
-PARTS = (  # In transformers, a message with pictures is a list of parts.
-    "{% if row.content is not string %}{% for part in row.content if part['type'] != 'text' %}{{ PICTURE }}{% endfor %}"
-    "{% set row.content = row.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join %}{% endif %}"
-)
+# These are Jinja, in the part of it that llama.cpp has too. They read messages as `data/turns.py` does, and split a
+# conversation as the chat layout does.
+READ_MESSAGE = """
+{% set row.said = '' %}{% set content = message['content'] or message['value'] or message['parts'] or '' %}
+{% for part in ([content] if content is string else content) %}
+    {% set row.text = part if part is string else (part['text'] or part['value'] or '') %}PICTURES
+    {% set text = row.text.replace('\\r\\n', '\\n') | trim %}
+    {% if text %}{% set row.said = row.said + ('\\n' if row.said else '') + text %}{% endif %}
+{% endfor %}
+"""
+SPLIT_CONVERSATION = """
+{% for message in messages %}
+    READ_MESSAGE
+    {% set role = (message['role'] or message['from']) | lower %}{% set role = ROLES[role] or role %}
+    {% if role == 'system' %}
+        {% if row.said %}{% set row.system = row.system + row.said + '\\n' %}{% endif %}
+    {% else %}
+        {% set row.history = row.history + row.last %}{% set row.last = role + ': ' + row.said + '\\n' %}
+        {% set row.user = row.said if role == 'user' else '' %}
+        {% if role != 'user' %}{% set row.history = row.history + row.last %}{% set row.last = '' %}{% endif %}
+    {% endif %}
+{% endfor %}
+"""
+PICTURE_PART = """
+{% if part is not string and 'text' not in (part['type'] or 'text') %}
+    {% set row.pictures = row.pictures + PICTURE %}{% set row.text = '' %}
+{% endif %}
+"""
 
 
 @dataclass(frozen=True)
@@ -22,6 +50,8 @@ class Prompt:
     after: str
     adds_special_tokens: bool  # Whether only the tokenizer can add the BOS token.
     picture_at: int  # Where pictures go in `before`.
+    columns: list[str]  # Those that have a line, in order.
+    conversation: dict[str, str]  # Those of them that messages fill, each with "system", "history" or "user".
 
     @classmethod
     def of(cls, model: Graft) -> Self:
@@ -30,28 +60,43 @@ class Prompt:
         after = frame.cue if frame.chat else f"\n{frame.cue}"
         tokenizer, ids = copy.deepcopy(template.tokenizer.pretrained), template.source({"a": "b"})[0]
         bos = template.tokenizer.decode(template.tokenizer.bos, markers=True)
+        columns = [column.name for column, encoder in model.columns if not encoder.goes_through_tower]
+        parts = chat.asked_parts if isinstance(chat := layouts_of(model.spec.recipe).get("chat"), Chat) else {}
+        conversation = {name: parts[name] for name in columns if name in parts}
         for start, specials in (("", False), (bos, False), ("", True)):
             if tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids:
-                return cls(start + before, after, specials, len(start + frame.opening.rstrip(" ")))
+                picture_at = len(start + frame.opening.rstrip(" "))
+                return cls(start + before, after, specials, picture_at, columns, conversation)
         raise GraftError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text. Change --lm.")
 
     def chat_template(self, pictures: str = "") -> str:
-        """Returns a Jinja template for a message of the row's lines.
+        """Returns a Jinja template for a message of the row's lines, or for a conversation if the model learned those.
 
-        `pictures` is Jinja that prints the pictures of the message `row.content`, and leaves only its text there.
+        `pictures` is Jinja that moves the pictures of a message's `part` from `row.text` to `row.pictures`.
         """
+        read = READ_MESSAGE.replace("PICTURES", pictures)
+        code = "{% set row = namespace(pictures='', text='', said='', system='', history='', last='', user='') %}"
+        if self.conversation:
+            code += SPLIT_CONVERSATION.replace("ROLES", json.dumps(ROLES)).replace("READ_MESSAGE", read)
+            are_lines = " or ".join(f"row.said.startswith({quoted(f'{name}: ')})" for name in self.columns)
+            code += f"{{% if messages | length > 1 or not ({are_lines}) %}}{{% set row.said = '' %}}"
+            for name, part in self.conversation.items():
+                line = f"('\\n' if row.said else '') + {quoted(f'{name}: ')} + (row.{part} | trim)"
+                code += f"{{% if row.{part} %}}{{% set row.said = row.said + {line} %}}{{% endif %}}"
+            code += "{% endif %}"
+        else:
+            code += "{% set message = messages[-1] %}" + read
         opening, rest, after = map(quoted, (self.before[: self.picture_at], self.before[self.picture_at :], self.after))
-        start = "{% set row = namespace(content=messages[-1]['content']) %}"
-        return f"{start}{{{{ {opening} }}}}{pictures}{{{{ {rest} + row.content + {after} }}}}"
+        return re.sub(r"\n *", "", code) + f"{{{{ {opening} + row.pictures + {rest} + row.said + {after} }}}}"
 
     def transformers_template(self, model: Graft) -> str | None:
         """There is none if only the tokenizer can add the BOS token, which it does not do for a chat."""
-        pictures = PARTS.replace("PICTURE", quoted(picture_text(model))) if model.perception else ""
+        pictures = PICTURE_PART.replace("PICTURE", quoted(picture_text(model))) if model.perception else ""
         return None if self.adds_special_tokens else self.chat_template(pictures)
 
     def write(self, model: Graft, folder: Path) -> None:
-        read = [column.name for column, encoder in model.columns if not encoder.goes_through_tower]
-        described: dict[str, Any] = {"before": self.before, "columns": read, "after": self.after}
+        described: dict[str, Any] = {"before": self.before, "columns": self.columns, "after": self.after}
+        described |= {"conversation": self.conversation} if self.conversation else {}
         described |= {"add_special_tokens": self.adds_special_tokens, "max_source_tokens": model.spec.max_source_tokens}
         described |= {"decoding": model.spec.decoding.model_dump()}
         described |= {"fields": fields} if (fields := model.spec.frame.fields) else {}

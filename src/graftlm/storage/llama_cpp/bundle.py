@@ -17,11 +17,37 @@ from graftlm.storage.llama_cpp.vocabulary import vocabulary_keys
 from graftlm.storage.prompt import Prompt
 
 MODEL, PROJECTOR, GRAMMAR, SCHEMA = "model.gguf", "mmproj.gguf", "grammar.gbnf", "schema.json"
-MARKS = (  # In llama.cpp, a message has a mark such as <__media__> for each picture.
-    "{% set pieces = row.content.split('<__media') %}{% set row.content = pieces[0] %}{% for piece in pieces[1:] %}"
-    "{% set mark = piece.split('__>')[0] + '__>' %}{{ '<__media' + mark }}"
-    "{% set row.content = row.content + piece[mark | length :] %}{% endfor %}"
-)
+# In llama.cpp, a message has a mark such as <__media__> for each picture.
+MARKS = """
+{% set pieces = row.text.split('<__media') %}{% set row.text = pieces[0] %}
+{% for piece in pieces[1:] %}
+    {% set mark = piece.split('__>')[0] + '__>' %}{% set row.pictures = row.pictures + '<__media' + mark %}
+    {% set row.text = row.text + piece[mark | length :] %}
+{% endfor %}
+"""
+# These are Go templates, which can only join texts with print. The first sets $said to a message without outer spaces.
+GO_TRIMMED = """
+{{ $text := .Content }}{{ $start := -1 }}{{ $end := -1 }}
+{{ range $at := len $text }}
+    {{ if gt (index $text $at) 32 }}{{ $end = -1 }}{{ if lt $start 0 }}{{ $start = $at }}{{ end }}
+    {{ else if lt $end 0 }}{{ $end = $at }}{{ end }}
+{{ end }}
+{{ if lt $end 0 }}{{ $end = len $text }}{{ end }}{{ if lt $start 0 }}{{ $start = $end }}{{ end }}
+{{ $said := slice $text $start $end }}
+"""
+GO_CONVERSATION = """
+{{ $system := "" }}{{ $history := "" }}{{ $user := "" }}
+{{ range .Messages }}
+    GO_TRIMMED
+    {{ if eq .Role "system" "developer" }}
+        {{ $system = print $system (and $system $said "\\n") $said }}
+    {{ else }}
+        {{ if $user }}{{ $history = print $history (and $history "\\n") "user: " $user }}{{ $user = "" }}{{ end }}
+        {{ if eq .Role "user" }}{{ $user = $said }}
+        {{ else }}{{ $history = print $history (and $history "\\n") .Role ": " $said }}{{ end }}
+    {{ end }}
+{{ end }}
+""".replace("GO_TRIMMED", GO_TRIMMED)
 
 
 def check_bundle(model: Graft) -> tuple[Contents, Contents | None]:
@@ -64,7 +90,8 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
     if decoding.stop:
         warnings.append("llama.cpp stores no stop strings. Send them with each request, as `stop`.")
     _write(folder / "Modelfile", _modelfile(model, prompt, context))
-    advice = f"In that folder, run `{command}`, or `ollama create NAME`. A message is a row's `name: value` lines."
+    takes = "It takes a conversation as it is." if prompt.conversation else "A message is a row's `name: value` lines."
+    advice = f"In that folder, run `{command}`, or `ollama create NAME`. {takes}"
     return advice, warnings
 
 
@@ -83,25 +110,39 @@ def _write_rules(model: Graft, folder: Path) -> list[str]:
 
 def _modelfile(model: Graft, prompt: Prompt, context: int) -> str:
     decoding = model.spec.decoding
-    # Only the last message is a row. Ollama would otherwise repeat the template for each turn of a chat.
-    row = '{{ $row := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $row = .Content }}{{ end }}{{ end }}'
     settings = decoding.model_dump(include={"temperature", "top_k", "top_p"})
     settings |= {"repeat_penalty": 1, "num_predict": decoding.max_new_tokens, "num_ctx": context}
     if any('"""' in stop or stop.endswith('"') for stop in decoding.stop):
         raise GraftError("A Modelfile cannot hold a stop string that ends in a quotation mark, or has three in a row.")
     lines = [
         *(f"FROM ./{name}" for name in (MODEL, *[PROJECTOR] * bool(model.perception))),
-        f'TEMPLATE """{row}{_go_text(prompt.before)}{{{{ $row }}}}{_go_text(prompt.after)}"""',
+        f'TEMPLATE """{_go_template(prompt)}"""',
         *(f"PARAMETER {key} {value}" for key, value in settings.items()),
         *(f'PARAMETER stop """{stop}"""' for stop in decoding.stop),
     ]
     return "\n".join(lines) + "\n"
 
 
+def _go_template(prompt: Prompt) -> str:
+    """It ranges over the messages itself, since Ollama would otherwise repeat it for each turn of a chat."""
+    code = '{{ $row := "" }}'
+    if prompt.conversation:
+        code += re.sub(r"\n *", "", GO_CONVERSATION)
+        for name, part in prompt.conversation.items():
+            line = f'(and $row "\\n") {_go_text(f"{name}: ")} ${part}'
+            code += f"{{{{ if ${part} }}}}{{{{ $row = print $row {line} }}}}{{{{ end }}}}"
+        for start in (_go_text(f"{name}: ") for name in prompt.columns):  # A lone message may be the row's lines.
+            starts = f"(ge (len $user) (len {start})) (eq (slice $user 0 (len {start})) {start})"
+            code += f"{{{{ if and (eq (len .Messages) 1) {starts} }}}}{{{{ $row = $user }}}}{{{{ end }}}}"
+    else:
+        code += '{{ range .Messages }}{{ if eq .Role "user" }}{{ $row = .Content }}{{ end }}{{ end }}'
+    return f"{code}{{{{ {_go_text(prompt.before)} }}}}{{{{ $row }}}}{{{{ {_go_text(prompt.after)} }}}}"
+
+
 def _go_text(text: str) -> str:
-    """Returns an action of a Go template that prints the text, whatever braces and quotation marks it has."""
+    """Returns a Go string that may stand in a Modelfile, whatever braces and quotation marks the text has."""
     escaped = re.sub(r'["\\\x00-\x1f]', lambda match: f"\\x{ord(match[0]):02x}", text)
-    return f'{{{{ "{escaped}" }}}}' if text else ""
+    return f'"{escaped}"'
 
 
 def _write(path: Path, text: str) -> None:
