@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from graftlm.checking.claims import Claims
 from graftlm.checking.facts import Prose
+from graftlm.checking.judges import DEFAULT_JUDGES
 from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.core.cells import Inputs
@@ -67,6 +68,7 @@ class Columns(nn.Module):
             self.encoders.append(encoder)
         self.null: nn.Parameter | None = None  # The vectors of a row with no inputs.
         self.standing: nn.Parameter | None = None  # A soft prompt for every row, when nothing else would train.
+        self.judges = DEFAULT_JUDGES  # A model replaces them with those that it records.
 
     def __iter__(self) -> Iterator[tuple[ColumnSpec, Encoder]]:
         return zip(self._specs, self.encoders, strict=True)  # type: ignore[arg-type]
@@ -171,13 +173,17 @@ class Columns(nn.Module):
         return self.all_to_text(row) | {name: Prose(text) for name, text in said.items()}
 
     def checker(self, lexicon: Lexicon, prompt: str) -> Checker:
-        return Checker(lexicon, Claims(self.labels, prompt))
+        return Checker(lexicon, Claims(self.labels, prompt), self.judges)
 
     def problems(self, checker: Checker, row: Inputs, text: str, cut: bool = False) -> list[Problem]:
         """Checks a text against the row's cells, transcripts and pictures."""
         pictures = [item for value in row.values() if isinstance(value, Pictures) for item in value.items]
         return checker(
-            text, self.evidence(row), self.without_text(row), cut, partial(shows, pictures) if pictures else None
+            text,
+            self.evidence(row),
+            self.without_text(row),
+            cut,
+            partial(shows, pictures, judges=self.judges) if pictures else None,
         )
 
     def without_text(self, row: Inputs) -> list[str]:

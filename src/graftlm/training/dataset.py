@@ -99,7 +99,7 @@ def read_dataset(
     With `lenient`, broken rows of `valid` give a warning instead of an error. With `whole`, even a large table is
     held in memory. A `survey` is given every example, and only those that it keeps stay.
     """
-    base = SavedModel.open(find_model(settings.from_)) if settings.from_ else None
+    base = SavedModel.open(find_model(settings.from_), settings.lm) if settings.from_ else None
     how = base.spec.recipe if base else wanted_columns(settings)
     table = open_table(data, settings, named_columns(settings), how, whole)
     if not base and settings.target is not None:

@@ -205,6 +205,7 @@ def make_plan(
         recipe=dataset.recipe,
         constants=dataset.schema.constants,
         fields=dataset.fields,
+        judges=columns.judges,
     )
     preprocessor = Preprocessor(template, columns, spec, context, perception)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
