@@ -22,6 +22,7 @@ from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
+from graftlm.model.preprocessor import histories_of
 from graftlm.model.spec import Spec
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import (
@@ -250,7 +251,8 @@ def load_model(
         return with_own_modules(lm) if spec.tune == "lora" and is_shared else lm
 
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
-        model = Graft(spec, columns, Template(tokenizer, spec.frame), stored.lm, kept_as, device, same_lm)
+        template = Template(tokenizer, spec.frame, histories_of(spec.recipe, columns, spec.method_options))
+        model = Graft(spec, columns, template, stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
     model.record = stored.manifest.get("training", {})
     model.self_contained = stored.manifest.get("self_contained", False)
