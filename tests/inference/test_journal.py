@@ -4,10 +4,11 @@ import json
 
 import pytest
 from chunking import in_chunks
+from pydantic import create_model
 from support import write_csv
 
 import graftlm
-from graftlm.core.cells import fingerprint
+from graftlm.config.settings import Decoding
 from graftlm.inference.journal import Journal
 
 ROWS = [{"colour": f"red {i}"} for i in range(9)]
@@ -66,14 +67,35 @@ def test_what_has_changed_is_written_anew(run_command, tmp_path):
     assert run_command(*FLAGS, "--resume")[0] in (3, 4)
 
 
-def test_a_journal_of_version_1_resumes_although_it_left_skipped_rows_uncounted(colours, tmp_path):
-    model, out = graftlm.load(colours), tmp_path / "out.csv"
-    journal, sky = Journal(out, model._runtime, False, []), model.generate({"colour": "blue"})
-    run = fingerprint([1, journal.model, model._model.spec.decoding.model_dump_json(exclude={"steer"})])
-    journal.folder.mkdir()
-    journal.path.write_text(json.dumps([fingerprint([run, 0, {"colour": "red"}]), [[sky._ids, [0, 0], "stop"]]]))
-    rows = [{"colour": "red", "text": "done"}, {"colour": "red"}, {"colour": "red"}]
-    assert [result.text for result in model.generate(rows, out=out, only_missing=True, resume=True)] == ["sky", "apple"]
+def test_moved_rows_keep_their_texts_and_equal_rows_share_none(run_command, tmp_path):
+    rows, flags = [{"colour": "red"}] * 4 + ROWS[:2], ["--temperature", 9, "--min-new-tokens", 8, "--max-new-tokens", 8]
+    write_csv(tmp_path / "rows.csv", rows)
+    run_command(*flags, most=5)
+    [journal] = (tmp_path / "out.csv.unfinished").iterdir()
+    write_csv(tmp_path / "rows.csv", [{"colour": "blue"}, {"colour": "red"}, *reversed(rows)])
+    assert len(journal.read_text().splitlines()) == 5
+    count, printed, _ = run_command(*flags, "--resume")
+    assert (count, len({json.loads(line)["text"] for line in printed.splitlines()})) == (3, 8)
+
+
+def test_a_setting_that_graftlm_gains_changes_no_key(colours, tmp_path):
+    runtime, rows = graftlm.load(colours)._runtime, dict(enumerate(ROWS))
+    journal, settings = Journal(tmp_path / "a.csv", runtime, False, range(9)), runtime.model.spec.decoding
+    later = create_model("Decoding", __base__=Decoding, newer=(int, 1))
+    for keys in (journal.keys, lambda *arguments: list(journal._earlier_keys(*arguments))):
+        assert keys(rows, settings) == keys(rows, later(**settings.model_dump()))
+        assert keys(rows, settings) != keys(rows, later(**settings.model_dump(), newer=2))
+
+
+def test_a_job_leaves_the_journal_of_one_that_still_runs(colours, tmp_path):
+    runtime = graftlm.load(colours)._runtime
+    first, second = (Journal(tmp_path / "a.csv", runtime, False, []) for _ in range(2))
+    first.add("a", [])
+    second.add("b", [])
+    first.remove()
+    assert list(first.folder.iterdir()) == [second.path]
+    second.remove()
+    assert not first.folder.exists()
 
 
 def test_another_model_does_not_get_the_texts(colours, tmp_path):

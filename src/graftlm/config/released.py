@@ -12,8 +12,13 @@ T = TypeVar("T")
 
 @cache
 def _released_fields() -> dict[str, dict[str, str]]:
-    """By format version and class, the names of the fields. The file never changes."""
+    """By format version and class, the names of the fields, and under `as_is` those that it took then."""
     return json.loads((files("graftlm.config") / "released.json").read_bytes())
+
+
+def released_as_is(names: list[str]) -> list[str]:
+    """`--as-is all` and the recipe of an early model stand for more names with each release."""
+    return [name for name in names if name in _released_fields()["5"]["as_is"].split()]
 
 
 def as_released(value: T, format_version: int) -> T:
@@ -29,6 +34,8 @@ def as_released(value: T, format_version: int) -> T:
         for name, field in kind.model_fields.items():
             if name not in known and getattr(value, name) == field.get_default(call_default_factory=True):
                 del vars(some)[name]
+            elif name == "as_is":
+                vars(some)[name] = released_as_is(getattr(value, name))
             else:
                 vars(some)[name] = as_released(getattr(value, name), format_version)
     return some

@@ -8,8 +8,10 @@ def cached_snapshot(repository: str, revision: str | None, file: str) -> Path | 
     """Returns the cache's folder for a revision, if it has `file`. The folder is named after its commit."""
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(repository, file, revision=revision)
-    return Path(found).parent if isinstance(found, str) else None
+    with suppress(ValueError):  # The name is none that the Hub could have.
+        if isinstance(found := try_to_load_from_cache(repository, file, revision=revision), str):
+            return Path(found).parent
+    return None
 
 
 def hub_answers(repository: str, revision: str | None, file: str) -> bool:
