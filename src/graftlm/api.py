@@ -129,8 +129,10 @@ def check(
     *,
     model: Generator | str | os.PathLike[str] | None = None,
     input: Any = (),
+    ignore: Sequence[str] | str = (),
     must_state: Sequence[str] | str = (),
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     report: str | os.PathLike[str] | None = None,
     quiet: bool = False,
     **reading: Any,
@@ -138,10 +140,10 @@ def check(
     """Returns the verdict on each text in the column `output`, as `graftlm check --json` prints it.
 
     With a `model`, the inputs and what must be stated are that model's. `out` is a table to write with the verdicts,
-    and `report` a web page.
+    which replaces an unrelated file only with `overwrite`, and `report` a web page.
     """
     with messages.quiet(quiet):
-        named = {"target": output, "input": input, "must_state": must_state}
+        named = {"target": output, "input": input, "ignore": ignore, "must_state": must_state}
         settings = TrainSettings.parse(Reading.parse(reading).explicit() | named)
         table, page = (None if path is None else user_path(path) for path in (out, report))
         if table:
@@ -152,7 +154,7 @@ def check(
             spec = model._model.spec if model else None
         else:
             spec = read_spec(read_manifest(folder := find_model(model)), folder)
-        return Verdicts(check_table(data, spec, settings, table, page)).of(data, output)
+        return Verdicts(check_table(data, spec, settings, table, page, overwrite)).of(data, output)
 
 
 def generate_shards(

@@ -84,15 +84,17 @@ class Generator:
         out: str | os.PathLike[str] | None = None,
         only_missing: bool = False,
         resume: bool = False,
+        overwrite: bool = False,
         **settings: Any,
     ) -> Result | Results:
         """Returns a result for one row, given as a dict, or a list of results for many, in order.
 
         `out` names a file for the table with the new text. `only_missing` keeps filled targets, and writes the rest.
-        `resume` keeps the texts that an interrupted run for `out` had generated.
+        `resume` keeps the texts that an interrupted run for `out` had generated. `overwrite` lets `out` replace an
+        unrelated file.
         """
         results = Results()
-        results.extend(self._generate_iter(rows, out, only_missing, resume, results, **settings))
+        results.extend(self._generate_iter(rows, out, only_missing, resume, overwrite, results, **settings))
         return results[0] if is_row(rows) else results
 
     def _generate_iter(
@@ -101,6 +103,7 @@ class Generator:
         out: str | os.PathLike[str] | None,
         only_missing: bool,
         resume: bool,
+        overwrite: bool,
         kept: Results | None = None,
         /,
         **settings: Any,
@@ -118,7 +121,7 @@ class Generator:
             table, broken = open_rows(self._model, rows, reading, *self._model.quoted(decoding)), 0
             if kept is not None:
                 kept._origin = Origin(rows, table, self._model.spec, decoding, only_missing)
-            for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume):
+            for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume, None, overwrite):
                 finish_reasons[result.finish_reason] += 1
                 broken += any(candidate._broken for candidate in result.candidates)
                 yield result

@@ -5,7 +5,8 @@ import pytest
 from chunking import in_chunks
 from support import COLOURS, read_csv, train, write_csv
 
-from graftlm.cli import commands
+from graftlm.cli import commands, make_app
+from graftlm.cli.arguments import flag_values
 from graftlm.data.readers import read_table
 from graftlm.data.writers import write_table
 from graftlm.inference.generate import generate
@@ -173,3 +174,60 @@ def test_a_large_table_is_written_although_stdout_was_closed(colours, tmp_path, 
     with in_chunks(size=3, large_above=2), pytest.raises(BrokenPipeError):
         commands.generate(str(colours), data=str(table), out=tmp_path / "out.csv", json=True)
     assert [row["text"] for row in read_csv(tmp_path / "out.csv")] == ["apple"] * 20
+
+
+def test_an_unrelated_file_is_replaced_only_with_overwrite(cli, colours, tmp_path):
+    table, book = write_csv(tmp_path / "t.csv", GAPS), openpyxl.Workbook()
+    book.create_sheet("Budget")
+    book.save(out := tmp_path / "mine.xlsx")
+    for command in (["generate", colours, "--data", table], ["check", table, "--output", "Text"]):
+        book.save(out)
+        status, _, error = cli(*command, "--out", out)
+        assert (status, "--overwrite" in error, len(openpyxl.load_workbook(out).worksheets)) == (2, True, 2)
+        assert cli(*command, "--out", out, "--overwrite")[0] == cli(*command, "--out", out)[0] == 0
+        assert read_table(out).cells("sku")[0] == "007"
+
+
+def test_a_row_that_is_appended_during_a_fill_stays(cli, colours, tmp_path, monkeypatch):
+    (table := tmp_path / "t.csv").write_text("Info;Version=1\ncolour;text\nred;\n")
+
+    def append_and_generate(*arguments):
+        table.write_text(table.read_text() + "blue;\n")
+        return generate(*arguments)
+
+    monkeypatch.setattr("graftlm.inference.table_job.generate", append_and_generate)
+    assert cli("generate", colours, "--data", table, "--only-missing", "--out", table)[0] == 0
+    assert table.read_text() == "Info;Version=1\ncolour;text\nred;apple\nblue;\n"
+
+
+@pytest.mark.parametrize("target", ["text", ["text", "title"]], ids=["one", "several"])
+def test_a_cell_with_only_a_picture_is_not_missing(lm, tmp_path, target):
+    model = train([row | {"title": row["text"]} for row in COLOURS], lm, target=target, input="colour", strip_html=True)
+    rows = [{"colour": "red", "text": text, "title": ""} for text in ('<p><img src="a.jpg"></p>', "<p>&nbsp;<br></p>")]
+    model.generate(table := write_csv(tmp_path / "t.csv", rows), out=table, only_missing=True)
+    first, second = read_csv(table)
+    assert (first["text"], second["text"], bool(first["title"])) == (rows[0]["text"], "apple", target != "text")
+
+
+def test_a_checked_table_says_how_many_texts_need_a_review(cli, colours, tmp_path):
+    table = write_csv(tmp_path / "t.csv", GAPS)
+    error = cli("generate", colours, "--data", table, "--check", "--out", tmp_path / "o.csv")[2]
+    reviews = [row["Text_generated_verdict"] for row in read_csv(tmp_path / "o.csv")].count("review")
+    assert reviews and f"{3 - reviews} of 3 texts pass, and {reviews} need a review" in error
+
+
+def test_no_steer_turns_steering_off():
+    arguments = make_app().parse_args(["generate", "shoes", "colour=red", "--no-steer"])[1].arguments
+    assert flag_values(arguments["decoding"]) == {"steer": False}
+
+
+def test_check_ignores_a_column(cli, tmp_path):
+    table = write_csv(tmp_path / "t.csv", [{"colour": c, "shelf": s, "text": f"It is {c}."} for c, s in ("ab", "cd")])
+    assert "Checking against 'colour'. " in cli("check", table, "--output", "text", "--ignore", "shelf")[2]
+
+
+def test_the_app_takes_a_sheet(cli, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("graftlm.serving.app.server.run_app", lambda *arguments: calls.append(arguments))
+    cli("app", "book.xlsx", "--sheet", "Shoes", "--encoding", "cp1250")
+    assert calls[0][6] == {"sheet": "Shoes", "encoding": "cp1250"}

@@ -113,7 +113,7 @@ def test_a_few_western_characters_are_read_right(read, cells, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
-@pytest.mark.parametrize("cell", ["Acme™", "Nike®", "½", "<meta charset=latin-1> é"])
+@pytest.mark.parametrize("cell", ["Acme™", "Nike®", "½ in", "£20", "Größe", "<meta charset=latin-1> é"])
 @pytest.mark.parametrize("rows", [1, 100])
 def test_a_table_of_little_but_symbols_is_read_right(read, cell, rows, encoding):
     table = read(("size,note\n" + f"S,{cell}\n" * rows).encode(encoding))
@@ -121,16 +121,33 @@ def test_a_table_of_little_but_symbols_is_read_right(read, cell, rows, encoding)
     assert bool(table.notes) == (encoding == "cp1252")
 
 
-def test_japanese_is_detected(read):
-    table = read("a\nスニーカーです\n".encode("shift_jis"))
-    assert table.cells("a") == ["スニーカーです"]
-    assert "read as cp932" in table.notes[0]
+@pytest.mark.parametrize(
+    ("encoding", "cell"),
+    [
+        ("cp1250", "Żółta koszula z długim rękawem"),
+        ("cp1251", "привет друг"),
+        ("cp1253", "Δερμάτινη τσάντα"),
+        ("cp1255", "מכנסי גברים"),
+        ("cp1256", "حقيبة جلدية"),
+        ("cp932", "スニーカーです"),
+        ("gb18030", "黄色长袖衬衫"),
+    ],
+)
+@pytest.mark.parametrize("plain_rows", [0, 10_000])
+def test_other_code_pages_are_read_right(read, encoding, cell, plain_rows):
+    table = read(("name,price\n" + "Wool hat,12\n" * plain_rows + f"{cell},5\n").encode(encoding))
+    assert table.cells("name")[-1] == cell
+    assert f"read as {encoding}. If '{cell[:9]}" in table.notes[0]
 
 
-@pytest.mark.parametrize("content", ["a\nпривет друг\n".encode("cp1251"), "a\nééé\n".encode() + b"\xff\n"])
-def test_a_wrong_guess_shows_in_its_note(read, content):
-    table = read(content)
-    assert f"If {table.cells('a')[0]!r} (line 2) looks wrong, pass --encoding." in table.notes[0]
+def test_one_german_word_is_not_chinese(read):
+    assert read("Name;Größe\r\nHut;M\r\n".encode("cp1252")).columns == ["Name", "Größe"]
+
+
+@pytest.mark.parametrize(("cell", "good_rows"), [("Mütze für 25 €", 1000), ("Кожаная сумка", 2), ("ééé", 1)])
+def test_a_stray_byte_in_utf8_is_an_error_with_its_line(read, cell, good_rows):
+    with pytest.raises(GraftError, match=f"line {good_rows + 2}: byte 0xe9 is not valid utf-8.*--encoding"):
+        read(("name\n" + f"{cell}\n" * good_rows).encode() + b"Caf\xe9\n")
 
 
 def test_ascii_with_control_characters_gets_no_note(read):

@@ -49,7 +49,7 @@ def test_none_leaves_a_cell_as_it_is(tmp_path, extension):
 
 def test_csv_keeps_its_layout(tmp_path):
     found = rewrite(tmp_path, "t.csv", "\ufeff;price\r\n0;59,90\r\n\r\n1;007\r\n", {"text": ["a;b", None, "c"]})
-    assert found == '\ufeff;price;text\r\n0;59,90;"a;b"\r\n;;\r\n1;007;c\r\n'
+    assert found == '\ufeff;price;text\r\n0;59,90;"a;b"\r\n\r\n1;007;c\r\n'
     assert rewrite(tmp_path, "t.tsv", "a\tb\n1\t2\n", {}, out="o.csv") == "a,b\n1,2\n"
 
 
@@ -64,7 +64,7 @@ def test_json_keeps_digits_absent_keys_and_wrapper(tmp_path):
     found = rewrite(tmp_path, "t.jsonl", row + "}\n{}\n", {"text": ["=x", None]})
     assert found == row + ', "text": "=x"}\n{"text": null}\n'
     found = rewrite(tmp_path, "t.json", '{"v": 1, "rows": [{"a": 1}]}', {"text": ["x"]})
-    assert found == '{"v": 1, "rows": [\n  {"a": 1, "text": "x"}\n]}\n'
+    assert found == '{"v": 1, "rows": [{"a": 1, "text": "x"}]}'
 
 
 def test_parquet_keeps_types(tmp_path):

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from graftlm.cli.arguments import SheetFlags, flag_values
 from graftlm.config.base import merge, read_assignments, read_config
 from graftlm.core.paths import user_path
 
@@ -26,6 +27,7 @@ def app(
     assignments: Annotated[
         list[str] | None, Parameter(name="--set", help="A training setting, as KEY=VALUE. Repeatable.")
     ] = None,
+    reading: SheetFlags = None,
 ) -> None:
     """Go from a sheet to approved texts in a browser: train, write, review, learn from the review, and download.
 
@@ -42,6 +44,7 @@ def app(
     from graftlm.serving.app.server import run_app
 
     settings = merge(read_config(config) if config else {}, read_assignments(assignments or []))
+    settings |= flag_values(reading)
     sheet: Path | None = user_path(data) if data else None
     # Without a screen, Python would start a text browser in this terminal.
     has_screen = sys.platform in ("win32", "darwin") or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))

@@ -30,6 +30,8 @@ def flags_of(settings: type[Settings], title: str, without: Collection[str] = ()
         parameter = Parameter(
             name=["-n", "--n"] if name == "n" else f"--{name.rstrip('_').replace('_', '-')}",
             help=f"{field.description} Default: {field.default}." if shown else field.description,
+            # A model may store these as on.
+            negative=f"--no-{name}" if settings is Decoding and field.annotation is bool else (),
             allow_leading_hyphen=name in FREE_TEXT,
             group=group,
         )
@@ -53,6 +55,7 @@ TrainingFlags: Any = flags_of(TrainFlags, "Training", without=Reading.model_fiel
 CompareFlags: Any = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm", "from_"])
 DecodingFlags: Any = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
 ReadingFlags: Any = flags_of(Reading, "Reading the table")
+SheetFlags: Any = flags_of(Reading, "Reading the sheet", without=["split", "where", "as_is", "download", "skip_broken"])
 RunningFlags: Any = flags_of(Running, "Running the model")
 ExportFlags: Any = flags_of(Exporting, "The format")
 ServingFlags: Any = flags_of(Serving, "The server and its limits")
@@ -76,6 +79,9 @@ Metrics = Annotated[
     ),
 ]
 Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real labelled texts, or a model's name.")]
+Overwrite = Annotated[
+    bool, Parameter(help="Let --out replace a file that is neither the table nor an unchanged output of graftlm.")
+]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
 Public = Annotated[bool, Parameter(help="Let anyone get the model from the Hub. By default it is private.")]

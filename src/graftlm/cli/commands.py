@@ -102,6 +102,7 @@ def generate(
     *cells: Annotated[str, Parameter(name="COL=VALUE", help="One row's inputs.")],
     data: str | None = None,
     out: str | None = None,
+    overwrite: args.Overwrite = False,
     only_missing: bool = False,
     resume: bool = False,
     workers: args.Workers = None,
@@ -135,9 +136,10 @@ def generate(
     Decoding().overridden(flag_values(decoding))
     settings = flag_values(decoding, reading) | {"quiet": quiet}
     if workers is not None:
-        if not (data and out) or json or logprobs or explain:
+        if not (data and out) or overwrite or json or logprobs or explain:
             raise GraftError(
-                "--workers needs --data and the folder --out, and takes no --json, --logprobs or --explain."
+                "--workers needs --data and the folder --out, and takes no --overwrite, --json, --logprobs or "
+                "--explain."
             )
         settings |= flag_values(running) | {"only_missing": only_missing, "resume": resume}
         graftlm.generate_shards(folder, data, out=out, workers=workers, **settings)
@@ -149,7 +151,7 @@ def generate(
         return show_stream(model.stream(rows[0], fields=True, **settings), is_named=len(model.targets) > 1)
     with sharing(model, folder, rows, out, only_missing, resume, settings) as together:
         settings["distributed"] = together
-        results: Any = model._generate_iter(rows if data else rows[0], out, only_missing, resume, **settings)
+        results: Any = model._generate_iter(rows if data else rows[0], out, only_missing, resume, overwrite, **settings)
         with closing(results):
             if not (json or logprobs or out):
                 return show_texts(results)
@@ -170,8 +172,10 @@ def check(
     output: str,
     model: str | None = None,
     input: list[str] | None = None,
+    ignore: list[str] | None = None,
     must_state: list[str] | None = None,
     out: str | None = None,
+    overwrite: args.Overwrite = False,
     report: Path | None = None,
     workers: args.Workers = None,
     resume: bool = False,
@@ -185,6 +189,7 @@ def check(
         output: The column with the texts.
         model: A model whose inputs, wording and columns to state are used. Its weights are not loaded.
         input: An input column, as COL or COL:KIND. Repeatable. Without it, every other column is one.
+        ignore: A column that is no input. Repeatable.
         must_state: A column that each text must state. Repeatable. By default the model's, or every short input.
         out: Write the table with the verdicts to this file, in the format of its extension.
         report: Also write one HTML file with each text and its problems marked.
@@ -192,16 +197,21 @@ def check(
     """
     settings = flag_values(reading)
     if workers is not None:
-        if not (model and out) or input or report or json:
-            raise GraftError("--workers needs --model and the folder --out, and takes no --input, --report or --json.")
+        if not (model and out) or input or ignore or overwrite or report or json:
+            raise GraftError(
+                "--workers needs --model and the folder --out, and takes no --input, --ignore, --overwrite, --report "
+                "or --json."
+            )
         settings |= {"model": model, "out": out, "must_state": must_state or [], "resume": resume, "quiet": quiet}
         counts = graftlm.check_shards(all_files(data, more), output, workers=workers, **settings)
         return show(f"{counts['texts'] - counts['review']} of {counts['texts']} texts pass.")
     if resume:
         raise GraftError("A check resumes only with --workers. Drop --resume.")
     check_files(data, out)
-    settings |= {"model": model, "input": input or [], "must_state": must_state or []}
-    rows = graftlm.check(all_files(data, more), output, out=out, report=report, quiet=quiet, **settings)
+    settings |= {"model": model, "input": input or [], "ignore": ignore or [], "must_state": must_state or []}
+    rows = graftlm.check(
+        all_files(data, more), output, out=out, overwrite=overwrite, report=report, quiet=quiet, **settings
+    )
     if not json:
         return show_verdicts(rows, listed=not (out or report))
     for row in rows:

@@ -386,3 +386,10 @@ class Running(Settings):
     """int8 rounds the LM's weights, to decode faster on a CPU."""
     engine: Literal["auto", "plain", "static", "compiled"] = "auto"
     """auto takes the fastest tested path. Or plain, static (in CUDA graphs on a GPU) or compiled."""
+    lm: str | None = None
+    """The folder that the model's base LM has moved to. It must hold the LM that the model was trained on."""
+
+    @field_validator("lm", mode="before")
+    @classmethod
+    def _folder_name(cls, value: Any) -> Any:
+        return str(value) if hasattr(value, "__fspath__") else value

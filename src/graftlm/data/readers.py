@@ -26,7 +26,7 @@ def read_table(
         return data
     request = Request(reading or Reading(), expect, **wanted)
     source = find_source(data, request)
-    table = Table(source.name, folder=source.folder, notes=source.notes, splits=source.splits)
+    table = Table(source.name, folder=source.folder, notes=source.notes, splits=source.splits, file=source.file)
 
     def read_again() -> Iterator[PlacedRow]:
         scratch = Table(table.name)  # It takes the notes, which the first pass has already given.

@@ -110,7 +110,7 @@ def _with_layout(table: Table, name: str, layout: Layout, expect: Sequence[str],
 
     shaped = _derived(table, renumbered if layout.splits_rows else layout.rows, expect)
     if layout.splits_rows:  # It is written as a table of its own, with the fields and without their objects.
-        shaped = replace(shaped, source=None, layout=None, shards=[])
+        shaped = replace(shaped, source=None, file=None, layout=None, shards=[])
     if not silent:
         shaped.note_once(f"{table.name}: {layout.describe(table, shaped)}. --as-is {name} turns that off.")
     return shaped

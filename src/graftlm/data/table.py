@@ -13,6 +13,7 @@ from graftlm.config.settings import Recognised
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.messages import GraftError, choices, note
 from graftlm.data.recipe import Recipe
+from graftlm.data.table_file import TableFile
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ class Table:
     notes: list[str] = field(default_factory=list)  # What was skipped or guessed, for the user.
     delimiter: str | None = None  # The separator of a CSV or TSV file.
     lists_are_text: bool = False  # Whether its format can hold a list only as text.
+    file: TableFile | None = None  # Where it was read from, if that is one file.
     layout: Any = None  # Whatever the format's reader leaves for its writer, so that a copy looks the same.
     no_header: str = ""  # If the header looks like a row of data: what to tell the user who misses a column.
     shards: list[Shard] = field(default_factory=list)
@@ -113,7 +115,7 @@ class Table:
     def part(self, indices: Sequence[int]) -> "Table":
         """Returns some of the rows, which messages still name by their places in this table."""
         part = self.with_rows([(self.line(i), self.rows[i]) for i in indices], [self.number(i) for i in indices])
-        return replace(part, notes=[], layout=None)
+        return replace(part, notes=[], file=None, layout=None)
 
     def name_columns(self, labels: Iterable[Any]) -> None:
         self.columns = [column_name(label) or f"Unnamed: {position}" for position, label in enumerate(labels)]

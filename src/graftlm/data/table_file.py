@@ -30,8 +30,13 @@ COMPRESSIONS: dict[str, tuple[str, bytes, dict]] = {
 }
 # The names that chardet gives to text which needs no guess, since it is valid UTF-8 or has a byte-order mark.
 _CERTAIN = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"]
-# With a second one-byte code page among these, Western files that have few accents are misread.
-_GUESSES = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252", "cp932", "cp949", "gb18030"]
+_GUESSES = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *(f"cp{number}" for number in range(1250, 1258))]
+_GUESSES += ["cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
+# chardet weighs all pairs of bytes alike, so in a whole table the ASCII would outvote the few other cells.
+FIRST_CELLS, MORE_CELLS = 4, 8
+# A few accents or signs fit many code pages about as well, and the Western one is by far the commonest.
+_PRIOR = {"cp1252": 2}
+MIN_CONFIDENCE = 0.002
 _FIX = "Save the file as UTF-8, or name its encoding with --encoding"
 _LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n|\Z)|\r\n?|\n")
 _LINE_TO_LF = re.compile(r"[^\n]+\n?|\n")
@@ -41,6 +46,11 @@ _FENCE = re.compile(r"\s*```\w*(?=\r?\n)")
 def suffix_of(path: Path) -> str:
     """Returns the suffix that names the format, also in a name such as "shoes.csv.gz"."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def unreadable(path: Path, error: OSError) -> GraftError:
@@ -77,14 +87,15 @@ class TableFile:
         self.request, self.reading, self.expect = request, request.reading, request.expect
         self.compression: str | None = None
         try:
-            self.stamp = self._current_stamp()
+            self.stamp = stamp_of(path)
             # A small file is held in memory, and so is a pipe, which can be read only once.
             self._held = path.read_bytes() if self.stamp[0] <= START_BYTES else None
         except OSError as error:
             raise unreadable(path, error) from error
         # The content decides, since browsers unpack downloads without renaming them.
         start = self.read(START_BYTES)
-        self.compression = next((name for name, magic, _ in COMPRESSIONS.values() if start.startswith(magic)), None)
+        self.compressed_as = next((suffix for suffix, kind in COMPRESSIONS.items() if start.startswith(kind[1])), "")
+        self.compression = COMPRESSIONS[self.compressed_as][0] if self.compressed_as else None
         self.start = self.read(START_BYTES) if self.compression else start
         if self.compression:
             self._check_unpacked()
@@ -127,12 +138,24 @@ class TableFile:
     def text(self) -> "Text":
         return Text(self)
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
+    @property
+    def is_held(self) -> bool:
+        return self._held is not None
+
+    def is_at(self, path: Path) -> bool:
+        return path.resolve() == self.path.resolve() or (
+            path.exists() and self.path.exists() and path.samefile(self.path)
+        )
+
+    def has_changed(self) -> bool:
+        """A held file is compared whole, since some disks keep a file's time only to two seconds."""
+        try:
+            return stamp_of(self.path) != self.stamp or (self.is_held and self.path.read_bytes() != self._held)
+        except FileNotFoundError:
+            return True
 
     def _check_unchanged(self) -> None:
-        if self._held is None and self._current_stamp() != self.stamp:
+        if not self.is_held and self.has_changed():
             raise GraftError(f"{self.name} was changed while it was in use. Run again, with --resume if it applies.")
 
 
@@ -142,19 +165,31 @@ class Text:
     def __init__(self, source: TableFile) -> None:
         self.source, self.notes = source, list[str]()
         self.encoding = _named_encoding(source) if source.reading.encoding else _detect_encoding(source)
-        guessed = not source.reading.encoding and self.encoding in _GUESSES
+        self.is_guessed = not source.reading.encoding and self.encoding in _GUESSES
         start = source.start.decode(self.encoding, "ignore").lstrip("\ufeff")
         if re.match(r"[^\r\n\0]*\0", start):
             raise GraftError(f"{source.name} holds binary data, or text in an unknown encoding. {_FIX}.")
-        self.plain_utf8 = not guessed and source.start.startswith(start[:4096].encode("utf-8", "replace"))
         # Old Macs end a line with CR alone, and Python's csv module doubles the CR on Windows.
         self._doubled_cr = bool(re.match(r"[^\r\n]*\r\r\n", start))
         self._newline = "\n" if self._doubled_cr else None if "\r" in start and "\n" not in start else ""
         start = io.StringIO(start.replace("\r\r\n", "\r\n") if self._doubled_cr else start, self._newline).read()
-        if guessed:
+        if self.is_guessed:
             self._note_guess()
         self._fences = self._find_fences(start)
         self.head = _FENCE.sub("", start, 1) if self._fences else start
+
+    @cached_property
+    def codec(self) -> str:
+        """The name under which a byte-order mark is a character like any other."""
+        name = codecs.lookup(self.encoding).name
+        if name in ("utf-16", "utf-32"):
+            return f"{name}-le" if self.source.start.startswith(codecs.BOM_LE) else f"{name}-be"
+        return "utf-8" if name in ("ascii", "utf-8-sig") else name
+
+    @property
+    def line_end(self) -> str:
+        """The `newline` with which `open` would find the same lines, and leave their ends as they are."""
+        return self._newline or ""
 
     def lines(self, longest: int = -1) -> Iterator[str]:
         """Yields the lines with their ends. A line of `longest` characters or more is an error."""
@@ -234,8 +269,17 @@ def _named_encoding(source: TableFile) -> str:
 
 
 def _detect_encoding(source: TableFile) -> str:
-    """Asks chardet about the first part of the file that is not ASCII, which may lie near the end."""
+    """Asks chardet about the file's first cells and the next ones that are not ASCII, which may lie near the end.
+
+    Where it is unsure, the file is read as UTF-8, and the error names the first byte that does not fit.
+    """
     with source.open() as file:
-        blocks = dropwhile(bytes.isascii, iter(partial(file.read, 2**16), b""))
-        sample = b"".join(islice(blocks, 2)) or source.start
-    return chardet.detect(sample, include_encodings=_CERTAIN + _GUESSES, compat_names=False)["encoding"] or "utf-8"
+        blocks = (block + file.readline(2**16) for block in iter(partial(file.read, 2**16), b""))
+        start = next(blocks, b"")
+        start += next(dropwhile(bytes.isascii, blocks), b"") if start.isascii() else b""
+    cells = re.split(rb'[\r\n\t,;"]', start)
+    more = [cell for cell in cells[FIRST_CELLS:] if not cell.isascii()][:MORE_CELLS]
+    sample, candidates = b" ".join(cells[:FIRST_CELLS] + more), _CERTAIN + _GUESSES
+    guesses = chardet.detect_all(sample, True, include_encodings=candidates, compat_names=False, no_match_encoding=None)
+    best = max(guesses, key=lambda guess: guess["confidence"] * _PRIOR.get(guess["encoding"] or "", 1))
+    return best["encoding"] if best["encoding"] and best["confidence"] >= MIN_CONFIDENCE else "utf-8"

@@ -33,6 +33,7 @@ _TAG = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _CLOSING = re.compile(rf"</({_BLOCKS}|{_INLINE}|{_HIDDEN})\s*>", re.IGNORECASE)
+_CONTENT = re.compile(r"(?i)url\(|<(?!/|(?:b|br|div|em|font|h[1-6]|i|li|meta|o:p|ol|p|span|strong|u|ul)[\s/>])")
 # The semicolon is required: without it, "?a=1&copy=2" would gain a copyright sign.
 _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
 
@@ -40,6 +41,11 @@ _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
 def has_html(text: str) -> bool:
     """Whether `text` holds a tag or an entity."""
     return ("<" in text and bool(_TAG.search(text))) or ("&" in text and decode_entities(text) != text)
+
+
+def is_only_markup(cell: Any) -> bool:
+    """Whether a cell has no words, and yet is not blank: it holds a picture, say, and not just an empty paragraph."""
+    return isinstance(cell, str) and bool(_CONTENT.search(cell)) and not strip_html(cell).strip()
 
 
 def strip_html(text: str) -> str:

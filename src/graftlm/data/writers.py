@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +13,7 @@ from fsspec.compression import compr
 
 from graftlm.core.messages import GraftError, quiet
 from graftlm.data.formats.base import Format, Output, named_format, supported
+from graftlm.data.sources.file import detect_format
 from graftlm.data.table import Table
 from graftlm.data.table_file import COMPRESSIONS
 
@@ -42,58 +43,83 @@ def check_place(path: Path) -> None:
         if path.is_file():
             path.open("ab").close()  # Excel locks the files that it shows.
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
 
 
-def write_table(table: Table, path: Path, columns: Mapping[str, Sequence[Any]]) -> None:
-    """Writes `table` with `columns`, each of which has a value for every row.
+def write_table(
+    table: Table, path: Path, columns: Mapping[str, Sequence[Any]], unless: Callable[[], bool] = lambda: False
+) -> bool:
+    """Writes `table` with `columns`, each of which has a value for every row. A user's file needs a `Destination`.
 
-    A column whose exact name the table has is replaced, except in the rows where its value is None.
+    A column whose exact name the table has is replaced, except in the rows where its value is None. `unless` is asked
+    at the last moment, and the result says whether the file was written.
     """
-    format = check_writable(path)
-    with _replacing(path) as file:
-        _write(format, Output(table, columns), path, file)
+    output = Output(table, columns, path)
+    format = _format_of(output, path)
+    with _temporary_for(path) as (file, commit):
+        _write(format, output, path, file)
+        return commit(unless)
 
 
 def try_writing(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], spare_bytes: int = 0) -> None:
     """Raises what `write_table` would, also for want of room for `spare_bytes` more, and leaves nothing behind."""
-    format, output = check_writable(path), Output(table, columns)
-    with quiet(warnings_too=True), _replacing(path, keep=False) as file:  # Warnings are for the real write.
+    output = Output(table, columns, path)
+    format = _format_of(output, path)
+    with quiet(warnings_too=True), _temporary_for(path) as (file, commit):  # Warnings are for the real write.
         size = spare_bytes + (format.check(output) if format.check else 0)
         for start in range(0, size, 2**20):
             file.write(os.urandom(min(2**20, size - start)))  # Some disks would compress zeros away.
         if not format.check:
             _write(format, output, path, file)
+        commit(lambda: True)
+
+
+def _format_of(output: Output, path: Path) -> Format:
+    """A file that is filled in place stays what it is, whatever its extension says."""
+    named, file = check_writable(path), output.table.file
+    own = detect_format(file, []) if file and output.in_place else named
+    if own.write is None:
+        raise GraftError(f"{path} is in the format {own.name}, which cannot be written. Choose another name.")
+    return own
 
 
 def _write(format: Format, output: Output, path: Path, file: IO[bytes]) -> None:
     assert format.write
-    compression, _, options = COMPRESSIONS.get(path.suffix.lower(), (None, b"", {}))
+    own = output.table.file
+    suffix = own.compressed_as if own and output.in_place else path.suffix.lower()
+    compression, _, options = COMPRESSIONS.get(suffix, (None, b"", {}))
     with compr[compression](file, mode="wb", **options) as compressed:
         format.write(output, compressed)
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    with _replacing(path) as file:
+    with _temporary_for(path) as (file, commit):
         file.write(content)
+        commit(lambda: False)
 
 
 @contextmanager
-def _replacing(path: Path, keep: bool = True) -> Iterator[IO[bytes]]:
-    """Yields a temporary file, which takes the place of `path` in one step if the block succeeds."""
+def _temporary_for(path: Path) -> Iterator[tuple[IO[bytes], Callable[[Callable[[], bool]], bool]]]:
+    """Yields a temporary file, and a function that puts it in the place of `path` in one step, unless told not to."""
     final = path.resolve()  # A link stays a link.
     temporary = _temporary(final)
+
+    def commit(unless: Callable[[], bool]) -> bool:
+        borrowed.close()
+        os.fsync(file.fileno())
+        file.close()
+        if is_wanted := not unless():
+            temporary.replace(final)
+        return is_wanted
+
     try:
-        with temporary.open("xb") as file:
+        # A writer may close the borrowed one.
+        with temporary.open("xb") as file, os.fdopen(file.fileno(), "wb", closefd=False) as borrowed:
             if final.exists():
                 shutil.copymode(final, temporary)
-            with os.fdopen(file.fileno(), "wb", closefd=False) as borrowed:  # The block may close this one.
-                yield borrowed
-            os.fsync(file.fileno())
-        if keep:
-            temporary.replace(final)
+            yield borrowed, commit
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -102,7 +128,7 @@ def _temporary(path: Path) -> Path:
     return path.with_name(f".graftlm-{uuid.uuid4().hex}.tmp")
 
 
-def _cannot_write(path: Path, error: OSError) -> GraftError:
+def cannot_write(path: Path, error: OSError) -> GraftError:
     is_full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", 0))
     fix = "Free some space on its disk" if is_full else "Close it if another program has it open"
     return GraftError(f"{path} cannot be written: {error.strerror}. {fix}, or choose another place.")

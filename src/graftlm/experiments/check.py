@@ -17,11 +17,11 @@ from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Inputs, Origin
 from graftlm.core.messages import GraftError, note, progress
 from graftlm.core.result import Problem, verdict_cells, verdict_json
+from graftlm.data.destination import Destination
 from graftlm.data.fields import Field
 from graftlm.data.schema import choose_schema, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.table import Table, match_column
-from graftlm.data.writers import try_writing, write_table
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
 from graftlm.experiments.measure import output_text
 from graftlm.inference.rows import check_columns
@@ -49,14 +49,19 @@ class Checked:
 
 
 def check_table(
-    data: Any, spec: Spec | None, settings: TrainSettings, out: Path | None, report: Path | None
+    data: Any,
+    spec: Spec | None,
+    settings: TrainSettings,
+    out: Path | None,
+    report: Path | None,
+    overwrite: bool = False,
 ) -> list[dict[str, Any]]:
     """`settings.target` is the column with the texts."""
     # Any column may support a text, even one that is constant or holds the text.
     reading = settings.replace(as_is=[*settings.as_is, "columns"])
     how = spec.recipe if spec else wanted_columns(settings, trains=False)
     table = open_table(data, reading, settings.targets, how, split="test")
-    file = table.source or table
+    file, destination = table.source or table, out and Destination(table, out, overwrite)
     output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
     columns = _model_columns(table, output, spec, settings) if spec else _table_columns(table, output, settings)
     rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
@@ -69,8 +74,8 @@ def check_table(
     )
     checker = _checker(columns, list(rows.values()), list(texts.values()), spec, settings)
     names = [free_names(table, f"{output}_{part}", 1)[0] for part in ("verdict", "problems")]
-    if out:  # A cell that the format cannot hold must show now, not after the slow work.
-        try_writing(file, out, {})
+    if destination:
+        destination.try_out({})
     checked = []
     with progress("Checking", len(rows)) as advance:
         for index, row in rows.items():
@@ -78,11 +83,11 @@ def check_table(
             problems += columns.problems(checker, row, texts[index])
             checked.append(Checked(table.number(index) - 1, table.where(index), row, texts[index], problems))
             advance()
-    if out:
+    if destination:
         cells = {item.index: verdict_cells(item.problems) for item in checked}
         values = [cells.get(index, [None, None]) for index in range(file.length)]
-        write_table(file, out, {name: [pair[part] for pair in values] for part, name in enumerate(names)})
-        note(f"Wrote {out}, with the verdicts in {names[0]!r} and {names[1]!r}.")
+        path = destination.write({name: [pair[part] for pair in values] for part, name in enumerate(names)})
+        note(f"Wrote {path}, with the verdicts in {names[0]!r} and {names[1]!r}.")
     if report:
         kinds = Counter(kind for item in checked for kind in {problem.kind for problem in item.problems})
         shown = {"items": checked, "kinds": kinds.most_common(), "cells": lambda row: shown_inputs(columns, row)}
@@ -103,8 +108,8 @@ def _rules(spec: Spec, output: str) -> TextRules:
 
 
 def _model_columns(table: Table, output: str, spec: Spec, settings: TrainSettings) -> Columns:
-    if settings.input:
-        raise GraftError("With --model, the inputs are the model's. Drop --input or --model.")
+    if settings.input or settings.ignore:
+        raise GraftError("With --model, the inputs are the model's. Drop --input and --ignore, or --model.")
     columns = Columns(spec.columns)
     if match_column(output, columns.names):
         raise GraftError(f"{output!r} is an input of the model. Give --output the column with the texts.")
@@ -113,7 +118,8 @@ def _model_columns(table: Table, output: str, spec: Spec, settings: TrainSetting
 
 
 def _table_columns(table: Table, output: str, settings: TrainSettings) -> Columns:
-    schema = choose_schema(table, settings.replace(ignore=[] if settings.input else _other_texts(table, output)))
+    others = [] if settings.input else _other_texts(table, output)
+    schema = choose_schema(table, settings.replace(ignore=[*settings.ignore, *others]))
     if not settings.input:
         note(f"Checking against {', '.join(map(repr, schema.inputs))}. --input names other columns.")
     return Columns(column_specs(table, schema, settings))

@@ -1,8 +1,9 @@
 """Generates the text of a table's rows a batch at a time, and writes the table with that text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import count, islice
 from operator import methodcaller
 from pathlib import Path
@@ -15,12 +16,11 @@ from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result, verdict_cells
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
-from graftlm.data.fields import Field
+from graftlm.data.destination import Destination
 from graftlm.data.formats.base import Output
 from graftlm.data.shaping import as_in_file
 from graftlm.data.table import Table, match_column
-from graftlm.data.targets import target_texts
-from graftlm.data.writers import try_writing, write_table
+from graftlm.data.targets import is_only_markup, target_texts
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.inference.journal import Journal
@@ -40,21 +40,34 @@ def generate_table(
     only_missing: bool,
     resume: bool,
     first_row: int | None = None,
+    overwrite: bool = False,
 ) -> Iterator[Result]:
     """Yields the results in order. Every row is checked first, and the last batch comes once `out` is written.
 
     If the table is a piece of a larger one, `first_row` is its place there, by which its rows are numbered and seeded.
     """
     distributed, file, is_plain_text = runtime.distributed, table.source or table, runtime.model.spec.strip_html
+    destination: Destination  # Only the main process has one.
+
+    def open_destination(path: Path) -> None:
+        nonlocal destination
+        destination = Destination(table, path, overwrite, is_plain_text)
+
+    def write(columns: Mapping[str, Sequence[Any]]) -> None:
+        path, filled = destination.write(columns), ", ".join(map(repr, names))
+        note(f"Wrote {path}, with text in {filled} for {len(rows)} of {file.length} rows.")
+        if new.is_checked:
+            note(f"{len(rows) - new.reviews} of {len(rows)} texts pass, and {new.reviews} need a review.")
+
+    if out:
+        distributed.on_main_process(partial(open_destination, out))
     indices, rows = _select_rows(runtime, table, reading, decoding, only_missing, bool(out) or first_row is not None)
-    new = _NewColumns(table, runtime.model.spec.targets, decoding, only_missing)
+    new = _NewColumns(table, runtime.model.spec, decoding, only_missing, first_row)
     names = new.names
-    if out:  # A cell that the format cannot hold, or a full disk, must show now and not after the slow work.
-        trial = as_in_file(
-            table, {names[0]: _spread(View(len(rows), lambda _: "x"), indices, file.length)}, is_plain_text
-        )
+    if out:
+        trial = {names[0]: _spread(View(len(rows), lambda _: "x"), indices, file.length)}
         text_bytes = len(rows) * decoding.n * min(2 * decoding.max_new_tokens, USUAL_TEXT_BYTES)
-        distributed.on_main_process(lambda: try_writing(file, out, trial, text_bytes))
+        distributed.on_main_process(lambda: destination.try_out(trial, text_bytes))
     journal = Journal(out, runtime, resume, indices) if out else None
     finished = journal.report_finished(_batches(indices, rows), decoding) if journal else 0
 
@@ -71,9 +84,8 @@ def generate_table(
     if out and journal:
         values = {name: mapped(new_cells, methodcaller("get", name)) for name in names + new.checks}
         columns = {name: _spread(cells, indices, file.length) for name, cells in values.items()}
-        distributed.on_main_process(lambda: write_table(file, out, as_in_file(table, columns, is_plain_text)))
+        distributed.on_main_process(partial(write, columns))
         journal.remove()
-        note(f"Wrote {out}, with text in {', '.join(map(repr, names))} for {len(rows)} of {file.length} rows.")
     yield from results
 
 
@@ -95,7 +107,7 @@ def new_columns(
 
     All pieces of a larger table must get the same, so with `first_row`, any rule gives the columns of the verdicts.
     """
-    file, new = table.source or table, _NewColumns(table, spec.targets, decoding, only_missing)
+    file, new = table.source or table, _NewColumns(table, spec, decoding, only_missing, first_row)
     new.has_problems = first_row is not None and bool(decoding.rules or spec.fields)
     cells, indices = list(map(new.cells, results)), [result.row - (first_row or 0) for result in results]
     spread = {name: _spread([row.get(name) for row in cells], indices, file.length) for name in new.names + new.checks}
@@ -120,9 +132,14 @@ def _select_rows(
     def have_all(chunk: Table) -> list[bool]:
         if not (found and all(found.values())):
             return [False] * len(chunk.rows)
-        if not spec.fields:
-            return list(map(bool, target_texts(chunk, found[spec.target] or "", spec.strip_html)))
-        return [all(values.values()) for values in field_texts(chunk, spec.fields, spec.strip_html)[0]]
+        if spec.fields:
+            rows = field_texts(chunk, spec.fields, spec.strip_html)[0]
+        else:
+            rows = [{spec.target: texts} for texts in target_texts(chunk, found[spec.target] or "", spec.strip_html)]
+        return [
+            all(texts or is_only_markup(cells.get(found[name] or "")) for name, texts in row.items())
+            for row, cells in zip(rows, chunk.rows, strict=True)
+        ]
 
     def select(chunk: Table) -> list[int]:
         nonlocal missing
@@ -147,10 +164,18 @@ def _batches(indices: Sequence[int], rows: Sequence[Inputs]) -> Iterator[dict[in
 class _NewColumns:
     """A column for each target and candidate, and those of the verdicts."""
 
-    def __init__(self, table: Table, fields: Sequence[Field], decoding: Decoding, only_missing: bool) -> None:
-        self.fields, self.is_checked, self.has_problems = fields, decoding.check, False
+    def __init__(self, table: Table, spec: Spec, decoding: Decoding, only_missing: bool, first_row: int | None) -> None:
+        fields = spec.targets
+        self.fields, self.is_checked, self.has_problems, self.reviews = fields, decoding.check, False, 0
         self.by_field = {field.name: _text_columns(table, field.name, decoding.n, only_missing) for field in fields}
         self.names = [name for names in self.by_field.values() for name in names]
+        # While a row's other targets are filled, a cell of markup without words stays as it is.
+        self.kept = {
+            (number - 1 + (first_row or 0), name)
+            for number, _, cells in (table.placed_rows() if only_missing and spec.strip_html and fields[1:] else ())
+            for name in self.names
+            if is_only_markup(cells.get(name))
+        }
         self.verdicts = [
             free_names(table, f"{self.names[0]}_{part}", 1)[0] for part in ("unsupported", "verdict", "problems")
         ]
@@ -170,7 +195,7 @@ class _NewColumns:
             for place, (name, candidate) in enumerate(zip(self.by_field[field.name], result.candidates, strict=False)):
                 if (written := candidate._texts.get(field.name)) is None:
                     cells[name] = candidate.text
-                elif place or not written.is_given:
+                elif place or not (written.is_given or (result.row, name) in self.kept):
                     cells[name] = field.cell(written.text)
         cells |= {
             self.probabilities[name]: round(p, 4)
@@ -182,7 +207,7 @@ class _NewColumns:
         for number, other in enumerate(result.alternatives, 2):
             problems += [replace(each, message=f"Candidate {number}: {each.message}") for each in other._broken]
         if problems or self.is_checked:
-            self.has_problems = True
+            self.has_problems, self.reviews = True, self.reviews + bool(problems)
             cells |= dict(
                 zip(self.verdicts, ["; ".join(result.unsupported or ()), *verdict_cells(problems)], strict=True)
             )

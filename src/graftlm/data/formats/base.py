@@ -37,11 +37,13 @@ class OutputRow(NamedTuple):
 class Output:
     """A table with new columns laid over it. A writer may go through its rows more than once.
 
-    A new value may be a function, which is given the cell that it replaces.
+    A new value may be a function, which is given the cell that it replaces. `path` is where it is written.
     """
 
-    def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]], path: Path | None = None) -> None:
         assert all(len(values) == table.length for values in new_columns.values())
+        self.in_place = bool(path and table.file and table.file.is_at(path))
+        self.keeps_format = bool(path and table.file and named_format(path) is named_format(table.file.path))
         self.table, self.new_columns = table, new_columns
         self.added = [column for column in new_columns if column not in table.columns]
         self.columns = table.columns + self.added

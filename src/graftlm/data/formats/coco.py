@@ -44,3 +44,18 @@ def coco_rows(lists: Mapping[str, Rows], table: Table) -> Rows:
         | {f"annotations.{key}" if key in image else key: cells for key, cells in found[str(image.get("id"))].items()}
         for image in lists["images"]
     ]
+
+
+def set_coco_cell(lists: Mapping[str, Rows], by_image: dict[str, Rows], index: int, column: str, cell: Any) -> None:
+    """Sets a field of the image, or of its first annotation, which is added if need be. `by_image` starts empty."""
+    image, annotations = lists["images"][index], lists["annotations"]
+    if column in image or (key := column.removeprefix("annotations.")) not in annotations[0]:
+        image[column] = cell
+        return
+    for annotation in () if by_image else annotations:
+        by_image.setdefault(str(annotation.get("image_id")), []).append(annotation)
+    if not (own := by_image.setdefault(str(image.get("id")), [])):
+        ids = [each["id"] for each in annotations if type(each.get("id")) is int]
+        own.append(({"id": max(ids) + 1} if ids else {}) | {"image_id": image.get("id")})
+        annotations += own
+    own[0][key] = cell

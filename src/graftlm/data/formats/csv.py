@@ -6,44 +6,23 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, dropwhile, islice
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from graftlm.core.cells import Shown
-from graftlm.core.messages import GraftError, warn
-from graftlm.data.formats.base import Format, Output, OutputRow, as_text, register
+from graftlm.core.messages import GraftError
+from graftlm.data.formats.base import Format, register
+from graftlm.data.formats.csv_writer import SEPARATORS, Layout, write
 from graftlm.data.grid import Record, choose_header, count_expected, find_columns, grid_rows
 from graftlm.data.table import EMPTY, MAX_COLUMNS, NumberedRow, Table, check_width
-from graftlm.data.table_file import START_BYTES, TableFile, suffix_of
+from graftlm.data.table_file import START_BYTES, TableFile
 
-# In a tie the earlier wins: a header holds a comma by accident far more often than a tab or a semicolon.
-SEPARATORS = "\t;,|"
 MAX_LINE = 50_000_000  # In characters. An unclosed quote or a lack of line ends must not pull a whole file into memory.
 WIDE_LINE = 1_000_000  # In cells.
 _QUOTED = re.compile(r'"[^"]*(?:"|\Z)')
 _NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 _DECLARED = re.compile(r'(?i)\A"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])')  # This is Excel's way to name the separator.
-_FORMULA = re.compile(r"\s*[=+\-@]\s*\S")
-_NUMBER = re.compile(r"\s*[-+]\d+([.,]\d+)?([eE][-+]?\d+)?%?\s*")
 _limit_lock = threading.Lock()
-
-
-@dataclass
-class Layout:
-    headers: dict[str, str] = field(default_factory=dict)  # Each column's header as it was typed.
-    newline: str = "\n"
-    plain_utf8: bool = True
-    header_line: int = 1  # It is 0 if the file has no header.
-    encoding: str = "utf-8"
-    positions: dict[str, int] = field(default_factory=dict)  # Each column's place among the cells of a line.
-    width: int = 0  # The number of cells in the header.
-
-    @property
-    def has_header(self) -> bool:
-        return self.header_line > 0
 
 
 class _OpenQuote(GraftError):
@@ -58,8 +37,10 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     if not named and separator != usual:
         table.notes.append(f"{table.name}: read with the separator {separator!r}. If that is wrong, pass --separator.")
 
-    records = partial(_parse, source, separator, strict=True, skipinitialspace=_has_spaced_quotes(source, separator))
-    if separator in "\t|" and "quotes" not in source.reading.as_is and _quotes_are_text(source, separator, records()):
+    is_spaced = _has_spaced_quotes(source, separator)
+    records = partial(_parse, source, separator, strict=True, skipinitialspace=is_spaced)
+    may_be_unquoted = separator in "\t|" and "quotes" not in source.reading.as_is
+    if is_unquoted := may_be_unquoted and _quotes_are_text(source, separator, records()):
         records = partial(_parse, source, separator, quoting=csv.QUOTE_NONE)
         table.notes.append(
             f"{table.name}: its quotes do not enclose cells, so they were read as text. --as-is quotes turns that off."
@@ -75,10 +56,7 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
 
     as_lines = len(header.cells) == 1 and not named and _separators_are_text(table, _with_first_lines(source, body()))
     positions = find_columns(table, header, records())
-    newline = "\r\n" if re.match(r"[^\n]*\r\n", source.text.head) else "\n"
-    headers = {name: header.cells[at] for name, at in positions.items()}
-    encoding = "utf-8" if source.text.encoding == "ascii" else source.text.encoding
-    table.layout = Layout(headers, newline, source.text.plain_utf8, header.line, encoding, positions, len(header.cells))
+    table.layout = Layout(source.text, separator, records, header, positions, is_spaced, is_unquoted, as_lines)
     yield from grid_rows(table, header, _with_checked_widths(table, header, lines if as_lines else body), positions)
 
 
@@ -237,49 +215,6 @@ def _with_checked_widths(table: Table, header: Record, body: Callable[[], Iterat
                 f"{len(header.cells)}. {fix}, or name another separator with --separator. {table.no_header}".rstrip()
             )
         yield record
-
-
-def write(output: Output, file: IO[bytes], separator: str | None = None) -> None:
-    table, guarded = output.table, 0
-    separator = separator or ("," if suffix_of(Path(table.name)) == ".tsv" else table.delimiter or ",")
-    layout = table.layout if isinstance(table.layout, Layout) else Layout()
-    # Any separator in a header is quoted, so that no reader has to guess which one is meant.
-    header = separator.join(quote(layout.headers.get(name, name), SEPARATORS + separator) for name in output.columns)
-    # A file that was not plain UTF-8 probably came from Excel, which needs the mark to recognise UTF-8.
-    header = header + layout.newline if layout.has_header or output.added else ""
-    file.write(header.encode("utf-8" if layout.plain_utf8 else "utf-8-sig"))
-    for row in output:
-        cells = []
-        for column in output.columns:
-            text, is_guarded = new_text(row, column) if column in row.new else (row.convert(column, as_text), False)
-            guarded += is_guarded
-            cells.append(quote(text, separator))
-        line = separator.join(cells) or '""'  # Readers would skip an empty line.
-        file.write((line + layout.newline).encode())
-    warn_of_formulas(guarded)
-
-
-def new_text(row: OutputRow, column: str) -> tuple[str, bool]:
-    """Returns a new cell's text, and whether it got an apostrophe so that a spreadsheet does not run it."""
-    if isinstance(new := row.cells[column], Shown):  # A number keeps its digits, unless only a format showed them.
-        return row.convert(column, as_text) if new.number_format else new, False
-    text = row.convert(column, as_text)
-    is_formula = isinstance(new, str) and bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
-    return "'" * is_formula + text, is_formula
-
-
-def warn_of_formulas(guarded: int) -> None:
-    if guarded:
-        warn(
-            f"{guarded} new cell(s) start with =, +, - or @, and got a leading apostrophe so that a spreadsheet does "
-            "not run them as formulas. For the exact text, write an .xlsx, .jsonl or .parquet file."
-        )
-
-
-def quote(text: str, separators: str) -> str:
-    if any(character in text for character in f'{separators}"\r\n'):
-        return '"' + text.replace('"', '""') + '"'
-    return text
 
 
 register(Format("CSV", (".csv",), read, write))

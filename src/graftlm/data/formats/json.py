@@ -2,28 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import chain, islice, zip_longest
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.messages import GraftError, first_line, shorten
-from graftlm.data.formats.base import Format, Output, OutputRow, TypedFloat, as_json, register
-from graftlm.data.formats.coco import coco_rows, is_coco
+from graftlm.data.formats.base import Format, TypedFloat, register
+from graftlm.data.formats.coco import coco_rows, is_coco, set_coco_cell
+from graftlm.data.formats.json_writer import Layout, SetCell, Value, key_of, write
 from graftlm.data.sources.splits import choose_split, other_splits, split_of
 from graftlm.data.table import NumberedRow, Table, check_distinct, fold
 from graftlm.data.table_file import Request, TableFile
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
-
-
-class Wrapper(NamedTuple):
-    """The layout of a file whose rows are a list under `key` of a larger object."""
-
-    fields: dict[str, Any]
-    key: str
 
 
 def sniff(source: TableFile) -> bool:
@@ -35,71 +29,95 @@ def sniff(source: TableFile) -> bool:
 
 
 def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
-    scanner = _Scanner(source)
-    if not (source.suffix in LINES_SUFFIXES and source.reading.header) and scanner.take("["):
-        yield from scanner.array()
+    def in_list() -> Iterator[Value] | None:
+        scanner = _Scanner(source)
+        has_lists_as_rows = source.suffix in LINES_SUFFIXES and source.reading.header
+        return scanner.array() if not has_lists_as_rows and scanner.take("[") else None
+
+    table.layout = Layout(source.text, lambda: in_list() or _Scanner(source).values())
+    if items := in_list():
+        yield from ((item.line, item.value) for item in items)
         return
-    values = scanner.values()
+    values = _Scanner(source).values()
     first = list(islice(values, 2))
     is_one_value = len(first) == 1 and source.suffix not in LINES_SUFFIXES
-    if is_one_value and (rows := _unwrap(first[0][1], table, source.request)) is not None:
-        yield from ((0, row) for row in rows)
+    if is_one_value and (found := _unwrap(first[0].value, table, source.request)):
+        table.layout.setter = lambda whole: (_unwrap(whole, Table(table.name), source.request) or found)[1]
+        yield from ((0, row) for row in found[0])
         return
 
     @cache
     def each_line_is_a_row() -> bool:
         filled = (number for number, line in enumerate(source.text.lines(), 1) if line.strip())
-        starts = (line for line, _ in _Scanner(source).values())
+        starts = (value.line for value in _Scanner(source).values())
         return all(line == start for line, start in zip_longest(filled, starts))
 
     # Where each line is a row, a blank line between rows is one too, so that results line up with the file.
     previous = 0
-    for line, value in chain(first, values):
+    for line, value, _, _ in chain(first, values):
         if 0 < previous < line - 1 and each_line_is_a_row():
             yield from ((blank, {}) for blank in range(previous + 1, line))
         yield line, value
         previous = line
 
 
-def _unwrap(value: Any, table: Table, request: Request) -> list[Any] | None:
-    """Returns the rows in a file that is one object, or None if that object is itself a row."""
+def _unwrap(value: Any, table: Table, request: Request) -> tuple[list[Any], SetCell] | None:
+    """Returns the rows in a file that is one object, and a function that sets a cell in that object.
+
+    It is None if the object is itself a row.
+    """
     if not isinstance(value, dict) or not value:
         return None
     name, parts = table.name, list(value.values())
     lists = {key: part for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)}
     if is_coco(lists):
-        return coco_rows(lists, table)
+        return coco_rows(lists, table), partial(set_coco_cell, lists, {})
     if lists:
-        key = _choose_list(lists, table, request)
-        table.layout = Wrapper(value | {key: None}, key)
-        rows, layout = value[key], f"the list under {key!r} as the rows"
+        rows = value[key := _choose_list(lists, table, request)]
+        layout, set_cell = f"the list under {key!r} as the rows", partial(_set_in_rows, rows)
     elif len(inner := [key for key, part in value.items() if _holds_rows(part, request)]) == 1 and not _are_rows(parts):
         table.notes.append(f"{name}: read what is under {inner[0]!r}.")
-        rows, table.layout = _unwrap(value[inner[0]], table, request) or [], None
-        return rows
+        return _unwrap(value[inner[0]], table, request)
     elif {"columns", "data"} <= value.keys() <= {"columns", "data", "index"} and _is_split(value):
         check_distinct([str(column) for column in value["columns"]], name)
         rows = [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
-        layout = "'data' as the rows"
+        layout, set_cell = "'data' as the rows", partial(_set_in_split, value)
     elif all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         rows = [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
-        layout = "each key as a column"
+        layout, set_cell = "each key as a column", partial(_set_in_columns, value, range(len(rows)))
     elif all(isinstance(part, dict) for part in parts):
-        labels = dict.fromkeys(label for part in parts for label in part)
+        labels = list(dict.fromkeys(label for part in parts for label in part))
         if all(label.isdecimal() for label in labels):  # This is how pandas writes by default.
             rows = [{column: part[label] for column, part in value.items() if label in part} for label in labels]
-            layout = "each key as a column"
+            layout, set_cell = "each key as a column", partial(_set_in_columns, value, labels)
         else:
             taken = {fold(label) for label in labels}
             column = "row id"
             while column in taken:
                 column = f"outer {column}"
-            rows = [{column: key} | part for key, part in value.items()]
+            rows, set_cell = [{column: key} | part for key, part in value.items()], partial(_set_in_rows, parts)
             layout = f"each key's object as a row, with the key in the column {column!r}"
     else:
         return None
     table.notes.append(f"{name}: read {layout}.")
-    return rows
+    return rows, set_cell
+
+
+def _set_in_rows(rows: list[Any], index: int, column: str, cell: Any) -> None:
+    rows[index][key_of(rows[index], column)] = cell
+
+
+def _set_in_columns(columns: dict[str, Any], labels: Sequence[Any], index: int, column: str, cell: Any) -> None:
+    if (key := key_of(columns, column)) not in columns:
+        columns[key] = [None] * len(labels) if isinstance(labels, range) else {}
+    columns[key][labels[index]] = cell
+
+
+def _set_in_split(value: dict[str, Any], index: int, column: str, cell: Any) -> None:
+    if (key := key_of(dict.fromkeys(value["columns"]), column)) not in value["columns"]:
+        value["columns"].append(key)
+    position = value["columns"].index(key)
+    value["data"][index][position : position + 1] = [cell]
 
 
 def _choose_list(lists: dict[str, list[Any]], table: Table, request: Request) -> str:
@@ -156,14 +174,14 @@ class _Scanner:
 
     def __init__(self, source: TableFile) -> None:
         self.name, self.lines = source.name, source.text.lines()
-        self.text, self.position, self.line = "", 0, 1
+        self.text, self.position, self.line, self.dropped = "", 0, 1, 0
         self.decoder = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
 
-    def values(self) -> Iterator[NumberedRow]:
+    def values(self) -> Iterator[Value]:
         while not self._at_end():
             yield self._value()
 
-    def array(self) -> Iterator[NumberedRow]:
+    def array(self) -> Iterator[Value]:
         while not self.take("]"):
             if self._at_end():
                 raise self._error("the list of rows has no closing ']'. The file may be cut short: export it again")
@@ -192,9 +210,10 @@ class _Scanner:
         if more := "".join(islice(self.lines, lines)):
             finished = self.text.rfind("\n", 0, self.position) + 1
             self.text, self.position = self.text[finished:] + more, self.position - finished
+            self.dropped += finished
         return bool(more)
 
-    def _value(self) -> NumberedRow:
+    def _value(self) -> Value:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)
@@ -213,42 +232,14 @@ class _Scanner:
                 raise self._error(f"{first_line(error)}. Mend the row that starts here") from error
         if sum(self.text.count(mark, self.position, end) for mark in "[{") > MAX_DEPTH and too_deep(value):
             raise self._error(f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
-        line = self.line
+        found = Value(self.line, value, self.dropped + self.position, self.text[self.position : end])
         self._move_to(end)
         self.take(",")
-        return line, value
+        return found
 
     def _error(self, problem: str) -> GraftError:
         return GraftError(f"{self.name}, line {self.line}: {problem}.")
 
 
-def write_lines(output: Output, file: IO[bytes]) -> None:
-    file.writelines(_encode(f"{_row_text(row)}\n") for row in output)
-
-
-def write(output: Output, file: IO[bytes]) -> None:
-    before = after = ""
-    if isinstance(wrapper := output.table.layout, Wrapper):
-        # JSON text never holds a NUL, so one can mark the place of the rows.
-        fields = {key: "\0" if key == wrapper.key else as_json(value) for key, value in wrapper.fields.items()}
-        before, after = _object_text(fields).split("\0")
-    file.write(_encode(f"{before}[\n"))
-    for index, row in enumerate(output):
-        file.write(_encode((",\n  " if index else "  ") + _row_text(row)))
-    file.write(_encode(f"\n]{after}\n"))
-
-
-def _row_text(row: OutputRow) -> str:
-    return _object_text({column: row.convert(column, as_json) for column in row.cells})
-
-
-def _object_text(fields: dict[str, str]) -> str:
-    return "{" + ", ".join(f"{as_json(key)}: {text}" for key, text in fields.items()) + "}"
-
-
-def _encode(text: str) -> bytes:
-    return text.encode("utf-8", "backslashreplace")  # Python's escape for half of a surrogate pair is also JSON's.
-
-
 register(Format("JSON", (".json",), read, write, sniff))
-register(Format("JSON Lines", LINES_SUFFIXES, read, write_lines, sniff))
+register(Format("JSON Lines", LINES_SUFFIXES, read, partial(write, as_lines=True), sniff))

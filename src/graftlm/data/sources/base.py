@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.data.table import NumberedRow, Table
+from graftlm.data.table_file import TableFile
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Source:
     streams: bool = True
     notes: list[str] = field(default_factory=list)
     splits: list[str] = field(default_factory=list)  # The splits beside the one that is read.
+    file: TableFile | None = None
 
 
 def natural_order(name: str) -> list[Any]:

@@ -27,7 +27,7 @@ _NOT_TABLES = {
 def file_source(path: Path, request: Request, name: str = "") -> Source:
     file, notes = TableFile(path, request, name), list[str]()
     format = detect_format(file, notes)
-    return Source(file.name, path.parent, partial(format.read, file), format.streams, notes)
+    return Source(file.name, path.parent, partial(format.read, file), format.streams, notes, file=file)
 
 
 def detect_format(source: TableFile, notes: list[str]) -> Format:

@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.core.messages import GraftError, reporting_to
+from graftlm.data.destination import Destination
 from graftlm.data.fields import Field
-from graftlm.data.formats.base import Output, named_format
-from graftlm.data.formats.csv import Layout
-from graftlm.data.formats.csv_editor import edited_csv
-from graftlm.data.shaping import as_in_file
+from graftlm.data.formats.base import named_format
 from graftlm.data.table import Table, match_column
-from graftlm.data.writers import replace_file, write_table
 from graftlm.serving.app.rows import APPROVED, PASS
 from graftlm.serving.app.sheets import open_sheet
 from graftlm.serving.app.wording import Notes
@@ -48,21 +45,8 @@ def make_download(workspace: Workspace, review_id: int, unapproved: bool, new_co
             cells[row["number"] - 1] = {APPROVED: "approved", PASS: "pass"}.get(row["state"], "review")
     path = _new_place(workspace, Path(sheet["file"]))
     with reporting_to(notes := Notes()):
-        cells_in_file = as_in_file(table, columns, review["shape"]["strip_html"])
-        if content := edited_csv(workspace.folder / sheet["file"], Output(file, cells_in_file)):
-            replace_file(path, content)
-        else:
-            write_table(file, path, cells_in_file)
-            if isinstance(file.layout, Layout):
-                notes.note("This file was written anew, in UTF-8. It has all its cells, but no rows above the header.")
-    if path.suffix.lower() == ".json" and _is_list(path) and not _is_list(workspace.folder / sheet["file"]):
-        notes.note("This file has a list with an object for each row, which is not the layout that you brought.")
+        Destination(table, path, is_plain_text=review["shape"]["strip_html"]).write(columns)
     return {"id": path.parent.name, "name": path.name, "texts": len(rows), "notes": notes.warnings + notes.notes}
-
-
-def _is_list(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
 
 
 def _free_name(table: Table, base: str) -> str:
