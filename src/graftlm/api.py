@@ -83,15 +83,17 @@ def load(
     dtype: Dtype | None = None,
     quantize: str | None = None,
     engine: str = "auto",
+    lm: str | os.PathLike[str] | None = None,
 ) -> Generator:
     """Opens a model folder, or fetches one by its name on the Hub. `dtype` is that of the LM's weights.
 
-    `quantize="int8"` decodes faster on a CPU, with rounded weights. `engine` overrules the choice of path.
+    `quantize="int8"` decodes faster on a CPU, with rounded weights. `engine` overrules the choice of path. `lm` is the
+    folder that the model's base LM has moved to.
     """
     if dtype not in (None, *get_args(Dtype)):
         raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
     running = Running.parse({"quantize": quantize, "engine": engine})
-    model = load_model(find_model(folder), choose_device(device), dtype)
+    model = load_model(find_model(folder), choose_device(device), dtype, lm=lm)
     return Generator(Runtime.of(model, running))
 
 

@@ -197,25 +197,26 @@ class Generator:
         return Scores(scores)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
-        """Writes a model folder. With `self_contained`, frozen pretrained weights are copied into it."""
+        """Writes a model folder. With `self_contained`, it holds the frozen pretrained weights and the checkers."""
         whole = self._model.self_contained if self_contained is None else self_contained
         save_model(self._model, user_path(out), overwrite, whole)
 
     def export(
         self, out: str | os.PathLike[str], *, data: Any = None, valid: Any = None, quiet: bool = False, **settings: Any
     ) -> dict[str, Any]:
-        """Writes a folder for another engine: `format` is "transformers", or "gguf" with `bits` 16 or 8.
+        """Writes a folder: `format` is "transformers", "gguf" with `bits` 16 or 8, or "graftlm" for offline use.
 
-        A model with learned vectors is first tuned without them, on `data` or else on its training table. It returns
-        the `warnings` about what the engine does not do, and after such a tuning the scores on `validation` rows.
+        For another engine, a model with learned vectors is first tuned without them, on `data` or else on its training
+        table. It returns the `warnings` about what the engine does not do, and after such a tuning the scores on
+        `validation` rows.
         """
         model, folder, exporting, report = self._model, user_path(out), Exporting.parse(settings), dict[str, Any]()
         with messages.quiet(quiet):
             check_export(model, folder, exporting, as_text=True)
-            if model.columns.projecting:
+            if model.columns.projecting and exporting.format != "graftlm":
                 model, report["validation"] = tuned_without_vectors(model, data, valid, exporting.steps)
             elif data is not None or valid is not None or exporting.steps:
-                note("The model has no learned vectors, so it needs no tuning.")
+                note("The export needs no tuning, so it reads no table.")
             return {"warnings": export_model(model, folder, exporting)} | report
 
     def push_to_hub(self, name: str, *, private: bool = True, token: str | None = None, quiet: bool = False) -> str:

@@ -189,7 +189,7 @@ def test_an_unrelated_file_is_replaced_only_with_overwrite(cli, colours, tmp_pat
 
 
 def test_a_row_that_is_appended_during_a_fill_stays(cli, colours, tmp_path, monkeypatch):
-    (table := tmp_path / "t.csv").write_text("Info;Version=1\ncolour;text\nred;\n")
+    (table := tmp_path / "t.csv").write_text("Info\ncolour;text\nred;\n")
 
     def append_and_generate(*arguments):
         table.write_text(table.read_text() + "blue;\n")
@@ -197,7 +197,7 @@ def test_a_row_that_is_appended_during_a_fill_stays(cli, colours, tmp_path, monk
 
     monkeypatch.setattr("graftlm.inference.table_job.generate", append_and_generate)
     assert cli("generate", colours, "--data", table, "--only-missing", "--out", table)[0] == 0
-    assert table.read_text() == "Info;Version=1\ncolour;text\nred;apple\nblue;\n"
+    assert table.read_text() == "Info\ncolour;text\nred;apple\nblue;\n"
 
 
 @pytest.mark.parametrize("target", ["text", ["text", "title"]], ids=["one", "several"])
@@ -212,7 +212,7 @@ def test_a_cell_with_only_a_picture_is_not_missing(lm, tmp_path, target):
 def test_a_checked_table_says_how_many_texts_need_a_review(cli, colours, tmp_path):
     table = write_csv(tmp_path / "t.csv", GAPS)
     error = cli("generate", colours, "--data", table, "--check", "--out", tmp_path / "o.csv")[2]
-    reviews = [row["Text_generated_verdict"] for row in read_csv(tmp_path / "o.csv")].count("review")
+    reviews = [row["text_generated_verdict"] for row in read_csv(tmp_path / "o.csv")].count("review")
     assert reviews and f"{3 - reviews} of 3 texts pass, and {reviews} need a review" in error
 
 

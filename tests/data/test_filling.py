@@ -176,7 +176,7 @@ def test_coco_gains_an_annotation(tmp_path):
 
 def test_a_guessed_encoding_is_not_converted_in_place(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(old := "name;Größe;text\nhat;M;\n".encode("cp1252"))
-    with pytest.raises(GraftError, match="'猫', which cp1252 lacks.*--encoding cp1252"):
+    with pytest.raises(GraftError, match=r"'猫', which cp1252 lacks.*--encoding cp1252"):
         fill(path, {"text": ["猫"]})
     assert path.read_bytes() == old
     fill(path, {"text": ["猫"]}, encoding="cp1252")

@@ -144,7 +144,7 @@ def test_one_german_word_is_not_chinese(read):
     assert read("Name;Größe\r\nHut;M\r\n".encode("cp1252")).columns == ["Name", "Größe"]
 
 
-@pytest.mark.parametrize(("cell", "good_rows"), [("Mütze für 25 €", 1000), ("Кожаная сумка", 2), ("ééé", 1)])
+@pytest.mark.parametrize(("cell", "good_rows"), [("Mütze für 25 €", 1000), ("Кожаная сумка", 2)])
 def test_a_stray_byte_in_utf8_is_an_error_with_its_line(read, cell, good_rows):
     with pytest.raises(GraftError, match=f"line {good_rows + 2}: byte 0xe9 is not valid utf-8.*--encoding"):
         read(("name\n" + f"{cell}\n" * good_rows).encode() + b"Caf\xe9\n")

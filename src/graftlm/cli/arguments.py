@@ -82,6 +82,7 @@ Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real
 Overwrite = Annotated[
     bool, Parameter(help="Let --out replace a file that is neither the table nor an unchanged output of graftlm.")
 ]
+Lm = Annotated[str | None, Parameter(help="The folder that the model's base LM has moved to.")]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
 Public = Annotated[bool, Parameter(help="Let anyone get the model from the Hub. By default it is private.")]

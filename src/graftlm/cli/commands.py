@@ -23,11 +23,12 @@ from graftlm.data.table import match_column
 from graftlm.storage.folder import column_names, find_model, read_manifest
 
 
-def demo(*, out: Path = Path("graftlm-demo")) -> None:
+def demo(*, out: Path = Path("graftlm-demo"), device: str = "auto") -> None:
     """Train on a made-up catalogue of pictures and facts, and show what the model writes.
 
     Args:
         out: The folder for the tables, the pictures and the model. Default: graftlm-demo.
+        device: auto, cpu, cuda, cuda:N or mps.
     """
     from graftlm.cli.demo import run_demo
 
@@ -235,19 +236,20 @@ def export(
     out: str,
     data: str | None = None,
     valid: args.Valid = None,
+    lm: args.Lm = None,
     json: args.Json = False,
     quiet: args.Quiet = False,
     exporting: args.ExportFlags = None,
 ) -> None:
-    """Write a model for another engine: as a plain transformers folder, or as GGUF for llama.cpp and Ollama.
+    """Write a model as a plain transformers folder, as GGUF for llama.cpp and Ollama, or whole for offline use.
 
     Args:
         out: A new or empty folder.
         data: For a model with vectors: the table to tune it on without them. By default that of its training.
     """
-    Exporting.parse(settings := flag_values(exporting))
+    is_own = Exporting.parse(settings := flag_values(exporting)).format == "graftlm"
     check_files(data)
-    model = graftlm.load(folder, device="cpu", dtype="float32", engine="plain")
+    model = graftlm.load(folder, device="cpu", dtype=None if is_own else "float32", engine="plain", lm=lm)
     report = model.export(out, data=data, valid=valid, quiet=quiet, **settings)
     if json:
         show_json(report)
@@ -259,6 +261,7 @@ def push(
     /,
     *,
     public: args.Public = False,
+    lm: args.Lm = None,
     quiet: args.Quiet = False,
 ) -> None:
     """Upload a model and its card to the Hugging Face Hub."""
@@ -269,7 +272,7 @@ def push(
 
     (repository := Repository(name, private=not public)).check()
     with messages.quiet(quiet):
-        repository.push(graftlm.load(path, device="cpu", engine="plain")._model, path / CARD)
+        repository.push(graftlm.load(path, device="cpu", engine="plain", lm=lm)._model, path / CARD)
 
 
 def evaluate(

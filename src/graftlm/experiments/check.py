@@ -111,6 +111,7 @@ def _model_columns(table: Table, output: str, spec: Spec, settings: TrainSetting
     if settings.input or settings.ignore:
         raise GraftError("With --model, the inputs are the model's. Drop --input and --ignore, or --model.")
     columns = Columns(spec.columns)
+    columns.judges = spec.judges
     if match_column(output, columns.names):
         raise GraftError(f"{output!r} is an input of the model. Give --output the column with the texts.")
     check_columns(table, columns, [*spec.other_columns, output, *_other_texts(table, output)])
