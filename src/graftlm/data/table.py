@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from graftlm.config.settings import Recognised
 from graftlm.core.cells import is_empty, to_text
-from graftlm.core.messages import GraftError, choices, note
+from graftlm.core.messages import GraftError, choices, nearest, note
 from graftlm.data.recipe import Recipe
 from graftlm.data.table_file import TableFile
 
@@ -160,7 +160,8 @@ class Table:
     def find(self, name: str) -> str:
         """Returns the column `name` as the table's header has it."""
         if (column := match_column(name, self.columns)) is None:
-            raise GraftError(f"{self.name} has no column {name!r}. {self.no_header or choices(name, self.columns)}")
+            fix = self.no_header if self.no_header and not nearest(name, self.columns) else choices(name, self.columns)
+            raise GraftError(f"{self.name} has no column {name!r}. {fix}")
         return column
 
     def is_blank(self, index: int) -> bool:
