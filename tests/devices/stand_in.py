@@ -301,7 +301,8 @@ def _cuda_functions(mode):
 
     answers = {"get_device_capability": (8, 0), "is_bf16_supported": True, "mem_get_info": (2**34, 2**34)}
     answers |= {"device": nullcontext(), "stream": nullcontext(), "graph_pool_handle": (0, 0)}
-    answers |= {"memory_allocated": 0, "max_memory_allocated": 0, "reset_peak_memory_stats": None}
+    answers |= {"memory_reserved": 0, "empty_cache": None, "memory_allocated": 0}
+    answers |= {"max_memory_allocated": 0, "reset_peak_memory_stats": None}
     return {name: mock.Mock(return_value=answer) for name, answer in answers.items()} | {
         **dict.fromkeys(("Stream", "current_stream", "Event"), StreamOrEvent),
         "synchronize": synchronize,
@@ -310,6 +311,12 @@ def _cuda_functions(mode):
         "get_sync_debug_mode": lambda: mode.sync_debug_mode,
         "set_sync_debug_mode": lambda level: setattr(mode, "sync_debug_mode", level),
     }
+
+
+def _mps_functions():
+    """A GPU that may take 16 GB, and holds nothing."""
+    answers = {"recommended_max_memory": 2**34, "driver_allocated_memory": 0, "current_allocated_memory": 0}
+    return {name: mock.Mock(return_value=answer) for name, answer in (answers | {"empty_cache": None}).items()}
 
 
 def _varlen_attention(query, key, value, query_starts, key_starts, longest_query, longest_key, **options):
@@ -350,11 +357,12 @@ def stand_in(kind):
 
     # The device's random numbers are the CPU's.
     functions = {"get_rng_state": lambda *_: torch.get_rng_state(), "set_rng_state": lambda *_: None}
+    functions |= _cuda_functions(mode) if kind == "cuda" else _mps_functions()
     # Checkpointing notes a saved tensor's device from inside a call, and compares it outside of one.
     comparisons = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
     with ExitStack() as stack:
         for patch in (
-            mock.patch.multiple(f"torch.{kind}", **functions, **(_cuda_functions(mode) if kind == "cuda" else {})),
+            mock.patch.multiple(f"torch.{kind}", **functions),
             mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: kind != "cuda"),
             mock.patch("torch.nn.attention.varlen.varlen_attn", _varlen_attention),
             mock.patch("torch.backends.mps.is_macos_or_newer", lambda *_: True),

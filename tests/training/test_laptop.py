@@ -163,7 +163,7 @@ def test_a_clear_rise_of_the_validation_loss_stops_training(lm, losses, settings
 def test_passes_fit_the_free_memory(lm, tokens, recomputes, monkeypatch):
     planned, cpu = prepare(MIXED, lm, input=MIXED_INPUTS)[1], torch.device("cpu")
     size = memory.model_size(planned)
-    fixed = memory.BASE_BYTES + memory.weight_bytes(planned, size, cpu)
+    fixed = memory.weight_bytes(planned, size, cpu)
     free = fixed + tokens * memory._token_bytes(planned, size, cpu) / memory.USABLE + 1
     monkeypatch.setattr(memory, "free_memory", lambda _: free)
     monkeypatch.setattr(memory, "LEAST_ROOM", 0)

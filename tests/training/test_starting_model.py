@@ -77,6 +77,7 @@ def test_many_pictures_and_a_missing_model_lead_to_an_encoder(choose, monkeypatc
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path, monkeypatch):
     LlamaConfig(num_hidden_layers=8).save_pretrained(tmp_path)  # It has 1.9B parameters, and no weights.
     make_tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr(memory, "total_memory", lambda device: 8e9)
-    with pytest.raises(GraftError, match=r"needs \d+\.\d GB .* has 8\.0 GB\. With --tune lora.* it would take"):
+    for name in ("total_memory", "free_memory"):
+        monkeypatch.setattr(memory, name, lambda device: 8e9)
+    with pytest.raises(GraftError, match=r"needs \d+\.\d GB .* has 8\.0 GB free\. With --tune lora.* it would take"):
         train(COLOURS, str(tmp_path), tune="full", as_text=True)

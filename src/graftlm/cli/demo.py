@@ -100,11 +100,11 @@ MARKER = "README.txt"
 ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and model when it runs again.\n"
 
 
-def run_demo(folder: Path) -> Iterator[str]:
+def run_demo(folder: Path, device: str = "auto") -> Iterator[str]:
     """Runs the demo in `folder`, and yields the lines to print."""
     tables = _write_files(folder)
     note(f"Wrote a catalogue to {folder}. A product's colour and what it is show only in its picture.")
-    model = api.train(folder / "train.csv", "description", folder / "model", overwrite=True, **SETTINGS)
+    model = api.train(folder / "train.csv", "description", folder / "model", overwrite=True, device=device, **SETTINGS)
     results = model.generate(folder / "test.csv")
     yield "\nProducts that the model has not seen:"
     for row, result in zip(tables["test"], results, strict=True):

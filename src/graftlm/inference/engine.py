@@ -19,6 +19,7 @@ from graftlm.config.settings import Decoding
 from graftlm.constraints.attempts import Attempts, with_room
 from graftlm.constraints.guides import Guides
 from graftlm.core.cells import Inputs
+from graftlm.core.hardware import trim_cache
 from graftlm.core.messages import GraftError
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.decoding.search import Hypothesis, SearchState, new_search
@@ -240,6 +241,7 @@ class Engine:
         for batch in (batch for batch in self._batches.values() if batch.groups):
             with _failing(batch.requests), batch.runtime.model.running():
                 batch.step(1 if self.serving else batch.runner.steps_per_poll)
+                trim_cache(batch.runtime.model.device)
         stepped = self.running
         if any(request.outcome is not None for request in stepped):
             self._compact()

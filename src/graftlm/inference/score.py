@@ -10,7 +10,7 @@ from torch import Tensor
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.encoded import fill
-from graftlm.core.hardware import autocast, fast_dtype
+from graftlm.core.hardware import autocast, fast_dtype, trim_cache
 from graftlm.core.messages import GraftError, progress
 from graftlm.core.records import join_record
 from graftlm.core.result import Result
@@ -61,6 +61,7 @@ def score_targets(
                 require_numbers(logprobs)
                 for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
                     found.setdefault(indices[batch[example]], []).append(values.tolist())
+                trim_cache(model.device)
                 advance(len(batch))
         return found
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graftlm.core.encoded import length_mask
+from graftlm.core.hardware import is_out_of_memory
 from graftlm.core.messages import GraftError, first_line
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families, seam
@@ -37,8 +39,9 @@ def load_lm(
     lm = LanguageModel(reference, vocabulary_size, dtype, device, bits, with_tower=tower is not None)
     with torch.no_grad(), hushed():
         probe, media_probe = Probe(lm), tower and MediaProbe(lm, tower)
-        lm.separate_head = probe.head_is_separate()
-        lm.seam_fault = families.seam_obstacle(lm.model.config) or probe.seam_fault()
+        head_fault = _fault_of(probe.try_head)
+        lm.separate_head = not head_fault
+        lm.seam_fault = families.seam_obstacle(lm.model.config) or head_fault or _fault_of(probe.try_seam)
         if media_probe and (fault := lm.seam_fault or media_probe.fault()):
             raise GraftError(
                 f"{reference.name} cannot read {media_probe.tower.sense} inputs through its own tower: {fault}. "
@@ -47,9 +50,24 @@ def load_lm(
         if lm.seam_fault:
             seam.set_attention(lm.model, "eager")
             lm.recurrence, lm.cache_argument = None, probe.cache_argument()
-        if (embeddings or lm.seam_fault) and not probe.takes_embeddings():
-            raise GraftError(f"{reference.name} takes no vectors in place of tokens. Use --method psa or another --lm.")
+        if (embeddings or lm.seam_fault) and (fault := _fault_of(probe.try_embeddings)):
+            raise GraftError(
+                f"Giving {reference.name} vectors in place of tokens did not work: {fault}. Use --method psa or "
+                f"another --lm{'' if device.type == 'cpu' else ', or --device cpu if the fault is with the GPU'}."
+            )
     return lm
+
+
+def _fault_of(trial: Callable[[], str | None]) -> str | None:
+    """Returns what a trial found wrong. An error is quoted, since it may be the machine's as well as the LM's."""
+    try:
+        return trial()
+    except seam.NotReached:
+        return "its layers do not pass extra arguments on to the attention function"
+    except Exception as error:  # An unknown family can fail in any way.
+        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            raise
+        return f"a trial call failed ({first_line(error)})"
 
 
 def refusal(name: str, config: Any, method: str, fault: str) -> GraftError:
@@ -114,31 +132,17 @@ class Probe:
         expected = torch.cat([logits[positions] for logits in self.expected])
         return _agree(self.lm, hidden, expected, self.unrelated)
 
-    def head_is_separate(self) -> bool:
-        try:
-            return self.agrees(self.lm(self.ids, self.mask))
-        except Exception:  # It has no backbone, or its head has more layers than one matrix.
-            return False
+    def try_head(self) -> str | None:
+        """This fails if the LM has no backbone, or if its head has more layers than one matrix."""
+        agrees = self.agrees(self.lm(self.ids, self.mask))
+        return None if agrees else "its output layer cannot be run apart from its blocks"
 
-    def takes_embeddings(self) -> bool:
-        try:
-            # Gemma 4 looks each vector up among its token embeddings, and fails on any other vector.
-            self.lm(self.lm.embed(self.ids[:1, :1]) / 2, self.mask[:1, :1])
-            return self.agrees(self.lm(self.lm.embed(self.ids), self.mask))
-        except (TypeError, ValueError, RuntimeError):
-            return False
+    def try_embeddings(self) -> str | None:
+        # Gemma 4 looks each vector up among its token embeddings, and fails on any other vector.
+        self.lm(self.lm.embed(self.ids[:1, :1]) / 2, self.mask[:1, :1])
+        return None if self.agrees(self.lm(self.lm.embed(self.ids), self.mask)) else "its logits change"
 
-    def seam_fault(self) -> str | None:
-        if not self.lm.separate_head:
-            return "its output layer cannot be run apart from its blocks"
-        try:
-            return self._try_seam()
-        except seam.NotReached:
-            return "its layers do not pass extra arguments on to the attention function"
-        except Exception as error:  # An unknown family can fail in any way, and all mean the same to the user.
-            return f"a trial call failed ({first_line(error)})"
-
-    def _try_seam(self) -> str | None:
+    def try_seam(self) -> str | None:
         lm = self.lm
         seam.install(lm.model)
         lm.windows = families.windows(lm.model.config)

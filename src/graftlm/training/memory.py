@@ -1,11 +1,13 @@
 """How large a run's model is, and how much memory training it takes. None of this loads weights."""
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 
-from graftlm.core.hardware import free_memory, total_memory
+from graftlm.core.hardware import free_memory, release_memory, total_memory
 from graftlm.core.messages import GraftError, note
 from graftlm.decoding.scoring import CHUNK_LOGITS
 from graftlm.lm import families
@@ -76,7 +78,7 @@ def fit_memory(plan: Plan, device: torch.device) -> Plan:
         return plan
     weights = weight_bytes(plan, size, device)
     free = min(plan.distributed.all_gather(lambda: free_memory(device)))
-    room = USABLE * (free - weights - (0 if device.type == "cuda" else BASE_BYTES))
+    room = USABLE * (free - weights)
     longest, each = int(plan.train.sample_lengths().max()), _token_bytes(plan, size, device)
     can_recompute = families.has_gradient_checkpointing(plan.lm_config)
     if longest * each > max(room, LEAST_ROOM) and can_recompute and "gradient_checkpointing" not in settings.explicit():
@@ -99,13 +101,21 @@ def training_bytes(plan: Plan, size: Size, device: torch.device) -> float:
 
 
 def check_fits(plan: Plan, device: torch.device) -> None:
-    """Refuses a run whose weights and optimiser alone exceed the device's memory, before the weights are fetched."""
+    """Refuses a run whose weights and optimiser alone exceed the free memory, before the weights are fetched."""
 
     def needs(plan: Plan) -> float:
         size = model_size(plan)
         return weight_bytes(plan, replace(size, trained=size.trained * plan.method_spec.trains), device)
 
-    if (needed := needs(plan)) <= (total := total_memory(device)):
+    def measure_room() -> int:
+        if needed > free_memory(device):  # An earlier run's model may still wait for a garbage collection.
+            release_memory(device)
+        # A system that swaps moves other programs out of the way. macOS makes its swap files when it needs them.
+        swaps = device.type != "cuda" and (sys.platform == "darwin" or psutil.swap_memory().total)
+        return total_memory(device) if swaps else free_memory(device)
+
+    needed = needs(plan)
+    if needed <= (room := min(plan.distributed.all_gather(measure_room))):
         return
     lighter: dict[str, dict[str, Any]] = {
         "--tune lora": {"tune": "lora"},
@@ -114,13 +124,15 @@ def check_fits(plan: Plan, device: torch.device) -> None:
     }
     trials = {flags: needs(replace(plan, spec=plan.spec.replace(**changes))) for flags, changes in lighter.items()}
     # Activations and the libraries need room too.
-    fitting = next((flags for flags, size in trials.items() if size + BASE_BYTES < 0.8 * total), None)
+    fitting = next((flags for flags, size in trials.items() if size + BASE_BYTES < 0.8 * room), None)
     fix = (
         f"With {fitting} it would take {trials[fitting] / 1e9:.1f} GB"
         if fitting and not plan.dataset.base
         else "Give --lm a smaller model"
     )
+    if needed <= total_memory(device):
+        fix += ". Or close the programs that hold the rest of its memory"
     raise GraftError(
         f"{plan.spec.lm} with tune {plan.spec.tune} needs {needed / 1e9:.1f} GB for its weights and their training, "
-        f"and {device} has {total / 1e9:.1f} GB. {fix}."
+        f"and {device} has {room / 1e9:.1f} GB free. {fix}."
     )

@@ -10,7 +10,7 @@ import torch
 
 from graftlm.core.cells import fingerprint
 from graftlm.core.encoded import fill
-from graftlm.core.hardware import autocast, is_out_of_memory
+from graftlm.core.hardware import autocast, is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import warn
 from graftlm.core.threads import on_free_cores
 from graftlm.methods.base import Train
@@ -81,6 +81,7 @@ class TrainStep:
         counters.steps, counters.since_overflow = counters.steps + 1, counters.since_overflow + 1
         if self.dtype == torch.float16 and counters.since_overflow % GROWTH_INTERVAL == 0:
             counters.scale *= 2
+        trim_cache(self.model.device)
         return loss
 
     def _try_update(self, samples: Sequence[TrainSample]) -> float | None:
@@ -123,7 +124,7 @@ class TrainStep:
                     raise
             # The error's traceback holds the failed pass's tensors until the except block has ended.
             self.optimizer.zero_grad()
-            torch.cuda.empty_cache()
+            release_memory(self.model.device)
             self.counters.pass_tokens = limit = max(1, len(self._micro_batch) * self._micro_batch[0].length // 2)
             warn(f"Memory ran out, so a pass now has {limit} tokens. The updates stay the same.", every_rank=True)
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel
 
-from graftlm.core.hardware import total_memory
+from graftlm.core.hardware import free_memory, total_memory
 from graftlm.core.messages import first_line, warn
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import Train
 from graftlm.training.grounding import estimate_seconds
-from graftlm.training.memory import Size, model_size, training_bytes
+from graftlm.training.memory import BASE_BYTES, Size, model_size, training_bytes
 from graftlm.training.plan import Plan
 from graftlm.training.trainer import FACT_ROWS
 
@@ -54,6 +54,8 @@ def estimate(
         "seconds": round(60 * minutes),
         "memory_gb": round(memory / 1e9, 1),
         "device_memory_gb": round(total_memory(device) / 1e9, 1),
+        # The estimate includes Python and the libraries, which this process has loaded already.
+        "free_memory_gb": round((free_memory(device) + (0 if device.type == "cuda" else BASE_BYTES)) / 1e9, 1),
     }
 
 
