@@ -29,6 +29,11 @@ def latest(database: Database, kind: str) -> Record | None:
 def select(database: Database, **ids: int) -> None:
     """Opens another sheet or model. The worker then prepares their review."""
     database.set(**ids, review=None)
+    prepare(database)
+
+
+def prepare(database: Database) -> None:
+    """Has the worker load the model for the sheet that is open."""
     database.run("DELETE FROM jobs WHERE kind = 'prepare'")
     if (sheet := database.setting("sheet")) and (model := database.setting("model")):
         add(database, "prepare", sheet=sheet, model=model)

@@ -100,7 +100,7 @@ def findings(report: dict[str, Any]) -> list[dict[str, Any]]:
             is_much = unsupported["share"] >= 0.3
             examples = [f"“{shorten(item['sentence'], 160)}”" for item in unsupported["examples"][:3]]
             add(text if is_much else text.partition(". ")[0] + ".", is_much, examples)
-    if (estimate := report["estimate"]) and estimate["memory_gb"] > estimate["device_memory_gb"]:
-        needs = f"{estimate['memory_gb']} GB of memory, and this machine has {estimate['device_memory_gb']} GB"
-        add(f"Training needs about {needs}. Use a larger machine, or fewer and shorter columns.", True)
+    if (estimate := report["estimate"]) and estimate["memory_gb"] > estimate["free_memory_gb"]:
+        needs = f"{estimate['memory_gb']} GB of memory, and this machine has {estimate['free_memory_gb']} GB free"
+        add(f"Training needs about {needs}. Close other programs, or use fewer and shorter columns.", True)
     return sorted(found, key=lambda finding: not finding["warns"])

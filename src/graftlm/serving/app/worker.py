@@ -8,14 +8,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
+from filelock import FileLock
+
 from graftlm.config.settings import Running
-from graftlm.core.hardware import choose_device
+from graftlm.core.hardware import choose_device, release_memory
 from graftlm.core.messages import GraftError, Listener, reporting_to
 from graftlm.data.table import match_column
 from graftlm.inference.backend import Runtime
 from graftlm.inference.rows import changed_constants
 from graftlm.serving.app import jobs
 from graftlm.serving.app.cells import shown_cells, with_ids
+from graftlm.serving.app.processes import TRAINING_LOCK
 from graftlm.serving.app.rows import ALL_IS_STALE, RULES_ARE_STALE, searchable, with_problems, with_texts
 from graftlm.serving.app.sheets import open_sheet
 from graftlm.serving.app.trainer import training_arguments
@@ -39,6 +43,10 @@ class Worker:
         self.writer: Writer | None = None
         self.review = self.model = 0  # Those that `writer` is for.
         self.batch = 1
+        self.device = torch.device("cpu")
+        # It is held while a model is on a GPU, so that a trainer starts only when that memory is free again.
+        self.gpu_lock = FileLock(workspace.folder / TRAINING_LOCK, thread_local=False)
+        self.has_given_way = False
 
     def run(self) -> None:
         while True:
@@ -50,7 +58,10 @@ class Worker:
     def step(self) -> bool:
         """Does one piece of work, and returns whether there was any."""
         with self.workspace.reading() as database:
-            job = database.first(f"SELECT * FROM jobs WHERE {jobs.OF_WORKER} AND {jobs.UNFINISHED} ORDER BY id LIMIT 1")
+            is_training = bool(database.first(f"SELECT id FROM jobs WHERE {jobs.OF_TRAINER} AND {jobs.UNFINISHED}"))
+            self.has_given_way &= is_training
+            kinds = "kind = 'inspect'" if self.has_given_way else jobs.OF_WORKER
+            job = database.first(f"SELECT * FROM jobs WHERE {kinds} AND {jobs.UNFINISHED} ORDER BY id LIMIT 1")
             is_ready = self.writer and (database.setting("review"), database.setting("model")) == (
                 self.review,
                 self.model,
@@ -61,11 +72,23 @@ class Worker:
                     job, progress
                 )
             return True
+        if is_training and self.gpu_lock.is_locked:
+            self._give_way()
+        if self.has_given_way:
+            return False
         with reporting_to(Listener()):
             writer = self.writer if is_ready else None
             if writer and (self._write_one(writer) or self._check(writer)):
                 return True
             return self._compare() or bool(writer and self._write_batch(writer))
+
+    def _give_way(self) -> None:
+        """Leaves the GPU to the trainer. The work that needs a model waits until that has ended."""
+        with self.workspace.writing() as database:
+            jobs.prepare(database)
+        self.runtimes, self.writer, self.has_given_way = {}, None, True
+        release_memory(self.device)
+        self.gpu_lock.release(force=True)
 
     def _inspect(self, job: Record, progress: jobs.Progress) -> None:
         file, settings, options = training_arguments(self.workspace, job["request"], self.settings)
@@ -83,7 +106,9 @@ class Worker:
         """Returns a model's runtime. Any other but that of `keep` leaves the memory first."""
         self.runtimes = {id: runtime for id, runtime in self.runtimes.items() if id in (model["id"], keep)}
         if model["id"] not in self.runtimes:
-            device = choose_device(self.settings.get("device", "auto"))
+            self.device = device = choose_device(self.settings.get("device", "auto"))
+            if device.type != "cpu":
+                self.gpu_lock.acquire()
             self.runtimes[model["id"]] = Runtime.of(
                 load_model(self.workspace.folder / model["folder"], device), Running()
             )

@@ -84,6 +84,7 @@ function Toolbar({ onSweep, undo, action, showsRules, setShowsRules }) {
     onSweep();
   });
   const write = (scope) => sweep("write", { scope }, (count) => (count ? `Writing ${counted(count, "row")}.` : "There is no such row. Texts that you edited or approved are left alone."));
+  const waitsForTraining = state.jobs.prepare?.status === "waiting" && [state.jobs.train, state.jobs.learn].some(isRunning);
   const ruleCount = Object.values(rules).flatMap(Object.values).flat().length;
   const rewrites = [["look", counts.look, "those that need a look"], ["unapproved", counts.look + counts.pass, "all that are not approved"], ["kept", counts.kept, "those with the sheet's own text"]];
   return html`
@@ -91,7 +92,7 @@ function Toolbar({ onSweep, undo, action, showsRules, setShowsRules }) {
       <${Summary} counts=${counts} />
       ${counts.kept > 0 && Object.values(counts).filter(Boolean).length === 1 && html`
         <p>Every row has a text already. <a href="#data">Bring a sheet with new rows</a>, or have these written anew. The sheet's texts stay until you approve new ones.</p>`}
-      ${isRunning(state.jobs.prepare) && html`<p class="hint" role="status">The model is being loaded. You can review meanwhile.</p>`}
+      ${isRunning(state.jobs.prepare) && html`<p class="hint" role="status">${waitsForTraining ? "Writing and checking wait until training has ended." : "The model is being loaded."} You can review meanwhile.</p>`}
       ${state.jobs.prepare?.result?.warnings.map((warning) => html`<p class="warning">${warning}</p>`)}
       <${Alert} error=${state.jobs.prepare?.error} />
       <div class="actions">
