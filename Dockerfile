@@ -1,7 +1,7 @@
 # An image for the server and the app. docs/install.md says how to run it.
 FROM python:3.12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
-# For an NVIDIA GPU, give one of uv's CUDA backends, as in --build-arg TORCH_BACKEND=cu128.
+# For an NVIDIA GPU, give one of uv's CUDA backends, as in --build-arg TORCH_BACKEND=cu130.
 ARG TORCH_BACKEND=cpu
 RUN pip install --no-cache-dir uv && python -m venv /opt/graftlm
 COPY . /source
