@@ -231,3 +231,11 @@ def test_the_app_takes_a_sheet(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("graftlm.serving.app.server.run_app", lambda *arguments: calls.append(arguments))
     cli("app", "book.xlsx", "--sheet", "Shoes", "--encoding", "cp1250")
     assert calls[0][6] == {"sheet": "Shoes", "encoding": "cp1250"}
+
+
+def test_a_report_replaces_only_a_report(cli, tmp_path):
+    table, page = write_csv(tmp_path / "t.csv", GAPS), tmp_path / "index.html"
+    command = ("check", table, "--output", "Text", "--report", page)
+    assert cli(*command)[0] == cli(*command)[0] == 0
+    page.write_text("<h1>My shop</h1>")
+    assert (cli(*command)[0], page.read_text()) == (2, "<h1>My shop</h1>")

@@ -53,6 +53,8 @@ def check_page(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise GraftError(f"The report is a web page, and {path} is not named like one. End its name in .html.")
     check_place(path)
+    if path.exists() and (page := path.read_bytes()) and b"graftlm" not in page:
+        raise GraftError(f"{path} exists, and is no report of graftlm. Choose another name, or delete it.")
 
 
 def write_page(path: Path, text: str) -> None:
