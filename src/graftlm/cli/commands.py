@@ -32,7 +32,7 @@ def demo(*, out: Path = Path("graftlm-demo"), device: str = "auto") -> None:
     """
     from graftlm.cli.demo import run_demo
 
-    for line in run_demo(out):
+    for line in run_demo(out, device):
         show(line)
 
 
