@@ -70,7 +70,7 @@ def test_the_cue_found_is_that_of_an_exhaustive_loop(lm, tmp_path):
 @pytest.mark.parametrize(
     ("text", "kept"),
     [
-        ('It cost 3.5. "Why?" he said. No.', 'It cost 3.5. "Why?"'),
+        ('It cost 3.5. "Why?" he said. No.', 'It cost 3.5. "Why?" he said.'),
         ("a\n\nb.\nc", "a\n\nb."),
         ("猫。狗！鱼", "猫。狗！"),
         ("One. Two", "One. Two"),

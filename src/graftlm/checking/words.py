@@ -3,15 +3,14 @@
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
-import py3langid
 import regex
 
 from graftlm.checking.claims import NUMBER, SMALL_NUMBERS, UNSPACED, Words, number_value
+from graftlm.core.sentences import language, sentence_ends
 
 Span = tuple[int, int]
-
-LANGUAGE_SAMPLE, ENGLISH_MARGIN = 500, 8  # In characters, and in nats.
 
 # These English words claim nothing by themselves. In other languages, every word counts.
 NEUTRAL = {"a", "an", "the", "it", "its", "they", "this", "that", "which", "is", "are", "has", "have", "and", "also"}
@@ -20,11 +19,8 @@ NEGATIONS = {"no", "not", "non", "t"}
 _SIGN = r"(?:(?<![\w\p{Pd}%°]|\d )[-−])?"  # The dash in "20-25" is none.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|{_SIGN}(?:{NUMBER.pattern})", regex.VERSION1)
 _ACCENT = regex.compile(r"(?<=\p{Latin})\p{M}+")
-# A full stop after an initial or a short title, as in "J. Smith" and "St. Ives", ends no sentence.
-_BREAK = regex.compile(
-    r"""(?<!\b\p{Lu}\p{Ll}?\.)(?<=[.!?]["'”’)\]]*)\s+(?=[^\p{Ll}\s])|(?<=[。！？])\s*|\s*\n\s*|</?(?:p|br|li|ul)\s*/?>"""
-)
-_BODY = regex.compile(r"(?s)(?:\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
+_BLOCK_TAG = regex.compile(r"</?(?:p|br|li|ul)\s*/?>")
+_BODY = regex.compile(r"(?s)(?:\s*\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
 _CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
 
 
@@ -56,15 +52,13 @@ def ngrams(sequence: Words, size: int) -> Iterator[Words]:
 
 def sentence_spans(text: str) -> list[Span]:
     """Returns the sentences and lines that have a word, without their bullets."""
-    bounds = [0, *(place for match in _BREAK.finditer(text) for place in match.span()), len(text)]
-    bodies = (_BODY.match(text, start, end) for start, end in zip(bounds[::2], bounds[1::2], strict=True))
+    text = _BLOCK_TAG.sub(lambda tag: "\n" * len(tag[0]), text)
+    bodies = (_BODY.match(text, start, end) for start, end in pairwise([0, *sentence_ends(text), len(text)]))
     return [body.span(1) for body in bodies if body and _WORD.search(body[1])]
 
 
 def is_english(text: str) -> bool:
-    """Names make a short English text look foreign, so another language must win by a margin."""
-    scores = dict(py3langid.rank(text[:LANGUAGE_SAMPLE]))
-    return bool(scores["en"] >= max(scores.values()) - ENGLISH_MARGIN)
+    return language(text) == "en"
 
 
 def name_in_words(name: str) -> str:

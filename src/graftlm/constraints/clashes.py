@@ -7,8 +7,9 @@ from typing import Any
 
 from graftlm.config.settings import Decoding
 from graftlm.constraints import trial
+from graftlm.constraints.bans import folded, is_short_word
 from graftlm.constraints.grammar import ANYTHING, faults_of, json_grammar, literal, term, text_grammar
-from graftlm.constraints.rules import CELL, TextRules, folded, is_short_word
+from graftlm.constraints.rules import CELL, TextRules
 from graftlm.core.messages import GraftError, shorten
 from graftlm.core.sequences import overlap_length
 

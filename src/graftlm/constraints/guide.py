@@ -11,10 +11,10 @@ from enum import Enum
 from itertools import takewhile
 
 from graftlm.checking.fluency import ends_with_mark
-from graftlm.checking.words import sentence_spans
+from graftlm.constraints.bans import IS_UNSPACED, folded, is_short_word
 from graftlm.constraints.grammar import Cursor, Vocabulary
 from graftlm.constraints.parts import Part, Tokens
-from graftlm.constraints.rules import IS_UNSPACED, folded, is_short_word
+from graftlm.core.sentences import sentence_ends
 from graftlm.core.sequences import overlap_length, shared_length
 
 
@@ -103,9 +103,11 @@ class Guide:
         if not text or text[-1].isspace() or state.pending or part.rules.schema or part.field.kind != "text":
             return False
         if not piece.startswith("\n"):
-            if text[-1].isalnum() or not (piece[:1].isspace() or not text[-1].isascii()) or not ends_with_mark(text):
+            if text[-1].isalnum() or not ends_with_mark(text):
                 return False
-            if (tail := text[-40:]) and sentence_spans(tail + piece + "X")[-1][0] < len(tail):
+            # The piece may be a whole word, or only the start of one.
+            words = [piece, f"{piece}x"] if piece.strip() else [f"{piece}X"]
+            if not all(len(text) in sentence_ends(text + word) for word in words):
                 return False
         if part.grammar:
             cursor, ids = self.cursor(state)
@@ -164,10 +166,12 @@ class Guide:
         """Judges a token that no grammar bars, in a part that is not a choice."""
         part = self.parts[len(state.ends)]
         if token == self.end_token and not part.terminator:
-            return self._to_closing(part, state.text.lstrip() + "\ufffd" * bool(state.pending))
+            return Objection.BARRED if state.pending else self._to_closing(part, state.text.lstrip())
         if not self.vocabulary[token]:
             return Objection.BARRED
         text, pending = self._extended(state, token)
+        if "\ufffd" in text[len(state.text) :] and "\ufffd".encode() not in state.pending + self.vocabulary[token]:
+            return Objection.BARRED  # It would leave a character unfinished.
         rules, value = part.rules, text.lstrip()
         if part.terminator:
             value = value.rstrip("\n")
@@ -240,9 +244,8 @@ class Guide:
                 self.start(state, index) if index <= len(state.ends) else len(ids),
             )
             tokens = slice(start, state.ends[index] if is_whole else None)
-            text = (
-                b"".join(map(self.vocabulary.__getitem__, ids[tokens])).decode(errors="replace").lstrip().rstrip("\n")
-            )
+            data = b"".join(map(self.vocabulary.__getitem__, ids[tokens]))
+            text = codecs.utf_8_decode(data, "replace", False)[0].lstrip().rstrip("\n")  # It has whole characters.
             written.append(
                 Written(part, text if part.given is None else part.given, tokens, is_whole or part.given is not None)
             )

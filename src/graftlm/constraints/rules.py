@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,31 +9,16 @@ from typing import Any
 
 import regex
 
-from graftlm.checking.claims import UNSPACED
 from graftlm.checking.fluency import unfinished
 from graftlm.checking.lexicon import Lexicon
+from graftlm.constraints.bans import ban_pattern, folded
 from graftlm.constraints.grammar import fits, json_grammar, term, text_grammar
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.data.fields import Field
 
-SHORT_WORD = 4  # A banned phrase of at most this many letters is banned only as a word, so "art" allows "start".
 CELL = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
-IS_UNSPACED = regex.compile(f"[{UNSPACED}]")
-
-
-def folded(text: str) -> str:
-    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
-
-
-def is_short_word(phrase: str) -> bool:
-    return len(phrase) <= SHORT_WORD and phrase.isalnum() and not IS_UNSPACED.search(phrase)
-
-
-def _ban_pattern(phrase: str, after_word: str) -> str:
-    spelled = r"\s+".join(map(re.escape, folded(phrase).split()))
-    return rf"(?<!\w){spelled}{after_word}" if is_short_word(phrase) else spelled
 
 
 @dataclass(frozen=True)
@@ -66,14 +50,14 @@ class TextRules:
         return replace(self, require=tuple(dict.fromkeys(phrases))) if self.require else self
 
     @cached_property
-    def banned(self) -> re.Pattern[str]:
+    def banned(self) -> regex.Pattern[str]:
         """It finds a banned phrase in a whole text, which must be folded."""
-        return re.compile("|".join(_ban_pattern(phrase, r"(?!\w)") for phrase in self.ban) or "(?!)")
+        return ban_pattern(self.ban)
 
     @cached_property
-    def banned_so_far(self) -> re.Pattern[str]:
+    def banned_so_far(self) -> regex.Pattern[str]:
         """The same for a growing text, whose last word may yet become another."""
-        return re.compile("|".join(_ban_pattern(phrase, r"(?=\W)") for phrase in self.ban) or "(?!)")
+        return ban_pattern(self.ban, is_growing=True)
 
     @property
     def is_json(self) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import regex
+
 from graftlm.core.cells import Shown, is_empty, to_text
 from graftlm.core.messages import GraftError, choices
 from graftlm.data.blanks import blank_meaning
@@ -17,7 +19,7 @@ from graftlm.data.table import Table, match_column
 MAX_LABELS, LONGEST_LABEL = 5000, 60
 UNSEEN = 0.1  # The share of values that occur once estimates how often a new row has a new one (Good 1953).
 MAX_KEYS, MAX_TAGS = 50, 100  # With more, an object may have any keys, and a string inside it any value.
-_SENTENCE = re.compile(r"[.!?。！？\n>]\W*$|\n")
+_SENTENCE = regex.compile(r"[\p{Sentence_Terminal}\n>]\W*$|\n")
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 

@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from itertools import islice
 
-import regex
-
 from graftlm.config.settings import Decoding
+from graftlm.core.sentences import sentence_ends, settled_length
 from graftlm.decoding.interface import Detokenizer
-
-_SENTENCE_END = regex.compile(r"""[.!?]["'”’)\]]*(?=\s)|[。！？]|(?<=\S)(?=\n)""")
 
 
 def _stop_at(text: str, settings: Decoding) -> int | None:
     """Returns how much of `text` is kept, or None if it has reached no stop."""
     places = [text.index(stop) for stop in settings.stop if stop in text]
     if settings.max_sentences:
-        ends = dict.fromkeys(match.end() for match in _SENTENCE_END.finditer(text))
+        ends = sentence_ends(text.rstrip("\ufffd"), is_growing=True)
         places += islice(ends, settings.max_sentences - 1, settings.max_sentences)
     return min(places, default=None)
 
@@ -39,7 +36,8 @@ class TextStreamer:
         # While a character is unfinished, Llama's tokenizer shows every byte of the run that it ends as a U+FFFD.
         text = before_stop(self.detokenizer.text(tokens).rstrip("\ufffd"), self.settings)
         held = (size for stop in self.settings.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-        piece = text[self.sent : len(text) - max(held, default=0)]
+        settled = settled_length(text) if self.settings.max_sentences else len(text)
+        piece = text[self.sent : min(settled, len(text) - max(held, default=0))]
         self.sent += len(piece)
         return piece
 

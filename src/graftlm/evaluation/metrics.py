@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import regex
 
 from graftlm.checking.claims import UNSPACED
 from graftlm.core.registry import Registry
+from graftlm.core.sentences import sentence_ends
 
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.VERSION1)
-_SENTENCE_END = regex.compile(r"(?<=[.!?])\s+|(?<=[。！？।؟])\s*")
+
 _SPACED_WORD = regex.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _BLEU_TOKENIZERS = {"zh": regex.compile(r"\p{Han}"), "char": regex.compile(f"[{UNSPACED}]")}
 # Penn Treebank's tokens: a clitic or a currency sign stands alone, and hyphens and a number's marks stay inside.
@@ -138,7 +139,11 @@ class Rouge(Metric):
         from rouge_score.rouge_scorer import RougeScorer
 
         scorer = RougeScorer([self.variant], tokenizer=self)
-        lines = partial(_SENTENCE_END.sub, "\n")  # Lsum takes one sentence a line.
+
+        def lines(text: str) -> str:
+            """Lsum takes one sentence a line."""
+            return "\n".join(text[start:end] for start, end in pairwise([0, *sentence_ends(text), len(text)]))
+
         for output, texts in zip(outputs, references, strict=True):
             yield scorer.score_multi([lines(text) for text in texts], lines(output))[self.variant].fmeasure, 1
 

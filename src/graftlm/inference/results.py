@@ -1,5 +1,6 @@
 """From a search's tokens to results: their text, their fields, and the rules that they break."""
 
+import codecs
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ def to_result(
     """Returns the first text as a result, with the others as its alternatives. Rules need the row's `inputs`."""
     results, guide = [], None if inputs is None else model.guide(inputs, settings)
     for found in hypotheses:
-        text = before_stop(model.template.text(found.tokens), settings)
+        text = before_stop(_whole_characters(model, found), settings)
         tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
         result = Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens)
         if guide and model.spec.fields:
@@ -33,6 +34,18 @@ def to_result(
             result = replace(result, _broken=[_CUT] * is_cut + part.rules.broken(text))
         results.append(replace(result, problems=list(result._broken)) if result._broken else result)
     return replace(results[0], alternatives=results[1:])
+
+
+def _whole_characters(model: Graft, found: Hypothesis) -> str:
+    """Returns the text without a last character of which the length limit has left only the first bytes."""
+    text, tokens = model.template.text(found.tokens), found.tokens
+    if found.finish_reason != "length" or not text.endswith("\ufffd"):
+        return text
+    data = b"".join(model.part_maker.vocabulary[token] for token in tokens)
+    if "\ufffd" in codecs.utf_8_decode(data, "replace", False)[0]:  # The model garbled the text, and not the limit.
+        return text
+    # Llama's tokenizer garbles the whole run of bytes that such a character ends, so its tokens must go too.
+    return max((model.template.text(tokens[:end]).rstrip("\ufffd") for end in (None, -1, -2, -3)), key=len)
 
 
 def _with_fields(model: Graft, guide: Guide, result: Result) -> Result:

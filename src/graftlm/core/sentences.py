@@ -1,0 +1,66 @@
+"""Where sentences end, by sentencex.
+
+It is asked about one mark at a time and shown only the next word, so what a growing text adds moves no earlier end.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import regex
+import sentencex
+
+LANGUAGE_SAMPLE, ENGLISH_MARGIN = 500, 8  # In characters, and in nats.
+_MARK = regex.compile(
+    r"""(?P<mark>\p{Sentence_Terminal}++)(?:[\p{Pe}\p{Pf}"']|\p{Pi}(?=\s))*+(?=(?P<gap>[^\S\n]*+)(?P<next>\S{1,30}))"""
+    r"|(?<=\S)(?=[^\S\n]*+\n)"
+)
+_UNSETTLED = regex.compile(r"(?r)\s+\S{0,30}\Z")
+_IN_CATALOGUES = regex.compile(r"(?ri)\b(?:approx|max|min|incl|excl|qty|dia)\.\Z")  # sentencex lacks these.
+
+
+def language(text: str) -> str:
+    """Names make a short English text look foreign, so another language must win by a margin."""
+    import py3langid
+
+    scores: dict[str, float] = dict(py3langid.rank(text[:LANGUAGE_SAMPLE]))
+    best = max(scores, key=scores.__getitem__)
+    return "en" if scores["en"] >= scores[best] - ENGLISH_MARGIN else best
+
+
+def sentence_ends(text: str, is_growing: bool = False) -> Iterator[int]:
+    """Yields the end of each sentence that more text follows, and of each line."""
+    start = 0
+    for match in _MARK.finditer(text):
+        if mark := match["mark"]:
+            if not match["gap"] and (mark.isascii() or mark == "．"):
+                continue  # This is inside a number, an address or a name.
+            is_open = is_growing and mark == "." and match.end("next") == len(text)
+            if is_open and text[match.start() - 1].isdigit():
+                continue  # Only the whole word shows whether this is a date, as "3. Mai" is.
+            word = match["next"] + "x" * is_open  # "An" would start a sentence after "Mr.", but may become "Anderson".
+            before = text[max(start, match.end() - LANGUAGE_SAMPLE) : match.end()]
+            if not _is_end(before, match["gap"] + (word if mark == "." else word[0])):
+                continue
+        yield (start := match.end())
+
+
+@lru_cache(4096)
+def _is_end(before: str, after: str) -> bool:
+    if not (before := regex.sub(r"\A\P{L}+", "", before)):  # A list's bullet or number is no part of a sentence.
+        return False
+    if before[0].isupper() and after.lstrip()[0].islower():
+        return False
+    if _IN_CATALOGUES.search(before) and (after.lstrip()[0].isdigit() or after.isupper()):
+        return False
+    text = (before + after).encode(errors="replace").decode()  # It takes no half of a character.
+
+    def ends_in(code: str) -> bool:
+        return any(len(before) <= each["start_index"] for each in sentencex.get_sentence_boundaries(code, text))
+
+    # English names and titles occur in every language, and each has abbreviations of its own.
+    return ends_in("en") and (not before.endswith(".") or ends_in(language(text)))
+
+
+def settled_length(text: str) -> int:
+    """Returns how much of a growing text cannot turn out to lie beyond a sentence's end that is not known yet."""
+    return match.start() if (match := _UNSETTLED.search(text)) else len(text)
