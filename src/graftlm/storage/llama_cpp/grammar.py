@@ -6,9 +6,14 @@ text starts with.
 
 import json
 import re
+import sys
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache
 from re import _parser as regex_parser  # type: ignore[attr-defined]
 from typing import Any
+
+import regex
 
 from graftlm.constraints.parts import Part
 from graftlm.constraints.rules import TextRules
@@ -26,7 +31,11 @@ _SCALARS = {"integer": "integer", "number": "number", "boolean": '("true" | "fal
 _FOLLOWED = {"type", "enum", "const", "anyOf", "$ref", "$defs", "definitions", "properties", "required", "items"}
 _FOLLOWED |= {"additionalProperties", "minItems", "maxItems", "minLength", "maxLength"}
 _FOLLOWED |= {"title", "description", "default", "examples", "$schema"}
-_CLASSES = {"DIGIT": "0-9", "SPACE": r" \t\n\r", "WORD": r"0-9A-Za-z_\u00C0-\u00D6\u00D8-\u00F6\u00F8-\u024F"}
+# These are the classes of graftlm's own patterns, in constraints/grammar.py.
+_CLASSES = {"DIGIT": "0-9", "SPACE": r"\s\x1c-\x1f", "WORD": r"\p{L}\p{N}_"}
+_CLASSES |= {"NOT_DIGIT": r"\P{Nd}", "NOT_SPACE": r"[^\s\x1c-\x1f]", "NOT_WORD": r"[^\p{L}\p{N}_]"}
+# Python's parser would read these in another way than Rust's: a class in a class, and spaces in a count.
+_RUST_ONLY = re.compile(r"\[\^?\]?[^]]*\[|\{[\d,]*\s[\d,\s]*\}")
 
 
 class Grammar:
@@ -57,7 +66,7 @@ class Grammar:
                 self._json(schema := rules.schema or field.shape, schema, field.name),
                 unmet | {"pattern": patterns},
             )
-        elif patterns and (value := _pattern(patterns[0], breaks)):
+        elif patterns and (value := self._pattern(patterns[0], breaks)):
             unmet |= {"pattern": rules.patterns[1:], "schema": field.kind == "number" and rules.value_schema}
         else:
             is_cut = 0 < rules.max_chars <= MOST_REPEATS
@@ -122,13 +131,44 @@ class Grammar:
             return "*"
         return _count(max(0, least - written), None if most is None else max(0, most - written))
 
+    def _pattern(self, pattern: str, breaks: int) -> str:
+        """Returns nothing for a regular expression that GBNF cannot express."""
+        if _RUST_ONLY.search(re.sub(r"(?s)\\.", "x", pattern)):
+            return ""
+        try:
+            with warnings.catch_warnings(action="error"):  # It warns of the operations on classes, which it lacks.
+                parsed = regex_parser.parse(pattern)
+            return self._sequence(parsed, parsed.state.flags, breaks)
+        except (re.error, KeyError, FutureWarning):
+            return ""
+
+    def _sequence(self, nodes: Any, flags: int, breaks: int) -> str:
+        return f"({' '.join(self._node(str(kind), value, flags, breaks) for kind, value in nodes) or _literal('')})"
+
+    def _node(self, kind: str, value: Any, flags: int, breaks: int) -> str:
+        if kind == "LITERAL" and not flags & re.IGNORECASE:
+            return _literal(chr(value))
+        if kind in ("LITERAL", "NOT_LITERAL", "IN") and not flags & re.VERBOSE:
+            members = value if kind == "IN" else [("NEGATE", None)] * (kind == "NOT_LITERAL") + [("LITERAL", value)]
+            spelled = "".join(_member(str(member), given) for member, given in members)
+            return self._named(_characters(spelled, bool(flags & re.IGNORECASE)))
+        if kind == "ANY":
+            return _letter(breaks if flags & re.DOTALL else 1)
+        if kind == "AT" and "BOUNDARY" not in str(value):
+            return '""'
+        if kind == "BRANCH":
+            return _either([self._sequence(option, flags, breaks) for option in value[1]])
+        if kind == "SUBPATTERN":
+            return self._sequence(value[3], (flags | value[1]) & ~value[2], breaks)
+        if kind.endswith("_REPEAT"):
+            least, most = value[0], None if value[1] == regex_parser.MAXREPEAT else value[1]
+            if max(least, most or 0) <= MOST_REPEATS:
+                return self._sequence(value[2], flags, breaks) + _count(least, most)
+        raise KeyError(kind)
+
     def _named(self, body: str) -> str:
         self._rules[name := f"part{len(self._rules)}"] = body
         return name
-
-
-def _escaped(character: str) -> str:
-    return character if character.isalnum() or character in " :,." else f"\\U{ord(character):08X}"
 
 
 def _literal(text: str) -> str:
@@ -148,50 +188,31 @@ def _letter(breaks: int) -> str:
     return "." if not breaks else r"[^\n]" if breaks == 1 else rf'("\n"{{0,{breaks - 1}}} [^\n])'
 
 
-def _pattern(pattern: str, breaks: int) -> str:
-    """Returns nothing for a regular expression that GBNF cannot express."""
-    try:
-        parsed = regex_parser.parse(pattern)
-        return (
-            ""
-            if "[[:" in pattern or parsed.state.flags & re.IGNORECASE
-            else _sequence(parsed, parsed.state.flags, breaks)
-        )
-    except (re.error, KeyError):
-        return ""
-
-
-def _sequence(nodes: Any, flags: int, breaks: int) -> str:
-    return f"({' '.join(_node(str(kind), value, flags, breaks) for kind, value in nodes) or _literal('')})"
-
-
-def _node(kind: str, value: Any, flags: int, breaks: int) -> str:
-    if kind == "LITERAL":
-        return _literal(chr(value))
-    if kind == "NOT_LITERAL":
-        return f"[^{_escaped(chr(value))}]"
-    if kind == "ANY":
-        return _letter(breaks if flags & re.DOTALL else 1)
-    if kind == "AT" and "BOUNDARY" not in str(value):
-        return '""'
-    if kind == "BRANCH":
-        return _either([_sequence(option, flags, breaks) for option in value[1]])
-    if kind == "SUBPATTERN" and not value[1] & re.IGNORECASE:
-        return _sequence(value[3], (flags | value[1]) & ~value[2], breaks)
-    if kind.endswith("_REPEAT"):
-        least, most = value[0], None if value[1] == regex_parser.MAXREPEAT else value[1]
-        if max(least, most or 0) <= MOST_REPEATS:
-            return _sequence(value[2], flags, breaks) + _count(least, most)
-    if kind == "IN":
-        if len(value) == 1 and "_NOT_" in str(value[0][1]):
-            return f"[^{_CLASSES[str(value[0][1]).removeprefix('CATEGORY_NOT_')]}]"
-        return f"[{''.join(_member(str(member), given) for member, given in value)}]"
-    raise KeyError(kind)
-
-
 def _member(kind: str, value: Any) -> str:
     if kind == "CATEGORY":
         return _CLASSES[str(value).removeprefix("CATEGORY_")]
-    return (
-        "^" if kind == "NEGATE" else "-".join(_escaped(chr(code)) for code in (value if kind == "RANGE" else [value]))
-    )
+    return "^" if kind == "NEGATE" else _span(*(value if kind == "RANGE" else [value] * 2))
+
+
+def _span(first: int, last: int) -> str:
+    return "-".join(map(_escaped, dict.fromkeys([first, last])))
+
+
+def _escaped(code: int) -> str:
+    if code <= 0xA0 and not chr(code).isalnum():
+        return f"\\x{code:02X}"
+    return f"\\u{code:04X}" if 0xD800 <= code <= 0xDFFF else chr(code)
+
+
+@cache
+def _characters(members: str, ignores_case: bool) -> str:
+    """Spells a class out as ranges, since GBNF has no names for classes, and no way to ignore case."""
+    runs = regex.compile(f"(?V1-f)[{members}]+", regex.IGNORECASE * ignores_case).finditer(_every_character())
+    if not (spans := "".join(_span(run.start(), run.end() - 1) for run in runs)):
+        raise KeyError(members)
+    return f"[{spans}]"
+
+
+@cache
+def _every_character() -> str:
+    return "".join(map(chr, range(sys.maxunicode + 1)))
