@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from graftlm.core.cells import is_empty, to_text
@@ -50,7 +50,7 @@ class Platform:
         """Whether the variants' cells count even if the main row has one."""
         return False
 
-    def cleaned(self, cells: Row) -> Row:
+    def cleaned(self, cells: Row, targets: Sequence[str]) -> Row:
         """Undoes the export's own escapes and fillers in one row."""
         return cells
 
@@ -115,7 +115,7 @@ class Shopify(Platform):
     def gathers(self, column: str) -> bool:
         return True  # The main row is the first variant too.
 
-    def cleaned(self, cells: Row) -> Row:
+    def cleaned(self, cells: Row, targets: Sequence[str]) -> Row:
         if "Default Title" in (value for value in cells.values() if isinstance(value, str)):  # It has no options.
             cells = {name: cell for name, cell in cells.items() if not fold(name).startswith("option1 ")}
         if self.picture and self.variant_picture in cells:
@@ -136,7 +136,10 @@ class WooCommerce(Platform):
         r"|attribute \d+ (visible|global|default)|meta: (_|rank math).*"
     )
     pictures = r"images|bilder|imágenes|immagini|imagens|afbeeldingen"
-    descriptions = r"(short )?description|(kurz)?beschreibung|descripción( corta)?|description courte"
+    descriptions = (
+        r"(short )?description|(kurz)?beschreibung|descripción( corta)?|description courte"
+        r"|(breve )?descrizione( breve)?|descrição( curta| breve)?|(korte )?(be|om)schrijving"
+    )
     options = r"attribute \d+ value\(s\)"
     _TYPE = re.compile(
         r"(simple|variable|variation|grouped|external|[\w-]*subscription\w*)(, ?(downloadable|virtual))*"
@@ -178,11 +181,20 @@ class WooCommerce(Platform):
             else super().why_set_aside(column)
         )
 
-    def cleaned(self, cells: Row) -> Row:
-        """The export writes a line break as a backslash and an n, and doubles a real backslash before an n."""
+    def cleaned(self, cells: Row, targets: Sequence[str]) -> Row:
+        """The export puts an apostrophe before what a spreadsheet would run, and a backslash before an item's comma.
+
+        In a description, it writes a line break as a backslash and an n, and doubles a real backslash before an n.
+        """
         for name, cell in cells.items():
-            if isinstance(cell, str) and "\\n" in cell and self.holds_html(name):
-                cells[name] = "\\n".join(re.sub(r"(\r?\n|\r)?\\n", "\n", part) for part in cell.split("\\\\n"))
+            if not isinstance(cell, str) or not ("\\" in cell or cell.startswith("'")):
+                continue
+            cell = re.sub(r"\A'(?=[-=+@\t\r])", "", cell)
+            if self.holds_html(name):
+                cell = "\\n".join(re.sub(r"(\r?\n|\r)?\\n", "\n", part) for part in cell.split("\\\\n"))
+            elif name not in targets:  # A list that is to be written needs its escapes, or its items would come apart.
+                cell = cell.replace("\\,", ",")
+            cells[name] = cell
         return cells
 
     @staticmethod

@@ -1,6 +1,7 @@
 """A shop's export, in which a product has a row for each variant or picture. Together they make one example."""
 
 import html
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -43,7 +44,7 @@ class Shop(Layout):
         products, other_texts = defaultdict[int, _Product](_Product), Counter[str]()
         unused = {*targets, *shaped.set_aside} - set(map(platform.column, self.named))
         for number, line, row in table.placed_rows():
-            cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)})
+            cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)}, targets)
             for owner in owners.get(number, [number]) if cells else ():
                 if owner == number:
                     products[owner].line, products[owner].main = line, cells
@@ -70,7 +71,9 @@ class Shop(Layout):
 
 def _description(platform: type[Platform], is_plain_text: bool, text: str, _: Any) -> str:
     """The shop shows the cell as HTML, so plain text needs its escapes and line breaks there."""
-    return platform.escaped(html.escape(text, quote=False).replace("\n", "<br>\n") if is_plain_text else text)
+    text = html.escape(text, quote=False).replace("\n", "<br>\n") if is_plain_text else text
+    # An importer would keep the apostrophe that stops a spreadsheet from running such a text. An entity needs none.
+    return platform.escaped(re.sub(r"\A\s*([-=+@])", lambda sign: f"&#{ord(sign[1])};", text))
 
 
 class _Product:
