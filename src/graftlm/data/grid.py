@@ -45,9 +45,10 @@ class Header(Record):
 
     names: list[str] = []
     end: int  # The last heading line. The rows start below it.
+    is_certain = False  # Whether it has a name that the caller expects.
 
     @classmethod
-    def of(cls, record: Record, end: int = 0, others: Sequence[Record] = ()) -> "Header":
+    def of(cls, record: Record, end: int = 0, others: Sequence[Record] = (), expect: Sequence[str] = ()) -> "Header":
         header = cls(*record)
         header.names, header.end = record.names, end or record.line
         for other in others:
@@ -56,6 +57,7 @@ class Header(Record):
                 group = theirs or group  # A group's name stands over its first column only.
                 if not name or counts[name] > 1:
                     header.names[position] = f"{group} {name}".strip() if name else theirs
+        header.is_certain = count_expected(header, expect) > 0
         return header
 
 
@@ -104,13 +106,13 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
     if not candidates:
         return None
     if not several:
-        return Header.of(records[_header_by_shape(records, candidates) if best is None else best])
+        return Header.of(records[_header_by_shape(records, candidates) if best is None else best], expect=expect)
     first = _header_by_shape(records, candidates[_count_titles(records, candidates) :]) if best is None else best
     last = first + _count_headings(records, first, expect)
 
     def header_at(index: int) -> Header:
         above = [record for record in records[:index][-1:] if len(record.filled) > 1]
-        return Header.of(records[index], records[last].line, [*records[index + 1 : last + 1], *above])
+        return Header.of(records[index], records[last].line, [*records[index + 1 : last + 1], *above], expect)
 
     def merit(header: Header) -> tuple[float, ...]:
         names = set(header.names) - {""}
@@ -215,7 +217,7 @@ def find_columns(table: Table, header: Header, grid: Iterable[Record]) -> dict[s
         names[position] = f"Unnamed: {position}"
         table.notes.append(f"{table.name}: column {position + 1} has no header, so it is {names[position]!r}.")
     table.columns, table.lists_are_text = [names[position] for position in sorted(names)], True
-    if header.line and _looks_like_data(table.columns, below):
+    if header.line and not header.is_certain and _looks_like_data(table.columns, below):
         table.no_header = (
             f"It seems to have no header, since line {header.line} looks like a row of data. "
             f"Name its {len(names)} column(s) with --header NAME,NAME..."

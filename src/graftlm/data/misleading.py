@@ -21,10 +21,19 @@ from graftlm.data.targets import references, strip_html
 MIN_ROWS = 5  # In fewer, columns are constant or equal by chance.
 MIN_REPEATED_IDS = 10
 MAX_ROWS_PER_ID = 5  # An image has a few captions, and a product variants. A value with more rows is a class.
+MAX_ROWS_PER_CODE = 10  # The same for values such as A-1027, which seldom name a class.
 MIN_HELD_WORDS = 4  # A shorter target within an input is more likely an answer that is to be found there.
 JUDGED_ROWS, JUDGED_CHARACTERS = 200, 20_000
-_ID_WORDS = "id|uuid|guid|idx|index|row|sku|ean|gtin|upc|asin|isbn|barcode|no\\.?|nr\\.?"
-_ID_NAME = re.compile(rf"(?i:(.*[\W_])?({_ID_WORDS})|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]")
+_ID_WORDS = "id|uuid|guid|sku|ean|gtin|upc|asin|isbn|barcode|no\\.?|nr\\.?"
+_RECORDS = "image|img|photo|video|audio|clip|file|doc|document|product|item|article|artikel|order|invoice|ticket|serial"
+_RECORDS += "|user|customer|account|session|conversation|dialog|dialogue|post|review|record|example|sample|tracking"
+_ID_NAME = re.compile(
+    rf"(?i:(.*[\W_])?({_ID_WORDS}|({_RECORDS})[\W_]?(id|no\.?|nr\.?|num|number|nummer|key|#))|id[\W_].*)"
+    r"|.*[a-z]I[dD]"
+)
+_PLACE_NAME = re.compile(r"(?i)(.*[\W_])?(idx|index|row)|unnamed: \d+|__index_level_\d+__|#")
+_OF_RECORDS = re.compile(rf"(?i)(.*[\W_])?({_RECORDS})[\W_]?\w{{1,6}}\.?")
+_OF_CLASSES = re.compile(r"(?i)class|label|categor|type|genre|style|topic|lang|colou?r|size|brand|group|status|level")
 _HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d{0,256}[a-f])[0-9a-f]{16,256}", re.IGNORECASE)
 _TOKEN = re.compile(
     r"(?=\D{0,99}\d)(?=.{0,99}[A-Za-z])[\w+/=:.-]{5,100}", re.ASCII
@@ -103,8 +112,9 @@ class Judge:
             return Reason("it holds hashes")
         if _RECORD_KEEPING.fullmatch(name) or ("audio" in kinds and _OF_A_RECORDING.fullmatch(name)):
             return Reason("its name says that it is about the record, not about what the text says", is_guess=True)
-        if all(_is_code(_text(cell)) for cell in cells) and len(set(map(_text, cells))) == len(cells) >= 2 * MIN_ROWS:
-            return Reason("it looks like an id, with a code of its own for each row", is_guess=True)
+        is_many = len(set(map(_text, cells))) >= max(MIN_REPEATED_IDS, len(cells) / MAX_ROWS_PER_CODE)
+        if is_many and all(_is_code(_text(cell)) for cell in cells):
+            return Reason("it looks like an id, with a code of its own for each row or few rows", is_guess=True)
         return None
 
     def _holds_options(self, name: str, cell: Any) -> bool:
@@ -132,13 +142,17 @@ class Judge:
         whole = table.totals.get(name) or Totals(len(texts), distinct=len(set(texts)))
         distinct = whole.distinct
         rare = distinct == whole.filled or (distinct >= MIN_REPEATED_IDS and whole.filled <= MAX_ROWS_PER_ID * distinct)
-        if distinct < 2 or not rare or "" in texts:
+        has_hashes, is_named = all(map(_HASH.fullmatch, texts)), bool(_ID_NAME.fullmatch(name))
+        # Under the name of an id, a value with many rows is a class only if it is one of a few, or is named as one.
+        is_many = distinct >= MIN_REPEATED_IDS or _OF_RECORDS.fullmatch(name)
+        is_shared = has_hashes or (is_named and is_many and not _OF_CLASSES.search(name))
+        if distinct < 2 or not (rare or is_shared) or "" in texts:
             return None
         try:
             if media_kind(table, name, filled):
                 return None
         except SeveralPlaces as error:  # An id is no input in any case, so this need not stop the run.
-            if not _ID_NAME.fullmatch(name):
+            if not (is_named or _PLACE_NAME.fullmatch(name)):
                 raise
             self.doubts.append(str(error))
         places = [table.number(index) - 1 for index in filled]
@@ -149,9 +163,11 @@ class Judge:
         def quotes(cell: Any, target: Any) -> bool:  # A short value may be there by accident.
             return len(value := _text(cell).casefold()) >= 5 and any(value in text for text in _plain_texts(target))
 
-        if self._share(name, quotes) >= 0.9:
+        if self._share(name, quotes) >= 0.9 or self.is_quoted(name, least=1, share=0.9 if rare else 0.5):
             return None
-        if _ID_NAME.fullmatch(name) or all(map(_HASH.fullmatch, texts)):
+        if not rare:
+            return Reason("it holds hashes" if has_hashes else "it looks like an id", is_guess=not has_hashes)
+        if is_named or has_hashes or _PLACE_NAME.fullmatch(name):
             return Reason("it looks like a row id")
         return Reason("it holds links, which name no image or recording") if all(map(is_url, texts)) else None
 
