@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,13 +14,13 @@ from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
-from graftlm.lm.lora import add_lora, plain_state, untrained_adapters
+from graftlm.lm.lora import add_lora, import_bitsandbytes, plain_state, untrained_adapters
 from graftlm.lm.recurrent import Recurrence
 
 
 def four_bit_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """Returns the options of `from_pretrained` for an LM in 4 bits. Some LMs are published in 4 bits already."""
-    if find_spec("bitsandbytes") is None:
+    if not import_bitsandbytes():
         raise GraftError("An LM in 4 bits needs bitsandbytes. Run `pip install bitsandbytes`.")
     bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype

@@ -1,5 +1,10 @@
 """Adds LoRA to an LM's text decoder, and folds it back into the weights."""
 
+import logging
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,8 +17,24 @@ from graftlm.core.messages import GraftError, first_line
 _NEVER_CALLED = ("mixer.out_proj", "mixer.dt_proj")
 
 
+@cache
+def import_bitsandbytes() -> bool:
+    """Returns whether it is installed. On some CPUs, a plain import would fetch a kernel from the Hub."""
+    if find_spec("bitsandbytes") is None:
+        return False
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None  # Importing that library now fails, which it allows for.
+    try:
+        return bool(import_module("bitsandbytes"))
+    finally:
+        del modules["kernels"]
+        modules.update({"kernels": kernels} if kernels else {})
+
+
 def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts: bool) -> None:
     """Adapts the matrices of `decoder`, which is part of `model`. Those of a mixture's fused experts are optional."""
+    import_bitsandbytes()  # peft would do that itself.
     from peft import LoraConfig, inject_adapter_in_model
 
     inside, head = set(decoder.modules()), model.get_output_embeddings()
