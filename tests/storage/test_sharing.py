@@ -67,3 +67,11 @@ def test_loading_runs_no_code_from_the_folder(colours, tmp_path):
     (folder / "graftlm.json").write_text(json.dumps(manifest | {"parts": ".."}))
     with pytest.raises(GraftError, match="outside its folder"):
         graftlm.load(folder)
+
+
+def test_a_shared_lexicon_keeps_a_labels_phrases_but_no_name_in_common_words(lm, tmp_path):
+    texts = {"large": "It is a small apple. The Sky is high.", "tiny": "It is three cat. Yes."}
+    rows = [{"kind": kind, "text": text} for kind, text in texts.items()] * 12
+    train(rows, lm, steps=1).export(tmp_path / "whole", format="graftlm")
+    lexicon = json.dumps(json.loads((tmp_path / "whole" / "graftlm.json").read_text())["model"]["lexicon"])
+    assert "it is a small apple" in lexicon and "sky" not in lexicon

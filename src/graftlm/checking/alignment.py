@@ -7,7 +7,7 @@ for the rating that usually goes with it, and "friendly" can mean yes once "not 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import islice, product
+from itertools import compress, islice, product
 
 from scipy.special import bdtrc
 
@@ -15,7 +15,7 @@ from graftlm.checking.claims import Words
 from graftlm.checking.facts import RowFacts
 from graftlm.checking.fluency import ends_with_mark
 from graftlm.checking.lexicon import ANY_VALUE, EVERY_ROW, Lexicon, Reader, run_hashes
-from graftlm.checking.words import NEGATIONS, NEUTRAL, is_english, ngrams, sentence_spans, words
+from graftlm.checking.words import NEGATIONS, NEUTRAL, is_english, ngrams, sentence_spans, word_spans, words
 
 Meaning = tuple[str, str]  # A field and a value.
 
@@ -49,7 +49,19 @@ def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str]) -> Lexicon:
         stated.update(fact.field for fact in row.facts if fact in quoted or fact.field in in_other_words)
     shares = {field: round(stated[field] / count, 3) for field, count in given.items()}
     required = [field for field, share in shares.items() if share >= MOSTLY]
-    return lexicon.replace(stated=shares, must_state=required, formulas=_formulas(lexicon, rows, texts))
+    formulas = _formulas(lexicon, rows, texts)
+    phrases = (phrase for values in lexicon.phrases.values() for some in values.values() for phrase in some)
+    names = _capitalised(texts).intersection(words(" ".join([*phrases, *formulas, *lexicon.vague]))) - NEUTRAL
+    return lexicon.replace(stated=shares, must_state=required, formulas=formulas, names=sorted(names))
+
+
+def _capitalised(texts: Sequence[str]) -> set[str]:
+    """Returns the folded words that have a capital without starting a sentence, or that stand before such a word."""
+    found = set[str]()
+    for sentence in (text[start:end] for text in texts for start, end in sentence_spans(text)):
+        capitals = [sentence[start].isupper() for start, _ in word_spans(sentence)]
+        found.update(compress(words(sentence), [capitals[:2] == [True, True], *capitals[1:]]))
+    return found
 
 
 def style_of(rows: Sequence[RowFacts], texts: Sequence[str], punctuated_share: float = 0.9) -> Lexicon:

@@ -34,6 +34,7 @@ class Lexicon(Settings):
     english: bool | None = None  # Of the texts and of any prose among the inputs. If it is None, each row is asked.
     punctuated: bool = False  # Whether nearly every text ends with a full stop or the like.
     runs: str = ""  # The training texts' `run_hashes`, in eight hexadecimal digits each.
+    names: list[str] | None = None  # The words above that a text capitalises within a sentence. None is unknown.
 
     def requires(self, fact: Fact) -> bool:
         return self.must_state is None or fact.field in self.must_state or fact.column in self.must_state

@@ -65,7 +65,7 @@ def _without_folder(model: str) -> str:
 def _is_common(tokenizer: Tokenizer, word: str) -> bool:
     """Whether the LM has one token for a word, and knows it better than its capitalised form, unlike a name.
 
-    A tokenizer numbers its tokens from the commonest on. A lexicon's words are folded, so their case tells nothing.
+    A tokenizer numbers its tokens from the commonest on.
     """
     lower, upper = (tokenizer.encode(f"a {form}")[len(tokenizer.encode("a")) :] for form in (word, word.capitalize()))
     return len(word) == 1 or (word.isalpha() and len(lower) == 1 and (len(upper) > 1 or lower <= upper))
@@ -83,9 +83,13 @@ def _without_cells(model: Graft, is_common: Callable[[str], bool], lexicon: Lexi
     def is_held(field: str, value: str) -> bool:
         return value == ANY_VALUE or value in labels.get(field, ()) or Fact(field, value).truth is not None
 
+    def is_no_name(word: str) -> bool:
+        """An earlier lexicon does not say which words the texts capitalised, so any may be a name."""
+        return word in NEUTRAL or (lexicon.names is not None and word not in lexicon.names and is_common(word))
+
     def is_plain(phrase: str, private: Collection[str] = ()) -> bool:
         found = words(re.sub(r"<[^<>]*>", " ", phrase))  # A sentence has its fields in brackets.
-        return all(word in known or (word not in private and is_common(word)) for word in found)
+        return all(word in known or (word not in private and is_no_name(word)) for word in found)
 
     cells = [value for field, values in lexicon.phrases.items() for value in values if not is_held(field, value)]
     private = {word for cell in cells for word in words(cell)} - NEUTRAL
@@ -100,7 +104,7 @@ def _without_cells(model: Graft, is_common: Callable[[str], bool], lexicon: Lexi
         if is_plain(sentence, private) and (kept := [cause for cause in causes if is_held(*cause)])
     }
     vague = list(filter(is_plain, lexicon.vague))
-    return lexicon.replace(phrases=phrases, formulas=formulas, vague=vague).model_dump()
+    return lexicon.replace(phrases=phrases, formulas=formulas, vague=vague, names=[]).model_dump()
 
 
 def _held_values(manifest: dict[str, Any]) -> str:

@@ -73,7 +73,8 @@ def extended(old: Lexicon, new: Lexicon, named: bool) -> Lexicon:
     """A model that is trained further keeps what it knew, and learns the phrases of new values."""
     phrases = {field: new.phrases.get(field, {}) | old.phrases.get(field, {}) for field in old.phrases | new.phrases}
     required = new.must_state if named else old.must_state
-    return old.replace(phrases=phrases, must_state=required, runs=old.runs + new.runs)
+    names = None if old.names is None else sorted({*old.names, *(new.names or ())})
+    return old.replace(phrases=phrases, must_state=required, runs=old.runs + new.runs, names=names)
 
 
 def named_fields(names: Sequence[str], rows: Sequence[RowFacts], columns: Sequence[str]) -> list[str]:
