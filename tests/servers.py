@@ -20,9 +20,9 @@ ENDLESS = {"min_new_tokens": 200, "max_new_tokens": 200, "beams": 1}
 
 
 @contextmanager
-def serving(*folders, engine="auto", device="cpu", **settings):
+def serving(*folders, engine="auto", device="cpu", lm=None, **settings):
     """Gives a client. Its `server` is the running one."""
-    running = Running(device=device, engine=engine)
+    running = Running(device=device, engine=engine, lm=lm)
     server, listening, address = open_server(folders, Serving(port=0, **settings), running)
     (thread := threading.Thread(target=server.run, args=([listening],))).start()
     try:

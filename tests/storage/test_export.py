@@ -95,6 +95,24 @@ def test_a_model_with_vectors_is_tuned_without_them_and_reports_the_change(lm, c
     assert model.score(SIZED[0], "a cat").logprob == before
 
 
+@pytest.mark.parametrize("other", [[row | {"text": "a secret"} for row in SIZED], [{"secret": "yes"}]])
+def test_another_file_in_the_training_tables_place_is_not_learned(lm, tmp_path, other):
+    table = write_csv(tmp_path / "rows.csv", SIZED)
+    model = train(table, lm, steps=1, columns={"size": {"project": True}}, **HELD)
+    write_csv(table, other)
+    with pytest.raises(graftlm.GraftError, match=r"rows\.csv do not match .* --data"):
+        model.export(tmp_path / "plain")
+    assert not (tmp_path / "plain").exists()
+
+
+@pytest.mark.parametrize("format", ["transformers", "graftlm"])
+def test_a_killed_export_does_not_block_the_next(lm, tmp_path, format):
+    (left := tmp_path / "out" / ".graftlm-export-0123abcd").mkdir(parents=True)
+    (left / "model.safetensors").touch()
+    train(COLOURS, lm, steps=1, as_text=True).export(left.parent, format=format)
+    assert list(left.parent.rglob("config.json")) and not left.exists()
+
+
 def test_vectors_that_do_not_help_on_validation_are_dropped(lm, tmp_path):
     unheard = train(SIZED, lm, out=tmp_path / "model", steps=2, source_offset=-30, **HELD)
     assert not graftlm.load(tmp_path / "model")._model.columns.projecting

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from datetime import date
 
 import huggingface_hub
 import pytest
@@ -15,6 +16,22 @@ import graftlm
 from graftlm.storage.folder import find_model
 
 NAME = "someone/colours"
+BOSSES = ["Zelda Quorn", "Yorick Plimsoll", "Xavi Brandywine"]
+STAFF = [
+    {
+        "person": f"Wystan{i} Oddfellow{i}",
+        "boss": BOSSES[i % 3],
+        "hired": f"{1991 + i}-07-{i % 17 + 11}",
+        "salary": f"${84317 + 1013 * i:,}.50",
+        "team": ["red", "blue"][i % 2],
+        "firm": "Initrode",
+        "notes": f"hush{i}",
+    }
+    for i in range(31)
+]
+for row in STAFF:
+    mentor = {"red": "Vesper Lindqvist", "blue": "Ulric Thistlewood"}[row["team"]]
+    row["text"] = "{person} of Initrode is {team}, earns {salary} under {boss}. ".format(**row) + f"Ask {mentor}."
 
 
 @pytest.fixture
@@ -107,3 +124,36 @@ def test_a_local_encoder_goes_along_without_its_path(hub, lm, tiny_encoder, tmp_
     shutil.rmtree(encoder)
     assert "private/bert" not in (find_model(NAME) / "graftlm.json").read_text()
     assert graftlm.load(NAME).score(COLOURS[0], "sky").logprob == pytest.approx(model.score(COLOURS[0], "sky").logprob)
+
+
+def leaks(contents, folder):
+    """Returns the cells and names that the bytes hold. The labels and the constant are held on purpose."""
+    names = {word for row in STAFF for word in re.findall("[A-Z][a-z]{3,}", row["text"])} - {"Initrode"}
+    cells = {row[key] for row in STAFF for key in ("hired", "salary", "notes")}
+    numbers = {re.sub("[$,]", "", row["salary"])[:-1] for row in STAFF}
+    days = {f"{date.fromisoformat(row['hired']).toordinal()}.0" for row in STAFF}
+    whole = b"\n".join(contents).lower()
+    return {each for each in {*names, *cells, *numbers, *days, folder.name} if each.lower().encode() in whole}
+
+
+def test_an_upload_and_an_export_hold_no_cell_unless_they_say_so(hub, lm, cli, tmp_path):
+    private = tmp_path / "layoffs"
+    base, model = shutil.copytree(lm, private / "lm"), private / "model"
+    settings = {"kind": ["boss:text"], "ignore": "notes", "where": "notes != hush99", "valid_share": 0.1}
+    train(write_csv(private / "staff.csv", STAFF), base, tune="lora", steps=2, summary_rows=2, out=model, **settings)
+    manifest = json.loads((model / "graftlm.json").read_text())
+    assert "zelda quorn" in json.dumps(manifest["model"]["lexicon"])
+    stats = {column["name"]: column["stats"] for column in manifest["model"]["columns"]}
+    assert not leaks([json.dumps(stats).encode()], private)
+    # Format 5 stored a real example, and the exact median.
+    stats["hired"] |= {"example": STAFF[0]["hired"], "centre": float(date(2006, 7, 26).toordinal())}
+    stats["salary"] |= {"example": STAFF[0]["salary"], "centre": 84317.5}
+    (model / "graftlm.json").write_text(json.dumps(manifest))
+    status, _, said = cli("push", model, NAME, "--lm", base.rename(private / "moved"))
+    assert (status, leaks(hub.repositories[NAME]["files"].values(), private)) == (0, set())
+    assert "label(s) of 'team' ('blue', 'red')" in said and "the constant 'firm' ('Initrode')" in said
+    assert graftlm.load(NAME).generate(STAFF[0], max_new_tokens=2).text is not None
+    for format in ("graftlm", "transformers", "gguf"):
+        graftlm.load(model, lm=private / "moved").export(tmp_path / format, format=format)
+        files = [path.read_bytes() for path in (tmp_path / format).rglob("*") if path.is_file()]
+        assert files and leaks(files, private) == set()

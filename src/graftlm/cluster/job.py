@@ -11,11 +11,14 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from graftlm.checking.judges import DEFAULT_JUDGES
 from graftlm.cluster.pieces import Output, Piece, Place, divide, find_shards
 from graftlm.cluster.worker import Check, Generate, Job, Worker, pack
+from graftlm.config.released import as_released
 from graftlm.config.settings import Reading
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, first_line, note, progress, warn
+from graftlm.core.paths import user_path
 from graftlm.storage.models import SavedModel
 
 SHOWN_WARNINGS, RETRIES = 10, 5
@@ -32,9 +35,9 @@ def run_job(
         raise GraftError(f"Workers read whole Parquet files, so --{other} cannot be used. Drop it, or --workers.")
     if "shop" in model.spec.recipe.layouts:
         raise GraftError("A shop's export has a product in several rows, which workers would part. Drop --workers.")
-    read_as = reading.replace(skip_broken=False)  # A job that a broken row has ended may resume with that flag.
-    identity = fingerprint([model.manifest["sha256"], model.spec.model_dump_json(), repr(task), repr(read_as)])
-    pieces, output = divide(find_shards(data), identity), Output(Place.of(out))
+    pieces, output = divide(find_shards(data), identity(task, model, reading)), Output(Place.of(out))
+    if isinstance(task, Generate) and task.running.lm:  # A worker has another working folder.
+        task = replace(task, running=task.running.replace(lm=user_path(task.running.lm).absolute()))
     done = output.begin(resume)
     if len(missing := [piece for piece in pieces if piece.key not in done]) < len(pieces):
         note(f"Resuming: {len(pieces) - len(missing)} of {len(pieces)} pieces are already written.")
@@ -51,6 +54,15 @@ def run_job(
     review = f" {counts['review']} of the {counts['texts']} texts of this run need review." * bool(counts["review"])
     note(f"Wrote {rows} rows to {output.folder}, in {len(pieces)} file(s).{review}")
     return {"rows": rows, "texts": counts["texts"], "review": counts["review"]}
+
+
+def identity(task: Generate | Check, model: SavedModel, reading: Reading) -> str:
+    """Pieces are stored under this digest, so neither a newer setting nor a moved folder may change it."""
+    task = replace(task, running=task.running.replace(lm=None)) if isinstance(task, Generate) else task
+    task = replace(task, **as_released(vars(task), 5))
+    spec = as_released(model.spec.replace(judges=DEFAULT_JUDGES), 5)
+    read_as = as_released(reading.replace(skip_broken=False), 5)  # A job that a broken row ended may resume with that.
+    return fingerprint([model.manifest["sha256"], spec.model_dump_json(), repr(task), repr(read_as)])
 
 
 def _run(job: Job, model: SavedModel, pieces: Sequence[Piece], workers: int) -> Counter[str]:

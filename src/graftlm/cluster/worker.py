@@ -96,7 +96,7 @@ class Worker:
         job = self.job
         assert isinstance(job.task, Generate)
         running, folder = job.task.running, unpack(ray.get(job.files)) if job.files else job.folder
-        return Runtime.of(load_model(folder, choose_device(running.device), running.dtype), running)
+        return Runtime.of(load_model(folder, choose_device(running.device), running.dtype, lm=running.lm), running)
 
     def _generate(self, task: Generate, table: Table, piece: Piece) -> tuple[Mapping[str, list], list]:
         model, reading, decoding, first = self._runtime.model, self.job.reading, task.decoding, piece.first_row

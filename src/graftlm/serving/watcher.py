@@ -96,7 +96,7 @@ class Watcher:
 
     def _may_load_aside(self, folder: Path) -> bool:
         """Otherwise it loads between two steps, since loading sets torch's default type and disturbs a GPU's work."""
-        stored, device = SavedModel.open(folder), choose_device(self.running.device)
+        stored, device = SavedModel.open(folder, self.running.lm), choose_device(self.running.device)
         dtype = lm_dtype(self.running.dtype or stored.spec.dtype, stored.spec.tune, stored.lm, device)
         return device.type == "cpu" and dtype.itemsize == 4
 

@@ -1,0 +1,56 @@
+"""Work that a release left unfinished goes on. `make_unfinished.py` wrote the fixtures, with that release's code."""
+
+import json
+import shutil
+
+import pytest
+from make_unfinished import FIXTURES, ROWS, SAMPLED, WRITTEN, rows_for, train_run, workers_digest
+
+import graftlm
+from graftlm.config.released import released_as_is
+from graftlm.config.settings import Reading
+from graftlm.training.checkpointer import require_same_run
+from graftlm.training.trainer import Trainer
+
+RELEASES = sorted(FIXTURES.glob("unfinished-*"))
+JOURNALS = sorted(FIXTURES.glob("unfinished-*/*.unfinished"))
+
+
+@pytest.mark.parametrize("journal", JOURNALS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_journal_gives_its_texts(journal, tmp_path):
+    _, version, name = journal.name.partition(".")[0].split("-", 2)
+    model, [lines] = (
+        FIXTURES / f"format-{version}" / name,
+        [path.read_text().splitlines() for path in journal.iterdir()],
+    )
+    shutil.copytree(journal, tmp_path / journal.name)
+    results = graftlm.load(model, device="cpu").generate(
+        rows_for(model), out=tmp_path / journal.stem, resume=True, **SAMPLED
+    )
+    stored = [json.loads(line)[1][0][0] for line in lines]  # They were sampled without a seed.
+    assert len(stored) == WRITTEN and all(ids in [list(result._ids) for result in results] for ids in stored)
+    assert not (tmp_path / journal.name).exists()
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_a_checkpoint_ends_as_its_release_would_have(release, tmp_path, monkeypatch):
+    folder = shutil.copytree(release, tmp_path / "copy").resolve()
+    manifest = folder / "run" / "graftlm-checkpoint" / "graftlm.json"
+    manifest.write_text(manifest.read_text().replace("HERE", folder.as_posix()))
+    steps, step = [], Trainer._after_update
+    monkeypatch.setattr(Trainer, "_after_update", lambda *args: steps.append(step(*args)))
+    score = train_run(folder, resume=True).score(ROWS[0], ROWS[0]["text"]).logprob
+    assert len(steps) == 2
+    assert score == pytest.approx(json.loads((release / "expected.json").read_text())["score"], abs=0.02)
+
+
+def test_the_workers_pieces_keep_their_digest():
+    expected = json.loads((FIXTURES / "unfinished-15eced5" / "expected.json").read_text())
+    assert workers_digest(FIXTURES / "format-5" / "fields") == expected["workers"]
+
+
+def test_as_is_all_still_means_the_same_run(tmp_path):
+    then = {"data": "rows", "settings": {"as_is": released_as_is(now := Reading(as_is="all").as_is)}}
+    require_same_run(then, then | {"settings": {"as_is": now}}, tmp_path)
+    with pytest.raises(graftlm.GraftError, match="had as_is"):
+        require_same_run(then, then | {"settings": {"as_is": ["shop"]}}, tmp_path)
