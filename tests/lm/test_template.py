@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from servers import serving
 from support import COLOURS, prepare, train
 from tiny_lms import make_tokenizer, save_tiny_lm
 
@@ -150,3 +151,14 @@ def test_a_column_with_all_turns_keeps_the_last(lm, column):
     model, plan, _ = prepare(rows, lm, input=f"{column}:text", max_source_tokens=70)
     text = model.template.tokenizer.decode(plan.train[0].example.inputs.ids)
     assert text.endswith("a red cat\ntext:") and text.startswith("chat: system: red") == (column == "chat")
+
+
+def test_a_stored_model_and_its_server_keep_the_newest_turns(lm, tmp_path):
+    train(chats(), lm, max_source_tokens=70, steps=1, out=tmp_path / "m")
+    whole, oldest_changed = long_chat("red"), long_chat("red")
+    oldest_changed[1] = {"role": "user", "content": "the sky is blue"}
+    asked = [whole, oldest_changed, long_chat("red", "yes")]
+    with serving(tmp_path / "m") as client:
+        bodies = ({"messages": each, "logprobs": True, "max_tokens": 2, "min_new_tokens": 2} for each in asked)
+        scores = [client.post("/v1/chat/completions", json=body).json()["choices"][0]["logprobs"] for body in bodies]
+    assert scores[0] == scores[1] != scores[2]

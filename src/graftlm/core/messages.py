@@ -97,6 +97,12 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def show_lines(lines: Iterable[str]) -> None:
+    """Shows a note whose layout matters. A listener would reword it, and so does not get it."""
+    if not _listener.get():
+        note("\n".join(lines))
+
+
 def show_sample(inputs: str, text: str) -> None:
     """Shows what a model in training writes for a row."""
     if listener := _listener.get():

@@ -20,7 +20,7 @@ from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.distributed import init_distributed
 from graftlm.core.hardware import choose_device, memory_advice
-from graftlm.core.messages import GraftError, note, warn
+from graftlm.core.messages import GraftError, note, show_lines, warn
 from graftlm.core.paths import user_path
 from graftlm.data.examples import Example, merge_equal, rows_digest
 from graftlm.data.sources.find import names_in
@@ -46,6 +46,7 @@ from graftlm.training.clock import GROUNDING_SHARE, SAVING_SHARE, SUMMARY_SHARE,
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.facts import TEXT_CHARACTERS
 from graftlm.training.grounding import ground
+from graftlm.training.inspect.example import example_of, format_example
 from graftlm.training.memory import check_fits, fit_memory
 from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.rules import format_breaks, rule_breaks
@@ -287,6 +288,8 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
         note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
     note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
+    if example := example_of(plan, plan.train[0]):
+        show_lines(format_example(example))
 
 
 def _print_scores(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadline) -> None:

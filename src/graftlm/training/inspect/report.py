@@ -20,6 +20,7 @@ from graftlm.methods.base import Method
 from graftlm.storage.export import why_not_exportable
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
+from graftlm.training.inspect.example import example_of, first_taught, format_example
 from graftlm.training.inspect.facts import facts_report, format_facts
 from graftlm.training.inspect.survey import EXTREMES, Survey
 from graftlm.training.memory import fit_memory
@@ -53,7 +54,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
             "inputs": marks.count - marks.distinct_inputs,
         },
         "near_duplicates": dataset.split.alike,
-        **dict.fromkeys(("tokens", "training", "estimate", "export", "facts")),
+        **dict.fromkeys(("tokens", "training", "estimate", "export", "facts", "example")),
     }
     if dataset.fields:
         shown = {"kind", "blank", "values", "shape"}
@@ -92,6 +93,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "export": _export(plan),
         "facts": (facts := facts_report(plan)),
         "estimate": estimate(plan, list(inputs.values()), device, facts["unsupported"]),
+        "example": example_of(plan, first_taught(plan, facts["unsupported"])),
     }
 
 
@@ -178,6 +180,7 @@ def summarise(report: dict[str, Any]) -> str:
             lines.append(f"  {part}: {spread}; {cut} would be cut at {lengths['limit']}")
         lines += ["", "Training", *(f"  {line}" for line in _training(report["training"], report["estimate"]))]
         lines.append(f"  {_format_export(report['export'])}")
+    lines += ["", *format_example(report["example"])] if report["example"] else []
     return "\n".join(lines)
 
 
