@@ -31,6 +31,9 @@ LANGCHAIN = ("system", "human", "ai")
 SPELLINGS = {
     "openai": spelling(lambda role, text: {"role": role, "content": text}),
     "value parts": in_parts(lambda _, text: {"type": "text", "value": text}),
+    "spelled parts": spelling(
+        lambda role, text: {"role": role, "content": json.dumps([{"type": "text", "text": text}])}
+    ),
     "responses": in_parts(lambda role, text: {"type": "output_text" if role[0] == "a" else "input_text", "text": text}),
     "assistants": in_parts(lambda _, text: {"type": "text", "text": {"value": text, "annotations": []}}),
     "bedrock": in_parts(lambda _, text: {"text": text}),
@@ -170,6 +173,15 @@ def test_the_server_reads_any_spelling_for_a_model_of_a_plain_table(colours):
                 assert answer["choices"][0]["message"]["content"] == "sky"
 
 
+def test_questions_are_not_taught_for_want_of_roles_or_by_a_dotted_target():
+    with pytest.raises(GraftError, match="the roles 'q', 'a' do not say who asks"):
+        pairs([{"chat": [say("user", name) | {"role": role} for role in "qa"]} for name in NAMES], "chat")
+    rows = [{"chat": talk(say, name)} for name in NAMES]
+    with pytest.raises(GraftError, match=r"would teach the questions in 'chat' too\. Give --target chat"):
+        pairs(rows, "chat.content")
+    assert len(pairs(rows, "chat.content", as_is="chat")) == 60
+
+
 def test_lists_that_are_no_conversations_stay_text():
     rows = [{"specs": [{"type": "model", "value": name}], "text": f"A {name} hat"} for name in NAMES]
     assert pairs(rows)[0][0] == {"specs": '[{"type": "model", "value": "Ash"}]'}
@@ -198,6 +210,8 @@ def plain(question, target="text"):
         (chat, "rating", 1, -1),
         (chat, "status", "completed", "cancelled"),
         (chat, "feedback", None, "thumbs_down"),
+        (chat, "userFeedback.value", "thumbsUp", "thumbsDown"),
+        (plain("name", "copy.responses"), "copy.responses.status", ["submitted"], ["discarded"]),
         (plain("prompt", "completion"), "label", True, False),
         (plain("question", "answer"), "disliked", 0, 1),
         (plain("name"), "feedback", "👍", "👎"),
@@ -231,7 +245,14 @@ def test_a_column_that_describes_the_row_leaves_out_nothing(make, column, good, 
 
 
 @pytest.mark.parametrize(
-    "mark", [{"weight": 0}, {"train": False}, {"feedback": "thumbs_down"}, {"status": "incomplete"}]
+    "mark",
+    [
+        {"weight": 0},
+        {"train": False},
+        {"feedback": "thumbs_down"},
+        {"status": "incomplete"},
+        {"annotation": {"rating": -1}},
+    ],
 )
 def test_a_turn_may_carry_the_mark(mark, capsys):
     rows = [{"chat": [*talk(say, name), say("user", "Sure?"), say("assistant", "No") | mark]} for name in NAMES]

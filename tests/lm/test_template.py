@@ -153,6 +153,13 @@ def test_a_column_with_all_turns_keeps_the_last(lm, column):
     assert text.endswith("a red cat\ntext:") and text.startswith("chat: system: red") == (column == "chat")
 
 
+def test_a_list_of_earlier_turns_loses_its_first_items(lm):
+    rows = [{"history": [["cat", "dog"]] * 99 + [["a", word]], "text": f"{word} up"} for word in ("red", "blue")]
+    model, plan, _ = prepare(rows, lm, input="history:text", max_source_tokens=70)
+    text = model.template.tokenizer.decode(plan.train[0].example.inputs.ids)
+    assert json.loads(text.removeprefix("history:").removesuffix("text:"))[-2:] == [["cat", "dog"], ["a", "red"]]
+
+
 def test_a_stored_model_and_its_server_keep_the_newest_turns(lm, tmp_path):
     train(chats(), lm, max_source_tokens=70, steps=1, out=tmp_path / "m")
     whole, oldest_changed = long_chat("red"), long_chat("red")

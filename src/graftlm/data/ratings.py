@@ -34,7 +34,9 @@ _LABEL_STUDIO = re.compile(r"(annotations|completions)\.result\.")
 
 def marks_turn_bad(message: Mapping[str, Any]) -> bool:
     """A turn's `label` may number its class, and its `score` be on any scale, so their 0 says nothing."""
-    marks = {fold(str(key)): _word(value) for key, value in message.items() if isinstance(value, str | int | float)}
+    inner = (message[key] for key in ("feedback", "annotation", "metadata") if isinstance(message.get(key), Mapping))
+    fields = (item for each in (message, *inner) for item in each.items())
+    marks = {_name(str(key)): _word(value) for key, value in fields if isinstance(value, str | int | float)}
     return any(
         _is_bad(name, word) and not (name in ("label", "score") and word != "false")
         for name, word in marks.items()
@@ -47,14 +49,15 @@ def bad_marks(table: Table, targets: Sequence[str]) -> dict[str, set[str]]:
     if not table.recognises("ratings"):
         return {}
     chats = table.recipe.layouts.get("chat", {}).get("conversations", {}) if table.recipe else {}
-    is_annotated, steps = bool(_bookkeeping(table, targets)), [fold(step) for step in targets[0].split(".")]
+    is_annotated, steps = bool(_bookkeeping(table, targets)), [_name(step) for step in targets[0].split(".")]
     is_record = is_annotated or fold(targets[0]) in map(fold, chats)  # A row is about its answer, and about no thing.
     is_answer = any(map(_ANSWER.fullmatch, steps))
-    names = [fold(column.rpartition(".")[2]) for column in table.columns if is_answer]
+    names = [_name(column.rpartition(".")[2]) for column in table.columns if is_answer]
     has_prompt, has_question = any(map(_PROMPT.fullmatch, names)), any(map(_QUESTION.fullmatch, names))
     marks = {}
     for column in (column for column in table.columns if column not in targets):
-        path = [fold(step) for step in column.split(".")]
+        path = [_name(step) for step in column.split(".")]
+        path = path[:-1] if path[1:] and path[-1] in ("value", "type") else path  # As in `feedback.value`.
         name = path[-1].removeprefix(f"{steps[-1]} ")
         is_own = name != path[-1] or (len(path) > 1 and path[:-1] == steps[: len(path) - 1] and is_answer)
         if name == "answer" and is_annotated:  # Prodigy's is accept, reject or ignore.
@@ -91,7 +94,9 @@ def _bookkeeping(table: Table, targets: Sequence[str]) -> list[str]:
     if _LABEL_STUDIO.match(targets[0]) and any(name.startswith("data.") for name in table.columns):
         # A task with several text fields has a row for each, which `from_name` tells apart.
         return [name for name in table.columns if not (name.startswith("data.") or name.endswith(".from_name"))]
-    found = [name for name in table.columns if _OF_AN_ANNOTATION.fullmatch(fold(name.rpartition(".")[2]))]
+    if targets[0].endswith(".responses"):  # This is Argilla's.
+        return [name for name in table.columns if name.startswith(f"{targets[0]}.")]
+    found = [name for name in table.columns if _OF_AN_ANNOTATION.fullmatch(_name(name.rpartition(".")[2]))]
     is_export = any(re.search("annotat|hash|was cancelled", fold(name)) for name in found)
     return found if is_export and len(found) > 1 else []
 
@@ -108,5 +113,14 @@ def _names_classes(table: Table, column: str, bad: set[str], target: str) -> boo
     return len(sides[0]) > 2 and len(set(sides[0])) == 1 == len(set(sides[1])) and sides[0][0] != sides[1][0]
 
 
+def _name(text: str) -> str:
+    return fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", text))
+
+
 def _word(cell: Any) -> str:
-    return fold(str(cell)[:40]).removesuffix(".0").replace("thumbs-", "thumbs ")
+    """Argilla lists a status for each annotator, of whom there is usually one."""
+    return (
+        _name(str(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell)[:40])
+        .removesuffix(".0")
+        .replace("thumbs-", "thumbs ")
+    )

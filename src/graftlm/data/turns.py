@@ -31,7 +31,7 @@ _KINDS = {
     **dict.fromkeys(("tooluse", "toolcall", "functioncall"), "call"),
     **dict.fromkeys(("toolresult", "functionresponse", "functioncalloutput"), "result"),
     **dict.fromkeys(("thinking", "redactedthinking", "reasoning", "reasoningcontent"), "reasoning"),
-    "cachepoint": "nothing",
+    **dict.fromkeys(("cachepoint", "stepstart"), "nothing"),
 }
 _SOURCES = ("source", "url", "uri", "fileuri", "s3location", "path", "data", "base64", "value", "bytes")
 
@@ -194,8 +194,14 @@ def _opened(message: Any) -> list[tuple[str, Any, dict[str, Any]]]:
         return [(_role(key), fields.get(key), fields) for key in ("system", *pair) if key in fields or key in pair]
     role = "user" if role is None and fields.keys() == {"parts"} else role  # That is Gemini's default.
     if isinstance(role, str) and _first(message, (*_TEXT_KEYS, "tool_calls", "function_call")):
-        return [(_role(role), fields.get(_first(fields, _TEXT_KEYS) or ""), fields)]
+        content = next((fields[key] for key in _TEXT_KEYS if not is_empty(fields.get(key))), None)
+        return [(_role(role), spelled(content) if _is_spelled_parts(content) else content, fields)]
     return []
+
+
+def _is_spelled_parts(content: Any) -> bool:
+    """A format with one type for a column holds a list of parts as its JSON."""
+    return isinstance(content, str) and bool(re.match(r"""\[\{["']type["']: ?["']\w{0,7}text["'],""", content))
 
 
 def _pair_keys(message: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -1,8 +1,9 @@
 """From text to token ids: the LM's tokenizer, made safe for users' text, and the template of a row and its target."""
 
+import json
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -243,12 +244,12 @@ class Template:
         """Returns the lines with as many of a history's last turns as the other lines leave room for."""
 
         def with_turns(turns: list[str]) -> dict[str, str]:
-            return lines | {name: f"{name}: " + "\n".join([*system, *turns])}
+            return lines | {name: f"{name}: {joined([*system, *turns])}"}
 
         def room(turns: list[str]) -> int:
             return limit + self.overhead - len(self._join(list(with_turns(turns).values())))
 
-        turns = _TURN.split(history) if _TURN.match(f"\n{history}") else history.split("\n")
+        turns, joined = _turns_of(history)
         system = [self._start_of(turns.pop(0), limit)] if turns[1:] and turns[0].startswith("system: ") else []
         kept, left = [self._start_of(turns.pop(), limit)], room([])
         left -= len(self.tokenizer.encode(kept[0]))
@@ -310,6 +311,14 @@ class Template:
         else:
             ids = encode(frame.opening + body + frame.cue, markers=True)
         return ids if ids[: len(self.tokenizer.bos)] == self.tokenizer.bos else self.tokenizer.bos + ids
+
+
+def _turns_of(history: str) -> tuple[list[str], Callable[[list[str]], str]]:
+    """Returns the turns, and what joins them again. A turn is a list's item, a role's words, or else a line."""
+    with suppress(ValueError, RecursionError):
+        if history.startswith("[") and (items := json.loads(history)):
+            return [json.dumps(item, ensure_ascii=False) for item in items], lambda turns: f"[{', '.join(turns)}]"
+    return _TURN.split(history) if _TURN.match(f"\n{history}") else history.split("\n"), "\n".join
 
 
 def _fair_share(lengths: list[int], budget: int) -> int:

@@ -8,10 +8,10 @@ from typing import Any, Literal, Self
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import is_empty
-from graftlm.core.messages import warn
+from graftlm.core.messages import GraftError
 from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, field_name, filled_cells, first_cell, listed
 from graftlm.data.table import PlacedRow, Table, fold, match_column
-from graftlm.data.turns import Turn, read_turns, roles_in, spelled, with_answer
+from graftlm.data.turns import Turn, messages_in, read_turns, roles_in, spelled, with_answer
 
 _PARTS = ("system", "history", "user", "image", "audio")
 _INSTRUCTIONS = ("system", "systeminstruction", "systemprompt", "instructions")  # Some APIs keep them apart.
@@ -42,20 +42,32 @@ class Chat(Layout):
         paths = [path for column in table.columns for path in _paths([column], first_cell(table, column), wanted)]
         for path in sorted(paths, key=lambda path: not wanted.is_target(".".join(path))):
             column, cells = ".".join(path), _cells_at(table, path)
-            if not cells or not _are_talks(found := [roles for roles in map(roles_in, cells) if roles], len(cells)):
+            if not _are_talks(found := [roles for roles in map(roles_in, cells) if roles], len(cells)):
+                if found and wanted.is_target(column) and isinstance(cells[0], list):
+                    raise GraftError(
+                        f"{table.name}, column {column!r}: the roles {listed(dict.fromkeys(found[0]))} do not say who "
+                        'asks and who answers. Call them "user" and "assistant".'
+                    )
                 continue
             if _is_system(path) and len(found[0]) == 1:  # Gemini gives its system prompt the user's role, or none.
                 continue
             if fields := wanted.fields_of(column):
-                if len(found[0]) > 1 and wanted.is_target(f"{column}.{fields[0]}"):
-                    warn(f"Every turn of {column!r} is a target, questions too. --target {column} takes the answers.")
+                has_only_words = all(isinstance(each, Mapping) and len(each) == 2 for each in messages_in(cells[0]))
+                if wanted.trains and has_only_words and found[0][1:] and wanted.is_target(f"{column}.{fields[0]}"):
+                    raise GraftError(
+                        f"--target {wanted.target} would teach the questions in {column!r} too. "
+                        f"Give --target {column}, or make a row of every turn with --as-is chat."
+                    )
                 continue
             is_answered = 2 * sum(roles[-1] == "assistant" for roles in found) > len(found)
             is_answer = wanted.is_target(column) or fold(wanted.target).startswith(fold(f"{column}_generated"))
             holds: Any = "answer" if is_answer else "question"
             if holds == "question" and (is_answered or wanted.is_named(column)):
                 holds = "transcript"
-                other_answers += [column] * (is_answered and any(map(wanted.is_target, conversations)))
+                is_earlier = fold(path[-1]).endswith(("history", "context"))
+                other_answers += [column] * (
+                    is_answered and not is_earlier and any(map(wanted.is_target, conversations))
+                )
             keys = {key for cell in cells for key in _parts_or_none(cell, holds)}
             is_asked = holds == "question" or "user" in keys
             beside = (other for other in paths if is_asked and other[:-1] == path[:-1] and other != path)
