@@ -221,10 +221,10 @@ def _training(plan: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
         f"{plan['train_rows']} training and {plan['valid_rows']} validation rows; "
         f"{plan['steps']} steps of {plan['batch_size']} ({plan['epochs']:.3g} epochs)",
         f"About {duration} on {estimate['device']}, and {estimate['memory_gb']} GB of its "
-        f"{estimate['device_memory_gb']} GB of memory",
+        f"{estimate['device_memory_gb']} GB of memory, of which {estimate['free_memory_gb']} GB are free",
     ]
-    if estimate["memory_gb"] > estimate["device_memory_gb"]:
-        lines.append("That does not fit. Try --tune lora, --set gradient_checkpointing=true, or a smaller --lm.")
+    if estimate["memory_gb"] > estimate["free_memory_gb"]:
+        lines.append("That does not fit. Close other programs, or try --tune lora or a smaller --lm.")
     return lines
 
 
