@@ -33,7 +33,7 @@ def test_it_is_what_a_training_step_gets(tmp_path, monkeypatch, style, chat):
     example = shown(rows, lm, **settings)
     assert example["input"] + example["target"] in seen
     assert example["target"] == ("a cat 0<|end|>" if chat else " a cat 0</s>")
-    assert (example["cut"], example["vectors"], example["place"]) == (["input"], ["size"], "the data, row 1")
+    assert (example["cut"], example["vectors"]) == (["input"], ["size"])
 
 
 def test_both_commands_print_it_harmlessly_and_the_model_does_not_keep_it(lm, cli, tmp_path):

@@ -37,12 +37,12 @@ def example_of(plan: Plan, item: TokenizedExample) -> dict[str, Any] | None:
             )
     vectors = [spec.name for spec, _ in preprocessor.columns.projecting if spec.name in row]
     cut = ["input"] * item.source_cut + ["target"] * (item.targets[0][-1] != preprocessor.template.end_token)
-    return {"place": item.example.place, "input": source, "vectors": vectors, "target": target, "cut": cut}
+    return {"input": source, "vectors": vectors, "target": target, "cut": cut}
 
 
 def format_example(example: dict[str, Any]) -> list[str]:
     """Each line of a text follows a bar, so that no cell can pass for graftlm's own words."""
-    lines = [f"One example as the model gets it ({example['place']})"]
+    lines = ["One example, as the model gets it"]
     for part in ("input", "target"):
         lines.append(f"  {part.capitalize()}" + (", cut to its limit:" if part in example["cut"] else ":"))
         lines += [f"    |{line}" for line in printable(example[part]).split("\n")]
