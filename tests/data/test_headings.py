@@ -7,6 +7,7 @@ import pytest
 
 from graftlm.config.settings import Reading
 from graftlm.data.readers import read_table
+from graftlm.data.writers import write_table
 
 KEYS = ["item_sku", "colour_name", "width_cm", "height_cm", "long_text"]
 LABELS = ["Article", "Shade", "Width", "Height", "Description"]
@@ -111,3 +112,14 @@ def test_the_skipped_heading_is_noted_and_can_be_kept(save):
     path = save([KEYS, LABELS, *ROWS])
     assert "--as-is headings" in read_table(path).notes[0]
     assert read_table(path, Reading(as_is=["headings"])).lines[0] == 2
+
+
+def test_one_known_name_finds_the_header_below_a_title_of_its_width(save):
+    table = read_table(save([["Info", "Version=1"], ["colour", "text"], ["red", ""]]), expect=["colour"])
+    assert (table.columns, table.lines) == (["colour", "text"], [3])
+
+
+def test_headings_stay_headings_once_a_column_is_added(save):
+    path = save([TITLE, KEYS, LABELS, *ROWS[:5], KEYS, LABELS, *ROWS[5:]])
+    write_table(read_table(path), out := path.with_stem("more"), {"note": ["new"] * len(ROWS)})
+    assert [list(row.values()) for row in read_table(out).rows] == [[*row, "new"] for row in ROWS]

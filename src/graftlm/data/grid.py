@@ -19,6 +19,7 @@ ROWS_TO_FIT = 50  # A header is judged by this many of the rows below it.
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合计|合計|итого):?")
 # No one names a column with a number, a file's name or a sentence.
 _DATA = re.compile(r"[-+]?[\d.,]+|.*\.(?i:jpe?g|png|webp|wav|flac|mp3|ogg)|(\S+\s+){2,}\S*[.!?]|.{81,}", re.DOTALL)
+_IN_TITLE = re.compile(r"\w=\w|:\Z|\d[-./]\d\d?[-./]\d")  # A setting, its label, or a date.
 
 
 class Record(NamedTuple):
@@ -45,12 +46,14 @@ class Header(Record):
 
     names: list[str] = []
     end: int  # The last heading line. The rows start below it.
+    headings: list[list[Any]]  # The cells of each heading line, which may come again further down.
     is_certain = False  # Whether it has a name that the caller expects.
 
     @classmethod
     def of(cls, record: Record, end: int = 0, others: Sequence[Record] = (), expect: Sequence[str] = ()) -> "Header":
         header = cls(*record)
         header.names, header.end = record.names, end or record.line
+        header.headings = [each.cells for each in (record, *others)]
         for other in others:
             counts, group = Counter(header.names), ""
             for position, (name, theirs) in enumerate(zip(header.names, other.names, strict=False)):
@@ -95,14 +98,15 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
             candidates.append(index)
         elif len(candidates) > MAX_TITLE_ROWS and index >= candidates[-1] + ROWS_TO_FIT:
             break
-    best, best_score, widest = None, (0, 0), 0
+    best, best_score, widest, has_names = None, (0, 0), 0, False
     for index in candidates:
         matches, width = count_expected(records[index], expect), len(records[index].filled)
         # A cell may happen to equal a column's name, so a match counts only where a header could stand.
-        plausible = width > widest or widest == 1 or records[index - 1].blank or matches > 1
+        plausible = width > widest or widest == 1 or records[index - 1].blank or matches > 1 or not has_names
         if matches and plausible and (matches, width) > best_score:
             best, best_score = index, (matches, width)
         widest = max(widest, width)
+        has_names = has_names or not any(map(_IN_TITLE.search, records[index].names))
     if not candidates:
         return None
     if not several:
@@ -250,14 +254,14 @@ def grid_rows(table: Table, header: Header, body: Iterable[Record], positions: d
     width = len(names) if max(positions.values(), default=0) == len(names) - 1 else -1  # Only if each has a name.
     for line, cells in dropwhile(lambda record: record.line <= header.end, body):
         blank = not (cells and type(cells[0]) is str and cells[0].strip()) and all(map(is_empty, cells))
-        if count and len(cells) == width and not (blank or waiting or cells == header.cells):
+        if count and len(cells) == width and not (blank or waiting or cells in header.headings):
             count += 1  # Nearly every row takes this short way.
             last = count, (line, dict(zip(names, cells)))  # noqa: B905 (A keyword makes the call twice as slow.)
             yield last[1]
             continue
         if several and not (cells or count or waiting):
             skipped += 1
-        elif several and cells == header.cells:
+        elif several and cells in header.headings:
             repeats.append(line)
         elif several and blank:
             waiting.append((line, {}))

@@ -63,6 +63,8 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     layout = table.layout = Layout(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
     _note_merged(table, sheet, header, len(records))
     layout.positions = find_columns(table, header, records)
+    if len(layout.positions) > 1:
+        layout.repeats = [line for line, cells in records[header.end :] if cells == header.cells]
     yield from grid_rows(table, header, records[header.line :], layout.positions)
     if failed := [what for line, what in sheet.errors if line > header.end]:
         table.notes.append(f"{table.name}: {len(failed)} cell(s) hold a formula's error, read as text ({failed[0]}).")

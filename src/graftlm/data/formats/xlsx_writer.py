@@ -45,6 +45,7 @@ class Layout:
     width: int  # The positions from here on are free.
     formulas: set[tuple[int, int]]  # The line and position of each.
     positions: dict[str, int] = field(default_factory=dict)
+    repeats: list[int] = field(default_factory=list)  # The lines that repeat the header.
     covered: dict[int, list[range]] = field(default_factory=dict)  # By line, the positions that a merge hides.
 
 
@@ -109,7 +110,8 @@ def _fits_a_number(number: int | float | decimal.Decimal) -> bool:
 
 def _changes(output: Output, layout: Layout) -> Changes:
     positions = layout.positions | {column: layout.width + offset for offset, column in enumerate(output.added)}
-    changes = {layout.header_line: {positions[column]: _stored(column) for column in output.added}}
+    names = {positions[column]: _stored(column) for column in output.added}
+    changes = {line: dict(names) for line in (layout.header_line, *layout.repeats)}
     for row in output:
         line = row.chunk.line(row.position)
         for column in row.new:
