@@ -1,7 +1,6 @@
 """Machines whose GPU cannot be used, or that lack a compiler. The errors are torch's, injected."""
 
-import subprocess
-import sys
+import runpy
 import warnings
 
 import pytest
@@ -114,10 +113,9 @@ def test_a_gpu_needs_no_compiler(colours, no_compiler):
         assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 
 
-def test_choosing_the_cpu_leaves_torchs_settings_alone():
-    code = "import torch, graftlm.core.hardware as h; h.choose_device('cpu')\n"
-    code += "assert torch.backends.python_native.triton.enabled"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_importing_and_choosing_the_cpu_leave_torchs_settings_alone(no_compiler):
+    runpy.run_path(hardware.__file__)["choose_device"]("cpu")
+    assert torch.backends.python_native.triton.enabled
 
 
 @pytest.mark.parametrize("method", ["psa", "prefix"])
