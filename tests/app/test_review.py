@@ -2,7 +2,7 @@ import sqlite3
 
 import pytest
 from apps import NASTY, opened
-from support import train, write_csv
+from support import COLOURS, train, write_csv
 
 import graftlm
 from graftlm.core.intervals import wilson
@@ -195,3 +195,14 @@ def test_several_targets_keep_their_kinds_and_a_broken_row_is_flagged(lm, tmp_pa
         app.on_row(3, "edit", texts=texts | {"count": "5"}, approve=True)
         app.work()
         assert app.download()[0].decode().splitlines()[3] == '"2,5",5,a cat'
+
+
+def test_a_cell_with_only_a_picture_is_the_sheets_own_text(lm, tmp_path):
+    train(COLOURS, lm, out=tmp_path / "model", strip_html=True, steps=1, decoding={"max_new_tokens": 2})
+    picture = "<p><img src=a.png></p>"
+    sheet = write_csv(tmp_path / "a.csv", [{"colour": "red", "text": picture}, {"colour": "blue", "text": "<p></p>"}])
+    with opened(tmp_path / "workspace", sheet, tmp_path / "model") as app:
+        assert app.counts == {"empty": 1, "kept": 1}
+        app.write()
+        app.on_row(1, "approve")
+        assert f"red,{picture}" in app.download()[0].decode()

@@ -15,6 +15,7 @@ from graftlm.config.settings import Running
 from graftlm.core.hardware import choose_device, release_memory
 from graftlm.core.messages import GraftError, Listener, reporting_to
 from graftlm.data.table import match_column
+from graftlm.data.targets import is_only_markup
 from graftlm.inference.backend import Runtime
 from graftlm.inference.rows import changed_constants
 from graftlm.serving.app import jobs
@@ -154,7 +155,14 @@ class Worker:
         columns = list(filter(None, (match_column(column.name, table.columns) for column in spec.columns)))
         needed = {field.name for field in spec.targets if field.blank != "empty" or not spec.fields}
         others = [name for name in table.columns if not match_column(name, [*columns, *(f.name for f in spec.targets)])]
-        pairs = zip(shown_cells(self.workspace, sheet, table, columns), writer.originals(), strict=True)
+        originals = writer.originals()
+        # A cell with only a picture has no words once its markup is stripped, and yet is not there to be filled.
+        for field in spec.targets:
+            column = match_column(field.name, table.columns) or ""
+            for row, texts in zip(table.rows, originals, strict=True):
+                if is_only_markup(row.get(column)):
+                    texts.setdefault(field.name, row[column])
+        pairs = zip(shown_cells(self.workspace, sheet, table, columns), originals, strict=True)
         return [
             {
                 "number": table.number(index),
