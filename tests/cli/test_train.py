@@ -131,3 +131,4 @@ def test_the_demo_shows_held_out_rows_and_keeps_to_its_own_folder(cli, lm, tiny_
     assert printed.splitlines()[-1].split()[:3] == ["graftlm", "app", "graftlm-demo/new.csv"]
     assert [row["description"] for row in read_csv(Path("graftlm-demo/new.csv"))] == ["", ""]
     assert "holds other files" in cli("demo", "--out", ".")[2]
+    assert "'tpu9' is not available" in cli("demo", "--device", "tpu9")[2]
