@@ -107,10 +107,16 @@ def _without_cells(model: Graft, is_common: Callable[[str], bool], lexicon: Lexi
     return lexicon.replace(phrases=phrases, formulas=formulas, vague=vague, names=[]).model_dump()
 
 
+def _choices(shape: Mapping[str, Any]) -> list[str]:
+    """Returns the values that a list or an object must choose among."""
+    inner = filter(None, [shape.get("items"), *shape.get("properties", {}).values()])
+    return [*shape.get("enum", ()), *(value for each in inner for value in _choices(each))]
+
+
 def _held_values(manifest: dict[str, Any]) -> str:
     spec = manifest["model"]
     labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
-    labels |= {field["name"]: field["values"] for field in spec["fields"]}
+    labels |= {field["name"]: field["values"] or _choices(field["shape"]) for field in spec["fields"]}
     lexicons = [spec["lexicon"] or {}, *spec["lexicons"].values()]
 
     def some(values: list[Any]) -> str:
