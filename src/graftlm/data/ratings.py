@@ -20,9 +20,12 @@ _OPINION = re.compile(
     r"(dis)?liked?|good|bad|helpful|correct|accepted|approved|rejected)"
 )
 _STATE = re.compile(r"(is |was )?(cancell?ed|skipped|discarded|status|weight|train(ing)?|loss mask)")
+# Of a review, `review_approved` is a verdict, but `review_label` is its sentiment.
+_VERDICT = re.compile(r"(is |was )?(approved|accepted|rejected|cancell?ed|skipped|discarded|status|feedback)")
 _AGAINST = re.compile(r".*(undesirable|down|dislike|bad|rejected|cancel|skipped|discarded)")
 _YES = re.compile(r"true|yes|1|good|positive|(thumbs? ?)?up(vote)?|liked?|accept(ed)?|approved?|desirable|👍")
 _NO = re.compile(r"false|no|0|-1|bad|negative|(thumbs? ?)?down(vote)?|disliked?|reject(ed)?|ignore|undesirable|👎")
+_UNRATED = {"none", "null", "neutral", "unrated", "n/a"}
 _ENDED = re.compile(r"cancell?ed|skipped|discarded|rejected|failed|incomplete")
 _THUMBS = re.compile("thumb|👍|👎")
 _OF_AN_ANNOTATION = re.compile(
@@ -59,13 +62,14 @@ def bad_marks(table: Table, targets: Sequence[str]) -> dict[str, set[str]]:
         path = [_name(step) for step in column.split(".")]
         path = path[:-1] if path[1:] and path[-1] in ("value", "type") else path  # As in `feedback.value`.
         name = path[-1].removeprefix(f"{steps[-1]} ")
-        is_own = name != path[-1] or (len(path) > 1 and path[:-1] == steps[: len(path) - 1] and is_answer)
+        is_own = name != path[-1] and (is_answer or bool(_VERDICT.fullmatch(name)))
+        is_own = is_own or (is_answer and len(path) > 1 and path[:-1] == steps[: len(path) - 1])
         if name == "answer" and is_annotated:  # Prodigy's is accept, reject or ignore.
             name = "accepted"
         is_opinion = bool(_OPINION.fullmatch(name))
         if not (is_opinion or _STATE.fullmatch(name)) or (is_annotated and path[0] == "data" and len(path) > 1):
             continue
-        words = {_word(cell) for cell in table.cells(column) if not is_empty(cell)}
+        words = {_word(cell) for cell in table.cells(column) if not is_empty(cell)} - _UNRATED
         has_thumbs = _THUMBS.search(" ".join([name, *words])) and (is_answer or "feedback" in name)
         is_binary = all(_YES.fullmatch(word) or _NO.fullmatch(word) for word in words)
         is_asked = has_prompt or (has_question and name != "label")
@@ -119,8 +123,5 @@ def _name(text: str) -> str:
 
 def _word(cell: Any) -> str:
     """Argilla lists a status for each annotator, of whom there is usually one."""
-    return (
-        _name(str(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell)[:40])
-        .removesuffix(".0")
-        .replace("thumbs-", "thumbs ")
-    )
+    text = str(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell)[:40]
+    return _name(text).removesuffix(".0").replace("thumbs-", "thumbs ")
