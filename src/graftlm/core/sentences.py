@@ -52,10 +52,11 @@ def _is_end(before: str, after: str) -> bool:
         return False
     if _IN_CATALOGUES.search(before) and (after.lstrip()[0].isdigit() or after.isupper()):
         return False
-    text = (before + after).encode(errors="replace").decode()  # It takes no half of a character.
+    # sentencex takes no half of a character, and some of its versions end no sentence inside quotes.
+    text = (regex.sub(r'["\p{Pi}\p{Pf}「」]', "", before) + after).encode(errors="replace").decode()
 
     def ends_in(code: str) -> bool:
-        return any(len(before) <= each["start_index"] for each in sentencex.get_sentence_boundaries(code, text))
+        return len([*sentencex.segment(code, text)][-1].lstrip()) <= len(after)
 
     # English names and titles occur in every language, and each has abbreviations of its own.
     return ends_in("en") and (not before.endswith(".") or ends_in(language(text)))
