@@ -13,7 +13,9 @@ from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError
 from graftlm.data import writers
 from graftlm.data.destination import Destination
+from graftlm.data.layouts.base import Wanted
 from graftlm.data.readers import read_table
+from graftlm.data.shaping import open_table
 
 NAMES = ["name", "note", "text"]
 WORDS = {
@@ -260,3 +262,21 @@ def test_an_output_that_someone_else_wrote_meanwhile_stays(sheet):
     out = sheet.with_name("out.csv")
     path = fill(sheet, {"text": ["H", "C", "B"]}, out, during=lambda: out.write_text("theirs"))
     assert (out.read_text(), path.name, read_table(path).cells("text")) == ("theirs", "new-out.csv", ["H", "C", "B"])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_text_goes_into_its_item_of_a_nested_list(tmp_path, suffix):
+    def pages(first, second, third):
+        return [
+            {"title": "A", "parts": [{"qas": [{"answer": "a", "question": "Why?"}, {"answer": "b"} | first]}]},
+            {"title": "B", "parts": [{"qas": [{"answer": "c"} | second]}, {"qas": third}]},
+        ]
+
+    blank, target = {"question": None}, "parts.qas.question"
+    Destination(read_table(pages(blank, blank, [])), path := tmp_path / f"a.{suffix}").write({})
+    table, columns = open_table(path, Reading(), [target], Wanted(target)), {target: [None, "b?", "c?", "new?"]}
+    Destination(table, flat := tmp_path / "flat.csv").write(columns)
+    assert read_table(flat).cells(target) == ["Why?", "b?", "c?", "new?"]
+    Destination(table, path).write(columns)
+    new = {"question": "new?"} | ({"answer": None} if suffix == "parquet" else {})
+    assert read_table(path).rows == pages({"question": "b?"}, {"question": "c?"}, [new])

@@ -1,7 +1,7 @@
 """The file that a job's table goes to. Writing it loses nothing that the file or the job holds."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -13,6 +13,7 @@ from filelock import FileLock
 from graftlm.core.cells import digest_of
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.core.views import DiskList, View
+from graftlm.data.formats.base import is_like
 from graftlm.data.media.cache import read_entry, write_entry
 from graftlm.data.merging import find_rows
 from graftlm.data.readers import read_table
@@ -34,7 +35,9 @@ class Destination:
     def __init__(self, table: Table, path: Path, overwrite: bool = False, is_plain_text: bool = False) -> None:
         check_writable(path)
         self.path, self.table = path, table.source or table
-        self.as_in_file = partial(as_in_file, table, is_plain_text=is_plain_text)
+        self.as_in_file: Callable[[Columns], Columns] = partial(as_in_file, table, is_plain_text=is_plain_text)
+        if self.table.unrolled_from and (nested := self.table.unrolled_from[0]).file and is_like(nested.file, path):
+            self.table, self.as_in_file = self.table.unrolled_from
         self.in_place = bool(self.table.file and self.table.file.is_at(path))
         self.stamp = self._stamp()
         self.is_output = not (self.stamp and self.stamp[0]) or read_entry("outputs", self._key()) == self._digest()

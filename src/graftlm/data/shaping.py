@@ -108,9 +108,11 @@ def _with_layout(table: Table, name: str, layout: Layout, expect: Sequence[str],
     def renumbered(table: Table, shaped: Table) -> Iterator[PlacedRow]:
         return ((number, line, cells) for number, (_, line, cells) in enumerate(layout.rows(table, shaped), 1))
 
-    shaped = _derived(table, renumbered if layout.splits_rows else layout.rows, expect)
-    if layout.splits_rows:  # It is written as a table of its own, with the fields and without their objects.
-        shaped = replace(shaped, source=None, file=None, layout=None, shards=[])
+    if isinstance(layout, Nested) and layout.unrolled:  # Its rows are a table of their own.
+        shaped = replace(_derived(table, renumbered, expect), source=None, file=None, layout=None, shards=[])
+        shaped.unrolled_from = table.source or table, partial(layout.rolled_up, table)
+    else:
+        shaped = _derived(table, layout.rows, expect)
     if not silent:
         shaped.note_once(f"{table.name}: {layout.describe(table, shaped)}. --as-is {name} turns that off.")
     return shaped

@@ -66,6 +66,8 @@ class Table:
     splits: list[str] = field(default_factory=list)  # The data's other splits.
     sides: dict[str, str] = field(default_factory=dict)  # As in `Recipe`.
     media: Any = None  # The `MediaFinder` of the files that its cells name.
+    # If its rows are the items of lists: the file's own table, and what turns new columns into that one's.
+    unrolled_from: "tuple[Table, Callable[[Any], Any]] | None" = None
     # The next four are set once its layout is known.
     recipe: Recipe | None = None
     source: "Table | None" = None  # If rows were reshaped or picked: the file's own, which `numbers` refer to.

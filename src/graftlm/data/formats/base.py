@@ -43,7 +43,7 @@ class Output:
     def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]], path: Path | None = None) -> None:
         assert all(len(values) == table.length for values in new_columns.values())
         self.in_place = bool(path and table.file and table.file.is_at(path))
-        self.keeps_format = bool(path and table.file and named_format(path) is named_format(table.file.path))
+        self.keeps_format = bool(path and table.file and is_like(table.file, path))
         self.table, self.new_columns = table, new_columns
         self.added = [column for column in new_columns if column not in table.columns]
         self.columns = table.columns + self.added
@@ -89,6 +89,11 @@ def register(format: Format) -> None:
 
 def named_format(path: Path) -> Format | None:
     return next((format for format in FORMATS.values() if suffix_of(path) in format.suffixes), None)
+
+
+def is_like(file: TableFile, path: Path) -> bool:
+    """Whether a table that is written to `path` keeps the format of the file that it was read from."""
+    return named_format(path) is named_format(file.path)
 
 
 def supported(writing: bool = False) -> str:

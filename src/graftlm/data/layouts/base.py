@@ -68,11 +68,6 @@ class Layout(Settings):
         """Says how a text for `column` goes back into the file, unless it simply is that column's cell."""
         return None
 
-    @property
-    def splits_rows(self) -> bool:
-        """Whether one row of the file may become several, so that texts cannot go back into it."""
-        return False
-
 
 def filled_cells(table: Table, column: str) -> list[Any]:
     """Returns some of the column's cells that are not empty, from all over the table."""

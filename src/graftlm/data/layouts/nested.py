@@ -1,13 +1,17 @@
 """Objects within rows. Their fields become columns, which are named with dots."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
+from itertools import count
 from typing import Any, Self
 
 from graftlm.core.cells import MAX_DEPTH, is_empty
+from graftlm.core.views import View
 from graftlm.data.formats.base import plain
+from graftlm.data.formats.json_writer import key_of
 from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, listed
 from graftlm.data.table import PlacedRow, Table, column_name, fold, match_column
 
@@ -60,27 +64,52 @@ class Nested(Layout):
         return any(match_column(column, table.columns) for column in self.fields)
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
-        present = {found: name for name in self.fields if (found := match_column(name, table.columns))}
+        present = self._present(table)
         add_columns(shaped, (field for name in present.values() for field in self.fields[name]))
         shaped.set_aside |= dict.fromkeys(present, "its fields are columns of their own")
         for number, line, row in table.placed_rows():
-            # An unrolled list would be repeated in each of its rows.
-            rows = [{column: cell for column, cell in row.items() if not (self.unrolled and column in present)}]
-            for column, name in present.items():
-                if not is_empty(cell := _parsed(row.get(column))):
-                    parts = self._flatten(name, cell) if _is_object(cell) or _is_list_of_objects(cell) else None
-                    rows = [cells | part for cells in rows for part in parts or [{f"{name}.other": cell}]]
-            yield from ((number, line, cells) for cells in rows)
+            yield from ((number, line, cells) for cells in self._rows_of(row, present))
 
-    def _flatten(self, name: str, cell: Any) -> list[dict[str, Any]]:
-        """Returns the cells of one row, or of several if a list is unrolled."""
+    def rolled_up(self, table: Table, columns: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
+        """Turns new columns of the unrolled rows into those of the file, in which each value goes into its item."""
+        present, index = self._present(table), count()
+        steps = defaultdict[str, dict[int, list[Any]]](dict)  # By the file's column and row.
+        parents = {name: next((c for c, top in present.items() if name.startswith(f"{top}.")), "") for name in columns}
+        for number, _, row in table.placed_rows():
+            for items, at in zip(self._rows_of(row, present, with_items=True), index, strict=False):
+                for name, parent in parents.items():
+                    if (value := columns[name][at]) is not None:
+                        top = present.get(parent, name)
+                        step = partial(self._with_field, top, name[len(top) + 1 :], value, items=items)
+                        steps[parent or name].setdefault(number - 1, []).append(step)
+
+        def change(rows: dict[int, list[Any]], index: int) -> Any:
+            return partial(reduce, lambda cell, step: step(cell), rows[index]) if index in rows else None
+
+        return {name: View((table.source or table).length, partial(change, rows)) for name, rows in steps.items()}
+
+    def _present(self, table: Table) -> dict[str, str]:
+        return {found: name for name in self.fields if (found := match_column(name, table.columns))}
+
+    def _rows_of(self, row: dict[str, Any], present: dict[str, str], with_items: bool = False) -> list[dict[str, Any]]:
+        # An unrolled list would be repeated in each of its rows.
+        rows = [{column: cell for column, cell in row.items() if not (self.unrolled and column in present)}]
+        for column, name in present.items():
+            if not is_empty(cell := _parsed(row.get(column))):
+                parts = self._flatten(name, cell, with_items) if _is_object(cell) or _is_list_of_objects(cell) else None
+                rows = [cells | part for cells in rows for part in parts or [{f"{name}.other": cell}]]
+        return rows
+
+    def _flatten(self, name: str, cell: Any, with_items: bool) -> list[dict[str, Any]]:
+        """Returns the cells of one row, or of several if a list is unrolled. `with_items` adds each list's index."""
         if name in self.unrolled and _is_list_of_objects(cell):
-            return [row for item in plain(cell) for row in self._flatten(name, item)]
+            items = enumerate(self._flatten(name, item, with_items) for item in plain(cell))
+            return [row | {f"{name}[]": index} if with_items else row for index, rows in items for row in rows]
         if not _is_object(cell) or name in self.whole or name.count(".") > MAX_DEPTH:
             return [{} if is_empty(cell) else {name if name not in self.fields else f"{name}.other": cell}]
         rows: list[dict[str, Any]] = [{}]
         for key, value in cell.items():
-            parts = self._flatten(f"{name}.{column_name(key)}", value)
+            parts = self._flatten(f"{name}.{column_name(key)}", value, with_items)
             rows = [row | part for row in rows for part in parts]
         return rows
 
@@ -91,11 +120,22 @@ class Nested(Layout):
 
     def filling(self, column: str, is_plain_text: bool) -> Filling | None:
         parent = next((name for name, fields in self.fields.items() if column in fields), None)
-        return (parent, partial(_with_field, column[len(parent) + 1 :])) if parent and not self.unrolled else None
+        if parent is None or self.unrolled:
+            return None
+        return parent, partial(self._with_field, parent, column[len(parent) + 1 :], items={})
 
-    @property
-    def splits_rows(self) -> bool:
-        return bool(self.unrolled)
+    def _with_field(self, name: str, path: str, value: Any, cell: Any, items: Mapping[str, Any]) -> Any:
+        """Returns a copy of the cell called `name`, with `value` at the dotted `path` within it."""
+        if not path:
+            return value
+        if name in self.unrolled and (is_empty(cell := _parsed(cell)) or _is_list_of_objects(cell)):
+            copy, index = list(plain(cell) or [{}]), items.get(f"{name}[]", 0)
+            copy[index] = self._with_field(name, path, value, copy[index] or {}, items)
+            return copy
+        fields = dict(cell) if _is_object(cell := _parsed(cell)) else {}
+        key, _, rest = (path, "", "") if path in fields else path.partition(".")
+        own = key_of(fields, key)
+        return fields | {own: self._with_field(f"{name}.{key}", rest, value, fields.get(own), items)}
 
 
 def _leads_to(name: str, wanted: Wanted) -> bool:
@@ -118,9 +158,3 @@ def _is_object(cell: Any) -> bool:
 
 def _is_list_of_objects(cell: Any) -> bool:
     return isinstance(cell, list | tuple) and bool(cell) and _is_object(cell[0])
-
-
-def _with_field(path: str, text: str, cell: Any) -> dict[str, Any]:
-    fields = dict(cell) if _is_object(cell := _parsed(cell)) else {}
-    key, dot, rest = (path, "", "") if path in fields else path.partition(".")
-    return fields | {key: _with_field(rest, text, fields.get(key)) if dot else text}
