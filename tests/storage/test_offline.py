@@ -107,6 +107,14 @@ def test_a_changed_lm_is_refused_wherever_it_lies(base, tmp_path, change):
         graftlm.load(tmp_path / "model", lm=base.rename(tmp_path / "moved"))
 
 
+def test_an_lm_that_changes_before_the_save_is_refused_too(base, tmp_path):
+    model = graftlm.load(tmp_path / "model")
+    nudge(base)
+    model.save(tmp_path / "later")
+    with pytest.raises(GraftError, match="has changed since"):
+        graftlm.load(tmp_path / "later")
+
+
 def test_a_folder_without_digests_goes_by_its_samples(base, tmp_path):
     manifest = json.loads((path := tmp_path / "model" / "graftlm.json").read_text())
     path.write_text(json.dumps({key: value for key, value in manifest.items() if key != "digests"}))

@@ -63,7 +63,9 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
 
     # A commit names its weights, so an encoder from the Hub needs no digest. An LM's tells whether --lm has a copy.
     named = [part.reference for part in outside if part is not model.lm and not part.reference.revision]
-    named += [model.lm.reference] if model.lm in outside and model.lm.reference.name == model.spec.lm else []
+    lm = model.lm.reference
+    if model.lm in outside and (lm.name, lm.stamp()) == (model.spec.lm, model.spec.lm_stamp):  # It may have changed.
+        named.append(lm)
     digests = {each.name: digest for each in named if (digest := each.digest(with_config=not each.revision))}
     spec = model.spec.model_dump(exclude={"judges": {"copies"}})
     spec |= {"columns": [column.model_dump() for column in model.columns.specs()]}
