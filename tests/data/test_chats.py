@@ -182,6 +182,27 @@ def test_questions_are_not_taught_for_want_of_roles_or_by_a_dotted_target():
     assert len(pairs(rows, "chat.content", as_is="chat")) == 60
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"title": "Hat", "content": "Warm"},
+        {"intent": "buy", "slots": ["hat"]},
+        '[{"type": "text", "text": "Hat", "bold": true}]',
+        '[{"type": "text", "label": "Name"}]',
+    ],
+)
+def test_an_answer_that_is_json_of_the_users_own_is_taught_whole(content):
+    [text] = pairs([{"chat": [say("user", name), say("assistant", content)]} for name in NAMES], "chat")[0][1]
+    assert text == (content if isinstance(content, str) else json.dumps(content))
+
+
+def test_an_answer_without_words_keeps_its_fields_and_parts():
+    question, thought = say("user", "Hi"), {"type": "thinking", "thinking": "Hm"}
+    assert with_answer([question, say("assistant", "") | {"id": 7}], "Ho")[1] == say("assistant", "Ho") | {"id": 7}
+    filled = with_answer([question, say("assistant", [thought])], "Ho")
+    assert filled[1:] == [say("assistant", [thought, {"type": "text", "text": "Ho"}])]
+
+
 def test_lists_that_are_no_conversations_stay_text():
     rows = [{"specs": [{"type": "model", "value": name}], "text": f"A {name} hat"} for name in NAMES]
     assert pairs(rows)[0][0] == {"specs": '[{"type": "model", "value": "Ash"}]'}
@@ -236,6 +257,9 @@ def test_answers_that_are_marked_as_bad_are_left_out_with_a_count(make, column, 
         (plain("name", "review"), "review_label", True, False),
         (plain("name", "review"), "rating", "thumbs_up", "thumbs_down"),
         (plain("question", "answer"), "label", True, False),
+        (plain("question", "tutor_reply"), "is_correct", True, False),
+        (plain("query", "reply"), "approved", "yes", "no"),
+        (plain("review", "response"), "thumbs_up", True, False),
         (plain("question", "reply"), "status", "shipped", "cancelled"),
         (plain("prompt", "completion"), "label", "positive", "negative"),
         (chat, "rating", 5, 1),

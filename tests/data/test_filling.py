@@ -280,3 +280,25 @@ def test_a_text_goes_into_its_item_of_a_nested_list(tmp_path, suffix):
     Destination(table, path).write(columns)
     new = {"question": "new?"} | ({"answer": None} if suffix == "parquet" else {})
     assert read_table(path).rows == pages({"question": "b?"}, {"question": "c?"}, [new])
+
+
+def fill_field(path, cell):
+    path.write_text(json.dumps({"out": {"text": "a"}}) + "\n" + json.dumps({"out": cell}) + "\n")
+    Destination(open_table(path, Reading(), [], Wanted("out.text")), path).write({"out.text": [None, "b"]})
+    return read_table(path).rows[1]["out"]
+
+
+def test_a_field_is_not_written_over_something_else(tmp_path):
+    with pytest.raises(GraftError, match=r"row 2.*'out' holds something other than an object"):
+        fill_field(tmp_path / "a.jsonl", "hand-written")
+    assert "hand-written" in (tmp_path / "a.jsonl").read_text()
+
+
+def test_an_object_that_is_stored_as_text_stays_text(tmp_path):
+    assert fill_field(tmp_path / "a.jsonl", '{"price": 1.10}') == '{"price": 1.10, "text": "b"}'
+    assert fill_field(tmp_path / "a.jsonl", "{'size': 'M'}") == '{"size": "M", "text": "b"}'
+
+
+def test_another_file_gets_the_format_of_its_extension(tmp_path):
+    (path := tmp_path / "lines.json").write_text('{"name": "hat"}\n{"name": "cap"}\n')
+    assert len(json.loads(fill(path, {"text": ["a", "b"]}, tmp_path / "out.json").read_text())) == 2

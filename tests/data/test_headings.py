@@ -90,6 +90,21 @@ def test_an_odd_first_row_is_a_row(save, first):
         assert read_table(save([LABELS, first, *ROWS]), expect=expect).lines[0] == 2
 
 
+@pytest.mark.parametrize(
+    ("header", "first", "other"),
+    [
+        ("street,rooms,floor,text", "Mill Lane,Studio,Ground,", "{} Road,3,2,The {} flat is bright and near the park."),
+        ("question,answer", "Hi,Hello", "Where can I buy the {} mug?,The {} mug is sold in all of our shops."),
+        ("hotel,city,slogan", "Grand Hotel,Mexico City,Sleep well", "{} Inn,Paris,Stay at {}"),
+        ("plan,price,support,text", "Free plan,Free,Forum support,Try it", "{},$9,Email,{} has all that a team needs."),
+        ("term,definition", "term,A word with a precise meaning.", "{},{} is a tree that grows by rivers."),
+    ],
+)
+def test_a_first_row_with_a_few_odd_cells_is_a_row(save, header, first, other):
+    lines = [header, first, *(other.format(name, name) for name in ("Alder", "Birch", "Cedar", "Elm", "Fir"))]
+    assert len(read_table(save([line.split(",") for line in lines]), expect=header.split(",")[-1:]).rows) == 6
+
+
 def test_a_short_first_text_is_a_row(save):
     reviews = [[name, f"{name} wrote a review that goes on for a good while."] for name in ("Bo", "Cy", "Di")]
     for header in (["name", "review"], ["", "review"]):

@@ -33,8 +33,8 @@ def test_an_id_with_several_rows_is_no_input(name, value, ids, each, as_is):
     assert list(dataset(table(name, value, ids, each), as_is=as_is).schema.inputs) == ["name"]
 
 
-def test_codes_under_any_name_are_no_input():
-    assert "keeps it" in dataset(table("ref", lambda n: f"INV-{7 * n + 3:04}")).schema.left_out["ref"]
+def test_the_advice_for_a_shared_id_keeps_it():
+    assert "--kind store_id:label keeps it" in dataset(table("store_id", lambda n: 7 * n)).schema.left_out["store_id"]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,8 @@ def test_codes_under_any_name_are_no_input():
     [
         table("category_id", lambda n: n),
         table("speaker_id", lambda n: n, ids=3, each=20),
+        table("resolution", lambda n: f"{1280 + 64 * n}x1080"),
+        table("model", lambda n: f"XR-{100 + n}"),
         table("uv_index", lambda n: n),
         table("paid", lambda n: 100 + n),
         table("order_no", lambda n: 100 + n, text="Order {2} is a {0} cap, seen from side {1}."),

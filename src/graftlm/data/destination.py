@@ -13,7 +13,7 @@ from filelock import FileLock
 from graftlm.core.cells import digest_of
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.core.views import DiskList, View
-from graftlm.data.formats.base import is_like
+from graftlm.data.formats.base import named_format
 from graftlm.data.media.cache import read_entry, write_entry
 from graftlm.data.merging import find_rows
 from graftlm.data.readers import read_table
@@ -36,8 +36,9 @@ class Destination:
         check_writable(path)
         self.path, self.table = path, table.source or table
         self.as_in_file: Callable[[Columns], Columns] = partial(as_in_file, table, is_plain_text=is_plain_text)
-        if self.table.unrolled_from and (nested := self.table.unrolled_from[0]).file and is_like(nested.file, path):
-            self.table, self.as_in_file = self.table.unrolled_from
+        nested = self.table.unrolled_from
+        if nested and (file := nested[0].file) and named_format(file.path) is named_format(path):
+            self.table, self.as_in_file = nested
         self.in_place = bool(self.table.file and self.table.file.is_at(path))
         self.stamp = self._stamp()
         self.is_output = not (self.stamp and self.stamp[0]) or read_entry("outputs", self._key()) == self._digest()

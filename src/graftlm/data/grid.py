@@ -156,7 +156,8 @@ def _count_headings(records: Sequence[Record], index: int, expect: Sequence[str]
         completes = bool(set(record.filled) - {0, *above.filled}) and _could_be_names(record)
         leaves_most = len(set(above.filled) - set(record.filled)) >= len(above.filled) / 2
         is_part = completes and (leaves_most or (found >= 1 and not count_expected(above, expect)))
-        return is_part or found + count_expected(record, expect) >= SURE
+        gaps = len(set(above.filled) - set(record.filled))  # A row has them more often than a heading does.
+        return is_part or found + 2 * count_expected(record, expect) - gaps >= SURE
 
     lines = list(takewhile(lambda record: not record.blank, records[index + 1 : index + 1 + MAX_HEADINGS]))
     for count in range(len(lines) if len(above.cells) > 1 else 0, 0, -1):

@@ -21,7 +21,6 @@ from graftlm.data.targets import references, strip_html
 MIN_ROWS = 5  # In fewer, columns are constant or equal by chance.
 MIN_REPEATED_IDS = 10
 MAX_ROWS_PER_ID = 5  # An image has a few captions, and a product variants. A value with more rows is a class.
-MAX_ROWS_PER_CODE = 10  # The same for values such as A-1027, which seldom name a class.
 MIN_HELD_WORDS = 4  # A shorter target within an input is more likely an answer that is to be found there.
 JUDGED_ROWS, JUDGED_CHARACTERS = 200, 20_000
 _ID_WORDS = "id|uuid|guid|sku|ean|gtin|upc|asin|isbn|barcode|no\\.?|nr\\.?"
@@ -51,6 +50,7 @@ _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff
 class Reason(NamedTuple):
     text: str
     is_guess: bool = False
+    kind: str = "image"  # What to suggest for a guess that was made before the column got a kind.
 
 
 class Judge:
@@ -112,9 +112,8 @@ class Judge:
             return Reason("it holds hashes")
         if _RECORD_KEEPING.fullmatch(name) or ("audio" in kinds and _OF_A_RECORDING.fullmatch(name)):
             return Reason("its name says that it is about the record, not about what the text says", is_guess=True)
-        is_many = len(set(map(_text, cells))) >= max(MIN_REPEATED_IDS, len(cells) / MAX_ROWS_PER_CODE)
-        if is_many and all(_is_code(_text(cell)) for cell in cells):
-            return Reason("it looks like an id, with a code of its own for each row or few rows", is_guess=True)
+        if all(_is_code(_text(cell)) for cell in cells) and len(set(map(_text, cells))) == len(cells) >= 2 * MIN_ROWS:
+            return Reason("it looks like an id, with a code of its own for each row", is_guess=True)
         return None
 
     def _holds_options(self, name: str, cell: Any) -> bool:
@@ -166,7 +165,7 @@ class Judge:
         if self._share(name, quotes) >= 0.9 or self.is_quoted(name, least=1, share=0.9 if rare else 0.5):
             return None
         if not rare:
-            return Reason("it holds hashes" if has_hashes else "it looks like an id", is_guess=not has_hashes)
+            return Reason("it holds hashes" if has_hashes else "it looks like an id", not has_hashes, "label")
         if is_named or has_hashes or _PLACE_NAME.fullmatch(name):
             return Reason("it looks like a row id")
         return Reason("it holds links, which name no image or recording") if all(map(is_url, texts)) else None

@@ -13,7 +13,8 @@ from graftlm.data.table import Table, fold
 
 _ANSWER = re.compile(r"(.* )?(completion|response|answer|output|reply|assistant)s?( text)?")
 _PROMPT = re.compile(r"(.* )?(prompt|instruction)( text)?")
-_QUESTION = re.compile(r"(.* )?(question|query)( text)?")  # Its `label` may be the answer itself, as yes or no.
+_QUESTION = re.compile(r"(.* )?(question|query)( text)?")
+_OF_A_QUESTION = re.compile("label|score|vote|correct|accepted|approved|rejected")  # These may be what the answer says.
 # Each of these is yes for a good answer, unless it is in `_AGAINST`.
 _OPINION = re.compile(
     r"(is |was |user |human )?(label|kto tag|(un)?desirable|feedback|rating|vote|score|thumbs?( ?up| ?down)?|"
@@ -36,12 +37,12 @@ _LABEL_STUDIO = re.compile(r"(annotations|completions)\.result\.")
 
 
 def marks_turn_bad(message: Mapping[str, Any]) -> bool:
-    """A turn's `label` may number its class, and its `score` be on any scale, so their 0 says nothing."""
+    """A turn's `label` may number its class, and its `score` or `rating` be on any scale, so their 0 says nothing."""
     inner = (message[key] for key in ("feedback", "annotation", "metadata") if isinstance(message.get(key), Mapping))
     fields = (item for each in (message, *inner) for item in each.items())
     marks = {_name(str(key)): _word(value) for key, value in fields if isinstance(value, str | int | float)}
     return any(
-        _is_bad(name, word) and not (name in ("label", "score") and word != "false")
+        _is_bad(name, word) and not (name in ("label", "score") and word != "false") and (name, word) != ("rating", "0")
         for name, word in marks.items()
         if _OPINION.fullmatch(name) or _STATE.fullmatch(name)
     )
@@ -70,13 +71,14 @@ def bad_marks(table: Table, targets: Sequence[str]) -> dict[str, set[str]]:
         if not (is_opinion or _STATE.fullmatch(name)) or (is_annotated and path[0] == "data" and len(path) > 1):
             continue
         words = {_word(cell) for cell in table.cells(column) if not is_empty(cell)} - _UNRATED
-        has_thumbs = _THUMBS.search(" ".join([name, *words])) and (is_answer or "feedback" in name)
+        has_thumbs = "feedback" in name and any(map(_THUMBS.search, words))
         is_binary = all(_YES.fullmatch(word) or _NO.fullmatch(word) for word in words)
-        is_asked = has_prompt or (has_question and name != "label")
+        is_asked = has_prompt or (has_question and not _OF_A_QUESTION.search(name))
         if name == "label" and words & {"positive", "negative"}:  # That is a sentiment.
             continue
         if (is_record or is_own or (is_opinion and (is_asked or has_thumbs))) and (is_binary or name == "status"):
             bad = {word for word in words if _is_bad(name, word)} - ({"0"} if "-1" in words else set())
+            bad -= set() if is_record else {"failed"}  # A message's delivery may have failed.
             if (bad or is_binary) and words and not _names_classes(table, column, bad, targets[0]):
                 marks[column] = bad
     return marks

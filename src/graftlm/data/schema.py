@@ -132,7 +132,7 @@ def _misleading(judge: Judge, inputs: dict[str, Inferred], candidates: list[str]
 def _explained(name: str, reason: Reason, found: Inferred | None) -> str:
     if not reason.is_guess:
         return reason.text
-    return f"{reason.text} (a guess: {kind_flag(name, found.kind if found else 'image')} keeps it)"
+    return f"{reason.text} (a guess: {kind_flag(name, found.kind if found else reason.kind)} keeps it)"
 
 
 def _split_kind(table: Table, word: str) -> tuple[str, str | None]:

@@ -33,7 +33,7 @@ _TAG = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _CLOSING = re.compile(rf"</({_BLOCKS}|{_INLINE}|{_HIDDEN})\s*>", re.IGNORECASE)
-_CONTENT = re.compile(r"(?i)url\(|<(?!/|(?:b|br|div|em|font|h[1-6]|i|li|meta|o:p|ol|p|span|strong|u|ul)[\s/>])")
+_CONTENT = re.compile(r"(?i)url\(|\sid=|<(?!/|(?:b|br|div|em|font|h[1-6]|i|li|meta|o:p|ol|p|span|strong|u|ul)[\s/>])")
 # The semicolon is required: without it, "?a=1&copy=2" would gain a copyright sign.
 _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
 

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from graftlm.core.cells import is_empty, to_text, too_deep
 from graftlm.core.messages import shorten
-from graftlm.data.formats.base import plain
+from graftlm.data.formats.base import plain, typed_float
 from graftlm.data.ratings import marks_turn_bad
 
 ROLES = {"human": "user", "prompter": "user", "customer": "user", "developer": "system"}
@@ -19,6 +20,7 @@ ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "ai", "agen
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
 _TEXT_KEYS = ("content", "value", "parts", "text", "message", "utterance", "refusal")
 _SPELLED = re.compile(r"""\s*+(\[\s*+)?\{|\s*+\[\s*+[(\[]\s*+["']""")
+_LOADS = partial(json.loads, parse_float=typed_float)
 # LangChain and OpenAI's Responses name a role by a type.
 _TYPES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "reasoning": "assistant"}
 _TYPES |= {"function_call": "assistant", "function_call_output": "tool"}
@@ -101,7 +103,7 @@ class Turn:
 def spelled(cell: Any) -> Any:
     """A CSV file holds lists and objects as JSON, or as Python or numpy prints them."""
     if isinstance(cell := plain(cell), str) and _SPELLED.match(cell):
-        for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"\}\s+\{", "}, {", text))):
+        for parse in (_LOADS, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"\}\s+\{", "}, {", text))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell.strip())
     return cell
@@ -130,7 +132,7 @@ def read_turns(cell: Any) -> list[Turn]:
                 f'the message {shorten(repr(message), 40)} lacks "role" or "content". Add them, or remove it'
             )
         for role, content, fields in opened:
-            turn = Turn(role, marks_turn_bad(fields)).add(content)
+            turn = Turn(role, marks_turn_bad(fields)).add(to_text(content) if _is_structured(content) else content)
             if calls := plain(fields.get("tool_calls")) or fields.get("function_call"):
                 turn.texts.append(to_text(calls))
                 turn.kinds["call"] += 1
@@ -145,9 +147,13 @@ def with_answer(cell: Any, text: str) -> Any:
     messages = messages_in(cell)
     answers = [message for message in messages if "assistant" in roles_in([message])]
     like: Any = (answers or messages or [{}])[-1]
-    if messages and (last := read_turns(messages[-1:])[-1]).role == "assistant" and not (last.is_bad and last.text):
-        messages.pop()
     answer = _answer_like(like, text)
+    last = read_turns(messages[-1:])[-1] if messages else Turn("user")
+    own = messages.pop() if last.role == "assistant" and not (last.is_bad and last.text) else None
+    if isinstance(own, Mapping) and (key := _first(answer, _TEXT_KEYS)):
+        # Its other fields stay, and so do the parts of an answer that has no words.
+        has_parts = last.kinds and not last.text and isinstance(own.get(key), list) and isinstance(answer[key], list)
+        answer = {**own, **answer} | ({key: [*own[key], *answer[key]]} if has_parts else {})
     return answer if isinstance(cell, Mapping) and not messages else [*messages, answer]
 
 
@@ -169,6 +175,8 @@ def _answer_like(message: Any, text: str) -> Any:
     if not isinstance(parts := plain(filled.get(key)), list) or not parts:
         return {role_key: role, key: text}
     part = next((_filled(part) for part in parts if isinstance(part, Mapping) and _first(part, _TEXT_KEYS)), {})
+    if not part and isinstance(parts[0], Mapping):
+        part = {"type": "text"} if "type" in parts[0] else {"text": ""}
     kind = {"type": "output_text" if str(part["type"]).endswith("put_text") else "text"} if "type" in part else {}
     return {role_key: role, key: [kind | {"value" if "value" in part else "text": text} if part else text]}
 
@@ -199,9 +207,18 @@ def _opened(message: Any) -> list[tuple[str, Any, dict[str, Any]]]:
     return []
 
 
+def _is_structured(content: Any) -> bool:
+    """Whether a turn's content is an object of the user's own, such as an answer in JSON, and not a lone part."""
+    keys = set(map(_folded, _filled(content))) if isinstance(content, Mapping) else set()
+    return bool(keys) and keys.isdisjoint(("type", "contenttype", "parts", "text")) and not keys <= _KINDS.keys()
+
+
 def _is_spelled_parts(content: Any) -> bool:
-    """A format with one type for a column holds a list of parts as its JSON."""
-    return isinstance(content, str) and bool(re.match(r"""\[\{["']type["']: ?["']\w{0,7}text["'],""", content))
+    """A format with one type for a column holds a list of parts as its JSON. Other JSON is what someone said."""
+    if not (isinstance(content, str) and re.match(r"""\[\{["']type["']: ?["']\w{0,7}text["'],""", content)):
+        return False
+    parts = parts if isinstance(parts := spelled(content), list) else [None]
+    return all(isinstance(part, Mapping) and set(map(_folded, _filled(part))) <= {"type", *_KINDS} for part in parts)
 
 
 def _pair_keys(message: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -8,6 +8,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -43,7 +44,6 @@ class Output:
     def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]], path: Path | None = None) -> None:
         assert all(len(values) == table.length for values in new_columns.values())
         self.in_place = bool(path and table.file and table.file.is_at(path))
-        self.keeps_format = bool(path and table.file and is_like(table.file, path))
         self.table, self.new_columns = table, new_columns
         self.added = [column for column in new_columns if column not in table.columns]
         self.columns = table.columns + self.added
@@ -58,10 +58,20 @@ class Output:
             for position, cells in enumerate(chunk.rows):
                 given = {column: next(values[column]) for column in values}
                 new = [column for column in given if given[column] is not None]
-                given |= {column: given[column](cells.get(column)) for column in new if callable(given[column])}
+                given |= {
+                    c: chunk.convert(partial(_changed, given[c]), cells.get(c), position, c)
+                    for c in new
+                    if callable(given[c])
+                }
                 laid_over = {column: given[column] for column in given if column in new or column in self.added}
                 rows.append(OutputRow(cells | laid_over, new, chunk, position))
             yield rows
+
+
+def _changed(change: Callable[[Any], Any], cell: Any) -> Any:
+    """JSON that a cell held as text stays text."""
+    new = change(cell)
+    return as_json(new) if isinstance(cell, str) and cell.strip() and isinstance(new, dict | list) else new
 
 
 @dataclass(frozen=True)
@@ -91,11 +101,6 @@ def named_format(path: Path) -> Format | None:
     return next((format for format in FORMATS.values() if suffix_of(path) in format.suffixes), None)
 
 
-def is_like(file: TableFile, path: Path) -> bool:
-    """Whether a table that is written to `path` keeps the format of the file that it was read from."""
-    return named_format(path) is named_format(file.path)
-
-
 def supported(writing: bool = False) -> str:
     """Lists the suffixes, for messages."""
     formats = [format for format in FORMATS.values() if format.suffixes and (format.write or not writing)]
@@ -116,6 +121,11 @@ class TypedFloat(float):
 
     def __repr__(self) -> str:
         return self.text
+
+
+def typed_float(text: str) -> float:
+    number = float(text)
+    return number if repr(number) == text else TypedFloat(text)
 
 
 def plain(cell: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.messages import GraftError, first_line, shorten
-from graftlm.data.formats.base import Format, TypedFloat, register
+from graftlm.data.formats.base import Format, register, typed_float
 from graftlm.data.formats.coco import coco_rows, is_coco, set_coco_cell
 from graftlm.data.formats.json_writer import Layout, SetCell, Value, key_of, write
 from graftlm.data.sources.splits import choose_split, other_splits, split_of
@@ -41,6 +41,7 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     values = _Scanner(source).values()
     first = list(islice(values, 2))
     is_one_value = len(first) == 1 and source.suffix not in LINES_SUFFIXES
+    table.layout.is_lines = not is_one_value
     if is_one_value and (found := _unwrap(first[0].value, table, source.request)):
         table.layout.setter = lambda whole: (_unwrap(whole, Table(table.name), source.request) or found)[1]
         yield from ((0, row) for row in found[0])
@@ -156,11 +157,6 @@ def _is_split(value: dict[str, Any]) -> bool:
     return all(isinstance(cells, list) and len(cells) == len(columns) for cells in data)
 
 
-def _float(text: str) -> float:
-    number = float(text)
-    return number if repr(number) == text else TypedFloat(text)
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
@@ -175,7 +171,7 @@ class _Scanner:
     def __init__(self, source: TableFile) -> None:
         self.name, self.lines = source.name, source.text.lines()
         self.text, self.position, self.line, self.dropped = "", 0, 1, 0
-        self.decoder = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
+        self.decoder = json.JSONDecoder(parse_float=typed_float, object_pairs_hook=_object)
 
     def values(self) -> Iterator[Value]:
         while not self._at_end():

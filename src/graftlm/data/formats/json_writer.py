@@ -31,12 +31,13 @@ class Layout:
 
     text: Text
     values: Callable[[], Iterator[Value]]
+    is_lines: bool = False
     # If one value holds all rows: from that value to a function that changes it.
     setter: Callable[[Any], SetCell] | None = None
 
 
 def write(output: Output, file: IO[bytes], as_lines: bool = False) -> None:
-    if output.keeps_format and isinstance(layout := output.table.layout, Layout):
+    if isinstance(layout := output.table.layout, Layout) and (output.in_place or layout.is_lines == as_lines):
         edits = (splice for each in _changed_values(output, layout) for splice in _differences(each, 0, each.value))
         write_spliced(layout.text, (e._replace(text=_escaped(e.text, layout.text.codec)) for e in edits), file)
         return

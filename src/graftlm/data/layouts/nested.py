@@ -1,9 +1,7 @@
 """Objects within rows. Their fields become columns, which are named with dots."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial, reduce
 from itertools import count
 from typing import Any, Self
@@ -14,6 +12,7 @@ from graftlm.data.formats.base import plain
 from graftlm.data.formats.json_writer import key_of
 from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, listed
 from graftlm.data.table import PlacedRow, Table, column_name, fold, match_column
+from graftlm.data.turns import spelled
 
 MAX_FIELDS = 100  # An object with more kinds of keys is a record of its own, and is read as text.
 
@@ -32,7 +31,7 @@ class Nested(Layout):
             is_needed = bool(wanted.fields_of(name)) and (not wanted.is_named(name) or _leads_to(name, wanted))
             if not is_needed and (wanted.is_named(name) or wanted.is_target(name) or not wanted.trains):
                 return None
-            cells = [_parsed(cell) if is_needed else cell for cell in cells]
+            cells = [spelled(cell) if is_needed else cell for cell in cells]
             if _leads_to(name, wanted) and any(map(_is_list_of_objects, cells)):
                 cells = [item for cell in cells for item in (plain(cell) if _is_list_of_objects(cell) else [cell])]
                 unrolled.append(name)
@@ -95,7 +94,7 @@ class Nested(Layout):
         # An unrolled list would be repeated in each of its rows.
         rows = [{column: cell for column, cell in row.items() if not (self.unrolled and column in present)}]
         for column, name in present.items():
-            if not is_empty(cell := _parsed(row.get(column))):
+            if not is_empty(cell := spelled(row.get(column))):
                 parts = self._flatten(name, cell, with_items) if _is_object(cell) or _is_list_of_objects(cell) else None
                 rows = [cells | part for cells in rows for part in parts or [{f"{name}.other": cell}]]
         return rows
@@ -128,11 +127,15 @@ class Nested(Layout):
         """Returns a copy of the cell called `name`, with `value` at the dotted `path` within it."""
         if not path:
             return value
-        if name in self.unrolled and (is_empty(cell := _parsed(cell)) or _is_list_of_objects(cell)):
+        if name in self.unrolled and (is_empty(cell := spelled(cell)) or _is_list_of_objects(cell)):
             copy, index = list(plain(cell) or [{}]), items.get(f"{name}[]", 0)
             copy[index] = self._with_field(name, path, value, copy[index] or {}, items)
             return copy
-        fields = dict(cell) if _is_object(cell := _parsed(cell)) else {}
+        if not (is_empty(cell) or _is_object(cell := spelled(cell))):
+            raise ValueError(
+                f"{name!r} holds something other than an object, so it has no place for {path!r}. Empty it"
+            )
+        fields = {} if is_empty(cell) else dict(cell)
         key, _, rest = (path, "", "") if path in fields else path.partition(".")
         own = key_of(fields, key)
         return fields | {own: self._with_field(f"{name}.{key}", rest, value, fields.get(own), items)}
@@ -140,13 +143,6 @@ class Nested(Layout):
 
 def _leads_to(name: str, wanted: Wanted) -> bool:
     return any(fold(target).startswith(f"{fold(name)}.") for target in wanted.targets)
-
-
-def _parsed(cell: Any) -> Any:
-    """A CSV file holds an object as JSON."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell) if isinstance(cell, str) and cell.lstrip().startswith(("{", "[")) else cell
-    return cell
 
 
 def _is_object(cell: Any) -> bool:
