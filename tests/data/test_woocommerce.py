@@ -5,7 +5,7 @@ import html
 import pytest
 from exports import NAMES, pairs
 
-from graftlm.data.formats.csv import _FORMULA
+from graftlm.data.formats.csv_writer import _FORMULA
 from graftlm.data.layouts.shop import Shop
 
 ROWS = [

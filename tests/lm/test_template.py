@@ -146,11 +146,24 @@ def test_a_long_last_turn_gives_way_to_the_question(lm):
 
 @pytest.mark.parametrize("column", ["history", "chat"])
 def test_a_column_with_all_turns_keeps_the_last(lm, column):
-    cell = long_chat if column == "chat" else lambda word: "cat\n" * 200 + f"a {word} cat"
+    cell = long_chat if column == "chat" else lambda word: "dog: cat\n" * 200 + f"dog: a {word} cat"
     rows = [{column: cell(word), "text": word} for word in ("red", "blue")]
     model, plan, _ = prepare(rows, lm, input=f"{column}:text", max_source_tokens=70)
     text = model.template.tokenizer.decode(plan.train[0].example.inputs.ids)
     assert text.endswith("a red cat\ntext:") and text.startswith("chat: system: red") == (column == "chat")
+
+
+def test_a_history_that_is_no_dialogue_keeps_its_start(lm):
+    rows = [{"history": f"a {word} cat\n" + "dog\n" * 200, "text": word} for word in ("red", "blue")]
+    model, plan, _ = prepare(rows, lm, input="history:text", max_source_tokens=70)
+    assert model.template.tokenizer.decode(plan.train[0].example.inputs.ids).startswith("history: a red cat")
+
+
+def test_a_long_system_prompt_leaves_room_for_the_newest_turns(lm):
+    rows = [{"text": [{"role": "system", "content": "up " * 300}, *row["text"][1:]]} for row in chats()]
+    model, plan, _ = prepare(rows, lm, max_source_tokens=110)
+    text = model.template.tokenizer.decode(plan.train[0].example.inputs.ids)
+    assert text.startswith("system: up up") and "assistant: no\nuser: a red cat" in text
 
 
 def test_a_list_of_earlier_turns_loses_its_first_items(lm):

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from make_unfinished import FIXTURES, ROWS, SAMPLED, WRITTEN, rows_for, train_run, workers_digest
+from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for, train_run, workers_digest
 
 import graftlm
 from graftlm.config.released import released_as_is
@@ -54,3 +54,18 @@ def test_as_is_all_still_means_the_same_run(tmp_path):
     require_same_run(then, then | {"settings": {"as_is": now}}, tmp_path)
     with pytest.raises(graftlm.GraftError, match="had as_is"):
         require_same_run(then, then | {"settings": {"as_is": ["shop"]}}, tmp_path)
+
+
+def test_a_run_goes_on_reading_what_its_release_took_for_inputs_and_answers(lm, tmp_path):
+    rows = [{"image_id": 700 + i // 6, "prompt": f"cat {i}", "label": i % 3 > 0} for i in range(30)]
+    rows, run = [row | {"answer": f"dog {i % 4}"} for i, row in enumerate(rows)], tmp_path / "run"
+    with pytest.raises(ZeroDivisionError), pytest.MonkeyPatch.context() as patch:
+        calls, step = iter([1, 1, 0]), Trainer._after_update
+        patch.setattr(Trainer, "_after_update", lambda *args: 1 / next(calls) and step(*args))
+        graftlm.train(rows, "answer", run, lm=lm, as_is=["ratings", "ids"], checkpoint_every=1, **TRAINING)
+    manifest = json.loads((path := run / "graftlm-checkpoint" / "graftlm.json").read_text())
+    manifest["format_version"], manifest["run"]["settings"]["as_is"] = 5, []
+    path.write_text(json.dumps(manifest))
+    for _ in range(2):  # The second finds it finished.
+        model = graftlm.train(rows, "answer", run, lm=lm, resume=True, **TRAINING)
+        assert list(model.inputs) == ["image_id", "prompt", "label"]

@@ -153,7 +153,30 @@ def test_an_upload_and_an_export_hold_no_cell_unless_they_say_so(hub, lm, cli, t
     assert (status, leaks(hub.repositories[NAME]["files"].values(), private)) == (0, set())
     assert "label(s) of 'team' ('blue', 'red')" in said and "the constant 'firm' ('Initrode')" in said
     assert graftlm.load(NAME).generate(STAFF[0], max_new_tokens=2).text is not None
-    for format in ("graftlm", "transformers", "gguf"):
+    for format in ("transformers", "gguf"):
         graftlm.load(model, lm=private / "moved").export(tmp_path / format, format=format)
         files = [path.read_bytes() for path in (tmp_path / format).rglob("*") if path.is_file()]
         assert files and leaks(files, private) == set()
+    # A folder for offline use keeps its phrases, and says so, since its verdicts would change without them.
+    status, _, said = cli(
+        "export", model, "--out", tmp_path / "whole", "--format", "graftlm", "--lm", private / "moved"
+    )
+    whole = json.loads((tmp_path / "whole" / "graftlm.json").read_text())
+    assert whole["model"].pop("lexicon") == manifest["model"]["lexicon"] and "phrases and names" in said
+    assert leaks([json.dumps(whole).encode()], private) == set()
+
+
+def test_labels_that_may_be_people_stay_behind(hub, lm):
+    rows = [{"boss": boss, "text": f"Ask {boss}."} for boss in ("Zelda Quorn", "ann@example.com", "nobody")] * 8
+    model = train(rows, lm, input="boss:label", as_text=True, steps=1)
+    model.push_to_hub(NAME)
+    uploaded = b"".join(hub.repositories[NAME]["files"].values()).lower()
+    assert b"nobody" in uploaded and b"quorn" not in uploaded and b"ann@" not in uploaded
+    assert graftlm.load(NAME).score(rows[0], "Ask").logprob == pytest.approx(model.score(rows[0], "Ask").logprob)
+
+
+def test_an_upload_keeps_a_labels_phrases_but_no_name_in_common_words(hub, lm):
+    texts = {"large": "It is a small apple. The Sky is high.", "tiny": "It is three cat. Yes."}
+    train([{"kind": kind, "text": text} for kind, text in texts.items()] * 12, lm, steps=1).push_to_hub(NAME)
+    lexicon = json.dumps(json.loads(hub.repositories[NAME]["files"]["graftlm.json"])["model"]["lexicon"])
+    assert "it is a small apple" in lexicon and "sky" not in lexicon

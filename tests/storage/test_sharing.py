@@ -73,11 +73,3 @@ def test_the_choices_of_a_list_are_named_among_what_is_shared(lm, tmp_path, caps
     rows = [{"kind": kind, "team": ["Ann", name]} for kind, name in (("a", "Bob"), ("b", "Cy"))] * 4
     train(rows, lm, target="team:list", steps=1).export(tmp_path / "whole", format="graftlm")
     assert "of 'team' ('Ann', 'Bob', 'Cy')" in capsys.readouterr().err
-
-
-def test_a_shared_lexicon_keeps_a_labels_phrases_but_no_name_in_common_words(lm, tmp_path):
-    texts = {"large": "It is a small apple. The Sky is high.", "tiny": "It is three cat. Yes."}
-    rows = [{"kind": kind, "text": text} for kind, text in texts.items()] * 12
-    train(rows, lm, steps=1).export(tmp_path / "whole", format="graftlm")
-    lexicon = json.dumps(json.loads((tmp_path / "whole" / "graftlm.json").read_text())["model"]["lexicon"])
-    assert "it is a small apple" in lexicon and "sky" not in lexicon

@@ -14,7 +14,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # What graftlm recognises in a table. `--as-is` turns each off.
 Recognised = Literal[
     "shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns", "duplicates",
-    "ratings", "headings",
+    "ratings", "headings", "ids", "escapes",
 ]  # fmt: skip
 RECOGNISED: tuple[str, ...] = get_args(Recognised)
 
@@ -42,7 +42,7 @@ class Reading(Settings):
     """The folder of the pictures or sounds. By default the table's folder and its subfolders are searched."""
     as_is: list[str] = []
     """What not to recognise: shop, chat, nested, packed, spans, media, formats, entities, quotes, columns,
-    duplicates, ratings, headings, or all. Repeatable."""
+    duplicates, ratings, headings, ids, escapes, or all. Repeatable."""
     download: bool = False
     """Fetch the URLs that cells hold."""
     skip_broken: bool = False

@@ -36,7 +36,7 @@ def evidence(line: Sequence[Any], header: Sequence[Any], rows: Sequence[Sequence
     if not (rows and units):
         return 0
     # The first row of a sorted table may be the only one with its labels or as short, so those count little together.
-    total = votes["name"] - votes["value"] + min(1, votes["short"]) + min(1, votes["rare"] / 2)
+    total = votes["name"] - votes["value"] + min(1, votes["short"]) + min(1, votes["rare"] / 3)
     return inf if all(units) else SURE if all(echoes) and echoes[1:] else max(0, total)
 
 

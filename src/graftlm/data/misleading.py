@@ -145,7 +145,7 @@ class Judge:
         # Under the name of an id, a value with many rows is a class only if it is one of a few, or is named as one.
         is_many = distinct >= MIN_REPEATED_IDS or _OF_RECORDS.fullmatch(name)
         is_shared = has_hashes or (is_named and is_many and not _OF_CLASSES.search(name))
-        if distinct < 2 or not (rare or is_shared) or "" in texts:
+        if distinct < 2 or not (rare or (is_shared and table.recognises("ids"))) or "" in texts:
             return None
         try:
             if media_kind(table, name, filled):

@@ -42,7 +42,9 @@ def marks_turn_bad(message: Mapping[str, Any]) -> bool:
     fields = (item for each in (message, *inner) for item in each.items())
     marks = {_name(str(key)): _word(value) for key, value in fields if isinstance(value, str | int | float)}
     return any(
-        _is_bad(name, word) and not (name in ("label", "score") and word != "false") and (name, word) != ("rating", "0")
+        _is_bad(name, word)
+        and not (name in ("label", "score") and word != "false")
+        and (name, word) not in (("rating", "0"), ("vote", "0"))
         for name, word in marks.items()
         if _OPINION.fullmatch(name) or _STATE.fullmatch(name)
     )

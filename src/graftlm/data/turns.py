@@ -17,8 +17,8 @@ from graftlm.data.ratings import marks_turn_bad
 
 ROLES = {"human": "user", "prompter": "user", "customer": "user", "developer": "system"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "ai", "agent", "bard", "bing"), "assistant")
-_ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
-_TEXT_KEYS = ("content", "value", "parts", "text", "message", "utterance", "refusal")
+ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
+TEXT_KEYS = ("content", "value", "parts", "text", "message", "utterance", "refusal")
 _SPELLED = re.compile(r"""\s*+(\[\s*+)?\{|\s*+\[\s*+[(\[]\s*+["']""")
 _LOADS = partial(json.loads, parse_float=typed_float)
 # LangChain and OpenAI's Responses name a role by a type.
@@ -66,7 +66,7 @@ class Turn:
         keys, named = {_folded(key): value for key, value in part.items()}, part.get("type", part.get("content_type"))
         name = _folded(named) if named else next((key for key in keys if key in _KINDS), "")
         kind = "reasoning" if part.get("thought") else _KINDS.get(name, "text" if "parts" in part and not name else "")
-        if kind == "text" and (key := _first(part, _TEXT_KEYS)):
+        if kind == "text" and (key := _first(part, TEXT_KEYS)):
             self.add(part[key])
             return
         if kind in ("image", "audio", "file"):
@@ -150,7 +150,7 @@ def with_answer(cell: Any, text: str) -> Any:
     answer = _answer_like(like, text)
     last = read_turns(messages[-1:])[-1] if messages else Turn("user")
     own = messages.pop() if last.role == "assistant" and not (last.is_bad and last.text) else None
-    if isinstance(own, Mapping) and (key := _first(answer, _TEXT_KEYS)):
+    if isinstance(own, Mapping) and (key := _first(answer, TEXT_KEYS)):
         # Its other fields stay, and so do the parts of an answer that has no words.
         has_parts = last.kinds and not last.text and isinstance(own.get(key), list) and isinstance(answer[key], list)
         answer = {**own, **answer} | ({key: [*own[key], *answer[key]]} if has_parts else {})
@@ -168,13 +168,13 @@ def _answer_like(message: Any, text: str) -> Any:
     if isinstance(message.get("data"), Mapping):
         return {"type": "ai", "data": {"content": text, "type": "ai"}}
     filled = _filled(message)
-    role_key = _first(filled, _ROLE_KEYS) or ("type" if filled.get("type") in ("human", "ai") else "role")
-    key, role = _first(filled, _TEXT_KEYS[:-1]) or "content", filled.get(role_key)
+    role_key = _first(filled, ROLE_KEYS) or ("type" if filled.get("type") in ("human", "ai") else "role")
+    key, role = _first(filled, TEXT_KEYS[:-1]) or "content", filled.get(role_key)
     if roles_in([message]) != ["assistant"] or role is None:
         role = "model" if key == "parts" else {"from": "gpt", "type": "ai"}.get(role_key, "assistant")
     if not isinstance(parts := plain(filled.get(key)), list) or not parts:
         return {role_key: role, key: text}
-    part = next((_filled(part) for part in parts if isinstance(part, Mapping) and _first(part, _TEXT_KEYS)), {})
+    part = next((_filled(part) for part in parts if isinstance(part, Mapping) and _first(part, TEXT_KEYS)), {})
     if not part and isinstance(parts[0], Mapping):
         part = {"type": "text"} if "type" in parts[0] else {"text": ""}
     kind = {"type": "output_text" if str(part["type"]).endswith("put_text") else "text"} if "type" in part else {}
@@ -189,10 +189,10 @@ def _opened(message: Any) -> list[tuple[str, Any, dict[str, Any]]]:
         return []
     fields = _filled(message)
     inner = fields.get("kwargs", fields.get("data"))
-    if isinstance(inner, Mapping) and not _first(fields, _ROLE_KEYS):  # LangChain stores messages so.
+    if isinstance(inner, Mapping) and not _first(fields, ROLE_KEYS):  # LangChain stores messages so.
         named = fields["id"][-1:] if isinstance(fields.get("id"), list) else [fields.get("type")]
         message = fields = {"type": "".join(map(str, named)).removesuffix("Message").lower()} | _filled(inner)
-    role: Any = fields.get(_first(fields, _ROLE_KEYS) or "")
+    role: Any = fields.get(_first(fields, ROLE_KEYS) or "")
     role = role.get("role") if isinstance(role, Mapping) else role
     if role is None and (kind := str(fields.get("type"))) in _TYPES:
         role = _TYPES[kind]
@@ -201,8 +201,8 @@ def _opened(message: Any) -> list[tuple[str, Any, dict[str, Any]]]:
     if role is None and (pair := _pair_keys(message)):
         return [(_role(key), fields.get(key), fields) for key in ("system", *pair) if key in fields or key in pair]
     role = "user" if role is None and fields.keys() == {"parts"} else role  # That is Gemini's default.
-    if isinstance(role, str) and _first(message, (*_TEXT_KEYS, "tool_calls", "function_call")):
-        content = next((fields[key] for key in _TEXT_KEYS if not is_empty(fields.get(key))), None)
+    if isinstance(role, str) and _first(message, (*TEXT_KEYS, "tool_calls", "function_call")):
+        content = next((fields[key] for key in TEXT_KEYS if not is_empty(fields.get(key))), None)
         return [(_role(role), spelled(content) if _is_spelled_parts(content) else content, fields)]
     return []
 

@@ -74,6 +74,7 @@ class Tokenizer:
 QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
 LONG_TEXT = 50_000  # In characters. Of a longer text, only as much is tokenized as may be kept.
 _TURN = re.compile(r"\n(?=(?:system|user|assistant|tool): )")
+_DIALOGUE = re.compile(r"\[|[^\W\d][\w .-]{0,30}: ")  # A firm's history is none, and is cut like any other text.
 # Only the tuned models of these families have a chat template, but some of them do not declare its end token.
 TEMPLATE_MEANS_TUNED = ("gemma", "recurrent_gemma")
 
@@ -224,7 +225,7 @@ class Template:
         ids = self._join(list(whole.values()))
         if limit is None or len(ids) - self.overhead <= limit:
             return whole, ids, False
-        for name in (name for name in self.histories if name in whole):
+        for name in (name for name in self.histories if name in whole and _DIALOGUE.match(fields[name])):
             whole = kept = self._with_newest(whole, name, fields[name], limit)
             if len(ids := self._join(list(whole.values()))) - self.overhead <= limit:
                 return whole, ids, True
@@ -251,6 +252,7 @@ class Template:
 
         turns, joined = _turns_of(history)
         system = [self._start_of(turns.pop(0), limit)] if turns[1:] and turns[0].startswith("system: ") else []
+        limit += max(0, limit // 4 - room([]))  # Other lines that leave it less than a quarter are then cut too.
         kept, left = [self._start_of(turns.pop(), limit)], room([])
         left -= len(self.tokenizer.encode(kept[0]))
         while turns and left >= 0:  # This takes one turn too many, since the counts of single turns are rough.

@@ -111,6 +111,8 @@ class Shared:
 def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
     try:
         spec, copies = Spec.parse(manifest.get("model", {})), folder.absolute() / manifest.get("parts", "") / JUDGES
+        if manifest.get("format_version", 6) < 6 and "shop" in spec.recipe.layouts:  # It learned the cells as typed.
+            spec = spec.replace(recipe=spec.recipe.replace(as_is=[*spec.recipe.as_is, "escapes"]))
         return spec.replace(judges=spec.judges.replace(copies=str(copies) if copies.is_dir() else None))
     except (GraftError, TypeError, ValueError) as error:
         raise damaged(folder / MANIFEST, str(error)) from None

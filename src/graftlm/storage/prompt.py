@@ -10,24 +10,24 @@ from typing import Any, Self
 from graftlm.core.messages import GraftError
 from graftlm.data.layouts.chat import Chat
 from graftlm.data.shaping import layouts_of
-from graftlm.data.turns import ROLES
+from graftlm.data.turns import ROLE_KEYS, ROLES, TEXT_KEYS
 from graftlm.model.graft import Graft
 
 PROMPT = "prompt.json"
 # These are Jinja, in the part of it that llama.cpp has too. They read messages as `data/turns.py` does, and split a
 # conversation as the chat layout does.
 READ_MESSAGE = """
-{% set row.said = '' %}{% set content = message['content'] or message['value'] or message['parts'] or '' %}
+{% set row.said = '' %}{% set content = CONTENT %}
 {% for part in ([content] if content is string else content) %}
     {% set row.text = part if part is string else (part['text'] or part['value'] or '') %}PICTURES
     {% set text = row.text.replace('\\r\\n', '\\n') | trim %}
     {% if text %}{% set row.said = row.said + ('\\n' if row.said else '') + text %}{% endif %}
 {% endfor %}
-"""
+""".replace("CONTENT", " or ".join([*(f"message['{key}']" for key in TEXT_KEYS), "''"]))
 SPLIT_CONVERSATION = """
 {% for message in messages %}
     READ_MESSAGE
-    {% set role = (message['role'] or message['from']) | lower %}{% set role = ROLES[role] or role %}
+    {% set role = (SPEAKER) | lower %}{% set role = ROLES[role] or role %}
     {% if role == 'system' %}
         {% if row.said %}{% set row.system = row.system + row.said + '\\n' %}{% endif %}
     {% else %}
@@ -36,7 +36,7 @@ SPLIT_CONVERSATION = """
         {% if role != 'user' %}{% set row.history = row.history + row.last %}{% set row.last = '' %}{% endif %}
     {% endif %}
 {% endfor %}
-"""
+""".replace("SPEAKER", " or ".join(f"message['{key}']" for key in (*ROLE_KEYS, "type")))
 PICTURE_PART = """
 {% if part is not string and 'text' not in (part['type'] or 'text') %}
     {% set row.pictures = row.pictures + PICTURE %}{% set row.text = '' %}

@@ -6,6 +6,8 @@ from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import regex
+
 from graftlm.checking.facts import Fact
 from graftlm.checking.lexicon import ANY_VALUE, Lexicon
 from graftlm.checking.words import NEUTRAL, name_in_words, words
@@ -20,28 +22,39 @@ from graftlm.storage.models import save_model
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model", "sheet")
 SHOWN_LABELS = 3
+_PERSONAL = regex.compile(r"\S@\S|\p{Lu}[\p{Ll}.]+,? +\p{Lu}")  # An e-mail address, or what may be a full name.
 
 
-def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool, with_judges: bool) -> str:
-    """Saves the model without paths and without the cells that it can do without. Returns what it holds of the rest."""
-    save_model(model, folder, False, self_contained, with_judges)
+def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool, is_whole: bool) -> str:
+    """Saves the model without paths and without the cells that it can do without. Returns what it holds of the rest.
+
+    A whole one writes and judges as the original does, so it keeps its judges, its labels and its phrases.
+    """
+    save_model(model, folder, False, self_contained, is_whole)
     manifest = read_manifest(folder)
     spec, record = manifest["model"], manifest["training"]
     spec["recipe"]["media"] = {}  # The paths on this machine are of no use elsewhere, and may name people or projects.
     spec["lm"], spec["method_options"] = _without_folder(spec["lm"]), _without_folders(spec["method_options"])
     for column, (_, encoder) in zip(spec["columns"], model.columns, strict=True):
         stats = encoder.stats_without_cells(column["stats"])
+        if encoder.values_are == "label" and not (encoder.projects or is_whole):  # The LM reads such a label anyway.
+            values = enumerate(stats["values"], 1)
+            stats = stats | {"values": [f"label {n}" if _PERSONAL.search(value) else value for n, value in values]}
         column |= {"options": _without_folders(column["options"]), "stats": _without_folders(stats)}
     for key in ("tables", "run"):
         record.pop(key, None)
     for key in PRIVATE_SETTINGS:
         record.get("settings", {}).pop(key, None)
-    scrub = partial(_without_cells, model, cache(partial(_is_common, model.template.tokenizer)))
-    spec["lexicon"] = model.spec.lexicon and scrub(model.spec.lexicon)
-    spec["lexicons"] = {target: scrub(lexicon) for target, lexicon in model.spec.lexicons.items()}
+    if not is_whole:
+        labels = {
+            each["name"]: each["stats"]["values"] for each in spec["columns"] if each["name"] in model.columns.labels
+        }
+        scrub = partial(_without_cells, model, labels, cache(partial(_is_common, model.template.tokenizer)))
+        spec["lexicon"] = model.spec.lexicon and scrub(model.spec.lexicon)
+        spec["lexicons"] = {target: scrub(lexicon) for target, lexicon in model.spec.lexicons.items()}
     (folder / MANIFEST).write_bytes(manifest_bytes(manifest))
     write_card(folder, manifest, name)
-    return _held_values(manifest)
+    return _held_values(manifest, is_whole)
 
 
 def _without_folders(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,12 +84,14 @@ def _is_common(tokenizer: Tokenizer, word: str) -> bool:
     return len(word) == 1 or (word.isalpha() and len(lower) == 1 and (len(upper) > 1 or lower <= upper))
 
 
-def _without_cells(model: Graft, is_common: Callable[[str], bool], lexicon: Lexicon) -> dict[str, Any]:
+def _without_cells(
+    model: Graft, labels: Mapping[str, list[str]], is_common: Callable[[str], bool], lexicon: Lexicon
+) -> dict[str, Any]:
     """Keeps the phrases and sentences for labels and for yes and no, as far as they are in common words.
 
     Without its phrases, any other value is still found by its own spelling, and by meaning.
     """
-    labels, names = model.columns.labels, [*model.columns.names, *lexicon.stated]
+    names = [*model.columns.names, *lexicon.stated]
     held = [*names, *map(name_in_words, names), *model.spec.constants.values()]
     known = set(words(" ".join([*held, *(value for values in labels.values() for value in values)])))
 
@@ -113,7 +128,7 @@ def _choices(shape: Mapping[str, Any]) -> list[str]:
     return [*shape.get("enum", ()), *(value for each in inner for value in _choices(each))]
 
 
-def _held_values(manifest: dict[str, Any]) -> str:
+def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
     spec = manifest["model"]
     labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
     labels |= {field["name"]: field["values"] or _choices(field["shape"]) for field in spec["fields"]}
@@ -128,7 +143,7 @@ def _held_values(manifest: dict[str, Any]) -> str:
     if measured := [repr(column["name"]) for column in spec["columns"] if {"centre", "mean"} & column["stats"].keys()]:
         held.append(f"the middle and the spread of {', '.join(measured)}")
     if any(each.get("phrases") or each.get("formulas") for each in lexicons):
-        held.append("the texts' recurring phrases in common words")
+        held.append("the texts' recurring phrases " + ("and names" if is_whole else "in common words"))
     if any(each.get("runs") for each in lexicons):
         held.append("checksums of the texts")
     if spec["frame"]["prompt"] or any(rule in spec["decoding"] for rule in RULES):

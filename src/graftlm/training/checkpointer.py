@@ -14,7 +14,6 @@ from typing import Any, NoReturn, Self
 from torch import Tensor
 
 from graftlm.config.released import released_as_is
-from graftlm.config.settings import RECOGNISED
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.messages import GraftError, note, warn
 from graftlm.model.graft import Graft
@@ -194,7 +193,7 @@ def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> 
     advice = "To resume, give what it had. To start again, use --overwrite instead of --resume."
     for key, value in stored.get("settings", {}).items():
         now = run["settings"].get(key)
-        if now != value and not (key == "as_is" and now == list(RECOGNISED) and value == released_as_is(now)):
+        if now != value and not (key == "as_is" and value == released_as_is(now)):
             raise GraftError(f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}. {advice}")
     if stored.get("data") != run["data"]:
         raise GraftError(f"The run in {out} was on other rows than these. {advice}")

@@ -110,8 +110,8 @@ def check_fits(plan: Plan, device: torch.device) -> None:
     def measure_room() -> int:
         if needed > free_memory(device):  # An earlier run's model may still wait for a garbage collection.
             release_memory(device)
-        # A system that swaps moves other programs out of the way. macOS makes its swap files when it needs them.
-        swaps = device.type != "cuda" and (sys.platform == "darwin" or psutil.swap_memory().total)
+        # A system that swaps moves other programs out of the way. macOS and Windows grow their swap files at need.
+        swaps = device.type != "cuda" and (sys.platform != "linux" or psutil.swap_memory().total)
         return total_memory(device) if swaps else free_memory(device)
 
     needed = needs(plan)

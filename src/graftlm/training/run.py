@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from graftlm.config.released import released_as_is
 from graftlm.config.rules import RULES
-from graftlm.config.settings import Running, TrainSettings
+from graftlm.config.settings import RECOGNISED, Running, TrainSettings
 from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.distributed import init_distributed
@@ -144,14 +145,17 @@ def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
     if not out.folder or not out.resume or out.overwrite:
         return settings
     if manifests := checkpoint_manifests(out.folder):
-        record = read_manifest(manifests[0].parent)
+        record = manifest = read_manifest(manifests[0].parent)
     elif is_finished(out.folder):
-        record = read_manifest(out.folder).get("training", {})
+        record = (manifest := read_manifest(out.folder)).get("training", {})
     else:
         return settings
     started = BEFORE_THEY_EXISTED | record.get("run", {}).get("settings", {})
     kept = {key: started[key] for key in (*BEFORE_THEY_EXISTED, "lm", "chat") if key in started}
-    return settings.replace(**kept | settings.explicit())
+    settings = settings.replace(**kept | settings.explicit())
+    # It also reads its table as it did, without what only later releases recognise.
+    as_is = RECOGNISED if manifest["format_version"] < 6 else started["as_is"]
+    return settings.replace(as_is=[*settings.as_is, *(name for name in as_is if not released_as_is([name]))])
 
 
 def _train(

@@ -22,6 +22,7 @@ class Platform:
     options: ClassVar[str] = ""  # The columns that hold sizes or colours.
 
     def __init__(self, table: Table) -> None:
+        self.unescapes = table.recognises("escapes")
         self.columns = table.columns
 
     def made(self, table: Table, target: str) -> bool:
@@ -189,10 +190,10 @@ class WooCommerce(Platform):
         for name, cell in cells.items():
             if not isinstance(cell, str) or not ("\\" in cell or cell.startswith("'")):
                 continue
-            cell = re.sub(r"\A'(?=[-=+@\t\r])", "", cell)
+            cell = re.sub(r"\A'(?=[-=+@\t\r])", "", cell) if self.unescapes else cell
             if self.holds_html(name):
                 cell = "\\n".join(re.sub(r"(\r?\n|\r)?\\n", "\n", part) for part in cell.split("\\\\n"))
-            elif name not in targets:  # A list that is to be written needs its escapes, or its items would come apart.
+            elif self.unescapes and name not in targets:  # A list that is written needs them, to stay in its items.
                 cell = cell.replace("\\,", ",")
             cells[name] = cell
         return cells
