@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+import torch
 from media_samples import container_bytes, noise, sound_bytes, tone
 from support import SMALL_SCRATCH, settings_of, train
 from tiny_encoders import save_tiny
@@ -83,7 +84,7 @@ def main():
             results = model.generate(folder / "rows.jsonl")
             expected[name] = [{"text": result.text, "token_logprobs": result.token_logprobs} for result in results]
             manifest = folder / name / "graftlm.json"
-            manifest.write_text(manifest.read_text().replace(f"{work}/", "tiny/"))
+            manifest.write_text(manifest.read_text().replace(f"{work}/", "tiny/").replace(f"{folder}/", "HERE/"))
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
@@ -102,5 +103,6 @@ def checkpoint():
 
 
 if __name__ == "__main__":
-    main()
+    with mock.patch("graftlm.model.tower_cache.fast_dtype", lambda device: torch.float32):  # as on any processor
+        main()
     checkpoint()

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from unfinished import train_run
 
@@ -21,7 +22,8 @@ def test_the_current_format_has_fixtures():
 
 
 @pytest.mark.parametrize("folder", MODELS, ids=lambda folder: f"{folder.parent.name}/{folder.name}")
-def test_a_stored_model_writes_what_it_did(folder, tmp_path):
+def test_a_stored_model_writes_what_it_did(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftlm.model.tower_cache.fast_dtype", lambda device: torch.float32)  # as on any processor
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
     graftlm.load(folder, device="cpu").save(tmp_path / "copy")
     for place in (folder, tmp_path / "copy"):
