@@ -141,7 +141,8 @@ def test_other_code_pages_are_read_right(read, encoding, cell, plain_rows):
 
 
 def test_one_german_word_is_not_chinese(read):
-    assert read("Name;Größe\r\nHut;M\r\n".encode("cp1252")).columns == ["Name", "Größe"]
+    content = "Größe;Preis\n" + "".join(f"{30 + size};{size},90\n" for size in range(12))
+    assert read(content.encode("cp1252")).columns == ["Größe", "Preis"]
 
 
 @pytest.mark.parametrize(("cell", "good_rows"), [("Mütze für 25 €", 1000), ("Кожаная сумка", 2)])
