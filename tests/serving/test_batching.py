@@ -18,11 +18,13 @@ SETTINGS = [{}, {"beams": 3}, {"guidance": 2}, {"temperature": 1, "seed": 2, "n"
 
 
 def together(client, bodies):
-    """The answers to requests that all wait for the same turn."""
+    """The answers to requests that all wait for the same turn, in their order."""
     with ThreadPoolExecutor(len(bodies)) as pool:
         with paused(client):
-            answers = [pool.submit(client.post, "/v1/generate", json=body) for body in bodies]
-            wait_until(lambda: metric(client, "waiting") + sum(answer.done() for answer in answers) == len(bodies))
+            answers = []
+            for body in bodies:
+                answers.append(pool.submit(client.post, "/v1/generate", json=body))
+                wait_until(lambda: metric(client, "waiting") + sum(answer.done() for answer in answers) == len(answers))
         return [answer.result() for answer in answers]
 
 
