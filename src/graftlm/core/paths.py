@@ -1,5 +1,6 @@
-"""Paths as users give them, and the folder of our cache."""
+"""Paths as users give them, the folder of our cache, and a file's digest."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -10,6 +11,11 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     """Reads a leading ~ as the home folder. `expanduser` would also take "~name", which may be a file."""
     path = Path(path)
     return Path.home().joinpath(*path.parts[1:]) if path.parts[:1] == ("~",) else path
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.messages import GraftError, first_line
+from graftlm.core.paths import file_digest
 
 STAMP_SAMPLES, STAMP_BYTES = 256, 4096
 CONFIG, TOKENIZER = "config.json", "tokenizer_config.json"
@@ -57,7 +58,7 @@ class Reference:
         if not (folder and paths):
             return None
         with loading(self):
-            parts = [_file_digest(path, (stat := path.stat()).st_mtime_ns, stat.st_ctime_ns) for path in paths]
+            parts = [_cached_digest(path, (stat := path.stat()).st_mtime_ns, stat.st_ctime_ns) for path in paths]
             config = json.loads((folder / CONFIG).read_bytes()) if with_config else {}
         config = {key: config[key] for key in config if key not in ("transformers_version", "_name_or_path")}
         return hashlib.sha256(json.dumps([parts, config], sort_keys=True).encode()).hexdigest()
@@ -115,10 +116,9 @@ def _is_whole(loaded: Any, folder: Path) -> bool:
 
 
 @lru_cache
-def _file_digest(path: Path, *times: int) -> str:
+def _cached_digest(path: Path, *times: int) -> str:
     """A server's models often share an LM, which is read only once while its `times` stay the same."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)
 
 
 @contextmanager

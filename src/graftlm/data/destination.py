@@ -1,6 +1,5 @@
 """The file that a job's table goes to. Writing it loses nothing that the file or the job holds."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from graftlm.core.cells import digest_of
 from graftlm.core.messages import GraftError, note, warn
+from graftlm.core.paths import file_digest
 from graftlm.core.views import DiskList, View
 from graftlm.data.formats.base import named_format
 from graftlm.data.media.cache import read_entry, write_entry
@@ -41,7 +41,7 @@ class Destination:
             self.table, self.as_in_file = nested
         self.in_place = bool(self.table.file and self.table.file.is_at(path))
         self.stamp = self._stamp()
-        self.is_output = not (self.stamp and self.stamp[0]) or read_entry("outputs", self._key()) == self._digest()
+        self.is_output = not (self.stamp and self.stamp[0]) or self._is_as_written()
         if not (self.in_place or self.is_output or overwrite):
             raise GraftError(
                 f"{path} exists, and is neither the table that is read nor an unchanged output of graftlm. "
@@ -67,7 +67,7 @@ class Destination:
             else:
                 write_table(self.table, self.path, columns)
             if self.is_output or not self.in_place:
-                write_entry("outputs", self._key(), self._digest())
+                write_entry("outputs", self._key(), file_digest(self.path).encode())
         return self.path
 
     def _write_current(self, columns: Columns) -> None:
@@ -129,9 +129,10 @@ class Destination:
     def _key(self) -> str:
         return digest_of(bytes(self.path.resolve()))
 
-    def _digest(self) -> bytes:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+    def _is_as_written(self) -> bool:
+        """A file that graftlm never wrote need not be read to know that."""
+        written = read_entry("outputs", self._key())
+        return written is not None and written == file_digest(self.path).encode()
 
 
 def _written(columns: Columns, index: int) -> list[str]:

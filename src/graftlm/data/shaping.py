@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from graftlm.config.settings import Reading
 from graftlm.core.messages import GraftError, note
 from graftlm.core.paths import user_path
 from graftlm.core.views import View
-from graftlm.data.layouts.base import Layout, Wanted
+from graftlm.data.layouts.base import Layout, Wanted, in_turn
 from graftlm.data.layouts.chat import Chat
 from graftlm.data.layouts.nested import Nested
 from graftlm.data.layouts.packed import Packed
@@ -179,5 +179,4 @@ def as_in_file(table: Table, columns: Mapping[str, Sequence[Any]], is_plain_text
 
 
 def _filler(fills: list[tuple[Callable[[str, Any], Any], Sequence[Any]]], index: int) -> Callable[[Any], Any] | None:
-    steps = [partial(fill, texts[index]) for fill, texts in fills if texts[index] is not None]
-    return partial(reduce, lambda cell, step: step(cell), steps) if steps else None
+    return in_turn([partial(fill, texts[index]) for fill, texts in fills if texts[index] is not None])

@@ -90,12 +90,13 @@ def export_model(model: Graft, folder: Path, settings: Exporting) -> list[str]:
 
 
 def _export_whole(model: Graft, folder: Path) -> list[str]:
-    for role, judge in needed_judges(model).items():  # Without one, no text would pass on the other machine.
+    judges = needed_judges(model)
+    for role, judge in judges.items():  # Without one, no text would pass on the other machine.
         judge_files(role, judge)
     with _writing(folder), _made_whole(folder) as made:
         held = save_for_others(model, made, "FOLDER", self_contained=True, is_whole=True)
     note(f"Exported to {folder}, which needs no network. It holds values from your data: {held}.")
-    warnings = [] if needed_judges(model) else ["It has no checker, since GRAFTLM_CHECKER is none."]
+    warnings = [] if judges else ["It has no checker, since GRAFTLM_CHECKER is none."]
     for warning in warnings:
         warn(warning)
     return warnings

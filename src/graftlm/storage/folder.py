@@ -5,7 +5,6 @@ one file, so at every moment the folder holds the whole old model or the whole n
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -19,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.messages import GraftError, first_line
-from graftlm.core.paths import user_path
+from graftlm.core.paths import file_digest, user_path
 
 FORMAT_VERSION = 6
 MANIFEST = "graftlm.json"
@@ -111,7 +110,7 @@ def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None])
         parts.mkdir(parents=True)
         fill(parts)
         paths = sorted(path for path in parts.rglob("*") if path.is_file())
-        files = {path.relative_to(parts).as_posix(): _digest(path) for path in paths}
+        files = {path.relative_to(parts).as_posix(): file_digest(path) for path in paths}
         whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
         (parts / MANIFEST).write_bytes(manifest_bytes(whole))
         for path in [*paths, parts / MANIFEST]:
@@ -223,7 +222,7 @@ def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, 
         with _reading(parts / name):
             if not (parts / name).is_file():
                 raise damaged(parts / name, "it is missing")
-            if name.endswith(checked) and _digest(parts / name) != digest:
+            if name.endswith(checked) and file_digest(parts / name) != digest:
                 raise damaged(parts / name, "it was cut or altered after saving")
     return manifest, parts
 
@@ -259,8 +258,3 @@ def _reading(path: Path) -> Iterator[None]:
 def damaged(path: Path, fault: str) -> GraftError:
     advice = "Copy the model folder again, or retrain."
     return GraftError(f"The model file {path} is damaged: {fault.rstrip('.')}. {advice}")
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

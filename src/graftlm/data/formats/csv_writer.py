@@ -36,8 +36,9 @@ class Layout:
 
 def write(output: Output, file: IO[bytes], separator: str | None = None) -> None:
     table, layout = output.table, output.table.layout
-    own = output.in_place or suffix_of(Path(table.name)) != ".tsv"
-    separator = (table.delimiter if output.in_place else separator) or (own and table.delimiter) or ","
+    if output.in_place or not (separator or suffix_of(Path(table.name)) == ".tsv"):
+        separator = table.delimiter
+    separator = separator or ","
     guarded, characters = 0, set[str]()
     for text, is_guarded in (_new_text(row, column) for row in output for column in row.new):
         guarded += is_guarded

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, Self
 
 from graftlm.config.base import Settings
@@ -67,6 +68,11 @@ class Layout(Settings):
     def filling(self, column: str, is_plain_text: bool) -> Filling | None:
         """Says how a text for `column` goes back into the file, unless it simply is that column's cell."""
         return None
+
+
+def in_turn(steps: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any] | None:
+    """Joins the changes to one cell into one. Without any, the cell has no new value."""
+    return partial(reduce, lambda cell, step: step(cell), steps) if steps else None
 
 
 def filled_cells(table: Table, column: str) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import count
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from graftlm.core.cells import MAX_DEPTH, is_empty
 from graftlm.core.views import View
 from graftlm.data.formats.base import plain
 from graftlm.data.formats.json_writer import key_of
-from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, listed
+from graftlm.data.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, in_turn, listed
 from graftlm.data.table import PlacedRow, Table, column_name, fold, match_column
 from graftlm.data.turns import spelled
 
@@ -83,7 +83,7 @@ class Nested(Layout):
                         steps[parent or name].setdefault(number - 1, []).append(step)
 
         def change(rows: dict[int, list[Any]], index: int) -> Any:
-            return partial(reduce, lambda cell, step: step(cell), rows[index]) if index in rows else None
+            return in_turn(rows.get(index, ()))
 
         return {name: View((table.source or table).length, partial(change, rows)) for name, rows in steps.items()}
 

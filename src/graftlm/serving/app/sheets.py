@@ -1,6 +1,5 @@
 """Brings a sheet into the workspace, and opens it again as the commands would."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ from typing import Any
 from graftlm.config.settings import Reading
 from graftlm.core.cells import is_empty
 from graftlm.core.messages import GraftError, reporting_to
+from graftlm.core.paths import file_digest
 from graftlm.data.media.finder import MediaFinder
 from graftlm.data.readers import read_table
 from graftlm.data.recipe import Recipe
@@ -30,7 +30,7 @@ def add_sheet(workspace: Workspace, file: Path, reading: dict[str, Any], media: 
     _check_size(file)
     expect = [reading.pop("column")] if "column" in reading else []  # Later, the chosen columns find the header.
     sheet: Record = {"name": file.name, "file": workspace.stored(file), "media": media and str(media)}
-    sheet |= {"reading": Reading.parse(reading).explicit(), "digest": _digest(file)}
+    sheet |= {"reading": Reading.parse(reading).explicit(), "digest": file_digest(file)}
     with reporting_to(notes := Notes()):
         table = read_table(file, Reading.parse(reading), expect, whole=False)
         if table.length > MAX_ROWS:
@@ -58,7 +58,7 @@ def copy_sheet(workspace: Workspace, data: Path, reading: dict[str, Any]) -> int
     is_archive = file.suffix.lower() == ".zip"
     media = Path(reading.pop("media", None) or (data if data.is_dir() else data.parent)).resolve()
     try:
-        digest, reading = _digest(file), Reading.parse(reading).explicit()
+        digest, reading = file_digest(file), Reading.parse(reading).explicit()
         with workspace.writing() as database:
             for known in database.all("SELECT * FROM sheets WHERE digest = ? AND reading = ?", digest, reading):
                 # The same sheet in another folder has other pictures, unless that folder has only moved.
@@ -86,11 +86,6 @@ def copy_sheet(workspace: Workspace, data: Path, reading: dict[str, Any]) -> int
 def _check_size(file: Path) -> None:
     if file.stat().st_size > MAX_SHEET_BYTES:
         raise AppError(413, f"{file.name} is over {MAX_SHEET_BYTES / 1e6:g} MB, the limit for a sheet. Split it.")
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _likely_target(table: Table) -> str:
