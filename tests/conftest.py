@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from shops import by_rules
+from shops import RuleJudge, by_rules
 from support import COLOURS, train
 from tiny_encoders import save_tiny
 from tiny_lms import save_tiny_lm
@@ -12,6 +12,7 @@ from tiny_multimodal import HEARING, SEEING, save_tiny_multimodal
 from graftlm.checking import entailment
 from graftlm.cli import main
 from graftlm.core.cells import Origin
+from graftlm.verdict.judges import panel
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and test workers would fight over the cores
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -40,6 +41,9 @@ def judge(monkeypatch):
     """Texts are checked by meaning, with a stand-in for the entailment model."""
     monkeypatch.delenv("GRAFTLM_CHECKER")
     monkeypatch.setattr(entailment, "_load", lambda reference: by_rules)
+    stand_in = RuleJudge()
+    monkeypatch.setattr(panel, "load_classifier", lambda reference, device: stand_in)
+    return stand_in
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 import random
 
 from graftlm.checking.entailment import Judgement
-from graftlm.checking.words import words
+from graftlm.facts.words import words
+from graftlm.verdict.judges import base
 
 NAMES, FOODS = ("Aromi", "Zizzi", "Cotto", "Strada"), ("Italian", "French", "Indian")
 KIDS = {"yes": "Children are welcome.", "no": "Adults only."}
@@ -34,3 +35,31 @@ def by_rules(premise, hypothesis):
         agrees = ("not kids" in premise) == ("adults" in claimed) and "kids" in said
         return Judgement(float(agrees), float(not agrees and "kids" in said))
     return Judgement(float(not ({"parking", *words(" ".join(FOODS))} & claimed) - said), 0)
+
+
+class RuleJudge:
+    """A judge that goes by `rule(evidence, claim)`, which returns two probabilities or None."""
+
+    capacity = 2000
+    length = staticmethod(len)
+
+    def __init__(self, rule=None):
+        self.rule, self.asked = rule or by_words, []
+
+    def __call__(self, pairs):
+        self.asked += pairs
+        return [(found := self.rule(*pair)) and base.Judgement(*found) for pair in pairs]
+
+
+def by_words(evidence, claim):
+    """A claim is supported if the evidence has its names, foods and numbers, and agrees with it about children."""
+    said, claimed = set(words(evidence)), set(words(claim))
+
+    def welcomes(found):
+        if found & {"children", "adults", "kids"}:
+            return not found & {"adults", "no", "not"}
+
+    if welcomes(claimed) is not None and welcomes(said) != welcomes(claimed):
+        return 0.001, 0.001 if welcomes(said) is None else 0.998
+    telling = {"parking", "north", "south", *words(" ".join(NAMES + FOODS)), *filter(str.isdigit, claimed)}
+    return 0.001 if (claimed & telling) - said else 0.999, 0.001

@@ -4,7 +4,8 @@ import pytest
 from support import read_csv, train, write_csv
 
 import graftlm
-from graftlm.checking.claims import Claims, states
+from graftlm.checking.claims import Claims
+from graftlm.facts.words import states
 
 CLAIMS = Claims(
     {"food": ["Italian", "Fast food"], "area": ["riverside", "city centre"], "kids": ["yes", "no"]}, "For Acme"

@@ -1,10 +1,10 @@
 import pytest
 from shops import shop_rows
 
-from graftlm.checking.alignment import learn_lexicon
-from graftlm.checking.facts import RowFacts, facts_in
-from graftlm.checking.lexicon import Lexicon, Reader
-from graftlm.checking.words import is_english, sentence_spans, words
+from graftlm.facts.alignment import learn_lexicon
+from graftlm.facts.lexicon import Lexicon, Reader
+from graftlm.facts.rows import RowFacts, facts_in
+from graftlm.facts.words import is_english, sentence_spans, words
 
 
 def split(rows):

@@ -9,11 +9,11 @@ from transformers import AutoModelForSequenceClassification, DebertaV2Config
 
 import graftlm
 from graftlm.checking import entailment
-from graftlm.checking.alignment import runs_of
 from graftlm.checking.claims import Claims
 from graftlm.checking.entailment import closest, load_entailment
-from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
+from graftlm.facts.alignment import runs_of
+from graftlm.facts.lexicon import Lexicon
 
 ROW = {"name": "Zizzi", "food": "Italian", "kids": "yes"}
 GOOD = "Zizzi serves Italian food. Children are welcome."

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from graftlm.checking.fluency import repeated
-from graftlm.checking.words import sentence_spans
 from graftlm.config.settings import Decoding
 from graftlm.decoding.stopping import TextStreamer, before_stop, has_stop
+from graftlm.facts.words import sentence_spans
+from graftlm.verdict.fluency import repeated
 
 TEXTS = [
     ["A shirt by U.S. Polo Assn. in blue.", " Mr. Anderson and Dr. Ito wear it.", " It fits."],

@@ -64,7 +64,7 @@ def offline(tmp_path, monkeypatch):
 @pytest.fixture
 def judges(offline, tiny_lm, tmp_path, monkeypatch):
     """The cache has tiny judges under the default ones' names and commits."""
-    from graftlm.checking.judges import Judges
+    from graftlm.verdict.judges.choice import Judges
 
     monkeypatch.delenv("GRAFTLM_CHECKER")
     monkeypatch.delenv("GRAFTLM_PICTURE_CHECKER")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graftlm.checking.judges import DEFAULT_JUDGES, Judges
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
 
 MAX_TOKENS = 512
 _loading = threading.Lock()

@@ -10,15 +10,15 @@ from functools import cached_property
 
 import regex
 
-from graftlm.checking import fluency
-from graftlm.checking.claims import Cells, Claims, phrase_starts
+from graftlm.checking.claims import Claims, phrase_starts
 from graftlm.checking.entailment import Judgement, closest, load_entailment
-from graftlm.checking.facts import Fact, RowFacts
-from graftlm.checking.judges import DEFAULT_JUDGES, Judges
-from graftlm.checking.lexicon import Lexicon, Mention, Reader
-from graftlm.checking.words import NEUTRAL, Span, is_english, ngrams, sentence_spans, span_of, word_spans, words
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
+from graftlm.facts.lexicon import Lexicon, Mention, Reader
+from graftlm.facts.rows import Fact, RowFacts
+from graftlm.facts.words import NEUTRAL, Cells, Span, is_english, ngrams, sentence_spans, span_of, word_spans, words
+from graftlm.verdict import fluency
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
 
 # These probabilities of entailment were chosen on validation rows. The model is slow to say that a text entails a
 # fact in the words of a column's name, so a fact needs little.

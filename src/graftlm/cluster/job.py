@@ -11,7 +11,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from graftlm.checking.judges import DEFAULT_JUDGES
 from graftlm.cluster.pieces import Output, Piece, Place, divide, find_shards
 from graftlm.cluster.worker import Check, Generate, Job, Worker, pack
 from graftlm.config.released import as_released
@@ -20,6 +19,7 @@ from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, first_line, note, progress, warn
 from graftlm.core.paths import user_path
 from graftlm.storage.models import SavedModel
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 SHOWN_WARNINGS, RETRIES = 10, 5
 READING = {"media", "download", "skip_broken", "as_is"}  # The other settings are about text files, or pick rows.

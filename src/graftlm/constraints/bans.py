@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import regex
 
-from graftlm.checking.claims import UNSPACED
+from graftlm.facts.words import UNSPACED
 
 SHORT_WORD = 4  # A banned phrase of at most this many letters is banned only as a word, so "art" allows "start".
 _UNSPACED = rf"{UNSPACED}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}\p{{Tibetan}}ー"

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import takewhile
 
-from graftlm.checking.fluency import ends_with_mark
 from graftlm.constraints.bans import IS_UNSPACED, folded, is_short_word
 from graftlm.constraints.grammar import Cursor, Vocabulary
 from graftlm.constraints.parts import Part, Tokens
 from graftlm.core.sentences import sentence_ends
 from graftlm.core.sequences import overlap_length, shared_length
+from graftlm.facts.words import ends_with_mark
 
 
 class Objection(Enum):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graftlm.checking.fluency import ends_with_mark
 from graftlm.constraints.guide import Guide, Objection, State
 from graftlm.constraints.parts import Part
 from graftlm.decoding.interface import Proposals
 from graftlm.decoding.search import SearchState, sampling_weights
+from graftlm.facts.words import ends_with_mark
 
 MARGIN = 4.0  # In nats. A token this far behind the best may not stand in for a doomed one, or end a sentence early.
 # What a text pays that cannot go on, if it has a sentence to fall back on and if it has none.

@@ -9,13 +9,13 @@ from typing import Any
 
 import regex
 
-from graftlm.checking.fluency import unfinished
-from graftlm.checking.lexicon import Lexicon
 from graftlm.constraints.bans import ban_pattern, folded
 from graftlm.constraints.grammar import fits, json_grammar, term, text_grammar
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.data.fields import Field
+from graftlm.facts.lexicon import Lexicon
+from graftlm.verdict.fluency import unfinished
 
 CELL = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')

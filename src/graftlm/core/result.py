@@ -35,6 +35,17 @@ class Problem:
         return {key: value for key, value in values.items() if key != "field" or value is not None}
 
 
+@dataclass(frozen=True)
+class Assessment:
+    """All that a check says of a text."""
+
+    score: float
+    """From 0 to 1, and higher is safer. It is 0 if a problem is certain, or if something could not be checked."""
+    problems: list[Problem]
+    pass_means: str = ""
+    """What a pass was measured to mean on texts of this kind."""
+
+
 def verdict_of(problems: list[Problem]) -> Verdict:
     return "review" if problems else "pass"
 

@@ -9,9 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.checking.claims import Cells, can_be_stated, states
-from graftlm.checking.facts import Prose
-from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Reading
 from graftlm.core.messages import progress
@@ -25,6 +22,9 @@ from graftlm.data.layouts.base import Wanted
 from graftlm.data.shaping import open_table
 from graftlm.data.table import match_column
 from graftlm.evaluation.metrics import Metric, References
+from graftlm.facts.lexicon import Lexicon
+from graftlm.facts.rows import Prose
+from graftlm.facts.words import Cells, can_be_stated, states
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
 

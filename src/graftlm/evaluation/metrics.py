@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import regex
 
-from graftlm.checking.claims import UNSPACED
 from graftlm.core.registry import Registry
 from graftlm.core.sentences import sentence_ends
+from graftlm.facts.words import UNSPACED
 
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.VERSION1)
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import regex
 
-from graftlm.checking.alignment import style_of
-from graftlm.checking.facts import RowFacts
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import TrainSettings
 from graftlm.constraints.rules import TextRules
@@ -24,6 +22,8 @@ from graftlm.data.shaping import open_table
 from graftlm.data.table import Table, match_column
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
 from graftlm.experiments.measure import output_text
+from graftlm.facts.alignment import style_of
+from graftlm.facts.rows import RowFacts
 from graftlm.inference.rows import check_columns
 from graftlm.inference.table_job import free_names
 from graftlm.model.columns import Columns

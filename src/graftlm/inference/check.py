@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graftlm.checking.claims import Cells
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Problem, Result
+from graftlm.facts.words import Cells
 from graftlm.model.field_facts import field_problems
 from graftlm.model.graft import Graft
 

@@ -14,9 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.checking.claims import Claims
-from graftlm.checking.facts import Prose
-from graftlm.checking.judges import DEFAULT_JUDGES
-from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
@@ -27,9 +24,12 @@ from graftlm.core.views import chunks, mapped, picked, to_fit
 from graftlm.data.media.pictures import Pictures
 from graftlm.data.table import match_column
 from graftlm.encoders.base import Encoder, encoders
+from graftlm.facts.lexicon import Lexicon
+from graftlm.facts.rows import Prose
 from graftlm.model.batch import ColumnBatch
 from graftlm.model.sight import shows
 from graftlm.model.spec import ColumnSpec
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 NULL_VECTORS = 4
 SOFT_PROMPT_VECTORS = 16

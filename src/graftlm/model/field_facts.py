@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graftlm.checking.claims import states
-from graftlm.checking.lexicon import Reader
 from graftlm.checking.verdict import Checker
-from graftlm.checking.words import words
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.records import Breaks, split_record
 from graftlm.core.result import FieldText, Problem
 from graftlm.data.fields import Field
+from graftlm.facts.lexicon import Reader
+from graftlm.facts.words import states, words
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
 

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graftlm.checking.facts import RowFacts
-from graftlm.checking.lexicon import Reader
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.constraints.guide import Guide
@@ -22,6 +20,8 @@ from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.core.threads import on_free_cores
 from graftlm.decoding.interface import Scorer, Source, Targets
 from graftlm.decoding.scoring import token_logprobs
+from graftlm.facts.lexicon import Reader
+from graftlm.facts.rows import RowFacts
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.probe import load_lm, refusal

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from graftlm.checking.judges import DEFAULT_JUDGES, Judges
 from graftlm.core.hardware import autocast
 from graftlm.core.messages import GraftError, warn
 from graftlm.core.pretrained import Reference, Unavailable
@@ -23,6 +22,7 @@ from graftlm.lm.probe import load_lm
 from graftlm.lm.tokenizer import Template, Tokenizer, make_frame
 from graftlm.lm.towers import open_tower, sense_of
 from graftlm.model.tower_cache import CachedTower
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
 
 DESCRIBE, ASK = "Describe the picture in one sentence.", 'Is "{}" true of the picture? Answer yes or no.'
 MOST_PICTURES, MAX_TOKENS = 4, 100

@@ -3,13 +3,13 @@
 from functools import cached_property
 from typing import Any, Literal
 
-from graftlm.checking.judges import DEFAULT_JUDGES, Judges
-from graftlm.checking.lexicon import Lexicon
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.data.fields import Field
 from graftlm.data.recipe import PLAIN, Recipe
+from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
 
 
 class ColumnSpec(Settings):

@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 
 from graftlm.checking.entailment import Entailment
-from graftlm.checking.judges import Role
 from graftlm.core.messages import GraftError, warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.model.graft import Graft
 from graftlm.model.sight import Sight
+from graftlm.verdict.judges.choice import Role
 
 JUDGES = "judges"
 COPIED = (".safetensors", ".json", ".txt", ".model", ".jinja")

@@ -8,11 +8,11 @@ from typing import Any
 
 import regex
 
-from graftlm.checking.facts import Fact
-from graftlm.checking.lexicon import ANY_VALUE, Lexicon
-from graftlm.checking.words import NEUTRAL, name_in_words, words
 from graftlm.config.rules import RULES
 from graftlm.core.messages import shorten
+from graftlm.facts.lexicon import ANY_VALUE, Lexicon
+from graftlm.facts.rows import Fact
+from graftlm.facts.words import NEUTRAL, name_in_words, words
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.graft import Graft
 from graftlm.storage.card import write_card

@@ -4,9 +4,6 @@ import random
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
 
-from graftlm.checking.alignment import learn_lexicon, runs_of
-from graftlm.checking.facts import RowFacts
-from graftlm.checking.lexicon import Lexicon
 from graftlm.config.settings import TrainSettings
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.records import split_record
@@ -15,6 +12,9 @@ from graftlm.data.examples import Example
 from graftlm.data.fields import breaks_of
 from graftlm.data.table import match_column
 from graftlm.encoders.base import ScalarEncoder
+from graftlm.facts.alignment import learn_lexicon, runs_of
+from graftlm.facts.lexicon import Lexicon
+from graftlm.facts.rows import RowFacts
 from graftlm.model.columns import Columns
 from graftlm.training.dataset import Dataset
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from graftlm.checking.entailment import load_entailment
-from graftlm.checking.facts import RowFacts, facts_in
-from graftlm.checking.lexicon import Reader
-from graftlm.checking.words import Span, sentence_spans, words
 from graftlm.core.messages import GraftError, note, progress, shorten, warn
 from graftlm.core.views import sample
 from graftlm.data.examples import Example
+from graftlm.facts.lexicon import Reader
+from graftlm.facts.rows import RowFacts, facts_in
+from graftlm.facts.words import Span, sentence_spans, words
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset

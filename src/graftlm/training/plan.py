@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from graftlm.checking.lexicon import Lexicon
 from graftlm.checking.verdict import Checker
 from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
 from graftlm.constraints.parts import checked_rules
@@ -24,6 +23,7 @@ from graftlm.core.views import chained, mapped, sample, to_fit
 from graftlm.data.examples import Example, inputs_of
 from graftlm.data.fields import breaks_of
 from graftlm.data.table import match_column
+from graftlm.facts.lexicon import Lexicon
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
 from graftlm.lm.tokenizer import Template, Tokenizer, learned_template, make_frame

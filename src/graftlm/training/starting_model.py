@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from graftlm.checking.words import is_english
 from graftlm.config.settings import TrainSettings
 from graftlm.core.hardware import total_memory
 from graftlm.core.messages import GraftError
@@ -16,6 +15,7 @@ from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.views import sample
 from graftlm.data.examples import inputs_of
 from graftlm.data.kinds import shell_word
+from graftlm.facts.words import is_english
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.lm.towers import PictureTower, Size, open_tower, sense_of
 from graftlm.methods.base import MethodSpec

@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from graftlm.checking.lexicon import Reader
-from graftlm.checking.words import words
 from graftlm.core.distributed import ALONE, accelerate_uses
 from graftlm.core.messages import GraftError, note, progress, show_sample, warn
 from graftlm.decoding.interface import Scorer
 from graftlm.decoding.scoring import NotNumbers
 from graftlm.evaluation.evaluate import losses, per_token
+from graftlm.facts.lexicon import Reader
+from graftlm.facts.words import words
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import search
 from graftlm.methods.base import Train

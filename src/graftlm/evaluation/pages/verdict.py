@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.checking import fluency
 from graftlm.core.messages import progress
 from graftlm.core.result import Problem, ProblemKind, Result
 from graftlm.data.examples import Example
@@ -17,6 +16,7 @@ from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.report import Report, resampled
 from graftlm.inference.check import Check
 from graftlm.model.graft import Graft
+from graftlm.verdict import fluency
 
 MOST_ROWS = 2000  # Checking is slow, so only this many are checked unless the metric `passed` has done them all.
 REAL_TEXTS = 50  # This many of the table's own texts are checked too, for comparison.

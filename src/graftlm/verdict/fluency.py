@@ -4,21 +4,15 @@ from collections.abc import Sequence
 
 import regex
 
-from graftlm.checking.claims import Words
-from graftlm.checking.facts import Fact
-from graftlm.checking.lexicon import Lexicon, run_hashes
-from graftlm.checking.words import Span, ngrams, sentence_spans, span_of, word_spans, words
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
+from graftlm.facts.lexicon import Lexicon, run_hashes
+from graftlm.facts.rows import Fact
+from graftlm.facts.words import Span, Words, ends_with_mark, ngrams, sentence_spans, span_of, word_spans, words
 
 REPEATED_WORDS = 7  # A run of this many words may not come twice, unless it mostly quotes the row.
 STUTTERS = 3  # A shorter run may not come this many times in a row.
-_END_MARK = regex.compile(r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}\p{So}\p{M}"'*\s]*\Z|(?:…|</\w+>)\s*\Z""")
 _OPEN_END = regex.compile(r"(?:[,;:(–-]|\s(?:a|an|the|and|or|but|with|of))\s*\Z")
-
-
-def ends_with_mark(text: str) -> bool:
-    return bool(_END_MARK.search(text[-40:]))
 
 
 def unfinished(text: str, lexicon: Lexicon, cut: bool) -> list[Problem]:

@@ -11,11 +11,19 @@ from itertools import compress, islice, product
 
 from scipy.special import bdtrc
 
-from graftlm.checking.claims import Words
-from graftlm.checking.facts import RowFacts
-from graftlm.checking.fluency import ends_with_mark
-from graftlm.checking.lexicon import ANY_VALUE, EVERY_ROW, Lexicon, Reader, run_hashes
-from graftlm.checking.words import NEGATIONS, NEUTRAL, is_english, ngrams, sentence_spans, word_spans, words
+from graftlm.facts.lexicon import ANY_VALUE, EVERY_ROW, Lexicon, Reader, run_hashes
+from graftlm.facts.rows import RowFacts
+from graftlm.facts.words import (
+    NEGATIONS,
+    NEUTRAL,
+    Words,
+    ends_with_mark,
+    is_english,
+    ngrams,
+    sentence_spans,
+    word_spans,
+    words,
+)
 
 Meaning = tuple[str, str]  # A field and a value.
 

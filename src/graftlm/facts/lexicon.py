@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from graftlm.checking.claims import Words
-from graftlm.checking.facts import Fact, RowFacts
-from graftlm.checking.words import NEGATIONS, NEUTRAL, name_in_words, ngrams, words
 from graftlm.config.base import Settings
+from graftlm.facts.rows import Fact, RowFacts
+from graftlm.facts.words import NEGATIONS, NEUTRAL, Words, name_in_words, ngrams, words
 
 ANY_VALUE = ""  # A phrase with this value speaks of its field, and does not tell which value it has.
 EVERY_ROW = ("", ANY_VALUE)

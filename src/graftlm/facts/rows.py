@@ -16,8 +16,7 @@ from typing import Any
 import regex
 from text_to_num import alpha2digit
 
-from graftlm.checking.claims import CELL_CHARACTERS, MOST_WORDS, Cells, Words
-from graftlm.checking.words import name_in_words, words
+from graftlm.facts.words import CELL_CHARACTERS, MOST_WORDS, Cells, Words, name_in_words, words
 
 MOST_WORDS_IN_RECORD = 16  # A value between separators may be longer than a cell that is quoted whole.
 _TRUTH = {"yes": True, "true": True, "no": False, "false": False}

@@ -1,16 +1,39 @@
 """A text as words and sentences, with their places. Words are folded, so that "Café" and "CAFE" are equal."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
 
 import regex
 
-from graftlm.checking.claims import NUMBER, SMALL_NUMBERS, UNSPACED, Words, number_value
 from graftlm.core.sentences import language, sentence_ends
 
 Span = tuple[int, int]
+Cells = Mapping[str, str]
+Words = tuple[str, ...]
+
+MOST_WORDS = 6  # A text is expected to quote a value only if it has at most this many.
+CELL_CHARACTERS = 200_000  # Only this much of a cell can support a text.
+NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # In these scripts, a character counts as a word.
+SMALL_NUMBERS = [
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+]
+_YES_OR_NO = {"yes", "no", "true", "false", "none", "other", "unknown"}
 
 # These English words claim nothing by themselves. In other languages, every word counts.
 NEUTRAL = {"a", "an", "the", "it", "its", "they", "this", "that", "which", "is", "are", "has", "have", "and", "also"}
@@ -21,7 +44,13 @@ _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|{_SIGN}(
 _ACCENT = regex.compile(r"(?<=\p{Latin})\p{M}+")
 _BLOCK_TAG = regex.compile(r"</?(?:p|br|li|ul)\s*/?>")
 _BODY = regex.compile(r"(?s)(?:\s*\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
+_END_MARK = regex.compile(r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}\p{So}\p{M}"'*\s]*\Z|(?:…|</\w+>)\s*\Z""")
 _CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
+
+
+def number_value(match: regex.Match[str]) -> Decimal:
+    """Takes a match of `NUMBER`. A comma groups thousands where it can."""
+    return Decimal(match[0].replace(",", "" if match["grouped"] else "."))
 
 
 @lru_cache(maxsize=65536)
@@ -57,6 +86,10 @@ def sentence_spans(text: str) -> list[Span]:
     return [body.span(1) for body in bodies if body and _WORD.search(body[1])]
 
 
+def ends_with_mark(text: str) -> bool:
+    return bool(_END_MARK.search(text[-40:]))
+
+
 def is_english(text: str) -> bool:
     return language(text) == "en"
 
@@ -64,3 +97,13 @@ def is_english(text: str) -> bool:
 def name_in_words(name: str) -> str:
     """Spells a column's name as a sentence would: "priceRange" and "price_range" become "price range"."""
     return " ".join(_CAMEL.sub(" ", name).replace("_", " ").lower().split())
+
+
+def can_be_stated(value: str) -> bool:
+    """Whether a text would quote the value. A yes or a no is stated in other words, and so is a long text."""
+    return 0 < len(words(value)) <= MOST_WORDS and " ".join(words(value)) not in _YES_OR_NO
+
+
+def states(text: str, value: str) -> bool:
+    """Whether the text quotes the value."""
+    return (phrase := words(value)) in ngrams(words(text), len(phrase))

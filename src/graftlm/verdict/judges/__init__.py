@@ -1,0 +1,1 @@
+"""The models that say whether evidence supports a claim."""
