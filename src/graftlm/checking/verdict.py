@@ -136,7 +136,7 @@ class _TextCheck:
     def unsupported(self) -> Iterator[Problem]:
         unspelled = list(self._unspelled())
         for start, end in self.sentences:
-            if self.reader.is_formula(words(self.text[start:end])):  # It needs no support, but may be wrong here.
+            if self.checker.lexicon.is_standard(self.text[start:end]):  # It needs no support, but may be wrong here.
                 yield from (problem for problem in self._by_meaning((start, end), []) if problem.kind == "contradicted")
                 continue
             inside = [(problem, sure) for problem, sure in unspelled if problem.span and start <= problem.span[0] < end]

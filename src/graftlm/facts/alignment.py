@@ -7,7 +7,7 @@ for the rating that usually goes with it, and "friendly" can mean yes once "not 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import compress, islice, product
+from itertools import compress, islice
 
 from scipy.special import bdtrc
 
@@ -21,6 +21,7 @@ from graftlm.facts.words import (
     is_english,
     ngrams,
     sentence_spans,
+    states,
     word_spans,
     words,
 )
@@ -33,14 +34,15 @@ FEWEST_ROWS = 3  # A phrase must state its fact in this many rows.
 PRECISION = 0.9  # This share of the texts with a phrase must have its fact.
 QUOTED_PRECISION = 0.5  # Or this share, if the phrase quotes the value. "Cheap" may also be said of a low price.
 CHANCE = 1e-3  # The phrase and the fact must be less likely than this to meet so often by chance.
-FORMULA_ROWS = 8  # A sentence must come this often to be a formula.
+STANDARD_ROWS = 8  # A sentence must come this often to be standard wording.
 MOST_RUNS = 50_000
 ROUNDS = 2
 VOTES = 100  # This many texts decide the language.
 HIDDEN = "\0"
 
 
-def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str]) -> Lexicon:
+def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str], constants: Sequence[str] = ()) -> Lexicon:
+    """`constants` are the values of the columns that were left out because every row has the same."""
     folded = list(map(words, texts))
     aligner = _Aligner(rows, list(map(_in_sentences, texts)))
     aligner.take_values()
@@ -57,7 +59,7 @@ def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str]) -> Lexicon:
         stated.update(fact.field for fact in row.facts if fact in quoted or fact.field in in_other_words)
     shares = {field: round(stated[field] / count, 3) for field, count in given.items()}
     required = [field for field, share in shares.items() if share >= MOSTLY]
-    formulas = _formulas(lexicon, rows, texts)
+    formulas = {sentence: [EVERY_ROW] for sentence in _standard(rows, texts, constants)}
     phrases = (phrase for values in lexicon.phrases.values() for some in values.values() for phrase in some)
     names = _capitalised(texts).intersection(words(" ".join([*phrases, *formulas, *lexicon.vague]))) - NEUTRAL
     return lexicon.replace(stated=shares, must_state=required, formulas=formulas, names=sorted(names))
@@ -90,18 +92,13 @@ def _in_sentences(text: str) -> Words:
     return tuple(word for start, end in sentence_spans(text) for word in (*words(text[start:end]), HIDDEN))
 
 
-def _formulas(lexicon: Lexicon, rows: Sequence[RowFacts], texts: Sequence[str]) -> dict[str, list[list[str]]]:
-    """Finds the sentences that nearly every row has, or nearly every row with a certain fact."""
-    having, together = Counter[Meaning](), Counter[tuple[str, Meaning]]()
-    for row, text in zip(rows, texts, strict=True):
-        reader, meanings = Reader(lexicon, row), {EVERY_ROW, *((fact.field, fact.value) for fact in row.facts)}
-        having.update(meanings)
-        together.update(product({reader.formula(words(text[a:b])) for a, b in sentence_spans(text)}, meanings))
-    found: dict[str, list[list[str]]] = defaultdict(list)
-    for (formula, meaning), count in sorted(together.items()):
-        if count >= max(FORMULA_ROWS, PRECISION * having[meaning]) and list(EVERY_ROW) not in found[formula]:
-            found[formula].append(list(meaning))
-    return dict(found)
+def _standard(rows: Sequence[RowFacts], texts: Sequence[str], constants: Sequence[str]) -> list[str]:
+    """Finds the sentences that nearly every text has. One that quotes what most rows say may be false of another."""
+    counts = Counter(each for text in texts for each in {" ".join(words(text[a:b])) for a, b in sentence_spans(text)})
+    facts = Counter(fact for row in rows for fact in row.facts)
+    values = [*constants, *(fact.value for fact, count in facts.items() if count >= MOSTLY * len(rows))]
+    usual = (sentence for sentence, count in counts.items() if count >= max(STANDARD_ROWS, PRECISION * len(texts)))
+    return sorted(sentence for sentence in usual if not any(states(sentence, value) for value in values))
 
 
 class _Aligner:

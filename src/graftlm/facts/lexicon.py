@@ -1,6 +1,6 @@
 """What training learns of how a table's texts are worded, and a quick reader that finds facts by those words.
 
-The reader steers the search. It matches phrases and understands nothing, so a verdict never rests on it alone.
+The reader steers the search. It matches phrases and understands nothing, so no verdict rests on it.
 """
 
 import zlib
@@ -14,7 +14,7 @@ from graftlm.facts.rows import Fact, RowFacts
 from graftlm.facts.words import NEGATIONS, NEUTRAL, Words, name_in_words, ngrams, words
 
 ANY_VALUE = ""  # A phrase with this value speaks of its field, and does not tell which value it has.
-EVERY_ROW = ("", ANY_VALUE)
+EVERY_ROW = ["", ANY_VALUE]
 REPEATED = 0.5  # A fact that is stated twice counts as this much of a wrong phrase.
 ECHO = 5  # A run of this many words that comes twice counts the same.
 NEGATED_WITHIN = 3  # A negation this many words before a phrase, or fewer, turns its yes into a no.
@@ -29,7 +29,7 @@ class Lexicon(Settings):
     stated: dict[str, float] = {}  # For each field, the share of its facts that the training texts state.
     phrases: dict[str, dict[str, list[str]]] = {}  # By field and value, the folded phrases that state it.
     vague: list[str] = []  # Folded values that prove nothing alone, as "high" may be a price or a rating.
-    formulas: dict[str, list[list[str]]] = {}  # Sentences, by `Reader.formula`, that go with certain fields and values.
+    formulas: dict[str, list[list[str]]] = {}  # Folded sentences, with their causes. Only `EVERY_ROW` counts.
     english: bool | None = None  # Of the texts and of any prose among the inputs. If it is None, each row is asked.
     punctuated: bool = False  # Whether nearly every text ends with a full stop or the like.
     runs: str = ""  # The training texts' `run_hashes`, in eight hexadecimal digits each.
@@ -37,6 +37,15 @@ class Lexicon(Settings):
 
     def requires(self, fact: Fact) -> bool:
         return self.must_state is None or fact.field in self.must_state or fact.column in self.must_state
+
+    def is_standard(self, sentence: str) -> bool:
+        """Whether nearly every training text has the sentence, word for word, and it holds no cell's value."""
+        return " ".join(words(sentence)) in self.standard
+
+    @cached_property
+    def standard(self) -> set[str]:
+        """Earlier releases also stored sentences that go with some value, or that have a slot for one."""
+        return {sentence for sentence, causes in self.formulas.items() if EVERY_ROW in causes and "<" not in sentence}
 
     @cached_property
     def meanings(self) -> dict[Words, tuple[str, str]]:
@@ -165,16 +174,3 @@ class Reader:
 
     def _can_end_phrase(self, word: str) -> bool:
         return word in self._last_words or word in self.lexicon.last_words
-
-    def formula(self, sentence: Words) -> str:
-        """Returns the sentence with each quoted value replaced by its field, as in "the <name> ships in two days"."""
-        parts = list(sentence)
-        for mention in reversed(list(self.mentions(sentence))):
-            if any(sentence[mention.place.start : mention.place.stop] in fact.spellings for fact in mention.facts):
-                parts[mention.place.start : mention.place.stop] = [f"<{mention.field}>"]
-        return " ".join(parts)
-
-    def is_formula(self, sentence: Words) -> bool:
-        """Whether nearly all training rows with one of this row's facts have the sentence, which that then supports."""
-        causes = set(map(tuple, self.lexicon.formulas.get(self.formula(sentence), ())))
-        return EVERY_ROW in causes or any((fact.field, fact.value) in causes for fact in self.row.facts)

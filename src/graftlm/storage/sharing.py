@@ -10,7 +10,7 @@ import regex
 
 from graftlm.config.rules import RULES
 from graftlm.core.messages import shorten
-from graftlm.facts.lexicon import ANY_VALUE, Lexicon
+from graftlm.facts.lexicon import ANY_VALUE, EVERY_ROW, Lexicon
 from graftlm.facts.rows import Fact
 from graftlm.facts.words import NEUTRAL, name_in_words, words
 from graftlm.lm.tokenizer import Tokenizer
@@ -103,8 +103,7 @@ def _without_cells(
         return word in NEUTRAL or (lexicon.names is not None and word not in lexicon.names and is_common(word))
 
     def is_plain(phrase: str, private: Collection[str] = ()) -> bool:
-        found = words(re.sub(r"<[^<>]*>", " ", phrase))  # A sentence has its fields in brackets.
-        return all(word in known or (word not in private and is_no_name(word)) for word in found)
+        return all(word in known or (word not in private and is_no_name(word)) for word in words(phrase))
 
     cells = [value for field, values in lexicon.phrases.items() for value in values if not is_held(field, value)]
     private = {word for cell in cells for word in words(cell)} - NEUTRAL
@@ -113,11 +112,7 @@ def _without_cells(
         for value, some in values.items():
             if is_held(field, value) and (plain := [phrase for phrase in some if is_plain(phrase, private)]):
                 phrases.setdefault(field, {})[value] = plain
-    formulas = {
-        sentence: kept
-        for sentence, causes in lexicon.formulas.items()
-        if is_plain(sentence, private) and (kept := [cause for cause in causes if is_held(*cause)])
-    }
+    formulas = {sentence: [EVERY_ROW] for sentence in sorted(lexicon.standard) if is_plain(sentence, private)}
     vague = list(filter(is_plain, lexicon.vague))
     return lexicon.replace(phrases=phrases, formulas=formulas, vague=vague, names=[]).model_dump()
 

@@ -47,7 +47,7 @@ def lexicon_for(dataset: Dataset, settings: TrainSettings, field: str | None = N
     sizes = takewhile(ALIGNED_CHARACTERS.__ge__, accumulate((len(text) for _, text in pairs), initial=0))
     pairs = pairs[: len(list(sizes))]
     rows = [RowFacts.of(dataset.columns.all_to_text(inputs)) for inputs, _ in pairs]
-    lexicon = learn_lexicon(rows, [text for _, text in pairs])
+    lexicon = learn_lexicon(rows, [text for _, text in pairs], list(dataset.schema.constants.values()))
     # With a handful of distinct inputs, such as two sentiments, the inputs set the tone and a text need not name them.
     required = named_fields(settings.must_state, rows, dataset.columns.names) or (
         [] if dataset.few_inputs else lexicon.must_state
