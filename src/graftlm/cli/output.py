@@ -10,7 +10,7 @@ from typing import Any
 
 import graftlm
 from graftlm.core.messages import note, printable, quiet, warn
-from graftlm.core.result import Result, verdict_cells
+from graftlm.core.result import Result
 
 
 def show(text: str, end: str = "\n") -> None:
@@ -34,8 +34,8 @@ def show_texts(results: Iterable[Result]) -> None:
             show(candidate.text)
         count += 1
         has_line_breaks |= "\n" in candidate.text
-        if candidate.problems:
-            warn(f"Row {candidate.row + 1} needs review. {verdict_cells(candidate.problems)[1]}")
+        if candidate.assessment and candidate.problems:
+            warn(f"Row {candidate.row + 1} needs review. {candidate.assessment.summary}")
     if count > 1 and has_line_breaks:
         note("Some texts have several lines. --json or --out keeps them apart.")
 

@@ -49,7 +49,9 @@ class Settings(BaseModel):
         return self.model_dump(exclude_unset=True)
 
     def replace(self, **changes: Any) -> Self:
-        return self.parse(self.explicit() | changes)
+        """Unlike a dump, the copy keeps the settings that must never be stored."""
+        unstored = (name for name in self.model_fields_set if type(self).model_fields[name].exclude)
+        return self.parse(self.explicit() | {name: getattr(self, name) for name in unstored} | changes)
 
 
 TABLES = ("columns", "kinds")  # Their keys are TABLE.NAME.KEY, where a NAME may hold dots.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
+from graftlm.config.judging import JudgeChoice
 from graftlm.config.rules import RULES, Rules
 from graftlm.core.messages import GraftError, choices
 
@@ -78,7 +79,7 @@ class Reading(Settings):
         return self.replace(header=[], split=None, where=None)
 
 
-class TrainFlags(Rules, Reading):
+class TrainFlags(JudgeChoice, Rules, Reading):
     """The training settings that have a flag of their own."""
 
     target: str | list[str] | None = None

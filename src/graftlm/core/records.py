@@ -29,8 +29,9 @@ class Row(dict[str, Any]):
 
     quoted: Mapping[str, str] = {}  # The cells that a rule names, but that are no inputs.
     given: Mapping[str, str] = {}  # The targets that the row already has, which are kept.
+    constants: Mapping[str, str] = {}  # Its own cells in the columns that never varied in training.
 
     def like(self, other: Mapping[str, Any]) -> "Row":
         if isinstance(other, Row):
-            self.quoted, self.given = other.quoted, other.given
+            self.quoted, self.given, self.constants = other.quoted, other.given, other.constants
         return self

@@ -1,11 +1,13 @@
 """Chooses the runner for a model, and says why it is not a faster one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 
+from graftlm.config.judging import Judging
+from graftlm.config.rules import Rules
 from graftlm.config.settings import Running
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.messages import warn
@@ -18,6 +20,7 @@ from graftlm.inference.runners.static import StaticRunner
 from graftlm.lm.adapters import AdapterBank
 from graftlm.lm.causal import LanguageModel
 from graftlm.model.graft import Graft
+from graftlm.model.verdicts import Assessor
 
 # Compiling takes a few seconds a layer, and then saves a fraction of a millisecond a layer in each step.
 # A job is compiled when it has already taken as many steps as would repay that.
@@ -100,12 +103,24 @@ class Backend:
 
 @dataclass(frozen=True)
 class Runtime:
-    """A model, the backend that runs it, and the processes that share its rows."""
+    """A model, the backend that runs it, the processes that share its rows, and how its texts are judged."""
 
     model: Graft
     backend: Backend
     distributed: DistributedContext = ALONE
+    judging: Judging = field(default_factory=Judging)
 
     @classmethod
-    def of(cls, model: Graft, settings: Running = PLAIN, distributed: DistributedContext = ALONE) -> Self:
-        return cls(model, Backend(model.lm, settings, model.method_spec.why_no_fast_runner), distributed)
+    def of(
+        cls,
+        model: Graft,
+        settings: Running = PLAIN,
+        distributed: DistributedContext = ALONE,
+        judging: Judging | None = None,
+    ) -> Self:
+        backend = Backend(model.lm, settings, model.method_spec.why_no_fast_runner)
+        return cls(model, backend, distributed, judging or Judging())
+
+    def assessor(self, rules: Rules) -> Assessor:
+        model = self.model
+        return Assessor(model.spec, model.columns, model.template, rules, self.judging, model.device)

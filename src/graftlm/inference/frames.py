@@ -7,7 +7,7 @@ from typing import Any, Self
 from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError
 from graftlm.core.notebook import SHOWN_ROWS, texts_html
-from graftlm.core.result import Problem, Result, shown, verdict_cells
+from graftlm.core.result import VERDICT_COLUMNS, Assessment, Result, shown
 from graftlm.data.formats.base import plain
 from graftlm.data.formats.objects import is_instance
 from graftlm.data.table import Table
@@ -71,14 +71,12 @@ class Verdicts(list[dict[str, Any]]):
         return self
 
     def to_pandas(self) -> Any:
-        """Returns a copy of the checked DataFrame, with the columns of the verdicts and the problems."""
+        """Returns a copy of the checked DataFrame, with the columns of the verdicts, the problems and the scores."""
         if self._frame is None:
             raise GraftError("The data was no DataFrame. Use pandas.DataFrame(verdicts), or give check an `out`.")
-        frame, rows = self._frame.copy(), {row["row"]: row for row in self}
-        found = [rows.get(index) for index in range(len(frame))]
-        verdicts = [row and row["verdict"] for row in found]
-        problems = [row and verdict_cells([Problem(**each) for each in row["problems"]])[1] for row in found]
-        for part, cells in (("verdict", verdicts), ("problems", problems)):
+        frame, rows = self._frame.copy(), {row["row"]: Assessment.from_json(row).as_cells() for row in self}
+        for part in VERDICT_COLUMNS:
+            cells = [rows[index][part] if index in rows else None for index in range(len(frame))]
             names = (f"{self._output}_{part}" + f"_{number}" * (number > 1) for number in count(1))
             frame[next(name for name in names if name not in frame.columns)] = cells
         return frame

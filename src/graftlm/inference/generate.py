@@ -8,7 +8,7 @@ from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.hardware import free_memory, is_out_of_memory, release_memory
 from graftlm.core.messages import note, progress, warn
-from graftlm.core.result import Result, verdict_cells
+from graftlm.core.result import Result
 from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 from graftlm.inference.check import Check
@@ -46,16 +46,16 @@ def generate(
         return list(results.values())
     if on_written:
         on_written(results)
-    check = Check(model, settings)
+    check = Check(runtime, settings)
     candidates = {}
     with progress("Checking", len(results)) as advance:
         for index, result in results.items():
             candidates[index] = check.candidates(result, by_index[index])
             advance()
-    faulty = {index: by_index[index] for index, found in candidates.items() if check.wants_more(found)}
+    faulty = {index: by_index[index] for index, found in candidates.items() if check.wants_more(found, by_index[index])}
     for index, result in run(faulty, check.wider, "Writing again").items():
-        candidates[index] += check.candidates(result, by_index[index], candidates[index])
-    return [check.best(found, by_index[index]) for index, found in candidates.items()]
+        candidates[index] = check.candidates(result, by_index[index], candidates[index])
+    return list(map(check.best, candidates.values()))
 
 
 def search(
@@ -150,5 +150,5 @@ def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> It
     yield from streamer.rest(result)
     if result.finish_reason == "length" and not quiet:
         note(f"\nThe text reached the length limit: {settings.max_new_tokens} tokens, or the LM's context.")
-    if result.problems:
-        warn(f"The text needs review. {verdict_cells(result.problems)[1]}")
+    if result.assessment:
+        warn(f"The text needs review. {result.assessment.summary}")

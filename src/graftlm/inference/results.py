@@ -9,7 +9,7 @@ from graftlm.config.settings import Decoding
 from graftlm.constraints.guide import Guide, Written
 from graftlm.constraints.streaming import FieldStreamer
 from graftlm.core.cells import Inputs
-from graftlm.core.result import FieldText, Problem, Result
+from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.decoding.search import Hypothesis
 from graftlm.decoding.stopping import TextStreamer, before_stop
 from graftlm.model.graft import Graft
@@ -32,7 +32,7 @@ def to_result(
             part = guide.parts[0]
             is_cut = found.finish_reason == "length" and bool(part.grammar or part.rules.max_chars)
             result = replace(result, _broken=[_CUT] * is_cut + part.rules.broken(text))
-        results.append(replace(result, problems=list(result._broken)) if result._broken else result)
+        results.append(result.with_verdict(Assessment(0.0, list(result._broken))) if result._broken else result)
     return replace(results[0], alternatives=results[1:])
 
 

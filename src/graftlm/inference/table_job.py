@@ -14,7 +14,7 @@ import numpy as np
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
-from graftlm.core.result import Result, verdict_cells
+from graftlm.core.result import VERDICT_COLUMNS, Assessment, Result
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
 from graftlm.data.destination import Destination
 from graftlm.data.formats.base import Output
@@ -114,7 +114,8 @@ def new_columns(
     rows = list(output := Output(file, as_in_file(table, spread, spec.strip_html)))
     columns = {name: Cells(row.cells.get(name) for row in rows) for name in output.new_columns}
     bare = (field for field in spec.fields if field.kind == "number" and (field.number_format or not any(field.unit)))
-    for name in (*new.probabilities.values(), *(name for field in bare for name in new.by_field[field.name])):
+    numeric = [name for field in bare for name in new.by_field[field.name]]
+    for name in (*new.probabilities.values(), new.verdicts["score"], *numeric):
         columns.get(name, Cells()).has_numbers = True
     return columns
 
@@ -176,18 +177,17 @@ class _NewColumns:
             for name in self.names
             if is_only_markup(cells.get(name))
         }
-        self.verdicts = [
-            free_names(table, f"{self.names[0]}_{part}", 1)[0] for part in ("unsupported", "verdict", "problems")
-        ]
+        parts = ("unsupported", *VERDICT_COLUMNS) if self.is_checked else VERDICT_COLUMNS
+        self.verdicts = {part: free_names(table, f"{self.names[0]}_{part}", 1)[0] for part in parts}
         labels = (field.name for field in fields if field.kind == "label")
         self.probabilities = {name: free_names(table, f"{self.by_field[name][0]}_probability", 1)[0] for name in labels}
 
     @property
     def checks(self) -> list[str]:
         """Without a check, there are verdicts only if some text breaks a rule, and only for such texts."""
-        return (
-            [*self.probabilities.values(), *self.verdicts] if self.is_checked else self.verdicts[1:] * self.has_problems
-        )
+        if self.is_checked:
+            return [*self.probabilities.values(), *self.verdicts.values()]
+        return list(self.verdicts.values()) if self.has_problems else []
 
     def cells(self, result: Result) -> dict[str, Any]:
         cells: dict[str, Any] = {}
@@ -208,9 +208,9 @@ class _NewColumns:
             problems += [replace(each, message=f"Candidate {number}: {each.message}") for each in other._broken]
         if problems or self.is_checked:
             self.has_problems, self.reviews = True, self.reviews + bool(problems)
-            cells |= dict(
-                zip(self.verdicts, ["; ".join(result.unsupported or ()), *verdict_cells(problems)], strict=True)
-            )
+            score = result.score if result.score and problems == result.problems else 0.0
+            found = Assessment(score, problems).as_cells() | {"unsupported": "; ".join(result.unsupported or ())}
+            cells |= {name: found[part] for part, name in self.verdicts.items()}
         return cells
 
 

@@ -69,6 +69,7 @@ class Columns(nn.Module):
         self.null: nn.Parameter | None = None  # The vectors of a row with no inputs.
         self.standing: nn.Parameter | None = None  # A soft prompt for every row, when nothing else would train.
         self.judges = DEFAULT_JUDGES  # A model replaces them with those that it records.
+        self.constants: Sequence[str] = ()  # A model's columns that never varied. They are no inputs, but evidence.
 
     def __iter__(self) -> Iterator[tuple[ColumnSpec, Encoder]]:
         return zip(self._specs, self.encoders, strict=True)  # type: ignore[arg-type]

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graftlm.checking.verdict import Checker
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.constraints.guide import Guide
 from graftlm.constraints.parts import PartMaker
@@ -33,6 +32,8 @@ from graftlm.model.field_facts import FieldReader
 from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
+from graftlm.model.verdicts import checker_of
+from graftlm.verdict.checker import Checker
 
 LARGE = 1_000_000_000  # An LM with this many parameters counts as large.
 
@@ -79,7 +80,7 @@ class Graft(nn.Module):
         self.lm.tune(spec.tune, spec.lora_rank, spec.lora_experts)
         if self.perception:
             self.perception.use(self.lm, spec)
-        self.columns, columns.judges = columns, spec.judges
+        self.columns, columns.judges, columns.constants = columns, spec.judges, list(spec.constants)
         soft_prompt = self.method_spec.soft_prompt and spec.tune == "frozen" and not columns.projecting
         columns.build(self.method_spec.vector_width or self.lm.width, soft_prompt)
         input_spec = InputSpec(
@@ -131,14 +132,15 @@ class Graft(nn.Module):
     def encode_rows(self, rows: Sequence[Inputs]) -> Source:
         return self.encode(self.collate(rows).to(self.device))
 
-    @cached_property
+    @property
     def checker(self) -> Checker:
-        return self.columns.checker(self.spec.lexicon_or_default, self.spec.background)
+        """The first target's, with the stored judges. A run's own choices come with `Runtime.assessor`."""
+        return checker_of(self.spec, device=self.device)
 
     def reader(self, row: Inputs) -> Reader | FieldReader:
         facts = RowFacts.of(self.columns.all_to_text(row))
         if not self.spec.fields:
-            return Reader(self.checker.lexicon, facts)
+            return Reader(self.spec.lexicon_or_default, facts)
         lexicons = {name: each for name, each in self.spec.lexicons.items() if name not in getattr(row, "given", ())}
         return FieldReader({name: Reader(lexicon, facts) for name, lexicon in lexicons.items()}, self.spec.frame.fields)
 

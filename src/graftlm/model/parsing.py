@@ -85,12 +85,22 @@ def parse_rows(
                     faults[index][found] = f"its encoder cannot take it ({first_line(error)})"
                 if advance:
                     advance()
+    for name, found in ((name, match_column(name, table.columns)) for name in columns.constants):
+        for index in (index for index in indices if found and found in table.rows[index]):
+            rows[index] = row = Row(rows[index]).like(rows[index])
+            row.constants = {**row.constants, name: _cell_text(table, index, found or "")}
     broken = [
         Broken(table.number(index), column, f"{table.where(index, column)}: {fault}.")
         for index in sorted(faults)
         for column, fault in faults[index].items()
     ]
     return {index: row for index, row in rows.items() if index not in faults}, broken
+
+
+def _cell_text(table: Table, index: int, column: str) -> str:
+    """Returns a cell that is no input as text."""
+    text = "" if is_empty(cell := table.rows[index].get(column)) else table.convert(to_text, cell, index, column)
+    return decode_entities(text) if table.recognises("entities") else text
 
 
 def _of_checked_size(cell: Any, limits: Limits) -> Any:
@@ -130,11 +140,8 @@ def with_quoted(table: Table, columns: Columns, rows: Mapping[int, Inputs], name
         others[name] = found
 
     def quoting(index: int, inputs: Inputs) -> Row:
-        row, cells = Row(inputs), {name: table.rows[index].get(found) for name, found in others.items()}
-        texts = {name: table.convert(to_text, cell, index, name) for name, cell in cells.items() if not is_empty(cell)}
-        row.quoted = {
-            name: decode_entities(text) if table.recognises("entities") else text for name, text in texts.items()
-        }
+        row = Row(inputs).like(inputs)
+        row.quoted = {name: text for name, found in others.items() if (text := _cell_text(table, index, found))}
         return row
 
     return {index: quoting(index, inputs) if others else inputs for index, inputs in rows.items()}

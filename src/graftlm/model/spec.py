@@ -9,6 +9,7 @@ from graftlm.data.fields import Field
 from graftlm.data.recipe import PLAIN, Recipe
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
+from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
 
 
@@ -49,6 +50,7 @@ class Spec(Settings):
     fields: list[Field] = []  # The targets, unless there is only one and it is a text.
     lexicons: dict[str, Lexicon] = {}  # Those of the fields that are texts.
     judges: Judges = DEFAULT_JUDGES
+    calibrations: dict[str, Calibration] = {}  # By target.
 
     @property
     def targets(self) -> list[Field]:

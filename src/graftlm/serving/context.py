@@ -151,12 +151,12 @@ class RequestContext:
         result = await self._unchecked_result(request)
         if not request.settings.check:
             return result
-        check = await self.state.in_thread(Check, self.model, request.settings)
+        check = await self.state.in_thread(Check, self.served.runtime, request.settings)
         found = await self.state.in_thread(check.candidates, result, request.row)
-        if check.wants_more(found):
+        if await self.state.in_thread(check.wants_more, found, request.row):
             wider = await self._unchecked_result(self._submit(request.row, check.wider))
-            found += await self.state.in_thread(check.candidates, wider, request.row, found)
-        return await self.state.in_thread(check.best, found, request.row)
+            found = await self.state.in_thread(check.candidates, wider, request.row, found)
+        return check.best(found)
 
     async def _unchecked_result(self, request: AsyncRequest) -> Result:
         while request.outcome is None:

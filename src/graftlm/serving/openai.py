@@ -232,8 +232,7 @@ class Reply:
                 choice |= (
                     {} if result.fields is None else {"fields": result.fields, "probabilities": result.probabilities}
                 )
-                choice |= {} if result.unsupported is None else {"unsupported": result.unsupported}
-                choice |= {} if result.problems is None else verdict_json(result.problems)
+                choice |= verdict_json(result)
                 logprobs = await self._logprobs(generation, result)
                 yield choice | {"logprobs": logprobs, "finish_reason": result.finish_reason}
 

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from graftlm.config.judging import Judging
 from graftlm.config.settings import Dtype
 from graftlm.core.messages import GraftError, first_line, warn
 from graftlm.core.paths import user_path
@@ -24,8 +25,10 @@ from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
 from graftlm.model.preprocessor import histories_of
 from graftlm.model.spec import Spec
+from graftlm.model.verdicts import Assessor
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import (
+    FORMAT_VERSION,
     MANIFEST,
     check_destination,
     commit,
@@ -36,6 +39,7 @@ from graftlm.storage.folder import (
     read_manifest,
 )
 from graftlm.storage.judges import JUDGES, copy_judges
+from graftlm.verdict.calibration import Calibration
 
 GRAFT_WEIGHTS = "graft.safetensors"
 T = TypeVar("T")
@@ -93,6 +97,17 @@ def save_record(model: Graft, folder: Path) -> None:
     except GraftError as error:
         return warn(f"The model is saved, but its scores are not. {error}")
     write_card(folder, manifest)
+
+
+def save_calibration(stored: "SavedModel", target: str, calibration: Calibration) -> None:
+    """Replaces only the manifest, in one step. It gets today's format, so that an older graftlm asks for an upgrade."""
+    with locked(folder := stored.folder):
+        if (manifest := read_manifest(folder))["parts"] != stored.parts.name:
+            raise GraftError(f"{folder} got another model while it was being calibrated. Calibrate again.")
+        spec = read_spec(manifest, folder)
+        spec = spec.replace(calibrations=spec.calibrations | {target: calibration})
+        manifest |= {"format_version": FORMAT_VERSION, "model": spec.model_dump(exclude={"judges": {"copies"}})}
+        replace_file(folder / MANIFEST, manifest_bytes(manifest))
 
 
 class Shared:
@@ -181,6 +196,15 @@ class SavedModel:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(Reference(str(self.parts / "tokenizer")))
 
+    def template(self, columns: Columns, tokenizer: Tokenizer | None = None) -> Template:
+        histories = histories_of(self.spec.recipe, columns, self.spec.method_options)
+        return Template(tokenizer or self.tokenizer(), self.spec.frame, histories)
+
+    def assessor(self, judging: Judging, device: torch.device) -> Assessor:
+        """Gives verdicts as the loaded model would under its stored rules, but loads no weights."""
+        columns = self.columns()
+        return Assessor(self.spec, columns, self.template(columns), self.spec.decoding, judging, device)
+
     def columns(self) -> Columns:
         for name, digest in self.manifest.get("digests", {}).items():
             if name != self.manifest["model"]["lm"] and Reference(name).digest(with_config=True) != digest:
@@ -188,7 +212,7 @@ class SavedModel:
                 advice = "Put the original back, or retrain."
                 raise GraftError(f"The encoder in {name} {fault}, and {self.folder} was trained on it. {advice}")
         columns = Columns(self.spec.columns)
-        columns.judges = self.spec.judges
+        columns.judges, columns.constants = self.spec.judges, list(self.spec.constants)
         for index, (_, encoder) in enumerate(columns):
             encoder.stored = stored if (stored := self.parts / f"encoder-{index}").is_dir() else None
         return columns
@@ -255,8 +279,7 @@ def load_model(
         return with_own_modules(lm) if spec.tune == "lora" and is_shared else lm
 
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
-        template = Template(tokenizer, spec.frame, histories_of(spec.recipe, columns, spec.method_options))
-        model = Graft(spec, columns, template, stored.lm, kept_as, device, same_lm)
+        model = Graft(spec, columns, stored.template(columns, tokenizer), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
     model.record = stored.manifest.get("training", {})
     model.self_contained = stored.manifest.get("self_contained", False)

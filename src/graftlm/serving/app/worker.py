@@ -273,7 +273,7 @@ class Worker:
         if not (rows := rows or self._rows("stale > 0", RULED_ROWS)):
             return False
         try:
-            problems = writer.check(rows, lambda row: row["stale"] == RULES_ARE_STALE)
+            problems = {number: outcome["problems"] for number, outcome in writer.check(rows).items()}
         except Exception as error:
             faults = broken(jobs.explain(error))["problems"]
             problems = {row["number"]: faults for row in rows}

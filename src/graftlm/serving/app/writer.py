@@ -1,19 +1,18 @@
 """A loaded model with a sheet: it writes and checks the sheet's rows, as `generate --check` and `check` do."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, Origin
-from graftlm.core.result import FieldText, Problem, Result
+from graftlm.core.result import Assessment, FieldText, Result
 from graftlm.data.numbers import mark_clue
 from graftlm.data.table import Table, Totals, match_column
 from graftlm.data.targets import target_texts
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.inference.rows import check_columns, under_rules
-from graftlm.model.field_facts import field_problems
 from graftlm.model.parsing import Broken, field_texts, parse_rows, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.serving.app.wording import plain_error
@@ -49,7 +48,7 @@ def broken(message: str) -> Record:
 
 
 class Writer:
-    """Rows are named by their numbers in the sheet. An outcome is a dict of `texts`, by target, and `problems`."""
+    """Rows are named by their numbers in the sheet. An outcome has `texts`, by target, and the keys of a verdict."""
 
     def __init__(self, runtime: Runtime, table: Table) -> None:
         self.runtime, self.model, self.table = runtime, runtime.model, table
@@ -88,7 +87,8 @@ class Writer:
         rows = self._parse(list(self.indices)[:1], keep_filled=False)[0]
         self._generate(rows, self.decoding.overridden({"check": False, "max_new_tokens": 2}))
         for inputs in rows.values():
-            self.model.columns.problems(self.model.checker, inputs, "It is here.")
+            for target in (assessor := self.runtime.assessor(self.decoding)).checkers:
+                assessor.text(inputs, "It is here.", target)
 
     def write(self, numbers: Sequence[int], keep_filled: bool, on_drafts: OnDrafts | None = None) -> dict[int, Record]:
         """`on_drafts` is given the texts before the check, which may choose others."""
@@ -112,34 +112,17 @@ class Writer:
                 break
         return found[:count]
 
-    def check(self, rows: Sequence[Record], only_rules: Callable[[Record], bool]) -> dict[int, list[Record]]:
-        """Returns the problems of texts that may be the user's own."""
+    def check(self, rows: Sequence[Record]) -> dict[int, Record]:
+        """Returns the outcomes of texts that may be the user's own."""
         parsed, outcomes = self._parse([row["number"] for row in rows], keep_filled=False)
-        problems = {number: outcome["problems"] for number, outcome in outcomes.items()}
+        assessor = self.runtime.assessor(self.decoding)
         for row in (row for row in rows if row["number"] in parsed):
-            inputs, texts = parsed[row["number"]], row["texts"]
-            found = [problem.as_json() for problem in self._broken_rules(inputs, texts)]
-            if only_rules(row) and "broken" not in row["kinds"]:
-                found += [problem for problem in row["problems"] if problem["kind"] != "rule"]
-            else:
-                found += [problem.as_json() for problem in self._problems(inputs, texts, row["original"])]
-            problems[row["number"]] = found
-        return problems
-
-    def _broken_rules(self, inputs: Inputs, texts: Mapping[str, str]) -> Iterable[Problem]:
-        model = self.model
-        cells = model.columns.named_cells(inputs, model.quoted(self.decoding))
-        for part in model.part_maker.for_row(self.decoding, cells, {}) if self.decoding.rules else ():
-            for problem in part.rules.broken(texts.get(part.field.name, ""), is_foreign=True):
-                yield problem.of_field(part.field.name) if model.spec.fields else problem
-
-    def _problems(self, inputs: Inputs, texts: Mapping[str, str], original: Mapping[str, str]) -> Iterable[Problem]:
-        model, spec = self.model, self.model.spec
-        if not spec.fields:
-            return model.columns.problems(model.checker, inputs, texts[spec.target])
-        given = {name: text == original.get(name) for name, text in texts.items()}
-        fields = {f.name: FieldText(texts.get(f.name, ""), 1.0, is_given=given.get(f.name, True)) for f in spec.fields}
-        return field_problems(spec, model.columns, model.checker, inputs, fields)
+            texts = {}
+            for name in (field.name for field in self.model.spec.targets):
+                is_given = name not in row["texts"] or row["texts"][name] == row["original"].get(name)
+                texts[name] = FieldText(row["texts"].get(name, ""), 1.0, is_given=is_given)
+            outcomes[row["number"]] = assessor.texts(parsed[row["number"]], texts).as_json()
+        return outcomes
 
     def _parse(self, numbers: Sequence[int], keep_filled: bool) -> tuple[dict[int, Inputs], dict[int, Record]]:
         """Returns the inputs of the sound rows, and the outcomes of the others."""
@@ -166,19 +149,11 @@ class Writer:
             return []
         self.model.prepare(list(rows.values()), self.runtime.distributed)
         tokenized = list(map(self.model.preprocessor.tokenize_row, rows.values()))
-        results = generate(self.runtime, tokenized, decoding, [number - 1 for number in rows], on_written=on_written)
-        return [_with_cut_inputs(result) if row.cut else result for result, row in zip(results, tokenized, strict=True)]
+        return generate(self.runtime, tokenized, decoding, [number - 1 for number in rows], on_written=on_written)
 
     def _outcome(self, result: Result) -> Record:
         texts = {name: each.text for name, each in result._texts.items()} or {self.model.spec.target: result.text}
-        return {"texts": texts, "problems": [problem.as_json() for problem in result.problems or ()]}
-
-
-def _with_cut_inputs(result: Result) -> Result:
-    """The command warns of such rows as it runs. Here the row itself has to say so."""
-    problem = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
-    first, *others = (replace(each, problems=[*(each.problems or ()), problem]) for each in result.candidates)
-    return replace(first, alternatives=others)
+        return {"texts": texts} | (result.assessment or Assessment(0.0, [])).as_json()
 
 
 def _distinct_texts(cells: Sequence[Any]) -> set[str]:

@@ -1,0 +1,147 @@
+"""Gives the checker what a model knows of a row. Whatever writes, serves or checks a model's texts asks here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from graftlm.config.judging import Judging
+from graftlm.config.rules import Rules
+from graftlm.constraints.rules import TextRules
+from graftlm.constraints.scopes import rules_by_target
+from graftlm.core.cells import Inputs, to_text
+from graftlm.core.messages import warn
+from graftlm.core.result import Assessment, FieldText, Problem, Result
+from graftlm.data.fields import Field
+from graftlm.data.media.pictures import Pictures
+from graftlm.facts.words import states
+from graftlm.lm.tokenizer import Template
+from graftlm.model.columns import Columns
+from graftlm.model.spec import Spec
+from graftlm.verdict.checker import Checker
+from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.judges.panel import CPU, Panel
+
+SURE = 0.8  # A value that no input spells passes only with this probability.
+VALUE_PASS = f"A value that is no text passes if an input spells it, or if the model gives it {SURE:.0%} or more."
+CUT = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
+
+
+def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases: Sequence[str] = ()) -> Evidence:
+    """`phrases` are those that rules require of the row's text."""
+    constants = {**(spec.constants if spec else {}), **getattr(row, "constants", {})}
+    return Evidence(
+        columns.evidence(row) | {name: cell for name, cell in constants.items() if cell},
+        [text for text in (spec and spec.frame.prompt, *phrases) if text],
+        [item for value in row.values() if isinstance(value, Pictures) for item in value.items],
+        columns.without_text(row),
+    )
+
+
+def checker_of(
+    spec: Spec, target: str | None = None, judging: Judging | None = None, device: torch.device = CPU
+) -> Checker:
+    """Returns the checker of a target, by default the first. A calibration holds only for its judges and threshold."""
+    target, panel = target or spec.target, Panel(spec.judges, judging or Judging(), device)
+    lexicon, calibration = spec.lexicon_of(target), spec.calibrations.get(target)
+    if lexicon.must_state is None and spec.constants:  # A constant supports a text, but need not be stated.
+        lexicon = lexicon.replace(must_state=[column.name for column in spec.columns])
+    if calibration and panel.judging.threshold not in (None, calibration.threshold):
+        calibration = None
+    if calibration and set(calibration.judges) - set(map(panel.name, ("english", "multilingual", "pictures"))):
+        warn(f"The threshold of {target!r} was calibrated for another judge, so it is not used. Calibrate again.")
+        calibration = None
+    return Checker(lexicon, panel, calibration)
+
+
+@dataclass(frozen=True)
+class Assessor:
+    """Gives verdicts on a model's texts under a run's rules and judges. It needs none of the model's weights."""
+
+    spec: Spec
+    columns: Columns
+    template: Template
+    rules: Rules
+    judging: Judging = field(default_factory=Judging)
+    device: torch.device = CPU
+
+    @cached_property
+    def checkers(self) -> dict[str, Checker]:
+        """The checker of each target that is a text."""
+        texts = (each.name for each in self.spec.targets if each.kind == "text")
+        return {name: checker_of(self.spec, name, self.judging, self.device) for name in texts}
+
+    @cached_property
+    def rules_by_target(self) -> dict[str, TextRules]:
+        return rules_by_target(self.rules, self.spec.targets, self.spec.punctuated)
+
+    def rules_for(self, row: Inputs, target: str) -> TextRules:
+        rules = self.rules_by_target[target]
+        return rules.for_row(self.columns.named_cells(row, rules.cells))
+
+    def evidence(self, row: Inputs, target: str | None = None) -> Evidence:
+        phrases = self.rules_for(row, target or self.spec.target).require
+        is_cut = self.template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
+        return replace(evidence_of(self.columns, row, self.spec, phrases), is_cut=is_cut)
+
+    def text(self, row: Inputs, text: str, target: str | None = None) -> Assessment:
+        """Assesses a text from anywhere as that of one target, by default the first."""
+        target = target or self.spec.target
+        broken = self.rules_for(row, target).broken(text, is_foreign=True)
+        return self.checkers[target](text, self.evidence(row, target), broken=broken)
+
+    def texts(self, row: Inputs, texts: Mapping[str, FieldText]) -> Assessment:
+        """Assesses texts from anywhere as those of all the targets."""
+        if not self.spec.fields:
+            return self.text(row, texts[self.spec.target].text)
+        broken = [
+            problem.of_field(name)
+            for name, written in texts.items()
+            for problem in self.rules_for(row, name).broken(written.text, is_foreign=True)
+        ]
+        return self._fields(row, texts, broken)
+
+    def result(self, row: Inputs, result: Result) -> Assessment:
+        """Assesses what the model has written, which has been held to the rules already."""
+        if self.spec.fields:
+            return self._fields(row, result._texts, result._broken)
+        reached_limit = result.finish_reason == "length"
+        return self.checkers[self.spec.target](result.text, self.evidence(row), reached_limit, result._broken)
+
+    def _fields(self, row: Inputs, texts: Mapping[str, FieldText], broken: Sequence[Problem]) -> Assessment:
+        """The cells that the user gave are not judged, and those that are not whole have a problem already."""
+        found = {
+            each.name: self._field(row, each, texts[each.name])
+            for each in self.spec.fields
+            if texts[each.name].is_whole and not texts[each.name].is_given
+        }
+        problems = [problem.of_field(name) for name, each in found.items() for problem in each.problems]
+        certain = [*broken, CUT] if self.evidence(row).is_cut else list(broken)
+        score = 0.0 if certain else min((each.score for each in found.values()), default=1.0)
+        means = " ".join(dict.fromkeys(each.pass_means for each in found.values()))
+        return Assessment(score, certain + problems, means or "No cell was written whole, so none was judged.")
+
+    def _field(self, row: Inputs, target: Field, written: FieldText) -> Assessment:
+        evidence = evidence_of(self.columns, row, self.spec, self.rules_for(row, target.name).require)
+        if target.kind == "text" and written.text:
+            return self.checkers[target.name](written.text, evidence)
+        if written.probability >= SURE or _is_spelled(target, written.text, evidence.cells):
+            return Assessment(1.0, [], VALUE_PASS)
+        value = repr(written.text[:60]) if written.text else "an empty cell"
+        message = f"The model gives {value} a probability of only {written.probability:.0%}."
+        return Assessment(0.0, [Problem("unchecked", None, None, message)], VALUE_PASS)
+
+
+def _is_spelled(target: Field, text: str, cells: Mapping[str, str]) -> bool:
+    """That the inputs have a label's words says little, since they may have those of the other labels too."""
+    leaves, said = list(_leaves(target.value(text))) if target.kind != "label" else [], "\n".join(cells.values())
+    return bool(leaves) and all(states(said, to_text(leaf)) for leaf in leaves)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        yield from (leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(item))
+    elif value is not None:
+        yield value
