@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 from graftlm.config.base import Settings
+from graftlm.config.judging import Judging, with_check
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Dtype, Reading, Running, TrainSettings
@@ -84,15 +85,20 @@ def load(
     quantize: str | None = None,
     engine: str = "auto",
     lm: str | os.PathLike[str] | None = None,
+    judge: str | os.PathLike[str] | None = None,
+    judge_url: str | None = None,
+    threshold: float | None = None,
 ) -> Generator:
     """Opens a model folder, or fetches one by its name on the Hub. `dtype` is that of the LM's weights.
 
     `quantize="int8"` decodes faster on a CPU, with rounded weights. `engine` overrules the choice of path. `lm` is the
-    folder that the model's base LM has moved to.
+    folder that the model's base LM has moved to. `judge`, `judge_url` and `threshold` decide the verdicts, in place of
+    what the model stores.
     """
     if dtype not in (None, *get_args(Dtype)):
         raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
-    running = Running.parse({"quantize": quantize, "engine": engine})
+    judging = {"judge": judge, "judge_url": judge_url, "threshold": threshold}
+    running = Running.parse({"quantize": quantize, "engine": engine} | judging)
     model = load_model(find_model(folder), choose_device(device), dtype, lm=lm)
     return Generator(Runtime.of(model, running))
 
@@ -177,6 +183,7 @@ def generate_shards(
     require_extra("ray", "ray", "--workers")
     from graftlm.cluster.job import Generate, run_job
 
+    settings = with_check(settings)
     running, reading = Running.parse(_taken(settings, Running)), Reading.parse(_taken(settings, Reading))
     with messages.quiet(quiet):
         stored = SavedModel.open(find_model(model))
@@ -200,8 +207,8 @@ def check_shards(
     require_extra("ray", "ray", "--workers")
     from graftlm.cluster.job import Check, run_job
 
-    parsed = Reading.parse(reading)
-    task = Check(TrainSettings.parse(parsed.explicit() | {"target": output, "must_state": must_state}))
+    running, parsed = Running.parse(_taken(reading, Judging)), Reading.parse(reading)
+    task = Check(TrainSettings.parse(parsed.explicit() | {"target": output, "must_state": must_state}), running)
     with messages.quiet(quiet):
         return run_job(task, SavedModel.open(find_model(model)), data, out, parsed, workers, resume)
 

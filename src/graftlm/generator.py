@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from graftlm.config.exporting import Exporting
+from graftlm.config.judging import Judging, with_check
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core import messages
@@ -18,7 +19,7 @@ from graftlm.core.distributed import ALONE, init_distributed
 from graftlm.core.messages import GraftError, note, quiet, warn
 from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
-from graftlm.core.result import Result
+from graftlm.core.result import Result, note_pass_means
 from graftlm.data.writers import check_writable
 from graftlm.evaluation.evaluate import evaluate_table
 from graftlm.evaluation.pages.evaluation import evaluation_page
@@ -44,6 +45,7 @@ class Generator:
     Where a method takes rows, it takes a list of dicts, a file's path, a DataFrame or a Dataset. Its keyword
     arguments are the decoding and reading settings, and `quiet=True` hides progress. With `distributed=True`, the
     processes of `torchrun` or `accelerate launch` share the rows of `generate` and `evaluate`. Each gets all results.
+    Those two also take `judge`, `judge_url` and `threshold`, over what `load` was given.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -111,7 +113,7 @@ class Generator:
         """Yields `generate`'s results as they come, so that the command need not hold those of a large table."""
         if resume and out is None:
             raise GraftError("resume needs out, beside which a job keeps its texts.")
-        finish_reasons = Counter[str]()
+        finish_reasons, meanings, settings = Counter[str](), dict[str | None, None](), with_check(settings)
         with self._working(settings) as runtime:
             reading, decoding = self._settings(settings)
             if out is not None:
@@ -124,7 +126,9 @@ class Generator:
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume, None, overwrite):
                 finish_reasons[result.finish_reason] += 1
                 broken += any(candidate._broken for candidate in result.candidates)
+                meanings |= dict.fromkeys(candidate.pass_means for candidate in result.candidates)
                 yield result
+            note_pass_means(meanings)
             if broken:
                 warn(f"For {broken} row(s), no text was found that obeys the rules. Their verdict is review.")
             if cut := finish_reasons["length"]:
@@ -191,7 +195,7 @@ class Generator:
                 warn(message)
             try:
                 if report is not None and not runtime.distributed.rank:
-                    write_page(Path(report), evaluation_page(self._runtime, examples, scores))
+                    write_page(Path(report), evaluation_page(replace(runtime, distributed=ALONE), examples, scores))
             except GraftError as error:  # The scores took long, and are still good.
                 warn(f"The report was not written. {error}")
         return Scores(scores)
@@ -231,10 +235,11 @@ class Generator:
 
     @contextmanager
     def _working(self, settings: dict[str, Any]) -> Iterator[Runtime]:
-        """Takes `quiet` and `distributed` out of the settings, and yields the runtime that they ask for."""
+        """Takes `quiet`, `distributed` and the judging out of the settings, and yields the runtime they ask for."""
+        judging = self._runtime.judging.overridden({name: settings.pop(name, None) for name in Judging.model_fields})
         distributed = init_distributed(self._model.device) if settings.pop("distributed", False) else ALONE
         with quiet(settings.pop("quiet", False)), distributed.running(self._model.device):
-            yield replace(self._runtime, distributed=distributed)
+            yield replace(self._runtime, distributed=distributed, judging=judging)
 
     def _settings(self, settings: Mapping[str, Any]) -> tuple[Reading, Decoding]:
         reading = {key: value for key, value in settings.items() if key in Reading.model_fields}

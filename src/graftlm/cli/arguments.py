@@ -56,7 +56,7 @@ CompareFlags: Any = flags_of(TrainFlags, "Training", without=[*Reading.model_fie
 DecodingFlags: Any = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
 ReadingFlags: Any = flags_of(Reading, "Reading the table")
 SheetFlags: Any = flags_of(Reading, "Reading the sheet", without=["split", "where", "as_is", "download", "skip_broken"])
-RunningFlags: Any = flags_of(Running, "Running the model")
+RunningFlags: Any = flags_of(Running, "Running the model, and judging its texts")
 ExportFlags: Any = flags_of(Exporting, "The format")
 ServingFlags: Any = flags_of(Serving, "The server and its limits")
 

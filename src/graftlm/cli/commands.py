@@ -14,6 +14,7 @@ from graftlm.cli import arguments as args
 from graftlm.cli.arguments import all_files, check_files, flag_values
 from graftlm.cli.output import sharing, show, show_json, show_scores, show_stream, show_texts, show_verdicts
 from graftlm.config.exporting import Exporting
+from graftlm.config.judging import with_check
 from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.messages import GraftError, choices
@@ -136,6 +137,8 @@ def generate(
         raise GraftError("--stream prints one row's plain text. Drop it, or the flags for tables and JSON.")
     Decoding().overridden(flag_values(decoding))
     settings = flag_values(decoding, reading) | {"quiet": quiet}
+    if with_check(flag_values(running)).get("check"):
+        settings.setdefault("check", True)
     if workers is not None:
         if not (data and out) or overwrite or json or logprobs or explain:
             raise GraftError(

@@ -18,6 +18,7 @@ from graftlm.config.settings import Reading
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import GraftError, first_line, note, progress, warn
 from graftlm.core.paths import user_path
+from graftlm.core.result import note_pass_means
 from graftlm.storage.models import SavedModel
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
@@ -36,8 +37,9 @@ def run_job(
     if "shop" in model.spec.recipe.layouts:
         raise GraftError("A shop's export has a product in several rows, which workers would part. Drop --workers.")
     pieces, output = divide(find_shards(data), identity(task, model, reading)), Output(Place.of(out))
-    if isinstance(task, Generate) and task.running.lm:  # A worker has another working folder.
-        task = replace(task, running=task.running.replace(lm=user_path(task.running.lm).absolute()))
+    folders = {"lm": task.running.lm, "judge": None if task.running.judge_url else task.running.judge}
+    found = {key: user_path(name).absolute() for key, name in folders.items() if name and user_path(name).is_dir()}
+    task = replace(task, running=task.running.replace(**found))  # A worker has another working folder.
     done = output.begin(resume)
     if len(missing := [piece for piece in pieces if piece.key not in done]) < len(pieces):
         note(f"Resuming: {len(pieces) - len(missing)} of {len(pieces)} pieces are already written.")
@@ -58,18 +60,20 @@ def run_job(
 
 def identity(task: Generate | Check, model: SavedModel, reading: Reading) -> str:
     """Pieces are stored under this digest, so neither a newer setting nor a moved folder may change it."""
-    task = replace(task, running=task.running.replace(lm=None)) if isinstance(task, Generate) else task
+    # A checked piece holds verdicts, so one from before they had scores, or from another judge, is of no use.
+    judges = [model.spec.judges.model_dump_json(exclude={"copies"})] if task.is_checked else []
+    task = replace(task, running=task.running.replace(lm=None))
     task = replace(task, **as_released(vars(task), 5))
     spec = as_released(model.spec.replace(judges=DEFAULT_JUDGES), 5)
     read_as = as_released(reading.replace(skip_broken=False), 5)  # A job that a broken row ended may resume with that.
-    return fingerprint([model.manifest["sha256"], spec.model_dump_json(), repr(task), repr(read_as)])
+    return fingerprint([model.manifest["sha256"], spec.model_dump_json(), repr(task), repr(read_as), *judges])
 
 
 def _run(job: Job, model: SavedModel, pieces: Sequence[Piece], workers: int) -> Counter[str]:
-    counts, warnings = Counter[str](), set[str]()
+    counts, warnings, meanings = Counter[str](), set[str](), set[str]()
     with _connected() as ray, progress("Working", sum(piece.rows for piece in pieces)) as advance:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if len(nodes) > 1 and isinstance(job.task, Generate):
+        if len(nodes) > 1:
             job = replace(job, files=ray.put(pack(model.folder, model.parts)))
         with closing(_outcomes(job, pieces, min(workers, len(pieces)), nodes)) as outcomes:  # type: ignore[type-var]
             for outcome in outcomes:
@@ -80,9 +84,11 @@ def _run(job: Job, model: SavedModel, pieces: Sequence[Piece], workers: int) -> 
                     if len(warnings) <= SHOWN_WARNINGS:
                         warn(warning)
                 counts.update({key: outcome[key] for key in ("texts", "review")})
+                meanings |= outcome["pass_means"]
                 advance(outcome["rows"])
     if len(warnings) > SHOWN_WARNINGS:
         warn(f"{len(warnings) - SHOWN_WARNINGS} more warnings came from the workers.")
+    note_pass_means(sorted(meanings))
     return counts
 
 
@@ -124,7 +130,7 @@ def _outcomes(job: Job, pieces: Sequence[Piece], workers: int, nodes: list[dict]
 
 def _resources(job: Job, workers: int, nodes: list[dict]) -> dict[str, Any]:
     """Each worker gets a GPU if there are enough, and as many cores as leave room for all the others."""
-    wants_gpu = isinstance(job.task, Generate) and job.task.running.device != "cpu"
+    wants_gpu = job.task.running.device != "cpu"
     gpus = int(wants_gpu and sum(node.get("GPU", 0) for node in nodes) >= workers)
 
     def places(cores: int) -> float:

@@ -14,20 +14,22 @@ import pyarrow as pa
 
 from graftlm.cluster.pieces import Output, Piece, folder_of
 from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
+from graftlm.core.cells import digest_of
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, Listener, first_line, reporting_to
 from graftlm.core.paths import cache_folder
-from graftlm.core.result import Problem, verdict_cells
+from graftlm.core.result import VERDICT_COLUMNS, Assessment
 from graftlm.data.formats.base import plain
 from graftlm.data.shaping import open_table
 from graftlm.data.table import Shard, Table
 from graftlm.experiments.check import check_table
 from graftlm.inference.backend import Runtime
 from graftlm.inference.rows import open_rows
-from graftlm.inference.table_job import free_names, generate_table, new_columns
+from graftlm.inference.table_job import Cells, free_names, generate_table, new_columns
 from graftlm.model.spec import Spec
+from graftlm.model.verdicts import Assessor
 from graftlm.storage.folder import MANIFEST
-from graftlm.storage.models import load_model
+from graftlm.storage.models import SavedModel, load_model
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,16 @@ class Generate:
     only_missing: bool
     running: Running
 
+    @property
+    def is_checked(self) -> bool:
+        return self.decoding.check
+
 
 @dataclass(frozen=True)
 class Check:
     settings: TrainSettings  # Its target is the column with the texts.
+    running: Running
+    is_checked = True
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class Worker:
 
     def __call__(self, piece: Piece) -> dict[str, Any]:
         """A mistake in the data is returned, since Ray would wrap it in a traceback."""
-        outcome: dict[str, Any] = {"rows": piece.rows, "texts": 0, "review": 0, "error": None}
+        outcome: dict[str, Any] = {"rows": piece.rows, "texts": 0, "review": 0, "pass_means": set(), "error": None}
         with reporting_to(warnings := _Warnings()):
             try:
                 arrow = piece.read()
@@ -74,7 +82,8 @@ class Worker:
                 work = self._generate if isinstance(task, Generate) else self._check
                 columns, verdicts = work(task, table, piece)  # type: ignore[arg-type]
                 self.job.output.write(piece, _extended(arrow, table, columns))
-                outcome |= {"texts": len(verdicts), "review": verdicts.count("review")}
+                outcome |= {"texts": len(verdicts), "review": sum(bool(each and each.problems) for each in verdicts)}
+                outcome["pass_means"] = {each.pass_means for each in verdicts if each}
             except GraftError as error:
                 outcome["error"] = str(error)
         return outcome | {"warnings": warnings.messages}
@@ -90,30 +99,38 @@ class Worker:
         return table
 
     @cached_property
-    def _runtime(self) -> Runtime:
+    def _folder(self) -> Path:
         import ray
 
-        job = self.job
-        assert isinstance(job.task, Generate)
-        running, folder = job.task.running, unpack(ray.get(job.files)) if job.files else job.folder
-        return Runtime.of(load_model(folder, choose_device(running.device), running.dtype, lm=running.lm), running)
+        return unpack(ray.get(self.job.files)) if self.job.files else self.job.folder
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        running = self.job.task.running
+        return Runtime.of(
+            load_model(self._folder, choose_device(running.device), running.dtype, lm=running.lm), running
+        )
+
+    @cached_property
+    def _assessor(self) -> Assessor:
+        running = self.job.task.running
+        return SavedModel.open(self._folder).assessor(running.judging, choose_device(running.device))
 
     def _generate(self, task: Generate, table: Table, piece: Piece) -> tuple[Mapping[str, list], list]:
         model, reading, decoding, first = self._runtime.model, self.job.reading, task.decoding, piece.first_row
         table = open_rows(model, table, reading, *model.quoted(decoding))
         results = list(generate_table(self._runtime, table, reading, decoding, None, task.only_missing, False, first))
         columns = new_columns(table, model.spec, decoding, task.only_missing, results, first)
-        return columns, [result.verdict for result in results]
+        return columns, [result.assessment for result in results]
 
     def _check(self, task: Check, table: Table, piece: Piece) -> tuple[Mapping[str, list], list]:
-        rows = check_table(table, self.job.spec, task.settings, None, None)
-        cells = {row["row"]: verdict_cells([Problem(**each) for each in row["problems"]]) for row in rows}
-        output = table.find(task.settings.targets[0])
-        columns: dict[str, Any] = {
-            free_names(table, f"{output}_{part}", 1)[0]: [cells.get(at, [None] * 2)[place] for at in range(piece.rows)]
-            for place, part in enumerate(("verdict", "problems"))
-        }
-        return columns, [row["verdict"] for row in rows]
+        rows = check_table(table, self._assessor, task.settings, task.running.judging)
+        found, output = {row["row"]: Assessment.from_json(row) for row in rows}, table.find(task.settings.targets[0])
+        cells, columns = [found[at].as_cells() if at in found else {} for at in range(piece.rows)], {}
+        for part in VERDICT_COLUMNS:
+            columns[free_names(table, f"{output}_{part}", 1)[0]] = column = Cells(row.get(part) for row in cells)
+            column.has_numbers = part == "score"
+        return columns, list(found.values())
 
 
 def _extended(arrow: pa.Table, table: Table, columns: Mapping[str, Any]) -> pa.Table:
@@ -148,7 +165,7 @@ def pack(folder: Path, parts: Path) -> dict[str, bytes]:
 
 def unpack(files: Mapping[str, bytes]) -> Path:
     """Returns a folder in the cache, which all workers on this machine and all later jobs with the model share."""
-    folder = cache_folder() / "models" / json.loads(files[MANIFEST])["parts"]
+    folder = cache_folder() / "models" / digest_of(files[MANIFEST])  # It changes with a save, and with a calibration.
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         made = Path(tempfile.mkdtemp(dir=folder.parent))

@@ -1,8 +1,9 @@
 """A run's choice of the judge and of the threshold."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
 
@@ -20,9 +21,14 @@ class JudgeChoice(Settings):
     def _judge_name(cls, value: Any) -> Any:
         return str(value) if hasattr(value, "__fspath__") else value
 
+    @model_validator(mode="after")
+    def _url_has_a_model(self) -> Self:
+        return self.only_with(self.judge not in (None, "", "none"), "judge", "judge_url")
+
     @property
     def judging(self) -> "Judging":
-        return Judging(judge=self.judge, judge_url=self.judge_url)
+        """Only these settings, of a class that has others too."""
+        return Judging.parse({name: getattr(self, name, None) for name in Judging.model_fields})
 
 
 class Judging(JudgeChoice):
@@ -31,7 +37,13 @@ class Judging(JudgeChoice):
     threshold: float | None = Field(default=None, gt=0, le=1)
     """The least score that passes. By default the one that calibrate stored, or else 0.5."""
 
-    def overridden(self, changes: dict[str, Any]) -> "Judging":
+    def overridden(self, changes: Mapping[str, Any]) -> "Judging":
         """Another judge is not sought at this one's address."""
         given = {key: value for key, value in changes.items() if value is not None}
         return self.replace(**({"judge_url": None} if given.get("judge", self.judge) != self.judge else {}) | given)
+
+
+def with_check(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever names a judge or a threshold for some texts wants them checked."""
+    is_asked = any(settings.get(name) is not None for name in Judging.model_fields)
+    return {"check": True, **settings} if is_asked else dict(settings)

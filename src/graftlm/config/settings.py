@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from graftlm.config.base import Settings
-from graftlm.config.judging import JudgeChoice
+from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import RULES, Rules
 from graftlm.core.messages import GraftError, choices
 
@@ -376,8 +376,8 @@ class Decoding(Rules):
         return result
 
 
-class Running(Settings):
-    """How a loaded model runs."""
+class Running(Judging):
+    """How a loaded model runs, and how its texts are judged."""
 
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""

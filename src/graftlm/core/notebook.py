@@ -27,7 +27,7 @@ def _pieces(text: str, problems: Iterable[Mapping[str, Any]]) -> list[tuple[str,
 
 
 def texts_html(rows: Sequence[Mapping[str, Any]], total: int, passed: int | None) -> str:
-    """Each row has `row`, `texts` by target, and `problems`, which is None unless it was checked."""
+    """Each row has `row`, `texts` by target, and the keys of a verdict. `problems` is None unless it was checked."""
     shown = []
     for row in rows:
         problems = row["problems"] or []
@@ -37,7 +37,8 @@ def texts_html(rows: Sequence[Mapping[str, Any]], total: int, passed: int | None
         }
         shown.append({**row, "texts": texts})
     has_verdicts = any(row["problems"] is not None for row in rows)
-    return str(_macros().texts(shown, total, passed, has_verdicts))
+    meanings = dict.fromkeys(row["pass_means"] for row in rows if "pass_means" in row)
+    return str(_macros().texts(shown, total, passed, has_verdicts, meanings))
 
 
 class Scores(dict[str, Any]):

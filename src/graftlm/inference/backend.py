@@ -119,7 +119,7 @@ class Runtime:
         judging: Judging | None = None,
     ) -> Self:
         backend = Backend(model.lm, settings, model.method_spec.why_no_fast_runner)
-        return cls(model, backend, distributed, judging or Judging())
+        return cls(model, backend, distributed, judging or settings.judging)
 
     def assessor(self, rules: Rules) -> Assessor:
         model = self.model

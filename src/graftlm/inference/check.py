@@ -16,8 +16,6 @@ class Check:
     def __init__(self, runtime: Runtime, settings: Decoding) -> None:
         self.assessor, self.count = runtime.assessor(settings), settings.n
         self.wider = settings.replace(n=min(max(WIDER_CANDIDATES, 2 * settings.n, settings.beams), 1024))
-        # Texts that need state no fact are open ones or summaries. Other beams differ too little from them to pass.
-        self.states_facts = any(checker.lexicon.must_state != [] for checker in self.assessor.checkers.values())
 
     def candidates(self, result: Result, row: Inputs, known: Sequence[Result] = ()) -> list[Result]:
         """Returns the `known` candidates and then the new ones of `result`, which are judged until enough are sound."""
@@ -29,8 +27,14 @@ class Check:
         return found
 
     def wants_more(self, candidates: Sequence[Result], row: Inputs) -> bool:
-        """Whether the row is worth searching again, with the `wider` settings. No text passes if the inputs are cut."""
-        return self.states_facts and any(map(_is_faulty, candidates)) and not self.assessor.evidence(row).is_cut
+        """Whether the row is worth searching again, with the `wider` settings.
+
+        No text passes if the inputs are cut. Nor does an open one, which neither states facts nor condenses prose.
+        """
+        if not any(map(_is_faulty, candidates)) or (evidence := self.assessor.evidence(row)).is_cut:
+            return False
+        states_facts = any(checker.lexicon.must_state != [] for checker in self.assessor.checkers.values())
+        return states_facts or sum(map(len, evidence.row.prose)) > len(candidates[0].text)
 
     def best(self, candidates: Sequence[Result]) -> Result:
         """Takes the first texts that pass, and then those with the best scores."""

@@ -24,7 +24,7 @@ from graftlm.decoding.search import Hypothesis
 from graftlm.inference.backend import Runtime
 
 # These may differ between two runs that write the same texts. Samples of the LM's weights stand for where it lies.
-NO_EFFECT = {"lm", "lm_revision", "lm_stamp", "judges"}
+NO_EFFECT = {"lm", "lm_revision", "lm_stamp", "judges", "calibrations"}
 
 
 class Journal:

@@ -115,7 +115,7 @@ def new_columns(
     columns = {name: Cells(row.cells.get(name) for row in rows) for name in output.new_columns}
     bare = (field for field in spec.fields if field.kind == "number" and (field.number_format or not any(field.unit)))
     numeric = [name for field in bare for name in new.by_field[field.name]]
-    for name in (*new.probabilities.values(), new.verdicts["score"], *numeric):
+    for name in (*new.probabilities.values(), new.verdicts.get("score", ""), *numeric):
         columns.get(name, Cells()).has_numbers = True
     return columns
 
@@ -177,7 +177,7 @@ class _NewColumns:
             for name in self.names
             if is_only_markup(cells.get(name))
         }
-        parts = ("unsupported", *VERDICT_COLUMNS) if self.is_checked else VERDICT_COLUMNS
+        parts = ("unsupported", *VERDICT_COLUMNS) if self.is_checked else ("verdict", "problems")
         self.verdicts = {part: free_names(table, f"{self.names[0]}_{part}", 1)[0] for part in parts}
         labels = (field.name for field in fields if field.kind == "label")
         self.probabilities = {name: free_names(table, f"{self.by_field[name][0]}_probability", 1)[0] for name in labels}

@@ -13,6 +13,7 @@ from graftlm.constraints.rules import TextRules
 from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.messages import warn
+from graftlm.core.pretrained import Reference
 from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.data.fields import Field
 from graftlm.data.media.pictures import Pictures
@@ -20,8 +21,10 @@ from graftlm.facts.words import states
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
+from graftlm.verdict.calibration import judges_of
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.judges.choice import Judges
 from graftlm.verdict.judges.panel import CPU, Panel
 
 SURE = 0.8  # A value that no input spells passes only with this probability.
@@ -50,10 +53,19 @@ def checker_of(
         lexicon = lexicon.replace(must_state=[column.name for column in spec.columns])
     if calibration and panel.judging.threshold not in (None, calibration.threshold):
         calibration = None
-    if calibration and set(calibration.judges) - set(map(panel.name, ("english", "multilingual", "pictures"))):
+    if calibration and calibration.judges != judges_of(panel):
         warn(f"The threshold of {target!r} was calibrated for another judge, so it is not used. Calibrate again.")
         calibration = None
     return Checker(lexicon, panel, calibration)
+
+
+def chosen_judges(judges: Judges, judging: Judging) -> Judges:
+    """Returns the judges that a new model stores. One behind a URL is never stored, nor is the choice of none."""
+    if judging.judge in (None, "none") or judging.judge_url:
+        return judges
+    pinned = Reference.parse(judging.judge or "").pinned()
+    name = f"{pinned.name}@{pinned.revision}" if pinned.revision else pinned.name
+    return judges if judges.english == judges.multilingual == name else Judges(english=name, multilingual=name)
 
 
 @dataclass(frozen=True)
@@ -96,12 +108,15 @@ class Assessor:
         """Assesses texts from anywhere as those of all the targets."""
         if not self.spec.fields:
             return self.text(row, texts[self.spec.target].text)
-        broken = [
-            problem.of_field(name)
+        return self._fields(row, texts, self.broken(row, texts))
+
+    def broken(self, row: Inputs, texts: Mapping[str, FieldText]) -> list[Problem]:
+        """Returns the rules that texts from anywhere break."""
+        return [
+            problem.of_field(name) if self.spec.fields else problem
             for name, written in texts.items()
             for problem in self.rules_for(row, name).broken(written.text, is_foreign=True)
         ]
-        return self._fields(row, texts, broken)
 
     def result(self, row: Inputs, result: Result) -> Assessment:
         """Assesses what the model has written, which has been held to the rules already."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from graftlm.config.judging import with_check
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
@@ -59,6 +60,7 @@ class RequestContext:
 
     def __init__(self, state: ServerState, request: Request, served: ServedModel) -> None:
         self.state, self.served, self.model = state, served, served.model
+        self.judging = served.runtime.judging
         self.warnings: list[str] = []
         self.prompt_tokens = 0  # The tokens and vectors of all its rows.
         self._requests: list[AsyncRequest] = []
@@ -91,6 +93,8 @@ class RequestContext:
 
     async def decoding(self, overrides: dict[str, Any]) -> Decoding:
         """Returns the request's settings, once their rules are checked and compiled."""
+        overrides = with_check(overrides)
+        self.judging = self.judging.overridden({"threshold": overrides.pop("threshold", None)})
         decoding = check_decoding(self.served, overrides, self.state.settings)
         if decoding.rules or self.model.spec.fields:
             is_slow = decoding.rules != self.model.spec.decoding.rules and (decoding.pattern or decoding.schema)
@@ -151,7 +155,7 @@ class RequestContext:
         result = await self._unchecked_result(request)
         if not request.settings.check:
             return result
-        check = await self.state.in_thread(Check, self.served.runtime, request.settings)
+        check = await self.state.in_thread(Check, replace(self.served.runtime, judging=self.judging), request.settings)
         found = await self.state.in_thread(check.candidates, result, request.row)
         if await self.state.in_thread(check.wants_more, found, request.row):
             wider = await self._unchecked_result(self._submit(request.row, check.wider))

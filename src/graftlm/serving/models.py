@@ -104,4 +104,5 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
         model.perception.cached.cache.grows = False
         getattr(model.perception.tower, "processor", None)
     schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
-    return ServedModel(name, Runtime(model, backend), schemas, int(time.time()), version, shared.used)
+    runtime = Runtime(model, backend, judging=running.judging)
+    return ServedModel(name, runtime, schemas, int(time.time()), version, shared.used)

@@ -13,7 +13,6 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
-from graftlm.config.settings import Decoding
 from graftlm.constraints.scopes import is_of_record
 from graftlm.core.messages import GraftError
 from graftlm.core.result import Result, verdict_json
@@ -22,7 +21,7 @@ from graftlm.data.table import match_column
 from graftlm.inference.score import top_logprobs
 from graftlm.serving.async_engine import AsyncRequest
 from graftlm.serving.context import RequestContext, ServerState
-from graftlm.serving.openapi import OpenAIResponse, post_docs
+from graftlm.serving.openapi import REQUEST_SETTINGS, OpenAIResponse, post_docs
 from graftlm.serving.prompts import ParsedPrompt
 from graftlm.serving.responses import event_stream, json_response
 from graftlm.serving.validation import check_count, read_json
@@ -155,7 +154,7 @@ def _parse_body(kind: type[Body], values: dict[str, Any]) -> tuple[Body, dict[st
         if values.pop(key, neutral[0]) not in neutral:
             advice = " repetition_penalty is the nearest." if key.endswith("_penalty") else ""
             raise GraftError(f"{key} is not supported. Leave it out.{advice}")
-    decoding = {key: values.pop(key) for key in Decoding.model_fields if key in values}
+    decoding = {key: values.pop(key) for key in REQUEST_SETTINGS if key in values}
     if isinstance(values.get("prompt"), list) and not all(isinstance(item, str) for item in values["prompt"]):
         raise GraftError("Give the prompt as text, not as token ids.")
     body = kind.parse(values)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
+from graftlm.config.judging import Judging
 from graftlm.config.rules import naming_a_field_schema
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding
@@ -14,6 +15,9 @@ from graftlm.serving.context import ServerState
 from graftlm.serving.validation import PREFIX
 
 Schema = dict[str, Any]
+
+# A request may set these. It can name no judge and no URL, or it could send a row, and the server's key, anywhere.
+REQUEST_SETTINGS = Decoding.model_fields | {"threshold": Judging.model_fields["threshold"]}
 
 ERRORS = {
     400: "The request has a mistake, or is over a limit.",
@@ -52,7 +56,9 @@ class Candidate(BaseModel):
     probabilities: dict[str, float] = {}
     unsupported: list[str] = []
     verdict: Verdict | None = None
+    score: float | None = None
     problems: list[Problem] = []
+    pass_means: str | None = None
 
 
 TextResponse = create_model("Text", __base__=Candidate, candidates=(list[Candidate], []), warnings=(list[str], []))
@@ -91,8 +97,9 @@ def _decoding_fields(settings: Serving, stored: Decoding | None = None) -> dict[
     limits = dict.fromkeys(("n", "beams"), settings.max_candidates)
     limits |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), settings.max_tokens)
     fields = {}
-    for name, field in Decoding.model_fields.items():
-        description = f"{field.description} Stored: {getattr(stored, name)}." if stored else field.description
+    for name, field in REQUEST_SETTINGS.items():
+        is_stored = hasattr(stored, name)
+        description = f"{field.description} Stored: {getattr(stored, name)}." if is_stored else field.description
         # A factory is not listed as a default. A form would send a default, in place of the model's stored value.
         described = Field(default_factory=str, description=description)
         fields[name] = Annotated[field.rebuild_annotation(), Field(le=limits.get(name))], described

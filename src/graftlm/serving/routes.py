@@ -6,16 +6,23 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from graftlm.config.settings import Decoding
 from graftlm.core.messages import GraftError, choices
 from graftlm.core.result import as_json
 from graftlm.serving.async_engine import AsyncRequest
 from graftlm.serving.context import RequestContext, ServerState
-from graftlm.serving.openapi import GenerateOptions, ScoreOptions, ScoresResponse, TextResponse, error_docs, post_docs
+from graftlm.serving.openapi import (
+    REQUEST_SETTINGS,
+    GenerateOptions,
+    ScoreOptions,
+    ScoresResponse,
+    TextResponse,
+    error_docs,
+    post_docs,
+)
 from graftlm.serving.responses import event_stream, json_response
 from graftlm.serving.validation import read_form, read_json
 
-GENERATE_KEYS = ("model", "inputs", *GenerateOptions.model_fields, *Decoding.model_fields)
+GENERATE_KEYS = ("model", "inputs", *GenerateOptions.model_fields, *REQUEST_SETTINGS)
 SCORE_KEYS = ("model", "inputs", *ScoreOptions.model_fields)
 
 

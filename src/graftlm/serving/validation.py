@@ -106,10 +106,11 @@ def check_row(
     whole = _RequestTable("The request", table.columns, table.rows or [{}], recipe=table.recipe)
     cells = {name: (table.rows or [{}])[0].get(name) for name in table.columns if name in served.schemas}
     cells = {name: _files(cell, name) if served.media_type(name) else cell for name, cell in cells.items()}
+    cells |= {name: cell for name, cell in whole.rows[0].items() if name in model.spec.constants}
     table = _RequestTable("The request", list(cells), [cells], recipe=table.recipe)  # It looks for no files.
     limits = Limits(settings.max_characters, settings.max_numbers, settings.max_pixels, settings.max_seconds)
     with quiet():
-        check_columns(table, model.columns, ())
+        check_columns(table, model.columns, model.columns.constants)
         rows, broken = parse_rows(table, model.columns, Origin(None, limits=limits), [0])
         rows, clashes = under_rules(model, whole, rows, decoding, keep_filled) if decoding else (rows, [])
     if faults := broken + clashes:

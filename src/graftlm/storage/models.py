@@ -128,7 +128,10 @@ def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
         spec, copies = Spec.parse(manifest.get("model", {})), folder.absolute() / manifest.get("parts", "") / JUDGES
         if manifest.get("format_version", 6) < 6 and "shop" in spec.recipe.layouts:  # It learned the cells as typed.
             spec = spec.replace(recipe=spec.recipe.replace(as_is=[*spec.recipe.as_is, "escapes"]))
-        return spec.replace(judges=spec.judges.replace(copies=str(copies) if copies.is_dir() else None))
+        judges = spec.judges.model_dump() | {"copies": str(copies) if copies.is_dir() else None}
+        if manifest.get("format_version") == 6:  # It names the defaults of its day, which stay only if it has copies.
+            judges = {key: name for key, name in judges.items() if key == "copies" or (copies / key).is_dir()}
+        return spec.replace(judges=judges)
     except (GraftError, TypeError, ValueError) as error:
         raise damaged(folder / MANIFEST, str(error)) from None
 

@@ -96,6 +96,7 @@ def state_of(workspace: Workspace, processes: Processes, tab: str) -> Record:
         if id := state["review"]:
             review, action = database.get("reviews", id), rows.last_action(database, id, tab)
             state["review"] = {"id": id, "fields": review["shape"]["fields"], "rules": review["rules"]}
+            state["review"]["pass_means"] = review["shape"].get("pass_means", [])
             state["review"] |= {"counts": rows.counts(database, id), "undo": action and action["label"]}
             state["review"]["seeking"] = database.value(
                 "SELECT 1 FROM rows WHERE review = ? AND wanted = 'candidates'", id

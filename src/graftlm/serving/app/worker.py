@@ -139,7 +139,8 @@ class Worker:
         rows = [] if is_current else self._new_rows(writer, sheet)
         with self.workspace.writing() as database:
             id = review["id"] if review else database.insert("reviews", sheet=sheet["id"], targets=targets, shape=shape)
-            database.update("reviews", id, shape=shape, rules=rules)
+            meanings = review["shape"].get("pass_means", []) if review else []  # Its texts keep their verdicts.
+            database.update("reviews", id, shape=shape | {"pass_means": meanings}, rules=rules)
             for row in rows:
                 _put_row(database, id, row)
             if all(database.setting(name) == job["request"][name] for name in ("sheet", "model")):
@@ -181,11 +182,13 @@ class Worker:
             raise GraftError("The sheet or the model was changed before the rules were checked. Save them again.")
         before = self.writer.decoding
         self.writer.set_rules(rules)
+        # A required phrase supports a text, so with other phrases the texts are judged again.
+        stale = RULES_ARE_STALE if self.writer.decoding.require == before.require else ALL_IS_STALE
         try:
             with self.workspace.writing() as database:
                 database.update("reviews", review, rules=rules)
                 query = "UPDATE rows SET stale = max(stale, ?), candidates = NULL WHERE review = ? AND texts NOT NULL"
-                database.run(query, RULES_ARE_STALE, review)
+                database.run(query, stale, review)
                 database.update("jobs", job["id"], status="done")
         except AppError:
             self.writer.decoding = before
@@ -266,6 +269,13 @@ class Worker:
             changes |= with_texts(texts) | {"written": texts, "model": self.model, "passed": not outcome["problems"]}
             changes |= {"edited": False, "rejected": False, "candidates": None}
         database.update("rows", row["id"], **changes)
+        self._keep_pass_means(database, outcome)
+
+    def _keep_pass_means(self, database: Database, outcome: Record) -> None:
+        """The review says each thing that a pass means among its texts."""
+        shape = database.get("reviews", self.review)["shape"]
+        if (meaning := outcome.get("pass_means")) and meaning not in (known := shape.get("pass_means", [])):
+            database.update("reviews", self.review, shape=shape | {"pass_means": [*known, meaning]})
 
     def _check(self, writer: Writer) -> bool:
         """Checks the texts that were edited, and all texts after a change of the rules."""
@@ -273,14 +283,14 @@ class Worker:
         if not (rows := rows or self._rows("stale > 0", RULED_ROWS)):
             return False
         try:
-            problems = {number: outcome["problems"] for number, outcome in writer.check(rows).items()}
+            outcomes = writer.check(rows, only_rules=rows[0]["stale"] == RULES_ARE_STALE)
         except Exception as error:
-            faults = broken(jobs.explain(error))["problems"]
-            problems = {row["number"]: faults for row in rows}
+            outcomes = dict.fromkeys((row["number"] for row in rows), broken(jobs.explain(error)))
         with self.workspace.writing() as database:
             for row in rows:
                 if database.get("rows", row["id"])["texts"] == row["texts"]:
-                    found = problems[row["number"]]
+                    found = outcomes[row["number"]]["problems"]
+                    self._keep_pass_means(database, outcomes[row["number"]])
                     passed = not found if row["texts"] == row["written"] else row["passed"]
                     database.update("rows", row["id"], **with_problems(found), passed=passed)
         return True

@@ -1,6 +1,6 @@
 """A loaded model with a sheet: it writes and checks the sheet's rows, as `generate --check` and `check` do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -112,17 +112,33 @@ class Writer:
                 break
         return found[:count]
 
-    def check(self, rows: Sequence[Record]) -> dict[int, Record]:
-        """Returns the outcomes of texts that may be the user's own."""
+    def check(self, rows: Sequence[Record], only_rules: bool) -> dict[int, Record]:
+        """Returns the outcomes of texts that may be the user's own. With `only_rules`, their other problems stay."""
         parsed, outcomes = self._parse([row["number"] for row in rows], keep_filled=False)
         assessor = self.runtime.assessor(self.decoding)
         for row in (row for row in rows if row["number"] in parsed):
-            texts = {}
+            inputs, texts = parsed[row["number"]], {}
             for name in (field.name for field in self.model.spec.targets):
                 is_given = name not in row["texts"] or row["texts"][name] == row["original"].get(name)
                 texts[name] = FieldText(row["texts"].get(name, ""), 1.0, is_given=is_given)
-            outcomes[row["number"]] = assessor.texts(parsed[row["number"]], texts).as_json()
+            if only_rules and "broken" not in row["kinds"]:
+                outcome: Record = {"problems": [problem.as_json() for problem in assessor.broken(inputs, texts)]}
+                kept = [problem for problem in row["problems"] if problem["kind"] != "rule"]
+            else:
+                outcome = assessor.texts(inputs, texts).as_json()
+                kept = [problem for problem in self._found_in_writing(row) if problem not in outcome["problems"]]
+            outcomes[row["number"]] = outcome | {"problems": outcome["problems"] + kept}
         return outcomes
+
+    def _found_in_writing(self, row: Record) -> Iterator[Record]:
+        """Only the search knows that it ran out of room or doubted a value, so that stays while the text does."""
+        spec, written = self.model.spec, row["written"] or {}
+        values = [field.name for field in spec.fields if field.kind != "text" or not written.get(field.name)]
+        for problem in row["problems"]:
+            name = problem.get("field", "" if spec.fields else spec.target)
+            is_of_search = problem["kind"] == ("unchecked" if name in values else "unfinished")
+            if is_of_search and row["texts"].get(name) == written.get(name):
+                yield problem
 
     def _parse(self, numbers: Sequence[int], keep_filled: bool) -> tuple[dict[int, Inputs], dict[int, Record]]:
         """Returns the inputs of the sound rows, and the outcomes of the others."""

@@ -213,6 +213,7 @@ function finish(card, last) {
     paragraph.replaceChildren(...piecesOf(paragraph.textContent, problems).map(([text, about]) => (about.length ? make("mark", {}, text) : text)));
   }
   if (last.verdict) card.append(make("span", { className: `badge ${problems.length ? "look" : "pass"}` }, problems.length ? "Needs a look" : "Passed"));
+  if (last.pass_means) card.append(make("p", { className: "hint" }, `Score ${(Math.floor(100 * last.score) / 100).toFixed(2)}. ${last.pass_means}`));
   const items = problems.map(({ kind, message }) => make("li", {}, make("b", {}, `${PROBLEMS[kind]}.`), ` ${message}`));
   if (items.length) card.append(make("ul", { className: "problems" }, ...items));
   const notes = [...(last.warnings ?? [])];

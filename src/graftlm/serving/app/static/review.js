@@ -103,6 +103,7 @@ function Toolbar({ onSweep, undo, action, showsRules, setShowsRules }) {
         <button aria-expanded=${showsRules} onClick=${() => setShowsRules(!showsRules)}>Rules${ruleCount > 0 && ` (${ruleCount})`}</button>
         <button disabled=${!state.review.undo} title=${state.review.undo && `Undo ${state.review.undo}`} onClick=${undo}>Undo<${Key}>U<//></button>
       </div>
+      ${state.review.pass_means.map((meaning) => html`<p class="hint">${meaning}</p>`)}
       ${trust.passed > 0 && html`
         <p class="hint">${trust.read ? `By your sample, ${percent(trust.interval[0])} to ${percent(trust.interval[1])} of the passes are right. ` : "A pass is no proof. "}
           <a href="#learn">${trust.read ? "Read more of them" : "See how far you can trust one"}</a>.</p>`}
