@@ -7,6 +7,7 @@ from graftlm.core.messages import GraftError
 
 if TYPE_CHECKING:
     from graftlm.api import (
+        calibrate,
         check,
         check_shards,
         compare,
@@ -29,6 +30,7 @@ __all__ = [
     "Generator",
     "GraftError",
     "Result",
+    "calibrate",
     "check",
     "check_shards",
     "compare",

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, get_args
 
 from graftlm.config.base import Settings
@@ -20,19 +22,22 @@ from graftlm.data.writers import check_writable
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.evaluation.pages.render import check_page
 from graftlm.evaluation.report import choose_metrics
+from graftlm.experiments.calibrate import calibrate_table
 from graftlm.experiments.check import check_table
 from graftlm.experiments.compare.run import run_comparison
 from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
 from graftlm.inference.backend import Runtime
 from graftlm.inference.frames import Verdicts
+from graftlm.model.verdicts import Assessor
 from graftlm.storage.card import CARD
-from graftlm.storage.folder import find_model, read_manifest
+from graftlm.storage.folder import find_model
 from graftlm.storage.hub import Repository
-from graftlm.storage.models import SavedModel, load_model, read_spec
+from graftlm.storage.models import SavedModel, load_model, save_calibration
 from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
+from graftlm.verdict.calibration import Calibration
 
 E = TypeVar("E", bound=type[Encoder])
 Targets = str | Sequence[str] | Mapping[str, str | None] | None
@@ -139,6 +144,9 @@ def check(
     input: Any = (),
     ignore: Sequence[str] | str = (),
     must_state: Sequence[str] | str = (),
+    judge: str | os.PathLike[str] | None = None,
+    judge_url: str | None = None,
+    threshold: float | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     report: str | os.PathLike[str] | None = None,
@@ -158,11 +166,59 @@ def check(
             check_writable(table)
         if page:
             check_page(page)
-        if model is None or isinstance(model, Generator):
-            spec = model._model.spec if model else None
-        else:
-            spec = read_spec(read_manifest(folder := find_model(model)), folder)
-        return Verdicts(check_table(data, spec, settings, table, page, overwrite)).of(data, output)
+        judging = Judging.parse({"judge": judge, "judge_url": judge_url, "threshold": threshold})
+        assessor = None if model is None else _assessor(_opened(model), judging)
+        return Verdicts(check_table(data, assessor, settings, judging, table, page, overwrite)).of(data, output)
+
+
+def calibrate(
+    data: Any,
+    output: str,
+    label: str,
+    *,
+    model: Generator | str | os.PathLike[str] | None = None,
+    risk: float = 0.05,
+    input: Any = (),
+    ignore: Sequence[str] | str = (),
+    must_state: Sequence[str] | str = (),
+    judge: str | os.PathLike[str] | None = None,
+    judge_url: str | None = None,
+    quiet: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Finds the lowest threshold at which, with 90% confidence, at most `risk` of the passed texts are wrong.
+
+    The column `label` marks the texts in `output` as right or wrong. A `model` that is a folder stores the threshold,
+    and a `Generator` uses and saves it from then on. It returns what `graftlm calibrate --json` prints.
+    """
+    with messages.quiet(quiet):
+        named = {"target": output, "input": input, "ignore": ignore, "must_state": must_state}
+        settings = TrainSettings.parse(Reading.parse(reading).explicit() | named)
+        judging = Judging.parse({"judge": judge, "judge_url": judge_url})
+        if model is None:
+            return calibrate_table(data, label, risk, None, settings, judging, None)
+        if not isinstance(model, Generator) and find_model(model) != user_path(model):
+            raise GraftError(f"{model} is on the Hub, so it cannot store a threshold. Download it to a folder first.")
+        opened = _opened(model)
+        return calibrate_table(data, label, risk, _assessor(opened, judging), settings, judging, partial(_keep, opened))
+
+
+def _opened(model: Generator | str | os.PathLike[str]) -> Generator | SavedModel:
+    return model if isinstance(model, Generator) else SavedModel.open(find_model(model))
+
+
+def _assessor(model: Generator | SavedModel, judging: Judging) -> Assessor:
+    if isinstance(model, SavedModel):
+        return model.assessor(judging, choose_device("auto"))
+    assessor = model._runtime.assessor(model._model.spec.decoding)
+    return replace(assessor, judging=assessor.judging.overridden(dict(judging)))
+
+
+def _keep(model: Generator | SavedModel, target: str, calibration: Calibration) -> None:
+    if isinstance(model, SavedModel):
+        return save_calibration(model, target, calibration)
+    spec = model._model.spec
+    model._model.spec = spec.replace(calibrations=spec.calibrations | {target: calibration})
 
 
 def generate_shards(

@@ -10,6 +10,7 @@ from cyclopts import Group, Parameter
 
 from graftlm.config.base import Settings, merge, read_assignments
 from graftlm.config.exporting import Exporting
+from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading, Running, TrainFlags
@@ -56,6 +57,8 @@ CompareFlags: Any = flags_of(TrainFlags, "Training", without=[*Reading.model_fie
 DecodingFlags: Any = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
 ReadingFlags: Any = flags_of(Reading, "Reading the table")
 SheetFlags: Any = flags_of(Reading, "Reading the sheet", without=["split", "where", "as_is", "download", "skip_broken"])
+JudgingFlags: Any = flags_of(Judging, "Judging the texts")
+JudgeFlags: Any = flags_of(JudgeChoice, "Judging the texts")
 RunningFlags: Any = flags_of(Running, "Running the model, and judging its texts")
 ExportFlags: Any = flags_of(Exporting, "The format")
 ServingFlags: Any = flags_of(Serving, "The server and its limits")

@@ -185,6 +185,7 @@ def check(
     resume: bool = False,
     json: args.Json = False,
     quiet: args.Quiet = False,
+    judging: args.JudgingFlags = None,
     reading: args.ReadingFlags = None,
 ) -> None:
     """Say which texts agree with their rows, wherever they were written, and what is wrong with the others.
@@ -192,14 +193,14 @@ def check(
     Args:
         output: The column with the texts.
         model: A model whose inputs, wording and columns to state are used. Its weights are not loaded.
-        input: An input column, as COL or COL:KIND. Repeatable. Without it, every other column is one.
+        input: An input column, as COL or COL:KIND. Repeatable. By default, all that can support a text.
         ignore: A column that is no input. Repeatable.
-        must_state: A column that each text must state. Repeatable. By default the model's, or every short input.
+        must_state: A column that each text must state. Repeatable. By default the model's, or those most texts state.
         out: Write the table with the verdicts to this file, in the format of its extension.
         report: Also write one HTML file with each text and its problems marked.
         resume: With --workers, keep what an interrupted run with the same --out had written.
     """
-    settings = flag_values(reading)
+    settings = flag_values(judging, reading)
     if workers is not None:
         if not (model and out) or input or ignore or overwrite or report or json:
             raise GraftError(
@@ -220,6 +221,40 @@ def check(
         return show_verdicts(rows, listed=not (out or report))
     for row in rows:
         show_json(row)
+
+
+def calibrate(
+    data: args.Data,
+    /,
+    *more: args.MoreData,
+    output: str,
+    label: str,
+    model: str | None = None,
+    risk: float = 0.05,
+    input: list[str] | None = None,
+    ignore: list[str] | None = None,
+    must_state: list[str] | None = None,
+    json: args.Json = False,
+    quiet: args.Quiet = False,
+    judging: args.JudgeFlags = None,
+    reading: args.ReadingFlags = None,
+) -> None:
+    """Find the threshold that keeps an error rate, from a random sample of texts that you marked right or wrong.
+
+    Args:
+        output: The column with the texts.
+        label: The column that says right or wrong, yes or no, or 1 or 0. A text with an empty cell was not read.
+        model: A model folder that checks the texts, and stores the threshold.
+        risk: The highest share of the passed texts that may be wrong, with 90% confidence. Default: 0.05.
+        input: As for check.
+        ignore: As for check.
+        must_state: As for check.
+    """
+    check_files(data)
+    settings = flag_values(judging, reading) | {"input": input or [], "ignore": ignore or []}
+    settings |= {"must_state": must_state or [], "model": model, "risk": risk, "quiet": quiet}
+    result = graftlm.calibrate(all_files(data, more), output, label, **settings)
+    show_json(result) if json else show(result["message"])
 
 
 def serve(
@@ -431,7 +466,8 @@ def lambada(
         show_scores(run_lambada(lm, data, device), json)
 
 
-COMMANDS: Any = (demo, inspect, train, generate, check, serve, export, push, evaluate, compare, measure, rate, lambada)
+COMMANDS: Any = (demo, inspect, train, generate, check, calibrate, serve, export, push)
+COMMANDS += (evaluate, compare, measure, rate, lambada)
 
 
 def _load_model(folder: str, running: Any, decoding: Any, explain: bool) -> "graftlm.Generator":

@@ -73,10 +73,6 @@ class Assessment:
         return {"verdict": self.verdict, "problems": self.summary, "score": score}
 
 
-def verdict_cells(problems: list[Problem]) -> list[str]:
-    return [(found := Assessment(0, problems)).verdict, found.summary]
-
-
 def note_pass_means(meanings: Iterable[str | None]) -> None:
     """Tells the terminal what a run's passes mean, each meaning once."""
     for meaning in filter(None, dict.fromkeys(meanings)):

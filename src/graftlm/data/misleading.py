@@ -231,6 +231,11 @@ class Judge:
         return twin
 
 
+def names_a_record(name: str) -> bool:
+    """Whether a column's name is that of an id, of a row's number or of when the row was made."""
+    return any(pattern.fullmatch(name) for pattern in (_ID_NAME, _PLACE_NAME, _RECORD_KEEPING))
+
+
 def _holds_as_typed(cell: Any, target: Any) -> bool:
     whole = " ".join(strip_html(_text(cell)[-JUDGED_CHARACTERS:]).casefold().split())
     return any(text in whole for text in _plain_texts(target))

@@ -1,26 +1,27 @@
 """Gives verdicts on texts that were written anywhere. A model's folder may say what they must state."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import regex
 
-from graftlm.checking.verdict import Checker
+from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.constraints.rules import TextRules
-from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Inputs, Origin
+from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, note, progress
-from graftlm.core.result import Problem, verdict_cells, verdict_json
+from graftlm.core.result import VERDICT_COLUMNS, Assessment, note_pass_means
 from graftlm.data.destination import Destination
 from graftlm.data.fields import Field
 from graftlm.data.schema import choose_schema, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.table import Table, match_column
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
+from graftlm.experiments.foreign import GENERATED, no_evidence, required_fields
 from graftlm.experiments.measure import output_text
 from graftlm.facts.alignment import style_of
 from graftlm.facts.rows import RowFacts
@@ -29,117 +30,159 @@ from graftlm.inference.table_job import free_names
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_rows, report_broken, with_quoted
 from graftlm.model.spec import Spec
+from graftlm.model.verdicts import Assessor, evidence_of
 from graftlm.training.dataset import column_specs
 from graftlm.training.facts import named_fields
+from graftlm.verdict.checker import Checker
+from graftlm.verdict.judges.panel import Panel
 
 PUNCTUATED = 0.7  # Texts to check may be cut off, so fewer than in training need to end with a mark.
-GENERATED = r"(_generated)?(_\d+)?"  # `generate --out` adds these to the target's name.
 
 
-@dataclass(frozen=True)
-class Checked:
-    index: int  # The row's index in its file.
-    place: str
-    row: Inputs
-    text: str
-    problems: list[Problem]
+def open_texts(data: Any, assessor: Assessor | None, settings: TrainSettings, *labels: str) -> Table:
+    """`settings.target` is the column with the texts."""
+    # Any column may support a text, even one that is constant or holds the text.
+    reading = settings.replace(as_is=[*settings.as_is, "columns"])
+    how = (
+        assessor.spec.recipe
+        if assessor
+        else wanted_columns(settings.replace(ignore=[*settings.ignore, *labels]), False)
+    )
+    return open_table(data, reading, [*settings.targets, *labels], how, split="test")
 
-    def as_json(self) -> dict[str, Any]:
-        return {"row": self.index, "text": self.text, **verdict_json(self.problems)}
+
+class Texts:
+    """A table's texts and rows, and the checker that they are held to. `labels` are columns that are no evidence."""
+
+    def __init__(
+        self, table: Table, assessor: Assessor | None, settings: TrainSettings, judging: Judging, *labels: str
+    ) -> None:
+        self.output = output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
+        self.target = _target(assessor.spec, output) if assessor else output
+        self.columns = columns = (
+            _model_columns(table, output, assessor, settings, labels)
+            if assessor
+            else _table_columns(table, output, settings, labels)
+        )
+        rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
+        report_broken(broken, settings.skip_broken)
+        self.rows = with_quoted(table, columns, rows, assessor.rules_by_target[self.target].cells if assessor else ())
+        self.texts = {index: output_text(table, index, output) for index in rows}
+        facts = [RowFacts.of(columns.all_to_text(row)) for row in rows.values() if settings.must_state or not assessor]
+        named = named_fields(settings.must_state, facts, columns.names)
+        self.assessor = assessor and (_requiring(assessor, self.target, named) if named else assessor)
+        if self.assessor:
+            self.checker = self.assessor.checkers[self.target]
+            return
+        columns.fit(list(rows.values()))
+        required = named or required_fields(facts, list(self.texts.values()))
+        if not named and any(row.facts for row in facts):
+            note(f"Each text must state {_listed(required) or 'no column in particular'}. --must-state names others.")
+        # A table may mix languages, so each row is asked for its own.
+        style = style_of(facts, list(filter(None, self.texts.values())), PUNCTUATED)
+        panel = Panel(judging=judging, device=choose_device("auto"))
+        self.checker = Checker(style.replace(must_state=required, english=None), panel)
+
+    def assess(self, indices: Collection[int]) -> dict[int, Assessment]:
+        found = {}
+        with progress("Checking", len(indices)) as advance:
+            for index in indices:
+                found[index] = self._assess(self.rows[index], self.texts[index])
+                advance()
+        return found
+
+    def _assess(self, row: Inputs, text: str) -> Assessment:
+        if self.assessor:
+            return self.assessor.text(row, text, self.target)
+        broken = TextRules(Field(name=self.output)).broken(text, is_foreign=True)
+        return self.checker(text, evidence_of(self.columns, row), broken=broken)
 
 
 def check_table(
     data: Any,
-    spec: Spec | None,
+    assessor: Assessor | None,
     settings: TrainSettings,
-    out: Path | None,
-    report: Path | None,
+    judging: Judging,
+    out: Path | None = None,
+    report: Path | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
-    """`settings.target` is the column with the texts."""
-    # Any column may support a text, even one that is constant or holds the text.
-    reading = settings.replace(as_is=[*settings.as_is, "columns"])
-    how = spec.recipe if spec else wanted_columns(settings, trains=False)
-    table = open_table(data, reading, settings.targets, how, split="test")
-    file, destination = table.source or table, out and Destination(table, out, overwrite)
-    output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
-    columns = _model_columns(table, output, spec, settings) if spec else _table_columns(table, output, settings)
-    rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
-    report_broken(broken, settings.skip_broken)
-    texts = {index: output_text(table, index, output) for index in rows}
-    rules = _rules(spec, output) if spec else TextRules(Field(name=output))
-    rows, spec = (
-        with_quoted(table, columns, rows, rules.cells),
-        spec and spec.replace(lexicon=spec.lexicon_of(rules.field.name)),
-    )
-    checker = _checker(columns, list(rows.values()), list(texts.values()), spec, settings)
-    names = [free_names(table, f"{output}_{part}", 1)[0] for part in ("verdict", "problems")]
+    """`assessor` is the model's, and has its own `judging`. It is None if there is no model."""
+    table = open_texts(data, assessor, settings)
+    destination = out and Destination(table, out, overwrite)
+    texts = Texts(table, assessor, settings, judging)
     if destination:
         destination.try_out({})
-    checked = []
-    with progress("Checking", len(rows)) as advance:
-        for index, row in rows.items():
-            problems = rules.for_row(columns.named_cells(row, rules.cells)).broken(texts[index], is_foreign=True)
-            problems += columns.problems(checker, row, texts[index])
-            checked.append(Checked(table.number(index) - 1, table.where(index), row, texts[index], problems))
-            advance()
+    found = texts.assess(texts.rows)
+    note_pass_means(each.pass_means for each in found.values())
     if destination:
-        cells = {item.index: verdict_cells(item.problems) for item in checked}
-        values = [cells.get(index, [None, None]) for index in range(file.length)]
-        path = destination.write({name: [pair[part] for pair in values] for part, name in enumerate(names)})
-        note(f"Wrote {path}, with the verdicts in {names[0]!r} and {names[1]!r}.")
+        cells = {table.number(index) - 1: each.as_cells() for index, each in found.items()}
+        names = {part: free_names(table, f"{texts.output}_{part}", 1)[0] for part in VERDICT_COLUMNS}
+        places = range((table.source or table).length)
+        path = destination.write({name: [cells.get(at, {}).get(part) for at in places] for part, name in names.items()})
+        note(f"Wrote {path}, with the verdicts in {_listed(names.values())}.")
     if report:
-        kinds = Counter(kind for item in checked for kind in {problem.kind for problem in item.problems})
-        shown = {"items": checked, "kinds": kinds.most_common(), "cells": lambda row: shown_inputs(columns, row)}
-        write_page(report, render("experiments/check.html", output=output, **shown))
-    return [item.as_json() for item in checked]
+        write_page(report, _page(table, texts, found))
+    return [{"row": table.number(at) - 1, "text": texts.texts[at], **each.as_json()} for at, each in found.items()]
 
 
-def _rules(spec: Spec, output: str) -> TextRules:
-    """Returns the stored rules of the target that `output` is named after, or else of the first that is a text."""
-    rules, texts = (
-        rules_by_target(spec.decoding, spec.targets, spec.punctuated),
-        [f.name for f in spec.targets if f.kind == "text"],
+def _page(table: Table, texts: Texts, found: Mapping[int, Assessment]) -> str:
+    return render(
+        "experiments/check.html",
+        output=texts.output,
+        items=[{"place": table.where(at), "at": at, "found": each} for at, each in found.items()],
+        kinds=Counter(kind for each in found.values() for kind in {p.kind for p in each.problems}).most_common(),
+        meanings=list(dict.fromkeys(each.pass_means for each in found.values())),
+        threshold=texts.checker.threshold,
+        texts=texts.texts,
+        cells=lambda at: shown_inputs(texts.columns, texts.rows[at]),
     )
-    name = match_column(output, list(rules)) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), list(rules))
-    if (name := name or next(iter(texts), None)) not in texts:
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _target(spec: Spec, output: str) -> str:
+    """Returns the model's target that `output` is named after, or else the first that is a text."""
+    names, texts = [f.name for f in spec.targets], [f.name for f in spec.targets if f.kind == "text"]
+    name = match_column(output, names) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), names)
+    if (name := name or next(iter(texts), "")) not in texts:
         raise GraftError(f"check is for texts, and {output!r} is no text of the model. Use `graftlm evaluate`.")
-    return rules[name or ""]
+    return name
 
 
-def _model_columns(table: Table, output: str, spec: Spec, settings: TrainSettings) -> Columns:
+def _requiring(assessor: Assessor, target: str, fields: list[str]) -> Assessor:
+    """Other required facts give other scores, so a calibration keeps its threshold and loses its promise."""
+    spec, judging = assessor.spec, assessor.judging.replace(threshold=assessor.checkers[target].threshold)
+    lexicons = {target: spec.lexicon_of(target).replace(must_state=fields)}
+    return replace(assessor, spec=spec.replace(lexicons=lexicons, calibrations={}), judging=judging)
+
+
+def _model_columns(
+    table: Table, output: str, assessor: Assessor, settings: TrainSettings, labels: Collection[str]
+) -> Columns:
     if settings.input or settings.ignore:
         raise GraftError("With --model, the inputs are the model's. Drop --input and --ignore, or --model.")
-    columns = Columns(spec.columns)
-    columns.judges = spec.judges
+    columns, spec = assessor.columns, assessor.spec
     if match_column(output, columns.names):
         raise GraftError(f"{output!r} is an input of the model. Give --output the column with the texts.")
-    check_columns(table, columns, [*spec.other_columns, output, *_other_texts(table, output)])
+    if taken := next((name for name in labels if match_column(name, [*columns.names, *spec.constants])), None):
+        raise GraftError(f"{taken!r} is an input of the model. Put the labels in a column of their own.")
+    check_columns(table, columns, [*spec.other_columns, output, *labels, *no_evidence(table, output)])
     return columns
 
 
-def _table_columns(table: Table, output: str, settings: TrainSettings) -> Columns:
-    others = [] if settings.input else _other_texts(table, output)
-    schema = choose_schema(table, settings.replace(ignore=[*settings.ignore, *others]))
+def _table_columns(table: Table, output: str, settings: TrainSettings, labels: Collection[str]) -> Columns:
+    named = {match_column(name, table.columns) for name in (*settings.ignore, *settings.must_state, *labels)}
+    others = {} if settings.input else {n: why for n, why in no_evidence(table, output).items() if n not in named}
+    if others:
+        reasons = ", ".join(f"{name!r} ({why})" for name, why in others.items())
+        note(f"No evidence for a text: {reasons}.")
+    schema = choose_schema(table, settings.replace(ignore=[*settings.ignore, *labels, *others]))
     if not settings.input:
-        note(f"Checking against {', '.join(map(repr, schema.inputs))}. --input names other columns.")
+        note(f"Checking against {_listed(schema.inputs)}. --input names other columns.")
+    # Nothing is learned from the cells, so they are judged as they were typed, with their units and leading zeros.
+    parsed = [name for name, (kind, why) in schema.inputs.items() if kind in ("number", "date") and why != "as given"]
+    schema = replace(schema, inputs=schema.inputs | dict.fromkeys(parsed, ("text", "as typed")))
     return Columns(column_specs(table, schema, settings))
-
-
-def _other_texts(table: Table, output: str) -> list[str]:
-    """Returns the row's other texts and any earlier verdicts. They repeat a text's claims, and are no evidence."""
-    target = regex.escape(regex.sub(rf"{GENERATED}\Z", "", output))
-    pattern = rf"{target}{GENERATED}(_(verdict|problems|unsupported)(_\d+)?)?"
-    return [name for name in table.columns if name != output and regex.fullmatch(pattern, name)]
-
-
-def _checker(
-    columns: Columns, rows: Sequence[Inputs], texts: Sequence[str], spec: Spec | None, settings: TrainSettings
-) -> Checker:
-    facts = [RowFacts.of(columns.all_to_text(row)) for row in rows]
-    if spec is None:
-        columns.fit(rows)
-    lexicon = spec.lexicon_or_default if spec else style_of(facts, [text for text in texts if text], PUNCTUATED)
-    if settings.must_state:
-        lexicon = lexicon.replace(must_state=named_fields(settings.must_state, facts, columns.names))
-    return columns.checker(lexicon, spec.background if spec else "")
