@@ -2,13 +2,12 @@
 
 import pytest
 from media_samples import noise, sound_bytes, tone
+from shops import RuleJudge
 from support import train
 
 import graftlm
-from graftlm.checking.entailment import Judgement
-from graftlm.data.media.pictures import parse_pictures
 from graftlm.encoders.speech import Transcriber
-from graftlm.model import sight
+from graftlm.verdict.judges import panel
 
 pytestmark = pytest.mark.usefixtures("judge")
 
@@ -21,11 +20,9 @@ def kinds(rows, **settings):
 def seeing(monkeypatch):
     """Every picture shows a dog, and nothing else."""
 
-    def view(picture, sentence):
-        return sight.View(5 if "dog" in sentence else -5, 0, 2)
-
+    eye = RuleJudge(lambda picture, claim: (0.999 if "dog" in claim else 1e-9, None))
     monkeypatch.delenv("GRAFTLM_PICTURE_CHECKER")
-    monkeypatch.setattr(sight, "_load", lambda name: view)
+    monkeypatch.setattr(panel, "load_pictures", lambda reference, device: eye)
 
 
 def test_a_picture_supports_what_it_shows_but_no_name_or_number(seeing):
@@ -33,25 +30,10 @@ def test_a_picture_supports_what_it_shows_but_no_name_or_number(seeing):
     assert kinds([{"photo": noise(), "text": text} for text in texts]) == [[], *[["unchecked"]] * 3]
 
 
-def test_a_picture_does_not_overrule_a_cell(seeing, monkeypatch):
-    monkeypatch.setattr("graftlm.checking.entailment._load", lambda reference: lambda *pair: Judgement(0, 1))
+def test_a_picture_does_not_overrule_a_cell(seeing, judge):
+    judge.rule = lambda *pair: (0.001, 0.998)
     row = {"photo": noise(), "note": "In this picture there is no animal at all.", "text": "The animal is a dog."}
     assert kinds([row]) == [["unchecked"]]
-
-
-def test_the_real_judge_reads_each_picture_and_leaves_nothing_behind(tiny_lm, origin, cache):
-    judge = sight.Sight(sight.Reference(tiny_lm("idefics3")))
-    first, second = (parse_pictures(noise(n), origin).items[0] for n in (0, 1))
-    views = [judge(picture, "a red apple") for picture in (first, second, first)]
-    assert views[0] == views[2] != views[1] and views[0].least_gain < views[0].mean_gain
-    assert judge(first, "the a is") is judge(first, "apple " * 200) is None
-    assert not list(cache.glob("features/*"))
-
-
-def test_a_judge_that_cannot_see_is_named(lm, monkeypatch, capsys):
-    monkeypatch.setenv("GRAFTLM_PICTURE_CHECKER", lm)
-    assert kinds([{"photo": noise(), "text": "The animal is a dog."}]) == [["unchecked"]]
-    assert "is no vision-language model" in capsys.readouterr().err
 
 
 def test_a_transcript_supports_what_was_said(lm, tiny_encoder, tmp_path, monkeypatch):

@@ -13,17 +13,18 @@ from media_samples import container_bytes, noise, sound_bytes, tone
 from safetensors.torch import load_file, save_file
 from servers import serving
 from support import COLOURS, train, write_csv
-from tiny_lms import make_tokenizer
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig
+from tiny_judges import save_judge
+from transformers import AutoTokenizer
 
 import graftlm
 from graftlm import GraftError
-from graftlm.checking import entailment
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.lm import lora
-from graftlm.model import sight
+from graftlm.verdict.judges import panel
+from graftlm.verdict.judges.choice import Judges
 
 COMMIT, ROW = "c" * 40, {"colour": "red"}
+LOADED = panel.load_classifier, panel.load_pictures, panel._if_available
 
 
 class Offline:
@@ -44,8 +45,8 @@ class Offline:
 
     def forget(self):
         shutil.rmtree(self.folder, ignore_errors=True)
-        entailment._load.cache_clear()
-        sight._load.cache_clear()
+        for loaded in LOADED:
+            loaded.cache_clear()
 
 
 @pytest.fixture
@@ -62,20 +63,13 @@ def offline(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def judges(offline, tiny_lm, tmp_path, monkeypatch):
+def judges(offline, tmp_path, monkeypatch):
     """The cache has tiny judges under the default ones' names and commits."""
-    from graftlm.verdict.judges.choice import Judges
-
     monkeypatch.delenv("GRAFTLM_CHECKER")
     monkeypatch.delenv("GRAFTLM_PICTURE_CHECKER")
-    tokenizer, labels = make_tokenizer(), dict(enumerate(["contradiction", "entailment", "neutral"]))
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = BertConfig(vocab_size=len(tokenizer), id2label=labels, **sizes)
-    for part in (AutoModelForSequenceClassification.from_config(config), tokenizer):
-        part.save_pretrained(tmp_path / "judge")
     for name in (Judges().english, Judges().multilingual):
-        offline.cache(tmp_path / "judge", *name.split("@"))
-    offline.cache(tiny_lm("idefics3"), *Judges().pictures.split("@"))
+        offline.cache(save_judge(tmp_path / "judge"), *name.split("@"))
+    offline.cache(save_judge(tmp_path / "eye", "siglip"), *Judges().pictures.split("@"))
 
 
 @pytest.fixture
@@ -158,7 +152,7 @@ def test_cached_models_ask_nothing_and_others_name_the_cure(offline, judges, lm,
     bert = {"input": "colour:text", "columns": {"colour": {"model": "some/bert", "read": True}}}
     train(COLOURS, "some/lm", tune="lora", steps=1, out=tmp_path / "model", **bert)
     result = graftlm.load(tmp_path / "model").generate(ROW, check=True)
-    assert offline.attempts == 0 and "No entailment model" not in repr(result.problems)
+    assert offline.attempts == 0 and "No judge" not in repr(result.problems)
     shutil.rmtree(offline.folder / "models--some--lm")
     with pytest.raises(GraftError, match=r"cannot be reached.*--lm FOLDER.*--format graftlm"):
         graftlm.load(tmp_path / "model")
@@ -192,7 +186,7 @@ def test_the_recorded_checker_judges(colours, tmp_path, monkeypatch):
     manifest["model"]["judges"] = dict.fromkeys(manifest["model"]["judges"], f"some/judge@{COMMIT}")
     (folder / "graftlm.json").write_text(json.dumps(manifest))
     monkeypatch.delenv("GRAFTLM_CHECKER")
-    monkeypatch.setattr(entailment, "_load", asked.add)
+    monkeypatch.setattr(panel, "load_classifier", lambda reference, device: asked.add(reference))
     graftlm.load(folder).generate(ROW, check=True)
     graftlm.check(COLOURS[:1], "text", model=folder)
     assert asked == {Reference("some/judge", COMMIT)}
@@ -214,8 +208,9 @@ def test_an_exported_folder_needs_nothing_else(offline, judges, lm, tiny_encoder
     moved = graftlm.load((tmp_path / "whole").rename(tmp_path / "moved"))
     after = moved.generate(row, check=True, beams=1, steer=False)
     assert (after.text, after.problems, offline.attempts) == (before.text, before.problems, 0)
-    judge = moved._model.columns.judges.reference("pictures")
-    assert Path(judge.name).is_relative_to(tmp_path / "moved") and sight._load(judge)
+    copies = panel.Panel(moved._model.spec.judges)
+    assert Path(copies.stored.reference("pictures").name).is_relative_to(tmp_path / "moved") and copies.for_pictures()
+    assert (copies.name("english"), copies.name("pictures")) == (Judges().english, Judges().pictures)
 
 
 def test_an_export_without_its_checker_is_refused(offline, colours, tmp_path, monkeypatch):

@@ -3,12 +3,13 @@
 import shutil
 from pathlib import Path
 
-from graftlm.checking.entailment import Entailment
 from graftlm.core.messages import GraftError, warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.model.graft import Graft
-from graftlm.model.sight import Sight
-from graftlm.verdict.judges.choice import Role
+from graftlm.verdict.judges.choice import NAME_FILE, Role
+from graftlm.verdict.judges.classifier import Classifier
+from graftlm.verdict.judges.panel import CPU
+from graftlm.verdict.judges.pictures import PictureJudge
 
 JUDGES = "judges"
 COPIED = (".safetensors", ".json", ".txt", ".model", ".jinja")
@@ -27,7 +28,7 @@ def needed_judges(model: Graft) -> dict[Role, Reference]:
 
 def judge_files(role: Role, judge: Reference) -> list[Path]:
     """Loading fetches the files that are needed, and shows that they work."""
-    (Sight if role == "pictures" else Entailment)(judge)
+    (PictureJudge if role == "pictures" else Classifier)(judge, CPU)
     assert judge.folder
     paths = [path for path in judge.folder.iterdir() if path.suffix in COPIED and path.is_file()]
     if not any(path.suffix == ".safetensors" for path in paths):
@@ -46,3 +47,4 @@ def copy_judges(model: Graft, folder: Path) -> None:
         (folder / role).mkdir(parents=True)
         for path in paths:
             shutil.copyfile(path, folder / role / path.name)
+        (folder / role / NAME_FILE).write_text(f"{model.spec.judges.name(role)}\n", encoding="utf-8")

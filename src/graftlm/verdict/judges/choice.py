@@ -1,13 +1,19 @@
 """Which pretrained models judge a model's texts."""
 
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from graftlm.config.base import Settings
-from graftlm.core.pretrained import Reference
+from graftlm.core.pretrained import Reference, Unavailable, loading
 
 Role = Literal["english", "multilingual", "pictures"]
+VARIABLES = {"english": "GRAFTLM_CHECKER", "multilingual": "GRAFTLM_CHECKER", "pictures": "GRAFTLM_PICTURE_CHECKER"}
+NAME_FILE = "judge.txt"  # It says what a copy is a copy of.
+# Folders of format 6 record this judge of pictures, and get the default one.
+RETIRED = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 
 
 class Judges(Settings):
@@ -15,16 +21,42 @@ class Judges(Settings):
 
     english: str = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli@6f5cf0a2b59cabb106aca4c287eed12e357e90eb"
     multilingual: str = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli@8adb042d524ecd5c26d3e3ba0e3fbcf7e2d0864c"
-    pictures: str = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
+    pictures: str = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
     copies: str | None = None  # Where the model's folder has copies of them. Loading fills it in, and it is not saved.
 
     def reference(self, role: Role) -> Reference | None:
         """The environment may name another judge, or none."""
-        if name := os.environ.get("GRAFTLM_PICTURE_CHECKER" if role == "pictures" else "GRAFTLM_CHECKER"):
+        if name := os.environ.get(VARIABLES[role]):
             return None if name == "none" else Reference.parse(name)
-        if self.copies and (copy := Path(self.copies, role)).is_dir():
-            return Reference(str(copy))
-        return Reference.parse(getattr(self, role))
+        return self._copy(role) or Reference.parse(self._recorded(role))
+
+    def name(self, role: Role) -> str | None:
+        if not (reference := self.reference(role)):
+            return None
+        is_unnamed_copy = reference == self._copy(role) and not Path(reference.name, NAME_FILE).is_file()
+        return self._recorded(role) if is_unnamed_copy else name_of(reference)
+
+    def _recorded(self, role: Role) -> str:
+        return getattr(DEFAULT_JUDGES if getattr(self, role) == RETIRED else self, role)
+
+    def _copy(self, role: Role) -> Reference | None:
+        """The copies in folders of format 6 have no names, and their judge of pictures is the retired one."""
+        if not (self.copies and (copy := Path(self.copies, role)).is_dir()):
+            return None
+        return Reference(str(copy)) if role != "pictures" or (copy / NAME_FILE).is_file() else None
 
 
 DEFAULT_JUDGES = Judges()
+
+
+@cache
+def name_of(reference: Reference) -> str:
+    """Returns NAME@COMMIT, also for a copy. Another folder has a digest of its weights in place of the commit."""
+    if (folder := Path(reference.name)).is_dir():
+        with loading(reference):
+            if (folder / NAME_FILE).is_file():
+                return (folder / NAME_FILE).read_text(encoding="utf-8").strip()
+            return f"{folder.resolve().name}@{reference.stamp()}"
+    with suppress(Unavailable):  # Loading reports that.
+        reference = reference if reference.revision else reference.pinned()
+    return f"{reference.name}@{reference.revision}" if reference.revision else reference.name

@@ -1,19 +1,28 @@
 """The judges of a run. Each is loaded once, when it is first asked for."""
 
+import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import torch
 
 from graftlm.config.judging import Judging
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
+from graftlm.verdict.judges.api import KEY, ApiJudge, address
 from graftlm.verdict.judges.base import Judge, TextJudge
-from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges, Role
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES, VARIABLES, Judges, Role, name_of
 from graftlm.verdict.judges.classifier import Classifier
+from graftlm.verdict.judges.pictures import PictureJudge
 
 CPU = torch.device("cpu")
+NO_TEXTS = "Texts cannot be checked by meaning, so none will pass. {} --judge names the model."
+NO_PICTURES = "Pictures cannot support a text's claims. {} GRAFTLM_PICTURE_CHECKER names the model."
+
+load_classifier, load_pictures, load_api = cache(Classifier), cache(PictureJudge), cache(ApiJudge)
 _loading = threading.Lock()
 
 
@@ -23,29 +32,41 @@ class Panel:
     judging: Judging = field(default_factory=Judging)
     device: torch.device = CPU
 
+    def __post_init__(self) -> None:
+        if self.judging.judge_url:
+            address(self.judging.judge_url)
+
     def name(self, role: Role) -> str | None:
-        """Returns the name under which the judge's fit and a calibration are kept, or None if there is no judge."""
-        reference = self._reference(role)
-        return reference and reference.name
+        """Returns the name under which the judge's fit and a calibration are kept, or None if there is no judge.
+
+        It is NAME@COMMIT, or api:MODEL. It has no path and no URL, since a model's folder stores it.
+        """
+        if role == "pictures" or not (name := self.judging.judge):
+            return self.stored.name(role)
+        if self.judging.judge_url:
+            return f"api:{name}"
+        return None if name == "none" else name_of(Reference.parse(name))
 
     def for_texts(self, role: Role) -> TextJudge | None:
-        reference = self._reference(role)
+        """A judge that the user has named must load. Without a default one, texts are unchecked."""
+        name = self.judging.judge or os.environ.get(VARIABLES[role])
         with _loading:
-            return load_classifier(reference, self.device) if reference else None
+            if url := self.judging.judge_url:
+                return load_api(name, url, os.environ.get(KEY, "").strip())
+            if name:
+                return None if name == "none" else load_classifier(Reference.parse(name), self.device)
+            return _if_available(load_classifier, self.stored.reference(role), self.device, NO_TEXTS)
 
     def for_pictures(self) -> Judge | None:
-        return None
-
-    def _reference(self, role: Role) -> Reference | None:
-        if role != "pictures" and (name := self.judging.judge):
-            return None if name == "none" else Reference.parse(name)
-        return self.stored.reference(role)
+        """It always runs on this machine."""
+        with _loading:
+            return _if_available(load_pictures, self.stored.reference("pictures"), self.device, NO_PICTURES)
 
 
 @cache
-def load_classifier(reference: Reference, device: torch.device) -> TextJudge | None:
+def _if_available(load: Callable[..., Any], reference: Reference | None, device: torch.device, warning: str) -> Any:
     try:
-        return Classifier(reference, device)
+        return reference and load(reference, device)
     except Unavailable as error:
-        warn(f"Texts cannot be checked by meaning, so none will pass. {error} --judge names the model.")
+        warn(warning.format(error))
         return None

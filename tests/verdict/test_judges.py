@@ -1,0 +1,149 @@
+"""The judges that run on this machine, against plain transformers, and how they are chosen."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from media_samples import noise
+from tiny_judges import save_judge
+
+from graftlm import GraftError
+from graftlm.config.judging import Judging
+from graftlm.core.pretrained import Reference
+from graftlm.data.media.pictures import parse_pictures
+from graftlm.verdict.judges import classifier, pictures
+from graftlm.verdict.judges.base import Pair
+from graftlm.verdict.judges.choice import NAME_FILE, RETIRED, Judges
+from graftlm.verdict.judges.panel import Panel
+
+# The second is far longer than the tiny DeBERTa's table of positions.
+PAIRS = [Pair("the {mug} is red.", "It is red."), Pair("Ann has 3 cats. " * 12, "Ann has a dog."), Pair("a", "b")]
+QUESTION = '\n\nChoose your answer: based on the paragraph above can we conclude that "'
+OPTIONS = '"?\n\nOPTIONS:\n- Yes\n- No\nI think the answer is '
+
+
+@pytest.fixture(autouse=True)
+def exact(monkeypatch):
+    for module in (classifier, pictures):
+        monkeypatch.setattr(module, "fast_dtype", lambda device: torch.float32)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.delenv("GRAFTLM_CHECKER")
+    monkeypatch.delenv("GRAFTLM_PICTURE_CHECKER")
+
+
+def named(name):
+    return Panel(judging=Judging(judge=str(name)))
+
+
+def plainly(folder, *texts):
+    """One pair's probabilities, with nothing of ours."""
+    inputs = tf.AutoTokenizer.from_pretrained(folder)(*texts, return_tensors="pt")
+    if "T5" not in Path(folder).name:
+        return tf.AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits[0].softmax(0).tolist()
+    logits = tf.AutoModelForSeq2SeqLM.from_pretrained(folder)(**inputs, decoder_input_ids=torch.tensor([[0]])).logits
+    return logits[0, 0, [3, 209]].softmax(0).tolist()
+
+
+@pytest.mark.parametrize("family", ["deberta", "roberta"])
+def test_a_batch_equals_transformers_pair_by_pair(tmp_path, family, monkeypatch):
+    monkeypatch.setattr("graftlm.verdict.judges.deberta.CACHED_SCORES", 5000)  # The long pair's heads take turns.
+    judge = named(folder := save_judge(tmp_path, family)).for_texts("english")
+    assert bool(judge.packed) == (family == "deberta")
+    for pair, found in zip(PAIRS, judge(PAIRS), strict=True):
+        _, contradicted, supported = plainly(folder, *pair)
+        assert found == pytest.approx((supported, contradicted), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "worded"),
+    [
+        ("MiniCheck-DeBERTa", "deberta", "[SEP]".join),
+        ("MiniCheck-RoBERTa", "roberta", "</s>".join),
+        ("MiniCheck-Flan-T5", "t5", lambda pair: "predict: " + "</s>".join(pair)),
+        ("FactCG-DeBERTa", "deberta", lambda pair: pair.evidence + QUESTION + pair.claim + OPTIONS),
+    ],
+)
+def test_a_checker_reads_what_its_authors_give_it(tmp_path, name, family, worded):
+    judge = named(folder := save_judge(tmp_path / name, family, None)).for_texts("english")
+    for pair, found in zip(PAIRS[:2], judge(PAIRS), strict=False):
+        assert found == (pytest.approx(plainly(folder, worded(pair))[1], rel=1e-3), None)
+    full = Pair("x" * (judge.capacity - 2 * judge.length("x") + 1), "y")
+    assert sum(map(judge.length, full)) == judge.capacity
+    assert [found is None for found in judge([Pair("x" * 512, "y"), full])] == [True, False]
+
+
+@pytest.mark.parametrize(("name", "family"), [("nli", "deberta"), ("minicheck", "roberta"), ("minicheck", "t5")])
+def test_a_spelled_special_token_stays_text(tmp_path, name, family):
+    classes = ["entailment", "not_entailment"] if name == "nli" else None
+    judge = named(save_judge(tmp_path / name, family, classes)).for_texts("english")
+    spelled = Pair("a [SEP] b </s> c[CLS]", "<s> d [SEP]</s>")
+
+    def marks(pair):
+        return [token for token in judge._encode(pair)["input_ids"] if token in judge.tokenizer.all_special_ids]
+
+    assert marks(spelled) == marks(Pair("a", "b")) and judge([spelled])[0].contradicted is None
+
+
+def test_a_judge_that_overflows_gives_no_judgement(tmp_path):
+    judge = named(save_judge(tmp_path)).for_texts("english")
+    judge.model.classifier.bias.data.fill_(torch.inf)
+    assert judge(PAIRS[:1]) == [None]
+
+
+def test_pictures_are_judged_as_transformers_does_and_leave_nothing_behind(tmp_path, origin, cache, monkeypatch):
+    monkeypatch.setattr(pictures, "BATCH_PAIRS", 2)
+    monkeypatch.setattr(pictures, "REMEMBERED_PICTURES", 1)
+    judge = Panel(Judges(pictures=(folder := save_judge(tmp_path / "eye", "siglip")))).for_pictures()
+    seen, claims = [parse_pictures(noise(n), origin).items[0] for n in (0, 1)], ["The mug is RED", "a dog"]
+    tokenizer, preprocessor = (kind.from_pretrained(folder) for kind in (tf.AutoTokenizer, tf.SiglipImageProcessorPil))
+    ids = tokenizer([claim.lower() for claim in claims], padding="max_length", max_length=64, return_tensors="pt")
+    pixels = preprocessor([picture.load() for picture in seen], return_tensors="pt")
+    expected = tf.SiglipModel.from_pretrained(folder)(ids["input_ids"], **pixels).logits_per_text.sigmoid().flatten()
+    too_long, unknown, *found = judge([Pair(seen[0], "x" * 64), Pair(seen[0], "狗")] + [
+        Pair(picture, claim) for claim in claims for picture in seen
+    ])  # fmt: skip
+    assert [each.supported for each in found] == pytest.approx(expected.tolist(), rel=1e-4)
+    assert too_long is unknown is None and not cache.exists()
+
+
+def test_a_named_judge_must_load_and_a_default_one_need_not(tmp_path, capsys, monkeypatch):
+    absent = str(tmp_path / "absent")
+    panel = Panel(Judges(english=absent, pictures=save_judge(tmp_path / "blind")))
+    assert [panel.for_texts("english"), panel.for_texts("english"), panel.for_pictures()] == [None] * 3
+    warnings = capsys.readouterr().err
+    assert warnings.count("none will pass") == warnings.count("is no SigLIP model") == 1
+    with pytest.raises(GraftError, match="absent is not there"):
+        named(absent).for_texts("english")
+    with pytest.raises(GraftError, match="none of its classes is named entailment"):
+        named(save_judge(tmp_path / "sentiment", classes=None)).for_texts("english")
+    monkeypatch.setenv("GRAFTLM_CHECKER", absent)
+    with pytest.raises(GraftError, match="absent is not there"):
+        Panel().for_texts("english")
+    assert named("none").for_texts("english") is named("none").name("english") is None
+
+
+def test_a_name_follows_the_weights_and_not_their_place(tmp_path):
+    first, other = (save_judge(tmp_path / place / "judge", seed=seed) for seed, place in enumerate("ab"))
+    moved = shutil.copytree(first, tmp_path / "c" / "judge")
+    assert named(first).name("english") == named(moved).name("english") != named(other).name("english")
+    assert str(tmp_path) not in named(first).name("english")
+    assert named(f"some/judge@{'a' * 40}").name("english") != named(f"some/judge@{'b' * 40}").name("english")
+    assert named(Judges().english).name("multilingual") == Panel().name("english") == Judges().english
+
+
+def test_a_copy_keeps_its_name_and_its_form_of_input(tmp_path):
+    save_judge(tmp_path / "english", classes=None)
+    (tmp_path / "english" / NAME_FILE).write_text(name := f"some/MiniCheck@{'a' * 40}")
+    panel = Panel(Judges(copies=str(tmp_path)))
+    assert (panel.name("english"), panel.for_texts("english").checker) == (name, "minicheck")
+
+
+def test_copies_of_format_6_judge_texts_and_leave_pictures_to_the_default(tmp_path):
+    for role in ("english", "pictures"):
+        save_judge(tmp_path / role)
+    panel = Panel(Judges(english=f"some/judge@{'a' * 40}", pictures=RETIRED, copies=str(tmp_path)))
+    assert panel.name("english") == panel.stored.english and panel.for_texts("english")(PAIRS[:1])[0]
+    assert panel.stored.reference("pictures") == Reference.parse(Judges().pictures)
+    assert panel.name("pictures") == Judges().pictures
