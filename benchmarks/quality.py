@@ -8,6 +8,7 @@ from pathlib import Path
 
 import fact_tasks
 import field_tasks
+import grounding_tasks
 import media_tasks
 import perception_tasks
 import text_tasks
@@ -25,6 +26,7 @@ TASKS = {
     "webnlg": fact_tasks.webnlg,
     "perturbed-e2e": fact_tasks.perturbed_e2e,
     "perturbed-webnlg": fact_tasks.perturbed_webnlg,
+    "grounding": grounding_tasks.grounding,
     "visits": fact_tasks.visits,
     "products": fact_tasks.products,
     "imdb": text_tasks.imdb,

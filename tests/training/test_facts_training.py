@@ -3,15 +3,16 @@ import math
 import random
 
 import pytest
-from shops import INVENTED, shop_rows
+from shops import INVENTED, by_words, shop_rows
 from support import COLOURS, prepare, train, write_csv
 
 import graftlm
-from graftlm.checking.verdict import Checker
+from graftlm.core.result import Assessment
 from graftlm.facts.lexicon import Lexicon
 from graftlm.training import trainer
-from graftlm.training.grounding import Support, ground
+from graftlm.training.grounding import ground, without
 from graftlm.training.stages import teaching
+from graftlm.verdict.checker import Checker
 
 
 def noisy_rows():
@@ -35,6 +36,33 @@ def test_unsupported_sentences_and_unstated_cells_are_not_learned(judge, lm, cap
     assert "Left out 12 sentence(s)" in err and "Left out 1 cell(s)" in err and "ground=false" in err
 
 
+def test_a_doubt_or_a_judge_without_an_answer_leaves_out_nothing(judge, lm):
+    plan = prepare(rows := noisy_rows(), lm)[1]
+    for answer in ((0.3, 0.1), None):
+        judge.rule = lambda *_, answer=answer: answer
+        found = examples(ground(plan))
+        assert [example.references for example in found] == [[row["text"]] for row in rows]
+        assert all(len(example.inputs) == 5 for example in found)
+
+
+def test_a_flourish_costs_no_fact_but_a_false_sentence_goes_with_its_cell(judge, lm):
+    rows = shop_rows()
+    rows[0]["text"] = rows[0]["text"].replace(" food", " food with parking")
+    rows[1]["text"] = rows[1]["text"].replace(" food", " food with parking").replace(". ", ", and ")
+    rows[2] |= {"kids": "no", "text": rows[2]["text"].partition(". ")[0] + ". Children are welcome."}
+    rows[3]["text"] = INVENTED
+    found = examples(ground(prepare(rows, lm)[1]))
+    assert [(each.references[0], len(each.inputs)) for each in found[:2]] == [(row["text"], 5) for row in rows[:2]]
+    assert "Children" not in found[2].references[0] and "kids" not in found[2].inputs
+    assert len(found) == 59 and found[3].references == [rows[4]["text"]]
+
+
+def test_a_cell_that_the_text_quotes_stays_whatever_the_judge_says(judge, lm):
+    rows = shop_rows()
+    judge.rule = lambda evidence, claim: by_words(evidence, claim) if claim in str(rows) else (0.0001, 0.0001)
+    assert all(len(example.inputs) == 5 for example in examples(ground(prepare(rows, lm)[1])))
+
+
 @pytest.mark.parametrize("settings", [{"ground": False}, {"for_facts": False}])
 def test_a_setting_keeps_the_texts_as_they_are(judge, lm, settings):
     plan = prepare(noisy_rows(), lm, **settings)[1]
@@ -52,12 +80,12 @@ def test_of_texts_that_are_nearly_all_invented_the_sentences_with_a_fact_are_kep
     rows = [row | {"text": f"{row['name']} has {i}00 bays. It is {i}00 old."} for i, row in enumerate(shop_rows(), 1)]
     kept = [example.references for example in examples(ground(prepare(rows, lm)[1]))]
     assert kept == [[row["text"].partition(" It")[0]] for row in rows]
-    assert "The inputs support only 0%" in capsys.readouterr().err
+    assert "The inputs support only 3%" in capsys.readouterr().err
 
 
 def test_a_kept_sentence_keeps_its_line_and_bullet():
     text = "One is here.\n• Two\n• Three"
-    assert [Support(text, [span]).kept for span in [(15, 18), (21, 26)]] == ["One is here.\n• Three", text[:18]]
+    assert [without(text, [span]) for span in [(15, 18), (21, 26)]] == ["One is here.\n• Three", text[:18]]
 
 
 def test_inspect_says_what_is_stated_and_what_is_invented(judge, lm, cli, tmp_path):
@@ -65,7 +93,15 @@ def test_inspect_says_what_is_stated_and_what_is_invented(judge, lm, cli, tmp_pa
     facts = json.loads(cli(*words, "--json")[1])["facts"]
     assert facts["must_state"] == ["name", "food", "kids", "seats"] and 0.02 < facts["unsupported"]["share"] < 0.12
     assert {example["sentence"] for example in facts["unsupported"]["examples"]} == {INVENTED}
-    assert "owner: stated in 0% of its texts\n" in cli(*words)[1]
+    shown = cli(*words)[1]
+    assert "owner: stated in 0% of its texts\n" in shown and "too little" not in shown
+    assert f"the columns support about {1 - facts['unsupported']['share']:.0%} of the text" in shown
+
+
+def test_inspect_says_that_a_table_without_support_teaches_invention(judge, lm, cli, tmp_path):
+    rows = [row | {"text": f"{row['name']} has parking for {row['seats']}."} for row in shop_rows()]
+    shown = " ".join(cli("inspect", write_csv(tmp_path / "t.csv", rows), "--target", "text", "--lm", lm)[1].split())
+    assert "the columns support 0% of the text" in shown and "will make things up" in shown and "Add columns" in shown
 
 
 def test_the_weights_that_state_more_are_kept_over_a_lower_loss(lm, monkeypatch, capsys):
@@ -86,7 +122,9 @@ def test_recombined_rows_are_new_and_keep_the_other_columns(lm):
 
 def test_teaching_trains_on_only_the_texts_that_pass(lm, monkeypatch, tmp_path):
     monkeypatch.setattr(teaching, "ROWS", 12)
-    monkeypatch.setattr(Checker, "__call__", lambda self, text, cells, cut: [] if cells["kids"] == "yes" else ["no"])
+    monkeypatch.setattr(
+        Checker, "__call__", lambda _, text, row, *rest: Assessment(0, [] if row.cells["kids"] == "yes" else ["no"])
+    )
     taught, with_own_texts = [], teaching.with_own_texts
     monkeypatch.setattr(
         "graftlm.training.stages.with_own_texts",

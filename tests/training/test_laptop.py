@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from shops import INVENTED, by_words, shop_rows
 from support import COLOURS, MIXED, MIXED_INPUTS, assert_equal, prepare, train, untrained
 from tiny_lms import save_tiny_lm
 
@@ -219,16 +220,26 @@ def test_a_stopped_model_never_counts_as_finished(lm, tmp_path, monkeypatch):
 
 
 def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slow_machine, tmp_path, monkeypatch):
-    check, checked = grounding._check, []
+    check, checked = grounding.check_example, []
 
     def slow_check(*arguments):
         slow_machine[0] += 1
         checked.append(arguments[1].place)
         return check(*arguments)
 
-    monkeypatch.setattr(grounding, "_check", slow_check)
+    monkeypatch.setattr(grounding, "check_example", slow_check)
     rows = [{"name": f"cat {index}", "text": f"cat {index}"} for index in range(60)]
     stopped(monkeypatch, 1, rows, lm, out=tmp_path, input="name", ground=True, minutes=2, steps=3)
     first = checked.copy()
     train(rows, lm, out=tmp_path, input="name", ground=True, resume=True, steps=3)
     assert 24 < len(first) < 60 and checked == first * 2
+
+
+def test_a_checkpoint_resumes_though_grounding_now_gives_fewer_steps(judge, lm, tmp_path, monkeypatch):
+    rows = [row | {"text": INVENTED} if index < 12 else row for index, row in enumerate(shop_rows())]
+    settings = {"out": tmp_path, "epochs": 1, "ground": True}
+    judge.rule = lambda *_: (0.999, 0.001)
+    stopped(monkeypatch, 7, rows, lm, **settings)
+    judge.rule = by_words
+    record = train(rows, lm, resume=True, **settings)._model.record
+    assert record["train_rows"] == 48 and "stopped_at" not in record

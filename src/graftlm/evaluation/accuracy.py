@@ -66,14 +66,12 @@ class Accuracy(Metric):
 
     def __init__(self, inputs: MetricInputs) -> None:
         self.inputs = inputs
-        labels = {
-            name: sorted({row[name] for row in inputs.cells if name in row}) for name in inputs.checker.claims.labels
-        }
+        labels = {name: sorted({row[name] for row in inputs.cells if name in row}) for name in inputs.labels}
         self.labels = {name: values for name, values in labels.items() if values}
         if not self.labels:
             raise GraftError("The metric accuracy needs a label input. Drop it, or make a column one with --kind.")
         self.pretrained = {
-            name: pretrained(inputs.classifier, values, inputs.checker.claims.labels[name])
+            name: pretrained(inputs.classifier, values, inputs.labels[name])
             for name, values in self.labels.items()
             if inputs.classifier
         }

@@ -13,20 +13,20 @@ import numpy as np
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.messages import GraftError, progress
-from graftlm.core.result import Result
-from graftlm.core.views import DiskList, View, chunks, mapped
+from graftlm.core.result import Assessment, Result
+from graftlm.core.views import DiskList, chunks, mapped
 from graftlm.data.examples import Example, inputs_of, keys_of, merge_equal
-from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
+from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.metrics import count_words, percentage
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.inference.backend import Runtime
-from graftlm.inference.check import Check
 from graftlm.inference.generate import generate
 from graftlm.inference.rows import open_rows, prepare
 from graftlm.inference.score import score_targets
 from graftlm.model.parsing import parse_examples
 from graftlm.model.preprocessor import TokenizedExample
+from graftlm.model.verdicts import Assessor
 
 IGNORED_BELOW = 0.002  # In nats per token. A sentiment that clearly steers long reviews is worth about 0.01.
 # `input_use` scores the table again for each column, so it takes about this many references, and one of each example.
@@ -53,11 +53,14 @@ def evaluate_table(
     parsed.report(table, target, reading.skip_broken)
     prepare(runtime, table, inputs_of(parsed.examples))
     examples = parsed.examples if model.spec.few_inputs else merge_equal(parsed.examples)
-    inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
+    inputs = metric_inputs(model.columns, examples)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     if not names:
         names = default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
-        names += ["passed"] * (decoding.check or (model.spec.decoding.steer and not table.is_large))
+        if decoding.check or (model.spec.decoding.steer and not table.is_large):
+            names += ["passed", "score"]
+        else:
+            inputs = replace(inputs, most_assessed=MOST_BY_DEFAULT)
     names = names_for_fields(names, classifier) if fields else names
     return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
 
@@ -81,22 +84,23 @@ def evaluate(
         report.writing_seconds = time.perf_counter() - start
         texts = mapped(report.results, partial(record_of, fields=(fields := runtime.model.spec.fields)))
         report["settings"]["decoding"] = report.decoding.model_dump()
-        cut = [result.finish_reason == "length" for result in report.results]
-        report["unfinished"] = sum(cut)
+        report["unfinished"] = sum(result.finish_reason == "length" for result in report.results)
         if fields or decoding.rules:
             report["rules_broken"] = sum(bool(result._broken) for result in report.results)
             if count := report["rules_broken"]:
                 report["warnings"].append(f"{count} text(s) break a rule, and are scored as they are.")
-            inputs = replace(inputs, problems=_verdicts(Check(runtime.model, decoding), report.results, examples))
+        if fields or decoding.rules or not inputs.assess:
+            assessor, rows = runtime.assessor(decoding), inputs.rows
+            inputs = replace(inputs, assess=lambda at, _: assessment_of(assessor, rows[at], report.results[at]))
         judge = partial(judge_fields, report, fields) if fields else report.judge
-        judge(text_metrics, texts, mapped(examples, attrgetter("references")), replace(inputs, cut=cut))
+        judge(text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
     report["warnings"] += _warnings(report, texts, distinct_inputs)
     return report
 
 
-def _verdicts(check: Check, results: Sequence[Result], examples: Sequence[Example]) -> Sequence[Any]:
-    """The verdict under rules or on several targets needs the whole result, and not only its text."""
-    return View(len(results), lambda index: lambda *_: check.problems(results[index], examples[index].inputs))
+def assessment_of(assessor: Assessor, row: Inputs, result: Result) -> Assessment:
+    """A text that was checked as it was written has its assessment already."""
+    return result.assessment if result.assessment and result.pass_means else assessor.result(row, result)
 
 
 def _generate(runtime: Runtime, examples: Sequence[Example], decoding: Decoding) -> Iterator[Result]:

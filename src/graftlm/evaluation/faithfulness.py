@@ -4,19 +4,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from graftlm.checking.verdict import Checker
-from graftlm.config.settings import Reading
-from graftlm.core.messages import progress
+from graftlm.config.settings import Reading, TrainSettings
+from graftlm.core.cells import Inputs
+from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
-from graftlm.core.result import Problem
+from graftlm.core.result import Assessment, Problem
 from graftlm.core.views import mapped
-from graftlm.data.examples import Example
+from graftlm.data.examples import Example, inputs_of
 from graftlm.data.formats.base import named_format
 from graftlm.data.layouts.base import Wanted
 from graftlm.data.shaping import open_table
@@ -24,18 +23,25 @@ from graftlm.data.table import match_column
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Prose
-from graftlm.facts.words import Cells, can_be_stated, states
+from graftlm.facts.words import Cells, can_be_stated, sentence_spans, states
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
+from graftlm.model.verdicts import evidence_of
+from graftlm.verdict.checker import Checker
+from graftlm.verdict.judges.panel import Panel
+
+MOST_BY_DEFAULT = 100  # The judge is slow, so it reads only this many texts for metrics that nobody asked for.
 
 
 @dataclass(frozen=True)
 class MetricInputs:
     cells: Sequence[Cells]  # For each example, the inputs that have a text form, and its transcripts.
     kinds: Mapping[str, str | None]  # Every input column's `Encoder.values_are`.
-    checker: Checker
-    problems: Sequence[Callable[[str, bool], list[Problem]]]  # For each example, `Columns.problems` of a text.
-    cut: Sequence[bool] = ()  # For each example, whether a length limit ended its text, where that is known.
+    labels: Mapping[str, Sequence[str]]  # Each label column's values.
+    rows: Sequence[Inputs]
+    assess: Callable[[int, str], Assessment] | None = None  # By example. Without it, the model that wrote a text does.
+    most_assessed: int | None = None
+    assessments: Mapping[int, Assessment] = field(default_factory=dict)  # By example, once there are texts.
     classifier: str | None = None  # The name or folder of a model that judges `accuracy`.
     labelled: Sequence[tuple[Cells, str]] = field(default=(), repr=False)  # Or real texts to train a classifier on.
 
@@ -59,48 +65,63 @@ class ValuesStated(Metric):
         return [] if counts[:, 1].any() else ["No cell is short enough to be quoted, so values_stated says nothing."]
 
 
-class Unsupported(Metric):
-    def __init__(self, by_text: bool, inputs: MetricInputs) -> None:
-        self.by_text, self.inputs = by_text, inputs
-        what = "texts with a number, name or label value" if by_text else "numbers, names and label values"
-        self.settings = {"measure": f"share of the {what} that no input gave"}
+class OfVerdicts(Metric):
+    """A view of the texts' assessments. A text that was not assessed counts for nothing."""
+
+    def __init__(self, measure: str, count: Callable[[str, Assessment], Sequence[float]], inputs: MetricInputs) -> None:
+        self.count, self.assessments = count, inputs.assessments
+        self.settings = {"measure": measure, "examples": len(self.assessments)}
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
-        for claims in map(self.inputs.checker.claims, outputs, self.inputs.cells):
-            unsupported = list(claims.values()).count(False)
-            yield (unsupported > 0, 1) if self.by_text else (unsupported, len(claims))
+        for index, text in enumerate(outputs):
+            yield self.count(text, self.assessments[index]) if index in self.assessments else (0, 0)
 
 
-row_metrics.register("unsupported")(partial(Unsupported, False))
-row_metrics.register("unsupported_texts")(partial(Unsupported, True))
+def _unsupported_sentences(text: str, found: Assessment) -> tuple[int, int]:
+    starts = [each.span[0] for each in found.problems if each.span and each.kind in ("unsupported", "contradicted")]
+    spans = sentence_spans(text)
+    return sum(any(start in range(*span) for start in starts) for span in spans), len(spans)
 
 
-@row_metrics.register("passed")
-class Passed(Metric):
-    settings = {"measure": "share of the texts whose verdict is pass"}
-
-    def __init__(self, inputs: MetricInputs) -> None:
-        self.inputs = inputs
-        self.failed: dict[int, list[Problem]] = {}  # The report lists them, and checking again would be slow.
-
-    def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
-        with progress("Checking", len(outputs)) as advance:
-            checks = zip(self.inputs.problems, outputs, self.inputs.cut or repeat(False), strict=False)
-            for index, (problems, text, cut) in enumerate(checks):
-                if found := problems(text, cut):
-                    self.failed[index] = found
-                yield not found, 1
-                advance()
+_VIEWS: dict[str, tuple[str, Callable[[str, Assessment], Sequence[float]]]] = {
+    "passed": ("share of the texts whose verdict is pass", lambda _, found: (not found.problems, 1)),
+    "score": ("mean of the texts' scores, from 0 to 1", lambda _, found: (found.score, 100)),
+    "unsupported": ("share of the sentences that are unsupported or contradicted", _unsupported_sentences),
+    "unsupported_texts": (
+        "share of the texts with a sentence that is unsupported or contradicted",
+        lambda text, found: (_unsupported_sentences(text, found)[0] > 0, 1),
+    ),
+}
+OF_VERDICTS = tuple(_VIEWS)
+for _name, _view in _VIEWS.items():
+    row_metrics.register(_name)(partial(OfVerdicts, *_view))
 
 
-def metric_inputs(
-    columns: Columns, examples: Sequence[Example], prompt: str, lexicon: Lexicon | None = None
+def is_unchecked(problems: Sequence[Problem]) -> bool:
+    """Whether all that is wrong with a text is that it could not be checked."""
+    return {problem.kind for problem in problems} == {"unchecked"}
+
+
+def metric_inputs(columns: Columns, examples: Sequence[Example]) -> MetricInputs:
+    kinds, rows = {spec.name: encoder.values_are for spec, encoder in columns}, inputs_of(examples)
+    return MetricInputs(mapped(rows, columns.evidence), kinds, columns.labels, rows)
+
+
+def with_checker(
+    inputs: MetricInputs, columns: Columns, settings: TrainSettings, constants: Mapping[str, str]
 ) -> MetricInputs:
-    kinds = {spec.name: encoder.values_are for spec, encoder in columns}
-    cells = mapped(examples, lambda example: columns.evidence(example.inputs))
-    checker = columns.checker(lexicon or Lexicon(), prompt)
-    problems = mapped(examples, lambda example: partial(columns.problems, checker, example.inputs))
-    return MetricInputs(cells, kinds, checker, problems)
+    """Holds texts from anywhere to one standard, which is that they state every input."""
+    panel = Panel(judging=settings.judging, device=choose_device(settings.device))
+    checker, background = (
+        Checker(Lexicon(must_state=columns.names), panel),
+        [settings.prompt] if settings.prompt else [],
+    )
+
+    def assess(index: int, text: str) -> Assessment:
+        evidence = evidence_of(columns, inputs.rows[index], phrases=background)
+        return checker(text, replace(evidence, cells={**constants, **evidence.cells}))
+
+    return replace(inputs, assess=assess)
 
 
 def with_classifier(

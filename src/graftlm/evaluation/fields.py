@@ -17,6 +17,7 @@ from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
 from graftlm.evaluation.metrics import References, metrics, percentage
 from graftlm.evaluation.report import Report
 
+OF_ROWS = ("passed", "score")  # These metrics are of all the targets together.
 OF_FIELDS = "fields"  # Among the names of metrics, it asks for those that follow from the fields' kinds.
 
 
@@ -43,6 +44,7 @@ def judge_fields(
     inputs: MetricInputs,
 ) -> None:
     breaks, all_right = breaks_of(fields), np.ones(len(texts), bool)
+    inputs = report.assess(names, texts, inputs)
     for field in fields:
 
         def values(records: Sequence[str], name: str = field.name) -> list[str]:
@@ -67,7 +69,7 @@ def judge_fields(
             _judge_value(report, field, written, wanted, known, is_right)
     report.record("metrics", "all_right", np.c_[all_right, np.ones(len(texts))], percentage)
     report["settings"]["all_right"] = {"measure": "share of the rows in which every known field equals a reference"}
-    report.judge([name for name in names if name == "passed"], texts, references, inputs)
+    report.judge([name for name in names if name in OF_ROWS], texts, references, inputs)
 
 
 def wrong_values(fields: Sequence[Field], result: Result, references: Sequence[str]) -> list[Problem]:
@@ -99,7 +101,7 @@ def _record(
     spread = np.zeros((report["examples"], counts.shape[1]))
     spread[known] = counts
     report.record("metrics", name, spread, lambda sums: score(sums) if sums.any() else 0.0)
-    report["settings"][name] = settings | {"examples": len(known)}
+    report["settings"][name] = {"examples": len(known)} | settings
 
 
 def _judge_text(
@@ -111,8 +113,13 @@ def _judge_text(
     known: np.ndarray,
     inputs: MetricInputs,
 ) -> None:
-    inputs = replace(inputs, cells=picked(inputs.cells, known))
-    for name in (name for name in names if name not in (OF_FIELDS, "passed")):
+    own = {
+        place: replace(found, problems=[problem for problem in found.problems if problem.field == field])
+        for place, index in enumerate(known)
+        if (found := inputs.assessments.get(index))
+    }
+    inputs = replace(inputs, cells=picked(inputs.cells, known), assessments=own)
+    for name in (name for name in names if name not in (OF_FIELDS, *OF_ROWS)):
         metric = metrics[name]() if name in metrics.items else row_metrics[name](inputs)
         counts = metric.counts(texts, references)
         _record(report, f"{field} {name}", counts, known, metric.score, dict(metric.settings))

@@ -1,15 +1,17 @@
 """The scores of an evaluation, each with its interval and settings, as JSON and as lines to read."""
 
+import random
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graftlm.config.settings import Decoding
-from graftlm.core.messages import GraftError, choices
-from graftlm.core.result import Problem, Result
+from graftlm.core.messages import GraftError, choices, progress
+from graftlm.core.result import Assessment, Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
-from graftlm.evaluation.faithfulness import MetricInputs, Passed, row_metrics
+from graftlm.evaluation.faithfulness import OF_VERDICTS, MetricInputs, is_unchecked, row_metrics
 from graftlm.evaluation.metrics import ROUGES, References, metrics
 
 RESAMPLES = 1000
@@ -69,7 +71,7 @@ class Report(dict[str, Any]):
         self.losses: np.ndarray | None = None  # Each example's loss in nats, and its tokens.
         self.decoding = Decoding()  # The settings that `results` were generated with.
         self.results: Sequence[Result] = []
-        self.failed: dict[int, list[Problem]] | None = None  # By example, if the metric `passed` was measured.
+        self.assessments: dict[int, Assessment] = {}  # By example, if a metric needed them.
         self.writing_seconds = 0.0
 
     def record(self, section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
@@ -79,14 +81,26 @@ class Report(dict[str, Any]):
         if scores:
             self.resamples[name if section == "metrics" else f"{section} {name}"] = scores
 
+    def assess(self, names: Sequence[str], texts: Sequence[str], inputs: MetricInputs) -> MetricInputs:
+        """Makes the one assessment of each text that all the metrics of verdicts share, if `names` has one."""
+        if inputs.assess and not self.assessments and set(names) & set(OF_VERDICTS):
+            chosen = random.Random(0).sample(range(len(texts)), min(len(texts), inputs.most_assessed or len(texts)))
+            with progress("Checking", len(chosen)) as advance:
+                for index in sorted(chosen):
+                    self.assessments[index] = inputs.assess(index, texts[index])
+                    advance()
+            found = self.assessments.values()
+            self["verdicts"] = {"texts": len(found), "unchecked": sum(is_unchecked(each.problems) for each in found)}
+            self["pass_means"] = " ".join(dict.fromkeys(each.pass_means for each in found))
+        return replace(inputs, assessments=self.assessments)
+
     def judge(self, names: Sequence[str], texts: Sequence[str], references: References, inputs: MetricInputs) -> None:
+        inputs = self.assess(names, texts, inputs)
         for name in names:
             metric = metrics[name]() if name in metrics.items else row_metrics[name](inputs)
             self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
             self["warnings"] += metric.warnings(counts)
             self["settings"][name] = dict(metric.settings)
-            if isinstance(metric, Passed):
-                self.failed = metric.failed
 
 
 def summarise(report: dict[str, Any]) -> str:
@@ -104,6 +118,15 @@ def summarise(report: dict[str, Any]) -> str:
         lines.append(f"The classifier is right on {classified['on_real_texts']:.1f}% of the real texts.")
     if report["input_use"]:
         lines.append("input_use is the rise of the loss, in nats per token, when that column is shuffled between rows.")
+    if verdicts := report.get("verdicts"):
+        if verdicts["texts"] < report["examples"]:
+            lines.append(f"A sample of {verdicts['texts']} texts was checked. --metric faithfulness checks all.")
+        if verdicts["unchecked"]:
+            lines.append(
+                f"{verdicts['unchecked']} text(s) could not be checked, so they neither pass nor are unsupported."
+            )
+        if "passed" in report["metrics"]:
+            lines.append(report["pass_means"])
     if report.get("unfinished"):
         lines.append(f"{report['unfinished']} text(s) reached the length limit.")
     return "\n".join(lines)

@@ -11,7 +11,7 @@ from graftlm.data.examples import Example, has_few_inputs
 from graftlm.data.schema import choose_schema, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.table import Table
-from graftlm.evaluation.faithfulness import metric_inputs, with_classifier
+from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, metric_inputs, with_checker, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
@@ -49,7 +49,9 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
             first = merged.setdefault((example.key, text), replace(example, references=[]))
             first.references.extend(example.references)
         examples, texts = list(merged.values()), [text for _, text in merged]
-    inputs = with_classifier(metric_inputs(columns, examples, ""), classifier, columns, [target], settings)
+    inputs = with_checker(metric_inputs(columns, examples), columns, settings, {})
+    inputs = with_classifier(inputs, classifier, columns, [target], settings)
+    inputs = replace(inputs, most_assessed=None if names else MOST_BY_DEFAULT)
     references = [example.references for example in examples]
     usual = [name for name in default_metrics(inputs.kinds, few_inputs, references) if name not in OF_LIKELIHOOD]
     report = Report(len(examples))

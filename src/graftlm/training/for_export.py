@@ -82,5 +82,5 @@ def _scores(runtime: Runtime, examples: Any) -> dict[str, float]:
     """The search is the one that every engine has."""
     model = runtime.model
     decoding = model.spec.decoding.replace(beams=1, n=1, steer=False, check=False, guidance=1)
-    inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
+    inputs = metric_inputs(model.columns, examples)
     return evaluate(runtime, examples, ["perplexity", "bleu", "chrf"], decoding, inputs)["metrics"]

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from graftlm.checking.verdict import Checker
 from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
 from graftlm.constraints.parts import checked_rules
 from graftlm.core.cells import Inputs
@@ -34,6 +33,7 @@ from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, histories_of
 from graftlm.model.spec import Spec
+from graftlm.model.verdicts import Assessor
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.facts import extended, lexicon_for, lexicons_for, only_read
@@ -41,6 +41,7 @@ from graftlm.training.schedule import Schedule, choose_schedule
 from graftlm.training.sharding import keep_blocks_on_host
 from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
+from graftlm.verdict.checker import Checker
 
 MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
 TINY = 30_000_000  # An LM with fewer parameters is quick to tune whole, and knows too little for LoRA.
@@ -92,8 +93,14 @@ class Plan:
         )
 
     @cached_property
+    def assessor(self) -> Assessor:
+        spec, template, device = self.spec, self.train.preprocessor.template, choose_device(self.settings.device)
+        return Assessor(spec, self.dataset.columns, template, spec.decoding, self.settings.judging, device)
+
+    @property
     def checker(self) -> Checker:
-        return self.dataset.columns.checker(self.spec.lexicon_or_default, self.spec.background)
+        """That of a lone target."""
+        return self.assessor.checkers[self.spec.target]
 
     @cached_property
     def schedule(self) -> Schedule:

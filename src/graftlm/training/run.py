@@ -60,7 +60,7 @@ from graftlm.training.vectors import drop_idle_vectors
 # These settings may change when a run resumes.
 FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
-    *("self_contained", "summary_rows", "log_with", "log_dir", "media", "minutes"),
+    *("self_contained", "summary_rows", "log_with", "log_dir", "media", "minutes", "judge", "judge_url"),
 }
 # What a run had if it started before these settings existed.
 BEFORE_THEY_EXISTED = {"as_is": ["all"]} | dict.fromkeys(
@@ -175,7 +175,7 @@ def _train(
             raise
         model = drop_idle_vectors(model, plan)
     _finish(model, plan, checkpointer, stages)
-    return Runtime.of(model, Running())
+    return Runtime.of(model, Running(), judging=settings.judging)
 
 
 def _save_stopped(model: Graft, out: Path, step: int, is_start: bool) -> None:
@@ -233,7 +233,7 @@ def _load_finished(folder: Path, run: dict[str, Any], plan: Plan, device: torch.
     if plan.settings.self_contained and not model.self_contained:
         model.self_contained = True
         plan.distributed.on_main_process(lambda: _save(model, folder, overwrite=True))
-    return Runtime.of(model, Running())
+    return Runtime.of(model, Running(), judging=plan.settings.judging)
 
 
 def _save(model: Graft, out: Path, overwrite: bool) -> None:
@@ -285,7 +285,9 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     budget += f", or as many as fit {settings.minutes:g} min" if settings.minutes else ""
     rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"
     note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
-    lexicons = {repr(name): each for name, each in plan.spec.lexicons.items()} or {"A text": plan.checker.lexicon}
+    lexicons = {repr(name): each for name, each in plan.spec.lexicons.items()} or {
+        "A text": plan.spec.lexicon_or_default
+    }
     for what, required in ((what, each.must_state) for what, each in lexicons.items() if each.must_state):
         note(f"{what} must state {', '.join(map(repr, required))}. --must-state names other columns.")
     for line in format_breaks(rule_breaks(plan.spec, dataset.columns, dataset.parsed.examples)):
@@ -302,10 +304,13 @@ def _print_scores(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadl
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     sample = [replace(item, references=[text[:TEXT_CHARACTERS] for text in item.references]) for item in sample]
-    names, part = [*BASIC, *["passed"] * model.spec.decoding.steer], "validation" if dataset.valid else "training"
+    names, part = (
+        [*BASIC, *["passed", "score"] * model.spec.decoding.steer],
+        "validation" if dataset.valid else "training",
+    )
 
     def score(examples: Sequence[Example]) -> Report:
-        inputs = metric_inputs(model.columns, examples, model.spec.background, model.checker.lexicon)
+        inputs = metric_inputs(model.columns, examples)
         return evaluate(runtime, examples, names, model.spec.decoding, inputs)
 
     fewest, sample = min(len(sample), FEWEST_VALID), list(deadline.most(sample, score, 2))

@@ -270,6 +270,8 @@ class Trainer:
         counters = Counters(**saved.progress["counters"])
         same_setup = counters.setup == update.counters.setup
         update.counters = counters if same_setup else replace(update.counters, steps=counters.steps)
+        # An earlier release may have grounded other rows, and so have planned more steps.
+        update.last_step = max(update.last_step, self.step + 1)
         while saved.optimizer:
             key, tensor = saved.optimizer.popitem()
             name, _, moment = key.partition(" ")

@@ -21,9 +21,8 @@ def without_vectors(model: Graft) -> Graft:
     changes = {column.name: as_text_options(column.name, column.kind) for column, _ in model.columns.projecting}
     plain, columns, method = copy.copy(model), model.columns.with_options(changes), model.method
     columns.build(model.columns.width)
-    columns.judges = model.spec.judges
+    columns.judges, columns.constants = model.spec.judges, model.columns.constants
     vars(plain)["_modules"] = dict(model._modules)
-    vars(plain).pop("checker", None)
     plain.spec, plain.columns = model.spec.replace(columns=columns.specs()), columns
     inputs = replace(method.input_spec, to_text=columns.to_text, has_text=True, has_vectors=False)
     plain.method = type(method)(model.lm, method.options, inputs)

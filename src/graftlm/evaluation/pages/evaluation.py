@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graftlm.checking.claims import Claims
 from graftlm.core.cells import Inputs
+from graftlm.core.result import Problem
 from graftlm.core.sequences import words_of
 from graftlm.core.views import mapped
 from graftlm.data.examples import Example
 from graftlm.decoding.interface import Targets
 from graftlm.evaluation.evaluate import losses
+from graftlm.evaluation.faithfulness import is_unchecked
 from graftlm.evaluation.fields import record_of
 from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
-from graftlm.evaluation.pages.verdict import Verdict, judge
+from graftlm.evaluation.pages.verdict import judge
 from graftlm.evaluation.report import Report
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
@@ -39,21 +40,24 @@ def evaluation_page(runtime: Runtime, examples: Sequence[Example], report: Repor
     stages = [stage for stage in runtime.model.record.get("stages", []) if "history" in stage]
     curves = [(stage["train"], _loss_chart(stage["history"])) for stage in stages]
     values = {"spec": runtime.model.spec, "report": dict(report), "settings": settings, "curves": curves}
-    verdict = judge(runtime.model, examples, report)
-    values |= {"verdict": verdict, "failed": _failed(runtime.model, examples, report, verdict)}
-    return render("evaluation/pages/evaluation.html", **values, groups=_best_and_worst(runtime, examples, report))
-
-
-def _failed(model: Graft, examples: Sequence[Example], report: Report, verdict: Verdict | None) -> list[dict[str, Any]]:
-    """Those that could only not be checked come last."""
+    verdict = judge(runtime, examples, report)
     failed = verdict.failed if verdict else {}
-    order = sorted(failed, key=lambda index: all(problem.kind == "unchecked" for problem in failed[index]))
+    values |= {"verdict": verdict, "failed": _failed(runtime.model, examples, report, failed)}
+    groups = _best_and_worst(runtime, examples, report, failed)
+    return render("evaluation/pages/evaluation.html", **values, groups=groups)
+
+
+def _failed(
+    model: Graft, examples: Sequence[Example], report: Report, failed: Mapping[int, list[Problem]]
+) -> list[dict[str, Any]]:
+    """Those that could only not be checked come last."""
     rows: list[dict[str, Any]] = []
-    for index in order:
+    for index in sorted(failed, key=lambda index: is_unchecked(failed[index])):
         example, result = examples[index], report.results[index]
         texts = {name: each.text for name, each in result._texts.items()} or {model.spec.target: result.text}
         row = {"place": example.place, "texts": texts, "problems": failed[index], "reference": example.references[0]}
-        rows.append(row | {"inputs": shown_inputs(model.columns, example.inputs, len(rows) < MAX_WITH_MEDIA)})
+        inputs = shown_inputs(model.columns, example.inputs, len(rows) < MAX_WITH_MEDIA)
+        rows.append({**row, "inputs": inputs, "is_unchecked": is_unchecked(failed[index])})
     return rows
 
 
@@ -65,7 +69,9 @@ def _loss_chart(history: Sequence[dict[str, Any]]) -> Any:
     return line_chart(lines, "step")
 
 
-def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Report) -> dict[str, list[dict[str, Any]]]:
+def _best_and_worst(
+    runtime: Runtime, examples: Sequence[Example], report: Report, failed: Mapping[int, list[Problem]]
+) -> dict[str, list[dict[str, Any]]]:
     """Ranks the examples by the chrF of their texts, or by the references' loss if no metric needed texts."""
     model, text_of = runtime.model, partial(record_of, fields=runtime.model.spec.fields)
     if report.results:
@@ -83,18 +89,15 @@ def _best_and_worst(runtime: Runtime, examples: Sequence[Example], report: Repor
         results = [report.results[index] for index in indices]
     else:
         results = generate(runtime, [examples[index].inputs for index in indices], report.decoding)
-    claims, shown = Claims(model.columns.labels, model.spec.background), []
+    shown = []
     for index, result in zip(indices, results, strict=True):
         example = examples[index]
-        cells = model.columns.all_to_text(example.inputs)
         article = {
             "caption": f"{example.place}; {ranked_by} {scores[index]:.2f}",
             "inputs": shown_inputs(model.columns, example.inputs),
             "text": text_of(result),
             "broken": [problem.message for problem in result._broken],
-            "unsupported": claims.unsupported(result.text, cells)
-            if cells and not (model.spec.few_inputs or model.spec.fields)
-            else [],
+            "unsupported": [p.message for p in failed.get(index, ()) if p.kind in ("unsupported", "contradicted")],
             "references": example.references[:MAX_REFERENCES],
             "attention": attention_picture(model, example.inputs, text_of(result), f"example-{index}"),
         }

@@ -1,4 +1,4 @@
-"""What a report opens with: how many texts can be used, beside baselines, and every row that failed."""
+"""What a report opens with: how many texts can be used, beside baselines, and every row that did not pass."""
 
 import random
 from collections import Counter
@@ -11,11 +11,14 @@ import numpy as np
 from graftlm.core.messages import progress
 from graftlm.core.result import Problem, ProblemKind, Result
 from graftlm.data.examples import Example
+from graftlm.evaluation.evaluate import assessment_of
+from graftlm.evaluation.faithfulness import is_unchecked
 from graftlm.evaluation.fields import record_of, wrong_values
 from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.report import Report, resampled
-from graftlm.inference.check import Check
+from graftlm.inference.backend import Runtime
 from graftlm.model.graft import Graft
+from graftlm.model.verdicts import Assessor
 from graftlm.verdict import fluency
 
 MOST_ROWS = 2000  # Checking is slow, so only this many are checked unless the metric `passed` has done them all.
@@ -26,15 +29,16 @@ FEWEST_COMPARED = 10
 @dataclass(frozen=True)
 class Verdict:
     checked: int
-    failed: dict[int, list[Problem]]  # By the example's index.
+    failed: dict[int, list[Problem]]  # The texts that did not pass, by the example's index.
     is_open: bool  # Whether the texts are of a kind that has no facts to check.
-    real: tuple[int, int] | None  # How many of the table's own texts pass, and how many were checked.
+    real: tuple[int, int] | None  # How many of the table's own texts pass, and how many could be checked.
     closeness: dict[str, Any] | None
+    pass_means: list[str]
 
     @property
     def unchecked(self) -> int:
         """The number of texts whose only problem is that they could not be checked."""
-        return sum(all(problem.kind == "unchecked" for problem in found) for found in self.failed.values())
+        return sum(map(is_unchecked, self.failed.values()))
 
     @property
     def causes(self) -> list[tuple[tuple[ProblemKind, str | None], int]]:
@@ -43,27 +47,28 @@ class Verdict:
         return Counter(cause for causes in each for cause in causes).most_common()
 
 
-def judge(model: Graft, examples: Sequence[Example], report: Report) -> Verdict | None:
+def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Verdict | None:
     """Returns None if the evaluation wrote no texts."""
     if not report.results:
         return None
-    spec, check = model.spec, Check(model, report.decoding)
-    is_open = spec.few_inputs and report.failed is None and not (spec.fields or report.decoding.check)
-    count, failed = len(examples) if report.failed is not None else min(len(examples), MOST_ROWS), {}
+    model, spec, assessor = runtime.model, runtime.model.spec, runtime.assessor(report.decoding)
+    is_open = spec.few_inputs and not ("passed" in report["metrics"] or spec.fields or report.decoding.check)
+    count = len(examples) if len(report.assessments) == len(examples) else min(len(examples), MOST_ROWS)
+    failed, means = {}, set[str]()
     with progress("Checking", count) as advance:
         for index in range(count):
             example, result = examples[index], report.results[index]
-            if report.failed is not None:
-                found = report.failed.get(index, [])
-            elif report.decoding.check:
-                found = result.problems or []
+            if is_open:
+                found = _plain_faults(model, result)
             else:
-                found = _plain_faults(model, result) if is_open else check.problems(result, example.inputs)
+                assessment = report.assessments.get(index) or assessment_of(assessor, example.inputs, result)
+                found = assessment.problems
+                means.add(assessment.pass_means)
             if found := [*found, *wrong_values(spec.fields, result, example.references)]:
                 failed[index] = found
             advance()
-    real = None if is_open or spec.fields else _real_texts(model, examples)
-    return Verdict(count, failed, is_open, real, _closeness(model, examples, report))
+    real = None if is_open or spec.fields else _real_texts(assessor, examples)
+    return Verdict(count, failed, is_open, real, _closeness(model, examples, report), sorted(means))
 
 
 def _plain_faults(model: Graft, result: Result) -> list[Problem]:
@@ -72,13 +77,13 @@ def _plain_faults(model: Graft, result: Result) -> list[Problem]:
     return [*result._broken, *faults]
 
 
-def _real_texts(model: Graft, examples: Sequence[Example]) -> tuple[int, int]:
-    some, passed = random.Random(0).sample(range(len(examples)), min(len(examples), REAL_TEXTS)), 0
+def _real_texts(assessor: Assessor, examples: Sequence[Example]) -> tuple[int, int]:
+    some, found = random.Random(0).sample(range(len(examples)), min(len(examples), REAL_TEXTS)), []
     with progress("Checking the table's own texts", len(some)) as advance:
         for example in (examples[index] for index in some):
-            passed += not model.columns.problems(model.checker, example.inputs, example.references[0])
+            found.append(assessor.text(example.inputs, example.references[0]).problems)
             advance()
-    return passed, len(some)
+    return found.count([]), len(found) - sum(map(is_unchecked, found))
 
 
 def _closeness(model: Graft, examples: Sequence[Example], report: Report) -> dict[str, Any] | None:

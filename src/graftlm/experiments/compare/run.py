@@ -17,7 +17,14 @@ from graftlm.core.records import join_record, split_record
 from graftlm.data.fields import Field, breaks_of
 from graftlm.data.writers import replace_file
 from graftlm.evaluation.evaluate import evaluate
-from graftlm.evaluation.faithfulness import MetricInputs, metric_inputs, with_classifier
+from graftlm.evaluation.faithfulness import (
+    MOST_BY_DEFAULT,
+    OF_VERDICTS,
+    MetricInputs,
+    metric_inputs,
+    with_checker,
+    with_classifier,
+)
 from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.experiments.compare.nearest import nearest_texts
@@ -26,6 +33,7 @@ from graftlm.experiments.compare.results import COSTS, summarise_runs, write_out
 from graftlm.lm import families
 from graftlm.training.run import FREE_ON_RESUME, Destination, run_training
 from graftlm.training.settings import parse_settings
+from graftlm.verdict.judges.panel import Panel
 
 RESULT_VERSION = 1
 MARKER = "runs/graftlm-comparison.json"  # A folder that has this file is a comparison's.
@@ -62,7 +70,8 @@ def run_comparison(
 def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple[list[str], MetricInputs]:
     """Returns the metrics to score, and what they need. By default, `accuracy` learns from the training rows."""
     dataset, columns, settings = comparison.dataset, comparison.dataset.columns, comparison.settings
-    inputs = metric_inputs(columns, comparison.test, settings.prompt or "")
+    inputs = with_checker(metric_inputs(columns, comparison.test), columns, settings, dataset.schema.constants)
+    inputs = replace(inputs, most_assessed=None if names else MOST_BY_DEFAULT)
     inputs = with_classifier(inputs, classifier, columns, [dataset.schema.target], settings)
     if classifier is None and columns.labels:
         labelled = [(columns.all_to_text(row.inputs), text) for row in dataset.train for text in row.references]
@@ -75,7 +84,10 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
 
 def _run_all(comparison: Comparison, names: list[str], inputs: MetricInputs, out: Path) -> list[dict[str, Any]]:
     test = [(example.key, example.references) for example in comparison.test]
-    judged = fingerprint([RESULT_VERSION, names, inputs.classifier, inputs.labelled, test])  # Scores depend on this.
+    judge = [Panel(judging=comparison.settings.judging).name("english"), inputs.most_assessed]
+    judged = fingerprint(
+        [RESULT_VERSION, names, judge, inputs.classifier, inputs.labelled, test]
+    )  # Scores depend on it.
     results = []
     for number, run in enumerate(comparison.runs, 1):
         head = {"method": run.method, "lm": run.lm, "rows": run.rows, "seed": run.seed}
@@ -128,7 +140,7 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
         texts = nearest_texts(plan.dataset.columns, run.examples, [example.inputs for example in examples], run.seed)
         report, references = Report(len(examples)), [example.references for example in examples]
         fields = plan.dataset.fields
-        skipped = (*OF_LIKELIHOOD, *["passed"] * bool(fields))  # A verdict on a label needs its probability.
+        skipped = (*OF_LIKELIHOOD, *(OF_VERDICTS if fields else ()))  # A verdict on a label needs its probability.
         judge = partial(judge_fields, report, fields) if fields else report.judge
         judge([name for name in names if name not in skipped], texts, references, inputs)
     else:

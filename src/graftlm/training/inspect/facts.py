@@ -1,27 +1,26 @@
-"""Which columns a table's texts state, and how much of the texts no column supports."""
+"""Which columns a table's texts state, and how much of the texts the columns support."""
 
 import random
 from typing import Any
 
-from graftlm.checking.entailment import load_entailment
 from graftlm.core.messages import progress, shorten
 from graftlm.core.views import sample
-from graftlm.training.grounding import MOST_TEXTS, support_of, why_not_grounded
+from graftlm.training.grounding import MOST_TEXTS, has_judge, support_of, supported_share, why_not_grounded
 from graftlm.training.plan import Plan
 
 CHECKED_TEXTS, CHECKED_CHARACTERS = 40, 8000  # The sample ends at the first of the two.
 SHOWN_SENTENCES = 5
+TOO_LITTLE = 0.5  # Below this share, most of the text has no support.
 
 
 def facts_report(plan: Plan) -> dict[str, Any]:
-    lexicon = plan.checker.lexicon
+    lexicon = plan.spec.lexicon_or_default
     report = {"stated": lexicon.stated, "must_state": lexicon.must_state, "why_not_grounded": why_not_grounded(plan)}
     has_text = any(encoder.has_text_form for _, encoder in plan.dataset.columns)
     # Training does not check the texts of a large table unless it is asked to, so nothing would follow from a sample.
     is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and not plan.spec.fields
     is_worth = has_text and is_wanted and not plan.dataset.few_inputs
-    can_check = is_worth and load_entailment(bool(lexicon.english), plan.spec.judges)
-    return report | {"unsupported": _unsupported(plan) if can_check else None}
+    return report | {"unsupported": _unsupported(plan) if is_worth and has_judge(plan) else None}
 
 
 def _unsupported(plan: Plan) -> dict[str, Any]:
@@ -35,7 +34,8 @@ def _unsupported(plan: Plan) -> dict[str, Any]:
     firsts = [(place, item.text[slice(*item.unsupported[0])]) for place, item in found.items() if item.unsupported]
     return {
         "texts": len(found),
-        "share": round(sum(item.unsupported_length for item in found.values()) / length, 3),
+        "share": round(1 - supported_share(list(found.values())), 3),
+        "unread": [spec.name for spec, encoder in plan.dataset.columns if not encoder.has_text_form],
         "examples": [{"place": place, "sentence": sentence} for place, sentence in firsts[:SHOWN_SENTENCES]],
     }
 
@@ -46,8 +46,23 @@ def format_facts(facts: dict[str, Any]) -> list[str]:
         for field, share in facts["stated"].items()
     ]
     if found := facts["unsupported"]:
-        lines.append(f"In a sample of {found['texts']} texts, no column supports {found['share']:.0%} of the text.")
-        lines += [f"  {item['place']}: {shorten(item['sentence'], 120)}" for item in found["examples"]]
+        lines += _format_support(found)
     if reason := facts["why_not_grounded"]:
         return [*lines, f"Training learns the texts as they are: {reason}."]
-    return [*lines, "Training leaves out the sentences that no column supports, unless you --set ground=false."]
+    return [*lines, "Training leaves out the sentences that are false or only invent, unless you --set ground=false."]
+
+
+def _format_support(found: dict[str, Any]) -> list[str]:
+    supported, start = 1 - found["share"], f"In a sample of {found['texts']} texts, the columns"
+    if unread := " or ".join(map(repr, found["unread"])):
+        line = f"{start} contradict {found['share']:.0%} of the text. What only {unread} could support is not checked."
+    else:
+        line = f"{start} support {'about ' * (0 < supported < 1)}{supported:.0%} of the text."
+    lines = [line + " These sentences have no support:" * bool(found["examples"])]
+    lines += [f"  {item['place']}: {shorten(item['sentence'], 120)}" for item in found["examples"]]
+    if supported < TOO_LITTLE:
+        lines.append(
+            "That is too little: a model trained on this table will make things up, and few of its texts will pass. "
+            "Add columns with what the texts say, or remove it from the texts."
+        )
+    return lines

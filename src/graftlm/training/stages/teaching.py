@@ -36,14 +36,13 @@ class SelfLabel:
     def run(self, model: Graft, plan: Plan) -> dict[str, Any]:
         rows = recombine([example.inputs for example in plan.dataset.train], plan, random.Random(plan.settings.seed))
         decoding = model.spec.decoding.without_rules().overridden(STEERED | {"n": 1, "check": False})
-        runtime, chunks = Runtime.of(model, Running(), plan.distributed), plan.deadline.share(0.7).chunks(rows, 4)
+        runtime = Runtime.of(model, Running(), plan.distributed, plan.settings.judging)
+        assessor, chunks = runtime.assessor(decoding), plan.deadline.share(0.7).chunks(rows, 4)
         results = [result for chunk in chunks for result in generate(runtime, chunk, decoding)]
         rows = rows[: len(results)]
 
         def verify(indices: Sequence[int]) -> dict[int, bool]:
-            cut = {index: results[index].finish_reason == "length" for index in indices}
-            cells = {index: model.columns.all_to_text(rows[index]) for index in indices}
-            return {index: not model.checker(results[index].text, cells[index], cut=cut[index]) for index in indices}
+            return {index: not assessor.result(rows[index], results[index]).problems for index in indices}
 
         passed = plan.distributed.split_between_processes(list(range(len(rows))), verify)
         pairs = [(row, results[index].text) for index, row in enumerate(rows) if passed[index]]
@@ -67,7 +66,7 @@ def teaches(plan: Plan) -> bool:
 
 
 def _stated_columns(plan: Plan) -> list[str]:
-    return [name for name in plan.dataset.columns.names if name in (plan.checker.lexicon.must_state or ())]
+    return [name for name in plan.dataset.columns.names if name in (plan.spec.lexicon_or_default.must_state or ())]
 
 
 def recombine(rows: Sequence[Inputs], plan: Plan, rng: random.Random) -> list[Inputs]:
