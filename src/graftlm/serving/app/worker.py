@@ -141,6 +141,9 @@ class Worker:
             id = review["id"] if review else database.insert("reviews", sheet=sheet["id"], targets=targets, shape=shape)
             meanings = review["shape"].get("pass_means", []) if review else []  # Its texts keep their verdicts.
             database.update("reviews", id, shape=shape | {"pass_means": meanings}, rules=rules)
+            if review and "pass_means" not in review["shape"]:  # An earlier check gave its verdicts.
+                query = "UPDATE rows SET stale = ? WHERE review = ? AND texts NOT NULL AND NOT approved"
+                database.run(query, ALL_IS_STALE, id)
             for row in rows:
                 _put_row(database, id, row)
             if all(database.setting(name) == job["request"][name] for name in ("sheet", "model")):
