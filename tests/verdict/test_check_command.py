@@ -44,6 +44,12 @@ def test_one_text_must_state_only_a_short_plain_row(more, required):
     assert required_fields([RowFacts.of({"name": "Aromi", "food": "Italian"} | more)], ["Aromi is open."]) == required
 
 
+def test_the_topic_of_an_article_is_not_required_because_some_words_go_with_it():
+    topics = {"travel": SAID, "sport": "Rovers won away.", "money": "Shares fell again."}
+    rows = [RowFacts.of({"article": STORY, "desk": topic}) for topic in topics] * 20
+    assert required_fields(rows, [*topics.values()] * 20) == []
+
+
 def test_rows_may_have_different_fields_and_a_label(judge):
     rows = [
         {"source": {"name": "Aromi", "food": "Italian"}, "text": "Aromi serves Italian food.", "faithful": True},

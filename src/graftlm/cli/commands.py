@@ -251,9 +251,9 @@ def calibrate(
         must_state: As for check.
     """
     check_files(data)
-    settings = flag_values(judging, reading) | {"input": input or [], "ignore": ignore or []}
-    settings |= {"must_state": must_state or [], "model": model, "risk": risk, "quiet": quiet}
-    result = graftlm.calibrate(all_files(data, more), output, label, **settings)
+    settings = flag_values(judging, reading)
+    settings |= {"model": model, "input": input or [], "ignore": ignore or [], "must_state": must_state or []}
+    result = graftlm.calibrate(all_files(data, more), output, label, risk=risk, quiet=quiet, **settings)
     show_json(result) if json else show(result["message"])
 
 

@@ -13,6 +13,7 @@ from graftlm.data.marks import holds_marks
 from graftlm.data.misleading import names_a_record
 from graftlm.data.table import Table
 from graftlm.facts.alignment import MOSTLY, learn_lexicon
+from graftlm.facts.lexicon import Lexicon, Reader
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import name_in_words, states, words
 from graftlm.training.facts import ALIGNED_CHARACTERS, ALIGNED_TEXTS, TEXT_CHARACTERS
@@ -110,8 +111,10 @@ def required_fields(rows: Sequence[RowFacts], texts: Sequence[str]) -> list[str]
     sizes = takewhile(ALIGNED_CHARACTERS.__ge__, accumulate((len(text) for _, text in pairs), initial=0))
     if not (pairs := pairs[: len(list(sizes))]):
         return []
-    given, in_plain, in_large = Counter[str](), Counter[str](), Counter[str]()
-    for row, _ in pairs:
+    given, quoted, in_plain, in_large = (Counter[str]() for _ in range(4))
+    for row, text in pairs:
+        mentions = Reader(Lexicon(english=True), row).mentions(words(text))
+        quoted.update({fact.field for mention in mentions for fact in mention.facts})
         counts = Counter(fact.column for fact in row.facts if fact.relation != "subject")
         large = {name for name, count in counts.items() if count > MOST_PLAIN_FACTS or _GRID.search(row.cells[name])}
         asks = any(cell.endswith(("?", "？", "؟")) for cell in row.cells.values())
@@ -122,8 +125,10 @@ def required_fields(rows: Sequence[RowFacts], texts: Sequence[str]) -> list[str]
             in_large[field] += column in large
 
     def is_required(field: str, share: float) -> bool:
-        count = given[field]
-        weighed = (share * count + PRESUMED_TEXTS * in_plain[field] / count) / (count + PRESUMED_TEXTS)
+        count, presumed = given[field], in_plain[field] / given[field]
+        # Phrases also go with a document's topic or language, which they do not state. So there only quotes count.
+        stating = share * count if 2 * presumed >= 1 else min(share * count, quoted[field])
+        weighed = (stating + PRESUMED_TEXTS * presumed) / (count + PRESUMED_TEXTS)
         return round(weighed, 3) >= (NEARLY_ALL if 2 * in_large[field] > count else MOSTLY)
 
     stated = learn_lexicon([row for row, _ in pairs], [text for _, text in pairs]).stated
