@@ -65,6 +65,11 @@ def words(text: str) -> Words:
     return tuple(_fold(match[0]) for match in _WORD.finditer(text))
 
 
+def written_words(text: str) -> Words:
+    """Like `words`, but for any language: only their case is folded, so the Polish "ten" is not 10."""
+    return tuple(match[0].casefold() for match in _WORD.finditer(text))
+
+
 def word_spans(text: str) -> list[Span]:
     """Returns where each of `words(text)` lies."""
     return [match.span() for match in _WORD.finditer(text)]

@@ -8,11 +8,22 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon, run_hashes
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, Words, ends_with_mark, ngrams, sentence_spans, span_of, word_spans, words
+from graftlm.facts.words import (
+    Span,
+    Words,
+    ends_with_mark,
+    is_english,
+    ngrams,
+    sentence_spans,
+    span_of,
+    word_spans,
+    words,
+    written_words,
+)
 
 REPEATED_WORDS = 7  # A run of this many words may not come twice, unless it mostly quotes the row.
 STUTTERS = 3  # A shorter run may not come this many times in a row.
-_OPEN_END = regex.compile(r"(?:[,;:(–-]|\s(?:a|an|the|and|or|but|with|of))\s*\Z")
+_OPEN_END = regex.compile(r"(?:[,;:(–-]|\s(?P<english>a|an|the|and|or|but|with|of))\s*\Z")
 
 
 def unfinished(text: str, lexicon: Lexicon, cut: bool) -> list[Problem]:
@@ -23,16 +34,23 @@ def unfinished(text: str, lexicon: Lexicon, cut: bool) -> list[Problem]:
     # A line that has ended one sentence with a mark should end the next so too.
     follows_sentence = len(spans) > 1 and "\n" not in text[spans[-2][1] : spans[-1][0]]
     lacks_mark = (lexicon.punctuated or follows_sentence) and not ends_with_mark(text)
-    if cut or lacks_mark or _OPEN_END.search(text[-10:]):
+    if cut or lacks_mark or _has_open_end(text, lexicon.english):
         message = "The text reached the length limit." if cut else "The text stops before the end of its sentence."
         return [Problem("unfinished", None, spans[-1], message)]
     return []
 
 
+def _has_open_end(text: str, english: bool | None) -> bool:
+    """A German sentence may well end with "an", and a French one with "or"."""
+    if not (end := _OPEN_END.search(text[-10:])):
+        return False
+    return not end["english"] or (is_english(text) if english is None else english)
+
+
 def repeated(text: str, quoted: set[str]) -> list[Problem]:
     """Finds the first repeat. `quoted` are the row's words, since a long name may well come twice."""
     span = _repeated_sentence(text)
-    if span is None and (place := _repeated_run(words(text), quoted)):
+    if span is None and (place := _repeated_run(written_words(text), quoted)):
         span = span_of(word_spans(text), place)
     return [Problem("repeated", None, span, f"The text repeats {shorten(text[slice(*span)], 60)!r}.")] if span else []
 
@@ -40,7 +58,7 @@ def repeated(text: str, quoted: set[str]) -> list[Problem]:
 def _repeated_sentence(text: str) -> Span | None:
     seen = set()
     for start, end in sentence_spans(text):
-        if (sentence := words(text[start:end])) in seen and len(sentence) > 1:
+        if (sentence := written_words(text[start:end])) in seen and len(sentence) > 1:
             return start, end
         seen.add(sentence)
     return None
@@ -49,11 +67,11 @@ def _repeated_sentence(text: str) -> Span | None:
 def _repeated_run(text: Words, quoted: set[str]) -> range | None:
     for size in range(1, REPEATED_WORDS):
         for start, run in enumerate(ngrams(text, size * STUTTERS)):
-            if run == run[:size] * STUTTERS and not run[0].isdigit():
+            if run == run[:size] * STUTTERS and not run[0][-1].isdigit():
                 return range(start + size, start + len(run))
     seen = set()
     for start, run in enumerate(ngrams(text, REPEATED_WORDS)):
-        if run in seen and sum(word not in quoted for word in run) >= 3:
+        if run in seen and sum(word not in quoted for word in words(" ".join(run))) >= 3:
             return range(start, start + len(run))
         seen.add(run)
     return None
@@ -69,7 +87,8 @@ def copied(text: str, lexicon: Lexicon) -> list[Problem]:
 
 def pasted(text: str, facts: Sequence[Fact]) -> list[Problem]:
     """A record that is pasted as `key=value` states all of its facts, and is no text."""
-    for fact in (fact for fact in facts if fact.key):
+    key_ends = set(regex.findall(r"(?s).(?==|\[)", text))  # Most texts have none, and need no search for each fact.
+    for fact in (fact for fact in facts if fact.key[-1:] in key_ends):
         for notation in (f"{fact.key}={fact.value}", f"{fact.key}[{fact.value}]"):
             if (start := text.find(notation)) >= 0:
                 return [Problem("copied", fact.column, (start, start + len(notation)), "The text pastes a raw cell.")]

@@ -1,10 +1,240 @@
-"""Settles what is exact: numbers, with their units and their columns."""
+"""Settles what is exact: numbers with their units and their columns, dates, and symbols that are part of a value.
 
-from collections.abc import Sequence
+Each problem is certain. So a number that may have been counted or worked out from the evidence is left to the judge.
+"""
 
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import regex
+
+from graftlm.core import sentences
 from graftlm.core.result import Problem
 from graftlm.facts.rows import RowFacts
+from graftlm.facts.words import Span, name_in_words
+from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Reading, amounts, dates
+from graftlm.verdict.units import Units, column_units, convert, fold, kind, unit_names
+
+COUNTED = 12  # A bare whole number up to this may be a count of things that the evidence lists.
+SUMMED = 8  # Among more numbers than this, some sum or difference fits almost any wrong number.
+ROUNDED, ROUGHLY = 0.1, 0.2  # The share by which a rounded number may be off, and one that the text calls rough.
+# The pools of all numbers; of those with no unit; of those that are no cell of their own; of sums' terms; and of sums.
+ANY, BARE, UNNAMED, TERMS, DERIVED = "any", "bare", "unnamed", "terms", "derived"
+
+# A symbol after a code or before a number: A+, C#, <4.
+_MARKED = regex.compile(
+    r"(?<![\w+#-])(?P<base>\p{Lu}{1,3})(?P<mark>\+\+?|#|[-−](?! (?:and|or|to) ))(?![\w+#-])"
+    r"|(?<![-=]|</?\w{1,9})(?P<mark>[<>≤≥])=? ?\p{Sc}?(?P<base>\d+(?:[.,]\d+)?)"
+)
+_SAME_MARK = str.maketrans("−≤≥", "-<>")
+# A bound, a scale's top, a name such as CO2 and a manner of speaking state no amount.
+_BEFORE_VAGUE = regex.compile(r"(?r)[<>≤≥]=? ?|\d ?/ ?|\p{Lu}-?")
+_ENGLISH_BEFORE_VAGUE = regex.compile(r"(?ri)\b(?:than|over|under|above|below|least|up to|within|out of|per) ")
+_ENGLISH_VAGUE = regex.compile(r"\d+0'?s\b|\w+[ -]centur|24/7|24[ -]hours?|\w+ days (?:a|per) week|100 ?%|\d+\+")
+_ENGLISH_ROUGH = regex.compile(r"(?ri)(?:~|\b(?:about|around|approx\w*\.?|roughly|nearly|almost|some|close to)) ?")
+_ENGLISH_DIMENSIONS = {"wide": "width", "high": "height", "tall": "height", "long": "length", "deep": "depth"}
+_FIGURATIVE = {10**power for power in range(13)}  # "A million reasons" are not counted.
+_LIST_NUMBER = regex.compile(r"(?<=(?:^|[\n.:])[ (]{0,8})\d{1,2}[.)] ")
+_WORD_AFTER = regex.compile(r"[ -]{1,3}([\p{L}\p{M}]+)")
+_WORD_BEFORE = regex.compile(r"(?r)\b([\p{L}\p{M}]+)(?:: ?| (?:of|is|was) )")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where the evidence gives a value, and in which words."""
+
+    column: str | None
+    quote: str
+
+    def contradicts(self, text: str, span: Span) -> Problem:
+        message = f"The text has {text[slice(*span)]!r}, where {self.column or 'an input'} has {self.quote!r}."
+        return Problem("contradicted", self.column, span, message)
+
+
+class Given:
+    """The evidence's numbers. Each lies in several pools: that of its unit, those of its column's words, and so on."""
+
+    def __init__(self, row: RowFacts, background: Sequence[str], language: str) -> None:
+        self.pools: dict[str, dict[float, Source]] = defaultdict(dict)
+        self.units: set[str] = set()
+        self.dates: dict[tuple[int, int], dict[int, Source]] = defaultdict(dict)
+        self.marks: dict[str, dict[str, Source]] = defaultdict(dict)
+        self.columns: dict[str, list[Source | None]] = defaultdict(list)  # By each word of their names.
+        names = [name_in_words(fact.relation or fact.key or fact.column) for fact in row.facts]
+        stated = (f.value for name, f in zip(names, row.facts, strict=True) if name.endswith(("unit", "currency")))
+        lent = frozenset(unit for value in stated for unit in unit_names(language).get(fold(value), ()))
+        for name, fact in zip(names, row.facts, strict=True):
+            nouns, units, is_sure = column_units(name, language)
+            found, stems = amounts(fact.value, language), [*map(_stem, nouns)]
+            is_number = len(found) == 1 and found[0].span == (0, len(fact.value))
+            for stem in stems:
+                self.columns[stem].append(Source(fact.column, fact.value) if is_number and len(stems) == 1 else None)
+            pools = [f"column {stem}" for stem in stems] if is_number else [UNNAMED]
+            self._read(fact.value, found, language, fact.column, pools, units or lent, is_sure)
+        columns = {cell: column for column, cell in row.cells.items()}
+        for prose in (*row.prose, *background):
+            for each in {language, "en" if language == "en" else sentences.language(prose)}:
+                self._read(prose, amounts(prose, each), each, columns.get(prose), [UNNAMED])
+        self.pools[DERIVED] = dict.fromkeys(_derived(sorted(self.pools[TERMS])), Source(None, ""))
+        # The names of columns and keys hold numbers too.
+        record = " ".join(map(" ".join, row.cells.items()))
+        for digits in regex.findall(r"(?<!\d[.,]?|\\u)\d{1,30}(?![.,]?\d)", record):
+            if float(digits) not in self.pools[ANY] and -float(digits) not in self.pools[ANY]:
+                self._add(float(digits), Source(None, digits), [ANY, BARE, UNNAMED])
+        self._sorted = {name: sorted(pool) for name, pool in self.pools.items()}
+
+    def _read(
+        self,
+        text: str,
+        found: list[Amount],
+        language: str,
+        column: str | None,
+        pools: list[str],
+        units: Units = frozenset(),
+        is_sure: bool = False,
+    ) -> None:
+        """`units` hold for a number that has none. Unless they are sure, they rule out only others of their kind."""
+        in_dates = set[int]()
+        for span, days in (date for each in {language, "en"} for date in dates(text, each)):
+            in_dates.update(range(*span))
+            for year, month, day in days:
+                self.dates[month, day][year] = source = Source(column, text[slice(*span)])
+                for part in (year % 100, month, day):
+                    self._add(part, source, [ANY, BARE])
+        for amount in found:
+            own_pools = [ANY] if amount.span[0] in in_dates and amount.readings[0].value < 32 else [ANY, TERMS, *pools]
+            for reading in (*amount.readings, *map(Reading, amount.parts)):
+                own, source = reading.units or units, Source(column, text[slice(*amount.span)])
+                unsure = [] if reading.units or is_sure else [f"unless {kind(unit)}" for unit in own] or [BARE]
+                self.units.update(own)
+                self._add(reading.value, source, CLOCK if own == CLOCK else [*own, *unsure, *own_pools])
+                if 0 < abs(reading.value) <= 1:  # A share may be stated in percent.
+                    self._add(reading.value * 100, source, [ANY, "concentr-percent", *pools])
+        for marked in _MARKED.finditer(text):
+            self.marks[marked["base"]][marked["mark"].translate(_SAME_MARK)] = Source(column, marked[0])
+
+    def _add(self, value: float, source: Source, pools: Iterable[str]) -> None:
+        for pool in pools:
+            self.pools[pool].setdefault(value, source)
+
+    def find(self, pool: str, value: float, slack: float = 0) -> Source | None:
+        values, slack = self._sorted.get(pool, []), slack + abs(value) * 1e-12
+        place = bisect_left(values, value - slack)
+        return self.pools[pool][values[place]] if place < len(values) and values[place] <= value + slack else None
+
+    def gives(self, reading: Reading, slack: float) -> bool:
+        """Whether the evidence has the number in the same unit, in none, or in one that converts to it."""
+        other_kinds = set(map(kind, self.units)) - set(map(kind, reading.units))
+        pools = [BARE, *reading.units, *(f"unless {each}" for each in other_kinds)] if reading.units else [ANY]
+        if any(self.find(pool, reading.value, slack) for pool in (CLOCK if reading.units == CLOCK else pools)):
+            return True
+        slack = max(slack, abs(reading.value) * ROUNDED / 4)  # People convert by rules of thumb.
+        for unit, to in ((unit, to) for unit in reading.units for to in self.units - reading.units):
+            middle, high = convert(reading.value, unit, to), convert(reading.value + slack, unit, to)
+            if middle is not None and high is not None and self.find(to, middle, high - middle):
+                return True
+        return False
 
 
 def wrong_quantities(text: str, row: RowFacts, background: Sequence[str], language: str) -> list[Problem]:
-    return []
+    found, marks = amounts(text, language), [*_MARKED.finditer(text)]
+    if not found and not marks:
+        return []
+    given = Given(row, background, language)
+    settled = dict(_settled_dates(text, given, language))
+    for marked in marks:
+        if (known := given.marks.get(marked["base"])) and marked["mark"].translate(_SAME_MARK) not in known:
+            settled[marked.span()] = next(iter(known.values()))
+    problems = [source.contradicts(text, span) for span, source in settled.items() if source]
+    places = {place for span in settled for place in range(*span)}
+    for amount in found:
+        if amount.span[0] not in places and not _LIST_NUMBER.match(text, amount.span[0]):
+            problems += filter(None, [_wrong_amount(text, amount, given, language == "en")])
+    return sorted(problems, key=lambda problem: problem.span or ())
+
+
+def _derived(terms: list[float]) -> Iterator[float]:
+    """Yields what two numbers of like size give: a total, a saving, a change in percent, or an age."""
+    for low, high in combinations(terms, 2) if len(terms) <= SUMMED else ():
+        if _is_year(Reading(low)) and _is_year(Reading(high)):
+            yield high - low - 1
+        if 0 < high / 10 < low:
+            yield from (high + low, high - low, 100 * (high - low) / high, 100 * (high - low) / low)
+
+
+def _settled_dates(text: str, given: Given, language: str) -> Iterator[tuple[Span, Source | None]]:
+    """Yields each date that the evidence gives or contradicts, with what contradicts it."""
+    for span, days in dates(text, language):
+        known = [(year, given.dates.get((month, day), {})) for year, month, day in days]
+        if any(year in years for year, years in known):
+            yield span, None
+        elif not any(years and (not year or 0 in years) for year, years in known):
+            _, month, day = days[0]
+            others = known[0][1] or given.dates.get((day, month)) or next(iter(given.dates.values()), {})
+            if others and not given.find(UNNAMED, day):  # "March 5 and 6" gives March 6.
+                yield span, next(iter(others.values()))
+
+
+def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Problem | None:
+    (start, end), first = amount.span, amount.readings[0]
+    before, kinds = text[max(0, start - NEAR) : start], set(map(kind, first.units))
+    slacks = {reading: _slack(reading, before, english) for reading in amount.readings}
+    is_given = any(given.gives(*entry) for entry in slacks.items())
+    if amount.parts and not is_given and not (first.units == CLOCK and given.units >= CLOCK):
+        is_given = all(given.find(ANY, part) or not part for part in amount.parts)
+    is_vague = _BEFORE_VAGUE.match(before) or (amount.is_spelled and first.value == 1)
+    is_vague = is_vague or (english and (_ENGLISH_BEFORE_VAGUE.match(before) or _ENGLISH_VAGUE.match(text, start)))
+    is_converted = is_given and not given.find(ANY, first.value)
+
+    stems = [] if is_vague or is_converted else [stem for stem in _nouns(text, amount, english) if given.columns[stem]]
+    pools = [UNNAMED, *(f"column {stem}" for stem in stems)]
+    is_elsewhere = stems and not any(given.find(pool, each.value, slacks[each]) for pool in pools for each in slacks)
+    is_below = english and "below" in text[end : end + NEAR]
+    if is_elsewhere and not is_below and len(given.columns[stems[0]]) == 1 and (source := given.columns[stems[0]][0]):
+        return source.contradicts(text, amount.span)
+    if is_given:
+        return None
+    if source := given.find(ANY, -first.value):  # "It fell by 5" states -5, but "5 °C" does not.
+        is_degrees = english and "temperature" in kinds and not is_below
+        return source.contradicts(text, amount.span) if first.value < 0 or is_degrees else None
+    for unit in sorted(given.units, key=lambda unit: (kind(unit) not in kinds, unit)):
+        if (source := given.find(unit, first.value)) and (kind(unit) in kinds or not amount.is_spelled):
+            return source.contradicts(text, amount.span)
+    is_count = not kinds and (first.value in range(COUNTED + 1) or (amount.is_spelled and first.value in _FIGURATIVE))
+    is_period = amount.is_spelled and kinds == {"duration"}  # It may be counted from dates, or from days' names.
+    if is_vague or is_count or is_period or given.find(DERIVED, first.value, slacks[first]):
+        return None
+    return Problem("unsupported", None, amount.span, f"No input gives {text[start:end]!r}.")
+
+
+def _slack(reading: Reading, before: str, english: bool) -> float:
+    """Returns how far the evidence's number may be from this one."""
+    size = abs(reading.value)
+    if reading.units == CLOCK or _is_year(reading):  # No one rounds a time or a year.
+        return 0
+    if english and _ENGLISH_ROUGH.match(before):
+        return max(size * ROUGHLY, reading.step / 2)
+    if not english and size % 10 == 0:  # The word for "about" is not known here.
+        return size * ROUNDED / 2
+    return min(reading.step / 2, size * ROUNDED)
+
+
+def _nouns(text: str, amount: Amount, english: bool) -> Iterator[str]:
+    """Yields the words that may name the number's column: "3 bedrooms", "80 cm wide", "a width of 80 cm"."""
+    (start, end), dimensions = amount.span, _ENGLISH_DIMENSIONS if english else {}
+    after = _WORD_AFTER.match(text, end, end + NEAR)
+    if after and (after[1] in dimensions or not (amount.readings[0].units or _is_year(amount.readings[0]))):
+        yield _stem(dimensions.get(after[1], after[1]))
+    if before := _WORD_BEFORE.match(text, max(0, start - NEAR), start):
+        yield _stem(before[1])
+
+
+def _is_year(reading: Reading) -> bool:
+    return not reading.units and 1700 < reading.value < 2100
+
+
+def _stem(word: str) -> str:
+    return word.casefold().removesuffix("s")
