@@ -43,6 +43,8 @@ def check(cells, text, language="en", background=()):
         ({"visitors": "3 million"}, "It had 3 m visitors."),
         ({"runtime_minutes": "95"}, "It runs for 1 hour and 35 minutes."),
         ({"price": "50", "discount": "20"}, "A 20% price cut."),
+        ({"talk": "It took half an hour."}, "It took 30 minutes."),
+        ({"size": "12 oz", "rating": "4"}, 'It holds 355 ml, is rated 4/5, and is called "Big 12".'),
         ({"price": "$0.75"}, "It costs 75 cents."),
         ({"sales": json.dumps({"2021": {"units": 40}})}, "It sold 40 in 2021."),
         ({"talk": "I moved there in nineteen ninety-eight, with half a million others."}, "In 1998, 500,000 moved."),
@@ -79,6 +81,9 @@ def test_a_right_text_has_no_problem(cells, text):
         ({"Price (INR)": "799"}, "It costs 799 yen.", "Price (INR)", "799 yen"),
         ({"warranty_months": "6"}, "It is covered for six years.", "warranty_months", "six years"),
         ({"spec": json.dumps({"memory_gb": 16})}, "It has 16 MB.", "spec", "16 MB"),
+        (DESK, 'It is 140" across.', "width_cm", '140"'),
+        ({"grade": "B"}, "It got a B+.", "grade", "B+"),
+        ({"high_c": "21"}, "A high of 21°F.", "high_c", "21°F"),
         ({"balance": "-120"}, "The balance is 120.", "balance", "120"),
     ],
 )

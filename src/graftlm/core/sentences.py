@@ -11,6 +11,7 @@ import sentencex
 
 LANGUAGE_SAMPLE, ENGLISH_MARGIN = 500, 8  # In characters, and in nats.
 _MARK = regex.compile(
+    r"(?<!\p{Sentence_Terminal})"  # A long run of marks is tried once, from its start.
     r"""(?P<mark>\p{Sentence_Terminal}++)(?:[\p{Pe}\p{Pf}"']|\p{Pi}(?=\s))*+(?=(?P<gap>[^\S\n]*+)(?P<next>\S{1,30}))"""
     r"|(?<=\S)(?=[^\S\n]*+\n)"
 )

@@ -43,7 +43,7 @@ _SIGN = r"(?:(?<![\w\p{Pd}%°]|\d )[-−])?"  # The dash in "20-25" is none.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|{_SIGN}(?:{NUMBER.pattern})", regex.VERSION1)
 _ACCENT = regex.compile(r"(?<=\p{Latin})\p{M}+")
 _BLOCK_TAG = regex.compile(r"</?(?:p|br|li|ul)\s*/?>")
-_BODY = regex.compile(r"(?s)(?:\s*\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
+_BODY = regex.compile(r"(?s)(?:\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
 _END_MARK = regex.compile(r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}\p{So}\p{M}"'*\s]*\Z|(?:…|</\w+>)\s*\Z""")
 _CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
 

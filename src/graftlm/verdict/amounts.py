@@ -29,7 +29,10 @@ _PIECE = regex.compile(rf"(?V1)[\p{{Zs}}-]{{0,3}}(?:{_LETTER}+(?:[²³23](?!\d))
 _PREFIX = regex.compile(r"(?r)(?P<unit>\p{Lu}{0,2}\p{Sc}|\b\p{Lu}{3}|\bRs\.?|%) ?")
 _MINUS = regex.compile(r"(?r)(?<![\w\p{Pd}%°+)]|\d |\n|\d\p{L}{1,3} )[-−]\p{Sc}?|\bminus ")
 _RANGE = regex.compile(r" ?[\p{Pd}x×/] ?| (?:to|and|or|by) ")
-_ORDINARY_IN = regex.compile(r"[ -]*in (?!(?:x|wide|long|high|tall|deep|thick|and|by|in)\b)")
+# The "in" of "5 in the box" is no inch, and neither is a quotation's closing mark.
+_NO_INCH = regex.compile(
+    r'[ -]{0,3}(?:in (?!(?:x|wide|long|high|tall|deep|thick|and|by|in)\b)|(?<=(?<!\d)"[^"]{0,200})")'
+)
 _MONTH = r"\b(?P<name>[\p{L}\p{M}]{3,12})\b"
 _DATES = [
     regex.compile(rf"(?<!\d[.,]?)(?:{pattern})(?!\d)")
@@ -53,7 +56,7 @@ class Reading:
 class Amount:
     span: Span  # With its sign and its unit.
     readings: list[Reading]
-    parts: list[float] = field(default_factory=list)  # It may be several numbers, as "5, 300" and "3/4" may.
+    parts: list[float] = field(default_factory=list)  # It may be several numbers, as "5, 300" may.
     is_spelled: bool = False
 
 
@@ -79,7 +82,8 @@ def _number(token: regex.Match[str], language: str) -> Amount | None:
         return Amount(token.span(), readings, parts if half else [*parts, hour % 12 or 12])
     if token["vulgar"] or token["over"]:
         share = unicodedata.numeric(token["vulgar"]) if token["vulgar"] else int(token["over"]) / int(token["under"])
-        return Amount(token.span(), [Reading(int(token["whole"] or 0) + share, 0.01)], parts if token["over"] else [])
+        score = [] if token["whole"] or token["vulgar"] else parts[:1]  # A rating of 4 may be written 4/5.
+        return Amount(token.span(), [Reading(int(token["whole"] or 0) + share, 0.01)], score)
     if not token["digits"]:
         return _spelled(token, language)
     digits = token["digits"].replace("٫", ".")
@@ -107,9 +111,11 @@ def _in_digits(words: str, language: str) -> str:
 
 
 def _spelled(token: regex.Match[str], language: str) -> Amount | None:
+    text, start = token.string, token.start()
+    if language == "en" and token[0] in ("a", "an") and _name_at(text, token.end(), unit_names(language))[0]:
+        return Amount(token.span(), [Reading(1)], is_spelled=True)
     if not _in_digits(token[0], language):
         return None
-    text, start = token.string, token.start()
     ends = regex.compile(r"(?:\p{L}+()[ -]{0,3}){1,9}").match(text, start)
     for end in reversed(ends.ends(1) if ends else []):
         if digits := _in_digits(text[start:end].replace(" - ", "-"), language):
@@ -140,11 +146,11 @@ def _add_units(amount: Amount, text: str, free: int, language: str) -> None:
         start = before.start("unit")
     if language == "en" and text.startswith(" and a half", end):
         readings, end = [Reading(each.value + 0.5, 0.1) for each in readings], end + len(" and a half")
-    if language == "en" and text.endswith("half a ", floor, start):
+    if language == "en" and text.endswith(("half a ", "half "), floor, start) and amount.is_spelled:
         readings = [replace(each, value=each.value / 2) for each in readings]
     (scale, after_scale), (name, after_name) = _name_at(text, end, scales), _name_at(text, end, names)
     plain = [] if scale else [replace(each, units=prefix) for each in readings]
-    if name and not prefix and after_name >= after_scale and not _ORDINARY_IN.match(text, end):
+    if name and not prefix and after_name >= after_scale and not _NO_INCH.match(text, end):
         plain, end = [replace(each, units=names[name]) for each in readings], after_name
     elif len(scale) == 1 and scale.isascii() and not prefix:
         plain = readings  # This may be a name, as 4K is.
@@ -152,6 +158,8 @@ def _add_units(amount: Amount, text: str, free: int, language: str) -> None:
         name, end = ("", after_scale) if prefix else _name_at(text, after_scale, names)
         plain += [Reading(r.value * scales[scale], r.step * scales[scale], names.get(name, prefix)) for r in readings]
     amount.span, amount.readings = (start, end), plain or readings
+    if amount.readings[0].units and len(amount.parts) == 1:
+        amount.parts = []
 
 
 def _join(left: Amount, right: Amount, between: str) -> None:

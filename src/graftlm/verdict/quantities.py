@@ -31,9 +31,9 @@ _MARKED = regex.compile(
 )
 _SAME_MARK = str.maketrans("−≤≥", "-<>")
 # A bound, a scale's top, a name such as CO2 and a manner of speaking state no amount.
-_BEFORE_VAGUE = regex.compile(r"(?r)[<>≤≥]=? ?|\d ?/ ?|\p{Lu}-?")
+_VAGUE = regex.compile(r"(?<=[<>≤≥]=? ?|\d ?/ ?)|(?<=\p{Lu}-?)\d\d?(?!\d)|[\d,.]+\+")
 _ENGLISH_BEFORE_VAGUE = regex.compile(r"(?ri)\b(?:than|over|under|above|below|least|up to|within|out of|per) ")
-_ENGLISH_VAGUE = regex.compile(r"\d+0'?s\b|\w+[ -]centur|24/7|24[ -]hours?|\w+ days (?:a|per) week|100 ?%|\d+\+")
+_ENGLISH_IDIOM = regex.compile(r"\d+0'?s\b|\w+[ -]centur|24/7|24[ -]hours?|\w+ days (?:a|per) week|100 ?%")
 _ENGLISH_ROUGH = regex.compile(r"(?ri)(?:~|\b(?:about|around|approx\w*\.?|roughly|nearly|almost|some|close to)) ?")
 _ENGLISH_DIMENSIONS = {"wide": "width", "high": "height", "tall": "height", "long": "length", "deep": "depth"}
 _FIGURATIVE = {10**power for power in range(13)}  # "A million reasons" are not counted.
@@ -72,6 +72,8 @@ class Given:
             is_number = len(found) == 1 and found[0].span == (0, len(fact.value))
             for stem in stems:
                 self.columns[stem].append(Source(fact.column, fact.value) if is_number and len(stems) == 1 else None)
+            if fact.is_code:
+                self.marks[fact.value][""] = Source(fact.column, fact.value)
             pools = [f"column {stem}" for stem in stems] if is_number else [UNNAMED]
             self._read(fact.value, found, language, fact.column, pools, units or lent, is_sure)
         columns = {cell: column for column, cell in row.cells.items()}
@@ -180,13 +182,14 @@ def _settled_dates(text: str, given: Given, language: str) -> Iterator[tuple[Spa
 
 def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Problem | None:
     (start, end), first = amount.span, amount.readings[0]
+    if (amount.is_spelled and first.value == 1) or (english and _ENGLISH_IDIOM.match(text, start)):
+        return None  # One is also a pronoun or an article.
     before, kinds = text[max(0, start - NEAR) : start], set(map(kind, first.units))
     slacks = {reading: _slack(reading, before, english) for reading in amount.readings}
     is_given = any(given.gives(*entry) for entry in slacks.items())
     if amount.parts and not is_given and not (first.units == CLOCK and given.units >= CLOCK):
         is_given = all(given.find(ANY, part) or not part for part in amount.parts)
-    is_vague = _BEFORE_VAGUE.match(before) or (amount.is_spelled and first.value == 1)
-    is_vague = is_vague or (english and (_ENGLISH_BEFORE_VAGUE.match(before) or _ENGLISH_VAGUE.match(text, start)))
+    is_vague = _VAGUE.match(text, start) or (english and _ENGLISH_BEFORE_VAGUE.match(before))
     is_converted = is_given and not given.find(ANY, first.value)
 
     stems = [] if is_vague or is_converted else [stem for stem in _nouns(text, amount, english) if given.columns[stem]]

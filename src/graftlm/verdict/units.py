@@ -16,15 +16,17 @@ Units = frozenset[str]
 # CLDR has many more, whose names are mostly ordinary words: point, item, bar, drop, night.
 _EVERYDAY = regex.compile(
     r"(?:length|area|volume|mass)-(?:square-|cubic-)?(?:kilo|centi|milli|micro|nano|deci)?"
-    r"(?:meter|mile|yard|foot|inch|hectare|acre|liter|gallon|fluid-ounce|gram|pound|ounce|ton|tonne|t\w+spoon)"
+    r"(?:meter|mile|yard|foot|inch|hectare|acre|liter|gallon|cup|fluid-ounce|gram|pound|ounce|ton|tonne|t\w+spoon)"
     r"|duration-(?:year|month|week|day|hour|minute|second|millisecond)|temperature-(?:celsius|fahrenheit)"
     r"|(?:digital|power|frequency|electric|energy)-\w*(?:byte|bit|watt|watt-hour|horsepower|hertz|ampere|joule)"
-    r"|speed-\w+-per-\w+|concentr-percent|electric-volt"
+    r"|speed-\w+-per-\w+|concentr-percent|energy-kilocalorie|electric-volt"
 )
 # People write these, and CLDR lacks them. Each has the names that it stands for.
-_SIGNS = {"$": "dollar peso R$", "¥": "yen yuan", "rs": "rupee", "l": "L", "C": "°c", "F": "°f", "℃": "°c", "℉": "°f"}
-_SIGNS |= {"°": "°c °f", "″": "inch", "′": "foot", "mcg": "microgram", "kilo": "kg", "ton": "ton t"}
-_ENGLISH = {"degree": "°", "celsius": "C", "fahrenheit": "F", "pct": "%", "sqft": "ft2", "sqm": "m2"}
+_SIGNS = {"$": "dollar,peso,R$", "¥": "yen,yuan", "rs": "rupee", "l": "L", "C": "°c", "F": "°f", "℃": "°c", "℉": "°f"}
+_SIGNS |= {"°": "°c,°f", "″": "inch", '"': "inch", "mcg": "microgram", "kilo": "kg", "oz": "fl oz", "kmh": "km/h"}
+_SIGNS |= {"c": "°c", "′": "foot"}
+_ENGLISH = {"degree": "°", "celsius": "C", "fahrenheit": "F", "pct": "%", "sqft": "ft2", "sqm": "m2", "kph": "km/h"}
+_ENGLISH |= {"ounce": "oz", "ounces": "oz", "ton": "t", "tons": "t", "calorie": "kcal"}
 _SAME_SIGN = str.maketrans("º²³", "°23")
 _COUNT_WORDS = {"number", "num", "no", "of", "count", "in"}  # They leave what a column's name is about as it is.
 
@@ -63,7 +65,7 @@ def unit_names(language: str) -> dict[str, Units]:
             for name in (code, locale.currency_symbols.get(code, code), *spelled, *nouns):
                 names[fold(name)].add(f"money-{code}")
     for sign, meanings in (_SIGNS | _ENGLISH if language == "en" else _SIGNS).items():
-        names[sign] = names[sign].union(*(names[fold(meaning)] for meaning in meanings.split()))
+        names[sign] = names[sign].union(*(names[fold(meaning)] for meaning in meanings.split(",")))
     plurals = {f"{name}s": units for name, units in names.items() if len(name) > 1 and language == "en"}
     if language != "en":
         del names["in"]
