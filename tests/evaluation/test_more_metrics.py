@@ -4,6 +4,7 @@ import math
 import pytest
 import sacrebleu
 import torch
+from shops import INVENTED, shop_rows
 from support import COLOURS, train, write_csv
 from test_metrics import score
 from tiny_lms import make_tokenizer
@@ -124,6 +125,15 @@ def test_defaults_follow_the_columns_and_each_score_has_an_interval_and_settings
     assert labelled["metrics"]["accuracy"] == 100
     for report in (labelled, facts):
         assert report["metrics"].keys() == report["intervals"]["metrics"].keys() <= report["settings"].keys()
+
+
+def test_the_judge_reads_only_a_sample_unless_its_metrics_are_named(judge, monkeypatch):
+    monkeypatch.setattr("graftlm.experiments.measure.MOST_BY_DEFAULT", 3)
+    rows = [row | {"ours": f"{row['text']} {INVENTED}"} for row in shop_rows(8)]
+    for metric, count in ((None, 3), ("faithfulness", 8)):
+        report = graftlm.measure(rows, "text", "ours", input=["name", "food", "kids", "seats"], metric=metric)
+        assert report["settings"]["unsupported_texts"]["examples"] == count
+        assert report["metrics"]["unsupported_texts"] == 100
 
 
 def test_texts_from_elsewhere_are_scored_with_their_references_together(cli, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 from media_samples import noise, sound_bytes, tone
+from shops import INVENTED, shop_rows
 from support import COLOURS, METHODS, train, untrained, write_csv
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +17,7 @@ from graftlm.evaluation import evaluate
 from graftlm.evaluation.pages.evaluation import attention_picture
 from graftlm.evaluation.pages.render import PROBLEMS, line_chart
 from graftlm.serving.page import page_files
+from graftlm.verdict.checker import Checker
 
 NASTY = "</dd><script>document.title='run'</script>"
 
@@ -40,7 +42,8 @@ def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, t
     assert [url for url in asked if not url.startswith("data:")] == [tab.url]
     assert (tab.title(), tab.locator("script").count()) == ("Evaluation of text", 0)
     assert tab.locator("h2").all_inner_texts() == [
-        *("Verdict", "Rows that failed (3)", "Scores", "Input use", "Training", "Best examples", "Worst examples")
+        *("Verdict", "Rows that could not be checked (3)", "Scores", "Input use", "Training"),
+        *("Best examples", "Worst examples"),
     ]
     assert f"{scores['metrics']['chrf']:.2f}" in tab.locator("tr", has_text="chrF2").inner_text()
     assert tab.locator("article").last.locator("dd").last.inner_text() == NASTY
@@ -53,6 +56,7 @@ def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, t
 
 @pytest.mark.parametrize("metric", ["chrf", "passed"])
 def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path, monkeypatch, metric):
+    judge.rule = lambda evidence, claim: (0.999, 0.001) if ("small" in evidence) == ("small" in claim) else (0.001, 0.9)
     rows = [{"size": "small", "count": str(n), "text": "a small cat."} for n in range(8)]
     rows += [{"size": "large", "count": str(n), "text": "a large cat."} for n in range(8, 20)]
     model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=1)
@@ -63,7 +67,43 @@ def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path,
     verdict = " ".join(page.select_one("main > section").text.split())
     assert verdict.startswith("Verdict 12 of 20 texts have a problem, so read every text before use. Copying another")
     assert "40% pass" in verdict and "100% for 20 of the table's own" in verdict and "Baseline: 100 for" in verdict
-    assert [[mark.text for mark in row("mark")] for row in page.select("#failed article")] == [["large", "small"]] * 12
+    marks = [" ".join(mark.text for mark in row("mark")) for row in page.select("#failed article")]
+    assert len(marks) == 12 and all("large" in marked and "small" in marked for marked in marks)
+
+
+@pytest.fixture(scope="module")
+def shops(lm):
+    return train(shop_rows(), lm, steps=1)
+
+
+def write(monkeypatch, texts):
+    results = [Result(text, 0.0, "stop", [], []) for text in texts]
+    monkeypatch.setattr(evaluate, "generate", lambda runtime, rows, decoding, indices: [results[i] for i in indices])
+
+
+def test_texts_that_were_only_unchecked_have_not_failed(shops, tmp_path, monkeypatch):
+    write(monkeypatch, [row["text"] for row in shop_rows(6, seed=1)])
+    scores = shops.evaluate(shop_rows(6, seed=1), metric="passed", report=tmp_path / "report.html")
+    page = " ".join(BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser").text.split())
+    assert "Rows that could not be checked (6)" in page and "Rows that failed" not in page and "0% pass" not in page
+    assert scores["verdicts"] == {"texts": 6, "unchecked": 6}
+
+
+def test_a_column_that_every_text_states_is_not_called_ignored(shops, monkeypatch):
+    write(monkeypatch, [row["text"] for row in shop_rows(12)])
+    monkeypatch.setattr(evaluate, "IGNORED_BELOW", 100)
+    warnings = shops.evaluate(shop_rows(12), metric=["chrf", "input_use"])["warnings"]
+    assert len(warnings) == 1 and "ignores the input 'owner'" in warnings[0]
+
+
+def test_the_metrics_of_verdicts_share_one_assessment_of_each_text(judge, shops, monkeypatch):
+    rows, assessed, call = shop_rows(4, seed=1), [], Checker.__call__
+    write(monkeypatch, [rows[0]["text"] + f" {INVENTED}", *(row["text"] for row in rows[1:])])
+    monkeypatch.setattr(Checker, "__call__", lambda *given: assessed.append(call(*given)) or assessed[-1])
+    report = shops.evaluate(rows, metric=["passed", "score", "unsupported", "unsupported_texts"])
+    expected = {"passed": 75, "unsupported": 100 / 9, "unsupported_texts": 25}
+    assert report["metrics"] == pytest.approx(expected | {"score": sum(each.score for each in assessed) / 4})
+    assert len(assessed) == 4 and report["pass_means"] == assessed[0].pass_means
 
 
 def test_the_reports_and_the_app_name_problems_alike():

@@ -2,10 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from operator import attrgetter
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,10 @@ from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, MetricInputs, metri
 from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.metrics import count_words, percentage
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
+from graftlm.facts.alignment import MOSTLY
+from graftlm.facts.lexicon import Lexicon, Reader
+from graftlm.facts.rows import Fact, RowFacts
+from graftlm.facts.words import Cells, words
 from graftlm.inference.backend import Runtime
 from graftlm.inference.generate import generate
 from graftlm.inference.rows import open_rows, prepare
@@ -94,7 +101,8 @@ def evaluate(
             inputs = replace(inputs, assess=lambda at, _: assessment_of(assessor, rows[at], report.results[at]))
         judge = partial(judge_fields, report, fields) if fields else report.judge
         judge(text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
-    report["warnings"] += _warnings(report, texts, distinct_inputs)
+    stated = _stated_columns(runtime.model.spec.lexicon_or_default, inputs.cells, texts) if report["input_use"] else ()
+    report["warnings"] += _warnings(report, texts, distinct_inputs, stated)
     return report
 
 
@@ -228,12 +236,26 @@ def input_use(
     return None if np.isnan(rise).all() else np.c_[np.where(np.isnan(rise), 0, rise), true[:, 1]]
 
 
-def _warnings(report: dict[str, Any], texts: Sequence[str], distinct_inputs: int) -> list[str]:
+def _stated_columns(lexicon: Lexicon, rows: Sequence[Cells], texts: Sequence[str]) -> set[str]:
+    """Each value of a column counts once, so that it is not enough to write the commonest one every time."""
+    hits: dict[str, dict[Fact, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    for cells, text in islice(zip(rows, texts, strict=False), INPUT_USE_REFERENCES):
+        reader = Reader(lexicon, RowFacts.of(cells))
+        stated = {fact for mention in reader.mentions(words(text)) for fact in mention.facts}
+        for fact in reader.row.facts:
+            hits[fact.column][fact].append(fact in stated)
+    return {column for column, facts in hits.items() if fmean(map(fmean, facts.values())) >= MOSTLY}
+
+
+def _warnings(report: dict[str, Any], texts: Sequence[str], distinct_inputs: int, stated: Collection[str]) -> list[str]:
+    """A `stated` column may have a low input_use: another input may say the same, or few rows may differ in it."""
     found = []
     for column, rise in report["input_use"].items():
         bounds = report["intervals"]["input_use"][column]
         if bounds is None:
             found.append(f"Whether the model uses {column!r} cannot be told: it is the same in all of these examples.")
+        elif column in stated:
+            continue
         elif rise < IGNORED_BELOW:
             found.append(
                 f"The model ignores the input {column!r}: with its values shuffled between rows, the texts are about "

@@ -18,9 +18,10 @@ from graftlm.model.graft import Graft
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import MANIFEST, manifest_bytes, read_manifest
 from graftlm.storage.models import save_model
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model", "sheet")
+PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model", "sheet", "judge")
 SHOWN_LABELS = 3
 _PERSONAL = regex.compile(r"\S@\S|\p{Lu}[\p{Ll}.]+,? +\p{Lu}")  # An e-mail address, or what may be a full name.
 
@@ -41,6 +42,9 @@ def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool,
             values = enumerate(stats["values"], 1)
             stats = stats | {"values": [f"label {n}" if _PERSONAL.search(value) else value for n, value in values]}
         column |= {"options": _without_folders(column["options"]), "stats": _without_folders(stats)}
+    for role, judge in spec["judges"].items():  # A judge in a folder is known elsewhere only if it is copied along.
+        if Path(judge).is_absolute():
+            spec["judges"][role] = Path(judge).name if is_whole else getattr(DEFAULT_JUDGES, role)
     for key in ("tables", "run"):
         record.pop(key, None)
     for key in PRIVATE_SETTINGS:

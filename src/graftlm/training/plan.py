@@ -33,7 +33,7 @@ from graftlm.model.graft import LARGE, Graft, lm_dtype
 from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, histories_of
 from graftlm.model.spec import Spec
-from graftlm.model.verdicts import Assessor
+from graftlm.model.verdicts import Assessor, chosen_judges
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.facts import extended, lexicon_for, lexicons_for, only_read
@@ -212,7 +212,7 @@ def make_plan(
         recipe=dataset.recipe,
         constants=dataset.schema.constants,
         fields=dataset.fields,
-        judges=columns.judges,
+        judges=chosen_judges(columns.judges, settings.judging),
     )
     preprocessor = Preprocessor(template, columns, spec, context, perception)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
