@@ -24,8 +24,9 @@ def cells(shown):
 
 def test_a_text_is_marked_and_stays_text():
     problem = Problem("unsupported", None, (4, 10), 'No "<i>" says so.')
-    result = Result("<b> bright</b>", 0, "stop", [], [], problems=[problem])
-    assert cells(result)[1] == ["0", result.text, "review", f"unsupported: {problem.message}"]
+    result = Result("<b> bright</b>", 0, "stop", [], [], problems=[problem], score=0.257, pass_means="Few are <wrong>.")
+    assert cells(result)[1] == ["0", result.text, "review", "0.25", f"unsupported: {problem.message}"]
+    assert "Few are &lt;wrong&gt;." in result._repr_html_()
     mark = BeautifulSoup(result._repr_html_(), "html.parser").mark
     assert (mark.get_text(), mark["title"]) == ("bright", problem.message)
 

@@ -1,6 +1,9 @@
 import pytest
 from apps import THINGS, opened, thing
+from shops import by_words
 from support import train, write_csv
+
+from graftlm.facts.words import words
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +21,18 @@ def sheet(tmp_path):
     rows = [thing(size, colour) | {"text": ""} for size in ("small", "large") for colour in THINGS]
     rows[0]["text"], rows[3]["colour"] = "my own words", "purple"
     return write_csv(tmp_path / "things.csv", [{"code": f"00{n}"} | row for n, row in enumerate(rows, 1)])
+
+
+@pytest.fixture
+def judge(judge):
+    """It also knows the sizes and the colours."""
+
+    def by_things(evidence, claim):
+        lacking = {"small", "large", "purple", *THINGS} & ({*words(claim)} - {*words(evidence)})
+        return (0.001, 0.001) if lacking else by_words(evidence, claim)
+
+    judge.rule = by_things
+    return judge
 
 
 @pytest.fixture

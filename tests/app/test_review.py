@@ -21,7 +21,16 @@ def test_it_writes_what_the_command_does_and_rows_to_look_at_come_first(app, thi
     for result in graftlm.load(things).generate(sheet, only_missing=True, check=True, quiet=True):
         row = app.row(result.row + 1)
         assert (row["texts"]["text"], row["problems"]) == (result.text, [each.as_json() for each in result.problems])
-    assert app.row(1)["texts"] is None
+    assert app.row(1)["texts"] is None and app.state["review"]["pass_means"] == [result.pass_means]
+
+
+def test_a_newly_required_phrase_supports_the_texts_that_have_it(app):
+    app.edit(2, "a small blue sky. Parking is free.")
+    app.work()
+    assert app.row(2)["state"] == "look"
+    app.post(f"{app.review}/rules", text={"require": ["Parking is free."]})
+    app.work()
+    assert app.row(2)["problems"] == []
 
 
 def test_a_text_shows_before_its_verdict_and_does_not_pass_until_then(app, monkeypatch):

@@ -53,7 +53,11 @@ def test_every_entry_point_gives_the_same_verdict(model, shop):
             writer = Writer(model._runtime, read_row(row))
             edited = {"number": 1, "texts": {"text": result.text}, "original": {}, "written": None, "problems": []}
             found = [served, writer.write([1], False)[1], writer.check([edited], only_rules=False)[1]]
-            assert [*map(Assessment.from_json, found), checked(shop, row, result.text)] == [result.assessment] * 4
+            for each in (*map(Assessment.from_json, found), checked(shop, row, result.text)):
+                # Only the search knows that a text reached the length limit.
+                assert replace(each, problems=[]) == replace(result.assessment, problems=[])
+                assert {*each.problems} == {*result.problems} or result.finish_reason == "length"
+                assert (CUT in each.problems) == (row["note"] == LONG)
             assert (result.verdict, result.score >= 0.5) == (verdict, verdict == "pass") and result.pass_means
 
 

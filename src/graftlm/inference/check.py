@@ -22,7 +22,7 @@ class Check:
         found, texts = list(known), [(candidate.text, candidate.fields) for candidate in known]
         new = [candidate for candidate in result.candidates if (candidate.text, candidate.fields) not in texts]
         for candidate in sorted(new, key=lambda each: bool(each._broken))[: self.count + MOST_JUDGED - 1]:
-            if sum(not _is_faulty(each) for each in found) < self.count:
+            if sum(not _faults(each) for each in found) < self.count:
                 found.append(replace(candidate, alternatives=[]).with_verdict(self.assessor.result(row, candidate)))
         return found
 
@@ -31,7 +31,7 @@ class Check:
 
         No text passes if the inputs are cut. Nor does an open one, which neither states facts nor condenses prose.
         """
-        if not any(map(_is_faulty, candidates)) or (evidence := self.assessor.evidence(row)).is_cut:
+        if not any(map(_faults, candidates)) or (evidence := self.assessor.evidence(row)).is_cut:
             return False
         states_facts = any(checker.lexicon.must_state != [] for checker in self.assessor.checkers.values())
         return states_facts or sum(map(len, evidence.row.prose)) > len(candidates[0].text)
@@ -42,13 +42,13 @@ class Check:
         return replace(first, alternatives=others)
 
 
-def _is_faulty(result: Result) -> bool:
-    """Whether it has a problem that another text might not have."""
-    return any(problem.kind != "unchecked" for problem in result.problems or ())
+def _faults(result: Result) -> int:
+    """Counts the problems that another text might not have."""
+    return sum(problem.kind != "unchecked" for problem in result.problems or ())
 
 
-def _rank(result: Result) -> tuple[bool, bool, float, bool]:
-    """Certain faults all score 0. Of such texts, one that obeys the rules is better, and one that is only unchecked."""
+def _rank(result: Result) -> tuple[bool, bool, float, int]:
+    """A text that obeys the rules is better than any that does not. Of equal scores, such as 0, fewer faults win."""
     if not result.problems:
-        return False, False, 0, False
-    return True, bool(result._broken), -(result.score or 0), _is_faulty(result)
+        return False, False, 0, 0
+    return True, bool(result._broken), -(result.score or 0), _faults(result)

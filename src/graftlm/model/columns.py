@@ -13,21 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftlm.checking.claims import Claims
-from graftlm.checking.verdict import Checker
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
 from graftlm.core.messages import GraftError, first_line, progress
-from graftlm.core.result import Problem
 from graftlm.core.views import chunks, mapped, picked, to_fit
-from graftlm.data.media.pictures import Pictures
 from graftlm.data.table import match_column
 from graftlm.encoders.base import Encoder, encoders
-from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Prose
 from graftlm.model.batch import ColumnBatch
-from graftlm.model.sight import shows
 from graftlm.model.spec import ColumnSpec
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
@@ -172,20 +166,6 @@ class Columns(nn.Module):
         heard = [spec.name for spec, encoder in self if encoder.reads and encoder.values_are == "media"]
         said = self.to_text({name: row[name] for name in heard if name in row})
         return self.all_to_text(row) | {name: Prose(text) for name, text in said.items()}
-
-    def checker(self, lexicon: Lexicon, prompt: str) -> Checker:
-        return Checker(lexicon, Claims(self.labels, prompt), self.judges)
-
-    def problems(self, checker: Checker, row: Inputs, text: str, cut: bool = False) -> list[Problem]:
-        """Checks a text against the row's cells, transcripts and pictures."""
-        pictures = [item for value in row.values() if isinstance(value, Pictures) for item in value.items]
-        return checker(
-            text,
-            self.evidence(row),
-            self.without_text(row),
-            cut,
-            partial(shows, pictures, judges=self.judges) if pictures else None,
-        )
 
     def without_text(self, row: Inputs) -> list[str]:
         """Returns the row's columns that have no text form, such as its pictures."""

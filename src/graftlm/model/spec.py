@@ -63,13 +63,6 @@ class Spec(Settings):
     def lexicon_of(self, target: str) -> Lexicon:
         return self.lexicons.get(target) or self.lexicon_or_default
 
-    @property
-    def background(self) -> str:
-        """What holds for every row, and so supports any text."""
-        return "\n".join(
-            filter(None, [self.frame.prompt, *(f"{name}: {cell}" for name, cell in self.constants.items())])
-        )
-
     @cached_property
     def lexicon_or_default(self) -> Lexicon:
         """A model without one must state every fact, unless its inputs only set the tone."""

@@ -21,7 +21,7 @@ from graftlm.inference.rows import changed_constants
 from graftlm.serving.app import jobs
 from graftlm.serving.app.cells import shown_cells, with_ids
 from graftlm.serving.app.processes import TRAINING_LOCK
-from graftlm.serving.app.rows import ALL_IS_STALE, RULES_ARE_STALE, searchable, with_problems, with_texts
+from graftlm.serving.app.rows import ALL_IS_STALE, PASS, RULES_ARE_STALE, searchable, with_problems, with_texts
 from graftlm.serving.app.sheets import open_sheet
 from graftlm.serving.app.trainer import training_arguments
 from graftlm.serving.app.wording import findings, plain_note
@@ -141,9 +141,8 @@ class Worker:
             id = review["id"] if review else database.insert("reviews", sheet=sheet["id"], targets=targets, shape=shape)
             meanings = review["shape"].get("pass_means", []) if review else []  # Its texts keep their verdicts.
             database.update("reviews", id, shape=shape | {"pass_means": meanings}, rules=rules)
-            if review and "pass_means" not in review["shape"]:  # An earlier check gave its verdicts.
-                query = "UPDATE rows SET stale = ? WHERE review = ? AND texts NOT NULL AND NOT approved"
-                database.run(query, ALL_IS_STALE, id)
+            if review and "pass_means" not in review["shape"]:  # Its passes are those of a weaker check.
+                database.run("UPDATE rows SET stale = ? WHERE review = ? AND state = ?", ALL_IS_STALE, id, PASS)
             for row in rows:
                 _put_row(database, id, row)
             if all(database.setting(name) == job["request"][name] for name in ("sheet", "model")):
