@@ -5,6 +5,7 @@ import json
 import pytest
 
 from graftlm.facts.rows import RowFacts
+from graftlm.verdict.amounts import amounts
 from graftlm.verdict.quantities import wrong_quantities
 from graftlm.verdict.units import convert, kind, unit_names
 
@@ -132,9 +133,14 @@ def test_a_language_is_read_by_its_own_words(language, cells, right, wrong, quot
     assert [found[2] for found in check(cells, wrong, language)] == [quote]
 
 
-def test_the_polish_ten_gives_no_number():
-    cells = {"opis": "Ten stół jest bardzo ciężki i został zrobiony z drewna dębowego w małej pracowni."}
-    assert check(cells, "Stół waży 10 kg.", "pl") == [("unsupported", None, "10 kg")]
+def test_the_polish_ten_is_no_number():
+    assert [len(amounts("ten", language)) for language in ("en", "pl")] == [1, 0]
+
+
+def test_a_number_that_prose_may_spell_in_unknown_words_is_left_to_the_judge():
+    cells = {"opis": "Stół waży dwanaście kilogramów i został zrobiony z drewna dębowego w małej pracowni."}
+    assert check(cells, "Stół waży 12 kg.", "pl") == []
+    assert check(cells, "Stół waży 127 kg.", "pl") == [("unsupported", None, "127 kg")]
 
 
 def test_any_two_units_of_a_kind_convert_or_say_that_they_do_not():

@@ -31,7 +31,7 @@ _MINUS = regex.compile(r"(?r)(?<![\w\p{Pd}%°+)]|\d |\n|\d\p{L}{1,3} )[-−]\p{S
 _RANGE = regex.compile(r" ?[\p{Pd}x×/] ?| (?:to|and|or|by) ")
 # The "in" of "5 in the box" is no inch, and neither is a quotation's closing mark.
 _NO_INCH = regex.compile(
-    r'[ -]{0,3}(?:in (?!(?:x|wide|long|high|tall|deep|thick|and|by|in)\b)|(?<=(?<!\d)"[^"]{0,200})")'
+    r'[ -]{0,3}(?:in (?!(?:x|wide|long|high|tall|deep|thick|and|by|in)\b)|(?<=(?<!\d)"[^"]{0,200})"|"\()'
 )
 _MONTH = r"\b(?P<name>[\p{L}\p{M}]{3,12})\b"
 _DATES = [
@@ -100,6 +100,10 @@ def _number(token: regex.Match[str], language: str) -> Amount | None:
     return Amount(token.span(), readings, parts if is_loose else [])
 
 
+def knows_number_words(language: str) -> bool:
+    return bool(_in_digits("1", language))
+
+
 @lru_cache(65536)
 def _in_digits(words: str, language: str) -> str:
     """Returns the number that the words spell, or nothing."""
@@ -116,9 +120,9 @@ def _spelled(token: regex.Match[str], language: str) -> Amount | None:
         return Amount(token.span(), [Reading(1)], is_spelled=True)
     if not _in_digits(token[0], language):
         return None
-    ends = regex.compile(r"(?:\p{L}+()[ -]{0,3}){1,9}").match(text, start)
+    ends = regex.compile(r"(?:\p{L}+()[\p{Zs}-]{0,3}){1,9}").match(text, start)
     for end in reversed(ends.ends(1) if ends else []):
-        if digits := _in_digits(text[start:end].replace(" - ", "-"), language):
+        if digits := _in_digits(" ".join(text[start:end].split()).replace(" - ", "-"), language):
             step = 10.0 ** -len(digits.partition(".")[2])
             return Amount((start, end), [Reading(float(digits), step)], is_spelled=True)
     return None

@@ -15,14 +15,16 @@ from graftlm.core import sentences
 from graftlm.core.result import Problem
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import Span, name_in_words
-from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Reading, amounts, dates
+from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Reading, amounts, dates, knows_number_words
 from graftlm.verdict.units import Units, column_units, convert, fold, kind, unit_names
 
 COUNTED = 12  # A bare whole number up to this may be a count of things that the evidence lists.
 SUMMED = 8  # Among more numbers than this, some sum or difference fits almost any wrong number.
+OFTEN_SPELLED = (*range(20), *range(20, 101, 10))  # Prose may have these in words that text2num does not know.
 ROUNDED, ROUGHLY = 0.1, 0.2  # The share by which a rounded number may be off, and one that the text calls rough.
-# The pools of all numbers; of those with no unit; of those that are no cell of their own; of sums' terms; and of sums.
-ANY, BARE, UNNAMED, TERMS, DERIVED = "any", "bare", "unnamed", "terms", "derived"
+# The pools of all numbers; of those with no unit; of those that are no cell of their own; of sums' terms; and of
+# the numbers that the evidence may give without their digits.
+ANY, BARE, UNNAMED, TERMS, POSSIBLE = "any", "bare", "unnamed", "terms", "possible"
 
 # A symbol after a code or before a number: A+, C#, <4.
 _MARKED = regex.compile(
@@ -76,11 +78,12 @@ class Given:
                 self.marks[fact.value][""] = Source(fact.column, fact.value)
             pools = [f"column {stem}" for stem in stems] if is_number else [UNNAMED]
             self._read(fact.value, found, language, fact.column, pools, units or lent, is_sure)
-        columns = {cell: column for column, cell in row.cells.items()}
+        columns, possible = {cell: column for column, cell in row.cells.items()}, list[float]()
         for prose in (*row.prose, *background):
             for each in {language, "en" if language == "en" else sentences.language(prose)}:
                 self._read(prose, amounts(prose, each), each, columns.get(prose), [UNNAMED])
-        self.pools[DERIVED] = dict.fromkeys(_derived(sorted(self.pools[TERMS])), Source(None, ""))
+                possible += () if knows_number_words(each) else OFTEN_SPELLED
+        self.pools[POSSIBLE] = dict.fromkeys([*possible, *_derived(sorted(self.pools[TERMS]))], Source(None, ""))
         # The names of columns and keys hold numbers too.
         record = " ".join(map(" ".join, row.cells.items()))
         for digits in regex.findall(r"(?<!\d[.,]?|\\u)\d{1,30}(?![.,]?\d)", record):
@@ -208,7 +211,7 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
             return source.contradicts(text, amount.span)
     is_count = not kinds and (first.value in range(COUNTED + 1) or (amount.is_spelled and first.value in _FIGURATIVE))
     is_period = amount.is_spelled and kinds == {"duration"}  # It may be counted from dates, or from days' names.
-    if is_vague or is_count or is_period or given.find(DERIVED, first.value, slacks[first]):
+    if is_vague or is_count or is_period or given.find(POSSIBLE, first.value, slacks[first]):
         return None
     return Problem("unsupported", None, amount.span, f"No input gives {text[start:end]!r}.")
 

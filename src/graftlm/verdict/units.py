@@ -64,6 +64,7 @@ def unit_names(language: str) -> dict[str, Units]:
             nouns = [regex.split(r"[\s-]", name)[end] for name in spelled for end in ends]
             for name in (code, locale.currency_symbols.get(code, code), *spelled, *nouns):
                 names[fold(name)].add(f"money-{code}")
+    names.pop("c", None)  # It is a cup in CLDR, and Celsius in a column's name.
     for sign, meanings in (_SIGNS | _ENGLISH if language == "en" else _SIGNS).items():
         names[sign] = names[sign].union(*(names[fold(meaning)] for meaning in meanings.split(",")))
     plurals = {f"{name}s": units for name, units in names.items() if len(name) > 1 and language == "en"}
