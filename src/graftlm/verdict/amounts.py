@@ -90,7 +90,7 @@ def _number(token: regex.Match[str], language: str) -> Amount | None:
     whole, mark, last = regex.fullmatch(r"(.*?)(?:([.,]) ?(\d+))?", digits).groups("")  # type: ignore[union-attr]
     whole = regex.sub(r"\D", "", whole)
     decimal, grouped = Reading(float(f"0{whole}.{last}"), 10.0 ** -len(last)), Reading(float(whole + last))
-    if len(last) != 3 or not len(whole) > 0 or float(whole) == 0:
+    if len(last) != 3 or not float(whole or 0):
         readings = [decimal]
     elif digits.count(mark) > 1 or (language == "en" and mark == ","):
         readings = [grouped]

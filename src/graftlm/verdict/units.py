@@ -23,8 +23,8 @@ _EVERYDAY = regex.compile(
 )
 # People write these, and CLDR lacks them. Each has the names that it stands for.
 _SIGNS = {"$": "dollar,peso,R$", "¥": "yen,yuan", "rs": "rupee", "l": "L", "C": "°c", "F": "°f", "℃": "°c", "℉": "°f"}
-_SIGNS |= {"°": "°c,°f", "″": "inch", '"': "inch", "mcg": "microgram", "kilo": "kg", "oz": "fl oz", "kmh": "km/h"}
-_SIGNS |= {"c": "°c", "′": "foot"}
+_SIGNS |= {"°": "°c,°f", "″": "in", '"': "in", "mcg": "μg", "kilo": "kg", "oz": "fl oz", "kmh": "km/h"}
+_SIGNS |= {"c": "°c", "′": "ft"}
 _ENGLISH = {"degree": "°", "celsius": "C", "fahrenheit": "F", "pct": "%", "sqft": "ft2", "sqm": "m2", "kph": "km/h"}
 _ENGLISH |= {"ounce": "oz", "ounces": "oz", "ton": "t", "tons": "t", "calorie": "kcal"}
 _SAME_SIGN = str.maketrans("º²³", "°23")
@@ -54,7 +54,7 @@ def unit_names(language: str) -> dict[str, Units]:
     for locale in (english, Locale("en", "GB") if language == "en" else _locale(language)):
         data = locale._data  # Babel only formats with these tables, and has no public way to list them.
         for unit in filter(_EVERYDAY.fullmatch, data["unit_patterns"]):
-            for width in ("long", "short"):
+            for width in ("short",) if locale is english and language != "en" else ("long", "short"):
                 for form, pattern in data["unit_patterns"][unit].get(width, {}).items():
                     if form != "per":
                         names[fold(pattern.replace("{0}", ""))].add(unit)
