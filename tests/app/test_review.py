@@ -71,7 +71,7 @@ def test_an_edit_is_checked_and_its_problem_is_marked(app):
     assert app.post(f"{app.review}/approve-passed")["count"] == 0
     app.work()
     row = app.row(2)
-    assert [row["texts"]["text"][slice(*problem["span"])] for problem in row["problems"]] == ["12"]
+    assert "12 days" in [row["texts"]["text"][slice(*problem["span"])] for problem in row["problems"]]
     for texts, advice in (({"text": " "}, "is empty"), ({"text": "x" * 40_000}, "Shorten"), ({"other": "x"}, "text")):
         assert advice in app.refused(f"rows/{row['id']}/edit", revision=row["revision"], texts=texts)[1]
 

@@ -16,6 +16,7 @@ from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.data.readers import read_row
 from graftlm.inference.check import Check
+from graftlm.inference.journal import Journal
 from graftlm.model.verdicts import CUT, Assessor, checker_of, chosen_judges
 from graftlm.serving.app.writer import Writer
 from graftlm.storage.models import SavedModel, read_spec, save_calibration
@@ -173,3 +174,25 @@ def test_a_folder_of_format_6_gets_todays_judges_unless_it_has_copies(tmp_path):
     (tmp_path / manifest["parts"] / "judges" / "english").mkdir(parents=True)
     judges = read_spec(manifest, tmp_path).judges
     assert judges.copies and judges.english == manifest["model"]["judges"]["english"] != DEFAULT_JUDGES.english
+
+
+def test_training_further_drops_a_calibration_and_stores_no_url(shop, judge, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftlm.verdict.judges.panel.load_api", lambda name, url, key: judge)  # Nothing is sent.
+    monkeypatch.setenv("GRAFTLM_JUDGE_KEY", "SECRET")
+    base, out = shutil.copytree(shop, tmp_path / "base"), tmp_path / "further"
+    save_calibration(SavedModel.open(base), "text", Calibration(threshold=0.75, risk=0.05, texts=90, judges=[]))
+    flags = ["--judge", "big", "--judge-url", "http://127.0.0.1/SECRET", "--steps", 1, "--set", "ground=true"]
+    status, _, notes = cli("train", write_csv(tmp_path / "t.csv", ROWS), "--from", base, "--out", out, *flags)
+    assert status == 0, notes
+    spec = SavedModel.open(out).spec
+    assert (spec.calibrations, spec.judges.english) == ({}, DEFAULT_JUDGES.english)
+    assert [path.name for path in out.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()] == []
+
+
+def test_a_journal_outlives_a_calibration_and_another_threshold(model, tmp_path):
+    def keys(runtime):
+        return Journal(tmp_path / "out.csv", runtime, False, [0]).keys({0: {"note": "cat"}}, Decoding(check=True))
+
+    before, graft = keys(model._runtime), model._model
+    graft.spec = graft.spec.replace(calibrations={"text": Calibration(threshold=0.7, risk=0.05, texts=90, judges=[])})
+    assert keys(replace(model._runtime, judging=Judging(judge="none", threshold=0.9))) == before
