@@ -6,21 +6,21 @@ No judge here steered or chose a text: they are word patterns written for E2E, s
 import csv
 import lzma
 import random
-import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from corpora import Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, write_csv, write_jsonl
-from facts import adds, entities_stated, facts_stated
+from corpora import ATTRIBUTES, Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, write_csv, write_jsonl
+from facts import ALIKE, adds, entities_stated, facts_stated
 from harness import Run, bleu
 from sklearn.metrics import roc_auc_score
 
 import graftlm
 
-PERTURBED = 150  # The references of each data set that are checked against a changed row.
-SLACK = 30  # A span names a value only if it is at most this many characters longer.
+REFERENCES = 200
 
 
 def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -47,8 +47,8 @@ def _share(flags: Sequence[bool]) -> float | None:
     return 100 * fmean(flags) if flags else None
 
 
-def _values(run: Run) -> dict[str, list[str]]:
-    pairs = sorted({pair for row in e2e(run.data, "train") for pair in attributes(row["mr"]).items()})
+def _values(data: Path) -> dict[str, list[str]]:
+    pairs = sorted({pair for row in e2e(data, "train") for pair in attributes(row["mr"]).items()})
     return {key: [value for other, value in pairs if other == key] for key, _ in pairs}
 
 
@@ -57,7 +57,7 @@ def e2e_facts(run: Run, seed: int, **settings: Any) -> dict[str, Any]:
     table = write_csv([in_columns(row) for row in sample(e2e(run.data, "train"), 300, seed)], run.work / f"{seed}.csv")
     name = "-".join(["e2e-facts", str(seed), *settings])
     model, training = _trained(run, name, table, "ref", seed=seed, **settings)
-    examples, values = run.scored(e2e_examples(run.data, run.split)), _values(run)
+    examples, values = run.scored(e2e_examples(run.data, run.split)), _values(run.data)
     rows = [in_columns(row | {"ref": ""}) for row in examples]
     results, writing = _timed(lambda: model.generate(rows))
     texts, mrs = [result.text for result in results], [row["mr"] for row in examples]
@@ -111,66 +111,34 @@ def webnlg(run: Run) -> dict[str, Any]:
     }
 
 
-def _caught(rows: Rows, changes: Sequence[tuple[str, str | None, str]]) -> dict[str, Any]:
-    """Each change is its kind, what a problem may name, and the value on which a problem's span may lie."""
-    found: dict[str, list[tuple[bool, bool]]] = {}
-    for row, (kind, name, value) in zip(graftlm.check(rows, "text"), changes, strict=True):
-        places = [hit.span() for hit in re.finditer(rf"(?i)(?<!\w){re.escape(value)}(?!\w)", row["text"]) if value]
-        spans = [problem["span"] for problem in row["problems"] if problem["span"]]
-        spans = [(first, last) for first, last in spans if last - first <= len(value) + SLACK]
-        named = any(first < end and start < last for first, last in spans for start, end in places) or any(
-            name and (name == problem["column"] or repr(name) in problem["message"]) for problem in row["problems"]
-        )
-        found.setdefault(kind, []).append((row["verdict"] == "review", named))
-    found["all"] = [pair for kind in found if kind != "unchanged" for pair in found[kind]]
-    shares = {
-        kind: {"texts": len(pairs), "review": _share([a for a, _ in pairs]), "named": _share([b for _, b in pairs])}
-        for kind, pairs in found.items()
-    }
-    return {"cells": shares}
-
-
-def perturbed_e2e(run: Run) -> dict[str, Any]:
-    """References that the patterns find right are checked without a model. A removed value is one that they quote."""
-    values, rng, rows, changes = _values(run), random.Random(0), [], []
-    right = [row for row in e2e(run.data, run.split) if facts_stated([row["mr"]], [row["ref"]]) == 100]
-    right = [row for row in right if not adds(row["mr"], row["ref"], values)]
-    for index, row in enumerate(sample(right, 2 * PERTURBED)):
-        cells, text, kind = attributes(row["mr"]), row["ref"], ("changed", "added", "removed", "unchanged")[index % 4]
+def e2e_references(data: Path, split: str, count: int) -> Rows:
+    """References that the word patterns find right. Each comes again with a cell changed, added or removed."""
+    values, rng, rows = _values(data), random.Random(0), []
+    right = (row for row in sample(e2e(data, split), 4 * count) if facts_stated([row["mr"]], [row["ref"]]) == 100)
+    for index, row in enumerate([row for row in right if not adds(row["mr"], row["ref"], values)][:count]):
+        cells, text, kind = attributes(row["mr"]), row["ref"], ("changed", "added", "removed")[index % 3]
         new = [(key, value) for key in values for value in values[key] if not facts_stated([f"{key}[{value}]"], [text])]
         options = {
-            "changed": [pair for pair in new if pair[0] in cells],
-            "added": [pair for pair in new if pair[0] not in cells],
-            "removed": [(key, "") for key, value in cells.items() if value.lower() in text.lower()],
-            "unchanged": [("name", cells["name"])],
+            "changed": [(key, value) for key, value in new if key in cells and {value, cells[key]} not in ALIKE],
+            "added": [(key, value) for key, value in new if key not in cells],
+            "removed": [(key, "") for key in cells if key != "name" and cells[key] != "restaurant"],
         }[kind]
-        options = [pair for pair in options if pair != ("familyFriendly", "")]  # "No" is also part of "not".
-        if options and len(rows) < PERTURBED * 4 // 3:
+        rows.append({"source": cells, "text": text, "faithful": True, "kind": "right"})
+        if options:
             key = rng.choice(sorted({key for key, _ in options}))
-            value = rng.choice([value for other, value in options if other == key])
-            rows.append(dict.fromkeys(values, "") | cells | {key: value, "text": text})
-            changes.append((kind, key, cells.get(key, "")))
-    return _caught(rows, changes) | {"references_right": 100 * len(right) / len(e2e(run.data, run.split))}
+            changed = cells | {key: rng.choice([value for other, value in options if other == key])}
+            source = {key: value for key, value in changed.items() if value}
+            rows.append({"source": source, "text": text, "faithful": False, "kind": kind})
+    return rows
 
 
-def perturbed_webnlg(run: Run) -> dict[str, Any]:
-    """All facts share one column, so a problem must name the new value, or lie on the old one."""
-    examples, rng, rows, changes = jsonl(run.data, "webnlg", run.split), random.Random(0), [], []
-    triples = [fact.replace("_", " ").replace('"', "").split(" | ") for row in examples for fact in row["facts"]]
-    right = [row for row in examples if entities_stated([row["facts"]], row["references"][:1]) == 100]
-    for index, row in enumerate(sample([row for row in right if len(row["facts"]) > 1], 2 * PERTURBED)):
-        facts = [fact.replace("_", " ").replace('"', "").split(" | ") for fact in row["facts"]]
-        text, kind = row["references"][0], ("changed", "added", "removed", "unchanged")[index % 4]
-        alone = [fact for fact in facts if sum(fact[2] in " ".join(other) for other in facts) == 1 and fact[2] in text]
-        if not alone or len(rows) == PERTURBED * 4 // 3:
-            continue
-        old, absent = rng.choice(alone), [fact for fact in triples if fact[2].lower() not in text.lower()]
-        new = rng.choice((kind == "changed" and [fact for fact in absent if fact[1] == old[1]]) or absent)
-        kept = facts if kind in ("added", "unchanged") else [fact for fact in facts if fact is not old]
-        put = {"changed": [[*old[:2], new[2]]], "added": [[old[0], *new[1:]]]}.get(kind, [])
-        rows.append({"facts": "\n".join(map(" | ".join, kept + put)), "text": text})
-        changes.append((kind, new[2] if put else None, "" if kind == "added" else old[2]))
-    return _caught(rows, changes) | {"references_right": 100 * len(right) / len(examples)}
+def e2e_verdicts(run: Run) -> dict[str, Any]:
+    """The check has no model. The patterns see only E2E's own values, so a "right" reference may still embellish."""
+    rows, flagged = e2e_references(run.data, run.split, run.limit or REFERENCES), defaultdict(list)
+    table = [dict.fromkeys(ATTRIBUTES, "") | row["source"] | {"text": row["text"]} for row in rows]
+    for row, found in zip(rows, graftlm.check(table, "text"), strict=True):
+        flagged[row["kind"]].append(found["verdict"] == "review")
+    return {"kinds": {kind: {"texts": len(some), "review": _share(some)} for kind, some in flagged.items()}}
 
 
 def visits(run: Run) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def measure(rows: Rows, target: str, inventions: list[str], count: int) -> dict[
 
 def grounding(run: Run) -> dict[str, Any]:
     """Clean texts are references that the word patterns find right. WebNLG's are planted with other rows' facts."""
-    values, count = _values(run), run.limit or CHECKED
+    values, count = _values(run.data), run.limit or CHECKED
     places = [row for row in e2e(run.data, run.split) if facts_stated([row["mr"]], [row["ref"]]) == 100]
     places = [in_columns(row) for row in sample(places, 3 * ROWS) if not adds(row["mr"], row["ref"], values)][:ROWS]
     graphs = [row for row in jsonl(run.data, "webnlg", run.split) if row["references"]]

@@ -94,9 +94,8 @@ def photos_by_trainer(run: Run) -> dict[str, Any]:
     return {"training": cost, **_caption_scores(texts, examples)}
 
 
-def picture_verdicts(run: Run) -> dict[str, Any]:
+def altered_captions(folder: Path, examples: Rows) -> Rows:
     """Each photo's first caption, and three kinds of wrong ones that are made from its captions by rule."""
-    folder, _, examples = _photos(run, 0, 0)
     rng, rows = random.Random(0), []
     for row, other in zip(examples, [*examples[1:], examples[0]], strict=True):
         own, said = row["captions"], " ".join(row["captions"]).lower()
@@ -106,6 +105,12 @@ def picture_verdicts(run: Run) -> dict[str, Any]:
             wrong = rng.choice([name for name in COLOURS if name not in said])
             texts["With a wrong colour"] = found[0].replace(found[1], f" {wrong} ", 1)
         rows += [{"image": folder / row["image"], "kind": kind, "text": text} for kind, text in texts.items()]
+    return rows
+
+
+def picture_verdicts(run: Run) -> dict[str, Any]:
+    folder, _, examples = _photos(run, 0, 0)
+    rows = altered_captions(folder, examples)
     passes = defaultdict(list)
     for row, checked in zip(rows, graftlm.check(rows, "text", input="image"), strict=True):
         passes[row["kind"]].append(checked["verdict"] == "pass")

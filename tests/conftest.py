@@ -3,13 +3,12 @@ import shutil
 
 import pytest
 import torch
-from shops import RuleJudge, by_rules
+from shops import RuleJudge
 from support import COLOURS, train
 from tiny_encoders import save_tiny
 from tiny_lms import save_tiny_lm
 from tiny_multimodal import HEARING, SEEING, save_tiny_multimodal
 
-from graftlm.checking import entailment
 from graftlm.cli import main
 from graftlm.core.cells import Origin
 from graftlm.verdict.judges import panel
@@ -40,7 +39,6 @@ def cache(tmp_path, monkeypatch):
 def judge(monkeypatch):
     """Texts are checked by meaning, with a stand-in for the entailment model."""
     monkeypatch.delenv("GRAFTLM_CHECKER")
-    monkeypatch.setattr(entailment, "_load", lambda reference: by_rules)
     stand_in = RuleJudge()
     monkeypatch.setattr(panel, "load_classifier", lambda reference, device: stand_in)
     return stand_in

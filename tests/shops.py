@@ -2,7 +2,6 @@
 
 import random
 
-from graftlm.checking.entailment import Judgement
 from graftlm.facts.words import words
 from graftlm.verdict.judges import base
 
@@ -19,22 +18,6 @@ def shop_rows(count=60, seed=0):
         text = f"{row['name']} serves {row['food']} food at {row['seats']} seats. {KIDS[row['kids']]}"
         rows.append(row | {"text": text})
     return rows
-
-
-def by_rules(premise, hypothesis):
-    """It knows that parking is in no row, and what the two sentences about children mean."""
-    if len(premise + hypothesis) > 2000:
-        return None
-    said, claimed = set(words(premise)), set(words(hypothesis))
-    if hypothesis.startswith("It is"):
-        agrees = ("adults" if "not" in claimed else "children") in said
-        return Judgement(float(agrees), float(not agrees and bool({"adults", "children"} & said)))
-    if hypothesis.startswith("The "):
-        return Judgement(float(words(hypothesis)[-1] in said or ("italy" in said and "italian" in claimed)), 0)
-    if {"adults", "children"} & claimed:
-        agrees = ("not kids" in premise) == ("adults" in claimed) and "kids" in said
-        return Judgement(float(agrees), float(not agrees and "kids" in said))
-    return Judgement(float(not ({"parking", *words(" ".join(FOODS))} & claimed) - said), 0)
 
 
 class RuleJudge:

@@ -24,7 +24,6 @@ from graftlm.evaluation.pages.render import render, shown_inputs, write_page
 from graftlm.experiments.foreign import GENERATED, no_evidence, required_fields
 from graftlm.experiments.measure import output_text
 from graftlm.facts.alignment import style_of
-from graftlm.facts.rows import RowFacts
 from graftlm.inference.rows import check_columns
 from graftlm.inference.table_job import free_names
 from graftlm.model.columns import Columns
@@ -34,6 +33,7 @@ from graftlm.model.verdicts import Assessor, evidence_of
 from graftlm.training.dataset import column_specs
 from graftlm.training.facts import named_fields
 from graftlm.verdict.checker import Checker
+from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.panel import Panel
 
 PUNCTUATED = 0.7  # Texts to check may be cut off, so fewer than in training need to end with a mark.
@@ -68,7 +68,7 @@ class Texts:
         report_broken(broken, settings.skip_broken)
         self.rows = with_quoted(table, columns, rows, assessor.rules_by_target[self.target].cells if assessor else ())
         self.texts = {index: output_text(table, index, output) for index in rows}
-        facts = [RowFacts.of(columns.all_to_text(row)) for row in rows.values() if settings.must_state or not assessor]
+        facts = [Evidence(columns.all_to_text(row)).row for row in rows.values() if settings.must_state or not assessor]
         named = named_fields(settings.must_state, facts, columns.names)
         self.assessor = assessor and (_requiring(assessor, self.target, named) if named else assessor)
         if self.assessor:

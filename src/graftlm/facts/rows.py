@@ -72,20 +72,6 @@ class Fact:
         forms = [whole, short, short[1:] if short[:1] == ("the",) else (), *_date_spellings(self.value)]
         return [] if self.truth is not None else [form for form in dict.fromkeys(forms) if form]
 
-    @property
-    def detail(self) -> str:
-        """The fact as an item of a list: "price range high", or "not family friendly"."""
-        name = name_in_words(self.key or self.column)
-        return f"{name} {self.value}" if self.truth is None else "not " * (not self.truth) + name
-
-    @property
-    def sentence(self) -> str:
-        if self.subject:
-            return f"The {name_in_words(self.relation)} of {self.subject} is {self.value}."
-        if self.truth is not None:
-            return f"It is {self.detail}."
-        return f"The {name_in_words(self.key or self.column)} is {self.value}."
-
 
 @dataclass(frozen=True)
 class RowFacts:
@@ -95,9 +81,10 @@ class RowFacts:
 
     @classmethod
     def of(cls, cells: Cells) -> "RowFacts":
-        prose_only = {column for column, cell in cells.items() if isinstance(cell, Prose)}
-        cells = {column: cell[:CELL_CHARACTERS] for column, cell in cells.items()}
-        found = {column: None if column in prose_only else facts_in(column, cell) for column, cell in cells.items()}
+        cells = {
+            name: (Prose if isinstance(cell, Prose) else str)(cell[:CELL_CHARACTERS]) for name, cell in cells.items()
+        }
+        found = {name: None if isinstance(cell, Prose) else facts_in(name, cell) for name, cell in cells.items()}
         facts = [fact for some in found.values() for fact in some or ()]
         prose = [cells[column] for column, some in found.items() if some is None]
         return cls(cells, [f for f in facts if not f.is_long], prose + [f.value for f in facts if f.is_long])
@@ -112,7 +99,7 @@ class RowFacts:
 
 def facts_in(column: str, cell: str) -> list[Fact] | None:
     """Returns None for prose."""
-    record, lines = _as_json(cell), cell.splitlines()
+    record, lines = as_json(cell), cell.splitlines()
     if record is not None:
         facts = list(_from_json(column, record))
     elif pairs := _BRACKETED.fullmatch(cell) or _ASSIGNED.fullmatch(cell):
@@ -135,7 +122,7 @@ def _is_list(lines: list[str]) -> bool:
     return all(len(words(item)) <= MOST_WORDS and not item.endswith((".", "?", "!", "。")) for item in items)
 
 
-def _as_json(cell: str) -> Any:
+def as_json(cell: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(cell) if cell.startswith(("[", "{")) else None
     return None

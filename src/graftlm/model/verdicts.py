@@ -22,14 +22,13 @@ from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
 from graftlm.verdict.calibration import judges_of
-from graftlm.verdict.checker import Checker
+from graftlm.verdict.checker import CUT, Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.choice import Judges
 from graftlm.verdict.judges.panel import CPU, Panel
 
 SURE = 0.8  # A value that no input spells passes only with this probability.
 VALUE_PASS = f"A value that is no text passes if an input spells it, or if the model gives it {SURE:.0%} or more."
-CUT = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
 
 
 def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases: Sequence[str] = ()) -> Evidence:

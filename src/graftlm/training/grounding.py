@@ -20,8 +20,8 @@ from graftlm.facts.words import Span, sentence_spans, words
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset
-from graftlm.verdict.checker import Finding
 from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.support import Finding
 
 FEWEST_TEXTS, MOST_TEXTS = 50, 5000  # By default, only a table within these is grounded, since checking is slow.
 # If less than this share of a sample's characters is supported, checking the other texts would tell little.
@@ -72,14 +72,14 @@ def _evidence(plan: Plan, example: Example) -> Evidence:
     return replace(plan.assessor.evidence(example.inputs), pictures=())
 
 
-def _is_clear(plan: Plan, finding: Finding) -> bool:
-    return finding.problem.kind != "unchecked" and finding.score < 0.02
+def _is_clear(finding: Finding) -> bool:
+    return finding.problem.kind != "unchecked" and finding.is_clear
 
 
 def support_of(plan: Plan, example: Example) -> Support:
     """Checks the example's first text."""
     text, evidence = example.references[0], _evidence(plan, example)
-    clear = [finding for finding in plan.checker.claims(text, evidence) if _is_clear(plan, finding)]
+    clear = [finding for finding in plan.checker.claims(text, evidence) if _is_clear(finding)]
     clear = [finding for finding in clear if finding.problem.kind == "contradicted" or not evidence.unread]
     false = [finding for finding in clear if finding.problem.kind == "contradicted" or not finding.score]
 
@@ -199,7 +199,7 @@ def check_example(plan: Plan, example: Example) -> Grounded:
         return Grounded(support, dropped)
 
     def omissions(text: str) -> list[str | None]:
-        return [finding.problem.column for finding in plan.checker.facts(text, evidence) if _is_clear(plan, finding)]
+        return [finding.problem.column for finding in plan.checker.facts(text, evidence) if _is_clear(finding)]
 
     omitted, idle = omissions(sound), _idle(support, reader)
     if idle and (rest := without(support.text, dropped + idle)):

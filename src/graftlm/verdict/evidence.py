@@ -1,17 +1,17 @@
-"""All that can support a row's text, and how a judge reads it."""
+"""All that can support a row's text."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 from graftlm.facts.rows import RowFacts
-from graftlm.facts.words import Cells, sentence_spans, words
-from graftlm.verdict.judges.base import TextJudge
+from graftlm.facts.words import CELL_CHARACTERS, Cells, sentence_spans
+from graftlm.verdict.claims import is_question
+from graftlm.verdict.wording import is_prose, record_in
 
-STEM = 5  # Words that start with this many equal letters count as one.
+Task = Literal["facts", "summary"]
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,37 @@ class Evidence:
 
     @cached_property
     def row(self) -> RowFacts:
-        return RowFacts.of(self.cells)
+        """A cell that only asks asserts nothing. Where the row has no other, the text can only be about it."""
+        asserting = {name: cell for name, cell in self.cells.items() if not _only_asks(cell[:CELL_CHARACTERS])}
+        whole, prose = RowFacts.of(asserting or self.cells), list[str]()
+        records = {name: record for name, cell in whole.cells.items() if (record := record_in(cell)) is not None}
+        rest = {name: json.dumps(_without_prose(record, prose), ensure_ascii=False) for name, record in records.items()}
+        plain = RowFacts.of({**whole.cells, **rest}) if prose else whole
+        return RowFacts(whole.cells, plain.facts, plain.prose + prose)
+
+    @property
+    def too_long(self) -> list[str]:
+        """The columns of which only the start is read."""
+        return [name for name, cell in self.cells.items() if len(cell) > CELL_CHARACTERS]
 
     @cached_property
-    def passages(self) -> list[str]:
-        passages = [f" {fact.sentence}" for fact in self.row.facts if fact.relation != "subject"]
-        for prose in (*self.background, *self.row.prose):
-            ends = [0, *(end for _, end in sentence_spans(prose))]
-            passages += ["\n" * (not start) + prose[start:end] for start, end in pairwise(ends)]
-        return passages
+    def task(self) -> Task:
+        """A row that is mostly running text is summarised. A long name, or a remark among facts, is none."""
+        prose, whole = "\n".join(self.row.prose), sum(map(len, self.row.cells.values()))
+        return "summary" if 2 * len(prose) > whole and len(sentence_spans(prose)) > 1 else "facts"
 
 
-def stems(text: str) -> set[str]:
-    return {word[:STEM] for word in words(text)}
+def _only_asks(cell: str) -> bool:
+    return is_question(cell) and all(is_question(cell[start:end]) for start, end in sentence_spans(cell))
 
 
-def windows(passages: Sequence[str], claim: str, judge: TextJudge) -> Iterator[str]:
-    shared = [stems(claim) & stems(passage) for passage in passages]
-    counts = Counter(stem for some in shared for stem in some)
-    overlaps = [sum(1 / counts[stem] for stem in sorted(some)) for some in shared]
-    chosen, room = list[int](), judge.capacity - judge.length(claim)
-    for index in sorted(range(len(passages)), key=lambda index: -overlaps[index]):
-        if (length := judge.length(passages[index]) + 1) <= room or not chosen:
-            chosen, room = [*chosen, index], room - length
-    yield "".join(passages[index] for index in sorted(chosen)).strip()
+def _without_prose(record: Any, prose: list[str]) -> Any:
+    """Moves a record's sentences to `prose`, such as a business's reviews, or the passages that a search found."""
+    if isinstance(record, dict):
+        return {key: _without_prose(value, prose) for key, value in record.items()}
+    if isinstance(record, list):
+        return [_without_prose(item, prose) for item in record]
+    if isinstance(record, str) and is_prose(record):
+        prose.append(record)
+        return None
+    return record

@@ -19,7 +19,7 @@ RETIRED = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464
 class Judges(Settings):
     """Each is NAME@COMMIT, so that no upload to the Hub alters a verdict. Folders that record none have these."""
 
-    english: str = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli@6f5cf0a2b59cabb106aca4c287eed12e357e90eb"
+    english: str = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0@8e7e5af5983a0ddb1a5b45a38b129ab69e2258e8"
     multilingual: str = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli@8adb042d524ecd5c26d3e3ba0e3fbcf7e2d0864c"
     pictures: str = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
     copies: str | None = None  # Where the model's folder has copies of them. Loading fills it in, and it is not saved.

@@ -1,0 +1,142 @@
+"""Fits a judge's thresholds on validation texts: python benchmarks/fit_verdicts.py DATA ROLE [--judge MODEL]
+
+A text passes if none of its findings is below the threshold of its question. The thresholds are those with the least
+loss, in which a false text that passes counts twice as much as a faithful one that does not, and every set counts
+alike. The script writes them to src/graftlm/verdict/fits.json.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from corpora import Rows, jsonl, unpack
+from fact_tasks import e2e_references
+from judged import SUMMARIES, judged, to_check
+from perception_tasks import altered_captions
+from scipy.special import expit
+
+import graftlm.verdict
+from graftlm.config.judging import Judging
+from graftlm.config.settings import TrainSettings
+from graftlm.experiments.check import Texts, open_texts
+from graftlm.model.verdicts import evidence_of
+from graftlm.verdict.fits import fit_of, log_odds
+from graftlm.verdict.judges.base import Pair
+from graftlm.verdict.judges.panel import Panel
+from graftlm.verdict.support import ASSERTS
+
+FITS = Path(graftlm.verdict.__file__).parent / "fits.json"
+MADE_UP = Path(__file__).parents[1] / "tests" / "verdict"
+FALSE_PASS_COST = 2
+MOST_FALSE_PASSES = 0.1  # Whatever it costs, no more than this share of the false texts may pass.
+SMOOTHING = 0.25  # In log-odds. It keeps a threshold from fitting the gap between two texts.
+GRID = np.arange(-12, 8, 0.25)
+CLEAR_SHARE = 0.03  # This share of the faithful texts has a clear finding of a question.
+SURE = 30.0  # The log-odds of a question that a text does not raise. A certain fault has the opposite.
+
+Odds = tuple[np.ndarray, np.ndarray]  # Each text's lowest log-odds by question [N, Q], and whether it is faithful [N].
+
+
+def made_up(name: str) -> Rows:
+    return [json.loads(line) for line in (MADE_UP / f"made_up_{name}.jsonl").read_text("utf-8").splitlines()]
+
+
+def odds_of(rows: Rows, questions: Sequence[str], judging: Judging) -> Odds:
+    """Checks the texts as `graftlm check` does without a model. Those of another task are left out."""
+    reading = TrainSettings(target="text")
+    texts, lowest, labels = Texts(open_texts(to_check(rows), None, reading), None, reading, judging), [], []
+    for index, row in texts.rows.items():
+        evidence = evidence_of(texts.columns, row)
+        if ("picture" if evidence.pictures else evidence.task) == questions[0]:
+            found = texts.checker.findings(texts.texts[index], evidence)
+            start = -SURE if any(each.question not in questions and each.score < 0.5 for each in found) else SURE
+            lowest.append([min([start, *(each.odds for each in found if each.question == q)]) for q in questions])
+            labels.append(rows[index]["faithful"])
+    return np.array(lowest), np.array(labels)
+
+
+def passing(sets: Sequence[Odds], thresholds: Sequence[float], smoothing: float) -> np.ndarray:
+    """Returns the mean shares of the faithful and of the false texts that pass."""
+    passes = [(expit((odds - thresholds).min(1) / smoothing), faithful) for odds, faithful in sets]
+    return np.mean([[some[faithful].mean(), some[~faithful].mean()] for some, faithful in passes], 0)
+
+
+def best_thresholds(sets: Sequence[Odds], step: int = 1) -> list[float]:
+    def loss(thresholds: Sequence[float]) -> tuple[float, float]:
+        true, false = passing(sets, thresholds, SMOOTHING)
+        return max(false, MOST_FALSE_PASSES), FALSE_PASS_COST * false - true
+
+    return list(map(float, min(product(GRID[::step], repeat=sets[0][0].shape[1]), key=loss)))
+
+
+def fit(sets: Mapping[str, Rows], questions: Sequence[str], judging: Judging) -> dict[str, Any]:
+    """The first question is that of the task."""
+    odds = {name: odds_of(rows, questions, judging) for name, rows in sets.items()}
+    thresholds = best_thresholds([*odds.values()], 2 if len(questions) > 1 else 1)
+    for name, each in odds.items():
+        print(f"{name}: of faithful and of false texts, {passing([each], thresholds, 1e-6).round(2)} pass.")
+    faithful = np.concatenate([each[labels] for each, labels in odds.values()])
+    clear = [np.quantile(column[abs(column) < SURE], CLEAR_SHARE) for column in faithful.T]
+    return {
+        "thresholds": dict(zip(questions, thresholds, strict=True)),
+        "clear": dict(zip(questions, np.minimum(clear, thresholds).round(2).tolist(), strict=True)),
+        "passes": {questions[0]: passing([*odds.values()], thresholds, 1e-6).round(2).tolist()},
+    }
+
+
+def fit_asides(panel: Panel, role: Any) -> dict[str, Any]:
+    """A sentence passes as an aside if the judge finds it unlikely to state a fact."""
+    rows, judge = made_up("asides"), panel.for_texts(role)
+    odds = np.array([[-log_odds(each.supported)] for each in judge([Pair(row["text"], ASSERTS) for row in rows])])
+    sets = [(odds, np.array([not row["asserts"] for row in rows]))]
+    print(f"asides: of those and of claims, {passing(sets, best := best_thresholds(sets), 1e-6).round(2)} pass.")
+    return {"thresholds": {"asserts": -best[0]}}
+
+
+def store(name: str, found: Mapping[str, Any]) -> None:
+    fits = json.loads(FITS.read_text("utf-8"))
+    for part, values in found.items():
+        fits.setdefault(name, {}).setdefault(part, {}).update(values)
+    FITS.write_text(json.dumps(fits, indent=1) + "\n", encoding="utf-8")
+    fit_of.cache_clear()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("role", choices=("english", "multilingual", "pictures"))
+    parser.add_argument("--judge", help="another judge of texts than the default")
+    parser.add_argument("--count", type=int, default=200, help="how many texts of each judged set")
+    arguments = parser.parse_args()
+    data, role, panel = arguments.data, arguments.role, Panel(judging=Judging(judge=arguments.judge))
+    name = panel.name(role)
+    with tempfile.TemporaryDirectory() as work:
+
+        def sets(*names: str) -> dict[str, Rows]:
+            return {each: judged(data, each, "validation", Path(work), arguments.count) for each in names}
+
+        if role == "pictures":
+            captions = altered_captions(
+                unpack(data, "captions", Path(work)), jsonl(data, "captions", "validation")[:50]
+            )
+            altered = [
+                row | {"source": str(row["image"]), "faithful": row["kind"] == "The caption"} for row in captions
+            ]
+            return store(name, fit(sets("flickr") | {"altered": altered}, ["picture"], Judging()))
+        judging = Judging(judge=name)
+        facts = {"made up": [row for row in made_up("texts") if row["english"] == (role == "english")]}
+        facts |= (
+            sets("webnlg") | {"e2e": e2e_references(data, "validation", 100)} if role == "english" else sets("tata")
+        )
+        store(name, fit_asides(panel, role))
+        store(name, fit(facts, ["facts", "quoted", "unquoted"], judging))
+        store(name, fit(sets(*SUMMARIES), ["summary"], judging))  # No other language has judged summaries here.
+
+
+if __name__ == "__main__":
+    main()

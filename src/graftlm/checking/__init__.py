@@ -1,1 +1,0 @@
-"""Checks of a text against its row. They need no trained generator."""

@@ -1,0 +1,197 @@
+"""What the judges are asked about one text, and the findings that follow from their answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from graftlm.core.messages import shorten
+from graftlm.core.result import Problem
+from graftlm.facts.lexicon import Lexicon
+from graftlm.facts.rows import Fact
+from graftlm.facts.words import Span, Words, name_in_words, ngrams, sentence_spans, words
+from graftlm.verdict.claims import Claim, claims_of, new_names, new_phrases, new_words
+from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
+from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
+from graftlm.verdict.judges.panel import Panel
+from graftlm.verdict.windows import Windows, stems
+from graftlm.verdict.wording import passages_of, readings, sentences_of
+
+MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.
+DENIAL_TOKENS = 128  # A contradiction is looked for in this much of the closest evidence.
+MOST_PICTURES = 4
+ASIDE_WORDS = 8  # Only a sentence this short may be a greeting or the like.
+ASSERTS = "This text states a fact."
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The problem that a text has if this score is below the threshold. A certain one scores 0."""
+
+    problem: Problem
+    score: float = 0.0
+    is_clear: bool = True  # Whether faithful texts hardly ever score so low.
+    question: Question | None = None  # With `odds`, what a judge was asked and what it answered, for fitting.
+    odds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Support:
+    text: str
+    evidence: Evidence
+    english: bool
+    judge: TextJudge
+    fit: Fit
+    panel: Panel
+
+    def claims(self, lexicon: Lexicon, wrong: Sequence[Problem]) -> list[Finding]:
+        """A sentence with a `wrong` number has its problem already."""
+        starts = [problem.span[0] for problem in wrong if problem.span]
+        claims = [c for c in claims_of(self.text, self.english) if not any(at in range(*c.span) for at in starts)]
+        asserting = [claim for claim in claims if claim.asserts]
+        findings = [finding for claim in claims if not claim.asserts for finding in self._names(claim)]
+        for claim, judgement in zip(asserting, self._best(self._row, [c.text for c in asserting]), strict=True):
+            if judgement is None:
+                findings.append(Finding(Problem("unchecked", None, claim.span, "The judge could not read this.")))
+            elif judgement.supported >= 0.5:
+                findings.append(self._finding(self._unsupported(claim), self.evidence.task, judgement.supported))
+            else:
+                findings += self._doubted(claim, judgement, lexicon.is_standard(claim.text))
+        return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
+
+    def facts(self, facts: Sequence[Fact]) -> list[Finding]:
+        text, findings = Windows(sentences_of(self.text), self.judge), []
+        sentences = list(dict.fromkeys(sentence for fact in facts for sentence in readings(fact, self.english)))
+        answers = dict(zip(sentences, self._best(text, sentences), strict=True))
+        for fact in facts:
+            sentence = max(readings(fact, self.english), key=lambda each: (answers[each] or Judgement(0)).supported)
+            what = f"{fact.value!r} ({f'{fact.subject}, {fact.relation}' if fact.subject else fact.field})"
+            if (judgement := answers[sentence]) is None:
+                findings.append(Finding(Problem("unchecked", fact.column, None, f"The judge did not look for {what}.")))
+                continue
+            problem = Problem("missing", fact.column, None, f"The text does not state {what}.")
+            finding = self._finding(problem, "quoted" if self._quotes(fact) else "unquoted", judgement.supported)
+            if finding.score < 0.5 and (self._denial(text, sentence, judgement) or 0) >= 0.5:
+                problem = Problem(
+                    "contradicted", fact.column, self._about(sentence), f"The text disagrees with {what}."
+                )
+            findings.append(replace(finding, problem=problem))
+        return findings
+
+    def _best(self, windows: Windows, claims: Sequence[str]) -> list[Judgement | None]:
+        """Reads each claim's windows in turn, until one supports it. The claims of a turn are one batch."""
+        best: list[Judgement | None] = [Judgement(0, 0)] * len(claims)
+        unsettled = {index: islice(windows(claim), MOST_WINDOWS) for index, claim in enumerate(claims)}
+        while pairs := {at: Pair(w, claims[at]) for at, rest in unsettled.items() if (w := next(rest, None))}:
+            for index, found in zip(pairs, self.judge(list(pairs.values())), strict=True):
+                if found is None or found.supported >= (best[index] or found).supported:
+                    best[index] = found
+                if found is None or found.supported >= 0.5:
+                    del unsettled[index]
+        return best
+
+    def _doubted(self, claim: Claim, judgement: Judgement, is_standard: bool) -> list[Finding]:
+        """The cells do not support the claim. It may still need no support, or have that of a picture."""
+        finding = self._finding(self._unsupported(claim), self.evidence.task, judgement.supported)
+        if self._is_aside(claim):
+            return self._names(claim)
+        if (denial := self._denial(self._row, claim.text, judgement)) is None:
+            return [finding]
+        if denial >= 0.5:
+            message = f"The inputs disagree with {shorten(claim.text, 80)!r}."
+            return [replace(finding, problem=Problem("contradicted", None, claim.span, message))]
+        if is_standard:
+            return []
+        if not self.evidence.unread:
+            return [finding]
+        unconfirmed = replace(finding, problem=self._unconfirmed(self._new_part(claim)))
+        return [max(self._seen(claim), key=lambda each: each.score, default=unconfirmed)]
+
+    def _denial(self, windows: Windows, claim: str, judgement: Judgement) -> float | None:
+        """Returns the probability that the claim is contradicted. A judge with two classes is asked for its denial."""
+        if judgement.contradicted is not None:
+            return judgement.contradicted
+        [found] = self.judge([Pair(next(windows(claim, DENIAL_TOKENS), ""), f"It is false that {claim}")])
+        return found.supported if found else None
+
+    def _is_aside(self, claim: Claim) -> bool:
+        """Whether it is a greeting or the like. A judge is asked only if its answers to that were measured."""
+        if "asserts" not in self.fit.thresholds or len(words(claim.text)) > ASIDE_WORDS:
+            return False
+        [found] = self.judge([Pair(claim.text, ASSERTS)])
+        return found is not None and self.fit.score("asserts", log_odds(found.supported)) < 0.5
+
+    def _seen(self, claim: Claim) -> list[Finding]:
+        """A picture must fit the sentence, and each phrase that the cells lack, or else any addition would pass."""
+        phrases = new_phrases(self.text, claim.span, self._known)
+        is_visible = self.english and phrases and not self._names(claim)
+        if not (is_visible and self.evidence.pictures and (judge := self.panel.for_pictures())):
+            return []
+        captions = [claim.text, *(f"a photo of {self.text[start:end]}." for start, end in phrases)]
+        findings, fit = [], fit_of(self.panel.name("pictures"))
+        for picture in self.evidence.pictures[:MOST_PICTURES]:
+            whole, *parts = (log_odds(j.supported if j else 0) for j in judge([Pair(picture, c) for c in captions]))
+            weakest, span = min(zip(parts, phrases, strict=True))
+            odds = (whole + weakest) / 2
+            findings.append(Finding(self._unconfirmed(span), fit.score("picture", odds), False, "picture", odds))
+        return findings
+
+    def _unconfirmed(self, span: Span) -> Problem:
+        inputs, part = " or ".join(map(repr, self.evidence.unread)), shorten(self.text[slice(*span)], 80)
+        message = f"Only {inputs} could support {part!r}, and that could not be confirmed."
+        return Problem("unchecked", self.evidence.unread[0], span, message)
+
+    def _finding(self, problem: Problem, question: Question, supported: float) -> Finding:
+        odds = log_odds(supported)
+        return Finding(problem, self.fit.score(question, odds), self.fit.is_clear(question, odds), question, odds)
+
+    def _unsupported(self, claim: Claim) -> Problem:
+        span = self._new_part(claim)
+        return Problem("unsupported", None, span, f"No input supports {shorten(self.text[slice(*span)], 80)!r}.")
+
+    def _new_part(self, claim: Claim) -> Span:
+        """The claim from its first word that the evidence lacks to its last, or all of it if it has no such word."""
+        new = new_words(self.text, claim.span, self._known, self.english)
+        return (new[0][0], new[-1][1]) if new else claim.span
+
+    def _names(self, claim: Claim) -> list[Finding]:
+        """Even a question or a greeting may not bring in a name."""
+        spans = new_names(self.text, claim.span, self._known) if self.english else []
+        return [
+            Finding(Problem("unsupported", None, s, f"No input gives {self.text[slice(*s)]!r}.")) for s in spans[:1]
+        ]
+
+    def _quotes(self, fact: Fact) -> bool:
+        """A value that two of the row's facts have must come twice, as the 2 of bedrooms and of bathrooms."""
+        value = words(fact.value)
+        if fact.truth is not None or fact.is_code:
+            return False
+        if len(value) > 1 and stems(fact.value) <= self._stems:
+            return True
+        sharing = sum(
+            value in ngrams(words(each.value), len(value)) for each in self.evidence.row.facts if not each.relation
+        )
+        return any(
+            sum(run == form for run in ngrams(self._words, len(form))) >= max(1, sharing) for form in fact.spellings
+        )
+
+    def _about(self, sentence: str) -> Span:
+        """Returns the sentence of the text that is most like this one."""
+        return max(sentence_spans(self.text), key=lambda span: len(stems(self.text[slice(*span)]) & stems(sentence)))
+
+    @cached_property
+    def _words(self) -> Words:
+        return words(self.text)
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return stems(self.text)
+
+    @cached_property
+    def _row(self) -> Windows:
+        return Windows(passages_of(self.evidence.row, self.evidence.background, self.english), self.judge)
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return {*self._row.having, *stems(name_in_words(" ".join(self.evidence.cells)))}
