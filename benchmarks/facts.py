@@ -13,7 +13,7 @@ _PRICE = r"(pric|cost|expensive)"
 
 
 def _beside(words: str, topic: str) -> str:
-    return rf"\b({words})\w*[ -](\w+[ -])?{topic}|{topic}\w* (\w+ ){{0,3}}({words})"
+    return rf"\b({words})\w*[ -](\w+[ -])?{topic}|{topic}\w* ((?!and |with |but )\w+ ){{0,3}}({words})"
 
 
 PATTERNS = {

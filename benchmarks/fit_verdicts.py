@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from corpora import Rows, jsonl, unpack
+from corpora import Rows, attributes, jsonl, unpack
 from fact_tasks import e2e_references
 from judged import SUMMARIES, judged, to_check
 from perception_tasks import altered_captions
@@ -25,13 +25,11 @@ from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.experiments.check import Texts, open_texts
 from graftlm.model.verdicts import evidence_of
-from graftlm.verdict.fits import fit_of, log_odds
-from graftlm.verdict.judges.base import Pair
+from graftlm.verdict.fits import fit_of
 from graftlm.verdict.judges.panel import Panel
-from graftlm.verdict.support import ASSERTS
 
 FITS = Path(graftlm.verdict.__file__).parent / "fits.json"
-MADE_UP = Path(__file__).parents[1] / "tests" / "verdict"
+MADE_UP = Path(__file__).parents[1] / "tests" / "verdict" / "made_up_texts.jsonl"
 FALSE_PASS_COST = 2
 MOST_FALSE_PASSES = 0.1  # Whatever it costs, no more than this share of the false texts may pass.
 SMOOTHING = 0.25  # In log-odds. It keeps a threshold from fitting the gap between two texts.
@@ -42,8 +40,8 @@ SURE = 30.0  # The log-odds of a question that a text does not raise. A certain 
 Odds = tuple[np.ndarray, np.ndarray]  # Each text's lowest log-odds by question [N, Q], and whether it is faithful [N].
 
 
-def made_up(name: str) -> Rows:
-    return [json.loads(line) for line in (MADE_UP / f"made_up_{name}.jsonl").read_text("utf-8").splitlines()]
+def _lines(path: Path) -> Rows:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 def odds_of(rows: Rows, questions: Sequence[str], judging: Judging) -> Odds:
@@ -89,15 +87,6 @@ def fit(sets: Mapping[str, Rows], questions: Sequence[str], judging: Judging) ->
     }
 
 
-def fit_asides(panel: Panel, role: Any) -> dict[str, Any]:
-    """A sentence passes as an aside if the judge finds it unlikely to state a fact."""
-    rows, judge = made_up("asides"), panel.for_texts(role)
-    odds = np.array([[-log_odds(each.supported)] for each in judge([Pair(row["text"], ASSERTS) for row in rows])])
-    sets = [(odds, np.array([not row["asserts"] for row in rows]))]
-    print(f"asides: of those and of claims, {passing(sets, best := best_thresholds(sets), 1e-6).round(2)} pass.")
-    return {"thresholds": {"asserts": -best[0]}}
-
-
 def store(name: str, found: Mapping[str, Any]) -> None:
     fits = json.loads(FITS.read_text("utf-8"))
     for part, values in found.items():
@@ -112,6 +101,7 @@ def main() -> None:
     parser.add_argument("role", choices=("english", "multilingual", "pictures"))
     parser.add_argument("--judge", help="another judge of texts than the default")
     parser.add_argument("--count", type=int, default=200, help="how many texts of each judged set")
+    parser.add_argument("--written", type=Path, help="what the task e2e-facts-0 wrote for the validation inputs")
     arguments = parser.parse_args()
     data, role, panel = arguments.data, arguments.role, Panel(judging=Judging(judge=arguments.judge))
     name = panel.name(role)
@@ -129,11 +119,15 @@ def main() -> None:
             ]
             return store(name, fit(sets("flickr") | {"altered": altered}, ["picture"], Judging()))
         judging = Judging(judge=name)
-        facts = {"made up": [row for row in made_up("texts") if row["english"] == (role == "english")]}
-        facts |= (
-            sets("webnlg") | {"e2e": e2e_references(data, "validation", 100)} if role == "english" else sets("tata")
-        )
-        store(name, fit_asides(panel, role))
+        facts = {"made up": [row for row in _lines(MADE_UP) if row["english"] == (role == "english")]}
+        if role == "english":  # E2E's validation split has only one kind of place, so training rows are added.
+            references = [row for split in ("validation", "train") for row in e2e_references(data, split, 100)]
+            facts |= sets("webnlg") | {"e2e": references}
+        else:
+            facts |= sets("tata")
+        if arguments.written:
+            outputs = _lines(arguments.written)
+            facts["written"] = [row | {"source": attributes(row["mr"]), "faithful": row["good"]} for row in outputs]
         store(name, fit(facts, ["facts", "quoted", "unquoted"], judging))
         store(name, fit(sets(*SUMMARIES), ["summary"], judging))  # No other language has judged summaries here.
 

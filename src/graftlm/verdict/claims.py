@@ -12,13 +12,24 @@ HEADING_WORDS = 3
 _QUESTION = regex.compile(r"""(?r)[?？؟][?!\p{Pe}\p{Pf}\p{So}"'*\s]*\Z""")
 _TELLING = regex.compile(r"(?i)\b(?:did|do)(?:n['’]t)? you (?:know|hear|realise|realize)(?: that)? (?=.+\?)")
 _HEADING = regex.compile(r"(?r)[:：]\**\Z")
+# A courtesy consists of these phrases alone. Judges that were asked to find courtesies also let short claims through.
+_COURTESY = regex.compile(
+    r"(?:(?:hi|hello|hey|greetings|dear (?:customer|reader|sir|madam|all)|good (?:morning|afternoon|evening|day|luck)"
+    r"|(?:many )?thanks|thank you|for (?:asking|reading|writing|your (?:time|message|question|interest|patience))"
+    r"|(?:you re |you are )?welcome|(?:i m |we re |we are |i am )?(?:sorry|happy to help)|about that|please"
+    r"|(?:good)?bye|see you|(?:best |kind |warm )?(?:regards|wishes)|(?:yours )?sincerely|cheers|take care|enjoy"
+    r"|have (?:fun|a (?:nice|good|great|lovely) day)|(?:i |we )?hope (?:this|that) helps|that helps|let (?:me|us) know"
+    r"|if you (?:need anything else|have any (?:other |more |further )?questions)|(?:contact|visit) us|get in touch"
+    r"|come|take a look|check it out|give it a try|sure(?: thing)?|of course|certainly|ok|okay|oh|wow|well|i see"
+    r"|interesting|there|again|everyone|soon|back|so much|very much|and) )++"
+)
 
 
 @dataclass(frozen=True)
 class Claim:
     span: Span
     text: str  # As the judge reads it.
-    asserts: bool  # A question or a heading does not.
+    asserts: bool  # A question, a heading or a courtesy does not.
 
 
 def is_question(sentence: str) -> bool:
@@ -33,7 +44,8 @@ def claims_of(text: str, english: bool) -> Iterator[Claim]:
             yield Claim((start, end), f"{sentence[: telling.start()]}{sentence[telling.end() :].rstrip('?!')}.", True)
         else:
             is_heading = _HEADING.search(sentence) and len(words(sentence)) <= HEADING_WORDS
-            yield Claim((start, end), sentence, not (is_heading or is_question(sentence)))
+            is_courtesy = english and _COURTESY.fullmatch(" ".join(words(sentence)) + " ")
+            yield Claim((start, end), sentence, not (is_heading or is_courtesy or is_question(sentence)))
 
 
 def new_words(text: str, sentence: Span, known: Container[str], english: bool) -> list[Span]:

@@ -8,9 +8,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Literal
 
-# What a judge is asked: whether a row of facts, a row of prose or a picture supports a claim; whether a text states
-# a fact whose value it quotes, or one that it does not quote; and whether a sentence asserts anything.
-Question = Literal["facts", "summary", "picture", "quoted", "unquoted", "asserts"]
+# What a judge is asked: whether a row of facts, a row of prose or a picture supports a claim; and whether a text states
+# a fact whose name or phrase it quotes, or another.
+Question = Literal["facts", "summary", "picture", "quoted", "unquoted"]
 KINDS = {"facts": "rows of facts", "summary": "summaries", "picture": "captions"}
 SUREST = 1e-12  # No judge is surer than this, so that only a certain fault scores 0.
 UNFITTED_CLEAR = 0.02

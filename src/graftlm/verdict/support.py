@@ -9,7 +9,7 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, Words, name_in_words, ngrams, sentence_spans, words
+from graftlm.facts.words import Span, name_in_words, sentence_spans, words
 from graftlm.verdict.claims import Claim, claims_of, new_names, new_phrases, new_words
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
@@ -21,8 +21,6 @@ from graftlm.verdict.wording import passages_of, readings, sentences_of
 MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.
 DENIAL_TOKENS = 128  # A contradiction is looked for in this much of the closest evidence.
 MOST_PICTURES = 4
-ASIDE_WORDS = 8  # Only a sentence this short may be a greeting or the like.
-ASSERTS = "This text states a fact."
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,6 @@ class Support:
     def _doubted(self, claim: Claim, judgement: Judgement, is_standard: bool) -> list[Finding]:
         """The cells do not support the claim. It may still need no support, or have that of a picture."""
         finding = self._finding(self._unsupported(claim), self.evidence.task, judgement.supported)
-        if self._is_aside(claim):
-            return self._names(claim)
         if (denial := self._denial(self._row, claim.text, judgement)) is None:
             return [finding]
         if denial >= 0.5:
@@ -114,13 +110,6 @@ class Support:
             return judgement.contradicted
         [found] = self.judge([Pair(next(windows(claim, DENIAL_TOKENS), ""), f"It is false that {claim}")])
         return found.supported if found else None
-
-    def _is_aside(self, claim: Claim) -> bool:
-        """Whether it is a greeting or the like. A judge is asked only if its answers to that were measured."""
-        if "asserts" not in self.fit.thresholds or len(words(claim.text)) > ASIDE_WORDS:
-            return False
-        [found] = self.judge([Pair(claim.text, ASSERTS)])
-        return found is not None and self.fit.score("asserts", log_odds(found.supported)) < 0.5
 
     def _seen(self, claim: Claim) -> list[Finding]:
         """A picture must fit the sentence, and each phrase that the cells lack, or else any addition would pass."""
@@ -163,26 +152,14 @@ class Support:
         ]
 
     def _quotes(self, fact: Fact) -> bool:
-        """A value that two of the row's facts have must come twice, as the 2 of bedrooms and of bathrooms."""
-        value = words(fact.value)
-        if fact.truth is not None or fact.is_code:
-            return False
-        if len(value) > 1 and stems(fact.value) <= self._stems:
-            return True
-        sharing = sum(
-            value in ngrams(words(each.value), len(value)) for each in self.evidence.row.facts if not each.relation
-        )
-        return any(
-            sum(run == form for run in ngrams(self._words, len(form))) >= max(1, sharing) for form in fact.spellings
-        )
+        """Whether the text has a name or a phrase of the fact. A lone word or number might be about any column."""
+        if len(value := words(fact.value)) > 1:
+            return any(stems(" ".join(form)) <= self._stems for form in fact.spellings)
+        return fact.is_name and not fact.is_code and fact.value in self.text and value[0] in words(self.text)
 
     def _about(self, sentence: str) -> Span:
         """Returns the sentence of the text that is most like this one."""
         return max(sentence_spans(self.text), key=lambda span: len(stems(self.text[slice(*span)]) & stems(sentence)))
-
-    @cached_property
-    def _words(self) -> Words:
-        return words(self.text)
 
     @cached_property
     def _stems(self) -> set[str]:

@@ -47,16 +47,18 @@ def statement(name: str, value: str, english: bool) -> str:
 
 
 def readings(fact: Fact, english: bool) -> list[str]:
-    """A text that states the fact implies one of these. A 1 or a 0 may be a count or a flag."""
+    """A text that states the fact implies one of these. A 1 or a 0 may be a count or a flag.
+
+    Judges seldom find that a text says "The light is shade". They do tell "It has average rating" from its omission.
+    """
+    name, value = name_in_words(fact.relation or fact.key or fact.column), fact.value
     if fact.subject:
-        relation = name_in_words(fact.relation)
-        return [
-            f"The {relation} of {fact.subject} is {fact.value}."
-            if english
-            else f"{fact.subject}, {relation}: {fact.value}."
-        ]
-    values = [fact.value, _FLAGS[fact.value]] if english and fact.value in _FLAGS else [fact.value]
-    return [statement(fact.key or fact.column, value, english) for value in values]
+        return [f"The {name} of {fact.subject} is {value}." if english else f"{fact.subject}, {name}: {value}."]
+    if english and value in _FLAGS:
+        return [f"It has {value} {name}.", statement(name, _FLAGS[value], english)]
+    if english and value.isalpha() and value.islower() and value not in _TRUTH:
+        return [f"It has {value} {name}."]
+    return [statement(name, value, english)]
 
 
 def _passage(name: str, value: str, english: bool) -> str:
