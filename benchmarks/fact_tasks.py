@@ -4,6 +4,7 @@ No judge here steered or chose a text: they are word patterns written for E2E, s
 """
 
 import csv
+import json
 import lzma
 import random
 import time
@@ -15,7 +16,7 @@ from typing import Any
 
 from corpora import ATTRIBUTES, Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, write_csv, write_jsonl
 from facts import ALIKE, adds, entities_stated, facts_stated
-from harness import Run, bleu
+from harness import Run, bleu, texts_of
 from sklearn.metrics import roc_auc_score
 
 import graftlm
@@ -53,14 +54,15 @@ def _values(data: Path) -> dict[str, list[str]]:
 
 
 def e2e_facts(run: Run, seed: int, **settings: Any) -> dict[str, Any]:
-    """The seed chooses the 300 rows, and seeds the training."""
+    """The seed chooses the 300 rows, and seeds the training. The work folder keeps the texts too."""
     table = write_csv([in_columns(row) for row in sample(e2e(run.data, "train"), 300, seed)], run.work / f"{seed}.csv")
     name = "-".join(["e2e-facts", str(seed), *settings])
     model, training = _trained(run, name, table, "ref", seed=seed, **settings)
     examples, values = run.scored(e2e_examples(run.data, run.split)), _values(run.data)
     rows = [in_columns(row | {"ref": ""}) for row in examples]
-    results, writing = _timed(lambda: model.generate(rows))
-    texts, mrs = [result.text for result in results], [row["mr"] for row in examples]
+    if not (path := run.work / f"{name}{run.settings or ''}-{run.split}-{len(rows)}.json").exists():
+        path.write_text(json.dumps(_timed(lambda: texts_of(model, rows))))
+    (texts, writing), mrs = json.loads(path.read_text()), [row["mr"] for row in examples]
     written = [row | {"ref": text} for row, text in zip(rows, texts, strict=True)]
     verdicts, checking = _timed(lambda: graftlm.check(written, "ref", model=model))
     passed = [row["verdict"] == "pass" for row in verdicts]
@@ -79,6 +81,8 @@ def e2e_facts(run: Run, seed: int, **settings: Any) -> dict[str, Any]:
         "passed": _share(passed),
         "good_of_passed": _share([sound for sound, passes in zip(good, passed, strict=True) if passes]),
         "passed_of_good": _share([passes for sound, passes in zip(good, passed, strict=True) if sound]),
+        "faulty": good.count(False),
+        "passed_of_faulty": _share([passes for sound, passes in zip(good, passed, strict=True) if not sound]),
         "cpu_seconds": {"training": training, "text": writing / len(rows), "check": checking / len(rows)},
         "samples": sample(list(zip(mrs, texts, passed, strict=True)), 40),
     }
