@@ -1,4 +1,4 @@
-"""Fits a judge's thresholds on validation texts: python benchmarks/fit_verdicts.py DATA ROLE [--judge MODEL]
+"""Fits a judge's thresholds on validation texts: python benchmarks/fit_verdicts.py DATA ROLE TASK...
 
 A text passes if none of its findings is below the threshold of its question. The thresholds are those with the least
 loss, in which a false text that passes counts twice as much as a faithful one that does not, and every set counts
@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from corpora import Rows, attributes, jsonl, unpack
@@ -19,13 +19,16 @@ from fact_tasks import e2e_references
 from judged import SUMMARIES, judged, to_check
 from perception_tasks import altered_captions
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 import graftlm.verdict
+from graftlm.config.base import merge
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.experiments.check import Texts, open_texts
 from graftlm.model.verdicts import evidence_of
-from graftlm.verdict.fits import fit_of
+from graftlm.verdict.fits import KINDS, fit_of
+from graftlm.verdict.judges.choice import Role
 from graftlm.verdict.judges.panel import Panel
 
 FITS = Path(graftlm.verdict.__file__).parent / "fits.json"
@@ -40,8 +43,12 @@ SURE = 30.0  # The log-odds of a question that a text does not raise. A certain 
 Odds = tuple[np.ndarray, np.ndarray]  # Each text's lowest log-odds by question [N, Q], and whether it is faithful [N].
 
 
-def _lines(path: Path) -> Rows:
+def lines(path: Path) -> Rows:
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def written(path: Path) -> Rows:
+    return [row | {"source": attributes(row["mr"]), "faithful": row["good"]} for row in lines(path)]
 
 
 def odds_of(rows: Rows, questions: Sequence[str], judging: Judging) -> Odds:
@@ -77,7 +84,8 @@ def fit(sets: Mapping[str, Rows], questions: Sequence[str], judging: Judging) ->
     odds = {name: odds_of(rows, questions, judging) for name, rows in sets.items()}
     thresholds = best_thresholds([*odds.values()], 2 if len(questions) > 1 else 1)
     for name, each in odds.items():
-        print(f"{name}: of faithful and of false texts, {passing([each], thresholds, 1e-6).round(2)} pass.")
+        auc, shares = roc_auc_score(each[1], (each[0] - thresholds).min(1)), passing([each], thresholds, 1e-6)
+        print(f"{name}: the AUC is {auc:.3f}. Of faithful and of false texts, {shares.round(2)} pass.", flush=True)
     faithful = np.concatenate([each[labels] for each, labels in odds.values()])
     clear = [np.quantile(column[abs(column) < SURE], CLEAR_SHARE) for column in faithful.T]
     return {
@@ -89,47 +97,48 @@ def fit(sets: Mapping[str, Rows], questions: Sequence[str], judging: Judging) ->
 
 def store(name: str, found: Mapping[str, Any]) -> None:
     fits = json.loads(FITS.read_text("utf-8"))
-    for part, values in found.items():
-        fits.setdefault(name, {}).setdefault(part, {}).update(values)
+    fits[name] = merge(fits.get(name, {}), found)
     FITS.write_text(json.dumps(fits, indent=1) + "\n", encoding="utf-8")
     fit_of.cache_clear()
+
+
+def sets_for(task: str, arguments: argparse.Namespace, work: Path) -> dict[str, Rows]:
+    data = arguments.data
+
+    def public(*names: str) -> dict[str, Rows]:
+        return {name: judged(data, name, "validation", work, arguments.count) for name in names}
+
+    if task == "summary":  # They are English, whatever the judge.
+        return public(*SUMMARIES)
+    if task == "picture":
+        captions = altered_captions(unpack(data, "captions", work), jsonl(data, "captions", "validation")[:50])
+        altered = [row | {"source": str(row["image"]), "faithful": row["kind"] == "The caption"} for row in captions]
+        return public("flickr") | {"altered": altered}
+    if arguments.role == "multilingual":
+        return public("tata") | {"made up": [row for row in lines(MADE_UP) if not row["english"]]}
+    sets = public("webnlg") | {"made up": [row for row in lines(MADE_UP) if row["english"]]}
+    # E2E's validation split has only one kind of place, so training rows are added.
+    sets["e2e"] = [row for split in ("validation", "train") for row in e2e_references(data, split, 100)]
+    return sets | ({"written": written(arguments.written)} if arguments.written else {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
-    parser.add_argument("role", choices=("english", "multilingual", "pictures"))
-    parser.add_argument("--judge", help="another judge of texts than the default")
+    parser.add_argument("role", choices=get_args(Role))
+    parser.add_argument("tasks", nargs="+", choices=KINDS)
+    parser.add_argument("--judge", help="another judge of texts than the role's default")
+    parser.add_argument("--window", type=int, help="the tokens of evidence that it is to read at once")
     parser.add_argument("--count", type=int, default=200, help="how many texts of each judged set")
     parser.add_argument("--written", type=Path, help="what the task e2e-facts-0 wrote for the validation inputs")
     arguments = parser.parse_args()
-    data, role, panel = arguments.data, arguments.role, Panel(judging=Judging(judge=arguments.judge))
-    name = panel.name(role)
+    name = Panel(judging=Judging(judge=arguments.judge)).name(arguments.role)
+    judging = Judging(judge=None if arguments.role == "pictures" else arguments.judge or name)
+    store(name, {"window": arguments.window} if arguments.window else {})
     with tempfile.TemporaryDirectory() as work:
-
-        def sets(*names: str) -> dict[str, Rows]:
-            return {each: judged(data, each, "validation", Path(work), arguments.count) for each in names}
-
-        if role == "pictures":
-            captions = altered_captions(
-                unpack(data, "captions", Path(work)), jsonl(data, "captions", "validation")[:50]
-            )
-            altered = [
-                row | {"source": str(row["image"]), "faithful": row["kind"] == "The caption"} for row in captions
-            ]
-            return store(name, fit(sets("flickr") | {"altered": altered}, ["picture"], Judging()))
-        judging = Judging(judge=name)
-        facts = {"made up": [row for row in _lines(MADE_UP) if row["english"] == (role == "english")]}
-        if role == "english":  # E2E's validation split has only one kind of place, so training rows are added.
-            references = [row for split in ("validation", "train") for row in e2e_references(data, split, 100)]
-            facts |= sets("webnlg") | {"e2e": references}
-        else:
-            facts |= sets("tata")
-        if arguments.written:
-            outputs = _lines(arguments.written)
-            facts["written"] = [row | {"source": attributes(row["mr"]), "faithful": row["good"]} for row in outputs]
-        store(name, fit(facts, ["facts", "quoted", "unquoted"], judging))
-        store(name, fit(sets(*SUMMARIES), ["summary"], judging))  # No other language has judged summaries here.
+        for task in arguments.tasks:
+            questions = [task, "quoted", "unquoted"] if task == "facts" else [task]
+            store(name, fit(sets_for(task, arguments, Path(work)), questions, judging))
 
 
 if __name__ == "__main__":

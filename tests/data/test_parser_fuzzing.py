@@ -16,7 +16,6 @@ import pytest
 from media_samples import image_bytes, noise, sound_bytes, tone
 
 from graftlm import GraftError
-from graftlm.checking.claims import Claims
 from graftlm.config.base import read_assignments, read_config
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Origin, listed_texts
@@ -30,7 +29,9 @@ from graftlm.data.targets import strip_html
 from graftlm.data.writers import write_table
 from graftlm.experiments.compare.plan import variant
 from graftlm.experiments.rating import read_ratings
+from graftlm.facts.rows import RowFacts
 from graftlm.training.dataset import read_dataset
+from graftlm.verdict.quantities import wrong_quantities
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EXAMPLES = int(os.environ.get("GRAFTLM_FUZZ_EXAMPLES", "80"))
@@ -138,9 +139,8 @@ def test_damaged_text_and_settings(tmp_path):
     for data in damaged(b"<p>The Mill &amp; <b a='>'>1,200.5</b><!-- c --><script>d</script> ['e', \"f\"]"):
         text = data.decode("latin-1")
         assert len(strip_html(text)) <= len(text)
-        assert all(
-            isinstance(item, str) for item in [*(listed_texts(text[-10:]) or ()), *Claims({})(text, {"a": text})]
-        )
+        assert all(isinstance(item, str) for item in listed_texts(text[-10:]) or ())
+        assert all(problem.span for problem in wrong_quantities(text, RowFacts.of({"a": text[::-1]}), [], "en"))
     for data in damaged(b'psa:lr=1e-3,columns.a.grid=4,input=["a", "b"]'):
         with suppress(GraftError):
             variant(data.decode("latin-1"))

@@ -67,7 +67,7 @@ def judges(offline, tmp_path, monkeypatch):
     """The cache has tiny judges under the default ones' names and commits."""
     monkeypatch.delenv("GRAFTLM_CHECKER")
     monkeypatch.delenv("GRAFTLM_PICTURE_CHECKER")
-    for name in (Judges().english, Judges().multilingual):
+    for name in (Judges().english, Judges().summaries, Judges().multilingual):
         offline.cache(save_judge(tmp_path / "judge"), *name.split("@"))
     offline.cache(save_judge(tmp_path / "eye", "siglip"), *Judges().pictures.split("@"))
 

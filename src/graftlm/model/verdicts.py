@@ -64,7 +64,8 @@ def chosen_judges(judges: Judges, judging: Judging) -> Judges:
         return judges
     pinned = Reference.parse(judging.judge or "").pinned()
     name = f"{pinned.name}@{pinned.revision}" if pinned.revision else pinned.name
-    return judges if judges.english == judges.multilingual == name else Judges(english=name, multilingual=name)
+    named = Judges(english=name, summaries=name, multilingual=name)
+    return judges if judges.replace(copies=None) == named else named
 
 
 @dataclass(frozen=True)

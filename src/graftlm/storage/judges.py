@@ -20,6 +20,9 @@ def needed_judges(model: Graft) -> dict[Role, Reference]:
     english = {model.spec.lexicon_of(field.name).english for field in model.spec.targets if field.kind == "text"}
     has_pictures = any(column.kind == "image" for column in model.spec.columns)
     needs: dict[Role, object] = {"english": english - {False}, "multilingual": english - {True}}
+    reads_prose = any(encoder.reads and encoder.values_are in ("text", "media") for _, encoder in model.columns)
+    is_another = model.spec.judges.name("summaries") != model.spec.judges.name("english")
+    needs["summaries"] = needs["english"] and reads_prose and is_another
     needs["pictures"] = has_pictures and needs["english"]
     return {
         role: found for role, is_needed in needs.items() if is_needed and (found := model.spec.judges.reference(role))

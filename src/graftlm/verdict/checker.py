@@ -60,7 +60,7 @@ class Checker:
 
     def claims(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""
-        code = "en" if self._role(text, evidence) == "english" else language(text)
+        code = "en" if self._role(text, evidence) != "multilingual" else language(text)
         wrong = wrong_quantities(text, evidence.row, evidence.background, code)
         support = self._support(text, evidence)
         return [*map(Finding, wrong), *(support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)])]
@@ -74,12 +74,14 @@ class Checker:
         english = self.lexicon.english
         if english is None:
             english = all(language(each) == "en" for each in (text, *evidence.row.prose))
-        return "english" if english else "multilingual"
+        if not english:
+            return "multilingual"
+        return "summaries" if evidence.task == "summary" else "english"
 
     def _support(self, text: str, evidence: Evidence) -> Support | None:
         judge = self.panel.for_texts(role := self._role(text, evidence))
         return (
-            Support(text, evidence, role == "english", judge, fit_of(self.panel.name(role)), self.panel)
+            Support(text, evidence, role != "multilingual", judge, fit_of(self.panel.name(role)), self.panel)
             if judge
             else None
         )
@@ -91,6 +93,6 @@ class Checker:
             return "No judge is loaded, so no text passes."
         if self.threshold != THRESHOLD:
             return f"A pass has a score of {self.threshold} or more. `graftlm calibrate` measures what that is worth."
-        if evidence.pictures and role == "english":
+        if evidence.pictures and role != "multilingual":
             return fit_of(self.panel.name("pictures")).pass_means("picture")
         return fit_of(self.panel.name(role)).pass_means(evidence.task)

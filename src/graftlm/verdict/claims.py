@@ -10,7 +10,16 @@ from graftlm.verdict.windows import STEM
 
 HEADING_WORDS = 3
 _QUESTION = regex.compile(r"""(?r)[?？؟][?!\p{Pe}\p{Pf}\p{So}"'*\s]*\Z""")
-_TELLING = regex.compile(r"(?i)\b(?:did|do)(?:n['’]t)? you (?:know|hear|realise|realize)(?: that)? (?=.+\?)")
+_ASKING = (
+    r"(?:wh(?:at|o|y|en|ere|ich)|how|(?:do|does|did|is|are|was|were|ha(?:ve|s)|ca|wo|can|will|[cw]ould)(?:n['’]t)?)\b"
+)
+# "Did you know that it floats?" tells something, and so do "It floats, doesn't it?" and "It floats, so why wait?"
+_TELLING = regex.compile(
+    r"(?i).{0,40}?\b(?:did|do)(?:n['’]t)? you (?:know|hear|reali[sz]e)(?: that|,)? (?!(?:any|of|about|an?|if)\b|"
+    rf"{_ASKING})(?P<told>[^?]+)"
+    rf"|(?!{_ASKING}|if |since |speaking )(?P<told>\S+ \S+ [^?]+?)"
+    rf"(?:[,;:]| ?[–—]) ?(?:so |and |but )?(?:{_ASKING}|right\?)"
+)
 _HEADING = regex.compile(r"(?r)[:：]\**\Z")
 # A courtesy consists of these phrases alone. Judges that were asked to find courtesies also let short claims through.
 _COURTESY = regex.compile(
@@ -37,11 +46,11 @@ def is_question(sentence: str) -> bool:
 
 
 def claims_of(text: str, english: bool) -> Iterator[Claim]:
-    """Each sentence or line is one claim. "Did you know that" asks nothing, and tells what follows it."""
+    """Each sentence or line is one claim. Of an English question, the part that tells something is."""
     for start, end in sentence_spans(text):
         sentence = text[start:end]
-        if english and (telling := _TELLING.search(sentence)):
-            yield Claim((start, end), f"{sentence[: telling.start()]}{sentence[telling.end() :].rstrip('?!')}.", True)
+        if english and is_question(sentence) and (telling := _TELLING.match(sentence)):
+            yield Claim((start, end), f"{telling['told']}.", True)
         else:
             is_heading = _HEADING.search(sentence) and len(words(sentence)) <= HEADING_WORDS
             is_courtesy = english and _COURTESY.fullmatch(" ".join(words(sentence)) + " ")

@@ -27,6 +27,7 @@ class Fit:
 
     thresholds: Mapping[str, float] = field(default_factory=dict)  # By question, in log-odds.
     clear: Mapping[str, float] = field(default_factory=dict)  # Few faithful texts have a finding below these.
+    window: int | None = None  # The tokens of evidence that it reads at once, if those are fewer than it could.
     passes: Mapping[str, list[float]] = field(default_factory=dict)  # By task, the shares of true and of false texts.
 
     def score(self, question: Question, odds: float) -> float:

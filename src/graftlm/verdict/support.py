@@ -80,7 +80,7 @@ class Support:
     def _best(self, windows: Windows, claims: Sequence[str]) -> list[Judgement | None]:
         """Reads each claim's windows in turn, until one supports it. The claims of a turn are one batch."""
         best: list[Judgement | None] = [Judgement(0, 0)] * len(claims)
-        unsettled = {index: islice(windows(claim), MOST_WINDOWS) for index, claim in enumerate(claims)}
+        unsettled = {index: islice(windows(claim, self.fit.window), MOST_WINDOWS) for index, claim in enumerate(claims)}
         while pairs := {at: Pair(w, claims[at]) for at, rest in unsettled.items() if (w := next(rest, None))}:
             for index, found in zip(pairs, self.judge(list(pairs.values())), strict=True):
                 if found is None or found.supported >= (best[index] or found).supported:

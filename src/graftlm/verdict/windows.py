@@ -38,15 +38,17 @@ class Windows:
         The first window has the passages that are most like the claim, from anywhere. Each keeps their order.
         """
         room = min(self.judge.capacity - self.judge.length(claim), most or self.judge.capacity)
-        chosen, used = list[int](), 0
-        for index in self._ranked(claim):
-            if chosen and used + self.lengths[index] > room:
-                yield self._join(chosen)
-                chosen, used = [], 0
-            chosen.append(index)
-            used += self.lengths[index]
-        if chosen:
+        unread = self._ranked(claim)
+        while unread:
+            chosen, later, free = list[int](), list[int](), room
+            for index in unread:
+                if self.lengths[index] <= free or not chosen:
+                    chosen.append(index)
+                    free -= self.lengths[index]
+                else:
+                    later.append(index)
             yield self._join(chosen)
+            unread = later
 
     def _ranked(self, claim: str) -> list[int]:
         """A word that many passages have counts less."""

@@ -4,13 +4,13 @@ import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from graftlm.config.base import Settings
 from graftlm.core.pretrained import Reference, Unavailable, loading
 
-Role = Literal["english", "multilingual", "pictures"]
-VARIABLES = {"english": "GRAFTLM_CHECKER", "multilingual": "GRAFTLM_CHECKER", "pictures": "GRAFTLM_PICTURE_CHECKER"}
+Role = Literal["english", "summaries", "multilingual", "pictures"]  # The first two read English facts, and prose.
+VARIABLES = dict.fromkeys(get_args(Role), "GRAFTLM_CHECKER") | {"pictures": "GRAFTLM_PICTURE_CHECKER"}
 NAME_FILE = "judge.txt"  # It says what a copy is a copy of.
 # Folders of format 6 record this judge of pictures, and get the default one.
 RETIRED = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
@@ -20,12 +20,14 @@ class Judges(Settings):
     """Each is NAME@COMMIT, so that no upload to the Hub alters a verdict. Folders that record none have these."""
 
     english: str = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0@8e7e5af5983a0ddb1a5b45a38b129ab69e2258e8"
+    summaries: str = "MoritzLaurer/deberta-v3-large-zeroshot-v2.0@cf44676c28ba7312e5c5f8f8d2c22b3e0c9cdae2"
     multilingual: str = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli@8adb042d524ecd5c26d3e3ba0e3fbcf7e2d0864c"
     pictures: str = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
     copies: str | None = None  # Where the model's folder has copies of them. Loading fills it in, and it is not saved.
 
     def reference(self, role: Role) -> Reference | None:
         """The environment may name another judge, or none."""
+        role = self._at_hand(role)
         if name := os.environ.get(VARIABLES[role]):
             return None if name == "none" else Reference.parse(name)
         return self._copy(role) or Reference.parse(self._recorded(role))
@@ -33,8 +35,13 @@ class Judges(Settings):
     def name(self, role: Role) -> str | None:
         if not (reference := self.reference(role)):
             return None
+        role = self._at_hand(role)
         is_unnamed_copy = reference == self._copy(role) and not Path(reference.name, NAME_FILE).is_file()
         return self._recorded(role) if is_unnamed_copy else name_of(reference)
+
+    def _at_hand(self, role: Role) -> Role:
+        """A folder with copies must work offline. If it has no judge of summaries, its English one reads them."""
+        return "english" if role == "summaries" and self._copy("english") and not self._copy(role) else role
 
     def _recorded(self, role: Role) -> str:
         return getattr(DEFAULT_JUDGES if getattr(self, role) == RETIRED else self, role)
