@@ -170,7 +170,8 @@ def test_a_claim_finds_its_support_anywhere_in_long_evidence(judge, place):
 
 def test_evidence_without_a_word_of_the_claim_is_read_too(judge):
     judge.rule = lambda evidence, claim: (0.999 if "Cars cost nothing" in evidence else 0.001, 0)
-    assert problems("Parking gratis.", OPEN, {"report": " ".join([*FILLER[:90], "Cars cost nothing."])}) == []
+    assert problems("Parking gratis.", OPEN, {"report": " ".join([*FILLER[:8], "Cars cost nothing."])}) == []
+    assert len(judge.asked) == 2
 
 
 def test_the_judge_reads_a_bounded_amount_for_each_sentence(judge):

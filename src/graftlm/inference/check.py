@@ -29,12 +29,14 @@ class Check:
     def wants_more(self, candidates: Sequence[Result], row: Inputs) -> bool:
         """Whether the row is worth searching again, with the `wider` settings.
 
-        No text passes if the inputs are cut. Nor does an open one, which neither states facts nor condenses prose.
+        No text passes if the inputs are cut. Nor does an open one, which neither states facts nor condenses prose,
+        so that is written again only for a certain fault, such as a loop or a wrong number.
         """
         if not any(map(_faults, candidates)) or (evidence := self.assessor.evidence(row)).is_cut:
             return False
         states_facts = any(checker.lexicon.must_state != [] for checker in self.assessor.checkers.values())
-        return states_facts or sum(map(len, evidence.row.prose)) > len(candidates[0].text)
+        is_certain = any(_faults(each) and not each.score for each in candidates)
+        return states_facts or is_certain or sum(map(len, evidence.row.prose)) > len(candidates[0].text)
 
     def best(self, candidates: Sequence[Result]) -> Result:
         """Takes the first texts that pass, and then those with the best scores."""
