@@ -11,16 +11,17 @@ from servers import serving
 from support import train, write_csv
 
 import graftlm
+from graftlm.cluster.job import Generate, identity
 from graftlm.config.judging import Judging
-from graftlm.config.settings import Decoding, Running, TrainSettings
+from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
 from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.data.readers import read_row
 from graftlm.inference.check import Check
 from graftlm.inference.journal import Journal
-from graftlm.model.verdicts import CUT, Assessor, checker_of, chosen_judges
+from graftlm.model.verdicts import CUT, Assessor, checker_of, chosen_judges, needed_roles
 from graftlm.serving.app.writer import Writer
 from graftlm.storage.models import SavedModel, read_spec, save_calibration
-from graftlm.verdict.calibration import Calibration, judges_of
+from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -159,7 +160,7 @@ def test_a_calibration_changes_only_the_manifest_and_holds_only_for_its_judge(sh
 
     folder = shutil.copytree(shop, tmp_path / "copy")
     stored, before = SavedModel.open(folder), files()
-    judges = judges_of(checker_of(stored.spec).panel)
+    judges = checker_of(stored.spec).panel.names()
     save_calibration(stored, "text", Calibration(threshold=0.75, risk=0.05, texts=90, judges=judges))
     assert [path.name for path, content in files().items() if before.get(path) != content] == ["graftlm.json"]
     spec = SavedModel.open(folder).spec
@@ -180,7 +181,7 @@ def test_training_further_drops_a_calibration_and_stores_no_url(shop, judge, cli
     monkeypatch.setattr("graftlm.verdict.judges.panel.load_api", lambda name, url, key: judge)  # Nothing is sent.
     monkeypatch.setenv("GRAFTLM_JUDGE_KEY", "SECRET")
     base, out = shutil.copytree(shop, tmp_path / "base"), tmp_path / "further"
-    save_calibration(SavedModel.open(base), "text", Calibration(threshold=0.75, risk=0.05, texts=90, judges=[]))
+    save_calibration(SavedModel.open(base), "text", Calibration(threshold=0.75, risk=0.05, texts=90, judges={}))
     flags = ["--judge", "big", "--judge-url", "http://127.0.0.1/SECRET", "--steps", 1, "--set", "ground=true"]
     status, _, notes = cli("train", write_csv(tmp_path / "t.csv", ROWS), "--from", base, "--out", out, *flags)
     assert status == 0, notes
@@ -191,8 +192,35 @@ def test_training_further_drops_a_calibration_and_stores_no_url(shop, judge, cli
 
 def test_a_journal_outlives_a_calibration_and_another_threshold(model, tmp_path):
     def keys(runtime):
-        return Journal(tmp_path / "out.csv", runtime, False, [0]).keys({0: {"note": "cat"}}, Decoding(check=True))
+        journal, job = Journal(tmp_path / "out.csv", runtime, False, [0]), ({0: {"note": "cat"}}, Decoding(check=True))
+        return journal.keys(*job), list(journal._earlier_keys(*job))
 
     before, graft = keys(model._runtime), model._model
-    graft.spec = graft.spec.replace(calibrations={"text": Calibration(threshold=0.7, risk=0.05, texts=90, judges=[])})
+    graft.spec = graft.spec.replace(calibrations={"text": Calibration(threshold=0.7, risk=0.05, texts=90, judges={})})
     assert keys(replace(model._runtime, judging=Judging(judge="none", threshold=0.9))) == before
+
+
+def test_only_checked_pieces_depend_on_the_judge_and_the_calibration(shop, judge, tmp_path, monkeypatch):
+    def kept():
+        tasks = (Generate(Decoding(check=check), False, Running()) for check in (False, True))
+        return [identity(task, SavedModel.open(folder), Reading()) for task in tasks]
+
+    folder = shutil.copytree(shop, tmp_path / "copy")
+    first = kept()
+    save_calibration(SavedModel.open(folder), "text", Calibration(threshold=0.7, risk=0.05, texts=90, judges={}))
+    calibrated = kept()
+    monkeypatch.setenv("GRAFTLM_CHECKER", "none")
+    assert [len({*digests}) for digests in zip(first, calibrated, kept(), strict=True)] == [1, 3]
+
+
+def test_prose_among_the_known_cells_needs_the_judge_of_summaries(colours):
+    stored, story = SavedModel.open(colours), "We began in a shed by the sea. We now sell fruit in many towns."
+    assert "summaries" not in needed_roles(stored.spec, stored.columns())
+    assert "summaries" in needed_roles(stored.spec.replace(constants={"story": story}), stored.columns())
+
+
+def test_a_stored_threshold_of_zero_is_damage(colours):
+    manifest = json.loads((colours / "graftlm.json").read_bytes())
+    manifest["model"]["calibrations"] = {"text": {"threshold": 0, "risk": 0.05, "texts": 90, "judges": {}}}
+    with pytest.raises(graftlm.GraftError, match="threshold"):
+        read_spec(manifest, colours)

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from media_samples import container_bytes, noise, sound_bytes, tone
 from safetensors.torch import load_file, save_file
 from servers import serving
+from shops import RuleJudge
 from support import COLOURS, train, write_csv
 from tiny_judges import save_judge
 from transformers import AutoTokenizer
@@ -211,6 +212,15 @@ def test_an_exported_folder_needs_nothing_else(offline, judges, lm, tiny_encoder
     copies = panel.Panel(moved._model.spec.judges)
     assert Path(copies.stored.reference("pictures").name).is_relative_to(tmp_path / "moved") and copies.for_pictures()
     assert (copies.name("english"), copies.name("pictures")) == (Judges().english, Judges().pictures)
+
+
+def test_an_export_keeps_its_calibration(judges, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(panel, "load_classifier", lambda reference, device: RuleJudge())
+    model = graftlm.load(colours)
+    rows = [COLOURS[0] | {"text": text, "mine": "right"} for text in ("An apple.", "A fruit.", "Fruit.", "Apples.")]
+    assert graftlm.calibrate(rows, "text", "mine", model=model, risk=0.6)["stored"]
+    model.export(tmp_path / "whole", format="graftlm")
+    assert "at most 60%" in graftlm.check(COLOURS[:1], "text", model=tmp_path / "whole")[0]["pass_means"]
 
 
 def test_an_export_without_its_checker_is_refused(offline, colours, tmp_path, monkeypatch):

@@ -150,7 +150,13 @@ def test_a_wrong_key_model_or_address_is_one_error(server, status, fix, capsys):
         with pytest.raises(GraftError, match=fix) as raised:
             server.judge([PAIR])
     assert not elsewhere.asked and len(server.asked) == 1 and raised.value.__suppress_context__
-    assert KEY not in str(raised.value) + capsys.readouterr().err
+    assert KEY not in str(raised.value) + capsys.readouterr().err and server.url not in str(raised.value)
+
+
+def test_a_model_that_is_served_under_its_path_is_not_named_by_it(server):
+    served = (Judging(judge=f"/home/{user}/lm", judge_url=server.url) for user in ("ann", "bob"))
+    first, other = (panel.Panel(judging=judging).name("english") for judging in served)
+    assert first != other and first.startswith("api:lm@")
 
 
 @pytest.mark.parametrize("key", [KEY, ""])

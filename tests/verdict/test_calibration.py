@@ -11,6 +11,7 @@ from support import train, write_csv
 
 import graftlm
 from graftlm.verdict.calibration import least_risk, lowest_threshold, more_texts
+from graftlm.verdict.judges.panel import Panel
 
 
 @pytest.mark.parametrize("levels", [3, 10**6])
@@ -86,6 +87,7 @@ def test_a_model_keeps_the_threshold_for_its_judge(doubtful, lm, tmp_path):
         assert graftlm.calibrate(rows, "text", "hallucinated", model=each, risk=0.1)["stored"]
         found = graftlm.check(rows[:2], "text", model=each)
         assert [row["verdict"] for row in found] == ["review", "pass"] and "at most 10%" in found[1]["pass_means"]
+    assert "keeps its earlier" in graftlm.calibrate(rows[:10], "text", "hallucinated", model=folder)["message"]
     for changed, verdict in (
         ({"judge": "another"}, "pass"),
         ({"threshold": 0.1}, "pass"),
@@ -102,6 +104,14 @@ def test_a_judge_that_fails_is_reported(judge, capsys):
     judge.rule = lambda *pair: None
     with pytest.raises(graftlm.GraftError, match="No labelled text could be checked"):
         graftlm.calibrate(marked_rows(), "text", "mine")
+
+
+def test_no_threshold_is_promised_while_a_needed_judge_is_missing(judge, monkeypatch):
+    monkeypatch.setattr(Panel, "for_texts", lambda self, role: None if role == "summaries" else judge)
+    story = "It began in a shed by the sea, where it was the only one of its kind. It has since moved to the town."
+    rows = [row | {"story": story * (place < 3)} for place, row in enumerate(marked_rows())]
+    with pytest.raises(graftlm.GraftError, match="did not load"):
+        graftlm.calibrate(rows, "text", "mine", risk=0.2, input=["name", "food", "kids", "seats", "story"])
 
 
 def test_wrong_texts_that_an_api_failed_on_count_as_passed(judge, monkeypatch):

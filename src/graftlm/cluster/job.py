@@ -21,6 +21,7 @@ from graftlm.core.paths import user_path
 from graftlm.core.result import note_pass_means
 from graftlm.storage.models import SavedModel
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
+from graftlm.verdict.judges.panel import Panel
 
 SHOWN_WARNINGS, RETRIES = 10, 5
 READING = {"media", "download", "skip_broken", "as_is"}  # The other settings are about text files, or pick rows.
@@ -61,10 +62,11 @@ def run_job(
 def identity(task: Generate | Check, model: SavedModel, reading: Reading) -> str:
     """Pieces are stored under this digest, so neither a newer setting nor a moved folder may change it."""
     # A checked piece holds verdicts, so one from before they had scores, or from another judge, is of no use.
-    judges = [model.spec.judges.model_dump_json(exclude={"copies"})] if task.is_checked else []
+    judges = [repr(Panel(model.spec.judges, task.running.judging).names())] if task.is_checked else []
+    calibrations = model.spec.calibrations if task.is_checked else {}
     task = replace(task, running=task.running.replace(lm=None))
     task = replace(task, **as_released(vars(task), 5))
-    spec = as_released(model.spec.replace(judges=DEFAULT_JUDGES), 5)
+    spec = as_released(model.spec.replace(judges=DEFAULT_JUDGES, calibrations=calibrations), 5)
     read_as = as_released(reading.replace(skip_broken=False), 5)  # A job that a broken row ended may resume with that.
     return fingerprint([model.manifest["sha256"], spec.model_dump_json(), repr(task), repr(read_as), *judges])
 

@@ -12,16 +12,16 @@ from graftlm.data.kinds import shell_word
 from graftlm.data.marks import read_marks
 from graftlm.data.table import Table
 from graftlm.experiments.check import Texts, open_texts
-from graftlm.model.verdicts import Assessor
+from graftlm.model.verdicts import Assessor, needed_roles
 from graftlm.verdict.calibration import (
     CONFIDENCE,
     Calibration,
-    judges_of,
     least_risk,
     lowest_threshold,
     more_texts,
     percent,
 )
+from graftlm.verdict.checker import NO_JUDGE
 
 
 def calibrate_table(
@@ -47,6 +47,7 @@ def calibrate_table(
     marked = [(found[index].score, right) for index, right in marks.items()]
     # An API may answer next time, so a wrong text that it failed on counts as one that would have passed.
     unchecked = _unchecked(table, found, judging)
+    _require_judges(texts, found)
     worst = [
         (1.0 if judging.judge_url and index in unchecked and not right else found[index].score, right)
         for index, right in marks.items()
@@ -55,8 +56,8 @@ def calibrate_table(
     passes = [right for score, right in marked if threshold and score >= threshold]
     # A model would not require what --must-state does, so its own scores would be others.
     is_stored = bool(threshold and store and not settings.must_state)
-    if threshold and store and is_stored:
-        judges = judges_of(texts.checker.panel)
+    if threshold and store and assessor and is_stored:
+        judges = texts.checker.panel.names(needed_roles(assessor.spec, assessor.columns))
         store(texts.target, Calibration(threshold=threshold, risk=risk, texts=len(marks), judges=judges))
     result = {
         "threshold": threshold,
@@ -86,8 +87,18 @@ def _distinct(texts: Texts, marks: Mapping[int, bool]) -> dict[int, bool]:
     return kept
 
 
+def _require_judges(texts: Texts, found: Mapping[int, Assessment]) -> None:
+    """Once a missing judge loads, texts pass that no label has vouched for."""
+    panel, has_pictures = texts.checker.panel, any(column.kind == "image" for column in texts.columns.specs())
+    is_blind = has_pictures and panel.name("pictures") and not panel.for_pictures()
+    if is_blind or any(NO_JUDGE in each.problems for each in found.values()):
+        raise GraftError("A judge that these texts need did not load, so no threshold would hold. See the warning.")
+
+
 def _unchecked(table: Table, found: Mapping[int, Assessment], judging: Judging) -> set[int]:
-    problems = {at: p for at, each in found.items() for p in reversed(each.problems) if p.kind == "unchecked"}
+    """What a picture fails to confirm is unchecked too, but it has a score, which a threshold may let pass."""
+    unscored = {at: each for at, each in found.items() if not each.score}
+    problems = {at: p for at, each in unscored.items() for p in reversed(each.problems) if p.kind == "unchecked"}
     if problems:
         first = f"The first is {table.where(min(problems))}: {problems[min(problems)].message}"
         if len(problems) == len(found):
@@ -126,4 +137,7 @@ def _advice(result: Mapping[str, Any], texts: Texts, settings: TrainSettings, la
         if result["more_texts"]
         else "Too many of the best-scored texts are wrong or flagged for more reading to help."
     )
-    return more + (f" These texts are enough for --risk {least}." if (least := result["least_risk"]) else "")
+    more += f" These texts are enough for --risk {least}." if (least := result["least_risk"]) else ""
+    if earlier := texts.checker.calibration:
+        more += f" The model keeps its earlier threshold of {earlier.threshold} for a risk of {percent(earlier.risk)}."
+    return more

@@ -137,8 +137,9 @@ class Journal:
 
     def _earlier_keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, str]]:
         """Yields the keys of versions 1 and 2. The first gave a row's place among the rows to generate for."""
+        unjudged = self.spec.replace(judges={}, calibrations={})
         for version, format_version in ((1, 3), (2, 5)):
-            spec, decoding = (as_released(each, format_version) for each in (self.spec.replace(judges={}), settings))
+            spec, decoding = (as_released(each, format_version) for each in (unjudged, settings))
             unused: Any = {"decoding": _unused(self.spec.decoding), "lexicon": self.spec.lexicon is None or set()}
             unused |= {} if self.spec.fields else {"fields": True, "lexicons": True, "frame": {"fields"}}
             model = fingerprint([spec.model_dump_json(exclude=unused), *self.weights])

@@ -21,10 +21,9 @@ from graftlm.facts.words import states
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
-from graftlm.verdict.calibration import judges_of
 from graftlm.verdict.checker import CUT, Checker
 from graftlm.verdict.evidence import Evidence
-from graftlm.verdict.judges.choice import Judges
+from graftlm.verdict.judges.choice import Judges, Role
 from graftlm.verdict.judges.panel import CPU, Panel
 
 SURE = 0.8  # A value that no input spells passes only with this probability.
@@ -52,10 +51,23 @@ def checker_of(
         lexicon = lexicon.replace(must_state=[column.name for column in spec.columns])
     if calibration and panel.judging.threshold not in (None, calibration.threshold):
         calibration = None
-    if calibration and calibration.judges != judges_of(panel):
+    if calibration and calibration.judges != panel.names(calibration.judges):
         warn(f"The threshold of {target!r} was calibrated for another judge, so it is not used. Calibrate again.")
         calibration = None
     return Checker(lexicon, panel, calibration)
+
+
+def needed_roles(spec: Spec, columns: Columns) -> list[Role]:
+    """A model whose language is not recorded asks each row, and so needs the judges of all languages."""
+    english = {spec.lexicon_of(each.name).english for each in spec.targets if each.kind == "text"}
+    known = [*spec.constants.values(), *(value for values in columns.labels.values() for value in values)]
+    has_prose = any(each.values_are in ("text", None) and each.has_text_form for _, each in columns)
+    has_prose |= any(each.values_are == "media" and each.reads for _, each in columns)
+    has_prose = has_prose or any(Evidence({"cell": cell}).row.prose for cell in known)
+    needs: dict[Role, object] = {"english": english - {False}, "multilingual": english - {True}}
+    needs["summaries"] = needs["english"] and has_prose
+    needs["pictures"] = needs["english"] and any(column.kind == "image" for column in spec.columns)
+    return [role for role, is_needed in needs.items() if is_needed]
 
 
 def chosen_judges(judges: Judges, judging: Judging) -> Judges:

@@ -6,6 +6,7 @@ from pathlib import Path
 from graftlm.core.messages import GraftError, warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.model.graft import Graft
+from graftlm.model.verdicts import needed_roles
 from graftlm.verdict.judges.choice import NAME_FILE, Role
 from graftlm.verdict.judges.classifier import Classifier
 from graftlm.verdict.judges.panel import CPU
@@ -16,17 +17,11 @@ COPIED = (".safetensors", ".json", ".txt", ".model", ".jinja")
 
 
 def needed_judges(model: Graft) -> dict[Role, Reference]:
-    """A model whose language is not recorded asks each row, and so needs both judges of texts."""
-    english = {model.spec.lexicon_of(field.name).english for field in model.spec.targets if field.kind == "text"}
-    has_pictures = any(column.kind == "image" for column in model.spec.columns)
-    needs: dict[Role, object] = {"english": english - {False}, "multilingual": english - {True}}
-    reads_prose = any(encoder.reads and encoder.values_are in ("text", "media") for _, encoder in model.columns)
-    is_another = model.spec.judges.name("summaries") != model.spec.judges.name("english")
-    needs["summaries"] = needs["english"] and reads_prose and is_another
-    needs["pictures"] = has_pictures and needs["english"]
-    return {
-        role: found for role, is_needed in needs.items() if is_needed and (found := model.spec.judges.reference(role))
-    }
+    """One copy serves if the English judge also reads the summaries."""
+    judges, roles = model.spec.judges, needed_roles(model.spec, model.columns)
+    if "summaries" in roles and judges.name("summaries") == judges.name("english"):
+        roles.remove("summaries")
+    return {role: found for role in roles if (found := judges.reference(role))}
 
 
 def judge_files(role: Role, judge: Reference) -> list[Path]:

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from decimal import ROUND_FLOOR, Context
 from functools import lru_cache
 from itertools import count
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from graftlm.config.base import Settings
 from graftlm.verdict.judges.choice import Role
-from graftlm.verdict.judges.panel import Panel
 
 CONFIDENCE = 0.9
 MOST_TEXTS = 5000  # Nobody is advised to read more.
@@ -27,19 +27,15 @@ Marked = Sequence[tuple[float, bool]]  # Each text's score, and whether the user
 class Calibration(Settings):
     """A model stores one for each target that was calibrated."""
 
-    threshold: float
+    threshold: float = Field(gt=0, le=1)  # At 0, even a certain fault would pass.
     risk: float
     texts: int  # How many the user had read.
-    judges: list[str]  # By `judges_of`. Another judge's scores are on another scale.
+    judges: dict[Role, str | None]  # Those that the model needs. Another judge's scores are on another scale.
 
     @property
     def pass_means(self) -> str:
         share = percent(self.risk)
         return f"With {CONFIDENCE:.0%} confidence, at most {share} of passes are wrong, by {self.texts} texts you read."
-
-
-def judges_of(panel: Panel) -> list[str]:
-    return list(filter(None, map(panel.name, get_args(Role))))
 
 
 def percent(risk: float) -> str:

@@ -84,10 +84,9 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
 
 def _run_all(comparison: Comparison, names: list[str], inputs: MetricInputs, out: Path) -> list[dict[str, Any]]:
     test = [(example.key, example.references) for example in comparison.test]
-    judge = [Panel(judging=comparison.settings.judging).name("english"), inputs.most_assessed]
-    judged = fingerprint(
-        [RESULT_VERSION, names, judge, inputs.classifier, inputs.labelled, test]
-    )  # Scores depend on it.
+    # The scores depend on all of this.
+    judges = [json.dumps(Panel(judging=comparison.settings.judging).names()), inputs.most_assessed]
+    judged = fingerprint([RESULT_VERSION, names, judges, inputs.classifier, inputs.labelled, test])
     results = []
     for number, run in enumerate(comparison.runs, 1):
         head = {"method": run.method, "lm": run.lm, "rows": run.rows, "seed": run.seed}

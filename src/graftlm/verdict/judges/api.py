@@ -159,7 +159,7 @@ class ApiJudge:
 
     def _failed(self, status: int | None, seconds: float) -> str:
         """Raises what no later request could escape, and describes the rest."""
-        where = f"The judge at {self.url}"
+        where = "The judge at --judge-url"  # An error may reach a server's client, or a comparison's results.
         if status in (401, 403):
             raise GraftError(f"{where} refused access (HTTP {status}). Set {KEY} to a key for {self.model}.") from None
         if status in (404, 405):

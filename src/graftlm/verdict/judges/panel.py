@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from pathlib import PureWindowsPath
+from typing import Any, get_args
 
 import torch
 
 from graftlm.config.judging import Judging
+from graftlm.core.cells import fingerprint
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.verdict.judges.api import KEY, ApiJudge, address
@@ -43,9 +45,12 @@ class Panel:
         """
         if role == "pictures" or not (name := self.judging.judge):
             return self.stored.name(role)
-        if self.judging.judge_url:
-            return f"api:{name}"
+        if self.judging.judge_url:  # A server may call a model by its path. This class takes both kinds of slash.
+            return f"api:{path.name}@{fingerprint(name)}" if (path := PureWindowsPath(name)).root else f"api:{name}"
         return None if name == "none" else name_of(Reference.parse(name))
+
+    def names(self, roles: Iterable[Role] = get_args(Role)) -> dict[Role, str | None]:
+        return {role: self.name(role) for role in roles}
 
     def for_texts(self, role: Role) -> TextJudge | None:
         """A judge that the user has named must load. Without a default one, texts are unchecked."""
