@@ -33,6 +33,21 @@ def test_a_newly_required_phrase_supports_the_texts_that_have_it(app):
     assert app.row(2)["problems"] == []
 
 
+def test_an_undo_brings_back_no_pass_that_rested_on_a_dropped_phrase(app):
+    app.write()
+    app.post(f"{app.review}/rules", text={"require": ["Parking is free."]})
+    app.work()
+    app.edit(2, "a small blue sky. Parking is free.")
+    app.work()
+    assert app.row(2)["state"] == "pass"
+    app.on_row(2, "approve")
+    app.post(f"{app.review}/rules", text={})
+    app.work()
+    app.post(f"{app.review}/undo")
+    app.work()
+    assert app.row(2)["state"] == "look"
+
+
 def test_a_text_shows_before_its_verdict_and_does_not_pass_until_then(app, monkeypatch):
     seen = []
 

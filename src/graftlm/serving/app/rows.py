@@ -50,6 +50,12 @@ def with_problems(problems: list[Record]) -> Record:
     return {"problems": problems, "kinds": kinds, "stale": 0}
 
 
+def staleness(rules: Record, earlier: Record) -> int:
+    """Returns what a change of the rules leaves to be checked again. A required phrase also supports a text."""
+    now, then = ({key: own["require"] for key, own in each.items() if own.get("require")} for each in (rules, earlier))
+    return RULES_ARE_STALE if now == then else ALL_IS_STALE
+
+
 def counts(database: Database, review: int) -> dict[str, int]:
     found = dict(database.run("SELECT state, count(*) FROM rows WHERE review = ? GROUP BY state", review))
     return {name: found.get(state, 0) for state, name in enumerate(STATES)}
@@ -149,7 +155,7 @@ class Reviewer:
         first = database.value(f"SELECT min(id) FROM rows WHERE {own}", id)
         if action["rules"] != self.review["rules"]:
             query = "UPDATE changes SET stale = max(stale, ?) WHERE by_action = ? AND texts IS NOT NULL"
-            database.run(query, RULES_ARE_STALE, id)
+            database.run(query, staleness(self.review["rules"], action["rules"]), id)
         before = f"SELECT {_UNDONE} FROM changes WHERE by_action = ?1 AND row = rows.id"
         query = f"UPDATE rows SET ({_UNDONE}) = ({before}), wanted = NULL, revision = revision + 1 WHERE {own}"
         undone = database.run(query, id).rowcount

@@ -21,7 +21,15 @@ from graftlm.inference.rows import changed_constants
 from graftlm.serving.app import jobs
 from graftlm.serving.app.cells import shown_cells, with_ids
 from graftlm.serving.app.processes import TRAINING_LOCK
-from graftlm.serving.app.rows import ALL_IS_STALE, PASS, RULES_ARE_STALE, searchable, with_problems, with_texts
+from graftlm.serving.app.rows import (
+    ALL_IS_STALE,
+    PASS,
+    RULES_ARE_STALE,
+    searchable,
+    staleness,
+    with_problems,
+    with_texts,
+)
 from graftlm.serving.app.sheets import open_sheet
 from graftlm.serving.app.trainer import training_arguments
 from graftlm.serving.app.wording import findings, plain_note
@@ -143,6 +151,8 @@ class Worker:
             database.update("reviews", id, shape=shape | {"pass_means": meanings}, rules=rules)
             if review and "pass_means" not in review["shape"]:  # Its passes are those of a weaker check.
                 database.run("UPDATE rows SET stale = ? WHERE review = ? AND state = ?", ALL_IS_STALE, id, PASS)
+                undoable = "texts NOT NULL AND by_action IN (SELECT id FROM actions WHERE review = ?)"
+                database.run(f"UPDATE changes SET stale = ? WHERE {undoable}", ALL_IS_STALE, id)
             for row in rows:
                 _put_row(database, id, row)
             if all(database.setting(name) == job["request"][name] for name in ("sheet", "model")):
@@ -184,10 +194,9 @@ class Worker:
             raise GraftError("The sheet or the model was changed before the rules were checked. Save them again.")
         before = self.writer.decoding
         self.writer.set_rules(rules)
-        # A required phrase supports a text, so with other phrases the texts are judged again.
-        stale = RULES_ARE_STALE if self.writer.decoding.require == before.require else ALL_IS_STALE
         try:
             with self.workspace.writing() as database:
+                stale = staleness(rules, database.get("reviews", review)["rules"])
                 database.update("reviews", review, rules=rules)
                 query = "UPDATE rows SET stale = max(stale, ?), candidates = NULL WHERE review = ? AND texts NOT NULL"
                 database.run(query, stale, review)
@@ -282,7 +291,7 @@ class Worker:
     def _check(self, writer: Writer) -> bool:
         """Checks the texts that were edited, and all texts after a change of the rules."""
         rows = self._rows(f"stale > {RULES_ARE_STALE} AND stale > 0", CHECKED_ROWS)
-        if not (rows := rows or self._rows("stale > 0", RULED_ROWS)):
+        if not (rows := rows or self._rows(f"stale = {RULES_ARE_STALE} AND stale > 0", RULED_ROWS)):
             return False
         try:
             outcomes = writer.check(rows, only_rules=rows[0]["stale"] == RULES_ARE_STALE)
