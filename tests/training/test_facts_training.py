@@ -10,9 +10,10 @@ import graftlm
 from graftlm.core.result import Assessment
 from graftlm.facts.lexicon import Lexicon
 from graftlm.training import trainer
-from graftlm.training.grounding import ground, without
+from graftlm.training.grounding import ground, has_judge, without
 from graftlm.training.stages import teaching
 from graftlm.verdict.checker import Checker
+from graftlm.verdict.judges.panel import Panel
 
 
 def noisy_rows():
@@ -160,3 +161,11 @@ def test_a_column_of_prose_cannot_be_required(lm):
     ]
     with pytest.raises(graftlm.GraftError, match="no fact to look for"):
         train(rows, lm, must_state="notes")
+
+
+def test_rows_of_prose_need_only_the_judge_of_summaries(judge, lm, monkeypatch):
+    story = "It began in a shed by the sea, where it was the only one of its kind. It now has {} seats in the town."
+    plan = prepare([{"story": story.format(row["seats"]), "text": row["text"]} for row in shop_rows()], lm)[1]
+    for loaded in ("english", "summaries"):
+        monkeypatch.setattr(Panel, "for_texts", lambda self, role, loaded=loaded: judge if role == loaded else None)
+        assert has_judge(plan) == (loaded == "summaries")

@@ -20,13 +20,14 @@ from graftlm.facts.words import Span, sentence_spans, words
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset
+from graftlm.verdict.checker import NO_JUDGE
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.support import Finding
 
 FEWEST_TEXTS, MOST_TEXTS = 50, 5000  # By default, only a table within these is grounded, since checking is slow.
 # If less than this share of a sample's characters is supported, checking the other texts would tell little.
 TRIAL_TEXTS, LEAST_SUPPORTED = 24, 0.2
-TIMED_TEXTS = 8
+TIMED_TEXTS, PROBE_CHARACTERS = 8, 80
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,10 @@ def support_of(plan: Plan, example: Example) -> Support:
 
 
 def has_judge(plan: Plan) -> bool:
-    return plan.checker.panel.for_texts("english" if plan.checker.lexicon.english else "multilingual") is not None
+    """Which judge is needed depends on the rows, so this has the start of the first text checked."""
+    example = plan.dataset.train[0]
+    findings = plan.checker.claims(example.references[0][:PROBE_CHARACTERS], _evidence(plan, example))
+    return all(finding.problem != NO_JUDGE for finding in findings)
 
 
 def why_not_grounded(plan: Plan) -> str | None:
