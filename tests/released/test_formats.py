@@ -33,7 +33,7 @@ def test_a_stored_model_writes_what_it_did(folder, tmp_path, monkeypatch):
             assert result.token_logprobs == pytest.approx(row["token_logprobs"], abs=2e-3)
 
 
-@pytest.mark.parametrize(("version", "left"), [(2, 4), (3, 2), (4, 2), (5, 2), (6, 2)])
+@pytest.mark.parametrize(("version", "left"), [(2, 4), (3, 2), (4, 2), (5, 2), (6, 2), (7, 2)])
 def test_a_stored_checkpoint_resumes(version, left, tmp_path, monkeypatch):
     folder = shutil.copytree(FIXTURES / f"checkpoint-{version}", tmp_path / "copy").resolve()
     manifest = folder / "run" / "graftlm-checkpoint" / "graftlm.json"
