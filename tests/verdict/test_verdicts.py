@@ -13,6 +13,7 @@ from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.words import CELL_CHARACTERS
 from graftlm.verdict import checker
 from graftlm.verdict.checker import Checker
+from graftlm.verdict.claims import claims_of
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, fit_of
 from graftlm.verdict.judges.panel import Panel
@@ -80,7 +81,14 @@ def test_every_default_judge_has_its_thresholds_and_says_what_a_pass_means(monke
 
 @pytest.mark.parametrize(
     "sentence",
-    ["Hello again!", "Thank you very much.", "Do you like parking?", "Oh, do you know any parks?", "Key features:"],
+    [
+        "Hello again!",
+        "Thank you very much.",
+        "Do you like parking?",
+        "Oh, do you know any parks?",
+        "Dear Customer,",
+        "Hi Zizzi!",
+    ],
 )
 def test_what_claims_nothing_needs_no_support(judge, sentence):
     judge.rule = lambda evidence, claim: (0.999 if claim == "It is here." else 0.001, 0)
@@ -98,11 +106,29 @@ def test_what_claims_nothing_needs_no_support(judge, sentence):
         "Have you been to Lisbon?",
         "Is it worth 300 euros?",
         "It has a pool and these rooms:",
+        "Is parking free? Of course!",
+        "Why not enjoy free parking?",
+        "It is solid gold 😍 Want one?",
+        "Hi Lisbon!",
+        "**Free parking:**\n- Zizzi",
     ],
 )
 def test_a_question_or_a_greeting_carries_no_claim_through(judge, sentence):
     judge.rule = lambda evidence, claim: (0.001, 0)
     assert "unsupported" in [kind for kind, *_ in problems(sentence, OPEN)]
+
+
+def test_a_sentence_is_read_with_its_heading_and_a_reply_with_its_question():
+    text = "Yes.\n## Rooms\n\n**Not included:**\n- Towels\n- Soap\n\nIt is quiet."
+    found = [claim.text for claim in claims_of(text, True, "Is it open?")]
+    assert found == ["Is it open? Yes.", "Rooms: Not included: Towels", "Rooms: Not included: Soap", "It is quiet."]
+    assert [claim.text for claim in claims_of("Sie ist aus Gold, worauf warten Sie?", False)] == ["Sie ist aus Gold."]
+
+
+def test_a_text_may_repeat_a_questions_number_and_a_title_may_be_a_question(judge):
+    judge.rule = lambda evidence, claim: (0.999, 0)
+    assert problems("Order 4417 is late.", OPEN, {"question": "Where is order 4417?", "status": "late"}) == []
+    assert list(Evidence({"title": "Who Moved My Cheese?", "year": "1998"}).row.cells) == ["title", "year"]
 
 
 def test_what_the_search_matches_is_no_proof(judge):
@@ -146,7 +172,7 @@ def test_a_list_of_passages_is_prose_and_need_not_be_stated(judge):
     ("cells", "english", "expected"),
     [
         ({"width_cm": "80", "price_usd": "9"}, True, "The width is 80 cm. The price is $9."),
-        ({"vegan": "N", "hasLift": "no", "nuts": "none"}, True, "It is not vegan. It has no lift. It has no nuts."),
+        ({"vegan?": "n", "hasLift": "no", "nuts": "none"}, True, "It is not vegan. It has no lift. It has no nuts."),
         ({"vegan": "1"}, True, "The vegan is 1 (yes)."),
         ({"wasserdicht": "ja"}, False, "wasserdicht: ja."),
         ({"c": "Ann | birthPlace | Cork"}, True, "The birth place of Ann is Cork."),

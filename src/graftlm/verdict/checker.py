@@ -61,7 +61,7 @@ class Checker:
     def claims(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""
         code = "en" if self._role(text, evidence) != "multilingual" else language(text)
-        wrong = wrong_quantities(text, evidence.row, evidence.background, code)
+        wrong = wrong_quantities(text, evidence.row, [*evidence.background, *evidence.questions.values()], code)
         support = self._support(text, evidence)
         return [*map(Finding, wrong), *(support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)])]
 

@@ -1,26 +1,27 @@
-"""Splits a text into claims, and finds the words of a claim that its evidence lacks."""
+"""Splits a text into claims. Each sentence or line is one, unless it only asks, greets or heads what follows."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 import regex
 
-from graftlm.facts.words import Span, sentence_spans, word_spans, words
-from graftlm.verdict.windows import STEM
+from graftlm.facts.words import Span, sentence_spans, words
 
-HEADING_WORDS = 3
+HEADING_WORDS, CLAUSE_WORDS = 4, 3  # A heading has at most the first number, and a clause that tells has the second.
 _QUESTION = regex.compile(r"""(?r)[?？؟][?!\p{Pe}\p{Pf}\p{So}"'*\s]*\Z""")
-_ASKING = (
-    r"(?:wh(?:at|o|y|en|ere|ich)|how|(?:do|does|did|is|are|was|were|ha(?:ve|s)|ca|wo|can|will|[cw]ould)(?:n['’]t)?)\b"
+_HEADING = regex.compile(r"(?:#+ .*|\*\*[^*]+\*\*|.*[:：]\**)\s*")
+_CLAUSE_END = regex.compile(r"(?<=(?:[,;:]\s|[，；–—]|\p{So}\s))|(?=¿)")
+
+# The rest are English.
+_ASKING = regex.compile(
+    r"(?i)\W*(?:so |and |but )?(?:wh(?:at|o|y|en|ere|ich)|how|if|since|speaking"
+    r"|(?:do|does|did|is|are|was|were|have|has|ca|wo|can|will|[cw]ould)(?:n['’]t)?)\b"
 )
-# "Did you know that it floats?" tells something, and so do "It floats, doesn't it?" and "It floats, so why wait?"
-_TELLING = regex.compile(
-    r"(?i).{0,40}?\b(?:did|do)(?:n['’]t)? you (?:know|hear|reali[sz]e)(?: that|,)? (?!(?:any|of|about|an?|if)\b|"
-    rf"{_ASKING})(?P<told>[^?]+)"
-    rf"|(?!{_ASKING}|if |since |speaking )(?P<told>\S+ \S+ [^?]+?)"
-    rf"(?:[,;:]| ?[–—]) ?(?:so |and |but )?(?:{_ASKING}|right\?)"
-)
-_HEADING = regex.compile(r"(?r)[:：]\**\Z")
+_TELLING = regex.compile(r"(?i)\bdid you (?:know|hear|reali[sz]e)(?: that|,)? (?!of |about )([^?]+)")
+_PRESUMING = regex.compile(r"(?i)\b(?:why not|its|our)\b")
+_REPLY = regex.compile(r"(?i)(?:yes|no|nope|of course|sure|certainly|absolutely|definitely|you bet)(?=[,.!]|\Z)")
+_SALUTATION = regex.compile(r"(?:Hi|Hello|Hey|Dear),?(?: \p{Lu}[\p{L}.-]*){1,3}[,!]?")
 # A courtesy consists of these phrases alone. Judges that were asked to find courtesies also let short claims through.
 _COURTESY = regex.compile(
     r"(?:(?:hi|hello|hey|greetings|dear (?:customer|reader|sir|madam|all)|good (?:morning|afternoon|evening|day|luck)"
@@ -37,48 +38,44 @@ _COURTESY = regex.compile(
 @dataclass(frozen=True)
 class Claim:
     span: Span
-    text: str  # As the judge reads it.
-    asserts: bool  # A question, a heading or a courtesy does not.
+    text: str  # As the judge reads it. It is empty if the sentence asserts nothing.
+    skips_words: bool = False  # Whether the judge reads only a part, so that the rest might bring in a name.
 
 
 def is_question(sentence: str) -> bool:
     return bool(_QUESTION.search(sentence))
 
 
-def claims_of(text: str, english: bool) -> Iterator[Claim]:
-    """Each sentence or line is one claim. Of an English question, the part that tells something is."""
-    for start, end in sentence_spans(text):
-        sentence = text[start:end]
-        if english and is_question(sentence) and (telling := _TELLING.match(sentence)):
-            yield Claim((start, end), f"{telling['told']}.", True)
-        else:
-            is_heading = _HEADING.search(sentence) and len(words(sentence)) <= HEADING_WORDS
-            is_courtesy = english and _COURTESY.fullmatch(" ".join(words(sentence)) + " ")
-            yield Claim((start, end), sentence, not (is_heading or is_courtesy or is_question(sentence)))
+def claims_of(text: str, english: bool, question: str = "") -> Iterator[Claim]:
+    """A sentence is read with its heading, and a yes or a no with its question, which may be the row's."""
+    spans, heading, last, is_read = sentence_spans(text), "", 0, False
+    for start, end in spans:
+        sentence, gap = text[start:end], text[last:start]
+        asked, question, last = question, sentence if is_question(sentence) else "", end
+        heading = "" if is_read and gap.count("\n") > 1 else heading  # A blank line ends what it heads.
+        follows_heading, is_read = not is_read, True
+        if end < spans[-1][1] and _is_heading(gap, sentence, text[end : end + 3]):
+            heading, is_read = f"{heading if follows_heading else ''}{sentence.rstrip('*:： ')}: ", False
+        elif english and asked and _REPLY.match(sentence):
+            yield Claim((start, end), f"{asked} {sentence}")
+        elif question:
+            yield Claim((start, end), _told(sentence, english), skips_words=True)
+        elif not (english and _COURTESY.fullmatch(" ".join(words(sentence)) + " ")):
+            greets = english and bool(_SALUTATION.fullmatch(sentence))
+            yield Claim((start, end), "" if greets else heading + sentence, skips_words=greets)
 
 
-def new_words(text: str, sentence: Span, known: Container[str], english: bool) -> list[Span]:
-    """Returns the sentence's words of content whose stems are not `known`."""
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-    part = text[slice(*sentence)]
-    return [
-        (sentence[0] + start, sentence[0] + end)
-        for word, (start, end) in zip(words(part), word_spans(part), strict=True)
-        if word[:STEM] not in known and not (english and (word in ENGLISH_STOP_WORDS or len(word) < 3))
-    ]
+def _is_heading(before: str, sentence: str, after: str) -> bool:
+    line = before.rpartition("\n")[2] + sentence
+    return "\n" in after and len(words(sentence)) <= HEADING_WORDS and bool(_HEADING.fullmatch(line))
 
 
-def new_names(text: str, sentence: Span, known: Container[str]) -> list[Span]:
-    """Returns the new words of an English sentence that have a capital without starting it."""
-    first = sentence[0] + word_spans(text[slice(*sentence)])[0][0]
-    return [span for span in new_words(text, sentence, known, True) if span[0] > first and text[span[0]].isupper()]
-
-
-def new_phrases(text: str, sentence: Span, known: Container[str]) -> list[Span]:
-    """Returns the runs of new words in an English sentence."""
-    phrases: list[Span] = []
-    for start, end in new_words(text, sentence, known, True):
-        is_next = bool(phrases) and text[phrases[-1][1] : start] in (" ", "-")
-        phrases.append((phrases.pop()[0] if is_next else start, end))
-    return phrases
+def _told(question: str, english: bool) -> str:
+    """Returns what a question tells, as in "Did you know that it floats?" or "It floats, so why wait?"."""
+    if english and (telling := _TELLING.search(question)) and not _ASKING.match(telling[1]):
+        return f"{question[: telling.start()]}{telling[1]}."
+    if english and _PRESUMING.search(question):
+        return question
+    clauses = takewhile(lambda clause: not (english and _ASKING.match(clause)), _CLAUSE_END.split(question)[:-1])
+    told = "".join(clauses)
+    return told.rstrip(",;:，；–— ") + "." if len(words(told)) >= CLAUSE_WORDS else ""

@@ -23,9 +23,14 @@ class Evidence:
     is_cut: bool = False  # Whether the model that wrote the text read only the start of the row.
 
     @cached_property
+    def questions(self) -> Cells:
+        """The cells that only ask. They assert nothing, though a text may repeat their names and numbers."""
+        return {name: cell for name, cell in self.cells.items() if _only_asks(cell[:CELL_CHARACTERS])}
+
+    @cached_property
     def row(self) -> RowFacts:
-        """A cell that only asks asserts nothing. Where the row has no other, the text can only be about it."""
-        asserting = {name: cell for name, cell in self.cells.items() if not _only_asks(cell[:CELL_CHARACTERS])}
+        """Where the row has nothing but questions, the text can only be about them."""
+        asserting = {name: cell for name, cell in self.cells.items() if name not in self.questions}
         whole, prose = RowFacts.of(asserting or self.cells), list[str]()
         records = {name: record for name, cell in whole.cells.items() if (record := record_in(cell)) is not None}
         rest = {name: json.dumps(_without_prose(record, prose), ensure_ascii=False) for name, record in records.items()}
@@ -45,7 +50,10 @@ class Evidence:
 
 
 def _only_asks(cell: str) -> bool:
-    return is_question(cell) and all(is_question(cell[start:end]) for start, end in sentence_spans(cell))
+    """A title that is a question has capitals throughout."""
+    if not is_question(cell) or 2 * sum(word[0].isupper() for word in cell.split()[1:]) > len(cell.split()):
+        return False
+    return all(is_question(cell[start:end]) for start, end in sentence_spans(cell))
 
 
 def _without_prose(record: Any, prose: list[str]) -> Any:

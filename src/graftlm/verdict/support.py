@@ -10,11 +10,12 @@ from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Fact
 from graftlm.facts.words import Span, name_in_words, sentence_spans, words
-from graftlm.verdict.claims import Claim, claims_of, new_names, new_phrases, new_words
+from graftlm.verdict.claims import Claim, claims_of
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.panel import Panel
+from graftlm.verdict.new_words import new_names, new_phrases, new_words
 from graftlm.verdict.windows import Windows, stems
 from graftlm.verdict.wording import passages_of, readings, sentences_of
 
@@ -46,16 +47,17 @@ class Support:
     def claims(self, lexicon: Lexicon, wrong: Sequence[Problem]) -> list[Finding]:
         """A sentence with a `wrong` number has its problem already."""
         starts = [problem.span[0] for problem in wrong if problem.span]
-        claims = [c for c in claims_of(self.text, self.english) if not any(at in range(*c.span) for at in starts)]
-        asserting = [claim for claim in claims if claim.asserts]
-        findings = [finding for claim in claims if not claim.asserts for finding in self._names(claim)]
+        claims = list(claims_of(self.text, self.english, " ".join(self.evidence.questions.values())))
+        claims = [claim for claim in claims if not any(start in range(*claim.span) for start in starts)]
+        asserting = [claim for claim in claims if claim.text]
+        findings = [finding for claim in claims if claim.skips_words for finding in self._names(claim)]
         for claim, judgement in zip(asserting, self._best(self._row, [c.text for c in asserting]), strict=True):
             if judgement is None:
                 findings.append(Finding(Problem("unchecked", None, claim.span, "The judge could not read this.")))
             elif judgement.supported >= 0.5:
                 findings.append(self._finding(self._unsupported(claim), self.evidence.task, judgement.supported))
             else:
-                findings += self._doubted(claim, judgement, lexicon.is_standard(claim.text))
+                findings += self._doubted(claim, judgement, lexicon.is_standard(self.text[slice(*claim.span)]))
         return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
 
     def facts(self, facts: Sequence[Fact]) -> list[Finding]:
@@ -171,4 +173,7 @@ class Support:
 
     @cached_property
     def _known(self) -> set[str]:
-        return {*self._row.having, *stems(name_in_words(" ".join(self.evidence.cells)))}
+        return {
+            *self._row.having,
+            *stems(name_in_words(" ".join([*self.evidence.cells, *self.evidence.questions.values()]))),
+        }

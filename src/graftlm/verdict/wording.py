@@ -16,6 +16,7 @@ from graftlm.verdict.units import column_units
 SENTENCE_WORDS, LONG_WORDS = 4, 17  # A value is prose from this many words, with a full stop and without one.
 _TRUTH = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _FLAGS = {"1": "yes", "0": "no"}
+_CODES = ("N", "NO")  # Each may also be north, or Norway.
 _VERB = regex.compile(r"(is|has|can|contains|includes|allows|needs|requires|supports) (.+)")
 
 
@@ -29,7 +30,7 @@ def is_prose(value: str) -> bool:
 
 
 def statement(name: str, value: str, english: bool) -> str:
-    name = name_in_words(name)
+    name = name_in_words(name).rstrip("?:")
     if not english:
         return f"{name}: {value}."
     if value.lower() == "none":
@@ -47,7 +48,7 @@ def statement(name: str, value: str, english: bool) -> str:
 
 
 def readings(fact: Fact, english: bool) -> list[str]:
-    """A text that states the fact implies one of these. A 1 or a 0 may be a count or a flag.
+    """A text that states the fact implies one of these. A name may be an adjective or a noun, and a 1 a count.
 
     Judges seldom find that a text says "The light is shade". They do tell "It has average rating" from its omission.
     """
@@ -56,12 +57,17 @@ def readings(fact: Fact, english: bool) -> list[str]:
         return [f"The {name} of {fact.subject} is {value}." if english else f"{fact.subject}, {name}: {value}."]
     if english and value in _FLAGS:
         return [f"It has {value} {name}.", statement(name, _FLAGS[value], english)]
+    if english and (truth := _TRUTH.get(value.lower())) is not None and not _VERB.match(name):
+        noun = f"The {name} is {value}." if value in _CODES else f"It has {'' if truth else 'no '}{name}."
+        return [statement(name, value, english), noun]
     if english and value.isalpha() and value.islower() and value not in _TRUTH:
         return [f"It has {value} {name}."]
     return [statement(name, value, english)]
 
 
 def _passage(name: str, value: str, english: bool) -> str:
+    if english and value in _CODES:
+        return f" The {name_in_words(name)} is {value}. {statement(name, value, english)}"
     return f" {statement(name, f'{value} ({_FLAGS[value]})' if english and value in _FLAGS else value, english)}"
 
 
@@ -103,7 +109,9 @@ def _record(name: str, record: Any, english: bool, depth: int = 0) -> Iterator[s
         if pairs := [f"{name_in_words(key)}: {_text(value)}" for key, value in plain.items() if value is not None]:
             yield f"\n{name_in_words(name)}: {'; '.join(pairs)}."
         for key in (key for key in record if key not in plain):
-            yield from _record(key, record[key], english, depth + 1)
+            yield from _record(
+                f"{name} {key}" if depth and isinstance(record[key], dict) else key, record[key], english, depth + 1
+            )
     elif not isinstance(record, list):
         if record is not None:
             yield from _value(name, _text(record), english)
