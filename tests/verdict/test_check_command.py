@@ -50,6 +50,12 @@ def test_the_topic_of_an_article_is_not_required_because_some_words_go_with_it()
     assert required_fields(rows, [*topics.values()] * 20) == []
 
 
+def test_an_id_supports_a_text_and_need_not_be_stated(judge):
+    rows = [row | {"shop_id": 70410 + at} for at, row in enumerate(shop_rows(30))]
+    rows[0]["text"] += " It is shop 70410."
+    assert [each for row in graftlm.check(rows, "text") for each in row["problems"]] == []
+
+
 def test_rows_may_have_different_fields_and_a_label(judge):
     rows = [
         {"source": {"name": "Aromi", "food": "Italian"}, "text": "Aromi serves Italian food.", "faithful": True},

@@ -5,7 +5,7 @@ import pytest
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import words
-from graftlm.verdict.fluency import pasted, repeated, unfinished
+from graftlm.verdict.fluency import may_end, pasted, repeated, unfinished
 
 
 @pytest.mark.parametrize("english", [None, False])
@@ -23,6 +23,13 @@ def test_an_open_end_is_unfinished(text, english):
 def test_a_sentence_that_comes_twice_is_repeated_in_any_script(sentence):
     text = f"{sentence} {sentence}"
     assert [problem.span for problem in repeated(text, set())] == [(len(sentence) + 1, len(text))]
+
+
+@pytest.mark.parametrize("end", ["\n- Legs of dark oiled oak", "\n| Oak | 80 cm |", " #oak #desk", "\n\nBest regards"])
+def test_a_last_line_that_is_no_sentence_needs_no_mark(end):
+    assert unfinished(f"The desk is new.{end}", Lexicon(punctuated=True), False) == []
+    assert unfinished(f"The desk is new.{end}\nIts legs are made of dark", Lexicon(punctuated=True), False)
+    assert not may_end(f"The desk is new.{end}", punctuated=True)
 
 
 def test_the_polish_ten_is_no_number():

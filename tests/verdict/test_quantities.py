@@ -7,7 +7,7 @@ import pytest
 from graftlm.facts.rows import RowFacts
 from graftlm.verdict.amounts import amounts
 from graftlm.verdict.quantities import wrong_quantities
-from graftlm.verdict.units import convert, kind, unit_names
+from graftlm.verdict.units import convert, kind, unit_names, with_unit
 
 DESK = {"name": "Birch desk", "width_cm": "140", "depth_cm": "60", "Weight (kg)": "18.5", "price_usd": "2499"}
 FLAT = {"name": "Mill Loft", "bedrooms": "4", "number_of_baths": "1", "area": "95 m²", "listed": "2023-04-11"}
@@ -49,6 +49,24 @@ def check(cells, text, language="en", background=()):
         ({"price": "$0.75"}, "It costs 75 cents."),
         ({"sales": json.dumps({"2021": {"units": 40}})}, "It sold 40 in 2021."),
         ({"talk": "I moved there in nineteen ninety-eight, with half a million others."}, "In 1998, 500,000 moved."),
+        ({"hemoglobin_g_dl": "13.5", "dose_mg_kg": "15"}, "It is 13.5 g/dL, after 15 mg/kg."),
+        ({"co2_g_km": "120", "bmi_kg_m2": "22.5"}, "It emits 120 g/km, at 22.5 kg/m²."),
+        ({"price_kg": "15", "fee_all": "40", "score_top": "98"}, "It is $15 per kg, $40 in all, and scores 98%."),
+        (DESK, '<style>p {font-size:14px}</style><p style="font-size:14px">Joe&#39;s <img width="600"></p>'),
+        (DESK, "See [Oak](https://x.example/p/48213)."),
+        (FLAT, "It has:\n  -4 bedrooms\n  -95 m²"),
+        ({"bedrooms": "3", "bathrooms": "2"}, "Bedrooms 3 Bathrooms 2"),
+        ({"floor": "3", "storeys": "10"}, "The house has 10 floors."),
+        ({"weight_kg": "9", "capacity_kg": "120"}, "It bears a weight of 120 kg."),
+        ({"salary_k": "85", "Revenue ($M)": "4.2", "price_cents": "1299"}, "$85k, $4.2 million and $12.99."),
+        ({"phone": "5551234567"}, "Call 555-123-4567, or +1 (555) 123-4567."),
+        ({"phone": "555-123-4567"}, "Call 5551234567."),
+        ({"day": "3/5/24"}, "It is on March 5, 2024."),
+        ({"day": "2024-03-05", "seats": "20"}, "On 3/5/24, 20 may attend."),
+        ({"closes": "17"}, "It closes at 5 pm."),
+        ({"low_c": "-18"}, "Keep it at –18 °C."),
+        ({"price": "80", "discount": "25"}, "At 25% off, it has a price of $60."),
+        ({"language": "C"}, "It links with C and C++."),
     ],
 )
 def test_a_right_text_has_no_problem(cells, text):
@@ -61,7 +79,7 @@ def test_a_right_text_has_no_problem(cells, text):
         (DESK, "It is 140 inches wide.", "width_cm", "140 inches"),
         (DESK, "It is 140mm across.", "width_cm", "140mm"),
         (DESK, "It is 60 cm wide.", "width_cm", "60 cm"),
-        (DESK, "It has a depth of 140 cm.", "depth_cm", "140 cm"),
+        (DESK, "It has a depth of 75 cm.", "depth_cm", "75 cm"),
         (DESK, "It weighs 18.5 lbs.", "Weight (kg)", "18.5 lbs"),
         (DESK, "It weighs 2499 kg.", "price_usd", "2499 kg"),
         (DESK, "It costs €2,499.", "price_usd", "€2,499"),
@@ -108,6 +126,18 @@ def test_a_contradiction_names_its_column_and_its_words(cells, text, column, quo
 )
 def test_a_number_that_no_input_gives_is_unsupported(cells, text, quote):
     assert check(cells, text) == [("unsupported", None, quote)]
+
+
+def test_a_message_names_the_unit_that_was_assumed():
+    [problem] = wrong_quantities("It weighs 13.5 g.", RowFacts.of({"weight_kg": "13.5"}), (), "en")
+    assert problem.message == "The text has '13.5 g', where weight_kg has '13.5 kg'."
+
+
+def test_only_a_whole_and_sure_unit_moves_to_its_number():
+    assert with_unit("area sq ft", "900") == ("area", "900 sq ft")
+    assert with_unit("price (usd)", "9") == ("price", "$9")
+    for name in ("dose mg kg", "price kg", "fee all", "games won", "price min", "built in", "kg"):
+        assert with_unit(name, "9") == (name, "9")
 
 
 def test_the_background_gives_numbers_too():

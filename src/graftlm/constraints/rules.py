@@ -14,8 +14,7 @@ from graftlm.constraints.grammar import fits, json_grammar, term, text_grammar
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.data.fields import Field
-from graftlm.facts.lexicon import Lexicon
-from graftlm.verdict.fluency import unfinished
+from graftlm.verdict.fluency import may_end
 
 CELL = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
@@ -86,7 +85,7 @@ class TextRules:
         return self.field.blank == "empty" and not self.require and allows_null
 
     def is_whole(self, text: str) -> bool:
-        return not unfinished(text, Lexicon.model_construct(punctuated=self.is_punctuated), cut=False)
+        return may_end(text, self.is_punctuated)
 
     def broken(self, text: str, is_foreign: bool = False) -> list[Problem]:
         """A foreign text was not written under the rules, so its JSON may have any spacing and order of keys."""

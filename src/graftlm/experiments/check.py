@@ -11,12 +11,13 @@ import regex
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.constraints.rules import TextRules
-from graftlm.core.cells import Inputs, Origin
+from graftlm.core.cells import Inputs, Origin, is_empty
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import GraftError, note, progress
 from graftlm.core.result import VERDICT_COLUMNS, Assessment, note_pass_means
 from graftlm.data.destination import Destination
 from graftlm.data.fields import Field
+from graftlm.data.misleading import names_a_record
 from graftlm.data.schema import choose_schema, wanted_columns
 from graftlm.data.shaping import open_table
 from graftlm.data.table import Table, match_column
@@ -180,9 +181,12 @@ def _table_columns(table: Table, output: str, settings: TrainSettings, labels: C
         reasons = ", ".join(f"{name!r} ({why})" for name, why in others.items())
         note(f"No evidence for a text: {reasons}.")
     schema = choose_schema(table, settings.replace(ignore=[*settings.ignore, *labels, *others]))
+    # An id teaches a model nothing, but a text may quote it.
+    ids = [name for name in schema.left_out if names_a_record(name) and not settings.input]
+    ids = [name for name in ids if not all(map(is_empty, table.cells(name)))]
     if not settings.input:
-        note(f"Checking against {_listed(schema.inputs)}. --input names other columns.")
+        note(f"Checking against {_listed([*schema.inputs, *ids])}. --input names other columns.")
     # Nothing is learned from the cells, so they are judged as they were typed, with their units and leading zeros.
     parsed = [name for name, (kind, why) in schema.inputs.items() if kind in ("number", "date") and why != "as given"]
-    schema = replace(schema, inputs=schema.inputs | dict.fromkeys(parsed, ("text", "as typed")))
+    schema = replace(schema, inputs=schema.inputs | dict.fromkeys([*parsed, *ids], ("text", "as typed")))
     return Columns(column_specs(table, schema, settings))

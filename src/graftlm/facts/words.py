@@ -43,6 +43,9 @@ _SIGN = r"(?:(?<![\w\p{Pd}%°]|\d )[-−])?"  # The dash in "20-25" is none.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{M}}]--[{UNSPACED}]]+|{_SIGN}(?:{NUMBER.pattern})", regex.VERSION1)
 _ACCENT = regex.compile(r"(?<=\p{Latin})\p{M}+")
 _BLOCK_TAG = regex.compile(r"</?(?:p|br|li|ul)\s*/?>")
+_MARKUP = regex.compile(
+    r"(?is)<(style|script)\b[^<>]*>[^<]*|<!--[^<>]*-->|</?[a-z][\w:-]*(?:\s[^<>]*)?/?>|&#?\w{1,8};|(?<=\])\([^()\s]*\)"
+)
 _BODY = regex.compile(r"(?s)(?:\d{1,2}[.)]\s+|[\s•*#-])*+(.*\S)")
 _END_MARK = regex.compile(r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}\p{So}\p{M}"'*\s]*\Z|(?:…|</\w+>)\s*\Z""")
 _CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
@@ -89,6 +92,11 @@ def sentence_spans(text: str) -> list[Span]:
     text = _BLOCK_TAG.sub(lambda tag: "\n" * len(tag[0]), text)
     bodies = (_BODY.match(text, start, end) for start, end in pairwise([0, *sentence_ends(text), len(text)]))
     return [body.span(1) for body in bodies if body and _WORD.search(body[1])]
+
+
+def without_markup(text: str) -> str:
+    """Blanks tags, style sheets, entities and the targets of links, so that all else keeps its place."""
+    return _MARKUP.sub(lambda markup: " " * len(markup[0]), text)
 
 
 def ends_with_mark(text: str) -> bool:

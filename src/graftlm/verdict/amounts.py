@@ -27,7 +27,8 @@ _TOKEN = regex.compile(
 )
 _PIECE = regex.compile(rf"(?V1)[\p{{Zs}}-]{{0,3}}(?:{_LETTER}+(?:[²³23](?!\d))?\.?|[^\s\d.,;()-])")
 _PREFIX = regex.compile(r"(?r)(?P<unit>\p{Lu}{0,2}\p{Sc}|\b\p{Lu}{3}|\bRs\.?|%) ?")
-_MINUS = regex.compile(r"(?r)(?<![\w\p{Pd}%°+)]|\d |\n|\d\p{L}{1,3} )[-−]\p{Sc}?|\bminus ")
+_MINUS = regex.compile(r"(?r)(?<![\w\p{Pd}%°+)]|\d |\d\p{L}{1,3} )[-−–]\p{Sc}?|\bminus ")
+_DASH = regex.compile(r"–|(?<=\n[ \t]*|^[ \t]+)-|^-(?=.*\n)")  # It may be a minus, or a bullet or a pause.
 _RANGE = regex.compile(r" ?[\p{Pd}x×/] ?| (?:to|and|or|by) ")
 # The "in" of "5 in the box" is no inch, and neither is a quotation's closing mark.
 _NO_INCH = regex.compile(
@@ -38,7 +39,7 @@ _DATES = [
     regex.compile(rf"(?<!\d[.,]?)(?:{pattern})(?!\d)")
     for pattern in (
         r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
-        r"(?P<day>\d\d?)(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<year>\d{4})",
+        r"(?P<day>\d\d?)(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<year>\d{4}|(?<=/|\d\d.\d\d.)\d\d)",
         rf"(?P<day>\d\d?)(?:\.|\p{{L}}{{1,2}})?[ -](?:of |de )?{_MONTH}(?:\.?,?[ -](?:de )?(?P<year>\d{{4}}))?",
         _MONTH + r"\.? (?:the )?(?P<day>\d\d?)(?:\p{L}\p{L})?\b(?![.,:]\d)(?:,? ?(?P<year>\d{4}))?",
     )
@@ -145,7 +146,8 @@ def _add_units(amount: Amount, text: str, free: int, language: str) -> None:
     before = _PREFIX.match(text, floor, start)
     prefix = names.get(fold(before["unit"]), frozenset()) if before else frozenset()
     if minus := _MINUS.match(text, max(0, start - NEAR), start):
-        readings, start = [replace(each, value=-each.value) for each in readings], minus.start()
+        start, negative = minus.start(), [replace(each, value=-each.value) for each in readings]
+        readings = readings + negative if _DASH.match(text, start) else negative
     elif before and prefix:
         start = before.start("unit")
     if language == "en" and text.startswith(" and a half", end):
@@ -195,5 +197,7 @@ def dates(text: str, language: str) -> Iterator[tuple[Span, list[Date]]]:
         month = month_names(language).get(fold(parts["name"]), 0) if "name" in parts else int(parts["month"])
         year, day = int(parts["year"] or 0), int(parts["day"])
         orders = [(month, day), (day, month)] if "mark" in parts else [(month, day)]
-        if days := [(year, month, day) for month, day in orders if 1 <= month <= 12 and 1 <= day <= 31]:
+        years = [2000 + year, 1900 + year] if len(parts["year"] or "") == 2 else [year]
+        days = [(year, month, day) for year in years for month, day in orders if 1 <= month <= 12 and 1 <= day <= 31]
+        if days and not (language == "en" and not year and parts.get("name", "").islower()):  # "20 may attend"
             yield match.span(), days

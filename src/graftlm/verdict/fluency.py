@@ -24,6 +24,8 @@ from graftlm.facts.words import (
 REPEATED_WORDS = 7  # A run of this many words may not come twice, unless it mostly quotes the row.
 STUTTERS = 3  # A shorter run may not come this many times in a row.
 _OPEN_END = regex.compile(r"(?:[,;:(–-]|\s(?P<english>a|an|the|and|or|but|with|of))\s*\Z")
+# A bullet, a table's row, a hashtag and a short line of its own, such as a sign-off, need no mark.
+_NO_SENTENCE = regex.compile(r"(?m)(?:^[ \t]*(?:[-–•|]|[*+] |\d\d?[.)] ).*|#\w+\W*|\n(?:[ \t]*\S++){1,4})\Z")
 
 
 def unfinished(text: str, lexicon: Lexicon, cut: bool) -> list[Problem]:
@@ -31,13 +33,23 @@ def unfinished(text: str, lexicon: Lexicon, cut: bool) -> list[Problem]:
     spans = sentence_spans(text)
     if not spans:
         return [Problem("unfinished", None, None, "The text is empty.")]
-    # A line that has ended one sentence with a mark should end the next so too.
-    follows_sentence = len(spans) > 1 and "\n" not in text[spans[-2][1] : spans[-1][0]]
-    lacks_mark = (lexicon.punctuated or follows_sentence) and not ends_with_mark(text)
-    if cut or lacks_mark or _has_open_end(text, lexicon.english):
+    needs_mark = not _NO_SENTENCE.search(text.rstrip())
+    if cut or (needs_mark and _lacks_mark(text, spans, lexicon.punctuated)) or _has_open_end(text, lexicon.english):
         message = "The text reached the length limit." if cut else "The text stops before the end of its sentence."
         return [Problem("unfinished", None, spans[-1], message)]
     return []
+
+
+def may_end(text: str, punctuated: bool) -> bool:
+    """Whether a text that is being written may stop here. A short last line may be the start of a longer one."""
+    spans = sentence_spans(text)
+    return bool(spans) and not _lacks_mark(text, spans, punctuated) and not _has_open_end(text, None)
+
+
+def _lacks_mark(text: str, spans: Sequence[Span], punctuated: bool) -> bool:
+    # A line that has ended one sentence with a mark should end the next so too.
+    follows_sentence = len(spans) > 1 and "\n" not in text[spans[-2][1] : spans[-1][0]]
+    return (punctuated or follows_sentence) and not ends_with_mark(text)
 
 
 def _has_open_end(text: str, english: bool | None) -> bool:

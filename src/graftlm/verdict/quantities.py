@@ -6,17 +6,17 @@ Each problem is certain. So a number that may have been counted or worked out fr
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
+from itertools import combinations, permutations
 
 import regex
 
 from graftlm.core import sentences
 from graftlm.core.result import Problem
 from graftlm.facts.rows import RowFacts
-from graftlm.facts.words import Span, name_in_words
+from graftlm.facts.words import Span, name_in_words, without_markup
 from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Reading, amounts, dates, knows_number_words
-from graftlm.verdict.units import Units, column_units, convert, fold, kind, unit_names
+from graftlm.verdict.units import Units, column_units, convert, fold, kind, scale_names, unit_names
 
 COUNTED = 12  # A bare whole number up to this may be a count of things that the evidence lists.
 SUMMED = 8  # Among more numbers than this, some sum or difference fits almost any wrong number.
@@ -40,7 +40,9 @@ _ENGLISH_ROUGH = regex.compile(r"(?ri)(?:~|\b(?:about|around|approx\w*\.?|roughl
 _ENGLISH_DIMENSIONS = {"wide": "width", "high": "height", "tall": "height", "long": "length", "deep": "depth"}
 _FIGURATIVE = {10**power for power in range(13)}  # "A million reasons" are not counted.
 _LIST_NUMBER = regex.compile(r"(?<=(?:^|[\n.:])[ (]{0,8})\d{1,2}[.)] ")
-_WORD_AFTER = regex.compile(r"[ -]{1,3}([\p{L}\p{M}]+)")
+_CODE = regex.compile(r"\d(?:[ ().-]{0,2}\d){6,}")  # A telephone number may be grouped in any way.
+_COUNT_WORDS = {"number", "num", "no", "of", "count", "in"}  # They leave what a column's name is about as it is.
+_WORD_AFTER = regex.compile(r"[ -]{1,3}([\p{L}\p{M}]++)(?!:| +\p{Sc}?\d)")  # It may label the next number.
 _WORD_BEFORE = regex.compile(r"(?r)\b([\p{L}\p{M}]+)(?:: ?| (?:of|is|was) )")
 
 
@@ -66,26 +68,35 @@ class Given:
         self.marks: dict[str, dict[str, Source]] = defaultdict(dict)
         self.columns: dict[str, list[Source | None]] = defaultdict(list)  # By each word of their names.
         names = [name_in_words(fact.relation or fact.key or fact.column) for fact in row.facts]
-        stated = (f.value for name, f in zip(names, row.facts, strict=True) if name.endswith(("unit", "currency")))
+        stated = [f.value for name, f in zip(names, row.facts, strict=True) if name.endswith(("unit", "currency"))]
         lent = frozenset(unit for value in stated for unit in unit_names(language).get(fold(value), ()))
+        scales = scale_names(language) | {"cent": 0.01, "pence": 0.01}
         for name, fact in zip(names, row.facts, strict=True):
-            nouns, units, is_sure = column_units(name, language)
-            found, stems = amounts(fact.value, language), [*map(_stem, nouns)]
+            words, written, units = column_units(name, language)
+            found, nouns = amounts(fact.value, language), [w for w in words or [written] if w not in _COUNT_WORDS]
             is_number = len(found) == 1 and found[0].span == (0, len(fact.value))
-            for stem in stems:
-                self.columns[stem].append(Source(fact.column, fact.value) if is_number and len(stems) == 1 else None)
+            for noun in nouns:
+                self.columns[noun].append(Source(fact.column, fact.value) if is_number and len(nouns) == 1 else None)
+            for word in regex.findall(r"\p{L}+", name) if is_number else ():
+                if scale := scales.get(word) or scales.get(word.removesuffix("s")):  # As in `salary_k`.
+                    found[0].readings.append(replace(first := found[0].readings[0], value=first.value * scale))
             if fact.is_code:
                 self.marks[fact.value][""] = Source(fact.column, fact.value)
-            pools = [f"column {stem}" for stem in stems] if is_number else [UNNAMED]
-            self._read(fact.value, found, language, fact.column, pools, units or lent, is_sure)
+            pools = [f"column {noun}" for noun in nouns] if is_number else [UNNAMED]
+            is_sure = set(map(kind, units)) == {"money"}
+            self._read(
+                fact.value, found, language, fact.column, pools, units or lent, is_sure, written or "/".join(stated)
+            )
         columns, possible = {cell: column for column, cell in row.cells.items()}, list[float]()
         for prose in (*row.prose, *background):
             for each in {language, "en" if language == "en" else sentences.language(prose)}:
                 self._read(prose, amounts(prose, each), each, columns.get(prose), [UNNAMED])
                 possible += () if knows_number_words(each) else OFTEN_SPELLED
-        self.pools[POSSIBLE] = dict.fromkeys([*possible, *_derived(sorted(self.pools[TERMS]))], Source(None, ""))
+        possible += _derived(sorted(self.pools[TERMS]), {*self.pools["concentr-percent"], *self.pools[BARE]})
+        self.pools[POSSIBLE] = dict.fromkeys(possible, Source(None, ""))
         # The names of columns and keys hold numbers too.
         record = " ".join(map(" ".join, row.cells.items()))
+        self.codes = set(_CODE.findall(record))
         for digits in regex.findall(r"(?<!\d[.,]?|\\u)\d{1,30}(?![.,]?\d)", record):
             if float(digits) not in self.pools[ANY] and -float(digits) not in self.pools[ANY]:
                 self._add(float(digits), Source(None, digits), [ANY, BARE, UNNAMED])
@@ -100,6 +111,7 @@ class Given:
         pools: list[str],
         units: Units = frozenset(),
         is_sure: bool = False,
+        written: str = "",
     ) -> None:
         """`units` hold for a number that has none. Unless they are sure, they rule out only others of their kind."""
         in_dates = set[int]()
@@ -107,12 +119,13 @@ class Given:
             in_dates.update(range(*span))
             for year, month, day in days:
                 self.dates[month, day][year] = source = Source(column, text[slice(*span)])
-                for part in (year % 100, month, day):
+                for part in (year, year % 100, month, day):
                     self._add(part, source, [ANY, BARE])
         for amount in found:
             own_pools = [ANY] if amount.span[0] in in_dates and amount.readings[0].value < 32 else [ANY, TERMS, *pools]
             for reading in (*amount.readings, *map(Reading, amount.parts)):
-                own, source = reading.units or units, Source(column, text[slice(*amount.span)])
+                own, quote = reading.units or units, text[slice(*amount.span)]
+                source = Source(column, f"{quote} {written}" if own and not reading.units else quote)
                 unsure = [] if reading.units or is_sure else [f"unless {kind(unit)}" for unit in own] or [BARE]
                 self.units.update(own)
                 self._add(reading.value, source, CLOCK if own == CLOCK else [*own, *unsure, *own_pools])
@@ -145,24 +158,37 @@ class Given:
 
 
 def wrong_quantities(text: str, row: RowFacts, background: Sequence[str], language: str) -> list[Problem]:
+    text = without_markup(text)
     found, marks = amounts(text, language), [*_MARKED.finditer(text)]
     if not found and not marks:
         return []
     given = Given(row, background, language)
-    settled = dict(_settled_dates(text, given, language))
+    settled: dict[Span, Source | None] = {m.span(): None for m in _CODE.finditer(text) if _regroups(m[0], given.codes)}
+    settled.update(_settled_dates(text, given, language))
     for marked in marks:
         if (known := given.marks.get(marked["base"])) and marked["mark"].translate(_SAME_MARK) not in known:
-            settled[marked.span()] = next(iter(known.values()))
+            source = next(iter(known.values()))
+            if not regex.search(rf"(?<!\w){regex.escape(source.quote)}(?![\w+#−-])", text):  # "C and C++" has both.
+                settled[marked.span()] = source
     problems = [source.contradicts(text, span) for span, source in settled.items() if source]
     places = {place for span in settled for place in range(*span)}
     for amount in found:
-        if amount.span[0] not in places and not _LIST_NUMBER.match(text, amount.span[0]):
+        if places.isdisjoint(range(*amount.span)) and not _LIST_NUMBER.match(text, amount.span[0]):
             problems += filter(None, [_wrong_amount(text, amount, given, language == "en")])
     return sorted(problems, key=lambda problem: problem.span or ())
 
 
-def _derived(terms: list[float]) -> Iterator[float]:
-    """Yields what two numbers of like size give: a total, a saving, a change in percent, or an age."""
+def _regroups(code: str, codes: set[str]) -> bool:
+    """One of the two may lack a country's prefix."""
+    own, *others = (regex.sub(r"^0+|\D", "", each) for each in (code, *codes))
+    return code not in codes and any(own.endswith(other) or other.endswith(own) for other in others if other)
+
+
+def _derived(terms: list[float], percents: set[float]) -> Iterator[float]:
+    """Yields what two numbers give: a share, a total, a saving, a change in percent, or an age."""
+    for share, whole in permutations(terms, 2) if len(terms) <= SUMMED else ():
+        if (percent := share * 100 if share < 1 else share) in percents and 0 < percent < 100:
+            yield from (whole * part / 100 for part in (percent, 100 - percent, 100 + percent))
     for low, high in combinations(terms, 2) if len(terms) <= SUMMED else ():
         if _is_year(Reading(low)) and _is_year(Reading(high)):
             yield high - low - 1
@@ -191,15 +217,19 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
     slacks = {reading: _slack(reading, before, english) for reading in amount.readings}
     is_given = any(given.gives(*entry) for entry in slacks.items())
     if amount.parts and not is_given and not (first.units == CLOCK and given.units >= CLOCK):
+        hours = (first.value / 60, first.value // 60 * 100 + first.value % 60) if first.units == CLOCK else ()
         is_given = all(given.find(ANY, part) or not part for part in amount.parts)
+        is_given |= any(given.find(ANY, each) for each in hours)  # A cell may have 17 or 1700 for 5 pm.
     is_vague = _VAGUE.match(text, start) or (english and _ENGLISH_BEFORE_VAGUE.match(before))
     is_converted = is_given and not given.find(ANY, first.value)
+    is_possible = given.find(POSSIBLE, first.value, slacks[first])
 
-    stems = [] if is_vague or is_converted else [stem for stem in _nouns(text, amount, english) if given.columns[stem]]
-    pools = [UNNAMED, *(f"column {stem}" for stem in stems)]
-    is_elsewhere = stems and not any(given.find(pool, each.value, slacks[each]) for pool in pools for each in slacks)
+    near = () if is_vague or is_converted else _nouns(text, amount, english, bool(is_given or is_possible))
+    nouns = [noun for noun in near if given.columns[noun]]
+    pools = [UNNAMED, *(f"column {noun}" for noun in nouns)]
+    is_elsewhere = nouns and not any(given.find(pool, each.value, slacks[each]) for pool in pools for each in slacks)
     is_below = english and "below" in text[end : end + NEAR]
-    if is_elsewhere and not is_below and len(given.columns[stems[0]]) == 1 and (source := given.columns[stems[0]][0]):
+    if is_elsewhere and not is_below and len(given.columns[nouns[0]]) == 1 and (source := given.columns[nouns[0]][0]):
         return source.contradicts(text, amount.span)
     if is_given:
         return None
@@ -211,7 +241,7 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
             return source.contradicts(text, amount.span)
     is_count = not kinds and (first.value in range(COUNTED + 1) or (amount.is_spelled and first.value in _FIGURATIVE))
     is_period = amount.is_spelled and kinds == {"duration"}  # It may be counted from dates, or from days' names.
-    if is_vague or is_count or is_period or given.find(POSSIBLE, first.value, slacks[first]):
+    if is_vague or is_count or is_period or is_possible:
         return None
     return Problem("unsupported", None, amount.span, f"No input gives {text[start:end]!r}.")
 
@@ -228,19 +258,19 @@ def _slack(reading: Reading, before: str, english: bool) -> float:
     return min(reading.step / 2, size * ROUNDED)
 
 
-def _nouns(text: str, amount: Amount, english: bool) -> Iterator[str]:
-    """Yields the words that may name the number's column: "3 bedrooms", "80 cm wide", "a width of 80 cm"."""
+def _nouns(text: str, amount: Amount, english: bool, has_source: bool) -> Iterator[str]:
+    """Yields the words that may name the number's column: "3 bedrooms", "80 cm wide", "a width of 80 cm".
+
+    The word before is too weak to overrule a source: "it bears a weight of 120 kg" states a capacity.
+    """
     (start, end), dimensions = amount.span, _ENGLISH_DIMENSIONS if english else {}
     after = _WORD_AFTER.match(text, end, end + NEAR)
     if after and (after[1] in dimensions or not (amount.readings[0].units or _is_year(amount.readings[0]))):
-        yield _stem(dimensions.get(after[1], after[1]))
-    if before := _WORD_BEFORE.match(text, max(0, start - NEAR), start):
-        yield _stem(before[1])
+        noun = dimensions.get(after[1], after[1]).casefold()
+        yield from (noun, f"{noun}s")  # A "3-bedroom flat" counts `bedrooms`, but "10 floors" is no `floor`.
+    if not has_source and (before := _WORD_BEFORE.match(text, max(0, start - NEAR), start)):
+        yield before[1].casefold()
 
 
 def _is_year(reading: Reading) -> bool:
     return not reading.units and 1700 < reading.value < 2100
-
-
-def _stem(word: str) -> str:
-    return word.casefold().removesuffix("s")

@@ -10,6 +10,7 @@ from typing import Any
 import regex
 from babel import Locale, localedata
 from babel.core import get_global
+from babel.numbers import get_currency_symbol
 
 Units = frozenset[str]
 
@@ -28,7 +29,11 @@ _SIGNS |= {"c": "°c", "′": "ft"}
 _ENGLISH = {"degree": "°", "celsius": "C", "fahrenheit": "F", "pct": "%", "sqft": "ft2", "sqm": "m2", "kph": "km/h"}
 _ENGLISH |= {"ounce": "oz", "ounces": "oz", "ton": "t", "tons": "t", "calorie": "kcal"}
 _SAME_SIGN = str.maketrans("º²³", "°23")
-_COUNT_WORDS = {"number", "num", "no", "of", "count", "in"}  # They leave what a column's name is about as it is.
+# Many other names of currencies are words, as in `fee_all` and `games_won`.
+_PLAIN_MONEY = regex.compile(
+    r"usd|eur|gbp|jpy|cny|inr|chf|cad|aud|nzd|brl|mxn|krw|sek|nok|dkk|pln|(?:dollar|euro|rupee)s?|yen|.*\p{Sc}"
+)
+_PRICES = {"price", "cost", "fee"}
 
 
 def fold(name: str) -> str:
@@ -73,17 +78,37 @@ def unit_names(language: str) -> dict[str, Units]:
     return {name: frozenset(units) for name, units in (plurals | names).items() if name and units}
 
 
-def column_units(name: str, language: str) -> tuple[list[str], Units, bool]:
-    """Returns a column's nouns, the unit that ends its name, and whether that is sure: in "price min" it is not."""
-    words, units, is_sure = regex.findall(r"[^\s()\[\],]+", name), frozenset[str](), False
+def column_units(name: str, language: str) -> tuple[list[str], str, Units]:
+    """Returns the words before the unit that ends a column's name, that unit as it is written, and what it may be.
+
+    A rate has none: the last word of "dose mg kg" or "price kg" is not what the number counts.
+    """
+    words = regex.findall(r"[^\s()\[\],]+", name)
     for start in range(max(0, len(words) - 3), len(words)):
-        unit = fold(" ".join(words[start:]))
-        known = (unit_names(each).get(form) for each in (language, "en") for form in (unit, unit.upper()))
-        if "per" not in words[:start] and (units := next(filter(None, known), frozenset())):
-            is_sure = start > 0 and len(unit) > 1 and unit != "in" and kind(min(units)) != "duration"
-            words = words[:start] or words
-            break
-    return [word for word in words if word not in _COUNT_WORDS], units, is_sure
+        if units := _named(written := " ".join(words[start:]), language):
+            last = words[start - 1] if start else "in"
+            is_price = _PRICES.intersection(words) and {"money", "concentr"}.isdisjoint(map(kind, units))
+            if is_price or "per" in words[:start] or (last not in ("in", "min") and _named(last, language)):
+                break
+            return words[:start], written, units
+    return words, "", frozenset()
+
+
+def _named(name: str, language: str) -> Units:
+    known = (unit_names(each).get(fold(form)) for each in (language, "en") for form in (name, name.upper()))
+    return frozenset(
+        unit for unit in next(filter(None, known), ()) if kind(unit) != "money" or _PLAIN_MONEY.fullmatch(name)
+    )
+
+
+def with_unit(name: str, value: str) -> tuple[str, str]:
+    """Moves a sure unit from an English name to its number. That of "price min" or "built in" is not sure."""
+    words, written, units = column_units(name, "en")
+    if not words or len(written) < 2 or written == "in" or kind(min(units)) == "duration":
+        return name, value
+    is_code = f"money-{written.upper()}" in units
+    value = f"{get_currency_symbol(written.upper(), 'en')}{value}" if is_code else f"{value} {written}"
+    return " ".join(words).removesuffix(" in"), value
 
 
 @cache

@@ -7,11 +7,10 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 import regex
-from babel.numbers import get_currency_symbol
 
 from graftlm.facts.rows import Fact, Prose, RowFacts, as_json, facts_in
 from graftlm.facts.words import NUMBER, ends_with_mark, name_in_words, sentence_spans, words
-from graftlm.verdict.units import column_units
+from graftlm.verdict.units import with_unit
 
 SENTENCE_WORDS, LONG_WORDS = 4, 17  # A value is prose from this many words, with a full stop and without one.
 _TRUTH = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -38,12 +37,8 @@ def statement(name: str, value: str, english: bool) -> str:
     if (truth := _TRUTH.get(value.lower())) is not None:
         verb, rest = found.groups() if (found := _VERB.fullmatch(name)) else ("is", name)
         return f"It {verb} {'' if truth else 'not ' if verb in ('is', 'can') else 'no '}{rest}."
-    _, units, has_unit = column_units(name, "en")
-    if has_unit and NUMBER.fullmatch(value):
-        name, _, unit = regex.sub(r"[()\[\]]", "", name).rpartition(" ")
-        kind, _, code = min(units).partition("-")
-        is_code = kind == "money" and code == unit.upper()
-        value = f"{get_currency_symbol(code, 'en')}{value}" if is_code else f"{value} {unit}"
+    if NUMBER.fullmatch(value):
+        name, value = with_unit(name, value)
     return f"The {name} is {value}."
 
 
