@@ -10,6 +10,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from corpora import ATTRIBUTES, Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, write_csv, write_jsonl
 from facts import ALIKE, adds, entities_stated, facts_stated
 from harness import Run, bleu, texts_of
+from judged import to_check
 from sklearn.metrics import roc_auc_score
 
 import graftlm
@@ -146,21 +148,32 @@ def e2e_verdicts(run: Run) -> dict[str, Any]:
 
 
 def visits(run: Run) -> dict[str, Any]:
-    """A note's score is the share of its characters on which a claim is flagged. The set has no validation split."""
-    rows = jsonl(run.data, "visits", "judged")
-    verdicts = graftlm.check([{key: row[key] for key in ("dialogue", "output")} for row in rows], "output")
-    claims = [[p for p in row["problems"] if p["kind"] in ("unsupported", "contradicted")] for row in verdicts]
-    spans = [{place for p in found if p["span"] for place in range(*p["span"])} for found in claims]
-    invented = [row["hallucination_rate"] > 0 for row in rows]
-    flagged = [row["verdict"] == "review" for row in verdicts]
+    """Each note with a hallucination, and as many others. Nothing was fitted or chosen on notes."""
+    notes = jsonl(run.data, "visits", "judged")
+    invented = [row for row in notes if row["hallucination_rate"] > 0]
+    rows = invented + sample([row for row in notes if not row["hallucination_rate"]], len(invented))
+    found = graftlm.check([{key: row[key] for key in ("dialogue", "output")} for row in rows], "output")
+    passed = [row["verdict"] == "pass" for row in found]
     return {
         "notes": len(rows),
-        "auc": roc_auc_score(invented, [len(span) / len(row["output"]) for span, row in zip(spans, rows, strict=True)]),
-        "auc_by_count": roc_auc_score(invented, list(map(len, claims))),
-        "auc_by_verdict": roc_auc_score(invented, flagged),
-        "review_of_invented": _share([flag for flag, bad in zip(flagged, invented, strict=True) if bad]),
-        "review_of_others": _share([flag for flag, bad in zip(flagged, invented, strict=True) if not bad]),
+        "auc": roc_auc_score([not row["hallucination_rate"] for row in rows], [row["score"] for row in found]),
+        "passed_of_invented": _share(passed[: len(invented)]),
+        "passed_of_others": _share(passed[len(invented) :]),
     }
+
+
+def verdict_costs(run: Run) -> dict[str, Any]:
+    """CPU seconds for a text. The long texts are an article's first sentences, each with one word changed."""
+    places = [in_columns(row) for row in sample(e2e(run.data, run.split), 40)]
+    news = to_check(sample(jsonl(run.data / "judged", "qags", run.split), 20))
+    article = next(row["article"] for row in jsonl(run.data, "cnndm", run.split) if row["article"].count(". ") > 40)
+    sentences = [f"{sentence.replace(' the ', ' one ', 1)}." for sentence in article.split(". ")]
+    tables = {"short row": (places, "ref"), "summary": (news, "text")}
+    tables |= {f"{n} sentences": ([{"source": article, "text": " ".join(sentences[:n])}], "text") for n in (4, 8, 16)}
+    for rows, output in (tables["short row"], tables["summary"]):
+        graftlm.check(rows[:1], output)  # This loads the judge.
+    seconds = {name: _timed(partial(graftlm.check, *table))[1] / len(table[0]) for name, table in tables.items()}
+    return {"cpu_seconds": seconds}
 
 
 def products(run: Run) -> dict[str, Any]:

@@ -26,6 +26,7 @@ TASKS = {
     "webnlg": fact_tasks.webnlg,
     "e2e-verdicts": fact_tasks.e2e_verdicts,
     "grounding": grounding_tasks.grounding,
+    "verdict-costs": fact_tasks.verdict_costs,
     "visits": fact_tasks.visits,
     "products": fact_tasks.products,
     "imdb": text_tasks.imdb,

@@ -9,7 +9,6 @@ import argparse
 import json
 import random
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -90,10 +89,7 @@ def scored(data: Path, system: str, name: str, split: str, work: Path) -> Rows:
     """The work folder keeps each text's outcome, and a later call uses it again."""
     if not (path := work / f"{system}-{name}-{split}.jsonl").exists():
         rows, check = judged(data, name, split, work), by_plain_rule if system == "plain" else by_graftlm
-        check(rows[:1])  # This loads the judge.
-        start, found = time.process_time(), check(rows)
-        seconds = (time.process_time() - start) / len(rows)
-        write_jsonl([row | each | {"cpu_seconds": seconds} for row, each in zip(rows, found, strict=True)], path)
+        write_jsonl([row | each for row, each in zip(rows, check(rows), strict=True)], path)
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
@@ -110,7 +106,7 @@ def main() -> None:
         (work := arguments.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
         names = [name for name in arguments.sets if (name, arguments.system) != ("flickr", "plain")]
         sets = {name: scored(arguments.data, arguments.system, name, arguments.split, work) for name in names}
-    record = {name: figures(rows) | {"cpu_seconds": round(rows[0]["cpu_seconds"], 2)} for name, rows in sets.items()}
+    record = {name: figures(rows) for name, rows in sets.items()}
     if sets.keys() >= set(SUMMARIES):
         record["summaries"] = figures([row for name in SUMMARIES for row in sets[name]])
     if tata := sets.get("tata"):

@@ -158,7 +158,7 @@ def test_other_texts_of_the_row_are_no_evidence(judge):
 
 def test_a_question_in_a_cell_is_no_evidence(judge):
     row = {"question": "Is parking free?", "context": "The inn lies by the river. It is old."}
-    assert problems(INVENTED, OPEN, row) == [("unsupported", None, "Parking is free")]
+    assert problems(INVENTED, OPEN, row) == [("unsupported", None, INVENTED)]
 
 
 def test_a_list_of_passages_is_prose_and_need_not_be_stated(judge):
