@@ -125,6 +125,11 @@ def test_a_sentence_is_read_with_its_heading_and_a_reply_with_its_question():
     assert [claim.text for claim in claims_of("Sie ist aus Gold, worauf warten Sie?", False)] == ["Sie ist aus Gold."]
 
 
+def test_the_judge_reads_no_markup(judge):
+    assert problems('<ul><li>Zizzi is <a href="/parking">Italian</a></li><li>It is near.</li></ul>', OPEN) == []
+    assert [pair.claim.split() for pair in judge.asked] == [["Zizzi", "is", "Italian"], ["It", "is", "near."]]
+
+
 def test_a_text_may_repeat_a_questions_number_and_a_title_may_be_a_question(judge):
     judge.rule = lambda evidence, claim: (0.999, 0)
     assert problems("Order 4417 is late.", OPEN, {"question": "Where is order 4417?", "status": "late"}) == []

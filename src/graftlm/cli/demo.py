@@ -3,7 +3,7 @@
 import csv
 import random
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from graftlm.core.messages import GraftError, note
 
 SIDE = 224
 COLOURS = {"red": (215, 35, 35), "green": (40, 160, 60), "blue": (35, 80, 215), "yellow": (245, 205, 25)}
-SIZES = {"S": "small", "M": "medium", "L": "large"}
+SIZES = ("small", "medium", "large")
 NAME_STARTS = ["Al", "Bel", "Cor", "Dan", "El", "Fen", "Gal", "Har"]
 NAME_STARTS += ["Is", "Lin", "Mar", "Nor", "Os", "Ros", "Tor", "Val"]
 NAME_ENDS = ("a", "by", "den", "ia", "ford", "mont", "o", "ra", "ton", "ver", "wick", "is")
@@ -46,19 +46,14 @@ def _clock(pen: ImageDraw.ImageDraw, colour: Colour) -> None:
     pen.line([(112, 68), (112, 112), (142, 128)], INK, 6)
 
 
-PRODUCTS: dict[str, tuple[Callable[[ImageDraw.ImageDraw, Colour], None], str]] = {
-    "mug": (_mug, "keeps your coffee warm"),
-    "lamp": (_lamp, "lights up your desk"),
-    "umbrella": (_umbrella, "keeps the rain off"),
-    "clock": (_clock, "keeps you on time"),
-}
+PRODUCTS = {"mug": _mug, "lamp": _lamp, "umbrella": _umbrella, "clock": _clock}
 
 
 def _picture(product: str, colour: str, rng: random.Random) -> Image.Image:
     background = (rng.randint(225, 255),) * 3
     image = Image.new("RGB", (SIDE, SIDE), background)
     red, green, blue = (min(255, max(0, value + rng.randint(-18, 18))) for value in COLOURS[colour])
-    PRODUCTS[product][0](ImageDraw.Draw(image), (red, green, blue))
+    PRODUCTS[product](ImageDraw.Draw(image), (red, green, blue))
     shift = (rng.randint(-14, 14), rng.randint(-14, 14))
     return image.rotate(rng.uniform(-15, 15), Image.Resampling.BICUBIC, translate=shift, fillcolor=background)
 
@@ -76,12 +71,12 @@ def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[
     for table, count in sizes.items():
         rows = tables[table] = []
         for index in range(count):
-            name, size = names.pop(), rng.choice(list(SIZES))
+            name, size = names.pop(), rng.choice(SIZES)
             price = f"{rng.randint(5, 89)}.{rng.choice((50, 90, 99))}"
             product, colour = list(PRODUCTS)[index % len(PRODUCTS)], rng.choice(list(COLOURS))
             photo = f"pictures/{name.lower()}.png"
             _picture(product, colour, rng).save(folder / photo)
-            text = f"{name} is a {SIZES[size]} {colour} {product} that {PRODUCTS[product][1]}, for ${price}."
+            text = f"{name} is a {size} {colour} {product}, for ${price}."
             rows.append({"photo": photo, "name": name, "size": size, "price": price, "description": text})
     new = [row | {"description": ""} for rows in list(tables.values())[1:] for row in rows]
     for table, rows in {**tables, "new": new}.items():
@@ -95,7 +90,7 @@ def write_catalogue(folder: Path, sizes: dict[str, int]) -> dict[str, list[dict[
 ROWS = {"train": 176, "test": 8}
 # A frozen LM halves the cost of a step, and the colours take about a hundred steps to learn.
 SETTINGS: dict[str, Any] = {"lm": "distilbert/distilgpt2", "tune": "frozen", "steps": 160, "source_offset": -2}
-SETTINGS |= {"for_facts": False}  # Only the pictures could support its texts, so it does without the checker.
+SETTINGS |= {"for_facts": False}  # Its texts are right by construction, so training needs no judge.
 MARKER = "README.txt"
 ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and model when it runs again.\n"
 
@@ -114,7 +109,7 @@ def run_demo(folder: Path, device: str = "auto") -> Iterator[str]:
             yield f"  expected: {row['description']}"
     right = sum(result.text == row["description"] for row, result in zip(tables["test"], results, strict=True))
     yield f"\n{right} of {len(results)} are right in every word. Try your own:"
-    cells = [f"photo={(folder / tables['test'][0]['photo']).as_posix()}", "name=Juniper", "size=L", "price=12.50"]
+    cells = [f"photo={(folder / tables['test'][0]['photo']).as_posix()}", "name=Juniper", "size=large", "price=12.50"]
     yield "  " + shlex.join(["graftlm", "generate", (folder / "model").as_posix(), *cells])
     yield "\nOr write, correct and approve the texts of new products in your browser:"
     sheet, trained, workspace = ((folder / name).as_posix() for name in ("new.csv", "model", "workspace"))

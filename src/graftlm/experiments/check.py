@@ -37,7 +37,7 @@ from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.panel import Panel
 
-PUNCTUATED = 0.7  # Texts to check may be cut off, so fewer than in training need to end with a mark.
+PUNCTUATED = 0.95  # Where fewer texts end with a mark, a lone sentence without one is more likely careless than cut.
 
 
 def open_texts(data: Any, assessor: Assessor | None, settings: TrainSettings, *labels: str) -> Table:

@@ -89,9 +89,14 @@ def ngrams(sequence: Words, size: int) -> Iterator[Words]:
 
 def sentence_spans(text: str) -> list[Span]:
     """Returns the sentences and lines that have a word, without their bullets."""
-    text = _BLOCK_TAG.sub(lambda tag: "\n" * len(tag[0]), text)
+    text = with_line_breaks(text)
     bodies = (_BODY.match(text, start, end) for start, end in pairwise([0, *sentence_ends(text), len(text)]))
     return [body.span(1) for body in bodies if body and _WORD.search(body[1])]
+
+
+def with_line_breaks(text: str) -> str:
+    """Turns HTML's paragraphs and list items into lines, so that all else keeps its place."""
+    return _BLOCK_TAG.sub(lambda tag: "\n" * len(tag[0]), text)
 
 
 def without_markup(text: str) -> str:

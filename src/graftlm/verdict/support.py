@@ -9,7 +9,7 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, name_in_words, sentence_spans, words
+from graftlm.facts.words import Span, name_in_words, sentence_spans, with_line_breaks, without_markup, words
 from graftlm.verdict.claims import Claim, claims_of
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
@@ -47,7 +47,7 @@ class Support:
     def claims(self, lexicon: Lexicon, wrong: Sequence[Problem]) -> list[Finding]:
         """A sentence with a `wrong` number has its problem already."""
         starts = [problem.span[0] for problem in wrong if problem.span]
-        claims = list(claims_of(self.text, self.english, " ".join(self.evidence.questions.values())))
+        claims = list(claims_of(self._plain, self.english, " ".join(self.evidence.questions.values())))
         claims = [claim for claim in claims if not any(start in range(*claim.span) for start in starts)]
         asserting = [claim for claim in claims if claim.text]
         findings = [finding for claim in claims if claim.skips_words for finding in self._names(claim)]
@@ -61,7 +61,7 @@ class Support:
         return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
 
     def facts(self, facts: Sequence[Fact]) -> list[Finding]:
-        text, findings = Windows(sentences_of(self.text), self.judge), []
+        text, findings = Windows(sentences_of(self._plain), self.judge), []
         sentences = list(dict.fromkeys(sentence for fact in facts for sentence in readings(fact, self.english)))
         answers = dict(zip(sentences, self._best(text, sentences), strict=True))
         for fact in facts:
@@ -115,7 +115,7 @@ class Support:
 
     def _seen(self, claim: Claim) -> list[Finding]:
         """A picture must fit the sentence, and each phrase that the cells lack, or else any addition would pass."""
-        phrases = new_phrases(self.text, claim.span, self._known)
+        phrases = new_phrases(self._plain, claim.span, self._known)
         is_visible = self.english and phrases and not self._names(claim)
         if not (is_visible and self.evidence.pictures and (judge := self.panel.for_pictures())):
             return []
@@ -143,12 +143,12 @@ class Support:
 
     def _new_part(self, claim: Claim) -> Span:
         """The claim from its first word that the evidence lacks to its last, or all of it if it has no such word."""
-        new = new_words(self.text, claim.span, self._known, self.english)
+        new = new_words(self._plain, claim.span, self._known, self.english)
         return (new[0][0], new[-1][1]) if new else claim.span
 
     def _names(self, claim: Claim) -> list[Finding]:
         """Even a question or a greeting may not bring in a name."""
-        spans = new_names(self.text, claim.span, self._known) if self.english else []
+        spans = new_names(self._plain, claim.span, self._known) if self.english else []
         return [
             Finding(Problem("unsupported", None, s, f"No input gives {self.text[slice(*s)]!r}.")) for s in spans[:1]
         ]
@@ -162,6 +162,11 @@ class Support:
     def _about(self, sentence: str) -> Span:
         """Returns the sentence of the text that is most like this one."""
         return max(sentence_spans(self.text), key=lambda span: len(stems(self.text[slice(*span)]) & stems(sentence)))
+
+    @cached_property
+    def _plain(self) -> str:
+        """The text as its reader sees it, with every word in its place. A tag that starts a line still does."""
+        return without_markup(with_line_breaks(self.text))
 
     @cached_property
     def _stems(self) -> set[str]:
