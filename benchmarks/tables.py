@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
@@ -157,54 +158,75 @@ def figures(record: dict[str, Any], keys: Iterable[str], digits: int = 1) -> lis
     return ["" if record.get(key) is None else f"{record[key]:.{digits}f}" for key in keys]
 
 
-def with_faulty(run: dict[str, Any]) -> dict[str, Any]:
-    """Adds the percentage of the faulty texts that pass."""
-    return run | {"passed_of_faulty": run["passed"] * (100 - run["good_of_passed"]) / (100 - run["good"])}
+SEEDS = range(2)
 
 
 def e2e_facts() -> str:
     names = {"facts_stated": "Facts, %", "complete": "Complete, %", "bleu": "BLEU", "good": "Right, %"}
     names |= {"good_of_passed": "Passes that are right, %", "passed_of_good": "Right texts that pass, %"}
-    names |= {"passed_of_faulty": "Faulty texts that pass, %"}
-    seeds = present({f"e2e-facts-{seed}": f"Seed {seed}" for seed in range(3)})
-    runs = seeds | present({"e2e-facts-plain": "`for_facts=false`, seed 0"})
-    rows = ([title, f"{run['examples']:.0f}", *figures(with_faulty(run), names)] for title, run in runs.items())
-    return table(["Model", "Inputs", *names.values()], rows)
+    rows = []
+    for seed in SEEDS:
+        run = stored(f"e2e-facts-{seed}")
+        faulty = f"{run['passed_of_faulty'] * run['faulty'] / 100:.0f} of {run['faulty']}"
+        rows.append([f"Seed {seed}", *figures(run, names), faulty])
+    return table(["Model", *names.values(), "Faulty texts that pass"], rows)
 
 
 def headline() -> str:
     names = {"facts_stated": "Facts stated, %", "bleu": "BLEU", "good": "Right, % of all texts"}
     names |= {"good_of_passed": "Right, % of those that pass", "passed_of_faulty": "Faulty texts that pass, %"}
-    seeds = [with_faulty(stored(f"e2e-facts-{seed}")) for seed in range(3)]
-    runs = {
-        "Trained by graftlm on 300 rows, mean of three runs": {key: sum(run[key] for run in seeds) / 3 for key in names}
-    }
+    seeds = [stored(f"e2e-facts-{seed}") for seed in SEEDS]
+    runs = {"Trained by graftlm on 300 rows, mean of two runs": {k: fmean(run[k] for run in seeds) for k in names}}
     runs["Its instruction-tuned version, prompted with five examples"] = stored("five-shot")
     return table(["", *names.values()], ([title, *figures(run, names)] for title, run in runs.items()))
 
 
-def fact_costs() -> str:
-    runs = present({"e2e-facts-1": "E2E, seed 1", "e2e-facts-plain": "`for_facts=false`", "webnlg": "WebNLG"})
-    seconds = {title: run["cpu_seconds"] for title, run in runs.items()}
-    rows = ([title, *figures(s, ["training"], 0), *figures(s, ["text", "check"], 2)] for title, s in seconds.items())
-    return table(["CPU seconds", "Training", "Writing a text", "Checking a text"], rows)
-
-
 def webnlg() -> str:
-    names = {"entities_stated": "Entities, %", "entities_stated_by_references": "In the references, %"}
-    names |= {"bleu": "BLEU", "passed": "Pass, %"}
-    rows = ([title, *figures(run, names)] for title, run in present({"webnlg": "`--tune full`"}).items())
-    return table(["Model", *names.values()], rows)
+    names = {"entities_stated": "Entities, %", "entities_stated_by_references": "In the references, %", "bleu": "BLEU"}
+    return table(["Model", *names.values()], [["`--tune full`", *figures(stored("webnlg"), names)]])
 
 
-def perturbed() -> str:
-    rows = (
-        [title, kind, str(found["texts"]), *figures(found, ["review"] + ["named"] * (kind != "unchanged"))]
-        + [""] * (kind == "unchanged")
-        for title, run in present({"perturbed-e2e": "E2E", "perturbed-webnlg": "WebNLG"}).items()
-        for kind, found in sorted(run["cells"].items(), key=lambda item: (item[0] == "unchanged", item[0] == "all"))
-    )
-    return table(["Data", "The cell", "Texts", "Review, %", "Named, %"], rows)
+JUDGED = {"qags": "News (QAGS)", "diasumfact": "Chats and meetings (DiaSumFact)", "summedits": "Edited (SummEdits)"}
+JUDGED |= {"summaries": "Those three together", "webnlg": "Triples (WebNLG)", "ragtruth_yelp": "Businesses (RAGTruth)"}
+JUDGED |= {"tata": "Tables in eight languages (TaTA)", "flickr": "Captions (Flickr8k)"}
+SYSTEMS = {"graftlm": "graftlm", "plain": "The plain rule", "before": "graftlm 0.2"}
+
+
+def verdicts(key: str, digits: int) -> list[list[str]]:
+    def cell(found: dict[str, Any] | None) -> str:
+        return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*found[key], d=digits) if found else ""
+
+    sets = [stored(f"verdicts-{system}")["sets"] for system in SYSTEMS]
+    return [[cell(each.get(name)) for each in sets] for name in JUDGED]
+
+
+def verdict_auc() -> str:
+    rows = ([title, *cells] for title, cells in zip(JUDGED.values(), verdicts("auc", 2), strict=True))
+    return table(["AUC", *SYSTEMS.values()], rows)
+
+
+def verdict_passes() -> str:
+    each = zip(JUDGED.values(), verdicts("false_pass", 0), verdicts("faithful_pass", 0), strict=True)
+    rows = ([title, *(f"{a}; {b}" if a else "" for a, b in zip(*shares, strict=True))] for title, *shares in each)
+    return table(["False texts that pass; faithful ones, %", *SYSTEMS.values()], rows)
+
+
+def by_kind(name: str, key: str, head: Sequence[str]) -> str:
+    kinds = stored(name)["kinds"].items()
+    return table(head, ([kind.capitalize(), str(found["texts"]), f"{found[key]:.1f}"] for kind, found in kinds))
+
+
+def grounding() -> str:
+    names = {"emptied": "Texts emptied, %", "sentences_dropped": "Sentences dropped, %"}
+    names |= {"cells_dropped": "Cells dropped, %", "planted_dropped": "Planted sentences dropped, %"}
+    runs = {title: stored("grounding")[name] for name, title in (("e2e", "E2E"), ("webnlg", "WebNLG"))}
+    rows = ([title, str(run["texts"]), *figures(run, names)] for title, run in runs.items())
+    return table(["Data", "Texts", *names.values()], rows)
+
+
+def verdict_costs() -> str:
+    seconds = stored("verdict-costs")["cpu_seconds"]
+    return table(["", *(name.capitalize() for name in seconds)], [["CPU seconds", *figures(seconds, seconds, 2)]])
 
 
 def large_table() -> str:
@@ -336,10 +358,14 @@ def tables() -> dict[str, str]:
         "default-runs": default_runs(),
         "headline": headline(),
         "e2e-facts": e2e_facts(),
-        "fact-costs": fact_costs(),
         "rule-costs": rule_costs(),
         "webnlg": webnlg(),
-        "perturbed": perturbed(),
+        "verdict-auc": verdict_auc(),
+        "verdict-passes": verdict_passes(),
+        "e2e-verdicts": by_kind("e2e-verdicts", "review", ["The row", "Texts", "Review, %"]),
+        "picture-verdicts": by_kind("picture-verdicts", "passed", ["Text", "Texts", "Pass, %"]),
+        "grounding": grounding(),
+        "verdict-costs": verdict_costs(),
         "large-table": large_table(),
         "large-commands": large_commands(),
         "large-inspect": large_inspect(),
