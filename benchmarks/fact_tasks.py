@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from calibration import coverage
 from corpora import ATTRIBUTES, Rows, attributes, e2e, e2e_examples, in_columns, jsonl, sample, write_csv, write_jsonl
 from facts import ALIKE, adds, entities_stated, facts_stated
 from harness import Run, bleu, texts_of
@@ -83,6 +84,7 @@ def e2e_facts(run: Run, seed: int, **settings: Any) -> dict[str, Any]:
         "passed": _share(passed),
         "good_of_passed": _share([sound for sound, passes in zip(good, passed, strict=True) if passes]),
         "passed_of_good": _share([passes for sound, passes in zip(good, passed, strict=True) if sound]),
+        "calibration": coverage([(row["score"], sound) for row, sound in zip(verdicts, good, strict=True)]),
         "faulty": good.count(False),
         "passed_of_faulty": _share([passes for sound, passes in zip(good, passed, strict=True) if not sound]),
         "cpu_seconds": {"training": training, "text": writing / len(rows), "check": checking / len(rows)},

@@ -27,7 +27,7 @@ from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.experiments.check import Texts, open_texts
 from graftlm.model.verdicts import evidence_of
-from graftlm.verdict.fits import KINDS, fit_of
+from graftlm.verdict.fits import CLEAR_PROBABILITY, KINDS, fit_of, log_odds
 from graftlm.verdict.judges.choice import Role
 from graftlm.verdict.judges.panel import Panel
 
@@ -36,6 +36,7 @@ MADE_UP = Path(__file__).parents[1] / "tests" / "verdict" / "made_up_texts.jsonl
 FALSE_PASS_COST = 2
 MOST_FALSE_PASSES = 0.1  # Whatever it costs, no more than this share of the false texts may pass.
 SMOOTHING = 0.25  # In log-odds. It keeps a threshold from fitting the gap between two texts.
+SHIFT_COST = 0.001  # For each unit of log-odds. Where the texts do not decide, the judge is taken at its word.
 GRID = np.arange(-12, 8, 0.25)
 CLEAR_SHARE = 0.03  # This share of the faithful texts has a clear finding of a question.
 SURE = 30.0  # The log-odds of a question that a text does not raise. A certain fault has the opposite.
@@ -71,23 +72,28 @@ def passing(sets: Sequence[Odds], thresholds: Sequence[float], smoothing: float)
     return np.mean([[some[faithful].mean(), some[~faithful].mean()] for some, faithful in passes], 0)
 
 
-def best_thresholds(sets: Sequence[Odds], step: int = 1) -> list[float]:
+def best_thresholds(sets: Sequence[Odds], questions: Sequence[str]) -> list[float]:
+    """No claim passes that a judge of texts finds more likely unsupported than supported."""
+
     def loss(thresholds: Sequence[float]) -> tuple[float, float]:
         true, false = passing(sets, thresholds, SMOOTHING)
-        return max(false, MOST_FALSE_PASSES), FALSE_PASS_COST * false - true
+        return max(false, MOST_FALSE_PASSES), FALSE_PASS_COST * false - true + SHIFT_COST * sum(map(abs, thresholds))
 
-    return list(map(float, min(product(GRID[::step], repeat=sets[0][0].shape[1]), key=loss)))
+    grid = GRID[:: 2 if len(questions) > 1 else 1]
+    grids = [grid[grid >= 0] if question in ("facts", "summary") else grid for question in questions]
+    return list(map(float, min(product(*grids), key=loss)))
 
 
 def fit(sets: Mapping[str, Rows], questions: Sequence[str], judging: Judging) -> dict[str, Any]:
     """The first question is that of the task."""
     odds = {name: odds_of(rows, questions, judging) for name, rows in sets.items()}
-    thresholds = best_thresholds([*odds.values()], 2 if len(questions) > 1 else 1)
+    thresholds = best_thresholds([*odds.values()], questions)
     for name, each in odds.items():
         auc, shares = roc_auc_score(each[1], (each[0] - thresholds).min(1)), passing([each], thresholds, 1e-6)
         print(f"{name}: the AUC is {auc:.3f}. Of faithful and of false texts, {shares.round(2)} pass.", flush=True)
     faithful = np.concatenate([each[labels] for each, labels in odds.values()])
-    clear = [np.quantile(column[abs(column) < SURE], CLEAR_SHARE) for column in faithful.T]
+    lows = (np.quantile(column[abs(column) < SURE], CLEAR_SHARE) for column in faithful.T)
+    clear = [min(low, log_odds(CLEAR_PROBABILITY)) for low in lows]
     return {
         "thresholds": dict(zip(questions, thresholds, strict=True)),
         "clear": dict(zip(questions, np.minimum(clear, thresholds).round(2).tolist(), strict=True)),

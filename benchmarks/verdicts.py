@@ -11,6 +11,7 @@ import random
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -85,10 +86,10 @@ def figures(rows: Rows) -> dict[str, Any]:
     return counts | {name: with_interval(measure, rows) for name, measure in measures.items()}
 
 
-def scored(data: Path, system: str, name: str, split: str, work: Path) -> Rows:
+def scored(data: Path, system: str, name: str, split: str, work: Path, count: int | None) -> Rows:
     """The work folder keeps each text's outcome, and a later call uses it again."""
     if not (path := work / f"{system}-{name}-{split}.jsonl").exists():
-        rows, check = judged(data, name, split, work), by_plain_rule if system == "plain" else by_graftlm
+        rows, check = judged(data, name, split, work, count), by_plain_rule if system == "plain" else by_graftlm
         write_jsonl([row | each for row, each in zip(rows, check(rows), strict=True)], path)
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
@@ -99,13 +100,17 @@ def main() -> None:
     parser.add_argument("system", choices=("graftlm", "plain", "before"))
     parser.add_argument("sets", nargs="*", default=list(SIZES))
     parser.add_argument("--split", choices=("validation", "test"), default="test")
+    parser.add_argument("--count", type=int, help="how many texts of each set, if not the usual number")
     parser.add_argument("--work", type=Path, help="keeps each text's outcome, and reuses those that it holds")
     parser.add_argument("--results", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (work := arguments.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
         names = [name for name in arguments.sets if (name, arguments.system) != ("flickr", "plain")]
-        sets = {name: scored(arguments.data, arguments.system, name, arguments.split, work) for name in names}
+        sets = {
+            name: scored(arguments.data, arguments.system, name, arguments.split, work, arguments.count)
+            for name in names
+        }
     record = {name: figures(rows) for name, rows in sets.items()}
     if sets.keys() >= set(SUMMARIES):
         record["summaries"] = figures([row for name in SUMMARIES for row in sets[name]])

@@ -13,7 +13,7 @@ from typing import Literal
 Question = Literal["facts", "summary", "picture", "quoted", "unquoted"]
 KINDS = {"facts": "rows of facts", "summary": "summaries", "picture": "captions"}
 SUREST = 1e-12  # No judge is surer than this, so that only a certain fault scores 0.
-UNFITTED_CLEAR = 0.02
+CLEAR_PROBABILITY = 0.02  # A clear finding has less than this probability, and with a fit perhaps much less.
 
 
 def log_odds(probability: float) -> float:
@@ -35,7 +35,7 @@ class Fit:
         return 1 / (1 + math.exp(self.thresholds.get(question, 0) - odds))
 
     def is_clear(self, question: Question, odds: float) -> bool:
-        return odds < self.clear.get(question, log_odds(UNFITTED_CLEAR))
+        return odds < self.clear.get(question, log_odds(CLEAR_PROBABILITY))
 
     def pass_means(self, task: str) -> str:
         if task not in self.passes:
