@@ -11,7 +11,6 @@ import random
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
