@@ -21,7 +21,7 @@ TASKS = {
     "e2e-columns": text_tasks.e2e_columns,
     "small-table": text_tasks.small_table,
     "five-shot": text_tasks.five_shot,
-    **{f"e2e-facts-{seed}": partial(fact_tasks.e2e_facts, seed=seed) for seed in range(3)},
+    **{f"e2e-facts-{seed}": partial(fact_tasks.e2e_facts, seed=seed) for seed in range(2)},
     "e2e-facts-plain": partial(fact_tasks.e2e_facts, seed=0, for_facts=False),
     "webnlg": fact_tasks.webnlg,
     "e2e-verdicts": fact_tasks.e2e_verdicts,

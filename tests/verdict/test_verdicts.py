@@ -189,6 +189,14 @@ def test_a_row_is_worded_so_that_each_value_keeps_its_place(cells, english, expe
     assert "".join(passages_of(Evidence(cells).row, [], english)).strip() == expected
 
 
+@pytest.mark.parametrize(("facts", "prose", "role"), [(3, 1, "english"), (3, 30, "summaries"), (20, 30, "english")])
+def test_only_a_row_that_is_mostly_prose_takes_the_larger_judge(judge, monkeypatch, facts, prose, role):
+    asked = set()
+    monkeypatch.setattr(Panel, "for_texts", lambda self, role: asked.add(role) or judge)
+    problems("It is here.", OPEN, {f"c{n}": "red" for n in range(facts)} | {"note": "The door was left open. " * prose})
+    assert asked == {role}
+
+
 FILLER = [f"The clerk filed paper {chr(97 + a)}{chr(97 + b)} on time." for a in range(26) for b in range(26)]
 
 

@@ -20,6 +20,7 @@ from graftlm.verdict.quantities import wrong_quantities
 from graftlm.verdict.support import Finding, Support
 
 THRESHOLD = 0.5
+FEW_FACTS = 12  # The judge of summaries reads short windows, in which a record with more facts would fall apart.
 CUT = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
 NO_JUDGE = Problem("unchecked", None, None, "No judge is loaded to check the meaning.")
 
@@ -76,7 +77,7 @@ class Checker:
             english = all(language(each) == "en" for each in (text, *evidence.row.prose))
         if not english:
             return "multilingual"
-        return "summaries" if evidence.task == "summary" else "english"
+        return "summaries" if evidence.task == "summary" and len(evidence.row.facts) <= FEW_FACTS else "english"
 
     def _support(self, text: str, evidence: Evidence) -> Support | None:
         judge = self.panel.for_texts(role := self._role(text, evidence))
