@@ -43,6 +43,6 @@ def by_words(evidence, claim):
             return not found & {"adults", "no", "not"}
 
     if welcomes(claimed) is not None and welcomes(said) != welcomes(claimed):
-        return 0.001, 0.001 if welcomes(said) is None else 0.998
+        return 1e-6, 0.001 if welcomes(said) is None else 0.998
     telling = {"parking", "north", "south", *words(" ".join(NAMES + FOODS)), *filter(str.isdigit, claimed)}
     return 1e-6 if (claimed & telling) - said else 0.999, 0.001

@@ -86,10 +86,10 @@ def review_by_keyboard(page):
     page.press("1")
     page.see("Edited by you", ROW)
     page.press("e")
-    page.fill("text", "a small blue sky, 12 of them.", ROW)
+    page.fill("text", "a small blue sky, 42 of them.", ROW)
     page.click("Save and approve")
     page.see("Row 27", ROW)
-    page.see("12", ".row.approved .text mark")
+    page.see("42", ".row.approved .text mark")
 
 
 def survive_faults(page, server):
@@ -162,7 +162,7 @@ def test_the_whole_path(page, words, tmp_path):
         )
         page.assert_sound()
     assert server.returncode == 0
-    after, texts = read_csv(file), ["typed while the app was down", "a small blue sky, 12 of them.", NASTY]
+    after, texts = read_csv(file), ["typed while the app was down", "a small blue sky, 42 of them.", NASTY]
     assert [row["text"] for row in after[KNOWN : KNOWN + 3]] == texts and after[:KNOWN] == rows[:KNOWN]
 
 

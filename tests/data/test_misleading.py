@@ -8,6 +8,7 @@ from chunking import in_chunks
 from exports import NAMES, caps, dataset, pairs
 from support import read_csv, train, write_csv
 
+import graftlm
 from graftlm.core.messages import GraftError
 
 ROWS = [{"name": name, "text": f"A warm {name} cap by Norra."} for name in NAMES]
@@ -60,10 +61,11 @@ def test_a_large_table_shows_a_column_that_is_constant_but_for_one_row(tmp_path)
         assert "note" in dataset(write_csv(tmp_path / "t.csv", rows)).schema.inputs
 
 
-def test_a_constant_that_texts_quote_supports_them_and_a_change_is_remarked_on(lm, capsys):
+def test_a_constant_that_texts_quote_supports_them_and_a_change_is_remarked_on(judge, lm, capsys):
     model = train(with_column("brand", lambda n, row: "Norra"), lm, steps=1)
     assert list(model.inputs) == ["name"]
-    assert [problem.kind for problem in model._model.checker(ROWS[0]["text"], {"name": "Ash"})] == ["unchecked"]
+    [found] = graftlm.check([{"name": "Ash", "text": "Ash is by Norra."}], "text", model=model)
+    assert found["verdict"] == "pass" and "Norra" in judge.asked[-1].evidence
     model.generate({"name": "Ash", "brand": "Sodra"}, max_new_tokens=1)
     assert "which was 'Norra' in every training row" in capsys.readouterr().err
 

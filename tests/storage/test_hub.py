@@ -176,7 +176,9 @@ def test_labels_that_may_be_people_stay_behind(hub, lm):
 
 
 def test_an_upload_keeps_a_labels_phrases_but_no_name_in_common_words(hub, lm):
-    texts = {"large": "It is a small apple. The Sky is high.", "tiny": "It is three cat. Yes."}
-    train([{"kind": kind, "text": text} for kind, text in texts.items()] * 12, lm, steps=1).push_to_hub(NAME)
+    texts = {"large": "It is the Sky.", "tiny": "It is three cat. Yes."}
+    model = train([{"kind": kind, "text": text} for kind, text in texts.items()] * 12, lm, steps=1)
+    assert "sky" in model._model.spec.lexicon.model_dump_json()
+    model.push_to_hub(NAME)
     lexicon = json.dumps(json.loads(hub.repositories[NAME]["files"]["graftlm.json"])["model"]["lexicon"])
-    assert "it is a small apple" in lexicon and "sky" not in lexicon
+    assert "3 cat" in lexicon and "sky" not in lexicon
