@@ -189,7 +189,7 @@ def webnlg() -> str:
 JUDGED = {"qags": "News (QAGS)", "diasumfact": "Chats and meetings (DiaSumFact)", "summedits": "Edited (SummEdits)"}
 JUDGED |= {"summaries": "Those three together", "webnlg": "Triples (WebNLG)", "ragtruth_yelp": "Businesses (RAGTruth)"}
 JUDGED |= {"tata": "Tables in eight languages (TaTA)", "flickr": "Captions (Flickr8k)"}
-SYSTEMS = {"graftlm": "graftlm", "plain": "The plain rule", "before": "graftlm 0.2"}
+SYSTEMS = {"graftlm": "graftlm", "plain": "The plain rule", "before": "The rules before"}
 
 
 def verdicts(key: str, digits: int) -> list[list[str]]:
