@@ -23,7 +23,7 @@ from graftlm.data.table import match_column
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Prose
-from graftlm.facts.words import Cells, can_be_stated, sentence_spans, states
+from graftlm.facts.words import Cells, can_be_stated, sentence_spans, sentences_at, states
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
 from graftlm.model.verdicts import evidence_of
@@ -78,9 +78,8 @@ class OfVerdicts(Metric):
 
 
 def _unsupported_sentences(text: str, found: Assessment) -> tuple[int, int]:
-    starts = [each.span[0] for each in found.problems if each.span and each.kind in ("unsupported", "contradicted")]
-    spans = sentence_spans(text)
-    return sum(any(start in range(*span) for start in starts) for span in spans), len(spans)
+    spans = (each.span for each in found.problems if each.kind in ("unsupported", "contradicted"))
+    return len(sentences_at(text, spans)), len(sentence_spans(text))
 
 
 _VIEWS: dict[str, tuple[str, Callable[[str, Assessment], Sequence[float]]]] = {

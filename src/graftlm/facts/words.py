@@ -1,7 +1,7 @@
 """A text as words and sentences, with their places. Words are folded, so that "Café" and "CAFE" are equal."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
@@ -92,6 +92,12 @@ def sentence_spans(text: str) -> list[Span]:
     text = with_line_breaks(text)
     bodies = (_BODY.match(text, start, end) for start, end in pairwise([0, *sentence_ends(text), len(text)]))
     return [body.span(1) for body in bodies if body and _WORD.search(body[1])]
+
+
+def sentences_at(text: str, spans: Iterable[Span | None]) -> list[Span]:
+    """Returns the sentences in which one of the spans starts."""
+    starts = [span[0] for span in spans if span]
+    return [sentence for sentence in sentence_spans(text) if any(start in range(*sentence) for start in starts)]
 
 
 def with_line_breaks(text: str) -> str:

@@ -16,7 +16,7 @@ from graftlm.core.views import sample
 from graftlm.data.examples import Example
 from graftlm.facts.lexicon import Reader
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, sentence_spans, words
+from graftlm.facts.words import Span, sentence_spans, sentences_at, words
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset
@@ -85,8 +85,7 @@ def support_of(plan: Plan, example: Example) -> Support:
     false = [finding for finding in clear if finding.problem.kind == "contradicted" or not finding.score]
 
     def sentences_of(findings: Sequence[Finding]) -> list[Span]:
-        starts = [finding.problem.span[0] for finding in findings if finding.problem.span]
-        return [span for span in sentence_spans(text) if any(start in range(*span) for start in starts)]
+        return sentences_at(text, (finding.problem.span for finding in findings))
 
     return Support(text, sentences_of(clear), sentences_of(false))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from graftlm.core.result import Assessment, Problem
 from graftlm.core.sentences import language
 from graftlm.facts.lexicon import Lexicon
-from graftlm.facts.words import CELL_CHARACTERS
+from graftlm.facts.words import CELL_CHARACTERS, is_english
 from graftlm.verdict import fluency
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.evidence import Evidence
@@ -61,26 +61,27 @@ class Checker:
 
     def claims(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""
-        code = "en" if self._role(text, evidence) != "multilingual" else language(text)
+        code = "en" if (role := self._role(text, evidence)) != "multilingual" else language(text)
         wrong = wrong_quantities(text, evidence.row, [*evidence.background, *evidence.questions.values()], code)
-        support = self._support(text, evidence)
+        support = self._support(text, evidence, role)
         return [*map(Finding, wrong), *(support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)])]
 
     def facts(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each required fact against the text. Each problem names the fact's column."""
         required = [fact for fact in evidence.row.facts if self.lexicon.requires(fact) and fact.relation != "subject"]
-        return support.facts(required) if required and (support := self._support(text, evidence)) else []
+        support = self._support(text, evidence, self._role(text, evidence)) if required else None
+        return support.facts(required) if support else []
 
     def _role(self, text: str, evidence: Evidence) -> Role:
         english = self.lexicon.english
         if english is None:
-            english = all(language(each) == "en" for each in (text, *evidence.row.prose))
+            english = all(map(is_english, (text, *evidence.row.prose)))
         if not english:
             return "multilingual"
         return "summaries" if evidence.task == "summary" and len(evidence.row.facts) <= FEW_FACTS else "english"
 
-    def _support(self, text: str, evidence: Evidence) -> Support | None:
-        judge = self.panel.for_texts(role := self._role(text, evidence))
+    def _support(self, text: str, evidence: Evidence, role: Role) -> Support | None:
+        judge = self.panel.for_texts(role)
         return (
             Support(text, evidence, role != "multilingual", judge, fit_of(self.panel.name(role)), self.panel)
             if judge
