@@ -4,14 +4,19 @@ TORCH ?= torch==2.13.0
 OUT ?= build/gpu
 DEVICE ?= cuda
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test gpu lint
+.PHONY: demo test test-all gpu lint
 
 demo: .venv/installed
 	$(BIN)/graftlm demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(PYTEST) -m "not slow"
+
+# The slow tests use browsers, emulators, clusters and real models, or start and kill processes.
+test-all: test
+	$(PYTEST) -m slow
 
 # PARTS="tests growth-gpt2" runs only those.
 gpu: .venv/installed-dev

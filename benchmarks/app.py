@@ -30,9 +30,9 @@ from playwright.sync_api import sync_playwright
 from sacrebleu import sentence_chrf
 
 import graftlm
-from graftlm.data.targets import strip_html
-from graftlm.serving.app.rows import with_problems, with_texts
-from graftlm.serving.app.workspace import Workspace
+from graftlm.app.rows import with_problems, with_texts
+from graftlm.app.workspace import Workspace
+from graftlm.tables.values.texts import strip_html
 
 ROWS, STILL_TO_WRITE, TRIES, FIRST_TEXT_TRIES = 50_000, 5_000, 9, 5
 COLUMNS = ("name", "eatType", "food", "priceRange", "customer rating", "area", "familyFriendly", "near")

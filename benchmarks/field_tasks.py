@@ -14,7 +14,7 @@ from harness import Run, bleu
 from perception_tasks import ORDER_FIELDS
 
 import graftlm
-from graftlm.inference.engine import RunningBatch
+from graftlm.engine.engine import RunningBatch
 
 BANNED, MAX_CHARS = ["located", "offers", "serves"], 160
 RULES: dict[str, Any] = {"max_chars": MAX_CHARS, "require": "{name}", "ban": BANNED}

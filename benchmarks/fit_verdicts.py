@@ -22,10 +22,10 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import graftlm.verdict
+from graftlm.checking.check import Texts, open_texts
 from graftlm.config.base import merge
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
-from graftlm.experiments.check import Texts, open_texts
 from graftlm.model.verdicts import evidence_of
 from graftlm.verdict.fits import CLEAR_PROBABILITY, KINDS, fit_of, log_odds
 from graftlm.verdict.judges.choice import Role

@@ -18,8 +18,8 @@ from harness import GPT2, RESULTS, write_record
 from speed_memory import apart, status_bytes
 
 import graftlm
-from graftlm.data.readers import read_table
-from graftlm.data.writers import write_table
+from graftlm.tables.io.readers import read_table
+from graftlm.tables.io.writers import write_table
 from graftlm.training import run
 from graftlm.training.inspect import estimate
 

@@ -21,7 +21,7 @@ from peers import NO_HUB_KERNELS
 from speed_training import fused, prompted, trainer
 
 import graftlm
-from graftlm.training.step import TrainStep
+from graftlm.training.loop.step import TrainStep
 
 LM, ROWS, VALID_ROWS, EVERY = "HuggingFaceTB/SmolLM2-135M", 1000, 100, 63
 Curve = list[dict[str, float]]

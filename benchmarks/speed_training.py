@@ -17,11 +17,11 @@ from graftlm.core.hardware import choose_device, fast_dtype
 from graftlm.core.messages import quiet
 from graftlm.methods.base import Train
 from graftlm.training.dataset import read_dataset
+from graftlm.training.loop.step import TrainStep
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import build, make_plan
 from graftlm.training.sampler import batches
 from graftlm.training.settings import parse_settings
-from graftlm.training.step import TrainStep
 
 BATCH, TIMED_STEPS = 16, 5
 IMAGES, EPOCHS, ENCODER = 32, 3, "facebook/dinov2-small"

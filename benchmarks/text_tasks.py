@@ -9,7 +9,7 @@ from facts import facts_stated
 from few_shot import PEER, prompted
 from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
 
-from graftlm.experiments.lambada import run_lambada
+from graftlm.research.lambada import run_lambada
 
 PLAIN = {"lm": DISTILGPT2, "for_facts": False, "lean": False}
 REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}

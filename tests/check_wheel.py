@@ -5,7 +5,7 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
-folder = Path(find_spec("graftlm").origin).parent / "inference" / "runners" / "native"
+folder = Path(find_spec("graftlm").origin).parent / "engine" / "runners" / "native"
 build = runpy.run_path(str(folder / "build.py"))
 libraries = {variant: folder / build["file_name"](variant) for variant in build["variants"]()}
 if missing := [variant for variant, path in libraries.items() if not path.is_file()]:

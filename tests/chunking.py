@@ -4,9 +4,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from graftlm.data import profile, table
-from graftlm.data.formats import parquet
-from graftlm.inference import table_job
+from graftlm.engine import table_job
+from graftlm.tables import table
+from graftlm.tables.io import first_pass as profile
+from graftlm.tables.io.formats import parquet
 
 
 @contextmanager

@@ -24,7 +24,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "also_on_mps: a device test that runs on the stand-in for MPS too")
     if (device := config.getoption("device")) and not getattr(torch, device).is_available():
         raise pytest.UsageError(f"--device {device} needs a real one, and torch {torch.__version__} finds none.")
 

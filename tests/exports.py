@@ -4,9 +4,9 @@ import json
 
 from media_samples import noise, sound_bytes, tone
 
-from graftlm.data.duplicates import Marks
-from graftlm.data.examples import has_few_inputs
-from graftlm.data.split import split
+from graftlm.tables.duplicates import Marks
+from graftlm.tables.examples import has_few_inputs
+from graftlm.tables.split import split
 from graftlm.training.dataset import read_dataset
 from graftlm.training.settings import parse_settings
 

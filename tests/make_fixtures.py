@@ -16,7 +16,7 @@ from tiny_multimodal import save_tiny_multimodal
 from unfinished import train_run
 
 from graftlm.storage.folder import FORMAT_VERSION
-from graftlm.training.trainer import Trainer
+from graftlm.training.loop.trainer import Trainer
 
 KINDS = ("text", "label", "number", "image", "audio", "vector", "series")
 CELLS = [

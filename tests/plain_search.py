@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from graftlm.decoding.search import Hypothesis, sampling_weights
-from graftlm.decoding.stopping import has_stop
+from graftlm.search.search import Hypothesis, sampling_weights
+from graftlm.search.stopping import has_stop
 
 EMPTY = Hypothesis((), (), 0.0, None)
 

@@ -11,7 +11,7 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Running
-from graftlm.serving.server import open_server
+from graftlm.server.server import open_server
 
 SHOP = {"size": "S", "price": "59.90", "note": "one two", "place": [1.0, 2.0]}
 ODD = "<b onclick='x'>\"a=$b\"</b>"

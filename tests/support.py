@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.config.settings import Running
-from graftlm.decoding.interface import Targets
-from graftlm.inference.backend import Runtime
+from graftlm.engine.backend import Runtime
+from graftlm.search.interface import Targets
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import build, make_plan
 from graftlm.training.settings import parse_settings

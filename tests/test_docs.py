@@ -40,7 +40,7 @@ def blocks(text, language):
     [
         ([TrainSettings, Running, Decoding], ["settings"]),
         ([Serving], ["serving"]),
-        ([method.Options for method in methods.items.values()], ["methods"]),
+        ([method.Options for method in methods.all().values()], ["methods"]),
         ([encoder.Options for encoder in encoders.items.values()], ["settings", "media"]),
     ],
 )

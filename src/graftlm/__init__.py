@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 
 if TYPE_CHECKING:
     from graftlm.api import (

@@ -6,6 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, get_args
 
+from graftlm.checking.calibrate import calibrate_table
+from graftlm.checking.check import check_table
+from graftlm.checking.measure import measure_table
 from graftlm.config.base import Settings
 from graftlm.config.judging import Judging, with_check
 from graftlm.config.rules import with_schemas_read
@@ -13,27 +16,24 @@ from graftlm.config.serving import Serving
 from graftlm.config.settings import Dtype, Reading, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.distributed import init_distributed
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.extras import require_extra
 from graftlm.core.hardware import choose_device
-from graftlm.core.messages import GraftError, choices
 from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
-from graftlm.data.writers import check_writable
 from graftlm.encoders.base import Encoder, encoders
+from graftlm.engine.backend import Runtime
+from graftlm.engine.frames import Verdicts
 from graftlm.evaluation.pages.render import check_page
 from graftlm.evaluation.report import choose_metrics
-from graftlm.experiments.calibrate import calibrate_table
-from graftlm.experiments.check import check_table
-from graftlm.experiments.compare.run import run_comparison
-from graftlm.experiments.measure import measure_table
 from graftlm.generator import Generator
-from graftlm.inference.backend import Runtime
-from graftlm.inference.frames import Verdicts
 from graftlm.model.verdicts import Assessor
+from graftlm.research.compare.run import run_comparison
 from graftlm.storage.card import CARD
 from graftlm.storage.folder import find_model
 from graftlm.storage.hub import Repository
 from graftlm.storage.models import SavedModel, load_model, save_calibration
+from graftlm.tables.io.writers import check_writable
 from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
@@ -305,7 +305,7 @@ def compare(
 
 def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any) -> None:
     """Serves model folders over HTTP, until Ctrl-C or SIGTERM. `settings` are the flags of `graftlm serve`."""
-    from graftlm.serving.server import run_server
+    from graftlm.server.server import run_server
 
     running = Running.parse(_taken(settings, Running))
     with messages.quiet(quiet):

@@ -16,24 +16,25 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core import messages
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, init_distributed
-from graftlm.core.messages import GraftError, note, quiet, warn
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, quiet, warn
 from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result, note_pass_means
-from graftlm.data.writers import check_writable
+from graftlm.engine.backend import Runtime
+from graftlm.engine.frames import Origin, Results
+from graftlm.engine.generate import stream
+from graftlm.engine.rows import is_row, open_rows, read_rows
+from graftlm.engine.score import score_texts
+from graftlm.engine.table_job import generate_table
 from graftlm.evaluation.evaluate import evaluate_table
 from graftlm.evaluation.pages.evaluation import evaluation_page
 from graftlm.evaluation.pages.render import check_page, write_page
 from graftlm.evaluation.report import choose_metrics
-from graftlm.inference.backend import Runtime
-from graftlm.inference.frames import Origin, Results
-from graftlm.inference.generate import stream
-from graftlm.inference.rows import is_row, open_rows, read_rows
-from graftlm.inference.score import score_texts
-from graftlm.inference.table_job import generate_table
 from graftlm.storage.export import check_export, export_model
 from graftlm.storage.hub import Repository
 from graftlm.storage.models import save_model
+from graftlm.tables.io.writers import check_writable
 from graftlm.training.for_export import tuned_without_vectors
 
 Row = Mapping[str, Any]

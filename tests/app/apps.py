@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from starlette.testclient import TestClient
 
-from graftlm.serving.app.processes import Processes
-from graftlm.serving.app.server import begin, make_app
-from graftlm.serving.app.trainer import run_job
-from graftlm.serving.app.worker import Worker
-from graftlm.serving.app.workspace import Workspace
+from graftlm.app.processes import Processes
+from graftlm.app.server import begin, make_app
+from graftlm.app.trainer import run_job
+from graftlm.app.worker import Worker
+from graftlm.app.workspace import Workspace
 
 TOY = {"device": "cpu", "precision": "float32", "lr": 5e-3, "valid_share": 0}
 NASTY = "<img src=x onerror=\"faults.push('run')\">'; DROP TABLE rows; --"

@@ -13,7 +13,7 @@ from media_samples import image_bytes, noise
 from tiny_encoders import save_tiny
 from tiny_lms import save_tiny_lm
 
-from graftlm.serving.app.workspace import DATABASE, FORMAT_VERSION
+from graftlm.app.workspace import DATABASE, FORMAT_VERSION
 
 TEXTS = ["a red apple", "the sky", "", "", "", "", ""]
 

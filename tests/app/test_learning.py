@@ -7,7 +7,7 @@ from media_samples import image_bytes, noise
 from support import write_csv
 
 import graftlm
-from graftlm.serving.app import trainer
+from graftlm.app import trainer
 
 
 def test_findings_are_in_plain_words_and_training_leaves_broken_rows_out(lm, tmp_path):

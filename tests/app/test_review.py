@@ -5,11 +5,11 @@ from apps import NASTY, opened
 from support import COLOURS, train, write_csv
 
 import graftlm
+from graftlm.app import rows
+from graftlm.app.workspace import Workspace
+from graftlm.app.writer import Writer
 from graftlm.core.intervals import wilson
-from graftlm.inference.check import Check
-from graftlm.serving.app import rows
-from graftlm.serving.app.workspace import Workspace
-from graftlm.serving.app.writer import Writer
+from graftlm.engine.check import Check
 
 
 def test_it_writes_what_the_command_does_and_rows_to_look_at_come_first(app, things, sheet):

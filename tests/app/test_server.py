@@ -12,8 +12,8 @@ import pytest
 from apps import App, opened
 
 from graftlm import GraftError
-from graftlm.serving.app import jobs, server
-from graftlm.serving.app.workspace import DATABASE, FORMAT_VERSION, Workspace
+from graftlm.app import jobs, server
+from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -50,7 +50,7 @@ def test_beyond_loopback_it_makes_up_a_key(cli, tmp_path, monkeypatch):
 
 
 def test_the_servers_process_imports_no_torch():
-    code = "import sys, graftlm.serving.app.server; assert 'torch' not in sys.modules"
+    code = "import sys, graftlm.app.server; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

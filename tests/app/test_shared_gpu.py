@@ -8,7 +8,7 @@ from apps import InThisThread, opened
 from devices.stand_in import stand_in
 from filelock import FileLock, Timeout
 
-from graftlm.serving.app.processes import TRAINING_LOCK
+from graftlm.app.processes import TRAINING_LOCK
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from apps import NASTY, opened
 from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
 
-from graftlm.serving.app import sheets, uploads
-from graftlm.serving.app.wording import plain_error, plain_note
+from graftlm.app import sheets, uploads
+from graftlm.app.wording import plain_error, plain_note
 
 SHEET = b"size,colour,text\nsmall,red,\n"
 

@@ -7,9 +7,9 @@ from support import COLOURS, read_csv, train, write_csv
 
 from graftlm.cli import commands, make_app
 from graftlm.cli.arguments import flag_values
-from graftlm.data.readers import read_table
-from graftlm.data.writers import write_table
-from graftlm.inference.generate import generate
+from graftlm.engine.generate import generate
+from graftlm.tables.io.readers import read_table
+from graftlm.tables.io.writers import write_table
 
 GAPS = [
     {"sku": "007", "Colour": "red", "Text": ""},
@@ -90,7 +90,7 @@ def test_a_large_table_gets_the_texts_and_messages_of_a_small_one(cli, colours, 
 )
 def test_a_fault_in_the_last_chunk_shows_before_any_text(cli, colours, tmp_path, monkeypatch, last, message):
     write_table(read_table([{"sku": "a"}] * 9 + [last]), tmp_path / "t.parquet", {})
-    monkeypatch.setattr("graftlm.inference.table_job.generate", None)
+    monkeypatch.setattr("graftlm.engine.table_job.generate", None)
     with in_chunks(2, large_above=4):
         status, _, log = cli("generate", colours, "--data", tmp_path / "t.parquet", "--out", tmp_path / "out.csv")
     assert status == 2 and "row 10" in log and message in log
@@ -103,7 +103,7 @@ def test_the_results_of_a_large_table_are_printed_before_the_last_is_generated(c
             raise KeyboardInterrupt
         return generate(runtime, rows, settings, indices, *args)
 
-    monkeypatch.setattr("graftlm.inference.table_job.generate", generate_until_row_8)
+    monkeypatch.setattr("graftlm.engine.table_job.generate", generate_until_row_8)
     with in_chunks(2, large_above=4):
         printed = cli("generate", colours, "--data", write_csv(tmp_path / "t.csv", [{"colour": "red"}] * 10))[1]
     assert printed == "apple\n" * 8
@@ -195,7 +195,7 @@ def test_a_row_that_is_appended_during_a_fill_stays(cli, colours, tmp_path, monk
         table.write_text(table.read_text() + "blue;\n")
         return generate(*arguments)
 
-    monkeypatch.setattr("graftlm.inference.table_job.generate", append_and_generate)
+    monkeypatch.setattr("graftlm.engine.table_job.generate", append_and_generate)
     assert cli("generate", colours, "--data", table, "--only-missing", "--out", table)[0] == 0
     assert table.read_text() == "Info\ncolour;text\nred;apple\nblue;\n"
 
@@ -228,7 +228,7 @@ def test_check_ignores_a_column(cli, tmp_path):
 
 def test_the_app_takes_a_sheet(cli, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr("graftlm.serving.app.server.run_app", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr("graftlm.app.server.run_app", lambda *arguments: calls.append(arguments))
     cli("app", "book.xlsx", "--sheet", "Shoes", "--encoding", "cp1250")
     assert calls[0][6] == {"sheet": "Shoes", "encoding": "cp1250"}
 

@@ -6,7 +6,7 @@ from media_samples import noise
 from tiny_judges import NLI, save_judge
 
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.pictures import parse_pictures
+from graftlm.media.pictures import parse_pictures
 from graftlm.verdict.judges import classifier, pictures
 from graftlm.verdict.judges.base import Pair
 

@@ -13,8 +13,8 @@ import graftlm
 from graftlm import GraftError
 from graftlm.config.settings import Decoding
 from graftlm.core import hardware
-from graftlm.inference.engine import RunningBatch
-from graftlm.inference.generate import generate
+from graftlm.engine.engine import RunningBatch
+from graftlm.engine.generate import generate
 
 GB, CPU = 10**9, torch.device("cpu")
 V1_STAT = f"inactive_file 1\nactive_file 1\ntotal_inactive_file {GB // 2}\ntotal_active_file {GB // 2}\n"

@@ -15,7 +15,7 @@ from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, VARIANTS, train, writ
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import graftlm
-from graftlm.serving.context import RequestContext
+from graftlm.server.context import RequestContext
 
 EVERY_KIND = [
     {"text": "a small cat", "label": "red", "number": 1.5, "vector": [9.0, 2, 3], "series": [[0, 1], [1, 1], [5, 1]]}

@@ -9,14 +9,14 @@ from support import MIXED, MIXED_INPUTS, prepare, runtime_of, untrained
 from torch.nn.attention import varlen
 
 from graftlm.config.settings import Decoding
-from graftlm.inference.engine import Engine, Request
-from graftlm.inference.runners.waits import RefuseWaits
+from graftlm.engine.engine import Engine, Request
+from graftlm.engine.runners.waits import RefuseWaits
 from graftlm.lm import packed
 from graftlm.methods.base import Train
+from graftlm.training.loop.step import TrainStep
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import build
 from graftlm.training.sampler import batches
-from graftlm.training.step import TrainStep
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 import torch
 from media_samples import built, encode
 
-from graftlm.data.media.arrays import column_scales, parse_array
 from graftlm.encoders.series import SeriesEncoder
 from graftlm.encoders.vector import VectorEncoder
+from graftlm.media.arrays import column_scales, parse_array
 
 
 @pytest.mark.parametrize("array", [np.array([1.5, -2, 3e-3]), np.array([[1.5, np.nan], [3, 4]])])

@@ -9,7 +9,7 @@ import torch
 from media_samples import built, encode, noise, tone
 from tiny_encoders import AUDIO_FAMILIES, IMAGE_FAMILIES
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.encoders.audio import AudioEncoder, _shortened
 from graftlm.encoders.backbone import Backbone
 from graftlm.encoders.image import ImageBackbone, ImageEncoder

@@ -13,9 +13,9 @@ from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.sounds import from_samples
 from graftlm.encoders.speech import Transcriber
-from graftlm.training.trainer import Trainer
+from graftlm.media.sounds import from_samples
+from graftlm.training.loop.trainer import Trainer
 
 CLIPS = [{"clip": sound_bytes(tone(seconds)), "text": text} for seconds, text in ((0.3, "apple"), (0.6, "sky"))] * 8
 

@@ -10,9 +10,9 @@ from support import train, write_csv
 
 import graftlm
 from graftlm.core.cells import Limits, Origin
-from graftlm.data.media.sounds import parse_sound
-from graftlm.data.media.videos import parse_video
 from graftlm.encoders.video import motion
+from graftlm.media.sounds import parse_sound
+from graftlm.media.videos import parse_video
 
 
 def moving(step, start=0):

@@ -6,9 +6,9 @@ from support import write_csv
 
 import graftlm
 from graftlm.core import views
-from graftlm.data.examples import Example, merge_equal
 from graftlm.evaluation import evaluate
 from graftlm.evaluation.metrics import NGramCounts
+from graftlm.tables.examples import Example, merge_equal
 
 METRICS = "perplexity word_perplexity ranking input_use bleu chrf rouge cider distinct faithfulness accuracy".split()  # noqa: SIM905
 ROWS = [{"colour": ["red", "blue", f"cat {i % 9}"][i % 3], "text": ["apple", "a sky"][i % 2]} for i in range(60)]

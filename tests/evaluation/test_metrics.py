@@ -8,10 +8,10 @@ from support import COLOURS, runtime_of, train, untrained
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
-from graftlm.decoding import scoring
+from graftlm.engine.score import score_targets
 from graftlm.evaluation.evaluate import perplexity
 from graftlm.evaluation.metrics import metrics
-from graftlm.inference.score import score_targets
+from graftlm.search import scoring
 
 
 def score(name, outputs, references):
@@ -56,7 +56,7 @@ def test_perplexity_is_the_same_at_any_batch_size(colours, monkeypatch):
     model, rows = graftlm.load(colours), [{"colour": "red", "text": "a"}, {"colour": "blue", "text": "one two " * 5}]
     logprobs = [p for result in model.score(rows, [row["text"] for row in rows]) for p in result.token_logprobs]
     for tokens in (1, 4096):
-        monkeypatch.setattr("graftlm.inference.score.BATCH_TOKENS", tokens)
+        monkeypatch.setattr("graftlm.engine.score.BATCH_TOKENS", tokens)
         found = model.evaluate(rows, metric="perplexity")["metrics"]
         assert found == {"perplexity": pytest.approx(math.exp(-np.mean(logprobs)), rel=1e-4)}
 

@@ -128,7 +128,7 @@ def test_defaults_follow_the_columns_and_each_score_has_an_interval_and_settings
 
 
 def test_the_judge_reads_only_a_sample_unless_its_metrics_are_named(judge, monkeypatch):
-    monkeypatch.setattr("graftlm.experiments.measure.MOST_BY_DEFAULT", 3)
+    monkeypatch.setattr("graftlm.checking.measure.MOST_BY_DEFAULT", 3)
     rows = [row | {"ours": f"{row['text']} {INVENTED}"} for row in shop_rows(8)]
     for metric, count in ((None, 3), ("faithfulness", 8)):
         report = graftlm.measure(rows, "text", "ours", input=["name", "food", "kids", "seats"], metric=metric)

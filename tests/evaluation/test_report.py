@@ -12,11 +12,11 @@ from support import COLOURS, METHODS, train, untrained, write_csv
 from transformers import AutoModelForCausalLM
 
 from graftlm.core.result import ProblemKind, Result
-from graftlm.decoding.interface import Targets
 from graftlm.evaluation import evaluate
 from graftlm.evaluation.pages.evaluation import attention_picture
 from graftlm.evaluation.pages.render import PROBLEMS, line_chart
-from graftlm.serving.page import page_files
+from graftlm.search.interface import Targets
+from graftlm.server.page import page_files
 from graftlm.verdict.checker import Checker
 
 NASTY = "</dd><script>document.title='run'</script>"

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import graftlm
 from graftlm import GraftError
 from graftlm.core.encoded import Encoded
-from graftlm.decoding.interface import Source, Targets
+from graftlm.search.interface import Source, Targets
 
 CASES = [(family, "psa") for family in THROUGH_THE_SEAM | HYBRIDS]
 CASES += [(family, "prefix") for family in (*FAMILIES, "lfm2", "qwen3_5_text")]

@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 from support import runtime_of
 
-from graftlm.decoding import rules
-from graftlm.inference.generate import generate
+from graftlm.engine.generate import generate
+from graftlm.search import processors as rules
 
 END, TOKENS, LONGEST = 0, [0, 10, 11], 4
 STRINGS = [(*ids, END) for length in range(LONGEST) for ids in itertools.product(TOKENS[1:], repeat=length)]

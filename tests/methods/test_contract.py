@@ -20,18 +20,18 @@ from support import (
 
 import graftlm
 from graftlm.config.settings import Decoding
-from graftlm.decoding import rules
-from graftlm.decoding.interface import Targets
-from graftlm.inference.generate import generate
+from graftlm.engine.generate import generate
 from graftlm.methods.base import methods
+from graftlm.search import processors as rules
+from graftlm.search.interface import Targets
 
 TARGETS = random_targets(3, 6)
-every_method = pytest.mark.parametrize("method", [*methods.items, *VARIANTS])
+every_method = pytest.mark.parametrize("method", [*methods.all(), *VARIANTS])
 either_position_scheme = pytest.mark.parametrize("family", ["gpt2", "llama"])
 
 
 def test_the_suite_knows_every_method():
-    assert METHODS.keys() == methods.items.keys()
+    assert METHODS.keys() == methods.all().keys()
 
 
 @every_method
@@ -120,7 +120,7 @@ def test_beams_are_the_same_without_the_cache(lm, method, monkeypatch):
         assert [item.tokens for item in plain.candidates] == [item.tokens for item in result.candidates]
 
 
-@pytest.mark.parametrize("method", [name for name in [*methods.items, *VARIANTS] if "postnorm" not in name])
+@pytest.mark.parametrize("method", [name for name in [*methods.all(), *VARIANTS] if "postnorm" not in name])
 def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
     if method == "zero-shot":  # it learns nothing, so it gets an LM that knows the task
         train(COLOURS, lm, "prefix", as_text=True, out=tmp_path / "knowing")

@@ -7,8 +7,8 @@ from tiny_lms import WORDS, make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 from graftlm.core.sequences import word_numbers
-from graftlm.decoding.interface import Targets
 from graftlm.methods.modules.copying import selected_words
+from graftlm.search.interface import Targets
 
 TARGETS = random_targets(3, 6)
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.config.settings import Decoding
-from graftlm.training.checkpointer import Checkpointer
+from graftlm.training.loop.checkpointer import Checkpointer
+from graftlm.training.loop.trainer import Trainer
 from graftlm.training.objective import CrossEntropy
-from graftlm.training.trainer import Trainer
 
 TARGETS = random_targets(3, 6)
 

@@ -6,7 +6,7 @@ from enumeration import END, LONGEST, STRINGS, searched, total
 from support import COLOURS, assert_equal, full_pass, lm_alone, prepare, train, untrained
 
 from graftlm.config.settings import Decoding
-from graftlm.decoding.interface import Targets
+from graftlm.search.interface import Targets
 
 WEIGHTS = {"channel_weight": 0.8, "lm_weight": 0.4, "length_weight": 0.6}
 WORDS = [{"note": note, "text": text} for note, text in (("cat", "one two"), ("dog", "three"), ("sky up", "four five"))]

@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import graftlm
 from graftlm.core.encoded import Encoded, length_mask
-from graftlm.decoding.interface import Targets
 from graftlm.methods.modules.transformer import Transformer
+from graftlm.search.interface import Targets
 
 TARGETS = random_targets(3, 6)
 NOTES = [{"note": "a small cat", "text": "apple"}, {"note": "the dog", "text": "sky"}] * 4

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graftlm
 from graftlm.config.settings import Decoding
-from graftlm.decoding.stopping import before_stop
+from graftlm.search.stopping import before_stop
 
 ROWS = [{"note": "cat", "text": "one two"}, {"note": "the dog is up", "text": "yes"}]
 

@@ -10,14 +10,14 @@ from support import METHODS, VARIANTS, prepare, random_targets, untrained
 from transformers import PreTrainedTokenizerBase
 
 import graftlm
-from graftlm.data.media.arrays import Array
-from graftlm.data.media.pictures import Picture
-from graftlm.data.media.sounds import Sound
-from graftlm.decoding.interface import Targets
 from graftlm.encoders.backbone import FeatureCache
 from graftlm.encoders.base import encoders
 from graftlm.lm.tokenizer import Tokenizer
+from graftlm.media.arrays import Array
+from graftlm.media.pictures import Picture
+from graftlm.media.sounds import Sound
 from graftlm.methods.base import Train
+from graftlm.search.interface import Targets
 
 HOST_WORK = [(Tokenizer, "encode"), (Tokenizer, "token_texts"), (PreTrainedTokenizerBase, "__call__")]
 HOST_WORK += [(FeatureCache, "get"), (Picture, "load"), (Sound, "load"), (Array, "load")]

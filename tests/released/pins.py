@@ -52,7 +52,7 @@ def python_surface():
 
 def settings_surface():
     """One line for each setting. Only the defaults of training may change, so only those are left out."""
-    trained = {"train": TrainSettings} | {f"method {name}": kind.Options for name, kind in methods.items.items()}
+    trained = {"train": TrainSettings} | {f"method {name}": kind.Options for name, kind in methods.all().items()}
     built_in = ("text", "label", "number", "image", "audio", "vector", "series")
     trained |= {f"kind {name}": encoders[name].Options for name in built_in}
     lines = [f"{owner}: {key}" for owner, settings in trained.items() for key in settings.model_fields]

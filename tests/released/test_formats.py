@@ -11,7 +11,7 @@ from unfinished import train_run
 
 import graftlm
 from graftlm.storage.folder import FORMAT_VERSION
-from graftlm.training.trainer import Trainer
+from graftlm.training.loop.trainer import Trainer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = sorted(path.parent for path in FIXTURES.glob("format-*/*/graftlm.json"))

@@ -9,8 +9,8 @@ from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for
 import graftlm
 from graftlm.config.released import released_as_is
 from graftlm.config.settings import Reading
-from graftlm.training.checkpointer import require_same_run
-from graftlm.training.trainer import Trainer
+from graftlm.training.loop.checkpointer import require_same_run
+from graftlm.training.loop.trainer import Trainer
 
 RELEASES = sorted(FIXTURES.glob("unfinished-*"))
 JOURNALS = sorted(FIXTURES.glob("unfinished-*/*.unfinished"))

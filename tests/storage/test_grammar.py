@@ -3,10 +3,10 @@
 import pytest
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
-from graftlm.constraints.parts import Part
-from graftlm.constraints.rules import TextRules
-from graftlm.data.fields import Field
+from graftlm.search.constraints.parts import Part
+from graftlm.search.constraints.text_rules import TextRules
 from graftlm.storage.llama_cpp.grammar import Grammar
+from graftlm.tables.schema.fields import Field
 
 LETTERS = "aZkß_7é жЖёΩσςΣ猫한بשक\u093eไ٣５²-!।€🙂\t\u00a0\u3000\u212a"
 CLASSES = [r"\w", r"\W", r"\d", r"\D", r"\s", r"\S", r"[^\w]", r"[\w-]", r"[^\W\d]", r"[^\s!]", r"[\S\t]", "[^ж]"]

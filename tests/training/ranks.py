@@ -13,8 +13,8 @@ from support import train
 import graftlm
 from graftlm.cli import main
 from graftlm.core.distributed import init_distributed
-from graftlm.training.sharding import ShardedBlocks
-from graftlm.training.trainer import Trainer
+from graftlm.training.loop.sharding import ShardedBlocks
+from graftlm.training.loop.trainer import Trainer
 
 # Targets of 1 to 21 words, some rows without a note, and batches of 5, 5, 5 and 1.
 ROWS = [

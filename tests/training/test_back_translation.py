@@ -6,9 +6,9 @@ import pytest
 from support import COLOURS, TRAINED, prepare, train, write_csv
 
 from graftlm import GraftError
+from graftlm.training.loop.trainer import Trainer
 from graftlm.training.stages import back_translation
 from graftlm.training.stages.back_translation import format_inputs, parse_inputs
-from graftlm.training.trainer import Trainer
 
 EOS = 0
 TEXTS = [" ".join(pair) for pair in itertools.permutations(["one", "two", "three", "four"], 2)]

@@ -11,8 +11,9 @@ from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
-from graftlm.training import checkpointer, run
-from graftlm.training.trainer import Trainer
+from graftlm.training import run
+from graftlm.training.loop import checkpointer
+from graftlm.training.loop.trainer import Trainer
 
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
 VALID = [{"size": "small", "note": "dog", "text": "up up down"}]  # unlike the rows, so that an early step is best

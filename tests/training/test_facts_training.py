@@ -9,8 +9,8 @@ from support import COLOURS, prepare, train, write_csv
 import graftlm
 from graftlm.core.result import Assessment
 from graftlm.facts.lexicon import Lexicon
-from graftlm.training import trainer
 from graftlm.training.grounding import ground, has_judge, without
+from graftlm.training.loop import trainer
 from graftlm.training.stages import teaching
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.judges.panel import Panel

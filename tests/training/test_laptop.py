@@ -15,15 +15,16 @@ from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm.core import threads
-from graftlm.decoding.interface import Targets
+from graftlm.engine import score
 from graftlm.evaluation import evaluate
-from graftlm.inference import score
 from graftlm.methods import psa
-from graftlm.training import clock, grounding, memory, plan, trainer
+from graftlm.search.interface import Targets
+from graftlm.training import clock, grounding, memory, plan
+from graftlm.training.loop import trainer
+from graftlm.training.loop.step import TrainStep
+from graftlm.training.loop.trainer import Trainer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.sampler import TrainSample
-from graftlm.training.step import TrainStep
-from graftlm.training.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +156,7 @@ def test_a_stopped_run_does_not_replace_a_finished_model(lm, tmp_path, monkeypat
 )
 def test_a_clear_rise_of_the_validation_loss_stops_training(lm, losses, settings, validations, monkeypatch):
     rest = iter(losses)
-    monkeypatch.setattr("graftlm.training.trainer.validation_loss", lambda *_: next(rest))
+    monkeypatch.setattr("graftlm.training.loop.trainer.validation_loss", lambda *_: next(rest))
     model = train(COLOURS, lm, steps=16, validate_every=4, valid=COLOURS[:2], **settings)
     assert len(model._model.record["stages"][0]["history"]) == validations
 

@@ -143,7 +143,7 @@ def test_a_fault_far_down_is_named(tmp_path, name, last, words):
 
 
 def test_an_encoding_that_shows_only_in_the_last_row_is_guessed(tmp_path, monkeypatch):
-    monkeypatch.setattr("graftlm.data.table_file.START_BYTES", 4096)
+    monkeypatch.setattr("graftlm.tables.io.table_file.START_BYTES", 4096)
     (tmp_path / "a.csv").write_text("size,text\n" + "small,a\n" * 1000 + "large,café\n", encoding="cp1252")
     with in_chunks():
         examples = read_dataset(tmp_path / "a.csv", None, TrainSettings(target="text")).parsed.examples

@@ -7,7 +7,7 @@ from support import COLOURS, assert_equal, train
 
 import graftlm
 from graftlm import GraftError
-from graftlm.training.trainer import Trainer
+from graftlm.training.loop.trainer import Trainer
 
 RUNS = {
     "deep-fusion": {"dropout": 0.1},

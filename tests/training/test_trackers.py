@@ -10,7 +10,7 @@ from support import COLOURS, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from graftlm import GraftError
-from graftlm.training import trackers
+from graftlm.training.loop import trackers
 
 
 def test_tensorboard_gets_every_stage(lm, tmp_path):

@@ -7,11 +7,11 @@ from tiny_lms import save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 from graftlm import GraftError
-from graftlm.decoding import scoring
 from graftlm.methods.base import Train
+from graftlm.search import scoring
+from graftlm.training.loop.step import TrainStep
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.sampler import TrainSample, batches
-from graftlm.training.step import TrainStep
 
 EOS = 0
 every_method = pytest.mark.parametrize("method", TRAINED)

@@ -5,8 +5,8 @@ from shops import INVENTED, shop_rows
 from support import read_csv, write_csv
 
 import graftlm
-from graftlm.experiments import check
-from graftlm.experiments.foreign import required_fields
+from graftlm.checking import check
+from graftlm.checking.outside_texts import required_fields
 from graftlm.facts.rows import RowFacts
 
 STORY = "The ferry leaves the north quay every hour. It takes bicycles, and dogs travel free on the upper deck. " * 3

@@ -12,7 +12,7 @@ from tiny_judges import save_judge
 from graftlm import GraftError
 from graftlm.config.judging import Judging
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.pictures import parse_pictures
+from graftlm.media.pictures import parse_pictures
 from graftlm.verdict.judges import classifier, pictures
 from graftlm.verdict.judges.base import Pair
 from graftlm.verdict.judges.choice import NAME_FILE, RETIRED, Judges

@@ -10,7 +10,8 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 import graftlm
 from graftlm.cli.app import app as app_command
 from graftlm.cli.commands import COMMANDS
-from graftlm.core.messages import GraftError, printable
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import printable
 
 USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 

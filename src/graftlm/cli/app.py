@@ -41,7 +41,7 @@ def app(
         allow_host: Another name by which browsers reach the app. Repeatable.
         no_browser: Do not open the page in a browser.
     """
-    from graftlm.serving.app.server import run_app
+    from graftlm.app.server import run_app
 
     settings = merge(read_config(config) if config else {}, read_assignments(assignments or []))
     settings |= flag_values(reading)

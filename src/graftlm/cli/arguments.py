@@ -14,7 +14,7 @@ from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading, Running, TrainFlags
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.paths import user_path
 
 # The values of these flags may start with a hyphen.
@@ -120,8 +120,8 @@ def all_files(data: str, more: Sequence[str]) -> str | list[str]:
 
 def check_files(data: Any, out: str | Path | None = None) -> None:
     """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
-    from graftlm.data.sources.find import check_exists
-    from graftlm.data.writers import check_writable
+    from graftlm.tables.io.sources.find import check_exists
+    from graftlm.tables.io.writers import check_writable
 
     if data:
         check_exists(data)

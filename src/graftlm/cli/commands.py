@@ -17,11 +17,11 @@ from graftlm.config.exporting import Exporting
 from graftlm.config.judging import with_check
 from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core import messages
-from graftlm.core.messages import GraftError, choices
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
-from graftlm.data.table import match_column
 from graftlm.storage.folder import column_names, find_model, read_manifest
+from graftlm.tables.table import match_column
 
 
 def demo(*, out: Path = Path("graftlm-demo"), device: str = "auto") -> None:
@@ -382,7 +382,7 @@ def compare(
     if key := next((key for key in (*flags, "test") if key in settings), None):
         raise GraftError(f"Give {key} as the flag --{key}, not with --set.")
     results = graftlm.compare(all_files(data, more), test=test, out=out, valid=valid, quiet=quiet, **flags, **settings)
-    from graftlm.experiments.compare.results import as_text
+    from graftlm.research.compare.results import as_text
 
     show_json(results) if json else show(as_text(results["summary"]))
     if failed := [run for run in results["runs"] if "error" in run]:
@@ -415,7 +415,7 @@ def rate(
     """
     if bool(data) != bool(output):
         raise GraftError("To serve the page, give both a table and its --output columns. To sum up, give neither.")
-    from graftlm.experiments.rating import as_text, read_items, read_ratings, serve_page, summarise_ratings
+    from graftlm.research.rating import as_text, read_items, read_ratings, serve_page, summarise_ratings
 
     if data and output:
         items, columns = read_items(data, output, TrainSettings.parse(flag_values(reading) | {"input": input or []}))
@@ -460,7 +460,7 @@ def lambada(
         device: auto, cpu, cuda, cuda:N or mps.
     """
     check_files(data)
-    from graftlm.experiments.lambada import run_lambada
+    from graftlm.research.lambada import run_lambada
 
     with messages.quiet(quiet):
         show_scores(run_lambada(lm, data, device), json)

@@ -10,7 +10,8 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from graftlm import api
-from graftlm.core.messages import GraftError, note
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note
 
 SIDE = 224
 COLOURS = {"red": (215, 35, 35), "green": (40, 160, 60), "blue": (35, 80, 215), "yellow": (245, 205, 25)}

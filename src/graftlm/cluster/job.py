@@ -16,7 +16,8 @@ from graftlm.cluster.worker import Check, Generate, Job, Worker, pack
 from graftlm.config.released import as_released
 from graftlm.config.settings import Reading
 from graftlm.core.cells import fingerprint
-from graftlm.core.messages import GraftError, first_line, note, progress, warn
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import note, progress, warn
 from graftlm.core.paths import user_path
 from graftlm.core.result import note_pass_means
 from graftlm.storage.models import SavedModel

@@ -21,10 +21,10 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from graftlm.core.cells import fingerprint
-from graftlm.core.messages import GraftError, first_line
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.paths import user_path
-from graftlm.data.sources.base import natural_order
-from graftlm.data.sources.remote import is_remote, public_name
+from graftlm.tables.io.sources.base import natural_order
+from graftlm.tables.io.sources.remote import is_remote, public_name
 
 PIECES, LEAST_ROWS, MOST_ROWS = 32, 32, 4096  # A table is divided into about this many, within these sizes.
 UNFINISHED = "_unfinished"  # Readers of Parquet pass over a name that starts so.

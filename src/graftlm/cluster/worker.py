@@ -12,24 +12,25 @@ from typing import Any
 
 import pyarrow as pa
 
+from graftlm.checking.check import check_table
 from graftlm.cluster.pieces import Output, Piece, folder_of
 from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
 from graftlm.core.cells import digest_of
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hardware import choose_device
-from graftlm.core.messages import GraftError, Listener, first_line, reporting_to
+from graftlm.core.messages import Listener, reporting_to
 from graftlm.core.paths import cache_folder
 from graftlm.core.result import VERDICT_COLUMNS, Assessment
-from graftlm.data.formats.base import plain
-from graftlm.data.shaping import open_table
-from graftlm.data.table import Shard, Table
-from graftlm.experiments.check import check_table
-from graftlm.inference.backend import Runtime
-from graftlm.inference.rows import open_rows
-from graftlm.inference.table_job import Cells, free_names, generate_table, new_columns
+from graftlm.engine.backend import Runtime
+from graftlm.engine.rows import open_rows
+from graftlm.engine.table_job import Cells, free_names, generate_table, new_columns
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.folder import MANIFEST
 from graftlm.storage.models import SavedModel, load_model
+from graftlm.tables.io.formats.base import plain
+from graftlm.tables.shaping import open_table
+from graftlm.tables.table import Shard, Table
 
 
 @dataclass(frozen=True)

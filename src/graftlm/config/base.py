@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from graftlm.core.messages import GraftError, choices, shorten
+from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import shorten
 
 
 class Settings(BaseModel):

@@ -12,7 +12,7 @@ from pydantic import ValidationInfo, field_validator, model_serializer
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import MAX_DEPTH, to_text, too_deep
-from graftlm.core.messages import GraftError, first_line
+from graftlm.core.errors import GraftError, first_line
 
 RULES = ("max_chars", "require", "ban", "pattern", "schema")
 MAX_RULES, MAX_PHRASE, MAX_PATTERN, MAX_SCHEMA = 200, 500, 2_000, 20_000  # A count, and then characters.

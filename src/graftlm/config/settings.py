@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from graftlm.config.base import Settings
 from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import RULES, Rules
-from graftlm.core.messages import GraftError, choices
+from graftlm.core.errors import GraftError, choices
 
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]

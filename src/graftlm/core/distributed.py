@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import distributed
 
-from graftlm.core.messages import GraftError, quiet
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import quiet
 
 T = TypeVar("T")
 TIMEOUT = timedelta(days=7)  # A busy process may take long. One that has died closes its connection at once.

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 
 
 def require_extra(extra: str, module: str, job: str) -> None:

@@ -16,7 +16,8 @@ import torch
 from torch.backends import python_native
 
 from graftlm.core.distributed import accelerate_uses, launched
-from graftlm.core.messages import GraftError, first_line, warn
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import warn
 
 BUILDS = "https://pytorch.org/get-started/locally/"
 # The first of these words that torch's error has decides the cure.

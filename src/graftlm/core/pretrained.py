@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
-from graftlm.core.messages import GraftError, first_line
 from graftlm.core.paths import file_digest
 
 STAMP_SAMPLES, STAMP_BYTES = 256, 4096

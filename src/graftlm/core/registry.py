@@ -6,16 +6,19 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Generic, TypeVar
 
-from graftlm.core.messages import GraftError, choices, first_line
+from graftlm.core.errors import GraftError, choices, first_line
 
 T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """Maps names to implementations. An unknown name is looked up in the entry point `group`, if given."""
+    """Maps names to implementations.
 
-    def __init__(self, what: str, group: str | None = None, advice: str = "") -> None:
-        self.what, self.group, self.advice = what, group, advice
+    An unknown name is looked for in the modules of the package `on_demand`, and then in the entry point `group`.
+    """
+
+    def __init__(self, what: str, group: str | None = None, advice: str = "", on_demand: str | None = None) -> None:
+        self.what, self.group, self.advice, self.on_demand = what, group, advice, on_demand
         self.items: dict[str, T] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
@@ -25,8 +28,13 @@ class Registry(Generic[T]):
 
         return add
 
+    def all(self) -> dict[str, T]:
+        if self.on_demand:
+            import_submodules(self.on_demand)
+        return self.items
+
     def __getitem__(self, name: str) -> T:
-        if name in self.items:
+        if name in self.items or name in self.all():
             return self.items[name]
         points = {point.name: point for point in entry_points(group=self.group)} if self.group else {}
         if name not in points:

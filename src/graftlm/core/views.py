@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.paths import cache_folder
 
 T = TypeVar("T")

@@ -15,13 +15,13 @@ from transformers import AutoFeatureExtractor
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference
-from graftlm.data.media.sounds import MAX_RATE, MIN_RATE, Sound, from_samples, parse_sound
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import averaging, min_mean_max, waves
 from graftlm.encoders.speech import Transcriber
+from graftlm.media.sounds import MAX_RATE, MIN_RATE, Sound, from_samples, parse_sound
 
 DEFAULT_MODEL = "openai/whisper-tiny"
 WINDOW_SECONDS = 30

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AutoConfig
 
 from graftlm.core.cells import digest_of
-from graftlm.core.messages import GraftError, first_line, progress
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import progress
 from graftlm.core.pretrained import Pretrained, Reference, hushed
-from graftlm.data.media.cache import has_entry, read_entry, write_entry
 from graftlm.encoders.base import Encoder
 from graftlm.encoders.layers import apply_to_rows, mlp
+from graftlm.media.cache import has_entry, read_entry, write_entry
 
 CACHE_VERSION = 1  # Raise it when a change to decoding or pooling changes the features.
 MAX_HELD_BYTES = 2**30  # Without a cache that can be written, this much of the features stays in memory.

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Origin, Shown, to_text
 from graftlm.core.messages import shorten
-from graftlm.data.dates import day_comes_first, read_date
-from graftlm.data.number_formats import shared_format, shown
 from graftlm.encoders.base import ScalarEncoder, encoders
+from graftlm.tables.values.dates import day_comes_first, read_date
+from graftlm.tables.values.number_formats import shared_format, shown
 
 PERIODS = (7, 365.2425)  # In days. The vectors tell the weekday and the season, besides how late the date is.
 HIDDEN = 128

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.data.media.pictures import Picture, Pictures, parse_pictures
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import averaging, min_mean_max, small_embedding
+from graftlm.media.pictures import Picture, Pictures, parse_pictures
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 USUAL_PATCHES = 256  # For estimates: how many patches an encoder cuts an image into.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
-from graftlm.core.messages import choices
+from graftlm.core.errors import choices
 from graftlm.encoders.base import ScalarEncoder, encoders
 
 UNKNOWN = 0

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Origin, Shown, is_number, to_text
 from graftlm.core.messages import shorten
-from graftlm.data.number_formats import shared_format, shown
-from graftlm.data.numbers import unit_of
 from graftlm.encoders.base import ScalarEncoder, encoders
+from graftlm.tables.values.number_formats import shared_format, shown
+from graftlm.tables.values.numbers import unit_of
 
 FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 HIDDEN = 128

@@ -16,9 +16,9 @@ from torch.nn import functional
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.views import to_fit
-from graftlm.data.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.layers import min_mean_max, waves
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 
 USUAL_PATCHES = 16  # A series of the median length has this many patches.
 FRAMES_PER_PATCH = 8  # The filters are applied at no more than this many places in a patch.

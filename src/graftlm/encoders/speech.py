@@ -11,8 +11,8 @@ from torch import Tensor
 
 from graftlm.core.hardware import autocast, fast_dtype
 from graftlm.core.pretrained import hushed
-from graftlm.data.media.sounds import Sound, from_samples
 from graftlm.encoders.backbone import Backbone, Loaded
+from graftlm.media.sounds import Sound, from_samples
 
 WINDOW_SECONDS = 30
 TOKENS_PER_SECOND = 8  # Nobody speaks faster, so more is a loop.

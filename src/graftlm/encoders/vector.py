@@ -12,9 +12,9 @@ from pydantic import Field
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.core.views import to_fit
-from graftlm.data.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.layers import apply_to_rows, min_mean_max, mlp
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
 
 
 @encoders.register("vector")

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.data.media.videos import Frame, Video, parse_video
 from graftlm.encoders import audio, image
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import min_mean_max, mlp, small_embedding
+from graftlm.media.videos import Frame, Video, parse_video
 
 MOTION_SECONDS = 0.12  # Motion is measured between each sampled frame and the one this much later.
 MOTION_PIXELS, MOTION_CELLS = 48, 3

@@ -6,7 +6,7 @@ from operator import itemgetter
 import numpy as np
 import torch
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chunks, mapped, sample
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics

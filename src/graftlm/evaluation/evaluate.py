@@ -15,10 +15,14 @@ import numpy as np
 
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, fingerprint
-from graftlm.core.messages import GraftError, progress
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import progress
 from graftlm.core.result import Assessment, Result
 from graftlm.core.views import DiskList, chunks, mapped
-from graftlm.data.examples import Example, inputs_of, keys_of, merge_equal
+from graftlm.engine.backend import Runtime
+from graftlm.engine.generate import generate
+from graftlm.engine.rows import open_rows, prepare
+from graftlm.engine.score import score_targets
 from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.metrics import count_words, percentage
@@ -27,13 +31,10 @@ from graftlm.facts.alignment import MOSTLY
 from graftlm.facts.lexicon import Lexicon, Reader
 from graftlm.facts.rows import Fact, RowFacts
 from graftlm.facts.words import Cells, words
-from graftlm.inference.backend import Runtime
-from graftlm.inference.generate import generate
-from graftlm.inference.rows import open_rows, prepare
-from graftlm.inference.score import score_targets
 from graftlm.model.parsing import parse_examples
 from graftlm.model.preprocessor import TokenizedExample
 from graftlm.model.verdicts import Assessor
+from graftlm.tables.examples import Example, inputs_of, keys_of, merge_equal
 
 IGNORED_BELOW = 0.002  # In nats per token. A sentiment that clearly steers long reviews is worth about 0.01.
 # `input_use` scores the table again for each column, so it takes about this many references, and one of each example.

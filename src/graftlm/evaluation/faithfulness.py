@@ -15,11 +15,6 @@ from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
 from graftlm.core.result import Assessment, Problem
 from graftlm.core.views import mapped
-from graftlm.data.examples import Example, inputs_of
-from graftlm.data.formats.base import named_format
-from graftlm.data.layouts.base import Wanted
-from graftlm.data.shaping import open_table
-from graftlm.data.table import match_column
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Prose
@@ -27,6 +22,11 @@ from graftlm.facts.words import Cells, can_be_stated, sentence_spans, sentences_
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
 from graftlm.model.verdicts import evidence_of
+from graftlm.tables.examples import Example, inputs_of
+from graftlm.tables.io.formats.base import named_format
+from graftlm.tables.layouts.base import Wanted
+from graftlm.tables.shaping import open_table
+from graftlm.tables.table import match_column
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.judges.panel import Panel
 

@@ -12,10 +12,10 @@ from scipy.sparse import csr_array
 from graftlm.core.records import join_record, split_record
 from graftlm.core.result import Problem, Result
 from graftlm.core.views import mapped, picked
-from graftlm.data.fields import Field, breaks_of
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
 from graftlm.evaluation.metrics import References, metrics, percentage
 from graftlm.evaluation.report import Report
+from graftlm.tables.schema.fields import Field, breaks_of
 
 OF_ROWS = ("passed", "score")  # These metrics are of all the targets together.
 OF_FIELDS = "fields"  # Among the names of metrics, it asks for those that follow from the fields' kinds.

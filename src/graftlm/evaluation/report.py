@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.settings import Decoding
-from graftlm.core.messages import GraftError, choices, progress
+from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import progress
 from graftlm.core.result import Assessment, Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import OF_VERDICTS, MetricInputs, is_unchecked, row_metrics

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from graftlm.config.settings import Tune
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV

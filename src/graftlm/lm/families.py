@@ -15,7 +15,7 @@ from transformers import (
     AutoModelForMultimodalLM,
 )
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference, hushed
 
 ENDLESS = 1 << 20  # The context of an LM that states no limit.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from graftlm.core.messages import GraftError, first_line
+from graftlm.core.errors import GraftError, first_line
 
 # Mamba's mixer multiplies by these matrices without calling their modules.
 _NEVER_CALLED = ("mixer.out_proj", "mixer.dt_proj")

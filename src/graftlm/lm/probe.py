@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graftlm.core.encoded import length_mask
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hardware import is_out_of_memory
-from graftlm.core.messages import GraftError, first_line
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel

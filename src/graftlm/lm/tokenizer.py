@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
-from graftlm.core.messages import GraftError, first_line
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.records import Breaks, split_record
 

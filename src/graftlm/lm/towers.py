@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families
 from graftlm.lm.media import Percept

@@ -10,11 +10,11 @@ from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
-from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
-from graftlm.decoding.search import SearchState, new_search
-from graftlm.decoding.steering import SteeredBeamSearch
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template
+from graftlm.search.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
+from graftlm.search.search import SearchState, new_search
+from graftlm.search.steering import SteeredBeamSearch
 
 
 @dataclass(frozen=True)
@@ -172,4 +172,4 @@ class Method(nn.Module):
         return kind(settings, self.input_spec.template, steps, self.lm.device)
 
 
-methods: Registry[type[Method]] = Registry("method")
+methods: Registry[type[Method]] = Registry("method", on_demand="graftlm.research.methods")

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.core.messages import GraftError
-from graftlm.decoding.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
+from graftlm.core.errors import GraftError
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import start_decoding
 from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
-from graftlm.methods.modules.lm_decoder import HeadState, room_after, target_states
+from graftlm.methods.lm_decoder import HeadState, room_after, target_states
+from graftlm.search.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 
 TARGET = 0  # The segment of the target, and of the tokens that belong to no column: BOS, the prompt and the cue.
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids, send_ids
 from graftlm.core.sequences import shared_length
-from graftlm.decoding.interface import PrefillInputs, Source
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import SourceKV, join
 from graftlm.lm.media import with_media
 from graftlm.methods.base import InputSpec, MethodSpec, methods
+from graftlm.methods.lm_decoder import room_after
 from graftlm.methods.modules.copying import Copying
-from graftlm.methods.modules.lm_decoder import room_after
 from graftlm.methods.modules.transformer import EncoderOptions, NewEncoder
+from graftlm.search.interface import PrefillInputs, Source
 
 WORTH_A_PASS = 96  # One more pass through the LM pays if it spares this many tokens.
 

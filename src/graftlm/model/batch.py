@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from accelerate.utils import send_to_device
 
-from graftlm.decoding.interface import Source, Targets
 from graftlm.encoders.base import Encoder
+from graftlm.search.interface import Source, Targets
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
-from graftlm.core.messages import GraftError, first_line, progress
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import progress
 from graftlm.core.views import chunks, mapped, picked, to_fit
-from graftlm.data.table import match_column
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.facts.rows import Prose
 from graftlm.model.batch import ColumnBatch
 from graftlm.model.spec import ColumnSpec
+from graftlm.tables.table import match_column
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 NULL_VECTORS = 4

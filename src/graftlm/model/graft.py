@@ -10,15 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.config.settings import Decoding, Dtype, Tune
-from graftlm.constraints.guide import Guide
-from graftlm.constraints.parts import PartMaker
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.core.threads import on_free_cores
-from graftlm.decoding.interface import Scorer, Source, Targets
-from graftlm.decoding.scoring import token_logprobs
 from graftlm.facts.lexicon import Reader
 from graftlm.facts.rows import RowFacts
 from graftlm.lm import families
@@ -33,6 +29,10 @@ from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import checker_of
+from graftlm.search.constraints.guide import Guide
+from graftlm.search.constraints.parts import PartMaker
+from graftlm.search.interface import Scorer, Source, Targets
+from graftlm.search.scoring import token_logprobs
 from graftlm.verdict.checker import Checker
 
 LARGE = 1_000_000_000  # An LM with this many parameters counts as large.

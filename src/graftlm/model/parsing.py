@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 
 from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
-from graftlm.core.messages import GraftError, choices, first_line, note, progress, warn
+from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.messages import note, progress, warn
 from graftlm.core.records import Row
 from graftlm.core.views import DiskList
-from graftlm.data.examples import Example
-from graftlm.data.fields import Field, records_of, row_values
-from graftlm.data.media.finder import located_cells
-from graftlm.data.numbers import Ambiguous, canonical_numbers, without_gaps
-from graftlm.data.ratings import bad_marks, is_marked
-from graftlm.data.table import Table, match_column
-from graftlm.data.targets import decode_entities, target_texts, without_entities
 from graftlm.encoders.base import Encoder, ScalarEncoder
 from graftlm.model.columns import Columns
 from graftlm.model.spec import ColumnSpec
+from graftlm.tables.examples import Example
+from graftlm.tables.io.media_finder import located_cells
+from graftlm.tables.layouts.ratings import bad_marks, is_marked
+from graftlm.tables.schema.fields import Field, records_of, row_values
+from graftlm.tables.table import Table, match_column
+from graftlm.tables.values.numbers import Ambiguous, canonical_numbers, without_gaps
+from graftlm.tables.values.texts import decode_entities, target_texts, without_entities
 
 T = TypeVar("T")
 

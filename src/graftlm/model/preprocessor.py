@@ -6,18 +6,19 @@ from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.encoded import Encoded
-from graftlm.core.messages import GraftError, warn
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import warn
 from graftlm.core.records import Row
-from graftlm.data.examples import Example
-from graftlm.data.layouts.chat import Chat
-from graftlm.data.recipe import Recipe
-from graftlm.data.shaping import layouts_of
-from graftlm.data.table import match_column
 from graftlm.lm.media import Percept
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.perception import Perception
 from graftlm.model.spec import Spec
+from graftlm.tables.examples import Example
+from graftlm.tables.layouts.chat import Chat
+from graftlm.tables.layouts.recipe import Recipe
+from graftlm.tables.shaping import layouts_of
+from graftlm.tables.table import match_column
 
 
 @dataclass(frozen=True)

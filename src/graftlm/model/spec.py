@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
-from graftlm.data.fields import Field
-from graftlm.data.recipe import PLAIN, Recipe
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
+from graftlm.tables.layouts.recipe import PLAIN, Recipe
+from graftlm.tables.schema.fields import Field
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
 

@@ -9,18 +9,18 @@ import torch
 
 from graftlm.config.judging import Judging
 from graftlm.config.rules import Rules
-from graftlm.constraints.rules import TextRules
-from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference
 from graftlm.core.result import Assessment, FieldText, Problem, Result
-from graftlm.data.fields import Field
-from graftlm.data.media.pictures import Pictures
 from graftlm.facts.words import states
 from graftlm.lm.tokenizer import Template
+from graftlm.media.pictures import Pictures
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
+from graftlm.search.constraints.scopes import rules_by_target
+from graftlm.search.constraints.text_rules import TextRules
+from graftlm.tables.schema.fields import Field
 from graftlm.verdict.checker import CUT, Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.choice import Judges, Role

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.messages import GraftError, note, warn
-from graftlm.data.writers import replace_file
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, warn
+from graftlm.tables.io.writers import replace_file
 
 CARD = "README.md"
 

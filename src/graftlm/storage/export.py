@@ -11,7 +11,8 @@ from typing import Any
 from transformers import GenerationConfig
 
 from graftlm.config.exporting import Exporting
-from graftlm.core.messages import GraftError, first_line, note, warn
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import note, warn
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft

@@ -16,8 +16,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
-from graftlm.core.messages import GraftError, first_line
 from graftlm.core.paths import file_digest, user_path
 
 FORMAT_VERSION = 7

@@ -10,7 +10,8 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from graftlm.core.messages import GraftError, first_line, note, warn
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import note, warn
 from graftlm.model.graft import Graft
 from graftlm.storage.card import CARD, is_edited
 from graftlm.storage.models import networks

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from graftlm.core.messages import GraftError, warn
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.model.graft import Graft
 from graftlm.model.verdicts import needed_roles

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from graftlm.config.judging import Judging
 from graftlm.config.settings import Dtype
-from graftlm.core.messages import GraftError, first_line, warn
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import warn
 from graftlm.core.paths import user_path
 from graftlm.core.pretrained import Pretrained, Reference
-from graftlm.data.writers import replace_file
 from graftlm.lm.adapters import with_own_modules
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template, Tokenizer
@@ -39,6 +39,7 @@ from graftlm.storage.folder import (
     read_manifest,
 )
 from graftlm.storage.judges import JUDGES, copy_judges
+from graftlm.tables.io.writers import replace_file
 from graftlm.verdict.calibration import Calibration
 
 GRAFT_WEIGHTS = "graft.safetensors"

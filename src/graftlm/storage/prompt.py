@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from graftlm.core.messages import GraftError
-from graftlm.data.layouts.chat import Chat
-from graftlm.data.shaping import layouts_of
-from graftlm.data.turns import ROLE_KEYS, ROLES, TEXT_KEYS
+from graftlm.core.errors import GraftError
 from graftlm.model.graft import Graft
+from graftlm.tables.layouts.chat import Chat
+from graftlm.tables.layouts.turns import ROLE_KEYS, ROLES, TEXT_KEYS
+from graftlm.tables.shaping import layouts_of
 
 PROMPT = "prompt.json"
-# These are Jinja, in the part of it that llama.cpp has too. They read messages as `data/turns.py` does, and split a
-# conversation as the chat layout does.
+# These are Jinja, in the part of it that llama.cpp has too. They read messages as `tables/layouts/turns.py` does, and
+# split a conversation as the chat layout does.
 READ_MESSAGE = """
 {% set row.said = '' %}{% set content = CONTENT %}
 {% for part in ([content] if content is string else content) %}

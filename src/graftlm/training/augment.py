@@ -14,8 +14,8 @@ import numpy as np
 
 from graftlm.core.cells import Inputs
 from graftlm.core.views import sample
-from graftlm.data.examples import Example
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
+from graftlm.tables.examples import Example
 
 MIN_VALUES = 10  # Fewer values are more likely a closed set, such as sizes, than names.
 MIN_ROWS_PER_VALUE = 3  # With fewer, the data itself teaches copying.

@@ -8,30 +8,31 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.settings import TrainSettings
-from graftlm.constraints.scopes import rules_by_target
 from graftlm.core.cells import Digest
-from graftlm.core.messages import GraftError, choices, warn
+from graftlm.core.errors import GraftError, choices
+from graftlm.core.messages import warn
 from graftlm.core.views import picked, rare_collections
-from graftlm.data.duplicates import Marks
-from graftlm.data.examples import Example, has_few_inputs, inputs_of, rows_digest
-from graftlm.data.field_kinds import learn_fields
-from graftlm.data.fields import Field
-from graftlm.data.numbers import decimal_mark
-from graftlm.data.ratings import not_inputs
-from graftlm.data.recipe import Recipe
-from graftlm.data.schema import Schema, choose_schema, find_targets, named_columns, wanted_columns
-from graftlm.data.shaping import open_table
-from graftlm.data.split import Split, overlap, split
-from graftlm.data.table import Table, match_column
-from graftlm.data.targets import has_html
 from graftlm.encoders.base import encoders
-from graftlm.inference.rows import check_columns
+from graftlm.engine.rows import check_columns
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import ParsedExamples, parse_examples
 from graftlm.model.spec import ColumnSpec
+from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.storage.folder import find_model
 from graftlm.storage.models import SavedModel
-from graftlm.training.rules import stored_rules
+from graftlm.tables.duplicates import Marks
+from graftlm.tables.examples import Example, has_few_inputs, inputs_of, rows_digest
+from graftlm.tables.layouts.ratings import not_inputs
+from graftlm.tables.layouts.recipe import Recipe
+from graftlm.tables.schema.field_kinds import learn_fields
+from graftlm.tables.schema.fields import Field
+from graftlm.tables.schema.inputs import Schema, choose_schema, find_targets, named_columns, wanted_columns
+from graftlm.tables.shaping import open_table
+from graftlm.tables.split import Split, overlap, split
+from graftlm.tables.table import Table, match_column
+from graftlm.tables.values.numbers import decimal_mark
+from graftlm.tables.values.texts import has_html
+from graftlm.training.rule_breaks import stored_rules
 
 
 @dataclass

@@ -8,13 +8,14 @@ from typing import Any
 
 from graftlm.config.settings import Reading, Running, TrainSettings
 from graftlm.core.cells import Digest, fingerprint
-from graftlm.core.messages import GraftError, note, quiet, warn
-from graftlm.data.examples import merge_equal, rows_digest
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, quiet, warn
+from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
-from graftlm.inference.backend import Runtime
 from graftlm.model.graft import Graft
 from graftlm.storage.models import save_model
+from graftlm.tables.examples import merge_equal, rows_digest
 from graftlm.training.dataset import read_dataset
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings

@@ -11,12 +11,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from graftlm.core.messages import GraftError, note, progress, shorten, warn
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, progress, shorten, warn
 from graftlm.core.views import sample
-from graftlm.data.examples import Example
 from graftlm.facts.lexicon import Reader
 from graftlm.facts.rows import Fact
 from graftlm.facts.words import Span, sentence_spans, sentences_at, words
+from graftlm.tables.examples import Example
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset

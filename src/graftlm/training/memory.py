@@ -7,10 +7,11 @@ from typing import Any
 import psutil
 import torch
 
+from graftlm.core.errors import GraftError
 from graftlm.core.hardware import free_memory, release_memory, total_memory
-from graftlm.core.messages import GraftError, note
-from graftlm.decoding.scoring import CHUNK_LOGITS
+from graftlm.core.messages import note
 from graftlm.lm import families
+from graftlm.search.scoring import CHUNK_LOGITS
 from graftlm.training.plan import Plan
 
 KEPT_FLOATS = 28  # The backward pass keeps this many times the LM's width, for each token and layer.

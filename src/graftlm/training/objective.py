@@ -6,9 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from graftlm.decoding.interface import Targets
 from graftlm.model.batch import Batch
 from graftlm.model.graft import Graft
+from graftlm.search.interface import Targets
 from graftlm.training.sampler import TrainSample
 
 

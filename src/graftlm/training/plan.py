@@ -11,17 +11,13 @@ from typing import Any
 import torch
 
 from graftlm.config.settings import STEERED, Decoding, TrainSettings, Tune
-from graftlm.constraints.parts import checked_rules
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext, accelerate_uses
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device, fast_dtype
-from graftlm.core.messages import GraftError, choices
 from graftlm.core.pretrained import Reference
 from graftlm.core.records import split_record
 from graftlm.core.views import chained, mapped, sample, to_fit
-from graftlm.data.examples import Example, inputs_of
-from graftlm.data.fields import breaks_of
-from graftlm.data.table import match_column
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
@@ -34,11 +30,15 @@ from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, histories_of
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor, chosen_judges
+from graftlm.search.constraints.parts import checked_rules
+from graftlm.tables.examples import Example, inputs_of
+from graftlm.tables.schema.fields import breaks_of
+from graftlm.tables.table import match_column
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
-from graftlm.training.facts import extended, lexicon_for, lexicons_for, only_read
+from graftlm.training.lexicons import extended, lexicon_for, lexicons_for, only_read
+from graftlm.training.loop.sharding import keep_blocks_on_host
 from graftlm.training.schedule import Schedule, choose_schedule
-from graftlm.training.sharding import keep_blocks_on_host
 from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
 from graftlm.training.tokens import TokenizedDataset
 from graftlm.verdict.checker import Checker

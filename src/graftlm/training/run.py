@@ -20,15 +20,14 @@ from graftlm.config.settings import RECOGNISED, Running, TrainSettings
 from graftlm.core import views
 from graftlm.core.cells import Digest, fingerprint
 from graftlm.core.distributed import init_distributed
+from graftlm.core.errors import GraftError
 from graftlm.core.hardware import choose_device, memory_advice
-from graftlm.core.messages import GraftError, note, show_lines, warn
+from graftlm.core.messages import note, show_lines, warn
 from graftlm.core.paths import user_path
-from graftlm.data.examples import Example, merge_equal, rows_digest
-from graftlm.data.sources.find import names_in
+from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.evaluation.report import BASIC, Report, summarise
-from graftlm.inference.backend import Runtime
 from graftlm.methods.base import Method
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import (
@@ -42,19 +41,21 @@ from graftlm.storage.folder import (
     read_manifest,
 )
 from graftlm.storage.models import load_model, save_model, save_record
-from graftlm.training.checkpointer import Checkpointer, require_same_run
+from graftlm.tables.examples import Example, merge_equal, rows_digest
+from graftlm.tables.io.sources.find import names_in
 from graftlm.training.clock import GROUNDING_SHARE, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.dataset import Dataset, read_dataset
-from graftlm.training.facts import TEXT_CHARACTERS
 from graftlm.training.grounding import ground
 from graftlm.training.inspect.example import example_of, format_example
+from graftlm.training.lexicons import TEXT_CHARACTERS
+from graftlm.training.loop.checkpointer import Checkpointer, require_same_run
+from graftlm.training.loop.trackers import check_trackers
+from graftlm.training.loop.trainer import FEWEST_VALID
 from graftlm.training.memory import check_fits, fit_memory
 from graftlm.training.plan import Plan, build, make_plan
-from graftlm.training.rules import format_breaks, rule_breaks
+from graftlm.training.rule_breaks import format_breaks, rule_breaks
 from graftlm.training.stages import run_stages
 from graftlm.training.stages.back_translation import Unpaired, read_unpaired
-from graftlm.training.trackers import check_trackers
-from graftlm.training.trainer import FEWEST_VALID
 from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.

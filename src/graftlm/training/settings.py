@@ -6,7 +6,7 @@ from typing import Any
 from graftlm.config.base import merge, read_config
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, TrainSettings
-from graftlm.core.messages import GraftError, choices
+from graftlm.core.errors import GraftError, choices
 from graftlm.core.paths import user_path
 from graftlm.methods.base import Method, methods
 from graftlm.storage.folder import find_model, read_manifest
@@ -35,7 +35,7 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
     settings = TrainSettings.parse({key: args.pop(key) for key in list(args) if key in TrainSettings.model_fields})
     method = methods[settings.method]
     if unknown := next((key for key in args if key not in method.Options.model_fields), None):
-        owners = " or ".join(name for name in sorted(methods.items) if unknown in methods[name].Options.model_fields)
+        owners = " or ".join(name for name in sorted(methods.all()) if unknown in methods[name].Options.model_fields)
         if owners:
             raise GraftError(f"The setting {unknown!r} belongs to --method {owners}, not to {settings.method}.")
         advice = f"Write decoding.{unknown} to store it as a default." if unknown in Decoding.model_fields else None

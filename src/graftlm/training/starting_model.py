@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from graftlm.config.settings import TrainSettings
+from graftlm.core.errors import GraftError
 from graftlm.core.hardware import total_memory
-from graftlm.core.messages import GraftError
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.views import sample
-from graftlm.data.examples import inputs_of
-from graftlm.data.kinds import shell_word
 from graftlm.facts.words import is_english
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.lm.towers import PictureTower, Size, open_tower, sense_of
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns, column_values
+from graftlm.tables.examples import inputs_of
+from graftlm.tables.schema.kinds import shell_word
 from graftlm.training.dataset import Dataset
 
 JUDGED = 20  # This many texts decide the language, and this many pictures whether they are photographs.

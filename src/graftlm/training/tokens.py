@@ -17,8 +17,8 @@ from graftlm.core.cells import fingerprint
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.paths import cache_folder
 from graftlm.core.views import View
-from graftlm.data.examples import Example
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, TokenizedRow
+from graftlm.tables.examples import Example
 
 VERSION = 2  # Raise it when a change to tokenising changes the ids.
 KEPT_DAYS = 30  # The cache keeps a table's tokens this long after their last use.

@@ -4,14 +4,14 @@ import copy
 from dataclasses import replace
 
 from graftlm.core.messages import note
+from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import IGNORED_BELOW
-from graftlm.inference.backend import Runtime
 from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import Preprocessor
 from graftlm.storage.export import why_not_exportable
 from graftlm.training.dataset import as_text_options
+from graftlm.training.loop.trainer import validation_loss
 from graftlm.training.plan import Plan
-from graftlm.training.trainer import validation_loss
 
 JUDGED_ROWS = 64
 

@@ -15,8 +15,8 @@ from graftlm.core.cells import Inputs
 from graftlm.core.result import Problem
 from graftlm.core.sequences import words_of
 from graftlm.core.views import mapped
-from graftlm.data.examples import Example
-from graftlm.decoding.interface import Targets
+from graftlm.engine.backend import Runtime
+from graftlm.engine.generate import generate
 from graftlm.evaluation.evaluate import losses
 from graftlm.evaluation.faithfulness import is_unchecked
 from graftlm.evaluation.fields import record_of
@@ -24,9 +24,9 @@ from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
 from graftlm.evaluation.pages.verdict import judge
 from graftlm.evaluation.report import Report
-from graftlm.inference.backend import Runtime
-from graftlm.inference.generate import generate
 from graftlm.model.graft import Graft
+from graftlm.search.interface import Targets
+from graftlm.tables.examples import Example
 
 MAX_EXAMPLES, MAX_REFERENCES, MAX_WORDS, MAX_SOURCE_WORDS = 5, 3, 40, 150
 MAX_WITH_MEDIA = 200  # Later rows that failed are listed without their pictures and sounds.

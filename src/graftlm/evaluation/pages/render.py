@@ -11,14 +11,15 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from graftlm.core.cells import Inputs
-from graftlm.core.messages import GraftError, note, shorten
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, shorten
 from graftlm.core.result import Problem
-from graftlm.data.writers import check_place, replace_file
 from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
+from graftlm.tables.io.writers import check_place, replace_file
 
 COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
-# serving/page/parts.js has the same words.
+# server/page/parts.js has the same words.
 PROBLEMS = {
     "missing": "Fact missing",
     "contradicted": "Wrong fact",

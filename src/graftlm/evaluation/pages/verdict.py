@@ -10,15 +10,15 @@ import numpy as np
 
 from graftlm.core.messages import progress
 from graftlm.core.result import Problem, ProblemKind, Result
-from graftlm.data.examples import Example
+from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import assessment_of
 from graftlm.evaluation.faithfulness import is_unchecked
 from graftlm.evaluation.fields import record_of, wrong_values
 from graftlm.evaluation.metrics import Chrf
 from graftlm.evaluation.report import Report, resampled
-from graftlm.inference.backend import Runtime
 from graftlm.model.graft import Graft
 from graftlm.model.verdicts import Assessor
+from graftlm.tables.examples import Example
 from graftlm.verdict import fluency
 
 MOST_ROWS = 2000  # Checking is slow, so only this many are checked unless the metric `passed` has done them all.

@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from graftlm.core.encoded import pad_ids
 from graftlm.core.hardware import at_least_float32
 from graftlm.core.sequences import shared_length, word_numbers, words_of
-from graftlm.decoding.interface import DecoderState, Prediction, Source, Targets
-from graftlm.decoding.scoring import per_token
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import AttentionMode, SourceKV
 from graftlm.methods.base import InputSpec, Method, MethodSpec, Train
-from graftlm.methods.modules.lm_decoder import HeadState, predict_after, start_after
+from graftlm.methods.lm_decoder import HeadState, predict_after, start_after
+from graftlm.search.interface import DecoderState, Prediction, Source, Targets
+from graftlm.search.scoring import per_token
 
 UNITS, LAYERS, DROPOUT = 256, 2, 0.3
 

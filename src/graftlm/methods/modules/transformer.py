@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from graftlm.config.base import Settings
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.core.messages import GraftError
-from graftlm.decoding.interface import Source
+from graftlm.core.errors import GraftError
 from graftlm.lm import families
 from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache
+from graftlm.search.interface import Source
 
 HEAD_WIDTH = 64
 

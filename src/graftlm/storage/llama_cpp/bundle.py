@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.messages import GraftError
+from graftlm.core.errors import GraftError
 from graftlm.lm.lora import plain_state
 from graftlm.model.graft import Graft
 from graftlm.storage.llama_cpp.decoder import decoder_contents, decoder_tensors

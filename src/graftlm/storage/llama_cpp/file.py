@@ -9,7 +9,8 @@ import gguf
 import torch
 from torch import Tensor
 
-from graftlm.core.messages import GraftError, progress
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import progress
 
 Type = gguf.GGMLQuantizationType
 

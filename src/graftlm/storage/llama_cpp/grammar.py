@@ -15,8 +15,8 @@ from typing import Any
 
 import regex
 
-from graftlm.constraints.parts import Part
-from graftlm.constraints.rules import TextRules
+from graftlm.search.constraints.parts import Part
+from graftlm.search.constraints.text_rules import TextRules
 
 MOST_REPEATS = 1000  # llama.cpp refuses a grammar that repeats something much more often.
 JSON_RULES = r"""
@@ -31,7 +31,7 @@ _SCALARS = {"integer": "integer", "number": "number", "boolean": '("true" | "fal
 _FOLLOWED = {"type", "enum", "const", "anyOf", "$ref", "$defs", "definitions", "properties", "required", "items"}
 _FOLLOWED |= {"additionalProperties", "minItems", "maxItems", "minLength", "maxLength"}
 _FOLLOWED |= {"title", "description", "default", "examples", "$schema"}
-# These are the classes of graftlm's own patterns, in constraints/grammar.py.
+# These are the classes of graftlm's own patterns, in search/constraints/grammar.py.
 _CLASSES = {"DIGIT": "0-9", "SPACE": r"\s\x1c-\x1f", "WORD": r"\p{L}\p{N}_"}
 _CLASSES |= {"NOT_DIGIT": r"\P{Nd}", "NOT_SPACE": r"[^\s\x1c-\x1f]", "NOT_WORD": r"[^\p{L}\p{N}_]"}
 # Python's parser would read these in another way than Rust's: a class in a class, and spaces in a count.

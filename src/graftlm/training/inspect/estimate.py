@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel
 
+from graftlm.core.errors import first_line
 from graftlm.core.hardware import free_memory, total_memory
-from graftlm.core.messages import first_line, warn
+from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import Train
 from graftlm.training.grounding import estimate_seconds
+from graftlm.training.loop.trainer import FACT_ROWS
 from graftlm.training.memory import BASE_BYTES, Size, model_size, training_bytes
 from graftlm.training.plan import Plan
-from graftlm.training.trainer import FACT_ROWS
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
 EFFICIENCY = 0.75  # A whole model reaches this share of the speed of one matrix product.

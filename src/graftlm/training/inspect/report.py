@@ -13,19 +13,19 @@ from graftlm.core.hardware import choose_device
 from graftlm.core.messages import shorten, warn
 from graftlm.core.pretrained import Unavailable
 from graftlm.core.views import FITTED_ROWS, chained, rare_collections, sample
-from graftlm.data.duplicates import count_distinct
-from graftlm.data.examples import inputs_of
 from graftlm.lm import families
 from graftlm.methods.base import Method
 from graftlm.storage.export import why_not_exportable
+from graftlm.tables.duplicates import count_distinct
+from graftlm.tables.examples import inputs_of
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
 from graftlm.training.inspect.example import example_of, first_taught, format_example
-from graftlm.training.inspect.facts import facts_report, format_facts
+from graftlm.training.inspect.support import facts_report, format_facts
 from graftlm.training.inspect.survey import EXTREMES, Survey
 from graftlm.training.memory import fit_memory
 from graftlm.training.plan import Plan, make_plan
-from graftlm.training.rules import format_breaks, rule_breaks
+from graftlm.training.rule_breaks import format_breaks, rule_breaks
 
 SHOWN_VALUES = 8
 SHOWN_BROKEN = 20

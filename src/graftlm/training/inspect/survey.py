@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.views import DiskList
-from graftlm.data.examples import Example
-from graftlm.data.targets import has_html
+from graftlm.tables.examples import Example
+from graftlm.tables.values.texts import has_html
 
 ALL_UP_TO = 2000  # A table with no more examples is kept whole.
 DRAWN, EXTREMES = 500, 50

@@ -9,14 +9,14 @@ import torch
 from graftlm.core.messages import note
 from graftlm.methods.base import Choose, SearchCue, Stage, Train, TuneWeights
 from graftlm.model.graft import Graft
-from graftlm.training.checkpointer import Checkpointer
 from graftlm.training.clock import OTHER_STAGE
+from graftlm.training.loop.checkpointer import Checkpointer
+from graftlm.training.loop.trainer import Trainer
 from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import Plan, build
 from graftlm.training.stages.back_translation import BackTranslate, Unpaired, with_synthetic
 from graftlm.training.stages.teaching import SelfLabel, teaches, with_own_texts
 from graftlm.training.stages.tuning import choose, search_cue, tune_weights
-from graftlm.training.trainer import Trainer
 
 AnyStage = Stage | BackTranslate | SelfLabel
 

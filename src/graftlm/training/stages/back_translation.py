@@ -10,18 +10,19 @@ from typing import Any
 from graftlm.config.rules import RULES
 from graftlm.config.settings import Running, TrainSettings
 from graftlm.core.cells import SYNTHETIC, Inputs, Origin, is_empty
-from graftlm.core.messages import GraftError, note, shorten, warn
-from graftlm.data.examples import Example
-from graftlm.data.readers import read_lines
-from graftlm.data.shaping import open_table
-from graftlm.data.table import match_column
-from graftlm.data.targets import target_texts
-from graftlm.inference.backend import Runtime
-from graftlm.inference.generate import generate
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, shorten, warn
+from graftlm.engine.backend import Runtime
+from graftlm.engine.generate import generate
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.model.preprocessor import TokenizedExample
+from graftlm.tables.examples import Example
+from graftlm.tables.io.readers import read_lines
+from graftlm.tables.shaping import open_table
+from graftlm.tables.table import match_column
+from graftlm.tables.values.texts import target_texts
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import Plan, make_plan
 from graftlm.training.tokens import TokenizedDataset

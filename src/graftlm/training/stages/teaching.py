@@ -13,10 +13,10 @@ from typing import Any
 from graftlm.config.settings import STEERED, Running
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note
-from graftlm.data.examples import Example
-from graftlm.inference.backend import Runtime
-from graftlm.inference.generate import generate
+from graftlm.engine.backend import Runtime
+from graftlm.engine.generate import generate
 from graftlm.model.graft import Graft
+from graftlm.tables.examples import Example
 from graftlm.training.plan import Plan
 from graftlm.training.tokens import TokenizedDataset
 

@@ -12,16 +12,16 @@ from torch import Tensor
 from graftlm.config.settings import Decoding
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.views import sample
-from graftlm.data.examples import Example, merge_equal
-from graftlm.decoding.interface import Source, Targets
-from graftlm.decoding.search import Hypothesis
+from graftlm.engine.backend import Runtime
+from graftlm.engine.generate import search
 from graftlm.evaluation.metrics import Metric, metrics
-from graftlm.inference.backend import Runtime
-from graftlm.inference.generate import search
 from graftlm.methods.base import Choose, SearchCue, TuneWeights
 from graftlm.model.graft import Graft
+from graftlm.search.interface import Source, Targets
+from graftlm.search.search import Hypothesis
+from graftlm.tables.examples import Example, merge_equal
+from graftlm.training.loop.trainer import FEWEST_VALID, validation_loss
 from graftlm.training.plan import Plan
-from graftlm.training.trainer import FEWEST_VALID, validation_loss
 
 FOLDS, PERMUTATIONS, SIGNIFICANCE = 5, 1000, 0.05  # These set the test of whether tuned weights are clearly better.
 MAX_PASSES = 3  # How often the cue search goes over the tokens of its best cue.

@@ -12,7 +12,8 @@ from typing import Any
 
 import httpx
 
-from graftlm.core.messages import GraftError, note, warn
+from graftlm.core.errors import GraftError
+from graftlm.core.messages import note, warn
 from graftlm.verdict.judges.base import Judgement, Pair
 
 KEY = "GRAFTLM_JUDGE_KEY"

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from graftlm.core.hardware import fast_dtype
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
-from graftlm.data.media.pictures import Picture
+from graftlm.media.pictures import Picture
 from graftlm.verdict.judges.base import Judgement, Pair
 
 BATCH_PAIRS = 16

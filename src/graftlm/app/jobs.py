@@ -1,0 +1,105 @@
+"""Work that takes a while. The server adds a job to the database, and another process runs it and reports there."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from graftlm.app.wording import Notes, plain_error
+from graftlm.app.workspace import AppError, Database, Record, Workspace
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import reporting_to, shorten
+
+OF_WORKER, OF_TRAINER = "kind IN ('inspect', 'prepare', 'rules')", "kind IN ('train', 'learn')"
+UNFINISHED = "status IN ('waiting', 'running')"
+SAVE_EVERY_SECONDS = 0.3
+MAX_SAMPLES, MAX_NOTES = 50, 200
+
+
+def add(database: Database, kind: str, **request: Any) -> int:
+    """A newer job takes the place of a waiting one of its kind."""
+    database.run("DELETE FROM jobs WHERE kind = ? AND status = 'waiting'", kind)
+    return database.insert("jobs", kind=kind, request=request)
+
+
+def latest(database: Database, kind: str) -> Record | None:
+    return database.first("SELECT * FROM jobs WHERE kind = ? ORDER BY id DESC LIMIT 1", kind)
+
+
+def select(database: Database, **ids: int) -> None:
+    """Opens another sheet or model. The worker then prepares their review."""
+    database.set(**ids, review=None)
+    prepare(database)
+
+
+def prepare(database: Database) -> None:
+    """Has the worker load the model for the sheet that is open."""
+    database.run("DELETE FROM jobs WHERE kind = 'prepare'")
+    if (sheet := database.setting("sheet")) and (model := database.setting("model")):
+        add(database, "prepare", sheet=sheet, model=model)
+
+
+def start_over(database: Database, **ids: int) -> None:
+    """Makes ready for a new worker. It does not take up the job that the last one died in, which might kill it too."""
+    query = f"UPDATE jobs SET status = 'failed', error = ? WHERE {OF_WORKER} AND status = 'running'"
+    database.run(query, "The app stopped in the middle of this. Try again.")
+    select(database, **ids)
+
+
+def explain(error: BaseException) -> str:
+    """Returns what the page says of an error. The details of an unexpected one go to the terminal."""
+    if isinstance(error, GraftError):
+        return plain_error(str(error))
+    traceback.print_exception(error)
+    return f"Something unexpected went wrong ({first_line(error)}). Try again. The app's terminal has the details."
+
+
+class Progress(Notes):
+    """Saves the library's messages as a job's progress."""
+
+    def __init__(self, workspace: Workspace, job: int) -> None:
+        super().__init__()
+        self.workspace, self.job = workspace, job
+        self.bar: Record = {}
+        self.samples: list[Record] = []
+        self._began = self._saved = 0.0
+
+    def note(self, message: str) -> None:
+        super().note(message)
+        self.save()
+
+    def sample(self, inputs: str, text: str) -> None:
+        step = self.bar["done"] + 1 if self.bar.get("title") == "Training" else None
+        self.samples.append({"step": step, "inputs": shorten(inputs, 400), "text": text})
+        self.save()
+
+    def progress(self, title: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        self._began = self._began if done else now
+        left = round((now - self._began) * (total - done) / done) if done else None
+        self.bar = {"title": title, "done": done, "total": total, "seconds_left": left}
+        if now - self._saved > SAVE_EVERY_SECONDS or done == total:
+            self.save()
+
+    def as_json(self) -> Record:
+        said = {"notes": self.notes[-MAX_NOTES:], "warnings": self.warnings[-MAX_NOTES:]}
+        return self.bar | said | {"samples": self.samples[-MAX_SAMPLES:]}
+
+    def save(self) -> None:
+        self._saved = time.monotonic()
+        with suppress(AppError), self.workspace.writing() as database:  # A full disk need not end the work.
+            database.update("jobs", self.job, progress=self.as_json())
+
+
+@contextmanager
+def running(workspace: Workspace, job: int) -> Iterator[Progress]:
+    """Records the job's progress and any error. The block marks it as done, together with the changes that it made."""
+    with workspace.writing() as database:
+        database.update("jobs", job, status="running", progress={}, error=None)
+    try:
+        with reporting_to(progress := Progress(workspace, job)):
+            yield progress
+    except Exception as error:
+        with workspace.writing() as database:
+            database.update("jobs", job, status="failed", error=explain(error))

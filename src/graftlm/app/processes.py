@@ -1,0 +1,134 @@
+"""Starts and stops the worker and the training process. Each has a pipe, which closes if the server dies."""
+
+import _thread
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from graftlm.app import jobs
+from graftlm.app.workspace import AppError, Record, Workspace
+
+TRAINING_LOCK = "training.lock"
+CUT_OFF = (
+    "Training was cut off, as when the machine is turned off or runs out of memory or disk space. "
+    "Close other programs, and try again."
+)
+
+
+class Child:
+    def __init__(self, target: Callable[..., None], *args: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        theirs, self._pipe = context.Pipe(duplex=False)
+        self.process = context.Process(target=target, args=(theirs, *args))
+        self.process.start()
+        theirs.close()
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.is_alive()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._pipe.closed and self.is_alive
+
+    def stop(self) -> None:
+        self._pipe.close()
+
+
+class Processes:
+    def __init__(self, workspace: Workspace, settings: Record) -> None:
+        self.workspace, self.settings = workspace, settings
+        self.worker: Child | None = None
+        self.trainer: Child | None = None
+        self.lock = threading.RLock()  # Hold it from adding a training job until its process has started.
+
+    def start_worker(self) -> None:
+        with self.lock:
+            if not (self.worker and self.worker.is_alive):
+                self.worker = Child(_work, self.workspace, self.settings)
+
+    def start_training(self, job: int) -> None:
+        self.trainer = Child(_train, self.workspace, self.settings, job)
+
+    def stop_training(self) -> None:
+        if self.trainer:
+            self.trainer.stop()
+
+    def status(self) -> Record:
+        """Also marks a training job as failed if its process is gone. That of a killed server may still be saving."""
+        with self.lock:
+            if not (self.trainer and self.trainer.is_alive):
+                unfinished = f"{jobs.OF_TRAINER} AND {jobs.UNFINISHED}"
+                with self.workspace.reading() as database:
+                    is_cut = database.value(f"SELECT count(*) FROM jobs WHERE {unfinished}")
+                if is_cut:
+                    lock = FileLock(self.workspace.folder / TRAINING_LOCK, timeout=0)
+                    with suppress(Timeout, AppError, OSError), lock, self.workspace.writing() as database:
+                        database.run(f"UPDATE jobs SET status = 'failed', error = ? WHERE {unfinished}", CUT_OFF)
+            is_dead = self.worker and not self.worker.is_alive
+            return {"worker_died": bool(is_dead), "stopping": bool(self.trainer and self.trainer.is_stopping)}
+
+    def close(self) -> None:
+        """Waits for a training run to save its best weights."""
+        self.stop_training()
+        if self.worker:
+            self.worker.process.terminate()
+        for child in filter(None, (self.worker, self.trainer)):
+            child.process.join()
+
+
+def _leave_the_terminal() -> None:
+    """Ctrl-C is for the server, which then stops its children in order."""
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, of which Python would warn when a child is ended.
+    if sys.platform == "win32":
+        import ctypes
+
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, True)
+    else:
+        os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _when_closed(pipe: Connection, action: Callable[[], Any]) -> None:
+    def wait() -> None:
+        with suppress(EOFError, OSError):
+            pipe.recv()
+        action()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _work(pipe: Connection, workspace: Workspace, settings: Record) -> None:
+    _leave_the_terminal()
+    _when_closed(pipe, partial(os._exit, 0))  # Its work is saved in transactions, so it may end at any moment.
+    from graftlm.app.worker import Worker
+
+    Worker(workspace, settings).run()
+
+
+def _train(pipe: Connection, workspace: Workspace, settings: Record, job: int) -> None:
+    @contextmanager
+    def stoppable() -> Iterator[None]:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            _when_closed(pipe, _thread.interrupt_main)  # Unlike a signal from outside, this works on Windows too.
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    _leave_the_terminal()
+    with FileLock(workspace.folder / TRAINING_LOCK):
+        from graftlm.app.trainer import run_job
+
+        run_job(workspace, job, settings, stoppable)

@@ -1,0 +1,157 @@
+"""One training run of the app: on a sheet, or further on the approved texts."""
+
+import math
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graftlm.app import jobs
+from graftlm.app.models import add_model
+from graftlm.app.sheets import open_sheet, source_of
+from graftlm.app.workspace import Database, Record, Workspace
+from graftlm.config.settings import TrainSettings
+from graftlm.core.cells import is_empty
+from graftlm.core.messages import Listener, reporting_to
+from graftlm.lm.tokenizer import Template
+from graftlm.methods.base import Method
+from graftlm.storage.folder import CHECKPOINT, MANIFEST, checkpoint_manifests
+from graftlm.storage.models import SavedModel
+from graftlm.tables.io.media_finder import MediaFinder, located_cells
+from graftlm.tables.schema.fields import Field
+from graftlm.tables.schema.kinds import media_kind
+from graftlm.tables.table import Shard, Table, match_column
+from graftlm.training.plan import REPEAT_SIZES
+from graftlm.training.run import Destination, run_training
+from graftlm.training.settings import parse_settings
+
+# A round of learning passes this often over its texts, in batches that are small enough to give a few dozen updates.
+ROUND_EPOCHS, ROUND_BATCH, ROUND_STEPS = 3, 4, (12, 150)
+SHORTEST_SHARE = 0.8  # Of the length that nine approved texts in ten reach.
+VALIDATED_FROM = 100  # With fewer texts, a round learns from all of them.
+# Of the settings that the app was started with, only these also hold when a model is trained further.
+OF_THE_MACHINE = ("device", "precision", "micro_batch_tokens", "gradient_checkpointing", "seed")
+
+Arguments = tuple[Any, TrainSettings, Method.Options]
+
+
+def training_arguments(workspace: Workspace, request: Record, settings: Record) -> Arguments:
+    """Returns the data and the settings for the user's choice of columns. `inspect` is given the same."""
+    with workspace.reading() as database:
+        file, reading = source_of(workspace, database.get("sheets", request["sheet"]))
+    chosen = {"target": request["targets"], "input": request["inputs"], "strip_html": request["strip_html"]}
+    chosen |= {"skip_broken": True, "summary_rows": 0, "minutes": request.get("minutes")}
+    return file, *parse_settings(
+        settings | reading | {key: value for key, value in chosen.items() if value is not None}
+    )
+
+
+def _round_arguments(workspace: Workspace, request: Record, settings: Record) -> Arguments:
+    with workspace.reading() as database:
+        folder = workspace.folder / database.get("models", request["model"])["folder"]
+    table = _approved_table(workspace, request)
+    count, (fewest, most) = len(table.rows), ROUND_STEPS
+    batch_size = ROUND_BATCH if count < VALIDATED_FROM else 2 * ROUND_BATCH
+    steps = min(max(math.ceil(ROUND_EPOCHS * count / batch_size), fewest), most)
+    chosen = {"from_": folder, "steps": steps, "batch_size": batch_size, "skip_broken": True, "summary_rows": 0}
+    # The user has approved every word of these texts, so none is left out for want of support.
+    chosen |= {"ground": False, "teach": False} | ({"valid_share": 0} if count < VALIDATED_FROM else {})
+    chosen["decoding"] = decoding_for(SavedModel.open(folder), table)
+    return table, *parse_settings({key: settings[key] for key in OF_THE_MACHINE if key in settings} | chosen)
+
+
+def decoding_for(model: SavedModel, table: Table) -> Record:
+    """Beam search and the check both favour a short text, which would undo corrections that made the texts longer.
+
+    So the new model may not stop well short of nearly all approved texts, nor fill that length by repeating itself.
+    """
+    spec = model.spec
+    if spec.fields or not spec.decoding.has_beams:
+        return {}
+    template = Template(model.tokenizer(), spec.frame)
+    targets = sorted((template.target(text) for text in table.cells(spec.target) if text), key=len)
+    least = int(SHORTEST_SHARE * (len(targets[len(targets) // 10]) - 1)) if targets else 0
+
+    def repeats(ids: list[int], size: int) -> bool:
+        return len({tuple(ids[at : at + size]) for at in range(len(ids) - size + 1)}) < len(ids) - size + 1
+
+    rare = (size for size in REPEAT_SIZES if sum(repeats(ids, size) for ids in targets) <= len(targets) // 10)
+    return {"min_new_tokens": least, "no_repeat_ngram": spec.decoding.no_repeat_ngram or next(rare, 0)}
+
+
+def _approved_table(workspace: Workspace, request: Record) -> Table:
+    """Returns the round's rows, which may be of several sheets, with their approved texts as the targets."""
+    with workspace.reading() as database:
+        query = "SELECT review, number, texts FROM rows WHERE approved AND id IN (SELECT value FROM json_each(?))"
+        approved = database.all(query, request["rows"])
+        ids = dict.fromkeys([*(row["review"] for row in approved), request["review"]])
+        reviews = [database.get("reviews", id) for id in ids]
+        sheets = [database.get("sheets", review["sheet"]) for review in reviews]
+    rows: list[Record] = []
+    for review, sheet in zip(reviews, sheets, strict=True):
+        with reporting_to(Listener()):
+            table = open_sheet(workspace, sheet, review["shape"])
+            texts = {row["number"]: row["texts"] for row in approved if row["review"] == review["id"]}
+            indices = [index for index in range(len(table.rows)) if table.number(index) in texts]
+            own = [dict(table.rows[index]) for index in indices]
+            for name in review["shape"]["inputs"]:
+                found = match_column(name, table.columns) or name
+                for row, cell in zip(own, _located(table, found, indices), strict=True):
+                    row.pop(found, None)
+                    row[name] = cell
+        for field in map(Field.parse, review["shape"]["fields"]):
+            for row, index in zip(own, indices, strict=True):
+                row.pop(match_column(field.name, table.columns) or "", None)
+                row[field.name] = field.cell(texts[table.number(index)].get(field.name, ""))
+        rows += own
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    name, media = "The approved rows", MediaFinder(searches=False, finds_ids=False)
+    return Table(name, columns, rows, folder=table.folder, delimiter=table.delimiter, recipe=table.recipe, media=media)
+
+
+def _located(table: Table, column: str, indices: list[int]) -> list[Any]:
+    """Returns the cells with whole paths for their files, since each sheet has a folder of its own."""
+    filled = [index for index in range(len(table.rows)) if not is_empty(table.rows[index].get(column))]
+    if not media_kind(table, column, filled):
+        return [table.rows[index].get(column) for index in indices]
+    # The cells of a table with shards are always given whole paths.
+    return located_cells(replace(table, shards=[Shard(0, table.name, table.folder)]), column, indices, is_media=True)
+
+
+def run_job(
+    workspace: Workspace, id: int, settings: Record, stoppable: Callable[[], AbstractContextManager] = nullcontext
+) -> None:
+    """Runs a job of training. Inside `stoppable`, a KeyboardInterrupt ends it with the best weights so far."""
+    with workspace.reading() as database:
+        job = database.get("jobs", id)
+    folder, is_round, status = workspace.folder / "models" / str(id), job["kind"] == "learn", "done"
+    with jobs.running(workspace, id) as progress:
+        resumes = not is_round and bool(checkpoint_manifests(folder))
+        try:
+            with stoppable():
+                arguments = _round_arguments if is_round else training_arguments
+                data, chosen, options = arguments(workspace, job["request"], settings)
+                run_training(data, None, None, chosen, options, Destination(folder, not resumes, resumes))
+        except KeyboardInterrupt:
+            status = "stopped"
+        if has_model := (folder / MANIFEST).is_file():
+            shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)  # It is several times as large as the model.
+        with workspace.writing() as database:
+            result = {"model": _add(database, workspace, folder, job) if has_model else None}
+            database.update("jobs", id, status=status, progress=progress.as_json(), result=result)
+
+
+def _add(database: Database, workspace: Workspace, folder: Path, job: Record) -> int:
+    request, trained = job["request"], database.value("SELECT count(*) FROM models WHERE parent OR sheet")
+    name = f"Model {trained + 1}"
+    database.run("UPDATE models SET offered = 0")
+    if job["kind"] == "train":
+        id = add_model(database, workspace, folder, name, sheet=request["sheet"])
+        jobs.select(database, model=id)
+        return id
+    id = add_model(database, workspace, folder, name, parent=request["model"], offered=True)
+    for table, key in (("learned", "rows"), ("comparisons", "compared")):
+        database.run(f"INSERT INTO {table} (model, row) SELECT ?, value FROM json_each(?)", id, request[key])
+    return id

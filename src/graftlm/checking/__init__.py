@@ -1,0 +1,1 @@
+"""Checks, scores and calibrates texts that were written anywhere."""

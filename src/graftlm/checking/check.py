@@ -1,0 +1,193 @@
+"""Gives verdicts on texts that were written anywhere. A model's folder may say what they must state."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from graftlm.checking.measure import output_text
+from graftlm.checking.outside_texts import GENERATED, no_evidence, required_fields
+from graftlm.config.judging import Judging
+from graftlm.config.settings import TrainSettings
+from graftlm.core.cells import Inputs, Origin, is_empty
+from graftlm.core.errors import GraftError
+from graftlm.core.hardware import choose_device
+from graftlm.core.messages import note, progress
+from graftlm.core.result import VERDICT_COLUMNS, Assessment, note_pass_means
+from graftlm.engine.rows import check_columns
+from graftlm.engine.table_job import free_names
+from graftlm.evaluation.pages.render import render, shown_inputs, write_page
+from graftlm.facts.alignment import style_of
+from graftlm.model.columns import Columns
+from graftlm.model.parsing import parse_rows, report_broken, with_quoted
+from graftlm.model.spec import Spec
+from graftlm.model.verdicts import Assessor, evidence_of
+from graftlm.search.constraints.text_rules import TextRules
+from graftlm.tables.io.destination import Destination
+from graftlm.tables.schema.fields import Field
+from graftlm.tables.schema.inputs import choose_schema, wanted_columns
+from graftlm.tables.schema.misleading import names_a_record
+from graftlm.tables.shaping import open_table
+from graftlm.tables.table import Table, match_column
+from graftlm.training.dataset import column_specs
+from graftlm.training.lexicons import named_fields
+from graftlm.verdict.checker import Checker
+from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.judges.panel import Panel
+
+PUNCTUATED = 0.95  # Where fewer texts end with a mark, a lone sentence without one is more likely careless than cut.
+
+
+def open_texts(data: Any, assessor: Assessor | None, settings: TrainSettings, *labels: str) -> Table:
+    """`settings.target` is the column with the texts."""
+    # Any column may support a text, even one that is constant or holds the text.
+    reading = settings.replace(as_is=[*settings.as_is, "columns"])
+    how = (
+        assessor.spec.recipe
+        if assessor
+        else wanted_columns(settings.replace(ignore=[*settings.ignore, *labels]), False)
+    )
+    return open_table(data, reading, [*settings.targets, *labels], how, split="test")
+
+
+class Texts:
+    """A table's texts and rows, and the checker that they are held to. `labels` are columns that are no evidence."""
+
+    def __init__(
+        self, table: Table, assessor: Assessor | None, settings: TrainSettings, judging: Judging, *labels: str
+    ) -> None:
+        self.output = output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
+        self.target = _target(assessor.spec, output) if assessor else output
+        self.columns = columns = (
+            _model_columns(table, output, assessor, settings, labels)
+            if assessor
+            else _table_columns(table, output, settings, labels)
+        )
+        rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
+        report_broken(broken, settings.skip_broken)
+        self.rows = with_quoted(table, columns, rows, assessor.rules_by_target[self.target].cells if assessor else ())
+        self.texts = {index: output_text(table, index, output) for index in rows}
+        facts = [Evidence(columns.all_to_text(row)).row for row in rows.values() if settings.must_state or not assessor]
+        named = named_fields(settings.must_state, facts, columns.names)
+        self.assessor = assessor and (_requiring(assessor, self.target, named) if named else assessor)
+        if self.assessor:
+            self.checker = self.assessor.checkers[self.target]
+            return
+        columns.fit(list(rows.values()))
+        required = named or required_fields(facts, list(self.texts.values()))
+        if not named and any(row.facts for row in facts):
+            note(f"Each text must state {_listed(required) or 'no column in particular'}. --must-state names others.")
+        # A table may mix languages, so each row is asked for its own.
+        style = style_of(facts, list(filter(None, self.texts.values())), PUNCTUATED)
+        panel = Panel(judging=judging, device=choose_device("auto"))
+        self.checker = Checker(style.replace(must_state=required, english=None), panel)
+
+    def assess(self, indices: Collection[int]) -> dict[int, Assessment]:
+        found = {}
+        with progress("Checking", len(indices)) as advance:
+            for index in indices:
+                found[index] = self._assess(self.rows[index], self.texts[index])
+                advance()
+        return found
+
+    def _assess(self, row: Inputs, text: str) -> Assessment:
+        if self.assessor:
+            return self.assessor.text(row, text, self.target)
+        broken = TextRules(Field(name=self.output)).broken(text, is_foreign=True)
+        return self.checker(text, evidence_of(self.columns, row), broken=broken)
+
+
+def check_table(
+    data: Any,
+    assessor: Assessor | None,
+    settings: TrainSettings,
+    judging: Judging,
+    out: Path | None = None,
+    report: Path | None = None,
+    overwrite: bool = False,
+) -> list[dict[str, Any]]:
+    """`assessor` is the model's, and has its own `judging`. It is None if there is no model."""
+    table = open_texts(data, assessor, settings)
+    destination = out and Destination(table, out, overwrite)
+    texts = Texts(table, assessor, settings, judging)
+    if destination:
+        destination.try_out({})
+    found = texts.assess(texts.rows)
+    note_pass_means(each.pass_means for each in found.values())
+    if destination:
+        cells = {table.number(index) - 1: each.as_cells() for index, each in found.items()}
+        names = {part: free_names(table, f"{texts.output}_{part}", 1)[0] for part in VERDICT_COLUMNS}
+        places = range((table.source or table).length)
+        path = destination.write({name: [cells.get(at, {}).get(part) for at in places] for part, name in names.items()})
+        note(f"Wrote {path}, with the verdicts in {_listed(names.values())}.")
+    if report:
+        write_page(report, _page(table, texts, found))
+    return [{"row": table.number(at) - 1, "text": texts.texts[at], **each.as_json()} for at, each in found.items()]
+
+
+def _page(table: Table, texts: Texts, found: Mapping[int, Assessment]) -> str:
+    return render(
+        "checking/check.html",
+        output=texts.output,
+        items=[{"place": table.where(at), "at": at, "found": each} for at, each in found.items()],
+        kinds=Counter(kind for each in found.values() for kind in {p.kind for p in each.problems}).most_common(),
+        meanings=list(dict.fromkeys(each.pass_means for each in found.values())),
+        threshold=texts.checker.threshold,
+        texts=texts.texts,
+        cells=lambda at: shown_inputs(texts.columns, texts.rows[at]),
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _target(spec: Spec, output: str) -> str:
+    """Returns the model's target that `output` is named after, or else the first that is a text."""
+    names, texts = [f.name for f in spec.targets], [f.name for f in spec.targets if f.kind == "text"]
+    name = match_column(output, names) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), names)
+    if (name := name or next(iter(texts), "")) not in texts:
+        raise GraftError(f"check is for texts, and {output!r} is no text of the model. Use `graftlm evaluate`.")
+    return name
+
+
+def _requiring(assessor: Assessor, target: str, fields: list[str]) -> Assessor:
+    """Other required facts give other scores, so a calibration keeps its threshold and loses its promise."""
+    spec, judging = assessor.spec, assessor.judging.replace(threshold=assessor.checkers[target].threshold)
+    lexicons = {target: spec.lexicon_of(target).replace(must_state=fields)}
+    return replace(assessor, spec=spec.replace(lexicons=lexicons, calibrations={}), judging=judging)
+
+
+def _model_columns(
+    table: Table, output: str, assessor: Assessor, settings: TrainSettings, labels: Collection[str]
+) -> Columns:
+    if settings.input or settings.ignore:
+        raise GraftError("With --model, the inputs are the model's. Drop --input and --ignore, or --model.")
+    columns, spec = assessor.columns, assessor.spec
+    if match_column(output, columns.names):
+        raise GraftError(f"{output!r} is an input of the model. Give --output the column with the texts.")
+    if taken := next((name for name in labels if match_column(name, [*columns.names, *spec.constants])), None):
+        raise GraftError(f"{taken!r} is an input of the model. Put the labels in a column of their own.")
+    check_columns(table, columns, [*spec.other_columns, output, *labels, *no_evidence(table, output)])
+    return columns
+
+
+def _table_columns(table: Table, output: str, settings: TrainSettings, labels: Collection[str]) -> Columns:
+    named = {match_column(name, table.columns) for name in (*settings.ignore, *settings.must_state, *labels)}
+    others = {} if settings.input else {n: why for n, why in no_evidence(table, output).items() if n not in named}
+    if others:
+        reasons = ", ".join(f"{name!r} ({why})" for name, why in others.items())
+        note(f"No evidence for a text: {reasons}.")
+    schema = choose_schema(table, settings.replace(ignore=[*settings.ignore, *labels, *others]))
+    # An id teaches a model nothing, but a text may quote it.
+    ids = [name for name in schema.left_out if names_a_record(name) and not settings.input]
+    ids = [name for name in ids if not all(map(is_empty, table.cells(name)))]
+    if not settings.input:
+        note(f"Checking against {_listed([*schema.inputs, *ids])}. --input names other columns.")
+    # Nothing is learned from the cells, so they are judged as they were typed, with their units and leading zeros.
+    parsed = [name for name, (kind, why) in schema.inputs.items() if kind in ("number", "date") and why != "as given"]
+    schema = replace(schema, inputs=schema.inputs | dict.fromkeys([*parsed, *ids], ("text", "as typed")))
+    return Columns(column_specs(table, schema, settings))

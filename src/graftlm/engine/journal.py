@@ -1,0 +1,184 @@
+"""Keeps each generated text until the table is written, so that an interrupted run need not generate it again."""
+
+import json
+import secrets
+import tempfile
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from graftlm.config.base import Settings
+from graftlm.config.released import as_released
+from graftlm.config.settings import Decoding
+from graftlm.core.cells import Digest, Inputs, fingerprint
+from graftlm.core.messages import note, warn
+from graftlm.core.records import Row
+from graftlm.core.views import DiskList
+from graftlm.engine.backend import Runtime
+from graftlm.search.search import Hypothesis
+
+# These may differ between two runs that write the same texts. Samples of the LM's weights stand for where it lies.
+NO_EFFECT = {"lm", "lm_revision", "lm_stamp", "judges", "calibrations"}
+
+
+class Journal:
+    """A folder beside `out`, with a file for each process that has worked on it.
+
+    A text is kept under a digest of the model, the settings and the row, followed by the row's place. So whatever has
+    changed since is simply generated anew. A setting counts only while it is off its default, so that adding one to
+    graftlm changes no digest.
+    """
+
+    def __init__(self, out: Path, runtime: Runtime, resume: bool, indices: Sequence[int]) -> None:
+        """`indices` are those of all the rows to generate for."""
+        self.folder = out.with_name(f"{out.name}.unfinished")
+        self.path, self.can_write = self.folder / f"{secrets.token_hex(4)}.jsonl", True
+        self.lock = _lock(self.path)  # It tells other jobs for the same table that this one is still running.
+        self.sizes = dict[Path, int]()  # Those of the files that were read.
+        self.spec, self.weights = runtime.model.spec, _weights(runtime)
+        self.model = fingerprint([_off_default(self.spec, NO_EFFECT), *self.weights])
+        self.distributed, self.indices = runtime.distributed, indices
+        if not resume and self.folder.is_dir():
+            note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
+        # The texts stay on the disk, and are found by a binary search over hashes.
+        self.entries: Sequence[tuple[str, list[Hypothesis]]] = DiskList(self._read()) if resume else []
+        self.by_key = _Index(key for key, _ in self.entries)
+        self.by_row = _Index(key.partition(":")[0] for key, _ in self.entries)
+        self.owners = np.full(len(self.entries), -1)  # The row that has taken each entry. Equal rows share no text.
+        self.moved: dict[str, int] = {}  # The entry of each row that was written in another place.
+        self.unseen: dict[str, Iterator[int]] = {}  # The entries that such a row's equals may still take.
+        self.resuming = any(self.distributed.all_gather(lambda: len(self.entries)))
+
+    def keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, str]:
+        run = fingerprint([self.model, _off_default(settings)])
+        return {index: f"{fingerprint([run, row, *_other_cells(row)])}:{index}" for index, row in rows.items()}
+
+    def recall(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, list[Hypothesis]]:
+        """Returns the texts that any process has, since each machine may see only its own files."""
+        parts = self.distributed.all_gather(lambda: dict(self._find(rows, settings))) if self.resuming else []
+        return {index: texts for part in parts for index, texts in part.items()}
+
+    def report_finished(self, batches: Iterable[Mapping[int, Inputs]], settings: Decoding) -> int:
+        """Notes how many of the rows already have their texts, and returns that number."""
+        finished = total = 0
+        for rows in batches if self.resuming else ():
+            finished += len(self.recall(rows, settings))
+            total += len(rows)
+        if finished:
+            note(f"Resuming: {finished} of {total} rows are already written.")
+        elif self.resuming:
+            warn(f"The texts in {self.folder} are from another model, other settings or other rows, and are not used.")
+        return finished
+
+    def add(self, key: str, texts: Sequence[Hypothesis]) -> None:
+        if not self.can_write:
+            return
+        line = json.dumps([key, [[text.tokens, text.logprobs, text.finish_reason] for text in texts]])
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(line + "\n")
+            if not self.lock.is_locked:
+                self.lock.acquire()
+        except OSError as error:
+            message = f"Cannot write to {self.folder} ({error.strerror}), so the job could not resume from here on."
+            warn(message, every_rank=True)
+            self.can_write = False
+
+    def remove(self) -> None:
+        """Deletes the files of this job, those that it has resumed, and those of jobs that have ended."""
+        self.lock.release()
+        for path in self._files():
+            with suppress(OSError):  # A lock that is held raises TimeoutError.
+                with nullcontext() if self.sizes.get(path) == path.stat().st_size else _lock(path):
+                    path.unlink()
+                Path(_lock(path).lock_file).unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+    def _files(self) -> list[Path]:
+        return sorted(self.folder.glob(f"{'[0-9a-f]' * 8}.jsonl"))
+
+    def _read(self) -> Iterator[tuple[str, list[Hypothesis]]]:
+        for path in self._files():
+            with suppress(FileNotFoundError), path.open("rb") as file:  # Another job may just have ended.
+                for line in file:
+                    with suppress(ValueError, TypeError):  # A process that was killed may have left half a line.
+                        key, texts = json.loads(line)
+                        found = [Hypothesis(tuple(ids), tuple(logs), sum(logs), end) for ids, logs, end in texts]
+                        yield str(key), found
+                self.sizes[path] = file.tell()
+
+    def _find(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, list[Hypothesis]]]:
+        """A row takes the texts that were written in its place, and failing that any of an equal row."""
+        keys, taken = self.keys(rows, settings), dict[int, int | None]()
+        for index, key in chain(keys.items(), self._earlier_keys(rows, settings)):
+            if taken.get(index) is None:
+                taken[index] = self.moved.get(key) if key in self.moved else self._take(self.by_key[key], key, index)
+        for index, entry in taken.items():
+            if entry is None and len(equals := self.by_row[row := keys[index].partition(":")[0]]):
+                entry = self._take(self.unseen.setdefault(row, iter(equals)), f"{row}:", index)
+                self.moved |= {} if entry is None else {keys[index]: entry}
+            if entry is not None:
+                yield index, self.entries[entry][1]
+
+    def _take(self, entries: Iterable[int], key_start: str, index: int) -> int | None:
+        for entry in entries:
+            if self.owners[entry] in (-1, index) and self.entries[entry][0].startswith(key_start):
+                self.owners[entry] = index
+                return entry
+        return None
+
+    def _earlier_keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, str]]:
+        """Yields the keys of versions 1 and 2. The first gave a row's place among the rows to generate for."""
+        unjudged = self.spec.replace(judges={}, calibrations={})
+        for version, format_version in ((1, 3), (2, 5)):
+            spec, decoding = (as_released(each, format_version) for each in (unjudged, settings))
+            unused: Any = {"decoding": _unused(self.spec.decoding), "lexicon": self.spec.lexicon is None or set()}
+            unused |= {} if self.spec.fields else {"fields": True, "lexicons": True, "frame": {"fields"}}
+            model = fingerprint([spec.model_dump_json(exclude=unused), *self.weights])
+            run = fingerprint([version, model, decoding.model_dump_json(exclude=_unused(settings))])
+            for index, row in rows.items():
+                place = bisect_left(self.indices, index) if version == 1 else index
+                yield index, fingerprint([run, place, row, *_other_cells(row)])
+
+
+class _Index:
+    """Finds the places of a key among many, and seldom also those of another key with the same hash."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        hashes = np.fromiter(map(hash, keys), np.int64)
+        self.order, self.hashes = hashes.argsort(kind="stable"), np.sort(hashes)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        return self.order[self.hashes.searchsorted(hash(key)) : self.hashes.searchsorted(hash(key), "right")]
+
+
+def _lock(path: Path) -> FileLock:
+    return FileLock(Path(tempfile.gettempdir(), f"graftlm-{path.stem}.lock"), timeout=0, thread_local=False)
+
+
+def _other_cells(row: Inputs) -> list[Any]:
+    return [row.quoted, row.given] if isinstance(row, Row) and (row.quoted or row.given) else []
+
+
+def _off_default(settings: Settings, exclude: set[str] | None = None) -> str:
+    return json.dumps(settings.model_dump(mode="json", exclude=exclude, exclude_defaults=True), sort_keys=True)
+
+
+def _weights(runtime: Runtime) -> list[Any]:
+    """Returns the type of the model's weights, and samples of them."""
+    model, int8 = runtime.model, bool(runtime.backend.kernel and runtime.backend.kernel.int8)
+    tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
+    samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
+    return [str(model.lm.dtype), int8, Digest(fingerprint(repr(samples)))]
+
+
+def _unused(settings: Decoding) -> set[str]:
+    return set() if settings.steer else {"steer"}

@@ -1,0 +1,141 @@
+"""Rows that a trained model is given: opening, checking and encoding them."""
+
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from graftlm.config.settings import Decoding, Reading
+from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty
+from graftlm.core.errors import GraftError, nearest
+from graftlm.core.messages import note, warn
+from graftlm.core.records import Row
+from graftlm.core.views import mapped
+from graftlm.engine.backend import Runtime
+from graftlm.model.columns import Columns, column_values
+from graftlm.model.graft import Graft
+from graftlm.model.parsing import Broken, collect, field_texts, parse_rows, report_broken, with_quoted
+from graftlm.search.constraints.clashes import phrase_clash
+from graftlm.tables.io.formats.objects import is_instance
+from graftlm.tables.io.readers import read_row
+from graftlm.tables.shaping import open_table, shape_row
+from graftlm.tables.table import Table, fold, match_column
+
+
+def is_row(data: Any) -> bool:
+    if is_instance(data, "pandas.Series"):
+        return data.index.inferred_type == "string"
+    return isinstance(data, Mapping) and not hasattr(data, "column_names")  # A DatasetDict is a mapping too.
+
+
+def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
+    """Opens one row, or a table of any size. It must have the model's inputs, and should have the columns `expect`."""
+    if is_row(data):
+        table = shape_row(read_row(data), reading, model.spec.recipe)
+    else:
+        table = open_table(data, reading, [*model.columns.names, *expect], model.spec.recipe, whole=False, split="test")
+    check_columns(table, model.columns, [*model.spec.other_columns, *expect])
+    for warning in changed_constants(table, model.spec.constants):
+        warn(warning)
+    return table
+
+
+def changed_constants(table: Table, constants: Mapping[str, str]) -> Iterator[str]:
+    """The model has learned the value of a constant column by heart, and writes it whatever the row says."""
+    for name, value in constants.items():
+        cells = table.cells(found := match_column(name, table.columns) or "")
+        changed = (
+            at for at, cell in enumerate(cells) if not is_empty(cell) and str(cell).strip().lower() != value.lower()
+        )
+        if (index := next(changed, None)) is not None:
+            yield (
+                f"{table.where(index, found)}: the model does not read this column, which was {value!r} in every "
+                "training row, so the text may say that instead. Train on rows with other values too."
+            )
+
+
+def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
+    """New rows may lack only the columns that training rows sometimes left empty."""
+    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
+    expected = set(map(fold, (*columns.names, *known)))
+    strangers = [name for name in table.columns if fold(name) not in expected and name not in table.set_aside]
+    for spec in missing:
+        if not spec.optional or (strangers and len(missing) == len(columns.names)):
+            raise GraftError(
+                f"{table.name} has no column {spec.name!r}"
+                + (f", but has {typo!r}" if (typo := nearest(spec.name, strangers)) else "")
+                + f". The model's inputs are: {', '.join(columns.names)}. "
+                + (table.no_header or "To leave one out, give it an empty value.")
+            )
+    if strangers:
+        message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."
+        if meant := next((spec.name for spec in missing if nearest(spec.name, strangers)), None):
+            warn(f"{message} Did you mean its input {meant!r}, which is absent?")
+        else:
+            note(message)
+
+
+def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
+    for spec, encoder in runtime.model.columns:
+        if warning := encoder.warning_for_new_values(column_values(spec.name, rows)):
+            warn(f"{table.name}, column {spec.name!r}: {warning}")
+    if runtime.distributed.world_size > 1:
+        runtime.distributed.require_equal(
+            fingerprint(rows), "The processes were given different rows. Give each of them the whole table."
+        )
+    runtime.model.prepare(rows, runtime.distributed)
+
+
+def under_rules(
+    model: Graft, table: Table, rows: Mapping[int, Inputs], settings: Decoding, keep_filled: bool
+) -> tuple[dict[int, Inputs], list[Broken]]:
+    """Gives rows the cells that rules name, and with `keep_filled` their targets. A row that cannot obey is broken."""
+    names, broken = model.quoted(settings), dict[int, Broken]()
+    ruled = with_quoted(table, model.columns, rows, names)
+    if keep_filled and model.spec.fields:
+        values, faults = field_texts(table, model.spec.fields, model.spec.strip_html)
+        broken |= {index: fault for index, fault in faults.items() if index in ruled}
+        for index, inputs in ruled.items():
+            ruled[index] = row = Row(inputs).like(inputs)
+            row.given = {name: texts[0] for name, texts in values[index].items() if texts}
+    for index, inputs in ruled.items() if names else ():
+        for part in model.part_maker.for_row(
+            settings, model.columns.named_cells(inputs, names), getattr(inputs, "given", {})
+        ):
+            if clash := phrase_clash(part.rules):
+                message = (
+                    f"the rules for {part.field.name!r} cannot all be met here: {clash}. Change the cell or a rule."
+                )
+                broken.setdefault(index, Broken(table.number(index), names[0], f"{table.where(index)}: {message}"))
+    return {index: row for index, row in ruled.items() if index not in broken}, list(broken.values())
+
+
+def read_rows(
+    runtime: Runtime,
+    table: Table,
+    reading: Reading,
+    select: Callable[[Table], Sequence[int]] | None = None,
+    settings: Decoding | None = None,
+    keep_filled: bool = False,
+) -> tuple[Sequence[int], Sequence[Inputs]]:
+    """Checks the rows that `select` picks in each chunk. Returns the usable ones' indices in the table, and inputs."""
+    model, indices, broken = runtime.model, array("q"), list[Broken]()
+
+    def parse(chunk: Table) -> Iterator[tuple[str, Inputs]]:
+        selected = select(chunk) if select else range(len(chunk.rows))
+        inputs, faults = parse_rows(chunk, model.columns, Origin(chunk.folder, reading.download), selected)
+        inputs, clashes = under_rules(model, chunk, inputs, settings, keep_filled) if settings else (inputs, [])
+        broken.extend(faults + clashes)
+        indices.extend(chunk.number(index) - 1 for index in inputs)
+        return ((chunk.where(index), row) for index, row in inputs.items())
+
+    placed = collect(table, parse)
+    report_broken(broken, reading.skip_broken, table.length > 1)
+    rows = mapped(placed, itemgetter(1))
+    prepare(runtime, table, rows)
+    tokenized = mapped(rows, model.preprocessor.tokenize_row)
+    if cut := array("q", (position for position, row in enumerate(tokenized) if row.cut)):
+        model.preprocessor.report_cut_sources(len(cut), placed[cut[0]][0])
+    if empty := array("q", (position for position, row in enumerate(rows) if not row)):
+        warn(f"{len(empty)} row(s) have no inputs, so nothing guides their text; the first is {placed[empty[0]][0]}.")
+    return indices, tokenized

@@ -1,0 +1,173 @@
+"""An LM on the C kernel, which is checked at load to give the LM's own log-probabilities."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from graftlm.engine.runners.native import build, library
+from graftlm.engine.runners.native.library import KEYS, Adapters, Unsuitable, Weights, buffer, pointer
+from graftlm.lm import families
+from graftlm.lm.causal import LanguageModel
+from graftlm.lm.dense import why_not_dense, widths
+from graftlm.lm.kv_cache import NO_POSITION, SourceKV
+from graftlm.search.interface import PrefillInputs
+from graftlm.search.scoring import log_softmax
+
+PREFILL_TOKENS = 256  # A prefill goes through the kernel in passes of this many.
+PROBE_TOKENS = 16
+
+
+class SequenceCache:
+    """One sequence's keys and values, allocated once.
+
+    It starts with those that `source_kv` has for `example`. It has room for `unread` more tokens of the source, and
+    then for `steps` tokens in each of `rows` rows. `Sequence` in attention.h explains the other attributes.
+    """
+
+    def __init__(
+        self, lm: LanguageModel, source_kv: SourceKV | None, example: int, unread: int, rows: int, steps: int
+    ) -> None:
+        copied = buffer(0, dtype=torch.long)
+        self.projected, self.offsets = 0, None
+        if source_kv is not None:
+            real, unplaced = source_kv.mask[example], source_kv.positions[example] == NO_POSITION
+            copied = torch.cat([(real & unplaced).nonzero()[:, 0], (real & ~unplaced).nonzero()[:, 0]])
+            self.projected = int((real & unplaced).sum())
+            offsets = source_kv.offsets
+            self.offsets = buffer(lm.layers).zero_() if offsets is None else offsets.detach().float()
+        heads, width, _ = lm.slot_shapes[0]
+        self.shared = -(-(len(copied) + unread) // KEYS) * KEYS
+        self.cache = buffer(lm.layers, 2, heads, self.shared + rows * steps, width)
+        if source_kv is not None and len(copied):
+            both = source_kv.keys, source_kv.values
+            keys, values = (torch.stack([layer[example] for layer in part])[:, :, copied] for part in both)
+            keys = functional.pad(keys, (0, 0, 0, -len(copied) % KEYS))
+            self.cache[:, 0, :, : keys.shape[2]] = keys.unflatten(2, (-1, KEYS)).mT.reshape(keys.shape)
+            self.cache[:, 1, :, : len(copied)] = values
+        self.rows, self.parents = rows, buffer(steps, rows, dtype=torch.long)
+        self.read, self.blind, self.steps = len(copied) - self.projected, 0, 0
+        self.adapters: Adapters | None = None
+
+    def sequence(self, count: int, step: int) -> library.Sequence:
+        pointers = pointer(self.cache), pointer(self.offsets), pointer(self.parents, torch.long)
+        sizes = self.cache.shape[3], self.shared, self.projected, self.read
+        return library.Sequence(*pointers, *sizes, count, step, self.blind, self.adapters and self.adapters.address)
+
+
+class Kernel:
+    def __init__(self, lm: LanguageModel, int8: bool, variant: str) -> None:
+        if reason := why_not_dense(lm):
+            raise Unsuitable(reason)
+        if any(size % (lanes := build.VARIANTS[variant].lanes) for size in widths(lm)):
+            raise Unsuitable(f"its widths are not multiples of {lanes}")
+        self.lm, self.int8, self.variant, self.library = lm, int8, variant, library.load(variant)
+        self.precision = "int8" if int8 else str(lm.dtype).removeprefix("torch.")
+        self.rotations, self._adapters = buffer(0, 0), weakref.WeakKeyDictionary[LanguageModel, Adapters]()
+        size = min(PROBE_TOKENS, lm.context)
+        ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
+        states = lm(ids[None], ids[None] >= 0)
+        self.weights = Weights(lm, int8, states.float().median(0).values, self.library)
+        expected = log_softmax(lm.logits(states))
+        cache = SequenceCache(lm, None, 0, size, 1, 0)
+        ours = self.logprobs(self.prefill([cache], [lm.embed(ids)], return_states=True))
+        wrong = (expected[1:] - expected[:-1]).abs().mean()  # The error of another position's answer sets the scale.
+        if not (ours - expected).abs().mean() <= wrong * (1e-3 if self.precision == "float32" else 1 / 3):
+            raise Unsuitable("in a trial, its log-probabilities were not the LM's")
+
+    def adapters_of(self, lm: LanguageModel) -> Adapters | None:
+        """Returns the LoRA of an LM that shares this one's weights. This one's own is merged into them."""
+        if lm is not self.lm and lm not in self._adapters:
+            self._adapters[lm] = Adapters(lm)
+        return self._adapters.get(lm)
+
+    def prefill(
+        self, caches: Sequence[SequenceCache], embeddings: Sequence[Tensor], return_states: bool = False
+    ) -> Tensor:
+        """Appends the tokens [S, D] to each cache's source. With `return_states`, it returns their final states."""
+        chunks = [
+            (cache, chunk)
+            for cache, tokens in zip(caches, embeddings, strict=True)
+            for chunk in tokens.split(PREFILL_TOKENS)
+            if len(chunk)
+        ]
+        states = [buffer(0, self.lm.width)]
+        while chunks:
+            sequences, positions, inputs = [], list[int](), []
+            while chunks and len(positions) + len(chunks[0][1]) <= PREFILL_TOKENS:
+                cache, chunk = chunks.pop(0)
+                sequences.append(cache.sequence(len(chunk), -1))
+                positions += range(cache.read, cache.read + len(chunk))
+                inputs.append(chunk)
+                cache.read += len(chunk)
+            final = self._run(sequences, torch.cat(inputs), positions, None, return_states)
+            states += [final] * return_states
+        return torch.cat(states)
+
+    def step(self, caches: Sequence[SequenceCache], tokens: Tensor, parents: Tensor) -> Tensor:
+        """Takes a token and a parent for each of the sequences' N rows, and returns their final states [N, D].
+
+        A cache that is listed several times takes as many steps, since a layer stores all keys before it attends.
+        """
+        sequences, positions = [], list[int]()
+        for cache in caches:
+            assert cache.steps < len(cache.parents)
+            sequences.append(cache.sequence(cache.rows, cache.steps))
+            positions += [cache.read + cache.steps] * cache.rows
+            cache.steps += 1
+        assert len(positions) == len(tokens) == len(parents)
+        return self._run(sequences, self.lm.embed(tokens), positions, parents.contiguous(), True)
+
+    def logprobs(self, states: Tensor) -> Tensor:
+        states, out = states.contiguous(), buffer(len(states), self.lm.vocabulary_size)
+        if len(states):
+            self._call(self.library.graftlm_head, pointer(states), len(states), pointer(out))
+        return out
+
+    def _run(
+        self,
+        sequences: list[library.Sequence],
+        inputs: Tensor,
+        positions: list[int],
+        parents: Tensor | None,
+        return_states: bool,
+    ) -> Tensor:
+        places, rotations, states = torch.tensor(positions, device="cpu"), None, inputs.float().contiguous()
+        if (table := families.position_embedding(self.lm.backbone)) is not None:
+            states = states + table(places).float()
+        else:
+            rotations = self._rotations(max(positions) + 1)[places]
+        pointers = pointer(states), pointer(rotations), pointer(parents, torch.long)
+        array = (library.Sequence * len(sequences))(*sequences)
+        self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, return_states)
+        return states
+
+    def _rotations(self, positions: int) -> Tensor:
+        """Returns the cosines and sines of at least this many positions, from the LM's own rotary embedding."""
+        if len(rotations := self.rotations) < positions:
+            places = torch.arange(min(max(2 * positions, 1024), self.lm.context), device="cpu")[None]
+            both = self.lm.backbone.get_submodule("rotary_emb")(rotations, places)
+            self.rotations = rotations = torch.cat([part[0].chunk(2, 1)[0] for part in both], 1)
+        return rotations
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        if not function(ctypes.byref(self.weights.model), *arguments, torch.get_num_threads()):
+            raise torch.OutOfMemoryError("The kernel could not allocate its workspace.")
+
+
+def new_sequence(
+    kernel: Kernel, lm: LanguageModel, inputs: PrefillInputs, example: int, rows: int, steps: int, spare: int = 0
+) -> tuple[SequenceCache, Tensor]:
+    """Returns an example's cache, and the embeddings to prefill it with: all but the last token of its cue.
+
+    The cache has room to prefill `spare` more tokens.
+    """
+    prompt, cue = inputs.prompts[example], inputs.cues[example][:-1]
+    cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(cue) + spare, rows, steps)
+    cache.adapters = kernel.adapters_of(lm)
+    cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
+    return cache, torch.cat([lm.embed(prompt), lm.embed(torch.tensor(cue, dtype=torch.long, device=lm.device))])

@@ -1,1 +1,0 @@
-"""Comparing methods, collecting ratings, and scoring texts or a plain LM from elsewhere."""

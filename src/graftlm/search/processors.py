@@ -1,0 +1,78 @@
+"""Decoding rules, which change a step's scores or bar tokens. The user's rules for a row are in `constraints`.
+
+A rule is what transformers calls a logits processor. To add one, write a function here and mark it with `@rule`. It
+then holds for every method, runner and search, in batches, in streams and in the server. If it needs a setting, add a
+field to `Decoding` in config/settings.py, from which the flag, the keyword argument and the server's key are made.
+
+A rule gets the scores [B, G, V] of each row's next token, which are log-probabilities, and the search. There it finds
+the `settings`, the `detokenizer`, and each row's `tokens` up to its example's `length`. It returns new scores, in which
+-inf bars a token, and must not change the old ones in place. When its setting is off, it returns what it was given.
+Reading a tensor's values (`tolist`, `if`) makes the host wait for a GPU, so the rules below use `search.ages` instead.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from graftlm.search.scoring import log_softmax
+
+if TYPE_CHECKING:
+    from graftlm.search.search import SearchState
+
+Rule = Callable[[Tensor, "SearchState"], Tensor]
+RULES: list[Rule] = []  # They apply in this order.
+
+
+def rule(function: Rule) -> Rule:
+    RULES.append(function)
+    return function
+
+
+def apply_guidance(scores: Tensor, null_scores: Tensor, strength: float) -> Tensor:
+    """Classifier-free guidance moves the scores away from those that the model gives without the inputs."""
+    return log_softmax(null_scores + strength * (scores - null_scores))
+
+
+def apply_rules(scores: Tensor, search: "SearchState") -> Tensor:
+    allowed, end = scores, search.detokenizer.end_token
+    for function in RULES:
+        allowed = function(allowed, search)
+    if allowed is not scores:  # A row whose every token is barred may still end.
+        allowed[..., end] = scores[..., end].where(allowed.amax(2).isinf(), allowed[..., end])
+    return allowed
+
+
+@rule
+def repetition_penalty(scores: Tensor, search: "SearchState") -> Tensor:
+    penalty, longest, length = search.settings.repetition_penalty, search.longest, search.length[:, None, None]
+    if penalty == 1 or not longest:
+        return scores
+    tokens = search.tokens[..., :longest]
+    # The places beyond a shorter example's length repeat its first token.
+    tokens = tokens.where(torch.arange(longest, device=scores.device) < length, tokens[..., :1])
+    before = scores.gather(2, tokens)
+    return scores.scatter(2, tokens, before.where(length == 0, before * penalty))
+
+
+@rule
+def no_repeat_ngram(scores: Tensor, search: "SearchState") -> Tensor:
+    size, longest, length = search.settings.no_repeat_ngram, search.longest, search.length[:, None, None]
+    if not size or longest < size:
+        return scores
+    tokens, positions = search.tokens[..., :longest], torch.arange(longest, device=scores.device)
+    ngrams = tokens.unfold(2, size, 1)  # [B, G, starts, size]
+    tail = tokens.gather(2, (length - size + 1 + positions[: size - 1]).clamp(min=0).expand(-1, search.rows, -1))
+    repeats = (ngrams[..., :-1] == tail[:, :, None]).all(3) & (positions[: ngrams.shape[2]] + size <= length)
+    return scores.scatter_add(2, ngrams[..., -1], torch.where(repeats, -torch.inf, 0.0).to(scores.dtype))
+
+
+@rule
+def min_new_tokens(scores: Tensor, search: "SearchState") -> Tensor:
+    least = search.settings.min_new_tokens
+    if min(search.ages) >= least:
+        return scores
+    scores = scores.clone()
+    scores[..., search.detokenizer.end_token].masked_fill_(search.length[:, None] < least, -torch.inf)
+    return scores

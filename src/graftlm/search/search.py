@@ -1,0 +1,321 @@
+"""Greedy search, sampling and beam search, as tensors that stay on the device.
+
+A search holds G rows for each of B examples that have the same settings. It knows nothing of the model: the engine
+gives it each step's scores, and feeds the model the tokens that it chose. Examples join and leave between steps.
+tests/plain_search.py does the same with Python lists, and the tests compare the two.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftlm.config.settings import Decoding
+from graftlm.core.encoded import send
+from graftlm.core.result import FinishReason
+from graftlm.core.sequences import shared_length
+from graftlm.search.interface import Constraint, Detokenizer, Proposals
+from graftlm.search.processors import apply_guidance, apply_rules
+from graftlm.search.stopping import has_stop
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A finished text. Its tokens include the end token, if that was generated."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    score: float  # The sum that the search ranked it by, which rules and guidance may have changed.
+    finish_reason: FinishReason
+
+
+class SearchState:
+    """What all searches keep. Every tensor attribute has the examples as its first axis."""
+
+    last: Tensor  # [B, G]: each row's newest token, which the model reads next.
+    parents: Tensor  # [B, G]: the row of the step before that each row continues.
+    tokens: Tensor  # [B, G, steps + 1]. A finished example keeps stepping until it is noticed, in the last place.
+    logprobs: Tensor  # The same shape: the model's own log-probability of each token.
+    sums: Tensor  # [B, G]: each row's score so far.
+    length: Tensor  # [B]: how many tokens an example's rows have.
+    limit: Tensor  # [B]: how many they may have.
+    number: Tensor  # [B]: an example's place among those that it was added with.
+    done: Tensor  # [B]
+    failed: Tensor  # [B]: whether any of an example's scores were NaN.
+
+    def __init__(self, settings: Decoding, detokenizer: Detokenizer, steps: int, device: torch.device) -> None:
+        self.settings, self.detokenizer, self.steps, self.device = settings, detokenizer, steps, device
+        self.rows = settings.width
+        self.ages: list[int] = []  # The steps that each example has taken, which the host knows without waiting.
+        # A method may set this, to put a finished example's texts in another order. It gets the example's number.
+        self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None
+        self.constraint: Constraint | None = None
+
+    def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """Returns the tensor attributes of new examples, by name. A subclass adds its own."""
+        count, rows = len(indices), self.rows
+        return {
+            "parents": torch.arange(rows).repeat(count, 1),
+            "tokens": torch.zeros(count, rows, self.steps + 1, dtype=torch.long),
+            "logprobs": torch.zeros(count, rows, self.steps + 1, dtype=torch.float32),
+            "sums": torch.zeros(count, rows, dtype=torch.float32),
+            "length": torch.zeros(count, dtype=torch.long),
+            "number": torch.arange(count),
+            "done": torch.zeros(count, dtype=torch.bool),
+            "failed": torch.zeros(count, dtype=torch.bool),
+        }
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        """Gives each row its next token, and updates every attribute but `length`. Both arguments are [B, G, V]."""
+        raise NotImplementedError
+
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        """Returns the texts of a finished example."""
+        raise NotImplementedError
+
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        """Returns the tokens so far of every text that may yet be among an unfinished example's results."""
+        raise NotImplementedError
+
+    def add(self, indices: Sequence[int], first_tokens: Sequence[int], room: Sequence[int]) -> None:
+        """Appends examples. `indices` pick their random streams, and `room` is what their context has left."""
+        new = self.initial(indices) | {"limit": torch.tensor(room).clamp(max=self.steps)}
+        new["last"] = torch.tensor(first_tokens)[:, None].repeat(1, self.rows)
+        for name, tensor in new.items():
+            tensor = send(tensor, self.device)
+            setattr(self, name, torch.cat([getattr(self, name), tensor]) if self.ages else tensor)
+        self.ages += [0] * len(indices)
+
+    def keep(self, places: Sequence[int]) -> None:
+        """Drops every example but those at `places`."""
+        kept = torch.tensor(places, dtype=torch.long, device=self.device)
+        vars(self).update({name: value[kept] for name, value in vars(self).items() if isinstance(value, Tensor)})
+        self.ages = [self.ages[place] for place in places]
+        if self.constraint:
+            self.constraint.keep(places)
+
+    def step(self, logprobs: Tensor, scores: Tensor, null_scores: Tensor | None = None) -> None:
+        """Each argument is [B, G, V]. With guidance, `null_scores` are those of the same rows without their inputs."""
+        if null_scores is not None:
+            scores = apply_guidance(scores, null_scores, self.settings.guidance)
+        # A softmax spreads a NaN over its whole row. A rule could hide it by barring the token that is checked.
+        self.failed = self.failed | scores[..., 0].isnan().any(1)
+        scores = apply_rules(scores, self)
+        self.choose(logprobs, self.constraint.mask(logprobs, scores) if self.constraint else scores)
+        self.length = (self.length + 1).clamp(max=self.steps)
+        self.ages = [age + 1 for age in self.ages]
+        if self.constraint:
+            self.constraint.advance()
+
+    def leap(self, place: int, tokens: Tensor, logprobs: Tensor) -> None:
+        """Appends tokens [G, K] that a rule forced on an example's rows. None of them may end a text."""
+        new = slice(self.ages[place], self.ages[place] + tokens.shape[1])
+        self.tokens[place, :, new], self.logprobs[place, :, new] = tokens, logprobs
+        self.sums[place] += logprobs.sum(1)
+        self.length[place] = self.ages[place] = new.stop
+
+    def propose(self, scores: Tensor, count: int, urging: bool = False) -> Proposals:
+        if self.constraint:
+            return self.constraint.propose(scores, count, urging)
+        values, indices = scores.topk(min(count, scores.shape[2]))
+        return Proposals(indices, values, torch.zeros_like(indices, dtype=torch.bool), torch.zeros_like(indices))
+
+    def poll(self) -> Self:
+        """Waits for the device once, and returns a copy on the host, from which all results can be read."""
+        if self.device.type == "cpu":
+            return self
+        host, tensors = (
+            copy.copy(self),
+            {name: value for name, value in vars(self).items() if isinstance(value, Tensor)},
+        )
+        vars(host).update({name: value.to("cpu", non_blocking=True) for name, value in tensors.items()})
+        host.done = self.done.cpu()  # This copy follows the others in the queue.
+        return host
+
+    def results(self, place: int) -> list[Hypothesis]:
+        texts = self.hypotheses(place)
+        return self.rerank(int(self.number[place]), texts) if self.rerank else texts
+
+    def settled(self, place: int) -> list[Sequence[int]]:
+        """Returns the tokens that an unfinished example's first results are certain to start with."""
+        texts = self.prefixes(place)
+        first, last = min(texts, key=tuple), max(texts, key=tuple)
+        return [first[: shared_length(first, last)]]
+
+    @property
+    def longest(self) -> int:
+        return min(max(self.ages), self.steps)
+
+    def append(self, texts: Tensor, new: Tensor) -> Tensor:
+        """Writes `new` [B, N] into `texts` [B, N, steps + 1] at each example's length, in place."""
+        return texts.scatter_(2, self.length[:, None, None].expand(-1, new.shape[1], 1), new[..., None].to(texts.dtype))
+
+    def is_last(self, tokens: Tensor) -> Tensor:
+        """Whether each of the new tokens [B, N] is the end token, or the last that its example has room for."""
+        return (tokens == self.detokenizer.end_token) | (self.length + 1 >= self.limit)[:, None]
+
+    def extend(self, parents: Tensor, tokens: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For N candidates, each a parent row and a token: their tokens, their log-probabilities, and which end."""
+        chosen = logprobs.flatten(1).gather(1, parents * logprobs.shape[2] + tokens)
+        texts, ending = self.append(take_rows(self.tokens, parents), tokens), self.is_last(tokens)
+        if self.settings.has_stops:  # Only the host can turn tokens into text.
+            examples = zip(texts[..., : self.longest + 1].tolist(), self.ages, strict=True)
+            ending |= ending.new_tensor([[self.has_stop(ids[: age + 1]) for ids in rows] for rows, age in examples])
+        return texts, self.append(take_rows(self.logprobs, parents), chosen), ending
+
+    def has_stop(self, tokens: Sequence[int]) -> bool:
+        return self.settings.has_stops and has_stop(self.detokenizer.text(tokens), self.settings)
+
+    def hypothesis(self, tokens: Tensor, logprobs: Tensor, length: int, score: float | None = None) -> Hypothesis:
+        ids, values = tuple(tokens[:length].tolist()), tuple(logprobs[:length].tolist())
+        stopped = ids[-1] == self.detokenizer.end_token or self.has_stop(ids)
+        return Hypothesis(ids, values, sum(values) if score is None else score, "stop" if stopped else "length")
+
+
+def take_rows(texts: Tensor, rows: Tensor) -> Tensor:
+    """Picks the rows [B, N] of each example from `texts` [B, G, T]."""
+    return texts.gather(1, rows[..., None].expand(-1, -1, texts.shape[2]))
+
+
+def new_search(settings: Decoding, detokenizer: Detokenizer, steps: int, device: torch.device) -> SearchState:
+    return (BeamSearch if settings.has_beams else Sampler)(settings, detokenizer, steps, device)
+
+
+class Sampler(SearchState):
+    """Sampling, and greedy search at temperature 0. Each row is one candidate, which never changes places."""
+
+    ends: Tensor  # [B, G]: a finished row's length, or 0 while it goes on.
+    draws: Tensor  # [B, steps + 1, G]: random numbers in (0, 1].
+    polled: Tensor  # [B]: the length up to which the texts were searched for stop strings.
+
+    def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        new = super().initial(indices)
+        new |= {"ends": torch.zeros_like(new["parents"]), "polled": torch.zeros_like(new["length"])}
+        if self.settings.temperature:  # Each example has its own stream, so its text does not depend on its batch.
+            seeds = (np.random.SeedSequence(self.settings.seed, spawn_key=(index,)) for index in indices)
+            draws = [1 - np.random.default_rng(seed).random((self.steps + 1, self.rows)) for seed in seeds]
+            new["draws"] = torch.tensor(np.stack(draws), dtype=torch.float32)
+        return new
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        if self.settings.temperature:
+            cumulative = sampling_weights(scores, self.settings).cumsum(-1)
+            points = self.draws.gather(1, self.length[:, None, None].expand(-1, 1, self.rows)).mT
+            chosen = torch.searchsorted(cumulative, (points * cumulative[..., -1:]).contiguous())
+            self.last = chosen[..., 0].clamp(max=scores.shape[2] - 1)  # A NaN would point past the end.
+        else:
+            self.last = scores.argmax(2)
+        if self.constraint:
+            self.last = self.constraint.mend(self.last, scores)
+        self.append(self.tokens, self.last)
+        self.append(self.logprobs, logprobs.gather(2, self.last[..., None])[..., 0])
+        self.ends = (self.length[:, None] + 1).where((self.ends == 0) & self.is_last(self.last), self.ends)
+        self.done = self.ends.all(1)
+
+    def poll(self) -> Self:
+        """Also looks for stop strings, which only the host can see. A row may have run a few tokens past its stop."""
+        host = super().poll()
+        if self.settings.has_stops:
+            ends, tokens = host.ends.tolist(), host.tokens[..., : self.longest].tolist()
+            for place, (polled, length) in enumerate(zip(host.polled.tolist(), host.length.tolist(), strict=True)):
+                for row, ids in enumerate(tokens[place]):
+                    sizes = range(polled + 1, (ends[place][row] or length) + 1)
+                    ends[place][row] = next((size for size in sizes if self.has_stop(ids[:size])), ends[place][row])
+            host.ends = host.ends.new_tensor(ends)
+            self.ends, self.polled = send(host.ends, self.device), self.length
+            host.done, self.done = host.ends.all(1), self.ends.all(1)
+        return host
+
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        rows = zip(self.tokens[place], self.logprobs[place], self.ends[place].tolist(), strict=True)
+        return [self.hypothesis(*row) for row in rows]
+
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        rows = zip(self.tokens[place, :, : self.ages[place]].tolist(), self.ends[place].tolist(), strict=True)
+        return [ids[: end or None] for ids, end in rows]
+
+    def settled(self, place: int) -> list[Sequence[int]]:
+        return super().settled(place) if self.rerank else self.prefixes(place)
+
+
+def sampling_weights(scores: Tensor, settings: Decoding) -> Tensor:
+    """Returns each token's weight after the temperature, top-k and top-p. The weights need not add up to 1."""
+    scores = (scores - scores.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)
+    if 0 < settings.top_k < scores.shape[-1]:
+        best = scores.topk(settings.top_k)
+        scores = torch.full_like(scores, -torch.inf).scatter(-1, best.indices, best.values)
+    weights = scores.softmax(-1)
+    if settings.top_p < 1:
+        ordered, order = weights.sort(descending=True)
+        weights = weights.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered < settings.top_p))
+    return weights
+
+
+class BeamSearch(SearchState):
+    """Beside its beams, it keeps each example's G best finished texts, the best first."""
+
+    ranks: Tensor  # [B, G]: their scores after the length penalty. An empty place has -inf.
+    best_lengths: Tensor
+    best_tokens: Tensor
+    best_logprobs: Tensor
+
+    def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        new = super().initial(indices)
+        new["sums"][:, 1:] = -torch.inf  # An example's rows start out equal, so only the first may branch.
+        best = {"best_tokens": new["tokens"].clone(), "best_logprobs": new["logprobs"].clone()}
+        return new | best | {"ranks": torch.full_like(new["sums"], -torch.inf), "best_lengths": new["parents"] * 0}
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        width = self.rows
+        # Twice as many candidates as beams are enough to go on, even if every beam ends here.
+        each = self.propose(scores, 2 * width)
+        totals, places = (each.values + self.sums[..., None]).flatten(1).topk(min(2 * width, each.values[0].numel()))
+        parents, tokens = places // each.values.shape[2], each.indices.flatten(1).gather(1, places)
+        texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
+        penalty = self.finish(totals.where(ending, -torch.inf)[:, :width], texts[:, :width], text_logprobs[:, :width])
+
+        # The best of the others are the new beams. An example is done when none is ahead of its worst finished text.
+        self.sums, going = _best(totals.masked_fill(ending, -torch.inf), width)
+        self.advance(going, parents, tokens, texts, text_logprobs)
+        self.done = self.done | ~(self.sums[:, 0] / penalty[:, 0] > self.ranks[:, -1])
+
+    def finish(self, totals: Tensor, texts: Tensor, logprobs: Tensor) -> Tensor:
+        """Lets candidates compete with the finished texts, unless their total is -inf. Returns the length penalty."""
+        length = self.length[:, None] + 1
+        penalty = length.to(totals.dtype) ** self.settings.length_penalty
+        ranks = (totals / penalty).masked_fill(self.done[:, None], -torch.inf)
+        self.ranks, best = _best(torch.cat([self.ranks, ranks], 1), self.rows)
+        self.best_lengths = torch.cat([self.best_lengths, length.expand_as(ranks)], 1).gather(1, best)
+        self.best_tokens = take_rows(torch.cat([self.best_tokens, texts], 1), best)
+        self.best_logprobs = take_rows(torch.cat([self.best_logprobs, logprobs], 1), best)
+        return penalty
+
+    def advance(self, going: Tensor, parents: Tensor, tokens: Tensor, texts: Tensor, logprobs: Tensor) -> None:
+        """Makes the candidates `going` [B, G] the new beams."""
+        self.parents, self.last = parents.gather(1, going), tokens.gather(1, going)
+        self.tokens, self.logprobs = take_rows(texts, going), take_rows(logprobs, going)
+
+    def hypotheses(self, place: int) -> list[Hypothesis]:
+        tokens, logprobs = self.best_tokens[place], self.best_logprobs[place]
+        best = zip(self.ranks[place, : self.settings.n].tolist(), self.best_lengths[place].tolist(), strict=False)
+        return [
+            self.hypothesis(tokens[row], logprobs[row], length, rank * length**self.settings.length_penalty)
+            for row, (rank, length) in enumerate(best)
+            if rank > -torch.inf
+        ]
+
+    def prefixes(self, place: int) -> list[Sequence[int]]:
+        going = self.tokens[place, self.sums[place] > -torch.inf, : self.ages[place]].tolist()
+        real = self.ranks[place] > -torch.inf
+        best = zip(self.best_tokens[place, real].tolist(), self.best_lengths[place, real].tolist(), strict=True)
+        return going + [ids[:length] for ids, length in best]
+
+
+def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `topk`, but in a tie the earlier one wins."""
+    values, places = scores.sort(descending=True, stable=True)
+    return values[:, :count], places[:, :count]

@@ -1,0 +1,105 @@
+"""Beam search that is steered to state what a text still lacks, and to avoid what is wrong for its row.
+
+Plain beams all follow the likeliest wording, which seldom has every fact. Here the beams are shared out among the
+numbers of facts still missing, as in dynamic beam allocation (Post and Vilar 2018), so a less likely text that has
+said more stays alive. Only tokens that the model itself proposes are tried, which keeps the texts fluent. A
+phrase that a rule requires is the exception: its next token is always tried, and texts that are nearer to having it
+get their own share of the beams.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from graftlm.search.search import BeamSearch
+
+PROPOSALS = 10  # The tokens that are tried for each beam.
+# The rest are in nats, and were chosen on validation rows.
+UNLIKELY = 7.0  # A token is not tried if it is this far behind its beam's best.
+FAULT = 12.0  # What a finished text pays for each missing fact, and any text for each wrong phrase.
+TO_STATE = 4.0  # What an unfinished text is expected to pay for each fact that it has yet to state.
+BEHIND = 14.0  # A beam this far behind the best gets a place only if no other wants it.
+DISOBEDIENT = 1e4  # What a finished text pays for lacking a required phrase.
+
+
+class Goal(Protocol):
+    """What the text of one row should say."""
+
+    def faults(self, text: str, endings: Sequence[str]) -> list[tuple[float, float]]:
+        """For `text` with each ending, returns how many facts it lacks, and how many of its phrases are wrong."""
+
+
+class SteeredBeamSearch(BeamSearch):
+    """The host reads every beam's text at every step. The engine gives it a goal for each example that it adds."""
+
+    goals: Sequence[Goal | None] = ()
+
+    def keep(self, places: Sequence[int]) -> None:
+        super().keep(places)
+        self.goals = [self.goals[place] for place in places]
+
+    def choose(self, logprobs: Tensor, scores: Tensor) -> None:
+        each = self.propose(scores, PROPOSALS, urging=True)
+        likely, debts = (
+            each.urged | (each.values >= each.values.amax(2, keepdim=True) - UNLIKELY),
+            each.debts.flatten(1),
+        )
+        totals = each.values + self.sums[..., None]
+        if self.settings.n > 1:  # A model that is sure of its text must still give as many as were asked for.
+            likely |= totals >= totals.flatten(1).topk(2 * self.rows).values[:, -1, None, None]
+        totals = totals.where(likely, -torch.inf).flatten(1)
+        missing, wrong = self._faults(each.indices, totals.view_as(likely).isfinite())
+        parents = torch.arange(totals.shape[1], device=self.device).expand_as(totals) // likely.shape[2]
+        tokens = each.indices.flatten(1)
+        texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
+        values = totals - FAULT * wrong
+        penalty = self.finish(
+            (values - FAULT * missing - DISOBEDIENT * (debts > 0)).where(ending, -torch.inf), texts, text_logprobs
+        )
+
+        hopes = (values - TO_STATE * missing).masked_fill(ending, -torch.inf)
+        going = tokens.new_tensor(
+            [self._allocate(*lists) for lists in zip(hopes.tolist(), missing.tolist(), debts.tolist(), strict=True)]
+        )
+        self.sums = totals.masked_fill(ending, -torch.inf).gather(1, going)
+        self.advance(going, parents, tokens, texts, text_logprobs)
+        self.done = self.done | ~(hopes.amax(1) / penalty[:, 0] > self.ranks[:, self.settings.n - 1])
+
+    def _faults(self, proposals: Tensor, tried: Tensor) -> tuple[Tensor, ...]:
+        """Takes [B, G, K] tokens, and returns [B, G * K] counts: the missing facts, and the wrong phrases."""
+        counts = torch.zeros(*proposals.shape, 2)
+        beams, tokens = self.tokens[..., : self.longest].tolist(), proposals.tolist()
+        sizes = (tried.sum(2) * ~self.done[:, None]).tolist()  # The tokens to try come first.
+        for place, (goal, age) in enumerate(zip(self.goals, self.ages, strict=True)):
+            for row, size in enumerate(sizes[place]):
+                if size and goal:
+                    text, endings = self.detokenizer.continuations(beams[place][row][:age], tokens[place][row][:size])
+                    counts[place, row, :size] = torch.tensor(goal.faults(text, endings))
+        return counts.flatten(1, 2).to(self.device).unbind(2)
+
+    def _allocate(self, hopes: list[float], missing: list[float], debts: list[int]) -> list[int]:
+        """Returns the candidates that go on: the best of each bank, then the second best of each, and so on."""
+        order = sorted(range(len(hopes)), key=lambda index: -hopes[index])
+        leaders = [order[0]]  # Each is the best of those that owe less than the one before it.
+        for index in order:
+            leaders += [index] * (debts[index] < debts[leaders[-1]] and hopes[index] > -torch.inf)
+        if len(leaders) == 1:
+            return self._by_banks(order, hopes, missing)
+        levels, shares = [debts[index] for index in reversed(leaders)], [list[int]() for _ in leaders]
+        for index in order:
+            shares[max(0, bisect_right(levels, debts[index]) - 1)].append(index)
+        ranked = [self._by_banks(share, hopes, missing) for share in (shares[0], shares[-1], *shares[1:-1])]
+        turns = {index: (turn, at) for at, share in enumerate(ranked) for turn, index in enumerate(share)}
+        return sorted(turns, key=lambda index: (hopes[index] == -torch.inf, turns[index]))[: self.rows]
+
+    def _by_banks(self, order: list[int], hopes: list[float], missing: list[float]) -> list[int]:
+        taken, turns = Counter[float](), {}
+        for index in order:
+            close = hopes[index] > hopes[order[0]] - BEHIND
+            turns[index] = taken[missing[index]] if close else len(hopes)
+            taken[missing[index]] += 1
+        return sorted(order, key=turns.__getitem__)[: self.rows]

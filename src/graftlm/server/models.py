@@ -1,0 +1,108 @@
+"""The models that a server holds, by name. Models with the same LM, frozen or under LoRA, share it and its backend."""
+
+import os
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from graftlm.config.settings import Running
+from graftlm.core.errors import GraftError, choices
+from graftlm.core.hardware import choose_device
+from graftlm.core.paths import user_path
+from graftlm.engine.backend import Backend, Runtime
+from graftlm.lm.adapters import stepping_lm
+from graftlm.model.graft import Graft
+from graftlm.server.responses import APIError
+from graftlm.storage.folder import find_model, read_manifest
+from graftlm.storage.models import Shared, load_model
+
+Folder = str | os.PathLike[str]  # A path, or a model's name on the Hub.
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    name: str
+    runtime: Runtime
+    schemas: dict[str, dict[str, Any]]  # The JSON Schema of a cell, for each input column.
+    created: int
+    version: str  # It changes with every save.
+    parts: Mapping[Hashable, Any]  # The frozen networks and backends that it has, for later models to share.
+
+    @property
+    def model(self) -> Graft:
+        return self.runtime.model
+
+    def media_type(self, column: str) -> str | None:
+        """Returns the type of file that the column takes, such as "image", if it takes files."""
+        return self.schemas[column].get("contentMediaType", "").partition("/")[0] or None
+
+    def card(self) -> dict[str, Any]:
+        """Returns the model's entry in /v1/models: OpenAI's keys, and then graftlm's."""
+        spec = self.model.spec
+        inputs = {
+            column.name: {"kind": column.kind, "optional": column.optional, "schema": self.schemas[column.name]}
+            for column in spec.columns
+        }
+        card: dict[str, Any] = {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"}
+        card |= {"version": self.version, "target": spec.target, "method": spec.method, "inputs": inputs}
+        if spec.fields:
+            card["targets"] = {each.name: each.model_dump(include={"kind", "blank", "values"}) for each in spec.fields}
+        return card | {"decoding": spec.decoding.model_dump()}
+
+
+class Models(dict[str, ServedModel]):
+    """The models of one moment. A change of the server's models makes a new one."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def named(self, name: Any) -> ServedModel:
+        """Returns the model that a request names. If there is only one, the request need not name it."""
+        if name is None and len(self) == 1:
+            return next(iter(self.values()))
+        if not self:
+            raise APIError(404, "model_not_found", "The server has no model now.")
+        if not isinstance(name, str):
+            raise GraftError(f'Name a model in "model". Choose from: {", ".join(self)}.')
+        if name not in self:
+            raise APIError(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name, self)}")
+        return self[name]
+
+
+def name_of(folder: Folder) -> str:
+    return Path(os.path.abspath(user_path(folder))).name  # noqa: PTH100 (`resolve` would rename a link.)
+
+
+def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
+    named: dict[str, Folder] = {}
+    for folder in folders:
+        if (name := name_of(folder)) in named:
+            raise GraftError(f"{named[name]} and {folder} would both be the model {name!r}. Rename one of the folders.")
+        named[name] = folder
+    return named
+
+
+def load_models(folders: dict[str, Folder], running: Running) -> Models:
+    models = Models()
+    for name, folder in folders.items():
+        models[name] = load_served(name, folder, running, models)
+    return models
+
+
+def load_served(name: str, folder: Folder, running: Running, others: Models) -> ServedModel:
+    """Reads all that the model needs from its folder, which may be replaced while it is served."""
+    shared, path = Shared(*(served.parts for served in others.values())), find_model(folder)
+    version = str(read_manifest(path).get("parts")).rpartition("-")[2]
+    model = load_model(path, choose_device(running.device), running.dtype, shared, running.lm)
+    lm, obstacle = stepping_lm(model.lm), model.method_spec.why_no_fast_runner
+    backend = shared.get((lm, obstacle), partial(Backend, lm, running, obstacle))
+    for part in model.pretrained().values():
+        part.share(shared.get)
+    if model.perception:
+        model.perception.cached.cache.grows = False
+        getattr(model.perception.tower, "processor", None)
+    schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
+    runtime = Runtime(model, backend, judging=running.judging)
+    return ServedModel(name, runtime, schemas, int(time.time()), version, shared.used)

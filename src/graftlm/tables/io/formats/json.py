@@ -1,0 +1,242 @@
+"""JSON and JSON Lines. Numbers keep their digits, and each row knows its line."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+from graftlm.core.cells import MAX_DEPTH, too_deep
+from graftlm.core.errors import GraftError, first_line
+from graftlm.core.messages import shorten
+from graftlm.tables.io.formats.base import Format, register, typed_float
+from graftlm.tables.io.formats.coco import coco_rows, is_coco, set_coco_cell
+from graftlm.tables.io.formats.json_writer import Layout, SetCell, Value, key_of, write
+from graftlm.tables.io.sources.splits import choose_split, other_splits, split_of
+from graftlm.tables.io.table_file import Request, TableFile
+from graftlm.tables.table import NumberedRow, Table, check_distinct, fold
+
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+_SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
+
+
+def sniff(source: TableFile) -> bool:
+    """A CSV header may start with a bracket, so it takes more to overrule a suffix than to confirm one."""
+    head = source.text.head
+    if source.suffix in (".json", *LINES_SUFFIXES):
+        return bool(re.match(r"\s*[\[{]", head)) or not re.match(r'\s*[^"/#\n]*[,;\t|]|\s*"[^"\n]*"[,;\t|]', head)
+    return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', head))
+
+
+def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
+    def in_list() -> Iterator[Value] | None:
+        scanner = _Scanner(source)
+        has_lists_as_rows = source.suffix in LINES_SUFFIXES and source.reading.header
+        return scanner.array() if not has_lists_as_rows and scanner.take("[") else None
+
+    table.layout = Layout(source.text, lambda: in_list() or _Scanner(source).values())
+    if items := in_list():
+        yield from ((item.line, item.value) for item in items)
+        return
+    values = _Scanner(source).values()
+    first = list(islice(values, 2))
+    is_one_value = len(first) == 1 and source.suffix not in LINES_SUFFIXES
+    table.layout.is_lines = not is_one_value
+    if is_one_value and (found := _unwrap(first[0].value, table, source.request)):
+        table.layout.setter = lambda whole: (_unwrap(whole, Table(table.name), source.request) or found)[1]
+        yield from ((0, row) for row in found[0])
+        return
+
+    @cache
+    def each_line_is_a_row() -> bool:
+        filled = (number for number, line in enumerate(source.text.lines(), 1) if line.strip())
+        starts = (value.line for value in _Scanner(source).values())
+        return all(line == start for line, start in zip_longest(filled, starts))
+
+    # Where each line is a row, a blank line between rows is one too, so that results line up with the file.
+    previous = 0
+    for line, value, _, _ in chain(first, values):
+        if 0 < previous < line - 1 and each_line_is_a_row():
+            yield from ((blank, {}) for blank in range(previous + 1, line))
+        yield line, value
+        previous = line
+
+
+def _unwrap(value: Any, table: Table, request: Request) -> tuple[list[Any], SetCell] | None:
+    """Returns the rows in a file that is one object, and a function that sets a cell in that object.
+
+    It is None if the object is itself a row.
+    """
+    if not isinstance(value, dict) or not value:
+        return None
+    name, parts = table.name, list(value.values())
+    lists = {key: part for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)}
+    if is_coco(lists):
+        return coco_rows(lists, table), partial(set_coco_cell, lists, {})
+    if lists:
+        rows = value[key := _choose_list(lists, table, request)]
+        layout, set_cell = f"the list under {key!r} as the rows", partial(_set_in_rows, rows)
+    elif len(inner := [key for key, part in value.items() if _holds_rows(part, request)]) == 1 and not _are_rows(parts):
+        table.notes.append(f"{name}: read what is under {inner[0]!r}.")
+        return _unwrap(value[inner[0]], table, request)
+    elif {"columns", "data"} <= value.keys() <= {"columns", "data", "index"} and _is_split(value):
+        check_distinct([str(column) for column in value["columns"]], name)
+        rows = [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
+        layout, set_cell = "'data' as the rows", partial(_set_in_split, value)
+    elif all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        rows = [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
+        layout, set_cell = "each key as a column", partial(_set_in_columns, value, range(len(rows)))
+    elif all(isinstance(part, dict) for part in parts):
+        labels = list(dict.fromkeys(label for part in parts for label in part))
+        if all(label.isdecimal() for label in labels):  # This is how pandas writes by default.
+            rows = [{column: part[label] for column, part in value.items() if label in part} for label in labels]
+            layout, set_cell = "each key as a column", partial(_set_in_columns, value, labels)
+        else:
+            taken = {fold(label) for label in labels}
+            column = "row id"
+            while column in taken:
+                column = f"outer {column}"
+            rows, set_cell = [{column: key} | part for key, part in value.items()], partial(_set_in_rows, parts)
+            layout = f"each key's object as a row, with the key in the column {column!r}"
+    else:
+        return None
+    table.notes.append(f"{name}: read {layout}.")
+    return rows, set_cell
+
+
+def _set_in_rows(rows: list[Any], index: int, column: str, cell: Any) -> None:
+    rows[index][key_of(rows[index], column)] = cell
+
+
+def _set_in_columns(columns: dict[str, Any], labels: Sequence[Any], index: int, column: str, cell: Any) -> None:
+    if (key := key_of(columns, column)) not in columns:
+        columns[key] = [None] * len(labels) if isinstance(labels, range) else {}
+    columns[key][labels[index]] = cell
+
+
+def _set_in_split(value: dict[str, Any], index: int, column: str, cell: Any) -> None:
+    if (key := key_of(dict.fromkeys(value["columns"]), column)) not in value["columns"]:
+        value["columns"].append(key)
+    position = value["columns"].index(key)
+    value["data"][index][position : position + 1] = [cell]
+
+
+def _choose_list(lists: dict[str, list[Any]], table: Table, request: Request) -> str:
+    if len(lists) == 1:
+        return next(iter(lists))
+    if request.reading.split or all(map(split_of, lists)):
+        chosen = choose_split(table.name, lists, request)
+        table.splits = other_splits(chosen, lists)
+        return chosen
+    if len(fitting := [key for key, rows in lists.items() if _has_expected(rows[0], request)]) != 1:
+        raise GraftError(f"{table.name} holds several lists of rows ({', '.join(lists)}). Name one with --split.")
+    return fitting[0]
+
+
+def _has_expected(row: dict[str, Any], request: Request) -> bool:
+    return any(fold(key) in (fold(name), fold(name.split(".")[0])) for key in row for name in request.expect)
+
+
+def _holds_rows(value: Any, request: Request) -> bool:
+    """Whether a list of rows with an expected column lies within nested objects, as in many answers of web APIs."""
+
+    def are_wanted(part: Any) -> bool:
+        return isinstance(part, list) and bool(part) and isinstance(part[0], dict) and _has_expected(part[0], request)
+
+    return isinstance(value, dict) and any(are_wanted(part) or _holds_rows(part, request) for part in value.values())
+
+
+def _are_rows(parts: list[Any]) -> bool:
+    return len(parts) > 1 and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
+
+
+def _is_split(value: dict[str, Any]) -> bool:
+    columns, data = value["columns"], value["data"]
+    if not (isinstance(columns, list) and isinstance(data, list) and all(isinstance(c, str | int) for c in columns)):
+        return False
+    return all(isinstance(cells, list) and len(cells) == len(columns) for cells in data)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {next(key for key in result if keys.count(key) > 1)!r} appears twice")
+    return result
+
+
+class _Scanner:
+    """Decodes one value at a time, which json.load cannot. `text` holds the lines of the current value."""
+
+    def __init__(self, source: TableFile) -> None:
+        self.name, self.lines = source.name, source.text.lines()
+        self.text, self.position, self.line, self.dropped = "", 0, 1, 0
+        self.decoder = json.JSONDecoder(parse_float=typed_float, object_pairs_hook=_object)
+
+    def values(self) -> Iterator[Value]:
+        while not self._at_end():
+            yield self._value()
+
+    def array(self) -> Iterator[Value]:
+        while not self.take("]"):
+            if self._at_end():
+                raise self._error("the list of rows has no closing ']'. The file may be cut short: export it again")
+            yield self._value()
+        if not self._at_end():
+            raise self._error('more follows the list. Write each row as an object: {"column": "value"}')
+
+    def take(self, character: str) -> bool:
+        found = not self._at_end() and self.text[self.position] == character
+        self.position += found
+        return found
+
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _at_end(self) -> bool:
+        """Skips white space, and returns whether nothing follows it."""
+        while space := _SPACE.match(self.text, self.position):
+            self._move_to(space.end())
+            if self.position < len(self.text) or not self._read_more(1):
+                break
+        return self.position == len(self.text)
+
+    def _read_more(self, lines: int) -> bool:
+        if more := "".join(islice(self.lines, lines)):
+            finished = self.text.rfind("\n", 0, self.position) + 1
+            self.text, self.position = self.text[finished:] + more, self.position - finished
+            self.dropped += finished
+        return bool(more)
+
+    def _value(self) -> Value:
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.position)
+                break
+            except json.JSONDecodeError as error:
+                # The value may go on in the next lines. Doubling them keeps the time linear for a very long one.
+                if error.pos == len(self.text) and self._read_more(16 + self.text.count("\n", self.position)):
+                    continue
+                line = self.line + self.text.count("\n", self.position, error.pos)
+                near = shorten(self.text[max(self.position, error.pos - 30) : error.pos + 30])
+                raise self._error(
+                    f"not valid JSON ({error.msg.removesuffix(' at')} at line {line}, column {error.colno}, "
+                    f"near {near!r}). Mend it there, or export the file again"
+                ) from error
+            except (ValueError, RecursionError) as error:
+                raise self._error(f"{first_line(error)}. Mend the row that starts here") from error
+        if sum(self.text.count(mark, self.position, end) for mark in "[{") > MAX_DEPTH and too_deep(value):
+            raise self._error(f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
+        found = Value(self.line, value, self.dropped + self.position, self.text[self.position : end])
+        self._move_to(end)
+        self.take(",")
+        return found
+
+    def _error(self, problem: str) -> GraftError:
+        return GraftError(f"{self.name}, line {self.line}: {problem}.")
+
+
+register(Format("JSON", (".json",), read, write, sniff))
+register(Format("JSON Lines", LINES_SUFFIXES, read, partial(write, as_lines=True), sniff))

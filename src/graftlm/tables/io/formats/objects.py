@@ -1,0 +1,54 @@
+"""Tables that are already in memory: lists of dicts, DataFrames, Arrow tables and Hugging Face Datasets."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from graftlm.core.errors import GraftError
+from graftlm.tables.io.formats.parquet import arrow_rows, batch_size
+from graftlm.tables.table import NumberedRow, Table
+
+
+def is_instance(data: Any, class_path: str) -> bool:
+    """Whoever holds such an object has imported its library, so this never needs to."""
+    library, name = class_path.split(".")
+    return isinstance(data, getattr(sys.modules.get(library), name, ()))
+
+
+def read_object(data: Any, table: Table) -> Iterator[NumberedRow]:
+    if is_instance(data, "pandas.DataFrame"):
+        yield from _frame_rows(data, table)
+    elif is_instance(data, "datasets.DatasetDict") or is_instance(data, "datasets.IterableDatasetDict"):
+        splits = ", ".join(map(str, data))
+        raise GraftError(f"The data has splits ({splits}). Pass one of them, such as data[{next(iter(data), '')!r}].")
+    elif is_instance(data, "datasets.IterableDataset"):
+        raise GraftError("The data is a stream, which may not end. Load it without streaming=True.")
+    elif is_instance(data, "datasets.Dataset"):
+        # The Arrow view follows shuffles and filters, and leaves pictures and recordings undecoded.
+        batches = data.with_format("arrow").iter(batch_size(data.data.num_rows, data.data.nbytes))
+        yield from arrow_rows(table, data.column_names, batches, data.features.to_dict())
+    elif is_instance(data, "pyarrow.Table"):
+        yield from arrow_rows(table, data.column_names, [data], {})
+    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes) and not hasattr(data, "read"):
+        yield from ((0, row) for row in data)
+    else:
+        raise GraftError(
+            f"A {type(data).__name__} is not a table. Pass a path, a DataFrame, a Dataset or a list of dicts, "
+            "one for each row."
+        )
+
+
+def _frame_rows(frame: Any, table: Table) -> Iterator[NumberedRow]:
+    # A named index, as set_index leaves it, is data. A nameless one only counts rows.
+    if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(level=named)
+    table.name_columns(frame.columns)
+    rows: list[dict[str, Any]] = [{} for _ in range(len(frame))]
+    for position, column in enumerate(table.columns):
+        series = frame.iloc[:, position]
+        narrow = str(series.dtype).lower() in ("float16", "float32")
+        # Widening a float32 directly would turn 59.9 into 59.900001525878906.
+        cells = list(series.array) if narrow else series.tolist()
+        for row, cell, missing in zip(rows, cells, series.isna().tolist(), strict=True):
+            row[column] = None if missing else float(str(cell)) if narrow else cell
+    return ((0, row) for row in rows)

@@ -1,0 +1,235 @@
+"""One sheet of an Excel workbook. Only its filled cells are held, so its size follows its data and not its extent."""
+
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.utils import get_column_letter
+from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+from graftlm.core.cells import is_empty
+from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.tables.io.formats.base import Format, register, supported
+from graftlm.tables.io.formats.xlsx_writer import WORKBOOK, Layout, check, write
+from graftlm.tables.io.grid import Header, Record, choose_header, count_expected, find_columns, find_header, grid_rows
+from graftlm.tables.io.table_file import TableFile, check_unpacked
+from graftlm.tables.table import EMPTY, NumberedRow, Table, match_column
+from graftlm.tables.values.number_formats import shown
+
+MAX_CELLS = 20_000_000  # In the rectangle from A1 to the last row and column that hold something.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff]|FFF[EF])_")  # openpyxl leaves these as they are.
+
+
+@dataclass
+class _Sheet:
+    title: str
+    part: str  # Its file in the archive.
+    is_visible: bool
+    rows: dict[int, dict[int, Any]] = field(default_factory=dict)  # The filled cells, by line and position.
+    spaces: dict[tuple[int, int], str] = field(default_factory=dict)  # The cells that hold only white space.
+    merged: list[Any] = field(default_factory=list)
+    formulas: set[tuple[int, int]] = field(default_factory=set)
+    unstored: str = ""  # The first formula that has no result.
+    errors: list[tuple[int, str]] = field(default_factory=list)  # Each failed formula's line and description.
+    formatted: str = ""  # The first cell that its format changes.
+
+
+def sniff(source: TableFile) -> bool:
+    return source.start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
+    workbook = source.read()
+    sheet = _choose_sheet(table, source, _load(workbook, table.name))
+    if sheet.unstored:
+        raise GraftError(
+            f"{table.name}, sheet {sheet.title!r}, cell {sheet.unstored}: the formula has no stored result. "
+            "Open the workbook in Excel or LibreOffice and save it, which stores the results."
+        )
+    records = _records(table.name, sheet)
+    _fill_merged(sheet, records)
+    if (header := choose_header(records, source.request)) is None:
+        raise GraftError(f"{table.name}: the sheet {sheet.title!r} is empty. Fill it, or name another with --sheet.")
+    if len(header.cells) < (width := len(records[0].cells)):
+        raise GraftError(f"{table.name} has {width} columns, and --header names {len(header.cells)}. Name each one.")
+    layout = table.layout = Layout(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
+    _note_merged(table, sheet, header, len(records))
+    layout.positions = find_columns(table, header, records)
+    if len(layout.positions) > 1:
+        layout.repeats = [line for line, cells in records[header.end :] if cells == header.cells]
+    yield from grid_rows(table, header, records[header.line :], layout.positions)
+    if failed := [what for line, what in sheet.errors if line > header.end]:
+        table.notes.append(f"{table.name}: {len(failed)} cell(s) hold a formula's error, read as text ({failed[0]}).")
+    if sheet.formatted:
+        table.notes.append(
+            f"{table.name}: cells are read as the sheet shows them ({sheet.formatted}). --as-is formats turns that off."
+        )
+
+
+@contextmanager
+def _parsing(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions, not cells.
+            yield
+    except GraftError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever a damaged part makes its parsers raise.
+        raise GraftError(f"{name} is damaged or cut short ({first_line(error)}). Save or copy it again.") from error
+
+
+def _load(workbook: bytes, name: str) -> Any:
+    with _parsing(name):
+        archive = zipfile.ZipFile(io.BytesIO(workbook))
+        if WORKBOOK not in archive.namelist():
+            raise GraftError(
+                f"{name} is a zip archive but no xlsx workbook. Unpack it, or save the table as {supported()}."
+            )
+        check_unpacked(name, len(workbook), sum(part.file_size for part in archive.infolist()), "export it as CSV")
+        for part in archive.infolist():
+            if part.file_size > 4 * MAX_CELLS and "worksheets/" in part.filename:
+                _check_cell_count(name, archive, part)
+        return openpyxl.load_workbook(io.BytesIO(workbook), read_only=True, keep_links=False)
+
+
+def _check_cell_count(name: str, archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
+    cells = 0
+    with archive.open(part) as file:
+        for block in iter(partial(file.read, 2**22), b""):
+            if (cells := cells + sum(map(block.count, (b"<c ", b"<c>", b"<c/", b":c ")))) > MAX_CELLS:
+                raise GraftError(
+                    f"{name} has a sheet of over {MAX_CELLS:,} cells, which is the limit. Export it as CSV."
+                )
+
+
+def _choose_sheet(table: Table, source: TableFile, book: Any) -> _Sheet:
+    titles, wanted = [sheet.title for sheet in book.worksheets], source.reading.sheet
+    parse = partial(_parse, table.name, book, "formats" not in source.reading.as_is)
+    if wanted is not None:
+        if (title := match_column(wanted, titles)) is None:
+            raise GraftError(f"{table.name} has no sheet {wanted!r}. {choices(wanted, titles)}")
+        return parse(title)
+    used = [sheet for sheet in map(parse, titles) if sheet.rows]
+    used = [sheet for sheet in used if sheet.is_visible] or used
+    if not used:
+        raise GraftError(EMPTY.format(table.name))
+    # A sheet that has only some of the columns may still be the one meant, so the others must have none.
+    fitting = [sheet for sheet in used if len(used) == 1 or _has_expected_column(sheet, source.expect)]
+    if len(fitting) != 1:
+        names = ", ".join(repr(sheet.title) for sheet in used)
+        raise GraftError(f"{table.name} has several sheets: {names}. Name one with --sheet.")
+    if len(titles) > 1:
+        table.notes.append(f"{table.name}: read the sheet {fitting[0].title!r}. For another, pass --sheet.")
+    return fitting[0]
+
+
+def _has_expected_column(sheet: _Sheet, expect: Sequence[str]) -> bool:
+    header = find_header((Record(line, list(cells.values())) for line, cells in sheet.rows.items()), expect)
+    return header is not None and count_expected(header, expect) > 0
+
+
+class _Parser(WorkSheetParser):
+    """openpyxl's public readers create every cell of a merged range or of the sheet's extent, which may be billions."""
+
+    def parse_cell(self, element: Any) -> dict[str, Any]:
+        return super().parse_cell(element) | {"has_formula": element.find(FORMULA_TAG) is not None}
+
+
+def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
+    page = book[title]
+    sheet = _Sheet(title, page._worksheet_path, page.sheet_state == "visible")
+    format_of = cache(lambda style: ReadOnlyCell(page, 1, 1, None, style_id=style).number_format)
+    with _parsing(name), page._get_source() as file:
+        parser = _Parser(file, page._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        for cell in (cell for _, cells in parser.parse() for cell in cells):
+            line, position, value = cell["row"], cell["column"] - 1, cell["value"]
+            if cell["has_formula"]:
+                sheet.formulas.add((line, position))
+                # A formula whose result is empty text has another type.
+                if value is None and cell["data_type"] == "n":
+                    sheet.unstored = sheet.unstored or _coordinate(line, position)
+            if is_empty(value):
+                if value:  # A stray space far from the table must not widen it.
+                    sheet.spaces[line, position] = value
+                continue
+            if cell["data_type"] == "e":
+                sheet.errors.append((line, f"{value} in {_coordinate(line, position)}"))
+            if isinstance(value, str):
+                value = _unescaped(value)
+            elif type(value) is int and value >= 0 and re.fullmatch("00+", format_of(cell["style_id"])):
+                value = str(value).zfill(len(format_of(cell["style_id"])))  # This is a code that shows as 007.
+            elif as_shown and (value := shown(value, format_of(cell["style_id"]))) is not cell["value"]:
+                sheet.formatted = sheet.formatted or f"{value} in {_coordinate(line, position)}"
+            sheet.rows.setdefault(line, {})[position] = value
+        sheet.merged = list(parser.merged_cells.mergeCell) if parser.merged_cells else []
+    return sheet
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+
+
+def _coordinate(line: int, position: int) -> str:
+    return f"{get_column_letter(position + 1)}{line}"
+
+
+def _records(name: str, sheet: _Sheet) -> list[Record]:
+    """Returns a record for each line from the first, all of one width."""
+    if not sheet.rows:
+        return []
+    last, (position, line) = max(sheet.rows), max((max(cells), line) for line, cells in sheet.rows.items())
+    if last * (position + 1) > MAX_CELLS:
+        far = dict.fromkeys([_coordinate(line, position), _coordinate(last, max(sheet.rows[last]))])
+        raise GraftError(
+            f"{name}, sheet {sheet.title!r}: its cells reach to {' and '.join(far)}, which spans over the limit of "
+            f"{MAX_CELLS:,} cells. Clear those that lie far from the table, or export it as CSV."
+        )
+    for (at, place), spaces in sheet.spaces.items():
+        sheet.rows.get(at, {})[place] = _unescaped(spaces)
+    blank = [None] * (position + 1)
+    return [
+        Record(line, list(map(cells.get, range(len(blank)))) if (cells := sheet.rows.pop(line, None)) else blank)
+        for line in range(1, last + 1)
+    ]
+
+
+def _fill_merged(sheet: _Sheet, records: list[Record]) -> None:
+    """Repeats a cell that is merged downwards in each row that it spans."""
+    for merged in sheet.merged:
+        lines = range(merged.min_row, min(merged.max_row, len(records)) + 1)
+        if lines and (hidden := range(merged.min_col - 1, min(merged.max_col, len(records[0].cells)))):
+            value = records[merged.min_row - 1].cells[hidden.start]
+            for line in lines:
+                cells = list(records[line - 1].cells)  # Blank lines share one list.
+                cells[hidden.start : hidden.stop] = [value, *[None] * (len(hidden) - 1)]
+                records[line - 1] = Record(line, cells)
+
+
+def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> None:
+    """Tells the writer which cells the merges hide."""
+    layout, spanning = table.layout, 0
+    for merged in sheet.merged:
+        lines = range(merged.min_row, min(merged.max_row, length) + 1)
+        if not lines or lines[-1] < header.line:
+            continue
+        layout.width, hidden = max(layout.width, merged.max_col), range(merged.min_col - 1, merged.max_col)
+        if merged.min_row == header.line and merged.max_row > header.end and hidden.start < len(header.cells):
+            raise GraftError(
+                f"{table.name}, sheet {sheet.title!r}: the header is merged with rows of data ({merged.coord}). "
+                "Unmerge it, and give each column its name in one row."
+            )
+        spanning += len(lines) > 1 and lines[-1] > header.end
+        for line in lines:
+            layout.covered.setdefault(line, []).append(hidden[1:] if line == merged.min_row else hidden)
+    if spanning:
+        table.notes.append(f"{table.name}: {spanning} merged cell(s) were repeated in each row that they span.")
+
+
+register(Format("xlsx", (".xlsx",), read, write, sniff, binary=True, streams=False, check=check))

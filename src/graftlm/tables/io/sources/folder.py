@@ -1,0 +1,106 @@
+"""Finds the table in a folder: a metadata file, a saved data set, splits, shards, parallel text or pairs of files."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from graftlm.core.errors import GraftError
+from graftlm.tables.io.formats.base import named_format, supported
+from graftlm.tables.io.sources.base import Source, files_below, natural_order
+from graftlm.tables.io.sources.file import file_source
+from graftlm.tables.io.sources.pairs import COLUMNS, find_pairs, pairs_source
+from graftlm.tables.io.sources.parallel import are_parallel, parallel_source, side_of
+from graftlm.tables.io.sources.saved import is_saved, saved_files, saved_splits
+from graftlm.tables.io.sources.shards import shards_source
+from graftlm.tables.io.sources.splits import by_split, choose_split, other_splits, split_note
+from graftlm.tables.io.table_file import Request
+from graftlm.tables.table import match_column
+
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+DEPTH, MAX_ENTRIES = 4, 2_000_000
+_NO_DATA = re.compile(r"(.*/)?(dataset_infos?|dataset_dict|state|config|graftlm|_.*|~\$.*)\.\w+")
+
+
+def folder_source(folder: Path, request: Request) -> Source:
+    if present := [folder / name for name in METADATA_FILES if (folder / name).is_file()]:
+        if len(present) > 1:
+            raise GraftError(f"{folder} holds {' and '.join(path.name for path in present)}. Name the file to read.")
+        return file_source(present[0], request)
+    if is_saved(folder):
+        return shards_source(saved_files(folder), request, str(folder))
+    if saved := saved_splits(folder):
+        chosen = choose_split(str(folder), saved, request)
+        return _of_split(
+            shards_source(saved_files(folder / chosen), request, str(folder / chosen)), folder, chosen, saved
+        )
+    names = list(files_below(folder, DEPTH, MAX_ENTRIES))
+    pairs = find_pairs(names)
+    described = {f"{name.rpartition('.')[0]}.json" for name, text in pairs.items() if text}  # As by img2dataset.
+    tables = table_files([name for name in names if name not in described])
+    has_own_table = any("/" not in name and named_format(Path(name)) for name in tables)
+    tables = [] if 2 * sum(map(bool, pairs.values())) > len(pairs) and not has_own_table else tables
+    if not tables and not any(pairs.values()) and not (pairs and _wants_files(request)):
+        raise GraftError(
+            f"{folder} is a folder without metadata.csv or another table, and without "
+            "pictures or sounds with a .txt file of the same name. Add a table with a file_name column that "
+            f"lists its files, or name one: {supported()}."
+        )
+    splits = by_split(tables) if tables else _by_first_folder(names)
+    chosen = choose_split(str(folder), splits, request) if splits else ""
+    if not tables:
+        return _of_split(pairs_source(folder, splits.get(chosen, names), request), folder, chosen, list(splits))
+    check_one_table(str(folder), files := sorted(splits.get(chosen, tables), key=natural_order))
+    source = files_source([folder / name for name in files], request, str(folder))
+    if splits and (others := sorted(set(tables).difference(*splits.values()))):
+        source.notes.append(
+            f"{folder}: read {files[0]} as the split {chosen!r}, and skipped {len(others)} table(s) of no split, such "
+            f"as {others[0]}. To read those too, name the files."
+        )
+    return _of_split(source, folder, chosen, list(splits))
+
+
+def files_source(paths: Sequence[Path], request: Request, name: str) -> Source:
+    """Files of plain text are columns side by side, and tables follow one another."""
+    is_plain = all(path.suffix == ".txt" for path in paths) and len(request.reading.header) == len(paths)
+    return parallel_source(paths, request) if are_parallel(paths) or is_plain else shards_source(paths, request, name)
+
+
+def table_files(names: Sequence[str]) -> list[str]:
+    """Returns those of a folder's files that may hold rows."""
+    tables = [name for name in names if named_format(Path(name)) and not _NO_DATA.fullmatch(name)]
+    sides = {name: side[1] for name in names if (side := side_of(PurePosixPath(name).name))}
+    has_partners = len(set(sides.values())) < len(sides)  # A JSON file beside parallel text only describes it.
+    return list(sides) if not tables or (has_partners and all(name.endswith(".json") for name in tables)) else tables
+
+
+def check_one_table(name: str, files: Sequence[str]) -> None:
+    """The files of one table have names that differ only in their numbers, or in the side of a parallel text."""
+    sides = {file: side_of(PurePosixPath(file).name) for file in files}
+    families = {
+        f"{PurePosixPath(file).parent}/{side[1]}" if side else re.sub(r"[0-9a-f]{8,}|\d+", "0", file): file
+        for file, side in sides.items()
+    }
+    if len(families) > 1:
+        some = ", ".join(list(families.values())[:8]) + ", ..." * (len(families) > 8)
+        raise GraftError(
+            f"{name} holds several tables ({some}). Name the file or the subfolder to read, or give a pattern in "
+            f"quotes, such as '{name}/*{PurePosixPath(files[0]).suffix}'."
+        )
+
+
+def _by_first_folder(names: Sequence[str]) -> dict[str, list[str]]:
+    """A picture's own name says nothing of a split, and neither does a folder "train" beside a folder "car"."""
+    tops = by_split(sorted({name.partition("/")[0] for name in find_pairs(names) if "/" in name}))
+    splits = {split: [name for name in names if name.partition("/")[0] in some] for split, some in tops.items()}
+    return splits if len(splits) > 1 else {}
+
+
+def _wants_files(request: Request) -> bool:
+    """Whether pictures or sounds without texts will do, as they do for a model that is to write them."""
+    return bool(request.reading.header or request.headers or match_column(COLUMNS[0], request.expect))
+
+
+def _of_split(source: Source, folder: Path, chosen: str, splits: Sequence[str]) -> Source:
+    notes = [*split_note(str(folder), chosen, splits), *source.notes]
+    return replace(source, notes=notes, splits=other_splits(chosen, splits))

@@ -1,0 +1,50 @@
+"""A data set on the Hugging Face Hub, by its name. Only the files of the wanted split are fetched."""
+
+import glob
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from graftlm.core.errors import GraftError, first_line
+from graftlm.tables.io.formats.base import named_format
+from graftlm.tables.io.sources.folder import METADATA_FILES, check_one_table, table_files
+from graftlm.tables.io.sources.splits import by_split, choose_split
+from graftlm.tables.io.table_file import Request
+
+_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(?P<inside>(/\w[\w.-]*)*)/?", re.ASCII)
+
+
+def is_hub_name(name: str) -> bool:
+    """OWNER/NAME[@REVISION][/PATH] is a name unless there is a folder OWNER, or NAME is that of a table's file."""
+    match = _NAME.fullmatch(name)
+    return bool(match and not Path(Path(name).parts[0]).exists() and not named_format(Path(match["repository"])))
+
+
+def fetch_dataset(name: str, request: Request) -> tuple[Path, list[str]]:
+    """Returns the data set's place in the Hub's cache, and the names of all its splits."""
+    import huggingface_hub as hub
+
+    match, names = _NAME.fullmatch(name), list[str]()
+    assert match
+    where: Any = {"repo_id": match["repository"], "repo_type": "dataset", "revision": match["revision"]}
+    inside = match["inside"].lstrip("/")
+    prefix = f"{inside}/" if inside else ""
+    with suppress(Exception):  # Without a connection, the download below gives what the cache has, or the error.
+        names = [file.removeprefix(prefix) for file in hub.list_repo_files(**where) if file.startswith(prefix)]
+    tables, unwanted = table_files(names), []
+    splits = by_split(tables)
+    if tables and not {*METADATA_FILES, "dataset_dict.json"} & set(names):
+        wanted = splits[choose_split(name, splits, request)] if splits else tables
+        check_one_table(name, wanted)
+        unwanted = [glob.escape(prefix + file) for file in set(tables) - set(wanted)]
+    try:
+        folder = hub.snapshot_download(**where, allow_patterns=[inside, f"{prefix}*"], ignore_patterns=unwanted)
+    except Exception as error:  # The Hub client's errors share no base class.
+        raise GraftError(
+            f"{name} does not exist, and the Hugging Face Hub gave no data set of that name "
+            f"({first_line(error).rstrip('.')}). Check the path or the name. For a private one, run `hf auth login`."
+        ) from error
+    if not (place := Path(folder, inside)).exists():
+        raise GraftError(f"The data set {match['repository']} has no {inside!r}. Check the name.")
+    return place, list(splits)

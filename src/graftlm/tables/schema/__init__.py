@@ -1,0 +1,1 @@
+"""What a table's columns are: inputs and targets, and of which kind."""

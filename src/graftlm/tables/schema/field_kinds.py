@@ -1,0 +1,161 @@
+"""Learns from a table what each of several targets holds, and what its blank cells mean."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import regex
+
+from graftlm.core.cells import Shown, is_empty, to_text
+from graftlm.core.errors import GraftError, choices
+from graftlm.tables.schema.blanks import blank_meaning
+from graftlm.tables.schema.fields import Field, structured
+from graftlm.tables.schema.kinds import infer_kind
+from graftlm.tables.table import Table, match_column
+from graftlm.tables.values.numbers import canonical_numbers, decimal_mark
+
+MAX_LABELS, LONGEST_LABEL = 5000, 60
+UNSEEN = 0.1  # The share of values that occur once estimates how often a new row has a new one (Good 1953).
+MAX_KEYS, MAX_TAGS = 50, 100  # With more, an object may have any keys, and a string inside it any value.
+_SENTENCE = regex.compile(r"[\p{Sentence_Terminal}\n>]\W*$|\n")
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+
+
+def learn_fields(
+    table: Table,
+    kinds: Mapping[str, str | None],
+    inputs: Mapping[str, str],
+    blanks: Sequence[str],
+    strip: bool,
+    known: Sequence[Field] = (),
+) -> dict[str, tuple[Field, str]]:
+    """Returns each target with a sentence about it. `kinds` are the user's, and `known` those of a model to extend."""
+    fields, stated = {}, _stated_blanks(blanks, list(kinds))
+    for place, (name, given) in enumerate(kinds.items()):
+        old = known[place] if known else None
+        kind, reason = (old.kind, "as in the model") if old else (given, "as given") if given else _kind(table, name)
+        field = _measured(table, name, old or Field.parse({"name": name, "kind": kind}), strip, is_new=not old)
+        blank = [texts == [] for texts in field.texts(table, name, strip)]
+        if all(blank) and not (old or table.is_large):
+            raise GraftError(f"{table.name}, column {name!r}: every cell is blank, so there is nothing to learn.")
+        text = f"{kind} ({reason})"
+        if any(blank):
+            meaning, why = stated.get(name, old.blank if old and old.blank == "empty" else None), "as given"
+            if meaning is None:
+                others = [other for other in kinds if other != name]
+                meaning, why = blank_meaning(table, name, kind, blank, inputs, others)
+            field = field.replace(blank=meaning)
+            other = "unknown" if meaning == "empty" else "empty"
+            effect = "are learned as empty" if meaning == "empty" else "count as not known, and are not learned"
+            text += f". Its blank cells {effect} ({why})" + f"; --blank {name}={other} changes that" * (
+                why != "as given"
+            )
+        fields[name] = field.replace(blank=stated[name]) if name in stated else field, text
+    return fields
+
+
+def _stated_blanks(words: Sequence[str], targets: list[str]) -> dict[str, str]:
+    stated: dict[str, str] = {}
+    for column, _, meaning in sorted((word.rpartition("=") for word in words), key=lambda parts: bool(parts[0])):
+        if column and not match_column(column, targets):
+            raise GraftError(f"--blank {column}={meaning} names no target. {choices(column, targets)}")
+        stated |= dict.fromkeys([match_column(column, targets) or ""] if column else targets, meaning)
+    return stated
+
+
+def _kind(table: Table, name: str) -> tuple[str, str]:
+    cells = [cell for cell in table.cells(name) if not is_empty(cell)]
+    for kind, python in (("list", list), ("object", dict)):
+        with suppress(ValueError):
+            if cells and all(isinstance(structured(cell), python) for cell in cells):
+                return kind, f"every value is {'an' if kind == 'object' else 'a'} {kind}"
+    found = infer_kind(table, name)
+    # A range would lose its end, and a telephone number its sign.
+    if found.kind == "number" and not any(re.search(r" to |^\s*\+\d{5}", str(cell)) for cell in cells):
+        return "number", found.reason
+    counts = Counter(map(str, cells))
+    if found.kind == "label" and (_is_closed(counts) or len(counts) <= 10):
+        return "label", found.reason
+    are_phrases = all(len(value) <= LONGEST_LABEL and not _SENTENCE.search(value) for value in counts)
+    if found.kind == "text" and are_phrases and _is_closed(counts) and 4 * len(counts) <= len(cells):
+        return "label", f"{len(counts)} distinct phrases"
+    return "text", found.reason if found.kind == "text" else f"{len(counts)} distinct values in {len(cells)} rows"
+
+
+def _is_closed(counts: Counter[str]) -> bool:
+    return list(counts.values()).count(1) <= UNSEEN * counts.total()
+
+
+def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool) -> Field:
+    """Fits the field to every row, even of a large table, so that it can write each of its training values."""
+    cells = [cell for cell in table.cells(column) if not is_empty(cell)]
+    if field.kind == "number" and is_new:
+        formats = (cell.number_format for cell in cells if isinstance(cell, Shown))
+        unit, sheet = _unit(canonical_numbers(table, column)), next(filter(None, formats), "")
+        field = field.replace(decimal_mark=decimal_mark(cells), unit=unit, number_format=sheet)
+    labels, breaks, digits, is_signed = dict.fromkeys(field.values), field.breaks, field.digits, field.is_signed
+    values: list[Any] = []
+    for chunk in table.chunks() if table.is_large else [table]:
+        texts = [text for found in field.texts(chunk, column, strip) if isinstance(found, list) for text in found]
+        if field.kind == "label":
+            labels |= dict.fromkeys(texts)
+        elif field.kind == "text" and is_new:
+            breaks = max([breaks, *(len(run) + 1 for text in texts for run in re.findall("\n+", text))])
+        elif field.kind == "number":
+            for whole, _, fraction in (text.partition(".") for text in texts):
+                digits, is_signed = (
+                    (max(digits[0], len(whole)), max(digits[1], len(fraction))),
+                    is_signed or "-" in whole,
+                )
+        elif field.kind != "text":
+            values += [field.value(text) for text in texts[:: 1 + table.length // 50_000]]
+    if len(labels) > MAX_LABELS:
+        raise GraftError(
+            f"{column!r} has {len(labels):,} values, and a label may have {MAX_LABELS:,}. Use {column}:text."
+        )
+    if field.kind == "label" and is_new:
+        field = field.replace(is_typed=all(isinstance(cell, bool | int) for cell in cells))
+    is_typed = field.is_typed and all(re.fullmatch(r"true|false|0|-?[1-9][0-9]*", label) for label in labels)
+    shape = field.shape if not values else shape_of(values) if is_new else _widened(field.shape, shape_of(values))
+    return field.replace(
+        values=sorted(labels), is_typed=is_typed, breaks=breaks, digits=digits, is_signed=is_signed, shape=shape
+    )
+
+
+def _unit(cells: Iterable[Any]) -> tuple[str, str]:
+    around = (re.fullmatch(r"(\D*)\d(?:.*\d)?(\D*)", cell) for cell in cells if isinstance(cell, Shown))
+    units = Counter((match[1].strip("(-+−."), match[2].rstrip(")")) for match in around if match)
+    return units.most_common(1)[0][0] if units else ("", "")
+
+
+def shape_of(values: Sequence[Any]) -> dict[str, Any]:
+    """Returns a JSON Schema that all the values fit."""
+    types = {_JSON_TYPES.get(type(value), "null") for value in values}
+    types -= {"integer"} if "number" in types else set()
+    shape: dict[str, Any] = {"type": sorted(types)} if types else {}
+    if lists := [value for value in values if isinstance(value, list)]:
+        shape["items"] = shape_of([item for items in lists for item in items])
+    objects = [value for value in values if isinstance(value, dict)]
+    if objects and len(keys := list(dict.fromkeys(key for value in objects for key in value))) <= MAX_KEYS:
+        shape["properties"] = {key: shape_of([value[key] for value in objects if key in value]) for key in keys}
+        shape["required"] = [key for key in keys if all(key in value for value in objects)]
+        shape["additionalProperties"] = False
+    if types == {"string"} and len(counts := Counter(values)) <= MAX_TAGS and min(counts.values()) > 1:
+        shape["enum"] = sorted(counts, key=to_text)
+    return shape
+
+
+def _widened(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a shape that fits the values of both."""
+    shape = {**new, **old, "type": sorted({*old.get("type", ()), *new.get("type", ())})} if old and new else {}
+    if "items" in old and "items" in new:
+        shape["items"] = _widened(old["items"], new["items"])
+    if "properties" in old and "properties" in new:
+        both = {key: _widened(old["properties"].get(key, {}), found) for key, found in new["properties"].items()}
+        shape["properties"] = old["properties"] | both
+        shape["required"] = [key for key in old["required"] if key in new["required"]]
+    if shape.pop("enum", None) and "enum" in old and "enum" in new:
+        shape["enum"] = sorted({*old["enum"], *new["enum"]})
+    return shape or dict(old or new)

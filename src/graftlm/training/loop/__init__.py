@@ -1,0 +1,1 @@
+"""The loop that updates weights, for any objective."""

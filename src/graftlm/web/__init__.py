@@ -1,0 +1,1 @@
+"""What the server, the app and the rating page share."""

@@ -1,0 +1,72 @@
+"""Files that are not where their cells say."""
+
+import pytest
+from exports import NAMES, dataset, pairs, picture, sound, write_lines
+from support import train
+
+from graftlm.core.errors import GraftError
+
+
+def table(folder, name, place, cell, make=picture):
+    for n in range(6):
+        make(folder / place.format(n), 200 + n)
+    return write_lines(folder / "t.jsonl", [{name: cell.format(n), "text": NAMES[n]} for n in range(6)])
+
+
+@pytest.mark.parametrize(
+    ("place", "cell"),
+    [
+        ("img/{}.png", "{}.png"),
+        ("pub/media/catalog/m/{}.png", "/m/{}.png"),
+        ("img/m/{}.png", "m\\{}.png"),
+        ("img/P-00{}.jpg", "P-00{}"),
+        ("P-00{}.jpg", "P-00{}"),
+        ("img/{0}/P-{0}.png", "P-{}"),
+    ],
+)
+def test_the_one_subfolder_that_fits_is_found(tmp_path, place, cell):
+    picture(tmp_path / "other" / "0.png")
+    found = pairs(table(tmp_path, "id", place, cell))
+    assert len({inputs["id"].digest for inputs, _ in found}) == 6
+
+
+def test_two_folders_that_fit_are_named_and_media_decides(tmp_path):
+    table(tmp_path, "clip", "raw/c{}.wav", "c{}", sound)
+    path = table(tmp_path, "clip", "clean/c{}.wav", "c{}", sound)
+    with pytest.raises(GraftError, match=r"column 'clip': files with its names are in .*clean and .*raw.*--media"):
+        dataset(path)
+    assert pairs(path, media=tmp_path / "raw")[0][0]["clip"].source.source == tmp_path / "raw" / "c0.wav"
+    assert pairs(path, as_is="media")[0][0] == pairs(path, kind="clip:text")[0][0] == {"clip": "c0"}
+    with pytest.raises(GraftError, match="--media nowhere is no folder"):
+        dataset(path, media="nowhere")
+
+
+def test_a_missing_file_is_named_and_numbers_are_not_taken_for_files(tmp_path):
+    path = table(tmp_path, "photo", "img/{}.png", "{}.png")
+    (tmp_path / "img" / "3.png").unlink()
+    [broken] = dataset(path).parsed.broken
+    assert broken.row == 4 and "3.png" in broken.message and "--media" in broken.message
+    assert dataset(table(tmp_path, "age", "img/{}.png", "{}")).schema.inputs["age"][0] == "number"
+
+
+def test_a_model_looks_beside_a_new_table_before_the_place_of_its_training(tmp_path, lm, tiny_encoder, monkeypatch):
+    old = table(tmp_path / "old", "photo", "../store/{}.png", "{}")
+    model = train(old, lm, media=tmp_path / "store", kinds={"image": {"model": tiny_encoder("dinov2")}}, steps=1)
+    new = table(tmp_path / "new", "photo", "img/{}.png", "{}", lambda path, seed: picture(path, 0))
+    assert len({round(result.logprob, 5) for result in model.score(new, ["a"] * 6)}) == 1
+    assert len({result.logprob for result in model.score(old, ["a"] * 6)}) == 6
+    monkeypatch.chdir(tmp_path / "old")
+    assert model.score({"photo": "2"}, "a").logprob == pytest.approx(model.score(old, ["a"] * 6)[2].logprob, abs=1e-4)
+
+
+def test_media_holds_the_files_of_urls_and_is_stored_as_given(tmp_path):
+    path = table(tmp_path, "photo", "all/train/a {}.png", "https://shop.invalid/p/a%20{}.png?v=1")
+    read = dataset(path, media=tmp_path / "all")
+    assert read.parsed.broken == [] and read.recipe.media == {"photo": (tmp_path / "all").resolve().as_posix()}
+
+
+def test_pictures_are_found_in_the_folder_that_was_named_and_only_once(tmp_path):
+    for n in range(6):
+        picture(tmp_path / "pictures" / f"{n}.png", n)
+    write_lines(tmp_path / "notes" / "t.jsonl", [{"file": f"{n}.png", "imgid": n, "text": NAMES[n]} for n in range(6)])
+    assert [list(inputs) for inputs, _ in pairs(tmp_path)] == [["file"]] * 6
