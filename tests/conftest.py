@@ -28,6 +28,11 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--device {device} needs a real one, and torch {torch.__version__} finds none.")
 
 
+def pytest_itemcollected(item):
+    if "browser" in item.fixturenames:
+        item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAFTLM_CACHE", str(tmp_path / "cache"))

@@ -2,6 +2,7 @@
 
 import csv
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -65,7 +66,18 @@ def settings_of(variant):
 
 
 def train(rows, lm, method="psa", target="text", **settings):
-    """Settings under which a tiny random LM learns a toy task in a second or two."""
+    """Trains as a user would, with the presets of the default LM: LoRA, validation, grounding and closing scores.
+
+    Only the budget differs, so that a tiny random LM learns a toy task in a second or two. It computes in float32 on
+    the CPU, so that every machine gets the same model.
+    """
+    budget = {"lr": 2e-2} | ({} if "epochs" in settings else {"steps": 30})
+    with patch("graftlm.training.plan.TINY", 0):
+        return graftlm.train(rows, target, lm=lm, **(settings_of(method) | budget | {"quiet": True} | settings))
+
+
+def overfit(rows, lm, method="psa", target="text", **settings):
+    """For a test that needs a model which knows its rows by heart. Every weight trains, and nothing is held out."""
     budget = {} if "epochs" in settings else {"steps": 60}
     toy = {"lr": 5e-3, "valid_share": 0, "quiet": True, "validate_every": 1000, "summary_rows": 0, **budget}
     return graftlm.train(rows, target, lm=lm, **(settings_of(method) | toy | settings))

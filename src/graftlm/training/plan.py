@@ -165,9 +165,7 @@ def make_plan(
     template = Template(tokenizer, frame, histories_of(dataset.recipe, columns, options.model_dump()))
     context = families.context_length(config)
     if settings.lean is None:  # Whoever gives one of these means them for the LM's own weights.
-        settings = settings.replace(
-            lean=not (device.type == "cuda" or settings.lr or settings.layer_decay or settings.shard)
-        )
+        settings = settings.replace(lean=not (device.type == "cuda" or settings.layer_decay or settings.shard))
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
     lexicons = lexicons_for(dataset, settings) if dataset.fields else {}
     lexicon = (
