@@ -4,9 +4,9 @@ import json
 
 from media_samples import noise, sound_bytes, tone
 
-from graftlm.tables.duplicates import Marks
 from graftlm.tables.examples import has_few_inputs
-from graftlm.tables.split import split
+from graftlm.tables.holdout.duplicates import Sketches
+from graftlm.tables.holdout.split import split
 from graftlm.training.dataset import read_dataset
 from graftlm.training.settings import parse_settings
 
@@ -26,7 +26,7 @@ def pairs(data, target="text", **settings):
 
 def halves(rows, seed=0):
     """The training and the validation examples."""
-    marks = Marks()
+    marks = Sketches()
     for start in range(0, len(rows), 17):
         marks.add(rows[start : start + 17])
     held = split(marks, 0.2, has_few_inputs(marks.count, marks.distinct_inputs), seed).held

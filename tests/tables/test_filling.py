@@ -11,8 +11,8 @@ from chunking import in_chunks
 
 from graftlm.config.settings import Reading
 from graftlm.core.errors import GraftError
+from graftlm.tables.destination import Destination
 from graftlm.tables.io import writers
-from graftlm.tables.io.destination import Destination
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.layouts.base import Wanted
 from graftlm.tables.shaping import open_table

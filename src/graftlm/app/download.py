@@ -12,7 +12,7 @@ from graftlm.app.wording import Notes
 from graftlm.app.workspace import CannotSave, Record, Workspace
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import reporting_to
-from graftlm.tables.io.destination import Destination
+from graftlm.tables.destination import Destination
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.schema.fields import Field
 from graftlm.tables.table import Table, match_column

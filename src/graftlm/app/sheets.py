@@ -17,7 +17,7 @@ from graftlm.core.messages import reporting_to
 from graftlm.core.paths import file_digest
 from graftlm.tables.io.media_finder import MediaFinder
 from graftlm.tables.io.readers import read_table
-from graftlm.tables.layouts.recipe import Recipe
+from graftlm.tables.recipe import Recipe
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table
 

@@ -28,9 +28,9 @@ from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.folder import MANIFEST
 from graftlm.storage.models import SavedModel, load_model
-from graftlm.tables.io.formats.base import plain
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Shard, Table
+from graftlm.tables.values.plain import plain
 
 
 @dataclass(frozen=True)

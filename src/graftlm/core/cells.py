@@ -58,13 +58,13 @@ _PRINTED_LIST = re.compile(rf"\[\s*+(?:{_QUOTED}[\s,]*+)*+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Shown(str):
+class Formatted(str):
     """A number or a date as people see it, such as 13% or 5 March 2024, with the value that it stands for."""
 
     value: Any
     number_format: str  # The sheet's format, if a sheet showed it so.
 
-    def __new__(cls, text: str, value: Any = None, number_format: str = "") -> "Shown":
+    def __new__(cls, text: str, value: Any = None, number_format: str = "") -> "Formatted":
         shown = super().__new__(cls, text)
         shown.value, shown.number_format = value, number_format
         return shown

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftlm.core.cells import Origin, Shown, to_text
+from graftlm.core.cells import Formatted, Origin, to_text
 from graftlm.core.messages import shorten
 from graftlm.encoders.base import ScalarEncoder, encoders
 from graftlm.tables.values.dates import day_comes_first, read_date
@@ -36,9 +36,9 @@ class DateEncoder(ScalarEncoder):
                 f"{shorten(text)!r} is not a date. Write it as 2024-03-05, empty the cell, "
                 "or train with this column as text"
             )
-        if "format" in self.stats and not isinstance(cell, Shown) and text == date.isoformat():
+        if "format" in self.stats and not isinstance(cell, Formatted) and text == date.isoformat():
             cell = shown(date, self.stats["format"])
-        return cell if isinstance(cell, Shown) else text
+        return cell if isinstance(cell, Formatted) else text
 
     def json_schema(self) -> dict[str, Any]:
         return {"type": "string", "description": f"A date, such as {self.stats['example']}"}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graftlm.core.cells import Origin, Shown, is_number, to_text
+from graftlm.core.cells import Formatted, Origin, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.encoders.base import ScalarEncoder, encoders
 from graftlm.tables.values.number_formats import shared_format, shown
@@ -27,7 +27,7 @@ class NumberEncoder(ScalarEncoder):
     values_are = "number"
 
     def parse(self, cell: Any, origin: Origin) -> str:
-        if isinstance(cell, Shown) and cell.is_number:
+        if isinstance(cell, Formatted) and cell.is_number:
             return cell
         text = to_text(cell)
         if not is_number(text):
@@ -35,7 +35,7 @@ class NumberEncoder(ScalarEncoder):
                 f"{shorten(text)!r} is not a number. Correct or empty the cell, or train with this column as text"
             )
         formatted = shown(float(text), self.stats["format"]) if "format" in self.stats else None
-        return formatted if isinstance(formatted, Shown) else text
+        return formatted if isinstance(formatted, Formatted) else text
 
     def json_schema(self) -> dict[str, Any]:
         if "example" in self.stats:
@@ -47,7 +47,7 @@ class NumberEncoder(ScalarEncoder):
         numbers = np.fromiter(map(float, values or ["0"]), np.float64)
         low, median, high = np.percentile(numbers, [25, 50, 75])
         stats = {"centre": float(median), "scale": float(high - low or np.abs(numbers - median).mean() or 1)}
-        example = next(({"example": str(value)} for value in values[:100] if isinstance(value, Shown)), {})
+        example = next(({"example": str(value)} for value in values[:100] if isinstance(value, Formatted)), {})
         return self.stats_without_cells(stats | example | shared_format(values))
 
     def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from graftlm.core.notebook import SHOWN_ROWS, texts_html
 from graftlm.core.result import VERDICT_COLUMNS, Assessment, Result, shown
 from graftlm.engine.table_job import new_columns
 from graftlm.model.spec import Spec
-from graftlm.tables.io.formats.base import plain
 from graftlm.tables.io.formats.objects import is_instance
 from graftlm.tables.table import Table
+from graftlm.tables.values.plain import plain
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ from graftlm.model.columns import Columns
 from graftlm.model.perception import Perception
 from graftlm.model.spec import Spec
 from graftlm.tables.examples import Example
-from graftlm.tables.layouts.chat import Chat
-from graftlm.tables.layouts.recipe import Recipe
-from graftlm.tables.shaping import layouts_of
+from graftlm.tables.layouts.chat import chat_of
+from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import match_column
 
 
@@ -46,8 +45,8 @@ class TokenizedRow(Row):
 def histories_of(recipe: Recipe, columns: Columns, method_options: Mapping[str, Any]) -> dict[str, bool]:
     """Returns the columns that hold a dialogue's turns, each with whether its last turn is the one to answer."""
     dialogue = method_options.get("turns") or match_column("history", columns.names)
-    chat = layouts_of(recipe).get("chat")
-    return ({dialogue: True} if dialogue else {}) | (chat.histories if isinstance(chat, Chat) else {})
+    chat = chat_of(recipe)
+    return ({dialogue: True} if dialogue else {}) | (chat.histories if chat else {})
 
 
 class Preprocessor:

@@ -7,7 +7,7 @@ from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
-from graftlm.tables.layouts.recipe import PLAIN, Recipe
+from graftlm.tables.recipe import PLAIN, Recipe
 from graftlm.tables.schema.fields import Field
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges

@@ -24,7 +24,7 @@ from graftlm.lm.probe import load_lm
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.graft import lm_dtype
 from graftlm.search.scoring import log_softmax, require_numbers
-from graftlm.tables.layouts.recipe import PLAIN
+from graftlm.tables.recipe import PLAIN
 from graftlm.tables.shaping import open_table
 from graftlm.tables.values.texts import target_texts
 

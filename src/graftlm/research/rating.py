@@ -34,7 +34,7 @@ from graftlm.evaluation.report import Report
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.tables.io.writers import replace_file
-from graftlm.tables.layouts.recipe import PLAIN
+from graftlm.tables.recipe import PLAIN
 from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.shaping import open_table
 from graftlm.tables.values.texts import target_texts

@@ -7,9 +7,8 @@ from graftlm.config.serving import Serving
 from graftlm.core.errors import GraftError
 from graftlm.server.models import ServedModel
 from graftlm.server.validation import match_inputs, read_json
-from graftlm.tables.layouts.chat import Chat
+from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.layouts.turns import Turn, read_turns
-from graftlm.tables.shaping import layouts_of
 from graftlm.tables.table import fold, match_column
 
 _LOOKS_NAMED = re.compile(r"[^\W\d][\w ]{0,30}: ")
@@ -27,8 +26,8 @@ class ParsedPrompt:
             raise GraftError(f"In the messages, {error}.") from None
         if turns and turns[-1].role != "user":
             raise GraftError('The last message must have the role "user".')
-        chat = layouts_of(served.model.spec.recipe).get("chat")
-        if isinstance(chat, Chat) and chat.asked_in and chat.asked_in not in self.cells and prompt:
+        chat = chat_of(served.model.spec.recipe)
+        if chat and chat.asked_in and chat.asked_in not in self.cells and prompt:
             # The model was trained on conversations, so it is given this one as it was given those.
             self.cells[chat.asked_in] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         elif isinstance(prompt, str):

@@ -22,8 +22,8 @@ from graftlm.model.parsing import parse_rows
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.server.models import ServedModel
 from graftlm.server.responses import APIError
-from graftlm.tables.layouts.chat import Chat
-from graftlm.tables.shaping import layouts_of, shape_row
+from graftlm.tables.layouts.chat import chat_of
+from graftlm.tables.shaping import shape_row
 from graftlm.tables.table import Table, match_column
 
 PREFIX = "inputs."  # It marks a form's field as an input, even if a setting has the same name.
@@ -101,7 +101,7 @@ def check_row(
     if len(table.rows) > 1:
         raise GraftError(f"The inputs hold {len(table.rows)} examples. Send one in each request.")
     warnings = list(changed_constants(table, model.spec.constants))
-    if isinstance(chat := layouts_of(model.spec.recipe).get("chat"), Chat) and table.rows:
+    if (chat := chat_of(model.spec.recipe)) and table.rows:
         unread = chat.unread(table.rows[0], served.schemas)
         warnings += [f"The conversation's {part!r} was not read: it is no input of the model." for part in unread]
     whole = _RequestTable("The request", table.columns, table.rows or [{}], recipe=table.recipe)

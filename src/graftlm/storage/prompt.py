@@ -9,9 +9,8 @@ from typing import Any, Self
 
 from graftlm.core.errors import GraftError
 from graftlm.model.graft import Graft
-from graftlm.tables.layouts.chat import Chat
+from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.layouts.turns import ROLE_KEYS, ROLES, TEXT_KEYS
-from graftlm.tables.shaping import layouts_of
 
 PROMPT = "prompt.json"
 # These are Jinja, in the part of it that llama.cpp has too. They read messages as `tables/layouts/turns.py` does, and
@@ -61,7 +60,7 @@ class Prompt:
         tokenizer, ids = copy.deepcopy(template.tokenizer.pretrained), template.source({"a": "b"})[0]
         bos = template.tokenizer.decode(template.tokenizer.bos, markers=True)
         columns = [column.name for column, encoder in model.columns if not encoder.goes_through_tower]
-        parts = chat.asked_parts if isinstance(chat := layouts_of(model.spec.recipe).get("chat"), Chat) else {}
+        parts = chat.asked_parts if (chat := chat_of(model.spec.recipe)) else {}
         conversation = {name: parts[name] for name in columns if name in parts}
         for start, specials in (("", False), (bos, False), ("", True)):
             if tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids:

@@ -8,7 +8,7 @@ import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.views import View, mapped
-from graftlm.tables.duplicates import firsts
+from graftlm.tables.holdout.duplicates import firsts
 
 MIN_UNITS = 10  # With fewer groups of rows that can be split apart, every one is needed for training.
 

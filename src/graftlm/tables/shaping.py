@@ -20,11 +20,11 @@ from graftlm.tables.layouts.base import Layout, Wanted, in_turn
 from graftlm.tables.layouts.chat import Chat
 from graftlm.tables.layouts.nested import Nested
 from graftlm.tables.layouts.packed import Packed
-from graftlm.tables.layouts.recipe import Recipe
 from graftlm.tables.layouts.shop import Shop
 from graftlm.tables.layouts.spans import Spans
+from graftlm.tables.layouts.where import Unordered, parse_where
+from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import PlacedRow, Table, check_width, fold, match_column
-from graftlm.tables.where import Unordered, parse_where
 
 # Each is recognised in the rows that those before it give.
 LAYOUTS: dict[str, type[Layout]] = {"shop": Shop, "chat": Chat, "nested": Nested, "packed": Packed, "spans": Spans}

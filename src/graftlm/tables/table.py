@@ -14,7 +14,7 @@ from graftlm.core.cells import is_empty, to_text
 from graftlm.core.errors import GraftError, choices, nearest
 from graftlm.core.messages import note
 from graftlm.tables.io.table_file import TableFile
-from graftlm.tables.layouts.recipe import Recipe
+from graftlm.tables.recipe import Recipe
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from fsspec.compression import compr
 
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import quiet
-from graftlm.tables.io.formats.base import Format, Output, named_format, supported
+from graftlm.tables.io.formats.base import Format, OutputTable, named_format, supported
 from graftlm.tables.io.sources.file import detect_format
 from graftlm.tables.io.table_file import COMPRESSIONS
 from graftlm.tables.table import Table
@@ -55,7 +55,7 @@ def write_table(
     A column whose exact name the table has is replaced, except in the rows where its value is None. `unless` is asked
     at the last moment, and the result says whether the file was written.
     """
-    output = Output(table, columns, path)
+    output = OutputTable(table, columns, path)
     format = _format_of(output, path)
     with _temporary_for(path) as (file, commit):
         _write(format, output, path, file)
@@ -64,7 +64,7 @@ def write_table(
 
 def try_writing(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], spare_bytes: int = 0) -> None:
     """Raises what `write_table` would, also for want of room for `spare_bytes` more, and leaves nothing behind."""
-    output = Output(table, columns, path)
+    output = OutputTable(table, columns, path)
     format = _format_of(output, path)
     with quiet(warnings_too=True), _temporary_for(path) as (file, commit):  # Warnings are for the real write.
         size = spare_bytes + (format.check(output) if format.check else 0)
@@ -75,7 +75,7 @@ def try_writing(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], 
         commit(lambda: True)
 
 
-def _format_of(output: Output, path: Path) -> Format:
+def _format_of(output: OutputTable, path: Path) -> Format:
     """A file that is filled in place stays what it is, whatever its extension says."""
     named, file = check_writable(path), output.table.file
     own = detect_format(file, []) if file and output.in_place else named
@@ -84,7 +84,7 @@ def _format_of(output: Output, path: Path) -> Format:
     return own
 
 
-def _write(format: Format, output: Output, path: Path, file: IO[bytes]) -> None:
+def _write(format: Format, output: OutputTable, path: Path, file: IO[bytes]) -> None:
     assert format.write
     own = output.table.file
     suffix = own.compressed_as if own and output.in_place else path.suffix.lower()

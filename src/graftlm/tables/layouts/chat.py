@@ -20,6 +20,7 @@ from graftlm.tables.layouts.base import (
     listed,
 )
 from graftlm.tables.layouts.turns import Turn, messages_in, read_turns, roles_in, spelled, with_answer
+from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import PlacedRow, Table, fold, match_column
 
 _PARTS = ("system", "history", "user", "image", "audio")
@@ -167,6 +168,11 @@ class Chat(Layout):
         }
         columns |= dict.fromkeys(self.questions, "user")
         return [key for column, key in columns.items() if column not in inputs and not is_empty(row.get(column))]
+
+
+def chat_of(recipe: Recipe) -> Chat | None:
+    """Returns the conversations that a recipe reads, if it reads any."""
+    return Chat.parse(recipe.layouts["chat"]) if "chat" in recipe.layouts and "chat" not in recipe.as_is else None
 
 
 def _paths(path: list[str], cell: Any, wanted: Wanted) -> Iterator[list[str]]:

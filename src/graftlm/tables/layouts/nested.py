@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from graftlm.core.cells import MAX_DEPTH, is_empty
 from graftlm.core.views import View
-from graftlm.tables.io.formats.base import plain
 from graftlm.tables.io.formats.json_writer import key_of
 from graftlm.tables.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, in_turn, listed
 from graftlm.tables.layouts.turns import spelled
 from graftlm.tables.table import PlacedRow, Table, column_name, fold, match_column
+from graftlm.tables.values.plain import plain
 
 MAX_FIELDS = 100  # An object with more kinds of keys is a record of its own, and is read as text.
 

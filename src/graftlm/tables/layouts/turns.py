@@ -12,8 +12,8 @@ from typing import Any
 
 from graftlm.core.cells import is_empty, to_text, too_deep
 from graftlm.core.messages import shorten
-from graftlm.tables.io.formats.base import plain, typed_float
 from graftlm.tables.layouts.ratings import marks_turn_bad
+from graftlm.tables.values.plain import plain, typed_float
 
 ROLES = {"human": "user", "prompter": "user", "customer": "user", "developer": "system"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "ai", "agent", "bard", "bing"), "assistant")

@@ -8,7 +8,7 @@ from typing import Any
 
 import regex
 
-from graftlm.core.cells import Shown, is_empty, to_text
+from graftlm.core.cells import Formatted, is_empty, to_text
 from graftlm.core.errors import GraftError, choices
 from graftlm.tables.schema.blanks import blank_meaning
 from graftlm.tables.schema.fields import Field, structured
@@ -92,7 +92,7 @@ def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool
     """Fits the field to every row, even of a large table, so that it can write each of its training values."""
     cells = [cell for cell in table.cells(column) if not is_empty(cell)]
     if field.kind == "number" and is_new:
-        formats = (cell.number_format for cell in cells if isinstance(cell, Shown))
+        formats = (cell.number_format for cell in cells if isinstance(cell, Formatted))
         unit, sheet = _unit(canonical_numbers(table, column)), next(filter(None, formats), "")
         field = field.replace(decimal_mark=decimal_mark(cells), unit=unit, number_format=sheet)
     labels, breaks, digits, is_signed = dict.fromkeys(field.values), field.breaks, field.digits, field.is_signed
@@ -125,7 +125,7 @@ def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool
 
 
 def _unit(cells: Iterable[Any]) -> tuple[str, str]:
-    around = (re.fullmatch(r"(\D*)\d(?:.*\d)?(\D*)", cell) for cell in cells if isinstance(cell, Shown))
+    around = (re.fullmatch(r"(\D*)\d(?:.*\d)?(\D*)", cell) for cell in cells if isinstance(cell, Formatted))
     units = Counter((match[1].strip("(-+−."), match[2].rstrip(")")) for match in around if match)
     return units.most_common(1)[0][0] if units else ("", "")
 

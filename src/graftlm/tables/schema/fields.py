@@ -8,11 +8,11 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, get_args
 
 from graftlm.config.base import Settings
-from graftlm.core.cells import MAX_DEPTH, Shown, check_length, is_empty, is_number, listed_texts, to_text, too_deep
+from graftlm.core.cells import MAX_DEPTH, Formatted, check_length, is_empty, is_number, listed_texts, to_text, too_deep
 from graftlm.core.records import join_record
-from graftlm.tables.io.formats.base import plain
 from graftlm.tables.table import Table, match_column
 from graftlm.tables.values.numbers import Ambiguous, canonical_numbers, readings_of, split_unit
+from graftlm.tables.values.plain import plain
 from graftlm.tables.values.texts import references, strip_html
 
 Kind = Literal["text", "label", "number", "list", "object"]
@@ -53,8 +53,8 @@ class Field(Settings):
         digits = text.lstrip("-").replace(".", self.decimal_mark or ".")
         shown = "-" * text.startswith("-") + f"{self.unit[0]}{digits}{self.unit[1]}"
         if any(self.unit) and not self.number_format:
-            return Shown(shown, shown)
-        return Shown(
+            return Formatted(shown, shown)
+        return Formatted(
             shown, float(Decimal(text) / 100) if "%" in self.number_format else self.value(text), self.number_format
         )
 
@@ -123,7 +123,7 @@ def _number_text(cell: Any) -> str:
     if isinstance(cell, Ambiguous):
         raise cell
     text = to_text(cell)
-    if isinstance(cell, Shown) and cell.is_number and " to " not in text:  # The digits count as shown: 13% is 13.
+    if isinstance(cell, Formatted) and cell.is_number and " to " not in text:  # The digits count as shown: 13% is 13.
         shown, value = split_unit(text), float(cell) * (100 if "%" in text else 1)
         readings = readings_of(shown.number if shown else text).values()
         text = min(readings, key=lambda reading: abs(float(reading) - value), default=str(value))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from graftlm.core.cells import Shown, is_empty, is_number, to_text
+from graftlm.core.cells import Formatted, is_empty, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.media.files import find_file, is_data_uri, is_url
 from graftlm.media.kinds import guess_kind
@@ -121,7 +121,7 @@ def _are_sizes(cells: Sequence[Any]) -> bool:
 
 def _unit(text: str, cell: Any) -> str | None:
     """Returns "" for a plain number, and None for what is no number."""
-    if (isinstance(cell, Shown) and cell.is_number) or not is_word(text):
+    if (isinstance(cell, Formatted) and cell.is_number) or not is_word(text):
         return ""
     return parts.unit if (parts := split_unit(text)) and parts.number != text else None
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from graftlm.core.cells import Shown
+from graftlm.core.cells import Formatted
 
 LANGUAGES = ["en", "de", "fr", "es", "it", "pt", "nl", "pl", "sv", "da", "tr", "ru", "uk", "cs"]
 _TIME = r"(?:(?:T|,? | at )\d\d?:\d\d(?::\d\d(?:\.\d+)?)? ?(?:[AaPp][Mm]|Z|UTC|[+-]\d\d:?\d\d)?)?"
@@ -28,11 +28,11 @@ def read_date(cell: Any, day_first: bool = True) -> datetime.date | None:
 
 def readings_of(cell: Any) -> dict[bool | None, datetime.date]:
     """Returns a cell's date under True if the day may come first, under False if the month may, or else under None."""
-    value = cell.value if isinstance(cell, Shown) else cell
+    value = cell.value if isinstance(cell, Formatted) else cell
     if not isinstance(value, datetime.date):
         return _read(" ".join(value.split())) if isinstance(value, str) and 6 <= len(value) <= 60 else {}
     date = datetime.date(value.year, value.month, value.day)
-    typed = _read(str(cell)) if isinstance(cell, Shown) else {}
+    typed = _read(str(cell)) if isinstance(cell, Formatted) else {}
     return {order: date for order in typed if typed[order] == date} or {None: date}
 
 

@@ -13,7 +13,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from graftlm.core.cells import Shown, to_text
+from graftlm.core.cells import Formatted, to_text
 
 _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|(?i:general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+)|.', re.DOTALL)
 _CONDITION = re.compile(r"\[(<=|>=|<>|[<>=])(-?\d+(?:\.\d+)?)\]")
@@ -41,14 +41,14 @@ def shown(value: Any, number_format: str) -> Any:
     else:
         return value
     text = " ".join(text.split())
-    return Shown(text, value, number_format) if text.strip("-–") and text != to_text(value) else value
+    return Formatted(text, value, number_format) if text.strip("-–") and text != to_text(value) else value
 
 
 def shared_format(values: Iterable[Any]) -> dict[str, str]:
     """Returns the one format that a sheet gave all the values, as an encoder stores it to show new ones alike."""
     found = ""
     for value in values:
-        if not isinstance(value, Shown) or not value.number_format or found not in ("", value.number_format):
+        if not isinstance(value, Formatted) or not value.number_format or found not in ("", value.number_format):
             return {}
         found = value.number_format
     return {"format": found} if found else {}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import regex
 
-from graftlm.core.cells import Shown
+from graftlm.core.cells import Formatted
 from graftlm.tables.table import Table
 
 _PLAIN = str.maketrans("\u2212\u2013－＋０１２３４５６７８９．", "---+0123456789.")
@@ -76,7 +76,7 @@ def unit_of(cell: Any) -> str:
 
 def number_of(cell: Any, mark: str = ".") -> float | None:
     """Returns what one cell counts as, for comparing. `mark` decides only if it has two readings."""
-    if isinstance(cell, Shown) and cell.is_number:
+    if isinstance(cell, Formatted) and cell.is_number:
         return round(float(cell), 12)
     text = str(cell) if isinstance(cell, str | int | float | Decimal) else ""
     quantity = None if (readings := readings_of(text)) else split_unit(text)
@@ -92,7 +92,7 @@ class Ambiguous(ValueError):
 
 def mark_clue(cell: Any) -> str | None:
     """Returns the decimal mark that a cell proves. A number with two readings gives the mark that it holds, and "?"."""
-    if not isinstance(cell, str) or isinstance(cell, Shown) or cell.isdecimal():
+    if not isinstance(cell, str) or isinstance(cell, Formatted) or cell.isdecimal():
         return None
     readings = readings_of(cell) or readings_of(cell := (split_unit(cell) or ("",))[0])
     if len(set(readings.values())) == 2:
@@ -132,7 +132,11 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
         marks = {usual}
     as_shown = table.recognises("formats")
     for index, cell in enumerate(cells):
-        if not isinstance(cell, str) or isinstance(cell, Shown) or ("," not in marks and _PLAIN_NUMBER.fullmatch(cell)):
+        if (
+            not isinstance(cell, str)
+            or isinstance(cell, Formatted)
+            or ("," not in marks and _PLAIN_NUMBER.fullmatch(cell))
+        ):
             continue
         readings = readings_of(cell)
         if quantity := split_unit(cell) if as_shown and not readings else None:
@@ -152,7 +156,7 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
                 f"Write it as {whole} or as {fraction}0, or train with --kind COL:label to keep it as typed"
             )
         if quantity:
-            cells[index] = Shown(cell.strip(), float(cells[index]) / (100 if quantity.unit == "%" else 1))
+            cells[index] = Formatted(cell.strip(), float(cells[index]) / (100 if quantity.unit == "%" else 1))
     return without_gaps(table, column, cells)
 
 

@@ -7,13 +7,14 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import IO
 
-from graftlm.core.cells import Shown
+from graftlm.core.cells import Formatted
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import warn
-from graftlm.tables.io.formats.base import Output, OutputRow, as_text
+from graftlm.tables.io.formats.base import OutputRow, OutputTable
 from graftlm.tables.io.grid import Record
 from graftlm.tables.io.splicing import Splice, write_spliced
 from graftlm.tables.io.table_file import Text, suffix_of
+from graftlm.tables.values.plain import as_text
 
 # In a tie the earlier wins: a header holds a comma by accident far more often than a tab or a semicolon.
 SEPARATORS = "\t;,|"
@@ -35,7 +36,7 @@ class Layout:
     separators_are_text: bool
 
 
-def write(output: Output, file: IO[bytes], separator: str | None = None) -> None:
+def write(output: OutputTable, file: IO[bytes], separator: str | None = None) -> None:
     table, layout = output.table, output.table.layout
     if output.in_place or not (separator or suffix_of(Path(table.name)) == ".tsv"):
         separator = table.delimiter
@@ -58,7 +59,7 @@ def write(output: Output, file: IO[bytes], separator: str | None = None) -> None
         )
 
 
-def _write_anew(output: Output, file: IO[bytes], separator: str) -> None:
+def _write_anew(output: OutputTable, file: IO[bytes], separator: str) -> None:
     layout = output.table.layout
     # Excel, which makes the files in other encodings, needs the mark to recognise UTF-8.
     mark = "\ufeff" if isinstance(layout, Layout) and layout.text.encoding not in ("ascii", "utf-8") else ""
@@ -86,7 +87,7 @@ def _needs_utf8(text: Text, new: str, in_place: bool) -> bool:
     return False
 
 
-def _splices(output: Output, layout: Layout, starts_quoting: bool) -> Iterator[Splice]:
+def _splices(output: OutputTable, layout: Layout, starts_quoting: bool) -> Iterator[Splice]:
     separator, header, added = layout.separator, layout.header, output.added
     width, rows = len(header.cells), iter(output)
     row, lacks_header = next(rows, None), bool(added) and not header.line
@@ -129,7 +130,7 @@ def _typed_records(layout: Layout) -> Iterator[tuple[Record, int, list[str]]]:
 
 def _new_text(row: OutputRow, column: str) -> tuple[str, bool]:
     """Returns a new cell's text, and whether it got an apostrophe so that a spreadsheet does not run it."""
-    if isinstance(new := row.cells[column], Shown):  # A number keeps its digits, unless only a format showed them.
+    if isinstance(new := row.cells[column], Formatted):  # A number keeps its digits, unless only a format showed them.
         return row.convert(column, as_text) if new.number_format else new, False
     text = row.convert(column, as_text)
     is_formula = isinstance(new, str) and bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)

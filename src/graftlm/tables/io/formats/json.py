@@ -10,12 +10,13 @@ from typing import Any
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.messages import shorten
-from graftlm.tables.io.formats.base import Format, register, typed_float
+from graftlm.tables.io.formats.base import Format, register
 from graftlm.tables.io.formats.coco import coco_rows, is_coco, set_coco_cell
 from graftlm.tables.io.formats.json_writer import Layout, SetCell, Value, key_of, write
-from graftlm.tables.io.sources.splits import choose_split, other_splits, split_of
+from graftlm.tables.io.splits import choose_split, other_splits, split_of
 from graftlm.tables.io.table_file import Request, TableFile
 from graftlm.tables.table import NumberedRow, Table, check_distinct, fold
+from graftlm.tables.values.plain import typed_float
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.

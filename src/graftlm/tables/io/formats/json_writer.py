@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from graftlm.tables.io.formats.base import Output, OutputRow, as_json
+from graftlm.tables.io.formats.base import OutputRow, OutputTable
 from graftlm.tables.io.splicing import Splice, write_spliced
 from graftlm.tables.io.table_file import Text
 from graftlm.tables.table import column_name
+from graftlm.tables.values.plain import as_json
 
 SetCell = Callable[[int, str, Any], None]  # It takes a row's index, a column and the new cell.
 _DECODER = json.JSONDecoder()
@@ -36,7 +37,7 @@ class Layout:
     setter: Callable[[Any], SetCell] | None = None
 
 
-def write(output: Output, file: IO[bytes], as_lines: bool = False) -> None:
+def write(output: OutputTable, file: IO[bytes], as_lines: bool = False) -> None:
     if isinstance(layout := output.table.layout, Layout) and (output.in_place or layout.is_lines == as_lines):
         edits = (splice for each in _changed_values(output, layout) for splice in _differences(each, 0, each.value))
         write_spliced(layout.text, (e._replace(text=_escaped(e.text, layout.text.codec)) for e in edits), file)
@@ -53,7 +54,7 @@ def key_of(fields: dict[Any, Any], column: str) -> str:
     return column if column in fields else next((key for key in fields if column_name(key) == column), column)
 
 
-def _changed_values(output: Output, layout: Layout) -> Iterator[Value]:
+def _changed_values(output: OutputTable, layout: Layout) -> Iterator[Value]:
     """Yields the values that change, each with its text as it still is."""
 
     def new_cells(row: OutputRow) -> dict[str, Any]:

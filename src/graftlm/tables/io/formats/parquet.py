@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.messages import warn
-from graftlm.tables.io.formats.base import Format, Output, OutputRow, as_text, plain, register
+from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register
 from graftlm.tables.io.table_file import TableFile, check_unpacked
 from graftlm.tables.table import CHUNK_BYTES, NumberedRow, Table
+from graftlm.tables.values.plain import as_text, plain
 
 CHUNK_ROWS = 2000
 
@@ -99,7 +100,7 @@ def _decode_feature(cell: Any, feature: Any) -> Any:
     return cell
 
 
-def write(output: Output, file: IO[bytes]) -> None:
+def write(output: OutputTable, file: IO[bytes]) -> None:
     if isinstance(output.table.layout, TableFile):
         tables = _extended(output, output.table.layout, _column_types(output, list(output.new_columns)))
     else:
@@ -111,7 +112,7 @@ def write(output: Output, file: IO[bytes]) -> None:
             writer.write_table(arrow)
 
 
-def _column_types(output: Output, columns: Sequence[str]) -> dict[str, pa.DataType | None]:
+def _column_types(output: OutputTable, columns: Sequence[str]) -> dict[str, pa.DataType | None]:
     """Returns the type that holds all of a column's cells, or None if they must be written as text."""
     types = dict.fromkeys(columns, pa.null())
     # A late chunk can widen a type, so a second pass checks that the earlier chunks still fit it.
@@ -146,7 +147,7 @@ def _arrays(rows: Sequence[OutputRow], types: Mapping[str, pa.DataType | None]) 
     return arrays
 
 
-def _extended(output: Output, source: TableFile, types: Mapping[str, pa.DataType | None]) -> Iterator[pa.Table]:
+def _extended(output: OutputTable, source: TableFile, types: Mapping[str, pa.DataType | None]) -> Iterator[pa.Table]:
     """Yields the source's own batches, with the new columns added or laid over its own."""
     rows = iter(output)
     with _open(source) as (schema, batches):

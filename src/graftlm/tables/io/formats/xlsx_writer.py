@@ -19,8 +19,9 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import column_index_from_string, get_column_letter
 
 from graftlm.core.errors import GraftError
-from graftlm.tables.io.formats.base import Output, as_text, plain
+from graftlm.tables.io.formats.base import OutputTable
 from graftlm.tables.table import MAX_COLUMNS
+from graftlm.tables.values.plain import as_text, plain
 
 MAX_CHARACTERS, MAX_ROWS = 32_767, 1_048_576
 MAX_DIGITS = 15  # Excel shows zeros for the rest.
@@ -49,7 +50,7 @@ class Layout:
     covered: dict[int, list[range]] = field(default_factory=dict)  # By line, the positions that a merge hides.
 
 
-def check(output: Output) -> int:
+def check(output: OutputTable) -> int:
     if isinstance(layout := _checked_layout(output), Layout):
         _changes(output, layout)
         return len(layout.workbook)
@@ -57,7 +58,7 @@ def check(output: Output) -> int:
     return size // 10  # Text is seldom packed to less.
 
 
-def write(output: Output, file: IO[bytes]) -> None:
+def write(output: OutputTable, file: IO[bytes]) -> None:
     if isinstance(layout := _checked_layout(output), Layout):
         return _write_extended(layout, _changes(output, layout), layout.width + len(output.added), file)
     book = openpyxl.Workbook(write_only=True)
@@ -71,7 +72,7 @@ def write(output: Output, file: IO[bytes]) -> None:
     file.write(buffer.getvalue())
 
 
-def _checked_layout(output: Output) -> Any:
+def _checked_layout(output: OutputTable) -> Any:
     layout = output.table.layout
     width = layout.width + len(output.added) if isinstance(layout, Layout) else len(output.columns)
     if output.table.length >= MAX_ROWS or width > MAX_COLUMNS:
@@ -108,7 +109,7 @@ def _fits_a_number(number: int | float | decimal.Decimal) -> bool:
     return math.isfinite(number) and decimal.Decimal(str(number)) == decimal.Decimal(repr(float(number)))
 
 
-def _changes(output: Output, layout: Layout) -> Changes:
+def _changes(output: OutputTable, layout: Layout) -> Changes:
     positions = layout.positions | {column: layout.width + offset for offset, column in enumerate(output.added)}
     names = {positions[column]: _stored(column) for column in output.added}
     changes = {line: dict(names) for line in (layout.header_line, *layout.repeats)}

@@ -17,7 +17,7 @@ from graftlm.tables.io.sources.folder import files_source, folder_source
 from graftlm.tables.io.sources.hub import fetch_dataset, is_hub_name
 from graftlm.tables.io.sources.parallel import parallel_source, partners_of, side_of
 from graftlm.tables.io.sources.remote import is_remote, mirror, public_name
-from graftlm.tables.io.sources.splits import choose_split, other_splits, split_note
+from graftlm.tables.io.splits import choose_split, other_splits, split_note
 from graftlm.tables.io.table_file import Request, unreadable
 
 

@@ -13,7 +13,7 @@ from graftlm.tables.io.sources.pairs import COLUMNS, find_pairs, pairs_source
 from graftlm.tables.io.sources.parallel import are_parallel, parallel_source, side_of
 from graftlm.tables.io.sources.saved import is_saved, saved_files, saved_splits
 from graftlm.tables.io.sources.shards import shards_source
-from graftlm.tables.io.sources.splits import by_split, choose_split, other_splits, split_note
+from graftlm.tables.io.splits import by_split, choose_split, other_splits, split_note
 from graftlm.tables.io.table_file import Request
 from graftlm.tables.table import match_column
 

@@ -9,7 +9,7 @@ from typing import Any
 from graftlm.core.errors import GraftError, first_line
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.io.sources.folder import METADATA_FILES, check_one_table, table_files
-from graftlm.tables.io.sources.splits import by_split, choose_split
+from graftlm.tables.io.splits import by_split, choose_split
 from graftlm.tables.io.table_file import Request
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(?P<inside>(/\w[\w.-]*)*)/?", re.ASCII)

@@ -1,0 +1,1 @@
+"""Chooses the examples that are held out for validation."""
