@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Self
 
 
 class GraftError(ValueError):
@@ -46,6 +47,23 @@ class ResourceError(GraftError):
     """The machine lacks something, such as memory, a device, a library or a download."""
 
     code = "resource"
+
+
+class Remark(str):
+    """The text of a note, a warning or a broken cell, which keeps its parts so that the app can word it as an error.
+
+    It goes wherever a string goes. Joining it to other text gives a plain string.
+    """
+
+    __slots__ = ("code", "fault", "fix")
+    fault: str
+    fix: str
+    code: str
+
+    def __new__(cls, fault: str, fix: str = "", code: str = "") -> Self:
+        remark = super().__new__(cls, f"{fault} {fix}".strip())
+        remark.fault, remark.fix, remark.code = fault, fix, code
+        return remark
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
