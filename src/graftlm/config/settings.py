@@ -10,6 +10,7 @@ from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import RULES, Rules
 from graftlm.core.errors import GraftError, choices
 
+Task = Literal["facts", "summary", "open"]
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 # What graftlm recognises in a table. `--as-is` turns each off.
@@ -207,6 +208,8 @@ class TrainSettings(TrainFlags):
     """Above 1, each direction's newest model writes the other's synthetic rows again."""
     unpaired_upsample: int | None = Field(default=None, ge=1)
     """How often an epoch has each real pair. By default, about as many real pairs as synthetic ones."""
+    objective: str | None = None
+    """The loss to train on, by its name. By default the first that applies, which is cross-entropy."""
     for_facts: bool = True
     """Where texts must state columns: ground the texts, keep the weights that state the most, and steer."""
     ground: bool | None = None
