@@ -6,7 +6,7 @@ DEVICE ?= cuda
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-all gpu lint
+.PHONY: demo test test-all gpu docs lint
 
 demo: .venv/installed
 	$(BIN)/graftlm demo
@@ -21,6 +21,10 @@ test-all: test
 # PARTS="tests growth-gpt2" runs only those.
 gpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py "$(OUT)" $(PARTS) --device $(DEVICE)
+
+docs: .venv/installed-dev
+	$(BIN)/python docs/make_reference.py
+	$(BIN)/python benchmarks/tables.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

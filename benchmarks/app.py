@@ -27,6 +27,7 @@ import numpy as np
 from corpora import Rows, attributes, e2e, sample, write_csv
 from harness import RESULTS, write_record
 from playwright.sync_api import sync_playwright
+from provenance import models_in
 from sacrebleu import sentence_chrf
 
 import graftlm
@@ -232,7 +233,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (work := args.work or Path(scratch)).mkdir(exist_ok=True)
         record = {"speed": speed, "products": products}[args.part](args, work)
-    write_record(record, RESULTS / f"app-{args.part}{'-validation' * (args.split == 'validation')}.json")
+        name = f"app-{args.part}" if args.split == "test" else f"app-{args.part}-validation"
+        write_record(record, RESULTS / f"{name}.json", models_in(work))
 
 
 if __name__ == "__main__":

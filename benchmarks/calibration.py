@@ -1,9 +1,5 @@
-"""How often the risk that `graftlm calibrate` promises holds, over random draws from texts with known labels.
+"""How often the risk that `graftlm calibrate` promises holds, over random draws from texts with known labels."""
 
-python benchmarks/calibration.py    runs it on simulated scores
-"""
-
-import json
 import random
 from statistics import mean
 
@@ -29,15 +25,3 @@ def coverage(pool: Marked, risk: float = 0.1, labels: int = 100, draws: int = 20
         outcomes.append([*holds, threshold is not None, len(whole) / len(pool)])
     names = ("holds", "holds_on_rest", "certified", "passed")
     return {name: round(mean(float(outcome[at]) for outcome in outcomes), 3) for at, name in enumerate(names)}
-
-
-def simulated(wrong: float, separation: float, texts: int = 5000) -> Marked:
-    """Right and wrong texts have normal logits, whose means are `separation` deviations apart."""
-    rng = random.Random(0)
-    labels = [rng.random() >= wrong for _ in range(texts)]
-    return [(1 / (1 + 2 ** -rng.gauss(separation * right, 1)), right) for right in labels]
-
-
-if __name__ == "__main__":
-    for wrong, separation in ((0.03, 1.5), (0.11, 0), (0.15, 1.5), (0.3, 2.5), (0.5, 1.5), (0.5, 3)):
-        print(json.dumps({"wrong": wrong, "separation": separation} | coverage(simulated(wrong, separation))))

@@ -95,7 +95,7 @@ def main() -> None:
                     "mb": sum(path.stat().st_size for path in folder.iterdir()) / 1e6,
                 }
                 print(record, file=sys.stderr, flush=True)
-    write_record(record, RESULTS / f"export-{'photos' if sees else 'e2e'}.json")
+    write_record(record, RESULTS / f"export-{'photos' if sees else 'e2e'}.json", [arguments.model])
 
 
 if __name__ == "__main__":

@@ -56,11 +56,11 @@ def _values(data: Path) -> dict[str, list[str]]:
     return {key: [value for other, value in pairs if other == key] for key, _ in pairs}
 
 
-def e2e_facts(run: Run, seed: int, **settings: Any) -> dict[str, Any]:
+def e2e_facts(run: Run, seed: int) -> dict[str, Any]:
     """The seed chooses the 300 rows, and seeds the training. The work folder keeps the texts too."""
     table = write_csv([in_columns(row) for row in sample(e2e(run.data, "train"), 300, seed)], run.work / f"{seed}.csv")
-    name = "-".join(["e2e-facts", str(seed), *settings])
-    model, training = _trained(run, name, table, "ref", seed=seed, **settings)
+    name = f"e2e-facts-{seed}"
+    model, training = _trained(run, name, table, "ref", seed=seed)
     examples, values = run.scored(e2e_examples(run.data, run.split)), _values(run.data)
     rows = [in_columns(row | {"ref": ""}) for row in examples]
     if not (path := run.work / f"{name}{run.settings or ''}-{run.split}-{len(rows)}.json").exists():

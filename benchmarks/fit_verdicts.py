@@ -130,7 +130,7 @@ def sets_for(task: str, arguments: argparse.Namespace, work: Path) -> dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("role", choices=get_args(Role))
     parser.add_argument("tasks", nargs="+", choices=KINDS)
     parser.add_argument("--judge", help="another judge of texts than the role's default")

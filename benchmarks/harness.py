@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from corpora import Rows, sample
+from provenance import provenance
 from sacrebleu import corpus_bleu
 
 import graftlm
@@ -23,20 +24,23 @@ class Run:
     split: str
     limit: int | None  # of the examples that are scored
     settings: dict[str, Any]  # over the task's own
+    models: list[Path] = field(default_factory=list)  # the folders of those that the task has asked for
 
     def train(self, name: str, data: Any, target: Sequence[str], **settings: Any) -> graftlm.Generator:
         """A model that the work folder already holds under the same settings is used again."""
         folder = self.work / "-".join([name, *(f"{key}={value}" for key, value in self.settings.items())])
         if not (folder / "graftlm.json").exists():
             graftlm.train(data, target, folder, **(settings | self.settings))
+        self.models.append(folder)
         return graftlm.load(folder)
 
     def scored(self, rows: Rows) -> Rows:
         return sample(rows, self.limit) if self.limit else rows
 
 
-def write_record(record: dict[str, Any], path: Path) -> None:
-    text = json.dumps(record, indent=1, ensure_ascii=False)
+def write_record(record: dict[str, Any], path: Path, models: Sequence[Path] = ()) -> None:
+    """Stores a result with what it was measured on. `models` are the folders of those that it trained or ran."""
+    text = json.dumps(record | {"provenance": provenance(models)}, indent=1, ensure_ascii=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text + "\n", encoding="utf-8")
     print(text)

@@ -15,6 +15,7 @@ from unittest import mock
 import transformers
 from corpora import attributes, e2e
 from harness import GPT2, RESULTS, write_record
+from provenance import models_in
 from speed_memory import apart, status_bytes
 
 import graftlm
@@ -27,12 +28,7 @@ TRAINING_ROWS = (100_000, 1_000_000)
 COMMAND_ROWS = (20_000, 200_000)
 INSPECTED_ROWS = (20_000, 200_000, 2_000_000)
 FORMATS = ("csv", "jsonl", "parquet")
-# Each of these is a part. It is run with the model, the table and the output filled in, and with `DECODING`.
-COMMANDS = {
-    "generate": ["generate", "{model}", "--data", "{table}", "--out", "{out}"],
-    "evaluate": ["evaluate", "{model}", "{table}"],
-}
-DECODING = ["--beams", "1", "--max-new-tokens", "2"]
+GENERATE = ["generate", "{model}", "--data", "{table}", "--out", "{out}", "--beams", "1", "--max-new-tokens", "2"]
 # The command reports its own peak, since the figure that a parent gets for a child includes the parent's memory.
 RUN_AND_REPORT = "import sys, graftlm.cli; graftlm.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
 
@@ -115,7 +111,7 @@ def training_part(data: Path, work: Path) -> dict[str, Any]:
     return record
 
 
-def command_part(command: list[str], formats: list[str], data: Path, work: Path) -> dict[str, Any]:
+def generate_part(formats: list[str], data: Path, work: Path) -> dict[str, Any]:
     """Returns the command's peak memory in megabytes, by format and number of rows."""
     write_rows(data, work / "rows.csv", 1000)
     # With GPT-2's whole vocabulary, the logits would take hours, and their memory would flatter the ratio.
@@ -128,17 +124,17 @@ def command_part(command: list[str], formats: list[str], data: Path, work: Path)
         for suffix in formats:
             paths = {"model": work / "model", "table": work / f"table.{suffix}", "out": work / f"out.{suffix}"}
             write_table(read_table(work / "rows.csv", whole=False), paths["table"], {})
-            words = [word.format(**paths) for word in [*command, *DECODING]]
+            words = [word.format(**paths) for word in GENERATE]
             printed = subprocess.check_output([sys.executable, "-c", RUN_AND_REPORT, *words], text=True)
             record[suffix][str(count)] = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", printed)[-1]) / 1e6
     return record
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["train", "inspect", *COMMANDS]
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser, parts = argparse.ArgumentParser(description=__doc__), ["train", "inspect", "generate"]
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("--part", action="append", choices=parts, help="run only this part; repeatable")
-    parser.add_argument("--format", action="append", choices=FORMATS, help="give commands only this format; repeatable")
+    parser.add_argument("--format", action="append", choices=FORMATS, help="give generate only this format; repeatable")
     parser.add_argument("--results", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -146,12 +142,13 @@ def main() -> None:
         os.environ["GRAFTLM_CACHE"] = str(work / "cache")
         for part in arguments.part or parts:
             if part == "train":
-                write_record(training_part(arguments.data, work), arguments.results / "large-table.json")
+                record, name = training_part(arguments.data, work), "large-table"
             elif part == "inspect":
-                write_record(inspect_part(arguments.data, work), arguments.results / "large-table-inspect.json")
+                record, name = inspect_part(arguments.data, work), "large-table-inspect"
             else:
-                record = command_part(COMMANDS[part], arguments.format or list(FORMATS), arguments.data, work)
-                write_record(record, arguments.results / f"large-table-{part}.json")
+                formats = arguments.format or list(FORMATS)
+                record, name = generate_part(formats, arguments.data, work), "large-table-generate"
+            write_record(record, arguments.results / f"{name}.json", models_in(work))
 
 
 if __name__ == "__main__":

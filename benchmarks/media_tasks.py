@@ -1,53 +1,13 @@
-"""Tasks whose inputs are pictures, recordings and series."""
+"""Tasks whose inputs are recordings and series."""
 
-import os
-import tempfile
-import time
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
-from corpora import Rows, jsonl, sample, unpack, write_jsonl
+from corpora import Rows, jsonl, unpack, write_jsonl
 from harness import DISTILGPT2, Run, texts_of
-
-from graftlm.core.cells import Origin
-from graftlm.encoders.image import ImageEncoder
 
 CHANNELS = ("pressure", "temperature", "flow")
 THIRDS = ("early", "in the middle", "late")
-
-
-def _caption_rows(run: Run) -> tuple[Path, Rows]:
-    return unpack(run.data, "captions", run.work), sample(jsonl(run.data, "captions", "train"), 1000)
-
-
-def captions(run: Run) -> dict[str, Any]:
-    folder, rows = _caption_rows(run)
-    table = write_jsonl(rows, folder / "train.jsonl")
-    valid = write_jsonl(sample(jsonl(run.data, "captions", "validation"), 50), folder / "validation.jsonl")
-    model = run.train("captions", table, "captions", valid=valid, lm=DISTILGPT2, epochs=1, batch_size=32)
-    examples = run.scored(jsonl(run.data, "captions", run.split))
-    report = model.evaluate(write_jsonl(examples, folder / "scored.jsonl"), metric=["perplexity", "bleu"])
-    shown = [row["image"] for row in examples[:8]]
-    samples = list(zip(shown, texts_of(model, [{"image": folder / name} for name in shown]), strict=True))
-    return {key: report[key] for key in ("examples", "metrics", "intervals", "settings")} | {"samples": samples}
-
-
-def image_cache(run: Run) -> dict[str, Any]:
-    """From file names to every image's vectors, with an empty cache and then with a full one."""
-    folder, rows = _caption_rows(run)
-    seconds = []
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAFTLM_CACHE=cache):
-        for _ in range(2):
-            start, encoder = time.perf_counter(), ImageEncoder()
-            values = [encoder.parse(row["image"], Origin(folder)) for row in rows]
-            encoder.build(768)
-            encoder.prepare(values)
-            for index in range(0, len(values), 32):
-                encoder(encoder.collate_column(values[index : index + 32]))
-            seconds.append(time.perf_counter() - start)
-    return {"images": len(rows), "seconds": seconds, "second_run_percent": 100 * seconds[1] / seconds[0]}
 
 
 def speech(run: Run) -> dict[str, Any]:

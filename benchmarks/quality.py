@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import fact_tasks
@@ -17,12 +16,8 @@ from harness import RESULTS, Run, write_record
 from graftlm.config.base import read_assignments
 
 TASKS = {
-    "e2e": text_tasks.e2e_mr,
-    "e2e-columns": text_tasks.e2e_columns,
-    "small-table": text_tasks.small_table,
     "five-shot": text_tasks.five_shot,
     **{f"e2e-facts-{seed}": partial(fact_tasks.e2e_facts, seed=seed) for seed in range(2)},
-    "e2e-facts-plain": partial(fact_tasks.e2e_facts, seed=0, for_facts=False),
     "webnlg": fact_tasks.webnlg,
     "e2e-verdicts": fact_tasks.e2e_verdicts,
     "grounding": grounding_tasks.grounding,
@@ -31,22 +26,10 @@ TASKS = {
     "products": fact_tasks.products,
     "imdb": text_tasks.imdb,
     "lambada": text_tasks.lambada,
-    "noise-column": text_tasks.noise_column,
-    "captions": media_tasks.captions,
     "photos-100": partial(perception_tasks.photos, count=100, captions=1),
-    "photos-100-trainer": perception_tasks.photos_by_trainer,
-    "photos-1000": partial(perception_tasks.photos, count=1000, captions=5),
     "picture-verdicts": perception_tasks.picture_verdicts,
-    "product-colours": perception_tasks.product_colours,
-    "orders": perception_tasks.orders,
-    "moving-shapes": perception_tasks.moving_shapes,
     "order-fields": field_tasks.order_fields,
-    "visit-fields": partial(field_tasks.visit_fields, targets=["section", "note"]),
-    "visit-note": partial(field_tasks.visit_fields, targets=["note"]),
     "e2e-rules": field_tasks.e2e_rules,
-    "rule-costs": field_tasks.rule_costs,
-    "three-fields": field_tasks.three_fields,
-    "image-cache": media_tasks.image_cache,
     "speech": media_tasks.speech,
     "series": media_tasks.series,
 }
@@ -54,7 +37,7 @@ TASKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--limit", type=int, help="score a sample of this many examples")
@@ -67,12 +50,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = arguments.work or Path(scratch)
         work.mkdir(parents=True, exist_ok=True)
-        run = Run(arguments.data, work, arguments.split, arguments.limit, read_assignments(arguments.set))
         for task in arguments.tasks:
+            run = Run(arguments.data, work, arguments.split, arguments.limit, read_assignments(arguments.set))
             record = {"task": task, "split": run.split, "changed": run.settings, **TASKS[task](run)}
-            record["versions"] = {name: version(name) for name in ("graftlm", "torch", "transformers")}
             name = "-".join([task, *([] if run.split == "test" else [run.split]), *arguments.set])
-            write_record(record, arguments.results / f"{name}.json")
+            write_record(record, arguments.results / f"{name}.json", run.models)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ threads together, and leave out loading and validation.
 
 import argparse
 import json
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import transformers
 from corpora import Rows, e2e, sample
 from harness import RESULTS, write_record
 from peers import NO_HUB_KERNELS
+from provenance import models_in
 from speed_training import fused, prompted, trainer
 
 import graftlm
@@ -63,7 +65,7 @@ def trainers_curve(rows: Rows, valid: Rows) -> Curve:
     return validation.curve
 
 
-def our_curve(rows: Rows, valid: Rows, settings: dict[str, Any]) -> Curve:
+def our_curve(rows: Rows, valid: Rows, settings: dict[str, Any], out: Path) -> Curve:
     """It learns from the same texts as the Trainer, so none is grounded. All else is at its default."""
     seconds, update = [0.0], TrainStep.__call__
 
@@ -74,14 +76,14 @@ def our_curve(rows: Rows, valid: Rows, settings: dict[str, Any]) -> Curve:
 
     same = {"lm": LM, "device": "cpu", "for_facts": False, "validate_every": EVERY, "summary_rows": 0}
     with mock.patch.object(TrainStep, "__call__", timed):
-        model = graftlm.train(rows, "ref", valid=valid, **same | settings)
+        model = graftlm.train(rows, "ref", out, valid=valid, **same | settings)
     history = model._model.record["stages"][0]["history"]
     return [{"step": at["step"], "seconds": seconds[at["step"]], "valid_loss": at["valid_loss"]} for at in history]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("--side", choices=("trainer", "graftlm"), help="run only this, and keep the other's curve")
     parser.add_argument("--set", action="append", default=[], help="a setting of graftlm, with its value as JSON")
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -89,10 +91,11 @@ def main() -> None:
     rows, valid = sample(e2e(args.data, "train"), ROWS), sample(e2e(args.data, "validation"), VALID_ROWS)
     settings = {key: json.loads(value) for key, _, value in (each.partition("=") for each in args.set)}
     curves = {} if args.side == "graftlm" else {"Trainer": trainers_curve(rows, valid)}
-    if args.side != "trainer":
-        curves[" ".join(["graftlm", *args.set])] = our_curve(rows, valid, settings)
-    path = args.results / "race.json"
-    write_record((json.loads(path.read_bytes()) if path.exists() else {}) | curves, path)
+    with tempfile.TemporaryDirectory() as work:
+        if args.side != "trainer":
+            curves[" ".join(["graftlm", *args.set])] = our_curve(rows, valid, settings, Path(work, "model"))
+        path = args.results / "race.json"
+        write_record((json.loads(path.read_bytes()) if path.exists() else {}) | curves, path, models_in(Path(work)))
 
 
 if __name__ == "__main__":

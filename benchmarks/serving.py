@@ -21,6 +21,7 @@ import httpx
 import psutil
 from corpora import Rows, e2e, jsonl, sample, unpack
 from harness import RESULTS, write_record
+from provenance import models_in
 
 import graftlm
 
@@ -183,15 +184,15 @@ def soak(data: Path, work: Path) -> dict[str, Any]:
 def main() -> None:
     parts = {"sharing": sharing, "soak": soak}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("--part", choices=parts, action="append")
     parser.add_argument("--work", type=Path, help="keeps the grafts, and reuses those that it holds")
     parser.add_argument("--results", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.part or parts:
-            record = parts[name](arguments.data, arguments.work or Path(scratch))
-            write_record(record, arguments.results / f"serving-{name}.json")
+            record = parts[name](arguments.data, work := arguments.work or Path(scratch))
+            write_record(record, arguments.results / f"serving-{name}.json", models_in(work))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures graftlm beside its peers, and writes the tables and the plot of docs/speed.md.
+"""Measures graftlm beside its peers, and prints the figures as tables.
 
 pip install '.[bench]'
 python benchmarks/speed.py DATA [--llama-cpp FOLDER] [--device cuda]
@@ -13,13 +13,12 @@ from typing import Any
 
 import speed_memory
 import speed_report
-import torch
+from harness import RESULTS, write_record
+from provenance import models_in
 from speed_decoding import Subject, decoding, int8_cost
 from speed_memory import apart
 from speed_training import caption_seconds, e2e_rates
-from tables import fill_page
 
-HERE = Path(__file__).parent
 LMS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 PARTS = ("decoding", "int8", "e2e", "captions", "memory", "growth")
 
@@ -41,30 +40,24 @@ def measure(part: str, lm: str, work: Path, args: argparse.Namespace) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("--part", action="append", choices=PARTS, help="measure only this, and keep the other figures")
     parser.add_argument("--lm", action="append", choices=LMS)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs; else that peer is left out")
     parser.add_argument("--work", type=Path, help="keeps the converted models, and reuses those that it holds")
     args = parser.parse_args()
-    path = HERE / "results" / f"speed-{args.device}.json"
+    path = RESULTS / f"speed-{args.device}.json"
     record = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-    record["versions"] = {name: version(name) for name in ("torch", "transformers", "ctranslate2")}
-    record["threads"] = torch.get_num_threads()
+    record["peers"] = {"ctranslate2": version("ctranslate2")}
     with tempfile.TemporaryDirectory() as scratch:
         (work := args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
         for part in args.part or [name for name in PARTS if name != "int8" or args.device == "cpu"]:
             for name in args.lm or LMS:
                 if name == "GPT-2" or part not in ("captions", "growth"):
                     record.setdefault(part, {})[name] = measure(part, LMS[name], work, args)
-                    path.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    tables = speed_report.tables(record)
-    print(*tables.values(), sep="\n\n")
-    if args.device == "cpu":
-        fill_page(HERE.parent / "docs" / "speed.md", tables)
-    if "decoding" in record:
-        speed_report.plot(record["decoding"], HERE.parent / "docs" / f"speed-{args.device}.png")
+                    write_record(record, path, models_in(work))
+    print(*speed_report.tables(record).values(), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
-"""The tables and the plot of docs/speed.md, from a record of speed.py."""
+"""A record of speed.py or gpu.py as tables."""
 
-from pathlib import Path
 from typing import Any
 
 from tables import table
 
 Record = dict[str, dict[str, Any]]  # by part, by LM
 
-TITLES = {"single": "1 short source, greedy", "beams": "400-token sources, 5 beams"}
+WORKS = ("single", "beams")
 
 
 def tables(record: Record) -> dict[str, str]:
     made = {}
     if lms := record.get("decoding"):
-        columns = [(lm, work) for lm in lms for work in TITLES]
+        columns = [(lm, work) for lm in lms for work in WORKS]
         engines = dict.fromkeys(engine for lm, work in columns for engine in lms[lm][work])
         rows = [
             [engine, *(f"{seconds:.2f}" if (seconds := lms[lm][work].get(engine)) else "" for lm, work in columns)]
@@ -41,21 +40,3 @@ def tables(record: Record) -> dict[str, str]:
         rows = [[str(run["rows"]), f"{run['seconds']:.1f}", f"{run['mb']:.0f}"] for run in runs]
         made["growth"] = table([f"Rows, {lm}", "Seconds", "MB"], rows)
     return made
-
-
-def plot(lms: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 2.4 * len(lms)), layout="constrained")
-    for row, (lm, works) in zip(figure.subplots(len(lms), 2, squeeze=False), lms.items(), strict=True):
-        for axes, (work, title) in zip(row, TITLES.items(), strict=True):
-            names = sorted(works[work], key=works[work].get)
-            colours = ["#1f6fb4" if name.startswith("graftlm") else "#aaaaaa" for name in names]
-            axes.bar_label(
-                axes.barh(names, [works[work][name] for name in names], color=colours), fmt="%.2f s", padding=3
-            )
-            axes.set_title(f"{lm}: {title}", loc="left", fontsize=10)
-            axes.margins(x=0.18)
-            axes.set_xticks([])
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=100)

@@ -23,16 +23,12 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def with_tables(text: str, tables: dict[str, str]) -> str:
-    """Each replaces the table under its mark, such as <!-- imdb -->."""
+    """Each replaces the table or the list under its mark, such as <!-- imdb -->."""
     return re.sub(
-        r"<!-- ([\w-]+) -->\n(\|.*\n)*",
+        r"<!-- ([\w-]+) -->\n([|-].*\n)*",
         lambda old: f"<!-- {old[1]} -->\n{tables[old[1]]}\n" if old[1] in tables else old[0],
         text,
     )
-
-
-def fill_page(page: Path, tables: dict[str, str]) -> None:
-    page.write_text(with_tables(page.read_text(encoding="utf-8"), tables), encoding="utf-8")
 
 
 def score(record: dict[str, Any], metric: str) -> str:
@@ -79,47 +75,6 @@ def imdb() -> str:
     return talk(REVIEWS, lines) + f"\n| Real reviews, whole |  |  | {real:.1f} | 90.1 |"
 
 
-def cpu_size() -> str:
-    record = stored("imdb")
-    rows = [[name.capitalize(), score(run, "accuracy")] for name, run in record["accuracy"].items()]
-    rows += [["Perplexity", score(record, "perplexity")], ["`input_use`", f"{record['input_use']['label']:.4f}"]]
-    return table(["1,800 reviews, 2 epochs", "Accuracy, or the figure"], rows)
-
-
-def curve(name: str) -> list[str]:
-    return [score(stored(f"talk/imdb-{name}"), metric) for metric in REVIEWS]
-
-
-def low_data() -> str:
-    sizes = {"50": "repeated-50", "200": "repeated-200", "800": "800"}
-    rows = [[count, *curve(f"psa-{name}"), *curve(f"transformer-{name}")] for count, name in sizes.items()]
-    return table(["Reviews", "PSA: perplexity", "accuracy", "Transformer: perplexity", "accuracy"], rows)
-
-
-def model_size() -> str:
-    rows = [
-        ["distilgpt2, 82M", curve("distilgpt2")[0], *curve("psa-200"), *curve("psa-800")],
-        ["GPT-2, 124M", curve("gpt2")[0], *curve("psa-gpt2-200"), *curve("psa-gpt2-800")],
-        ["GPT-2, 355M", "", *curve("psa-gpt2-medium-200"), "", ""],
-    ]
-    head = ["Untrained: perplexity", "200 reviews: perplexity", "accuracy", "800 reviews: perplexity", "accuracy"]
-    return table(["LM", *head], rows)
-
-
-def rule_costs() -> str:
-    record, rows = stored("rule-costs"), []
-    for name, costs in record["searches"].items():
-        without, ruled = costs["without"], costs["with"]
-        figures = [
-            f"{without['seconds']:.1f}",
-            f"{ruled['seconds']:.1f}",
-            f"{ruled['seconds'] / without['seconds']:.2f}",
-        ]
-        rows.append([name.capitalize(), *figures, str(without["obey"]), str(ruled["obey"])])
-    head = ["Seconds without", "with the rules", "Ratio", f"Of {record['examples']} texts, obey without", "with"]
-    return table(["Search", *head], rows)
-
-
 def translation() -> str:
     lines = [
         ("Transformer", "transformer", "21.4"),
@@ -140,36 +95,11 @@ def translation() -> str:
     return table(["Model", "Rows × epochs", "Loss", "BLEU", "Published BLEU"], rows)
 
 
-def lambada() -> str:
-    scores = stored("lambada")["metrics"]
-    others = {"strict": "32.56", "stop_word_filter": "41.98", "last_token": "46.67", "last_word_perplexity": "40.06"}
-    return table(
-        ["Score", "graftlm", "Elsewhere"],
-        ([f"`{key}`", f"{scores[key]:.2f}", theirs] for key, theirs in others.items()),
-    )
-
-
-def present(titles: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """Maps the title of each result that has been stored to that result."""
-    return {title: stored(name) for name, title in titles.items() if (RESULTS / f"{name}.json").exists()}
-
-
 def figures(record: dict[str, Any], keys: Iterable[str], digits: int = 1) -> list[str]:
     return ["" if record.get(key) is None else f"{record[key]:.{digits}f}" for key in keys]
 
 
 SEEDS = range(2)
-
-
-def e2e_facts() -> str:
-    names = {"facts_stated": "Facts, %", "complete": "Complete, %", "bleu": "BLEU", "good": "Right, %"}
-    names |= {"good_of_passed": "Passes that are right, %", "passed_of_good": "Right texts that pass, %"}
-    rows = []
-    for seed in SEEDS:
-        run = stored(f"e2e-facts-{seed}")
-        faulty = f"{run['passed_of_faulty'] * run['faulty'] / 100:.0f} of {run['faulty']}"
-        rows.append([f"Seed {seed}", *figures(run, names), faulty])
-    return table(["Model", *names.values(), "Faulty texts that pass"], rows)
 
 
 def headline() -> str:
@@ -181,140 +111,101 @@ def headline() -> str:
     return table(["", *names.values()], ([title, *figures(run, names)] for title, run in runs.items()))
 
 
-def webnlg() -> str:
-    names = {"entities_stated": "Entities, %", "entities_stated_by_references": "In the references, %", "bleu": "BLEU"}
-    return table(["Model", *names.values()], [["`--tune full`", *figures(stored("webnlg"), names)]])
+JUDGED = {"qags": "News", "diasumfact": "Chats and meetings", "summedits": "Edited summaries"}
+JUDGED |= {"summaries": "Those three together", "webnlg": "Triples", "ragtruth_yelp": "Large records"}
+JUDGED |= {"tata": "Tables, eight languages", "flickr": "Captions"}
 
 
-JUDGED = {"qags": "News (QAGS)", "diasumfact": "Chats and meetings (DiaSumFact)", "summedits": "Edited (SummEdits)"}
-JUDGED |= {"summaries": "Those three together", "webnlg": "Triples (WebNLG)", "ragtruth_yelp": "Businesses (RAGTruth)"}
-JUDGED |= {"tata": "Tables in eight languages (TaTA)", "flickr": "Captions (Flickr8k)"}
-SYSTEMS = {"graftlm": "graftlm", "plain": "The plain rule", "before": "The rules before"}
-
-
-def verdicts(key: str, digits: int) -> list[list[str]]:
-    def cell(found: dict[str, Any] | None) -> str:
-        return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*found[key], d=digits) if found else ""
-
-    sets = [stored(f"verdicts-{system}")["sets"] for system in SYSTEMS]
-    return [[cell(each.get(name)) for each in sets] for name in JUDGED]
-
-
-def verdict_auc() -> str:
-    rows = ([title, *cells] for title, cells in zip(JUDGED.values(), verdicts("auc", 2), strict=True))
-    return table(["AUC", *SYSTEMS.values()], rows)
-
-
-def verdict_passes() -> str:
-    each = zip(JUDGED.values(), verdicts("false_pass", 0), verdicts("faithful_pass", 0), strict=True)
-    rows = ([title, *(f"{a}; {b}" if a else "" for a, b in zip(*shares, strict=True))] for title, *shares in each)
-    return table(["False texts that pass; faithful ones, %", *SYSTEMS.values()], rows)
-
-
-def by_kind(name: str, key: str, head: Sequence[str]) -> str:
-    kinds = stored(name)["kinds"].items()
-    return table(head, ([kind.capitalize(), str(found["texts"]), f"{found[key]:.1f}"] for kind, found in kinds))
-
-
-def grounding() -> str:
-    names = {"emptied": "Texts emptied, %", "sentences_dropped": "Sentences dropped, %"}
-    names |= {"cells_dropped": "Cells dropped, %", "planted_dropped": "Planted sentences dropped, %"}
-    runs = {title: stored("grounding")[name] for name, title in (("e2e", "E2E"), ("webnlg", "WebNLG"))}
-    rows = ([title, str(run["texts"]), *figures(run, names)] for title, run in runs.items())
-    return table(["Data", "Texts", *names.values()], rows)
-
-
-def verdict_costs() -> str:
-    seconds = stored("verdict-costs")["cpu_seconds"]
-    return table(["", *(name.capitalize() for name in seconds)], [["CPU seconds", *figures(seconds, seconds, 2)]])
-
-
-def large_table() -> str:
-    names = {"file_megabytes": "CSV, MB", "preparation_cpu_seconds": "Preparation, CPU seconds"}
-    names |= {"preparation_peak_megabytes": "Its peak, MB", "peak_megabytes": "The run's peak, MB"}
-    rows = ([f"{int(count):,}", *(f"{run[key]:,.0f}" for key in names)] for count, run in stored("large-table").items())
-    return table(["Rows", *names.values()], rows)
-
-
-def large_inspect() -> str:
-    names = {
-        "rows_per_second": "Rows a second",
-        "times_dict_reader": "Time, over the peer's",
-        "peak_megabytes": "Peak MB",
-    }
-    runs = stored("large-table-inspect").items()
-    return table(
-        ["Rows", *names.values()], ([f"{int(n):,}", *(f"{run[key]:,.0f}" for key in names)] for n, run in runs)
-    )
-
-
-def large_commands() -> str:
-    rows = [
-        [
-            f"`{command}`",
-            suffix,
-            *(f"{peak:,.0f}" for peak in peaks.values()),
-            f"{peaks['200000'] / peaks['20000']:.2f}",
-        ]
-        for command in ("generate", "evaluate")
-        if (RESULTS / f"large-table-{command}.json").exists()
-        for suffix, peaks in stored(f"large-table-{command}").items()
-    ]
-    return table(["Command", "Format", "Peak MB at 20,000 rows", "At 200,000", "Ratio"], rows)
-
-
-def serving() -> str:
-    shared, soak = stored("serving-sharing"), stored("serving-soak")
-    one, many = shared["tokens_per_second"].values()
-    rows = [
-        ["Tokens a second: 1 client, 16 clients", f"{one:.0f}, {many:.0f} ({many / one:.1f} times)"],
-        ["Answers of the 16 that equal their lone one", str(shared["equal_to_lone"])],
-        [
-            "MB: eight grafts in one server, two servers with one each",
-            ", ".join(f"{size:,.0f}" for size in shared["megabytes"].values()),
-        ],
-        [
-            "Mixed requests",
-            "; ".join(f"{count:,} {name.replace(':', ',')}" for name, count in soak["outcomes"].items()),
-        ],
-        ["Times that a model in use was replaced meanwhile", str(soak["replaced"])],
-        ["MB after each 1,000 requests", "; ".join(f"{size:,.0f}" for size in soak["megabytes_after"].values())],
-    ]
-    return table(["What", "Measured"], rows)
-
-
-def export() -> str:
+def verdicts() -> str:
+    ours, plain = (stored(f"verdicts-{system}")["sets"] for system in ("graftlm", "plain"))
     rows = []
-    for title, name in (("Restaurants", "export-e2e"), ("Photos", "export-photos")):
-        record = stored(name) if (RESULTS / f"{name}.json").exists() else {}
-        for engine, found in ((key, value) for key, value in record.items() if key != "rows"):
-            same, size = (f"{found['same']} of {record['rows']}", f"{found['mb']:.0f}") if "mb" in found else ("", "")
-            rows.append([title, engine, same, f"{found['bleu']:.1f}", size])
-    return table(["Model", "Engine", "Texts equal to graftlm's", "BLEU", "MB"], rows)
+    for name, title in JUDGED.items():
+        auc, peer = "{:.2f} ({:.2f}–{:.2f})".format(*ours[name]["auc"]), plain.get(name)
+        passes = (f"{ours[name][key][0]:.0f}" for key in ("false_pass", "faithful_pass"))
+        rows.append([title, auc, f"{peer['auc'][0]:.2f}" if peer else "", *passes])
+    return table(["Texts", "AUC", "Plain rule", "False texts that pass, %", "Faithful ones, %"], rows)
 
 
-def race() -> str:
-    curves = stored("race")
-    rows = [
-        [str(points[0]["step"]), *(f"{point['valid_loss']:.3f} after {point['seconds']:,.0f} s" for point in points)]
-        for points in zip(*curves.values(), strict=True)
-    ]
-    return table(["Validation loss at step", *curves], rows)
+def decoding() -> str:
+    works = stored("speed-cpu")["decoding"]["SmolLM2-135M"]
+    engines = sorted(works["single"], key=lambda engine: engine.startswith("graftlm"))
+    rows = ([engine, *(f"{works[work][engine]:.2f}" for work in ("single", "beams"))] for engine in engines)
+    return table(["Seconds", "One short row", "Four long rows, 5 beams"], rows)
 
 
-def default_runs() -> str:
-    runs = {"E2E, 300 rows": stored("laptop-e2e-300"), "The shop's export, no pictures": stored("laptop-products")}
-    rows = [
-        [
-            name,
-            f"{run['cpu_seconds']:.0f}",
-            str(run["estimate"]["seconds"]),
-            f"{run['gb']:.1f}",
-            str(run["estimate"]["memory_gb"]),
-        ]
-        for name, run in runs.items()
-    ]
-    return table(["Table", "CPU seconds", "Estimated", "Peak GB", "Estimated"], rows)
+def findings(sentences: dict[str, str]) -> str:
+    """Each sentence is filled in from the stored result of its name."""
+    return "\n".join(f"- {sentence.format(numbered(stored(name)))} (`{name}`)" for name, sentence in sentences.items())
+
+
+def numbered(record: Any) -> Any:
+    """`str.format` looks up a key of digits as a number."""
+    if isinstance(record, dict):
+        return {int(key) if key.isdigit() else key: numbered(value) for key, value in record.items()}
+    return record
+
+
+WRITING = {
+    "e2e-rules": "Under a length limit, a required name and three banned words, {0[obey]} of {0[examples]} restaurant "
+    "texts obey, and they state {0[facts]:.1f}% of the facts. That model was fully tuned.",
+    "webnlg": "Fully tuned on 500 rows of triples, a model names {0[entities_stated]:.0f}% of the entities in "
+    "{0[examples]} rows of unseen categories. People's texts name {0[entities_stated_by_references]:.0f}%.",
+    "order-fields": "From 459 spoken orders, a model of six labels gets {0[accuracy]:.0f}% of {0[examples]} other "
+    "orders wholly right.",
+    "photos-100": "On 100 photos with one caption each, SmolVLM-256M trains in {0[training][seconds]:.0f} seconds and "
+    "{0[training][peak_gb]:.1f} GB, and gives a CIDEr of {0[metrics][cider]:.2f}.",
+    "speech": "From 680 recordings, a frozen distilgpt2 names {0[accuracy]:.0f}% of {0[examples]} spoken digits.",
+    "series": "From 1,500 generated series, it describes {0[accuracy][graftlm]:.0f}% of {0[examples]} events exactly. "
+    "Copying the nearest row's text gets {0[accuracy][nearest_row]:.0f}%.",
+    "products": "On a real shop's descriptions, which say far more than their columns, none of 20 texts is fit to "
+    "publish (model-labelled), and {0[loops]} of them loop.",
+    "app-products": "Thirty corrections in the app raise that shop's chrF from {0[before][chrf]:.0f} to "
+    "{0[after][chrf]:.0f}, but mostly by length and style. Another product's text gets "
+    "{0[another_products_text][chrf]:.0f}.",
+}
+CHECKING = {
+    "e2e-verdicts": "With one cell of its row changed, {0[kinds][changed][review]:.0f}% of people's restaurant texts "
+    "get a review. With the row as it was, {0[kinds][right][review]:.1f}% do.",
+    "visits": "Of clinical notes in which the data's authors found an invention, {0[passed_of_invented]:.0f}% pass, "
+    "beside {0[passed_of_others]:.0f}% of the others. There are 33 of each.",
+    "picture-verdicts": "Of true captions, {0[kinds][The caption][passed]:.0f}% pass. With something added "
+    "{0[kinds][With something added][passed]:.0f}% do, and with a wrong colour "
+    "{0[kinds][With a wrong colour][passed]:.0f}%.",
+    "grounding": "Training leaves out {0[e2e][planted_dropped]:.0f}% of the sentences that were planted in restaurant "
+    "texts, and {0[e2e][sentences_dropped]:.0f}% of the true ones.",
+    "verdict-costs": "A verdict takes {0[cpu_seconds][short row]:.1f} CPU seconds for a short row, and "
+    "{0[cpu_seconds][summary]:.1f} for the summary of an article. That is in bfloat16, and a processor without it "
+    "is slower.",
+}
+COSTS = {
+    "laptop-e2e-300": "A default run on 300 restaurants takes {0[cpu_seconds]:.0f} CPU seconds and {0[gb]:.1f} GB, "
+    "where `inspect` estimates {0[estimate][seconds]} and {0[estimate][memory_gb]}.",
+    "laptop-products": "A shop's export takes {0[cpu_seconds]:.0f} CPU seconds, for an estimate of "
+    "{0[estimate][seconds]}.",
+    "race": "On 1,000 rows, graftlm reaches a validation loss of {0[graftlm][3][valid_loss]:.2f} in "
+    "{0[graftlm][3][seconds]:,.0f} CPU seconds. Transformers' `Trainer` tunes every weight, and reaches "
+    "{0[Trainer][3][valid_loss]:.2f} in {0[Trainer][3][seconds]:,.0f}.",
+    "large-table": "Preparing a million rows takes {0[1000000][preparation_cpu_seconds]:.0f} CPU seconds. With a tiny "
+    "LM, training then peaks at {0[1000000][peak_megabytes]:,.0f} MB.",
+    "large-table-generate": "Writing for 20,000 rows peaks at {0[csv][20000]:.0f} MB with a tiny LM, and for 200,000 "
+    "at {0[csv][200000]:.0f} MB.",
+    "large-table-inspect": "`inspect` reads {0[2000000][rows_per_second]:,.0f} rows a second of a large CSV file.",
+    "serving-sharing": "A server writes {0[tokens_per_second][1]:.0f} tokens a second for one client, and "
+    "{0[tokens_per_second][16]:.0f} for 16.",
+    "serving-soak": "From the 1,000th to the 10,000th request, a server of tiny models grows from "
+    "{0[megabytes_after][1000]:.0f} to {0[megabytes_after][10000]:.0f} MB.",
+    "app-speed": "With 50,000 rows, the app's first screen takes {0[idle_ms][first_screen][median]} ms, and "
+    "{0[while_writing_ms][first_screen][median]} while the model writes.",
+    "export-e2e": "Exported to llama.cpp, a fully tuned model writes the same text for {0[llama.cpp, 16 bits][same]} "
+    "of {0[rows]} validation rows in 16 bits, and for {0[llama.cpp, 8 bits][same]} in 8 bits.",
+}
+RESEARCH = {
+    "imdb": "With 1,800 reviews and 64 vectors for the label, accuracy is "
+    "{0[accuracy][guidance 1][metrics][accuracy]:.1f}. A guidance of 2 raises it to "
+    "{0[accuracy][guidance 2][metrics][accuracy]:.1f}.",
+    "lambada": "On LAMBADA, `graftlm lambada` gives GPT-2 a strict accuracy of {0[metrics][strict]:.2f}, where "
+    "lm-evaluation-harness gives 32.56.",
+}
 
 
 def tables() -> dict[str, str]:
@@ -345,35 +236,21 @@ def tables() -> dict[str, str]:
     ]
     return {
         "imdb": imdb(),
-        "imdb-cpu-size": cpu_size(),
-        "low-data": low_data(),
-        "model-size": model_size(),
         "cnndm": talk(SUMMARIES, news),
         "tldr": talk(SUMMARIES, posts),
         "stories": talk({"perplexity": "Perplexity", "ranking": "Prompt ranking"}, stories),
         "image-captions": talk({"cider": "CIDEr", "bleu": "BLEU", "perplexity": "Perplexity"}, captions),
         "translation": translation(),
-        "lambada": lambada(),
-        "race": race(),
-        "default-runs": default_runs(),
         "headline": headline(),
-        "e2e-facts": e2e_facts(),
-        "rule-costs": rule_costs(),
-        "webnlg": webnlg(),
-        "verdict-auc": verdict_auc(),
-        "verdict-passes": verdict_passes(),
-        "e2e-verdicts": by_kind("e2e-verdicts", "review", ["The row", "Texts", "Review, %"]),
-        "picture-verdicts": by_kind("picture-verdicts", "passed", ["Text", "Texts", "Pass, %"]),
-        "grounding": grounding(),
-        "verdict-costs": verdict_costs(),
-        "large-table": large_table(),
-        "large-commands": large_commands(),
-        "large-inspect": large_inspect(),
-        "serving": serving(),
-        "export": export(),
+        "verdicts": verdicts(),
+        "decoding": decoding(),
+        "writing": findings(WRITING),
+        "checking": findings(CHECKING),
+        "costs": findings(COSTS),
+        "research": findings(RESEARCH),
     }
 
 
 if __name__ == "__main__":
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
-        fill_page(page, tables())
+    for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
+        page.write_text(with_tables(page.read_text(encoding="utf-8"), tables()), encoding="utf-8")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from corpora import Rows, balanced, jsonl, reviews, sample, unpack
 from harness import DISTILGPT2, GPT2, RESULTS, SMALL, texts_of, write_record
+from provenance import models_in
 from text_tasks import REVIEW_SAMPLING
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -106,7 +107,7 @@ def trained(data: Path, name: str, work: Path) -> dict[str, Any]:
     settings = {"lm": DISTILGPT2, "epochs": 1, "batch_size": 8, "summary_rows": 0} | task.settings | ROWS[name]
     rows, valid = (rows_of(data, kind, *part, work) for part in (("train", count), ("validation", VALID)))
     start = time.process_time()
-    model = graftlm.train(rows, task.target, valid=valid, for_facts=False, lean=False, **settings)
+    model = graftlm.train(rows, task.target, work / name, valid=valid, for_facts=False, lean=False, **settings)
     record = {"rows": len(rows), "training": settings, "training_cpu_seconds": time.process_time() - start}
     examples = rows_of(data, kind, "test", task.scored, work)
     judged = {"classifier": reviews(data, "train")} if kind == "imdb" else {}
@@ -134,14 +135,14 @@ def untrained(data: Path, name: str, work: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
     parser.add_argument("rows", nargs="+", choices=[*ROWS, *UNTRAINED])
     parser.add_argument("--results", type=Path, default=RESULTS / "talk")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         for name in arguments.rows:
             record = (trained if name in ROWS else untrained)(arguments.data, name, Path(work))
-            write_record(record, arguments.results / f"{name}.json")
+            write_record(record, arguments.results / f"{name}.json", models_in(Path(work, name)))
 
 
 if __name__ == "__main__":

@@ -1,24 +1,15 @@
 """Tasks whose inputs are text and labels."""
 
-import random
-from functools import partial
 from typing import Any
 
-from corpora import Rows, balanced, e2e, e2e_examples, in_columns, reviews, sample, write_csv
+from corpora import Rows, balanced, e2e, e2e_examples, reviews, sample
 from facts import facts_stated
 from few_shot import PEER, prompted
 from harness import DISTILGPT2, GPT2, Run, bleu, texts_of
 
 from graftlm.research.lambada import run_lambada
 
-PLAIN = {"lm": DISTILGPT2, "for_facts": False, "lean": False}
 REVIEW_SAMPLING = {"temperature": 0.7, "max_new_tokens": 64}
-NEW_NAMES = {
-    "validation": "The Copper Kettle, Marlowe's, Saffron House, The Drunken Duck, Osteria Lupo, Juniper, "
-    "The Salt Cellar, Kintaro, Harbour Lights, Bramble and Vine",
-    "test": "The Gilded Fox, Pemberton's, Lotus Garden, The Old Forge, Casa Verde, Tamarind, The Hungry Heron, "
-    "Zephyr, Market Kitchen, Fig and Thistle",
-}
 
 
 def _judge(examples: Rows, texts: list[str]) -> dict[str, Any]:
@@ -29,33 +20,6 @@ def _judge(examples: Rows, texts: list[str]) -> dict[str, Any]:
         "facts_stated": facts_stated(mrs, texts),
         "samples": list(zip(mrs, texts, strict=True))[:: max(1, len(texts) // 8)],
     }
-
-
-def e2e_mr(run: Run) -> dict[str, Any]:
-    table = write_csv(sample(e2e(run.data, "train"), 1000), run.work / "e2e.csv")
-    model = run.train("e2e", table, "ref", **PLAIN)
-    examples = run.scored(e2e_examples(run.data, run.split))
-    return model.evaluate(examples, metric="perplexity")["metrics"] | _judge(examples, texts_of(model, examples))
-
-
-def e2e_columns(run: Run) -> dict[str, Any]:
-    rows = [in_columns(row) for row in sample(e2e(run.data, "train"), 1000)]
-    model = run.train("e2e-columns", write_csv(rows, run.work / "e2e-columns.csv"), "ref", **PLAIN)
-    examples = run.scored(e2e_examples(run.data, run.split))
-    names = NEW_NAMES[run.split].split(", ")
-    renamed = [in_columns(row) | {"name": names[i % len(names)]} for i, row in enumerate(sample(examples, 50))]
-    copies = [(row["name"], text) for row, text in zip(renamed, texts_of(model, renamed), strict=True)]
-    return _judge(examples, texts_of(model, [in_columns(row) for row in examples])) | {
-        "kinds": model.inputs,
-        "unseen_names_copied": 100 * sum(name in text for name, text in copies) / len(copies),
-        "unseen_name_samples": copies[: len(names)],
-    }
-
-
-def small_table(run: Run) -> dict[str, Any]:
-    table = write_csv(sample(e2e(run.data, "train"), 300), run.work / "small-table.csv")
-    examples = run.scored(e2e_examples(run.data, run.split))
-    return _judge(examples, texts_of(run.train("small-table", table, "ref", for_facts=False), examples))
 
 
 def five_shot(run: Run) -> dict[str, Any]:
@@ -88,17 +52,3 @@ def imdb(run: Run) -> dict[str, Any]:
 
 def lambada(run: Run) -> dict[str, Any]:
     return run_lambada(GPT2, str(run.data / "lambada" / "test.jsonl.xz"), "auto")
-
-
-def noise_column(run: Run) -> dict[str, Any]:
-    """Two columns with values of the same sort: each row's own attributes, and those of a random other row."""
-
-    def with_noise(rows: Rows, pool: Rows) -> Rows:
-        choose = partial(random.Random(1).choice, pool)
-        return [{"first": choose()["mr"], "second": row["mr"], "ref": row["ref"]} for row in rows]
-
-    train = e2e(run.data, "train")
-    model = run.train("noise", with_noise(sample(train, 400), train), "ref", **PLAIN, epochs=1)
-    held = e2e(run.data, run.split)
-    report = model.evaluate(with_noise(sample(held, 200), held), metric="input_use")
-    return {"noise": "first", **{key: report[key] for key in ("examples", "input_use", "intervals", "warnings")}}

@@ -1,8 +1,7 @@
 """How well verdicts agree with people: python benchmarks/verdicts.py DATA SYSTEM [SET...]
 
 The system `graftlm` is the default check. `plain` is a peer: an entailment model reads each sentence against the
-source in windows, and a text scores as its weakest sentence. `before` is a release that has no scores, which
-PYTHONPATH must name. It ranks texts by their number of problems.
+source in windows, and a text scores as its weakest sentence.
 """
 
 import argparse
@@ -30,10 +29,7 @@ RESAMPLES = 1000
 
 def by_graftlm(rows: Rows) -> Rows:
     found = graftlm.check(to_check(rows), "text")
-    return [
-        {"score": row.get("score", -len(row["problems"])), "passes": row["verdict"] == "pass", "why": row["problems"]}
-        for row in found
-    ]
+    return [{"score": row["score"], "passes": row["verdict"] == "pass", "why": row["problems"]} for row in found]
 
 
 def by_plain_rule(rows: Rows) -> Rows:
@@ -95,8 +91,8 @@ def scored(data: Path, system: str, name: str, split: str, work: Path, count: in
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
-    parser.add_argument("system", choices=("graftlm", "plain", "before"))
+    parser.add_argument("data", type=Path, help="the folder of data sets that README.md here describes")
+    parser.add_argument("system", choices=("graftlm", "plain"))
     parser.add_argument("sets", nargs="*", default=list(SIZES))
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--count", type=int, help="how many texts of each set, if not the usual number")

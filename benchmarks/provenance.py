@@ -1,0 +1,54 @@
+"""What a result was measured on: the commit, the machine, and every setting as graftlm resolved it."""
+
+import json
+import platform
+import re
+import subprocess
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graftlm.verdict.judges.choice import Judges
+
+LEARNED = ("columns", "other_columns", "constants", "fields")  # These are the table's, and no settings.
+
+
+def provenance(models: Sequence[Path]) -> dict[str, Any]:
+    """A benchmark without a model of its own has only the default judges as its settings."""
+    return {
+        "commit": commit(),
+        "processor": processor(),
+        "threads": torch.get_num_threads(),
+        "versions": {name: version(name) for name in ("torch", "transformers")},
+        "settings": [resolved_settings(model) for model in models] or [{"judges": Judges().model_dump()}],
+    }
+
+
+def commit() -> str | None:
+    """It ends in -dirty if the code that ran differs from it, and is None outside a clone."""
+
+    def git(*words: str) -> str:
+        return subprocess.run(["git", *words], cwd=Path(__file__).parents[1], capture_output=True, text=True).stdout
+
+    changes = git("status", "--porcelain", "src", "benchmarks/*.py")
+    return git("rev-parse", "--short", "HEAD").strip() + ("-dirty" if changes else "") or None
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor()}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def models_in(folder: Path) -> list[Path]:
+    return sorted(path.parent for path in folder.rglob("graftlm.json"))
+
+
+def resolved_settings(folder: Path) -> dict[str, Any]:
+    manifest = json.loads((folder / "graftlm.json").read_bytes())
+    training = manifest.get("training", {})
+    chosen = {key: value for key, value in manifest["model"].items() if key not in LEARNED}
+    return chosen | {key: training.get(key) for key in ("settings", "schedule")}
