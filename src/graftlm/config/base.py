@@ -38,6 +38,11 @@ class Settings(BaseModel):
                 message = reason
             raise GraftError(message.rstrip()) from None
 
+    @classmethod
+    def taken_from(cls, values: dict[str, Any]) -> Self:
+        """Parses those of `values` that are this class's settings, and removes them from there."""
+        return cls.parse({key: values.pop(key) for key in cls.model_fields if key in values})
+
     def only_with(self, present: bool, what: str, *names: str) -> Self:
         """Lets a validator refuse the settings `names` unless `what`, on which they depend, is `present`."""
         for name in () if present else names:

@@ -1,7 +1,8 @@
 """The mistakes that a user can mend, and the parts that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -64,6 +65,17 @@ class Remark(str):
         remark = super().__new__(cls, f"{fault} {fix}".strip())
         remark.fault, remark.fix, remark.code = fault, fix, code
         return remark
+
+
+@contextmanager
+def reworded(kind: type[GraftError], fault: str, fix: str, *caught: type[Exception]) -> Iterator[None]:
+    """Raises a `caught` error of another library as one of ours, whose `fault` goes on with that error's words."""
+    try:
+        yield
+    except GraftError:
+        raise
+    except caught as error:
+        raise kind(f"{fault}: {first_line(error).rstrip('.')}.", fix) from error
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
