@@ -60,7 +60,7 @@ class Generator:
     @property
     def targets(self) -> dict[str, str]:
         """The kind of each column that the model writes."""
-        return {field.name: field.kind for field in self._model.spec.targets}
+        return {field.name: field.kind for field in self._model.spec.fields}
 
     @property
     def inputs(self) -> dict[str, str]:

@@ -142,7 +142,7 @@ def test_an_upload_and_an_export_hold_no_cell_unless_they_say_so(hub, lm, cli, t
     settings = {"kind": ["boss:text"], "ignore": "notes", "where": "notes != hush99", "valid_share": 0.1}
     train(write_csv(private / "staff.csv", STAFF), base, tune="lora", steps=2, summary_rows=2, out=model, **settings)
     manifest = json.loads((model / "graftlm.json").read_text())
-    assert "zelda quorn" in json.dumps(manifest["model"]["lexicon"])
+    assert "zelda quorn" in json.dumps(manifest["model"]["lexicons"])
     stats = {column["name"]: column["stats"] for column in manifest["model"]["columns"]}
     assert not leaks([json.dumps(stats).encode()], private)
     # Format 5 stored a real example, and the exact median.
@@ -162,7 +162,7 @@ def test_an_upload_and_an_export_hold_no_cell_unless_they_say_so(hub, lm, cli, t
         "export", model, "--out", tmp_path / "whole", "--format", "graftlm", "--lm", private / "moved"
     )
     whole = json.loads((tmp_path / "whole" / "graftlm.json").read_text())
-    assert whole["model"].pop("lexicon") == manifest["model"]["lexicon"] and "phrases and names" in said
+    assert whole["model"].pop("lexicons") == manifest["model"]["lexicons"] and "phrases and names" in said
     assert leaks([json.dumps(whole).encode()], private) == set()
 
 
@@ -178,7 +178,7 @@ def test_labels_that_may_be_people_stay_behind(hub, lm):
 def test_an_upload_keeps_a_labels_phrases_but_no_name_in_common_words(hub, lm):
     texts = {"large": "It is the Sky.", "tiny": "It is three cat. Yes."}
     model = train([{"kind": kind, "text": text} for kind, text in texts.items()] * 12, lm, steps=1)
-    assert "sky" in model._model.spec.lexicon.model_dump_json()
+    assert "sky" in model._model.spec.main_lexicon.model_dump_json()
     model.push_to_hub(NAME)
-    lexicon = json.dumps(json.loads(hub.repositories[NAME]["files"]["graftlm.json"])["model"]["lexicon"])
+    lexicon = json.dumps(json.loads(hub.repositories[NAME]["files"]["graftlm.json"])["model"]["lexicons"])
     assert "3 cat" in lexicon and "sky" not in lexicon

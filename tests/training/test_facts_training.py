@@ -145,7 +145,7 @@ def test_by_default_only_a_model_that_will_search_plainly_is_taught(judge, lm, d
 
 def test_standard_wording_is_what_nearly_every_text_has_without_a_value(lm):
     rows = [row | {"brand": "Acme", "text": f"{row['text']} Run by Acme. Do call us."} for row in shop_rows()]
-    lexicon = prepare(rows, lm)[1].spec.lexicon
+    lexicon = prepare(rows, lm)[1].spec.main_lexicon
     assert lexicon.standard == {"do call us"} and lexicon.is_standard("Do CALL us!")
     assert not lexicon.is_standard("Do call us for free parking.")
 

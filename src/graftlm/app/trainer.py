@@ -68,7 +68,7 @@ def decoding_for(model: SavedModel, table: Table) -> Record:
     So the new model may not stop well short of nearly all approved texts, nor fill that length by repeating itself.
     """
     spec = model.spec
-    if spec.fields or not spec.decoding.has_beams:
+    if not (spec.codec.is_bare and spec.decoding.has_beams):
         return {}
     template = Template(model.tokenizer(), spec.frame)
     targets = sorted((template.target(text) for text in table.cells(spec.target) if text), key=len)

@@ -130,7 +130,7 @@ class Worker:
             sheet, model = (database.get(f"{name}s", job["request"][name]) for name in ("sheet", "model"))
         self.writer = None
         runtime = self._load(model)
-        shape, targets = shape_of(runtime.model.spec), [field.name for field in runtime.model.spec.targets]
+        shape, targets = shape_of(runtime.model.spec), [field.name for field in runtime.model.spec.fields]
         writer = Writer(runtime, open_sheet(self.workspace, sheet, shape))
         with self.workspace.reading() as database:
             review = database.first("SELECT * FROM reviews WHERE sheet = ? AND targets = ?", sheet["id"], targets)
@@ -167,11 +167,11 @@ class Worker:
     def _new_rows(self, writer: Writer, sheet: Record) -> list[Record]:
         table, spec = writer.table, writer.model.spec
         columns = list(filter(None, (match_column(column.name, table.columns) for column in spec.columns)))
-        needed = {field.name for field in spec.targets if field.blank != "empty" or not spec.fields}
-        others = [name for name in table.columns if not match_column(name, [*columns, *(f.name for f in spec.targets)])]
+        needed = {field.name for field in spec.fields if field.blank != "empty"}
+        others = [name for name in table.columns if not match_column(name, [*columns, *(f.name for f in spec.fields)])]
         originals = writer.originals()
         # A cell with only a picture has no words once its markup is stripped, and yet is not there to be filled.
-        for field in spec.targets:
+        for field in spec.fields:
             column = match_column(field.name, table.columns) or ""
             for row, texts in zip(table.rows, originals, strict=True):
                 if is_only_markup(row.get(column)):

@@ -16,7 +16,6 @@ from graftlm.model.parsing import Broken, field_texts, parse_rows, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.tables.table import Table, Totals, match_column
 from graftlm.tables.values.numbers import mark_clue
-from graftlm.tables.values.texts import target_texts
 
 OTHER_CANDIDATES, MOST_BEAMS = 3, 12
 SAMPLING = {"temperature": 0.8, "beams": 1}
@@ -27,7 +26,7 @@ OnDrafts = Callable[[dict[int, dict[str, str]]], None]
 def shape_of(spec: Spec) -> Record:
     """Returns what a review must know of a model in order to open the sheet and to write it back."""
     inputs = [column.name for column in spec.columns]
-    fields = [field.model_dump(mode="json") for field in spec.targets]
+    fields = [field.model_dump(mode="json") for field in spec.fields]
     shape = {"inputs": inputs, "fields": fields, "strip_html": spec.strip_html}
     return shape | {"recipe": spec.recipe.model_dump(mode="json")}
 
@@ -74,12 +73,7 @@ class Writer:
     def originals(self) -> list[dict[str, str]]:
         """Returns the texts that each row of the sheet has already."""
         spec, table = self.model.spec, self.table
-        if spec.fields:
-            rows = field_texts(table, spec.fields, spec.strip_html)[0]
-        elif found := match_column(spec.target, table.columns):
-            rows = [{spec.target: texts} for texts in target_texts(table, found, spec.strip_html)]
-        else:
-            rows = [{} for _ in table.rows]
+        rows = field_texts(table, spec.fields, spec.strip_html)[0]
         return [{name: texts[0] for name, texts in row.items() if texts} for row in rows]
 
     def warm_up(self) -> None:
@@ -118,7 +112,7 @@ class Writer:
         assessor = self.runtime.assessor(self.decoding)
         for row in (row for row in rows if row["number"] in parsed):
             inputs, texts = parsed[row["number"]], {}
-            for name in (field.name for field in self.model.spec.targets):
+            for name in (field.name for field in self.model.spec.fields):
                 is_given = name not in row["texts"] or row["texts"][name] == row["original"].get(name)
                 texts[name] = FieldText(row["texts"].get(name, ""), 1.0, is_given=is_given)
             if only_rules and "broken" not in row["kinds"]:
@@ -133,9 +127,10 @@ class Writer:
     def _found_in_writing(self, row: Record) -> Iterator[Record]:
         """Only the search knows that it ran out of room or doubted a value, so that stays while the text does."""
         spec, written = self.model.spec, row["written"] or {}
-        values = [field.name for field in spec.fields if field.kind != "text" or not written.get(field.name)]
+        fields = [] if spec.codec.is_bare else spec.fields
+        values = [field.name for field in fields if field.kind != "text" or not written.get(field.name)]
         for problem in row["problems"]:
-            name = problem.get("field", "" if spec.fields else spec.target)
+            name = problem.get("field", "" if fields else spec.target)
             is_of_search = problem["kind"] == ("unchecked" if name in values else "unfinished")
             if is_of_search and row["texts"].get(name) == written.get(name):
                 yield problem
@@ -168,7 +163,7 @@ class Writer:
         return generate(self.runtime, tokenized, decoding, [number - 1 for number in rows], on_written=on_written)
 
     def _outcome(self, result: Result) -> Record:
-        texts = {name: each.text for name, each in result._texts.items()} or {self.model.spec.target: result.text}
+        texts = {name: each.text for name, each in result._texts.items()}
         return {"texts": texts} | (result.assessment or Assessment(0.0, [])).as_json()
 
 

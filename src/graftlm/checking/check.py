@@ -147,7 +147,7 @@ def _listed(names: Iterable[str]) -> str:
 
 def _target(spec: Spec, output: str) -> str:
     """Returns the model's target that `output` is named after, or else the first that is a text."""
-    names, texts = [f.name for f in spec.targets], [f.name for f in spec.targets if f.kind == "text"]
+    names, texts = [f.name for f in spec.fields], [f.name for f in spec.fields if f.kind == "text"]
     name = match_column(output, names) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), names)
     if (name := name or next(iter(texts), "")) not in texts:
         raise GraftError(f"check is for texts, and {output!r} is no text of the model. Use `graftlm evaluate`.")
@@ -157,7 +157,7 @@ def _target(spec: Spec, output: str) -> str:
 def _requiring(assessor: Assessor, target: str, fields: list[str]) -> Assessor:
     """Other required facts give other scores, so a calibration keeps its threshold and loses its promise."""
     spec, judging = assessor.spec, assessor.judging.replace(threshold=assessor.checkers[target].threshold)
-    lexicons = {target: spec.lexicon_of(target).replace(must_state=fields)}
+    lexicons = spec.lexicons | {target: spec.lexicons[target].replace(must_state=fields)}
     return replace(assessor, spec=spec.replace(lexicons=lexicons, calibrations={}), judging=judging)
 
 

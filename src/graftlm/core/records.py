@@ -1,12 +1,50 @@
-"""The one text in which a model with several targets writes them all, and a row's cells beyond its inputs.
+"""The one text in which a model writes its targets, and a row's cells beyond its inputs."""
 
-Each field is `name: value`, and then more line breaks than any of its training values has in a row.
-"""
-
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 Breaks = Mapping[str, int]  # The number of line breaks that end each field.
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Turns the values of a model's fields into the text that the LM writes, and back.
+
+    A lone text is bare: it stands for itself. Anything else is a record, in which each field is `name: value`, and then
+    more line breaks than any of its training values has in a row.
+    """
+
+    breaks: Breaks
+    is_bare: bool = False
+
+    @classmethod
+    def of(cls, fields: Sequence[Any]) -> "Codec":
+        """Takes a model's `Field`s."""
+        return cls({field.name: field.breaks for field in fields}, [field.kind for field in fields] == ["text"])
+
+    def join(self, values: Mapping[str, str]) -> str:
+        """Writes the values in the order in which they are given."""
+        if self.is_bare:
+            return "".join(values.values())
+        return join_record(((name, self.fitted(name, value)) for name, value in values.items()), self.breaks)
+
+    def split(self, text: str) -> dict[str, str]:
+        """Returns the values in the order of the text. A field that it does not have is left out."""
+        return self.split_growing(text)[0]
+
+    def split_growing(self, text: str) -> tuple[dict[str, str], str | None]:
+        """Also returns the name of the last value, if its end is still to come."""
+        if self.is_bare:
+            [name] = self.breaks
+            return {name: text}, name
+        return split_record(text, self.breaks)
+
+    def fitted(self, name: str, value: str) -> str:
+        """Shortens a run of line breaks that is longer than any in training, since it would end the field."""
+        breaks = self.breaks[name]
+        return value if self.is_bare else re.sub(f"\n{{{breaks},}}", "\n" * (breaks - 1) or " ", value)
 
 
 def join_record(values: Iterable[tuple[str, str]], breaks: Breaks) -> str:

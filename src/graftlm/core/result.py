@@ -81,7 +81,7 @@ def note_pass_means(meanings: Iterable[str | None]) -> None:
 
 @dataclass(frozen=True)
 class FieldText:
-    """One of several targets, as it was written."""
+    """One target, as it was written."""
 
     text: str
     probability: float
@@ -159,7 +159,7 @@ class Result:
 
 def shown(result: Result, row: int) -> dict[str, Any]:
     """Returns what a notebook's table has of one candidate."""
-    texts = {name: each.text for name, each in result._texts.items()} or {"text": result.text}
+    texts = {name: each.text for name, each in result._texts.items()} if result.fields else {"text": result.text}
     return {"row": row, "texts": texts, "problems": None} | verdict_json(result)
 
 

@@ -140,8 +140,7 @@ class Journal:
         unjudged = self.spec.replace(judges={}, calibrations={})
         for version, format_version in ((1, 3), (2, 5)):
             spec, decoding = (as_released(each, format_version) for each in (unjudged, settings))
-            unused: Any = {"decoding": _unused(self.spec.decoding), "lexicon": self.spec.lexicon is None or set()}
-            unused |= {} if self.spec.fields else {"fields": True, "lexicons": True, "frame": {"fields"}}
+            unused: Any = {"decoding": _unused(self.spec.decoding)}
             model = fingerprint([spec.model_dump_json(exclude=unused), *self.weights])
             run = fingerprint([version, model, decoding.model_dump_json(exclude=_unused(settings))])
             for index, row in rows.items():

@@ -26,7 +26,8 @@ def to_result(
         text = before_stop(_whole_characters(model, found), settings)
         tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
         result = Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens)
-        if guide and model.spec.fields:
+        result = replace(result, _texts={model.spec.target: FieldText(text, math.exp(result.logprob))})
+        if guide and not model.spec.codec.is_bare:
             result = _with_fields(model, guide, result)
         elif guide:
             part = guide.parts[0]
@@ -81,7 +82,7 @@ class Streamer:
     """Gives the pieces of a growing result, each with the name of its target."""
 
     def __init__(self, model: Graft, row: Inputs, settings: Decoding) -> None:
-        guide, self.target = model.guide(row, settings) if model.spec.fields else None, model.spec.target
+        guide, self.target = None if model.spec.codec.is_bare else model.guide(row, settings), model.spec.target
         self.fields, self.text = FieldStreamer(guide) if guide else None, TextStreamer(model.template, settings)
 
     def next(self, tokens: Sequence[int]) -> list[tuple[str, str]]:

@@ -92,7 +92,7 @@ def under_rules(
     """Gives rows the cells that rules name, and with `keep_filled` their targets. A row that cannot obey is broken."""
     names, broken = model.quoted(settings), dict[int, Broken]()
     ruled = with_quoted(table, model.columns, rows, names)
-    if keep_filled and model.spec.fields:
+    if keep_filled and not model.spec.codec.is_bare:
         values, faults = field_texts(table, model.spec.fields, model.spec.strip_html)
         broken |= {index: fault for index, fault in faults.items() if index in ruled}
         for index, inputs in ruled.items():

@@ -112,6 +112,7 @@ def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequen
     Of several targets, it is scored as the first, and the tokens of that one's name are left out.
     """
     template, preprocessor, fields = runtime.model.template, runtime.model.preprocessor, runtime.model.spec.fields
+    fields = [] if runtime.model.spec.codec.is_bare else fields
 
     def tokens(text: str) -> tuple[int, ...]:
         if fields:

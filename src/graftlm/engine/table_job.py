@@ -26,7 +26,7 @@ from graftlm.tables.io.destination import Destination
 from graftlm.tables.io.formats.base import Output
 from graftlm.tables.shaping import as_in_file
 from graftlm.tables.table import Table, match_column
-from graftlm.tables.values.texts import is_only_markup, target_texts
+from graftlm.tables.values.texts import is_only_markup
 
 USUAL_TEXT_BYTES = 200
 
@@ -108,7 +108,7 @@ def new_columns(
     All pieces of a larger table must get the same, so with `first_row`, any rule gives the columns of the verdicts.
     """
     file, new = table.source or table, _NewColumns(table, spec, decoding, only_missing, first_row)
-    new.has_problems = first_row is not None and bool(decoding.rules or spec.fields)
+    new.has_problems = first_row is not None and bool(decoding.rules or not spec.codec.is_bare)
     cells, indices = list(map(new.cells, results)), [result.row - (first_row or 0) for result in results]
     spread = {name: _spread([row.get(name) for row in cells], indices, file.length) for name in new.names + new.checks}
     rows = list(output := Output(file, as_in_file(table, spread, spec.strip_html)))
@@ -125,7 +125,7 @@ def _select_rows(
 ) -> tuple[Sequence[int], Sequence[Inputs]]:
     """With `only_missing`, it picks the rows that have a blank target."""
     spec, missing = runtime.model.spec, 0
-    found = {field.name: match_column(field.name, table.columns) for field in spec.targets if only_missing}
+    found = {field.name: match_column(field.name, table.columns) for field in spec.fields if only_missing}
     if absent := [repr(name) for name in found if not found[name]]:
         tell = note if any(found.values()) else warn
         tell(f"{table.name} has no column {' or '.join(absent)}, so every row counts as missing its text.")
@@ -133,10 +133,7 @@ def _select_rows(
     def have_all(chunk: Table) -> list[bool]:
         if not (found and all(found.values())):
             return [False] * len(chunk.rows)
-        if spec.fields:
-            rows = field_texts(chunk, spec.fields, spec.strip_html)[0]
-        else:
-            rows = [{spec.target: texts} for texts in target_texts(chunk, found[spec.target] or "", spec.strip_html)]
+        rows = field_texts(chunk, spec.fields, spec.strip_html)[0]
         return [
             all(texts or is_only_markup(cells.get(found[name] or "")) for name, texts in row.items())
             for row, cells in zip(rows, chunk.rows, strict=True)
@@ -166,7 +163,7 @@ class _NewColumns:
     """A column for each target and candidate, and those of the verdicts."""
 
     def __init__(self, table: Table, spec: Spec, decoding: Decoding, only_missing: bool, first_row: int | None) -> None:
-        fields = spec.targets
+        fields = spec.fields
         self.fields, self.is_checked, self.has_problems, self.reviews = fields, decoding.check, False, 0
         self.by_field = {field.name: _text_columns(table, field.name, decoding.n, only_missing) for field in fields}
         self.names = [name for names in self.by_field.values() for name in names]
@@ -193,7 +190,8 @@ class _NewColumns:
         cells: dict[str, Any] = {}
         for field in self.fields:
             for place, (name, candidate) in enumerate(zip(self.by_field[field.name], result.candidates, strict=False)):
-                if (written := candidate._texts.get(field.name)) is None:
+                written = candidate._texts[field.name]
+                if candidate.fields is None:
                     cells[name] = candidate.text
                 elif place or not (written.is_given or (result.row, name) in self.kept):
                     cells[name] = field.cell(written.text)

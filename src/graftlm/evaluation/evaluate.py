@@ -53,8 +53,8 @@ def evaluate_table(
     decoding: Decoding,
 ) -> tuple[Sequence[Example], Report]:
     model, fields, target = runtime.model, runtime.model.spec.fields, targets[0]
-    if len(targets) != len(model.spec.targets):
-        own = ", ".join(field.name for field in model.spec.targets)
+    if len(targets) != len(model.spec.fields):
+        own = ", ".join(field.name for field in model.spec.fields)
         raise GraftError(f"Give --target once for each of the model's targets, in their order: {own}.")
     table = open_rows(model, data, reading, *targets, *(quoted := model.quoted(decoding)))
     parsed = parse_examples(table, model.columns, reading, targets, model.spec.strip_html, fields=fields, quoted=quoted)
@@ -69,7 +69,7 @@ def evaluate_table(
             names += ["passed", "score"]
         else:
             inputs = replace(inputs, most_assessed=MOST_BY_DEFAULT)
-    names = names_for_fields(names, classifier) if fields else names
+    names = names_for_fields(names, classifier) if not model.spec.codec.is_bare else names
     return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
 
 
@@ -91,18 +91,19 @@ def evaluate(
         report.results = list(results) if isinstance(examples, list) else DiskList(results)
         report.writing_seconds = time.perf_counter() - start
         texts = mapped(report.results, partial(record_of, fields=(fields := runtime.model.spec.fields)))
+        is_bare = runtime.model.spec.codec.is_bare
         report["settings"]["decoding"] = report.decoding.model_dump()
         report["unfinished"] = sum(result.finish_reason == "length" for result in report.results)
-        if fields or decoding.rules:
+        if not is_bare or decoding.rules:
             report["rules_broken"] = sum(bool(result._broken) for result in report.results)
             if count := report["rules_broken"]:
                 report["warnings"].append(f"{count} text(s) break a rule, and are scored as they are.")
-        if fields or decoding.rules or not inputs.assess:
+        if not is_bare or decoding.rules or not inputs.assess:
             assessor, rows = runtime.assessor(decoding), inputs.rows
             inputs = replace(inputs, assess=lambda at, _: assessment_of(assessor, rows[at], report.results[at]))
-        judge = partial(judge_fields, report, fields) if fields else report.judge
+        judge = report.judge if is_bare else partial(judge_fields, report, fields)
         judge(text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
-    stated = _stated_columns(runtime.model.spec.lexicon_or_default, inputs.cells, texts) if report["input_use"] else ()
+    stated = _stated_columns(runtime.model.spec.main_lexicon, inputs.cells, texts) if report["input_use"] else ()
     report["warnings"] += _warnings(report, texts, distinct_inputs, stated)
     return report
 

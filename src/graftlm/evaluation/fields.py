@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from graftlm.core.records import join_record, split_record
+from graftlm.core.records import Codec, split_record
 from graftlm.core.result import Problem, Result
 from graftlm.core.views import mapped, picked
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
@@ -23,11 +23,7 @@ OF_FIELDS = "fields"  # Among the names of metrics, it asks for those that follo
 
 def record_of(result: Result, fields: Sequence[Field]) -> str:
     """Returns all that a result has written as one text, in the form of the references."""
-    if not fields:
-        return result.text
-    return join_record(
-        [(field.name, field.fitted(result._texts[field.name].text)) for field in fields], breaks_of(fields)
-    )
+    return Codec.of(fields).join({name: each.text for name, each in result._texts.items()})
 
 
 def names_for_fields(names: Sequence[str], classifier: Any) -> list[str]:

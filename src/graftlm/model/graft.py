@@ -94,8 +94,9 @@ class Graft(nn.Module):
         )
         self.method = kind(self.lm, options, input_spec)
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context, self.perception)
-        self.part_maker = PartMaker(template, spec.targets, spec.punctuated, self.lm.vocabulary_size)
+        self.part_maker = PartMaker(template, spec.fields, spec.punctuated, self.lm.vocabulary_size)
         self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.
+        self.stored_spec: dict[str, Any] = {}  # As its folder has it, unmigrated. Earlier journals are keyed by that.
         self.self_contained = False  # Whether saving copies the frozen pretrained weights too, by default.
         self.to(device).eval()
 
@@ -137,23 +138,21 @@ class Graft(nn.Module):
         """The first target's, with the stored judges. A run's own choices come with `Runtime.assessor`."""
         return checker_of(self.spec, device=self.device)
 
-    def reader(self, row: Inputs) -> Reader | FieldReader:
+    def reader(self, row: Inputs) -> FieldReader:
         facts = RowFacts.of(self.columns.all_to_text(row))
-        if not self.spec.fields:
-            return Reader(self.spec.lexicon_or_default, facts)
         lexicons = {name: each for name, each in self.spec.lexicons.items() if name not in getattr(row, "given", ())}
-        return FieldReader({name: Reader(lexicon, facts) for name, lexicon in lexicons.items()}, self.spec.frame.fields)
+        return FieldReader({name: Reader(lexicon, facts) for name, lexicon in lexicons.items()}, self.spec.codec)
 
     def guide(self, row: Inputs, settings: Decoding) -> Guide | None:
         """Returns what keeps a search for the row to the rules and the fields, unless there are neither."""
-        if not (self.spec.fields or settings.rules):
+        if self.spec.codec.is_bare and not settings.rules:
             return None
         cells = self.columns.named_cells(row, self.quoted(settings))
         return Guide(self.part_maker.for_row(settings, cells, getattr(row, "given", {})), self.part_maker.vocabulary)
 
     def quoted(self, settings: Decoding) -> list[str]:
         """Returns the columns that the rules name. It raises if the rules cannot be met."""
-        parts = self.part_maker.parts(settings) if self.spec.fields or settings.rules else []
+        parts = [] if self.spec.codec.is_bare and not settings.rules else self.part_maker.parts(settings)
         return list(dict.fromkeys(name for part in parts for name in part.rules.cells))
 
     def width(self, settings: Decoding) -> int:

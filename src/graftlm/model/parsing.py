@@ -10,7 +10,7 @@ from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
 from graftlm.core.errors import GraftError, choices, first_line
 from graftlm.core.messages import note, progress, warn
-from graftlm.core.records import Row
+from graftlm.core.records import Codec, Row
 from graftlm.core.views import DiskList
 from graftlm.encoders.base import Encoder, ScalarEncoder
 from graftlm.model.columns import Columns
@@ -18,7 +18,7 @@ from graftlm.model.spec import ColumnSpec
 from graftlm.tables.examples import Example
 from graftlm.tables.io.media_finder import located_cells
 from graftlm.tables.layouts.ratings import bad_marks, is_marked
-from graftlm.tables.schema.fields import Field, records_of, row_values
+from graftlm.tables.schema.fields import Field, row_values
 from graftlm.tables.table import Table, match_column
 from graftlm.tables.values.numbers import Ambiguous, canonical_numbers, without_gaps
 from graftlm.tables.values.texts import decode_entities, target_texts, without_entities
@@ -152,6 +152,9 @@ def field_texts(
     table: Table, fields: Sequence[Field], strip: bool, names: Sequence[str] = ()
 ) -> tuple[list[dict[str, list[str]]], dict[int, Broken]]:
     """Returns the texts of each row's targets, and the first broken cell of each row that has one."""
+    if Codec.of(fields).is_bare:  # A column of references may be spelled as lists, and is never skipped as broken.
+        name, column = fields[0].name, match_column((names or [fields[0].name])[0], table.columns)
+        return [{name: texts} for texts in target_texts(table, column, strip)] if column else [{}] * len(table.rows), {}
     rows, broken = row_values(table, fields, strip, names), {}
     for index, values in enumerate(rows):
         for name, fault in reversed(values.items()):
@@ -203,6 +206,17 @@ class ParsedExamples:
             note(f"Left out {self.bad} row(s) whose target is {self.why_bad}.")
 
 
+def _references(values: Mapping[str, list[str]], fields: Sequence[Field], codec: Codec) -> list[str]:
+    """A field that is not known has no line, and a row without any of several is blank."""
+    known = {
+        field.name: texts or [""]
+        for field in fields
+        if (texts := values.get(field.name)) or (texts == [] and field.blank == "empty")
+    }
+    count = max(map(len, values.values()), default=0) or (len(fields) == len(known) == 1)
+    return [codec.join({name: texts[turn % len(texts)] for name, texts in known.items()}) for turn in range(count)]
+
+
 def _group_of(cell: Any) -> str | None:
     try:
         return None if is_empty(cell) else to_text(cell)
@@ -226,17 +240,18 @@ def parse_examples(
     With `fields`, `target` has the column of each, and the table needs only one of those. Rules name the `quoted`.
     """
     names, group = [target] if isinstance(target, str) else list(target), group and match_column(group, table.columns)
+    fields = fields or [Field(name=names[0])]
+    codec = Codec.of(fields)
     first = table.find(next((name for name in names if match_column(name, table.columns)), names[0]))
     # A model that has such a column as an input is told which kind of answer to write.
     marks = {name: bad for name, bad in bad_marks(table, [first, *names]).items() if name not in columns.names}
     parsed = ParsedExamples(marked_by=[name for name in marks if marks[name]])
 
     def parse(chunk: Table) -> Iterable[Example]:
-        values, faults = field_texts(chunk, fields, strip, names) if fields else ([], {})
-        if fields:
-            references = [[] if chunk.is_blank(index) else records_of(row, fields) for index, row in enumerate(values)]
-        else:
-            references = target_texts(chunk, first, strip)
+        values, faults = field_texts(chunk, fields, strip, names)
+        references = [
+            [] if chunk.is_blank(index) else _references(row, fields, codec) for index, row in enumerate(values)
+        ]
         bad = {index for index, texts in enumerate(references) if texts and is_marked(chunk.rows[index], marks)}
         faults = {index: fault for index, fault in faults.items() if index not in bad}
         usable = [index for index, texts in enumerate(references) if texts and index not in faults and index not in bad]

@@ -1,10 +1,12 @@
 """Everything about a model except its weights. A model folder stores it as JSON."""
 
-from functools import cached_property
 from typing import Any, Literal
 
+import pydantic
+
 from graftlm.config.base import Settings
-from graftlm.config.settings import Decoding, Dtype, Tune
+from graftlm.config.settings import Decoding, Dtype, Task, Tune
+from graftlm.core.records import Codec
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
 from graftlm.tables.recipe import PLAIN, Recipe
@@ -23,7 +25,11 @@ class ColumnSpec(Settings):
 
 
 class Spec(Settings):
-    target: str  # Of several, the first.
+    fields: list[Field] = pydantic.Field(min_length=1)  # The targets.
+    lexicons: dict[str, Lexicon]  # Each field that is a text has one. That of the longest comes first.
+    calibrations: dict[str, Calibration] = {}  # By field.
+    task: Task | None = None  # Models before format 8 have none.
+    task_is_given: bool = False  # Whether the user set it. Only then does it decide the verdicts.
     columns: list[ColumnSpec]
     other_columns: list[str]  # The training table's other columns, which a new row may have without a warning.
     few_inputs: bool  # Whether each row is an example, even where inputs are equal.
@@ -42,28 +48,35 @@ class Spec(Settings):
     max_target_tokens: int
     prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.
     decoding: Decoding
-    lexicon: Lexicon | None = None  # Folders before format 4 have none.
     lora_experts: bool = False  # Whether LoRA also adapts a mixture's fused experts.
     picture_size: tuple[int, int] | None = None  # The width and height at which the LM's own tower gets pictures.
     recipe: Recipe = PLAIN
     constants: dict[str, str] = {}  # The value of each column that was left out as constant, but that the texts quote.
-    fields: list[Field] = []  # The targets, unless there is only one and it is a text.
-    lexicons: dict[str, Lexicon] = {}  # Those of the fields that are texts.
     judges: Judges = DEFAULT_JUDGES
-    calibrations: dict[str, Calibration] = {}  # By target.
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_target(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key != "target"}
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns it as a folder stores it. `target` is there only for other programs that read the file."""
+        return {"target": self.target} | self.model_dump(exclude={"judges": {"copies"}})
 
     @property
-    def targets(self) -> list[Field]:
-        return self.fields or [Field(name=self.target)]
+    def target(self) -> str:
+        """The name of the first field, whose value is a result's `text`."""
+        return self.fields[0].name
+
+    @property
+    def codec(self) -> Codec:
+        return Codec.of(self.fields)
+
+    @property
+    def main_lexicon(self) -> Lexicon:
+        """That of the longest text, which --must-state is about. A model that writes no text states nothing."""
+        return next(iter(self.lexicons.values()), Lexicon(must_state=[]))
 
     @property
     def punctuated(self) -> dict[str, bool]:
-        return {field.name: self.lexicon_of(field.name).punctuated for field in self.targets}
-
-    def lexicon_of(self, target: str) -> Lexicon:
-        return self.lexicons.get(target) or self.lexicon_or_default
-
-    @cached_property
-    def lexicon_or_default(self) -> Lexicon:
-        """A model without one must state every fact, unless its inputs only set the tone."""
-        return self.lexicon or Lexicon(must_state=[] if self.few_inputs else None)
+        return {field.name: self.lexicons.get(field.name, self.main_lexicon).punctuated for field in self.fields}

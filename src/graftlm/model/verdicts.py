@@ -46,7 +46,7 @@ def checker_of(
 ) -> Checker:
     """Returns the checker of a target, by default the first. A calibration holds only for its judges and threshold."""
     target, panel = target or spec.target, Panel(spec.judges, judging or Judging(), device)
-    lexicon, calibration = spec.lexicon_of(target), spec.calibrations.get(target)
+    lexicon, calibration = spec.lexicons.get(target, spec.main_lexicon), spec.calibrations.get(target)
     if lexicon.must_state is None and spec.constants:  # A constant supports a text, but need not be stated.
         lexicon = lexicon.replace(must_state=[column.name for column in spec.columns])
     if calibration and panel.judging.threshold not in (None, calibration.threshold):
@@ -59,7 +59,7 @@ def checker_of(
 
 def needed_roles(spec: Spec, columns: Columns) -> list[Role]:
     """A model whose language is not recorded asks each row, and so needs the judges of all languages."""
-    english = {spec.lexicon_of(each.name).english for each in spec.targets if each.kind == "text"}
+    english = {lexicon.english for lexicon in spec.lexicons.values()}
     known = [*spec.constants.values(), *(value for values in columns.labels.values() for value in values)]
     has_prose = any(each.values_are in ("text", None) and each.has_text_form for _, each in columns)
     has_prose |= any(each.values_are == "media" and each.reads for _, each in columns)
@@ -94,12 +94,12 @@ class Assessor:
     @cached_property
     def checkers(self) -> dict[str, Checker]:
         """The checker of each target that is a text."""
-        texts = (each.name for each in self.spec.targets if each.kind == "text")
+        texts = (each.name for each in self.spec.fields if each.kind == "text")
         return {name: checker_of(self.spec, name, self.judging, self.device) for name in texts}
 
     @cached_property
     def rules_by_target(self) -> dict[str, TextRules]:
-        return rules_by_target(self.rules, self.spec.targets, self.spec.punctuated)
+        return rules_by_target(self.rules, self.spec.fields, self.spec.punctuated)
 
     def rules_for(self, row: Inputs, target: str) -> TextRules:
         rules = self.rules_by_target[target]
@@ -118,21 +118,21 @@ class Assessor:
 
     def texts(self, row: Inputs, texts: Mapping[str, FieldText]) -> Assessment:
         """Assesses texts from anywhere as those of all the targets."""
-        if not self.spec.fields:
+        if self.spec.codec.is_bare:
             return self.text(row, texts[self.spec.target].text)
         return self._fields(row, texts, self.broken(row, texts))
 
     def broken(self, row: Inputs, texts: Mapping[str, FieldText]) -> list[Problem]:
         """Returns the rules that texts from anywhere break."""
         return [
-            problem.of_field(name) if self.spec.fields else problem
+            problem if self.spec.codec.is_bare else problem.of_field(name)
             for name, written in texts.items()
             for problem in self.rules_for(row, name).broken(written.text, is_foreign=True)
         ]
 
     def result(self, row: Inputs, result: Result) -> Assessment:
         """Assesses what the model has written, which has been held to the rules already."""
-        if self.spec.fields:
+        if not self.spec.codec.is_bare:
             return self._fields(row, result._texts, result._broken)
         reached_limit = result.finish_reason == "length"
         return self.checkers[self.spec.target](result.text, self.evidence(row), reached_limit, result._broken)

@@ -48,7 +48,7 @@ class ServedModel:
         }
         card: dict[str, Any] = {"id": self.name, "object": "model", "created": self.created, "owned_by": "graftlm"}
         card |= {"version": self.version, "target": spec.target, "method": spec.method, "inputs": inputs}
-        if spec.fields:
+        if not spec.codec.is_bare:
             card["targets"] = {each.name: each.model_dump(include={"kind", "blank", "values"}) for each in spec.fields}
         return card | {"decoding": spec.decoding.model_dump()}
 

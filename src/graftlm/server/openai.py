@@ -268,7 +268,7 @@ def openai_routes(state: ServerState) -> APIRouter:
     async def reply_to(request: Request, kind: type[Body]) -> Response:
         body, overrides = _parse_body(kind, await state.in_thread(read_json, await request.body(), state.settings))
         context = RequestContext(state, request, state.models.named(body.model))
-        overrides, keys = _with_format(overrides, body.wanted_schema(), context.model.spec.targets)
+        overrides, keys = _with_format(overrides, body.wanted_schema(), context.model.spec.fields)
         decoding, prompts = await context.decoding(overrides), body.prompts()
         if len(prompts) > 1:
             check_count(len(prompts) * decoding.n, state.settings)

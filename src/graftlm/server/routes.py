@@ -90,5 +90,5 @@ async def _events(context: RequestContext, generation: AsyncRequest, logprobs: b
         yield (
             last
             | {"index": delta.index, "text": delta.text}
-            | ({"pieces": delta.pieces} if context.model.spec.fields else {})
+            | ({} if context.model.spec.codec.is_bare else {"pieces": delta.pieces})
         )

@@ -77,7 +77,7 @@ def export_model(model: Graft, folder: Path, settings: Exporting) -> list[str]:
         else:
             _write_transformers(model, prompt, made)
             advice, lost = f"Its {PROMPT} says how to spell a row.", lost + ["stop"] * bool(decoding.stop)
-            ruled = bool(model.spec.fields or decoding.rules)
+            ruled = bool(decoding.rules) or not model.spec.codec.is_bare
             warnings = ["Other engines do not hold a text to this model's rules, nor a target to its kind."] * ruled
         for path in made.iterdir():
             shutil.copymode(made / PROMPT, path)  # safetensors makes its files private.

@@ -20,7 +20,7 @@ from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.paths import file_digest, user_path
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 MANIFEST = "graftlm.json"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"

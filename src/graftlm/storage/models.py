@@ -39,6 +39,7 @@ from graftlm.storage.folder import (
     read_manifest,
 )
 from graftlm.storage.judges import JUDGES, copy_judges
+from graftlm.storage.migrations import migrated_spec
 from graftlm.tables.io.writers import replace_file
 from graftlm.verdict.calibration import Calibration
 
@@ -72,7 +73,7 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
     if model.lm in outside and (lm.name, lm.stamp()) == (model.spec.lm, model.spec.lm_stamp):  # It may have changed.
         named.append(lm)
     digests = {each.name: digest for each in named if (digest := each.digest(with_config=not each.revision))}
-    spec = model.spec.model_dump(exclude={"judges": {"copies"}})
+    spec = model.spec.as_json()
     spec |= {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
     manifest |= {"digests": digests, "training": model.record}
@@ -107,7 +108,7 @@ def save_calibration(stored: "SavedModel", target: str, calibration: Calibration
             raise GraftError(f"{folder} got another model while it was being calibrated. Calibrate again.")
         spec = read_spec(manifest, folder)
         spec = spec.replace(calibrations=spec.calibrations | {target: calibration})
-        manifest |= {"format_version": FORMAT_VERSION, "model": spec.model_dump(exclude={"judges": {"copies"}})}
+        manifest |= {"format_version": FORMAT_VERSION, "model": spec.as_json()}
         replace_file(folder / MANIFEST, manifest_bytes(manifest))
 
 
@@ -126,14 +127,14 @@ class Shared:
 
 def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
     try:
-        spec, copies = Spec.parse(manifest.get("model", {})), folder.absolute() / manifest.get("parts", "") / JUDGES
+        spec, copies = Spec.parse(migrated_spec(manifest)), folder.absolute() / manifest.get("parts", "") / JUDGES
         if manifest.get("format_version", 6) < 6 and "shop" in spec.recipe.layouts:  # It learned the cells as typed.
             spec = spec.replace(recipe=spec.recipe.replace(as_is=[*spec.recipe.as_is, "escapes"]))
         judges = spec.judges.model_dump() | {"copies": str(copies) if copies.is_dir() else None}
         if manifest.get("format_version") == 6:  # It names the defaults of its day, which stay only if it has copies.
             judges = {key: name for key, name in judges.items() if key == "copies" or (copies / key).is_dir()}
         return spec.replace(judges=judges)
-    except (GraftError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise damaged(folder / MANIFEST, str(error)) from None
 
 
@@ -285,6 +286,7 @@ def load_model(
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, stored.template(columns, tokenizer), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
+    model.stored_spec = stored.manifest["model"]
     model.record = stored.manifest.get("training", {})
     model.self_contained = stored.manifest.get("self_contained", False)
     return model

@@ -54,7 +54,6 @@ def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool,
             each["name"]: each["stats"]["values"] for each in spec["columns"] if each["name"] in model.columns.labels
         }
         scrub = partial(_without_cells, model, labels, cache(partial(_is_common, model.template.tokenizer)))
-        spec["lexicon"] = model.spec.lexicon and scrub(model.spec.lexicon)
         spec["lexicons"] = {target: scrub(lexicon) for target, lexicon in model.spec.lexicons.items()}
     (folder / MANIFEST).write_bytes(manifest_bytes(manifest))
     write_card(folder, manifest, name)
@@ -131,7 +130,7 @@ def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
     spec = manifest["model"]
     labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
     labels |= {field["name"]: field["values"] or _choices(field["shape"]) for field in spec["fields"]}
-    lexicons = [spec["lexicon"] or {}, *spec["lexicons"].values()]
+    lexicons = spec["lexicons"].values()
 
     def some(values: list[Any]) -> str:
         shown = [repr(shorten(str(value))) for value in values[:SHOWN_LABELS]]

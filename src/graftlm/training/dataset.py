@@ -11,6 +11,7 @@ from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Digest
 from graftlm.core.errors import GraftError, choices
 from graftlm.core.messages import warn
+from graftlm.core.records import Codec
 from graftlm.core.views import picked, rare_collections
 from graftlm.encoders.base import encoders
 from graftlm.engine.rows import check_columns
@@ -47,10 +48,14 @@ class Dataset:
     base: SavedModel | None  # The model that --from names.
     marks: Marks  # They are of every example, and so is the split.
     split: Split
+    fields: list[Field]  # The targets.
     valid_table: Table | None = None  # It is None if the validation rows are held out of `table`.
-    fields: list[Field] = field(default_factory=list)  # The targets, unless there is only one and it is a text.
-    described: dict[str, str] = field(default_factory=dict)  # What was made of each of those, for the user.
+    described: dict[str, str] = field(default_factory=dict)  # What was made of each field, for the user.
     quoted: list[str] = field(default_factory=list)  # The columns that the rules name.
+
+    @property
+    def codec(self) -> Codec:
+        return Codec.of(self.fields)
 
     @property
     def recipe(self) -> Recipe:
@@ -110,9 +115,7 @@ def read_dataset(
 
     learned, targets = _learn_fields(table, schema, settings, base), list(schema.targets)
     fields = [each for each, _ in learned.values()]
-    rules = rules_by_target(
-        stored_rules(settings, base.spec if base else None), fields or [Field(name=schema.target)], {}
-    )
+    rules = rules_by_target(stored_rules(settings, base.spec if base else None), fields, {})
     quoted = [name for each in rules.values() for name in each.cells]
 
     def parse(source: Table, take: Any = iter) -> ParsedExamples:
@@ -139,7 +142,7 @@ def read_dataset(
     train = picked(parsed.examples, np.flatnonzero(~held)) if held.any() else parsed.examples
     columns.fit(inputs_of(train), further=bool(base))
     own = list(picked(parsed.examples, np.flatnonzero(held)))
-    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, own, base, marks, parts, None, fields)
+    dataset = Dataset(table, schema, columns, parsed, few_inputs, train, own, base, marks, parts, fields)
     dataset.described, dataset.quoted = {name: text for name, (_, text) in learned.items()}, quoted
     if valid is not None:
         other = dataset.valid_table = open_table(valid, reading, targets, dataset.recipe, split="validation")
@@ -161,7 +164,7 @@ def _learn_fields(
     if not schema.has_fields:
         if settings.blank:
             raise GraftError("--blank is for several targets. With one text, a row whose cell is blank is skipped.")
-        return {}
+        return {schema.target: (Field(name=schema.target), "text")}
     inputs = {name: kind for name, (kind, _) in schema.inputs.items()}
     known = base.spec.fields if base else []
     return learn_fields(table, schema.targets, inputs, settings.blank, settings.strip_html, known)
@@ -170,10 +173,10 @@ def _learn_fields(
 def _inherit_schema(base: SavedModel, table: Table, settings: TrainSettings) -> Schema:
     """A model that is trained further keeps its input columns."""
     targets, group = find_targets(table, settings), settings.group and table.find(settings.group)
-    own = {each.name: each.kind for each in base.spec.fields}
+    own = {each.name: each.kind for each in base.spec.fields if not base.spec.codec.is_bare}
     is_alike = list(targets) == list(own) if own else len(targets) == 1
     if not is_alike or any(kind not in (None, own.get(name, "text")) for name, kind in targets.items()):
-        names = ", ".join(each.name for each in base.spec.targets)
+        names = ", ".join(each.name for each in base.spec.fields)
         raise GraftError(
             f"The model in --from writes {names}, and cannot learn other targets. Drop --target or --from."
         )

@@ -102,7 +102,7 @@ def why_not_grounded(plan: Plan) -> str | None:
     settings, texts = plan.settings, plan.samples or len(plan.train.target_lengths)
     if settings.ground is False or not plan.method_spec.trains or not (settings.ground or settings.for_facts):
         return "that is turned off"
-    if plan.spec.fields:
+    if not plan.spec.codec.is_bare:
         return "only a lone target is checked"
     if not settings.ground and not plan.states_facts:
         return "they are open texts, which do not just state their columns"

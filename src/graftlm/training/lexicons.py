@@ -6,7 +6,6 @@ from itertools import accumulate, takewhile
 
 from graftlm.config.settings import TrainSettings
 from graftlm.core.errors import GraftError, choices
-from graftlm.core.records import split_record
 from graftlm.core.views import sample
 from graftlm.encoders.base import ScalarEncoder
 from graftlm.facts.alignment import learn_lexicon, runs_of
@@ -14,7 +13,6 @@ from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import RowFacts
 from graftlm.model.columns import Columns
 from graftlm.tables.examples import Example
-from graftlm.tables.schema.fields import breaks_of
 from graftlm.tables.table import match_column
 from graftlm.training.dataset import Dataset
 
@@ -22,26 +20,26 @@ ALIGNED_TEXTS, ALIGNED_CHARACTERS = 1500, 400_000  # The lexicon is learned from
 TEXT_CHARACTERS = 50_000  # Training never sees more of one text.
 
 
-def _texts(dataset: Dataset, example: Example, field: str | None) -> list[str]:
-    records = (split_record(record, breaks_of(dataset.fields))[0] for record in example.references)
-    texts = example.references if field is None else [values[field] for values in records if values.get(field)]
-    return [text[:TEXT_CHARACTERS] for text in texts]
+def _texts(dataset: Dataset, example: Example, field: str) -> list[str]:
+    records = map(dataset.codec.split, example.references)
+    return [values[field][:TEXT_CHARACTERS] for values in records if values.get(field)]
 
 
 def lexicons_for(dataset: Dataset, settings: TrainSettings) -> dict[str, Lexicon]:
     """Returns the lexicon of each field that is a text. That of the longest comes first, and gets --must-state."""
     some, names = sample(dataset.train), [field.name for field in dataset.fields if field.kind == "text"]
     sizes = {name: sum(len(text) for example in some for text in _texts(dataset, example, name)) for name in names}
+    blank = {name: Lexicon(must_state=[]) for name in names if not sizes[name]}
     names = sorted(filter(sizes.get, names), key=lambda name: -sizes[name])
     if settings.must_state and not names:
         raise GraftError("--must-state is about texts, and no target is one. Drop it.")
     return {
         name: lexicon_for(dataset, settings.replace(must_state=[]) if at else settings, name)
         for at, name in enumerate(names)
-    }
+    } | blank
 
 
-def lexicon_for(dataset: Dataset, settings: TrainSettings, field: str | None = None) -> Lexicon:
+def lexicon_for(dataset: Dataset, settings: TrainSettings, field: str) -> Lexicon:
     pairs = [(example.inputs, text) for example in sample(dataset.train) for text in _texts(dataset, example, field)]
     pairs = random.Random(0).sample(pairs, min(len(pairs), ALIGNED_TEXTS))
     sizes = takewhile(ALIGNED_CHARACTERS.__ge__, accumulate((len(text) for _, text in pairs), initial=0))
@@ -71,6 +69,8 @@ def only_read(columns: Columns, stated: Sequence[str]) -> Columns:
 
 def extended(old: Lexicon, new: Lexicon, named: bool) -> Lexicon:
     """A model that is trained further keeps what it knew, and learns the phrases of new values."""
+    if old.english is None:  # Nothing was learned of its texts.
+        return new
     phrases = {field: new.phrases.get(field, {}) | old.phrases.get(field, {}) for field in old.phrases | new.phrases}
     required = new.must_state if named else old.must_state
     names = None if old.names is None else sorted({*old.names, *(new.names or ())})

@@ -16,9 +16,7 @@ from graftlm.core.distributed import ALONE, DistributedContext, accelerate_uses
 from graftlm.core.errors import GraftError, choices
 from graftlm.core.hardware import choose_device, fast_dtype
 from graftlm.core.pretrained import Reference
-from graftlm.core.records import split_record
 from graftlm.core.views import chained, mapped, sample, to_fit
-from graftlm.facts.lexicon import Lexicon
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
 from graftlm.lm.tokenizer import Template, Tokenizer, learned_template, make_frame
@@ -32,11 +30,10 @@ from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor, chosen_judges
 from graftlm.search.constraints.parts import checked_rules
 from graftlm.tables.examples import Example, inputs_of
-from graftlm.tables.schema.fields import breaks_of
 from graftlm.tables.table import match_column
 from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
-from graftlm.training.lexicons import extended, lexicon_for, lexicons_for, only_read
+from graftlm.training.lexicons import extended, lexicons_for, only_read
 from graftlm.training.loop.sharding import keep_blocks_on_host
 from graftlm.training.schedule import Schedule, choose_schedule
 from graftlm.training.starting_model import choose_lm, fit_columns, picture_size
@@ -161,17 +158,14 @@ def make_plan(
         end, settings = tokenizer.decode([frame.end_token], markers=True), settings.replace(chat=False)
         frame = make_frame(tokenizer, dataset.schema.target, settings.prompt, chat=False)
         remarks.append(f"The LM's chat template is not used: it ends a text with {end}, and the LM does not.")
-    frame = frame.for_fields(breaks_of(dataset.fields)) if dataset.fields else frame
+    frame = frame if dataset.codec.is_bare else frame.for_fields(dataset.codec.breaks)
     template = Template(tokenizer, frame, histories_of(dataset.recipe, columns, options.model_dump()))
     context = families.context_length(config)
     if settings.lean is None:  # Whoever gives one of these means them for the LM's own weights.
         settings = settings.replace(lean=not (device.type == "cuda" or settings.layer_decay or settings.shard))
     tune, tune_reason = _choose_tune(dataset, settings, method_spec, config)
-    lexicons = lexicons_for(dataset, settings) if dataset.fields else {}
-    lexicon = (
-        next(iter(lexicons.values()), Lexicon(must_state=[])) if dataset.fields else lexicon_for(dataset, settings)
-    )
-    stated = [name for each in (lexicon, *lexicons.values()) for name in each.must_state or ()]
+    lexicons = lexicons_for(dataset, settings)
+    stated = [name for each in lexicons.values() for name in each.must_state or ()]
     if settings.for_facts and tune != "frozen" and not base:
         columns = dataset.columns = only_read(columns, stated)
 
@@ -186,7 +180,7 @@ def make_plan(
     room -= max(len(perception.tokens(example.inputs)) for example in examples) if perception else 0
     max_source_tokens, max_target_tokens = _choose_limits(settings, room, *_longest(examples, columns, template))
     spec = Spec(
-        target=dataset.schema.target,
+        lexicons=lexicons,
         columns=columns.specs(),
         other_columns=dataset.other_columns,
         few_inputs=base.spec.few_inputs if base else dataset.few_inputs,
@@ -216,7 +210,7 @@ def make_plan(
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
     train, valid = _tokenize(preprocessor, dataset, spec), preprocessor.examples(held)
     decoding = _choose_decoding(train, dataset.few_inputs, max_target_tokens)
-    decoding = _for_fields(decoding, dataset, template, max_target_tokens) if dataset.fields else decoding
+    decoding = decoding if spec.codec.is_bare else _for_fields(decoding, dataset, template, max_target_tokens)
     has_facts = settings.must_state or (stated and decoding.has_beams)
     if states_facts := bool(has_facts and settings.for_facts and not method_spec.decoding):
         decoding = decoding.replace(**STEERED)
@@ -224,18 +218,16 @@ def make_plan(
         limit = max(decoding.max_new_tokens, base.spec.decoding.max_new_tokens)
         newly_steered = settings.must_state and decoding.steer and not base.spec.decoding.steer
         decoding = base.spec.decoding.replace(max_new_tokens=limit, **(STEERED if newly_steered else {}))
-        lexicon = extended(base.spec.lexicon, lexicon, bool(settings.must_state)) if base.spec.lexicon else lexicon
-        known = base.spec.lexicons
-        lexicons = known | {
-            name: extended(known[name], new, bool(settings.must_state)) if name in known else new
-            for name, new in lexicons.items()
-        }
+        # A lone text may be learned further from a column of another name.
+        names = {old.name: new.name for old, new in zip(base.spec.fields, dataset.fields, strict=True)}
+        known = {names[name]: lexicon for name, lexicon in base.spec.lexicons.items()}
+        lexicons = {name: extended(old, lexicons[name], bool(settings.must_state)) for name, old in known.items()}
     else:
         decoding = decoding.overridden(method_spec.decoding)
-        decoding = decoding.replace(stop=[], max_sentences=0) if dataset.fields else decoding
+        decoding = decoding if spec.codec.is_bare else decoding.replace(stop=[], max_sentences=0)
     decoding = decoding.overridden(settings.decoding).overridden(settings.rules)
-    spec = spec.replace(decoding=decoding.model_dump(), lexicon=lexicon, lexicons=lexicons)
-    checked_rules(decoding, spec.targets, spec.punctuated, bool(spec.fields))
+    spec = spec.replace(decoding=decoding.model_dump(), lexicons=lexicons)
+    checked_rules(decoding, spec.fields, spec.punctuated, not spec.codec.is_bare)
     return Plan(
         dataset,
         settings,
@@ -388,7 +380,7 @@ def _for_fields(decoding: Decoding, dataset: Dataset, template: Template, most: 
     """Makes room for the longest value of every field at once. Labels and numbers are not drawn by chance."""
     longest = dict.fromkeys(template.frame.fields, "")
     for record in (record for example in sample(dataset.train) for record in example.references):
-        for name, value in split_record(record, template.frame.fields)[0].items():
+        for name, value in dataset.codec.split(record).items():
             longest[name] = max(longest[name], value[: 8 * MAX_TARGET_TOKENS], key=len)
     tokens = sum(len(ids) for name, value in longest.items() for ids in (*template.around(name), template.value(value)))
     limit, kinds = (

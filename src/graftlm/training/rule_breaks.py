@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graftlm.config.settings import Decoding, TrainSettings
-from graftlm.core.records import split_record
 from graftlm.model.columns import Columns
 from graftlm.model.spec import Spec
 from graftlm.search.constraints.scopes import rules_by_target
@@ -21,11 +20,11 @@ def stored_rules(settings: TrainSettings, base: Spec | None) -> Decoding:
 
 def rule_breaks(spec: Spec, columns: Columns, examples: Sequence[Example]) -> dict[str, dict[str, Any]]:
     """For each target with rules: how many texts were checked, how many break a rule, and the first of those."""
-    rules = {name: each for name, each in rules_by_target(spec.decoding, spec.targets, spec.punctuated).items() if each}
+    rules = {name: each for name, each in rules_by_target(spec.decoding, spec.fields, spec.punctuated).items() if each}
     found: dict[str, dict[str, Any]] = {name: {"texts": 0, "broken": 0, "first": None} for name in rules}
     for example in examples[:: 1 + len(examples) // CHECKED_TEXTS] if rules else ():
         for record in example.references:
-            texts = split_record(record, spec.frame.fields)[0] if spec.fields else {spec.target: record}
+            texts = spec.codec.split(record)
             for name in rules.keys() & texts.keys():
                 own = rules[name].for_row(columns.named_cells(example.inputs, rules[name].cells))
                 found[name]["texts"] += 1

@@ -286,9 +286,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     budget += f", or as many as fit {settings.minutes:g} min" if settings.minutes else ""
     rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"
     note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
-    lexicons = {repr(name): each for name, each in plan.spec.lexicons.items()} or {
-        "A text": plan.spec.lexicon_or_default
-    }
+    lexicons = {"A text" if plan.spec.codec.is_bare else repr(name): each for name, each in plan.spec.lexicons.items()}
     for what, required in ((what, each.must_state) for what, each in lexicons.items() if each.must_state):
         note(f"{what} must state {', '.join(map(repr, required))}. --must-state names other columns.")
     for line in format_breaks(rule_breaks(plan.spec, dataset.columns, dataset.parsed.examples)):

@@ -76,5 +76,5 @@ def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
                 f"model in {folder}. Drop it, or train a new model."
             )
     defaults = {key: earlier[key] for key in ("max_source_tokens", "max_target_tokens") if earlier.get(key)}
-    defaults |= {"target": [field.name for field in spec.targets], "strip_html": spec.strip_html, "dtype": spec.dtype}
+    defaults |= {"target": [field.name for field in spec.fields], "strip_html": spec.strip_html, "dtype": spec.dtype}
     return defaults | {"self_contained": manifest.get("self_contained", False)} | dict(args) | fixed

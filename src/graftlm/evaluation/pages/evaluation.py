@@ -54,7 +54,7 @@ def _failed(
     rows: list[dict[str, Any]] = []
     for index in sorted(failed, key=lambda index: is_unchecked(failed[index])):
         example, result = examples[index], report.results[index]
-        texts = {name: each.text for name, each in result._texts.items()} or {model.spec.target: result.text}
+        texts = {name: each.text for name, each in result._texts.items()}
         row = {"place": example.place, "texts": texts, "problems": failed[index], "reference": example.references[0]}
         inputs = shown_inputs(model.columns, example.inputs, len(rows) < MAX_WITH_MEDIA)
         rows.append({**row, "inputs": inputs, "is_unchecked": is_unchecked(failed[index])})

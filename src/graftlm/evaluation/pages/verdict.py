@@ -52,7 +52,7 @@ def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Verd
     if not report.results:
         return None
     model, spec, assessor = runtime.model, runtime.model.spec, runtime.assessor(report.decoding)
-    is_open = spec.few_inputs and not ("passed" in report["metrics"] or spec.fields or report.decoding.check)
+    is_open = spec.few_inputs and not ("passed" in report["metrics"] or not spec.codec.is_bare or report.decoding.check)
     count = len(examples) if len(report.assessments) == len(examples) else min(len(examples), MOST_ROWS)
     failed, means = {}, set[str]()
     with progress("Checking", count) as advance:
@@ -64,10 +64,10 @@ def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Verd
                 assessment = report.assessments.get(index) or assessment_of(assessor, example.inputs, result)
                 found = assessment.problems
                 means.add(assessment.pass_means)
-            if found := [*found, *wrong_values(spec.fields, result, example.references)]:
+            if found := [*found, *wrong_values([] if spec.codec.is_bare else spec.fields, result, example.references)]:
                 failed[index] = found
             advance()
-    real = None if is_open or spec.fields else _real_texts(assessor, examples)
+    real = None if is_open or not spec.codec.is_bare else _real_texts(assessor, examples)
     return Verdict(count, failed, is_open, real, _closeness(model, examples, report), sorted(means))
 
 

@@ -141,7 +141,8 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
         raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
     inputs = [f"{name}:{kind}" for name, (kind, _) in dataset.schema.inputs.items()]
     pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
-    if fields := dataset.fields:
+    if not dataset.codec.is_bare:
+        fields = dataset.fields
         pinned |= {
             "target": [f"{each.name}:{each.kind}" for each in fields],
             "blank": [f"{each.name}={each.blank}" for each in fields],

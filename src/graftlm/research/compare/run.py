@@ -14,7 +14,7 @@ from graftlm.core.distributed import launched
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.messages import note, warn
 from graftlm.core.pretrained import Reference
-from graftlm.core.records import join_record, split_record
+from graftlm.core.records import Codec
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import (
     MOST_BY_DEFAULT,
@@ -31,7 +31,7 @@ from graftlm.research.compare.nearest import nearest_texts
 from graftlm.research.compare.plan import NEAREST, NO_INPUT, Axes, Comparison, Run, plan_comparison
 from graftlm.research.compare.results import COSTS, summarise_runs, write_outputs
 from graftlm.tables.io.writers import replace_file
-from graftlm.tables.schema.fields import Field, breaks_of
+from graftlm.tables.schema.fields import Field
 from graftlm.training.run import FREE_ON_RESUME, Destination, run_training
 from graftlm.training.settings import parse_settings
 from graftlm.verdict.judges.panel import Panel
@@ -80,7 +80,8 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
     usual = default_metrics(inputs.kinds, dataset.few_inputs, [example.references for example in comparison.test])
     # The floor without inputs shows what input_use would, at less cost.
     names = names or [name for name in usual if name != "input_use"]
-    return settle_metrics(names_for_fields(names, classifier) if dataset.fields else names, inputs, classifier), inputs
+    names = names if dataset.codec.is_bare else names_for_fields(names, classifier)
+    return settle_metrics(names, inputs, classifier), inputs
 
 
 def _run_all(comparison: Comparison, names: list[str], inputs: MetricInputs, out: Path) -> list[dict[str, Any]]:
@@ -127,11 +128,7 @@ def _stored(path: Path) -> dict[str, Any]:
 
 
 def _respelled(records: list[str], old: list[Field], new: list[Field]) -> list[str]:
-    by_name, found = {field.name: field for field in new}, (split_record(each, breaks_of(old))[0] for each in records)
-    return [
-        join_record([(name, by_name[name].fitted(text)) for name, text in values.items()], breaks_of(new))
-        for values in found
-    ]
+    return [Codec.of(new).join(Codec.of(old).split(record)) for record in records]
 
 
 def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: MetricInputs, out: Path) -> dict[str, Any]:
@@ -139,7 +136,7 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
     if run.method == NEAREST:
         texts = nearest_texts(plan.dataset.columns, run.examples, [example.inputs for example in examples], run.seed)
         report, references = Report(len(examples)), [example.references for example in examples]
-        fields = plan.dataset.fields
+        fields = [] if plan.dataset.codec.is_bare else plan.dataset.fields
         skipped = (*OF_LIKELIHOOD, *(OF_VERDICTS if fields else ()))  # A verdict on a label needs its probability.
         judge = partial(judge_fields, report, fields) if fields else report.judge
         judge([name for name in names if name not in skipped], texts, references, inputs)
@@ -151,7 +148,7 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
         if run.method == NO_INPUT:
             examples = [replace(example, inputs={}) for example in examples]
             names = [name for name in names if name not in ("input_use", "ranking")]
-        if fields := model.spec.fields:  # Fewer rows may have given a field a shorter end.
+        if (fields := model.spec.fields) != plan.dataset.fields:  # Fewer rows may have given a field a shorter end.
             examples = [
                 replace(item, references=_respelled(item.references, plan.dataset.fields, fields)) for item in examples
             ]

@@ -84,7 +84,7 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
             "llama.cpp and Ollama scale and mark a picture in their own ways, so some texts will differ. Fewer do if "
             f"you {'pad' if tower.keeps_shape else 'stretch'} each picture to {tower.size[0]} by {tower.size[1]} first."
         )
-    if model.spec.fields or decoding.rules:
+    if decoding.rules or not model.spec.codec.is_bare:
         command += f" --grammar-file {GRAMMAR}"
         warnings += _write_rules(model, folder)
     if decoding.stop:
@@ -100,7 +100,7 @@ def _write_rules(model: Graft, folder: Path) -> list[str]:
     _write(folder / GRAMMAR, str(grammar := Grammar(parts)))
     left_out = "; ".join(dict.fromkeys(grammar.left_out))
     warnings = [f"{GRAMMAR} leaves out: {left_out}. `graftlm check --model` finds the texts that break those."]
-    if not model.spec.fields and (schema := parts[0].rules.schema):
+    if model.spec.codec.is_bare and (schema := parts[0].rules.schema):
         _write(folder / SCHEMA, json.dumps(schema, indent=2, ensure_ascii=False) + "\n")
         ollama = f"Ollama takes no grammar. Send it {SCHEMA} with each request, as `format`."
     else:

@@ -56,7 +56,7 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "near_duplicates": dataset.split.alike,
         **dict.fromkeys(("tokens", "training", "estimate", "export", "facts", "example")),
     }
-    if dataset.fields:
+    if not dataset.codec.is_bare:
         shown = {"kind", "blank", "values", "shape"}
         report["targets"] = {
             each.name: each.model_dump(include=shown) | {"reason": dataset.described[each.name]}

@@ -14,11 +14,11 @@ TOO_LITTLE = 0.5  # Below this share, most of the text has no support.
 
 
 def facts_report(plan: Plan) -> dict[str, Any]:
-    lexicon = plan.spec.lexicon_or_default
+    lexicon = plan.spec.main_lexicon
     report = {"stated": lexicon.stated, "must_state": lexicon.must_state, "why_not_grounded": why_not_grounded(plan)}
     has_text = any(encoder.has_text_form for _, encoder in plan.dataset.columns)
     # Training does not check the texts of a large table unless it is asked to, so nothing would follow from a sample.
-    is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and not plan.spec.fields
+    is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and plan.spec.codec.is_bare
     is_worth = has_text and is_wanted and not plan.dataset.few_inputs
     return report | {"unsupported": _unsupported(plan) if is_worth and has_judge(plan) else None}
 

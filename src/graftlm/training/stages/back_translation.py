@@ -45,7 +45,7 @@ def read_unpaired(data: Any, plan: Plan) -> Unpaired | None:
         if stray := next((key for key in settings.model_fields_set if key.startswith("unpaired_")), None):
             raise GraftError(f"The setting {stray!r} is for back-translation. Give --unpaired FILE, or drop it.")
         return None
-    if dataset.fields:
+    if not dataset.codec.is_bare:
         raise GraftError("Back-translation is for one target that is a text. Drop --unpaired, or the other targets.")
     _check_reversible(plan)
     target = dataset.schema.target

@@ -55,7 +55,7 @@ def teaches(plan: Plan) -> bool:
     settings, stages = plan.settings, plan.method_spec.stages
     plain = all(encoder.values_are in ("text", "label", "number", "date") for _, encoder in plan.dataset.columns)
     possible = plain and len(_stated_columns(plan)) > 1 and plan.method_spec.trains and len(stages) == 1
-    possible = possible and not plan.spec.fields
+    possible = possible and plan.spec.codec.is_bare
     if settings.teach and not possible:
         note("Nothing is taught: that needs one target, a method of one stage, no media, and several columns to state.")
     # Steered search already states the facts, so by default only a model that will search plainly is taught.
@@ -66,7 +66,7 @@ def teaches(plan: Plan) -> bool:
 
 
 def _stated_columns(plan: Plan) -> list[str]:
-    return [name for name in plan.dataset.columns.names if name in (plan.spec.lexicon_or_default.must_state or ())]
+    return [name for name in plan.dataset.columns.names if name in (plan.spec.main_lexicon.must_state or ())]
 
 
 def recombine(rows: Sequence[Inputs], plan: Plan, rng: random.Random) -> list[Inputs]:
