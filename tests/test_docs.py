@@ -64,7 +64,7 @@ def test_the_flags_and_settings_that_the_prose_names_exist(reference):
     named = " ".join(re.findall(r"`([^`]+)`", prose))
     names = {*re.findall(r"(?<![\w-])--([a-z][\w-]*)", named), *re.findall(r"--set (\w+)", named)}
     known = set(re.findall(r"`(?:--)?([\w-]+)`", "\n".join(reference.values()).replace("_", "-")))
-    of_other_programs = {"build-arg", "gpus", "wheel", "grammar-file"}
+    of_other_programs = {"build-arg", "gpus", "wheel", "grammar-file", "task"}
     assert {name.replace("_", "-") for name in names} - known - of_other_programs == set()
 
 

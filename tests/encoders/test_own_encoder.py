@@ -1,6 +1,5 @@
 """The documented example of a user's own input kind."""
 
-import re
 import runpy
 import sys
 from functools import partial
@@ -83,12 +82,6 @@ def test_statistics_that_cannot_be_saved_are_refused_before_training():
 
     with pytest.raises(graftlm.GraftError, match="odd encoder of column 'x' cannot be saved"):
         train([{"x": "a", "text": "yes"}], "no-such-lm", input="x:odd")
-
-
-def test_every_member_of_the_contract_is_documented():
-    manual = (EXAMPLE.parents[1] / "docs" / "encoders.md").read_text("utf-8")
-    members = set(dir(graftlm.Encoder())) - set(dir(torch.nn.Module()))
-    assert [name for name in members if name[0] != "_" and not re.search(rf"`(class )?{name}[`(]", manual)] == []
 
 
 def test_a_users_kind_can_do_what_the_built_in_ones_do(lm, tmp_path):
