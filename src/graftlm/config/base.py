@@ -1,14 +1,15 @@
 """The base of all settings classes, and reading their values from a TOML file or from KEY=VALUE words."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import SettingError, choices
 from graftlm.core.messages import shorten
 
 
@@ -19,6 +20,17 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _loosely_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """A path may be given for a name, and one text for a list of them."""
+        if not isinstance(value, str | os.PathLike):
+            return value
+        wanted = cls.model_fields[info.field_name or ""].annotation
+        if get_origin(wanted) is list and isinstance(value, str):
+            return [value]
+        return str(value) if wanted in (str, str | None) and not isinstance(value, str) else value
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
         """Validates `values`. Errors name a key with `prefix` before it."""
@@ -26,17 +38,18 @@ class Settings(BaseModel):
             return cls.model_validate(dict(values))
         except ValidationError as error:
             problem = error.errors()[0]
-            key, path = str(problem["loc"][0]) if problem["loc"] else "", ".".join(map(str, problem["loc"]))
-            reason = problem["msg"].removeprefix("Value error, ")
-            if problem["type"] == "extra_forbidden":
-                message = f"Unknown setting {prefix + path!r}. {choices(key, cls.model_fields) if path == key else ''}"
-            elif problem["type"] == "missing":
-                message = f"The setting {prefix + path!r} is required."
-            elif key:
-                message = f"The setting {prefix + key!r} cannot be {shorten(repr(values.get(key)), 200)}. {reason}."
-            else:
-                message = reason
-            raise GraftError(message.rstrip()) from None
+        key, path = str(problem["loc"][0]) if problem["loc"] else "", ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            fix = choices(key, cls.model_fields) if path == key else ""
+            raise SettingError(f"Unknown setting {prefix + path!r}.", fix)
+        if problem["type"] == "missing":
+            raise SettingError(f"The setting {prefix + path!r} is required.")
+        if key:
+            value = shorten(repr(values.get(key)), 200)
+            raise SettingError(f"The setting {prefix + key!r} cannot be {value}.", f"{reason}.")
+        fault, stop, fix = reason.partition(". ")  # A check of several settings gives both, as two sentences.
+        raise SettingError(fault + stop.strip(), fix)
 
     @classmethod
     def taken_from(cls, values: dict[str, Any]) -> Self:
@@ -76,9 +89,9 @@ def read_config(path: str | Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise GraftError(f"Cannot read the config file {path}: {error.strerror}. Check its path.") from None
+        raise SettingError(f"Cannot read the config file {path}: {error.strerror}.", "Check its path.") from None
     except (ValueError, RecursionError) as error:
-        raise GraftError(f"{path} is not valid TOML: {error}.") from None
+        raise SettingError(f"{path} is not valid TOML: {error}.") from None
     return {key.replace("-", "_"): value for key, value in values.items()}
 
 
@@ -88,7 +101,7 @@ def read_assignments(words: Iterable[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals or not key:
-            raise GraftError(f"--set takes KEY=VALUE, not {word!r}. For example: --set source_layers=2")
+            raise SettingError(f"{word!r} sets nothing.", "--set takes KEY=VALUE. For example: --set source_layers=2")
         value: Any = text
         if text.startswith(("[", "{")):
             with suppress(ValueError, RecursionError):

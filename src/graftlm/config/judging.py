@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
 
@@ -12,14 +12,10 @@ class JudgeChoice(Settings):
     """Which model judges. Training takes these too."""
 
     judge: str | None = None
-    """The model that judges texts: a Hugging Face name, a folder, or none. By default GRAFTLM_CHECKER names it."""
+    """The model that judges texts: a Hugging Face name, which may be NAME@COMMIT, a folder, or none. By default
+    GRAFTLM_CHECKER names it. A model keeps the one that it was trained with, unless that is behind a URL."""
     judge_url: str | None = Field(default=None, exclude=True, repr=False)  # No dump has it, so nothing stores it.
     """An OpenAI-compatible API that serves the judge. Rows and texts are sent there, with GRAFTLM_JUDGE_KEY."""
-
-    @field_validator("judge", mode="before")
-    @classmethod
-    def _judge_name(cls, value: Any) -> Any:
-        return str(value) if hasattr(value, "__fspath__") else value
 
     @model_validator(mode="after")
     def _url_has_a_model(self) -> Self:

@@ -12,12 +12,12 @@ from pydantic import ValidationInfo, field_validator, model_serializer
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import MAX_DEPTH, to_text, too_deep
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import SettingError, reworded
 
 RULES = ("max_chars", "require", "ban", "pattern", "schema")
 MAX_RULES, MAX_PHRASE, MAX_PATTERN, MAX_SCHEMA = 200, 500, 2_000, 20_000  # A count, and then characters.
 
-Schema = dict[str, Any]
+JsonSchema = dict[str, Any]
 
 
 @contextmanager
@@ -41,7 +41,7 @@ with naming_a_field_schema():
         """A phrase that the text may not have in any case, as TEXT or COL=TEXT. Repeatable."""
         pattern: list[str | tuple[str, str]] = []
         """A regular expression that the whole text must match, as REGEX or COL=REGEX."""
-        schema: list[Schema | tuple[str, Schema]] = []  # type: ignore[assignment]
+        schema: list[JsonSchema | tuple[str, JsonSchema]] = []  # type: ignore[assignment]
         """A JSON Schema that the text must fit, as FILE or COL=FILE."""
 
         @field_validator(*RULES, mode="before")
@@ -124,9 +124,9 @@ def _read(item: Any) -> Any:
     column, sign, rest = str(item).partition("=")
     if sign and not os.path.isfile(item):  # noqa: PTH113 (`Path` raises for a name that is too long.)
         return column, _read(rest)
-    try:
-        return json.loads(Path(item).expanduser().read_bytes()) if item else {}
-    except OSError as error:
-        raise GraftError(f"Cannot read the schema {str(item)[:200]}: {error.strerror}. Name a JSON file.") from None
-    except (ValueError, RecursionError) as error:
-        raise GraftError(f"The schema {item} is not JSON: {first_line(error)}.") from None
+    with reworded(SettingError, f"The schema {item} is not JSON", "", ValueError, RecursionError):
+        try:
+            return json.loads(Path(item).expanduser().read_bytes()) if item else {}
+        except OSError as error:
+            fault = f"Cannot read the schema {str(item)[:200]}: {error.strerror}."
+            raise SettingError(fault, "Name a JSON file.") from None

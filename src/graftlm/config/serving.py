@@ -1,6 +1,6 @@
 """The server's settings, with their defaults and their help."""
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from graftlm.config.base import Settings
 
@@ -40,8 +40,3 @@ class Serving(Settings):
     """Requests that are running or waiting. More are refused."""
     grace_seconds: float = Field(default=20, ge=0)
     """How long running requests may go on after Ctrl-C or SIGTERM."""
-
-    @field_validator("allow_host", mode="before")
-    @classmethod
-    def _one_or_several(cls, names: object) -> object:
-        return [names] if isinstance(names, str) else names

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from graftlm.config.base import Settings
 from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import RULES, Rules
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import SettingError, choices
 
 Task = Literal["facts", "summary", "open"]
 Tune = Literal["full", "lora", "frozen"]
@@ -20,6 +20,7 @@ Recognised = Literal[
 ]  # fmt: skip
 RECOGNISED: tuple[str, ...] = get_args(Recognised)
 
+DEFAULT_LM = "HuggingFaceTB/SmolLM2-135M"
 # Steering sees to it that a text is complete, so a reward for length would only make it say things twice.
 STEERED = {"steer": True, "beams": 8, "temperature": 0.0, "length_penalty": 0.6}
 FORM_TOKENS = 256  # A new pattern or schema gets room for at least this many.
@@ -70,11 +71,6 @@ class Reading(Settings):
             raise ValueError(choices(unknown, [*RECOGNISED, "all"]).rstrip("."))
         return [name for name in RECOGNISED if names & {name, "all"}]
 
-    @field_validator("media", mode="before")
-    @classmethod
-    def _folder_name(cls, value: Any) -> Any:
-        return str(value) if hasattr(value, "__fspath__") else value
-
     def for_other_tables(self) -> Self:
         """Returns the settings without those that are about DATA alone, for a table such as --valid."""
         return self.replace(header=[], split=None, where=None)
@@ -104,12 +100,12 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     """Give the LM every input as text only, with no learned vectors."""
     strip_html: bool = False
     """Remove HTML tags from the targets."""
-    lm: str = "HuggingFaceTB/SmolLM2-135M"
+    lm: str = DEFAULT_LM
     """The language model: a Hugging Face name or a folder. Without it, the data and the machine may choose another."""
     method: str = "psa"
     """How inputs reach the text: psa, prefix, context-attn, multi-input, repr, transformer, simple-fusion,
     shallow-fusion, deep-fusion, cold-fusion, noisy-channel or zero-shot."""
-    tune: Literal["auto"] | Tune = "auto"
+    tune: Literal["auto", Tune] = "auto"
     """Which of the LM's weights train: auto, full, lora or frozen."""
     epochs: int | None = Field(default=None, ge=1)
     """Passes over the data. By default it follows the number of rows."""
@@ -157,15 +153,10 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     def targets(self) -> list[str]:
         return [self.target] if isinstance(self.target, str) else self.target or []
 
-    @field_validator("lm", "from_", "log_dir", mode="before", check_fields=False)  # log_dir is in the subclass.
-    @classmethod
-    def _as_name(cls, value: Any) -> Any:
-        return str(value) if hasattr(value, "__fspath__") else value
-
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
         if self.epochs and self.steps:
-            raise ValueError("Give either epochs or steps, not both.")
+            raise ValueError("Both epochs and steps are set. Give either epochs or steps, not both.")
         return self
 
 
@@ -177,7 +168,7 @@ class TrainSettings(TrainFlags):
     chat: bool = True
     """Use the LM's chat template. By default a base LM's is not used."""
     new_lr: float | None = Field(default=None, gt=0)
-    """Peak learning rate of the new weights."""
+    """Peak learning rate of the new weights. By default 5e-4, or lr if that is higher or the LM is frozen."""
     encoder_lr: float = Field(default=2e-5, gt=0)
     """Peak learning rate of pretrained encoders that are tuned."""
     weight_decay: float = Field(default=0.01, ge=0)
@@ -187,7 +178,8 @@ class TrainSettings(TrainFlags):
     schedule: Literal["linear", "triangular", "inverse-root"] = "linear"
     """How the rate then falls: to 0, to a 32nd of its peak, or with the root of the step."""
     layer_decay: float | None = Field(default=None, ge=1)
-    """Each of the LM's blocks, with the new weights in it, learns this many times slower than what is above it."""
+    """Each of the LM's blocks, with the new weights in it, learns this many times slower than what is above it.
+    The last norm and a copy head learn at lr. Unless lean is given, tune auto then tunes a small LM whole."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """Share of each target token's probability that the loss spreads over the vocabulary."""
     adam_beta2: float = Field(default=0.999, gt=0, lt=1)
@@ -211,7 +203,8 @@ class TrainSettings(TrainFlags):
     objective: str | None = None
     """The loss to train on, by its name. By default the first that applies, which is cross-entropy."""
     for_facts: bool = True
-    """Where texts must state columns: ground the texts, keep the weights that state the most, and steer."""
+    """Where texts must state columns: read those only as text, ground the texts, keep the weights that state the most,
+    and steer."""
     ground: bool | None = None
     """Leave out the sentences that no input supports, and the cells that their text omits. It follows for_facts."""
     teach: bool | None = None
@@ -232,9 +225,10 @@ class TrainSettings(TrainFlags):
     micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass, by default as fits the memory. A larger batch is accumulated, to the same update."""
     gradient_checkpointing: bool = False
-    """Recompute the LM's activations, to save memory."""
+    """Recompute the LM's activations, to save memory. By default only if a row would not fit otherwise."""
     shard: bool = False
-    """With several processes, divide a fully tuned LM's gradients and optimiser state among them (FSDP2)."""
+    """With several processes, divide a fully tuned LM's gradients and optimiser state among them (FSDP2).
+    Unless lean is given, tune auto then tunes a small LM whole."""
     lm_bits: Literal[4] | None = None
     """Keep the LM's matrices in 4 bits, under LoRA or frozen."""
     checkpoint_every: int | None = Field(default=None, ge=1)
@@ -244,11 +238,12 @@ class TrainSettings(TrainFlags):
     log_dir: str = "runs"
     """The folder of TensorBoard's logs."""
     precision: Dtype = "auto"
-    """The type of matrix products in training."""
+    """The type of matrix products in training. auto takes 16 bits where the hardware multiplies them natively."""
     dtype: Dtype = "auto"
-    """The type that the LM's weights are kept in. Weights are float32 while they train."""
+    """The type that the LM's weights are kept in. Weights are float32 while they train. auto takes float32
+    with precision=float32, for a fully tuned LM and for a small one on a CPU, and otherwise the hardware's 16 bits."""
     lean: bool | None = None
-    """Whether tune auto gives a small LM LoRA in its upper layers. By default it does, except on CUDA or with lr."""
+    """Whether tune auto gives a small LM LoRA in its upper layers. By default it does, except on CUDA."""
     tune_layers: int | None = Field(default=None, ge=1)
     """Tune only this many of the LM's upper layers. The lower ones then need no backward pass."""
     lora_rank: int = Field(default=16, ge=1)
@@ -290,9 +285,9 @@ class Decoding(Rules):
     temperature: float = Field(default=0.0, ge=0)
     """Sampling temperature; 0 means no sampling."""
     top_k: int = Field(default=0, ge=0)
-    """Sample among this many likeliest tokens; 0 is all."""
+    """Sample among this many likeliest tokens; 0 is all. It turns sampling on."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample among the likeliest tokens that together have this probability."""
+    """Sample among the likeliest tokens that together have this probability. It turns sampling on."""
     guidance: float = Field(default=1.0, ge=0)
     """Above 1, follow the inputs more strongly; 0 ignores them."""
     min_new_tokens: int = Field(default=0, ge=0)
@@ -315,11 +310,6 @@ class Decoding(Rules):
     """Give each text a verdict with its problems, and prefer a text that passes."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -355,10 +345,11 @@ class Decoding(Rules):
         """Returns these defaults with a caller's `changes`. A default that contradicts a change gives way to it."""
         asked = Decoding.parse({key: value for key, value in changes.items() if value is not None}, prefix)
         if asked.beams > 1 and (asked.top_k > 0 or asked.top_p < 1):
-            raise GraftError("Beam search does not sample. Give either beams above 1, or top_k and top_p.")
+            raise SettingError("Beam search does not sample.", "Give either beams above 1, or top_k and top_p.")
         explicit = {key: value for key, value in asked.explicit().items() if key not in RULES}
         yielding: dict[str, Any] = {}
-        if any(asked.pattern) or any(asked.schema):  # These defaults suit the training texts, and not a new form.
+        has_form = any(asked.pattern) or any(asked.schema)
+        if has_form:  # These defaults suit the training texts, and not a new form.
             yielding |= {"stop": [], "max_sentences": 0, "no_repeat_ngram": 0}
         if "beams" in explicit:
             yielding["temperature"] = 0.0
@@ -371,11 +362,12 @@ class Decoding(Rules):
         if "max_new_tokens" in explicit:
             yielding["min_new_tokens"] = min(self.min_new_tokens, asked.max_new_tokens)
         else:
-            room = FORM_TOKENS * (any(asked.pattern) or any(asked.schema))
-            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens, room)
+            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens, FORM_TOKENS if has_form else 0)
         result = self.replace(**(yielding | explicit)).with_rules(asked.rules)
         if asked.steer and not result.steers:
-            raise GraftError("Only beam search can be steered. Give beams above 1 and no temperature, or drop steer.")
+            raise SettingError(
+                "Only beam search can be steered.", "Give beams above 1 and no temperature, or drop steer."
+            )
         return result
 
 
@@ -392,8 +384,3 @@ class Running(Judging):
     """auto takes the fastest tested path. Or plain, static (in CUDA graphs on a GPU) or compiled."""
     lm: str | None = None
     """The folder that the model's base LM has moved to. It must hold the LM that the model was trained on."""
-
-    @field_validator("lm", mode="before")
-    @classmethod
-    def _folder_name(cls, value: Any) -> Any:
-        return str(value) if hasattr(value, "__fspath__") else value

@@ -118,9 +118,8 @@ def to_text(cell: Any) -> str:
     """Returns a cell as text. Text stays as typed, and the numbers 7 and 7.0 agree with the text "7"."""
     if isinstance(cell, str):
         text = cell.strip().replace("\r\n", "\n")
-        return (
-            text if text.isascii() else unicodedata.normalize("NFC", _without_surrogates(text))
-        )  # macOS splits accents.
+        # macOS splits accents.
+        return text if text.isascii() else unicodedata.normalize("NFC", _without_surrogates(text))
     if isinstance(cell, bool | np.bool_):
         return "true" if cell else "false"
     if isinstance(cell, float | np.floating):
@@ -178,7 +177,7 @@ def fingerprint(value: Any) -> str:
     if isinstance(value, View):  # It gets the digest of the same list, without being held in memory.
         whole = hashlib.blake2b(b"[", digest_size=16)
         for index, item in enumerate(value):
-            whole.update(f"{', ' * bool(index)}{fingerprint(item)!r}".encode())
+            whole.update(f"{', ' if index else ''}{fingerprint(item)!r}".encode())
         whole.update(b"]")
         return whole.hexdigest()
     if isinstance(value, str | int | float):

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import distributed
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import GraftError, ResourceError, SettingError
 from graftlm.core.messages import quiet
 
 T = TypeVar("T")
@@ -21,8 +21,9 @@ TIMEOUT = timedelta(days=7)  # A busy process may take long. One that has died c
 
 def launched() -> bool:
     """Returns whether this is one of several processes. Accelerate starts those for CPUs through MPI."""
-    through_mpi = accelerate_uses("CPU")
-    names = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") * through_mpi + ("WORLD_SIZE",) * ("RANK" in os.environ)
+    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] if accelerate_uses("CPU") else []
+    if "RANK" in os.environ:
+        names.append("WORLD_SIZE")
     return any(int(os.environ.get(name) or 1) > 1 for name in names)
 
 
@@ -78,9 +79,9 @@ class DistributedContext:
         parts = self.all_gather(lambda: function(indices[self.rank :: self.world_size]))
         return {index: result for part in parts for index, result in part.items()}
 
-    def require_equal(self, value: Any, message: str) -> None:
+    def require_equal(self, value: Any, fault: str, fix: str = "") -> None:
         if any(other != value for other in self.all_gather(lambda: value)):
-            raise GraftError(message)
+            raise SettingError(fault, fix)
 
     @contextmanager
     def running(self, device: torch.device) -> Iterator[None]:
@@ -89,7 +90,9 @@ class DistributedContext:
             # One index may mean another GPU in each process, as on two machines or with CUDA_VISIBLE_DEVICES.
             gpus = self.all_gather(lambda: str(torch.cuda.get_device_properties(device).uuid))
             if len(set(gpus)) < len(gpus):
-                raise GraftError("Several processes are on the same GPU. Give --device cuda, so each takes its own.")
+                raise SettingError(
+                    "Several processes are on the same GPU.", "Give --device cuda, so each takes its own."
+                )
         try:
             with quiet(self.rank > 0, warnings_too=True):
                 yield
@@ -118,11 +121,11 @@ def _init_process_group(cpu: bool) -> DistributedContext:
     from accelerate import PartialState
 
     if accelerate_uses("DEEPSPEED"):
-        raise GraftError("graftlm does not train with DeepSpeed. Launch it without, and use --set shard=true.")
+        raise SettingError("graftlm does not train with DeepSpeed.", "Launch it without, and use --set shard=true.")
     if not distributed.is_initialized():
         atexit.register(_destroy_process_group)
         PartialState(cpu=cpu)
     if not distributed.is_initialized():
-        raise GraftError("Several processes cannot share this kind of device. Run one, or give --device cpu.")
+        raise ResourceError("Several processes cannot share this kind of device.", "Run one, or give --device cpu.")
     group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
     return DistributedContext(distributed.get_rank(), distributed.get_world_size(), group)

@@ -16,7 +16,7 @@ import torch
 from torch.backends import python_native
 
 from graftlm.core.distributed import accelerate_uses, launched
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ResourceError, first_line
 from graftlm.core.messages import warn
 
 BUILDS = "https://pytorch.org/get-started/locally/"
@@ -43,7 +43,7 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "cuda" and launched():  # Each process takes the GPU of its index on its machine.
         name = f"cuda:{int(os.environ.get('LOCAL_RANK') or 0)}"
     if fault := _device_fault(name):
-        raise GraftError(f"The device {name!r} is not available: {fault}. Use auto, cpu, cuda, cuda:N or mps.")
+        raise ResourceError(f"The device {name!r} is not available: {fault}.", "Use auto, cpu, cuda, cuda:N or mps.")
     if (device := torch.device(name)).type == "cuda":
         # torch sends some operations to kernels that are compiled at their first use, and fails without a compiler.
         # One is the outer product, as in attention to one token and in rotary embeddings. Its own kernels do them all.
@@ -58,9 +58,8 @@ def _best_device() -> str:
     with warnings.catch_warnings(action="ignore"):  # torch's own would only repeat the fault.
         # nvidia-smi comes with the driver, so it shows a card that torch does not see.
         has_card = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-        name = (
-            "cuda" if torch.cuda.is_available() or has_card else "mps" if torch.backends.mps.is_available() else "cpu"
-        )
+        other = "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() or has_card else other
         fault = _device_fault(name)
     if fault:
         warn(f"The GPU cannot be used, so this runs on the CPU: {fault}. --device cpu hides this warning.")
@@ -160,7 +159,7 @@ def memory_advice(advice: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise GraftError(f"The device ran out of memory. {advice}") from error
+        raise ResourceError("The device ran out of memory.", advice) from error
 
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ResourceError, reworded
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.paths import file_digest
 
@@ -20,7 +20,7 @@ STAMP_SAMPLES, STAMP_BYTES = 256, 4096
 CONFIG, TOKENIZER = "config.json", "tokenizer_config.json"
 
 
-class Unavailable(GraftError):
+class Unavailable(ResourceError):
     """A model could not be fetched or read."""
 
 
@@ -82,16 +82,16 @@ class Reference:
             if Path(self.name).is_dir():
                 return reader(self.name, **options)
             if Path(self.name).is_absolute():
-                raise Unavailable(f"The folder {self.name} is not there. Put the model back, or correct its path.")
+                raise Unavailable(f"The folder {self.name} is not there.", "Put the model back, or correct its path.")
             if folder := self.folder:
                 with suppress(OSError, ValueError, TypeError, AttributeError):  # Each is how some loader misses a file.
                     if _is_whole(loaded := reader(str(folder), **options), folder):
                         return loaded
             if not hub_answers(self.name, self.revision, CONFIG):
                 raise Unavailable(
-                    f"{self.name} is not in this machine's cache, and the Hugging Face Hub cannot be reached. Connect "
-                    "once, or name a folder that holds it, as with --lm FOLDER. For a trained model, run `graftlm "
-                    "export DIR --out PATH --format graftlm` on a connected machine, and bring that folder."
+                    f"{self.name} is not in this machine's cache, and the Hugging Face Hub cannot be reached.",
+                    "Connect once. Or name a folder that holds it, as with --lm FOLDER. For a trained model, run "
+                    "`graftlm export DIR --out PATH --format graftlm` on a connected machine, and bring that folder.",
                 )
             return reader(self.name, revision=self.revision, **options)
 
@@ -139,16 +139,10 @@ def hushed() -> Iterator[None]:
 @contextmanager
 def loading(reference: Reference) -> Iterator[None]:
     """Reports a failed download or an unreadable model as a user's error."""
-    try:
-        with hushed():
-            yield
-    except GraftError:
-        raise
-    except Exception as error:  # The errors of the Hub client, safetensors and transformers share no base class.
-        raise Unavailable(
-            f"Cannot load the model {reference.name!r}: {first_line(error).rstrip('.')}. "
-            "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
-        ) from error
+    fix = "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
+    # The errors of the Hub client, safetensors and transformers share no base class.
+    with reworded(Unavailable, f"Cannot load the model {reference.name!r}", fix, Exception), hushed():
+        yield
 
 
 class Pretrained(nn.Module):

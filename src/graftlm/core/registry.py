@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Generic, TypeVar
 
-from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.errors import ResourceError, SettingError, choices, reworded
 
 T = TypeVar("T")
 
@@ -38,14 +38,10 @@ class Registry(Generic[T]):
             return self.items[name]
         points = {point.name: point for point in entry_points(group=self.group)} if self.group else {}
         if name not in points:
-            raise GraftError(f"Unknown {self.what} {name!r}. {choices(name, self.items | points)}{self.advice}")
-        try:
+            raise SettingError(f"Unknown {self.what} {name!r}.", choices(name, self.items | points) + self.advice)
+        fault = f"The {self.what} {name!r} could not be imported from {points[name].value}"
+        with reworded(ResourceError, fault, "Reinstall the package that provides it.", ImportError, AttributeError):
             return self.register(name)(points[name].load())
-        except (ImportError, AttributeError) as error:
-            raise GraftError(
-                f"The {self.what} {name!r} could not be imported from {points[name].value}: {first_line(error)}. "
-                "Reinstall the package that provides it."
-            ) from error
 
 
 def import_submodules(package: str) -> None:

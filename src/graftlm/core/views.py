@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ResourceError
 from graftlm.core.paths import cache_folder
 
 T = TypeVar("T")
@@ -149,8 +149,8 @@ def _nameless_file() -> IO[bytes]:
         raise _cannot_write(error) from error
 
 
-def _cannot_write(error: OSError) -> GraftError:
-    return GraftError(
-        f"A large table is kept in {cache_folder()}, which cannot be written: {error.strerror}. "
-        "Free some space there, or set GRAFTLM_CACHE to another folder."
+def _cannot_write(error: OSError) -> ResourceError:
+    return ResourceError(
+        f"A large table is kept in {cache_folder()}, which cannot be written: {error.strerror}.",
+        "Free some space there. Or set GRAFTLM_CACHE to another folder.",
     )
