@@ -22,11 +22,11 @@ from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
 from graftlm.core.result import Result, note_pass_means
 from graftlm.engine.backend import Runtime
-from graftlm.engine.frames import Origin, Results
+from graftlm.engine.frames import Results
 from graftlm.engine.generate import stream
 from graftlm.engine.rows import is_row, open_rows, read_rows
 from graftlm.engine.score import score_texts
-from graftlm.engine.table_job import generate_table
+from graftlm.engine.table_job import NewColumns, generate_table
 from graftlm.evaluation.evaluate import evaluate_table
 from graftlm.evaluation.pages.evaluation import evaluation_page
 from graftlm.evaluation.pages.render import check_page, write_page
@@ -123,7 +123,7 @@ class Generator:
                 return
             table, broken = open_rows(self._model, rows, reading, *self._model.quoted(decoding)), 0
             if kept is not None:
-                kept._origin = Origin(rows, table, self._model.spec, decoding, only_missing)
+                kept._origin = rows, NewColumns(table, self._model.spec, decoding, only_missing)
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume, None, overwrite):
                 finish_reasons[result.finish_reason] += 1
                 broken += any(candidate._broken for candidate in result.candidates)

@@ -9,7 +9,7 @@ from graftlm.app import rows
 from graftlm.app.workspace import Workspace
 from graftlm.app.writer import Writer
 from graftlm.core.intervals import wilson
-from graftlm.engine.check import Check
+from graftlm.engine.check import Selection
 
 
 def test_it_writes_what_the_command_does_and_rows_to_look_at_come_first(app, things, sheet):
@@ -56,8 +56,8 @@ def test_a_text_shows_before_its_verdict_and_does_not_pass_until_then(app, monke
         seen.append(app.row(2))
         return best(check, *args)
 
-    best = Check.best
-    monkeypatch.setattr(Check, "best", stop_meanwhile)
+    best = Selection.best
+    monkeypatch.setattr(Selection, "best", stop_meanwhile)
     app.write()
     assert [(row["texts"]["text"], row["state"]) for row in seen] == [("a small blue sky.", "checking")]
     assert app.counts == {"pass": 1, "empty": 4, "kept": 1}

@@ -16,7 +16,7 @@ from graftlm.cluster.job import Generate, identity
 from graftlm.config.judging import Judging
 from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
 from graftlm.core.result import Assessment, FieldText, Problem, Result
-from graftlm.engine.check import Check
+from graftlm.engine.check import Selection
 from graftlm.engine.journal import Journal
 from graftlm.model.verdicts import CUT, Assessor, checker_of, chosen_judges, needed_roles
 from graftlm.storage.models import SavedModel, read_spec, save_calibration
@@ -112,9 +112,9 @@ def test_the_first_text_that_passes_is_chosen_or_else_the_best(model, monkeypatc
 
     monkeypatch.setattr(Assessor, "result", assess)
     first, *others = (Result(str(place), 0, "stop", [], []) for place in range(len(scores)))
-    check = Check(model._runtime, Decoding())
-    found = check.candidates(replace(first, alternatives=others), {"note": "cat"})
-    assert (check.best(found).text, len(found)) == (str(chosen), judged)
+    selection = Selection(model._runtime.assessor(Decoding()), {"note": "cat"}, 1)
+    selection.after(replace(first, alternatives=others))
+    assert (selection.best().text, len(selection.judged)) == (str(chosen), judged)
 
 
 def test_the_command_gives_scores_and_says_once_what_a_pass_means(shop, judge, cli, tmp_path):

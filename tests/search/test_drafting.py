@@ -17,7 +17,7 @@ def replay(drafter, row, text):
     """Returns the passes that a text takes, and how many drafted tokens were wrong."""
     draft, ahead, passes, wasted = Draft(drafter, row), [], 0, 0
     for token in text:
-        draft.append(token, judged=True)
+        draft.append(token, recorded=True)
         if ahead[:1] == [token]:
             ahead.pop(0)
         else:

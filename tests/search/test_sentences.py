@@ -1,12 +1,10 @@
 """Sentence ends, for max_sentences, for streams and for the check."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from graftlm.config.settings import Decoding
 from graftlm.facts.words import sentence_spans
-from graftlm.search.stopping import TextStreamer, before_stop, has_stop
+from graftlm.search.stopping import before_stop, has_stop, settled_text
 from graftlm.verdict.fluency import repeated
 
 TEXTS = [
@@ -28,13 +26,13 @@ def test_a_growing_text_stops_and_streams_at_its_sentences(sentences):
     text = "".join(sentences)
     for count in range(1, len(sentences) + 1):
         settings = Decoding(max_sentences=count)
-        streamer, sent = TextStreamer(SimpleNamespace(text="".join), settings), ""
+        sent = ""
         for size in range(1, len(text) + 1):
-            sent += streamer.next(text[:size])
+            sent += settled_text(text[:size], settings)[len(sent) :]
             if has_stop(text[:size], settings):
                 break
         kept = before_stop(text[:size], settings)
-        assert kept == sent + streamer.rest(kept) == "".join(sentences[:count])
+        assert kept == sent + kept[len(sent) :] == "".join(sentences[:count])
 
 
 @pytest.mark.parametrize("sentences", TEXTS)

@@ -16,9 +16,9 @@ from graftlm.core.cells import Inputs, Origin, is_empty
 from graftlm.core.errors import GraftError
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import note, progress
-from graftlm.core.result import VERDICT_COLUMNS, Assessment, note_pass_means
+from graftlm.core.result import Assessment, note_pass_means
 from graftlm.engine.rows import check_columns
-from graftlm.engine.table_job import free_names
+from graftlm.engine.table_job import verdict_columns
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
 from graftlm.facts.alignment import style_of
 from graftlm.model.columns import Columns
@@ -96,7 +96,7 @@ class Texts:
     def _assess(self, row: Inputs, text: str) -> Assessment:
         if self.assessor:
             return self.assessor.text(row, text, self.target)
-        broken = TextRules(Field(name=self.output)).broken(text, is_foreign=True)
+        broken = TextRules(Field(name=self.output)).broken(text, external=True)
         return self.checker(text, evidence_of(self.columns, row), broken=broken)
 
 
@@ -118,11 +118,8 @@ def check_table(
     found = texts.assess(texts.rows)
     note_pass_means(each.pass_means for each in found.values())
     if destination:
-        cells = {table.number(index) - 1: each.as_cells() for index, each in found.items()}
-        names = {part: free_names(table, f"{texts.output}_{part}", 1)[0] for part in VERDICT_COLUMNS}
-        places = range((table.source or table).length)
-        path = destination.write({name: [cells.get(at, {}).get(part) for at in places] for part, name in names.items()})
-        note(f"Wrote {path}, with the verdicts in {_listed(names.values())}.")
+        columns = verdict_columns(table, texts.output, {table.number(at) - 1: each for at, each in found.items()})
+        note(f"Wrote {destination.write(columns)}, with the verdicts in {_listed(columns)}.")
     if report:
         write_page(report, _page(table, texts, found))
     return [{"row": table.number(at) - 1, "text": texts.texts[at], **each.as_json()} for at, each in found.items()]

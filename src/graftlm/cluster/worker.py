@@ -20,10 +20,10 @@ from graftlm.core.errors import GraftError, first_line
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import Listener, reporting_to
 from graftlm.core.paths import cache_folder
-from graftlm.core.result import VERDICT_COLUMNS, Assessment
+from graftlm.core.result import Assessment
 from graftlm.engine.backend import Runtime
 from graftlm.engine.rows import open_rows
-from graftlm.engine.table_job import Cells, free_names, generate_table, new_columns
+from graftlm.engine.table_job import NewColumns, generate_table, verdict_columns
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.folder import MANIFEST
@@ -121,17 +121,13 @@ class Worker:
         model, reading, decoding, first = self._runtime.model, self.job.reading, task.decoding, piece.first_row
         table = open_rows(model, table, reading, *model.quoted(decoding))
         results = list(generate_table(self._runtime, table, reading, decoding, None, task.only_missing, False, first))
-        columns = new_columns(table, model.spec, decoding, task.only_missing, results, first)
+        columns = NewColumns(table, model.spec, decoding, task.only_missing, first).in_file(results)
         return columns, [result.assessment for result in results]
 
     def _check(self, task: Check, table: Table, piece: Piece) -> tuple[Mapping[str, list], list]:
         rows = check_table(table, self._assessor, task.settings, task.running.judging)
         found, output = {row["row"]: Assessment.from_json(row) for row in rows}, table.find(task.settings.targets[0])
-        cells, columns = [found[at].as_cells() if at in found else {} for at in range(piece.rows)], {}
-        for part in VERDICT_COLUMNS:
-            columns[free_names(table, f"{output}_{part}", 1)[0]] = column = Cells(row.get(part) for row in cells)
-            column.has_numbers = part == "score"
-        return columns, list(found.values())
+        return verdict_columns(table, output, found), list(found.values())
 
 
 def _extended(arrow: pa.Table, table: Table, columns: Mapping[str, Any]) -> pa.Table:

@@ -81,7 +81,7 @@ class Backend:
         if self.kernel:
             return f"kernel ({self.kernel.variant}, {self.kernel.precision})"
         name = "compiled" if self.settings.engine == "compiled" else "static"
-        return f"{name}{' in CUDA graphs' * self.graphed}, because {self._why_no_kernel}"
+        return f"{name}{' in CUDA graphs' if self.graphed else ''}, because {self._why_no_kernel}"
 
     def fast_runner(self, places: int, rows: int, serving: bool) -> ModelRunner:
         """Returns a runner for up to `places` sequences of `rows` rows. The kernel takes any number of any width."""

@@ -22,7 +22,7 @@ from graftlm.core.hardware import trim_cache
 from graftlm.engine.backend import Runtime
 from graftlm.engine.runners.base import ModelRunner
 from graftlm.engine.runners.plain import PlainRunner
-from graftlm.search.constraints.attempts import Attempts, with_room
+from graftlm.search.constraints.attempts import Attempts
 from graftlm.search.constraints.guides import Guides
 from graftlm.search.scoring import NotNumbers
 from graftlm.search.search import Hypothesis, SearchState, new_search
@@ -45,7 +45,7 @@ class Request:
 
     def __post_init__(self) -> None:
         guide = None if self.part else self.runtime.model.guide(self.row, self.settings)
-        self.attempts = guide and Attempts(guide, with_room(self.settings, guide))
+        self.attempts = guide and Attempts(guide, self.settings)
 
     @property
     def searched(self) -> Decoding:
@@ -95,7 +95,6 @@ class _SharedSearch:
 
     search: SearchState
     requests: list[Request] = field(default_factory=list)
-    guides: Guides | None = None
 
     @property
     def copies(self) -> int:
@@ -135,8 +134,8 @@ class RunningBatch:
             goals = (model.reader(request.row) if request.settings.steer else None for request in requests)
             group.search.goals = [*group.search.goals, *goals]
         if guides := [request.attempts.guide for request in requests if request.attempts]:
-            group.search.constraint = group.guides = group.guides or Guides(group.search)
-            group.guides.add(guides)
+            group.search.guides = group.search.guides or Guides(group.search)
+            group.search.guides.add(guides)
         group.requests += requests
         self.groups[requests[0].search_key] = group
 
@@ -159,13 +158,13 @@ class RunningBatch:
     def step(self, count: int) -> None:
         """Takes up to `count` steps without waiting for the device, and then looks for finished requests."""
         groups = list(self.groups.values())
-        is_guided = any(group.guides for group in groups)  # The host then reads every step's tokens anyway.
+        is_guided = any(group.search.guides for group in groups)  # The host then reads every step's tokens anyway.
         count = max(1, min(1 if is_guided else count, *(group.search.steps - group.search.longest for group in groups)))
         for _ in range(count):
             searches = [group.search for group in groups for _ in range(group.copies)]
             tokens = torch.cat([search.last.flatten() for search in searches])
             parents = torch.cat([search.parents.flatten() for search in searches])
-            outputs = (self._leap(groups, tokens, parents) if is_guided else None) or self.runner.step(tokens, parents)
+            outputs = (self._jump(groups, tokens, parents) if is_guided else None) or self.runner.step(tokens, parents)
             sizes = [group.copies * group.search.last.numel() for group in groups]
             for group, logprobs, scores in zip(groups, *(output.split(sizes) for output in outputs), strict=True):
                 with _failing(group.requests):
@@ -175,21 +174,21 @@ class RunningBatch:
             with _failing(group.requests):
                 self._poll(group, count)
 
-    def _leap(self, groups: list[_SharedSearch], tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Reads the tokens that rules force in the same pass as the step, if there are any."""
+    def _jump(self, groups: list[_SharedSearch], tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Jump-forward decoding: reads the tokens that rules force in the same pass as the step, if there are any."""
         sequences = []
         for group in groups:
-            found = group.guides.runs() if group.guides else [[[]] * group.search.rows] * len(group.requests)
+            search = group.search
+            found = search.guides.runs() if search.guides else [[[]] * search.rows] * len(group.requests)
             sequences += [(group, copy, *example) for copy in range(group.copies) for example in enumerate(found)]
-        counts = self.runner.leaps([len(run[0]) for *_, run in sequences])
+        counts = self.runner.jump_sizes([len(run[0]) for *_, run in sequences])
         if not any(counts):
             return None
         runs = [tokens.new_tensor(run)[:, :count] for (*_, run), count in zip(sequences, counts, strict=True)]
-        logprobs, forced = self.runner.leap(tokens, parents, runs)
+        logprobs, forced = self.runner.jump(tokens, parents, runs)
         for (group, copy, place, _), run, own in zip(sequences, runs, forced, strict=True):
-            if group.guides and run.numel() and not copy:
-                group.search.leap(place, run, own)
-                group.guides.leap(place, run.tolist())
+            if run.numel() and not copy:
+                group.search.jump(place, run, own)
         return logprobs, logprobs
 
     def _poll(self, group: _SharedSearch, steps: int) -> None:
@@ -248,7 +247,8 @@ class Engine:
         self.running = [request for request in stepped if request.outcome is None]
         for request in [request for request in stepped if request.outcome is not None and request.attempts]:
             try:
-                self.waiting.extendleft([request] * request.tries_again())
+                if request.tries_again():
+                    self.waiting.appendleft(request)
             except Exception as error:
                 request.outcome = error
         return stepped

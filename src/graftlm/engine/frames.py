@@ -1,51 +1,40 @@
 """The lists that `generate` and `check` return. A notebook shows them, and they join their table as a DataFrame."""
 
-from dataclasses import dataclass
-from itertools import count
 from typing import Any, Self
 
-from graftlm.config.settings import Decoding
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, ResourceError
 from graftlm.core.notebook import SHOWN_ROWS, texts_html
 from graftlm.core.result import VERDICT_COLUMNS, Assessment, Result, shown
-from graftlm.engine.table_job import new_columns
-from graftlm.model.spec import Spec
+from graftlm.engine.table_job import NewColumns, numbered
 from graftlm.tables.io.formats.objects import is_instance
-from graftlm.tables.table import Table
 from graftlm.tables.values.plain import plain
 
 
-@dataclass(frozen=True)
-class Origin:
-    data: Any
-    table: Table
-    spec: Spec
-    decoding: Decoding
-    only_missing: bool
-
-
 class Results(list[Result]):
-    _origin: Origin | None = None
+    _origin: tuple[Any, NewColumns] | None = None  # The data that they were generated for, and its new columns.
 
     def to_pandas(self) -> Any:
         """Returns the table with the columns that `out` would get. A DataFrame is copied, with its index and types."""
-        if (origin := self._origin) is None:
-            raise GraftError("Only the results that generate gives for some rows have a table to join.")
+        if self._origin is None:
+            raise DataError("Only the results that generate gives for some rows have a table to join.")
         try:
             import pandas
         except ImportError:
-            raise GraftError("A DataFrame needs pandas. Run `pip install pandas`.") from None
-        file = origin.table.source or origin.table
-        if is_instance(origin.data, "pandas.DataFrame"):
-            if len(origin.data) != file.length:
-                raise GraftError("The DataFrame has gained or lost rows since its texts were written. Generate again.")
-            frame = origin.data.copy()
+            raise ResourceError("A DataFrame needs pandas.", "Run `pip install pandas`.") from None
+        data, new = self._origin
+        file = new.table.source or new.table
+        if is_instance(data, "pandas.DataFrame"):
+            if len(data) != file.length:
+                raise DataError(
+                    "The DataFrame has gained or lost rows since its texts were written.", "Generate again."
+                )
+            frame = data.copy()
         else:
             rows = [{name: plain(cell) for name, cell in row.items()} for chunk in file.chunks() for row in chunk.rows]
             frame = pandas.DataFrame(rows, columns=file.columns)
         # A table's names are tidied, and a DataFrame's named index comes before its columns.
         labels = dict(zip(reversed(file.columns), reversed(frame.columns), strict=False))
-        for name, cells in new_columns(origin.table, origin.spec, origin.decoding, origin.only_missing, self).items():
+        for name, cells in new.in_file(self).items():
             frame[labels.get(name, name)] = list(map(plain, cells))
         return frame
 
@@ -73,11 +62,11 @@ class Verdicts(list[dict[str, Any]]):
     def to_pandas(self) -> Any:
         """Returns a copy of the checked DataFrame, with the columns of the verdicts, the problems and the scores."""
         if self._frame is None:
-            raise GraftError("The data was no DataFrame. Use pandas.DataFrame(verdicts), or give check an `out`.")
+            raise DataError("The data was no DataFrame.", "Use pandas.DataFrame(verdicts), or give check an `out`.")
         frame, rows = self._frame.copy(), {row["row"]: Assessment.from_json(row).as_cells() for row in self}
         for part in VERDICT_COLUMNS:
             cells = [rows[index][part] if index in rows else None for index in range(len(frame))]
-            names = (f"{self._output}_{part}" + f"_{number}" * (number > 1) for number in count(1))
+            names = numbered(f"{self._output}_{part}")
             frame[next(name for name in names if name not in frame.columns)] = cells
         return frame
 

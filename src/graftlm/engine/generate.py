@@ -10,7 +10,7 @@ from graftlm.core.hardware import free_memory, is_out_of_memory, release_memory
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result
 from graftlm.engine.backend import Runtime
-from graftlm.engine.check import Check
+from graftlm.engine.check import Selection, widened
 from graftlm.engine.engine import Engine, Request
 from graftlm.engine.journal import Journal
 from graftlm.engine.results import Streamer, to_result
@@ -46,16 +46,17 @@ def generate(
         return list(results.values())
     if on_written:
         on_written(results)
-    check = Check(runtime, settings)
-    candidates = {}
+    assessor = runtime.assessor(settings)
+    selections = {index: Selection(assessor, row, settings.n) for index, row in by_index.items()}
+    faulty = {}
     with progress("Checking", len(results)) as advance:
         for index, result in results.items():
-            candidates[index] = check.candidates(result, by_index[index])
+            if selections[index].after(result) is None:
+                faulty[index] = by_index[index]
             advance()
-    faulty = {index: by_index[index] for index, found in candidates.items() if check.wants_more(found, by_index[index])}
-    for index, result in run(faulty, check.wider, "Writing again").items():
-        candidates[index] = check.candidates(result, by_index[index], candidates[index])
-    return list(map(check.best, candidates.values()))
+    for index, result in run(faulty, widened(settings), "Writing again").items():
+        selections[index].after(result)
+    return [selection.best() for selection in selections.values()]
 
 
 def search(

@@ -2,7 +2,9 @@
 
 import json
 import secrets
+import sqlite3
 import tempfile
+import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -10,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
 from graftlm.config.base import Settings
@@ -46,13 +47,8 @@ class Journal:
         self.distributed, self.indices = runtime.distributed, indices
         if not resume and self.folder.is_dir():
             note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
-        # The texts stay on the disk, and are found by a binary search over hashes.
         self.entries: Sequence[tuple[str, list[Hypothesis]]] = DiskList(self._read()) if resume else []
-        self.by_key = _Index(key for key, _ in self.entries)
-        self.by_row = _Index(key.partition(":")[0] for key, _ in self.entries)
-        self.owners = np.full(len(self.entries), -1)  # The row that has taken each entry. Equal rows share no text.
-        self.moved: dict[str, int] = {}  # The entry of each row that was written in another place.
-        self.unseen: dict[str, Iterator[int]] = {}  # The entries that such a row's equals may still take.
+        self.index = _Index(key for key, _ in self.entries)
         self.resuming = any(self.distributed.all_gather(lambda: len(self.entries)))
 
     def keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, str]:
@@ -117,23 +113,13 @@ class Journal:
 
     def _find(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, list[Hypothesis]]]:
         """A row takes the texts that were written in its place, and failing that any of an equal row."""
-        keys, taken = self.keys(rows, settings), dict[int, int | None]()
-        for index, key in chain(keys.items(), self._earlier_keys(rows, settings)):
-            if taken.get(index) is None:
-                taken[index] = self.moved.get(key) if key in self.moved else self._take(self.by_key[key], key, index)
-        for index, entry in taken.items():
-            if entry is None and len(equals := self.by_row[row := keys[index].partition(":")[0]]):
-                entry = self._take(self.unseen.setdefault(row, iter(equals)), f"{row}:", index)
-                self.moved |= {} if entry is None else {keys[index]: entry}
-            if entry is not None:
+        keys, found = self.keys(rows, settings), set[int]()
+        in_place = (("key", index, key) for index, key in chain(keys.items(), self._earlier_keys(rows, settings)))
+        moved = (("row", index, key.partition(":")[0]) for index, key in keys.items())
+        for column, index, value in chain(in_place, moved):
+            if index not in found and (entry := self.index.take(column, value, keys[index])) is not None:
+                found.add(index)
                 yield index, self.entries[entry][1]
-
-    def _take(self, entries: Iterable[int], key_start: str, index: int) -> int | None:
-        for entry in entries:
-            if self.owners[entry] in (-1, index) and self.entries[entry][0].startswith(key_start):
-                self.owners[entry] = index
-                return entry
-        return None
 
     def _earlier_keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, str]]:
         """Yields the keys of versions 1 and 2. The first gave a row's place among the rows to generate for."""
@@ -149,14 +135,22 @@ class Journal:
 
 
 class _Index:
-    """Finds the places of a key among many, and seldom also those of another key with the same hash."""
+    """Finds a journal's entries by their `key`, or by its first part, the `row`. It spills to a temporary file."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        hashes = np.fromiter(map(hash, keys), np.int64)
-        self.order, self.hashes = hashes.argsort(kind="stable"), np.sort(hashes)
+        self.database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self.database.close)
+        self.database.execute("CREATE TABLE entries (number INTEGER PRIMARY KEY, key, row)")
+        entries = ((number, key, key.partition(":")[0]) for number, key in enumerate(keys))
+        self.database.executemany("INSERT INTO entries VALUES (?, ?, ?)", entries)
+        self.database.executescript("CREATE INDEX keys ON entries (key); CREATE INDEX rows ON entries (row)")
 
-    def __getitem__(self, key: str) -> np.ndarray:
-        return self.order[self.hashes.searchsorted(hash(key)) : self.hashes.searchsorted(hash(key), "right")]
+    def take(self, column: str, value: str, key: str) -> int | None:
+        """Returns an entry's number. From now on only `key` finds it, so that equal rows share no text."""
+        for (number,) in self.database.execute(f"SELECT number FROM entries WHERE {column} = ? LIMIT 1", [value]):
+            self.database.execute("UPDATE entries SET key = ?, row = NULL WHERE number = ?", [key, number])
+            return number
+        return None
 
 
 def _lock(path: Path) -> FileLock:

@@ -2,37 +2,39 @@
 
 import codecs
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.model.graft import Graft
-from graftlm.search.constraints.guide import Guide, Written
-from graftlm.search.constraints.streaming import FieldStreamer
+from graftlm.model.spec import Spec
+from graftlm.search.constraints.guide import Guide
+from graftlm.search.constraints.parts import Part
 from graftlm.search.search import Hypothesis
-from graftlm.search.stopping import TextStreamer, before_stop
+from graftlm.search.stopping import before_stop, settled_text
 
 _CUT = Problem("rule", None, None, "The length limit came before it was whole. Raise max_new_tokens.")
+_NO_VALUE = Problem("rule", None, None, "No value was found that obeys the rules.")
 
 
 def to_result(
     model: Graft, hypotheses: Sequence[Hypothesis], settings: Decoding, row: int = 0, inputs: Inputs | None = None
 ) -> Result:
     """Returns the first text as a result, with the others as its alternatives. Rules need the row's `inputs`."""
-    results, guide = [], None if inputs is None else model.guide(inputs, settings)
+    guide = None if inputs is None else model.guide(inputs, settings)
+    results = []
     for found in hypotheses:
-        text = before_stop(_whole_characters(model, found), settings)
         tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
+        text = before_stop(_whole_characters(model, found), settings)
         result = Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens)
-        result = replace(result, _texts={model.spec.target: FieldText(text, math.exp(result.logprob))})
         if guide and not model.spec.codec.is_bare:
-            result = _with_fields(model, guide, result)
-        elif guide:
-            part = guide.parts[0]
-            is_cut = found.finish_reason == "length" and bool(part.grammar or part.rules.max_chars)
-            result = replace(result, _broken=[_CUT] * is_cut + part.rules.broken(text))
+            result = _as_record(result, model.spec, guide)
+        else:
+            texts = {model.spec.target: FieldText(text, math.exp(result.logprob))}
+            result = replace(result, _texts=texts, _broken=_broken(result, guide.parts[0]) if guide else [])
         results.append(result.with_verdict(Assessment(0.0, list(result._broken))) if result._broken else result)
     return replace(results[0], alternatives=results[1:])
 
@@ -49,49 +51,45 @@ def _whole_characters(model: Graft, found: Hypothesis) -> str:
     return max((model.template.text(tokens[:end]).rstrip("\ufffd") for end in (None, -1, -2, -3)), key=len)
 
 
-def _with_fields(model: Graft, guide: Guide, result: Result) -> Result:
-    written = {each.part.field.name: each for each in guide.read(result._ids)}
-    texts, broken = {}, []
-    for field in model.spec.fields:
+def _broken(result: Result, part: Part) -> list[Problem]:
+    """A bare text has no closing to reach, so the length limit spoils it only if a rule is about how it ends."""
+    cut = [_CUT] if result.finish_reason == "length" and (part.grammar or part.rules.max_chars) else []
+    return cut + part.rules.broken(result.text)
+
+
+def _as_record(result: Result, spec: Spec, guide: Guide) -> Result:
+    written, texts, broken = guide.read(result._ids), {}, []
+    for field in spec.fields:
         each = written[field.name]
         probability = math.exp(sum(result.token_logprobs[each.tokens])) if each.is_whole else 0.0
-        text = each.text if each.is_whole or field.kind == "text" else ""
-        texts[field.name] = FieldText(text, probability, each.is_whole, each.part.given is not None)
-        broken += [problem.of_field(field.name) for problem in _broken(each, result)]
-    return replace(
-        result,
-        text=texts[model.spec.target].text,
-        fields={field.name: field.value(texts[field.name].text) for field in model.spec.fields},
-        probabilities={
-            field.name: texts[field.name].probability for field in model.spec.fields if field.kind == "label"
-        },
-        _texts=texts,
-        _broken=broken,
-    )
-
-
-def _broken(written: Written, result: Result) -> list[Problem]:
-    if written.is_whole:
-        return written.part.rules.broken(written.text)
-    if result.finish_reason == "length":
-        return [_CUT]
-    return [Problem("rule", None, None, "No value was found that obeys the rules.")]
+        texts[field.name] = FieldText(each.text, probability, each.is_whole, each.part.given is not None)
+        unfinished = _CUT if result.finish_reason == "length" else _NO_VALUE
+        problems = each.part.rules.broken(each.text) if each.is_whole else [unfinished]
+        broken += [problem.of_field(field.name) for problem in problems]
+    values = {field.name: field.value(texts[field.name].text) for field in spec.fields}
+    labels = {field.name: texts[field.name].probability for field in spec.fields if field.kind == "label"}
+    text = texts[spec.target].text
+    return replace(result, text=text, fields=values, probabilities=labels, _texts=texts, _broken=broken)
 
 
 class Streamer:
-    """Gives the pieces of a growing result, each with the name of its target."""
+    """Cuts a growing result into pieces that join to its final texts. Each comes with the name of its field."""
 
     def __init__(self, model: Graft, row: Inputs, settings: Decoding) -> None:
-        guide, self.target = None if model.spec.codec.is_bare else model.guide(row, settings), model.spec.target
-        self.fields, self.text = FieldStreamer(guide) if guide else None, TextStreamer(model.template, settings)
+        self.model, self.settings, self.sent = model, settings, Counter[str]()
+        self.guide = None if model.spec.codec.is_bare else model.guide(row, settings)
 
     def next(self, tokens: Sequence[int]) -> list[tuple[str, str]]:
-        return self.fields.next(tokens) if self.fields else self._named(self.text.next(tokens))
+        """Takes all the tokens so far."""
+        if not self.guide:
+            return self._new({self.model.spec.target: settled_text(self.model.template.text(tokens), self.settings)})
+        parts = self.guide.read(tokens).items()
+        return self._new({name: each.text if each.is_whole else each.text.rstrip("\ufffd\n") for name, each in parts})
 
     def rest(self, result: Result) -> list[tuple[str, str]]:
-        if self.fields:
-            return self.fields.rest({name: each.text for name, each in result._texts.items()})
-        return self._named(self.text.rest(result.text))
+        return self._new({name: each.text for name, each in result._texts.items()})
 
-    def _named(self, piece: str) -> list[tuple[str, str]]:
-        return [(self.target, piece)] if piece else []
+    def _new(self, texts: Mapping[str, str]) -> list[tuple[str, str]]:
+        pieces = [(name, piece) for name, text in texts.items() if (piece := text[self.sent[name] :])]
+        self.sent.update({name: len(piece) for name, piece in pieces})
+        return pieces

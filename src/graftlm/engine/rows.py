@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress, count
 from operator import itemgetter
 from typing import Any
 
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty
-from graftlm.core.errors import GraftError, nearest
+from graftlm.core.errors import DataError, Remark, nearest
 from graftlm.core.messages import note, warn
 from graftlm.core.records import Row
 from graftlm.core.views import mapped
@@ -44,10 +45,8 @@ def changed_constants(table: Table, constants: Mapping[str, str]) -> Iterator[st
     """The model has learned the value of a constant column by heart, and writes it whatever the row says."""
     for name, value in constants.items():
         cells = table.cells(found := match_column(name, table.columns) or "")
-        changed = (
-            at for at, cell in enumerate(cells) if not is_empty(cell) and str(cell).strip().lower() != value.lower()
-        )
-        if (index := next(changed, None)) is not None:
+        changed = (not is_empty(cell) and str(cell).strip().lower() != value.lower() for cell in cells)
+        if (index := next(compress(count(), changed), None)) is not None:
             yield (
                 f"{table.where(index, found)}: the model does not read this column, which was {value!r} in every "
                 "training row, so the text may say that instead. Train on rows with other values too."
@@ -59,14 +58,14 @@ def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
     missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
     expected = set(map(fold, (*columns.names, *known)))
     strangers = [name for name in table.columns if fold(name) not in expected and name not in table.set_aside]
+    inputs = ", ".join(columns.names)
     for spec in missing:
         if not spec.optional or (strangers and len(missing) == len(columns.names)):
-            raise GraftError(
-                f"{table.name} has no column {spec.name!r}"
-                + (f", but has {typo!r}" if (typo := nearest(spec.name, strangers)) else "")
-                + f". The model's inputs are: {', '.join(columns.names)}. "
-                + (table.no_header or "To leave one out, give it an empty value.")
-            )
+            typo = f", but has {meant!r}" if (meant := nearest(spec.name, strangers)) else ""
+            fault = f"{table.name} has no column {spec.name!r}{typo}. The model's inputs are: {inputs}."
+            if table.no_header:
+                raise DataError(fault, table.no_header, "header")
+            raise DataError(fault, "To leave one out, give it an empty value.", "missing_column")
     if strangers:
         message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."
         if meant := next((spec.name for spec in missing if nearest(spec.name, strangers)), None):
@@ -92,21 +91,19 @@ def under_rules(
     """Gives rows the cells that rules name, and with `keep_filled` their targets. A row that cannot obey is broken."""
     names, broken = model.quoted(settings), dict[int, Broken]()
     ruled = with_quoted(table, model.columns, rows, names)
-    if keep_filled and not model.spec.codec.is_bare:
+    if keep_filled and not model.spec.codec.is_bare:  # A bare text has no other field to agree with it.
         values, faults = field_texts(table, model.spec.fields, model.spec.strip_html)
         broken |= {index: fault for index, fault in faults.items() if index in ruled}
         for index, inputs in ruled.items():
             ruled[index] = row = Row(inputs).like(inputs)
             row.given = {name: texts[0] for name, texts in values[index].items() if texts}
     for index, inputs in ruled.items() if names else ():
-        for part in model.part_maker.for_row(
-            settings, model.columns.named_cells(inputs, names), getattr(inputs, "given", {})
-        ):
+        cells = model.columns.named_cells(inputs, names)
+        for part in model.part_maker.for_row(settings, cells, getattr(inputs, "given", {})):
             if clash := phrase_clash(part.rules):
-                message = (
-                    f"the rules for {part.field.name!r} cannot all be met here: {clash}. Change the cell or a rule."
-                )
-                broken.setdefault(index, Broken(table.number(index), names[0], f"{table.where(index)}: {message}"))
+                fault = f"{table.where(index)}: the rules for {part.field.name!r} cannot all be met here: {clash}."
+                message = Remark(fault, "Change the cell or a rule.")
+                broken.setdefault(index, Broken(table.number(index), names[0], message))
     return {index: row for index, row in ruled.items() if index not in broken}, list(broken.values())
 
 

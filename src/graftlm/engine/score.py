@@ -10,10 +10,9 @@ from torch import Tensor
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.encoded import fill
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError
 from graftlm.core.hardware import autocast, fast_dtype, trim_cache
 from graftlm.core.messages import progress
-from graftlm.core.records import join_record
 from graftlm.core.result import Result
 from graftlm.engine.backend import Runtime
 from graftlm.engine.results import to_result
@@ -86,19 +85,16 @@ def _token_logprobs(runtime: Runtime, rows: Sequence[Inputs], targets: Targets, 
     return token_logprobs(replace(prediction, features=features), targets, model.lm.vocabulary_size)
 
 
-def _predict(runtime: Runtime, rows: Sequence[Inputs], targets: Targets) -> Prediction:
-    method, source = runtime.model.method, runtime.model.encode_rows(rows)
-    if kernel := runtime.backend.kernel:
-        states, places = native.final_states(kernel, method, source, targets)
-        return Prediction((states[places],), kernel.logprobs)
-    return method.predict(source, targets)
-
-
 def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) -> list[list[tuple[int, float]]]:
     """Returns the `count` likeliest tokens' ids, with their log-probabilities, at each token of a text."""
     model, found = runtime.model, []
     with model.running():
-        prediction, size = _predict(runtime, [row], Targets([ids], [0])), model.lm.vocabulary_size
+        source, targets, size = model.encode_rows([row]), Targets([ids], [0]), model.lm.vocabulary_size
+        if kernel := runtime.backend.kernel:
+            states, places = native.final_states(kernel, model.method, source, targets)
+            prediction = Prediction((states[places],), kernel.logprobs)
+        else:
+            prediction = model.method.predict(source, targets)
         for chunk in zip(*(part.split(max(1, CHUNK_LOGITS // size)) for part in prediction.features), strict=True):
             best = log_softmax(prediction.head(*chunk)).topk(min(count, size))
             pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
@@ -107,29 +103,25 @@ def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) 
 
 
 def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequence[str]]) -> list[Result]:
-    """Returns a result for each text of each row. A text is scored whole, with its end.
+    """Returns a result for each text of each row. A text is scored whole, as the first field and with its end.
 
-    Of several targets, it is scored as the first, and the tokens of that one's name are left out.
+    In a record, the tokens of the field's name are left out.
     """
-    template, preprocessor, fields = runtime.model.template, runtime.model.preprocessor, runtime.model.spec.fields
-    fields = [] if runtime.model.spec.codec.is_bare else fields
+    model, codec, name = runtime.model, runtime.model.spec.codec, runtime.model.spec.target
+    start, end = (0, [model.template.end_token]) if codec.is_bare else (len(model.template.around(name)[0]), [])
 
     def tokens(text: str) -> tuple[int, ...]:
-        if fields:
-            return tuple(
-                template.target(join_record([(fields[0].name, fields[0].fitted(text))], template.frame.fields))
-            )
-        return (*(template.target(text) if text else []), template.end_token)
+        written = codec.join({name: to_text(text)})
+        return (*(model.template.target(written) if written else []), *end)
 
-    targets = [[tokens(to_text(text)) for text in row_texts] for row_texts in texts]
+    targets = [list(map(tokens, row_texts)) for row_texts in texts]
     for number, (row, row_targets) in enumerate(zip(rows, targets, strict=True), 1):
-        longest, room = max(map(len, row_targets), default=0), preprocessor.room(row)
+        longest, room = max(map(len, row_targets), default=0), model.preprocessor.room(row)
         if longest > room:
-            raise GraftError(f"A text of row {number} has {longest} tokens, and {room} fit the LM. Shorten it.")
-    start = len(template.around(fields[0].name)[0]) if fields else 0
+            raise DataError(f"A text of row {number} has {longest} tokens, and {room} fit the LM.", "Shorten it.")
     results = [
-        to_result(runtime.model, [Hypothesis(ids[start:], tuple(logprobs[start:]), 0, "stop")], Decoding(), index)
+        to_result(model, [Hypothesis(ids[start:], tuple(logprobs[start:]), 0, "stop")], Decoding(), index)
         for index, scores in enumerate(score_targets(runtime, rows, targets))
         for ids, logprobs in zip(targets[index], scores, strict=True)
     ]
-    return [replace(result, text=result.text.rstrip("\n")) for result in results] if fields else results
+    return [replace(result, text=result.text.rstrip("\n")) for result in results]

@@ -113,7 +113,7 @@ class Assessor:
     def text(self, row: Inputs, text: str, target: str | None = None) -> Assessment:
         """Assesses a text from anywhere as that of one target, by default the first."""
         target = target or self.spec.target
-        broken = self.rules_for(row, target).broken(text, is_foreign=True)
+        broken = self.rules_for(row, target).broken(text, external=True)
         return self.checkers[target](text, self.evidence(row, target), broken=broken)
 
     def texts(self, row: Inputs, texts: Mapping[str, FieldText]) -> Assessment:
@@ -127,7 +127,7 @@ class Assessor:
         return [
             problem if self.spec.codec.is_bare else problem.of_field(name)
             for name, written in texts.items()
-            for problem in self.rules_for(row, name).broken(written.text, is_foreign=True)
+            for problem in self.rules_for(row, name).broken(written.text, external=True)
         ]
 
     def result(self, row: Inputs, result: Result) -> Assessment:

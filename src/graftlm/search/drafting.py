@@ -11,8 +11,8 @@ ROW_ORDER, TEXTS_ORDER = 3, 4  # The longest contexts that are matched in the ro
 MOST_TOKENS = 11  # The longest draft.
 MOST_FOLLOWERS = 12  # A context keeps this many of the tokens that followed it.
 MOST_CONTEXTS = 100_000  # The finished texts are forgotten at this size, which is about 30 MB.
-MEMORY = 0.995  # What is left of a kind's record after each of its guesses.
-Context = tuple[int, ...]
+DECAY = 0.995  # What is left of a kind's record after each of its guesses.
+NGram = tuple[int, ...]
 Guess = tuple[int, Hashable]  # A token, and the kind of the guess.
 
 
@@ -22,7 +22,7 @@ class Drafter:
     def __init__(self, remembers: bool) -> None:
         """Unless it `remembers` finished texts, a draft comes only from its own row."""
         self.remembers = remembers
-        self.followers: dict[Context, dict[int, int]] = {}
+        self.followers: dict[NGram, dict[int, int]] = {}
         self.written, self.copied = Counter[int](), Counter[int]()  # How often a token came, and was in its row.
         self._records: dict[Hashable, tuple[float, float]] = {}  # The hits and guesses of each kind.
 
@@ -30,9 +30,9 @@ class Drafter:
         hits, guesses = self._records.get(kind, (0, 0))
         return (hits + 0.7) / (guesses + 2)
 
-    def judge(self, kind: Hashable, hit: bool) -> None:
+    def record(self, kind: Hashable, hit: bool) -> None:
         hits, guesses = self._records.get(kind, (0, 0))
-        self._records[kind] = MEMORY * hits + hit, MEMORY * guesses + 1
+        self._records[kind] = DECAY * hits + hit, DECAY * guesses + 1
 
     def remember(self, ids: Sequence[int], start: int, in_row: frozenset[int]) -> None:
         """Takes a row's tokens, whose text begins at `start`."""
@@ -48,7 +48,7 @@ class Drafter:
                     del counts[min(counts, key=counts.__getitem__)]
                 counts[token] = counts.get(token, 0) + 1
 
-    def guess(self, tail: Context, in_row: frozenset[int]) -> Guess | None:
+    def guess(self, tail: NGram, in_row: frozenset[int]) -> Guess | None:
         """Returns what mostly followed the longest known context. A token that texts copy must be in this row too."""
         for size in range(len(tail), 0, -1):
             weights = {
@@ -66,14 +66,14 @@ class Draft:
     def __init__(self, drafter: Drafter, row: Sequence[int]) -> None:
         """`row` has the tokens before the first that will be appended, which is the last of the cue."""
         self.drafter, self.ids, self.start, self.in_row = drafter, list(row), len(row) + 1, frozenset(row)
-        self._after: dict[Context, int] = {}  # The place that follows each context, where that came last.
+        self._after: dict[NGram, int] = {}  # The place that follows each context, where that came last.
         self._indexed = 0
 
-    def append(self, token: int, judged: bool) -> None:
-        """With `judged`, the guesses for this token count towards their kinds' chances, drafted or not."""
-        if judged and len(self.ids) >= self.start:
+    def append(self, token: int, recorded: bool) -> None:
+        """If it is `recorded`, the guesses for this token count towards their kinds' chances, drafted or not."""
+        if recorded and len(self.ids) >= self.start:
             for guessed, kind in self._guesses(tuple(self.ids[-TEXTS_ORDER:])):
-                self.drafter.judge(kind, guessed == token)
+                self.drafter.record(kind, guessed == token)
         self.ids.append(token)
 
     def propose(self, most: int, least_chance: float) -> list[int]:
@@ -91,13 +91,13 @@ class Draft:
         if self.drafter.remembers:
             self.drafter.remember(self.ids, self.start, self.in_row)
 
-    def _guesses(self, tail: Context) -> list[Guess]:
+    def _guesses(self, tail: NGram) -> list[Guess]:
         own, others = self._own_guess(tail), self.drafter.guess(tail, self.in_row)
         if own and others:
             return [(token, (kind, own[0] == others[0])) for token, kind in (own, others)]
         return [guess for guess in (own, others) if guess]
 
-    def _own_guess(self, tail: Context) -> Guess | None:
+    def _own_guess(self, tail: NGram) -> Guess | None:
         for end in range(self._indexed, len(self.ids)):
             self._after |= {tuple(self.ids[first:end]): end for first in range(max(0, end - ROW_ORDER), end)}
         self._indexed = len(self.ids)

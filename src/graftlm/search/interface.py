@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -72,41 +72,6 @@ class PrefillInputs:
     prompts: list[Tensor]  # Each example's ids [S] or embeddings [S, D]. The LM reads them without `source_kv`.
     cues: list[list[int]]  # What the LM reads next, attending to both.
     room: list[int]
-
-
-class Detokenizer(Protocol):
-    end_token: int
-
-    def text(self, ids: Sequence[int]) -> str: ...
-
-    def continuations(self, ids: Sequence[int], tokens: Sequence[int]) -> tuple[str, list[str]]:
-        """Returns a text, and endings that make it the text of `ids` followed by each of `tokens`."""
-
-
-class Proposals(NamedTuple):
-    """The tokens to try for each row. All are [B, G, K]."""
-
-    indices: Tensor
-    values: Tensor
-    urged: Tensor  # Whether a token is there for a required phrase, however unlikely it is. Those come first.
-    debts: Tensor  # How far a text with the token is from obeying its rules.
-
-
-class Constraint(Protocol):
-    """Holds a search to rules that depend on the row, and on the whole text so far."""
-
-    def mask(self, logprobs: Tensor, scores: Tensor) -> Tensor:
-        """Returns the scores [B, G, V] without most of the tokens that would break a rule."""
-
-    def propose(self, scores: Tensor, count: int, urging: bool = False) -> Proposals:
-        """Returns each row's best tokens that break no rule."""
-
-    def mend(self, chosen: Tensor, scores: Tensor) -> Tensor:
-        """Replaces each of the tokens [B, G] that breaks a rule."""
-
-    def advance(self) -> None: ...
-
-    def keep(self, places: Sequence[int]) -> None: ...
 
 
 class DecoderState(Protocol):

@@ -6,18 +6,17 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from graftlm.core.encoded import send_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError
 from graftlm.core.hardware import at_least_float32
 from graftlm.search.interface import Prediction, Targets
 
 CHUNK_LOGITS = 1 << 25  # 128 MB in float32
 
 
-class NotNumbers(GraftError):
+class NotNumbers(ModelError):
     def __init__(self, *_: object) -> None:  # Unpickling passes the message back in.
-        super().__init__(
-            "The model's scores are not numbers (NaN), as when half precision overflows. Use float32 as dtype."
-        )
+        fault = "The model's scores are not numbers (NaN), as when half precision overflows."
+        super().__init__(fault, "Use float32 as dtype.")
 
 
 def require_numbers(scores: Tensor) -> None:

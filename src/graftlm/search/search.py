@@ -8,7 +8,7 @@ tests/plain_search.py does the same with Python lists, and the tests compare the
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,9 +18,12 @@ from graftlm.config.settings import Decoding
 from graftlm.core.encoded import send
 from graftlm.core.result import FinishReason
 from graftlm.core.sequences import shared_length
-from graftlm.search.interface import Constraint, Detokenizer, Proposals
+from graftlm.lm.tokenizer import Template
 from graftlm.search.processors import apply_guidance, apply_rules
 from graftlm.search.stopping import has_stop
+
+if TYPE_CHECKING:
+    from graftlm.search.constraints.guides import Guides
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,15 @@ class Hypothesis:
     logprobs: tuple[float, ...]
     score: float  # The sum that the search ranked it by, which rules and guidance may have changed.
     finish_reason: FinishReason
+
+
+class Proposals(NamedTuple):
+    """The tokens to try for each row. All are [B, G, K]."""
+
+    indices: Tensor
+    values: Tensor
+    required: Tensor  # Whether a token is there for a required phrase, however unlikely it is. Those come first.
+    unmet: Tensor  # How far a text with the token is from obeying its rules.
 
 
 class SearchState:
@@ -47,13 +59,13 @@ class SearchState:
     done: Tensor  # [B]
     failed: Tensor  # [B]: whether any of an example's scores were NaN.
 
-    def __init__(self, settings: Decoding, detokenizer: Detokenizer, steps: int, device: torch.device) -> None:
+    def __init__(self, settings: Decoding, detokenizer: Template, steps: int, device: torch.device) -> None:
         self.settings, self.detokenizer, self.steps, self.device = settings, detokenizer, steps, device
         self.rows = settings.width
         self.ages: list[int] = []  # The steps that each example has taken, which the host knows without waiting.
         # A method may set this, to put a finished example's texts in another order. It gets the example's number.
         self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None
-        self.constraint: Constraint | None = None
+        self.guides: Guides | None = None  # They hold its examples to their rules and fields, if those have any.
 
     def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """Returns the tensor attributes of new examples, by name. A subclass adds its own."""
@@ -93,10 +105,10 @@ class SearchState:
     def keep(self, places: Sequence[int]) -> None:
         """Drops every example but those at `places`."""
         kept = torch.tensor(places, dtype=torch.long, device=self.device)
-        vars(self).update({name: value[kept] for name, value in vars(self).items() if isinstance(value, Tensor)})
+        vars(self).update({name: tensor[kept] for name, tensor in self._tensors().items()})
         self.ages = [self.ages[place] for place in places]
-        if self.constraint:
-            self.constraint.keep(places)
+        if self.guides:
+            self.guides.keep(places)
 
     def step(self, logprobs: Tensor, scores: Tensor, null_scores: Tensor | None = None) -> None:
         """Each argument is [B, G, V]. With guidance, `null_scores` are those of the same rows without their inputs."""
@@ -105,22 +117,24 @@ class SearchState:
         # A softmax spreads a NaN over its whole row. A rule could hide it by barring the token that is checked.
         self.failed = self.failed | scores[..., 0].isnan().any(1)
         scores = apply_rules(scores, self)
-        self.choose(logprobs, self.constraint.mask(logprobs, scores) if self.constraint else scores)
+        self.choose(logprobs, self.guides.mask(logprobs, scores) if self.guides else scores)
         self.length = (self.length + 1).clamp(max=self.steps)
         self.ages = [age + 1 for age in self.ages]
-        if self.constraint:
-            self.constraint.advance()
+        if self.guides:
+            self.guides.advance()
 
-    def leap(self, place: int, tokens: Tensor, logprobs: Tensor) -> None:
+    def jump(self, place: int, tokens: Tensor, logprobs: Tensor) -> None:
         """Appends tokens [G, K] that a rule forced on an example's rows. None of them may end a text."""
         new = slice(self.ages[place], self.ages[place] + tokens.shape[1])
         self.tokens[place, :, new], self.logprobs[place, :, new] = tokens, logprobs
         self.sums[place] += logprobs.sum(1)
         self.length[place] = self.ages[place] = new.stop
+        if self.guides:
+            self.guides.jump(place, tokens.tolist())
 
-    def propose(self, scores: Tensor, count: int, urging: bool = False) -> Proposals:
-        if self.constraint:
-            return self.constraint.propose(scores, count, urging)
+    def propose(self, scores: Tensor, count: int, with_required: bool = False) -> Proposals:
+        if self.guides:
+            return self.guides.propose(scores, count, with_required)
         values, indices = scores.topk(min(count, scores.shape[2]))
         return Proposals(indices, values, torch.zeros_like(indices, dtype=torch.bool), torch.zeros_like(indices))
 
@@ -128,13 +142,13 @@ class SearchState:
         """Waits for the device once, and returns a copy on the host, from which all results can be read."""
         if self.device.type == "cpu":
             return self
-        host, tensors = (
-            copy.copy(self),
-            {name: value for name, value in vars(self).items() if isinstance(value, Tensor)},
-        )
-        vars(host).update({name: value.to("cpu", non_blocking=True) for name, value in tensors.items()})
+        host = copy.copy(self)
+        vars(host).update({name: tensor.to("cpu", non_blocking=True) for name, tensor in self._tensors().items()})
         host.done = self.done.cpu()  # This copy follows the others in the queue.
         return host
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def results(self, place: int) -> list[Hypothesis]:
         texts = self.hypotheses(place)
@@ -181,7 +195,7 @@ def take_rows(texts: Tensor, rows: Tensor) -> Tensor:
     return texts.gather(1, rows[..., None].expand(-1, -1, texts.shape[2]))
 
 
-def new_search(settings: Decoding, detokenizer: Detokenizer, steps: int, device: torch.device) -> SearchState:
+def new_search(settings: Decoding, detokenizer: Template, steps: int, device: torch.device) -> SearchState:
     return (BeamSearch if settings.has_beams else Sampler)(settings, detokenizer, steps, device)
 
 
@@ -209,8 +223,8 @@ class Sampler(SearchState):
             self.last = chosen[..., 0].clamp(max=scores.shape[2] - 1)  # A NaN would point past the end.
         else:
             self.last = scores.argmax(2)
-        if self.constraint:
-            self.last = self.constraint.mend(self.last, scores)
+        if self.guides:
+            self.last = self.guides.redraw(self.last, scores)
         self.append(self.tokens, self.last)
         self.append(self.logprobs, logprobs.gather(2, self.last[..., None])[..., 0])
         self.ends = (self.length[:, None] + 1).where((self.ends == 0) & self.is_last(self.last), self.ends)

@@ -23,7 +23,7 @@ UNLIKELY = 7.0  # A token is not tried if it is this far behind its beam's best.
 FAULT = 12.0  # What a finished text pays for each missing fact, and any text for each wrong phrase.
 TO_STATE = 4.0  # What an unfinished text is expected to pay for each fact that it has yet to state.
 BEHIND = 14.0  # A beam this far behind the best gets a place only if no other wants it.
-DISOBEDIENT = 1e4  # What a finished text pays for lacking a required phrase.
+MISSING_PHRASE = 1e4  # What a finished text pays for lacking a required phrase.
 
 
 class Goal(Protocol):
@@ -43,31 +43,26 @@ class SteeredBeamSearch(BeamSearch):
         self.goals = [self.goals[place] for place in places]
 
     def choose(self, logprobs: Tensor, scores: Tensor) -> None:
-        each = self.propose(scores, PROPOSALS, urging=True)
-        likely, debts = (
-            each.urged | (each.values >= each.values.amax(2, keepdim=True) - UNLIKELY),
-            each.debts.flatten(1),
-        )
+        each = self.propose(scores, PROPOSALS, with_required=True)
+        likely = each.required | (each.values >= each.values.amax(2, keepdim=True) - UNLIKELY)
         totals = each.values + self.sums[..., None]
         if self.settings.n > 1:  # A model that is sure of its text must still give as many as were asked for.
             likely |= totals >= totals.flatten(1).topk(2 * self.rows).values[:, -1, None, None]
         totals = totals.where(likely, -torch.inf).flatten(1)
         missing, wrong = self._faults(each.indices, totals.view_as(likely).isfinite())
         parents = torch.arange(totals.shape[1], device=self.device).expand_as(totals) // likely.shape[2]
-        tokens = each.indices.flatten(1)
+        tokens, unmet = each.indices.flatten(1), each.unmet.flatten(1)
         texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
         values = totals - FAULT * wrong
-        penalty = self.finish(
-            (values - FAULT * missing - DISOBEDIENT * (debts > 0)).where(ending, -torch.inf), texts, text_logprobs
-        )
+        final = values - FAULT * missing - MISSING_PHRASE * (unmet > 0)
+        penalty = self.finish(final.where(ending, -torch.inf), texts, text_logprobs)
 
-        hopes = (values - TO_STATE * missing).masked_fill(ending, -torch.inf)
-        going = tokens.new_tensor(
-            [self._allocate(*lists) for lists in zip(hopes.tolist(), missing.tolist(), debts.tolist(), strict=True)]
-        )
+        # As in A* search, an unfinished text is ranked by an estimate of its final score.
+        estimates = (values - TO_STATE * missing).masked_fill(ending, -torch.inf)
+        going = tokens.new_tensor(list(map(self._allocate, estimates.tolist(), missing.tolist(), unmet.tolist())))
         self.sums = totals.masked_fill(ending, -torch.inf).gather(1, going)
         self.advance(going, parents, tokens, texts, text_logprobs)
-        self.done = self.done | ~(hopes.amax(1) / penalty[:, 0] > self.ranks[:, self.settings.n - 1])
+        self.done = self.done | ~(estimates.amax(1) / penalty[:, 0] > self.ranks[:, self.settings.n - 1])
 
     def _faults(self, proposals: Tensor, tried: Tensor) -> tuple[Tensor, ...]:
         """Takes [B, G, K] tokens, and returns [B, G * K] counts: the missing facts, and the wrong phrases."""
@@ -81,25 +76,26 @@ class SteeredBeamSearch(BeamSearch):
                     counts[place, row, :size] = torch.tensor(goal.faults(text, endings))
         return counts.flatten(1, 2).to(self.device).unbind(2)
 
-    def _allocate(self, hopes: list[float], missing: list[float], debts: list[int]) -> list[int]:
+    def _allocate(self, estimates: list[float], missing: list[float], unmet: list[int]) -> list[int]:
         """Returns the candidates that go on: the best of each bank, then the second best of each, and so on."""
-        order = sorted(range(len(hopes)), key=lambda index: -hopes[index])
-        leaders = [order[0]]  # Each is the best of those that owe less than the one before it.
+        order = sorted(range(len(estimates)), key=lambda index: -estimates[index])
+        leaders = [order[0]]  # Each is the best of those that are nearer to their phrases than the one before it.
         for index in order:
-            leaders += [index] * (debts[index] < debts[leaders[-1]] and hopes[index] > -torch.inf)
+            if unmet[index] < unmet[leaders[-1]] and estimates[index] > -torch.inf:
+                leaders.append(index)
         if len(leaders) == 1:
-            return self._by_banks(order, hopes, missing)
-        levels, shares = [debts[index] for index in reversed(leaders)], [list[int]() for _ in leaders]
+            return self._by_banks(order, estimates, missing)
+        levels, shares = [unmet[index] for index in reversed(leaders)], [list[int]() for _ in leaders]
         for index in order:
-            shares[max(0, bisect_right(levels, debts[index]) - 1)].append(index)
-        ranked = [self._by_banks(share, hopes, missing) for share in (shares[0], shares[-1], *shares[1:-1])]
+            shares[max(0, bisect_right(levels, unmet[index]) - 1)].append(index)
+        ranked = [self._by_banks(share, estimates, missing) for share in (shares[0], shares[-1], *shares[1:-1])]
         turns = {index: (turn, at) for at, share in enumerate(ranked) for turn, index in enumerate(share)}
-        return sorted(turns, key=lambda index: (hopes[index] == -torch.inf, turns[index]))[: self.rows]
+        return sorted(turns, key=lambda index: (estimates[index] == -torch.inf, turns[index]))[: self.rows]
 
-    def _by_banks(self, order: list[int], hopes: list[float], missing: list[float]) -> list[int]:
+    def _by_banks(self, order: list[int], estimates: list[float], missing: list[float]) -> list[int]:
         taken, turns = Counter[float](), {}
         for index in order:
-            close = hopes[index] > hopes[order[0]] - BEHIND
-            turns[index] = taken[missing[index]] if close else len(hopes)
+            close = estimates[index] > estimates[order[0]] - BEHIND
+            turns[index] = taken[missing[index]] if close else len(estimates)
             taken[missing[index]] += 1
         return sorted(order, key=turns.__getitem__)[: self.rows]

@@ -1,11 +1,9 @@
 """Where a text ends before the model ends it, at a stop string or after enough sentences, and how it is streamed."""
 
-from collections.abc import Sequence
 from itertools import islice
 
 from graftlm.config.settings import Decoding
 from graftlm.core.sentences import sentence_ends, settled_length
-from graftlm.search.interface import Detokenizer
 
 
 def _stop_at(text: str, settings: Decoding) -> int | None:
@@ -25,22 +23,10 @@ def before_stop(text: str, settings: Decoding) -> str:
     return text[: _stop_at(text, settings)]
 
 
-class TextStreamer:
-    """Cuts a growing text into pieces that join to its final form."""
-
-    def __init__(self, detokenizer: Detokenizer, settings: Decoding) -> None:
-        self.detokenizer, self.settings, self.sent = detokenizer, settings, 0
-
-    def next(self, tokens: Sequence[int]) -> str:
-        """Takes all the tokens so far. It holds back what later ones could change: part of a character or a stop."""
-        # While a character is unfinished, Llama's tokenizer shows every byte of the run that it ends as a U+FFFD.
-        text = before_stop(self.detokenizer.text(tokens).rstrip("\ufffd"), self.settings)
-        held = (size for stop in self.settings.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-        settled = settled_length(text) if self.settings.max_sentences else len(text)
-        piece = text[self.sent : min(settled, len(text) - max(held, default=0))]
-        self.sent += len(piece)
-        return piece
-
-    def rest(self, text: str) -> str:
-        """Returns the last piece of the finished text."""
-        return text[self.sent :]
+def settled_text(text: str, settings: Decoding) -> str:
+    """Returns a growing text without what later tokens could change: part of a character, or the start of a stop."""
+    # While a character is unfinished, Llama's tokenizer shows every byte of the run that it ends as a U+FFFD.
+    text = before_stop(text.rstrip("\ufffd"), settings)
+    held = (size for stop in settings.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
+    settled = settled_length(text) if settings.max_sentences else len(text)
+    return text[: min(settled, len(text) - max(held, default=0))]

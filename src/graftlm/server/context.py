@@ -15,7 +15,7 @@ from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
-from graftlm.engine.check import Check
+from graftlm.engine.check import Selection, widened
 from graftlm.engine.results import Streamer, to_result
 from graftlm.engine.score import score_texts
 from graftlm.model.preprocessor import TokenizedRow
@@ -155,12 +155,11 @@ class RequestContext:
         result = await self._unchecked_result(request)
         if not request.settings.check:
             return result
-        check = await self.state.in_thread(Check, replace(self.served.runtime, judging=self.judging), request.settings)
-        found = await self.state.in_thread(check.candidates, result, request.row)
-        if await self.state.in_thread(check.wants_more, found, request.row):
-            wider = await self._unchecked_result(self._submit(request.row, check.wider))
-            found = await self.state.in_thread(check.candidates, wider, request.row, found)
-        return check.best(found)
+        assessor = replace(self.served.runtime, judging=self.judging).assessor(request.settings)
+        selection = Selection(assessor, request.row, request.settings.n)
+        while (best := await self.state.in_thread(selection.after, result)) is None:
+            result = await self._unchecked_result(self._submit(request.row, widened(request.settings)))
+        return best
 
     async def _unchecked_result(self, request: AsyncRequest) -> Result:
         while request.outcome is None:

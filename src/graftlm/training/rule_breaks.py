@@ -28,7 +28,7 @@ def rule_breaks(spec: Spec, columns: Columns, examples: Sequence[Example]) -> di
             for name in rules.keys() & texts.keys():
                 own = rules[name].for_row(columns.named_cells(example.inputs, rules[name].cells))
                 found[name]["texts"] += 1
-                if problems := own.broken(texts[name], is_foreign=True):
+                if problems := own.broken(texts[name], external=True):
                     found[name]["broken"] += 1
                     found[name]["first"] = found[name]["first"] or f"{example.place}: {problems[0].message}"
     return found

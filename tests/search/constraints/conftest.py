@@ -1,6 +1,6 @@
 import pytest
 from records import FRUIT, FRUIT_TARGETS, PROSE
-from support import train
+from support import overfit
 
 import graftlm
 
@@ -9,8 +9,8 @@ import graftlm
 def made(lm, tmp_path_factory):
     """`prose` writes two sentences, `fruit` has a target of each kind, and `wild` has learned nothing."""
     root = tmp_path_factory.mktemp("ruled")
-    train(PROSE, lm, out=root / "prose", input="name:text", steps=200, for_facts=False, null_share=0)
-    train(
+    overfit(PROSE, lm, out=root / "prose", input="name:text", steps=200, for_facts=False, null_share=0)
+    overfit(
         FRUIT,
         lm,
         target=[*FRUIT_TARGETS[:4], "text:text"],
@@ -20,7 +20,7 @@ def made(lm, tmp_path_factory):
         blank="empty",
         null_share=0,
     )
-    train(PROSE, lm, out=root / "wild", input="name:text", steps=1, lr=1e-9, for_facts=False)
+    overfit(PROSE, lm, out=root / "wild", input="name:text", steps=1, lr=1e-9, for_facts=False)
     return root
 
 

@@ -1,11 +1,11 @@
 """Rules on texts in other scripts than English's."""
 
 import pytest
-from support import train
+from support import overfit
 
 import graftlm
 from graftlm.config.settings import Decoding
-from graftlm.search.constraints.guide import Guide, Objection, State
+from graftlm.search.constraints.guide import Guide, GuideState, Violation
 
 BANNED = {
     "무료": ["오늘 무료배송", "배송은 무료입니다"],
@@ -34,29 +34,29 @@ ALLOWED = {"ass": "a class assists", "مال": "جمال الشمال", "술": "
 def obeys(model, ban, text):
     """Returns whether the search would let the text be written, and whether the last check passes it."""
     guide: Guide = model._model.guide({"name": "cat"}, Decoding(ban=ban))
-    state, objections = State(), []
+    state, violations = GuideState(), []
     for token in [*guide.vocabulary.tokens.tokenize_str(text), guide.end_token]:
-        objections.append(guide.objection(state, token))
+        violations.append(guide.violation(state, token))
         state = guide.advance(state, token)
-    return Objection.BARRED not in objections, not guide.parts[0].rules.broken(text)
+    return Violation.BARRED not in violations, not guide.parts[0].rules.broken(text)
 
 
 @pytest.fixture(scope="module")
 def hindi(lm, tmp_path_factory):
     rows = [{"name": f"n{number}", "text": "रंग लाल है। दाम कम है।"} for number in range(8)]
     out = tmp_path_factory.mktemp("hindi") / "model"
-    train(rows, lm, out=out, input="name:text", steps=120, for_facts=False, null_share=0)
+    overfit(rows, lm, out=out, input="name:text", steps=120, for_facts=False, null_share=0)
     return graftlm.load(out, device="cpu")
 
 
 @pytest.mark.parametrize("ban", BANNED)
-def test_a_ban_holds_for_the_forms_of_its_script(hindi, ban):
-    assert {text: obeys(hindi, ban, text) for text in BANNED[ban]} == dict.fromkeys(BANNED[ban], (False, False))
+def test_a_ban_holds_for_the_forms_of_its_script(wild, ban):
+    assert {text: obeys(wild, ban, text) for text in BANNED[ban]} == dict.fromkeys(BANNED[ban], (False, False))
 
 
 @pytest.mark.parametrize("ban", ALLOWED)
-def test_a_short_ban_allows_other_words(hindi, ban):
-    assert obeys(hindi, ban, ALLOWED[ban]) == (True, True)
+def test_a_short_ban_allows_other_words(wild, ban):
+    assert obeys(wild, ban, ALLOWED[ban]) == (True, True)
 
 
 @pytest.mark.parametrize("limit", [{"max_chars": 15}, {"max_sentences": 1}])

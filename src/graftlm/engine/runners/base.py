@@ -29,10 +29,10 @@ class ModelRunner(Protocol):
         It returns the next token's log-probabilities [N, V], and the scores to search by, which are mostly the same.
         """
 
-    def leaps(self, wanted: Sequence[int]) -> list[int]:
-        """Takes how many forced tokens each sequence has next, and returns how many of them it would `leap` over."""
+    def jump_sizes(self, wanted: Sequence[int]) -> list[int]:
+        """Takes how many forced tokens each sequence has next, and returns how many of them it would `jump` over."""
 
-    def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def jump(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Steps, and in the same pass continues each sequence's rows with its forced tokens [G, K].
 
         It returns the log-probabilities [N, V] after those, and the forced tokens' own.

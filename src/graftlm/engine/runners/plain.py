@@ -47,10 +47,10 @@ class PlainRunner:
         logprobs, scores = (torch.cat(part) if len(part) > 1 else part[0] for part in zip(*outputs, strict=True))
         return logprobs, scores
 
-    def leaps(self, wanted: Sequence[int]) -> list[int]:
+    def jump_sizes(self, wanted: Sequence[int]) -> list[int]:
         return [0] * len(wanted)  # A state takes one token at a time.
 
-    def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def jump(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         return self.step(tokens, parents)[0], [run.float() for run in runs]
 
 

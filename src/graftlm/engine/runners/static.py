@@ -69,9 +69,9 @@ class _PoolContext(seam.ForwardContext):
     def __init__(
         self, pool: Pool, slots: Tensor, position: Tensor, visible: Tensor, windows: Sequence[int | None], states: Any
     ) -> None:
-        """Each place has R new tokens, with their `slots` [P, R], `position` [P, R or 1] and `visible` [P, R, C]."""
+        """Each place has R new tokens, with their `slots` and `position` [P, R], and `visible` [P, R, C]."""
         cache: Any = self
-        super().__init__(position.expand_as(slots).reshape(-1, 1), windows, cache=cache, states=states)
+        super().__init__(position.reshape(-1, 1), windows, cache=cache, states=states)
         self.pool, self.index, self.position, self.visible = pool, slots, position, visible
         self.projected = (pool.positions == NO_POSITION)[:, None]
         self.biases = {None: hide(visible)}
@@ -91,42 +91,34 @@ class _PoolContext(seam.ForwardContext):
         return KV(key, value, bias.flatten(0, 1)[:, None]), None
 
 
-def step(lm: LanguageModel, pool: Pool) -> Tensor:
-    """Steps every place, and returns log-probabilities [P * G, V]. An idle place stays within its own slots."""
-    _, rows, size = pool.visible.shape
-    slots = pool.slot.clamp(max=size - rows)[:, None] + torch.arange(rows, device=pool.slot.device)
-    inherited = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
-    pool.visible.copy_(inherited.scatter(2, slots[..., None], True))
-    pool.positions.scatter_(1, slots, pool.position[:, None].expand_as(slots))
-    inputs = pool.tokens.reshape(-1, 1)
-    inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
-    for state in pool.states:
-        state.copy_(state[torch.arange(len(state), device=state.device)[:, None], pool.parents])
-    states = lm.recurrence.cache_of([state.flatten(0, 1) for state in pool.states]) if lm.recurrence else None
-    context = _PoolContext(pool, slots, pool.position[:, None], pool.visible, lm.windows, states)
-    choose_adapters(lm, pool.adapter)
-    hidden = seam.run(lm.backbone, inputs, context)[:, 0]
-    pool.slot.add_(rows)
-    pool.position.add_(1).clamp_(max=lm.context - 1)
-    return log_softmax(lm.logits(hidden))
+def _forward(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
+    """Takes the T steps of the tokens [P, T, G] in one pass, and returns their final states [P * T * G, D].
 
-
-def leap(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
-    """Takes the T steps of the tokens [P, T, G] in one pass, and returns their final states [P, T, G, D]."""
-    (places, count, rows), size, device = tokens.shape, pool.visible.shape[2], tokens.device
+    An idle place stays within its own slots. With recurrent layers, T must be 1.
+    """
+    (_, count, rows), size, device = tokens.shape, pool.visible.shape[2], tokens.device
     slots = pool.slot.clamp(max=size - count * rows)[:, None] + torch.arange(count * rows, device=device)
-    own = pool.visible.new_zeros(places, count, rows, size).scatter(3, slots.view_as(tokens)[..., None], True)
-    visible = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))[:, None] | (own.cumsum(1) > 0)
-    position = pool.position[:, None] + torch.arange(count, device=device).repeat_interleave(rows)
-    pool.visible.copy_(visible[:, -1])
+    visible, seen = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size)), []
+    for own in slots.split(rows, 1):  # Each step's rows see their own new slot too.
+        seen.append(visible := visible.scatter(2, own[..., None], True))
+    position = pool.position[:, None] + torch.arange(count * rows, device=device) // rows
+    pool.visible.copy_(visible)
     pool.positions.scatter_(1, slots, position.clamp_(max=lm.context - 1))
     inputs = tokens.reshape(-1, 1)
     inputs = lm.embed(inputs) if families.inspects_ids(lm.model.config) else inputs
+    for state in pool.states:
+        state.copy_(state[torch.arange(len(state), device=device)[:, None], pool.parents])
+    states = lm.recurrence.cache_of([state.flatten(0, 1) for state in pool.states]) if lm.recurrence else None
     choose_adapters(lm, pool.adapter)
-    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, position, visible.flatten(1, 2), lm.windows, None))
+    hidden = seam.run(lm.backbone, inputs, _PoolContext(pool, slots, position, torch.cat(seen, 1), lm.windows, states))
     pool.slot.add_(count * rows)
     pool.position.add_(count).clamp_(max=lm.context - 1)
-    return hidden[:, 0].unflatten(0, tokens.shape)
+    return hidden[:, 0]
+
+
+def step(lm: LanguageModel, pool: Pool) -> Tensor:
+    """Steps every place, and returns log-probabilities [P * G, V]."""
+    return log_softmax(lm.logits(_forward(lm, pool, pool.tokens[:, None])))
 
 
 def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> SourceKV | None:
@@ -185,7 +177,7 @@ class GraphedStep:
         """torch keeps what it compiles on disk, so a later job of the same shape starts sooner."""
         note("Compiling the step. This can take a minute the first time.")
         run = partial(torch.compile(step, dynamic=False, fullgraph=True), self.lm, self.pool)
-        with torch._dynamo.config.patch(recompile_limit=SHAPES):
+        with torch.compiler.config.patch(recompile_limit=SHAPES):  # type: ignore[attr-defined]
             run()
         self.ready[self.places] = self._capture(run, compiled=True) if self.graphed else run
 
@@ -317,17 +309,18 @@ class StaticRunner:
         logprobs = logprobs.unflatten(0, (-1, self.shape[1])).index_select(0, self.index).flatten(0, 1)
         return logprobs, logprobs
 
-    def leaps(self, wanted: Sequence[int]) -> list[int]:
-        """A pass has one shape, so all sequences leap as far. A recurrent layer takes one token at a time."""
+    def jump_sizes(self, wanted: Sequence[int]) -> list[int]:
+        """A pass has one shape, so all sequences jump as far. A recurrent layer takes one token at a time."""
         return [0 if self.lm.recurrence else min(wanted)] * len(wanted)
 
-    def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def jump(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         forced = torch.stack(list(runs)).mT  # [B, K, G]
         pool = self._feed(tokens, parents, 1 + forced.shape[1]).part(max(self.places) + 1, max(self.filled))
         fed = pool.tokens[:, None].repeat(1, 1 + forced.shape[1], 1)
         fed[self.index, 1:] = forced
         with torch.autocast(self.lm.device.type, enabled=False):
-            logprobs = log_softmax(self.lm.logits(leap(self.bank.lm, pool, fed)[self.index].flatten(0, 2)))
+            states = _forward(self.bank.lm, pool, fed).unflatten(0, fed.shape)
+            logprobs = log_softmax(self.lm.logits(states[self.index].flatten(0, 2)))
         logprobs = logprobs.unflatten(0, (len(forced), -1, self.shape[1]))
         return logprobs[:, -1].flatten(0, 1), list(logprobs[:, :-1].gather(3, forced[..., None])[..., 0].mT)
 

@@ -48,13 +48,13 @@ def _pattern(phrase: str, is_growing: bool) -> str:
         if last and ((gap and any(joins)) or (all(joins) and len(phrase) > 2)):
             spelled += r"\s*"
         elif last and gap:
-            spelled += r"\s+" + "(?:ال|ה)?" * bool(_TAKES_CLITICS.match(letter))  # An adjective repeats the article.
+            spelled += r"\s+(?:ال|ה)?" if _TAKES_CLITICS.match(letter) else r"\s+"  # An adjective repeats the article.
         spelled, last = spelled + regex.escape(letter), letter
     if not is_short_word(phrase):
         return spelled
     if _JOINED.match(phrase):
         return rf"(?<!\p{{Hangul}}){spelled}"
-    end = rf"(?!{_LETTER})" + "(?!\\Z)" * is_growing
+    end = rf"(?!{_LETTER}|\Z)" if is_growing else rf"(?!{_LETTER})"
     if _TAKES_CLITICS.match(phrase):  # A root has three letters, and what follows one is an ending.
-        return rf"(?<=(?<!{_LETTER}){_CLITICS}){spelled}{end * (len(phrase) < 3)}"
+        return rf"(?<=(?<!{_LETTER}){_CLITICS}){spelled}{end if len(phrase) < 3 else ''}"
     return rf"(?<!{_LETTER}){spelled}{end}"

@@ -6,15 +6,13 @@ from itertools import product
 from typing import Any
 
 from graftlm.config.settings import Decoding
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import shorten
 from graftlm.core.sequences import overlap_length
 from graftlm.search.constraints import trial
 from graftlm.search.constraints.bans import folded, is_short_word
 from graftlm.search.constraints.grammar import ANYTHING, faults_of, json_grammar, literal, term, text_grammar
-from graftlm.search.constraints.text_rules import CELL, TextRules
-
-_TYPES = {"list": "array", "object": "object"}
+from graftlm.search.constraints.text_rules import CELL, JSON_TYPES, TextRules
 
 
 def check_rules(rules: TextRules, settings: Decoding, is_field: bool) -> None:
@@ -23,7 +21,7 @@ def check_rules(rules: TextRules, settings: Decoding, is_field: bool) -> None:
     clash = phrase_clash(fixed) or next(_other_clashes(rules, fixed, settings, is_field), None)
     clash = clash or _grammar_clash(fixed) or _label_clash(fixed)
     if clash:
-        raise GraftError(f"The rules for {field.name!r} cannot all be met: {clash}. Change or drop one of them.")
+        raise SettingError(f"The rules for {field.name!r} cannot all be met: {clash}.", "Change or drop one of them.")
 
 
 def phrase_clash(rules: TextRules) -> str | None:
@@ -36,10 +34,7 @@ def phrase_clash(rules: TextRules) -> str | None:
     phrases = [phrase for phrase in rules.require if not any(phrase in other != phrase for other in rules.require)]
     if rules.max_chars and sum(map(len, phrases)) > rules.max_chars:
         # Phrases may overlap, so this is a length that no text can undercut.
-        overlaps = [
-            max((overlap_length(other, phrase) for other in phrases if other != phrase), default=0)
-            for phrase in phrases
-        ]
+        overlaps = [max((overlap_length(a, b) for a in phrases if a != b), default=0) for b in phrases]
         if (least := sum(map(len, phrases)) - sum(overlaps) + min(overlaps)) > rules.max_chars:
             listed = " and ".join(repr(shorten(phrase)) for phrase in phrases[:5])
             return f"requiring {listed} takes {least} characters, and max_chars is {rules.max_chars}"
@@ -58,7 +53,7 @@ def _label_clash(rules: TextRules) -> str | None:
 
 def _other_clashes(rules: TextRules, fixed: TextRules, settings: Decoding, is_field: bool) -> Iterator[str]:
     kind = rules.field.kind
-    if rules.patterns and (rules.schema or kind in _TYPES):
+    if rules.patterns and (rules.schema or kind in JSON_TYPES):
         yield "a pattern cannot be combined with JSON, though a schema's strings may have patterns"
     if rules.schema and kind in ("label", "number"):
         yield f"a {kind} is no JSON text, so put its rules under its name in a schema for all targets"
@@ -94,18 +89,12 @@ def _shortest(schema: Any) -> str:
     if kind == "string":
         return '"' + "\0" * count + '"'
     if kind == "array":
-        return (
-            "["
-            + ", ".join([_shortest(None if "prefixItems" in schema else schema.get("items"))[:200]] * min(count, 200))
-            + "]"
-        )
+        item = _shortest(None if "prefixItems" in schema else schema.get("items"))[:200]
+        return f"[{', '.join([item] * min(count, 200))}]"
     if kind == "object" and isinstance(keys := schema.get("required", []), list):
         known = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
-        return (
-            "{"
-            + ", ".join(f"{literal(key)}: {_shortest(known.get(key))}" for key in dict.fromkeys(map(str, keys)))
-            + "}"
-        )
+        pairs = (f"{literal(key)}: {_shortest(known.get(key))}" for key in dict.fromkeys(map(str, keys)))
+        return "{" + ", ".join(pairs) + "}"
     return "\0"
 
 
@@ -113,33 +102,36 @@ def _grammar_clash(rules: TextRules) -> str | None:
     """Raises if a pattern or a schema cannot be used at all."""
     alone = [(f"pattern {shorten(pattern)!r}", text_grammar([term(pattern)])) for pattern in rules.patterns]
     alone += [("schema", json_grammar(schema)) for schema in (rules.schema, rules.value_schema) if schema]
-    terms = [*map(term, rules.patterns), *[term(rules.field.number_pattern)] * (rules.field.kind == "number")]
-    others = {
-        f"the required {shorten(phrase)!r}": f"{ANYTHING} {literal(phrase)} {ANYTHING}" for phrase in rules.require
-    }
-    others |= {f"max_chars {rules.max_chars}": f"/(?s:.{{0,{rules.max_chars}}})/"} if rules.max_chars else {}
-    others |= {f"the ban on {phrase!r}": f"~({_with_word(phrase)})" for phrase in rules.ban}
-    what = "its pattern" if rules.patterns else "a number"
-    together = [(f"{what} leaves no text with {name}", text_grammar([*terms, each])) for name, each in others.items()]
-    together = [(f"{what} leaves no {rules.field.kind}", text_grammar(terms)), *together] if terms and rules else []
-    if together and len(others) > 1:
-        together.append(
-            (f"{what} leaves no text with {' and '.join(others)}", text_grammar([*terms, *others.values()]))
-        )
-    for schema in filter(None, [rules.schema if rules.field.kind in _TYPES else rules.value_schema]):
-        if rules.field.kind != "label":
-            own = {"type": _TYPES.get(rules.field.kind, "number" if rules.field.kind == "number" else "string")}
-            together.append((f"the schema allows no {rules.field.kind}", json_grammar(narrowed(schema, own))))
-    faults = faults_of(*(grammar for _, grammar in alone + together)) if alone or together else ()
+    joint = list(_joint_grammars(rules))
+    faults = faults_of(*(grammar for _, grammar in alone + joint)) if alone or joint else ()
     for (name, _), fault in zip(alone, faults, strict=False):
         if fault:
-            raise GraftError(f"The {name} for {rules.field.name!r} cannot be used: {fault.rstrip('.')}. Change it.")
-    pairs = zip(together, faults[len(alone) :], strict=True)
+            fault = f"The {name} for {rules.field.name!r} cannot be used: {fault.rstrip('.')}."
+            raise SettingError(fault, "Change it.")
+    pairs = zip(joint, faults[len(alone) :], strict=True)
     return next((clash for (clash, _), fault in pairs if fault == trial.EMPTY or "Unsatisfiable" in fault), None)
 
 
-def narrowed(schema: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    return {**schema, "allOf": [*(schema["allOf"] if isinstance(schema.get("allOf"), list) else ()), own]}
+def _joint_grammars(rules: TextRules) -> Iterator[tuple[str, str]]:
+    """Yields grammars that join several rules, each after the clash that there is if nothing fits it."""
+    kind, terms, what = rules.field.kind, rules.terms, "its pattern" if rules.patterns else "a number"
+    if terms and rules:
+        others = {f"the required {shorten(text)!r}": f"{ANYTHING} {literal(text)} {ANYTHING}" for text in rules.require}
+        others |= {f"max_chars {rules.max_chars}": f"/(?s:.{{0,{rules.max_chars}}})/"} if rules.max_chars else {}
+        others |= {f"the ban on {phrase!r}": f"~({_with_word(phrase)})" for phrase in rules.ban}
+        yield f"{what} leaves no {kind}", text_grammar(terms)
+        for name, other in others.items():
+            yield f"{what} leaves no text with {name}", text_grammar([*terms, other])
+        if len(others) > 1:
+            yield f"{what} leaves no text with {' and '.join(others)}", text_grammar([*terms, *others.values()])
+    if kind != "label" and (schema := rules.schema if kind in JSON_TYPES else rules.value_schema):
+        json_type = JSON_TYPES.get(kind, "number" if kind == "number" else "string")
+        yield f"the schema allows no {kind}", json_grammar(narrowed(schema, json_type))
+
+
+def narrowed(schema: Mapping[str, Any], json_type: str) -> dict[str, Any]:
+    others = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+    return {**schema, "allOf": [*others, {"type": json_type}]}
 
 
 def _with_word(phrase: str) -> str:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,25 +14,27 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from torch import Tensor
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.sequences import shared_length
 from graftlm.lm.tokenizer import Template
 from graftlm.search.constraints import trial
 
+TokenIds = tuple[int, ...]
 TRIAL_SECONDS = 2
 ANYTHING = "/(?s:.*)/"
 _UNINDENTED = r"/(?s:[^\s\x1c-\x1f].*)?/"  # A text loses the white space at its start, so a match cannot have any.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # As Python writes JSON.
 _CLASSES = {"d": "[0-9]", "w": r"[\p{L}\p{N}_]", "W": r"[^\p{L}\p{N}_]", "s": r"[\s\x1c-\x1f]", "S": r"[^\s\x1c-\x1f]"}
+_BYTES = LLTokenizer("byte")
+_COPYING = threading.Lock()  # The server reads results on other threads than the engine's.
 
 
 def term(pattern: str) -> str:
     """Returns a regular expression as a term of a grammar. Its classes match nothing that Python's would not."""
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
-        raise GraftError(f"The pattern {pattern[:80]!r} ends in a backslash. Double it, or drop it.")
-    pattern = re.sub(
-        r"(?s)\\(.)", lambda escape: _CLASSES.get(escape[1], escape[0]), re.sub(r"(?<!\\)\\Z\Z", "$", pattern)
-    )
+        raise SettingError(f"The pattern {pattern[:80]!r} ends in a backslash.", "Double it, or drop it.")
+    pattern = re.sub(r"(?<!\\)\\Z\Z", "$", pattern)
+    pattern = re.sub(r"(?s)\\(.)", lambda escape: _CLASSES.get(escape[1], escape[0]), pattern)
     return f"/{regex_to_lark(pattern, '')}/"
 
 
@@ -43,12 +45,12 @@ def literal(text: str) -> str:
 def text_grammar(terms: Sequence[str], end: str = "", optional: bool = False) -> str:
     """Returns the grammar of a text that fits all `terms`. A space may precede it, and `end` follows it."""
     value = " & ".join([*(f"({each})" for each in terms), _UNINDENTED])
-    return f'start: TEXT\nTEXT: (" "? ({value})){"?" * optional} {literal(end) * bool(end)}'
+    return f'start: TEXT\nTEXT: (" "? ({value})){"?" if optional else ""} {end and literal(end)}'
 
 
 def json_grammar(schema: Mapping[str, Any], end: str = "", optional: bool = False) -> str:
     spaced = json.dumps({**schema, "x-guidance": _SPACING})
-    return f'start: (" "? value){"?" * optional} {literal(end) * bool(end)}\nvalue: %json {spaced}'
+    return f'start: (" "? value){"?" if optional else ""} {end and literal(end)}\nvalue: %json {spaced}'
 
 
 @lru_cache(256)
@@ -69,25 +71,14 @@ def faults_of(*grammars: str) -> tuple[str, ...]:
 
 def _in_short(error: str) -> str:
     """Drops the place in the generated grammar, which the user never saw."""
-    reason = re.search(r"(?m)^error: (.*)", error)
-    return (
-        reason[1]
-        if reason
-        else re.sub(r"\A(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", error).split("\n")[0]
-    )
-
-
-@cache
-def _bytes_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
+    if reason := re.search(r"(?m)^error: (.*)", error):
+        return reason[1]
+    return re.sub(r"\A(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", error).split("\n")[0]
 
 
 @lru_cache(64)
 def _compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=trial.LIMITS)
-
-
-_COPYING = threading.Lock()  # The server reads results on other threads than the engine's.
 
 
 def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -98,7 +89,7 @@ def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 def fits(grammar: str, text: str) -> bool:
     """Unlike a matcher that backtracks, this takes time in proportion to the text, whatever the pattern."""
-    matcher, data = _matcher(_bytes_tokenizer(), grammar), list(text.encode())
+    matcher, data = _matcher(_BYTES, grammar), list(text.encode())
     return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
 
 
@@ -115,11 +106,9 @@ class _Spelled:
     def __call__(self, data: bytes) -> list[int]:
         """Takes the longest token each time, as far as there is one."""
         ids = []
-        while size := next(
-            (size for size in range(min(len(data), self._longest), 0, -1) if data[:size] in self._ids), 0
-        ):
-            ids.append(self._ids[data[:size]])
-            data = data[size:]
+        while sizes := [size for size in range(1, min(len(data), self._longest) + 1) if data[:size] in self._ids]:
+            ids.append(self._ids[data[: sizes[-1]]])
+            data = data[sizes[-1] :]
         return ids
 
 
@@ -159,9 +148,9 @@ class Cursor:
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self.vocabulary, self.grammar = vocabulary, grammar
-        self.matcher, self.ids = _matcher(vocabulary.tokens, grammar), tuple[int, ...]()
+        self.matcher, self.ids = _matcher(vocabulary.tokens, grammar), TokenIds()
 
-    def _move(self, ids: tuple[int, ...]) -> bool:
+    def _move(self, ids: TokenIds) -> bool:
         if self.matcher.is_error():
             self.matcher, self.ids = _matcher(self.vocabulary.tokens, self.grammar), ()
         if ids != self.ids:
@@ -171,13 +160,13 @@ class Cursor:
             self.ids = ids[: shared + self.matcher.try_consume_tokens(list(ids[shared:]))]
         return ids == self.ids
 
-    def may_end(self, ids: tuple[int, ...]) -> bool:
+    def may_end(self, ids: TokenIds) -> bool:
         return self._move(ids) and self.matcher.is_accepting()
 
-    def forced(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+    def forced(self, ids: TokenIds) -> TokenIds:
         return tuple(self.matcher.compute_ff_tokens()) if self._move(ids) else ()
 
-    def barred(self, ids: tuple[int, ...]) -> Tensor:
+    def barred(self, ids: TokenIds) -> Tensor:
         """Returns whether each token is barred after `ids`. All are, if the grammar has met one of its limits."""
         is_sound = self._move(ids)
         barred = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8) == 0

@@ -1,31 +1,31 @@
 """What a model is to write under given rules, as one part for each target."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from graftlm.config.rules import Rules
 from graftlm.config.settings import Decoding
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import shorten
+from graftlm.core.sequences import overlap_length
 from graftlm.lm.tokenizer import Template
+from graftlm.search.constraints.bans import IS_UNSPACED, folded, is_short_word
 from graftlm.search.constraints.clashes import check_rules, narrowed
-from graftlm.search.constraints.grammar import Cursor, Vocabulary, json_grammar, term, text_grammar
+from graftlm.search.constraints.grammar import Cursor, TokenIds, Vocabulary, json_grammar, text_grammar
 from graftlm.search.constraints.scopes import rules_by_target
-from graftlm.search.constraints.text_rules import TextRules
+from graftlm.search.constraints.text_rules import JSON_TYPES, TextRules
 from graftlm.tables.schema.fields import Field
-
-Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Part:
     rules: TextRules
-    opening: Tokens  # The field's name.
-    closing: Tokens
+    opening: TokenIds  # The field's name.
+    closing: TokenIds
     terminator: str  # The text of `closing`. It is empty for a lone text, which the end token closes.
-    choices: Sequence[Tokens] = ()  # If it is one of a few values: their tokens, each with the closing.
+    choices: Sequence[TokenIds] = ()  # If it is one of a few values: their tokens, each with the closing.
     grammar: str = ""
     given: str | None = None  # The row's own cell, which is kept.
 
@@ -42,13 +42,40 @@ class Part:
     def may_be_empty(self) -> bool:
         return self.rules.may_be_empty if self.terminator else not (self.rules.require or self.rules.max_chars)
 
+    @cached_property
+    def phrases(self) -> dict[str, bytes]:
+        """Each required phrase, and its bytes with the space that precedes a word."""
+        return {text: (text if IS_UNSPACED.match(text) else f" {text}").encode() for text in self.rules.phrases}
+
+    def phrase_rests(self, text: str, pending: bytes) -> Iterator[bytes]:
+        """Yields what is left to write of each missing phrase, if the text goes on with it."""
+        space = b" " if text and not text.startswith(" ") else b""
+        for phrase, data in self.phrases.items():
+            if phrase not in text:
+                yield data[overlap_length(space + text[-len(data) :].encode() + pending, data) :]
+
+    @cached_property
+    def _barred_words(self) -> set[str]:
+        """The short banned words, unless a grammar or a required phrase may need a longer one that starts so."""
+        words = {folded(word) for word in self.rules.ban if is_short_word(word) and not self.grammar}
+        return {word for word in words if not any(word in folded(phrase) for phrase in self.rules.require)}
+
+    def is_banned(self, before: str, text: str) -> bool:
+        """Whether the token that turns `before` into `text` completes a banned phrase."""
+        start, piece = max(0, len(before) - 4 * max(map(len, self.rules.ban)) - 16), text[len(before) :]
+        if self.rules.banned_so_far.search(folded(self.rules.unescaped(text[start:])), int(start > 0)):
+            return True
+        # The token of a banned word is barred at once. Otherwise it could only be saved by a made-up ending.
+        return folded(piece.lstrip()) in self._barred_words and not (piece[0].isalnum() and before[-1:].isalnum())
+
 
 def checked_rules(
     settings: Decoding, fields: Sequence[Field], punctuated: Mapping[str, bool], is_record: bool
 ) -> dict[str, TextRules]:
     """Returns each target's rules, or raises why they cannot be met."""
     if is_record and settings.has_stops:
-        raise GraftError("stop and max_sentences would cut off the later targets. Use max_chars, with a target's name.")
+        fault = "stop and max_sentences would cut off the later targets."
+        raise SettingError(fault, "Use max_chars, with a target's name.")
     rules = rules_by_target(settings, fields, punctuated)
     for each in filter(None, rules.values()):
         check_rules(each, settings, is_record)
@@ -89,43 +116,32 @@ class PartMaker:
     def _made(self, settings: str) -> list[Part]:
         is_record = bool(self.template.frame.fields)
         found = checked_rules(Decoding.model_validate_json(settings), self.fields, self.punctuated, is_record)
-        if not is_record:
-            return self._compiled(
-                [
-                    Part(rules, (), (self.template.end_token,), "", grammar=_grammar(rules, ""))
-                    for rules in found.values()
-                ]
-            )
-        parts = []
+        vocabulary, parts = self.vocabulary, []
         for name, rules in found.items():
-            opening, closing = map(tuple, self.template.around(name))
-            end, fixed = "\n" * rules.field.breaks, rules.for_row({})
-            parts.append(Part(rules, opening, closing, end, self._choices(fixed, closing), _grammar(fixed, end)))
-        return self._compiled(parts)
-
-    def _compiled(self, parts: list[Part]) -> list[Part]:
-        """Does the slow work now, since the server asks for the parts on another thread than the one that steps."""
-        vocabulary = self.vocabulary
-        for part in (part for part in parts if part.grammar):
-            if (matcher := Cursor(vocabulary, part.grammar).matcher).is_error():
-                raise GraftError(f"The form of {part.field.name!r} cannot be used: {shorten(matcher.get_error(), 200)}")
+            opening, closing = map(tuple, self.template.around(name)) if is_record else ((), (vocabulary.end_token,))
+            end, fixed = "\n" * rules.field.breaks if is_record else "", rules.for_row({})
+            grammar = _grammar(fixed, end)
+            # This is slow, and the server asks for the parts on another thread than the one that steps.
+            if grammar and (matcher := Cursor(vocabulary, grammar).matcher).is_error():
+                raise SettingError(f"The form of {name!r} cannot be used: {shorten(matcher.get_error(), 200)}")
+            parts.append(Part(rules, opening, closing, end, self._choices(fixed, closing), grammar))
         return parts
 
-    def _choices(self, rules: TextRules, closing: Tokens) -> list[Tokens]:
+    def _choices(self, rules: TextRules, closing: TokenIds) -> list[TokenIds]:
         values = [value for value in rules.field.values if not rules.broken(value)]
-        values += [""] * (bool(values) and rules.may_be_empty)
+        if values and rules.may_be_empty:
+            values.append("")
         return [(*self.template.value(value), *closing) for value in values]
 
 
 def _grammar(rules: TextRules, end: str) -> str:
     kind, optional = rules.field.kind, bool(end) and rules.may_be_empty
-    if kind in ("list", "object"):
-        own = {"type": "array" if kind == "list" else "object"}
-        return json_grammar(narrowed(rules.schema, own) if rules.schema else rules.field.shape, end, optional)
+    if kind in JSON_TYPES:
+        schema = narrowed(rules.schema, JSON_TYPES[kind]) if rules.schema else rules.field.shape
+        return json_grammar(schema, end, optional)
     if kind == "number" and rules.value_schema and not rules.patterns:
-        own = {"type": "number" if rules.field.digits[1] else "integer"}
-        return json_grammar(narrowed(rules.value_schema, own), end, optional)
+        schema = narrowed(rules.value_schema, "number" if rules.field.digits[1] else "integer")
+        return json_grammar(schema, end, optional)
     if rules.schema:
         return json_grammar(rules.schema, end, optional)
-    patterns = [*rules.patterns, *[rules.field.number_pattern] * (kind == "number")]
-    return text_grammar(list(map(term, patterns)), end, optional) if patterns and kind != "label" else ""
+    return text_grammar(rules.terms, end, optional) if rules.terms and kind != "label" else ""

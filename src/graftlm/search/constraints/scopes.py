@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from graftlm.config.rules import Rules
-from graftlm.core.errors import GraftError, choices, nearest
-from graftlm.search.constraints.text_rules import TextRules
+from graftlm.core.errors import SettingError, choices, nearest
+from graftlm.search.constraints.text_rules import JSON_TYPES, TextRules
 from graftlm.tables.schema.fields import Field
 from graftlm.tables.table import match_column
 
@@ -29,7 +29,8 @@ def rules_by_target(settings: Rules, fields: Sequence[Field], punctuated: Mappin
             for name in [named] if named else _unnamed(kind, fields):
                 rules[name] = _with_rule(rules[name], kind, value)
     if own := next((name for each in rules.values() for name in each.cells if match_column(name, list(rules))), None):
-        raise GraftError(f"--require names the cell {{{own}}}, which is yet to be written. Name one that rows have.")
+        fault = f"A required phrase names the cell {{{own}}}, which is yet to be written."
+        raise SettingError(fault, "Name one that rows have.")
     return rules
 
 
@@ -43,27 +44,28 @@ def _with_rule(rules: TextRules, kind: str, value: Any) -> TextRules:
 
 
 def _scoped(kind: str, item: Any, targets: list[str]) -> tuple[str | None, Any]:
-    flag = f"--{kind.replace('_', '-')}"
     if isinstance(item, tuple):
-        if (name := match_column(item[0], targets)) is None:
-            raise GraftError(f"{flag} names {item[0][:80]!r}, which is no target. {choices(item[0], targets)}")
-        return name, item[1]
+        return _target(item[0], targets, f"The rule {kind} names"), item[1]
     for sign in re.finditer("=", item) if isinstance(item, str) else ():
         if name := match_column(before := item[: sign.start()], targets):
             return name, item[sign.end() :] if kind == "pattern" else item[sign.end() :].strip()
         if before.isidentifier() and (meant := nearest(before, targets)):
-            raise GraftError(
-                f"{flag} {item[:80]!r} names no target. Did you mean {meant!r}? "
-                f"If the sign is part of the rule, put the target first, as in {meant}={item[:80]}"
-            )
+            fix = f"If the sign is part of the rule, put the target first, as in {meant}={item[:80]}"
+            raise SettingError(f"The rule {kind} {item[:80]!r} names no target. Did you mean {meant!r}?", fix)
     return None, item
 
 
+def _target(name: str, targets: list[str], subject: str) -> str:
+    if (found := match_column(name, targets)) is None:
+        raise SettingError(f"{subject} {name[:80]!r}, which is no target.", choices(name, targets))
+    return found
+
+
 def _unnamed(kind: str, fields: Sequence[Field]) -> list[str]:
-    structured = [field.name for field in fields if field.kind in ("list", "object")] if kind == "schema" else []
+    structured = [field.name for field in fields if field.kind in JSON_TYPES] if kind == "schema" else []
     if names := structured or [field.name for field in fields if field.kind == "text"]:
         return names
-    raise GraftError(f"No target is a text, so name one for --{kind.replace('_', '-')}, as in {fields[0].name}=...")
+    raise SettingError("No target is a text.", f"Name one for --{kind.replace('_', '-')}, as in {fields[0].name}=...")
 
 
 def is_of_record(schema: Mapping[str, Any], fields: Sequence[Field]) -> bool:
@@ -75,44 +77,41 @@ def is_of_record(schema: Mapping[str, Any], fields: Sequence[Field]) -> bool:
 
 def _properties(schema: Mapping[str, Any], targets: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     if other := min(schema.keys() - _OF_RECORD, default=None):
-        raise GraftError(f"A schema for several targets cannot have {other[:80]!r}. Put each rule under its property.")
+        fault = f"A schema for several targets cannot have {other[:80]!r}."
+        raise SettingError(fault, "Put each rule under its property.")
     for key, part in schema["properties"].items():
-        if (name := match_column(key, targets)) is None:
-            raise GraftError(f"The schema has the property {key[:80]!r}, which is no target. {choices(key, targets)}")
+        name = _target(key, targets, "The schema has the property")
         if not isinstance(part, dict):
-            raise GraftError(f"The schema's property {key!r} must be an object.")
+            raise SettingError(f"The schema's property {key!r} must be an object.")
         yield name, part | {shared: schema[shared] for shared in DEFINITIONS if shared in schema}
 
 
 def _with_property(rules: TextRules, schema: dict[str, Any]) -> TextRules:
     """A text is written without quotes and escapes, so what its schema says becomes the rules for plain text."""
-    if rules.field.kind in ("list", "object") and rules.field.blank != "empty":
+    if rules.field.kind in JSON_TYPES and rules.field.blank != "empty":
         return replace(rules, schema=schema)
     rules, part = replace(rules, value_schema=schema), _without_null(schema, schema)
-    if rules.field.kind in ("list", "object"):
+    if rules.field.kind in JSON_TYPES:
         return replace(rules, schema=part | {key: schema[key] for key in DEFINITIONS if key in schema})
     if rules.field.kind != "text":
         return rules
     if other := min(part.keys() - _OF_TEXT, default=None):
-        raise GraftError(
-            f"The schema's {other[:80]!r} cannot be enforced on the text {rules.field.name!r}. Use a pattern."
-        )
-    values = [part["const"]] if "const" in part else part.get("enum")
-    patterns = (
-        ["|".join(_escaped(value) for value in values if isinstance(value, str))] if isinstance(values, list) else []
-    )
-    if isinstance(pattern := part.get("pattern"), str):  # In a schema, it may match anywhere unless it is anchored.
-        is_closed = pattern.endswith("$") and not pattern.endswith("\\$")
-        inner = pattern.removeprefix("^").removesuffix("$" * is_closed)
-        patterns.append("(?s:.*)" * (not pattern.startswith("^")) + f"(?:{inner})" + "(?s:.*)" * (not is_closed))
-    if isinstance(least := part.get("minLength"), int) and least > 1:
-        patterns.append(f"(?s:.{{{least},}})")
+        fault = f"The schema's {other[:80]!r} cannot be enforced on the text {rules.field.name!r}."
+        raise SettingError(fault, "Use a pattern.")
     limits = [limit for limit in (rules.max_chars, part.get("maxLength")) if isinstance(limit, int) and limit > 0]
-    return replace(rules, max_chars=min(limits, default=0), patterns=(*rules.patterns, *filter(None, patterns)))
+    return replace(rules, max_chars=min(limits, default=0), patterns=(*rules.patterns, *filter(None, _patterns(part))))
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
+def _patterns(schema: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the patterns that a string of the schema matches as a whole."""
+    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        texts = (value for value in values if isinstance(value, str))
+        yield "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in texts)
+    if isinstance(pattern := schema.get("pattern"), str):  # In a schema, it may match anywhere unless it is anchored.
+        start = f"(?:{pattern[1:]}" if pattern.startswith("^") else f"(?s:.*)(?:{pattern}"
+        yield f"{start[:-1]})" if pattern.endswith("$") and not pattern.endswith("\\$") else f"{start})(?s:.*)"
+    if isinstance(least := schema.get("minLength"), int) and least > 1:
+        yield f"(?s:.{{{least},}})"
 
 
 def _without_null(part: Any, root: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
@@ -122,7 +121,6 @@ def _without_null(part: Any, root: Mapping[str, Any], depth: int = 0) -> dict[st
     if isinstance(path := part.get("$ref"), str) and len(keys := path.split("/")) == 3:
         found = root[keys[1]].get(keys[2]) if isinstance(root.get(keys[1]), dict) else None
         return _without_null(found, root, depth + 1)
-    options = (
-        [each for each in part["anyOf"] if each != {"type": "null"}] if isinstance(part.get("anyOf"), list) else []
-    )
+    alternatives = part["anyOf"] if isinstance(part.get("anyOf"), list) else []
+    options = [each for each in alternatives if each != {"type": "null"}]
     return _without_null(options[0], root, depth + 1) if len(options) == 1 else part

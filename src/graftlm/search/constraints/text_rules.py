@@ -17,6 +17,7 @@ from graftlm.tables.schema.fields import Field
 from graftlm.verdict.fluency import may_end
 
 CELL = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+JSON_TYPES = {"list": "array", "object": "object"}  # Those of the kinds of field that are written as JSON.
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
 
 
@@ -60,7 +61,13 @@ class TextRules:
 
     @property
     def is_json(self) -> bool:
-        return bool(self.schema) or self.field.kind in ("list", "object")
+        return bool(self.schema) or self.field.kind in JSON_TYPES
+
+    @property
+    def terms(self) -> list[str]:
+        """The patterns that the text must match, as terms of a grammar."""
+        own = [self.field.number_pattern] if self.field.kind == "number" else []
+        return [term(pattern) for pattern in (*self.patterns, *own)]
 
     @cached_property
     def phrases(self) -> list[str]:
@@ -70,7 +77,7 @@ class TextRules:
     def lacks_phrase(self, text: str) -> bool:
         return any(phrase not in text for phrase in self.phrases)
 
-    def said(self, text: str) -> str:
+    def unescaped(self, text: str) -> str:
         """Returns a text with JSON's escapes undone, so that none hides a phrase."""
         return _ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), text) if "\\" in text and self.is_json else text
 
@@ -84,22 +91,17 @@ class TextRules:
         allows_null = not self.value_schema or fits(json_grammar(self.value_schema), "null")
         return self.field.blank == "empty" and not self.require and allows_null
 
-    def is_whole(self, text: str) -> bool:
-        return may_end(text, self.is_punctuated)
-
-    def broken(self, text: str, is_foreign: bool = False) -> list[Problem]:
-        """A foreign text was not written under the rules, so its JSON may have any spacing and order of keys."""
+    def broken(self, text: str, external: bool = False) -> list[Problem]:
+        """An `external` text was not written under the rules, so its JSON may have any spacing and order of keys."""
         if not self or (not text and self.may_be_empty):
             return []
         found: list[tuple[tuple[int, int] | None, str]] = []
         if self.max_chars and len(text) > self.max_chars:
             found += [((self.max_chars, len(text)), f"It has {len(text)} characters, and may have {self.max_chars}.")]
-        elif self.max_chars and self.is_prose and not self.is_whole(text):
+        elif self.max_chars and self.is_prose and not may_end(text, self.is_punctuated):
             found += [(None, "It does not end on a whole sentence.")]
-        found += [
-            (None, f"It lacks the required {shorten(part)!r}.") for part in self.require if part not in self.said(text)
-        ]
-        plain = folded(self.said(text))
+        plain = folded(unescaped := self.unescaped(text))
+        found += [(None, f"It lacks the required {shorten(part)!r}.") for part in self.require if part not in unescaped]
         for match in {match[0]: match for match in self.banned.finditer(plain)}.values():
             found += [(match.span() if len(plain) == len(text) else None, f"It has the banned {match[0]!r}.")]
         unmatched = (pattern for pattern in self.patterns if not fits(text_grammar([term(pattern)]), text))
@@ -107,7 +109,7 @@ class TextRules:
         is_bare = self.field.kind not in ("text", "label") or self.field.is_typed
         as_value = "null" if not text else text if is_bare else json.dumps(text, ensure_ascii=False)
         for schema, value in ((self.schema, text), (self.value_schema, as_value)):
-            if schema and not (_is_valid(schema, value) if is_foreign else fits(json_grammar(schema), value)):
+            if schema and not (_is_valid(schema, value) if external else fits(json_grammar(schema), value)):
                 found += [(None, "It does not fit the schema.")]
         return [Problem("rule", None, span, message) for span, message in found]
 
@@ -117,9 +119,8 @@ def _is_valid(schema: Mapping[str, Any], text: str) -> bool:
     from referencing import Registry
 
     try:
-        return bool(
-            validator_for(schema)(schema, registry=Registry()).is_valid(json.loads(text))
-        )  # It fetches nothing.
+        validator = validator_for(schema)(schema, registry=Registry())  # With an empty registry, it fetches nothing.
+        return validator.is_valid(json.loads(text))
     except (ValueError, RecursionError):
         return False
     except re.error:  # The schema has a pattern in a syntax that Python lacks.

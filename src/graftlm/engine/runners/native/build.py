@@ -42,9 +42,8 @@ def file_name(variant: str) -> str:
     """The name changes with the source, so that an old library is never loaded."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     system = platform.system().lower()
-    return (
-        f"kernel-{system}-{platform.machine().lower()}-{variant}-{digest[:12]}.{'dll' if system == 'windows' else 'so'}"
-    )
+    suffix = "dll" if system == "windows" else "so"
+    return f"kernel-{system}-{platform.machine().lower()}-{variant}-{digest[:12]}.{suffix}"
 
 
 def flags_to_try(variant: str, system: str) -> list[list[str]]:
@@ -52,7 +51,8 @@ def flags_to_try(variant: str, system: str) -> list[list[str]]:
     common = ["-O3", "-ffp-contract=fast", *VARIANTS[variant].flags]
     if system == "Windows":  # MinGW's GCC does not align the stack for AVX, so its moves must not assume that.
         return [[*common, "-pthread", "-static", "-Wa,-muse-unaligned-vector-move"]]
-    return [[*common, "-fPIC", threads] for threads in ["-fopenmp"] * (system == "Linux") + ["-pthread"]]
+    threads = ["-fopenmp", "-pthread"] if system == "Linux" else ["-pthread"]
+    return [[*common, "-fPIC", flag] for flag in threads]
 
 
 def build(variant: str, folder: Path) -> Path:

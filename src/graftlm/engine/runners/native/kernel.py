@@ -53,10 +53,10 @@ class SequenceCache:
         self.read, self.blind, self.steps = len(copied) - self.projected, 0, 0
         self.adapters: Adapters | None = None
 
-    def sequence(self, count: int, step: int) -> library.Sequence:
+    def sequence(self, count: int, step: int) -> library.CSequence:
         pointers = pointer(self.cache), pointer(self.offsets), pointer(self.parents, torch.long)
         sizes = self.cache.shape[3], self.shared, self.projected, self.read
-        return library.Sequence(*pointers, *sizes, count, step, self.blind, self.adapters and self.adapters.address)
+        return library.CSequence(*pointers, *sizes, count, step, self.blind, self.adapters and self.adapters.address)
 
 
 class Kernel:
@@ -79,11 +79,25 @@ class Kernel:
         if not (ours - expected).abs().mean() <= wrong * (1e-3 if self.precision == "float32" else 1 / 3):
             raise Unsuitable("in a trial, its log-probabilities were not the LM's")
 
-    def adapters_of(self, lm: LanguageModel) -> Adapters | None:
-        """Returns the LoRA of an LM that shares this one's weights. This one's own is merged into them."""
+    def start(
+        self, lm: LanguageModel, inputs: PrefillInputs, rows: int, steps: int, spare: Sequence[int]
+    ) -> list[SequenceCache]:
+        """Returns each example's cache, prefilled up to the last token of its cue, with room to prefill `spare` more.
+
+        If `lm` only shares this one's weights, its LoRA is added to them. This one's own is merged into them.
+        """
         if lm is not self.lm and lm not in self._adapters:
             self._adapters[lm] = Adapters(lm)
-        return self._adapters.get(lm)
+        caches, embeddings = [], []
+        for example, (prompt, cue) in enumerate(zip(inputs.prompts, inputs.cues, strict=True)):
+            ids = torch.tensor(cue[:-1], dtype=torch.long, device="cpu")
+            cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(ids) + spare[example], rows, steps)
+            cache.adapters = self._adapters.get(lm)
+            cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
+            caches.append(cache)
+            embeddings.append(torch.cat([lm.embed(prompt), lm.embed(ids)]))
+        self.prefill(caches, embeddings)
+        return caches
 
     def prefill(
         self, caches: Sequence[SequenceCache], embeddings: Sequence[Tensor], return_states: bool = False
@@ -105,7 +119,8 @@ class Kernel:
                 inputs.append(chunk)
                 cache.read += len(chunk)
             final = self._run(sequences, torch.cat(inputs), positions, None, return_states)
-            states += [final] * return_states
+            if return_states:
+                states.append(final)
         return torch.cat(states)
 
     def step(self, caches: Sequence[SequenceCache], tokens: Tensor, parents: Tensor) -> Tensor:
@@ -130,7 +145,7 @@ class Kernel:
 
     def _run(
         self,
-        sequences: list[library.Sequence],
+        sequences: list[library.CSequence],
         inputs: Tensor,
         positions: list[int],
         parents: Tensor | None,
@@ -142,7 +157,7 @@ class Kernel:
         else:
             rotations = self._rotations(max(positions) + 1)[places]
         pointers = pointer(states), pointer(rotations), pointer(parents, torch.long)
-        array = (library.Sequence * len(sequences))(*sequences)
+        array = (library.CSequence * len(sequences))(*sequences)
         self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, return_states)
         return states
 
@@ -157,17 +172,3 @@ class Kernel:
     def _call(self, function: Any, *arguments: Any) -> None:
         if not function(ctypes.byref(self.weights.model), *arguments, torch.get_num_threads()):
             raise torch.OutOfMemoryError("The kernel could not allocate its workspace.")
-
-
-def new_sequence(
-    kernel: Kernel, lm: LanguageModel, inputs: PrefillInputs, example: int, rows: int, steps: int, spare: int = 0
-) -> tuple[SequenceCache, Tensor]:
-    """Returns an example's cache, and the embeddings to prefill it with: all but the last token of its cue.
-
-    The cache has room to prefill `spare` more tokens.
-    """
-    prompt, cue = inputs.prompts[example], inputs.cues[example][:-1]
-    cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(cue) + spare, rows, steps)
-    cache.adapters = kernel.adapters_of(lm)
-    cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
-    return cache, torch.cat([lm.embed(prompt), lm.embed(torch.tensor(cue, dtype=torch.long, device=lm.device))])

@@ -1,4 +1,4 @@
-"""Loads the kernel that suits this processor, and lays an LM's weights out as its structs."""
+"""Loads the kernel that suits this processor, and lays an LM's weights out as its structs, such as `CBlock`."""
 
 import ctypes
 from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
@@ -19,38 +19,38 @@ class Unsuitable(Exception):
     """The kernel cannot be used, for the reason in the message."""
 
 
-class Matrix(Structure):
+class CMatrix(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("floats", "halves", "tiles", "bias")),
         *((name, c_int64) for name in ("inputs", "outputs")),
     )
 
 
-class Norm(Structure):
+class CNorm(Structure):
     _fields_ = (("gain", c_void_p), ("bias", c_void_p))
 
 
-class Block(Structure):
+class CBlock(Structure):
     _fields_ = (
-        *((name, Norm) for name in ("before_attention", "before_mlp", "query_norm", "key_norm")),
-        *((name, Matrix) for name in ("query", "key", "value", "output", "gate", "up", "down")),
+        *((name, CNorm) for name in ("before_attention", "before_mlp", "query_norm", "key_norm")),
+        *((name, CMatrix) for name in ("query", "key", "value", "output", "gate", "up", "down")),
         ("window", c_int64),
         ("rotates", c_int64),
         ("scale", c_double),
     )
 
 
-class Model(Structure):
+class CModel(Structure):
     _fields_ = (
-        ("blocks", POINTER(Block)),
+        ("blocks", POINTER(CBlock)),
         *((name, c_int64) for name in ("layers", "width", "heads", "key_heads", "head_width", "centred")),
         ("eps", c_double),
-        ("last", Norm),
-        ("head", Matrix),
+        ("last", CNorm),
+        ("head", CMatrix),
     )
 
 
-class Sequence(Structure):
+class CSequence(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("cache", "offsets", "parents")),
         *((name, c_int64) for name in ("capacity", "shared", "projected", "start", "count", "step", "blind")),
@@ -58,7 +58,7 @@ class Sequence(Structure):
     )
 
 
-class Adapter(Structure):
+class CAdapter(Structure):
     _fields_ = (("down", c_void_p), ("up", c_void_p), ("rank", c_int64))
 
 
@@ -90,8 +90,8 @@ def load(variant: str) -> ctypes.CDLL:
         library = ctypes.CDLL(str(built or build.build(variant, places[1].parent)))
     except OSError as error:
         raise Unsuitable(f"the kernel is not built ({error})") from error
-    library.graftlm_blocks.argtypes = (POINTER(Model), POINTER(Sequence), c_int64, *[c_void_p] * 3, c_int, c_int)
-    library.graftlm_head.argtypes = (POINTER(Model), c_void_p, c_int64, c_void_p, c_int)
+    library.graftlm_blocks.argtypes = (POINTER(CModel), POINTER(CSequence), c_int64, *[c_void_p] * 3, c_int, c_int)
+    library.graftlm_head.argtypes = (POINTER(CModel), c_void_p, c_int64, c_void_p, c_int)
     library.graftlm_round.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_void_p)
     library.graftlm_tile_bytes.argtypes, library.graftlm_tile_bytes.restype = (c_int64, c_int64), c_int64
     return library
@@ -111,7 +111,7 @@ class Weights:
         self.may_copy = sum(map(torch.numel, lm.parameters())) <= MAX_COPIED_PARAMETERS
         self.count = self.bytes = 0  # The weights in its matrices, and what a pass of few rows reads of them.
         key_heads, head_width, _ = lm.slot_shapes[0]
-        blocks = (Block * lm.layers)(*map(self._block, dense_blocks(lm, realign=not int8), lm.windows))
+        blocks = (CBlock * lm.layers)(*map(self._block, dense_blocks(lm, realign=not int8), lm.windows))
         if not int8:
             realign_weight(lm.model.get_output_embeddings().weight)
         norm, output = final_norm(lm), lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
@@ -125,11 +125,11 @@ class Weights:
         centred = isinstance(norm, nn.LayerNorm)
         heads = (blocks[0].query.outputs // head_width, key_heads, head_width)
         eps = norm.eps if centred else norm.variance_epsilon
-        self.model = Model(blocks, lm.layers, lm.width, *heads, centred, eps, last, self._matrix(head))
+        self.model = CModel(blocks, lm.layers, lm.width, *heads, centred, eps, last, self._matrix(head))
 
-    def _block(self, block: DenseBlock, window: int | None) -> Block:
+    def _block(self, block: DenseBlock, window: int | None) -> CBlock:
         norms, matrices = map(self._norm, block.norms), map(self._matrix, block.maps)
-        return Block(*norms, *matrices, window or 0, block.rotates, block.scale)
+        return CBlock(*norms, *matrices, window or 0, block.rotates, block.scale)
 
     def _pointer(self, tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
         if tensor is None:
@@ -137,14 +137,14 @@ class Weights:
         self._held.append(tensor.detach().to(dtype).contiguous())
         return self._held[-1].data_ptr()
 
-    def _norm(self, norm: Any) -> Norm:
-        return Norm(*(self._pointer(getattr(norm, name, None)) for name in ("weight", "bias")))
+    def _norm(self, norm: Any) -> CNorm:
+        return CNorm(*(self._pointer(getattr(norm, name, None)) for name in ("weight", "bias")))
 
-    def _matrix(self, linear: Linear | None) -> Matrix:
+    def _matrix(self, linear: Linear | None) -> CMatrix:
         if linear is None:
-            return Matrix()
+            return CMatrix()
         weight, (outputs, inputs) = linear.weight.detach(), linear.weight.shape
-        matrix = Matrix(bias=self._pointer(linear.bias), inputs=inputs, outputs=outputs)
+        matrix = CMatrix(bias=self._pointer(linear.bias), inputs=inputs, outputs=outputs)
         if self.int8:
             matrix.tiles = self._pointer(self._rounded(weight), torch.int8)
         elif weight.dtype == torch.bfloat16:
@@ -171,8 +171,8 @@ class Adapters:
     def __init__(self, lm: LanguageModel) -> None:
         pairs = [pair for block in lm.blocks for pair in _block_adapters(block)]
         self._held = [pair and [part.float().contiguous() for part in pair] for pair in pairs]
-        structs = [Adapter(*map(pointer, pair), len(pair[0])) if pair else Adapter() for pair in self._held]
-        self._array = (Adapter * len(structs))(*structs)
+        structs = [CAdapter(*map(pointer, pair), len(pair[0])) if pair else CAdapter() for pair in self._held]
+        self._array = (CAdapter * len(structs))(*structs)
         self.address = ctypes.addressof(self._array)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from graftlm.engine.runners.native.kernel import Kernel, SequenceCache, new_sequence
+from graftlm.engine.runners.native.kernel import Kernel, SequenceCache
 from graftlm.methods.base import Method
 from graftlm.search.drafting import Draft, Drafter
 from graftlm.search.interface import Source
@@ -49,11 +49,8 @@ class NativeRunner:
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
         inputs = method.prefill_inputs(source)
-        new = [
-            new_sequence(self.kernel, method.lm, inputs, example, rows, steps) for example in range(len(inputs.cues))
-        ]
-        self.kernel.prefill([cache for cache, _ in new], [embeddings for _, embeddings in new])
-        for (cache, _), room, ids in zip(new, inputs.room, source.ids, strict=True):
+        caches = self.kernel.start(method.lm, inputs, rows, steps, [0] * len(inputs.cues))
+        for cache, room, ids in zip(caches, inputs.room, source.ids, strict=True):
             draft = Draft(self.drafter, ids[:-1]) if self.drafter and rows == 1 else None
             self.sequences.append(_Running(cache, min(room, steps), draft))
         return [cue[-1] for cue in inputs.cues], inputs.room
@@ -78,7 +75,7 @@ class NativeRunner:
         found, fed = dict[int, Tensor](), dict[int, list[int]]()
         for place, (each, token) in enumerate(zip(self.sequences, tokens, strict=True)):
             assert each.draft
-            each.draft.append(token, judged=True)
+            each.draft.append(token, recorded=True)
             if (ready := each.take_ahead(token)) is None:
                 fed[place] = [token, *each.draft.propose(each.room - each.cache.steps - 1, least_chance)]
             else:
@@ -99,13 +96,13 @@ class NativeRunner:
             if each.draft:
                 each.take_ahead(None)
                 for token in (ids[start], *run):
-                    each.draft.append(token, judged=False)
+                    each.draft.append(token, recorded=False)
             start += each.cache.rows
 
-    def leaps(self, wanted: Sequence[int]) -> list[int]:
+    def jump_sizes(self, wanted: Sequence[int]) -> list[int]:
         return list(wanted)
 
-    def leap(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def jump(self, tokens: Tensor, parents: Tensor, runs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         self._note(tokens, [run[0].tolist() for run in runs])
         rows = [each.cache.rows for each in self.sequences]
         caches = [each.cache for each, run in zip(self.sequences, runs, strict=True) for _ in range(1 + run.shape[1])]
@@ -115,9 +112,7 @@ class NativeRunner:
             for first, run in zip(parents.split(rows), runs, strict=True)
         ]
         logprobs = self.kernel.logprobs(self.kernel.step(caches, torch.cat(fed), torch.cat(lines)))
-        parts = [
-            part.unflatten(0, (-1, count))
-            for part, count in zip(logprobs.split(list(map(len, fed))), rows, strict=True)
-        ]
+        pieces = logprobs.split(list(map(len, fed)))
+        parts = [piece.unflatten(0, (-1, count)) for piece, count in zip(pieces, rows, strict=True)]
         forced = [part[:-1].gather(2, run.T[..., None])[..., 0].T for part, run in zip(parts, runs, strict=True)]
         return torch.cat([part[-1] for part in parts]), forced

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from graftlm.core.sequences import shared_length
-from graftlm.engine.runners.native.kernel import Kernel, new_sequence
+from graftlm.engine.runners.native.kernel import Kernel
 from graftlm.methods.base import Method
 from graftlm.search.interface import Source, Targets
 
@@ -18,8 +18,7 @@ def final_states(kernel: Kernel, method: Method, source: Source, targets: Target
     for index in sorted(range(len(targets.ids)), key=lambda index: tuple(targets.ids[index])):
         owned[targets.examples[index]].append(index)
     longest = [max((len(targets.ids[index]) for index in indices), default=0) for indices in owned]
-    new = [new_sequence(kernel, method.lm, inputs, example, 1, 0, spare) for example, spare in enumerate(longest)]
-    kernel.prefill(caches := [cache for cache, _ in new], [embeddings for _, embeddings in new])
+    caches = kernel.start(method.lm, inputs, 1, 0, longest)
     starts, states, count = [cache.read for cache in caches], [], 0
     places: dict[int, list[int]] = {}
     for turn in range(max(map(len, owned))):  # In each turn, an example's next target overwrites the one before it.
