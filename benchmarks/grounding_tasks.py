@@ -12,8 +12,8 @@ from harness import Run
 
 from graftlm.facts.words import sentence_spans
 from graftlm.training.dataset import read_dataset
-from graftlm.training.grounding import check_example
 from graftlm.training.plan import make_plan
+from graftlm.training.prepare.grounding import check_example, without
 from graftlm.training.settings import parse_settings
 
 ROWS, CHECKED = 300, 200  # The lexicon is learned from the first number of rows, and the second is checked.
@@ -38,17 +38,17 @@ def measure(rows: Rows, target: str, inventions: list[str], count: int) -> dict[
     plan, rng = make_plan(read_dataset(rows, None, settings), settings, options), random.Random(0)
     singles = [replace(example, references=[text]) for example in plan.dataset.train for text in example.references]
     examples, caught = random.Random(0).sample(singles, min(count, len(singles))), []
-    found = [check_example(plan, example) for example in examples]
+    found = [check_example(plan, example)[target] for example in examples]
     for example in examples:
         planted = f"{(text := example.references[0])} {rng.choice(inventions)}"
         if (span := sentence_spans(planted)[-1])[0] > len(text):  # A text without a full stop would swallow it.
-            caught.append(span in check_example(plan, replace(example, references=[planted])).sentences)
-    dropped = [each.support.text[slice(*span)] for each in found for span in each.sentences]
+            caught.append(span in check_example(plan, replace(example, references=[planted]))[target].sentences)
+    dropped = [each.text[slice(*span)] for each in found for span in each.sentences]
     return {
         "texts": len(examples),
-        "emptied": 100 * fmean(each.applied_to(example) is None for each, example in zip(found, examples, strict=True)),
-        "sentences_dropped": 100 * len(dropped) / sum(len(sentence_spans(each.support.text)) for each in found),
-        "cells_dropped": 100 * sum(len(each.columns) for each in found) / sum(len(each.inputs) for each in examples),
+        "emptied": 100 * fmean(not without(each.text, each.sentences) for each in found),
+        "sentences_dropped": 100 * len(dropped) / sum(len(sentence_spans(each.text)) for each in found),
+        "cells_dropped": 100 * sum(len(each.omitted) for each in found) / sum(len(each.inputs) for each in examples),
         "planted": len(caught),
         "planted_dropped": 100 * fmean(caught),
         "samples": dropped[:10],

@@ -19,7 +19,7 @@ from speed_decoding import WORKS, Subject, Work
 from speed_training import fused, our_step
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from graftlm.training.sampler import TrainSample, batches
+from graftlm.training.objectives.cross_entropy import TextSample
 
 VOCABULARY, ROWS, SOURCE, TARGET = 150_000, 8, 400, 100
 GROWTH_ROWS = (40, 400)
@@ -83,9 +83,9 @@ def training(folder: Path, ours: bool, device: str, tokens_at_once: int | None =
         update = our_step(
             rows, "y", lm=folder, input="x:text", batch_size=ROWS, device=device, micro_batch_tokens=tokens_at_once
         )
-        batch = next(batches(update.plan))
+        batch = next(update.objective.batches())
         assert [pair.length for pair in batch] == [SOURCE + TARGET] * ROWS
-        update([TrainSample({"x": "w5"}, [5], 4)])
+        update([TextSample({"x": "w5"}, 4, [5])])
         return peak_mb(lambda: update(batch), device)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False, **NO_HUB_KERNELS)
     model.to(device).train()

@@ -18,9 +18,9 @@ from graftlm.core.messages import quiet
 from graftlm.methods.base import Train
 from graftlm.training.dataset import read_dataset
 from graftlm.training.loop.step import TrainStep
-from graftlm.training.objective import CrossEntropy
+from graftlm.training.objectives.cross_entropy import CrossEntropy
 from graftlm.training.plan import build, make_plan
-from graftlm.training.sampler import batches
+from graftlm.training.prepare.base import TrainingSet
 from graftlm.training.settings import parse_settings
 
 BATCH, TIMED_STEPS = 16, 5
@@ -33,7 +33,7 @@ def our_step(rows: Rows, target: str, **args: Any) -> TrainStep:
     settings, options = parse_settings({"target": target} | SAME_WORK | args)
     plan = make_plan(read_dataset(rows, None, settings), settings, options)
     model = build(plan, choose_device(settings.device)).train()
-    return TrainStep(model, Train(), plan, CrossEntropy())
+    return TrainStep(CrossEntropy(model, Train(), plan, TrainingSet.of(plan)))
 
 
 def trainer(model: Any, examples: list[Any], collate: Any, device: str, **settings: Any) -> transformers.Trainer:
@@ -94,7 +94,7 @@ def e2e_rates(data: Path, lm: str, device: str) -> dict[str, float]:
     for name, layers in (("graftlm", None), ("graftlm, a third of the source layers", third)):
         update = our_step(rows, "ref", lm=lm, batch_size=BATCH, source_layers=layers, device=device)
         marks.clear()
-        for _, batch in zip(range(steps), batches(update.plan), strict=False):
+        for _, batch in zip(range(steps), update.objective.batches(), strict=False):
             marks.append((_now(device), sum(pair.length for pair in batch)))
             update(batch)
         marks.append((_now(device), 0))
@@ -111,7 +111,7 @@ def caption_seconds(data: Path, work: Path, lm: str, device: str, encoder: str =
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAFTLM_CACHE=cache):
         inputs = {"input": "image", "kinds": {"image": {"model": encoder}}}
         update = our_step(rows, "captions", lm=lm, epochs=EPOCHS, batch_size=32, device=device, **inputs)
-        for _, batch in zip(range(update.plan.schedule.steps), batches(update.plan), strict=False):
+        for _, batch in zip(range(update.plan.schedule.steps), update.objective.batches(), strict=False):
             update(batch)
     record, start = {"graftlm": _now(device) - start}, _now(device)
     del update

@@ -12,7 +12,9 @@ from graftlm.config.settings import Running
 from graftlm.engine.backend import Runtime
 from graftlm.search.interface import Targets
 from graftlm.training.dataset import read_dataset
+from graftlm.training.objectives.cross_entropy import CrossEntropy
 from graftlm.training.plan import build, make_plan
+from graftlm.training.prepare.base import TrainingSet
 from graftlm.training.settings import parse_settings
 
 EXACT = {"precision": "float32", "device": "cpu"}
@@ -91,6 +93,10 @@ def prepare(rows, lm, method="psa", target="text", **settings):
     plan = make_plan(dataset, chosen, options)
     torch.manual_seed(0)
     return build(plan, torch.device("cpu")), plan, chosen
+
+
+def objective_of(model, plan, stage=0, kind=CrossEntropy):
+    return kind(model, model.method_spec.stages[stage], plan, TrainingSet.of(plan))
 
 
 def untrained(lm, method="psa", noisy=True, **settings):

@@ -5,18 +5,15 @@ import threading
 import pytest
 import torch
 from stand_in import stand_in
-from support import MIXED, MIXED_INPUTS, prepare, runtime_of, untrained
+from support import MIXED, MIXED_INPUTS, objective_of, prepare, runtime_of, untrained
 from torch.nn.attention import varlen
 
 from graftlm.config.settings import Decoding
 from graftlm.engine.engine import Engine, Request
 from graftlm.engine.runners.waits import RefuseWaits
 from graftlm.lm import packed
-from graftlm.methods.base import Train
 from graftlm.training.loop.step import TrainStep
-from graftlm.training.objective import CrossEntropy
 from graftlm.training.plan import build
-from graftlm.training.sampler import batches
 
 
 @pytest.mark.parametrize(
@@ -41,7 +38,7 @@ def update_on_a_gpu(lm, **settings):
     plan = prepare(MIXED, lm, input=MIXED_INPUTS, precision="bfloat16", null_share=0.3, **settings)[1]
     torch.manual_seed(0)
     model = build(plan, torch.device("cuda", 0)).train()
-    return TrainStep(model, Train(), plan, CrossEntropy()), batches(plan)
+    return TrainStep(objective := objective_of(model, plan)), objective.batches()
 
 
 @pytest.mark.parametrize("tokens", [1, 1000])
@@ -99,5 +96,5 @@ def test_the_trial_before_a_capture_refuses_waits_in_its_own_thread_alone(wait):
 def test_dropout_without_gradients_runs_on_an_apple_gpu(tiny_lm):
     with stand_in("mps"):
         model, plan, _ = prepare(MIXED, tiny_lm("gpt2"), "psa:bottom-up", input="note:text", lm_dropout=0.1)
-        update = TrainStep(model.to("mps").train(), Train(), plan, CrossEntropy())
-        assert update.accumulate(next(batches(plan))) > 0
+        update = TrainStep(objective_of(model.to("mps").train(), plan))
+        assert update.accumulate(next(update.objective.batches())) > 0

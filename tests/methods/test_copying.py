@@ -7,7 +7,7 @@ from tiny_lms import WORDS, make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 from graftlm.core.sequences import word_numbers
-from graftlm.methods.modules.copying import selected_words
+from graftlm.research.methods.copying import selected_words
 from graftlm.search.interface import Targets
 
 TARGETS = random_targets(3, 6)
@@ -20,7 +20,7 @@ def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
     source = model.double().encode_rows(rows[2:])
     tokens = source.lines[0]
     assert len(set(tokens)) < len(tokens)
-    plain = model.method.predict_without_copying(source, Targets(TARGETS[:1], [0]), mode="copy")
+    plain = model.method.predict(source, Targets(TARGETS[:1], [0]), mode="copy")
     gate, attention = (
         model.method.copy_head.gate(plain.features[0]).sigmoid(),
         plain.attentions[:, : len(tokens)].softmax(-1),
@@ -40,7 +40,7 @@ def test_psa_copies_by_the_first_head_of_the_last_block(lm):
     plain = AutoModelForCausalLM.from_pretrained(lm, attn_implementation="eager")
     weights = plain(torch.tensor([source.ids[0] + TARGETS[0][:-1]]), output_attentions=True).attentions[-1]
     weights = weights[0, 0, -6:, : len(source.bodies[0])]
-    attentions = model.method.predict_without_copying(source, Targets(TARGETS[:1], [0]), mode="copy").attentions
+    attentions = model.method.predict(source, Targets(TARGETS[:1], [0]), mode="copy").attentions
     assert_equal(attentions.softmax(-1), weights / weights.sum(1, keepdim=True))
 
 
@@ -51,7 +51,7 @@ def test_selection_scales_the_copies_and_does_not_renormalise(lm, monkeypatch):
     size = len(source.lines[0])
     chosen = torch.arange(size) % 3 == 0
     monkeypatch.setattr(method.selector, "forward", lambda _: torch.where(chosen, 0.16, 0.14).logit()[None])
-    plain = method.predict_without_copying(source, Targets([[5]], [0]), mode="copy")
+    plain = method.predict(source, Targets([[5]], [0]), mode="copy")
     gate, attention = method.copy_head.gate(plain.features[0]).sigmoid().item(), plain.attentions[0, :size].softmax(-1)
     state, plain = method.start(source, 1), full_pass(model, rows[1:2], [[5]])[0]
     assert_equal(state.scores.exp().sum(), 1 - gate + 2 * gate * attention[chosen].sum())

@@ -3,14 +3,13 @@ import math
 import pytest
 import torch
 from enumeration import LONGEST, STRINGS, searched, total
-from support import COLOURS, assert_equal, full_pass, lm_alone, prepare, random_targets, train, untrained
+from support import COLOURS, assert_equal, full_pass, lm_alone, objective_of, prepare, random_targets, train, untrained
 from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.config.settings import Decoding
 from graftlm.training.loop.checkpointer import Checkpointer
 from graftlm.training.loop.trainer import Trainer
-from graftlm.training.objective import CrossEntropy
 
 TARGETS = random_targets(3, 6)
 
@@ -88,7 +87,7 @@ def test_deep_fusion_starts_as_the_conditional_model(lm):
 def test_deep_fusion_trains_only_its_joint_layer_at_the_end(lm):
     model, plan, _ = prepare(COLOURS, lm, "deep-fusion", steps=3)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    Trainer(model, model.method_spec.stages[1], plan, CrossEntropy()).fit(Checkpointer(None, {}))
+    Trainer(objective_of(model, plan, stage=1)).fit(Checkpointer(None, {}))
     changed = {name.rsplit(".", 1)[0] for name, w in model.state_dict().items() if not torch.equal(w, before[name])}
     assert changed == {"method.joint.gate", "method.joint.output"}
     assert all(weight.requires_grad for weight in model.method.conditional.parameters())

@@ -68,7 +68,7 @@ def test_the_latent_channels_words_are_a_distribution(lm):
 
 @pytest.mark.parametrize(
     ("search", "kind", "name"),
-    [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "Classifier")],
+    [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "LabelChannel")],
 )
 def test_the_channel_learns_which_source_a_text_has(lm, search, kind, name):
     model = train(WORDS * 3, lm, "noisy-channel", search=search, input=f"note:{kind}")._model

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import graftlm
 from graftlm.core.encoded import Encoded, length_mask
-from graftlm.methods.modules.transformer import Transformer
+from graftlm.research.methods.transformer import Transformer
 from graftlm.search.interface import Targets
 
 TARGETS = random_targets(3, 6)

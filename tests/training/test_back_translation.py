@@ -6,9 +6,9 @@ import pytest
 from support import COLOURS, TRAINED, prepare, train, write_csv
 
 from graftlm import GraftError
+from graftlm.research import back_translation
+from graftlm.research.back_translation import format_inputs, parse_inputs
 from graftlm.training.loop.trainer import Trainer
-from graftlm.training.stages import back_translation
-from graftlm.training.stages.back_translation import format_inputs, parse_inputs
 
 EOS = 0
 TEXTS = [" ".join(pair) for pair in itertools.permutations(["one", "two", "three", "four"], 2)]
@@ -31,7 +31,7 @@ def watched(monkeypatch):
         return [SimpleNamespace(text=cipher(*row.values())) for row in rows]
 
     monkeypatch.setattr(back_translation, "generate", generate)
-    monkeypatch.setattr(Trainer, "fit", lambda trainer, _: seen.plans.append(trainer.plan))
+    monkeypatch.setattr(Trainer, "fit", lambda trainer, _: seen.plans.append(trainer.objective.data))
     return seen
 
 

@@ -9,9 +9,12 @@ from support import COLOURS, prepare, train, write_csv
 import graftlm
 from graftlm.core.result import Assessment
 from graftlm.facts.lexicon import Lexicon
-from graftlm.training.grounding import ground, has_judge, without
-from graftlm.training.loop import trainer
-from graftlm.training.stages import teaching
+from graftlm.training.loop import stages
+from graftlm.training.loop.checkpointer import Checkpointer
+from graftlm.training.objectives import cross_entropy
+from graftlm.training.prepare import self_teaching
+from graftlm.training.prepare.base import RunContext, TrainingSet
+from graftlm.training.prepare.grounding import has_judge, without
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.judges.panel import Panel
 
@@ -21,6 +24,10 @@ def noisy_rows():
     rows = [row | {"text": row["text"] + f" {INVENTED}" * (i % 5 == 0)} for i, row in enumerate(shop_rows())]
     rows[1]["text"] = rows[1]["text"].replace(rows[1]["food"], "good")
     return rows
+
+
+def ground(plan):
+    return stages.prepare(RunContext(plan, Checkpointer(None, {})))
 
 
 def examples(plan):
@@ -67,14 +74,14 @@ def test_a_cell_that_the_text_quotes_stays_whatever_the_judge_says(judge, lm):
 @pytest.mark.parametrize("settings", [{"ground": False}, {"for_facts": False}])
 def test_a_setting_keeps_the_texts_as_they_are(judge, lm, settings):
     plan = prepare(noisy_rows(), lm, **settings)[1]
-    assert ground(plan) is plan and plan.spec.decoding.steer == ("ground" in settings)
+    assert ground(plan).train is plan.train and plan.spec.decoding.steer == ("ground" in settings)
 
 
 def test_open_texts_are_neither_grounded_nor_steered(judge, lm):
     stories = [row | {"text": f"{INVENTED} Then {index} days went by."} for index, row in enumerate(shop_rows())]
     for rows in (stories, COLOURS * 5):
         plan = prepare(rows, lm)[1]
-        assert ground(plan) is plan and not plan.spec.decoding.steer
+        assert ground(plan).train is plan.train and not plan.spec.decoding.steer
 
 
 def test_of_texts_that_are_nearly_all_invented_the_sentences_with_a_fact_are_kept(judge, lm, capsys):
@@ -82,6 +89,41 @@ def test_of_texts_that_are_nearly_all_invented_the_sentences_with_a_fact_are_kep
     kept = [example.references for example in examples(ground(prepare(rows, lm)[1]))]
     assert kept == [[row["text"].partition(" It")[0]] for row in rows]
     assert "The inputs support only 3%" in capsys.readouterr().err
+
+
+def two_texts():
+    """The teaser names the shop, and in every fifth row it invents something instead."""
+    teasers = (INVENTED if i % 5 == 0 else f"Come to {row['name']}." for i, row in enumerate(shop_rows()))
+    return [row | {"teaser": teaser} for row, teaser in zip(noisy_rows(), teasers, strict=True)]
+
+
+def test_each_of_several_texts_is_grounded_by_itself(judge, lm):
+    rows = two_texts()
+    rows[2]["text"] = rows[2]["text"].replace(rows[2]["name"], "It")
+    plan = prepare(rows, lm, target=["teaser:text", "text:text"])[1]
+    found = examples(ground(plan))
+    texts = [plan.spec.codec.split(example.references[0]) for example in found]
+    assert texts[0] == {"text": shop_rows()[0]["text"]} and INVENTED not in str(texts)
+    assert texts[1] == {name: rows[1][name] for name in ("teaser", "text")}
+    assert "food" not in found[1].inputs and "name" in found[2].inputs  # The teaser still has that name.
+
+
+def test_a_label_beside_a_text_stays_and_so_do_the_cells_that_it_may_follow_from(judge, lm):
+    plan = prepare(rows := noisy_rows(), lm, target=["owner:label", "text:text"])[1]
+    found = examples(ground(plan))
+    assert plan.spec.codec.split(found[0].references[0]) == {"owner": rows[0]["owner"], "text": shop_rows()[0]["text"]}
+    assert all(len(example.inputs) == 4 for example in found)
+
+
+def test_teaching_trains_on_every_target_of_a_row_that_passes(lm, monkeypatch):
+    monkeypatch.setattr(self_teaching, "ROWS", 2)
+    monkeypatch.setattr("graftlm.model.verdicts.Assessor.result", lambda *_: Assessment(1, []))
+    model, plan, _ = prepare(two_texts(), lm, target=["teaser:text", "text:text"], teach=True)
+    model.spec = model.spec.replace(decoding=model.spec.decoding.replace(max_new_tokens=20).model_dump())
+    given, context = TrainingSet.of(plan).examples, RunContext(plan, None, model=model)
+    made = self_teaching.self_teach(given, context).train
+    assert self_teaching.teaches(given, context)
+    assert [list(plan.spec.codec.split(example.references[0])) for example in made] == [["teaser", "text"]] * 2
 
 
 def test_a_kept_sentence_keeps_its_line_and_bullet():
@@ -107,7 +149,7 @@ def test_inspect_says_that_a_table_without_support_teaches_invention(judge, lm, 
 
 def test_the_weights_that_state_more_are_kept_over_a_lower_loss(lm, monkeypatch, capsys):
     shares = iter([1.0, 0.0])
-    monkeypatch.setattr(trainer, "share_of_facts", lambda *_: next(shares))
+    monkeypatch.setattr(cross_entropy, "share_of_facts", lambda *_: next(shares))
     train(shop_rows(), lm, steps=2, validate_every=1, valid_share=0.1, quiet=False, summary_rows=3)
     err = capsys.readouterr().err
     assert "Keeping the weights of step 1" in err and "0 of 3 validation texts pass." in err
@@ -116,31 +158,29 @@ def test_the_weights_that_state_more_are_kept_over_a_lower_loss(lm, monkeypatch,
 def test_recombined_rows_are_new_and_keep_the_other_columns(lm):
     rows, plan = shop_rows(), prepare(shop_rows(), lm)[1]
     given = [example.inputs for example in examples(plan)]
-    made = teaching.recombine(given, plan, random.Random(0))
+    made = self_teaching.recombine(given, plan, random.Random(0))
     assert sum(row not in given for row in made) > len(made) / 3
     assert all(row[name] in {old[name] for old in rows} for row in made for name in row)
 
 
 def test_teaching_trains_on_only_the_texts_that_pass(lm, monkeypatch, tmp_path):
-    monkeypatch.setattr(teaching, "ROWS", 12)
+    monkeypatch.setattr(self_teaching, "ROWS", 12)
     monkeypatch.setattr(
         Checker, "__call__", lambda _, text, row, *rest: Assessment(0, [] if row.cells["kids"] == "yes" else ["no"])
     )
-    taught, with_own_texts = [], teaching.with_own_texts
-    monkeypatch.setattr(
-        "graftlm.training.stages.with_own_texts",
-        lambda plan, pairs: taught.extend(pairs) or with_own_texts(plan, pairs),
-    )
-    settings = {"teach": True, "valid_share": 0.1, "decoding": {"max_new_tokens": 4}}
+    taught, replaced_by = [], TrainingSet.replaced_by
+    monkeypatch.setattr(TrainingSet, "replaced_by", lambda *args: taught.extend(args[1].train) or replaced_by(*args))
+    settings = {"teach": True, "summary_rows": 0, "decoding": {"max_new_tokens": 4}}
     train(shop_rows(), lm, steps=5, out=tmp_path / "model", **settings)
-    assert 0 < len(taught) < 12 and {row["kids"] for row, _ in taught} == {"yes"}
+    assert 0 < len(taught) < 12 and {example.inputs["kids"] for example in taught} == {"yes"}
     _, labelled, second = json.loads((tmp_path / "model" / "graftlm.json").read_text())["training"]["stages"]
     assert labelled["self_labelled"] == len(taught) and second["steps"] == math.ceil(len(taught) / 8)
 
 
 @pytest.mark.parametrize(("decoding", "taught"), [({}, False), ({"beams": 1}, True), ({"steer": False}, True)])
 def test_by_default_only_a_model_that_will_search_plainly_is_taught(judge, lm, decoding, taught):
-    assert teaching.teaches(ground(prepare(shop_rows(), lm, decoding=decoding)[1])) == taught
+    plan = prepare(shop_rows(), lm, decoding=decoding)[1]
+    assert self_teaching.teaches(ground(plan).examples, RunContext(plan, None)) == taught
 
 
 def test_standard_wording_is_what_nearly_every_text_has_without_a_value(lm):
@@ -168,4 +208,4 @@ def test_rows_of_prose_need_only_the_judge_of_summaries(judge, lm, monkeypatch):
     plan = prepare([{"story": story.format(row["seats"]), "text": row["text"]} for row in shop_rows()], lm)[1]
     for loaded in ("english", "summaries"):
         monkeypatch.setattr(Panel, "for_texts", lambda self, role, loaded=loaded: judge if role == loaded else None)
-        assert has_judge(plan) == (loaded == "summaries")
+        assert has_judge(plan) == (loaded == "summaries") and not judge.asked

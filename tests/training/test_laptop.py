@@ -19,12 +19,12 @@ from graftlm.engine import score
 from graftlm.evaluation import evaluate
 from graftlm.methods import psa
 from graftlm.search.interface import Targets
-from graftlm.training import clock, grounding, memory, plan
+from graftlm.training import clock, memory, plan
 from graftlm.training.loop import trainer
 from graftlm.training.loop.step import TrainStep
 from graftlm.training.loop.trainer import Trainer
-from graftlm.training.objective import CrossEntropy
-from graftlm.training.sampler import TrainSample
+from graftlm.training.objectives.cross_entropy import CrossEntropy, TextSample
+from graftlm.training.prepare import grounding
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +65,11 @@ def test_tune_layers_leaves_the_lower_ones_and_the_embeddings(deep):
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_a_shared_prompt_and_equal_rows_are_read_once_to_the_same_gradients(tiny_lm, family, monkeypatch):
     model, rows = untrained(tiny_lm(family), prompt="one two three " * 9)
-    samples = [TrainSample(row, [5 + index, 6, 7], 0) for index, row in enumerate([*rows, {}, rows[0]])]
+    samples = [TextSample(row, 0, [5 + index, 6, 7]) for index, row in enumerate([*rows, {}, rows[0]])]
     apart = model.collate([each.inputs for each in samples], Targets([each.target for each in samples], range(5)))
     tokens, found = [], []
     model.lm.blocks[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
-    for batch, worth in ((apart, 10_000), (CrossEntropy().collate(model, samples), 1)):
+    for batch, worth in ((apart, 10_000), (CrossEntropy(model, None, None, None).collate(samples), 1)):
         monkeypatch.setattr(psa, "WORTH_A_PASS", worth)
         model.zero_grad(), tokens.clear()
         (losses := model(batch)).mean().backward()
@@ -156,7 +156,7 @@ def test_a_stopped_run_does_not_replace_a_finished_model(lm, tmp_path, monkeypat
 )
 def test_a_clear_rise_of_the_validation_loss_stops_training(lm, losses, settings, validations, monkeypatch):
     rest = iter(losses)
-    monkeypatch.setattr("graftlm.training.loop.trainer.validation_loss", lambda *_: next(rest))
+    monkeypatch.setattr("graftlm.training.objectives.cross_entropy.validation_loss", lambda *_: next(rest))
     model = train(COLOURS, lm, steps=16, validate_every=4, valid=COLOURS[:2], **settings)
     assert len(model._model.record["stages"][0]["history"]) == validations
 
@@ -233,7 +233,7 @@ def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slo
     stopped(monkeypatch, 1, rows, lm, out=tmp_path, input="name", ground=True, minutes=2, steps=3)
     first = checked.copy()
     train(rows, lm, out=tmp_path, input="name", ground=True, resume=True, steps=3)
-    assert 24 < len(first) < 60 and checked == first * 2
+    assert 24 < len(first) < 60 and checked == first
 
 
 def test_a_checkpoint_resumes_though_grounding_now_gives_fewer_steps(judge, lm, tmp_path, monkeypatch):
@@ -242,5 +242,6 @@ def test_a_checkpoint_resumes_though_grounding_now_gives_fewer_steps(judge, lm, 
     judge.rule = lambda *_: (0.999, 0.001)
     stopped(monkeypatch, 7, rows, lm, **settings)
     judge.rule = by_words
+    shutil.rmtree(tmp_path / "graftlm-checkpoint" / "prepared")  # Earlier formats stored no prepared examples.
     record = train(rows, lm, resume=True, **settings)._model.record
     assert record["train_rows"] == 48 and "stopped_at" not in record

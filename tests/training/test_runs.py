@@ -5,12 +5,11 @@ import json
 
 import pytest
 from accelerate.state import AcceleratorState, is_initialized
-from support import COLOURS, METHODS, TRAINED, prepare, train
+from support import COLOURS, METHODS, TRAINED, objective_of, prepare, train
 from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm.config.settings import TrainSettings
-from graftlm.training.sampler import batches
 from graftlm.training.schedule import choose_schedule
 
 EOS = 0
@@ -78,8 +77,8 @@ def test_a_row_with_nothing_to_learn_is_named(lm, capsys):
 
 def test_an_epoch_has_each_row_once_and_the_null_source_takes_all_columns_together(lm):
     rows = [{"note": f"cat {i}", "size": "SL"[i % 2], "text": str(i)} for i in range(203)]
-    _, plan, _ = prepare(rows, lm, input=["note", "size"])
-    epoch = list(itertools.islice(batches(plan), 26))
+    model, plan, _ = prepare(rows, lm, input=["note", "size"])
+    epoch = list(itertools.islice(objective_of(model, plan).batches(), 26))
     pairs = [pair for batch in epoch for pair in batch]
     assert sorted(pair.target for pair in pairs) == sorted(item.targets[0] for item in plan.train)
     assert sorted(map(len, epoch))[:2] == [3, 8]
@@ -93,7 +92,7 @@ def test_quoted_names_are_sometimes_made_up_in_cell_and_target_alike(lm):
         for i, size in enumerate(["small", "large"] * 100)
     ]
     model, plan, _ = prepare(rows, lm, null_share=0)
-    pairs = [pair for batch in itertools.islice(batches(plan), 25) for pair in batch]
+    pairs = [pair for batch in itertools.islice(objective_of(model, plan).batches(), 25) for pair in batch]
     assert all(model.template.text(pair.target) == "A {size} place, {name}.".format(**pair.inputs) for pair in pairs)
     new = {
         column: sum(pair.inputs[column] not in {row[column] for row in rows} for pair in pairs)
@@ -151,7 +150,7 @@ def test_a_name_that_is_also_an_ordinary_word_is_left_alone(lm):
     towns = ["in", *(f"Town {i}" for i in range(11))] * 10
     rows = [{"town": town, "text": f"A house in {town}."} for town in towns]
     model, plan, _ = prepare(rows, lm, null_share=0, rename_share=1)
-    pairs = [pair for batch in itertools.islice(batches(plan), 15) for pair in batch]
+    pairs = [pair for batch in itertools.islice(objective_of(model, plan).batches(), 15) for pair in batch]
     assert all(model.template.text(pair.target) == "A house in {town}.".format(**pair.inputs) for pair in pairs)
     assert {pair.inputs["town"] for pair in pairs} & set(towns) == {"in"}
 

@@ -9,7 +9,7 @@ from support import train, write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
-from graftlm.training.objective import CrossEntropy
+from graftlm.training.objectives.cross_entropy import CrossEntropy
 
 ROWS = [{"note": f"cat {at}", "size": ("small", "large")[at % 2], "text": f"a cat {at}"} for at in range(4)]
 
@@ -24,9 +24,9 @@ def test_it_is_what_a_training_step_gets(tmp_path, monkeypatch, style, chat):
     rows, settings = [ROWS[0] | {"note": "dog " * 50}, *ROWS[1:]], {"max_source_tokens": 20, "prompt": "Answer"}
     seen, collate = [], CrossEntropy.collate
 
-    def watched(self, model, samples):
-        seen.extend(tokenizer.decode(model.preprocessor.source(each.inputs)[0] + each.target) for each in samples)
-        return collate(self, model, samples)
+    def watched(self, samples):
+        seen.extend(tokenizer.decode(self.model.preprocessor.source(each.inputs)[0] + each.target) for each in samples)
+        return collate(self, samples)
 
     monkeypatch.setattr(CrossEntropy, "collate", watched)
     train(rows, lm, steps=1, null_share=0, **settings)

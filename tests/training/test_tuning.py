@@ -5,7 +5,7 @@ import pytest
 from support import train
 
 from graftlm.evaluation.metrics import metrics
-from graftlm.training.stages.tuning import _beats_neutral
+from graftlm.research.methods.reranking import _beats_neutral
 
 ROWS = [{"colour": "red", "text": "a ripe apple"}, {"colour": "blue", "text": "the open sky"}]
 FREE = {"channel_weight": None, "lm_weight": None, "length_weight": None}

@@ -2,16 +2,14 @@
 
 import pytest
 import torch
-from support import COLOURS, MIXED, MIXED_INPUTS, TRAINED, assert_equal, full_pass, prepare, train
+from support import COLOURS, MIXED, MIXED_INPUTS, TRAINED, assert_equal, full_pass, objective_of, prepare, train
 from tiny_lms import save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 from graftlm import GraftError
-from graftlm.methods.base import Train
 from graftlm.search import scoring
 from graftlm.training.loop.step import TrainStep
-from graftlm.training.objective import CrossEntropy
-from graftlm.training.sampler import TrainSample, batches
+from graftlm.training.objectives.cross_entropy import TextSample
 
 EOS = 0
 every_method = pytest.mark.parametrize("method", TRAINED)
@@ -22,12 +20,11 @@ def make_step(lm, method, **settings):
     model.double().train().columns.eval()  # labels are replaced by "unknown" at random in training
     rows = [item.example.inputs for item in plan.train]
     batch = [
-        TrainSample(rows[0], [5, EOS], 10),
-        TrainSample(rows[1], [*range(10, 29), EOS], 40),
-        TrainSample({}, [7, 8, EOS], 6),
+        TextSample(rows[0], 10, [5, EOS]),
+        TextSample(rows[1], 40, [*range(10, 29), EOS]),
+        TextSample({}, 6, [7, 8, EOS]),
     ]
-    stage = model.method_spec.stages[0]
-    return TrainStep(model, stage, plan, CrossEntropy(stage.part)), batch
+    return TrainStep(objective_of(model, plan)), batch
 
 
 def gradients(update, batch):
@@ -46,25 +43,6 @@ def test_the_loss_is_the_cross_entropy_of_each_target_token(lm, method):
         row[i, token] for row, sample in zip(logprobs, batch, strict=True) for i, token in enumerate(sample.target)
     ]
     assert update.accumulate(batch) == pytest.approx(-sum(picked).item() / 25, abs=1e-6)
-
-
-class SquaredLogprob(CrossEntropy):
-    """An objective with one term for each sample: the square of its whole target's log-probability."""
-
-    def count(self, samples):
-        return len(samples)
-
-    def losses(self, model, batch):
-        return torch.stack([part.sum() ** 2 for part in model(batch).split(list(map(len, batch.targets.ids)))])
-
-
-def test_another_objective_gives_the_same_update_however_the_batch_is_split(lm):
-    (whole, batch), (split, _) = make_step(lm, "psa"), make_step(lm, "psa", micro_batch_tokens=1)
-    whole.objective = split.objective = SquaredLogprob()
-    assert_equal(gradients(split, batch), gradients(whole, batch))
-    logprobs = full_pass(whole.model, [sample.inputs for sample in batch], [sample.target for sample in batch])
-    totals = [row[range(len(row)), sample.target].sum().item() for row, sample in zip(logprobs, batch, strict=True)]
-    assert split(batch) == pytest.approx(sum(total**2 for total in totals) / 3)
 
 
 def test_labels_are_the_target_and_one_end_token(lm):
@@ -129,9 +107,9 @@ def test_trainable_weights_stay_float32_in_mixed_precision(tmp_path, tune, preci
 
 def test_a_float16_step_that_overflows_is_retried_at_a_lower_scale(lm):
     model, plan, _ = prepare(COLOURS, lm, precision="float16")
-    update = TrainStep(model.train(), Train(), plan, CrossEntropy())
+    update = TrainStep(objective_of(model.train(), plan))
     update.counters.scale = 2.0**30
-    assert update(next(batches(plan))) > 0
+    assert update(next(update.objective.batches())) > 0
     assert 1 < update.counters.scale < 2.0**30
     assert {int(state["step"]) for state in update.optimizer.state.values()} == {1}
 

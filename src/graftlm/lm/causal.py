@@ -172,7 +172,7 @@ class LanguageModel(Pretrained):
         text = (self.model.get_decoder(), self.model.get_output_embeddings(), self.model.base_model)
         return [part for part in {*self.model.children(), *self.model.base_model.children()} if part not in text]
 
-    def tune(self, tuning: Tune, lora_rank: int, lora_experts: bool = False) -> None:
+    def tune(self, tuning: Tune, lora_rank: int, lora_experts: bool = True) -> None:
         quantizer = getattr(self.model, "hf_quantizer", None)
         if quantizer and (not quantizer.is_trainable or tuning == "full") and not self.bits and tuning != "frozen":
             raise GraftError(

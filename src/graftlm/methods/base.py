@@ -24,60 +24,22 @@ class Train:
     part: str = ""
     only: str | None = None  # If set, only this submodule trains. By default the part and the encoders do.
 
-    def __str__(self) -> str:
+    @property
+    def title(self) -> str:
         return f"train the {self.only or self.part or 'whole'} model"
 
 
 @dataclass(frozen=True)
-class Choose:
-    """A stage that sets the method's buffer `name` to the value with the lowest validation loss.
+class CustomStage:
+    """A stage that trains nothing. `run` gets the model, a `TrainingSet` and a `RunContext`, and returns JSON."""
 
-    It is skipped when the user gave the option of the same name.
-    """
-
-    name: str
-    values: tuple[float, ...]
-
-    def __str__(self) -> str:
-        return f"choose {self.name}"
-
-
-@dataclass(frozen=True)
-class TuneWeights:
-    """A stage that draws values for a `Reranker`'s weights, and keeps the best if it clearly beats `neutral`.
-
-    A weight whose option the user gave stays as it is.
-    """
-
-    part: str  # The path of the module that proposes the texts.
-    names: tuple[str, ...]
-    neutral: tuple[float, ...]  # The values that keep the texts in the order in which they were proposed.
-    metric: str
-    rows: int
-    draws: int = 1000
-    highest: float = 3.0
-
-    def __str__(self) -> str:
-        return f"tune {', '.join(self.names)}"
-
-
-@dataclass(frozen=True)
-class SearchCue:
-    """A stage that gives a `Cued` method the cue with the lowest validation loss."""
-
-    rows: int
-    swaps: int  # How many tokens are tried at each place of the best listed cue.
-
-    def __str__(self) -> str:
-        return "search for a cue"
-
-
-Stage = Train | Choose | TuneWeights | SearchCue
+    title: str
+    run: Callable[..., dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class MethodSpec:
-    stages: tuple[Stage, ...] = (Train(),)
+    stages: tuple[Train | CustomStage, ...] = (Train(),)
     seam: bool = False  # Whether it needs the seam to work with the LM.
     hybrids: bool = False  # Whether, if so, it also takes an LM that has recurrent layers.
     hooks: bool = False  # Whether it reads or adds to the states of every block.
@@ -128,6 +90,11 @@ class Method(nn.Module):
     @classmethod
     def method_spec(cls, options: Any) -> MethodSpec:
         return MethodSpec()
+
+    @classmethod
+    def for_options(cls, options: Any) -> type["Method"]:
+        """Returns the class to build, which may be a subclass that only some options need."""
+        return cls
 
     def __init__(self, lm: LanguageModel, options: Any, input_spec: InputSpec) -> None:
         super().__init__()

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graftlm.core.encoded import length_mask, pad_ids, send_ids
+from graftlm.core.encoded import Encoded, length_mask, pad_ids, send_ids
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder, start_decoding
+from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder
 from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV
-from graftlm.search.interface import Prediction, Source, Targets
+from graftlm.methods.base import Method
+from graftlm.search.interface import DecoderState, Prediction, Source, Targets
 from graftlm.search.scoring import log_softmax
 
 Embed = Callable[[Tensor], Tensor]
@@ -88,28 +89,35 @@ def predict_after(
     return Prediction((hidden.index_select(0, wanted),), lm.logits, attentions)
 
 
-def start_after(
-    lm: LanguageModel,
-    source_kv: SourceKV | None,
-    starts: Sequence[Sequence[int]],
-    source: Source,
-    steps: int,
-    mode: AttentionMode = None,
-    embed: Embed | None = None,
-) -> HeadState:
-    """Starts to generate what `predict_after` scores. The starts must be of one length."""
-    ids = torch.tensor(starts, device=lm.device)
-    decoder = SeamDecoder(lm, source_kv, embed(ids) if embed else ids, steps, mode)
-    room = room_after(lm, [len(row) for row in source.ids])
-    return HeadState(lm.logits, [decoder], room, embed=embed)
+class Attending(Method):
+    """A method whose decoder attends to slots. By default that is the LM, and they come from `encode_source`."""
 
+    embed: Embed | None = None  # If set, the LM gets the target's tokens through it.
 
-def prior_states(lm: LanguageModel, source: Source, targets: Targets) -> Tensor:
-    """Returns the LM's states for the targets' tokens when it sees no input. Any causal LM can give them."""
-    return predict_after(lm, None, source.decoder_starts, targets).features[0]
+    def vectors(self, source: Source) -> Encoded | None:
+        """Returns what of the source the LM does not read itself."""
+        return source.vectors
 
+    def encode_source(self, source: Source) -> SourceKV | None:
+        raise NotImplementedError
 
-def start_prior(lm: LanguageModel, source: Source, steps: int) -> tuple[IncrementalDecoder, list[int]]:
-    """Returns a decoder on the LM that sees no input, and how many tokens fit in each row."""
-    ids, mask = pad_ids(source.decoder_starts, lm.device)
-    return start_decoding(lm, ids, mask, steps), room_after(lm, mask.sum(1).tolist())
+    def decoder_starts(self, source: Source) -> list[list[int]]:
+        """Returns the ids that precede each example's target. They are of one length."""
+        return source.decoder_starts
+
+    def room(self, source: Source, source_kv: SourceKV | None) -> list[int]:
+        return room_after(self.lm, list(map(len, source.ids)))
+
+    def predict(self, source: Source, targets: Targets, mode: AttentionMode = None) -> Prediction:
+        return predict_after(self.lm, self.encode_source(source), self.decoder_starts(source), targets, mode)
+
+    def start(self, source: Source, steps: int) -> DecoderState:
+        return self.start_decoder(source, steps)
+
+    def start_decoder(self, source: Source, steps: int, mode: AttentionMode = None) -> HeadState:
+        source_kv, ids = self.encode_source(source), torch.tensor(self.decoder_starts(source), device=self.lm.device)
+        decoder = SeamDecoder(self.lm, source_kv, self.embed(ids) if self.embed else ids, steps, mode)
+        return HeadState(self.lm.logits, [decoder], self.room(source, source_kv), embed=self.embed)
+
+    def attention(self, source: Source, targets: Targets) -> Tensor | None:
+        return self.predict(source, targets, "all").attentions

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import start_decoding
 from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
@@ -114,9 +114,9 @@ class Prefix(Method):
             pairs = zip(examples, joined.rows(), strict=True)
             joined = Encoded.pad([torch.cat([row[:split], mapped[i], row[split:]]) for i, row in pairs])
         if joined.mask.shape[1] > self.lm.context:
-            raise GraftError(
-                f"A row takes {joined.mask.shape[1]} positions with its prefix, and the LM has {self.lm.context}. "
-                "Lower --max-source-tokens or --max-target-tokens, or use --method psa, whose vectors take none."
+            raise SettingError(
+                f"A row takes {joined.mask.shape[1]} positions with its prefix, and the LM has {self.lm.context}.",
+                "Lower --max-source-tokens or --max-target-tokens, or use --method psa, whose vectors take none.",
             )
         return joined
 

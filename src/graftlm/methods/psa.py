@@ -1,22 +1,22 @@
 """Pseudo-self attention (Ziegler et al. 2019): the source is extra keys and values in every layer."""
 
 from dataclasses import replace
+from importlib import import_module
 from typing import Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from graftlm.core.encoded import Encoded, joined, pad_ids, send_ids
+from graftlm.core.encoded import Encoded, pad_ids, send_ids
 from graftlm.core.sequences import shared_length
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import SourceKV, join
 from graftlm.lm.media import with_media
-from graftlm.methods.base import InputSpec, MethodSpec, methods
-from graftlm.methods.lm_decoder import room_after
-from graftlm.methods.modules.copying import Copying
-from graftlm.methods.modules.transformer import EncoderOptions, NewEncoder
+from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
+from graftlm.methods.lm_decoder import Attending
+from graftlm.methods.options import EncoderOptions
 from graftlm.search.interface import PrefillInputs, Source
 
 WORTH_A_PASS = 96  # One more pass through the LM pays if it spares this many tokens.
@@ -49,8 +49,8 @@ class Projection(nn.Module):
 
 
 @methods.register("psa")
-class PseudoSelfAttention(Copying):
-    class Options(EncoderOptions, Copying.Options):
+class PseudoSelfAttention(Attending):
+    class Options(EncoderOptions):
         source_layers: int | None = Field(default=None, ge=1)
         """Read the source with only this many of the LM's layers."""
         source_offset: float = -4.0
@@ -66,18 +66,24 @@ class PseudoSelfAttention(Copying):
     def method_spec(cls, options: Options) -> MethodSpec:
         reads = options.text_encoder == "lm"
         other = None if reads and not options.source_layers else "the inputs do not go through all of the LM's layers"
-        spec = cls.with_copying(
-            options, seam=True, hybrids=True, soft_prompt=reads, why_no_fast_runner=None, why_not_exportable=other
+        spec = options.method_spec(
+            seam=True, hybrids=True, soft_prompt=reads, why_no_fast_runner=None, why_not_exportable=other
         )
         # A sentiment changes the loss so little that a short run would hardly raise a low offset.
         return replace(spec, perceives=other is None and not options.copies, with_few_inputs={"source_offset": 0.0})
 
+    @classmethod
+    def for_options(cls, options: Options) -> type[Method]:
+        if options.copies or options.text_encoder == "new":
+            return import_module("graftlm.research.methods.psa_variants").PaperPsa
+        return cls
+
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
-        super().__init__(lm, options, input_spec, lm.width)
+        super().__init__(lm, options, input_spec)
         reads = options.text_encoder == "lm"
         self.reader = Prefill(lm, options.source_layers, copy_maps=lm.tuned) if reads else None
-        self.encoder = NewEncoder(lm, options) if input_spec.has_text and not reads else None
-        self.projection = Projection(lm, options.source_offset) if input_spec.has_vectors or self.encoder else None
+        projects = input_spec.has_vectors or (input_spec.has_text and not reads)
+        self.projection = Projection(lm, options.source_offset) if projects else None
 
     def encode_source(self, source: Source) -> SourceKV | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
@@ -96,7 +102,7 @@ class PseudoSelfAttention(Copying):
         return join(before, reader(lm, inputs, mask, before, media, sum(map(len, rows))))
 
     def _projected(self, source: Source) -> SourceKV | None:
-        vectors = joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
+        vectors = self.vectors(source)
         return self.projection(vectors) if self.projection and vectors else None
 
     def prefill_inputs(self, source: Source) -> PrefillInputs:
@@ -105,8 +111,7 @@ class PseudoSelfAttention(Copying):
         whole &= not any(source.percepts)
         prompts = [torch.tensor(row if whole else [], dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)
-        room = room_after(self.lm, list(map(len, source.ids)))
-        return PrefillInputs(source_kv, prompts, self.decoder_starts(source), room)
+        return PrefillInputs(source_kv, prompts, self.decoder_starts(source), self.room(source, source_kv))
 
     def decoder_starts(self, source: Source) -> list[list[int]]:
         return source.cues if self.reader else source.decoder_starts

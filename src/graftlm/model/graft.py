@@ -92,7 +92,7 @@ class Graft(nn.Module):
             has_text=bool(spec.frame.prompt) or any(encoder.reads for _, encoder in columns),
             has_vectors=columns.null is not None,
         )
-        self.method = kind(self.lm, options, input_spec)
+        self.method = kind.for_options(options)(self.lm, options, input_spec)
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context, self.perception)
         self.part_maker = PartMaker(template, spec.fields, spec.punctuated, self.lm.vocabulary_size)
         self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.

@@ -9,7 +9,8 @@ from typing import Self, TypeVar
 from graftlm.core.distributed import ALONE, DistributedContext
 
 T = TypeVar("T")
-GROUNDING_SHARE, SUMMARY_SHARE, SAVING_SHARE = 0.3, 0.12, 0.03
+PREPARING_SHARE, SUMMARY_SHARE, SAVING_SHARE = 0.3, 0.12, 0.03
+FEWEST_VALID = 8  # However short the time is, this many validation rows are used.
 OTHER_STAGE = 0.25  # A stage that trains nothing gets this much of a training stage's time.
 
 

@@ -31,7 +31,6 @@ from graftlm.model.verdicts import Assessor, chosen_judges
 from graftlm.search.constraints.parts import checked_rules
 from graftlm.tables.examples import Example, inputs_of
 from graftlm.tables.table import match_column
-from graftlm.training.clock import NEVER, Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.lexicons import extended, lexicons_for, only_read
 from graftlm.training.loop.sharding import keep_blocks_on_host
@@ -62,11 +61,7 @@ class Plan:
     states_facts: bool  # Whether the texts are of a kind that states its columns, and the run is to see to that.
     lm_reason: str = ""
     choices: Sequence[str] = ()  # What else followed from the data and the LM, for the user.
-    grounded: bool = False  # Whether `train` and `valid` have lost what their texts and inputs disagree on.
-    checked: list[int] | None = None  # How many texts grounding checked in its trial, and how many in all.
-    table_tokens: int = 0  # The targets' tokens before grounding, which is what `inspect` plans with.
     samples: int = 0  # The number of training texts, if `train` holds only some of them.
-    deadline: Deadline = NEVER  # When the work that this plan is given to should end.
 
     @cached_property
     def is_lean(self) -> bool:
@@ -101,12 +96,17 @@ class Plan:
 
     @cached_property
     def schedule(self) -> Schedule:
-        dataset, samples = self.dataset, self.samples or len(self.train.target_lengths)
+        return self.schedule_for(self.train)
+
+    def schedule_for(self, train: TokenizedDataset) -> Schedule:
+        dataset, samples = self.dataset, self.samples or len(train.target_lengths)
         # A trained model has already learned to copy.
         copies = not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns)
         width = getattr(self.lm_config.get_text_config(), "hidden_size", 768)
         from_scratch = self.method_spec.scratch_width is not None and not dataset.base
-        tokens = (self.table_tokens or samples * float(self.train.target_lengths.mean())) if self.is_lean else None
+        tokens = (
+            max(samples * float(train.target_lengths.mean()), self.train.target_lengths.sum()) if self.is_lean else None
+        )
         perceives = bool(dataset.columns.perceived)
         schedule = choose_schedule(
             self.settings, samples, self.spec.tune, width, copies, from_scratch, perceives, tokens
@@ -245,7 +245,7 @@ def make_plan(
     )
 
 
-def build(plan: Plan, device: torch.device) -> Graft:
+def build(plan: Plan, device: torch.device, train: TokenizedDataset | None = None) -> Graft:
     """Returns the model that training starts with."""
     dataset, preprocessor = plan.dataset, plan.train.preprocessor
     first = torch.device("cpu") if plan.loads_on_host else device
@@ -264,7 +264,9 @@ def build(plan: Plan, device: torch.device) -> Graft:
     else:
         model.columns.calibrate(rows)
         cue_length = model.template.cue_length
-        model.method.calibrate(preprocessor.source(item.example.inputs)[0][:-cue_length] for item in plan.train)
+        model.method.calibrate(
+            preprocessor.source(item.example.inputs)[0][:-cue_length] for item in train or plan.train
+        )
     return model
 
 

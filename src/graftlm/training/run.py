@@ -43,19 +43,17 @@ from graftlm.storage.folder import (
 from graftlm.storage.models import load_model, save_model, save_record
 from graftlm.tables.examples import Example, merge_equal, rows_digest
 from graftlm.tables.io.sources.find import names_in
-from graftlm.training.clock import GROUNDING_SHARE, SAVING_SHARE, SUMMARY_SHARE, Deadline
+from graftlm.training.clock import FEWEST_VALID, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.dataset import Dataset, read_dataset
-from graftlm.training.grounding import ground
 from graftlm.training.inspect.example import example_of, format_example
 from graftlm.training.lexicons import TEXT_CHARACTERS
 from graftlm.training.loop.checkpointer import Checkpointer, require_same_run
+from graftlm.training.loop.stages import prepare, run_stages
 from graftlm.training.loop.trackers import check_trackers
-from graftlm.training.loop.trainer import FEWEST_VALID
 from graftlm.training.memory import check_fits, fit_memory
 from graftlm.training.plan import Plan, build, make_plan
+from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, read_unpaired
 from graftlm.training.rule_breaks import format_breaks, rule_breaks
-from graftlm.training.stages import run_stages
-from graftlm.training.stages.back_translation import Unpaired, read_unpaired
 from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.
@@ -106,19 +104,18 @@ def run_training(
         distributed.require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
         if folder and out.resume and not out.overwrite and distributed.on_main_process(partial(is_finished, folder)):
             return _load_finished(folder, run, plan, device)
-        if folder and out.resume and (earlier := distributed.on_main_process(partial(_earlier_run, folder))):
-            plan = ground(plan, most=earlier.get("checked"))
-        else:
-            plan = ground(plan, deadline.share(GROUNDING_SHARE))
-        run |= {"checked": plan.checked} if plan.checked else {}
-        plan = replace(plan, deadline=deadline.share(1 - (SUMMARY_SHARE if settings.summary_rows else SAVING_SHARE)))
         inside = folder and folder / CHECKPOINT
         checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
         checkpointer.begin_run()
-        _print_plan(plan, device)
+        context = RunContext(plan, checkpointer, deadline, unpaired_rows)
+        prepared = prepare(context)
+        context = replace(
+            context, deadline=deadline.share(1 - (SUMMARY_SHARE if settings.summary_rows else SAVING_SHARE))
+        )
+        _print_plan(plan, prepared, device)
         with checkpointer.signals:
             with checkpointer.trackers.tracking(settings, folder, distributed):
-                runtime = _train(plan, unpaired_rows, device, checkpointer, folder)
+                runtime = _train(context, prepared, device, folder)
             runtime.model.record["tables"] = {"data": _paths(data), "valid": _paths(valid)}
             if folder:
                 distributed.on_main_process(lambda: _save(runtime.model, folder, out.overwrite or out.resume))
@@ -128,11 +125,6 @@ def run_training(
             if folder:
                 distributed.on_main_process(lambda: save_record(runtime.model, folder))
     return runtime
-
-
-def _earlier_run(folder: Path) -> dict[str, Any] | None:
-    manifests = checkpoint_manifests(folder)
-    return read_manifest(manifests[0].parent).get("run") if manifests else None
 
 
 def _paths(data: Any) -> list[str]:
@@ -159,23 +151,21 @@ def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
     return settings.replace(as_is=[*settings.as_is, *(name for name in as_is if not released_as_is([name]))])
 
 
-def _train(
-    plan: Plan, unpaired: Unpaired | None, device: torch.device, checkpointer: Checkpointer, out: Path | None
-) -> Runtime:
-    settings = plan.settings
+def _train(context: RunContext, data: TrainingSet, device: torch.device, out: Path | None) -> Runtime:
+    plan, checkpointer, settings = context.plan, context.checkpointer, context.plan.settings
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
-        model = build(plan, device)
+        model = build(plan, device, data.train)
         try:
-            stages = run_stages(model, plan, checkpointer, unpaired)
+            run_stages(model, data, context)
         except (KeyboardInterrupt, SystemExit):
             if out and checkpointer.stopped_at and not plan.distributed.rank:
-                _finish(model, plan, checkpointer, checkpointer.done)
+                _finish(model, plan, data, checkpointer)
                 is_start = bool(plan.dataset.base and plan.dataset.base.folder.resolve() == out.resolve())
                 _save_stopped(model, out, checkpointer.stopped_at, is_start)
             raise
-        model = drop_idle_vectors(model, plan)
-    _finish(model, plan, checkpointer, stages)
+        model = drop_idle_vectors(model, plan, data.valid, context.deadline)
+    _finish(model, plan, data, checkpointer)
     return Runtime.of(model, Running(), judging=settings.judging)
 
 
@@ -191,7 +181,7 @@ def _save_stopped(model: Graft, out: Path, step: int, is_start: bool) -> None:
     note(f"Meanwhile {out} can be used, with the weights of step {step}.")
 
 
-def _finish(model: Graft, plan: Plan, checkpointer: Checkpointer, stages: list[dict[str, Any]]) -> None:
+def _finish(model: Graft, plan: Plan, data: TrainingSet, checkpointer: Checkpointer) -> None:
     settings = plan.settings
     if model.lm.tuned and settings.dtype != "auto":
         for weight in model.lm.parameters():
@@ -199,12 +189,12 @@ def _finish(model: Graft, plan: Plan, checkpointer: Checkpointer, stages: list[d
     model.self_contained = settings.self_contained
     model.record = {
         "settings": json.loads(json.dumps(settings.model_dump(), default=str)),
-        "schedule": asdict(plan.schedule),
-        "stages": stages,
+        "schedule": asdict(data.schedule),
+        "stages": checkpointer.measured,
         "run": checkpointer.run,
         "seconds": checkpointer.seconds,
-        "train_rows": len(plan.train),
-        "valid_rows": len(plan.valid),
+        "train_rows": len(data.train),
+        "valid_rows": len(data.valid),
         "lean": plan.is_lean,
     }
 
@@ -251,8 +241,8 @@ def _save(model: Graft, out: Path, overwrite: bool) -> None:
     note(f"Saved the model to {out}.")
 
 
-def _print_plan(plan: Plan, device: torch.device) -> None:
-    dataset, settings, schedule, processes = plan.dataset, plan.settings, plan.schedule, plan.distributed.world_size
+def _print_plan(plan: Plan, data: TrainingSet, device: torch.device) -> None:
+    dataset, settings, schedule, processes = plan.dataset, plan.settings, data.schedule, plan.distributed.world_size
     for name, text in dataset.described.items():
         note(f"Target {name!r}: {text}.")
     for name, (kind, reason) in dataset.schema.inputs.items():
@@ -262,7 +252,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
         note(f"Left out {', '.join(repr(name) for name in left_out if left_out[name] == reason)}: {reason}.")
     for remark in ["--kind COL:KIND makes a column an input."] * bool(left_out) + dataset.remarks:
         note(remark)
-    plan.train.preprocessor.report_cuts(chain(plan.train.cut(), plan.valid))
+    plan.train.preprocessor.report_cuts(chain(data.train.cut(), data.valid))
     if not settings.strip_html and dataset.has_html:
         note("The targets hold HTML, which the model will learn to write. --strip-html removes it.")
     if dataset.base:
@@ -271,7 +261,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
         note(f"Training on from {settings.from_}" + f", with {new} new label(s)" * bool(new))
     if processes > schedule.batch_size:
         warn(f"A batch of {schedule.batch_size} leaves some of {processes} processes idle. Raise --batch-size.")
-    if not plan.valid and settings.valid_share:
+    if not data.valid and settings.valid_share:
         warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
     precision = str(plan.compute_dtype(device)).removeprefix("torch.")
     if precision == "float32" and plan.spec.tune != "full" and plan.spec.dtype != "auto":
@@ -284,7 +274,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
     rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
     budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
     budget += f", or as many as fit {settings.minutes:g} min" if settings.minutes else ""
-    rows = f"{len(plan.train)} training and {len(plan.valid)} validation rows"
+    rows = f"{len(data.train)} training and {len(data.valid)} validation rows"
     note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
     lexicons = {"A text" if plan.spec.codec.is_bare else repr(name): each for name, each in plan.spec.lexicons.items()}
     for what, required in ((what, each.must_state) for what, each in lexicons.items() if each.must_state):
@@ -293,7 +283,7 @@ def _print_plan(plan: Plan, device: torch.device) -> None:
         note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
     note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
-    if example := example_of(plan, plan.train[0]):
+    if example := example_of(plan, data.train[0]):
         show_lines(format_example(example))
 
 

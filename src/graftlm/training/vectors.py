@@ -7,10 +7,11 @@ from graftlm.core.messages import note
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import IGNORED_BELOW
 from graftlm.model.graft import Graft
-from graftlm.model.preprocessor import Preprocessor
+from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.storage.export import why_not_exportable
+from graftlm.training.clock import Deadline
 from graftlm.training.dataset import as_text_options
-from graftlm.training.loop.trainer import validation_loss
+from graftlm.training.objectives.cross_entropy import validation_loss
 from graftlm.training.plan import Plan
 
 JUDGED_ROWS = 64
@@ -30,14 +31,14 @@ def without_vectors(model: Graft) -> Graft:
     return plain.eval()
 
 
-def drop_idle_vectors(model: Graft, plan: Plan) -> Graft:
+def drop_idle_vectors(model: Graft, plan: Plan, valid: list[TokenizedExample], deadline: Deadline) -> Graft:
     """Returns the model without its vectors if the validation loss is no higher for that.
 
     They stay if the user set a column's options. They also stay with few distinct inputs, such as two sentiments,
     where they steer a text and yet hardly change its loss.
     """
-    settings, projecting, valid = plan.settings, [column for column, _ in model.columns.projecting], plan.valid
-    if not (projecting and valid and plan.deadline.left()) or plan.dataset.few_inputs or plan.dataset.base:
+    settings, projecting = plan.settings, [column for column, _ in model.columns.projecting]
+    if not (projecting and valid and deadline.left()) or plan.dataset.few_inputs or plan.dataset.base:
         return model
     is_chosen = settings.columns or any(column.kind in settings.kinds for column in projecting)
     if is_chosen or why_not_exportable(model.spec, model.method_spec, model.columns, as_text=True):

@@ -72,6 +72,10 @@ class Checker:
         support = self._support(text, evidence, self._role(text, evidence)) if required else None
         return support.facts(required) if support else []
 
+    def has_judge(self, text: str, evidence: Evidence) -> bool:
+        """Whether the judge that this text needs can be loaded. It is asked nothing."""
+        return self.panel.for_texts(self._role(text, evidence)) is not None
+
     def _role(self, text: str, evidence: Evidence) -> Role:
         english = self.lexicon.english
         if english is None:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.methods.modules.transformer import EncoderBlocks, Transformer, embedded, embedding_table, initialise
 from graftlm.research.methods.scratch import ScratchOptions
+from graftlm.research.methods.transformer import EncoderBlocks, Transformer, embedded, embedding_table, initialise
 from graftlm.search.interface import Prediction, Source, Targets
 from graftlm.search.scoring import log_softmax, per_token, token_logprobs
 
@@ -105,7 +105,7 @@ class Seq2Seq(TokenChannel):
 EMPTY, UNSEEN = 0, 1
 
 
-class Classifier(Channel):
+class LabelChannel(Channel):
     def __init__(self, vocabulary: int, labels: Mapping[str, Sequence[str]], size: ScratchOptions) -> None:
         super().__init__()
         self.labels = {name: {value: i for i, value in enumerate(values, 2)} for name, values in labels.items()}

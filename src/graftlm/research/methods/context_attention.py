@@ -5,14 +5,15 @@ from typing import Literal
 from torch import Tensor, nn
 
 from graftlm.core.encoded import Encoded, joined, pad_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.lm import families
 from graftlm.lm.attention import KV
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import Activations, SourceKV
 from graftlm.methods.base import InputSpec, MethodSpec, methods
-from graftlm.methods.modules.copying import Copying
-from graftlm.methods.modules.transformer import Attention, EncoderOptions, NewEncoder, head_count
+from graftlm.methods.options import EncoderOptions
+from graftlm.research.methods.psa_variants import WithEncoder
+from graftlm.research.methods.transformer import Attention, head_count
 from graftlm.search.interface import Source
 
 
@@ -40,37 +41,32 @@ class Cross(nn.Module):
 
 
 @methods.register("context-attn")
-class ContextAttention(Copying):
-    class Options(EncoderOptions, Copying.Options):
+class ContextAttention(WithEncoder):
+    class Options(EncoderOptions):
         text_encoder: Literal["lm", "new"] = "new"
         wiring: Literal["fair", "reference"] = "fair"
         """With "reference", the cross-attention takes the MLP's pretrained norm, as in the authors' code."""
 
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
-        return cls.with_copying(options, seam=True, hooks=True, alters_lm=options.wiring == "reference")
+        return options.method_spec(seam=True, hooks=True, alters_lm=options.wiring == "reference")
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
-        super().__init__(lm, options, input_spec, lm.width)
+        super().__init__(lm, options, input_spec)
         norms = [families.mlp_norm(block) if options.wiring == "reference" else None for block in lm.blocks]
         if options.wiring == "reference" and None in norms:
-            raise GraftError(
-                f"The blocks of {lm.reference.name} have no norm of their own before the MLP, which the reference "
-                "wiring takes. Drop wiring=reference."
-            )
-        self.encoder = NewEncoder(lm, options) if input_spec.has_text and options.text_encoder == "new" else None
+            fault = f"The blocks of {lm.reference.name} have no norm of their own before the MLP."
+            raise SettingError(fault, "Drop wiring=reference, which takes that norm.")
         self.source_norm = nn.LayerNorm(lm.width)
         self.crosses = nn.ModuleList(Cross(lm.text_config.hidden_size, lm.width, norm) for norm in norms)
         lm.add_hooks()
 
     def encode_source(self, source: Source) -> SourceKV:
-        text = None
-        if self.encoder:
-            text = self.encoder(self.lm, source)
-        elif self.input_spec.has_text:
+        encoded = self.vectors(source)
+        if self.input_spec.has_text and not self.encoder:
             ids, mask = pad_ids(source.ids, self.lm.device)
-            text = Encoded.pad(self.lm(ids, mask).to(self.source_norm.weight.dtype).split(mask.sum(1).tolist()))
-        encoded = joined(text, source.vectors)
+            read = self.lm(ids, mask).to(self.source_norm.weight.dtype)
+            encoded = joined(Encoded.pad(read.split(mask.sum(1).tolist())), encoded)
         assert encoded is not None
         states = self.source_norm(encoded.states)
         slots = [cross.get_submodule("attention").project(states) for cross in self.crosses]  # type: ignore[operator]

@@ -1,6 +1,7 @@
 """The four fusion methods. Each joins a conditional model, trained from scratch, to a frozen LM that sees no input."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,20 +9,28 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError
+from graftlm.core.messages import note
+from graftlm.engine.backend import Runtime
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import Choose, InputSpec, Method, MethodSpec, Stage, Train, methods
-from graftlm.methods.lm_decoder import HeadState, prior_states, start_prior
-from graftlm.research.methods.scratch import Scratch, ScratchDecoder, ScratchOptions
+from graftlm.methods.base import CustomStage, InputSpec, Method, MethodSpec, Train, methods
+from graftlm.methods.lm_decoder import HeadState
+from graftlm.model.graft import Graft
+from graftlm.research.methods.reranking import warn_untuned
+from graftlm.research.methods.scratch import Scratch, ScratchDecoder, ScratchOptions, prior_states, start_prior
 from graftlm.search.interface import DecoderState, Prediction, Source, Targets
 from graftlm.search.scoring import log_softmax
+from graftlm.training.clock import FEWEST_VALID
+from graftlm.training.objectives.cross_entropy import validation_loss
+from graftlm.training.prepare.base import RunContext, TrainingSet
 
 HIDDEN = 256  # The width of the small networks that join the two models.
+LM_WEIGHTS = (0.0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # Shallow fusion tries these.
 
 
 class Fusion(Method):
     Options = ScratchOptions
-    stages: tuple[Stage, ...] = (Train(),)
+    stages: tuple[Train | CustomStage, ...] = (Train(),)
     normalized = True  # Whether search ranks by the normalized result.
 
     @classmethod
@@ -93,6 +102,22 @@ class SimpleFusion(Fusion):
         return direct + prior + self.mlp(torch.cat([direct, prior], -1))
 
 
+def choose_lm_weight(model: Graft, data: TrainingSet, context: RunContext) -> dict[str, Any]:
+    """Takes the weight with the lowest validation loss, unless the user gave one."""
+    weight, losses = model.method.get_buffer("lm_weight"), {}
+    if model.method.options.lm_weight is None and not data.valid:
+        warn_untuned({"lm_weight": weight.item()})
+    elif model.method.options.lm_weight is None:
+        loss_on = partial(validation_loss, Runtime.of(model, distributed=context.plan.distributed))
+        valid = context.deadline.share(1 / len(LM_WEIGHTS)).most(data.valid, loss_on, FEWEST_VALID)
+        for value in LM_WEIGHTS:
+            weight.fill_(value)
+            losses[value] = loss_on(valid)
+        weight.fill_(best := min(losses, key=losses.__getitem__))
+        note(f"Chose lm_weight {best:g}, with validation loss {losses[best]:.3f}.")
+    return {"choose": "lm_weight", "losses": list(losses.items())}
+
+
 @methods.register("shallow-fusion")
 class ShallowFusion(Fusion):
     """Shallow fusion (Gulcehre et al. 2015): a conditional model's log-probabilities plus a weight times the LM's."""
@@ -101,7 +126,7 @@ class ShallowFusion(Fusion):
         lm_weight: float | None = Field(default=None, ge=0)
         """The LM's weight. By default it is chosen on the validation data."""
 
-    stages = (Train("conditional"), Choose("lm_weight", (0.0, 0.03, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)))
+    stages = (Train("conditional"), CustomStage("choose lm_weight", choose_lm_weight))
     normalized = False
     lm_weight: Tensor
 
@@ -139,7 +164,7 @@ class DeepFusion(Fusion):
     def __init__(self, lm: LanguageModel, options: ScratchOptions, input_spec: InputSpec) -> None:
         super().__init__(lm, options, input_spec)
         if not lm.separate_head:
-            raise GraftError(f"{lm.reference.name} does not give its final state. Use --method cold-fusion.")
+            raise ModelError(f"{lm.reference.name} does not give its final state.", "Use --method cold-fusion.")
         self.joint = Joint(options.width, lm.width, lm.vocabulary_size)
 
     def fuse(self, direct: Tensor, prior: Tensor) -> Tensor:

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
-from graftlm.lm.kv_cache import SourceKV
-from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
-from graftlm.methods.lm_decoder import predict_after, room_after, start_after
+from graftlm.lm.kv_cache import AttentionMode, SourceKV
+from graftlm.methods.base import InputSpec, MethodSpec, methods
+from graftlm.methods.lm_decoder import Attending, predict_after, room_after
 from graftlm.methods.prefix import Mapper, SegmentOptions, Segments
-from graftlm.search.interface import DecoderState, Prediction, Source, Targets
+from graftlm.search.interface import Prediction, Source, Targets
 
 
 @methods.register("multi-input")
-class MultiInput(Method):
+class MultiInput(Attending):
     Options = SegmentOptions
 
     @classmethod
@@ -60,9 +60,9 @@ class MultiInput(Method):
         nothing = next(filter(None, contexts))[0][:0]
         padded = Encoded.pad([row for example in contexts for row in example + [nothing] * (most - len(example))])
         if (taken := padded.mask.shape[1] + len(source.decoder_start)) > self.lm.context:
-            raise GraftError(
-                f"A row's vectors take {taken} positions with the cue, and the LM has {self.lm.context}. "
-                "Give fewer, or use --method psa, whose vectors take none."
+            raise DataError(
+                f"A row's vectors take {taken} positions with the cue, and the LM has {self.lm.context}.",
+                "Give fewer, or use --method psa, whose vectors take none.",
             )
         read = self.reader(self.lm, padded.states, padded.mask)
         keys, values = (
@@ -72,19 +72,16 @@ class MultiInput(Method):
         mask, positions = (part.reshape(len(contexts), -1) for part in (read.mask, read.positions))
         return replace(read, keys=keys, values=values, mask=mask, positions=positions, contexts=most)
 
-    def predict(self, source: Source, targets: Targets) -> Prediction:
+    def predict(self, source: Source, targets: Targets, mode: AttentionMode = None) -> Prediction:
         source_kv = self.encode_source(source)
-        room = self._room(source_kv, source)
+        room = self.room(source, source_kv)
         if any(len(ids) > room[example] for example, ids in zip(targets.examples, targets.ids, strict=True)):
-            raise GraftError("A text does not fit the LM after its row's vectors. Lower --max-target-tokens.")
+            raise SettingError("A text does not fit the LM after its row's vectors.", "Lower --max-target-tokens.")
         return predict_after(self.lm, source_kv, source.decoder_starts, targets, embed=self.embed)
 
-    def start(self, source: Source, steps: int) -> DecoderState:
-        source_kv = self.encode_source(source)
-        state = start_after(self.lm, source_kv, source.decoder_starts, source, steps, embed=self.embed)
-        state.room = self._room(source_kv, source)
-        return state
+    def attention(self, source: Source, targets: Targets) -> None:
+        """Each context has a softmax of its own, so their weights cannot be compared."""
 
-    def _room(self, source_kv: SourceKV | None, source: Source) -> list[int]:
+    def room(self, source: Source, source_kv: SourceKV | None) -> list[int]:
         longest = source_kv.read_lengths.tolist() if source_kv else [0] * len(source.ids)
         return room_after(self.lm, [length + len(source.decoder_start) for length in longest])

@@ -10,16 +10,15 @@ from torch import Tensor
 
 from graftlm.config.settings import Decoding
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import InputSpec, Method, MethodSpec, Train, TuneWeights, methods
-from graftlm.methods.lm_decoder import HeadState, prior_states, start_prior
-from graftlm.research.methods.channels import Channel, Classifier, Latent, Seq2Seq
-from graftlm.research.methods.scratch import Scratch, ScratchOptions
+from graftlm.methods.base import CustomStage, InputSpec, Method, MethodSpec, Train, methods
+from graftlm.methods.lm_decoder import HeadState
+from graftlm.research.methods.channels import Channel, LabelChannel, Latent, Seq2Seq
+from graftlm.research.methods.reranking import WEIGHTS, tune_weights
+from graftlm.research.methods.scratch import Scratch, ScratchOptions, prior_states, start_prior
 from graftlm.search.interface import DecoderState, Prediction, Source, Targets
 from graftlm.search.scoring import require_numbers, token_logprobs
 from graftlm.search.search import Hypothesis, SearchState, take_rows
 
-# The weights before tuning are fairseq's for German to English.
-WEIGHTS = {"channel_weight": 0.3, "lm_weight": 0.5, "length_weight": 0.21}
 PATIENCE = 6  # How many steps the latent search goes on after its best finished text.
 
 
@@ -33,9 +32,11 @@ class NoisyChannel(Method):
         proposals: int = Field(default=10, ge=1)
         """Tokens that each text proposes in the online and latent searches."""
         channel_weight: float | None = Field(default=None, ge=0)
-        """By default this weight and the next two are tuned on the validation data."""
+        """The weight of the channel's score. By default it is tuned on the validation data."""
         lm_weight: float | None = Field(default=None, ge=0)
+        """The weight of the LM's score. By default it is tuned too."""
         length_weight: float | None = Field(default=None, ge=0)
+        """How much a longer text is favoured. By default it is tuned too."""
         tuning_metric: Literal["bleu", "rouge1", "rouge2", "rougeL", "rougeLsum"] = "bleu"
         """What the weights are tuned for."""
         tuning_rows: int = Field(default=200, ge=1)
@@ -47,8 +48,7 @@ class NoisyChannel(Method):
 
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
-        neutral = (0.0, 0.0, float(options.search == "rerank"))
-        tuning = TuneWeights("direct", tuple(WEIGHTS), neutral, options.tuning_metric, options.tuning_rows)
+        tuning = CustomStage(f"tune {', '.join(WEIGHTS)}", tune_weights)
         return MethodSpec(
             stages=(Train("direct"), Train("channel", only="channel"), tuning),
             tunings=("frozen",),
@@ -62,7 +62,7 @@ class NoisyChannel(Method):
         self.direct = Scratch(lm, options, input_spec)
         self.channel: Channel
         if len(input_spec.labels) == len(input_spec.names):
-            self.channel = Classifier(lm.vocabulary_size, input_spec.labels, options)
+            self.channel = LabelChannel(lm.vocabulary_size, input_spec.labels, options)
         elif options.search == "latent":
             self.channel = Latent(lm.vocabulary_size, options.channel_vocabulary, options.width)
         else:
@@ -166,7 +166,7 @@ class RescoredBeamSearch(SearchState):
         self.rescorer, self.proposals = ChannelRescorer(method, source, steps), method.options.proposals
         self.rows, self.max_rows = 1, method.rows_per_example(settings)
         # Only an end token makes the latent channel emit all the rest, so short texts lead until longer ones end.
-        self.patience = PATIENCE * isinstance(method.channel, Latent)
+        self.patience = PATIENCE if isinstance(method.channel, Latent) else 0
         # Both go by an example's number. The second has the score of its best finished text, and that text's step.
         self.finished: dict[int, list[Hypothesis]] = defaultdict(list)
         self.best: dict[int, tuple[float, int]] = defaultdict(lambda: (-torch.inf, 0))

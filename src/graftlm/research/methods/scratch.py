@@ -9,13 +9,34 @@ from torch import Tensor, nn
 from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.encoders.layers import LayerMix
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder
+from graftlm.lm.incremental import IncrementalDecoder, SeamDecoder, start_decoding
 from graftlm.lm.kv_cache import Activations, AttentionMode, SourceKV, TargetCache
 from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
-from graftlm.methods.lm_decoder import Embed, HeadState, for_targets, room_after, target_states, teacher_ids
-from graftlm.methods.modules.copying import Copying
-from graftlm.methods.modules.transformer import Transformer, head_count, sinusoids
+from graftlm.methods.lm_decoder import (
+    Attending,
+    Embed,
+    HeadState,
+    for_targets,
+    predict_after,
+    room_after,
+    target_states,
+    teacher_ids,
+)
+from graftlm.methods.options import CopyOptions
+from graftlm.research.methods.copying import Copying
+from graftlm.research.methods.transformer import Transformer, head_count, sinusoids
 from graftlm.search.interface import Prediction, Source, Targets
+
+
+def prior_states(lm: LanguageModel, source: Source, targets: Targets) -> Tensor:
+    """Returns the LM's states for the targets' tokens when it sees no input. Any causal LM can give them."""
+    return predict_after(lm, None, source.decoder_starts, targets).features[0]
+
+
+def start_prior(lm: LanguageModel, source: Source, steps: int) -> tuple[IncrementalDecoder, list[int]]:
+    """Returns a decoder on the LM that sees no input, and how many tokens fit in each row."""
+    ids, mask = pad_ids(source.decoder_starts, lm.device)
+    return start_decoding(lm, ids, mask, steps), room_after(lm, mask.sum(1).tolist())
 
 
 class Representation(nn.Module):
@@ -145,21 +166,21 @@ class ScratchDecoder:
         self._decode(tokens)
 
 
-class OnScratch(Copying):
+class OnScratch(Attending):
     """A method whose decoder is a `Scratch` model."""
 
     model: Scratch
 
-    def predict_without_copying(self, source: Source, targets: Targets, mode: AttentionMode) -> Prediction:
+    def predict(self, source: Source, targets: Targets, mode: AttentionMode = None) -> Prediction:
         return self.model.predict(source, targets, mode)
 
-    def start_without_copying(self, source: Source, steps: int, mode: AttentionMode) -> HeadState:
+    def start_decoder(self, source: Source, steps: int, mode: AttentionMode = None) -> HeadState:
         return self.model.start(source, steps, mode)
 
 
 @methods.register("transformer")
-class FromScratch(OnScratch):
-    class Options(Copying.Options, ScratchOptions):
+class FromScratch(Copying, OnScratch):
+    class Options(CopyOptions, ScratchOptions):
         source_lm: Literal["elmo", "ft"] | None = None
         """Embed text inputs with `source_model`: a mix of its frozen layers, or its tuned output."""
         source_model: str = "google-bert/bert-base-multilingual-cased"
@@ -176,8 +197,7 @@ class FromScratch(OnScratch):
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
         elmo = options.source_lm == "elmo"
-        return cls.with_copying(
-            options,
+        return options.method_spec(
             seam=options.target_lm is not None,
             hooks=options.target_lm == "elmo",
             tunings=("full", "lora") if options.target_lm == "ft" else ("frozen",),
@@ -188,7 +208,7 @@ class FromScratch(OnScratch):
         )
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
-        super().__init__(lm, options, input_spec, options.width)
+        super().__init__(lm, options, input_spec)
         inputs = None
         if options.target_lm:
             inputs = Representation(lm, "top" if options.target_lm == "ft" else "elmo", options.width, options.dropout)
@@ -196,10 +216,10 @@ class FromScratch(OnScratch):
 
 
 @methods.register("repr")
-class ReprTransformer(OnScratch):
+class ReprTransformer(Copying, OnScratch):
     """Repr-Transformer (Ziegler et al. 2019): a new encoder-decoder on a mix of the frozen LM's layers."""
 
-    class Options(Copying.Options):
+    class Options(CopyOptions):
         heads: int | None = Field(default=None, ge=1)
         """The new model's attention heads. By default each is 64 wide."""
         layers: int = Field(default=3, ge=1)
@@ -209,10 +229,10 @@ class ReprTransformer(OnScratch):
 
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
-        return cls.with_copying(options, seam=True, hooks=True, tunings=("frozen",), scratch_width=0)
+        return options.method_spec(seam=True, hooks=True, tunings=("frozen",), scratch_width=0)
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:
-        super().__init__(lm, options, input_spec, lm.width)
+        super().__init__(lm, options, input_spec)
         heads = head_count(lm.width, options.heads, "heads")
         size = ScratchOptions(width=lm.width, heads=heads, layers=options.layers, dropout=options.dropout)
         inputs = Representation(lm, "raw", lm.width, options.dropout)

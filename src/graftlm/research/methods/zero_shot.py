@@ -1,22 +1,28 @@
 """Zero-shot (Radford et al. 2019): the LM reads the row and a cue, and nothing trains."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
+from graftlm.core.messages import note, progress
+from graftlm.core.views import sample
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import InputSpec, Method, MethodSpec, SearchCue, methods
+from graftlm.methods.base import CustomStage, InputSpec, Method, MethodSpec, methods
 from graftlm.methods.prefix import Prefix
 from graftlm.methods.psa import PseudoSelfAttention
+from graftlm.model.graft import Graft
 from graftlm.search.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 from graftlm.search.scoring import token_logprobs
+from graftlm.training.prepare.base import RunContext, TrainingSet
 
-MAX_CUE_TOKENS = 48
+MAX_CUE_TOKENS, CUES_AT_ONCE = 48, 16
+MAX_PASSES = 3  # How often the cue search goes over the tokens of its best cue.
 CUES = ("TL;DR:", "Summary:", "In short:", "Description:", "In other words:", "Answer:", "Translation:", "Reply:")
 Cue = Annotated[str, Field(min_length=1)]
 
@@ -44,7 +50,7 @@ class ZeroShot(Method):
     @classmethod
     def method_spec(cls, options: Options) -> MethodSpec:
         return MethodSpec(
-            stages=(SearchCue(options.cue_rows, options.cue_swaps),) if options.cue_search else (),
+            stages=(CustomStage("search for a cue", search_cue),) if options.cue_search else (),
             tunings=("frozen",),
             perceives=True,
             spare_positions=MAX_CUE_TOKENS,
@@ -68,9 +74,14 @@ class ZeroShot(Method):
     def listed_cues(self) -> list[list[int]]:
         """Returns the cues to try, the user's first. After a chat template's user turn, the default cue is empty."""
         frame, encode = self.input_spec.template.frame, self.input_spec.template.tokenizer.encode
-        texts = [self.options.cue or ("" if frame.chat else frame.cue), *self.options.cues * self.options.cue_search]
+        texts = [
+            self.options.cue or ("" if frame.chat else frame.cue),
+            *(self.options.cues if self.options.cue_search else ()),
+        ]
         if long := next((text for text in texts if len(encode(text)) >= MAX_CUE_TOKENS), None):
-            raise GraftError(f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens. Move most of it to --prompt.")
+            raise SettingError(
+                f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens.", "Move most of it to --prompt."
+            )
         return [self.input_spec.template.line_ids(text) for text in dict.fromkeys(texts)]
 
     def set_cue(self, ids: Sequence[int]) -> None:
@@ -112,3 +123,48 @@ class ZeroShot(Method):
 
     def start(self, source: Source, steps: int) -> DecoderState:
         return self.prompted.start(self._cued(source), steps)
+
+
+def search_cue(model: Graft, data: TrainingSet, context: RunContext) -> dict[str, Any]:
+    """Finds the best listed cue, and then better ones that differ from it in a single token."""
+    method: Any = model.method
+    rows = [item for item in data.valid or sample(data.train) if item.example.inputs]  # Nothing has trained on them.
+    rows = random.Random(0).sample(rows, min(len(rows), method.options.cue_rows))
+    tokens = max(1, sum(len(item.targets[0]) for item in rows))
+    losses: dict[tuple[int, ...], float] = {}
+
+    def best_of(cues: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        new = [cue for cue in dict.fromkeys(cues) if cue not in losses]
+        losses.update(dict.fromkeys(new, 0.0))
+        with progress("Trying cues", len(rows)) as advance, model.running():
+            for item in rows:
+                source, targets = model.encode_rows([item.example.inputs]), Targets(item.targets[:1], [0])
+                for some in (new[start : start + CUES_AT_ONCE] for start in range(0, len(new), CUES_AT_ONCE)):
+                    for cue, loss in zip(some, method.cue_losses(source, targets, some), strict=True):
+                        losses[cue] += loss / tokens
+                advance()
+        return min(cues, key=losses.__getitem__)
+
+    listed = [tuple(cue) for cue in method.listed_cues()]
+    best = best_of(listed)
+    for _ in range(MAX_PASSES if method.options.cue_swaps else 0):
+        start = best
+        for place in (place for place in range(len(best)) if context.deadline.left()):
+            others = _neighbours(model, best[place], method.options.cue_swaps)
+            best = best_of([best, *((*best[:place], token, *best[place + 1 :]) for token in others)])
+        if best == start:
+            break
+    method.set_cue(best)
+    to_text = model.template.tokenizer.decode
+    note(f"Chose the cue {to_text(best)!r} of {len(losses)} tried, with loss {losses[best]:.3f}.")
+    return {"cue": to_text(best), "loss": losses[best], "listed": {to_text(cue): losses[cue] for cue in listed}}
+
+
+@torch.no_grad()
+def _neighbours(model: Graft, token: int, count: int) -> list[int]:
+    """Returns the ordinary tokens whose embeddings are nearest to that of `token`."""
+    table = model.lm.model.get_input_embeddings().weight[: model.lm.vocabulary_size]
+    nearness = (table @ table[token]).float() / table.norm(dim=1).float().clamp(min=1e-9)
+    barred = {token, *model.template.tokenizer.markers.values()}
+    nearest = nearness.topk(min(count + len(barred), len(table))).indices.tolist()
+    return [other for other in nearest if other not in barred][:count]

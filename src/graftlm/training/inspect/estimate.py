@@ -15,10 +15,10 @@ from graftlm.core.pretrained import Reference, hushed
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import Train
-from graftlm.training.grounding import estimate_seconds
-from graftlm.training.loop.trainer import FACT_ROWS
 from graftlm.training.memory import BASE_BYTES, Size, model_size, training_bytes
+from graftlm.training.objectives.cross_entropy import FACT_ROWS
 from graftlm.training.plan import Plan
+from graftlm.training.prepare.grounding import estimate_seconds
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
 EFFICIENCY = 0.75  # A whole model reaches this share of the speed of one matrix product.

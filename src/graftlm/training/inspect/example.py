@@ -4,8 +4,8 @@ from typing import Any
 
 from graftlm.core.messages import printable
 from graftlm.model.preprocessor import TokenizedExample
-from graftlm.training.grounding import LEAST_SUPPORTED, TRIAL_TEXTS, grounded_example, why_not_grounded
 from graftlm.training.plan import Plan
+from graftlm.training.prepare.grounding import TRIAL_TEXTS, grounded_example, why_not_grounded
 
 
 def first_taught(plan: Plan, unsupported: dict[str, Any] | None) -> TokenizedExample:
@@ -13,8 +13,7 @@ def first_taught(plan: Plan, unsupported: dict[str, Any] | None) -> TokenizedExa
     example = plan.dataset.train[0]
     if not why_not_grounded(plan):
         supported = 1 - unsupported["share"] if unsupported else 1
-        whole = supported >= LEAST_SUPPORTED or bool(supported and plan.settings.ground)
-        grounded = (grounded_example(plan, each, whole) for each in plan.dataset.train[:TRIAL_TEXTS])
+        grounded = (grounded_example(plan, each, supported) for each in plan.dataset.train[:TRIAL_TEXTS])
         example = next(filter(None, grounded), example)
     plan.dataset.columns.prepare_text([example.inputs])
     return plan.train.preprocessor.example(example)

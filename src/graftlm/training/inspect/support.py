@@ -5,8 +5,8 @@ from typing import Any
 
 from graftlm.core.messages import progress, shorten
 from graftlm.core.views import sample
-from graftlm.training.grounding import MOST_TEXTS, has_judge, support_of, supported_share, why_not_grounded
 from graftlm.training.plan import Plan
+from graftlm.training.prepare.grounding import MOST_TEXTS, check_example, has_judge, supported_share, why_not_grounded
 
 CHECKED_TEXTS, CHECKED_CHARACTERS = 40, 8000  # The sample ends at the first of the two.
 SHOWN_SENTENCES = 5
@@ -18,7 +18,7 @@ def facts_report(plan: Plan) -> dict[str, Any]:
     report = {"stated": lexicon.stated, "must_state": lexicon.must_state, "why_not_grounded": why_not_grounded(plan)}
     has_text = any(encoder.has_text_form for _, encoder in plan.dataset.columns)
     # Training does not check the texts of a large table unless it is asked to, so nothing would follow from a sample.
-    is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and plan.spec.codec.is_bare
+    is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and plan.spec.lexicons
     is_worth = has_text and is_wanted and not plan.dataset.few_inputs
     return report | {"unsupported": _unsupported(plan) if is_worth and has_judge(plan) else None}
 
@@ -28,13 +28,14 @@ def _unsupported(plan: Plan) -> dict[str, Any]:
     examples = random.Random(0).sample(examples, min(len(examples), CHECKED_TEXTS))
     with progress("Checking a sample of the texts", len(examples)) as advance:
         for example in (example for example in examples if length < CHECKED_CHARACTERS):
-            found[example.place] = support_of(plan, example)
+            found[example.place] = check_example(plan, example).values()
             length += len(example.references[0])
             advance()
-    firsts = [(place, item.text[slice(*item.unsupported[0])]) for place, item in found.items() if item.unsupported]
+    texts = [(place, item) for place, items in found.items() for item in items]
+    firsts = [(place, item.text[slice(*item.unsupported[0])]) for place, item in texts if item.unsupported]
     return {
         "texts": len(found),
-        "share": round(1 - supported_share(list(found.values())), 3),
+        "share": round(1 - supported_share([item for _, item in texts]), 3),
         "unread": [spec.name for spec, encoder in plan.dataset.columns if not encoder.has_text_form],
         "examples": [{"place": place, "sentence": sentence} for place, sentence in firsts[:SHOWN_SENTENCES]],
     }

@@ -104,11 +104,16 @@ class Checkpointer:
         """The time that the run has taken, with its work before any interruption."""
         return time.monotonic() - self.began
 
+    @property
+    def measured(self) -> list[dict[str, Any]]:
+        """What a model's record keeps of the finished stages. It must hold none of the table's rows."""
+        return [{key: value for key, value in result.items() if key != "examples"} for result in self.done]
+
     def nested(self, name: str) -> Self:
-        """Returns a checkpointer for another model that the run trains."""
+        """Returns a checkpointer for another part of the run, such as a second model."""
         return replace(self, folder=self.folder and self.folder / name, trackers=Trackers(), done=[], resume_state=None)
 
-    def restore(self, model: Graft) -> None:
+    def restore(self, model: Graft | None = None) -> None:
         """If there is a checkpoint, it loads the weights into `model`, and sets `done` and `resume_state`."""
         exists = self.folder and (self.folder / MANIFEST).is_file()
         parts = open_folder(self.folder, checked="")[1] if self.folder and exists else None
@@ -116,7 +121,8 @@ class Checkpointer:
         self.distributed.require_equal(parts and parts.name, message)
         if parts is None:
             return
-        load_trainable_state(model, parts / WEIGHTS)
+        if model is not None:
+            load_trainable_state(model, parts / WEIGHTS)
         self.done = json.loads((parts / STAGES).read_bytes())
         if (parts / PROGRESS).is_file():
             progress = json.loads((parts / PROGRESS).read_bytes())

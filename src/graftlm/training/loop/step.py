@@ -13,12 +13,8 @@ from graftlm.core.encoded import fill
 from graftlm.core.hardware import autocast, is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import warn
 from graftlm.core.threads import on_free_cores
-from graftlm.methods.base import Train
-from graftlm.model.graft import Graft
 from graftlm.training.loop.sharding import ShardedBlocks, all_reduce_gradients
-from graftlm.training.objective import Objective
-from graftlm.training.plan import Plan
-from graftlm.training.sampler import TrainSample
+from graftlm.training.objectives.base import Objective, Sample
 from graftlm.training.schedule import lr_factor, make_optimizer
 
 # float16's loss is scaled as by torch's GradScaler. That class fails in a process that had no rows, and it does not
@@ -40,7 +36,8 @@ class Counters:
 class TrainStep:
     """Applies AdamW to an objective's mean over the whole batch. Every process is given that whole batch."""
 
-    def __init__(self, model: Graft, stage: Train, plan: Plan, objective: Objective) -> None:
+    def __init__(self, objective: Objective) -> None:
+        model, stage, plan, schedule = objective.model, objective.stage, objective.plan, objective.data.schedule
         self.model, self.part, self.plan, self.objective = model, stage.part, plan, objective
         self.settings, self.distributed = plan.settings, plan.distributed
         dtype = plan.compute_dtype(model.device)
@@ -50,12 +47,12 @@ class TrainStep:
         trained = model.method.get_submodule(stage.only or stage.part)
         modules = trained if stage.only else torch.nn.ModuleList([model.columns, trained])
         self.weights = [weight for weight in modules.parameters() if weight.requires_grad]
-        self.optimizer = make_optimizer(model, self.weights, self.settings, plan.schedule)
+        self.optimizer = make_optimizer(model, self.weights, self.settings, schedule)
         setup = f"{model.device.type} {self.dtype} {self.settings.micro_batch_tokens} {self.distributed.world_size}"
         self.counters = Counters(scale=INITIAL_SCALE if self.dtype == torch.float16 else 1.0, setup=setup)
-        self.last_step = plan.schedule.steps  # The rates fall towards it. It comes sooner if time is short.
+        self.last_step = schedule.steps  # The rates fall towards it. It comes sooner if time is short.
         self.shards = ShardedBlocks(self.distributed)
-        self._micro_batch: Sequence[TrainSample] = ()  # The one that is running.
+        self._micro_batch: Sequence[Sample] = ()  # The one that is running.
 
     @contextmanager
     def freeze_others(self) -> Iterator[None]:
@@ -70,7 +67,7 @@ class TrainStep:
             for weight in others:
                 weight.requires_grad_(True)
 
-    def __call__(self, samples: Sequence[TrainSample]) -> float | None:
+    def __call__(self, samples: Sequence[Sample]) -> float | None:
         """Returns the batch's loss, or None if its gradients were not finite and the weights stayed as they were."""
         counters = self.counters
         for group in self.optimizer.param_groups:
@@ -84,7 +81,7 @@ class TrainStep:
         trim_cache(self.model.device)
         return loss
 
-    def _try_update(self, samples: Sequence[TrainSample]) -> float | None:
+    def _try_update(self, samples: Sequence[Sample]) -> float | None:
         backward = partial(self._accumulate_within_memory, samples)
         # With shards, the other processes are inside a pass and cannot be told of an error, so this one just ends.
         share = partial(float, backward()) if self.shards else backward
@@ -110,7 +107,7 @@ class TrainStep:
         norms = self.distributed.all_gather_numbers(lambda: [float(torch.nn.utils.get_total_norm(gradients))], 1)
         return math.hypot(*(norm for (norm,) in norms))
 
-    def _accumulate_within_memory(self, samples: Sequence[TrainSample]) -> float:
+    def _accumulate_within_memory(self, samples: Sequence[Sample]) -> float:
         """When memory runs out, this process starts its share again, in micro-batches of half the size."""
         while True:
             # Dropout is seeded anew in each step, so a checkpoint need not keep a generator's state.
@@ -128,24 +125,22 @@ class TrainStep:
             self.counters.pass_tokens = limit = max(1, len(self._micro_batch) * self._micro_batch[0].length // 2)
             warn(f"Memory ran out, so a pass now has {limit} tokens. The updates stay the same.", every_rank=True)
 
-    def accumulate(self, samples: Sequence[TrainSample]) -> float:
+    def accumulate(self, samples: Sequence[Sample]) -> float:
         """Adds the gradients of this process's share of the batch, and returns its share of the loss."""
         model, objective = self.model, self.objective
         count, total = objective.count(samples), torch.zeros((), device=model.device)
         for micro_batch, padding in self._split(samples):
             self._micro_batch = micro_batch
-            batch = objective.collate(model, micro_batch + padding).to(
-                model.device, non_blocking=model.device.type == "cuda"
-            )
+            batch = objective.collate(micro_batch + padding).to(model.device, non_blocking=model.device.type == "cuda")
             with autocast(model.device, self.dtype):
-                losses = self.shards.run(partial(objective.losses, model, batch))
+                losses = self.shards.run(partial(objective.losses, batch))
                 loss = losses[: objective.count(micro_batch)].sum() / count
             if loss.requires_grad:  # With a frozen LM, rows that lost their inputs may pass through no new weight.
                 (loss * self.counters.scale).backward()
             total = total + loss.detach()
         return total.item()
 
-    def _split(self, samples: Sequence[TrainSample]) -> list[tuple[list[TrainSample], list[TrainSample]]]:
+    def _split(self, samples: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
         """Returns this process's micro-batches, each with padding samples that add nothing to the loss."""
         limit = int(min(self.plan.micro_batch_tokens(self.model.device), self.counters.pass_tokens or math.inf))
         ordered, world_size = sorted(samples, key=lambda sample: -sample.length), self.distributed.world_size
@@ -158,7 +153,6 @@ class TrainStep:
             return [(group, []) for group in micro_batches]
         # A sharded LM needs the same calls in every process: as many passes, each with a source that has text.
         to_text = self.model.columns.to_text
-        filler = next((sample for sample in reversed(ordered) if to_text(sample.inputs)), ordered[-1])
-        padding = [TrainSample(filler.inputs, filler.target[:1], filler.length)]
+        padding = [next((sample for sample in reversed(ordered) if to_text(sample.inputs)), ordered[-1])]
         micro_batches += [[]] * (max(map(len, by_rank)) - len(micro_batches))
         return [(group, [] if any(to_text(sample.inputs) for sample in group) else padding) for group in micro_batches]

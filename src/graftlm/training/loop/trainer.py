@@ -1,7 +1,6 @@
 """The training loop of one stage: updates, validation, early stopping and the best weights."""
 
 import math
-import random
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -11,34 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from graftlm.core.distributed import ALONE, accelerate_uses
-from graftlm.core.errors import GraftError
-from graftlm.core.messages import note, progress, show_sample, warn
-from graftlm.engine.backend import Runtime
-from graftlm.engine.generate import search
-from graftlm.evaluation.evaluate import losses, per_token
-from graftlm.facts.lexicon import Reader
-from graftlm.facts.words import words
-from graftlm.methods.base import Train
-from graftlm.model.graft import Graft
-from graftlm.model.preprocessor import TokenizedExample
-from graftlm.search.interface import Scorer
-from graftlm.search.scoring import NotNumbers
+from graftlm.core.distributed import accelerate_uses
+from graftlm.core.errors import SettingError
+from graftlm.core.messages import note, progress, warn
+from graftlm.training.clock import FEWEST_VALID, NEVER, Deadline
 from graftlm.training.loop.checkpointer import Checkpointer, ResumeState
 from graftlm.training.loop.sharding import broadcast_weights
 from graftlm.training.loop.step import Counters, TrainStep
-from graftlm.training.objective import Objective
-from graftlm.training.plan import Plan
-from graftlm.training.sampler import TrainSample, batches
+from graftlm.training.objectives.base import Objective, Sample
 
 MAX_FAILED_UPDATES = 20  # Training has diverged when this many updates in a row were not finite.
-SAMPLE_TOKENS = 48
-FACT_ROWS = 40  # Facts are counted in the greedy texts of this many validation rows.
-FACT_WEIGHT = 2.0  # Missing every fact is as bad as this much more loss, in nats per token.
 CLEARLY_WORSE = 1.05  # A validation this far above the best shows overfitting, and so do two rises in a row.
 LEAST_RISE = 0.05  # In nats per token. A small loss swings by more than that share from one validation to the next.
 VALIDATION_SHARE = 0.05  # Under a deadline, one validation may take this share of its stage's time.
-FEWEST_VALID = 8
 
 
 @dataclass
@@ -49,42 +33,19 @@ class TrainerState:
     recent: list[float] = field(default_factory=list)  # The training losses since the last validation.
     failed: int = 0  # How many of the latest updates were not finite.
     over: bool = False
-    best_loss: float | None = None  # It includes the charge for missing facts.
+    best_loss: float | None = None  # The objective's lowest score.
     best_step: int = 0
     misses: int = 0  # The number of validations since the best one.
 
 
-def validation_loss(runtime: Runtime, valid: Sequence[TokenizedExample], part: str = "") -> float:
-    try:
-        return per_token(losses(runtime, valid, part=part).sum(0))
-    except NotNumbers:
-        return math.inf
-
-
-def share_of_facts(runtime: Runtime, valid: Sequence[TokenizedExample]) -> float:
-    """Returns the share of the required facts that greedy search states, less one for each wrong phrase."""
-    model, rows = runtime.model, dict(enumerate(item.example.inputs for item in valid[:FACT_ROWS]))
-    found = search(runtime, rows, model.spec.decoding.without_rules().replace(beams=1, n=1), title="Counting facts")
-    readers = {index: model.reader(row) for index, row in rows.items()}
-    texts = ((reader, model.template.text(found[index][0].tokens)) for index, reader in readers.items())
-    faults = sum(
-        sum(reader.count(words(text)) if isinstance(reader, Reader) else reader.faults(text, [""])[0])
-        for reader, text in texts
-    )
-    return max(0.0, 1 - faults / max(1, sum(len(reader.required) for reader in readers.values())))
-
-
-def _some(valid: list[TokenizedExample], count: int | None) -> list[TokenizedExample]:
-    return random.Random(0).sample(valid, count) if count and count < len(valid) else valid
-
-
 class Trainer:
-    def __init__(self, model: Graft, stage: Train, plan: Plan, objective: Objective) -> None:
-        self.model, self.part, self.plan = model, stage.part, plan
-        self.update, self.state = TrainStep(model, stage, plan, objective), TrainerState()
-        self.tensors = model.trainable_state_dict()  # They are looked up here, since sharding swaps the modules.
-        self.best: dict[str, Tensor] = {}  # Their values at the lowest validation loss.
-        self.valid = plan.valid  # Under a deadline, only some of the rows.
+    def __init__(self, objective: Objective, deadline: Deadline = NEVER) -> None:
+        self.objective, self.deadline, self.schedule = objective, deadline, objective.data.schedule
+        self.model, self.part, self.plan = objective.model, objective.stage.part, objective.plan
+        self.update, self.state = TrainStep(objective), TrainerState()
+        self.tensors = self.model.trainable_state_dict()  # They are looked up now, since sharding swaps the modules.
+        self.best: dict[str, Tensor] = {}  # Their values at the best validation.
+        self.valid_rows = len(objective.data.valid)  # Under a deadline, it may become fewer.
         self._updates: list[float] = []  # The seconds that each of this process's updates took.
         self._validating = 0.0  # The seconds that the last validation took.
 
@@ -94,27 +55,27 @@ class Trainer:
 
     def fit(self, checkpointer: Checkpointer) -> list[dict[str, Any]]:
         """Trains from the checkpointer's step, if it has one. Returns the losses at each validation."""
-        model, plan, update = self.model, self.plan, self.update
-        broadcast_weights(self.tensors.values(), plan.distributed)
+        model, update = self.model, self.update
+        broadcast_weights(self.tensors.values(), self.plan.distributed)
         with update.freeze_others(), update.shards.applied_to(model) if self._should_shard() else nullcontext():
             if resume_state := checkpointer.begin_stage():
                 self._resume(resume_state)
-            state, stream = self.state, batches(plan, self.step)
+            state, stream = self.state, self.objective.batches(self.step)
             model.train()
-            with progress("Training", total := plan.schedule.steps - self.step) as advance:
+            with progress("Training", total := self.schedule.steps - self.step) as advance:
                 shown = 0
                 while not state.over:
                     self._after_update(self._timed_update(next(stream)), checkpointer)
                     # If time is short, the bar moves faster, so that it still shows how much is left.
                     recent, count = state.recent[-20:], (total - shown) // (update.last_step - self.step + 1)
-                    advance(count, status=f"(loss {sum(recent) / len(recent):.3f})" if recent else "")
+                    advance(count, status=f"(loss {fmean(recent):.3f})" if recent else "")
                     shown += count
                     if checkpointer.after_step(self.step, state.over, self._snapshot):
                         if not (self.part or update.shards):
                             self._take_best()
                             checkpointer.stopped_at = state.best_step or self.step
                         checkpointer.stop()
-            if plan.valid and not self.best:
+            if self.valid_rows and not self.best:
                 self._report_divergence()
             self._take_best()
         return state.history
@@ -126,20 +87,20 @@ class Trainer:
             for name, best in self.best.items():
                 self.tensors[name].data.copy_(best)
 
-    def _timed_update(self, samples: Sequence[TrainSample]) -> float | None:
+    def _timed_update(self, samples: Sequence[Sample]) -> float | None:
         """Under a deadline, it then moves the last step to where the time ends, with room for the validations."""
-        began, plan = time.monotonic(), self.plan
+        began, deadline, schedule = time.monotonic(), self.deadline, self.schedule
         loss = self.update(samples)
-        if plan.deadline:
+        if deadline:
             self._updates = [*self._updates[-29:], time.monotonic() - began]
-            seconds, left = plan.deadline.agreed(fmean(self._updates)), plan.deadline.left()
-            row = seconds / plan.schedule.batch_size * (1 if plan.states_facts else 0.5)  # What validating it takes.
+            seconds, left = deadline.agreed(fmean(self._updates)), deadline.left()
+            row = seconds / schedule.batch_size * self.objective.validation_cost()
             if len(self._updates) < 3 and not self.state.history:  # The rows then stay, also when the run resumes.
-                references = fmean([len(item.targets) for item in plan.valid] or [1])
-                self.valid = _some(plan.valid, max(FEWEST_VALID, int(VALIDATION_SHARE * left / row / references)))
-            validation = plan.deadline.agreed(self._validating) or row * sum(len(item.targets) for item in self.valid)
-            fitting = int(max(0.0, left - validation) / (seconds + validation / plan.schedule.validate_every))
-            self.update.last_step = min(plan.schedule.steps, self.step + fitting)
+                affordable = max(FEWEST_VALID, int(VALIDATION_SHARE * left / row))
+                self.valid_rows = min(len(self.objective.data.valid), affordable)
+            validation = deadline.agreed(self._validating) or row * self.valid_rows
+            fitting = int(max(0.0, left - validation) / (seconds + validation / schedule.validate_every))
+            self.update.last_step = min(schedule.steps, self.step + fitting)
         return loss
 
     def _should_shard(self) -> bool:
@@ -153,8 +114,8 @@ class Trainer:
 
     def _after_update(self, loss: float | None, checkpointer: Checkpointer) -> None:
         """Records an update's loss, validates when that is due, and decides whether the stage is over."""
-        state, schedule = self.state, self.plan.schedule
-        prefix = f"{self.part}/" * bool(self.part)
+        state, schedule = self.state, self.schedule
+        prefix = f"{self.part}/" if self.part else ""
         rate = max(group["lr"] for group in self.update.optimizer.param_groups)
         checkpointer.log({f"{prefix}train_loss": loss, f"{prefix}highest_rate": rate}, self.step)
         state.failed = state.failed + 1 if loss is None else 0
@@ -187,57 +148,35 @@ class Trainer:
         since = state.history[-state.misses - 1 :]
         if any(entry.get("valid_loss") is None or entry["train_loss"] is None for entry in since):
             return False
-        scores = [entry["valid_loss"] + FACT_WEIGHT * (1 - entry.get("facts", 1)) for entry in since]
+        scores = list(map(self.objective.score, since))
         is_worse = scores[-1] > CLEARLY_WORSE * scores[0] or (len(scores) > 2 and scores[-1] > scores[-2] > scores[-3])
         return is_worse and scores[-1] > scores[0] + LEAST_RISE and since[-1]["train_loss"] < since[0]["train_loss"]
 
     def _report_divergence(self) -> None:
-        advice = "Lower --lr, or --set precision=float32."
-        message = f"The loss or its gradients became infinite or NaN by step {self.step}. {advice}"
+        fault = f"The loss or its gradients became infinite or NaN by step {self.step}."
+        fix = "Lower --lr, or --set precision=float32."
         if not self.best:
-            raise GraftError(f"{message} Nothing was saved.")
-        warn(message)
+            raise SettingError(f"{fault} Nothing was saved.", fix, "diverged")
+        warn(f"{fault} {fix}")
 
     def _validate(self) -> dict[str, Any]:
-        plan, state, sharded = self.plan, self.state, bool(self.update.shards)
+        objective, state = self.objective, self.state
         train_loss = sum(state.recent) / len(state.recent) if state.recent else None
         entry: dict[str, Any] = {"step": self.step, "train_loss": train_loss}
-        line = f"Step {self.step}/{plan.schedule.steps}:" + (f" training loss {train_loss:.3f}" if state.recent else "")
-        if plan.valid:
-            # Shards need every process in every pass, so then each process scores all the rows.
-            runtime = Runtime.of(self.model, distributed=ALONE if sharded else plan.distributed)
-            local_loss = validation_loss(runtime, self.valid, self.part)
-            loss = plan.distributed.on_main_process(lambda: local_loss)
-            entry["valid_loss"] = loss if math.isfinite(loss) else None
-            entry |= {"valid_rows": len(self.valid)} if self.valid is not plan.valid else {}
-            line += f", validation loss {loss:.3f}"
-            if plan.states_facts and math.isfinite(loss) and not (sharded or self.part):
-                entry["facts"] = share_of_facts(runtime, self.valid)
-                line += f", {entry['facts']:.0%} of facts stated without steering"
-                loss += FACT_WEIGHT * (1 - entry["facts"])
-            if loss < (math.inf if state.best_loss is None else state.best_loss):
-                state.best_loss, state.best_step, state.misses = loss, self.step, 0
+        shown = [f" training loss {train_loss:.3f}"] if state.recent else []
+        if self.valid_rows:
+            measured = objective.validate(self.valid_rows)
+            entry |= {key: value if math.isfinite(value) else None for key, value in measured.items()}
+            entry |= {"valid_rows": self.valid_rows} if self.valid_rows < len(objective.data.valid) else {}
+            shown.append(f" {objective.describe(measured)}")
+            if (score := objective.score(measured)) < (math.inf if state.best_loss is None else state.best_loss):
+                state.best_loss, state.best_step, state.misses = score, self.step, 0
                 self._keep_as_best()
             else:
                 state.misses += 1
-        note(line.replace(":,", ":"))
-        if not (sharded or isinstance(self.model.method.get_submodule(self.part), Scorer)):
-            self._show_sample()
+        note(f"Step {self.step}/{self.schedule.steps}:{','.join(shown)}")
+        objective.show_progress(self.step)
         return entry
-
-    def _show_sample(self) -> None:
-        model, examples = self.model, self.plan.valid or self.plan.train
-        row = examples[self.step // self.plan.schedule.validate_every * 7 % len(examples)].example
-        limit = min(model.spec.decoding.max_new_tokens, SAMPLE_TOKENS)
-        quick = model.spec.decoding.without_rules().replace(
-            beams=1, n=1, seed=self.step, min_new_tokens=0, max_new_tokens=limit
-        )
-        try:
-            text = model.template.text(search(Runtime.of(model), {0: row.inputs}, quick, self.part)[0][0].tokens)
-        except NotNumbers:
-            return
-        cells = "; ".join(f"{name}: {value}" for name, value in model.columns.to_text(row.inputs).items())
-        show_sample(cells or row.place, text)
 
     def _keep_as_best(self) -> None:
         self.best.clear()  # The old copy goes first, so that there are never two.
@@ -267,11 +206,12 @@ class Trainer:
     def _resume(self, saved: ResumeState) -> None:
         """Restores all of `_snapshot` but the weights, which the model has already. It empties `saved` as it goes."""
         update, self.state = self.update, TrainerState(**saved.progress["course"])
-        self.valid = _some(self.plan.valid, self.state.history[0].get("valid_rows") if self.state.history else None)
+        if self.state.history:
+            self.valid_rows = self.state.history[0].get("valid_rows", self.valid_rows)
         counters = Counters(**saved.progress["counters"])
         same_setup = counters.setup == update.counters.setup
         update.counters = counters if same_setup else replace(update.counters, steps=counters.steps)
-        # An earlier release may have grounded other rows, and so have planned more steps.
+        # If its prepared examples could not be saved, the earlier run may have had others, and more steps.
         update.last_step = max(update.last_step, self.step + 1)
         while saved.optimizer:
             key, tensor = saved.optimizer.popitem()

@@ -1,20 +1,18 @@
 """New pre-norm transformers: an encoder-decoder to train from scratch, and an encoder on the LM's embeddings."""
 
 import math
-from typing import Literal, Self
 
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from graftlm.config.base import Settings
 from graftlm.core.encoded import Encoded, pad_ids
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.lm import families
 from graftlm.lm.attention import KV, attend, attend_fused, causal_bias, hide
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import Activations, SourceKV, TargetCache
+from graftlm.methods.options import EncoderOptions
 from graftlm.search.interface import Source
 
 HEAD_WIDTH = 64
@@ -30,7 +28,7 @@ def sinusoids(start: int, length: int, like: Tensor) -> Tensor:
 
 def head_count(width: int, heads: int | None, setting: str = "") -> int:
     if heads and width % heads:
-        raise GraftError(f"{setting} ({heads}) must divide the LM's width, {width}. Change it, or leave it out.")
+        raise SettingError(f"{setting} ({heads}) must divide the LM's width, {width}.", "Change it, or leave it out.")
     return heads or next(count for count in range(max(1, width // HEAD_WIDTH), 0, -1) if width % count == 0)
 
 
@@ -71,7 +69,7 @@ class Attention(nn.Module):
         return self.output(kernel(query, slots, None, scale, 0.0).transpose(1, 2).flatten(2))
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """Self-attention, cross-attention in a decoder, and a feed-forward layer."""
 
     def __init__(self, width: int, heads: int, dropout: float, decoder: bool) -> None:
@@ -105,7 +103,7 @@ class Block(nn.Module):
 
 class EncoderBlocks(nn.ModuleList):
     def __init__(self, width: int, heads: int, layers: int, dropout: float) -> None:
-        super().__init__(Block(width, heads, dropout, decoder=False) for _ in range(layers))
+        super().__init__(TransformerBlock(width, heads, dropout, decoder=False) for _ in range(layers))
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         for block in self:
@@ -119,7 +117,7 @@ class Transformer(nn.Module):
     def __init__(self, vocabulary: int, width: int, heads: int, layers: int, dropout: float, tied: bool = True) -> None:
         super().__init__()
         self.encoder = EncoderBlocks(width, heads, layers, dropout)
-        self.decoder = nn.ModuleList(Block(width, heads, dropout, decoder=True) for _ in range(layers))
+        self.decoder = nn.ModuleList(TransformerBlock(width, heads, dropout, decoder=True) for _ in range(layers))
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
         self.embedding = embedding_table(vocabulary, width)
@@ -154,22 +152,6 @@ class Transformer(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         return functional.linear(states, (self.output or self.embedding).weight)
-
-
-class EncoderOptions(Settings):
-    text_encoder: Literal["lm", "new"] = "lm"
-    """What encodes the inputs that are read: the LM itself, or a new transformer."""
-    encoder_layers: int = Field(default=4, ge=1)
-    """The new transformer's layers."""
-    encoder_heads: int | None = Field(default=None, ge=1)
-    """Its attention heads. By default each is 64 wide."""
-    encoder_dropout: float = Field(default=0.1, ge=0, lt=1)
-    """Its dropout."""
-
-    @model_validator(mode="after")
-    def _for_a_new_encoder(self) -> Self:
-        names = ("encoder_layers", "encoder_heads", "encoder_dropout")
-        return self.only_with(self.text_encoder == "new", "text_encoder=new", *names)
 
 
 class NewEncoder(nn.Module):

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -14,9 +13,9 @@ from graftlm.core.encoded import pad_ids
 from graftlm.core.hardware import at_least_float32
 from graftlm.core.sequences import shared_length, word_numbers, words_of
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.kv_cache import AttentionMode, SourceKV
-from graftlm.methods.base import InputSpec, Method, MethodSpec, Train
-from graftlm.methods.lm_decoder import HeadState, predict_after, start_after
+from graftlm.lm.kv_cache import AttentionMode
+from graftlm.methods.base import InputSpec
+from graftlm.methods.lm_decoder import Attending, HeadState
 from graftlm.search.interface import DecoderState, Prediction, Source, Targets
 from graftlm.search.scoring import per_token
 
@@ -137,41 +136,12 @@ class CopyingState:
         self._mix()
 
 
-class Copying(Method):
-    """A method that can have a copy head. Its decoder is the LM, attending to what `encode_source` returns.
+class Copying(Attending):
+    """Adds the copy head and the tagger, if the options ask for them, to the decoder of a later base class."""
 
-    A subclass with another decoder overrides the two methods whose names end in `without_copying`.
-    """
-
-    class Options(Method.Options):
-        copy_head: bool = False
-        """Add a head that copies tokens from the inputs."""
-        bottom_up: bool = False
-        """Also train a tagger, and copy only the words that it selects. It implies copy_head."""
-        selection_threshold: float = Field(default=0.15, ge=0, lt=1)
-        """A word is selected if the tagger gives it more than this probability."""
-        selection_boost: float = Field(default=2.0, gt=0)
-        """Multiplies the probability of copying a selected word."""
-
-        @property
-        def copies(self) -> bool:
-            return self.copy_head or self.bottom_up
-
-        @model_validator(mode="after")
-        def _head_for_selection(self) -> Self:
-            return self.only_with(self.bottom_up, "bottom_up=true", "selection_threshold", "selection_boost")
-
-    @staticmethod
-    def with_copying(options: Any, **method_spec: Any) -> MethodSpec:
-        if options.copies:
-            method_spec |= {"some_read": "the copy head copies tokens", "no_smoothing": "the copy head's loss has none"}
-            method_spec["why_no_fast_runner"] = "the copy head needs the LM's attention"
-        stages = (Train(), Train("selector", only="selector")) if options.bottom_up else (Train(),)
-        return MethodSpec(stages, **method_spec)
-
-    def __init__(self, lm: LanguageModel, options: Any, input_spec: InputSpec, width: int) -> None:
-        """`width` is the width of the decoder's final state."""
+    def __init__(self, lm: LanguageModel, options: Any, input_spec: InputSpec) -> None:
         super().__init__(lm, options, input_spec)
+        width = getattr(options, "width", lm.width)  # That of the decoder's final state.
         self.copy_head = CopyHead(width, input_spec.template.tokenizer.markers.values()) if options.copies else None
         self.selector = Selector(lm) if options.bottom_up else None
 
@@ -182,38 +152,23 @@ class Copying(Method):
         texts = self.input_spec.template.tokenizer.token_texts(tokens)
         return replace(source, token_texts=dict(zip(tokens, texts, strict=True)))
 
-    def encode_source(self, source: Source) -> SourceKV | None:
-        raise NotImplementedError
-
-    def decoder_starts(self, source: Source) -> list[list[int]]:
-        return source.decoder_starts
-
-    def predict_without_copying(self, source: Source, targets: Targets, mode: AttentionMode) -> Prediction:
-        return predict_after(self.lm, self.encode_source(source), self.decoder_starts(source), targets, mode)
-
-    def start_without_copying(self, source: Source, steps: int, mode: AttentionMode) -> HeadState:
-        return start_after(self.lm, self.encode_source(source), self.decoder_starts(source), source, steps, mode)
-
-    def predict(self, source: Source, targets: Targets) -> Prediction:
-        plain = self.predict_without_copying(source, targets, "copy" if self.copy_head else None)
-        if self.copy_head is None:
-            return plain
+    def predict(self, source: Source, targets: Targets, mode: AttentionMode = None) -> Prediction:
+        """With a `mode`, it is the decoder's own prediction."""
+        if mode or self.copy_head is None:
+            return super().predict(source, targets, mode)
+        plain = super().predict(source, targets, "copy")
         ids, copyable = self.copy_head.tokens(source)
         owners = ids.new_tensor([i for i, row in zip(targets.examples, targets.ids, strict=True) for _ in row])
         shares = self.copy_head.shares(plain.features[0], plain.attentions, copyable[owners])
         return Prediction((*plain.features, shares, ids[owners]), lambda state, *rest: mix(plain.head(state), *rest))
 
     def start(self, source: Source, steps: int) -> DecoderState:
-        plain = self.start_without_copying(source, steps, "copy" if self.copy_head else None)
         if self.copy_head is None:
-            return plain
+            return super().start(source, steps)
         boosts = None
         if self.selector is not None:
             boosts = self.options.selection_boost * (self.selector(source).sigmoid() > self.options.selection_threshold)
-        return CopyingState(plain, self.copy_head, source, boosts)
-
-    def attention(self, source: Source, targets: Targets) -> Tensor | None:
-        return self.predict_without_copying(source, targets, "all").attentions
+        return CopyingState(self.start_decoder(source, steps, "copy"), self.copy_head, source, boosts)
 
     def by_depth(self) -> list[tuple[nn.Module, int]]:
         return [(self.copy_head, self.lm.layers)] if self.copy_head else []

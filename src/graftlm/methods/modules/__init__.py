@@ -1,1 +1,0 @@
-"""Layers and functions that several methods share."""
