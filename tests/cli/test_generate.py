@@ -218,7 +218,7 @@ def test_a_checked_table_says_how_many_texts_need_a_review(cli, colours, tmp_pat
 
 def test_no_steer_turns_steering_off():
     arguments = make_app().parse_args(["generate", "shoes", "colour=red", "--no-steer"])[1].arguments
-    assert flag_values(arguments["decoding"]) == {"steer": False}
+    assert flag_values(arguments["flags"]) == {"steer": False}
 
 
 def test_check_ignores_a_column(cli, tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 import graftlm
-from graftlm.cli.app import app as app_command
+from graftlm.cli.arguments import STRAY_WORD
 from graftlm.cli.commands import COMMANDS
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import printable
@@ -26,7 +26,7 @@ def make_app() -> App:
         default_parameter=Parameter(negative=(), json_list=False, json_dict=False, show_default=False),
         result_action="return_value",
     )
-    for order, command in enumerate((COMMANDS[0], app_command, *COMMANDS[1:])):
+    for order, command in enumerate(COMMANDS):
         app.command(command, sort_key=order)
     return app
 
@@ -38,12 +38,9 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         make_app()(words, exit_on_error=False, print_error=False)
         sys.stdout.flush()
-    except UnusedCliTokensError as error:
-        advice = "Quote a value that has spaces, and repeat a flag for each of its values."
-        print(f"Error: {printable(str(error)).rstrip('.')}. {advice}", file=sys.stderr)
-        sys.exit(USER_ERROR)
-    except (GraftError, CycloptsError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+    except (GraftError, CycloptsError) as error:  # The text of one of ours is its fault and then its fix.
+        message = f"{str(error).rstrip('.')}. {STRAY_WORD}" if isinstance(error, UnusedCliTokensError) else str(error)
+        print(f"Error: {printable(message)}", file=sys.stderr)
         sys.exit(USER_ERROR)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -14,32 +14,34 @@ from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading, Running, TrainFlags
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.paths import user_path
+
+Flags = dict[str, Any]  # Each flag's annotation, by the name of its keyword in Python.
 
 # The values of these flags may start with a hyphen.
 FREE_TEXT = ("prompt", "stop", "separator", "where", "api_key", "require", "ban", "pattern")
+STRAY_WORD = "Quote a value that has spaces, and repeat a flag for each of its values."
 
 
-def flags_of(settings: type[Settings], title: str, without: Collection[str] = (), defaults: bool = True) -> Any:
-    """Returns an annotation that gives a command one flag for each setting. A flag that is left out is None."""
-    group, fields = Group.create_ordered(title), []
+def flag(name: str, kind: Any, help: str | None, **options: Any) -> Flags:
+    spelled = {"n": ["-n", "--n"], "assignments": "--set"}.get(name, f"--{name.rstrip('_').replace('_', '-')}")
+    return {
+        name: Annotated[kind | None, Parameter(spelled, help=help, allow_leading_hyphen=name in FREE_TEXT, **options)]
+    }
+
+
+def flags_of(settings: type[Settings], title: str, without: Collection[str] = ()) -> Flags:
+    """Returns one flag for each setting. A model stores its own defaults of decoding, so those are not shown."""
+    group, flags, is_stored = Group.create_ordered(title), Flags(), settings is Decoding
     for name, field in settings.model_fields.items():
-        if name in without:
-            continue
-        shown = defaults and field.default not in (None, []) and field.annotation is not bool
-        parameter = Parameter(
-            name=["-n", "--n"] if name == "n" else f"--{name.rstrip('_').replace('_', '-')}",
-            help=f"{field.description} Default: {field.default}." if shown else field.description,
-            # A model may store these as on.
-            negative=f"--no-{name}" if settings is Decoding and field.annotation is bool else (),
-            allow_leading_hyphen=name in FREE_TEXT,
-            group=group,
-        )
-        fields.append((name, Annotated[_plain(field.annotation) | None, parameter], None))
-    flags = dataclasses.make_dataclass(f"{settings.__name__}Flags", fields, kw_only=True)
-    flags.__module__ = __name__  # Python 3.11 would put it in `types`, and cyclopts skips built-in classes.
-    return Annotated[flags | None, Parameter(name="*")]
+        is_switch, help = field.annotation is bool, field.description
+        if not (is_stored or is_switch or field.default in (None, [])):
+            help = f"{help} Default: {field.default}."
+        negative = f"--no-{name}" if is_stored and is_switch else ()
+        if name not in without:
+            flags |= flag(name, _plain(field.annotation), help, negative=negative, group=group)
+    return flags
 
 
 def _plain(annotation: Any) -> Any:
@@ -52,16 +54,55 @@ def _plain(annotation: Any) -> Any:
     return str if kind is int else kind  # As an int, cyclopts would round 2.5 instead of refusing it.
 
 
-TrainingFlags: Any = flags_of(TrainFlags, "Training", without=Reading.model_fields)
-CompareFlags: Any = flags_of(TrainFlags, "Training", without=[*Reading.model_fields, "method", "lm", "from_"])
-DecodingFlags: Any = flags_of(Decoding, "Decoding (the model stores the defaults)", defaults=False)
-ReadingFlags: Any = flags_of(Reading, "Reading the table")
-SheetFlags: Any = flags_of(Reading, "Reading the sheet", without=["split", "where", "as_is", "download", "skip_broken"])
-JudgingFlags: Any = flags_of(Judging, "Judging the texts")
-JudgeFlags: Any = flags_of(JudgeChoice, "Judging the texts")
-RunningFlags: Any = flags_of(Running, "Running the model, and judging its texts")
-ExportFlags: Any = flags_of(Exporting, "The format")
-ServingFlags: Any = flags_of(Serving, "The server and its limits")
+def passed_on(flags: Flags) -> Any:
+    """Returns the annotation of one parameter that takes all these flags. `flag_values` makes keywords of it."""
+    fields = [(name, annotation, None) for name, annotation in flags.items()]
+    together = dataclasses.make_dataclass("Flags", fields, kw_only=True)
+    together.__module__ = __name__  # Python 3.11 would put it in `types`, and cyclopts skips built-in classes.
+    return Annotated[together | None, Parameter(name="*")]
+
+
+QUIET = flag("quiet", bool, "Hide progress and notes. Warnings still show.")
+LM = flag("lm", str, "The folder that the model's base LM has moved to.")
+CONFIG = flag("config", str, "A TOML file of training settings. Flags override it.")
+CONFIG |= flag("assignments", list[str], "Any training setting, as KEY=VALUE. Repeatable.")
+VALID = flag("valid", str, "A table of validation rows. By default some of the training rows are held out.")
+METRICS = flag(
+    "metric",
+    list[str],
+    "A metric: bleu, chrf, rouge, cider, distinct, repetition, accuracy, faithfulness or passed; with a model also "
+    "perplexity, word_perplexity, ranking or input_use. Repeatable. The default follows the columns.",
+)
+METRICS |= flag("classifier", str, "For accuracy: a table of real labelled texts, or a model's name.")
+EVIDENCE = flag(
+    "input", list[str], "An input column, as COL or COL:KIND. Repeatable. By default, all that can support a text."
+)
+EVIDENCE |= flag("ignore", list[str], "A column that is no input, and so supports no text. Repeatable.")
+EVIDENCE |= flag(
+    "must_state",
+    list[str],
+    "A column that each text must state. Repeatable. By default the model's, or those most texts state.",
+)
+TABLE = flags_of(Reading, "Reading the table")
+TRAINING = VALID | CONFIG | QUIET | flags_of(TrainFlags, "Training", without=TABLE) | TABLE
+RUNNING = flags_of(Running, "Running the model, and judging its texts")
+WRITING = QUIET | flags_of(Decoding, "Decoding (the model stores the defaults)") | RUNNING | TABLE
+SHEET = flags_of(Reading, "Reading the sheet", without=["split", "where", "as_is", "download", "skip_broken"])
+
+AppFlags: Any = passed_on(CONFIG | SHEET)
+TrainingFlags: Any = passed_on(TRAINING)
+GenerateFlags: Any = passed_on(WRITING)
+CheckFlags: Any = passed_on(EVIDENCE | QUIET | flags_of(Judging, "Judging the texts") | TABLE)
+CalibrateFlags: Any = passed_on(EVIDENCE | QUIET | flags_of(JudgeChoice, "Judging the texts") | TABLE)
+ServeFlags: Any = passed_on(QUIET | flags_of(Serving, "The server and its limits") | RUNNING)
+ExportFlags: Any = passed_on(VALID | LM | QUIET | flags_of(Exporting, "The format"))
+PushFlags: Any = passed_on(LM | QUIET)
+EvaluateFlags: Any = passed_on(METRICS | WRITING)
+MeasureFlags: Any = passed_on(METRICS | QUIET | TABLE)
+CompareFlags: Any = passed_on(
+    METRICS | {key: TRAINING[key] for key in TRAINING if key not in ("method", "lm", "from_")}
+)
+RateFlags: Any = passed_on(TABLE)
 
 Data = Annotated[
     str,
@@ -71,23 +112,12 @@ Data = Annotated[
 ]
 MoreData = Annotated[str, Parameter(help="More files of the same table.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
-Valid = Annotated[str | None, Parameter(help="A table of validation rows. By default some of DATA are held out.")]
-Config = Annotated[str | None, Parameter(help="A TOML file of settings. Flags override it.")]
-Assignments = Annotated[list[str] | None, Parameter(name="--set", help="Any setting, as KEY=VALUE. Repeatable.")]
-Metrics = Annotated[
-    list[str] | None,
-    Parameter(
-        help="bleu, chrf, rouge, cider, distinct, repetition, accuracy, faithfulness or passed; with a model also "
-        "perplexity, word_perplexity, ranking or input_use. Repeatable. The default follows the columns."
-    ),
-]
-Classifier = Annotated[str | None, Parameter(help="For accuracy: a table of real labelled texts, or a model's name.")]
+Texts = Annotated[str, Parameter(help="The column with the texts.")]
 Overwrite = Annotated[
     bool, Parameter(help="Let --out replace a file that is neither the table nor an unchanged output of graftlm.")
 ]
-Lm = Annotated[str | None, Parameter(help="The folder that the model's base LM has moved to.")]
-Json = Annotated[bool, Parameter(help="Print JSON.")]
-Quiet = Annotated[bool, Parameter(help="Hide progress and notes. Warnings still show.")]
+Json = Annotated[bool, Parameter(help="Print the results as JSON.")]
+Device = Annotated[str, Parameter(help="Where the model runs: auto, cpu, cuda, cuda:N or mps. Default: auto.")]
 Public = Annotated[bool, Parameter(help="Let anyone get the model from the Hub. By default it is private.")]
 Workers = Annotated[
     int | None, Parameter(help="Run on Ray with this many workers, from Parquet shards to the folder --out.")
@@ -95,30 +125,24 @@ Workers = Annotated[
 Explain = Annotated[bool, Parameter(help="Say which path decodes, and why it is not a faster one.")]
 
 
-def flag_values(*groups: Any) -> dict[str, Any]:
-    """Returns the settings that the user set in these groups of flags."""
-    return with_schemas_read(
-        {key: value for group in groups if group for key, value in vars(group).items() if value is not None}
-    )
-
-
-def train_settings(assignments: list[str] | None, config: str | None, *groups: Any) -> dict[str, Any]:
-    """Joins the flags, `--set` and `--config` into keyword arguments for `graftlm.train`."""
-    assigned = read_assignments(assignments or [])
-    arguments = ("data", "out", "valid", "unpaired", "overwrite", "resume", "push", "public", "quiet", "config")
-    if flag := next((key for key in arguments if key in assigned), None):
-        raise GraftError(f"{flag!r} is no setting, but an argument of the command. See `graftlm train --help`.")
-    return merge(flag_values(*groups), assigned) | {"config": config}
+def flag_values(flags: Any, **others: Any) -> dict[str, Any]:
+    """Returns the flags that the user gave, with the values of `--set`, as keyword arguments."""
+    given = {key: value for key, value in ((vars(flags) if flags else {}) | others).items() if value is not None}
+    assigned = read_assignments(given.pop("assignments", []))
+    arguments = ("data", "out", "unpaired", "overwrite", "resume", "push", "public", "test", *VALID, *CONFIG, *QUIET)
+    if key := next((key for key in assigned if key in (*arguments, *METRICS, *others)), None):
+        raise SettingError(f"{key!r} is no setting, but an argument of the command.", "Give it as its --help says.")
+    return merge(with_schemas_read(given), assigned)
 
 
 def all_files(data: str, more: Sequence[str]) -> str | list[str]:
     """A shell turns a pattern into several words."""
     if stray := next((word for word in more if not (re.search(r"[./\\]", word) or Path(word).exists())), None):
-        raise GraftError(f"Unexpected word {stray!r}. Quote a value that has spaces, and repeat a flag for each value.")
+        raise SettingError(f"Unexpected word {stray!r}.", STRAY_WORD)
     return [data, *more] if more else data
 
 
-def check_files(data: Any, out: str | Path | None = None) -> None:
+def check_files(data: str | None, out: str | None = None) -> None:
     """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
     from graftlm.tables.io.sources.find import check_exists
     from graftlm.tables.io.writers import check_writable

@@ -3,14 +3,14 @@
 import csv
 import random
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw
 
 from graftlm import api
-from graftlm.core.errors import GraftError
+from graftlm.cli.output import show
+from graftlm.core.errors import OutputError, reworded
 from graftlm.core.messages import note
 
 SIDE = 224
@@ -96,35 +96,28 @@ MARKER = "README.txt"
 ABOUT = "`graftlm demo` wrote this folder, and replaces its tables, pictures and model when it runs again.\n"
 
 
-def run_demo(folder: Path, device: str = "auto") -> Iterator[str]:
-    """Runs the demo in `folder`, and yields the lines to print."""
-    tables = _write_files(folder)
-    note(f"Wrote a catalogue to {folder}. A product's colour and what it is show only in its picture.")
-    model = api.train(folder / "train.csv", "description", folder / "model", overwrite=True, device=device, **SETTINGS)
-    results = model.generate(folder / "test.csv")
-    yield "\nProducts that the model has not seen:"
-    for row, result in zip(tables["test"], results, strict=True):
-        yield f"\n  inputs:   photo={row['photo']} name={row['name']} size={row['size']} price={row['price']}"
-        yield f"  written:  {result.text}"
-        if result.text != row["description"]:
-            yield f"  expected: {row['description']}"
-    right = sum(result.text == row["description"] for row, result in zip(tables["test"], results, strict=True))
-    yield f"\n{right} of {len(results)} are right in every word. Try your own:"
-    cells = [f"photo={(folder / tables['test'][0]['photo']).as_posix()}", "name=Juniper", "size=large", "price=12.50"]
-    yield "  " + shlex.join(["graftlm", "generate", (folder / "model").as_posix(), *cells])
-    yield "\nOr write, correct and approve the texts of new products in your browser:"
-    sheet, trained, workspace = ((folder / name).as_posix() for name in ("new.csv", "model", "workspace"))
-    yield "  " + shlex.join(["graftlm", "app", sheet, "--model", trained, "--workspace", workspace])
-
-
-def _write_files(folder: Path) -> dict[str, list[dict[str, str]]]:
-    marker = folder / MARKER
-    try:
-        ours = marker.is_file() and marker.read_bytes().strip() == ABOUT.encode().strip()
-        if folder.exists() and not ours and any(folder.iterdir()):
-            raise GraftError(f"{folder} holds other files. Give --out a new or empty folder.")
+def run_demo(folder: Path, device: str) -> None:
+    marker, fix = folder / MARKER, "Give --out a new or empty folder."
+    with reworded(OutputError, f"Cannot write to {folder}", fix, OSError):
+        is_ours = marker.is_file() and marker.read_bytes().strip() == ABOUT.encode().strip()
+        if folder.exists() and not is_ours and any(folder.iterdir()):
+            raise OutputError(f"{folder} holds other files.", fix)
         folder.mkdir(parents=True, exist_ok=True)
         marker.write_text(ABOUT, encoding="utf-8")
-        return write_catalogue(folder, ROWS)
-    except OSError as error:
-        raise GraftError(f"Cannot write to {folder}: {error.strerror}. Give --out a new or empty folder.") from error
+        rows = write_catalogue(folder, ROWS)["test"]
+    note(f"Wrote a catalogue to {folder}. A product's colour and what it is show only in its picture.")
+    model = api.train(folder / "train.csv", "description", folder / "model", overwrite=True, device=device, **SETTINGS)
+    pairs = list(zip(rows, model.generate(folder / "test.csv"), strict=True))
+    show("\nProducts that the model has not seen:")
+    for row, result in pairs:
+        show(f"\n  inputs:   photo={row['photo']} name={row['name']} size={row['size']} price={row['price']}")
+        show(f"  written:  {result.text}")
+        if result.text != row["description"]:
+            show(f"  expected: {row['description']}")
+    right = sum(result.text == row["description"] for row, result in pairs)
+    show(f"\n{right} of {len(rows)} are right in every word. Try your own:")
+    sheet, trained, workspace = ((folder / name).as_posix() for name in ("new.csv", "model", "workspace"))
+    cells = [f"photo={(folder / rows[0]['photo']).as_posix()}", "name=Juniper", "size=large", "price=12.50"]
+    show("  " + shlex.join(["graftlm", "generate", trained, *cells]))
+    show("\nOr write, correct and approve the texts of new products in your browser:")
+    show("  " + shlex.join(["graftlm", "app", sheet, "--model", trained, "--workspace", workspace]))

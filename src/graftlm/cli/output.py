@@ -29,7 +29,8 @@ def show_texts(results: Iterable[Result]) -> None:
     count, has_line_breaks = 0, False
     for candidate in (candidate for result in results for candidate in result.candidates):
         if len(texts := candidate._texts) > 1:
-            show("\n" * bool(count) + "\n".join(f"{name}: {each.text}".rstrip() for name, each in texts.items()))
+            lines = "\n".join(f"{name}: {each.text}".rstrip() for name, each in texts.items())
+            show(f"\n{lines}" if count else lines)
         else:
             show(candidate.text)
         count += 1
@@ -43,8 +44,9 @@ def show_texts(results: Iterable[Result]) -> None:
 def show_stream(pieces: Iterable[tuple[str, str]], is_named: bool) -> None:
     last = None
     for name, piece in pieces:
-        start = "\n" * bool(last) + f"{name}: " if is_named and name != last else ""
-        show(start + piece, end="")
+        if is_named and name != last:
+            show(f"\n{name}: " if last else f"{name}: ", end="")
+        show(piece, end="")
         last = name
     show("")
 
