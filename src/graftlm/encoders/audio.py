@@ -20,11 +20,10 @@ from graftlm.core.pretrained import Reference
 from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import averaging, min_mean_max, waves
-from graftlm.encoders.speech import Transcriber
+from graftlm.encoders.speech import WINDOW_SECONDS, Transcriber
 from graftlm.media.sounds import MAX_RATE, MIN_RATE, Sound, from_samples, parse_sound
 
 DEFAULT_MODEL = "openai/whisper-tiny"
-WINDOW_SECONDS = 30
 MIN_SECONDS = 0.1  # The convolutions need some samples to start on.
 VECTORS_PER_SECOND = 12.5  # A short clip gets about one vector for each speech sound.
 FRAMES_PER_SECOND = 50  # Whisper's encoder gives this many states.
@@ -134,6 +133,7 @@ class AudioEncoder(BackboneEncoder):
         """Whether the LM hears the clips through its own tower, with no encoder. By default it does if it can."""
 
     backbone_class, backbone_options, tower_sense = AudioBackbone, {"vectors", "full_window"}, "audio"
+    media_type = "audio/*"
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__(options, input_count)
@@ -152,8 +152,7 @@ class AudioEncoder(BackboneEncoder):
         if self.transcriber is None:
             asked = self.options.speech_model
             model = Reference(self.options.model, self.options.revision) if asked is None else Reference.parse(asked)
-            stored = self.stored and self.stored / Transcriber.subfolder
-            self.transcriber = Transcriber(model, stored, False, {}).to(self.device)
+            self.transcriber = Transcriber(model, self.stored, False, {}, f"{self.subfolder}speech").to(self.device)
         return self.transcriber
 
     def options_for_data(self, values: Sequence[Sound]) -> tuple[dict[str, Any], str]:
@@ -167,9 +166,8 @@ class AudioEncoder(BackboneEncoder):
                 raise
             return {"transcript": False}, ""
         if not is_speech:
-            return {
-                "transcript": False
-            }, "the clips do not seem to be speech, so they get no transcript (transcript=true)."
+            reason = "the clips do not seem to be speech, so they get no transcript (transcript=true)."
+            return {"transcript": False}, reason
         model = self._transcriber().reference
         options = {"transcript": True, "speech_model": "@".join(filter(None, (model.name, model.revision)))}
         return options, "" if asked else f"the clips are speech, so the LM reads their transcripts by {model.name} too."
@@ -180,17 +178,12 @@ class AudioEncoder(BackboneEncoder):
             self._transcriber().prepare(values)
 
     def to_text(self, value: Sound) -> str:
-        return (
-            "word " * round(WORDS_PER_SECOND * value.seconds)
-            if self._roughly
-            else self._transcriber().transcript(value)
-        )
+        if self._roughly:
+            return "word " * round(WORDS_PER_SECOND * value.seconds)
+        return self._transcriber().transcript(value)
 
     def parse(self, cell: Any, origin: Origin) -> Sound:
         return parse_sound(cell, origin, self.options.sample_rate)
-
-    def json_schema(self) -> dict[str, Any]:
-        return {"type": "string", "contentEncoding": "base64", "contentMediaType": "audio/*"}
 
     def describe(self, values: Sequence[Sound]) -> dict[str, Any]:
         return {

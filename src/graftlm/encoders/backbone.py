@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AutoConfig
 
 from graftlm.core.cells import digest_of
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, ModelError, first_line
 from graftlm.core.messages import progress
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.encoders.base import Encoder
@@ -87,15 +87,16 @@ class Backbone(Pretrained):
     example: ClassVar[str]  # A model that suits them.
     input_names: ClassVar[tuple[str, ...]]  # A suitable network has one of these as its `main_input_name`.
     batch_size: ClassVar[int] = 8
-    subfolder = ""  # Where it is within its column's folder, if that has several.
 
-    def __init__(self, reference: Reference, stored: Path | None, tune: bool, settings: Mapping[str, Any]) -> None:
-        """`stored` is a folder from `export`, to read in place of `reference`. `settings` shape the features."""
+    def __init__(
+        self, reference: Reference, stored: Path | None, tune: bool, settings: Mapping[str, Any], subfolder: str = ""
+    ) -> None:
+        """A copy in the `subfolder` of `stored` is read in place of `reference`. `settings` shape the features."""
         super().__init__()
         names_commit = len(reference.revision or "") == 40 and not Path(reference.name).is_dir()
-        stored = stored if stored and (stored / "config.json").is_file() else None
+        stored = stored / subfolder if stored and (stored / subfolder / "config.json").is_file() else None
         self.reference = reference if stored or names_commit else reference.pinned()  # Pinning may ask the Hub.
-        self.tuned, self.settings = tune, settings
+        self.tuned, self.settings, self.subfolder = tune, settings, subfolder
         self.source = Reference(str(stored.resolve())) if stored else self.reference
         self.cache = FeatureCache(self.source, {"items": self.what, **settings})
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
@@ -116,7 +117,7 @@ class Backbone(Pretrained):
         raise NotImplementedError
 
     def blank(self) -> Any:
-        """Returns a small item to try the network on."""
+        """Returns a small item to try the network on, for `feature_shape`."""
         raise NotImplementedError
 
     @property
@@ -130,7 +131,7 @@ class Backbone(Pretrained):
                 return self.features([self.blank()])[0].shape[1:]
         except GraftError:
             raise
-        except (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError) as error:
+        except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
             raise self.unsuitable(f"a trial failed with: {first_line(error).rstrip('.')}") from error
 
     def prepare(self, items: Sequence[Any]) -> None:
@@ -139,8 +140,8 @@ class Backbone(Pretrained):
             return
         missing = list({item.digest: item for item in items if item.digest not in self.cache}.values())
         with progress(f"Encoding {self.what}", len(missing)) as advance:
-            for start in range(0, len(missing), self.batch_size):
-                advance(len(self._compute(missing[start : start + self.batch_size])))
+            for _ in self._compute(missing):
+                advance()
 
     def collate(self, items: Sequence[Any]) -> BackboneBatch:
         """Decodes the items for a tuned network. For a frozen one, it reads their features or else computes them."""
@@ -150,9 +151,7 @@ class Backbone(Pretrained):
                 inputs = [self.preprocess(self.loaded(), item) for item in distinct.values()]
         else:
             arrays = {digest: found for digest in distinct if (found := self.cache.get(digest)) is not None}
-            missing = [item for digest, item in distinct.items() if digest not in arrays]
-            for start in range(0, len(missing), self.batch_size):
-                arrays |= self._compute(missing[start : start + self.batch_size])
+            arrays.update(self._compute([item for digest, item in distinct.items() if digest not in arrays]))
             inputs = [torch.from_numpy(arrays[digest]) for digest in distinct]
         places = dict(zip(distinct, count()))
         return BackboneBatch(inputs, [places[item.digest] for item in items])
@@ -208,22 +207,20 @@ class Backbone(Pretrained):
                 weight.requires_grad_(False).zero_()
         return network.eval()
 
-    def unsuitable(self, reason: str) -> GraftError:
-        return GraftError(
-            f"The model {self.reference.name!r} cannot encode {self.what}: {reason}. "
-            f"Set the column's model to one like {self.example}, with --set columns.NAME.model=MODEL."
-        )
+    def unsuitable(self, reason: str) -> ModelError:
+        fix = f"Set the column's model to one like {self.example}, with --set columns.NAME.model=MODEL."
+        return ModelError(f"The model {self.reference.name!r} cannot encode {self.what}: {reason}.", fix)
 
-    def _compute(self, items: Sequence[Any]) -> dict[str, np.ndarray]:
-        """Runs the frozen network, caches the features, and returns them by digest."""
-        loaded = self.loaded()
-        with self._isolated():
-            inputs = (send_to_device(self.preprocess(loaded, item), self.device) for item in items)
-            rows = self.encode(loaded.network.to(self.device), inputs)
-        arrays = {item.digest: row.float().cpu().numpy() for item, row in zip(items, rows, strict=True)}
-        for digest, array in arrays.items():
-            self.cache.put(digest, array)
-        return arrays
+    def _compute(self, items: Sequence[Any]) -> Iterator[tuple[str, np.ndarray]]:
+        """Runs the frozen network a batch at a time, caches the features, and yields them with their digests."""
+        for start in range(0, len(items), self.batch_size):
+            loaded, batch = self.loaded(), items[start : start + self.batch_size]
+            with self._isolated():
+                inputs = (send_to_device(self.preprocess(loaded, item), self.device) for item in batch)
+                rows = self.encode(loaded.network.to(self.device), inputs)
+            for item, row in zip(batch, rows, strict=True):
+                self.cache.put(item.digest, features := row.float().cpu().numpy())
+                yield item.digest, features
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -251,14 +248,19 @@ class BackboneEncoder(Encoder):
     values_are, takes_values_lazily = "media", True
     backbone_class: ClassVar[type[Backbone]]
     backbone_options: ClassVar[set[str]]  # The options that shape its features.
+    media_type: ClassVar[str]
+    subfolder = ""  # Where its networks are within the column's folder, if it is part of another encoder.
 
     @property
     def goes_through_tower(self) -> bool:
-        return bool(getattr(self.options, "read", False))
+        return bool(self.options.read)
 
     @property
     def projects(self) -> bool:
         return not self.goes_through_tower
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "string", "contentEncoding": "base64", "contentMediaType": self.media_type}
 
     def check(self) -> None:
         if not self.goes_through_tower:
@@ -269,7 +271,7 @@ class BackboneEncoder(Encoder):
         recorded = record.get("asked") == asked
         reference = Reference(record["name"], record["revision"]) if recorded else Reference(*asked)
         settings = self.options.model_dump(include=self.backbone_options)
-        self.backbone = self.backbone_class(reference, self.stored, self.options.tune, settings)
+        self.backbone = self.backbone_class(reference, self.stored, self.options.tune, settings, self.subfolder)
         if not recorded:
             pinned, features = self.backbone.reference, self.backbone.to(self.device).feature_shape()[-1]
             record = {"asked": asked, "name": pinned.name, "revision": pinned.revision, "width": features}
@@ -279,10 +281,8 @@ class BackboneEncoder(Encoder):
     def project(self, features: list[Tensor]) -> list[Tensor]:
         """Returns each item's features after the MLP, [S_i, width]."""
         if features[0].shape[-1] != self.stats["backbone"]["width"]:
-            raise GraftError(
-                f"The encoder {self.backbone.source.name!r} is not the one that this model was trained with. "
-                "Put the original back, or train again."
-            )
+            fault = f"The encoder {self.backbone.source.name!r} is not the one that this model was trained with."
+            raise ModelError(fault, "Put the original back, or train again.")
         return apply_to_rows(self.mlp, [self.standardise(row) for row in features])
 
     def standardise(self, features: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The contract between an input column and the model, which built-in kinds and users' kinds both follow."""
 
-import math
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,14 +15,6 @@ from graftlm.core.encoded import Encoded
 from graftlm.core.registry import Registry
 
 SCALAR_VECTORS = 16
-# Earlier releases called these members by the names on the left, and a subclass that overrides one still takes effect.
-_FORMER_NAMES = {
-    "spellable": "has_text_form",
-    "spell": "to_text",
-    "unspell": "from_text",
-    "disguise": "augment_for_training",
-    "remark": "warning_for_new_values",
-}
 
 
 class Encoder(nn.Module):
@@ -39,18 +30,13 @@ class Encoder(nn.Module):
         """The column's settings, given as `columns.NAME.KEY`. Subclass it to add some."""
 
     # What the values are decides how cells are read, and which metrics and augmentations suit the column.
-    # A kind that says "label" must list the labels in `stats["values"]`.
+    # With "text", "label", "number" or "date", they are strings that `to_text` leaves alone. With "label",
+    # `stats["values"]` lists the labels. With "number", `stats["scale"]` is a usual distance between values.
     values_are: ClassVar[Literal["text", "label", "number", "date", "media"] | None] = None
     tower_sense: ClassVar[Literal["image", "audio"] | None] = None  # The sort of tower that could read its values.
     has_text_form: ClassVar[bool] = False  # Whether `to_text` gives a value in full.
     checks_after_fit: ClassVar[bool] = False  # Whether training parses the cells again once `stats` is known.
     takes_values_lazily: ClassVar[bool] = False  # Whether `fit` takes values on the disk, and `prepare` takes chunks.
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for former, name in _FORMER_NAMES.items():
-            if former in vars(cls) and name not in vars(cls):
-                setattr(cls, name, vars(cls)[former])
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__()
@@ -91,7 +77,10 @@ class Encoder(nn.Module):
         return ()
 
     def parse(self, cell: Any, origin: Origin) -> Any:
-        """Checks a cell and returns its value. Raise ValueError with the fault and the fix; the place is added."""
+        """Checks a cell and returns its value. Raise ValueError with the fault and the fix; the place is added.
+
+        Open paths only through `origin.folder`, because in a server, asking for that refuses the request.
+        """
         return cell
 
     def json_schema(self) -> dict[str, Any]:
@@ -196,12 +185,6 @@ class ScalarEncoder(Encoder):
 
     def parse(self, cell: Any, origin: Origin) -> str:
         return to_text(cell)
-
-    def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
-        """A median is some row's cell, so it is rounded, by at most a 200th of the values' spread."""
-        if "centre" not in stats or not math.isfinite(stats["scale"]):
-            return stats
-        return stats | {"centre": round(stats["centre"], 2 - math.floor(math.log10(stats["scale"])))}
 
     def expected_vector_count(self, values: Sequence[str]) -> int:
         return self.count

@@ -8,34 +8,33 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftlm.core.cells import Formatted, Origin, to_text
+from graftlm.core.errors import DataError
 from graftlm.core.messages import shorten
-from graftlm.encoders.base import ScalarEncoder, encoders
+from graftlm.encoders.base import encoders
+from graftlm.encoders.number import QuantityEncoder
 from graftlm.tables.values.dates import day_comes_first, read_date
 from graftlm.tables.values.number_formats import shared_format, shown
 
 PERIODS = (7, 365.2425)  # In days. The vectors tell the weekday and the season, besides how late the date is.
-HIDDEN = 128
 EXAMPLE = "2024-03-05"
 
 
 @encoders.register("date")
-class DateEncoder(ScalarEncoder):
-    class Options(ScalarEncoder.Options):
+class DateEncoder(QuantityEncoder):
+    class Options(QuantityEncoder.Options):
         day_first: bool | None = None
         """Whether 01/02/2024 is in February. By default the column's other dates decide, and failing that it is."""
 
-    values_are = "date"
+    values_are, feature_count = "date", 1 + 2 * len(PERIODS)
 
     def parse(self, cell: Any, origin: Origin) -> str:
         text = to_text(cell)
         if (date := read_date(cell)) is None:
-            raise ValueError(
-                f"{shorten(text)!r} is not a date. Write it as 2024-03-05, empty the cell, "
-                "or train with this column as text"
-            )
+            fix = "Write it as 2024-03-05, empty the cell, or train with this column as text."
+            raise DataError(f"{shorten(text)!r} is not a date.", fix)
         if "format" in self.stats and not isinstance(cell, Formatted) and text == date.isoformat():
             cell = shown(date, self.stats["format"])
         return cell if isinstance(cell, Formatted) else text
@@ -47,9 +46,8 @@ class DateEncoder(ScalarEncoder):
         day_first = day_comes_first(values) is not False if self.options.day_first is None else self.options.day_first
         days = np.fromiter((_day(value, day_first) for value in values or [EXAMPLE]), np.float64)
         stats = {"day_first": day_first, "centre": float(np.median(days)), "scale": float(days.std() or 1)}
-        return self.stats_without_cells(
-            stats | {"example": str(values[0]) if values else EXAMPLE} | shared_format(values)
-        )
+        stats |= {"example": str(values[0]) if values else EXAMPLE}
+        return self.stats_without_cells(stats | shared_format(values))
 
     def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
         """The example is a made-up date, in the column's own form if that is all digits and marks."""
@@ -60,10 +58,6 @@ class DateEncoder(ScalarEncoder):
             example = EXAMPLE
         return super().stats_without_cells(stats | {"example": example})
 
-    def build(self, width: int) -> None:
-        inputs = 1 + 2 * len(PERIODS)
-        self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
-
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
         days = {_day(value, self.stats["day_first"]) for value in set(values)}
         return {"min": str(datetime.date.fromordinal(min(days))), "max": str(datetime.date.fromordinal(max(days)))}
@@ -71,12 +65,9 @@ class DateEncoder(ScalarEncoder):
     def collate_column(self, values: Sequence[str]) -> Tensor:
         def features(day: int) -> list[float]:
             waves = [wave(math.tau * day / period) for period in PERIODS for wave in (math.sin, math.cos)]
-            return [math.asinh((day - self.stats["centre"]) / self.stats["scale"]), *waves]
+            return [self.distance(day), *waves]
 
         return torch.tensor([features(_day(value, self.stats["day_first"])) for value in values])
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.layers(features.to(self.get_parameter("layers.0.weight").dtype)).unflatten(1, (self.count, -1))
 
 
 def _day(value: str, day_first: bool) -> int:

@@ -84,35 +84,55 @@ def _patch_grid(config: Any, pixels: Tensor, tokens: int) -> tuple[int, int]:
     return math.isqrt(tokens), math.isqrt(tokens)  # Swin merges patches on the way.
 
 
-def preview(item: Any) -> bytes:
-    image, file = item.load().copy(), io.BytesIO()
+def _thumbnail(original: Image.Image) -> bytes:
+    image, file = original.copy(), io.BytesIO()
     image.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
     image.save(file, "JPEG", quality=85)
     return file.getvalue()
 
 
-def calibrate(encoder: Any, features: Tensor) -> None:
-    """Sets the encoder's `mean` and `std`. Pictures of one sort share most features, which would hide what differs."""
-    variance = features.var(0, correction=0)
-    encoder.mean[: len(variance)] = features.mean(0)
-    if variance.any():  # Among few images, a feature may happen to be nearly constant.
-        encoder.std[: len(variance)] = (variance + 0.1 * variance.mean()).sqrt()
+class VisualEncoder(BackboneEncoder):
+    """The base of images and videos, whose pictures go through an `ImageBackbone` or through the LM's own tower."""
+
+    class Options(BackboneEncoder.Options):
+        model: str = DEFAULT_MODEL
+        read: bool | None = None
+        """Whether the LM reads the pictures through its own tower. By default it does if it has one."""
+        tokens: int | None = Field(default=None, ge=1)
+        """About how many tokens that tower makes of a picture. Fewer are faster, and see less."""
+
+    tower_sense = "image"
+
+    def build(self, width: int) -> None:
+        super().build(width)
+        shape = self.options.grid**2 + 1, self.stats["backbone"]["width"]
+        self.mean, self.std = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+
+    def fit_scales(self, features: Tensor) -> None:
+        """Takes [pictures, S, D]. Pictures of one sort share most features, which would hide what differs."""
+        variance = features.var(0, correction=0)
+        self.mean[: len(variance)] = features.mean(0)
+        if variance.any():  # Among few images, a feature may happen to be nearly constant.
+            self.std[: len(variance)] = (variance + 0.1 * variance.mean()).sqrt()
+
+    def standardise(self, features: Tensor) -> Tensor:
+        """Turns the features of a picture [S, D], or of a video's frames [F, S, D], into scaled rows of D."""
+        count = features.shape[-2]
+        return ((features - self.mean[:count]) / self.std[:count]).flatten(0, -2)
+
+    def preview_for_pages(self, value: Any) -> dict[str, Any]:
+        return {"images": [_thumbnail(item.load()) for item in self.items_for_tower(value)]}
 
 
 @encoders.register("image")
-class ImageEncoder(BackboneEncoder):
-    class Options(BackboneEncoder.Options):
-        model: str = DEFAULT_MODEL
+class ImageEncoder(VisualEncoder):
+    class Options(VisualEncoder.Options):
         grid: int = Field(default=3, ge=0, le=32)
         """Each image gives grid x grid vectors besides its class token. With 0, it gives one vector."""
         max_images: int = Field(default=16, ge=1)
         """The most images in one cell."""
-        read: bool | None = None
-        """Whether the LM reads the images through its own tower. By default it does if it has one."""
-        tokens: int | None = Field(default=None, ge=1)
-        """About how many tokens that tower makes of an image. Fewer are faster, and see less."""
 
-    backbone_class, backbone_options, tower_sense = ImageBackbone, {"grid"}, "image"
+    backbone_class, backbone_options, media_type = ImageBackbone, {"grid"}, "image/*"
 
     def items_for_tower(self, value: Pictures) -> Sequence[Picture]:
         return value.items
@@ -121,7 +141,7 @@ class ImageEncoder(BackboneEncoder):
         return parse_pictures(cell, origin, self.options.max_images)
 
     def json_schema(self) -> dict[str, Any]:
-        one = {"type": "string", "contentEncoding": "base64", "contentMediaType": "image/*"}
+        one = super().json_schema()
         return one | {"type": ["string", "array"], "items": one, "maxItems": self.options.max_images}
 
     def describe(self, values: Sequence[Pictures]) -> dict[str, Any]:
@@ -138,15 +158,10 @@ class ImageEncoder(BackboneEncoder):
     def expected_vector_count(self, values: Sequence[Pictures]) -> float:
         return round(min_mean_max([len(value.items) for value in values])["mean"] * (self.options.grid**2 + 1), 2)
 
-    def preview_for_pages(self, value: Pictures) -> dict[str, Any]:
-        return {"images": list(map(preview, value.items))}
-
     def build(self, width: int) -> None:
         super().build(width)
         self.place = small_embedding(self.options.grid**2 + 1, width)
         self.index = small_embedding(self.options.max_images, width)
-        shape = self.place.num_embeddings, self.stats["backbone"]["width"]
-        self.mean, self.std = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def prepare(self, values: Sequence[Pictures]) -> None:
         self.backbone.prepare([item for value in values for item in value.items])
@@ -155,10 +170,7 @@ class ImageEncoder(BackboneEncoder):
         if self.options.tune:
             return
         items = list({item.digest: item for value in values for item in value.items}.values())
-        calibrate(self, torch.stack(self.backbone.features(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)])))
-
-    def standardise(self, features: Tensor) -> Tensor:
-        return (features - self.mean[: len(features)]) / self.std[: len(features)]
+        self.fit_scales(torch.stack(self.backbone.features(items[:: math.ceil(len(items) / CALIBRATION_IMAGES)])))
 
     def collate_column(self, values: Sequence[Pictures]) -> tuple[BackboneBatch, list[int]]:
         images = self.backbone.collate([item for value in values for item in value.items])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Origin
-from graftlm.core.errors import choices
+from graftlm.core.errors import DataError, choices
 from graftlm.encoders.base import ScalarEncoder, encoders
 
 UNKNOWN = 0
@@ -42,7 +42,7 @@ class LabelEncoder(ScalarEncoder):
 
     def from_text(self, text: str) -> str:
         if (value := super().from_text(text)) not in self.indices:
-            raise ValueError(f"{value!r} is none of the labels")
+            raise DataError(f"{value!r} is none of the labels.")
         return value
 
     def fit(self, values: Sequence[str]) -> dict[str, Any]:

@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftlm.core.cells import Formatted, Origin, is_number, to_text
+from graftlm.core.errors import DataError
 from graftlm.core.messages import shorten
 from graftlm.encoders.base import ScalarEncoder, encoders
+from graftlm.encoders.layers import mlp
 from graftlm.tables.values.number_formats import shared_format, shown
 from graftlm.tables.values.numbers import unit_of
 
@@ -20,20 +22,41 @@ FREQUENCIES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 HIDDEN = 128
 
 
-@encoders.register("number")
-class NumberEncoder(ScalarEncoder):
-    """A value is kept as typed, so that "59.90" can be copied, or as shown, such as "$1,300.50"."""
+class QuantityEncoder(ScalarEncoder):
+    """The base of numbers and dates. Their vectors come from features of a value's distance from the median."""
 
-    values_are = "number"
+    feature_count: ClassVar[int]
+
+    def stats_without_cells(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """A median is some row's cell, so it is rounded, by at most a 200th of the values' spread."""
+        if not math.isfinite(stats["scale"]):
+            return stats
+        return stats | {"centre": round(stats["centre"], 2 - math.floor(math.log10(stats["scale"])))}
+
+    def distance(self, number: float) -> float:
+        """asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite."""
+        return math.asinh((number - self.stats["centre"]) / self.stats["scale"])
+
+    def build(self, width: int) -> None:
+        self.layers = mlp(self.feature_count, self.count * width, HIDDEN)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers(features.to(self.get_parameter("layers.0.weight").dtype)).unflatten(1, (self.count, -1))
+
+
+@encoders.register("number")
+class NumberEncoder(QuantityEncoder):
+    """A number is kept as typed, so that "59.90" can be copied, or as shown, such as "$1,300.50"."""
+
+    values_are, feature_count = "number", 1 + 2 * len(FREQUENCIES)
 
     def parse(self, cell: Any, origin: Origin) -> str:
         if isinstance(cell, Formatted) and cell.is_number:
             return cell
         text = to_text(cell)
         if not is_number(text):
-            raise ValueError(
-                f"{shorten(text)!r} is not a number. Correct or empty the cell, or train with this column as text"
-            )
+            fix = "Correct or empty the cell, or train with this column as text."
+            raise DataError(f"{shorten(text)!r} is not a number.", fix)
         formatted = shown(float(text), self.stats["format"]) if "format" in self.stats else None
         return formatted if isinstance(formatted, Formatted) else text
 
@@ -57,10 +80,6 @@ class NumberEncoder(ScalarEncoder):
             stats = stats | {"example": re.sub(r"\d(?<!m[23])", lambda _: next(digits), example)}
         return super().stats_without_cells(stats)
 
-    def build(self, width: int) -> None:
-        inputs = 1 + 2 * len(FREQUENCIES)
-        self.layers = nn.Sequential(nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, self.count * width))
-
     def describe(self, values: Sequence[str]) -> dict[str, Any]:
         numbers = np.fromiter(map(float, values), np.float64)
         ends = {"min": float(numbers.min()), "max": float(numbers.max())}
@@ -77,11 +96,9 @@ class NumberEncoder(ScalarEncoder):
         return odd and f"{str(odd)!r} is not in the unit of training's numbers, such as {example!r}. Convert it."
 
     def collate_column(self, values: Sequence[str]) -> Tensor:
-        # asinh is linear near the centre and logarithmic far from it, so any magnitude stays finite.
-        ratios = ((float(value) - self.stats["centre"]) / self.stats["scale"] for value in values)
-        return torch.tensor([[min(max(math.asinh(ratio), -20), 20)] for ratio in ratios])
+        return torch.tensor([[min(max(self.distance(float(value)), -20), 20)] for value in values])
 
-    def forward(self, scaled: Tensor) -> Tensor:
-        scaled = scaled.to(self.get_parameter("layers.0.weight").dtype)
+    def forward(self, features: Tensor) -> Tensor:
+        scaled = features.to(self.get_parameter("layers.0.weight").dtype)
         angles = scaled * scaled.new_tensor(FREQUENCIES)
-        return self.layers(torch.cat([scaled, angles.sin(), angles.cos()], 1)).unflatten(1, (self.count, -1))
+        return super().forward(torch.cat([scaled, angles.sin(), angles.cos()], 1))

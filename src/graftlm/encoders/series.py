@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,10 @@ from torch.nn import functional
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.core.views import to_fit
+from graftlm.core.errors import DataError
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.layers import min_mean_max, waves
-from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, of_usual_width, parse_array, standardise
 
 USUAL_PATCHES = 16  # A series of the median length has this many patches.
 FRAMES_PER_PATCH = 8  # The filters are applied at no more than this many places in a patch.
@@ -29,7 +28,7 @@ VIEWS = 5  # Each channel is given as the four views of `_views`, and as its gap
 
 @encoders.register("series")
 class SeriesEncoder(Encoder):
-    """One vector for the whole series, then one for each patch of time. Values have the shape [time, channels].
+    """Measurements as [time, channels]. They give one vector for the whole series, then one for each patch of time.
 
     A patch is the mean and the peak of filters that slide along it. Unlike a linear map of the patch, that
     need not learn an event again at every offset, which matters with a thousand rows.
@@ -54,18 +53,15 @@ class SeriesEncoder(Encoder):
         steps, channels = value.shape
         if channels != (expected := self.stats.get("channels", channels)):
             fix = "Transpose it to" if steps == expected else "Give it the same channels, as"
-            raise ValueError(
-                f"the series has {channels} channel(s), but the column's have {expected}. {fix} [time, channels]"
-            )
+            fault = f"the series has {channels} channel(s), but the column's have {expected}."
+            raise DataError(fault, f"{fix} [time, channels].")
         return value
 
     def json_schema(self) -> dict[str, Any]:
         return JSON_SCHEMA | {"description": f"[time, channels], with {self.stats['channels']} channel(s)"}
 
     def fit(self, values: Sequence[Array]) -> dict[str, Any]:
-        values = to_fit(values)
-        channels = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
-        fitting = [value for value in values if value.shape[1] == channels]
+        channels, fitting = of_usual_width(values)
         median = statistics.median([value.shape[0] for value in fitting] or [1])
         steps = self.options.patch_steps or math.ceil(median / USUAL_PATCHES)
         scales = column_scales((_views(value.load(), steps) for value in fitting), (VIEWS - 1) * channels)

@@ -12,7 +12,7 @@ from torch import Tensor
 from graftlm.core.hardware import autocast, fast_dtype
 from graftlm.core.pretrained import hushed
 from graftlm.encoders.backbone import Backbone, Loaded
-from graftlm.media.sounds import Sound, from_samples
+from graftlm.media.sounds import Sound
 
 WINDOW_SECONDS = 30
 TOKENS_PER_SECOND = 8  # Nobody speaks faster, so more is a loop.
@@ -25,7 +25,6 @@ class Transcriber(Backbone):
     """A clip's features are its transcript in UTF-8, as numbers, after one that says if Whisper is sure of it."""
 
     what, example, input_names = "speech", "openai/whisper-base", ("input_features",)
-    subfolder = "speech"
     _lock = threading.Lock()  # A server transcribes on several threads, and `generate` changes the model's settings.
 
     def load(self, config: Any) -> Loaded:
@@ -35,9 +34,6 @@ class Transcriber(Backbone):
             raise self.unsuitable("transcripts need a whole Whisper model")
         self.source.load(GenerationConfig)  # The cache lacks this if only the encoder was used before.
         return Loaded(self.load_weights(config, WhisperForConditionalGeneration), self.source.load(AutoProcessor))
-
-    def blank(self) -> Sound:
-        return from_samples(np.zeros(1600, np.float32), 16000)
 
     def preprocess(self, loaded: Loaded, item: Sound) -> tuple[Tensor, float]:
         extractor = loaded.preprocessor.feature_extractor

@@ -1,7 +1,6 @@
 """The input kind for a vector of numbers, or a set of them."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +10,15 @@ from pydantic import Field
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
-from graftlm.core.views import to_fit
+from graftlm.core.errors import DataError
 from graftlm.encoders.base import Encoder, encoders
 from graftlm.encoders.layers import apply_to_rows, min_mean_max, mlp
-from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, parse_array, standardise
+from graftlm.media.arrays import JSON_SCHEMA, Array, column_scales, of_usual_width, parse_array, standardise
 
 
 @encoders.register("vector")
 class VectorEncoder(Encoder):
-    """Values have the shape [members, width]. A lone vector is a set of one."""
+    """A vector of numbers, or a set of them. Values have the shape [members, width], so a lone one is a set of one."""
 
     class Options(Encoder.Options):
         vectors: int | None = Field(default=None, ge=1, le=256)
@@ -30,25 +29,18 @@ class VectorEncoder(Encoder):
     def parse(self, cell: Any, origin: Origin) -> Array:
         value = parse_array(cell, origin)
         if value.gaps:
-            raise ValueError(
-                "the vector has missing values (NaN). Fill them in, or, if these are measurements over time, "
-                "use --kind COL:series"
-            )
-        width = value.shape[-1]
-        if width != self.stats.get("width", width):
-            raise ValueError(
-                f"the vector has {width} numbers, but the column's have {self.stats['width']}. "
-                "Export it again, or, if lengths are meant to vary, train with --kind COL:series"
-            )
+            fix = "Fill them in. If these are measurements over time, use --kind COL:series."
+            raise DataError("the vector has missing values (NaN).", fix)
+        if (width := value.shape[-1]) != self.stats.get("width", width):
+            fix = "Export it again. If lengths are meant to vary, train with --kind COL:series."
+            raise DataError(f"the vector has {width} numbers, but the column's have {self.stats['width']}.", fix)
         return value if len(value.shape) == 2 else dataclasses.replace(value, shape=(1, width))
 
     def json_schema(self) -> dict[str, Any]:
         return JSON_SCHEMA | {"description": f"{self.stats['width']} numbers, or a list of such lists"}
 
     def fit(self, values: Sequence[Array]) -> dict[str, Any]:
-        values = to_fit(values)
-        width = Counter(value.shape[1] for value in values).most_common(1)[0][0] if values else 1
-        fitting = [value for value in values if value.shape[1] == width]
+        width, fitting = of_usual_width(values)
         sets = any(value.shape[0] > 1 for value in fitting)
         vectors = self.options.vectors or (1 if sets else max(2, 8 // self.input_count))
         return {"width": width, "vectors": vectors, **column_scales((value.load() for value in fitting), width)}

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageFilter
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftlm.core.cells import Origin
 from graftlm.core.encoded import Encoded
 from graftlm.encoders import audio, image
-from graftlm.encoders.backbone import Backbone, BackboneBatch, BackboneEncoder, Loaded
+from graftlm.encoders.backbone import BackboneBatch, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import min_mean_max, mlp, small_embedding
 from graftlm.media.videos import Frame, Video, parse_video
@@ -44,10 +44,9 @@ class VideoBackbone(image.ImageBackbone):
 
     def preprocess(self, loaded: Loaded, item: Any) -> Any:
         if isinstance(item, Video):
-            step = min(MOTION_SECONDS, item.seconds / self.settings["frames"] / 2)
-            frames = item.frames_at(
-                [time + more for time in item.times(self.settings["frames"]) for more in (-step, 0)]
-            )
+            times = item.times(self.settings["frames"])
+            step = min(MOTION_SECONDS, item.seconds / len(times) / 2)
+            frames = item.frames_at([time + more for time in times for more in (-step, 0)])
         else:  # It is the picture that the network is tried on.
             frames = [item.load()] * 2
         motions = np.stack([motion(*pair) for pair in zip(frames[::2], frames[1::2], strict=True)])
@@ -62,17 +61,12 @@ class VideoBackbone(image.ImageBackbone):
 
 
 @encoders.register("video")
-class VideoEncoder(BackboneEncoder):
-    class Options(BackboneEncoder.Options):
-        model: str = image.DEFAULT_MODEL
+class VideoEncoder(image.VisualEncoder):
+    class Options(image.VisualEncoder.Options):
         frames: int = Field(default=4, ge=1, le=64)
         """How many frames are taken, spread evenly."""
         grid: int = Field(default=2, ge=0, le=32)
         """Each frame gives grid x grid vectors besides its class token and its motion."""
-        read: bool | None = None
-        """Whether the LM reads the frames through its own tower. By default it does if it has one."""
-        tokens: int | None = Field(default=None, ge=1)
-        """About how many tokens that tower makes of a frame."""
         sound_model: str = audio.DEFAULT_MODEL
         """The encoder of the sound. It is used if some training videos have one."""
         sound: bool = True
@@ -82,12 +76,13 @@ class VideoEncoder(BackboneEncoder):
         speech_model: str | None = None
         """The Whisper model that writes the transcript. By default it is `sound_model`."""
 
-    backbone_class, backbone_options, tower_sense = VideoBackbone, {"grid", "frames"}, "image"
+    backbone_class, backbone_options, media_type = VideoBackbone, {"grid", "frames"}, "video/*"
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__(options, input_count)
         own = self.options.model_dump(include={"transcript", "speech_model"})
         self.hearing = audio.AudioEncoder(audio.AudioEncoder.Options(model=self.options.sound_model, **own))
+        self.hearing.subfolder = "sound/"
 
     @property
     def has_sound(self) -> bool:
@@ -107,14 +102,10 @@ class VideoEncoder(BackboneEncoder):
     def parse(self, cell: Any, origin: Origin) -> Video:
         return parse_video(cell, origin)
 
-    def json_schema(self) -> dict[str, Any]:
-        return {"type": "string", "contentEncoding": "base64", "contentMediaType": "video/*"}
-
     def fit(self, values: Sequence[Video]) -> dict[str, Any]:
         return {"has_sound": any(value.sound for value in values)}
 
     def _sounds(self, values: Sequence[Video]) -> list[Any]:
-        self.hearing.stored = self.stored and self.stored / "sound"
         return [value.sound for value in values if value.sound and self.has_sound]
 
     def options_for_data(self, values: Sequence[Video]) -> tuple[dict[str, Any], str]:
@@ -122,13 +113,6 @@ class VideoEncoder(BackboneEncoder):
 
     def prepare_text(self, values: Sequence[Video], roughly: bool = False) -> None:
         self.hearing.prepare_text(self._sounds(values), roughly)
-        self._nest()
-
-    def _nest(self) -> None:
-        """The sound's networks are saved in a subfolder of the column's."""
-        for part in self.hearing.modules():
-            if isinstance(part, Backbone):
-                part.subfolder = f"sound/{type(part).subfolder}"
 
     def to_text(self, value: Video) -> str:
         return "".join(map(self.hearing.to_text, self._sounds([value])))
@@ -148,31 +132,23 @@ class VideoEncoder(BackboneEncoder):
         return heard + (0 if self.options.read else self.options.frames * (self.options.grid**2 + 2))
 
     def preview_for_pages(self, value: Video) -> dict[str, Any]:
-        return {
-            "images": [image.preview(frame) for frame in self.items_for_tower(value)],
-            "note": f"{value.seconds:.1f} seconds",
-        }
+        return super().preview_for_pages(value) | {"note": f"{value.seconds:.1f} seconds"}
 
     def check(self) -> None:
-        if not self.options.read:
-            super().check()
+        super().check()
         if self.has_sound:
             self.hearing.check()
 
     def build(self, width: int) -> None:
         if self.has_sound:
-            self._sounds([])
             self.hearing.stats = self.stats.get("sound", {})
             self.hearing.build(width)
-            self._nest()
             self.stats = self.stats | {"sound": self.hearing.stats}
         if not self.options.read:
             super().build(width)
             self.motion = mlp(MOTION_WIDTH, width)
             self.place = small_embedding(self.options.grid**2 + 2, width)
             self.time = small_embedding(self.options.frames, width)
-            shape = self.options.grid**2 + 1, self.stats["backbone"]["width"]
-            self.mean, self.std = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def prepare(self, values: Sequence[Video]) -> None:
         if not self.options.read:
@@ -182,28 +158,21 @@ class VideoEncoder(BackboneEncoder):
 
     def calibrate(self, values: Sequence[Video]) -> None:
         if not (self.options.read or self.options.tune):
-            image.calibrate(self, torch.cat(self.backbone.features(values[:: 1 + len(values) // CALIBRATION_VIDEOS])))
-
-    def standardise(self, features: Tensor) -> Tensor:
-        return ((features - self.mean[: features.shape[1]]) / self.std[: features.shape[1]]).flatten(0, 1)
+            self.fit_scales(torch.cat(self.backbone.features(values[:: 1 + len(values) // CALIBRATION_VIDEOS])))
 
     def collate_column(self, values: Sequence[Video]) -> tuple[BackboneBatch | None, BackboneBatch | None, list[bool]]:
         sounds = self._sounds(values)
         frames = None if self.options.read else self.backbone.collate(values)
-        return (
-            frames,
-            self.hearing.collate_column(sounds) if sounds else None,
-            [bool(value.sound and sounds) for value in values],
-        )
+        heard = self.hearing.collate_column(sounds) if sounds else None
+        return frames, heard, [bool(value.sound and sounds) for value in values]
 
     def forward(self, batch: tuple[BackboneBatch | None, BackboneBatch | None, list[bool]]) -> Encoded:
         frames, sounds, with_sound = batch
         heard = iter(self.hearing(sounds).rows() if sounds else ())
         nothing = self.hearing.place.weight.T[:0] if self.has_sound else self.time.weight[:0]
         seen = self._seen(frames) if frames else [nothing] * len(with_sound)
-        return Encoded.pad(
-            [torch.cat([row, next(heard) if has else nothing]) for row, has in zip(seen, with_sound, strict=True)]
-        )
+        pairs = zip(seen, with_sound, strict=True)
+        return Encoded.pad([torch.cat([row, next(heard) if has_sound else nothing]) for row, has_sound in pairs])
 
     def _seen(self, batch: BackboneBatch) -> list[Tensor]:
         features = self.backbone(batch)

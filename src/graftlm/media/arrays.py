@@ -3,15 +3,17 @@
 import io
 import json
 import re
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graftlm.core.cells import Origin, digest_of
-from graftlm.core.errors import first_line
+from graftlm.core.errors import DataError, reworded
 from graftlm.core.messages import shorten
+from graftlm.core.views import to_fit
 from graftlm.media.files import File, find_file, is_data_uri, is_file_cell, is_url, opened
 
 MAX_MAGNITUDE = 1e100  # Squares must fit in float64.
@@ -22,7 +24,6 @@ _WRAPPER = re.compile(r"(?:np\.|numpy\.|torch\.)?(?:array|tensor)\(\s*(\[.*\])[^
 _SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # This is how numpy 2 prints its numbers inside a list.
 _DECIMAL_COMMAS = re.compile(r"-?\d++(?:,\d++)?(?:; ?-?\d++(?:,\d++)?)++;?")  # It matches 0,5;1,25;2.
 _GAPS = {"", "na", "n/a", "null", "none"}
-_FORMS = "Write the numbers as [1.5, 2, 3], or give the path of a .npy file"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,13 @@ def parse_array(cell: Any, origin: Origin) -> Array:
         return _checked(as_array(cell).copy(), origin)
     with opened(cell, origin) as (file, data):
         return _checked(_read_npy(data, file.name), origin, file)
+
+
+def of_usual_width(arrays: Sequence[Array]) -> tuple[int, list[Array]]:
+    """Returns the commonest width of two-dimensional arrays, and those that have it. A large table is sampled."""
+    some = to_fit(arrays)
+    width = statistics.mode([array.shape[1] for array in some] or [1])
+    return width, [array for array in some if array.shape[1] == width]
 
 
 def column_scales(tables: Iterable[np.ndarray], width: int) -> dict[str, list[float]]:
@@ -75,29 +83,26 @@ def _names_file(text: str, origin: Origin) -> bool:
 
 def _read_npy(data: bytes, name: str) -> np.ndarray:
     if not data.startswith(b"\x93NUMPY"):
-        raise ValueError(f"{name} is not a .npy file. Write it with numpy.save")
-    try:
+        raise DataError(f"{name} is not a .npy file.", "Write it with numpy.save.")
+    # A damaged header fails in Python's own parser, in several ways.
+    with reworded(DataError, f"{name} is damaged or holds more than numbers", "Save an array of floats.", Exception):
         return as_array(np.load(io.BytesIO(data), allow_pickle=False))
-    except Exception as error:  # A damaged header fails in Python's own parser, in several ways.
-        raise ValueError(
-            f"{name} is damaged or holds more than numbers ({first_line(error)}). Save an array of floats"
-        ) from error
 
 
 def _checked(array: np.ndarray, origin: Origin, file: File | None = None) -> Array:
-    if array.size > origin.limits.numbers:
-        raise ValueError(f"the array has {array.size:,} numbers, and the limit is {origin.limits.numbers:,}. Thin it")
+    if array.size > (limit := origin.limits.numbers):
+        raise DataError(f"the array has {array.size:,} numbers, and the limit is {limit:,}.", "Thin it.")
     while array.ndim > 2 and len(array) == 1:  # Models often give a batch of one.
         array = array[0]
     array = np.atleast_1d(array)
     if array.ndim > 2:
-        raise ValueError(f"the array has shape {array.shape}. Reshape it to one or two dimensions")
+        raise DataError(f"the array has shape {array.shape}.", "Reshape it to one or two dimensions.")
     numbers = array.astype(np.float64)
     gaps = int(np.isnan(numbers).sum())
     if gaps == array.size:
-        raise ValueError("the array holds no numbers. Fill it, or leave the cell blank")
+        raise DataError("the array holds no numbers.", "Fill it, or leave the cell blank.")
     if np.nanmax(np.abs(numbers)) > MAX_MAGNITUDE:
-        raise ValueError("the array holds an infinite or enormous value. Replace it")
+        raise DataError("the array holds an infinite or enormous value.", "Replace it.")
     return Array(digest_of(str(array.shape).encode() + numbers.tobytes()), array.shape, gaps, file or array)
 
 
@@ -112,10 +117,10 @@ def as_array(cell: Any) -> np.ndarray:
             array = np.array(array.tolist(), dtype=np.float64)
     except (ValueError, TypeError, OverflowError) as error:
         if "inhomogeneous" in str(error):
-            raise ValueError("the rows of the array differ in length. Give each the same count of numbers") from None
-        raise ValueError(f"{shorten(repr(cell))} is not an array of numbers") from None
+            raise DataError("the rows of the array differ in length.", "Give each as many numbers.") from None
+        raise DataError(f"{shorten(repr(cell))} is not an array of numbers.") from None
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{shorten(repr(cell))} is not an array of real numbers")
+        raise DataError(f"{shorten(repr(cell))} is not an array of real numbers.")
     return array
 
 
@@ -123,17 +128,16 @@ def read_numbers(text: str) -> np.ndarray:
     """Parses JSON, numpy's or torch's printed form, or bare numbers with rows ended by ; or a line break."""
     text = text.strip()
     if "..." in text or "…" in text:
-        raise ValueError(
-            'the array was printed with "...", so most of its numbers are lost. '
-            "Export it again with .tolist(), or as a .npy file"
-        )
+        fix = "Export it again with .tolist(), or as a .npy file."
+        raise DataError('the array was printed with "...", so most of its numbers are lost.', fix)
     if wrapped := _WRAPPER.fullmatch(text):
         text = wrapped[1]
     text = _SCALAR.sub(r"\1", text).replace("(", "[").replace(")", "]")
     try:
         nested = _bracketed(text) if text.startswith("[") else _bare(text)
     except (ValueError, RecursionError):
-        raise ValueError(f"{shorten(text)!r} is not a list of numbers. {_FORMS}") from None
+        fix = "Write the numbers as [1.5, 2, 3], or give the path of a .npy file."
+        raise DataError(f"{shorten(text)!r} is not a list of numbers.", fix) from None
     return as_array(nested)
 
 

@@ -28,10 +28,8 @@ def write_entry(section: str, key: str, data: bytes) -> bool:
             partial.unlink()
         if (folder := cache_folder()) not in _warned:
             _warned.add(folder)
-            warn(
-                f"Cannot write to the cache {folder} ({error.strerror}), so the next run repeats this work. "
-                "Set GRAFTLM_CACHE to a folder that you can write to."
-            )
+            fault = f"Cannot write to the cache {folder} ({error.strerror}), so the next run repeats this work."
+            warn(f"{fault} Set GRAFTLM_CACHE to a folder that you can write to.")
         return False
     return True
 

@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 
 from graftlm.core.cells import Origin, digest_of, listed_texts
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, reworded
 from graftlm.core.messages import shorten
 from graftlm.media.cache import read_entry, remove_entry, write_entry
 
@@ -42,8 +42,11 @@ class File:
             data = read_entry("downloads", self.source) if isinstance(self.source, str) else self.source.read_bytes()
         # New content must not be encoded and then cached under the old digest.
         if data is None or digest_of(data) != self.digest:
-            raise GraftError(f"{self.name} was changed or removed while it was in use. Run again.")
+            raise self.changed()
         return data
+
+    def changed(self) -> DataError:
+        return DataError(f"{self.name} was changed or removed while it was in use.", "Run again.")
 
 
 @contextmanager
@@ -52,7 +55,7 @@ def opened(cell: Any, origin: Origin) -> Iterator[tuple[File, bytes]]:
     file, data = _open(cell, origin)
     try:
         if not data:
-            raise ValueError(f"{file.name} is empty. Replace it, or leave the cell blank")
+            raise DataError(f"{file.name} is empty.", "Replace it, or leave the cell blank.")
         yield file, data
     except ValueError:
         if isinstance(file.source, str):
@@ -100,6 +103,16 @@ def split_names(text: str, folder: Path) -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
+def only_item(cell: Any, origin: Origin, what: str) -> Any:
+    """Returns the file in a cell that lists one. Any other cell stays as it is."""
+    items = split_names(cell, origin.folder) if isinstance(cell, str) else cell
+    if not (isinstance(items, list | tuple) and items and is_file_cell(items[0])):
+        return cell
+    if len(items) > 1:
+        raise DataError(f"the cell lists {len(items)} {what}.", "Join them, or give each a column of its own.")
+    return items[0]
+
+
 def unwrap(cell: Any) -> Any:
     """Returns the bytes or the path in a Hugging Face dataset's {"bytes", "path"}. Other cells stay as they are."""
     return cell.get("bytes") or cell.get("path") or cell if isinstance(cell, Mapping) else cell
@@ -110,7 +123,7 @@ def _open(cell: Any, origin: Origin) -> tuple[File, bytes]:
     if isinstance(cell, BYTES):
         return _held(bytes(cell), "the data in the cell")
     if not isinstance(cell, str | os.PathLike):
-        raise ValueError(f"{shorten(repr(cell))} is not a file. Give a path, a URL or the file's bytes")
+        raise DataError(f"{shorten(repr(cell))} is not a file.", "Give a path, a URL or the file's bytes.")
     name = os.fsdecode(cell).strip()
     if is_data_uri(name):
         return _held(decode_uri(name), "the data: URI")
@@ -118,14 +131,10 @@ def _open(cell: Any, origin: Origin) -> tuple[File, bytes]:
     if is_url(name):
         return _download(name, origin)
     if (path := find_file(name, folder)) is None:
-        raise ValueError(
-            f"there is no file {shorten(name, 200)!r}. Correct the path, which is relative to {folder.absolute()}, "
-            "or name the files' folder with --media"
-        )
-    try:
+        fix = f"Correct the path, which is relative to {folder.absolute()}. Or name the files' folder with --media."
+        raise DataError(f"there is no file {shorten(name, 200)!r}.", fix, code="missing_file")
+    with reworded(DataError, f"cannot read {name!r}", "Check the file's permissions.", OSError):
         data = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {name!r}: {error.strerror}. Check the file's permissions") from error
     return File(digest_of(data), repr(name), path), data
 
 
@@ -139,16 +148,16 @@ def decode_uri(uri: str) -> bytes:
     try:
         return base64.b64decode(data + b"==", altchars=b"-_") if header.lower().endswith(";base64") else data
     except ValueError as error:
-        raise ValueError("the data: URI is not valid base64. Encode the file again") from error
+        raise DataError("the data: URI is not valid base64.", "Encode the file again.") from error
 
 
 def _download(url: str, origin: Origin) -> tuple[File, bytes]:
     name = shorten(url, 200)
     if not origin.download:
-        raise ValueError(f"{name} is a URL. Add --download (in Python, download=True) to fetch it")
+        raise DataError(f"{name} is a URL.", "Add --download (in Python, download=True) to fetch it.", code="url")
     key = digest_of(url.encode())
     if (data := read_entry("downloads", key)) is None:
-        data = fetch(url)
+        data = _fetch(url)
         if not write_entry("downloads", key, data):
             return _held(data, name)
     return File(digest_of(data), name, key), data
@@ -158,23 +167,19 @@ def is_url(text: str) -> bool:
     return text[:8].lower().startswith(("http://", "https://"))
 
 
-def fetch(url: str) -> bytes:
+def _fetch(url: str) -> bytes:
     deadline, data = time.monotonic() + TOTAL_SECONDS, bytearray()
     headers = {"User-Agent": "graftlm", "Accept-Encoding": "identity"}
     trust = ssl.create_default_context()  # These are the system's certificates, a company's own among them.
-    try:
-        with httpx.stream(
-            "GET", url, headers=headers, verify=trust, timeout=SILENCE_SECONDS, follow_redirects=True
-        ) as response:
-            for chunk in response.raise_for_status().iter_bytes():
-                data += chunk
-                if max(int(response.headers.get("Content-Length", 0)), len(data)) > MAX_BYTES:
-                    raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MB")
-                if time.monotonic() > deadline:
-                    raise ValueError(f"it takes longer than {TOTAL_SECONDS} seconds")
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise ValueError(
-            f"cannot download {shorten(url, 200)}: {first_line(error).rstrip('.')}. "
-            "Check the address, or save the file and give its path"
-        ) from error
+    fault, fix = f"cannot download {shorten(url, 200)}", "Check the address, or save the file and give its path."
+    with (
+        reworded(DataError, fault, fix, httpx.HTTPError, httpx.InvalidURL, ValueError),
+        httpx.stream("GET", url, headers=headers, verify=trust, timeout=SILENCE_SECONDS, follow_redirects=True) as got,
+    ):
+        for chunk in got.raise_for_status().iter_bytes():
+            data += chunk
+            if max(int(got.headers.get("Content-Length", 0)), len(data)) > MAX_BYTES:
+                raise DataError(f"{fault}: it is larger than {MAX_BYTES // 2**20} MB.", fix)
+            if time.monotonic() > deadline:
+                raise DataError(f"{fault}: it takes longer than {TOTAL_SECONDS} seconds.", fix)
     return bytes(data)

@@ -78,7 +78,7 @@ def _array_kind(clues: Sequence[_Clue]) -> tuple[str, str]:
             return "vector", f"{width} numbers in each cell"
         if width > MAX_CHANNELS:
             return "vector", f"sets of vectors of {width} numbers"
-        return "series", f"arrays of steps with {width} channel{'s' * (width != 1)}"
+        return "series", f"arrays of steps with {width} {'channel' if width == 1 else 'channels'}"
     lengths = [shape[-1] for shape in shapes]
     length, count = Counter(lengths).most_common(1)[0]
     # A stray length or NaN among vectors is a mistake, which parsing then names.
@@ -90,7 +90,8 @@ def _array_kind(clues: Sequence[_Clue]) -> tuple[str, str]:
 
 
 def _clue(cell: Any, folder: Path) -> _Clue | None:
-    if isinstance(cell, Mapping) and "array" in cell and "sampling_rate" in cell:
+    is_dataset_sound = isinstance(cell, Mapping) and "array" in cell and "sampling_rate" in cell
+    if is_dataset_sound or (isinstance(cell, tuple) and with_rate(cell)):
         return _Clue("audio", "samples with their rate")
     if isinstance(cell, Span):
         return _Clue("audio", "spans of recordings")
@@ -105,8 +106,6 @@ def _clue(cell: Any, folder: Path) -> _Clue | None:
         return _inline(text) or _named(text, folder)
     if hasattr(cell, "getbands"):
         return _Clue("image", "objects")
-    if isinstance(cell, tuple) and with_rate(cell):
-        return _Clue("audio", "samples with their rate")
     if not isinstance(cell, list | tuple) and getattr(cell, "ndim", 0) == 0:
         return None
     try:

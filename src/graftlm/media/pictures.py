@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from graftlm.core.cells import Origin, digest_of, is_empty
-from graftlm.core.errors import first_line
+from graftlm.core.errors import DataError, first_line, reworded
 from graftlm.media.arrays import as_array
 from graftlm.media.files import File, is_file_cell, measured, opened, split_names
 
@@ -45,12 +45,10 @@ class Pictures:
 
 def parse_pictures(cell: Any, origin: Origin, most: int | None = None) -> Pictures:
     if not (parts := [part for part in _parts(cell, origin) if not is_empty(part)]):
-        raise ValueError("the cell lists no image. Name one, or leave the cell blank")
+        raise DataError("the cell lists no image.", "Name one, or leave the cell blank.")
     if most and len(parts) > most:
-        raise ValueError(
-            f"the cell has {len(parts)} images, and the limit is {most}. "
-            "Give fewer, or train with a higher --set kinds.image.max_images=N"
-        )
+        fix = "Give fewer. Or train with a higher --set kinds.image.max_images=N."
+        raise DataError(f"the cell has {len(parts)} images, and the limit is {most}.", fix)
     return Pictures(tuple(_parse_one(part, origin) for part in parts))
 
 
@@ -70,13 +68,12 @@ def _parse_one(cell: Any, origin: Origin) -> Picture:
         with opened(cell, origin) as (file, data):
             width, height = measured(file, origin, "images", lambda: _check(data, file.name, origin))
             return Picture(file, (width, height))
-    try:
+    # Pillow reads a file only when its pixels are needed.
+    with reworded(DataError, "the image is damaged", "Replace it.", OSError):
         image = cell if hasattr(cell, "getbands") else _from_array(as_array(cell))
         if image.width * image.height > origin.limits.pixels:
             raise _too_large("the image", origin)
         image = _upright_rgb(image)
-    except OSError as error:  # Pillow reads a file only when its pixels are needed.
-        raise ValueError(f"the image is damaged ({first_line(error)}). Replace it") from error
     # An uncompressed copy is quick to make, and safe from later changes to the object.
     buffer = io.BytesIO()
     image.save(buffer, "PPM")
@@ -89,8 +86,8 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
-def _too_large(name: str, origin: Origin) -> ValueError:
-    return ValueError(f"{name} has too many pixels: the limit is {origin.limits.pixels:,}. Scale it down")
+def _too_large(name: str, origin: Origin) -> DataError:
+    return DataError(f"{name} has too many pixels: the limit is {origin.limits.pixels:,}.", "Scale it down.")
 
 
 def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
@@ -107,11 +104,11 @@ def _check(data: bytes, name: str, origin: Origin) -> tuple[int, int]:
             return width, height
         return _upright_rgb(image).size
     except UnidentifiedImageError:
-        raise ValueError(f"{name} is not an image that can be read. Save it as JPEG, PNG or WebP") from None
+        raise DataError(f"{name} is not an image that can be read.", "Save it as JPEG, PNG or WebP.") from None
     except Image.DecompressionBombError:
         raise _too_large(name, origin) from None
     except Exception as error:  # Pillow's decoders raise many types.
-        raise ValueError(f"{name} is damaged ({first_line(error)}). Replace it, or leave the cell blank") from error
+        raise DataError(f"{name} is damaged ({first_line(error)}).", "Replace it, or leave the cell blank.") from error
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
@@ -128,9 +125,10 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
-        raise ValueError(f"an array of shape {array.shape} is not an image. Give [height, width] or [height, width, 3]")
+        fix = "Give [height, width] or [height, width, 3]."
+        raise DataError(f"an array of shape {array.shape} is not an image.", fix)
     if not np.isfinite(array).all() or array.min() < 0:
-        raise ValueError("the image has negative or missing pixels. Give values from 0 to 1 or 255, not normalised")
+        raise DataError("the image has negative or missing pixels.", "Give 0 to 1 or 0 to 255, not normalised.")
     pixels = _to_bytes(array, {"uint8": 255, "uint16": 65535, "bool": 1}.get(array.dtype.name))
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Origin, Span, digest_of, is_empty, to_text
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, first_line
 from graftlm.core.messages import shorten
 from graftlm.media.arrays import as_array
-from graftlm.media.containers import decode_sound, is_container
-from graftlm.media.files import File, find_file, is_file_cell, measured, opened, split_names
+from graftlm.media.containers import CONTAINER_SIGNATURE, check_seconds, container_blocks
+from graftlm.media.files import File, find_file, is_file_cell, measured, only_item, opened
 
 MIN_RATE, MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 16
@@ -49,9 +49,7 @@ class Sound:
         if not isinstance(self.source, File):
             samples = self.source
         else:
-            samples = (
-                _decode(self.source.read(), self.source.name)[0] if self.start is None else self._span(self.source)
-            )
+            samples = _whole(self.source) if self.start is None else self._span(self.source)
         return samples if rate == self.rate else soxr.resample(samples, self.rate, rate)
 
     def _span(self, file: File) -> np.ndarray:
@@ -59,30 +57,25 @@ class Sound:
         import soundfile
 
         if isinstance(file.source, Path) and _stamp(file.source) != self.stamp:
-            raise GraftError(f"{file.name} was changed or removed while it was in use. Run again.")
+            raise file.changed()
         place = file.source if isinstance(file.source, Path) else io.BytesIO(file.read())
         with suppress(soundfile.SoundFileError):
             return soundfile.read(place, self.frames, self.start, dtype="float32", always_2d=True)[0].mean(axis=1)
-        return _whole(file)[self.start :][: self.frames]
+        return _last_whole(file)[self.start :][: self.frames]
 
 
 def parse_sound(cell: Any, origin: Origin, sample_rate: int = 16000) -> Sound:
     """`sample_rate` is used for an array that comes without a rate."""
     sound = _parse(cell, origin, sample_rate)
-    if sound.seconds > origin.limits.seconds:
-        raise _too_long("the recording", origin.limits.seconds)
+    check_seconds("the recording", sound.seconds, origin.limits.seconds)
     return sound
-
-
-def _too_long(name: str, seconds: float) -> ValueError:
-    return ValueError(f"{name} is too long: the limit is {seconds:,g} seconds. Cut it into pieces")
 
 
 def seconds_of(cell: Any, unit: float = 1.0) -> float:
     """Reads a time such as 61.5, 61,5 or 00:01:01.5."""
     text = to_text(cell).replace(",", ".")
     if not re.fullmatch(r"(\d+:){0,2}(\d+\.?\d*|\.\d+)([eE]-\d+)?", text, re.ASCII):
-        raise ValueError(f"{shorten(to_text(cell))!r} is no time in a recording. Give seconds, or HH:MM:SS")
+        raise DataError(f"{shorten(to_text(cell))!r} is no time in a recording.", "Give seconds, or HH:MM:SS.")
     parts = text.split(":")[::-1]
     return sum(float(part) * 60**place for place, part in enumerate(parts)) * (unit if len(parts) == 1 else 1)
 
@@ -93,12 +86,11 @@ def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
     whole = _recording(path, stamp, origin) if path else _parse(span.recording, origin, sample_rate)
     start = 0.0 if is_empty(span.start) else seconds_of(span.start, span.units[0])
     end = whole.seconds if is_empty(span.end) else seconds_of(span.end, span.units[1]) + start * span.is_duration
-    if end > whole.seconds + LATE_SECONDS or round(start * whole.rate) >= min(round(end * whole.rate), whole.frames):
-        raise ValueError(
-            f"the span from {start:g} to {end:g} seconds is empty, or lies beyond the recording's {whole.seconds:g}. "
-            "Correct its times, or add --as-is spans if the file is the clip itself"
-        )
     first, last = round(start * whole.rate), min(round(end * whole.rate), whole.frames)
+    if end > whole.seconds + LATE_SECONDS or first >= last:
+        span = f"the span from {start:g} to {end:g} seconds"
+        fault = f"{span} is empty, or lies beyond the recording's {whole.seconds:g}."
+        raise DataError(fault, "Correct its times. If the file is the clip itself, add --as-is spans.")
     if last - first == whole.frames:
         return whole
     part = replace(whole, digest=digest_of(f"{whole.digest} {first} {last}".encode()), frames=last - first)
@@ -107,10 +99,12 @@ def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
     return replace(part, start=first, stamp=_stamp(at) if isinstance(at := whole.source.source, Path) else None)
 
 
-@lru_cache(1)
 def _whole(file: File) -> np.ndarray:
-    """A container cannot be sought to the sample, so it is decoded once for the spans that follow one another."""
     return _decode(file.read(), file.name)[0]
+
+
+# A container cannot be sought to the sample, so it is decoded once for the spans that follow one another.
+_last_whole = lru_cache(1)(_whole)
 
 
 @lru_cache(4096)
@@ -133,13 +127,7 @@ def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
         return from_samples(cell["array"], cell.get("sampling_rate") or sample_rate)
     if pair := with_rate(cell):
         return from_samples(*pair)
-    if isinstance(cell, str):
-        cell = split_names(cell, origin.folder) or cell
-    if isinstance(cell, list | tuple) and cell and is_file_cell(cell[0]):
-        if len(cell) > 1:
-            raise ValueError(f"the cell lists {len(cell)} recordings. Join them, or give each a column of its own")
-        cell = cell[0]
-    if not is_file_cell(cell):
+    if not is_file_cell(cell := only_item(cell, origin, "recordings")):
         return from_samples(cell, sample_rate)
     with opened(cell, origin) as (file, data):
 
@@ -164,11 +152,10 @@ def from_samples(cell: Any, rate: Any) -> Sound:
     """Takes an array of the shape [time], [time, channels] or [channels, time]."""
     array = as_array(cell)
     if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS):
-        raise ValueError(f"an array of shape {array.shape} is not a sound. Give [time] or [time, channels]")
+        raise DataError(f"an array of shape {array.shape} is not a sound.", "Give [time] or [time, channels].")
     samples = array.astype(np.float32)
     if array.dtype == np.uint8:
-        samples -= 128
-        samples /= 128
+        samples = (samples - 128) / 128
     elif array.dtype.kind in "iu" and array.size:
         # A list of Python integers has lost its type, and is nearly always 16-bit.
         samples /= 2**31 if array.dtype == np.int32 or np.abs(samples).max() > 2**15 else 2**15
@@ -178,46 +165,44 @@ def from_samples(cell: Any, rate: Any) -> Sound:
     return Sound(digest_of(f"{int(rate)} ".encode() + samples.tobytes()), len(samples), int(rate), samples)
 
 
-def _decode(data: bytes, name: str, seconds: float = math.inf) -> tuple[np.ndarray, int]:
+def _decode(data: bytes, name: str, limit: float = math.inf) -> tuple[np.ndarray, int]:
+    """Returns the samples and their rate. It reads in blocks, because a header may not know the length."""
+    read = container_blocks if CONTAINER_SIGNATURE.match(data[:1024]) else _file_blocks
+    blocks, length, rate = [np.zeros(0, np.float32)], 0, 0
+    for block, rate in read(data, name, limit):
+        blocks.append(block)
+        length += len(block)
+        check_seconds(name, length / min(rate, MAX_RATE), limit)
+    _check(samples := np.concatenate(blocks), rate, name)
+    return samples, rate
+
+
+def _file_blocks(data: bytes, name: str, limit: float) -> Iterator[tuple[np.ndarray, int]]:
     import soundfile
 
-    if is_container(data):
-        if (decoded := decode_sound(data, name, seconds)) is None:
-            raise _too_long(name, seconds)
-        _check(*decoded, name)
-        return decoded
-    blocks = [np.zeros(0, np.float32)]
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
-            rate, log = file.samplerate, file.extra_info
-            if file.channels > MAX_CHANNELS:
-                raise ValueError(f"{name} has {file.channels} channels, and the limit is {MAX_CHANNELS}. Mix it down")
-            if file.seekable() and seconds * min(rate, MAX_RATE) < file.frames < _UNKNOWN_SIZE:
-                raise _too_long(name, seconds)
-            # It is read in blocks, because a header may not know the length.
+            if (channels := file.channels) > MAX_CHANNELS:
+                raise DataError(f"{name} has {channels} channels, and the limit is {MAX_CHANNELS}.", "Mix it down.")
+            if file.seekable() and file.frames < _UNKNOWN_SIZE:
+                check_seconds(name, file.frames / min(file.samplerate, MAX_RATE), limit)
+            # libsndfile reads half a WAV file without complaint, and says so only in its log.
+            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+            if sizes and int(sizes[2]) < 0.99 * int(sizes[1]) and int(sizes[1]) < _UNKNOWN_SIZE:
+                fault = f"{name} is cut short: it has {sizes[2]} of {sizes[1]} bytes of sound."
+                raise DataError(fault, "Copy or save it again.")
             while len(block := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
-                blocks.append(block.mean(axis=1))
-                if (len(blocks) - 2) * _BLOCK_FRAMES > seconds * min(rate, MAX_RATE):
-                    raise _too_long(name, seconds)
+                yield block.mean(axis=1), file.samplerate
     except soundfile.SoundFileError as error:
         reason = getattr(error, "error_string", None) or first_line(error)
-        raise ValueError(
-            f"{name} is damaged or is not audio that can be read ({reason.rstrip('.')}). "
-            "Save it as WAV, FLAC, MP3, Ogg or M4A"
-        ) from error
-    # libsndfile reads half a WAV file without complaint, and says so only in its log.
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", log, re.MULTILINE)
-    if sizes and int(sizes[2]) < 0.99 * int(sizes[1]) and int(sizes[1]) < _UNKNOWN_SIZE:
-        raise ValueError(f"{name} is cut short: it has {sizes[2]} of {sizes[1]} bytes of sound. Copy or save it again")
-    samples = np.concatenate(blocks)
-    _check(samples, rate, name)
-    return samples, rate
+        fault = f"{name} is damaged or is not audio that can be read ({reason.rstrip('.')})."
+        raise DataError(fault, "Save it as WAV, FLAC, MP3, Ogg or M4A.") from error
 
 
 def _check(samples: np.ndarray, rate: Any, name: str) -> None:
     if not samples.size:
-        raise ValueError(f"{name} holds no sound. Replace it, or leave the cell blank")
+        raise DataError(f"{name} holds no sound.", "Replace it, or leave the cell blank.")
     if not np.isfinite(samples).all():
-        raise ValueError(f"{name} has samples that are NaN or infinite. Replace them")
+        raise DataError(f"{name} has samples that are NaN or infinite.", "Replace them.")
     if not isinstance(rate, Real) or not MIN_RATE <= float(rate) <= MAX_RATE:
-        raise ValueError(f"{name} has the sample rate {rate!r}. Give one from {MIN_RATE} to {MAX_RATE} Hz")
+        raise DataError(f"{name} has the sample rate {rate!r}.", f"Give one from {MIN_RATE} to {MAX_RATE} Hz.")

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from graftlm.core.cells import Origin, digest_of
-from graftlm.media.containers import check_whole, opened_container, stated_seconds
-from graftlm.media.files import File, find_file, is_file_cell, measured, opened, split_names
+from graftlm.core.errors import DataError
+from graftlm.media.containers import check_seconds, check_whole, opened_container, stated_seconds
+from graftlm.media.files import File, find_file, is_file_cell, measured, only_item, opened
 from graftlm.media.sounds import Sound
 
 MAX_SECONDS, MAX_BYTES = 600, 2**30
@@ -81,38 +82,29 @@ def _upright(frame: Any) -> Image.Image:
 
 
 def parse_video(cell: Any, origin: Origin) -> Video:
-    cells = split_names(cell, origin.folder) or [cell] if isinstance(cell, str) else cell
-    if isinstance(cells, list | tuple) and len(cells) != 1:
-        raise ValueError(f"the cell lists {len(cells)} videos. Join them, or give each a column of its own")
-    if not is_file_cell(cell := cells[0] if isinstance(cells, list | tuple) else cell):
-        raise ValueError(f"a {type(cell).__name__} is no video. Give a path, a URL or the file's bytes")
+    if not is_file_cell(cell := only_item(cell, origin, "videos")):
+        raise DataError(f"a {type(cell).__name__} is no video.", "Give a path, a URL or the file's bytes.")
     # A file beyond the limits is refused by its header, before all of it is read.
     if isinstance(cell, str | Path) and origin.base and (path := find_file(str(cell), origin.base)):
         with opened_container(path, repr(str(cell))) as container:
             _check_header(container, repr(str(cell)), origin)
     with opened(cell, origin) as (file, data):
-        milliseconds, width, height, rate, length = measured(
-            file, origin, "videos", lambda: _measure(data, file.name, origin)
-        )
-        _check_seconds(file.name, milliseconds / 1000, origin)
+        measure = partial(_measure, data, file.name, origin)
+        milliseconds, width, height, rate, length = measured(file, origin, "videos", measure)
+        check_seconds(file.name, milliseconds / 1000, min(MAX_SECONDS, origin.limits.seconds))
         sound = Sound(digest_of(f"{file.digest} sound".encode()), length, rate, file) if length else None
         return Video(file, milliseconds / 1000, (width, height), sound)
-
-
-def _check_seconds(name: str, seconds: float, origin: Origin) -> None:
-    if seconds > (most := min(MAX_SECONDS, origin.limits.seconds)):
-        raise ValueError(f"{name} is too long: the limit is {most:,g} seconds. Cut it into pieces")
 
 
 def _check_header(container: Any, name: str, origin: Origin) -> Any:
     """Returns the stream of pictures."""
     if not container.streams.video or container.streams.video[0].codec_context is None:
-        raise ValueError(f"{name} has no pictures that can be read. Save it as MP4, or give the column the kind audio")
+        raise DataError(f"{name} has no pictures that can be read.", "Save it as MP4, or make the column's kind audio.")
     stream = container.streams.video[0]
-    _check_seconds(name, stated_seconds(container, stream) or 0, origin)
+    check_seconds(name, stated_seconds(container, stream), min(MAX_SECONDS, origin.limits.seconds))
     if stream.width * stream.height > origin.limits.pixels or container.size > MAX_BYTES:
         limits = f"{origin.limits.pixels:,} pixels a frame, and {MAX_BYTES // 2**30} GB"
-        raise ValueError(f"{name} is too large: the limits are {limits}. Scale it down")
+        raise DataError(f"{name} is too large: the limits are {limits}.", "Scale it down.")
     return stream
 
 
@@ -128,5 +120,5 @@ def _measure(data: bytes, name: str, origin: Origin) -> tuple[int, ...]:
         rate = container.streams.audio[0].rate if "audio" in ends else 0
     with opened_container(data, name) as container:
         if (first := next(container.decode(video=0), None)) is None:
-            raise ValueError(f"{name} has no frames. Replace it, or leave the cell blank")
+            raise DataError(f"{name} has no frames.", "Replace it, or leave the cell blank.")
         return round(1000 * ends.get("video", 0)), *_upright(first).size, rate, round(rate * ends.get("audio", 0))

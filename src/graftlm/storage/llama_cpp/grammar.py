@@ -7,10 +7,8 @@ text starts with.
 import json
 import re
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
-from re import _parser as regex_parser  # type: ignore[attr-defined]
 from typing import Any
 
 import regex
@@ -32,10 +30,19 @@ _FOLLOWED = {"type", "enum", "const", "anyOf", "$ref", "$defs", "definitions", "
 _FOLLOWED |= {"additionalProperties", "minItems", "maxItems", "minLength", "maxLength"}
 _FOLLOWED |= {"title", "description", "default", "examples", "$schema"}
 # These are the classes of graftlm's own patterns, in search/constraints/grammar.py.
-_CLASSES = {"DIGIT": "0-9", "SPACE": r"\s\x1c-\x1f", "WORD": r"\p{L}\p{N}_"}
-_CLASSES |= {"NOT_DIGIT": r"\P{Nd}", "NOT_SPACE": r"[^\s\x1c-\x1f]", "NOT_WORD": r"[^\p{L}\p{N}_]"}
-# Python's parser would read these in another way than Rust's: a class in a class, and spaces in a count.
-_RUST_ONLY = re.compile(r"\[\^?\]?[^]]*\[|\{[\d,]*\s[\d,\s]*\}")
+_CLASSES = {"d": "[0-9]", "w": r"[\p{L}\p{N}_]", "W": r"[^\p{L}\p{N}_]", "s": r"[\s\x1c-\x1f]", "S": r"[^\s\x1c-\x1f]"}
+_ESCAPE = r"\\(?:[dDsSwWnrtfv\W_]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"
+# The parts of a regular expression that GBNF can express. The first that matches counts.
+_TOKENS = {
+    "flags": r"\(\?(?P<on>[ims]*)(?:-(?P<off>[ims]+))?[:)]",
+    "open": r"\((?:\?P<\w+>)?(?!\?)",
+    "count": r"(?:(?P<sign>[*+?])|\{(?P<least>\d*)(?:,(?P<most>\d*))?\})[?+]?",
+    "anchor": r"[$^]|\\[AZ]",
+    "set": rf"\[\^?\]?(?:{_ESCAPE}|(?!&&|--|~~|\|\|)[^][\\])*\]|{_ESCAPE}",
+    "character": r"[^\\(\[{]",
+    "other": ".",
+}
+_TOKEN = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TOKENS.items()), re.DOTALL)
 
 
 class Grammar:
@@ -53,25 +60,23 @@ class Grammar:
         value = self._value(rules, len(part.terminator))
         if not part.terminator:
             return f'" "? {value}'
-        return f'{_literal(f"{name}:")} (" " {value}){"?" * part.may_be_empty} {_literal(part.terminator)}'
+        spaced = _group(f'" " {value}', optional=part.may_be_empty)
+        return f"{_literal(f'{name}:')} {spaced} {_literal(part.terminator)}"
 
     def _value(self, rules: TextRules, breaks: int) -> str:
         field, unmet = rules.field, {"require": rules.require, "ban": rules.ban, "max_chars": rules.max_chars}
-        patterns = [*rules.patterns, *[field.number_pattern] * (field.kind == "number")]
+        patterns = [*rules.patterns, field.number_pattern] if field.kind == "number" else rules.patterns
         if field.kind == "label":
             allowed = [value for value in field.values if not rules.for_row({}).broken(value)]
             value, unmet = _either([_literal(value) for value in allowed]), {"require": rules.cells}
         elif rules.is_json:
-            value, unmet = (
-                self._json(schema := rules.schema or field.shape, schema, field.name),
-                unmet | {"pattern": patterns},
-            )
-        elif patterns and (value := self._pattern(patterns[0], breaks)):
+            schema = rules.schema or field.shape
+            value, unmet = self._json(schema, schema, field.name), unmet | {"pattern": patterns}
+        elif patterns and (value := _pattern(patterns[0], breaks)):
             unmet |= {"pattern": rules.patterns[1:], "schema": field.kind == "number" and rules.value_schema}
         else:
             is_cut = 0 < rules.max_chars <= MOST_REPEATS
-            letter = _letter(breaks)
-            value = f"[^ \\t\\r\\n] {letter}{_count(0, rules.max_chars - 1 if is_cut else None)}"
+            value = f"[^ \\t\\r\\n] {_letter(breaks)}{_count(0, rules.max_chars - 1 if is_cut else None)}"
             unmet |= {"pattern": patterns} | ({"max_chars": 0} if is_cut else {})
             if is_cut:
                 self.left_out.append(f"ending {field.name!r} on a whole sentence, where max_chars cuts it off")
@@ -96,7 +101,7 @@ class Grammar:
             return f'"\\"" letter{self._bounds(schema, "Length", target)} "\\""'
         if kind == "array":
             item, least = self._named(self._json(schema.get("items"), root, target)), schema.get("minItems", 0)
-            items = f'({item} (", " {item}){self._bounds(schema, "Items", target, 1)}){"?" * (not least)}'
+            items = _group(f'{item} (", " {item}){self._bounds(schema, "Items", target, 1)}', optional=not least)
             return '"[]"' if schema.get("maxItems") == 0 else f'"[" {items} "]"'
         return self._object(schema, root, target) if kind == "object" else _SCALARS.get(kind, "json")
 
@@ -107,12 +112,10 @@ class Grammar:
             return f'"{{" ({pair} (", " {pair})*)? "}}"'
         first = later = '""'  # What may follow the brace, and what may follow an earlier key.
         for key, part in reversed(schema["properties"].items()):
-            pair = self._named(
-                f"{_literal(json.dumps(key, ensure_ascii=False) + ': ')} {self._json(part, root, target)}"
-            )
-            optional = key not in schema.get("required", ())
-            first = self._named(f"{pair} {later}" + f" | {first}" * optional)
-            later = self._named(f'(", " {pair}){"?" * optional} {later}')
+            name, optional = json.dumps(key, ensure_ascii=False), key not in schema.get("required", ())
+            pair = self._named(f"{_literal(f'{name}: ')} {self._json(part, root, target)}")
+            first = self._named(f"{pair} {later} | {first}" if optional else f"{pair} {later}")
+            later = self._named(_group(f'", " {pair}', optional) + f" {later}")
         return f'"{{" {first} "}}"'
 
     def _reference(self, path: str, root: Mapping[str, Any], target: str) -> str:
@@ -131,44 +134,50 @@ class Grammar:
             return "*"
         return _count(max(0, least - written), None if most is None else max(0, most - written))
 
-    def _pattern(self, pattern: str, breaks: int) -> str:
-        """Returns nothing for a regular expression that GBNF cannot express."""
-        if _RUST_ONLY.search(re.sub(r"(?s)\\.", "x", pattern)):
-            return ""
-        try:
-            with warnings.catch_warnings(action="error"):  # It warns of the operations on classes, which it lacks.
-                parsed = regex_parser.parse(pattern)
-            return self._sequence(parsed, parsed.state.flags, breaks)
-        except (re.error, KeyError, FutureWarning):
-            return ""
-
-    def _sequence(self, nodes: Any, flags: int, breaks: int) -> str:
-        return f"({' '.join(self._node(str(kind), value, flags, breaks) for kind, value in nodes) or _literal('')})"
-
-    def _node(self, kind: str, value: Any, flags: int, breaks: int) -> str:
-        if kind == "LITERAL" and not flags & re.IGNORECASE:
-            return _literal(chr(value))
-        if kind in ("LITERAL", "NOT_LITERAL", "IN") and not flags & re.VERBOSE:
-            members = value if kind == "IN" else [("NEGATE", None)] * (kind == "NOT_LITERAL") + [("LITERAL", value)]
-            spelled = "".join(_member(str(member), given) for member, given in members)
-            return self._named(_characters(spelled, bool(flags & re.IGNORECASE)))
-        if kind == "ANY":
-            return _letter(breaks if flags & re.DOTALL else 1)
-        if kind == "AT" and "BOUNDARY" not in str(value):
-            return '""'
-        if kind == "BRANCH":
-            return _either([self._sequence(option, flags, breaks) for option in value[1]])
-        if kind == "SUBPATTERN":
-            return self._sequence(value[3], (flags | value[1]) & ~value[2], breaks)
-        if kind.endswith("_REPEAT"):
-            least, most = value[0], None if value[1] == regex_parser.MAXREPEAT else value[1]
-            if max(least, most or 0) <= MOST_REPEATS:
-                return self._sequence(value[2], flags, breaks) + _count(least, most)
-        raise KeyError(kind)
-
     def _named(self, body: str) -> str:
         self._rules[name := f"part{len(self._rules)}"] = body
         return name
+
+
+def _pattern(pattern: str, breaks: int) -> str:
+    """Translates a regular expression, token by token. It returns nothing for one that GBNF cannot express."""
+    written, flags = '(""', [set[str]()]  # Each open group has its flags. No alternative is left without a term.
+    for token in _TOKEN.finditer(pattern):
+        kind, text = token.lastgroup, token[0]
+        if kind == "other" or max(int(token["least"] or 0), int(token["most"] or 0)) > MOST_REPEATS:
+            return ""
+        if kind in ("flags", "open"):
+            active = flags[-1].union(token["on"] or "").difference(token["off"] or "")
+            if text.endswith(")"):  # These flags hold for the rest of the group that they stand in.
+                flags[-1] = active
+            else:
+                flags.append(active)
+                written += ' (""'
+        elif text == ")":
+            flags.pop()
+            written += ")"
+        elif kind == "count":
+            most = token["least"] if token["most"] is None else token["most"]
+            written += token["sign"] or f"{{{token['least'] or 0},{most}}}"
+        elif kind == "anchor" or text == "|":
+            written += ' | ""' if text == "|" else ' ""'
+        elif term := _term(text, flags[-1], breaks):
+            written += f" {term}"
+        else:
+            return ""
+    return f"{written})"
+
+
+def _term(text: str, flags: set[str], breaks: int) -> str:
+    if text == ".":
+        return _letter(breaks if "s" in flags else 1)
+    if len(text) == 1 and "i" not in flags:
+        return _literal(text)
+    return _characters(regex.escape(text) if len(text) == 1 else text, "i" in flags)
+
+
+def _group(body: str, optional: bool) -> str:
+    return f"({body})?" if optional else f"({body})"
 
 
 def _literal(text: str) -> str:
@@ -188,16 +197,6 @@ def _letter(breaks: int) -> str:
     return "." if not breaks else r"[^\n]" if breaks == 1 else rf'("\n"{{0,{breaks - 1}}} [^\n])'
 
 
-def _member(kind: str, value: Any) -> str:
-    if kind == "CATEGORY":
-        return _CLASSES[str(value).removeprefix("CATEGORY_")]
-    return "^" if kind == "NEGATE" else _span(*(value if kind == "RANGE" else [value] * 2))
-
-
-def _span(first: int, last: int) -> str:
-    return "-".join(map(_escaped, dict.fromkeys([first, last])))
-
-
 def _escaped(code: int) -> str:
     if code <= 0xA0 and not chr(code).isalnum():
         return f"\\x{code:02X}"
@@ -206,11 +205,11 @@ def _escaped(code: int) -> str:
 
 @cache
 def _characters(members: str, ignores_case: bool) -> str:
-    """Spells a class out as ranges, since GBNF has no names for classes, and no way to ignore case."""
-    runs = regex.compile(f"(?V1-f)[{members}]+", regex.IGNORECASE * ignores_case).finditer(_every_character())
-    if not (spans := "".join(_span(run.start(), run.end() - 1) for run in runs)):
-        raise KeyError(members)
-    return f"[{spans}]"
+    """Spells a set out as ranges, since GBNF has no names for classes, and no way to ignore case. It may be empty."""
+    members = re.sub(r"(?s)\\(.)", lambda escape: _CLASSES.get(escape[1], escape[0]), members)
+    runs = regex.finditer(f"(?V1-f){members}+", _every_character(), regex.IGNORECASE if ignores_case else 0)
+    spans = "".join("-".join(map(_escaped, sorted({run.start(), run.end() - 1}))) for run in runs)
+    return spans and f"[{spans}]"
 
 
 @cache
