@@ -4,19 +4,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from graftlm.checking.calibrate import calibrate_table
 from graftlm.checking.check import check_table
 from graftlm.checking.measure import measure_table
-from graftlm.config.base import Settings
 from graftlm.config.judging import Judging, with_check
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Dtype, Reading, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.distributed import init_distributed
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import ModelError, SettingError
 from graftlm.core.extras import require_extra
 from graftlm.core.hardware import choose_device
 from graftlm.core.notebook import Scores
@@ -28,25 +27,24 @@ from graftlm.evaluation.pages.render import check_page
 from graftlm.evaluation.report import choose_metrics
 from graftlm.generator import Generator
 from graftlm.model.verdicts import Assessor
-from graftlm.research.compare.run import run_comparison
-from graftlm.storage.card import CARD
-from graftlm.storage.folder import find_model
+from graftlm.storage.folder import CARD, find_model
 from graftlm.storage.hub import Repository
-from graftlm.storage.models import SavedModel, load_model, save_calibration
-from graftlm.tables.io.writers import check_writable
+from graftlm.storage.models import SavedModel, load_model
 from graftlm.training.inspect.report import inspect_table
 from graftlm.training.run import Destination, run_training
 from graftlm.training.settings import parse_settings
 from graftlm.verdict.calibration import Calibration
 
 E = TypeVar("E", bound=type[Encoder])
+Location = str | os.PathLike[str]  # A path, or where a function says so, an address or a name on the Hub.
+Names = Sequence[str] | str
 Targets = str | Sequence[str] | Mapping[str, str | None] | None
 
 
 def train(
     data: Any,
     target: Targets = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Location | None = None,
     *,
     valid: Any = None,
     unpaired: Any = None,
@@ -68,13 +66,11 @@ def train(
     with messages.quiet(quiet):
         chosen, options = parse_settings(settings | {"target": target})
         folder = None if out is None else user_path(out)
-        if resume and not folder:
-            raise GraftError("resume needs out, the folder of the unfinished run.")
+        if (resume or push) and not folder:
+            raise SettingError(f"{'resume' if resume else 'push'} needs out.", "Name the folder of the run.")
         if public and not push:
-            raise GraftError("--public is about the Hub, so it needs --push OWNER/NAME.")
+            raise SettingError("public is about the Hub.", "Add --push OWNER/NAME, or drop --public.")
         if repository := Repository(push, private=not public) if push else None:
-            if not folder:
-                raise GraftError("push needs out, so that the model is kept if the upload fails.")
             repository.check()
         runtime = run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
         if repository and folder and not init_distributed(runtime.model.device).rank:
@@ -83,14 +79,14 @@ def train(
 
 
 def load(
-    folder: str | os.PathLike[str],
+    folder: Location,
     *,
     device: str = "auto",
     dtype: Dtype | None = None,
     quantize: str | None = None,
     engine: str = "auto",
-    lm: str | os.PathLike[str] | None = None,
-    judge: str | os.PathLike[str] | None = None,
+    lm: Location | None = None,
+    judge: Location | None = None,
     judge_url: str | None = None,
     threshold: float | None = None,
 ) -> Generator:
@@ -100,10 +96,8 @@ def load(
     folder that the model's base LM has moved to. `judge`, `judge_url` and `threshold` decide the verdicts, in place of
     what the model stores.
     """
-    if dtype not in (None, *get_args(Dtype)):
-        raise GraftError(f"Unknown dtype {dtype!r}. {choices(str(dtype), get_args(Dtype))}")
     judging = {"judge": judge, "judge_url": judge_url, "threshold": threshold}
-    running = Running.parse({"quantize": quantize, "engine": engine} | judging)
+    running = Running.parse({"dtype": dtype, "quantize": quantize, "engine": engine} | judging)
     model = load_model(find_model(folder), choose_device(device), dtype, lm=lm)
     return Generator(Runtime.of(model, running))
 
@@ -122,7 +116,7 @@ def measure(
     output: str,
     *,
     input: Any = (),
-    metric: Sequence[str] | str | None = None,
+    metric: Names | None = None,
     classifier: Any = None,
     quiet: bool = False,
     **reading: Any,
@@ -132,7 +126,7 @@ def measure(
     `input` names the input columns, for the metrics that need them. It returns what `Generator.evaluate` does.
     """
     with messages.quiet(quiet):
-        settings = TrainSettings.parse(Reading.parse(reading).explicit() | {"target": target, "input": input})
+        settings = _about(reading, target=target, input=input)
         return Scores(measure_table(data, output, choose_metrics(metric), classifier, settings))
 
 
@@ -140,16 +134,16 @@ def check(
     data: Any,
     output: str,
     *,
-    model: Generator | str | os.PathLike[str] | None = None,
+    model: Generator | Location | None = None,
     input: Any = (),
-    ignore: Sequence[str] | str = (),
-    must_state: Sequence[str] | str = (),
-    judge: str | os.PathLike[str] | None = None,
+    ignore: Names = (),
+    must_state: Names = (),
+    judge: Location | None = None,
     judge_url: str | None = None,
     threshold: float | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Location | None = None,
     overwrite: bool = False,
-    report: str | os.PathLike[str] | None = None,
+    report: Location | None = None,
     quiet: bool = False,
     **reading: Any,
 ) -> Verdicts:
@@ -159,11 +153,8 @@ def check(
     which replaces an unrelated file only with `overwrite`, and `report` a web page.
     """
     with messages.quiet(quiet):
-        named = {"target": output, "input": input, "ignore": ignore, "must_state": must_state}
-        settings = TrainSettings.parse(Reading.parse(reading).explicit() | named)
+        settings = _about(reading, target=output, input=input, ignore=ignore, must_state=must_state)
         table, page = (None if path is None else user_path(path) for path in (out, report))
-        if table:
-            check_writable(table)
         if page:
             check_page(page)
         judging = Judging.parse({"judge": judge, "judge_url": judge_url, "threshold": threshold})
@@ -176,12 +167,12 @@ def calibrate(
     output: str,
     label: str,
     *,
-    model: Generator | str | os.PathLike[str] | None = None,
+    model: Generator | Location | None = None,
     risk: float = 0.05,
     input: Any = (),
-    ignore: Sequence[str] | str = (),
-    must_state: Sequence[str] | str = (),
-    judge: str | os.PathLike[str] | None = None,
+    ignore: Names = (),
+    must_state: Names = (),
+    judge: Location | None = None,
     judge_url: str | None = None,
     quiet: bool = False,
     **reading: Any,
@@ -192,18 +183,22 @@ def calibrate(
     and a `Generator` uses and saves it from then on. It returns what `graftlm calibrate --json` prints.
     """
     with messages.quiet(quiet):
-        named = {"target": output, "input": input, "ignore": ignore, "must_state": must_state}
-        settings = TrainSettings.parse(Reading.parse(reading).explicit() | named)
+        settings = _about(reading, target=output, input=input, ignore=ignore, must_state=must_state)
         judging = Judging.parse({"judge": judge, "judge_url": judge_url})
         if model is None:
             return calibrate_table(data, label, risk, None, settings, judging, None)
         if not isinstance(model, Generator) and find_model(model) != user_path(model):
-            raise GraftError(f"{model} is on the Hub, so it cannot store a threshold. Download it to a folder first.")
+            raise ModelError(f"{model} is on the Hub, so it cannot store a threshold.", "Download it to a folder.")
         opened = _opened(model)
         return calibrate_table(data, label, risk, _assessor(opened, judging), settings, judging, partial(_keep, opened))
 
 
-def _opened(model: Generator | str | os.PathLike[str]) -> Generator | SavedModel:
+def _about(reading: Mapping[str, Any], **columns: Any) -> TrainSettings:
+    """Joins the settings that read a table with the roles of its columns."""
+    return TrainSettings.parse(Reading.parse(reading).explicit() | columns)
+
+
+def _opened(model: Generator | Location) -> Generator | SavedModel:
     return model if isinstance(model, Generator) else SavedModel.open(find_model(model))
 
 
@@ -216,16 +211,16 @@ def _assessor(model: Generator | SavedModel, judging: Judging) -> Assessor:
 
 def _keep(model: Generator | SavedModel, target: str, calibration: Calibration) -> None:
     if isinstance(model, SavedModel):
-        return save_calibration(model, target, calibration)
+        return model.save_calibration(target, calibration)
     spec = model._model.spec
     model._model.spec = spec.replace(calibrations=spec.calibrations | {target: calibration})
 
 
 def generate_shards(
-    model: str | os.PathLike[str],
+    model: Location,
     data: Any,
     *,
-    out: str | os.PathLike[str],
+    out: Location,
     workers: int,
     only_missing: bool = False,
     resume: bool = False,
@@ -240,7 +235,7 @@ def generate_shards(
     from graftlm.cluster.job import Generate, run_job
 
     settings = with_check(settings)
-    running, reading = Running.parse(_taken(settings, Running)), Reading.parse(_taken(settings, Reading))
+    running, reading = Running.taken_from(settings), Reading.taken_from(settings)
     with messages.quiet(quiet):
         stored = SavedModel.open(find_model(model))
         task = Generate(stored.spec.decoding.overridden(with_schemas_read(settings)), only_missing, running)
@@ -251,10 +246,10 @@ def check_shards(
     data: Any,
     output: str,
     *,
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    model: Location,
+    out: Location,
     workers: int,
-    must_state: Sequence[str] | str = (),
+    must_state: Names = (),
     resume: bool = False,
     quiet: bool = False,
     **reading: Any,
@@ -263,7 +258,7 @@ def check_shards(
     require_extra("ray", "ray", "--workers")
     from graftlm.cluster.job import Check, run_job
 
-    running, parsed = Running.parse(_taken(reading, Judging)), Reading.parse(reading)
+    running, parsed = Running.parse(dict(Judging.taken_from(reading))), Reading.parse(reading)
     task = Check(TrainSettings.parse(parsed.explicit() | {"target": output, "must_state": must_state}), running)
     with messages.quiet(quiet):
         return run_job(task, SavedModel.open(find_model(model)), data, out, parsed, workers, resume)
@@ -274,13 +269,13 @@ def compare(
     target: Targets = None,
     *,
     test: Any,
-    out: str | os.PathLike[str],
-    method: Sequence[str] | str,
-    lm: Sequence[str] | str | None = None,
+    out: Location,
+    method: Names,
+    lm: Names | None = None,
     seeds: Sequence[int] | str | None = None,
     rows: Sequence[int] | str | None = None,
     valid: Any = None,
-    metric: Sequence[str] | str | None = None,
+    metric: Names | None = None,
     classifier: Any = None,
     quiet: bool = False,
     **settings: Any,
@@ -290,31 +285,24 @@ def compare(
     A method is NAME or NAME:KEY=VALUE,KEY=VALUE. It writes its tables and page to `out`, and returns results.json's
     object. A run that `out` already holds is not repeated, and one that fails has an `error`.
     """
-    axes = {
-        "method": _listed(method),
-        "lm": _listed(lm),
-        "seeds": _integers("seeds", seeds, 0),
-        "rows": _integers("rows", rows, 1),
-    }
+    from graftlm.research.compare.run import run_comparison
+
+    axes = {"method": _listed(method), "lm": _listed(lm)}
+    axes |= {"seeds": _integers("seeds", seeds, 0), "rows": _integers("rows", rows, 1)}
     if not axes["method"]:
-        raise GraftError("Name at least one method to compare, as in --method psa --method prefix.")
+        raise SettingError("No method is named.", "Name at least one to compare, as in --method psa --method prefix.")
     with messages.quiet(quiet):
         args = settings | {"target": target}
         return run_comparison((data, valid, test), args, axes, choose_metrics(metric), classifier, user_path(out))
 
 
-def serve(*folders: str | os.PathLike[str], quiet: bool = False, **settings: Any) -> None:
+def serve(*folders: Location, quiet: bool = False, **settings: Any) -> None:
     """Serves model folders over HTTP, until Ctrl-C or SIGTERM. `settings` are the flags of `graftlm serve`."""
     from graftlm.server.server import run_server
 
-    running = Running.parse(_taken(settings, Running))
+    running = Running.taken_from(settings)
     with messages.quiet(quiet):
         run_server(folders, Serving.parse(settings), running)
-
-
-def _taken(settings: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """Removes and returns the settings that belong to one class."""
-    return {key: settings.pop(key) for key in kind.model_fields if key in settings}
 
 
 def _listed(values: Any) -> list[Any]:
@@ -325,7 +313,8 @@ def _listed(values: Any) -> list[Any]:
 def _integers(name: str, values: Any, least: int) -> list[int]:
     words = [word.strip() for value in _listed(values) for word in str(value).split(",")]
     if not all(word.isdecimal() and int(word) >= least for word in words):
-        raise GraftError(f"--{name} takes whole numbers from {least}, with commas between them, and not {values!r}.")
+        fix = f"--{name} takes whole numbers from {least}, with commas between them."
+        raise SettingError(f"{name} cannot be {values!r}.", fix)
     return list(dict.fromkeys(map(int, words)))
 
 
@@ -334,9 +323,9 @@ def register_encoder(kind: str) -> Callable[[E], E]:
 
     def register(encoder: E) -> E:
         if not (isinstance(encoder, type) and issubclass(encoder, Encoder)):
-            raise GraftError(f"The kind {kind!r} must be a subclass of graftlm.Encoder.")
+            raise SettingError(f"The kind {kind!r} is no Encoder.", "Make it a subclass of graftlm.Encoder.")
         if kind in encoders.items and encoders[kind].__module__.startswith("graftlm."):
-            raise GraftError(f"The kind {kind!r} is built in. Give yours another name.")
+            raise SettingError(f"The kind {kind!r} is built in.", "Give yours another name.")
         encoders.register(kind)(encoder)
         return encoder
 

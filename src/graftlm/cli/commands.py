@@ -22,8 +22,7 @@ from graftlm.core import messages
 from graftlm.core.errors import GraftError, SettingError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
-from graftlm.storage.card import CARD
-from graftlm.storage.folder import column_names, find_model
+from graftlm.storage.folder import CARD, column_names, find_model
 from graftlm.tables.table import match_column
 
 

@@ -8,9 +8,13 @@ from typing import Any
 
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import note, warn
+from graftlm.storage.folder import CARD
 from graftlm.tables.io.writers import replace_file
 
-CARD = "README.md"
+LIMITS = (
+    "It may leave out facts, invent others, or repeat text from its training rows. The licences of the LM and of the "
+    "training data apply to it."
+)
 
 
 def write_card(folder: Path, manifest: dict[str, Any], name: str = "FOLDER") -> None:
@@ -37,7 +41,7 @@ def _signed(text: str) -> str:
 def _code(text: str) -> str:
     """Returns `text` as inline code, so that Markdown shows it unchanged."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    space = " " * ("`" in text)
+    space = " " if "`" in text else ""
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"
 
 
@@ -47,46 +51,30 @@ def _card(manifest: dict[str, Any], name: str) -> str:
     lm = Path(spec["lm"]).name if local else spec["lm"]  # The rest of a local path is private.
     head = {"library_name": "graftlm", "tags": ["graftlm", spec["method"]]} | ({} if local else {"base_model": lm})
     tuning = {"full": "with all of its weights tuned", "lora": "tuned with LoRA", "frozen": "frozen"}[spec["tune"]]
-    held = spec["tune"] == "full" or manifest["self_contained"]
-    lines = [
-        "---",
-        *(f"{key}: {json.dumps(value)}" for key, value in head.items()),
-        "---",
-        "",
-        f"# A graftlm model that writes {', '.join(map(_code, spec['frame'].get('fields') or [spec['target']]))}",
-        "",
-        f"The method is {spec['method']}. The LM is {_code(lm)}, {tuning}. It is {'not ' * (not held)}in this folder.",
-        "",
-        "## Inputs",
-        "",
-        *(f"- {_code(col['name'])}: {col['kind']}{', optional' * col['optional']}" for col in spec["columns"]),
-        "",
-        "## Use",
-        "",
-        *_example(spec, name),
-        *_scores(record),
-        "",
-        "## Training",
-        "",
-        *_training(record),
-        f"- graftlm {manifest['graftlm_version']}",
-        "",
-        "## Limits",
-        "",
-        "It may leave out facts, invent others, or repeat text from its training rows. The licences of the LM and of "
-        "the training data apply to it.",
-        "",
+    held = "in" if spec["tune"] == "full" or manifest["self_contained"] else "not in"
+    targets = ", ".join(_code(field["name"]) for field in spec["fields"])
+    inputs = [(_code(each["name"]), each["kind"], ", optional" if each["optional"] else "") for each in spec["columns"]]
+    blocks = [
+        ["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"],
+        [f"# A graftlm model that writes {targets}"],
+        [f"The method is {spec['method']}. The LM is {_code(lm)}, {tuning}. It is {held} this folder."],
+        ["## Inputs", "", *(f"- {column}: {kind}{optional}" for column, kind, optional in inputs)],
+        ["## Use", "", *_example(spec, name)],
+        _scores(record["scores"]) if "scores" in record else [],
+        ["## Training", "", *_training(record), f"- graftlm {manifest['graftlm_version']}"],
+        ["## Limits", "", LIMITS],
     ]
-    return "\n".join(lines)
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines) + "\n"
 
 
 def _example(spec: dict[str, Any], name: str) -> list[str]:
     """Returns code that runs as it is, unless a column takes a video or is of a user's own kind."""
     cells = [f"    {column['name']!r}: {_cell(column['kind'], column['stats'])}" for column in spec["columns"]]
-    imports = ["import graftlm", *["from PIL import Image"] * any("Image.new(" in cell for cell in cells)]
-    loading = f"model = graftlm.load({json.dumps(name)})" + "  # or its name on the Hub" * (name == "FOLDER")
-    printing = f"print(model.generate(row).{'fields' if spec.get('fields') else 'text'})"
-    return ["```python", *imports, "", loading, "row = {", *cells, "}", printing, "```"]
+    has_image = any(column["kind"] == "image" for column in spec["columns"])
+    imports = "import graftlm\nfrom PIL import Image" if has_image else "import graftlm"
+    loading = f"model = graftlm.load({json.dumps(name)}){'  # or its name on the Hub' if name == 'FOLDER' else ''}"
+    printing = "result = model.generate(row)\nprint(result.fields or result.text)"
+    return ["```python", imports, "", loading, "row = {", *cells, "}", printing, "```"]
 
 
 def _cell(kind: str, stats: dict[str, Any]) -> str:
@@ -105,10 +93,8 @@ def _cell(kind: str, stats: dict[str, Any]) -> str:
     return cells.get(kind, "...,")
 
 
-def _scores(record: dict[str, Any]) -> list[str]:
-    if not (scores := record.get("scores")):
-        return []
-    lines = ["", "## Scores", "", f"On {scores['examples']:,} {scores['data']} examples, with the stored decoding:", ""]
+def _scores(scores: dict[str, Any]) -> list[str]:
+    lines = ["## Scores", "", f"On {scores['examples']:,} {scores['data']} examples, with the stored decoding:", ""]
     lines += ["| Metric | Score | 95% interval |", "|---|---|---|"]
     for metric, value in scores["metrics"].items():
         interval = " to ".join(f"{bound:.2f}" for bound in scores["intervals"].get(metric) or ())

@@ -11,20 +11,22 @@ from typing import Any
 from transformers import GenerationConfig
 
 from graftlm.config.exporting import Exporting
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ModelError, OutputError
 from graftlm.core.messages import note, warn
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
-from graftlm.storage.folder import STAGING, is_failed_write, is_leftover, locked, remove_unused
+from graftlm.storage.folder import NEW_FOLDER, STAGING, is_leftover, locked, remove_unused, writing
 from graftlm.storage.judges import judge_files, needed_judges
-from graftlm.storage.prompt import PROMPT, Prompt
+from graftlm.storage.prompt import PROMPT, Prompt, has_rules
 from graftlm.storage.sharing import save_for_others
 
 # The stored settings of the search that no other engine has, each with the value at which it has no effect.
 OWN_SETTINGS = {"steer": False, "check": False, "guidance": 1, "no_repeat_ngram": 0, "repetition_penalty": 1}
 OWN_SETTINGS |= {"max_sentences": 0}
+# These are the settings that only one of them lacks.
+LACKING: dict[str, Any] = {"gguf": {"beams": 1, "min_new_tokens": 0}, "transformers": {"stop": []}}
 
 
 def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as_text: bool = False) -> str | None:
@@ -46,13 +48,13 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
 
 def check_export(model: Graft, folder: Path, settings: Exporting, as_text: bool = False) -> None:
     """Raises what would keep the export from ending, before any slow work."""
-    with _writing(folder):
+    with writing(folder, "export", NEW_FOLDER):
         if folder.exists() and not (folder.is_dir() and all(map(is_leftover, folder.iterdir()))):
-            raise GraftError(f"{folder} is not an empty folder. Give --out a new one.")
+            raise OutputError(f"{folder} is not an empty folder.", "Give --out a new one.")
     if settings.format == "graftlm":
         return
     if reason := why_not_exportable(model.spec, model.method_spec, model.columns, as_text):
-        raise GraftError(f"Other engines cannot run this model: {reason}. Use `graftlm generate`, or train again.")
+        raise ModelError(f"Other engines cannot run this model: {reason}.", "Use `graftlm generate`, or train again.")
     Prompt.of(model)
     if settings.format == "gguf":
         from graftlm.storage.llama_cpp.bundle import check_bundle
@@ -63,54 +65,40 @@ def check_export(model: Graft, folder: Path, settings: Exporting, as_text: bool 
 def export_model(model: Graft, folder: Path, settings: Exporting) -> list[str]:
     """Returns the warnings about what the other engine does not do."""
     check_export(model, folder, settings)
-    if settings.format == "graftlm":
-        return _export_whole(model, folder)
-    prompt, decoding = Prompt.of(model), model.spec.decoding
-    lost = [key for key, neutral in OWN_SETTINGS.items() if getattr(decoding, key) != neutral]
-    with _writing(folder), _made_whole(folder) as made:
-        prompt.write(model, made)
-        if settings.format == "gguf":
-            from graftlm.storage.llama_cpp.bundle import write_bundle
-
-            advice, warnings = write_bundle(model, prompt, made, settings.bits or 16)
-            lost += ["beams"] * (decoding.beams > 1) + ["min_new_tokens"] * bool(decoding.min_new_tokens)
-        else:
-            _write_transformers(model, prompt, made)
-            advice, lost = f"Its {PROMPT} says how to spell a row.", lost + ["stop"] * bool(decoding.stop)
-            ruled = bool(decoding.rules) or not model.spec.codec.is_bare
-            warnings = ["Other engines do not hold a text to this model's rules, nor a target to its kind."] * ruled
-        for path in made.iterdir():
-            shutil.copymode(made / PROMPT, path)  # safetensors makes its files private.
-    if lost:
-        effect = " Without steering, a model states fewer facts." * decoding.steer
-        warnings.append(f"These stored settings do not go along: {', '.join(lost)}.{effect}")
+    with writing(folder, "export", NEW_FOLDER), _made_whole(folder) as made:
+        advice, warnings = _write_whole(model, made) if settings.format == "graftlm" else _write(model, made, settings)
     note(f"Exported to {folder}. {advice}")
     for warning in warnings:
         warn(warning)
     return warnings
 
 
-def _export_whole(model: Graft, folder: Path) -> list[str]:
+def _write_whole(model: Graft, folder: Path) -> tuple[str, list[str]]:
     judges = needed_judges(model)
     for role, judge in judges.items():  # Without one, no text would pass on the other machine.
         judge_files(role, judge)
-    with _writing(folder), _made_whole(folder) as made:
-        held = save_for_others(model, made, "FOLDER", self_contained=True, is_whole=True)
-    note(f"Exported to {folder}, which needs no network. It holds values from your data: {held}.")
+    held = save_for_others(model, folder, "FOLDER", self_contained=True, is_whole=True)
     warnings = [] if judges else ["It has no checker, since GRAFTLM_CHECKER is none."]
-    for warning in warnings:
-        warn(warning)
-    return warnings
+    return f"It needs no network. It holds values from your data: {held}.", warnings
 
 
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_failed_write(error):
-            raise
-        raise GraftError(f"Cannot export to {folder}: {first_line(error)}. Give --out another folder.") from error
+def _write(model: Graft, folder: Path, settings: Exporting) -> tuple[str, list[str]]:
+    """Returns how to use the folder, and warnings about what does not go along."""
+    prompt, decoding = Prompt.of(model), model.spec.decoding
+    prompt.write(model, folder)
+    if settings.format == "gguf":
+        from graftlm.storage.llama_cpp.bundle import write_bundle
+
+        advice, warnings = write_bundle(model, prompt, folder, settings.bits or 16)
+    else:
+        advice, warnings = _write_transformers(model, prompt, folder)
+    for path in folder.iterdir():
+        shutil.copymode(folder / PROMPT, path)  # safetensors makes its files private.
+    neutral = OWN_SETTINGS | LACKING[settings.format]
+    if lost := [key for key, value in neutral.items() if getattr(decoding, key) != value]:
+        effect = " Without steering, a model states fewer facts." if decoding.steer else ""
+        warnings.append(f"These stored settings do not go along: {', '.join(lost)}.{effect}")
+    return advice, warnings
 
 
 @contextlib.contextmanager
@@ -131,7 +119,7 @@ def _made_whole(folder: Path) -> Iterator[Path]:
             shutil.rmtree(made, ignore_errors=True)
 
 
-def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> None:
+def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> tuple[str, list[str]]:
     model.lm.export(folder, weights=True, merged=True)
     if model.perception:
         model.perception.tower.save(folder)
@@ -139,6 +127,8 @@ def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> None:
     tokenizer.chat_template = prompt.transformers_template(model)
     tokenizer.save_pretrained(folder)
     GenerationConfig(**_generation(model)).save_pretrained(folder)
+    unheld = "Other engines do not hold a text to this model's rules, nor a target to its kind."
+    return f"Its {PROMPT} says how to spell a row.", [unheld] if has_rules(model) else []
 
 
 def _generation(model: Graft) -> dict[str, Any]:

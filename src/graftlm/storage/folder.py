@@ -16,12 +16,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, ModelError, OutputError, first_line
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.paths import file_digest, user_path
+from graftlm.storage.migrations import FORMAT_VERSION, migrate
 
-FORMAT_VERSION = 8
 MANIFEST = "graftlm.json"
+CARD = "README.md"
 CHECKPOINT = "graftlm-checkpoint"
 LOCK = "graftlm.lock"
 STAGING = ".graftlm-export"
@@ -29,22 +30,25 @@ _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # A save deletes such folde
 _UNFINISHED = re.compile(rf"{_PARTS.pattern}|{STAGING}-[0-9a-f]{{8}}")
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", CHECKPOINT)
+NEW_FOLDER = "Give --out a new or empty folder."
+_TRAINED_FOLDER = "Give the folder that `graftlm train --out` wrote."
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuses a place where saving would fail or harm something."""
     if (folder / MANIFEST).is_file():
         if not overwrite:
-            raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
+            fix = "Choose another --out, or replace it with --overwrite."
+            raise OutputError(f"{folder} already holds a model.", fix)
     elif folder.is_dir():
         others = [path.name for path in folder.iterdir() if not (is_leftover(path) or path.name in _LITTER)]
         if others:
-            raise GraftError(f"{folder} holds other files, such as {min(others)}. Give --out a new or empty folder.")
+            raise OutputError(f"{folder} holds other files, such as {min(others)}.", NEW_FOLDER)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
-        raise GraftError(f"{existing} is a file, so the model cannot be saved there. Give --out a new or empty folder.")
+        raise OutputError(f"{existing} is a file, so the model cannot be saved there.", NEW_FOLDER)
     if not os.access(existing, os.W_OK):
-        raise GraftError(f"You may not write to {existing}. Give --out another folder.")
+        raise OutputError(f"You may not write to {existing}.", "Give --out another folder.")
 
 
 def is_leftover(path: Path) -> bool:
@@ -55,7 +59,7 @@ def is_leftover(path: Path) -> bool:
 def check_run_destination(folder: Path, reuse: bool) -> None:
     """Also refuses the folder of an unfinished run, unless the user asked to `reuse` it by resuming or overwriting."""
     if checkpoint_manifests(folder) and not reuse:
-        raise GraftError(f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite.")
+        raise OutputError(f"{folder} holds an unfinished run.", "Go on with --resume, or start again with --overwrite.")
     check_destination(folder, reuse)
 
 
@@ -68,13 +72,12 @@ def locked(folder: Path) -> Iterator[None]:
     check_destination(folder, overwrite=True)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     lock = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)
-    try:
-        lock.acquire()
-    except Timeout:
-        advice = "Wait for it to end, or choose another --out."
-        raise GraftError(f"Another run or save is writing to {folder}. {advice}") from None
-    except OSError as error:
-        raise _cannot_save(folder, error) from error
+    with writing(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            fix = "Wait for it to end. Or choose another --out."
+            raise OutputError(f"Another run or save is writing to {folder}.", fix) from None
     try:
         yield
     finally:
@@ -94,7 +97,7 @@ def is_finished(folder: Path) -> bool:
 
 def is_stopped(folder: Path) -> bool:
     """Whether the folder's model is what a stopped run left."""
-    return "stopped_at" in read_manifest(folder).get("training", {})
+    return "stopped_at" in read_manifest(folder)["training"]
 
 
 def checkpoint_manifests(folder: Path) -> list[Path]:
@@ -105,29 +108,26 @@ def checkpoint_manifests(folder: Path) -> list[Path]:
 def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None]) -> None:
     """Has `fill` write a new subfolder, and makes that the folder's model. The caller holds the lock."""
     parts = folder / f"graftlm-weights-{secrets.token_hex(4)}"
+    remove_unused(folder)  # What a killed save left may take the space that this one needs.
     try:
-        remove_unused(folder)  # What a killed save left may take the space that this one needs.
-        parts.mkdir(parents=True)
-        fill(parts)
-        paths = sorted(path for path in parts.rglob("*") if path.is_file())
-        files = {path.relative_to(parts).as_posix(): file_digest(path) for path in paths}
-        whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
-        (parts / MANIFEST).write_bytes(manifest_bytes(whole))
-        for path in [*paths, parts / MANIFEST]:
-            with contextlib.suppress(OSError):  # safetensors makes its files private. Not every disk has modes.
-                shutil.copymode(parts / MANIFEST, path)
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        _sync({*(path.parent for path in paths), parts, folder})
-    except BaseException as error:
+        with writing(folder):
+            parts.mkdir(parents=True)
+            fill(parts)
+            paths = sorted(path for path in parts.rglob("*") if path.is_file())
+            files = {path.relative_to(parts).as_posix(): file_digest(path) for path in paths}
+            whole = {"format_version": FORMAT_VERSION, **manifest, "parts": parts.name, "sha256": files}
+            (parts / MANIFEST).write_bytes(manifest_bytes(whole))
+            for path in [*paths, parts / MANIFEST]:
+                with contextlib.suppress(OSError):  # safetensors makes its files private. Not every disk has modes.
+                    shutil.copymode(parts / MANIFEST, path)
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+            _sync({*(path.parent for path in paths), parts, folder})
+    except BaseException:
         shutil.rmtree(parts, ignore_errors=True)
-        if is_failed_write(error):
-            raise _cannot_save(folder, error) from error
         raise
-    try:
+    with writing(folder):
         (parts / MANIFEST).replace(folder / MANIFEST)
-    except OSError as error:
-        raise _cannot_save(folder, error) from error
     _sync({folder})
     remove_unused(folder)
 
@@ -145,13 +145,15 @@ def remove_unused(folder: Path) -> None:
                 shutil.rmtree(old, ignore_errors=True)
 
 
-def is_failed_write(error: BaseException) -> bool:
-    """safetensors and tokenizers report a full disk in their own ways."""
-    return isinstance(error, OSError) or type(error).__name__ == "SafetensorError" or "(os error " in str(error)
-
-
-def _cannot_save(folder: Path, error: BaseException) -> GraftError:
-    return GraftError(f"Cannot save to {folder}: {first_line(error)}. What it held is unchanged.")
+@contextlib.contextmanager
+def writing(folder: Path, verb: str = "save", fix: str = "What it held is unchanged.") -> Iterator[None]:
+    """Reports a failed write. safetensors and tokenizers report a full disk in their own ways."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or type(error).__name__ == "SafetensorError" or "(os error " in str(error):
+            raise OutputError(f"Cannot {verb} to {folder}: {first_line(error)}.", fix) from error
+        raise
 
 
 def _sync(folders: set[Path]) -> None:
@@ -187,22 +189,20 @@ def find_model(name: str | os.PathLike[str]) -> Path:
     except GraftError:
         raise
     except Exception as error:  # The Hub client's errors share no base class.
-        raise GraftError(
-            f"{name} is not a folder, and the Hugging Face Hub gave no graftlm model of that name "
-            f"({first_line(error).rstrip('.')}). Give the folder that `graftlm train --out` wrote."
-        ) from error
+        fault = f"{name} is not a folder, and the Hugging Face Hub gave no graftlm model of that name"
+        raise ModelError(f"{fault} ({first_line(error).rstrip('.')}).", _TRAINED_FOLDER, "no_model") from error
 
 
 def _has_parts(folder: Path) -> bool:
     manifest = read_manifest(folder)
-    with _reading(folder / MANIFEST):
+    with reading(folder / MANIFEST):
         return all((folder / manifest["parts"] / name).is_file() for name in manifest["sha256"])
 
 
 def column_names(folder: Path) -> tuple[list[str], list[str]]:
     """Returns a model's input columns and its training table's others, without reading its weights."""
     manifest = read_manifest(folder)
-    with _reading(folder / MANIFEST):
+    with reading(folder / MANIFEST):
         return [column["name"] for column in manifest["model"]["columns"]], list(manifest["model"]["other_columns"])
 
 
@@ -212,49 +212,52 @@ def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, 
     Files whose names end in `checked` must match their hashes. That leaves out JSON, whose line ends git may change.
     """
     manifest = read_manifest(folder)
-    with _reading(folder / MANIFEST):
+    with reading(folder / MANIFEST):
         parts, files = folder / manifest["parts"], dict(manifest["sha256"])
         if not _PARTS.fullmatch(manifest["parts"]) or any(".." in name or Path(name).anchor for name in files):
             raise ValueError("it names a place outside its folder")
     if pickled := next(parts.rglob("*.bin"), None):  # transformers would unpickle it.
-        raise GraftError(f"{pickled} was not saved by graftlm, and such a file can hold code. Remove it.")
+        raise ModelError(f"{pickled} was not saved by graftlm, and such a file can hold code.", "Remove it.")
     for name, digest in files.items():
-        with _reading(parts / name):
+        with reading(parts / name):
             if not (parts / name).is_file():
-                raise damaged(parts / name, "it is missing")
+                raise ValueError("it is missing")
             if name.endswith(checked) and file_digest(parts / name) != digest:
-                raise damaged(parts / name, "it was cut or altered after saving")
+                raise ValueError("it was cut or altered after saving")
     return manifest, parts
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    with _reading(path := folder / MANIFEST):
+    """Returns the manifest of a model or of a checkpoint, in today's format."""
+    manifest = stored_manifest(folder)
+    with reading(folder / MANIFEST):
+        migrate(manifest)
+    return manifest
+
+
+def stored_manifest(folder: Path) -> dict[str, Any]:
+    with reading(path := folder / MANIFEST):
         if not path.is_file():
             if checkpoint_manifests(folder):
-                raise GraftError(f"{folder} holds an unfinished run. Finish it with `graftlm train --resume`.")
+                raise ModelError(f"{folder} holds an unfinished run.", "Finish it with `graftlm train --resume`.")
             fault = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
-            raise GraftError(f"{folder} {fault}. Give the folder that `graftlm train --out` wrote.")
+            raise ModelError(f"{folder} {fault}.", _TRAINED_FOLDER, "no_model")
         manifest = json.loads(path.read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise GraftError(
-                f"{folder} has format version {manifest['format_version']}, and this graftlm reads up to "
-                f"{FORMAT_VERSION}. Upgrade graftlm."
-            )
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            fault = f"{folder} has format version {version}, and this graftlm reads up to {FORMAT_VERSION}."
+            raise ModelError(fault, "Upgrade graftlm.")
     return manifest
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
+    """Reports the usual errors of a damaged file, and these `faults`."""
     try:
         yield
-    except GraftError:
+    except ModelError:
         raise
     except PermissionError as error:
-        raise GraftError(f"You may not read {path}. Change its permissions.") from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise damaged(path, first_line(error)) from error
-
-
-def damaged(path: Path, fault: str) -> GraftError:
-    advice = "Copy the model folder again, or retrain."
-    return GraftError(f"The model file {path} is damaged: {fault.rstrip('.')}. {advice}")
+        raise ModelError(f"You may not read {path}.", "Change its permissions.") from error
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, *faults) as error:
+        fault = f"The model file {path} is damaged: {first_line(error).rstrip('.')}."
+        raise ModelError(fault, "Copy the model folder again, or retrain.") from error

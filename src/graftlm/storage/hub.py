@@ -10,10 +10,11 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, OutputError, ResourceError, SettingError, first_line
 from graftlm.core.messages import note, warn
 from graftlm.model.graft import Graft
-from graftlm.storage.card import CARD, is_edited
+from graftlm.storage.card import is_edited
+from graftlm.storage.folder import CARD
 from graftlm.storage.models import networks
 from graftlm.storage.sharing import HUB_NAME, save_for_others
 
@@ -27,9 +28,9 @@ class Repository:
     def check(self) -> list[str] | None:
         """Raises what is sure to stop an upload. It returns the repository's files, or None if there is none yet."""
         if not HUB_NAME.fullmatch(self.name):
-            raise GraftError(f"{self.name!r} is no name on the Hub. Give OWNER/NAME, where OWNER is your user name.")
+            raise SettingError(f"{self.name!r} is no name on the Hub.", "Give OWNER/NAME, where OWNER is your user.")
         if not (self.token or get_token()):
-            raise GraftError("An upload needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+            raise ResourceError("An upload needs a token that may write.", "Run `hf auth login`, or set HF_TOKEN.")
         with self._asking():
             user = self._api.whoami()
             owners = [user["name"], *(group["name"] for group in user.get("orgs", ()))]
@@ -37,10 +38,12 @@ class Repository:
                 found = self._api.model_info(self.name)
             except RepositoryNotFoundError:
                 if self.name.partition("/")[0].lower() not in map(str.lower, owners):
-                    raise GraftError(f"You cannot make {self.name}. Its owner must be {' or '.join(owners)}.") from None
+                    fix = f"Its owner must be {' or '.join(owners)}."
+                    raise SettingError(f"You cannot make {self.name}.", fix) from None
                 return None
         if self.private and not found.private:
-            raise GraftError(f"{self.name} is public, so anyone could get the model. Add --public, or choose another.")
+            fix = "Add --public, or choose another."
+            raise OutputError(f"{self.name} is public, so anyone could get the model.", fix)
         return [file.rfilename for file in found.siblings or ()]
 
     def push(self, model: Graft, card: Path | None = None) -> str:
@@ -51,7 +54,8 @@ class Repository:
             is_local = any(not (part.tuned or part.reference.revision) for part in networks(model))
             held = save_for_others(model, folder := Path(scratch), self.name, model.self_contained or is_local, False)
             paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-            warn(f"{self.name} will hold values from your data: {held}. {self._who_can_see()}")
+            readers = "It is private." if self.private else "Anyone can get it, unless it was private before."
+            warn(f"{self.name} will hold values from your data: {held}. {readers}")
             with self._asking():
                 if card and is_edited(card):
                     paths[CARD] = card
@@ -75,9 +79,6 @@ class Repository:
                     self._api.delete_repo(self.name)
             raise
 
-    def _who_can_see(self) -> str:
-        return "It is private." if self.private else "Anyone can get it, unless it was private before."
-
     @property
     def _api(self) -> HfApi:
         return HfApi(token=self.token)
@@ -90,7 +91,6 @@ class Repository:
             raise
         except Exception as error:  # The Hub client's errors share no base class.
             reason = getattr(error.__cause__, "server_message", None) or getattr(error, "server_message", None)
-            raise GraftError(
-                f"Cannot push to {self.name}: {(reason or first_line(error)).rstrip('.')}. Check the connection and "
-                f"that your token may write, and run `graftlm push DIR {self.name}`."
-            ) from error
+            fix = f"Check the connection and that your token may write. Then run `graftlm push DIR {self.name}`."
+            fault = f"Cannot push to {self.name}: {(reason or first_line(error)).rstrip('.')}."
+            raise OutputError(fault, fix) from error

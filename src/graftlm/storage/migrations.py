@@ -1,25 +1,174 @@
-"""Brings what earlier releases stored into today's form, so that no other code asks for its age."""
+"""Brings what earlier releases stored into today's form, so that no other code asks for its age.
 
+To change the format, raise `FORMAT_VERSION`, add a step to `MODEL_STEPS` or `RUN_STEPS`, and run
+`tests/make_fixtures.py`. A key that is only added, with a default that suits the older data, needs no step.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
+from importlib.resources import files
 from typing import Any
+
+from pydantic import TypeAdapter
+
+from graftlm.config.base import Settings
+from graftlm.core.cells import fingerprint
 
 Json = dict[str, Any]
 
+FORMAT_VERSION = 8
+# These are the words of --as-is, by the format that brought them.
+RECOGNISED_IN_5 = ["shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns"]
+RECOGNISED_IN_5 += ["duplicates"]
+RECOGNISED_IN_6 = ["ratings", "headings", "ids", "escapes"]
 
-def migrated_spec(manifest: Json) -> Json:
-    """Returns the manifest's `model` in today's format."""
-    spec = manifest["model"]
-    return _with_fields(spec) if manifest["format_version"] < 8 else spec
+
+def migrate(manifest: Json) -> None:
+    """Takes the manifest of a model folder or of a checkpoint to today's format, step by step."""
+    run = manifest.get("training", manifest).get("run")
+    for version in range(manifest["format_version"] + 1, FORMAT_VERSION + 1):
+        if "model" in manifest and version in MODEL_STEPS:
+            MODEL_STEPS[version](manifest, manifest["model"])
+        if run and version in RUN_STEPS:
+            RUN_STEPS[version](run["settings"])
+    manifest["format_version"] = FORMAT_VERSION
 
 
-def _with_fields(spec: Json) -> Json:
-    """Up to format 7, a lone text was no field, and its lexicon had a key of its own.
+def _add_lexicon(manifest: Json, spec: Json) -> None:
+    """Such a model must state every fact, unless its inputs only set the tone."""
+    spec["lexicon"] = {"must_state": [] if spec["few_inputs"] else None}
 
-    Before format 4 there was no lexicon. Such a model must state every fact, unless its inputs only set the tone.
-    """
-    spec = dict(spec)
-    lexicon = spec.pop("lexicon", None) or {"must_state": [] if spec["few_inputs"] else None}
-    if not spec.get("fields"):
-        return spec | {"fields": [{"name": spec["target"]}], "lexicons": {spec["target"]: lexicon}}
-    texts = [each["name"] for each in spec["fields"] if each["kind"] == "text"]
-    lexicons: Json = {name: {"must_state": []} for name in texts if name not in spec["lexicons"]}
-    return spec | {"lexicons": spec["lexicons"] | lexicons}
+
+def _add_recipe(manifest: Json, spec: Json) -> None:
+    """Its tables gain only the search for missing files, the rows that quotes hid, and the headings."""
+    as_is = [name for name in (*RECOGNISED_IN_5, *RECOGNISED_IN_6) if name not in ("media", "quotes", "headings")]
+    spec |= {"recipe": {"as_is": as_is, "layouts": {}}, "fields": []}
+
+
+def _add_digests(manifest: Json, spec: Json) -> None:
+    """Its LM is known only by a commit or by samples. It learned a shop's cells as they were typed."""
+    manifest["digests"], spec["judges"] = {}, {}
+    if "shop" in spec["recipe"]["layouts"]:
+        spec["recipe"]["as_is"].append("escapes")
+
+
+def _renew_judges(manifest: Json, spec: Json) -> None:
+    """It names the default judges of its day, which stay only if it has copies of them."""
+    copied = {name.split("/")[1] for name in manifest["sha256"] if name.startswith("judges/")}
+    spec["judges"] = {role: name for role, name in spec["judges"].items() if role in copied}
+
+
+def _make_every_target_a_field(manifest: Json, spec: Json) -> None:
+    """A lone text was no field, and its lexicon had a key of its own."""
+    lexicon = spec.pop("lexicon") or {"must_state": [] if spec["few_inputs"] else None}
+    if not spec["fields"]:
+        spec |= {"fields": [{"name": spec["target"], "kind": "text"}], "lexicons": {spec["target"]: lexicon}}
+    for name in (field["name"] for field in spec["fields"] if field["kind"] == "text"):
+        spec["lexicons"].setdefault(name, {"must_state": []})
+    _drop_switches(manifest["training"].get("settings", {}))
+
+
+def _drop_switches(settings: Json) -> None:
+    """These only kept an earlier behaviour for the runs that had begun with it."""
+    for name in ("whole_cue", "lora_experts"):
+        settings.pop(name, None)
+
+
+# Each step leads to the format of its key.
+MODEL_STEPS: dict[int, Callable[[Json, Json], None]] = {
+    4: _add_lexicon,
+    5: _add_recipe,
+    6: _add_digests,
+    7: _renew_judges,
+    8: _make_every_target_a_field,
+}
+# These change a run's settings, so that it goes on without the defaults that are newer than its start.
+RUN_STEPS: dict[int, Callable[[Json], None]] = {
+    4: lambda settings: settings.update(for_facts=False),
+    5: lambda settings: settings.update(perceive=False, as_is=RECOGNISED_IN_5),
+    6: lambda settings: settings.update(lean=False, as_is=settings["as_is"] + RECOGNISED_IN_6),
+    8: _drop_switches,
+}
+
+
+def migrated_stages(stages: list[Json]) -> list[Json]:
+    """Up to format 7, a checkpoint's finished stage kept its synthetic rows as pairs of inputs and a text."""
+    for stage in (stage for stage in stages if "pairs" in stage):
+        pairs = stage.pop("pairs")
+        examples = [{"inputs": inputs, "references": [text], "place": "a synthetic row"} for inputs, text in pairs]
+        stage["examples"] = {"train": examples, "valid": None}
+    return stages
+
+
+def migrated_tensors(saved: Json, wanted: Json, towers: tuple[str, ...]) -> Json:
+    """Early LoRA had unused matrices under the names `towers`, and none for experts. Zeros there change nothing."""
+    experts = [name for name in wanted if ".lora_" in name and ("experts" in name or "mamba.out_proj" in name)]
+    zeros = {name: wanted[name].new_zeros(wanted[name].shape) for name in experts if name not in saved}
+    return zeros | {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}
+
+
+# Unfinished work is stored under digests of the model and the settings, as its release wrote them out. The rest of
+# this file makes those digests again. `stored` is the model's manifest before any migration.
+
+
+def earlier_journal_keys(
+    stored: Json, weights: Sequence[Any], decoding: Settings, rows: Mapping[int, list], indices: Sequence[int]
+) -> Iterator[tuple[int, str]]:
+    """Yields the index and each earlier key of the `rows`. The `indices` are those of all the rows to generate for."""
+    if stored["format_version"] > 7:
+        return
+    settings = decoding.model_dump(mode="json", exclude_defaults=True)
+    unplaced = {key: value for key, value in stored["model"].items() if key not in ("lm", "lm_revision", "lm_stamp")}
+    spec, search = (json.dumps(each, sort_keys=True) for each in (_as_in(0, "Spec", unplaced), settings))
+    run = fingerprint([fingerprint([spec, *weights]), search])
+    yield from ((index, f"{fingerprint([run, *row])}:{index}") for index, row in rows.items())
+    for journal_version, version in ((1, 3), (2, 5)):
+        dump = partial(_dumped, version, optional=("steer", "lexicon", "fields", "lexicons"))
+        model = fingerprint([dump("Spec", stored["model"]), *weights])
+        run = fingerprint([journal_version, model, dump("Decoding", settings)])
+        for index, row in rows.items():
+            yield index, fingerprint([run, bisect_left(indices, index) if journal_version == 1 else index, *row])
+
+
+def earlier_job_digests(stored: Json, only_missing: bool, *settings: Settings) -> Iterator[str]:
+    """Yields the digest of a cluster's job that writes unchecked texts. It takes the decoding, running and reading."""
+
+    def printed(each: Settings) -> str:
+        values = _as_in(7, kind := type(each).__name__, each.model_dump(exclude_defaults=True))
+        return f"{kind}({', '.join(f'{key}={value!r}' for key, value in values.items())})"
+
+    if stored["format_version"] <= 7:
+        decoding, running, reading = map(printed, settings)
+        task = f"Generate(decoding={decoding}, only_missing={only_missing}, running={running})"
+        yield fingerprint([stored["sha256"], _dumped(5, "Spec", stored["model"]), task, reading])
+
+
+@cache
+def _released_keys() -> dict[str, Json]:
+    """For each class of format 7, its keys in order. Each has the format that first wrote it, and its default."""
+    return json.loads((files("graftlm.storage") / "released.json").read_bytes())
+
+
+def _dumped(version: int, kind: str, values: Json, optional: Collection[str] = ()) -> str:
+    return TypeAdapter(Json).dump_json(_as_in(version, kind, values, optional)).decode()
+
+
+def _as_in(version: int, kind: str, values: Json, optional: Collection[str] = ()) -> Json:
+    """Returns the values with all keys of that format. A later or `optional` key is there only off its default."""
+    keys, inner = _released_keys()[kind], partial(_as_in, version, optional=optional)
+    whole = {key: default for key, (_, default) in keys.items()} | values
+    later = [key for key, (since, _) in keys.items() if since > version or key in optional]
+    unwritten = [key for key in later if whole[key] == keys[key][1]]
+    shaped = {key: value for key, value in whole.items() if key not in (*unwritten, "judges", "calibrations")}
+    if version and "as_is" in shaped:
+        shaped["as_is"] = [name for name in shaped["as_is"] if name in RECOGNISED_IN_5]
+    for key, value in shaped.items() if kind == "Spec" else ():
+        if key in ("frame", "decoding", "lexicon", "recipe") and value:
+            shaped[key] = inner(key.title(), value)
+        elif key in ("columns", "fields"):
+            shaped[key] = [inner("Field" if key == "fields" else "ColumnSpec", item) for item in value]
+        elif key == "lexicons":
+            shaped[key] = {name: inner("Lexicon", item) for name, item in value.items()}
+    return shaped

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from graftlm.config.judging import Judging
 from graftlm.config.settings import Dtype
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, ModelError, SettingError
 from graftlm.core.messages import warn
 from graftlm.core.paths import user_path
 from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.encoders.base import Encoder
 from graftlm.lm.adapters import with_own_modules
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.tokenizer import Template, Tokenizer
@@ -28,18 +29,18 @@ from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import (
-    FORMAT_VERSION,
     MANIFEST,
     check_destination,
     commit,
-    damaged,
     locked,
     manifest_bytes,
     open_folder,
     read_manifest,
+    reading,
+    stored_manifest,
 )
 from graftlm.storage.judges import JUDGES, copy_judges
-from graftlm.storage.migrations import migrated_spec
+from graftlm.storage.migrations import earlier_journal_keys, migrated_tensors
 from graftlm.tables.io.writers import replace_file
 from graftlm.verdict.calibration import Calibration
 
@@ -50,8 +51,7 @@ T = TypeVar("T")
 def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool, with_judges: bool = True) -> None:
     """A `self_contained` folder gets a copy of every frozen network, and `with_judges` of the judges too."""
     if bad := next((name for name, w in model.named_parameters() if w.requires_grad and not w.isfinite().all()), None):
-        raise GraftError(f"The weights {bad} are infinite or NaN, so the model was not saved. Train with a lower --lr.")
-
+        raise ModelError(f"The weights {bad} are infinite or NaN, so nothing was saved.", "Train with a lower --lr.")
     outside = [part for part in networks(model) if not (part.tuned or self_contained)]
 
     def fill(parts: Path) -> None:
@@ -73,8 +73,7 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
     if model.lm in outside and (lm.name, lm.stamp()) == (model.spec.lm, model.spec.lm_stamp):  # It may have changed.
         named.append(lm)
     digests = {each.name: digest for each in named if (digest := each.digest(with_config=not each.revision))}
-    spec = model.spec.as_json()
-    spec |= {"columns": [column.model_dump() for column in model.columns.specs()]}
+    spec = model.spec.as_json() | {"columns": [column.model_dump() for column in model.columns.specs()]}
     manifest = {"graftlm_version": version("graftlm"), "self_contained": self_contained, "model": spec}
     manifest |= {"digests": digests, "training": model.record}
     with locked(folder):
@@ -101,17 +100,6 @@ def save_record(model: Graft, folder: Path) -> None:
     write_card(folder, manifest)
 
 
-def save_calibration(stored: "SavedModel", target: str, calibration: Calibration) -> None:
-    """Replaces only the manifest, in one step. It gets today's format, so that an older graftlm asks for an upgrade."""
-    with locked(folder := stored.folder):
-        if (manifest := read_manifest(folder))["parts"] != stored.parts.name:
-            raise GraftError(f"{folder} got another model while it was being calibrated. Calibrate again.")
-        spec = read_spec(manifest, folder)
-        spec = spec.replace(calibrations=spec.calibrations | {target: calibration})
-        manifest |= {"format_version": FORMAT_VERSION, "model": spec.as_json()}
-        replace_file(folder / MANIFEST, manifest_bytes(manifest))
-
-
 class Shared:
     """Keeps the frozen LMs and tokenizers that earlier loads made, so that several models can share them."""
 
@@ -126,16 +114,9 @@ class Shared:
 
 
 def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
-    try:
-        spec, copies = Spec.parse(migrated_spec(manifest)), folder.absolute() / manifest.get("parts", "") / JUDGES
-        if manifest.get("format_version", 6) < 6 and "shop" in spec.recipe.layouts:  # It learned the cells as typed.
-            spec = spec.replace(recipe=spec.recipe.replace(as_is=[*spec.recipe.as_is, "escapes"]))
-        judges = spec.judges.model_dump() | {"copies": str(copies) if copies.is_dir() else None}
-        if manifest.get("format_version") == 6:  # It names the defaults of its day, which stay only if it has copies.
-            judges = {key: name for key, name in judges.items() if key == "copies" or (copies / key).is_dir()}
-        return spec.replace(judges=judges)
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(folder / MANIFEST, str(error)) from None
+    with reading(folder / MANIFEST):
+        spec, copies = Spec.parse(manifest["model"]), folder.absolute() / manifest["parts"] / JUDGES
+    return spec.replace(judges=spec.judges.model_dump() | {"copies": str(copies) if copies.is_dir() else None})
 
 
 @dataclass(frozen=True)
@@ -158,26 +139,27 @@ class SavedModel:
             warn(f"{folder} holds its own LM, so --lm is not used.")
             return stored
         if not user_path(lm).is_dir():
-            raise GraftError(f"--lm {lm} is not a folder. Give the one that holds {spec.lm}.")
+            raise SettingError(f"{lm} is not a folder.", f"Give --lm the one that holds {spec.lm}.")
         if not stored._is_base(moved := Reference(str(user_path(lm).resolve()))):
             version = f" at the commit {spec.lm_revision}" if spec.lm_revision else " as it was in training"
-            raise GraftError(f"{lm} is not the LM that {folder} was made from. Give --lm a copy of {spec.lm}{version}.")
+            fix = f"Give --lm a copy of {spec.lm}{version}."
+            raise ModelError(f"{lm} is not the LM that {folder} was made from.", fix)
         return replace(stored, spec=spec.replace(lm=moved.name, lm_revision=None, lm_stamp=moved.stamp()))
 
     def _is_base(self, lm: Reference) -> bool:
-        """Folders before format 6 have no digest. They have samples of a local LM's weights, or a commit."""
+        """Without a digest, it goes by the samples of a local LM's weights, or by the commit."""
         spec = self.spec
-        if digest := self.manifest.get("digests", {}).get(spec.lm):
+        if digest := self.manifest["digests"].get(spec.lm):
             return lm.digest(with_config=not spec.lm_revision) == digest
         if not spec.lm_revision:
             return spec.lm_stamp in (None, lm.stamp())
         if Path(lm.name).name == spec.lm_revision:  # This is a snapshot from the Hub's cache.
             return True
         if not (digest := Reference(spec.lm, spec.lm_revision).digest(with_config=False)):
-            raise GraftError(
-                f"{self.folder} has no digest of {spec.lm} to check --lm against. Where that LM can be fetched, run "
-                "`graftlm export DIR --out PATH --format graftlm`, and bring that folder."
+            fix = (
+                "Where it can be fetched, run `graftlm export DIR --out PATH --format graftlm`, and bring that folder."
             )
+            raise ModelError(f"{self.folder} has no digest of {spec.lm} to check another copy against.", fix)
         return lm.digest(with_config=False) == digest
 
     @cached_property
@@ -187,12 +169,11 @@ class SavedModel:
             return Reference(str(copy))
         lm = Reference(self.spec.lm, self.spec.lm_revision)
         if not lm.revision and not Path(lm.name).is_dir():
-            raise GraftError(f"The LM of {self.folder} is no longer in {lm.name}. Say where it is, with --lm FOLDER.")
+            fix = "Say where it is, with --lm FOLDER."
+            raise ModelError(f"The LM of {self.folder} is no longer in {lm.name}.", fix)
         if not lm.revision and not self._is_base(lm):
-            raise GraftError(
-                f"The LM in {lm.name} has changed since {self.folder} was trained on it. "
-                "Restore it, give --lm a copy of the original, or retrain."
-            )
+            fix = "Restore it, or retrain. Or give --lm a copy of the original."
+            raise ModelError(f"The LM in {lm.name} has changed since {self.folder} was trained on it.", fix)
         return lm
 
     def digests(self, part: str) -> tuple[str, ...]:
@@ -211,54 +192,64 @@ class SavedModel:
         return Assessor(self.spec, columns, self.template(columns), self.spec.decoding, judging, device)
 
     def columns(self) -> Columns:
-        for name, digest in self.manifest.get("digests", {}).items():
+        for name, digest in self.manifest["digests"].items():
             if name != self.manifest["model"]["lm"] and Reference(name).digest(with_config=True) != digest:
                 fault = "has changed" if Path(name).is_dir() else "is gone"
-                advice = "Put the original back, or retrain."
-                raise GraftError(f"The encoder in {name} {fault}, and {self.folder} was trained on it. {advice}")
+                fix = "Put the original back, or retrain."
+                raise ModelError(f"The encoder in {name} {fault}, and {self.folder} was trained on it.", fix)
         columns = Columns(self.spec.columns)
         columns.judges, columns.constants = self.spec.judges, list(self.spec.constants)
         for index, (_, encoder) in enumerate(columns):
-            encoder.stored = stored if (stored := self.parts / f"encoder-{index}").is_dir() else None
+            stored = self.parts / f"encoder-{index}"
+            for part in (part for part in encoder.modules() if isinstance(part, Encoder)):
+                part.stored = stored if stored.is_dir() else None
         return columns
 
     def load_weights(self, model: Graft, grown: bool = False) -> None:
-        """If the model has `grown` by new labels, a tensor may have more rows. They start as copies of its first."""
-        path = self.parts / GRAFT_WEIGHTS
-        saved, weights = read_tensors(path), model.adapter_state_dict()
-        # Before format 5, LoRA also got matrices in a multimodal LM's tower, which nothing used.
-        parts = model.lm.tower_modules
-        towers = tuple(f"{name}." for name, part in model.named_modules() if part in parts)
-        saved = {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}
-        for name in sorted(saved.keys() | weights.keys()):
-            if name not in saved or name not in weights:
-                raise _misfit(path, "has no place for" if name in saved else "lacks", name)
-            tensor = saved[name]
-            if grown and tensor.dim() and (new_rows := len(weights[name]) - len(tensor)) > 0:
-                tensor = torch.cat([tensor, *[tensor[:1]] * new_rows])
-            if tensor.shape != weights[name].shape:
-                raise _misfit(path, "has another shape for", name)
-            weights[name].data.copy_(tensor)
+        if unused := _copy_tensors(path := self.parts / GRAFT_WEIGHTS, model, model.adapter_state_dict(), grown):
+            raise _misfit(path, "has no place for", min(unused))
 
-
-def _misfit(path: Path, fault: str, name: str) -> GraftError:
-    advice = "The LM or an encoder has changed since training; restore it, or retrain."
-    return GraftError(f"{path} does not fit its model: it {fault} the tensor {name}. {advice}")
-
-
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise damaged(path, first_line(error)) from error
+    def save_calibration(self, target: str, calibration: Calibration) -> None:
+        """Replaces only the manifest, in one step. It gets today's format, so an older graftlm asks for an upgrade."""
+        with locked(folder := self.folder):
+            if (manifest := read_manifest(folder))["parts"] != self.parts.name:
+                raise ModelError(f"{folder} got another model while it was being calibrated.", "Calibrate again.")
+            manifest["model"].setdefault("calibrations", {})[target] = calibration.model_dump()
+            manifest["model"] = read_spec(manifest, folder).as_json()
+            replace_file(folder / MANIFEST, manifest_bytes(manifest))
 
 
 def load_trainable_state(model: Graft, path: Path) -> None:
-    saved = read_tensors(path)
-    for name, weight in model.trainable_state_dict().items():
-        if name not in saved or saved[name].shape != weight.shape:
-            raise damaged(path, f"its tensor {name} is missing or does not fit the model")
-        weight.data.copy_(saved[name])
+    _copy_tensors(path, model, model.trainable_state_dict())
+
+
+def _copy_tensors(path: Path, model: Graft, weights: dict[str, torch.Tensor], grown: bool = False) -> set[str]:
+    """Returns the names of the file's other tensors.
+
+    If the model has `grown` by new labels, a tensor may have more rows. They start as copies of its first.
+    """
+    parts = model.lm.tower_modules
+    towers = tuple(f"{name}." for name, part in model.named_modules() if part in parts)
+    saved = migrated_tensors(read_tensors(path), weights, towers)
+    for name, weight in weights.items():
+        if (tensor := saved.get(name)) is None:
+            raise _misfit(path, "lacks", name)
+        if grown and tensor.dim() and (new_rows := len(weight) - len(tensor)) > 0:
+            tensor = torch.cat([tensor, *[tensor[:1]] * new_rows])
+        if tensor.shape != weight.shape:
+            raise _misfit(path, "has another shape for", name)
+        weight.data.copy_(tensor)
+    return saved.keys() - weights.keys()
+
+
+def _misfit(path: Path, fault: str, name: str) -> ModelError:
+    fix = "The LM or an encoder has changed since training; restore it, or retrain."
+    return ModelError(f"{path} does not fit its model: it {fault} the tensor {name}.", fix)
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    with reading(path, SafetensorError):
+        return load_file(path)
 
 
 def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
@@ -286,7 +277,7 @@ def load_model(
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
         model = Graft(spec, columns, stored.template(columns, tokenizer), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
-    model.stored_spec = stored.manifest["model"]
-    model.record = stored.manifest.get("training", {})
-    model.self_contained = stored.manifest.get("self_contained", False)
+    model.record, model.self_contained = stored.manifest["training"], stored.manifest["self_contained"]
+    original = stored_manifest(folder)
+    model.earlier_keys = partial(earlier_journal_keys, original | {"model": original["model"] | {"dtype": spec.dtype}})
     return model

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError
 from graftlm.model.graft import Graft
 from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.layouts.turns import ROLE_KEYS, ROLES, TEXT_KEYS
 
 PROMPT = "prompt.json"
 # These are Jinja, in the part of it that llama.cpp has too. They read messages as `tables/layouts/turns.py` does, and
-# split a conversation as the chat layout does.
+# split a conversation as the chat layout does. So do the Go templates in `llama_cpp/bundle.py`: change all together.
 READ_MESSAGE = """
 {% set row.said = '' %}{% set content = CONTENT %}
 {% for part in ([content] if content is string else content) %}
@@ -66,7 +66,7 @@ class Prompt:
             if tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids:
                 picture_at = len(start + frame.opening.rstrip(" "))
                 return cls(start + before, after, specials, picture_at, columns, conversation)
-        raise GraftError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text. Change --lm.")
+        raise ModelError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text.", "Change --lm.")
 
     def chat_template(self, pictures: str = "") -> str:
         """Returns a Jinja template for a message of the row's lines, or for a conversation if the model learned those.
@@ -98,12 +98,17 @@ class Prompt:
         described |= {"conversation": self.conversation} if self.conversation else {}
         described |= {"add_special_tokens": self.adds_special_tokens, "max_source_tokens": model.spec.max_source_tokens}
         described |= {"decoding": model.spec.decoding.model_dump()}
-        described |= {"fields": fields} if (fields := model.spec.frame.fields) else {}
+        described |= {} if model.spec.codec.is_bare else {"fields": model.spec.codec.breaks}
         if model.perception:
             tower: Any = model.perception.tower
             picture = {"column": model.columns.perceived[0][0].name, "size": tower.size, "padded": tower.keeps_shape}
             described["picture"] = picture | {"text": picture_text(model), "at": self.picture_at}
         (folder / PROMPT).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def has_rules(model: Graft) -> bool:
+    """Whether its texts are held to a form: the user's rules, or the names and the kinds of a record's fields."""
+    return bool(model.spec.decoding.rules) or not model.spec.codec.is_bare
 
 
 def picture_text(model: Graft) -> str:

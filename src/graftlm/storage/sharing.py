@@ -50,9 +50,8 @@ def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool,
     for key in PRIVATE_SETTINGS:
         record.get("settings", {}).pop(key, None)
     if not is_whole:
-        labels = {
-            each["name"]: each["stats"]["values"] for each in spec["columns"] if each["name"] in model.columns.labels
-        }
+        labels = {each["name"]: each["stats"].get("values", []) for each in spec["columns"]}
+        labels = {name: labels[name] for name in model.columns.labels}
         scrub = partial(_without_cells, model, labels, cache(partial(_is_common, model.template.tokenizer)))
         spec["lexicons"] = {target: scrub(lexicon) for target, lexicon in model.spec.lexicons.items()}
     (folder / MANIFEST).write_bytes(manifest_bytes(manifest))
@@ -102,7 +101,7 @@ def _without_cells(
         return value == ANY_VALUE or value in labels.get(field, ()) or Fact(field, value).truth is not None
 
     def is_no_name(word: str) -> bool:
-        """An earlier lexicon does not say which words the texts capitalised, so any may be a name."""
+        """Where it is unknown which words the texts capitalised, any may be a name."""
         return word in NEUTRAL or (lexicon.names is not None and word not in lexicon.names and is_common(word))
 
     def is_plain(phrase: str, private: Collection[str] = ()) -> bool:

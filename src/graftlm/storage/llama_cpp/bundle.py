@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError
 from graftlm.lm.lora import plain_state
 from graftlm.model.graft import Graft
 from graftlm.storage.llama_cpp.decoder import decoder_contents, decoder_tensors
@@ -14,7 +14,7 @@ from graftlm.storage.llama_cpp.file import Contents
 from graftlm.storage.llama_cpp.grammar import Grammar
 from graftlm.storage.llama_cpp.vision import projector_contents, projector_tensors
 from graftlm.storage.llama_cpp.vocabulary import vocabulary_keys
-from graftlm.storage.prompt import Prompt
+from graftlm.storage.prompt import Prompt, has_rules
 
 MODEL, PROJECTOR, GRAMMAR, SCHEMA = "model.gguf", "mmproj.gguf", "grammar.gbnf", "schema.json"
 # In llama.cpp, a message has a mark such as <__media__> for each picture.
@@ -79,33 +79,34 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
         projector.tensors = projector_tensors(model.lm, state)
         projector.write(folder / PROJECTOR, 16)
         tower: Any = model.perception and model.perception.tower
-        command += f" --mmproj {PROJECTOR}" + f" --image-min-tokens {tower.rows * tower.columns}" * tower.keeps_shape
+        command += f" --mmproj {PROJECTOR}"
+        if tower.keeps_shape:
+            command += f" --image-min-tokens {tower.rows * tower.columns}"
         warnings.append(
             "llama.cpp and Ollama scale and mark a picture in their own ways, so some texts will differ. Fewer do if "
             f"you {'pad' if tower.keeps_shape else 'stretch'} each picture to {tower.size[0]} by {tower.size[1]} first."
         )
-    if decoding.rules or not model.spec.codec.is_bare:
+    if has_rules(model):
         command += f" --grammar-file {GRAMMAR}"
         warnings += _write_rules(model, folder)
     if decoding.stop:
         warnings.append("llama.cpp stores no stop strings. Send them with each request, as `stop`.")
     _write(folder / "Modelfile", _modelfile(model, prompt, context))
     takes = "It takes a conversation as it is." if prompt.conversation else "A message is a row's `name: value` lines."
-    advice = f"In that folder, run `{command}`, or `ollama create NAME`. {takes}"
-    return advice, warnings
+    return f"In that folder, run `{command}`, or `ollama create NAME`. {takes}", warnings
 
 
 def _write_rules(model: Graft, folder: Path) -> list[str]:
     parts = model.part_maker.parts(model.spec.decoding)
     _write(folder / GRAMMAR, str(grammar := Grammar(parts)))
     left_out = "; ".join(dict.fromkeys(grammar.left_out))
-    warnings = [f"{GRAMMAR} leaves out: {left_out}. `graftlm check --model` finds the texts that break those."]
+    lost = f"{GRAMMAR} leaves out: {left_out}. `graftlm check --model` finds the texts that break those."
     if model.spec.codec.is_bare and (schema := parts[0].rules.schema):
         _write(folder / SCHEMA, json.dumps(schema, indent=2, ensure_ascii=False) + "\n")
         ollama = f"Ollama takes no grammar. Send it {SCHEMA} with each request, as `format`."
     else:
         ollama = "Ollama takes no grammar, so it holds no text to the rules, nor a target to its kind."
-    return [*warnings * bool(left_out), ollama]
+    return [lost, ollama] if left_out else [ollama]
 
 
 def _modelfile(model: Graft, prompt: Prompt, context: int) -> str:
@@ -113,9 +114,9 @@ def _modelfile(model: Graft, prompt: Prompt, context: int) -> str:
     settings = decoding.model_dump(include={"temperature", "top_k", "top_p"})
     settings |= {"repeat_penalty": 1, "num_predict": decoding.max_new_tokens, "num_ctx": context}
     if any('"""' in stop or stop.endswith('"') for stop in decoding.stop):
-        raise GraftError("A Modelfile cannot hold a stop string that ends in a quotation mark, or has three in a row.")
+        raise ModelError("A Modelfile cannot hold a stop string that ends in a quotation mark, or has three in a row.")
     lines = [
-        *(f"FROM ./{name}" for name in (MODEL, *[PROJECTOR] * bool(model.perception))),
+        *(f"FROM ./{name}" for name in ([MODEL, PROJECTOR] if model.perception else [MODEL])),
         f'TEMPLATE """{_go_template(prompt)}"""',
         *(f"PARAMETER {key} {value}" for key, value in settings.items()),
         *(f'PARAMETER stop """{stop}"""' for stop in decoding.stop),

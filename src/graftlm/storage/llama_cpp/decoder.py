@@ -17,6 +17,7 @@ PAIRED = ("llama", "smollm3", "granite")  # These rotate neighbouring features, 
 GEMMA = ("gemma2", "gemma3")
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # llama.cpp scales the attention of these by another width.
 ACTIVATION_KEYS = ("activation_function", "hidden_activation", "hidden_act")
+LONG_CONTEXTS = {"llama": "llama3", "phi3": "longrope"}  # Only these families have their own kind of positions.
 NO_ROPE_EVERY = 4  # llama.cpp assumes this of SmolLM3.
 
 
@@ -55,7 +56,7 @@ def _rope(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
 def _rotary_keys(lm: LanguageModel, name: str) -> dict[str, Any]:
     config, width = lm.text_config, _head_width(lm.text_config)
     rope, kind = _rope(config), _rope(config).get("rope_type", "default")
-    if kind not in ("default", "linear", *["llama3"] * (name == "llama"), *["longrope"] * (name == "phi3")):
+    if kind not in ("default", "linear", LONG_CONTEXTS.get(name)):
         raise cannot_hold(f"a {config.model_type} model with {kind} positions")
     keys = {
         "feed_forward_length": config.intermediate_size,
@@ -75,16 +76,15 @@ def _rotary_keys(lm: LanguageModel, name: str) -> dict[str, Any]:
         keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
         keys["n_deepstack_layers"] = len(getattr(lm.model.config.vision_config, "deepstack_visual_indexes", ()))
     if name == "lfm2":
-        heads = [config.num_key_value_heads * (layer == "full_attention") for layer in config.layer_types]
+        heads = [config.num_key_value_heads if layer == "full_attention" else 0 for layer in config.layer_types]
         keys |= {"attention.head_count_kv": heads, "shortconv.l_cache": config.conv_L_cache}
         keys["feed_forward_length"] = len(lm.blocks[0].get_submodule("feed_forward.w1").weight)  # type: ignore[arg-type]
     if name == "granite":
         scales = {"attention.scale": config.attention_multiplier, "embedding_scale": config.embedding_multiplier}
         scales |= {"residual_scale": config.residual_multiplier, "logit_scale": config.logits_scaling}
         keys |= {key: float(value) for key, value in scales.items()}
-    if name == "smollm3" and any(
-        bool(rotates) != bool((layer + 1) % NO_ROPE_EVERY) for layer, rotates in enumerate(config.no_rope_layers)
-    ):
+    rotated = [(layer + 1) % NO_ROPE_EVERY > 0 for layer in range(lm.layers)]
+    if name == "smollm3" and list(map(bool, config.no_rope_layers)) != rotated:
         raise cannot_hold("a SmolLM3 with other layers free of positions")
     if name in GEMMA:
         return keys | _gemma_keys(config, name)
@@ -99,7 +99,7 @@ def _gemma_keys(config: Any, name: str) -> dict[str, Any]:
         raise cannot_hold("a Gemma whose sliding windows follow no pattern")
     keys = {"attention.sliding_window": config.sliding_window, "attention.sliding_window_pattern": period}
     keys |= {"rope.freq_base_swa": float(_rope(config, "sliding_attention")["rope_theta"])}
-    caps = ("final_logit_softcapping", *["attn_logit_softcapping"] * (name == "gemma2"))
+    caps = ["final_logit_softcapping", "attn_logit_softcapping"] if name == "gemma2" else ["final_logit_softcapping"]
     return keys | {cap: float(getattr(config, cap)) for cap in caps if getattr(config, cap, None)}
 
 

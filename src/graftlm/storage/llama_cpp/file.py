@@ -1,6 +1,7 @@
 """One GGUF file. llama.cpp's own converter is a script in its repository, so only its library is used here."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,15 @@ import gguf
 import torch
 from torch import Tensor
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError
 from graftlm.core.messages import progress
 
 Type = gguf.GGMLQuantizationType
 
 
-def cannot_hold(what: str) -> GraftError:
-    return GraftError(
-        f"graftlm cannot write {what} as GGUF. Export with --format transformers, and give that folder to "
-        "llama.cpp's convert_hf_to_gguf.py."
-    )
+def cannot_hold(what: str) -> ModelError:
+    fix = "Export with --format transformers, and give that folder to llama.cpp's convert_hf_to_gguf.py."
+    return ModelError(f"graftlm cannot write {what} as GGUF.", fix)
 
 
 @dataclass
@@ -38,14 +37,13 @@ class Contents:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in self.keys.items():
             is_count = type(value) is int and key != "general.sampling.top_k"
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            )
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
         types = {name: _type_of(name, tensor, bits) for name, tensor in self.tensors.items()}
         for name, tensor in self.tensors.items():
             block, size = gguf.GGML_QUANT_SIZES[types[name]]
             writer.add_tensor_info(name, tuple(tensor.shape), None, tensor.numel() // block * size, types[name])  # type: ignore[arg-type]
-        try:
+        with closing(writer):
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
@@ -54,8 +52,6 @@ class Contents:
                     values = tensor.detach().to("cpu", torch.float32).contiguous().numpy()
                     writer.write_tensor_data(gguf.quantize(values, types[name]))
                     advance()
-        finally:
-            writer.close()
 
 
 def _type_of(name: str, tensor: Tensor, bits: int) -> Type:
