@@ -275,7 +275,10 @@ def push(
     """Upload a model and its card to the Hugging Face Hub."""
     path, settings = find_model(folder), flag_values(flags)
     model = graftlm.load(path, device="cpu", engine="plain", lm=settings.pop("lm", None))
-    model.push_to_hub(name, private=not public, card=path / CARD, **settings)
+    from graftlm.storage.hub import Repository
+
+    with messages.quiet(settings.get("quiet", False)):
+        Repository(name, private=not public).push(model._model, path / CARD)
 
 
 def evaluate(

@@ -88,8 +88,8 @@ def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
     end = whole.seconds if is_empty(span.end) else seconds_of(span.end, span.units[1]) + start * span.is_duration
     first, last = round(start * whole.rate), min(round(end * whole.rate), whole.frames)
     if end > whole.seconds + LATE_SECONDS or first >= last:
-        span = f"the span from {start:g} to {end:g} seconds"
-        fault = f"{span} is empty, or lies beyond the recording's {whole.seconds:g}."
+        which = f"the span from {start:g} to {end:g} seconds"
+        fault = f"{which} is empty, or lies beyond the recording's {whole.seconds:g}."
         raise DataError(fault, "Correct its times. If the file is the clip itself, add --as-is spans.")
     if last - first == whole.frames:
         return whole
@@ -155,7 +155,8 @@ def from_samples(cell: Any, rate: Any) -> Sound:
         raise DataError(f"an array of shape {array.shape} is not a sound.", "Give [time] or [time, channels].")
     samples = array.astype(np.float32)
     if array.dtype == np.uint8:
-        samples = (samples - 128) / 128
+        samples -= 128
+        samples /= 128
     elif array.dtype.kind in "iu" and array.size:
         # A list of Python integers has lost its type, and is nearly always 16-bit.
         samples /= 2**31 if array.dtype == np.int32 or np.abs(samples).max() > 2**15 else 2**15

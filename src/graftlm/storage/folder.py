@@ -250,14 +250,14 @@ def stored_manifest(folder: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
-    """Reports the usual errors of a damaged file, and these `faults`."""
+def reading(path: Path, fault: type[Exception] = ValueError) -> Iterator[None]:
+    """Reports the usual errors of a damaged file, and a library's own `fault`."""
     try:
         yield
     except ModelError:
         raise
     except PermissionError as error:
         raise ModelError(f"You may not read {path}.", "Change its permissions.") from error
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, *faults) as error:
-        fault = f"The model file {path} is damaged: {first_line(error).rstrip('.')}."
-        raise ModelError(fault, "Copy the model folder again, or retrain.") from error
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, fault) as error:
+        damage = f"The model file {path} is damaged: {first_line(error).rstrip('.')}."
+        raise ModelError(damage, "Copy the model folder again, or retrain.") from error
