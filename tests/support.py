@@ -74,7 +74,7 @@ def train(rows, lm, method="psa", target="text", **settings):
     the CPU, so that every machine gets the same model.
     """
     budget = {"lr": 2e-2} | ({} if "epochs" in settings else {"steps": 30})
-    with patch("graftlm.training.plan.TINY", 0):
+    with patch("graftlm.training.plan.presets.TINY", 0):
         return graftlm.train(rows, target, lm=lm, **(settings_of(method) | budget | {"quiet": True} | settings))
 
 

@@ -68,7 +68,7 @@ def test_the_channel_of_labels_grows_too(lm, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "settings", "words"),
     [
-        (GREEN, {"method": "prefix"}, "method='prefix' cannot be given with --from"),
+        (GREEN, {"method": "prefix"}, "method='prefix' cannot be given: the LM, the method"),
         (GREEN, {"prompt": "Say"}, "prompt='Say' cannot"),
         (GREEN, {"source_layers": 1}, "source_layers=1 cannot"),
         (GREEN, {"ignore": "colour"}, "is an input of the model"),

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from shops import INVENTED, by_words, shop_rows
-from support import COLOURS, MIXED, MIXED_INPUTS, assert_equal, prepare, train, untrained
+from support import COLOURS, assert_equal, prepare, train, untrained
 from tiny_lms import save_tiny_lm
 
 import graftlm
@@ -19,11 +19,12 @@ from graftlm.engine import score
 from graftlm.evaluation import evaluate
 from graftlm.methods import psa
 from graftlm.search.interface import Targets
-from graftlm.training import clock, memory, plan
+from graftlm.training import clock
 from graftlm.training.loop import trainer
 from graftlm.training.loop.step import TrainStep
 from graftlm.training.loop.trainer import Trainer
 from graftlm.training.objectives.cross_entropy import CrossEntropy, TextSample
+from graftlm.training.plan import presets
 from graftlm.training.prepare import grounding
 
 
@@ -43,14 +44,14 @@ def changed_layers(model, before):
 
 
 def test_a_small_lm_gets_lora_in_its_upper_layers_and_keeps_it_when_trained_further(deep, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "TINY", 0)
+    monkeypatch.setattr(presets, "TINY", 0)
     before = prepare(COLOURS, deep, as_text=True)[0].lm.state_dict()
     model = train(COLOURS, deep, lr=None, as_text=True, steps=3, out=tmp_path)
     further = graftlm.train(COLOURS, from_=tmp_path, steps=3, quiet=True, summary_rows=0)
     assert model._model.spec.tune == "lora"
     assert changed_layers(model, before) == changed_layers(further, before) == {"1", "2"}
     assert graftlm.load(tmp_path).score(COLOURS[0], "sky").logprob == model.score(COLOURS[0], "sky").logprob
-    for settings in ({"lean": False}, {"lr": 1e-3}, {"tune": "full"}):
+    for settings in ({"lean": False}, {"tune": "full"}):
         assert prepare(COLOURS, deep, **settings)[1].spec.tune == "full"
 
 
@@ -159,19 +160,6 @@ def test_a_clear_rise_of_the_validation_loss_stops_training(lm, losses, settings
     monkeypatch.setattr("graftlm.training.objectives.cross_entropy.validation_loss", lambda *_: next(rest))
     model = train(COLOURS, lm, steps=16, validate_every=4, valid=COLOURS[:2], **settings)
     assert len(model._model.record["stages"][0]["history"]) == validations
-
-
-@pytest.mark.parametrize(("tokens", "recomputes"), [(1e5, False), (100, False), (10, True)])
-def test_passes_fit_the_free_memory(lm, tokens, recomputes, monkeypatch):
-    planned, cpu = prepare(MIXED, lm, input=MIXED_INPUTS)[1], torch.device("cpu")
-    size = memory.model_size(planned)
-    fixed = memory.weight_bytes(planned, size, cpu)
-    free = fixed + tokens * memory._token_bytes(planned, size, cpu) / memory.USABLE + 1
-    monkeypatch.setattr(memory, "free_memory", lambda _: free)
-    monkeypatch.setattr(memory, "LEAST_ROOM", 0)
-    fitted = memory.fit_memory(planned, cpu)
-    assert fitted.settings.gradient_checkpointing == recomputes
-    assert recomputes or fitted.micro_batch_tokens(cpu) == min(tokens, 1536)
 
 
 @pytest.mark.parametrize(

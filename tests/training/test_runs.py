@@ -9,8 +9,6 @@ from support import COLOURS, METHODS, TRAINED, objective_of, prepare, train
 from tiny_lms import save_tiny_lm
 
 import graftlm
-from graftlm.config.settings import TrainSettings
-from graftlm.training.schedule import choose_schedule
 
 EOS = 0
 SIXTY = " ".join(
@@ -129,21 +127,6 @@ def test_overlap_with_given_validation_rows_is_reported(lm, capsys):
     rows = [{"note": f"cat {i}", "text": "ok"} for i in range(12)]
     train(rows, lm, valid=[{"note": "dog", "text": "ok"}, rows[3] | {"text": "no"}], steps=1)
     assert "1 of 2 validation rows overlap" in capsys.readouterr().err
-
-
-def test_decoding_defaults_follow_the_data(lm):
-    decided = prepare([{"note": f"cat {i}", "text": str(i)} for i in range(40)], lm)[1].spec.decoding
-    open_ended = prepare([{"label": "ab"[i % 2], "text": f"cat {i}"} for i in range(40)], lm)[1].spec.decoding
-    assert (decided.beams, decided.temperature) == (4, 0)
-    assert (open_ended.beams, open_ended.temperature) == (1, 0.7)
-
-
-@pytest.mark.parametrize(("rows", "epochs"), [(200, range(3, 8)), (200_000, [2])])
-def test_the_schedule_suits_small_and_large_tables(rows, epochs):
-    schedule = choose_schedule(TrainSettings(), rows, "full", 576, copies=True, from_scratch=False)
-    assert schedule.epochs in epochs
-    assert schedule.steps >= 100
-    assert 4 <= schedule.steps / schedule.validate_every <= 10
 
 
 def test_a_name_that_is_also_an_ordinary_word_is_left_alone(lm):

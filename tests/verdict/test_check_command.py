@@ -50,6 +50,17 @@ def test_the_topic_of_an_article_is_not_required_because_some_words_go_with_it()
     assert required_fields(rows, [*topics.values()] * 20) == []
 
 
+def test_measure_gives_the_verdicts_of_check(judge):
+    rows = [row | {"ref": row["text"], "price": "$1,200.50"} for row in shop_rows(20)]
+    rows[0]["text"] = rows[0]["text"].replace(f"{rows[0]['food']} ", "")
+    rows[1]["text"] += " It costs $1,200.50."
+    inputs = ["name", "food", "kids", "seats", "owner", "price"]  # No text states the owner.
+    found = graftlm.check(rows, "text", input=inputs)
+    assert [each["verdict"] for each in found] == ["review"] + ["pass"] * 19
+    metrics = graftlm.measure(rows, "ref", "text", input=inputs, metric=["passed", "score"])["metrics"]
+    assert metrics == pytest.approx({"passed": 95, "score": sum(each["score"] for each in found) / 20})
+
+
 def test_an_id_supports_a_text_and_need_not_be_stated(judge):
     rows = [row | {"shop_id": 70410 + at} for at, row in enumerate(shop_rows(30))]
     rows[0]["text"] += " It is shop 70410."

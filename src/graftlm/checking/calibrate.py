@@ -7,21 +7,14 @@ from graftlm.checking.check import Texts, open_texts
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, ResourceError, SettingError
 from graftlm.core.messages import note, warn
 from graftlm.core.result import Assessment
 from graftlm.model.verdicts import Assessor, needed_roles
 from graftlm.tables.schema.kinds import shell_word
 from graftlm.tables.table import Table
 from graftlm.tables.values.marks import read_marks
-from graftlm.verdict.calibration import (
-    CONFIDENCE,
-    Calibration,
-    least_risk,
-    lowest_threshold,
-    more_texts,
-    percent,
-)
+from graftlm.verdict.calibration import CONFIDENCE, Calibration, least_risk, lowest_threshold, more_texts, percent
 from graftlm.verdict.checker import NO_JUDGE
 
 
@@ -36,13 +29,13 @@ def calibrate_table(
 ) -> dict[str, Any]:
     """`store` keeps a target's calibration in the model, if there is one."""
     if isinstance(risk, bool) or not isinstance(risk, int | float) or not 0 < risk < 1:
-        raise GraftError(f"--risk is a share between 0 and 1, such as 0.05 for 5%, and not {risk!r}.")
+        raise SettingError(f"The risk cannot be {risk!r}.", "--risk is a share between 0 and 1, such as 0.05 for 5%.")
     table = open_texts(data, assessor, settings, label)
     if (label := table.find(label)) == table.find(settings.targets[0]):
-        raise GraftError(f"{label!r} cannot hold both the texts and the labels. Put the labels in another column.")
+        raise SettingError(f"{label!r} cannot hold both the texts and the labels.", "Put the labels in another column.")
     marks, texts = read_marks(table, label), Texts(table, assessor, settings, judging, label)
     if not (marks := _distinct(texts, marks)):
-        raise GraftError(f"{table.name} has no text with a label in {label!r}. Write right or wrong beside some.")
+        raise DataError(f"{table.name} has no text with a label in {label!r}.", "Write right or wrong beside some.")
     note("The risk holds only if the labelled texts were picked at random, and later texts are written as they were.")
     found, judging = texts.assess(marks), texts.checker.panel.judging
     marked = [(found[index].score, right) for index, right in marks.items()]
@@ -93,7 +86,9 @@ def _require_judges(texts: Texts, found: Mapping[int, Assessment]) -> None:
     panel, has_pictures = texts.checker.panel, any(column.kind == "image" for column in texts.columns.specs())
     is_blind = has_pictures and panel.name("pictures") and not panel.for_pictures()
     if is_blind or any(NO_JUDGE in each.problems for each in found.values()):
-        raise GraftError("A judge that these texts need did not load, so no threshold would hold. See the warning.")
+        raise ResourceError(
+            "A judge that these texts need did not load, so no threshold would hold.", "See the warning."
+        )
 
 
 def _unchecked(table: Table, found: Mapping[int, Assessment], judging: Judging) -> set[int]:
@@ -103,10 +98,10 @@ def _unchecked(table: Table, found: Mapping[int, Assessment], judging: Judging) 
     if problems:
         first = f"The first is {table.where(min(problems))}: {problems[min(problems)].message}"
         if len(problems) == len(found):
-            raise GraftError(f"No labelled text could be checked, so there are no scores to calibrate. {first}")
-        counted = (
-            "the right ones count as flagged, and the wrong ones as passed" if judging.judge_url else "none passes"
-        )
+            raise DataError(f"No labelled text could be checked, so there are no scores to calibrate. {first}")
+        counted = "none passes"
+        if judging.judge_url:
+            counted = "the right ones count as flagged, and the wrong ones as passed"
         warn(f"{len(problems)} of {len(found)} labelled texts could not be checked, so {counted}. {first}")
     return set(problems)
 
@@ -130,9 +125,10 @@ def _advice(result: Mapping[str, Any], texts: Texts, settings: TrainSettings, la
         # Another table may teach other fields. Naming a field within a cell would change how that cell is read.
         pinned = learned if set(learned) <= set(texts.columns.names) else []
         flags = "".join(f" --must-state {shell_word(field)}" for field in pinned)
-        reason = "It was not stored, since the model does not use --must-state. " * bool(texts.assessor)
-        ignore = "" if texts.assessor else f"Where a table has the labels, check it with --ignore {shell_word(label)}. "
-        return f"{reason}{ignore}Add this to the flags of `graftlm check`: --threshold {result['threshold']}{flags}"
+        first = f"Where a table has the labels, check it with --ignore {shell_word(label)}."
+        if texts.assessor:
+            first = "It was not stored, since the model does not use --must-state."
+        return f"{first} Add this to the flags of `graftlm check`: --threshold {result['threshold']}{flags}"
     more = (
         f"Read about {result['more_texts']} more, picked at random, and calibrate again."
         if result["more_texts"]

@@ -8,19 +8,17 @@ from typing import Any
 
 import regex
 
-from graftlm.checking.measure import output_text
-from graftlm.checking.outside_texts import GENERATED, no_evidence, required_fields
+from graftlm.checking.outside_texts import GENERATED, checker_for, no_evidence
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
-from graftlm.core.cells import Inputs, Origin, is_empty
-from graftlm.core.errors import GraftError
-from graftlm.core.hardware import choose_device
+from graftlm.core.cells import Inputs, Origin, is_empty, to_text
+from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import note, progress
 from graftlm.core.result import Assessment, note_pass_means
 from graftlm.engine.rows import check_columns
 from graftlm.engine.table_job import verdict_columns
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
-from graftlm.facts.alignment import style_of
+from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_rows, report_broken, with_quoted
 from graftlm.model.spec import Spec
@@ -32,24 +30,16 @@ from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.schema.misleading import names_a_record
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table, match_column
-from graftlm.training.dataset import column_specs
 from graftlm.training.lexicons import named_fields
-from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
-from graftlm.verdict.judges.panel import Panel
-
-PUNCTUATED = 0.95  # Where fewer texts end with a mark, a lone sentence without one is more likely careless than cut.
 
 
 def open_texts(data: Any, assessor: Assessor | None, settings: TrainSettings, *labels: str) -> Table:
     """`settings.target` is the column with the texts."""
     # Any column may support a text, even one that is constant or holds the text.
     reading = settings.replace(as_is=[*settings.as_is, "columns"])
-    how = (
-        assessor.spec.recipe
-        if assessor
-        else wanted_columns(settings.replace(ignore=[*settings.ignore, *labels]), False)
-    )
+    wanted = wanted_columns(settings.replace(ignore=[*settings.ignore, *labels]), trains=False)
+    how = assessor.spec.recipe if assessor else wanted
     return open_table(data, reading, [*settings.targets, *labels], how, split="test")
 
 
@@ -61,43 +51,45 @@ class Texts:
     ) -> None:
         self.output = output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
         self.target = _target(assessor.spec, output) if assessor else output
-        self.columns = columns = (
-            _model_columns(table, output, assessor, settings, labels)
-            if assessor
-            else _table_columns(table, output, settings, labels)
-        )
+        if assessor:
+            self.columns = columns = _model_columns(table, output, assessor, settings, labels)
+        else:
+            self.columns = columns = _table_columns(table, output, settings, labels)
         rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
         report_broken(broken, settings.skip_broken)
         self.rows = with_quoted(table, columns, rows, assessor.rules_by_target[self.target].cells if assessor else ())
         self.texts = {index: output_text(table, index, output) for index in rows}
-        facts = [Evidence(columns.all_to_text(row)).row for row in rows.values() if settings.must_state or not assessor]
-        named = named_fields(settings.must_state, facts, columns.names)
-        self.assessor = assessor and (_requiring(assessor, self.target, named) if named else assessor)
-        if self.assessor:
-            self.checker = self.assessor.checkers[self.target]
-            return
-        columns.fit(list(rows.values()))
-        required = named or required_fields(facts, list(self.texts.values()))
-        if not named and any(row.facts for row in facts):
-            note(f"Each text must state {_listed(required) or 'no column in particular'}. --must-state names others.")
-        # A table may mix languages, so each row is asked for its own.
-        style = style_of(facts, list(filter(None, self.texts.values())), PUNCTUATED)
-        panel = Panel(judging=judging, device=choose_device("auto"))
-        self.checker = Checker(style.replace(must_state=required, english=None), panel)
+        if assessor and settings.must_state:
+            assessor = _requiring(assessor, self.target, settings.must_state, rows.values())
+        self.assessor = assessor
+        if assessor:
+            self.checker = assessor.checkers[self.target]
+        else:
+            columns.fit(inputs := list(rows.values()))
+            self.checker = checker_for(columns, inputs, list(self.texts.values()), settings.must_state, judging)
 
     def assess(self, indices: Collection[int]) -> dict[int, Assessment]:
         found = {}
         with progress("Checking", len(indices)) as advance:
             for index in indices:
-                found[index] = self._assess(self.rows[index], self.texts[index])
+                found[index] = self.assess_row(index)
                 advance()
         return found
 
-    def _assess(self, row: Inputs, text: str) -> Assessment:
+    def assess_row(self, index: int) -> Assessment:
+        row, text = self.rows[index], self.texts[index]
         if self.assessor:
             return self.assessor.text(row, text, self.target)
         broken = TextRules(Field(name=self.output)).broken(text, external=True)
         return self.checker(text, evidence_of(self.columns, row), broken=broken)
+
+
+def output_text(table: Table, index: int, column: str) -> str:
+    cell = table.rows[index].get(column)
+    if isinstance(cell, list | tuple | dict) and cell:
+        fault = f"{table.where(index, column)}: an output is one text, not several."
+        raise DataError(fault, "Give a text in each cell.")
+    return "" if is_empty(cell) else table.convert(to_text, cell, index, column)
 
 
 def check_table(
@@ -147,12 +139,14 @@ def _target(spec: Spec, output: str) -> str:
     names, texts = [f.name for f in spec.fields], [f.name for f in spec.fields if f.kind == "text"]
     name = match_column(output, names) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), names)
     if (name := name or next(iter(texts), "")) not in texts:
-        raise GraftError(f"check is for texts, and {output!r} is no text of the model. Use `graftlm evaluate`.")
+        raise SettingError(f"check is for texts, and {output!r} is no text of the model.", "Use `graftlm evaluate`.")
     return name
 
 
-def _requiring(assessor: Assessor, target: str, fields: list[str]) -> Assessor:
+def _requiring(assessor: Assessor, target: str, names: list[str], rows: Iterable[Inputs]) -> Assessor:
     """Other required facts give other scores, so a calibration keeps its threshold and loses its promise."""
+    columns = assessor.columns
+    fields = named_fields(names, [Evidence(columns.all_to_text(row)).row for row in rows], columns.names)
     spec, judging = assessor.spec, assessor.judging.replace(threshold=assessor.checkers[target].threshold)
     lexicons = spec.lexicons | {target: spec.lexicons[target].replace(must_state=fields)}
     return replace(assessor, spec=spec.replace(lexicons=lexicons, calibrations={}), judging=judging)
@@ -162,12 +156,12 @@ def _model_columns(
     table: Table, output: str, assessor: Assessor, settings: TrainSettings, labels: Collection[str]
 ) -> Columns:
     if settings.input or settings.ignore:
-        raise GraftError("With --model, the inputs are the model's. Drop --input and --ignore, or --model.")
+        raise SettingError("With a model, the inputs are the model's.", "Drop --input and --ignore, or --model.")
     columns, spec = assessor.columns, assessor.spec
     if match_column(output, columns.names):
-        raise GraftError(f"{output!r} is an input of the model. Give --output the column with the texts.")
+        raise SettingError(f"{output!r} is an input of the model.", "Give --output the column with the texts.")
     if taken := next((name for name in labels if match_column(name, [*columns.names, *spec.constants])), None):
-        raise GraftError(f"{taken!r} is an input of the model. Put the labels in a column of their own.")
+        raise SettingError(f"{taken!r} is an input of the model.", "Put the labels in a column of their own.")
     check_columns(table, columns, [*spec.other_columns, output, *labels, *no_evidence(table, output)])
     return columns
 
@@ -185,6 +179,7 @@ def _table_columns(table: Table, output: str, settings: TrainSettings, labels: C
     if not settings.input:
         note(f"Checking against {_listed([*schema.inputs, *ids])}. --input names other columns.")
     # Nothing is learned from the cells, so they are judged as they were typed, with their units and leading zeros.
-    parsed = [name for name, (kind, why) in schema.inputs.items() if kind in ("number", "date") and why != "as given"]
+    given = {match_column(word.rpartition(":")[0], table.columns) for word in settings.input}  # As in COL:KIND.
+    parsed = [name for name, (kind, _) in schema.inputs.items() if kind in ("number", "date") and name not in given]
     schema = replace(schema, inputs=schema.inputs | dict.fromkeys([*parsed, *ids], ("text", "as typed")))
     return Columns(column_specs(table, schema, settings))

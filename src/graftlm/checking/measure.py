@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from graftlm.checking.check import Texts, output_text
 from graftlm.config.settings import TrainSettings
-from graftlm.core.cells import is_empty, to_text
-from graftlm.core.errors import GraftError
-from graftlm.core.messages import note, warn
-from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, metric_inputs, with_checker, with_classifier
+from graftlm.core.errors import DataError, SettingError
+from graftlm.core.messages import note, quiet, warn
+from graftlm.core.result import Assessment
+from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, metric_inputs, with_classifier
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
+from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
 from graftlm.tables.examples import Example, has_few_inputs
 from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.shaping import open_table
-from graftlm.tables.table import Table
-from graftlm.training.dataset import column_specs
 
 MANY_ROWS = 20  # With this many rows for each distinct input, the inputs are labels and the rows are examples.
 
@@ -24,18 +25,18 @@ MANY_ROWS = 20  # With this many rows for each distinct input, the inputs are la
 def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any, settings: TrainSettings) -> Report:
     """Scores the column `output` by the metrics `names`. Only the columns in `settings.input` count as inputs."""
     if name := next((name for name in names if name in OF_LIKELIHOOD), None):
-        raise GraftError(f"The metric {name} needs a model. Drop it, or use `graftlm evaluate`.")
+        raise SettingError(f"The metric {name} needs a model.", "Drop it, or use `graftlm evaluate`.")
     wanted = wanted_columns(settings, trains=False)
     table = open_table(
         data, settings, [wanted.target, output], replace(wanted, others=[*wanted.others, output]), split="test"
     )
     target, output = table.find(settings.targets[0] if len(settings.targets) == 1 else ""), table.find(output)
     if target == output:
-        raise GraftError(f"{target!r} is both the references and the outputs. Name two columns.")
+        raise SettingError(f"{target!r} is both the references and the outputs.", "Name two columns.")
     columns = Columns(column_specs(table, choose_schema(table, settings), settings) if settings.input else [])
     parsed = parse_examples(table, columns, settings, target, settings.strip_html)
     if not parsed.examples and not parsed.broken:
-        raise GraftError(f"No row of {table.name} has a reference in {target!r}. Name the column that has them.")
+        raise DataError(f"No row of {table.name} has a reference in {target!r}.", "Name the column that has them.")
     parsed.report(table, target, settings.skip_broken)
     examples, index_of = list(parsed.examples), {table.where(index): index for index in range(len(table.rows))}
     columns.fit([example.inputs for example in examples])
@@ -50,9 +51,18 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
             first = merged.setdefault((example.key, text), replace(example, references=[]))
             first.references.extend(example.references)
         examples, texts = list(merged.values()), [text for _, text in merged]
-    inputs = with_checker(metric_inputs(columns, examples), columns, settings, {})
-    inputs = with_classifier(inputs, classifier, columns, [target], settings)
-    inputs = replace(inputs, most_assessed=None if names else MOST_BY_DEFAULT)
+
+    @cache
+    def as_checked() -> Texts:
+        """The verdicts are those of `check`. The broken rows have been reported already."""
+        with quiet(warnings_too=True):
+            return Texts(table, None, settings.replace(target=output, skip_broken=True), settings.judging)
+
+    def assess(index: int, _: str) -> Assessment:
+        return as_checked().assess_row(index_of[examples[index].place])
+
+    inputs = with_classifier(metric_inputs(columns, examples), classifier, columns, [target], settings)
+    inputs = replace(inputs, assess=assess, most_assessed=None if names else MOST_BY_DEFAULT)
     references = [example.references for example in examples]
     usual = [name for name in default_metrics(inputs.kinds, few_inputs, references) if name not in OF_LIKELIHOOD]
     report = Report(len(examples))
@@ -81,10 +91,3 @@ def _row_by_row(examples: Sequence[Example], texts: Sequence[str], listed: bool,
         "equal outputs. To score each on its own, drop --input."
     )
     return False
-
-
-def output_text(table: Table, index: int, column: str) -> str:
-    cell = table.rows[index].get(column)
-    if isinstance(cell, list | tuple | dict) and cell:
-        raise GraftError(f"{table.where(index, column)}: an output is one text, not several. Give a text in each cell.")
-    return "" if is_empty(cell) else table.convert(to_text, cell, index, column)

@@ -1,39 +1,36 @@
 """What a table of texts from elsewhere shows by itself: which columns are no evidence, and what texts must state."""
 
-import random
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
 from statistics import median
 
 import regex
 
-from graftlm.core.cells import is_empty
-from graftlm.facts.alignment import MOSTLY, learn_lexicon
+from graftlm.config.judging import Judging
+from graftlm.core.cells import Inputs, is_empty
+from graftlm.core.hardware import choose_device
+from graftlm.core.messages import note
+from graftlm.facts.alignment import MOSTLY, learn_lexicon, style_of
 from graftlm.facts.lexicon import Lexicon, Reader
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import name_in_words, states, words
+from graftlm.model.columns import Columns
 from graftlm.tables.schema.misleading import names_a_record
 from graftlm.tables.table import Table
 from graftlm.tables.values.marks import holds_marks
-from graftlm.training.lexicons import ALIGNED_CHARACTERS, ALIGNED_TEXTS, TEXT_CHARACTERS
+from graftlm.training.lexicons import TEXT_CHARACTERS, named_fields, to_align
+from graftlm.verdict.checker import Checker
+from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.judges.panel import Panel
 
 GENERATED = r"(_generated)?(_\d+)?"  # `generate --out` adds these to the target's name.
+PUNCTUATED = 0.95  # Where fewer texts end with a mark, a lone sentence without one is more likely careless than cut.
 PRESUMED_TEXTS = 5  # What is presumed of a field weighs as much as this many texts.
 MOST_PLAIN_FACTS = 12
 NEARLY_ALL = 0.9  # A field of a large record or a grid must be stated only if this share of the texts state it.
 
-_ANSWERS = {
-    "answer",
-    "response",
-    "output",
-    "prediction",
-    "completion",
-    "generation",
-    "candidate",
-    "hypothesis",
-    "reply",
-}
+_ANSWERS = {"answer", "response", "reply", "output", "prediction", "completion", "generation"}
+_ANSWERS |= {"candidate", "hypothesis"}
 _TEXTS = _ANSWERS | {"text", "summary", "caption", "translation", "description"}
 _GOLD = {"gold", "golden", "ground", "truth", "groundtruth", "gt", "expected", "ideal", "correct", "true"}
 _WRITERS = {"reference", "ref", "target", "human", "baseline", "generated", "predicted", "pred", "chosen", "rejected"}
@@ -101,15 +98,27 @@ def _is_mentioned(table: Table, name: str, output: str) -> bool:
     return 2 * sum(states(text, name_in_words(name).rpartition(" ")[2]) for text in texts) >= len(texts)
 
 
+def checker_for(
+    columns: Columns, rows: Sequence[Inputs], texts: Sequence[str], must_state: Sequence[str], judging: Judging
+) -> Checker:
+    """Returns the one checker for texts without a model. Unless columns are named, the texts show what they state."""
+    facts = [Evidence(columns.all_to_text(row)).row for row in rows]
+    required = named_fields(must_state, facts, columns.names) or required_fields(facts, texts)
+    if not must_state and any(row.facts for row in facts):
+        listed = ", ".join(map(repr, required)) or "no column in particular"
+        note(f"Each text must state {listed}. --must-state names others.")
+    # A table may mix languages, so each row is asked for its own.
+    style = style_of(facts, list(filter(None, texts)), PUNCTUATED).replace(must_state=required, english=None)
+    return Checker(style, Panel(judging=judging, device=choose_device("auto")))
+
+
 def required_fields(rows: Sequence[RowFacts], texts: Sequence[str]) -> list[str]:
     """Returns the fields that most texts state. A few texts show little, so they are weighed against a presumption.
 
     It is that a text states the facts of a short, plain row, apart from its bookkeeping, and those of no other row.
     """
     pairs = [(row, text[:TEXT_CHARACTERS]) for row, text in zip(rows, texts, strict=True) if text and row.facts]
-    pairs = random.Random(0).sample(pairs, min(len(pairs), ALIGNED_TEXTS))
-    sizes = takewhile(ALIGNED_CHARACTERS.__ge__, accumulate((len(text) for _, text in pairs), initial=0))
-    if not (pairs := pairs[: len(list(sizes))]):
+    if not (pairs := to_align(pairs)):
         return []
     given, quoted, in_plain, in_large = (Counter[str]() for _ in range(4))
     for row, text in pairs:

@@ -96,6 +96,8 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     the training texts mostly state."""
     prompt: str | None = None
     """An instruction that the LM reads before each row."""
+    task: Task | None = None
+    """facts states a row's cells, summary condenses prose, and open needs no support. By default it is inferred."""
     as_text: bool = False
     """Give the LM every input as text only, with no learned vectors."""
     strip_html: bool = False
@@ -250,10 +252,6 @@ class TrainSettings(TrainFlags):
     """Rank of the LoRA matrices."""
     perceive: bool = True
     """Whether the LM's own tower and transcripts of speech are used where a column's options leave that open."""
-    whole_cue: bool = True
-    """Whether a chat's cue includes what its template puts before an answer, such as a space or a channel."""
-    lora_experts: bool = True
-    """Whether LoRA also adapts the experts of a mixture."""
     self_contained: bool = False
     """Copy frozen pretrained weights into the model folder, instead of naming them."""
     columns: dict[str, dict[str, Any]] = {}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graftlm.config.settings import Reading
 from graftlm.core.encoded import fill, pad_ids
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, ResourceError, reworded
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import progress
 from graftlm.core.pretrained import Reference
@@ -55,7 +55,7 @@ def run_lambada(name: str, data: str | None, device_name: str) -> dict[str, Any]
     device, table = choose_device(device_name), open_table(data or _fetch(), Reading(), ["text"], PLAIN, split="test")
     cells = target_texts(table, table.find("text"), strip=False)
     if not (texts := [(text, table.where(index)) for index, cell in enumerate(cells) for text in cell]):
-        raise GraftError(f"{table.name} has no passage in its column 'text'. Give LAMBADA's test file.")
+        raise DataError(f"{table.name} has no passage in its column 'text'.", "Give LAMBADA's test file.")
     reference = Reference(name).pinned()
     tokenizer, dtype = Tokenizer(reference), lm_dtype("auto", "full", reference, device)
     lm = load_lm(reference, tokenizer.size, dtype, device, embeddings=True)
@@ -79,13 +79,13 @@ def run_lambada(name: str, data: str | None, device_name: str) -> dict[str, Any]
 
 def _tokenize(tokenizer: Tokenizer, text: str, place: str, positions: int) -> Passage:
     if " " not in text:
-        raise GraftError(f"{place}: a passage needs words before its last one. Correct or remove the row.")
+        raise DataError(f"{place}: a passage needs words before its last one.", "Correct or remove the row.")
     before, word = text.rpartition(" ")[0], _WORD.findall(text)[-1]
     context, whole = tokenizer.bos + tokenizer.encode(before), tokenizer.bos + tokenizer.encode(text)
     ending = whole[len(context) :] if whole[: len(context)] == context else tokenizer.encode(text[len(before) :])
     prompt = tokenizer.bos + tokenizer.encode(text.removesuffix(word).rstrip())
     if max(len(context) + len(ending), len(prompt) + GREEDY_TOKENS) > positions:
-        raise GraftError(f"{place}: the passage does not fit the LM's {positions} positions. Shorten or remove it.")
+        raise DataError(f"{place}: the passage does not fit the LM's {positions} positions.", "Shorten or remove it.")
     return Passage(context, ending, prompt, word)
 
 
@@ -118,10 +118,7 @@ def _guess_words(lm: LanguageModel, tokenizer: Tokenizer, passages: Sequence[Pas
 def _fetch() -> str:
     from huggingface_hub import hf_hub_download
 
-    try:
+    fix = "Give a copy with --data: a table with a passage in each cell of the column 'text'."
+    # The Hub client's errors share no base class.
+    with reworded(ResourceError, f"Cannot fetch {FILE} of the data set {REPOSITORY}", fix, Exception):
         return hf_hub_download(REPOSITORY, FILE, repo_type="dataset")
-    except Exception as error:  # The Hub client's errors share no base class.
-        raise GraftError(
-            f"Cannot fetch {FILE} of the data set {REPOSITORY}: {first_line(error).rstrip('.')}. "
-            "Give a copy with --data: a table with a passage in each cell of the column 'text'."
-        ) from error

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.settings import Reading, Running, TrainSettings
-from graftlm.core.cells import Digest, fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, GraftError
 from graftlm.core.messages import note, quiet, warn
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
 from graftlm.model.graft import Graft
 from graftlm.storage.models import save_model
-from graftlm.tables.examples import merge_equal, rows_digest
+from graftlm.tables.examples import merge_equal
 from graftlm.training.dataset import read_dataset
-from graftlm.training.run import Destination, run_training
+from graftlm.training.run import RunFolder, run_training
 from graftlm.training.settings import parse_settings
 from graftlm.training.vectors import JUDGED_ROWS, without_vectors
 
@@ -33,14 +32,9 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
     steps = steps or min(max(math.ceil(SHARE * record.get("schedule", {}).get("steps", 0)), LEAST_STEPS), MOST_STEPS)
     kept = {key: value for key, value in record.get("settings", {}).items() if key in KEPT}
     with tempfile.TemporaryDirectory(prefix="graftlm-", ignore_cleanup_errors=True) as scratch:
-        save_model(
-            without_vectors(model),
-            start := Path(scratch),
-            overwrite=False,
-            self_contained=model.self_contained,
-            with_judges=False,
-        )
-        short = {"from_": str(start), "steps": steps, "validate_every": steps, "teach": False, "summary_rows": 0}
+        plain = without_vectors(model)
+        save_model(plain, Path(scratch), overwrite=False, self_contained=model.self_contained, with_judges=False)
+        short = {"from_": scratch, "steps": steps, "validate_every": steps, "teach": False, "summary_rows": 0}
         settings, options = parse_settings(kept | short)
         if data is None:
             data, stored_valid = _training_tables(record, settings)
@@ -48,11 +42,11 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
         with quiet(warnings_too=True):
             examples = read_dataset(data, valid, settings).valid
         if not examples:
-            raise GraftError("No rows are held out to measure the tuning without vectors on. Give --valid some.")
+            raise DataError("No rows are held out to measure the tuning without vectors on.", "Give --valid some.")
         if len(examples) != record.get("valid_rows", len(examples)) and valid is None:
             warn("These are not the validation rows of the training, so both scores may be too good.")
         note(f"Other engines have no learned vectors, so the model trains for {steps} steps without them.")
-        tuned = run_training(data, valid, None, settings, options, Destination(None, False, False))
+        tuned = run_training(data, valid, None, settings, options, RunFolder())
     examples = (examples if model.spec.few_inputs else list(merge_equal(examples)))[:JUDGED_ROWS]
     before, after = _scores(Runtime.of(model, Running()), examples), _scores(tuned, examples)
     changes = ", ".join(f"{name} from {before[name]:.2f} to {after[name]:.2f}" for name in before)
@@ -64,18 +58,17 @@ def _training_tables(record: dict[str, Any], settings: TrainSettings) -> tuple[A
     """Returns the tables of the training, if their paths still lead to the same rows. Other rows may be private."""
     tables = record.get("tables", {})
     if not tables.get("data") or not all(Path(path).exists() for paths in tables.values() for path in paths):
-        raise GraftError(
-            "Some inputs get learned vectors, which training with --as-text turns off, and which other engines cannot "
-            "run. Give --data the training table, for a short tuning without them."
+        raise DataError(
+            "Some inputs get learned vectors, which other engines cannot run.",
+            "Give --data the training table, for a short tuning without them. Training with --as-text turns them off.",
         )
     data, valid = tables["data"], tables.get("valid") or None
     with suppress(GraftError), quiet(warnings_too=True):
-        dataset = read_dataset(data, valid, settings)
-        if fingerprint([[dataset.digest, Digest(rows_digest(dataset.valid))], []]) == record.get("run", {}).get("data"):
+        if read_dataset(data, valid, settings).run_digest() == record.get("run", {}).get("data"):
             return data, valid
-    raise GraftError(
-        f"The rows in {' and '.join([*data, *(valid or ())])} do not match the digest of the model's training. The "
-        "export tunes the model, which can then repeat what it saw, so name the table for that with --data."
+    raise DataError(
+        f"The rows in {' and '.join([*data, *(valid or ())])} do not match the digest of the model's training.",
+        "The export tunes the model, which can then repeat what it saw, so name the table for that with --data.",
     )
 
 

@@ -1,4 +1,4 @@
-"""A training run from start to end, with what it reports before and after."""
+"""A training run from start to end. What it prints of its plan and its scores is in `printing`."""
 
 import json
 import os
@@ -8,26 +8,24 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from graftlm.config.released import released_as_is
 from graftlm.config.rules import RULES
-from graftlm.config.settings import RECOGNISED, Running, TrainSettings
+from graftlm.config.settings import Running, TrainSettings
 from graftlm.core import views
-from graftlm.core.cells import Digest, fingerprint
+from graftlm.core.cells import fingerprint
 from graftlm.core.distributed import init_distributed
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import GraftError, OutputError
 from graftlm.core.hardware import choose_device, memory_advice
-from graftlm.core.messages import note, show_lines, warn
+from graftlm.core.messages import note, warn
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
-from graftlm.evaluation.report import BASIC, Report, summarise
+from graftlm.evaluation.report import BASIC, Report
 from graftlm.methods.base import Method
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import (
@@ -41,19 +39,18 @@ from graftlm.storage.folder import (
     read_manifest,
 )
 from graftlm.storage.models import load_model, save_model, save_record
-from graftlm.tables.examples import Example, merge_equal, rows_digest
+from graftlm.tables.examples import Example, merge_equal
 from graftlm.tables.io.sources.find import names_in
 from graftlm.training.clock import FEWEST_VALID, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.dataset import Dataset, read_dataset
-from graftlm.training.inspect.example import example_of, format_example
 from graftlm.training.lexicons import TEXT_CHARACTERS
 from graftlm.training.loop.checkpointer import Checkpointer, require_same_run
 from graftlm.training.loop.stages import prepare, run_stages
 from graftlm.training.loop.trackers import check_trackers
-from graftlm.training.memory import check_fits, fit_memory
 from graftlm.training.plan import Plan, build, make_plan
+from graftlm.training.plan.memory import check_fits
 from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, read_unpaired
-from graftlm.training.rule_breaks import format_breaks, rule_breaks
+from graftlm.training.printing import show_plan, show_scores
 from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.
@@ -61,10 +58,8 @@ FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
     *("self_contained", "summary_rows", "log_with", "log_dir", "media", "minutes", "judge", "judge_url"),
 }
-# What a run had if it started before these settings existed.
-BEFORE_THEY_EXISTED = {"as_is": ["all"]} | dict.fromkeys(
-    ("for_facts", "lora_experts", "perceive", "whole_cue", "lean"), False
-)
+# Unless these are given, a run that resumes takes them from its start, since their defaults may be others by then.
+KEPT_ON_RESUME = ("lm", "chat", "lean", "for_facts", "perceive")
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."
@@ -72,58 +67,63 @@ LESS_MEMORY = (
 
 
 @dataclass(frozen=True)
-class Destination:
-    folder: Path | None
-    overwrite: bool
-    resume: bool
+class RunFolder:
+    """Where a run keeps its checkpoint and its model, and what it may do with those that are there."""
+
+    path: Path | None = None
+    overwrite: bool = False
+    resume: bool = False
+
+
+Destination = RunFolder
 
 
 def run_training(
-    data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: Destination
+    data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: RunFolder
 ) -> Runtime:
-    device, folder = choose_device(settings.device), out.folder
+    device, folder = choose_device(settings.device), out.path
     check_trackers(settings)
     distributed = init_distributed(device)
-    deadline = Deadline.after(settings.minutes, distributed)
+    deadline, on_main = Deadline.after(settings.minutes, distributed), distributed.on_main_process
+    goes_on = out.resume and not out.overwrite
     with distributed.running(device), memory_advice(LESS_MEMORY), ExitStack() as stack:
         if folder:
-            distributed.on_main_process(lambda: stack.enter_context(locked(folder)))
-            distributed.on_main_process(lambda: check_run_destination(folder, out.overwrite or out.resume))
-            settings = distributed.on_main_process(partial(_as_started, settings, out))
+            on_main(lambda: stack.enter_context(locked(folder)))
+            on_main(lambda: check_run_destination(folder, out.overwrite or out.resume))
+            settings = on_main(partial(_as_started, settings, folder)) if goes_on else settings
         dataset = read_dataset(data, valid, settings)
         for doubt in dataset.schema.doubts:
             warn(doubt)
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
-        plan = make_plan(dataset, settings, options, distributed)
-        check_fits(plan, device)
-        plan = fit_memory(plan, device)
-        unpaired_rows = read_unpaired(unpaired, plan)
-        for _, encoder in dataset.columns:
+        check_fits(plan := make_plan(dataset, settings, options, distributed))
+        unpaired = read_unpaired(unpaired, plan)
+        for _, encoder in plan.dataset.columns:
             encoder.check()
-        run = _identity(plan, unpaired_rows, options)
-        distributed.require_equal(run["data"], "The processes read different rows. Give every machine the same table.")
-        if folder and out.resume and not out.overwrite and distributed.on_main_process(partial(is_finished, folder)):
-            return _load_finished(folder, run, plan, device)
+        run = _identity(plan, unpaired, options)
+        distributed.require_equal(
+            run["data"], "The processes read different rows.", "Give every machine the same table."
+        )
+        if folder and goes_on and on_main(partial(is_finished, folder)):
+            return _load_finished(folder, run, plan)
+
         inside = folder and folder / CHECKPOINT
         checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
         checkpointer.begin_run()
-        context = RunContext(plan, checkpointer, deadline, unpaired_rows)
-        prepared = prepare(context)
-        context = replace(
-            context, deadline=deadline.share(1 - (SUMMARY_SHARE if settings.summary_rows else SAVING_SHARE))
-        )
-        _print_plan(plan, prepared, device)
+        show_plan(plan, prepared := prepare(RunContext(plan, checkpointer, deadline, unpaired)))
+        closing = SUMMARY_SHARE if settings.summary_rows else SAVING_SHARE
+        context = RunContext(plan, checkpointer, deadline.share(1 - closing), unpaired)
         with checkpointer.signals:
             with checkpointer.trackers.tracking(settings, folder, distributed):
-                runtime = _train(context, prepared, device, folder)
-            runtime.model.record["tables"] = {"data": _paths(data), "valid": _paths(valid)}
+                model = _train(context, prepared, folder)
+            model.record["tables"] = {"data": _paths(data), "valid": _paths(valid)}
             if folder:
-                distributed.on_main_process(lambda: _save(runtime.model, folder, out.overwrite or out.resume))
+                on_main(lambda: _save(model, folder, out.overwrite or out.resume))
                 checkpointer.remove()
+        runtime = Runtime.of(model, Running(), judging=settings.judging)
         if settings.summary_rows and deadline.left():
-            _print_scores(replace(runtime, distributed=distributed), dataset, settings.summary_rows, deadline)
+            _score(replace(runtime, distributed=distributed), dataset, settings.summary_rows, deadline)
             if folder:
-                distributed.on_main_process(lambda: save_record(runtime.model, folder))
+                on_main(lambda: save_record(model, folder))
     return runtime
 
 
@@ -133,56 +133,59 @@ def _paths(data: Any) -> list[str]:
     return [str(path.absolute()) for path in paths] if all(map(os.path.exists, paths)) else []
 
 
-def _as_started(settings: TrainSettings, out: Destination) -> TrainSettings:
-    """A run goes on without the defaults that are newer than its start, however often it is resumed."""
-    if not out.folder or not out.resume or out.overwrite:
-        return settings
-    if manifests := checkpoint_manifests(out.folder):
-        record = manifest = read_manifest(manifests[0].parent)
-    elif is_finished(out.folder):
-        record = (manifest := read_manifest(out.folder)).get("training", {})
+def _as_started(settings: TrainSettings, folder: Path) -> TrainSettings:
+    """A run goes on with the defaults of its start, and recognises in its table only what it did then."""
+    if manifests := checkpoint_manifests(folder):
+        record = read_manifest(manifests[0].parent)
     else:
-        return settings
-    started = BEFORE_THEY_EXISTED | record.get("run", {}).get("settings", {})
-    kept = {key: started[key] for key in (*BEFORE_THEY_EXISTED, "lm", "chat") if key in started}
-    settings = settings.replace(**kept | settings.explicit())
-    # It also reads its table as it did, without what only later releases recognise.
-    as_is = RECOGNISED if manifest["format_version"] < 6 else started["as_is"]
-    return settings.replace(as_is=[*settings.as_is, *(name for name in as_is if not released_as_is([name]))])
+        record = read_manifest(folder).get("training", {}) if is_finished(folder) else {}
+    started = record.get("run", {}).get("settings", {})
+    kept = {key: started[key] for key in KEPT_ON_RESUME if key in started and key not in settings.model_fields_set}
+    return settings.replace(as_is=[*settings.as_is, *started.get("as_is", ())], **kept)
 
 
-def _train(context: RunContext, data: TrainingSet, device: torch.device, out: Path | None) -> Runtime:
-    plan, checkpointer, settings = context.plan, context.checkpointer, context.plan.settings
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(settings.seed)
-        model = build(plan, device, data.train)
+def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:
+    """Returns what a run that resumes must have in common with this one."""
+    dataset, spec = plan.dataset, plan.spec
+    settings = plan.settings.model_dump(exclude=FREE_ON_RESUME) | spec.method_options
+    # Where the rows decide an option's default, the user's value is compared, since the rows are compared anyway.
+    settings |= {key: getattr(options, key) for key in plan.method_spec.with_few_inputs}
+    settings |= {name: getattr(plan.settings, name) for name in RULES}
+    settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision}
+    data = dataset.run_digest(unpaired.texts, unpaired.sources) if unpaired else dataset.run_digest()
+    start = fingerprint(dataset.base.manifest["sha256"]) if dataset.base else spec.lm_stamp
+    return {"settings": json.loads(json.dumps(settings, default=str)), "data": data, "start": start}
+
+
+def _load_finished(folder: Path, run: dict[str, Any], plan: Plan) -> Runtime:
+    if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
+        raise OutputError(f"{folder} already holds a model.", "Choose another --out, or replace it with --overwrite.")
+    # The starting weights are not compared, since the finished run may have overwritten the model in --from.
+    require_same_run(stored, {key: run[key] for key in ("settings", "data")}, folder)
+    note(f"The run in {folder} is finished, so there is nothing to resume.")
+    model = load_model(folder, plan.device)
+    if plan.settings.self_contained and not model.self_contained:
+        model.self_contained = True
+        plan.distributed.on_main_process(lambda: _save(model, folder, overwrite=True))
+    return Runtime.of(model, Running(), judging=plan.settings.judging)
+
+
+def _train(context: RunContext, data: TrainingSet, out: Path | None) -> Graft:
+    plan, checkpointer = context.plan, context.checkpointer
+    with torch.random.fork_rng(devices=[plan.device] if plan.device.type == "cuda" else []):
+        torch.manual_seed(plan.settings.seed)
+        model = build(plan, plan.device, data.train)
         try:
             run_stages(model, data, context)
         except (KeyboardInterrupt, SystemExit):
             if out and checkpointer.stopped_at and not plan.distributed.rank:
-                _finish(model, plan, data, checkpointer)
-                is_start = bool(plan.dataset.base and plan.dataset.base.folder.resolve() == out.resolve())
-                _save_stopped(model, out, checkpointer.stopped_at, is_start)
+                _save_stopped(_finished(model, context, data), out, checkpointer.stopped_at, plan.dataset)
             raise
-        model = drop_idle_vectors(model, plan, data.valid, context.deadline)
-    _finish(model, plan, data, checkpointer)
-    return Runtime.of(model, Running(), judging=settings.judging)
+        return _finished(drop_idle_vectors(model, plan, data.valid, context.deadline), context, data)
 
 
-def _save_stopped(model: Graft, out: Path, step: int, is_start: bool) -> None:
-    """A finished model that the run was to replace stays, and so does the one that it started from."""
-    if is_start or ((out / MANIFEST).is_file() and not is_stopped(out)):
-        return note(f"{out} keeps its earlier model until this run has finished.")
-    model.record["stopped_at"] = step
-    try:
-        save_model(model, out, overwrite=True, self_contained=model.self_contained)
-    except GraftError as error:
-        return warn(str(error))
-    note(f"Meanwhile {out} can be used, with the weights of step {step}.")
-
-
-def _finish(model: Graft, plan: Plan, data: TrainingSet, checkpointer: Checkpointer) -> None:
-    settings = plan.settings
+def _finished(model: Graft, context: RunContext, data: TrainingSet) -> Graft:
+    settings, checkpointer = context.plan.settings, context.checkpointer
     if model.lm.tuned and settings.dtype != "auto":
         for weight in model.lm.parameters():
             weight.data = weight.data.to(getattr(torch, settings.dtype))
@@ -195,36 +198,22 @@ def _finish(model: Graft, plan: Plan, data: TrainingSet, checkpointer: Checkpoin
         "seconds": checkpointer.seconds,
         "train_rows": len(data.train),
         "valid_rows": len(data.valid),
-        "lean": plan.is_lean,
+        "lean": context.plan.tuning.is_lean,
     }
+    return model
 
 
-def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:
-    """Returns what a run that resumes must have in common with this one."""
-    dataset, spec = plan.dataset, plan.spec
-    settings = plan.settings.model_dump(exclude=FREE_ON_RESUME) | spec.method_options
-    # Where the rows decide an option's default, the user's value is compared, since the rows are compared anyway.
-    settings |= {key: getattr(options, key) for key in plan.method_spec.with_few_inputs}
-    settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision} | {
-        name: getattr(plan.settings, name) for name in RULES
-    }
-    rows = [dataset.digest, Digest(rows_digest(dataset.valid))]
-    data = fingerprint([rows, [unpaired.texts, unpaired.sources] if unpaired else []])
-    start = fingerprint(dataset.base.manifest["sha256"]) if dataset.base else spec.lm_stamp
-    return {"settings": json.loads(json.dumps(settings, default=str)), "data": data, "start": start}
-
-
-def _load_finished(folder: Path, run: dict[str, Any], plan: Plan, device: torch.device) -> Runtime:
-    if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
-        raise GraftError(f"{folder} already holds a model. Choose another --out, or replace it with --overwrite.")
-    # The starting weights are not compared, since the finished run may have overwritten the model in --from.
-    require_same_run(stored, {key: run[key] for key in ("settings", "data")}, folder)
-    note(f"The run in {folder} is finished, so there is nothing to resume.")
-    model = load_model(folder, device)
-    if plan.settings.self_contained and not model.self_contained:
-        model.self_contained = True
-        plan.distributed.on_main_process(lambda: _save(model, folder, overwrite=True))
-    return Runtime.of(model, Running(), judging=plan.settings.judging)
+def _save_stopped(model: Graft, out: Path, step: int, dataset: Dataset) -> None:
+    """A finished model that the run was to replace stays, and so does the one that it started from."""
+    is_start = dataset.base and dataset.base.folder.resolve() == out.resolve()
+    if is_start or ((out / MANIFEST).is_file() and not is_stopped(out)):
+        return note(f"{out} keeps its earlier model until this run has finished.")
+    model.record["stopped_at"] = step
+    try:
+        save_model(model, out, overwrite=True, self_contained=model.self_contained)
+    except GraftError as error:
+        return warn(str(error))
+    note(f"Meanwhile {out} can be used, with the weights of step {step}.")
 
 
 def _save(model: Graft, out: Path, overwrite: bool) -> None:
@@ -237,79 +226,26 @@ def _save(model: Graft, out: Path, overwrite: bool) -> None:
             save(rescue := Path(tempfile.mkdtemp(prefix="graftlm-")), False)
         except (GraftError, OSError):
             raise error from None
-        raise GraftError(f"{error} The trained model is in {rescue} instead: move it from there.") from error
+        fix = f"{error.fix} The trained model is in {rescue} instead: move it from there."
+        raise OutputError(error.fault, fix.strip(), error.code) from error
     note(f"Saved the model to {out}.")
 
 
-def _print_plan(plan: Plan, data: TrainingSet, device: torch.device) -> None:
-    dataset, settings, schedule, processes = plan.dataset, plan.settings, data.schedule, plan.distributed.world_size
-    for name, text in dataset.described.items():
-        note(f"Target {name!r}: {text}.")
-    for name, (kind, reason) in dataset.schema.inputs.items():
-        note(f"Input {name!r}: {kind} ({reason})")
-    left_out = dataset.schema.left_out
-    for reason in dict.fromkeys(left_out.values()):
-        note(f"Left out {', '.join(repr(name) for name in left_out if left_out[name] == reason)}: {reason}.")
-    for remark in ["--kind COL:KIND makes a column an input."] * bool(left_out) + dataset.remarks:
-        note(remark)
-    plan.train.preprocessor.report_cuts(chain(data.train.cut(), data.valid))
-    if not settings.strip_html and dataset.has_html:
-        note("The targets hold HTML, which the model will learn to write. --strip-html removes it.")
-    if dataset.base:
-        before = dataset.base.columns().labels
-        new = sum(len(labels) - len(before[name]) for name, labels in dataset.columns.labels.items())
-        note(f"Training on from {settings.from_}" + f", with {new} new label(s)" * bool(new))
-    if processes > schedule.batch_size:
-        warn(f"A batch of {schedule.batch_size} leaves some of {processes} processes idle. Raise --batch-size.")
-    if not data.valid and settings.valid_share:
-        warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
-    precision = str(plan.compute_dtype(device)).removeprefix("torch.")
-    if precision == "float32" and plan.spec.tune != "full" and plan.spec.dtype != "auto":
-        precision = plan.spec.dtype
-    hardware = f"{device}, {precision}" + f"; {processes} processes" * (processes > 1)
-    for choice in plan.choices:
-        note(choice)
-    why = f" ({plan.lm_reason})" * (not plan.lm_reason.startswith("as "))
-    note(f"Method {settings.method} on {settings.lm}{why}; tune {plan.spec.tune} ({plan.tune_reason}); {hardware}")
-    rate = schedule.new_lr if plan.spec.tune == "frozen" else schedule.lr
-    budget = f"{schedule.steps} steps of {schedule.batch_size} ({schedule.epochs:.3g} epochs) at the rate {rate:.2g}"
-    budget += f", or as many as fit {settings.minutes:g} min" if settings.minutes else ""
-    rows = f"{len(data.train)} training and {len(data.valid)} validation rows"
-    note(f"{rows}; {budget if plan.method_spec.trains else 'nothing trains'}")
-    lexicons = {"A text" if plan.spec.codec.is_bare else repr(name): each for name, each in plan.spec.lexicons.items()}
-    for what, required in ((what, each.must_state) for what, each in lexicons.items() if each.must_state):
-        note(f"{what} must state {', '.join(map(repr, required))}. --must-state names other columns.")
-    for line in format_breaks(rule_breaks(plan.spec, dataset.columns, dataset.parsed.examples)):
-        note(line)
-    changed = plan.spec.decoding.model_dump(exclude_defaults=True)
-    note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
-    if example := example_of(plan, data.train[0]):
-        show_lines(format_example(example))
-
-
-def _print_scores(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadline) -> None:
-    model = runtime.model
+def _score(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadline) -> None:
+    """Adds the closing scores to the model's record, on as many of the `rows` as there is time for."""
+    model, part = runtime.model, "validation" if dataset.valid else "training"
     examples = dataset.valid or views.sample(dataset.train)
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     sample = [replace(item, references=[text[:TEXT_CHARACTERS] for text in item.references]) for item in sample]
-    names, part = (
-        [*BASIC, *["passed", "score"] * model.spec.decoding.steer],
-        "validation" if dataset.valid else "training",
-    )
+    names = [*BASIC, "passed", "score"] if model.spec.decoding.steer else list(BASIC)
 
     def score(examples: Sequence[Example]) -> Report:
-        inputs = metric_inputs(model.columns, examples)
-        return evaluate(runtime, examples, names, model.spec.decoding, inputs)
+        return evaluate(runtime, examples, names, model.spec.decoding, metric_inputs(model.columns, examples))
 
-    fewest, sample = min(len(sample), FEWEST_VALID), list(deadline.most(sample, score, 2))
-    if len(sample) < fewest:
+    if len(timely := deadline.most(sample, score, 2)) < min(len(sample), FEWEST_VALID):
         return note("There is no time left for the closing scores. `graftlm evaluate` gives them.")
-    report = score(sample)
-    model.record["scores"] = {"data": part, "examples": len(sample), "metrics": report["metrics"]}
+    report = score(timely)
+    model.record["scores"] = {"data": part, "examples": len(timely), "metrics": report["metrics"]}
     model.record["scores"]["intervals"] = report["intervals"]["metrics"]
-    note(f"On {part} data: {summarise(report)}")
-    for message in report["warnings"]:
-        warn(message)
-    if "passed" in names:
-        note(f"{round(report['metrics']['passed'] * len(sample) / 100)} of {len(sample)} {part} texts pass.")
+    show_scores(report, part)

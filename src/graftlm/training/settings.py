@@ -6,7 +6,7 @@ from typing import Any
 from graftlm.config.base import merge, read_config
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, TrainSettings
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import SettingError, choices
 from graftlm.core.paths import user_path
 from graftlm.methods.base import Method, methods
 from graftlm.storage.folder import find_model, read_manifest
@@ -32,22 +32,24 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
     args = with_schemas_read(with_config(values))
     args |= {"decoding": with_schemas_read(args["decoding"])} if isinstance(args.get("decoding"), Mapping) else {}
     args = _inherit(args) if args.get("from_") else args
-    settings = TrainSettings.parse({key: args.pop(key) for key in list(args) if key in TrainSettings.model_fields})
+    settings = TrainSettings.taken_from(args)
     method = methods[settings.method]
     if unknown := next((key for key in args if key not in method.Options.model_fields), None):
         owners = " or ".join(name for name in sorted(methods.all()) if unknown in methods[name].Options.model_fields)
         if owners:
-            raise GraftError(f"The setting {unknown!r} belongs to --method {owners}, not to {settings.method}.")
+            raise SettingError(f"{settings.method} has no setting {unknown!r}.", f"It belongs to --method {owners}.")
         advice = f"Write decoding.{unknown} to store it as a default." if unknown in Decoding.model_fields else None
         known = [*TrainSettings.model_fields, *method.Options.model_fields]
-        raise GraftError(f"Unknown setting {unknown!r}. {advice or choices(unknown, known)}")
+        raise SettingError(f"Unknown setting {unknown!r}.", advice or choices(unknown, known))
     Decoding().overridden(settings.decoding, "decoding.")
     options = method.Options.parse(args)
     method_spec = method.method_spec(options)
     if settings.as_text and method_spec.some_kind:
-        raise GraftError(f"--as-text allows no encoder, and {method_spec.some_kind[1]} adds one. Drop one of the two.")
+        raise SettingError(
+            f"as_text allows no encoder, and {method_spec.some_kind[1]} adds one.", "Drop one of the two."
+        )
     if settings.label_smoothing and method_spec.no_smoothing:
-        raise GraftError(f"label_smoothing cannot be used here: {method_spec.no_smoothing}. Drop one of the two.")
+        raise SettingError(f"label_smoothing cannot be used here: {method_spec.no_smoothing}.", "Drop one of the two.")
     return settings.replace(kinds=merge(method_spec.kinds, settings.kinds)) if method_spec.kinds else settings, options
 
 
@@ -62,19 +64,19 @@ def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
         fixed["lm"] = str(args["lm"])  # The LM has moved there, which opening the model checks.
     method = methods[spec.method]
     if not method.method_spec(method.Options.parse(spec.method_options)).trains:
-        raise GraftError(f"The model in {folder} is {spec.method}, so it has nothing to train further. Drop --from.")
+        raise SettingError(
+            f"The model in {folder} is {spec.method}, so it has nothing to train further.", "Drop --from."
+        )
     # The settings of that model's run may be given again, so that one config file serves both runs.
     earlier = manifest.get("training", {}).get("settings", {})
     fixed |= {key: earlier[key] for key in INPUT_SETTINGS if key in earlier}
-    parsed = TrainSettings.parse({key: args[key] for key in args if key in TrainSettings.model_fields}).explicit()
+    parsed = TrainSettings.taken_from(dict(args)).explicit()
     options = {key: args[key] for key in args if key in spec.method_options}
     parsed |= method.Options.parse(spec.method_options | options).model_dump(include=set(options))
     for key, value in parsed.items():
         if key in fixed and value not in (fixed[key], earlier.get(key)):
-            raise GraftError(
-                f"{key}={value!r} cannot be given with --from: the LM, the method and the inputs are those of the "
-                f"model in {folder}. Drop it, or train a new model."
-            )
+            fault = f"{key}={value!r} cannot be given: the LM, the method and the inputs are those of {folder}."
+            raise SettingError(fault, "Drop it, or train a new model without --from.")
     defaults = {key: earlier[key] for key in ("max_source_tokens", "max_target_tokens") if earlier.get(key)}
     defaults |= {"target": [field.name for field in spec.fields], "strip_html": spec.strip_html, "dtype": spec.dtype}
     return defaults | {"self_contained": manifest.get("self_contained", False)} | dict(args) | fixed

@@ -16,9 +16,11 @@ import numpy as np
 from graftlm.core.cells import fingerprint
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.paths import cache_folder
-from graftlm.core.views import View
+from graftlm.core.views import View, mapped
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample, TokenizedRow
-from graftlm.tables.examples import Example
+from graftlm.model.spec import Spec
+from graftlm.tables.examples import Example, inputs_of
+from graftlm.training.dataset import Dataset
 
 VERSION = 2  # Raise it when a change to tokenising changes the ids.
 KEPT_DAYS = 30  # The cache keeps a table's tokens this long after their last use.
@@ -43,23 +45,6 @@ class TokenizedDataset(View[TokenizedExample]):
         files = {name: io.BytesIO() for name in ARRAYS}
         _write(preprocessor, examples, files)
         return cls(preprocessor, examples, {name: np.frombuffer(files[name].getvalue(), np.int32) for name in ARRAYS})
-
-    @classmethod
-    def cached(cls, preprocessor: Preprocessor, examples: Sequence[Example], identity: Any) -> Self:
-        """Maps the ids from the cache, and first puts them there if need be. `identity` is all that they depend on."""
-        folder = cache_folder() / "tokens" / fingerprint([VERSION, identity])
-        with suppress(OSError, ValueError):
-            tokens = cls(preprocessor, examples, _map_files(folder, len(examples)))
-            with suppress(OSError):
-                folder.touch()
-            note(f"Using the tokens in {folder}.")
-            return tokens
-        try:
-            _store(preprocessor, examples, folder)
-            return cls(preprocessor, examples, _map_files(folder, len(examples)))
-        except OSError as error:
-            warn(f"Cannot write to {folder} ({error.strerror}), so the tokens are held in memory. Set GRAFTLM_CACHE.")
-            return cls.in_memory(preprocessor, examples)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
@@ -87,6 +72,31 @@ class TokenizedDataset(View[TokenizedExample]):
     def cut(self) -> Iterator[TokenizedExample]:
         """Yields the examples that lost tokens to a limit."""
         return (self[int(index)] for index in np.flatnonzero(self.arrays["source_cuts"] | self.arrays["target_cuts"]))
+
+
+def tokenize(preprocessor: Preprocessor, dataset: Dataset, spec: Spec) -> TokenizedDataset:
+    """Tokenises the training rows. Those of a large table are mapped from the cache, and first put there if need be."""
+    if isinstance(examples := dataset.train, list):
+        return TokenizedDataset.in_memory(preprocessor, examples)
+    # The text of a value that is not a string already may change with its code, so it is part of the cache's key.
+    custom = any(encoder.reads and not encoder.values_are for _, encoder in preprocessor.columns)
+    lines = mapped(inputs_of(examples), preprocessor.columns.to_text) if custom else []
+    shaping = spec.model_dump_json(include={"columns", "frame", "max_source_tokens", "max_target_tokens"})
+    template = preprocessor.template
+    identity = [dataset.digest, template.tokenizer.digest(), shaping, preprocessor.context, lines, template.histories]
+    folder = cache_folder() / "tokens" / fingerprint([VERSION, identity])
+    with suppress(OSError, ValueError):
+        arrays = _map_files(folder, len(examples))
+        with suppress(OSError):
+            folder.touch()
+        note(f"Using the tokens in {folder}.")
+        return TokenizedDataset(preprocessor, examples, arrays)
+    try:
+        _store(preprocessor, examples, folder)
+        return TokenizedDataset(preprocessor, examples, _map_files(folder, len(examples)))
+    except OSError as error:
+        warn(f"Cannot write to {folder} ({error.strerror}), so the tokens are held in memory. Set GRAFTLM_CACHE.")
+        return TokenizedDataset.in_memory(preprocessor, examples)
 
 
 def _store(preprocessor: Preprocessor, examples: Sequence[Example], folder: Path) -> None:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from graftlm.core.messages import note
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import IGNORED_BELOW
+from graftlm.model.column_specs import as_text_options
 from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import Preprocessor, TokenizedExample
 from graftlm.storage.export import why_not_exportable
 from graftlm.training.clock import Deadline
-from graftlm.training.dataset import as_text_options
 from graftlm.training.objectives.cross_entropy import validation_loss
 from graftlm.training.plan import Plan
 

@@ -11,39 +11,24 @@ from typing import Any
 from graftlm.config.base import merge, read_assignments
 from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import warn
-from graftlm.engine.rows import check_columns
 from graftlm.methods.base import methods
-from graftlm.model.parsing import parse_examples
 from graftlm.tables.examples import Example, merge_equal
 from graftlm.tables.io.media_finder import located_cells
-from graftlm.tables.shaping import open_table
 from graftlm.tables.split import overlap
 from graftlm.tables.table import Table, match_column
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import make_plan
-from graftlm.training.schedule import choose_schedule
+from graftlm.training.plan.schedule import choose_schedule
 from graftlm.training.settings import parse_settings, with_config
 
 Axes = Mapping[str, Sequence[Any]]  # The values to try for `method`, `lm`, `rows` and `seeds`.
 
 NO_INPUT, NEAREST = "no input", "nearest row"  # The names of the two floors.
 NO_INPUT_SETTINGS: Any = {"method": "prefix", "null_share": 1, "rename_share": 0, "decoding": {"check": False}}
-NOT_PER_METHOD = (
-    "target",
-    "blank",
-    "input",
-    "kind",
-    "ignore",
-    "group",
-    "valid_share",
-    "seed",
-    "lm",
-    "method",
-    "from",
-    "from_",
-)
+OF_THE_TABLE = ("target", "blank", "input", "kind", "ignore", "group", "valid_share")
+NOT_PER_METHOD = (*OF_THE_TABLE, "seed", "lm", "method", "from", "from_")
 
 
 @dataclass(frozen=True)
@@ -73,7 +58,7 @@ def variant(method: str) -> dict[str, Any]:
     name, _, rest = method.partition(":")
     settings = read_assignments(re.split(r",(?=[\w.-]+=)", rest) if rest else [])
     if shared := next((key for key in NOT_PER_METHOD if key in settings), None):
-        raise GraftError(f"--method {method}: {shared} cannot differ between methods. Give it as a flag.")
+        raise SettingError(f"{method}: {shared} cannot differ between methods.", "Give it as a flag.")
     return settings | {"method": name}
 
 
@@ -81,13 +66,12 @@ def plan_comparison(data: Any, valid: Any, test: Any, args: Mapping[str, Any], a
     """`args` are the settings for all runs. One that only some methods have, such as `wiring`, goes only to those."""
     variants = {method: variant(method) for method in axes["method"]}
     if "from_" in (args := with_config(args)):
-        raise GraftError("compare trains each method from the LM, so it takes no from. Drop it.")
+        raise SettingError("compare trains each method from the LM, so it takes no from.", "Drop it.")
     options = {key for changes in variants.values() for key in methods[changes["method"]].Options.model_fields}
     shared = {key: value for key, value in args.items() if key not in options}
     settings = parse_settings(shared)[0]
     dataset = read_dataset(data, valid, settings, whole=True)
-    target = dataset.schema.target
-    dataset.parsed.report(dataset.table, target, settings.skip_broken)
+    dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
     examples, rows = _read_test(test, dataset, settings)
     held = dataset.valid_table or _subset(dataset.table, dataset.valid)
     for method, changes in (variants | {NO_INPUT: NO_INPUT_SETTINGS}).items():
@@ -106,25 +90,12 @@ def _subset(table: Table, examples: Sequence[Example]) -> Table:
 
 def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Sequence[Example], list[dict[str, Any]]]:
     """Returns the test examples, and each as a row of cells whose paths also work from another folder."""
-    targets, target = list(dataset.schema.targets), ", ".join(dataset.schema.targets)
-    table = open_table(test, settings.for_other_tables(), targets, dataset.recipe, split="test")
-    check_columns(table, dataset.columns, dataset.other_columns)
-    parsed = parse_examples(
-        table,
-        dataset.columns,
-        settings,
-        targets,
-        settings.strip_html,
-        dataset.schema.group,
-        iter,
-        dataset.fields,
-        dataset.quoted,
-    )
-    parsed.report(table, target, settings.skip_broken)
-    if shared := overlap(dataset.train, parsed.examples, dataset.few_inputs):
+    table, examples = dataset.read_other(test, settings.for_other_tables(), "test")
+    if shared := overlap(dataset.train, examples, dataset.few_inputs):
         first = f"the first is {shared[0].place}"
         warn(f"{len(shared)} test rows overlap with the training rows; {first}. Scores will be too good.")
-    examples = list(parsed.examples) if dataset.few_inputs else merge_equal(parsed.examples)
+    examples = examples if dataset.few_inputs else list(merge_equal(examples))
+    target = ", ".join(dataset.schema.targets)
     index_of, rows = {place: index for index, place in enumerate(table.places())}, []
     for example in examples:
         found = {name: match_column(name, table.columns) or "" for name in dataset.columns.without_text(example.inputs)}
@@ -138,22 +109,19 @@ def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Se
 def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dict[str, dict], axes: Axes) -> list[Run]:
     shuffled = random.Random(settings.seed).sample(dataset.train, len(dataset.train))
     if (most := max(axes["rows"], default=0)) > len(shuffled):
-        raise GraftError(f"--rows {most} is more than the {len(shuffled)} training rows. Lower it.")
+        raise SettingError(f"{most} is more than the {len(shuffled)} training rows.", "Lower --rows.")
     inputs = [f"{name}:{kind}" for name, (kind, _) in dataset.schema.inputs.items()]
     pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
     if not dataset.codec.is_bare:
-        fields = dataset.fields
-        pinned |= {
-            "target": [f"{each.name}:{each.kind}" for each in fields],
-            "blank": [f"{each.name}={each.blank}" for each in fields],
-        }
+        pinned["target"] = [f"{each.name}:{each.kind}" for each in dataset.fields]
+        pinned["blank"] = [f"{each.name}={each.blank}" for each in dataset.fields]
     pinned |= {"valid_share": 0, "summary_rows": 0}
     lms, seeds, runs = list(map(str, axes["lm"] or [settings.lm])), axes["seeds"] or [settings.seed], []
     decodings = {lm: _default_decoding(dataset, settings, lm) for lm in lms if axes["rows"]}
     for rows in sorted(set(axes["rows"])) or [len(shuffled)]:
         examples = shuffled[:rows]  # Each smaller set of rows is part of the larger ones.
         table, pairs = _subset(dataset.table, examples), sum(len(example.references) for example in examples)
-        usual = choose_schedule(settings, pairs, "full", 768, copies=True, from_scratch=False)
+        usual = choose_schedule(settings, pairs)
         budget = {"steps": usual.steps} if settings.steps else {"epochs": round(usual.epochs)}
         for lm, (method, changes), seed in itertools.product(lms, variants.items(), seeds):
             common = {**shared, **pinned, **budget, "batch_size": usual.batch_size, "lm": lm, "seed": seed}

@@ -2,37 +2,38 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from graftlm.checking.outside_texts import checker_for
 from graftlm.core.cells import fingerprint
 from graftlm.core.distributed import launched
-from graftlm.core.errors import GraftError, first_line
-from graftlm.core.messages import note, warn
+from graftlm.core.errors import GraftError, OutputError, SettingError, first_line
+from graftlm.core.messages import note, quiet, warn
 from graftlm.core.pretrained import Reference
-from graftlm.core.records import Codec
+from graftlm.core.result import Assessment
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import (
     MOST_BY_DEFAULT,
     OF_VERDICTS,
     MetricInputs,
     metric_inputs,
-    with_checker,
     with_classifier,
 )
 from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.lm import families
+from graftlm.model.verdicts import evidence_of
 from graftlm.research.compare.nearest import nearest_texts
 from graftlm.research.compare.plan import NEAREST, NO_INPUT, Axes, Comparison, Run, plan_comparison
 from graftlm.research.compare.results import COSTS, summarise_runs, write_outputs
+from graftlm.tables.examples import inputs_of
 from graftlm.tables.io.writers import replace_file
-from graftlm.tables.schema.fields import Field
-from graftlm.training.run import FREE_ON_RESUME, Destination, run_training
+from graftlm.training.run import FREE_ON_RESUME, RunFolder, run_training
 from graftlm.training.settings import parse_settings
 from graftlm.verdict.judges.panel import Panel
 
@@ -46,17 +47,17 @@ def run_comparison(
 ) -> dict[str, Any]:
     """Returns what results.json holds. `tables` are the training, validation and test rows, and `names` the metrics."""
     if launched():
-        raise GraftError("compare runs in one process. Run it without `accelerate launch` or `torchrun`.")
+        raise SettingError("compare runs in one process.", "Run it without `accelerate launch` or `torchrun`.")
     others = [path.name for path in out.iterdir() if not path.name.startswith(".")] if out.is_dir() else []
     if out.is_file() or (others and not (out / MARKER).is_file()):
-        raise GraftError(f"{out} holds something other than a comparison. Give --out a new or empty folder.")
+        raise OutputError(f"{out} holds something other than a comparison.", "Give --out a new or empty folder.")
     comparison = plan_comparison(*tables, settings, axes)
     names, inputs = _metrics(comparison, names, classifier)
     try:
         (out / "runs").mkdir(parents=True, exist_ok=True)
         (out / MARKER).write_text(json.dumps({"format_version": RESULT_VERSION}), encoding="utf-8")
     except OSError as error:
-        raise GraftError(f"Cannot write to {out}: {error.strerror}. Give --out another folder.") from error
+        raise OutputError(f"Cannot write to {out}: {error.strerror}.", "Give --out another folder.") from error
     runs, lm_weights = _run_all(comparison, names, inputs, out), {}
     for name in {run["lm"] for run in runs if run["lm"]}:
         with suppress(GraftError):  # This LM's runs have failed too, and have said why.
@@ -71,8 +72,8 @@ def run_comparison(
 def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple[list[str], MetricInputs]:
     """Returns the metrics to score, and what they need. By default, `accuracy` learns from the training rows."""
     dataset, columns, settings = comparison.dataset, comparison.dataset.columns, comparison.settings
-    inputs = with_checker(metric_inputs(columns, comparison.test), columns, settings, dataset.schema.constants)
-    inputs = replace(inputs, most_assessed=None if names else MOST_BY_DEFAULT)
+    inputs = metric_inputs(columns, comparison.test)
+    inputs = replace(inputs, assess=_one_standard(comparison), most_assessed=None if names else MOST_BY_DEFAULT)
     inputs = with_classifier(inputs, classifier, columns, [dataset.schema.target], settings)
     if classifier is None and columns.labels:
         labelled = [(columns.all_to_text(row.inputs), text) for row in dataset.train for text in row.references]
@@ -84,11 +85,26 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
     return settle_metrics(names, inputs, classifier), inputs
 
 
+def _one_standard(comparison: Comparison) -> Callable[[int, str], Assessment]:
+    """Every run's texts get the checker that `check` would give the test references."""
+    dataset, settings, rows = comparison.dataset, comparison.settings, inputs_of(comparison.test)
+    texts = [example.references[0] for example in comparison.test]
+    with quiet():
+        checker = checker_for(dataset.columns, rows, texts, settings.must_state, settings.judging)
+
+    def assess(index: int, text: str) -> Assessment:
+        evidence = evidence_of(dataset.columns, rows[index], phrases=[settings.prompt or ""])
+        return checker(text, replace(evidence, cells={**dataset.schema.constants, **evidence.cells}))
+
+    return assess
+
+
 def _run_all(comparison: Comparison, names: list[str], inputs: MetricInputs, out: Path) -> list[dict[str, Any]]:
     test = [(example.key, example.references) for example in comparison.test]
+    must_state = comparison.settings.must_state
     # The scores depend on all of this.
     judges = [json.dumps(Panel(judging=comparison.settings.judging).names()), inputs.most_assessed]
-    judged = fingerprint([RESULT_VERSION, names, judges, inputs.classifier, inputs.labelled, test])
+    judged = fingerprint([RESULT_VERSION, names, judges, must_state, inputs.classifier, inputs.labelled, test])
     results = []
     for number, run in enumerate(comparison.runs, 1):
         head = {"method": run.method, "lm": run.lm, "rows": run.rows, "seed": run.seed}
@@ -127,10 +143,6 @@ def _stored(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _respelled(records: list[str], old: list[Field], new: list[Field]) -> list[str]:
-    return [Codec.of(new).join(Codec.of(old).split(record)) for record in records]
-
-
 def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: MetricInputs, out: Path) -> dict[str, Any]:
     examples, cost = plan.test, dict.fromkeys(COSTS)
     if run.method == NEAREST:
@@ -142,19 +154,18 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
         judge([name for name in names if name not in skipped], texts, references, inputs)
     else:
         settings = {"for_facts": False} | run.settings  # The methods are compared alone, on the same rows.
-        unpaired, destination = settings.pop("unpaired", None), Destination(out, overwrite=False, resume=True)
+        unpaired, destination = settings.pop("unpaired", None), RunFolder(out, resume=True)
         runtime = run_training(run.train, plan.valid, unpaired, *parse_settings(settings), destination)
         model = runtime.model
         if run.method == NO_INPUT:
             examples = [replace(example, inputs={}) for example in examples]
             names = [name for name in names if name not in ("input_use", "ranking")]
-        if (fields := model.spec.fields) != plan.dataset.fields:  # Fewer rows may have given a field a shorter end.
-            examples = [
-                replace(item, references=_respelled(item.references, plan.dataset.fields, fields)) for item in examples
-            ]
+        # Fewer rows may have given a field a shorter end.
+        split, join = plan.dataset.codec.split, model.spec.codec.join
+        examples = [replace(item, references=[join(split(text)) for text in item.references]) for item in examples]
         model.prepare([example.inputs for example in examples])
         report = evaluate(runtime, examples, names, model.spec.decoding, inputs)
-        texts = [record_of(result, fields) for result in report.results]
+        texts = [record_of(result, model.spec.fields) for result in report.results]
         cost = {
             "training_seconds": model.record.get("seconds"),
             "texts_per_second": len(texts) / report.writing_seconds if texts else None,

@@ -15,9 +15,9 @@ from graftlm.core.pretrained import Reference, hushed
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import Train
-from graftlm.training.memory import BASE_BYTES, Size, model_size, training_bytes
 from graftlm.training.objectives.cross_entropy import FACT_ROWS
 from graftlm.training.plan import Plan
+from graftlm.training.plan.memory import BASE_BYTES, ModelSize, model_size, training_bytes
 from graftlm.training.prepare.grounding import estimate_seconds
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
@@ -29,21 +29,19 @@ PASSES_OF_AN_UPDATE = 10  # AdamW, clipping and new gradients read or write each
 LAUNCH_SECONDS = 2e-3  # Python's time for one layer's forward and backward pass. It bounds a small model on a GPU.
 
 
-def estimate(
-    plan: Plan, columns: Sequence[Mapping[str, Any]], device: torch.device, unsupported: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], unsupported: Mapping[str, Any] | None) -> dict[str, Any]:
     """`columns` are the encoders' descriptions. Their outputs are taken not to be cached yet.
 
     `unsupported` is what the check of a sample of the texts found, if there was one.
     """
-    size = model_size(plan)
+    size, device = model_size(plan), plan.device
     pretrained = [facts for facts in columns if "encoder_tokens" in facts]
     encoders = [(_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in pretrained]
     speed, bandwidth = _speeds(device, plan.compute_dtype(device))
     flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
     flops += _tower_flops(plan)
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
-    memory = training_bytes(plan, size, device) + 4 * sum(parameters for parameters, _ in encoders)
+    memory = training_bytes(plan, size) + 4 * sum(parameters for parameters, _ in encoders)
     seconds = START_SECONDS + flops / (EFFICIENCY * speed) + updates
     if plan.states_facts and unsupported:
         each, grounding = estimate_seconds(plan, 1 - unsupported["share"])
@@ -64,7 +62,7 @@ def _steps(plan: Plan) -> int:
     return plan.schedule.steps * sum(isinstance(stage, Train) for stage in plan.method_spec.stages)
 
 
-def _flops(plan: Plan, size: Size) -> float:
+def _flops(plan: Plan, size: ModelSize) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
     lengths, target = plan.train.sample_lengths(), float(plan.train.target_lengths.mean())
@@ -76,7 +74,8 @@ def _flops(plan: Plan, size: Size) -> float:
     back = 2 * (back + size.head * target) * (2 if size.trained >= size.backward * size.blocks else 1)
     forward_in_training = 2 * (size.blocks * (read * source + target) + size.head * target)
     trained = min(schedule.batch_size, len(lengths)) * _steps(plan) * (forward_in_training + back)
-    validated = (valid + min(len(plan.valid), FACT_ROWS) * plan.states_facts) * _steps(plan) / schedule.validate_every
+    searched_rows = min(len(plan.valid), FACT_ROWS) if plan.states_facts else 0
+    validated = (valid + searched_rows) * _steps(plan) / schedule.validate_every
     searched = plan.spec.decoding.beams * 2 * (size.blocks + size.head) * target
     at_end = _summary_rows(plan) * ((2 + SHUFFLED * len(plan.spec.columns)) * forward + searched)
     return trained + validated * forward + at_end
@@ -93,7 +92,7 @@ def _tower_flops(plan: Plan) -> float:
     items = [perception.items(example.inputs) for example in sample(plan.dataset.train, 200)]
     patch, size = getattr(getattr(plan.lm_config, "vision_config", None), "patch_size", 0), plan.spec.picture_size
     patches = size[0] * size[1] / patch**2 if size else USUAL_SOUND_FRAMES
-    count = sum(map(len, items)) / len(items) * plan.dataset.marks.distinct_inputs
+    count = sum(map(len, items)) / len(items) * plan.dataset.sketches.distinct_inputs
     return 2 * families.count_tower_parameters(plan.lm_config) * patches * count
 
 

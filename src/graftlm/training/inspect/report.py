@@ -1,15 +1,13 @@
 """What training would make of a table, as JSON and as text. It loads none of the LM's weights."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graftlm.config.settings import TrainSettings
-from graftlm.core.hardware import choose_device
 from graftlm.core.messages import shorten, warn
 from graftlm.core.pretrained import Unavailable
 from graftlm.core.views import FITTED_ROWS, chained, rare_collections, sample
@@ -20,12 +18,18 @@ from graftlm.tables.duplicates import count_distinct
 from graftlm.tables.examples import inputs_of
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
-from graftlm.training.inspect.example import example_of, first_taught, format_example
-from graftlm.training.inspect.support import facts_report, format_facts
+from graftlm.training.inspect.support import facts_report, first_taught, format_facts
 from graftlm.training.inspect.survey import EXTREMES, Survey
-from graftlm.training.memory import fit_memory
 from graftlm.training.plan import Plan, make_plan
-from graftlm.training.rule_breaks import format_breaks, rule_breaks
+from graftlm.training.printing import (
+    by_reason,
+    example_of,
+    format_breaks,
+    format_example,
+    format_training,
+    rule_breaks,
+    training_of,
+)
 
 SHOWN_VALUES = 8
 SHOWN_BROKEN = 20
@@ -34,9 +38,8 @@ _UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
 
 @rare_collections()
 def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
-    device = choose_device(settings.device)
-    dataset = read_dataset(data, valid, settings, lenient=True, survey=(survey := Survey()))
-    parsed, marks, held, inputs = dataset.parsed, dataset.marks, dataset.split.held, _inputs(dataset, survey)
+    dataset = read_dataset(data, valid, settings, survey=(survey := Survey()))
+    parsed, sketches, inputs = dataset.parsed, dataset.sketches, _inputs(dataset, survey)
     report = {
         "rows": parsed.rows,
         "target": dataset.schema.target,
@@ -44,14 +47,14 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
         "left_out": dataset.schema.left_out,
         "doubts": dataset.schema.doubts,
         "layouts": list(dataset.recipe.layouts),
-        "usable_rows": marks.count,
+        "usable_rows": sketches.count,
         "blank_targets": parsed.blank,
         "bad_targets": parsed.bad,
         "html_targets": survey.with_html,
         "broken": [asdict(cell) for cell in parsed.broken],
         "duplicates": {
-            "rows": marks.count - count_distinct(marks["rows"]),
-            "inputs": marks.count - marks.distinct_inputs,
+            "rows": sketches.count - count_distinct(sketches["rows"]),
+            "inputs": sketches.count - sketches.distinct_inputs,
         },
         "near_duplicates": dataset.split.alike,
         **dict.fromkeys(("tokens", "training", "estimate", "export", "facts", "example")),
@@ -65,34 +68,32 @@ def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Metho
     if not parsed.examples:
         return report
     try:
-        plan = replace(make_plan(dataset, settings, options, roughly=True), samples=int(marks["counts"][~held].sum()))
+        plan = make_plan(dataset, settings, options, roughly=True)
     except Unavailable as error:
         if "lm" in settings.model_fields_set:
             raise
         warn(f"Lengths in tokens and the estimate are left out. {error}")
         return report
-    plan = fit_memory(plan, device)
-    if plan.spec.decoding.rules:
-        report["rules"] = rule_breaks(plan.spec, dataset.columns, parsed.examples)
-    for spec, _ in dataset.columns.perceived:  # No encoder of their own runs for these.
-        inputs[spec.name] = {
-            key: fact for key, fact in inputs[spec.name].items() if key not in ("model", *_UNSHOWN[2:])
-        }
+    return report | _planned(plan, survey, inputs)
+
+
+def _planned(plan: Plan, survey: Survey, inputs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Returns the parts of the report that depend on the LM, and corrects those of `inputs`."""
+    columns, held = plan.dataset.columns, plan.dataset.split.held
+    for spec, _ in columns.perceived:  # No encoder of their own runs for these.
+        for key in ("model", "slots", "encoder_tokens"):
+            inputs[spec.name].pop(key, None)
     width = plan.method_spec.vector_width or families.embedding_width(plan.lm_config)
-    some = sample(inputs_of(parsed.examples), FITTED_ROWS)
-    for name, counts in dataset.columns.measure_vector_counts(some, width, device).items():
+    some = sample(inputs_of(plan.dataset.parsed.examples), FITTED_ROWS)
+    for name, counts in columns.measure_vector_counts(some, width, plan.device).items():
         inputs[name]["slots"] = round(float(np.mean(counts)), 2)
-    return report | {
+    return {
+        **({"rules": rule_breaks(plan)} if plan.spec.decoding.rules else {}),
         "tokens": _tokens(plan, survey),
-        "training": {
-            **{key: getattr(plan.spec, key) for key in ("lm", "method", "tune")},
-            **{"lm_reason": plan.lm_reason, "choices": list(plan.choices)},
-            **{"train_rows": int((~held).sum()), "valid_rows": int(held.sum()) or len(plan.valid)},
-            **{key: getattr(plan.schedule, key) for key in ("batch_size", "steps", "epochs")},
-        },
+        "training": training_of(plan, plan.schedule, int((~held).sum()), int(held.sum()) or len(plan.valid)),
         "export": _export(plan),
         "facts": (facts := facts_report(plan)),
-        "estimate": estimate(plan, list(inputs.values()), device, facts["unsupported"]),
+        "estimate": estimate(plan, list(inputs.values()), facts["unsupported"]),
         "example": example_of(plan, first_taught(plan, facts["unsupported"])),
     }
 
@@ -120,19 +121,14 @@ def _tokens(plan: Plan, survey: Survey) -> dict[str, Any]:
     template, to_text = plan.train.preprocessor.template, plan.dataset.columns.to_text
     sources, targets = [], []
     for item in chained(plan.train, plan.valid):
-        example = item.example
-        whole = (
-            template.source_length(to_text(example.inputs))
-            if item.source_cut
-            else item.source_length - template.overhead
-        )
-        sources.append((example.place, [whole], item.source_cut))
-        lengths = (
-            map(template.target_length, example.references)
-            if item.targets_cut
-            else (len(ids) - 1 for ids in item.targets)
-        )
-        targets.append((example.place, list(lengths), bool(item.targets_cut)))
+        example, source = item.example, item.source_length - template.overhead
+        if item.source_cut:
+            source = template.source_length(to_text(example.inputs))
+        lengths = [len(ids) - 1 for ids in item.targets]
+        if item.targets_cut:
+            lengths = list(map(template.target_length, example.references))
+        sources.append((example.place, [source], item.source_cut))
+        targets.append((example.place, lengths, bool(item.targets_cut)))
     return {
         "source": _lengths(sources, plan.spec.max_source_tokens, survey, "source"),
         "target": _lengths(targets, plan.spec.max_target_tokens, survey, "target"),
@@ -156,51 +152,42 @@ def _lengths(rows: Sequence[tuple[str, list[int], bool]], limit: int, survey: Su
 def summarise(report: dict[str, Any]) -> str:
     """Returns the report as lines for a person to read."""
     targets = report.get("targets", {})
+    sections = {
+        "Targets": [f"{name}: {each['reason']}" for name, each in targets.items()],
+        "Inputs": _format_inputs(report),
+        "Doubts": report["doubts"],
+        "Rows": _format_rows(report),
+        "Rules": format_breaks(report.get("rules", {})),
+    }
+    if report["tokens"]:
+        sections["Facts"] = format_facts(report["facts"])
+        sections["Tokens"] = [_format_lengths(part, lengths) for part, lengths in report["tokens"].items()]
+        sections["Training"] = [*format_training(report["training"]), *_format_cost(report), _format_export(report)]
     names = ", ".join(targets) or report["target"]
     lines = [f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {names}"]
-    lines += ["", "Targets", *(f"  {name}: {each['reason']}" for name, each in targets.items())] if targets else []
-    lines += ["", "Inputs"]
-    for name, column in report["inputs"].items():
-        lines.append(f"  {name}: {column['kind']} ({column['reason']})")
-        facts = {key: value for key, value in column.items() if key not in _UNSHOWN and (value or key != "empty")}
-        lines += [f"      {key.replace('_', ' ')}: {_format_fact(value)}" for key, value in facts.items()]
-    left_out = defaultdict(list)
-    for name, reason in report["left_out"].items():
-        left_out[reason].append(name)
-    lines += [f"  {', '.join(names)}: left out, since {reason}" for reason, names in left_out.items()]
-    lines += ["", "Doubts", *(f"  {doubt}" for doubt in report["doubts"])] if report["doubts"] else []
-    lines += ["", "Rows", *(f"  {line}" for line in _findings(report))]
-    lines += ["", "Rules", *(f"  {line}" for line in format_breaks(report["rules"]))] if "rules" in report else []
-    if tokens := report["tokens"]:
-        lines += ["", "Facts", *(f"  {line}" for line in format_facts(report["facts"])), "", "Tokens"]
-        for part, lengths in tokens.items():
-            cut = f"{lengths['cut_rows']} row(s)" if lengths["cut_rows"] else "no row"
-            cut = f"about {cut}" if lengths.get("estimated") else cut
-            spread = "{min} to {max}, median {median}".format(**lengths)
-            lines.append(f"  {part}: {spread}; {cut} would be cut at {lengths['limit']}")
-        lines += ["", "Training", *(f"  {line}" for line in _training(report["training"], report["estimate"]))]
-        lines.append(f"  {_format_export(report['export'])}")
+    for title, section in sections.items():
+        lines += ["", title, *(f"  {line}" for line in section)] if section else []
     lines += ["", *format_example(report["example"])] if report["example"] else []
     return "\n".join(lines)
 
 
-def _format_export(export: dict[str, Any]) -> str:
-    if not export["possible"]:
-        return f"The model cannot be exported: {export['reason']}."
-    tuning = ", after a short tuning that --as-text spares" * export["needs_as_text"]
-    return f"The model can be exported to other engines{tuning}."
+def _format_inputs(report: dict[str, Any]) -> Iterator[str]:
+    for name, column in report["inputs"].items():
+        yield f"{name}: {column['kind']} ({column['reason']})"
+        facts = {key: value for key, value in column.items() if key not in _UNSHOWN and (value or key != "empty")}
+        yield from (f"    {key.replace('_', ' ')}: {_format_fact(value)}" for key, value in facts.items())
+    for reason, names in by_reason(report["left_out"]).items():
+        yield f"{', '.join(names)}: left out, since {reason}"
 
 
-def _findings(report: dict[str, Any]) -> list[str]:
-    duplicates = report["duplicates"]
+def _format_rows(report: dict[str, Any]) -> list[str]:
+    duplicates, alike = report["duplicates"], report["near_duplicates"]
     counts = {
         "have a blank target, and are skipped": report["blank_targets"],
         "are marked as bad or cancelled, and are left out; --as-is ratings keeps them": report["bad_targets"],
         "repeat an earlier row": duplicates["rows"],
         "repeat an earlier row's inputs with another target": duplicates["inputs"] - duplicates["rows"],
-        "share a text with another row or nearly repeat it, and stay on its side of the split": report[
-            "near_duplicates"
-        ],
+        "share a text with another row or nearly repeat it, and stay on its side of the split": alike,
         "have HTML in the target, which --strip-html removes": report["html_targets"],
         "are broken; mend them, or add --skip-broken:": len({cell["row"] for cell in report["broken"]}),
     }
@@ -211,21 +198,30 @@ def _findings(report: dict[str, Any]) -> list[str]:
     return found or ["No blank, repeated or broken ones."]
 
 
-def _training(plan: dict[str, Any], estimate: dict[str, Any]) -> list[str]:
-    minutes = estimate["minutes"]
-    duration = f"{minutes} min" if minutes < 120 else f"{round(minutes / 60)} hours"
-    lines = [
-        f"{plan['method']} on {plan['lm']}, tune {plan['tune']}",
-        *[f"That LM was chosen since {plan['lm_reason']}."] * (not plan["lm_reason"].startswith("as ")),
-        *plan["choices"],
-        f"{plan['train_rows']} training and {plan['valid_rows']} validation rows; "
-        f"{plan['steps']} steps of {plan['batch_size']} ({plan['epochs']:.3g} epochs)",
+def _format_lengths(part: str, lengths: dict[str, int]) -> str:
+    cut = f"{lengths['cut_rows']} row(s)" if lengths["cut_rows"] else "no row"
+    cut = f"about {cut}" if lengths.get("estimated") else cut
+    return "{part}: {min} to {max}, median {median}; {cut} would be cut at {limit}".format(
+        part=part, cut=cut, **lengths
+    )
+
+
+def _format_cost(report: dict[str, Any]) -> Iterator[str]:
+    estimate = report["estimate"]
+    duration = f"{minutes} min" if (minutes := estimate["minutes"]) < 120 else f"{round(minutes / 60)} hours"
+    yield (
         f"About {duration} on {estimate['device']}, and {estimate['memory_gb']} GB of its "
-        f"{estimate['device_memory_gb']} GB of memory, of which {estimate['free_memory_gb']} GB are free",
-    ]
+        f"{estimate['device_memory_gb']} GB of memory, of which {estimate['free_memory_gb']} GB are free"
+    )
     if estimate["memory_gb"] > estimate["free_memory_gb"]:
-        lines.append("That does not fit. Close other programs, or try --tune lora or a smaller --lm.")
-    return lines
+        yield "That does not fit. Close other programs, or try --tune lora or a smaller --lm."
+
+
+def _format_export(report: dict[str, Any]) -> str:
+    if not (export := report["export"])["possible"]:
+        return f"The model cannot be exported: {export['reason']}."
+    tuning = ", after a short tuning that --as-text spares" if export["needs_as_text"] else ""
+    return f"The model can be exported to other engines{tuning}."
 
 
 def _format_fact(value: Any) -> str:

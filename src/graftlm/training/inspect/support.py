@@ -5,8 +5,17 @@ from typing import Any
 
 from graftlm.core.messages import progress, shorten
 from graftlm.core.views import sample
+from graftlm.model.preprocessor import TokenizedExample
 from graftlm.training.plan import Plan
-from graftlm.training.prepare.grounding import MOST_TEXTS, check_example, has_judge, supported_share, why_not_grounded
+from graftlm.training.prepare.grounding import (
+    MOST_TEXTS,
+    TRIAL_TEXTS,
+    check_example,
+    grounded_example,
+    has_judge,
+    supported_share,
+    why_not_grounded,
+)
 
 CHECKED_TEXTS, CHECKED_CHARACTERS = 40, 8000  # The sample ends at the first of the two.
 SHOWN_SENTENCES = 5
@@ -41,11 +50,22 @@ def _unsupported(plan: Plan) -> dict[str, Any]:
     }
 
 
+def first_taught(plan: Plan, unsupported: dict[str, Any] | None) -> TokenizedExample:
+    """Grounds and transcribes only the example that is shown. `unsupported` is what a sample says of all texts."""
+    example = plan.dataset.train[0]
+    if not why_not_grounded(plan):
+        supported = 1 - unsupported["share"] if unsupported else 1
+        grounded = (grounded_example(plan, each, supported) for each in plan.dataset.train[:TRIAL_TEXTS])
+        example = next(filter(None, grounded), example)
+    plan.dataset.columns.prepare_text([example.inputs])
+    return plan.train.preprocessor.example(example)
+
+
 def format_facts(facts: dict[str, Any]) -> list[str]:
-    lines = [
-        f"{field}: stated in {share:.0%} of its texts" + ", so a text must state it" * (field in facts["must_state"])
-        for field, share in facts["stated"].items()
-    ]
+    lines = []
+    for field, share in facts["stated"].items():
+        required = ", so a text must state it" if field in facts["must_state"] else ""
+        lines.append(f"{field}: stated in {share:.0%} of its texts{required}")
     if found := facts["unsupported"]:
         lines += _format_support(found)
     if reason := facts["why_not_grounded"]:
@@ -58,8 +78,8 @@ def _format_support(found: dict[str, Any]) -> list[str]:
     if unread := " or ".join(map(repr, found["unread"])):
         line = f"{start} contradict {found['share']:.0%} of the text. What only {unread} could support is not checked."
     else:
-        line = f"{start} support {'about ' * (0 < supported < 1)}{supported:.0%} of the text."
-    lines = [line + " These sentences have no support:" * bool(found["examples"])]
+        line = f"{start} support {'about ' if 0 < supported < 1 else ''}{supported:.0%} of the text."
+    lines = [f"{line} These sentences have no support:" if found["examples"] else line]
     lines += [f"  {item['place']}: {shorten(item['sentence'], 120)}" for item in found["examples"]]
     if supported < TOO_LITTLE:
         lines.append(

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from graftlm.core.distributed import accelerate_uses
 from graftlm.core.errors import SettingError
 from graftlm.core.messages import note, progress, warn
 from graftlm.training.clock import FEWEST_VALID, NEVER, Deadline
@@ -104,7 +103,7 @@ class Trainer:
         return loss
 
     def _should_shard(self) -> bool:
-        if self.plan.distributed.world_size == 1 or not (self.plan.settings.shard or accelerate_uses("FSDP")):
+        if not self.plan.shards:
             return False
         lm = self.model.lm
         if lm.tuned and lm.blocks_path and any(weight.requires_grad for weight in lm.parameters()):

@@ -13,8 +13,7 @@ from graftlm.model.preprocessor import TokenizedExample
 from graftlm.tables.examples import Example
 from graftlm.training.clock import NEVER, OTHER_STAGE, Deadline
 from graftlm.training.loop.checkpointer import Checkpointer
-from graftlm.training.plan import Plan
-from graftlm.training.schedule import Schedule
+from graftlm.training.plan import Plan, Schedule
 from graftlm.training.tokens import TokenizedDataset
 
 

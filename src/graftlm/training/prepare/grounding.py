@@ -78,13 +78,13 @@ def has_judge(plan: Plan) -> bool:
 
 
 def why_not_grounded(plan: Plan) -> str | None:
-    settings, texts = plan.settings, plan.samples or len(plan.train.target_lengths)
+    settings, texts = plan.settings, plan.samples
     if settings.ground is False or not plan.method_spec.trains or not (settings.ground or settings.for_facts):
         return "that is turned off"
     if not plan.spec.lexicons:
         return "no target is a text"
-    if not settings.ground and not plan.states_facts:
-        return "they are open texts, which do not just state their columns"
+    if not settings.ground and plan.why_no_facts:
+        return plan.why_no_facts
     if not settings.ground and not FEWEST_TEXTS <= texts <= MOST_TEXTS:
         return f"the default is to check tables of {FEWEST_TEXTS} to {MOST_TEXTS:,} texts"
     if not settings.strip_html and plan.dataset.has_html:

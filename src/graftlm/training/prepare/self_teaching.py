@@ -15,9 +15,8 @@ from graftlm.core.messages import note
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
 from graftlm.tables.examples import Example
-from graftlm.training.plan import Plan
+from graftlm.training.plan import Plan, Schedule
 from graftlm.training.prepare.base import Examples, RunContext, TrainingSet, preparation
-from graftlm.training.schedule import Schedule
 
 ROWS = 120
 MOST_REAL_TEXTS = 1500  # A larger table shows enough combinations by itself.

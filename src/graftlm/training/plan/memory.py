@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
-import torch
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ResourceError
 from graftlm.core.hardware import free_memory, release_memory, total_memory
-from graftlm.core.messages import note
 from graftlm.lm import families
 from graftlm.search.scoring import CHUNK_LOGITS
-from graftlm.training.plan import Plan
+from graftlm.training.plan.result import Plan
 
 KEPT_FLOATS = 28  # The backward pass keeps this many times the LM's width, for each token and layer.
 PACKED_BYTES = 0.52  # The size of a weight in 4 bits, with its share of the scales.
@@ -22,7 +20,7 @@ LEAST_ROOM, ENOUGH_ROOM = 1e8, 6e8
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     """A model's shape. The fields before `layers` count parameters."""
 
     lm: int
@@ -35,7 +33,7 @@ class Size:
     backward: float = 1.0  # The share of the layers that the backward pass goes through, for a token that is read.
 
 
-def model_size(plan: Plan) -> Size:
+def model_size(plan: Plan) -> ModelSize:
     config = plan.lm_config.get_text_config()
     lm, embedding = families.count_parameters(plan.lm_config)
     layers, width = config.num_hidden_layers, embedding // config.vocab_size
@@ -52,88 +50,88 @@ def model_size(plan: Plan) -> Size:
         layers, width = 2 * plan.spec.method_options["layers"], plan.method_spec.scratch_width or width
         blocks, embedding = 14 * layers * width**2, config.vocab_size * width
         new = blocks + embedding
-        return Size(lm, blocks + tuned, embedding, new, new + tuned, layers, width)
-    return Size(lm, blocks, embedding, new, tuned + new, layers, width, upper)
+        return ModelSize(lm, blocks + tuned, embedding, new, new + tuned, layers, width)
+    return ModelSize(lm, blocks, embedding, new, tuned + new, layers, width, upper)
 
 
-def weight_bytes(plan: Plan, size: Size, device: torch.device) -> float:
+def weight_bytes(plan: Plan, size: ModelSize) -> float:
+    device = plan.device
     copies = 3 if device.type == "cuda" else 4  # Gradients, two moments, and on a CPU also the best weights.
     packed = size.blocks if plan.spec.lm_bits else 0
     share = plan.distributed.world_size if plan.settings.shard or plan.loads_on_host else 1
     elsewhere = size.blocks - size.blocks // share if plan.loads_on_host and device.type != "cpu" else 0
     lm = plan.lm_dtype(device).itemsize * (size.lm - packed - elsewhere) + PACKED_BYTES * packed
-    return lm + 4 * size.new + 4 * copies * (size.trained // share)
+    trained = size.trained // share if plan.method_spec.trains else 0
+    return lm + 4 * size.new + 4 * copies * trained
 
 
-def _token_bytes(plan: Plan, size: Size, device: torch.device) -> float:
+def token_bytes(plan: Plan, size: ModelSize) -> float:
     """What a pass keeps for each token. Learned vectors enter every layer, so a target's tokens then keep them all."""
     layers = size.layers * ((1 + size.backward) / 2 if size.new else size.backward)
-    kept = layers + KEPT_FLOATS if plan.settings.gradient_checkpointing else layers * KEPT_FLOATS
-    return plan.compute_dtype(device).itemsize * size.width * kept
+    kept = layers + KEPT_FLOATS if plan.gradient_checkpointing else layers * KEPT_FLOATS
+    return plan.compute_dtype(plan.device).itemsize * size.width * kept
 
 
-def fit_memory(plan: Plan, device: torch.device) -> Plan:
-    """Makes the passes as small as the free memory needs. That changes no update."""
-    size, settings = model_size(plan), plan.settings
-    if settings.micro_batch_tokens or not plan.method_spec.trains:
-        return plan
-    weights = weight_bytes(plan, size, device)
-    free = min(plan.distributed.all_gather(lambda: free_memory(device)))
-    room = USABLE * (free - weights)
-    longest, each = int(plan.train.sample_lengths().max()), _token_bytes(plan, size, device)
-    can_recompute = families.has_gradient_checkpointing(plan.lm_config)
-    if longest * each > max(room, LEAST_ROOM) and can_recompute and "gradient_checkpointing" not in settings.explicit():
-        note("Memory is short, so activations are computed again instead of kept. That takes a third longer.")
-        plan = replace(plan, settings=(settings := settings.replace(gradient_checkpointing=True)))
-        each = _token_bytes(plan, size, device)
-    # Larger passes would hardly make a CPU faster.
-    room = max(LEAST_ROOM, min(room, max(ENOUGH_ROOM, 0.75 * weights)) if device.type == "cpu" else room)
-    if (tokens := max(1, int(room / each))) < plan.micro_batch_tokens(device):
-        return replace(plan, settings=settings.replace(micro_batch_tokens=tokens))
-    return plan
-
-
-def training_bytes(plan: Plan, size: Size, device: torch.device) -> float:
-    weights = weight_bytes(plan, size, device)
+def training_bytes(plan: Plan, size: ModelSize) -> float:
     longest = int(plan.train.sample_lengths().max())
-    tokens = max(longest, min(plan.micro_batch_tokens(device), plan.schedule.batch_size * longest))
+    tokens = max(longest, min(plan.micro_batch_tokens(plan.device), plan.schedule.batch_size * longest))
     logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
-    return BASE_BYTES + weights + tokens * _token_bytes(plan, size, device) + 4 * 4 * logits
+    return BASE_BYTES + weight_bytes(plan, size) + tokens * token_bytes(plan, size) + 4 * 4 * logits
 
 
-def check_fits(plan: Plan, device: torch.device) -> None:
+def _free_bytes(plan: Plan, needed: float) -> int:
+    """Returns the least free memory of all the processes."""
+    if needed > free_memory(plan.device):  # An earlier run's model may still wait for a garbage collection.
+        release_memory(plan.device)
+    return min(plan.distributed.all_gather(lambda: free_memory(plan.device)))
+
+
+def fit_memory(plan: Plan) -> Plan:
+    """This ends `make_plan`. It makes the passes as small as the free memory needs, which changes no update."""
+    if plan.settings.micro_batch_tokens or not plan.method_spec.trains:
+        return plan
+    weights = weight_bytes(plan, size := model_size(plan))
+    room, longest = USABLE * (_free_bytes(plan, weights) - weights), int(plan.train.sample_lengths().max())
+    is_open = "gradient_checkpointing" not in plan.settings.model_fields_set
+    is_short = longest * token_bytes(plan, size) > max(room, LEAST_ROOM)
+    if is_open and is_short and families.has_gradient_checkpointing(plan.lm_config):
+        choice = "Memory is short, so activations are computed again instead of kept. That takes a third longer."
+        plan = replace(plan, gradient_checkpointing=True, choices=(*plan.choices, choice))
+    if plan.device.type == "cpu":  # Larger passes would hardly make it faster.
+        room = min(room, max(ENOUGH_ROOM, 0.75 * weights))
+    return replace(plan, fitting_tokens=max(1, int(max(room, LEAST_ROOM) / token_bytes(plan, size))))
+
+
+def check_fits(plan: Plan) -> None:
     """Refuses a run whose weights and optimiser alone exceed the free memory, before the weights are fetched."""
 
-    def needs(plan: Plan) -> float:
-        size = model_size(plan)
-        return weight_bytes(plan, replace(size, trained=size.trained * plan.method_spec.trains), device)
+    def needs(**changes: Any) -> float:
+        changed = replace(plan, spec=plan.spec.replace(**changes))
+        return weight_bytes(changed, model_size(changed))
 
     def measure_room() -> int:
-        if needed > free_memory(device):  # An earlier run's model may still wait for a garbage collection.
-            release_memory(device)
         # A system that swaps moves other programs out of the way. macOS and Windows grow their swap files at need.
         swaps = device.type != "cuda" and (sys.platform != "linux" or psutil.swap_memory().total)
-        return total_memory(device) if swaps else free_memory(device)
+        return total_memory(device) if swaps else free
 
-    needed = needs(plan)
+    device, needed = plan.device, needs()
+    free = _free_bytes(plan, needed)
     if needed <= (room := min(plan.distributed.all_gather(measure_room))):
         return
-    lighter: dict[str, dict[str, Any]] = {
-        "--tune lora": {"tune": "lora"},
-        "--tune lora --set dtype=bfloat16": {"tune": "lora", "dtype": "bfloat16"},
-        "--tune lora --set lm_bits=4": {"tune": "lora", "dtype": "bfloat16", "lm_bits": 4},
+    lighter = {
+        "--tune lora": needs(tune="lora"),
+        "--tune lora --set dtype=bfloat16": needs(tune="lora", dtype="bfloat16"),
+        "--tune lora --set lm_bits=4": needs(tune="lora", dtype="bfloat16", lm_bits=4),
     }
-    trials = {flags: needs(replace(plan, spec=plan.spec.replace(**changes))) for flags, changes in lighter.items()}
     # Activations and the libraries need room too.
-    fitting = next((flags for flags, size in trials.items() if size + BASE_BYTES < 0.8 * room), None)
-    fix = (
-        f"With {fitting} it would take {trials[fitting] / 1e9:.1f} GB"
-        if fitting and not plan.dataset.base
-        else "Give --lm a smaller model"
-    )
+    fitting = next((flags for flags, size in lighter.items() if size + BASE_BYTES < 0.8 * room), None)
+    fix = "Give --lm a smaller model."
+    if fitting and not plan.dataset.base:
+        fix = f"With {fitting} it would take {lighter[fitting] / 1e9:.1f} GB."
     if needed <= total_memory(device):
-        fix += ". Or close the programs that hold the rest of its memory"
-    raise GraftError(
+        fix += " Or close the programs that hold the rest of its memory."
+    raise ResourceError(
         f"{plan.spec.lm} with tune {plan.spec.tune} needs {needed / 1e9:.1f} GB for its weights and their training, "
-        f"and {device} has {room / 1e9:.1f} GB free. {fix}."
+        f"and {device} has {room / 1e9:.1f} GB free.",
+        fix,
     )

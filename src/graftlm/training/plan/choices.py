@@ -1,0 +1,132 @@
+"""Chooses the task, the LM, its tuning and the search. What the user or the model in --from says comes first."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from graftlm.config.settings import Decoding, Task, TrainSettings
+from graftlm.core.errors import SettingError
+from graftlm.core.pretrained import Reference, Unavailable
+from graftlm.core.views import sample
+from graftlm.lm import families
+from graftlm.methods.base import MethodSpec
+from graftlm.training.dataset import Dataset
+from graftlm.training.plan.columns import MAX_TARGET_TOKENS, is_read
+from graftlm.training.plan.presets import LEAN, MOST_PICTURES, Situation, Tuning, presets_for, size_of
+from graftlm.training.plan.profile import Profile, are_long
+from graftlm.training.tokens import TokenizedDataset
+
+AS_GIVEN, AS_IN_THE_MODEL = "as given", "as in the model"
+REPEAT_SIZES = (3, 4, 6, 8, 12, 16, 24)  # Even the longest, as no_repeat_ngram, ends a loop.
+
+
+def choose_task(profile: Profile, settings: TrainSettings) -> tuple[Task, str]:
+    """Returns the task and its reason, as the functions below do for their choices."""
+    if settings.task:
+        return settings.task, AS_GIVEN
+    if (base := profile.dataset.base) and base.spec.task:
+        return base.spec.task, AS_IN_THE_MODEL
+    return ("facts", "the texts must state columns") if settings.must_state else profile.task
+
+
+def choose_lm(
+    profile: Profile, situation: Situation, settings: TrainSettings, method_spec: MethodSpec
+) -> tuple[Reference, str]:
+    if base := profile.dataset.base:
+        return base.lm, AS_IN_THE_MODEL
+    if "lm" in settings.model_fields_set or settings.lm_revision:
+        return Reference(settings.lm, settings.lm_revision).pinned(), AS_GIVEN
+    sees, about_pictures = False, ""
+    if settings.perceive and method_spec.perceives and profile.picture_count:
+        sees, about_pictures = _wants_tower(profile, situation)
+    failures: dict[str, Unavailable] = {}
+    for preset in presets_for(replace(situation, sees=sees)):
+        if preset.lm is None or preset.lm in failures:
+            continue
+        try:
+            lm = Reference(preset.lm).pinned()
+        except Unavailable as error:
+            failures[preset.lm] = error
+            continue
+        reasons = [about_pictures] if preset.sees or not sees else []
+        reasons += [f"{name} could not be fetched" for name in failures]
+        return lm, "; ".join(filter(None, [*reasons, preset.why.format(gigabytes=situation.gigabytes)]))
+    raise failures.popitem()[1]
+
+
+def _wants_tower(profile: Profile, situation: Situation) -> tuple[bool, str]:
+    count = profile.picture_count
+    if count > MOST_PICTURES["gpu" if situation.gpu else "cpu"]:
+        return False, f"{count:,} pictures are enough to train a faster encoder on"
+    if not profile.has_photographs:
+        return False, "the pictures are unlike photographs, so they get an encoder of their own"
+    return True, f"it was pretrained on photographs, and there are only {count:,}"
+
+
+def choose_tuning(
+    dataset: Dataset, situation: Situation, settings: TrainSettings, method_spec: MethodSpec, config: Any
+) -> tuple[Tuning, str]:
+    allowed, base = method_spec.tunings, dataset.base
+    if allowed and settings.tune not in ("auto", *allowed):
+        does = "keeps the LM frozen" if "frozen" in allowed else "trains the LM with these settings"
+        raise SettingError(f"The method {settings.method} {does}.", f"Drop --tune {settings.tune}.")
+    if len(allowed) == 1:
+        return Tuning(allowed[0]), f"as {settings.method} requires"
+    if base:
+        return LEAN if base.manifest.get("training", {}).get("lean") else Tuning(base.spec.tune), AS_IN_THE_MODEL
+    if settings.tune != "auto":
+        return Tuning(settings.tune), AS_GIVEN
+    if settings.lm_bits:
+        return Tuning("lora"), f"the LM is kept in {settings.lm_bits} bits"
+    if not allowed and not any(is_read(encoder) for _, encoder in dataset.columns):
+        return Tuning("frozen"), "the LM reads no input itself"
+    situation = replace(situation, lm_size=size_of(families.count_parameters(config)[0]))
+    if settings.lean is not None:  # It asks for a laptop's tuning or for a GPU's, whatever the machine.
+        situation = replace(situation, gpu=not settings.lean)
+    tuning, reason = next((preset.tuning, preset.why) for preset in presets_for(situation) if preset.tuning)
+    # Sharding does nothing for LoRA, and the papers' recipes with layer_decay have rates for the LM's own weights.
+    needing = next((name for name in ("shard", "layer_decay") if getattr(settings, name)), None)
+    if needing and tuning.is_lean and settings.lean is None:
+        return Tuning("full"), f"{needing} is meant for every weight; --set lean=true keeps LoRA"
+    return tuning, reason
+
+
+def choose_decoding(dataset: Dataset, situation: Situation, train: TokenizedDataset, most: int) -> tuple[Decoding, str]:
+    """Returns the preset's search, with limits that follow from the targets. `most` is their limit in tokens."""
+    targets, longest = [ids for item in sample(train) for ids in item.targets], int(train.target_lengths.max())
+    presets = presets_for(replace(situation, long=are_long(targets)))
+    search, reason = next((preset.decoding, preset.why) for preset in presets if preset.decoding)
+    limit = min(math.ceil(1.25 * longest) + 8, max(most, longest))
+    if not dataset.codec.is_bare:
+        limit = max(limit, min(_longest_record(dataset, train) + 16, most))
+    decoding, kinds = Decoding.parse({**search, "max_new_tokens": limit}), {field.kind for field in dataset.fields}
+    # Labels and numbers are not drawn by chance.
+    if "text" not in kinds:
+        return Decoding(max_new_tokens=limit), ""
+    if decoding.temperature and len(kinds) > 1 and not dataset.few_inputs:
+        return Decoding(beams=4, max_new_tokens=limit), ""
+    if decoding.has_beams:
+        decoding = decoding.replace(no_repeat_ngram=_rare_repeat(targets[:: max(1, len(targets) // 2000)]))
+    return decoding, reason
+
+
+def _longest_record(dataset: Dataset, train: TokenizedDataset) -> int:
+    """Returns the tokens of a text that has the longest value of every field at once."""
+    template = train.preprocessor.template
+    longest = dict.fromkeys(template.frame.fields, "")
+    for record in (record for example in sample(dataset.train) for record in example.references):
+        for name, value in dataset.codec.split(record).items():
+            longest[name] = max(longest[name], value[: 8 * MAX_TARGET_TOKENS], key=len)
+    return sum(len(ids) for name, value in longest.items() for ids in (*template.around(name), template.value(value)))
+
+
+def _rare_repeat(targets: Sequence[Sequence[int]]) -> int:
+    """Returns the shortest run of tokens that the data itself hardly ever repeats, or 0."""
+    rare = (size for size in REPEAT_SIZES if sum(has_repeat(ids, size) for ids in targets) < 0.01 * len(targets))
+    return next(rare, 0) if len(targets) >= 100 else 0
+
+
+def has_repeat(ids: Sequence[int], size: int) -> bool:
+    grams = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
+    return len(set(grams)) < len(grams)

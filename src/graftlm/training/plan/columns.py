@@ -1,0 +1,142 @@
+"""How each column reaches the LM, and how much of its context the inputs and the targets get."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from statistics import fmean, median
+from typing import Any
+
+import torch
+
+from graftlm.config.settings import TrainSettings
+from graftlm.core.cells import Inputs
+from graftlm.core.errors import SettingError, choices
+from graftlm.core.pretrained import Reference
+from graftlm.core.views import sample, to_fit
+from graftlm.encoders.base import Encoder, ScalarEncoder
+from graftlm.lm import families
+from graftlm.lm.tokenizer import Template, Tokenizer
+from graftlm.lm.towers import PictureTower, open_tower, sense_of
+from graftlm.methods.base import Method, MethodSpec
+from graftlm.model.columns import Columns, column_values
+from graftlm.model.spec import ColumnSpec
+from graftlm.tables.examples import Example, inputs_of
+from graftlm.tables.schema.kinds import shell_word
+from graftlm.tables.table import match_column
+from graftlm.training.dataset import Dataset
+
+MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
+ENCODER_OPTIONS = {"model", "tune", "grid", "revision"}
+
+
+def is_undecided(spec: ColumnSpec) -> bool:
+    """Whether the user has left it open if a column goes through the LM's own tower or through an encoder."""
+    return not ENCODER_OPTIONS & spec.options.keys() and spec.options.get("read") is not False
+
+
+def is_read(encoder: Encoder) -> bool:
+    return encoder.has_text_form or (encoder.values_are == "media" and encoder.reads) or encoder.goes_through_tower
+
+
+def settle_columns(
+    dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec, config: Any
+) -> tuple[Columns, list[str]]:
+    """Settles the options that were left to the data and the LM. It returns the columns, and a line on each choice."""
+    changes, lines, rows = {}, [], sample(inputs_of(dataset.train))
+    for spec, encoder in dataset.columns:
+        can_perceive = method_spec.perceives and encoder.tower_sense and encoder.tower_sense == sense_of(config)
+        if encoder.goes_through_tower and not can_perceive:
+            lacking = settings.lm if method_spec.perceives else f"the method {settings.method}"
+            fault = (
+                f"The LM cannot read the {spec.kind} inputs in {spec.name!r} itself: {lacking} has no tower for them."
+            )
+            raise SettingError(fault, "Drop read=true.")
+        if encoder.goes_through_tower and (unused := sorted(ENCODER_OPTIONS & spec.options.keys())):
+            fault = f"{spec.name!r} has read=true, so no encoder takes its {unused[0]}."
+            raise SettingError(fault, "Drop one of the two.")
+        if encoder.goes_through_tower or (settings.perceive and can_perceive and is_undecided(spec)):
+            changes[spec.name] = {"read": True}
+            flag = shell_word(f"columns.{spec.name}.read=false")
+            lines.append(f"{spec.name!r} goes through the LM's own tower. --set {flag} gives it an encoder.")
+            if encoder.tower_sense == "audio":
+                continue
+        if settings.perceive or spec.options.get("transcript"):
+            options, reason = encoder.options_for_data(column_values(spec.name, rows))
+            if options:
+                changes[spec.name] = changes.get(spec.name, {}) | options
+            if options and reason:
+                lines.append(f"{spec.name!r}: {reason}")
+    return dataset.columns.with_options(changes), lines
+
+
+def only_read(columns: Columns, stated: Sequence[str]) -> Columns:
+    """Takes the learned vectors from the labels and numbers that must be stated, unless the user set their options.
+
+    From a few hundred rows, an LM learns to copy a value more easily than to read it from a vector.
+    """
+    plain = [spec.name for spec, encoder in columns if isinstance(encoder, ScalarEncoder) and not spec.options]
+    return columns.with_options({name: {"project": False} for name in plain if name in stated})
+
+
+def check_method(columns: Columns, method: str, options: Method.Options, method_spec: MethodSpec) -> Method.Options:
+    """Refuses inputs that the method cannot take. Returns `options` with columns named as the table names them."""
+    read = [spec.name for spec, encoder in columns if encoder.reads]
+    for spec, encoder in columns if method_spec.all_read else ():
+        if encoder.goes_through_tower and not encoder.projects:
+            continue
+        if not encoder.reads or (encoder.projects and not method_spec.trains):
+            fault = f"The method {method} cannot take the {spec.kind} column {spec.name!r}: {method_spec.all_read}."
+            fix = "Leave its options as they are" if encoder.has_text_form else "Leave it out with --ignore"
+            raise SettingError(fault, f"{fix}, or use --method psa.")
+    if method_spec.some_read and not read:
+        fault = f"No input is read as text, and {method_spec.some_read}."
+        raise SettingError(fault, "Drop that setting, or add such an input.")
+    if method_spec.some_kind and not any(spec.kind == method_spec.some_kind[0] for spec, _ in columns):
+        kind, option = method_spec.some_kind
+        raise SettingError(f"{option} encodes {kind} inputs, and there is none.", f"Add --kind COL:{kind}, or drop it.")
+    for option, name in method_spec.named_columns.items():
+        if (found := match_column(name, read)) is None:
+            raise SettingError(f"The setting {option}={name} names no input that is read.", choices(name, read))
+        options = options.replace(**{option: found})
+    return options
+
+
+def picture_size(dataset: Dataset, lm: Reference, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """Returns the size at which the LM's tower gets pictures, in the shape that most of them have."""
+    perceived = dataset.columns.perceived
+    if not perceived or not isinstance(tower := open_tower(lm, tokenizer), PictureTower):
+        return None
+    rows, shapes = sample(inputs_of(dataset.train), 200), []
+    for spec, encoder in perceived:
+        for value in column_values(spec.name, rows):
+            shapes += [item.size[0] / item.size[1] for item in encoder.items_for_tower(value)]
+    tokens = max(encoder.options.tokens or 0 for _, encoder in perceived)
+    return tower.size_for(median(shapes or [1]), tokens or None)
+
+
+def vector_positions(columns: Columns, rows: Sequence[Inputs], config: Any, device: torch.device) -> int:
+    """Returns how much of the LM's context to keep for vectors: twice their mean, and at least all that were seen."""
+    expected = sum(filter(None, columns.expected_vector_counts(to_fit(rows)).values()))
+    measured = columns.measure_vector_counts(rows, families.embedding_width(config), device).values()
+    usual = min(math.ceil(2 * (expected + sum(map(fmean, measured)))) + 20, families.context_length(config) // 2)
+    return max(usual, math.ceil(expected) + sum(map(max, measured))) if measured else usual
+
+
+def choose_limits(
+    examples: Sequence[Example], columns: Columns, template: Template, settings: TrainSettings, room: int
+) -> tuple[int, int]:
+    """Returns the limits on source and target tokens. `room` is the context, less the prompt, cue and prefix."""
+    if room < 2:
+        fault = "The prompt and the inputs' vectors or pictures fill the LM's context."
+        raise SettingError(fault, "Shorten --prompt, or change --lm.")
+    if settings.max_source_tokens and settings.max_source_tokens >= room:
+        fault = f"A source of {settings.max_source_tokens} tokens leaves no room for a target in {settings.lm}."
+        raise SettingError(fault, f"Give --max-source-tokens less than {room}.")
+    # Only the rows with the most characters are tokenised to find the longest.
+    rows = (columns.to_text(example.inputs) for example in examples)
+    sources = heapq.nlargest(50, rows, key=lambda cells: sum(map(len, cells.values())))
+    texts = heapq.nlargest(50, (text for example in examples for text in example.references), key=len)
+    longest_source, longest_target = max(map(template.source_length, sources)), max(map(template.target_length, texts))
+    target = settings.max_target_tokens or min(MAX_TARGET_TOKENS, room)
+    needed = min(target, math.ceil(1.25 * longest_target) + 8, room - min(longest_source, room // 2))
+    return settings.max_source_tokens or max(1, min(MAX_SOURCE_TOKENS, room - needed)), target

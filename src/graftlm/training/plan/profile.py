@@ -1,0 +1,130 @@
+"""What a table's rows and texts are like, and which task that makes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from graftlm.config.settings import Task
+from graftlm.core.views import sample
+from graftlm.facts.lexicon import Lexicon
+from graftlm.facts.rows import RowFacts
+from graftlm.facts.words import is_english, words
+from graftlm.model.columns import column_values
+from graftlm.tables.examples import inputs_of
+from graftlm.training.dataset import Dataset
+from graftlm.training.lexicons import TEXT_CHARACTERS, learn_lexicons
+from graftlm.training.plan.columns import is_undecided
+
+JUDGED = 20  # This many texts decide the language, and this many pictures whether they are photographs.
+COMPARED = 200  # This many texts are compared with their rows.
+LONG, FEWEST_LONG = 150, 20  # Texts are long if most have more tokens than this, and there are this many to tell by.
+VARIED = 5  # Inputs do not decide their texts if each has more distinct ones than this.
+CONDENSED = 1.5  # The prose that a summary condenses is at least this many times as long.
+INVENTED, ECHOED = 5, 0.2  # A free text is this many times as long as its row, and has under this share of its words.
+MIN_PHOTO_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Each measurement is made when it is first asked for, on the training rows."""
+
+    dataset: Dataset
+
+    @property
+    def task(self) -> tuple[Task, str]:
+        """The task, and the evidence for it. An open text needs no support, so that takes clear evidence."""
+        if self.is_varied:
+            return "open", "a handful of distinct inputs have many texts each"
+        if self.states_columns:
+            return "facts", "the texts state columns of their rows"
+        if self.condenses_prose:
+            return "summary", "the texts are shorter than the prose in their rows"
+        if self.is_free:
+            return "open", "the texts are long, and share hardly any words with their rows"
+        return "facts", "the texts neither condense prose nor are free of their rows"
+
+    @cached_property
+    def lexicons(self) -> dict[str, Lexicon]:
+        """How each target that is a text states the facts of its row. The longest target comes first."""
+        return learn_lexicons(self.dataset)
+
+    @property
+    def states_columns(self) -> bool:
+        return any(lexicon.must_state for lexicon in self.lexicons.values())
+
+    @cached_property
+    def is_varied(self) -> bool:
+        """Whether a few inputs, such as two sentiments, each have many texts."""
+        if not self.dataset.few_inputs:
+            return False
+        examples = sample(self.dataset.train)
+        texts = {text for example in examples for text in example.references}
+        return len(texts) > VARIED * len({example.key for example in examples})
+
+    @property
+    def condenses_prose(self) -> bool:
+        return median(sum(map(len, row.prose)) / max(1, len(text)) for row, text in self._pairs) >= CONDENSED
+
+    @property
+    def is_free(self) -> bool:
+        """Whether long texts owe hardly anything to their rows. A picture may support what no cell does."""
+        if len(self._pairs) < FEWEST_LONG or not all(encoder.has_text_form for _, encoder in self.dataset.columns):
+            return False
+        pairs = [(" ".join(row.cells.values()), text) for row, text in self._pairs]
+        is_long = median(len(text.split()) for _, text in pairs) > LONG
+        is_invented = median(len(cells) / max(1, len(text)) for cells, text in pairs) < 1 / INVENTED
+        return is_long and is_invented and fmean(_echoed_share(*pair) for pair in pairs) < ECHOED
+
+    @cached_property
+    def is_english(self) -> bool:
+        texts = [example.references[0] for example in sample(self.dataset.train, JUDGED)]
+        return 2 * sum(map(is_english, texts)) >= len(texts)
+
+    @cached_property
+    def picture_count(self) -> int:
+        """About how many distinct pictures there are, in the columns whose encoder the user has not chosen."""
+        rows, every_row = len(sample(self.dataset.train)), (~self.dataset.split.held).sum()
+        return round(len({picture.digest for picture in self._pictures}) * max(1, every_row / rows))
+
+    @cached_property
+    def has_photographs(self) -> bool:
+        some = sample(self._pictures, JUDGED)
+        return 2 * sum(map(_is_photograph, some)) > len(some)
+
+    @cached_property
+    def _pairs(self) -> list[tuple[RowFacts, str]]:
+        to_text, examples = self.dataset.columns.all_to_text, sample(self.dataset.train, COMPARED)
+        return [(RowFacts.of(to_text(each.inputs)), each.references[0][:TEXT_CHARACTERS]) for each in examples]
+
+    @cached_property
+    def _pictures(self) -> list[Any]:
+        pictures: list[Any] = []
+        for spec, encoder in self.dataset.columns:
+            if encoder.tower_sense == "image" and is_undecided(spec):
+                for value in column_values(spec.name, sample(inputs_of(self.dataset.train))):
+                    pictures += encoder.items_for_tower(value)
+        return pictures
+
+
+def are_long(targets: list[list[int]]) -> bool:
+    """This one measurement is in the LM's tokens, so it comes after the choice of the LM."""
+    return len(targets) >= FEWEST_LONG and sorted(map(len, targets))[len(targets) // 2] > LONG
+
+
+def _echoed_share(cells: str, text: str) -> float:
+    """Returns the share of a row's words that its text repeats. Short words are in any text."""
+    said = {word for word in words(cells) if len(word) > 3 or not word.isalpha()}
+    return len(said.intersection(words(text))) / len(said) if said else 1.0
+
+
+def _is_photograph(item: Any) -> bool:
+    """Few colours cover nearly all of a drawing, a chart or a screenshot, or nearly all but its background."""
+    if min(item.size) < MIN_PHOTO_SIDE:
+        return False
+    pixels = np.asarray(item.load().resize((64, 64), resample=0), np.int32)
+    counts = np.sort(np.unique((pixels // 16) @ [256, 16, 1], return_counts=True)[1])[::-1]
+    others = counts[1:]  # The commonest colour may be a studio's background.
+    return bool(counts[:3].sum() < 0.93 * counts.sum() and others[:6].sum() < 0.9 * others.sum())

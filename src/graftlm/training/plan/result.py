@@ -1,0 +1,135 @@
+"""A run's decisions, and the untrained model that follows from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from graftlm.config.settings import TrainSettings
+from graftlm.core.distributed import DistributedContext, accelerate_uses
+from graftlm.core.hardware import fast_dtype
+from graftlm.core.pretrained import Reference
+from graftlm.core.views import chained
+from graftlm.lm import families
+from graftlm.methods.base import MethodSpec
+from graftlm.model.graft import Graft, lm_dtype
+from graftlm.model.preprocessor import TokenizedExample
+from graftlm.model.spec import Spec
+from graftlm.model.verdicts import Assessor
+from graftlm.tables.examples import inputs_of
+from graftlm.training.dataset import Dataset
+from graftlm.training.loop.sharding import keep_blocks_on_host
+from graftlm.training.plan.presets import Tuning
+from graftlm.training.plan.schedule import Schedule, choose_schedule
+from graftlm.training.tokens import TokenizedDataset
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    dataset: Dataset  # Its columns have the options that the model gets.
+    settings: TrainSettings  # The user's, with the `lm`, `chat` and `lean` that were chosen.
+    spec: Spec
+    method_spec: MethodSpec
+    lm: Reference  # Where the LM's weights are.
+    lm_config: Any
+    tuning: Tuning
+    train: TokenizedDataset  # The table's own rows, as they are before any step prepares them.
+    valid: list[TokenizedExample]
+    device: torch.device
+    distributed: DistributedContext  # The processes that share the run.
+    why_no_facts: str | None  # Why the run does not see to it that texts state their columns, unless it does.
+    reasons: dict[str, str]  # Why the "task", the "lm" and the "tune" were chosen, for the user.
+    choices: Sequence[str]  # What else followed from the data, the LM or a setting, for the user.
+    gradient_checkpointing: bool = False
+    fitting_tokens: int | None = None  # The most tokens that the free memory allows in one pass.
+
+    @property
+    def states_facts(self) -> bool:
+        return self.why_no_facts is None
+
+    @property
+    def tuned_layers(self) -> int | None:
+        """How many of the LM's upper layers train, unless all do."""
+        layers = math.ceil(self.tuning.layer_share * self.lm_config.get_text_config().num_hidden_layers)
+        return self.settings.tune_layers or (layers if self.tuning.is_lean else None)
+
+    @property
+    def shards(self) -> bool:
+        return self.distributed.world_size > 1 and (self.settings.shard or accelerate_uses("FSDP"))
+
+    @property
+    def loads_on_host(self) -> bool:
+        """Whether the LM is to be sharded, and so must not come to a device whole. A hybrid's states are made there."""
+        is_sharded = self.shards and self.spec.tune == "full"
+        return is_sharded and not families.seam_obstacle(self.lm_config, takes_hybrids=False)
+
+    @cached_property
+    def assessor(self) -> Assessor:
+        spec, template = self.spec, self.train.preprocessor.template
+        return Assessor(spec, self.dataset.columns, template, spec.decoding, self.settings.judging, self.device)
+
+    @cached_property
+    def samples(self) -> int:
+        """The number of the table's training texts. For `inspect`, `train` may hold only some of them."""
+        return int(self.dataset.sketches["counts"][~self.dataset.split.held].sum())
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self._schedule(self.samples, 0)
+
+    def schedule_for(self, train: TokenizedDataset) -> Schedule:
+        """Returns the schedule for prepared examples. What they have lost of the table earns no more epochs."""
+        return self._schedule(len(train.target_lengths), int(train.target_lengths.sum()))
+
+    def _schedule(self, samples: int, tokens: float) -> Schedule:
+        dataset, table_tokens = self.dataset, self.samples * float(self.train.target_lengths.mean())
+        schedule = choose_schedule(
+            self.settings,
+            samples,
+            self.spec.tune,
+            lm_width=getattr(self.lm_config.get_text_config(), "hidden_size", 768),
+            # A trained model has already learned to copy.
+            copies=not (dataset.few_inputs or dataset.base) and any(encoder.reads for _, encoder in dataset.columns),
+            from_scratch=self.method_spec.scratch_width is not None and not dataset.base,
+            perceives=bool(dataset.columns.perceived),
+            lean_tokens=max(tokens, table_tokens) if self.tuning.is_lean else None,
+        )
+        return schedule if self.method_spec.trains else replace(schedule, steps=0, epochs=0)
+
+    def lm_dtype(self, device: torch.device) -> torch.dtype:
+        """Returns the type of the LM's weights during training."""
+        return torch.float32 if self.spec.tune == "full" else lm_dtype(self.spec.dtype, self.spec.tune, self.lm, device)
+
+    def compute_dtype(self, device: torch.device) -> torch.dtype:
+        return fast_dtype(device) if self.settings.precision == "auto" else getattr(torch, self.settings.precision)
+
+    def micro_batch_tokens(self, device: torch.device) -> int:
+        """A CPU is kept busy by far fewer tokens than a GPU, so more would only take memory."""
+        usual = 1536 if device.type == "cpu" else 4096
+        return self.settings.micro_batch_tokens or min(usual, self.fitting_tokens or usual)
+
+
+def build(plan: Plan, device: torch.device, train: TokenizedDataset | None = None) -> Graft:
+    """Returns the model that training starts with. `train` is what it will train on, if not the table's own rows."""
+    dataset, preprocessor = plan.dataset, plan.train.preprocessor
+    first = torch.device("cpu") if plan.loads_on_host else device
+    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype(device), first)
+    if plan.loads_on_host:
+        keep_blocks_on_host(model, device)
+    model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.
+    if plan.settings.lm_dropout is not None:
+        model.lm.set_dropout(plan.settings.lm_dropout)
+    if plan.gradient_checkpointing:
+        model.lm.checkpoint_gradients()
+    rows = inputs_of(dataset.train)
+    model.prepare(chained(rows, inputs_of(dataset.valid)), plan.distributed)
+    if dataset.base:
+        dataset.base.load_weights(model, grown=True)
+    else:
+        model.columns.calibrate(rows)
+        sources = (preprocessor.source(item.example.inputs)[0] for item in train or plan.train)
+        model.method.calibrate(ids[: -model.template.cue_length] for ids in sources)
+    return model
