@@ -1,5 +1,7 @@
 """Toy tables for rules and for several targets."""
 
+from support import overfit
+
 CAT, DOG = "The cat is small. It is a cheap cat.", "The dog is large and high up. It is red."
 PROSE = [{"name": "cat", "brand": "Acme", "text": CAT}, {"name": "dog", "brand": "", "text": DOG}] * 8
 APPLE = {"colour": "red", "price": 1.5, "tags": ["small", "sweet"], "size": {"w": 7}, "text": "A red apple.\nEat it."}
@@ -13,3 +15,8 @@ SEARCHES = {
     "steered": {"beams": 4, "steer": True},
     "sampled": {"temperature": 0.8, "seed": 1},
 }
+
+
+def memorise(rows, lm, **settings):
+    """Returns a model that knows a few short rows by heart, in as few steps as that safely takes."""
+    return overfit(rows, lm, **{"steps": 60, "lr": 1e-2, "batch_size": 4, "null_share": 0} | settings)

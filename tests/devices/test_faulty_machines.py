@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from stand_in import stand_in
-from support import COLOURS, train
+from support import COLOURS, overfit, train
 from torch._native import registry
 from torch.overrides import TorchFunctionMode
 
@@ -87,7 +87,7 @@ def test_a_card_that_works_is_taken(nvidia_driver, capsys):
 def test_a_card_without_bfloat16_gets_a_type_that_it_has(lm, capability, dtype):
     with stand_in("cuda"):
         torch.cuda.get_device_capability.return_value = capability
-        model = train(COLOURS, lm, device="cuda", precision="auto", tune="lora", steps=1)
+        model = overfit(COLOURS, lm, device="cuda", precision="auto", tune="lora", steps=1)
         assert model._model.lm.dtype == dtype
 
 

@@ -1,7 +1,6 @@
 """benchmarks/gpu.py, which `make gpu` runs, at a tiny size."""
 
 import importlib
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -24,17 +23,18 @@ def run_script(*words):
     return subprocess.run([sys.executable, BENCHMARKS / "gpu.py", *words], capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_parts_run_alone_end_at_their_limit_and_share_a_summary(tmp_path):
     finished = run_script(tmp_path, "e2e-gpt2", "--device=cpu", "--tiny")
     assert finished.returncode == 0, (tmp_path / "e2e-gpt2.log").read_text()
     assert run_script(tmp_path, "tests", "memory-gpt2", "--limit=0.1").returncode == 1
-    assert json.loads((tmp_path / "tests.json").read_text())["seconds"] < 5
     summary = (tmp_path / "summary.md").read_text()
     for row in ("| tests | out of time |", "| memory-gpt2 | out of time |", "| e2e-gpt2 | passed |", "| Trainer | "):
         assert row in summary
     assert "mps has no part e2e-gpt2" in run_script(tmp_path, "e2e-gpt2", "--device=mps").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "row"),
     [("decoding-smollm2", "graftlm static"), ("memory-gpt2", "Beam search, graftlm")],

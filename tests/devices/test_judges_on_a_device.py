@@ -11,6 +11,7 @@ from graftlm.verdict.judges import classifier, pictures
 from graftlm.verdict.judges.base import Pair
 
 
+@pytest.mark.slow
 @pytest.mark.also_on_mps
 @pytest.mark.parametrize("family", ["deberta", "roberta", "t5", "siglip"])
 def test_a_judge_gives_the_same_on_a_device(family, device, tmp_path, origin, monkeypatch):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from stand_in import stand_in
-from support import COLOURS, runtime_of, train, untrained
+from support import COLOURS, overfit, runtime_of, train, untrained
 
 import graftlm
 from graftlm import GraftError
@@ -134,11 +134,12 @@ def test_a_row_that_cannot_fit_alone_gets_advice(writer, monkeypatch):
         generate(runtime_of(model), rows[:2], Decoding(max_new_tokens=3))
 
 
+@pytest.mark.slow
 def test_mps_gives_back_what_it_keeps_for_old_shapes(lm):
     with stand_in("mps"):
         emptied = torch.mps.empty_cache
         torch.mps.driver_allocated_memory.return_value = 8 * GB
-        model = train(COLOURS, lm, device="mps", steps=3, decoding={"max_new_tokens": 3})
+        model = overfit(COLOURS, lm, device="mps", steps=3, decoding={"max_new_tokens": 3})
         assert emptied.call_count >= 3
         for work in (lambda: model.generate(COLOURS[0]), lambda: model.score(COLOURS[0], "sky")):
             emptied.reset_mock()

@@ -11,12 +11,13 @@ import httpx
 import pytest
 from media_samples import noise, sound_bytes, tone
 from servers import PHOTO, encoded, generate, serving, wait_until
-from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, VARIANTS, train, write_csv
+from support import COLOURS, METHODS, MIXED, MIXED_INPUTS, VARIANTS, overfit, train, write_csv
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import graftlm
 from graftlm.server.context import RequestContext
 
+pytestmark = pytest.mark.slow
 EVERY_KIND = [
     {"text": "a small cat", "label": "red", "number": 1.5, "vector": [9.0, 2, 3], "series": [[0, 1], [1, 1], [5, 1]]}
     | {"image": noise(0), "audio": sound_bytes(tone(0.1, 200)), "out": "a red apple"},
@@ -33,6 +34,7 @@ SEARCHES = {
     "guidance": {"beams": 1, "guidance": 2},
 }
 SHORT = {"decoding": {"max_new_tokens": 3}, "steps": 2}
+ONE_STEP = SHORT | {"steps": 1}
 TOLERANCE = 1e-3  # of a token's log-probability in float32, since a GPU's kernels add in another order
 
 
@@ -75,11 +77,10 @@ def gpt2(tiny_lm):
     return tiny_lm("gpt2")
 
 
-@pytest.mark.parametrize("method", on_mps_too(METHODS, ["psa", "context-attn", "noisy-channel"]))
-def test_each_method_with_every_kind_that_it_takes(device, gpt2, encoders, method, tmp_path):
-    kinds = READ_KINDS if method in ("noisy-channel", "zero-shot") else KINDS
-    inputs = {"input": {kind: kind for kind in kinds}, "kinds": encoders, "valid": EVERY_KIND}
-    train(EVERY_KIND, gpt2, method, "out", out=tmp_path / "model", device=device, precision="auto", **inputs, **SHORT)
+@pytest.mark.also_on_mps
+def test_the_default_method_with_every_kind(device, gpt2, encoders, tmp_path):
+    inputs = {"input": {kind: kind for kind in KINDS}, "kinds": encoders, "valid": EVERY_KIND}
+    train(EVERY_KIND, gpt2, target="out", out=tmp_path / "model", device=device, precision="auto", **inputs, **SHORT)
     on_device, on_cpu, scores = assert_works_as_on_the_cpu(tmp_path / "model", EVERY_KIND, device)
     assert_works_in_half_precision(tmp_path / "model", EVERY_KIND, device, "float16", scores)
     assert "".join(on_device.stream(EVERY_KIND[0], beams=1)) == on_cpu.generate(EVERY_KIND[0], beams=1).text
@@ -87,19 +88,29 @@ def test_each_method_with_every_kind_that_it_takes(device, gpt2, encoders, metho
     assert found["metrics"] == pytest.approx(wanted["metrics"], rel=TOLERANCE)
 
 
+@pytest.mark.parametrize("method", on_mps_too([method for method in METHODS if method != "psa"], ["context-attn"]))
+def test_each_other_method(device, gpt2, method, tmp_path):
+    settings = {"input": {kind: kind for kind in READ_KINDS}, "device": device, "precision": "auto"}
+    overfit(EVERY_KIND, gpt2, method, "out", out=tmp_path / "model", **settings, **ONE_STEP)
+    _, _, scores = assert_works_as_on_the_cpu(tmp_path / "model", EVERY_KIND, device, ["beams"])
+    assert_works_in_half_precision(tmp_path / "model", EVERY_KIND, device, "float16", scores)
+
+
 @pytest.mark.parametrize("variant", on_mps_too(VARIANTS, ["psa:copy", "noisy-channel:latent"]))
 def test_each_variant_of_a_method(device, lm, variant, tmp_path):
-    train(MIXED[:2], lm, variant, input="note:text", out=tmp_path / "model", device=device, precision="auto", **SHORT)
-    assert_works_as_on_the_cpu(tmp_path / "model", MIXED[:2], device, ["beams"])
+    overfit(MIXED[:2], lm, variant, input="note:text", out=tmp_path, device=device, precision="auto", **ONE_STEP)
+    assert_works_as_on_the_cpu(tmp_path, MIXED[:2], device, ["beams"])
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("tune", on_mps_too(["full", "lora", "frozen"], ["lora"]))
+@pytest.mark.parametrize(
+    ("tune", "precision"),
+    [("full", "float16"), pytest.param("lora", "bfloat16", marks=pytest.mark.also_on_mps), ("frozen", "float16")],
+)
 def test_each_way_of_tuning_learns_in_half_precision(device, lm, tune, precision, tmp_path):
     settings = {"input": "colour:label", "tune": tune, "precision": precision, "null_share": 0, "device": device}
     settings |= {"gradient_checkpointing": precision == "bfloat16", "decoding": {"max_new_tokens": 3}}
-    untrained = train(COLOURS, lm, **settings, steps=1, lr=1e-9, new_lr=1e-9)
-    train(COLOURS, lm, **settings, steps=5).save(tmp_path / "model")
+    untrained = overfit(COLOURS, lm, **settings, steps=1, lr=1e-9, new_lr=1e-9)
+    overfit(COLOURS, lm, **settings, steps=5).save(tmp_path / "model")
     _, _, scores = assert_works_as_on_the_cpu(tmp_path / "model", COLOURS[:2], device, ["greedy"])
     assert_works_in_half_precision(tmp_path / "model", COLOURS[:2], device, precision, scores)
     before = untrained.score(COLOURS[:2], ["apple", "sky"])
@@ -109,14 +120,13 @@ def test_each_way_of_tuning_learns_in_half_precision(device, lm, tune, precision
 @pytest.mark.parametrize(("kind", "family"), [("image", "resnet"), ("audio", "whisper"), ("text", "bert")])
 def test_a_pretrained_encoder_is_tuned(device, lm, tiny_encoder, kind, family, tmp_path):
     inputs = {"input": {kind: kind}, "columns": {kind: {"model": tiny_encoder(family), "tune": True}}}
-    train(EVERY_KIND, lm, target="out", out=tmp_path / "model", device=device, precision="auto", **inputs, **SHORT)
+    overfit(EVERY_KIND, lm, target="out", out=tmp_path / "model", device=device, precision="auto", **inputs, **ONE_STEP)
     assert_works_as_on_the_cpu(tmp_path / "model", EVERY_KIND, device, ["greedy"])
 
 
-@pytest.mark.also_on_mps
 def test_a_resumed_run_ends_where_an_uninterrupted_one_does(device, gpt2, tmp_path):
     settings = SHORT | {"steps": 4, "valid": COLOURS[:2], "validate_every": 1, "checkpoint_every": 1, "device": device}
-    whole, updates = train(COLOURS, gpt2, tune="full", **settings), []
+    whole, updates = overfit(COLOURS, gpt2, tune="full", **settings), []
 
     def interrupt_the_third_update(*_):
         updates.append("update")
@@ -125,8 +135,8 @@ def test_a_resumed_run_ends_where_an_uninterrupted_one_does(device, gpt2, tmp_pa
 
     with register_optimizer_step_post_hook(interrupt_the_third_update):
         with pytest.raises(KeyboardInterrupt):
-            train(COLOURS, gpt2, tune="full", out=tmp_path / "model", **settings)
-        resumed = train(COLOURS, gpt2, tune="full", out=tmp_path / "model", resume=True, **settings)
+            overfit(COLOURS, gpt2, tune="full", out=tmp_path / "model", **settings)
+        resumed = overfit(COLOURS, gpt2, tune="full", out=tmp_path / "model", resume=True, **settings)
     assert len(updates) == 3 + 2
     assert_same_results(*(model.score(COLOURS[0], ["apple", "sky"]) for model in (resumed, whole)))
 
@@ -138,7 +148,7 @@ def trained(tiny_lm, tmp_path_factory):
 
     def folder_of(method, family):
         if not (folder := root / f"{method}-{family}").exists():
-            train(MIXED, tiny_lm(family), method, input=MIXED_INPUTS, out=folder, **SHORT)
+            overfit(MIXED, tiny_lm(family), method, input=MIXED_INPUTS, out=folder, **SHORT)
         return folder
 
     return folder_of
@@ -147,8 +157,7 @@ def trained(tiny_lm, tmp_path_factory):
 @pytest.mark.parametrize(
     ("engine", "method", "family"),
     [
-        pytest.param("auto", "psa", "llama", marks=pytest.mark.also_on_mps),
-        ("plain", "psa", "gpt2"),
+        ("auto", "psa", "llama"),
         pytest.param("static", "psa", "llama", marks=pytest.mark.also_on_mps),
         ("static", "prefix", "gemma2"),
         ("static", "zero-shot", "gpt2"),
@@ -159,7 +168,8 @@ def test_each_engine_writes_what_the_cpu_does(device, replays, trained, engine, 
     on_cpu = graftlm.load(trained(method, family), device="cpu", engine="plain")
     on_device = graftlm.load(trained(method, family), device=device, engine=engine)
     # The last job has the shape of the first and other rows, so it may use the first one's graphs.
-    for rows, settings in [*((MIXED, search) for search in SEARCHES.values()), (MIXED[::-1], SEARCHES["greedy"])]:
+    searches = SEARCHES.values() if (engine, method) == ("static", "psa") else [SEARCHES["greedy"]]
+    for rows, settings in [*((MIXED, search) for search in searches), (MIXED[::-1], SEARCHES["greedy"])]:
         found, wanted = (model.generate(rows, max_new_tokens=10, **settings) for model in (on_device, on_cpu))
         assert_same_results(found, wanted)
     assert "".join(on_device.stream(MIXED[0], beams=1)) == on_cpu.generate(MIXED[0], beams=1).text
@@ -176,7 +186,6 @@ def test_graphs_in_half_precision_let_rows_finish_apart(device, replays, colours
     assert bool(replays) == (device == "cuda")
 
 
-@pytest.mark.also_on_mps
 def test_the_commands(device, cli, lm, tmp_path):
     table, model = write_csv(tmp_path / "rows.csv", COLOURS), tmp_path / "model"
     status, _, error = cli("train", table, "--target=text", "--lm", lm, "--steps=2", "--out", model, "--device", device)
@@ -228,7 +237,7 @@ def test_a_server_on_mps_encodes_on_the_engines_thread(device, lm, tiny_encoder,
         [{"photo": noise(seed), "text": "a"} for seed in range(2)],
         {"image": {"model": tiny_encoder("dinov2")}},
     )
-    train(rows, lm, out=tmp_path / "model", input=["photo:image"], kinds=kinds, **SHORT)
+    overfit(rows, lm, out=tmp_path / "model", input=["photo:image"], kinds=kinds, **SHORT)
     threads, encode = [], RequestContext._encode
     monkeypatch.setattr(
         RequestContext, "_encode", lambda *args: threads.append(threading.current_thread().name) or encode(*args)

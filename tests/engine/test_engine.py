@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import COLOURS, runtime_of, train, untrained
+from records import memorise
+from support import COLOURS, runtime_of, untrained
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graftlm
@@ -34,8 +35,7 @@ def started(requests, max_rows=64, **options):
     return engine
 
 
-@every_runner
-@pytest.mark.parametrize("serving", [False, True])
+@pytest.mark.parametrize(("path", "serving"), [("auto", True), ("static", False), ("static", True), ("plain", False)])
 def test_requests_that_join_and_leave_get_their_lone_texts(lm, path, serving):
     model, rows = untrained(lm)
     runtime, searches = runtime_of(model, path), [{}, {"guidance": 2}, {"beams": 2}, {"temperature": 1, "seed": 1}]
@@ -67,8 +67,9 @@ def test_a_request_whose_scores_are_nan_fails_alone(lm, path):
     assert [isinstance(request.outcome, graftlm.GraftError) for request in requests] == [False, True, False]
 
 
-@every_runner
-@pytest.mark.parametrize("settings", [{}, {"beams": 3}, {"temperature": 1}])
+@pytest.mark.parametrize(
+    ("path", "settings"), [("auto", {"temperature": 0.1}), ("static", {"beams": 3}), ("plain", {})]
+)
 def test_one_new_rule_holds_on_every_runner_and_in_every_search(colours, path, settings, monkeypatch):
     def never_apple(scores, search):
         return scores.index_fill(2, torch.tensor(search.detokenizer.target("apple")), -torch.inf)
@@ -98,17 +99,18 @@ def test_a_step_never_waits_for_the_device(lm, settings, monkeypatch):
     assert not recording.names & set(WAITS)
 
 
-@pytest.mark.parametrize("path", ["auto", "static"])
-def test_a_waiting_row_takes_the_place_of_a_finished_one(lm, path, monkeypatch, tmp_path):
+def test_a_waiting_row_takes_the_place_of_a_finished_one(lm, monkeypatch, tmp_path):
     long = "one two three four five six up down high low"
-    train([{"note": "cat cat", "text": long}, {"note": "dog", "text": "no"}], lm, out=tmp_path, steps=80)
+    memorise([{"note": "cat cat", "text": long}, {"note": "dog", "text": "no"}], lm, out=tmp_path, steps=40)
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 2)
     sizes, step = [], Engine.step
     monkeypatch.setattr(Engine, "step", lambda engine: sizes.append(len(engine)) or step(engine))
     rows = [{"note": "dog"}] * 5 + [{"note": "cat cat"}]
-    results = graftlm.load(tmp_path, device="cpu", engine=path).generate(rows, beams=1)
-    assert [result.text for result in results] == ["no"] * 5 + [long]
-    assert sizes == [2] * 10 + [1]
+    for path in ("auto", "static"):
+        sizes.clear()
+        results = graftlm.load(tmp_path, device="cpu", engine=path).generate(rows, beams=1)
+        assert [result.text for result in results] == ["no"] * 5 + [long]
+        assert sizes == [2] * 10 + [1]
 
 
 def test_beams_share_one_source_and_never_move_a_key(lm):
@@ -150,8 +152,9 @@ def test_a_seeded_text_does_not_depend_on_the_other_rows(colours, more):
     assert [after[row] for row in range(3, 12)] == [before[row] for row in range(3, 12)]
 
 
-@pytest.mark.parametrize("engine", ["auto", "static"])
-@pytest.mark.parametrize("settings", [{"beams": 3}, {"temperature": 3, "seed": 0, "stop": "e"}])
+@pytest.mark.parametrize(
+    ("engine", "settings"), [("auto", {"beams": 3}), ("static", {"temperature": 3, "seed": 0, "stop": "e"})]
+)
 def test_streams_can_be_interleaved_and_abandoned(colours, engine, settings):
     model, settings = graftlm.load(colours, device="cpu", engine=engine), settings | {"min_new_tokens": 6}
     first, second, left = (model.stream(row, **settings) for row in COLOURS[:3])
@@ -161,8 +164,15 @@ def test_streams_can_be_interleaved_and_abandoned(colours, engine, settings):
     assert "".join([*pieces, *first]) == model.generate(COLOURS[0], **settings).text
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}, {"engine": "static"}, {"engine": "plain"}])
-@pytest.mark.parametrize("settings", [{"beams": 2}, {"temperature": 1}, {"min_new_tokens": 5, "max_new_tokens": 5}])
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({}, {"min_new_tokens": 5, "max_new_tokens": 5}),
+        ({"quantize": "int8"}, {"beams": 2}),
+        ({"engine": "static"}, {"temperature": 1}),
+        ({"engine": "plain"}, {"beams": 2}),
+    ],
+)
 def test_nan_is_an_error_on_every_path(colours, options, settings):
     model = graftlm.load(colours, device="cpu", **options)
     model._model.columns.encoders[0].embedding.weight.data.fill_(torch.inf)

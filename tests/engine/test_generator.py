@@ -1,8 +1,11 @@
 """The Python object: generate, stream and score."""
 
+import math
+
 import pytest
 import torch
-from support import COLOURS, train
+from records import memorise
+from support import COLOURS
 from tiny_lms import save_tiny_lm
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -14,7 +17,7 @@ TEXTS = {"cat": "猫🙂é ok", "dog": "a \ufffd b", "sky": "one two. three\nfou
 
 @pytest.fixture(scope="module")
 def model(lm):
-    return train([{"word": word, "text": text} for word, text in TEXTS.items()], lm, steps=150, null_share=0)
+    return memorise([{"word": word, "text": text} for word, text in TEXTS.items()], lm)
 
 
 @pytest.mark.parametrize("beams", [1, 4])
@@ -61,7 +64,8 @@ def test_results_line_up_with_rows_when_one_is_blank(colours, capsys):
 
 
 def test_an_unseen_label_works_with_a_warning(colours, capsys):
-    assert graftlm.load(colours).generate({"colour": "gren"}).tokens
+    results = graftlm.load(colours).generate([{"colour": "gren"}, {"colour": "blue"}])
+    assert math.isfinite(results[0].logprob) and (results[1].row, results[1].text) == (1, "sky")
     assert "training never saw the label 'gren'" in capsys.readouterr().err
 
 
@@ -85,7 +89,7 @@ def test_a_run_of_byte_tokens_streams_whole(tmp_path):
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     lm = save_tiny_lm(tmp_path, "llama", PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>"))
-    assert list(train([{"a": "b", "text": "猫🙂é"}], lm).stream({"a": "b"}, beams=1)) == ["猫", "🙂", "é"]
+    assert list(memorise([{"a": "b", "text": "猫🙂é"}], lm, steps=30).stream({"a": "b"}, beams=1)) == ["猫", "🙂", "é"]
 
 
 def test_a_frames_row_is_a_row_and_candidates_know_their_row(colours):

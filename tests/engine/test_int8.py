@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from support import COLOURS, MIXED, MIXED_INPUTS, train, untrained, write_csv
+from support import COLOURS, MIXED, MIXED_INPUTS, overfit, train, untrained, write_csv
 from tiny_lms import save_tiny_lm
 
 import graftlm
@@ -31,11 +31,10 @@ def rounded(weight):
     )
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-5), ("bfloat16", 0.05), ("int8", 2e-3)])
 @torch.no_grad()
-def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, family, precision, tolerance):
+def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, family, precision, tolerance):
     sizes = (
         {"n_inner": 3088, "num_attention_heads": 3} if family == "gpt2" else {"head_dim": 16, "intermediate_size": 48}
     )
@@ -49,9 +48,11 @@ def test_scores_are_those_of_the_lm_with_the_same_weights(tmp_path, variant, fam
     expected, source = model(model.collate(rows, TARGETS)), model.encode_rows(rows)
     for weight in model.lm.parameters() if precision == "bfloat16" else ():
         weight.data = weight.data.bfloat16()
-    kernel = Kernel(model.lm, precision == "int8", variant)
-    assert kernel.precision == precision
-    torch.testing.assert_close(token_logprobs(kernel, model.method, source, TARGETS), expected, atol=tolerance, rtol=0)
+    for variant in VARIANTS:
+        kernel = Kernel(model.lm, precision == "int8", variant)
+        assert kernel.precision == precision
+        found = token_logprobs(kernel, model.method, source, TARGETS)
+        assert (found - expected).abs().max() <= tolerance, variant
 
 
 @torch.no_grad()
@@ -68,7 +69,7 @@ def test_weights_that_bfloat16_holds_exactly_are_read_in_it_with_the_same_bits(l
 def test_an_lm_in_bfloat16_takes_the_kernel(tiny_lm, tmp_path, tune, monkeypatch):
     has = dict(torch.cpu.get_capabilities()) | {"amx_bf16": False}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
-    train(MIXED, tiny_lm("llama"), steps=2, out=tmp_path, tune=tune, input=MIXED_INPUTS)
+    overfit(MIXED, tiny_lm("llama"), steps=2, out=tmp_path, tune=tune, input=MIXED_INPUTS)
     fast, plain = (graftlm.load(tmp_path, device="cpu", dtype="bfloat16", engine=name) for name in ("auto", "plain"))
     assert fast.explain().endswith("bfloat16)")
     text = fast.generate(MIXED[0], beams=1, max_new_tokens=3, min_new_tokens=3)
@@ -116,7 +117,7 @@ def test_saving_keeps_the_exact_weights(tiny_lm, tmp_path):
 
 
 def test_a_model_that_cannot_be_quantised_says_so_and_still_writes(tiny_lm, tmp_path, capsys):
-    train(COLOURS, tiny_lm("phi"), out=tmp_path)
+    overfit(COLOURS, tiny_lm("phi"), out=tmp_path, steps=25)
     assert graftlm.load(tmp_path, device="cpu", quantize="int8").generate(COLOURS[0]).text == "apple"
     assert "The LM is not quantised, and runs as it was saved: the C kernel cannot" in capsys.readouterr().err
 
@@ -136,6 +137,7 @@ def test_without_a_compiler_it_writes_by_the_static_step(colours, unbuilt, monke
     assert "static, because the C kernel cannot run this LM: the kernel is not built (no C compiler" in model.explain()
 
 
+@pytest.mark.slow
 def test_a_missing_kernel_is_compiled_once_and_kept(colours, unbuilt, cache, monkeypatch):
     assert graftlm.load(colours, device="cpu", quantize="int8").explain().startswith("kernel")
     assert len(list(cache.glob("kernels/*.so"))) == 1

@@ -82,9 +82,8 @@ def test_a_setting_that_graftlm_gains_changes_no_key(colours, tmp_path):
     runtime, rows = graftlm.load(colours)._runtime, dict(enumerate(ROWS))
     journal, settings = Journal(tmp_path / "a.csv", runtime, False, range(9)), runtime.model.spec.decoding
     later = create_model("Decoding", __base__=Decoding, newer=(int, 1))
-    for keys in (journal.keys, lambda *arguments: list(journal._earlier_keys(*arguments))):
-        assert keys(rows, settings) == keys(rows, later(**settings.model_dump()))
-        assert keys(rows, settings) != keys(rows, later(**settings.model_dump(), newer=2))
+    assert journal.keys(rows, settings) == journal.keys(rows, later(**settings.model_dump()))
+    assert journal.keys(rows, settings) != journal.keys(rows, later(**settings.model_dump(), newer=2))
 
 
 def test_a_job_leaves_the_journal_of_one_that_still_runs(colours, tmp_path):

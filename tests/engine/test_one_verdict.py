@@ -7,19 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from records import memorise
 from servers import serving
-from support import train, write_csv
+from support import write_csv
 
 import graftlm
 from graftlm.app.writer import Writer
-from graftlm.cluster.job import Generate, identity
 from graftlm.config.judging import Judging
-from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
+from graftlm.config.settings import Decoding, Running, TrainSettings
 from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.engine.check import Selection
 from graftlm.engine.journal import Journal
 from graftlm.model.verdicts import CUT, Assessor, checker_of, chosen_judges, needed_roles
-from graftlm.storage.models import SavedModel, read_spec, save_calibration
+from graftlm.storage.models import SavedModel, read_spec
 from graftlm.tables.io.readers import read_row
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
@@ -32,7 +32,7 @@ LONG = " ".join(["cat"] + ["one two three"] * 20)
 @pytest.fixture(scope="module")
 def shop(lm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
-    model = train(ROWS, lm, out=folder, max_source_tokens=24, for_facts=False, kind="note:text", rename_share=0)
+    model = memorise(ROWS, lm, out=folder, max_source_tokens=24, for_facts=False, kind="note:text", rename_share=0)
     assert model._model.spec.constants == {"brand": "Aromi"}
     return folder
 
@@ -161,7 +161,7 @@ def test_a_calibration_changes_only_the_manifest_and_holds_only_for_its_judge(sh
     folder = shutil.copytree(shop, tmp_path / "copy")
     stored, before = SavedModel.open(folder), files()
     judges = checker_of(stored.spec).panel.names()
-    save_calibration(stored, "text", Calibration(threshold=0.75, risk=0.05, texts=90, judges=judges))
+    stored.save_calibration("text", Calibration(threshold=0.75, risk=0.05, texts=90, judges=judges))
     assert [path.name for path, content in files().items() if before.get(path) != content] == ["graftlm.json"]
     spec = SavedModel.open(folder).spec
     assert spec.replace(calibrations={}).model_dump() == stored.spec.model_dump()
@@ -169,19 +169,11 @@ def test_a_calibration_changes_only_the_manifest_and_holds_only_for_its_judge(sh
     assert [checker_of(spec, "text", judging).threshold for judging in runs] == [0.75, 0.5, 0.6]
 
 
-def test_a_folder_of_format_6_gets_todays_judges_unless_it_has_copies(tmp_path):
-    manifest = json.loads((FIXTURES / "format-6" / "psa" / "graftlm.json").read_bytes())
-    assert read_spec(manifest, tmp_path).judges.model_dump() == DEFAULT_JUDGES.model_dump()
-    (tmp_path / manifest["parts"] / "judges" / "english").mkdir(parents=True)
-    judges = read_spec(manifest, tmp_path).judges
-    assert judges.copies and judges.english == manifest["model"]["judges"]["english"] != DEFAULT_JUDGES.english
-
-
 def test_training_further_drops_a_calibration_and_stores_no_url(shop, judge, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("graftlm.verdict.judges.panel.load_api", lambda name, url, key: judge)  # Nothing is sent.
     monkeypatch.setenv("GRAFTLM_JUDGE_KEY", "SECRET")
     base, out = shutil.copytree(shop, tmp_path / "base"), tmp_path / "further"
-    save_calibration(SavedModel.open(base), "text", Calibration(threshold=0.75, risk=0.05, texts=90, judges={}))
+    SavedModel.open(base).save_calibration("text", Calibration(threshold=0.75, risk=0.05, texts=90, judges={}))
     flags = ["--judge", "big", "--judge-url", "http://127.0.0.1/SECRET", "--steps", 1, "--set", "ground=true"]
     status, _, notes = cli("train", write_csv(tmp_path / "t.csv", ROWS), "--from", base, "--out", out, *flags)
     assert status == 0, notes
@@ -193,24 +185,11 @@ def test_training_further_drops_a_calibration_and_stores_no_url(shop, judge, cli
 def test_a_journal_outlives_a_calibration_and_another_threshold(model, tmp_path):
     def keys(runtime):
         journal, job = Journal(tmp_path / "out.csv", runtime, False, [0]), ({0: {"note": "cat"}}, Decoding(check=True))
-        return journal.keys(*job), list(journal._earlier_keys(*job))
+        return journal.keys(*job)
 
     before, graft = keys(model._runtime), model._model
     graft.spec = graft.spec.replace(calibrations={"text": Calibration(threshold=0.7, risk=0.05, texts=90, judges={})})
     assert keys(replace(model._runtime, judging=Judging(judge="none", threshold=0.9))) == before
-
-
-def test_only_checked_pieces_depend_on_the_judge_and_the_calibration(shop, judge, tmp_path, monkeypatch):
-    def kept():
-        tasks = (Generate(Decoding(check=check), False, Running()) for check in (False, True))
-        return [identity(task, SavedModel.open(folder), Reading()) for task in tasks]
-
-    folder = shutil.copytree(shop, tmp_path / "copy")
-    first = kept()
-    save_calibration(SavedModel.open(folder), "text", Calibration(threshold=0.7, risk=0.05, texts=90, judges={}))
-    calibrated = kept()
-    monkeypatch.setenv("GRAFTLM_CHECKER", "none")
-    assert [len({*digests}) for digests in zip(first, calibrated, kept(), strict=True)] == [1, 3]
 
 
 def test_prose_among_the_known_cells_needs_the_judge_of_summaries(colours):

@@ -1,5 +1,8 @@
 """The engine on every runner, against the plain search."""
 
+from functools import cache
+from itertools import cycle
+
 import pytest
 import torch
 from plain_search import plain_results
@@ -31,7 +34,6 @@ SEARCHES = [
     {"temperature": 1.0, "n": 3, "seed": 1, "top_p": 0.9, "no_repeat_ngram": 3},
     {"temperature": 0.7, "n": 2, "seed": 2, "top_k": 20, "guidance": 1.5, "stop": ["e", "a "], "max_sentences": 1},
 ]
-every_path = pytest.mark.parametrize("engine", ["auto", "static"])
 
 
 def lively(model):
@@ -44,68 +46,73 @@ def lively(model):
     return model
 
 
-def assert_same_texts(model, engine, path=None, rows=ROWS, **settings):
+@cache
+def lively_on(lm):
+    """A model that several tests share, and that none of them changes."""
+    return lively(untrained(lm)[0])
+
+
+def assert_same_texts(model, *engines, path=None, rows=ROWS, **settings):
     decoding = Decoding(**{"max_new_tokens": 14} | settings)
-    expected, runtime = plain_results(model, rows, decoding), runtime_of(model, engine)
-    assert runtime.backend.explain().startswith(path or {"auto": "kernel"}.get(engine, engine))
-    results = generate(runtime, rows, decoding)
-    for result, texts in zip(results, expected, strict=True):
-        for ours, plain in zip(result.candidates, texts, strict=True):
-            assert (ours._ids, ours.finish_reason) == (plain.tokens, plain.finish_reason)
-            assert ours.token_logprobs == pytest.approx(plain.logprobs, abs=2e-4)
+    expected = plain_results(model, rows, decoding)
+    for engine in engines:
+        runtime = runtime_of(model, engine)
+        assert runtime.backend.explain().startswith(path or {"auto": "kernel"}.get(engine, engine))
+        results = generate(runtime, rows, decoding)
+        for result, texts in zip(results, expected, strict=True):
+            for ours, plain in zip(result.candidates, texts, strict=True):
+                assert (ours._ids, ours.finish_reason) == (plain.tokens, plain.finish_reason), engine
+                assert ours.token_logprobs == pytest.approx(plain.logprobs, abs=2e-4), engine
     return results
 
 
-@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
-@pytest.mark.parametrize("settings", SEARCHES)
-@pytest.mark.parametrize("family", ["gpt2", "mistral"])
-def test_each_search_agrees_while_rows_come_and_go(tiny_lm, family, engine, settings, monkeypatch):
+@pytest.mark.parametrize(("family", "settings"), list(zip(cycle(["gpt2", "mistral"]), SEARCHES)))
+def test_each_search_agrees_while_rows_come_and_go(tiny_lm, family, settings, monkeypatch):
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 3 * max(settings.get("beams", 1), settings.get("n", 1)))
-    assert_same_texts(lively(untrained(tiny_lm(family))[0]), engine, **settings)
+    assert_same_texts(lively_on(tiny_lm(family)), "auto", "static", "plain", **settings)
 
 
-@pytest.mark.parametrize("settings", SEARCHES)
+@pytest.mark.parametrize("settings", [SEARCHES[1], SEARCHES[4], SEARCHES[7]])
 def test_looking_only_now_and_then_changes_nothing(lm, settings, monkeypatch):
     monkeypatch.setitem(STEPS_PER_POLL, "cpu", 5)
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 4 * max(settings.get("beams", 1), settings.get("n", 1)))
-    assert_same_texts(lively(untrained(lm)[0]), "static", **settings)
+    assert_same_texts(lively_on(lm), "static", **settings)
 
 
 @pytest.mark.parametrize("family", THROUGH_THE_SEAM)
 def test_every_family_has_the_static_step_and_the_dense_ones_the_kernel(tiny_lm, family):
     model = lively(untrained(tiny_lm(family))[0])
-    assert_same_texts(model, "static", beams=2, min_new_tokens=12)
-    if family in ACTIVATIONS:
-        assert_same_texts(model, "auto", beams=2, min_new_tokens=12)
-    else:
+    engines = ["static", "auto"] if family in ACTIVATIONS else ["static"]
+    assert_same_texts(model, *engines, rows=ROWS[:3], beams=2, min_new_tokens=10, max_new_tokens=10)
+    if family not in ACTIVATIONS:
         reason = runtime_of(model, "auto").backend.explain()
         assert "static, because the C kernel cannot run this LM: it takes gpt2, llama" in reason
 
 
-@every_path
 @pytest.mark.parametrize(
-    ("method", "settings"),
+    ("method", "settings", "chat"),
     [
-        ("psa", {"as_text": True}),
-        ("psa", {"source_layers": 1}),
-        ("psa", {"tune": "lora"}),
-        ("psa:new-encoder", {}),
-        ("prefix", {}),
-        ("zero-shot", {"cue": "TL;DR:"}),
+        ("psa", {"as_text": True}, True),
+        ("psa", {"source_layers": 1}, True),
+        ("psa", {"tune": "lora"}, False),
+        ("psa", {"tune": "lora"}, True),
+        ("psa:new-encoder", {}, True),
+        ("prefix", {}, False),
+        ("prefix", {}, True),
+        ("zero-shot", {"cue": "TL;DR:"}, False),
     ],
 )
-@pytest.mark.parametrize("style", ["gpt2", "pieces-chat"])
-def test_each_way_of_opening_agrees(tiny_lm, tmp_path, engine, method, settings, style):
-    folder = tiny_lm(style) if style == "gpt2" else save_tiny_lm(tmp_path, "llama", make_tokenizer("pieces", chat=True))
-    assert_same_texts(lively(untrained(folder, method, **settings)[0]), engine, beams=2)
+def test_each_way_of_opening_agrees(tiny_lm, tmp_path, method, settings, chat):
+    folder = save_tiny_lm(tmp_path, "llama", make_tokenizer("pieces", chat=True)) if chat else tiny_lm("gpt2")
+    model = lively(untrained(folder, method, **settings)[0])
+    assert_same_texts(model, "auto", "static", beams=2, max_new_tokens=5)
 
 
-@every_path
-def test_rows_that_fill_the_context_end_there(tiny_lm, engine, monkeypatch):
+def test_rows_that_fill_the_context_end_there(tiny_lm, monkeypatch):
     monkeypatch.setitem(STEPS_PER_POLL, "cpu", 5)
     model = prepare(MIXED, tiny_lm("gpt2"), input=MIXED_INPUTS)[0]
     rows = [{"note": "cat " * 400}, {"note": "cat " * 190}]
-    results = assert_same_texts(model, engine, rows=rows, min_new_tokens=100, max_new_tokens=100)
+    results = assert_same_texts(model, "auto", "static", rows=rows, min_new_tokens=100, max_new_tokens=100)
     assert len(results[0].tokens) < len(results[1].tokens) < 100
 
 
@@ -136,6 +143,7 @@ def test_the_pool_grows_for_a_longer_source_and_a_longer_text(lm, monkeypatch):
     assert_same_texts(model, "static", beams=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_the_static_step_is_one_graph_with_no_look_at_the_data(tiny_lm, family, monkeypatch, capsys):
     graphs, compile = [], torch.compile
@@ -155,9 +163,9 @@ def test_a_job_is_compiled_for_the_steps_that_it_takes_and_not_for_its_limit(tin
     monkeypatch.setattr(torch, "compile", lambda step, **options: compiled.append(step) or step)
     monkeypatch.setitem(COMPILE_AFTER, "auto", 8)
     model = lively(untrained(tiny_lm("phi"))[0])
-    assert_same_texts(model, "auto", "static", max_new_tokens=50_000, temperature=1.0, seed=0, stop=list("aeiou�"))
+    assert_same_texts(model, "auto", path="static", max_new_tokens=50_000, temperature=1.0, seed=0, stop=list("aeiou�"))
     assert not compiled
-    assert_same_texts(model, "auto", "static", min_new_tokens=14)
+    assert_same_texts(model, "auto", path="static", min_new_tokens=14)
     assert len(compiled) == 1
 
 
@@ -177,17 +185,17 @@ def test_a_step_that_cannot_be_compiled_runs_as_it_is(lm, monkeypatch, capsys):
         return lambda *arguments: (step(*arguments), 1 / 0)
 
     monkeypatch.setattr(torch, "compile", broken)
-    assert_same_texts(lively(untrained(lm)[0]), "compiled", beams=2)
+    assert_same_texts(lively_on(lm), "compiled", beams=2)
     assert "could not be compiled (division by zero)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("family", "method", "settings", "reason"),
+    ("family", "method", "reason"),
     [
-        ("llama", "psa:copy", {}, "the copy head needs"),
-        ("llama", "context-attn", {}, "the method is more than the LM"),
-        (next(iter(PREFIX_ONLY)), "prefix", {}, "the LM does not take slots"),
+        ("llama", "psa:copy", "the copy head needs"),
+        ("llama", "context-attn", "the method is more than the LM"),
+        (next(iter(PREFIX_ONLY)), "prefix", "the LM does not take slots"),
     ],
 )
-def test_what_no_fast_path_takes_falls_back_and_says_why(tiny_lm, family, method, settings, reason):
-    assert_same_texts(untrained(tiny_lm(family), method)[0], "auto", f"plain, because {reason}", **settings)
+def test_what_no_fast_path_takes_falls_back_and_says_why(tiny_lm, family, method, reason):
+    assert_same_texts(untrained(tiny_lm(family), method)[0], "auto", path=f"plain, because {reason}", max_new_tokens=4)

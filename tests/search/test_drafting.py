@@ -44,16 +44,15 @@ def test_drafts_stop_where_they_miss():
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("family", "settings"),
     [
-        {},
-        {"temperature": 0.05, "seed": 1},
-        {"guidance": 2, "no_repeat_ngram": 6},
-        {"pattern": "[a-z]{9} and then [a-z ]{12}"},
-        {"max_new_tokens": 10_000, "min_new_tokens": 10_000},  # It ends where the context does.
+        ("gpt2", {}),
+        ("mistral", {"temperature": 0.05, "seed": 1}),
+        ("mistral", {"guidance": 2, "no_repeat_ngram": 6}),
+        ("mistral", {"pattern": "[a-z]{9} and then [a-z ]{12}"}),
+        ("gpt2", {"max_new_tokens": 10_000, "min_new_tokens": 10_000}),  # It ends where the context does.
     ],
 )
-@pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_drafts_change_no_bit(tiny_lm, family, settings, monkeypatch):
     model, passes, step = untrained(tiny_lm(family))[0], [], Kernel.step
     monkeypatch.setattr(Kernel, "step", lambda *args: passes.append(1) or step(*args))

@@ -20,7 +20,7 @@ INPUTS = [{key: row[key] for key in ("animal", "colour")} for row in ROWS[:: len
 @pytest.fixture(scope="module")
 def folder(lm, tmp_path_factory):
     out = tmp_path_factory.mktemp("steered")
-    overfit(ROWS, lm, out=out, steps=150, must_state=["animal", "colour"], null_share=0)
+    overfit(ROWS, lm, out=out, steps=80, lr=1e-2, must_state=["animal", "colour"], null_share=0)
     return out
 
 

@@ -1,6 +1,5 @@
 import pytest
-from records import FRUIT, FRUIT_TARGETS, PROSE
-from support import overfit
+from records import FRUIT, FRUIT_TARGETS, PROSE, memorise
 
 import graftlm
 
@@ -9,18 +8,10 @@ import graftlm
 def made(lm, tmp_path_factory):
     """`prose` writes two sentences, `fruit` has a target of each kind, and `wild` has learned nothing."""
     root = tmp_path_factory.mktemp("ruled")
-    overfit(PROSE, lm, out=root / "prose", input="name:text", steps=200, for_facts=False, null_share=0)
-    overfit(
-        FRUIT,
-        lm,
-        target=[*FRUIT_TARGETS[:4], "text:text"],
-        out=root / "fruit",
-        input="key:text",
-        steps=350,
-        blank="empty",
-        null_share=0,
-    )
-    overfit(PROSE, lm, out=root / "wild", input="name:text", steps=1, lr=1e-9, for_facts=False)
+    memorise(PROSE, lm, out=root / "prose", input="name:text", for_facts=False, steps=130, batch_size=2)
+    targets = [*FRUIT_TARGETS[:4], "text:text"]
+    memorise(FRUIT, lm, target=targets, out=root / "fruit", input="key:text", blank="empty", steps=120)
+    memorise(PROSE, lm, out=root / "wild", input="name:text", for_facts=False, steps=1, lr=1e-9)
     return root
 
 

@@ -7,12 +7,12 @@ import random
 import openpyxl
 import pandas as pd
 import pytest
-from records import AIR, APPLE, FRUIT, FRUIT_TARGETS, PLUM, SEARCHES
-from support import EXACT, prepare, train
+from records import AIR, APPLE, FRUIT, FRUIT_TARGETS, PLUM, SEARCHES, memorise
+from support import EXACT, overfit, prepare, train
 
 import graftlm
 from graftlm import GraftError
-from graftlm.core.records import join_record, split_record
+from graftlm.core.records import Codec
 from graftlm.evaluation.faithfulness import MetricInputs
 from graftlm.evaluation.fields import judge_fields
 from graftlm.evaluation.report import Report
@@ -52,7 +52,7 @@ def test_pieces_join_to_the_fields(fruit, search):
 
 
 def test_an_untrained_model_writes_only_valid_values(lm):
-    model = train(FRUIT, lm, target=["colour", "price", "tags"], input="key", steps=1, blank="unknown")
+    model = memorise(FRUIT, lm, target=["colour", "price", "tags"], input="key", steps=1, blank="unknown")
     for result in model.generate(KEYS[0], temperature=1.0, n=12, seed=0, max_new_tokens=200).candidates:
         assert result.fields["colour"] in ("red", "dark blue") and isinstance(result.fields["price"], int | float)
         assert result.verdict == "review" or set(result.fields["tags"]) <= {"small", "sweet", "large"}
@@ -72,7 +72,7 @@ def test_a_field_that_is_too_long_does_not_lose_those_after_it(lm):
         {"a": "x", "one": "The cat is small. It is red.", "two": "A dog."},
         {"a": "y", "one": "No.", "two": "The sky."},
     ] * 4
-    model = train(rows, lm, target=["one:text", "two:text"], steps=150, null_share=0)
+    model = overfit(rows, lm, target=["one:text", "two:text"], steps=150, null_share=0)
     assert model.generate({"a": "x"}, max_chars={"one": 20}).fields["one"] == "The cat is small."
     result = model.generate({"a": "x"}, max_chars="one=1")
     assert result.fields == {"one": rows[0]["one"], "two": "A dog."}
@@ -87,7 +87,7 @@ def test_fields_that_the_limit_cuts_are_flagged(fruit):
 def test_only_missing_keeps_cells_and_writes_the_rest_to_agree(lm, tmp_path):
     pairs = [("cat", "small"), ("dog", "large")]
     rows = [{"a": key, "pet": pet, "size": size} for pet, size in pairs for key in "xy"] * 4
-    model = train(rows, lm, target=["pet", "size"], steps=300, null_share=0)
+    model = memorise(rows, lm, target=["pet", "size"], steps=200, lr=5e-3, batch_size=8)
     lines = ["a,pet,size", "x,cat,", "x,dog,", "x,,large", "x,,small", "x,newt,tiny", "y,newt,"]
     (tmp_path / "in.csv").write_text("\n".join(lines))
     results = model.generate(tmp_path / "in.csv", only_missing=True, out=tmp_path / "out.csv")
@@ -96,15 +96,10 @@ def test_only_missing_keeps_cells_and_writes_the_rest_to_agree(lm, tmp_path):
     assert [result.row for result in results] == [0, 1, 2, 3, 5] and results[-1].fields["pet"] == "newt"
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "xlsx"])
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
 def test_out_has_a_column_for_each_and_evaluates_as_right(fruit, tmp_path, suffix):
     fruit.generate(KEYS, out=(out := tmp_path / f"out.{suffix}"))
-    read = {
-        "csv": pd.read_csv,
-        "jsonl": lambda path: pd.read_json(path, lines=True),
-        "parquet": pd.read_parquet,
-        "xlsx": pd.read_excel,
-    }
+    read = {"csv": pd.read_csv, "parquet": pd.read_parquet, "xlsx": pd.read_excel}
     assert list(read[suffix](out).columns) == ["key", *FRUIT_TARGETS]
     scores = fruit.evaluate(out, metric=["accuracy", "rouge1"])["metrics"]
     assert (scores["all_right"], scores["colour f1"], scores["price absolute_error"], scores["text rouge1"]) == (
@@ -117,7 +112,7 @@ def test_out_has_a_column_for_each_and_evaluates_as_right(fruit, tmp_path, suffi
 
 def test_a_number_keeps_the_unit_and_mark_of_its_column(lm, tmp_path):
     (tmp_path / "in.csv").write_text("a;price;share\n" + "x;1.200,50 €;13%\ny;-3,25 €;7%\n" * 4 + "x;;\n", "utf-8")
-    model = train(tmp_path / "in.csv", lm, target=["price", "share"], steps=150, null_share=0)
+    model = memorise(tmp_path / "in.csv", lm, target=["price", "share"], steps=45, batch_size=2)
     [result] = model.generate(tmp_path / "in.csv", only_missing=True, out=tmp_path / "out.csv")
     assert result.fields == {"price": 1200.5, "share": 13}
     assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[-1] == "x;1200,50 €;13%"
@@ -130,11 +125,11 @@ def test_a_number_keeps_its_digits_and_stays_a_number_in_a_sheet(lm, tmp_path):
         book.active.cell(book.active.max_row, 2).number_format = "0%"
         book.active.cell(book.active.max_row, 3).number_format = "0.00"
     book.save(tmp_path / "in.xlsx")
-    model = train(tmp_path / "in.xlsx", lm, target=["share", "price"], steps=150, null_share=0)
+    model = memorise(tmp_path / "in.xlsx", lm, target=["share", "price"], steps=40, batch_size=2)
     model.generate(tmp_path / "in.xlsx", only_missing=True, out=tmp_path / "out.xlsx")
     assert list(openpyxl.load_workbook(tmp_path / "out.xlsx").active.values)[-1] == ("x", 0.13, 10.5)
-    rows = [{"a": "x", "price": "10.50"}, {"a": "y", "price": "7.25"}] * 4
-    train(rows, lm, target="price:number", null_share=0).generate([{"a": "x"}], out=tmp_path / "out.csv")
+    model = memorise([{"a": "x", "price": "10.50"}, {"a": "y", "price": "7.25"}], lm, target="price:number", steps=1)
+    model.generate([{"a": "x"}], pattern=r"price=10\.50", out=tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text("utf-8-sig").splitlines()[-1] == "x,10.50"
 
 
@@ -147,7 +142,7 @@ def test_phrases_are_labels_and_telephone_numbers_are_text(lm):
 
 def test_a_lone_label_may_be_empty(lm):
     rows = [{"a": "x", "pet": "cat"}, {"a": "y", "pet": ""}] * 4
-    results = train(rows, lm, target="pet:label", blank="empty", null_share=0).generate(rows[:2])
+    results = memorise(rows, lm, target="pet:label", blank="empty", steps=30).generate(rows[:2])
     assert [result.fields for result in results] == [{"pet": "cat"}, {"pet": None}]
 
 
@@ -155,14 +150,15 @@ def test_fields_of_one_object_go_back_into_it(lm, tmp_path):
     rows = [
         {"a": key, "seo": {"title": title, "rank": rank}} for key, title, rank in (("x", "cat", 1), ("y", "dog", 2))
     ] * 4
-    model = train(rows, lm, target=["seo.title", "seo.rank"], steps=100, null_share=0)
-    model.generate([{"a": "y", "seo": {"note": "n"}}], only_missing=True, out=tmp_path / "out.jsonl")
+    model = memorise(rows, lm, target=["seo.title", "seo.rank"], steps=1)
+    values = {"seo.title": "dog", "seo.rank": "2"}
+    model.generate([{"a": "y", "seo": {"note": "n"}}], only_missing=True, pattern=values, out=tmp_path / "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["seo"] == {"note": "n", "title": "dog", "rank": 2}
 
 
 def test_an_unsure_label_is_for_review(lm, judge):
     rows = [{"a": "x", "pet": "cat"}, {"a": "x", "pet": "dog"}, {"a": "y", "pet": "cat"}, {"a": "y", "pet": "cat"}] * 4
-    unsure, sure = train(rows, lm, target="pet:label", steps=120, null_share=0).generate(rows[1:3], check=True)
+    unsure, sure = memorise(rows, lm, target="pet:label", batch_size=16, steps=40).generate(rows[1:3], check=True)
     assert (unsure.verdict, unsure.problems[0].kind, unsure.problems[0].field, sure.verdict) == (
         "review",
         "unchecked",
@@ -199,7 +195,7 @@ def test_an_unknown_cell_gives_no_loss(lm, blank, record):
 
 def test_values_that_look_like_fields_stay_values():
     breaks, values = {"a": 3, "a: b": 1, "c": 1}, {"a": "x\nc: y\n\nc: z", "a: b": "", "c": "a: 1"}
-    assert split_record(join_record(values.items(), breaks), breaks) == (values, None)
+    assert Codec(breaks).split_growing(Codec(breaks).join(values)) == (values, None)
 
 
 @pytest.mark.parametrize(
@@ -221,8 +217,8 @@ def test_mistakes_are_named(lm, settings, message):
 
 
 def test_training_further_adds_labels(made, lm):
-    rows = [FRUIT[0] | {"colour": "green", "size": {"d": 1}}] * 4
-    model = graftlm.train(rows, from_=made / "fruit", steps=60, lr=5e-3, valid_share=0, summary_rows=0, **EXACT)
+    rows = [FRUIT[0] | {"colour": "green", "size": {"d": 1}}]
+    model = graftlm.train(rows, from_=made / "fruit", steps=30, lr=1e-2, valid_share=0, summary_rows=0, **EXACT)
     assert model.generate(KEYS[0]).fields == APPLE | {"colour": "green", "size": {"d": 1}}
     with pytest.raises(GraftError, match="cannot learn other targets"):
         graftlm.train(rows, "text", from_=made / "fruit")

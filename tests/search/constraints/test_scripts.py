@@ -1,7 +1,7 @@
 """Rules on texts in other scripts than English's."""
 
 import pytest
-from support import overfit
+from records import memorise
 
 import graftlm
 from graftlm.config.settings import Decoding
@@ -43,9 +43,9 @@ def obeys(model, ban, text):
 
 @pytest.fixture(scope="module")
 def hindi(lm, tmp_path_factory):
-    rows = [{"name": f"n{number}", "text": "रंग लाल है। दाम कम है।"} for number in range(8)]
+    rows = [{"name": f"n{number}", "text": "रंग लाल है। दाम कम है।"} for number in range(2)]
     out = tmp_path_factory.mktemp("hindi") / "model"
-    overfit(rows, lm, out=out, input="name:text", steps=120, for_facts=False, null_share=0)
+    memorise(rows, lm, out=out, input="name:text", for_facts=False)
     return graftlm.load(out, device="cpu")
 
 
