@@ -11,7 +11,7 @@ from shops import INVENTED, shop_rows
 from support import COLOURS, METHODS, train, untrained, write_csv
 from transformers import AutoModelForCausalLM
 
-from graftlm.core.result import ProblemKind, Result
+from graftlm.core.result import FieldText, ProblemKind, Result
 from graftlm.evaluation import evaluate
 from graftlm.evaluation.pages.evaluation import attention_picture
 from graftlm.evaluation.pages.render import PROBLEMS, line_chart
@@ -20,6 +20,10 @@ from graftlm.server.page import page_files
 from graftlm.verdict.checker import Checker
 
 NASTY = "</dd><script>document.title='run'</script>"
+
+
+def result_of(text):
+    return Result(text, 0.0, "stop", [], [], _texts={"text": FieldText(text, 1.0)})
 
 
 def test_the_page_holds_everything_and_users_text_stays_text(lm, tiny_encoder, tab, tmp_path):
@@ -60,7 +64,7 @@ def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path,
     rows = [{"size": "small", "count": str(n), "text": "a small cat."} for n in range(8)]
     rows += [{"size": "large", "count": str(n), "text": "a large cat."} for n in range(8, 20)]
     model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=1)
-    small = Result("a small cat.", 0.0, "stop", [], [])
+    small = result_of("a small cat.")
     monkeypatch.setattr(evaluate, "generate", lambda runtime, rows, *args: [small] * len(rows))
     model.evaluate(rows, report=tmp_path / "report.html", metric=metric)
     page = BeautifulSoup((tmp_path / "report.html").read_text(encoding="utf-8"), "html.parser")
@@ -77,7 +81,7 @@ def shops(lm):
 
 
 def write(monkeypatch, texts):
-    results = [Result(text, 0.0, "stop", [], []) for text in texts]
+    results = [result_of(text) for text in texts]
     monkeypatch.setattr(evaluate, "generate", lambda runtime, rows, decoding, indices: [results[i] for i in indices])
 
 
@@ -156,6 +160,7 @@ def test_a_chart_leaves_out_points_and_lines_that_are_not_finite():
     assert line_chart({"gone": [(1, math.nan)], "empty": []}, "step") is None
 
 
+@pytest.mark.slow
 def test_matplotlib_is_not_imported_until_a_chart_is_drawn():
     code = "import sys, graftlm.api, graftlm.cli; assert 'matplotlib' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -11,6 +11,7 @@ import graftlm
 from graftlm.verdict.judges.panel import Panel
 
 
+@pytest.mark.slow
 def test_false_texts_are_flagged_and_true_ones_pass(monkeypatch):
     monkeypatch.delenv("GRAFTLM_CHECKER")
     if not Panel().for_texts("english"):

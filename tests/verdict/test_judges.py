@@ -1,6 +1,7 @@
 """The judges that run on this machine, against plain transformers, and how they are chosen."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,14 @@ import transformers as tf
 from media_samples import noise
 from tiny_judges import save_judge
 
+import graftlm
 from graftlm import GraftError
 from graftlm.config.judging import Judging
 from graftlm.core.pretrained import Reference
 from graftlm.media.pictures import parse_pictures
+from graftlm.model.verdicts import chosen_judges
 from graftlm.verdict.judges import classifier, pictures
-from graftlm.verdict.judges.base import Pair
+from graftlm.verdict.judges.base import Pair, judges
 from graftlm.verdict.judges.choice import NAME_FILE, RETIRED, Judges
 from graftlm.verdict.judges.panel import Panel
 
@@ -147,3 +150,31 @@ def test_copies_of_format_6_judge_texts_and_leave_pictures_to_the_default(tmp_pa
     assert panel.name("english") == panel.stored.english and panel.for_texts("english")(PAIRS[:1])[0]
     assert panel.stored.reference("pictures") == Reference.parse(Judges().pictures)
     assert panel.name("pictures") == Judges().pictures
+
+
+TOY = """
+from graftlm.verdict.judges.base import Judgement, TextJudge, judges
+
+
+@judges.register("toy")
+class Toy(TextJudge):
+    @classmethod
+    def takes(cls, name, url):
+        return name == "no-dragons" or (url or "").startswith("toy://")
+
+    def __call__(self, pairs):
+        return [Judgement(0.001 if "dragon" in pair.claim else 0.999, 0) for pair in pairs]
+"""
+
+
+def test_a_new_judge_is_one_file_that_says_which_names_and_urls_it_takes(tmp_path, monkeypatch):
+    (tmp_path / "toy.py").write_text(TOY)
+    package = sys.modules["graftlm.verdict.judges"]
+    monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
+    monkeypatch.setattr(judges, "items", dict(judges.items))
+    rows = [{"name": "Zizzi", "text": text} for text in ("Zizzi is here.", "Zizzi has a dragon.")]
+    for choice in ({"judge": "no-dragons"}, {"judge": "any", "judge_url": "toy://here"}):
+        assert [each["verdict"] for each in graftlm.check(rows, "text", **choice)] == ["pass", "review"]
+        assert Panel(judging=Judging(**choice)).name("english") == f"toy:{choice['judge']}"
+    stored = Panel(chosen_judges(Judges(), Judging(judge="no-dragons")))
+    assert (type(stored.for_texts("english")).__name__, stored.name("english")) == ("Toy", "toy:no-dragons")

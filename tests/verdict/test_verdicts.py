@@ -219,6 +219,35 @@ def test_the_judge_reads_a_bounded_amount_for_each_sentence(judge):
     assert len(judge.asked) == 3 * 50
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{GOOD} {INVENTED} It has 40 seats. Have you been to Lisbon?", []),
+        ("Zizzi serves Italian food.", ["missing"]),
+        (f"{GOOD} Adults only.", ["contradicted", "contradicted"]),
+        (f"{GOOD} It also has", ["unfinished"]),
+    ],
+)
+def test_an_open_task_needs_no_support_but_all_else_counts(judge, text, expected):
+    assert [kind for kind, *_ in problems(text, given_task="open", unread=["photo"])] == expected
+
+
+def test_an_open_task_says_what_was_not_checked_and_still_needs_a_judge(judge, monkeypatch):
+    evidence = Evidence({"seats": "12"}, given_task="open")
+    assert "claims was not checked" in Checker(OPEN)(INVENTED, evidence).pass_means
+    assert [problem.kind for problem in Checker(OPEN)("It has 40 seats.", evidence).problems] == ["contradicted"]
+    judge.rule = lambda evidence, claim: None if claim.startswith("It is false") else (0.01,)
+    assert [problem.kind for problem in Checker(OPEN)(INVENTED, evidence).problems] == ["unchecked"]
+    monkeypatch.setenv("GRAFTLM_CHECKER", "none")
+    assert Checker(OPEN)(INVENTED, evidence).verdict == "review"
+
+
+def test_a_given_task_overrules_the_rows_own():
+    prose = {"note": "The door was left open. " * 30}
+    assert [Evidence(prose, given_task=task).task for task in (None, "facts")] == ["summary", "facts"]
+    assert [Evidence(ROW, given_task=task).task for task in (None, "summary")] == ["facts", "summary"]
+
+
 def test_an_empty_or_cut_text_is_unfinished(judge):
     assert problems("")[-1] == ("unfinished", None, None)
     assert problems(GOOD, reached_limit=True) == [("unfinished", None, "Children are welcome.")]

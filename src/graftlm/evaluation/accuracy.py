@@ -6,7 +6,7 @@ from operator import itemgetter
 import numpy as np
 import torch
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chunks, mapped, sample
 from graftlm.evaluation.faithfulness import MetricInputs, row_metrics
@@ -40,9 +40,9 @@ def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Class
     tokenizer = Reference(name).load(AutoTokenizer)
     label_ids = {label.casefold(): index for index, label in model.config.id2label.items()}
     if missing := [label for label in labels if label.casefold() not in label_ids]:
-        raise GraftError(
-            f"The classifier {name} has no label {missing[0]!r}; it has {', '.join(list(label_ids)[:20])}. "
-            "Name one with the column's labels, or give --classifier a table of real texts."
+        raise SettingError(
+            f"The classifier {name} has no label {missing[0]!r}; it has {', '.join(list(label_ids)[:20])}.",
+            "Name one with the column's labels, or give --classifier a table of real texts.",
         )
     known = {label.casefold(): label for label in (*others, *labels) if label.casefold() in label_ids}
     rivals = list(known if len(known) > 1 else label_ids)
@@ -62,22 +62,19 @@ def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Class
 
 @row_metrics.register("accuracy")
 class Accuracy(Metric):
-    """The mean over label columns of the mean over their labels, as if each label were asked for equally often."""
+    """The percentage of texts that a classifier gives the label that was asked for. Each label weighs the same."""
 
     def __init__(self, inputs: MetricInputs) -> None:
         self.inputs = inputs
         labels = {name: sorted({row[name] for row in inputs.cells if name in row}) for name in inputs.labels}
         self.labels = {name: values for name, values in labels.items() if values}
         if not self.labels:
-            raise GraftError("The metric accuracy needs a label input. Drop it, or make a column one with --kind.")
-        self.pretrained = {
-            name: pretrained(inputs.classifier, values, inputs.labels[name])
-            for name, values in self.labels.items()
-            if inputs.classifier
-        }
+            raise SettingError("The metric accuracy needs a label input.", "Drop it, or make a column one with --kind.")
+        named = self.labels if inputs.classifier else {}
+        self.pretrained = {name: pretrained(str(inputs.classifier), named[name], inputs.labels[name]) for name in named}
         taught = {name for cells, _ in inputs.labelled for name in cells}
         if inputs.labelled and (name := next((name for name in self.labels if name not in taught), None)):
-            raise GraftError(f"The table of --classifier has no labels in {name!r}. Give one that has.")
+            raise DataError(f"The classifier's table has no labels in {name!r}.", "Give --classifier one that has.")
 
     def counts(self, outputs: Sequence[str], references: References) -> np.ndarray:
         generated, real = np.concatenate([self._column(name, outputs, references) for name in self.labels], 2)

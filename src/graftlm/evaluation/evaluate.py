@@ -15,7 +15,7 @@ import numpy as np
 
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import progress
 from graftlm.core.result import Assessment, Result
 from graftlm.core.views import DiskList, chunks, mapped
@@ -53,9 +53,10 @@ def evaluate_table(
     decoding: Decoding,
 ) -> tuple[Sequence[Example], Report]:
     model, fields, target = runtime.model, runtime.model.spec.fields, targets[0]
-    if len(targets) != len(model.spec.fields):
-        own = ", ".join(field.name for field in model.spec.fields)
-        raise GraftError(f"Give --target once for each of the model's targets, in their order: {own}.")
+    if len(targets) != len(fields):
+        own = ", ".join(field.name for field in fields)
+        fix = f"Give --target once for each of the model's targets, in their order: {own}."
+        raise SettingError(f"The model has {len(fields)} target(s), not {len(targets)}.", fix)
     table = open_rows(model, data, reading, *targets, *(quoted := model.quoted(decoding)))
     parsed = parse_examples(table, model.columns, reading, targets, model.spec.strip_html, fields=fields, quoted=quoted)
     parsed.report(table, target, reading.skip_broken)
@@ -69,7 +70,7 @@ def evaluate_table(
             names += ["passed", "score"]
         else:
             inputs = replace(inputs, most_assessed=MOST_BY_DEFAULT)
-    names = names_for_fields(names, classifier) if not model.spec.codec.is_bare else names
+    names = names if model.spec.codec.is_bare else names_for_fields(names, classifier)
     return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
 
 
@@ -77,12 +78,13 @@ def evaluate(
     runtime: Runtime, examples: Sequence[Example], names: Sequence[str], decoding: Decoding, inputs: MetricInputs
 ) -> Report:
     """If the examples are on the disk, the texts go there too, and only a few numbers for each stay in memory."""
-    preprocessor, report, keys = runtime.model.preprocessor, Report(len(examples)), keys_of(examples)
+    spec, preprocessor = runtime.model.spec, runtime.model.preprocessor
+    report, keys = Report(len(examples)), keys_of(examples)
     tokenized, distinct_inputs = mapped(examples, preprocessor.example), len(np.unique(keys))
     preprocessor.report_cuts(tokenized)
     report.decoding = decoding.replace(seed=decoding.seed or 0)  # A second run then gives the same scores.
     if "ranking" in names and distinct_inputs < 2:
-        raise GraftError("The metric ranking needs rows with different inputs. Add some, or drop it.")
+        raise SettingError("The metric ranking needs rows with different inputs.", "Add some, or drop it.")
     if set(names) & set(OF_LIKELIHOOD):
         _score_references(runtime, tokenized, inputs_of(examples), keys, names, report)
     texts: Sequence[str] = []
@@ -90,20 +92,18 @@ def evaluate(
         start, results = time.perf_counter(), _generate(runtime, examples, report.decoding)
         report.results = list(results) if isinstance(examples, list) else DiskList(results)
         report.writing_seconds = time.perf_counter() - start
-        texts = mapped(report.results, partial(record_of, fields=(fields := runtime.model.spec.fields)))
-        is_bare = runtime.model.spec.codec.is_bare
+        texts = mapped(report.results, partial(record_of, fields=spec.fields))
         report["settings"]["decoding"] = report.decoding.model_dump()
         report["unfinished"] = sum(result.finish_reason == "length" for result in report.results)
-        if not is_bare or decoding.rules:
+        if spec.is_constrained(decoding):
             report["rules_broken"] = sum(bool(result._broken) for result in report.results)
             if count := report["rules_broken"]:
                 report["warnings"].append(f"{count} text(s) break a rule, and are scored as they are.")
-        if not is_bare or decoding.rules or not inputs.assess:
+        if spec.is_constrained(decoding) or not inputs.assess:
             assessor, rows = runtime.assessor(decoding), inputs.rows
             inputs = replace(inputs, assess=lambda at, _: assessment_of(assessor, rows[at], report.results[at]))
-        judge = report.judge if is_bare else partial(judge_fields, report, fields)
-        judge(text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
-    stated = _stated_columns(runtime.model.spec.main_lexicon, inputs.cells, texts) if report["input_use"] else ()
+        judge_fields(report, spec.fields, text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
+    stated = _stated_columns(spec.main_lexicon, inputs.cells, texts) if report["input_use"] else ()
     report["warnings"] += _warnings(report, texts, distinct_inputs, stated)
     return report
 
@@ -131,16 +131,14 @@ def _score_references(
     report.losses = true = losses(runtime, examples)
     limit = {"max_target_tokens": model.spec.max_target_tokens}
     if "perplexity" in names:
-        report.record("metrics", "perplexity", true, perplexity)
-        report["settings"]["perplexity"] = {"per": "token"} | limit
+        report.record("metrics", "perplexity", true, perplexity, {"per": "token"} | limit)
     if "word_perplexity" in names:
         sizes = [sum(max(1, count_words(model.template.text(ids))) for ids in item.targets) for item in examples]
-        report.record("metrics", "word_perplexity", np.c_[true[:, 0], sizes], perplexity)
-        report["settings"]["word_perplexity"] = {"per": "word between spaces, or unspaced character"} | limit
+        settings = {"per": "word between spaces, or unspaced character"} | limit
+        report.record("metrics", "word_perplexity", np.c_[true[:, 0], sizes], perplexity, settings)
     if "ranking" in names:
         hits, rivals = ranking(runtime, examples, keys, true)
-        report.record("metrics", "ranking", hits, percentage)
-        report["settings"]["ranking"] = {"rivals": rivals, "chance": 100 / (rivals + 1)}
+        report.record("metrics", "ranking", hits, percentage, {"rivals": rivals, "chance": 100 / (rivals + 1)})
     if "input_use" in names:
         most = max(1, INPUT_USE_REFERENCES // len(examples))
         fewer = mapped(examples, partial(_with_fewer_references, most=most))

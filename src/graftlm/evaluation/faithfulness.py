@@ -18,7 +18,7 @@ from graftlm.core.views import mapped
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Prose
-from graftlm.facts.words import Cells, can_be_stated, sentence_spans, sentences_at, states
+from graftlm.facts.words import MOST_WORDS, Cells, sentence_spans, sentences_at, states, words
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
 from graftlm.model.verdicts import evidence_of
@@ -51,6 +51,8 @@ row_metrics: Registry[Callable[[MetricInputs], Metric]] = Registry("metric")
 
 @row_metrics.register("values_stated")
 class ValuesStated(Metric):
+    """The percentage of cells that the text quotes, of those with up to six words, other than a yes or a no."""
+
     settings = {"measure": "share of the cells of up to six words, other than yes and no, that the text quotes"}
 
     def __init__(self, inputs: MetricInputs) -> None:
@@ -58,11 +60,16 @@ class ValuesStated(Metric):
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         for text, row in zip(outputs, self.inputs.cells, strict=True):
-            hits = [states(text, cell) for cell in row.values() if can_be_stated(cell) and not isinstance(cell, Prose)]
+            hits = [states(text, cell) for cell in row.values() if _is_quotable(cell)]
             yield sum(hits), len(hits)
 
     def warnings(self, counts: np.ndarray) -> list[str]:
         return [] if counts[:, 1].any() else ["No cell is short enough to be quoted, so values_stated says nothing."]
+
+
+def _is_quotable(cell: str) -> bool:
+    is_yes_or_no = " ".join(words(cell)) in ("yes", "no", "true", "false", "none", "other", "unknown")
+    return 0 < len(words(cell)) <= MOST_WORDS and not (is_yes_or_no or isinstance(cell, Prose))
 
 
 class OfVerdicts(Metric):
@@ -91,7 +98,7 @@ _VIEWS: dict[str, tuple[str, Callable[[str, Assessment], Sequence[float]]]] = {
         lambda text, found: (_unsupported_sentences(text, found)[0] > 0, 1),
     ),
 }
-OF_VERDICTS = tuple(_VIEWS)
+OF_VERDICTS = {name: f"The {measure}." for name, (measure, _) in _VIEWS.items()}
 for _name, _view in _VIEWS.items():
     row_metrics.register(_name)(partial(OfVerdicts, *_view))
 

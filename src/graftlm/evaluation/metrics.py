@@ -12,10 +12,10 @@ import regex
 
 from graftlm.core.registry import Registry
 from graftlm.core.sentences import sentence_ends
-from graftlm.facts.words import UNSPACED
+from graftlm.facts.words import UNSPACED, Words, ngrams
 
+# Scores must be comparable with published ones, so these words are not folded as those of the facts are.
 _WORD = regex.compile(rf"[{UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]+", regex.VERSION1)
-
 _SPACED_WORD = regex.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _BLEU_TOKENIZERS = {"zh": regex.compile(r"\p{Han}"), "char": regex.compile(f"[{UNSPACED}]")}
 # Penn Treebank's tokens: a clitic or a currency sign stands alone, and hyphens and a number's marks stay inside.
@@ -23,7 +23,6 @@ _TREEBANK = regex.compile(
     r"\p{Han}|\w+(?=n't\b)|n't\b|'(?:s|m|d|re|ve|ll)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*|[\p{S}%&#@]"
 )
 ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
-NGram = tuple[str, ...]
 References = Sequence[Sequence[str]]
 
 
@@ -54,8 +53,8 @@ class Metric:
 metrics: Registry[Callable[[], Metric]] = Registry("metric")
 
 
-def words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
+def _words(text: str) -> Words:
+    return tuple(_WORD.findall(text.lower()))
 
 
 def count_words(text: str) -> int:
@@ -63,14 +62,10 @@ def count_words(text: str) -> int:
     return len(_SPACED_WORD.findall(text))
 
 
-def ngrams(tokens: Sequence[str], order: int) -> list[NGram]:
-    return [tuple(tokens[start : start + order]) for start in range(len(tokens) - order + 1)]
-
-
 class NGramCounts:
     """Counts n-grams by their hashes, in a tenth of the memory that a `Counter` would take for a large table."""
 
-    def __init__(self, occurrences: Iterable[NGram]) -> None:
+    def __init__(self, occurrences: Iterable[Words]) -> None:
         self.hashes, self.counts = np.zeros(0, np.int64), np.zeros(0, np.int32)
         hashes = map(hash, occurrences)
         while len(chunk := np.fromiter(islice(hashes, 1 << 19), np.int64)):
@@ -80,14 +75,17 @@ class NGramCounts:
             self.hashes, self.counts = np.insert(self.hashes, places, new), np.insert(self.counts, places, 0)
             self.counts[self.hashes.searchsorted(found)] += counts
 
-    def __getitem__(self, ngram: NGram) -> int:
+    def __getitem__(self, ngram: Words) -> int:
         place = self.hashes.searchsorted(key := hash(ngram))
         return int(self.counts[place]) if place < len(self.hashes) and self.hashes[place] == key else 0
 
 
 @metrics.register("chrf")
 class Chrf(Metric):
-    """sacreBLEU has no public way to each example's counts, so a test compares this with its own corpus score."""
+    """sacreBLEU's chrF2 against all of an example's references, from 0 to 100.
+
+    sacreBLEU has no public way to each example's counts, so a test compares this with its own corpus score.
+    """
 
     settings = {"scorer": "sacreBLEU", "variant": "chrF2", "char_order": 6, "lowercase": False}
 
@@ -106,6 +104,8 @@ class Chrf(Metric):
 
 @metrics.register("bleu")
 class Bleu(Metric):
+    """sacreBLEU's BLEU in lower case, from 0 to 100. Chinese, Japanese and Thai are split into characters."""
+
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         from sacrebleu import BLEU
 
@@ -125,6 +125,8 @@ class Bleu(Metric):
 
 
 class Rouge(Metric):
+    """ROUGE's F1 with the best reference, from 0 to 100. Words of any script count, and English ones are stemmed."""
+
     def __init__(self, variant: str) -> None:
         from nltk.stem.porter import PorterStemmer
 
@@ -133,7 +135,7 @@ class Rouge(Metric):
 
     def tokenize(self, text: str) -> list[str]:
         """rouge-score calls this. Its own tokenizer drops every character but a-z and 0-9."""
-        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in words(text)]
+        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in _words(text)]
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         from rouge_score.rouge_scorer import RougeScorer
@@ -154,7 +156,7 @@ for _variant in ROUGES:
 
 @metrics.register("cider")
 class Cider(Metric):
-    """CIDEr-D (Vedantam et al. 2015), as the MS-COCO scorer computes it."""
+    """CIDEr-D (Vedantam et al. 2015), as the MS-COCO scorer computes it, from 0 to 10."""
 
     settings = {"variant": "CIDEr-D", "tokenize": "Penn Treebank, lower-cased, without punctuation", "highest": 10}
     ORDERS = (1, 2, 3, 4)
@@ -166,19 +168,19 @@ class Cider(Metric):
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         """An n-gram's weight comes from all the references together, and stays as it is in a resample."""
 
-        def tokenize(text: str) -> list[str]:
-            return _TREEBANK.findall(text.lower().replace("’", "'"))
+        def tokenize(text: str) -> Words:
+            return tuple(_TREEBANK.findall(text.lower().replace("’", "'")))
 
-        def distinct(texts: Sequence[str]) -> set[NGram]:
+        def distinct(texts: Sequence[str]) -> set[Words]:
             return {ngram for tokens in map(tokenize, texts) for n in self.ORDERS for ngram in ngrams(tokens, n)}
 
         examples_with = NGramCounts(chain.from_iterable(map(distinct, references)))
 
-        def vector(tokens: list[str], order: int) -> dict[NGram, float]:
+        def vector(tokens: Words, order: int) -> dict[Words, float]:
             counted = Counter(ngrams(tokens, order)).items()
             return {gram: count * math.log(len(references) / max(1, examples_with[gram])) for gram, count in counted}
 
-        def likeness(output: list[str], reference: list[str], order: int) -> float:
+        def likeness(output: Words, reference: Words, order: int) -> float:
             ours, theirs = vector(output, order), vector(reference, order)
             norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
             shared = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in ours.items() if gram in theirs)
@@ -190,7 +192,7 @@ class Cider(Metric):
 
 
 class Distinct(Metric):
-    """The share of all the texts' n-grams that are different (Li et al. 2016)."""
+    """The percentage of all the texts' n-grams that are different (Li et al. 2016)."""
 
     def __init__(self, order: int) -> None:
         self.order = order
@@ -198,8 +200,8 @@ class Distinct(Metric):
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
         """An n-gram's one count is shared among its occurrences, or a resample's copies would lower the score."""
-        occurrences = NGramCounts(ngram for text in outputs for ngram in ngrams(words(text), self.order))
-        for found in (ngrams(words(text), self.order) for text in outputs):
+        occurrences = NGramCounts(ngram for text in outputs for ngram in ngrams(_words(text), self.order))
+        for found in (list(ngrams(_words(text), self.order)) for text in outputs):
             yield sum(1 / occurrences[ngram] for ngram in found), len(found)
 
 
@@ -209,8 +211,10 @@ metrics.register("distinct2")(partial(Distinct, 2))
 
 @metrics.register("repetition")
 class Repetition(Metric):
+    """The percentage of runs of four words that their own text already had."""
+
     settings = {"order": 4, "measure": "share of n-grams that their own text already had"}
 
     def each(self, outputs: Sequence[str], references: References) -> Iterator[Sequence[float]]:
-        for found in (ngrams(words(text), self.settings["order"]) for text in outputs):
+        for found in (list(ngrams(_words(text), self.settings["order"])) for text in outputs):
             yield len(found) - len(set(found)), len(found)

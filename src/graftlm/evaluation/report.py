@@ -8,15 +8,21 @@ from typing import Any
 import numpy as np
 
 from graftlm.config.settings import Decoding
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import SettingError, choices
 from graftlm.core.messages import progress
 from graftlm.core.result import Assessment, Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import OF_VERDICTS, MetricInputs, is_unchecked, row_metrics
-from graftlm.evaluation.metrics import ROUGES, References, metrics
+from graftlm.evaluation.metrics import ROUGES, Metric, References, metrics
 
+Score = Callable[[np.ndarray], float]  # It takes the sums of the examples' counts.
 RESAMPLES = 1000
-OF_LIKELIHOOD = ("perplexity", "word_perplexity", "ranking", "input_use")
+OF_LIKELIHOOD = {
+    "perplexity": "The references' perplexity per token. It compares only LMs with the same tokenizer.",
+    "word_perplexity": "The same loss per word, which compares across tokenizers.",
+    "ranking": "The percentage of references that are likelier with their own inputs than with each of nine others'.",
+    "input_use": "For each column, how much the loss per token rises when it is shuffled between rows.",
+}
 BASIC = ("perplexity", "bleu", *ROUGES, "input_use")
 FAITHFULNESS = ("values_stated", "unsupported", "unsupported_texts")
 GROUPS = {"rouge": ROUGES, "distinct": ("distinct1", "distinct2"), "faithfulness": FAITHFULNESS}
@@ -29,7 +35,7 @@ def choose_metrics(names: Sequence[str] | str | None) -> list[str]:
     chosen: list[str] = []
     for name in [names] if isinstance(names, str) else names or ():
         if name.lower() not in known:
-            raise GraftError(f"Unknown metric {name!r}. {choices(name, [*every, *GROUPS])}")
+            raise SettingError(f"Unknown metric {name!r}.", choices(name, [*every, *GROUPS]))
         chosen += known[name.lower()]
     return list(dict.fromkeys(chosen))
 
@@ -46,17 +52,21 @@ def default_metrics(kinds: Mapping[str, str | None], few_inputs: bool, reference
     return [*names, *GROUPS["distinct"], "repetition", "input_use"]
 
 
+def make_metric(name: str, inputs: MetricInputs) -> Metric:
+    return metrics[name]() if name in metrics.items else row_metrics[name](inputs)
+
+
 def settle_metrics(names: Sequence[str], inputs: MetricInputs, classifier: Any) -> list[str]:
     """Naming a classifier asks for `accuracy`. A metric that cannot be had is refused now, before the slow work."""
-    names = [*names, *["accuracy"] * (classifier is not None and "accuracy" not in names)]
+    names = list(names if classifier is None else dict.fromkeys([*names, "accuracy"]))
     for name in (name for name in names if name in row_metrics.items):
         if not inputs.kinds:
-            raise GraftError(f"The metric {name} needs the rows' inputs. Name them with --input.")
+            raise SettingError(f"The metric {name} needs the rows' inputs.", "Name them with --input.")
         row_metrics[name](inputs)
     return names
 
 
-def resampled(counts: np.ndarray, score: Callable[[np.ndarray], float]) -> list[float]:
+def resampled(counts: np.ndarray, score: Score) -> list[float]:
     """Scores each bootstrap resample. The draws depend only on the number of examples, so two systems' are paired."""
     generator, size = np.random.default_rng(0), counts.shape[0]
     return [score(counts[generator.integers(size, size=size)].sum(0)) for _ in range(RESAMPLES)]
@@ -75,12 +85,14 @@ class Report(dict[str, Any]):
         self.assessments: dict[int, Assessment] = {}  # By example, if a metric needed them.
         self.writing_seconds = 0.0
 
-    def record(self, section: str, name: str, counts: np.ndarray | None, score: Callable[[np.ndarray], float]) -> None:
+    def record(self, section: str, name: str, counts: np.ndarray | None, score: Score, settings: Any = None) -> None:
         self[section][name] = 0.0 if counts is None else score(counts.sum(0))
         scores = None if counts is None else resampled(counts, score)
         self["intervals"][section][name] = scores and np.percentile(scores, [2.5, 97.5]).tolist()
         if scores:
             self.resamples[name if section == "metrics" else f"{section} {name}"] = scores
+        if settings:
+            self["settings"][name] = dict(settings)
 
     def assess(self, names: Sequence[str], texts: Sequence[str], inputs: MetricInputs) -> MetricInputs:
         """Makes the one assessment of each text that all the metrics of verdicts share, if `names` has one."""
@@ -98,10 +110,9 @@ class Report(dict[str, Any]):
     def judge(self, names: Sequence[str], texts: Sequence[str], references: References, inputs: MetricInputs) -> None:
         inputs = self.assess(names, texts, inputs)
         for name in names:
-            metric = metrics[name]() if name in metrics.items else row_metrics[name](inputs)
-            self.record("metrics", name, counts := metric.counts(texts, references), metric.score)
+            metric = make_metric(name, inputs)
+            self.record("metrics", name, counts := metric.counts(texts, references), metric.score, metric.settings)
             self["warnings"] += metric.warnings(counts)
-            self["settings"][name] = dict(metric.settings)
 
 
 def summarise(report: dict[str, Any]) -> str:
@@ -122,10 +133,8 @@ def summarise(report: dict[str, Any]) -> str:
     if verdicts := report.get("verdicts"):
         if verdicts["texts"] < report["examples"]:
             lines.append(f"A sample of {verdicts['texts']} texts was checked. --metric faithfulness checks all.")
-        if verdicts["unchecked"]:
-            lines.append(
-                f"{verdicts['unchecked']} text(s) could not be checked, so they neither pass nor are unsupported."
-            )
+        if unchecked := verdicts["unchecked"]:
+            lines.append(f"{unchecked} text(s) could not be checked, so they neither pass nor are unsupported.")
         if "passed" in report["metrics"]:
             lines.append(report["pass_means"])
     if report.get("unfinished"):

@@ -17,6 +17,7 @@ from graftlm.facts.words import (
     NEGATIONS,
     NEUTRAL,
     Words,
+    contains,
     ends_with_mark,
     is_english,
     ngrams,
@@ -43,7 +44,6 @@ HIDDEN = "\0"
 
 def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str], constants: Sequence[str] = ()) -> Lexicon:
     """`constants` are the values of the columns that were left out because every row has the same."""
-    folded = list(map(words, texts))
     aligner = _Aligner(rows, list(map(_in_sentences, texts)))
     aligner.take_values()
     for _ in range(ROUNDS):
@@ -51,8 +51,8 @@ def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str], constants: Seq
     aligner.take_phrases(fields=True)
     lexicon = style_of(rows, texts).replace(phrases=aligner.phrases, vague=sorted(aligner.vague))
     given, stated = Counter[str](), Counter[str]()
-    for row, text in zip(rows, folded, strict=True):
-        mentions = list(Reader(lexicon, row).mentions(text))
+    for row, text in zip(rows, texts, strict=True):
+        mentions = list(Reader(lexicon, row).mentions(words(text)))
         quoted = {fact for mention in mentions for fact in mention.facts}
         in_other_words = {mention.field for mention in mentions if not mention.facts}
         given.update(fact.field for fact in row.facts)
@@ -168,7 +168,7 @@ class _Aligner:
         hits, new = len(found & having), len((found & having) - self.stating[field])
         if new < FEWEST_ROWS or new < hits / 2:  # A phrase that mostly accompanies the value does not state it.
             return 0
-        if any(form in ngrams(phrase, len(form)) for form in self.spellings.get(meaning, ())):
+        if any(contains(phrase, form) for form in self.spellings.get(meaning, ())):
             in_field = len(found & self.having[field])
             precise = hits >= QUOTED_PRECISION * len(found) and in_field >= PRECISION * len(found)
             return 2 * new * (hits / len(found)) ** 2 if precise and len(phrase) > 1 else 0
@@ -177,7 +177,7 @@ class _Aligner:
 
     def _rows_with(self, phrase: Words) -> set[int]:
         rows = set.intersection(*(self.using[word] for word in phrase))
-        return {index for index in rows if phrase in ngrams(self.texts[index], len(phrase))}
+        return {index for index in rows if contains(self.texts[index], phrase)}
 
     def _record(self, phrase: Words, meaning: Meaning, found: set[int], keep: bool = True) -> None:
         self.stating[meaning[0], ANY_VALUE] |= found & self.having[meaning]

@@ -1,15 +1,17 @@
 """What training learns of how a table's texts are worded, and a quick reader that finds facts by those words.
 
-The reader steers the search. It matches phrases and understands nothing, so no verdict rests on it.
+The reader steers the search. It matches phrases and understands nothing. No verdict rests on it, because a search
+learns to fool whatever steers it.
 """
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from graftlm.config.base import Settings
+from graftlm.core.records import Codec
 from graftlm.facts.rows import Fact, RowFacts
 from graftlm.facts.words import NEGATIONS, NEUTRAL, Words, name_in_words, ngrams, words
 
@@ -132,7 +134,7 @@ class Reader:
                 first = next((place for place in before if self.lexicon.english and text[place] in NEGATIONS), start)
                 if fact := self._topics.get(phrase):
                     agrees = fact.truth == (first == start)
-                    yield Mention(range(first, free), fact.field, [fact] * agrees, wrong=not agrees)
+                    yield Mention(range(first, free), fact.field, [fact] if agrees else [], wrong=not agrees)
                 elif phrase in self.facts and text[first] == "not" != word and set(text[first + 1 : start]) <= NEUTRAL:
                     yield Mention(range(first, free), self.facts[phrase][0].field, wrong=True)
                 else:
@@ -174,3 +176,22 @@ class Reader:
 
     def _can_end_phrase(self, word: str) -> bool:
         return word in self._last_words or word in self.lexicon.last_words
+
+
+class RecordReader:
+    """Reads all that a model writes for one row, with a `Reader` for each field that is a text."""
+
+    def __init__(self, readers: Mapping[str, Reader], codec: Codec) -> None:
+        self.readers, self.codec = readers, codec
+        self.required = [fact for reader in readers.values() for fact in reader.required]
+        self._count = cache(lambda name, value: sum(readers[name].count(words(value))))
+
+    def faults(self, text: str, endings: Sequence[str]) -> list[tuple[float, float]]:
+        """A fact that a finished field lacks can no longer be stated, and so counts as wrong."""
+        values, growing = self.codec.split_growing(text)
+        later = sum(len(reader.required) for name, reader in self.readers.items() if name not in values)
+        past = sum(self._count(name, values[name]) for name in self.readers if name in values and name != growing)
+        if growing is None or growing not in self.readers:
+            return [(later, past)] * len(endings)
+        own = self.readers[growing].faults(values[growing], endings)
+        return [(later + missing, past + wrong) for missing, wrong in own]

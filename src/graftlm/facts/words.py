@@ -1,7 +1,7 @@
 """A text as words and sentences, with their places. Words are folded, so that "Café" and "CAFE" are equal."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
@@ -33,7 +33,6 @@ SMALL_NUMBERS = [
     "eleven",
     "twelve",
 ]
-_YES_OR_NO = {"yes", "no", "true", "false", "none", "other", "unknown"}
 
 # These English words claim nothing by themselves. In other languages, every word counts.
 NEUTRAL = {"a", "an", "the", "it", "its", "they", "this", "that", "which", "is", "are", "has", "have", "and", "also"}
@@ -51,15 +50,11 @@ _END_MARK = regex.compile(r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}\p{So}\p{M}"'*\s
 _CAMEL = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
 
 
-def number_value(match: regex.Match[str]) -> Decimal:
-    """Takes a match of `NUMBER`. A comma groups thousands where it can."""
-    return Decimal(match[0].replace(",", "" if match["grouped"] else "."))
-
-
 @lru_cache(maxsize=65536)
 def _fold(word: str) -> str:
-    if number := NUMBER.fullmatch(digits := word.lstrip("-−")):
-        return "-" * (digits != word) + f"{number_value(number).normalize():f}"
+    if number := NUMBER.fullmatch(digits := word.lstrip("-−")):  # A comma groups thousands where it can.
+        value = Decimal(digits.replace(",", "" if number["grouped"] else "."))
+        return f"{'' if digits == word else '-'}{value.normalize():f}"
     word = _ACCENT.sub("", unicodedata.normalize("NFD", word.casefold()))
     return str(SMALL_NUMBERS.index(word)) if word in SMALL_NUMBERS else word
 
@@ -78,13 +73,18 @@ def word_spans(text: str) -> list[Span]:
     return [match.span() for match in _WORD.finditer(text)]
 
 
-def span_of(spans: Sequence[Span], place: range) -> Span:
-    """Returns the characters of the words at `place`, given their text's `word_spans`."""
+def span_of(text: str, place: range) -> Span:
+    """Returns the characters of the words at `place`."""
+    spans = word_spans(text)
     return spans[place.start][0], spans[place.stop - 1][1]
 
 
 def ngrams(sequence: Words, size: int) -> Iterator[Words]:
     return (sequence[start : start + size] for start in range(len(sequence) - size + 1))
+
+
+def contains(text: Words, phrase: Words) -> bool:
+    return phrase in ngrams(text, len(phrase))
 
 
 def sentence_spans(text: str) -> list[Span]:
@@ -123,11 +123,6 @@ def name_in_words(name: str) -> str:
     return " ".join(_CAMEL.sub(" ", name).replace("_", " ").lower().split())
 
 
-def can_be_stated(value: str) -> bool:
-    """Whether a text would quote the value. A yes or a no is stated in other words, and so is a long text."""
-    return 0 < len(words(value)) <= MOST_WORDS and " ".join(words(value)) not in _YES_OR_NO
-
-
 def states(text: str, value: str) -> bool:
-    """Whether the text quotes the value."""
-    return (phrase := words(value)) in ngrams(words(text), len(phrase))
+    """Whether the text quotes the value, in any case, with or without accents, and with its numbers in any form."""
+    return contains(words(text), words(value))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ModelError, first_line
 from graftlm.core.messages import progress
 from graftlm.core.views import chunks, mapped, picked, to_fit
 from graftlm.encoders.base import Encoder, encoders
@@ -42,9 +42,9 @@ def _as_stored(stats: Any, spec: ColumnSpec) -> dict[str, Any]:
     try:
         return dict(json.loads(json.dumps(stats or {}, default=lambda value: value.tolist())))
     except (TypeError, ValueError, AttributeError) as error:
-        raise GraftError(
-            f"The {spec.kind} encoder of column {spec.name!r} cannot be saved ({first_line(error)}). "
-            "Its fit must return a dict of numbers, strings, lists and dicts."
+        raise ModelError(
+            f"The {spec.kind} encoder of column {spec.name!r} cannot be saved ({first_line(error)}).",
+            "Its fit must return a dict of numbers, strings, lists and dicts.",
         ) from error
 
 
@@ -148,10 +148,8 @@ class Columns(nn.Module):
 
     def to_text(self, row: Inputs) -> dict[str, str]:
         """Returns the cells that the LM reads, as text."""
-        cells = (
-            (s.name, encoder, encoder.to_text(row[s.name])) for s, encoder in self if encoder.reads and s.name in row
-        )
-        return {name: text for name, encoder, text in cells if text or encoder.values_are != "media"}
+        read = [(spec.name, encoder) for spec, encoder in self if encoder.reads and spec.name in row]
+        return {name: text for name, each in read if (text := each.to_text(row[name])) or each.values_are != "media"}
 
     def all_to_text(self, row: Inputs) -> dict[str, str]:
         """Returns every cell that has a text form, including those that reach the LM only as vectors."""
@@ -179,10 +177,7 @@ class Columns(nn.Module):
 
     def expected_vector_counts(self, rows: Sequence[Inputs]) -> dict[str, float | None]:
         """Returns how many vectors a cell of each column gives, or None where its encoder does not say."""
-        return {
-            spec.name: encoder.expected_vector_count(column_values(spec.name, rows))
-            for spec, encoder in self.projecting
-        }
+        return {s.name: encoder.expected_vector_count(column_values(s.name, rows)) for s, encoder in self.projecting}
 
     @torch.no_grad()
     def measure_vector_counts(self, rows: Sequence[Inputs], width: int, device: torch.device) -> dict[str, list[int]]:
@@ -238,8 +233,8 @@ def _encode(spec: ColumnSpec, encoder: Encoder, batch: ColumnBatch, width: int) 
     states, count = output.states if isinstance(output, Encoded) else output, len(batch.rows)
     shape = tuple(getattr(states, "shape", ()))
     if len(shape) not in (2, 3) or (shape[0], shape[-1]) != (count, width):
-        raise GraftError(
-            f"The {spec.kind} encoder of column {spec.name!r} returned the shape {shape} for {count} values. "
-            f"Its forward must return [{count}, {width}] or [{count}, S, {width}]."
+        raise ModelError(
+            f"The {spec.kind} encoder of column {spec.name!r} returned the shape {shape} for {count} values.",
+            f"Its forward must return [{count}, {width}] or [{count}, S, {width}].",
         )
     return output.rows() if isinstance(output, Encoded) else list(states.reshape(count, -1, width))

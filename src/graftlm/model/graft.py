@@ -1,6 +1,6 @@
 """The whole model: an LM, the input columns' encoders, and the method that joins them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
 from graftlm.core.pretrained import Pretrained, Reference
 from graftlm.core.threads import on_free_cores
-from graftlm.facts.lexicon import Reader
+from graftlm.facts.lexicon import Reader, RecordReader
 from graftlm.facts.rows import RowFacts
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
@@ -24,16 +24,13 @@ from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.model.batch import Batch
 from graftlm.model.columns import Columns
-from graftlm.model.field_facts import FieldReader
 from graftlm.model.perception import Perception
 from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
-from graftlm.model.verdicts import checker_of
 from graftlm.search.constraints.guide import Guide
 from graftlm.search.constraints.parts import PartMaker
 from graftlm.search.interface import Scorer, Source, Targets
 from graftlm.search.scoring import token_logprobs
-from graftlm.verdict.checker import Checker
 
 LARGE = 1_000_000_000  # An LM with this many parameters counts as large.
 
@@ -77,7 +74,7 @@ class Graft(nn.Module):
         self.lm = shared(load) if shared and spec.tune != "full" and not self.method_spec.alters_lm else load()
         if fault := _why_unsuited(self.lm, self.method_spec):
             raise refusal(spec.lm, self.lm.model.config, spec.method, fault)
-        self.lm.tune(spec.tune, spec.lora_rank, spec.lora_experts)
+        self.lm.tune(spec.tune, spec.lora_rank)
         if self.perception:
             self.perception.use(self.lm, spec)
         self.columns, columns.judges, columns.constants = columns, spec.judges, list(spec.constants)
@@ -96,7 +93,8 @@ class Graft(nn.Module):
         self.preprocessor = Preprocessor(template, columns, spec, self.lm.context, self.perception)
         self.part_maker = PartMaker(template, spec.fields, spec.punctuated, self.lm.vocabulary_size)
         self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.
-        self.stored_spec: dict[str, Any] = {}  # As its folder has it, unmigrated. Earlier journals are keyed by that.
+        # Loading sets it, to find the texts in an earlier release's journal.
+        self.earlier_keys: Callable[..., Iterable[tuple[int, str]]] = lambda *_: ()
         self.self_contained = False  # Whether saving copies the frozen pretrained weights too, by default.
         self.to(device).eval()
 
@@ -133,26 +131,21 @@ class Graft(nn.Module):
     def encode_rows(self, rows: Sequence[Inputs]) -> Source:
         return self.encode(self.collate(rows).to(self.device))
 
-    @property
-    def checker(self) -> Checker:
-        """The first target's, with the stored judges. A run's own choices come with `Runtime.assessor`."""
-        return checker_of(self.spec, device=self.device)
-
-    def reader(self, row: Inputs) -> FieldReader:
+    def reader(self, row: Inputs) -> RecordReader:
         facts = RowFacts.of(self.columns.all_to_text(row))
         lexicons = {name: each for name, each in self.spec.lexicons.items() if name not in getattr(row, "given", ())}
-        return FieldReader({name: Reader(lexicon, facts) for name, lexicon in lexicons.items()}, self.spec.codec)
+        return RecordReader({name: Reader(lexicon, facts) for name, lexicon in lexicons.items()}, self.spec.codec)
 
     def guide(self, row: Inputs, settings: Decoding) -> Guide | None:
         """Returns what keeps a search for the row to the rules and the fields, unless there are neither."""
-        if self.spec.codec.is_bare and not settings.rules:
+        if not self.spec.is_constrained(settings):
             return None
         cells = self.columns.named_cells(row, self.quoted(settings))
         return Guide(self.part_maker.for_row(settings, cells, getattr(row, "given", {})), self.part_maker.vocabulary)
 
     def quoted(self, settings: Decoding) -> list[str]:
         """Returns the columns that the rules name. It raises if the rules cannot be met."""
-        parts = [] if self.spec.codec.is_bare and not settings.rules else self.part_maker.parts(settings)
+        parts = self.part_maker.parts(settings) if self.spec.is_constrained(settings) else []
         return list(dict.fromkeys(name for part in parts for name in part.rules.cells))
 
     def width(self, settings: Decoding) -> int:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Any, Self, TypeVar
 
 from graftlm.config.settings import Reading
-from graftlm.core.cells import MAX_DEPTH, Inputs, Limits, Origin, check_length, fingerprint, is_empty, to_text, too_deep
-from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.cells import MAX_DEPTH, Inputs, Origin, check_length, fingerprint, is_empty, to_text, too_deep
+from graftlm.core.errors import DataError, GraftError, Remark, SettingError, choices, first_line
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.records import Codec, Row
 from graftlm.core.views import DiskList
@@ -32,7 +33,13 @@ class Broken:
 
     row: int  # It counts from 1, as messages do.
     column: str
-    message: str  # It starts with the cell's place.
+    message: str  # It starts with the cell's place, and may be a `Remark`.
+
+    @classmethod
+    def of(cls, table: Table, index: int, column: str, error: ValueError) -> Self:
+        ours = error if isinstance(error, GraftError) else DataError(str(error))
+        fault, fix = f"{table.where(index, column)}: {ours.fault.rstrip('.')}.", ours.fix and f"{ours.fix.rstrip('.')}."
+        return cls(table.number(index), column, Remark(fault, fix, ours.code))
 
 
 def collect(table: Table, parse: Callable[[Table], Iterable[T]]) -> Sequence[T]:
@@ -53,48 +60,32 @@ def parse_rows(
     """Returns the sound rows among `indices`, by their index in the table, and the broken cells of the others."""
     present = [(spec, found, encoder) for spec, encoder in columns if (found := match_column(spec.name, table.columns))]
     rows: dict[int, dict[str, Any]] = {index: {} for index in indices}
-    faults = defaultdict[int, dict[str, str]](dict)
+    faults = defaultdict[int, dict[str, ValueError]](dict)
     for spec, found, encoder in present:
-        cells, name, is_text = _cells(table, found, spec, encoder, indices), spec.name, encoder.has_text_form
+        cells = _cells(table, found, spec, encoder, indices)
+        parse = partial(_parse_cell, encoder, origin)
         # Labels and numbers repeat, and their encoders give equal values for equal text.
-        known: dict[str, Any] | None = {} if isinstance(encoder, ScalarEncoder) else None
-        with progress("Checking rows", len(indices)) if not is_text else nullcontext() as advance:
+        parse_text = cache(parse) if isinstance(encoder, ScalarEncoder) else parse
+        with nullcontext() if encoder.has_text_form else progress("Checking rows", len(indices)) as advance:
             for (index, row), cell in zip(rows.items(), cells, strict=True):
                 try:
-                    if type(cell) is not str:
-                        if isinstance(cell, Ambiguous):
-                            raise cell
-                        if not is_empty(cell):
-                            row[name] = encoder.parse(
-                                _of_checked_size(cell, origin.limits) if is_text else cell, origin
-                            )
-                    elif known and cell in known:
-                        row[name] = known[cell]
-                    elif cell and not cell.isspace():
-                        row[name] = encoder.parse(
-                            check_length(cell, origin.limits.characters) if is_text else cell, origin
-                        )
-                        if known is not None:
-                            known[cell] = row[name]
+                    if isinstance(cell, Ambiguous) or not is_empty(cell):
+                        row[spec.name] = parse_text(cell) if type(cell) is str else parse(cell)
                 except ValueError as error:
-                    faults[index][found] = str(error).rstrip(".")
+                    faults[index][found] = error
                 except Exception as error:  # A fault in a user's encoder keeps its traceback.
                     if origin.base is not None or not isinstance(error, TypeError | AttributeError | LookupError):
                         error.add_note(f"While parsing {table.where(index, found)}.")
                         raise
                     # A request's cell may be of a type that the encoder never met in a table.
-                    faults[index][found] = f"its encoder cannot take it ({first_line(error)})"
+                    faults[index][found] = ValueError(f"its encoder cannot take it ({first_line(error)})")
                 if advance:
                     advance()
     for name, found in ((name, match_column(name, table.columns)) for name in columns.constants):
         for index in (index for index in indices if found and found in table.rows[index]):
             rows[index] = row = Row(rows[index]).like(rows[index])
             row.constants = {**row.constants, name: _cell_text(table, index, found or "")}
-    broken = [
-        Broken(table.number(index), column, f"{table.where(index, column)}: {fault}.")
-        for index in sorted(faults)
-        for column, fault in faults[index].items()
-    ]
+    broken = [Broken.of(table, index, *fault) for index in sorted(faults) for fault in faults[index].items()]
     return {index: row for index, row in rows.items() if index not in faults}, broken
 
 
@@ -104,12 +95,15 @@ def _cell_text(table: Table, index: int, column: str) -> str:
     return decode_entities(text) if table.recognises("entities") else text
 
 
-def _of_checked_size(cell: Any, limits: Limits) -> Any:
-    """Checks a cell that becomes text. Files and arrays are measured where they are decoded."""
-    if too_deep(cell):
-        raise ValueError(f"its lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
-    check_length(cell if isinstance(cell, str) else to_text(cell), limits.characters)
-    return cell
+def _parse_cell(encoder: Encoder, origin: Origin, cell: Any) -> Any:
+    """It checks the size of a cell that becomes text. Files and arrays are measured where they are decoded."""
+    if isinstance(cell, Ambiguous):
+        raise cell
+    if encoder.has_text_form:
+        if not isinstance(cell, str) and too_deep(cell):
+            raise ValueError(f"its lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
+        check_length(cell if isinstance(cell, str) else to_text(cell), origin.limits.characters)
+    return encoder.parse(cell, origin)
 
 
 def _cells(table: Table, column: str, spec: ColumnSpec, encoder: Encoder, indices: Sequence[int]) -> list[Any]:
@@ -134,9 +128,9 @@ def with_quoted(table: Table, columns: Columns, rows: Mapping[int, Inputs], name
     readable, others = [spec.name for spec, encoder in columns if encoder.has_text_form], {}
     for name in (name for name in names if not match_column(name, readable)):
         if match_column(name, columns.names) or (found := match_column(name, table.columns)) is None:
-            raise GraftError(
-                f"--require names the cell {{{name}}}, and {table.name} has no such column of text. "
-                f"{choices(name, dict.fromkeys([*readable, *table.columns]))} For a brace itself, write two."
+            raise SettingError(
+                f"A required phrase names the cell {{{name}}}, and {table.name} has no such column of text.",
+                f"{choices(name, dict.fromkeys([*readable, *table.columns]))} For a brace itself, write two.",
             )
         others[name] = found
 
@@ -159,7 +153,7 @@ def field_texts(
     for index, values in enumerate(rows):
         for name, fault in reversed(values.items()):
             if isinstance(fault, ValueError):
-                broken[index] = Broken(table.number(index), name, f"{table.where(index, name)}: {fault}.")
+                broken[index] = Broken.of(table, index, name, fault)
     return [{name: texts for name, texts in values.items() if isinstance(texts, list)} for values in rows], broken
 
 
@@ -167,15 +161,15 @@ def report_broken(broken: Sequence[Broken], skip: bool, has_other_rows: bool = T
     """Stops at broken cells, unless the user chose to skip their rows."""
     if not broken:
         return
+    first = message if isinstance(message := broken[0].message, Remark) else Remark(message)
     if skip:
-        warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {broken[0].message}")
-    elif len(broken) == 1:
-        raise GraftError(broken[0].message + " Or skip its row with --skip-broken." * has_other_rows)
+        return warn(f"Skipped the rows of {len(broken)} broken cell(s). The first: {first}")
+    if len(broken) > 1:
+        more = f"That is the first of {len(broken)} broken cells: "
+        more += "`graftlm inspect` lists them, and --skip-broken skips their rows."
     else:
-        raise GraftError(
-            f"{broken[0].message} That is the first of {len(broken)} broken cells: "
-            "`graftlm inspect` lists them, and --skip-broken skips their rows."
-        )
+        more = "Or skip its row with --skip-broken." if has_other_rows else ""
+    raise DataError(first.fault, f"{first.fix} {more}".strip(), first.code)
 
 
 @dataclass
@@ -199,7 +193,7 @@ class ParsedExamples:
         if not self.examples:
             reason = "is broken" if self.broken else f"has a blank {target!r}"
             reason = f"is {self.why_bad}" if self.bad else reason
-            raise GraftError(f"Every row of {table.name} {reason}. Give rows with both inputs and a target.")
+            raise DataError(f"Every row of {table.name} {reason}.", "Give rows with both inputs and a target.")
         if self.blank:
             note(f"Skipped {self.blank} row(s) with a blank {target!r}; the first is {self.first_blank}.")
         if self.bad:

@@ -6,7 +6,7 @@ from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError
 from graftlm.core.messages import warn
 from graftlm.core.records import Row
 from graftlm.lm.media import Percept
@@ -65,9 +65,10 @@ class Preprocessor:
         if self.perception and (media := self.perception.tokens(row)):
             ids = self.template.with_media(ids, media)
             if len(ids) >= self.context:
-                raise GraftError(
+                raise DataError(
                     f"A row's {self.perception.tower.sense} inputs take {len(media):,} tokens, which with its other "
-                    f"inputs is more than the LM's context of {self.context:,}. Give the row fewer or shorter ones."
+                    f"inputs is more than the LM's context of {self.context:,}.",
+                    "Give the row fewer or shorter ones.",
                 )
         if SYNTHETIC in row:  # Its tag is the end-of-text token, which no cell can contain.
             ids.insert(len(self.template.tokenizer.bos), self.template.tokenizer.eos)
@@ -86,9 +87,10 @@ class Preprocessor:
         for text in example.references:
             tokens = self.template.target(text, self.max_target_tokens)
             if not tokens:
-                raise GraftError(
+                raise DataError(
                     f"{example.place}: the LM's tokenizer makes no tokens of the target {text[:40]!r}, "
-                    "so there is nothing to learn. Correct or remove the row."
+                    "so there is nothing to learn.",
+                    "Correct or remove the row.",
                 )
             whole = len(tokens) <= min(self.max_target_tokens, room - 1)
             # An end token after a cut would teach the model to stop in mid-sentence.
@@ -111,8 +113,8 @@ class Preprocessor:
         first_source = first_target = ""
         for item in examples:
             sources, targets = sources + item.source_cut, targets + item.targets_cut
-            first_source = first_source or item.example.place * item.source_cut
-            first_target = first_target or item.example.place * bool(item.targets_cut)
+            first_source = first_source or (item.example.place if item.source_cut else "")
+            first_target = first_target or (item.example.place if item.targets_cut else "")
         self.report_cut_sources(sources, first_source)
         if targets:
             warn(

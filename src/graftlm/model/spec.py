@@ -72,6 +72,10 @@ class Spec(Settings):
     def codec(self) -> Codec:
         return Codec.of(self.fields)
 
+    def is_constrained(self, settings: Decoding) -> bool:
+        """Whether a search must be kept to rules, or to the form of a record."""
+        return bool(settings.rules) or not self.codec.is_bare
+
     @property
     def main_lexicon(self) -> Lexicon:
         """That of the longest text, which --must-state is about. A model that writes no text states nothing."""

@@ -23,11 +23,13 @@ from graftlm.search.constraints.text_rules import TextRules
 from graftlm.tables.schema.fields import Field
 from graftlm.verdict.checker import CUT, Checker
 from graftlm.verdict.evidence import Evidence
+from graftlm.verdict.judges.base import registered_key
 from graftlm.verdict.judges.choice import Judges, Role
 from graftlm.verdict.judges.panel import CPU, Panel
 
 SURE = 0.8  # A value that no input spells passes only with this probability.
 VALUE_PASS = f"A value that is no text passes if an input spells it, or if the model gives it {SURE:.0%} or more."
+NOTHING_WHOLE = "No cell was written whole, so none was judged."
 
 
 def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases: Sequence[str] = ()) -> Evidence:
@@ -38,15 +40,14 @@ def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases
         [text for text in (spec and spec.frame.prompt, *phrases) if text],
         [item for value in row.values() if isinstance(value, Pictures) for item in value.items],
         columns.without_text(row),
+        given_task=spec.task if spec and spec.task_is_given else None,
     )
 
 
-def checker_of(
-    spec: Spec, target: str | None = None, judging: Judging | None = None, device: torch.device = CPU
-) -> Checker:
+def checker_of(spec: Spec, target: str = "", judging: Judging | None = None, device: torch.device = CPU) -> Checker:
     """Returns the checker of a target, by default the first. A calibration holds only for its judges and threshold."""
     target, panel = target or spec.target, Panel(spec.judges, judging or Judging(), device)
-    lexicon, calibration = spec.lexicons.get(target, spec.main_lexicon), spec.calibrations.get(target)
+    lexicon, calibration = spec.lexicons[target], spec.calibrations.get(target)
     if lexicon.must_state is None and spec.constants:  # A constant supports a text, but need not be stated.
         lexicon = lexicon.replace(must_state=[column.name for column in spec.columns])
     if calibration and panel.judging.threshold not in (None, calibration.threshold):
@@ -65,7 +66,7 @@ def needed_roles(spec: Spec, columns: Columns) -> list[Role]:
     has_prose |= any(each.values_are == "media" and each.reads for _, each in columns)
     has_prose = has_prose or any(Evidence({"cell": cell}).row.prose for cell in known)
     needs: dict[Role, object] = {"english": english - {False}, "multilingual": english - {True}}
-    needs["summaries"] = needs["english"] and has_prose
+    needs["summaries"] = needs["english"] and (has_prose or (spec.task_is_given and spec.task == "summary"))
     needs["pictures"] = needs["english"] and any(column.kind == "image" for column in spec.columns)
     return [role for role, is_needed in needs.items() if is_needed]
 
@@ -74,8 +75,9 @@ def chosen_judges(judges: Judges, judging: Judging) -> Judges:
     """Returns the judges that a new model stores. One behind a URL is never stored, nor is the choice of none."""
     if judging.judge in (None, "none") or judging.judge_url:
         return judges
-    pinned = Reference.parse(judging.judge or "").pinned()
-    name = f"{pinned.name}@{pinned.revision}" if pinned.revision else pinned.name
+    if not registered_key(name := judging.judge or ""):
+        pinned = Reference.parse(name).pinned()
+        name = f"{pinned.name}@{pinned.revision}" if pinned.revision else pinned.name
     named = Judges(english=name, summaries=name, multilingual=name)
     return judges if judges.replace(copies=None) == named else named
 
@@ -94,8 +96,7 @@ class Assessor:
     @cached_property
     def checkers(self) -> dict[str, Checker]:
         """The checker of each target that is a text."""
-        texts = (each.name for each in self.spec.fields if each.kind == "text")
-        return {name: checker_of(self.spec, name, self.judging, self.device) for name in texts}
+        return {name: checker_of(self.spec, name, self.judging, self.device) for name in self.spec.lexicons}
 
     @cached_property
     def rules_by_target(self) -> dict[str, TextRules]:
@@ -107,8 +108,7 @@ class Assessor:
 
     def evidence(self, row: Inputs, target: str | None = None) -> Evidence:
         phrases = self.rules_for(row, target or self.spec.target).require
-        is_cut = self.template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
-        return replace(evidence_of(self.columns, row, self.spec, phrases), is_cut=is_cut)
+        return replace(evidence_of(self.columns, row, self.spec, phrases), is_cut=self._is_cut(row))
 
     def text(self, row: Inputs, text: str, target: str | None = None) -> Assessment:
         """Assesses a text from anywhere as that of one target, by default the first."""
@@ -117,48 +117,50 @@ class Assessor:
         return self.checkers[target](text, self.evidence(row, target), broken=broken)
 
     def texts(self, row: Inputs, texts: Mapping[str, FieldText]) -> Assessment:
-        """Assesses texts from anywhere as those of all the targets."""
-        if self.spec.codec.is_bare:
-            return self.text(row, texts[self.spec.target].text)
-        return self._fields(row, texts, self.broken(row, texts))
+        """Assesses texts from anywhere as those of the targets that they are named for."""
+        return self._assess(row, texts, self.broken(row, texts))
 
     def broken(self, row: Inputs, texts: Mapping[str, FieldText]) -> list[Problem]:
         """Returns the rules that texts from anywhere break."""
-        return [
-            problem if self.spec.codec.is_bare else problem.of_field(name)
-            for name, written in texts.items()
-            for problem in self.rules_for(row, name).broken(written.text, external=True)
-        ]
+        return self._named({name: self.rules_for(row, name).broken(texts[name].text, external=True) for name in texts})
 
     def result(self, row: Inputs, result: Result) -> Assessment:
         """Assesses what the model has written, which has been held to the rules already."""
-        if not self.spec.codec.is_bare:
-            return self._fields(row, result._texts, result._broken)
-        reached_limit = result.finish_reason == "length"
-        return self.checkers[self.spec.target](result.text, self.evidence(row), reached_limit, result._broken)
+        reached_limit = result.finish_reason == "length" and result.fields is None  # A cut field is not whole.
+        return self._assess(row, result._texts, result._broken, reached_limit)
 
-    def _fields(self, row: Inputs, texts: Mapping[str, FieldText], broken: Sequence[Problem]) -> Assessment:
+    def _assess(
+        self, row: Inputs, texts: Mapping[str, FieldText], broken: Sequence[Problem], reached_limit: bool = False
+    ) -> Assessment:
         """The cells that the user gave are not judged, and those that are not whole have a problem already."""
         found = {
-            each.name: self._field(row, each, texts[each.name])
+            each.name: self._field(row, each, written, reached_limit)
             for each in self.spec.fields
-            if texts[each.name].is_whole and not texts[each.name].is_given
+            if (written := texts.get(each.name)) and written.is_whole and not written.is_given
         }
-        problems = [problem.of_field(name) for name, each in found.items() for problem in each.problems]
-        certain = [*broken, CUT] if self.evidence(row).is_cut else list(broken)
-        score = 0.0 if certain else min((each.score for each in found.values()), default=1.0)
+        cut = [CUT] if self._is_cut(row) else []
+        problems = [*broken, *self._named({name: each.problems for name, each in found.items()}), *cut]
+        score = 0.0 if broken or cut else min((each.score for each in found.values()), default=1.0)
         means = " ".join(dict.fromkeys(each.pass_means for each in found.values()))
-        return Assessment(score, certain + problems, means or "No cell was written whole, so none was judged.")
+        return Assessment(score, list(dict.fromkeys(problems)), means or NOTHING_WHOLE)
 
-    def _field(self, row: Inputs, target: Field, written: FieldText) -> Assessment:
+    def _field(self, row: Inputs, target: Field, written: FieldText, reached_limit: bool) -> Assessment:
         evidence = evidence_of(self.columns, row, self.spec, self.rules_for(row, target.name).require)
-        if target.kind == "text" and written.text:
-            return self.checkers[target.name](written.text, evidence)
+        if target.kind == "text" and (written.text or self.spec.codec.is_bare):  # Only a record has empty cells.
+            return self.checkers[target.name](written.text, evidence, reached_limit)
         if written.probability >= SURE or _is_spelled(target, written.text, evidence.cells):
             return Assessment(1.0, [], VALUE_PASS)
         value = repr(written.text[:60]) if written.text else "an empty cell"
         message = f"The model gives {value} a probability of only {written.probability:.0%}."
         return Assessment(0.0, [Problem("unchecked", None, None, message)], VALUE_PASS)
+
+    def _is_cut(self, row: Inputs) -> bool:
+        return self.template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
+
+    def _named(self, problems: Mapping[str, Sequence[Problem]]) -> list[Problem]:
+        """A problem names its field, unless that is a lone text."""
+        is_bare = self.spec.codec.is_bare
+        return [each if is_bare else each.of_field(name) for name, some in problems.items() for each in some]
 
 
 def _is_spelled(target: Field, text: str, cells: Mapping[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """The one function that gives a text its verdict.
 
 Each claim is scored against the evidence, and each required fact against the text. The text scores as its weakest.
+A score must not depend on the threshold, since calibration relies on that.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,10 @@ THRESHOLD = 0.5
 FEW_FACTS = 12  # The judge of summaries reads short windows, in which a record with more facts would fall apart.
 CUT = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
 NO_JUDGE = Problem("unchecked", None, None, "No judge is loaded to check the meaning.")
+OPEN_PASS = (
+    "The task is open, so the truth of the text's claims was not checked. A pass means only that it obeys the "
+    "rules, is fluent, states what it must, and was not found to contradict its row."
+)
 
 
 @dataclass(frozen=True)
@@ -61,15 +66,17 @@ class Checker:
 
     def claims(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""
-        code = "en" if (role := self._role(text, evidence)) != "multilingual" else language(text)
+        code = "en" if self._role(text, evidence) != "multilingual" else language(text)
         wrong = wrong_quantities(text, evidence.row, [*evidence.background, *evidence.questions.values()], code)
-        support = self._support(text, evidence, role)
-        return [*map(Finding, wrong), *(support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)])]
+        needless = "unsupported" if evidence.given_task == "open" else None
+        wrong, support = [problem for problem in wrong if problem.kind != needless], self._support(text, evidence)
+        judged = support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)]
+        return [*map(Finding, wrong), *(finding for finding in judged if finding.problem.kind != needless)]
 
     def facts(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each required fact against the text. Each problem names the fact's column."""
         required = [fact for fact in evidence.row.facts if self.lexicon.requires(fact) and fact.relation != "subject"]
-        support = self._support(text, evidence, self._role(text, evidence)) if required else None
+        support = self._support(text, evidence) if required else None
         return support.facts(required) if support else []
 
     def has_judge(self, text: str, evidence: Evidence) -> bool:
@@ -84,19 +91,18 @@ class Checker:
             return "multilingual"
         return "summaries" if evidence.task == "summary" and len(evidence.row.facts) <= FEW_FACTS else "english"
 
-    def _support(self, text: str, evidence: Evidence, role: Role) -> Support | None:
-        judge = self.panel.for_texts(role)
-        return (
-            Support(text, evidence, role != "multilingual", judge, fit_of(self.panel.name(role)), self.panel)
-            if judge
-            else None
-        )
+    def _support(self, text: str, evidence: Evidence) -> Support | None:
+        if not (judge := self.panel.for_texts(role := self._role(text, evidence))):
+            return None
+        return Support(text, evidence, role != "multilingual", judge, fit_of(self.panel.name(role)), self.panel)
 
     def _pass_means(self, text: str, evidence: Evidence) -> str:
         if self.calibration:
-            return self.calibration.pass_means
+            return f"{OPEN_PASS if evidence.given_task == 'open' else ''} {self.calibration.pass_means}".strip()
         if not self.panel.for_texts(role := self._role(text, evidence)):
             return "No judge is loaded, so no text passes."
+        if evidence.given_task == "open":
+            return OPEN_PASS
         if self.threshold != THRESHOLD:
             return f"A pass has a score of {self.threshold} or more. `graftlm calibrate` measures what that is worth."
         if evidence.pictures and role != "multilingual":

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from graftlm.config.settings import Task
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import CELL_CHARACTERS, Cells, sentence_spans
 from graftlm.verdict.claims import is_question
 from graftlm.verdict.wording import is_prose, record_in
-
-Task = Literal["facts", "summary"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Evidence:
     pictures: Sequence[Any] = ()
     unread: Sequence[str] = ()  # The columns that have no text form, such as those of the pictures.
     is_cut: bool = False  # Whether the model that wrote the text read only the start of the row.
+    given_task: Task | None = None  # The one that the user set. Under "open", a claim needs no support.
 
     @cached_property
     def questions(self) -> Cells:
@@ -43,8 +43,10 @@ class Evidence:
         return [name for name, cell in self.cells.items() if len(cell) > CELL_CHARACTERS]
 
     @cached_property
-    def task(self) -> Task:
-        """A row that is mostly running text is summarised. A long name, or a remark among facts, is none."""
+    def task(self) -> Literal["facts", "summary"]:
+        """How the judge reads the row. One that is mostly running text is summarised, and a long name is none."""
+        if self.given_task in ("facts", "summary"):
+            return self.given_task
         prose, whole = "\n".join(self.row.prose), sum(map(len, self.row.cells.values()))
         return "summary" if 2 * len(prose) > whole and len(sentence_spans(prose)) > 1 else "facts"
 

@@ -8,18 +8,7 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon, run_hashes
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import (
-    Span,
-    Words,
-    ends_with_mark,
-    is_english,
-    ngrams,
-    sentence_spans,
-    span_of,
-    word_spans,
-    words,
-    written_words,
-)
+from graftlm.facts.words import Span, ends_with_mark, is_english, ngrams, sentence_spans, span_of, words, written_words
 
 REPEATED_WORDS = 7  # A run of this many words may not come twice, unless it mostly quotes the row.
 STUTTERS = 3  # A shorter run may not come this many times in a row.
@@ -61,9 +50,7 @@ def _has_open_end(text: str, english: bool | None) -> bool:
 
 def repeated(text: str, quoted: set[str]) -> list[Problem]:
     """Finds the first repeat. `quoted` are the row's words, since a long name may well come twice."""
-    span = _repeated_sentence(text)
-    if span is None and (place := _repeated_run(written_words(text), quoted)):
-        span = span_of(word_spans(text), place)
+    span = _repeated_sentence(text) or _repeated_run(text, quoted)
     return [Problem("repeated", None, span, f"The text repeats {shorten(text[slice(*span)], 60)!r}.")] if span else []
 
 
@@ -76,15 +63,16 @@ def _repeated_sentence(text: str) -> Span | None:
     return None
 
 
-def _repeated_run(text: Words, quoted: set[str]) -> range | None:
+def _repeated_run(text: str, quoted: set[str]) -> Span | None:
+    written = written_words(text)
     for size in range(1, REPEATED_WORDS):
-        for start, run in enumerate(ngrams(text, size * STUTTERS)):
+        for start, run in enumerate(ngrams(written, size * STUTTERS)):
             if run == run[:size] * STUTTERS and not run[0][-1].isdigit():
-                return range(start + size, start + len(run))
+                return span_of(text, range(start + size, start + len(run)))
     seen = set()
-    for start, run in enumerate(ngrams(text, REPEATED_WORDS)):
+    for start, run in enumerate(ngrams(written, REPEATED_WORDS)):
         if run in seen and sum(word not in quoted for word in words(" ".join(run))) >= 3:
-            return range(start, start + len(run))
+            return span_of(text, range(start, start + len(run)))
         seen.add(run)
     return None
 
@@ -93,7 +81,7 @@ def copied(text: str, lexicon: Lexicon) -> list[Problem]:
     places = [place for checksum, place in run_hashes(words(text)) if checksum in lexicon.run_set]
     if not places:
         return []
-    span = span_of(word_spans(text), range(min(place.start for place in places), max(place.stop for place in places)))
+    span = span_of(text, range(min(place.start for place in places), max(place.stop for place in places)))
     return [Problem("copied", None, span, "This is a training text, or a long passage of one, word for word.")]
 
 

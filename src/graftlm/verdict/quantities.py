@@ -15,7 +15,7 @@ from graftlm.core import sentences
 from graftlm.core.result import Problem
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import Span, name_in_words, without_markup
-from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Reading, amounts, dates, knows_number_words
+from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Quantity, amounts, dates, knows_number_words
 from graftlm.verdict.units import Units, column_units, convert, fold, kind, scale_names, unit_names
 
 COUNTED = 12  # A bare whole number up to this may be a count of things that the evidence lists.
@@ -47,7 +47,7 @@ _WORD_BEFORE = regex.compile(r"(?r)\b([\p{L}\p{M}]+)(?:: ?| (?:of|is|was) )")
 
 
 @dataclass(frozen=True)
-class Source:
+class Excerpt:
     """Where the evidence gives a value, and in which words."""
 
     column: str | None
@@ -62,11 +62,11 @@ class Given:
     """The evidence's numbers. Each lies in several pools: that of its unit, those of its column's words, and so on."""
 
     def __init__(self, row: RowFacts, background: Sequence[str], language: str) -> None:
-        self.pools: dict[str, dict[float, Source]] = defaultdict(dict)
+        self.pools: dict[str, dict[float, Excerpt]] = defaultdict(dict)
         self.units: set[str] = set()
-        self.dates: dict[tuple[int, int], dict[int, Source]] = defaultdict(dict)
-        self.marks: dict[str, dict[str, Source]] = defaultdict(dict)
-        self.columns: dict[str, list[Source | None]] = defaultdict(list)  # By each word of their names.
+        self.dates: dict[tuple[int, int], dict[int, Excerpt]] = defaultdict(dict)
+        self.marks: dict[str, dict[str, Excerpt]] = defaultdict(dict)
+        self.columns: dict[str, list[Excerpt | None]] = defaultdict(list)  # By each word of their names.
         names = [name_in_words(fact.relation or fact.key or fact.column) for fact in row.facts]
         stated = [f.value for name, f in zip(names, row.facts, strict=True) if name.endswith(("unit", "currency"))]
         lent = frozenset(unit for value in stated for unit in unit_names(language).get(fold(value), ()))
@@ -76,12 +76,12 @@ class Given:
             found, nouns = amounts(fact.value, language), [w for w in words or [written] if w not in _COUNT_WORDS]
             is_number = len(found) == 1 and found[0].span == (0, len(fact.value))
             for noun in nouns:
-                self.columns[noun].append(Source(fact.column, fact.value) if is_number and len(nouns) == 1 else None)
+                self.columns[noun].append(Excerpt(fact.column, fact.value) if is_number and len(nouns) == 1 else None)
             for word in regex.findall(r"\p{L}+", name) if is_number else ():
                 if scale := scales.get(word) or scales.get(word.removesuffix("s")):  # As in `salary_k`.
                     found[0].readings.append(replace(first := found[0].readings[0], value=first.value * scale))
             if fact.is_code:
-                self.marks[fact.value][""] = Source(fact.column, fact.value)
+                self.marks[fact.value][""] = Excerpt(fact.column, fact.value)
             pools = [f"column {noun}" for noun in nouns] if is_number else [UNNAMED]
             is_sure = set(map(kind, units)) == {"money"}
             self._read(
@@ -93,13 +93,13 @@ class Given:
                 self._read(prose, amounts(prose, each), each, columns.get(prose), [UNNAMED])
                 possible += () if knows_number_words(each) else OFTEN_SPELLED
         possible += _derived(sorted(self.pools[TERMS]), {*self.pools["concentr-percent"], *self.pools[BARE]})
-        self.pools[POSSIBLE] = dict.fromkeys(possible, Source(None, ""))
+        self.pools[POSSIBLE] = dict.fromkeys(possible, Excerpt(None, ""))
         # The names of columns and keys hold numbers too.
         record = " ".join(map(" ".join, row.cells.items()))
         self.codes = set(_CODE.findall(record))
         for digits in regex.findall(r"(?<!\d[.,]?|\\u)\d{1,30}(?![.,]?\d)", record):
             if float(digits) not in self.pools[ANY] and -float(digits) not in self.pools[ANY]:
-                self._add(float(digits), Source(None, digits), [ANY, BARE, UNNAMED])
+                self._add(float(digits), Excerpt(None, digits), [ANY, BARE, UNNAMED])
         self._sorted = {name: sorted(pool) for name, pool in self.pools.items()}
 
     def _read(
@@ -118,32 +118,32 @@ class Given:
         for span, days in (date for each in {language, "en"} for date in dates(text, each)):
             in_dates.update(range(*span))
             for year, month, day in days:
-                self.dates[month, day][year] = source = Source(column, text[slice(*span)])
+                self.dates[month, day][year] = source = Excerpt(column, text[slice(*span)])
                 for part in (year, year % 100, month, day):
                     self._add(part, source, [ANY, BARE])
         for amount in found:
             own_pools = [ANY] if amount.span[0] in in_dates and amount.readings[0].value < 32 else [ANY, TERMS, *pools]
-            for reading in (*amount.readings, *map(Reading, amount.parts)):
+            for reading in (*amount.readings, *map(Quantity, amount.parts)):
                 own, quote = reading.units or units, text[slice(*amount.span)]
-                source = Source(column, f"{quote} {written}" if own and not reading.units else quote)
+                source = Excerpt(column, f"{quote} {written}" if own and not reading.units else quote)
                 unsure = [] if reading.units or is_sure else [f"unless {kind(unit)}" for unit in own] or [BARE]
                 self.units.update(own)
                 self._add(reading.value, source, CLOCK if own == CLOCK else [*own, *unsure, *own_pools])
                 if 0 < abs(reading.value) <= 1:  # A share may be stated in percent.
                     self._add(reading.value * 100, source, [ANY, "concentr-percent", *pools])
         for marked in _MARKED.finditer(text):
-            self.marks[marked["base"]][marked["mark"].translate(_SAME_MARK)] = Source(column, marked[0])
+            self.marks[marked["base"]][marked["mark"].translate(_SAME_MARK)] = Excerpt(column, marked[0])
 
-    def _add(self, value: float, source: Source, pools: Iterable[str]) -> None:
+    def _add(self, value: float, source: Excerpt, pools: Iterable[str]) -> None:
         for pool in pools:
             self.pools[pool].setdefault(value, source)
 
-    def find(self, pool: str, value: float, slack: float = 0) -> Source | None:
+    def find(self, pool: str, value: float, slack: float = 0) -> Excerpt | None:
         values, slack = self._sorted.get(pool, []), slack + abs(value) * 1e-12
         place = bisect_left(values, value - slack)
         return self.pools[pool][values[place]] if place < len(values) and values[place] <= value + slack else None
 
-    def gives(self, reading: Reading, slack: float) -> bool:
+    def gives(self, reading: Quantity, slack: float) -> bool:
         """Whether the evidence has the number in the same unit, in none, or in one that converts to it."""
         other_kinds = set(map(kind, self.units)) - set(map(kind, reading.units))
         pools = [BARE, *reading.units, *(f"unless {each}" for each in other_kinds)] if reading.units else [ANY]
@@ -163,7 +163,7 @@ def wrong_quantities(text: str, row: RowFacts, background: Sequence[str], langua
     if not found and not marks:
         return []
     given = Given(row, background, language)
-    settled: dict[Span, Source | None] = {m.span(): None for m in _CODE.finditer(text) if _regroups(m[0], given.codes)}
+    settled: dict[Span, Excerpt | None] = {m.span(): None for m in _CODE.finditer(text) if _regroups(m[0], given.codes)}
     settled.update(_settled_dates(text, given, language))
     for marked in marks:
         if (known := given.marks.get(marked["base"])) and marked["mark"].translate(_SAME_MARK) not in known:
@@ -190,13 +190,13 @@ def _derived(terms: list[float], percents: set[float]) -> Iterator[float]:
         if (percent := share * 100 if share < 1 else share) in percents and 0 < percent < 100:
             yield from (whole * part / 100 for part in (percent, 100 - percent, 100 + percent))
     for low, high in combinations(terms, 2) if len(terms) <= SUMMED else ():
-        if _is_year(Reading(low)) and _is_year(Reading(high)):
+        if _is_year(Quantity(low)) and _is_year(Quantity(high)):
             yield high - low - 1
         if 0 < high / 10 < low:
             yield from (high + low, high - low, 100 * (high - low) / high, 100 * (high - low) / low)
 
 
-def _settled_dates(text: str, given: Given, language: str) -> Iterator[tuple[Span, Source | None]]:
+def _settled_dates(text: str, given: Given, language: str) -> Iterator[tuple[Span, Excerpt | None]]:
     """Yields each date that the evidence gives or contradicts, with what contradicts it."""
     for span, days in dates(text, language):
         known = [(year, given.dates.get((month, day), {})) for year, month, day in days]
@@ -246,7 +246,7 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
     return Problem("unsupported", None, amount.span, f"No input gives {text[start:end]!r}.")
 
 
-def _slack(reading: Reading, before: str, english: bool) -> float:
+def _slack(reading: Quantity, before: str, english: bool) -> float:
     """Returns how far the evidence's number may be from this one."""
     size = abs(reading.value)
     if reading.units == CLOCK or _is_year(reading):  # No one rounds a time or a year.
@@ -272,5 +272,5 @@ def _nouns(text: str, amount: Amount, english: bool, has_source: bool) -> Iterat
         yield before[1].casefold()
 
 
-def _is_year(reading: Reading) -> bool:
+def _is_year(reading: Quantity) -> bool:
     return not reading.units and 1700 < reading.value < 2100

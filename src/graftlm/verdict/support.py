@@ -9,14 +9,13 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, name_in_words, sentence_spans, with_line_breaks, without_markup, words
+from graftlm.facts.words import Span, name_in_words, sentence_spans, with_line_breaks, without_markup, word_spans, words
 from graftlm.verdict.claims import Claim, claims_of
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.panel import Panel
-from graftlm.verdict.new_words import new_names, new_phrases, new_words
-from graftlm.verdict.windows import Windows, stems
+from graftlm.verdict.windows import STEM, Windows, stems
 from graftlm.verdict.wording import passages_of, readings, sentences_of
 
 MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.
@@ -33,6 +32,10 @@ class Finding:
     is_clear: bool = True  # Whether faithful texts hardly ever score so low.
     question: Question | None = None  # With `odds`, what a judge was asked and what it answered, for fitting.
     odds: float = 0.0
+
+
+def _unread(claim: Claim) -> Finding:
+    return Finding(Problem("unchecked", None, claim.span, "The judge could not read this."))
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Support:
         findings = [finding for claim in claims if claim.skips_words for finding in self._names(claim)]
         for claim, judgement in zip(asserting, self._best(self._row, [c.text for c in asserting]), strict=True):
             if judgement is None:
-                findings.append(Finding(Problem("unchecked", None, claim.span, "The judge could not read this.")))
+                findings.append(_unread(claim))
             elif judgement.supported >= 0.5:
                 findings.append(self._finding(self._unsupported(claim), self.evidence.task, judgement.supported))
             else:
@@ -73,9 +76,8 @@ class Support:
             problem = Problem("missing", fact.column, None, f"The text does not state {what}.")
             finding = self._finding(problem, "quoted" if self._quotes(fact) else "unquoted", judgement.supported)
             if finding.score < 0.5 and (self._denial(text, sentence, judgement) or 0) >= 0.5:
-                problem = Problem(
-                    "contradicted", fact.column, self._about(sentence), f"The text disagrees with {what}."
-                )
+                span = self._about(sentence)
+                problem = Problem("contradicted", fact.column, span, f"The text disagrees with {what}.")
             findings.append(replace(finding, problem=problem))
         return findings
 
@@ -94,12 +96,13 @@ class Support:
     def _doubted(self, claim: Claim, judgement: Judgement, is_standard: bool) -> list[Finding]:
         """The cells do not support the claim. It may still need no support, or have that of a picture."""
         finding = self._finding(self._unsupported(claim), self.evidence.task, judgement.supported)
+        is_open = self.evidence.given_task == "open"
         if (denial := self._denial(self._row, claim.text, judgement)) is None:
-            return [finding]
+            return [_unread(claim) if is_open else finding]
         if denial >= 0.5:
             message = f"The inputs disagree with {shorten(claim.text, 80)!r}."
             return [replace(finding, problem=Problem("contradicted", None, claim.span, message))]
-        if is_standard:
+        if is_standard or is_open:
             return []
         if not self.evidence.unread:
             return [finding]
@@ -115,7 +118,10 @@ class Support:
 
     def _seen(self, claim: Claim) -> list[Finding]:
         """A picture must fit the sentence, and each phrase that the cells lack, or else any addition would pass."""
-        phrases = new_phrases(self._plain, claim.span, self._known)
+        phrases: list[Span] = []
+        for start, end in self._new_words(claim):
+            is_next = bool(phrases) and self._plain[phrases[-1][1] : start] in (" ", "-")
+            phrases.append((phrases.pop()[0] if is_next else start, end))
         is_visible = self.english and phrases and not self._names(claim)
         if not (is_visible and self.evidence.pictures and (judge := self.panel.for_pictures())):
             return []
@@ -143,15 +149,28 @@ class Support:
 
     def _new_part(self, claim: Claim) -> Span:
         """The claim from its first word that the evidence lacks to its last, or all of it if it has no such word."""
-        new = new_words(self._plain, claim.span, self._known, self.english)
+        new = self._new_words(claim)
         return (new[0][0], new[-1][1]) if new else claim.span
 
-    def _names(self, claim: Claim) -> list[Finding]:
-        """Even a question or a greeting may not bring in a name."""
-        spans = new_names(self._plain, claim.span, self._known) if self.english else []
+    def _new_words(self, claim: Claim) -> list[Span]:
+        """Returns the claim's words of content whose stems the evidence lacks. They are where a problem is shown."""
+        from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+        part, offset = self._plain[slice(*claim.span)], claim.span[0]
         return [
-            Finding(Problem("unsupported", None, s, f"No input gives {self.text[slice(*s)]!r}.")) for s in spans[:1]
+            (offset + start, offset + end)
+            for word, (start, end) in zip(words(part), word_spans(part), strict=True)
+            if word[:STEM] not in self._known and not (self.english and (word in ENGLISH_STOP_WORDS or len(word) < 3))
         ]
+
+    def _names(self, claim: Claim) -> list[Finding]:
+        """Even a question or a greeting may not bring in a name, which is a new word with a capital inside it."""
+        first = claim.span[0] + word_spans(self._plain[slice(*claim.span)])[0][0]
+        for start, end in self._new_words(claim) if self.english else ():
+            if start > first and self._plain[start].isupper():
+                message = f"No input gives {self.text[start:end]!r}."
+                return [Finding(Problem("unsupported", None, (start, end), message))]
+        return []
 
     def _quotes(self, fact: Fact) -> bool:
         """Whether the text has a name or a phrase of the fact. A lone word or number might be about any column."""
@@ -178,7 +197,5 @@ class Support:
 
     @cached_property
     def _known(self) -> set[str]:
-        return {
-            *self._row.having,
-            *stems(name_in_words(" ".join([*self.evidence.cells, *self.evidence.questions.values()]))),
-        }
+        others = " ".join([*self.evidence.cells, *self.evidence.questions.values()])
+        return {*self._row.having, *stems(name_in_words(others))}

@@ -122,8 +122,10 @@ def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> str | 
     start, body = max(1, source.bos_length), source.bodies[0]
     labels, shares = _sum_by_word(token_texts(body[start:]), weights[:, start : len(body)].T)
     caption = "Attention, summed over layers and heads. Each word is shaded by its own greatest share."
-    caption += f" Only the first {MAX_SOURCE_WORDS} words of the source are shown." * (len(labels) > MAX_SOURCE_WORDS)
-    caption += f" Only the first {len(words)} words of the text are shown." * text_cut
+    if len(labels) > MAX_SOURCE_WORDS:
+        caption += f" Only the first {MAX_SOURCE_WORDS} words of the source are shown."
+    if text_cut:
+        caption += f" Only the first {len(words)} words of the text are shown."
     labels, grid, pictures = labels[:MAX_SOURCE_WORDS], [shares[:MAX_SOURCE_WORDS].T], []
     first = weights.shape[1] - (source.vectors.mask.shape[1] if source.vectors else 0)
     shown = shown_inputs(model.columns, row)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.messages import progress
-from graftlm.core.result import Problem, ProblemKind, Result
+from graftlm.core.result import FieldText, Problem, ProblemKind, Result
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import assessment_of
 from graftlm.evaluation.faithfulness import is_unchecked
@@ -27,7 +27,7 @@ FEWEST_COMPARED = 10
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Overview:
     checked: int
     failed: dict[int, list[Problem]]  # The texts that did not pass, by the example's index.
     is_open: bool  # Whether the texts are of a kind that has no facts to check.
@@ -47,12 +47,13 @@ class Verdict:
         return Counter(cause for causes in each for cause in causes).most_common()
 
 
-def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Verdict | None:
+def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Overview | None:
     """Returns None if the evaluation wrote no texts."""
     if not report.results:
         return None
     model, spec, assessor = runtime.model, runtime.model.spec, runtime.assessor(report.decoding)
-    is_open = spec.few_inputs and not ("passed" in report["metrics"] or not spec.codec.is_bare or report.decoding.check)
+    is_asked = spec.task_is_given or "passed" in report["metrics"] or report.decoding.check
+    is_open = spec.few_inputs and spec.codec.is_bare and not is_asked
     count = len(examples) if len(report.assessments) == len(examples) else min(len(examples), MOST_ROWS)
     failed, means = {}, set[str]()
     with progress("Checking", count) as advance:
@@ -64,16 +65,16 @@ def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Verd
                 assessment = report.assessments.get(index) or assessment_of(assessor, example.inputs, result)
                 found = assessment.problems
                 means.add(assessment.pass_means)
-            if found := [*found, *wrong_values([] if spec.codec.is_bare else spec.fields, result, example.references)]:
+            if found := [*found, *wrong_values(spec.fields, result, example.references)]:
                 failed[index] = found
             advance()
-    real = None if is_open or not spec.codec.is_bare else _real_texts(assessor, examples)
-    return Verdict(count, failed, is_open, real, _closeness(model, examples, report), sorted(means))
+    real = None if is_open else _real_texts(assessor, examples)
+    return Overview(count, failed, is_open, real, _closeness(model, examples, report), sorted(means))
 
 
 def _plain_faults(model: Graft, result: Result) -> list[Problem]:
     is_cut = result.finish_reason == "length"
-    faults = fluency.repeated(result.text, set()) + fluency.unfinished(result.text, model.checker.lexicon, is_cut)
+    faults = fluency.repeated(result.text, set()) + fluency.unfinished(result.text, model.spec.main_lexicon, is_cut)
     return [*result._broken, *faults]
 
 
@@ -81,7 +82,9 @@ def _real_texts(assessor: Assessor, examples: Sequence[Example]) -> tuple[int, i
     some, found = random.Random(0).sample(range(len(examples)), min(len(examples), REAL_TEXTS)), []
     with progress("Checking the table's own texts", len(some)) as advance:
         for example in (examples[index] for index in some):
-            found.append(assessor.text(example.inputs, example.references[0]).problems)
+            values = assessor.spec.codec.split(example.references[0])
+            texts = {name: FieldText(text, probability=1.0) for name, text in values.items()}
+            found.append(assessor.texts(example.inputs, texts).problems)
             advance()
     return found.count([]), len(found) - sum(map(is_unchecked, found))
 

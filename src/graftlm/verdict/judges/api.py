@@ -12,9 +12,9 @@ from typing import Any
 
 import httpx
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import note, warn
-from graftlm.verdict.judges.base import Judgement, Pair
+from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 
 KEY = "GRAFTLM_JUDGE_KEY"
 IN_FLIGHT, RETRIES, TIMEOUT_SECONDS = 8, 3, 60.0
@@ -43,7 +43,8 @@ def address(url: str) -> httpx.URL:
     except httpx.InvalidURL:
         parsed = httpx.URL()
     if parsed.scheme not in ("http", "https") or not parsed.host or parsed.userinfo or parsed.query:
-        raise GraftError(f"--judge-url must have the form http(s)://HOST/v1, with no query. Put a key in {KEY}.")
+        fix = f"--judge-url must have the form http(s)://HOST/v1, with no query. Put a key in {KEY}."
+        raise SettingError("The judge's address cannot be used.", fix)
     return parsed
 
 
@@ -77,16 +78,14 @@ def read_answer(body: bytes, letters: Sequence[str]) -> Judgement | None:
     return Judgement(*shares[:2]) if math.isfinite(sum(shares)) else None
 
 
-class ApiJudge:
+class ApiJudge(TextJudge):
     """No message quotes the server, whose errors may repeat the key."""
-
-    capacity = 8000  # In bytes. This fits a context of 4,096 tokens, beyond which some servers silently cut.
 
     def __init__(self, model: str, url: str, key: str) -> None:
         import openai
 
         if not (key.isascii() and key.isprintable()):
-            raise GraftError(f"{KEY} has characters that no key has. Set it again.")
+            raise SettingError("The judge's key has characters that no key has.", f"Set {KEY} again.")
         self.model, self.url, self._key = model, address(url), key
         # A proxy from the environment could read a request without TLS.
         http = openai.DefaultHttpxClient(
@@ -106,10 +105,8 @@ class ApiJudge:
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
-    def length(self, text: str) -> int:
-        return len(text.encode(errors="replace"))
-
     def __call__(self, pairs: Sequence[Pair]) -> list[Judgement | None]:
+        # Some servers silently cut what is too long, so that is not sent.
         texts = dict.fromkeys(pair for pair in pairs if isinstance(pair.evidence, str))
         fitting = [pair for pair in texts if sum(map(self.length, pair)) <= self.capacity]
         if fitting and self._is_news(sending := f"Sending rows and texts to {self.url}, for {self.model} to judge."):
@@ -160,14 +157,16 @@ class ApiJudge:
 
     def _failed(self, status: int | None, seconds: float) -> str:
         """Raises what no later request could escape, and describes the rest."""
-        where = "The judge at --judge-url"  # An error may reach a server's client, or a comparison's results.
+        # An error may reach a server's client, or a comparison's results, so it does not name the address.
         if status in (401, 403):
-            raise GraftError(f"{where} refused access (HTTP {status}). Set {KEY} to a key for {self.model}.") from None
+            fix = f"Set {KEY} to a key for {self.model}."
+            raise SettingError(f"The judge's server refused access (HTTP {status}).", fix) from None
         if status in (404, 405):
             fix = "Correct --judge, or --judge-url, which usually ends in /v1."
-            raise GraftError(f"{where} does not serve {self.model!r} (HTTP {status}). {fix}") from None
+            raise SettingError(f"The judge's server does not serve {self.model!r} (HTTP {status}).", fix) from None
         if status and status < 400:
-            raise GraftError(f"{where} redirects, and rows are sent nowhere else. Correct --judge-url.") from None
+            fault = "The judge's server redirects, and rows are sent nowhere else."
+            raise SettingError(fault, "Correct --judge-url.") from None
         if status and status < 500 and status not in (408, 429):
             return f"refused a request (HTTP {status}). Check the name in --judge, and the server's log."
         with self._lock:

@@ -25,12 +25,13 @@ class Judges(Settings):
     pictures: str = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
     copies: str | None = None  # Where the model's folder has copies of them. Loading fills it in, and it is not saved.
 
-    def reference(self, role: Role) -> Reference | None:
-        """The environment may name another judge, or none."""
+    def source(self, role: Role) -> str:
+        """Returns the name or the folder to load. The environment may name another judge, or "none"."""
         role = self._at_hand(role)
-        if name := os.environ.get(VARIABLES[role]):
-            return None if name == "none" else Reference.parse(name)
-        return self._copy(role) or Reference.parse(self._recorded(role))
+        return os.environ.get(VARIABLES[role]) or (copy.name if (copy := self._copy(role)) else self._recorded(role))
+
+    def reference(self, role: Role) -> Reference | None:
+        return None if (name := self.source(role)) == "none" else Reference.parse(name)
 
     def name(self, role: Role) -> str | None:
         if not (reference := self.reference(role)):

@@ -11,7 +11,7 @@ from torch import Tensor
 from graftlm.core.hardware import fast_dtype
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
-from graftlm.verdict.judges.base import Judgement, Pair
+from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.choice import name_of
 from graftlm.verdict.judges.deberta import PackedDeberta, is_deberta_v3
 
@@ -27,7 +27,7 @@ FACTCG = (
 )
 T5_PREFIX, T5_ANSWERS = "predict: ", [3, 209]  # MiniCheck's T5 answers with its first token.
 
-Tokens = dict[str, list[int]]
+Encoding = dict[str, list[int]]
 
 
 def _checker(reference: Reference, config: Any) -> str:
@@ -36,12 +36,12 @@ def _checker(reference: Reference, config: Any) -> str:
         if checker in name and config.model_type in architectures and config.num_labels == 2:
             return checker
     raise Unavailable(
-        f"{reference.name!r} cannot judge, because none of its classes is named entailment. Name an entailment model, "
-        "or a MiniCheck or FactCG classifier, whose folder must have that word in its name."
+        f"{reference.name!r} cannot judge, because none of its classes is named entailment.",
+        "Name an entailment model, or a MiniCheck or FactCG classifier, whose folder must have that word in its name.",
     )
 
 
-class Classifier:
+class Classifier(TextJudge):
     def __init__(self, reference: Reference, device: torch.device) -> None:
         from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -79,7 +79,7 @@ class Classifier:
                     judgements[index] = Judgement(*row) if math.isfinite(sum(row)) else None  # float16 may overflow.
         return judgements
 
-    def _encode(self, pair: Pair) -> Tokens:
+    def _encode(self, pair: Pair) -> Encoding:
         if self.checker == "factcg":
             return self._tokens(FACTCG.format(*pair))
         if self.checker == "minicheck":  # It reads one text, in which the end token separates the two.
@@ -88,7 +88,7 @@ class Classifier:
             return {"input_ids": [*evidence, *claim, self.tokenizer.eos_token_id]}
         return self._tokens(*pair)
 
-    def _tokens(self, *texts: str, add_special_tokens: bool = True) -> Tokens:
+    def _tokens(self, *texts: str, add_special_tokens: bool = True) -> Encoding:
         """A text that spells a special token stays text.
 
         A unigram vocabulary has those tokens among its pieces, and finds them even so. They are then spelled out.
@@ -102,7 +102,7 @@ class Classifier:
         rest = {key: [value for value, piece in zip(found[key], pieces, strict=True) for _ in piece] for key in found}
         return {"input_ids": [token for piece in pieces for token in piece], **rest}
 
-    def _logits(self, pairs: Sequence[Tokens]) -> Tensor:
+    def _logits(self, pairs: Sequence[Encoding]) -> Tensor:
         if self.packed:
             return self.packed([pair["input_ids"] for pair in pairs])
         inputs = self.tokenizer.pad(pairs, return_tensors="pt").to(self.model.device)

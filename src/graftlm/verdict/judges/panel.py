@@ -15,7 +15,7 @@ from graftlm.core.cells import fingerprint
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.verdict.judges.api import KEY, ApiJudge, address
-from graftlm.verdict.judges.base import Judge, TextJudge
+from graftlm.verdict.judges.base import TextJudge, judges, registered_key
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES, VARIABLES, Judges, Role, name_of
 from graftlm.verdict.judges.classifier import Classifier
 from graftlm.verdict.judges.pictures import PictureJudge
@@ -35,18 +35,22 @@ class Panel:
     device: torch.device = CPU
 
     def __post_init__(self) -> None:
-        if self.judging.judge_url:
-            address(self.judging.judge_url)
+        if (url := self.judging.judge_url) and not registered_key(self.judging.judge or "", url):
+            address(url)
 
     def name(self, role: Role) -> str | None:
         """Returns the name under which the judge's fit and a calibration are kept, or None if there is no judge.
 
-        It is NAME@COMMIT, or api:MODEL. It has no path and no URL, since a model's folder stores it.
+        It is NAME@COMMIT, api:MODEL or KEY:NAME. It has no path and no URL, since a model's folder stores it.
         """
-        if role == "pictures" or not (name := self.judging.judge):
+        if role == "pictures":
             return self.stored.name(role)
-        if self.judging.judge_url:  # A server may call a model by its path. This class takes both kinds of slash.
-            return f"api:{path.name}@{fingerprint(name)}" if (path := PureWindowsPath(name)).root else f"api:{name}"
+        name, url = self.judging.judge or self.stored.source(role), self.judging.judge_url
+        if (key := registered_key(name, url)) or url:
+            path = PureWindowsPath(name)  # A server may call a model by its path. This class takes both slashes.
+            return f"{key or 'api'}:{f'{path.name}@{fingerprint(name)}' if path.root else name}"
+        if not self.judging.judge:
+            return self.stored.name(role)
         return None if name == "none" else name_of(Reference.parse(name))
 
     def names(self, roles: Iterable[Role] = get_args(Role)) -> dict[Role, str | None]:
@@ -54,18 +58,25 @@ class Panel:
 
     def for_texts(self, role: Role) -> TextJudge | None:
         """A judge that the user has named must load. Without a default one, texts are unchecked."""
-        name = self.judging.judge or os.environ.get(VARIABLES[role])
+        name, url = self.judging.judge or self.stored.source(role), self.judging.judge_url
         with _loading:
-            if url := self.judging.judge_url:
+            if key := registered_key(name, url):
+                return _load_registered(key, name, url, self.device)
+            if url:
                 return load_api(name, url, os.environ.get(KEY, "").strip())
-            if name:
+            if self.judging.judge or os.environ.get(VARIABLES[role]):
                 return None if name == "none" else load_classifier(Reference.parse(name), self.device)
             return _if_available(load_classifier, self.stored.reference(role), self.device, NO_TEXTS)
 
-    def for_pictures(self) -> Judge | None:
+    def for_pictures(self) -> PictureJudge | None:
         """It always runs on this machine."""
         with _loading:
             return _if_available(load_pictures, self.stored.reference("pictures"), self.device, NO_PICTURES)
+
+
+@cache
+def _load_registered(key: str, name: str, url: str | None, device: torch.device) -> TextJudge:
+    return judges[key](name, url, device)
 
 
 @cache
