@@ -56,7 +56,7 @@ def test_flags_override_the_config_and_the_choices_are_printed(cli, lm, table, t
         (["t.csv", "--target", "text", "--epochs", "2.5"], "'epochs' cannot be '2.5'"),
         (["t.csv", "--target", "text", "--input", "colour", "id"], "repeat a flag"),
         (["t.csv", "--target", "text", "--config", "gone.toml"], "Cannot read the config file"),
-        (["t.csv", "--target", "text"], "(mamba) cannot be used with --method psa"),
+        (["t.csv", "--target", "text"], "(mamba) cannot be used with the method psa"),
     ],
 )
 def test_mistakes_get_one_message_before_weights_load(cli, tiny_lm, table, tmp_path, monkeypatch, words, message):

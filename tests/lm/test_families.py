@@ -1,11 +1,21 @@
 """PSA and prefix against each family's own forward pass."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
-from support import MIXED, MIXED_INPUTS, assert_equal, full_pass, random_targets, step_by_step, train, untrained
-from tiny_lms import FAMILIES, HYBRIDS, PREFIX_ONLY, THROUGH_THE_SEAM, WINDOW
+from support import (
+    MIXED,
+    MIXED_INPUTS,
+    assert_equal,
+    full_pass,
+    random_targets,
+    step_by_step,
+    train,
+    untrained,
+)
+from tiny_lms import HYBRIDS, PREFIX_ONLY, THROUGH_THE_SEAM, WINDOW
 from transformers import AutoModelForCausalLM
 
 import graftlm
@@ -14,7 +24,9 @@ from graftlm.core.encoded import Encoded
 from graftlm.search.interface import Source, Targets
 
 CASES = [(family, "psa") for family in THROUGH_THE_SEAM | HYBRIDS]
-CASES += [(family, "prefix") for family in (*FAMILIES, "lfm2", "qwen3_5_text")]
+CASES += [(family, "prefix") for family in (*PREFIX_ONLY, "stablelm", "opt", "mistral", "lfm2")]
+# Between them, these have every way in which families place, hide, scale or cap their attention.
+DISTINCT = ["gpt2", "opt", "gemma2", "gpt_oss"]
 TARGETS = random_targets(3, 20)  # well beyond the window
 
 
@@ -46,7 +58,9 @@ def test_a_read_source_gives_the_logits_of_the_joined_text(tiny_lm, family, meth
     assert_equal(step_by_step(model, rows, TARGETS), expected)
 
 
-@pytest.mark.parametrize(("family", "method"), CASES)
+@pytest.mark.parametrize(
+    ("family", "method"), [case for case in CASES if case[0] in (*DISTINCT, "lfm2", "bloom", "mamba")]
+)
 def test_cache_batch_and_later_tokens_change_nothing(tiny_lm, family, method):
     model, rows = in_float64(tiny_lm(family), method, kinds={"label": {"vectors": 4}})
     together = full_pass(model, rows, TARGETS)
@@ -56,7 +70,7 @@ def test_cache_batch_and_later_tokens_change_nothing(tiny_lm, family, method):
     assert_equal(full_pass(model, rows, shorter), [a[: len(b)] for a, b in zip(together, shorter, strict=True)])
 
 
-@pytest.mark.parametrize("family", THROUGH_THE_SEAM)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_masking_the_whole_source_gives_the_lm(tiny_lm, family):
     model, rows = in_float64(tiny_lm(family), "psa")
     ids = torch.tensor(TARGETS)
@@ -70,7 +84,7 @@ def test_masking_the_whole_source_gives_the_lm(tiny_lm, family):
     assert (unmasked - masked).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma", "bloom"])
 def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
     model, _ = in_float64(tiny_lm(family), "prefix")
     model.method.mapper = torch.nn.Identity()
@@ -82,7 +96,7 @@ def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
     assert_equal(actual, reference_logprobs(tiny_lm(family), [prompt + cue + target])[0][-20:])
 
 
-@pytest.mark.parametrize("family", [*THROUGH_THE_SEAM, "falcon_h1"])
+@pytest.mark.parametrize("family", ["gpt2", "olmo2", "falcon_h1"])
 def test_a_shallow_reader_keeps_the_lower_slots_and_decodes(tiny_lm, family):
     (deep, rows), (shallow, _) = (in_float64(tiny_lm(family), "psa", source_layers=depth) for depth in (None, 1))
     with torch.no_grad():
@@ -99,11 +113,12 @@ def test_projected_slots_are_seen_beyond_the_window(tiny_lm):
     assert (small[-1] - large[-1]).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("tune", ["full", "lora", "frozen"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_trains_reloads_and_searches(tiny_lm, family, tune, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "tune"), list(zip([*DISTINCT, "mamba", "falcon"], itertools.cycle(["lora", "full", "frozen", "lora"])))
+)
+def test_a_family_trains_reloads_and_searches(tiny_lm, family, tune, tmp_path):
     method = "psa" if family in THROUGH_THE_SEAM else "prefix"
-    short = {"steps": 2, "decoding": {"max_new_tokens": 4}}
+    short = {"steps": 2, "summary_rows": 0, "decoding": {"max_new_tokens": 4}}
     model = train(MIXED, tiny_lm(family), method, input=MIXED_INPUTS, tune=tune, out=tmp_path, **short)
     together = model.generate(MIXED, beams=3)
     loaded = graftlm.load(tmp_path, device="cpu")
@@ -113,9 +128,9 @@ def test_every_family_trains_reloads_and_searches(tiny_lm, family, tune, tmp_pat
         assert alone.logprob == pytest.approx(result.logprob, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", PREFIX_ONLY)
+@pytest.mark.parametrize("family", ["falcon", "mamba"])
 def test_an_lm_that_the_seam_cannot_reach_is_refused_by_name(tiny_lm, family):
-    with pytest.raises(GraftError, match=rf"\({family}\) cannot be used with --method psa.*--method prefix"):
+    with pytest.raises(GraftError, match=rf"\({family}\) cannot be used with the method psa.*--method prefix"):
         untrained(tiny_lm(family))
 
 

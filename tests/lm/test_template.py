@@ -5,7 +5,7 @@ import re
 
 import pytest
 from servers import serving
-from support import COLOURS, prepare, train
+from support import COLOURS, overfit, prepare, train
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
@@ -18,11 +18,10 @@ def lm_with(folder, *style, **options):
     return save_tiny_lm(folder / "lm", "llama", make_tokenizer(*style, **options))
 
 
-@pytest.mark.parametrize("method", ["psa", "prefix"])
 @pytest.mark.parametrize("chat", [False, True])
 @pytest.mark.parametrize(("style", "count"), [("pieces", 1), ("bytes", 0)])
-def test_bos_appears_once_if_the_tokenizer_adds_it(tmp_path, style, count, chat, method):
-    model, plan, _ = prepare(COLOURS, lm_with(tmp_path, style, chat), method, prompt="the word")
+def test_bos_appears_once_if_the_tokenizer_adds_it(tmp_path, style, count, chat):
+    model, plan, _ = prepare(COLOURS, lm_with(tmp_path, style, chat), prompt="the word")
     for inputs in ({"colour": "red"}, {}):
         ids = model.encode_rows([inputs]).ids[0] + plan.train[0].targets[0]
         assert ids.count(BOS) == count
@@ -34,16 +33,15 @@ def test_a_tokenizer_without_eos_is_refused(tmp_path):
         prepare(COLOURS, lm_with(tmp_path, eos=None))
 
 
-@pytest.mark.parametrize("method", ["psa", "prefix"])
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
-def test_the_target_follows_the_cue_as_in_running_text(tmp_path, style, method):
+def test_the_target_follows_the_cue_as_in_running_text(tmp_path, style):
     folder = lm_with(tmp_path, style)
-    model, plan, _ = prepare(ANSWERS, folder, method, target="Answer")
+    model, plan, _ = prepare(ANSWERS, folder, target="Answer")
     tokenizer = model.template.tokenizer.pretrained
     source, target = model.encode_rows([{"word": "cat"}]).ids[0], plan.train[0].targets[0]
     assert source + target == [*tokenizer("word: cat\nAnswer: yes")["input_ids"], EOS]
     assert len(target) == 2
-    trained = train(ANSWERS, folder, method, target="Answer")
+    trained = train(ANSWERS, folder, target="Answer", summary_rows=0)
     result = trained.generate({"word": "cat"})
     assert (result.text, result.tokens) == ("yes", [" yes", "</s>"])
     assert result.logprob == pytest.approx(trained.score({"word": "cat"}, "yes").logprob, abs=1e-5)
@@ -57,7 +55,7 @@ def test_a_chat_lm_gets_its_own_template_and_stops_at_the_end_of_its_turn(tmp_pa
     expected = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     assert model.encode_rows([{"colour": "red"}]).ids[0] == expected
     assert plan.train[0].targets[0][-1] == END_OF_TURN
-    train(COLOURS, folder, prompt="one word", out=tmp_path / "model")
+    train(COLOURS, folder, prompt="one word", summary_rows=0, out=tmp_path / "model")
     result = graftlm.load(tmp_path / "model").generate({"colour": "blue"})
     assert (result.text, result.finish_reason) == ("sky", "stop")
 
@@ -72,10 +70,10 @@ def test_a_special_token_typed_in_a_cell_stays_text(tmp_path, chat):
     assert model.template.text(target) == rows[0]["text"]
 
 
-@pytest.mark.parametrize("method", ["psa", "prefix", "shallow-fusion"])
+@pytest.mark.parametrize("method", ["psa", "shallow-fusion"])
 def test_padding_rows_of_the_vocabulary_are_kept_and_never_written(tmp_path, method):
     size = len(make_tokenizer())
-    train(COLOURS, save_tiny_lm(tmp_path / "lm", spare_rows=200), method, steps=1, out=tmp_path / "model")
+    overfit(COLOURS, save_tiny_lm(tmp_path / "lm", spare_rows=200), method, steps=1, out=tmp_path / "model")
     model = graftlm.load(tmp_path / "model")
     assert len(model._model.lm.model.get_input_embeddings().weight) == size + 200
     result = model.generate({"colour": "red"}, temperature=5, n=20, max_new_tokens=20, seed=0)
@@ -112,8 +110,8 @@ def test_a_template_is_used_only_if_the_lm_learned_its_end(tmp_path, files, sett
 
 def test_a_run_that_began_with_a_base_lms_template_keeps_it(tmp_path):
     folder = with_ends(tmp_path / "lm", "qwen3", EOS, EOS)
-    train(COLOURS, folder, chat=True, steps=1, out=tmp_path / "m")
-    assert train(COLOURS, folder, steps=1, out=tmp_path / "m", resume=True)._model.spec.frame.chat
+    overfit(COLOURS, folder, chat=True, steps=1, out=tmp_path / "m")
+    assert overfit(COLOURS, folder, steps=1, out=tmp_path / "m", resume=True)._model.spec.frame.chat
 
 
 def long_chat(word, said="no"):
@@ -174,7 +172,7 @@ def test_a_list_of_earlier_turns_loses_its_first_items(lm):
 
 
 def test_a_stored_model_and_its_server_keep_the_newest_turns(lm, tmp_path):
-    train(chats(), lm, max_source_tokens=70, steps=1, out=tmp_path / "m")
+    overfit(chats(), lm, max_source_tokens=70, steps=1, out=tmp_path / "m")
     whole, oldest_changed = long_chat("red"), long_chat("red")
     oldest_changed[1] = {"role": "user", "content": "the sky is blue"}
     asked = [whole, oldest_changed, long_chat("red", "yes")]

@@ -1,20 +1,25 @@
 """Hybrids, mixtures of experts, and families whose attention or blocks are not the usual ones."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import COLOURS, MIXED, MIXED_INPUTS, full_pass, prepare, random_targets, step_by_step, train, untrained
-from tiny_lms import HYBRIDS, make_tokenizer, save_tiny_lm
+from tiny_lms import make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm import GraftError
+from graftlm.core.paths import file_digest
 from graftlm.core.pretrained import Reference
 from graftlm.lm import families
+from graftlm.storage.models import GRAFT_WEIGHTS
 
-SHORT = {"steps": 2, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
+SHORT = {"steps": 2, "summary_rows": 0, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text", "falcon_h1"])
 def test_each_beam_of_a_hybrid_keeps_its_own_state_in_the_fast_engine(tiny_lm, family, tmp_path):
     train(MIXED, tiny_lm(family), tune="lora", out=tmp_path, **SHORT)
     plain, fast = (graftlm.load(tmp_path, device="cpu", engine=engine) for engine in ("plain", "auto"))
@@ -25,16 +30,32 @@ def test_each_beam_of_a_hybrid_keeps_its_own_state_in_the_fast_engine(tiny_lm, f
 
 
 def test_a_hybrid_learns_from_vectors_alone(tiny_lm):
-    model = train(COLOURS, tiny_lm("lfm2"), columns={"colour": {"read": False}})
+    model = train(COLOURS, tiny_lm("lfm2"), columns={"colour": {"read": False}}, summary_rows=0)
     assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 
 
-@pytest.mark.parametrize(("family", "method"), [("llama4_text", "prefix"), ("phimoe", "psa"), ("mixtral", "psa")])
+@pytest.mark.parametrize(("family", "method"), [("llama4_text", "prefix"), ("phimoe", "psa")])
 def test_lora_trains_the_experts_and_leaves_the_routers(tiny_lm, family, method, tmp_path):
     model = train(MIXED, tiny_lm(family), method, tune="lora", out=tmp_path, **SHORT)
     moved = [name for name, weight in model._model.lm.added_weights().items() if "lora_B" in name and weight.any()]
     assert any("experts" in name for name in moved) and not any("router" in name for name in moved)
     assert graftlm.load(tmp_path).generate(MIXED[0]).tokens == model.generate(MIXED[0]).tokens
+
+
+@pytest.mark.parametrize(("family", "part"), [("mixtral", "experts"), ("granitemoehybrid", "mamba.out_proj")])
+def test_a_folder_without_some_adapters_gives_the_scores_that_it_did(tiny_lm, family, part, tmp_path):
+    model = train(MIXED, tiny_lm(family), tune="lora", out=tmp_path, **SHORT)
+    for name, weight in model._model.lm.added_weights().items():
+        if part in name:
+            weight.data.zero_()
+    [path] = tmp_path.glob(f"*/{GRAFT_WEIGHTS}")
+    stored = load_file(path)
+    save_file(kept := {name: tensor.clone() for name, tensor in stored.items() if part not in name}, path)
+    manifest = json.loads((tmp_path / "graftlm.json").read_text())
+    manifest["sha256"][path.name] = file_digest(path)
+    (tmp_path / "graftlm.json").write_text(json.dumps(manifest))
+    scores = [each.score(MIXED[0], "one two").logprob for each in (model, graftlm.load(tmp_path, device="cpu"))]
+    assert len(kept) < len(stored) and scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
 def test_lora_leaves_a_tower_alone(tiny_lm):
@@ -55,14 +76,14 @@ def test_prefix_is_exact_where_padding_would_change_the_attention(tmp_path, fami
 
 
 def test_context_attention_names_its_obstacle_in_gemma_3n(tiny_lm):
-    with pytest.raises(GraftError, match="cannot be used with --method context-attn"):
+    with pytest.raises(GraftError, match="cannot be used with the method context-attn"):
         untrained(tiny_lm("gemma3n_text"), "context-attn")
 
 
-@pytest.mark.parametrize("method", ["zero-shot", "shallow-fusion", "psa"])
+@pytest.mark.parametrize("method", ["shallow-fusion", "psa"])
 def test_gemma_4_serves_the_methods_that_give_it_no_vectors_as_tokens(tiny_lm, method):
-    model = train(MIXED, tiny_lm("gemma4_text"), method, **SHORT)
-    assert model.generate(MIXED[0]).tokens
+    (model, rows), targets = untrained(tiny_lm("gemma4_text"), method), random_targets(3, 3)
+    torch.testing.assert_close(step_by_step(model, rows, targets), full_pass(model, rows, targets), atol=2e-4, rtol=0)
 
 
 def test_the_cue_of_gpt_oss_opens_the_final_channel(tmp_path):

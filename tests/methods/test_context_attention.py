@@ -1,7 +1,6 @@
 import pytest
 import torch
 from support import assert_equal, full_pass, lm_alone, random_targets, step_by_step, untrained
-from tiny_lms import THROUGH_THE_SEAM
 from transformers import AutoModelForCausalLM
 
 from graftlm import GraftError
@@ -15,7 +14,7 @@ def silenced(model):
     return model
 
 
-@pytest.mark.parametrize("family", THROUGH_THE_SEAM)
+@pytest.mark.parametrize("family", ["gpt_neox", "opt", "gemma2", "olmo2"])
 def test_the_fair_wiring_with_a_zero_output_map_is_the_lm(tiny_lm, family):
     model, rows = untrained(tiny_lm(family), "context-attn")
     plain, with_source = lm_alone(tiny_lm(family), model, TARGETS), torch.stack(full_pass(model, rows, TARGETS))

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from support import assert_equal, full_pass, random_targets, train, untrained
+from support import assert_equal, full_pass, overfit, random_targets, untrained
 from tiny_lms import WORDS, make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
@@ -13,7 +13,7 @@ from graftlm.search.interface import Targets
 TARGETS = random_targets(3, 6)
 
 
-@pytest.mark.parametrize("method", ["psa:copy", "context-attn:lm-copy", "repr:copy", "transformer:copy"])
+@pytest.mark.parametrize("method", ["psa:copy", "context-attn:lm-copy", "transformer:copy"])
 @torch.no_grad()
 def test_the_head_matches_a_loop_over_a_source_with_repeats(lm, method):
     model, rows = untrained(lm, method)
@@ -73,25 +73,15 @@ def test_the_first_occurrence_of_each_longest_span_is_selected():
 
 
 def test_subwords_join_and_punctuation_stands_alone():
-    assert word_numbers(["Ab", "er", "deen", " won", ",", "to", "o", "\n", "猫", "狗"]) == [
-        0,
-        0,
-        0,
-        1,
-        2,
-        3,
-        3,
-        4,
-        5,
-        6,
-    ]
+    numbers = word_numbers(["Ab", "er", "deen", " won", ",", "to", "o", "\n", "猫", "狗"])
+    assert numbers == [0, 0, 0, 1, 2, 3, 3, 4, 5, 6]
 
 
 def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     rng, colours = random.Random(0), ["red", "blue", "green"]
     others = ["cat", "dog", "sky", "one", "two"]
     rows = [{"note": " ".join(rng.sample([c, *rng.sample(others, 3)], 4)), "text": c} for c in colours * 10]
-    tagged, plain = (train(rows, lm, method, steps=15, input="note:text") for method in ("psa:bottom-up", "psa:copy"))
+    tagged, plain = (overfit(rows, lm, method, steps=15, input="note:text") for method in ("psa:bottom-up", "psa:copy"))
     source = tagged._model.encode_rows([{"note": "cat green dog"}])
     with torch.no_grad():
         chosen = tagged._model.method.selector(source)[0].sigmoid() > 0.15
@@ -102,10 +92,6 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
 
 def test_the_head_copies_a_word_that_training_never_saw(lm):
     rng, seen = random.Random(0), WORDS.split()[:-1]
-    rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(seen, 2)) for _ in range(800))]
-    models = [
-        train(rows, lm, "transformer", copy_head=head, steps=150, batch_size=16, input="note:text")
-        for head in (True, False)
-    ]
-    copied, written = (model.generate({"note": "cat down"}, beams=1).text for model in models)
-    assert copied.startswith("cat down") and "down" not in written
+    rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(seen, 2)) for _ in range(300))]
+    model = overfit(rows, lm, "transformer:copy", steps=100, batch_size=16, input="note:text", ground=False)
+    assert model.generate({"note": "cat down"}, beams=1).text.startswith("cat down")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import assert_equal, full_pass, lm_alone, prepare, random_targets, step_by_step, untrained
-from tiny_lms import THROUGH_THE_SEAM, make_tokenizer, save_tiny_lm
+from tiny_lms import make_tokenizer, save_tiny_lm
 
 from graftlm import GraftError
 from graftlm.lm import seam
@@ -36,7 +36,7 @@ def test_single_input_with_zero_segments_is_the_lm_on_the_joined_text(lm):
     assert_equal(torch.cat(full_pass(marked, rows, TARGETS)), expected)
 
 
-@pytest.mark.parametrize("family", THROUGH_THE_SEAM)
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
 def test_multi_input_without_contexts_is_the_lm(tiny_lm, family):
     model, rows = untrained(tiny_lm(family), "multi-input", as_text=True)
     model.method.segments.embedding.weight.data.zero_()

@@ -3,7 +3,18 @@ import math
 import pytest
 import torch
 from enumeration import LONGEST, STRINGS, searched, total
-from support import COLOURS, assert_equal, full_pass, lm_alone, objective_of, prepare, random_targets, train, untrained
+from support import (
+    COLOURS,
+    assert_equal,
+    full_pass,
+    lm_alone,
+    objective_of,
+    overfit,
+    prepare,
+    random_targets,
+    train,
+    untrained,
+)
 from transformers import AutoModelForCausalLM
 
 import graftlm
@@ -27,7 +38,7 @@ def test_the_lm_sees_no_input_and_enters_with_its_weight(lm):
 
 
 def test_the_weight_is_chosen_on_validation_data_and_the_lm_never_changes(lm):
-    model = train(COLOURS, lm, "shallow-fusion", valid=COLOURS[:2], lm_weight=None, steps=20)
+    model = train(COLOURS, lm, "shallow-fusion", valid=COLOURS[:2], lm_weight=None, steps=5, summary_rows=0)
     losses = dict(model._model.record["stages"][1]["losses"])
     assert len(set(losses.values())) > 1
     assert_equal(model._model.method.lm_weight.item(), min(losses, key=losses.get))
@@ -69,8 +80,8 @@ def test_postnorm_has_the_best_token_of_prenorm_and_is_nearly_uniform(lm):
 def test_postnorm_trains_and_survives_saving(lm, tmp_path):
     """It is not asked to learn the toy task: its loss rewards putting everything on one likely token."""
     models = (
-        train(COLOURS, lm, "simple-fusion:postnorm", steps=1),
-        train(COLOURS, lm, "simple-fusion:postnorm", out=tmp_path),
+        overfit(COLOURS, lm, "simple-fusion:postnorm", steps=1),
+        overfit(COLOURS, lm, "simple-fusion:postnorm", steps=8, out=tmp_path),
     )
     early, late, loaded = (
         sum(result.logprob for result in model.score(COLOURS[:2], ["apple", "sky"]))

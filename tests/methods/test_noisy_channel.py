@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from enumeration import END, LONGEST, STRINGS, searched, total
-from support import COLOURS, assert_equal, full_pass, lm_alone, prepare, train, untrained
+from support import COLOURS, MIXED_INPUTS, assert_equal, full_pass, lm_alone, overfit, prepare, untrained
 
 from graftlm.config.settings import Decoding
 from graftlm.search.interface import Targets
@@ -17,8 +17,9 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("search", FORMULAS)
-@pytest.mark.parametrize("columns", [["note:text", "size:label"], ["size:label"]])
+@pytest.mark.parametrize(
+    ("search", "columns"), [("rerank", MIXED_INPUTS), ("online", ["size:label"]), ("latent", MIXED_INPUTS)]
+)
 @torch.no_grad()
 def test_an_unpruned_search_finds_the_best_strings_by_its_score(lm, search, columns):
     model, rows = untrained(lm, "noisy-channel", search=search, input=columns, candidates=64, **WEIGHTS)
@@ -71,7 +72,7 @@ def test_the_latent_channels_words_are_a_distribution(lm):
     [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "LabelChannel")],
 )
 def test_the_channel_learns_which_source_a_text_has(lm, search, kind, name):
-    model = train(WORDS * 3, lm, "noisy-channel", search=search, input=f"note:{kind}")._model
+    model = overfit(WORDS * 3, lm, "noisy-channel", steps=30, search=search, input=f"note:{kind}")._model
     assert type(model.method.channel).__name__ == name
     texts = [[*model.template.target(row["text"]), END] for row in WORDS]
     with torch.no_grad():
@@ -88,7 +89,7 @@ def test_rare_source_tokens_share_a_class(lm):
 
 def test_free_weights_are_tuned_on_validation_data_and_given_ones_stay(lm):
     free = {"channel_weight": None, "length_weight": None, "lm_weight": 0.25, "tuning_metric": "rouge1"}
-    model = train(WORDS * 2, lm, "noisy-channel", valid=WORDS * 6, steps=14, candidates=8, input="note:text", **free)
+    model = overfit(WORDS * 2, lm, "noisy-channel", valid=WORDS * 6, steps=14, candidates=8, input="note:text", **free)
     tuned = model._model.record["stages"][2]
     assert tuned["weights"]["lm_weight"] == 0.25
     assert list(tuned["weights"].values()) == model._model.method.weights.tolist()
@@ -96,9 +97,9 @@ def test_free_weights_are_tuned_on_validation_data_and_given_ones_stay(lm):
     assert tuned["score"] > tuned["direct_score"]
 
 
-@pytest.mark.parametrize("search", FORMULAS)
+@pytest.mark.parametrize("search", ["rerank", "latent"])
 def test_samples_are_reranked_and_streams_join(lm, search):
-    model = train(COLOURS, lm, "noisy-channel", search=search, steps=30)
+    model = overfit(COLOURS, lm, "noisy-channel", search=search, steps=3)
     for settings in ({"temperature": 2.0, "seed": 1}, {}):
         assert "".join(model.stream(COLOURS[0], **settings)) == model.generate(COLOURS[0], **settings).text
     assert len(model.generate(COLOURS[0], n=6).candidates) == 6

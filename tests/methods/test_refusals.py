@@ -1,7 +1,8 @@
 """What a method cannot do is refused, with the reason, before any weights load."""
 
 import pytest
-from support import train
+import torch
+from support import full_pass, random_targets, step_by_step, train, untrained
 
 from graftlm import GraftError
 
@@ -38,7 +39,7 @@ ROWS = [{"x": [1.0, 2.0], "note": "cat", "text": "a"}, {"x": [2.0, 1.0], "note":
     ],
 )
 def test_it_is_refused_with_the_reason(lm, method, settings, message, monkeypatch):
-    monkeypatch.setattr("graftlm.training.run.build", None)
+    monkeypatch.setattr("graftlm.model.graft.load_lm", None)
     with pytest.raises(GraftError, match=message):
         train(ROWS, lm, method, **settings)
 
@@ -50,15 +51,14 @@ def test_vectors_beyond_the_context_are_refused(tiny_lm):
 
 @pytest.mark.parametrize("method", ["context-attn", "multi-input", "repr", "transformer:tgt-elmo"])
 def test_an_lm_without_the_seam_is_refused_where_it_is_needed(tiny_lm, method):
-    with pytest.raises(GraftError, match=r"falcon.*cannot be used with --method"):
+    with pytest.raises(GraftError, match=r"falcon.*cannot be used with the method"):
         train(ROWS, tiny_lm("falcon"), method)
 
 
 @pytest.mark.parametrize(
-    "method", ["transformer:copy", "simple-fusion", "deep-fusion", "cold-fusion", "noisy-channel:online", "zero-shot"]
+    ("family", "method"),
+    [("falcon", "transformer:copy"), ("mamba", "deep-fusion"), ("falcon", "noisy-channel"), ("mamba", "zero-shot")],
 )
-@pytest.mark.parametrize("family", ["falcon", "mamba"])
 def test_the_others_take_any_causal_lm(tiny_lm, family, method):
-    model = train(ROWS, tiny_lm(family), method, steps=1, input="note")
-    result = model.generate(ROWS[0], min_new_tokens=2, max_new_tokens=3, beams=2)
-    assert 2 <= len(result.tokens) <= 3
+    (model, rows), targets = untrained(tiny_lm(family), method), random_targets(3, 3)
+    torch.testing.assert_close(step_by_step(model, rows, targets), full_pass(model, rows, targets), atol=2e-4, rtol=0)

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from media_samples import encode
-from support import COLOURS, assert_equal, full_pass, prepare, random_targets, step_by_step, train, untrained
-from tiny_lms import THROUGH_THE_SEAM
+from support import COLOURS, assert_equal, full_pass, overfit, prepare, random_targets, step_by_step, train, untrained
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -60,8 +59,8 @@ def test_a_one_hot_mix_is_that_layer_of_the_lm(tiny_lm, family):
     assert layer == 3
 
 
-@pytest.mark.parametrize("family", THROUGH_THE_SEAM)
-def test_every_family_gives_its_layers(tiny_lm, family):
+@pytest.mark.parametrize("family", ["opt", "granite"])
+def test_a_family_that_projects_or_scales_its_embeddings_gives_its_layers(tiny_lm, family):
     model, rows = untrained(tiny_lm(family), "repr")
     torch.testing.assert_close(step_by_step(model, rows, TARGETS), full_pass(model, rows, TARGETS), atol=2e-4, rtol=0)
 
@@ -70,7 +69,7 @@ def test_every_family_gives_its_layers(tiny_lm, family):
     ("method", "changes"), [("repr", False), ("transformer:tgt-elmo", False), ("transformer:tgt-ft", True)]
 )
 def test_an_update_changes_the_lm_only_under_fine_tuning(lm, method, changes):
-    ours, theirs = train(COLOURS, lm, method, steps=1)._model, AutoModelForCausalLM.from_pretrained(lm)
+    ours, theirs = overfit(COLOURS, lm, method, steps=1)._model, AutoModelForCausalLM.from_pretrained(lm)
     after = ours.lm.model.state_dict()
     assert any(not torch.equal(after[name], weight) for name, weight in theirs.state_dict().items()) == changes
     if method == "repr":
@@ -81,7 +80,7 @@ def test_an_update_changes_the_lm_only_under_fine_tuning(lm, method, changes):
 @pytest.mark.parametrize(("form", "changes"), [("elmo", False), ("ft", True)])
 def test_a_source_lm_embeds_the_text_and_changes_only_under_fine_tuning(lm, tiny_encoder, form, changes, tmp_path):
     settings = {"source_lm": form, "source_model": tiny_encoder("bert"), "input": "note:text", "width": 16}
-    model = train(NOTES, lm, "transformer", out=tmp_path / "model", **settings)
+    model = train(NOTES, lm, "transformer", out=tmp_path / "model", summary_rows=0, **settings)
     assert model._model.encode_rows([{"note": "the dog"}]).lines == [[]]
     after = model._model.columns.encoders[0].pretrained.backbone.loaded().network.state_dict()
     before = AutoModel.from_pretrained(tiny_encoder("bert")).state_dict()

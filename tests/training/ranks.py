@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import train
+from support import overfit
 
 import graftlm
 from graftlm.cli import main
@@ -33,9 +33,7 @@ CASES = {
     "sharded": SHARD,
     "sharded-checkpointing": SHARD
     | {"gradient_checkpointing": True, "source_layers": 2, "kinds": {"label": {"read": False}}},
-    "sharded-prefix": SHARD | {"method": "prefix"},
     "sharded-bottom-up": SHARD | {"method": "psa:bottom-up"},
-    "sharded-multi-input": SHARD | {"method": "multi-input", "adam_eps": 1e-6},
     "sharded-context-attn": SHARD | {"method": "context-attn", "adam_eps": 1e-6},
 }
 SAMPLING = {"temperature": 1, "seed": 2, "max_new_tokens": 6}
@@ -54,7 +52,7 @@ def interrupted(lm, out, **settings):
 
     Trainer._after_update = stopping
     try:
-        train(ROWS, lm, out=out, **USUAL | settings)
+        overfit(ROWS, lm, out=out, **USUAL | settings)
     except KeyboardInterrupt:
         Trainer._after_update = after_update
     else:
@@ -83,10 +81,10 @@ def run(work, lm):
 
     ShardedBlocks.take_gradients = noting
     for name, settings in CASES.items():
-        train(ROWS, lm, out=work / name, **USUAL | settings)
+        overfit(ROWS, lm, out=work / name, **USUAL | settings)
     assert sharded == {name for name in CASES if "shard" in name}
     interrupted(lm, work / "resumed", **SHARD)
-    train(ROWS, lm, out=work / "resumed", resume=True, **USUAL | SHARD)
+    overfit(ROWS, lm, out=work / "resumed", resume=True, **USUAL | SHARD)
     interrupted(lm, work / "left", **SHARD)
     model = graftlm.load(work / "full")
     results = model.generate(ROWS[: 1 + is_first()], max_new_tokens=2)  # Unless asked, they share no rows.

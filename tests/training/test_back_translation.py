@@ -3,7 +3,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-from support import COLOURS, TRAINED, prepare, train, write_csv
+from support import COLOURS, overfit, prepare, train, write_csv
 
 from graftlm import GraftError
 from graftlm.research import back_translation
@@ -47,7 +47,7 @@ def training_rows(plan):
 
 @pytest.mark.parametrize("tag", [True, False])
 def test_with_a_cipher_the_synthetic_pairs_are_true_and_only_they_are_tagged(lm, watched, tag):
-    train(PAIRS, lm, input="note:text", unpaired=TEXTS[3:], unpaired_tag=tag)
+    overfit(PAIRS, lm, input="note:text", unpaired=TEXTS[3:], unpaired_tag=tag)
     reverse, forward = map(training_rows, watched.plans)
     assert reverse == [(f"text: {text}", cipher(text), False) for text in TEXTS[:3]]
     real, synthetic = (
@@ -59,7 +59,7 @@ def test_with_a_cipher_the_synthetic_pairs_are_true_and_only_they_are_tagged(lm,
 
 def test_each_direction_writes_for_the_other_in_later_rounds(lm, watched):
     unpaired = [{"text": TEXTS[3]}, {"note": cipher(TEXTS[4])}]
-    train(PAIRS, lm, input="note:text", unpaired=unpaired, unpaired_rounds=2, unpaired_search="sample")
+    overfit(PAIRS, lm, input="note:text", unpaired=unpaired, unpaired_rounds=2, unpaired_search="sample")
     assert watched.searches == [("note", 1, 1), ("text", 1, 1), ("note", 1, 1)]
     assert [len(plan.train) for plan in watched.plans] == [3, 4, 4, 4]
     assert training_rows(watched.plans[2])[-1] == (f"text: {TEXTS[4]}", cipher(TEXTS[4]), True)
@@ -67,7 +67,7 @@ def test_each_direction_writes_for_the_other_in_later_rounds(lm, watched):
 
 def test_validation_texts_are_never_back_translated(lm, watched, capsys):
     valid = [{"note": "x", "text": TEXTS[4]}]
-    train(PAIRS, lm, input="note:text", valid=valid, unpaired=TEXTS[3:5], quiet=False)
+    overfit(PAIRS, lm, input="note:text", valid=valid, unpaired=TEXTS[3:5], quiet=False)
     assert [target for _, target, _ in training_rows(watched.plans[1])] == TEXTS[:4]
     assert "left out 1 text(s) that validation rows have too" in capsys.readouterr().err
 
@@ -85,15 +85,15 @@ def test_several_inputs_are_written_as_lines_and_checked(lm):
 
 def test_unusable_inputs_are_counted(lm, watched, capsys):
     rows = [{"size": "fxl", "text": "sky"}]
-    train(rows, lm, input="size:label", unpaired=["sky", "cat"])
+    overfit(rows, lm, input="size:label", unpaired=["sky", "cat"])
     assert "Left out 1 of 2 unpaired texts" in capsys.readouterr().err
     with pytest.raises(GraftError, match="wrote no usable inputs; the first is 'png'"):
-        train(rows, lm, input="size:label", unpaired=["cat"])
+        overfit(rows, lm, input="size:label", unpaired=["cat"])
 
 
-@pytest.mark.parametrize("method", TRAINED)
-def test_every_trained_method_back_translates(lm, method):
-    model = train(COLOURS, lm, method, unpaired=["apple", "sky"], steps=40, decoding={"beams": 1})
+@pytest.mark.parametrize("method", ["psa", "deep-fusion"])
+def test_a_method_of_one_stage_or_of_two_back_translates(lm, method):
+    model = train(COLOURS, lm, method, unpaired=["apple", "sky"], summary_rows=0, decoding={"beams": 1})
     assert model._model.record["stages"][0]["back_translated"] == 2
     assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 

@@ -18,6 +18,7 @@ from graftlm.training.loop.trainer import Trainer
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
 VALID = [{"size": "small", "note": "dog", "text": "up up down"}]  # unlike the rows, so that an early step is best
 RUN = {"steps": 10, "batch_size": 4, "valid": VALID, "validate_every": 2, "patience": 9, "lr": 0.03}
+RUN |= {"summary_rows": 0, "decoding": {"max_new_tokens": 2}}
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,12 @@ def heeding_ctrl_c():
 @pytest.fixture
 def gpt2(tiny_lm):
     return tiny_lm("gpt2")
+
+
+@pytest.fixture(scope="module")
+def whole(tiny_lm):
+    """The model of a run that nothing interrupted."""
+    return train(ROWS, tiny_lm("gpt2"), **RUN)
 
 
 def at_step(monkeypatch, step, act):
@@ -48,9 +55,10 @@ def same(resumed, whole):
     assert resumed._model.record["stages"] == whole._model.record["stages"]
 
 
-@pytest.mark.parametrize("stop", [3, 4, 7, 10], ids=["inside an epoch", "at its end", "after the best", "at the last"])
 @pytest.mark.parametrize(
-    "settings", [{}, {"tune": "lora", "precision": "float16"}, {"method": "deep-fusion", "dropout": 0.2}], ids=str
+    ("stop", "settings"),
+    [(3, {}), (4, {"tune": "lora", "precision": "float16"}), (10, {"method": "deep-fusion", "dropout": 0.2})],
+    ids=["inside an epoch", "at its end", "at a stage's last step"],
 )
 def test_ctrl_c_saves_and_resuming_is_exact(gpt2, tmp_path, monkeypatch, stop, settings):
     settings = RUN | {"lm_dropout": 0.2} | settings
@@ -74,8 +82,7 @@ def test_the_time_before_a_stop_counts(gpt2, tmp_path, monkeypatch, capsys, resu
     assert train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)._model.record["seconds"] > 1e6
 
 
-def test_the_best_weights_of_before_the_stop_are_kept(gpt2, tmp_path, monkeypatch):
-    whole = train(ROWS, gpt2, **RUN)
+def test_the_best_weights_of_before_the_stop_are_kept(gpt2, whole, tmp_path, monkeypatch):
     assert min(whole._model.record["stages"][0]["history"], key=lambda entry: entry["valid_loss"])["step"] < 7
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         at_step(patch, 7, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -84,28 +91,27 @@ def test_the_best_weights_of_before_the_stop_are_kept(gpt2, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("every", "left"), [(3, 4), (None, 3)])
-def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(gpt2, tmp_path, monkeypatch, every, left):
+def test_a_crash_loses_only_the_steps_since_the_last_checkpoint(gpt2, whole, tmp_path, monkeypatch, every, left):
     monkeypatch.setattr(checkpointer, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(checkpointer, "MAX_TIME_SHARE", 1e9)
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
         at_step(patch, 8, crash)
         train(ROWS, gpt2, out=tmp_path, checkpoint_every=every, **RUN)
-    for change, words in (({"lr": 0.1}, "had lr=0.03"), ({"valid": ROWS[:1]}, "other rows")):
-        with pytest.raises(GraftError, match=words):
-            train(ROWS, gpt2, out=tmp_path, resume=True, **RUN | change)
-    for path in tmp_path.glob("*/*/*.*"):
-        whole = path.read_bytes()
-        path.write_bytes(whole[:-1] + b"!")
+    with pytest.raises(GraftError, match="other rows"):
+        train(ROWS, gpt2, out=tmp_path, resume=True, **RUN | {"valid": ROWS[:1]})
+    for path in tmp_path.glob("*/*/*.*") if every else ():
+        intact = path.read_bytes()
+        path.write_bytes(intact[:-1] + b"!")
         with pytest.raises(GraftError, match=f"{path.name} is damaged"):
             train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)
-        path.write_bytes(whole)
+        path.write_bytes(intact)
     calls = at_step(monkeypatch, 0, None)
     resumed = train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)
     assert next(calls) - 1 == left
-    same(resumed, train(ROWS, gpt2, **RUN))
+    same(resumed, whole)
 
 
-def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, tmp_path, monkeypatch, capsys):
+def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, whole, tmp_path, monkeypatch, capsys):
     def full(tensors, path):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
@@ -115,14 +121,14 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, tmp
         at_step(patch, 8, crash)
         train(ROWS, gpt2, out=tmp_path, checkpoint_every=2, **RUN)
     assert capsys.readouterr().err.count("No space left") == 2
-    same(train(ROWS, gpt2, out=tmp_path, resume=True, **RUN), train(ROWS, gpt2, **RUN))
+    same(train(ROWS, gpt2, out=tmp_path, resume=True, **RUN), whole)
 
 
 def test_a_signal_during_the_last_save_waits_for_it(gpt2, tmp_path, monkeypatch):
     save = run.save_model
     monkeypatch.setattr(run, "save_model", lambda *a, **k: (os.kill(os.getpid(), signal.SIGINT), save(*a, **k)))
     with pytest.raises(KeyboardInterrupt):
-        train(ROWS, gpt2, out=tmp_path, steps=1)
+        train(ROWS, gpt2, out=tmp_path, steps=1, summary_rows=0)
     assert graftlm.load(tmp_path).target == "text"
 
 

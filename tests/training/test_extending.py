@@ -41,8 +41,8 @@ def test_a_new_preparation_is_trained_on_and_its_result_is_stored(lm, tmp_path, 
         return Examples([replace(each, references=[each.inputs["colour"]]) for each in examples.train])
 
     rows = [row | {"vector": [float(index), 1.0]} for index, row in enumerate(COLOURS)]  # JSON cannot hold an array.
-    interrupted(monkeypatch, 0, rows, lm, out=tmp_path, valid_share=0)
-    model = train(rows, lm, out=tmp_path, valid_share=0, resume=True)
+    interrupted(monkeypatch, 0, rows, lm, out=tmp_path, valid_share=0, summary_rows=0)
+    model = train(rows, lm, out=tmp_path, valid_share=0, summary_rows=0, resume=True)
     assert [result.text for result in model.generate(rows[:2])] == ["red", "blue"] and calls == [1]
 
 
@@ -97,7 +97,7 @@ class Preference(Objective):
 def test_a_new_objective_is_chosen_trains_and_validates(lm, named, monkeypatch):
     objectives.register("preference")(Preference)
     monkeypatch.setattr(Preference, "applies", lambda plan: not named)
-    model = train(COLOURS, lm, valid=COLOURS[:2], steps=10, objective="preference" if named else None)
+    model = train(COLOURS, lm, valid=COLOURS[:2], steps=10, summary_rows=0, objective="preference" if named else None)
     last = model._model.record["stages"][0]["history"][-1]
     assert last["accuracy"] == 1 and last["valid_loss"] < 0.1
     assert model.score(COLOURS[0], "apple").logprob > model.score(COLOURS[0], "sky").logprob + 2

@@ -150,7 +150,16 @@ def test_inspect_says_that_a_table_without_support_teaches_invention(judge, lm, 
 def test_the_weights_that_state_more_are_kept_over_a_lower_loss(lm, monkeypatch, capsys):
     shares = iter([1.0, 0.0])
     monkeypatch.setattr(cross_entropy, "share_of_facts", lambda *_: next(shares))
-    train(shop_rows(), lm, steps=2, validate_every=1, valid_share=0.1, quiet=False, summary_rows=3)
+    train(
+        shop_rows(),
+        lm,
+        steps=2,
+        validate_every=1,
+        valid_share=0.1,
+        quiet=False,
+        summary_rows=3,
+        decoding={"max_new_tokens": 4},
+    )
     err = capsys.readouterr().err
     assert "Keeping the weights of step 1" in err and "0 of 3 validation texts pass." in err
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MIXED, MIXED_INPUTS, full_pass, prepare, train
+from support import MIXED, MIXED_INPUTS, full_pass, overfit, prepare
 
 from graftlm.config.settings import TrainSettings
 from graftlm.training.schedule import lr_factor, make_optimizer
@@ -43,7 +43,7 @@ def test_label_smoothing_changes_the_training_loss_alone(lm):
     [target] = plan.train[0].targets
     logprobs = full_pass(model, [plan.train[0].example.inputs], [target])[0]
     plain = -logprobs[range(len(target)), target].mean().item()
-    trained = train(rows, lm, steps=1, lr=1e-12, new_lr=1e-12, null_share=0, valid=rows, **settings)
+    trained = overfit(rows, lm, steps=1, lr=1e-12, new_lr=1e-12, null_share=0, valid=rows, **settings)
     [losses] = trained._model.record["stages"][0]["history"]
     assert losses["train_loss"] == pytest.approx(0.9 * plain - 0.1 * logprobs.mean().item())
     assert losses["valid_loss"] == pytest.approx(plain)

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from ranks import CASES, ROWS, SAMPLING, USUAL
-from support import read_csv, train, write_csv
+from support import overfit, read_csv, write_csv
 
 import graftlm
 
-pytestmark = pytest.mark.xdist_group("processes")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +36,18 @@ def weights(model):
 
 @pytest.mark.parametrize("name", CASES)
 def test_two_processes_give_the_weights_of_one(work, lm, name):
-    alone, together = train(ROWS, lm, **USUAL | CASES[name]), graftlm.load(work / name)
+    alone, together = overfit(ROWS, lm, **USUAL | CASES[name]), graftlm.load(work / name)
     torch.testing.assert_close(weights(together), weights(alone), atol=1e-5, rtol=0)
     for ours, theirs in zip(*(model._model.record["stages"][0]["history"] for model in (alone, together)), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-5)
-    before = weights(train(ROWS, lm, **USUAL | CASES[name] | {"lr": 1e-12, "new_lr": 1e-12, "epochs": 1}))
+    before = weights(overfit(ROWS, lm, **USUAL | CASES[name] | {"lr": 1e-12, "new_lr": 1e-12, "epochs": 1}))
     assert max((weight - before[key]).abs().max() for key, weight in weights(alone).items()) > 1e-3
 
 
 def test_a_sharded_run_resumes_exactly_and_also_in_one_process(work, lm):
     whole = weights(graftlm.load(work / "sharded"))
     torch.testing.assert_close(weights(graftlm.load(work / "resumed")), whole, atol=0, rtol=0)
-    alone = train(ROWS, lm, out=work / "left", resume=True, **USUAL)
+    alone = overfit(ROWS, lm, out=work / "left", resume=True, **USUAL)
     torch.testing.assert_close(weights(alone), whole, atol=1e-5, rtol=0)
 
 

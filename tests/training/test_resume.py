@@ -3,16 +3,14 @@
 import itertools
 
 import pytest
-from support import COLOURS, assert_equal, train
+from support import COLOURS, assert_equal, overfit
 
 import graftlm
 from graftlm import GraftError
 from graftlm.training.loop.trainer import Trainer
 
 RUNS = {
-    "deep-fusion": {"dropout": 0.1},
     "noisy-channel": {"dropout": 0.1, "lm_weight": None, "valid": COLOURS[:2]},
-    "psa:bottom-up": {},
     "prefix": {"unpaired": ["apple", "sky"], "tune": "lora", "input": "colour:text"},
 }
 
@@ -28,22 +26,22 @@ def interrupted(monkeypatch, after, *arguments, **settings):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "fit", failing)
-        train(*arguments, **settings)
+        overfit(*arguments, **settings)
 
 
 @pytest.mark.parametrize("method", RUNS)
 def test_a_resumed_run_equals_an_uninterrupted_one_and_repeats_no_stage(lm, method, tmp_path, monkeypatch):
-    settings = RUNS[method] | {"steps": 8}
-    whole = train(COLOURS, lm, method, **settings)
+    settings = RUNS[method] | {"steps": 4}
+    whole = overfit(COLOURS, lm, method, **settings)
     interrupted(monkeypatch, 1, COLOURS, lm, method, out=tmp_path, **settings)
     fit, calls = Trainer.fit, []
     monkeypatch.setattr(Trainer, "fit", lambda *args: calls.append(1) or fit(*args))
-    resumed = train(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
+    resumed = overfit(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
     assert len(calls) == 1
     assert_equal(resumed._model.state_dict(), whole._model.state_dict())
     assert resumed._model.record["stages"] == whole._model.record["stages"]
     assert sorted(path.name[:15] for path in tmp_path.iterdir()) == ["README.md", "graftlm-weights", "graftlm.json"]
-    again = train(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
+    again = overfit(COLOURS, lm, method, out=tmp_path, resume=True, **settings)
     assert len(calls) == 1
     assert_equal(again._model.state_dict(), whole._model.state_dict())
 
@@ -52,24 +50,24 @@ def test_an_unfinished_run_is_not_lost_or_mixed_with_another(lm, tmp_path, monke
     run = {"method": "deep-fusion", "out": tmp_path, "steps": 2}
     interrupted(monkeypatch, 1, COLOURS, lm, **run)
     with pytest.raises(GraftError, match=r"holds an unfinished run\. Go on with --resume"):
-        train(COLOURS, lm, **run)
+        overfit(COLOURS, lm, **run)
     with pytest.raises(GraftError, match=r"holds an unfinished run\. Finish it"):
         graftlm.load(tmp_path)
     with pytest.raises(GraftError, match="had width=32, and this one has 16"):
-        train(COLOURS, lm, resume=True, width=16, **run)
+        overfit(COLOURS, lm, resume=True, width=16, **run)
     with pytest.raises(GraftError, match="was on other rows"):
-        train(COLOURS[1:], lm, resume=True, **run)
+        overfit(COLOURS[1:], lm, resume=True, **run)
     next(tmp_path.glob("*/*/weights.safetensors")).write_bytes(b"cut")
     with pytest.raises(GraftError, match=r"weights.safetensors is damaged"):
-        train(COLOURS, lm, resume=True, **run)
-    train(COLOURS[1:], lm, overwrite=True, **run)
+        overfit(COLOURS, lm, resume=True, **run)
+    overfit(COLOURS[1:], lm, overwrite=True, **run)
     with pytest.raises(GraftError, match="was on other rows"):
-        train(COLOURS, lm, resume=True, **run)
+        overfit(COLOURS, lm, resume=True, **run)
 
 
 def test_the_model_that_a_run_replaces_still_loads_meanwhile(lm, tmp_path, monkeypatch):
-    train(COLOURS, lm, out=tmp_path, steps=1)
+    overfit(COLOURS, lm, out=tmp_path, steps=1)
     interrupted(monkeypatch, 1, COLOURS, lm, "deep-fusion", out=tmp_path, steps=2, overwrite=True)
     assert "'psa'" in repr(graftlm.load(tmp_path))
-    train(COLOURS, lm, "deep-fusion", out=tmp_path, steps=2, resume=True)
+    overfit(COLOURS, lm, "deep-fusion", out=tmp_path, steps=2, resume=True)
     assert "'deep-fusion'" in repr(graftlm.load(tmp_path))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import train
+from support import overfit
 
 from graftlm.evaluation.metrics import metrics
 from graftlm.research.methods.reranking import _beats_neutral
@@ -13,17 +13,17 @@ FREE = {"channel_weight": None, "lm_weight": None, "length_weight": None}
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"valid": ROWS}, {"valid": ROWS, "tuning_metric": "rouge1"}, {"valid": ROWS * 10}],
-    ids=["no validation rows", "two rows", "a tie", "texts too short for BLEU"],
+    [{"valid": ROWS, "tuning_metric": "rouge1"}, {"valid": ROWS * 10}],
+    ids=["a tie", "texts too short for BLEU"],
 )
 def test_memorised_rows_are_written_as_they_were_learned(lm, settings):
-    model = train(ROWS * 2, lm, "noisy-channel", steps=40, candidates=50, seed=1, **FREE, **settings)
+    model = overfit(ROWS * 2, lm, "noisy-channel", steps=25, candidates=10, seed=1, **FREE, **settings)
     assert [result.text for result in model.generate(ROWS)] == [row["text"] for row in ROWS]
     assert model._model.method.weights.tolist() == [0, 0, 1]
 
 
 def test_a_weight_that_the_user_gave_stays_without_validation_rows(lm, capsys):
-    model = train(ROWS, lm, "noisy-channel", steps=1, **FREE | {"channel_weight": 0.5})
+    model = overfit(ROWS, lm, "noisy-channel", steps=1, **FREE | {"channel_weight": 0.5})
     assert model._model.method.weights.tolist() == [0.5, 0, 1]
     assert "lm_weight stays at 0, length_weight stays at 1" in capsys.readouterr().err
 

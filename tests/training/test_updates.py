@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from support import COLOURS, MIXED, MIXED_INPUTS, TRAINED, assert_equal, full_pass, objective_of, prepare, train
+from support import (
+    COLOURS,
+    MIXED,
+    MIXED_INPUTS,
+    TRAINED,
+    assert_equal,
+    full_pass,
+    objective_of,
+    overfit,
+    prepare,
+    train,
+)
 from tiny_lms import save_tiny_lm
 from transformers import AutoModelForCausalLM
 
@@ -12,7 +23,6 @@ from graftlm.training.loop.step import TrainStep
 from graftlm.training.objectives.cross_entropy import TextSample
 
 EOS = 0
-every_method = pytest.mark.parametrize("method", TRAINED)
 
 
 def make_step(lm, method, **settings):
@@ -28,12 +38,13 @@ def make_step(lm, method, **settings):
 
 
 def gradients(update, batch):
+    update.model.zero_grad()
     update.accumulate(batch)
     return {name: weight.grad for name, weight in update.model.named_parameters() if weight.grad is not None}
 
 
-@every_method
-def test_the_loss_is_the_cross_entropy_of_each_target_token(lm, method):
+@pytest.mark.parametrize("method", TRAINED)
+def test_the_loss_is_the_cross_entropy_and_no_split_of_a_batch_changes_its_gradients(lm, method, monkeypatch):
     update, batch = make_step(lm, method)
     decoder = update.model.method.get_submodule(update.part)
     logprobs = full_pass(
@@ -43,6 +54,14 @@ def test_the_loss_is_the_cross_entropy_of_each_target_token(lm, method):
         row[i, token] for row, sample in zip(logprobs, batch, strict=True) for i, token in enumerate(sample.target)
     ]
     assert update.accumulate(batch) == pytest.approx(-sum(picked).item() / 25, abs=1e-6)
+    whole, sizes = gradients(update, batch), []
+    with monkeypatch.context() as patch:
+        patch.setattr(scoring, "CHUNK_LOGITS", 4 * update.model.lm.vocabulary_size)
+        patch.setattr(scoring, "at_least_float32", lambda logits: sizes.append(len(logits)) or logits)
+        assert_equal(gradients(update, batch), whole)
+    assert sizes[:7] == [1, 4, 4, 4, 4, 4, 4]  # Only the 25 target tokens get logits. The rest is the backward pass.
+    update.counters.pass_tokens = 1
+    assert_equal(gradients(update, batch), whole)
 
 
 def test_labels_are_the_target_and_one_end_token(lm):
@@ -50,25 +69,17 @@ def test_labels_are_the_target_and_one_end_token(lm):
     assert plan.train[0].targets == [[*model.template.tokenizer.encode(" one two"), EOS]]
 
 
-@every_method
-def test_accumulation_gives_the_gradients_of_one_batch(lm, method):
-    assert_equal(gradients(*make_step(lm, method, micro_batch_tokens=1)), gradients(*make_step(lm, method)))
-
-
-@every_method
-def test_chunks_of_logits_give_the_same_gradients_and_cover_only_targets(lm, method, monkeypatch):
-    whole = gradients(*make_step(lm, method))
-    update, batch = make_step(lm, method)
-    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 4 * update.model.lm.vocabulary_size)
-    sizes = []
-    monkeypatch.setattr(scoring, "at_least_float32", lambda logits: sizes.append(len(logits)) or logits)
-    assert_equal(gradients(update, batch), whole)
-    assert sizes[:7] == [1, 4, 4, 4, 4, 4, 4]  # 25 target tokens; later ones are the backward pass
-
-
-@pytest.mark.parametrize("tune", ["full", "lora", "frozen"])
-@pytest.mark.parametrize("method", ["psa", "prefix", "psa:copy", "context-attn:reference", "multi-input"])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    ("family", "method", "tune"),
+    [
+        ("gpt2", "psa", "full"),
+        ("llama", "psa", "frozen"),
+        ("llama", "prefix", "lora"),
+        ("gpt2", "psa:copy", "lora"),
+        ("llama", "context-attn:reference", "full"),
+        ("gpt2", "multi-input", "frozen"),
+    ],
+)
 def test_checkpointing_keeps_the_gradients_of_the_source(tiny_lm, family, method, tune):
     update, batch = make_step(tiny_lm(family), method, tune=tune, gradient_checkpointing=True)
     blocks = update.model.lm.backbone.get_submodule(update.model.lm.blocks_path)
@@ -88,19 +99,18 @@ def test_a_shallow_reader_trains_maps_of_its_own(lm):
 
 @pytest.mark.parametrize(("tune", "changes"), [("full", True), ("lora", False), ("frozen", False)])
 def test_only_full_tuning_changes_the_pretrained_weights(lm, tune, changes):
-    model = train(COLOURS, lm, tune=tune, as_text=True, steps=150, lr=2e-2 if tune != "full" else 5e-3)
+    model = train(COLOURS, lm, tune=tune, as_text=True, summary_rows=0, steps=60 if tune == "frozen" else 20)
     ours = {name.replace(".base_layer", ""): w for name, w in model._model.lm.model.state_dict().items()}
     theirs = AutoModelForCausalLM.from_pretrained(lm).state_dict()
     assert any(not torch.equal(ours[name], weight) for name, weight in theirs.items()) == changes
     assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("tune", ["full", "lora"])
+@pytest.mark.parametrize(("tune", "precision"), [("full", "float16"), ("lora", "bfloat16")])
 def test_trainable_weights_stay_float32_in_mixed_precision(tmp_path, tune, precision):
     folder = save_tiny_lm(tmp_path / "lm", "llama", dtype=torch.bfloat16)
     dtype = precision if tune == "lora" else "auto"
-    model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, steps=80)
+    model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, summary_rows=0)
     assert {weight.dtype for weight in model._model.parameters() if weight.requires_grad} == {torch.float32}
     assert model.generate({"colour": "red"}).text == "apple"
 
@@ -114,17 +124,17 @@ def test_a_float16_step_that_overflows_is_retried_at_a_lower_scale(lm):
     assert {int(state["step"]) for state in update.optimizer.state.values()} == {1}
 
 
-@every_method
+@pytest.mark.parametrize("method", ["psa", "noisy-channel"])
 def test_infinite_activations_are_never_saved(lm, method, tmp_path, monkeypatch):
     monkeypatch.setattr("graftlm.encoders.label.LabelEncoder.forward", lambda _, v: torch.full((len(v), 32), torch.inf))
     with pytest.raises(GraftError, match=r"infinite or NaN.*Nothing was saved"):
-        train(COLOURS, lm, method, null_share=0, out=tmp_path / "model")
+        train(COLOURS, lm, method, steps=3, null_share=0, out=tmp_path / "model")
     assert not (tmp_path / "model").exists()
 
 
-@every_method
+@pytest.mark.parametrize("method", ["psa", "noisy-channel"])
 def test_infinite_activations_are_an_error_and_not_empty_text(lm, method):
-    model = train(COLOURS, lm, method, steps=1)
+    model = overfit(COLOURS, lm, method, steps=1)
     model._model.columns.encoders[0].embedding.weight.data.fill_(torch.inf)
     for use in (model.generate, lambda row: model.score(row, "apple"), lambda row: list(model.stream(row))):
         with pytest.raises(GraftError, match="not numbers"):

@@ -1,7 +1,7 @@
 """A pretrained causal LM behind the few calls that methods need, in full precision or in 4 bits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from graftlm.config.settings import Tune
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError, ResourceError, SettingError
 from graftlm.core.pretrained import Pretrained, Reference, hushed
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
@@ -21,12 +21,25 @@ from graftlm.lm.recurrent import Recurrence
 def four_bit_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """Returns the options of `from_pretrained` for an LM in 4 bits. Some LMs are published in 4 bits already."""
     if not import_bitsandbytes():
-        raise GraftError("An LM in 4 bits needs bitsandbytes. Run `pip install bitsandbytes`.")
+        raise ResourceError("An LM in 4 bits needs bitsandbytes.", "Run `pip install bitsandbytes`.")
     bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
     quantization = {} if hasattr(config, "quantization_config") else {"quantization_config": bits}
     return {"device_map": {"": device}, **quantization}
+
+
+@contextmanager
+def frozen(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Turns off the weights' gradients for a while."""
+    trained = [weight for weight in weights if weight.requires_grad]
+    for weight in trained:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in trained:
+            weight.requires_grad_(True)
 
 
 class LanguageModel(Pretrained):
@@ -45,14 +58,8 @@ class LanguageModel(Pretrained):
         config = families.load_config(reference)
         options = {"dtype": dtype, **(four_bit_options(config, dtype, device) if bits else {})}
         # Eager attention is every family's definition, which the probe compares against.
-        eager = "eager" if config.get_text_config() is config else {"text_config": "eager"}
-        self.model, report = reference.load_model(
-            families.auto_class(config, with_tower),
-            config,
-            attn_implementation=eager,
-            output_loading_info=True,
-            **options,
-        )
+        options |= {"attn_implementation": families.attention_setting(config, "eager"), "output_loading_info": True}
+        self.model, report = reference.load_model(families.auto_class(config, with_tower), config, **options)
         self.bits, decoder = bits, families.text_decoder(self.model)
         self.decoder_path = next(path for path, module in self.model.named_modules() if module is decoder)
         for module in self.model.to(device).modules():
@@ -60,7 +67,7 @@ class LanguageModel(Pretrained):
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 vars(module)["support_avx512bf16_for_cpu"] = False
         if missing := sorted(report["missing_keys"]):
-            raise GraftError(f"{reference.name} lacks the weights {', '.join(missing[:3])}. Get a whole copy of it.")
+            raise ModelError(f"{reference.name} lacks the weights {', '.join(missing[:3])}.", "Get a whole copy of it.")
         rows, self.width = self.model.get_input_embeddings().weight.shape
         self.reference, self.tuned, self.tuning = reference, False, "frozen"
         self.vocabulary_size = min(vocabulary_size, rows)  # Rows beyond the tokenizer's are padding.
@@ -167,7 +174,7 @@ class LanguageModel(Pretrained):
     @property
     def tower_modules(self) -> list[nn.Module]:
         """The parts of a multimodal LM beside its text decoder and head. They never train."""
-        if self.model.config is self.text_config:
+        if not families.is_wrapped(self.model.config):
             return []
         text = (self.model.get_decoder(), self.model.get_output_embeddings(), self.model.base_model)
         return [part for part in {*self.model.children(), *self.model.base_model.children()} if part not in text]
@@ -175,10 +182,8 @@ class LanguageModel(Pretrained):
     def tune(self, tuning: Tune, lora_rank: int, lora_experts: bool = True) -> None:
         quantizer = getattr(self.model, "hf_quantizer", None)
         if quantizer and (not quantizer.is_trainable or tuning == "full") and not self.bits and tuning != "frozen":
-            raise GraftError(
-                f"{self.reference.name} is published in a rounded form that cannot be tuned with --tune {tuning}. "
-                "Give --lm its unrounded version."
-            )
+            fault = f"{self.reference.name} is published in a rounded form that cannot take {tuning} tuning."
+            raise SettingError(fault, "Give --lm its unrounded version.")
         self.tuning, self.tuned = tuning, tuning == "full"
         self.requires_grad_(self.tuned)
         for part in self.tower_modules:
@@ -192,23 +197,16 @@ class LanguageModel(Pretrained):
         """Meanwhile the embeddings and the lower blocks are frozen, and their untrained LoRA matrices do not run."""
         first = self.layers - count if count and self.blocks_path else 0
         lower = [module for module, layer in self.by_depth() if layer < first] if first > 0 else []
-        frozen = [weight for module in lower for weight in module.parameters() if weight.requires_grad]
         idle = [adapter for module in lower for adapter in untrained_adapters(module)]
-        for weight in frozen:
-            weight.requires_grad_(False)
-        for adapter in idle:
-            adapter.enable_adapters(False)
-        try:
-            yield
-        finally:
+        with frozen(weight for module in lower for weight in module.parameters()), ExitStack() as undo:
             for adapter in idle:
-                adapter.enable_adapters(True)
-            for weight in frozen:
-                weight.requires_grad_(True)
+                adapter.enable_adapters(False)
+                undo.callback(adapter.enable_adapters, True)
+            yield
 
     def checkpoint_gradients(self) -> None:
         if not self.model.supports_gradient_checkpointing:
-            raise GraftError(f"{self.reference.name} has no gradient checkpointing. Turn gradient_checkpointing off.")
+            raise SettingError(f"{self.reference.name} has no gradient checkpointing.", "Turn that setting off.")
         # The reentrant form would not carry gradients to the source's keys, which arrive in a keyword argument.
         enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})

@@ -15,7 +15,7 @@ from transformers import (
     AutoModelForMultimodalLM,
 )
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.pretrained import Reference, hushed
 
 ENDLESS = 1 << 20  # The context of an LM that states no limit.
@@ -29,21 +29,27 @@ HYBRID_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 def load_config(reference: Reference) -> Any:
     config = reference.load(AutoConfig)
     masked = config.model_type in MASKED_LMS and not getattr(config, "is_decoder", False)
-    has_decoder = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and config.get_text_config() is not config
+    has_decoder = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and is_wrapped(config)
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or has_decoder
     if not is_causal or getattr(config, "is_encoder_decoder", False) or masked:
-        raise GraftError(
-            f"{reference.name} is a {config.model_type} model, not a causal language model. "
-            "Give --lm a decoder-only model, such as GPT-2, Llama or Qwen."
-        )
-    if (
-        isinstance(stored := getattr(config, "quantization_config", None), dict)
-        and stored.get("quant_method") == "mxfp4"
-    ):
+        fault = f"{reference.name} is a {config.model_type} model, not a causal language model."
+        raise SettingError(fault, "Give --lm a decoder-only model, such as GPT-2, Llama or Qwen.")
+    stored = getattr(config, "quantization_config", None)
+    if isinstance(stored, dict) and stored.get("quant_method") == "mxfp4":
         stored["dequantize"] = True  # MXFP4's kernels have no backward pass, and would come from the Hub.
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # It is the same formula, in one kernel instead of eight.
     return config
+
+
+def is_wrapped(config: Any) -> bool:
+    """Whether the text decoder is only a part of the model, as in a multimodal LM."""
+    return config.get_text_config() is not config
+
+
+def attention_setting(config: Any, name: str) -> str | dict[str, str]:
+    """A multimodal LM's tower keeps its own attention."""
+    return {"text_config": name} if is_wrapped(config) else name
 
 
 def auto_class(config: Any, with_tower: bool = False) -> Any:
@@ -54,10 +60,10 @@ def auto_class(config: Any, with_tower: bool = False) -> Any:
 
 def text_decoder(model: Any) -> nn.Module:
     """Returns the embeddings and blocks of the text. Gemma's later wrappers add inputs of their own, so they stay."""
-    is_wrapped = model.config.get_text_config() is not model.config
-    stays = type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not model.config.model_type.startswith("qwen")
+    config = model.config
+    stays = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.model_type.startswith("qwen")
     return (
-        model.get_decoder() if is_wrapped and (not stays or model.config.model_type == "gemma3") else model.base_model
+        model.get_decoder() if is_wrapped(config) and (not stays or config.model_type == "gemma3") else model.base_model
     )
 
 
@@ -165,8 +171,7 @@ def count_tower_parameters(config: Any) -> int:
     """Counts those of the parameters that are neither the text decoder's nor the head's."""
     model = _without_weights(config)
     text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-    is_wrapped = model.config.get_text_config() is not model.config
-    return sum(weight.numel() for weight in model.parameters() if weight not in text) if is_wrapped else 0
+    return sum(weight.numel() for weight in model.parameters() if weight not in text) if is_wrapped(config) else 0
 
 
 def with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:

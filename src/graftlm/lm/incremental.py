@@ -47,12 +47,10 @@ class Prefill(nn.Module):
     def __init__(self, lm: LanguageModel, layers: int | None = None, copy_maps: bool = False) -> None:
         super().__init__()
         blocks = list(lm.blocks)
-        shallow = layers is not None and layers < len(blocks)
         self.depth = min(layers or len(blocks), len(blocks) - 1)
-        self.upper = nn.ModuleList(
-            KeysOnly(block, lm.model.config, lm.blocks_give_tuples) for block in blocks[self.depth :]
-        )
-        if shallow and copy_maps:
+        config, upper = lm.model.config, blocks[self.depth :]
+        self.upper = nn.ModuleList(KeysOnly(block, config, lm.blocks_give_tuples) for block in upper)
+        if copy_maps and layers and layers < len(blocks):
             self._copy_maps(lm)
 
     def forward(
@@ -72,10 +70,8 @@ class Prefill(nn.Module):
             return None
         record: dict[int, tuple[Tensor, Tensor]] = {}
         graft = lm.forward_context(mask, after, count, record=record, keys_only_from=self.depth, media=media)
-        view = families.with_child(
-            lm.backbone, lm.blocks_path, nn.ModuleList([*list(lm.blocks)[: self.depth], *self.upper])
-        )
-        seam.run(view, inputs, graft)
+        blocks = nn.ModuleList([*list(lm.blocks)[: self.depth], *self.upper])
+        seam.run(families.with_child(lm.backbone, lm.blocks_path, blocks), inputs, graft)
         keys, values = ([record[layer][part].contiguous() for layer in sorted(record)] for part in (0, 1))
         positions = graft.positions if media is None or media.positions is None else media.positions.amax(0)
         return SourceKV(keys, values, mask, positions, mixer_inputs=list(graft.mixer_inputs.values()))
@@ -112,14 +108,9 @@ class SeamDecoder:
     """Decodes through the seam. The rows start with `first`, which is unpadded ids or embeddings, after the source."""
 
     def __init__(
-        self,
-        lm: LanguageModel,
-        source_kv: SourceKV | None,
-        first: Tensor,
-        steps: int,
-        attention_mode: AttentionMode = None,
+        self, lm: LanguageModel, source_kv: SourceKV | None, first: Tensor, steps: int, mode: AttentionMode = None
     ) -> None:
-        self.lm, self.source_kv, self.attention_mode = lm, source_kv, attention_mode
+        self.lm, self.source_kv, self.attention_mode = lm, source_kv, mode
         self.cache = TargetCache(first.shape[1] + min(steps, lm.context))
         self.starts = source_kv.read_lengths if source_kv else first.new_zeros(len(first), dtype=torch.long)
         self.states = lm.recurrence.states_after(source_kv, len(first)) if lm.recurrence else []

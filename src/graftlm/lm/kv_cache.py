@@ -70,11 +70,8 @@ class SourceKV:
 
     def select(self, examples: Tensor) -> "SourceKV":
         keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
-        mask, positions, inputs = (
-            self.mask[examples],
-            self.positions[examples],
-            [x[examples] for x in self.mixer_inputs],
-        )
+        mask, positions = self.mask[examples], self.positions[examples]
+        inputs = [layer[examples] for layer in self.mixer_inputs]
         return replace(self, keys=keys, values=values, mask=mask, positions=positions, mixer_inputs=inputs)
 
     def for_rows(self, rows: Tensor, old_rows: int) -> "SourceKV":

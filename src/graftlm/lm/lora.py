@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import SettingError, first_line
 
 # Mamba's mixer multiplies by these matrices without calling their modules.
 _NEVER_CALLED = ("mixer.out_proj", "mixer.dt_proj")
@@ -33,14 +33,14 @@ def import_bitsandbytes() -> bool:
 
 
 def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts: bool) -> None:
-    """Adapts the matrices of `decoder`, which is part of `model`. Those of a mixture's fused experts are optional."""
+    """Adapts the matrices of `decoder`, which is part of `model`. Fused experts in 4 bits cannot be adapted."""
     import_bitsandbytes()  # peft would do that itself.
     from peft import LoraConfig, inject_adapter_in_model
 
     inside, head = set(decoder.modules()), model.get_output_embeddings()
     modules = {path: module for path, module in model.named_modules() if module in inside and module is not head}
-    # Folders that are older than `with_experts` have an adapter on the last matrix of Granite's mixers.
-    skipped = _NEVER_CALLED + ("mamba.out_proj",) * (with_experts or model.config.model_type == "falcon_h1")
+    # peft refuses that matrix of Falcon-H1's mixers, which has another path.
+    skipped = (*_NEVER_CALLED, "mamba.out_proj") if model.config.model_type == "falcon_h1" else _NEVER_CALLED
     linear = {
         path: module
         for path, module in modules.items()
@@ -63,7 +63,9 @@ def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts:
     try:
         inject_adapter_in_model(config, model)
     except ValueError as error:
-        raise GraftError(f"LoRA cannot be added to {name}: {first_line(error)} Use --tune full or frozen.") from error
+        raise SettingError(
+            f"LoRA cannot be added to {name}: {first_line(error)}", "Use --tune full or frozen."
+        ) from error
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()

@@ -12,9 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 class Percept:
     """What the LM's own tower and connector made of one picture or sound."""
 
-    features: (
-        Tensor  # [S, K, D]. The first of the K is the input embedding, and the others are added after a block each.
-    )
+    features: Tensor  # [S, K, D]. The first of the K is the embedding, and each other is added after a block.
     token: int  # The placeholder, of which the ids have one for each of the S.
     grid: tuple[int, int] | None = None  # The rows and columns, if positions have three axes, as in Qwen-VL.
     bidirectional: bool = False  # Whether its tokens all see one another, as in Gemma 3.
@@ -48,10 +46,6 @@ def with_media(
     every, device = [percept for own in percepts for percept in own], embeddings.device
     first_layer, *added = torch.cat([percept.features for percept in every]).to(embeddings).unbind(1)
     is_media = (groups := groups.to(device)) > 0
-    layout = MediaLayout(
-        is_media,
-        added,
-        pad_sequence(positions, batch_first=True).permute(2, 0, 1).to(device) if every[0].grid else None,
-        groups if every[0].bidirectional else None,
-    )
+    placed = pad_sequence(positions, batch_first=True).permute(2, 0, 1).to(device) if every[0].grid else None
+    layout = MediaLayout(is_media, added, placed, groups if every[0].bidirectional else None)
     return embeddings.masked_scatter(is_media[..., None], first_layer), layout

@@ -68,9 +68,8 @@ def is_exact(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cuda", enabled=False):
         try:
-            return all(
-                torch.allclose(ours, plain, atol=0.1) for ours, plain in zip(*_trial(device, dtype), strict=True)
-            )
+            pairs = zip(*_trial(device, dtype), strict=True)
+            return all(torch.allclose(ours, plain, atol=0.1) for ours, plain in pairs)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError):  # The GPU or this version of torch is too old.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graftlm.core.encoded import length_mask
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ModelError, SettingError, first_line
 from graftlm.core.hardware import is_out_of_memory
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families, seam
@@ -43,18 +43,17 @@ def load_lm(
         lm.separate_head = not head_fault
         lm.seam_fault = families.seam_obstacle(lm.model.config) or head_fault or _fault_of(probe.try_seam)
         if media_probe and (fault := lm.seam_fault or media_probe.fault()):
-            raise GraftError(
-                f"{reference.name} cannot read {media_probe.tower.sense} inputs through its own tower: {fault}. "
-                f"Add --set kinds.{media_probe.tower.sense}.read=false to give them an encoder instead."
+            raise ModelError(
+                f"{reference.name} cannot read {media_probe.tower.sense} inputs through its own tower: {fault}.",
+                f"Add --set kinds.{media_probe.tower.sense}.read=false to give them an encoder instead.",
             )
         if lm.seam_fault:
-            seam.set_attention(lm.model, "eager")
+            lm.model.set_attn_implementation(families.attention_setting(lm.model.config, "eager"))
             lm.recurrence, lm.cache_argument = None, probe.cache_argument()
         if (embeddings or lm.seam_fault) and (fault := _fault_of(probe.try_embeddings)):
-            raise GraftError(
-                f"Giving {reference.name} vectors in place of tokens did not work: {fault}. Use --method psa or "
-                f"another --lm{'' if device.type == 'cpu' else ', or --device cpu if the fault is with the GPU'}."
-            )
+            fix = "Use --method psa or another --lm"
+            fix += "." if device.type == "cpu" else ", or --device cpu if the fault is with the GPU."
+            raise ModelError(f"Giving {reference.name} vectors in place of tokens did not work: {fault}.", fix)
     return lm
 
 
@@ -70,19 +69,18 @@ def _fault_of(trial: Callable[[], str | None]) -> str | None:
         return f"a trial call failed ({first_line(error)})"
 
 
-def refusal(name: str, config: Any, method: str, fault: str) -> GraftError:
-    return GraftError(
-        f"{name} ({config.model_type}) cannot be used with --method {method}: {fault}. "
-        "Use --method prefix, which works with any causal LM."
-    )
+def refusal(name: str, config: Any, method: str, reason: str) -> SettingError:
+    fault = f"{name} ({config.model_type}) cannot be used with the method {method}: {reason}."
+    return SettingError(fault, "Use --method prefix, which works with any causal LM.")
 
 
-def _agree(lm: LanguageModel, hidden: Tensor, expected: Tensor, unrelated: Tensor) -> bool:
-    """`unrelated` is by how much a wrong answer errs."""
+def _agree(lm: LanguageModel, hidden: Tensor, expected: Tensor, text: Tensor) -> bool:
+    """A wrong answer errs by about as much as one place of the logits `text` differs from the next."""
     logits = lm.logits(hidden).float()
     if logits.shape != expected.shape:
         return False
     error = (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean()
+    unrelated = text.log_softmax(-1).diff(dim=0).abs().mean()
     # Half precision rounds large logits (GPT-2's are near -100) more coarsely than their spread suggests.
     rounding = 4 * torch.finfo(lm.dtype).eps * expected.abs().max()
     return bool(error <= 1e-3 * expected.std(-1).mean() + min(rounding, unrelated / 3))
@@ -102,11 +100,11 @@ class MediaProbe:
         self.expected = logits[0, -len(self.tail) :, : lm.vocabulary_size].float()
 
     def fault(self) -> str | None:
-        lm, logprobs = self.lm, self.expected.log_softmax(-1)
+        lm = self.lm
         ids, tail = (torch.tensor([part], device=lm.device) for part in (self.ids, self.tail))
         embeddings, layout = with_media([self.ids], lm.embed(ids), [[self.percept]])
         hidden = lm(tail, tail >= 0, Prefill(lm)(lm, embeddings, ids >= 0, media=layout))
-        agrees = _agree(lm, hidden, self.expected, (logprobs[1:] - logprobs[:-1]).abs().mean())
+        agrees = _agree(lm, hidden, self.expected, self.expected)
         return None if agrees else "in a trial, that did not give the model's own logits"
 
 
@@ -122,15 +120,15 @@ class Probe:
         outputs = [lm.model(input_ids=row[None], use_cache=False) for row in self.rows]
         self.expected = [output.logits[0, :, : lm.vocabulary_size].float() for output in outputs]
         if not all(logits.isfinite().all() for logits in self.expected):
-            raise GraftError(f"{lm.reference.name} gives infinite or NaN logits in {lm.dtype}. Set dtype to float32.")
-        logprobs = self.expected[0].log_softmax(-1)
-        self.unrelated = (logprobs[1:] - logprobs[:-1]).abs().mean()  # A wrong answer errs by about this much.
+            raise ModelError(
+                f"{lm.reference.name} gives infinite or NaN logits in {lm.dtype}.", "Set dtype to float32."
+            )
         self.head_mask = self.mask[:, TAIL:]  # The mask of the rows without their tails.
         self.tails = torch.stack([row[-TAIL:] for row in self.rows])
 
     def agrees(self, hidden: Tensor, positions: slice = slice(None)) -> bool:
         expected = torch.cat([logits[positions] for logits in self.expected])
-        return _agree(self.lm, hidden, expected, self.unrelated)
+        return _agree(self.lm, hidden, expected, self.expected[0])
 
     def try_head(self) -> str | None:
         """This fails if the LM has no backbone, or if its head has more layers than one matrix."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from graftlm.lm.attention import KV, attend, attend_fused, attend_grouped, causal_bias, hide
+from graftlm.lm.families import attention_setting
 from graftlm.lm.kv_cache import NO_POSITION, Activations, SourceKV, TargetCache
 from graftlm.lm.media import MediaLayout
 from graftlm.lm.packed import ALIGNMENT, WIDEST, PackedLayout
@@ -162,12 +163,7 @@ def _averaged(over: Callable[[KV], Tensor], target: KV, source: KV, contexts: in
 
 def install(model: Any) -> None:
     AttentionInterface.register(NAME, graft_attention)
-    set_attention(model, NAME)
-
-
-def set_attention(model: Any, name: str) -> None:
-    """A multimodal LM's tower keeps its own attention."""
-    model.set_attn_implementation(name if model.config.get_text_config() is model.config else {"text_config": name})
+    model.set_attn_implementation(attention_setting(model.config, NAME))
 
 
 def run(backbone: nn.Module, inputs: Tensor, graft: ForwardContext) -> Tensor:
@@ -201,9 +197,8 @@ def _before_mixer(index: int, keyword: str, mixer: Any, arguments: tuple, keywor
     hidden = graft.unpack((arguments[0] if arguments else keywords["hidden_states"])[:, None])[:, 0]
     if graft.record is not None:
         graft.mixer_inputs.setdefault(index, hidden)
-    hidden, graft.mixer_places[index] = after_source(
-        hidden, None if graft.states is not None else graft.source_kv, index
-    )
+    source_kv = graft.source_kv if graft.states is None else None  # While decoding, the states hold the source.
+    hidden, graft.mixer_places[index] = after_source(hidden, source_kv, index)
     return (), keywords | {"hidden_states": hidden, "attention_mask": None, keyword: graft.states}
 
 

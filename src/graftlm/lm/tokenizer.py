@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ModelError, first_line
 from graftlm.core.pretrained import Reference, Unavailable
-from graftlm.core.records import Breaks, split_record
+from graftlm.core.records import Breaks, Codec
+from graftlm.core.sequences import shared_length
 
 
 class Tokenizer:
@@ -27,12 +28,10 @@ class Tokenizer:
         self.size = len(self.pretrained)
         plain, marked = self.encode("a"), self.pretrained("a")["input_ids"]
         if not plain:
-            raise GraftError(f"{self.name} has no tokenizer files. Save its tokenizer there with save_pretrained.")
+            raise ModelError(f"{self.name} has no tokenizer files.", "Save its tokenizer there with save_pretrained.")
         if self.pretrained.eos_token_id is None:
-            raise GraftError(
-                f"The tokenizer of {self.name} has no end-of-text token, so the model could never stop. "
-                "Set its eos_token and save it again, or choose another --lm."
-            )
+            fault = f"The tokenizer of {self.name} has no end-of-text token, so the model could never stop."
+            raise ModelError(fault, "Set its eos_token and save it again, or choose another --lm.")
         self.eos: int = self.pretrained.eos_token_id
         self.bos: list[int] = marked[: marked.index(plain[0])]  # What the tokenizer puts before a text.
         self.markers = {
@@ -103,9 +102,8 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
         opening, cue = asked.split(QUESTION)
         before, closing = answered.split(ANSWER)
     except Exception as error:  # A chat template is a program, and may raise anything.
-        raise GraftError(
-            f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}. Add --set chat=false."
-        ) from error
+        fault = f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}."
+        raise ModelError(fault, "Add --set chat=false.") from error
     markers = set(tokenizer.markers.values())
     end = next((token for token in tokenizer.encode(closing, markers=True) if token in markers), tokenizer.eos)
     frame = Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
@@ -118,7 +116,8 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
 def learned_template(frame: Frame, tokenizer: Tokenizer, lm: Reference, config: Any) -> bool:
     """Whether the LM was tuned on its chat template. Qwen's base models, for one, ship that of their tuned siblings.
 
-    A tuned LM names the end of a turn as an end of its text, in its tokenizer, its config or its generation config.
+    Such an LM never learned to write the template's end token, so it gets plain lines instead. A tuned LM names the
+    end of a turn as an end of its text, in its tokenizer, its config or its generation config.
     """
     ends = [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
     if frame.end_token == tokenizer.eos or config.model_type.startswith(TEMPLATE_MEANS_TUNED):
@@ -149,14 +148,12 @@ class Template:
         self.end_token = frame.end_token
         self.overhead = len(self._join([]))  # The number of tokens in a row that has no lines.
         if not self.overhead:
-            raise GraftError(f"The chat template of {tokenizer.name} adds no text. Add --set chat=false.")
-        self.cue_length = max(1, min(len(tokenizer.encode(frame.cue, markers=frame.chat)), self.overhead))
-        # The first token follows BOS and the cue when the LM reads no input.
-        self.decoder_start = tokenizer.bos + tokenizer.encode(frame.cue, markers=frame.chat)[-self.cue_length :]
-        opening = tokenizer.encode(frame.opening.rstrip(" "), markers=True)
-        self.opening = opening if opening[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + opening
-        self._anchor = frame.cue[-20:]
-        self._anchors: dict[str, list[int]] = {}
+            raise ModelError(f"The chat template of {tokenizer.name} adds no text.", "Add --set chat=false.")
+        cue = tokenizer.encode(frame.cue, markers=frame.chat)
+        self.cue_length = max(1, min(len(cue), self.overhead))
+        self.decoder_start = tokenizer.bos + cue[-self.cue_length :]  # A target follows this if the LM reads no input.
+        self.opening = self._with_bos(tokenizer.encode(frame.opening.rstrip(" "), markers=True))
+        self._anchor_ids = cache(tokenizer.encode)
         self._around: dict[str, tuple[list[int], list[int]]] = {}
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
@@ -165,15 +162,11 @@ class Template:
         The lines get `limit` tokens. A history first loses its oldest turns, and then the longest lines are cut.
         The prompt and the cue never are.
         """
-        _, ids, cut = self._fit(fields, limit)
-        return ids, cut
+        return self._fit(fields, limit)[1:]
 
     def with_media(self, ids: list[int], media: Sequence[int]) -> list[int]:
         """Puts the tokens of pictures or sounds at the start of the user's turn."""
-        start = next(
-            (at for at, pair in enumerate(zip(ids, self.opening, strict=False)) if pair[0] != pair[1]),
-            len(self.opening),
-        )
+        start = shared_length(ids, self.opening)
         return [*ids[:start], *media, *ids[start:]]
 
     def source_length(self, fields: Mapping[str, str]) -> int:
@@ -200,9 +193,8 @@ class Template:
         kept, ids, _ = self._fit(fields, limit)
 
         def end_of(lines: list[str]) -> int:
-            others = (self._join([*lines, mark]) for mark in "~^")  # One of these differs from the row after `lines`.
-            parting = (i for other in others for i, (a, b) in enumerate(zip(ids, other, strict=False)) if a != b)
-            return min(parting, default=len(ids)) - len(ids)
+            # One of these marks differs from what follows `lines` in the row.
+            return min(shared_length(ids, self._join([*lines, mark])) for mark in "~^") - len(ids)
 
         spans: dict[str, list[range]] = {}
         lines, end = [], end_of([])
@@ -269,11 +261,13 @@ class Template:
         """Returns the tokens that follow the cue, without the end token. Some beyond `limit` may be missing."""
         text = self._start_of(text, limit)
         if self.frame.fields:  # No token spans two pieces, so a search always knows which field it is in.
-            values, unended = split_record(text, self.frame.fields)
-            pieces = ((*self.around(name), self.value(value), name == unended) for name, value in values.items())
-            if ids := [token for name, end, value, is_cut in pieces for token in (*name, *value, *end * (not is_cut))]:
+            (values, unended), ids = Codec(self.frame.fields).split_growing(text), list[int]()
+            for name, value in values.items():
+                start, end = self.around(name)
+                ids += start + self.value(value) + ([] if name == unended else end)
+            if ids:
                 return ids
-        return self._after(self._anchor, (self.frame.lead if self.frame.chat else " ") + text)
+        return self._after(self.frame.cue[-20:], (self.frame.lead if self.frame.chat else " ") + text)
 
     def around(self, field: str) -> tuple[list[int], list[int]]:
         """Returns the tokens before a field's value, and those after it."""
@@ -286,9 +280,7 @@ class Template:
 
     def _after(self, anchor: str, text: str) -> list[int]:
         """Each tokenizer treats a text's first word in its own way, so the text is tokenized after another."""
-        if anchor not in self._anchors:
-            self._anchors[anchor] = self.tokenizer.encode(anchor)
-        joined, start = self.tokenizer.encode(anchor + text), self._anchors[anchor]
+        joined, start = self.tokenizer.encode(anchor + text), self._anchor_ids(anchor)
         return joined[len(start) :] if joined[: len(start)] == start else self.tokenizer.encode(text)
 
     def text(self, ids: Sequence[int]) -> str:
@@ -309,9 +301,10 @@ class Template:
             return self.tokenizer.bos + encode("\n".join([*lines, frame.cue]))
         body = "\n".join(lines)
         if any(marker in body for marker in self.tokenizer.markers):  # A cell must not end the user's turn.
-            ids = encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True)
-        else:
-            ids = encode(frame.opening + body + frame.cue, markers=True)
+            return self._with_bos(encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True))
+        return self._with_bos(encode(frame.opening + body + frame.cue, markers=True))
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.tokenizer.bos)] == self.tokenizer.bos else self.tokenizer.bos + ids
 
 

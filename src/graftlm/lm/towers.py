@@ -6,6 +6,7 @@ All pictures of one model are brought to one size and read as one tile, so each 
 import json
 import math
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import ModelError
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families
 from graftlm.lm.media import Percept
@@ -30,8 +31,10 @@ class Tower:
 
     sense: ClassVar[str]  # "image" or "audio"
     token: int
+    processor: Any
     grid: tuple[int, int] | None = None
     bidirectional = False
+    types_argument = ""  # If set, the model itself learns by this argument which of its tokens are of a picture.
 
     def __init__(self, reference: Reference, config: Any, tokenizer: Tokenizer) -> None:
         self.reference, self.config, self.tokenizer = reference, config, tokenizer
@@ -49,12 +52,10 @@ class Tower:
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
-        """Writes the preprocessor's files."""
-        raise NotImplementedError
+        self.processor.save_pretrained(folder)
 
     def token_types(self, ids: Tensor) -> dict[str, Tensor]:
-        """Returns the argument by which the model itself learns which of `ids` are of a picture."""
-        return {}
+        return {self.types_argument: (ids == self.token).long()} if self.types_argument else {}
 
     def features(self, model: Any, arguments: dict[str, Any]) -> Tensor:
         """Returns [S, K, D]. The model runs until it calls its text decoder, so each family's own code makes them."""
@@ -65,9 +66,8 @@ class Tower:
         except _Intercepted as call:
             given = call.args[0]
         embeddings = given["inputs_embeds"][arguments["input_ids"] == self.token]
-        return torch.stack(
-            [embeddings, *(part.to(embeddings) for part in given.get("deepstack_visual_embeds") or ())], 1
-        )
+        added = given.get("deepstack_visual_embeds") or ()
+        return torch.stack([embeddings, *(part.to(embeddings) for part in added)], 1)
 
     def percept(self, features: Tensor) -> Percept:
         return Percept(features, self.token, self.grid, self.bidirectional)
@@ -75,7 +75,7 @@ class Tower:
     def _marks(self, *names: str) -> list[int]:
         vocabulary = self.tokenizer.pretrained.get_added_vocab()
         if missing := next((name for name in names if name not in vocabulary), None):
-            raise GraftError(f"The tokenizer of {self.reference.name} lacks {missing}. Get a whole copy of the model.")
+            raise ModelError(f"The tokenizer of {self.reference.name} lacks {missing}.", "Get a whole copy of it.")
         return [vocabulary[name] for name in names]
 
 
@@ -105,6 +105,7 @@ def to_model(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
 class PictureTower(Tower):
     sense = "image"
     keeps_shape = True  # Whether a picture of another shape is padded, and not stretched.
+    merges: ClassVar[str]  # Where the config says how many patches each side of a token has.
 
     def __init__(self, reference: Reference, config: Any, tokenizer: Tokenizer, size: Size | None = None) -> None:
         super().__init__(reference, config, tokenizer)
@@ -114,7 +115,7 @@ class PictureTower(Tower):
     @property
     def cell(self) -> int:
         """The side, in pixels, of the square that one token stands for."""
-        raise NotImplementedError
+        return self.config.vision_config.patch_size * attrgetter(self.merges)(self.config)
 
     def size_for(self, aspect: float, tokens: int | None = None) -> Size:
         """Returns the size for pictures whose width is `aspect` times their height."""
@@ -133,15 +134,12 @@ class PictureTower(Tower):
 
     def trial(self) -> tuple[Tower, dict[str, Any]]:
         small = type(self)(self.reference, self.config, self.tokenizer, self.size_for(3 / 2, 6))
-        return small, small._arguments(
-            Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 36, 3), dtype="u1"))
-        )
+        noise = np.random.default_rng(0).integers(256, size=(24, 36, 3), dtype="u1")
+        return small, small._arguments(Image.fromarray(noise))
 
     def _arguments(self, image: Image.Image) -> dict[str, Any]:
-        lanczos = Image.Resampling.LANCZOS
-        image = (
-            ImageOps.pad(image, self.size, lanczos, "white") if self.keeps_shape else image.resize(self.size, lanczos)
-        )
+        size, lanczos = self.size, Image.Resampling.LANCZOS
+        image = ImageOps.pad(image, size, lanczos, "white") if self.keeps_shape else image.resize(size, lanczos)
         ids = torch.tensor([self.ids])
         return {"input_ids": ids, **self.pixels(image), **self.token_types(ids)}
 
@@ -155,16 +153,9 @@ class PictureTower(Tower):
 
         return self.reference.load(AutoImageProcessor, backend="pil")
 
-    def save(self, folder: Path) -> None:
-        self.processor.save_pretrained(folder)
-
 
 class SmolVLM(PictureTower):
-    keeps_shape = False
-
-    @property
-    def cell(self) -> int:
-        return self.config.vision_config.patch_size * self.config.scale_factor
+    keeps_shape, merges = False, "scale_factor"
 
     def size_for(self, aspect: float, tokens: int | None = None) -> Size:
         whole = self.config.vision_config.image_size
@@ -181,7 +172,7 @@ class SmolVLM(PictureTower):
 
 
 class Gemma3(PictureTower):
-    keeps_shape, bidirectional = False, True
+    keeps_shape, bidirectional, types_argument = False, True, "token_type_ids"
 
     @property
     def cell(self) -> int:
@@ -198,14 +189,9 @@ class Gemma3(PictureTower):
     def pixels(self, image: Image.Image, **options: Any) -> dict[str, Any]:
         return {"pixel_values": super().pixels(image, do_pan_and_scan=False)["pixel_values"]}
 
-    def token_types(self, ids: Tensor) -> dict[str, Tensor]:
-        return {"token_type_ids": (ids == self.token).long()}
-
 
 class QwenVL(PictureTower):
-    @property
-    def cell(self) -> int:
-        return self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
+    merges, types_argument = "vision_config.spatial_merge_size", "mm_token_type_ids"
 
     @property
     def grid(self) -> tuple[int, int]:  # type: ignore[override]
@@ -216,14 +202,9 @@ class QwenVL(PictureTower):
         config = self.config
         return [config.vision_start_token_id, *[self.token] * (self.rows * self.columns), config.vision_end_token_id]
 
-    def token_types(self, ids: Tensor) -> dict[str, Tensor]:
-        return {"mm_token_type_ids": (ids == self.token).long()}
-
 
 class Mistral3(PictureTower):
-    @property
-    def cell(self) -> int:
-        return self.config.vision_config.patch_size * self.config.spatial_merge_size
+    merges = "spatial_merge_size"
 
     @cached_property
     def ids(self) -> list[int]:
@@ -234,9 +215,7 @@ class Mistral3(PictureTower):
 class Lfm2VL(PictureTower):
     """transformers prepares its pictures only with torchvision, so that is done here."""
 
-    @property
-    def cell(self) -> int:
-        return self.config.vision_config.patch_size * self.config.downsample_factor
+    merges = "downsample_factor"
 
     @cached_property
     def ids(self) -> list[int]:
@@ -272,9 +251,10 @@ class SoundTower(Tower):
         super().__init__(reference, config, tokenizer)
         self.token, self.processor = config.audio_token_id, reference.load(AutoProcessor)
         self.rate = self.processor.feature_extractor.sampling_rate
-        self._ids = lru_cache(4096)(
-            lambda length: self._arguments(np.zeros(length, np.float32))["input_ids"][0].tolist()
-        )
+        self._ids = lru_cache(4096)(self._ids_of_silence)
+
+    def _ids_of_silence(self, length: int) -> list[int]:
+        return self._arguments(np.zeros(length, np.float32))["input_ids"][0].tolist()
 
     def _windows(self, item: Any) -> list[int]:
         """Returns the samples in each window. They are even, and none is so short that it would give no token."""
@@ -299,9 +279,6 @@ class SoundTower(Tower):
             found = dict(processor(text="".join(marks), audio=[samples], return_tensors="pt", **options))
         return {name: value for name, value in found.items() if name != "attention_mask"}
 
-    def save(self, folder: Path) -> None:
-        self.processor.save_pretrained(folder)
-
 
 _QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 TOWERS: dict[str, type[Tower]] = {"idefics3": SmolVLM, "smolvlm": SmolVLM, "gemma3": Gemma3, "mistral3": Mistral3}
@@ -317,8 +294,6 @@ def sense_of(config: Any) -> str | None:
 def open_tower(reference: Reference, tokenizer: Tokenizer, size: Size | None = None) -> Tower:
     config = families.load_config(reference)
     kind = TOWERS[config.model_type]
-    return (
-        kind(reference, config, tokenizer, size)
-        if issubclass(kind, PictureTower)
-        else kind(reference, config, tokenizer)
-    )
+    if issubclass(kind, PictureTower):
+        return kind(reference, config, tokenizer, size)
+    return kind(reference, config, tokenizer)

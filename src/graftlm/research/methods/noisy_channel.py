@@ -10,12 +10,12 @@ from torch import Tensor
 
 from graftlm.config.settings import Decoding
 from graftlm.lm.causal import LanguageModel
-from graftlm.methods.base import CustomStage, InputSpec, Method, MethodSpec, Train, methods
+from graftlm.methods.base import CustomStage, InputSpec, MethodSpec, Train, methods
 from graftlm.methods.lm_decoder import HeadState
 from graftlm.research.methods.channels import Channel, LabelChannel, Latent, Seq2Seq
 from graftlm.research.methods.reranking import WEIGHTS, tune_weights
-from graftlm.research.methods.scratch import Scratch, ScratchOptions, prior_states, start_prior
-from graftlm.search.interface import DecoderState, Prediction, Source, Targets
+from graftlm.research.methods.scratch import OnScratch, Scratch, ScratchOptions, prior_states, start_prior
+from graftlm.search.interface import Prediction, Source, Targets
 from graftlm.search.scoring import require_numbers, token_logprobs
 from graftlm.search.search import Hypothesis, SearchState, take_rows
 
@@ -23,7 +23,7 @@ PATIENCE = 6  # How many steps the latent search goes on after its best finished
 
 
 @methods.register("noisy-channel")
-class NoisyChannel(Method):
+class NoisyChannel(OnScratch):
     class Options(ScratchOptions):
         search: Literal["rerank", "online", "latent"] = "rerank"
         """Judge whole texts; or each token; or each token, with a channel that aligns the source to the text."""
@@ -73,14 +73,9 @@ class NoisyChannel(Method):
     def calibrate(self, sources: Iterable[Sequence[int]]) -> None:
         self.channel.calibrate(sources)
 
-    def predict(self, source: Source, targets: Targets) -> Prediction:
-        return self.direct.predict(source, targets)
-
-    def start(self, source: Source, steps: int) -> DecoderState:
-        return self.direct.start(source, steps)
-
-    def attention(self, source: Source, targets: Targets) -> Tensor | None:
-        return self.direct.predict(source, targets, "all").attentions
+    @property
+    def decoder(self) -> Scratch:
+        return self.direct
 
     def features(self, source: Source, examples: Sequence[int], texts: Sequence[Hypothesis]) -> Tensor:
         """Returns [N, 5]: the direct, channel and LM log-probabilities, the text's length and the source's."""

@@ -171,11 +171,15 @@ class OnScratch(Attending):
 
     model: Scratch
 
+    @property
+    def decoder(self) -> Scratch:
+        return self.model
+
     def predict(self, source: Source, targets: Targets, mode: AttentionMode = None) -> Prediction:
-        return self.model.predict(source, targets, mode)
+        return self.decoder.predict(source, targets, mode)
 
     def start_decoder(self, source: Source, steps: int, mode: AttentionMode = None) -> HeadState:
-        return self.model.start(source, steps, mode)
+        return self.decoder.start(source, steps, mode)
 
 
 @methods.register("transformer")

@@ -74,14 +74,11 @@ class ZeroShot(Method):
     def listed_cues(self) -> list[list[int]]:
         """Returns the cues to try, the user's first. After a chat template's user turn, the default cue is empty."""
         frame, encode = self.input_spec.template.frame, self.input_spec.template.tokenizer.encode
-        texts = [
-            self.options.cue or ("" if frame.chat else frame.cue),
-            *(self.options.cues if self.options.cue_search else ()),
-        ]
+        first = self.options.cue or ("" if frame.chat else frame.cue)
+        texts = [first, *self.options.cues] if self.options.cue_search else [first]
         if long := next((text for text in texts if len(encode(text)) >= MAX_CUE_TOKENS), None):
-            raise SettingError(
-                f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens.", "Move most of it to --prompt."
-            )
+            fault = f"The cue {long!r} has over {MAX_CUE_TOKENS - 1} tokens."
+            raise SettingError(fault, "Move most of it to --prompt.")
         return [self.input_spec.template.line_ids(text) for text in dict.fromkeys(texts)]
 
     def set_cue(self, ids: Sequence[int]) -> None:

@@ -13,6 +13,7 @@ from graftlm.core.encoded import fill
 from graftlm.core.hardware import autocast, is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import warn
 from graftlm.core.threads import on_free_cores
+from graftlm.lm.causal import frozen
 from graftlm.training.loop.sharding import ShardedBlocks, all_reduce_gradients
 from graftlm.training.objectives.base import Objective, Sample
 from graftlm.training.schedule import lr_factor, make_optimizer
@@ -57,15 +58,9 @@ class TrainStep:
     @contextmanager
     def freeze_others(self) -> Iterator[None]:
         """Turns off the gradients of the weights that this stage does not train."""
-        others = {weight for weight in self.model.parameters() if weight.requires_grad} - set(self.weights)
-        for weight in others:
-            weight.requires_grad_(False)
-        try:
-            with self.model.lm.only_upper_layers(self.plan.tuned_layers):
-                yield
-        finally:
-            for weight in others:
-                weight.requires_grad_(True)
+        others = set(self.model.parameters()) - set(self.weights)
+        with frozen(others), self.model.lm.only_upper_layers(self.plan.tuned_layers):
+            yield
 
     def __call__(self, samples: Sequence[Sample]) -> float | None:
         """Returns the batch's loss, or None if its gradients were not finite and the weights stayed as they were."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from graftlm.config.settings import TrainSettings
 from graftlm.core.distributed import DistributedContext
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ResourceError, first_line
 from graftlm.core.messages import warn
 from graftlm.core.paths import user_path
 
@@ -20,7 +20,8 @@ PROJECT = "graftlm"
 
 def check_trackers(settings: TrainSettings) -> None:
     if missing := next((name for name in settings.log_with if find_spec(name) is None), None):
-        raise GraftError(f"log_with names {missing}, which is not installed. Run `pip install {missing}`, or drop it.")
+        fix = f"Run `pip install {missing}`, or drop it."
+        raise ResourceError(f"log_with names {missing}, which is not installed.", fix)
 
 
 class Trackers:
@@ -68,14 +69,13 @@ class Trackers:
             "mlflow": lambda: MLflowTracker(PROJECT, run_name=run),
         }
         config = settings.model_dump(exclude_none=True)
-        config |= {
-            key: json.dumps(value, default=str) for key, value in config.items() if isinstance(value, list | dict)
-        }
+        nested = {key: value for key, value in config.items() if isinstance(value, list | dict)}
+        config |= {key: json.dumps(value, default=str) for key, value in nested.items()}
         for name in settings.log_with:
             try:
                 (tracker := makers[name]()).start()
                 self.live[name] = tracker
                 tracker.store_init_configuration(config)
             except Exception as error:  # The services' errors share no base class.
-                advice = "Set it up, or drop it from log_with."
-                raise GraftError(f"Cannot log to {name}: {first_line(error)} {advice}") from error
+                fix = "Set it up, or drop it from log_with."
+                raise ResourceError(f"Cannot log to {name}: {first_line(error)}", fix) from error

@@ -48,9 +48,11 @@ class Renamer:
 
     def _is_name(self, name: str, inputs: dict, text: str) -> bool:
         """A name is quoted by the text, and is not also an ordinary word, as the state IN or the month May are."""
-        if not _quoted_alone(name, inputs, text):
+        value, others = inputs[name], _texts({other: cell for other, cell in inputs.items() if other != name})
+        # Renaming would contradict another cell that has the value too.
+        if not _quotes(text, value) or any(_quotes(other, value) for other in others):
             return False
-        if (value := inputs[name]) not in self._ordinary:
+        if value not in self._ordinary:
             quotation = _quotation(value)
             unprompted = sum(
                 bool(quotation.search(item.references[0])) and not any(map(quotation.search, _texts(item.inputs)))
@@ -82,12 +84,6 @@ def _holds_names(name: str, examples: Sequence[Example]) -> bool:
         return False
     values = np.fromiter((hash(example.inputs[name]) for example in examples if name in example.inputs), np.int64)
     return len(np.unique(values)) <= len(values) / MIN_ROWS_PER_VALUE
-
-
-def _quoted_alone(name: str, inputs: dict, text: str) -> bool:
-    """Checks that the text quotes the value and no other cell does, since renaming would contradict that cell."""
-    others = _texts({other: value for other, value in inputs.items() if other != name})
-    return _quotes(text, inputs[name]) and not any(_quotes(other, inputs[name]) for other in others)
 
 
 def _quotes(text: str, value: str) -> bool:
