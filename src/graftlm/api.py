@@ -25,7 +25,7 @@ from graftlm.engine.backend import Runtime
 from graftlm.engine.frames import Verdicts
 from graftlm.evaluation.pages.render import check_page
 from graftlm.evaluation.report import choose_metrics
-from graftlm.generator import Generator
+from graftlm.generator import Generator, Location, Names
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.folder import CARD, find_model
 from graftlm.storage.hub import Repository
@@ -36,8 +36,6 @@ from graftlm.training.settings import parse_settings
 from graftlm.verdict.calibration import Calibration
 
 E = TypeVar("E", bound=type[Encoder])
-Location = str | os.PathLike[str]  # A path, or where a function says so, an address or a name on the Hub.
-Names = Sequence[str] | str
 Targets = str | Sequence[str] | Mapping[str, str | None] | None
 
 
@@ -232,14 +230,14 @@ def generate_shards(
     `data` and `out` are paths or addresses in an object store. It returns the counts `rows`, `texts` and `review`.
     """
     require_extra("ray", "ray", "--workers")
-    from graftlm.cluster.job import Generate, run_job
+    from graftlm.cluster.job import ShardJob, run_job
 
     settings = with_check(settings)
     running, reading = Running.taken_from(settings), Reading.taken_from(settings)
     with messages.quiet(quiet):
         stored = SavedModel.open(find_model(model))
-        task = Generate(stored.spec.decoding.overridden(with_schemas_read(settings)), only_missing, running)
-        return run_job(task, stored, data, out, reading, workers, resume)
+        decoding = stored.spec.decoding.overridden(with_schemas_read(settings))
+        return run_job(ShardJob(stored, decoding, running, reading, only_missing), data, out, workers, resume)
 
 
 def check_shards(
@@ -256,12 +254,13 @@ def check_shards(
 ) -> dict[str, int]:
     """Checks the texts in Parquet shards on Ray, as `generate_shards` writes them. The model makes all judge alike."""
     require_extra("ray", "ray", "--workers")
-    from graftlm.cluster.job import Check, run_job
+    from graftlm.cluster.job import ShardJob, run_job
 
-    running, parsed = Running.parse(dict(Judging.taken_from(reading))), Reading.parse(reading)
-    task = Check(TrainSettings.parse(parsed.explicit() | {"target": output, "must_state": must_state}), running)
+    running = Running.parse(dict(Judging.taken_from(reading)))
+    settings = _about(reading, target=output, must_state=must_state)
     with messages.quiet(quiet):
-        return run_job(task, SavedModel.open(find_model(model)), data, out, parsed, workers, resume)
+        job = ShardJob(SavedModel.open(find_model(model)), settings, running, Reading.parse(reading))
+        return run_job(job, data, out, workers, resume)
 
 
 def compare(

@@ -16,7 +16,7 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core import messages
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, init_distributed
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, GraftError, SettingError
 from graftlm.core.messages import note, quiet, warn
 from graftlm.core.notebook import Scores
 from graftlm.core.paths import user_path
@@ -37,6 +37,8 @@ from graftlm.storage.models import save_model
 from graftlm.tables.io.writers import check_writable
 from graftlm.training.for_export import tuned_without_vectors
 
+Location = str | os.PathLike[str]  # A path, or where a function says so, an address or a name on the Hub.
+Names = Sequence[str] | str
 Row = Mapping[str, Any]
 
 
@@ -84,7 +86,7 @@ class Generator:
         self,
         rows: Any,
         *,
-        out: str | os.PathLike[str] | None = None,
+        out: Location | None = None,
         only_missing: bool = False,
         resume: bool = False,
         overwrite: bool = False,
@@ -103,7 +105,7 @@ class Generator:
     def _generate_iter(
         self,
         rows: Any,
-        out: str | os.PathLike[str] | None,
+        out: Location | None,
         only_missing: bool,
         resume: bool,
         overwrite: bool,
@@ -113,7 +115,7 @@ class Generator:
     ) -> Iterator[Result]:
         """Yields `generate`'s results as they come, so that the command need not hold those of a large table."""
         if resume and out is None:
-            raise GraftError("resume needs out, beside which a job keeps its texts.")
+            raise SettingError("resume needs out, beside which a job keeps its texts.")
         finish_reasons, meanings, settings = Counter[str](), dict[str | None, None](), with_check(settings)
         with self._working(settings) as runtime:
             reading, decoding = self._settings(settings)
@@ -135,7 +137,7 @@ class Generator:
             if cut := finish_reasons["length"]:
                 note(f"{cut} text(s) reached the length limit: {decoding.max_new_tokens} tokens, or the LM's context.")
         if is_row(rows) and not finish_reasons:
-            raise GraftError("The row was skipped, so there is no result. Drop only_missing and skip_broken.")
+            raise SettingError("The row was skipped, so there is no result.", "Drop only_missing and skip_broken.")
 
     @overload
     def stream(self, row: Row, *, fields: Literal[True], **settings: Any) -> Iterator[tuple[str, str]]: ...
@@ -149,9 +151,9 @@ class Generator:
         with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
             if decoding.check:
-                raise GraftError("check chooses among whole texts, so it cannot stream. Drop one of the two.")
+                raise SettingError("check chooses among whole texts, so it cannot stream.", "Drop one of the two.")
             if not is_row(row) or decoding.n > 1:
-                raise GraftError("Streaming writes one text for one row. Leave it out for more.")
+                raise SettingError("Streaming writes one text for one row.", "Leave it out for more.")
             pieces = stream(self._runtime, self._every_row(row, reading, decoding)[0], decoding, silent)
         return pieces if fields else (piece for name, piece in pieces if name == self.target)
 
@@ -165,9 +167,9 @@ class Generator:
             inputs = self._every_row(rows, Reading.parse(settings))
             many = [texts] if isinstance(texts, str) else list(texts)
             if not all(isinstance(text, str) for text in many):
-                raise GraftError("score takes each text as a string.")
+                raise DataError("score takes each text as a string.")
             if not is_row(rows) and len(inputs) != len(many):
-                raise GraftError(f"score got {len(inputs)} rows and {len(many)} texts. Give one text for each row.")
+                raise DataError(f"score got {len(inputs)} rows and {len(many)} texts.", "Give one text for each row.")
             results = score_texts(self._runtime, inputs, [many] if is_row(rows) else [[text] for text in many])
         return results[0] if isinstance(texts, str) and is_row(rows) else Results(results)
 
@@ -175,10 +177,10 @@ class Generator:
         self,
         data: Any,
         *,
-        target: Sequence[str] | str | None = None,
-        metric: Sequence[str] | str | None = None,
+        target: Names | None = None,
+        metric: Names | None = None,
         classifier: Any = None,
-        report: str | os.PathLike[str] | None = None,
+        report: Location | None = None,
         **settings: Any,
     ) -> dict[str, Any]:
         """Returns the object that `graftlm evaluate --json` prints. `target` names the columns of the references.
@@ -201,13 +203,13 @@ class Generator:
                 warn(f"The report was not written. {error}")
         return Scores(scores)
 
-    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False, self_contained: bool | None = None) -> None:
+    def save(self, out: Location, *, overwrite: bool = False, self_contained: bool | None = None) -> None:
         """Writes a model folder. With `self_contained`, it holds the frozen pretrained weights and the checkers."""
         whole = self._model.self_contained if self_contained is None else self_contained
         save_model(self._model, user_path(out), overwrite, whole)
 
     def export(
-        self, out: str | os.PathLike[str], *, data: Any = None, valid: Any = None, quiet: bool = False, **settings: Any
+        self, out: Location, *, data: Any = None, valid: Any = None, quiet: bool = False, **settings: Any
     ) -> dict[str, Any]:
         """Writes a folder: `format` is "transformers", "gguf" with `bits` 16 or 8, or "graftlm" for offline use.
 
@@ -224,10 +226,21 @@ class Generator:
                 note("The export needs no tuning, so it reads no table.")
             return {"warnings": export_model(model, folder, exporting)} | report
 
-    def push_to_hub(self, name: str, *, private: bool = True, token: str | None = None, quiet: bool = False) -> str:
-        """Uploads the model and its card as OWNER/NAME on the Hugging Face Hub, and returns its address."""
+    def push_to_hub(
+        self,
+        name: str,
+        *,
+        private: bool = True,
+        token: str | None = None,
+        card: Location | None = None,
+        quiet: bool = False,
+    ) -> str:
+        """Uploads the model and its card as OWNER/NAME on the Hugging Face Hub, and returns its address.
+
+        `card` is a README.md that goes in place of the generated one, if someone has edited it.
+        """
         with messages.quiet(quiet):
-            return Repository(name, private, token).push(self._model)
+            return Repository(name, private, token).push(self._model, user_path(card) if card else None)
 
     def explain(self, **settings: Any) -> str:
         """Says which path decodes, and why it is not a faster one."""
@@ -242,15 +255,13 @@ class Generator:
         with quiet(settings.pop("quiet", False)), distributed.running(self._model.device):
             yield replace(self._runtime, distributed=distributed, judging=judging)
 
-    def _settings(self, settings: Mapping[str, Any]) -> tuple[Reading, Decoding]:
-        reading = {key: value for key, value in settings.items() if key in Reading.model_fields}
-        decoding = {key: value for key, value in settings.items() if key not in reading}
-        return Reading.parse(reading), self._model.spec.decoding.overridden(with_schemas_read(decoding))
+    def _settings(self, settings: dict[str, Any]) -> tuple[Reading, Decoding]:
+        return Reading.taken_from(settings), self._model.spec.decoding.overridden(with_schemas_read(settings))
 
     def _every_row(self, data: Any, reading: Reading, decoding: Decoding | None = None) -> list[Inputs]:
         if isinstance(data, list | tuple) and not data:
             return []
         if reading.skip_broken:
-            raise GraftError("skip_broken works in train, generate and evaluate. Here, mend or remove those rows.")
+            raise SettingError("skip_broken works in train, generate and evaluate.", "Here, mend or remove those rows.")
         table = open_rows(self._model, data, reading, *(self._model.quoted(decoding) if decoding else ()))
         return list(read_rows(self._runtime, table, reading, settings=decoding)[1])

@@ -1,22 +1,26 @@
 """Jobs over Parquet shards. Only one test starts Ray, and the others give a worker its pieces in this process."""
 
 import os
+import pickle
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import partial
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from clusters import WEED, ray_cluster, s3_server
-from support import MIXED, MIXED_INPUTS, train
+from support import MIXED, MIXED_INPUTS, overfit, train
 
 import graftlm
 from graftlm.cluster import job, pieces
-from graftlm.cluster.worker import Worker
+from graftlm.cluster.worker import ShardWorker
+from graftlm.config.settings import Decoding, Reading, Running
 from graftlm.core import extras
+from graftlm.storage.models import SavedModel
+from graftlm.verdict.calibration import Calibration
 
 SAMPLING = {"temperature": 1.0, "seed": 3, "max_new_tokens": 12, "min_new_tokens": 8}
 
@@ -50,11 +54,10 @@ def here(monkeypatch, tmp_path):
     """Gives a folder for the shards, and the list of the pieces that were worked on."""
     done = []
 
-    def outcomes(given, wanted, *_):
-        worker = Worker(given)
-        return (done.append(piece) or worker(piece) for piece in wanted)
+    def outcomes(given, store, wanted, _):
+        worker = ShardWorker(*pickle.loads(pickle.dumps((given, store))))
+        return (done.append(piece) or pickle.loads(pickle.dumps(worker.work(piece))) for piece in wanted)
 
-    monkeypatch.setattr(job, "_connected", lambda: nullcontext(SimpleNamespace(nodes=list)))
     monkeypatch.setattr(job, "_outcomes", outcomes)
     (tmp_path / "in").mkdir()
     return tmp_path / "in", done
@@ -75,7 +78,7 @@ def test_shards_get_the_texts_and_verdicts_of_one_process(model, here, cli, tmp_
 def test_every_piece_has_the_same_columns_and_types(lm, here, tmp_path):
     rows = [{"word": word, "price": price, "tags": ["a"], "text": "yes"} for word, price in (("a", 1), ("b", 2.5))]
     targets = {"price": "number", "tags": "list", "text": "text"}
-    train(rows, lm, target=targets, out=tmp_path / "model", steps=80)
+    overfit(rows, lm, target=targets, out=tmp_path / "model", steps=80)
     write_shards(pa.table({"word": ["a", "b"], "text": ["kept", None]}), here[0], [1, 1])
     graftlm.generate_shards(tmp_path / "model", here[0], out=tmp_path / "out", workers=1, only_missing=True)
     first, second = map(pq.read_table, sorted((tmp_path / "out").iterdir()))
@@ -97,6 +100,31 @@ def test_a_broken_row_is_named_and_the_mended_job_resumes(lm, here, tmp_path):
     assert pq.read_table(tmp_path / "out").num_rows == 80
 
 
+def test_a_job_goes_on_under_the_digest_that_it_began_with(model, here, tmp_path, monkeypatch):
+    write_shards(table_of(64), here[0], [64])
+    run = partial(graftlm.generate_shards, model, here[0], out=tmp_path / "out", workers=1, max_new_tokens=1)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(job, "job_digests", lambda _: ["earlier"])
+        patch.setattr(pieces.PieceStore, "finish", None)
+        run()
+    monkeypatch.setattr(job, "earlier_job_digests", lambda *_: ["earlier"])
+    assert run(resume=True) == {"rows": 64, "texts": 0, "review": 0}
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == list(range(64))
+
+
+def test_only_checked_pieces_depend_on_the_judge_and_the_calibration(model, judge, tmp_path, monkeypatch):
+    def digests():
+        jobs = (job.ShardJob(SavedModel.open(folder), Decoding(check=on), Running(), Reading()) for on in (False, True))
+        return [job.job_digests(each)[0] for each in jobs]
+
+    folder = shutil.copytree(model, tmp_path / "copy")
+    first = digests()
+    SavedModel.open(folder).save_calibration("text", Calibration(threshold=0.7, risk=0.05, texts=90, judges={}))
+    calibrated = digests()
+    monkeypatch.setenv("GRAFTLM_CHECKER", "none")
+    assert [len({*each}) for each in zip(first, calibrated, digests(), strict=True)] == [1, 3]
+
+
 def test_mistakes_get_one_message_and_leave_nothing(model, here, cli, tmp_path, monkeypatch):
     def refusal(*flags):
         status, _, said = cli("generate", model, "--data", here[0], "--out", tmp_path / "out", "--workers", 1, *flags)
@@ -112,6 +140,7 @@ def test_mistakes_get_one_message_and_leave_nothing(model, here, cli, tmp_path, 
     assert "pip install '.[ray]'" in refusal()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (WEED or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="SeaweedFS is missing")
 def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path):
     table, job_of = table_of(1000), {"out": "s3://rows/out", "workers": 2} | SAMPLING
@@ -133,7 +162,5 @@ def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path
 def test_a_partitioned_table_keeps_the_column_that_its_folders_name(tmp_path):
     table = pa.table({"note": ["a", "b", "c"], "land": ["007", "a/b", None]})
     pq.write_to_dataset(table, tmp_path / "rows", partition_cols=["land"])
-    found = [
-        row for piece in pieces.divide(pieces.find_shards(tmp_path / "rows"), "") for row in piece.read().to_pylist()
-    ]
+    found = [row for piece in pieces.divide(tmp_path / "rows") for row in piece.read().to_pylist()]
     assert sorted(found, key=lambda row: row["note"]) == table.to_pylist()

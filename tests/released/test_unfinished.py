@@ -4,12 +4,12 @@ import json
 import shutil
 
 import pytest
-from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for, train_run, workers_digest
+from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for, train_run
 
 import graftlm
-from graftlm.config.released import released_as_is
-from graftlm.config.settings import Reading
-from graftlm.training.loop.checkpointer import require_same_run
+from graftlm.cluster.job import ShardJob, job_digests
+from graftlm.config.settings import Reading, Running
+from graftlm.storage.models import SavedModel
 from graftlm.training.loop.trainer import Trainer
 
 RELEASES = sorted(FIXTURES.glob("unfinished-*"))
@@ -46,14 +46,9 @@ def test_a_checkpoint_ends_as_its_release_would_have(release, tmp_path, monkeypa
 
 def test_the_workers_pieces_keep_their_digest():
     expected = json.loads((FIXTURES / "unfinished-15eced5" / "expected.json").read_text())
-    assert workers_digest(FIXTURES / "format-5" / "fields") == expected["workers"]
-
-
-def test_as_is_all_still_means_the_same_run(tmp_path):
-    then = {"data": "rows", "settings": {"as_is": released_as_is(now := Reading(as_is="all").as_is)}}
-    require_same_run(then, then | {"settings": {"as_is": now}}, tmp_path)
-    with pytest.raises(graftlm.GraftError, match="had as_is"):
-        require_same_run(then, then | {"settings": {"as_is": ["shop"]}}, tmp_path)
+    model = SavedModel.open(FIXTURES / "format-5" / "fields")
+    job = ShardJob(model, model.spec.decoding.overridden({"beams": 2}), Running(), Reading())
+    assert expected["workers"] in job_digests(job)
 
 
 def test_a_run_goes_on_reading_what_its_release_took_for_inputs_and_answers(lm, tmp_path):

@@ -275,10 +275,7 @@ def push(
     """Upload a model and its card to the Hugging Face Hub."""
     path, settings = find_model(folder), flag_values(flags)
     model = graftlm.load(path, device="cpu", engine="plain", lm=settings.pop("lm", None))
-    from graftlm.storage.hub import Repository
-
-    with messages.quiet(settings.get("quiet", False)):
-        Repository(name, private=not public).push(model._model, path / CARD)
+    model.push_to_hub(name, private=not public, card=path / CARD, **settings)
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from graftlm.encoders import audio, image
 from graftlm.encoders.backbone import BackboneBatch, Loaded
 from graftlm.encoders.base import encoders
 from graftlm.encoders.layers import min_mean_max, mlp, small_embedding
-from graftlm.media.videos import Frame, Video, parse_video
+from graftlm.media.videos import Video, VideoFrame, parse_video
 
 MOTION_SECONDS = 0.12  # Motion is measured between each sampled frame and the one this much later.
 MOTION_PIXELS, MOTION_CELLS = 48, 3
@@ -96,8 +96,8 @@ class VideoEncoder(image.VisualEncoder):
     def reads(self) -> bool:
         return self.has_sound and self.hearing.reads
 
-    def items_for_tower(self, value: Video) -> Sequence[Frame]:
-        return [Frame(value, self.options.frames, place) for place in range(self.options.frames)]
+    def items_for_tower(self, value: Video) -> Sequence[VideoFrame]:
+        return [VideoFrame(value, self.options.frames, place) for place in range(self.options.frames)]
 
     def parse(self, cell: Any, origin: Origin) -> Video:
         return parse_video(cell, origin)

@@ -5,7 +5,6 @@ import secrets
 import sqlite3
 import tempfile
 import weakref
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
@@ -15,7 +14,6 @@ from typing import Any
 from filelock import FileLock
 
 from graftlm.config.base import Settings
-from graftlm.config.released import as_released
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Digest, Inputs, fingerprint
 from graftlm.core.messages import note, warn
@@ -42,8 +40,8 @@ class Journal:
         self.path, self.can_write = self.folder / f"{secrets.token_hex(4)}.jsonl", True
         self.lock = _lock(self.path)  # It tells other jobs for the same table that this one is still running.
         self.sizes = dict[Path, int]()  # Those of the files that were read.
-        self.spec, self.weights = runtime.model.spec, _weights(runtime)
-        self.model = fingerprint([_off_default(self.spec, NO_EFFECT), *self.weights])
+        self.earlier_keys, self.weights = runtime.model.earlier_keys, _weights(runtime)
+        self.model = fingerprint([_off_default(runtime.model.spec, NO_EFFECT), *self.weights])
         self.distributed, self.indices = runtime.distributed, indices
         if not resume and self.folder.is_dir():
             note(f"{self.folder} holds the texts of an interrupted run. --resume would keep them.")
@@ -114,24 +112,14 @@ class Journal:
     def _find(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, list[Hypothesis]]]:
         """A row takes the texts that were written in its place, and failing that any of an equal row."""
         keys, found = self.keys(rows, settings), set[int]()
-        in_place = (("key", index, key) for index, key in chain(keys.items(), self._earlier_keys(rows, settings)))
+        digested = {index: [row, *_other_cells(row)] for index, row in rows.items()}
+        earlier = self.earlier_keys(self.weights, settings, digested, self.indices)
+        in_place = (("key", index, key) for index, key in chain(keys.items(), earlier))
         moved = (("row", index, key.partition(":")[0]) for index, key in keys.items())
         for column, index, value in chain(in_place, moved):
             if index not in found and (entry := self.index.take(column, value, keys[index])) is not None:
                 found.add(index)
                 yield index, self.entries[entry][1]
-
-    def _earlier_keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, str]]:
-        """Yields the keys of versions 1 and 2. The first gave a row's place among the rows to generate for."""
-        unjudged = self.spec.replace(judges={}, calibrations={})
-        for version, format_version in ((1, 3), (2, 5)):
-            spec, decoding = (as_released(each, format_version) for each in (unjudged, settings))
-            unused: Any = {"decoding": _unused(self.spec.decoding)}
-            model = fingerprint([spec.model_dump_json(exclude=unused), *self.weights])
-            run = fingerprint([version, model, decoding.model_dump_json(exclude=_unused(settings))])
-            for index, row in rows.items():
-                place = bisect_left(self.indices, index) if version == 1 else index
-                yield index, fingerprint([run, place, row, *_other_cells(row)])
 
 
 class _Index:
@@ -171,7 +159,3 @@ def _weights(runtime: Runtime) -> list[Any]:
     tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
     return [str(model.lm.dtype), int8, Digest(fingerprint(repr(samples)))]
-
-
-def _unused(settings: Decoding) -> set[str]:
-    return set() if settings.steer else {"steer"}

@@ -51,7 +51,7 @@ class Video:
 
 
 @dataclass(frozen=True)
-class Frame:
+class VideoFrame:
     """One of a video's `count` evenly spread frames. It serves where a `Picture` does."""
 
     video: Video

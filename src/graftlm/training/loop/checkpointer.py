@@ -13,12 +13,12 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor
 
-from graftlm.config.released import released_as_is
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import note, warn
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import MANIFEST, checkpoint_manifests, commit, open_folder, read_manifest
+from graftlm.storage.migrations import migrated_stages
 from graftlm.storage.models import load_trainable_state, read_tensors, write_tensors
 from graftlm.training.loop.trackers import Trackers
 
@@ -123,7 +123,7 @@ class Checkpointer:
             return
         if model is not None:
             load_trainable_state(model, parts / WEIGHTS)
-        self.done = json.loads((parts / STAGES).read_bytes())
+        self.done = migrated_stages(json.loads((parts / STAGES).read_bytes()))
         if (parts / PROGRESS).is_file():
             progress = json.loads((parts / PROGRESS).read_bytes())
             self.resume_state = ResumeState(progress, read_tensors(parts / OPTIMIZER), read_tensors(parts / BEST))
@@ -199,8 +199,7 @@ def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> 
     """A setting that the stored run lacks was added to graftlm after that run, and is not compared."""
     advice = "To resume, give what it had. To start again, use --overwrite instead of --resume."
     for key, value in stored.get("settings", {}).items():
-        now = run["settings"].get(key)
-        if now != value and not (key == "as_is" and value == released_as_is(now)):
+        if (now := run["settings"].get(key)) != value:
             raise GraftError(f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}. {advice}")
     if stored.get("data") != run["data"]:
         raise GraftError(f"The run in {out} was on other rows than these. {advice}")
