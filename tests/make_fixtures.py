@@ -9,13 +9,13 @@ from unittest import mock
 
 import torch
 from media_samples import container_bytes, noise, sound_bytes, tone
-from support import SMALL_SCRATCH, settings_of, train
+from support import SMALL_SCRATCH, overfit, settings_of
 from tiny_encoders import save_tiny
 from tiny_lms import make_tokenizer, save_tiny_lm
 from tiny_multimodal import save_tiny_multimodal
 from unfinished import train_run
 
-from graftlm.storage.folder import FORMAT_VERSION
+from graftlm.storage.migrations import FORMAT_VERSION
 from graftlm.training.loop.trainer import Trainer
 
 KINDS = ("text", "label", "number", "image", "audio", "vector", "series")
@@ -80,7 +80,7 @@ def main():
         cases["transformer-tgt-elmo"] |= {"source_lm": "elmo", "source_model": bert["text"]["model"]}
         for name, settings in cases.items():
             settings = {"target": "out", "self_contained": True, "steps": 200} | settings
-            model = train(folder / "rows.jsonl", out=folder / name, **settings)
+            model = overfit(folder / "rows.jsonl", out=folder / name, **settings)
             results = model.generate(folder / "rows.jsonl")
             expected[name] = [{"text": result.text, "token_logprobs": result.token_logprobs} for result in results]
             manifest = folder / name / "graftlm.json"

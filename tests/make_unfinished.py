@@ -23,6 +23,14 @@ ROWS = [
 TRAINING = {"steps": 4, "lr": 1e-2, "device": "cpu", "precision": "float32", "summary_rows": 0, "quiet": True}
 SAMPLED = {"temperature": 2, "max_new_tokens": 6, "only_missing": True, "quiet": True}
 WRITTEN = 3
+JOURNALS = (
+    "format-3/psa",
+    "format-4/prefix-lora",
+    "format-5/psa",
+    "format-5/fields",
+    "format-7/psa",
+    "format-7/fields",
+)
 
 
 def rows_for(model):
@@ -78,7 +86,7 @@ if __name__ == "__main__":
     folder, version = (FIXTURES / f"unfinished-{sys.argv[1]}").resolve(), int(sys.argv[2])
     folder.mkdir()
     expected = {"score": checkpoint(folder)}
-    for name in ["format-3/psa", *(["format-4/prefix-lora", "format-5/psa", "format-5/fields"] if version > 3 else [])]:
+    for name in (name for name in JOURNALS if int(name[len("format-")]) <= version):
         journal(FIXTURES / name, folder)
     if version > 3:
         expected["workers"] = workers_digest(FIXTURES / "format-5" / "fields")

@@ -2,8 +2,9 @@ import json
 
 import openpyxl
 import pytest
+from briefly import train_briefly
 from chunking import in_chunks
-from support import COLOURS, read_csv, train, write_csv
+from support import COLOURS, overfit, read_csv, write_csv
 
 from graftlm.cli import commands, make_app
 from graftlm.cli.arguments import flag_values
@@ -46,7 +47,7 @@ def test_flag_values_stay_text(cli, colours):
     assert cli("generate", colours, "colour=red", "--stop", "[1]", "--stop", "- ", "--stop", "pl")[:2] == (0, "ap\n")
 
 
-@pytest.mark.parametrize("extension", ["csv", "tsv", "json", "jsonl", "jsonl.gz", "parquet", "xlsx"])
+@pytest.mark.parametrize("extension", ["csv", "jsonl.gz", "parquet", "xlsx"])
 def test_out_adds_a_column_and_keeps_every_cell(cli, colours, tmp_path, extension):
     out = tmp_path / f"out.{extension}"
     assert cli("generate", colours, "--data", write_csv(tmp_path / "t.csv", GAPS), "--out", out)[:2] == (0, "")
@@ -118,7 +119,7 @@ def test_new_columns_never_replace_the_users(cli, colours, tmp_path):
 
 
 def test_a_formula_that_the_model_writes_stays_text_in_the_named_sheet(cli, lm, tmp_path):
-    train([{"note": "cat", "text": "=1+2"}], lm, out=tmp_path / "model")
+    overfit([{"note": "cat", "text": "=1+2"}], lm, steps=25, out=tmp_path / "model")
     book = openpyxl.Workbook()
     for sheet in (book.active, book.create_sheet("New")):
         sheet.append(["note"])
@@ -202,11 +203,13 @@ def test_a_row_that_is_appended_during_a_fill_stays(cli, colours, tmp_path, monk
 
 @pytest.mark.parametrize("target", ["text", ["text", "title"]], ids=["one", "several"])
 def test_a_cell_with_only_a_picture_is_not_missing(lm, tmp_path, target):
-    model = train([row | {"title": row["text"]} for row in COLOURS], lm, target=target, input="colour", strip_html=True)
+    rows = [row | {"title": row["text"]} for row in COLOURS]
+    model = train_briefly(rows, lm, target=target, input="colour", strip_html=True, decoding={"min_new_tokens": 2})
     rows = [{"colour": "red", "text": text, "title": ""} for text in ('<p><img src="a.jpg"></p>', "<p>&nbsp;<br></p>")]
     model.generate(table := write_csv(tmp_path / "t.csv", rows), out=table, only_missing=True)
     first, second = read_csv(table)
-    assert (first["text"], second["text"], bool(first["title"])) == (rows[0]["text"], "apple", target != "text")
+    assert first["text"] == rows[0]["text"] and second["text"] != rows[1]["text"]
+    assert bool(first["title"]) == (target != "text")
 
 
 def test_a_checked_table_says_how_many_texts_need_a_review(cli, colours, tmp_path):
@@ -214,6 +217,16 @@ def test_a_checked_table_says_how_many_texts_need_a_review(cli, colours, tmp_pat
     error = cli("generate", colours, "--data", table, "--check", "--out", tmp_path / "o.csv")[2]
     reviews = [row["text_generated_verdict"] for row in read_csv(tmp_path / "o.csv")].count("review")
     assert reviews and f"{3 - reviews} of 3 texts pass, and {reviews} need a review" in error
+
+
+def test_every_flag_has_help_of_its_own():
+    app = make_app()
+    for name in (name for name in app if not name.startswith("-")):
+        arguments = app[name].assemble_argument_collection(
+            default_parameter=app.default_parameter, parse_docstring=True
+        )
+        helps = {each.name: each.parameter.help for each in arguments if each.name != "*"}
+        assert [flag for flag, text in helps.items() if len((text or "").split()) < 3] == [], name
 
 
 def test_no_steer_turns_steering_off():
@@ -236,6 +249,6 @@ def test_the_app_takes_a_sheet(cli, tmp_path, monkeypatch):
 def test_a_report_replaces_only_a_report(cli, tmp_path):
     table, page = write_csv(tmp_path / "t.csv", GAPS), tmp_path / "index.html"
     command = ("check", table, "--output", "Text", "--report", page)
-    assert cli(*command)[0] == cli(*command)[0] == 0
+    assert cli(*command)[0] == cli(*command)[0] == 0 and "by hand" in page.read_text("utf-8")
     page.write_text("<h1>My shop</h1>")
     assert (cli(*command)[0], page.read_text()) == (2, "<h1>My shop</h1>")

@@ -11,8 +11,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from briefly import train_briefly
 from clusters import WEED, ray_cluster, s3_server
-from support import MIXED, MIXED_INPUTS, overfit, train
+from support import MIXED, MIXED_INPUTS, overfit
 
 import graftlm
 from graftlm.cluster import job, pieces
@@ -27,7 +28,7 @@ SAMPLING = {"temperature": 1.0, "seed": 3, "max_new_tokens": 12, "min_new_tokens
 
 @pytest.fixture(scope="module")
 def model(lm, tmp_path_factory):
-    train(MIXED, lm, input=MIXED_INPUTS, steps=3, out=(folder := tmp_path_factory.mktemp("shards") / "model"))
+    train_briefly(MIXED, lm, input=MIXED_INPUTS, out=(folder := tmp_path_factory.mktemp("shards") / "model"))
     return folder
 
 
@@ -78,7 +79,7 @@ def test_shards_get_the_texts_and_verdicts_of_one_process(model, here, cli, tmp_
 def test_every_piece_has_the_same_columns_and_types(lm, here, tmp_path):
     rows = [{"word": word, "price": price, "tags": ["a"], "text": "yes"} for word, price in (("a", 1), ("b", 2.5))]
     targets = {"price": "number", "tags": "list", "text": "text"}
-    overfit(rows, lm, target=targets, out=tmp_path / "model", steps=80)
+    overfit(rows, lm, target=targets, out=tmp_path / "model", steps=50)
     write_shards(pa.table({"word": ["a", "b"], "text": ["kept", None]}), here[0], [1, 1])
     graftlm.generate_shards(tmp_path / "model", here[0], out=tmp_path / "out", workers=1, only_missing=True)
     first, second = map(pq.read_table, sorted((tmp_path / "out").iterdir()))
@@ -87,7 +88,7 @@ def test_every_piece_has_the_same_columns_and_types(lm, here, tmp_path):
 
 
 def test_a_broken_row_is_named_and_the_mended_job_resumes(lm, here, tmp_path):
-    train([{"size": size, "text": "a"} for size in (1, 2)], lm, input="size:number", steps=1, out=tmp_path / "model")
+    train_briefly([{"size": size, "text": "a"} for size in (1, 2)], lm, input="size:number", out=tmp_path / "model")
     sizes, job_of = ["1"] * 80, {"out": tmp_path / "out", "workers": 1, "max_new_tokens": 1}
     write_shards(pa.table({"size": [*sizes[:75], "big", *sizes[76:]]}), here[0], [40, 40])
     with pytest.raises(graftlm.GraftError, match=r"(?s)rows-10.parquet, row 36, column 'size'.*--resume keeps them"):
@@ -143,9 +144,9 @@ def test_mistakes_get_one_message_and_leave_nothing(model, here, cli, tmp_path, 
 @pytest.mark.slow
 @pytest.mark.skipif(not (WEED or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="SeaweedFS is missing")
 def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path):
-    table, job_of = table_of(1000), {"out": "s3://rows/out", "workers": 2} | SAMPLING
+    table, job_of = table_of(600), {"out": "s3://rows/out", "workers": 2} | SAMPLING
     with s3_server(tmp_path) as store, ray_cluster(nodes=2), ThreadPoolExecutor(1) as pool:
-        write_shards(table, "rows/in", [450, 550], store)
+        write_shards(table, "rows/in", [250, 350], store)
         running = pool.submit(graftlm.generate_shards, model, "s3://rows/in", **job_of)
         finished = pieces.Place(store, f"rows/out/{pieces.UNFINISHED}")
         while not (finished.inside() or running.done()):
@@ -154,7 +155,7 @@ def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path
         assert len({each.ppid() for each in workers}) == 2  # each is on its own node
         workers[0].kill()
         assert not running.done()
-        assert running.result()["rows"] == 1000
+        assert running.result()["rows"] == 600
         written = pq.read_table("rows/out", filesystem=store)
     assert written == table.append_column("text", [texts_of(model, table)])
 

@@ -97,6 +97,7 @@ def test_gaps_and_long_series(origin):
     assert encoded.mask.sum(1).tolist() == [encoder.expected_vector_count(values), 65]
 
 
+@pytest.mark.slow
 def test_series_learn_which_channel_when_and_which_way(origin):
     random = np.random.default_rng(0)
     labels = random.integers(0, [3, 3, 2], (1200, 3))

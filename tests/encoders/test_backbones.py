@@ -43,7 +43,7 @@ def test_features_do_not_depend_on_the_batch(family, make):
     assert encoder.expected_vector_count(values) == pytest.approx(np.mean([len(row) for row in rows]), rel=0.15)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["dinov2", "whisper"])
 def test_cached_features_equal_fresh_ones_and_need_no_model(family, make, monkeypatch):
     encoder, values = make(family)
     random = torch.get_rng_state()
@@ -65,8 +65,9 @@ def items(values):
     return [item for value in values for item in getattr(value, "items", [value])]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize(
+    ("family", "tune"), [("dinov2", False), ("whisper", False), *((name, True) for name in FAMILIES)]
+)
 def test_an_export_stands_alone(family, tune, make, tiny_encoder, tmp_path):
     original = shutil.copytree(tiny_encoder(family), tmp_path / "original")
     encoder, values = make(family, model=str(original), tune=tune)

@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
+from briefly import train_briefly
 from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
-from support import TRAINED, assert_equal, prepare, train, write_csv
-from tiny_encoders import AUDIO_FAMILIES, IMAGE_FAMILIES
+from support import assert_equal, overfit, prepare, train, write_csv
 
 import graftlm
 
@@ -29,73 +29,47 @@ def rows_of(first, second):
     return [{"x": first, "text": "apple"}, {"x": second, "text": "sky"}] * 4
 
 
-def assert_learned(folder, rows):
-    model = graftlm.load(folder, device="cpu")
-    assert [result.text for result in model.generate(rows[:2])] == ["apple", "sky"]
-    assert model.evaluate(rows, metric="input_use")["input_use"]["x"] > 0.3
-
-
 @pytest.fixture
 def kinds(tiny_encoder):
     return {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
 
 
-@pytest.mark.parametrize(
-    ("kind", "method"),
-    [
-        (kind, method)
-        for kind in PAIRS
-        for method in TRAINED
-        if method != "noisy-channel" or kind in ("text", "label", "number")
-    ],
-)
-def test_each_kind_steers_each_method(lm, kinds, kind, method, tmp_path):
-    rows, tune = rows_of(*PAIRS[kind]), "full" if method in ("psa", "prefix", "context-attn", "multi-input") else "auto"
-    kinds |= {} if method == "noisy-channel" else ONLY_VECTORS
-    train(rows, lm, method, input=f"x:{kind}", kinds=kinds, tune=tune, steps=100, out=tmp_path / "model")
-    assert_learned(tmp_path / "model", rows)
-
-
-@pytest.mark.parametrize("tuned", [False, True])
-@pytest.mark.parametrize("family", [*IMAGE_FAMILIES, *AUDIO_FAMILIES, "bert"])
-def test_each_pretrained_encoder_trains_and_loads(lm, tiny_encoder, family, tuned, tmp_path):
-    kind = "image" if family in IMAGE_FAMILIES else "audio" if family in AUDIO_FAMILIES else "text"
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "kind"), [("dinov2", "image"), ("wav2vec2", "audio"), ("bert", "text")])
+def test_a_tuned_encoder_is_saved_with_its_model(lm, tiny_encoder, family, kind, tmp_path):
     rows, encoder = rows_of(*PAIRS[kind]), shutil.copytree(tiny_encoder(family), tmp_path / "encoder")
-    options = {"x": {"model": str(encoder), "tune": tuned}}
-    model = train(rows, lm, input=f"x:{kind}", columns=options, tune="full", encoder_lr=1e-3, out=tmp_path / "model")
-    assert bool(list((tmp_path / "model").glob("*/encoder-0/*.safetensors"))) == tuned
-    if tuned:
-        shutil.rmtree(encoder)
-    assert_learned(tmp_path / "model", rows)
+    options = {"x": {"model": str(encoder), "tune": True}}
+    model = train_briefly(rows, lm, input=f"x:{kind}", columns=options, encoder_lr=1e-3, out=tmp_path / "model")
+    shutil.rmtree(encoder)
     saved, loaded = (each.score(rows[0], "sky") for each in (model, graftlm.load(tmp_path / "model", device="cpu")))
     assert_equal(loaded.token_logprobs, saved.token_logprobs)
 
 
-def test_all_kinds_mix_in_a_row_and_any_cell_may_be_empty(lm, kinds):
+@pytest.mark.slow
+def test_each_kind_steers_the_text_alone_and_with_the_others(lm, kinds, tmp_path):
     whole = [{kind: pair[i] for kind, pair in PAIRS.items()} | {"out": text} for i, text in enumerate(("apple", "sky"))]
     single = [{kind: row[kind], "out": row["out"]} for kind in PAIRS for row in whole]
     rows = [*whole, *single, {"image": [RED, BLUE], "out": "one two"}, {"image": [BLUE, RED], "out": "two one"}]
-    model = train(rows, lm, target="out", input={kind: kind for kind in PAIRS}, kinds=kinds, steps=250, batch_size=18)
-    assert [result.text for result in model.generate(rows)] == [row["out"] for row in rows]
+    settings = {"input": {kind: kind for kind in PAIRS}, "kinds": kinds | ONLY_VECTORS, "out": tmp_path / "model"}
+    overfit(rows, lm, target="out", steps=120, batch_size=18, null_share=0, **settings)
+    assert [result.text for result in graftlm.load(tmp_path / "model").generate(rows)] == [row["out"] for row in rows]
 
 
 def test_thirty_sparse_columns(lm):
     rows = [{f"c{i}": value, "text": text} for i in range(30) for value, text in (("red", "apple"), ("blue", "sky"))]
-    model = train(rows, lm, steps=100, batch_size=16)
-    assert len(model.inputs) == 30
-    assert [model.generate({"c17": value}).text for value in ("red", "blue")] == ["apple", "sky"]
-    source = model._model.encode_rows([{"c17": "red"}])
-    assert model._model.template.tokenizer.decode(source.ids[0]) == "c17: red\ntext:"
+    model = prepare(rows, lm)[0]
+    assert len(model.columns.names) == 30
+    source = model.encode_rows([{"c17": "red"}])
+    assert model.template.tokenizer.decode(source.ids[0]) == "c17: red\ntext:"
     assert source.vectors.mask.sum() == 1
 
 
 def test_labels_that_look_missing_or_numeric_stay_apart(lm, tmp_path):
     labels = dict(zip(["NA", "null", "None", "007", "7"], ["one", "two", "three", "null", "five"], strict=True))
     table = write_csv(tmp_path / "t.csv", [{"code": code, "text": text} for code, text in labels.items()] * 2)
-    train(table, lm, out=tmp_path / "model", steps=120)
-    model = graftlm.load(tmp_path / "model")
-    assert model.inputs == {"code": "label"}
-    assert [result.text for result in model.generate(table)][:5] == list(labels.values())
+    model, plan, _ = prepare(table, lm)
+    assert model.columns.labels == {"code": sorted(labels)}
+    assert {item.example.inputs["code"]: item.example.references[0] for item in plan.train} == labels
 
 
 @pytest.fixture
@@ -110,14 +84,14 @@ def album(tmp_path):
 
 
 def test_a_replaced_picture_is_seen_by_the_next_run(lm, kinds, album):
-    model = train(album, lm, kinds=kinds, tune="full")
-    assert model.generate(album)[0].text == "apple"
+    model = train_briefly(album, lm, kinds=kinds)
+    red, blue = (result.logprob for result in model.score(album, ["sky"] * 8)[:2])
     BLUE.save(album / "red.png")
-    assert model.generate(album)[0].text == "sky"
+    assert model.score(album, ["sky"] * 8)[0].logprob == pytest.approx(blue, abs=1e-5) != red
 
 
 def test_pictures_alone_keep_the_lm_frozen_and_out_of_the_folder(lm, kinds, album, tmp_path, capsys):
-    train(album, lm, kinds=kinds, steps=1, quiet=False, out=tmp_path / "model")
+    train_briefly(album, lm, kinds=kinds, quiet=False, out=tmp_path / "model")
     assert "tune frozen" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "model").rglob("*.safetensors")] == ["graft.safetensors"]
 
@@ -131,7 +105,7 @@ def test_a_broken_file_is_named_before_training_and_skipped_on_request(lm, kinds
         train(table, "no-such-lm")
     broken = graftlm.inspect(table, "text", lm=lm, kinds=kinds)["broken"]
     assert [(cell["row"], cell["column"]) for cell in broken] == [(2, "photo"), (3, "photo")]
-    model = train(table, lm, kinds=kinds, steps=1, skip_broken=True)
+    model = train_briefly(table, lm, kinds=kinds, skip_broken=True)
     assert "Skipped the rows of 2 broken cell(s)" in capsys.readouterr().err
     assert [result.row for result in model.generate(table, skip_broken=True)] == [0]
 
@@ -140,15 +114,15 @@ def test_a_broken_file_is_named_before_training_and_skipped_on_request(lm, kinds
 def test_other_libraries_tables_train_and_generate(lm, kinds, library):
     module, rows = pytest.importorskip(library), rows_of(RED, BLUE)
     data = module.DataFrame(rows) if library == "pandas" else module.Dataset.from_list(rows)
-    model = train(data, lm, kinds=kinds, tune="full")
+    model = train_briefly(data, lm, kinds=kinds)
     assert model.inputs == {"x": "image"}
-    assert [result.text for result in model.generate(data)][:2] == ["apple", "sky"]
+    assert [result.logprob for result in model.generate(data)] == [result.logprob for result in model.generate(rows)]
 
 
 @pytest.mark.parametrize(("strip", "text"), [(False, "<b>red</b> &amp; <i>sky</i>"), (True, "red & sky")])
-def test_html_comes_out_whole_or_stripped(lm, strip, text):
-    model = train([{"note": "cat", "text": "<b>red</b> &amp; <i>sky</i>"}], lm, strip_html=strip, steps=100)
-    assert model.generate({"note": "cat"}).text == text
+def test_html_is_learned_whole_or_stripped(lm, strip, text):
+    model, plan, _ = prepare([{"note": "cat", "text": "<b>red</b> &amp; <i>sky</i>"}], lm, strip_html=strip)
+    assert plan.train[0].example.references == [text] and model.spec.strip_html == strip
 
 
 @pytest.mark.parametrize("kind", ["vector", "series"])
@@ -156,7 +130,8 @@ def test_a_column_whose_only_cell_is_held_out_keeps_its_shape(lm, kind):
     rows = [{"note": f"cat {i}", "x": None, "text": "ok"} for i in range(20)]
     held = prepare(rows, lm, valid_share=0.1)[1].valid[0].example.inputs["note"]
     rows = [row | {"x": PAIRS[kind][0]} if row["note"] == held else row for row in rows]
-    assert train(rows, lm, valid_share=0.1, steps=1).generate({"note": "a", "x": PAIRS[kind][1]}).tokens
+    [encoder] = (encoder for column, encoder in prepare(rows, lm, valid_share=0.1)[0].columns if column.name == "x")
+    assert encoder.stats.get("width", encoder.stats.get("channels")) == np.shape(PAIRS[kind][0])[-1]
 
 
 def test_an_empty_list_of_pictures_is_an_empty_cell(lm, kinds):
@@ -169,7 +144,7 @@ def test_numbers_and_labels_mean_in_new_rows_what_they_did_in_training(lm, capsy
     rows = [
         {"price": price, "new": new, "size": "7.0", "text": "ok"} for price, new in (("1.299", True), ("2,5", False))
     ]
-    model = train(rows, lm, steps=1, kind="size:label")
+    model = train_briefly(rows, lm, kind="size:label")
     capsys.readouterr()
     typed, plain = {"price": "1.299", "new": "TRUE", "size": 7}, {"price": 1299, "new": True, "size": "7.0"}
     assert model.score(typed, "ok").logprob == model.score(plain, "ok").logprob

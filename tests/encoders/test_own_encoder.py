@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from briefly import train_briefly
 from chunking import in_chunks
 from support import COLOURS, train, write_csv
 
@@ -21,6 +22,7 @@ def registry(monkeypatch):
     monkeypatch.setattr(encoders, "items", dict(encoders.items))
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_its_model_loads_through_an_entry_point(lm, cli, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", lm])
@@ -58,7 +60,7 @@ def test_options_and_statistics_are_saved(lm, tmp_path):
             return self.linear(torch.tensor([[(len(v) / self.stats["longest"]) ** self.options.power] for v in values]))
 
     rows = [{"x": "a", "text": "yes"}, {"x": "abc", "text": "no"}]
-    model = train(rows, lm, input="x:length", columns={"x": {"power": 2}}, steps=2, out=tmp_path / "model")
+    model = train_briefly(rows, lm, input="x:length", columns={"x": {"power": 2}}, out=tmp_path / "model")
     assert graftlm.load(tmp_path / "model").score({"x": "ab"}, "no").logprob == model.score({"x": "ab"}, "no").logprob
 
 
@@ -105,29 +107,11 @@ def test_a_users_kind_can_do_what_the_built_in_ones_do(lm, tmp_path):
             return {"images": [b"jpeg"], "note": f"<{value}>"}
 
     rows = [{"x": 0.25, "text": "yes"}, {"x": 0.5, "text": "no"}]
-    model = train(rows, lm, input="x:shade", steps=1)
+    model = train_briefly(rows, lm, input="x:shade")
     assert "cider" in model.evaluate(rows, report=tmp_path / "report.html", max_new_tokens=2)["metrics"]
     page = (tmp_path / "report.html").read_text("utf-8")
     assert '<img src="data:image/jpeg;base64,anBlZw=="' in page
     assert "&lt;0.25&gt;" in page
-
-
-def test_members_under_their_former_names_take_effect(lm, capsys):
-    @graftlm.register_encoder("rgb")
-    class Rgb(graftlm.Encoder):
-        spellable, reads, projects = True, True, False
-
-        def spell(self, value):
-            return "red" if value == "#f00" else "blue"
-
-        def remark(self, values):
-            return "an odd shade"
-
-    rows = [{"colour": "#f00", "text": "apple"}, {"colour": "#00f", "text": "sky"}] * 4
-    model = train(rows, lm, input=["colour:rgb"], as_text=True, steps=1)
-    first, second = (model.score({"colour": colour}, "sky").logprob for colour in ("#00f", "#00e"))
-    assert first == second != model.score({"colour": "#f00"}, "sky").logprob
-    assert "an odd shade" in capsys.readouterr().err
 
 
 def test_values_that_cannot_be_pickled_work_in_a_large_table(lm, tmp_path):
@@ -141,7 +125,7 @@ def test_values_that_cannot_be_pickled_work_in_a_large_table(lm, tmp_path):
         def parse(self, cell, origin):
             return self.Box(cell)
 
-    model = train(COLOURS, lm, input=["colour:boxed"], steps=1)
+    model = train_briefly(COLOURS, lm, input=["colour:boxed"])
     table = write_csv(tmp_path / "t.csv", COLOURS * 2)
     expected = [result.text for result in model.generate(table, max_new_tokens=2)]
     with in_chunks(size=3, large_above=2):

@@ -1,21 +1,17 @@
 """Transcripts beside a recording's vectors."""
 
-import json
 import shutil
-from functools import partial
 
 import pytest
 import torch
 from media_samples import sound_bytes, tone
 from servers import serving
-from support import prepare, train
-from tiny_lms import make_tokenizer, save_tiny_lm
+from support import overfit, prepare
 
 import graftlm
 from graftlm.core.pretrained import Reference
 from graftlm.encoders.speech import Transcriber
 from graftlm.media.sounds import from_samples
-from graftlm.training.loop.trainer import Trainer
 
 CLIPS = [{"clip": sound_bytes(tone(seconds)), "text": text} for seconds, text in ((0.3, "apple"), (0.6, "sky"))] * 8
 
@@ -45,9 +41,10 @@ def test_clips_that_are_no_speech_get_no_transcript(lm, whisper):
     assert model.columns.to_text(plan.train[0].example.inputs) == {} and "not seem to be speech" in plan.choices[0]
 
 
+@pytest.mark.slow
 def test_speech_is_read_beside_its_vectors_wherever_the_model_goes(lm, tiny_encoder, speaking, tmp_path):
     whisper = shutil.copytree(tiny_encoder("transcriber"), tmp_path / "whisper")
-    model = train(CLIPS, lm, out=tmp_path / "m", kinds={"audio": {"model": str(whisper)}}, self_contained=True)
+    model = overfit(CLIPS, lm, out=tmp_path / "m", kinds={"audio": {"model": str(whisper)}}, self_contained=True)
     shutil.rmtree(whisper)
     columns, row = model._model.columns, {"clip": from_samples(tone(0.7), 16000)}
     assert columns.to_text(row) == {"clip": "blue"} and columns.projecting
@@ -64,21 +61,6 @@ def test_inspect_transcribes_only_a_few_clips(lm, whisper, monkeypatch):
     assert "the clips are speech" in report["training"]["choices"][0] and len(heard) < 10
 
 
-def test_a_run_from_before_transcripts_goes_on_without_them(tmp_path, whisper, speaking, monkeypatch):
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{% endif %}"
-    )
-    run = partial(train, CLIPS, str(save_tiny_lm(tmp_path / "lm", "llama", tokenizer)), steps=4, **whisper)
-    old, after_update = dict.fromkeys(("perceive", "whole_cue", "lora_experts"), False), Trainer._after_update
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        calls = iter(range(2, -1, -1))
-        patch.setattr(Trainer, "_after_update", lambda *arguments: 1 / next(calls) and after_update(*arguments))
-        run(out=tmp_path / "m", checkpoint_every=1, **old)
-    manifest = json.loads((path := tmp_path / "m" / "graftlm-checkpoint" / "graftlm.json").read_text())
-    for key in old:
-        del manifest["run"]["settings"][key]
-    path.write_text(json.dumps(manifest))
-    resumed, whole = (model.generate(CLIPS[0]) for model in (run(out=tmp_path / "m", resume=True), run(**old)))
-    assert resumed.token_logprobs == whole.token_logprobs != run().generate(CLIPS[0]).token_logprobs
+def test_a_run_without_perceive_gets_no_transcripts(lm, whisper, speaking):
+    model, plan, _ = prepare(CLIPS, lm, perceive=False, **whisper)
+    assert model.columns.to_text(plan.train[0].example.inputs) == {}

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from briefly import train_briefly
 from servers import refusal, serving
 from support import prepare, train
 
@@ -36,13 +37,12 @@ def rows_of(*counts):
     return [{"x": count, "note": LONG, "text": LONG} for count in counts]
 
 
-@pytest.mark.parametrize("method", ["prefix", "multi-input"])
-@pytest.mark.parametrize("counts", [(40, 40), (1, 1, 1, 1, 1, 1, 1, 150)])
+@pytest.mark.parametrize(("method", "counts"), [("prefix", (1, 1, 1, 1, 1, 1, 1, 150)), ("multi-input", (40, 40))])
 def test_the_plan_leaves_room_for_the_row_with_most_vectors(lm, method, counts):
     rows = rows_of(*counts)
-    model = train(rows, lm, method, input=["x:repeats", "note:text"], steps=1, null_share=0)
+    model = train_briefly(rows, lm, method, input=["x:repeats", "note:text"], null_share=0)
     assert model._model.spec.prefix_positions >= max(counts)
-    assert model.generate(rows[-1], beams=1, max_new_tokens=2).tokens
+    assert len(model.generate(rows[-1], beams=1, min_new_tokens=2, max_new_tokens=2).tokens) == 2
 
 
 def test_vectors_that_fill_the_context_are_refused_before_the_lm_loads(lm, monkeypatch):
@@ -62,7 +62,7 @@ def test_inspect_gives_the_mean(lm):
 
 def test_the_server_limits_and_reports_the_true_count(lm, tmp_path):
     rows = [{"x": 2, "size": "small", "text": "yes"}]
-    train(rows, lm, input=["x:repeats", "size:label"], steps=1, out=tmp_path / "model")
+    train_briefly(rows, lm, input=["x:repeats", "size:label"], out=tmp_path / "model")
     with serving(tmp_path / "model", max_vectors=50) as client:
         few, most, too_many = (
             client.post("/v1/completions", json={"prompt": f"x: {count}\nsize: small", "max_tokens": 1})

@@ -6,7 +6,7 @@ from exports import dataset
 from media_samples import container_bytes, tone
 from PIL import Image
 from servers import serving
-from support import train, write_csv
+from support import overfit, write_csv
 
 import graftlm
 from graftlm.core.cells import Limits, Origin
@@ -66,6 +66,7 @@ def test_a_request_has_its_own_limit():
         parse_video(container_bytes(moving(2)), Origin(None, limits=Limits(seconds=0.5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "idefics3"])
 def test_a_model_learns_from_frames_and_sound_and_is_served(tiny_lm, tiny_encoder, family, tmp_path):
     clips = {"up": container_bytes(moving(3)), "down": container_bytes(moving(-3))}
@@ -73,7 +74,7 @@ def test_a_model_learns_from_frames_and_sound_and_is_served(tiny_lm, tiny_encode
     options = {"sound_model": tiny_encoder("whisper"), "frames": 2}
     options |= {"model": tiny_encoder("dinov2")} if family == "llama" else {"tokens": 4}
     rows = [{"clip": clip, "text": text} for text, clip in clips.items()] * 4
-    model = train(rows, tiny_lm(family), kinds={"video": options}, out=tmp_path / "m", self_contained=True, steps=100)
+    model = overfit(rows, tiny_lm(family), kinds={"video": options}, out=tmp_path / "m", self_contained=True)
     assert model.inputs == {"clip": "video"} and bool(model._model.perception) == (family != "llama")
     assert [result.text for result in graftlm.load(tmp_path / "m").generate(rows[:3])] == list(clips)
     with serving(tmp_path / "m") as client:

@@ -1,8 +1,8 @@
 """Files that are not where their cells say."""
 
 import pytest
+from briefly import train_briefly
 from exports import NAMES, dataset, pairs, picture, sound, write_lines
-from support import train
 
 from graftlm.core.errors import GraftError
 
@@ -51,7 +51,7 @@ def test_a_missing_file_is_named_and_numbers_are_not_taken_for_files(tmp_path):
 
 def test_a_model_looks_beside_a_new_table_before_the_place_of_its_training(tmp_path, lm, tiny_encoder, monkeypatch):
     old = table(tmp_path / "old", "photo", "../store/{}.png", "{}")
-    model = train(old, lm, media=tmp_path / "store", kinds={"image": {"model": tiny_encoder("dinov2")}}, steps=1)
+    model = train_briefly(old, lm, media=tmp_path / "store", kinds={"image": {"model": tiny_encoder("dinov2")}})
     new = table(tmp_path / "new", "photo", "img/{}.png", "{}", lambda path, seed: picture(path, 0))
     assert len({round(result.logprob, 5) for result in model.score(new, ["a"] * 6)}) == 1
     assert len({result.logprob for result in model.score(old, ["a"] * 6)}) == 6

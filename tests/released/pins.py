@@ -90,8 +90,11 @@ def output_surface(work):
     table, model = write_csv(work / "t.csv", [row | {"said": "sky"} for row in COLOURS]), work / "model"
     training = ["--target", "text", "--input", "colour", "--lm", FIXTURES / "checkpoint-3" / "lm", "--steps", 1]
     main(list(map(str, ["train", table, *training, "--out", model, "--quiet"])))
+    manifest = json.loads((model / "graftlm.json").read_text("utf-8"))
+    # The manual says what a manifest holds, but shows none of its keys. So only the outermost are pinned.
+    spec = {key: {} for key in ("target", "columns", "method", "decoding") if key in manifest["model"]}
     answers = {
-        "graftlm.json": json.loads((model / "graftlm.json").read_text("utf-8")) | {"sha256": {}},
+        "graftlm.json": dict.fromkeys(manifest) | {"model": spec},
         "inspect": printed("inspect", table, *training),
         "generate": printed(
             "generate", model, "--data", table, "-n", 2, "--check", "--logprobs", "--out", work / "o.csv"

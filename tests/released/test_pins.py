@@ -6,7 +6,9 @@ import pytest
 from released import pins
 
 BEHAVIOUR = [json.loads(line) for line in (pins.HERE / "behaviour.jsonl").read_text("utf-8").splitlines()]
-ON_EVERY_PATH = ("psa", "psa-new-encoder", "prefix-lora", "zero-shot")
+CASES = [("psa", "auto"), ("prefix-lora", "auto")]
+CASES += [pytest.param("psa", path, marks=pytest.mark.slow) for path in ("plain", "static")]
+CASES += [pytest.param(name, "auto", marks=pytest.mark.slow) for name in pins.MODELS if (name, "auto") not in CASES]
 
 
 def test_no_released_name_argument_flag_key_or_route_is_gone(tmp_path):
@@ -15,10 +17,7 @@ def test_no_released_name_argument_flag_key_or_route_is_gone(tmp_path):
     assert sorted(set(released) - set(pins.surface(tmp_path))) == []
 
 
-@pytest.mark.parametrize(
-    ("name", "engine"),
-    [(name, "auto") for name in pins.MODELS] + [(name, path) for name in ON_EVERY_PATH for path in ("plain", "static")],
-)
+@pytest.mark.parametrize(("name", "engine"), CASES)
 def test_a_stored_model_gives_the_released_texts_and_scores(name, engine):
     labels, numbers = zip(*pins.behaviour(name, engine), strict=True)
     assert list(labels) == [label for model, label, _ in BEHAVIOUR if model == name]

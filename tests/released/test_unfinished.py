@@ -54,13 +54,15 @@ def test_the_workers_pieces_keep_their_digest():
 def test_a_run_goes_on_reading_what_its_release_took_for_inputs_and_answers(lm, tmp_path):
     rows = [{"image_id": 700 + i // 6, "prompt": f"cat {i}", "label": i % 3 > 0} for i in range(30)]
     rows, run = [row | {"answer": f"dog {i % 4}"} for i, row in enumerate(rows)], tmp_path / "run"
+    as_is, training = ["ratings", "headings", "ids", "escapes"], TRAINING | {"lm": lm, "perceive": False, "lean": False}
     with pytest.raises(ZeroDivisionError), pytest.MonkeyPatch.context() as patch:
         calls, step = iter([1, 1, 0]), Trainer._after_update
         patch.setattr(Trainer, "_after_update", lambda *args: 1 / next(calls) and step(*args))
-        graftlm.train(rows, "answer", run, lm=lm, as_is=["ratings", "ids"], checkpoint_every=1, **TRAINING)
-    manifest = json.loads((path := run / "graftlm-checkpoint" / "graftlm.json").read_text())
-    manifest["format_version"], manifest["run"]["settings"]["as_is"] = 5, []
-    path.write_text(json.dumps(manifest))
+        graftlm.train(rows, "answer", run, as_is=as_is, checkpoint_every=1, **training)
+    for path in run.glob("graftlm-checkpoint/**/graftlm.json"):
+        manifest = json.loads(path.read_text())
+        manifest["format_version"], manifest["run"]["settings"]["as_is"] = 5, []
+        path.write_text(json.dumps(manifest))
     for _ in range(2):  # The second finds it finished.
         model = graftlm.train(rows, "answer", run, lm=lm, resume=True, **TRAINING)
         assert list(model.inputs) == ["image_id", "prompt", "label"]

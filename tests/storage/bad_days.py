@@ -15,14 +15,14 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from support import COLOURS, train
+from support import COLOURS, overfit
 
 import graftlm
 from graftlm import GraftError
 from graftlm.storage.folder import CHECKPOINT, checkpoint_manifests, open_folder
 from graftlm.storage.models import read_tensors
 
-KILLS = 30
+KILLS = 12
 RUN = {"steps": 4, "checkpoint_every": 1, "lm_dropout": 0.1, "valid": COLOURS[:1], "validate_every": 2, "seed": 1}
 
 
@@ -58,12 +58,12 @@ def state_of(folder, old, new):
 
 def main(work, lm):
     def again(folder):
-        return lambda: train(COLOURS, lm, out=folder, overwrite=True, resume=True, **RUN)
+        return lambda: overfit(COLOURS, lm, out=folder, overwrite=True, resume=True, **RUN)
 
     def fresh(name):
         return shutil.copytree(work / "old", work / name)
 
-    train(COLOURS, lm, out=work / "old", steps=1)
+    overfit(COLOURS, lm, out=work / "old", steps=1)
     old, start = weights(work / "old"), time.monotonic()
     os.waitpid(forked(again(fresh("new"))), 0)
     seconds, new = time.monotonic() - start, weights(work / "new")

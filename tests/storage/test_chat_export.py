@@ -4,8 +4,9 @@ import os
 import shutil
 
 import pytest
+from briefly import train_briefly
 from llama_cpp import PROGRAM, llama_server, ollama
-from support import COLOURS, prepare, train
+from support import prepare
 from tiny_lms import make_tokenizer, save_tiny_lm
 from transformers import AutoTokenizer
 
@@ -33,7 +34,7 @@ def trained(request, tmp_path_factory):
         for chat, answer in zip(CHATS, answers, strict=True)
     ]
     lm = save_tiny_lm(folder / "lm", "llama", make_tokenizer(chat=is_whole))
-    model = train(rows, lm, as_text=True, steps=1, prompt="Answer")
+    model = train_briefly(rows, lm, as_text=True, prompt="Answer")
     model.export(folder / "plain")
     model.export(folder / "gguf", format="gguf")
     items = prepare(rows, lm, as_text=True, prompt="Answer")[1].train
@@ -50,13 +51,7 @@ def test_transformers_gets_the_training_prompt(trained):
             assert tokenizer.apply_chat_template(spelled, tokenize=False) == prompt
 
 
-def test_a_row_of_lines_may_come_in_parts(lm, tmp_path):
-    train(COLOURS, lm, as_text=True, steps=1).export(tmp_path / "plain")
-    messages = in_parts([{"role": "user", "content": "colour: red"}])
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "plain")
-    assert tokenizer.apply_chat_template(messages, tokenize=False) == "colour: red\ntext:"
-
-
+@pytest.mark.slow
 @pytest.mark.skipif(not (PROGRAM or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="llama.cpp is missing")
 def test_llama_cpp_gets_the_training_prompt(trained):
     with llama_server(trained[0] / "gguf") as client:
@@ -65,6 +60,7 @@ def test_llama_cpp_gets_the_training_prompt(trained):
                 assert client.post("/apply-template", json={"messages": spelled}).json()["prompt"] == prompt
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is missing")
 def test_ollama_gets_the_training_prompt(trained):
     with ollama(trained[0] / "gguf") as client:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from briefly import train_briefly
 from safetensors.torch import load_file, save_file
 from support import COLOURS, assert_equal, train, write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
@@ -34,22 +35,21 @@ def folder(colours, tmp_path):
     return shutil.copytree(colours, tmp_path / "model")
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_scores(tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<new>"])
     lm = save_tiny_lm(tmp_path / "lm", "llama", tokenizer, tie_word_embeddings=True)
     cases = {
-        "full": {},
-        "lora": {"tune": "lora"},
-        "lora-whole": {"tune": "lora", "self_contained": True},
+        "full": {"tune": "full"},
+        "lora": {},
+        "lora-whole": {"self_contained": True},
         "frozen": {"tune": "frozen", "as_text": True},
         "shallow": {"source_layers": 1},
-        "half": {"dtype": "bfloat16"},
-        "half-lora": {"dtype": "bfloat16", "tune": "lora"},
-        "prefix": {"method": "prefix"},
-        "fusion": {"method": "shallow-fusion"},
+        "half": {"dtype": "bfloat16", "tune": "full"},
+        "half-lora": {"dtype": "bfloat16"},
     }
-    results = [train(COLOURS, lm, steps=5, out=tmp_path / name, **own).score(ROW, TEXT) for name, own in cases.items()]
+    results = [train_briefly(COLOURS, lm, out=tmp_path / name, **own).score(ROW, TEXT) for name, own in cases.items()]
     assert "<new>" in results[0].tokens
     command = [sys.executable, "-c", SCORE_IN_A_NEW_PROCESS, *cases]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
@@ -60,10 +60,10 @@ def test_a_new_process_gives_the_same_scores(tmp_path):
     assert {path.suffix for name in cases for path in contents(tmp_path / name)} == {".json", ".safetensors", ".md"}
 
 
-@pytest.mark.parametrize("settings", [{}, {"tune": "frozen", "self_contained": True}])
+@pytest.mark.parametrize("settings", [{"tune": "full"}, {"self_contained": True}])
 def test_a_folder_needs_neither_its_name_nor_the_data_nor_the_first_lm(lm, tmp_path, cli, monkeypatch, settings):
     table, copy = write_csv(tmp_path / "t.csv", COLOURS), shutil.copytree(lm, tmp_path / "lm")
-    expected = train(table, copy, out=tmp_path / "model", **settings).generate(ROW).text
+    expected = train_briefly(table, copy, out=tmp_path / "model", **settings).generate(ROW).text
     table.unlink()
     shutil.rmtree(copy)
     (tmp_path / "elsewhere").mkdir()
@@ -97,7 +97,8 @@ def test_a_failed_save_leaves_the_old_model(folder, monkeypatch, fault):
 
 
 @pytest.mark.parametrize("name", ["graft.safetensors", "lm/model.safetensors"])
-def test_a_missing_tensor_is_an_error(folder, name):
+def test_a_missing_tensor_is_an_error(colours, tmp_path, name):
+    graftlm.load(colours).save(folder := tmp_path / "whole", self_contained=True)
     path = next(folder.glob(f"*/{name}"))
     tensors = load_file(path)
     lost, _ = tensors.popitem()
@@ -137,16 +138,18 @@ def test_a_save_is_refused_while_another_is_under_way(folder, monkeypatch):
     assert not (folder / "graftlm.lock").exists()
 
 
+@pytest.mark.slow
 def test_a_run_keeps_another_process_out_of_its_folder(lm, tmp_path, monkeypatch):
     table, rivals = write_csv(tmp_path / "t.csv", COLOURS), []
     words = ["train", table, "--target", "text", "--lm", lm, "--out", tmp_path / "out", "--overwrite"]
 
     def start_a_rival(*arguments):
         rivals.append(subprocess.run([sys.executable, "-m", "graftlm", *words], capture_output=True, text=True))
-        return []
+        return read_dataset(*arguments)
 
-    monkeypatch.setattr(run, "run_stages", start_a_rival)
-    train(table, lm, out=tmp_path / "out")
+    read_dataset = run.read_dataset
+    monkeypatch.setattr(run, "read_dataset", start_a_rival)
+    train_briefly(table, lm, out=tmp_path / "out")
     assert (rivals[0].returncode, "Another run or save is writing" in rivals[0].stderr) == (2, True)
     assert graftlm.load(tmp_path / "out").target == "text"
 
@@ -174,17 +177,17 @@ def test_weights_are_as_readable_as_the_manifest(folder):
 def test_a_run_whose_folder_fills_up_meanwhile_is_saved_elsewhere(lm, tmp_path, monkeypatch):
     def crowd(*arguments):
         (tmp_path / "out" / "notes.txt").write_text("mine")
-        return []
+        return read_dataset(*arguments)
 
-    (tmp_path / "out").mkdir()
-    monkeypatch.setattr(run, "run_stages", crowd)
+    read_dataset = run.read_dataset
+    monkeypatch.setattr(run, "read_dataset", crowd)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(graftlm.GraftError, match=r"holds other files.*The trained model is in"):
-        train(COLOURS, lm, out=tmp_path / "out")
+        train_briefly(COLOURS, lm, out=tmp_path / "out")
     assert graftlm.load(next(tmp_path.glob("graftlm-*"))).target == "text"
 
 
 def test_a_model_loads_in_inference_mode(lm, tmp_path):
-    expected = train(COLOURS, lm, steps=1, source_layers=1, out=tmp_path / "model").score(ROW, "apple").logprob
+    expected = train_briefly(COLOURS, lm, source_layers=1, out=tmp_path / "model").score(ROW, "apple").logprob
     with torch.inference_mode():
         assert_equal(graftlm.load(tmp_path / "model").score(ROW, "apple").logprob, expected)

@@ -6,11 +6,12 @@ import os
 import gguf
 import pytest
 import torch
+from briefly import train_briefly
 from llama_cpp import PROGRAM, chat, lines_of, llama_server
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 from media_samples import image_bytes, noise
 from servers import encoded
-from support import COLOURS, MIXED, MIXED_INPUTS, full_pass, train
+from support import COLOURS, MIXED, MIXED_INPUTS, full_pass, prepare, runtime_of, train
 from tiny_lms import CHAT, WORDS, make_tokenizer, save_tiny_lm
 from tiny_multimodal import save_tiny_multimodal
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -21,8 +22,8 @@ from graftlm.config.settings import Reading
 from graftlm.core import extras
 from graftlm.storage.llama_cpp import file, vocabulary
 
-real = pytest.mark.skipif(not (PROGRAM or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="llama.cpp is missing")
-PLAIN = {"as_text": True, "steps": 1, "decoding": {"beams": 1, "steer": False, "max_new_tokens": 12}}
+installed = pytest.mark.skipif(not (PROGRAM or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="llama.cpp is missing")
+PLAIN = {"as_text": True, "steps": 1, "summary_rows": 0, "decoding": {"beams": 1, "steer": False, "max_new_tokens": 12}}
 ODD = {"note": "It's 12345.60,  Up\n\n£é猫 camelCase!", "size": "small"}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0, 2, 3, 4], "long_factor": [1.0, 2, 3, 4]}
@@ -54,6 +55,10 @@ def tokenizer_of(style, chat=False):
     )
 
 
+def untrained(lm):
+    return graftlm.Generator(runtime_of(prepare(COLOURS, lm, as_text=True)[0]))
+
+
 def first_logprobs(client, prompt, count=5):
     whole = 'root ::= "a"'  # half of a character would come without its scores
     answer = client.post("/completion", json={"prompt": prompt, "n_predict": 1, "n_probs": count, "grammar": whole})
@@ -61,7 +66,8 @@ def first_logprobs(client, prompt, count=5):
     return {top["id"]: top["logprob"] for top in answer["completion_probabilities"][0]["top_logprobs"]}
 
 
-@real
+@pytest.mark.slow
+@installed
 @pytest.mark.parametrize(
     ("family", "style", "changes", "settings"),
     [
@@ -84,7 +90,7 @@ def test_llama_cpp_reads_the_same_tokens_and_gives_the_same_scores(tmp_path, fam
     settings = dict(settings)
     bits = settings.pop("bits", 16)
     folder = save_tiny_lm(tmp_path / "lm", family, tokenizer_of(style, settings.get("chat")), **changes)
-    model = train(MIXED, folder, input=MIXED_INPUTS, **PLAIN | settings)
+    model = train(MIXED, folder, input=MIXED_INPUTS, **PLAIN | {"tune": "full", "lr": 5e-3} | settings)
     model.export(tmp_path / "gguf", format="gguf", bits=bits)
     model.export(tmp_path / "plain")
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", attn_implementation="eager")
@@ -100,7 +106,8 @@ def test_llama_cpp_reads_the_same_tokens_and_gives_the_same_scores(tmp_path, fam
             )
 
 
-@real
+@pytest.mark.slow
+@installed
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "lfm2_vl"])
 def test_llama_cpp_sees_what_graftlm_sees(tmp_path, family):
     folder = save_tiny_multimodal(tmp_path / "lm", family, MARKS.get(family, ("<a>", "<b>")), ["\n\n"])
@@ -156,7 +163,8 @@ def test_fields_and_rules_become_a_grammar_and_the_rest_is_named(ruled):
     assert "Ollama takes no grammar" in warnings[1]
 
 
-@real
+@pytest.mark.slow
+@installed
 def test_llama_cpp_follows_the_grammar(ruled):
     with llama_server(ruled[0]) as client:
         closing = {"logit_bias": [["\n", 5], ['"', 5], ["]", 5]], "temperature": 1, "max_tokens": 200}
@@ -177,7 +185,7 @@ def test_a_schema_goes_along_for_both_engines(lm, tmp_path):
 
 
 def test_the_command_writes_either_size_and_a_modelfile(lm, cli, tmp_path):
-    train(COLOURS, lm, out=tmp_path / "model", prompt='Say """{{ x }}', as_text=True, steps=1)
+    train_briefly(COLOURS, lm, out=tmp_path / "model", prompt='Say """{{ x }}', as_text=True, decoding={"beams": 2})
     for bits, kind in ((16, "F16"), (8, "Q8_0")):
         status, _, said = cli(
             "export", tmp_path / "model", "--out", tmp_path / kind, "--format", "gguf", "--bits", bits
@@ -193,9 +201,9 @@ def test_the_command_writes_either_size_and_a_modelfile(lm, cli, tmp_path):
 
 
 def test_what_cannot_be_written_leaves_nothing(lm, tiny_lm, tmp_path, monkeypatch):
-    out, model = tmp_path / "new" / "gguf", train(COLOURS, lm, **PLAIN)
+    out, model = tmp_path / "new" / "gguf", untrained(lm)
     with pytest.raises(graftlm.GraftError, match=r"cannot write a gpt_neox model.*--format transformers"):
-        train(COLOURS, tiny_lm("gpt_neox"), **PLAIN).export(out, format="gguf")
+        untrained(tiny_lm("gpt_neox")).export(out, format="gguf")
     for settings, words in (({"bits": 8}, "without --format gguf"), ({"format": "gguf", "bits": 4}, "16 or 8")):
         with pytest.raises(graftlm.GraftError, match=words):
             model.export(out, **settings)

@@ -7,6 +7,7 @@ from datetime import date
 
 import huggingface_hub
 import pytest
+from briefly import train_briefly
 from hub import TOKEN, running_hub
 from huggingface_hub import constants
 from media_samples import noise
@@ -69,6 +70,7 @@ def test_training_pushes_a_private_model_whose_card_has_scores_and_runs(hub, lm,
     assert capsys.readouterr().out == f"{wanted}\n"
 
 
+@pytest.mark.slow
 def test_the_example_runs_for_every_kind_of_input(hub, lm, tiny_encoder, capsys):
     row = {"label": "red", "number": 1250, "date": "2020-01-02", "vector": [1.0, 2], "series": [[0, 1], [1, 1], [5, 1]]}
     rows = [
@@ -76,7 +78,7 @@ def test_the_example_runs_for_every_kind_of_input(hub, lm, tiny_encoder, capsys)
     ]
     kinds = {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
     inputs = {name: name for name in rows[0] if name != "out"}
-    train(rows, lm, target="out", input=inputs, kinds=kinds, steps=1).push_to_hub(NAME, private=False)
+    train_briefly(rows, lm, target="out", input=inputs, kinds=kinds).push_to_hub(NAME, private=False)
     run_example(hub.repositories[NAME]["files"]["README.md"].decode())
     assert capsys.readouterr().out and not hub.repositories[NAME]["private"]
 
@@ -119,7 +121,7 @@ def test_what_would_stop_the_upload_stops_the_training_first(hub, lm, tmp_path, 
 
 def test_a_local_encoder_goes_along_without_its_path(hub, lm, tiny_encoder, tmp_path):
     encoder = shutil.copytree(tiny_encoder("bert"), tmp_path / "private" / "bert")
-    model = train(COLOURS, lm, steps=1, input="colour:text", columns={"colour": {"model": str(encoder)}})
+    model = train_briefly(COLOURS, lm, input="colour:text", columns={"colour": {"model": str(encoder)}})
     model.push_to_hub(NAME)
     shutil.rmtree(encoder)
     assert "private/bert" not in (find_model(NAME) / "graftlm.json").read_text()
@@ -136,11 +138,12 @@ def leaks(contents, folder):
     return {each for each in {*names, *cells, *numbers, *days, folder.name} if each.lower().encode() in whole}
 
 
+@pytest.mark.slow
 def test_an_upload_and_an_export_hold_no_cell_unless_they_say_so(hub, lm, cli, tmp_path):
     private = tmp_path / "layoffs"
     base, model = shutil.copytree(lm, private / "lm"), private / "model"
     settings = {"kind": ["boss:text"], "ignore": "notes", "where": "notes != hush99", "valid_share": 0.1}
-    train(write_csv(private / "staff.csv", STAFF), base, tune="lora", steps=2, summary_rows=2, out=model, **settings)
+    train(write_csv(private / "staff.csv", STAFF), base, steps=3, summary_rows=2, out=model, **settings)
     manifest = json.loads((model / "graftlm.json").read_text())
     assert "zelda quorn" in json.dumps(manifest["model"]["lexicons"])
     stats = {column["name"]: column["stats"] for column in manifest["model"]["columns"]}
@@ -168,7 +171,7 @@ def test_an_upload_and_an_export_hold_no_cell_unless_they_say_so(hub, lm, cli, t
 
 def test_labels_that_may_be_people_stay_behind(hub, lm):
     rows = [{"boss": boss, "text": f"Ask {boss}."} for boss in ("Zelda Quorn", "ann@example.com", "nobody")] * 8
-    model = train(rows, lm, input="boss:label", as_text=True, steps=1)
+    model = train_briefly(rows, lm, input="boss:label", as_text=True)
     model.push_to_hub(NAME)
     uploaded = b"".join(hub.repositories[NAME]["files"].values()).lower()
     assert b"nobody" in uploaded and b"quorn" not in uploaded and b"ann@" not in uploaded
@@ -177,7 +180,7 @@ def test_labels_that_may_be_people_stay_behind(hub, lm):
 
 def test_an_upload_keeps_a_labels_phrases_but_no_name_in_common_words(hub, lm):
     texts = {"large": "It is the Sky.", "tiny": "It is three cat. Yes."}
-    model = train([{"kind": kind, "text": text} for kind, text in texts.items()] * 12, lm, steps=1)
+    model = train_briefly([{"kind": kind, "text": text} for kind, text in texts.items()] * 12, lm)
     assert "sky" in model._model.spec.main_lexicon.model_dump_json()
     model.push_to_hub(NAME)
     lexicon = json.dumps(json.loads(hub.repositories[NAME]["files"]["graftlm.json"])["model"]["lexicons"])

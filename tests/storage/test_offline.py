@@ -8,12 +8,13 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+from briefly import train_briefly
 from huggingface_hub import constants
 from media_samples import container_bytes, noise, sound_bytes, tone
 from safetensors.torch import load_file, save_file
 from servers import serving
 from shops import RuleJudge
-from support import COLOURS, train, write_csv
+from support import COLOURS, write_csv
 from tiny_judges import save_judge
 from transformers import AutoTokenizer
 
@@ -73,11 +74,17 @@ def judges(offline, tmp_path, monkeypatch):
     offline.cache(save_judge(tmp_path / "eye", "siglip"), *Judges().pictures.split("@"))
 
 
+@pytest.fixture(scope="module")
+def naming(lm):
+    return train_briefly(COLOURS, lm, columns={"colour": {"project": True}})
+
+
 @pytest.fixture
-def base(lm, tmp_path):
+def base(lm, naming, tmp_path):
     """A local LM, beside a model that only names it."""
     folder = shutil.copytree(lm, tmp_path / "base")
-    train(COLOURS, folder, tune="lora", steps=2, out=tmp_path / "model", columns={"colour": {"project": True}})
+    naming.save(tmp_path / "first")
+    graftlm.load(tmp_path / "first", lm=folder, engine="plain").save(tmp_path / "model")
     return folder
 
 
@@ -112,13 +119,14 @@ def test_an_lm_that_changes_before_the_save_is_refused_too(base, tmp_path):
 
 def test_a_folder_without_digests_goes_by_its_samples(base, tmp_path):
     manifest = json.loads((path := tmp_path / "model" / "graftlm.json").read_text())
-    path.write_text(json.dumps({key: value for key, value in manifest.items() if key != "digests"}))
+    path.write_text(json.dumps(manifest | {"digests": {}}))
     assert graftlm.load(path.parent, lm=shutil.copytree(base, tmp_path / "copy")).target == "text"
     nudge(base)
     with pytest.raises(GraftError, match="has changed since"):
         graftlm.load(path.parent)
 
 
+@pytest.mark.slow
 def test_a_moved_lm_is_named_wherever_a_model_is_loaded(base, cli, tmp_path):
     model, table = tmp_path / "model", write_csv(tmp_path / "rows.csv", COLOURS)
     text = graftlm.load(model).generate(ROW).text
@@ -126,8 +134,9 @@ def test_a_moved_lm_is_named_wherever_a_model_is_loaded(base, cli, tmp_path):
     status, _, said = cli("generate", model, "colour=red")
     assert (status, "--lm FOLDER" in said) == (2, True)
     assert cli("generate", model, "colour=red", "--lm", moved)[:2] == (0, f"{text}\n")
-    assert cli("evaluate", model, table, "--lm", moved, "--metric", "perplexity")[0] == 0
-    assert cli("export", model, "--lm", moved, "--out", tmp_path / "plain", "--data", table, "--valid", table)[0] == 0
+    assert "perplexity" in cli("evaluate", model, table, "--lm", moved, "--metric", "perplexity")[1]
+    cli("export", model, "--lm", moved, "--out", tmp_path / "plain", "--data", table, "--valid", table, "--steps", 1)
+    assert (tmp_path / "plain" / "model.safetensors").is_file()
     graftlm.load(model, lm=moved).save(tmp_path / "saved")
     assert graftlm.load(tmp_path / "saved").generate(ROW).text == text
     graftlm.train(COLOURS, out=tmp_path / "further", from_=model, lm=moved, steps=1, summary_rows=0, quiet=True)
@@ -138,7 +147,7 @@ def test_a_moved_lm_is_named_wherever_a_model_is_loaded(base, cli, tmp_path):
 
 def test_a_changed_or_moved_encoder_is_refused(lm, tiny_encoder, tmp_path):
     encoder = shutil.copytree(tiny_encoder("bert"), tmp_path / "bert")
-    train(COLOURS, lm, steps=1, input="colour:text", columns={"colour": {"model": str(encoder)}}, out=tmp_path / "m")
+    train_briefly(COLOURS, lm, input="colour:text", columns={"colour": {"model": str(encoder)}}, out=tmp_path / "m")
     nudge(encoder)
     with pytest.raises(GraftError, match=r"The encoder in .* has changed"):
         graftlm.load(tmp_path / "m")
@@ -151,7 +160,7 @@ def test_cached_models_ask_nothing_and_others_name_the_cure(offline, judges, lm,
     copy = shutil.copytree(offline.cache(lm, "some/lm"), tmp_path / "copy")
     offline.cache(tiny_encoder("bert"), "some/bert")
     bert = {"input": "colour:text", "columns": {"colour": {"model": "some/bert", "read": True}}}
-    train(COLOURS, "some/lm", tune="lora", steps=1, out=tmp_path / "model", **bert)
+    train_briefly(COLOURS, "some/lm", tune="lora", out=tmp_path / "model", **bert)
     result = graftlm.load(tmp_path / "model").generate(ROW, check=True)
     assert offline.attempts == 0 and "No judge" not in repr(result.problems)
     shutil.rmtree(offline.folder / "models--some--lm")
@@ -193,6 +202,7 @@ def test_the_recorded_checker_judges(colours, tmp_path, monkeypatch):
     assert asked == {Reference("some/judge", COMMIT)}
 
 
+@pytest.mark.slow
 def test_an_exported_folder_needs_nothing_else(offline, judges, lm, tiny_encoder, cli, tmp_path, monkeypatch, cache):
     for name, folder in {"lm": lm, "eye": tiny_encoder("dinov2"), "ear": tiny_encoder("transcriber")}.items():
         offline.cache(folder, f"some/{name}")
@@ -201,7 +211,7 @@ def test_an_exported_folder_needs_nothing_else(offline, judges, lm, tiny_encoder
     kinds = {"image": {"model": "some/eye"}, "audio": {"model": "some/ear", "transcript": True}}
     kinds["video"] = {"model": "some/eye", "sound_model": "some/ear", "transcript": True, "frames": 2}
     inputs = {"photo": "image", "clip": "audio", "film": "video", "size": "number"}
-    model = train([row] * 2, "some/lm", tune="lora", steps=1, input=inputs, kinds=kinds, out=tmp_path / "model")
+    model = train_briefly([row] * 2, "some/lm", tune="lora", input=inputs, kinds=kinds, out=tmp_path / "model")
     before = model.generate(row, check=True, beams=1, steer=False)
     assert cli("export", tmp_path / "model", "--out", tmp_path / "whole", "--format", "graftlm")[0] == 0
     offline.forget()

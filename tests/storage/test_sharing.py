@@ -5,8 +5,8 @@ import pickle
 import shutil
 
 import pytest
+from briefly import train_briefly
 from huggingface_hub import ModelCard, constants
-from support import train
 
 import graftlm
 from graftlm import GraftError
@@ -15,13 +15,13 @@ from graftlm import GraftError
 def test_the_card_describes_the_model_and_an_edited_one_stays(lm, tmp_path):
     out = tmp_path / "model"  # The cache is in tmp_path too, and may get the compiled kernel.
     rows = [{"<b>`a`\n# b": f"secret {i}", "text": "hidden"} for i in range(12)]
-    model = train(rows, lm, out=out, steps=2, valid_share=0.2, tune="lora")
+    model = train_briefly(rows, lm, out=out, valid_share=0.2, tune="lora")
     card = ModelCard.load(out / "README.md")
     assert (card.data.library_name, card.data.base_model) == ("graftlm", None)
     assert "- `` <b>`a` # b ``: text" in card.text
     assert f"{model._model.record['stages'][0]['history'][0]['valid_loss']:.3f}" in card.text
     assert not any(word in card.text for word in ("secret", "hidden", lm))
-    train(rows, lm, out=out, steps=1, overwrite=True)
+    train_briefly(rows, lm, out=out, tune="full", overwrite=True)
     text = (out / "README.md").read_text()
     assert "all of its weights tuned" in text
     (out / "README.md").write_text(f"Mine\n{text}")
@@ -49,7 +49,8 @@ def test_a_name_on_the_hub_loads(colours, tmp_path, monkeypatch, cli):
 
 
 def test_loading_runs_no_code_from_the_folder(colours, tmp_path):
-    folder, mark = shutil.copytree(colours, tmp_path / "model"), tmp_path / "ran"
+    folder, mark = tmp_path / "model", tmp_path / "ran"
+    graftlm.load(colours).save(folder, self_contained=True)
     [parts] = folder.glob("graftlm-weights-*")
     for part, name, classes in (
         ("lm", "config.json", {"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Own"}),
@@ -71,5 +72,5 @@ def test_loading_runs_no_code_from_the_folder(colours, tmp_path):
 
 def test_the_choices_of_a_list_are_named_among_what_is_shared(lm, tmp_path, capsys):
     rows = [{"kind": kind, "team": ["Ann", name]} for kind, name in (("a", "Bob"), ("b", "Cy"))] * 4
-    train(rows, lm, target="team:list", steps=1).export(tmp_path / "whole", format="graftlm")
+    train_briefly(rows, lm, target="team:list").export(tmp_path / "whole", format="graftlm")
     assert "of 'team' ('Ann', 'Bob', 'Cy')" in capsys.readouterr().err
