@@ -69,17 +69,14 @@ def checkpoint(folder):
     return score
 
 
-def workers_digest(model):
-    """Returns the digest under which `generate --workers` stores its pieces."""
-    from graftlm.cluster import job
+def workers_digests(model):
+    """Returns the digests under which `generate --workers` looks for its pieces. It stores them under the first."""
+    from graftlm.cluster.job import ShardJob, job_digests
+    from graftlm.config.settings import Reading, Running
+    from graftlm.storage.models import SavedModel
 
-    with (
-        mock.patch.object(job, "find_shards"),
-        mock.patch.object(job, "divide", side_effect=ZeroDivisionError) as divide,
-        suppress(ZeroDivisionError),
-    ):
-        graftlm.generate_shards(model, "shards", out="out", workers=1, beams=2)
-    return divide.call_args.args[1]
+    stored = SavedModel.open(model)
+    return job_digests(ShardJob(stored, stored.spec.decoding.overridden({"beams": 2}), Running(), Reading()))
 
 
 if __name__ == "__main__":
@@ -89,5 +86,5 @@ if __name__ == "__main__":
     for name in (name for name in JOURNALS if int(name[len("format-")]) <= version):
         journal(FIXTURES / name, folder)
     if version > 3:
-        expected["workers"] = workers_digest(FIXTURES / "format-5" / "fields")
+        expected["workers"] = workers_digests(FIXTURES / "format-5" / "fields")[0]
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")

@@ -2,7 +2,6 @@ import json
 
 import openpyxl
 import pytest
-from briefly import train_briefly
 from chunking import in_chunks
 from support import COLOURS, overfit, read_csv, write_csv
 
@@ -204,12 +203,11 @@ def test_a_row_that_is_appended_during_a_fill_stays(cli, colours, tmp_path, monk
 @pytest.mark.parametrize("target", ["text", ["text", "title"]], ids=["one", "several"])
 def test_a_cell_with_only_a_picture_is_not_missing(lm, tmp_path, target):
     rows = [row | {"title": row["text"]} for row in COLOURS]
-    model = train_briefly(rows, lm, target=target, input="colour", strip_html=True, decoding={"min_new_tokens": 2})
+    model = overfit(rows, lm, target=target, input="colour", strip_html=True, steps=30)
     rows = [{"colour": "red", "text": text, "title": ""} for text in ('<p><img src="a.jpg"></p>', "<p>&nbsp;<br></p>")]
     model.generate(table := write_csv(tmp_path / "t.csv", rows), out=table, only_missing=True)
     first, second = read_csv(table)
-    assert first["text"] == rows[0]["text"] and second["text"] != rows[1]["text"]
-    assert bool(first["title"]) == (target != "text")
+    assert (first["text"], second["text"], bool(first["title"])) == (rows[0]["text"], "apple", target != "text")
 
 
 def test_a_checked_table_says_how_many_texts_need_a_review(cli, colours, tmp_path):

@@ -88,7 +88,7 @@ def test_a_model_that_learned_a_shops_escapes_keeps_them(version, as_is):
     [
         (3, {"for_facts": False, "perceive": False, "lean": False, "as_is": list(RECOGNISED[:15])}),
         (5, {"for_facts": True, "perceive": True, "lean": False, "as_is": ["ratings", "headings", "ids", "escapes"]}),
-        (7, {"for_facts": True, "perceive": True, "lean": None, "as_is": []}),
+        (7, {"for_facts": True, "perceive": True, "as_is": []}),
     ],
 )
 def test_a_run_gets_no_default_that_is_newer_than_its_start(version, expected):

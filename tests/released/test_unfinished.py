@@ -4,12 +4,9 @@ import json
 import shutil
 
 import pytest
-from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for, train_run
+from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for, train_run, workers_digests
 
 import graftlm
-from graftlm.cluster.job import ShardJob, job_digests
-from graftlm.config.settings import Reading, Running
-from graftlm.storage.models import SavedModel
 from graftlm.training.loop.trainer import Trainer
 
 RELEASES = sorted(FIXTURES.glob("unfinished-*"))
@@ -46,9 +43,7 @@ def test_a_checkpoint_ends_as_its_release_would_have(release, tmp_path, monkeypa
 
 def test_the_workers_pieces_keep_their_digest():
     expected = json.loads((FIXTURES / "unfinished-15eced5" / "expected.json").read_text())
-    model = SavedModel.open(FIXTURES / "format-5" / "fields")
-    job = ShardJob(model, model.spec.decoding.overridden({"beams": 2}), Running(), Reading())
-    assert expected["workers"] in job_digests(job)
+    assert expected["workers"] in workers_digests(FIXTURES / "format-5" / "fields")
 
 
 def test_a_run_goes_on_reading_what_its_release_took_for_inputs_and_answers(lm, tmp_path):
