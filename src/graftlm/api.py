@@ -31,7 +31,7 @@ from graftlm.storage.folder import CARD, find_model
 from graftlm.storage.hub import Repository
 from graftlm.storage.models import SavedModel, load_model
 from graftlm.training.inspect.report import inspect_table
-from graftlm.training.run import Destination, run_training
+from graftlm.training.run import RunFolder, run_training
 from graftlm.training.settings import parse_settings
 from graftlm.verdict.calibration import Calibration
 
@@ -70,7 +70,7 @@ def train(
             raise SettingError("public is about the Hub.", "Add --push OWNER/NAME, or drop --public.")
         if repository := Repository(push, private=not public) if push else None:
             repository.check()
-        runtime = run_training(data, valid, unpaired, chosen, options, Destination(folder, overwrite, resume))
+        runtime = run_training(data, valid, unpaired, chosen, options, RunFolder(folder, overwrite, resume))
         if repository and folder and not init_distributed(runtime.model.device).rank:
             repository.push(runtime.model, folder / CARD)
     return Generator(runtime)

@@ -40,7 +40,7 @@ class Journal:
         self.path, self.can_write = self.folder / f"{secrets.token_hex(4)}.jsonl", True
         self.lock = _lock(self.path)  # It tells other jobs for the same table that this one is still running.
         self.sizes = dict[Path, int]()  # Those of the files that were read.
-        self.earlier_keys, self.weights = getattr(runtime.model, "earlier_keys", lambda *_: ()), _weights(runtime)
+        self.earlier_keys, self.weights = runtime.model.earlier_keys, _weights(runtime)
         self.model = fingerprint([_off_default(runtime.model.spec, NO_EFFECT), *self.weights])
         self.distributed, self.indices = runtime.distributed, indices
         if not resume and self.folder.is_dir():
