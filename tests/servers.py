@@ -16,6 +16,7 @@ from graftlm.server.server import open_server
 SHOP = {"size": "S", "price": "59.90", "note": "one two", "place": [1.0, 2.0]}
 ODD = "<b onclick='x'>\"a=$b\"</b>"
 PHOTO, SOUND = image_bytes(noise(1)), sound_bytes(tone(0.2))
+BRIEF = {"summary_rows": 0, "decoding": {"max_new_tokens": 5}}  # Training settings for a model that learns nothing.
 ENDLESS = {"min_new_tokens": 200, "max_new_tokens": 200, "beams": 1}
 
 

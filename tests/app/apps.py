@@ -11,7 +11,7 @@ from starlette.testclient import TestClient
 from graftlm.app.processes import Processes
 from graftlm.app.server import begin, make_app
 from graftlm.app.trainer import run_job
-from graftlm.app.worker import Worker
+from graftlm.app.worker import ModelWorker
 from graftlm.app.workspace import Workspace
 
 TOY = {"device": "cpu", "precision": "float32", "lr": 5e-3, "valid_share": 0}
@@ -35,7 +35,7 @@ class App:
     """A browser tab's calls. `work()` lets the worker do all that is wanted."""
 
     def __init__(self, workspace, settings, key=None):
-        self.workspace, self.worker, self.tab = workspace, Worker(workspace, settings), "first"
+        self.workspace, self.worker, self.tab = workspace, ModelWorker(workspace, settings), "first"
         self.client = TestClient(make_app(workspace, InThisThread(workspace, settings), key), "http://127.0.0.1")
 
     def send(self, method, path, **options):

@@ -1,7 +1,7 @@
 import pytest
 from apps import THINGS, opened, thing
 from shops import by_words
-from support import train, write_csv
+from support import overfit, write_csv
 
 from graftlm.facts.words import words
 
@@ -11,7 +11,7 @@ def things(lm, tmp_path_factory):
     """The folder of a model that writes "a small red apple.", and must state the size and the colour."""
     rows = [thing(size, colour) for size in ("small", "large") for colour in THINGS] * 4
     settings = {"must_state": ["size", "colour"], "decoding": {"beams": 2}, "null_share": 0, "steps": 100}
-    train(rows, lm, out=(folder := tmp_path_factory.mktemp("things")), **settings)
+    overfit(rows, lm, out=(folder := tmp_path_factory.mktemp("things")), **settings)
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from apps import THINGS, opened, thing
 from media_samples import image_bytes, noise
 from support import write_csv
@@ -32,6 +33,7 @@ def test_findings_are_in_plain_words_and_training_leaves_broken_rows_out(lm, tmp
         assert "has no column 'absent'" in app.state["jobs"]["train"]["error"]
 
 
+@pytest.mark.slow
 def test_a_round_learns_the_corrections_and_either_model_can_be_kept(app, monkeypatch):
     monkeypatch.setattr(trainer, "OF_THE_MACHINE", (*trainer.OF_THE_MACHINE, "lr"))  # A tiny LM needs a high rate.
     monkeypatch.setattr(trainer, "ROUND_STEPS", (30, 30))
@@ -56,6 +58,12 @@ def test_a_round_learns_the_corrections_and_either_model_can_be_kept(app, monkey
         assert {number: app.row(number)["texts"]["text"] for number in corrections} == corrections
     assert app.send("DELETE", f"models/{comparison['new']}").status_code == 200
     assert list(app.workspace.folder.glob("models/*")) == []
+
+
+def test_texts_that_would_be_cut_are_a_finding(lm, sheet, tmp_path):
+    with opened(tmp_path / "workspace", sheet, lm=lm, max_target_tokens=2) as app:
+        app.post("inspect", sheet=1, targets=["text"], inputs=["size"])
+        assert "In 1 row, the model has room only" in json.dumps(app.work()["jobs"]["inspect"]["result"]["findings"])
 
 
 def test_a_round_takes_every_sheet_with_its_own_pictures_and_holds_rows_back(lm, tiny_encoder, tmp_path, monkeypatch):

@@ -54,10 +54,10 @@ def test_a_text_shows_before_its_verdict_and_does_not_pass_until_then(app, monke
     def stop_meanwhile(check, *args):
         app.post(f"{app.review}/stop")
         seen.append(app.row(2))
-        return best(check, *args)
+        return after(check, *args)
 
-    best = Selection.best
-    monkeypatch.setattr(Selection, "best", stop_meanwhile)
+    after = Selection.after
+    monkeypatch.setattr(Selection, "after", stop_meanwhile)
     app.write()
     assert [(row["texts"]["text"], row["state"]) for row in seen] == [("a small blue sky.", "checking")]
     assert app.counts == {"pass": 1, "empty": 4, "kept": 1}
@@ -203,7 +203,15 @@ def test_a_full_disk_refuses_the_edit_and_loses_nothing(app, monkeypatch):
 
 def test_several_targets_keep_their_kinds_and_a_broken_row_is_flagged(lm, tmp_path):
     known = [{"weight": "1,5", "count": "7", "text": "a cat"}, {"weight": "20,5", "count": "12", "text": "a dog"}]
-    train(known * 4, lm, target=["count:number", "text"], input="weight:number", out=tmp_path / "model", steps=40)
+    train(
+        known * 4,
+        lm,
+        target=["count:number", "text"],
+        input="weight:number",
+        out=tmp_path / "model",
+        steps=20,
+        summary_rows=0,
+    )
     new = [
         {"weight": weight, "count": count, "text": ""} for weight, count in (("1.250", "3"), ("heavy", ""), ("2,5", ""))
     ]
@@ -222,7 +230,7 @@ def test_several_targets_keep_their_kinds_and_a_broken_row_is_flagged(lm, tmp_pa
 
 
 def test_a_cell_with_only_a_picture_is_the_sheets_own_text(lm, tmp_path):
-    train(COLOURS, lm, out=tmp_path / "model", strip_html=True, steps=1, decoding={"max_new_tokens": 2})
+    train(COLOURS, lm, out=tmp_path / "model", strip_html=True, steps=1, summary_rows=0, decoding={"max_new_tokens": 2})
     picture = "<p><img src=a.png></p>"
     sheet = write_csv(tmp_path / "a.csv", [{"colour": "red", "text": picture}, {"colour": "blue", "text": "<p></p>"}])
     with opened(tmp_path / "workspace", sheet, tmp_path / "model") as app:

@@ -13,7 +13,7 @@ from apps import App, opened
 
 from graftlm import GraftError
 from graftlm.app import jobs, server
-from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace
+from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace, migrate_workspace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -22,6 +22,7 @@ def test_another_sites_page_is_refused(tmp_path):
     with opened(tmp_path / "workspace") as app:
         assert app.client.get("/api/state", headers={"Host": "other.example"}).status_code == 403
         assert app.client.post("/api/uploads", headers={"Origin": "http://other.example"}).status_code == 403
+        assert "--" not in app.client.get("/", headers={"Host": "other.example"}).text
         assert "default-src 'self'" in app.client.get("/").headers["content-security-policy"]
         assert app.refused("models", folder="x" * 2**20)[0] == 413
         assert "is not a folder" in app.refused("models", folder=str(tmp_path / "absent"))[1]
@@ -43,15 +44,16 @@ def test_beyond_loopback_it_makes_up_a_key(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(server, "is_loopback", lambda listening: False)
     monkeypatch.setattr(server, "make_app", lambda *args: keys.append(args[2]) or make_app(*args))
     monkeypatch.setattr(server.Processes, "start_worker", lambda processes: None)
-    monkeypatch.setattr(server.uvicorn.Server, "run", lambda *args: None)
+    monkeypatch.setattr(server.WebServer, "run", lambda *args: None)
     status, _, said = cli("app", "--port", 0, "--workspace", tmp_path / "workspace")
     assert status == 0 and len(keys[0]) >= 24 and f"/#key={keys[0]} " in said
     assert "There is no file" in cli("app", tmp_path / "absent.csv", "--port", 0, "--workspace", tmp_path / "other")[2]
 
 
+@pytest.mark.slow
 def test_the_servers_process_imports_no_torch():
-    code = "import sys, graftlm.app.server; assert 'torch' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    code = "import sys, graftlm.app.server; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_a_folder_that_is_in_use_foreign_or_newer_is_refused(tmp_path):
@@ -80,6 +82,16 @@ def test_a_restart_goes_on_with_the_writing_and_reports_a_training_that_was_cut_
         assert "was cut off" in state["jobs"]["train"]["error"]
         app.post(f"training/{job}/retry")
         assert app.state["jobs"]["train"]["status"] == "done"
+
+
+def test_the_passes_of_an_older_check_are_checked_again(app):
+    app.write()
+    with app.workspace.writing() as database:
+        database.run("UPDATE reviews SET shape = json_remove(shape, '$.pass_means')")
+    with closing(app.workspace.connect()) as connection:
+        migrate_workspace(connection)
+    assert app.counts == {"look": 1, "checking": 4, "kept": 1}
+    assert app.work()["review"]["pass_means"] and app.counts == {"look": 1, "pass": 4, "kept": 1}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

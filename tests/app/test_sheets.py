@@ -11,7 +11,8 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
 
 from graftlm.app import sheets, uploads
-from graftlm.app.wording import plain_error, plain_note
+from graftlm.app.wording import FIXES, worded
+from graftlm.core.errors import DataError, Remark
 
 SHEET = b"size,colour,text\nsmall,red,\n"
 
@@ -83,14 +84,31 @@ def test_errors_say_what_to_do_on_the_page_and_keep_the_upload(empty):
     assert "Make the zip again" in empty.refused(empty.upload({"a.zip": b"x"}))[1]
 
 
-def test_messages_lose_folders_and_flags():
-    place = "/home/a b/work/sheets/0123456789abcdef"
-    assert plain_error(f"Cannot read {place}/a.csv: it is gone.") == "Cannot read a.csv: it is gone."
-    assert plain_error(r"C:\a\sheets\0123456789abcdef\a.csv, row 2") == "a.csv, row 2"
-    assert (
-        plain_note("It was unpacked (a guess: --kind a:text keeps it). --as-is packed turns that off.")
-        == "It was unpacked."
-    )
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("Cannot read {}/sheets/0123456789abcdef/a.csv: it is gone.", "Cannot read a.csv: it is gone."),
+        ("Saved to {0}/models/1. {0} is full.", "Saved to models/1. the workspace is full."),
+        ("It was unpacked (a guess: --kind a:text keeps it). --as-is packed turns that off.", "It was unpacked."),
+        ("It is unclear. Write it as 1250, or train with --kind COL:label.", "It is unclear. Write it as 1250."),
+        ("The disk is full. Set GRAFTLM_CACHE. See `graftlm inspect`.", "The disk is full."),
+        (
+            DataError("Row 2: '--x' is no number.", "Mend it. Or add --skip-broken."),
+            "Row 2: '--x' is no number. Mend it.",
+        ),
+        (
+            DataError("There is no a.png.", "Add --media.", "missing_file"),
+            f"There is no a.png. {FIXES['missing_file']}",
+        ),
+        (
+            Remark("It has ; between cells.", "Pass --separator.", "separator"),
+            f"It has ; between cells. {FIXES['separator']}",
+        ),
+    ],
+)
+def test_messages_get_the_pages_own_fix_and_lose_folders_and_flags(message, shown, tmp_path):
+    folder = tmp_path / "a (b)"
+    assert worded(message.format(folder) if type(message) is str else message, folder) == shown
 
 
 def test_a_sheet_that_lacks_an_input_is_named(app):

@@ -13,6 +13,7 @@ from media_samples import image_bytes, noise
 from support import read_csv, write_csv
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+pytestmark = pytest.mark.slow
 KNOWN, NEW = 24, 8
 ROW = ".row.current"
 

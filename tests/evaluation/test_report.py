@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 from graftlm.core.result import FieldText, ProblemKind, Result
 from graftlm.evaluation import evaluate
 from graftlm.evaluation.pages.evaluation import attention_picture
-from graftlm.evaluation.pages.render import PROBLEMS, line_chart
+from graftlm.evaluation.pages.render import line_chart
 from graftlm.search.interface import Targets
-from graftlm.server.page import page_files
 from graftlm.verdict.checker import Checker
+from graftlm.web.pages import PROBLEMS, page_files
 
 NASTY = "</dd><script>document.title='run'</script>"
 
@@ -111,7 +111,7 @@ def test_the_metrics_of_verdicts_share_one_assessment_of_each_text(judge, shops,
 
 
 def test_the_reports_and_the_app_name_problems_alike():
-    script = page_files()["/parts.js"][0].decode()
+    script = page_files("server/static")["/parts.js"].decode()
     assert set(PROBLEMS) == set(get_args(ProblemKind))
     assert [kind for kind, words in PROBLEMS.items() if f'{kind}: "{words}"' not in script] == []
 

@@ -19,7 +19,7 @@ from graftlm.model.columns import Columns
 from graftlm.research.rating import (
     QUESTIONS,
     Item,
-    Store,
+    RatingsFile,
     agreement,
     make_app,
     order_for,
@@ -79,7 +79,7 @@ def test_an_answer_can_be_corrected_and_a_taken_name_is_asked_about(tmp_path):
     path, items = tmp_path / "ratings.jsonl", [Item(key, {}, f"text {key}", {"a": 1}) for key in "xy"]
 
     def start():
-        return TestClient(make_app(items, Columns([]), Store(path, items), secret_path(path)))
+        return TestClient(make_app(items, Columns([]), RatingsFile(path, items), secret_path(path)))
 
     link, client = secret_path(path), start()
     assert "Text 1 of 2" in client.get(link, params={"name": "Cleo"}).text
@@ -94,6 +94,8 @@ def test_an_answer_can_be_corrected_and_a_taken_name_is_asked_about(tmp_path):
     summary = summarise_ratings(read_ratings(path))
     assert (summary["raters"], summary["ratings"], summary["systems"]["a"]["rates"]["typicality"]) == (1, 1, 0)
     assert "ask whoever runs the page" in client.get("/old-link").text
+    refused = client.post(link, data=answer | {"rater": "x" * 5000})
+    assert (refused.status_code, refused.headers["referrer-policy"], len(read_ratings(path))) == (413, "no-referrer", 2)
 
 
 def test_a_few_equal_answers_leave_a_wide_interval():
@@ -124,14 +126,14 @@ def test_agreement_of_krippendorffs_binary_example():
 
 def test_a_crash_in_mid_line_loses_only_that_rating(tmp_path, capsys):
     path, item = tmp_path / "ratings.jsonl", Item("key", {}, "text", {"a": 1})
-    Store(path, [item]).add("first", item, dict.fromkeys(QUESTIONS, True))
+    RatingsFile(path, [item]).add("first", item, dict.fromkeys(QUESTIONS, True))
     path.write_bytes(path.read_bytes() + path.read_bytes()[:30])
-    Store(path, [item]).add("first", item, dict.fromkeys(QUESTIONS, False))
+    RatingsFile(path, [item]).add("first", item, dict.fromkeys(QUESTIONS, False))
     summary = summarise_ratings(read_ratings(path))
     assert (summary["ratings"], summary["systems"]["a"]["rates"]["typicality"]) == (1, 0)
     assert "line 2: this rating was cut short" in capsys.readouterr().err
     with pytest.raises(GraftError, match="of other texts, inputs or systems"):
-        Store(path, [Item("key", {}, "text", {"a": 1, "b": 1})])
+        RatingsFile(path, [Item("key", {}, "text", {"a": 1, "b": 1})])
 
 
 def test_a_text_counts_for_each_row_that_has_it():
@@ -141,7 +143,7 @@ def test_a_text_counts_for_each_row_that_has_it():
 
 def test_another_file_is_never_added_to(tmp_path):
     with pytest.raises(GraftError, match="line 1 is no rating"):
-        Store(write_csv(tmp_path / "texts.csv", ROWS), [])
+        RatingsFile(write_csv(tmp_path / "texts.csv", ROWS), [])
 
 
 def test_ratings_of_the_first_format_are_read(tmp_path):

@@ -1,12 +1,12 @@
 import pytest
 from media_samples import noise, sound_bytes, tone
 from servers import ODD, SHOP, serving
-from support import train
+from support import overfit
 
 
 @pytest.fixture(scope="session")
 def folders(lm, colours, tiny_encoder, tmp_path_factory):
-    """Models by name. `shop` and `odd` are on one frozen LM, and hardly trained."""
+    """Models by name. `shop` and `odd` are on one frozen LM, and hardly trained. `signs` has its own."""
     root = tmp_path_factory.mktemp("served")
     kinds = {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
     rows = [
@@ -15,10 +15,16 @@ def folders(lm, colours, tiny_encoder, tmp_path_factory):
     ]
     rows += [{"size": "S", "text": "a dog"}, {"note": "dog", "text": "a dog"}]
     columns = ["photo:image", "sound:audio", "size:label", "price:number", "note:text", "place:vector"]
-    loud = {"steps": 2, "tune": "frozen", "source_offset": 0, "decoding": {"beams": 1, "max_new_tokens": 12}}
-    train(rows, lm, out=root / "shop", input=columns, kinds=kinds, **loud)
-    train([{ODD: ODD, "text": "yes"}, {ODD: "b", "text": "no"}], lm, out=root / "odd", input={ODD: "label"}, **loud)
-    train([{"word": "a", "text": "猫🙂é"}, {"word": "b", "text": ODD}], lm, out=root / "signs", steps=120)
+    loud = {
+        "steps": 2,
+        "summary_rows": 0,
+        "tune": "frozen",
+        "source_offset": 0,
+        "decoding": {"beams": 1, "max_new_tokens": 12},
+    }
+    overfit(rows, lm, out=root / "shop", input=columns, kinds=kinds, **loud)
+    overfit([{ODD: ODD, "text": "yes"}, {ODD: "b", "text": "no"}], lm, out=root / "odd", input={ODD: "label"}, **loud)
+    overfit([{"word": "a", "text": "猫🙂é"}, {"word": "b", "text": ODD}], lm, out=root / "signs", steps=120)
     (root / "colours").symlink_to(colours)
     return {name: root / name for name in ("colours", "shop", "odd", "signs")}
 

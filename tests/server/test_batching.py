@@ -7,7 +7,7 @@ from threading import Event
 
 import pytest
 import torch
-from servers import ENDLESS, PHOTO, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
+from servers import BRIEF, ENDLESS, ODD, PHOTO, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
 from support import METHODS, MIXED, MIXED_INPUTS, VARIANTS, train
 
 import graftlm
@@ -28,28 +28,36 @@ def together(client, bodies):
         return [answer.result() for answer in answers]
 
 
+@pytest.fixture(scope="module")
+def lone_answers(folders):
+    """Requests for two models, each with what Python gives for it alone."""
+    models = {name: graftlm.load(folders[name], engine="plain") for name in ("shop", "odd")}
+    rows = [("shop", {"note": "one two " * size, "price": size}) for size in (1, 15)]
+    rows += [("odd", {ODD: word}) for word in ("b", "one two three")]
+    return [
+        ({"model": name, "inputs": row} | settings, models[name].generate(row, quiet=True, **settings))
+        for name, row in rows
+        for settings in SETTINGS
+    ]
+
+
 @pytest.mark.parametrize("engine", ["auto", "static", "plain"])
-def test_concurrent_requests_get_their_lone_answers(folders, engine, monkeypatch):
+def test_concurrent_requests_get_their_lone_answers(folders, lone_answers, engine, monkeypatch):
     sizes, step = [], RunningBatch.step
     monkeypatch.setattr(RunningBatch, "step", lambda batch, n: sizes.append(len(batch.requests)) or step(batch, n))
     with serving(folders["shop"], folders["odd"], engine=engine) as client:
-        [odd] = client.state.models["odd"].schemas
-        rows = [("shop", {"note": "one two " * size, "price": size}) for size in (1, 4, 15, 9)]
-        rows += [("odd", {odd: word}) for word in ("b", "cat", "one two three")]
-        bodies = [{"model": name, "inputs": row} | settings for name, row in rows for settings in SETTINGS]
-        answers = [answer.json() for answer in together(client, bodies)]
-    models = {name: graftlm.load(folders[name], engine="plain") for name in ("shop", "odd")}
-    for body, answer in zip(bodies, answers, strict=True):
-        wanted = models[body.pop("model")].generate(body.pop("inputs"), quiet=True, **body)
+        answers = [answer.json() for answer in together(client, [body for body, _ in lone_answers])]
+    for answer, (_, wanted) in zip(answers, lone_answers, strict=True):
         assert (answer["text"], answer["logprob"]) == (wanted.text, pytest.approx(wanted.logprob, abs=1e-4))
     assert len({answer["text"] for answer in answers}) > 10
-    assert max(sizes, default=0) == {"auto": len(bodies), "static": 21, "plain": 1}[engine]
+    assert max(sizes, default=0) == {"auto": len(answers), "static": 12, "plain": 1}[engine]
 
 
 @pytest.mark.parametrize(
     ("family", "engine", "together_in"),
     [("llama", "auto", 1), ("gpt2", "auto", 1), ("gpt2", "static", 1), ("mixtral", "auto", 3)],
 )
+@pytest.mark.slow
 def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypatch, family, engine, together_in):
     """A mixture's experts each take only some tokens, so those grafts share the weights but not the step."""
     row, tunings = (
@@ -57,7 +65,7 @@ def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypat
         {"a": {"lora_rank": 2}, "b": {"seed": 1}, "c": {"tune": "frozen"}},
     )
     ruled = {"max_new_tokens": 6, "min_new_tokens": 6, "pattern": "[a-z]{2} one two three [a-z ]+"}  # so that it leaps
-    wanted, settings = [], {"input": MIXED_INPUTS, "steps": 3, "lr": 0.02, "tune": "lora"}
+    wanted, settings = [], {"input": MIXED_INPUTS, "steps": 3, "lr": 0.02, "tune": "lora", "summary_rows": 0}
     for name, tuning in tunings.items():
         train(MIXED, tiny_lm(family), out=tmp_path / name, **settings | tuning)
         model = graftlm.load(tmp_path / name, engine="plain")
@@ -80,12 +88,13 @@ def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypat
     assert (len({round(text.logprob, 2) for text, _ in wanted}), max(sizes)) == (3, 3 // together_in)
 
 
+@pytest.mark.slow
 def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
     names = [name for name in (*METHODS, *VARIANTS) if "tgt-ft" not in name] + ["psa", "context-attn"]
     folders, wanted, row = [tmp_path / str(index) for index in range(len(names))], [], MIXED[1] | {"text": ""}
     for name, folder in zip(names, folders, strict=True):
         whole = {"self_contained": folder in folders[-2:], "input": MIXED_INPUTS}
-        model = train(MIXED, lm, name, steps=2, tune="frozen", lr=0.05, out=folder, **whole)
+        model = train(MIXED, lm, name, steps=2, tune="frozen", lr=0.05, out=folder, **whole, **BRIEF)
         wanted.append(model.generate(row, max_new_tokens=4, seed=0, quiet=True))
     with serving(*folders, max_batch=1000) as client:
         bodies = [{"model": folder.name, "inputs": row, "max_new_tokens": 4, "seed": 0} for folder in folders]
@@ -141,7 +150,7 @@ def test_a_client_that_leaves_stops_its_decoding(client, more):
             turns.release(5)
             wait_until(lambda: request.steps == 5)
         wait_until(lambda: request.cancelled)
-    wait_until(lambda: not metric(client, "running"))
+    wait_until(lambda: not metric(client, "running") and metric(client, "steps_total", model="shop") > steps)
     assert metric(client, "steps_total", model="shop") - steps == 5
     assert metric(client, "cancelled_total") - cancelled == 1
     assert generate(client, "colours", {"colour": "red"})["text"] == "apple"

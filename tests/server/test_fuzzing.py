@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import pytest
 from servers import serving
 
 EXAMPLES = os.environ.get("GRAFTLM_FUZZ_EXAMPLES", "15")
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_server_error(folders, tmp_path):
     with serving(folders["shop"], folders["colours"], max_tokens=4, max_candidates=3) as client:
         words = ["run", f"{client.address}/openapi.json", "--seed", "1", "--max-examples", EXAMPLES]

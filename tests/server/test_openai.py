@@ -4,7 +4,7 @@ import json
 
 import openai
 import pytest
-from servers import PHOTO, SHOP, SOUND, encoded, generate, serving
+from servers import BRIEF, PHOTO, SHOP, SOUND, encoded, generate, serving
 from support import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of completions
@@ -124,9 +124,7 @@ def test_what_is_not_read_is_said(api):
 
 def test_a_dialogue_model_gets_the_turns_and_the_system_message(lm, tmp_path):
     rows = [{"persona": "a cat", "history": "yes\nno", "text": "ok"}, {"persona": "dog", "history": "a", "text": "up"}]
-    train(
-        rows, lm, out=tmp_path / "talk", input=["persona:text", "history:text"], steps=2, decoding={"max_new_tokens": 5}
-    )
+    train(rows, lm, out=tmp_path / "talk", input=["persona:text", "history:text"], steps=2, **BRIEF)
     messages = [{"role": "system", "content": "a cat"}, *user("one\ntwo"), {"role": "assistant", "content": "no"}]
     with serving(tmp_path / "talk", api_key="secret") as client:
         api = openai.OpenAI(base_url=f"{client.address}/v1", api_key="secret", max_retries=0)

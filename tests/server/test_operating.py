@@ -1,11 +1,14 @@
 """The key, the limits, metrics and shutting down."""
 
+import os
 import re
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -13,25 +16,31 @@ from media_samples import image_bytes, noise, sound_bytes, tone
 from prometheus_client.parser import text_string_to_metric_families
 from servers import ENDLESS, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
 
-from graftlm.server import middleware, server
-from graftlm.web import protocol
+from graftlm.config.serving import Serving
+from graftlm.config.settings import Running
+from graftlm.server import server
+from graftlm.web import guard, startup
 
 RED = {"inputs": {"colour": "red"}}
 
 
-def test_a_key_guards_all_that_shows_a_model(folders, monkeypatch):
-    monkeypatch.setenv("GRAFTLM_API_KEY", "secret")
-    with serving(folders["colours"]) as client:
-        for wrong in ({}, {"Authorization": "Bearer secrets"}, {"Authorization": "Bearer é".encode()}):
-            assert refusal(client.post("/v1/generate", json=RED, headers=wrong))[0] == 401
-            for path in ("/v1/models", "/metrics", "/openapi.json", "/docs"):
-                assert client.get(path, headers=wrong).status_code == 401
-        assert (
-            client.post("/v1/generate", json=RED, headers={"Authorization": "Bearer secret"}).json()["text"] == "apple"
-        )
-        assert [client.get(path).status_code for path in ("/", "/health")] == [200, 200]
-        assert "securitySchemes" in client.get("/openapi.json", auth=("", "secret")).json()["components"]
-        assert client.post("/v1/generate", json=RED, auth=("", "secret")).status_code == 401
+@pytest.fixture(scope="module")
+def locked(folders):
+    with ExitStack() as running:
+        with patch.dict(os.environ, GRAFTLM_API_KEY="secret"):
+            client = running.enter_context(serving(folders["colours"]))
+        yield client
+
+
+def test_a_key_guards_all_that_shows_a_model(locked):
+    for wrong in ({}, {"Authorization": "Bearer secrets"}, {"Authorization": "Bearer é".encode()}):
+        assert refusal(locked.post("/v1/generate", json=RED, headers=wrong))[0] == 401
+        for path in ("/v1/models", "/metrics", "/openapi.json", "/docs"):
+            assert locked.get(path, headers=wrong).status_code == 401
+    assert locked.post("/v1/generate", json=RED, headers={"Authorization": "Bearer secret"}).json()["text"] == "apple"
+    assert [locked.get(path).status_code for path in ("/", "/health")] == [200, 200]
+    assert "securitySchemes" in locked.get("/openapi.json", auth=("", "secret")).json()["components"]
+    assert locked.post("/v1/generate", json=RED, auth=("", "secret")).status_code == 401
 
 
 def test_another_sites_page_cannot_use_a_server_without_a_key(client):
@@ -48,12 +57,12 @@ def test_an_engine_that_dies_stops_the_server(folders):
         wait_until(lambda: not client.server.servers[0].is_serving())
 
 
-def test_listening_beyond_loopback_without_a_key_warns(folders, monkeypatch, capsys):
+def test_listening_beyond_loopback_without_a_key_warns(tmp_path, monkeypatch, capsys):
     for outside, key, warned in ((False, None, False), (True, "secret", False), (True, None, True)):
         if outside:
             monkeypatch.setattr(server, "is_loopback", lambda _: False)
-        with serving(folders["colours"], api_key=key):
-            assert ("Anyone who can reach" in capsys.readouterr().err) == warned
+        server.open_server([tmp_path], Serving(port=0, api_key=key, watch=True), Running())[1].close()
+        assert ("Anyone who can reach" in capsys.readouterr().err) == warned
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +112,7 @@ def test_a_full_queue_is_refused_and_empties(strict):
 
 
 def test_a_body_that_never_comes_gives_up_its_place(strict, monkeypatch):
-    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(guard, "BODY_SECONDS", 0.05)
     with socket.create_connection((strict.base_url.host, strict.base_url.port)) as connection:
         connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in connection.recv(100)
@@ -121,17 +130,18 @@ def test_stalled_bodies_take_no_place_in_the_queue(strict):
 
 @pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /hea"])
 def test_a_half_sent_request_is_closed(strict, monkeypatch, sent):
-    monkeypatch.setattr(protocol, "HEADER_SECONDS", 0.2)
+    monkeypatch.setattr(startup, "HEADER_SECONDS", 0.2)
     with socket.create_connection((strict.base_url.host, strict.base_url.port), timeout=30) as connection:
         connection.sendall(sent)
         assert connection.makefile("rb").read().count(b" 200 ") <= sent.count(b"/health")
 
 
-def test_the_api_page_loads_nothing_from_elsewhere(folders):
-    with serving(folders["colours"], api_key="secret") as client:
-        page = client.get("/docs", auth=("", "secret")).text
-        files = re.findall(r'(?:src|href)="([^"]+)"', page)
-        assert "://" not in page and [client.get(path).status_code for path in files] == [200] * 3
+def test_the_api_page_loads_nothing_from_elsewhere(locked):
+    page = locked.get("/docs", auth=("", "secret"))
+    files = re.findall(r'(?:src|href)="([^"]+)"', page.text)
+    assert "://" not in page.text and [locked.get(path).status_code for path in files] == [200] * 3
+    assert "default-src" not in page.headers["content-security-policy"]  # That would stop its inline script.
+    assert "default-src 'self'" in locked.get("/").headers["content-security-policy"]
 
 
 def test_metrics_count_requests_and_tokens(folders):
@@ -160,6 +170,7 @@ def test_shutting_down_answers_what_is_running(folders, grace, status):
         assert answer.result().status_code == status
 
 
+@pytest.mark.slow
 def test_the_command_serves_and_ends_cleanly_on_sigterm(folders):
     words = [sys.executable, "-m", "graftlm", "serve", folders["colours"], "--port", "0"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:

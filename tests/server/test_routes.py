@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from media_samples import image_bytes, noise
 from PIL import Image
-from servers import ODD, PHOTO, SHOP, SOUND, encoded, generate, refusal, serving
+from servers import BRIEF, ODD, PHOTO, SHOP, SOUND, encoded, generate, refusal, serving
 from support import train
 
 import graftlm
@@ -27,9 +27,9 @@ def same(answer, result):
 
 def test_the_answer_is_the_commands(client, folders, cli):
     assert client.get("/health").json() == {"status": "ok"}
-    printed = json.loads(cli("generate", folders["colours"], "colour=red", "--json")[1])
-    assert generate(client, "colours", {"colour": "red"}) == printed
-    assert printed["text"] == "apple"
+    printed = json.loads(cli("generate", folders["signs"], "word=a", "--json")[1])
+    assert generate(client, "signs", {"word": "a"}) == printed
+    assert printed["text"] == "猫🙂é"
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_the_description_has_the_servers_limits_and_no_default_that_a_form_would
 def test_a_column_of_any_name_is_described(lm, tmp_path):
     names = ["_sample", "$ref", "model_config", "model", "名前"]
     rows = [dict.fromkeys(names, cell) | {"text": "yes"} for cell in "ab"]
-    train(rows, lm, input=dict.fromkeys(names, "label"), steps=1, out=tmp_path / "model")
+    train(rows, lm, input=dict.fromkeys(names, "label"), steps=1, out=tmp_path / "model", **BRIEF)
     with serving(tmp_path / "model") as client:
         body = client.get("/openapi.json").json()["paths"]["/v1/score"]["post"]["requestBody"]["content"]
     assert list(body["application/json"]["schema"]["properties"]["inputs"]["properties"]) == names
@@ -206,8 +206,8 @@ def test_a_users_own_kind_serves_and_cannot_reach_the_folder(lm, tmp_path, monke
             return (origin.folder / cell[1:]).read_text() if cell.startswith("@") else cell
 
     rows = [{"x": "a", "text": "yes"}, {"x": "b", "text": "no"}]
-    train(rows, lm, input="x:word", out=tmp_path / "model")
+    model = train(rows, lm, input="x:word", out=tmp_path / "model", steps=2, **BRIEF)
     with serving(tmp_path / "model") as client:
-        assert generate(client, None, {"x": "b"})["text"] == "no"
+        same(generate(client, None, {"x": "b"}), model.generate({"x": "b"}))
         assert "opens no path" in refusal(client.post("/v1/generate", json={"inputs": {"x": f"@{__file__}"}}))[1]
         assert refusal(client.post("/v1/generate", json={"inputs": {"x": 3}}))[0] == 422

@@ -39,7 +39,7 @@ def test_a_model_is_added_replaced_and_removed_and_no_request_fails(folders, tmp
         asking, first = pool.submit(ask), versions(client)["a"]
         try:
             model.save(root / "a", overwrite=True)
-            shutil.copytree(folders["odd"], root / "b")
+            shutil.copytree(folders["signs"], root / "b")
             wait_until(lambda: versions(client)["a"] != first and "b" in versions(client))
             assert '"b"' in client.get("/openapi.json").text
             gone = weakref.ref(client.state.models["b"].model.lm)

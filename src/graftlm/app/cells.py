@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graftlm.app.workspace import AppError, CannotSave, Database, Record, Workspace
+from graftlm.app.uploads import upload_folder
+from graftlm.app.workspace import CannotSave, Database, Record, Workspace
 from graftlm.core.cells import Origin, Span, digest_of, is_empty, to_text
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, GraftError
 from graftlm.media.files import decode_uri, find_file, is_data_uri, split_names, unwrap
 from graftlm.media.kinds import kind_by_extension
 from graftlm.media.pictures import parse_pictures
@@ -17,6 +18,7 @@ from graftlm.tables.io.media_finder import located_cells
 from graftlm.tables.schema.kinds import media_kind
 from graftlm.tables.table import Table
 from graftlm.tables.values.texts import decode_entities
+from graftlm.web.errors import HTTPError
 
 MEDIA = ("image", "audio", "video")
 MAX_CHARACTERS, MAX_FILES, PREVIEW_PIXELS = 20_000, 16, 640
@@ -25,7 +27,7 @@ MAX_CHARACTERS, MAX_FILES, PREVIEW_PIXELS = 20_000, 16, 640
 def shown_cells(workspace: Workspace, sheet: Record, table: Table, columns: list[str]) -> list[dict[str, Any]]:
     """Returns the filled cells of each row. One with media is a dict, whose `files` are paths until `with_ids`."""
     rows: list[dict[str, Any]] = [{} for _ in table.rows]
-    home = workspace.folder.joinpath(*Path(sheet["file"]).parts[:2])
+    home = upload_folder(workspace, sheet)
     for column in columns:
         filled = [index for index, row in enumerate(table.rows) if not is_empty(row.get(column))]
         kind = None
@@ -101,17 +103,16 @@ def with_ids(database: Database, cells: dict[str, Any]) -> dict[str, Any]:
 
 def preview(workspace: Workspace, id: int) -> tuple[bytes | Path, str]:
     """Returns a picture as a small JPEG, or the path of a sound or a video, with its media type."""
-    with workspace.reading() as database:
-        media = database.get("media", id)
+    media = workspace.get("media", id)
     if not (path := workspace.folder / media["file"]).is_file():
-        raise AppError(404, f"{path.name} is no longer there. Put it back, or load the sheet again with its files.")
+        raise HTTPError(404, f"{path.name} is no longer there.", "Put it back, or load the sheet again with its files.")
     if media["kind"] != "image":
         guess = mimetypes.guess_type(path.name)[0] or ""
         return path, guess if guess.startswith(("audio/", "video/")) else "application/octet-stream"
     try:
         image = parse_pictures(path, Origin()).items[0].load()
     except ValueError as error:
-        raise GraftError(f"{error}.") from None
+        raise DataError(f"{str(error).rstrip('.')}.") from None
     image.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
     image.save(content := io.BytesIO(), "JPEG", quality=85)
     return content.getvalue(), "image/jpeg"

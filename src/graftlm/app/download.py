@@ -10,8 +10,8 @@ from graftlm.app.rows import APPROVED, PASS
 from graftlm.app.sheets import open_sheet
 from graftlm.app.wording import Notes
 from graftlm.app.workspace import CannotSave, Record, Workspace
-from graftlm.core.errors import GraftError
-from graftlm.core.messages import reporting_to
+from graftlm.core.errors import OutputError
+from graftlm.core.messages import Listener, reporting_to
 from graftlm.tables.destination import Destination
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.schema.fields import Field
@@ -25,11 +25,13 @@ def make_download(workspace: Workspace, review_id: int, unapproved: bool, new_co
     with workspace.reading() as database:
         review = database.get("reviews", review_id)
         sheet = database.get("sheets", review["sheet"])
-        query = "SELECT number, texts, original, state FROM rows WHERE review = ? AND texts IS NOT NULL"
-        rows = database.all(query + " AND approved = 1" * (not unapproved), review_id)
+        query = (
+            "SELECT number, texts, original, state FROM rows WHERE review = ? AND texts NOT NULL AND (approved OR ?)"
+        )
+        rows = database.all(query, review_id, unapproved)
     if not rows:
-        raise GraftError(f"No text is {'written' if unapproved else 'approved'} yet. Do that under Review first.")
-    with reporting_to(Notes()):
+        raise OutputError(f"No text is {'written' if unapproved else 'approved'} yet.", "Do that under Review first.")
+    with reporting_to(Listener()):
         table = open_sheet(workspace, sheet, review["shape"], whole=False)
     file, columns = table.source or table, dict[str, list[Any]]()
     for field in map(Field.parse, review["shape"]["fields"]):
@@ -45,7 +47,7 @@ def make_download(workspace: Workspace, review_id: int, unapproved: bool, new_co
         for row in rows:
             cells[row["number"] - 1] = {APPROVED: "approved", PASS: "pass"}.get(row["state"], "review")
     path = _new_place(workspace, Path(sheet["file"]))
-    with reporting_to(notes := Notes()):
+    with reporting_to(notes := Notes(workspace.folder)):
         Destination(table, path, is_plain_text=review["shape"]["strip_html"]).write(columns)
     return {"id": path.parent.name, "name": path.name, "texts": len(rows), "notes": notes.warnings + notes.notes}
 

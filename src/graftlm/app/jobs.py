@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from graftlm.app.wording import Notes, plain_error
-from graftlm.app.workspace import AppError, Database, Record, Workspace
+from graftlm.app.wording import Notes, worded
+from graftlm.app.workspace import Database, Record, Workspace
 from graftlm.core.errors import GraftError, first_line
 from graftlm.core.messages import reporting_to, shorten
+from graftlm.web.errors import HTTPError
 
+KINDS = ("inspect", "prepare", "rules", "train", "learn")
 OF_WORKER, OF_TRAINER = "kind IN ('inspect', 'prepare', 'rules')", "kind IN ('train', 'learn')"
 UNFINISHED = "status IN ('waiting', 'running')"
 SAVE_EVERY_SECONDS = 0.3
@@ -23,8 +25,8 @@ def add(database: Database, kind: str, **request: Any) -> int:
     return database.insert("jobs", kind=kind, request=request)
 
 
-def latest(database: Database, kind: str) -> Record | None:
-    return database.first("SELECT * FROM jobs WHERE kind = ? ORDER BY id DESC LIMIT 1", kind)
+def is_training(database: Database) -> bool:
+    return bool(database.value(f"SELECT 1 FROM jobs WHERE {OF_TRAINER} AND {UNFINISHED}"))
 
 
 def select(database: Database, **ids: int) -> None:
@@ -47,19 +49,20 @@ def start_over(database: Database, **ids: int) -> None:
     select(database, **ids)
 
 
-def explain(error: BaseException) -> str:
-    """Returns what the page says of an error. The details of an unexpected one go to the terminal."""
-    if isinstance(error, GraftError):
-        return plain_error(str(error))
+def explain(error: Exception, workspace: Workspace) -> str:
+    """Returns what the page says of an error. One that is unexpected, or only about a flag, goes to the terminal."""
+    if isinstance(error, GraftError) and worded(error.fault, workspace.folder):
+        return worded(error, workspace.folder)
     traceback.print_exception(error)
-    return f"Something unexpected went wrong ({first_line(error)}). Try again. The app's terminal has the details."
+    fault = f"Something unexpected went wrong ({first_line(error)})."
+    return worded(f"{fault} Try again. The app's terminal has the details.", workspace.folder)
 
 
-class Progress(Notes):
+class JobProgress(Notes):
     """Saves the library's messages as a job's progress."""
 
     def __init__(self, workspace: Workspace, job: int) -> None:
-        super().__init__()
+        super().__init__(workspace.folder)
         self.workspace, self.job = workspace, job
         self.bar: Record = {}
         self.samples: list[Record] = []
@@ -88,18 +91,16 @@ class Progress(Notes):
 
     def save(self) -> None:
         self._saved = time.monotonic()
-        with suppress(AppError), self.workspace.writing() as database:  # A full disk need not end the work.
-            database.update("jobs", self.job, progress=self.as_json())
+        with suppress(HTTPError):  # A full disk need not end the work.
+            self.workspace.update("jobs", self.job, progress=self.as_json())
 
 
 @contextmanager
-def running(workspace: Workspace, job: int) -> Iterator[Progress]:
+def running(workspace: Workspace, job: int) -> Iterator[JobProgress]:
     """Records the job's progress and any error. The block marks it as done, together with the changes that it made."""
-    with workspace.writing() as database:
-        database.update("jobs", job, status="running", progress={}, error=None)
+    workspace.update("jobs", job, status="running", progress={}, error=None)
     try:
-        with reporting_to(progress := Progress(workspace, job)):
+        with reporting_to(progress := JobProgress(workspace, job)):
             yield progress
     except Exception as error:
-        with workspace.writing() as database:
-            database.update("jobs", job, status="failed", error=explain(error))
+        workspace.update("jobs", job, status="failed", error=explain(error, workspace))

@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 from graftlm.app import jobs
-from graftlm.app.workspace import AppError, Database, Record, Workspace
-from graftlm.core.errors import GraftError
+from graftlm.app.workspace import Database, Record, Workspace
+from graftlm.core.errors import DataError, ModelError
 from graftlm.storage.folder import MANIFEST, column_names, find_model, read_manifest
+from graftlm.web.errors import HTTPError
 
 COMPARED_ROWS, FEWEST_COMPARED = 8, 3
 FEWEST_TO_LEARN = 3
@@ -15,9 +16,8 @@ UNCHANGED_PER_CORRECTION, FEWEST_UNCHANGED = 2, 50
 
 
 def add_model(database: Database, workspace: Workspace, folder: Path, name: str, **values: int | None) -> int:
-    inputs, manifest = column_names(folder)[0], read_manifest(folder)
-    spec = manifest["model"]
-    about = {"inputs": inputs, "targets": [field["name"] for field in spec.get("fields", [])] or [spec["target"]]}
+    manifest = read_manifest(folder)
+    about = {"inputs": column_names(folder)[0], "targets": [field["name"] for field in manifest["model"]["fields"]]}
     about |= {"rows": manifest.get("training", {}).get("train_rows")}
     return database.insert("models", name=name, folder=workspace.stored(folder), about=about, **values)
 
@@ -25,7 +25,7 @@ def add_model(database: Database, workspace: Workspace, folder: Path, name: str,
 def open_model(workspace: Workspace, name: str) -> int:
     """Returns the id of the model in a folder of this machine, or on the Hub. It stays where it is."""
     if not (name := name.strip().strip('"')) or "\0" in name:
-        raise GraftError("Type the path of a model's folder.")
+        raise ModelError("No folder is named.", "Type the path of a model's folder.")
     column_names(folder := find_model(name).resolve())
     with workspace.writing() as database:
         known = database.value("SELECT id FROM models WHERE folder = ?", workspace.stored(folder))
@@ -62,7 +62,7 @@ def remove(workspace: Workspace, id: int) -> None:
         needed = database.value("SELECT count(*) FROM models WHERE offered AND ? IN (id, parent)", id)
         needed += database.value(f"SELECT count(*) FROM jobs WHERE kind = 'learn' AND {jobs.UNFINISHED}")
         if needed or database.setting("model") == id:
-            raise AppError(409, f"{model['name']} is in use. Choose another model first, and let any learning end.")
+            raise HTTPError(409, f"{model['name']} is in use.", "Choose another model first, and let any learning end.")
         database.update("models", id, folder="")
     if model["folder"].startswith("models/"):
         shutil.rmtree(workspace.folder / model["folder"], ignore_errors=True)
@@ -87,7 +87,8 @@ def plan_round(database: Database, review: Record, model: int) -> Record:
     """Chooses the rows to learn from, and rows to compare on that neither the old nor the new model has seen."""
     sizes, reviews = lesson(database, review), _reviews_like(database, review)
     if sizes["corrected"] + sizes["taken"] < FEWEST_TO_LEARN:
-        raise GraftError(f"Approve at least {FEWEST_TO_LEARN} texts first. About 30 corrected ones make a difference.")
+        fix = f"Approve at least {FEWEST_TO_LEARN} texts first. About 30 corrected ones make a difference."
+        raise DataError("There is too little to learn from.", fix)
     # The order looks random, but is the same each time, so that the same review trains the same model.
     shuffled = "ORDER BY (id * 2654435761) % 4294967296 LIMIT ?"
     approved = f"SELECT id FROM rows WHERE review IN ({reviews}) AND approved = 1 AND edited = ? {shuffled}"

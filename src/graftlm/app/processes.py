@@ -15,7 +15,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from graftlm.app import jobs
-from graftlm.app.workspace import AppError, Record, Workspace
+from graftlm.app.workspace import Record, Workspace
+from graftlm.core.messages import note
+from graftlm.web.errors import HTTPError
 
 TRAINING_LOCK = "training.lock"
 CUT_OFF = (
@@ -25,23 +27,14 @@ CUT_OFF = (
 
 
 class Child:
+    """A process that stops once `pipe` is closed."""
+
     def __init__(self, target: Callable[..., None], *args: Any) -> None:
         context = multiprocessing.get_context("spawn")
-        theirs, self._pipe = context.Pipe(duplex=False)
+        theirs, self.pipe = context.Pipe(duplex=False)
         self.process = context.Process(target=target, args=(theirs, *args))
         self.process.start()
         theirs.close()
-
-    @property
-    def is_alive(self) -> bool:
-        return self.process.is_alive()
-
-    @property
-    def is_stopping(self) -> bool:
-        return self._pipe.closed and self.is_alive
-
-    def stop(self) -> None:
-        self._pipe.close()
 
 
 class Processes:
@@ -53,7 +46,7 @@ class Processes:
 
     def start_worker(self) -> None:
         with self.lock:
-            if not (self.worker and self.worker.is_alive):
+            if not _is_alive(self.worker):
                 self.worker = Child(_work, self.workspace, self.settings)
 
     def start_training(self, job: int) -> None:
@@ -61,29 +54,35 @@ class Processes:
 
     def stop_training(self) -> None:
         if self.trainer:
-            self.trainer.stop()
+            self.trainer.pipe.close()
 
     def status(self) -> Record:
         """Also marks a training job as failed if its process is gone. That of a killed server may still be saving."""
         with self.lock:
-            if not (self.trainer and self.trainer.is_alive):
-                unfinished = f"{jobs.OF_TRAINER} AND {jobs.UNFINISHED}"
+            if not _is_alive(self.trainer):
                 with self.workspace.reading() as database:
-                    is_cut = database.value(f"SELECT count(*) FROM jobs WHERE {unfinished}")
+                    is_cut = jobs.is_training(database)
                 if is_cut:
+                    unfinished = f"{jobs.OF_TRAINER} AND {jobs.UNFINISHED}"
                     lock = FileLock(self.workspace.folder / TRAINING_LOCK, timeout=0)
-                    with suppress(Timeout, AppError, OSError), lock, self.workspace.writing() as database:
+                    with suppress(Timeout, HTTPError, OSError), lock, self.workspace.writing() as database:
                         database.run(f"UPDATE jobs SET status = 'failed', error = ? WHERE {unfinished}", CUT_OFF)
-            is_dead = self.worker and not self.worker.is_alive
-            return {"worker_died": bool(is_dead), "stopping": bool(self.trainer and self.trainer.is_stopping)}
+            is_stopping = bool(self.trainer and self.trainer.pipe.closed and _is_alive(self.trainer))
+            return {"worker_died": bool(self.worker) and not _is_alive(self.worker), "stopping": is_stopping}
 
     def close(self) -> None:
         """Waits for a training run to save its best weights."""
+        if _is_alive(self.trainer):
+            note("Stopping the training, and saving its best weights.")
         self.stop_training()
         if self.worker:
             self.worker.process.terminate()
         for child in filter(None, (self.worker, self.trainer)):
             child.process.join()
+
+
+def _is_alive(child: Child | None) -> bool:
+    return child is not None and child.process.is_alive()
 
 
 def _leave_the_terminal() -> None:
@@ -112,9 +111,9 @@ def _when_closed(pipe: Connection, action: Callable[[], Any]) -> None:
 def _work(pipe: Connection, workspace: Workspace, settings: Record) -> None:
     _leave_the_terminal()
     _when_closed(pipe, partial(os._exit, 0))  # Its work is saved in transactions, so it may end at any moment.
-    from graftlm.app.worker import Worker
+    from graftlm.app.worker import ModelWorker
 
-    Worker(workspace, settings).run()
+    ModelWorker(workspace, settings).run()
 
 
 def _train(pipe: Connection, workspace: Workspace, settings: Record, job: int) -> None:

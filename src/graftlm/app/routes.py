@@ -3,37 +3,33 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi import APIRouter, Body, Header, Path, Query, Request, Response
 from fastapi.responses import FileResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from graftlm.app import jobs, models, rows, sheets, trust, uploads
 from graftlm.app.cells import preview
 from graftlm.app.download import make_download
 from graftlm.app.processes import Processes
-from graftlm.app.workspace import AppError, Database, Record, Workspace
+from graftlm.app.workspace import Database, Record, Workspace
 from graftlm.config.rules import Rules
 from graftlm.core.errors import GraftError
+from graftlm.web.errors import HTTPError
 
-LOW_DISK_BYTES = 20 * 2**20
+LOW_DISK_BYTES, SHEET_PAGE_ROWS = 20 * 2**20, 10
+T = TypeVar("T")
+Posted = Annotated[T, Body(embed=True)]  # A key of the request's JSON body.
 Id = Annotated[int, Path(ge=0, lt=2**53)]
 Number = Annotated[int, Field(ge=-1, lt=2**53)]
 Tab = Annotated[str, Header(alias="X-Tab", max_length=64)]
+ReadingOptions = dict[Literal["sheet", "separator", "encoding", "header", "column"], str]
+Scope = Literal["empty", "look", "unapproved", "kept"]
 State = Literal["look", "checking", "pass", "waiting", "empty", "approved", "kept"]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class Loading(Body):
-    file: str | None = None
-    reading: dict[Literal["sheet", "separator", "encoding", "header", "column"], str] = {}
-
-
-class Choice(Body):
+class ColumnChoice(BaseModel, extra="forbid", allow_inf_nan=False):
     sheet: Number
     targets: list[str] = Field(min_length=1)
     inputs: list[str] | None = Field(default=None, min_length=1)  # Each is COL or COL:KIND.
@@ -41,41 +37,11 @@ class Choice(Body):
     minutes: float | None = Field(default=None, gt=0)
 
 
-class Folder(Body):
-    folder: str = Field(max_length=4096)
-
-
-class Seen(Body):
-    revision: Number
-
-
-class Edit(Seen):
-    texts: dict[str, str]
-    approve: bool = False
-
-
-class Approval(Seen):
-    approved: bool = True
-
-
-class Scope(Body):
-    scope: Literal["empty", "look", "unapproved", "kept"] = "empty"
-
-
-class TargetRules(Body):
+class TargetRules(BaseModel, extra="forbid"):
     max_chars: int | None = Field(default=None, ge=1)
     require: list[str] = []
     ban: list[str] = []
     pattern: str = ""
-
-
-class Answer(Body):
-    is_right: bool
-
-
-class Download(Body):
-    unapproved: bool = False
-    new_column: bool = False
 
 
 def state_of(workspace: Workspace, processes: Processes, tab: str) -> Record:
@@ -89,20 +55,20 @@ def state_of(workspace: Workspace, processes: Processes, tab: str) -> Record:
         state |= {name: database.setting(name) for name in ("version", "sheet", "model", "review")}
         state["sheets"] = database.all("SELECT id, name, columns, likely_target, length, notes FROM sheets")
         state["models"] = database.all("SELECT * FROM models WHERE folder != ''")
-        state["jobs"] = {
-            kind: jobs.latest(database, kind) for kind in ("inspect", "prepare", "rules", "train", "learn")
-        }
+        latest = "SELECT * FROM jobs WHERE kind = ? ORDER BY id DESC LIMIT 1"
+        state["jobs"] = {kind: database.first(latest, kind) for kind in jobs.KINDS}
         state["comparison"] = models.comparison(database)
         if id := state["review"]:
             review, action = database.get("reviews", id), rows.last_action(database, id, tab)
             state["review"] = {"id": id, "fields": review["shape"]["fields"], "rules": review["rules"]}
-            state["review"]["pass_means"] = review["shape"].get("pass_means", [])
-            state["review"] |= {"counts": rows.counts(database, id), "undo": action and action["label"]}
-            state["review"]["seeking"] = database.value(
-                "SELECT 1 FROM rows WHERE review = ? AND wanted = 'candidates'", id
-            )
-            state["review"] |= {"lesson": models.lesson(database, review)}
-            state["review"] |= {"trust": trust.summary(database, id, state["model"])}
+            state["review"] |= {
+                "pass_means": review["shape"]["pass_means"],
+                "counts": rows.counts(database, id),
+                "undo": action and action["label"],
+                "seeking": database.value("SELECT 1 FROM rows WHERE review = ? AND wanted = 'candidates'", id),
+                "lesson": models.lesson(database, review),
+                "trust": trust.summary(database, id, state["model"]),
+            }
     return state
 
 
@@ -111,7 +77,7 @@ def data_routes(workspace: Workspace) -> APIRouter:
 
     def upload_of(id: str) -> uploads.Upload:
         if id not in open_uploads:
-            raise AppError(404, "The upload was lost, as when the app restarts. Load the files again.")
+            raise HTTPError(404, "The upload was lost, as when the app restarts.", "Load the files again.")
         return open_uploads[id]
 
     @router.post("/uploads")
@@ -138,7 +104,7 @@ def data_routes(workspace: Workspace) -> APIRouter:
         return {}
 
     @router.post("/uploads/{id}/load")
-    def load_sheet(id: str, body: Loading) -> Any:
+    def load_sheet(id: str, file: Posted[str | None] = None, reading: Posted[ReadingOptions | None] = None) -> Any:
         """After an error in the sheet, the files stay, so that other reading options can be tried on them."""
         upload = upload_of(id)
         del open_uploads[id]  # No file may join or leave while it is read.
@@ -148,13 +114,12 @@ def data_routes(workspace: Workspace) -> APIRouter:
             upload.discard()
             raise
         try:
-            reading: Record = {key: value for key, value in body.reading.items() if value}
-            sheet = sheets.add_sheet(workspace, uploads.find_sheet(upload.folder, body.file), reading)
+            given: Record = {key: value for key, value in (reading or {}).items() if value}
+            sheet = sheets.add_sheet(workspace, uploads.find_sheet(upload.folder, file), given)
         except GraftError as error:
             open_uploads[id] = upload
-            raise AppError(
-                getattr(error, "status", 422), str(error), kept=True, **getattr(error, "details", {})
-            ) from None
+            status, details = getattr(error, "status", 422), getattr(error, "details", {})
+            raise HTTPError(status, error.fault, error.fix, error.code, kept=True, **details) from None
         return use_sheet(sheet)
 
     @router.post("/sheets/{id}/use")
@@ -166,23 +131,24 @@ def data_routes(workspace: Workspace) -> APIRouter:
     @router.get("/sheets/{id}/rows")
     def sheet_rows(id: Id, start: Number = 0) -> Any:
         with workspace.reading() as database:
-            return {"rows": sheets.page_of(database, id, start)}
+            query = "SELECT number, cells FROM sheet_rows WHERE sheet = ? AND number > ? ORDER BY number LIMIT ?"
+            return {"rows": database.all(query, id, start, SHEET_PAGE_ROWS)}
 
     @router.get("/media/{id}")
     def media(id: Id) -> Response:
         content, kind = preview(workspace, id)
-        return (
-            Response(content, media_type=kind) if isinstance(content, bytes) else FileResponse(content, media_type=kind)
-        )
+        if isinstance(content, bytes):
+            return Response(content, media_type=kind)
+        return FileResponse(content, media_type=kind)
 
     @router.post("/reviews/{id}/download")
-    def prepare_download(id: Id, body: Download) -> Any:
-        return make_download(workspace, id, body.unapproved, body.new_column)
+    def prepare_download(id: Id, unapproved: Posted[bool] = False, new_column: Posted[bool] = False) -> Any:
+        return make_download(workspace, id, unapproved, new_column)
 
     @router.get("/downloads/{id}")
     def download(id: Annotated[str, Path(pattern="^[0-9a-f]{16}$")]) -> Response:
         if (file := next(workspace.folder.glob(f"downloads/{id}/*"), None)) is None:
-            raise AppError(404, "That download has expired. Go back, and download the sheet again.")
+            raise HTTPError(404, "That download has expired.", "Go back, and download the sheet again.")
         return FileResponse(file, media_type="application/octet-stream", filename=file.name)
 
     return router
@@ -195,27 +161,27 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
         with processes.lock:
             processes.status()
             with workspace.writing() as database:
-                if database.value(f"SELECT count(*) FROM jobs WHERE {jobs.OF_TRAINER} AND {jobs.UNFINISHED}"):
-                    raise AppError(409, "A model is being trained already. Wait for it, or stop it.")
+                if jobs.is_training(database):
+                    raise HTTPError(409, "A model is being trained already.", "Wait for it, or stop it.")
                 job = add(database)
             processes.start_training(job)
         return {"job": job}
 
     @router.post("/inspect")
-    def inspect(body: Choice) -> Any:
+    def inspect(body: ColumnChoice) -> Any:
         with workspace.writing() as database:
             database.get("sheets", body.sheet)
             return {"job": jobs.add(database, "inspect", **body.model_dump())}
 
     @router.post("/train")
-    def train(body: Choice) -> Any:
+    def train(body: ColumnChoice) -> Any:
         return start_training(lambda database: jobs.add(database, "train", **body.model_dump()))
 
     @router.post("/reviews/{id}/learn")
     def learn(id: Id) -> Any:
         def add(database: Database) -> int:
             if database.setting("review") != id:
-                raise AppError(409, "Another tab has opened another sheet or model. Reload the page.")
+                raise HTTPError(409, "Another tab has opened another sheet or model.", "Reload the page.")
             plan = models.plan_round(database, database.get("reviews", id), database.setting("model"))
             return jobs.add(database, "learn", **plan)
 
@@ -226,7 +192,7 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
         def renew(database: Database) -> int:
             query = f"UPDATE jobs SET status = 'waiting' WHERE id = ? AND {jobs.OF_TRAINER} AND status = 'failed'"
             if not database.run(query, id).rowcount:
-                raise AppError(409, "That training has not failed, so there is nothing to try again.")
+                raise HTTPError(409, "That training has not failed, so there is nothing to try again.")
             return id
 
         return start_training(renew)
@@ -248,8 +214,8 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
         return {"folders": models.nearby_models()}
 
     @router.post("/models")
-    def open_model(body: Folder) -> Any:
-        return use_model(models.open_model(workspace, body.folder))
+    def open_model(folder: Posted[Annotated[str, Field(max_length=4096)]]) -> Any:
+        return use_model(models.open_model(workspace, folder))
 
     @router.post("/models/{id}/use")
     def use_model(id: Id) -> Any:
@@ -273,7 +239,7 @@ def review_routes(workspace: Workspace) -> APIRouter:
         with workspace.writing() as database:
             yield rows.Reviewer(database, database.get("reviews", review), tab)
 
-    def change_row(id: int, tab: str, change: Callable[[rows.Reviewer], None]) -> Record:
+    def change_row(id: int, tab: str, change: Callable[[rows.Reviewer], Any]) -> Record:
         with workspace.writing() as database:
             change(rows.Reviewer(database, database.get("reviews", database.get("rows", id)["review"]), tab))
             return {"row": rows.shown(database.get("rows", id))}
@@ -292,33 +258,37 @@ def review_routes(workspace: Workspace) -> APIRouter:
     @router.get("/rows")
     def rows_by_ids(id: Annotated[list[Number], Query(max_length=200)]) -> Any:
         with workspace.reading() as database:
-            return {"rows": rows.by_ids(database, id)}
+            found = database.all("SELECT * FROM rows WHERE id IN (SELECT value FROM json_each(?))", id)
+        return {"rows": list(map(rows.shown, found))}
 
     @router.post("/rows/{id}/edit")
-    def edit(id: Id, body: Edit, tab: Tab = "") -> Any:
-        return change_row(id, tab, lambda reviewer: reviewer.edit(id, body.revision, body.texts, body.approve))
+    def edit(
+        id: Id, revision: Posted[Number], texts: Posted[dict[str, str]], approve: Posted[bool] = False, tab: Tab = ""
+    ) -> Any:
+        return change_row(id, tab, lambda reviewer: reviewer.edit(id, revision, texts, approve))
 
     @router.post("/rows/{id}/approve")
-    def approve(id: Id, body: Approval, tab: Tab = "") -> Any:
-        return change_row(id, tab, lambda reviewer: reviewer.approve(id, body.revision, body.approved))
+    def approve(id: Id, revision: Posted[Number], approved: Posted[bool] = True, tab: Tab = "") -> Any:
+        return change_row(id, tab, lambda reviewer: reviewer.approve(id, revision, approved))
 
     @router.post("/rows/{id}/write")
-    def write_again(id: Id, body: Seen, tab: Tab = "") -> Any:
-        return change_row(id, tab, lambda reviewer: reviewer.write_again(id, body.revision))
+    def write_again(id: Id, revision: Posted[Number], tab: Tab = "") -> Any:
+        return change_row(id, tab, lambda reviewer: reviewer.write_again(id, revision))
 
     @router.post("/rows/{id}/candidates")
     def candidates(id: Id, tab: Tab = "") -> Any:
-        return change_row(id, tab, lambda reviewer: reviewer.ask_for_candidates(id))
+        query = "UPDATE rows SET wanted = 'candidates', candidates = NULL WHERE id = ? AND wanted IS NULL"
+        return change_row(id, tab, lambda reviewer: reviewer.database.run(query, id))
 
     @router.post("/reviews/{id}/write")
-    def write(id: Id, body: Scope, tab: Tab = "") -> Any:
+    def write(id: Id, scope: Posted[Scope] = "empty", tab: Tab = "") -> Any:
         with reviewing(id, tab) as reviewer:
-            return {"count": reviewer.write(body.scope)}
+            return {"count": reviewer.write(scope)}
 
     @router.post("/reviews/{id}/stop")
-    def stop_writing(id: Id, tab: Tab = "") -> Any:
-        with reviewing(id, tab) as reviewer:
-            reviewer.stop_writing()
+    def stop_writing(id: Id) -> Any:
+        with workspace.writing() as database:
+            database.run("UPDATE rows SET wanted = NULL WHERE review = ? AND wanted IS NOT NULL", id)
         return {}
 
     @router.post("/reviews/{id}/approve-passed")
@@ -337,10 +307,9 @@ def review_routes(workspace: Workspace) -> APIRouter:
         rules = {target: own.model_dump(exclude_defaults=True) for target, own in body.items()}
         for own in rules.values():
             Rules.parse(own)
+        rules = {target: own for target, own in rules.items() if own}
         with workspace.writing() as database:
-            return {
-                "job": jobs.add(database, "rules", review=id, rules={key: own for key, own in rules.items() if own})
-            }
+            return {"job": jobs.add(database, "rules", review=id, rules=rules)}
 
     @router.post("/reviews/{id}/sample")
     def draw_sample(id: Id) -> Any:
@@ -348,10 +317,10 @@ def review_routes(workspace: Workspace) -> APIRouter:
             return {"sample": trust.draw(database, id, database.setting("model"))}
 
     @router.post("/samples/{id}")
-    def answer_sample(id: Id, body: Answer, tab: Tab = "") -> Any:
+    def answer_sample(id: Id, is_right: Posted[bool], tab: Tab = "") -> Any:
         with workspace.writing() as database:
             review = database.get("reviews", database.get("samples", id)["review"])
-            trust.answer(rows.Reviewer(database, review, tab), id, body.is_right)
+            trust.answer(rows.Reviewer(database, review, tab), id, is_right)
         return {}
 
     return router

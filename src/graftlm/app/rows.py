@@ -4,15 +4,17 @@ A change names the revision that the user saw, so it cannot overwrite what anoth
 """
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from graftlm.app.wording import counted
-from graftlm.app.workspace import AppError, Database, Record
+from graftlm.app.workspace import Database, Record
 from graftlm.core.cells import is_number, to_text
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError
 from graftlm.tables.schema.fields import Field, structured
+from graftlm.web.errors import HTTPError
 
 # The values of the column `state`, in the order in which rows are shown. "kept" rows have the sheet's own text.
 STATES = ("look", "checking", "pass", "waiting", "empty", "approved", "kept")
@@ -22,6 +24,7 @@ PAGE_ROWS = 25
 MAX_CHARACTERS = 32_767  # A sheet's cell holds no more.
 REJECTED = {"kind": "rejected", "column": None, "span": None, "message": "You found it wrong in the random sample."}
 _UNDONE = "action, approved, edited, rejected, stale, model, passed, kinds, search_texts, texts, problems, written"
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _SHOWN = ("id", "number", "revision", "edited", "wanted", "stale", "texts", "candidates", "original", "cells")
 # What "write" takes. The user's own texts are in none of these.
 SCOPES = {
@@ -33,7 +36,7 @@ SCOPES = {
 
 
 def shown(row: Record) -> Record:
-    problems = [REJECTED] * row["rejected"] + row["problems"]
+    problems = [REJECTED, *row["problems"]] if row["rejected"] else row["problems"]
     return {key: row[key] for key in _SHOWN} | {"state": STATES[row["state"]], "problems": problems}
 
 
@@ -84,10 +87,6 @@ def find(database: Database, review: int, states: Sequence[str], kind: str, sear
     return {"rows": list(map(shown, found[:PAGE_ROWS])), "total": total, "more": len(found) > PAGE_ROWS}
 
 
-def by_ids(database: Database, ids: list[int]) -> list[Record]:
-    return list(map(shown, database.all("SELECT * FROM rows WHERE id IN (SELECT value FROM json_each(?))", ids)))
-
-
 def last_action(database: Database, review: int, tab: str) -> Record | None:
     return database.first("SELECT * FROM actions WHERE review = ? AND tab = ? ORDER BY id DESC LIMIT 1", review, tab)
 
@@ -103,10 +102,13 @@ class Reviewer:
     def edit(self, id: int, revision: int, texts: dict[str, str], approve: bool) -> None:
         row, fields = self.row_as_seen(id, revision), list(map(Field.parse, self.review["shape"]["fields"]))
         if texts.keys() != {field.name for field in fields}:
-            raise GraftError(f"Give a text for each of: {', '.join(field.name for field in fields)}.")
+            raise DataError(
+                "The texts are not those of the review's targets.",
+                f"Give a text for each of: {', '.join(field.name for field in fields)}.",
+            )
         texts = {field.name: _checked(field, texts[field.name]) for field in fields}
         if not any(texts.values()):
-            raise GraftError("The text is empty. Type one, or cancel the edit.")
+            raise DataError("The text is empty.", "Type one, or cancel the edit.")
         changes: Record = {"approved": approve, "wanted": None}
         if texts != row["texts"]:
             changes |= with_texts(texts) | with_problems([]) | {"edited": True, "rejected": False}
@@ -118,28 +120,20 @@ class Reviewer:
         changes: Record = {"approved": approved, "rejected": False, "wanted": None}
         if row["texts"] is None:
             if not row["filled"]:
-                raise GraftError(f"Row {row['number']} has no text to approve. Write or type one first.")
+                raise DataError(f"Row {row['number']} has no text to approve.", "Write or type one first.")
             changes |= with_texts(row["original"]) | with_problems([]) | {"stale": ALL_IS_STALE}
         self.change(row, f"{'approving' if approved else 'reopening'} row {row['number']}", **changes)
 
     def write_again(self, id: int, revision: int) -> None:
         if (row := self.row_as_seen(id, revision))["approved"]:
-            raise AppError(409, f"Row {row['number']} is approved, so it is not written again. Reopen it first.")
+            raise HTTPError(409, f"Row {row['number']} is approved, so it is not written again.", "Reopen it first.")
         self.change(row, f"writing row {row['number']}", wanted="again")
-
-    def ask_for_candidates(self, id: int) -> None:
-        self.database.run(
-            "UPDATE rows SET wanted = 'candidates', candidates = NULL WHERE id = ? AND wanted IS NULL", id
-        )
 
     def write(self, scope: str) -> int:
         if scope == "empty":  # It is no action, since undoing it by one key too many would discard hours of writing.
             query = f"UPDATE rows SET wanted = 'write' WHERE review = ? AND {SCOPES[scope]}"
             return self.database.run(query, self.review["id"]).rowcount
         return self._change_all(SCOPES[scope], "writing {}", "wanted = 'write'")
-
-    def stop_writing(self) -> None:
-        self.database.run("UPDATE rows SET wanted = NULL WHERE review = ? AND wanted IS NOT NULL", self.review["id"])
 
     def approve_passed(self) -> int:
         return self._change_all(f"state = {PASS}", "approving {}", "approved = 1, wanted = NULL")
@@ -148,7 +142,7 @@ class Reviewer:
         """Takes back the tab's last action, except in the rows that another tab has changed since."""
         database = self.database
         if (action := last_action(database, self.review["id"], self.tab)) is None:
-            raise AppError(409, "There is nothing to undo in this tab.")
+            raise HTTPError(409, "There is nothing to undo in this tab.")
         id = action["id"]
         changed = database.value("SELECT count(*) FROM changes WHERE by_action = ?", id)
         own = "id IN (SELECT row FROM changes WHERE by_action = ?1) AND action = ?1"
@@ -162,16 +156,17 @@ class Reviewer:
         database.run("UPDATE samples SET is_right = NULL, action = NULL WHERE action = ?", id)
         database.run("DELETE FROM changes WHERE by_action = ?", id)
         database.run("DELETE FROM actions WHERE id = ?", id)
-        message = f"Undid {action['label']}."
+        said = [f"Undid {action['label']}."] if undone or not changed else []
         if kept := changed - undone:
-            message = f"{counted(kept, 'row')} changed in another tab since, and so stayed as that tab left it."
-            message = f"Undid {action['label']}. " * bool(undone) + message
-        return {"message": message, "row": first}
+            said.append(f"{counted(kept, 'row')} changed in another tab since, and so stayed as that tab left it.")
+        return {"message": " ".join(said), "row": first}
 
     def row_as_seen(self, id: int, revision: int) -> Record:
         if (row := self.database.get("rows", id))["revision"] != revision:
-            message = f"Row {row['number']} changed since you saw it, in another tab or by the model, so nothing was "
-            raise AppError(409, message + "saved. Read it as it is now, and then try again.", row=shown(row))
+            fault = (
+                f"Row {row['number']} changed since you saw it, in another tab or by the model, so nothing was saved."
+            )
+            raise HTTPError(409, fault, "Read it as it is now, and then try again.", row=shown(row))
         return row
 
     def begin(self, label: str) -> int:
@@ -197,18 +192,17 @@ def _checked(field: Field, text: str) -> str:
     """Returns the text in the form that the model writes, or says what its column needs."""
     try:
         text = to_text(text)
-        if len(text) > MAX_CHARACTERS:
-            raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it")
-        if text and field.kind == "number":
-            if not is_number(text):
-                raise ValueError(f"{text[:40]!r} is no plain number. Type it as in 1234.50")
-            json.loads(text)
-        if text and field.kind in ("list", "object"):
-            if not isinstance(value := structured(text), list if field.kind == "list" else dict):
-                raise ValueError("type it as in " + ('["one", "two"]' if field.kind == "list" else '{"key": "value"}'))
-            return json.dumps(value, ensure_ascii=False)
-    except json.JSONDecodeError:
-        raise GraftError(f"“{field.name}”: {text[:40]!r} is no plain number. Type it as in 1234.50.") from None
+        value = structured(text) if field.kind in ("list", "object") else None
     except ValueError as error:
-        raise GraftError(f"“{field.name}”: {error}.") from None
+        raise DataError(f"“{field.name}”: {str(error).rstrip('.')}.") from None
+    if len(text) > MAX_CHARACTERS:
+        fault = f"“{field.name}”: it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}."
+        raise DataError(fault, "Shorten it.")
+    if text and field.kind == "number" and not (is_number(text) and _JSON_NUMBER.fullmatch(text)):
+        raise DataError(f"“{field.name}”: {text[:40]!r} is no plain number.", "Type it as in 1234.50.")
+    if text and field.kind in ("list", "object"):
+        if not isinstance(value, list if field.kind == "list" else dict):
+            example = '["one", "two"]' if field.kind == "list" else '{"key": "value"}'
+            raise DataError(f"“{field.name}” is no {field.kind}.", f"Type it as in {example}.")
+        return json.dumps(value, ensure_ascii=False)
     return text

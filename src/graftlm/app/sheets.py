@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.app.cells import shown_cells, with_ids
-from graftlm.app.uploads import Allowance, Upload, find_sheet
+from graftlm.app.uploads import Allowance, Upload, find_sheet, upload_folder
 from graftlm.app.wording import Notes
-from graftlm.app.workspace import AppError, Database, Record, Workspace
+from graftlm.app.workspace import Record, Workspace
 from graftlm.config.settings import Reading
 from graftlm.core.cells import is_empty
-from graftlm.core.errors import GraftError
-from graftlm.core.messages import reporting_to
+from graftlm.core.errors import DataError, GraftError
+from graftlm.core.messages import Listener, reporting_to
 from graftlm.core.paths import file_digest
 from graftlm.tables.io.media_finder import MediaFinder
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.recipe import Recipe
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table
+from graftlm.web.errors import HTTPError
 
 MAX_SHEET_BYTES, MAX_ROWS = 200 * 10**6, 200_000
-PAGE_ROWS = 10
 _NAMES_A_TEXT = re.compile(r"(?i)descri|caption|summary|transcri|\b(body|text|target|output|note|sentence)\b")
 
 
@@ -32,14 +32,15 @@ def add_sheet(workspace: Workspace, file: Path, reading: dict[str, Any], media: 
     expect = [reading.pop("column")] if "column" in reading else []  # Later, the chosen columns find the header.
     sheet: Record = {"name": file.name, "file": workspace.stored(file), "media": media and str(media)}
     sheet |= {"reading": Reading.parse(reading).explicit(), "digest": file_digest(file)}
-    with reporting_to(notes := Notes()):
+    with reporting_to(notes := Notes(workspace.folder)):
         table = read_table(file, Reading.parse(reading), expect, whole=False)
         if table.length > MAX_ROWS:
-            raise AppError(413, f"{file.name} has {table.length:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
+            raise HTTPError(413, f"{file.name} has {table.length:,} rows, and the limit is {MAX_ROWS:,}.", "Split it.")
         for message in table.notes:
-            notes.note(message if "read in pieces" not in message else "")
-        table.media = MediaFinder(media, named=workspace.folder.joinpath(*Path(sheet["file"]).parts[:2]))
-        with reporting_to(Notes()):
+            if getattr(message, "code", "") != "large_table":  # How the library holds a table is nothing to the page.
+                notes.note(message)
+        table.media = MediaFinder(media, named=upload_folder(workspace, sheet))
+        with reporting_to(Listener()):
             rows = [cells for chunk in table.chunks() for cells in shown_cells(workspace, sheet, chunk, table.columns)]
     with file.open("r+b") as copy:
         os.fsync(copy.fileno())
@@ -54,7 +55,7 @@ def add_sheet(workspace: Workspace, file: Path, reading: dict[str, Any], media: 
 def copy_sheet(workspace: Workspace, data: Path, reading: dict[str, Any]) -> int:
     """Takes a file, a folder or a zip of this machine. Its pictures stay where they are. A known sheet is reused."""
     if not data.exists():
-        raise GraftError(f"There is no file {data}. Give a sheet, a zip or a folder, or load one on the page.")
+        raise DataError(f"There is no file {data}.", "Give a sheet, a zip or a folder, or load one on the page.")
     file, upload = find_sheet(data) if data.is_dir() else data, Upload(workspace)
     is_archive = file.suffix.lower() == ".zip"
     media = Path(reading.pop("media", None) or (data if data.is_dir() else data.parent)).resolve()
@@ -63,30 +64,29 @@ def copy_sheet(workspace: Workspace, data: Path, reading: dict[str, Any]) -> int
         with workspace.writing() as database:
             for known in database.all("SELECT * FROM sheets WHERE digest = ? AND reading = ?", digest, reading):
                 # The same sheet in another folder has other pictures, unless that folder has only moved.
-                if is_archive or (
-                    known["media"] and (Path(known["media"]) == media or not Path(known["media"]).is_dir())
-                ):
+                earlier = known["media"] and Path(known["media"])
+                if is_archive or (earlier and (earlier == media or not earlier.is_dir())):
                     database.update("sheets", known["id"], media=None if is_archive else str(media))
                     return int(known["id"])
         if is_archive:
             upload.unpack(file, Allowance())
-            id = add_sheet(workspace, find_sheet(upload.folder), reading)
-            with workspace.writing() as database:
-                database.update("sheets", id, digest=digest)
+            workspace.update("sheets", id := add_sheet(workspace, find_sheet(upload.folder), reading), digest=digest)
             return id
         _check_size(file)
         with file.open("rb") as source, upload.new_file(file.name.replace(":", "_")) as copy:
             shutil.copyfileobj(source, copy)
         return add_sheet(workspace, Path(copy.name), reading, media)
-    except (GraftError, OSError) as error:
+    except OSError as error:
         upload.discard()
-        reason = f"Cannot read {file}: {error.strerror}." if isinstance(error, OSError) else str(error)
-        raise GraftError(reason.replace(f"{upload.folder}{os.sep}", "")) from None
+        raise DataError(f"Cannot read {file}: {error.strerror}.") from None
+    except GraftError as error:
+        upload.discard()
+        raise DataError(error.fault.replace(f"{upload.folder}{os.sep}", ""), error.fix, error.code) from None
 
 
 def _check_size(file: Path) -> None:
     if file.stat().st_size > MAX_SHEET_BYTES:
-        raise AppError(413, f"{file.name} is over {MAX_SHEET_BYTES / 1e6:g} MB, the limit for a sheet. Split it.")
+        raise HTTPError(413, f"{file.name} is over {MAX_SHEET_BYTES / 1e6:g} MB, the limit for a sheet.", "Split it.")
 
 
 def _likely_target(table: Table) -> str:
@@ -102,8 +102,8 @@ def source_of(workspace: Workspace, sheet: Record) -> tuple[Path, dict[str, Any]
     """Returns the sheet's file, and the settings with which the library reads it."""
     file = workspace.folder / sheet["file"]
     media = sheet["media"]
-    if not media and len(parts := Path(sheet["file"]).parts) > 3:  # The pictures may lie above the sheet's folder.
-        media = str(workspace.folder.joinpath(*parts[:2]))
+    if not media and file.parent != upload_folder(workspace, sheet):  # The pictures may lie above the sheet's folder.
+        media = str(upload_folder(workspace, sheet))
     return file, sheet["reading"] | ({"media": media} if media and Path(media).is_dir() else {})
 
 
@@ -111,8 +111,3 @@ def open_sheet(workspace: Workspace, sheet: Record, shape: Record, whole: bool =
     """Opens a sheet as the model does whose `shape` a review stores."""
     file, reading = source_of(workspace, sheet)
     return open_table(file, Reading.parse(reading), shape["inputs"], Recipe.parse(shape["recipe"]), whole)
-
-
-def page_of(database: Database, sheet: int, start: int) -> list[Record]:
-    query = "SELECT number, cells FROM sheet_rows WHERE sheet = ? AND number > ? ORDER BY number LIMIT ?"
-    return database.all(query, sheet, start, PAGE_ROWS)

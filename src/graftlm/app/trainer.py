@@ -23,8 +23,8 @@ from graftlm.tables.io.media_finder import MediaFinder, located_cells
 from graftlm.tables.schema.fields import Field
 from graftlm.tables.schema.kinds import media_kind
 from graftlm.tables.table import Shard, Table, match_column
-from graftlm.training.plan import REPEAT_SIZES
-from graftlm.training.run import Destination, run_training
+from graftlm.training.plan.choices import REPEAT_SIZES, has_repeat
+from graftlm.training.run import RunFolder, run_training
 from graftlm.training.settings import parse_settings
 
 # A round of learning passes this often over its texts, in batches that are small enough to give a few dozen updates.
@@ -39,18 +39,15 @@ Arguments = tuple[Any, TrainSettings, Method.Options]
 
 def training_arguments(workspace: Workspace, request: Record, settings: Record) -> Arguments:
     """Returns the data and the settings for the user's choice of columns. `inspect` is given the same."""
-    with workspace.reading() as database:
-        file, reading = source_of(workspace, database.get("sheets", request["sheet"]))
+    file, reading = source_of(workspace, workspace.get("sheets", request["sheet"]))
     chosen = {"target": request["targets"], "input": request["inputs"], "strip_html": request["strip_html"]}
     chosen |= {"skip_broken": True, "summary_rows": 0, "minutes": request.get("minutes")}
-    return file, *parse_settings(
-        settings | reading | {key: value for key, value in chosen.items() if value is not None}
-    )
+    given = {key: value for key, value in chosen.items() if value is not None}
+    return file, *parse_settings(settings | reading | given)
 
 
 def _round_arguments(workspace: Workspace, request: Record, settings: Record) -> Arguments:
-    with workspace.reading() as database:
-        folder = workspace.folder / database.get("models", request["model"])["folder"]
+    folder = workspace.folder / workspace.get("models", request["model"])["folder"]
     table = _approved_table(workspace, request)
     count, (fewest, most) = len(table.rows), ROUND_STEPS
     batch_size = ROUND_BATCH if count < VALIDATED_FROM else 2 * ROUND_BATCH
@@ -73,11 +70,7 @@ def decoding_for(model: SavedModel, table: Table) -> Record:
     template = Template(model.tokenizer(), spec.frame)
     targets = sorted((template.target(text) for text in table.cells(spec.target) if text), key=len)
     least = int(SHORTEST_SHARE * (len(targets[len(targets) // 10]) - 1)) if targets else 0
-
-    def repeats(ids: list[int], size: int) -> bool:
-        return len({tuple(ids[at : at + size]) for at in range(len(ids) - size + 1)}) < len(ids) - size + 1
-
-    rare = (size for size in REPEAT_SIZES if sum(repeats(ids, size) for ids in targets) <= len(targets) // 10)
+    rare = (size for size in REPEAT_SIZES if sum(has_repeat(ids, size) for ids in targets) <= len(targets) // 10)
     return {"min_new_tokens": least, "no_repeat_ngram": spec.decoding.no_repeat_ngram or next(rare, 0)}
 
 
@@ -86,33 +79,28 @@ def _approved_table(workspace: Workspace, request: Record) -> Table:
     with workspace.reading() as database:
         query = "SELECT review, number, texts FROM rows WHERE approved AND id IN (SELECT value FROM json_each(?))"
         approved = database.all(query, request["rows"])
-        ids = dict.fromkeys([*(row["review"] for row in approved), request["review"]])
-        reviews = [database.get("reviews", id) for id in ids]
-        sheets = [database.get("sheets", review["sheet"]) for review in reviews]
     rows: list[Record] = []
-    for review, sheet in zip(reviews, sheets, strict=True):
+    for id in dict.fromkeys([*(row["review"] for row in approved), request["review"]]):
+        review = workspace.get("reviews", id)
+        texts = {row["number"]: row["texts"] for row in approved if row["review"] == id}
         with reporting_to(Listener()):
-            table = open_sheet(workspace, sheet, review["shape"])
-            texts = {row["number"]: row["texts"] for row in approved if row["review"] == review["id"]}
+            table = open_sheet(workspace, workspace.get("sheets", review["sheet"]), review["shape"])
             indices = [index for index in range(len(table.rows)) if table.number(index) in texts]
-            own = [dict(table.rows[index]) for index in indices]
-            for name in review["shape"]["inputs"]:
-                found = match_column(name, table.columns) or name
-                for row, cell in zip(own, _located(table, found, indices), strict=True):
-                    row.pop(found, None)
-                    row[name] = cell
+            cells = {name: _located(table, name, indices) for name in review["shape"]["inputs"]}
         for field in map(Field.parse, review["shape"]["fields"]):
-            for row, index in zip(own, indices, strict=True):
-                row.pop(match_column(field.name, table.columns) or "", None)
-                row[field.name] = field.cell(texts[table.number(index)].get(field.name, ""))
-        rows += own
+            cells[field.name] = [field.cell(texts[table.number(index)].get(field.name, "")) for index in indices]
+        replaced = {match_column(name, table.columns) for name in cells}
+        for place, index in enumerate(indices):
+            others = {name: cell for name, cell in table.rows[index].items() if name not in replaced}
+            rows.append(others | {name: column[place] for name, column in cells.items()})
     columns = list(dict.fromkeys(name for row in rows for name in row))
     name, media = "The approved rows", MediaFinder(searches=False, finds_ids=False)
     return Table(name, columns, rows, folder=table.folder, delimiter=table.delimiter, recipe=table.recipe, media=media)
 
 
-def _located(table: Table, column: str, indices: list[int]) -> list[Any]:
+def _located(table: Table, name: str, indices: list[int]) -> list[Any]:
     """Returns the cells with whole paths for their files, since each sheet has a folder of its own."""
+    column = match_column(name, table.columns) or name
     filled = [index for index in range(len(table.rows)) if not is_empty(table.rows[index].get(column))]
     if not media_kind(table, column, filled):
         return [table.rows[index].get(column) for index in indices]
@@ -124,8 +112,7 @@ def run_job(
     workspace: Workspace, id: int, settings: Record, stoppable: Callable[[], AbstractContextManager] = nullcontext
 ) -> None:
     """Runs a job of training. Inside `stoppable`, a KeyboardInterrupt ends it with the best weights so far."""
-    with workspace.reading() as database:
-        job = database.get("jobs", id)
+    job = workspace.get("jobs", id)
     folder, is_round, status = workspace.folder / "models" / str(id), job["kind"] == "learn", "done"
     with jobs.running(workspace, id) as progress:
         resumes = not is_round and bool(checkpoint_manifests(folder))
@@ -133,7 +120,7 @@ def run_job(
             with stoppable():
                 arguments = _round_arguments if is_round else training_arguments
                 data, chosen, options = arguments(workspace, job["request"], settings)
-                run_training(data, None, None, chosen, options, Destination(folder, not resumes, resumes))
+                run_training(data, None, None, chosen, options, RunFolder(folder, not resumes, resumes))
         except KeyboardInterrupt:
             status = "stopped"
         if has_model := (folder / MANIFEST).is_file():

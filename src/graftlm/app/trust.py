@@ -5,8 +5,9 @@ the user has corrected since would make the model look better than it is. For th
 """
 
 from graftlm.app.rows import Reviewer
-from graftlm.app.workspace import AppError, Database, Record
+from graftlm.app.workspace import Database, Record
 from graftlm.core.intervals import wilson
+from graftlm.web.errors import HTTPError
 
 _OWN = "review = ?1 AND model = ?2"
 _PASSED = f"{_OWN} AND passed = 1"
@@ -38,7 +39,7 @@ def answer(reviewer: Reviewer, id: int, is_right: bool) -> None:
     """If the row still has that text, a right one is approved, and a wrong one needs a look."""
     database = reviewer.database
     if (sample := database.get("samples", id))["is_right"] is not None:
-        raise AppError(409, "That text has an answer already, from another tab. Go on with the next.")
+        raise HTTPError(409, "That text has an answer already, from another tab.", "Go on with the next.")
     row = database.get("rows", sample["row"])
     label = f"the answer on row {row['number']}"
     if row["texts"] == sample["texts"]:

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from graftlm.app.workspace import AppError, CannotSave, Workspace
-from graftlm.core.errors import GraftError, first_line
+from graftlm.app.workspace import LITTER, CannotSave, Record, Workspace
+from graftlm.core.errors import DataError, first_line
 from graftlm.core.messages import shorten
 from graftlm.tables.io.formats.base import named_format
+from graftlm.web.errors import HTTPError
 
 MAX_BYTES, MAX_FILES = 4 * 10**9, 100_000  # These hold for an upload, and again for all that its archives unpack to.
 # Windows would take the last kind for a device, and a colon for a drive.
@@ -32,7 +33,7 @@ class Allowance:
             self._bytes, self._files = self._bytes + size, self._files + files
             if self._bytes > MAX_BYTES or self._files > MAX_FILES:
                 limits = f"{MAX_BYTES / 1e9:g} GB and {MAX_FILES:,} files"
-                raise AppError(413, f"An upload may have {limits}, also when unpacked. Split the sheet into parts.")
+                raise HTTPError(413, f"An upload may have {limits}, also when unpacked.", "Split the sheet into parts.")
 
 
 class Upload:
@@ -46,7 +47,7 @@ class Upload:
         """Yields a file to write. It is removed if the block fails."""
         parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
         if not parts or name.startswith(("/", "\\")) or any(map(_UNSAFE.fullmatch, parts)):
-            raise GraftError(f"{shorten(name, 200)!r} is no safe name for a file inside the workspace. Rename it.")
+            raise DataError(f"{shorten(name, 200)!r} is no safe name for a file inside the workspace.", "Rename it.")
         path, is_open = self.folder.joinpath(*parts), False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +58,9 @@ class Upload:
             if is_open:
                 path.unlink(missing_ok=True)
             if isinstance(error, FileExistsError | NotADirectoryError):
-                raise GraftError(f"Two files are called {shorten(name, 200)!r}. Leave one out, or rename it.") from None
+                raise DataError(
+                    f"Two files are called {shorten(name, 200)!r}.", "Leave one out, or rename it."
+                ) from None
             if isinstance(error, OSError):
                 raise CannotSave(f"{shorten(name)}: {error.strerror}") from error
             raise
@@ -75,10 +78,8 @@ class Upload:
                             allowance.take(len(block))
                             file.write(block)
         except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, UnicodeError) as error:
-            raise GraftError(
-                f"{archive.name} cannot be unpacked ({first_line(error).rstrip('.')}). "
-                "Make the zip again without a password, or choose the folder itself."
-            ) from None
+            fault = f"{archive.name} cannot be unpacked ({first_line(error).rstrip('.')})."
+            raise DataError(fault, "Make the zip again without a password, or choose the folder itself.") from None
 
     def unpack_archives(self) -> None:
         allowance = Allowance()
@@ -90,10 +91,15 @@ class Upload:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
+def upload_folder(workspace: Workspace, sheet: Record) -> Path:
+    """Returns the folder with all the files that came with a sheet."""
+    return workspace.folder.joinpath(*Path(sheet["file"]).parts[:2])
+
+
 def is_litter(name: str) -> bool:
     """Whether it is one of the files that a system or Excel leaves beside the user's own."""
     parts = re.split(r"[/\\]", name)
-    return "__MACOSX" in parts or parts[-1].startswith(("._", "~$")) or parts[-1] in (".DS_Store", "Thumbs.db")
+    return "__MACOSX" in parts or parts[-1].startswith(("._", "~$")) or parts[-1] in LITTER
 
 
 def find_sheet(folder: Path, chosen: str | None = None) -> Path:
@@ -104,18 +110,18 @@ def find_sheet(folder: Path, chosen: str | None = None) -> Path:
     if chosen in names:
         return found[chosen or ""]
     if not names:
-        raise GraftError("There is no sheet among these files. Add one, as an xlsx, CSV, JSON or Parquet file.")
+        raise DataError("There is no sheet among these files.", "Add one, as an xlsx, CSV, JSON or Parquet file.")
     if len(names := [name for name in names if "/" not in name] or names) > 1:
-        raise AppError(422, f"There are several sheets: {', '.join(names[:8])}. Choose one.", sheets=names[:100])
+        raise HTTPError(422, f"There are several sheets: {', '.join(names[:8])}.", "Choose one.", sheets=names[:100])
     return found[names[0]]
 
 
 def remove_unfinished(workspace: Workspace) -> None:
     """Removes the uploads that never became a sheet."""
     with workspace.reading() as database:
-        used = {sheet["file"].split("/")[1] for sheet in database.all("SELECT file FROM sheets")}
+        used = {upload_folder(workspace, sheet) for sheet in database.all("SELECT file FROM sheets")}
     for folder in workspace.folder.glob("sheets/*"):
-        if re.fullmatch(r"[0-9a-f]{16}", folder.name) and folder.name not in used:
+        if re.fullmatch(r"[0-9a-f]{16}", folder.name) and folder not in used:
             shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -14,22 +14,14 @@ from filelock import FileLock
 from graftlm.app import jobs
 from graftlm.app.cells import shown_cells, with_ids
 from graftlm.app.processes import TRAINING_LOCK
-from graftlm.app.rows import (
-    ALL_IS_STALE,
-    PASS,
-    RULES_ARE_STALE,
-    searchable,
-    staleness,
-    with_problems,
-    with_texts,
-)
+from graftlm.app.rows import ALL_IS_STALE, RULES_ARE_STALE, searchable, staleness, with_problems, with_texts
 from graftlm.app.sheets import open_sheet
 from graftlm.app.trainer import training_arguments
-from graftlm.app.wording import findings, plain_note
-from graftlm.app.workspace import AppError, Database, Record, Workspace
+from graftlm.app.wording import findings, worded
+from graftlm.app.workspace import Database, Record, Workspace
 from graftlm.app.writer import OTHER_CANDIDATES, Writer, broken, shape_of
 from graftlm.config.settings import Running
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import GraftError, SettingError
 from graftlm.core.hardware import choose_device, release_memory
 from graftlm.core.messages import Listener, reporting_to
 from graftlm.engine.backend import Runtime
@@ -38,6 +30,7 @@ from graftlm.storage.models import load_model
 from graftlm.tables.table import match_column
 from graftlm.tables.values.texts import is_only_markup
 from graftlm.training.inspect.report import inspect_table
+from graftlm.web.errors import HTTPError
 
 IDLE_SECONDS, RETRY_SECONDS = 0.1, 2
 # The first batch has one row, so that a text appears soon. Later ones grow until they take about this long.
@@ -46,9 +39,10 @@ SEARCHED_CHARACTERS = 100
 CHECKED_ROWS, RULED_ROWS = 4, 500
 
 
-class Worker:
+class ModelWorker:
     def __init__(self, workspace: Workspace, settings: Record) -> None:
         self.workspace, self.settings = workspace, settings
+        self.worded = partial(worded, workspace=workspace.folder)
         self.runtimes: dict[int, Runtime] = {}
         self.writer: Writer | None = None
         self.review = self.model = 0  # Those that `writer` is for.
@@ -62,25 +56,21 @@ class Worker:
         while True:
             try:
                 time.sleep(0 if self.step() else IDLE_SECONDS)
-            except AppError:  # The disk is full. What is wanted stays wanted, until there is room again.
+            except HTTPError:  # The disk is full. What is wanted stays wanted, until there is room again.
                 time.sleep(RETRY_SECONDS)
 
     def step(self) -> bool:
         """Does one piece of work, and returns whether there was any."""
         with self.workspace.reading() as database:
-            is_training = bool(database.first(f"SELECT id FROM jobs WHERE {jobs.OF_TRAINER} AND {jobs.UNFINISHED}"))
+            is_training = jobs.is_training(database)
             self.has_given_way &= is_training
             kinds = "kind = 'inspect'" if self.has_given_way else jobs.OF_WORKER
             job = database.first(f"SELECT * FROM jobs WHERE {kinds} AND {jobs.UNFINISHED} ORDER BY id LIMIT 1")
-            is_ready = self.writer and (database.setting("review"), database.setting("model")) == (
-                self.review,
-                self.model,
-            )
+            is_ready = database.setting("review") == self.review and database.setting("model") == self.model
         if job:
+            run = {"inspect": self._inspect, "prepare": self._prepare, "rules": self._set_rules}[job["kind"]]
             with jobs.running(self.workspace, job["id"]) as progress:
-                {"inspect": self._inspect, "prepare": self._prepare, "rules": self._set_rules}[job["kind"]](
-                    job, progress
-                )
+                run(job, progress)
             return True
         if is_training and self.gpu_lock.is_locked:
             self._give_way()
@@ -100,17 +90,15 @@ class Worker:
         release_memory(self.device)
         self.gpu_lock.release(force=True)
 
-    def _inspect(self, job: Record, progress: jobs.Progress) -> None:
+    def _inspect(self, job: Record, progress: jobs.JobProgress) -> None:
         file, settings, options = training_arguments(self.workspace, job["request"], self.settings)
         report = inspect_table(file, None, settings, options)
         inputs = {name: {"kind": facts["kind"], "empty": facts["empty"]} for name, facts in report["inputs"].items()}
-        left_out = {name: plain_note(reason) for name, reason in report["left_out"].items()}
-        found = findings(report)
-        found += [{"text": text, "warns": True, "examples": []} for text in progress.warnings]
+        left_out = {name: self.worded(reason) for name, reason in report["left_out"].items()}
+        found = findings(report, progress.warnings, self.workspace.folder)
         result = {"inputs": inputs, "left_out": left_out, "findings": found, "notes": progress.notes}
         result |= {"usable_rows": report["usable_rows"], "seconds": (report["estimate"] or {}).get("seconds")}
-        with self.workspace.writing() as database:
-            database.update("jobs", job["id"], status="done", result=result)
+        self.workspace.update("jobs", job["id"], status="done", result=result)
 
     def _load(self, model: Record, keep: int = 0) -> Runtime:
         """Returns a model's runtime. Any other but that of `keep` leaves the memory first."""
@@ -119,19 +107,17 @@ class Worker:
             self.device = device = choose_device(self.settings.get("device", "auto"))
             if device.type != "cpu":
                 self.gpu_lock.acquire()
-            self.runtimes[model["id"]] = Runtime.of(
-                load_model(self.workspace.folder / model["folder"], device), Running()
-            )
+            loaded = load_model(self.workspace.folder / model["folder"], device)
+            self.runtimes[model["id"]] = Runtime.of(loaded, Running())
         return self.runtimes[model["id"]]
 
-    def _prepare(self, job: Record, progress: jobs.Progress) -> None:
+    def _prepare(self, job: Record, progress: jobs.JobProgress) -> None:
         """Loads the model, and makes or renews the review of the sheet."""
-        with self.workspace.reading() as database:
-            sheet, model = (database.get(f"{name}s", job["request"][name]) for name in ("sheet", "model"))
+        sheet, model = (self.workspace.get(f"{name}s", job["request"][name]) for name in ("sheet", "model"))
         self.writer = None
         runtime = self._load(model)
         shape, targets = shape_of(runtime.model.spec), [field.name for field in runtime.model.spec.fields]
-        writer = Writer(runtime, open_sheet(self.workspace, sheet, shape))
+        writer = Writer(runtime, open_sheet(self.workspace, sheet, shape), self.worded)
         with self.workspace.reading() as database:
             review = database.first("SELECT * FROM reviews WHERE sheet = ? AND targets = ?", sheet["id"], targets)
             last = database.first("SELECT * FROM reviews WHERE targets = ? ORDER BY id DESC LIMIT 1", targets)
@@ -139,21 +125,15 @@ class Worker:
         try:
             writer.set_rules(rules)
         except GraftError as error:
-            progress.warn(f"The earlier rules do not fit here, so set them again. {error}")
+            progress.warn(f"The earlier rules do not fit here, so set them again. {error.fault}")
             rules = {}
         for warning in changed_constants(writer.table, runtime.model.spec.constants):
             progress.warn(warning)
-        is_current = review and all(review["shape"][key] == shape[key] for key in ("inputs", "strip_html"))
-        is_current = is_current and review and review["shape"]["recipe"]["layouts"] == shape["recipe"]["layouts"]
-        rows = [] if is_current else self._new_rows(writer, sheet)
+        rows = [] if review and _reading_of(review["shape"]) == _reading_of(shape) else self._new_rows(writer, sheet)
         with self.workspace.writing() as database:
             id = review["id"] if review else database.insert("reviews", sheet=sheet["id"], targets=targets, shape=shape)
-            meanings = review["shape"].get("pass_means", []) if review else []  # Its texts keep their verdicts.
+            meanings = review["shape"]["pass_means"] if review else []  # Its texts keep their verdicts.
             database.update("reviews", id, shape=shape | {"pass_means": meanings}, rules=rules)
-            if review and "pass_means" not in review["shape"]:  # Its passes are those of a weaker check.
-                database.run("UPDATE rows SET stale = ? WHERE review = ? AND state = ?", ALL_IS_STALE, id, PASS)
-                undoable = "texts NOT NULL AND by_action IN (SELECT id FROM actions WHERE review = ?)"
-                database.run(f"UPDATE changes SET stale = ? WHERE {undoable}", ALL_IS_STALE, id)
             for row in rows:
                 _put_row(database, id, row)
             if all(database.setting(name) == job["request"][name] for name in ("sheet", "model")):
@@ -161,8 +141,7 @@ class Worker:
         with reporting_to(Listener()), suppress(Exception):  # A fault shows again when its row is written.
             writer.warm_up()
         self.writer, self.review, self.model = writer, id, model["id"]
-        with self.workspace.writing() as database:
-            database.update("jobs", job["id"], status="done", result={"warnings": progress.warnings})
+        self.workspace.update("jobs", job["id"], status="done", result={"warnings": progress.warnings})
 
     def _new_rows(self, writer: Writer, sheet: Record) -> list[Record]:
         table, spec = writer.table, writer.model.spec
@@ -189,10 +168,10 @@ class Worker:
             if not table.is_blank(index)
         ]
 
-    def _set_rules(self, job: Record, _: jobs.Progress) -> None:
+    def _set_rules(self, job: Record, _: jobs.JobProgress) -> None:
         review, rules = job["request"]["review"], job["request"]["rules"]
         if self.writer is None or review != self.review:
-            raise GraftError("The sheet or the model was changed before the rules were checked. Save them again.")
+            raise SettingError("The sheet or the model was changed before the rules were checked.", "Save them again.")
         before = self.writer.decoding
         self.writer.set_rules(rules)
         try:
@@ -202,13 +181,16 @@ class Worker:
                 query = "UPDATE rows SET stale = max(stale, ?), candidates = NULL WHERE review = ? AND texts NOT NULL"
                 database.run(query, stale, review)
                 database.update("jobs", job["id"], status="done")
-        except AppError:
+        except HTTPError:
             self.writer.decoding = before
             raise
 
     def _rows(self, test: str, most: int) -> list[Record]:
         with self.workspace.reading() as database:
             return database.all(f"SELECT * FROM rows WHERE review = ? AND {test} LIMIT ?", self.review, most)
+
+    def _failed(self, error: Exception) -> Record:
+        return broken(jobs.explain(error, self.workspace))
 
     def _write_one(self, writer: Writer) -> bool:
         """Writes a row again, or finds other candidates for it."""
@@ -227,7 +209,7 @@ class Worker:
                 count = 1 if is_again else OTHER_CANDIDATES
                 found = writer.others(row["number"], known, count, not row["filled"], row["revision"])
         except Exception as error:
-            found = [broken(jobs.explain(error))]
+            found = [self._failed(error)]
         with self.workspace.writing() as database:
             if is_again and found:
                 self._save(database, row, found[0])
@@ -244,13 +226,13 @@ class Worker:
             for is_filled in (False, True):  # Of a row that has every target, none is kept.
                 numbers = [row["number"] for row in rows if row["filled"] == is_filled]
                 outcomes |= writer.write(numbers, not is_filled, partial(self._show_drafts, rows))
-        except AppError:
+        except HTTPError:
             raise
         except Exception as error:
             if len(rows) > 1:  # One row at a time, the fault then stays with its row.
                 self.batch = 1
                 return True
-            outcomes = {rows[0]["number"]: broken(jobs.explain(error))}
+            outcomes = {rows[0]["number"]: self._failed(error)}
         with self.workspace.writing() as database:
             for row in rows:
                 self._save(database, row, outcomes[row["number"]])
@@ -264,13 +246,8 @@ class Worker:
             for row in rows:
                 if row["texts"] is None and (texts := drafts.get(row["number"])) and _is_unchanged(database, row):
                     row |= {"texts": texts, "revision": row["revision"] + 1}
-                    changes = {
-                        "written": texts,
-                        "model": self.model,
-                        "stale": ALL_IS_STALE,
-                        "revision": row["revision"],
-                    }
-                    database.update("rows", row["id"], **with_texts(texts), **changes)
+                    changes = with_texts(texts) | {"written": texts, "model": self.model}
+                    database.update("rows", row["id"], **changes, stale=ALL_IS_STALE, revision=row["revision"])
 
     def _save(self, database: Database, row: Record, outcome: Record) -> None:
         if not _is_unchanged(database, row):
@@ -286,7 +263,7 @@ class Worker:
     def _keep_pass_means(self, database: Database, outcome: Record) -> None:
         """The review says each thing that a pass means among its texts."""
         shape = database.get("reviews", self.review)["shape"]
-        if (meaning := outcome.get("pass_means")) and meaning not in (known := shape.get("pass_means", [])):
+        if (meaning := outcome.get("pass_means")) and meaning not in (known := shape["pass_means"]):
             database.update("reviews", self.review, shape=shape | {"pass_means": [*known, meaning]})
 
     def _check(self, writer: Writer) -> bool:
@@ -297,7 +274,7 @@ class Worker:
         try:
             outcomes = writer.check(rows, only_rules=rows[0]["stale"] == RULES_ARE_STALE)
         except Exception as error:
-            outcomes = dict.fromkeys((row["number"] for row in rows), broken(jobs.explain(error)))
+            outcomes = dict.fromkeys((row["number"] for row in rows), self._failed(error))
         with self.workspace.writing() as database:
             for row in rows:
                 if database.get("rows", row["id"])["texts"] == row["texts"]:
@@ -319,23 +296,26 @@ class Worker:
             sheet = database.get("sheets", review["sheet"])
             old, new = (database.get("models", rows[0][key]) for key in ("parent", "model"))
         outcomes: dict[str, dict[int, Any]] = {}
+        table = self.writer.table if self.writer and self.review == review["id"] else None
         for side, model, other in (("old", old, new), ("new", new, old)):
             try:
-                is_open = self.writer and self.review == review["id"]
-                table = (
-                    self.writer.table if self.writer and is_open else open_sheet(self.workspace, sheet, review["shape"])
-                )
-                writer = Writer(self._load(model, keep=other["id"]), table)
+                table = table or open_sheet(self.workspace, sheet, review["shape"])
+                writer = Writer(self._load(model, keep=other["id"]), table, self.worded)
                 writer.set_rules(review["rules"])
                 outcomes[side] = writer.write([row["number"] for row in rows], not any(row["filled"] for row in rows))
             except Exception as error:
-                outcomes[side] = dict.fromkeys((row["number"] for row in rows), broken(jobs.explain(error)))
+                outcomes[side] = dict.fromkeys((row["number"] for row in rows), self._failed(error))
         with self.workspace.writing() as database:
             for row in rows:
                 pair = (outcomes[side][row["number"]] for side in ("old", "new"))
                 query = "UPDATE comparisons SET old = ?, new = ? WHERE model = ? AND row = ?"
                 database.run(query, *pair, new["id"], row["row"])
         return True
+
+
+def _reading_of(shape: Record) -> tuple[Any, ...]:
+    """Returns the parts of a model's shape that decide which rows and cells a review has."""
+    return shape["inputs"], shape["strip_html"], shape["recipe"]["layouts"]
 
 
 def _short_cells(row: Record, columns: list[str]) -> list[str]:
@@ -345,10 +325,9 @@ def _short_cells(row: Record, columns: list[str]) -> list[str]:
 
 
 def _is_unchanged(database: Database, row: Record) -> bool:
-    query = (
-        "SELECT 1 FROM rows WHERE id = ? AND revision = ? AND wanted = ? AND (wanted = 'candidates' OR NOT approved)"
-    )
-    return bool(database.value(query, row["id"], row["revision"], row["wanted"]))
+    now = database.get("rows", row["id"])
+    is_same = all(now[key] == row[key] for key in ("revision", "wanted"))
+    return is_same and (now["wanted"] == "candidates" or not now["approved"])
 
 
 def _put_row(database: Database, review: int, row: Record) -> None:

@@ -3,12 +3,15 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.errors import GraftError
+from filelock import FileLock, Timeout
+
+from graftlm.core.errors import DataError, OutputError, ResourceError
+from graftlm.web.errors import HTTPError
 
 FORMAT_VERSION = 1
 DATABASE = "workspace.sqlite"
@@ -16,23 +19,15 @@ APPLICATION_ID = int.from_bytes(b"grlm")
 WAIT_SECONDS = 60  # A change waits this long for another process's.
 _JSON = {"reading", "columns", "notes", "cells", "about", "targets", "shape", "rules", "texts", "problems", "written"}
 _JSON |= {"candidates", "original", "old", "new", "request", "progress", "result"}
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 Record = dict[str, Any]
 
 
-class AppError(GraftError):
-    """An error with its HTTP status, and with `details` for the page."""
-
-    def __init__(self, status: int, message: str, **details: Any) -> None:
-        super().__init__(message)
-        self.status, self.details = status, details
-
-
-class CannotSave(AppError):
+class CannotSave(HTTPError):
     def __init__(self, reason: object) -> None:
-        advice = "Free some space on the workspace's disk, and try again. All that was shown as saved is safe."
-        super().__init__(507, f"That could not be saved ({reason}). {advice}")
+        fix = "Free some space on the workspace's disk, and try again. All that was shown as saved is safe."
+        super().__init__(507, f"That could not be saved ({reason}).", fix)
 
 
 class Database:
@@ -61,7 +56,7 @@ class Database:
 
     def get(self, table: str, id: int | None) -> Record:
         if (record := self.first(f"SELECT * FROM {table} WHERE id = ?", id)) is None:
-            raise AppError(404, f"That is not among the workspace's {table}. Reload the page.")
+            raise HTTPError(404, f"That is not among the workspace's {table}.", "Reload the page.")
         return record
 
     def insert(self, table: str, **values: Any) -> int:
@@ -109,41 +104,48 @@ class Workspace:
                 connection.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise AppError(503, "The workspace is busy, so that was not saved. Try again in a moment.") from None
+                raise HTTPError(
+                    503, "The workspace is busy, so that was not saved.", "Try again in a moment."
+                ) from None
             if error.sqlite_errorcode == sqlite3.SQLITE_ERROR:  # That is a fault in a query, and not of the disk.
                 raise
             raise CannotSave(error) from error
 
+    def get(self, table: str, id: int) -> Record:
+        with self.reading() as database:
+            return database.get(table, id)
+
+    def update(self, table: str, id: int, **values: Any) -> None:
+        with self.writing() as database:
+            database.update(table, id, **values)
+
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Makes the workspace if it is new, and keeps a second server out of it."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.folder / "app.lock", timeout=0)
-        try:
-            self._check_folder()
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-            # While this stays open, SQLite keeps the files that it needs to read, even if the disk fills up.
-            connection = self.connect()
-            self._check_format(connection)
-        except Timeout:
-            advice = "Use its page, stop it, or choose another --workspace."
-            raise GraftError(f"Another app has {self.folder} open. {advice}") from None
-        except (OSError, sqlite3.DatabaseError) as error:
-            reason, advice = getattr(error, "strerror", error), "Free some space if its disk is full, or choose another"
-            raise GraftError(f"Cannot open the workspace {self.folder}: {reason}. {advice} --workspace.") from None
-        try:
+        with ExitStack() as held:
+            try:
+                self._check_folder()
+                self.folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.folder / "app.lock", timeout=0))
+                # While this stays open, SQLite keeps the files that it needs to read, even if the disk fills up.
+                self._check_format(held.enter_context(closing(self.connect())))
+            except Timeout:
+                fix = "Use its page, stop it, or choose another --workspace."
+                raise ResourceError(f"Another app has {self.folder} open.", fix) from None
+            except (OSError, sqlite3.DatabaseError) as error:
+                fault = f"Cannot open the workspace {self.folder}: {getattr(error, 'strerror', error)}."
+                raise OutputError(
+                    fault, "Free some space if its disk is full, or choose another --workspace."
+                ) from None
             yield
-        finally:
-            connection.close()
-            lock.release()
 
     def _check_folder(self) -> None:
         if self.folder.exists() and not (self.folder / DATABASE).exists():
-            names = (path.name for path in self.folder.iterdir() if path.name not in (*_LITTER, "app.lock"))
+            names = (path.name for path in self.folder.iterdir() if path.name not in (*LITTER, "app.lock"))
             if other := min(names, default=None):
-                raise GraftError(f"{self.folder} holds other files, such as {other}. Give --workspace a new folder.")
+                raise OutputError(
+                    f"{self.folder} holds other files, such as {other}.", "Give --workspace a new folder."
+                )
 
     def _check_format(self, connection: sqlite3.Connection) -> None:
         database = Database(connection)
@@ -152,9 +154,19 @@ class Workspace:
             schema = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
             connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {schema} {marks} COMMIT;")
         if database.value("PRAGMA application_id") != APPLICATION_ID:
-            raise GraftError(f"{self.folder / DATABASE} is not graftlm's. Choose another --workspace.")
+            raise DataError(f"{self.folder / DATABASE} is not graftlm's.", "Choose another --workspace.")
         if (version := database.value("PRAGMA user_version")) > FORMAT_VERSION:
-            raise GraftError(
-                f"{self.folder} has format version {version}, and this graftlm reads up to {FORMAT_VERSION}. "
-                "Upgrade graftlm."
-            )
+            fault = f"{self.folder} has format version {version}, and this graftlm reads up to {FORMAT_VERSION}."
+            raise DataError(fault, "Upgrade graftlm.")
+        migrate_workspace(connection)
+
+
+def migrate_workspace(connection: sqlite3.Connection) -> None:
+    """A review that does not say what a pass means had a weaker check. Its passes are to be checked again."""
+    old = "SELECT id FROM reviews WHERE json_type(shape, '$.pass_means') IS NULL"
+    connection.executescript(f"""BEGIN;
+        UPDATE rows SET stale = 2 WHERE state = 2 AND review IN ({old});
+        UPDATE changes SET stale = 2 WHERE texts NOT NULL
+            AND by_action IN (SELECT id FROM actions WHERE review IN ({old}));
+        UPDATE reviews SET shape = json_set(shape, '$.pass_means', json('[]')) WHERE id IN ({old});
+        COMMIT;""")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graftlm.app.wording import plain_error
 from graftlm.app.workspace import Record
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, Origin
@@ -49,8 +48,8 @@ def broken(message: str) -> Record:
 class Writer:
     """Rows are named by their numbers in the sheet. An outcome has `texts`, by target, and the keys of a verdict."""
 
-    def __init__(self, runtime: Runtime, table: Table) -> None:
-        self.runtime, self.model, self.table = runtime, runtime.model, table
+    def __init__(self, runtime: Runtime, table: Table, worded: Callable[[str], str] = str) -> None:
+        self.runtime, self.model, self.table, self.worded = runtime, runtime.model, table, worded
         check_columns(table, self.model.columns, table.columns)
         self.indices = {table.number(index): index for index in range(len(table.rows))}
         self.decoding = self.model.spec.decoding.replace(check=True)
@@ -72,8 +71,7 @@ class Writer:
 
     def originals(self) -> list[dict[str, str]]:
         """Returns the texts that each row of the sheet has already."""
-        spec, table = self.model.spec, self.table
-        rows = field_texts(table, spec.fields, spec.strip_html)[0]
+        rows = field_texts(self.table, self.model.spec.fields, self.model.spec.strip_html)[0]
         return [{name: texts[0] for name, texts in row.items() if texts} for row in rows]
 
     def warm_up(self) -> None:
@@ -97,7 +95,7 @@ class Writer:
             return [outcomes[number]]
         found: list[Record] = []
         width = len(known) + count
-        searches: list[Record] = [{"n": width}] * (self.decoding.temperature == 0 and width <= MOST_BEAMS)
+        searches: list[Record] = [{"n": width}] if self.decoding.temperature == 0 and width <= MOST_BEAMS else []
         for search in (*searches, {**SAMPLING, "n": count + 1, "seed": seed}):
             for candidate in self._generate(rows, self.decoding.overridden(search))[0].candidates:
                 if (outcome := self._outcome(candidate))["texts"] not in (*known, *(each["texts"] for each in found)):
@@ -144,7 +142,7 @@ class Writer:
         rows, clashes = under_rules(self.model, part, rows, self.decoding, keep_filled)
         advice = "Fill the row in and load the sheet again, or type the text."
         faults += clashes + [Broken(known[index], "", f"It has no inputs to write from. {advice}") for index in empty]
-        outcomes = {fault.row: broken(plain_error(fault.message)) for fault in reversed(faults)}
+        outcomes = {fault.row: broken(self.worded(fault.message)) for fault in reversed(faults)}
         lost = broken("This model reads the sheet differently, and has no such row. Type the text.")
         outcomes |= {number: lost for number in numbers if number not in self.indices}
         return {known[index]: row for index, row in rows.items() if known[index] not in outcomes}, outcomes

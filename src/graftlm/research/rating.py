@@ -6,6 +6,7 @@ import random
 import re
 import secrets
 import threading
+import traceback
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -17,20 +18,19 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 import numpy as np
-import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
 
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, Origin, fingerprint
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, OutputError
 from graftlm.core.intervals import wilson
 from graftlm.core.messages import note, warn
 from graftlm.evaluation.metrics import percentage
-from graftlm.evaluation.pages.render import render, shown_inputs
+from graftlm.evaluation.pages.render import shown_inputs
 from graftlm.evaluation.report import Report
+from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_rows, report_broken
 from graftlm.tables.io.writers import replace_file
@@ -38,10 +38,12 @@ from graftlm.tables.recipe import PLAIN
 from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.shaping import open_table
 from graftlm.tables.values.texts import target_texts
-from graftlm.training.dataset import column_specs
-from graftlm.web.listening import listen
+from graftlm.web.errors import HTTPError
+from graftlm.web.guard import Guard
+from graftlm.web.pages import render
+from graftlm.web.startup import WebServer, listen
 
-RATINGS_VERSION, MAX_FORM_BYTES, MAX_NAME_LENGTH = 1, 4096, 60
+RATINGS_VERSION, MAX_FORM_MB, MAX_NAME_LENGTH = 1, 0.004, 60
 FEWEST_RESAMPLED = 30  # With fewer texts, resampling gives too narrow an interval.
 QUESTIONS = {
     "grammaticality": "Is the text grammatical?",
@@ -76,7 +78,7 @@ def read_items(data: Any, outputs: Sequence[str], settings: TrainSettings) -> tu
     if partial := [index for index in rows if index not in complete]:
         note(f"Left out {len(partial)} row(s) that lack some system's text; the first is {table.where(partial[0])}.")
     if not complete:
-        raise GraftError(f"No row of {table.name} has a text in each of {', '.join(systems)}. Check --output.")
+        raise DataError(f"No row of {table.name} has a text in each of {', '.join(systems)}.", "Check --output.")
     items: dict[str, Item] = {}
     for index, row in complete.items():
         for system in systems:
@@ -100,37 +102,37 @@ def read_ratings(path: Path) -> list[dict[str, Any]]:
     try:
         lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split(b"\n")
     except OSError as error:
-        raise GraftError(f"Cannot read {path}: {error.strerror}. Check --ratings.") from None
+        raise DataError(f"Cannot read {path}: {error.strerror}.", "Check --ratings.") from None
     ratings = []
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            rating = json.loads(line) if line.strip() else None
+            rating = json.loads(line)
         except (ValueError, RecursionError):
             if line.startswith(b'{"format_version"'[: len(line)]):
                 warn(f"{path}, line {number}: this rating was cut short, as by a crash, and is left out.")
                 continue
             rating = {}
-        if rating is None:
-            continue
-        version = rating.get("format_version") if isinstance(rating, dict) else None
-        if isinstance(version, int) and version > RATINGS_VERSION:
-            raise GraftError(f"{path}, line {number} is of a newer format. Upgrade graftlm.")
-        if not (isinstance(rating, dict) and rating.keys() >= {"rater", "item", "systems", *QUESTIONS}):
-            raise GraftError(f"{path}, line {number} is no rating. Give --ratings a file of its own.")
+        rating = rating if isinstance(rating, dict) else {}
+        if isinstance(version := rating.get("format_version"), int) and version > RATINGS_VERSION:
+            raise DataError(f"{path}, line {number} is of a newer format.", "Upgrade graftlm.")
+        if not rating.keys() >= {"rater", "item", "systems", *QUESTIONS}:
+            raise DataError(f"{path}, line {number} is no rating.", "Give --ratings a file of its own.")
         ratings.append(rating)
     return ratings
 
 
-class Store:
+class RatingsFile:
     """The JSON Lines file of ratings. Each is on the disk before the next text is shown, and is never rewritten."""
 
     def __init__(self, path: Path, items: Sequence[Item]) -> None:
         self.path, self._lock = path, threading.Lock()
         stored, systems = read_ratings(path) if path.exists() else [], {item.key: item.systems for item in items}
         if other := [rating for rating in stored if systems.get(rating["item"]) != rating["systems"]]:
-            raise GraftError(
-                f"{path} has {len(other)} rating(s) of other texts, inputs or systems than these. "
-                "Give the table and flags that it was started with, or a new --ratings file."
+            raise DataError(
+                f"{path} has {len(other)} rating(s) of other texts, inputs or systems than these.",
+                "Give the table and flags that it was started with, or a new --ratings file.",
             )
         # By rater and then by item, in the order in which they were first rated. A name that is only claimed has none.
         self.answers: dict[str, dict[str, dict[str, bool]]] = {}
@@ -163,15 +165,22 @@ class Store:
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
-            raise GraftError(f"Cannot write to {self.path}: {error.strerror}. Choose another --ratings.") from None
+            raise OutputError(f"Cannot write to {self.path}: {error.strerror}.", "Choose another --ratings.") from None
 
 
 def _page(status: int = 200, **values: Any) -> HTMLResponse:
     page = render("research/rating.html", questions=QUESTIONS, max_name_length=MAX_NAME_LENGTH, **values)
-    return HTMLResponse(page, status, {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"})
+    return HTMLResponse(page, status, {"Referrer-Policy": "no-referrer"})
 
 
-def make_app(items: Sequence[Item], columns: Columns, store: Store, path: str) -> FastAPI:
+def _error_page(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPError):
+        return _page(error.status, message=str(error))
+    traceback.print_exception(error)
+    return _page(500, message="Something went wrong. Tell whoever runs this page.")
+
+
+def make_app(items: Sequence[Item], columns: Columns, store: RatingsFile, path: str) -> FastAPI:
     """The page is at the secret `path`. It shows one text at a time, with no sign of the system that wrote it."""
     app, by_key = FastAPI(openapi_url=None), {item.key: item for item in items}
 
@@ -204,30 +213,23 @@ def make_app(items: Sequence[Item], columns: Columns, store: Store, path: str) -
 
     @app.post(path)
     async def save(request: Request) -> Response:
-        body = b""
-        async for chunk in request.stream():
-            if len(body := body + chunk) > MAX_FORM_BYTES:
-                return _page(413, message="That is too long for a rating. Go back, and try again.")
-        form = dict(parse_qsl(body.decode(errors="replace")))
+        form = dict(parse_qsl((await request.body()).decode(errors="replace")))
         item, rater = by_key.get(form.get("item", "")), _cleaned(form.get("rater", ""))
         if not (item and rater):
-            return _page(422, message="Nothing was saved. Open the link that you were given, and try again.")
+            raise HTTPError(422, "Nothing was saved.", "Open the link that you were given, and try again.")
         answers = {name: form[name] == "yes" for name in QUESTIONS if form.get(name) in ("yes", "no")}
         if len(answers) < len(QUESTIONS):
             return text_page(rater, item, answers, 422, "Nothing was saved. Answer every question.")
         try:
             await run_in_threadpool(store.add, rater, item, answers)
-        except GraftError as error:
+        except OutputError as error:
             warn(str(error))
             advice = "The rating could not be saved. Tell whoever runs this page, and then try again."
             return text_page(rater, item, answers, 507, advice)
         return RedirectResponse(address(rater), 303)
 
-    @app.exception_handler(HTTPException)
-    def no_page(_: Request, error: HTTPException) -> Response:
-        advice = "Check that you have the whole link, or ask whoever runs the page for the right one."
-        return _page(error.status_code, message=f"There is no rating page at this address. {advice}")
-
+    fix = "Check that you have the whole link, or ask whoever runs the page for the right one."
+    Guard(answer=_error_page, no_route_fix=fix, key=None, hosts=None, max_body_mb=MAX_FORM_MB).protect(app)
     return app
 
 
@@ -247,12 +249,10 @@ def secret_path(ratings: Path) -> str:
 
 def serve_page(items: Sequence[Item], columns: Columns, ratings: Path, host: str, port: int) -> None:
     """Serves the rating page until Ctrl-C."""
-    store, path = Store(ratings, items), secret_path(ratings)
-    server = uvicorn.Server(uvicorn.Config(make_app(items, columns, store, path), log_level="warning"))
+    store, path = RatingsFile(ratings, items), secret_path(ratings)
     listening, address = listen(host, port)
-    note(f"{len(items)} texts. Give raters this address, and stop with Ctrl-C: {address}{path}")
-    with suppress(KeyboardInterrupt):
-        server.run([listening])
+    announcement = f"{len(items)} texts. Give raters this address, and stop with Ctrl-C: {address}{path}"
+    WebServer(make_app(items, columns, store, path)).run_until_stopped(listening, announcement)
 
 
 def agreement(counts: np.ndarray) -> float | None:

@@ -13,17 +13,17 @@ from typing import Any, TypeVar, cast
 from graftlm.core.messages import quiet
 from graftlm.engine.engine import Engine, Request
 from graftlm.server.metrics import Metrics
-from graftlm.server.responses import APIError
+from graftlm.web.errors import HTTPError
 
 T = TypeVar("T")
 
 
-def _stopping() -> APIError:
-    return APIError(503, "shutting_down", "The server is shutting down. Try again later.", {"Retry-After": "5"})
+def _stopping() -> HTTPError:
+    return HTTPError(503, "The server is shutting down.", "Try again later.", "shutting_down", {"Retry-After": "5"})
 
 
-def client_left() -> APIError:
-    return APIError(499, "client_left", "The client closed the connection.")
+def client_left() -> HTTPError:
+    return HTTPError(499, "The client closed the connection.", code="client_left")
 
 
 @dataclass(eq=False)

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.settings import Running
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import SettingError, choices
 from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Backend, Runtime
 from graftlm.lm.adapters import stepping_lm
 from graftlm.model.graft import Graft
-from graftlm.server.responses import APIError
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import Shared, load_model
+from graftlm.web.errors import HTTPError
 
 Folder = str | os.PathLike[str]  # A path, or a model's name on the Hub.
 
@@ -63,11 +63,13 @@ class Models(dict[str, ServedModel]):
         if name is None and len(self) == 1:
             return next(iter(self.values()))
         if not self:
-            raise APIError(404, "model_not_found", "The server has no model now.")
+            raise HTTPError(404, "The server has no model now.", code="model_not_found")
         if not isinstance(name, str):
-            raise GraftError(f'Name a model in "model". Choose from: {", ".join(self)}.')
+            raise SettingError(
+                "The request names no model.", f'Name a model in "model". Choose from: {", ".join(self)}.'
+            )
         if name not in self:
-            raise APIError(404, "model_not_found", f"There is no model {name[:200]!r}. {choices(name, self)}")
+            raise HTTPError(404, f"There is no model {name[:200]!r}.", choices(name, self), "model_not_found")
         return self[name]
 
 
@@ -79,7 +81,9 @@ def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
     named: dict[str, Folder] = {}
     for folder in folders:
         if (name := name_of(folder)) in named:
-            raise GraftError(f"{named[name]} and {folder} would both be the model {name!r}. Rename one of the folders.")
+            raise SettingError(
+                f"{named[name]} and {folder} would both be the model {name!r}.", "Rename one of the folders."
+            )
         named[name] = folder
     return named
 
@@ -102,7 +106,7 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
         part.share(shared.get)
     if model.perception:
         model.perception.cached.cache.grows = False
-        getattr(model.perception.tower, "processor", None)
+        getattr(model.perception.tower, "processor", None)  # This loads it while the folder is still there.
     schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
     runtime = Runtime(model, backend, judging=running.judging)
     return ServedModel(name, runtime, schemas, int(time.time()), version, shared.used)

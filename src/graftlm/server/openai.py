@@ -13,7 +13,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from graftlm.config.base import Settings
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.result import Result, verdict_json
 from graftlm.engine.score import top_logprobs
 from graftlm.search.constraints.scopes import is_of_record
@@ -76,9 +76,8 @@ class OpenAIRequest(Settings):
         if kind in ("text", "json_object"):
             return None if kind == "text" else {"type": "object"}
         if kind != "json_schema" or not isinstance(described, dict) or not isinstance(described.get("schema"), dict):
-            raise GraftError(
-                'response_format needs the type text or json_object, or json_schema with a "schema" in it.'
-            )
+            fix = 'It needs the type text or json_object, or json_schema with a "schema" in it.'
+            raise SettingError("This response_format is not supported.", fix)
         return described["schema"] or {"description": "Any JSON."}
 
 
@@ -153,10 +152,10 @@ def _parse_body(kind: type[Body], values: dict[str, Any]) -> tuple[Body, dict[st
     for key, neutral in NEUTRAL.items():
         if values.pop(key, neutral[0]) not in neutral:
             advice = " repetition_penalty is the nearest." if key.endswith("_penalty") else ""
-            raise GraftError(f"{key} is not supported. Leave it out.{advice}")
+            raise SettingError(f"{key} is not supported.", f"Leave it out.{advice}")
     decoding = {key: values.pop(key) for key in REQUEST_SETTINGS if key in values}
     if isinstance(values.get("prompt"), list) and not all(isinstance(item, str) for item in values["prompt"]):
-        raise GraftError("Give the prompt as text, not as token ids.")
+        raise SettingError("A prompt cannot be token ids.", "Give it as text.")
     body = kind.parse(values)
     if (limit := values.get("max_completion_tokens", body.max_tokens)) is not None:
         decoding["max_new_tokens"] = limit
@@ -172,14 +171,14 @@ def _with_format(
     if schema is None:
         return overrides, None
     if "schema" in overrides:
-        raise GraftError("Give either response_format or schema.")
+        raise SettingError("The request has two schemas.", "Give either response_format or schema.")
     names = [target.name for target in targets]
     if is_of_record(schema, targets):
         return overrides | {"schema": schema}, {key: match_column(key, names) or key for key in schema["properties"]}
     if len(targets) == 1 and targets[0].kind not in ("label", "number"):
         return overrides | {"schema": schema}, None
     if schema != {"type": "object"}:
-        raise GraftError(f"The schema's properties must be among the model's targets: {', '.join(names)}.")
+        raise SettingError(f"The schema's properties must be among the model's targets: {', '.join(names)}.")
     return overrides, {name: name for name in names}
 
 
@@ -228,17 +227,15 @@ class Reply:
                     yield choice | {"logprobs": None, "finish_reason": None}
                     continue
                 self.completion_tokens += len(result.tokens)
-                choice |= (
-                    {} if result.fields is None else {"fields": result.fields, "probabilities": result.probabilities}
-                )
+                if result.fields is not None:
+                    choice |= {"fields": result.fields, "probabilities": result.probabilities}
                 choice |= verdict_json(result)
                 logprobs = await self._logprobs(generation, result)
                 yield choice | {"logprobs": logprobs, "finish_reason": result.finish_reason}
 
     def _as_object(self, result: Result) -> str:
-        return json.dumps(
-            {key: (result.fields or {})[name] for key, name in (self.keys or {}).items()}, ensure_ascii=False
-        )
+        values = {key: (result.fields or {})[name] for key, name in (self.keys or {}).items()}
+        return json.dumps(values, ensure_ascii=False)
 
     async def _logprobs(self, generation: AsyncRequest, result: Result) -> dict[str, Any] | None:
         if (count := self.body.top_count()) is None:

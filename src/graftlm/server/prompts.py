@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from graftlm.config.serving import Serving
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, GraftError
 from graftlm.server.models import ServedModel
-from graftlm.server.validation import match_inputs, read_json
+from graftlm.server.validation import given_twice, match_inputs, read_json
 from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.layouts.turns import Turn, read_turns
 from graftlm.tables.table import fold, match_column
@@ -23,9 +23,9 @@ class ParsedPrompt:
         try:
             turns = [] if isinstance(prompt, str) else read_turns(prompt)
         except ValueError as error:
-            raise GraftError(f"In the messages, {error}.") from None
+            raise DataError(f"In the messages, {error}.") from None
         if turns and turns[-1].role != "user":
-            raise GraftError('The last message must have the role "user".')
+            raise DataError("The last message is not the user's.", 'It must have the role "user".')
         chat = chat_of(served.model.spec.recipe)
         if chat and chat.asked_in and chat.asked_in not in self.cells and prompt:
             # The model was trained on conversations, so it is given this one as it was given those.
@@ -43,7 +43,7 @@ class ParsedPrompt:
                 self.cells[free[0]] = text
             elif free:
                 lines = "\\n".join(f"{name}: ..." for name in free[:8])
-                raise GraftError(f'The model has several inputs, so name them, a line each: "{lines}".')
+                raise DataError("The model has several inputs.", f'Name them, a line each: "{lines}".')
             else:
                 self.warnings.append("The text was not read: the model has no input left to take it.")
 
@@ -67,7 +67,7 @@ class ParsedPrompt:
         """Adds the inputs that the text names, and returns whether it names any."""
         cells = self._named_cells(text)
         if twice := next((name for name in cells if name in self.cells and name in self.columns), None):
-            raise GraftError(f"The input {twice!r} is given twice. Give it once.")
+            raise given_twice(twice)
         self.cells |= cells
         return bool(cells)
 
@@ -77,8 +77,9 @@ class ParsedPrompt:
             cells = read_json(text, self.settings)
         except GraftError:
             if len(text) > (most := self.settings.max_characters * len(self.columns)):
-                message = f"A text has {len(text):,} characters, and the limit is {most:,}. Shorten it."
-                raise GraftError(message) from None
+                raise DataError(
+                    f"A text has {len(text):,} characters, and the limit is {most:,}.", "Shorten it."
+                ) from None
             return self._parse_lines(text)
         known = [*self.columns, *self.served.model.spec.recipe.sources]
         return match_inputs(self.served, cells) if any(match_column(name, known) for name in cells) else {}
@@ -101,7 +102,8 @@ class ParsedPrompt:
                 return {}
         wanted = [*self.columns, *self.served.model.spec.recipe.sources]
         cells = {name: "\n".join(cell).strip() for name, cell in lines.items() if name in wanted}
-        self.warnings += [stray] if stray and cells else []
+        if stray and cells:
+            self.warnings.append(stray)
         return cells
 
     def _add_files(self, files: list[tuple[str, Any]]) -> None:
@@ -110,9 +112,7 @@ class ParsedPrompt:
             uris = [source for kind, source in files if kind == media]
             free = [name for name in self.columns if self.served.media_type(name) == media and name not in self.cells]
             if not free:
-                raise GraftError(
-                    f"The model {self.served.name!r} has no {media} input to take that part. Leave it out."
-                )
+                raise DataError(f"The model has no {media} input to take that part.", "Leave it out.")
             self.cells |= dict(zip(free[:-1], uris, strict=False))
             if rest := uris[len(free) - 1 :]:
                 self.cells[free[-1]] = rest

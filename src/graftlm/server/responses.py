@@ -10,34 +10,25 @@ from starlette.responses import Response, StreamingResponse
 
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import warn
+from graftlm.web.errors import HTTPError
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI sends this as the log-probability of an impossible token.
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-class APIError(GraftError):
-    """An error with the HTTP status and the code to answer it with."""
-
-    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.headers = status, code, headers
-
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self)[:2000], "type": kind, "param": None, "code": self.code}}
-
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, self.headers)
-
-
-def as_api_error(error: Exception, invalid: int = 422) -> APIError:
+def as_http_error(error: Exception, invalid: int = 422) -> HTTPError:
     """A mistake in the request gets the status `invalid`. Any other error is logged, and gets 500."""
-    if isinstance(error, APIError):
+    if isinstance(error, HTTPError):
         return error
-    if isinstance(error, GraftError):
-        return APIError(invalid, "invalid_request", str(error))
+    if isinstance(error, GraftError):  # Clients know it by this one code, whichever the library gave it.
+        return HTTPError(invalid, error.fault, error.fix, "invalid_request")
     warn(f"A request failed.\n{''.join(traceback.format_exception(error))}")
-    return APIError(500, "internal_error", "The server failed on this request. Its log says why.")
+    return HTTPError(500, "The server failed on this request.", "Its log says why.", "internal_error")
+
+
+def error_body(error: HTTPError) -> dict[str, Any]:
+    kind = _TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error)[:2000], "type": kind, "param": None, "code": error.code}}
 
 
 def _finite(value: Any) -> Any:
@@ -65,7 +56,7 @@ def event_stream(values: AsyncIterator[Any]) -> Response:
                 yield f"data: {_to_json(value)}\n\n"
             yield "data: [DONE]\n\n"
         except Exception as error:
-            yield f"data: {_to_json(as_api_error(error).body())}\n\n"
+            yield f"data: {_to_json(error_body(as_http_error(error)))}\n\n"
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Otherwise nginx holds the events back.
     return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import SettingError, choices
 from graftlm.core.result import as_json
 from graftlm.server.async_engine import AsyncRequest
 from graftlm.server.context import RequestContext, ServerState
@@ -38,7 +38,7 @@ def graftlm_routes(state: ServerState) -> APIRouter:
         served = state.models.named(body.pop("model", None))
         for key in (key[:200] for key in body if key not in keys):
             advice = 'Inputs go inside "inputs".' if key in served.schemas else choices(key, keys)
-            raise GraftError(f"Unknown key {key!r}. {advice}")
+            raise SettingError(f"Unknown key {key!r}.", advice)
         body = {key: value for key, value in body.items() if value is not None}
         return RequestContext(state, request, served), body.pop("inputs", None), body
 
@@ -61,7 +61,7 @@ def graftlm_routes(state: ServerState) -> APIRouter:
     async def generate(request: Request) -> Response:
         """Writes a text for one row."""
         context, cells, body = await read(request, GENERATE_KEYS)
-        options = GenerateOptions.parse({key: body.pop(key) for key in GenerateOptions.model_fields if key in body})
+        options = GenerateOptions.taken_from(body)
         decoding = await context.decoding(body)
         row = await context.parse_row(cells, decoding, options.only_missing)
         [generation] = context.generate([row], decoding, options.stream)
@@ -75,7 +75,9 @@ def graftlm_routes(state: ServerState) -> APIRouter:
         """How likely a text is as the whole target of a row."""
         context, cells, body = await read(request, SCORE_KEYS)
         if len(body) != 1 or body.get("texts") == []:
-            raise GraftError('Give either "text", or a list of "texts".')
+            raise SettingError(
+                "The request has no text to score, or has both kinds.", 'Give either "text", or a list of "texts".'
+            )
         texts = body["texts"] if isinstance(body.get("texts"), list) else list(body.values())
         row = await context.parse_row(cells)
         scores = [as_json(result, logprobs=True) for result in await context.score(row, texts)]
@@ -87,8 +89,5 @@ def graftlm_routes(state: ServerState) -> APIRouter:
 async def _events(context: RequestContext, generation: AsyncRequest, logprobs: bool) -> AsyncIterator[dict[str, Any]]:
     async for delta in context.deltas(generation):
         last = as_json(delta.result, logprobs) | context.warnings_json() if delta.result else {}
-        yield (
-            last
-            | {"index": delta.index, "text": delta.text}
-            | ({} if context.model.spec.codec.is_bare else {"pieces": delta.pieces})
-        )
+        pieces = {} if context.model.spec.codec.is_bare else {"pieces": delta.pieces}
+        yield last | {"index": delta.index, "text": delta.text} | pieces

@@ -1,62 +1,48 @@
 """Puts the routes together, and runs them until the server is told to stop."""
 
 import asyncio
-import contextvars
 import copy
-import os
-import signal
 import socket
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
-from starlette.exceptions import HTTPException
 
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Running
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import note, warn
 from graftlm.server.context import ServerState
-from graftlm.server.middleware import SWAGGER_FILES, GuardMiddleware
+from graftlm.server.middleware import check_queue, counting, queueing
 from graftlm.server.models import Folder, Models, load_models, name_folders
 from graftlm.server.openai import OPENAI_REQUESTS, openai_routes
 from graftlm.server.openapi import add_request_bodies, error_docs
-from graftlm.server.page import page_files
-from graftlm.server.responses import APIError, json_response
+from graftlm.server.responses import as_http_error, error_body, json_response
 from graftlm.server.routes import graftlm_routes
 from graftlm.server.watcher import Watcher, models_in, watched_roots
-from graftlm.web.listening import is_loopback, listen
-from graftlm.web.origin import OriginMiddleware
-from graftlm.web.protocol import DeadlineProtocol
+from graftlm.web.guard import POLICY, Guard
+from graftlm.web.key import Key, chosen_key
+from graftlm.web.pages import page_files, serve_files
+from graftlm.web.startup import WebServer, is_loopback, listen
 
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-LAST_SECONDS = 5  # After the grace period, this long is left to send errors to the requests that were cut off.
+PAGE_HEADERS = {"Content-Security-Policy": f"default-src 'self'; img-src data:; media-src data:; {POLICY}"}
+SWAGGER_FILES = "/docs-files"
 
 
 def make_app(state: ServerState) -> FastAPI:
     app = FastAPIOffline(title="graftlm", version=version("graftlm"), redoc_url=None, static_url=SWAGGER_FILES)
     guarded = APIRouter()
-    if state.settings.api_key:  # The middleware checks the key. This only makes FastAPI describe it.
+    if state.settings.api_key:  # The guard checks the key. This only makes FastAPI describe it.
         bearer = HTTPBearer(scheme_name="key", auto_error=False)
         guarded = APIRouter(dependencies=[Security(bearer)], responses=error_docs(401))
     guarded.include_router(graftlm_routes(state))
     guarded.include_router(openai_routes(state))
     app.include_router(guarded)
-    for path, (content, kind) in (pages := page_files()).items():
-        page: Any = Response(content, headers=PAGE_HEADERS, media_type=kind)  # A response is an ASGI app.
-        app.add_route(path, page, ["GET"], include_in_schema=False)
+    serve_files(app, pages := page_files("server/static"), PAGE_HEADERS)
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
@@ -65,11 +51,6 @@ def make_app(state: ServerState) -> FastAPI:
         if not state.engine.alive:
             return json_response({"status": "stopping"}, 503)
         return json_response({"status": "ok" if state.posts < state.settings.max_queue else "busy"})
-
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are listed at /docs."
-        return APIError(error.status_code, "no_route", message, error.headers).response()
 
     spec = app.openapi()
     described = weakref.WeakKeyDictionary[Models, dict[str, Any]]()
@@ -81,18 +62,37 @@ def make_app(state: ServerState) -> FastAPI:
 
     describe()
     app.openapi = describe  # type: ignore[method-assign]
-    if not state.settings.api_key:  # Another site's page cannot know a key.
-        app.add_middleware(OriginMiddleware, hosts=[state.settings.host, *state.settings.allow_host])
-    app.add_middleware(GuardMiddleware, state=state, routes={*spec["paths"], *pages}, public={"/health", *pages})
+    app.add_middleware(queueing, state)
+    _guard(state, {"/health", *pages}).protect(app)
+    app.add_middleware(counting, state.metrics, {*spec["paths"], *pages})
     return app
 
 
-class Server(uvicorn.Server):
-    def __init__(self, state: ServerState, watcher: Watcher | None = None) -> None:
-        last = round(state.settings.grace_seconds) + LAST_SECONDS
-        # Without a log_config, uvicorn leaves the caller's logging alone.
-        options: dict = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": last}
-        super().__init__(uvicorn.Config(make_app(state), http=DeadlineProtocol, ws="none", **options))
+def _guard(state: ServerState, public: set[str]) -> Guard:
+    """The `public` routes need no key, since they show nothing of any model."""
+    settings = state.settings
+
+    def is_public(path: str) -> bool:
+        return path in public or path.startswith(f"{SWAGGER_FILES}/")
+
+    def answer(request: Request, error: Exception) -> Response:
+        refusal = as_http_error(error, 400 if request.scope["path"] in OPENAI_REQUESTS else 422)
+        return json_response(error_body(refusal), refusal.status, refusal.headers)
+
+    return Guard(
+        answer=answer,
+        no_route_fix="The routes are listed at /docs.",
+        key=Key(settings.api_key, is_public, browsed=("/docs", "/openapi.json")) if settings.api_key else None,
+        hosts=None if settings.api_key else [settings.host, *settings.allow_host],
+        max_body_mb=settings.max_body_mb,
+        max_bodies=settings.max_queue,
+        admit=lambda request: check_queue(state, request.scope),
+    )
+
+
+class ModelServer(WebServer):
+    def __init__(self, state: ServerState, watcher: Watcher | None) -> None:
+        super().__init__(make_app(state), state.settings.grace_seconds)
         self.state, self.watcher = state, watcher
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
@@ -116,13 +116,13 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def open_server(folders: Sequence[Folder], settings: Serving, running: Running) -> tuple[Server, socket.socket, str]:
+def open_server(
+    folders: Sequence[Folder], settings: Serving, running: Running
+) -> tuple[ModelServer, socket.socket, str]:
     """Loads the models, and returns the server, the socket to run it on, and its address."""
-    key = os.environ.get("GRAFTLM_API_KEY") if settings.api_key is None else settings.api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
-        raise GraftError("The API key is empty, or has spaces or characters beyond ASCII. Choose another, or none.")
+    key = chosen_key(settings.api_key)
     if not folders:
-        raise GraftError("Name at least one model folder to serve.")
+        raise SettingError("There is no model to serve.", "Name at least one model folder.")
     watcher = Watcher(watched_roots(folders), running) if settings.watch else None
     named = name_folders(models_in(watcher.roots) if watcher else folders)
     listening, address = listen(settings.host, settings.port)
@@ -130,7 +130,7 @@ def open_server(folders: Sequence[Folder], settings: Serving, running: Running) 
         if not (key or is_loopback(listening)):
             warn(f"Anyone who can reach {address} may use these models. Set GRAFTLM_API_KEY to require a key.")
         state = ServerState(load_models(named, running), settings.replace(api_key=key))
-        return Server(state, watcher), listening, address
+        return ModelServer(state, watcher), listening, address
     except BaseException:
         listening.close()
         raise
@@ -138,25 +138,8 @@ def open_server(folders: Sequence[Folder], settings: Serving, running: Running) 
 
 def run_server(folders: Sequence[Folder], settings: Serving, running: Running) -> None:
     server, listening, address = open_server(folders, settings, running)
-    # uvicorn gets a thread of its own, since the caller's may already run an event loop, as in a notebook.
-    with listening, _stopping_on_signals(server), ThreadPoolExecutor(1, "graftlm-server") as thread:
-        note(f"Serving {', '.join(server.state.models) or 'no model yet'} at {address}. Stop with Ctrl-C.")
-        run = thread.submit(contextvars.copy_context().run, server.run, [listening])  # It carries `quiet`.
-        while not wait([run], timeout=0.2).done:  # On Windows, no signal interrupts a wait without a timeout.
-            pass
-        run.result()
+    names = ", ".join(server.state.models) or "no model yet"
+    server.run_until_stopped(listening, f"Serving {names} at {address}. Stop with Ctrl-C.")
     if failure := server.state.engine.failure:  # The process then fails, so that a supervisor restarts it.
         raise failure
     note("The server has stopped.")
-
-
-@contextmanager
-def _stopping_on_signals(server: Server) -> Iterator[None]:
-    """Makes Ctrl-C and SIGTERM shut the server down. Only the main thread may set signal handlers."""
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, server.handle_exit) for number in signals}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from graftlm.config.settings import Running
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import GraftError, SettingError, first_line
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import note, warn
 from graftlm.core.paths import user_path
@@ -29,7 +29,7 @@ POLL_SECONDS = 1.0
 def watched_roots(folders: Sequence[Folder]) -> list[Path]:
     roots = [user_path(folder) for folder in folders]
     if missing := next((root for root in roots if not root.is_dir()), None):
-        raise GraftError(f"{missing} is not a folder, and --watch follows only folders. Make it, or drop --watch.")
+        raise SettingError(f"{missing} is not a folder, and only folders can be watched.", "Make it, or drop --watch.")
     return roots
 
 

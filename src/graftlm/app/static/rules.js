@@ -1,6 +1,6 @@
 // The form for the rules that every text must obey.
 import { post } from "./api.js";
-import { Alert, entry, html, isRunning, submitting, useAction, useApp, useEffect, useKept } from "./ui.js";
+import { Alert, byId, entry, html, isRunning, submitting, useAction, useApp, useEffect, useKept } from "./ui.js";
 
 const lines = (text) => text.split("\n").map((line) => line.trim()).filter(Boolean);
 const asTyped = (rules = {}) => ({ max_chars: String(rules.max_chars ?? ""), ban: (rules.ban ?? []).join("\n"), require: (rules.require ?? []).join("\n"), pattern: rules.pattern ?? "" });
@@ -28,7 +28,7 @@ export function Rules({ onClose }) {
   const save = () => action.run(async () => {
     setAsked((await post(`reviews/${id}/rules`, Object.fromEntries(names.map((name) => [name, asRules(typed[name])])))).job);
   });
-  const example = byName(state) ?? "name";
+  const example = byId(state.models, state.model)?.about.inputs.find((name) => /name|title/i.test(name)) ?? "name";
   return html`
     <form class="card" aria-labelledby="rules" onSubmit=${submitting(save)}>
       <h2 id="rules">Rules</h2>
@@ -53,8 +53,4 @@ export function Rules({ onClose }) {
         <button type="button" onClick=${() => (setTyped(null), setAsked(null), onClose())}>Cancel</button>
       </div>
     </form>`;
-}
-
-function byName({ models, model }) {
-  return models.find(({ id }) => id === model)?.about.inputs.find((name) => /name|title/i.test(name));
 }

@@ -114,7 +114,7 @@ export function Upload({ onLoaded }) {
             <li><span dir="auto">${name}</span> <small>${name.endsWith("/") && `${counted(own.length, "file")}, `}${size(sizeOf(own))}</small></li>`)}
           ${tops.size > 8 && html`<li>and ${number(tops.size - 8)} more</li>`}
         </ul>`}
-      <details open=${Object.keys(reading).length > 0 || action.error?.message.includes("Reading options") || undefined}>
+      <details open=${Object.keys(reading).length > 0 || Object.hasOwn(READING, action.error?.body?.error.code) || undefined}>
         <summary>Reading options</summary>
         <p class="hint">Leave these empty unless the sheet is read wrongly.</p>
         <div class="sides">${Object.entries(READING).map(([name, [label, help]]) => html`

@@ -1,61 +1,29 @@
-"""Fills in the pages' Jinja2 templates, and turns pictures, sounds and charts into data: URIs for them."""
+"""Saves a report, and turns its pictures, sounds and charts into data: URIs."""
 
 import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from graftlm.core.cells import Inputs
-from graftlm.core.errors import GraftError
-from graftlm.core.messages import note, shorten
-from graftlm.core.result import Problem
+from graftlm.core.errors import OutputError
+from graftlm.core.messages import note
 from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
 from graftlm.tables.io.writers import check_place, replace_file
+from graftlm.web.pages import render as render
 
 COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
-# server/page/parts.js has the same words.
-PROBLEMS = {
-    "missing": "Fact missing",
-    "contradicted": "Wrong fact",
-    "unsupported": "Not in the row",
-    "repeated": "Repeats itself",
-    "copied": "Copied",
-    "unfinished": "Unfinished",
-    "rule": "Breaks a rule",
-    "unchecked": "Not checked",
-}
-
-
-def pieces_of(text: str, target: str, problems: Sequence[Problem]) -> list[tuple[str, bool]]:
-    """Returns a target's text in parts, each with whether a problem is about it."""
-    spans = [problem.span for problem in problems if problem.span and problem.field in (None, target)]
-    bounds = sorted({0, len(text), *(min(place, len(text)) for span in spans for place in span)})
-    return [(text[a:b], any(start <= a < end for start, end in spans)) for a, b in pairwise(bounds)]
-
-
-_loader = PackageLoader("graftlm", ".")
-_templates = Environment(loader=_loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-_templates.filters |= {"shorten": shorten, "pieces": pieces_of}
-_templates.globals["PROBLEMS"] = PROBLEMS
-
-
-def render(template: str, /, **values: Any) -> str:
-    """Returns a page. `template` is a path inside the package `graftlm`, and the values are escaped."""
-    return _templates.get_template(template).render(values)
 
 
 def check_page(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
-        raise GraftError(f"The report is a web page, and {path} is not named like one. End its name in .html.")
+        raise OutputError(f"The report is a web page, and {path} is not named like one.", "End its name in .html.")
     check_place(path)
     if path.exists() and (page := path.read_bytes()) and b"graftlm" not in page:
-        raise GraftError(f"{path} exists, and is no report of graftlm. Choose another name, or delete it.")
+        raise OutputError(f"{path} exists, and is no report of graftlm.", "Choose another name, or delete it.")
 
 
 def write_page(path: Path, text: str) -> None:
@@ -64,7 +32,7 @@ def write_page(path: Path, text: str) -> None:
 
 
 def shown_inputs(columns: Columns, row: Inputs, with_media: bool = True) -> dict[str, dict[str, Any]]:
-    """Returns a row's cells in the form that the macro `inputs` of page.html takes."""
+    """Returns a row's cells in the form that the macro `inputs` of web/page.html takes."""
     texts = columns.all_to_text(row)
     return {
         spec.name: {"text": texts[spec.name]}
@@ -86,7 +54,7 @@ def _preview(encoder: Encoder, kind: str, value: Any) -> dict[str, Any]:
 
 
 def line_chart(lines: Mapping[str, Sequence[tuple[float, float]]], x_label: str, log_x: bool = False) -> Any:
-    """Returns a chart for the macro `figure` of page.html, or None if there is no finite point.
+    """Returns a chart for the macro `figure` of web/page.html, or None if there is no finite point.
 
     The lines' names are users' text, so the legend is HTML: matplotlib's font lacks many scripts.
     """

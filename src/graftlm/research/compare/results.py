@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.evaluation.pages.render import line_chart, render, shown_inputs, write_page
+from graftlm.evaluation.pages.render import line_chart, shown_inputs, write_page
 from graftlm.research.compare.plan import Comparison
 from graftlm.tables.io.writers import replace_file, write_table
 from graftlm.tables.table import Table
+from graftlm.web.pages import render
 
 Entry = dict[str, Any]  # A run, or the summary of the runs that differ only in their seed.
 

@@ -1,4 +1,4 @@
-// What the serving form and the app have in common. The reports make the same markup in evaluation/pages/page.html.
+// What the serving form and the app have in common. The reports make the same markup in web/page.html.
 
 export const PROBLEMS = {
   missing: "Fact missing",
