@@ -114,11 +114,12 @@ def test_projected_slots_are_seen_beyond_the_window(tiny_lm):
 
 
 @pytest.mark.parametrize(
-    ("family", "tune"), list(zip([*DISTINCT, "mamba", "falcon"], itertools.cycle(["lora", "full", "frozen", "lora"])))
+    ("family", "tune"),
+    list(zip(["gpt2", "gpt_oss", "gemma2", "mamba"], itertools.cycle(["lora", "full", "frozen", "lora"]))),
 )
 def test_a_family_trains_reloads_and_searches(tiny_lm, family, tune, tmp_path):
     method = "psa" if family in THROUGH_THE_SEAM else "prefix"
-    short = {"steps": 2, "summary_rows": 0, "decoding": {"max_new_tokens": 4}}
+    short = {"steps": 2, "summary_rows": 0, "validate_every": 2, "decoding": {"max_new_tokens": 4}}
     model = train(MIXED, tiny_lm(family), method, input=MIXED_INPUTS, tune=tune, out=tmp_path, **short)
     together = model.generate(MIXED, beams=3)
     loaded = graftlm.load(tmp_path, device="cpu")

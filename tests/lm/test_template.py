@@ -5,7 +5,7 @@ import re
 
 import pytest
 from servers import serving
-from support import COLOURS, overfit, prepare, train
+from support import COLOURS, overfit, prepare
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
@@ -41,7 +41,7 @@ def test_the_target_follows_the_cue_as_in_running_text(tmp_path, style):
     source, target = model.encode_rows([{"word": "cat"}]).ids[0], plan.train[0].targets[0]
     assert source + target == [*tokenizer("word: cat\nAnswer: yes")["input_ids"], EOS]
     assert len(target) == 2
-    trained = train(ANSWERS, folder, target="Answer", summary_rows=0)
+    trained = overfit(ANSWERS, folder, target="Answer", lr=1e-2, steps=25)
     result = trained.generate({"word": "cat"})
     assert (result.text, result.tokens) == ("yes", [" yes", "</s>"])
     assert result.logprob == pytest.approx(trained.score({"word": "cat"}, "yes").logprob, abs=1e-5)
@@ -55,7 +55,7 @@ def test_a_chat_lm_gets_its_own_template_and_stops_at_the_end_of_its_turn(tmp_pa
     expected = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     assert model.encode_rows([{"colour": "red"}]).ids[0] == expected
     assert plan.train[0].targets[0][-1] == END_OF_TURN
-    train(COLOURS, folder, prompt="one word", summary_rows=0, out=tmp_path / "model")
+    overfit(COLOURS, folder, prompt="one word", lr=1e-2, steps=25, out=tmp_path / "model")
     result = graftlm.load(tmp_path / "model").generate({"colour": "blue"})
     assert (result.text, result.finish_reason) == ("sky", "stop")
 

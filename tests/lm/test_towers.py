@@ -86,7 +86,7 @@ def test_such_an_lm_also_takes_text_alone(tiny_lm, family, tmp_path):
 def test_a_model_learns_from_pictures_looks_at_each_once_and_is_served(tiny_lm, tmp_path, monkeypatch):
     features, calls = towers.Tower.features, []
     monkeypatch.setattr(towers.Tower, "features", lambda *arguments: calls.append(1) or features(*arguments))
-    model = train(PLAIN, tiny_lm("idefics3"), summary_rows=0, out=tmp_path / "m")
+    model = train(PLAIN, tiny_lm("idefics3"), summary_rows=0, validate_every=30, out=tmp_path / "m")
     assert [result.text for result in model.generate(PLAIN[:2])] == ["apple", "sky"]
     assert len(calls) == 3  # One is the probe's.
     Image.new("RGB", (30, 30), "blue").save(tmp_path / "blue.png")

@@ -16,7 +16,7 @@ from graftlm.core.pretrained import Reference
 from graftlm.lm import families
 from graftlm.storage.models import GRAFT_WEIGHTS
 
-SHORT = {"steps": 2, "summary_rows": 0, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
+SHORT = {"steps": 2, "summary_rows": 0, "validate_every": 2, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text", "falcon_h1"])
@@ -30,7 +30,7 @@ def test_each_beam_of_a_hybrid_keeps_its_own_state_in_the_fast_engine(tiny_lm, f
 
 
 def test_a_hybrid_learns_from_vectors_alone(tiny_lm):
-    model = train(COLOURS, tiny_lm("lfm2"), columns={"colour": {"read": False}}, summary_rows=0)
+    model = train(COLOURS, tiny_lm("lfm2"), columns={"colour": {"read": False}}, summary_rows=0, validate_every=30)
     assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 
 

@@ -116,14 +116,15 @@ def test_reordered_rows_keep_their_own_cache(case):
             assert_equal(cached.logprobs, plain.logprobs)
 
 
-@pytest.mark.parametrize("method", [name for name in EVERY if name in METHODS or "new-encoder" in name])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
     if method == "zero-shot":  # It learns nothing, so it gets an LM that knows the task.
         overfit(COLOURS, lm, "prefix", as_text=True, steps=30, out=tmp_path / "knowing")
         lm = next((tmp_path / "knowing").glob("*/lm"))
         shutil.copytree(lm.parent / "tokenizer", lm, dirs_exist_ok=True)
     weight = {"lm_weight": 0.05} if method == "shallow-fusion" else {}
-    model = train(COLOURS, lm, method, out=tmp_path / "model", decoding={"beams": 1}, summary_rows=0, **weight)
+    budget = {"steps": 30 if method == "cold-fusion" else 20, "validate_every": 30, "summary_rows": 0}
+    model = train(COLOURS, lm, method, out=tmp_path / "model", decoding={"beams": 1}, **budget | weight)
     loaded = graftlm.load(tmp_path / "model", device="cpu")
     results = loaded.generate(COLOURS[:2])
     assert [(result.text, result.finish_reason) for result in results] == [("apple", "stop"), ("sky", "stop")]
@@ -135,10 +136,10 @@ def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
 
 @pytest.mark.parametrize(
     "variant",
-    ["psa:bottom-up", "prefix:segments", "context-attn:reference", "transformer:tgt-ft", "noisy-channel:latent"],
+    ["psa:new-encoder", "psa:bottom-up", "context-attn:reference", "transformer:tgt-ft", "noisy-channel:latent"],
 )
 def test_a_variants_own_weights_survive_saving(lm, variant, tmp_path):
-    model = train(COLOURS, lm, variant, out=tmp_path, steps=1, summary_rows=0, decoding={"max_new_tokens": 2})
+    model = overfit(COLOURS, lm, variant, out=tmp_path, steps=1, decoding={"max_new_tokens": 2})
     assert_equal(graftlm.load(tmp_path, device="cpu")._model.state_dict(), model._model.state_dict())
 
 

@@ -93,7 +93,7 @@ def test_unusable_inputs_are_counted(lm, watched, capsys):
 
 @pytest.mark.parametrize("method", ["psa", "deep-fusion"])
 def test_a_method_of_one_stage_or_of_two_back_translates(lm, method):
-    model = train(COLOURS, lm, method, unpaired=["apple", "sky"], summary_rows=0, decoding={"beams": 1})
+    model = train(COLOURS, lm, method, unpaired=["apple", "sky"], valid_share=0, summary_rows=0, decoding={"beams": 1})
     assert model._model.record["stages"][0]["back_translated"] == 2
     assert [result.text for result in model.generate(COLOURS[:2])] == ["apple", "sky"]
 

@@ -17,7 +17,7 @@ from graftlm.training.loop.trainer import Trainer
 
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i % 5)} for i in range(14)]
 VALID = [{"size": "small", "note": "dog", "text": "up up down"}]  # unlike the rows, so that an early step is best
-RUN = {"steps": 10, "batch_size": 4, "valid": VALID, "validate_every": 2, "patience": 9, "lr": 0.03}
+RUN = {"steps": 10, "batch_size": 4, "valid": VALID, "validate_every": 2, "patience": 9, "lr": 0.03, "tune": "full"}
 RUN |= {"summary_rows": 0, "decoding": {"max_new_tokens": 2}}
 
 
@@ -57,9 +57,14 @@ def same(resumed, whole):
 
 @pytest.mark.parametrize(
     ("stop", "settings"),
-    [(3, {}), (4, {"tune": "lora", "precision": "float16"}), (10, {"method": "deep-fusion", "dropout": 0.2})],
+    [
+        (3, {}),
+        (4, {"tune": "lora", "precision": "float16"}),
+        (10, {"method": "deep-fusion", "tune": "auto", "dropout": 0.2}),
+    ],
     ids=["inside an epoch", "at its end", "at a stage's last step"],
 )
+@pytest.mark.slow
 def test_ctrl_c_saves_and_resuming_is_exact(gpt2, tmp_path, monkeypatch, stop, settings):
     settings = RUN | {"lm_dropout": 0.2} | settings
     whole = train(ROWS, gpt2, **settings)
@@ -73,6 +78,7 @@ def test_ctrl_c_saves_and_resuming_is_exact(gpt2, tmp_path, monkeypatch, stop, s
 
 
 @pytest.mark.parametrize(("resume", "advice"), [(False, "with --resume"), (True, "again")])
+@pytest.mark.slow
 def test_the_time_before_a_stop_counts(gpt2, tmp_path, monkeypatch, capsys, resume, advice):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpointer.Checkpointer, "seconds", 1e6)
@@ -82,6 +88,7 @@ def test_the_time_before_a_stop_counts(gpt2, tmp_path, monkeypatch, capsys, resu
     assert train(ROWS, gpt2, out=tmp_path, resume=True, **RUN)._model.record["seconds"] > 1e6
 
 
+@pytest.mark.slow
 def test_the_best_weights_of_before_the_stop_are_kept(gpt2, whole, tmp_path, monkeypatch):
     assert min(whole._model.record["stages"][0]["history"], key=lambda entry: entry["valid_loss"])["step"] < 7
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
@@ -124,6 +131,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, who
     same(train(ROWS, gpt2, out=tmp_path, resume=True, **RUN), whole)
 
 
+@pytest.mark.slow
 def test_a_signal_during_the_last_save_waits_for_it(gpt2, tmp_path, monkeypatch):
     save = run.save_model
     monkeypatch.setattr(run, "save_model", lambda *a, **k: (os.kill(os.getpid(), signal.SIGINT), save(*a, **k)))

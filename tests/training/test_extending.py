@@ -41,8 +41,9 @@ def test_a_new_preparation_is_trained_on_and_its_result_is_stored(lm, tmp_path, 
         return Examples([replace(each, references=[each.inputs["colour"]]) for each in examples.train])
 
     rows = [row | {"vector": [float(index), 1.0]} for index, row in enumerate(COLOURS)]  # JSON cannot hold an array.
-    interrupted(monkeypatch, 0, rows, lm, out=tmp_path, valid_share=0, summary_rows=0)
-    model = train(rows, lm, out=tmp_path, valid_share=0, summary_rows=0, resume=True)
+    settings = {"valid_share": 0, "summary_rows": 0, "validate_every": 30}
+    interrupted(monkeypatch, 0, rows, lm, out=tmp_path, **settings)
+    model = train(rows, lm, out=tmp_path, resume=True, **settings)
     assert [result.text for result in model.generate(rows[:2])] == ["red", "blue"] and calls == [1]
 
 

@@ -5,7 +5,7 @@ import torch
 from support import MIXED, MIXED_INPUTS, full_pass, overfit, prepare
 
 from graftlm.config.settings import TrainSettings
-from graftlm.training.schedule import lr_factor, make_optimizer
+from graftlm.training.loop.optimizer import lr_factor, make_optimizer
 
 
 def test_rates_decay_from_the_top_of_the_lm_to_its_embeddings(tiny_lm):

@@ -11,7 +11,7 @@ from graftlm.training.loop.trainer import Trainer
 
 RUNS = {
     "noisy-channel": {"dropout": 0.1, "lm_weight": None, "valid": COLOURS[:2]},
-    "prefix": {"unpaired": ["apple", "sky"], "tune": "lora", "input": "colour:text"},
+    "prefix": {"unpaired": ["apple", "sky"], "tune": "lora", "input": "colour:text", "unpaired_beams": 1},
 }
 
 

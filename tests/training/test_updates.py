@@ -99,7 +99,9 @@ def test_a_shallow_reader_trains_maps_of_its_own(lm):
 
 @pytest.mark.parametrize(("tune", "changes"), [("full", True), ("lora", False), ("frozen", False)])
 def test_only_full_tuning_changes_the_pretrained_weights(lm, tune, changes):
-    model = train(COLOURS, lm, tune=tune, as_text=True, summary_rows=0, steps=60 if tune == "frozen" else 20)
+    model = train(
+        COLOURS, lm, tune=tune, as_text=True, summary_rows=0, validate_every=60, steps=60 if tune == "frozen" else 20
+    )
     ours = {name.replace(".base_layer", ""): w for name, w in model._model.lm.model.state_dict().items()}
     theirs = AutoModelForCausalLM.from_pretrained(lm).state_dict()
     assert any(not torch.equal(ours[name], weight) for name, weight in theirs.items()) == changes
@@ -110,7 +112,7 @@ def test_only_full_tuning_changes_the_pretrained_weights(lm, tune, changes):
 def test_trainable_weights_stay_float32_in_mixed_precision(tmp_path, tune, precision):
     folder = save_tiny_lm(tmp_path / "lm", "llama", dtype=torch.bfloat16)
     dtype = precision if tune == "lora" else "auto"
-    model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, summary_rows=0)
+    model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, summary_rows=0, validate_every=60)
     assert {weight.dtype for weight in model._model.parameters() if weight.requires_grad} == {torch.float32}
     assert model.generate({"colour": "red"}).text == "apple"
 

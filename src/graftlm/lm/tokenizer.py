@@ -94,7 +94,7 @@ class Frame(Settings):
         return self.replace(fields=dict(breaks), **({} if self.chat else {"cue": "Output:\n"}))
 
 
-def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool, whole_cue: bool = True) -> Frame:
+def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool) -> Frame:
     if not (chat and tokenizer.pretrained.chat_template):
         return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=tokenizer.eos)
     try:
@@ -107,7 +107,7 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
     markers = set(tokenizer.markers.values())
     end = next((token for token in tokenizer.encode(closing, markers=True) if token in markers), tokenizer.eos)
     frame = Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
-    between = before.rpartition(QUESTION)[2] if whole_cue else ""
+    between = before.rpartition(QUESTION)[2]
     if between.startswith(cue) and any(between[len(cue) :].endswith(marker) for marker in tokenizer.markers):
         return frame.replace(cue=between)  # gpt-oss would choose its channel itself, and a target is the final one.
     return frame.replace(lead=" ") if between == f"{cue} " and cue.endswith(":") else frame

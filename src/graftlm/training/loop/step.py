@@ -14,9 +14,9 @@ from graftlm.core.hardware import autocast, is_out_of_memory, release_memory, tr
 from graftlm.core.messages import warn
 from graftlm.core.threads import on_free_cores
 from graftlm.lm.causal import frozen
+from graftlm.training.loop.optimizer import lr_factor, make_optimizer
 from graftlm.training.loop.sharding import ShardedBlocks, all_reduce_gradients
 from graftlm.training.objectives.base import Objective, Sample
-from graftlm.training.schedule import lr_factor, make_optimizer
 
 # float16's loss is scaled as by torch's GradScaler. That class fails in a process that had no rows, and it does not
 # see an overflow in another process's shard, so the processes would disagree on whether to retry the step.
@@ -43,8 +43,8 @@ class TrainStep:
         self.settings, self.distributed = plan.settings, plan.distributed
         dtype = plan.compute_dtype(model.device)
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
-        message = "The processes' devices favour different types. Choose one with --set precision."
-        self.distributed.require_equal(str(self.dtype), message)
+        fault, fix = "The processes' devices favour different types.", "Choose one with --set precision."
+        self.distributed.require_equal(str(self.dtype), fault, fix)
         trained = model.method.get_submodule(stage.only or stage.part)
         modules = trained if stage.only else torch.nn.ModuleList([model.columns, trained])
         self.weights = [weight for weight in modules.parameters() if weight.requires_grad]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from graftlm.core.errors import SettingError
+from graftlm.core.errors import Remark, SettingError
 from graftlm.core.messages import note, progress, warn
 from graftlm.training.clock import FEWEST_VALID, NEVER, Deadline
 from graftlm.training.loop.checkpointer import Checkpointer, ResumeState
@@ -156,7 +156,7 @@ class Trainer:
         fix = "Lower --lr, or --set precision=float32."
         if not self.best:
             raise SettingError(f"{fault} Nothing was saved.", fix, "diverged")
-        warn(f"{fault} {fix}")
+        warn(Remark(fault, fix))
 
     def _validate(self) -> dict[str, Any]:
         objective, state = self.objective, self.state

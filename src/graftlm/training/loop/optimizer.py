@@ -35,7 +35,8 @@ def make_optimizer(model: Graft, weights: list[Parameter], settings: TrainSettin
     peaks = {weight: rate for module, rate in rates for weight in module.parameters()}  # The last entry wins.
     members = defaultdict(list)
     for weight in weights:
-        members[peaks.get(weight, schedule.new_lr), settings.weight_decay * (weight.dim() > 1)].append(weight)
+        decay = settings.weight_decay if weight.dim() > 1 else 0.0
+        members[peaks.get(weight, schedule.new_lr), decay].append(weight)
     groups = [{"params": group, "lr": lr, "peak": lr, "weight_decay": decay} for (lr, decay), group in members.items()]
     fused = model.device.type in ("cpu", "cuda")
     return AdamW(groups, betas=(0.9, settings.adam_beta2), eps=settings.adam_eps, fused=fused)
