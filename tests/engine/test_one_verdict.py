@@ -160,7 +160,7 @@ def test_a_calibration_changes_only_the_manifest_and_holds_only_for_its_judge(sh
 
     folder = shutil.copytree(shop, tmp_path / "copy")
     stored, before = SavedModel.open(folder), files()
-    judges = checker_of(stored.spec).panel.names()
+    judges = checker_of(stored.spec, "text", Judging()).panel.names()
     stored.save_calibration("text", Calibration(threshold=0.75, risk=0.05, texts=90, judges=judges))
     assert [path.name for path, content in files().items() if before.get(path) != content] == ["graftlm.json"]
     spec = SavedModel.open(folder).spec

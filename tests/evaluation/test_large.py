@@ -15,7 +15,8 @@ ROWS = [{"colour": ["red", "blue", f"cat {i % 9}"][i % 3], "text": ["apple", "a 
 
 
 @pytest.mark.parametrize("few_inputs", [True, False])
-def test_chunks_give_the_scores_of_the_whole(colours, tmp_path, few_inputs):
+def test_chunks_give_the_scores_of_the_whole(colours, tmp_path, few_inputs, monkeypatch):
+    monkeypatch.setattr("graftlm.evaluation.report.RESAMPLES", 20)
     model, table = graftlm.load(colours, device="cpu"), write_csv(tmp_path / "rows.csv", ROWS)
     model._model.spec = model._model.spec.replace(few_inputs=few_inputs)  # Without it, equal rows are merged.
     settings = {"metric": METRICS, "temperature": 2, "max_new_tokens": 4, "quiet": True}

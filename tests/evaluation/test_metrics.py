@@ -95,7 +95,7 @@ def test_equal_inputs_are_one_example_and_scores_carry_intervals_and_settings(lm
 def test_input_use_tells_an_informative_column_from_noise(lm):
     draws = torch.randint(2, (300, 2), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [{"size": ("small", "large")[noise]} | COLOURS[colour] for noise, colour in draws]
-    report = train(rows[:200], lm, steps=100).evaluate(rows[200:], metric="input_use")
+    report = train(rows[:200], lm, steps=100, valid_share=0, summary_rows=0).evaluate(rows[200:], metric="input_use")
     assert report["input_use"]["colour"] > 0.5
     assert abs(report["input_use"]["size"]) < 0.002
     assert ["'size'" in warning for warning in report["warnings"]] == [True]

@@ -63,7 +63,7 @@ def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path,
     judge.rule = lambda evidence, claim: (0.999, 0.001) if ("small" in evidence) == ("small" in claim) else (0.001, 0.9)
     rows = [{"size": "small", "count": str(n), "text": "a small cat."} for n in range(8)]
     rows += [{"size": "large", "count": str(n), "text": "a large cat."} for n in range(8, 20)]
-    model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=1)
+    model = train(rows, lm, input=["size:label", "count:number"], must_state="size", steps=1, summary_rows=0)
     small = result_of("a small cat.")
     monkeypatch.setattr(evaluate, "generate", lambda runtime, rows, *args: [small] * len(rows))
     model.evaluate(rows, report=tmp_path / "report.html", metric=metric)
@@ -77,7 +77,7 @@ def test_it_opens_with_a_verdict_and_marks_every_wrong_word(judge, lm, tmp_path,
 
 @pytest.fixture(scope="module")
 def shops(lm):
-    return train(shop_rows(), lm, steps=1)
+    return train(shop_rows(), lm, steps=1, summary_rows=0)
 
 
 def write(monkeypatch, texts):

@@ -299,7 +299,7 @@ def test_a_column_to_state_must_exist(cli, tmp_path):
 
 def test_a_model_says_what_must_be_stated(judge, lm, cli, tmp_path):
     rows = shop_rows()
-    model = train(rows, lm, steps=1, ground=False, out=tmp_path / "model")
+    model = train(rows, lm, steps=1, ground=False, summary_rows=0, out=tmp_path / "model")
     assert [problem["column"] for problem in graftlm.check(rows[:1], "text")[0]["problems"]] == ["owner"]
     assert [graftlm.check(rows[:1], "text", model=m)[0]["verdict"] for m in (model, tmp_path / "model")] == ["pass"] * 2
 

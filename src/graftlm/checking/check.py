@@ -15,12 +15,11 @@ from graftlm.core.cells import Inputs, Origin, is_empty, to_text
 from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import note, progress
 from graftlm.core.result import Assessment, note_pass_means
-from graftlm.engine.rows import check_columns
 from graftlm.engine.table_job import verdict_columns
 from graftlm.evaluation.pages.render import render, shown_inputs, write_page
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import parse_rows, report_broken, with_quoted
+from graftlm.model.parsing import check_columns, parse_rows, report_broken, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor, evidence_of
 from graftlm.search.constraints.text_rules import TextRules

@@ -8,19 +8,19 @@ from typing import Any
 
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty
-from graftlm.core.errors import DataError, Remark, nearest
-from graftlm.core.messages import note, warn
+from graftlm.core.errors import Remark
+from graftlm.core.messages import warn
 from graftlm.core.records import Row
 from graftlm.core.views import mapped
 from graftlm.engine.backend import Runtime
-from graftlm.model.columns import Columns, column_values
+from graftlm.model.columns import column_values
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import Broken, collect, field_texts, parse_rows, report_broken, with_quoted
+from graftlm.model.parsing import Broken, check_columns, collect, field_texts, parse_rows, report_broken, with_quoted
 from graftlm.search.constraints.clashes import phrase_clash
 from graftlm.tables.io.formats.objects import is_instance
 from graftlm.tables.io.readers import read_row
 from graftlm.tables.shaping import open_table, shape_row
-from graftlm.tables.table import Table, fold, match_column
+from graftlm.tables.table import Table, match_column
 
 
 def is_row(data: Any) -> bool:
@@ -51,27 +51,6 @@ def changed_constants(table: Table, constants: Mapping[str, str]) -> Iterator[st
                 f"{table.where(index, found)}: the model does not read this column, which was {value!r} in every "
                 "training row, so the text may say that instead. Train on rows with other values too."
             )
-
-
-def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
-    """New rows may lack only the columns that training rows sometimes left empty."""
-    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
-    expected = set(map(fold, (*columns.names, *known)))
-    strangers = [name for name in table.columns if fold(name) not in expected and name not in table.set_aside]
-    inputs = ", ".join(columns.names)
-    for spec in missing:
-        if not spec.optional or (strangers and len(missing) == len(columns.names)):
-            typo = f", but has {meant!r}" if (meant := nearest(spec.name, strangers)) else ""
-            fault = f"{table.name} has no column {spec.name!r}{typo}. The model's inputs are: {inputs}."
-            if table.no_header:
-                raise DataError(fault, table.no_header, "header")
-            raise DataError(fault, "To leave one out, give it an empty value.", "missing_column")
-    if strangers:
-        message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."
-        if meant := next((spec.name for spec in missing if nearest(spec.name, strangers)), None):
-            warn(f"{message} Did you mean its input {meant!r}, which is absent?")
-        else:
-            note(message)
 
 
 def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:

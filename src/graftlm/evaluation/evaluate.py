@@ -24,7 +24,7 @@ from graftlm.engine.generate import generate
 from graftlm.engine.rows import open_rows, prepare
 from graftlm.engine.score import score_targets
 from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, MetricInputs, metric_inputs, with_classifier
-from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
+from graftlm.evaluation.fields import judge_fields, record_of
 from graftlm.evaluation.metrics import count_words, percentage
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.facts.alignment import MOSTLY
@@ -70,8 +70,8 @@ def evaluate_table(
             names += ["passed", "score"]
         else:
             inputs = replace(inputs, most_assessed=MOST_BY_DEFAULT)
-    names = names if model.spec.codec.is_bare else names_for_fields(names, classifier)
-    return examples, evaluate(runtime, examples, settle_metrics(names, inputs, classifier), decoding, inputs)
+    names = settle_metrics(names, inputs, classifier, model.spec.codec)
+    return examples, evaluate(runtime, examples, names, decoding, inputs)
 
 
 def evaluate(

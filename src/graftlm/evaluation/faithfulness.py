@@ -8,27 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.config.settings import Reading, TrainSettings
+from graftlm.config.settings import Reading
 from graftlm.core.cells import Inputs
-from graftlm.core.hardware import choose_device
 from graftlm.core.paths import user_path
 from graftlm.core.registry import Registry
 from graftlm.core.result import Assessment, Problem
 from graftlm.core.views import mapped
 from graftlm.evaluation.metrics import Metric, References
-from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Prose
 from graftlm.facts.words import MOST_WORDS, Cells, sentence_spans, sentences_at, states, words
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples
-from graftlm.model.verdicts import evidence_of
 from graftlm.tables.examples import Example, inputs_of
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.layouts.base import Wanted
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import match_column
-from graftlm.verdict.checker import Checker
-from graftlm.verdict.judges.panel import Panel
 
 MOST_BY_DEFAULT = 100  # The judge is slow, so it reads only this many texts for metrics that nobody asked for.
 
@@ -111,23 +106,6 @@ def is_unchecked(problems: Sequence[Problem]) -> bool:
 def metric_inputs(columns: Columns, examples: Sequence[Example]) -> MetricInputs:
     kinds, rows = {spec.name: encoder.values_are for spec, encoder in columns}, inputs_of(examples)
     return MetricInputs(mapped(rows, columns.evidence), kinds, columns.labels, rows)
-
-
-def with_checker(
-    inputs: MetricInputs, columns: Columns, settings: TrainSettings, constants: Mapping[str, str]
-) -> MetricInputs:
-    """Holds texts from anywhere to one standard, which is that they state every input."""
-    panel = Panel(judging=settings.judging, device=choose_device(settings.device))
-    checker, background = (
-        Checker(Lexicon(must_state=columns.names), panel),
-        [settings.prompt] if settings.prompt else [],
-    )
-
-    def assess(index: int, text: str) -> Assessment:
-        evidence = evidence_of(columns, inputs.rows[index], phrases=background)
-        return checker(text, replace(evidence, cells={**constants, **evidence.cells}))
-
-    return replace(inputs, assess=assess)
 
 
 def with_classifier(

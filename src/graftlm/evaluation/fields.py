@@ -15,21 +15,15 @@ from graftlm.core.result import Problem, Result
 from graftlm.core.views import mapped, picked
 from graftlm.evaluation.faithfulness import MetricInputs
 from graftlm.evaluation.metrics import References, percentage
-from graftlm.evaluation.report import Report, make_metric
+from graftlm.evaluation.report import OF_FIELDS, Report, make_metric
 from graftlm.tables.schema.fields import Field
 
 OF_ROWS = ("passed", "score")  # These metrics are of all the targets together.
-OF_FIELDS = "fields"  # Among the names of metrics, it asks for those that follow from the fields' kinds.
 
 
 def record_of(result: Result, fields: Sequence[Field]) -> str:
     """Returns all that a result has written as one text, in the form of the references."""
     return Codec.of(fields).join({name: each.text for name, each in result._texts.items()})
-
-
-def names_for_fields(names: Sequence[str], classifier: Any) -> list[str]:
-    """Without a classifier, `accuracy` is that of the labels."""
-    return [OF_FIELDS if name == "accuracy" and classifier is None else name for name in names]
 
 
 def judge_fields(

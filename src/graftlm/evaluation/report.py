@@ -10,6 +10,7 @@ import numpy as np
 from graftlm.config.settings import Decoding
 from graftlm.core.errors import SettingError, choices
 from graftlm.core.messages import progress
+from graftlm.core.records import Codec
 from graftlm.core.result import Assessment, Result
 from graftlm.evaluation import accuracy  # noqa: F401 (It registers its metric.)
 from graftlm.evaluation.faithfulness import OF_VERDICTS, MetricInputs, is_unchecked, row_metrics
@@ -23,6 +24,7 @@ OF_LIKELIHOOD = {
     "ranking": "The percentage of references that are likelier with their own inputs than with each of nine others'.",
     "input_use": "For each column, how much the loss per token rises when it is shuffled between rows.",
 }
+OF_FIELDS = "fields"  # Among the names of metrics, it asks for those that follow from the fields' kinds.
 BASIC = ("perplexity", "bleu", *ROUGES, "input_use")
 FAITHFULNESS = ("values_stated", "unsupported", "unsupported_texts")
 GROUPS = {"rouge": ROUGES, "distinct": ("distinct1", "distinct2"), "faithfulness": FAITHFULNESS}
@@ -56,14 +58,19 @@ def make_metric(name: str, inputs: MetricInputs) -> Metric:
     return metrics[name]() if name in metrics.items else row_metrics[name](inputs)
 
 
-def settle_metrics(names: Sequence[str], inputs: MetricInputs, classifier: Any) -> list[str]:
+def settle_metrics(
+    names: Sequence[str], inputs: MetricInputs, classifier: Any, codec: Codec | None = None
+) -> list[str]:
     """Naming a classifier asks for `accuracy`. A metric that cannot be had is refused now, before the slow work."""
-    names = list(names if classifier is None else dict.fromkeys([*names, "accuracy"]))
+    if classifier is not None:
+        names = list(dict.fromkeys([*names, "accuracy"]))
+    elif codec and not codec.is_bare:  # The accuracy of a record is that of its labels.
+        names = [OF_FIELDS if name == "accuracy" else name for name in names]
     for name in (name for name in names if name in row_metrics.items):
         if not inputs.kinds:
             raise SettingError(f"The metric {name} needs the rows' inputs.", "Name them with --input.")
         row_metrics[name](inputs)
-    return names
+    return list(names)
 
 
 def resampled(counts: np.ndarray, score: Score) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Origin, check_length, fingerprint, is_empty, to_text, too_deep
-from graftlm.core.errors import DataError, GraftError, Remark, SettingError, choices, first_line
+from graftlm.core.errors import DataError, GraftError, Remark, SettingError, choices, first_line, nearest
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.records import Codec, Row
 from graftlm.core.views import DiskList
@@ -20,7 +20,7 @@ from graftlm.tables.examples import Example
 from graftlm.tables.io.media_finder import located_cells
 from graftlm.tables.layouts.ratings import bad_marks, is_marked
 from graftlm.tables.schema.fields import Field, row_values
-from graftlm.tables.table import Table, match_column
+from graftlm.tables.table import Table, fold, match_column
 from graftlm.tables.values.numbers import Ambiguous, canonical_numbers, without_gaps
 from graftlm.tables.values.texts import decode_entities, target_texts, without_entities
 
@@ -38,7 +38,8 @@ class Broken:
     @classmethod
     def of(cls, table: Table, index: int, column: str, error: ValueError) -> Self:
         ours = error if isinstance(error, GraftError) else DataError(str(error))
-        fault, fix = f"{table.where(index, column)}: {ours.fault.rstrip('.')}.", ours.fix and f"{ours.fix.rstrip('.')}."
+        fault = f"{table.where(index, column)}: {ours.fault.rstrip('.')}."
+        fix = ours.fix and f"{ours.fix.rstrip('.')}."
         return cls(table.number(index), column, Remark(fault, fix, ours.code))
 
 
@@ -52,6 +53,27 @@ def collect(table: Table, parse: Callable[[Table], Iterable[T]]) -> Sequence[T]:
             items.extend(parse(chunk))
             advance(len(chunk.rows))
     return items
+
+
+def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
+    """New rows may lack only the columns that training rows sometimes left empty."""
+    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
+    expected = set(map(fold, (*columns.names, *known)))
+    strangers = [name for name in table.columns if fold(name) not in expected and name not in table.set_aside]
+    inputs = ", ".join(columns.names)
+    for spec in missing:
+        if not spec.optional or (strangers and len(missing) == len(columns.names)):
+            typo = f", but has {meant!r}" if (meant := nearest(spec.name, strangers)) else ""
+            fault = f"{table.name} has no column {spec.name!r}{typo}. The model's inputs are: {inputs}."
+            if table.no_header:
+                raise DataError(fault, table.no_header, "header")
+            raise DataError(fault, "To leave one out, give it an empty value.", "missing_column")
+    if strangers:
+        message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."
+        if meant := next((spec.name for spec in missing if nearest(spec.name, strangers)), None):
+            warn(f"{message} Did you mean its input {meant!r}, which is absent?")
+        else:
+            note(message)
 
 
 def parse_rows(
@@ -81,10 +103,11 @@ def parse_rows(
                     faults[index][found] = ValueError(f"its encoder cannot take it ({first_line(error)})")
                 if advance:
                     advance()
-    for name, found in ((name, match_column(name, table.columns)) for name in columns.constants):
+    for name in columns.constants:
+        found = match_column(name, table.columns) or ""
         for index in (index for index in indices if found and found in table.rows[index]):
             rows[index] = row = Row(rows[index]).like(rows[index])
-            row.constants = {**row.constants, name: _cell_text(table, index, found or "")}
+            row.constants = {**row.constants, name: _cell_text(table, index, found)}
     broken = [Broken.of(table, index, *fault) for index in sorted(faults) for fault in faults[index].items()]
     return {index: row for index, row in rows.items() if index not in faults}, broken
 
@@ -231,7 +254,8 @@ def parse_examples(
 ) -> ParsedExamples:
     """Takes a table of any size. `take` is given each chunk's examples, and returns those to keep.
 
-    With `fields`, `target` has the column of each, and the table needs only one of those. Rules name the `quoted`.
+    `target` has the column of each of the `fields`, and the table needs only one of those. By default it is one text.
+    Rules name the `quoted`.
     """
     names, group = [target] if isinstance(target, str) else list(target), group and match_column(group, table.columns)
     fields = fields or [Field(name=names[0])]
@@ -243,19 +267,15 @@ def parse_examples(
 
     def parse(chunk: Table) -> Iterable[Example]:
         values, faults = field_texts(chunk, fields, strip, names)
-        references = [
-            [] if chunk.is_blank(index) else _references(row, fields, codec) for index, row in enumerate(values)
-        ]
-        bad = {index for index, texts in enumerate(references) if texts and is_marked(chunk.rows[index], marks)}
+        references = {at: _references(row, fields, codec) for at, row in enumerate(values) if not chunk.is_blank(at)}
+        bad = {index for index, texts in references.items() if texts and is_marked(chunk.rows[index], marks)}
         faults = {index: fault for index, fault in faults.items() if index not in bad}
-        usable = [index for index, texts in enumerate(references) if texts and index not in faults and index not in bad]
-        blank = [
-            index for index, texts in enumerate(references) if not (texts or index in faults or chunk.is_blank(index))
-        ]
+        usable = [index for index, texts in references.items() if texts and index not in faults and index not in bad]
+        blank = [index for index, texts in references.items() if not texts and index not in faults]
         rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), usable)
         rows = with_quoted(chunk, columns, rows, quoted) if quoted else rows
         parsed.broken += sorted([*broken, *faults.values()], key=lambda cell: cell.row)
-        parsed.rows += len(usable) + len(blank) + len(faults) + len(bad)
+        parsed.rows += len(references)
         parsed.bad += len(bad)
         parsed.blank += len(blank)
         parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")

@@ -44,13 +44,13 @@ def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases
     )
 
 
-def checker_of(spec: Spec, target: str = "", judging: Judging | None = None, device: torch.device = CPU) -> Checker:
-    """Returns the checker of a target, by default the first. A calibration holds only for its judges and threshold."""
-    target, panel = target or spec.target, Panel(spec.judges, judging or Judging(), device)
+def checker_of(spec: Spec, target: str, judging: Judging, device: torch.device = CPU) -> Checker:
+    """A calibration holds only for its judges and its threshold."""
+    panel = Panel(spec.judges, judging, device)
     lexicon, calibration = spec.lexicons[target], spec.calibrations.get(target)
     if lexicon.must_state is None and spec.constants:  # A constant supports a text, but need not be stated.
         lexicon = lexicon.replace(must_state=[column.name for column in spec.columns])
-    if calibration and panel.judging.threshold not in (None, calibration.threshold):
+    if calibration and judging.threshold not in (None, calibration.threshold):
         calibration = None
     if calibration and calibration.judges != panel.names(calibration.judges):
         warn(f"The threshold of {target!r} was calibrated for another judge, so it is not used. Calibrate again.")

@@ -13,10 +13,9 @@ from graftlm.core.errors import SettingError
 from graftlm.core.messages import warn
 from graftlm.core.records import Codec
 from graftlm.core.views import picked, rare_collections
-from graftlm.engine.rows import check_columns
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import ParsedExamples, parse_examples
+from graftlm.model.parsing import ParsedExamples, check_columns, parse_examples
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.tables.examples import Example, has_few_inputs, inputs_of, rows_digest
 from graftlm.tables.holdout.duplicates import Sketches

@@ -56,7 +56,7 @@ class Checker:
     ) -> list[Finding]:
         faults = fluency.repeated(text, evidence.row.vocabulary) + fluency.copied(text, self.lexicon)
         faults += fluency.pasted(text, evidence.row.facts) + fluency.unfinished(text, self.lexicon, reached_limit)
-        for column in evidence.too_long:
+        for column in (name for name, cell in evidence.cells.items() if len(cell) > CELL_CHARACTERS):
             message = f"Only the first {CELL_CHARACTERS:,} characters of {column!r} can be checked."
             faults.append(Problem("unchecked", column, None, message))
         if evidence.is_cut:
@@ -97,11 +97,12 @@ class Checker:
         return Support(text, evidence, role != "multilingual", judge, fit_of(self.panel.name(role)), self.panel)
 
     def _pass_means(self, text: str, evidence: Evidence) -> str:
+        is_open = evidence.given_task == "open"
         if self.calibration:
-            return f"{OPEN_PASS if evidence.given_task == 'open' else ''} {self.calibration.pass_means}".strip()
+            return f"{OPEN_PASS} {self.calibration.pass_means}" if is_open else self.calibration.pass_means
         if not self.panel.for_texts(role := self._role(text, evidence)):
             return "No judge is loaded, so no text passes."
-        if evidence.given_task == "open":
+        if is_open:
             return OPEN_PASS
         if self.threshold != THRESHOLD:
             return f"A pass has a score of {self.threshold} or more. `graftlm calibrate` measures what that is worth."

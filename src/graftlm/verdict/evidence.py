@@ -37,11 +37,6 @@ class Evidence:
         plain = RowFacts.of({**whole.cells, **rest}) if prose else whole
         return RowFacts(whole.cells, plain.facts, plain.prose + prose)
 
-    @property
-    def too_long(self) -> list[str]:
-        """The columns of which only the start is read."""
-        return [name for name, cell in self.cells.items() if len(cell) > CELL_CHARACTERS]
-
     @cached_property
     def task(self) -> Literal["facts", "summary"]:
         """How the judge reads the row. One that is mostly running text is summarised, and a long name is none."""

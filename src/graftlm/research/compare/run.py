@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from graftlm.evaluation.faithfulness import (
     metric_inputs,
     with_classifier,
 )
-from graftlm.evaluation.fields import judge_fields, names_for_fields, record_of
+from graftlm.evaluation.fields import judge_fields, record_of
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.lm import families
 from graftlm.model.verdicts import evidence_of
@@ -81,8 +80,7 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
     usual = default_metrics(inputs.kinds, dataset.few_inputs, [example.references for example in comparison.test])
     # The floor without inputs shows what input_use would, at less cost.
     names = names or [name for name in usual if name != "input_use"]
-    names = names if dataset.codec.is_bare else names_for_fields(names, classifier)
-    return settle_metrics(names, inputs, classifier), inputs
+    return settle_metrics(names, inputs, classifier, dataset.codec), inputs
 
 
 def _one_standard(comparison: Comparison) -> Callable[[int, str], Assessment]:
@@ -148,10 +146,10 @@ def _train_and_score(plan: Comparison, run: Run, names: list[str], inputs: Metri
     if run.method == NEAREST:
         texts = nearest_texts(plan.dataset.columns, run.examples, [example.inputs for example in examples], run.seed)
         report, references = Report(len(examples)), [example.references for example in examples]
-        fields = [] if plan.dataset.codec.is_bare else plan.dataset.fields
-        skipped = (*OF_LIKELIHOOD, *(OF_VERDICTS if fields else ()))  # A verdict on a label needs its probability.
-        judge = partial(judge_fields, report, fields) if fields else report.judge
-        judge([name for name in names if name not in skipped], texts, references, inputs)
+        # A verdict on a label needs its probability.
+        skipped = (*OF_LIKELIHOOD, *(() if plan.dataset.codec.is_bare else OF_VERDICTS))
+        names = [name for name in names if name not in skipped]
+        judge_fields(report, plan.dataset.fields, names, texts, references, inputs)
     else:
         settings = {"for_facts": False} | run.settings  # The methods are compared alone, on the same rows.
         unpaired, destination = settings.pop("unpaired", None), RunFolder(out, resume=True)

@@ -48,7 +48,8 @@ class Panel:
         name, url = self.judging.judge or self.stored.source(role), self.judging.judge_url
         if (key := registered_key(name, url)) or url:
             path = PureWindowsPath(name)  # A server may call a model by its path. This class takes both slashes.
-            return f"{key or 'api'}:{f'{path.name}@{fingerprint(name)}' if path.root else name}"
+            model = f"{path.name}@{fingerprint(name)}" if path.root else name
+            return f"{key or 'api'}:{model}"
         if not self.judging.judge:
             return self.stored.name(role)
         return None if name == "none" else name_of(Reference.parse(name))
