@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 from torch import Tensor
 
 from graftlm.core.distributed import ALONE, DistributedContext
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, GraftError, ModelError, SettingError
 from graftlm.core.messages import note, warn
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import MANIFEST, checkpoint_manifests, commit, open_folder, read_manifest
@@ -87,7 +87,7 @@ class Checkpointer:
     done: list[dict[str, Any]] = field(default_factory=list)  # What each finished stage measured.
     resume_state: ResumeState | None = None  # Where an earlier run left the next stage.
     stopped_at: int = 0  # After a signal: the step whose weights the model has, if it can be used as it is.
-    _due: float = 0.0
+    _due: float = 0.0  # When the clock asks for the next checkpoint.
 
     def begin_run(self) -> None:
         """Checks that what an earlier run left belongs to this one, or removes it if this one does not resume."""
@@ -117,8 +117,8 @@ class Checkpointer:
         """If there is a checkpoint, it loads the weights into `model`, and sets `done` and `resume_state`."""
         exists = self.folder and (self.folder / MANIFEST).is_file()
         parts = open_folder(self.folder, checked="")[1] if self.folder and exists else None
-        message = f"Not every machine sees {self.folder}. Put --out on a disk that they share."
-        self.distributed.require_equal(parts and parts.name, message)
+        fault, fix = f"Not every machine sees {self.folder}.", "Put --out on a disk that they share."
+        self.distributed.require_equal(parts and parts.name, fault, fix)
         if parts is None:
             return
         if model is not None:
@@ -197,11 +197,11 @@ def _remove(folder: Path) -> None:
 
 def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> None:
     """A setting that the stored run lacks was added to graftlm after that run, and is not compared."""
-    advice = "To resume, give what it had. To start again, use --overwrite instead of --resume."
+    fix = "To resume, give what it had. To start again, use --overwrite instead of --resume."
     for key, value in stored.get("settings", {}).items():
         if (now := run["settings"].get(key)) != value:
-            raise GraftError(f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}. {advice}")
+            raise SettingError(f"The run in {out} had {key.rstrip('_')}={value!r}, and this one has {now!r}.", fix)
     if stored.get("data") != run["data"]:
-        raise GraftError(f"The run in {out} was on other rows than these. {advice}")
+        raise DataError(f"The run in {out} was on other rows than these.", fix)
     if "start" in stored and "start" in run and stored["start"] != run["start"]:
-        raise GraftError(f"The weights that the run in {out} started from have changed since. {advice}")
+        raise ModelError(f"The weights that the run in {out} started from have changed since.", fix)
