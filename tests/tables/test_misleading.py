@@ -144,7 +144,7 @@ def test_where_picks_rows(where, names):
         ("name", "expected a comparison"),
         ("name = Ash or", "expected a column at its end"),
         ("name = 'Ash", "quote before 'Ash' is not closed"),
-        ("name > 3", r"row 1, column 'name': --where cannot compare 'Ash' with 3"),
+        ("name > 3", r"row 1, column 'name': the condition cannot compare 'Ash' with 3"),
         ("name = Zed", "No row of the data meets"),
         ("__import__('os').getpid() > 0", "has no column '__import__'"),
         ("(" * 500, "fewer brackets"),
@@ -182,5 +182,5 @@ def test_another_unit_is_not_taken_for_the_usual_one(lm, capsys):
     assert "not in the unit" not in capsys.readouterr().err
     model.generate({"name": "Ash", "weight": "500 g", "off": 13}, max_new_tokens=1)
     assert capsys.readouterr().err.count("is not in the unit of training's numbers") == 2
-    with pytest.raises(GraftError, match=r"row 13, column 'weight': --where cannot compare '200 g' with 5 kg"):
+    with pytest.raises(GraftError, match=r"row 13, column 'weight': the condition cannot compare '200 g' with 5 kg"):
         dataset([*rows, rows[0] | {"weight": "200 g"}], where="weight > 5 kg")

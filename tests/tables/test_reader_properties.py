@@ -31,7 +31,7 @@ def in_chunks_of(size, path):
     assert all(chunk.columns == table.columns and len(chunk.rows) <= size for chunk in chunks)
     assert [number for chunk in chunks for number in chunk.numbers] == list(range(1, table.length + 1))
     assert "read in pieces" in table.notes.pop()
-    return table.with_rows([row for chunk in chunks for row in zip(chunk.lines, chunk.rows, strict=True)])
+    return table.with_placed([row for chunk in chunks for row in chunk.placed_rows()])
 
 
 def both_ways(path):

@@ -164,9 +164,9 @@ def test_options_overrule_guesses(read):
     assert read("a\nпривет\n".encode("cp1251"), encoding="cp1251").cells("a") == ["привет"]
     for content in (CLEAN.encode("utf-16-le"), ("\ufeff" + CLEAN).encode("utf-16-be")):
         assert read(content, encoding="utf-16").rows == ROWS
-    with pytest.raises(GraftError, match="--encoding 'nope'"):
+    with pytest.raises(GraftError, match=r"encoding 'nope' is unknown.*--encoding"):
         read(CLEAN, encoding="nope")
-    with pytest.raises(GraftError, match="--separator '::'"):
+    with pytest.raises(GraftError, match=r"separator '::' is not usable.*--separator"):
         read(CLEAN, separator="::")
 
 

@@ -111,7 +111,7 @@ def test_a_file_without_a_header(tmp_path):
     with pytest.raises(GraftError, match=r"seems to have no header.*--header"):
         dataset("t.csv")
     assert pairs("t.csv", header="name,text")[0] == ({"name": "Ash"}, ["Warm, light, and by Ash."])
-    with pytest.raises(GraftError, match=r"line 1: the row has \d field\(s\), but --header has 4"):
+    with pytest.raises(GraftError, match=r"line 1: the row has \d field\(s\), but the given header has 4"):
         dataset("t.csv", header="a,b,c,text")
     write_lines(tmp_path / "t.jsonl", [list(row.values()) for row in caps()])
     assert pairs("t.jsonl", header="name,text") == pairs(write_csv(tmp_path / "h.csv", caps()), header="name,text")

@@ -23,7 +23,7 @@ from graftlm.model.parsing import check_columns, parse_rows, report_broken, with
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor, evidence_of
 from graftlm.search.constraints.text_rules import TextRules
-from graftlm.tables.io.destination import Destination
+from graftlm.tables.destination import Destination
 from graftlm.tables.schema.fields import Field
 from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.schema.misleading import names_a_record

@@ -1,27 +1,27 @@
 """The file that a job's table goes to. Writing it loses nothing that the file or the job holds."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from graftlm.core.cells import digest_of
-from graftlm.core.errors import GraftError
+from graftlm.core.cells import digest_of, is_empty
+from graftlm.core.errors import GraftError, OutputError
 from graftlm.core.messages import note, warn
 from graftlm.core.paths import file_digest
 from graftlm.core.views import DiskList, View
 from graftlm.media.cache import read_entry, write_entry
 from graftlm.tables.io.formats.base import named_format
-from graftlm.tables.io.merging import find_rows
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.io.table_file import stamp_of
 from graftlm.tables.io.writers import cannot_write, check_writable, try_writing, write_table
 from graftlm.tables.shaping import as_in_file
-from graftlm.tables.table import Table
+from graftlm.tables.table import Table, TableRow
 
 Columns = Mapping[str, Sequence[Any]]
 ATTEMPTS = 5
@@ -44,10 +44,8 @@ class Destination:
         self.stamp = self._stamp()
         self.is_output = not (self.stamp and self.stamp[0]) or self._is_as_written()
         if not (self.in_place or self.is_output or overwrite):
-            raise GraftError(
-                f"{path} exists, and is neither the table that is read nor an unchanged output of graftlm. "
-                "Choose another name, or pass --overwrite to replace it."
-            )
+            fault = f"{path} exists, and is neither the table that is read nor an unchanged output of graftlm."
+            raise OutputError(fault, "Choose another name, or pass --overwrite to replace it.")
         # Once its file has changed, a large table can no longer say what its rows were.
         is_at_risk = self.in_place and self.table.is_large
         self.rows = DiskList(row for _, _, row in self.table.placed_rows()) if is_at_risk else self.table.rows
@@ -87,9 +85,10 @@ class Destination:
                 table = read_table(file.path, whole=False, **vars(file.request))
                 moved, lost = self._moved(columns, table)
             except GraftError as error:
-                raise GraftError(f"{error} It changed during this job. {self._set_aside(columns)}") from None
+                fault = f"{error.fault} It changed during this job. {self._set_aside(columns)}"
+                raise OutputError(fault, error.fix, error.code) from None
         else:
-            raise GraftError(f"{self.table.name} keeps changing, so it was left alone. {self._set_aside(columns)}")
+            raise OutputError(f"{self.table.name} keeps changing, so it was left alone.", self._set_aside(columns))
         if table is not self.table:
             note(f"{self.table.name} changed during this job, and the changes were kept.")
         if lost:
@@ -98,7 +97,7 @@ class Destination:
 
     def _moved(self, columns: Columns, table: Table) -> tuple[Columns, list[int]]:
         """Returns the columns for the rows of `table`, and the old rows whose cells have no place there."""
-        found = find_rows(self.rows, table, partial(_written, columns))
+        found = _find_rows(self.rows, table, columns)
         lost = sorted(set(range(len(self.rows))).difference(found))
         return _picked(columns, found), [index for index in lost if _written(columns, index)]
 
@@ -136,6 +135,33 @@ class Destination:
         return written is not None and written == file_digest(self.path).encode()
 
 
+def _find_rows(old: Sequence[TableRow], table: Table, new_columns: Columns) -> list[int]:
+    """Returns for each row of `table` the index of the old row that it still is, or -1.
+
+    A row stays itself if it moves or if its blanks are filled, except those that it gets in `new_columns`.
+    """
+    equal = defaultdict[int, deque[int]](deque)
+    for index, row in enumerate(old):
+        equal[_row_key(row, row)].append(index)
+    found = [same.popleft() if (same := equal.get(_row_key(row, row))) else -1 for _, _, row in table.placed_rows()]
+    by_columns = defaultdict[frozenset[str], dict[int, deque[int]]](dict)
+    for index in sorted(index for rest in equal.values() for index in rest):
+        filled = [name for name, cell in old[index].items() if not is_empty(cell)]
+        if filled and (written := _written(new_columns, index)):
+            columns = frozenset([*filled, *written])
+            by_columns[columns].setdefault(_row_key(old[index], columns), deque()).append(index)
+    fullest_first = sorted(by_columns, key=len, reverse=True)
+    for place, (_, _, row) in enumerate(table.placed_rows() if by_columns else ()):
+        if found[place] < 0:
+            alike = (by_columns[columns].get(_row_key(row, columns)) for columns in fullest_first)
+            found[place] = next((same.popleft() for same in alike if same), -1)
+    return found
+
+
+def _row_key(row: TableRow, columns: Iterable[str]) -> int:
+    return hash(frozenset((name, repr(row[name])) for name in columns if not is_empty(row.get(name))))
+
+
 def _written(columns: Columns, index: int) -> list[str]:
     return [name for name, cells in columns.items() if cells[index] is not None]
 
@@ -148,5 +174,6 @@ def _picked(columns: Columns, indices: Sequence[int]) -> Columns:
 
 
 def _free_path(path: Path, word: str) -> Path:
-    paths = (path.with_name(f"{word}{f'-{number}' * (number > 1)}-{path.name}") for number in count(1))
+    words = chain([word], (f"{word}-{number}" for number in count(2)))
+    paths = (path.with_name(f"{each}-{path.name}") for each in words)
     return next(other for other in paths if not other.exists())

@@ -8,7 +8,6 @@ import numpy as np
 
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.views import View, mapped
-from graftlm.tables.holdout.duplicates import firsts
 
 MIN_UNITS = 10  # With fewer groups of rows that can be split apart, every one is needed for training.
 
@@ -40,6 +39,12 @@ def rows_digest(examples: Sequence[Example]) -> str:
 def keys_of(examples: Sequence[Example]) -> np.ndarray:
     """Returns a number for each example, which is equal for equal inputs."""
     return np.fromiter((int(example.key[:16], 16) for example in examples), np.uint64, len(examples))
+
+
+def firsts(values: np.ndarray) -> np.ndarray:
+    """Returns for each value the index at which it first occurs."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
 
 
 def has_few_inputs(rows: int, distinct: int) -> bool:

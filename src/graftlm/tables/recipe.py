@@ -18,5 +18,5 @@ class Recipe(Settings):
     media: dict[str, str] = {}  # By column: where its files were, relative to the table unless --media said otherwise.
 
 
-# Folders before format 5 have this. Their tables only gain the search for missing files, and rows that quotes hid.
+# It takes a table's rows and cells as they are. Only missing files, hidden rows and further headings are looked for.
 PLAIN = Recipe(as_is=[name for name in RECOGNISED if name not in ("media", "quotes", "headings")])

@@ -7,29 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.settings import Reading
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.core.messages import note
 from graftlm.core.paths import user_path
 from graftlm.core.views import View
-from graftlm.tables.io.first_pass import profile
+from graftlm.tables.io.first_pass import first_pass
 from graftlm.tables.io.media_finder import MediaFinder
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.io.sources.find import names_in
 from graftlm.tables.io.sources.remote import is_remote, mirror
-from graftlm.tables.layouts.base import Layout, Wanted, in_turn
+from graftlm.tables.layouts.base import Layout, Wanted, add_columns, in_turn
 from graftlm.tables.layouts.chat import Chat
 from graftlm.tables.layouts.nested import Nested
 from graftlm.tables.layouts.packed import Packed
 from graftlm.tables.layouts.shop import Shop
 from graftlm.tables.layouts.spans import Spans
-from graftlm.tables.layouts.where import Unordered, parse_where
+from graftlm.tables.layouts.where import parse_where
 from graftlm.tables.recipe import Recipe
-from graftlm.tables.table import PlacedRow, Table, check_width, fold, match_column
+from graftlm.tables.table import PlacedRow, Table, check_width, match_column
 
 # Each is recognised in the rows that those before it give.
-LAYOUTS: dict[str, type[Layout]] = {"shop": Shop, "chat": Chat, "nested": Nested, "packed": Packed, "spans": Spans}
-
-Rows = Callable[[Table, Table], Iterator[PlacedRow]]
+LAYOUTS: dict[Any, type[Layout]] = {"shop": Shop, "chat": Chat, "nested": Nested, "packed": Packed, "spans": Spans}
 
 
 def open_table(
@@ -41,125 +39,105 @@ def open_table(
     """
     if isinstance(data, Table):
         return data
-    recipe = how if isinstance(how, Recipe) else Recipe(header=reading.header)
-    reading = reading.replace(as_is=[*recipe.as_is, *reading.as_is])
-    inputs = [name for name in recipe.header if fold(name) not in map(fold, [recipe.target, *recipe.more_targets])]
-    stored = {"headers": [recipe.header, inputs], "separator": recipe.separator, "sides": recipe.sides}
-    stored = stored if how is recipe and recipe.header else {}
-    table = read_table(data, reading, [*expect, *recipe.sources], whole, split=split, **stored)
+    stored = how if isinstance(how, Recipe) else Recipe()
+    reading = reading.replace(as_is=[*stored.as_is, *reading.as_is])
+    table = read_table(data, reading, [*expect, *stored.sources], whole, split=split, recipe=stored)
     for message in table.notes:
         note(message)
-    table.recipe = recipe.replace(as_is=reading.as_is)
-    table.media = _media_finder(reading, recipe, from_files=bool(names := names_in(data)))
-    table.media.named = next((path for path in map(user_path, names[:1]) if path.is_dir()), None)
-    table = _with_layouts(table, expect) if isinstance(how, Recipe) else _recognised(table, expect, how)
-    return _picked(table, reading.where, expect) if reading.where is not None else table
+    table.recipe = stored.replace(as_is=reading.as_is)
+    table.media = _media_finder(table, reading, names_in(data))
+    table = _with_layouts(table, expect) if isinstance(how, Recipe) else _recognised(table, reading, expect, how)
+    return _picked(table, reading.where, expect)
 
 
 def shape_row(table: Table, reading: Reading, recipe: Recipe) -> Table:
     """Applies a model's recipe to a table that holds one row from Python, the command line or a request."""
     table.recipe = recipe.replace(as_is=[*recipe.as_is, *reading.as_is])
-    table.media = _media_finder(reading, recipe, from_files=False)
-    table = _with_layouts(table, (), silent=True)
-    return _picked(table, reading.where, ()) if reading.where is not None else table
+    table.media = _media_finder(table, reading, names=[])
+    return _picked(_with_layouts(table, (), silent=True), reading.where, ())
 
 
 def layouts_of(recipe: Recipe) -> dict[str, Layout]:
     return {name: LAYOUTS[name].parse(options) for name, options in recipe.layouts.items() if name not in recipe.as_is}
 
 
-def _media_finder(reading: Reading, recipe: Recipe, from_files: bool) -> MediaFinder:
+def _media_finder(table: Table, reading: Reading, names: list[str]) -> MediaFinder:
+    """`names` are the paths or addresses that the table was read from."""
     given: Path | None = None
     if reading.media is not None:
         given = mirror(reading.media)[0] if is_remote(reading.media) else user_path(reading.media)
         if not given.is_dir():
-            raise GraftError(
-                f"--media {reading.media} is no folder. Name the folder that holds the pictures or sounds."
-            )
-    searches = "media" not in (*recipe.as_is, *reading.as_is)
-    return MediaFinder(given, recipe.media, searches, searches and from_files, reading.download)
+            fix = "Give --media the folder that holds the pictures or sounds."
+            raise SettingError(f"{reading.media} is no folder.", fix)
+    named = next((path for path in map(user_path, names[:1]) if path.is_dir()), None)
+    searches = table.recognises("media")
+    return MediaFinder(given, table.recipe.media, searches, searches and bool(names), reading.download, named)
 
 
-def _recognised(table: Table, expect: Sequence[str], wanted: Wanted) -> Table:
-    recipe = table.recipe or Recipe()
-    recipe = recipe.replace(sides=table.sides, header=list(table.sides.values())) if table.sides else recipe
-    if recipe.header:
-        recipe = recipe.replace(separator=table.delimiter, target=wanted.target, more_targets=list(wanted.more_targets))
-    own_columns = table.columns
+def _recognised(table: Table, reading: Reading, expect: Sequence[str], wanted: Wanted) -> Table:
+    own_columns, targets = table.columns, {"target": wanted.target, "more_targets": list(wanted.more_targets)}
+    if header := list(table.sides.values()) or reading.header:
+        table.recipe = table.recipe.replace(header=header, sides=table.sides, separator=table.delimiter, **targets)
     for name, kind in LAYOUTS.items():
-        if table.recognises(name) and (layout := kind.recognise(table, wanted)):  # type: ignore[arg-type]
-            recipe = recipe.replace(layouts=recipe.layouts | {name: layout.model_dump()})
-            table.recipe = recipe
+        if table.recognises(name) and (layout := kind.recognise(table, wanted)):
+            table.recipe = table.recipe.replace(layouts=table.recipe.layouts | {name: layout.model_dump()})
             table = _with_layout(table, name, layout, expect, silent=False)
-    # A new table's header is known by the columns that the inputs are made from.
-    table.recipe = recipe.replace(
-        sources=[name for name in own_columns if name in table.set_aside][:20] if recipe.layouts else []
-    )
+    if table.recipe.layouts:  # A new table's header is known by the columns that the inputs are made from.
+        table.recipe = table.recipe.replace(sources=[name for name in own_columns if name in table.set_aside][:20])
     return table
 
 
 def _with_layouts(table: Table, expect: Sequence[str], silent: bool = False) -> Table:
-    for name, layout in layouts_of(table.recipe or Recipe()).items():
+    for name, layout in layouts_of(table.recipe).items():
         if layout.applies_to(table):
             table = _with_layout(table, name, layout, expect, silent)
     return table
 
 
 def _with_layout(table: Table, name: str, layout: Layout, expect: Sequence[str], silent: bool) -> Table:
-    def renumbered(table: Table, shaped: Table) -> Iterator[PlacedRow]:
+    def renumbered(shaped: Table) -> Iterator[PlacedRow]:
         return ((number, line, cells) for number, (_, line, cells) in enumerate(layout.rows(table, shaped), 1))
 
     if isinstance(layout, Nested) and layout.unrolled:  # Its rows are a table of their own.
         shaped = replace(_derived(table, renumbered, expect), source=None, file=None, layout=None, shards=[])
         shaped.unrolled_from = table.source or table, partial(layout.rolled_up, table)
     else:
-        shaped = _derived(table, layout.rows, expect)
+        shaped = _derived(table, partial(layout.rows, table), expect)
     if not silent:
         shaped.note_once(f"{table.name}: {layout.describe(table, shaped)}. --as-is {name} turns that off.")
     return shaped
 
 
-def _derived(table: Table, rows: Rows, expect: Sequence[str]) -> Table:
+def _derived(table: Table, rows: Callable[[Table], Iterator[PlacedRow]], expect: Sequence[str]) -> Table:
     """Returns the table of `rows`, which is large if `table` is and they are still many."""
 
     def start() -> Table:
-        copies: Any = {
-            "columns": list(table.columns),
-            "set_aside": dict(table.set_aside),
-            "never_numbers": set(table.never_numbers),
-        }
+        copies: Any = {name: getattr(table, name).copy() for name in ("columns", "set_aside", "never_numbers")}
         return replace(table.with_placed([]), totals={}, source=table.source or table, **copies)
 
     def with_columns() -> Iterator[PlacedRow]:
         known = set[str]()
-        for row in rows(table, shaped):
+        for row in rows(shaped):
             if not known.issuperset(row[2]):
+                add_columns(shaped, row[2])
                 known.update(shaped.columns)
-                shaped.columns += [name for name in row[2] if name not in known]
-                known.update(row[2])
                 check_width(len(known), table.name)
             yield row
 
     shaped = start()
     if table.is_large:
-        return profile(shaped, with_columns(), lambda: rows(table, start()), expect)
+        return first_pass(shaped, with_columns(), lambda: rows(start()), expect)
     return shaped.with_placed(list(with_columns()))
 
 
-def _picked(table: Table, expression: str, expect: Sequence[str]) -> Table:
-    test = parse_where(expression, table)
-
-    def rows(table: Table, _: Table) -> Iterator[PlacedRow]:
-        for number, line, cells in table.placed_rows():
-            try:
-                if cells and test(cells):
-                    yield number, line, cells
-            except Unordered as error:
-                raise table.error(number, line, *error.args) from None
-
-    picked = _derived(table, rows, expect)
+def _picked(table: Table, condition: str | None, expect: Sequence[str]) -> Table:
+    if condition is None:
+        return table
+    test = parse_where(condition, table)
+    picked = _derived(table, lambda _: (row for row in table.placed_rows() if row[2] and test(row)), expect)
     if not picked.length:
-        raise GraftError(f"No row of {table.name} meets --where {expression!r}. Check the values' spelling and case.")
+        fix = "Check the spelling and the case of the values in --where."
+        raise SettingError(f"No row of {table.name} meets the condition {condition!r}.", fix)
     picked.note_once(f"{table.name}: --where picked {picked.length} of {table.length} rows.")
     return picked
 
@@ -167,7 +145,7 @@ def _picked(table: Table, expression: str, expect: Sequence[str]) -> Table:
 def as_in_file(table: Table, columns: Mapping[str, Sequence[Any]], is_plain_text: bool) -> dict[str, Sequence[Any]]:
     """Returns new `columns` as they go into the table's own file, where a text may be part of a larger cell."""
     file, written = table.source or table, dict[str, Sequence[Any]]()
-    layouts = layouts_of(table.recipe or Recipe()).values() if table.source else ()
+    layouts = layouts_of(table.recipe).values() if table.source else ()
     fills: dict[str, list[Any]] = {}  # Several targets may be fields of one cell.
     for name, values in columns.items():
         fillings = (layout.filling(name, is_plain_text) for layout in layouts if name in table.columns)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from graftlm.core.cells import Formatted, fingerprint
+from graftlm.tables.examples import firsts
 
 GRAM, BANDS, BAND = 5, 10, 3
 ALIKE = 0.7  # Two texts are near duplicates if this share of their minima agree.
@@ -39,10 +40,7 @@ class Sketches:
 
         rows, references = [example.inputs for example in examples], [example.references for example in examples]
         if not set(map(type, chain.from_iterable([row.values() for row in rows]))) <= {str, Formatted}:
-            rows = [
-                {name: cell if isinstance(cell, str) else fingerprint(cell) for name, cell in row.items()}
-                for row in rows
-            ]
+            rows = [{name: _as_text(cell) for name, cell in row.items()} for row in rows]
         put("keys", keys := [hash(tuple(row.items())) for row in rows])
         put("rows", map(hash, zip(keys, map(tuple, references), strict=True)))
         put("groups", [0 if example.group is None else hash(example.group) | 1 for example in examples])
@@ -51,12 +49,11 @@ class Sketches:
         put("texts", map(hash, texts))
         put("letters", map(len, texts))
         put("inputs", map(hash, inputs))
-        owners = np.arange(self.count, self.count + len(examples))
-        for name, some, least in (("text", texts, NEAR_TEXT_LETTERS), ("input", inputs, NEAR_INPUT_LETTERS)):
+        numbers = np.arange(self.count, self.count + len(examples))
+        of_texts = "text", texts, NEAR_TEXT_LETTERS, numbers.repeat(self._parts["counts"][-1])
+        for name, some, least, owners in (of_texts, ("input", inputs, NEAR_INPUT_LETTERS, numbers)):
             long = [place for place, text in enumerate(some) if len(text) >= least]
-            self._parts[f"{name} owners"].append(
-                (owners if name == "input" else owners.repeat(self._parts["counts"][-1]))[long]
-            )
+            self._parts[f"{name} owners"].append(owners[long])
             self._parts[f"{name} minima"].append(_minima([some[place] for place in long]))
         self.count += len(examples)
 
@@ -95,10 +92,8 @@ def count_distinct(values: np.ndarray) -> int:
     return int((ordered[1:] != ordered[:-1]).sum()) + bool(len(values))
 
 
-def firsts(values: np.ndarray) -> np.ndarray:
-    """Returns for each value the index at which it first occurs."""
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return first[inverse]
+def _as_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else fingerprint(cell)
 
 
 def _letters(texts: Iterable[str]) -> list[bytes]:
@@ -113,10 +108,8 @@ def _minima(texts: Sequence[bytes]) -> np.ndarray:
         some = texts[start : start + 256]
         data = gap + gap.join(some) + bytes(8)
         words: np.ndarray = np.ndarray(len(data) - 8, "<u8", data, strides=(1,))
-        grams = (
-            (words << np.uint64(64 - 8 * GRAM) >> np.uint64(64 - 8 * GRAM)) * np.uint64(0x9E3779B97F4A7C15)
-            >> np.uint64(32)
-        ).astype(np.uint32)
+        grams = words & np.uint64(2 ** (8 * GRAM) - 1)
+        grams = (grams * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)).astype(np.uint32)
         starts = np.cumsum([0, *(len(gap) + len(text) for text in some[:-1])])
         for place, factor in enumerate(_FACTORS):
             minima[start : start + 256, place] = np.minimum.reduceat(grams * factor, starts)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graftlm.tables.examples import MIN_UNITS, Example
-from graftlm.tables.holdout.duplicates import Links, Sketches, count_distinct, firsts
-from graftlm.tables.schema.kinds import is_short
+from graftlm.tables.examples import MIN_UNITS, Example, firsts
+from graftlm.tables.holdout.duplicates import Links, Sketches, count_distinct
+from graftlm.tables.values.texts import is_short
 
 MAX_VALID_ROWS = 1000
 
@@ -19,29 +19,30 @@ class Split(NamedTuple):
     too_alike: bool = False  # Whether shared texts tie so many together that they could not be kept apart.
 
 
-def split(marks: Sketches, share: float, few_inputs: bool, seed: int, by_text: bool = True) -> Split:
+def split(sketches: Sketches, share: float, few_inputs: bool, seed: int, by_text: bool = True) -> Split:
     """A group stays on one side, and so do equal inputs unless there are few, and with `by_text` near duplicates."""
-    nothing = np.zeros(marks.count, bool)
-    if not share or marks.count < MIN_UNITS:
+    nothing = np.zeros(sketches.count, bool)
+    if not share or sketches.count < MIN_UNITS:
         return Split(nothing)
-    links = [marks.same_group(), *([] if few_inputs else [marks.same_inputs()])]
-    roots = plain = _roots(marks.count, links)
+    links = [sketches.same_group(), *([] if few_inputs else [sketches.same_inputs()])]
+    roots = plain = _roots(sketches.count, links)
     too_alike = False
-    for more in (marks.same_text, marks.near_texts, *[marks.near_inputs] * (not few_inputs)) if by_text else ():
-        sizes = np.bincount(joined := _roots(marks.count, [*links, new := more()]))
+    ties = [sketches.same_text, sketches.near_texts, *([] if few_inputs else [sketches.near_inputs])]
+    for more in ties if by_text else ():
+        sizes = np.bincount(joined := _roots(sketches.count, [*links, new := more()]))
         # Texts from a template are all alike. Nothing could be held out if that counted.
-        if np.count_nonzero(sizes) >= MIN_UNITS and sizes.max() <= max(marks.count / 2, np.bincount(roots).max()):
+        if np.count_nonzero(sizes) >= MIN_UNITS and sizes.max() <= max(sketches.count / 2, np.bincount(roots).max()):
             links, roots = [*links, new], joined
-        elif more == marks.same_text:
+        elif more == sketches.same_text:
             too_alike = not few_inputs and not np.array_equal(joined, roots)
     sizes = np.bincount(roots)
     units = np.flatnonzero(sizes)
-    if len(units) < (2 if marks["groups"].any() else MIN_UNITS):
+    if len(units) < (2 if sketches["groups"].any() else MIN_UNITS):
         return Split(nothing)
     alike = count_distinct(plain) - len(units)
     order = units.tolist()
     random.Random(seed).shuffle(order)
-    wanted = min(MAX_VALID_ROWS, max(1, round(share * marks.count)))
+    wanted = min(MAX_VALID_ROWS, max(1, round(share * sketches.count)))
     chosen, count = [], 0
     for unit in order[1:]:
         if count >= wanted:
@@ -66,13 +67,12 @@ def _roots(count: int, links: Sequence[Links]) -> np.ndarray:
 def overlap(train: Sequence[Example], valid: Sequence[Example], few_inputs: bool) -> list[Example]:
     """Returns the validation rows that training would give away."""
 
-    def marks(example: Example) -> set[tuple[str, ...]]:
-        keys: set[tuple[str, ...]] = (
-            {(example.key, text) for text in example.references} if few_inputs else {(example.key,)}
-        )
-        keys |= {("text", text) for text in example.references if not is_short(text)}
+    def traits(example: Example) -> set[tuple[str, ...]]:
+        texts, keys = example.references, set[tuple[str, ...]]()
+        keys |= {(example.key, text) for text in texts} if few_inputs else {(example.key,)}
+        keys |= {("text", text) for text in texts if not is_short(text)}
         return {*keys, ("group", example.group)} if example.group is not None else keys
 
-    theirs = {mark for example in valid for mark in marks(example)}
-    seen = {mark for example in train for mark in marks(example) & theirs}
-    return [example for example in valid if marks(example) & seen]
+    theirs = {trait for example in valid for trait in traits(example)}
+    seen = {trait for example in train for trait in traits(example) & theirs}
+    return [example for example in valid if traits(example) & seen]

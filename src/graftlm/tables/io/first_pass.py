@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from graftlm.core.cells import is_empty, listed_texts
 from graftlm.core.views import SAMPLE
-from graftlm.tables.schema.kinds import MAX_LABELS, is_short, is_word
 from graftlm.tables.table import PlacedRow, Table, Totals, batched, cell_size, match_column, row_size
-from graftlm.tables.values.numbers import SHAPE_CHARACTERS, mark_clue, shapes_of
+from graftlm.tables.values.numbers import SHAPE_CHARACTERS, is_word, mark_clue, shapes_of
+from graftlm.tables.values.texts import MAX_LABELS, is_short
 
 LARGE_BYTES = 128 * 2**20  # A table is large if its cells take more, or if it has more than `SAMPLE` rows.
 SAMPLE_BYTES = 16 * 2**20
@@ -21,7 +21,7 @@ MAX_HASHES = 4096
 MAX_WORD_SHAPES = 1000  # A column with more is not one of numbers or dates, so its shapes no longer matter.
 
 
-def profile(
+def first_pass(
     table: Table, rows: Iterator[PlacedRow], read_again: Callable[[], Iterator[PlacedRow]], expect: Sequence[str]
 ) -> Table:
     """Returns `table` with all of `rows` if they are few, and otherwise as a large table with a sample of them."""
@@ -34,7 +34,7 @@ def profile(
     return table.with_placed(first_rows)
 
 
-class _Column:
+class _Census:
     """Counts a column's cells, and finds the few that a random sample would miss but that decide its kind."""
 
     def __init__(self) -> None:
@@ -82,7 +82,8 @@ class _Column:
                 return
             if text not in self.values:
                 self.values.add(text)
-                self.traits |= set() if is_short(text) else {"long"}
+                if not is_short(text):
+                    self.traits.add("long")
                 yield text
 
     def _new_shapes(self, texts: list[str]) -> Iterator[str]:
@@ -114,7 +115,7 @@ class _Kept(NamedTuple):
 
 
 def _sample(table: Table, rows: Iterable[PlacedRow], target: str) -> Table:
-    rng, columns, kept = random.Random(0), defaultdict[str, _Column](_Column), list[_Kept]()
+    rng, columns, kept = random.Random(0), defaultdict[str, _Census](_Census), list[_Kept]()
     share, length, size, thinned_at = 1.0, 0, 0, 1.0
     for chunk in batched(rows):
         target, rare = match_column(target, table.columns) or target, defaultdict[int, list[str]](list)

@@ -8,10 +8,11 @@ from math import inf
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import is_empty, to_text
+from graftlm.core.errors import Remark
 from graftlm.core.messages import shorten
 from graftlm.tables.io.headings import SURE, evidence
-from graftlm.tables.io.table_file import Request
-from graftlm.tables.table import NumberedRow, Table, check_distinct, column_name, fold
+from graftlm.tables.io.table_file import ReadRequest
+from graftlm.tables.table import NumberedRow, Table, check_distinct, column_name, fold, most
 
 MAX_TITLE_ROWS = 30
 MAX_HEADINGS = 5  # So many lines of labels, keys, units or advice may follow the first line of names.
@@ -68,7 +69,7 @@ def count_expected(record: Record, expect: Sequence[str]) -> int:
     return len({fold(name) for name in expect} & set(map(fold, record.names)))
 
 
-def choose_header(grid: Iterable[Record], request: Request) -> Header | None:
+def choose_header(grid: Iterable[Record], request: ReadRequest) -> Header | None:
     """Returns the file's own header, or else the names that the user or the model has for a file without one."""
     several = "headings" not in request.reading.as_is
     if not (request.reading.header or request.headers):
@@ -80,7 +81,7 @@ def choose_header(grid: Iterable[Record], request: Request) -> Header | None:
         is_typed = count_expected(filled[0], names) == len(names)
         return Header.of(Record(filled[0].line if is_typed else 0, names))
     own = find_header(records, [*request.expect, *request.headers[0]], several)
-    if own and count_expected(own, [*request.expect, *request.headers[0]]):
+    if own and own.is_certain:
         return own
     fitting = (names for names in request.headers if len(names) in (1, len(filled[0].cells)))
     return next((Header.of(Record(0, names)) for names in fitting), own)
@@ -98,6 +99,8 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
             candidates.append(index)
         elif len(candidates) > MAX_TITLE_ROWS and index >= candidates[-1] + ROWS_TO_FIT:
             break
+    if not candidates:
+        return None
     best, best_score, widest, has_names = None, (0, 0), 0, False
     for index in candidates:
         matches, width = count_expected(records[index], expect), len(records[index].filled)
@@ -107,8 +110,6 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
             best, best_score = index, (matches, width)
         widest = max(widest, width)
         has_names = has_names or not any(map(_IN_TITLE.search, records[index].names))
-    if not candidates:
-        return None
     if not several:
         return Header.of(records[_header_by_shape(records, candidates) if best is None else best], expect=expect)
     first = _header_by_shape(records, candidates[_count_titles(records, candidates) :]) if best is None else best
@@ -154,9 +155,8 @@ def _count_headings(records: Sequence[Record], index: int, expect: Sequence[str]
             return False
         # It names what the line above leaves unnamed, as below a group's name. Only an index lacks a name otherwise.
         completes = bool(set(record.filled) - {0, *above.filled}) and _could_be_names(record)
-        leaves_most = len(set(above.filled) - set(record.filled)) >= len(above.filled) / 2
-        is_part = completes and (leaves_most or (found >= 1 and not count_expected(above, expect)))
         gaps = len(set(above.filled) - set(record.filled))  # A row has them more often than a heading does.
+        is_part = completes and (gaps >= len(above.filled) / 2 or (found >= 1 and not count_expected(above, expect)))
         return is_part or found + 2 * count_expected(record, expect) - gaps >= SURE
 
     lines = list(takewhile(lambda record: not record.blank, records[index + 1 : index + 1 + MAX_HEADINGS]))
@@ -185,49 +185,39 @@ def _header_by_shape(records: Sequence[Record], candidates: list[int]) -> int:
 
 def _could_be_names(record: Record) -> bool:
     cells = [record.cells[position] for position in record.filled]
-    names = [cell for cell in cells if isinstance(cell, str) and len(cell) <= 80 and re.search(r"[^\W\d]", cell)]
+    are_names = most(isinstance(cell, str) and len(cell) <= 80 and re.search(r"[^\W\d]", cell) for cell in cells)
     # "Light, warm" under a lone name is a sentence that was split at its comma.
-    prose = all(isinstance(cell, str) and cell.startswith(" ") for cell in cells[1:])
-    return len(names) > len(cells) / 2 and not prose
+    return are_names and not all(isinstance(cell, str) and cell.startswith(" ") for cell in cells[1:])
 
 
 def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
-    header = records[index]
-    below = [record for record in records[index + 1 : index + ROWS_TO_FIT] if not record.blank]
-    first, last = header.filled[0], header.filled[-1]
-    fitting = sum(last < len(record.cells) and record.filled[-1] <= last for record in below)
-    return fitting > len(below) / 2 and len(header.filled) > (last - first + 1) / 2
+    filled, below = records[index].filled, _rows_below(records, index)
+    is_compact = len(filled) > (filled[-1] - filled[0] + 1) / 2
+    return is_compact and most(filled[-1] < len(row) and all(map(is_empty, row[filled[-1] + 1 :])) for row in below)
 
 
 def find_columns(table: Table, header: Header, grid: Iterable[Record]) -> dict[str, int]:
     """Sets the table's columns, and returns their positions. A column without a header counts if it has data."""
-    records = iter(grid)
+    records, took = iter(grid), f"took line {header.line} as the header, and skipped"
     above = takewhile(lambda record: record.line < header.line, records) if header.line else ()
     if titles := [record for record in above if not record.blank]:
         first = shorten(to_text(titles[0].cells[titles[0].filled[0]]), 40)
-        table.notes.append(
-            f"{table.name}: took line {header.line} as the header, and skipped {len(titles)} title row(s) above it "
-            f"({first!r})."
-        )
+        table.add_note(f"{took} {len(titles)} title row(s) above it ({first!r}).")
     if header.end > header.line:
-        table.notes.append(
-            f"{table.name}: took line {header.line} as the header, and skipped the heading(s) below it, to line "
-            f"{header.end}. If those are data, pass --as-is headings."
-        )
+        fix = "If those are data, pass --as-is headings."
+        table.add_note(f"{took} the heading(s) below it, to line {header.end}.", fix)
     records = dropwhile(lambda record: record.line <= header.end, records)
     names = {position: name for position, name in enumerate(header.names) if name}
     nameless, below = set(range(len(header.cells))) - names.keys(), list(islice(records, ROWS_TO_FIT))
     with_data = {position for record in chain(below, records) for position in record.filled} if nameless else set()
     for position in sorted(nameless & with_data):
         names[position] = f"Unnamed: {position}"
-        table.notes.append(f"{table.name}: column {position + 1} has no header, so it is {names[position]!r}.")
+        table.add_note(f"column {position + 1} has no header, so it is {names[position]!r}.")
     table.columns, table.lists_are_text = [names[position] for position in sorted(names)], True
     if header.line and not header.is_certain and _looks_like_data(table.columns, below):
-        table.no_header = (
-            f"It seems to have no header, since line {header.line} looks like a row of data. "
-            f"Name its {len(names)} column(s) with --header NAME,NAME..."
-        )
-    check_distinct(table.columns, f"{table.name}, line {header.line}", table.no_header)
+        finding = f"It seems to have no header, since line {header.line} looks like a row of data."
+        table.no_header = Remark(finding, f"Name its {len(names)} column(s) with --header NAME,NAME...", "header")
+    check_distinct(table.columns, f"{table.name}, line {header.line}", table.header_error)
     return dict(zip(table.columns, sorted(names), strict=True))
 
 
@@ -236,9 +226,7 @@ def _looks_like_data(names: Sequence[str], below: Sequence[Record]) -> bool:
 
     def is_like_those_below(position: int, words: int) -> bool:
         cells = [record.cells[position] for record in below if position < len(record.cells)]
-        return (
-            sum(isinstance(cell, str) and words / 2 < len(cell.split()) < 2 * words for cell in cells) > len(cells) / 2
-        )
+        return most(isinstance(cell, str) and words / 2 < len(cell.split()) < 2 * words for cell in cells)
 
     counts = {position: words for position, name in enumerate(names[:50]) if (words := len(name.split())) > 2}
     return any(map(_DATA.fullmatch, names)) or any(is_like_those_below(*item) for item in counts.items())
@@ -249,16 +237,15 @@ def grid_rows(table: Table, header: Header, body: Iterable[Record], positions: d
     several = len(positions) > 1
     waiting: list[NumberedRow] = []  # A blank row waits here until data follows it.
     repeats: list[int] = []
-    last = None  # This is the number and the row of the last row with data.
     count = skipped = 0
+    row: NumberedRow = 0, {}  # The last one with data.
     names = list(positions)
     width = len(names) if max(positions.values(), default=0) == len(names) - 1 else -1  # Only if each has a name.
     for line, cells in dropwhile(lambda record: record.line <= header.end, body):
         blank = not (cells and type(cells[0]) is str and cells[0].strip()) and all(map(is_empty, cells))
         if count and len(cells) == width and not (blank or waiting or cells in header.headings):
             count += 1  # Nearly every row takes this short way.
-            last = count, (line, dict(zip(names, cells)))  # noqa: B905 (A keyword makes the call twice as slow.)
-            yield last[1]
+            yield (row := (line, dict(zip(names, cells))))  # noqa: B905 (A keyword makes the call twice as slow.)
             continue
         if several and not (cells or count or waiting):
             skipped += 1
@@ -267,24 +254,18 @@ def grid_rows(table: Table, header: Header, body: Iterable[Record], positions: d
         elif several and blank:
             waiting.append((line, {}))
         else:
-            waiting.append((line, {name: cells[at] if at < len(cells) else "" for name, at in positions.items()}))
-            last = count + len(waiting), waiting[-1]
+            row = line, {name: cells[at] if at < len(cells) else "" for name, at in positions.items()}
+            waiting.append(row)
         # A lone quoted empty cell is how programs write an empty row of a one-column file, so that one is meant.
         if not blank or (not several and cells == [""]):
             yield from waiting
             count += len(waiting)
             waiting = []
     if repeats:
-        table.notes.append(f"{table.name}: skipped {len(repeats)} repeat(s) of the header, from line {repeats[0]}.")
+        table.add_note(f"skipped {len(repeats)} repeat(s) of the header, from line {repeats[0]}.")
     if skipped or waiting:
-        table.notes.append(f"{table.name}: skipped {skipped + len(waiting)} blank row(s) before or after the data.")
-    if several and last and count > 1:
-        _note_totals(table, *last)
-
-
-def _note_totals(table: Table, number: int, row: NumberedRow) -> None:
-    """A row of totals stays, since it may be real."""
-    cells = [cell for cell in row[1].values() if not is_empty(cell)]
-    if 0 < len(cells) < len(table.columns) and isinstance(cells[0], str) and _TOTAL.fullmatch(cells[0].strip()):
-        place = table.place(number, row[0])
+        table.add_note(f"skipped {skipped + len(waiting)} blank row(s) before or after the data.")
+    filled = [cell for cell in row[1].values() if not is_empty(cell)]
+    if count > 1 and 0 < len(filled) < len(names) and _TOTAL.fullmatch(str(filled[0]).strip()):  # It may be real.
+        place = table.place(count, row[0])
         table.notes.append(f"{place} looks like a row of totals. It was read as data: delete it if not.")

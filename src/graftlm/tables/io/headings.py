@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, Literal
 
-from graftlm.core.cells import is_empty, to_text
 from graftlm.tables.values.numbers import is_gap
+from graftlm.tables.values.plain import text_or_blank
 
 SURE = 3  # This much evidence makes a line a heading by itself. A true row may well have two odd cells.
 _COLUMNS, _CHARACTERS = 60, 200  # No more of a line, and of a cell, is looked at.
@@ -65,7 +65,7 @@ def _vote(cell: str, name: str, column: list[str]) -> Literal["name", "short", "
 
 
 def _text(cells: Sequence[Any], position: int) -> str:
-    return "" if position >= len(cells) or is_empty(cells[position]) else to_text(cells[position])[:_CHARACTERS].strip()
+    return text_or_blank(cells[position])[:_CHARACTERS].strip() if position < len(cells) else ""
 
 
 def _words(text: str) -> set[str]:

@@ -10,11 +10,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from graftlm.core.cells import Span, is_empty, is_number
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, Remark
 from graftlm.media.files import find_file, is_data_uri, is_url, split_names
 from graftlm.media.kinds import kind_by_column, kind_by_extension
 from graftlm.tables.io.sources.base import files_below
-from graftlm.tables.table import Table
+from graftlm.tables.table import Table, most, spread
 
 DEPTH, MAX_ENTRIES = 6, 2_000_000
 MAX_ENTRIES_FOR_IDS = 200_000  # Any column of ids starts a search, so that one is kept short.
@@ -25,7 +25,7 @@ Index = dict[str, list[str]]  # By a file's name, with and without its extension
 
 
 @dataclass(frozen=True)
-class Place:
+class MediaFolder:
     """Where a column's files are."""
 
     folder: Path
@@ -47,12 +47,10 @@ class MediaFinder:
     given: Path | None = None  # From --media.
     stored: dict[str, str] = field(default_factory=dict)  # Where training found each column's files.
     searches: bool = True
-    finds_ids: bool = (
-        True  # Whether a column of unknown kind may hold ids. Rows from Python have no folder of their own.
-    )
+    finds_ids: bool = True  # Whether a column of unknown kind may hold ids. Rows from Python have no folder.
     download: bool = False
     named: Path | None = None  # The folder that was given as the data. Its table may lie in a subfolder.
-    places: dict[str, Place | None] = field(default_factory=dict)
+    places: dict[str, MediaFolder | None] = field(default_factory=dict)
     indexes: dict[tuple[Path, int], Index] = field(default_factory=dict)
 
     def folders(self, table: Table) -> dict[str, str]:
@@ -65,16 +63,15 @@ class MediaFinder:
 
         return {column: stored(place.folder).as_posix() for column, place in self.places.items() if place}
 
-    def place(self, table: Table, column: str, is_media: bool) -> Place | None:
+    def place(self, table: Table, column: str, is_media: bool) -> MediaFolder | None:
         if column in self.places and (self.places[column] or not is_media):
             return self.places[column]
-        cells = [cell for cell in table.cells(column) if not is_empty(cell)]
-        some = cells[:: max(1, len(cells) // JUDGED_CELLS)]
-        listed = (name for cell in some for name in _names(cell, table.folder) or ())
+        cells = list(table.filled(column).values())
+        listed = (name for cell in spread(cells, JUDGED_CELLS) for name in _names(cell, table.folder) or ())
         has_copies = bool(self.given or column in self.stored)  # The files of URLs may have been downloaded to there.
         names = list(dict.fromkeys(_relative(name) if has_copies and is_url(name) else name for name in listed))
         names = list(filter(_is_path, names))
-        has_extensions = 2 * sum(bool(kind_by_extension(name)) for name in names) > len(names)
+        has_extensions = most(map(kind_by_extension, names))
         if not names or not (has_extensions or is_media or self._may_be_ids(table, column, cells)):
             return None
         self.places[column] = place = self._look(table, column, names, has_extensions or is_media)
@@ -103,37 +100,29 @@ class MediaFinder:
         has_digits = all(re.search(r"\d", text) for text in texts)
         return has_digits and bool(_NAMES_A_FILE.fullmatch(column) or not any(map(is_number, texts)))
 
-    def _look(self, table: Table, column: str, names: list[str], is_sure: bool) -> Place | None:
-        def fits(place: Place) -> bool:
-            return 2 * sum(bool(place.find(name)) for name in names) > len(names)
+    def _look(self, table: Table, column: str, names: list[str], is_sure: bool) -> MediaFolder | None:
+        def within(root: Path, max_entries: int) -> MediaFolder | None:
+            if most(map(MediaFolder(root).find, names)):
+                return MediaFolder(root)
+            return self._search(table, column, root, names, max_entries)
 
-        if self.given:
-            if fits(Place(self.given)):
-                return Place(self.given)
-            if place := self._search(table, column, self.given, names, MAX_ENTRIES):
-                return place
+        if self.given and (place := within(self.given, MAX_ENTRIES)):
+            return place
         homes = {table.folder, *(shard.folder for shard in table.shards)}
-        if not self.searches or 2 * sum(any(find_file(name, home) for home in homes) for name in names) > len(names):
+        if not self.searches or most(any(find_file(name, home) for home in homes) for name in names):
             return None
-        # A stored place of its own comes last: new files beside the table may be named like those of the training.
-        stored = [Path(self.stored[column])] if column in self.stored else []
-        near = [table.folder / folder for folder in stored if not folder.is_absolute()]
-        for root in (
-            *near,
-            table.folder,
-            *filter(None, [self.named]),
-            *(folder for folder in stored if folder.is_absolute()),
-        ):
-            if fits(Place(root)):
-                return Place(root)
-            if place := self._search(table, column, root, names, MAX_ENTRIES if is_sure else MAX_ENTRIES_FOR_IDS):
-                return place
-        return None
+        roots = [table.folder, self.named] if self.named else [table.folder]
+        if column in self.stored:
+            # A stored place of its own comes last: new files beside the table may be named like those of the training.
+            stored = Path(self.stored[column])
+            roots = [*roots, stored] if stored.is_absolute() else [table.folder / stored, *roots]
+        places = (within(root, MAX_ENTRIES if is_sure else MAX_ENTRIES_FOR_IDS) for root in roots)
+        return next(filter(None, places), None)
 
-    def _search(self, table: Table, column: str, root: Path, names: list[str], most: int) -> Place | None:
-        if (root, most) not in self.indexes:
-            self.indexes[root, most] = _index(root, most)
-        index = self.indexes[root, most]
+    def _search(self, table: Table, column: str, root: Path, names: list[str], limit: int) -> MediaFolder | None:
+        if (root, limit) not in self.indexes:
+            self.indexes[root, limit] = _index(root, limit)
+        index = self.indexes[root, limit]
         found = {name: _matches(index, _relative(name)) for name in names}
         counts = Counter(folder for matches in found.values() for folder in {folder for folder, _ in matches})
         anywhere = sum(map(bool, found.values()))
@@ -144,17 +133,15 @@ class MediaFinder:
         if len(fitting) == 1:
             files = [(name, file) for name in names for folder, file in found[name] if folder == fitting[0]]
             suffixes = Counter(file[len(_relative(name)) :] for name, file in files)
-            return Place(root / fitting[0], tuple(suffix for suffix, _ in suffixes.most_common() if suffix))
+            return MediaFolder(root / fitting[0], tuple(suffix for suffix, _ in suffixes.most_common() if suffix))
         if all(len(matches) < 2 for matches in found.values()):
-            return Place(root, index=index)
+            return MediaFolder(root, index=index)
         folders = " and ".join(str(root / folder) for folder in (fitting or sorted(counts))[:4])
-        raise SeveralPlaces(
-            f"{table.name}, column {column!r}: files with its names are in {folders}. Name the right folder with "
-            "--media, or add --as-is media if the column names no files."
-        )
+        fix = "Name the right folder with --media, or add --as-is media if the column names no files."
+        raise SeveralPlaces(f"{table.name}, column {column!r}: files with its names are in {folders}.", fix)
 
 
-class SeveralPlaces(GraftError):
+class SeveralPlaces(DataError):
     """More than one folder has a column's files."""
 
 
@@ -189,18 +176,18 @@ def located_cells(table: Table, column: str, indices: Sequence[int], is_media: b
     return list(map(locate, cells, homes))
 
 
-def why_unusable(table: Table, column: str) -> str | None:
+def why_unusable(table: Table, column: str) -> Remark | None:
     """Returns why none of a column's pictures can be read, if it names pictures and none can."""
-    filled = [index for index, row in enumerate(table.rows) if not is_empty(row.get(column))]
-    cells = located_cells(table, column, filled[:: max(1, len(filled) // JUDGED_CELLS)])
+    cells = located_cells(table, column, spread(list(table.filled(column)), JUDGED_CELLS))
     names = [name for cell in cells for name in _names(cell, table.folder) or ()]
     if not names or not all(kind_by_extension(re.split(r"[?#]", name)[0]) == "image" for name in names):
         return None
     if all(map(is_url, names)):
-        return None if table.media.download else "its pictures are URLs, which need --download or --media"
+        fix = "(--download or --media would supply them)"
+        return None if table.media.download else Remark("its pictures are web addresses", fix, "picture_urls")
     if any(find_file(name, table.folder) for name in names):
         return None
-    return "none of its pictures was found, and --media would name their folder"
+    return Remark("none of its pictures was found", "(--media would name their folder)", "pictures_not_found")
 
 
 def _names(cell: Any, folder: Path) -> list[str] | None:
@@ -229,9 +216,9 @@ def _relative(name: str) -> str:
     return name.strip().replace("\\", "/").removeprefix("./").lstrip("/")
 
 
-def _index(root: Path, most: int) -> Index:
+def _index(root: Path, limit: int) -> Index:
     index = defaultdict(list)
-    for path in files_below(root, DEPTH, most):
+    for path in files_below(root, DEPTH, limit):
         if kind := kind_by_extension(path):
             name = path.rpartition("/")[2]
             index[name].append(path)

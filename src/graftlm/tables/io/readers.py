@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.config.settings import Reading
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, Remark
 from graftlm.core.messages import shorten
-from graftlm.tables.io.first_pass import profile
+from graftlm.tables.io.first_pass import first_pass
 from graftlm.tables.io.sources.file import binary_format
 from graftlm.tables.io.sources.find import find_source, local_paths
-from graftlm.tables.io.table_file import Request, TableFile
+from graftlm.tables.io.table_file import ReadRequest, TableFile
 from graftlm.tables.table import NumberedRow, PlacedRow, Table, check_distinct, check_width, column_name, fold
 
 
@@ -21,25 +21,28 @@ def read_table(
     """Reads a path or several, an address, a DataFrame, a Hugging Face Dataset, an Arrow table or a list of dicts.
 
     `expect` names columns that the caller will look for, the target first, and `wanted` holds the other fields of a
-    `Request`. Unless the table is wanted `whole`, a large one stays where it is, and is read again by `Table.chunks`.
+    `ReadRequest`. Unless the table is wanted `whole`, a large one stays where it is, and `Table.chunks` reads it again.
     """
     if isinstance(data, Table):
         return data
-    request = Request(reading or Reading(), expect, **wanted)
+    request = ReadRequest(reading or Reading(), expect, **wanted)
     source = find_source(data, request)
-    table = Table(source.name, folder=source.folder, notes=source.notes, splits=source.splits, file=source.file)
+    notes = [source.split_note, *source.notes] if source.split_note else source.notes
+    table = Table(source.name, folder=source.folder, notes=notes, splits=source.splits, file=source.file)
 
-    def read_again() -> Iterator[PlacedRow]:
-        scratch = Table(table.name)  # It takes the notes, which the first pass has already given.
-        return _with_clean_keys(scratch, source.read(scratch), request.reading.header)
+    def read(into: Table) -> Iterator[PlacedRow]:
+        return _with_clean_keys(into, source.read(into), request.reading.header)
 
-    rows = _with_clean_keys(table, source.read(table), request.reading.header)
-    table = profile(table, rows, read_again, expect) if source.streams and not whole else table.with_placed(list(rows))
+    if whole or not source.streams:
+        table = table.with_placed(list(read(table)))
+    else:  # Later passes leave their notes in a table of their own, since the first has already given them.
+        table = first_pass(table, read(table), lambda: read(Table(source.name)), expect)
     if table.is_large:
-        table.notes.append(f"{table.name} has {table.length:,} rows, so it is read in pieces and kept on the disk.")
+        finding = f"{table.name} has {table.length:,} rows, so it is read in pieces and kept on the disk."
+        table.notes.append(Remark(finding, code="large_table"))
     if not table.length:
         detail = " below its header" if table.columns else ""
-        raise GraftError(f"{table.name} has no rows{detail}. Give a table with a row for each example.")
+        raise DataError(f"{table.name} has no rows{detail}.", "Give a table with a row for each example.")
     return table
 
 
@@ -50,12 +53,12 @@ def read_row(row: Mapping[Any, Any]) -> Table:
 
 def read_lines(path: Path, column: str, reading: Reading) -> Table:
     """Reads a file with no header and a text on each line, as a table of one column."""
-    source = TableFile(path if len(found := local_paths(str(path))) > 1 else found[0], Request(reading))
+    source = TableFile(path if len(found := local_paths(str(path))) > 1 else found[0], ReadRequest(reading))
     if binary := binary_format(source):
-        raise GraftError(f"{path} is a {binary.name} file, not plain text. Give it its own extension.")
+        raise DataError(f"{path} is a {binary.name} file, not plain text.", "Give it its own extension.")
     lines = "".join(source.text.lines()).removesuffix("\n").split("\n")
     table = Table(str(path), [column], notes=source.text.notes)
-    return table.with_rows([(number, {column: line}) for number, line in enumerate(lines, 1)])
+    return table.with_placed([(number, number, {column: line}) for number, line in enumerate(lines, 1)])
 
 
 def _with_clean_keys(table: Table, rows: Iterable[NumberedRow], header: Sequence[str] = ()) -> Iterator[PlacedRow]:
@@ -72,12 +75,11 @@ def _with_clean_keys(table: Table, rows: Iterable[NumberedRow], header: Sequence
         if isinstance(row, list | tuple) and len(row) == len(header):
             row = dict(zip(header, row, strict=True))
         if not isinstance(row, Mapping):
-            raise GraftError(
-                f"{table.place(number, line)}: {shorten(repr(row), 40)} is not a row. "
-                'Write each row with its column names: {"column": "value"}.'
-                + " Or give a name for each of its cells with --header."
-                * isinstance(row, list | tuple)
-            )
+            fault = f"{table.place(number, line)}: {shorten(repr(row), 40)} is not a row."
+            fix = 'Write each row with its column names: {"column": "value"}.'
+            if isinstance(row, list | tuple):
+                raise DataError(fault, f"{fix} Or give a name for each of its cells with --header.", "header")
+            raise DataError(fault, fix)
         if new := [key for key in row if key not in names]:
             check_width(len(names) + len(new), table.name)
             columns.update(table.columns[len(columns) :])
@@ -85,7 +87,7 @@ def _with_clean_keys(table: Table, rows: Iterable[NumberedRow], header: Sequence
             try:
                 name = names[key] = column_name(key) or f"Unnamed: {len(names)}"
             except ValueError as error:
-                raise GraftError(f"{table.place(number, line)}, the key {shorten(repr(key))}: {error}.") from None
+                raise DataError(f"{table.place(number, line)}, the key {shorten(repr(key))}: {error}.") from None
             clean |= {name} if name == key else set()
             if name not in columns:
                 table.columns.append(name)
@@ -101,4 +103,4 @@ def _with_clean_keys(table: Table, rows: Iterable[NumberedRow], header: Sequence
         never_together = {pair: place for pair, place in never_together.items() if not set(pair) <= cells.keys()}
         yield number, line, cells
     for (name, earlier), place in never_together.items():
-        raise GraftError(f"{place} has the key {name!r}, and earlier rows {earlier!r}. Use one of them.")
+        raise DataError(f"{place} has the key {name!r}, and earlier rows {earlier!r}.", "Use one of them.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import IO, NamedTuple
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import OutputError
 from graftlm.tables.io.table_file import Text
 
 
@@ -35,7 +35,7 @@ def write_spliced(text: Text, splices: Iterable[Splice], file: IO[bytes], to_utf
 def _pieces(text: Text, splices: Iterable[Splice]) -> Iterator[tuple[str, str | None]]:
     """Yields the file's text in pieces, each with its replacement if it has one."""
     with text.source.open() as source:
-        typed_lines = io.TextIOWrapper(source, text.codec, newline=text.line_end)
+        typed_lines = io.TextIOWrapper(source, text.codec, newline=text.newline or "")
         # A line that was read differs from the typed one in its end, a byte-order mark, or a fence that was skipped.
         pairs = zip_longest(text.lines(), typed_lines, fillvalue="")
         read, typed, line_start, mark, done = "", "", 0, 0, 0
@@ -48,7 +48,9 @@ def _pieces(text: Text, splices: Iterable[Splice]) -> Iterator[tuple[str, str | 
                 read, typed = next(pairs)
                 mark, done = 0 if line_start else len(typed) - len(typed.lstrip("\ufeff")), 0
             if not done and not typed.startswith(read.rstrip("\r\n"), mark):
-                raise GraftError(f"{text.source.name} mixes several kinds of line ends. Save it again with one kind.")
+                raise OutputError(
+                    f"{text.source.name} mixes several kinds of line ends.", "Save it again with one kind."
+                )
             start, done = done, mark + offset - line_start
             yield typed[start:done]
 

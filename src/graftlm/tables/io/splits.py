@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
-from graftlm.core.errors import GraftError, choices
-from graftlm.tables.io.table_file import Request
+from graftlm.core.errors import DataError, SettingError, choices
+from graftlm.tables.io.table_file import ReadRequest
 
 _WORDS = {
     "train": ("train", "training"),
@@ -35,23 +35,18 @@ def by_split(paths: Sequence[str]) -> dict[str, list[str]]:
     return splits
 
 
-def choose_split(name: str, splits: Collection[str], request: Request) -> str:
+def choose_split(name: str, splits: Collection[str], request: ReadRequest) -> str:
     known = {_SPLITS.get(split.lower(), split): split for split in splits}
     if asked := request.reading.split:
         if (found := known.get(_SPLITS.get(asked.lower(), asked))) is None:
-            raise GraftError(f"{name} has no split {asked!r}. {choices(asked, splits)}")
+            raise SettingError(f"{name} has no split {asked!r}.", choices(asked, splits))
         return found
-    usual = [request.split, *["validation"] * (request.split == "test"), *(known if len(known) == 1 else ())]
+    usual = ["test", "validation"] if request.split == "test" else [request.split]
+    usual += known if len(known) == 1 else []
     if (found := next((known[split] for split in usual if split in known), None)) is None:
-        raise GraftError(f"{name} has no {request.split} split. Name one with --split: {', '.join(splits)}.")
+        raise DataError(f"{name} has no {request.split} split.", f"Name one with --split: {', '.join(splits)}.")
     return found
 
 
 def other_splits(chosen: str, splits: Collection[str]) -> list[str]:
     return [_SPLITS.get(split.lower(), split) for split in splits if split != chosen]
-
-
-def split_note(name: str, chosen: str, splits: Collection[str]) -> list[str]:
-    if len(splits) < 2:
-        return []
-    return [f"{name}: read the split {chosen!r}, of {', '.join(splits)}. For another, pass --split."]

@@ -18,7 +18,9 @@ import chardet
 from fsspec.compression import compr
 
 from graftlm.config.settings import Reading
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, Remark, SettingError, first_line
+from graftlm.tables.recipe import Recipe
+from graftlm.tables.table import fold
 
 START_BYTES = 2**20
 # A file may unpack to this many bytes in any case, and beyond that to this many times its size.
@@ -37,9 +39,7 @@ FIRST_CELLS, MORE_CELLS = 4, 8
 # A few accents or signs fit many code pages about as well, and the Western one is by far the commonest.
 _PRIOR = {"cp1252": 2}
 MIN_CONFIDENCE = 0.002
-_FIX = "Save the file as UTF-8, or name its encoding with --encoding"
-_LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n|\Z)|\r\n?|\n")
-_LINE_TO_LF = re.compile(r"[^\n]+\n?|\n")
+_FIX = "Save the file as UTF-8, or name its encoding with --encoding."
 _FENCE = re.compile(r"\s*```\w*(?=\r?\n)")
 
 
@@ -53,39 +53,47 @@ def stamp_of(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def unreadable(path: Path, error: OSError) -> GraftError:
-    return GraftError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.")
+def unreadable(path: Path | str, error: OSError) -> DataError:
+    return DataError(f"{path} cannot be read: {error.strerror}.", "Check the path and its permissions.")
+
+
+def empty_file(name: str) -> DataError:
+    return DataError(f"{name} is empty.", "Give a table with a header and a row for each example.")
+
+
+def changed_in_use(name: Path | str) -> DataError:
+    return DataError(f"{name} was changed while it was in use.", "Run again, with --resume if it applies.")
 
 
 def check_unpacked(name: str, packed: int, unpacked: int, fix: str) -> None:
     if unpacked > FREE_UNPACKED_BYTES + MAX_UNPACKED_RATIO * packed:
-        raise GraftError(
-            f"{name} unpacks to more than the limit, which is {FREE_UNPACKED_BYTES // 2**20} MB plus "
-            f"{MAX_UNPACKED_RATIO} times its size. If it is sound, {fix}."
-        )
+        limit = f"{FREE_UNPACKED_BYTES // 2**20} MB plus {MAX_UNPACKED_RATIO} times its size"
+        raise DataError(f"{name} unpacks to more than the limit, which is {limit}.", f"If it is sound, {fix}.")
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What a command wants of a table."""
 
-    reading: Reading = field(default_factory=Reading)
-    # Columns that the caller will look for. They help to find the header, and need not exist.
-    expect: Sequence[str] = ()
+    reading: Reading
+    expect: Sequence[str] = ()  # Columns that the caller will look for. They help to find the header.
     split: str = "train"  # The split to read unless the user names one.
-    # If a model's training file had no header: the names that a new such file may have, and that file's separator.
-    headers: Sequence[list[str]] = ()
-    separator: str | None = None
-    sides: dict[str, str] = field(default_factory=dict)  # As in `Recipe`.
+    recipe: Recipe = field(default_factory=Recipe)  # How a model's training file was read.
+
+    @property
+    def headers(self) -> list[list[str]]:
+        """If that file had no header: the names that a new such file may have, with the targets and without."""
+        header, targets = self.recipe.header, [self.recipe.target, *self.recipe.more_targets]
+        return [header, [name for name in header if fold(name) not in map(fold, targets)]] if header else []
 
 
 class TableFile:
     """What a format's reader is given: `open` yields the file's bytes, and `text.lines` its decoded lines."""
 
-    def __init__(self, path: Path, request: Request, name: str = "") -> None:
+    def __init__(self, path: Path, request: ReadRequest, name: str = "") -> None:
         self.path, self.name, self.suffix = path.absolute(), name or str(path), suffix_of(path)
         self.request, self.reading, self.expect = request, request.reading, request.expect
-        self.compression: str | None = None
+        self.compressed_as = ""  # The suffix of its compression.
         try:
             self.stamp = stamp_of(path)
             # A small file is held in memory, and so is a pipe, which can be read only once.
@@ -93,25 +101,26 @@ class TableFile:
         except OSError as error:
             raise unreadable(path, error) from error
         # The content decides, since browsers unpack downloads without renaming them.
-        start = self.read(START_BYTES)
-        self.compressed_as = next((suffix for suffix, kind in COMPRESSIONS.items() if start.startswith(kind[1])), "")
-        self.compression = COMPRESSIONS[self.compressed_as][0] if self.compressed_as else None
-        self.start = self.read(START_BYTES) if self.compression else start
-        if self.compression:
+        self.start = self.read(START_BYTES)
+        self.compressed_as = next((end for end, kind in COMPRESSIONS.items() if self.start.startswith(kind[1])), "")
+        if self.compressed_as:
+            self.start = self.read(START_BYTES)
             self._check_unpacked()
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         with self._open_packed() as file:
-            yield compr[self.compression](file, mode="rb")
+            yield self._unpacking(file)
+
+    def _unpacking(self, file: IO[bytes]) -> IO[bytes]:
+        return compr[COMPRESSIONS[self.compressed_as][0]](file, mode="rb") if self.compressed_as else file
 
     def _check_unpacked(self) -> None:
         """The limit holds for each part from the start, so that a file far beyond it is refused early."""
         with self._open_packed() as packed:
-            file, size = compr[self.compression](packed, mode="rb"), 0
-            while block := file.read(START_BYTES):
-                size += len(block)
-                check_unpacked(self.name, packed.tell(), size, "unpack it and give the unpacked file")
+            file = self._unpacking(packed)
+            while file.read(START_BYTES):
+                check_unpacked(self.name, packed.tell(), file.tell(), "unpack it and give the unpacked file")
 
     @contextmanager
     def _open_packed(self) -> Iterator[IO[bytes]]:
@@ -124,11 +133,9 @@ class TableFile:
             raise
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             if isinstance(error, OSError) and error.errno:
-                raise unreadable(Path(self.name), error) from error
-            raise GraftError(
-                f"{self.name} cannot be unpacked: it is damaged or cut short ({first_line(error)}). "
-                "Copy or download it again."
-            ) from error
+                raise unreadable(self.name, error) from error
+            fault = f"{self.name} cannot be unpacked: it is damaged or cut short ({first_line(error)})."
+            raise DataError(fault, "Copy or download it again.") from error
 
     def read(self, size: int = -1) -> bytes:
         with self.open() as file:
@@ -143,9 +150,8 @@ class TableFile:
         return self._held is not None
 
     def is_at(self, path: Path) -> bool:
-        return path.resolve() == self.path.resolve() or (
-            path.exists() and self.path.exists() and path.samefile(self.path)
-        )
+        both_exist = path.exists() and self.path.exists()
+        return path.samefile(self.path) if both_exist else path.resolve() == self.path.resolve()
 
     def has_changed(self) -> bool:
         """A held file is compared whole, since some disks keep a file's time only to two seconds."""
@@ -156,7 +162,7 @@ class TableFile:
 
     def _check_unchanged(self) -> None:
         if not self.is_held and self.has_changed():
-            raise GraftError(f"{self.name} was changed while it was in use. Run again, with --resume if it applies.")
+            raise changed_in_use(self.name)
 
 
 class Text:
@@ -168,11 +174,11 @@ class Text:
         self.is_guessed = not source.reading.encoding and self.encoding in _GUESSES
         start = source.start.decode(self.encoding, "ignore").lstrip("\ufeff")
         if re.match(r"[^\r\n\0]*\0", start):
-            raise GraftError(f"{source.name} holds binary data, or text in an unknown encoding. {_FIX}.")
+            raise DataError(f"{source.name} holds binary data, or text in an unknown encoding.", _FIX, "encoding")
         # Old Macs end a line with CR alone, and Python's csv module doubles the CR on Windows.
         self._doubled_cr = bool(re.match(r"[^\r\n]*\r\r\n", start))
-        self._newline = "\n" if self._doubled_cr else None if "\r" in start and "\n" not in start else ""
-        start = io.StringIO(start.replace("\r\r\n", "\r\n") if self._doubled_cr else start, self._newline).read()
+        self.newline = "\n" if self._doubled_cr else None if "\r" in start and "\n" not in start else ""
+        start = io.StringIO(start.replace("\r\r\n", "\r\n") if self._doubled_cr else start, self.newline).read()
         if self.is_guessed:
             self._note_guess()
         self._fences = self._find_fences(start)
@@ -186,11 +192,6 @@ class Text:
             return f"{name}-le" if self.source.start.startswith(codecs.BOM_LE) else f"{name}-be"
         return "utf-8" if name in ("ascii", "utf-8-sig") else name
 
-    @property
-    def line_end(self) -> str:
-        """The `newline` with which `open` would find the same lines, and leave their ends as they are."""
-        return self._newline or ""
-
     def lines(self, longest: int = -1) -> Iterator[str]:
         """Yields the lines with their ends. A line of `longest` characters or more is an error."""
         if not self._fences:
@@ -198,44 +199,26 @@ class Text:
         # The line numbers stay those of the file.
         return chain("\n" * self._fences[0], islice(self._decode(longest), *self._fences))
 
-    def blocks_of_lines(self, longest: int) -> Iterator[list[str]]:
-        """Yields the same lines, many at a time."""
-        return ([line] for line in self.lines(longest)) if self._fences else map(self._split, self._blocks(longest))
-
     def _decode(self, longest: int = -1) -> Iterator[str]:
-        return chain.from_iterable(map(self._split, self._blocks(longest)))
-
-    def _split(self, block: str) -> list[str]:
-        if self._newline is None:
-            block = block.replace("\r\n", "\n").replace("\r", "\n")
-        if self._doubled_cr:
-            return _LINE_TO_LF.findall(block.replace("\r\r\n", "\r\n"))
-        # StringIO is much faster, but takes four bytes for a character.
-        return io.StringIO(block, "").readlines() if len(block) < START_BYTES else _LINE.findall(block)
-
-    def _blocks(self, longest: int) -> Iterator[str]:
-        """Yields the text in pieces that each end with a line."""
-        decoder, name = codecs.getincrementaldecoder(self.encoding)(), self.source.name
-        end, number, waiting, length = "\r" if self._newline is None else "\n", 1, list[str](), 0
+        name, number = self.source.name, 0
         with self.source.open() as file:
-            for index, data in enumerate(chain(iter(partial(file.read, 2**16), b""), [b""])):
-                try:
-                    text = decoder.decode(data, final=not data)
-                except UnicodeDecodeError as error:
-                    number += error.object[: error.start].decode(error.encoding, "replace").count(end)
-                    problem = f"byte 0x{error.object[error.start]:02x} is not valid {self.encoding}"
-                    raise GraftError(f"{name}, line {number}: {problem}. {_FIX}.") from error
-                lines, found, rest = (text if index else text.lstrip("\ufeff")).rpartition(end)
-                if found:
-                    yield "".join([*waiting, lines, found])
-                    number, waiting, length = number + text.count(end), [], 0
-                waiting.append(rest)
-                if 0 < longest <= (length := length + len(rest)):
-                    raise GraftError(
-                        f"{name}, line {number} has over {longest:,} characters, which is the limit. "
-                        "Put each row on a line, and shorten the longest cell."
-                    )
-        yield "".join(waiting).removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
+            read_line = partial(io.TextIOWrapper(file, self.encoding, newline=self.newline).readline, longest)
+            try:
+                for number, line in enumerate(iter(read_line, ""), 1):
+                    if len(line) == longest:
+                        fault = f"{name}, line {number} has over {longest:,} characters, which is the limit."
+                        raise DataError(fault, "Put each row on a line, and shorten the longest cell.")
+                    if number == 1:
+                        line = line.lstrip("\ufeff")
+                    if self._doubled_cr:
+                        line = line.replace("\r\r\n", "\r\n")
+                    if line := line.removesuffix("\x1a"):  # DOS programs end a file with Ctrl-Z.
+                        yield line
+            except UnicodeDecodeError as error:
+                before = error.object[: error.start].decode(error.encoding, "replace")
+                number += 1 + before.count("\r" if self.newline is None else "\n")
+                fault = f"{name}, line {number}: byte 0x{error.object[error.start]:02x} is not valid {self.encoding}."
+                raise DataError(fault, _FIX, "encoding") from error
 
     def _note_guess(self) -> None:
         """Quotes the first text beyond ASCII, which is where a wrong guess would show."""
@@ -244,7 +227,8 @@ class Text:
             if found := re.search(r".{0,15}[^\0-\x7f][^\r\n]{0,14}", line):
                 advice = f"If {found[0]!r} (line {number}) looks wrong"
                 break
-        self.notes.append(f"{self.source.name}: not UTF-8, so read as {self.encoding}. {advice}, pass --encoding.")
+        guess = f"{self.source.name}: not UTF-8, so read as {self.encoding}."
+        self.notes.append(Remark(guess, f"{advice}, pass --encoding.", "encoding"))
 
     def _find_fences(self, start: str) -> tuple[int, int] | None:
         """Returns the range of the lines inside a Markdown code fence, if one encloses the whole text."""
@@ -262,7 +246,8 @@ def _named_encoding(source: TableFile) -> str:
     try:
         mark = "".encode(name, "ignore")
     except (LookupError, UnicodeError) as error:
-        raise GraftError(f"--encoding {name!r} is unknown. Try utf-8, utf-16, cp1252 or shift_jis.") from error
+        fix = "Try utf-8, utf-16, cp1252 or shift_jis with --encoding."
+        raise SettingError(f"The encoding {name!r} is unknown.", fix, "encoding") from error
     # Python reads a stream of UTF-16 or UTF-32 that lacks a byte-order mark only if the name gives the order.
     lacks_mark = len(mark) in (2, 4) and not source.start.startswith((mark, mark[::-1]))
     return f"utf-{8 * len(mark)}-le" if lacks_mark else name

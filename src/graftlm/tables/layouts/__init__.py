@@ -1,1 +1,1 @@
-"""The ways in which a file's rows differ from examples. Each is one file here, and is listed in `shaping.LAYOUTS`."""
+"""Turns a file's rows into those of examples. Each layout is one file here, and is listed in `shaping.LAYOUTS`."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import is_empty
-from graftlm.tables.table import PlacedRow, Table, fold
+from graftlm.tables.table import PlacedRow, Table, fold, spread
 
 JUDGED_CELLS = 500
 
@@ -52,7 +52,7 @@ class Layout(Settings):
         raise NotImplementedError
 
     def applies_to(self, table: Table) -> bool:
-        raise NotImplementedError
+        return True
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
         """Yields the new rows, each with the number of the row that its text belongs in. It runs once for each pass.
@@ -75,10 +75,9 @@ def in_turn(steps: Sequence[Callable[[Any], Any]]) -> Callable[[Any], Any] | Non
     return partial(reduce, lambda cell, step: step(cell), steps) if steps else None
 
 
-def filled_cells(table: Table, column: str) -> list[Any]:
+def filled_cells(table: Table, column: str) -> Sequence[Any]:
     """Returns some of the column's cells that are not empty, from all over the table."""
-    cells = [cell for row in table.rows if not is_empty(cell := row.get(column))]
-    return cells[:: max(1, len(cells) // JUDGED_CELLS)]
+    return spread(list(table.filled(column).values()), JUDGED_CELLS)
 
 
 def first_cell(table: Table, column: str) -> Any:
@@ -92,9 +91,9 @@ def field_name(parent: str, key: str, taken: Iterable[str]) -> str:
 
 def add_columns(shaped: Table, names: Iterable[str]) -> None:
     """A new table has the columns that training made, even if none of its rows fills them."""
-    shaped.columns += [name for name in dict.fromkeys(names) if name not in shaped.columns]
+    shaped.columns[:] = dict.fromkeys([*shaped.columns, *names])
 
 
-def listed(names: Iterable[str], most: int = 8) -> str:
+def listed(names: Iterable[str]) -> str:
     names = list(map(repr, names))
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")

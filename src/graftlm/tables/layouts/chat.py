@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import is_empty
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.tables.layouts.base import (
     Filling,
     Layout,
@@ -21,7 +21,7 @@ from graftlm.tables.layouts.base import (
 )
 from graftlm.tables.layouts.turns import Turn, messages_in, read_turns, roles_in, spelled, with_answer
 from graftlm.tables.recipe import Recipe
-from graftlm.tables.table import PlacedRow, Table, fold, match_column
+from graftlm.tables.table import PlacedRow, Table, fold, match_column, most
 
 _PARTS = ("system", "history", "user", "image", "audio")
 _INSTRUCTIONS = ("system", "systeminstruction", "systemprompt", "instructions")  # Some APIs keep them apart.
@@ -41,6 +41,11 @@ class Conversation(Settings):
     path: list[str] = []  # If it lies within an object: the file's column, and the keys that lead to it.
     instructions: list[str] = []  # The same for a system prompt that is kept apart from the turns.
 
+    @property
+    def is_asked(self) -> bool:
+        """Whether it has a last question."""
+        return self.holds == "question" or "user" in self.parts
+
 
 class Chat(Layout):
     conversations: dict[str, Conversation]
@@ -52,32 +57,17 @@ class Chat(Layout):
         paths = [path for column in table.columns for path in _paths([column], first_cell(table, column), wanted)]
         for path in sorted(paths, key=lambda path: not wanted.is_target(".".join(path))):
             column, cells = ".".join(path), _cells_at(table, path)
-            if not _are_talks(found := [roles for roles in map(roles_in, cells) if roles], len(cells)):
-                if found and wanted.is_target(column) and isinstance(cells[0], list):
-                    raise GraftError(
-                        f"{table.name}, column {column!r}: the roles {listed(dict.fromkeys(found[0]))} do not say who "
-                        'asks and who answers. Call them "user" and "assistant".'
-                    )
+            found = [roles for roles in map(roles_in, cells) if roles]
+            if not _is_conversation(table, path, cells, found, wanted):
                 continue
-            if _is_system(path) and len(found[0]) == 1:  # Gemini gives its system prompt the user's role, or none.
-                continue
-            if fields := wanted.fields_of(column):
-                has_only_words = all(isinstance(each, Mapping) and len(each) == 2 for each in messages_in(cells[0]))
-                if wanted.trains and has_only_words and found[0][1:] and wanted.is_target(f"{column}.{fields[0]}"):
-                    raise GraftError(
-                        f"--target {wanted.target} would teach the questions in {column!r} too. "
-                        f"Give --target {column}, or make a row of every turn with --as-is chat."
-                    )
-                continue
-            is_answered = 2 * sum(roles[-1] == "assistant" for roles in found) > len(found)
+            is_answered = most(roles[-1] == "assistant" for roles in found)
             is_answer = wanted.is_target(column) or fold(wanted.target).startswith(fold(f"{column}_generated"))
             holds: Any = "answer" if is_answer else "question"
             if holds == "question" and (is_answered or wanted.is_named(column)):
                 holds = "transcript"
                 is_earlier = fold(path[-1]).endswith(("history", "context"))
-                other_answers += [column] * (
-                    is_answered and not is_earlier and any(map(wanted.is_target, conversations))
-                )
+                if is_answered and not is_earlier and any(map(wanted.is_target, conversations)):
+                    other_answers.append(column)
             keys = {key for cell in cells for key in _parts_or_none(cell, holds)}
             is_asked = holds == "question" or "user" in keys
             beside = (other for other in paths if is_asked and other[:-1] == path[:-1] and other != path)
@@ -91,7 +81,7 @@ class Chat(Layout):
 
     def applies_to(self, table: Table) -> bool:
         names = (name for column, talk in self.conversations.items() for name in (column, *talk.path[:1]))
-        return any(match_column(name, table.columns) for name in names)
+        return bool(table.present(names))
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
         def found(name: str, path: list[str]) -> list[str]:
@@ -122,7 +112,7 @@ class Chat(Layout):
         what = {"answer": "its last answer", "question": "its last question", "transcript": "a line for each turn"}
         return "; ".join(
             f"read the conversation in {column!r} as {what[talk.holds]}"
-            + f", with the rest in {listed(talk.parts.values())}" * bool(talk.parts)
+            + (f", with the rest in {listed(talk.parts.values())}" if talk.parts else "")
             for column, talk in self.conversations.items()
         )
 
@@ -135,8 +125,7 @@ class Chat(Layout):
     @property
     def asked_in(self) -> str | None:
         """The column whose conversation leads up to the answer."""
-        asking = (name for name, talk in self.conversations.items() if talk.holds == "question" or "user" in talk.parts)
-        return next(asking, None)
+        return next((name for name, talk in self.conversations.items() if talk.is_asked), None)
 
     @property
     def asked_parts(self) -> dict[str, str]:
@@ -149,10 +138,7 @@ class Chat(Layout):
     @property
     def questions(self) -> list[str]:
         """The columns that hold a last question."""
-        talks = self.conversations.items()
-        return [
-            talk.parts.get("user", name) for name, talk in talks if talk.holds == "question" or "user" in talk.parts
-        ]
+        return [talk.parts.get("user", name) for name, talk in self.conversations.items() if talk.is_asked]
 
     @property
     def histories(self) -> dict[str, bool]:
@@ -196,10 +182,23 @@ def _cells_at(table: Table, path: Sequence[str]) -> list[Any]:
     return [inner for cell in filled_cells(table, path[0]) if not is_empty(inner := _at(cell, path[1:]))]
 
 
-def _are_talks(found: list[list[str]], cells: int) -> bool:
-    """A list of comments has authors too, one of whom may be called Bard."""
-    roles = [role for talk in found for role in talk]
-    return 2 * len(found) > cells and 5 * sum(role in ("user", "assistant") for role in roles) > len(roles)
+def _is_conversation(table: Table, path: list[str], cells: list[Any], found: list[list[str]], wanted: Wanted) -> bool:
+    """`found` has the roles of each of the cells that holds messages."""
+    column, roles = ".".join(path), [role for talk in found for role in talk]
+    # A list of comments has authors too, one of whom may be called Bard.
+    if 2 * len(found) <= len(cells) or 5 * sum(role in ("user", "assistant") for role in roles) <= len(roles):
+        if found and wanted.is_target(column) and isinstance(cells[0], list):
+            fault = f"the roles {listed(dict.fromkeys(found[0]))} do not say who asks and who answers."
+            raise DataError(f"{table.name}, column {column!r}: {fault}", 'Call them "user" and "assistant".')
+        return False
+    if _is_system(path) and len(found[0]) == 1:  # Gemini gives its system prompt the user's role, or none.
+        return False
+    if (fields := wanted.fields_of(column)) and wanted.trains and wanted.is_target(f"{column}.{fields[0]}"):
+        has_only_words = all(isinstance(each, Mapping) and len(each) == 2 for each in messages_in(cells[0]))
+        if has_only_words and found[0][1:]:
+            fix = f"Give --target {column}, or make a row of every turn with --as-is chat."
+            raise SettingError(f"The target {wanted.target} would teach the questions in {column!r} too.", fix)
+    return not fields
 
 
 def _at(cell: Any, keys: Sequence[str]) -> Any:

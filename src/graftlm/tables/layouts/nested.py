@@ -7,11 +7,11 @@ from itertools import count
 from typing import Any, Self
 
 from graftlm.core.cells import MAX_DEPTH, is_empty
+from graftlm.core.errors import OutputError
 from graftlm.core.views import View
-from graftlm.tables.io.formats.json_writer import key_of
 from graftlm.tables.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, in_turn, listed
 from graftlm.tables.layouts.turns import spelled
-from graftlm.tables.table import PlacedRow, Table, column_name, fold, match_column
+from graftlm.tables.table import PlacedRow, Table, TableRow, column_name, fold, key_of, match_column
 from graftlm.tables.values.plain import plain
 
 MAX_FIELDS = 100  # An object with more kinds of keys is a record of its own, and is read as text.
@@ -26,7 +26,7 @@ class Nested(Layout):
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
         fields, whole, unrolled = {}, [], list[str]()
 
-        def visit(name: str, cells: list[Any]) -> list[str] | None:
+        def visit(name: str, cells: Sequence[Any]) -> list[str] | None:
             """Returns the columns that the cells become, or None if they stay as they are."""
             is_needed = bool(wanted.fields_of(name)) and (not wanted.is_named(name) or _leads_to(name, wanted))
             if not is_needed and (wanted.is_named(name) or wanted.is_target(name) or not wanted.trains):
@@ -36,34 +36,31 @@ class Nested(Layout):
                 cells = [item for cell in cells for item in (plain(cell) if _is_list_of_objects(cell) else [cell])]
                 unrolled.append(name)
             keys = list(dict.fromkeys(key for cell in cells if _is_object(cell) for key in cell))
-            if not keys or name.count(".") > MAX_DEPTH or not (is_needed or all(map(_is_object, cells))):
-                return None
-            if len(keys) > MAX_FIELDS and not is_needed:
+            is_regular = len(keys) <= MAX_FIELDS and all(map(_is_object, cells))
+            if not keys or name.count(".") > MAX_DEPTH or not (is_needed or is_regular):
                 return None
             names = []
             for key in keys:
                 inner = [cell[key] for cell in cells if _is_object(cell) and not is_empty(cell.get(key))]
-                if (found := visit(field := f"{name}.{column_name(key)}", inner)) is None and any(
-                    map(_is_object, inner)
-                ):
+                found = visit(field := f"{name}.{column_name(key)}", inner)
+                if found is None and any(map(_is_object, inner)):
                     whole.append(field)
                 names += found or [field]
             return names
 
+        lacks_target = not all(match_column(name, table.columns) for name in wanted.targets)
         for column in table.columns:
-            is_spelled = bool(wanted.fields_of(column)) and not all(
-                match_column(name, table.columns) for name in wanted.targets
-            )
-            may_nest = is_spelled or _is_object(first := first_cell(table, column)) or _is_list_of_objects(first)
+            first, is_spelled = first_cell(table, column), lacks_target and wanted.fields_of(column)
+            may_nest = is_spelled or _is_object(first) or _is_list_of_objects(first)
             if may_nest and (names := visit(column, filled_cells(table, column))):
                 fields[column] = names
         return cls(fields=fields, whole=whole, unrolled=unrolled) if fields else None
 
     def applies_to(self, table: Table) -> bool:
-        return any(match_column(column, table.columns) for column in self.fields)
+        return bool(table.present(self.fields))
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
-        present = self._present(table)
+        present = table.present(self.fields)
         add_columns(shaped, (field for name in present.values() for field in self.fields[name]))
         shaped.set_aside |= dict.fromkeys(present, "its fields are columns of their own")
         for number, line, row in table.placed_rows():
@@ -71,7 +68,7 @@ class Nested(Layout):
 
     def rolled_up(self, table: Table, columns: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
         """Turns new columns of the unrolled rows into those of the file, in which each value goes into its item."""
-        present, index = self._present(table), count()
+        present, index = table.present(self.fields), count()
         steps = defaultdict[str, dict[int, list[Any]]](dict)  # By the file's column and row.
         parents = {name: next((c for c, top in present.items() if name.startswith(f"{top}.")), "") for name in columns}
         for number, _, row in table.placed_rows():
@@ -87,10 +84,7 @@ class Nested(Layout):
 
         return {name: View((table.source or table).length, partial(change, rows)) for name, rows in steps.items()}
 
-    def _present(self, table: Table) -> dict[str, str]:
-        return {found: name for name in self.fields if (found := match_column(name, table.columns))}
-
-    def _rows_of(self, row: dict[str, Any], present: dict[str, str], with_items: bool = False) -> list[dict[str, Any]]:
+    def _rows_of(self, row: TableRow, present: dict[str, str], with_items: bool = False) -> list[TableRow]:
         # An unrolled list would be repeated in each of its rows.
         rows = [{column: cell for column, cell in row.items() if not (self.unrolled and column in present)}]
         for column, name in present.items():
@@ -99,14 +93,14 @@ class Nested(Layout):
                 rows = [cells | part for cells in rows for part in parts or [{f"{name}.other": cell}]]
         return rows
 
-    def _flatten(self, name: str, cell: Any, with_items: bool) -> list[dict[str, Any]]:
+    def _flatten(self, name: str, cell: Any, with_items: bool) -> list[TableRow]:
         """Returns the cells of one row, or of several if a list is unrolled. `with_items` adds each list's index."""
         if name in self.unrolled and _is_list_of_objects(cell):
             items = enumerate(self._flatten(name, item, with_items) for item in plain(cell))
             return [row | {f"{name}[]": index} if with_items else row for index, rows in items for row in rows]
         if not _is_object(cell) or name in self.whole or name.count(".") > MAX_DEPTH:
             return [{} if is_empty(cell) else {name if name not in self.fields else f"{name}.other": cell}]
-        rows: list[dict[str, Any]] = [{}]
+        rows: list[TableRow] = [{}]
         for key, value in cell.items():
             parts = self._flatten(f"{name}.{column_name(key)}", value, with_items)
             rows = [row | part for row in rows for part in parts]
@@ -132,9 +126,8 @@ class Nested(Layout):
             copy[index] = self._with_field(name, path, value, copy[index] or {}, items)
             return copy
         if not (is_empty(cell) or _is_object(cell := spelled(cell))):
-            raise ValueError(
-                f"{name!r} holds something other than an object, so it has no place for {path!r}. Empty it"
-            )
+            fault = f"{name!r} holds something other than an object, so it has no place for {path!r}."
+            raise OutputError(fault, "Empty it.")
         fields = {} if is_empty(cell) else dict(cell)
         key, _, rest = (path, "", "") if path in fields else path.partition(".")
         own = key_of(fields, key)

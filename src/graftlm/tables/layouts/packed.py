@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from graftlm.core.cells import is_empty
 from graftlm.tables.layouts.base import Layout, Wanted, add_columns, field_name, filled_cells, listed
-from graftlm.tables.table import PlacedRow, Table, fold, match_column
+from graftlm.tables.table import PlacedRow, Table, fold, most
 from graftlm.tables.values.texts import decode_entities
 
 MAX_KEYS, MAX_VALUE_CHARACTERS = 200, 500
@@ -29,6 +29,11 @@ def unpack(cell: Any) -> dict[str, list[str]] | None:
         parts = values.split('"|"' if values.startswith('"') and values.endswith('"') else "|")
         pairs.setdefault(key, []).extend(part.strip('"') if values.startswith('"') else part.strip() for part in parts)
     return {key: list(dict.fromkeys(filter(None, values))) for key, values in pairs.items()}
+
+
+def pairs_of(cell: Any) -> dict[str, list[str]]:
+    """In a column of such lists, any other cell is the value of the key "other"."""
+    return unpack(cell) or {"other": [str(cell)]}
 
 
 def pack(pairs: dict[str, list[str]]) -> str:
@@ -58,10 +63,10 @@ class Packed(Layout):
         return cls(keys=keys) if keys else None
 
     def applies_to(self, table: Table) -> bool:
-        return any(match_column(column, table.columns) for column in self.keys)
+        return bool(table.present(self.keys))
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
-        present = {found: name for name in self.keys if (found := match_column(name, table.columns))}
+        present = table.present(self.keys)
         add_columns(shaped, (new for name in present.values() for new in self.keys[name].values()))
         shaped.set_aside |= dict.fromkeys(present, "its keys are columns of their own")
         known = {(name, fold(key)): new for name, keys in self.keys.items() for key, new in keys.items()}
@@ -70,7 +75,7 @@ class Packed(Layout):
             for column, name in present.items():
                 if not is_empty(cell := row.get(column)):
                     values = defaultdict[str, list[str]](list)
-                    for key, some in (unpack(cell) or {"other": [str(cell)]}).items():
+                    for key, some in pairs_of(cell).items():
                         values[known.get((name, fold(key)), f"{name}.{key}")] += some
                     cells |= {new: "; ".join(some) for new, some in values.items() if some}
             yield number, line, cells
@@ -88,4 +93,4 @@ def _are_records(cells: list[dict[str, list[str]] | None]) -> bool:
         return False
     values = [value for pairs in records for values in pairs.values() for value in values]
     are_values = sum(len(value) <= MAX_VALUE_CHARACTERS and not re.search(r"[=\n]|\?\Z", value) for value in values)
-    return are_values >= 0.75 * len(values) and 2 * sum(len(key) > 1 for key in keys) > len(keys)
+    return are_values >= 0.75 * len(values) and most(len(key) > 1 for key in keys)

@@ -2,14 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
-from graftlm.core.cells import is_empty, to_text
 from graftlm.tables.layouts.packed import pack, unpack
-from graftlm.tables.table import PlacedRow, Table, fold, match_column
+from graftlm.tables.table import Table, TableRow, fold, most
+from graftlm.tables.values.plain import text_or_blank
 
-Row = dict[str, Any]
 Owners = dict[int, list[int]]  # By the number of each row that is no product itself: the main rows of its products.
 
 
@@ -20,42 +19,31 @@ class Platform:
     pictures: ClassVar[str]
     descriptions: ClassVar[str]  # The columns that hold HTML.
     options: ClassVar[str] = ""  # The columns that hold sizes or colours.
+    gathers: ClassVar[bool] = False  # Whether the variants' cells count even if the main row has one.
+    attributes = ""  # The column that holds a list of key=value.
 
     def __init__(self, table: Table) -> None:
-        self.unescapes = table.recognises("escapes")
-        self.columns = table.columns
+        self.table = table
+        self.for_the_shop = self.matching(self.record_keeping)
 
-    def made(self, table: Table, target: str) -> bool:
+    def made(self, target: str) -> bool:
         """Whether the table is an export of this platform, and the target belongs to whole products."""
         raise NotImplementedError
 
-    def owners(self, rows: Iterable[PlacedRow]) -> Owners:
+    def owners(self) -> Owners:
         raise NotImplementedError
 
     def column(self, *names: str) -> str:
-        return next(filter(None, (match_column(name, self.columns) for name in names)), "")
+        return next(iter(self.table.present(names)), "")
 
-    def why_set_aside(self, column: str) -> str | None:
-        return "it is for running the shop" if re.fullmatch(self.record_keeping, fold(column)) else None
+    def matching(self, pattern: str) -> list[str]:
+        return [column for column in self.table.columns if re.fullmatch(pattern, fold(column))]
 
-    def is_pictures(self, column: str) -> bool:
-        return bool(re.fullmatch(self.pictures, fold(column)))
-
-    def is_option(self, column: str) -> bool:
-        return bool(re.fullmatch(self.options, fold(column)))
-
-    def is_packed(self, column: str) -> bool:
-        return False
-
-    def gathers(self, column: str) -> bool:
-        """Whether the variants' cells count even if the main row has one."""
-        return False
-
-    def cleaned(self, cells: Row, targets: Sequence[str]) -> Row:
+    def cleaned(self, cells: TableRow, targets: Sequence[str]) -> TableRow:
         """Undoes the export's own escapes and fillers in one row."""
         return cells
 
-    def completed(self, cells: Row) -> Row:
+    def completed(self, cells: TableRow) -> TableRow:
         """Has the last word on a product's cells."""
         return cells
 
@@ -68,8 +56,8 @@ class Platform:
         return description
 
 
-def _text(row: Row, column: str) -> str:
-    return "" if is_empty(cell := row.get(column)) else to_text(cell)
+def _text(row: TableRow, column: str) -> str:
+    return text_or_blank(row.get(column))
 
 
 class Shopify(Platform):
@@ -85,6 +73,7 @@ class Shopify(Platform):
     pictures = r"image src|product image url"
     descriptions = r"body \(html\)|description"
     options = r"option\d value"
+    gathers = True  # The main row is the first variant too.
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
@@ -92,20 +81,18 @@ class Shopify(Platform):
         self.picture = self.column("Image Src", "Product image URL")
         self.variant_picture = self.column("Variant Image", "Variant image URL")
 
-    def made(self, table: Table, target: str) -> bool:
-        own = self.column("Body (HTML)", "Option1 Value", "Variant SKU", "Variant Price") or (
-            self.title and self.picture
-        )
+    def made(self, target: str) -> bool:
+        own = self.column("Body (HTML)", "Option1 Value", "Variant SKU", "Variant Price")
         texts = defaultdict[str, set[str]](set)
-        for row in table.rows if self.handle and own else ():
+        for row in self.table.rows if self.handle and (own or (self.title and self.picture)) else ():
             texts[_text(row, self.handle)] |= {str(row.get(self.column(target)) or "").strip()} - {""}
         differing = 0 if self.holds_html(target) else sum(len(found) > 1 for found in texts.values())
         return bool(texts) and 10 * differing <= len(texts)
 
-    def owners(self, rows: Iterable[PlacedRow]) -> Owners:
+    def owners(self) -> Owners:
         """A row with a title of its own is another product, even under the same handle."""
         members, owners = defaultdict(list), Owners()
-        for number, _, row in rows:
+        for number, _, row in self.table.placed_rows():
             members[_text(row, self.handle) or number].append((_text(row, self.title), number))
         for group in members.values():
             mains = {title: number for title, number in reversed(group) if title}
@@ -113,16 +100,12 @@ class Shopify(Platform):
             owners |= {number: [main] for title, number in group if (main := mains.get(title, first)) != number}
         return owners
 
-    def gathers(self, column: str) -> bool:
-        return True  # The main row is the first variant too.
-
-    def cleaned(self, cells: Row, targets: Sequence[str]) -> Row:
+    def cleaned(self, cells: TableRow, targets: Sequence[str]) -> TableRow:
         if "Default Title" in (value for value in cells.values() if isinstance(value, str)):  # It has no options.
             cells = {name: cell for name, cell in cells.items() if not fold(name).startswith("option1 ")}
         if self.picture and self.variant_picture in cells:
-            cells[self.picture] = "\n".join(
-                filter(None, (_text(cells, self.picture), _text(cells, self.variant_picture)))
-            )
+            pictures = _text(cells, self.picture), _text(cells, self.variant_picture)
+            cells[self.picture] = "\n".join(filter(None, pictures))
         return cells
 
 
@@ -149,40 +132,34 @@ class WooCommerce(Platform):
     def __init__(self, table: Table) -> None:
         super().__init__(table)
         self.id, self.type = self.column("ID"), self.column("Type", "Typ", "Tipo")
-        self.sku = self.column("SKU", "Artikelnummer", "UGS", *["COD", "REF"] * bool(self.column("Tipo")))
+        self.sku = self.column("SKU", "Artikelnummer", "UGS", *(("COD", "REF") if self.column("Tipo") else ()))
         self.parent = self.column("Parent", "Übergeordnetes Produkt", "Superior", "Genitore", "Ascendente", "Hoofd")
+        self.for_the_shop += filter(None, (self.type, self.sku, self.parent))
+        self.unescapes = table.recognises("escapes")
 
-    def made(self, table: Table, target: str) -> bool:
-        types = [text for row in table.rows if (text := _text(row, self.type))]
+    def made(self, target: str) -> bool:
+        types = [text for row in self.table.rows if (text := _text(row, self.type))]
         if types and (self.sku or self.parent or self.column("Regular price")):
-            return 2 * sum(bool(self._TYPE.fullmatch(text)) for text in types) > len(types)
+            return most(map(self._TYPE.fullmatch, types))
         has_own = self.column("Short description", "Attribute 1 name", "In stock?", "Is featured?", "Tax status")
         return bool(has_own and self.column("Regular price") and (self.id or self.sku) and not self.type)
 
-    def owners(self, rows: Iterable[PlacedRow]) -> Owners:
+    def owners(self) -> Owners:
         numbers, parents = dict[str, int](), dict[int, str]()
-        for number, _, row in rows:
+        for number, _, row in self.table.placed_rows():
             if (parent := _text(row, self.parent)) and "variation" in (_text(row, self.type) or "variation"):
                 parents[number] = parent
             else:
                 numbers |= {f"id:{_text(row, self.id)}": number, _text(row, self.sku): number}
-        # The variations of a product that the export lacks still belong together.
-        mains = {
-            number: numbers.get(f"id:{parent}")
-            if parent not in numbers and f"id:{parent}" in numbers
-            else numbers.setdefault(parent, number)
-            for number, parent in parents.items()
-        }
-        return {number: [main] for number, main in mains.items() if main and main != number}
+        owners = Owners()
+        for number, parent in parents.items():
+            # The variations of a product that the export lacks still belong together.
+            main = numbers.get(parent) or numbers.get(f"id:{parent}") or numbers.setdefault(parent, number)
+            if main != number:
+                owners[number] = [main]
+        return owners
 
-    def why_set_aside(self, column: str) -> str | None:
-        return (
-            "it is for running the shop"
-            if column in (self.type, self.sku, self.parent)
-            else super().why_set_aside(column)
-        )
-
-    def cleaned(self, cells: Row, targets: Sequence[str]) -> Row:
+    def cleaned(self, cells: TableRow, targets: Sequence[str]) -> TableRow:
         """The export puts an apostrophe before what a spreadsheet would run, and a backslash before an item's comma.
 
         In a description, it writes a line break as a backslash and an n, and doubles a real backslash before an n.
@@ -224,14 +201,13 @@ class Magento(Platform):
         self.sku, self.view = self.column("sku"), self.column("store_view_code")
         self.variations, self.attributes = self.column("configurable_variations"), self.column("additional_attributes")
 
-    def made(self, table: Table, target: str) -> bool:
-        return bool(
-            self.sku and (self.variations or (self.column("product_type") and self.column("attribute_set_code")))
-        )
+    def made(self, target: str) -> bool:
+        has_own = self.variations or (self.column("product_type") and self.column("attribute_set_code"))
+        return bool(self.sku and has_own)
 
-    def owners(self, rows: Iterable[PlacedRow]) -> Owners:
+    def owners(self) -> Owners:
         numbers, parents, views = dict[str, int](), defaultdict[str, list[int]](list), dict[int, str]()
-        for number, _, row in rows:
+        for number, _, row in self.table.placed_rows():
             if _text(row, self.view):
                 views[number] = _text(row, self.sku)
             elif sku := _text(row, self.sku):
@@ -242,10 +218,7 @@ class Magento(Platform):
         # A store view's row is a product only where the export has no default row for it.
         return owners | {number: [] for number, sku in views.items() if numbers.setdefault(sku, number) != number}
 
-    def is_packed(self, column: str) -> bool:
-        return column == self.attributes
-
-    def completed(self, cells: Row) -> Row:
+    def completed(self, cells: TableRow) -> TableRow:
         """The list of variants has their sizes and colours too, which counts where the export lacks their rows."""
         if (pairs := unpack(cells[self.attributes]) if self.attributes in cells else {}) is None or not self.attributes:
             return cells

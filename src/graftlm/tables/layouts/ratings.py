@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graftlm.core.cells import is_empty
-from graftlm.tables.table import Table, fold
+from graftlm.tables.table import Table, fold, fold_words
 
 _ANSWER = re.compile(r"(.* )?(completion|response|answer|output|reply|assistant)s?( text)?")
 _PROMPT = re.compile(r"(.* )?(prompt|instruction)( text)?")
@@ -40,7 +40,7 @@ def marks_turn_bad(message: Mapping[str, Any]) -> bool:
     """A turn's `label` may number its class, and its `score` or `rating` be on any scale, so their 0 says nothing."""
     inner = (message[key] for key in ("feedback", "annotation", "metadata") if isinstance(message.get(key), Mapping))
     fields = (item for each in (message, *inner) for item in each.items())
-    marks = {_name(str(key)): _word(value) for key, value in fields if isinstance(value, str | int | float)}
+    marks = {fold_words(str(key)): _word(value) for key, value in fields if isinstance(value, str | int | float)}
     return any(
         _is_bad(name, word)
         and not (name in ("label", "score") and word != "false")
@@ -54,15 +54,15 @@ def bad_marks(table: Table, targets: Sequence[str]) -> dict[str, set[str]]:
     """Returns the columns that judge the targets, each with the values that mark an answer as bad."""
     if not table.recognises("ratings"):
         return {}
-    chats = table.recipe.layouts.get("chat", {}).get("conversations", {}) if table.recipe else {}
-    is_annotated, steps = bool(_bookkeeping(table, targets)), [_name(step) for step in targets[0].split(".")]
+    chats = table.recipe.layouts.get("chat", {}).get("conversations", {})
+    is_annotated, steps = bool(_bookkeeping(table, targets)), [fold_words(step) for step in targets[0].split(".")]
     is_record = is_annotated or fold(targets[0]) in map(fold, chats)  # A row is about its answer, and about no thing.
     is_answer = any(map(_ANSWER.fullmatch, steps))
-    names = [_name(column.rpartition(".")[2]) for column in table.columns if is_answer]
+    names = [fold_words(column.rpartition(".")[2]) for column in table.columns if is_answer]
     has_prompt, has_question = any(map(_PROMPT.fullmatch, names)), any(map(_QUESTION.fullmatch, names))
     marks = {}
     for column in (column for column in table.columns if column not in targets):
-        path = [_name(step) for step in column.split(".")]
+        path = [fold_words(step) for step in column.split(".")]
         path = path[:-1] if path[1:] and path[-1] in ("value", "type") else path  # As in `feedback.value`.
         name = path[-1].removeprefix(f"{steps[-1]} ")
         is_own = name != path[-1] and (is_answer or bool(_VERDICT.fullmatch(name)))
@@ -72,7 +72,7 @@ def bad_marks(table: Table, targets: Sequence[str]) -> dict[str, set[str]]:
         is_opinion = bool(_OPINION.fullmatch(name))
         if not (is_opinion or _STATE.fullmatch(name)) or (is_annotated and path[0] == "data" and len(path) > 1):
             continue
-        words = {_word(cell) for cell in table.cells(column) if not is_empty(cell)} - _UNRATED
+        words = {_word(cell) for cell in table.filled(column).values()} - _UNRATED
         has_thumbs = "feedback" in name and any(map(_THUMBS.search, words))
         is_binary = all(_YES.fullmatch(word) or _NO.fullmatch(word) for word in words)
         is_asked = has_prompt or (has_question and not _OF_A_QUESTION.search(name))
@@ -104,7 +104,7 @@ def _bookkeeping(table: Table, targets: Sequence[str]) -> list[str]:
         return [name for name in table.columns if not (name.startswith("data.") or name.endswith(".from_name"))]
     if targets[0].endswith(".responses"):  # This is Argilla's.
         return [name for name in table.columns if name.startswith(f"{targets[0]}.")]
-    found = [name for name in table.columns if _OF_AN_ANNOTATION.fullmatch(_name(name.rpartition(".")[2]))]
+    found = [name for name in table.columns if _OF_AN_ANNOTATION.fullmatch(fold_words(name.rpartition(".")[2]))]
     is_export = any(re.search("annotat|hash|was cancelled", fold(name)) for name in found)
     return found if is_export and len(found) > 1 else []
 
@@ -121,11 +121,7 @@ def _names_classes(table: Table, column: str, bad: set[str], target: str) -> boo
     return len(sides[0]) > 2 and len(set(sides[0])) == 1 == len(set(sides[1])) and sides[0][0] != sides[1][0]
 
 
-def _name(text: str) -> str:
-    return fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", text))
-
-
 def _word(cell: Any) -> str:
     """Argilla lists a status for each annotator, of whom there is usually one."""
     text = str(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell)[:40]
-    return _name(text).removesuffix(".0").replace("thumbs-", "thumbs ")
+    return fold_words(text).removesuffix(".0").replace("thumbs-", "thumbs ")

@@ -3,16 +3,17 @@
 import html
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 from graftlm.core.cells import is_empty, to_text
 from graftlm.media.files import split_names
 from graftlm.tables.layouts.base import Filling, Layout, Wanted
-from graftlm.tables.layouts.packed import pack, unpack
-from graftlm.tables.layouts.platforms import PLATFORMS, Platform, Row
-from graftlm.tables.table import PlacedRow, Table
+from graftlm.tables.layouts.packed import pack, pairs_of
+from graftlm.tables.layouts.platforms import PLATFORMS, Platform
+from graftlm.tables.table import PlacedRow, Table, TableRow
 from graftlm.tables.values.numbers import is_gap, number_of
 
 
@@ -25,24 +26,21 @@ class Shop(Layout):
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
         for name, kind in PLATFORMS.items():
-            if (platform := kind(table)).made(table, wanted.target):
+            if (platform := kind(table)).made(wanted.target):
                 named = list(filter(wanted.is_named, table.columns))
                 target, *more = (platform.column(each) or each for each in wanted.targets)
                 return cls(platform=name, target=target, named=named, more_targets=more)
         return None
 
-    def applies_to(self, table: Table) -> bool:
-        return True
-
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
         """One pass finds which rows belong together, and a second gathers them. Only the products are held."""
         platform = PLATFORMS[self.platform](table)
-        shaped.set_aside |= {name: reason for name in table.columns if (reason := platform.why_set_aside(name))}
-        shaped.never_numbers |= {name for name in table.columns if platform.is_option(name)}
-        owners = platform.owners(table.placed_rows())
-        targets = [found for name in (self.target, *self.more_targets) if (found := platform.column(name))]
+        shaped.set_aside |= dict.fromkeys(platform.for_the_shop, "it is for running the shop")
+        shaped.never_numbers.update(platform.matching(platform.options))
+        owners, pictures = platform.owners(), platform.matching(platform.pictures)
+        targets = list(table.present([self.target, *self.more_targets]))
         products, other_texts = defaultdict[int, _Product](_Product), Counter[str]()
-        unused = {*targets, *shaped.set_aside} - set(map(platform.column, self.named))
+        unused = {*targets, *shaped.set_aside} - table.present(self.named).keys()
         for number, line, row in table.placed_rows():
             cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)}, targets)
             for owner in owners.get(number, [number]) if cells else ():
@@ -54,7 +52,7 @@ class Shop(Layout):
         for number in sorted(products):
             product = products.pop(number)
             other_texts.update(name for name, text in product.texts if text != hash(str(product.main.get(name))))
-            yield number, product.line, product.merged(platform, table)
+            yield number, product.line, platform.completed(product.merged(platform, pictures, shaped.never_numbers))
         for target, count in other_texts.items():
             table.note_once(
                 f"{table.name}: skipped {count} text(s) in the {target!r} of variants, since a product's text is "
@@ -78,36 +76,34 @@ def _description(platform: type[Platform], is_plain_text: bool, text: str, _: An
 
 class _Product:
     def __init__(self) -> None:
-        self.line, self.main = 0, Row()
+        self.line, self.main = 0, TableRow()
         self.variants = defaultdict[str, dict[str, Any]](dict)  # By column: the other rows' distinct cells.
         self.texts = set[tuple[str, int]]()  # The hashes of those rows' texts, each with its column.
 
-    def add(self, cells: Row) -> None:
+    def add(self, cells: TableRow) -> None:
         for name, cell in cells.items():
             self.variants[name].setdefault(str(cell), cell)
 
-    def merged(self, platform: Platform, table: Table) -> Row:
+    def merged(self, platform: Platform, pictures: Collection[str], options: Collection[str]) -> TableRow:
         cells = dict(self.main)
         for name, others in self.variants.items():
             own = [self.main[name]] if name in self.main else []
-            if platform.is_pictures(name):
-                files = (file for cell in (*own, *others.values()) for file in split_names(str(cell), table.folder))
-                cells[name] = list(dict.fromkeys(files))
-            elif platform.is_packed(name):
-                cells[name] = _merged_pairs(own, list(others.values()))
-            elif not own or platform.gathers(name):
-                cells[name] = _joined([*own, *others.values()], as_range=not platform.is_option(name))
-        return platform.completed(cells)
+            if name in pictures:
+                files = (split_names(str(cell), platform.table.folder) for cell in (*own, *others.values()))
+                cells[name] = list(dict.fromkeys(chain.from_iterable(files)))
+            elif name == platform.attributes:  # A key that the main row has keeps its value.
+                cells[name] = pack(_merged_pairs(others.values()) | (pairs_of(own[0]) if own else {}))
+            elif not own or platform.gathers:
+                cells[name] = _joined([*own, *others.values()], as_range=name not in options)
+        return cells
 
 
-def _merged_pairs(own: list[Any], others: list[Any]) -> str:
-    """A key that the main row has keeps its value. Any other gets those of all variants."""
-    pairs = defaultdict[str, dict[str, None]](dict)
-    for cell in others:
-        for key, values in (unpack(cell) or {"other": [str(cell)]}).items():
-            pairs[key] |= dict.fromkeys(values)
-    main = [unpack(cell) or {"other": [str(cell)]} for cell in own]
-    return pack({key: list(values) for key, values in pairs.items()} | (main[0] if main else {}))
+def _merged_pairs(cells: Iterable[Any]) -> dict[str, list[str]]:
+    pairs = defaultdict[str, list[str]](list)
+    for cell in cells:
+        for key, values in pairs_of(cell).items():
+            pairs[key] += values
+    return {key: list(dict.fromkeys(values)) for key, values in pairs.items()}
 
 
 def _joined(cells: list[Any], as_range: bool) -> Any:

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Self
 
 from graftlm.core.cells import Origin, Span, is_empty
@@ -12,7 +11,7 @@ from graftlm.media.kinds import guess_kind
 from graftlm.media.sounds import parse_sound, seconds_of
 from graftlm.tables.io.media_finder import located_cells
 from graftlm.tables.layouts.base import Layout, Wanted, filled_cells
-from graftlm.tables.table import PlacedRow, Table, fold, match_column
+from graftlm.tables.table import PlacedRow, Table, TableRow, fold, match_column, spread
 
 JUDGED_ROWS = 10
 _UNIT = r"( ?(time|s|sec|secs|seconds|ms))*"
@@ -35,26 +34,21 @@ class Spans(Layout):
         )
         if not start or not (last := end or duration):
             return None
-        some = [index for index, row in enumerate(table.rows) if not is_empty(row.get(start))]
-        some = some[:: max(1, len(some) // JUDGED_ROWS)]
-        for column in [
-            name for name in table.columns if name not in (start, end, duration) and not wanted.is_target(name)
-        ]:
+        some = spread(list(table.filled(start)), JUDGED_ROWS)
+        for column in table.columns:
+            if column in (start, end, duration) or wanted.is_target(column):
+                continue
             cells = located_cells(table, column, some)
-            if (guess_kind([cell for cell in cells if not is_empty(cell)], table.folder, column) or ("",))[
-                0
-            ] == "audio":
+            guess = guess_kind([cell for cell in cells if not is_empty(cell)], table.folder, column)
+            if guess and guess[0] == "audio":
                 found = cls(recording=column, start=start, end=last, is_duration=not end)
-                spans = [
-                    replace(found._span(table.rows[at]), recording=cell) for at, cell in zip(some, cells, strict=True)
-                ]
+                spans = (found._span(table.rows[at] | {column: cell}) for at, cell in zip(some, cells, strict=True))
                 # Clips that are already cut often keep their times in the original, which then do not fit them.
                 return found if found._repeats_files(table) or all(_fits(span, table) for span in spans) else None
         return None
 
     def applies_to(self, table: Table) -> bool:
-        times = (match_column(name, table.columns) for name in (self.start, self.end))
-        return bool(match_column(self.recording, table.columns)) and any(times)
+        return bool(table.present([self.recording]) and table.present([self.start, self.end]))
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
         names = {key: match_column(getattr(self, key), table.columns) or "" for key in ("recording", "start", "end")}
@@ -66,7 +60,7 @@ class Spans(Layout):
     def describe(self, table: Table, shaped: Table) -> str:
         return f"each row is the part of {self.recording!r} that {self.start!r} and {self.end!r} name"
 
-    def _span(self, row: dict) -> Span:
+    def _span(self, row: TableRow) -> Span:
         start, end = (0.001 if fold(name).endswith("ms") else 1.0 for name in (self.start, self.end))
         return Span(row.get(self.recording), row.get(self.start), row.get(self.end), self.is_duration, (start, end))
 

@@ -128,9 +128,8 @@ def read_turns(cell: Any) -> list[Turn]:
     turns = []
     for message in messages:
         if not (opened := _opened(message)):
-            raise ValueError(
-                f'the message {shorten(repr(message), 40)} lacks "role" or "content". Add them, or remove it'
-            )
+            shown = shorten(repr(message), 40)
+            raise ValueError(f'the message {shown} lacks "role" or "content". Add them, or remove it')
         for role, content, fields in opened:
             turn = Turn(role, marks_turn_bad(fields)).add(to_text(content) if _is_structured(content) else content)
             if calls := plain(fields.get("tool_calls")) or fields.get("function_call"):

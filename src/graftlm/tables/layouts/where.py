@@ -1,27 +1,26 @@
 """The conditions of --where. They are parsed and compared here, and never run as code."""
 
-import operator
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import MAX_DEPTH, is_empty, to_text
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import shorten
-from graftlm.tables.table import Table, match_column
+from graftlm.tables.table import PlacedRow, Table, match_column
 from graftlm.tables.values.dates import day_comes_first, read_date
-from graftlm.tables.values.numbers import decimal_mark, is_gap, number_of, unit_of
+from graftlm.tables.values.numbers import ORDERS, decimal_mark, is_gap, number_of, unit_of
+from graftlm.tables.values.plain import text_or_blank
 
-Test = Callable[[dict[str, Any]], bool]
+Test = Callable[[PlacedRow], bool]
 
 _TOKEN = re.compile(
     r"""\s*(?:("(?:[^"]|"")*"|'(?:[^']|'')*'|`[^`]*`)|(<=|>=|<>|!=|==|&&|\|\||[<>=()\[\],&|]|[^\s<>=!()\[\],&|]+)|(\S))"""
 )
-_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _EQUAL, _UNEQUAL = ("=", "=="), ("!=", "<>")
 _AND, _OR = ("and", "&", "&&"), ("or", "|", "||")
-_AFTER_NAME = (*_ORDER, *_EQUAL, *_UNEQUAL, "in", "not", "is", "contains")
-_SYNTAX = "Write it as in: price > 20 and (colour in (red, blue) or name contains 'cap') and notes is not empty"
+_AFTER_NAME = (*ORDERS, *_EQUAL, *_UNEQUAL, "in", "not", "is", "contains")
+_SYNTAX = "Write --where as in: price > 20 and (colour in (red, blue) or name contains 'cap') and notes is not empty."
 
 
 class _Token(NamedTuple):
@@ -31,19 +30,15 @@ class _Token(NamedTuple):
     end: int
 
 
-class Unordered(ValueError):
-    """A cell that cannot be compared by size. Its arguments are the column and the fault."""
-
-
 def parse_where(expression: str, table: Table) -> Test:
-    parser = _Parser(expression, table)
+    parser = _WhereParser(expression, table)
     test = parser.either(0)
     if parser.tokens:
         raise parser.error("and or or")
     return test
 
 
-class _Parser:
+class _WhereParser:
     def __init__(self, expression: str, table: Table) -> None:
         self.expression, self.table, self.tokens = expression, table, list[_Token]()
         for match in _TOKEN.finditer(expression):
@@ -51,13 +46,12 @@ class _Parser:
             text = quoted[1:-1].replace(quoted[0] * 2, quoted[0]) if quoted else word
             self.tokens.insert(0, _Token(text, bool(quoted), match.start(match.lastindex or 0), match.end()))
             if word and word[0] in "\"'`":
-                raise GraftError(
-                    f"--where {shorten(expression)!r}: the quote before {word[1:]!r} is not closed. Close it."
-                )
+                fault = f"In the condition {shorten(expression)!r}, the quote before {word[1:]!r} is not closed."
+                raise SettingError(fault, "Close it in --where.")
 
-    def error(self, expected: str) -> GraftError:
+    def error(self, expected: str) -> SettingError:
         place = f"at {shorten(self.expression[self.tokens[-1].start :], 30)!r}" if self.tokens else "at its end"
-        return GraftError(f"--where {shorten(self.expression)!r}: expected {expected} {place}. {_SYNTAX}.")
+        return SettingError(f"The condition {shorten(self.expression)!r}: expected {expected} {place}.", _SYNTAX)
 
     def at(self, *words: str) -> bool:
         return bool(self.tokens) and not self.tokens[-1].is_quoted and self.tokens[-1].text.lower() in words
@@ -68,7 +62,8 @@ class _Parser:
     def either(self, depth: int) -> Test:
         options = [[self.single(depth)]]
         while word := self.take(*_AND, *_OR):
-            options += [[]] * (word in _OR)
+            if word in _OR:
+                options.append([])
             options[-1].append(self.single(depth))
         return lambda row: any(all(test(row) for test in tests) for tests in options)
 
@@ -90,15 +85,15 @@ class _Parser:
             negated = bool(self.take("not"))
             if not self.take("empty", "null", "blank"):
                 raise self.error("empty")
-            return _unless(negated, lambda row: is_empty(row.get(column)))
-        if sign := self.take(*_ORDER):
-            return _Column(self.table, column).ordered(_ORDER[sign], self.value())
+            return _unless(negated, lambda row: is_empty(row[2].get(column)))
+        if sign := self.take(*ORDERS):
+            return _Comparer(self.table, column).ordered(ORDERS[sign], self.value())
         if sign := self.take(*_EQUAL, *_UNEQUAL):
-            return _unless(sign in _UNEQUAL, _Column(self.table, column).among([self.value()]))
+            return _unless(sign in _UNEQUAL, _Comparer(self.table, column).among([self.value()]))
         negated = bool(self.take("not"))
         if self.take("contains"):
             part = self.value().text.casefold()
-            return _unless(negated, lambda row: part in _text(row.get(column)).casefold())
+            return _unless(negated, lambda row: part in text_or_blank(row[2].get(column)).casefold())
         if not (self.take("in") and self.take("(", "[")):
             raise self.error("a comparison such as =, >, in (...), contains or is empty")
         values = [self.value()]
@@ -106,7 +101,7 @@ class _Parser:
             values.append(self.value())
         if not self.take(")", "]"):
             raise self.error("')'")
-        return _unless(negated, _Column(self.table, column).among(values))
+        return _unless(negated, _Comparer(self.table, column).among(values))
 
     def column(self) -> str:
         """A name may hold spaces, brackets or one of the language's words, so the longest that the table has counts."""
@@ -127,7 +122,7 @@ class _Parser:
             return self.tokens.pop()
         words = []
         while (
-            self.tokens and not self.tokens[-1].is_quoted and not self.at(*ends, *_ORDER, *_EQUAL, *_UNEQUAL, *"()[],!")
+            self.tokens and not self.tokens[-1].is_quoted and not self.at(*ends, *ORDERS, *_EQUAL, *_UNEQUAL, *"()[],!")
         ):
             words.append(self.tokens.pop())
         if not words:
@@ -139,15 +134,11 @@ def _unless(negated: bool, test: Test) -> Test:
     return lambda row: test(row) != negated
 
 
-def _text(cell: Any) -> str:
-    return "" if is_empty(cell) or isinstance(cell, bytes) else to_text(cell)
-
-
-class _Column:
+class _Comparer:
     """Compares a column's cells as numbers or dates where the value is one, and otherwise as text."""
 
     def __init__(self, table: Table, name: str) -> None:
-        self.name, cells = name, table.cells(name)
+        self.table, self.name, cells = table, name, table.cells(name)
         self.mark = decimal_mark(cells) or ("," if table.delimiter == ";" else ".")
         self.day_first = day_comes_first(cells[:2000]) is not False
 
@@ -158,13 +149,11 @@ class _Column:
         numbers = {number_of(value.text, ".") for value in values if not value.is_quoted} - {None}
         dates = {read_date(value.text, self.day_first) for value in values} - {None}
 
-        def test(row: dict[str, Any]) -> bool:
-            text = _text(cell := row.get(self.name))
-            if text in texts or text.lower() in truths:
+        def test(row: PlacedRow) -> bool:
+            text = text_or_blank(cell := row[2].get(self.name))
+            if text in texts or text.lower() in truths or (numbers and number_of(cell, self.mark) in numbers):
                 return True
-            return (bool(numbers) and number_of(cell, self.mark) in numbers) or (
-                bool(dates) and read_date(cell, self.day_first) in dates
-            )
+            return bool(dates) and read_date(cell, self.day_first) in dates
 
         return test
 
@@ -172,23 +161,19 @@ class _Column:
         date, number = read_date(value.text, self.day_first), number_of(value.text, ".")
         unit = "" if date else unit_of(value.text)
         if date is None and number is None:
-            raise GraftError(
-                f"--where compares {self.name!r} by size with {value.text!r}. Give a number, or a date as 2024-03-05."
-            )
+            fault = f"The condition compares {self.name!r} by size with {value.text!r}."
+            raise SettingError(fault, "Give --where a number, or a date as 2024-03-05.")
 
-        def test(row: dict[str, Any]) -> bool:
-            if is_empty(cell := row.get(self.name)) or is_gap(cell):
+        def test(row: PlacedRow) -> bool:
+            if is_empty(cell := row[2].get(self.name)) or is_gap(cell):
                 return False
             if (found := read_date(cell, self.day_first) if date else number_of(cell, self.mark)) is None:
-                raise Unordered(
-                    self.name,
-                    f"--where cannot compare {shorten(_text(cell), 40)!r} with {value.text}, since it is no "
-                    f"{'date' if date else 'number'}. Mend the cell, or leave its row out first with !=",
-                )
-            if unit and unit_of(cell) not in ("", unit):
-                raise Unordered(
-                    self.name, f"--where cannot compare {cell!r} with {value.text}. Give all cells the same unit"
-                )
-            return compare(found, date or number)
+                fix = f"Make the cell a {'date' if date else 'number'}, or leave its row out first with != in --where."
+            elif unit and unit_of(cell) not in ("", unit):
+                fix = "Give all cells the same unit."
+            else:
+                return compare(found, date or number)
+            fault = f"the condition cannot compare {shorten(text_or_blank(cell), 40)!r} with {value.text}."
+            raise self.table.error(row[0], row[1], self.name, DataError(fault, fix))
 
         return test

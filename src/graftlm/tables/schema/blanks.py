@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graftlm.core.cells import is_empty
-from graftlm.tables.table import Table, match_column
+from graftlm.tables.table import Table
 
 FEWEST, JUDGED_ROWS, JUDGED_CHARACTERS = 6, 2000, 2000
 FORESEEN = 0.75  # The area under the ROC curve from which the inputs count as telling the blank cells apart.
@@ -33,9 +33,7 @@ def blank_meaning(
     cells = (row.get(name) for row, is_blank in rows if not is_blank)
     if (word := next((cell for cell in cells if _NOTHING.fullmatch(str(cell).strip())), None)) is not None:
         return "unknown", f"other cells say {word!r} for none"
-    readable = [
-        found for column in inputs if inputs[column] in _READABLE and (found := match_column(column, table.columns))
-    ]
+    readable = list(table.present(column for column in inputs if inputs[column] in _READABLE))
     some = slice(None, None, 1 + len(rows) // JUDGED_ROWS)
     can_judge = min(blanks[some].sum(), (~blanks[some]).sum()) >= FEWEST
     if can_judge and readable and _foreseen([row for row, _ in rows[some]], readable, blanks[some]):

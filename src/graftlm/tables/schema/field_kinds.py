@@ -1,4 +1,4 @@
-"""Learns from a table what each of several targets holds, and what its blank cells mean."""
+"""Learns from a table what each target holds, and what its blank cells mean."""
 
 import re
 from collections import Counter
@@ -8,15 +8,15 @@ from typing import Any
 
 import regex
 
-from graftlm.core.cells import Formatted, is_empty, to_text
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.cells import Formatted, to_text
+from graftlm.core.errors import DataError, SettingError, choices
 from graftlm.tables.schema.blanks import blank_meaning
 from graftlm.tables.schema.fields import Field, structured
 from graftlm.tables.schema.kinds import infer_kind
 from graftlm.tables.table import Table, match_column
 from graftlm.tables.values.numbers import canonical_numbers, decimal_mark
 
-MAX_LABELS, LONGEST_LABEL = 5000, 60
+MAX_VALUES, LONGEST_LABEL = 5000, 60
 UNSEEN = 0.1  # The share of values that occur once estimates how often a new row has a new one (Good 1953).
 MAX_KEYS, MAX_TAGS = 50, 100  # With more, an object may have any keys, and a string inside it any value.
 _SENTENCE = regex.compile(r"[\p{Sentence_Terminal}\n>]\W*$|\n")
@@ -39,19 +39,17 @@ def learn_fields(
         field = _measured(table, name, old or Field.parse({"name": name, "kind": kind}), strip, is_new=not old)
         blank = [texts == [] for texts in field.texts(table, name, strip)]
         if all(blank) and not (old or table.is_large):
-            raise GraftError(f"{table.name}, column {name!r}: every cell is blank, so there is nothing to learn.")
+            raise DataError(f"{table.name}, column {name!r}: every cell is blank, so there is nothing to learn.")
         text = f"{kind} ({reason})"
         if any(blank):
-            meaning, why = stated.get(name, old.blank if old and old.blank == "empty" else None), "as given"
+            meaning, why, fix = stated.get(name, "empty" if old and old.blank == "empty" else None), "as given", ""
             if meaning is None:
                 others = [other for other in kinds if other != name]
                 meaning, why = blank_meaning(table, name, kind, blank, inputs, others)
+                fix = f"; --blank {name}={'unknown' if meaning == 'empty' else 'empty'} changes that"
             field = field.replace(blank=meaning)
-            other = "unknown" if meaning == "empty" else "empty"
             effect = "are learned as empty" if meaning == "empty" else "count as not known, and are not learned"
-            text += f". Its blank cells {effect} ({why})" + f"; --blank {name}={other} changes that" * (
-                why != "as given"
-            )
+            text += f". Its blank cells {effect} ({why}){fix}"
         fields[name] = field.replace(blank=stated[name]) if name in stated else field, text
     return fields
 
@@ -60,13 +58,13 @@ def _stated_blanks(words: Sequence[str], targets: list[str]) -> dict[str, str]:
     stated: dict[str, str] = {}
     for column, _, meaning in sorted((word.rpartition("=") for word in words), key=lambda parts: bool(parts[0])):
         if column and not match_column(column, targets):
-            raise GraftError(f"--blank {column}={meaning} names no target. {choices(column, targets)}")
+            raise SettingError(f"{column}={meaning} names no target.", f"Correct --blank. {choices(column, targets)}")
         stated |= dict.fromkeys([match_column(column, targets) or ""] if column else targets, meaning)
     return stated
 
 
 def _kind(table: Table, name: str) -> tuple[str, str]:
-    cells = [cell for cell in table.cells(name) if not is_empty(cell)]
+    cells = list(table.filled(name).values())
     for kind, python in (("list", list), ("object", dict)):
         with suppress(ValueError):
             if cells and all(isinstance(structured(cell), python) for cell in cells):
@@ -90,14 +88,14 @@ def _is_closed(counts: Counter[str]) -> bool:
 
 def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool) -> Field:
     """Fits the field to every row, even of a large table, so that it can write each of its training values."""
-    cells = [cell for cell in table.cells(column) if not is_empty(cell)]
+    cells = list(table.filled(column).values())
     if field.kind == "number" and is_new:
         formats = (cell.number_format for cell in cells if isinstance(cell, Formatted))
         unit, sheet = _unit(canonical_numbers(table, column)), next(filter(None, formats), "")
         field = field.replace(decimal_mark=decimal_mark(cells), unit=unit, number_format=sheet)
     labels, breaks, digits, is_signed = dict.fromkeys(field.values), field.breaks, field.digits, field.is_signed
     values: list[Any] = []
-    for chunk in table.chunks() if table.is_large else [table]:
+    for chunk in table.chunks():
         texts = [text for found in field.texts(chunk, column, strip) if isinstance(found, list) for text in found]
         if field.kind == "label":
             labels |= dict.fromkeys(texts)
@@ -105,16 +103,13 @@ def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool
             breaks = max([breaks, *(len(run) + 1 for text in texts for run in re.findall("\n+", text))])
         elif field.kind == "number":
             for whole, _, fraction in (text.partition(".") for text in texts):
-                digits, is_signed = (
-                    (max(digits[0], len(whole)), max(digits[1], len(fraction))),
-                    is_signed or "-" in whole,
-                )
+                digits = max(digits[0], len(whole)), max(digits[1], len(fraction))
+                is_signed |= "-" in whole
         elif field.kind != "text":
             values += [field.value(text) for text in texts[:: 1 + table.length // 50_000]]
-    if len(labels) > MAX_LABELS:
-        raise GraftError(
-            f"{column!r} has {len(labels):,} values, and a label may have {MAX_LABELS:,}. Use {column}:text."
-        )
+    if len(labels) > MAX_VALUES:
+        fault = f"{column!r} has {len(labels):,} values, and a label may have {MAX_VALUES:,}."
+        raise DataError(fault, f"Use {column}:text.")
     if field.kind == "label" and is_new:
         field = field.replace(is_typed=all(isinstance(cell, bool | int) for cell in cells))
     is_typed = field.is_typed and all(re.fullmatch(r"true|false|0|-?[1-9][0-9]*", label) for label in labels)

@@ -1,4 +1,4 @@
-"""The targets of a model that writes several: what each holds, and the way from a cell to its text and back."""
+"""The targets of a model: what each holds, and the way from a cell to its text and back."""
 
 import json
 import re
@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import MAX_DEPTH, Formatted, check_length, is_empty, is_number, listed_texts, to_text, too_deep
-from graftlm.core.records import join_record
 from graftlm.tables.table import Table, match_column
 from graftlm.tables.values.numbers import Ambiguous, canonical_numbers, readings_of, split_unit
 from graftlm.tables.values.plain import plain
@@ -37,9 +36,8 @@ class Field(Settings):
     @property
     def number_pattern(self) -> str:
         whole, fraction = self.digits
-        return (
-            "-?" * self.is_signed + f"(0|[1-9][0-9]{{0,{whole - 1}}})" + rf"(\.[0-9]{{1,{fraction}}})?" * (fraction > 0)
-        )
+        sign, decimals = "-?" if self.is_signed else "", rf"(\.[0-9]{{1,{fraction}}})?" if fraction else ""
+        return f"{sign}(0|[1-9][0-9]{{0,{whole - 1}}}){decimals}"
 
     def value(self, text: str) -> Any:
         """Returns a whole text as it is in `Result.fields`."""
@@ -51,12 +49,11 @@ class Field(Settings):
         if self.kind != "number" or not text:
             return self.value(text)
         digits = text.lstrip("-").replace(".", self.decimal_mark or ".")
-        shown = "-" * text.startswith("-") + f"{self.unit[0]}{digits}{self.unit[1]}"
+        shown = ("-" if text.startswith("-") else "") + f"{self.unit[0]}{digits}{self.unit[1]}"
         if any(self.unit) and not self.number_format:
             return Formatted(shown, shown)
-        return Formatted(
-            shown, float(Decimal(text) / 100) if "%" in self.number_format else self.value(text), self.number_format
-        )
+        value = float(Decimal(text) / 100) if "%" in self.number_format else self.value(text)
+        return Formatted(shown, value, self.number_format)
 
     def texts(self, table: Table, column: str, strip: bool) -> list[list[str] | ValueError]:
         """Returns each row's texts, or what is wrong with its cell. Only a text cell can hold several references."""
@@ -84,10 +81,6 @@ class Field(Settings):
     def fitted(self, text: str) -> str:
         """Shortens a run of line breaks that is longer than any in training, since it would end the field."""
         return re.sub(f"\n{{{self.breaks},}}", "\n" * (self.breaks - 1) or " ", text)
-
-
-def breaks_of(fields: Sequence[Field]) -> dict[str, int]:
-    return {field.name: field.breaks for field in fields}
 
 
 def split_target(word: str) -> tuple[str, str | None]:
@@ -142,15 +135,3 @@ def row_values(
         f.name: f.texts(table, column, strip) for f, name in names if (column := match_column(name, table.columns))
     }
     return [{name: texts[index] for name, texts in found.items()} for index in range(len(table.rows))]
-
-
-def records_of(values: Mapping[str, Any], fields: Sequence[Field]) -> list[str]:
-    """Returns a row's references. A field that is not known has no line, and a row without any of several is blank."""
-    breaks = breaks_of(fields)
-    known = [
-        (f, texts or [""]) for f in fields if (texts := values.get(f.name)) or (texts == [] and f.blank == "empty")
-    ]
-    return [
-        join_record([(field.name, field.fitted(texts[turn % len(texts)])) for field, texts in known], breaks)
-        for turn in range(max(map(len, values.values()), default=0) or (len(fields) == len(known) == 1))
-    ]

@@ -6,37 +6,25 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from graftlm.core.cells import Formatted, is_empty, is_number, to_text
+from graftlm.core.cells import Formatted, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.media.files import find_file, is_data_uri, is_url
 from graftlm.media.kinds import guess_kind
 from graftlm.tables.io.media_finder import located_cells
-from graftlm.tables.table import Table
+from graftlm.tables.table import Table, most, spread
 from graftlm.tables.values.dates import day_comes_first, read_date
-from graftlm.tables.values.numbers import SHAPE_CHARACTERS, is_gap, readings_of, shapes_of, split_unit
+from graftlm.tables.values.numbers import CODE, SHAPE_CHARACTERS, is_gap, is_word, shapes_of, split_unit
+from graftlm.tables.values.texts import MAX_LABELS, is_short
 
-MAX_LABELS = 1000
-MAX_LABEL_WORDS = 5
 MAX_SIZES = 40
 MAX_STRAY_WORDS = 1000  # With so many more words than numbers at its start, a column is not looked at further.
 _NOTHING = re.compile(r"\[\]|-|n/?a|nan|none|null", re.IGNORECASE)  # These say nothing of a column's kind.
-_CODE = re.compile(r"0\d+")  # 007 is not the number 7.
 
 
 class Inferred(NamedTuple):
     kind: str
     reason: str
     doubt: str = ""  # What may be wrong with it, and the flag that overrules it.
-
-
-def is_word(text: str) -> bool:
-    """Whether a cell keeps its column from being one of plain numbers."""
-    return not (is_number(text) or readings_of(text)) or bool(_CODE.fullmatch(text))
-
-
-def is_short(text: str) -> bool:
-    """Whether a cell is short enough for a label."""
-    return len(text) <= 60 and len(text.split()) <= MAX_LABEL_WORDS
 
 
 def kind_flag(name: str, kind: str) -> str:
@@ -48,7 +36,7 @@ def shell_word(word: str) -> str:
 
 
 def infer_kind(table: Table, name: str) -> Inferred:
-    cells = {index: cell for index, cell in enumerate(table.cells(name)) if not is_empty(cell)}
+    cells = table.filled(name)
     if media := media_kind(table, name, list(cells)):
         return media
     texts = {index: table.convert(to_text, cell, index, name) for index, cell in cells.items()}
@@ -63,7 +51,7 @@ def infer_kind(table: Table, name: str) -> Inferred:
     few = len(distinct) <= min(MAX_LABELS, filled / 2) or (len(distinct) <= 10 and not any(" " in t for t in distinct))
     if texts and short and few:
         return Inferred("label", f"{len(distinct)} distinct short values{aside}", doubt or _spellings(name, distinct))
-    rows = f"{len(texts)} {'sampled ' * bool(table.totals)}rows"
+    rows = f"{len(texts)} sampled rows" if table.totals else f"{len(texts)} rows"
     return Inferred("text", f"{len(distinct)} distinct values in {rows}{'' if short else ', some long'}{aside}", doubt)
 
 
@@ -76,7 +64,7 @@ def media_kind(table: Table, name: str, filled: Sequence[int]) -> Inferred | Non
     # A sample will do, unless it holds hardly anything but placeholders.
     telling = [index for index in filled[:: 1 + len(filled) // 500] if says_something(table.rows[index][name])]
     telling = telling if len(telling) >= 50 else [index for index in filled if says_something(table.rows[index][name])]
-    values = located_cells(table, name, telling[:: max(1, len(telling) // 50)])
+    values = located_cells(table, name, spread(telling, 50))
     if (found := guess_kind(values, table.folder, name)) is None:
         return None
     if found[0] in ("vector", "series") and table.recognises("columns") and _are_sizes(values):
@@ -92,8 +80,7 @@ def _are_at_hand(table: Table, cells: Sequence[Any]) -> bool:
     def can_be_had(name: str) -> bool:
         return is_data_uri(name) or bool(table.media.download if is_url(name) else find_file(name, table.folder))
 
-    is_there = (not isinstance(cell, str) or can_be_had(cell.strip()) for cell in cells)
-    return table.recognises("media") and 2 * sum(is_there) > len(cells)
+    return table.recognises("media") and most(not isinstance(cell, str) or can_be_had(cell.strip()) for cell in cells)
 
 
 def _are_numbers(texts: list[str]) -> bool:
@@ -114,9 +101,8 @@ def _are_sizes(cells: Sequence[Any]) -> bool:
         return False
     has_words = any(len(items) > 1 and not any(is_number(item) for item in items) for items in lists)
     in_quarters = all((4 * number).is_integer() for numbers in numeric for number in numbers)
-    return (has_words and in_quarters) or all(
-        a < b and (in_quarters or has_words) for numbers in numeric for a, b in pairwise(numbers)
-    )
+    rise = (a < b and (in_quarters or has_words) for numbers in numeric for a, b in pairwise(numbers))
+    return (has_words and in_quarters) or all(rise)
 
 
 def _unit(text: str, cell: Any) -> str | None:
@@ -130,12 +116,9 @@ def _number_or_date(name: str, distinct: dict[str, Any]) -> Inferred | None:
     values = {text: cell for text, cell in distinct.items() if not is_gap(text)}
     if not values:
         return None
-    gaps = (
-        f", apart from {next(text for text in distinct if text not in values)!r}" if len(values) < len(distinct) else ""
-    )
+    gaps = next((f", apart from {text!r}" for text in distinct if text not in values), "")
     if all(_unit(*item) is not None for item in values.items()):
-        # Numbers in several units cannot be compared.
-        if len({_unit(*item) for item in values.items()} - {""}) > 1:
+        if len({_unit(*item) for item in values.items()} - {""}) > 1:  # Numbers in several units cannot be compared.
             return None
         shown = next((f" such as {shorten(text, 30)!r}" for text in values if is_word(text)), "")
         return Inferred("number", f"every value is a number{shown}{gaps}")
@@ -153,7 +136,7 @@ def _stray_word(table: Table, name: str, texts: dict[int, str], distinct: dict[s
     counts, words, seen = Counter(texts.values()), 0, 0
     for text, count in counts.items():
         seen += count
-        words += count * (_unit(text, distinct[text]) is None)
+        words += count if _unit(text, distinct[text]) is None else 0
         if 2 * words >= len(texts) or words > MAX_STRAY_WORDS + seen / 2:
             return "", ""
     is_stray = (index for index, text in texts.items() if _unit(text, distinct[text]) is None and not is_gap(text))
@@ -164,9 +147,8 @@ def _stray_word(table: Table, name: str, texts: dict[int, str], distinct: dict[s
         f"{table.where(index, name)}: {word} is not a number, though most of the column is, so none of it counts as "
         f"one. Mend the cell, or add {kind_flag(name, 'number')} to see each such cell."
     )
-    return f"; {word} is not a number", doubt if 0 < words <= len(texts) / 5 and not _CODE.fullmatch(
-        texts[index]
-    ) else ""
+    is_rare = 0 < words <= len(texts) / 5 and not CODE.fullmatch(texts[index])
+    return f"; {word} is not a number", doubt if is_rare else ""
 
 
 def _spellings(name: str, labels: dict[str, Any]) -> str:
@@ -175,7 +157,7 @@ def _spellings(name: str, labels: dict[str, Any]) -> str:
         alike[" ".join(label.casefold().rstrip(".").split())].append(label)
     if not (groups := [group for group in alike.values() if len(group) > 1]):
         return ""
-    more = f", as do {len(groups) - 1} other sets" * (len(groups) > 1)
+    more = f", as do {len(groups) - 1} other sets" if groups[1:] else ""
     return (
         f"In {name!r}, the labels {' and '.join(map(repr, groups[0][:3]))} differ only in case, spaces or a full "
         f"stop{more}. They count as different labels: spell them alike if they are one."

@@ -3,17 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from enum import Enum
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from graftlm.core.cells import fingerprint, is_empty, is_number, to_text
 from graftlm.core.messages import shorten
+from graftlm.core.words import quotes, spaced_words
 from graftlm.media.files import is_url
 from graftlm.tables.io.media_finder import SeveralPlaces, why_unusable
-from graftlm.tables.layouts.chat import Chat
+from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.schema.kinds import media_kind, shell_word
-from graftlm.tables.shaping import layouts_of
-from graftlm.tables.table import Table, Totals
+from graftlm.tables.table import Table, TableRow, Totals, most, spread
 from graftlm.tables.values.dates import read_date
 from graftlm.tables.values.numbers import split_unit
 from graftlm.tables.values.texts import references, strip_html
@@ -34,9 +36,7 @@ _PLACE_NAME = re.compile(r"(?i)(.*[\W_])?(idx|index|row)|unnamed: \d+|__index_le
 _OF_RECORDS = re.compile(rf"(?i)(.*[\W_])?({_RECORDS})[\W_]?\w{{1,6}}\.?")
 _OF_CLASSES = re.compile(r"(?i)class|label|categor|type|genre|style|topic|lang|colou?r|size|brand|group|status|level")
 _HASH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\d{0,256}[a-f])[0-9a-f]{16,256}", re.IGNORECASE)
-_TOKEN = re.compile(
-    r"(?=\D{0,99}\d)(?=.{0,99}[A-Za-z])[\w+/=:.-]{5,100}", re.ASCII
-)  # Letters and digits, as in a code.
+_TOKEN = re.compile(r"(?=\D{0,99}\d)(?=.{0,99}[A-Za-z])[\w+/=:.-]{5,100}", re.ASCII)  # A code has letters and digits.
 _RECORD_KEEPING = re.compile(
     r"(?i)(.*\.)?((up|down)[ _]?votes|split|(.*[ _]|sent)ids"
     r"|(created|updated|modified|imported|exported|scraped)[ _]?(at|on|date|time)"
@@ -44,16 +44,23 @@ _RECORD_KEEPING = re.compile(
 )
 _OF_A_RECORDING = re.compile(r"(?i)(.*\.)?(duration|(sample|sampling)[ _]?rate|num[ _]?(frames|samples))([ _]?m?s)?")
 _END_MARKER = re.compile(r"</s>|<\|?\w{1,30}\|?>")
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
+
+
+class Ground(Enum):
+    """How good a reason is to leave a column out. If no input is left, the weakest reasons give way."""
+
+    GUESS = 1
+    SURE = 2
+    REDUNDANT = 3  # The column is constant or repeats another, and so would be of no use in any case.
 
 
 class Reason(NamedTuple):
     text: str
-    is_guess: bool = False
+    ground: Ground = Ground.SURE
     kind: str = "image"  # What to suggest for a guess that was made before the column got a kind.
 
 
-class Judge:
+class ColumnScreen:
     """Judges one table's columns, in order. `kept` are the inputs that the user named."""
 
     def __init__(self, table: Table, target: str, kept: Sequence[str]) -> None:
@@ -62,15 +69,16 @@ class Judge:
         self.constants: dict[str, str] = {}  # Each constant column's value.
         self.doubts: list[str] = []  # They are about columns that stay in.
         self._alike = defaultdict[str, list[str]](list)  # The columns so far, by the content of some of their rows.
-        chat = layouts_of(table.recipe).get("chat") if table.recipe else None
         # Every request to a chat model has a question, so that stays even if it repeats a column or the target.
-        self._questions = chat.questions if isinstance(chat, Chat) else []
+        self._questions = chat.questions if (chat := chat_of(table.recipe)) else []
+        self._is_shop = "shop" in table.recipe.layouts
+        self._judged = spread(self.labelled, JUDGED_ROWS)
         for name in (*kept, *self._questions) if table.recognises("columns") else ():
             self._twin_of(name)
 
     def why_useless(self, name: str, alone: bool) -> Reason | None:
         """Returns why a column is no input even if no other is left. `alone` says that there is no other."""
-        if not (filled := self._filled(name)):
+        if not (filled := list(self.table.filled(name))):
             return Reason("it is empty")
         if self.labelled and all(is_empty(row.get(name)) for row in self.labelled):
             return Reason("it is empty in every row that has a target")
@@ -81,7 +89,7 @@ class Judge:
         if alone:
             return None
         if self._is_shop and (fault := why_unusable(self.table, name)):
-            return Reason(fault, is_guess=True)
+            return Reason(fault, Ground.GUESS)
         return self._as_id(name, filled)
 
     def is_copy(self, name: str) -> bool:
@@ -94,16 +102,16 @@ class Judge:
         if not is_question and (reason := self._as_holding_target(name, 0.5 if has_media else 0.9)):
             return reason
         if "rejected" in name.lower() and "chosen" in self.target.lower():
-            return Reason("its name says that it holds another answer", is_guess=True)
+            return Reason("its name says that it holds another answer", Ground.GUESS)
         cells = [row.get(name) for row in self.labelled or self.table.rows]
         if len(cells) >= MIN_ROWS and not self._holds_options(name, cells[0]):
             if (value := _text(cells[0])) and all(_text(cell) == value for cell in cells):
                 self.constants[name] = value
-                return Reason(f"it is constant: every row has {shorten(value, 30)!r}")
+                return Reason(f"it is constant: every row has {shorten(value, 30)!r}", Ground.REDUNDANT)
             if not is_question and (twin := self._twin_of(name)):
-                return Reason(f"it is a duplicate of {twin!r}")
+                return Reason(f"it is a duplicate of {twin!r}", Ground.REDUNDANT)
         reason = self._as_record_keeping(name, cells, kinds)
-        if reason and (self.is_quoted(name, least=3) or media_kind(self.table, name, self._filled(name))):
+        if reason and (self.is_quoted(name, least=3) or media_kind(self.table, name, list(self.table.filled(name)))):
             return None
         return reason
 
@@ -111,27 +119,22 @@ class Judge:
         if all(_HASH.fullmatch(_text(cell)) for cell in cells if not is_empty(cell)):
             return Reason("it holds hashes")
         if _RECORD_KEEPING.fullmatch(name) or ("audio" in kinds and _OF_A_RECORDING.fullmatch(name)):
-            return Reason("its name says that it is about the record, not about what the text says", is_guess=True)
+            return Reason("its name says that it is about the record, not about what the text says", Ground.GUESS)
         if all(_is_code(_text(cell)) for cell in cells) and len(set(map(_text, cells))) == len(cells) >= 2 * MIN_ROWS:
-            return Reason("it looks like an id, with a code of its own for each row", is_guess=True)
+            return Reason("it looks like an id, with a code of its own for each row", Ground.GUESS)
         return None
 
     def _holds_options(self, name: str, cell: Any) -> bool:
         """A product's sizes stay in even if all products have the same, since the next one may not."""
         return name in self.table.never_numbers or (self._is_shop and "; " in _text(cell))
 
-    @property
-    def _is_shop(self) -> bool:
-        return bool(self.table.recipe and "shop" in self.table.recipe.layouts)
-
     def is_quoted(self, name: str, least: int, share: float = 0.2) -> bool:
         """Whether targets state the column's value, if that has at least `least` characters."""
 
-        def quotes(cell: Any, target: Any) -> bool:
-            value = _words(_text(cell))
-            return len(value) >= least + 2 and any(value in _words(text) for text in _plain_texts(target))
+        def is_stated(cell: Any, target: Any) -> bool:
+            return any(quotes(text, _text(cell)[:JUDGED_CHARACTERS], least) for text in _plain_texts(target))
 
-        return self._share(name, quotes) >= share
+        return self._share(name, is_stated) >= share
 
     def _as_id(self, name: str, filled: list[int]) -> Reason | None:
         table, cells = self.table, [self.table.rows[index][name] for index in filled]
@@ -159,75 +162,63 @@ class Judge:
         if len(texts) >= MIN_ROWS and any(all(map(str.__eq__, texts, count)) for count in counts):
             return Reason("it looks like a row id")
 
-        def quotes(cell: Any, target: Any) -> bool:  # A short value may be there by accident.
+        def is_within(cell: Any, target: Any) -> bool:  # An id may be part of a longer code, unless it is short.
             return len(value := _text(cell).casefold()) >= 5 and any(value in text for text in _plain_texts(target))
 
-        if self._share(name, quotes) >= 0.9 or self.is_quoted(name, least=1, share=0.9 if rare else 0.5):
+        if self._share(name, is_within) >= 0.9 or self.is_quoted(name, least=1, share=0.9 if rare else 0.5):
             return None
         if not rare:
-            return Reason("it holds hashes" if has_hashes else "it looks like an id", not has_hashes, "label")
+            return Reason("it holds hashes") if has_hashes else Reason("it looks like an id", Ground.GUESS, "label")
         if is_named or has_hashes or _PLACE_NAME.fullmatch(name):
             return Reason("it looks like a row id")
         return Reason("it holds links, which name no image or recording") if all(map(is_url, texts)) else None
 
     def _as_holding_target(self, name: str, least: float) -> Reason | None:
         def holds(cell: Any, target: Any, test: Callable[[str, str], bool] = str.__contains__) -> bool:
-            whole = _words(_END_MARKER.sub(" ", strip_html(_text(cell)[-JUDGED_CHARACTERS:].replace("\\n", " "))))
-            return any(words.strip() and test(whole, words) for words in map(_words, _plain_texts(target)))
+            whole = spaced_words(_END_MARKER.sub(" ", strip_html(_text(cell)[-JUDGED_CHARACTERS:].replace("\\n", " "))))
+            return any(words.strip() and test(whole, words) for words in map(spaced_words, _plain_texts(target)))
 
         if self._share(name, holds) < least:
             return None
         # An instruction that lists every label holds the other rows' targets too.
-        targets = [row[self.target] for row in self._judged]
-        others = [
-            (row.get(name), other)
-            for row, other in zip(self._judged, targets[1:], strict=False)
-            if other != row[self.target]
-        ]
-        if self._share(name, lambda cell, target: holds(cell, target, str.endswith)) >= least:
-            if 2 * sum(holds(*pair, str.endswith) for pair in others) <= len(others):
-                # If only the words agree, the task may be to restore the case and the punctuation.
-                return Reason("it contains the target", is_guess=self._share(name, _holds_as_typed) < least)
-        elif 2 * sum(holds(*pair) for pair in others) > len(others):
+        pairs = [(row.get(name), row[self.target], below[self.target]) for row, below in pairwise(self._judged)]
+        others = [(cell, other) for cell, own, other in pairs if other != own]
+        if self._share(name, partial(holds, test=str.endswith)) >= least:
+            if most(holds(*pair, str.endswith) for pair in others):
+                return None
+            # If only the words agree, the task may be to restore the case and the punctuation.
+            is_typed = self._share(name, _holds_as_typed) >= least
+            return Reason("it contains the target", Ground.SURE if is_typed else Ground.GUESS)
+        if most(holds(*pair) for pair in others):
             return None
-        elif (
-            self._share(name, lambda _, target: len(_text(target).split()) >= MIN_HELD_WORDS) >= 0.5 and not self._asks
-        ):
-            return Reason("it contains the target", is_guess=True)
-        else:
-            self.doubts.append(
-                f"{name!r} contains the target. It stays an input, on the guess that the target is to be found in it. "
-                f"If new rows will not have it there, add --ignore {shell_word(name)}."
-            )
+        is_long = self._share(name, lambda _, target: len(_text(target).split()) >= MIN_HELD_WORDS) >= 0.5
+        if is_long and not self._has_questions():
+            return Reason("it contains the target", Ground.GUESS)
+        self.doubts.append(
+            f"{name!r} contains the target. It stays an input, on the guess that the target is to be found in it. "
+            f"If new rows will not have it there, add --ignore {shell_word(name)}."
+        )
         return None
 
-    @cached_property
-    def _asks(self) -> bool:
+    def _has_questions(self) -> bool:
         """Whether a column holds questions, whose answers are then to be found in another."""
         others = (name for name in self.table.columns if name != self.target)
         return any(self._share(name, lambda cell, _: _text(cell).endswith(("?", "？"))) >= 0.5 for name in others)
 
-    @cached_property
-    def _judged(self) -> list[dict[str, Any]]:
-        return self.labelled[:: max(1, len(self.labelled) // JUDGED_ROWS)]
-
     def _share(self, name: str, test: Callable[[Any, Any], bool]) -> float:
         """Returns in which share of the rows that have both, the column's cell and the target pass the test."""
-        rows = [row for row in self._judged if not is_empty(row.get(name))]
+        rows: Sequence[TableRow] = [row for row in self._judged if not is_empty(row.get(name))]
         if 2 * len(rows) < len(self._judged):  # The column is sparse, so its rows must be looked for.
-            rows = [row for row in self.labelled if not is_empty(row.get(name))]
-            rows = rows[:: max(1, len(rows) // JUDGED_ROWS)]
+            rows = spread([row for row in self.labelled if not is_empty(row.get(name))], JUDGED_ROWS)
         return sum(test(row[name], row[self.target]) for row in rows) / max(1, len(rows))
-
-    def _filled(self, name: str) -> list[int]:
-        return [index for index, cell in enumerate(self.table.cells(name)) if not is_empty(cell)]
 
     def _twin_of(self, name: str) -> str | None:
         """Returns an earlier column with the same cells, and remembers this one if there is none."""
         rows = self.labelled or self.table.rows
         alike = self._alike[_content(name, rows[:JUDGED_ROWS])]
         twin = next((other for other in alike if _content(other, rows) == _content(name, rows)), None)
-        alike += [name] * (twin is None)
+        if twin is None:
+            alike.append(name)
         return twin
 
 
@@ -241,7 +232,7 @@ def _holds_as_typed(cell: Any, target: Any) -> bool:
     return any(text in whole for text in _plain_texts(target))
 
 
-def _content(name: str, rows: Sequence[dict[str, Any]]) -> str:
+def _content(name: str, rows: Sequence[TableRow]) -> str:
     cells = (row.get(name) for row in rows)
     return fingerprint(["" if is_empty(cell) else _text(cell)[:JUDGED_CHARACTERS].casefold() or cell for cell in cells])
 
@@ -258,11 +249,6 @@ def _text(cell: Any) -> str:
 
 def _is_code(text: str) -> bool:
     return bool(_TOKEN.fullmatch(text)) and not (split_unit(text) or read_date(text) or is_number(text))
-
-
-def _words(text: str) -> str:
-    """Returns the words of a text, each between spaces. In scripts without spaces, each character is one."""
-    return f" {' '.join(_WORD.findall(text[:JUDGED_CHARACTERS].casefold()))} "
 
 
 def _plain_texts(cell: Any) -> set[str]:

@@ -14,17 +14,11 @@ from functools import lru_cache
 from typing import Any
 
 from graftlm.core.cells import Formatted, to_text
+from graftlm.tables.values.numbers import ORDERS
 
 _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|(?i:general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+)|.', re.DOTALL)
 _CONDITION = re.compile(r"\[(<=|>=|<>|[<>=])(-?\d+(?:\.\d+)?)\]")
-_COMPARE = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "=": operator.eq,
-    "<>": operator.ne,
-}
+_COMPARE = {**ORDERS, "=": operator.eq, "<>": operator.ne}
 # Two built-in date formats follow the reader's own country. They are shown as ISO dates, like those that spell one.
 _ISO = re.compile(r"(?i)(mm-dd-yy|m/d/yy h:mm|yyyy\\?-mm\\?-dd(\\? h?h:mm:ss)?)(;@)?")
 _DIGITS = ("0", "#", "?")
@@ -58,7 +52,10 @@ def shared_format(values: Iterable[Any]) -> dict[str, str]:
 def _sections(number_format: str) -> list[Tokens]:
     sections: list[Tokens] = [[]]
     for token in _TOKEN.findall(number_format):
-        sections.append([]) if token == ";" else sections[-1].append(token)
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
     return sections
 
 
@@ -73,17 +70,15 @@ def _show_number(number: float, sections: list[Tokens]) -> str:
     """The sections are for positive numbers, negative ones and zero, unless they have conditions of their own."""
     conditions = [next(filter(None, map(_CONDITION.fullmatch, section)), None) for section in sections[:3]]
     if any(conditions):
-        holds = (
-            place for place, test in enumerate(conditions) if not test or _COMPARE[test[1]](number, float(test[2]))
-        )
-        place = next(holds, 0)
+        holds = [not test or _COMPARE[test[1]](number, float(test[2])) for test in conditions]
+        place = holds.index(True) if any(holds) else 0
     else:
         place = 1 if number < 0 and sections[1:] else 2 if number == 0 and sections[2:] else 0
-    sign = "-" if number < 0 and (place != 1 or any(conditions)) else ""
     with localcontext(prec=700, rounding=ROUND_HALF_UP):
         text = _show_digits(Decimal(f"{abs(number):.15g}"), sections[place])
     # A format may mark a loss by colour alone, which text cannot show.
-    return (sign or "-" * (number < 0 and not re.search("[-(−▼]", text))) + text if text.strip() else ""
+    has_own_sign = place == 1 and not any(conditions) and re.search("[-(−▼]", text)
+    return f"-{text}" if number < 0 and text.strip() and not has_own_sign else text
 
 
 def _show_digits(number: Decimal, tokens: Tokens) -> str:
@@ -120,7 +115,7 @@ def _show_decimal(number: Decimal, tokens: Tokens) -> str:
             parts.append(whole[-1:] if token in _DIGITS else _literal(token))
             whole = whole[:-1] if token in _DIGITS else whole
         whole += "".join(reversed(parts))
-    return f"{whole}.{fraction}" if fraction else whole or "0" * ("#" in before)
+    return f"{whole}.{fraction}" if fraction else whole or ("0" if "#" in before else "")
 
 
 def _show_fraction(number: Decimal, tokens: Tokens) -> str:
@@ -145,9 +140,7 @@ def _show_date(value: Any, tokens: Tokens) -> str:
     codes = [token.lower() for token in tokens]
     units = [(place, code.lstrip("[")[0]) for place, code in enumerate(codes) if re.fullmatch(r"\[?[ymdhs]+\]?", code)]
     letters = f" {''.join(letter for _, letter in units)} "
-    minutes = {
-        place for at, (place, _) in enumerate(units) if letters[at : at + 2] == "hm" or letters[at + 1 : at + 3] == "ms"
-    }
+    minutes = {place for at, (place, _) in enumerate(units) if re.match("hm.|.ms", letters[at : at + 3])}
     hour = (value.hour % 12 or 12) if {"am/pm", "a/p"} & set(codes) else value.hour
     month, day = calendar.month_name[value.month], calendar.day_name[value.weekday()]
     names = {"mmm": month[:3], "mmmm": month, "mmmmm": month[0], "ddd": day[:3], "dddd": day}

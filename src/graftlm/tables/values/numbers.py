@@ -1,5 +1,6 @@
 """Numbers as people write them: decimal commas, grouped thousands, typographic signs, currencies and units."""
 
+import operator
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple
 
 import regex
 
-from graftlm.core.cells import Formatted
+from graftlm.core.cells import Formatted, is_number
 from graftlm.tables.table import Table
 
 _PLAIN = str.maketrans("\u2212\u2013－＋０１２３４５６７８９．", "---+0123456789.")
 SHAPE_CHARACTERS = 60
+ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _INNER_ZERO, _ONES = re.compile(r"0(?<=[\d.,]0)"), str.maketrans("23456789", "11111111")
 _SPACERS = " \u00a0\u2009\u202f'\u2019"
 
@@ -28,9 +30,9 @@ def _convention(decimal: str, group: str) -> re.Pattern[str]:
 
 _CONVENTIONS = {".": _convention(decimal=".", group=","), ",": _convention(decimal=",", group=".")}
 
-_PLAIN_NUMBER = re.compile(
-    r"-?(0|[1-9]\d*)(\.(\d\d?|\d{4,}))?", re.ASCII
-)  # Under a decimal point, it needs no reading.
+# Under a decimal point, such a number needs no reading.
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.(\d\d?|\d{4,}))?", re.ASCII)
+CODE = re.compile(r"0\d+")  # 007 is not the number 7.
 _GAP = re.compile(r"(?i)[-–—?]+|#?n[/.]?a\.?|nan|none|null|nil|unknown|missing|tb[acd]|\\N")
 _CURRENCY = (
     r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|Rs\.?|[kK]r\.?|Fr\."
@@ -51,6 +53,11 @@ class Quantity(NamedTuple):
 def is_gap(cell: Any) -> bool:
     """Whether a cell stands for a missing number or date."""
     return isinstance(cell, str) and bool(_GAP.fullmatch(cell.strip()))
+
+
+def is_word(text: str) -> bool:
+    """Whether a cell keeps its column from being one of plain numbers."""
+    return not (is_number(text) or readings_of(text)) or bool(CODE.fullmatch(text))
 
 
 def split_unit(text: str) -> Quantity | None:
@@ -132,17 +139,14 @@ def canonical_numbers(table: Table, column: str, trained: str | None = None) -> 
         marks = {usual}
     as_shown = table.recognises("formats")
     for index, cell in enumerate(cells):
-        if (
-            not isinstance(cell, str)
-            or isinstance(cell, Formatted)
-            or ("," not in marks and _PLAIN_NUMBER.fullmatch(cell))
-        ):
+        is_typed = isinstance(cell, str) and not isinstance(cell, Formatted)
+        if not is_typed or ("," not in marks and _PLAIN_NUMBER.fullmatch(cell)):
             continue
         readings = readings_of(cell)
         if quantity := split_unit(cell) if as_shown and not readings else None:
             readings = readings_of(quantity.number)
         if readings and "," in marks and ("," in cell or "." in cell):
-            table.note_once(f"{table.name}, column {column!r}: read with a decimal comma.")
+            table.note_column(column, "read with a decimal comma.")
         if len(set(readings.values())) < 2:
             cells[index] = next(iter(readings.values()), cell)
         elif len(marks) == 1:
@@ -164,10 +168,8 @@ def without_gaps(table: Table, column: str, cells: list[Any]) -> list[Any]:
     """Empties the cells of a column of numbers or dates that say that they have none."""
     for index, cell in enumerate(cells) if table.recognises("formats") else ():
         if type(cell) is str and not cell[-1:].isdigit() and is_gap(cell):
-            table.note_once(
-                f"{table.name}, column {column!r}: {cell.strip()!r} is read as an empty cell. "
-                "To have it read as typed, train with the column as a label."
-            )
+            fix = "To have it read as typed, train with the column as a label."
+            table.note_column(column, f"{cell.strip()!r} is read as an empty cell. {fix}")
             cells[index] = None
     return cells
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import Formatted, to_text
+from graftlm.core.cells import Formatted, is_empty, to_text
+from graftlm.core.errors import OutputError
 
 _WRITTEN_AS_TEXT = datetime.date | datetime.time | datetime.timedelta | os.PathLike | uuid.UUID
 
@@ -48,6 +49,10 @@ def plain(cell: Any) -> Any:
     return None if isinstance(cell, float) and math.isnan(cell) else cell
 
 
+def text_or_blank(cell: Any) -> str:
+    return "" if is_empty(cell) or isinstance(cell, bytes) else to_text(cell)
+
+
 def as_text(cell: Any) -> str:
     cell = plain(cell)
     if cell is None:
@@ -58,9 +63,8 @@ def as_text(cell: Any) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(
-            "the text holds half of a character, which only JSON can spell. Write a .jsonl file"
-        ) from error
+        fault = "the text holds half of a character, which only JSON can spell."
+        raise OutputError(fault, "Write a .jsonl file.") from error
     return text
 
 
@@ -78,5 +82,5 @@ def as_json(cell: Any) -> str:
     if isinstance(cell, decimal.Decimal | _WRITTEN_AS_TEXT):
         return as_json(to_text(cell))
     if isinstance(cell, bytes | bytearray):
-        raise ValueError("the cell holds bytes, which this format cannot. Write a .parquet file")
-    raise ValueError(f"a file cannot hold a {type(cell).__name__} object. Save it, and put its path in the cell")
+        raise OutputError("the cell holds bytes, which this format cannot.", "Write a .parquet file.")
+    raise OutputError(f"a file cannot hold a {type(cell).__name__} object.", "Save it, and put its path in the cell.")

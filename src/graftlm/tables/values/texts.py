@@ -12,6 +12,7 @@ from bs4 import BeautifulSoup
 from graftlm.core.cells import check_length, is_empty, listed_texts, to_text
 from graftlm.tables.table import Table
 
+MAX_LABELS, MAX_LABEL_WORDS = 1000, 5
 _BLOCKS = (
     "address|article|aside|blockquote|body|br|caption|center|dd|details|div|dl|dt|figcaption|figure|footer|form|"
     "h[1-6]|header|hr|html|li|main|nav|ol|p|pre|section|summary|table|tbody|tfoot|thead|tr|ul"
@@ -36,6 +37,11 @@ _CLOSING = re.compile(rf"</({_BLOCKS}|{_INLINE}|{_HIDDEN})\s*>", re.IGNORECASE)
 _CONTENT = re.compile(r"(?i)url\(|\sid=|<(?!/|(?:b|br|div|em|font|h[1-6]|i|li|meta|o:p|ol|p|span|strong|u|ul)[\s/>])")
 # The semicolon is required: without it, "?a=1&copy=2" would gain a copyright sign.
 _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
+
+
+def is_short(text: str) -> bool:
+    """Whether a cell is short enough for a label."""
+    return len(text) <= 60 and len(text.split()) <= MAX_LABEL_WORDS
 
 
 def has_html(text: str) -> bool:
@@ -74,9 +80,7 @@ def without_entities(table: Table, column: str, cells: list[Any]) -> list[Any]:
     """Decodes the HTML entities in an input column."""
     decoded = [decode_entities(cell) if type(cell) is str and "&" in cell else cell for cell in cells]
     if any(new is not old and new != old for new, old in zip(decoded, cells, strict=True)):
-        table.note_once(
-            f"{table.name}, column {column!r}: HTML entities were decoded. --as-is entities turns that off."
-        )
+        table.note_column(column, "HTML entities were decoded. --as-is entities turns that off.")
     return decoded
 
 
@@ -118,14 +122,10 @@ def _with_lists(table: Table, target: str) -> list[Any]:
     all_lists = totals.lists == totals.filled and totals.list_items if totals else None not in lists and any(lists)
     if not all_lists:
         return cells
-    if not table.lists_are_text:
-        table.note_once(
-            f"{table.name}, column {target!r}: each cell is text that spells a list, so the model writes the "
-            "brackets too. If the items are separate references, give real lists."
-        )
-        return cells
-    table.note_once(
-        f"{table.name}, column {target!r}: each cell was read as a list of references. To have such lists "
-        "written, give them as strings in JSON Lines."
-    )
-    return lists
+    if table.lists_are_text:
+        fix = "To have such lists written, give them as strings in JSON Lines."
+        table.note_column(target, f"each cell was read as a list of references. {fix}")
+        return lists
+    fix = "If the items are separate references, give real lists."
+    table.note_column(target, f"each cell is text that spells a list, so the model writes the brackets too. {fix}")
+    return cells

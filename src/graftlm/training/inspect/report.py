@@ -14,8 +14,8 @@ from graftlm.core.views import FITTED_ROWS, chained, rare_collections, sample
 from graftlm.lm import families
 from graftlm.methods.base import Method
 from graftlm.storage.export import why_not_exportable
-from graftlm.tables.duplicates import count_distinct
 from graftlm.tables.examples import inputs_of
+from graftlm.tables.holdout.duplicates import count_distinct
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
 from graftlm.training.inspect.support import facts_report, first_taught, format_facts

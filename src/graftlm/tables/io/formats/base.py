@@ -8,20 +8,24 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from graftlm.tables.io.table_file import COMPRESSIONS, TableFile, suffix_of
-from graftlm.tables.table import NumberedRow, Table
+from graftlm.tables.table import NumberedRow, Table, TableRow
 from graftlm.tables.values.plain import as_json
 
 T = TypeVar("T")
 
 
 class OutputRow(NamedTuple):
-    cells: dict[str, Any]
+    cells: TableRow
     new: list[str]  # The columns in which it has a new value.
     chunk: Table
     position: int  # Its index in the chunk.
 
+    @property
+    def line(self) -> int:
+        return self.chunk.line(self.position)
+
     def convert(self, column: str, converter: Callable[[Any], T]) -> T:
-        """`converter` raises ValueError for a cell that the format cannot hold."""
+        """`converter` raises an OutputError for a cell that the format cannot hold."""
         return self.chunk.convert(converter, self.cells.get(column), self.position, column)
 
 
@@ -33,7 +37,7 @@ class OutputTable:
 
     def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]], path: Path | None = None) -> None:
         assert all(len(values) == table.length for values in new_columns.values())
-        self.in_place = bool(path and table.file and table.file.is_at(path))
+        self.in_place = table.file if path and table.file and table.file.is_at(path) else None  # The file to fill.
         self.table, self.new_columns = table, new_columns
         self.added = [column for column in new_columns if column not in table.columns]
         self.columns = table.columns + self.added
@@ -46,15 +50,14 @@ class OutputTable:
         for chunk in self.table.chunks():
             rows = []
             for position, cells in enumerate(chunk.rows):
-                given = {column: next(values[column]) for column in values}
-                new = [column for column in given if given[column] is not None]
-                given |= {
-                    c: chunk.convert(partial(_changed, given[c]), cells.get(c), position, c)
-                    for c in new
-                    if callable(given[c])
-                }
-                laid_over = {column: given[column] for column in given if column in new or column in self.added}
-                rows.append(OutputRow(cells | laid_over, new, chunk, position))
+                row = OutputRow(dict(cells), [], chunk, position)
+                for column in values:
+                    if (value := next(values[column])) is not None:
+                        row.cells[column] = row.convert(column, partial(_changed, value)) if callable(value) else value
+                        row.new.append(column)
+                    elif column in self.added:
+                        row.cells[column] = None
+                rows.append(row)
             yield rows
 
 
@@ -97,6 +100,3 @@ def supported(writing: bool = False) -> str:
     text = ", ".join(format.suffixes[0] for format in formats if not format.binary)
     binary = " or ".join(format.suffixes[0] for format in formats if format.binary)
     return f"{text} (each also with {' or '.join(COMPRESSIONS)}), {binary}"
-
-
-Output = OutputTable

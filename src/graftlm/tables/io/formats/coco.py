@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from graftlm.core.errors import GraftError
-from graftlm.tables.table import Table
+from graftlm.core.errors import DataError
+from graftlm.tables.table import Table, TableRow
 
-Rows = list[dict[str, Any]]
+Rows = list[TableRow]
 _OF_THE_FILE = ("id", "width", "height", "license", "date_captured", "flickr_url", "coco_url", "url")
 
 
@@ -19,17 +19,15 @@ def coco_rows(lists: Mapping[str, Rows], table: Table) -> Rows:
     """Returns a row for each image. Each field of its annotations is a list, so captions are its references."""
     for key in ("images", "annotations"):
         if odd := next((place for place, item in enumerate(lists[key], 1) if not isinstance(item, dict)), None):
-            raise GraftError(f"{table.name}: item {odd} of {key!r} is no object. Mend or remove it.")
+            raise DataError(f"{table.name}: item {odd} of {key!r} is no object.", "Mend or remove it.")
     categories = {
         str(item.get("id")): item.get("name") for item in lists.get("categories", ()) if isinstance(item, dict)
     }
     found = {str(image.get("id")): defaultdict[str, list[Any]](list) for image in lists["images"]}
     for place, annotation in enumerate(lists["annotations"], 1):
         if (fields := found.get(str(annotation.get("image_id")))) is None:
-            raise GraftError(
-                f"{table.name}: annotation {place} is of the image {annotation.get('image_id')!r}, which 'images' does "
-                "not list. Add the image, or remove the annotation."
-            )
+            fault = f"annotation {place} is of the image {annotation.get('image_id')!r}, which 'images' does not list."
+            raise DataError(f"{table.name}: {fault}", "Add the image, or remove the annotation.")
         for key, value in annotation.items():
             if key == "category_id" and str(value) in categories:
                 fields["category"].append(categories[str(value)])

@@ -10,12 +10,12 @@ from functools import partial
 from itertools import chain, dropwhile, islice
 from typing import Any
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.tables.io.formats.base import Format, register
-from graftlm.tables.io.formats.csv_writer import SEPARATORS, Layout, write
+from graftlm.tables.io.formats.csv_writer import SEPARATORS, CsvFile, write
 from graftlm.tables.io.grid import Record, choose_header, count_expected, find_columns, grid_rows
-from graftlm.tables.io.table_file import START_BYTES, TableFile
-from graftlm.tables.table import EMPTY, MAX_COLUMNS, NumberedRow, Table, check_width
+from graftlm.tables.io.table_file import START_BYTES, TableFile, empty_file
+from graftlm.tables.table import MAX_COLUMNS, NumberedRow, Table, check_width
 
 MAX_LINE = 50_000_000  # In characters. An unclosed quote or a lack of line ends must not pull a whole file into memory.
 WIDE_LINE = 1_000_000  # In cells.
@@ -25,7 +25,7 @@ _DECLARED = re.compile(r'(?i)\A"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])')  # This is 
 _limit_lock = threading.Lock()
 
 
-class _OpenQuote(GraftError):
+class _OpenQuote(DataError):
     """A cell's quotes do not fit the dialect that was tried."""
 
 
@@ -35,18 +35,16 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     named = _named_separator(source.reading.separator) or (declared[1] if declared else None)
     separator = table.delimiter = named or _best_separator(source, usual)
     if not named and separator != usual:
-        table.notes.append(f"{table.name}: read with the separator {separator!r}. If that is wrong, pass --separator.")
+        table.add_note(f"read with the separator {separator!r}.", "If that is wrong, pass --separator.", "separator")
 
     is_spaced = _has_spaced_quotes(source, separator)
     records = partial(_parse, source, separator, strict=True, skipinitialspace=is_spaced)
     may_be_unquoted = separator in "\t|" and "quotes" not in source.reading.as_is
     if is_unquoted := may_be_unquoted and _quotes_are_text(source, separator, records()):
         records = partial(_parse, source, separator, quoting=csv.QUOTE_NONE)
-        table.notes.append(
-            f"{table.name}: its quotes do not enclose cells, so they were read as text. --as-is quotes turns that off."
-        )
+        table.add_note("its quotes do not enclose cells, so they were read as text.", "--as-is quotes turns that off.")
     if (header := choose_header(records(), source.request)) is None:
-        raise GraftError(EMPTY.format(table.name))
+        raise empty_file(table.name)
 
     def body() -> Iterator[Record]:
         return dropwhile(lambda record: record.line <= header.line, records())
@@ -56,14 +54,15 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
 
     as_lines = len(header.cells) == 1 and not named and _separators_are_text(table, _with_first_lines(source, body()))
     positions = find_columns(table, header, records())
-    table.layout = Layout(source.text, separator, records, header, positions, is_spaced, is_unquoted, as_lines)
+    table.layout = CsvFile(source.text, separator, records, header, positions, is_spaced, is_unquoted, as_lines)
     yield from grid_rows(table, header, _with_checked_widths(table, header, lines if as_lines else body), positions)
 
 
 def _named_separator(option: str | None) -> str | None:
     separator = option and _NAMES.get(option.lower(), option)
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise GraftError(f"--separator {separator!r} is not usable. Give one character, such as ';', or 'tab'.")
+        fix = "Give --separator one character, such as ';', or 'tab'."
+        raise SettingError(f"The separator {separator!r} is not usable.", fix, "separator")
     return separator
 
 
@@ -88,30 +87,23 @@ def _batches(source: TableFile, reader: Any) -> Iterator[list[Record]]:
             finally:
                 csv.field_size_limit(previous)
         yield records
-        if "limit" in fault:
-            raise GraftError(
-                f"{source.name}, line {line}: a cell has over {MAX_LINE:,} characters, which is the limit. "
-                "Shorten it, or close the quote that opens it."
-            )
+        place = f"{source.name}, line {line}"
+        if "limit" in fault:  # The csv module has one class for all its errors.
+            fix = "Shorten it, or close the quote that opens it."
+            raise DataError(f"{place}: a cell has over {MAX_LINE:,} characters, which is the limit.", fix)
         if fault:
-            raise _OpenQuote(
-                f"{source.name}, line {line}: a quote opens a cell but does not close at the cell's end. "
-                'Put the whole cell in quotes, and double each quote inside it ("").'
-            )
+            fix = 'Put the whole cell in quotes, and double each quote inside it ("").'
+            raise _OpenQuote(f"{place}: a quote opens a cell but does not close at the cell's end.", fix)
         if not records:
             return
 
 
 def _of_sound_width(source: TableFile, separator: str) -> Iterator[str]:
     """Refuses a line of millions of cells before it is split, which would take gigabytes."""
-
-    def checked(block: list[str]) -> list[str]:
-        for line in block if max(map(len, block), default=0) > WIDE_LINE else ():
-            if (cells := _QUOTED.sub("", line).count(separator)) > WIDE_LINE:
-                check_width(cells, source.name)
-        return block
-
-    return chain.from_iterable(map(checked, source.text.blocks_of_lines(MAX_LINE)))
+    for line in source.text.lines(MAX_LINE):
+        if len(line) > WIDE_LINE and (cells := _QUOTED.sub("", line).count(separator)) > WIDE_LINE:
+            check_width(cells, source.name)
+        yield line
 
 
 def _with_first_lines(source: TableFile, records: Iterable[Record]) -> Iterator[tuple[Record, str]]:
@@ -125,8 +117,8 @@ def _best_separator(source: TableFile, usual: str) -> str:
     present = [separator for separator in SEPARATORS if separator == usual or separator in source.text.head]
     scores = {separator: _separator_score(source, usual, separator) for separator in present} if present[1:] else {}
     best = max(scores, key=scores.__getitem__, default=usual)
-    # Without a header, commas in the text could pass for separators.
-    return source.request.separator or best if not (scores and scores[best][0]) else best
+    has_names = bool(scores and scores[best][0])  # Without a header, commas in the text could pass for separators.
+    return best if has_names else source.request.recipe.separator or best
 
 
 def _separator_score(source: TableFile, usual: str, separator: str) -> tuple[float, ...]:
@@ -189,10 +181,8 @@ def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) ->
                 return False  # A quoted cell beside another one is an extra field.
             count, first = count + 1, first or record.line
     if count:
-        table.notes.append(
-            f"{table.name}: the header names one column, so {table.delimiter!r} was read as part of the cell in "
-            f"{count} row(s), from line {first}."
-        )
+        where = f"in {count} row(s), from line {first}"
+        table.add_note(f"the header names one column, so {table.delimiter!r} was read as part of the cell {where}.")
     return count > 0
 
 
@@ -204,16 +194,13 @@ def _with_checked_widths(table: Table, header: Record, body: Callable[[], Iterat
         most = width
     for record in body():
         if not least <= len(record.cells) <= most and not record.blank:
-            fix = (
-                f"Put quotes around a cell that holds {table.delimiter!r}"
-                if len(record.cells) > most
-                else f"Add {table.delimiter!r} for each empty cell, and put quotes around a cell with a line break"
-            )
-            names = f"the header (line {header.line})" if header.line else "--header"
-            raise GraftError(
-                f"{table.name}, line {record.line}: the row has {len(record.cells)} field(s), but {names} has "
-                f"{len(header.cells)}. {fix}, or name another separator with --separator. {table.no_header}".rstrip()
-            )
+            names = f"the header (line {header.line}) has" if header.line else "the given header has"
+            fault = f"line {record.line}: the row has {len(record.cells)} field(s), but {names} {len(header.cells)}."
+            fix = f"Put quotes around a cell that holds {table.delimiter!r}."
+            if len(record.cells) < least:
+                fix = f"Add {table.delimiter!r} for each empty cell, and put quotes around a cell with a line break."
+            fix += f" Or name another separator with --separator. {table.no_header}"
+            raise DataError(f"{table.name}, {fault}", fix.rstrip(), "separator")
         yield record
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from graftlm.core.cells import Formatted
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import OutputError, Remark
 from graftlm.core.messages import warn
 from graftlm.tables.io.formats.base import OutputRow, OutputTable
 from graftlm.tables.io.grid import Record
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"\s*[-+]\d+([.,]\d+)?([eE][-+]?\d+)?%?\s*")
 
 
 @dataclass
-class Layout:
+class CsvFile:
     """How the file was read."""
 
     text: Text
@@ -45,24 +45,23 @@ def write(output: OutputTable, file: IO[bytes], separator: str | None = None) ->
     for text, is_guarded in (_new_text(row, column) for row in output for column in row.new):
         guarded += is_guarded
         characters.update(text)
-    if isinstance(layout, Layout) and layout.separator == separator:
+    if isinstance(layout, CsvFile) and layout.separator == separator:
         # A file without quoting cannot hold such a text, so its own quotes are then escaped too.
         starts_quoting = layout.quotes_are_text and not characters.isdisjoint(f"{separator}\r\n")
-        to_utf8 = _needs_utf8(layout.text, "".join([*sorted(characters), *output.added]), output.in_place)
+        to_utf8 = _needs_utf8(layout.text, "".join([*sorted(characters), *output.added]), bool(output.in_place))
         write_spliced(layout.text, _splices(output, layout, starts_quoting), file, to_utf8)
     else:
         _write_anew(output, file, separator)
     if guarded:
-        warn(
-            f"{guarded} new cell(s) start with =, +, - or @, and got a leading apostrophe so that a spreadsheet does "
-            "not run them as formulas. For the exact text, write an .xlsx, .jsonl or .parquet file."
-        )
+        finding = f"{guarded} new cell(s) start with =, +, - or @, and got a leading apostrophe so that a spreadsheet"
+        fix = "For the exact text, write an .xlsx, .jsonl or .parquet file."
+        warn(Remark(f"{finding} does not run them as formulas.", fix, "formula_guard"))
 
 
 def _write_anew(output: OutputTable, file: IO[bytes], separator: str) -> None:
     layout = output.table.layout
     # Excel, which makes the files in other encodings, needs the mark to recognise UTF-8.
-    mark = "\ufeff" if isinstance(layout, Layout) and layout.text.encoding not in ("ascii", "utf-8") else ""
+    mark = "\ufeff" if isinstance(layout, CsvFile) and layout.text.encoding not in ("ascii", "utf-8") else ""
     file.write(f"{mark}{separator.join(_names(output.columns, separator))}\n".encode())
     for row in output:
         texts = (_new_text(row, name)[0] if name in row.new else row.convert(name, as_text) for name in output.columns)
@@ -77,9 +76,11 @@ def _needs_utf8(text: Text, new: str, in_place: bool) -> bool:
     except UnicodeEncodeError as error:
         lack = f"A new text has the character {new[error.start]!r}, which {text.encoding} lacks"
         if text.is_guessed and in_place:  # After a wrong guess, this would garble the only copy of the other cells.
-            raise GraftError(
-                f"{lack}, and that seems to be the encoding of {text.source.name}. If it is, pass --encoding "
-                f"{text.encoding} to have the file saved as UTF-8, with --resume if it applies. Or write another file."
+            raise OutputError(
+                f"{lack}, and that seems to be the encoding of {text.source.name}.",
+                f"If it is, pass --encoding {text.encoding} to have the file saved as UTF-8, with --resume if it "
+                "applies. Or write another file.",
+                "output_encoding",
             ) from None
         if text.encoding != "ascii":
             warn(f"{lack}, so the table was written in UTF-8.")
@@ -87,14 +88,14 @@ def _needs_utf8(text: Text, new: str, in_place: bool) -> bool:
     return False
 
 
-def _splices(output: OutputTable, layout: Layout, starts_quoting: bool) -> Iterator[Splice]:
+def _splices(output: OutputTable, layout: CsvFile, starts_quoting: bool) -> Iterator[Splice]:
     separator, header, added = layout.separator, layout.header, output.added
     width, rows = len(header.cells), iter(output)
     row, lacks_header = next(rows, None), bool(added) and not header.line
     positions = layout.positions | {name: width + offset for offset, name in enumerate(added)}
     for record, start, cells in _typed_records(layout):
         typed, new = separator.join(cells), {}
-        if row and row.chunk.line(row.position) == record.line:
+        if row and row.line == record.line:
             new, row = {positions[name]: _new_text(row, name)[0] for name in row.new}, next(rows, None)
         if starts_quoting or (layout.separators_are_text and added and len(record.cells) > 1):
             cells = [_quote(cell, separator) for cell in cells]
@@ -112,10 +113,10 @@ def _splices(output: OutputTable, layout: Layout, starts_quoting: bool) -> Itera
             yield Splice(start, start + len(typed), line)
 
 
-def _typed_records(layout: Layout) -> Iterator[tuple[Record, int, list[str]]]:
+def _typed_records(layout: CsvFile) -> Iterator[tuple[Record, int, list[str]]]:
     """Yields each record with its offset in the text, and with its cells as they were typed."""
     plain = rf"[^{re.escape(layout.separator)}\r\n]*"
-    spaces = " *" * layout.has_spaced_quotes
+    spaces = " *" if layout.has_spaced_quotes else ""
     cell = re.compile(plain if layout.quotes_are_text else rf'{spaces}"[^"]*+(?:""[^"]*+)*+"|{plain}')
     lines, start = layout.text.lines(), 0
     for record, following in pairwise(chain(layout.records(), [None])):
@@ -134,7 +135,7 @@ def _new_text(row: OutputRow, column: str) -> tuple[str, bool]:
         return row.convert(column, as_text) if new.number_format else new, False
     text = row.convert(column, as_text)
     is_formula = isinstance(new, str) and bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
-    return "'" * is_formula + text, is_formula
+    return f"'{text}" if is_formula else text, is_formula
 
 
 def _names(columns: Sequence[str], separator: str) -> list[str]:

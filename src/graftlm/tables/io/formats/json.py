@@ -8,14 +8,14 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from graftlm.core.cells import MAX_DEPTH, too_deep
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, first_line
 from graftlm.core.messages import shorten
 from graftlm.tables.io.formats.base import Format, register
 from graftlm.tables.io.formats.coco import coco_rows, is_coco, set_coco_cell
-from graftlm.tables.io.formats.json_writer import Layout, SetCell, Value, key_of, write
+from graftlm.tables.io.formats.json_writer import JsonFile, SetCell, Value, write
 from graftlm.tables.io.splits import choose_split, other_splits, split_of
-from graftlm.tables.io.table_file import Request, TableFile
-from graftlm.tables.table import NumberedRow, Table, check_distinct, fold
+from graftlm.tables.io.table_file import ReadRequest, TableFile
+from graftlm.tables.table import NumberedRow, Table, check_distinct, fold, key_of
 from graftlm.tables.values.plain import typed_float
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -36,7 +36,7 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
         has_lists_as_rows = source.suffix in LINES_SUFFIXES and source.reading.header
         return scanner.array() if not has_lists_as_rows and scanner.take("[") else None
 
-    table.layout = Layout(source.text, lambda: in_list() or _Scanner(source).values())
+    table.layout = JsonFile(source.text, lambda: in_list() or _Scanner(source).values())
     if items := in_list():
         yield from ((item.line, item.value) for item in items)
         return
@@ -64,14 +64,14 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
         previous = line
 
 
-def _unwrap(value: Any, table: Table, request: Request) -> tuple[list[Any], SetCell] | None:
+def _unwrap(value: Any, table: Table, request: ReadRequest) -> tuple[list[Any], SetCell] | None:
     """Returns the rows in a file that is one object, and a function that sets a cell in that object.
 
     It is None if the object is itself a row.
     """
     if not isinstance(value, dict) or not value:
         return None
-    name, parts = table.name, list(value.values())
+    parts = list(value.values())
     lists = {key: part for key, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)}
     if is_coco(lists):
         return coco_rows(lists, table), partial(set_coco_cell, lists, {})
@@ -79,10 +79,10 @@ def _unwrap(value: Any, table: Table, request: Request) -> tuple[list[Any], SetC
         rows = value[key := _choose_list(lists, table, request)]
         layout, set_cell = f"the list under {key!r} as the rows", partial(_set_in_rows, rows)
     elif len(inner := [key for key, part in value.items() if _holds_rows(part, request)]) == 1 and not _are_rows(parts):
-        table.notes.append(f"{name}: read what is under {inner[0]!r}.")
+        table.add_note(f"read what is under {inner[0]!r}.")
         return _unwrap(value[inner[0]], table, request)
     elif {"columns", "data"} <= value.keys() <= {"columns", "data", "index"} and _is_split(value):
-        check_distinct([str(column) for column in value["columns"]], name)
+        check_distinct([str(column) for column in value["columns"]], table.name)
         rows = [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
         layout, set_cell = "'data' as the rows", partial(_set_in_split, value)
     elif all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
@@ -102,7 +102,7 @@ def _unwrap(value: Any, table: Table, request: Request) -> tuple[list[Any], SetC
             layout = f"each key's object as a row, with the key in the column {column!r}"
     else:
         return None
-    table.notes.append(f"{name}: read {layout}.")
+    table.add_note(f"read {layout}.")
     return rows, set_cell
 
 
@@ -117,13 +117,13 @@ def _set_in_columns(columns: dict[str, Any], labels: Sequence[Any], index: int, 
 
 
 def _set_in_split(value: dict[str, Any], index: int, column: str, cell: Any) -> None:
-    if (key := key_of(dict.fromkeys(value["columns"]), column)) not in value["columns"]:
+    if (key := key_of(value["columns"], column)) not in value["columns"]:
         value["columns"].append(key)
     position = value["columns"].index(key)
     value["data"][index][position : position + 1] = [cell]
 
 
-def _choose_list(lists: dict[str, list[Any]], table: Table, request: Request) -> str:
+def _choose_list(lists: dict[str, list[Any]], table: Table, request: ReadRequest) -> str:
     if len(lists) == 1:
         return next(iter(lists))
     if request.reading.split or all(map(split_of, lists)):
@@ -131,15 +131,15 @@ def _choose_list(lists: dict[str, list[Any]], table: Table, request: Request) ->
         table.splits = other_splits(chosen, lists)
         return chosen
     if len(fitting := [key for key, rows in lists.items() if _has_expected(rows[0], request)]) != 1:
-        raise GraftError(f"{table.name} holds several lists of rows ({', '.join(lists)}). Name one with --split.")
+        raise DataError(f"{table.name} holds several lists of rows ({', '.join(lists)}).", "Name one with --split.")
     return fitting[0]
 
 
-def _has_expected(row: dict[str, Any], request: Request) -> bool:
+def _has_expected(row: dict[str, Any], request: ReadRequest) -> bool:
     return any(fold(key) in (fold(name), fold(name.split(".")[0])) for key in row for name in request.expect)
 
 
-def _holds_rows(value: Any, request: Request) -> bool:
+def _holds_rows(value: Any, request: ReadRequest) -> bool:
     """Whether a list of rows with an expected column lies within nested objects, as in many answers of web APIs."""
 
     def are_wanted(part: Any) -> bool:
@@ -182,10 +182,10 @@ class _Scanner:
     def array(self) -> Iterator[Value]:
         while not self.take("]"):
             if self._at_end():
-                raise self._error("the list of rows has no closing ']'. The file may be cut short: export it again")
+                raise self._error("the list of rows has no closing ']'.", "The file may be cut short: export it again.")
             yield self._value()
         if not self._at_end():
-            raise self._error('more follows the list. Write each row as an object: {"column": "value"}')
+            raise self._error("more follows the list.", 'Write each row as an object: {"column": "value"}.')
 
     def take(self, character: str) -> bool:
         found = not self._at_end() and self.text[self.position] == character
@@ -222,21 +222,19 @@ class _Scanner:
                     continue
                 line = self.line + self.text.count("\n", self.position, error.pos)
                 near = shorten(self.text[max(self.position, error.pos - 30) : error.pos + 30])
-                raise self._error(
-                    f"not valid JSON ({error.msg.removesuffix(' at')} at line {line}, column {error.colno}, "
-                    f"near {near!r}). Mend it there, or export the file again"
-                ) from error
+                problem = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}, near {near!r}"
+                raise self._error(f"not valid JSON ({problem}).", "Mend it there, or export the file again.") from error
             except (ValueError, RecursionError) as error:
-                raise self._error(f"{first_line(error)}. Mend the row that starts here") from error
+                raise self._error(f"{first_line(error)}.", "Mend the row that starts here.") from error
         if sum(self.text.count(mark, self.position, end) for mark in "[{") > MAX_DEPTH and too_deep(value):
-            raise self._error(f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them")
+            raise self._error(f"lists and objects are nested more than {MAX_DEPTH} deep.", "Flatten them.")
         found = Value(self.line, value, self.dropped + self.position, self.text[self.position : end])
         self._move_to(end)
         self.take(",")
         return found
 
-    def _error(self, problem: str) -> GraftError:
-        return GraftError(f"{self.name}, line {self.line}: {problem}.")
+    def _error(self, fault: str, fix: str) -> DataError:
+        return DataError(f"{self.name}, line {self.line}: {fault}", fix)
 
 
 register(Format("JSON", (".json",), read, write, sniff))

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from graftlm.tables.io.formats.base import OutputRow, OutputTable
 from graftlm.tables.io.splicing import Splice, write_spliced
 from graftlm.tables.io.table_file import Text
-from graftlm.tables.table import column_name
+from graftlm.tables.table import TableRow, key_of
 from graftlm.tables.values.plain import as_json
 
 SetCell = Callable[[int, str, Any], None]  # It takes a row's index, a column and the new cell.
@@ -27,7 +27,7 @@ class Value(NamedTuple):
 
 
 @dataclass
-class Layout:
+class JsonFile:
     """How the file was read."""
 
     text: Text
@@ -38,7 +38,7 @@ class Layout:
 
 
 def write(output: OutputTable, file: IO[bytes], as_lines: bool = False) -> None:
-    if isinstance(layout := output.table.layout, Layout) and (output.in_place or layout.is_lines == as_lines):
+    if isinstance(layout := output.table.layout, JsonFile) and (output.in_place or layout.is_lines == as_lines):
         edits = (splice for each in _changed_values(output, layout) for splice in _differences(each, 0, each.value))
         write_spliced(layout.text, (e._replace(text=_escaped(e.text, layout.text.codec)) for e in edits), file)
         return
@@ -49,15 +49,10 @@ def write(output: OutputTable, file: IO[bytes], as_lines: bool = False) -> None:
     file.write(after.encode())
 
 
-def key_of(fields: dict[Any, Any], column: str) -> str:
-    """Returns the key that was read as `column`, or else that name."""
-    return column if column in fields else next((key for key in fields if column_name(key) == column), column)
-
-
-def _changed_values(output: OutputTable, layout: Layout) -> Iterator[Value]:
+def _changed_values(output: OutputTable, layout: JsonFile) -> Iterator[Value]:
     """Yields the values that change, each with its text as it still is."""
 
-    def new_cells(row: OutputRow) -> dict[str, Any]:
+    def new_cells(row: OutputRow) -> TableRow:
         columns = [column for column in output.new_columns if column in row.new or column in output.added]
         return {column: row.cells[column] for column in columns if row.convert(column, as_json)}
 
@@ -70,7 +65,7 @@ def _changed_values(output: OutputTable, layout: Layout) -> Iterator[Value]:
         return
     rows = iter(output)
     for each in layout.values():
-        row = next(row for row in rows if row.chunk.line(row.position) == each.line)  # A blank line has no value.
+        row = next(row for row in rows if row.line == each.line)  # A blank line has no value.
         if (cells := new_cells(row)) and isinstance(each.value, dict):
             yield each._replace(value=each.value | {key_of(each.value, name): cell for name, cell in cells.items()})
         elif cells:  # It is a list, whose cells the user has named.
@@ -96,7 +91,8 @@ def _differences(within: Value, at: int, new: Any) -> Iterator[Splice]:
         yield from _differences(within, start, new[key])
         end = _DECODER.raw_decode(typed, start)[1]
     # What is added is spaced as the last member is.
-    comma = comma if "," in comma else f",{comma or ' ' * (colon != ':')}"
+    if "," not in comma:
+        comma = "," + (comma or ("" if colon == ":" else " "))
     keys = [key for key in new if key not in old] if is_object else range(len(old), len(new))
     if more := "".join(f"{comma}{as_json(key) + colon if is_object else ''}{as_json(new[key])}" for key in keys):
         yield Splice(offset + end, offset + end, more)

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError
 from graftlm.tables.io.formats.parquet import arrow_rows, batch_size
-from graftlm.tables.table import NumberedRow, Table
+from graftlm.tables.table import NumberedRow, Table, TableRow
 
 
 def is_instance(data: Any, class_path: str) -> bool:
@@ -19,10 +19,10 @@ def read_object(data: Any, table: Table) -> Iterator[NumberedRow]:
     if is_instance(data, "pandas.DataFrame"):
         yield from _frame_rows(data, table)
     elif is_instance(data, "datasets.DatasetDict") or is_instance(data, "datasets.IterableDatasetDict"):
-        splits = ", ".join(map(str, data))
-        raise GraftError(f"The data has splits ({splits}). Pass one of them, such as data[{next(iter(data), '')!r}].")
+        fix = f"Pass one of them, such as data[{next(iter(data), '')!r}]."
+        raise DataError(f"The data has splits ({', '.join(map(str, data))}).", fix)
     elif is_instance(data, "datasets.IterableDataset"):
-        raise GraftError("The data is a stream, which may not end. Load it without streaming=True.")
+        raise DataError("The data is a stream, which may not end.", "Load it without streaming=True.")
     elif is_instance(data, "datasets.Dataset"):
         # The Arrow view follows shuffles and filters, and leaves pictures and recordings undecoded.
         batches = data.with_format("arrow").iter(batch_size(data.data.num_rows, data.data.nbytes))
@@ -32,10 +32,8 @@ def read_object(data: Any, table: Table) -> Iterator[NumberedRow]:
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes) and not hasattr(data, "read"):
         yield from ((0, row) for row in data)
     else:
-        raise GraftError(
-            f"A {type(data).__name__} is not a table. Pass a path, a DataFrame, a Dataset or a list of dicts, "
-            "one for each row."
-        )
+        fix = "Pass a path, a DataFrame, a Dataset or a list of dicts, one for each row."
+        raise DataError(f"A {type(data).__name__} is not a table.", fix)
 
 
 def _frame_rows(frame: Any, table: Table) -> Iterator[NumberedRow]:
@@ -43,7 +41,7 @@ def _frame_rows(frame: Any, table: Table) -> Iterator[NumberedRow]:
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(level=named)
     table.name_columns(frame.columns)
-    rows: list[dict[str, Any]] = [{} for _ in range(len(frame))]
+    rows: list[TableRow] = [{} for _ in range(len(frame))]
     for position, column in enumerate(table.columns):
         series = frame.iloc[:, position]
         narrow = str(series.dtype).lower() in ("float16", "float32")

@@ -1,4 +1,4 @@
-"""Parquet, and the Arrow batches that it shares with Hugging Face Datasets."""
+"""The formats that hold Arrow batches: Parquet, and Arrow's own streams and seekable files, also called Feather."""
 
 import io
 import json
@@ -10,54 +10,58 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, reworded
 from graftlm.core.messages import warn
 from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register
 from graftlm.tables.io.table_file import TableFile, check_unpacked
-from graftlm.tables.table import CHUNK_BYTES, NumberedRow, Table
+from graftlm.tables.table import CHUNK_BYTES, NumberedRow, Table, TableRow
 from graftlm.tables.values.plain import as_text, plain
 
 CHUNK_ROWS = 2000
 
 
-def sniff(source: TableFile) -> bool:
-    return source.start.startswith(b"PAR1") and b"\0" in source.start
-
-
-def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
+def read_parquet(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     table.layout = source  # The writer copies its columns from there, with their own types.
-    with _open(source) as (schema, batches):
-        yield from arrow_rows(table, schema.names, batches, features_of(schema))
+    with _open_parquet(source) as (schema, batches):
+        yield from arrow_rows(table, schema.names, batches, _features(schema))
 
 
-def features_of(schema: pa.Schema) -> dict[str, Any]:
+def read_arrow(source: TableFile, table: Table) -> Iterator[NumberedRow]:
+    def in_small_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            check_unpacked(source.name, source.stamp[0], batch.nbytes, "save it without compression")
+            rows = batch_size(len(batch), batch.nbytes)
+            yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+
+    with _open(source, seekable := source.start.startswith(b"ARROW1")) as file:
+        reader = pa.ipc.open_file(file) if seekable else pa.ipc.open_stream(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if seekable else reader
+        features = _features(reader.schema)
+        with suppress(OSError, TypeError, KeyError, ValueError):
+            features = features or dict(json.loads((source.path.parent / "dataset_info.json").read_bytes())["features"])
+        yield from arrow_rows(table, reader.schema.names, in_small_batches(batches), features)
+
+
+def _features(schema: pa.Schema) -> dict[str, Any]:
     with suppress(TypeError, KeyError, ValueError):
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     return {}
 
 
 @contextmanager
-def _open(source: TableFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-    with source.open() as file:
-        seekable = io.BytesIO(file.read()) if source.compression else file
-        with reading_arrow(source):
-            parquet = pq.ParquetFile(seekable, buffer_size=2**16, pre_buffer=False)
-            size = sum(parquet.metadata.row_group(index).total_byte_size for index in range(parquet.num_row_groups))
-            check_unpacked(source.name, source.stamp[0], size, "save it without compression")
-            rows_per_batch = batch_size(parquet.metadata.num_rows, size)
-            yield parquet.schema_arrow, parquet.iter_batches(rows_per_batch, use_threads=False)
+def _open(source: TableFile, seekable: bool) -> Iterator[IO[bytes]]:
+    fault, errors = f"{source.name} is damaged or cut short", (pa.ArrowException, OSError, ValueError)
+    with source.open() as file, reworded(DataError, fault, "Export or copy it again.", *errors):
+        yield io.BytesIO(file.read()) if seekable and source.compressed_as else file
 
 
 @contextmanager
-def reading_arrow(source: TableFile) -> Iterator[None]:
-    try:
-        yield
-    except GraftError:
-        raise
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise GraftError(
-            f"{source.name} is damaged or cut short ({first_line(error)}). Export or copy it again."
-        ) from error
+def _open_parquet(source: TableFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    with _open(source, seekable=True) as file:
+        parquet = pq.ParquetFile(file, buffer_size=2**16, pre_buffer=False)
+        size = sum(parquet.metadata.row_group(index).total_byte_size for index in range(parquet.num_row_groups))
+        check_unpacked(source.name, source.stamp[0], size, "save it without compression")
+        yield parquet.schema_arrow, parquet.iter_batches(batch_size(parquet.metadata.num_rows, size), use_threads=False)
 
 
 def batch_size(rows: int, total_bytes: int) -> int:
@@ -70,16 +74,13 @@ def arrow_rows(
     """`features` describes the columns as Hugging Face's `Features.to_dict` does."""
     table.name_columns(names)
     for batch in batches:
-        rows: list[dict[str, Any]] = [{} for _ in range(batch.num_rows)]
+        rows: list[TableRow] = [{} for _ in range(batch.num_rows)]
         for column, stored, values in zip(table.columns, names, batch.columns, strict=True):
             if pa.types.is_float32(values.type):
                 values = values.cast(pa.string()).cast(pa.float64())  # This gives 59.9, not 59.900001525878906.
-            try:
+            fault = f"{table.name}, column {column!r} cannot be read"
+            with reworded(DataError, fault, "Export it as text.", ValueError, OverflowError):
                 cells = values.to_pylist()
-            except (ValueError, OverflowError) as error:
-                raise GraftError(
-                    f"{table.name}, column {column!r} cannot be read ({first_line(error)}). Export it as text."
-                ) from error
             for row, cell in zip(rows, cells, strict=True):
                 row[column] = _decode_feature(cell, features.get(stored))
         yield from ((0, row) for row in rows)
@@ -150,7 +151,7 @@ def _arrays(rows: Sequence[OutputRow], types: Mapping[str, pa.DataType | None]) 
 def _extended(output: OutputTable, source: TableFile, types: Mapping[str, pa.DataType | None]) -> Iterator[pa.Table]:
     """Yields the source's own batches, with the new columns added or laid over its own."""
     rows = iter(output)
-    with _open(source) as (schema, batches):
+    with _open_parquet(source) as (schema, batches):
         for batch in batches:
             arrow = pa.Table.from_batches([batch], schema)
             for column, array in _arrays(list(islice(rows, len(batch))), types).items():
@@ -180,4 +181,13 @@ def _replace(arrow: pa.Table, position: int, array: pa.Array) -> pa.Table:
     return arrow.set_column(position, field.name, array).replace_schema_metadata(metadata)
 
 
-register(Format("Parquet", (".parquet",), read, write, sniff, binary=True))
+def _is_arrow(source: TableFile) -> bool:
+    return source.start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff"))
+
+
+def _is_parquet(source: TableFile) -> bool:
+    return source.start.startswith(b"PAR1") and b"\0" in source.start
+
+
+register(Format("Parquet", (".parquet",), read_parquet, write, _is_parquet, binary=True))
+register(Format("Arrow", (".arrow", ".feather"), read_arrow, sniff=_is_arrow, binary=True))

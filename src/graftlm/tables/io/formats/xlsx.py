@@ -16,12 +16,12 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from graftlm.core.cells import is_empty
-from graftlm.core.errors import GraftError, choices, first_line
+from graftlm.core.errors import DataError, SettingError, choices, reworded
 from graftlm.tables.io.formats.base import Format, register, supported
-from graftlm.tables.io.formats.xlsx_writer import WORKBOOK, Layout, check, write
+from graftlm.tables.io.formats.xlsx_writer import WORKBOOK, XlsxFile, check, write
 from graftlm.tables.io.grid import Header, Record, choose_header, count_expected, find_columns, find_header, grid_rows
-from graftlm.tables.io.table_file import TableFile, check_unpacked
-from graftlm.tables.table import EMPTY, NumberedRow, Table, match_column
+from graftlm.tables.io.table_file import TableFile, check_unpacked, empty_file
+from graftlm.tables.table import NumberedRow, Table, match_column
 from graftlm.tables.values.number_formats import shown
 
 MAX_CELLS = 20_000_000  # In the rectangle from A1 to the last row and column that hold something.
@@ -49,64 +49,56 @@ def sniff(source: TableFile) -> bool:
 def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
     workbook = source.read()
     sheet = _choose_sheet(table, source, _load(workbook, table.name))
+    place = f"{table.name}, sheet {sheet.title!r}"
     if sheet.unstored:
-        raise GraftError(
-            f"{table.name}, sheet {sheet.title!r}, cell {sheet.unstored}: the formula has no stored result. "
-            "Open the workbook in Excel or LibreOffice and save it, which stores the results."
-        )
-    records = _records(table.name, sheet)
+        fix = "Open the workbook in Excel or LibreOffice and save it, which stores the results."
+        raise DataError(f"{place}, cell {sheet.unstored}: the formula has no stored result.", fix)
+    records = _records(place, sheet)
     _fill_merged(sheet, records)
     if (header := choose_header(records, source.request)) is None:
-        raise GraftError(f"{table.name}: the sheet {sheet.title!r} is empty. Fill it, or name another with --sheet.")
+        fix = "Fill it, or name another with --sheet."
+        raise DataError(f"{table.name}: the sheet {sheet.title!r} is empty.", fix, "sheet")
     if len(header.cells) < (width := len(records[0].cells)):
-        raise GraftError(f"{table.name} has {width} columns, and --header names {len(header.cells)}. Name each one.")
-    layout = table.layout = Layout(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
+        fault = f"{table.name} has {width} columns, and {len(header.cells)} name(s) were given."
+        raise DataError(fault, "Name each one with --header.", "header")
+    layout = table.layout = XlsxFile(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
     _note_merged(table, sheet, header, len(records))
     layout.positions = find_columns(table, header, records)
     if len(layout.positions) > 1:
         layout.repeats = [line for line, cells in records[header.end :] if cells == header.cells]
     yield from grid_rows(table, header, records[header.line :], layout.positions)
     if failed := [what for line, what in sheet.errors if line > header.end]:
-        table.notes.append(f"{table.name}: {len(failed)} cell(s) hold a formula's error, read as text ({failed[0]}).")
-    if sheet.formatted:
-        table.notes.append(
-            f"{table.name}: cells are read as the sheet shows them ({sheet.formatted}). --as-is formats turns that off."
-        )
+        table.add_note(f"{len(failed)} cell(s) hold a formula's error, read as text ({failed[0]}).")
+    if example := sheet.formatted:
+        table.add_note(f"cells are read as the sheet shows them ({example}).", "--as-is formats turns that off.")
 
 
 @contextmanager
 def _parsing(name: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions, not cells.
-            yield
-    except GraftError:
-        raise
-    except Exception as error:  # openpyxl passes on whatever a damaged part makes its parsers raise.
-        raise GraftError(f"{name} is damaged or cut short ({first_line(error)}). Save or copy it again.") from error
+    """openpyxl passes on whatever a damaged part makes its parsers raise. It warns of styles, and not of cells."""
+    damaged = reworded(DataError, f"{name} is damaged or cut short", "Save or copy it again.", Exception)
+    with damaged, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def _load(workbook: bytes, name: str) -> Any:
     with _parsing(name):
         archive = zipfile.ZipFile(io.BytesIO(workbook))
         if WORKBOOK not in archive.namelist():
-            raise GraftError(
-                f"{name} is a zip archive but no xlsx workbook. Unpack it, or save the table as {supported()}."
-            )
+            fix = f"Unpack it, or save the table as {supported()}."
+            raise DataError(f"{name} is a zip archive but no xlsx workbook.", fix)
         check_unpacked(name, len(workbook), sum(part.file_size for part in archive.infolist()), "export it as CSV")
         for part in archive.infolist():
-            if part.file_size > 4 * MAX_CELLS and "worksheets/" in part.filename:
-                _check_cell_count(name, archive, part)
+            if part.file_size > 4 * MAX_CELLS and "worksheets/" in part.filename and _cells(archive, part) > MAX_CELLS:
+                fault = f"{name} has a sheet of over {MAX_CELLS:,} cells, which is the limit."
+                raise DataError(fault, "Export it as CSV.")
         return openpyxl.load_workbook(io.BytesIO(workbook), read_only=True, keep_links=False)
 
 
-def _check_cell_count(name: str, archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> None:
-    cells = 0
+def _cells(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> int:
     with archive.open(part) as file:
-        for block in iter(partial(file.read, 2**22), b""):
-            if (cells := cells + sum(map(block.count, (b"<c ", b"<c>", b"<c/", b":c ")))) > MAX_CELLS:
-                raise GraftError(
-                    f"{name} has a sheet of over {MAX_CELLS:,} cells, which is the limit. Export it as CSV."
-                )
+        blocks = iter(partial(file.read, 2**22), b"")
+        return sum(block.count(tag) for block in blocks for tag in (b"<c ", b"<c>", b"<c/", b":c "))
 
 
 def _choose_sheet(table: Table, source: TableFile, book: Any) -> _Sheet:
@@ -114,19 +106,19 @@ def _choose_sheet(table: Table, source: TableFile, book: Any) -> _Sheet:
     parse = partial(_parse, table.name, book, "formats" not in source.reading.as_is)
     if wanted is not None:
         if (title := match_column(wanted, titles)) is None:
-            raise GraftError(f"{table.name} has no sheet {wanted!r}. {choices(wanted, titles)}")
+            raise SettingError(f"{table.name} has no sheet {wanted!r}.", choices(wanted, titles))
         return parse(title)
     used = [sheet for sheet in map(parse, titles) if sheet.rows]
     used = [sheet for sheet in used if sheet.is_visible] or used
     if not used:
-        raise GraftError(EMPTY.format(table.name))
+        raise empty_file(table.name)
     # A sheet that has only some of the columns may still be the one meant, so the others must have none.
     fitting = [sheet for sheet in used if len(used) == 1 or _has_expected_column(sheet, source.expect)]
     if len(fitting) != 1:
         names = ", ".join(repr(sheet.title) for sheet in used)
-        raise GraftError(f"{table.name} has several sheets: {names}. Name one with --sheet.")
+        raise DataError(f"{table.name} has several sheets: {names}.", "Name one with --sheet.", "sheet")
     if len(titles) > 1:
-        table.notes.append(f"{table.name}: read the sheet {fitting[0].title!r}. For another, pass --sheet.")
+        table.add_note(f"read the sheet {fitting[0].title!r}.", "For another, pass --sheet.", "sheet")
     return fitting[0]
 
 
@@ -135,7 +127,7 @@ def _has_expected_column(sheet: _Sheet, expect: Sequence[str]) -> bool:
     return header is not None and count_expected(header, expect) > 0
 
 
-class _Parser(WorkSheetParser):
+class _SheetParser(WorkSheetParser):
     """openpyxl's public readers create every cell of a merged range or of the sheet's extent, which may be billions."""
 
     def parse_cell(self, element: Any) -> dict[str, Any]:
@@ -147,7 +139,7 @@ def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
     sheet = _Sheet(title, page._worksheet_path, page.sheet_state == "visible")
     format_of = cache(lambda style: ReadOnlyCell(page, 1, 1, None, style_id=style).number_format)
     with _parsing(name), page._get_source() as file:
-        parser = _Parser(file, page._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        parser = _SheetParser(file, page._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
         for cell in (cell for _, cells in parser.parse() for cell in cells):
             line, position, value = cell["row"], cell["column"] - 1, cell["value"]
             if cell["has_formula"]:
@@ -180,19 +172,17 @@ def _coordinate(line: int, position: int) -> str:
     return f"{get_column_letter(position + 1)}{line}"
 
 
-def _records(name: str, sheet: _Sheet) -> list[Record]:
+def _records(place: str, sheet: _Sheet) -> list[Record]:
     """Returns a record for each line from the first, all of one width."""
     if not sheet.rows:
         return []
     last, (position, line) = max(sheet.rows), max((max(cells), line) for line, cells in sheet.rows.items())
     if last * (position + 1) > MAX_CELLS:
-        far = dict.fromkeys([_coordinate(line, position), _coordinate(last, max(sheet.rows[last]))])
-        raise GraftError(
-            f"{name}, sheet {sheet.title!r}: its cells reach to {' and '.join(far)}, which spans over the limit of "
-            f"{MAX_CELLS:,} cells. Clear those that lie far from the table, or export it as CSV."
-        )
-    for (at, place), spaces in sheet.spaces.items():
-        sheet.rows.get(at, {})[place] = _unescaped(spaces)
+        far = " and ".join(dict.fromkeys([_coordinate(line, position), _coordinate(last, max(sheet.rows[last]))]))
+        fault = f"{place}: its cells reach to {far}, which spans over the limit of {MAX_CELLS:,} cells."
+        raise DataError(fault, "Clear those that lie far from the table, or export it as CSV.")
+    for (at, column), spaces in sheet.spaces.items():
+        sheet.rows.get(at, {})[column] = _unescaped(spaces)
     blank = [None] * (position + 1)
     return [
         Record(line, list(map(cells.get, range(len(blank)))) if (cells := sheet.rows.pop(line, None)) else blank)
@@ -221,15 +211,13 @@ def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> No
             continue
         layout.width, hidden = max(layout.width, merged.max_col), range(merged.min_col - 1, merged.max_col)
         if merged.min_row == header.line and merged.max_row > header.end and hidden.start < len(header.cells):
-            raise GraftError(
-                f"{table.name}, sheet {sheet.title!r}: the header is merged with rows of data ({merged.coord}). "
-                "Unmerge it, and give each column its name in one row."
-            )
+            fault = f"{table.name}, sheet {sheet.title!r}: the header is merged with rows of data ({merged.coord})."
+            raise DataError(fault, "Unmerge it, and give each column its name in one row.")
         spanning += len(lines) > 1 and lines[-1] > header.end
         for line in lines:
             layout.covered.setdefault(line, []).append(hidden[1:] if line == merged.min_row else hidden)
     if spanning:
-        table.notes.append(f"{table.name}: {spanning} merged cell(s) were repeated in each row that they span.")
+        table.add_note(f"{spanning} merged cell(s) were repeated in each row that they span.")
 
 
 register(Format("xlsx", (".xlsx",), read, write, sniff, binary=True, streams=False, check=check))

@@ -18,7 +18,7 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import column_index_from_string, get_column_letter
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import OutputError
 from graftlm.tables.io.formats.base import OutputTable
 from graftlm.tables.table import MAX_COLUMNS
 from graftlm.tables.values.plain import as_text, plain
@@ -26,18 +26,16 @@ from graftlm.tables.values.plain import as_text, plain
 MAX_CHARACTERS, MAX_ROWS = 32_767, 1_048_576
 MAX_DIGITS = 15  # Excel shows zeros for the rest.
 WORKBOOK = "xl/workbook.xml"
-_OTHER_FORMAT = "Write a .csv, .jsonl or .parquet file"
+_OTHER_FORMAT = "Write a .csv, .jsonl or .parquet file."
 # A workbook escapes what XML cannot hold or would alter, and the underscore of text that looks like an escape.
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
-Stored = tuple[
-    str, str
-]  # A cell's type in a sheet ("s" for text, "n" for a number, "b" for true or false) and its text.
+Stored = tuple[str, str]  # A cell's type in a sheet ("s" for text, "n" for a number, "b" for a truth) and its text.
 Changes = dict[int, dict[int, Stored]]  # By line and position.
 
 
 @dataclass
-class Layout:
+class XlsxFile:
     """The workbook and the table's place in it. Lines count from 1, and positions in a line from 0."""
 
     workbook: bytes = field(repr=False)
@@ -51,7 +49,7 @@ class Layout:
 
 
 def check(output: OutputTable) -> int:
-    if isinstance(layout := _checked_layout(output), Layout):
+    if isinstance(layout := _checked_layout(output), XlsxFile):
         _changes(output, layout)
         return len(layout.workbook)
     size = sum(len(row.convert(column, _stored)[1]) for row in output for column in output.columns)
@@ -59,7 +57,7 @@ def check(output: OutputTable) -> int:
 
 
 def write(output: OutputTable, file: IO[bytes]) -> None:
-    if isinstance(layout := _checked_layout(output), Layout):
+    if isinstance(layout := _checked_layout(output), XlsxFile):
         return _write_extended(layout, _changes(output, layout), layout.width + len(output.added), file)
     book = openpyxl.Workbook(write_only=True)
     new_cell = partial(_new_cell, sheet := book.create_sheet())
@@ -74,9 +72,9 @@ def write(output: OutputTable, file: IO[bytes]) -> None:
 
 def _checked_layout(output: OutputTable) -> Any:
     layout = output.table.layout
-    width = layout.width + len(output.added) if isinstance(layout, Layout) else len(output.columns)
+    width = layout.width + len(output.added) if isinstance(layout, XlsxFile) else len(output.columns)
     if output.table.length >= MAX_ROWS or width > MAX_COLUMNS:
-        raise GraftError(f"A sheet holds at most {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns. {_OTHER_FORMAT}.")
+        raise OutputError(f"A sheet holds at most {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns.", _OTHER_FORMAT)
     return layout
 
 
@@ -99,7 +97,7 @@ def _stored(cell: Any) -> Stored:
         return "n", str(cell)
     text = as_text(cell)
     if (length := len(text.encode("utf-16-le")) // 2) > MAX_CHARACTERS:
-        raise ValueError(f"the cell has {length:,} characters, but xlsx holds {MAX_CHARACTERS:,}. {_OTHER_FORMAT}")
+        raise OutputError(f"the cell has {length:,} characters, but xlsx holds {MAX_CHARACTERS:,}.", _OTHER_FORMAT)
     return "s", _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
 
 
@@ -109,26 +107,22 @@ def _fits_a_number(number: int | float | decimal.Decimal) -> bool:
     return math.isfinite(number) and decimal.Decimal(str(number)) == decimal.Decimal(repr(float(number)))
 
 
-def _changes(output: OutputTable, layout: Layout) -> Changes:
+def _changes(output: OutputTable, layout: XlsxFile) -> Changes:
     positions = layout.positions | {column: layout.width + offset for offset, column in enumerate(output.added)}
     names = {positions[column]: _stored(column) for column in output.added}
     changes = {line: dict(names) for line in (layout.header_line, *layout.repeats)}
     for row in output:
-        line = row.chunk.line(row.position)
         for column in row.new:
-            position = positions[column]
-            if (line, position) in layout.formulas or any(
-                position in hidden for hidden in layout.covered.get(line, ())
-            ):
-                raise GraftError(
-                    f"{row.chunk.where(row.position, column)}: the cell is merged or holds a formula, so it is not "
-                    "overwritten. Clear it, or write the text to a new column."
-                )
+            line, position = row.line, positions[column]
+            if (line, position) in layout.formulas or any(position in part for part in layout.covered.get(line, ())):
+                place, fix = row.chunk.where(row.position, column), "Clear it, or write the text to a new column."
+                fault = f"{place}: the cell is merged or holds a formula, so it is not overwritten."
+                raise OutputError(fault, fix, "protected_cell")
             changes.setdefault(line, {})[position] = row.convert(column, _stored)
     return {line: cells for line, cells in changes.items() if line and cells}
 
 
-def _write_extended(layout: Layout, changes: Changes, width: int, file: IO[bytes]) -> None:
+def _write_extended(layout: XlsxFile, changes: Changes, width: int, file: IO[bytes]) -> None:
     """Copies the other parts byte for byte. openpyxl would drop formulas' results, shapes and more."""
     old = zipfile.ZipFile(io.BytesIO(layout.workbook))
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as new:
@@ -147,7 +141,7 @@ def _write_extended(layout: Layout, changes: Changes, width: int, file: IO[bytes
 class _SheetEditor:
     """Passes a sheet's XML through, with some cells set. Namespace prefixes stay, since Excel refers to them."""
 
-    def __init__(self, layout: Layout, changes: Changes, width: int) -> None:
+    def __init__(self, layout: XlsxFile, changes: Changes, width: int) -> None:
         self.layout, self.changes, self.width = layout, changes, width
         self.lines = sorted(changes, reverse=True)  # The lines that are still to change.
         self.cells: dict[int, Stored] = {}  # The cells that are still to be set in this line.
@@ -160,12 +154,12 @@ class _SheetEditor:
         parser = expat.ParserCreate()
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler = lambda text: self._put(escape(text, {"\r": "&#13;"}))
-        for block in iter(partial(source.read, 2**16), None):
-            parser.Parse(block, not block)
+        while block := source.read(2**16):
+            parser.Parse(block)
             yield "".join(self.pieces).encode()
             self.pieces.clear()
-            if not block:
-                return
+        parser.Parse(b"", True)
+        yield "".join(self.pieces).encode()
 
     def _put(self, xml: str) -> None:
         if not self.is_replaced:
@@ -221,10 +215,8 @@ class _SheetEditor:
 
     def _add_cell(self, position: int, style: str) -> None:
         (kind, text), p = self.cells.pop(position), self.prefix
-        inner = (
-            f'<{p}is><{p}t xml:space="preserve">{escape(text)}</{p}t></{p}is>'
-            if kind == "s"
-            else f"<{p}v>{text}</{p}v>"
-        )
-        marks = f'r="{get_column_letter(position + 1)}{self.line}" t="{"inlineStr" if kind == "s" else kind}"'
-        self._put(f"<{p}c {marks}{f' s={quoteattr(style)}' if style else ''}>{inner}</{p}c>")
+        inner = f"<{p}v>{text}</{p}v>"
+        if kind == "s":
+            kind, inner = "inlineStr", f'<{p}is><{p}t xml:space="preserve">{escape(text)}</{p}t></{p}is>'
+        styled = f" s={quoteattr(style)}" if style else ""
+        self._put(f'<{p}c r="{get_column_letter(position + 1)}{self.line}" t="{kind}"{styled}>{inner}</{p}c>')

@@ -2,24 +2,31 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from graftlm.tables.io.splits import other_splits
 from graftlm.tables.io.table_file import TableFile
 from graftlm.tables.table import NumberedRow, Table
 
 
 @dataclass
-class Source:
+class RowSource:
     name: str
     folder: Path  # Paths in cells are relative to it.
     read: Callable[[Table], Iterable[NumberedRow]]  # The row iterator, as `Format.read` describes it.
     streams: bool = True
     notes: list[str] = field(default_factory=list)
-    splits: list[str] = field(default_factory=list)  # The splits beside the one that is read.
     file: TableFile | None = None
+    splits: list[str] = field(default_factory=list)  # The splits beside the one that is read.
+    split_note: str = ""
+
+    def as_split(self, whole: str, chosen: str, splits: Collection[str]) -> "RowSource":
+        """Returns the source as the split `chosen` of the data that is called `whole`."""
+        note = f"{whole}: read the split {chosen!r}, of {', '.join(splits)}. For another, pass --split."
+        return replace(self, splits=other_splits(chosen, splits), split_note=note if len(splits) > 1 else "")
 
 
 def natural_order(name: str) -> list[Any]:

@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.errors import GraftError, choices
+from graftlm.core.errors import DataError, choices
 from graftlm.core.paths import user_path
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.io.formats.objects import is_instance, read_object
-from graftlm.tables.io.sources.base import Source, natural_order
+from graftlm.tables.io.sources.base import RowSource, natural_order
 from graftlm.tables.io.sources.file import file_source
 from graftlm.tables.io.sources.folder import files_source, folder_source
 from graftlm.tables.io.sources.hub import fetch_dataset, is_hub_name
 from graftlm.tables.io.sources.parallel import parallel_source, partners_of, side_of
 from graftlm.tables.io.sources.remote import is_remote, mirror, public_name
-from graftlm.tables.io.splits import choose_split, other_splits, split_note
-from graftlm.tables.io.table_file import Request, unreadable
+from graftlm.tables.io.splits import choose_split
+from graftlm.tables.io.table_file import ReadRequest, unreadable
 
 
 def names_in(data: Any) -> list[str]:
@@ -27,35 +27,28 @@ def names_in(data: Any) -> list[str]:
     return list(map(os.fspath, items)) if all(isinstance(item, str | os.PathLike) for item in items) else []
 
 
-def find_source(data: Any, request: Request) -> Source:
+def find_source(data: Any, request: ReadRequest) -> RowSource:
     if not (names := names_in(data)):
-        return Source("the data", Path(), partial(read_object, data), is_instance(data, "datasets.Dataset"))
+        return RowSource("the data", Path(), partial(read_object, data), is_instance(data, "datasets.Dataset"))
     if isinstance(data, str) and is_hub_name(data):
-        return _hub_source(data, request)
+        place, splits = fetch_dataset(data, request)
+        source = replace(_source_at(place, request), name=data)
+        # The cache may lack the other splits, so the Hub's list of them counts.
+        return source.as_split(data, choose_split(data, splits, request), splits) if splits else source
     paths = [path for name in names for path in (mirror(name) if is_remote(name) else local_paths(name))]
-    name = public_name(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1)
+    name = public_name(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
     if len(paths) == 1:
         return _source_at(paths[0], request, name if is_remote(name) else "")
     if folder := next((path for path in paths if path.is_dir()), None):
-        raise GraftError(f"{folder} is a folder. Give one folder, or several files.")
+        raise DataError(f"{folder} is a folder.", "Give one folder, or several files.")
     return files_source(list(dict.fromkeys(paths)), request, name)
 
 
-def _source_at(path: Path, request: Request, name: str = "") -> Source:
+def _source_at(path: Path, request: ReadRequest, name: str = "") -> RowSource:
     if path.is_dir():
         return folder_source(path, request)
     partners = partners_of(path, request)
     return parallel_source(partners, request) if partners else file_source(path, request, name)
-
-
-def _hub_source(name: str, request: Request) -> Source:
-    place, splits = fetch_dataset(name, request)
-    source = replace(_source_at(place, request), name=name)
-    if not splits:
-        return source
-    chosen = choose_split(name, splits, request)  # The cache may lack the other splits.
-    notes = [note for note in source.notes if not note.startswith(f"{place}: read the split")]
-    return replace(source, notes=split_note(name, chosen, splits) + notes, splits=other_splits(chosen, splits))
 
 
 def check_exists(data: Any) -> None:
@@ -80,4 +73,4 @@ def local_paths(name: str) -> list[Path]:
     if len(sides := [file for file in beside if (side_of(file.name) or ("", ""))[1] == f"{path.name}.*"]) > 1:
         return sides
     tables = [file.name for file in beside if named_format(file)]
-    raise GraftError(f"{path} does not exist. {choices(path.name, tables) if tables else 'Check the path.'}")
+    raise DataError(f"{path} does not exist.", choices(path.name, tables) if tables else "Check the path.")

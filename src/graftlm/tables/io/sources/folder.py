@@ -1,55 +1,54 @@
 """Finds the table in a folder: a metadata file, a saved data set, splits, shards, parallel text or pairs of files."""
 
+import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, reworded
 from graftlm.tables.io.formats.base import named_format, supported
-from graftlm.tables.io.sources.base import Source, files_below, natural_order
-from graftlm.tables.io.sources.file import file_source
+from graftlm.tables.io.sources.base import RowSource, files_below, natural_order
+from graftlm.tables.io.sources.file import file_source, shards_source
 from graftlm.tables.io.sources.pairs import COLUMNS, find_pairs, pairs_source
 from graftlm.tables.io.sources.parallel import are_parallel, parallel_source, side_of
-from graftlm.tables.io.sources.saved import is_saved, saved_files, saved_splits
-from graftlm.tables.io.sources.shards import shards_source
-from graftlm.tables.io.splits import by_split, choose_split, other_splits, split_note
-from graftlm.tables.io.table_file import Request
-from graftlm.tables.table import match_column
+from graftlm.tables.io.splits import by_split, choose_split
+from graftlm.tables.io.table_file import ReadRequest
+from graftlm.tables.table import match_column, most
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+SAVED_SPLITS = "dataset_dict.json"
 DEPTH, MAX_ENTRIES = 4, 2_000_000
 _NO_DATA = re.compile(r"(.*/)?(dataset_infos?|dataset_dict|state|config|graftlm|_.*|~\$.*)\.\w+")
 
 
-def folder_source(folder: Path, request: Request) -> Source:
+def folder_source(folder: Path, request: ReadRequest) -> RowSource:
     if present := [folder / name for name in METADATA_FILES if (folder / name).is_file()]:
         if len(present) > 1:
-            raise GraftError(f"{folder} holds {' and '.join(path.name for path in present)}. Name the file to read.")
+            raise DataError(f"{folder} holds {' and '.join(path.name for path in present)}.", "Name the file to read.")
         return file_source(present[0], request)
-    if is_saved(folder):
-        return shards_source(saved_files(folder), request, str(folder))
-    if saved := saved_splits(folder):
-        chosen = choose_split(str(folder), saved, request)
-        return _of_split(
-            shards_source(saved_files(folder / chosen), request, str(folder / chosen)), folder, chosen, saved
-        )
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return _saved_source(folder, request)
+    if (folder / SAVED_SPLITS).is_file():
+        chosen = choose_split(str(folder), saved := _saved_names(folder / SAVED_SPLITS, "splits"), request)
+        return _saved_source(folder / chosen, request).as_split(str(folder), chosen, saved)
     names = list(files_below(folder, DEPTH, MAX_ENTRIES))
     pairs = find_pairs(names)
     described = {f"{name.rpartition('.')[0]}.json" for name, text in pairs.items() if text}  # As by img2dataset.
     tables = table_files([name for name in names if name not in described])
     has_own_table = any("/" not in name and named_format(Path(name)) for name in tables)
-    tables = [] if 2 * sum(map(bool, pairs.values())) > len(pairs) and not has_own_table else tables
-    if not tables and not any(pairs.values()) and not (pairs and _wants_files(request)):
-        raise GraftError(
-            f"{folder} is a folder without metadata.csv or another table, and without "
-            "pictures or sounds with a .txt file of the same name. Add a table with a file_name column that "
-            f"lists its files, or name one: {supported()}."
+    tables = [] if most(pairs.values()) and not has_own_table else tables
+    # Pictures or sounds without texts will do for a model that is to write them.
+    wants_files = request.reading.header or request.headers or match_column(COLUMNS[0], request.expect)
+    if not tables and not any(pairs.values()) and not (pairs and wants_files):
+        raise DataError(
+            f"{folder} is a folder without metadata.csv or another table, and without pictures or sounds with a .txt "
+            "file of the same name.",
+            f"Add a table with a file_name column that lists its files, or name one: {supported()}.",
         )
     splits = by_split(tables) if tables else _by_first_folder(names)
     chosen = choose_split(str(folder), splits, request) if splits else ""
     if not tables:
-        return _of_split(pairs_source(folder, splits.get(chosen, names), request), folder, chosen, list(splits))
+        return pairs_source(folder, splits.get(chosen, names), request).as_split(str(folder), chosen, splits)
     check_one_table(str(folder), files := sorted(splits.get(chosen, tables), key=natural_order))
     source = files_source([folder / name for name in files], request, str(folder))
     if splits and (others := sorted(set(tables).difference(*splits.values()))):
@@ -57,10 +56,10 @@ def folder_source(folder: Path, request: Request) -> Source:
             f"{folder}: read {files[0]} as the split {chosen!r}, and skipped {len(others)} table(s) of no split, such "
             f"as {others[0]}. To read those too, name the files."
         )
-    return _of_split(source, folder, chosen, list(splits))
+    return source.as_split(str(folder), chosen, splits)
 
 
-def files_source(paths: Sequence[Path], request: Request, name: str) -> Source:
+def files_source(paths: Sequence[Path], request: ReadRequest, name: str) -> RowSource:
     """Files of plain text are columns side by side, and tables follow one another."""
     is_plain = all(path.suffix == ".txt" for path in paths) and len(request.reading.header) == len(paths)
     return parallel_source(paths, request) if are_parallel(paths) or is_plain else shards_source(paths, request, name)
@@ -82,11 +81,10 @@ def check_one_table(name: str, files: Sequence[str]) -> None:
         for file, side in sides.items()
     }
     if len(families) > 1:
-        some = ", ".join(list(families.values())[:8]) + ", ..." * (len(families) > 8)
-        raise GraftError(
-            f"{name} holds several tables ({some}). Name the file or the subfolder to read, or give a pattern in "
-            f"quotes, such as '{name}/*{PurePosixPath(files[0]).suffix}'."
-        )
+        some = ", ".join(list(families.values())[:8]) + (", ..." if len(families) > 8 else "")
+        pattern = f"{name}/*{PurePosixPath(files[0]).suffix}"
+        fix = f"Name the file or the subfolder to read, or give a pattern in quotes, such as '{pattern}'."
+        raise DataError(f"{name} holds several tables ({some}).", fix)
 
 
 def _by_first_folder(names: Sequence[str]) -> dict[str, list[str]]:
@@ -96,11 +94,15 @@ def _by_first_folder(names: Sequence[str]) -> dict[str, list[str]]:
     return splits if len(splits) > 1 else {}
 
 
-def _wants_files(request: Request) -> bool:
-    """Whether pictures or sounds without texts will do, as they do for a model that is to write them."""
-    return bool(request.reading.header or request.headers or match_column(COLUMNS[0], request.expect))
+def _saved_source(folder: Path, request: ReadRequest) -> RowSource:
+    """Reads what `save_to_disk` of Datasets wrote. The caches of `map` lie there too, so only listed files count."""
+    files = [folder / name for name in _saved_names(folder / "state.json", "_data_files")]
+    return shards_source(files, request, str(folder))
 
 
-def _of_split(source: Source, folder: Path, chosen: str, splits: Sequence[str]) -> Source:
-    notes = [*split_note(str(folder), chosen, splits), *source.notes]
-    return replace(source, notes=notes, splits=other_splits(chosen, splits))
+def _saved_names(path: Path, key: str) -> list[str]:
+    errors = OSError, ValueError, KeyError, TypeError
+    with reworded(DataError, f"{path} is damaged", "Save the data set again.", *errors):
+        if not (items := json.loads(path.read_bytes())[key]):
+            raise ValueError("it lists nothing")
+        return [Path(item if isinstance(item, str) else item["filename"]).name for item in items]

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import DataError, reworded
 from graftlm.tables.io.formats.base import named_format
-from graftlm.tables.io.sources.folder import METADATA_FILES, check_one_table, table_files
+from graftlm.tables.io.sources.folder import METADATA_FILES, SAVED_SPLITS, check_one_table, table_files
 from graftlm.tables.io.splits import by_split, choose_split
-from graftlm.tables.io.table_file import Request
+from graftlm.tables.io.table_file import ReadRequest
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(?P<inside>(/\w[\w.-]*)*)/?", re.ASCII)
 
@@ -21,7 +21,7 @@ def is_hub_name(name: str) -> bool:
     return bool(match and not Path(Path(name).parts[0]).exists() and not named_format(Path(match["repository"])))
 
 
-def fetch_dataset(name: str, request: Request) -> tuple[Path, list[str]]:
+def fetch_dataset(name: str, request: ReadRequest) -> tuple[Path, list[str]]:
     """Returns the data set's place in the Hub's cache, and the names of all its splits."""
     import huggingface_hub as hub
 
@@ -34,17 +34,14 @@ def fetch_dataset(name: str, request: Request) -> tuple[Path, list[str]]:
         names = [file.removeprefix(prefix) for file in hub.list_repo_files(**where) if file.startswith(prefix)]
     tables, unwanted = table_files(names), []
     splits = by_split(tables)
-    if tables and not {*METADATA_FILES, "dataset_dict.json"} & set(names):
+    if tables and not {*METADATA_FILES, SAVED_SPLITS} & set(names):
         wanted = splits[choose_split(name, splits, request)] if splits else tables
         check_one_table(name, wanted)
         unwanted = [glob.escape(prefix + file) for file in set(tables) - set(wanted)]
-    try:
+    fault = f"{name} does not exist, and the Hugging Face Hub gave no data set of that name"
+    fix = "Check the path or the name. For a private one, run `hf auth login`."
+    with reworded(DataError, fault, fix, Exception):  # The Hub client's errors share no base class.
         folder = hub.snapshot_download(**where, allow_patterns=[inside, f"{prefix}*"], ignore_patterns=unwanted)
-    except Exception as error:  # The Hub client's errors share no base class.
-        raise GraftError(
-            f"{name} does not exist, and the Hugging Face Hub gave no data set of that name "
-            f"({first_line(error).rstrip('.')}). Check the path or the name. For a private one, run `hf auth login`."
-        ) from error
     if not (place := Path(folder, inside)).exists():
-        raise GraftError(f"The data set {match['repository']} has no {inside!r}. Check the name.")
+        raise DataError(f"The data set {match['repository']} has no {inside!r}.", "Check the name.")
     return place, list(splits)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import SettingError
 from graftlm.media.kinds import kind_by_extension
 from graftlm.tables.io.formats.csv import MAX_LINE
-from graftlm.tables.io.sources.base import Source
-from graftlm.tables.io.table_file import Request, TableFile
+from graftlm.tables.io.sources.base import RowSource
+from graftlm.tables.io.table_file import ReadRequest, TableFile
 from graftlm.tables.table import NumberedRow, Table
 
 TEXT_SUFFIXES = ("txt", "caption", "lab")
@@ -20,9 +20,8 @@ def find_pairs(names: Sequence[str]) -> dict[str, str | None]:
     pairs = {}
     for name in names:
         if kind_by_extension(name) in ("image", "audio", "video"):
-            beside = (
-                f"{stem}.{suffix}".lower() for stem in (name.rpartition(".")[0], name) for suffix in TEXT_SUFFIXES
-            )
+            stems = name.rpartition(".")[0], name
+            beside = (f"{stem}.{suffix}".lower() for stem in stems for suffix in TEXT_SUFFIXES)
             pairs[name] = next((texts[text] for text in beside if text in texts), None)
     if not any(pairs.values()):  # The texts may have a folder of their own, if no two have the same name.
         by_stem = {PurePosixPath(name).stem: name for name in texts.values()}
@@ -31,10 +30,11 @@ def find_pairs(names: Sequence[str]) -> dict[str, str | None]:
     return pairs
 
 
-def pairs_source(folder: Path, names: Sequence[str], request: Request) -> Source:
+def pairs_source(folder: Path, names: Sequence[str], request: ReadRequest) -> RowSource:
     pairs, columns = find_pairs(names), request.reading.header or (request.headers or [COLUMNS])[0]
     if len(columns) > 2:
-        raise GraftError(f"The rows of {folder} have two columns, a file and its text. Give --header two names.")
+        fault = f"The rows of {folder} have two columns, a file and its text."
+        raise SettingError(fault, "Give --header two names.", "header")
 
     def read(table: Table) -> Iterator[NumberedRow]:
         for name, beside in pairs.items():
@@ -46,4 +46,4 @@ def pairs_source(folder: Path, names: Sequence[str], request: Request) -> Source
     notes = [f"{folder}: read each picture or sound as {columns[0]!r}, with the text in the file of the same name."]
     if alone := [name for name in names if name.rpartition(".")[2].lower() in TEXT_SUFFIXES and name not in used]:
         notes.append(f"{folder}: skipped {len(alone)} text file(s) with no picture or sound, such as {alone[0]}.")
-    return Source(str(folder), folder, read, notes=notes)
+    return RowSource(str(folder), folder, read, notes=notes)

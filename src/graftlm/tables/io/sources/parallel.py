@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from pathlib import Path
 
-from graftlm.core.errors import GraftError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.tables.io.formats.csv import MAX_LINE
-from graftlm.tables.io.sources.base import Source
+from graftlm.tables.io.sources.base import RowSource
 from graftlm.tables.io.sources.file import binary_format
-from graftlm.tables.io.table_file import Request, TableFile
+from graftlm.tables.io.table_file import ReadRequest, TableFile
 from graftlm.tables.table import NumberedRow, Table, fold
 
 _SOURCES = ("src", "source", "input", "article", "document", "question", "complex")
@@ -42,15 +42,14 @@ def are_parallel(paths: Sequence[Path]) -> bool:
     return all(sides) and len({side[0] for side in sides if side}) == len(paths)
 
 
-def partners_of(path: Path, request: Request) -> list[Path]:
+def partners_of(path: Path, request: ReadRequest) -> list[Path]:
     """Returns the files that `path` is one side of, or none if it is a table of its own."""
-    side = side_of(path.name) or (("", "?") if request.sides and path.suffix == ".txt" else None)
+    side = side_of(path.name) or (("", "?") if request.recipe.sides and path.suffix == ".txt" else None)
     if side is None or not path.is_file():
         return []
     first_line = TableFile(path, request).start.split(b"\n", 1)[0].decode(errors="replace")
-    if {fold(name) for name in request.expect} & {
-        fold(cell.strip('\ufeff"\r ')) for cell in re.split("[\t;,|]", first_line)
-    }:
+    cells = {fold(cell.strip('\ufeff"\r ')) for cell in re.split("[\t;,|]", first_line)}
+    if not cells.isdisjoint(map(fold, request.expect)):
         return []
     others = [other for other in sorted(path.parent.iterdir()) if (side_of(other.name) or ("", ""))[1] == side[1]]
     paths = [path, *(other for other in others if other.name != path.name)]
@@ -58,37 +57,38 @@ def partners_of(path: Path, request: Request) -> list[Path]:
     return paths if len(paths) > 1 or is_wanted else []
 
 
-def parallel_source(paths: Sequence[Path], request: Request) -> Source:
+def parallel_source(paths: Sequence[Path], request: ReadRequest) -> RowSource:
     """Sources come first and targets last, which is the order of the names in --header."""
     sides = {path: (side_of(path.name) or (f"column {at}",))[0] for at, path in enumerate(paths, 1)}
     paths = sorted(paths, key=lambda path: (sides[path] in _TARGETS) - (sides[path] in _SOURCES))
     files, own = [TableFile(path, request) for path in paths], [sides[path] for path in paths]
     name = " and ".join(file.name for file in files)
     if binary := next((file for file in files if binary_format(file)), None):
-        raise GraftError(f"{binary.name} is not plain text. Give it its own extension.")
+        raise DataError(f"{binary.name} is not plain text.", "Give it its own extension.")
     given = [request.reading.header] if request.reading.header else [*request.headers, own]
-    if not request.reading.header and request.sides.keys() >= set(own):
-        given = [[request.sides[side] for side in own]]
+    if not request.reading.header and request.recipe.sides.keys() >= set(own):
+        given = [[request.recipe.sides[side] for side in own]]
     names = next((names for names in given if len(names) == len(paths)), None)
     if names is None:
-        raise GraftError(f"--header has {len(given[0])} name(s), but each of {name} is a column. Give one for each.")
-    names = own if set(names) == set(own) and not request.sides else names
+        fault = f"{len(given[0])} name(s) were given, but each of {name} is a column."
+        raise SettingError(fault, "Give --header one for each.", "header")
+    names = own if set(names) == set(own) and not request.recipe.sides else names
 
     def read(table: Table) -> Iterator[NumberedRow]:
         table.columns, table.sides = list(names), dict(zip(own, names, strict=True))
         for line, texts in enumerate(zip_longest(*map(lines_of, files)), 1):
-            if None in texts and any(text and text.strip() for text in texts):
-                short, long = files[texts.index(None)], next(f for f, text in zip(files, texts, strict=True) if text)
-                raise GraftError(
-                    f"{short.name} has fewer lines than {long.name}, which goes on at line {line}. "
-                    "Lines are paired by their numbers, so give each file the same number of lines."
-                )
             if None not in texts:
                 yield line, dict(zip(names, texts, strict=True))
+            elif any(text and text.strip() for text in texts):
+                short, long = files[texts.index(None)], next(compress(files, texts))
+                fix = "Lines are paired by their numbers, so give each file the same number of lines."
+                raise DataError(f"{short.name} has fewer lines than {long.name}, which goes on at line {line}.", fix)
 
     columns = ", ".join(f"{file.path.name} as {column!r}" for file, column in zip(files, names, strict=True))
     notes = [note for file in files for note in file.text.notes]
-    return Source(name, paths[0].parent, read, notes=[*notes, f"Read the lines of {columns}. --header renames them."])
+    return RowSource(
+        name, paths[0].parent, read, notes=[*notes, f"Read the lines of {columns}. --header renames them."]
+    )
 
 
 def lines_of(file: TableFile) -> Iterator[str]:

@@ -10,7 +10,7 @@ import fsspec
 from filelock import FileLock
 
 from graftlm.core.cells import digest_of
-from graftlm.core.errors import GraftError, first_line
+from graftlm.core.errors import ResourceError, first_line
 from graftlm.core.messages import progress
 from graftlm.core.paths import cache_folder
 from graftlm.media.files import is_url
@@ -50,9 +50,8 @@ def mirror(url: str) -> list[Path]:
     except Exception as error:  # Each file system has errors of its own.
         reason = first_line(error).replace(url, public_name(url)).rstrip(".")
         reason = "it does not exist, or may not be read" if isinstance(error, FileNotFoundError) else reason
-        raise GraftError(
-            f"{public_name(url)} cannot be fetched: {reason}. Check the address and your credentials, or download it."
-        ) from error
+        fix = "Check the address and your credentials, or download it."
+        raise ResourceError(f"{public_name(url)} cannot be fetched: {reason}.", fix) from error
     return [copy] if is_folder else list(copies.values())
 
 
