@@ -43,7 +43,7 @@ def nested(depth):
 )
 def test_a_cell_is_refused(kind, cell, words):
     with pytest.raises(GraftError, match=f"row 1, column 'x': .*{words}"):
-        train([{"x": cell(), "text": "a"}], "no-such-lm", input=f"x:{kind}")
+        train([{"x": cell(), "text": "a"}], "no-such-lm", input=f"x:{kind}", as_is="chat")
 
 
 def test_a_target_and_a_files_nesting_are_limited_too(tmp_path):

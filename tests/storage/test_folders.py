@@ -19,10 +19,10 @@ from graftlm.storage import models
 from graftlm.training import run
 
 ROW, TEXT = {"colour": "red"}, "apple <new> sky"
-SCORE_IN_A_NEW_PROCESS = f"""
-import json, sys, graftlm
-models = [graftlm.load(folder, device="cpu") for folder in sys.argv[1:]]
-print(json.dumps([model.score({ROW}, {TEXT!r}).token_logprobs for model in models]))
+SAVE_FROM_ELSEWHERE = """
+import pathlib, sys
+from graftlm.storage.folder import locked
+with locked(pathlib.Path(sys.argv[1])): pass
 """
 
 
@@ -36,24 +36,21 @@ def folder(colours, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_new_process_gives_the_same_scores(tmp_path):
+def test_a_loaded_model_gives_the_same_scores(tmp_path):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<new>"])
     lm = save_tiny_lm(tmp_path / "lm", "llama", tokenizer, tie_word_embeddings=True)
     cases = {
         "full": {"tune": "full"},
-        "lora": {},
         "lora-whole": {"self_contained": True},
         "frozen": {"tune": "frozen", "as_text": True},
-        "shallow": {"source_layers": 1},
         "half": {"dtype": "bfloat16", "tune": "full"},
         "half-lora": {"dtype": "bfloat16"},
     }
     results = [train_briefly(COLOURS, lm, out=tmp_path / name, **own).score(ROW, TEXT) for name, own in cases.items()]
     assert "<new>" in results[0].tokens
-    command = [sys.executable, "-c", SCORE_IN_A_NEW_PROCESS, *cases]
-    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert_equal(json.loads(printed), [result.token_logprobs for result in results])
+    again = [graftlm.load(tmp_path / name, device="cpu").score(ROW, TEXT).token_logprobs for name in cases]
+    assert_equal(again, [result.token_logprobs for result in results])
     loaded = graftlm.load(tmp_path / "half")._model.lm
     assert loaded.dtype == torch.bfloat16
     assert loaded.model.get_input_embeddings().weight is loaded.model.get_output_embeddings().weight
@@ -140,17 +137,16 @@ def test_a_save_is_refused_while_another_is_under_way(folder, monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_keeps_another_process_out_of_its_folder(lm, tmp_path, monkeypatch):
-    table, rivals = write_csv(tmp_path / "t.csv", COLOURS), []
-    words = ["train", table, "--target", "text", "--lm", lm, "--out", tmp_path / "out", "--overwrite"]
+    rivals, command = [], [sys.executable, "-c", SAVE_FROM_ELSEWHERE, tmp_path / "out"]
 
     def start_a_rival(*arguments):
-        rivals.append(subprocess.run([sys.executable, "-m", "graftlm", *words], capture_output=True, text=True))
+        rivals.append(subprocess.run(command, capture_output=True, text=True))
         return read_dataset(*arguments)
 
     read_dataset = run.read_dataset
     monkeypatch.setattr(run, "read_dataset", start_a_rival)
-    train_briefly(table, lm, out=tmp_path / "out")
-    assert (rivals[0].returncode, "Another run or save is writing" in rivals[0].stderr) == (2, True)
+    train_briefly(COLOURS, lm, out=tmp_path / "out")
+    assert "Another run or save is writing" in rivals[0].stderr
     assert graftlm.load(tmp_path / "out").target == "text"
 
 

@@ -1,7 +1,6 @@
 """The input kind for free text. The LM reads it, unless the column is given a pretrained encoder such as BERT."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -21,13 +20,10 @@ MAX_LIMIT = 8192
 TOKENS_PER_WORD = 2  # For estimates. A word seldom has more.
 
 
-@dataclass(frozen=True)
-class _Text:
-    text: str
-
+class _Text(str):
     @property
     def digest(self) -> str:
-        return digest_of(self.text.encode(errors="surrogatepass"))
+        return digest_of(self.encode(errors="surrogatepass"))
 
 
 class TextBackbone(Backbone):
@@ -45,7 +41,7 @@ class TextBackbone(Backbone):
     def preprocess(self, loaded: Loaded, item: _Text) -> list[Tensor]:
         """Cuts the text's ids into windows that fit the network, each with the tokenizer's first and last tokens."""
         network, tokenizer = loaded
-        tokens = tokenizer(item.text, return_special_tokens_mask=True, verbose=False)
+        tokens = tokenizer(str(item), return_special_tokens_mask=True, verbose=False)
         ids, added = tokens["input_ids"], tokens["special_tokens_mask"]
         if 0 not in added:  # The tokenizer dropped every character.
             return [torch.tensor(ids or [tokenizer.unk_token_id or 0])]
