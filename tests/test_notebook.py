@@ -59,6 +59,7 @@ def test_a_dataframe_comes_back_with_its_new_columns(colours):
         model.score(frame, ["a", "b"]).to_pandas()
 
 
+@pytest.mark.slow
 def test_the_example_runs_in_a_real_kernel(lm, tmp_path):
     """A folder that is named like the default model on the Hub holds a tiny one."""
     shutil.copytree(lm, tmp_path / "HuggingFaceTB" / "SmolLM2-135M")

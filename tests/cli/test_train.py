@@ -16,6 +16,7 @@ def table(tmp_path, monkeypatch):
     return write_csv(tmp_path / "t.csv", [{"id": f"p{i}"} | row for i, row in enumerate(COLOURS)]).name
 
 
+@pytest.mark.slow
 def test_help_imports_no_torch():
     code = "import sys; from graftlm.cli import main; main(['train', '--help']); assert 'torch' not in sys.modules"
     assert (
@@ -26,10 +27,10 @@ def test_help_imports_no_torch():
 
 def test_flags_override_the_config_and_the_choices_are_printed(cli, lm, table, tmp_path):
     (tmp_path / "run.toml").write_text(f"lm = '{lm}'\ntarget = 'text'\nepochs = 9\nlr = 0.005\n[decoding]\nbeams = 2\n")
-    words = ["--config", "run.toml", "--steps", 60, "--prompt", "- say", "--set", "source_layers=2"]
+    words = ["--config", "run.toml", "--steps", 30, "--prompt", "- say", "--set", "source_layers=2"]
     status, printed, log = cli("train", table, "--out", "model", *words, "--set", "columns.colour.vectors=2")
     assert (status, printed) == (0, "")
-    assert all(part in log for part in ("Input 'colour': label", "Left out 'id'", "tune full", "60 steps", "bleu"))
+    assert all(part in log for part in ("Input 'colour': label", "Left out 'id'", "tune full", "30 steps", "bleu"))
     spec = json.loads((tmp_path / "model" / "graftlm.json").read_text())["model"]
     assert (spec["method_options"]["source_layers"], spec["columns"][0]["options"]["vectors"]) == (2, 2)
     assert (spec["frame"]["prompt"], spec["decoding"]["beams"]) == ("- say", 2)

@@ -19,22 +19,8 @@ QUICK = EXACT | {"steps": 2, "metric": ["perplexity", "chrf"], "decoding": {"max
 
 def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
     table, out = write_csv(tmp_path / "rows.csv", ROWS), tmp_path / "out"
-    words = [
-        "compare",
-        table,
-        "--target",
-        "text",
-        "--test",
-        table,
-        "--lm",
-        lm,
-        "--out",
-        out,
-        "--steps",
-        50,
-        "--lr",
-        5e-3,
-    ]
+    words = ["compare", table, "--target", "text", "--test", table, "--lm", lm, "--out", out]
+    words += ["--steps", 30, "--lr", 5e-3, "--set", "validate_every=30"]
     status, text, _ = cli(*words, "--method", "psa", "prefix:tune=lora,lora_rank=2", "--set", "source_offset=-1")
     results = json.loads((out / "results.json").read_text())
     psa, lora, blind, nearest = results["summary"]

@@ -1,13 +1,17 @@
 """--from trains a model on."""
 
 import shutil
+from functools import partial
 
 import pytest
+import support
 from media_samples import noise
-from support import COLOURS, EXACT, train, write_csv
+from support import COLOURS, EXACT, write_csv
 
 import graftlm
 from graftlm import GraftError
+
+train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 GREEN = [{"colour": "green", "text": "grass"}] * 8
 QUICK = EXACT | {"valid_share": 0, "summary_rows": 0, "quiet": True}
@@ -16,13 +20,13 @@ QUICK = EXACT | {"valid_share": 0, "summary_rows": 0, "quiet": True}
 def test_a_new_label_is_learned_and_the_model_can_replace_itself(colours, tmp_path, cli):
     folder = shutil.copytree(colours, tmp_path / "model")
     table = write_csv(tmp_path / "new.csv", COLOURS + GREEN)
-    words = ["train", table, "--from", folder, "--out", folder, "--lr", 5e-3, "--steps", 40, "--set", "summary_rows=0"]
+    words = ["train", table, "--from", folder, "--out", folder, "--lr", 2e-2, "--steps", 30, "--set", "summary_rows=0"]
     status, _, error = cli(*words, "--overwrite")
     assert (status, "with 1 new label(s)" in error) == (0, True)
     model = graftlm.load(folder)
     assert [own.text for own in model.generate([*COLOURS[:2], GREEN[0]])] == ["apple", "sky", "grass"]
     assert model._model.columns.labels == {"colour": ["blue", "red", "green"]}
-    assert cli(*words, "--resume")[0] == 0
+    assert "nothing to resume" in cli(*words, "--resume")[2]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,7 @@ def test_it_starts_from_the_models_own_weights_and_scales(lm, tiny_encoder, tmp_
         "input": ["colour:label", "price:number", "photo:image"],
         "kinds": {"image": {"model": tiny_encoder("vit")}},
     }
-    old = train(rows(["red", "blue"], 3), lm, out=tmp_path / "old", steps=10, **inputs, **settings)
+    old = train(rows(["red", "blue"], 3), lm, out=tmp_path / "old", steps=3, **inputs, **settings)
     new_rows = [row | {"other": 1} for row in rows(["green", "apple", "red"], 900)]
     graftlm.train(
         new_rows, out=tmp_path / "new", from_=tmp_path / "old", steps=1, lr=1e-12, new_lr=1e-12, **inputs, **QUICK
@@ -62,7 +66,8 @@ def test_one_config_serves_every_generation_and_limits_hold(lm, tmp_path):
 def test_the_channel_of_labels_grows_too(lm, tmp_path):
     train(COLOURS, lm, "noisy-channel", out=tmp_path / "old", steps=1)
     model = graftlm.train(GREEN, **{"from": tmp_path / "old"}, steps=1, **QUICK)
-    assert model.generate(GREEN[0], max_new_tokens=2).tokens
+    assert model._model.columns.labels == {"colour": ["blue", "red", "green"]}
+    assert model.generate(GREEN[0], min_new_tokens=2, max_new_tokens=2).finish_reason == "length"
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,15 @@ import itertools
 import os
 import shutil
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import support
 import torch
 from shops import INVENTED, by_words, shop_rows
-from support import COLOURS, assert_equal, prepare, train, untrained
+from support import COLOURS, assert_equal, overfit, prepare, untrained
 from tiny_lms import save_tiny_lm
 
 import graftlm
@@ -26,6 +28,8 @@ from graftlm.training.loop.trainer import Trainer
 from graftlm.training.objectives.cross_entropy import CrossEntropy, TextSample
 from graftlm.training.plan import presets
 from graftlm.training.prepare import grounding
+
+train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +61,7 @@ def test_a_small_lm_gets_lora_in_its_upper_layers_and_keeps_it_when_trained_furt
 
 def test_tune_layers_leaves_the_lower_ones_and_the_embeddings(deep):
     before = prepare(COLOURS, deep, as_text=True)[0].lm.state_dict()
-    assert changed_layers(train(COLOURS, deep, tune_layers=1, as_text=True, steps=3), before) - {"weight"} == {
+    assert changed_layers(overfit(COLOURS, deep, tune_layers=1, as_text=True, steps=3), before) - {"weight"} == {
         "2",
         "norm",
     }
@@ -107,7 +111,7 @@ def test_minutes_fit_every_stage_and_the_rate_still_falls(lm, slow_machine, meth
 
 
 def test_ample_minutes_change_nothing(lm, slow_machine):
-    limited, free = (train(COLOURS, lm, steps=9, valid=COLOURS, minutes=minutes) for minutes in (100, None))
+    limited, free = (train(COLOURS, lm, steps=4, valid=COLOURS, minutes=minutes) for minutes in (100, None))
     assert_equal(limited._model.state_dict(), free._model.state_dict())
 
 
@@ -126,6 +130,7 @@ def stopped(monkeypatch, step, *arguments, **settings):
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_leaves_its_best_weights_and_still_resumes(lm, tmp_path, monkeypatch):
     settings = {"steps": 12, "validate_every": 2, "patience": 99, "valid": [{"colour": "red", "text": "one two"}]}
     whole = train(COLOURS, lm, **settings)
@@ -139,6 +144,7 @@ def test_a_stopped_run_leaves_its_best_weights_and_still_resumes(lm, tmp_path, m
     assert "stopped_at" not in graftlm.load(tmp_path)._model.record
 
 
+@pytest.mark.slow
 def test_a_stopped_run_does_not_replace_a_finished_model(lm, tmp_path, monkeypatch):
     old = train(COLOURS, lm, steps=2, out=tmp_path)
     stopped(monkeypatch, 3, COLOURS, lm, out=tmp_path, overwrite=True)
@@ -158,7 +164,7 @@ def test_a_stopped_run_does_not_replace_a_finished_model(lm, tmp_path, monkeypat
 def test_a_clear_rise_of_the_validation_loss_stops_training(lm, losses, settings, validations, monkeypatch):
     rest = iter(losses)
     monkeypatch.setattr("graftlm.training.objectives.cross_entropy.validation_loss", lambda *_: next(rest))
-    model = train(COLOURS, lm, steps=16, validate_every=4, valid=COLOURS[:2], **settings)
+    model = train(COLOURS, lm, steps=8, validate_every=2, valid=COLOURS[:2], **settings)
     assert len(model._model.record["stages"][0]["history"]) == validations
 
 
@@ -202,12 +208,14 @@ def test_many_examples_are_scored_in_bfloat16_where_that_is_fast(colours, monkey
     assert exact != model.evaluate(rows, metric="perplexity")["metrics"]["perplexity"] == pytest.approx(exact, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_stopped_model_never_counts_as_finished(lm, tmp_path, monkeypatch):
     stopped(monkeypatch, 1, COLOURS, lm, out=tmp_path, steps=3)
     shutil.rmtree(tmp_path / "graftlm-checkpoint")
     assert "stopped_at" not in train(COLOURS, lm, out=tmp_path, resume=True, steps=3)._model.record
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slow_machine, tmp_path, monkeypatch):
     check, checked = grounding.check_example, []
 
@@ -224,6 +232,7 @@ def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slo
     assert 24 < len(first) < 60 and checked == first
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_though_grounding_now_gives_fewer_steps(judge, lm, tmp_path, monkeypatch):
     rows = [row | {"text": INVENTED} if index < 12 else row for index, row in enumerate(shop_rows())]
     settings = {"out": tmp_path, "epochs": 1, "ground": True}

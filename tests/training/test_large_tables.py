@@ -2,20 +2,24 @@
 
 import gzip
 import json
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import support
 from chunking import in_chunks
 from datasets import Dataset
 from media_samples import image_bytes, noise
-from support import EXACT, assert_equal, train, write_csv
+from support import EXACT, assert_equal, write_csv
 
 import graftlm
 from graftlm import GraftError
 from graftlm.config.settings import TrainSettings
 from graftlm.lm.tokenizer import Tokenizer
 from graftlm.training.dataset import read_dataset
+
+train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 ROWS = [
     {

@@ -1,13 +1,18 @@
 """Passes that halve, and an LM in 4 bits."""
 
+from functools import partial
+
 import pytest
+import support
 import torch
-from support import COLOURS, assert_equal, train
+from support import COLOURS, assert_equal, overfit
 from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
 from graftlm.model.graft import Graft
+
+train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 ROWS = [{"size": ["small", "large"][i % 2], "note": f"cat {i}", "text": "one two " * (1 + i)} for i in range(8)]
 
@@ -35,25 +40,25 @@ def with_room_for(monkeypatch, rows, error):
     "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
 def test_a_pass_halves_until_it_fits_and_the_updates_stay(lm, monkeypatch, capsys, error):
-    whole = train(ROWS, lm, steps=4, lr=3e-4)
+    whole = overfit(ROWS, lm, steps=4, lr=3e-4)
     with_room_for(monkeypatch, 2, error)
-    assert_equal(train(ROWS, lm, steps=4, lr=3e-4)._model.state_dict(), whole._model.state_dict())
+    assert_equal(overfit(ROWS, lm, steps=4, lr=3e-4)._model.state_dict(), whole._model.state_dict())
     assert 2 <= capsys.readouterr().err.count("Memory ran out") <= 4
 
 
 def test_a_row_that_cannot_fit_gets_advice_and_other_errors_pass(lm, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(GraftError, match=r"ran out of memory.*gradient_checkpointing"):
         with_room_for(patch, 0, torch.OutOfMemoryError())
-        train(ROWS, lm)
+        overfit(ROWS, lm)
     with_room_for(monkeypatch, 2, RuntimeError("something else"))
     with pytest.raises(RuntimeError, match="something else"):
-        train(ROWS, lm)
+        overfit(ROWS, lm)
 
 
 @pytest.mark.parametrize(("family", "whole"), [("llama", False), ("gpt2", True)])
 def test_lora_trains_on_an_lm_in_4_bits_and_reloads(tmp_path, family, whole):
     lm = save_tiny_lm(tmp_path / "lm", family, hidden_size=64)
-    settings = {"gradient_checkpointing": whole, "self_contained": whole, "steps": 80, "lr": 1e-2}
+    settings = {"gradient_checkpointing": whole, "self_contained": whole, "validate_every": 30}
     model = train(COLOURS, lm, lm_bits=4, out=tmp_path / "model", **settings)
     loaded = graftlm.load(tmp_path / "model")
     packed = [

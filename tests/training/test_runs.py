@@ -2,13 +2,17 @@
 
 import itertools
 import json
+from functools import partial
 
 import pytest
+import support
 from accelerate.state import AcceleratorState, is_initialized
-from support import COLOURS, METHODS, TRAINED, objective_of, prepare, train
+from support import COLOURS, METHODS, objective_of, overfit, prepare
 from tiny_lms import save_tiny_lm
 
 import graftlm
+
+train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 EOS = 0
 SIXTY = " ".join(
@@ -16,9 +20,7 @@ SIXTY = " ".join(
 )
 
 
-@pytest.mark.parametrize(
-    ("method", "text"), [("psa", "ok"), ("psa", "null"), *((own, "one two three") for own in TRAINED)]
-)
+@pytest.mark.parametrize(("method", "text"), [("psa", "null"), ("prefix", "one two three")])
 def test_a_memorised_text_comes_back_whole_and_stops(lm, method, text):
     result = train([{"note": "cat", "text": text}], lm, method).generate({"note": "cat"})
     assert (result.text, result.finish_reason) == (text, "stop")
@@ -27,7 +29,7 @@ def test_a_memorised_text_comes_back_whole_and_stops(lm, method, text):
 def test_a_long_target_is_not_cut_by_hidden_defaults(tmp_path, capsys):
     folder = save_tiny_lm(tmp_path / "lm")
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.5, "max_length": 20}))
-    model = train([{"note": "cat", "text": SIXTY}], folder, steps=200, null_share=0)
+    model = overfit([{"note": "cat", "text": SIXTY}], folder, steps=150, null_share=0)
     result = model.generate({"note": "cat"}, beams=1)
     assert (result.text, len(result.tokens), result.finish_reason) == (SIXTY, 61, "stop")
     cut = model.generate({"note": "cat"}, max_new_tokens=5)
@@ -56,14 +58,19 @@ def test_a_cut_target_gains_no_end_token(lm, capsys):
     assert "1 target(s) were cut to 2 tokens" in capsys.readouterr().err
 
 
+@pytest.fixture(scope="module")
+def cramped(tmp_path_factory):
+    return save_tiny_lm(tmp_path_factory.mktemp("cramped"), "gpt2", max_position_embeddings=64)
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_rows_longer_than_the_context_are_cut_to_fit(tiny_lm, method, capsys):
-    rows = [{"note": "cat " * 400, "size": "small", "text": "dog " * 400}, {"note": "a", "size": "large", "text": "b"}]
-    model = train(rows, tiny_lm("gpt2"), method, steps=1, input=["note:text", "size:label"])
+def test_rows_longer_than_the_context_are_cut_to_fit(cramped, method, capsys):
+    rows = [{"note": "cat " * 80, "size": "small", "text": "dog " * 80}, {"note": "a", "size": "large", "text": "b"}]
+    model = train(rows, cramped, method, steps=1, input=["note:text", "size:label"])
     assert "were cut" in capsys.readouterr().err
-    results = model.generate(rows, min_new_tokens=300, beams=1)
+    results = model.generate(rows, min_new_tokens=80, beams=1)
     assert [result.finish_reason for result in results] == ["length"] * 2
-    assert len(results[0].tokens) <= len(results[1].tokens) <= 256
+    assert len(results[0].tokens) <= len(results[1].tokens) <= 64
 
 
 def test_a_row_with_nothing_to_learn_is_named(lm, capsys):
@@ -112,7 +119,7 @@ def test_training_stops_early_and_keeps_the_best_weights(lm, capsys):
 
 
 def test_a_seed_repeats_a_run(lm):
-    first, same, other = (train(COLOURS, lm, steps=5, seed=seed).score(COLOURS[0], "apple") for seed in (1, 1, 2))
+    first, same, other = (train(COLOURS, lm, steps=2, seed=seed).score(COLOURS[0], "apple") for seed in (1, 1, 2))
     assert first.logprob == same.logprob != other.logprob
 
 

@@ -1,15 +1,19 @@
 """`inspect` and `train` show one example as the model gets it."""
 
 import json
+from functools import partial
 
 import pytest
+import support
 from media_samples import noise
 from shops import INVENTED, shop_rows
-from support import train, write_csv
+from support import write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
 from graftlm.training.objectives.cross_entropy import CrossEntropy
+
+train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 ROWS = [{"note": f"cat {at}", "size": ("small", "large")[at % 2], "text": f"a cat {at}"} for at in range(4)]
 
