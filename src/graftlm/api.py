@@ -1,6 +1,5 @@
 """`graftlm.train`, `graftlm.load` and the other functions of the public API."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -284,12 +283,10 @@ def compare(
     A method is NAME or NAME:KEY=VALUE,KEY=VALUE. It writes its tables and page to `out`, and returns results.json's
     object. A run that `out` already holds is not repeated, and one that fails has an `error`.
     """
+    from graftlm.research.compare.plan import Axes
     from graftlm.research.compare.run import run_comparison
 
-    axes = {"method": _listed(method), "lm": _listed(lm)}
-    axes |= {"seeds": _integers("seeds", seeds, 0), "rows": _integers("rows", rows, 1)}
-    if not axes["method"]:
-        raise SettingError("No method is named.", "Name at least one to compare, as in --method psa --method prefix.")
+    axes = Axes.parse(method, lm, seeds, rows)
     with messages.quiet(quiet):
         args = settings | {"target": target}
         return run_comparison((data, valid, test), args, axes, choose_metrics(metric), classifier, user_path(out))
@@ -302,19 +299,6 @@ def serve(*folders: Location, quiet: bool = False, **settings: Any) -> None:
     running = Running.taken_from(settings)
     with messages.quiet(quiet):
         run_server(folders, Serving.parse(settings), running)
-
-
-def _listed(values: Any) -> list[Any]:
-    one = isinstance(values, str | int | os.PathLike)
-    return list(dict.fromkeys([values] if one else values or ()))
-
-
-def _integers(name: str, values: Any, least: int) -> list[int]:
-    words = [word.strip() for value in _listed(values) for word in str(value).split(",")]
-    if not all(word.isdecimal() and int(word) >= least for word in words):
-        fix = f"--{name} takes whole numbers from {least}, with commas between them."
-        raise SettingError(f"{name} cannot be {values!r}.", fix)
-    return list(dict.fromkeys(map(int, words)))
 
 
 def register_encoder(kind: str) -> Callable[[E], E]:

@@ -24,7 +24,7 @@ ROWS = [{"x": [1.0, 2.0], "note": "cat", "text": "a"}, {"x": [2.0, 1.0], "note":
             {"source_lm": "elmo", "input": "note:label"},
             "source_lm encodes text inputs, and there is none",
         ),
-        ("transformer", {"source_lm": "ft", "as_text": True}, "--as-text allows no encoder"),
+        ("transformer", {"source_lm": "ft", "as_text": True}, "as_text allows no encoder"),
         ("psa:new-encoder", {"source_layers": 1}, "Give encoder_layers, not source_layers"),
         ("prefix", {"copy_head": True}, "belongs to --method context-attn or psa or repr or transformer"),
         ("repr", {"tune": "full"}, "keeps the LM frozen"),

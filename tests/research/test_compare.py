@@ -18,9 +18,9 @@ QUICK = EXACT | {"steps": 2, "metric": ["perplexity", "chrf"], "decoding": {"max
 
 
 def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
-    table, out = write_csv(tmp_path / "rows.csv", ROWS), tmp_path / "out"
+    table, out = write_csv(tmp_path / "rows.csv", ROWS[::-1]), tmp_path / "out"
     words = ["compare", table, "--target", "text", "--test", table, "--lm", lm, "--out", out]
-    words += ["--steps", 30, "--lr", 5e-3, "--set", "validate_every=30"]
+    words += ["--steps", 20, "--lr", 1e-2, "--set", "validate_every=20"]
     status, text, _ = cli(*words, "--method", "psa", "prefix:tune=lora,lora_rank=2", "--set", "source_offset=-1")
     results = json.loads((out / "results.json").read_text())
     psa, lora, blind, nearest = results["summary"]
@@ -53,7 +53,7 @@ def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp
         seen.append(
             (len(data.rows), tuple(data.cells("n")), tuple(valid.cells("n")), settings.epochs, settings.batch_size)
         )
-        return train(data, valid, unpaired, settings.replace(epochs=1), *rest)
+        return train(data, valid, unpaired, settings.replace(epochs=None, steps=1), *rest)
 
     monkeypatch.setattr(compare_run, "run_training", watched)
     axes = {

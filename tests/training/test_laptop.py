@@ -235,7 +235,7 @@ def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slo
 @pytest.mark.slow
 def test_a_checkpoint_resumes_though_grounding_now_gives_fewer_steps(judge, lm, tmp_path, monkeypatch):
     rows = [row | {"text": INVENTED} if index < 12 else row for index, row in enumerate(shop_rows())]
-    settings = {"out": tmp_path, "epochs": 1, "ground": True}
+    settings = {"out": tmp_path, "epochs": 1, "ground": True, "valid_share": 0}
     judge.rule = lambda *_: (0.999, 0.001)
     stopped(monkeypatch, 7, rows, lm, **settings)
     judge.rule = by_words

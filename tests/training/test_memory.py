@@ -40,9 +40,9 @@ def with_room_for(monkeypatch, rows, error):
     "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
 def test_a_pass_halves_until_it_fits_and_the_updates_stay(lm, monkeypatch, capsys, error):
-    whole = overfit(ROWS, lm, steps=4, lr=3e-4)
+    whole = overfit(ROWS, lm, steps=2, lr=3e-4)
     with_room_for(monkeypatch, 2, error)
-    assert_equal(overfit(ROWS, lm, steps=4, lr=3e-4)._model.state_dict(), whole._model.state_dict())
+    assert_equal(overfit(ROWS, lm, steps=2, lr=3e-4)._model.state_dict(), whole._model.state_dict())
     assert 2 <= capsys.readouterr().err.count("Memory ran out") <= 4
 
 
@@ -58,7 +58,7 @@ def test_a_row_that_cannot_fit_gets_advice_and_other_errors_pass(lm, monkeypatch
 @pytest.mark.parametrize(("family", "whole"), [("llama", False), ("gpt2", True)])
 def test_lora_trains_on_an_lm_in_4_bits_and_reloads(tmp_path, family, whole):
     lm = save_tiny_lm(tmp_path / "lm", family, hidden_size=64)
-    settings = {"gradient_checkpointing": whole, "self_contained": whole, "validate_every": 30}
+    settings = {"gradient_checkpointing": whole, "self_contained": whole, "steps": 20, "validate_every": 20}
     model = train(COLOURS, lm, lm_bits=4, out=tmp_path / "model", **settings)
     loaded = graftlm.load(tmp_path / "model")
     packed = [

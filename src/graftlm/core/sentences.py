@@ -38,7 +38,8 @@ def sentence_ends(text: str, is_growing: bool = False) -> Iterator[int]:
             is_open = is_growing and mark == "." and match.end("next") == len(text)
             if is_open and text[match.start() - 1].isdigit():
                 continue  # Only the whole word shows whether this is a date, as "3. Mai" is.
-            word = match["next"] + "x" * is_open  # "An" would start a sentence after "Mr.", but may become "Anderson".
+            # "An" would start a sentence after "Mr.", but may become "Anderson".
+            word = f"{match['next']}x" if is_open else match["next"]
             before = text[max(start, match.end() - LANGUAGE_SAMPLE) : match.end()]
             if not _is_end(before, match["gap"] + (word if mark == "." else word[0])):
                 continue

@@ -75,9 +75,6 @@ class RunFolder:
     resume: bool = False
 
 
-Destination = RunFolder
-
-
 def run_training(
     data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: RunFolder
 ) -> Runtime:

@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from graftlm.config.base import merge, read_assignments
 from graftlm.config.settings import Decoding, TrainSettings
@@ -23,12 +23,39 @@ from graftlm.training.plan import make_plan
 from graftlm.training.plan.schedule import choose_schedule
 from graftlm.training.settings import parse_settings, with_config
 
-Axes = Mapping[str, Sequence[Any]]  # The values to try for `method`, `lm`, `rows` and `seeds`.
-
 NO_INPUT, NEAREST = "no input", "nearest row"  # The names of the two floors.
 NO_INPUT_SETTINGS: Any = {"method": "prefix", "null_share": 1, "rename_share": 0, "decoding": {"check": False}}
 OF_THE_TABLE = ("target", "blank", "input", "kind", "ignore", "group", "valid_share")
 NOT_PER_METHOD = (*OF_THE_TABLE, "seed", "lm", "method", "from", "from_")
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The values to try. An empty list leaves that one as the settings and the table have it."""
+
+    methods: list[str]
+    lms: list[Any]
+    seeds: list[int]
+    rows: list[int]
+
+    @classmethod
+    def parse(cls, method: Any, lm: Any, seeds: Any, rows: Any) -> Self:
+        if not method:
+            raise SettingError("No method is named.", "Name those to compare, as in --method psa --method prefix.")
+        return cls(_listed(method), _listed(lm), _integers("seeds", seeds, 0), _integers("rows", rows, 1))
+
+
+def _listed(values: Any) -> list[Any]:
+    one = isinstance(values, str | int | os.PathLike)
+    return list(dict.fromkeys([values] if one else values or ()))
+
+
+def _integers(name: str, values: Any, least: int) -> list[int]:
+    words = [word.strip() for value in _listed(values) for word in str(value).split(",")]
+    if not all(word.isdecimal() and int(word) >= least for word in words):
+        fix = f"--{name} takes whole numbers from {least}, with commas between them."
+        raise SettingError(f"{name} cannot be {values!r}.", fix)
+    return list(dict.fromkeys(map(int, words)))
 
 
 @dataclass(frozen=True)
@@ -64,7 +91,7 @@ def variant(method: str) -> dict[str, Any]:
 
 def plan_comparison(data: Any, valid: Any, test: Any, args: Mapping[str, Any], axes: Axes) -> Comparison:
     """`args` are the settings for all runs. One that only some methods have, such as `wiring`, goes only to those."""
-    variants = {method: variant(method) for method in axes["method"]}
+    variants = {method: variant(method) for method in axes.methods}
     if "from_" in (args := with_config(args)):
         raise SettingError("compare trains each method from the LM, so it takes no from.", "Drop it.")
     options = {key for changes in variants.values() for key in methods[changes["method"]].Options.model_fields}
@@ -108,7 +135,7 @@ def _read_test(test: Any, dataset: Dataset, settings: TrainSettings) -> tuple[Se
 
 def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dict[str, dict], axes: Axes) -> list[Run]:
     shuffled = random.Random(settings.seed).sample(dataset.train, len(dataset.train))
-    if (most := max(axes["rows"], default=0)) > len(shuffled):
+    if (most := max(axes.rows, default=0)) > len(shuffled):
         raise SettingError(f"{most} is more than the {len(shuffled)} training rows.", "Lower --rows.")
     inputs = [f"{name}:{kind}" for name, (kind, _) in dataset.schema.inputs.items()]
     pinned: dict[str, Any] = {"input": inputs, "kind": [], "ignore": [], "target": dataset.schema.target, "group": None}
@@ -116,9 +143,9 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
         pinned["target"] = [f"{each.name}:{each.kind}" for each in dataset.fields]
         pinned["blank"] = [f"{each.name}={each.blank}" for each in dataset.fields]
     pinned |= {"valid_share": 0, "summary_rows": 0}
-    lms, seeds, runs = list(map(str, axes["lm"] or [settings.lm])), axes["seeds"] or [settings.seed], []
-    decodings = {lm: _default_decoding(dataset, settings, lm) for lm in lms if axes["rows"]}
-    for rows in sorted(set(axes["rows"])) or [len(shuffled)]:
+    lms, seeds, runs = list(map(str, axes.lms or [settings.lm])), axes.seeds or [settings.seed], []
+    decodings = {lm: _default_decoding(dataset, settings, lm) for lm in lms if axes.rows}
+    for rows in sorted(set(axes.rows)) or [len(shuffled)]:
         examples = shuffled[:rows]  # Each smaller set of rows is part of the larger ones.
         table, pairs = _subset(dataset.table, examples), sum(len(example.references) for example in examples)
         usual = choose_schedule(settings, pairs)

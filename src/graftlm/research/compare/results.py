@@ -91,7 +91,8 @@ def _score(entry: Entry, name: str) -> str:
     if name not in entry["metrics"]:
         return "" if entry["seeds"] else "failed"
     spread = f" ±{entry['seed_deviations'][name]:.2f}" if name in entry["seed_deviations"] else ""
-    return f"{entry['metrics'][name]:.2f}{spread}{'*' * (entry['p_values'].get(name, 1) < SIGNIFICANT)}"
+    star = "*" if entry["p_values"].get(name, 1) < SIGNIFICANT else ""
+    return f"{entry['metrics'][name]:.2f}{spread}{star}"
 
 
 def _grid(entries: Sequence[Entry]) -> list[list[str]]:
@@ -112,7 +113,7 @@ def as_text(entries: Sequence[Entry]) -> str:
         part = [[line[0], *line[start : start + 4]] for line in lines]
         widths = [max(map(len, column)) for column in zip(*part, strict=True)]
         blocks.append("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in part))
-    spread = " ± is the standard deviation over seeds." * any(entry["seed_deviations"] for entry in entries)
+    spread = " ± is the standard deviation over seeds." if any(entry["seed_deviations"] for entry in entries) else ""
     return "\n\n".join([*blocks, LEGEND + spread])
 
 

@@ -16,13 +16,7 @@ from graftlm.core.messages import note, quiet, warn
 from graftlm.core.pretrained import Reference
 from graftlm.core.result import Assessment
 from graftlm.evaluation.evaluate import evaluate
-from graftlm.evaluation.faithfulness import (
-    MOST_BY_DEFAULT,
-    OF_VERDICTS,
-    MetricInputs,
-    metric_inputs,
-    with_classifier,
-)
+from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, OF_VERDICTS, MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.fields import judge_fields, record_of
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.lm import families

@@ -4,9 +4,8 @@
 user's settings into a `Plan`, which nothing changes afterwards.
 """
 
-from graftlm.training.plan.choices import REPEAT_SIZES
 from graftlm.training.plan.making import make_plan
 from graftlm.training.plan.result import Plan, build
 from graftlm.training.plan.schedule import Schedule
 
-__all__ = ["REPEAT_SIZES", "Plan", "Schedule", "build", "make_plan"]
+__all__ = ["Plan", "Schedule", "build", "make_plan"]
