@@ -1,12 +1,14 @@
 """The page at /, in a real browser."""
 
 import json
+import re
 import shutil
 import subprocess
 
 import pytest
 from media_samples import image_bytes, noise
 from servers import ODD, PHOTO, SOUND, encoded, generate, metric, paused, serving, wait_until
+from support import overfit
 
 
 @pytest.fixture
@@ -151,6 +153,29 @@ def test_a_photo_near_the_limit_goes_through_and_a_stopped_server_is_named(tab, 
         assert len(write(tab)) == 1
     tab.get_by_role("button", name="Write").click()
     tab.get_by_text("The server does not answer").wait_for()
+
+
+def test_another_label_outlives_a_reload_and_a_file_can_be_removed(page):
+    page.get_by_label("Model").select_option("shop")
+    page.get_by_label("photo").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": PHOTO})
+    page.get_by_label("size").select_option("Another value…")
+    page.get_by_label("Another value", exact=True).fill("XL")
+    page.reload()
+    page.get_by_text("Choose a.png again.").wait_for()
+    page.get_by_label("photo").set_input_files({"name": "b.png", "mimeType": "image/png", "buffer": PHOTO})
+    page.get_by_role("button", name="Remove").click()
+    write(page)
+    assert "never saw the label 'XL'" in page.locator("article .warning").first.inner_text()
+    assert ".png" not in page.locator("#work").inner_text() and page.get_by_label("photo").input_value() == ""
+
+
+def test_several_targets_are_shown_by_name(tab, lm, tmp_path):
+    rows = [{"colour": "red", "kind": "fruit", "text": "apple"}, {"colour": "blue", "kind": "place", "text": "sky"}]
+    overfit(rows * 4, lm, target=["kind:label", "text:text"], out=tmp_path / "model")
+    with serving(tmp_path / "model") as client:
+        tab.goto(client.address)
+        tab.get_by_label("colour", exact=True).select_option("red")
+        assert re.fullmatch(r"kind: fruit \(\d+%\)\ntext: apple", *write(tab))
 
 
 def test_it_asks_for_the_key(tab, folders):

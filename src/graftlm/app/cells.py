@@ -50,7 +50,8 @@ def _part(cell: Any) -> dict[str, str]:
     with suppress(ValueError):
         if isinstance(cell, Span):
             start = 0.0 if is_empty(cell.start) else seconds_of(cell.start, cell.units[0])
-            end = "" if is_empty(cell.end) else f",{seconds_of(cell.end, cell.units[1]) + start * cell.is_duration:f}"
+            offset = start if cell.is_duration else 0.0
+            end = "" if is_empty(cell.end) else f",{offset + seconds_of(cell.end, cell.units[1]):f}"
             return {"part": f"#t={start:f}{end}"}
     return {}
 

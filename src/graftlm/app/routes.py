@@ -87,7 +87,7 @@ def data_routes(workspace: Workspace) -> APIRouter:
         return {"id": upload.id}
 
     @router.put("/uploads/{id}")
-    async def upload_file(id: str, name: Annotated[str, Query(max_length=1000)], request: Request) -> Any:
+    async def upload_file(id: str, name: Annotated[str, Query(max_length=1000)], request: Request) -> None:
         upload = upload_of(id)
         uploads.Allowance().take(int(request.headers.get("content-length", 0)))
         upload.allowance.take(files=1)
@@ -95,13 +95,11 @@ def data_routes(workspace: Workspace) -> APIRouter:
             async for block in request.stream():
                 upload.allowance.take(len(block))
                 file.write(block)
-        return {}
 
     @router.delete("/uploads/{id}")
-    def discard_upload(id: str) -> Any:
+    def discard_upload(id: str) -> None:
         if upload := open_uploads.pop(id, None):
             upload.discard()
-        return {}
 
     @router.post("/uploads/{id}/load")
     def load_sheet(id: str, file: Posted[str | None] = None, reading: Posted[ReadingOptions | None] = None) -> Any:
@@ -198,16 +196,14 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
         return start_training(renew)
 
     @router.post("/training/stop")
-    def stop_training() -> Any:
+    def stop_training() -> None:
         processes.stop_training()
-        return {}
 
     @router.post("/worker/restart")
-    def restart_worker() -> Any:
+    def restart_worker() -> None:
         with workspace.writing() as database:
             jobs.start_over(database)
         processes.start_worker()
-        return {}
 
     @router.get("/models/nearby")
     def nearby_models() -> Any:
@@ -224,9 +220,8 @@ def model_routes(workspace: Workspace, processes: Processes) -> APIRouter:
         return {"model": id}
 
     @router.delete("/models/{id}")
-    def remove_model(id: Id) -> Any:
+    def remove_model(id: Id) -> None:
         models.remove(workspace, id)
-        return {}
 
     return router
 
@@ -240,9 +235,9 @@ def review_routes(workspace: Workspace) -> APIRouter:
             yield rows.Reviewer(database, database.get("reviews", review), tab)
 
     def change_row(id: int, tab: str, change: Callable[[rows.Reviewer], Any]) -> Record:
-        with workspace.writing() as database:
-            change(rows.Reviewer(database, database.get("reviews", database.get("rows", id)["review"]), tab))
-            return {"row": rows.shown(database.get("rows", id))}
+        with reviewing(workspace.get("rows", id)["review"], tab) as reviewer:
+            change(reviewer)
+            return {"row": rows.shown(reviewer.database.get("rows", id))}
 
     @router.get("/reviews/{id}/rows")
     def find_rows(
@@ -286,10 +281,9 @@ def review_routes(workspace: Workspace) -> APIRouter:
             return {"count": reviewer.write(scope)}
 
     @router.post("/reviews/{id}/stop")
-    def stop_writing(id: Id) -> Any:
+    def stop_writing(id: Id) -> None:
         with workspace.writing() as database:
             database.run("UPDATE rows SET wanted = NULL WHERE review = ? AND wanted IS NOT NULL", id)
-        return {}
 
     @router.post("/reviews/{id}/approve-passed")
     def approve_passed(id: Id, tab: Tab = "") -> Any:
@@ -317,10 +311,8 @@ def review_routes(workspace: Workspace) -> APIRouter:
             return {"sample": trust.draw(database, id, database.setting("model"))}
 
     @router.post("/samples/{id}")
-    def answer_sample(id: Id, is_right: Posted[bool], tab: Tab = "") -> Any:
-        with workspace.writing() as database:
-            review = database.get("reviews", database.get("samples", id)["review"])
-            trust.answer(rows.Reviewer(database, review, tab), id, is_right)
-        return {}
+    def answer_sample(id: Id, is_right: Posted[bool], tab: Tab = "") -> None:
+        with reviewing(workspace.get("samples", id)["review"], tab) as reviewer:
+            trust.answer(reviewer, id, is_right)
 
     return router

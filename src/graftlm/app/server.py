@@ -28,16 +28,11 @@ from graftlm.web.pages import page_files, serve_files
 from graftlm.web.startup import WebServer, is_loopback, listen
 
 READING = ("sheet", "encoding", "separator", "header", "media")
-# Each request delays the first screen, so files that are always needed together go as one.
-JOINED = {
-    "/style.css": ["/look.css", "/app.css"],
-    "/vendor.js": ["/vendor/preact.js", "/vendor/hooks.js", "/vendor/htm.js"],
-}
 
 
 def make_app(workspace: Workspace, processes: Processes, key: str | None = None, hosts: Sequence[str] = ()) -> FastAPI:
     app, files = FastAPI(openapi_url=None), page_files("app/static")
-    serve_files(app, files | {route: b"\n".join(files[part] for part in parts) for route, parts in JOINED.items()})
+    serve_files(app, files | {"/style.css": files["/look.css"] + files["/app.css"]})
 
     @app.get("/api/state")
     def state(tab: routes.Tab = "") -> Any:

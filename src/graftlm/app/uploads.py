@@ -3,11 +3,11 @@
 import re
 import secrets
 import shutil
-import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -22,18 +22,18 @@ MAX_BYTES, MAX_FILES = 4 * 10**9, 100_000  # These hold for an upload, and again
 _UNSAFE = re.compile(r"\.\.|.*[\x00-\x1f:].*|.*[. ]|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE | re.DOTALL)
 
 
+@dataclass
 class Allowance:
     """Counts files and their bytes as they are written, since a stated size may be false."""
 
-    def __init__(self) -> None:
-        self._bytes, self._files, self._lock = 0, 0, threading.Lock()
+    size: int = 0
+    files: int = 0
 
     def take(self, size: int = 0, files: int = 0) -> None:
-        with self._lock:
-            self._bytes, self._files = self._bytes + size, self._files + files
-            if self._bytes > MAX_BYTES or self._files > MAX_FILES:
-                limits = f"{MAX_BYTES / 1e9:g} GB and {MAX_FILES:,} files"
-                raise HTTPError(413, f"An upload may have {limits}, also when unpacked.", "Split the sheet into parts.")
+        self.size, self.files = self.size + size, self.files + files
+        if self.size > MAX_BYTES or self.files > MAX_FILES:
+            limits = f"{MAX_BYTES / 1e9:g} GB and {MAX_FILES:,} files"
+            raise HTTPError(413, f"An upload may have {limits}, also when unpacked.", "Split the sheet into parts.")
 
 
 class Upload:

@@ -42,7 +42,7 @@ def worded(message: str | GraftError, workspace: Path) -> str:
     parts = [message]
     if isinstance(message, GraftError | Remark):
         parts = [message.fault, FIXES.get(message.code, message.fix)]
-    parts = [re.sub(r"(?:pass )?--(sheet|separator|encoding|header|require)\b", _control, str(part)) for part in parts]
+    parts = [re.sub(r"(?:pass )?--(sheet|separator|encoding|header)\b", _control, str(part)) for part in parts]
     text = " ".join(filter(None, (_without_commands(str(part)) for part in parts)))
     folder = re.escape(str(workspace)) + r"(?P<upload>[/\\](sheets|downloads)[/\\][0-9a-f]{16})?(?P<inside>[/\\])?"
     return re.sub(
@@ -54,7 +54,7 @@ def _control(flag: re.Match[str]) -> str:
     """Names the page's control in a message that has no code."""
     labels = {"sheet": "Tab", "separator": "Separator", "encoding": "Encoding", "header": "Column names"}
     verb = "set " if flag[0].startswith("pass") else ""
-    return f"{verb}“{labels[flag[1]]}” under Reading options" if flag[1] in labels else "A required phrase"
+    return f"{verb}“{labels[flag[1]]}” under Reading options"
 
 
 def _without_commands(text: str) -> str:

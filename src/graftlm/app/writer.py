@@ -125,11 +125,10 @@ class Writer:
     def _found_in_writing(self, row: Record) -> Iterator[Record]:
         """Only the search knows that it ran out of room or doubted a value, so that stays while the text does."""
         spec, written = self.model.spec, row["written"] or {}
-        fields = [] if spec.codec.is_bare else spec.fields
-        values = [field.name for field in fields if field.kind != "text" or not written.get(field.name)]
+        values = [field.name for field in spec.fields if field.kind != "text" or not written.get(field.name)]
         for problem in row["problems"]:
-            name = problem.get("field", "" if fields else spec.target)
-            is_of_search = problem["kind"] == ("unchecked" if name in values else "unfinished")
+            name = problem.get("field", spec.target)
+            is_of_search = problem["kind"] == ("unchecked" if problem.get("field") in values else "unfinished")
             if is_of_search and row["texts"].get(name) == written.get(name):
                 yield problem
 

@@ -96,7 +96,7 @@ class RequestContext:
         overrides = with_check(overrides)
         self.judging = self.judging.overridden({"threshold": overrides.pop("threshold", None)})
         decoding = check_decoding(self.served, overrides, self.state.settings)
-        if decoding.rules or not self.model.spec.codec.is_bare:
+        if self.model.spec.is_constrained(decoding):
             is_slow = decoding.rules != self.model.spec.decoding.rules and (decoding.pattern or decoding.schema)
             threads = self.state.compilers if is_slow else self.state.parsers
             await asyncio.get_running_loop().run_in_executor(threads, lambda: self._left or self.model.quoted(decoding))

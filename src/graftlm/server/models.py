@@ -56,7 +56,7 @@ class ServedModel:
 class Models(dict[str, ServedModel]):
     """The models of one moment. A change of the server's models makes a new one."""
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    described: dict[str, Any] | None = None  # The OpenAPI description of a server with these models.
 
     def named(self, name: Any) -> ServedModel:
         """Returns the model that a request names. If there is only one, the request need not name it."""

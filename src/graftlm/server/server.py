@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import socket
-import weakref
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -18,7 +17,7 @@ from graftlm.core.errors import SettingError
 from graftlm.core.messages import note, warn
 from graftlm.server.context import ServerState
 from graftlm.server.middleware import check_queue, counting, queueing
-from graftlm.server.models import Folder, Models, load_models, name_folders
+from graftlm.server.models import Folder, load_models, name_folders
 from graftlm.server.openai import OPENAI_REQUESTS, openai_routes
 from graftlm.server.openapi import add_request_bodies, error_docs
 from graftlm.server.responses import as_http_error, error_body, json_response
@@ -53,12 +52,12 @@ def make_app(state: ServerState) -> FastAPI:
         return json_response({"status": "ok" if state.posts < state.settings.max_queue else "busy"})
 
     spec = app.openapi()
-    described = weakref.WeakKeyDictionary[Models, dict[str, Any]]()
 
     def describe() -> dict[str, Any]:
-        if (models := state.models) not in described:
-            add_request_bodies(described.setdefault(models, copy.deepcopy(spec)), state, OPENAI_REQUESTS)
-        return described[models]
+        if (models := state.models).described is None:
+            models.described = copy.deepcopy(spec)
+            add_request_bodies(models.described, state, OPENAI_REQUESTS)
+        return models.described
 
     describe()
     app.openapi = describe  # type: ignore[method-assign]

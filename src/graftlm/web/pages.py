@@ -50,7 +50,9 @@ def page_files(folder: str) -> dict[str, bytes]:
     for root in (PACKAGE / "web/static", PACKAGE / folder):
         for path in (*root.rglob("*.css"), *root.rglob("*.js")):
             files[f"/{path.relative_to(root).as_posix()}"] = path.read_bytes()
-    return files
+    # Each request delays the first screen, so the libraries go as one file.
+    libraries = [files.pop(f"/vendor/{name}.js") for name in ("preact", "hooks", "htm")]
+    return files | {"/vendor.js": b"\n".join(libraries)}
 
 
 def serve_files(app: Starlette, files: Mapping[str, bytes], headers: Mapping[str, str] | None = None) -> None:

@@ -1,7 +1,7 @@
 // Step 4: train on the review, choose between the old and the new model, and see how far a pass can be trusted.
 import { post } from "./api.js";
 import { Training } from "./train.js";
-import { Alert, Inputs, Key, Texts, Unready, byId, counted, html, isRunning, number, percent, useAction, useApp, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
+import { Alert, Inputs, Key, Texts, Unready, Verdict, byId, counted, html, isRunning, number, percent, useAction, useApp, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const ENOUGH_READ = 30;
 
@@ -28,7 +28,7 @@ function Lesson() {
 
 const Side = ({ title, outcome }) => html`
   <div>
-    <h4 class="row-head">${title} ${outcome && html`<span class="badge ${outcome.problems.length ? "look" : "pass"}">${outcome.problems.length ? "Needs a look" : "Passed"}</span>`}</h4>
+    <h4 class="row-head">${title} ${outcome && html`<${Verdict} ...${outcome} />`}</h4>
     ${outcome ? html`<${Texts} ...${outcome} />` : html`<p class="hint">Being written…</p>`}
   </div>`;
 

@@ -1,9 +1,8 @@
 // Step 3: write a whole sheet, and review it.
 import { get, post } from "./api.js";
-import { PROBLEMS } from "./parts.js";
 import { Row } from "./row.js";
 import { Rules } from "./rules.js";
-import { Alert, Key, Unready, byId, counted, html, isRunning, number, percent, useAction, useApp, useEffect, useKept, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
+import { Alert, Key, PROBLEMS, Unready, byId, counted, html, isRunning, number, percent, useAction, useApp, useEffect, useKept, useKeys, useLayoutEffect, useRef, useState } from "./ui.js";
 
 const PAGE_ROWS = 25;
 const FIRST_ROWS = 6; // These fill a screen, so they are painted before the others are laid out.

@@ -1,11 +1,10 @@
-// The parts that the screens share. Preact sets every value as text, so nothing from a sheet can become markup.
+// The parts that the screens share.
 import { session } from "./api.js";
-import { PROBLEMS, piecesOf } from "./parts.js";
+import { Alert, Problems, entry, html, marked, useContext, useLayoutEffect, useRef, useState } from "./parts.js";
+
+export * from "./parts.js";
 
 const LISTED_CELLS = 8; // More than these are run together, to keep a row short.
-
-export const html = htm.bind(preact.h);
-export const { useContext, useEffect, useLayoutEffect, useRef, useState } = preactHooks;
 
 // It holds the server's `state`, `refresh()` to fetch that again, and `say(message)` for a short notice.
 export const AppContext = preact.createContext();
@@ -16,7 +15,6 @@ export const counted = (count, one, many = `${one}s`) => `${number(count)} ${cou
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const isRunning = (job) => ["waiting", "running"].includes(job?.status);
 export const byId = (items, id) => items.find((item) => item.id === id);
-export const entry = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
 export const go = (screen) => (location.hash = screen);
 
 export function duration(seconds) {
@@ -54,11 +52,6 @@ export function useAction() {
   return { ...status, run, clear: () => setStatus({ busy: false, error: null }) };
 }
 
-export const submitting = (action) => (event) => {
-  event.preventDefault();
-  action();
-};
-
 // A shortcut is a single key, so it must not fire while the user types.
 export function useKeys(actions) {
   useLayoutEffect(() => {
@@ -74,7 +67,6 @@ export function useKeys(actions) {
   });
 }
 
-export const Alert = ({ error }) => error && html`<p class="error" role="alert">${error.message ?? error}</p>`;
 export const Key = ({ children }) => html` <kbd class="keys" aria-hidden="true">${children}</kbd>`;
 
 export const Tick = ({ checked, onChange, children, type = "checkbox", ...rest }) => html`
@@ -111,18 +103,13 @@ export function Inputs({ cells, problems = [] }) {
     </div>`)}</dl>`;
 }
 
-export const Problems = ({ problems }) => problems.length > 0 && html`
-  <ul class="problems">${problems.map(({ kind, message }) => html`<li><b>${PROBLEMS[kind] ?? kind}.</b> ${message}</li>`)}</ul>`;
-
 // A row's texts, by target, with each problem marked where it is and then listed.
 export function Texts({ texts, problems = [] }) {
   const entries = Object.entries(texts ?? {});
-  const marked = (name, text) => piecesOf(text, problems.filter(({ field }) => (field ?? name) === name)).map(([piece, about]) =>
-    about.length ? html`<mark title=${about.map(({ message }) => message).join(" ")}>${piece}</mark>` : piece);
   return html`
     ${entries.map(([name, text]) => html`
       ${entries.length > 1 && html`<p class="hint" dir="auto">${name}</p>`}
-      <p class="text" dir="auto">${text ? marked(name, text) : html`<small>(empty)</small>`}</p>`)}
+      <p class="text" dir="auto">${text ? marked(text, problems.filter(({ field }) => (field ?? name) === name)) : html`<small>(empty)</small>`}</p>`)}
     <${Problems} problems=${problems} />`;
 }
 

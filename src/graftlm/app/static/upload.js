@@ -1,7 +1,6 @@
 // The form that takes a sheet with its pictures or sounds.
 import { post, remove } from "./api.js";
-import { request } from "./parts.js";
-import { Alert, counted, html, number, submitting, useAction, useApp, useKept, useRef, useState } from "./ui.js";
+import { Alert, counted, html, number, request, submitting, useAction, useApp, useKept, useRef, useState } from "./ui.js";
 
 const AT_ONCE = 4;
 const READING = {

@@ -1,4 +1,9 @@
 // What the serving form and the app have in common. The reports make the same markup in web/page.html.
+// Preact sets every value as text, so nothing from a table or a model can become markup.
+
+export const html = htm.bind(preact.h);
+export const { useContext, useEffect, useLayoutEffect, useRef, useState } = preactHooks;
+export const entry = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
 
 export const PROBLEMS = {
   missing: "Fact missing",
@@ -13,16 +18,26 @@ export const PROBLEMS = {
   rejected: "Marked wrong",
 };
 
-// Cuts a text at the ends of its problems' spans, and gives each piece with the problems that are about it.
-// Spans count code points, as Python does.
-export function piecesOf(text, problems) {
+export const Alert = ({ error }) => error && html`<p class="error" role="alert">${error.message ?? error}</p>`;
+export const Verdict = ({ problems }) => html`<span class="badge ${problems.length ? "look" : "pass"}">${problems.length ? "Needs a look" : "Passed"}</span>`;
+export const Problems = ({ problems }) => problems.length > 0 && html`
+  <ul class="problems">${problems.map(({ kind, message }) => html`<li><b>${PROBLEMS[kind] ?? kind}.</b> ${message}</li>`)}</ul>`;
+
+export const submitting = (action) => (event) => {
+  event.preventDefault();
+  action();
+};
+
+// Returns a text with each problem marked where it is. Spans count code points, as Python does.
+export function marked(text, problems) {
   const characters = Array.from(text);
   const placed = problems.filter(({ span }) => span);
   const ends = placed.flatMap(({ span }) => span).filter((end) => end < characters.length);
   const bounds = [...new Set([0, characters.length, ...ends])].sort((a, b) => a - b);
   return bounds.slice(1).map((end, index) => {
-    const start = bounds[index];
-    return [characters.slice(start, end).join(""), placed.filter(({ span }) => span[0] <= start && start < span[1])];
+    const [start, piece] = [bounds[index], characters.slice(bounds[index], end).join("")];
+    const about = placed.filter(({ span }) => span[0] <= start && start < span[1]);
+    return about.length ? html`<mark title=${about.map(({ message }) => message).join(" ")}>${piece}</mark>` : piece;
   });
 }
 
