@@ -26,9 +26,8 @@ STRAY_WORD = "Quote a value that has spaces, and repeat a flag for each of its v
 
 def flag(name: str, kind: Any, help: str | None, **options: Any) -> Flags:
     spelled = {"n": ["-n", "--n"], "assignments": "--set"}.get(name, f"--{name.rstrip('_').replace('_', '-')}")
-    return {
-        name: Annotated[kind | None, Parameter(spelled, help=help, allow_leading_hyphen=name in FREE_TEXT, **options)]
-    }
+    parameter = Parameter(spelled, help=help, allow_leading_hyphen=name in FREE_TEXT, **options)
+    return {name: Annotated[kind | None, parameter]}
 
 
 def flags_of(settings: type[Settings], title: str, without: Collection[str] = ()) -> Flags:
@@ -74,42 +73,32 @@ METRICS = flag(
     "perplexity, word_perplexity, ranking or input_use. Repeatable. The default follows the columns.",
 )
 METRICS |= flag("classifier", str, "For accuracy: a table of real labelled texts, or a model's name.")
-EVIDENCE = flag(
-    "input", list[str], "An input column, as COL or COL:KIND. Repeatable. By default, all that can support a text."
-)
+EVIDENCE = flag("input", list[str], "An input, as COL or COL:KIND. Repeatable. By default all that can support a text.")
 EVIDENCE |= flag("ignore", list[str], "A column that is no input, and so supports no text. Repeatable.")
-EVIDENCE |= flag(
-    "must_state",
-    list[str],
-    "A column that each text must state. Repeatable. By default the model's, or those most texts state.",
-)
+_MUST_STATE = "A column that each text must state. Repeatable. By default the model's, or those most texts state."
+EVIDENCE |= flag("must_state", list[str], _MUST_STATE)
+# The help shows the groups in this order.
+TRAINING = VALID | CONFIG | QUIET | flags_of(TrainFlags, "Training", without=Reading.model_fields)
+COMPARED = {name: TRAINING[name] for name in TRAINING if name not in ("method", "lm", "from_")}
+DECODING = flags_of(Decoding, "Decoding (the model stores the defaults)")
 TABLE = flags_of(Reading, "Reading the table")
-TRAINING = VALID | CONFIG | QUIET | flags_of(TrainFlags, "Training", without=TABLE) | TABLE
-RUNNING = flags_of(Running, "Running the model, and judging its texts")
-WRITING = QUIET | flags_of(Decoding, "Decoding (the model stores the defaults)") | RUNNING | TABLE
 SHEET = flags_of(Reading, "Reading the sheet", without=["split", "where", "as_is", "download", "skip_broken"])
+RUNNING = flags_of(Running, "Running the model, and judging its texts")
 
 AppFlags: Any = passed_on(CONFIG | SHEET)
-TrainingFlags: Any = passed_on(TRAINING)
-GenerateFlags: Any = passed_on(WRITING)
+TrainingFlags: Any = passed_on(TRAINING | TABLE)
+GenerateFlags: Any = passed_on(QUIET | DECODING | RUNNING | TABLE)
 CheckFlags: Any = passed_on(EVIDENCE | QUIET | flags_of(Judging, "Judging the texts") | TABLE)
 CalibrateFlags: Any = passed_on(EVIDENCE | QUIET | flags_of(JudgeChoice, "Judging the texts") | TABLE)
 ServeFlags: Any = passed_on(QUIET | flags_of(Serving, "The server and its limits") | RUNNING)
 ExportFlags: Any = passed_on(VALID | LM | QUIET | flags_of(Exporting, "The format"))
 PushFlags: Any = passed_on(LM | QUIET)
-EvaluateFlags: Any = passed_on(METRICS | WRITING)
+EvaluateFlags: Any = passed_on(METRICS | QUIET | DECODING | RUNNING | TABLE)
 MeasureFlags: Any = passed_on(METRICS | QUIET | TABLE)
-CompareFlags: Any = passed_on(
-    METRICS | {key: TRAINING[key] for key in TRAINING if key not in ("method", "lm", "from_")}
-)
+CompareFlags: Any = passed_on(METRICS | COMPARED | TABLE)
 RateFlags: Any = passed_on(TABLE)
 
-Data = Annotated[
-    str,
-    Parameter(
-        help="A table (CSV, JSON, Parquet, Arrow or xlsx), a folder, a pattern, an address or a name on the Hub."
-    ),
-]
+Data = Annotated[str, Parameter(help="A table: a file, a folder, a pattern, an address or a name on the Hub.")]
 MoreData = Annotated[str, Parameter(help="More files of the same table.")]
 Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
 Texts = Annotated[str, Parameter(help="The column with the texts.")]

@@ -34,7 +34,8 @@ def run_job(job: ShardJob, data: Any, out: Any, workers: int, resume: bool) -> d
     if other := min(job.reading.model_dump(exclude_defaults=True).keys() - READING, default=None):
         raise SettingError("Workers read whole Parquet files.", f"So --{other} cannot be used. Drop it, or --workers.")
     if "shop" in job.model.spec.recipe.layouts:
-        raise SettingError("A shop's export has several rows a product, which workers would part.", "Drop --workers.")
+        fault = "A shop's export has a product in several rows, which workers would part."
+        raise SettingError(fault, "Drop --workers.")
     pieces, folder = divide(data), Place.of(out)
     done = PieceStore(folder).begin(resume)
     stores = (PieceStore(folder, digest) for digest in job_digests(job))
@@ -146,9 +147,8 @@ def _resources(device: str, workers: int, nodes: list[dict]) -> dict[str, Any]:
         return sum(min(node.get("CPU", 0) // cores, node.get("GPU", 0) if gpus else math.inf) for node in nodes)
 
     if places(1) < workers:
-        raise ResourceError(
-            f"Ray has {places(1):.0f} cores for {workers} workers.", "Lower --workers, or add machines."
-        )
+        fault = f"Ray has {places(1):.0f} cores for {workers} workers."
+        raise ResourceError(fault, "Lower --workers, or add machines.")
     most = int(max(node.get("CPU", 0) for node in nodes))
     return {"num_gpus": gpus, "num_cpus": max(cores for cores in range(1, most + 1) if places(cores) >= workers)}
 
