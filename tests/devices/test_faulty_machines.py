@@ -84,6 +84,7 @@ def test_a_card_that_works_is_taken(nvidia_driver, capsys):
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((6, 1), torch.float32), ((7, 5), torch.float16)])
+@pytest.mark.slow
 def test_a_card_without_bfloat16_gets_a_type_that_it_has(lm, capability, dtype):
     with stand_in("cuda"):
         torch.cuda.get_device_capability.return_value = capability

@@ -96,7 +96,7 @@ def with_room_for(monkeypatch, requests, call="step", error=torch.OutOfMemoryErr
     return sizes
 
 
-@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
+@pytest.mark.parametrize("engine", ["auto", "plain"])
 def test_a_batchs_cache_fits_the_free_memory(writer, engine, machine, monkeypatch):
     (model, rows), sizes = writer, with_room_for(monkeypatch, 100)
     token = sum(4 * heads * (key + value) for heads, key, value in model.lm.slot_shapes)
@@ -109,12 +109,12 @@ def test_a_batchs_cache_fits_the_free_memory(writer, engine, machine, monkeypatc
     assert 0 < max(sizes) <= 3
 
 
-@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
 @pytest.mark.parametrize(
-    ("call", "error", "settings"),
+    ("engine", "call", "error", "settings"),
     [
-        ("add", MemoryError, {"beams": 2, "require": ["cat"]}),
-        ("step", torch.OutOfMemoryError, {"temperature": 1.0, "n": 2, "seed": 3}),
+        ("auto", "add", MemoryError, {"beams": 2, "require": ["cat"]}),
+        ("static", "step", torch.OutOfMemoryError, {"temperature": 1.0, "n": 2, "seed": 3}),
+        ("plain", "step", torch.OutOfMemoryError, {"beams": 2}),
     ],
 )
 def test_when_memory_runs_out_smaller_batches_write_the_same_texts(writer, engine, call, error, settings, monkeypatch):

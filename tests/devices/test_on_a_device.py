@@ -33,6 +33,8 @@ SEARCHES = {
     "steered": {"beams": 2, "steer": True, "n": 2},
     "guidance": {"beams": 1, "guidance": 2},
 }
+# The others only put the same modules together in another way.
+DISTINCT_VARIANTS = [name for name in VARIANTS if not name.endswith(("lm-copy", "repr:copy", "tgt-ft", "postnorm"))]
 SHORT = {"decoding": {"max_new_tokens": 3}, "steps": 2}
 ONE_STEP = SHORT | {"steps": 1}
 TOLERANCE = 1e-3  # of a token's log-probability in float32, since a GPU's kernels add in another order
@@ -96,7 +98,7 @@ def test_each_other_method(device, gpt2, method, tmp_path):
     assert_works_in_half_precision(tmp_path / "model", EVERY_KIND, device, "float16", scores)
 
 
-@pytest.mark.parametrize("variant", on_mps_too(VARIANTS, ["psa:copy", "noisy-channel:latent"]))
+@pytest.mark.parametrize("variant", on_mps_too(DISTINCT_VARIANTS, ["psa:copy", "noisy-channel:latent"]))
 def test_each_variant_of_a_method(device, lm, variant, tmp_path):
     overfit(MIXED[:2], lm, variant, input="note:text", out=tmp_path, device=device, precision="auto", **ONE_STEP)
     assert_works_as_on_the_cpu(tmp_path, MIXED[:2], device, ["beams"])

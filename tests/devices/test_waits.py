@@ -20,6 +20,7 @@ from graftlm.training.plan import build
     "settings", [{}, {"beams": 3, "no_repeat_ngram": 2}, {"temperature": 1.0, "n": 2, "top_p": 0.9, "stop": ["§§"]}]
 )
 @pytest.mark.parametrize(("engine", "steps_per_wait"), [("plain", 1), ("static", 8)])
+@pytest.mark.slow
 def test_the_host_waits_once_for_all_streams_and_never_within_a_step(lm, engine, steps_per_wait, settings):
     with stand_in("cuda") as gpu:
         model, rows = untrained(lm)
@@ -42,6 +43,7 @@ def update_on_a_gpu(lm, **settings):
 
 
 @pytest.mark.parametrize("tokens", [1, 1000])
+@pytest.mark.slow
 def test_an_update_waits_only_for_its_loss_and_its_norm(lm, tokens):
     with stand_in("cuda") as gpu:
         update, stream = update_on_a_gpu(lm, micro_batch_tokens=tokens, as_text=True)
@@ -52,6 +54,7 @@ def test_an_update_waits_only_for_its_loss_and_its_norm(lm, tokens):
 
 
 @pytest.mark.parametrize("settings", [{"as_text": True}, {"source_offset": -1.0}, {"prompt": "one two " * 30}])
+@pytest.mark.slow
 def test_packed_attention_gives_the_gradients_of_the_masked_one(lm, settings, monkeypatch):
     found, calls = [], []
     for is_exact in (packed.is_exact, lambda *_: False):
@@ -93,6 +96,7 @@ def test_the_trial_before_a_capture_refuses_waits_in_its_own_thread_alone(wait):
     assert len(elsewhere) == 1
 
 
+@pytest.mark.slow
 def test_dropout_without_gradients_runs_on_an_apple_gpu(tiny_lm):
     with stand_in("mps"):
         model, plan, _ = prepare(MIXED, tiny_lm("gpt2"), "psa:bottom-up", input="note:text", lm_dropout=0.1)

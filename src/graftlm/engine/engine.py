@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,29 +45,20 @@ class Request:
     def __post_init__(self) -> None:
         guide = None if self.part else self.runtime.model.guide(self.row, self.settings)
         self.attempts = guide and Attempts(guide, self.settings)
+        self._search_with(self.attempts.settings if self.attempts else self.settings)
 
-    @property
-    def searched(self) -> Decoding:
-        """The settings of the search that runs now. A text that misses a rule is searched for again, with others."""
-        return self.attempts.settings if self.attempts else self.settings
+    def _search_with(self, settings: Decoding) -> None:
+        self.searched = settings  # A text that misses a rule is searched for again, with other settings.
+        self.batch_rows = self.runtime.model.width(settings)
+        # Requests for which this is equal can be admitted together, and can share a search.
+        self.search_key: Hashable = self.runtime.model, self.part, settings.model_dump_json()
 
     def tries_again(self) -> bool:
         """Takes the outcome of a search that has ended, and either makes it final or withdraws it."""
         if self.attempts and isinstance(self.outcome, list):
             self.outcome = self.attempts.after(self.outcome)
-            for name in ("batch_rows", "search_key"):
-                vars(self).pop(name, None)
+            self._search_with(self.attempts.settings)
         return self.outcome is None
-
-    @cached_property
-    def batch_rows(self) -> int:
-        """How many rows of a batch it takes."""
-        return self.runtime.model.width(self.searched)
-
-    @cached_property
-    def search_key(self) -> Hashable:
-        """Requests for which this is equal can be admitted together, and can share a search."""
-        return self.runtime.model, self.part, self.searched.model_dump_json()
 
     def results(self) -> list[Hypothesis]:
         """Returns a finished request's texts, or raises the error that ended it."""
@@ -117,7 +107,8 @@ class RunningBatch:
     def add(self, requests: Sequence[Request]) -> None:
         """Runs the prefill of requests that have one `search_key`."""
         model, settings, part = requests[0].runtime.model, requests[0].searched, requests[0].part
-        source, steps = model.encode_rows([request.row for request in requests]), model.steps(settings)
+        source = model.encode_rows([request.row for request in requests])
+        steps = model.steps(settings)
         decoder: Any = model.method.get_submodule(part)
         group = self.groups.get(requests[0].search_key) or _SharedSearch(
             new_search(settings, model.template, steps, model.device)
@@ -199,7 +190,8 @@ class RunningBatch:
             if request.outcome is None and (done or failed):
                 request.outcome = NotNumbers() if failed else search.results(place)
             elif request.outcome is None and request.stream:
-                settled, attempts = search.settled(place), request.attempts
+                settled = search.settled(place)
+                attempts = request.attempts
                 if not (attempts and attempts.texts and request.settings.n > 1):  # Those are mended one by one.
                     request.settled = list(map(attempts.guide.settled, settled)) if attempts else settled
 
@@ -245,9 +237,9 @@ class Engine:
         if any(request.outcome is not None for request in stepped):
             self._compact()
         self.running = [request for request in stepped if request.outcome is None]
-        for request in [request for request in stepped if request.outcome is not None and request.attempts]:
+        for request in stepped:
             try:
-                if request.tries_again():
+                if request.outcome is not None and request.tries_again():
                     self.waiting.appendleft(request)
             except Exception as error:
                 request.outcome = error
@@ -255,13 +247,15 @@ class Engine:
 
     def close(self) -> None:
         """Gives the idle runners back to their backends, for the next job."""
-        for key in [key for key, batch in self._batches.items() if not batch.groups]:
-            batch = self._batches.pop(key)
-            batch.runtime.backend.release(batch.runner)
+        for key, batch in list(self._batches.items()):
+            if not batch.groups:
+                del self._batches[key]
+                batch.runtime.backend.release(batch.runner)
 
     def _next_to_admit(self) -> list[Request]:
         """Takes the first waiting requests that fit the batch and can share a prefill."""
-        requests, taken = list[Request](), sum(request.batch_rows for request in self.running)
+        requests = list[Request]()
+        taken = sum(request.batch_rows for request in self.running)
         while self.waiting and (not taken or taken + self.waiting[0].batch_rows <= self.max_rows):
             if requests and (self.serving or self.waiting[0].search_key != requests[0].search_key):
                 break

@@ -56,14 +56,16 @@ class Verdicts(list[dict[str, Any]]):
 
     def of(self, data: Any, output: str) -> Self:
         """Remembers the DataFrame that was checked, if the data is one."""
-        self._frame, self._output = data if is_instance(data, "pandas.DataFrame") else None, output
+        self._frame = data if is_instance(data, "pandas.DataFrame") else None
+        self._output = output
         return self
 
     def to_pandas(self) -> Any:
         """Returns a copy of the checked DataFrame, with the columns of the verdicts, the problems and the scores."""
         if self._frame is None:
             raise DataError("The data was no DataFrame.", "Use pandas.DataFrame(verdicts), or give check an `out`.")
-        frame, rows = self._frame.copy(), {row["row"]: Assessment.from_json(row).as_cells() for row in self}
+        frame = self._frame.copy()
+        rows = {row["row"]: Assessment.from_json(row).as_cells() for row in self}
         for part in VERDICT_COLUMNS:
             cells = [rows[index][part] if index in rows else None for index in range(len(frame))]
             names = numbered(f"{self._output}_{part}")

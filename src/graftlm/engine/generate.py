@@ -35,7 +35,8 @@ def generate(
     `indices` are the rows' places in their table, by default from 0. A row's random numbers depend on nothing but the
     seed and its index, so its text does not change with the other rows. `on_written` gets the texts before their check.
     """
-    model, by_index = runtime.model, dict(zip(indices or range(len(rows)), rows, strict=True))
+    model = runtime.model
+    by_index = dict(zip(indices or range(len(rows)), rows, strict=True))
 
     def run(wanted: dict[int, Inputs], decoding: Decoding, title: str) -> dict[int, Result]:
         found = search(runtime, wanted, decoding, journal=journal, title=title)
@@ -110,7 +111,8 @@ def _run_until_full(requests: list[Request], most: int) -> Generator[Request, No
     It yields them as they finish. If memory runs out, it returns the others as new, and half the size of its batch.
     """
     first, model = requests[0], requests[0].runtime.model
-    scale, generated = 1 if model.device.type == "cpu" else GPU_SCALE, first.batch_rows * model.steps(first.settings)
+    scale = 1 if model.device.type == "cpu" else GPU_SCALE
+    generated = first.batch_rows * model.steps(first.settings)
     waiting = sorted(requests, key=lambda request: len(model.preprocessor.source(request.row)[0]))
     tokens = min(scale * BATCH_TOKENS, _cache_tokens(first.runtime))
 
@@ -118,7 +120,8 @@ def _run_until_full(requests: list[Request], most: int) -> Generator[Request, No
         longest = len(model.preprocessor.source(waiting[-1].row)[0]) + generated
         return max(1, min(len(waiting), most, scale * BATCH_ROWS // first.batch_rows, tokens // longest))
 
-    plain, places = bool(first.part or first.runtime.backend.why_plain()), capacity()
+    plain = bool(first.part or first.runtime.backend.why_plain())
+    places = capacity()
     with closing(Engine(first.batch_rows * (most if plain else places))) as engine:
         while waiting or len(engine):
             # No row can join the plain runner's batch, so the next batch starts when the last has ended. On the other
@@ -142,7 +145,8 @@ def _run_until_full(requests: list[Request], most: int) -> Generator[Request, No
 
 def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[tuple[str, str]]:
     """Yields a target's name and a piece of its text. With beams, a piece comes when all beams agree on it."""
-    request, streamer = Request(runtime, row, settings, stream=True), Streamer(runtime.model, row, settings)
+    request = Request(runtime, row, settings, stream=True)
+    streamer = Streamer(runtime.model, row, settings)
     with closing(Engine(request.batch_rows)) as engine:
         engine.add_request(request)
         while engine.step() and request.outcome is None:

@@ -37,10 +37,12 @@ class Journal:
     def __init__(self, out: Path, runtime: Runtime, resume: bool, indices: Sequence[int]) -> None:
         """`indices` are those of all the rows to generate for."""
         self.folder = out.with_name(f"{out.name}.unfinished")
-        self.path, self.can_write = self.folder / f"{secrets.token_hex(4)}.jsonl", True
+        self.path = self.folder / f"{secrets.token_hex(4)}.jsonl"
+        self.can_write = True
         self.lock = _lock(self.path)  # It tells other jobs for the same table that this one is still running.
         self.sizes = dict[Path, int]()  # Those of the files that were read.
-        self.earlier_keys, self.weights = runtime.model.earlier_keys, _weights(runtime)
+        self.earlier_keys = runtime.model.earlier_keys
+        self.weights = _weights(runtime)
         self.model = fingerprint([_off_default(runtime.model.spec, NO_EFFECT), *self.weights])
         self.distributed, self.indices = runtime.distributed, indices
         if not resume and self.folder.is_dir():
@@ -51,7 +53,7 @@ class Journal:
 
     def keys(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, str]:
         run = fingerprint([self.model, _off_default(settings)])
-        return {index: f"{fingerprint([run, row, *_other_cells(row)])}:{index}" for index, row in rows.items()}
+        return {index: f"{fingerprint([run, *_cells(row)])}:{index}" for index, row in rows.items()}
 
     def recall(self, rows: Mapping[int, Inputs], settings: Decoding) -> dict[int, list[Hypothesis]]:
         """Returns the texts that any process has, since each machine may see only its own files."""
@@ -112,7 +114,7 @@ class Journal:
     def _find(self, rows: Mapping[int, Inputs], settings: Decoding) -> Iterator[tuple[int, list[Hypothesis]]]:
         """A row takes the texts that were written in its place, and failing that any of an equal row."""
         keys, found = self.keys(rows, settings), set[int]()
-        digested = {index: [row, *_other_cells(row)] for index, row in rows.items()}
+        digested = {index: _cells(row) for index, row in rows.items()}
         earlier = self.earlier_keys(self.weights, settings, digested, self.indices)
         in_place = (("key", index, key) for index, key in chain(keys.items(), earlier))
         moved = (("row", index, key.partition(":")[0]) for index, key in keys.items())
@@ -145,8 +147,11 @@ def _lock(path: Path) -> FileLock:
     return FileLock(Path(tempfile.gettempdir(), f"graftlm-{path.stem}.lock"), timeout=0, thread_local=False)
 
 
-def _other_cells(row: Inputs) -> list[Any]:
-    return [row.quoted, row.given] if isinstance(row, Row) and (row.quoted or row.given) else []
+def _cells(row: Inputs) -> list[Any]:
+    """Returns all that a row's text depends on."""
+    if isinstance(row, Row) and (row.quoted or row.given):
+        return [row, row.quoted, row.given]
+    return [row]
 
 
 def _off_default(settings: Settings, exclude: set[str] | None = None) -> str:
@@ -155,7 +160,8 @@ def _off_default(settings: Settings, exclude: set[str] | None = None) -> str:
 
 def _weights(runtime: Runtime) -> list[Any]:
     """Returns the type of the model's weights, and samples of them."""
-    model, int8 = runtime.model, bool(runtime.backend.kernel and runtime.backend.kernel.int8)
+    model = runtime.model
+    int8 = bool(runtime.backend.kernel and runtime.backend.kernel.int8)
     tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
     return [str(model.lm.dtype), int8, Digest(fingerprint(repr(samples)))]

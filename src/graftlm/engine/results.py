@@ -27,7 +27,8 @@ def to_result(
     guide = None if inputs is None else model.guide(inputs, settings)
     results = []
     for found in hypotheses:
-        tokens, logprobs = model.template.tokenizer.token_texts(found.tokens), list(found.logprobs)
+        tokens = model.template.tokenizer.token_texts(found.tokens)
+        logprobs = list(found.logprobs)
         text = before_stop(_whole_characters(model, found), settings)
         result = Result(text, sum(logprobs), found.finish_reason, tokens, logprobs, row=row, _ids=found.tokens)
         if guide and not model.spec.codec.is_bare:
@@ -76,7 +77,9 @@ class Streamer:
     """Cuts a growing result into pieces that join to its final texts. Each comes with the name of its field."""
 
     def __init__(self, model: Graft, row: Inputs, settings: Decoding) -> None:
-        self.model, self.settings, self.sent = model, settings, Counter[str]()
+        self.model = model
+        self.settings = settings
+        self.sent = Counter[str]()
         self.guide = None if model.spec.codec.is_bare else model.guide(row, settings)
 
     def next(self, tokens: Sequence[int]) -> list[tuple[str, str]]:

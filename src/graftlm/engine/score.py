@@ -45,7 +45,8 @@ def score_targets(
     jobs = [(row, ids[start : start + size]) for row, ids in enumerate(targets) for start in range(0, len(ids), size)]
 
     def score_share(indices: Sequence[int]) -> dict[int, list[list[float]]]:
-        share, found = [jobs[index] for index in indices], dict[int, Any]()
+        share = [jobs[index] for index in indices]
+        found = dict[int, Any]()
         sources = [len(model.preprocessor.source(rows[row])[0]) for row, _ in share]
         costs = [
             source + max(map(len, ids)) if reads_once else len(ids) * source + sum(map(len, ids))
@@ -89,7 +90,9 @@ def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) 
     """Returns the `count` likeliest tokens' ids, with their log-probabilities, at each token of a text."""
     model, found = runtime.model, []
     with model.running():
-        source, targets, size = model.encode_rows([row]), Targets([ids], [0]), model.lm.vocabulary_size
+        source = model.encode_rows([row])
+        targets = Targets([ids], [0])
+        size = model.lm.vocabulary_size
         if kernel := runtime.backend.kernel:
             states, places = native.final_states(kernel, model.method, source, targets)
             prediction = Prediction((states[places],), kernel.logprobs)
@@ -116,7 +119,8 @@ def score_texts(runtime: Runtime, rows: Sequence[Inputs], texts: Sequence[Sequen
 
     targets = [list(map(tokens, row_texts)) for row_texts in texts]
     for number, (row, row_targets) in enumerate(zip(rows, targets, strict=True), 1):
-        longest, room = max(map(len, row_targets), default=0), model.preprocessor.room(row)
+        longest = max(map(len, row_targets), default=0)
+        room = model.preprocessor.room(row)
         if longest > room:
             raise DataError(f"A text of row {number} has {longest} tokens, and {room} fit the LM.", "Shorten it.")
     results = [

@@ -54,7 +54,8 @@ def generate_table(
         destination = Destination(table, path, overwrite, spec.strip_html)
 
     def write() -> None:
-        path, filled = destination.write(new.spread(new_cells, indices)), ", ".join(map(repr, new.names))
+        path = destination.write(new.spread(new_cells, indices))
+        filled = ", ".join(map(repr, new.names))
         note(f"Wrote {path}, with text in {filled} for {len(rows)} of {length} rows.")
         if decoding.check:
             passes = sum(cells[new.verdicts["verdict"]] == "pass" for cells in new_cells)
@@ -133,7 +134,10 @@ class NewColumns:
     def __init__(
         self, table: Table, spec: Spec, decoding: Decoding, only_missing: bool, first_row: int | None = None
     ) -> None:
-        self.table, self.spec, self.is_checked, self.first_row = table, spec, decoding.check, first_row or 0
+        self.table = table
+        self.spec = spec
+        self.is_checked = decoding.check
+        self.first_row = first_row or 0
         # All pieces of a larger table must get the same columns, so there any rule gives those of the verdicts.
         self.expects_problems = first_row is not None and bool(decoding.rules or not spec.codec.is_bare)
         self.by_field = {each.name: _text_columns(table, each.name, decoding.n, only_missing) for each in spec.fields}
@@ -177,7 +181,8 @@ class NewColumns:
 
     def spread(self, rows: Sequence[Mapping[str, Any]], indices: Sequence[int]) -> dict[str, Sequence[Any]]:
         """Turns the `cells` of the rows at `indices` into whole columns."""
-        names, length = [*self.names, *self.probabilities.values()], (self.table.source or self.table).length
+        names = [*self.names, *self.probabilities.values()]
+        length = (self.table.source or self.table).length
         if self.is_checked or self.expects_problems or any(self.verdicts["verdict"] in cells for cells in rows):
             names += self.verdicts.values()
         return {name: _spread(mapped(rows, methodcaller("get", name)), indices, length) for name in names}
@@ -197,7 +202,8 @@ class NewColumns:
 
 def verdict_columns(table: Table, output: str, found: Mapping[int, Assessment]) -> dict[str, NewColumn]:
     """Returns the new columns for the verdicts on the texts in `output`, which are given by their rows' indices."""
-    cells, columns = {index: each.as_cells() for index, each in found.items()}, {}
+    cells = {index: each.as_cells() for index, each in found.items()}
+    columns = {}
     for part in VERDICT_COLUMNS:
         column = NewColumn(cells.get(index, {}).get(part) for index in range((table.source or table).length))
         column.has_numbers = part == "score"

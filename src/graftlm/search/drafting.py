@@ -65,7 +65,10 @@ class Draft:
 
     def __init__(self, drafter: Drafter, row: Sequence[int]) -> None:
         """`row` has the tokens before the first that will be appended, which is the last of the cue."""
-        self.drafter, self.ids, self.start, self.in_row = drafter, list(row), len(row) + 1, frozenset(row)
+        self.drafter = drafter
+        self.ids = list(row)
+        self.start = len(row) + 1
+        self.in_row = frozenset(row)
         self._after: dict[NGram, int] = {}  # The place that follows each context, where that came last.
         self._indexed = 0
 
@@ -78,7 +81,9 @@ class Draft:
 
     def propose(self, most: int, least_chance: float) -> list[int]:
         """Returns up to `most` tokens, as far as all of them together have at least that chance."""
-        tail, chance, tokens = tuple(self.ids[-TEXTS_ORDER:]), 1.0, list[int]()
+        tail = tuple(self.ids[-TEXTS_ORDER:])
+        chance = 1.0
+        tokens = list[int]()
         while len(tokens) < min(most, MOST_TOKENS) and (guesses := self._guesses(tail)):
             token, kind = max(guesses, key=lambda guess: self.drafter.chance(guess[1]))
             if (chance := chance * self.drafter.chance(kind)) < least_chance:
@@ -92,7 +97,8 @@ class Draft:
             self.drafter.remember(self.ids, self.start, self.in_row)
 
     def _guesses(self, tail: NGram) -> list[Guess]:
-        own, others = self._own_guess(tail), self.drafter.guess(tail, self.in_row)
+        own = self._own_guess(tail)
+        others = self.drafter.guess(tail, self.in_row)
         if own and others:
             return [(token, (kind, own[0] == others[0])) for token, kind in (own, others)]
         return [guess for guess in (own, others) if guess]

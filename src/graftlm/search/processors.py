@@ -46,7 +46,9 @@ def apply_rules(scores: Tensor, search: "SearchState") -> Tensor:
 
 @rule
 def repetition_penalty(scores: Tensor, search: "SearchState") -> Tensor:
-    penalty, longest, length = search.settings.repetition_penalty, search.longest, search.length[:, None, None]
+    penalty = search.settings.repetition_penalty
+    longest = search.longest
+    length = search.length[:, None, None]
     if penalty == 1 or not longest:
         return scores
     tokens = search.tokens[..., :longest]
@@ -58,10 +60,13 @@ def repetition_penalty(scores: Tensor, search: "SearchState") -> Tensor:
 
 @rule
 def no_repeat_ngram(scores: Tensor, search: "SearchState") -> Tensor:
-    size, longest, length = search.settings.no_repeat_ngram, search.longest, search.length[:, None, None]
+    size = search.settings.no_repeat_ngram
+    longest = search.longest
+    length = search.length[:, None, None]
     if not size or longest < size:
         return scores
-    tokens, positions = search.tokens[..., :longest], torch.arange(longest, device=scores.device)
+    tokens = search.tokens[..., :longest]
+    positions = torch.arange(longest, device=scores.device)
     ngrams = tokens.unfold(2, size, 1)  # [B, G, starts, size]
     tail = tokens.gather(2, (length - size + 1 + positions[: size - 1]).clamp(min=0).expand(-1, search.rows, -1))
     repeats = (ngrams[..., :-1] == tail[:, :, None]).all(3) & (positions[: ngrams.shape[2]] + size <= length)

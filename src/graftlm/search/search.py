@@ -175,7 +175,8 @@ class SearchState:
     def extend(self, parents: Tensor, tokens: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For N candidates, each a parent row and a token: their tokens, their log-probabilities, and which end."""
         chosen = logprobs.flatten(1).gather(1, parents * logprobs.shape[2] + tokens)
-        texts, ending = self.append(take_rows(self.tokens, parents), tokens), self.is_last(tokens)
+        texts = self.append(take_rows(self.tokens, parents), tokens)
+        ending = self.is_last(tokens)
         if self.settings.has_stops:  # Only the host can turn tokens into text.
             examples = zip(texts[..., : self.longest + 1].tolist(), self.ages, strict=True)
             ending |= ending.new_tensor([[self.has_stop(ids[: age + 1]) for ids in rows] for rows, age in examples])
@@ -185,7 +186,8 @@ class SearchState:
         return self.settings.has_stops and has_stop(self.detokenizer.text(tokens), self.settings)
 
     def hypothesis(self, tokens: Tensor, logprobs: Tensor, length: int, score: float | None = None) -> Hypothesis:
-        ids, values = tuple(tokens[:length].tolist()), tuple(logprobs[:length].tolist())
+        ids = tuple(tokens[:length].tolist())
+        values = tuple(logprobs[:length].tolist())
         stopped = ids[-1] == self.detokenizer.end_token or self.has_stop(ids)
         return Hypothesis(ids, values, sum(values) if score is None else score, "stop" if stopped else "length")
 
@@ -234,13 +236,15 @@ class Sampler(SearchState):
         """Also looks for stop strings, which only the host can see. A row may have run a few tokens past its stop."""
         host = super().poll()
         if self.settings.has_stops:
-            ends, tokens = host.ends.tolist(), host.tokens[..., : self.longest].tolist()
+            ends = host.ends.tolist()
+            tokens = host.tokens[..., : self.longest].tolist()
             for place, (polled, length) in enumerate(zip(host.polled.tolist(), host.length.tolist(), strict=True)):
                 for row, ids in enumerate(tokens[place]):
                     sizes = range(polled + 1, (ends[place][row] or length) + 1)
                     ends[place][row] = next((size for size in sizes if self.has_stop(ids[:size])), ends[place][row])
             host.ends = host.ends.new_tensor(ends)
-            self.ends, self.polled = send(host.ends, self.device), self.length
+            self.ends = send(host.ends, self.device)
+            self.polled = self.length
             host.done, self.done = host.ends.all(1), self.ends.all(1)
         return host
 
@@ -288,7 +292,8 @@ class BeamSearch(SearchState):
         # Twice as many candidates as beams are enough to go on, even if every beam ends here.
         each = self.propose(scores, 2 * width)
         totals, places = (each.values + self.sums[..., None]).flatten(1).topk(min(2 * width, each.values[0].numel()))
-        parents, tokens = places // each.values.shape[2], each.indices.flatten(1).gather(1, places)
+        parents = places // each.values.shape[2]
+        tokens = each.indices.flatten(1).gather(1, places)
         texts, text_logprobs, ending = self.extend(parents, tokens, logprobs)
         penalty = self.finish(totals.where(ending, -torch.inf)[:, :width], texts[:, :width], text_logprobs[:, :width])
 
@@ -310,11 +315,14 @@ class BeamSearch(SearchState):
 
     def advance(self, going: Tensor, parents: Tensor, tokens: Tensor, texts: Tensor, logprobs: Tensor) -> None:
         """Makes the candidates `going` [B, G] the new beams."""
-        self.parents, self.last = parents.gather(1, going), tokens.gather(1, going)
-        self.tokens, self.logprobs = take_rows(texts, going), take_rows(logprobs, going)
+        self.parents = parents.gather(1, going)
+        self.last = tokens.gather(1, going)
+        self.tokens = take_rows(texts, going)
+        self.logprobs = take_rows(logprobs, going)
 
     def hypotheses(self, place: int) -> list[Hypothesis]:
-        tokens, logprobs = self.best_tokens[place], self.best_logprobs[place]
+        tokens = self.best_tokens[place]
+        logprobs = self.best_logprobs[place]
         best = zip(self.ranks[place, : self.settings.n].tolist(), self.best_lengths[place].tolist(), strict=False)
         return [
             self.hypothesis(tokens[row], logprobs[row], length, rank * length**self.settings.length_penalty)

@@ -67,7 +67,8 @@ class SteeredBeamSearch(BeamSearch):
     def _faults(self, proposals: Tensor, tried: Tensor) -> tuple[Tensor, ...]:
         """Takes [B, G, K] tokens, and returns [B, G * K] counts: the missing facts, and the wrong phrases."""
         counts = torch.zeros(*proposals.shape, 2)
-        beams, tokens = self.tokens[..., : self.longest].tolist(), proposals.tolist()
+        beams = self.tokens[..., : self.longest].tolist()
+        tokens = proposals.tolist()
         sizes = (tried.sum(2) * ~self.done[:, None]).tolist()  # The tokens to try come first.
         for place, (goal, age) in enumerate(zip(self.goals, self.ages, strict=True)):
             for row, size in enumerate(sizes[place]):
@@ -85,7 +86,8 @@ class SteeredBeamSearch(BeamSearch):
                 leaders.append(index)
         if len(leaders) == 1:
             return self._by_banks(order, estimates, missing)
-        levels, shares = [unmet[index] for index in reversed(leaders)], [list[int]() for _ in leaders]
+        levels = [unmet[index] for index in reversed(leaders)]
+        shares = [list[int]() for _ in leaders]
         for index in order:
             shares[max(0, bisect_right(levels, unmet[index]) - 1)].append(index)
         ranked = [self._by_banks(share, estimates, missing) for share in (shares[0], shares[-1], *shares[1:-1])]

@@ -96,9 +96,12 @@ def _forward(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
 
     An idle place stays within its own slots. With recurrent layers, T must be 1.
     """
-    (_, count, rows), size, device = tokens.shape, pool.visible.shape[2], tokens.device
+    (_, count, rows) = tokens.shape
+    size = pool.visible.shape[2]
+    device = tokens.device
     slots = pool.slot.clamp(max=size - count * rows)[:, None] + torch.arange(count * rows, device=device)
-    visible, seen = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size)), []
+    visible = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
+    seen = []
     for own in slots.split(rows, 1):  # Each step's rows see their own new slot too.
         seen.append(visible := visible.scatter(2, own[..., None], True))
     position = pool.position[:, None] + torch.arange(count * rows, device=device) // rows
@@ -227,7 +230,8 @@ class StaticRunner:
         if old is not None:
             if places <= len(old.visible) and slots <= old.visible.shape[2]:
                 return old
-            places, slots = max(places, len(old.visible)), max(slots, old.visible.shape[2])
+            places = max(places, len(old.visible))
+            slots = max(slots, old.visible.shape[2])
         size = -(-slots // ROUNDING) * ROUNDING
 
         def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
@@ -250,7 +254,8 @@ class StaticRunner:
             corner = pool.part(len(old.visible), old.visible.shape[2])
             for new, before in zip(corner.tensors(), old.tensors(), strict=True):
                 new.copy_(before)
-        self.pool, self.run = pool, GraphedStep(self.bank.lm, self.compile_after, self.graphed, pool)
+        self.pool = pool
+        self.run = GraphedStep(self.bank.lm, self.compile_after, self.graphed, pool)
         return pool
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
@@ -258,13 +263,16 @@ class StaticRunner:
         inputs = method.prefill_inputs(source)
         if method.lm not in self.prefills:
             self.prefills[method.lm] = Prefill(method.lm)
-        source_kv, adapter = _prefill(method.lm, self.prefills[method.lm], inputs), self.bank.number_of(method.lm)
+        source_kv = _prefill(method.lm, self.prefills[method.lm], inputs)
+        adapter = self.bank.number_of(method.lm)
         size = source_kv.mask.shape[1] if source_kv else 0
         steps = steps if self.growing else min(steps, FIRST_STEPS)
         pool = self._pool_with(size + rows * steps, len(self.places) + len(inputs.cues))
         new = sorted(set(range(self.shape[0])) - set(self.places))[: len(inputs.cues)]
         index = pool.slot.new_tensor(new)
-        pool.visible[index], pool.slot[index], pool.adapter[index] = False, size, adapter
+        pool.visible[index] = False
+        pool.slot[index] = size
+        pool.adapter[index] = adapter
         pool.position[index] = source_kv.read_lengths if source_kv else 0
         for layer in (*pool.keys, *pool.values):  # A NaN left in a hidden slot would survive its weight of 0.
             layer[index] = 0
@@ -274,19 +282,23 @@ class StaticRunner:
         if source_kv:
             for layer, slots in zip((*pool.keys, *pool.values), (*source_kv.keys, *source_kv.values), strict=True):
                 layer[index, :, :size] = slots.to(layer.dtype)
-            pool.visible[index, :, :size], pool.positions[index, :size] = source_kv.mask[:, None], source_kv.positions
+            pool.visible[index, :, :size] = source_kv.mask[:, None]
+            pool.positions[index, :size] = source_kv.positions
             pool.offsets[index] = 0 if source_kv.offsets is None else source_kv.offsets.to(pool.offsets.dtype)
-        self.places, self.filled = self.places + new, self.filled + [size] * len(new)
+        self.places = self.places + new
+        self.filled = self.filled + [size] * len(new)
         self.index = pool.slot.new_tensor(self.places)
         return [cue[-1] for cue in inputs.cues], inputs.room
 
     def keep(self, places: Sequence[int]) -> None:
-        self.places, self.filled = [self.places[i] for i in places], [self.filled[i] for i in places]
+        self.places = [self.places[i] for i in places]
+        self.filled = [self.filled[i] for i in places]
         assert self.pool is not None
         bucket = bucket_of(len(self.places))
         free = iter(sorted(set(range(bucket)) - set(self.places)))
         if moves := {place: next(free) for place in self.places if place >= bucket}:  # Fewer places step faster.
-            sources, targets = self.index.new_tensor(list(moves)), self.index.new_tensor(list(moves.values()))
+            sources = self.index.new_tensor(list(moves))
+            targets = self.index.new_tensor(list(moves.values()))
             for tensor in self.pool.tensors():
                 tensor[targets] = tensor[sources]
             self.places = [moves.get(place, place) for place in self.places]

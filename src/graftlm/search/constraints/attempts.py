@@ -17,7 +17,8 @@ WIDE = 12
 
 class Attempts:
     def __init__(self, guide: Guide, settings: Decoding) -> None:
-        self.first_guide, self.first_settings = guide, _with_room(settings, guide)
+        self.first_guide = guide
+        self.first_settings = _with_room(settings, guide)
         self.guide, self.settings = guide, self.first_settings  # Those of the search that runs now.
         self.texts: list[Hypothesis] = []
         self._place, self._tried = 0, set[tuple[int, str]]()
@@ -34,7 +35,9 @@ class Attempts:
         while self._place < len(self.texts):
             if (state := self._failure(self.texts[self._place])) and self._goes_on(state):
                 return None
-            self._place, self._tried, self.guide = self._place + 1, set(), self.first_guide
+            self._place = self._place + 1
+            self._tried = set()
+            self.guide = self.first_guide
         distinct = {text.tokens: text for text in self.texts}.values()  # Shortened beams may have become equal.
         return list(distinct) if self.first_settings.has_beams else self.texts
 
@@ -51,7 +54,9 @@ class Attempts:
 
     def _goes_on(self, state: GuideState) -> bool:
         """Sets the next attempt up, unless the text can be mended without one or not at all."""
-        guide, index, text = self.guide, len(state.ends), self.texts[self._place]
+        guide = self.guide
+        index = len(state.ends)
+        text = self.texts[self._place]
         part, first = guide.parts[index], self.first_settings
         if state.fallback and not part.terminator and state.end_logprob is not None:
             logprobs = (*text.logprobs[: state.fallback], state.end_logprob)
@@ -62,7 +67,9 @@ class Attempts:
         if (index, step) in self._tried:
             return False
         self._tried.add((index, step))
-        self.settings, parts, prefix = first.replace(n=1), list(guide.parts), state.ids[: max(state.ends, default=0)]
+        self.settings = first.replace(n=1)
+        parts = list(guide.parts)
+        prefix = state.ids[: max(state.ends, default=0)]
         if step == "shorter":
             prefix = (*state.ids[: state.fallback], *part.closing)
         elif step == "wide":

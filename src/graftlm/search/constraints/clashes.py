@@ -84,7 +84,8 @@ def _shortest(schema: Any) -> str:
     if isinstance(values := schema.get("enum"), list) and values:
         texts = [json.dumps(value, ensure_ascii=False) for value in values]
         return texts[0] if len(texts) == 1 else "\0" * min(map(len, texts))
-    kind, count = schema.get("type"), schema.get("minLength" if schema.get("type") == "string" else "minItems")
+    kind = schema.get("type")
+    count = schema.get("minLength" if schema.get("type") == "string" else "minItems")
     count = min(count, 10_000) if isinstance(count, int) else 0
     if kind == "string":
         return '"' + "\0" * count + '"'
@@ -114,7 +115,9 @@ def _grammar_clash(rules: TextRules) -> str | None:
 
 def _joint_grammars(rules: TextRules) -> Iterator[tuple[str, str]]:
     """Yields grammars that join several rules, each after the clash that there is if nothing fits it."""
-    kind, terms, what = rules.field.kind, rules.terms, "its pattern" if rules.patterns else "a number"
+    kind = rules.field.kind
+    terms = rules.terms
+    what = "its pattern" if rules.patterns else "a number"
     if terms and rules:
         others = {f"the required {shorten(text)!r}": f"{ANYTHING} {literal(text)} {ANYTHING}" for text in rules.require}
         others |= {f"max_chars {rules.max_chars}": f"/(?s:.{{0,{rules.max_chars}}})/"} if rules.max_chars else {}

@@ -55,7 +55,8 @@ def json_grammar(schema: Mapping[str, Any], end: str = "", optional: bool = Fals
 
 @lru_cache(256)
 def _tried(grammars: tuple[str, ...]) -> bytes:
-    command, given = [sys.executable, "-P", trial.__file__], json.dumps(grammars).encode()
+    command = [sys.executable, "-P", trial.__file__]
+    given = json.dumps(grammars).encode()
     return subprocess.run(command, input=given, capture_output=True, timeout=TRIAL_SECONDS, check=False).stdout
 
 
@@ -97,7 +98,9 @@ class _Spelled:
     """Describes a tokenizer to llguidance by the text of each token."""
 
     def __init__(self, template: Template) -> None:
-        tokenizer, self.eos_token_id, self.bos_token_id = template.tokenizer, template.end_token, None
+        tokenizer = template.tokenizer
+        self.eos_token_id = template.end_token
+        self.bos_token_id = None
         self.tokens = [text.encode() for text in tokenizer.token_texts(range(tokenizer.size))]
         self.special_token_ids = sorted({*tokenizer.markers.values(), template.end_token})
         self._ids = {data: token for token, data in enumerate(self.tokens) if token not in self.special_token_ids}
@@ -124,7 +127,8 @@ class Vocabulary:
                 self.tokens = from_tokenizer(tokenizer.pretrained, max(size, tokenizer.size), self.end_token)
         except ValueError:  # llguidance reads only the tokenizers that can spell every byte.
             self.tokens = LLTokenizer(TokenizerWrapper(_Spelled(template)), max(size, tokenizer.size))
-        self._size, self._markers = tokenizer.size, {*tokenizer.markers.values(), self.end_token}
+        self._size = tokenizer.size
+        self._markers = {*tokenizer.markers.values(), self.end_token}
         self._bytes: dict[int, bytes] = {}
 
     def __getitem__(self, token: int) -> bytes:
@@ -148,11 +152,13 @@ class Cursor:
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self.vocabulary, self.grammar = vocabulary, grammar
-        self.matcher, self.ids = _matcher(vocabulary.tokens, grammar), TokenIds()
+        self.matcher = _matcher(vocabulary.tokens, grammar)
+        self.ids = TokenIds()
 
     def _move(self, ids: TokenIds) -> bool:
         if self.matcher.is_error():
-            self.matcher, self.ids = _matcher(self.vocabulary.tokens, self.grammar), ()
+            self.matcher = _matcher(self.vocabulary.tokens, self.grammar)
+            self.ids = ()
         if ids != self.ids:
             shared = shared_length(ids, self.ids)
             if shared < len(self.ids):

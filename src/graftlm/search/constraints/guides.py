@@ -37,7 +37,8 @@ class Guides:
         self.states += [[GuideState() if row < live else None for row in range(self.search.rows)] for _ in guides]
 
     def keep(self, places: Sequence[int]) -> None:
-        self.guides, self.states = [self.guides[place] for place in places], [self.states[place] for place in places]
+        self.guides = [self.guides[place] for place in places]
+        self.states = [self.states[place] for place in places]
 
     def _live(self) -> Iterator[tuple[int, int, Guide, GuideState]]:
         for place, (guide, states) in enumerate(zip(self.guides, self.states, strict=True)):
@@ -63,7 +64,9 @@ class Guides:
 
     def _mask_value(self, guide: Guide, state: GuideState, part: Part, scores: Tensor, logprobs: Tensor) -> None:
         """A model that has not learned this form ends its text as it knows how to. A closer gets that score."""
-        end_score, closers, barred = scores[[guide.end_token, part.closing[0]]].max(), [part.closing[0]], None
+        end_score = scores[[guide.end_token, part.closing[0]]].max()
+        closers = [part.closing[0]]
+        barred = None
         if part.grammar:
             cursor, ids = guide.cursor(state)
             barred = cursor.barred(ids)[: len(scores)].to(scores.device)
@@ -167,7 +170,8 @@ class Guides:
                 own = self.search.logprobs[place, :, len(before) :]
                 scores = {label: float(own[rows[0], : len(label)].sum()) for label, rows in labels.items()}
                 for row in (row for label in sorted(scores, key=scores.__getitem__)[:-1] for row in labels[label]):
-                    states[row], self.search.sums[place, row] = None, -torch.inf
+                    states[row] = None
+                    self.search.sums[place, row] = -torch.inf
 
     def runs(self) -> list[list[list[int]]]:
         """Returns the tokens [G, K] that are forced on each example's rows next, as many for each row."""

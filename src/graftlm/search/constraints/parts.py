@@ -62,7 +62,8 @@ class Part:
 
     def is_banned(self, before: str, text: str) -> bool:
         """Whether the token that turns `before` into `text` completes a banned phrase."""
-        start, piece = max(0, len(before) - 4 * max(map(len, self.rules.ban)) - 16), text[len(before) :]
+        start = max(0, len(before) - 4 * max(map(len, self.rules.ban)) - 16)
+        piece = text[len(before) :]
         if self.rules.banned_so_far.search(folded(self.rules.unescaped(text[start:])), int(start > 0)):
             return True
         # The token of a banned word is barred at once. Otherwise it could only be saved by a made-up ending.
@@ -88,7 +89,8 @@ class PartMaker:
     def __init__(self, template: Template, fields: Sequence[Field], punctuated: Mapping[str, bool], size: int) -> None:
         self.template, self.fields, self.punctuated, self._size = template, fields, punctuated, size
         self._vocabulary: Vocabulary | None = None
-        self._lock, self._parts = threading.Lock(), lru_cache(64)(self._made)
+        self._lock = threading.Lock()
+        self._parts = lru_cache(64)(self._made)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -118,8 +120,12 @@ class PartMaker:
         found = checked_rules(Decoding.model_validate_json(settings), self.fields, self.punctuated, is_record)
         vocabulary, parts = self.vocabulary, []
         for name, rules in found.items():
-            opening, closing = map(tuple, self.template.around(name)) if is_record else ((), (vocabulary.end_token,))
-            end, fixed = "\n" * rules.field.breaks if is_record else "", rules.for_row({})
+            if is_record:
+                opening, closing = map(tuple, self.template.around(name))
+                end = "\n" * rules.field.breaks
+            else:
+                opening, closing, end = (), (vocabulary.end_token,), ""
+            fixed = rules.for_row({})
             grammar = _grammar(fixed, end)
             # This is slow, and the server asks for the parts on another thread than the one that steps.
             if grammar and (matcher := Cursor(vocabulary, grammar).matcher).is_error():

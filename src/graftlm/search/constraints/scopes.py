@@ -70,7 +70,8 @@ def _unnamed(kind: str, fields: Sequence[Field]) -> list[str]:
 
 def is_of_record(schema: Mapping[str, Any], fields: Sequence[Field]) -> bool:
     """Whether a schema is for the object of all fields, and not for one field's JSON."""
-    names, properties = [field.name for field in fields], schema.get("properties")
+    names = [field.name for field in fields]
+    properties = schema.get("properties")
     is_no_json = len(fields) > 1 or fields[0].kind in ("label", "number")
     return is_no_json and isinstance(properties, dict) and any(match_column(key, names) for key in properties)
 
@@ -90,7 +91,8 @@ def _with_property(rules: TextRules, schema: dict[str, Any]) -> TextRules:
     """A text is written without quotes and escapes, so what its schema says becomes the rules for plain text."""
     if rules.field.kind in JSON_TYPES and rules.field.blank != "empty":
         return replace(rules, schema=schema)
-    rules, part = replace(rules, value_schema=schema), _without_null(schema, schema)
+    rules = replace(rules, value_schema=schema)
+    part = _without_null(schema, schema)
     if rules.field.kind in JSON_TYPES:
         return replace(rules, schema=part | {key: schema[key] for key in DEFINITIONS if key in schema})
     if rules.field.kind != "text":

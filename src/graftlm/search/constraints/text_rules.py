@@ -106,8 +106,8 @@ class TextRules:
             found += [(match.span() if len(plain) == len(text) else None, f"It has the banned {match[0]!r}.")]
         unmatched = (pattern for pattern in self.patterns if not fits(text_grammar([term(pattern)]), text))
         found += [(None, f"It does not match the pattern {shorten(pattern)!r}.") for pattern in unmatched]
-        is_bare = self.field.kind not in ("text", "label") or self.field.is_typed
-        as_value = "null" if not text else text if is_bare else json.dumps(text, ensure_ascii=False)
+        is_unquoted = self.field.kind not in ("text", "label") or self.field.is_typed
+        as_value = "null" if not text else text if is_unquoted else json.dumps(text, ensure_ascii=False)
         for schema, value in ((self.schema, text), (self.value_schema, as_value)):
             if schema and not (_is_valid(schema, value) if external else fits(json_grammar(schema), value)):
                 found += [(None, "It does not fit the schema.")]

@@ -10,7 +10,8 @@ import time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-EMPTY, SLOW = "nothing can fit it", "it is too slow to compile or to follow"
+EMPTY = "nothing can fit it"
+SLOW = "it is too slow to compile or to follow"
 SECONDS, STEPS, MEMORY = 0.5, 200, 4 * 2**30
 LIMITS = LLParserLimits(precompute_large_lexemes=False, verbose_errors=False)
 

@@ -22,7 +22,8 @@ class Variant(NamedTuple):
 
 _X86, _ARM = ("x86_64", "amd64"), ("aarch64", "arm64")
 _AVX2 = ("-mavx2", "-mfma")
-_AVX512, _WIDE = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni"), ("avx512_f", "avx512_bw", "avx512_vnni")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni")
+_WIDE = ("avx512_f", "avx512_bw", "avx512_vnni")
 VARIANTS = {  # The fastest come first.
     "avx512-bf16": Variant(_X86, (*_AVX512, "-mavx512bf16"), (*_WIDE, "avx512_bf16"), 16),
     "avx512": Variant(_X86, _AVX512, _WIDE, 16),

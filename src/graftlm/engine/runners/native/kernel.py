@@ -35,7 +35,8 @@ class SequenceCache:
         copied = buffer(0, dtype=torch.long)
         self.projected, self.offsets = 0, None
         if source_kv is not None:
-            real, unplaced = source_kv.mask[example], source_kv.positions[example] == NO_POSITION
+            real = source_kv.mask[example]
+            unplaced = source_kv.positions[example] == NO_POSITION
             copied = torch.cat([(real & unplaced).nonzero()[:, 0], (real & ~unplaced).nonzero()[:, 0]])
             self.projected = int((real & unplaced).sum())
             offsets = source_kv.offsets
@@ -49,8 +50,11 @@ class SequenceCache:
             keys = functional.pad(keys, (0, 0, 0, -len(copied) % KEYS))
             self.cache[:, 0, :, : keys.shape[2]] = keys.unflatten(2, (-1, KEYS)).mT.reshape(keys.shape)
             self.cache[:, 1, :, : len(copied)] = values
-        self.rows, self.parents = rows, buffer(steps, rows, dtype=torch.long)
-        self.read, self.blind, self.steps = len(copied) - self.projected, 0, 0
+        self.rows = rows
+        self.parents = buffer(steps, rows, dtype=torch.long)
+        self.read = len(copied) - self.projected
+        self.blind = 0
+        self.steps = 0
         self.adapters: Adapters | None = None
 
     def sequence(self, count: int, step: int) -> library.CSequence:
@@ -65,9 +69,13 @@ class Kernel:
             raise Unsuitable(reason)
         if any(size % (lanes := build.VARIANTS[variant].lanes) for size in widths(lm)):
             raise Unsuitable(f"its widths are not multiples of {lanes}")
-        self.lm, self.int8, self.variant, self.library = lm, int8, variant, library.load(variant)
+        self.lm = lm
+        self.int8 = int8
+        self.variant = variant
+        self.library = library.load(variant)
         self.precision = "int8" if int8 else str(lm.dtype).removeprefix("torch.")
-        self.rotations, self._adapters = buffer(0, 0), weakref.WeakKeyDictionary[LanguageModel, Adapters]()
+        self.rotations = buffer(0, 0)
+        self._adapters = weakref.WeakKeyDictionary[LanguageModel, Adapters]()
         size = min(PROBE_TOKENS, lm.context)
         ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
         states = lm(ids[None], ids[None] >= 0)
@@ -151,7 +159,9 @@ class Kernel:
         parents: Tensor | None,
         return_states: bool,
     ) -> Tensor:
-        places, rotations, states = torch.tensor(positions, device="cpu"), None, inputs.float().contiguous()
+        places = torch.tensor(positions, device="cpu")
+        rotations = None
+        states = inputs.float().contiguous()
         if (table := families.position_embedding(self.lm.backbone)) is not None:
             states = states + table(places).float()
         else:

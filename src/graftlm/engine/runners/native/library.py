@@ -93,7 +93,8 @@ def load(variant: str) -> ctypes.CDLL:
     library.graftlm_blocks.argtypes = (POINTER(CModel), POINTER(CSequence), c_int64, *[c_void_p] * 3, c_int, c_int)
     library.graftlm_head.argtypes = (POINTER(CModel), c_void_p, c_int64, c_void_p, c_int)
     library.graftlm_round.argtypes = (c_void_p, c_int64, c_int64, c_int64, c_void_p)
-    library.graftlm_tile_bytes.argtypes, library.graftlm_tile_bytes.restype = (c_int64, c_int64), c_int64
+    library.graftlm_tile_bytes.argtypes = (c_int64, c_int64)
+    library.graftlm_tile_bytes.restype = c_int64
     return library
 
 
@@ -114,7 +115,8 @@ class Weights:
         blocks = (CBlock * lm.layers)(*map(self._block, dense_blocks(lm, realign=not int8), lm.windows))
         if not int8:
             realign_weight(lm.model.get_output_embeddings().weight)
-        norm, output = final_norm(lm), lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
+        norm = final_norm(lm)
+        output = lm.model.get_output_embeddings().weight[: lm.vocabulary_size]
         last, head = self._norm(norm), Linear(output, None)
         if int8:
             # GPT-2's final states share a few huge numbers, which would magnify the rounding of the output matrix.
@@ -128,7 +130,8 @@ class Weights:
         self.model = CModel(blocks, lm.layers, lm.width, *heads, centred, eps, last, self._matrix(head))
 
     def _block(self, block: DenseBlock, window: int | None) -> CBlock:
-        norms, matrices = map(self._norm, block.norms), map(self._matrix, block.maps)
+        norms = map(self._norm, block.norms)
+        matrices = map(self._matrix, block.maps)
         return CBlock(*norms, *matrices, window or 0, block.rotates, block.scale)
 
     def _pointer(self, tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
@@ -143,7 +146,8 @@ class Weights:
     def _matrix(self, linear: Linear | None) -> CMatrix:
         if linear is None:
             return CMatrix()
-        weight, (outputs, inputs) = linear.weight.detach(), linear.weight.shape
+        weight = linear.weight.detach()
+        (outputs, inputs) = linear.weight.shape
         matrix = CMatrix(bias=self._pointer(linear.bias), inputs=inputs, outputs=outputs)
         if self.int8:
             matrix.tiles = self._pointer(self._rounded(weight), torch.int8)
@@ -154,7 +158,8 @@ class Weights:
             # Many LMs are published in bfloat16, so the matrices that were not tuned lose nothing in that type.
             if self.may_copy and all(torch.equal(part, part.bfloat16().float()) for part in weight.split(ROWS_AT_ONCE)):
                 matrix.halves = self._pointer(weight, torch.bfloat16)
-        self.count, self.bytes = self.count + weight.numel(), self.bytes + self._held[-1].nbytes
+        self.count = self.count + weight.numel()
+        self.bytes = self.bytes + self._held[-1].nbytes
         return matrix
 
     def _rounded(self, weight: Tensor) -> Tensor:

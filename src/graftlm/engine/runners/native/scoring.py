@@ -40,7 +40,8 @@ def token_logprobs(kernel: Kernel, method: Method, source: Source, targets: Targ
     """Returns [M]."""
     states, places = final_states(kernel, method, source, targets)
     labels = torch.tensor([token for ids in targets.ids for token in ids], device="cpu")
-    found, size = states.new_empty(len(labels)), max(64, HEAD_LOGITS // kernel.lm.vocabulary_size)
+    found = states.new_empty(len(labels))
+    size = max(64, HEAD_LOGITS // kernel.lm.vocabulary_size)
     for first in range(0, len(states), size):
         inside = (places >= first) & (places < first + size)
         found[inside] = kernel.logprobs(states[first : first + size])[places[inside] - first, labels[inside]]
