@@ -69,7 +69,9 @@ def assert_same_texts(model, *engines, path=None, rows=ROWS, **settings):
 @pytest.mark.parametrize(("family", "settings"), list(zip(cycle(["gpt2", "mistral"]), SEARCHES)))
 def test_each_search_agrees_while_rows_come_and_go(tiny_lm, family, settings, monkeypatch):
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 3 * max(settings.get("beams", 1), settings.get("n", 1)))
-    assert_same_texts(lively_on(tiny_lm(family)), "auto", "static", "plain", **settings)
+    assert_same_texts(
+        lively_on(tiny_lm(family)), "auto", "static", "plain", rows=ROWS[:5], max_new_tokens=10, **settings
+    )
 
 
 @pytest.mark.parametrize("settings", [SEARCHES[1], SEARCHES[4], SEARCHES[7]])

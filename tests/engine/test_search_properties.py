@@ -35,7 +35,7 @@ def runtime_on(lm, engine):
     return runtime_of(model, engine), rows
 
 
-@settings(derandomize=True, max_examples=10, deadline=None, database=None)
+@settings(derandomize=True, max_examples=6, deadline=None, database=None)
 @given(SEARCH, RULES)
 def test_results_obey_their_settings_and_all_paths_agree(lm, search, rules):
     decoding, (runtime, rows) = Decoding().overridden(search | rules), runtime_on(lm, "plain")

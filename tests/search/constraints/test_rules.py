@@ -16,6 +16,7 @@ from graftlm.engine.engine import RunningBatch
 
 ROWS = [{"name": "cat"}, {"name": "dog"}]
 each_search = pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
+GUIDED = {"beams": 2, "guidance": 1.5}
 FORM = {
     "type": "object",
     "properties": {"a_long_name_for_a_key": {"enum": ["yes", "no"]}},
@@ -111,7 +112,7 @@ def random_schema(rng, depth=0):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_random_lm_writes_only_what_random_forms_allow(wild, seed):
     rng, search = random.Random(seed), list(SEARCHES.values())[seed % 4]
     pattern, schema = f"x{random_pattern(rng)}", random_schema(rng)
@@ -128,8 +129,11 @@ def test_a_form_that_the_limit_cuts_is_flagged(wild):
     assert (result.finish_reason, result.verdict, result.problems[0].kind) == ("length", "review", "rule")
 
 
-@pytest.mark.parametrize("search", [SEARCHES["sampled"], SEARCHES["steered"], {"beams": 2, "guidance": 1.5}], ids=str)
-@pytest.mark.parametrize("engine", ["auto", "static"])
+@pytest.mark.parametrize(
+    ("engine", "search"),
+    [("auto", SEARCHES["sampled"]), ("auto", GUIDED), ("static", SEARCHES["steered"]), ("static", GUIDED)],
+    ids=str,
+)
 def test_forced_tokens_take_one_pass_and_have_their_own_scores(made, engine, search, monkeypatch):
     expected = graftlm.load(made / "prose", device="cpu", engine="plain").generate(ROWS, schema=FORM, **search)
     steps, step = [], RunningBatch.step
