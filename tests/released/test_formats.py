@@ -13,7 +13,7 @@ import graftlm
 from graftlm.config.settings import RECOGNISED
 from graftlm.storage.folder import read_manifest
 from graftlm.storage.migrations import FORMAT_VERSION, migrate, migrated_stages, migrated_tensors
-from graftlm.storage.models import SavedModel
+from graftlm.storage.models import SavedModel, read_spec
 from graftlm.training.loop.trainer import Trainer
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
@@ -73,6 +73,22 @@ def test_a_folder_of_format_6_gets_todays_judges_unless_it_has_copies():
     manifest["sha256"]["judges/english/config.json"] = ""
     migrate(manifest)
     assert manifest["model"]["judges"] == {"english": english} and english != DEFAULT_JUDGES.english
+
+
+def test_the_copy_of_the_retired_judge_of_pictures_is_not_used(tmp_path):
+    manifest = stored(6)
+    manifest["sha256"] |= {"judges/english/config.json": "", "judges/pictures/config.json": ""}
+    migrate(manifest)
+    judges = read_spec(manifest, tmp_path).judges
+    assert (list(judges.copies), judges.pictures) == (["english"], DEFAULT_JUDGES.pictures)
+
+
+def test_of_the_stored_sentences_only_those_of_every_row_without_a_slot_are_standard():
+    manifest = stored(6)
+    sentences = {"do call us": [["", ""]], "<name> ships fast": [["", ""]], "adults only": [["kids", "no"]]}
+    manifest["model"]["lexicon"]["formulas"] = sentences
+    migrate(manifest)
+    assert manifest["model"]["lexicons"]["out"]["standard"] == ["do call us"]
 
 
 @pytest.mark.parametrize(("version", "as_is"), [(5, ["escapes"]), (6, [])])

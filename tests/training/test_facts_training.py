@@ -8,7 +8,6 @@ from support import COLOURS, prepare, train, write_csv
 
 import graftlm
 from graftlm.core.result import Assessment
-from graftlm.facts.lexicon import Lexicon
 from graftlm.training.loop import stages
 from graftlm.training.loop.checkpointer import Checkpointer
 from graftlm.training.objectives import cross_entropy
@@ -195,13 +194,8 @@ def test_by_default_only_a_model_that_will_search_plainly_is_taught(judge, lm, d
 def test_standard_wording_is_what_nearly_every_text_has_without_a_value(lm):
     rows = [row | {"brand": "Acme", "text": f"{row['text']} Run by Acme. Do call us."} for row in shop_rows()]
     lexicon = prepare(rows, lm)[1].spec.main_lexicon
-    assert lexicon.standard == {"do call us"} and lexicon.is_standard("Do CALL us!")
+    assert lexicon.standard == ["do call us"] and lexicon.is_standard("Do CALL us!")
     assert not lexicon.is_standard("Do call us for free parking.")
-
-
-def test_of_an_earlier_models_formulas_only_those_of_every_row_without_a_slot_are_standard():
-    stored = {"do call us": [["", ""]], "<name> ships fast": [["", ""]], "adults only": [["kids", "no"]]}
-    assert Lexicon(formulas=stored).standard == {"do call us"}
 
 
 def test_a_column_of_prose_cannot_be_required(lm):

@@ -13,12 +13,11 @@ from tiny_judges import save_judge
 import graftlm
 from graftlm import GraftError
 from graftlm.config.judging import Judging
-from graftlm.core.pretrained import Reference
 from graftlm.media.pictures import parse_pictures
 from graftlm.model.verdicts import chosen_judges
 from graftlm.verdict.judges import classifier, pictures
 from graftlm.verdict.judges.base import Pair, judges
-from graftlm.verdict.judges.choice import NAME_FILE, RETIRED, Judges
+from graftlm.verdict.judges.choice import NAME_FILE, Judges
 from graftlm.verdict.judges.panel import Panel
 
 # The second is far longer than the tiny DeBERTa's table of positions.
@@ -139,17 +138,14 @@ def test_a_name_follows_the_weights_and_not_their_place(tmp_path):
 def test_a_copy_keeps_its_name_and_its_form_of_input(tmp_path):
     save_judge(tmp_path / "english", classes=None)
     (tmp_path / "english" / NAME_FILE).write_text(name := f"some/MiniCheck@{'a' * 40}")
-    panel = Panel(Judges(copies=str(tmp_path)))
+    panel = Panel(Judges(copies={"english": str(tmp_path / "english")}))
     assert (panel.name("english"), panel.for_texts("english").checker) == (name, "minicheck")
 
 
-def test_copies_of_format_6_judge_texts_and_leave_pictures_to_the_default(tmp_path):
-    for role in ("english", "pictures"):
-        save_judge(tmp_path / role)
-    panel = Panel(Judges(english=f"some/judge@{'a' * 40}", pictures=RETIRED, copies=str(tmp_path)))
-    assert panel.name("english") == panel.stored.english and panel.for_texts("english")(PAIRS[:1])[0]
-    assert panel.stored.reference("pictures") == Reference.parse(Judges().pictures)
-    assert panel.name("pictures") == Judges().pictures
+def test_a_copy_without_a_name_is_of_the_recorded_judge(tmp_path):
+    panel = Panel(Judges(english=f"some/judge@{'a' * 40}", copies={"english": save_judge(tmp_path)}))
+    assert panel.name("english") == panel.name("summaries") == panel.stored.english
+    assert panel.for_texts("english")(PAIRS[:1])[0]
 
 
 TOY = """

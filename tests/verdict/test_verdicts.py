@@ -147,12 +147,12 @@ def test_what_the_search_matches_is_no_proof(judge):
 
 
 def test_a_tables_standard_sentence_needs_no_support_but_may_be_contradicted(judge):
-    lexicon = OPEN.replace(formulas={"parking is free": [["", ""]], "adults only": [["", ""]]})
+    lexicon = OPEN.replace(standard=["parking is free", "adults only"])
     assert problems(f"{INVENTED} Adults only.", lexicon) == [("contradicted", None, "Adults only.")]
 
 
 def test_standard_wording_carries_no_invention_through(judge):
-    lexicon = OPEN.replace(formulas={"parking is free": [["", ""]]})
+    lexicon = OPEN.replace(standard=["parking is free"])
     assert problems("French cooking, parking is free.", lexicon) and problems(f"It is French. {INVENTED}", lexicon)
 
 

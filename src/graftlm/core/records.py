@@ -39,7 +39,13 @@ class Codec:
         if self.is_bare:
             [name] = self.breaks
             return {name: text}, name
-        return split_record(text, self.breaks)
+        values: dict[str, str] = {}
+        while name := max((name for name in self.breaks if text.startswith(f"{name}:")), key=len, default=""):
+            value, end, text = text[len(name) + 1 :].partition("\n" * self.breaks[name])
+            values[name] = value.lstrip()
+            if not end:
+                return values, name
+        return values, None
 
     def fitted(self, name: str, value: str) -> str:
         """Shortens a run of line breaks that is longer than any in training, since it would end the field."""
@@ -49,17 +55,6 @@ class Codec:
 
 def join_record(values: Iterable[tuple[str, str]], breaks: Breaks) -> str:
     return "".join(f"{name}:{' ' * bool(value)}{value}" + "\n" * breaks[name] for name, value in values)
-
-
-def split_record(text: str, breaks: Breaks) -> tuple[dict[str, str], str | None]:
-    """Returns the values in the order of the text, and the name of the last one if its end is still to come."""
-    values: dict[str, str] = {}
-    while name := max((name for name in breaks if text.startswith(f"{name}:")), key=len, default=None):
-        value, end, text = text[len(name) + 1 :].partition("\n" * breaks[name])
-        values[name] = value.lstrip()
-        if not end:
-            return values, name
-    return values, None
 
 
 class Row(dict[str, Any]):

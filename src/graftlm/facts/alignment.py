@@ -11,7 +11,7 @@ from itertools import compress, islice
 
 from scipy.special import bdtrc
 
-from graftlm.facts.lexicon import ANY_VALUE, EVERY_ROW, Lexicon, Reader, run_hashes
+from graftlm.facts.lexicon import ANY_VALUE, Lexicon, Reader, run_hashes
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import (
     NEGATIONS,
@@ -59,10 +59,10 @@ def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str], constants: Seq
         stated.update(fact.field for fact in row.facts if fact in quoted or fact.field in in_other_words)
     shares = {field: round(stated[field] / count, 3) for field, count in given.items()}
     required = [field for field, share in shares.items() if share >= MOSTLY]
-    formulas = {sentence: [EVERY_ROW] for sentence in _standard(rows, texts, constants)}
+    standard = _standard(rows, texts, constants)
     phrases = (phrase for values in lexicon.phrases.values() for some in values.values() for phrase in some)
-    names = _capitalised(texts).intersection(words(" ".join([*phrases, *formulas, *lexicon.vague]))) - NEUTRAL
-    return lexicon.replace(stated=shares, must_state=required, formulas=formulas, names=sorted(names))
+    names = _capitalised(texts).intersection(words(" ".join([*phrases, *standard, *lexicon.vague]))) - NEUTRAL
+    return lexicon.replace(stated=shares, must_state=required, standard=standard, names=sorted(names))
 
 
 def _capitalised(texts: Sequence[str]) -> set[str]:

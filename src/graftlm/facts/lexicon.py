@@ -16,7 +16,6 @@ from graftlm.facts.rows import Fact, RowFacts
 from graftlm.facts.words import NEGATIONS, NEUTRAL, Words, name_in_words, ngrams, words
 
 ANY_VALUE = ""  # A phrase with this value speaks of its field, and does not tell which value it has.
-EVERY_ROW = ["", ANY_VALUE]
 REPEATED = 0.5  # A fact that is stated twice counts as this much of a wrong phrase.
 ECHO = 5  # A run of this many words that comes twice counts the same.
 NEGATED_WITHIN = 3  # A negation this many words before a phrase, or fewer, turns its yes into a no.
@@ -31,7 +30,7 @@ class Lexicon(Settings):
     stated: dict[str, float] = {}  # For each field, the share of its facts that the training texts state.
     phrases: dict[str, dict[str, list[str]]] = {}  # By field and value, the folded phrases that state it.
     vague: list[str] = []  # Folded values that prove nothing alone, as "high" may be a price or a rating.
-    formulas: dict[str, list[list[str]]] = {}  # Folded sentences, with their causes. Only `EVERY_ROW` counts.
+    standard: list[str] = []  # The folded sentences that nearly every text has, and that hold no cell's value.
     english: bool | None = None  # Of the texts and of any prose among the inputs. If it is None, each row is asked.
     punctuated: bool = False  # Whether nearly every text ends with a full stop or the like.
     runs: str = ""  # The training texts' `run_hashes`, in eight hexadecimal digits each.
@@ -41,13 +40,7 @@ class Lexicon(Settings):
         return self.must_state is None or fact.field in self.must_state or fact.column in self.must_state
 
     def is_standard(self, sentence: str) -> bool:
-        """Whether nearly every training text has the sentence, word for word, and it holds no cell's value."""
         return " ".join(words(sentence)) in self.standard
-
-    @cached_property
-    def standard(self) -> set[str]:
-        """Earlier releases also stored sentences that go with some value, or that have a slot for one."""
-        return {sentence for sentence, causes in self.formulas.items() if EVERY_ROW in causes and "<" not in sentence}
 
     @cached_property
     def meanings(self) -> dict[Words, tuple[str, str]]:

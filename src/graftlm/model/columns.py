@@ -24,7 +24,6 @@ from graftlm.facts.rows import Prose
 from graftlm.model.batch import ColumnBatch
 from graftlm.model.spec import ColumnSpec
 from graftlm.tables.table import match_column
-from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 NULL_VECTORS = 4
 SOFT_PROMPT_VECTORS = 16
@@ -62,8 +61,8 @@ class Columns(nn.Module):
             encoder.stats = dict(spec.stats)
             self.encoders.append(encoder)
         self.null: nn.Parameter | None = None  # The vectors of a row with no inputs.
-        self.standing: nn.Parameter | None = None  # A soft prompt for every row, when nothing else would train.
-        self.judges = DEFAULT_JUDGES  # A model replaces them with those that it records.
+        # A soft prompt for every row, when nothing else would train. Its name is a key of stored weights.
+        self.standing: nn.Parameter | None = None
         self.constants: Sequence[str] = ()  # A model's columns that never varied. They are no inputs, but evidence.
 
     def __iter__(self) -> Iterator[tuple[ColumnSpec, Encoder]]:

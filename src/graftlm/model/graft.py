@@ -77,7 +77,7 @@ class Graft(nn.Module):
         self.lm.tune(spec.tune, spec.lora_rank)
         if self.perception:
             self.perception.use(self.lm, spec)
-        self.columns, columns.judges, columns.constants = columns, spec.judges, list(spec.constants)
+        self.columns, columns.constants = columns, list(spec.constants)
         soft_prompt = self.method_spec.soft_prompt and spec.tune == "frozen" and not columns.projecting
         columns.build(self.method_spec.vector_width or self.lm.width, soft_prompt)
         input_spec = InputSpec(

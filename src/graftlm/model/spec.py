@@ -9,7 +9,7 @@ from graftlm.config.settings import Decoding, Dtype, Task, Tune
 from graftlm.core.records import Codec
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
-from graftlm.tables.recipe import PLAIN, Recipe
+from graftlm.tables.recipe import Recipe
 from graftlm.tables.schema.fields import Field
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES, Judges
@@ -48,9 +48,8 @@ class Spec(Settings):
     max_target_tokens: int
     prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.
     decoding: Decoding
-    lora_experts: bool = False  # Whether LoRA also adapts a mixture's fused experts.
     picture_size: tuple[int, int] | None = None  # The width and height at which the LM's own tower gets pictures.
-    recipe: Recipe = PLAIN
+    recipe: Recipe
     constants: dict[str, str] = {}  # The value of each column that was left out as constant, but that the texts quote.
     judges: Judges = DEFAULT_JUDGES
 

@@ -79,7 +79,7 @@ def chosen_judges(judges: Judges, judging: Judging) -> Judges:
         pinned = Reference.parse(name).pinned()
         name = f"{pinned.name}@{pinned.revision}" if pinned.revision else pinned.name
     named = Judges(english=name, summaries=name, multilingual=name)
-    return judges if judges.replace(copies=None) == named else named
+    return judges if judges.replace(copies={}) == named else named
 
 
 @dataclass(frozen=True)

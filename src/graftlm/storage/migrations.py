@@ -67,7 +67,20 @@ def _make_every_target_a_field(manifest: Json, spec: Json) -> None:
         spec |= {"fields": [{"name": spec["target"], "kind": "text"}], "lexicons": {spec["target"]: lexicon}}
     for name in (field["name"] for field in spec["fields"] if field["kind"] == "text"):
         spec["lexicons"].setdefault(name, {"must_state": []})
+    for each in spec["lexicons"].values():  # It also had sentences that go with some value, or have a slot for one.
+        sentences = each.pop("formulas", {})
+        each["standard"] = sorted(text for text, causes in sentences.items() if ["", ""] in causes and "<" not in text)
+    _drop_switches(spec)
     _drop_switches(manifest["training"].get("settings", {}))
+    _retire_judge_of_pictures(manifest, spec)
+
+
+def _retire_judge_of_pictures(manifest: Json, spec: Json) -> None:
+    """That of format 6 can no longer be loaded. Its copy is the one that does not say what it is of."""
+    if spec["judges"].get("pictures", "").startswith("HuggingFaceTB/SmolVLM-256M-Instruct@"):
+        del spec["judges"]["pictures"]
+    if "judges/pictures/judge.txt" not in (digests := manifest["sha256"]):
+        manifest["sha256"] = {name: digests[name] for name in digests if not name.startswith("judges/pictures/")}
 
 
 def _drop_switches(settings: Json) -> None:

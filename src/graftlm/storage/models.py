@@ -115,8 +115,10 @@ class Shared:
 
 def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
     with reading(folder / MANIFEST):
-        spec, copies = Spec.parse(manifest["model"]), folder.absolute() / manifest["parts"] / JUDGES
-    return spec.replace(judges=spec.judges.model_dump() | {"copies": str(copies) if copies.is_dir() else None})
+        spec, parts = Spec.parse(manifest["model"]), folder.absolute() / manifest["parts"]
+        roles = {name.split("/")[1] for name in manifest["sha256"] if name.startswith(f"{JUDGES}/")}
+        copies = {role: str(parts / JUDGES / role) for role in roles}
+        return spec.replace(judges=spec.judges.model_dump() | {"copies": copies})
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ class SavedModel:
                 fix = "Put the original back, or retrain."
                 raise ModelError(f"The encoder in {name} {fault}, and {self.folder} was trained on it.", fix)
         columns = Columns(self.spec.columns)
-        columns.judges, columns.constants = self.spec.judges, list(self.spec.constants)
+        columns.constants = list(self.spec.constants)
         for index, (_, encoder) in enumerate(columns):
             stored = self.parts / f"encoder-{index}"
             for part in (part for part in encoder.modules() if isinstance(part, Encoder)):

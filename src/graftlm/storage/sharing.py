@@ -10,7 +10,7 @@ import regex
 
 from graftlm.config.rules import RULES
 from graftlm.core.messages import shorten
-from graftlm.facts.lexicon import ANY_VALUE, EVERY_ROW, Lexicon
+from graftlm.facts.lexicon import ANY_VALUE, Lexicon
 from graftlm.facts.rows import Fact
 from graftlm.facts.words import NEUTRAL, name_in_words, words
 from graftlm.lm.tokenizer import Tokenizer
@@ -114,9 +114,9 @@ def _without_cells(
         for value, some in values.items():
             if is_held(field, value) and (plain := [phrase for phrase in some if is_plain(phrase, private)]):
                 phrases.setdefault(field, {})[value] = plain
-    formulas = {sentence: [EVERY_ROW] for sentence in sorted(lexicon.standard) if is_plain(sentence, private)}
+    standard = [sentence for sentence in lexicon.standard if is_plain(sentence, private)]
     vague = list(filter(is_plain, lexicon.vague))
-    return lexicon.replace(phrases=phrases, formulas=formulas, vague=vague, names=[]).model_dump()
+    return lexicon.replace(phrases=phrases, standard=standard, vague=vague, names=[]).model_dump()
 
 
 def _choices(shape: Mapping[str, Any]) -> list[str]:
@@ -139,7 +139,7 @@ def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
     held += [f"the constant {name!r} ({some([value])})" for name, value in spec["constants"].items()]
     if measured := [repr(column["name"]) for column in spec["columns"] if {"centre", "mean"} & column["stats"].keys()]:
         held.append(f"the middle and the spread of {', '.join(measured)}")
-    if any(each.get("phrases") or each.get("formulas") for each in lexicons):
+    if any(each.get("phrases") or each.get("standard") for each in lexicons):
         held.append("the texts' recurring phrases " + ("and names" if is_whole else "in common words"))
     if any(each.get("runs") for each in lexicons):
         held.append("checksums of the texts")

@@ -22,7 +22,7 @@ def without_vectors(model: Graft) -> Graft:
     changes = {column.name: as_text_options(column.name, column.kind) for column, _ in model.columns.projecting}
     plain, columns, method = copy.copy(model), model.columns.with_options(changes), model.method
     columns.build(model.columns.width)
-    columns.judges, columns.constants = model.spec.judges, model.columns.constants
+    columns.constants = model.columns.constants
     vars(plain)["_modules"] = dict(model._modules)
     plain.spec, plain.columns = model.spec.replace(columns=columns.specs()), columns
     inputs = replace(method.input_spec, to_text=columns.to_text, has_text=True, has_vectors=False)

@@ -38,9 +38,10 @@ from graftlm.training.plan.profile import Profile
 from graftlm.training.plan.result import Plan
 from graftlm.training.plan.schedule import NEW_LR
 from graftlm.training.tokens import tokenize
+from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 # A model that is trained further keeps these parts of its Spec.
-INHERITED = ("few_inputs", "lm", "lm_revision", "lm_stamp", "lora_experts")
+INHERITED = ("few_inputs", "lm", "lm_revision", "lm_stamp")
 
 
 def make_plan(
@@ -156,7 +157,6 @@ def _lay_out(
         lm_bits=settings.lm_bits,
         dtype="float32" if (settings.dtype, settings.precision) == ("auto", "float32") else settings.dtype,
         lora_rank=settings.lora_rank,
-        lora_experts=True,
         method=settings.method,
         frame=template.frame,
         max_source_tokens=max_source_tokens,
@@ -166,7 +166,7 @@ def _lay_out(
         picture_size=size,
         recipe=dataset.recipe,
         constants=dataset.schema.constants,
-        judges=chosen_judges(columns.judges, settings.judging),
+        judges=chosen_judges(base.spec.judges if base else DEFAULT_JUDGES, settings.judging),
         **chosen,
     )
     if base:

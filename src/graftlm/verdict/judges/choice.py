@@ -12,46 +12,35 @@ from graftlm.core.pretrained import Reference, Unavailable, loading
 Role = Literal["english", "summaries", "multilingual", "pictures"]  # The first two read English facts, and prose.
 VARIABLES = dict.fromkeys(get_args(Role), "GRAFTLM_CHECKER") | {"pictures": "GRAFTLM_PICTURE_CHECKER"}
 NAME_FILE = "judge.txt"  # It says what a copy is a copy of.
-# Folders of format 6 record this judge of pictures, and get the default one.
-RETIRED = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 
 
 class Judges(Settings):
-    """Each is NAME@COMMIT, so that no upload to the Hub alters a verdict. Folders that record none have these."""
+    """Each is NAME@COMMIT, so that no upload to the Hub alters a verdict."""
 
     english: str = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0@8e7e5af5983a0ddb1a5b45a38b129ab69e2258e8"
     summaries: str = "MoritzLaurer/deberta-v3-large-zeroshot-v2.0@cf44676c28ba7312e5c5f8f8d2c22b3e0c9cdae2"
     multilingual: str = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli@8adb042d524ecd5c26d3e3ba0e3fbcf7e2d0864c"
     pictures: str = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
-    copies: str | None = None  # Where the model's folder has copies of them. Loading fills it in, and it is not saved.
+    copies: dict[Role, str] = {}  # Where the model's folder has copies. Loading fills it in, and it is not saved.
 
     def source(self, role: Role) -> str:
         """Returns the name or the folder to load. The environment may name another judge, or "none"."""
         role = self._at_hand(role)
-        return os.environ.get(VARIABLES[role]) or (copy.name if (copy := self._copy(role)) else self._recorded(role))
+        return os.environ.get(VARIABLES[role]) or self.copies.get(role) or getattr(self, role)
 
     def reference(self, role: Role) -> Reference | None:
         return None if (name := self.source(role)) == "none" else Reference.parse(name)
 
     def name(self, role: Role) -> str | None:
-        if not (reference := self.reference(role)):
-            return None
-        role = self._at_hand(role)
-        is_unnamed_copy = reference == self._copy(role) and not Path(reference.name, NAME_FILE).is_file()
-        return self._recorded(role) if is_unnamed_copy else name_of(reference)
+        """A copy that does not say what it is of is of the recorded judge."""
+        role, reference = self._at_hand(role), self.reference(role)
+        if reference and reference.name == self.copies.get(role) and not Path(reference.name, NAME_FILE).is_file():
+            return getattr(self, role)
+        return name_of(reference) if reference else None
 
     def _at_hand(self, role: Role) -> Role:
         """A folder with copies must work offline. If it has no judge of summaries, its English one reads them."""
-        return "english" if role == "summaries" and self._copy("english") and not self._copy(role) else role
-
-    def _recorded(self, role: Role) -> str:
-        return getattr(DEFAULT_JUDGES if getattr(self, role) == RETIRED else self, role)
-
-    def _copy(self, role: Role) -> Reference | None:
-        """The copies in folders of format 6 have no names, and their judge of pictures is the retired one."""
-        if not (self.copies and (copy := Path(self.copies, role)).is_dir()):
-            return None
-        return Reference(str(copy)) if role != "pictures" or (copy / NAME_FILE).is_file() else None
+        return "english" if role == "summaries" and "english" in self.copies and role not in self.copies else role
 
 
 DEFAULT_JUDGES = Judges()
