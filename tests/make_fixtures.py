@@ -103,6 +103,6 @@ def checkpoint():
 
 
 if __name__ == "__main__":
-    with mock.patch("graftlm.model.tower_cache.fast_dtype", lambda device: torch.float32):  # as on any processor
+    with mock.patch("graftlm.model.perception.fast_dtype", lambda device: torch.float32):  # as on any processor
         main()
     checkpoint()

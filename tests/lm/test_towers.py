@@ -40,7 +40,7 @@ def own_logprobs(folder, model, row, target):
 
 @pytest.fixture(autouse=True)
 def exact_towers(monkeypatch):
-    monkeypatch.setattr("graftlm.model.tower_cache.fast_dtype", lambda device: torch.float32)
+    monkeypatch.setattr("graftlm.model.perception.fast_dtype", lambda device: torch.float32)
 
 
 @pytest.mark.parametrize("family", SEEING)

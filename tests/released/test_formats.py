@@ -55,7 +55,7 @@ def assert_writes_what_it_did(model, folder):
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
 def test_a_stored_model_writes_what_it_did(folder, monkeypatch):
-    monkeypatch.setattr("graftlm.model.tower_cache.fast_dtype", lambda device: torch.float32)  # as on any processor
+    monkeypatch.setattr("graftlm.model.perception.fast_dtype", lambda device: torch.float32)  # as on any processor
     assert_writes_what_it_did(graftlm.load(folder, device="cpu"), folder)
 
 

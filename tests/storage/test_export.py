@@ -61,7 +61,7 @@ def test_a_model_that_is_more_than_a_prompt_is_refused(lm, tmp_path, settings, r
 
 def test_transformers_sees_the_same_picture(tiny_lm, tmp_path, monkeypatch):
     # A processor with bfloat16 would run the tower in that type.
-    monkeypatch.setattr("graftlm.model.tower_cache.fast_dtype", lambda device: torch.float32)
+    monkeypatch.setattr("graftlm.model.perception.fast_dtype", lambda device: torch.float32)
     rows = [{"photo": noise(seed, (32, 32)), "size": "small", "text": "an apple"} for seed in range(2)]
     model = train_briefly(rows, tiny_lm("idefics3"), input=["photo:image", "size:text"])
     model.export(tmp_path := tmp_path / "plain")

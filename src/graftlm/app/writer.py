@@ -10,8 +10,8 @@ from graftlm.core.cells import Inputs, Origin
 from graftlm.core.result import Assessment, FieldText, Result
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
-from graftlm.engine.rows import check_columns, under_rules
-from graftlm.model.parsing import Broken, field_texts, parse_rows, with_quoted
+from graftlm.engine.rows import under_rules
+from graftlm.model.parsing import Broken, check_columns, field_texts, parse_rows, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.tables.table import Table, Totals, match_column
 from graftlm.tables.values.numbers import mark_clue

@@ -170,8 +170,9 @@ def field_texts(
 ) -> tuple[list[dict[str, list[str]]], dict[int, Broken]]:
     """Returns the texts of each row's targets, and the first broken cell of each row that has one."""
     if Codec.of(fields).is_bare:  # A column of references may be spelled as lists, and is never skipped as broken.
-        name, column = fields[0].name, match_column((names or [fields[0].name])[0], table.columns)
-        return [{name: texts} for texts in target_texts(table, column, strip)] if column else [{}] * len(table.rows), {}
+        name = fields[0].name
+        if column := match_column(names[0] if names else name, table.columns):
+            return [{name: texts} for texts in target_texts(table, column, strip)], {}
     rows, broken = row_values(table, fields, strip, names), {}
     for index, values in enumerate(rows):
         for name, fault in reversed(values.items()):

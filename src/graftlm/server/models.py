@@ -105,7 +105,7 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
     for part in model.pretrained().values():
         part.share(shared.get)
     if model.perception:
-        model.perception.cached.cache.grows = False
+        model.perception.cache.grows = False
         getattr(model.perception.tower, "processor", None)  # This loads it while the folder is still there.
     schemas = {spec.name: encoder.json_schema() for spec, encoder in model.columns}
     runtime = Runtime(model, backend, judging=running.judging)

@@ -22,9 +22,9 @@ from graftlm.core.errors import (
     first_line,
 )
 from graftlm.core.messages import quiet, shorten
-from graftlm.engine.rows import changed_constants, check_columns, under_rules
+from graftlm.engine.rows import changed_constants, under_rules
 from graftlm.media.files import decode_uri, is_data_uri
-from graftlm.model.parsing import parse_rows
+from graftlm.model.parsing import check_columns, parse_rows
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.server.models import ServedModel
 from graftlm.tables.layouts.chat import chat_of

@@ -47,7 +47,7 @@ _DATES = [
 
 
 @dataclass(frozen=True)
-class Quantity:
+class Figure:
     value: float
     step: float = 1  # What its last digit counts.
     units: Units = frozenset()
@@ -56,7 +56,7 @@ class Quantity:
 @dataclass
 class Amount:
     span: Span  # With its sign and its unit.
-    readings: list[Quantity]
+    readings: list[Figure]
     parts: list[float] = field(default_factory=list)  # It may be several numbers, as "5, 300" may.
     is_spelled: bool = False
 
@@ -79,18 +79,18 @@ def _number(token: regex.Match[str], language: str) -> Amount | None:
     if token["hour"]:
         hour, half = int(token["hour"]), (token["half"] or "").lower()
         hours = [hour % 12 + 12 * (half == "p")] if half else [hour % 24, *([hour + 12] if hour <= 12 else [])]
-        readings = [Quantity(60 * (each % 24) + int(token["minute"] or 0), 0, CLOCK) for each in hours]
+        readings = [Figure(60 * (each % 24) + int(token["minute"] or 0), 0, CLOCK) for each in hours]
         return Amount(token.span(), readings, parts if half else [*parts, hour % 12 or 12])
     if token["vulgar"] or token["over"]:
         share = unicodedata.numeric(token["vulgar"]) if token["vulgar"] else int(token["over"]) / int(token["under"])
         score = [] if token["whole"] or token["vulgar"] else parts[:1]  # A rating of 4 may be written 4/5.
-        return Amount(token.span(), [Quantity(int(token["whole"] or 0) + share, 0.01)], score)
+        return Amount(token.span(), [Figure(int(token["whole"] or 0) + share, 0.01)], score)
     if not token["digits"]:
         return _spelled(token, language)
     digits = token["digits"].replace("٫", ".")
     whole, mark, last = regex.fullmatch(r"(.*?)(?:([.,]) ?(\d+))?", digits).groups("")  # type: ignore[union-attr]
     whole = regex.sub(r"\D", "", whole)
-    decimal, grouped = Quantity(float(f"0{whole}.{last}"), 10.0 ** -len(last)), Quantity(float(whole + last))
+    decimal, grouped = Figure(float(f"0{whole}.{last}"), 10.0 ** -len(last)), Figure(float(whole + last))
     if len(last) != 3 or not float(whole or 0):
         readings = [decimal]
     elif digits.count(mark) > 1 or (language == "en" and mark == ","):
@@ -118,14 +118,14 @@ def _in_digits(words: str, language: str) -> str:
 def _spelled(token: regex.Match[str], language: str) -> Amount | None:
     text, start = token.string, token.start()
     if language == "en" and token[0] in ("a", "an") and _name_at(text, token.end(), unit_names(language))[0]:
-        return Amount(token.span(), [Quantity(1)], is_spelled=True)
+        return Amount(token.span(), [Figure(1)], is_spelled=True)
     if not _in_digits(token[0], language):
         return None
     ends = regex.compile(r"(?:\p{L}+()[\p{Zs}-]{0,3}){1,9}").match(text, start)
     for end in reversed(ends.ends(1) if ends else []):
         if digits := _in_digits(" ".join(text[start:end].split()).replace(" - ", "-"), language):
             step = 10.0 ** -len(digits.partition(".")[2])
-            return Amount((start, end), [Quantity(float(digits), step)], is_spelled=True)
+            return Amount((start, end), [Figure(float(digits), step)], is_spelled=True)
     return None
 
 
@@ -151,7 +151,7 @@ def _add_units(amount: Amount, text: str, free: int, language: str) -> None:
     elif before and prefix:
         start = before.start("unit")
     if language == "en" and text.startswith(" and a half", end):
-        readings, end = [Quantity(each.value + 0.5, 0.1) for each in readings], end + len(" and a half")
+        readings, end = [Figure(each.value + 0.5, 0.1) for each in readings], end + len(" and a half")
     if language == "en" and text.endswith(("half a ", "half "), floor, start) and amount.is_spelled:
         readings = [replace(each, value=each.value / 2) for each in readings]
     (scale, after_scale), (name, after_name) = _name_at(text, end, scales), _name_at(text, end, names)
@@ -162,7 +162,7 @@ def _add_units(amount: Amount, text: str, free: int, language: str) -> None:
         plain = readings  # This may be a name, as 4K is.
     if scale and after_scale >= after_name:
         name, end = ("", after_scale) if prefix else _name_at(text, after_scale, names)
-        plain += [Quantity(r.value * scales[scale], r.step * scales[scale], names.get(name, prefix)) for r in readings]
+        plain += [Figure(r.value * scales[scale], r.step * scales[scale], names.get(name, prefix)) for r in readings]
     amount.span, amount.readings = (start, end), plain or readings
     if amount.readings[0].units and len(amount.parts) == 1:
         amount.parts = []
@@ -173,20 +173,20 @@ def _join(left: Amount, right: Amount, between: str) -> None:
     first, second = left.readings[0], right.readings[-1]
     if len(between) < 6 and _RANGE.fullmatch(between):
         if second.units == CLOCK and not first.units:  # 5 to 9 pm
-            left.readings += [Quantity((first.value % 12 + half) * 60, 0, CLOCK) for half in (0, 12)]
+            left.readings += [Figure((first.value % 12 + half) * 60, 0, CLOCK) for half in (0, 12)]
         elif first.value > 1000 and second.value < 100:  # 2017-18
-            right.readings.append(Quantity(first.value // 100 * 100 + second.value))
+            right.readings.append(Figure(first.value // 100 * 100 + second.value))
         elif not first.units and "and" not in between and "or" not in between:  # 80 x 40 cm
             left.readings = [replace(each, units=right.readings[0].units) for each in left.readings]
         if second.step >= 100:  # 2 to 3 million
             size = 1000 ** ((len(f"{second.step * 100:.0f}") - 1) // 3)
-            left.readings.append(Quantity(first.value * size, first.step * size, second.units))
+            left.readings.append(Figure(first.value * size, first.step * size, second.units))
     if between in ("", " ", " and ", ", "):
         if left.is_spelled and right.is_spelled and first.value in (19, 20):  # nineteen ninety-eight
-            both = [Quantity(first.value * 100 + second.value)]
+            both = [Figure(first.value * 100 + second.value)]
         else:  # 5 ft 11 in
             sizes = ((convert(first.value, a, b), b) for a in first.units for b in right.readings[0].units if a != b)
-            both = [Quantity(size + right.readings[0].value, 1, frozenset({unit})) for size, unit in sizes if size]
+            both = [Figure(size + right.readings[0].value, 1, frozenset({unit})) for size, unit in sizes if size]
         left.readings, right.readings = left.readings + both, right.readings + both
 
 

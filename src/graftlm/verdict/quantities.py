@@ -15,7 +15,7 @@ from graftlm.core import sentences
 from graftlm.core.result import Problem
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import Span, name_in_words, without_markup
-from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Quantity, amounts, dates, knows_number_words
+from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Figure, amounts, dates, knows_number_words
 from graftlm.verdict.units import Units, column_units, convert, fold, kind, scale_names, unit_names
 
 COUNTED = 12  # A bare whole number up to this may be a count of things that the evidence lists.
@@ -123,7 +123,7 @@ class Given:
                     self._add(part, source, [ANY, BARE])
         for amount in found:
             own_pools = [ANY] if amount.span[0] in in_dates and amount.readings[0].value < 32 else [ANY, TERMS, *pools]
-            for reading in (*amount.readings, *map(Quantity, amount.parts)):
+            for reading in (*amount.readings, *map(Figure, amount.parts)):
                 own, quote = reading.units or units, text[slice(*amount.span)]
                 source = Excerpt(column, f"{quote} {written}" if own and not reading.units else quote)
                 unsure = [] if reading.units or is_sure else [f"unless {kind(unit)}" for unit in own] or [BARE]
@@ -143,7 +143,7 @@ class Given:
         place = bisect_left(values, value - slack)
         return self.pools[pool][values[place]] if place < len(values) and values[place] <= value + slack else None
 
-    def gives(self, reading: Quantity, slack: float) -> bool:
+    def gives(self, reading: Figure, slack: float) -> bool:
         """Whether the evidence has the number in the same unit, in none, or in one that converts to it."""
         other_kinds = set(map(kind, self.units)) - set(map(kind, reading.units))
         pools = [BARE, *reading.units, *(f"unless {each}" for each in other_kinds)] if reading.units else [ANY]
@@ -190,7 +190,7 @@ def _derived(terms: list[float], percents: set[float]) -> Iterator[float]:
         if (percent := share * 100 if share < 1 else share) in percents and 0 < percent < 100:
             yield from (whole * part / 100 for part in (percent, 100 - percent, 100 + percent))
     for low, high in combinations(terms, 2) if len(terms) <= SUMMED else ():
-        if _is_year(Quantity(low)) and _is_year(Quantity(high)):
+        if _is_year(Figure(low)) and _is_year(Figure(high)):
             yield high - low - 1
         if 0 < high / 10 < low:
             yield from (high + low, high - low, 100 * (high - low) / high, 100 * (high - low) / low)
@@ -246,7 +246,7 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
     return Problem("unsupported", None, amount.span, f"No input gives {text[start:end]!r}.")
 
 
-def _slack(reading: Quantity, before: str, english: bool) -> float:
+def _slack(reading: Figure, before: str, english: bool) -> float:
     """Returns how far the evidence's number may be from this one."""
     size = abs(reading.value)
     if reading.units == CLOCK or _is_year(reading):  # No one rounds a time or a year.
@@ -272,5 +272,5 @@ def _nouns(text: str, amount: Amount, english: bool, has_source: bool) -> Iterat
         yield before[1].casefold()
 
 
-def _is_year(reading: Quantity) -> bool:
+def _is_year(reading: Figure) -> bool:
     return not reading.units and 1700 < reading.value < 2100
