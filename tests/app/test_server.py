@@ -13,7 +13,8 @@ from apps import App, opened
 
 from graftlm import GraftError
 from graftlm.app import jobs, server
-from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace, migrate_workspace
+from graftlm.app.workspace import DATABASE, FORMAT_VERSION, Workspace
+from graftlm.storage.migrations import migrate_workspace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from graftlm.core.errors import DataError, OutputError, ResourceError
+from graftlm.storage.migrations import migrate_workspace
 from graftlm.web.errors import HTTPError
 
 FORMAT_VERSION = 1
@@ -159,14 +160,3 @@ class Workspace:
             fault = f"{self.folder} has format version {version}, and this graftlm reads up to {FORMAT_VERSION}."
             raise DataError(fault, "Upgrade graftlm.")
         migrate_workspace(connection)
-
-
-def migrate_workspace(connection: sqlite3.Connection) -> None:
-    """A review that does not say what a pass means had a weaker check. Its passes are to be checked again."""
-    old = "SELECT id FROM reviews WHERE json_type(shape, '$.pass_means') IS NULL"
-    connection.executescript(f"""BEGIN;
-        UPDATE rows SET stale = 2 WHERE state = 2 AND review IN ({old});
-        UPDATE changes SET stale = 2 WHERE texts NOT NULL
-            AND by_action IN (SELECT id FROM actions WHERE review IN ({old}));
-        UPDATE reviews SET shape = json_set(shape, '$.pass_means', json('[]')) WHERE id IN ({old});
-        COMMIT;""")

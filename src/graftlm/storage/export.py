@@ -19,7 +19,7 @@ from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
 from graftlm.storage.folder import NEW_FOLDER, STAGING, is_leftover, locked, remove_unused, writing
 from graftlm.storage.judges import judge_files, needed_judges
-from graftlm.storage.prompt import PROMPT, Prompt, has_rules
+from graftlm.storage.prompt import PROMPT, Prompt
 from graftlm.storage.sharing import save_for_others
 
 # The stored settings of the search that no other engine has, each with the value at which it has no effect.
@@ -128,7 +128,7 @@ def _write_transformers(model: Graft, prompt: Prompt, folder: Path) -> tuple[str
     tokenizer.save_pretrained(folder)
     GenerationConfig(**_generation(model)).save_pretrained(folder)
     unheld = "Other engines do not hold a text to this model's rules, nor a target to its kind."
-    return f"Its {PROMPT} says how to spell a row.", [unheld] if has_rules(model) else []
+    return f"Its {PROMPT} says how to spell a row.", [unheld] if model.spec.is_constrained(model.spec.decoding) else []
 
 
 def _generation(model: Graft) -> dict[str, Any]:

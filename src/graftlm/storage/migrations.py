@@ -5,6 +5,7 @@ To change the format, raise `FORMAT_VERSION`, add a step to `MODEL_STEPS` or `RU
 """
 
 import json
+import sqlite3
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -29,16 +30,11 @@ def migrate(manifest: Json) -> None:
     """Takes the manifest of a model folder or of a checkpoint to today's format, step by step."""
     run = manifest.get("training", manifest).get("run")
     for version in range(manifest["format_version"] + 1, FORMAT_VERSION + 1):
-        if "model" in manifest and version in MODEL_STEPS:
-            MODEL_STEPS[version](manifest, manifest["model"])
-        if run and version in RUN_STEPS:
-            RUN_STEPS[version](run["settings"])
+        for step in MODEL_STEPS.get(version, ()) if "model" in manifest else ():
+            step(manifest, manifest["model"])
+        for run_step in RUN_STEPS.get(version, ()) if run else ():
+            run_step(run["settings"])
     manifest["format_version"] = FORMAT_VERSION
-
-
-def _add_lexicon(manifest: Json, spec: Json) -> None:
-    """Such a model must state every fact, unless its inputs only set the tone."""
-    spec["lexicon"] = {"must_state": [] if spec["few_inputs"] else None}
 
 
 def _add_recipe(manifest: Json, spec: Json) -> None:
@@ -47,9 +43,9 @@ def _add_recipe(manifest: Json, spec: Json) -> None:
     spec |= {"recipe": {"as_is": as_is, "layouts": {}}, "fields": []}
 
 
-def _add_digests(manifest: Json, spec: Json) -> None:
-    """Its LM is known only by a commit or by samples. It learned a shop's cells as they were typed."""
-    manifest["digests"], spec["judges"] = {}, {}
+def _add_judges(manifest: Json, spec: Json) -> None:
+    """It gets the default judges. It learned a shop's cells as they were typed."""
+    spec["judges"] = {}
     if "shop" in spec["recipe"]["layouts"]:
         spec["recipe"]["as_is"].append("escapes")
 
@@ -61,8 +57,11 @@ def _renew_judges(manifest: Json, spec: Json) -> None:
 
 
 def _make_every_target_a_field(manifest: Json, spec: Json) -> None:
-    """A lone text was no field, and its lexicon had a key of its own."""
-    lexicon = spec.pop("lexicon") or {"must_state": [] if spec["few_inputs"] else None}
+    """A lone text was no field, and its lexicon had a key of its own.
+
+    A model without a lexicon must state every fact, unless its inputs only set the tone.
+    """
+    lexicon = spec.pop("lexicon", None) or {"must_state": [] if spec["few_inputs"] else None}
     if not spec["fields"]:
         spec |= {"fields": [{"name": spec["target"], "kind": "text"}], "lexicons": {spec["target"]: lexicon}}
     for name in (field["name"] for field in spec["fields"] if field["kind"] == "text"):
@@ -70,9 +69,14 @@ def _make_every_target_a_field(manifest: Json, spec: Json) -> None:
     for each in spec["lexicons"].values():  # It also had sentences that go with some value, or have a slot for one.
         sentences = each.pop("formulas", {})
         each["standard"] = sorted(text for text, causes in sentences.items() if ["", ""] in causes and "<" not in text)
+
+
+def _settle_leftovers(manifest: Json, spec: Json) -> None:
+    """Without digests, which a calibration did not add either, its LM is known by a commit or by samples."""
+    manifest.setdefault("digests", {})
+    spec["task"] = None
     _drop_switches(spec)
     _drop_switches(manifest["training"].get("settings", {}))
-    _retire_judge_of_pictures(manifest, spec)
 
 
 def _retire_judge_of_pictures(manifest: Json, spec: Json) -> None:
@@ -89,21 +93,38 @@ def _drop_switches(settings: Json) -> None:
         settings.pop(name, None)
 
 
-# Each step leads to the format of its key.
-MODEL_STEPS: dict[int, Callable[[Json, Json], None]] = {
-    4: _add_lexicon,
-    5: _add_recipe,
-    6: _add_digests,
-    7: _renew_judges,
-    8: _make_every_target_a_field,
+def _recognise_no_more(settings: Json) -> None:
+    settings["as_is"] = settings.get("as_is", RECOGNISED_IN_5) + RECOGNISED_IN_6
+
+
+def _turn_newer_defaults_off(settings: Json) -> None:
+    """A run goes on as it began. Its record may be older than its folder, which a later release may have saved."""
+    newer = {"for_facts": False, "perceive": False, "lean": False, "as_is": RECOGNISED_IN_5 + RECOGNISED_IN_6}
+    settings |= {name: value for name, value in newer.items() if name not in settings}
+
+
+# The steps lead to the format of their key. These change a model's manifest, and the others a run's settings.
+MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
+    5: [_add_recipe],
+    6: [_add_judges],
+    7: [_renew_judges],
+    8: [_make_every_target_a_field, _retire_judge_of_pictures, _settle_leftovers],
 }
-# These change a run's settings, so that it goes on without the defaults that are newer than its start.
-RUN_STEPS: dict[int, Callable[[Json], None]] = {
-    4: lambda settings: settings.update(for_facts=False),
-    5: lambda settings: settings.update(perceive=False, as_is=RECOGNISED_IN_5),
-    6: lambda settings: settings.update(lean=False, as_is=settings["as_is"] + RECOGNISED_IN_6),
-    8: _drop_switches,
+RUN_STEPS: dict[int, list[Callable[[Json], None]]] = {
+    6: [_recognise_no_more],
+    8: [_turn_newer_defaults_off, _drop_switches],
 }
+
+
+def migrate_workspace(connection: sqlite3.Connection) -> None:
+    """A review that does not say what a pass means had a weaker check. Its passes are to be checked again."""
+    old = "SELECT id FROM reviews WHERE json_type(shape, '$.pass_means') IS NULL"
+    connection.executescript(f"""BEGIN;
+        UPDATE rows SET stale = 2 WHERE state = 2 AND review IN ({old});
+        UPDATE changes SET stale = 2 WHERE texts NOT NULL
+            AND by_action IN (SELECT id FROM actions WHERE review IN ({old}));
+        UPDATE reviews SET shape = json_set(shape, '$.pass_means', json('[]')) WHERE id IN ({old});
+        COMMIT;""")
 
 
 def migrated_stages(stages: list[Json]) -> list[Json]:

@@ -158,9 +158,7 @@ class SavedModel:
         if Path(lm.name).name == spec.lm_revision:  # This is a snapshot from the Hub's cache.
             return True
         if not (digest := Reference(spec.lm, spec.lm_revision).digest(with_config=False)):
-            fix = (
-                "Where it can be fetched, run `graftlm export DIR --out PATH --format graftlm`, and bring that folder."
-            )
+            fix = "Where it can be fetched, run `graftlm export DIR --out PATH --format graftlm`. Bring that folder."
             raise ModelError(f"{self.folder} has no digest of {spec.lm} to check another copy against.", fix)
         return lm.digest(with_config=False) == digest
 

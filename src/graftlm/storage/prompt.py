@@ -106,11 +106,6 @@ class Prompt:
         (folder / PROMPT).write_text(json.dumps(described, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def has_rules(model: Graft) -> bool:
-    """Whether its texts are held to a form: the user's rules, or the names and the kinds of a record's fields."""
-    return bool(model.spec.decoding.rules) or not model.spec.codec.is_bare
-
-
 def picture_text(model: Graft) -> str:
     """Returns the tokens that stand for one picture."""
     return model.template.tokenizer.decode(model.perception.tower.tokens(None), True) if model.perception else ""

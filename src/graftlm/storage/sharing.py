@@ -50,8 +50,8 @@ def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool,
     for key in PRIVATE_SETTINGS:
         record.get("settings", {}).pop(key, None)
     if not is_whole:
-        labels = {each["name"]: each["stats"].get("values", []) for each in spec["columns"]}
-        labels = {name: labels[name] for name in model.columns.labels}
+        columns = (column for column in spec["columns"] if column["name"] in model.columns.labels)
+        labels = {column["name"]: column["stats"]["values"] for column in columns}
         scrub = partial(_without_cells, model, labels, cache(partial(_is_common, model.template.tokenizer)))
         spec["lexicons"] = {target: scrub(lexicon) for target, lexicon in model.spec.lexicons.items()}
     (folder / MANIFEST).write_bytes(manifest_bytes(manifest))

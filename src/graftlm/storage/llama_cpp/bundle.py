@@ -14,7 +14,7 @@ from graftlm.storage.llama_cpp.file import Contents
 from graftlm.storage.llama_cpp.grammar import Grammar
 from graftlm.storage.llama_cpp.vision import projector_contents, projector_tensors
 from graftlm.storage.llama_cpp.vocabulary import vocabulary_keys
-from graftlm.storage.prompt import Prompt, has_rules
+from graftlm.storage.prompt import Prompt
 
 MODEL, PROJECTOR, GRAMMAR, SCHEMA = "model.gguf", "mmproj.gguf", "grammar.gbnf", "schema.json"
 # In llama.cpp, a message has a mark such as <__media__> for each picture.
@@ -86,7 +86,7 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
             "llama.cpp and Ollama scale and mark a picture in their own ways, so some texts will differ. Fewer do if "
             f"you {'pad' if tower.keeps_shape else 'stretch'} each picture to {tower.size[0]} by {tower.size[1]} first."
         )
-    if has_rules(model):
+    if model.spec.is_constrained(decoding):
         command += f" --grammar-file {GRAMMAR}"
         warnings += _write_rules(model, folder)
     if decoding.stop:
