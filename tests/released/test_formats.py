@@ -21,8 +21,10 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = sorted(path.parent for path in FIXTURES.glob("format-*/*/graftlm.json"))
 OLDEST = {folder.name: folder for folder in reversed(MODELS)}
 CHECKPOINTS = sorted(FIXTURES.glob("checkpoint-*"))
-# A model's oldest folder goes through every step of the migration. Its later ones differ little but in their manifests.
-QUICK = {*OLDEST.values(), *FIXTURES.glob("format-*/prefix-lora"), *FIXTURES.glob("format-*/fields")}
+# A model's oldest folder goes through every step of the migration, and its others differ little but in their manifests.
+QUICK = {OLDEST["psa"], *FIXTURES.glob("format-*/prefix-lora"), *FIXTURES.glob("format-*/fields")}
+SLOW = {*OLDEST.values(), *(folder for folder in MODELS if folder.name in ("psa", "tower", "video"))}
+SLOW |= {folder for folder in MODELS if folder.parent.name == f"format-{FORMAT_VERSION}"}
 
 
 def stored(version, name="psa"):
@@ -51,7 +53,7 @@ def assert_writes_what_it_did(model, folder):
 
 @pytest.mark.parametrize(
     "folder",
-    [pytest.param(folder, marks=() if folder in QUICK else pytest.mark.slow) for folder in MODELS],
+    [pytest.param(folder, marks=() if folder in QUICK else pytest.mark.slow) for folder in sorted(QUICK | SLOW)],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
 def test_a_stored_model_writes_what_it_did(folder, monkeypatch):
@@ -112,6 +114,16 @@ def test_a_run_gets_no_default_that_is_newer_than_its_start(version, expected):
     for run in (checkpoint["run"], read_manifest(FIXTURES / f"format-{version}" / "psa")["training"]["run"]):
         assert {key: run["settings"][key] for key in expected} == expected
         assert not {"whole_cue", "lora_experts"} & run["settings"].keys()
+
+
+@pytest.mark.parametrize("version", [5, 7])
+def test_a_folder_may_be_newer_than_its_run(version):
+    """A release that saves or calibrates an older model keeps its record, and a calibration adds no digests."""
+    manifest = stored(version) | {"training": stored(3)["training"]}
+    manifest.pop("digests", None)
+    migrate(manifest)
+    oldest = read_manifest(FIXTURES / "format-3" / "psa")
+    assert (manifest["training"], manifest["digests"]) == (oldest["training"], {})
 
 
 def test_synthetic_pairs_become_examples():

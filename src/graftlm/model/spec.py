@@ -28,7 +28,7 @@ class Spec(Settings):
     fields: list[Field] = pydantic.Field(min_length=1)  # The targets.
     lexicons: dict[str, Lexicon]  # Each field that is a text has one. That of the longest comes first.
     calibrations: dict[str, Calibration] = {}  # By field.
-    task: Task | None = None  # Models before format 8 have none.
+    task: Task | None  # With None, it is inferred when the model trains further.
     task_is_given: bool = False  # Whether the user set it. Only then does it decide the verdicts.
     columns: list[ColumnSpec]
     other_columns: list[str]  # The training table's other columns, which a new row may have without a warning.
