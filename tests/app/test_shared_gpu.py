@@ -29,6 +29,7 @@ def start_training(monkeypatch):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_the_worker_leaves_the_gpu_to_the_trainer_and_then_catches_up(things, sheet, tmp_path, start_training, kind):
     with stand_in(kind), opened(tmp_path / "workspace", sheet, things, device=kind) as app:

@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -10,6 +11,7 @@ from apps import NASTY, opened
 from media_samples import image_bytes, noise, sound_bytes, tone
 from PIL import Image
 
+import graftlm
 from graftlm.app import sheets, uploads
 from graftlm.app.wording import FIXES, worded
 from graftlm.core.errors import DataError, Remark
@@ -109,6 +111,25 @@ def test_errors_say_what_to_do_on_the_page_and_keep_the_upload(empty):
 def test_messages_get_the_pages_own_fix_and_lose_folders_and_flags(message, shown, tmp_path):
     folder = tmp_path / "a (b)"
     assert worded(message.format(folder) if type(message) is str else message, folder) == shown
+
+
+def test_the_library_has_each_code_that_the_page_words():
+    files = [path for path in Path(graftlm.__file__).parent.rglob("*.py") if path.name != "wording.py"]
+    source = "".join(path.read_text("utf-8") for path in files)
+    assert [code for code in FIXES if f'"{code}"' not in source] == []
+
+
+def test_the_pages_own_fixes_arrive_with_notes_findings_and_broken_rows(lm, tiny_encoder, tmp_path):
+    photos = [*(f"{n}.png" for n in range(6)), "https://127.0.0.1/a.png"]
+    lines = "".join(f"{photo},wörd {n % 2},a text {n}\n" for n, photo in enumerate(photos))
+    pictures = {f"{n}.png": image_bytes(noise(n, (4, 4))) for n in range(5)}
+    with opened(tmp_path / "workspace", lm=lm, kinds={"image": {"model": tiny_encoder("dinov2")}}) as app:
+        app.post(app.upload({"a.csv": f"photo,word,text\n{lines}".encode("cp1252"), **pictures}))
+        assert FIXES["encoding"] in app.state["sheets"][0]["notes"][0]
+        app.post("inspect", sheet=1, targets=["text"], inputs=["photo:image", "word"])
+        said = json.dumps(app.work()["jobs"]["inspect"])
+    assert FIXES["missing_file"] in said and FIXES["url"] in said
+    assert "--" not in said and str(tmp_path) not in said
 
 
 def test_a_sheet_that_lacks_an_input_is_named(app):

@@ -8,7 +8,7 @@ from threading import Event
 import pytest
 import torch
 from servers import BRIEF, ENDLESS, ODD, PHOTO, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
-from support import METHODS, MIXED, MIXED_INPUTS, VARIANTS, train
+from support import METHODS, MIXED, MIXED_INPUTS, train
 
 import graftlm
 from graftlm.engine.engine import RunningBatch
@@ -90,7 +90,7 @@ def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypat
 
 @pytest.mark.slow
 def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
-    names = [name for name in (*METHODS, *VARIANTS) if "tgt-ft" not in name] + ["psa", "context-attn"]
+    names = [*METHODS, "psa:copy", "context-attn:reference", "transformer:tgt-elmo", "psa", "context-attn"]
     folders, wanted, row = [tmp_path / str(index) for index in range(len(names))], [], MIXED[1] | {"text": ""}
     for name, folder in zip(names, folders, strict=True):
         whole = {"self_contained": folder in folders[-2:], "input": MIXED_INPUTS}

@@ -42,19 +42,15 @@ def worded(message: str | GraftError, workspace: Path) -> str:
     parts = [message]
     if isinstance(message, GraftError | Remark):
         parts = [message.fault, FIXES.get(message.code, message.fix)]
-    parts = [re.sub(r"(?:pass )?--(sheet|separator|encoding|header)\b", _control, str(part)) for part in parts]
     text = " ".join(filter(None, (_without_commands(str(part)) for part in parts)))
     folder = re.escape(str(workspace)) + r"(?P<upload>[/\\](sheets|downloads)[/\\][0-9a-f]{16})?(?P<inside>[/\\])?"
-    return re.sub(
-        folder, lambda found: "" if found["inside"] else f"the {'upload' if found['upload'] else 'workspace'}", text
-    )
+    return re.sub(folder, _name_of_folder, text)
 
 
-def _control(flag: re.Match[str]) -> str:
-    """Names the page's control in a message that has no code."""
-    labels = {"sheet": "Tab", "separator": "Separator", "encoding": "Encoding", "header": "Column names"}
-    verb = "set " if flag[0].startswith("pass") else ""
-    return f"{verb}“{labels[flag[1]]}” under Reading options"
+def _name_of_folder(found: re.Match[str]) -> str:
+    if found["inside"]:
+        return ""
+    return "the upload" if found["upload"] else "the workspace"
 
 
 def _without_commands(text: str) -> str:

@@ -16,7 +16,7 @@ from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import note, progress
 from graftlm.core.result import Assessment, note_pass_means
 from graftlm.engine.table_job import verdict_columns
-from graftlm.evaluation.pages.render import render, shown_inputs, write_page
+from graftlm.evaluation.pages.render import shown_inputs, write_page
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import check_columns, parse_rows, report_broken, with_quoted
@@ -31,6 +31,7 @@ from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table, match_column
 from graftlm.training.lexicons import named_fields
 from graftlm.verdict.evidence import Evidence
+from graftlm.web.pages import render
 
 
 def open_texts(data: Any, assessor: Assessor | None, settings: TrainSettings, *labels: str) -> Table:

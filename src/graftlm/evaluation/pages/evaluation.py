@@ -21,12 +21,13 @@ from graftlm.evaluation.evaluate import losses
 from graftlm.evaluation.faithfulness import is_unchecked
 from graftlm.evaluation.fields import record_of
 from graftlm.evaluation.metrics import Chrf
-from graftlm.evaluation.pages.render import line_chart, render, shown_inputs
+from graftlm.evaluation.pages.render import line_chart, shown_inputs
 from graftlm.evaluation.pages.verdict import judge
 from graftlm.evaluation.report import Report
 from graftlm.model.graft import Graft
 from graftlm.search.interface import Targets
 from graftlm.tables.examples import Example
+from graftlm.web.pages import render
 
 MAX_EXAMPLES, MAX_REFERENCES, MAX_WORDS, MAX_SOURCE_WORDS = 5, 3, 40, 150
 MAX_WITH_MEDIA = 200  # Later rows that failed are listed without their pictures and sounds.

@@ -13,7 +13,6 @@ from graftlm.core.messages import note
 from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
 from graftlm.tables.io.writers import check_place, replace_file
-from graftlm.web.pages import render as render
 
 COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
 
