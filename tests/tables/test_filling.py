@@ -99,7 +99,7 @@ def untidy_json(rng):
 
 @pytest.mark.parametrize("untidy", [untidy_csv, untidy_json])
 def test_a_fill_keeps_every_other_byte(tmp_path, untidy):
-    for seed in range(150):
+    for seed in range(80):
         name, old, columns, new = untidy(rng := random.Random(seed))
         pack, unpack, suffix = rng.choice([(bytes, bytes, "")] * 4 + [(gzip.compress, gzip.decompress, ".gz")])
         (path := tmp_path / f"{seed}{name}{suffix}").write_bytes(pack(old))

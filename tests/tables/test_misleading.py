@@ -54,6 +54,13 @@ def test_an_input_that_an_answer_is_found_in_stays():
     assert "article" in alone.inputs and "for want of a better one" in alone.doubts[0]
 
 
+def test_a_duplicate_or_a_constant_is_the_last_to_stay_for_want_of_an_input():
+    hashes = [hashlib.sha1(bytes(n % 2)).hexdigest() for n in range(len(ROWS))]
+    rows = [{"a": cell, "b": cell, "c": "en", "text": row["text"]} for cell, row in zip(hashes, ROWS, strict=True)]
+    schema = dataset(rows, as_is="ids").schema
+    assert (list(schema.inputs), list(schema.left_out)) == (["a"], ["b", "c"])
+
+
 def test_a_large_table_shows_a_column_that_is_constant_but_for_one_row(tmp_path):
     rows = [{"n": n % 7, "note": "the same long note in nearly every row", "text": f"t{n}"} for n in range(300)]
     rows[250]["note"] = "another long note in just one of the rows"

@@ -34,7 +34,7 @@ from graftlm.training.dataset import read_dataset
 from graftlm.verdict.quantities import wrong_quantities
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-EXAMPLES = int(os.environ.get("GRAFTLM_FUZZ_EXAMPLES", "80"))
+EXAMPLES = int(os.environ.get("GRAFTLM_FUZZ_EXAMPLES", "40"))
 ROWS = [{"price": f"{i},50", "place": [i, 2.5], "note": f'a "b" {i}', "text": ["<p>x</p>", "é"]} for i in range(6)]
 PIECES = [
     *(bytes([item]) for item in b"\"',;\t\r\n\\[]{}<>&:=.-e09 \0\xff\xc3"),

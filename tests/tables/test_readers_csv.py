@@ -103,6 +103,7 @@ def test_long_cell_leaves_the_global_limit_alone(read):
 
 def test_a_stray_zero_byte_is_not_utf16(read):
     assert read("first,second,new\n\0,,x\n").cells("first") == ["\0"]
+    assert read("first,second,new\n" + "\0a" * 9 + ",,x\n").cells("first") == ["\0a" * 9]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -195,6 +196,22 @@ def test_options_overrule_guesses(read):
 def test_errors_name_file_and_cause(read, content, message):
     with pytest.raises(GraftError, match=rf"t\.csv.*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "code"),
+    [
+        ("a,b\n1,2,3\n", {}, "separator"),
+        (CLEAN, {"separator": "::"}, "separator"),
+        (CLEAN, {"encoding": "nope"}, "encoding"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "encoding"),
+        ("1,1\n2,3\n", {}, "header"),
+    ],
+)
+def test_an_error_about_an_option_has_its_code_and_names_its_flag_only_in_the_fix(read, content, options, code):
+    with pytest.raises(GraftError) as raised:
+        read(content, **options)
+    assert raised.value.code == code and f"--{code}" in raised.value.fix and "--" not in raised.value.fault
 
 
 def test_missing_file_suggests_a_neighbour(read, tmp_path):

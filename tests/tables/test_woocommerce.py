@@ -5,7 +5,7 @@ import html
 import pytest
 from exports import NAMES, pairs
 
-from graftlm.tables.io.formats.csv_writer import _FORMULA
+from graftlm.tables.io.formats.csv import _FORMULA
 from graftlm.tables.layouts.shop import Shop
 
 ROWS = [

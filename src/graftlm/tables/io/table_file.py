@@ -32,8 +32,8 @@ COMPRESSIONS: dict[str, tuple[str, bytes, dict]] = {
 }
 # The names that chardet gives to text which needs no guess, since it is valid UTF-8 or has a byte-order mark.
 _CERTAIN = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"]
-_GUESSES = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *(f"cp{number}" for number in range(1250, 1258))]
-_GUESSES += ["cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
+_CODE_PAGES = [*(f"cp{number}" for number in range(1250, 1258)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs"]
+_GUESSES = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *_CODE_PAGES]
 # chardet weighs all pairs of bytes alike, so in a whole table the ASCII would outvote the few other cells.
 FIRST_CELLS, MORE_CELLS = 4, 8
 # A few accents or signs fit many code pages about as well, and the Western one is by far the commonest.
@@ -264,7 +264,9 @@ def _detect_encoding(source: TableFile) -> str:
         start += next(dropwhile(bytes.isascii, blocks), b"") if start.isascii() else b""
     cells = re.split(rb'[\r\n\t,;"]', start)
     more = [cell for cell in cells[FIRST_CELLS:] if not cell.isascii()][:MORE_CELLS]
-    sample, candidates = b" ".join(cells[:FIRST_CELLS] + more), _CERTAIN + _GUESSES
+    sample = b" ".join(cells[:FIRST_CELLS] + more)
+    # A first line of plain ASCII rules out two or four bytes to a character, whatever zero bytes follow it.
+    candidates = _CERTAIN + (_CODE_PAGES if re.match(rb"[ -~\t]{8,}\r?\n", start) else _GUESSES)
     guesses = chardet.detect_all(sample, True, include_encodings=candidates, compat_names=False, no_match_encoding=None)
     best = max(guesses, key=lambda guess: guess["confidence"] * _PRIOR.get(guess["encoding"] or "", 1))
     return best["encoding"] if best["encoding"] and best["confidence"] >= MIN_CONFIDENCE else "utf-8"

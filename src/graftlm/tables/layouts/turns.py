@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graftlm.core.cells import is_empty, to_text, too_deep
 from graftlm.core.messages import shorten
 from graftlm.tables.layouts.ratings import marks_turn_bad
@@ -113,6 +115,8 @@ def messages_in(cell: Any) -> list[Any]:
     """A cell may hold a lone message, if that has nothing but a role and its content."""
     if isinstance(cell, Mapping):
         return [cell] if _filled(cell).keys() <= {"role", "from", "content", "value", "parts"} else []
+    if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf":  # It may hold millions of numbers.
+        return []
     return list(cell) if isinstance(cell := spelled(cell), list | tuple) else []
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import regex
 
-from graftlm.core.cells import Formatted, to_text
+from graftlm.core.cells import Formatted, is_empty, to_text
 from graftlm.core.errors import DataError, SettingError, choices
-from graftlm.tables.schema.blanks import blank_meaning
 from graftlm.tables.schema.fields import Field, structured
 from graftlm.tables.schema.kinds import infer_kind
 from graftlm.tables.table import Table, match_column
@@ -21,6 +21,10 @@ UNSEEN = 0.1  # The share of values that occur once estimates how often a new ro
 MAX_KEYS, MAX_TAGS = 50, 100  # With more, an object may have any keys, and a string inside it any value.
 _SENTENCE = regex.compile(r"[\p{Sentence_Terminal}\n>]\W*$|\n")
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+FEWEST, JUDGED_ROWS, JUDGED_CHARACTERS = 6, 2000, 2000
+FORESEEN = 0.75  # The area under the ROC curve from which the inputs count as telling the blank cells apart.
+_NOTHING = re.compile(r"(?i)none|nothing|n/?a|-|\[\]|\{\}")
+_READABLE = ("text", "label", "number", "date")
 
 
 def learn_fields(
@@ -45,7 +49,7 @@ def learn_fields(
             meaning, why, fix = stated.get(name, "empty" if old and old.blank == "empty" else None), "as given", ""
             if meaning is None:
                 others = [other for other in kinds if other != name]
-                meaning, why = blank_meaning(table, name, kind, blank, inputs, others)
+                meaning, why = _blank_meaning(table, name, kind, blank, inputs, others)
                 fix = f"; --blank {name}={'unknown' if meaning == 'empty' else 'empty'} changes that"
             field = field.replace(blank=meaning)
             effect = "are learned as empty" if meaning == "empty" else "count as not known, and are not learned"
@@ -154,3 +158,50 @@ def _widened(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     if shape.pop("enum", None) and "enum" in old and "enum" in new:
         shape["enum"] = sorted({*old["enum"], *new["enum"]})
     return shape or dict(old or new)
+
+
+def _blank_meaning(
+    table: Table, name: str, kind: str, blank: Sequence[bool], inputs: Mapping[str, str], targets: Sequence[str]
+) -> tuple[str, str]:
+    """Returns "empty" or "unknown", and why. `inputs` have their kinds, and `targets` are the other ones.
+
+    A cell is empty for a reason, which the row's inputs give. One that nobody got round to has no reason there.
+    """
+    # A row with no target at all is skipped, and says nothing of this one.
+    rows = [
+        (row, is_blank)
+        for row, is_blank in zip(table.rows, blank, strict=True)
+        if not is_blank or not all(is_empty(row.get(other)) for other in targets)
+    ]
+    blanks = np.array([is_blank for _, is_blank in rows])
+    if not blanks.any():
+        return "unknown", "their rows have no target at all"
+    cells = (row.get(name) for row, is_blank in rows if not is_blank)
+    if (word := next((cell for cell in cells if _NOTHING.fullmatch(str(cell).strip())), None)) is not None:
+        return "unknown", f"other cells say {word!r} for none"
+    readable = list(table.present(column for column in inputs if inputs[column] in _READABLE))
+    some = slice(None, None, 1 + len(rows) // JUDGED_ROWS)
+    can_judge = min(blanks[some].sum(), (~blanks[some]).sum()) >= FEWEST
+    if can_judge and readable and _foreseen([row for row, _ in rows[some]], readable, blanks[some]):
+        return "empty", "the inputs tell which they are"
+    if can_judge and np.count_nonzero(np.diff(blanks)) <= 2:
+        return "unknown", "they are all in one part of the table"
+    if can_judge and len(readable) == len(inputs):
+        return "unknown", "the inputs do not tell which they are"
+    return ("unknown", "as is usual for a text") if kind == "text" else ("empty", f"as is usual for the kind {kind}")
+
+
+def _foreseen(rows: Sequence[Mapping[str, object]], columns: Sequence[str], blanks: np.ndarray) -> bool:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import StratifiedKFold, cross_val_score
+
+    def terms(row: Mapping[str, object]) -> list[str]:
+        cells = {name: "" if is_empty(row.get(name)) else str(row[name])[:JUDGED_CHARACTERS] for name in columns}
+        return [f"{name} {word}" for name, cell in cells.items() for word in re.findall(r"\w+|^$", cell.lower())] + [""]
+
+    features = TfidfVectorizer(analyzer=terms, binary=True).fit_transform(rows)
+    folds, model = StratifiedKFold(3, shuffle=True, random_state=0), LogisticRegression(C=10, solver="liblinear")
+    # Among a few cells, a high score may be luck.
+    luck = 0.5 + 0.8 / np.sqrt(min(blanks.sum(), (~blanks).sum()))
+    return bool(cross_val_score(model, features, blanks, cv=folds, scoring="roc_auc").mean() >= max(FORESEEN, luck))

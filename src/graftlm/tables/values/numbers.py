@@ -178,13 +178,10 @@ def readings_of(cell: Any) -> dict[str, str]:
     """Returns the number that the cell is under each decimal mark that fits it."""
     if not isinstance(cell, str):
         return {}
-    text = cell.strip().translate(_PLAIN)
-    return {mark: number for mark, convention in _CONVENTIONS.items() if (number := _read(text, convention))}
-
-
-def _read(text: str, convention: re.Pattern[str]) -> str | None:
-    if (match := convention.fullmatch(text)) is None:
-        return None
-    whole = match["whole"] if match["whole"].isdecimal() else re.sub(r"\D", "", match["whole"])
-    fraction = f".{match['fraction']}" if match["fraction"] else ""
-    return f"{match['sign']}{whole}{fraction}{match['exponent'] or ''}"
+    text, readings = cell.strip().translate(_PLAIN), {}
+    for mark, convention in _CONVENTIONS.items():
+        if match := convention.fullmatch(text):
+            whole = match["whole"] if match["whole"].isdecimal() else re.sub(r"\D", "", match["whole"])
+            fraction = f".{match['fraction']}" if match["fraction"] else ""
+            readings[mark] = f"{match['sign']}{whole}{fraction}{match['exponent'] or ''}"
+    return readings

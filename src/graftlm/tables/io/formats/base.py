@@ -1,5 +1,6 @@
 """The contract of a file format: what it registers, and the rows and cells that its writer is given."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -88,6 +89,11 @@ FORMATS: dict[str, Format] = {}
 
 def register(format: Format) -> None:
     FORMATS[format.name] = format
+
+
+def starts_with(pattern: bytes) -> Callable[[TableFile], bool]:
+    """Returns the `sniff` of a format whose first bytes give it away."""
+    return lambda source: bool(re.match(pattern, source.start, re.DOTALL))
 
 
 def named_format(path: Path) -> Format | None:

@@ -1,25 +1,49 @@
-"""JSON and JSON Lines. Numbers keep their digits, and each row knows its line."""
+"""JSON and JSON Lines. Numbers keep their digits, and a file that is filled keeps all its other bytes."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice, zip_longest
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from graftlm.core.cells import MAX_DEPTH, too_deep
 from graftlm.core.errors import DataError, first_line
 from graftlm.core.messages import shorten
-from graftlm.tables.io.formats.base import Format, register
+from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register
 from graftlm.tables.io.formats.coco import coco_rows, is_coco, set_coco_cell
-from graftlm.tables.io.formats.json_writer import JsonFile, SetCell, Value, write
+from graftlm.tables.io.splicing import Splice, write_spliced
 from graftlm.tables.io.splits import choose_split, other_splits, split_of
-from graftlm.tables.io.table_file import ReadRequest, TableFile
-from graftlm.tables.table import NumberedRow, Table, check_distinct, fold, key_of
-from graftlm.tables.values.plain import typed_float
+from graftlm.tables.io.table_file import ReadRequest, TableFile, Text
+from graftlm.tables.table import NumberedRow, Table, TableRow, check_distinct, fold, key_of
+from graftlm.tables.values.plain import as_json, typed_float
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
+SetCell = Callable[[int, str, Any], None]  # It takes a row's index, a column and the new cell.
+_DECODER = json.JSONDecoder()
+_GAP = re.compile(r"[\s,:]*")
+
+
+class Value(NamedTuple):
+    """A value of the file that is a row, or that holds all rows."""
+
+    line: int
+    value: Any
+    start: int  # Its offset in the file's text.
+    typed: str
+
+
+@dataclass
+class JsonFile:
+    """How the file was read."""
+
+    text: Text
+    values: Callable[[], Iterator[Value]]
+    is_lines: bool = False
+    # If one value holds all rows: from that value to a function that changes it.
+    setter: Callable[[Any], SetCell] | None = None
 
 
 def sniff(source: TableFile) -> bool:
@@ -235,6 +259,77 @@ class _Scanner:
 
     def _error(self, fault: str, fix: str) -> DataError:
         return DataError(f"{self.name}, line {self.line}: {fault}", fix)
+
+
+def write(output: OutputTable, file: IO[bytes], as_lines: bool = False) -> None:
+    if isinstance(layout := output.table.layout, JsonFile) and (output.in_place or layout.is_lines == as_lines):
+        edits = (splice for each in _changed_values(output, layout) for splice in _differences(each, 0, each.value))
+        write_spliced(layout.text, (e._replace(text=_escaped(e.text, layout.text.codec)) for e in edits), file)
+        return
+    before, between, after = ("", "\n", "\n") if as_lines else ("[\n  ", ",\n  ", "\n]\n")
+    for index, row in enumerate(output):
+        fields = ", ".join(f"{as_json(column)}: {row.convert(column, as_json)}" for column in row.cells)
+        file.write(_escaped(f"{between if index else before}{{{fields}}}", "utf-8").encode())
+    file.write(after.encode())
+
+
+def _changed_values(output: OutputTable, layout: JsonFile) -> Iterator[Value]:
+    """Yields the values that change, each with its text as it still is."""
+
+    def new_cells(row: OutputRow) -> TableRow:
+        columns = [column for column in output.new_columns if column in row.new or column in output.added]
+        return {column: row.cells[column] for column in columns if row.convert(column, as_json)}
+
+    if layout.setter:
+        set_cell = layout.setter((whole := next(layout.values())).value)
+        for index, row in enumerate(output):
+            for column, cell in new_cells(row).items():
+                set_cell(index, column, cell)
+        yield whole
+        return
+    rows = iter(output)
+    for each in layout.values():
+        row = next(row for row in rows if row.line == each.line)  # A blank line has no value.
+        if (cells := new_cells(row)) and isinstance(each.value, dict):
+            yield each._replace(value=each.value | {key_of(each.value, name): cell for name, cell in cells.items()})
+        elif cells:  # It is a list, whose cells the user has named.
+            yield each._replace(value=[row.cells[column] for column in output.columns])
+
+
+def _differences(within: Value, at: int, new: Any) -> Iterator[Splice]:
+    """Yields the least changes that turn the value at `at` in the typed text into `new`."""
+    typed, offset = within.typed, within.start
+    old, end = _DECODER.raw_decode(typed, at)
+    if old is new or (type(old) is bool) == (type(new) is bool) and old == new:  # noqa: RUF021
+        return
+    is_object = isinstance(old, dict) and isinstance(new, dict) and old.keys() <= new.keys()
+    if not (old and (is_object or (isinstance(old, list) and isinstance(new, list) and len(old) <= len(new)))):
+        yield Splice(offset + at, offset + end, as_json(new))
+        return
+    end, colon = at + 1, ""
+    for key in old if is_object else range(len(old)):
+        start = end + len(comma := _gap(typed, end))
+        if is_object:
+            start = _DECODER.raw_decode(typed, start)[1]
+            start += len(colon := _gap(typed, start))
+        yield from _differences(within, start, new[key])
+        end = _DECODER.raw_decode(typed, start)[1]
+    # What is added is spaced as the last member is.
+    if "," not in comma:
+        comma = "," + (comma or ("" if colon == ":" else " "))
+    keys = [key for key in new if key not in old] if is_object else range(len(old), len(new))
+    if more := "".join(f"{comma}{as_json(key) + colon if is_object else ''}{as_json(new[key])}" for key in keys):
+        yield Splice(offset + end, offset + end, more)
+
+
+def _gap(typed: str, at: int) -> str:
+    return found[0] if (found := _GAP.match(typed, at)) else ""
+
+
+def _escaped(text: str, codec: str) -> str:
+    """Escapes half of a surrogate pair, and in a code page all that is not ASCII."""
+    pattern = "[\ud800-\udfff]+" if codec.startswith("utf") else r"[^\0-\x7f]+"
+    return re.sub(pattern, lambda found: json.dumps(found[0])[1:-1], text)
 
 
 register(Format("JSON", (".json",), read, write, sniff))

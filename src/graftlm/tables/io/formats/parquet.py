@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from graftlm.core.errors import DataError, reworded
 from graftlm.core.messages import warn
-from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register
+from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register, starts_with
 from graftlm.tables.io.table_file import TableFile, check_unpacked
 from graftlm.tables.table import CHUNK_BYTES, NumberedRow, Table, TableRow
 from graftlm.tables.values.plain import as_text, plain
@@ -181,13 +181,5 @@ def _replace(arrow: pa.Table, position: int, array: pa.Array) -> pa.Table:
     return arrow.set_column(position, field.name, array).replace_schema_metadata(metadata)
 
 
-def _is_arrow(source: TableFile) -> bool:
-    return source.start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff"))
-
-
-def _is_parquet(source: TableFile) -> bool:
-    return source.start.startswith(b"PAR1") and b"\0" in source.start
-
-
-register(Format("Parquet", (".parquet",), read_parquet, write, _is_parquet, binary=True))
-register(Format("Arrow", (".arrow", ".feather"), read_arrow, sniff=_is_arrow, binary=True))
+register(Format("Parquet", (".parquet",), read_parquet, write, starts_with(rb"PAR1.*?\0"), binary=True))
+register(Format("Arrow", (".arrow", ".feather"), read_arrow, sniff=starts_with(rb"ARROW1\0\0|\xff{4}"), binary=True))

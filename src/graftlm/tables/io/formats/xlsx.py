@@ -17,7 +17,7 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from graftlm.core.cells import is_empty
 from graftlm.core.errors import DataError, SettingError, choices, reworded
-from graftlm.tables.io.formats.base import Format, register, supported
+from graftlm.tables.io.formats.base import Format, register, starts_with, supported
 from graftlm.tables.io.formats.xlsx_writer import WORKBOOK, XlsxFile, check, write
 from graftlm.tables.io.grid import Header, Record, choose_header, count_expected, find_columns, find_header, grid_rows
 from graftlm.tables.io.table_file import TableFile, check_unpacked, empty_file
@@ -40,10 +40,6 @@ class _Sheet:
     unstored: str = ""  # The first formula that has no result.
     errors: list[tuple[int, str]] = field(default_factory=list)  # Each failed formula's line and description.
     formatted: str = ""  # The first cell that its format changes.
-
-
-def sniff(source: TableFile) -> bool:
-    return source.start.startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
 def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
@@ -220,4 +216,5 @@ def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> No
         table.add_note(f"{spanning} merged cell(s) were repeated in each row that they span.")
 
 
-register(Format("xlsx", (".xlsx",), read, write, sniff, binary=True, streams=False, check=check))
+_IS_ZIP = starts_with(rb"PK\x03\x04|PK\x05\x06")
+register(Format("xlsx", (".xlsx",), read, write, _IS_ZIP, binary=True, streams=False, check=check))

@@ -2,23 +2,26 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from graftlm.core.errors import DataError, reworded
+from graftlm.core.errors import DataError, SettingError, reworded
+from graftlm.media.kinds import kind_by_extension
 from graftlm.tables.io.formats.base import named_format, supported
+from graftlm.tables.io.formats.csv import MAX_LINE
 from graftlm.tables.io.sources.base import RowSource, files_below, natural_order
 from graftlm.tables.io.sources.file import file_source, shards_source
-from graftlm.tables.io.sources.pairs import COLUMNS, find_pairs, pairs_source
 from graftlm.tables.io.sources.parallel import are_parallel, parallel_source, side_of
 from graftlm.tables.io.splits import by_split, choose_split
-from graftlm.tables.io.table_file import ReadRequest
-from graftlm.tables.table import match_column, most
+from graftlm.tables.io.table_file import ReadRequest, TableFile
+from graftlm.tables.table import NumberedRow, Table, match_column, most
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 SAVED_SPLITS = "dataset_dict.json"
 DEPTH, MAX_ENTRIES = 4, 2_000_000
 _NO_DATA = re.compile(r"(.*/)?(dataset_infos?|dataset_dict|state|config|graftlm|_.*|~\$.*)\.\w+")
+TEXT_SUFFIXES = ("txt", "caption", "lab")
+PAIR_COLUMNS = ["file_name", "text"]
 
 
 def folder_source(folder: Path, request: ReadRequest) -> RowSource:
@@ -32,13 +35,13 @@ def folder_source(folder: Path, request: ReadRequest) -> RowSource:
         chosen = choose_split(str(folder), saved := _saved_names(folder / SAVED_SPLITS, "splits"), request)
         return _saved_source(folder / chosen, request).as_split(str(folder), chosen, saved)
     names = list(files_below(folder, DEPTH, MAX_ENTRIES))
-    pairs = find_pairs(names)
+    pairs = _find_pairs(names)
     described = {f"{name.rpartition('.')[0]}.json" for name, text in pairs.items() if text}  # As by img2dataset.
     tables = table_files([name for name in names if name not in described])
     has_own_table = any("/" not in name and named_format(Path(name)) for name in tables)
     tables = [] if most(pairs.values()) and not has_own_table else tables
     # Pictures or sounds without texts will do for a model that is to write them.
-    wants_files = request.reading.header or request.headers or match_column(COLUMNS[0], request.expect)
+    wants_files = request.reading.header or request.headers or match_column(PAIR_COLUMNS[0], request.expect)
     if not tables and not any(pairs.values()) and not (pairs and wants_files):
         raise DataError(
             f"{folder} is a folder without metadata.csv or another table, and without pictures or sounds with a .txt "
@@ -48,7 +51,7 @@ def folder_source(folder: Path, request: ReadRequest) -> RowSource:
     splits = by_split(tables) if tables else _by_first_folder(names)
     chosen = choose_split(str(folder), splits, request) if splits else ""
     if not tables:
-        return pairs_source(folder, splits.get(chosen, names), request).as_split(str(folder), chosen, splits)
+        return _pairs_source(folder, splits.get(chosen, names), request).as_split(str(folder), chosen, splits)
     check_one_table(str(folder), files := sorted(splits.get(chosen, tables), key=natural_order))
     source = files_source([folder / name for name in files], request, str(folder))
     if splits and (others := sorted(set(tables).difference(*splits.values()))):
@@ -89,7 +92,7 @@ def check_one_table(name: str, files: Sequence[str]) -> None:
 
 def _by_first_folder(names: Sequence[str]) -> dict[str, list[str]]:
     """A picture's own name says nothing of a split, and neither does a folder "train" beside a folder "car"."""
-    tops = by_split(sorted({name.partition("/")[0] for name in find_pairs(names) if "/" in name}))
+    tops = by_split(sorted({name.partition("/")[0] for name in _find_pairs(names) if "/" in name}))
     splits = {split: [name for name in names if name.partition("/")[0] in some] for split, some in tops.items()}
     return splits if len(splits) > 1 else {}
 
@@ -106,3 +109,39 @@ def _saved_names(path: Path, key: str) -> list[str]:
         if not (items := json.loads(path.read_bytes())[key]):
             raise ValueError("it lists nothing")
         return [Path(item if isinstance(item, str) else item["filename"]).name for item in items]
+
+
+def _find_pairs(names: Sequence[str]) -> dict[str, str | None]:
+    """Returns each picture or sound with the name of its text, if it has one."""
+    texts = {name.lower(): name for name in names if name.rpartition(".")[2].lower() in TEXT_SUFFIXES}
+    pairs = {}
+    for name in names:
+        if kind_by_extension(name) in ("image", "audio", "video"):
+            stems = name.rpartition(".")[0], name
+            beside = (f"{stem}.{suffix}".lower() for stem in stems for suffix in TEXT_SUFFIXES)
+            pairs[name] = next((texts[text] for text in beside if text in texts), None)
+    if not any(pairs.values()):  # The texts may have a folder of their own, if no two have the same name.
+        by_stem = {PurePosixPath(name).stem: name for name in texts.values()}
+        if len(by_stem) == len(texts):
+            return {name: by_stem.get(PurePosixPath(name).stem) for name in pairs}
+    return pairs
+
+
+def _pairs_source(folder: Path, names: Sequence[str], request: ReadRequest) -> RowSource:
+    """Reads pictures or sounds, each with its text in a file of the same name."""
+    pairs, columns = _find_pairs(names), request.reading.header or (request.headers or [PAIR_COLUMNS])[0]
+    if len(columns) > 2:
+        fault = f"The rows of {folder} have two columns, a file and its text."
+        raise SettingError(fault, "Give --header two names.", "header")
+
+    def read(table: Table) -> Iterator[NumberedRow]:
+        for name, beside in pairs.items():
+            text = TableFile(folder / beside, request).text if beside else None
+            table.notes += text.notes if text and len(table.notes) < 10 else []
+            yield 0, dict(zip(columns, [name, "".join(text.lines(MAX_LINE)) if text else ""], strict=False))
+
+    used = set(pairs.values())
+    notes = [f"{folder}: read each picture or sound as {columns[0]!r}, with the text in the file of the same name."]
+    if alone := [name for name in names if name.rpartition(".")[2].lower() in TEXT_SUFFIXES and name not in used]:
+        notes.append(f"{folder}: skipped {len(alone)} text file(s) with no picture or sound, such as {alone[0]}.")
+    return RowSource(str(folder), folder, read, notes=notes)
