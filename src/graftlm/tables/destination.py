@@ -35,7 +35,8 @@ class Destination:
 
     def __init__(self, table: Table, path: Path, overwrite: bool = False, is_plain_text: bool = False) -> None:
         check_writable(path)
-        self.path, self.table = path, table.source or table
+        self.path = path
+        self.table = table.source or table
         self.as_in_file: Callable[[Columns], Columns] = partial(as_in_file, table, is_plain_text=is_plain_text)
         nested = self.table.unrolled_from
         if nested and (file := nested[0].file) and named_format(file.path) is named_format(path):
@@ -56,10 +57,12 @@ class Destination:
 
     def write(self, columns: Columns) -> Path:
         """Returns the file that was written, which is another one if someone else has made or changed `path`."""
-        columns, file = self.as_in_file(columns), self.table.file
+        columns = self.as_in_file(columns)
+        file = self.table.file
         with self._lock():
             if not self.in_place and self._stamp() not in (None, self.stamp):
-                taken, self.path = self.path, _free_path(self.path, "new")
+                taken = self.path
+                self.path = _free_path(self.path, "new")
                 warn(f"{taken} was written by someone else during this job, so it stays. The table is in {self.path}.")
             if file and (self.in_place or not (file.is_held or self.table.is_large)):
                 self._write_current(columns)
@@ -71,7 +74,9 @@ class Destination:
 
     def _write_current(self, columns: Columns) -> None:
         """Sets the cells in the file as it is now."""
-        table, moved, lost = self.table, columns, list[int]()
+        table = self.table
+        moved = columns
+        lost = list[int]()
         for _ in range(ATTEMPTS):
             file = table.file
             assert file

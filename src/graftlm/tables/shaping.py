@@ -75,7 +75,8 @@ def _media_finder(table: Table, reading: Reading, names: list[str]) -> MediaFind
 
 
 def _recognised(table: Table, reading: Reading, expect: Sequence[str], wanted: Wanted) -> Table:
-    own_columns, targets = table.columns, {"target": wanted.target, "more_targets": list(wanted.more_targets)}
+    own_columns = table.columns
+    targets = {"target": wanted.target, "more_targets": list(wanted.more_targets)}
     if header := list(table.sides.values()) or reading.header:
         table.recipe = table.recipe.replace(header=header, sides=table.sides, separator=table.delimiter, **targets)
     for name, kind in LAYOUTS.items():
@@ -144,7 +145,8 @@ def _picked(table: Table, condition: str | None, expect: Sequence[str]) -> Table
 
 def as_in_file(table: Table, columns: Mapping[str, Sequence[Any]], is_plain_text: bool) -> dict[str, Sequence[Any]]:
     """Returns new `columns` as they go into the table's own file, where a text may be part of a larger cell."""
-    file, written = table.source or table, dict[str, Sequence[Any]]()
+    file = table.source or table
+    written = dict[str, Sequence[Any]]()
     layouts = layouts_of(table.recipe).values() if table.source else ()
     fills: dict[str, list[Any]] = {}  # Several targets may be fields of one cell.
     for name, values in columns.items():

@@ -38,14 +38,16 @@ class Sketches:
         def put(name: str, numbers: Any) -> None:
             self._parts[name].append(np.fromiter(numbers, np.int64))
 
-        rows, references = [example.inputs for example in examples], [example.references for example in examples]
+        rows = [example.inputs for example in examples]
+        references = [example.references for example in examples]
         if not set(map(type, chain.from_iterable([row.values() for row in rows]))) <= {str, Formatted}:
             rows = [{name: _as_text(cell) for name, cell in row.items()} for row in rows]
         put("keys", keys := [hash(tuple(row.items())) for row in rows])
         put("rows", map(hash, zip(keys, map(tuple, references), strict=True)))
         put("groups", [0 if example.group is None else hash(example.group) | 1 for example in examples])
         put("counts", map(len, references))
-        texts, inputs = _letters(chain.from_iterable(references)), _letters(["".join(row.values()) for row in rows])
+        texts = _letters(chain.from_iterable(references))
+        inputs = _letters(["".join(row.values()) for row in rows])
         put("texts", map(hash, texts))
         put("letters", map(len, texts))
         put("inputs", map(hash, inputs))
@@ -75,7 +77,8 @@ class Sketches:
         return members, members[firsts(self["groups"][members])]
 
     def same_text(self) -> Links:
-        owners, first = np.arange(self.count).repeat(self["counts"]), firsts(self["texts"])
+        owners = np.arange(self.count).repeat(self["counts"])
+        first = firsts(self["texts"])
         is_class = (self["letters"] <= LABEL_LETTERS) & (np.bincount(first)[first] >= LABEL_ROWS)
         return owners[~is_class], owners[first[~is_class]]
 
@@ -103,7 +106,8 @@ def _letters(texts: Iterable[str]) -> list[bytes]:
 
 def _minima(texts: Sequence[bytes]) -> np.ndarray:
     """Returns 16 bits of each text's least gram under each of the hash functions."""
-    minima, gap = np.empty((len(texts), len(_FACTORS)), np.uint16), b"\0" * (GRAM - 1)
+    minima = np.empty((len(texts), len(_FACTORS)), np.uint16)
+    gap = b"\0" * (GRAM - 1)
     for start in range(0, len(texts), 256):  # This many stay in the processor's cache.
         some = texts[start : start + 256]
         data = gap + gap.join(some) + bytes(8)
@@ -120,12 +124,14 @@ def _near(owners: np.ndarray, minima: np.ndarray) -> Links:
     """Texts that agree in a whole band are compared, each with the first and with the one before it."""
     same = firsts(minima.astype(np.int64) @ _FACTORS.astype(np.int64) ** 2) if len(owners) else owners
     unlike = np.flatnonzero(same == np.arange(len(owners)))
-    ones, others = [np.arange(len(owners))], [same]
+    ones = [np.arange(len(owners))]
+    others = [same]
     for band in range(BANDS if len(unlike) else 0):
         keys = minima[unlike, band * BAND : (band + 1) * BAND].astype(np.int64) @ (1 << 16 * np.arange(BAND))
         order = np.argsort(keys, kind="stable")
         is_repeat = np.r_[False, keys[order[1:]] == keys[order[:-1]]]
-        places, order = np.flatnonzero(is_repeat), unlike[order].astype(np.int32)
+        places = np.flatnonzero(is_repeat)
+        order = unlike[order].astype(np.int32)
         starts = np.maximum.accumulate(np.where(is_repeat, 0, np.arange(len(order))))[places]
         for one, other in ((places, places - 1), (places[starts < places - 1], starts[starts < places - 1])):
             alike = (minima[order[one]] == minima[order[other]]).sum(1, dtype=np.uint8) >= ALIKE * len(_FACTORS)

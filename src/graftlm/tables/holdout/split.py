@@ -57,7 +57,8 @@ def _roots(count: int, links: Sequence[Links]) -> np.ndarray:
     """Returns the first example that each is tied to by a chain of links."""
     from scipy.sparse import coo_matrix, csgraph
 
-    one, other = np.concatenate([ends[0] for ends in links]), np.concatenate([ends[1] for ends in links])
+    one = np.concatenate([ends[0] for ends in links])
+    other = np.concatenate([ends[1] for ends in links])
     if not (real := one != other).any():
         return np.arange(count)
     graph = coo_matrix((np.ones(real.sum()), (one[real], other[real])), (count, count))
@@ -68,7 +69,8 @@ def overlap(train: Sequence[Example], valid: Sequence[Example], few_inputs: bool
     """Returns the validation rows that training would give away."""
 
     def traits(example: Example) -> set[tuple[str, ...]]:
-        texts, keys = example.references, set[tuple[str, ...]]()
+        texts = example.references
+        keys = set[tuple[str, ...]]()
         keys |= {(example.key, text) for text in texts} if few_inputs else {(example.key,)}
         keys |= {("text", text) for text in texts if not is_short(text)}
         return {*keys, ("group", example.group)} if example.group is not None else keys

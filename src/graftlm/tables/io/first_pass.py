@@ -38,9 +38,11 @@ class _Census:
     """Counts a column's cells, and finds the few that a random sample would miss but that decide its kind."""
 
     def __init__(self) -> None:
-        self.totals, self.traits = Totals(), set[Any]()
+        self.totals = Totals()
+        self.traits = set[Any]()
         self.hashes, self.one_in = set[int](), 1  # Only the hashes that `one_in` divides are kept.
-        self.values, self.word_shapes = set[str](), 0
+        self.values = set[str]()
+        self.word_shapes = 0
 
     def add(self, cells: Sequence[Any], has_target: Sequence[bool]) -> set[int]:
         """Counts a chunk's cells, and returns the places of those that are the first of their sort."""
@@ -115,10 +117,16 @@ class _Kept(NamedTuple):
 
 
 def _sample(table: Table, rows: Iterable[PlacedRow], target: str) -> Table:
-    rng, columns, kept = random.Random(0), defaultdict[str, _Census](_Census), list[_Kept]()
-    share, length, size, thinned_at = 1.0, 0, 0, 1.0
+    rng = random.Random(0)
+    columns = defaultdict[str, _Census](_Census)
+    kept = list[_Kept]()
+    share = 1.0
+    length = 0
+    size = 0
+    thinned_at = 1.0
     for chunk in batched(rows):
-        target, rare = match_column(target, table.columns) or target, defaultdict[int, list[str]](list)
+        target = match_column(target, table.columns) or target
+        rare = defaultdict[int, list[str]](list)
         cells = [row[2] for row in chunk]
         has_target = [not is_empty(row.get(target)) for row in cells]
         for name in table.columns:
@@ -131,7 +139,8 @@ def _sample(table: Table, rows: Iterable[PlacedRow], target: str) -> Table:
         size += sum(map(row_size, some := chunk[:: 1 + len(chunk) // 100])) * len(chunk) // len(some)
         share = min(1.0, SAMPLE / length, SAMPLE_BYTES / max(1, size))
         if share < 0.8 * thinned_at:
-            kept, thinned_at = _thinned(kept, share), share
+            kept = _thinned(kept, share)
+            thinned_at = share
     sample = table.with_placed([item.row for item in _thinned(kept, share)])
     return replace(sample, totals={name: columns[name].totals for name in table.columns}, total_rows=length)
 

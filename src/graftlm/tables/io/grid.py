@@ -53,10 +53,12 @@ class Header(Record):
     @classmethod
     def of(cls, record: Record, end: int = 0, others: Sequence[Record] = (), expect: Sequence[str] = ()) -> "Header":
         header = cls(*record)
-        header.names, header.end = record.names, end or record.line
+        header.names = record.names
+        header.end = end or record.line
         header.headings = [each.cells for each in (record, *others)]
         for other in others:
-            counts, group = Counter(header.names), ""
+            counts = Counter(header.names)
+            group = ""
             for position, (name, theirs) in enumerate(zip(header.names, other.names, strict=False)):
                 group = theirs or group  # A group's name stands over its first column only.
                 if not name or counts[name] > 1:
@@ -92,7 +94,8 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
 
     With `several`, the lines next to it may be headings too.
     """
-    records, candidates = list[Record](), list[int]()
+    records = list[Record]()
+    candidates = list[int]()
     for index, record in enumerate(grid):
         records.append(record)
         if len(candidates) <= MAX_TITLE_ROWS and not record.blank:
@@ -101,13 +104,18 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
             break
     if not candidates:
         return None
-    best, best_score, widest, has_names = None, (0, 0), 0, False
+    best = None
+    best_score = (0, 0)
+    widest = 0
+    has_names = False
     for index in candidates:
-        matches, width = count_expected(records[index], expect), len(records[index].filled)
+        matches = count_expected(records[index], expect)
+        width = len(records[index].filled)
         # A cell may happen to equal a column's name, so a match counts only where a header could stand.
         plausible = width > widest or widest == 1 or records[index - 1].blank or matches > 1 or not has_names
         if matches and plausible and (matches, width) > best_score:
-            best, best_score = index, (matches, width)
+            best = index
+            best_score = (matches, width)
         widest = max(widest, width)
         has_names = has_names or not any(map(_IN_TITLE.search, records[index].names))
     if not several:
@@ -136,7 +144,8 @@ def _count_titles(records: Sequence[Record], candidates: list[int]) -> int:
     """Lines are titles, whatever their cells, if a wider line follows them that is plainly no row."""
     widest = 0
     for count, index in enumerate(candidates):
-        record, filled = records[index], records[index].filled
+        record = records[index]
+        filled = records[index].filled
         # The header over pandas' index is narrower than its rows too, but only by the first cell.
         if 0 < widest < len(filled) - (0 not in records[candidates[0]].filled) and _could_be_names(record):
             rows = _rows_below(records, index + _count_headings(records, index, ()))
@@ -191,14 +200,16 @@ def _could_be_names(record: Record) -> bool:
 
 
 def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
-    filled, below = records[index].filled, _rows_below(records, index)
+    filled = records[index].filled
+    below = _rows_below(records, index)
     is_compact = len(filled) > (filled[-1] - filled[0] + 1) / 2
     return is_compact and most(filled[-1] < len(row) and all(map(is_empty, row[filled[-1] + 1 :])) for row in below)
 
 
 def find_columns(table: Table, header: Header, grid: Iterable[Record]) -> dict[str, int]:
     """Sets the table's columns, and returns their positions. A column without a header counts if it has data."""
-    records, took = iter(grid), f"took line {header.line} as the header, and skipped"
+    records = iter(grid)
+    took = f"took line {header.line} as the header, and skipped"
     above = takewhile(lambda record: record.line < header.line, records) if header.line else ()
     if titles := [record for record in above if not record.blank]:
         first = shorten(to_text(titles[0].cells[titles[0].filled[0]]), 40)
@@ -208,12 +219,14 @@ def find_columns(table: Table, header: Header, grid: Iterable[Record]) -> dict[s
         table.add_note(f"{took} the heading(s) below it, to line {header.end}.", fix)
     records = dropwhile(lambda record: record.line <= header.end, records)
     names = {position: name for position, name in enumerate(header.names) if name}
-    nameless, below = set(range(len(header.cells))) - names.keys(), list(islice(records, ROWS_TO_FIT))
+    nameless = set(range(len(header.cells))) - names.keys()
+    below = list(islice(records, ROWS_TO_FIT))
     with_data = {position for record in chain(below, records) for position in record.filled} if nameless else set()
     for position in sorted(nameless & with_data):
         names[position] = f"Unnamed: {position}"
         table.add_note(f"column {position + 1} has no header, so it is {names[position]!r}.")
-    table.columns, table.lists_are_text = [names[position] for position in sorted(names)], True
+    table.columns = [names[position] for position in sorted(names)]
+    table.lists_are_text = True
     if header.line and not header.is_certain and _looks_like_data(table.columns, below):
         finding = f"It seems to have no header, since line {header.line} looks like a row of data."
         table.no_header = Remark(finding, f"Name its {len(names)} column(s) with --header NAME,NAME...", "header")

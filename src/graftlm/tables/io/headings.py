@@ -17,7 +17,9 @@ _UNIT = re.compile(r"[(\[]?([$€£¥%]|°[CF]|[kmc]?[gml]|lbs?|oz|in|USD|EUR|GB
 
 def evidence(line: Sequence[Any], header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> float:
     """Counts the cells of `line` that name the columns of `rows`. It is 0 if any cell is a value like those below."""
-    votes, units, echoes = Counter[str](), list[bool](), list[bool]()
+    votes = Counter[str]()
+    units = list[bool]()
+    echoes = list[bool]()
     rows = [row for row in rows if row not in (line, header)]  # Files that were joined repeat their headings.
     for position in range(min(len(line), _COLUMNS)):
         if not (cell := _text(line, position)):

@@ -67,7 +67,9 @@ def _with_clean_keys(table: Table, rows: Iterable[NumberedRow], header: Sequence
     first_by_fold: dict[str, str] = {}
     # Keys that differ only in case, and never share a row, would be read as two half-empty columns.
     never_together: dict[tuple[str, str], str] = {}
-    pandas, clean, columns = sys.modules.get("pandas"), set[str](), set[str]()
+    pandas = sys.modules.get("pandas")
+    clean = set[str]()
+    columns = set[str]()
     for number, (line, row) in enumerate(rows, 1):
         if line and type(row) is dict and not never_together and clean.issuperset(row):
             yield number, line, row  # It is from a file, and has no new key.

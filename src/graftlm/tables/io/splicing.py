@@ -46,12 +46,14 @@ def _pieces(text: Text, splices: Iterable[Splice]) -> Iterator[tuple[str, str | 
                 yield typed[done:]
                 line_start += len(read)
                 read, typed = next(pairs)
-                mark, done = 0 if line_start else len(typed) - len(typed.lstrip("\ufeff")), 0
+                mark = 0 if line_start else len(typed) - len(typed.lstrip("\ufeff"))
+                done = 0
             if not done and not typed.startswith(read.rstrip("\r\n"), mark):
                 raise OutputError(
                     f"{text.source.name} mixes several kinds of line ends.", "Save it again with one kind."
                 )
-            start, done = done, mark + offset - line_start
+            start = done
+            done = mark + offset - line_start
             yield typed[start:done]
 
         for start, end, new in splices:

@@ -91,8 +91,12 @@ class TableFile:
     """What a format's reader is given: `open` yields the file's bytes, and `text.lines` its decoded lines."""
 
     def __init__(self, path: Path, request: ReadRequest, name: str = "") -> None:
-        self.path, self.name, self.suffix = path.absolute(), name or str(path), suffix_of(path)
-        self.request, self.reading, self.expect = request, request.reading, request.expect
+        self.path = path.absolute()
+        self.name = name or str(path)
+        self.suffix = suffix_of(path)
+        self.request = request
+        self.reading = request.reading
+        self.expect = request.expect
         self.compressed_as = ""  # The suffix of its compression.
         try:
             self.stamp = stamp_of(path)
@@ -169,7 +173,8 @@ class Text:
     """A source's text. `head` is its start, and `notes` say what was guessed or skipped."""
 
     def __init__(self, source: TableFile) -> None:
-        self.source, self.notes = source, list[str]()
+        self.source = source
+        self.notes = list[str]()
         self.encoding = _named_encoding(source) if source.reading.encoding else _detect_encoding(source)
         self.is_guessed = not source.reading.encoding and self.encoding in _GUESSES
         start = source.start.decode(self.encoding, "ignore").lstrip("\ufeff")
@@ -200,7 +205,8 @@ class Text:
         return chain("\n" * self._fences[0], islice(self._decode(longest), *self._fences))
 
     def _decode(self, longest: int = -1) -> Iterator[str]:
-        name, number = self.source.name, 0
+        name = self.source.name
+        number = 0
         with self.source.open() as file:
             read_line = partial(io.TextIOWrapper(file, self.encoding, newline=self.newline).readline, longest)
             try:

@@ -53,10 +53,13 @@ class Chat(Layout):
 
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
-        conversations, other_answers, taken = dict[str, Conversation](), [], list(table.columns)
+        conversations = dict[str, Conversation]()
+        other_answers = []
+        taken = list(table.columns)
         paths = [path for column in table.columns for path in _paths([column], first_cell(table, column), wanted)]
         for path in sorted(paths, key=lambda path: not wanted.is_target(".".join(path))):
-            column, cells = ".".join(path), _cells_at(table, path)
+            column = ".".join(path)
+            cells = _cells_at(table, path)
             found = [roles for roles in map(roles_in, cells) if roles]
             if not _is_conversation(table, path, cells, found, wanted):
                 continue
@@ -89,7 +92,8 @@ class Chat(Layout):
             ways = ([column, *way[1:]] for way in ([name], path) if way and (column := match_column(way[0], own)))
             return next(ways, [])
 
-        own, counts = table.columns, Counter[str]()
+        own = table.columns
+        counts = Counter[str]()
         present = [
             (path, found(talk.parts.get("system", ""), talk.instructions) if talk.instructions else [], talk)
             for name, talk in self.conversations.items()
@@ -184,7 +188,8 @@ def _cells_at(table: Table, path: Sequence[str]) -> list[Any]:
 
 def _is_conversation(table: Table, path: list[str], cells: list[Any], found: list[list[str]], wanted: Wanted) -> bool:
     """`found` has the roles of each of the cells that holds messages."""
-    column, roles = ".".join(path), [role for talk in found for role in talk]
+    column = ".".join(path)
+    roles = [role for talk in found for role in talk]
     # A list of comments has authors too, one of whom may be called Bard.
     if 2 * len(found) <= len(cells) or 5 * sum(role in ("user", "assistant") for role in roles) <= len(roles):
         if found and wanted.is_target(column) and isinstance(cells[0], list):
@@ -218,7 +223,9 @@ def _taken(fields: dict[str, Any], path: Sequence[str]) -> Any:
 
 def _read(row: dict[str, Any], path: list[str], apart: list[str], talk: Conversation, counts: Counter[str]) -> Any:
     """Takes a conversation out of the row, and returns the cells that it becomes."""
-    column, cell, system = ".".join(path), _taken(row, path), _taken(row, apart) if apart else None
+    column = ".".join(path)
+    cell = _taken(row, path)
+    system = _taken(row, apart) if apart else None
     turns = [Turn("system").add(spelled(system) if _has_parts(system) else system)]
     # A new row may give the text itself.
     is_text = is_empty(cell) or (isinstance(cell, str) and not (roles_in(cell) or _has_parts(cell)))

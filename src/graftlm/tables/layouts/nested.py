@@ -24,7 +24,9 @@ class Nested(Layout):
 
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
-        fields, whole, unrolled = {}, [], list[str]()
+        fields = {}
+        whole = []
+        unrolled = list[str]()
 
         def visit(name: str, cells: Sequence[Any]) -> list[str] | None:
             """Returns the columns that the cells become, or None if they stay as they are."""
@@ -50,7 +52,8 @@ class Nested(Layout):
 
         lacks_target = not all(match_column(name, table.columns) for name in wanted.targets)
         for column in table.columns:
-            first, is_spelled = first_cell(table, column), lacks_target and wanted.fields_of(column)
+            first = first_cell(table, column)
+            is_spelled = lacks_target and wanted.fields_of(column)
             may_nest = is_spelled or _is_object(first) or _is_list_of_objects(first)
             if may_nest and (names := visit(column, filled_cells(table, column))):
                 fields[column] = names
@@ -68,7 +71,8 @@ class Nested(Layout):
 
     def rolled_up(self, table: Table, columns: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
         """Turns new columns of the unrolled rows into those of the file, in which each value goes into its item."""
-        present, index = table.present(self.fields), count()
+        present = table.present(self.fields)
+        index = count()
         steps = defaultdict[str, dict[int, list[Any]]](dict)  # By the file's column and row.
         parents = {name: next((c for c, top in present.items() if name.startswith(f"{top}.")), "") for name in columns}
         for number, _, row in table.placed_rows():
@@ -122,7 +126,8 @@ class Nested(Layout):
         if not path:
             return value
         if name in self.unrolled and (is_empty(cell := spelled(cell)) or _is_list_of_objects(cell)):
-            copy, index = list(plain(cell) or [{}]), items.get(f"{name}[]", 0)
+            copy = list(plain(cell) or [{}])
+            index = items.get(f"{name}[]", 0)
             copy[index] = self._with_field(name, path, value, copy[index] or {}, items)
             return copy
         if not (is_empty(cell) or _is_object(cell := spelled(cell))):

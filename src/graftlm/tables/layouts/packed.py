@@ -23,7 +23,8 @@ def unpack(cell: Any) -> dict[str, list[str]] | None:
     """Returns each key's values, which bars set apart, or None if the cell is no such list."""
     if not isinstance(cell, str) or len(cell) > MAX_KEYS * MAX_VALUE_CHARACTERS or not _START.match(cell):
         return None
-    pairs, cell = dict[str, list[str]](), decode_entities(cell)
+    pairs = dict[str, list[str]]()
+    cell = decode_entities(cell)
     for key, quoted, bare in _PAIR.findall(cell):
         values = quoted.replace('""', '"') or bare
         parts = values.split('"|"' if values.startswith('"') and values.endswith('"') else "|")
@@ -49,14 +50,16 @@ class Packed(Layout):
 
     @classmethod
     def recognise(cls, table: Table, wanted: Wanted) -> Self | None:
-        keys, taken = dict[str, dict[str, str]](), list(table.columns)
+        keys = dict[str, dict[str, str]]()
+        taken = list(table.columns)
         for column in table.columns if wanted.trains else ():
             if wanted.is_target(column) or wanted.is_named(column) or column in table.set_aside:
                 continue
             cells = filled_cells(table, column)
             if any(map(unpack, cells[:20])) and _are_records(list(map(unpack, cells))):
                 found = list(dict.fromkeys(key for row in table.rows for key in unpack(row.get(column)) or ()))
-                named, keys[column] = wanted.fields_of(column), {}
+                named = wanted.fields_of(column)
+                keys[column] = {}
                 for key in sorted({fold(key): key for key in reversed(found)}.values(), key=found.index):
                     keys[column][key] = field_name(column, key, [*taken, *named])
                     taken.append(keys[column][key])

@@ -77,7 +77,8 @@ class Shopify(Platform):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.handle, self.title = self.column("Handle", "URL handle"), self.column("Title")
+        self.handle = self.column("Handle", "URL handle")
+        self.title = self.column("Title")
         self.picture = self.column("Image Src", "Product image URL")
         self.variant_picture = self.column("Variant Image", "Variant image URL")
 
@@ -91,7 +92,8 @@ class Shopify(Platform):
 
     def owners(self) -> Owners:
         """A row with a title of its own is another product, even under the same handle."""
-        members, owners = defaultdict(list), Owners()
+        members = defaultdict(list)
+        owners = Owners()
         for number, _, row in self.table.placed_rows():
             members[_text(row, self.handle) or number].append((_text(row, self.title), number))
         for group in members.values():
@@ -131,7 +133,8 @@ class WooCommerce(Platform):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.id, self.type = self.column("ID"), self.column("Type", "Typ", "Tipo")
+        self.id = self.column("ID")
+        self.type = self.column("Type", "Typ", "Tipo")
         self.sku = self.column("SKU", "Artikelnummer", "UGS", *(("COD", "REF") if self.column("Tipo") else ()))
         self.parent = self.column("Parent", "Übergeordnetes Produkt", "Superior", "Genitore", "Ascendente", "Hoofd")
         self.for_the_shop += filter(None, (self.type, self.sku, self.parent))
@@ -145,7 +148,8 @@ class WooCommerce(Platform):
         return bool(has_own and self.column("Regular price") and (self.id or self.sku) and not self.type)
 
     def owners(self) -> Owners:
-        numbers, parents = dict[str, int](), dict[int, str]()
+        numbers = dict[str, int]()
+        parents = dict[int, str]()
         for number, _, row in self.table.placed_rows():
             if (parent := _text(row, self.parent)) and "variation" in (_text(row, self.type) or "variation"):
                 parents[number] = parent
@@ -198,15 +202,19 @@ class Magento(Platform):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.sku, self.view = self.column("sku"), self.column("store_view_code")
-        self.variations, self.attributes = self.column("configurable_variations"), self.column("additional_attributes")
+        self.sku = self.column("sku")
+        self.view = self.column("store_view_code")
+        self.variations = self.column("configurable_variations")
+        self.attributes = self.column("additional_attributes")
 
     def made(self, target: str) -> bool:
         has_own = self.variations or (self.column("product_type") and self.column("attribute_set_code"))
         return bool(self.sku and has_own)
 
     def owners(self) -> Owners:
-        numbers, parents, views = dict[str, int](), defaultdict[str, list[int]](list), dict[int, str]()
+        numbers = dict[str, int]()
+        parents = defaultdict[str, list[int]](list)
+        views = dict[int, str]()
         for number, _, row in self.table.placed_rows():
             if _text(row, self.view):
                 views[number] = _text(row, self.sku)

@@ -55,11 +55,13 @@ def bad_marks(table: Table, targets: Sequence[str]) -> dict[str, set[str]]:
     if not table.recognises("ratings"):
         return {}
     chats = table.recipe.layouts.get("chat", {}).get("conversations", {})
-    is_annotated, steps = bool(_bookkeeping(table, targets)), [fold_words(step) for step in targets[0].split(".")]
+    is_annotated = bool(_bookkeeping(table, targets))
+    steps = [fold_words(step) for step in targets[0].split(".")]
     is_record = is_annotated or fold(targets[0]) in map(fold, chats)  # A row is about its answer, and about no thing.
     is_answer = any(map(_ANSWER.fullmatch, steps))
     names = [fold_words(column.rpartition(".")[2]) for column in table.columns if is_answer]
-    has_prompt, has_question = any(map(_PROMPT.fullmatch, names)), any(map(_QUESTION.fullmatch, names))
+    has_prompt = any(map(_PROMPT.fullmatch, names))
+    has_question = any(map(_QUESTION.fullmatch, names))
     marks = {}
     for column in (column for column in table.columns if column not in targets):
         path = [fold_words(step) for step in column.split(".")]

@@ -37,15 +37,18 @@ class Shop(Layout):
         platform = PLATFORMS[self.platform](table)
         shaped.set_aside |= dict.fromkeys(platform.for_the_shop, "it is for running the shop")
         shaped.never_numbers.update(platform.matching(platform.options))
-        owners, pictures = platform.owners(), platform.matching(platform.pictures)
+        owners = platform.owners()
+        pictures = platform.matching(platform.pictures)
         targets = list(table.present([self.target, *self.more_targets]))
-        products, other_texts = defaultdict[int, _Product](_Product), Counter[str]()
+        products = defaultdict[int, _Product](_Product)
+        other_texts = Counter[str]()
         unused = {*targets, *shaped.set_aside} - table.present(self.named).keys()
         for number, line, row in table.placed_rows():
             cells = platform.cleaned({name: cell for name, cell in row.items() if not is_empty(cell)}, targets)
             for owner in owners.get(number, [number]) if cells else ():
                 if owner == number:
-                    products[owner].line, products[owner].main = line, cells
+                    products[owner].line = line
+                    products[owner].main = cells
                 else:
                     products[owner].add({name: cell for name, cell in cells.items() if name not in unused})
                     products[owner].texts |= {(name, hash(str(cells[name]))) for name in targets if name in cells}
@@ -76,7 +79,8 @@ def _description(platform: type[Platform], is_plain_text: bool, text: str, _: An
 
 class _Product:
     def __init__(self) -> None:
-        self.line, self.main = 0, TableRow()
+        self.line = 0
+        self.main = TableRow()
         self.variants = defaultdict[str, dict[str, Any]](dict)  # By column: the other rows' distinct cells.
         self.texts = set[tuple[str, int]]()  # The hashes of those rows' texts, each with its column.
 

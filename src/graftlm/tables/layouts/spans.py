@@ -73,7 +73,8 @@ class Spans(Layout):
 
 
 def _are_times(table: Table, column: str) -> bool:
-    cells, times = filled_cells(table, column), 0
+    cells = filled_cells(table, column)
+    times = 0
     for cell in cells:
         with suppress(ValueError):
             times += seconds_of(cell) >= 0

@@ -65,7 +65,8 @@ class Turn:
         return self
 
     def _add_part(self, part: dict[str, Any]) -> None:
-        keys, named = {_folded(key): value for key, value in part.items()}, part.get("type", part.get("content_type"))
+        keys = {_folded(key): value for key, value in part.items()}
+        named = part.get("type", part.get("content_type"))
         name = _folded(named) if named else next((key for key in keys if key in _KINDS), "")
         kind = "reasoning" if part.get("thought") else _KINDS.get(name, "text" if "parts" in part and not name else "")
         if kind == "text" and (key := _first(part, TEXT_KEYS)):
@@ -172,7 +173,8 @@ def _answer_like(message: Any, text: str) -> Any:
         return {"type": "ai", "data": {"content": text, "type": "ai"}}
     filled = _filled(message)
     role_key = _first(filled, ROLE_KEYS) or ("type" if filled.get("type") in ("human", "ai") else "role")
-    key, role = _first(filled, TEXT_KEYS[:-1]) or "content", filled.get(role_key)
+    key = _first(filled, TEXT_KEYS[:-1]) or "content"
+    role = filled.get(role_key)
     if roles_in([message]) != ["assistant"] or role is None:
         role = "model" if key == "parts" else {"from": "gpt", "type": "ai"}.get(role_key, "assistant")
     if not isinstance(parts := plain(filled.get(key)), list) or not parts:

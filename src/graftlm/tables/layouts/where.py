@@ -40,9 +40,12 @@ def parse_where(expression: str, table: Table) -> Test:
 
 class _WhereParser:
     def __init__(self, expression: str, table: Table) -> None:
-        self.expression, self.table, self.tokens = expression, table, list[_Token]()
+        self.expression = expression
+        self.table = table
+        self.tokens = list[_Token]()
         for match in _TOKEN.finditer(expression):
-            quoted, word = match[1], match[2] or match[3]
+            quoted = match[1]
+            word = match[2] or match[3]
             text = quoted[1:-1].replace(quoted[0] * 2, quoted[0]) if quoted else word
             self.tokens.insert(0, _Token(text, bool(quoted), match.start(match.lastindex or 0), match.end()))
             if word and word[0] in "\"'`":
@@ -138,7 +141,9 @@ class _Comparer:
     """Compares a column's cells as numbers or dates where the value is one, and otherwise as text."""
 
     def __init__(self, table: Table, name: str) -> None:
-        self.table, self.name, cells = table, name, table.cells(name)
+        self.table = table
+        self.name = name
+        cells = table.cells(name)
         self.mark = decimal_mark(cells) or ("," if table.delimiter == ";" else ".")
         self.day_first = day_comes_first(cells[:2000]) is not False
 
@@ -158,7 +163,8 @@ class _Comparer:
         return test
 
     def ordered(self, compare: Callable[[Any, Any], bool], value: _Token) -> Test:
-        date, number = read_date(value.text, self.day_first), number_of(value.text, ".")
+        date = read_date(value.text, self.day_first)
+        number = number_of(value.text, ".")
         unit = "" if date else unit_of(value.text)
         if date is None and number is None:
             fault = f"The condition compares {self.name!r} by size with {value.text!r}."

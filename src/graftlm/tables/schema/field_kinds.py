@@ -36,7 +36,8 @@ def learn_fields(
     known: Sequence[Field] = (),
 ) -> dict[str, tuple[Field, str]]:
     """Returns each target with a sentence about it. `kinds` are the user's, and `known` those of a model to extend."""
-    fields, stated = {}, _stated_blanks(blanks, list(kinds))
+    fields = {}
+    stated = _stated_blanks(blanks, list(kinds))
     for place, (name, given) in enumerate(kinds.items()):
         old = known[place] if known else None
         kind, reason = (old.kind, "as in the model") if old else (given, "as given") if given else _kind(table, name)
@@ -46,7 +47,9 @@ def learn_fields(
             raise DataError(f"{table.name}, column {name!r}: every cell is blank, so there is nothing to learn.")
         text = f"{kind} ({reason})"
         if any(blank):
-            meaning, why, fix = stated.get(name, "empty" if old and old.blank == "empty" else None), "as given", ""
+            meaning = stated.get(name, "empty" if old and old.blank == "empty" else None)
+            why = "as given"
+            fix = ""
             if meaning is None:
                 others = [other for other in kinds if other != name]
                 meaning, why = _blank_meaning(table, name, kind, blank, inputs, others)
@@ -95,9 +98,13 @@ def _measured(table: Table, column: str, field: Field, strip: bool, is_new: bool
     cells = list(table.filled(column).values())
     if field.kind == "number" and is_new:
         formats = (cell.number_format for cell in cells if isinstance(cell, Formatted))
-        unit, sheet = _unit(canonical_numbers(table, column)), next(filter(None, formats), "")
+        unit = _unit(canonical_numbers(table, column))
+        sheet = next(filter(None, formats), "")
         field = field.replace(decimal_mark=decimal_mark(cells), unit=unit, number_format=sheet)
-    labels, breaks, digits, is_signed = dict.fromkeys(field.values), field.breaks, field.digits, field.is_signed
+    labels = dict.fromkeys(field.values)
+    breaks = field.breaks
+    digits = field.digits
+    is_signed = field.is_signed
     values: list[Any] = []
     for chunk in table.chunks():
         texts = [text for found in field.texts(chunk, column, strip) if isinstance(found, list) for text in found]
@@ -201,7 +208,8 @@ def _foreseen(rows: Sequence[Mapping[str, object]], columns: Sequence[str], blan
         return [f"{name} {word}" for name, cell in cells.items() for word in re.findall(r"\w+|^$", cell.lower())] + [""]
 
     features = TfidfVectorizer(analyzer=terms, binary=True).fit_transform(rows)
-    folds, model = StratifiedKFold(3, shuffle=True, random_state=0), LogisticRegression(C=10, solver="liblinear")
+    folds = StratifiedKFold(3, shuffle=True, random_state=0)
+    model = LogisticRegression(C=10, solver="liblinear")
     # Among a few cells, a high score may be luck.
     luck = 0.5 + 0.8 / np.sqrt(min(blanks.sum(), (~blanks).sum()))
     return bool(cross_val_score(model, features, blanks, cv=folds, scoring="roc_auc").mean() >= max(FORESEEN, luck))

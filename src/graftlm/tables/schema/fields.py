@@ -36,7 +36,8 @@ class Field(Settings):
     @property
     def number_pattern(self) -> str:
         whole, fraction = self.digits
-        sign, decimals = "-?" if self.is_signed else "", rf"(\.[0-9]{{1,{fraction}}})?" if fraction else ""
+        sign = "-?" if self.is_signed else ""
+        decimals = rf"(\.[0-9]{{1,{fraction}}})?" if fraction else ""
         return f"{sign}(0|[1-9][0-9]{{0,{whole - 1}}}){decimals}"
 
     def value(self, text: str) -> Any:
@@ -117,7 +118,8 @@ def _number_text(cell: Any) -> str:
         raise cell
     text = to_text(cell)
     if isinstance(cell, Formatted) and cell.is_number and " to " not in text:  # The digits count as shown: 13% is 13.
-        shown, value = split_unit(text), float(cell) * (100 if "%" in text else 1)
+        shown = split_unit(text)
+        value = float(cell) * (100 if "%" in text else 1)
         readings = readings_of(shown.number if shown else text).values()
         text = min(readings, key=lambda reading: abs(float(reading) - value), default=str(value))
     with suppress(InvalidOperation):

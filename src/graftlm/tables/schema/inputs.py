@@ -77,7 +77,8 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     if clash := next((name for name in asked | stated if name in roles), None):
         raise SettingError(f"{clash!r} is {roles[clash]}, so it cannot also be an input.", "Name it once.")
     others = [name for name in table.columns if name not in roles]
-    free, screen = [name for name in others if name not in asked | stated], ColumnScreen(table, target, list(stated))
+    free = [name for name in others if name not in asked | stated]
+    screen = ColumnScreen(table, target, list(stated))
     unnamed = dict.fromkeys(free, Reason("--input does not name it"))
     reasons = unnamed if asked else _useless(screen, free, len(others) == 1, targets)
     wanted = (asked or dict.fromkeys(name for name in others if name not in reasons)) | stated

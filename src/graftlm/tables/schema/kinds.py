@@ -47,7 +47,8 @@ def infer_kind(table: Table, name: str) -> Inferred:
     if may_count and table.recognises("formats") and (found := _number_or_date(name, distinct)):
         return found
     aside, doubt = _stray_word(table, name, texts, distinct) if may_count else ("", "")
-    short, filled = all(map(is_short, distinct)), table.totals[name].filled if name in table.totals else len(texts)
+    short = all(map(is_short, distinct))
+    filled = table.totals[name].filled if name in table.totals else len(texts)
     few = len(distinct) <= min(MAX_LABELS, filled / 2) or (len(distinct) <= 10 and not any(" " in t for t in distinct))
     if texts and short and few:
         return Inferred("label", f"{len(distinct)} distinct short values{aside}", doubt or _spellings(name, distinct))
@@ -133,7 +134,9 @@ def _number_or_date(name: str, distinct: dict[str, Any]) -> Inferred | None:
 
 def _stray_word(table: Table, name: str, texts: dict[int, str], distinct: dict[str, Any]) -> tuple[str, str]:
     """Returns an aside and a warning, if a few cells are all that keeps a column from being one of numbers."""
-    counts, words, seen = Counter(texts.values()), 0, 0
+    counts = Counter(texts.values())
+    words = 0
+    seen = 0
     for text, count in counts.items():
         seen += count
         words += count if _unit(text, distinct[text]) is None else 0

@@ -64,7 +64,8 @@ class ColumnScreen:
     """Judges one table's columns, in order. `kept` are the inputs that the user named."""
 
     def __init__(self, table: Table, target: str, kept: Sequence[str]) -> None:
-        self.table, self.target = table, target
+        self.table = table
+        self.target = target
         self.labelled = [row for row in table.rows if not is_empty(row.get(target))]
         self.constants: dict[str, str] = {}  # Each constant column's value.
         self.doubts: list[str] = []  # They are about columns that stay in.
@@ -144,7 +145,8 @@ class ColumnScreen:
         whole = table.totals.get(name) or Totals(len(texts), distinct=len(set(texts)))
         distinct = whole.distinct
         rare = distinct == whole.filled or (distinct >= MIN_REPEATED_IDS and whole.filled <= MAX_ROWS_PER_ID * distinct)
-        has_hashes, is_named = all(map(_HASH.fullmatch, texts)), bool(_ID_NAME.fullmatch(name))
+        has_hashes = all(map(_HASH.fullmatch, texts))
+        is_named = bool(_ID_NAME.fullmatch(name))
         # Under the name of an id, a value with many rows is a class only if it is one of a few, or is named as one.
         is_many = distinct >= MIN_REPEATED_IDS or _OF_RECORDS.fullmatch(name)
         is_shared = has_hashes or (is_named and is_many and not _OF_CLASSES.search(name))

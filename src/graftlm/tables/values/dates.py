@@ -52,7 +52,9 @@ def _read(text: str) -> dict[bool | None, datetime.date]:
     if match := _YEAR_FIRST.fullmatch(text):
         orders[None] = int(match[1]), int(match[3] or match[4]), int(match[5])
     elif match := _YEAR_LAST.fullmatch(text):
-        first, second, year = int(match[1]), int(match[3]), int(match[4])
+        first = int(match[1])
+        second = int(match[3])
+        year = int(match[4])
         year += 0 if len(match[4]) == 4 else 2000 if year < 69 else 1900
         orders = {True: (year, second, first), False: (year, first, second)}
     elif _NAMED.fullmatch(text):

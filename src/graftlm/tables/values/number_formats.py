@@ -89,9 +89,11 @@ def _show_digits(number: Decimal, tokens: Tokens) -> str:
     last = places[-1] + 1
     if tail := re.match(r",+|/[1-9]\d*", "".join(token[0] for token in tokens[last:])):  # A scale, or a denominator.
         last += tail.end()
-    body, number = tokens[first:last], number * 100 ** tokens.count("%")
+    body = tokens[first:last]
+    number = number * 100 ** tokens.count("%")
     while body[-1] == ",":  # Each comma after the digits stands for a thousand.
-        body, number = body[:-1], number / 1000
+        body = body[:-1]
+        number = number / 1000
     if "/" in body:
         digits = _show_fraction(number, body)
     elif mark := next((token for token in body if token.lower() in ("e+", "e-")), None):
@@ -104,9 +106,11 @@ def _show_digits(number: Decimal, tokens: Tokens) -> str:
 
 def _show_decimal(number: Decimal, tokens: Tokens) -> str:
     point = tokens.index(".") if "." in tokens else len(tokens)
-    before, after = tokens[:point], [token for token in tokens[point:] if token in _DIGITS]
+    before = tokens[:point]
+    after = [token for token in tokens[point:] if token in _DIGITS]
     whole, _, fraction = f"{number:.{len(after)}f}".partition(".")
-    whole, fraction = whole.lstrip("0").zfill(before.count("0")), fraction.rstrip("0").ljust(after.count("0"), "0")
+    whole = whole.lstrip("0").zfill(before.count("0"))
+    fraction = fraction.rstrip("0").ljust(after.count("0"), "0")
     if "," in before:
         whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", whole)
     else:  # Digits fill the places from the right, around whatever stands between those.
@@ -122,7 +126,8 @@ def _show_fraction(number: Decimal, tokens: Tokens) -> str:
     above, below = "".join(map(_literal, tokens)).split("/", 1)
     whole = int(number) if " " in above else 0
     if below.isdecimal() and int(below):
-        parts, size = round((number - whole) * int(below)), int(below)
+        parts = round((number - whole) * int(below))
+        size = int(below)
     else:
         parts, size = Fraction(number - whole).limit_denominator(10 ** max(1, len(below)) - 1).as_integer_ratio()
     if not parts % size:
@@ -142,7 +147,8 @@ def _show_date(value: Any, tokens: Tokens) -> str:
     letters = f" {''.join(letter for _, letter in units)} "
     minutes = {place for at, (place, _) in enumerate(units) if re.match("hm.|.ms", letters[at : at + 3])}
     hour = (value.hour % 12 or 12) if {"am/pm", "a/p"} & set(codes) else value.hour
-    month, day = calendar.month_name[value.month], calendar.day_name[value.weekday()]
+    month = calendar.month_name[value.month]
+    day = calendar.day_name[value.weekday()]
     names = {"mmm": month[:3], "mmmm": month, "mmmmm": month[0], "ddd": day[:3], "dddd": day}
     names |= {"am/pm": "AM" if value.hour < 12 else "PM", "a/p": "A" if value.hour < 12 else "P"}
     numbers = {"m": value.month, "d": value.day, "h": hour, "s": value.second}

@@ -178,7 +178,8 @@ def readings_of(cell: Any) -> dict[str, str]:
     """Returns the number that the cell is under each decimal mark that fits it."""
     if not isinstance(cell, str):
         return {}
-    text, readings = cell.strip().translate(_PLAIN), {}
+    text = cell.strip().translate(_PLAIN)
+    readings = {}
     for mark, convention in _CONVENTIONS.items():
         if match := convention.fullmatch(text):
             whole = match["whole"] if match["whole"].isdecimal() else re.sub(r"\D", "", match["whole"])

@@ -115,7 +115,8 @@ def references(cell: Any) -> list[str]:
 
 def _with_lists(table: Table, target: str) -> list[Any]:
     """Returns the cells, as lists if all are lists that a CSV file or a sheet could hold only as text."""
-    cells, totals = table.cells(target), table.totals.get(target)
+    cells = table.cells(target)
+    totals = table.totals.get(target)
     if totals and totals.lists < totals.filled:
         return cells
     lists = [[] if is_empty(cell) else listed_texts(cell) if isinstance(cell, str) else None for cell in cells]

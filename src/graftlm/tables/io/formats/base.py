@@ -39,7 +39,8 @@ class OutputTable:
     def __init__(self, table: Table, new_columns: Mapping[str, Sequence[Any]], path: Path | None = None) -> None:
         assert all(len(values) == table.length for values in new_columns.values())
         self.in_place = table.file if path and table.file and table.file.is_at(path) else None  # The file to fill.
-        self.table, self.new_columns = table, new_columns
+        self.table = table
+        self.new_columns = new_columns
         self.added = [column for column in new_columns if column not in table.columns]
         self.columns = table.columns + self.added
 

@@ -46,7 +46,8 @@ def coco_rows(lists: Mapping[str, Rows], table: Table) -> Rows:
 
 def set_coco_cell(lists: Mapping[str, Rows], by_image: dict[str, Rows], index: int, column: str, cell: Any) -> None:
     """Sets a field of the image, or of its first annotation, which is added if need be. `by_image` starts empty."""
-    image, annotations = lists["images"][index], lists["annotations"]
+    image = lists["images"][index]
+    annotations = lists["annotations"]
     if column in image or (key := column.removeprefix("annotations.")) not in annotations[0]:
         image[column] = cell
         return

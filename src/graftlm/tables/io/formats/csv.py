@@ -45,7 +45,8 @@ class CsvFile:
 
     def __init__(self, source: TableFile, table: Table) -> None:
         self.text = source.text
-        usual, declared = "\t" if source.suffix == ".tsv" else ",", _DECLARED.match(source.text.head)
+        usual = "\t" if source.suffix == ".tsv" else ","
+        declared = _DECLARED.match(source.text.head)
         named = _named_separator(source.reading.separator) or (declared[1] if declared else None)
         self.separator = table.delimiter = separator = named or _best_separator(source, usual)
         if not named and separator != usual:
@@ -160,14 +161,16 @@ def _separator_score(source: TableFile, usual: str, separator: str) -> tuple[flo
 
 def _has_spaced_quotes(source: TableFile, separator: str) -> bool:
     """In `a, "b, c"`, as people type it, the quote only counts once the space is skipped."""
-    head, escaped = _DECLARED.sub("", source.text.head), re.escape(separator)
+    head = _DECLARED.sub("", source.text.head)
+    escaped = re.escape(separator)
     spaced_header = re.match(rf"\s*[^\n{escaped}]*{escaped} ", head)
     return bool(spaced_header) and any(f'{separator} "' in line for line in source.text.lines(MAX_LINE))
 
 
 def _quotes_are_text(source: TableFile, separator: str, quoted: Iterable[Record]) -> bool:
     """Many programs write tabs or bars without quoting. The lines then have one width, and a quote swallows rows."""
-    widths, cells = Counter[int](), Counter[str]()
+    widths = Counter[int]()
+    cells = Counter[str]()
     for _, row in _parse(source, separator, quoting=csv.QUOTE_NONE):
         widths[len(row)] += 1
         if '"' in "".join(row):
@@ -199,7 +202,8 @@ def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) ->
         if len(record.cells) > 1:
             if text.startswith('"') or "\n" in "".join(record.cells):
                 return False  # A quoted cell beside another one is an extra field.
-            count, first = count + 1, first or record.line
+            count = count + 1
+            first = first or record.line
     if count:
         where = f"in {count} row(s), from line {first}"
         table.add_note(f"the header names one column, so {table.delimiter!r} was read as part of the cell {where}.")
@@ -207,7 +211,8 @@ def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) ->
 
 
 def _with_checked_widths(table: Table, header: Record, body: Callable[[], Iterator[Record]]) -> Iterator[Record]:
-    least, most = header.filled[-1] + 1, len(header.cells)
+    least = header.filled[-1] + 1
+    most = len(header.cells)
     # A separator at the end of every row is a habit. At the end of only some, it may be a row that shifted.
     width = next((len(record.cells) for record in body() if not record.blank), 0)
     if width > most and all(row.blank or (len(row.cells) == width and row.filled[-1] < most) for row in body()):
@@ -229,7 +234,8 @@ def write(output: OutputTable, file: IO[bytes], separator: str | None = None) ->
     if output.in_place or not (separator or suffix_of(Path(table.name)) == ".tsv"):
         separator = table.delimiter
     separator = separator or ","
-    guarded, characters = 0, set[str]()
+    guarded = 0
+    characters = set[str]()
     for text, is_guarded in (_new_text(row, column) for row in output for column in row.new):
         guarded += is_guarded
         characters.update(text)
@@ -277,14 +283,20 @@ def _needs_utf8(text: Text, new: str, in_place: bool) -> bool:
 
 
 def _splices(output: OutputTable, layout: CsvFile, starts_quoting: bool) -> Iterator[Splice]:
-    separator, header, added = layout.separator, layout.header, output.added
-    width, rows = len(header.cells), iter(output)
-    row, lacks_header = next(rows, None), bool(added) and not header.line
+    separator = layout.separator
+    header = layout.header
+    added = output.added
+    width = len(header.cells)
+    rows = iter(output)
+    row = next(rows, None)
+    lacks_header = bool(added) and not header.line
     positions = layout.positions | {name: width + offset for offset, name in enumerate(added)}
     for record, start, cells in _typed_records(layout):
-        typed, new = separator.join(cells), {}
+        typed = separator.join(cells)
+        new = {}
         if row and row.line == record.line:
-            new, row = {positions[name]: _new_text(row, name)[0] for name in row.new}, next(rows, None)
+            new = {positions[name]: _new_text(row, name)[0] for name in row.new}
+            row = next(rows, None)
         if starts_quoting or (layout.separators_are_text and added and len(record.cells) > 1):
             cells = [_quote(cell, separator) for cell in cells]
         if new or (added and record.cells and record.line >= header.line):
@@ -306,10 +318,13 @@ def _typed_records(layout: CsvFile) -> Iterator[tuple[Record, int, list[str]]]:
     plain = rf"[^{re.escape(layout.separator)}\r\n]*"
     spaces = " *" if layout.has_spaced_quotes else ""
     cell = re.compile(plain if layout.quotes_are_text else rf'{spaces}"[^"]*+(?:""[^"]*+)*+"|{plain}')
-    lines, start = layout.text.lines(), 0
+    lines = layout.text.lines()
+    start = 0
     for record, following in pairwise(chain(layout.records(), [None])):
         assert record
-        text, cells, end = "".join(islice(lines, following and following.line - record.line)), list[str](), -1
+        text = "".join(islice(lines, following and following.line - record.line))
+        cells = list[str]()
+        end = -1
         while len(cells) < len(record.cells) and (found := cell.match(text, end + 1)):
             cells.append(found[0])
             end = found.end()

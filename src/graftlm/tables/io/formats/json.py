@@ -101,28 +101,33 @@ def _unwrap(value: Any, table: Table, request: ReadRequest) -> tuple[list[Any], 
         return coco_rows(lists, table), partial(set_coco_cell, lists, {})
     if lists:
         rows = value[key := _choose_list(lists, table, request)]
-        layout, set_cell = f"the list under {key!r} as the rows", partial(_set_in_rows, rows)
+        layout = f"the list under {key!r} as the rows"
+        set_cell = partial(_set_in_rows, rows)
     elif len(inner := [key for key, part in value.items() if _holds_rows(part, request)]) == 1 and not _are_rows(parts):
         table.add_note(f"read what is under {inner[0]!r}.")
         return _unwrap(value[inner[0]], table, request)
     elif {"columns", "data"} <= value.keys() <= {"columns", "data", "index"} and _is_split(value):
         check_distinct([str(column) for column in value["columns"]], table.name)
         rows = [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
-        layout, set_cell = "'data' as the rows", partial(_set_in_split, value)
+        layout = "'data' as the rows"
+        set_cell = partial(_set_in_split, value)
     elif all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         rows = [dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True)]
-        layout, set_cell = "each key as a column", partial(_set_in_columns, value, range(len(rows)))
+        layout = "each key as a column"
+        set_cell = partial(_set_in_columns, value, range(len(rows)))
     elif all(isinstance(part, dict) for part in parts):
         labels = list(dict.fromkeys(label for part in parts for label in part))
         if all(label.isdecimal() for label in labels):  # This is how pandas writes by default.
             rows = [{column: part[label] for column, part in value.items() if label in part} for label in labels]
-            layout, set_cell = "each key as a column", partial(_set_in_columns, value, labels)
+            layout = "each key as a column"
+            set_cell = partial(_set_in_columns, value, labels)
         else:
             taken = {fold(label) for label in labels}
             column = "row id"
             while column in taken:
                 column = f"outer {column}"
-            rows, set_cell = [{column: key} | part for key, part in value.items()], partial(_set_in_rows, parts)
+            rows = [{column: key} | part for key, part in value.items()]
+            set_cell = partial(_set_in_rows, parts)
             layout = f"each key's object as a row, with the key in the column {column!r}"
     else:
         return None
@@ -177,7 +182,8 @@ def _are_rows(parts: list[Any]) -> bool:
 
 
 def _is_split(value: dict[str, Any]) -> bool:
-    columns, data = value["columns"], value["data"]
+    columns = value["columns"]
+    data = value["data"]
     if not (isinstance(columns, list) and isinstance(data, list) and all(isinstance(c, str | int) for c in columns)):
         return False
     return all(isinstance(cells, list) and len(cells) == len(columns) for cells in data)
@@ -195,7 +201,8 @@ class _Scanner:
     """Decodes one value at a time, which json.load cannot. `text` holds the lines of the current value."""
 
     def __init__(self, source: TableFile) -> None:
-        self.name, self.lines = source.name, source.text.lines()
+        self.name = source.name
+        self.lines = source.text.lines()
         self.text, self.position, self.line, self.dropped = "", 0, 1, 0
         self.decoder = json.JSONDecoder(parse_float=typed_float, object_pairs_hook=_object)
 
@@ -231,7 +238,8 @@ class _Scanner:
     def _read_more(self, lines: int) -> bool:
         if more := "".join(islice(self.lines, lines)):
             finished = self.text.rfind("\n", 0, self.position) + 1
-            self.text, self.position = self.text[finished:] + more, self.position - finished
+            self.text = self.text[finished:] + more
+            self.position = self.position - finished
             self.dropped += finished
         return bool(more)
 
@@ -298,7 +306,8 @@ def _changed_values(output: OutputTable, layout: JsonFile) -> Iterator[Value]:
 
 def _differences(within: Value, at: int, new: Any) -> Iterator[Splice]:
     """Yields the least changes that turn the value at `at` in the typed text into `new`."""
-    typed, offset = within.typed, within.start
+    typed = within.typed
+    offset = within.start
     old, end = _DECODER.raw_decode(typed, at)
     if old is new or (type(old) is bool) == (type(new) is bool) and old == new:  # noqa: RUF021
         return

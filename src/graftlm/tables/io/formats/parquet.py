@@ -50,7 +50,8 @@ def _features(schema: pa.Schema) -> dict[str, Any]:
 
 @contextmanager
 def _open(source: TableFile, seekable: bool) -> Iterator[IO[bytes]]:
-    fault, errors = f"{source.name} is damaged or cut short", (pa.ArrowException, OSError, ValueError)
+    fault = f"{source.name} is damaged or cut short"
+    errors = (pa.ArrowException, OSError, ValueError)
     with source.open() as file, reworded(DataError, fault, "Export or copy it again.", *errors):
         yield io.BytesIO(file.read()) if seekable and source.compressed_as else file
 

@@ -98,7 +98,8 @@ def _cells(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> int:
 
 
 def _choose_sheet(table: Table, source: TableFile, book: Any) -> _Sheet:
-    titles, wanted = [sheet.title for sheet in book.worksheets], source.reading.sheet
+    titles = [sheet.title for sheet in book.worksheets]
+    wanted = source.reading.sheet
     parse = partial(_parse, table.name, book, "formats" not in source.reading.as_is)
     if wanted is not None:
         if (title := match_column(wanted, titles)) is None:
@@ -137,7 +138,9 @@ def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
     with _parsing(name), page._get_source() as file:
         parser = _SheetParser(file, page._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
         for cell in (cell for _, cells in parser.parse() for cell in cells):
-            line, position, value = cell["row"], cell["column"] - 1, cell["value"]
+            line = cell["row"]
+            position = cell["column"] - 1
+            value = cell["value"]
             if cell["has_formula"]:
                 sheet.formulas.add((line, position))
                 # A formula whose result is empty text has another type.
@@ -172,7 +175,8 @@ def _records(place: str, sheet: _Sheet) -> list[Record]:
     """Returns a record for each line from the first, all of one width."""
     if not sheet.rows:
         return []
-    last, (position, line) = max(sheet.rows), max((max(cells), line) for line, cells in sheet.rows.items())
+    last = max(sheet.rows)
+    (position, line) = max((max(cells), line) for line, cells in sheet.rows.items())
     if last * (position + 1) > MAX_CELLS:
         far = " and ".join(dict.fromkeys([_coordinate(line, position), _coordinate(last, max(sheet.rows[last]))]))
         fault = f"{place}: its cells reach to {far}, which spans over the limit of {MAX_CELLS:,} cells."
@@ -205,7 +209,8 @@ def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> No
         lines = range(merged.min_row, min(merged.max_row, length) + 1)
         if not lines or lines[-1] < header.line:
             continue
-        layout.width, hidden = max(layout.width, merged.max_col), range(merged.min_col - 1, merged.max_col)
+        layout.width = max(layout.width, merged.max_col)
+        hidden = range(merged.min_col - 1, merged.max_col)
         if merged.min_row == header.line and merged.max_row > header.end and hidden.start < len(header.cells):
             fault = f"{table.name}, sheet {sheet.title!r}: the header is merged with rows of data ({merged.coord})."
             raise DataError(fault, "Unmerge it, and give each column its name in one row.")

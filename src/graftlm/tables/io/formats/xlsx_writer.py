@@ -79,7 +79,8 @@ def _checked_layout(output: OutputTable) -> Any:
 
 
 def _new_cell(sheet: Any, cell: Any) -> Any:
-    value, place = plain(cell), WriteOnlyCell(sheet)
+    value = plain(cell)
+    place = WriteOnlyCell(sheet)
     # A sheet knows no time zones and no dates before March 1900, so those are written as text.
     if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None and value.year > 1900:
         place.value = value
@@ -113,9 +114,11 @@ def _changes(output: OutputTable, layout: XlsxFile) -> Changes:
     changes = {line: dict(names) for line in (layout.header_line, *layout.repeats)}
     for row in output:
         for column in row.new:
-            line, position = row.line, positions[column]
+            line = row.line
+            position = positions[column]
             if (line, position) in layout.formulas or any(position in part for part in layout.covered.get(line, ())):
-                place, fix = row.chunk.where(row.position, column), "Clear it, or write the text to a new column."
+                place = row.chunk.where(row.position, column)
+                fix = "Clear it, or write the text to a new column."
                 fault = f"{place}: the cell is merged or holds a formula, so it is not overwritten."
                 raise OutputError(fault, fix, "protected_cell")
             changes.setdefault(line, {})[position] = row.convert(column, _stored)
@@ -142,7 +145,9 @@ class _SheetEditor:
     """Passes a sheet's XML through, with some cells set. Namespace prefixes stay, since Excel refers to them."""
 
     def __init__(self, layout: XlsxFile, changes: Changes, width: int) -> None:
-        self.layout, self.changes, self.width = layout, changes, width
+        self.layout = layout
+        self.changes = changes
+        self.width = width
         self.lines = sorted(changes, reverse=True)  # The lines that are still to change.
         self.cells: dict[int, Stored] = {}  # The cells that are still to be set in this line.
         self.line, self.position, self.style, self.prefix = 0, -1, "", ""
@@ -152,7 +157,8 @@ class _SheetEditor:
 
     def edit(self, source: IO[bytes]) -> Iterator[bytes]:
         parser = expat.ParserCreate()
-        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.StartElementHandler = self._start
+        parser.EndElementHandler = self._end
         parser.CharacterDataHandler = lambda text: self._put(escape(text, {"\r": "&#13;"}))
         while block := source.read(2**16):
             parser.Parse(block)
@@ -198,7 +204,9 @@ class _SheetEditor:
         self.path.pop()
 
     def _begin_row(self, line: int) -> None:
-        self.line, self.position, self.style = line, -1, ""
+        self.line = line
+        self.position = -1
+        self.style = ""
         self.cells = dict(self.changes[self.lines.pop()]) if self.lines[-1:] == [line] else {}
 
     def _add_rows_before(self, line: float) -> None:
@@ -214,9 +222,11 @@ class _SheetEditor:
             self._add_cell(position, self.style)
 
     def _add_cell(self, position: int, style: str) -> None:
-        (kind, text), p = self.cells.pop(position), self.prefix
+        (kind, text) = self.cells.pop(position)
+        p = self.prefix
         inner = f"<{p}v>{text}</{p}v>"
         if kind == "s":
-            kind, inner = "inlineStr", f'<{p}is><{p}t xml:space="preserve">{escape(text)}</{p}t></{p}is>'
+            kind = "inlineStr"
+            inner = f'<{p}is><{p}t xml:space="preserve">{escape(text)}</{p}t></{p}is>'
         styled = f" s={quoteattr(style)}" if style else ""
         self._put(f'<{p}c r="{get_column_letter(position + 1)}{self.line}" t="{kind}"{styled}>{inner}</{p}c>')

@@ -28,7 +28,8 @@ _NOT_TABLES = {
 
 
 def file_source(path: Path, request: ReadRequest, name: str = "") -> RowSource:
-    file, notes = TableFile(path, request, name), list[str]()
+    file = TableFile(path, request, name)
+    notes = list[str]()
     format = detect_format(file, notes)
     return RowSource(file.name, path.parent, partial(format.read, file), format.streams, notes, file=file)
 
@@ -39,9 +40,12 @@ def shards_source(paths: Sequence[Path], request: ReadRequest, name: str) -> Row
     stamps: dict[Path, tuple[int, int]] = {}
 
     def read(table: Table) -> Iterator[NumberedRow]:
-        rows, first, said = 0, None, set[str]()
+        rows = 0
+        first = None
+        said = set[str]()
         for path in paths:
-            file, shard = TableFile(path, request), Table(str(path))
+            file = TableFile(path, request)
+            shard = Table(str(path))
             if stamps.setdefault(path, file.stamp) != file.stamp:
                 raise changed_in_use(path)
             table.shards.append(Shard(rows, shard.name, path.parent))
@@ -51,7 +55,8 @@ def shards_source(paths: Sequence[Path], request: ReadRequest, name: str) -> Row
             _check_columns(first := first or shard, shard)
             table.notes += [note for note in shard.notes if note.removeprefix(shard.name) not in said]
             said.update(note.removeprefix(shard.name) for note in shard.notes)
-            table.delimiter, table.lists_are_text = first.delimiter, first.lists_are_text
+            table.delimiter = first.delimiter
+            table.lists_are_text = first.lists_are_text
             table.no_header = first.no_header
 
     folder = Path(os.path.commonpath([path.absolute().parent for path in paths]))

@@ -129,7 +129,8 @@ def _find_pairs(names: Sequence[str]) -> dict[str, str | None]:
 
 def _pairs_source(folder: Path, names: Sequence[str], request: ReadRequest) -> RowSource:
     """Reads pictures or sounds, each with its text in a file of the same name."""
-    pairs, columns = _find_pairs(names), request.reading.header or (request.headers or [PAIR_COLUMNS])[0]
+    pairs = _find_pairs(names)
+    columns = request.reading.header or (request.headers or [PAIR_COLUMNS])[0]
     if len(columns) > 2:
         fault = f"The rows of {folder} have two columns, a file and its text."
         raise SettingError(fault, "Give --header two names.", "header")

@@ -25,14 +25,16 @@ def fetch_dataset(name: str, request: ReadRequest) -> tuple[Path, list[str]]:
     """Returns the data set's place in the Hub's cache, and the names of all its splits."""
     import huggingface_hub as hub
 
-    match, names = _NAME.fullmatch(name), list[str]()
+    match = _NAME.fullmatch(name)
+    names = list[str]()
     assert match
     where: Any = {"repo_id": match["repository"], "repo_type": "dataset", "revision": match["revision"]}
     inside = match["inside"].lstrip("/")
     prefix = f"{inside}/" if inside else ""
     with suppress(Exception):  # Without a connection, the download below gives what the cache has, or the error.
         names = [file.removeprefix(prefix) for file in hub.list_repo_files(**where) if file.startswith(prefix)]
-    tables, unwanted = table_files(names), []
+    tables = table_files(names)
+    unwanted = []
     splits = by_split(tables)
     if tables and not {*METADATA_FILES, SAVED_SPLITS} & set(names):
         wanted = splits[choose_split(name, splits, request)] if splits else tables

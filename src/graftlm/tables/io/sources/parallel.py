@@ -61,7 +61,8 @@ def parallel_source(paths: Sequence[Path], request: ReadRequest) -> RowSource:
     """Sources come first and targets last, which is the order of the names in --header."""
     sides = {path: (side_of(path.name) or (f"column {at}",))[0] for at, path in enumerate(paths, 1)}
     paths = sorted(paths, key=lambda path: (sides[path] in _TARGETS) - (sides[path] in _SOURCES))
-    files, own = [TableFile(path, request) for path in paths], [sides[path] for path in paths]
+    files = [TableFile(path, request) for path in paths]
+    own = [sides[path] for path in paths]
     name = " and ".join(file.name for file in files)
     if binary := next((file for file in files if binary_format(file)), None):
         raise DataError(f"{binary.name} is not plain text.", "Give it its own extension.")
@@ -75,12 +76,14 @@ def parallel_source(paths: Sequence[Path], request: ReadRequest) -> RowSource:
     names = own if set(names) == set(own) and not request.recipe.sides else names
 
     def read(table: Table) -> Iterator[NumberedRow]:
-        table.columns, table.sides = list(names), dict(zip(own, names, strict=True))
+        table.columns = list(names)
+        table.sides = dict(zip(own, names, strict=True))
         for line, texts in enumerate(zip_longest(*map(lines_of, files)), 1):
             if None not in texts:
                 yield line, dict(zip(names, texts, strict=True))
             elif any(text and text.strip() for text in texts):
-                short, long = files[texts.index(None)], next(compress(files, texts))
+                short = files[texts.index(None)]
+                long = next(compress(files, texts))
                 fix = "Lines are paired by their numbers, so give each file the same number of lines."
                 raise DataError(f"{short.name} has fewer lines than {long.name}, which goes on at line {line}.", fix)
 

@@ -67,7 +67,8 @@ def _stamp_of(local: Path) -> Path:
 
 def _fetch(filesystem: fsspec.AbstractFileSystem, file: str, local: Path, always: bool) -> None:
     """A copy is used again while the file's size, date and checksum stay. fsspec has none of those for HTTP."""
-    stamp, key = _stamp_of(local), "" if always else str(filesystem.ukey(file))
+    stamp = _stamp_of(local)
+    key = "" if always else str(filesystem.ukey(file))
     if key and local.is_file() and stamp.is_file() and stamp.read_text() == key:
         return
     local.parent.mkdir(parents=True, exist_ok=True)
