@@ -215,6 +215,7 @@ def test_a_released_model_reads_its_tables_as_before(tmp_path, lm):
     train(rows, lm, as_is="all", out=tmp_path / "m", steps=1)
     manifest = json.loads((path := tmp_path / "m" / "graftlm.json").read_text())
     del manifest["model"]["recipe"], manifest["model"]["constants"]
+    manifest["model"] |= {"target": "text", "lexicon": None}
     path.write_text(json.dumps(manifest | {"format_version": 4}))
     assert pairs(rows, from_=tmp_path / "m")[0][0] == {"a": '{"b": "x &amp; y"}', "c": "k=1,l=2 &amp;"}
 

@@ -127,9 +127,9 @@ def test_a_damaged_cell(name, tmp_path):
         guess_kind([cell], tmp_path)
         try:
             parse(cell, Origin(tmp_path))
-        except ValueError as error:
+        except GraftError as error:
             refused += 1
-            assert type(error) is ValueError and any(mark in str(error) for mark in (". ", "is not an array")), data
+            assert error.fix or "is not an array" in error.fault, data
     assert refused
 
 
