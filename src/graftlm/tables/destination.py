@@ -23,7 +23,7 @@ from graftlm.tables.io.writers import cannot_write, check_writable, try_writing,
 from graftlm.tables.shaping import as_in_file
 from graftlm.tables.table import Table, TableRow
 
-NewColumns = Mapping[str, Sequence[Any]]
+ColumnValues = Mapping[str, Sequence[Any]]
 ATTEMPTS = 5
 
 
@@ -37,7 +37,7 @@ class Destination:
         check_writable(path)
         self.path = path
         self.table = table.source or table
-        self.as_in_file: Callable[[NewColumns], NewColumns] = partial(as_in_file, table, is_plain_text=is_plain_text)
+        self.as_in_file: Callable[[ColumnValues], ColumnValues] = partial(as_in_file, table, is_plain_text=is_plain_text)
         nested = self.table.unrolled_from
         if nested and (file := nested[0].file) and named_format(file.path) is named_format(path):
             self.table, self.as_in_file = nested
@@ -51,11 +51,11 @@ class Destination:
         is_at_risk = self.in_place and self.table.is_large
         self.rows = DiskList(row for _, _, row in self.table.placed_rows()) if is_at_risk else self.table.rows
 
-    def try_out(self, columns: NewColumns, spare_bytes: int = 0) -> None:
+    def try_out(self, columns: ColumnValues, spare_bytes: int = 0) -> None:
         """A cell that the format cannot hold, or a full disk, must show before the slow work."""
         try_writing(self.table, self.path, self.as_in_file(columns), spare_bytes)
 
-    def write(self, columns: NewColumns) -> Path:
+    def write(self, columns: ColumnValues) -> Path:
         """Returns the file that was written, which is another one if someone else has made or changed `path`."""
         columns = self.as_in_file(columns)
         file = self.table.file
@@ -72,7 +72,7 @@ class Destination:
                 write_entry("outputs", self._key(), file_digest(self.path).encode())
         return self.path
 
-    def _write_current(self, columns: NewColumns) -> None:
+    def _write_current(self, columns: ColumnValues) -> None:
         """Sets the cells in the file as it is now."""
         table = self.table
         moved = columns
@@ -100,13 +100,13 @@ class Destination:
             changed = f"{len(lost)} row(s) were changed, filled or removed during this job, and were left alone."
             warn(f"{changed} {self._set_aside(columns, lost)}")
 
-    def _moved(self, columns: NewColumns, table: Table) -> tuple[NewColumns, list[int]]:
+    def _moved(self, columns: ColumnValues, table: Table) -> tuple[ColumnValues, list[int]]:
         """Returns the columns for the rows of `table`, and the old rows whose cells have no place there."""
         found = _find_rows(self.rows, table, columns)
         lost = sorted(set(range(len(self.rows))).difference(found))
         return _picked(columns, found), [index for index in lost if _written(columns, index)]
 
-    def _set_aside(self, columns: NewColumns, indices: Sequence[int] | None = None) -> str:
+    def _set_aside(self, columns: ColumnValues, indices: Sequence[int] | None = None) -> str:
         """Writes rows as they were, with their new cells, to a file of their own."""
         indices = indices or [index for index in range(len(self.rows)) if _written(columns, index)]
         rows = Table(self.table.name, self.table.columns, [self.rows[index] for index in indices])
@@ -140,7 +140,7 @@ class Destination:
         return written is not None and written == file_digest(self.path).encode()
 
 
-def _find_rows(old: Sequence[TableRow], table: Table, new_columns: NewColumns) -> list[int]:
+def _find_rows(old: Sequence[TableRow], table: Table, new_columns: ColumnValues) -> list[int]:
     """Returns for each row of `table` the index of the old row that it still is, or -1.
 
     A row stays itself if it moves or if its blanks are filled, except those that it gets in `new_columns`.
@@ -167,11 +167,11 @@ def _row_key(row: TableRow, columns: Iterable[str]) -> int:
     return hash(frozenset((name, repr(row[name])) for name in columns if not is_empty(row.get(name))))
 
 
-def _written(columns: NewColumns, index: int) -> list[str]:
+def _written(columns: ColumnValues, index: int) -> list[str]:
     return [name for name, cells in columns.items() if cells[index] is not None]
 
 
-def _picked(columns: NewColumns, indices: Sequence[int]) -> NewColumns:
+def _picked(columns: ColumnValues, indices: Sequence[int]) -> ColumnValues:
     def cell(cells: Sequence[Any], place: int) -> Any:
         return cells[indices[place]] if indices[place] >= 0 else None
 
