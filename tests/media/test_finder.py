@@ -37,7 +37,7 @@ def test_two_folders_that_fit_are_named_and_media_decides(tmp_path):
         dataset(path)
     assert pairs(path, media=tmp_path / "raw")[0][0]["clip"].source.source == tmp_path / "raw" / "c0.wav"
     assert pairs(path, as_is="media")[0][0] == pairs(path, kind="clip:text")[0][0] == {"clip": "c0"}
-    with pytest.raises(GraftError, match="--media nowhere is no folder"):
+    with pytest.raises(GraftError, match=r"nowhere is no folder\. Give --media"):
         dataset(path, media="nowhere")
 
 

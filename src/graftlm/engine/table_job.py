@@ -22,7 +22,7 @@ from graftlm.engine.journal import Journal
 from graftlm.engine.rows import read_rows
 from graftlm.model.parsing import field_texts
 from graftlm.model.spec import Spec
-from graftlm.tables.io.destination import Destination
+from graftlm.tables.destination import Destination
 from graftlm.tables.io.formats.base import OutputTable
 from graftlm.tables.shaping import as_in_file
 from graftlm.tables.table import Table, match_column

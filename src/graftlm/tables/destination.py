@@ -37,7 +37,9 @@ class Destination:
         check_writable(path)
         self.path = path
         self.table = table.source or table
-        self.as_in_file: Callable[[ColumnValues], ColumnValues] = partial(as_in_file, table, is_plain_text=is_plain_text)
+        self.as_in_file: Callable[[ColumnValues], ColumnValues] = partial(
+            as_in_file, table, is_plain_text=is_plain_text
+        )
         nested = self.table.unrolled_from
         if nested and (file := nested[0].file) and named_format(file.path) is named_format(path):
             self.table, self.as_in_file = nested

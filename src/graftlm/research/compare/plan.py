@@ -15,8 +15,8 @@ from graftlm.core.errors import SettingError
 from graftlm.core.messages import warn
 from graftlm.methods.base import methods
 from graftlm.tables.examples import Example, merge_equal
+from graftlm.tables.holdout.split import overlap
 from graftlm.tables.io.media_finder import located_cells
-from graftlm.tables.split import overlap
 from graftlm.tables.table import Table, match_column
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.plan import make_plan
