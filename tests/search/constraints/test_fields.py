@@ -8,7 +8,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from records import AIR, APPLE, FRUIT, FRUIT_TARGETS, PLUM, SEARCHES, memorise
-from support import EXACT, overfit, prepare, train
+from support import EXACT, prepare, train
 
 import graftlm
 from graftlm import GraftError
@@ -68,11 +68,8 @@ def test_rules_go_to_their_targets(fruit):
 
 
 def test_a_field_that_is_too_long_does_not_lose_those_after_it(lm):
-    rows = [
-        {"a": "x", "one": "The cat is small. It is red.", "two": "A dog."},
-        {"a": "y", "one": "No.", "two": "The sky."},
-    ] * 4
-    model = overfit(rows, lm, target=["one:text", "two:text"], steps=150, null_share=0)
+    rows = [{"a": key, "one": "The cat is small. It is red.", "two": "A dog."} for key in "xy"]
+    model = memorise(rows, lm, target=["one:text", "two:text"], steps=50)
     assert model.generate({"a": "x"}, max_chars={"one": 20}).fields["one"] == "The cat is small."
     result = model.generate({"a": "x"}, max_chars="one=1")
     assert result.fields == {"one": rows[0]["one"], "two": "A dog."}

@@ -155,11 +155,14 @@ def test_an_escape_in_json_hides_no_phrase(prose):
 def test_a_tokenizer_of_pieces_takes_rules_and_fields(tmp_path, chat):
     lm = str(save_tiny_lm(tmp_path / "lm", "llama", make_tokenizer("pieces", chat=chat)))
     rows = [row | {"legs": len(row["text"])} for row in PROSE]
-    model = overfit(rows, lm, target=["legs", "text"], input="name", steps=150 if chat else 1)
+    model = overfit(rows, lm, target=["legs", "text"], input="name", steps=1)
     fields = model.generate(ROWS[0], pattern={"legs": "[1-9]", "text": "a red (cat|dog)"}).fields
     assert fields["legs"] in range(1, 10) and re.fullmatch("a red (cat|dog)", fields["text"])
-    if chat:
-        assert model.generate(ROWS[0], max_chars=20).fields == {"legs": len(CAT), "text": "The cat is small."}
+    # The search must spell a record with the tokens that training taught.
+    graft, values = model._model, {"legs": "36", "text": CAT}
+    parts = graft.part_maker.parts(graft.spec.decoding)
+    spelled = [(*part.opening, *graft.template.value(values[part.field.name]), *part.closing) for part in parts]
+    assert list(sum(spelled, ())) == graft.template.target(graft.spec.codec.join(values))
 
 
 def test_int8_obeys(made):
