@@ -8,8 +8,8 @@ import graftlm
 from graftlm.app import rows
 from graftlm.app.workspace import Workspace
 from graftlm.app.writer import Writer
-from graftlm.core.intervals import wilson
 from graftlm.engine.check import Selection
+from graftlm.evaluation.intervals import wilson
 
 
 def test_it_writes_what_the_command_does_and_rows_to_look_at_come_first(app, things, sheet):

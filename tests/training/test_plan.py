@@ -92,7 +92,7 @@ def test_another_task_requires_no_column_and_takes_its_own_presets(planned, task
 
 
 def test_long_texts_say_what_they_turn_off_and_how_to_get_it_back(planned):
-    assert "steered and grounded only with --must-state" in planned(TABLES["long shops"]).choices[0]
+    assert "neither steered nor grounded. --must-state" in planned(TABLES["long shops"]).choices[1]
     plan = planned(TABLES["long shops"], must_state="name")
     assert (search_of(plan), plan.states_facts, plan.spec.main_lexicon.must_state) == ("steered", True, ["name"])
 

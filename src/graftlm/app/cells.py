@@ -8,7 +8,7 @@ from typing import Any
 
 from graftlm.app.uploads import upload_folder
 from graftlm.app.workspace import CannotSave, Database, Record, Workspace
-from graftlm.core.cells import Origin, Span, digest_of, is_empty, to_text
+from graftlm.core.cells import Origin, TimeSpan, digest_of, is_empty, to_text
 from graftlm.core.errors import DataError, GraftError
 from graftlm.media.files import decode_uri, find_file, is_data_uri, split_names, unwrap
 from graftlm.media.kinds import kind_by_extension
@@ -48,7 +48,7 @@ def shown_cells(workspace: Workspace, sheet: Record, table: Table, columns: list
 def _part(cell: Any) -> dict[str, str]:
     """Returns the fragment of an address with which a browser plays only the cell's part of a recording."""
     with suppress(ValueError):
-        if isinstance(cell, Span):
+        if isinstance(cell, TimeSpan):
             start = 0.0 if is_empty(cell.start) else seconds_of(cell.start, cell.units[0])
             offset = start if cell.is_duration else 0.0
             end = "" if is_empty(cell.end) else f",{offset + seconds_of(cell.end, cell.units[1]):f}"
@@ -57,7 +57,7 @@ def _part(cell: Any) -> dict[str, str]:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, Span):
+    if isinstance(cell, TimeSpan):
         return f"{_text(cell.recording)}, from {cell.start or 0}"
     cell = unwrap(cell) if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"} else cell
     if isinstance(cell, bytes) or (isinstance(cell, str) and is_data_uri(cell) and ";base64," in cell[:100]):
@@ -71,7 +71,7 @@ def _text(cell: Any) -> str:
 
 
 def _files(cell: Any, folder: Path, home: Path) -> list[Path]:
-    cell = unwrap(cell.recording if isinstance(cell, Span) else cell)
+    cell = unwrap(cell.recording if isinstance(cell, TimeSpan) else cell)
     if isinstance(cell, list | tuple):
         return [path for item in cell for path in _files(item, folder, home)]
     if isinstance(cell, str) and is_data_uri(cell):

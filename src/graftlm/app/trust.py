@@ -6,7 +6,7 @@ the user has corrected since would make the model look better than it is. For th
 
 from graftlm.app.rows import Reviewer
 from graftlm.app.workspace import Database, Record
-from graftlm.core.intervals import wilson
+from graftlm.evaluation.intervals import wilson
 from graftlm.web.errors import HTTPError
 
 _OWN = "review = ?1 AND model = ?2"

@@ -78,7 +78,7 @@ class Formatted(str):
 
 
 @dataclass(frozen=True)
-class Span:
+class TimeSpan:
     """A cell that names a part of a recording. The times are cells too, and an empty one means the very edge."""
 
     recording: Any

@@ -1,7 +1,7 @@
 """The one text in which a model writes its targets, and a row's cells beyond its inputs."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,11 @@ class Codec:
         """Writes the values in the order in which they are given."""
         if self.is_bare:
             return "".join(values.values())
-        return join_record(((name, self.fitted(name, value)) for name, value in values.items()), self.breaks)
+        text = ""
+        for name, value in values.items():
+            line = f"{name}: {self.fitted(name, value)}" if value else f"{name}:"
+            text += line + "\n" * self.breaks[name]
+        return text
 
     def split(self, text: str) -> dict[str, str]:
         """Returns the values in the order of the text. A field that it does not have is left out."""
@@ -51,10 +55,6 @@ class Codec:
         """Shortens a run of line breaks that is longer than any in training, since it would end the field."""
         breaks = self.breaks[name]
         return value if self.is_bare else re.sub(f"\n{{{breaks},}}", "\n" * (breaks - 1) or " ", value)
-
-
-def join_record(values: Iterable[tuple[str, str]], breaks: Breaks) -> str:
-    return "".join(f"{name}:{' ' * bool(value)}{value}" + "\n" * breaks[name] for name, value in values)
 
 
 class Row(dict[str, Any]):

@@ -11,7 +11,7 @@ import numpy as np
 import regex
 
 from graftlm.core.registry import Registry
-from graftlm.core.sentences import sentence_ends
+from graftlm.facts.sentences import sentence_ends
 from graftlm.facts.words import UNSPACED, Words, ngrams
 
 # Scores must be comparable with published ones, so these words are not folded as those of the facts are.

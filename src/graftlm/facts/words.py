@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import regex
 
-from graftlm.core.sentences import language, sentence_ends
+from graftlm.facts.sentences import language, sentence_ends
 
 Span = tuple[int, int]
 Cells = Mapping[str, str]

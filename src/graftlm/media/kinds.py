@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import Span
+from graftlm.core.cells import TimeSpan
 from graftlm.media.arrays import as_array, read_numbers
 from graftlm.media.containers import is_sound_alone
 from graftlm.media.files import BYTES, find_file, is_data_uri, is_url, split_names, unwrap
@@ -93,7 +93,7 @@ def _clue(cell: Any, folder: Path) -> _Clue | None:
     is_dataset_sound = isinstance(cell, Mapping) and "array" in cell and "sampling_rate" in cell
     if is_dataset_sound or (isinstance(cell, tuple) and with_rate(cell)):
         return _Clue("audio", "samples with their rate")
-    if isinstance(cell, Span):
+    if isinstance(cell, TimeSpan):
         return _Clue("audio", "spans of recordings")
     cell = unwrap(cell)
     if isinstance(cell, BYTES):

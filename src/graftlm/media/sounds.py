@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from graftlm.core.cells import Origin, Span, digest_of, is_empty, to_text
+from graftlm.core.cells import Origin, TimeSpan, digest_of, is_empty, to_text
 from graftlm.core.errors import DataError, first_line
 from graftlm.core.messages import shorten
 from graftlm.media.arrays import as_array
@@ -80,7 +80,7 @@ def seconds_of(cell: Any, unit: float = 1.0) -> float:
     return sum(float(part) * 60**place for place, part in enumerate(parts)) * (unit if len(parts) == 1 else 1)
 
 
-def _parse_span(span: Span, origin: Origin, sample_rate: int) -> Sound:
+def _parse_span(span: TimeSpan, origin: Origin, sample_rate: int) -> Sound:
     path = find_file(span.recording.strip(), origin.base) if isinstance(span.recording, str) and origin.base else None
     stamp = path and _stamp(path)
     whole = _recording(path, stamp, origin) if path else _parse(span.recording, origin, sample_rate)
@@ -121,7 +121,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:
-    if isinstance(cell, Span):
+    if isinstance(cell, TimeSpan):
         return _parse_span(cell, origin, sample_rate)
     if isinstance(cell, Mapping) and cell.get("array") is not None:
         return from_samples(cell["array"], cell.get("sampling_rate") or sample_rate)

@@ -25,8 +25,8 @@ from starlette.concurrency import run_in_threadpool
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, Origin, fingerprint
 from graftlm.core.errors import DataError, OutputError
-from graftlm.core.intervals import wilson
 from graftlm.core.messages import note, warn
+from graftlm.evaluation.intervals import wilson
 from graftlm.evaluation.metrics import percentage
 from graftlm.evaluation.pages.render import shown_inputs
 from graftlm.evaluation.report import Report

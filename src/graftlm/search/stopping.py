@@ -3,7 +3,7 @@
 from itertools import islice
 
 from graftlm.config.settings import Decoding
-from graftlm.core.sentences import sentence_ends, settled_length
+from graftlm.facts.sentences import sentence_ends, settled_length
 
 
 def _stop_at(text: str, settings: Decoding) -> int | None:

@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading
-from graftlm.core.cells import MAX_DEPTH, Limits, Origin, Span, is_empty, to_text, too_deep
+from graftlm.core.cells import MAX_DEPTH, Limits, Origin, TimeSpan, is_empty, to_text, too_deep
 from graftlm.core.errors import (
     DataError,
     GraftError,
@@ -167,7 +167,7 @@ def match_inputs(served: ServedModel, cells: Mapping[str, Any], quoted: Sequence
 
 def _files(cell: Any, column: str) -> Any:
     """Decodes a cell's files to bytes, so that no encoder takes a request's text for a path."""
-    if isinstance(cell, Span):
+    if isinstance(cell, TimeSpan):
         return replace(cell, recording=_files(cell.recording, column))
     if isinstance(cell, list):
         return [_file(item, column) for item in cell if not is_empty(item)]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graftlm.core.result import Assessment, Problem
-from graftlm.core.sentences import language
 from graftlm.facts.lexicon import Lexicon
+from graftlm.facts.sentences import language
 from graftlm.facts.words import CELL_CHARACTERS, is_english
 from graftlm.verdict import fluency
 from graftlm.verdict.calibration import Calibration

@@ -11,8 +11,8 @@ from itertools import combinations, permutations
 
 import regex
 
-from graftlm.core import sentences
 from graftlm.core.result import Problem
+from graftlm.facts import sentences
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import Span, name_in_words, without_markup
 from graftlm.verdict.amounts import CLOCK, NEAR, Amount, Figure, amounts, dates, knows_number_words

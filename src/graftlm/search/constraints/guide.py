@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import takewhile
 
-from graftlm.core.sentences import sentence_ends
 from graftlm.core.sequences import shared_length
+from graftlm.facts.sentences import sentence_ends
 from graftlm.facts.words import ends_with_mark
 from graftlm.search.constraints.bans import folded
 from graftlm.search.constraints.grammar import Cursor, TokenIds, Vocabulary

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from graftlm.core.cells import Span, is_empty, is_number
+from graftlm.core.cells import TimeSpan, is_empty, is_number
 from graftlm.core.errors import DataError, Remark
 from graftlm.media.files import find_file, is_data_uri, is_url, split_names
 from graftlm.media.kinds import kind_by_column, kind_by_extension
@@ -161,7 +161,7 @@ def located_cells(table: Table, column: str, indices: Sequence[int], is_media: b
         return found or (find_file(name, home) if _is_path(name) else None)
 
     def locate(cell: Any, home: Path) -> Any:
-        if isinstance(cell, Span):
+        if isinstance(cell, TimeSpan):
             return replace(cell, recording=locate(cell.recording, home))
         if is_empty(cell) or not (names := _names(cell, place.folder if place else home)):
             return cell
@@ -192,7 +192,7 @@ def why_unusable(table: Table, column: str) -> Remark | None:
 
 def _names(cell: Any, folder: Path) -> list[str] | None:
     """Returns what a cell may name files by, and None if it is of a sort that cannot."""
-    if isinstance(cell, Span):
+    if isinstance(cell, TimeSpan):
         return _names(cell.recording, folder)
     if isinstance(cell, list | tuple):
         return list(cell) if all(isinstance(item, str) for item in cell) else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
-from graftlm.core.cells import Origin, Span, is_empty
+from graftlm.core.cells import Origin, TimeSpan, is_empty
 from graftlm.media.kinds import guess_kind
 from graftlm.media.sounds import parse_sound, seconds_of
 from graftlm.tables.io.media_finder import located_cells
@@ -60,9 +60,9 @@ class Spans(Layout):
     def describe(self, table: Table, shaped: Table) -> str:
         return f"each row is the part of {self.recording!r} that {self.start!r} and {self.end!r} name"
 
-    def _span(self, row: TableRow) -> Span:
+    def _span(self, row: TableRow) -> TimeSpan:
         start, end = (0.001 if fold(name).endswith("ms") else 1.0 for name in (self.start, self.end))
-        return Span(row.get(self.recording), row.get(self.start), row.get(self.end), self.is_duration, (start, end))
+        return TimeSpan(row.get(self.recording), row.get(self.start), row.get(self.end), self.is_duration, (start, end))
 
     def _repeats_files(self, table: Table) -> bool:
         starts = defaultdict(set)
@@ -81,7 +81,7 @@ def _are_times(table: Table, column: str) -> bool:
     return 2 * times > len(cells)
 
 
-def _fits(span: Span, table: Table) -> bool:
+def _fits(span: TimeSpan, table: Table) -> bool:
     with suppress(ValueError):
         return bool(parse_sound(span, Origin(table.folder, table.media.download)))
     return False

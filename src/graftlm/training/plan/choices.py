@@ -85,11 +85,14 @@ def choose_tuning(
     if settings.lean is not None:  # It asks for a laptop's tuning or for a GPU's, whatever the machine.
         situation = replace(situation, gpu=not settings.lean)
     tuning, reason = next((preset.tuning, preset.why) for preset in presets_for(situation) if preset.tuning)
-    # Sharding does nothing for LoRA, and the papers' recipes with layer_decay have rates for the LM's own weights.
-    needing = next((name for name in ("shard", "layer_decay") if getattr(settings, name)), None)
-    if needing and tuning.is_lean and settings.lean is None:
+    if (needing := needs_every_weight(settings)) and tuning.is_lean and settings.lean is None:
         return Tuning("full"), f"{needing} is meant for every weight; --set lean=true keeps LoRA"
     return tuning, reason
+
+
+def needs_every_weight(settings: TrainSettings) -> str | None:
+    """Sharding does nothing for LoRA, and the papers' recipes with layer_decay have rates for the LM's own weights."""
+    return next((name for name in ("shard", "layer_decay") if getattr(settings, name)), None)
 
 
 def choose_decoding(dataset: Dataset, situation: Situation, train: TokenizedDataset, most: int) -> tuple[Decoding, str]:

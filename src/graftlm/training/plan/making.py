@@ -23,7 +23,7 @@ from graftlm.search.constraints.parts import checked_rules
 from graftlm.tables.examples import inputs_of
 from graftlm.training.dataset import Dataset
 from graftlm.training.lexicons import extended, for_task
-from graftlm.training.plan.choices import choose_decoding, choose_lm, choose_task, choose_tuning
+from graftlm.training.plan.choices import choose_decoding, choose_lm, choose_task, choose_tuning, needs_every_weight
 from graftlm.training.plan.columns import (
     check_method,
     choose_limits,
@@ -77,8 +77,10 @@ def make_plan(
 
     tokenizer = base.tokenizer() if base else Tokenizer(lm)
     frame, why_no_chat = (base.spec.frame, "") if base else _choose_frame(dataset, settings, tokenizer, lm, config)
-    lean = tuning.is_lean if settings.lean is None else settings.lean
-    settings = settings.replace(lean=lean, **({"chat": False} if why_no_chat else {}))
+    if why_no_chat:
+        settings = settings.replace(chat=False)
+    if settings.lean is None:  # A run that resumes on another device takes this over, and so keeps its tuning.
+        settings = settings.replace(lean=not (gpu or needs_every_weight(settings)))
     template = Template(tokenizer, frame, histories_of(dataset.recipe, dataset.columns, options.model_dump()))
     dataset.columns.prepare_text(inputs_of(chained(dataset.train, dataset.valid)), roughly)
     chosen = {"task": task, "lexicons": lexicons, "tune": tuning.tune, "method_options": options.model_dump()}
@@ -88,8 +90,10 @@ def make_plan(
 
     decoding, why_search = choose_decoding(dataset, situation, train, spec.max_target_tokens)
     why_no_facts = _why_no_facts(task, bool(stated), decoding, settings, method_spec)
-    if why_search and why_no_facts:
-        choices.append(f"{why_search} They are steered and grounded only with --must-state." if stated else why_search)
+    if why_no_facts and not (base or method_spec.decoding):
+        choices.append(why_search)
+        if stated and settings.for_facts:
+            choices.append("Sampled texts are neither steered nor grounded. --must-state turns both on.")
     spec = _with_search(spec, decoding if why_no_facts else decoding.replace(**STEERED), dataset, settings, method_spec)
     plan = Plan(
         dataset=dataset,
