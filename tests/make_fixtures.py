@@ -38,7 +38,7 @@ OTHERS = (
 
 
 def main():
-    folder = Path(__file__).parent / "fixtures" / f"format-{FORMAT_VERSION}"
+    folder = Path(__file__).resolve().parent / "fixtures" / f"format-{FORMAT_VERSION}"
     folder.mkdir(parents=True)
     rows = [
         dict(zip(KINDS, cells, strict=True), out=out)
@@ -90,7 +90,7 @@ def main():
 
 def checkpoint():
     """Stops a run in the middle of its second stage."""
-    folder = Path(__file__).parent / "fixtures" / f"checkpoint-{FORMAT_VERSION}"
+    folder = Path(__file__).resolve().parent / "fixtures" / f"checkpoint-{FORMAT_VERSION}"
     calls, after_update = itertools.count(1), Trainer._after_update
     save_tiny_lm(folder / "lm", hidden_size=16, num_hidden_layers=1)
     with (
