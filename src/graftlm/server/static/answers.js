@@ -23,7 +23,9 @@ export async function* eventsOf(response) {
 
 // Adds an event to a candidate. Until its last event brings the `fields`, those grow by their `pieces`.
 export function withEvent({ text, fields } = { text: "" }, event) {
-  for (const [name, piece] of Object.entries(event.pieces ?? {})) fields = { ...fields, [name]: (entry(fields, name) ?? "") + piece };
+  for (const [name, piece] of Object.entries(event.pieces ?? {})) {
+    fields = { ...fields, [name]: (entry(fields, name) ?? "") + piece };
+  }
   return { fields, ...event, text: text + event.text };
 }
 
@@ -54,7 +56,8 @@ function shownText({ text, fields, probabilities, tokens, token_logprobs: logpro
   if (!tokens || problems.some(({ span }) => span)) return marked(text, problems);
   return aligned(text, tokens, logprobs).map(([piece, logprob]) => {
     const share = Math.exp(logprob);
-    return logprob === null ? piece : html`<span class=${share >= SURE ? "" : share >= UNSURE ? "unsure" : "doubtful"} title=${percent(share)}>${piece}</span>`;
+    const look = share >= SURE ? "" : share >= UNSURE ? "unsure" : "doubtful";
+    return logprob === null ? piece : html`<span class=${look} title=${percent(share)}>${piece}</span>`;
   });
 }
 
@@ -64,7 +67,8 @@ function Candidate({ candidate }) {
     <article>
       <p class="text" dir="auto">${shownText(candidate)}</p>
       ${candidate.verdict && html`<${Verdict} problems=${problems} />`}
-      ${candidate.pass_means && html`<p class="hint">Score ${(Math.floor(100 * candidate.score) / 100).toFixed(2)}. ${candidate.pass_means}</p>`}
+      ${candidate.pass_means && html`
+        <p class="hint">Score ${(Math.floor(100 * candidate.score) / 100).toFixed(2)}. ${candidate.pass_means}</p>`}
       <${Problems} problems=${problems} />
       ${warnings.map((warning) => html`<p class="warning">${warning}</p>`)}
       ${candidate.finish_reason === "length" && html`<p class="warning">The text reached the length limit.</p>`}
@@ -73,7 +77,8 @@ function Candidate({ candidate }) {
           <summary>${tokens.length} tokens, mean confidence ${percent(Math.exp(candidate.logprob / tokens.length))}</summary>
           <table>
             <tr><th>Token</th><th>Confidence</th></tr>
-            ${tokens.map((token, index) => html`<tr><td>${token}</td><td>${percent(Math.exp(logprobs[index]))}</td></tr>`)}
+            ${tokens.map((token, index) => html`
+              <tr><td>${token}</td><td>${percent(Math.exp(logprobs[index]))}</td></tr>`)}
           </table>
         </details>`}
     </article>`;

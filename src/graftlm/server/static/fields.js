@@ -21,9 +21,13 @@ export function SettingField({ name, value = "", stored, set }) {
   const validate = (input) => input?.setCustomValidity(pattern.test(value.trim()) ? "" : advice);
   return html`
     <div class="field">
-      ${mode ? html`<label>${label} <input ref=${validate} inputmode=${mode} placeholder=${stored ?? "random"} aria-describedby="about-${name}"
+      ${mode ? html`<label>${label} <input ref=${validate} inputmode=${mode}
+        placeholder=${stored ?? "random"}
+        aria-describedby="about-${name}"
           value=${value} onInput=${(event) => set(event.target.value)} /></label>`
-        : html`<label class="tick"><input type="checkbox" aria-describedby="about-${name}" checked=${value} onChange=${(event) => set(event.target.checked)} /> ${label}</label>`}
+        : html`<label class="tick"><input type="checkbox" aria-describedby="about-${name}"
+          checked=${value} onChange=${(event) => set(event.target.checked)}
+          /> ${label}</label>`}
       <p class="hint" id="about-${name}">${hint}</p>
     </div>`;
 }
@@ -31,20 +35,31 @@ export function SettingField({ name, value = "", stored, set }) {
 function Choice({ id, input: { schema, text }, set }) {
   const [wantsOther, setWantsOther] = useState(false);
   const isOther = wantsOther || (text !== "" && !schema.examples.includes(text));
-  const change = (value, other) => (setWantsOther(other), set(value));
+  function change(value, other) {
+    setWantsOther(other);
+    set(value);
+  }
   return html`
-    <select id=${id} value=${isOther ? OTHER : text} onChange=${({ target }) => (target.value === OTHER ? change("", true) : change(target.value, false))}>
+    <select id=${id} value=${isOther ? OTHER : text}
+      onChange=${({ target }) => (target.value === OTHER ? change("", true) : change(target.value, false))}>
       <option value="">(none)</option>
       ${schema.examples.map((value) => html`<option value=${value}>${value}</option>`)}
       <option value=${OTHER}>Another value…</option>
     </select>
-    ${isOther && html`<input aria-label="Another value" value=${text} onInput=${({ target }) => change(target.value, true)} />`}`;
+    ${isOther && html`<input aria-label="Another value" value=${text}
+      onInput=${({ target }) => change(target.value, true)} />`}`;
 }
 
 function Preview({ file, sort }) {
   const [src, setSrc] = useState(null);
-  useEffect(() => Object.assign(new FileReader(), { onload: ({ target }) => setSrc(target.result) }).readAsDataURL(file), [file]);
-  return src && (sort === "image" ? html`<img src=${src} alt=${file.name} />` : html`<audio src=${src} controls />`);
+  useEffect(() => {
+    const reader = new FileReader();
+    reader.onload = () => setSrc(reader.result);
+    reader.readAsDataURL(file);
+  }, [file]);
+  return src && (sort === "image"
+    ? html`<img src=${src} alt=${file.name} />`
+    : html`<audio src=${src} controls />`);
 }
 
 // A browser lets no page choose a file, so after a reload it can only say which one it was.
@@ -55,6 +70,10 @@ function Upload({ id, input: { schema, files, kept }, set, setFiles }) {
   function choose(chosen) {
     setFiles([...chosen]);
     set([...chosen].map(({ name }) => name).join(", "));
+  }
+  function clear() {
+    choose([]);
+    picker.current.focus();
   }
   function drag(event) {
     event.preventDefault();
@@ -69,9 +88,11 @@ function Upload({ id, input: { schema, files, kept }, set, setFiles }) {
   return html`
     <div class="drop ${isOver ? "over" : ""}" onDragOver=${drag} onDragLeave=${drag} onDrop=${drag}>
       <p class="hint">Drop ${sort} here, or</p>
-      <input ref=${picker} id=${id} type="file" accept=${schema.contentMediaType} multiple=${schema.maxItems > 1} onChange=${({ target }) => choose(target.files)} />
+      <input ref=${picker} id=${id} type="file" accept=${schema.contentMediaType}
+        multiple=${schema.maxItems > 1}
+        onChange=${({ target }) => choose(target.files)} />
       <div>${sort !== "video" && files.map((file) => html`<${Preview} file=${file} sort=${sort} />`)}</div>
-      ${files.length ? html`<button type="button" onClick=${() => (choose([]), picker.current.focus())}>Remove</button>`
+      ${files.length ? html`<button type="button" onClick=${clear}>Remove</button>`
         : kept && html`<p class="hint">Choose ${kept} again.</p>`}
     </div>`;
 }
@@ -80,12 +101,18 @@ function Upload({ id, input: { schema, files, kept }, set, setFiles }) {
 function Typed({ id, input: { schema, text }, set }) {
   const types = [schema.type].flat();
   const bound = { id, value: text, onInput: (event) => set(event.target.value) };
-  if (types.includes("number") && !types.includes("array")) return html`<input autocomplete="off" placeholder="A number" ...${bound} />`;
+  if (types.includes("number") && !types.includes("array")) {
+    return html`<input autocomplete="off" placeholder="A number" ...${bound} />`;
+  }
   return html`<textarea rows="2" dir="auto" placeholder=${schema.description} ...${bound} />`;
 }
 
 export function CellField(props) {
   const { name, schema } = props.input;
   const Control = schema.contentMediaType ? Upload : schema.examples ? Choice : Typed;
-  return html`<div class="field"><label for=${props.id} dir="auto">${name}</label><${Control} ...${props} /></div>`;
+  return html`
+    <div class="field">
+      <label for=${props.id} dir="auto">${name}</label>
+      <${Control} ...${props} />
+    </div>`;
 }

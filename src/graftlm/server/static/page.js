@@ -21,16 +21,22 @@ function inputsOf(model, cells, files) {
 function gaps(inputs) {
   const missing = [...new Set(inputs.filter(({ isEmpty, optional }) => isEmpty && !optional).map(({ name }) => name))];
   const them = missing.length > 1 ? "them" : "it";
-  if (missing.length) return `Fill in ${missing.join(", ")}. Every training row had ${them}, so the model may make ${them} up.`;
-  return inputs.every(({ isEmpty }) => isEmpty) ? "Fill in at least one input, or the model makes everything up." : "";
+  if (missing.length) {
+    return `Fill in ${missing.join(", ")}. Every training row had ${them}, so the model may make ${them} up.`;
+  }
+  return inputs.every(({ isEmpty }) => isEmpty)
+    ? "Fill in at least one input, or the model makes everything up."
+    : "";
 }
 
 // Returns a request as JSON, and as the parts of a form.
 // In JSON, files would grow by a third, and pass the server's limit sooner.
 function requestFor(model, inputs, settings) {
-  const cells = Object.fromEntries(inputs.filter(({ files }) => !files.length).map(({ name, text }) => [name, text]));
+  const cells = Object.fromEntries(
+    inputs.filter(({ files }) => !files.length).map(({ name, text }) => [name, text]));
   const json = { model: model.id, inputs: cells, ...settings };
-  const uploads = inputs.flatMap(({ name, files }) => files.map((file) => [`inputs.${encodeURIComponent(name)}`, file]));
+  const uploads = inputs.flatMap(({ name, files }) =>
+    files.map((file) => [`inputs.${encodeURIComponent(name)}`, file]));
   return { json, plain: Object.entries({ ...json, inputs: JSON.stringify(cells) }), uploads };
 }
 
@@ -39,8 +45,11 @@ function curlFor({ json, plain, uploads }, hasKey) {
   if (hasKey) words.push('-H "Authorization: Bearer $GRAFTLM_API_KEY"');
   if (uploads.length) {
     words.push(...plain.map(([key, value]) => `--form-string ${quoted(`${key}=${value}`)}`));
-    words.push(...uploads.map(([key, file]) => `-F ${quoted(`${key}=@"${file.name.replace(/["\\]/g, "\\$&")}"`)}`));
-  } else words.push("-H 'Content-Type: application/json'", `-d ${quoted(JSON.stringify(json))}`);
+    words.push(...uploads.map(([key, file]) =>
+      `-F ${quoted(`${key}=@"${file.name.replace(/["\\]/g, "\\$&")}"`)}`));
+  } else {
+    words.push("-H 'Content-Type: application/json'", `-d ${quoted(JSON.stringify(json))}`);
+  }
   return words.join(" \\\n  ");
 }
 
@@ -58,7 +67,8 @@ function useWriting(key) {
       const { plain, uploads } = requests[index];
       for (const part of [...plain, ["logprobs", true], ["stream", true], ...uploads]) body.append(...part);
       try {
-        const response = await request("v1/generate", { method: "POST", body, signal: controller.signal, headers: authorised(key) });
+        const response = await request("v1/generate",
+          { method: "POST", body, signal: controller.signal, headers: authorised(key) });
         for await (const event of eventsOf(response)) {
           answer.candidates[event.index] = withEvent(answer.candidates[event.index], event);
           show();
@@ -79,7 +89,8 @@ function useWriting(key) {
 function statusOf({ controller, answers, seconds }) {
   if (!seconds) return "Writing…";
   if (controller.signal.aborted) return "Stopped.";
-  const hasMarks = answers.some(({ candidates }) => candidates.some(({ problems }) => problems?.some(({ span }) => span)));
+  const hasMarks = answers.some(({ candidates }) =>
+    candidates.some(({ problems }) => problems?.some(({ span }) => span)));
   const legend = hasMarks ? "" : "Yellow marks a token under 50% confidence, and dotted red one under 10%.";
   return answers.every(({ error }) => error) ? "" : `Written in ${seconds} s. ${legend}`;
 }
@@ -96,13 +107,20 @@ function Form({ models, apiKey }) {
   const named = (name) => models.find(({ id }) => id === name);
   const chosen = [named(form.model) ?? models[0], named(form.other)].filter(Boolean);
   const inputs = chosen.map((model) => inputsOf(model, form.cells, files));
-  const shown = inputs.flat().filter((input, index, all) => all.findIndex(({ key }) => key === input.key) === index);
+  const shown = inputs.flat()
+    .filter((input, index, all) => all.findIndex(({ key }) => key === input.key) === index);
   const filled = Object.entries(form.settings).filter(([, value]) => value && String(value).trim());
-  const settings = Object.fromEntries(filled.map(([name, value]) => [name, value === true || Number(value.replace(",", "."))]));
+  const settings = Object.fromEntries(
+    filled.map(([name, value]) => [name, value === true || Number(value.replace(",", "."))]));
   const requests = chosen.map((model, index) => requestFor(model, inputs[index], settings));
-  const curl = requests.map((each) => curlFor(each, apiKey)).join("\n\n"); // It also tells whether the form has changed.
+  // The curl line also tells whether the form has changed.
+  const curl = requests.map((each) => curlFor(each, apiKey)).join("\n\n");
   const isStale = run && run.asked !== curl;
 
+  function writeAnyway() {
+    document.getElementById("write").focus();
+    start();
+  }
   function start() {
     setWarnedOf(null);
     write(chosen, requests, curl);
@@ -113,49 +131,66 @@ function Form({ models, apiKey }) {
     event.currentTarget.requestSubmit();
   }
   function copy() {
-    getSelection().selectAllChildren(document.getElementById("curl")); // The clipboard is closed to a page that is not secure.
+    // The clipboard is closed to a page that is not secure.
+    getSelection().selectAllChildren(document.getElementById("curl"));
     navigator.clipboard?.writeText(curl).catch(() => {});
   }
-  const choosing = (part, model) => ({ value: model?.id ?? "", onChange: (event) => setForm({ ...form, [part]: event.target.value }) });
+  const choosing = (part, model) =>
+    ({ value: model?.id ?? "", onChange: (event) => setForm({ ...form, [part]: event.target.value }) });
   const options = () => models.map(({ id }) => html`<option value=${id}>${id}</option>`);
   return html`
     <div id="work">
-      <form id="row" class="card" onKeyDown=${press} onSubmit=${submitting(() => (gaps(inputs.flat()) ? setWarnedOf(curl) : start()))}>
+      <form id="row" class="card" onKeyDown=${press}
+        onSubmit=${submitting(() => (gaps(inputs.flat()) ? setWarnedOf(curl) : start()))}>
         <div class="pair">
           <label>Model <select ref=${first} ...${choosing("model", chosen[0])}>${options()}</select></label>
           ${models.length > 1 && html`
-            <label>Compare with <select ...${choosing("other", chosen[1])}><option value="">(none)</option>${options()}</select></label>`}
+            <label>Compare with <select ...${choosing("other", chosen[1])}>
+              <option value="">(none)</option>${options()}
+              </select></label>`}
         </div>
         <fieldset>
           <legend>Inputs</legend>
           ${shown.map((input, index) => html`
-            <${CellField} key=${input.key} id="input-${index}" input=${input} set=${(text) => set("cells", input.key, text)}
+            <${CellField} key=${input.key} id="input-${index}" input=${input}
+              set=${(text) => set("cells", input.key, text)}
               setFiles=${(own) => setFiles({ ...files, [input.key]: own })} />`)}
         </fieldset>
         <details onInvalidCapture=${(event) => (event.currentTarget.open = true)}>
           <summary>Decoding</summary>
           <p class="hint">An empty field keeps the model's own setting.</p>
           <div class="pair">${Object.keys(SETTINGS).map((name) => html`
-            <${SettingField} name=${name} value=${form.settings[name]} stored=${chosen[0]?.decoding[name]} set=${(value) => set("settings", name, value)} />`)}
+            <${SettingField} name=${name} value=${form.settings[name]}
+              stored=${chosen[0]?.decoding[name]}
+              set=${(value) => set("settings", name, value)} />`)}
           </div>
         </details>
         ${warnedOf === curl && html`
           <div id="gaps" class="warning" role="alert">
             <p>${gaps(inputs.flat())}</p>
-            <button type="button" onClick=${() => (document.getElementById("write").focus(), start())}>Write anyway</button>
+            <button type="button"
+              onClick=${writeAnyway}>Write anyway</button>
           </div>`}
         <div class="actions">
           <button id="write" class="main">Write</button>
-          <button id="stop" type="button" disabled=${!run || Boolean(run.seconds)} onClick=${() => run.controller.abort()}>Stop</button>
+          <button id="stop" type="button" disabled=${!run || Boolean(run.seconds)}
+            onClick=${() => run.controller.abort()}>Stop</button>
           <span class="hint keys">Ctrl+Enter writes</span>
         </div>
       </form>
       <div>
-        <p id="stale" class="warning" role="status">${isStale && "The form has changed since this was written. Write again to bring it up to date."}</p>
-        <div id="outputs" class=${isStale ? "stale" : ""}>${run?.answers.map((answer) => html`<${Answer} ...${answer} />`)}</div>
+        <p id="stale" class="warning" role="status">
+          ${isStale && "The form has changed since this was written. Write again to bring it up to date."}
+          </p>
+        <div id="outputs" class=${isStale ? "stale" : ""}>
+          ${run?.answers.map((answer) => html`<${Answer} ...${answer} />`)}
+          </div>
         <p id="status" class="hint" role="status">${run && statusOf(run)}</p>
         <section class="card" aria-labelledby="curl-title">
-          <div class="actions"><h2 id="curl-title">The same with curl</h2><button onClick=${copy}>Copy</button></div>
+          <div class="actions">
+            <h2 id="curl-title">The same with curl</h2>
+            <button onClick=${copy}>Copy</button>
+            </div>
           <pre id="curl" tabindex="0">${curl}</pre>
         </section>
       </div>
@@ -174,8 +209,10 @@ function Page() {
     <main>
       <${Alert} error=${isLocked ? key && "That is not the key." : error} />
       ${models ? html`<${Form} models=${models} apiKey=${key} />` : (isLocked || key) && html`
-        <form class="card narrow" onSubmit=${submitting(() => open(document.getElementById("key").value))}>
-          <label>API key <input id="key" type="password" autocomplete="off" required ref=${(input) => input?.focus()} /></label>
+        <form class="card narrow"
+          onSubmit=${submitting(() => open(document.getElementById("key").value))}>
+          <label>API key <input id="key" type="password" autocomplete="off" required
+            ref=${(input) => input?.focus()} /></label>
           <button class="main">Open</button>
         </form>`}
     </main>`;

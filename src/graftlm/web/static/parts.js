@@ -19,7 +19,8 @@ export const PROBLEMS = {
 };
 
 export const Alert = ({ error }) => error && html`<p class="error" role="alert">${error.message ?? error}</p>`;
-export const Verdict = ({ problems }) => html`<span class="badge ${problems.length ? "look" : "pass"}">${problems.length ? "Needs a look" : "Passed"}</span>`;
+export const Verdict = ({ problems }) => html`
+  <span class="badge ${problems.length ? "look" : "pass"}">${problems.length ? "Needs a look" : "Passed"}</span>`;
 export const Problems = ({ problems }) => problems.length > 0 && html`
   <ul class="problems">${problems.map(({ kind, message }) => html`<li><b>${PROBLEMS[kind] ?? kind}.</b> ${message}</li>`)}</ul>`;
 
