@@ -10,7 +10,6 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Literal, get_args, get_origin
@@ -26,15 +25,26 @@ from graftlm.config.rules import Rules
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading, Running, TrainFlags, TrainSettings
 from graftlm.core import errors
+from graftlm.core.errors import GraftError
 from graftlm.encoders.base import encoders
 from graftlm.evaluation import report
-from graftlm.evaluation.faithfulness import row_metrics
+from graftlm.evaluation.faithfulness import OF_VERDICTS, row_metrics
 from graftlm.evaluation.metrics import metrics
 from graftlm.methods.base import methods
 
 FOLDER = Path(__file__).parent / "reference"
 SOURCE = Path(graftlm.__file__).parent
 NOTICE = "<!-- `make docs` writes this page from the code. Change the docstrings, and not this file. -->"
+ERRORS = {kind.__name__: kind for kind in vars(errors).values() if GraftError in getattr(kind, "__mro__", ())}
+ATTRIBUTE = re.compile(
+    r"""
+    ((?:^[ ]{4}\#.*\n)*)                             # the comment above it
+    ^[ ]{4}(?:[ ]{4}self\.)?([a-z]\w*)(?::|[ ]=).*?  # its name, in the class or on self
+    (?:[ ]{2}\#[ ](.*))?$                            # the comment beside it
+    (?:\n[ ]{4}"{3}((?s:.*?))"{3})?                  # the docstring below it
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 # A setting is listed in the first section whose class has it, so a base class comes before its subclasses.
 SECTIONS: dict[str, type[Settings]] = {
@@ -91,6 +101,7 @@ def settings_page() -> Iterator[str]:
     yield (
         "A setting is a flag with hyphens, and a keyword in Python with underscores. Those under "
         '"More training settings" have no flag, so give them as `--set KEY=VALUE`. '
+        "A model stores its own defaults for decoding. `--no-steer` and `--no-check` turn those two off. "
         "[Training](../training.md#settings) shows how to keep settings in a file."
     )
     shown = set[tuple[type, str]]()
@@ -170,38 +181,41 @@ def options_page() -> Iterator[str]:
 
 
 def metrics_page() -> Iterator[str]:
+    registered = metrics.all() | row_metrics.all()
+    meanings = {name: introduction(getattr(item, "func", item)) for name, item in registered.items()}
     names = defaultdict(list)
-    for name, item in (metrics.all() | row_metrics.all()).items():
-        names[introduction(item.func if isinstance(item, partial) else item)].append(name)
+    for name, meaning in (report.OF_LIKELIHOOD | meanings | OF_VERDICTS).items():
+        names[meaning].append(name)
     yield "# Metrics"
-    yield "`evaluate`, `measure` and `compare` take these as `--metric NAME`."
+    yield "`evaluate`, `measure` and `compare` take these as `--metric NAME`. A share is given as a percentage."
     yield table(["Metric", "Meaning"], ((listed(names[meaning]), meaning) for meaning in names))
+    yield f"These need a model, so `measure` lacks them: {listed(report.OF_LIKELIHOOD)}. A group names several at once."
     yield table(["Group", "Metrics"], ((f"`{name}`", listed(members)) for name, members in report.GROUPS.items()))
 
 
-def narrow_codes() -> dict[str, tuple[str, str]]:
-    """Returns the codes that errors are raised with, each with its class and the wording of its first fault."""
-    found: dict[str, tuple[str, str]] = {}
+def narrow_codes() -> dict[str, str]:
+    """Returns the codes that errors are given where they are made, each with the code of the error's class."""
+    found = {}
     for path in sorted(SOURCE.rglob("*.py")):
-        text = path.read_text(encoding="utf-8")
-        for call in ast.walk(ast.parse(text)) if 'code="' in text else ():
-            if isinstance(call, ast.Call) and hasattr(errors, kind := ast.unparse(call.func)):
-                for keyword in call.keywords:
-                    if keyword.arg == "code" and isinstance(keyword.value, ast.Constant):
-                        parts = getattr(call.args[0], "values", [call.args[0]])
-                        fault = "".join(part.value if isinstance(part, ast.Constant) else "…" for part in parts)
-                        found.setdefault(keyword.value.value, (kind, fault))
+        for call in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(call, ast.Call) and (kind := ERRORS.get(getattr(call.func, "id", ""))):
+                given = [*call.args[2:], *(keyword.value for keyword in call.keywords if keyword.arg == "code")]
+                found |= {code.value: kind.code for code in given if isinstance(code, ast.Constant)}
     return dict(sorted(found.items()))
 
 
 def errors_page() -> Iterator[str]:
-    classes = [kind for kind in vars(errors).values() if inspect.isclass(kind) and issubclass(kind, errors.GraftError)]
+    narrow = narrow_codes()
     yield "# Error codes"
-    yield "Every `graftlm.GraftError` has a `code`. Test that, because the wording of a message may change."
-    yield table(["Code", "Meaning"], ((f"`{kind.code}`", summary(kind.__doc__)) for kind in classes))
-    yield "Some errors have a narrower code in place of one of those."
-    rows = ((f"`{code}`", f"`{getattr(errors, kind).code}`", fault) for code, (kind, fault) in narrow_codes().items())
-    yield table(["Code", "In place of", "The fault reads"], rows)
+    yield (
+        "Every `graftlm.GraftError` has a `code`. Test that, because the wording of a message may change. "
+        "Some errors have a narrower code in place of the general one."
+    )
+    rows = (
+        (f"`{kind.code}`", listed(code for code in narrow if narrow[code] == kind.code), summary(kind.__doc__))
+        for kind in ERRORS.values()
+    )
+    yield table(["Code", "Narrower codes", "Meaning"], rows)
 
 
 def call_of(name: str, function: Any) -> str:
@@ -212,22 +226,20 @@ def call_of(name: str, function: Any) -> str:
 
 
 def described_attributes(kind: type) -> Iterator[tuple[str, str]]:
-    """Yields a class's annotated attributes, each with the docstring below it or the comment beside it."""
-    source = inspect.getsource(kind)
-    for name, comment, docstring in re.findall(
-        r'(?m)^ {4}(?: {4}self\.)?([a-z]\w*)(?::| =).*?(?:  # (.*))?$(?:\n {4}"""((?s:.*?))""")?', source
-    ):
-        yield f"`{name}`", summary(docstring or comment)
+    """Yields a class's attributes, each with the docstring below it, or the comment beside it or above it."""
+    for above, name, beside, below in ATTRIBUTE.findall(inspect.getsource(kind)):
+        yield f"`{name}`", summary(below or beside or above.replace("    # ", ""))
 
 
 def members_table(kind: type) -> str:
+    """A member that the code does not describe is not meant for users."""
     rows = list(described_attributes(kind))
-    for name, member in vars(kind).items():
-        if not name.startswith("_") and isinstance(member, FunctionType | property | classmethod | type):
+    for name, stored in vars(kind).items():
+        if not name.startswith("_") and isinstance(stored, FunctionType | property | classmethod | type):
             member = getattr(kind, name)
             shown = call_of(name, member) if inspect.isroutine(member) else name
             rows.append((f"`{shown}`", " ".join((member.__doc__ or "").split())))
-    return table(["Member", "Meaning"], rows)
+    return table(["Member", "Meaning"], ((name, meaning) for name, meaning in rows if meaning))
 
 
 def python_page() -> Iterator[str]:

@@ -6,7 +6,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
+import graftlm
 from graftlm.cli import make_app
 from graftlm.training.settings import parse_settings
 
@@ -39,6 +41,16 @@ def test_the_reference_is_that_of_the_code(reference):
     assert [name for name in stored | reference if stored.get(name) != reference.get(name)] == [], "Run `make docs`."
 
 
+def test_everything_in_the_reference_has_a_meaning(reference):
+    assert re.findall(r"(?m)^\| (`.*?`) .*\|  \|$", "\n".join(reference.values())) == []
+
+
+def test_every_member_that_users_call_or_implement_is_in_the_reference(reference):
+    members = {*dir(graftlm.Encoder()), *dir(graftlm.Generator)} - set(dir(torch.nn.Module()))
+    shown = re.findall(r"(?m)^\| `(\w+)", reference["python.md"])
+    assert [name for name in members if not name.startswith("_") and name not in shown] == []
+
+
 def test_the_tables_are_those_of_the_stored_results():
     made = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
     tables = made["tables"]()
@@ -64,7 +76,7 @@ def test_the_flags_and_settings_that_the_prose_names_exist(reference):
     named = " ".join(re.findall(r"`([^`]+)`", prose))
     names = {*re.findall(r"(?<![\w-])--([a-z][\w-]*)", named), *re.findall(r"--set (\w+)", named)}
     known = set(re.findall(r"`(?:--)?([\w-]+)`", "\n".join(reference.values()).replace("_", "-")))
-    of_other_programs = {"build-arg", "gpus", "wheel", "grammar-file", "task"}
+    of_other_programs = {"build-arg", "gpus", "wheel", "grammar-file"}
     assert {name.replace("_", "-") for name in names} - known - of_other_programs == set()
 
 

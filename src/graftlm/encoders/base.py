@@ -40,7 +40,7 @@ class Encoder(nn.Module):
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__()
-        self.options: Any = options or self.Options()
+        self.options: Any = options or self.Options()  # The values of `Options`.
         self.input_count = input_count  # The table's number of inputs. A wide table gives each column fewer vectors.
         self.stats: dict[str, Any] = {}  # What `fit` returned.
         self.stored: Path | None = None  # The model folder's copy of this column's pretrained network, if it has one.
@@ -48,6 +48,7 @@ class Encoder(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device on which `forward` must return its vectors."""
         return self.get_buffer("_anchor").device
 
     @property
@@ -128,6 +129,7 @@ class Encoder(nn.Module):
         return None
 
     def to_text(self, value: Any) -> str:
+        """Returns the value as the LM reads it."""
         return str(value)
 
     def from_text(self, text: str) -> Any:
