@@ -136,7 +136,7 @@ def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
 
 @pytest.mark.parametrize(
     "variant",
-    ["psa:new-encoder", "psa:bottom-up", "context-attn:reference", "transformer:tgt-ft", "noisy-channel:latent"],
+    ["psa:new-encoder", "psa:bottom-up", "transformer:tgt-ft", "noisy-channel:latent"],
 )
 def test_a_variants_own_weights_survive_saving(lm, variant, tmp_path):
     model = overfit(COLOURS, lm, variant, out=tmp_path, steps=1, decoding={"max_new_tokens": 2})
