@@ -9,6 +9,7 @@ from graftlm.config.rules import Rules
 from graftlm.config.settings import Decoding
 from graftlm.core.errors import SettingError
 from graftlm.core.messages import shorten
+from graftlm.core.records import Codec
 from graftlm.core.sequences import overlap_length
 from graftlm.lm.tokenizer import Template
 from graftlm.search.constraints.bans import IS_UNSPACED, folded, is_short_word
@@ -106,7 +107,8 @@ class PartMaker:
         kept, written = [], []
         for part in self.parts(settings):
             if (text := given.get(part.field.name)) is not None:
-                tokens = (*self.template.value(part.field.fitted(text)), *part.closing)
+                fitted = Codec.of(self.fields).fitted(part.field.name, text)
+                tokens = (*self.template.value(fitted), *part.closing)
                 kept.append(replace(part, rules=TextRules(part.field), choices=[tokens], grammar="", given=text))
             elif part.rules.require:
                 rules = part.rules.for_row(cells)

@@ -1,7 +1,6 @@
 """The targets of a model: what each holds, and the way from a cell to its text and back."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -78,10 +77,6 @@ class Field(Settings):
             return [check_length(json.dumps(_in_order(value, self.shape), ensure_ascii=False, allow_nan=False))]
         texts = references(cell) if self.kind == "text" else [" ".join(check_length(to_text(cell)).split())]
         return [strip_html(text).strip() for text in texts] if strip else texts
-
-    def fitted(self, text: str) -> str:
-        """Shortens a run of line breaks that is longer than any in training, since it would end the field."""
-        return re.sub(f"\n{{{self.breaks},}}", "\n" * (self.breaks - 1) or " ", text)
 
 
 def split_target(word: str) -> tuple[str, str | None]:
