@@ -21,6 +21,7 @@ def test_a_new_label_is_learned_and_the_model_can_replace_itself(colours, tmp_pa
     folder = shutil.copytree(colours, tmp_path / "model")
     table = write_csv(tmp_path / "new.csv", COLOURS + GREEN)
     words = ["train", table, "--from", folder, "--out", folder, "--lr", 2e-2, "--steps", 30, "--set", "summary_rows=0"]
+    words += ["--set", "validate_every=30"]
     status, _, error = cli(*words, "--overwrite")
     assert (status, "with 1 new label(s)" in error) == (0, True)
     model = graftlm.load(folder)

@@ -164,7 +164,7 @@ def test_a_stopped_run_does_not_replace_a_finished_model(lm, tmp_path, monkeypat
 def test_a_clear_rise_of_the_validation_loss_stops_training(lm, losses, settings, validations, monkeypatch):
     rest = iter(losses)
     monkeypatch.setattr("graftlm.training.objectives.cross_entropy.validation_loss", lambda *_: next(rest))
-    model = train(COLOURS, lm, steps=8, validate_every=2, valid=COLOURS[:2], **settings)
+    model = train(COLOURS, lm, steps=8, validate_every=2, decoding={"max_new_tokens": 1}, valid=COLOURS[:2], **settings)
     assert len(model._model.record["stages"][0]["history"]) == validations
 
 

@@ -22,14 +22,14 @@ SIXTY = " ".join(
 
 @pytest.mark.parametrize(("method", "text"), [("psa", "null"), ("prefix", "one two three")])
 def test_a_memorised_text_comes_back_whole_and_stops(lm, method, text):
-    result = train([{"note": "cat", "text": text}], lm, method).generate({"note": "cat"})
+    result = train([{"note": "cat", "text": text}], lm, method, validate_every=30).generate({"note": "cat"})
     assert (result.text, result.finish_reason) == (text, "stop")
 
 
 def test_a_long_target_is_not_cut_by_hidden_defaults(tmp_path, capsys):
     folder = save_tiny_lm(tmp_path / "lm")
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.5, "max_length": 20}))
-    model = overfit([{"note": "cat", "text": SIXTY}], folder, steps=150, null_share=0)
+    model = overfit([{"note": "cat", "text": SIXTY}], folder, steps=100, null_share=0)
     result = model.generate({"note": "cat"}, beams=1)
     assert (result.text, len(result.tokens), result.finish_reason) == (SIXTY, 61, "stop")
     cut = model.generate({"note": "cat"}, max_new_tokens=5)
@@ -63,7 +63,8 @@ def cramped(tmp_path_factory):
     return save_tiny_lm(tmp_path_factory.mktemp("cramped"), "gpt2", max_position_embeddings=64)
 
 
-@pytest.mark.parametrize("method", METHODS)
+# The other fusions share the scratch model that shallow fusion has.
+@pytest.mark.parametrize("method", [name for name in METHODS if name == "shallow-fusion" or "fusion" not in name])
 def test_rows_longer_than_the_context_are_cut_to_fit(cramped, method, capsys):
     rows = [{"note": "cat " * 80, "size": "small", "text": "dog " * 80}, {"note": "a", "size": "large", "text": "b"}]
     model = train(rows, cramped, method, steps=1, input=["note:text", "size:label"])
@@ -124,7 +125,7 @@ def test_a_seed_repeats_a_run(lm):
 
 
 def test_an_ignored_input_and_equal_outputs_are_warned_of(lm, capsys):
-    train([row | {"text": "ok"} for row in COLOURS], lm, summary_rows=100)
+    train([row | {"text": "ok"} for row in COLOURS], lm, steps=15, validate_every=15, summary_rows=100)
     log = capsys.readouterr().err
     assert "The model ignores the input 'colour'" in log
     assert "the same text for every input" in log

@@ -27,7 +27,7 @@ def test_the_metrics_count_values_claims_and_texts(judge):
 
 def test_check_prefers_a_supported_text_and_lists_what_remains(lm, cli, tmp_path):
     rows = [{"n": "1", "text": text} for text in ("size 70", "size 70", "size 70", "size 1")]
-    model = overfit(rows, lm, input="n:text", decoding={"beams": 1}, null_share=0, out=tmp_path / "model")
+    model = overfit(rows, lm, input="n:text", decoding={"beams": 1}, null_share=0, steps=40, out=tmp_path / "model")
     plain, checked = (model.generate({"n": "1"}, check=check) for check in (False, True))
     assert (plain.text, plain.unsupported, checked.text, checked.unsupported) == ("size 70", None, "size 1", [])
     scores = [model.evaluate(rows, metric="unsupported_texts", check=check)["metrics"] for check in (False, True)]
