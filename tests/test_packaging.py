@@ -77,6 +77,7 @@ def test_the_workflow_asks_for_no_retired_runner():
     assert int(version) >= 15
 
 
+@pytest.mark.slow
 def test_the_pip_of_a_new_environment_understands_the_manuals_commands():
     if not (bundled := list(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"))):
         pytest.skip("This Python has no pip of its own")

@@ -35,12 +35,12 @@ from graftlm.training.settings import parse_settings
 from graftlm.verdict.calibration import Calibration
 
 E = TypeVar("E", bound=type[Encoder])
-Targets = str | Sequence[str] | Mapping[str, str | None] | None
+TargetColumns = str | Sequence[str] | Mapping[str, str | None] | None
 
 
 def train(
     data: Any,
-    target: Targets = None,
+    target: TargetColumns = None,
     out: Location | None = None,
     *,
     valid: Any = None,
@@ -100,7 +100,7 @@ def load(
 
 
 def inspect(
-    data: Any, target: Targets = None, *, valid: Any = None, quiet: bool = False, **settings: Any
+    data: Any, target: TargetColumns = None, *, valid: Any = None, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Returns what `train` would make of `data` with the same settings, as `graftlm inspect --json` prints it."""
     with messages.quiet(quiet):
@@ -264,7 +264,7 @@ def check_shards(
 
 def compare(
     data: Any,
-    target: Targets = None,
+    target: TargetColumns = None,
     *,
     test: Any,
     out: Location,

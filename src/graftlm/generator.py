@@ -39,7 +39,7 @@ from graftlm.training.for_export import tuned_without_vectors
 
 Location = str | os.PathLike[str]  # A path, or where a function says so, an address or a name on the Hub.
 Names = Sequence[str] | str
-Row = Mapping[str, Any]
+OneRow = Mapping[str, Any]
 
 
 class Generator:
@@ -79,7 +79,7 @@ class Generator:
         return f"Generator(target={self.target!r}, inputs={self.inputs}, lm={spec.lm!r}, method={spec.method!r})"
 
     @overload
-    def generate(self, rows: Row, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, rows: OneRow, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, rows: Any, **settings: Any) -> Results: ...
     def generate(
@@ -140,10 +140,10 @@ class Generator:
             raise SettingError("The row was skipped, so there is no result.", "Drop only_missing and skip_broken.")
 
     @overload
-    def stream(self, row: Row, *, fields: Literal[True], **settings: Any) -> Iterator[tuple[str, str]]: ...
+    def stream(self, row: OneRow, *, fields: Literal[True], **settings: Any) -> Iterator[tuple[str, str]]: ...
     @overload
-    def stream(self, row: Row, **settings: Any) -> Iterator[str]: ...
-    def stream(self, row: Row, *, fields: bool = False, **settings: Any) -> Iterator[Any]:
+    def stream(self, row: OneRow, **settings: Any) -> Iterator[str]: ...
+    def stream(self, row: OneRow, *, fields: bool = False, **settings: Any) -> Iterator[Any]:
         """Yields pieces of text as they are generated. They join to the text that `generate` returns.
 
         With `fields`, it yields the pieces of every target, each as a pair of the target's name and the piece.
@@ -158,7 +158,7 @@ class Generator:
         return pieces if fields else (piece for name, piece in pieces if name == self.target)
 
     @overload
-    def score(self, rows: Row, texts: str, **settings: Any) -> Result: ...
+    def score(self, rows: OneRow, texts: str, **settings: Any) -> Result: ...
     @overload
     def score(self, rows: Any, texts: Sequence[str], **settings: Any) -> list[Result]: ...
     def score(self, rows: Any, texts: str | Sequence[str], **settings: Any) -> Result | list[Result]:

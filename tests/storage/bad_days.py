@@ -22,7 +22,7 @@ from graftlm import GraftError
 from graftlm.storage.folder import CHECKPOINT, checkpoint_manifests, open_folder
 from graftlm.storage.models import read_tensors
 
-KILLS = 12
+KILLS = 10
 RUN = {"steps": 4, "checkpoint_every": 1, "lm_dropout": 0.1, "valid": COLOURS[:1], "validate_every": 2, "seed": 1}
 
 

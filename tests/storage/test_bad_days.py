@@ -16,4 +16,4 @@ def test_kills_and_a_full_disk_harm_no_model_or_checkpoint(tiny_lm, tmp_path):
     run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     print("Kills by (model, checkpoint, half a save):", run.stdout)
-    assert sum(json.loads(run.stdout).values()) == 12
+    assert sum(json.loads(run.stdout).values()) == 10

@@ -100,12 +100,12 @@ RateFlags: Any = passed_on(TABLE)
 
 Data = Annotated[str, Parameter(help="A table: a file, a folder, a pattern, an address or a name on the Hub.")]
 MoreData = Annotated[str, Parameter(help="More files of the same table.")]
-Folder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
-Texts = Annotated[str, Parameter(help="The column with the texts.")]
+ModelFolder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
+TextColumn = Annotated[str, Parameter(help="The column with the texts.")]
 Overwrite = Annotated[
     bool, Parameter(help="Let --out replace a file that is neither the table nor an unchanged output of graftlm.")
 ]
-Json = Annotated[bool, Parameter(help="Print the results as JSON.")]
+AsJson = Annotated[bool, Parameter(help="Print the results as JSON.")]
 Device = Annotated[str, Parameter(help="Where the model runs: auto, cpu, cuda, cuda:N or mps. Default: auto.")]
 Public = Annotated[bool, Parameter(help="Let anyone get the model from the Hub. By default it is private.")]
 Workers = Annotated[

@@ -74,7 +74,7 @@ def app(
 
 
 def inspect(
-    data: args.Data, /, *more: args.MoreData, json: args.Json = False, flags: args.TrainingFlags = None
+    data: args.Data, /, *more: args.MoreData, json: args.AsJson = False, flags: args.TrainingFlags = None
 ) -> None:
     """Show what training would make of a table, and what it would cost."""
     from graftlm.training.inspect.report import summarise
@@ -109,7 +109,7 @@ def train(
 
 
 def generate(
-    folder: args.Folder,
+    folder: args.ModelFolder,
     /,
     *cells: Annotated[str, Parameter(name="COL=VALUE", help="The inputs of one row, each as a column and its value.")],
     data: str | None = None,
@@ -118,7 +118,7 @@ def generate(
     only_missing: bool = False,
     resume: bool = False,
     workers: args.Workers = None,
-    json: args.Json = False,
+    json: args.AsJson = False,
     logprobs: bool = False,
     stream: bool = False,
     explain: args.Explain = False,
@@ -174,14 +174,14 @@ def check(
     data: args.Data,
     /,
     *more: args.MoreData,
-    output: args.Texts,
+    output: args.TextColumn,
     model: str | None = None,
     out: str | None = None,
     overwrite: args.Overwrite = False,
     report: Path | None = None,
     workers: args.Workers = None,
     resume: bool = False,
-    json: args.Json = False,
+    json: args.AsJson = False,
     flags: args.CheckFlags = None,
 ) -> None:
     """Say which texts agree with their rows, wherever they were written, and what is wrong with the others.
@@ -213,11 +213,11 @@ def calibrate(
     data: args.Data,
     /,
     *more: args.MoreData,
-    output: args.Texts,
+    output: args.TextColumn,
     label: str,
     model: str | None = None,
     risk: float = 0.05,
-    json: args.Json = False,
+    json: args.AsJson = False,
     flags: args.CalibrateFlags = None,
 ) -> None:
     """Find the threshold that keeps an error rate, from a random sample of texts that you marked right or wrong.
@@ -241,12 +241,12 @@ def serve(
 
 
 def export(
-    folder: args.Folder,
+    folder: args.ModelFolder,
     /,
     *,
     out: str,
     data: str | None = None,
-    json: args.Json = False,
+    json: args.AsJson = False,
     flags: args.ExportFlags = None,
 ) -> None:
     """Write a model as a plain transformers folder, as GGUF for llama.cpp and Ollama, or whole for offline use.
@@ -265,7 +265,7 @@ def export(
 
 
 def push(
-    folder: args.Folder,
+    folder: args.ModelFolder,
     name: Annotated[str, Parameter(name="OWNER/NAME", help="The name that the model gets on the Hub.")],
     /,
     *,
@@ -279,13 +279,13 @@ def push(
 
 
 def evaluate(
-    folder: args.Folder,
+    folder: args.ModelFolder,
     data: args.Data,
     /,
     *more: args.MoreData,
     target: list[str] | None = None,
     report: Path | None = None,
-    json: args.Json = False,
+    json: args.AsJson = False,
     explain: args.Explain = False,
     flags: args.EvaluateFlags = None,
 ) -> None:
@@ -315,7 +315,7 @@ def compare(
     lm: list[str] | None = None,
     seeds: str | None = None,
     rows: str | None = None,
-    json: args.Json = False,
+    json: args.AsJson = False,
     flags: args.CompareFlags = None,
 ) -> None:
     """Train several methods on the same rows and budget, and score them beside two floors.
@@ -343,9 +343,9 @@ def measure(
     /,
     *more: args.MoreData,
     target: str,
-    output: args.Texts,
+    output: args.TextColumn,
     input: list[str] | None = None,
-    json: args.Json = False,
+    json: args.AsJson = False,
     flags: args.MeasureFlags = None,
 ) -> None:
     """Score texts that were written elsewhere.
@@ -367,7 +367,7 @@ def rate(
     input: list[str] | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
-    json: args.Json = False,
+    json: args.AsJson = False,
     flags: args.RateFlags = None,
 ) -> None:
     """Serve a page on which people rate several systems' texts blind, or sum up their ratings.
@@ -392,7 +392,7 @@ def rate(
 
 
 def lambada(
-    *, lm: str, data: str | None = None, device: args.Device = "auto", json: args.Json = False, quiet: bool = False
+    *, lm: str, data: str | None = None, device: args.Device = "auto", json: args.AsJson = False, quiet: bool = False
 ) -> None:
     """Score a language model on LAMBADA, by its three protocols.
 
