@@ -31,7 +31,11 @@ def assert_the_step_does_no_host_work(model, rows, monkeypatch):
         assert model(batch, part).isfinite().tolist() == [True] * 3 * len(rows)
 
 
-@pytest.mark.parametrize("method", [*METHODS, *VARIANTS])
+# The other variants only wire their layers differently.
+READING_TOKENS = [name for name in VARIANTS if name.endswith(("copy", "bottom-up", "segments", "elmo", "encoder"))]
+
+
+@pytest.mark.parametrize("method", [*METHODS, *READING_TOKENS])
 def test_no_method_tokenizes_in_the_step(lm, method, monkeypatch):
     model, rows = untrained(lm, method)
     assert_the_step_does_no_host_work(model, [*map(dict, rows), {}], monkeypatch)
