@@ -13,7 +13,7 @@ from corpora import Rows, e2e, jsonl, sample, unpack
 from peers import NO_HUB_KERNELS
 from PIL import Image
 
-from graftlm.core.hardware import choose_device, fast_dtype
+from graftlm.core.hardware import fast_dtype
 from graftlm.core.messages import quiet
 from graftlm.methods.base import Train
 from graftlm.training.dataset import read_dataset
@@ -32,7 +32,7 @@ SAME_WORK = {"null_share": 0, "rename_share": 0, "valid_share": 0, "lean": False
 def our_step(rows: Rows, target: str, **args: Any) -> TrainStep:
     settings, options = parse_settings({"target": target} | SAME_WORK | args)
     plan = make_plan(read_dataset(rows, None, settings), settings, options)
-    model = build(plan, choose_device(settings.device)).train()
+    model = build(plan).train()
     return TrainStep(CrossEntropy(model, Train(), plan, TrainingSet.of(plan)))
 
 

@@ -92,7 +92,7 @@ def prepare(rows, lm, method="psa", target="text", **settings):
     dataset = read_dataset(rows, None, chosen)
     plan = make_plan(dataset, chosen, options)
     torch.manual_seed(0)
-    return build(plan, torch.device("cpu")), plan, chosen
+    return build(plan), plan, chosen
 
 
 def objective_of(model, plan, stage=0, kind=CrossEntropy):

@@ -12,7 +12,7 @@ def test_only_one_of_its_blocks_at_a_time_is_on_the_device(device, tiny_lm):
     on_cpu, plan, _ = prepare(MIXED, tiny_lm("llama"), input=MIXED_INPUTS, shard=True)
     rows, targets = [item.example.inputs for item in plan.train], random_targets(3, 4)
     wanted, state = full_pass(on_cpu, rows, targets), {key: value.clone() for key, value in on_cpu.state_dict().items()}
-    model = build(replace(plan, distributed=replace(plan.distributed, world_size=2)), torch.device(device))
+    model = build(replace(plan, distributed=replace(plan.distributed, world_size=2), device=torch.device(device)))
     model.load_state_dict(state)
 
     def places():

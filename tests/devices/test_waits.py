@@ -1,6 +1,7 @@
 """How often the host waits for a GPU, counted on the stand-in, and the attention that needs no mask."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def test_the_host_waits_once_for_all_streams_and_never_within_a_step(lm, engine,
 def update_on_a_gpu(lm, **settings):
     plan = prepare(MIXED, lm, input=MIXED_INPUTS, precision="bfloat16", null_share=0.3, **settings)[1]
     torch.manual_seed(0)
-    model = build(plan, torch.device("cuda", 0)).train()
+    model = build(plan := replace(plan, device=torch.device("cuda", 0))).train()
     return TrainStep(objective := objective_of(model, plan)), objective.batches()
 
 

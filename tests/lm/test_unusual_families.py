@@ -1,6 +1,7 @@
 """Hybrids, mixtures of experts, and families whose attention or blocks are not the usual ones."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from graftlm.core.paths import file_digest
 from graftlm.core.pretrained import Reference
 from graftlm.lm import families
 from graftlm.storage.models import GRAFT_WEIGHTS
+from graftlm.training.plan import build
 
 SHORT = {"steps": 2, "summary_rows": 0, "validate_every": 2, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
 
@@ -42,9 +44,15 @@ def test_lora_trains_the_experts_and_leaves_the_routers(tiny_lm, family, method,
     assert graftlm.load(tmp_path).generate(MIXED[0]).tokens == model.generate(MIXED[0]).tokens
 
 
-@pytest.mark.parametrize(("family", "part"), [("mixtral", "experts"), ("granitemoehybrid", "mamba.out_proj")])
-def test_a_folder_without_some_adapters_gives_the_scores_that_it_did(tiny_lm, family, part, tmp_path):
-    model = train(MIXED, tiny_lm(family), tune="lora", out=tmp_path, **SHORT)
+def test_granites_mixers_get_an_adapter_only_where_a_stored_model_or_run_has_one(tiny_lm):
+    model, plan, _ = prepare(MIXED, tiny_lm("granitemoehybrid"), tune="lora")
+    stored = build(replace(plan, spec=plan.spec.replace(lora_on_mixers=True)))
+    added = stored.lm.added_weights().keys() - model.lm.added_weights().keys()
+    assert added and all("mamba.out_proj" in name for name in added)
+
+
+def test_a_folder_without_the_experts_adapters_gives_the_scores_that_it_did(tiny_lm, tmp_path):
+    model, part = train(MIXED, tiny_lm("mixtral"), tune="lora", out=tmp_path, **SHORT), "experts"
     for name, weight in model._model.lm.added_weights().items():
         if part in name:
             weight.data.zero_()

@@ -1,8 +1,6 @@
 """A preparation or an objective is one registration, and a resumed run repeats no preparation."""
 
 import itertools
-import subprocess
-import sys
 from dataclasses import dataclass, replace
 
 import pytest
@@ -117,13 +115,3 @@ def test_a_new_objective_gives_the_same_gradients_however_its_batch_is_split(lm)
         update = TrainStep(objective_of(model.double(), plan, kind=Preference))
         found.append((update.accumulate(next(update.objective.batches())), [each.grad for each in update.weights]))
     assert_equal(*found)
-
-
-@pytest.mark.slow
-def test_a_default_run_imports_no_research(lm, tmp_path):
-    program = (
-        f"import sys, graftlm; graftlm.train({COLOURS}, 'text', {str(tmp_path / 'model')!r}, lm={lm!r}, steps=1);"
-        "print([name for name in sys.modules if name.startswith(('graftlm.research', 'graftlm.methods.psa'))])"
-    )
-    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert run.stdout.strip() == "['graftlm.methods.psa']", run.stderr

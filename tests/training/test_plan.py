@@ -165,7 +165,7 @@ def test_passes_fit_the_free_memory(planned, tokens, recomputes, monkeypatch):
     monkeypatch.setattr(memory, "LEAST_ROOM", 0)
     plan = planned(MIXED, input=MIXED_INPUTS)
     assert (plan.gradient_checkpointing, plan.settings) == (recomputes, roomy.settings)
-    assert recomputes or plan.micro_batch_tokens(plan.device) == min(tokens, 1536)
+    assert recomputes or plan.micro_batch_tokens == min(tokens, 1536)
 
 
 @pytest.mark.parametrize(("rows", "epochs"), [(200, range(3, 8)), (200_000, [2])])

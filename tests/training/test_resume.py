@@ -3,7 +3,9 @@
 import itertools
 
 import pytest
+from shops import shop_rows
 from support import COLOURS, assert_equal, overfit
+from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
@@ -71,3 +73,24 @@ def test_the_model_that_a_run_replaces_still_loads_meanwhile(lm, tmp_path, monke
     assert "'psa'" in repr(graftlm.load(tmp_path))
     overfit(COLOURS, lm, "deep-fusion", out=tmp_path, steps=2, resume=True)
     assert "'deep-fusion'" in repr(graftlm.load(tmp_path))
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_that_failed_before_it_trained_does_not_block_the_corrected_one(lm, judge, tmp_path, monkeypatch, resume):
+    rows, run = shop_rows(12), {"out": tmp_path, "ground": True, "steps": 1, "resume": resume}
+    interrupted(monkeypatch, 0, rows, lm, **run)
+    assert (tmp_path / "graftlm-checkpoint" / "prepared").is_dir()
+    assert overfit(rows[:6], lm, tune="lora", **run)._model.record["train_rows"] == 6
+
+
+def test_a_resumed_run_keeps_the_date_that_its_chat_template_began_with(tmp_path, monkeypatch):
+    def lm_on(day):
+        tokenizer = make_tokenizer(chat=True)
+        tokenizer.chat_template = f"{day} {tokenizer.chat_template}"
+        tokenizer.save_pretrained(tmp_path / "lm")
+        return str(tmp_path / "lm")
+
+    save_tiny_lm(tmp_path / "lm", "llama", make_tokenizer(chat=True))
+    run = {"method": "deep-fusion", "out": tmp_path / "run", "steps": 1, "chat": True}
+    interrupted(monkeypatch, 1, COLOURS, lm_on("one"), **run)
+    assert overfit(COLOURS, lm_on("two"), resume=True, **run)._model.spec.frame.opening.startswith("one ")

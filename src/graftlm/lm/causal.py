@@ -179,7 +179,7 @@ class LanguageModel(Pretrained):
         text = (self.model.get_decoder(), self.model.get_output_embeddings(), self.model.base_model)
         return [part for part in {*self.model.children(), *self.model.base_model.children()} if part not in text]
 
-    def tune(self, tuning: Tune, lora_rank: int) -> None:
+    def tune(self, tuning: Tune, lora_rank: int, lora_on_mixers: bool = False) -> None:
         quantizer = getattr(self.model, "hf_quantizer", None)
         if quantizer and (not quantizer.is_trainable or tuning == "full") and not self.bits and tuning != "frozen":
             fault = f"{self.reference.name} is published in a rounded form that cannot take {tuning} tuning."
@@ -190,7 +190,7 @@ class LanguageModel(Pretrained):
             part.requires_grad_(False)
         if tuning == "lora":
             decoder = self.model.get_decoder() if self.tower_modules else self.model
-            add_lora(self.model, decoder, self.reference.name, lora_rank, with_experts=not self.bits)
+            add_lora(self.model, decoder, self.reference.name, lora_rank, not self.bits, lora_on_mixers)
 
     @contextmanager
     def only_upper_layers(self, count: int | None) -> Iterator[None]:

@@ -32,15 +32,16 @@ def import_bitsandbytes() -> bool:
         modules.update({"kernels": kernels} if kernels else {})
 
 
-def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts: bool) -> None:
+def add_lora(model: Any, decoder: nn.Module, name: str, rank: int, with_experts: bool, on_mixers: bool) -> None:
     """Adapts the matrices of `decoder`, which is part of `model`. Fused experts in 4 bits cannot be adapted."""
     import_bitsandbytes()  # peft would do that itself.
     from peft import LoraConfig, inject_adapter_in_model
 
     inside, head = set(decoder.modules()), model.get_output_embeddings()
     modules = {path: module for path, module in model.named_modules() if module in inside and module is not head}
-    # peft refuses that matrix of Falcon-H1's mixers, which has another path.
-    skipped = (*_NEVER_CALLED, "mamba.out_proj") if model.config.model_type == "falcon_h1" else _NEVER_CALLED
+    # In Granite and Falcon-H1, that mixer has another path. peft refuses its last matrix in the latter.
+    on_mixers &= model.config.model_type != "falcon_h1"
+    skipped = _NEVER_CALLED if on_mixers else (*_NEVER_CALLED, "mamba.out_proj")
     linear = {
         path: module
         for path, module in modules.items()

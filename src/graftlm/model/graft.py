@@ -74,7 +74,7 @@ class Graft(nn.Module):
         self.lm = shared(load) if shared and spec.tune != "full" and not self.method_spec.alters_lm else load()
         if fault := _why_unsuited(self.lm, self.method_spec):
             raise refusal(spec.lm, self.lm.model.config, spec.method, fault)
-        self.lm.tune(spec.tune, spec.lora_rank)
+        self.lm.tune(spec.tune, spec.lora_rank, spec.lora_on_mixers)
         if self.perception:
             self.perception.use(self.lm, spec)
         self.columns, columns.constants = columns, list(spec.constants)

@@ -41,6 +41,7 @@ class Spec(Settings):
     dtype: Dtype
     tune: Tune
     lora_rank: int
+    lora_on_mixers: bool = False  # Whether LoRA also adapts the last matrix of Granite's mixers.
     method: str
     method_options: dict[str, Any]
     frame: Frame

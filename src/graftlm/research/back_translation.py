@@ -170,7 +170,7 @@ def _train_reverse(examples: Examples, context: RunContext) -> tuple[Runtime, li
         data = with_synthetic(data, Examples(made), reverse_plan)
     checkpointer = context.checkpointer.nested(f"reverse-{context.round + 1}")
     own = RunContext(reverse_plan, checkpointer, context.deadline.share(1 - OTHER_STAGE))
-    reverse = build(reverse_plan, model.device, data.train)
+    reverse = build(reverse_plan, data.train)
     stages = run_stages(reverse, data, own, save_last=True)
     return Runtime.of(reverse, Running(), plan.distributed), stages
 

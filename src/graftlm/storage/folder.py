@@ -24,6 +24,7 @@ from graftlm.storage.migrations import FORMAT_VERSION, migrate
 MANIFEST = "graftlm.json"
 CARD = "README.md"
 CHECKPOINT = "graftlm-checkpoint"
+PREPARED = "prepared"  # The part of a checkpoint that has the examples which were prepared before training.
 LOCK = "graftlm.lock"
 STAGING = ".graftlm-export"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # A save deletes such folders, so no user's folder may match.
@@ -101,8 +102,9 @@ def is_stopped(folder: Path) -> bool:
 
 
 def checkpoint_manifests(folder: Path) -> list[Path]:
-    """Returns those of an unfinished run. One that a killed save left inside its subfolder does not count."""
-    return sorted(path for path in folder.glob(f"{CHECKPOINT}/**/{MANIFEST}") if not _PARTS.fullmatch(path.parent.name))
+    """Returns those of a run that has trained. One that a killed save left inside its subfolder does not count."""
+    paths = folder.glob(f"{CHECKPOINT}/**/{MANIFEST}")
+    return sorted(path for path in paths if path.parent.name != PREPARED and not _PARTS.fullmatch(path.parent.name))
 
 
 def commit(folder: Path, manifest: dict[str, Any], fill: Callable[[Path], None]) -> None:

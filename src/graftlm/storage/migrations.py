@@ -33,7 +33,7 @@ def migrate(manifest: Json) -> None:
         for step in MODEL_STEPS.get(version, ()) if "model" in manifest else ():
             step(manifest, manifest["model"])
         for run_step in RUN_STEPS.get(version, ()) if run else ():
-            run_step(run["settings"])
+            run_step(run)
     manifest["format_version"] = FORMAT_VERSION
 
 
@@ -75,6 +75,7 @@ def _settle_leftovers(manifest: Json, spec: Json) -> None:
     """Without digests, which a calibration did not add either, its LM is known by a commit or by samples."""
     manifest.setdefault("digests", {})
     spec["task"] = None
+    spec["lora_on_mixers"] = _has_lora_on_mixers(spec)
     _drop_switches(spec)
     _drop_switches(manifest["training"].get("settings", {}))
 
@@ -93,17 +94,25 @@ def _drop_switches(settings: Json) -> None:
         settings.pop(name, None)
 
 
-def _recognise_no_more(settings: Json) -> None:
-    settings["as_is"] = settings.get("as_is", RECOGNISED_IN_5) + RECOGNISED_IN_6
+def _has_lora_on_mixers(settings: Json) -> bool:
+    """Granite's mixers lost that adapter where the experts got theirs."""
+    return bool(settings.get("lm_bits") or not settings.get("lora_experts"))
 
 
-def _turn_newer_defaults_off(settings: Json) -> None:
+def _recognise_no_more(run: Json) -> None:
+    run["settings"]["as_is"] = run["settings"].get("as_is", RECOGNISED_IN_5) + RECOGNISED_IN_6
+
+
+def _turn_newer_defaults_off(run: Json) -> None:
     """A run goes on as it began. Its record may be older than its folder, which a later release may have saved."""
     newer = {"for_facts": False, "perceive": False, "lean": False, "as_is": RECOGNISED_IN_5 + RECOGNISED_IN_6}
-    settings |= {name: value for name, value in newer.items() if name not in settings}
+    run["settings"] = settings = newer | run["settings"]
+    frame = {} if settings.get("whole_cue") else {"lead": ""}
+    run["begun"] = {"frame": frame, "lora_on_mixers": _has_lora_on_mixers(settings)}
+    _drop_switches(settings)
 
 
-# The steps lead to the format of their key. These change a model's manifest, and the others a run's settings.
+# The steps lead to the format of their key. These change a model's manifest, and the others a run's record.
 MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
     5: [_add_recipe],
     6: [_add_judges],
@@ -112,7 +121,7 @@ MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
 }
 RUN_STEPS: dict[int, list[Callable[[Json], None]]] = {
     6: [_recognise_no_more],
-    8: [_turn_newer_defaults_off, _drop_switches],
+    8: [_turn_newer_defaults_off],
 }
 
 
@@ -138,7 +147,7 @@ def migrated_stages(stages: list[Json]) -> list[Json]:
 
 def migrated_tensors(saved: Json, wanted: Json, towers: tuple[str, ...]) -> Json:
     """Early LoRA had unused matrices under the names `towers`, and none for experts. Zeros there change nothing."""
-    experts = [name for name in wanted if ".lora_" in name and ("experts" in name or "mamba.out_proj" in name)]
+    experts = [name for name in wanted if ".lora_" in name and "experts" in name]
     zeros = {name: wanted[name].new_zeros(wanted[name].shape) for name in experts if name not in saved}
     return zeros | {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}
 

@@ -87,12 +87,13 @@ def run_training(
         if folder:
             on_main(lambda: stack.enter_context(locked(folder)))
             on_main(lambda: check_run_destination(folder, out.overwrite or out.resume))
-            settings = on_main(partial(_as_started, settings, folder)) if goes_on else settings
+        earlier = on_main(partial(_earlier_run, folder)) if folder and goes_on else {}
+        settings = _as_started(settings, earlier.get("settings", {}))
         dataset = read_dataset(data, valid, settings)
         for doubt in dataset.schema.doubts:
             warn(doubt)
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
-        check_fits(plan := make_plan(dataset, settings, options, distributed))
+        check_fits(plan := make_plan(dataset, settings, options, distributed, begun=earlier.get("begun")))
         unpaired = read_unpaired(unpaired, plan)
         for _, encoder in plan.dataset.columns:
             encoder.check()
@@ -101,7 +102,7 @@ def run_training(
             run["data"], "The processes read different rows.", "Give every machine the same table."
         )
         if folder and goes_on and on_main(partial(is_finished, folder)):
-            return _load_finished(folder, run, plan)
+            return _load_finished(folder, earlier, run, plan)
 
         inside = folder and folder / CHECKPOINT
         checkpointer = Checkpointer(inside, run, distributed, settings.checkpoint_every, out.resume)
@@ -130,19 +131,21 @@ def _paths(data: Any) -> list[str]:
     return [str(path.absolute()) for path in paths] if all(map(os.path.exists, paths)) else []
 
 
-def _as_started(settings: TrainSettings, folder: Path) -> TrainSettings:
-    """A run goes on with the defaults of its start, and recognises in its table only what it did then."""
+def _earlier_run(folder: Path) -> dict[str, Any]:
+    """Returns the `_identity` of the run in the folder, if there is one."""
     if manifests := checkpoint_manifests(folder):
-        record = read_manifest(manifests[0].parent)
-    else:
-        record = read_manifest(folder).get("training", {}) if is_finished(folder) else {}
-    started = record.get("run", {}).get("settings", {})
+        return read_manifest(manifests[0].parent).get("run", {})
+    return read_manifest(folder)["training"].get("run", {}) if is_finished(folder) else {}
+
+
+def _as_started(settings: TrainSettings, started: dict[str, Any]) -> TrainSettings:
+    """A run goes on with the defaults of its start, and recognises in its table only what it did then."""
     kept = {key: started[key] for key in KEPT_ON_RESUME if key in started and key not in settings.model_fields_set}
-    return settings.replace(as_is=[*settings.as_is, *started.get("as_is", ())], **kept)
+    return settings.replace(as_is=[*settings.as_is, *started["as_is"]], **kept) if started else settings
 
 
 def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:
-    """Returns what a run that resumes must have in common with this one."""
+    """Returns what a run that resumes must have in common with this one, and under `begun` what it takes over."""
     dataset, spec = plan.dataset, plan.spec
     settings = plan.settings.model_dump(exclude=FREE_ON_RESUME) | spec.method_options
     # Where the rows decide an option's default, the user's value is compared, since the rows are compared anyway.
@@ -151,11 +154,12 @@ def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) ->
     settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision}
     data = dataset.run_digest(unpaired.texts, unpaired.sources) if unpaired else dataset.run_digest()
     start = fingerprint(dataset.base.manifest["sha256"]) if dataset.base else spec.lm_stamp
-    return {"settings": json.loads(json.dumps(settings, default=str)), "data": data, "start": start}
+    begun = spec.model_dump(include={"frame": {"opening", "cue", "lead"}, "lora_on_mixers": True})
+    return {"settings": json.loads(json.dumps(settings, default=str)), "data": data, "start": start, "begun": begun}
 
 
-def _load_finished(folder: Path, run: dict[str, Any], plan: Plan) -> Runtime:
-    if (stored := read_manifest(folder).get("training", {}).get("run")) is None:
+def _load_finished(folder: Path, stored: dict[str, Any], run: dict[str, Any], plan: Plan) -> Runtime:
+    if not stored:
         raise OutputError(f"{folder} already holds a model.", "Choose another --out, or replace it with --overwrite.")
     # The starting weights are not compared, since the finished run may have overwritten the model in --from.
     require_same_run(stored, {key: run[key] for key in ("settings", "data")}, folder)
@@ -171,7 +175,7 @@ def _train(context: RunContext, data: TrainingSet, out: Path | None) -> Graft:
     plan, checkpointer = context.plan, context.checkpointer
     with torch.random.fork_rng(devices=[plan.device] if plan.device.type == "cuda" else []):
         torch.manual_seed(plan.settings.seed)
-        model = build(plan, plan.device, data.train)
+        model = build(plan, data.train)
         try:
             run_stages(model, data, context)
         except (KeyboardInterrupt, SystemExit):

@@ -37,7 +37,7 @@ def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], unsupported: Mapp
     size, device = model_size(plan), plan.device
     pretrained = [facts for facts in columns if "encoder_tokens" in facts]
     encoders = [(_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in pretrained]
-    speed, bandwidth = _speeds(device, plan.compute_dtype(device))
+    speed, bandwidth = _speeds(device, plan.compute_dtype)
     flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
     flops += _tower_flops(plan)
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)

@@ -17,7 +17,7 @@ from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.errors import DataError, GraftError, ModelError, SettingError
 from graftlm.core.messages import note, warn
 from graftlm.model.graft import Graft
-from graftlm.storage.folder import MANIFEST, checkpoint_manifests, commit, open_folder, read_manifest
+from graftlm.storage.folder import MANIFEST, PREPARED, checkpoint_manifests, commit, open_folder, read_manifest
 from graftlm.storage.migrations import migrated_stages
 from graftlm.storage.models import load_trainable_state, read_tensors, write_tensors
 from graftlm.training.loop.trackers import Trackers
@@ -91,13 +91,13 @@ class Checkpointer:
 
     def begin_run(self) -> None:
         """Checks that what an earlier run left belongs to this one, or removes it if this one does not resume."""
-        if not self.resumes:
+        if not (self.resumes and (folder := self.folder)):
             self.remove()
-        elif self.folder and (paths := checkpoint_manifests(self.folder.parent)):
-            stored = [read_manifest(path.parent) for path in paths]
-            require_same_run(stored[0].get("run", {}), self.run, self.folder.parent)
-            spent = (seconds for saved in stored if isinstance(seconds := saved.get("seconds"), float))
-            self.began -= max(spent, default=0)
+        elif stored := [read_manifest(path.parent) for path in checkpoint_manifests(folder.parent)]:
+            require_same_run(stored[0].get("run", {}), self.run, folder.parent)
+            self.began -= max(saved.get("seconds", 0) for saved in stored)
+        else:
+            self.distributed.on_main_process(lambda: _remove_unless_prepared_for(self.run, folder))
 
     @property
     def seconds(self) -> float:
@@ -189,10 +189,18 @@ class Checkpointer:
 
 
 def _remove(folder: Path) -> None:
-    for manifest in reversed(checkpoint_manifests(folder.parent)):  # These go first, so that none names missing files.
+    for manifest in sorted(folder.rglob(MANIFEST), reverse=True):  # These go first, so that none names missing files.
         with suppress(OSError):
             manifest.unlink()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_unless_prepared_for(run: dict[str, Any], folder: Path) -> None:
+    """Another run may have failed before it trained. Its prepared examples are no reason to refuse this one."""
+    try:
+        require_same_run(read_manifest(folder / PREPARED)["run"], run, folder.parent)
+    except GraftError:
+        _remove(folder)
 
 
 def require_same_run(stored: dict[str, Any], run: dict[str, Any], out: Path) -> None:

@@ -9,6 +9,7 @@ import torch
 from graftlm.core.messages import note
 from graftlm.methods.base import CustomStage, Train
 from graftlm.model.graft import Graft
+from graftlm.storage.folder import PREPARED
 from graftlm.tables.examples import Example
 from graftlm.training.clock import OTHER_STAGE, PREPARING_SHARE
 from graftlm.training.loop.trainer import Trainer
@@ -22,7 +23,7 @@ SAME_AS = "same_as_row"  # A stored cell with this key is that of a row which th
 def prepare(context: RunContext) -> TrainingSet:
     """Runs the preparations that need only the table. Their results have a checkpoint of their own."""
     choose_objective(context.plan)  # An unknown name must fail before the slow work.
-    data, checkpointer = TrainingSet.of(context.plan), context.checkpointer.nested("prepared")
+    data, checkpointer = TrainingSet.of(context.plan), context.checkpointer.nested(PREPARED)
     checkpointer.restore()
     results = {result["name"]: result for result in checkpointer.done}
     for name, step in _in_order():

@@ -41,7 +41,7 @@ class TrainStep:
         model, stage, plan, schedule = objective.model, objective.stage, objective.plan, objective.data.schedule
         self.model, self.part, self.plan, self.objective = model, stage.part, plan, objective
         self.settings, self.distributed = plan.settings, plan.distributed
-        dtype = plan.compute_dtype(model.device)
+        dtype = plan.compute_dtype
         self.dtype = model.lm.dtype if dtype == torch.float32 else dtype
         fault, fix = "The processes' devices favour different types.", "Choose one with --set precision."
         self.distributed.require_equal(str(self.dtype), fault, fix)
@@ -137,7 +137,7 @@ class TrainStep:
 
     def _split(self, samples: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
         """Returns this process's micro-batches, each with padding samples that add nothing to the loss."""
-        limit = int(min(self.plan.micro_batch_tokens(self.model.device), self.counters.pass_tokens or math.inf))
+        limit = int(min(self.plan.micro_batch_tokens, self.counters.pass_tokens or math.inf))
         ordered, world_size = sorted(samples, key=lambda sample: -sample.length), self.distributed.world_size
         by_rank = []
         for share in (ordered[rank::world_size] for rank in range(world_size)):

@@ -60,7 +60,7 @@ def weight_bytes(plan: Plan, size: ModelSize) -> float:
     packed = size.blocks if plan.spec.lm_bits else 0
     share = plan.distributed.world_size if plan.settings.shard or plan.loads_on_host else 1
     elsewhere = size.blocks - size.blocks // share if plan.loads_on_host and device.type != "cpu" else 0
-    lm = plan.lm_dtype(device).itemsize * (size.lm - packed - elsewhere) + PACKED_BYTES * packed
+    lm = plan.lm_dtype.itemsize * (size.lm - packed - elsewhere) + PACKED_BYTES * packed
     trained = size.trained // share if plan.method_spec.trains else 0
     return lm + 4 * size.new + 4 * copies * trained
 
@@ -69,12 +69,12 @@ def token_bytes(plan: Plan, size: ModelSize) -> float:
     """What a pass keeps for each token. Learned vectors enter every layer, so a target's tokens then keep them all."""
     layers = size.layers * ((1 + size.backward) / 2 if size.new else size.backward)
     kept = layers + KEPT_FLOATS if plan.gradient_checkpointing else layers * KEPT_FLOATS
-    return plan.compute_dtype(plan.device).itemsize * size.width * kept
+    return plan.compute_dtype.itemsize * size.width * kept
 
 
 def training_bytes(plan: Plan, size: ModelSize) -> float:
     longest = int(plan.train.sample_lengths().max())
-    tokens = max(longest, min(plan.micro_batch_tokens(plan.device), plan.schedule.batch_size * longest))
+    tokens = max(longest, min(plan.micro_batch_tokens, plan.schedule.batch_size * longest))
     logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
     return BASE_BYTES + weight_bytes(plan, size) + tokens * token_bytes(plan, size) + 4 * 4 * logits
 

@@ -99,26 +99,31 @@ class Plan:
         )
         return schedule if self.method_spec.trains else replace(schedule, steps=0, epochs=0)
 
-    def lm_dtype(self, device: torch.device) -> torch.dtype:
-        """Returns the type of the LM's weights during training."""
-        return torch.float32 if self.spec.tune == "full" else lm_dtype(self.spec.dtype, self.spec.tune, self.lm, device)
+    @property
+    def lm_dtype(self) -> torch.dtype:
+        """The type of the LM's weights during training."""
+        spec = self.spec
+        return torch.float32 if spec.tune == "full" else lm_dtype(spec.dtype, spec.tune, self.lm, self.device)
 
-    def compute_dtype(self, device: torch.device) -> torch.dtype:
-        return fast_dtype(device) if self.settings.precision == "auto" else getattr(torch, self.settings.precision)
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        precision = self.settings.precision
+        return fast_dtype(self.device) if precision == "auto" else getattr(torch, precision)
 
-    def micro_batch_tokens(self, device: torch.device) -> int:
+    @property
+    def micro_batch_tokens(self) -> int:
         """A CPU is kept busy by far fewer tokens than a GPU, so more would only take memory."""
-        usual = 1536 if device.type == "cpu" else 4096
+        usual = 1536 if self.device.type == "cpu" else 4096
         return self.settings.micro_batch_tokens or min(usual, self.fitting_tokens or usual)
 
 
-def build(plan: Plan, device: torch.device, train: TokenizedDataset | None = None) -> Graft:
+def build(plan: Plan, train: TokenizedDataset | None = None) -> Graft:
     """Returns the model that training starts with. `train` is what it will train on, if not the table's own rows."""
     dataset, preprocessor = plan.dataset, plan.train.preprocessor
-    first = torch.device("cpu") if plan.loads_on_host else device
-    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype(device), first)
+    first = torch.device("cpu") if plan.loads_on_host else plan.device
+    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype, first)
     if plan.loads_on_host:
-        keep_blocks_on_host(model, device)
+        keep_blocks_on_host(model, plan.device)
     model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.
     if plan.settings.lm_dropout is not None:
         model.lm.set_dropout(plan.settings.lm_dropout)
