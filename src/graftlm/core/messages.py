@@ -78,6 +78,11 @@ def show_lines(lines: Iterable[str]) -> None:
         note("\n".join(lines))
 
 
+def shows_samples() -> bool:
+    """Whether anyone would see a sample, which takes time to write."""
+    return "notes" not in _hidden.get() or _listener.get() is not None
+
+
 def show_sample(inputs: str, text: str) -> None:
     """Shows what a model in training writes for a row."""
     if listener := _listener.get():

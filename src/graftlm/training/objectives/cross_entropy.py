@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE
-from graftlm.core.messages import note, show_sample
+from graftlm.core.messages import note, show_sample, shows_samples
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import search
 from graftlm.evaluation.evaluate import losses, per_token
@@ -102,7 +102,7 @@ class CrossEntropy(Objective[TextSample]):
 
     def show_progress(self, step: int) -> None:
         model, part, examples = self.model, self.stage.part, self.data.valid or self.data.train
-        if model.lm.is_sharded or isinstance(model.method.get_submodule(part), Scorer):
+        if not shows_samples() or model.lm.is_sharded or isinstance(model.method.get_submodule(part), Scorer):
             return
         row = examples[step // self.data.schedule.validate_every * 7 % len(examples)].example
         decoding, limit = model.spec.decoding.without_rules(), min(model.spec.decoding.max_new_tokens, SHOWN_TOKENS)
