@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 OUT ?= build/gpu
 DEVICE ?= cuda
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-all gpu docs lint
 

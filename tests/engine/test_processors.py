@@ -14,7 +14,6 @@ from graftlm.engine.runners.native import build, library
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it needs Linux on x86"),
-    pytest.mark.xdist_group("processors"),
 ]
 
 

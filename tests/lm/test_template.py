@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from briefly import train_briefly
 from servers import serving
 from support import COLOURS, overfit, prepare
 from tiny_lms import make_tokenizer, save_tiny_lm
@@ -15,7 +16,7 @@ ANSWERS = [{"word": "cat", "Answer": "yes"}, {"word": "dog", "Answer": "no"}] * 
 
 
 def lm_with(folder, *style, **options):
-    return save_tiny_lm(folder / "lm", "llama", make_tokenizer(*style, **options))
+    return save_tiny_lm(folder / "lm", "llama", make_tokenizer(*style, **options), num_hidden_layers=2)
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -73,7 +74,7 @@ def test_a_special_token_typed_in_a_cell_stays_text(tmp_path, chat):
 @pytest.mark.parametrize("method", ["psa", "shallow-fusion"])
 def test_padding_rows_of_the_vocabulary_are_kept_and_never_written(tmp_path, method):
     size = len(make_tokenizer())
-    overfit(COLOURS, save_tiny_lm(tmp_path / "lm", spare_rows=200), method, steps=1, out=tmp_path / "model")
+    train_briefly(COLOURS, save_tiny_lm(tmp_path / "lm", spare_rows=200), method, out=tmp_path / "model")
     model = graftlm.load(tmp_path / "model")
     assert len(model._model.lm.model.get_input_embeddings().weight) == size + 200
     result = model.generate({"colour": "red"}, temperature=5, n=20, max_new_tokens=20, seed=0)
@@ -110,8 +111,8 @@ def test_a_template_is_used_only_if_the_lm_learned_its_end(tmp_path, files, sett
 
 def test_a_run_that_began_with_a_base_lms_template_keeps_it(tmp_path):
     folder = with_ends(tmp_path / "lm", "qwen3", EOS, EOS)
-    overfit(COLOURS, folder, chat=True, steps=1, out=tmp_path / "m")
-    assert overfit(COLOURS, folder, steps=1, out=tmp_path / "m", resume=True)._model.spec.frame.chat
+    train_briefly(COLOURS, folder, chat=True, out=tmp_path / "m")
+    assert train_briefly(COLOURS, folder, out=tmp_path / "m", resume=True)._model.spec.frame.chat
 
 
 def long_chat(word, said="no"):
@@ -172,7 +173,7 @@ def test_a_list_of_earlier_turns_loses_its_first_items(lm):
 
 
 def test_a_stored_model_and_its_server_keep_the_newest_turns(lm, tmp_path):
-    overfit(chats(), lm, max_source_tokens=70, steps=1, out=tmp_path / "m")
+    train_briefly(chats(), lm, max_source_tokens=70, out=tmp_path / "m")
     whole, oldest_changed = long_chat("red"), long_chat("red")
     oldest_changed[1] = {"role": "user", "content": "the sky is blue"}
     asked = [whole, oldest_changed, long_chat("red", "yes")]

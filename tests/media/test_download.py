@@ -1,5 +1,4 @@
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -18,7 +17,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         if self.path == "/silent":
-            time.sleep(0.3)
+            self.rfile.read(1)  # This waits until the client hangs up.
             return
         body = b"<html>" if self.path == "/page" else PICTURE
         self.send_response({"/gone": 404, "/moved": 302}.get(self.path, 200))

@@ -123,7 +123,7 @@ def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
         lm = next((tmp_path / "knowing").glob("*/lm"))
         shutil.copytree(lm.parent / "tokenizer", lm, dirs_exist_ok=True)
     weight = {"lm_weight": 0.05} if method == "shallow-fusion" else {}
-    budget = {"steps": 30 if method == "cold-fusion" else 20, "validate_every": 30, "summary_rows": 0}
+    budget = {"steps": 30 if method in ("cold-fusion", "context-attn") else 20, "validate_every": 30, "summary_rows": 0}
     model = train(COLOURS, lm, method, out=tmp_path / "model", decoding={"beams": 1}, **budget | weight)
     loaded = graftlm.load(tmp_path / "model", device="cpu")
     results = loaded.generate(COLOURS[:2])

@@ -5,9 +5,9 @@ from support import overfit
 
 
 @pytest.fixture(scope="session")
-def folders(lm, colours, tiny_encoder, tmp_path_factory):
+def folders(tiny_lm, colours, tiny_encoder, tmp_path_factory):
     """Models by name. `shop` and `odd` are on one frozen LM, and hardly trained. `signs` has its own."""
-    root = tmp_path_factory.mktemp("served")
+    root, lm = tmp_path_factory.mktemp("served"), tiny_lm("llama")
     kinds = {"image": {"model": tiny_encoder("dinov2")}, "audio": {"model": tiny_encoder("whisper")}}
     rows = [
         SHOP | {"photo": noise(seed), "sound": sound_bytes(tone(0.2, 300 + seed)), "size": size, "text": "a red cat"}

@@ -44,16 +44,19 @@ def test_a_key_guards_all_that_shows_a_model(locked):
 
 
 def test_another_sites_page_cannot_use_a_server_without_a_key(client):
-    assert refusal(client.post("/v1/generate", json=RED, headers={"Sec-Fetch-Site": "cross-site"}))[0] == 403
-    assert refusal(client.post("/v1/generate", json=RED, headers={"Origin": "http://other.example"}))[0] == 403
-    assert refusal(client.get("/v1/models", headers={"Host": "other.example"}))[0] == 403
+    for headers in ({"Sec-Fetch-Site": "cross-site"}, {"Origin": "http://other.example"}):
+        status, message = refusal(client.post("/v1/generate", json=RED, headers=headers))
+        assert status == 403 and "Another site's page" in message
+    status, message = refusal(client.get("/v1/models", headers={"Host": "other.example"}))
+    assert status == 403 and "the name 'other.example'" in message
     assert client.head("/health").status_code == 200
 
 
 def test_an_engine_that_dies_stops_the_server(folders):
     with serving(folders["colours"]) as client:
         client.state.engine._turn = lambda: 1 / 0
-        assert client.post("/v1/generate", json=RED).status_code == 503
+        status, message = refusal(client.post("/v1/generate", json=RED))
+        assert status == 503 and "shutting down" in message
         wait_until(lambda: not client.server.servers[0].is_serving())
 
 
@@ -119,11 +122,12 @@ def test_a_body_that_never_comes_gives_up_its_place(strict, monkeypatch):
 
 
 def test_stalled_bodies_take_no_place_in_the_queue(strict):
+    alone = generate(strict, "shop", SHOP)["text"]
     connections = [socket.create_connection((strict.base_url.host, strict.base_url.port)) for _ in range(4)]
     for connection in connections:
         connection.sendall(b"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
     wait_until(lambda: len(strict.server.server_state.tasks) >= 4)
-    assert generate(strict, "shop", SHOP)["text"]
+    assert generate(strict, "shop", SHOP)["text"] == alone
     for connection in connections:
         connection.close()
 

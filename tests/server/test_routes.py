@@ -157,14 +157,15 @@ def test_mistakes_are_explained(client, body, status, words):
     "body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"n": NaN}', b"[" * 10**5, b'{"n": %s}' % (b"9" * 5000)], ids=range(7)
 )
 def test_a_body_that_is_no_json_object_is_refused(client, body):
-    assert client.post("/v1/generate", content=body).status_code == 422
-    form = {"Content-Type": "multipart/form-data; boundary=x"}
-    assert client.post("/v1/generate", content=body, headers=form).status_code == 422
+    for headers in ({}, {"Content-Type": "multipart/form-data; boundary=x"}):
+        response = client.post("/v1/generate", content=body, headers=headers)
+        assert (response.status_code, response.json()["error"]["code"]) == (422, "invalid_request")
 
 
 def test_an_unknown_route_has_the_same_shape_of_error(client):
-    assert refusal(client.get("/v1/nothing"))[0] == 404
-    assert refusal(client.get("/v1/generate"))[0] == 405
+    for path, expected in (("/v1/nothing", 404), ("/v1/generate", 405)):
+        status, message = refusal(client.get(path))
+        assert status == expected and f"GET {path}." in message
 
 
 def test_the_description_is_typed_from_the_columns(client):

@@ -183,7 +183,8 @@ def test_a_run_whose_folder_fills_up_meanwhile_is_saved_elsewhere(lm, tmp_path, 
     assert graftlm.load(next(tmp_path.glob("graftlm-*"))).target == "text"
 
 
-def test_a_model_loads_in_inference_mode(lm, tmp_path):
-    expected = train_briefly(COLOURS, lm, source_layers=1, out=tmp_path / "model").score(ROW, "apple").logprob
+def test_a_model_loads_in_inference_mode(tiny_lm, tmp_path):
+    model = train_briefly(COLOURS, tiny_lm("llama"), source_layers=1, out=tmp_path / "model")
+    expected = model.score(ROW, "apple").logprob
     with torch.inference_mode():
         assert_equal(graftlm.load(tmp_path / "model").score(ROW, "apple").logprob, expected)

@@ -23,5 +23,6 @@ def test_reading_a_table_imports_nothing_of_models(tmp_path):
     command = [sys.executable, "-c", CODE, write_csv(tmp_path / "t.csv", COLOURS)]
     inputs, modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert inputs == "colour"
-    heavy = {"torch", "transformers", *(f"graftlm.{name}" for name in ("engine", "storage", "model", "lm", "encoders"))}
-    assert heavy.isdisjoint(modules.split())
+    assert {"torch", "transformers"}.isdisjoint(modules.split())
+    packages = {name.split(".")[1] for name in modules.split() if name.startswith("graftlm.")}
+    assert {"tables"} <= packages <= {"tables", "media", "config", "core"}

@@ -157,5 +157,5 @@ def test_an_encoding_that_shows_only_in_the_last_row_is_guessed(tmp_path, monkey
 def test_a_cache_that_cannot_be_written_only_warns(lm, tmp_path, cache, capsys):
     cache.write_text("a file")
     with in_chunks():
-        train(write_csv(tmp_path / "a.csv", ROWS), lm, steps=1)
+        train(write_csv(tmp_path / "a.csv", ROWS[-60:]), lm, steps=1)
     assert "the tokens are held in memory" in capsys.readouterr().err

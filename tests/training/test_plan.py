@@ -177,31 +177,22 @@ def test_the_schedule_suits_small_and_large_tables(rows, epochs):
 
 
 def imported_by(code):
-    """Runs the code in a fresh process, and returns the packages of graftlm that it has loaded, and torch."""
-    code += "\nimport sys; print(*(name for name in sys.modules if name.startswith('graftlm.') or name == 'torch'))"
+    """Runs the code in a fresh process, and returns the libraries and the packages of graftlm that it has loaded."""
+    code += "\nprint(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     return {name.removeprefix("graftlm.").partition(".")[0] for name in printed.split()}
 
 
-def test_reading_a_table_imports_nothing_of_models(tmp_path):
-    code = f"""from graftlm.config.settings import TrainSettings
-from graftlm.tables.schema.inputs import choose_schema, wanted_columns
-from graftlm.tables.shaping import open_table
-settings = TrainSettings(target="text")
-table = open_table({str(write_csv(tmp_path / "t.csv", COLOURS))!r}, settings, [], wanted_columns(settings))
-choose_schema(table, settings)"""
-    assert {"tables"} <= imported_by(code) <= {"tables", "media", "config", "core"}
-
-
 @pytest.mark.slow
-def test_a_dataset_imports_no_engine_or_storage_and_training_no_research(lm, tmp_path):
+def test_a_dataset_imports_no_engine_or_storage_and_training_no_research_or_charts(lm, tmp_path):
     code = f"""import sys, graftlm
 from graftlm.config.settings import TrainSettings
 from graftlm.training.dataset import read_dataset
 read_dataset({COLOURS}, None, TrainSettings(target="text"))
 assert not {{"graftlm.engine", "graftlm.storage"}} & set(sys.modules)
-graftlm.train({COLOURS}, "text", {str(tmp_path / "model")!r}, lm={lm!r}, steps=1)"""
-    assert "training" in (imported := imported_by(code)) and "research" not in imported
+graftlm.train({COLOURS}, "text", {str(tmp_path / "model")!r}, lm={lm!r}, steps=1)
+import graftlm.cli"""
+    assert imported_by(code) & {"training", "research", "matplotlib"} == {"training"}
 
 
 def drawing(seed):

@@ -13,7 +13,13 @@ from support import overfit, read_csv, write_csv
 
 import graftlm
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def lm(tiny_lm):
+    """It has three layers, so that a source can be read by only some of them."""
+    return tiny_lm("llama")
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from accelerate.state import PartialState
 from accelerate.tracking import TensorBoardTracker
-from support import COLOURS, overfit
+from support import COLOURS, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from graftlm import GraftError
@@ -15,7 +15,7 @@ from graftlm.training.loop import trackers
 
 def test_tensorboard_gets_every_stage(lm, tmp_path):
     logged = {"log_with": "tensorboard", "log_dir": tmp_path / "logs", "out": tmp_path / "logs" / "shoes"}
-    model = overfit(COLOURS, lm, "deep-fusion", steps=4, validate_every=2, valid_share=0.2, **logged)
+    model = train(COLOURS, lm, "deep-fusion", steps=4, validate_every=2, summary_rows=0, **logged)
     events = EventAccumulator(str(tmp_path / "logs" / "shoes-logs")).Reload()
     found = sorted(
         (own.step, own.value) for tag in events.Tags()["scalars"] if "valid" in tag for own in events.Scalars(tag)
@@ -28,7 +28,7 @@ def test_tensorboard_gets_every_stage(lm, tmp_path):
 def test_weights_and_biases_is_started_fed_and_finished(lm, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock())
     monkeypatch.setattr(trackers, "find_spec", lambda _: True)
-    overfit(COLOURS, lm, steps=3, log_with="wandb")
+    train(COLOURS, lm, steps=3, summary_rows=0, log_with="wandb")
     run = wandb.init.return_value
     assert [call.kwargs["step"] for call in run.log.call_args_list if "train_loss" in call.args[0]] == [1, 2, 3]
     assert (wandb.init.call_args.kwargs["project"], run.finish.call_count) == ("graftlm", 1)
@@ -36,8 +36,8 @@ def test_weights_and_biases_is_started_fed_and_finished(lm, monkeypatch):
 
 def test_a_failing_tracker_is_dropped_and_a_missing_one_refused(lm, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(TensorBoardTracker, "log", lambda *_, **__: 1 / 0)
-    overfit(COLOURS, lm, steps=3, log_with=["tensorboard"], log_dir=tmp_path)
+    train(COLOURS, lm, steps=3, summary_rows=0, log_with=["tensorboard"], log_dir=tmp_path)
     assert capsys.readouterr().err.count("goes on without tensorboard") == 1
     monkeypatch.setattr(trackers, "find_spec", lambda _: None)
     with pytest.raises(GraftError, match="pip install wandb"):
-        overfit(COLOURS, "no-such-lm", log_with="wandb")
+        train(COLOURS, "no-such-lm", log_with="wandb")

@@ -91,8 +91,8 @@ def test_checkpointing_keeps_the_gradients_of_the_source(tiny_lm, family, method
     assert checkpointed["columns.encoders.1.embedding.weight"].abs().max() > 0
 
 
-def test_a_shallow_reader_trains_maps_of_its_own(lm):
-    found = gradients(*make_step(lm, "psa", source_layers=1))
+def test_a_shallow_reader_trains_maps_of_its_own(tiny_lm):
+    found = gradients(*make_step(tiny_lm("llama"), "psa", source_layers=1))
     names = {name.split("block.")[1] for name in found if name.startswith("method.reader.upper.1.")}
     assert names == {"input_layernorm.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
 

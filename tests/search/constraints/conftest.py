@@ -5,9 +5,9 @@ import graftlm
 
 
 @pytest.fixture(scope="session")
-def made(lm, tmp_path_factory):
+def made(tiny_lm, tmp_path_factory):
     """`prose` writes two sentences, `fruit` has a target of each kind, and `wild` has learned nothing."""
-    root = tmp_path_factory.mktemp("ruled")
+    root, lm = tmp_path_factory.mktemp("ruled"), tiny_lm("llama")
     memorise(PROSE, lm, out=root / "prose", input="name:text", for_facts=False, steps=130, batch_size=2)
     targets = [*FRUIT_TARGETS[:4], "text:text"]
     memorise(FRUIT, lm, target=targets, out=root / "fruit", input="key:text", blank="empty", steps=120)

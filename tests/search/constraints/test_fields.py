@@ -7,6 +7,7 @@ import random
 import openpyxl
 import pandas as pd
 import pytest
+from briefly import train_briefly
 from records import AIR, APPLE, FRUIT, FRUIT_TARGETS, PLUM, SEARCHES, memorise
 from support import EXACT, prepare, train
 
@@ -52,7 +53,7 @@ def test_pieces_join_to_the_fields(fruit, search):
 
 
 def test_an_untrained_model_writes_only_valid_values(lm):
-    model = memorise(FRUIT, lm, target=["colour", "price", "tags"], input="key", steps=1, blank="unknown")
+    model = train_briefly(FRUIT, lm, target=["colour", "price", "tags"], input="key", blank="unknown")
     for result in model.generate(KEYS[0], temperature=1.0, n=12, seed=0, max_new_tokens=200).candidates:
         assert result.fields["colour"] in ("red", "dark blue") and isinstance(result.fields["price"], int | float)
         assert result.verdict == "review" or set(result.fields["tags"]) <= {"small", "sweet", "large"}
@@ -147,7 +148,7 @@ def test_fields_of_one_object_go_back_into_it(lm, tmp_path):
     rows = [
         {"a": key, "seo": {"title": title, "rank": rank}} for key, title, rank in (("x", "cat", 1), ("y", "dog", 2))
     ] * 4
-    model = memorise(rows, lm, target=["seo.title", "seo.rank"], steps=1)
+    model = train(rows, lm, target=["seo.title", "seo.rank"], steps=1, summary_rows=0)
     values = {"seo.title": "dog", "seo.rank": "2"}
     model.generate([{"a": "y", "seo": {"note": "n"}}], only_missing=True, pattern=values, out=tmp_path / "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["seo"] == {"note": "n", "title": "dog", "rank": 2}

@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 from records import CAT, DOG, PROSE, SEARCHES, memorise
-from support import overfit, train
+from support import train
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
@@ -155,7 +155,7 @@ def test_an_escape_in_json_hides_no_phrase(prose):
 def test_a_tokenizer_of_pieces_takes_rules_and_fields(tmp_path, chat):
     lm = str(save_tiny_lm(tmp_path / "lm", "llama", make_tokenizer("pieces", chat=chat)))
     rows = [row | {"legs": len(row["text"])} for row in PROSE]
-    model = overfit(rows, lm, target=["legs", "text"], input="name", steps=1)
+    model = train(rows, lm, target=["legs", "text"], input="name", steps=1, summary_rows=0)
     fields = model.generate(ROWS[0], pattern={"legs": "[1-9]", "text": "a red (cat|dog)"}).fields
     assert fields["legs"] in range(1, 10) and re.fullmatch("a red (cat|dog)", fields["text"])
     # The search must spell a record with the tokens that training taught.
@@ -173,7 +173,7 @@ def test_int8_obeys(made):
 @pytest.mark.parametrize("method", ["cold-fusion", "zero-shot", "psa:copy", "noisy-channel:online"])
 def test_every_sort_of_method_obeys_and_writes_fields(lm, method):
     rows = [row | {"kind": row["name"] + "s", "legs": 4} for row in PROSE[:4]]
-    model = overfit(rows, lm, method, ["kind", "legs", "text"], input="name:text", steps=1)
+    model = train(rows, lm, method, ["kind", "legs", "text"], input="name:text", steps=1, summary_rows=0)
     for search in ({"beams": 1}, {"beams": 2}):
         fields = model.generate(ROWS[0], pattern="text=[a-c]{3}-[0-9]", max_new_tokens=80, **search).fields
         assert (
