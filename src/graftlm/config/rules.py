@@ -59,7 +59,7 @@ with naming_a_field_schema():
 
         @model_serializer(mode="wrap")
         def _without_unused_rules(self, serialize: Any) -> Any:
-            """Without rules, the settings are stored, shown and hashed as they were before rules existed."""
+            """A dump leaves them out, since parsing an empty list would lift the stored rules."""
             return {key: value for key, value in serialize(self).items() if value or key not in RULES}
 
         @property

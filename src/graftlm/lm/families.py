@@ -3,6 +3,7 @@
 import copy
 import inspect
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -153,25 +154,32 @@ def fresh_norm(like: nn.Module, width: int) -> nn.Module:
     return nn.LayerNorm(width, eps) if isinstance(like, nn.LayerNorm) else nn.RMSNorm(width, eps)
 
 
+@dataclass(frozen=True)
+class LMShape:
+    parameters: int
+    embedding: int  # Those of the parameters that are the token embedding's,
+    tower: int  # and those that are neither the text decoder's nor the head's.
+    width: int
+    has_gradient_checkpointing: bool
+
+
+_shapes: dict[str, LMShape] = {}
+
+
+def shape_of(config: Any) -> LMShape:
+    """Builds the LM without weights to find this. That is slow for a large one, so it happens once for each config."""
+    if (key := config.to_json_string(use_diff=False)) not in _shapes:
+        with torch.device("meta"), hushed():
+            model = auto_class(config).from_config(copy.deepcopy(config))
+        every, table = set(model.parameters()), model.get_input_embeddings().weight
+        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        total, tower = sum(map(torch.numel, every)), sum(map(torch.numel, every - text)) if is_wrapped(config) else 0
+        _shapes[key] = LMShape(total, table.numel(), tower, table.shape[1], model.supports_gradient_checkpointing)
+    return _shapes[key]
+
+
 def count_parameters(config: Any) -> tuple[int, int]:
-    """Counts all of the LM's parameters, and those of its token embedding. No weights are loaded."""
-    model = _without_weights(config)
-    return sum(weight.numel() for weight in model.parameters()), model.get_input_embeddings().weight.numel()
-
-
-def has_gradient_checkpointing(config: Any) -> bool:
-    return _without_weights(config).supports_gradient_checkpointing
-
-
-def embedding_width(config: Any) -> int:
-    return _without_weights(config).get_input_embeddings().weight.shape[1]
-
-
-def count_tower_parameters(config: Any) -> int:
-    """Counts those of the parameters that are neither the text decoder's nor the head's."""
-    model = _without_weights(config)
-    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-    return sum(weight.numel() for weight in model.parameters() if weight not in text) if is_wrapped(config) else 0
+    return shape_of(config).parameters, shape_of(config).embedding
 
 
 def with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:
@@ -180,8 +188,3 @@ def with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:
     view = copy.copy(module)
     view._modules = {**module._modules, name: with_child(module.get_submodule(name), rest, child) if rest else child}
     return view
-
-
-def _without_weights(config: Any) -> Any:
-    with torch.device("meta"), hushed():
-        return auto_class(config).from_config(config)

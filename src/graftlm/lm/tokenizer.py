@@ -24,7 +24,6 @@ class Tokenizer:
         self.name = reference.name
         self.pretrained: Any = reference.load(AutoTokenizer)
         self.lock = threading.Lock()  # Each call sets the shared tokenizer's options.
-        self._token_texts: dict[int, str] = {}
         self.size = len(self.pretrained)
         plain, marked = self.encode("a"), self.pretrained("a")["input_ids"]
         if not plain:
@@ -34,6 +33,8 @@ class Tokenizer:
             raise ModelError(fault, "Set its eos_token and save it again, or choose another --lm.")
         self.eos: int = self.pretrained.eos_token_id
         self.bos: list[int] = marked[: marked.index(plain[0])]  # What the tokenizer puts before a text.
+        start = len(self.decode([self.eos], markers=True))  # Some tokenizers drop the space of a token that is first.
+        self._token_text = cache(lambda token: self.decode([self.eos, token], markers=True)[start:])
         self.markers = {
             token.content: index for index, token in self.pretrained.added_tokens_decoder.items() if token.special
         }
@@ -51,12 +52,7 @@ class Tokenizer:
             )
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
-        """Returns each token's text. Each is decoded after another token, since some tokenizers drop a first space."""
-        start = len(self.decode([self.eos], markers=True))
-        for token in ids:
-            if token not in self._token_texts:
-                self._token_texts[token] = self.decode([self.eos, token], markers=True)[start:]
-        return [self._token_texts[token] for token in ids]
+        return list(map(self._token_text, ids))
 
     def digest(self) -> str:
         """Returns a digest that is equal for tokenizers that give the same ids."""
@@ -153,8 +149,7 @@ class Template:
         self.cue_length = max(1, min(len(cue), self.overhead))
         self.decoder_start = tokenizer.bos + cue[-self.cue_length :]  # A target follows this if the LM reads no input.
         self.opening = self._with_bos(tokenizer.encode(frame.opening.rstrip(" "), markers=True))
-        self._anchor_ids = cache(tokenizer.encode)
-        self._around: dict[str, tuple[list[int], list[int]]] = {}
+        self._anchor_ids, self.around = cache(tokenizer.encode), cache(self._around)
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
         """Returns the ids of the row's `name: value` lines and the cue, and whether the lines were cut.
@@ -269,11 +264,9 @@ class Template:
                 return ids
         return self._after(self.frame.cue[-20:], (self.frame.lead if self.frame.chat else " ") + text)
 
-    def around(self, field: str) -> tuple[list[int], list[int]]:
+    def _around(self, field: str) -> tuple[list[int], list[int]]:
         """Returns the tokens before a field's value, and those after it."""
-        if field not in self._around:
-            self._around[field] = self.line_ids(f"{field}:"), self._after("a", "\n") * self.frame.fields[field]
-        return self._around[field]
+        return self.line_ids(f"{field}:"), self._after("a", "\n") * self.frame.fields[field]
 
     def value(self, text: str) -> list[int]:
         return self._after("a:", f" {text}") if text else []

@@ -75,7 +75,7 @@ class PseudoSelfAttention(Attending):
     @classmethod
     def for_options(cls, options: Options) -> type[Method]:
         if options.copies or options.text_encoder == "new":
-            return import_module("graftlm.research.methods.psa_variants").PaperPsa
+            return import_module("graftlm.research.methods.copying").PaperPsa
         return cls
 
     def __init__(self, lm: LanguageModel, options: Options, input_spec: InputSpec) -> None:

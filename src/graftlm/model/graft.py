@@ -41,7 +41,7 @@ def lm_dtype(setting: Dtype, tune: Tune, reference: Reference, device: torch.dev
         return getattr(torch, setting)
     if tune == "full" or fast_dtype(device) == torch.float32:
         return torch.float32
-    small = device.type == "cpu" and families.count_parameters(families.load_config(reference))[0] < LARGE
+    small = device.type == "cpu" and families.shape_of(families.load_config(reference)).parameters < LARGE
     return torch.float32 if small else fast_dtype(device)
 
 

@@ -12,7 +12,7 @@ from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import Activations, SourceKV
 from graftlm.methods.base import InputSpec, MethodSpec, methods
 from graftlm.methods.options import EncoderOptions
-from graftlm.research.methods.psa_variants import WithEncoder
+from graftlm.research.methods.copying import WithEncoder
 from graftlm.research.methods.transformer import Attention, head_count
 from graftlm.search.interface import Source
 

@@ -9,13 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from graftlm.core.encoded import pad_ids
+from graftlm.core.encoded import Encoded, joined, pad_ids
 from graftlm.core.hardware import at_least_float32
 from graftlm.core.sequences import shared_length, word_numbers, words_of
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.kv_cache import AttentionMode
 from graftlm.methods.base import InputSpec
 from graftlm.methods.lm_decoder import Attending, HeadState
+from graftlm.methods.options import EncoderOptions
+from graftlm.methods.psa import PseudoSelfAttention
+from graftlm.research.methods.transformer import NewEncoder
 from graftlm.search.interface import DecoderState, Prediction, Source, Targets
 from graftlm.search.scoring import per_token
 
@@ -172,3 +175,18 @@ class Copying(Attending):
 
     def by_depth(self) -> list[tuple[nn.Module, int]]:
         return [(self.copy_head, self.lm.layers)] if self.copy_head else []
+
+
+class WithEncoder(Copying):
+    """Also adds the new text encoder of Ziegler et al. 2019."""
+
+    def __init__(self, lm: LanguageModel, options: EncoderOptions, input_spec: InputSpec) -> None:
+        super().__init__(lm, options, input_spec)
+        self.encoder = NewEncoder(lm, options) if input_spec.has_text and options.text_encoder == "new" else None
+
+    def vectors(self, source: Source) -> Encoded | None:
+        return joined(self.encoder(self.lm, source) if self.encoder else None, source.vectors)
+
+
+class PaperPsa(PseudoSelfAttention, WithEncoder):
+    """The order of its bases decides that of a seed's draws: the copy head's, the encoder's and the projection's."""

@@ -93,7 +93,7 @@ def _tower_flops(plan: Plan) -> float:
     patch, size = getattr(getattr(plan.lm_config, "vision_config", None), "patch_size", 0), plan.spec.picture_size
     patches = size[0] * size[1] / patch**2 if size else USUAL_SOUND_FRAMES
     count = sum(map(len, items)) / len(items) * plan.dataset.sketches.distinct_inputs
-    return 2 * families.count_tower_parameters(plan.lm_config) * patches * count
+    return 2 * families.shape_of(plan.lm_config).tower * patches * count
 
 
 def _encoder_size(name: str) -> int:

@@ -16,20 +16,12 @@ from graftlm.methods.base import Method
 from graftlm.storage.export import why_not_exportable
 from graftlm.tables.examples import inputs_of
 from graftlm.tables.holdout.duplicates import count_distinct
+from graftlm.training import printing
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
 from graftlm.training.inspect.support import facts_report, first_taught, format_facts
 from graftlm.training.inspect.survey import EXTREMES, Survey
 from graftlm.training.plan import Plan, make_plan
-from graftlm.training.printing import (
-    by_reason,
-    example_of,
-    format_breaks,
-    format_example,
-    format_training,
-    rule_breaks,
-    training_of,
-)
 
 SHOWN_VALUES = 8
 SHOWN_BROKEN = 20
@@ -83,18 +75,18 @@ def _planned(plan: Plan, survey: Survey, inputs: dict[str, dict[str, Any]]) -> d
     for spec, _ in columns.perceived:  # No encoder of their own runs for these.
         for key in ("model", "slots", "encoder_tokens"):
             inputs[spec.name].pop(key, None)
-    width = plan.method_spec.vector_width or families.embedding_width(plan.lm_config)
+    width = plan.method_spec.vector_width or families.shape_of(plan.lm_config).width
     some = sample(inputs_of(plan.dataset.parsed.examples), FITTED_ROWS)
     for name, counts in columns.measure_vector_counts(some, width, plan.device).items():
         inputs[name]["slots"] = round(float(np.mean(counts)), 2)
     return {
-        **({"rules": rule_breaks(plan)} if plan.spec.decoding.rules else {}),
+        **({"rules": printing.rule_breaks(plan)} if plan.spec.decoding.rules else {}),
         "tokens": _tokens(plan, survey),
-        "training": training_of(plan, plan.schedule, int((~held).sum()), int(held.sum()) or len(plan.valid)),
+        "training": printing.training_of(plan, plan.schedule, int((~held).sum()), int(held.sum()) or len(plan.valid)),
         "export": _export(plan),
         "facts": (facts := facts_report(plan)),
         "estimate": estimate(plan, list(inputs.values()), facts["unsupported"]),
-        "example": example_of(plan, first_taught(plan, facts["unsupported"])),
+        "example": printing.example_of(plan, first_taught(plan, facts["unsupported"])),
     }
 
 
@@ -157,17 +149,17 @@ def summarise(report: dict[str, Any]) -> str:
         "Inputs": _format_inputs(report),
         "Doubts": report["doubts"],
         "Rows": _format_rows(report),
-        "Rules": format_breaks(report.get("rules", {})),
+        "Rules": printing.format_breaks(report.get("rules", {})),
     }
     if report["tokens"]:
         sections["Facts"] = format_facts(report["facts"])
         sections["Tokens"] = [_format_lengths(part, lengths) for part, lengths in report["tokens"].items()]
-        sections["Training"] = [*format_training(report["training"]), *_format_cost(report), _format_export(report)]
+        sections["Training"] = [*printing.format_training(report["training"]), *_format_prospects(report)]
     names = ", ".join(targets) or report["target"]
     lines = [f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {names}"]
     for title, section in sections.items():
         lines += ["", title, *(f"  {line}" for line in section)] if section else []
-    lines += ["", *format_example(report["example"])] if report["example"] else []
+    lines += ["", *printing.format_example(report["example"])] if report["example"] else []
     return "\n".join(lines)
 
 
@@ -176,7 +168,7 @@ def _format_inputs(report: dict[str, Any]) -> Iterator[str]:
         yield f"{name}: {column['kind']} ({column['reason']})"
         facts = {key: value for key, value in column.items() if key not in _UNSHOWN and (value or key != "empty")}
         yield from (f"    {key.replace('_', ' ')}: {_format_fact(value)}" for key, value in facts.items())
-    for reason, names in by_reason(report["left_out"]).items():
+    for reason, names in printing.by_reason(report["left_out"]).items():
         yield f"{', '.join(names)}: left out, since {reason}"
 
 
@@ -201,12 +193,10 @@ def _format_rows(report: dict[str, Any]) -> list[str]:
 def _format_lengths(part: str, lengths: dict[str, int]) -> str:
     cut = f"{lengths['cut_rows']} row(s)" if lengths["cut_rows"] else "no row"
     cut = f"about {cut}" if lengths.get("estimated") else cut
-    return "{part}: {min} to {max}, median {median}; {cut} would be cut at {limit}".format(
-        part=part, cut=cut, **lengths
-    )
+    return f"{part}: " + "{min} to {max}, median {median}; {cut} would be cut at {limit}".format(cut=cut, **lengths)
 
 
-def _format_cost(report: dict[str, Any]) -> Iterator[str]:
+def _format_prospects(report: dict[str, Any]) -> Iterator[str]:
     estimate = report["estimate"]
     duration = f"{minutes} min" if (minutes := estimate["minutes"]) < 120 else f"{round(minutes / 60)} hours"
     yield (
@@ -215,13 +205,11 @@ def _format_cost(report: dict[str, Any]) -> Iterator[str]:
     )
     if estimate["memory_gb"] > estimate["free_memory_gb"]:
         yield "That does not fit. Close other programs, or try --tune lora or a smaller --lm."
-
-
-def _format_export(report: dict[str, Any]) -> str:
-    if not (export := report["export"])["possible"]:
-        return f"The model cannot be exported: {export['reason']}."
-    tuning = ", after a short tuning that --as-text spares" if export["needs_as_text"] else ""
-    return f"The model can be exported to other engines{tuning}."
+    if (export := report["export"])["possible"]:
+        tuning = ", after a short tuning that --as-text spares" if export["needs_as_text"] else ""
+        yield f"The model can be exported to other engines{tuning}."
+    else:
+        yield f"The model cannot be exported: {export['reason']}."
 
 
 def _format_fact(value: Any) -> str:

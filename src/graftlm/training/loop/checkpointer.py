@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -37,7 +37,7 @@ class ResumeState:
     best: dict[str, Tensor]  # The weights with the lowest validation loss so far.
 
 
-class DeferredSignals:
+class DeferredSignals(AbstractContextManager):
     """Holds back Ctrl-C and SIGTERM from `hold` until `release` or the context's end. A second Ctrl-C is not held."""
 
     def __init__(self) -> None:
@@ -60,9 +60,6 @@ class DeferredSignals:
             signal.signal(*self._handlers.popitem())
         if self.pending and obey:
             _exit(self.pending)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, failure: Any, *_: Any) -> None:
         self.release(obey=not failure)

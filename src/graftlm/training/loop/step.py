@@ -107,7 +107,8 @@ class TrainStep:
         while True:
             # Dropout is seeded anew in each step, so a checkpoint need not keep a generator's state.
             seed = fingerprint([self.settings.seed, self.part, self.counters.steps, self.distributed.rank])
-            torch.manual_seed(int(seed[:15], 16))
+            seeded = torch.default_generator if self.plan.device.type == "cpu" else torch  # The first is far quicker.
+            seeded.manual_seed(int(seed[:15], 16))
             try:
                 with on_free_cores():
                     return self.accumulate(samples)

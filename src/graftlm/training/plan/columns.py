@@ -117,7 +117,7 @@ def picture_size(dataset: Dataset, lm: Reference, tokenizer: Tokenizer) -> tuple
 def vector_positions(columns: Columns, rows: Sequence[Inputs], config: Any, device: torch.device) -> int:
     """Returns how much of the LM's context to keep for vectors: twice their mean, and at least all that were seen."""
     expected = sum(filter(None, columns.expected_vector_counts(to_fit(rows)).values()))
-    measured = columns.measure_vector_counts(rows, families.embedding_width(config), device).values()
+    measured = columns.measure_vector_counts(rows, families.shape_of(config).width, device).values()
     usual = min(math.ceil(2 * (expected + sum(map(fmean, measured)))) + 20, families.context_length(config) // 2)
     return max(usual, math.ceil(expected) + sum(map(max, measured))) if measured else usual
 

@@ -37,7 +37,7 @@ def model_size(plan: Plan) -> ModelSize:
     config = plan.lm_config.get_text_config()
     lm, embedding = families.count_parameters(plan.lm_config)
     layers, width = config.num_hidden_layers, embedding // config.vocab_size
-    tower = families.count_tower_parameters(plan.lm_config)
+    tower = families.shape_of(plan.lm_config).tower
     blocks = lm - tower - embedding * (1 if getattr(config, "tie_word_embeddings", True) else 2)
     kv_heads = getattr(config, "num_key_value_heads", None)
     group_size = getattr(config, "num_attention_heads", 1) // kv_heads if kv_heads else 1
@@ -94,7 +94,7 @@ def fit_memory(plan: Plan) -> Plan:
     room, longest = USABLE * (_free_bytes(plan, weights) - weights), int(plan.train.sample_lengths().max())
     is_open = "gradient_checkpointing" not in plan.settings.model_fields_set
     is_short = longest * token_bytes(plan, size) > max(room, LEAST_ROOM)
-    if is_open and is_short and families.has_gradient_checkpointing(plan.lm_config):
+    if is_open and is_short and families.shape_of(plan.lm_config).has_gradient_checkpointing:
         choice = "Memory is short, so activations are computed again instead of kept. That takes a third longer."
         plan = replace(plan, gradient_checkpointing=True, choices=(*plan.choices, choice))
     if plan.device.type == "cpu":  # Larger passes would hardly make it faster.
