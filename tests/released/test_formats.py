@@ -124,7 +124,8 @@ def test_a_folder_may_be_newer_than_its_run(version):
     manifest.pop("digests", None)
     migrate(manifest)
     oldest = read_manifest(FIXTURES / "format-3" / "psa")
-    assert (manifest["training"], manifest["digests"]) == (oldest["training"], {})
+    assert (manifest["training"]["run"], manifest["digests"]) == (oldest["training"]["run"], {})
+    assert manifest["training"]["settings"] == oldest["training"]["settings"]
 
 
 def test_synthetic_pairs_become_examples():

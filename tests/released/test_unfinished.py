@@ -7,26 +7,49 @@ import pytest
 from make_unfinished import FIXTURES, ROWS, SAMPLED, TRAINING, WRITTEN, rows_for, train_run, workers_digests
 
 import graftlm
+from graftlm.storage.folder import read_manifest
+from graftlm.storage.migrations import EARLIER_DIGESTS
+from graftlm.storage.models import SavedModel
+from graftlm.storage.sharing import save_for_others
 from graftlm.training.loop.trainer import Trainer
+from graftlm.verdict.calibration import Calibration
 
 RELEASES = sorted(FIXTURES.glob("unfinished-*"))
 JOURNALS = sorted(FIXTURES.glob("unfinished-*/*.unfinished"))
 
 
-@pytest.mark.parametrize("journal", JOURNALS, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_journal_gives_its_texts(journal, tmp_path):
+def assert_resumes(journal, tmp_path, changed=None):
+    """`changed` is a folder that was made from the journal's model."""
     _, version, name = journal.name.partition(".")[0].split("-", 2)
-    model, [lines] = (
-        FIXTURES / f"format-{version}" / name,
-        [path.read_text().splitlines() for path in journal.iterdir()],
-    )
+    model = FIXTURES / f"format-{version}" / name
+    [lines] = [path.read_text().splitlines() for path in journal.iterdir()]
     shutil.copytree(journal, tmp_path / journal.name)
-    results = graftlm.load(model, device="cpu").generate(
+    results = graftlm.load(changed or model, device="cpu").generate(
         rows_for(model), out=tmp_path / journal.stem, resume=True, **SAMPLED
     )
     stored = [json.loads(line)[1][0][0] for line in lines]  # They were sampled without a seed.
     assert len(stored) == WRITTEN and all(ids in [list(result._ids) for result in results] for ids in stored)
     assert not (tmp_path / journal.name).exists()
+
+
+@pytest.mark.parametrize("journal", JOURNALS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_journal_gives_its_texts(journal, tmp_path):
+    assert_resumes(journal, tmp_path)
+
+
+def test_unfinished_work_outlasts_a_calibration_and_a_save(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-5" / "fields", tmp_path / "old")
+    release, stored = FIXTURES / "unfinished-15eced5", SavedModel.open(folder)
+    stored.save_calibration(stored.spec.target, Calibration(threshold=0.5, risk=0.05, texts=50, judges={}))
+    graftlm.load(folder, device="cpu").save(tmp_path / "new")
+    assert json.loads((release / "expected.json").read_text())["workers"] in workers_digests(tmp_path / "new")
+    assert_resumes(release / "format-5-fields.jsonl.unfinished", tmp_path, tmp_path / "new")
+
+
+def test_a_shared_model_has_no_digest_of_the_phrases_that_it_leaves_out(tmp_path):
+    model = graftlm.load(FIXTURES / "format-5" / "psa", device="cpu")._model
+    save_for_others(model, tmp_path / "shared", "someone/model", self_contained=False, is_whole=False)
+    assert EARLIER_DIGESTS in model.record and EARLIER_DIGESTS not in read_manifest(tmp_path / "shared")["training"]
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

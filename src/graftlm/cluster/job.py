@@ -19,7 +19,6 @@ from graftlm.core.errors import GraftError, ResourceError, SettingError, first_l
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.paths import user_path
 from graftlm.core.result import note_pass_means
-from graftlm.storage.folder import stored_manifest
 from graftlm.storage.migrations import earlier_job_digests
 from graftlm.verdict.judges.panel import Panel
 
@@ -64,7 +63,7 @@ def job_digests(job: ShardJob) -> list[str]:
     dumps = [each.model_dump_json(exclude_defaults=True) for each in settings]
     own = [job.model.manifest["sha256"], spec, job.only_missing, dumps]
     if isinstance(job.task, Decoding) and not job.task.check:
-        return [fingerprint(own), *earlier_job_digests(stored_manifest(job.model.folder), job.only_missing, *settings)]
+        return [fingerprint(own), *earlier_job_digests(job.model.manifest["training"], job.only_missing, *settings)]
     # A checked piece holds verdicts, so one from another judge or threshold is of no use.
     judges = Panel(job.model.spec.judges, job.running.judging).names()
     return [fingerprint([own, repr(judges), repr(job.model.spec.calibrations)])]

@@ -231,13 +231,6 @@ def open_folder(folder: Path, checked: str = ".safetensors") -> tuple[dict[str, 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Returns the manifest of a model or of a checkpoint, in today's format."""
-    manifest = stored_manifest(folder)
-    with reading(folder / MANIFEST):
-        migrate(manifest)
-    return manifest
-
-
-def stored_manifest(folder: Path) -> dict[str, Any]:
     with reading(path := folder / MANIFEST):
         if not path.is_file():
             if checkpoint_manifests(folder):
@@ -248,6 +241,7 @@ def stored_manifest(folder: Path) -> dict[str, Any]:
         if (version := manifest["format_version"]) > FORMAT_VERSION:
             fault = f"{folder} has format version {version}, and this graftlm reads up to {FORMAT_VERSION}."
             raise ModelError(fault, "Upgrade graftlm.")
+        migrate(manifest)
     return manifest
 
 

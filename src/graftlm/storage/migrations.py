@@ -8,22 +8,26 @@ import json
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import cache, partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
 from graftlm.config.base import Settings
-from graftlm.core.cells import fingerprint
+from graftlm.config.settings import Dtype
+from graftlm.core.cells import Digest, fingerprint
 
 Json = dict[str, Any]
 
 FORMAT_VERSION = 8
+EARLIER_DIGESTS = "earlier_digests"  # It is a key of the training record.
 # These are the words of --as-is, by the format that brought them.
 RECOGNISED_IN_5 = ["shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns"]
 RECOGNISED_IN_5 += ["duplicates"]
 RECOGNISED_IN_6 = ["ratings", "headings", "ids", "escapes"]
+OPTIONAL_IN_JOURNALS = ("steer", "lexicon", "fields", "lexicons")
 
 
 def migrate(manifest: Json) -> None:
@@ -39,8 +43,8 @@ def migrate(manifest: Json) -> None:
 
 def _add_recipe(manifest: Json, spec: Json) -> None:
     """Its tables gain only the search for missing files, the rows that quotes hid, and the headings."""
-    as_is = [name for name in (*RECOGNISED_IN_5, *RECOGNISED_IN_6) if name not in ("media", "quotes", "headings")]
-    spec |= {"recipe": {"as_is": as_is, "layouts": {}}, "fields": []}
+    _, plain = _released_keys()["Spec"]["recipe"]
+    spec |= {"recipe": deepcopy(plain), "fields": []}
 
 
 def _add_judges(manifest: Json, spec: Json) -> None:
@@ -54,6 +58,17 @@ def _renew_judges(manifest: Json, spec: Json) -> None:
     """It names the default judges of its day, which stay only if it has copies of them."""
     copied = {name.split("/")[1] for name in manifest["sha256"] if name.startswith("judges/")}
     spec["judges"] = {role: name for role, name in spec["judges"].items() if role in copied}
+
+
+def _keep_digests(manifest: Json, spec: Json) -> None:
+    """Unfinished work is stored under digests of the model, as its release wrote that out.
+
+    They go into the training record, which outlasts a calibration and a save. The model may be loaded in any dtype.
+    """
+    manifest["training"][EARLIER_DIGESTS] = {
+        "journal": {dtype: _journal_digests(spec | {"dtype": dtype}) for dtype in get_args(Dtype)},
+        "job": [fingerprint(manifest["sha256"]), fingerprint(_dumped(5, "Spec", spec))],
+    }
 
 
 def _make_every_target_a_field(manifest: Json, spec: Json) -> None:
@@ -117,7 +132,7 @@ MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
     5: [_add_recipe],
     6: [_add_judges],
     7: [_renew_judges],
-    8: [_make_every_target_a_field, _retire_judge_of_pictures, _settle_leftovers],
+    8: [_keep_digests, _make_every_target_a_field, _retire_judge_of_pictures, _settle_leftovers],
 }
 RUN_STEPS: dict[int, list[Callable[[Json], None]]] = {
     6: [_recognise_no_more],
@@ -152,40 +167,44 @@ def migrated_tensors(saved: Json, wanted: Json, towers: tuple[str, ...]) -> Json
     return zeros | {name: tensor for name, tensor in saved.items() if not name.startswith(towers)}
 
 
-# Unfinished work is stored under digests of the model and the settings, as its release wrote them out. The rest of
-# this file makes those digests again. `stored` is the model's manifest before any migration.
+# The rest of this file makes the keys under which earlier releases stored unfinished work.
 
 
 def earlier_journal_keys(
-    stored: Json, weights: Sequence[Any], decoding: Settings, rows: Mapping[int, list], indices: Sequence[int]
+    record: Json, dtype: str, weights: Sequence[Any], decoding: Settings, rows: Mapping[int, list], todo: Sequence[int]
 ) -> Iterator[tuple[int, str]]:
-    """Yields the index and each earlier key of the `rows`. The `indices` are those of all the rows to generate for."""
-    if stored["format_version"] > 7:
+    """Yields the index and each earlier key of the `rows`. `todo` has the indices of all the rows to generate for."""
+    if EARLIER_DIGESTS not in record:
         return
+    specs = record[EARLIER_DIGESTS]["journal"][dtype]
+    in_3, in_5, in_7 = (fingerprint([Digest(spec), *weights]) for spec in specs)
     settings = decoding.model_dump(mode="json", exclude_defaults=True)
-    unplaced = {key: value for key, value in stored["model"].items() if key not in ("lm", "lm_revision", "lm_stamp")}
-    spec, search = (json.dumps(each, sort_keys=True) for each in (_as_in(0, "Spec", unplaced), settings))
-    run = fingerprint([fingerprint([spec, *weights]), search])
+    run = fingerprint([in_7, json.dumps(settings, sort_keys=True)])
     yield from ((index, f"{fingerprint([run, *row])}:{index}") for index, row in rows.items())
-    for journal_version, version in ((1, 3), (2, 5)):
-        dump = partial(_dumped, version, optional=("steer", "lexicon", "fields", "lexicons"))
-        model = fingerprint([dump("Spec", stored["model"]), *weights])
-        run = fingerprint([journal_version, model, dump("Decoding", settings)])
+    for journal_version, version, model in ((1, 3, in_3), (2, 5, in_5)):
+        run = fingerprint([journal_version, model, _dumped(version, "Decoding", settings, OPTIONAL_IN_JOURNALS)])
         for index, row in rows.items():
-            yield index, fingerprint([run, bisect_left(indices, index) if journal_version == 1 else index, *row])
+            yield index, fingerprint([run, bisect_left(todo, index) if journal_version == 1 else index, *row])
 
 
-def earlier_job_digests(stored: Json, only_missing: bool, *settings: Settings) -> Iterator[str]:
+def _journal_digests(spec: Json) -> list[str]:
+    """Returns a model's digest in the journals of the formats 3, 5 and 7."""
+    unplaced = {key: value for key, value in spec.items() if key not in ("lm", "lm_revision", "lm_stamp")}
+    dumps = [_dumped(version, "Spec", spec, OPTIONAL_IN_JOURNALS) for version in (3, 5)]
+    return list(map(fingerprint, [*dumps, json.dumps(_as_in(0, "Spec", unplaced), sort_keys=True)]))
+
+
+def earlier_job_digests(record: Json, only_missing: bool, *settings: Settings) -> Iterator[str]:
     """Yields the digest of a cluster's job that writes unchecked texts. It takes the decoding, running and reading."""
 
     def printed(each: Settings) -> str:
         values = _as_in(7, kind := type(each).__name__, each.model_dump(exclude_defaults=True))
         return f"{kind}({', '.join(f'{key}={value!r}' for key, value in values.items())})"
 
-    if stored["format_version"] <= 7:
+    if EARLIER_DIGESTS in record:
         decoding, running, reading = map(printed, settings)
         task = f"Generate(decoding={decoding}, only_missing={only_missing}, running={running})"
-        yield fingerprint([stored["sha256"], _dumped(5, "Spec", stored["model"]), task, reading])
+        yield fingerprint([*map(Digest, record[EARLIER_DIGESTS]["job"]), task, reading])
 
 
 @cache

@@ -37,7 +37,6 @@ from graftlm.storage.folder import (
     open_folder,
     read_manifest,
     reading,
-    stored_manifest,
 )
 from graftlm.storage.judges import JUDGES, copy_judges
 from graftlm.storage.migrations import earlier_journal_keys, migrated_tensors
@@ -278,6 +277,5 @@ def load_model(
         model = Graft(spec, columns, stored.template(columns, tokenizer), stored.lm, kept_as, device, same_lm)
     stored.load_weights(model)
     model.record, model.self_contained = stored.manifest["training"], stored.manifest["self_contained"]
-    original = stored_manifest(folder)
-    model.earlier_keys = partial(earlier_journal_keys, original | {"model": original["model"] | {"dtype": spec.dtype}})
+    model.earlier_keys = partial(earlier_journal_keys, model.record, spec.dtype)
     return model

@@ -17,6 +17,7 @@ from graftlm.lm.tokenizer import Tokenizer
 from graftlm.model.graft import Graft
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import MANIFEST, manifest_bytes, read_manifest
+from graftlm.storage.migrations import EARLIER_DIGESTS
 from graftlm.storage.models import save_model
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
@@ -45,7 +46,7 @@ def save_for_others(model: Graft, folder: Path, name: str, self_contained: bool,
     for role, judge in spec["judges"].items():  # A judge in a folder is known elsewhere only if it is copied along.
         if Path(judge).is_absolute():
             spec["judges"][role] = Path(judge).name if is_whole else getattr(DEFAULT_JUDGES, role)
-    for key in ("tables", "run"):
+    for key in ("tables", "run", EARLIER_DIGESTS):
         record.pop(key, None)
     for key in PRIVATE_SETTINGS:
         record.get("settings", {}).pop(key, None)
