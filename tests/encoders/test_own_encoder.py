@@ -141,3 +141,8 @@ def test_an_unknown_key_inside_a_setting_is_named():
 
     with pytest.raises(graftlm.GraftError, match=r"^Unknown setting 'scale\.lo'\.$"):
         Options.parse({"scale": {"lo": 1}})
+
+
+def test_a_member_under_its_former_name_is_refused():
+    with pytest.raises(graftlm.GraftError, match=r"Loud defines spell, .* Rename it to_text\."):
+        type("Loud", (graftlm.Encoder,), {"spell": lambda self, value: value.upper()})

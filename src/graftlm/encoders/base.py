@@ -12,9 +12,17 @@ from torch import Tensor, nn
 from graftlm.config.base import Settings
 from graftlm.core.cells import Origin, to_text
 from graftlm.core.encoded import Encoded
+from graftlm.core.errors import SettingError
 from graftlm.core.registry import Registry
 
 SCALAR_VECTORS = 16
+_FORMER_NAMES = {
+    "spellable": "has_text_form",
+    "spell": "to_text",
+    "unspell": "from_text",
+    "disguise": "augment_for_training",
+    "remark": "warning_for_new_values",
+}
 
 
 class Encoder(nn.Module):
@@ -37,6 +45,13 @@ class Encoder(nn.Module):
     has_text_form: ClassVar[bool] = False  # Whether `to_text` gives a value in full.
     checks_after_fit: ClassVar[bool] = False  # Whether training parses the cells again once `stats` is known.
     takes_values_lazily: ClassVar[bool] = False  # Whether `fit` takes values on the disk, and `prepare` takes chunks.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A model whose encoder had such a member ignored would give other results, and say nothing."""
+        super().__init_subclass__(**options)
+        for former, name in _FORMER_NAMES.items():
+            if former in vars(cls) and name not in vars(cls):
+                raise SettingError(f"{cls.__name__} defines {former}, which is no longer used.", f"Rename it {name}.")
 
     def __init__(self, options: Any = None, input_count: int = 1) -> None:
         super().__init__()
