@@ -13,7 +13,7 @@ from graftlm.tables.schema.fields import Field
 
 LETTERS = "aZkß_7é жЖёΩσςΣ猫한بשक\u093eไ٣５²-!।€🙂\t\u00a0\u3000\u212a"
 CLASSES = [r"\w", r"\W", r"\d", r"\D", r"\s", r"\S", r"[^\w]", r"[\w-]", r"[^\W\d]", r"[^\s!]", r"[\S\t]", "[^ж]"]
-CLASSES += ["(?i:ж)", "(?i:[а-яa-z])", "(?i:[^σk])", "(?i:ß)"]
+CLASSES += ["(?i:ж)", "(?i:[а-яa-z])", "(?i:[^σk])", "(?i:ß)", r"\U0001F642"]
 
 
 def exported(pattern):
@@ -51,7 +51,19 @@ def test_a_class_has_the_same_letters_in_every_script(members):
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"[\w&&[^a]]+", r"[\w--\d]+", "[a[bc]]", "a{1, 3}", r"\p{Greek}+", "(?x)[a b]", r"a\b", "a{1001}"]
+    "pattern",
+    [
+        "a{2}{2}",
+        "a**",
+        r"[\w&&[^a]]+",
+        r"[\w--\d]+",
+        "[a[bc]]",
+        "a{1, 3}",
+        r"\p{Greek}+",
+        "(?x)[a b]",
+        r"a\b",
+        "a{1001}",
+    ],
 )
 def test_a_pattern_that_gbnf_cannot_express_is_left_out(pattern):
     assert exported(pattern)[1].left_out == ["pattern for 'text'"]

@@ -7,7 +7,7 @@ text starts with.
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -31,15 +31,15 @@ _FOLLOWED |= {"additionalProperties", "minItems", "maxItems", "minLength", "maxL
 _FOLLOWED |= {"title", "description", "default", "examples", "$schema"}
 # These are the classes of graftlm's own patterns, in search/constraints/grammar.py.
 _CLASSES = {"d": "[0-9]", "w": r"[\p{L}\p{N}_]", "W": r"[^\p{L}\p{N}_]", "s": r"[\s\x1c-\x1f]", "S": r"[^\s\x1c-\x1f]"}
-_ESCAPE = r"\\(?:[dDsSwWnrtfv\W_]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"
+_ESCAPE = r"\\(?:[dDsSwWanrtfv\W_]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})"
 # The parts of a regular expression that GBNF can express. The first that matches counts.
 _TOKENS = {
     "flags": r"\(\?(?P<on>[ims]*)(?:-(?P<off>[ims]+))?[:)]",
     "open": r"\((?:\?P<\w+>)?(?!\?)",
-    "count": r"(?:(?P<sign>[*+?])|\{(?P<least>\d*)(?:,(?P<most>\d*))?\})[?+]?",
+    "count": r"(?:(?P<sign>[*+?])|\{(?P<least>\d*)(?:,(?P<most>\d*))?\})[?+]?+(?![*+?{])",  # No count may follow one.
     "anchor": r"[$^]|\\[AZ]",
     "set": rf"\[\^?\]?(?:{_ESCAPE}|(?!&&|--|~~|\|\|)[^][\\])*\]|{_ESCAPE}",
-    "character": r"[^\\(\[{]",
+    "character": r"[^\\(\[{*+?]",
     "other": ".",
 }
 _TOKEN = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TOKENS.items()), re.DOTALL)
@@ -72,7 +72,7 @@ class Grammar:
         elif rules.is_json:
             schema = rules.schema or field.shape
             value, unmet = self._json(schema, schema, field.name), unmet | {"pattern": patterns}
-        elif patterns and (value := _pattern(patterns[0], breaks)):
+        elif patterns and (value := _pattern(patterns[0], breaks, self._named)):
             unmet |= {"pattern": rules.patterns[1:], "schema": field.kind == "number" and rules.value_schema}
         else:
             is_cut = 0 < rules.max_chars <= MOST_REPEATS
@@ -139,7 +139,7 @@ class Grammar:
         return name
 
 
-def _pattern(pattern: str, breaks: int) -> str:
+def _pattern(pattern: str, breaks: int, named: Callable[[str], str]) -> str:
     """Translates a regular expression, token by token. It returns nothing for one that GBNF cannot express."""
     written, flags = '(""', [set[str]()]  # Each open group has its flags. No alternative is left without a term.
     for token in _TOKEN.finditer(pattern):
@@ -162,7 +162,8 @@ def _pattern(pattern: str, breaks: int) -> str:
         elif kind == "anchor" or text == "|":
             written += ' | ""' if text == "|" else ' ""'
         elif term := _term(text, flags[-1], breaks):
-            written += f" {term}"
+            # llama.cpp copies a term for each of its repeats, and a set may have hundreds of ranges.
+            written += f" {named(term) if kind == 'set' else term}"
         else:
             return ""
     return f"{written})"
