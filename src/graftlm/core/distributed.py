@@ -90,9 +90,8 @@ class DistributedContext:
             # One index may mean another GPU in each process, as on two machines or with CUDA_VISIBLE_DEVICES.
             gpus = self.all_gather(lambda: str(torch.cuda.get_device_properties(device).uuid))
             if len(set(gpus)) < len(gpus):
-                raise SettingError(
-                    "Several processes are on the same GPU.", "Give --device cuda, so each takes its own."
-                )
+                fix = "Give --device cuda, so each takes its own."
+                raise SettingError("Several processes are on the same GPU.", fix)
         try:
             with quiet(self.rank > 0, warnings_too=True):
                 yield

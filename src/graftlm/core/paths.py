@@ -1,4 +1,4 @@
-"""Paths as users give them, the folder of our cache, and a file's digest."""
+"""Paths as users give them, the folder of our cache, and what tells whether a file has changed."""
 
 import hashlib
 import os
@@ -16,6 +16,15 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp_of(path: Path) -> tuple[int, int] | None:
+    """Returns a file's size and date, if it is there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def cache_folder() -> Path:

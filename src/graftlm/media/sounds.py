@@ -16,6 +16,7 @@ import numpy as np
 from graftlm.core.cells import Origin, TimeSpan, digest_of, is_empty, to_text
 from graftlm.core.errors import DataError, first_line
 from graftlm.core.messages import shorten
+from graftlm.core.paths import stamp_of
 from graftlm.media.arrays import as_array
 from graftlm.media.containers import CONTAINER_SIGNATURE, check_seconds, container_blocks
 from graftlm.media.files import File, find_file, is_file_cell, measured, only_item, opened
@@ -56,7 +57,7 @@ class Sound:
         """A long recording has many spans, so only this one's part of it is read."""
         import soundfile
 
-        if isinstance(file.source, Path) and _stamp(file.source) != self.stamp:
+        if isinstance(file.source, Path) and stamp_of(file.source) != self.stamp:
             raise file.changed()
         place = file.source if isinstance(file.source, Path) else io.BytesIO(file.read())
         with suppress(soundfile.SoundFileError):
@@ -82,7 +83,7 @@ def seconds_of(cell: Any, unit: float = 1.0) -> float:
 
 def _parse_span(span: TimeSpan, origin: Origin, sample_rate: int) -> Sound:
     path = find_file(span.recording.strip(), origin.base) if isinstance(span.recording, str) and origin.base else None
-    stamp = path and _stamp(path)
+    stamp = path and stamp_of(path)
     whole = _recording(path, stamp, origin) if path else _parse(span.recording, origin, sample_rate)
     start = 0.0 if is_empty(span.start) else seconds_of(span.start, span.units[0])
     end = whole.seconds if is_empty(span.end) else seconds_of(span.end, span.units[1]) + start * span.is_duration
@@ -96,7 +97,7 @@ def _parse_span(span: TimeSpan, origin: Origin, sample_rate: int) -> Sound:
     part = replace(whole, digest=digest_of(f"{whole.digest} {first} {last}".encode()), frames=last - first)
     if not isinstance(whole.source, File):
         return replace(part, source=whole.source[first:last])
-    return replace(part, start=first, stamp=_stamp(at) if isinstance(at := whole.source.source, Path) else None)
+    return replace(part, start=first, stamp=stamp_of(at) if isinstance(at := whole.source.source, Path) else None)
 
 
 def _whole(file: File) -> np.ndarray:
@@ -111,13 +112,6 @@ _last_whole = lru_cache(1)(_whole)
 def _recording(path: Path, stamp: Any, origin: Origin) -> Sound:
     """Checks a recording once for all of its spans, and again if its `stamp` changes."""
     return _parse(path, origin, 0)
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        return (status := path.stat()).st_size, status.st_mtime_ns
-    except OSError:
-        return None
 
 
 def _parse(cell: Any, origin: Origin, sample_rate: int) -> Sound:

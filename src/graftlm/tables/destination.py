@@ -13,12 +13,11 @@ from filelock import FileLock
 from graftlm.core.cells import digest_of, is_empty
 from graftlm.core.errors import GraftError, OutputError
 from graftlm.core.messages import note, warn
-from graftlm.core.paths import file_digest
+from graftlm.core.paths import file_digest, stamp_of
 from graftlm.core.views import DiskList, View
 from graftlm.media.cache import read_entry, write_entry
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.io.readers import read_table
-from graftlm.tables.io.table_file import stamp_of
 from graftlm.tables.io.writers import cannot_write, check_writable, try_writing, write_table
 from graftlm.tables.shaping import as_in_file
 from graftlm.tables.table import Table, TableRow
@@ -37,14 +36,12 @@ class Destination:
         check_writable(path)
         self.path = path
         self.table = table.source or table
-        self.as_in_file: Callable[[ColumnValues], ColumnValues] = partial(
-            as_in_file, table, is_plain_text=is_plain_text
-        )
+        self.as_in_file: Callable[..., ColumnValues] = partial(as_in_file, table, is_plain_text=is_plain_text)
         nested = self.table.unrolled_from
         if nested and (file := nested[0].file) and named_format(file.path) is named_format(path):
             self.table, self.as_in_file = nested
         self.in_place = bool(self.table.file and self.table.file.is_at(path))
-        self.stamp = self._stamp()
+        self.stamp = stamp_of(path)
         self.is_output = not (self.stamp and self.stamp[0]) or self._is_as_written()
         if not (self.in_place or self.is_output or overwrite):
             fault = f"{path} exists, and is neither the table that is read nor an unchanged output of graftlm."
@@ -62,7 +59,7 @@ class Destination:
         columns = self.as_in_file(columns)
         file = self.table.file
         with self._lock():
-            if not self.in_place and self._stamp() not in (None, self.stamp):
+            if not self.in_place and stamp_of(self.path) not in (None, self.stamp):
                 taken = self.path
                 self.path = _free_path(self.path, "new")
                 warn(f"{taken} was written by someone else during this job, so it stays. The table is in {self.path}.")
@@ -129,9 +126,6 @@ class Destination:
                         path.unlink()
         except OSError as error:
             raise cannot_write(self.path, error) from error
-
-    def _stamp(self) -> tuple[int, int] | None:
-        return stamp_of(self.path) if self.path.exists() else None
 
     def _key(self) -> str:
         return digest_of(bytes(self.path.resolve()))

@@ -16,7 +16,7 @@ from graftlm.tables.io.media_finder import MediaFinder
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.io.sources.find import names_in
 from graftlm.tables.io.sources.remote import is_remote, mirror
-from graftlm.tables.layouts.base import Layout, Wanted, add_columns, in_turn
+from graftlm.tables.layouts.base import Layout, Wanted, in_turn
 from graftlm.tables.layouts.chat import Chat
 from graftlm.tables.layouts.nested import Nested
 from graftlm.tables.layouts.packed import Packed
@@ -120,7 +120,7 @@ def _derived(table: Table, rows: Callable[[Table], Iterator[PlacedRow]], expect:
         known = set[str]()
         for row in rows(shaped):
             if not known.issuperset(row[2]):
-                add_columns(shaped, row[2])
+                shaped.add_columns(row[2])
                 known.update(shaped.columns)
                 check_width(len(known), table.name)
             yield row

@@ -28,9 +28,7 @@ _HAS_HEADER = Remark("")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 
 TableRow = dict[str, Any]  # Its cells by column. A key that it lacks counts as an empty cell.
-NumberedRow = tuple[
-    int, TableRow
-]  # A row iterator yields each row after its line in the file, which is 0 if it has none.
+NumberedRow = tuple[int, TableRow]  # A row after its line in the file, which is 0 if it has none.
 PlacedRow = tuple[int, int, TableRow]  # The same, after the row's number in its file, from 1.
 
 
@@ -68,9 +66,7 @@ class Table:
     lists_are_text: bool = False  # Whether its format can hold a list only as text.
     file: "File | None" = None  # Where it was read from, if that is one file.
     layout: Any = None  # Whatever the format's reader leaves for its writer, so that a copy looks the same.
-    no_header: Remark = (
-        _HAS_HEADER  # If the header looks like a row of data: what to tell the user who misses a column.
-    )
+    no_header: Remark = _HAS_HEADER  # If the header looks like data: what to tell the user who misses a column.
     shards: list[Shard] = field(default_factory=list)
     splits: list[str] = field(default_factory=list)  # The data's other splits.
     sides: dict[str, str] = field(default_factory=dict)  # As in `Recipe`.
@@ -124,6 +120,9 @@ class Table:
     def name_columns(self, labels: Iterable[Any]) -> None:
         self.columns = [column_name(label) or f"Unnamed: {position}" for position, label in enumerate(labels)]
         check_distinct(self.columns, self.name)
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        self.columns[:] = dict.fromkeys([*self.columns, *names])
 
     def add_note(self, finding: str, fix: str = "", code: str = "") -> None:
         """Keeps a guess that was made while reading. Whoever opened the table shows it."""
@@ -194,6 +193,9 @@ class Table:
 
     def cells(self, column: str) -> list[Any]:
         return [row.get(column) for row in self.rows]
+
+    def first_cell(self, column: str) -> Any:
+        return next((cell for row in self.rows if not is_empty(cell := row.get(column))), None)
 
     def filled(self, column: str) -> dict[int, Any]:
         """Returns the column's cells that are not empty, by their index."""

@@ -145,7 +145,7 @@ def _count_titles(records: Sequence[Record], candidates: list[int]) -> int:
     widest = 0
     for count, index in enumerate(candidates):
         record = records[index]
-        filled = records[index].filled
+        filled = record.filled
         # The header over pandas' index is narrower than its rows too, but only by the first cell.
         if 0 < widest < len(filled) - (0 not in records[candidates[0]].filled) and _could_be_names(record):
             rows = _rows_below(records, index + _count_headings(records, index, ()))

@@ -49,9 +49,8 @@ def _pieces(text: Text, splices: Iterable[Splice]) -> Iterator[tuple[str, str | 
                 mark = 0 if line_start else len(typed) - len(typed.lstrip("\ufeff"))
                 done = 0
             if not done and not typed.startswith(read.rstrip("\r\n"), mark):
-                raise OutputError(
-                    f"{text.source.name} mixes several kinds of line ends.", "Save it again with one kind."
-                )
+                fault = f"{text.source.name} mixes several kinds of line ends."
+                raise OutputError(fault, "Save it again with one kind.")
             start = done
             done = mark + offset - line_start
             yield typed[start:done]

@@ -19,6 +19,7 @@ from fsspec.compression import compr
 
 from graftlm.config.settings import Reading
 from graftlm.core.errors import DataError, Remark, SettingError, first_line
+from graftlm.core.paths import stamp_of
 from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import fold
 
@@ -46,11 +47,6 @@ _FENCE = re.compile(r"\s*```\w*(?=\r?\n)")
 def suffix_of(path: Path) -> str:
     """Returns the suffix that names the format, also in a name such as "shoes.csv.gz"."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-
-
-def stamp_of(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def unreadable(path: Path | str, error: OSError) -> DataError:
@@ -98,8 +94,8 @@ class TableFile:
         self.reading = request.reading
         self.expect = request.expect
         self.compressed_as = ""  # The suffix of its compression.
+        self.stamp = stamp_of(path) or (0, 0)  # Without one, reading it will say what is wrong.
         try:
-            self.stamp = stamp_of(path)
             # A small file is held in memory, and so is a pipe, which can be read only once.
             self._held = path.read_bytes() if self.stamp[0] <= START_BYTES else None
         except OSError as error:
@@ -159,10 +155,7 @@ class TableFile:
 
     def has_changed(self) -> bool:
         """A held file is compared whole, since some disks keep a file's time only to two seconds."""
-        try:
-            return stamp_of(self.path) != self.stamp or (self.is_held and self.path.read_bytes() != self._held)
-        except FileNotFoundError:
-            return True
+        return stamp_of(self.path) != self.stamp or (self.is_held and self.path.read_bytes() != self._held)
 
     def _check_unchanged(self) -> None:
         if not self.is_held and self.has_changed():

@@ -6,7 +6,6 @@ from functools import partial, reduce
 from typing import Any, Self
 
 from graftlm.config.base import Settings
-from graftlm.core.cells import is_empty
 from graftlm.tables.table import PlacedRow, Table, fold, spread
 
 JUDGED_CELLS = 500
@@ -58,6 +57,7 @@ class Layout(Settings):
         """Yields the new rows, each with the number of the row that its text belongs in. It runs once for each pass.
 
         `shaped` starts with the columns of `table`, and gains the rows' new keys. This may add to its other fields.
+        A new table gets the columns that training made, even if none of its rows fills them.
         """
         raise NotImplementedError
 
@@ -80,18 +80,9 @@ def filled_cells(table: Table, column: str) -> Sequence[Any]:
     return spread(list(table.filled(column).values()), JUDGED_CELLS)
 
 
-def first_cell(table: Table, column: str) -> Any:
-    return next((cell for row in table.rows if not is_empty(cell := row.get(column))), None)
-
-
 def field_name(parent: str, key: str, taken: Iterable[str]) -> str:
     """A new column has its short name unless another column has that."""
     return f"{parent}.{key}" if fold(key) in map(fold, taken) else key
-
-
-def add_columns(shaped: Table, names: Iterable[str]) -> None:
-    """A new table has the columns that training made, even if none of its rows fills them."""
-    shaped.columns[:] = dict.fromkeys([*shaped.columns, *names])
 
 
 def listed(names: Iterable[str]) -> str:

@@ -9,16 +9,7 @@ from typing import Any, Literal, Self
 from graftlm.config.base import Settings
 from graftlm.core.cells import is_empty
 from graftlm.core.errors import DataError, SettingError
-from graftlm.tables.layouts.base import (
-    Filling,
-    Layout,
-    Wanted,
-    add_columns,
-    field_name,
-    filled_cells,
-    first_cell,
-    listed,
-)
+from graftlm.tables.layouts.base import Filling, Layout, Wanted, field_name, filled_cells, listed
 from graftlm.tables.layouts.turns import Turn, messages_in, read_turns, roles_in, spelled, with_answer
 from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import PlacedRow, Table, fold, match_column, most
@@ -56,7 +47,7 @@ class Chat(Layout):
         conversations = dict[str, Conversation]()
         other_answers = []
         taken = list(table.columns)
-        paths = [path for column in table.columns for path in _paths([column], first_cell(table, column), wanted)]
+        paths = [path for column in table.columns for path in _paths([column], table.first_cell(column), wanted)]
         for path in sorted(paths, key=lambda path: not wanted.is_target(".".join(path))):
             column = ".".join(path)
             cells = _cells_at(table, path)
@@ -99,7 +90,7 @@ class Chat(Layout):
             for name, talk in self.conversations.items()
             if (path := found(name, talk.path))
         ]
-        add_columns(shaped, (name for path, _, talk in present for name in (".".join(path), *talk.parts.values())))
+        shaped.add_columns(name for path, _, talk in present for name in (".".join(path), *talk.parts.values()))
         shaped.set_aside |= dict.fromkeys(self.other_answers, "it holds another answer")
         for number, line, row in table.placed_rows():
             cells = dict(row)
@@ -181,7 +172,7 @@ def _is_system(path: Sequence[str]) -> bool:
 
 def _cells_at(table: Table, path: Sequence[str]) -> list[Any]:
     """Returns some cells, unless the first shows that they hold no messages."""
-    if not roles_in(_at(first_cell(table, path[0]), path[1:])):
+    if not roles_in(_at(table.first_cell(path[0]), path[1:])):
         return []
     return [inner for cell in filled_cells(table, path[0]) if not is_empty(inner := _at(cell, path[1:]))]
 

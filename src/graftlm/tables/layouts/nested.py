@@ -9,7 +9,7 @@ from typing import Any, Self
 from graftlm.core.cells import MAX_DEPTH, is_empty
 from graftlm.core.errors import OutputError
 from graftlm.core.views import View
-from graftlm.tables.layouts.base import Filling, Layout, Wanted, add_columns, filled_cells, first_cell, in_turn, listed
+from graftlm.tables.layouts.base import Filling, Layout, Wanted, filled_cells, in_turn, listed
 from graftlm.tables.layouts.turns import spelled
 from graftlm.tables.table import PlacedRow, Table, TableRow, column_name, fold, key_of, match_column
 from graftlm.tables.values.plain import plain
@@ -52,7 +52,7 @@ class Nested(Layout):
 
         lacks_target = not all(match_column(name, table.columns) for name in wanted.targets)
         for column in table.columns:
-            first = first_cell(table, column)
+            first = table.first_cell(column)
             is_spelled = lacks_target and wanted.fields_of(column)
             may_nest = is_spelled or _is_object(first) or _is_list_of_objects(first)
             if may_nest and (names := visit(column, filled_cells(table, column))):
@@ -64,7 +64,7 @@ class Nested(Layout):
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
         present = table.present(self.fields)
-        add_columns(shaped, (field for name in present.values() for field in self.fields[name]))
+        shaped.add_columns(field for name in present.values() for field in self.fields[name])
         shaped.set_aside |= dict.fromkeys(present, "its fields are columns of their own")
         for number, line, row in table.placed_rows():
             yield from ((number, line, cells) for cells in self._rows_of(row, present))

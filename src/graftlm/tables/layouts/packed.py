@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from graftlm.core.cells import is_empty
-from graftlm.tables.layouts.base import Layout, Wanted, add_columns, field_name, filled_cells, listed
+from graftlm.tables.layouts.base import Layout, Wanted, field_name, filled_cells, listed
 from graftlm.tables.table import PlacedRow, Table, fold, most
 from graftlm.tables.values.texts import decode_entities
 
@@ -70,7 +70,7 @@ class Packed(Layout):
 
     def rows(self, table: Table, shaped: Table) -> Iterator[PlacedRow]:
         present = table.present(self.keys)
-        add_columns(shaped, (new for name in present.values() for new in self.keys[name].values()))
+        shaped.add_columns(new for name in present.values() for new in self.keys[name].values())
         shaped.set_aside |= dict.fromkeys(present, "its keys are columns of their own")
         known = {(name, fold(key)): new for name, keys in self.keys.items() for key, new in keys.items()}
         for number, line, row in table.placed_rows():

@@ -19,7 +19,7 @@ _TOKEN = re.compile(
 )
 _EQUAL, _UNEQUAL = ("=", "=="), ("!=", "<>")
 _AND, _OR = ("and", "&", "&&"), ("or", "|", "||")
-_AFTER_NAME = (*ORDERS, *_EQUAL, *_UNEQUAL, "in", "not", "is", "contains")
+_SIGNS = (*ORDERS, *_EQUAL, *_UNEQUAL)
 _SYNTAX = "Write --where as in: price > 20 and (colour in (red, blue) or name contains 'cap') and notes is not empty."
 
 
@@ -114,7 +114,7 @@ class _WhereParser:
                 if found := match_column(name, self.table.columns):
                     del self.tokens[place:]
                     return found
-        return self.table.find(self.phrase("a column", *_AFTER_NAME).text)
+        return self.table.find(self.phrase("a column", "in", "not", "is", "contains").text)
 
     def value(self) -> _Token:
         return self.phrase("a value", *_AND, *_OR)
@@ -124,9 +124,7 @@ class _WhereParser:
         if self.tokens and self.tokens[-1].is_quoted:
             return self.tokens.pop()
         words = []
-        while (
-            self.tokens and not self.tokens[-1].is_quoted and not self.at(*ends, *ORDERS, *_EQUAL, *_UNEQUAL, *"()[],!")
-        ):
+        while self.tokens and not self.tokens[-1].is_quoted and not self.at(*ends, *_SIGNS, *"()[],!"):
             words.append(self.tokens.pop())
         if not words:
             raise self.error(what)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from graftlm.core.cells import fingerprint, is_empty, is_number, to_text
 from graftlm.core.messages import shorten
-from graftlm.core.words import quotes, spaced_words
 from graftlm.media.files import is_url
 from graftlm.tables.io.media_finder import SeveralPlaces, why_unusable
 from graftlm.tables.layouts.chat import chat_of
@@ -18,7 +17,7 @@ from graftlm.tables.schema.kinds import media_kind, shell_word
 from graftlm.tables.table import Table, TableRow, Totals, most, spread
 from graftlm.tables.values.dates import read_date
 from graftlm.tables.values.numbers import split_unit
-from graftlm.tables.values.texts import references, strip_html
+from graftlm.tables.values.texts import references, spaced_words, strip_html
 
 MIN_ROWS = 5  # In fewer, columns are constant or equal by chance.
 MIN_REPEATED_IDS = 10
@@ -130,10 +129,11 @@ class ColumnScreen:
         return name in self.table.never_numbers or (self._is_shop and "; " in _text(cell))
 
     def is_quoted(self, name: str, least: int, share: float = 0.2) -> bool:
-        """Whether targets state the column's value, if that has at least `least` characters."""
+        """Whether targets state the column's value, word for word. Fewer than `least` characters may be chance."""
 
         def is_stated(cell: Any, target: Any) -> bool:
-            return any(quotes(text, _text(cell)[:JUDGED_CHARACTERS], least) for text in _plain_texts(target))
+            words = spaced_words(_text(cell)[:JUDGED_CHARACTERS])
+            return len(words.strip()) >= least and any(words in spaced_words(text) for text in _plain_texts(target))
 
         return self._share(name, is_stated) >= share
 

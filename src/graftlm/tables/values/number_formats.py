@@ -90,10 +90,10 @@ def _show_digits(number: Decimal, tokens: Tokens) -> str:
     if tail := re.match(r",+|/[1-9]\d*", "".join(token[0] for token in tokens[last:])):  # A scale, or a denominator.
         last += tail.end()
     body = tokens[first:last]
-    number = number * 100 ** tokens.count("%")
+    number *= 100 ** tokens.count("%")
     while body[-1] == ",":  # Each comma after the digits stands for a thousand.
         body = body[:-1]
-        number = number / 1000
+        number /= 1000
     if "/" in body:
         digits = _show_fraction(number, body)
     elif mark := next((token for token in body if token.lower() in ("e+", "e-")), None):
@@ -126,8 +126,8 @@ def _show_fraction(number: Decimal, tokens: Tokens) -> str:
     above, below = "".join(map(_literal, tokens)).split("/", 1)
     whole = int(number) if " " in above else 0
     if below.isdecimal() and int(below):
-        parts = round((number - whole) * int(below))
         size = int(below)
+        parts = round((number - whole) * size)
     else:
         parts, size = Fraction(number - whole).limit_denominator(10 ** max(1, len(below)) - 1).as_integer_ratio()
     if not parts % size:

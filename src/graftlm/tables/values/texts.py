@@ -37,6 +37,12 @@ _CLOSING = re.compile(rf"</({_BLOCKS}|{_INLINE}|{_HIDDEN})\s*>", re.IGNORECASE)
 _CONTENT = re.compile(r"(?i)url\(|\sid=|<(?!/|(?:b|br|div|em|font|h[1-6]|i|li|meta|o:p|ol|p|span|strong|u|ul)[\s/>])")
 # The semicolon is required: without it, "?a=1&copy=2" would gain a copyright sign.
 _ENTITY = re.compile(r"&(#\d{1,7};|#[xX][0-9a-fA-F]{1,6};|\w{2,32};)")
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
+
+
+def spaced_words(text: str) -> str:
+    """Returns a text's words without case, each between spaces. In scripts without spaces, each character is one."""
+    return f" {' '.join(_WORD.findall(text.casefold()))} "
 
 
 def is_short(text: str) -> bool:

@@ -202,7 +202,7 @@ def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) ->
         if len(record.cells) > 1:
             if text.startswith('"') or "\n" in "".join(record.cells):
                 return False  # A quoted cell beside another one is an extra field.
-            count = count + 1
+            count += 1
             first = first or record.line
     if count:
         where = f"in {count} row(s), from line {first}"

@@ -239,7 +239,7 @@ class _Scanner:
         if more := "".join(islice(self.lines, lines)):
             finished = self.text.rfind("\n", 0, self.position) + 1
             self.text = self.text[finished:] + more
-            self.position = self.position - finished
+            self.position -= finished
             self.dropped += finished
         return bool(more)
 

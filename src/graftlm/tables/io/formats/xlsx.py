@@ -176,7 +176,7 @@ def _records(place: str, sheet: _Sheet) -> list[Record]:
     if not sheet.rows:
         return []
     last = max(sheet.rows)
-    (position, line) = max((max(cells), line) for line, cells in sheet.rows.items())
+    position, line = max((max(cells), line) for line, cells in sheet.rows.items())
     if last * (position + 1) > MAX_CELLS:
         far = " and ".join(dict.fromkeys([_coordinate(line, position), _coordinate(last, max(sheet.rows[last]))]))
         fault = f"{place}: its cells reach to {far}, which spans over the limit of {MAX_CELLS:,} cells."

@@ -222,7 +222,7 @@ class _SheetEditor:
             self._add_cell(position, self.style)
 
     def _add_cell(self, position: int, style: str) -> None:
-        (kind, text) = self.cells.pop(position)
+        kind, text = self.cells.pop(position)
         p = self.prefix
         inner = f"<{p}v>{text}</{p}v>"
         if kind == "s":

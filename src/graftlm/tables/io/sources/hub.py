@@ -26,11 +26,11 @@ def fetch_dataset(name: str, request: ReadRequest) -> tuple[Path, list[str]]:
     import huggingface_hub as hub
 
     match = _NAME.fullmatch(name)
-    names = list[str]()
     assert match
     where: Any = {"repo_id": match["repository"], "repo_type": "dataset", "revision": match["revision"]}
     inside = match["inside"].lstrip("/")
     prefix = f"{inside}/" if inside else ""
+    names = list[str]()
     with suppress(Exception):  # Without a connection, the download below gives what the cache has, or the error.
         names = [file.removeprefix(prefix) for file in hub.list_repo_files(**where) if file.startswith(prefix)]
     tables = table_files(names)

@@ -89,9 +89,8 @@ def parallel_source(paths: Sequence[Path], request: ReadRequest) -> RowSource:
 
     columns = ", ".join(f"{file.path.name} as {column!r}" for file, column in zip(files, names, strict=True))
     notes = [note for file in files for note in file.text.notes]
-    return RowSource(
-        name, paths[0].parent, read, notes=[*notes, f"Read the lines of {columns}. --header renames them."]
-    )
+    notes.append(f"Read the lines of {columns}. --header renames them.")
+    return RowSource(name, paths[0].parent, read, notes=notes)
 
 
 def lines_of(file: TableFile) -> Iterator[str]:
