@@ -106,7 +106,7 @@ def settings_page() -> Iterator[str]:
     )
     shown = set[tuple[type, str]]()
     for title, settings in SECTIONS.items():
-        declared = [(classes_with(settings, name)[-1], name) for name in settings.model_fields]
+        declared = [(classes_with(settings, name)[-1], name) for name in settings.model_fields if name != "own"]
         rows = [setting_row(settings, name) for base, name in declared if (base, name) not in shown]
         shown.update(declared)
         yield f"## {title}"

@@ -1,7 +1,7 @@
 """Every setting that is not a method's or an input kind's, with its default and its help."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -10,6 +10,7 @@ from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import RULES, Rules
 from graftlm.core.errors import SettingError, choices
 
+Own = TypeVar("Own", bound="OwnSettings")
 Task = Literal["facts", "summary", "open"]
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -162,6 +163,14 @@ class TrainFlags(JudgeChoice, Rules, Reading):
         return self
 
 
+class OwnSettings(Settings):
+    """The base of the settings that a preparation or an objective declares in its own file. They have no flags."""
+
+    def carried(self) -> list[str]:
+        """Returns the columns that are to be no inputs, and whose cells are wanted in `Example.carried`."""
+        return []
+
+
 class TrainSettings(TrainFlags):
     """All training settings, except those that belong to one method."""
 
@@ -202,8 +211,6 @@ class TrainSettings(TrainFlags):
     """Above 1, each direction's newest model writes the other's synthetic rows again."""
     unpaired_upsample: int | None = Field(default=None, ge=1)
     """How often an epoch has each real pair. By default, about as many real pairs as synthetic ones."""
-    objective: str | None = None
-    """The loss to train on, by its name. By default the first that applies, which is cross-entropy."""
     for_facts: bool = True
     """Where texts must state columns: read those only as text, ground the texts, keep the weights that state the most,
     and steer."""
@@ -260,6 +267,14 @@ class TrainSettings(TrainFlags):
     """Encoder options by kind."""
     decoding: dict[str, Any] = {}
     """Decoding defaults to store, over those chosen from the data."""
+    own: dict[type[OwnSettings], OwnSettings] = Field(default={}, exclude=True)  # `parse_settings` fills it in.
+
+    def of(self, kind: type[Own]) -> Own:
+        return cast(Own, self.own.get(kind) or kind())
+
+    @property
+    def carried(self) -> list[str]:
+        return [name for own in self.own.values() for name in own.carried()]
 
     @field_validator("log_with", mode="before")
     @classmethod

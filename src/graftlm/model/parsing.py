@@ -252,11 +252,13 @@ def parse_examples(
     take: Callable[[list[Example]], Iterable[Example]] = iter,
     fields: Sequence[Field] = (),
     quoted: Sequence[str] = (),
+    carried: Sequence[str] = (),
+    unwritten: bool = False,
 ) -> ParsedExamples:
     """Takes a table of any size. `take` is given each chunk's examples, and returns those to keep.
 
     `target` has the column of each of the `fields`, and the table needs only one of those. By default it is one text.
-    Rules name the `quoted`.
+    Rules name the `quoted`. With `unwritten`, the examples are those of the rows that lack a target.
     """
     names, group = [target] if isinstance(target, str) else list(target), group and match_column(group, table.columns)
     fields = fields or [Field(name=names[0])]
@@ -273,7 +275,8 @@ def parse_examples(
         faults = {index: fault for index, fault in faults.items() if index not in bad}
         usable = [index for index, texts in references.items() if texts and index not in faults and index not in bad]
         blank = [index for index, texts in references.items() if not texts and index not in faults]
-        rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), usable)
+        wanted = blank if unwritten else usable
+        rows, broken = parse_rows(chunk, columns, Origin(chunk.folder, reading.download), wanted)
         rows = with_quoted(chunk, columns, rows, quoted) if quoted else rows
         parsed.broken += sorted([*broken, *faults.values()], key=lambda cell: cell.row)
         parsed.rows += len(references)
@@ -282,7 +285,9 @@ def parse_examples(
         parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")
         places = chunk.places()
         groups = list(map(_group_of, chunk.cells(group))) if group else [None] * len(places)
-        return take([Example(row, references[index], places[index], groups[index]) for index, row in rows.items()])
+        present = chunk.present(carried).items()
+        cells = {at: {name: text for found, name in present if (text := _cell_text(chunk, at, found))} for at in rows}
+        return take([Example(row, references[at], places[at], groups[at], cells[at]) for at, row in rows.items()])
 
     parsed.examples = collect(table, parse)
     if parsed.rows < table.length and (table.is_large or not table.totals):  # A sample's count would mislead.

@@ -1,7 +1,7 @@
 """Examples: the parsed inputs of a row, with its texts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ class Example:
     references: list[str]
     place: str  # Where its first row is, for messages.
     group: str | None = None
+    carried: Mapping[str, str] = field(default_factory=dict)  # Its filled cells in the columns that a run asks for.
 
     @cached_property
     def key(self) -> str:
@@ -32,8 +33,8 @@ def inputs_of(examples: Sequence[Example]) -> Sequence[Inputs]:
 
 
 def rows_digest(examples: Sequence[Example]) -> str:
-    """Returns a digest of the examples' inputs and references, in order."""
-    return fingerprint(mapped(examples, lambda example: (example.key, example.references)))
+    """Returns a digest of the examples' inputs, references and carried cells, in order."""
+    return fingerprint(mapped(examples, lambda example: (example.key, example.references, *example.carried.items())))
 
 
 def keys_of(examples: Sequence[Example]) -> np.ndarray:

@@ -15,7 +15,7 @@ from graftlm.core.records import Codec
 from graftlm.core.views import picked, rare_collections
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import ParsedExamples, check_columns, parse_examples
+from graftlm.model.parsing import ParsedExamples, check_columns, parse_examples, report_broken
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.tables.examples import Example, has_few_inputs, inputs_of, rows_digest
 from graftlm.tables.holdout.duplicates import Sketches
@@ -40,7 +40,7 @@ class Dataset:
     fields: list[Field]  # The targets.
     described: dict[str, str]  # What was made of each field, for the user.
     columns: Columns  # They are fitted to the rows, and have no weights yet.
-    parse: Callable[[Table], ParsedExamples]  # Reads another table as this one was read.
+    parse: Callable[..., ParsedExamples]  # Reads another table as this one was read.
     parsed: ParsedExamples
     sketches: Sketches  # They are of every example, and so is the split.
     split: Split
@@ -72,6 +72,15 @@ class Dataset:
     def digest(self) -> Digest:
         """The hash of the training rows."""
         return Digest(rows_digest(self.train))
+
+    @cached_property
+    def unwritten(self) -> list[Example]:
+        """The rows with inputs and no text, but for those that have a validation row's inputs or group."""
+        parsed = self.parse(self.table, unwritten=True)
+        report_broken(parsed.broken, skip=True)
+        keys = {each.key for each in self.valid if not self.few_inputs}
+        groups = {each.group for each in self.valid if each.group}
+        return [each for each in parsed.examples if each.inputs and each.key not in keys and each.group not in groups]
 
     def run_digest(self, *others: Any) -> str:
         """Returns the hash of all the rows that a run learns from and validates on."""
@@ -107,10 +116,10 @@ def read_dataset(
     rules = Decoding().with_rules(base.spec.decoding.rules if base else {})
     rules = rules.with_rules(Decoding.parse(settings.decoding).rules).with_rules(settings.rules)
     quoted = [name for each in rules_by_target(rules, fields, {}).values() for name in each.cells]
+    roles: dict[str, Any] = {"group": schema.group, "fields": fields, "quoted": quoted, "carried": settings.carried}
 
-    def parse(source: Table, take: Any = iter) -> ParsedExamples:
-        strip = settings.strip_html
-        return parse_examples(source, columns, settings, targets, strip, schema.group, take, fields, quoted)
+    def parse(source: Table, **how: Any) -> ParsedExamples:
+        return parse_examples(source, columns, settings, targets, settings.strip_html, **roles, **how)
 
     def take(examples: list[Example]) -> list[Example]:
         sketches.add(examples)
@@ -118,7 +127,7 @@ def read_dataset(
 
     if not base and any(encoder.checks_after_fit for _, encoder in columns):
         columns.fit(inputs_of(parse(table.sample()).examples))
-    parsed, reading = parse(table, take), settings.for_other_tables()
+    parsed, reading = parse(table, take=take), settings.for_other_tables()
     if valid is None and "validation" in table.splits and settings.valid_share and not settings.split:
         valid, reading = data, settings
     few_inputs = has_few_inputs(sketches.count, sketches.distinct_inputs)

@@ -148,6 +148,7 @@ def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) ->
     """Returns what a run that resumes must have in common with this one, and under `begun` what it takes over."""
     dataset, spec = plan.dataset, plan.spec
     settings = plan.settings.model_dump(exclude=FREE_ON_RESUME) | spec.method_options
+    settings |= {key: value for own in plan.settings.own.values() for key, value in own.model_dump().items()}
     # Where the rows decide an option's default, the user's value is compared, since the rows are compared anyway.
     settings |= {key: getattr(options, key) for key in plan.method_spec.with_few_inputs}
     settings |= {name: getattr(plan.settings, name) for name in RULES}

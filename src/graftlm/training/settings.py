@@ -11,6 +11,8 @@ from graftlm.core.paths import user_path
 from graftlm.methods.base import Method, methods
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import read_spec
+from graftlm.training.objectives.base import objectives
+from graftlm.training.prepare.base import preparations
 
 # These settings decide the input columns and how they become text, which --from takes from its model.
 INPUT_SETTINGS = ("input", "kind", "as_text", "columns", "kinds", "prompt", "chat")
@@ -33,6 +35,10 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
     args |= {"decoding": with_schemas_read(args["decoding"])} if isinstance(args.get("decoding"), Mapping) else {}
     args = _inherit(args) if args.get("from_") else args
     settings = TrainSettings.taken_from(args)
+    declared = [step.own_settings for step in preparations.all().values()]
+    declared += [objective.own_settings for objective in objectives.all().values()]
+    settings = settings.replace(own={kind: kind.taken_from(args) for kind in dict.fromkeys(declared)})
+    settings = settings.replace(ignore=[*settings.ignore, *settings.carried]) if settings.carried else settings
     method = methods[settings.method]
     if unknown := next((key for key in args if key not in method.Options.model_fields), None):
         owners = " or ".join(name for name in sorted(methods.all()) if unknown in methods[name].Options.model_fields)
@@ -40,6 +46,7 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
             raise SettingError(f"{settings.method} has no setting {unknown!r}.", f"It belongs to --method {owners}.")
         advice = f"Write decoding.{unknown} to store it as a default." if unknown in Decoding.model_fields else None
         known = [*TrainSettings.model_fields, *method.Options.model_fields]
+        known += [key for kind in settings.own for key in kind.model_fields]
         raise SettingError(f"Unknown setting {unknown!r}.", advice or choices(unknown, known))
     Decoding().overridden(settings.decoding, "decoding.")
     options = method.Options.parse(args)

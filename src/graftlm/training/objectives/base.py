@@ -4,11 +4,12 @@ import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from graftlm.config.settings import OwnSettings
 from graftlm.core.cells import Inputs
 from graftlm.core.registry import Registry
 from graftlm.methods.base import Train
@@ -39,10 +40,11 @@ class Objective(Generic[S]):
     stage: Train
     plan: Plan
     data: TrainingSet
+    own_settings: ClassVar[type[OwnSettings]] = OwnSettings  # They may ask for columns, such as a rejected text's.
 
     @classmethod
     def applies(cls, plan: Plan) -> bool:
-        """Whether a run takes it without the setting `objective`."""
+        """Whether a run takes it in place of cross-entropy, as one of its `own_settings` may say."""
         return False
 
     def lengths(self) -> np.ndarray:
@@ -103,4 +105,4 @@ objectives: Registry[type[Objective]] = Registry("objective", on_demand="graftlm
 
 def choose_objective(plan: Plan) -> type[Objective]:
     applying = (name for name, kind in objectives.all().items() if kind.applies(plan))
-    return objectives[plan.settings.objective or next(applying, "cross-entropy")]
+    return objectives[next(applying, "cross-entropy")]

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,12 +42,10 @@ class CrossEntropy(Objective[TextSample]):
 
     @cached_property
     def rename(self) -> Renamer:
-        return Renamer(self.data.train.preprocessor, self.data.train.examples, self.plan.settings.rename_share)
-
-    def batches(self, step: int = 0) -> Iterator[list[TextSample]]:
-        if names := ", ".join(map(repr, self.rename.columns)):
+        renamer = Renamer(self.data.train.preprocessor, self.data.train.examples, self.plan.settings.rename_share)
+        if names := ", ".join(map(repr, renamer.columns)):
             note(f"Targets quote {names}: some rows get made-up values, to teach copying.")
-        return super().batches(step)
+        return renamer
 
     def draw(self, index: int, rng: random.Random) -> TextSample:
         preprocessor, codec = self.data.train.preprocessor, self.plan.spec.codec

@@ -2,7 +2,7 @@
 
 To add a preset, add an entry to `PRESETS`, above those that it should win over. For example:
 
-    Preset(task="summary", gpu=False, lm="Qwen/Qwen3-1.7B-Base", tuning=Tuning("lora", 1 / 3), why="a summary needs it")
+    Preset(task="summary", gpu=False, sees=False, lm="Qwen/Qwen3-1.7B-Base", tuning=Tuning("lora", 1 / 3), why="...")
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Situation:
-    """What a preset may depend on. The last two follow from the LM, so they are None while that is chosen."""
+    """What a preset may depend on. The last three follow from the LM, so they are None while that is chosen."""
 
     task: Task
     gpu: bool  # Whether the device is CUDA's. Any other counts as a laptop.
@@ -38,6 +38,7 @@ class Situation:
     rows: int
     english: bool
     sees: bool = False  # Whether there are photographs for an LM's own tower.
+    lm: str | None = None
     lm_size: LMSize | None = None
     long: bool | None = None
 
@@ -56,12 +57,14 @@ class Preset:
     most_rows: float = float("inf")
 
     lm: str | None = None
-    tuning: Tuning | None = None
+    tuning: Tuning | None = None  # Beside `lm`, it is only for that LM.
     decoding: Mapping[str, Any] | None = None
     why: str = ""  # The reason that the user is told. It may name the machine's {gigabytes}.
 
     def suits(self, situation: Situation) -> bool:
         if situation.gigabytes < self.least_gigabytes or situation.rows > self.most_rows:
+            return False
+        if self.lm and situation.lm not in (None, self.lm):
             return False
         conditions = ("task", "gpu", "english", "sees", "lm_size", "long")
         return all(getattr(self, name) in (None, getattr(situation, name)) for name in conditions)

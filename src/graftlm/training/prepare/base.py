@@ -1,10 +1,14 @@
-"""A preparation is a function from examples to examples. The checkpoint stores its result, so it runs only once."""
+"""A preparation is a function from examples to examples. The checkpoint stores its result, so it runs only once.
+
+Every process calls it, and the main one's result counts. `plan.distributed.split_between_processes` shares out work.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Literal, Self
 
+from graftlm.config.settings import OwnSettings
 from graftlm.core.cells import Inputs
 from graftlm.core.errors import SettingError
 from graftlm.core.registry import Registry
@@ -21,7 +25,7 @@ from graftlm.training.tokens import TokenizedDataset
 class Examples:
     """What a preparation gets and returns. A cell that it makes up, and what it measures, must be fit for JSON."""
 
-    train: Sequence[Example]
+    train: Sequence[Example]  # One that is returned without references is dropped.
     valid: Sequence[Example] = ()  # If a preparation returns none, the validation rows stay as they were.
     measured: Mapping[str, Any] = field(default_factory=dict)  # Later preparations get this too.
 
@@ -52,7 +56,7 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class Unpaired:
-    """The rows of `--unpaired`: texts without inputs, and inputs without texts."""
+    """The rows of `--unpaired`: texts without inputs, and inputs without texts. They are not the table's."""
 
     texts: list[str]
     sources: list[Inputs]
@@ -81,6 +85,8 @@ class Preparation:
     order: int  # A lower one comes first. Grounding has 50, so whatever writes texts for the table has less.
     applies: Callable[[Examples, RunContext], int]  # Whether it runs. With a model, a number asks for more rounds.
     needs: Literal["table", "model", "trained model"] = "table"
+    unwritten: bool = False  # Whether it also gets the table's rows that have no text, as examples without references.
+    own_settings: type[OwnSettings] = OwnSettings  # `plan.settings.of` returns their values.
     # How the result is trained on. By default it takes the place of the examples.
     training_set: Callable[[TrainingSet, Examples, Plan], TrainingSet] = TrainingSet.replaced_by
     title: str = "prepare examples"  # With a model, it is a stage that has this title,

@@ -27,7 +27,7 @@ RATE = 1 / 6  # Of the first stage's.
 def teaches(examples: Examples, context: RunContext) -> bool:
     """Rows can be recombined if they have several columns to state, all with values that a checkpoint can hold."""
     plan, teach = context.plan, context.plan.settings.teach
-    if context.unpaired:
+    if context.unpaired or plan.settings.carried:  # A recombined row would lack the carried cells.
         return False
     plain = all(encoder.values_are in ("text", "label", "number", "date") for _, encoder in plan.dataset.columns)
     one_stage = plan.method_spec.trains and len(plan.method_spec.stages) == 1

@@ -8,6 +8,7 @@ import time
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import httpx
@@ -95,7 +96,7 @@ class ApiJudge(TextJudge):
             base_url=url, api_key="unused", timeout=TIMEOUT_SECONDS, max_retries=RETRIES, http_client=http
         )
         self._options, self._failures, self._paused_until = 0, 0, 0.0
-        self._said, self._lock = set[str](), threading.Lock()
+        self._note_once, self._warn_once, self._lock = cache(note), cache(warn), threading.Lock()
 
     def _own_headers(self, request: Any) -> None:
         """Replaces the client's headers, some of which it takes from variables that are meant for OpenAI."""
@@ -109,21 +110,15 @@ class ApiJudge(TextJudge):
         # Some servers silently cut what is too long, so that is not sent.
         texts = dict.fromkeys(pair for pair in pairs if isinstance(pair.evidence, str))
         fitting = [pair for pair in texts if sum(map(self.length, pair)) <= self.capacity]
-        if fitting and self._is_news(sending := f"Sending rows and texts to {self.url}, for {self.model} to judge."):
-            note(sending)
+        if fitting:
+            self._note_once(f"Sending rows and texts to {self.url}, for {self.model} to judge.")
         with ThreadPoolExecutor(IN_FLIGHT) as pool:
             answers = dict(zip(fitting, pool.map(self._judge, fitting), strict=True))
         for failure in answers.values():  # Only the caller's thread knows where warnings go.
-            if isinstance(failure, str) and self._is_news(failure):
-                warn(f"Some texts stay unchecked, because the judge at {self.url} {failure}")
+            if isinstance(failure, str):
+                self._warn_once(f"Some texts stay unchecked, because the judge at {self.url} {failure}")
         found = (answers.get(pair) if isinstance(pair.evidence, str) else None for pair in pairs)
         return [answer if isinstance(answer, Judgement) else None for answer in found]
-
-    def _is_news(self, message: str) -> bool:
-        with self._lock:
-            is_new = message not in self._said
-            self._said.add(message)
-        return is_new
 
     def _judge(self, pair: Pair) -> Judgement | str | None:
         """Returns the judgement, or else what went wrong, if there is something to tell."""

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from graftlm.config.base import Settings
 from graftlm.core.pretrained import Reference, Unavailable, loading
+from graftlm.verdict.judges.base import registered_key
 
 Role = Literal["english", "summaries", "multilingual", "pictures"]  # The first two read English facts, and prose.
 VARIABLES = dict.fromkeys(get_args(Role), "GRAFTLM_CHECKER") | {"pictures": "GRAFTLM_PICTURE_CHECKER"}
@@ -29,7 +30,8 @@ class Judges(Settings):
         return os.environ.get(VARIABLES[role]) or self.copies.get(role) or getattr(self, role)
 
     def reference(self, role: Role) -> Reference | None:
-        return None if (name := self.source(role)) == "none" else Reference.parse(name)
+        """A registered judge has no files to load or to copy."""
+        return None if (name := self.source(role)) == "none" or registered_key(name) else Reference.parse(name)
 
     def name(self, role: Role) -> str | None:
         """A copy that does not say what it is of is of the recorded judge."""
