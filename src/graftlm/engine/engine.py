@@ -40,7 +40,8 @@ class Request:
     stream: bool = False
     steps: int = 0
     settled: Sequence[Sequence[int]] = ()  # When streaming: the tokens that its first results are sure to start with.
-    outcome: list[Hypothesis] | Exception | None = None
+    found: list[Hypothesis] | None = None  # The texts of a search that has just ended, which may be tried again.
+    outcome: list[Hypothesis] | Exception | None = None  # It is set only once it is final, since other threads read it.
 
     def __post_init__(self) -> None:
         guide = None if self.part else self.runtime.model.guide(self.row, self.settings)
@@ -53,12 +54,18 @@ class Request:
         # Requests for which this is equal can be admitted together, and can share a search.
         self.search_key: Hashable = self.runtime.model, self.part, settings.model_dump_json()
 
+    @property
+    def is_searching(self) -> bool:
+        return self.found is None and self.outcome is None
+
     def tries_again(self) -> bool:
-        """Takes the outcome of a search that has ended, and either makes it final or withdraws it."""
-        if self.attempts and isinstance(self.outcome, list):
-            self.outcome = self.attempts.after(self.outcome)
+        """Makes what a search has `found` the outcome, unless another search is to mend it."""
+        texts, self.found = self.found, None
+        if self.attempts and texts is not None:
+            texts = self.attempts.after(texts)
             self._search_with(self.attempts.settings)
-        return self.outcome is None
+        self.outcome = texts
+        return texts is None
 
     def results(self) -> list[Hypothesis]:
         """Returns a finished request's texts, or raises the error that ended it."""
@@ -76,7 +83,7 @@ def _failing(requests: Iterable[Request]) -> Iterator[None]:
         if isinstance(error, GraftError):  # Its frames hold tensors until a garbage collection, which may be far off.
             traceback.clear_frames(error.__traceback__)
         for request in requests:
-            request.outcome = error if request.outcome is None else request.outcome
+            request.outcome = error if request.is_searching else request.outcome
 
 
 @dataclass
@@ -133,7 +140,7 @@ class RunningBatch:
     def compact(self) -> None:
         """Drops the finished requests, and puts the runner's sequences in the order in which `step` feeds them."""
         for key, group in list(self.groups.items()):
-            places = [place for place, request in enumerate(group.requests) if request.outcome is None]
+            places = [place for place, request in enumerate(group.requests) if request.is_searching]
             if not places:
                 del self.groups[key]
             elif len(places) < len(group.requests):
@@ -187,9 +194,13 @@ class RunningBatch:
         flags = zip(group.requests, search.done.tolist(), search.failed.tolist(), strict=True)
         for place, (request, done, failed) in enumerate(flags):
             request.steps += steps
-            if request.outcome is None and (done or failed):
-                request.outcome = NotNumbers() if failed else search.results(place)
-            elif request.outcome is None and request.stream:
+            if request.outcome is not None:
+                continue
+            if failed:
+                request.outcome = NotNumbers()
+            elif done:
+                request.found = search.results(place)
+            elif request.stream:
                 settled = search.settled(place)
                 attempts = request.attempts
                 if not (attempts and attempts.texts and request.settings.n > 1):  # Those are mended one by one.
@@ -234,12 +245,12 @@ class Engine:
                 batch.step(1 if self.serving else batch.runner.steps_per_poll)
                 trim_cache(batch.runtime.model.device)
         stepped = self.running
-        if any(request.outcome is not None for request in stepped):
+        self.running = [request for request in stepped if request.is_searching]
+        if len(self.running) < len(stepped):
             self._compact()
-        self.running = [request for request in stepped if request.outcome is None]
         for request in stepped:
             try:
-                if request.outcome is not None and request.tries_again():
+                if request.found is not None and request.tries_again():
                     self.waiting.appendleft(request)
             except Exception as error:
                 request.outcome = error

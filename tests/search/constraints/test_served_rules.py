@@ -1,7 +1,9 @@
 """Rules and several targets in the server."""
 
+import asyncio
 import datetime
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -12,6 +14,8 @@ from records import APPLE, PLUM
 from servers import generate, paused, refusal, serving, wait_until
 
 from graftlm.engine.runners.native.kernel import Kernel
+from graftlm.search.constraints.attempts import Attempts
+from graftlm.server.async_engine import AsyncRequest
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +68,15 @@ def test_a_stream_under_rules_takes_nothing_back(client):
         )
         assert "".join(event["text"] for event in events if not event["index"]) == whole["text"]
         assert events[-1].get("verdict") == ("review" if settings["max_chars"] == 2 else None)
+
+
+def test_a_stream_never_shows_an_attempt_that_is_then_mended(client, monkeypatch):
+    after = Attempts.after
+    # The engine's thread lingers over the first attempt, while the route still has news of earlier steps to read.
+    monkeypatch.setattr(Attempts, "after", lambda *args: time.sleep(0.3) or after(*args))
+    monkeypatch.setattr(AsyncRequest, "news", lambda request: asyncio.sleep(0.001))
+    events, whole = (generate(client, "prose", {"name": "cat"}, stream=each, max_chars=20) for each in (True, False))
+    assert "".join(event["text"] for event in events) == whole["text"] == "The cat is small."
 
 
 def test_a_slow_pattern_stalls_no_other_request(client):
