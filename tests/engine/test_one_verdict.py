@@ -63,6 +63,33 @@ def test_every_entry_point_gives_the_same_verdict(model, shop):
             assert (result.verdict, result.score >= 0.5) == (verdict, verdict == "pass") and result.pass_means
 
 
+@pytest.mark.parametrize(("is_given", "verdict"), [(True, "pass"), (False, "review")])
+def test_every_entry_point_relaxes_only_for_an_open_task_that_was_given(shop, judge, tmp_path, is_given, verdict):
+    folder = shutil.copytree(shop, tmp_path / "open")
+    manifest = json.loads((folder / "graftlm.json").read_bytes())
+    manifest["model"] |= {"task": "open", "task_is_given": is_given}
+    manifest["model"]["lexicons"]["text"]["must_state"] = []
+    (folder / "graftlm.json").write_text(json.dumps(manifest))
+    judge.rule = lambda evidence, claim: (0.01, 0.0)  # Nothing is supported, and nothing contradicted.
+    model, row = graftlm.load(folder, device="cpu"), {"note": "cat"}
+    result = model.generate(row, check=True, quiet=True)
+    with serving(folder) as client:
+        served = client.post("/v1/generate", json={"inputs": row, "check": True}).json()
+    in_app = Writer(model._runtime, read_row(row)).write([1], False)[1]
+    found = [result.assessment, checked(folder, row, result.text), *map(Assessment.from_json, (served, in_app))]
+    assert [(each.verdict, "task is open" in each.pass_means) for each in found] == [(verdict, is_given)] * 4
+    scores = model.evaluate(ROWS[:1], metric=["passed", "unsupported"], quiet=True)
+    assert scores["metrics"]["passed"] == 100 * is_given
+    assert any("task is open" in warning for warning in scores["warnings"]) == is_given
+
+
+def test_the_app_judges_a_lone_text_that_equals_the_sheets_own(model):
+    texts = {"text": "Aromi sells a cat. Parking is free."}
+    edited = {"number": 1, "texts": texts, "original": texts, "written": None, "problems": []}
+    found = Writer(model._runtime, read_row({"note": "cat"} | texts)).check([edited], only_rules=False)[1]
+    assert [problem["kind"] for problem in found["problems"]] == ["unsupported"]
+
+
 @pytest.mark.parametrize(
     ("cells", "passing"),
     [({}, ["Aromi", "It"]), ({"brand": "Zizzi"}, ["Zizzi", "It"]), ({"brand": ""}, ["It"])],

@@ -6,8 +6,11 @@ from support import read_csv, write_csv
 
 import graftlm
 from graftlm.checking import check
-from graftlm.checking.outside_texts import required_fields
+from graftlm.checking.outside_texts import required_fields, standard_of
+from graftlm.config.settings import TrainSettings
 from graftlm.facts.rows import RowFacts
+from graftlm.model.columns import Columns
+from graftlm.model.spec import ColumnSpec
 
 STORY = "The ferry leaves the north quay every hour. It takes bicycles, and dogs travel free on the upper deck. " * 3
 SAID = "The ferry leaves every hour."
@@ -59,6 +62,20 @@ def test_measure_gives_the_verdicts_of_check(judge):
     assert [each["verdict"] for each in found] == ["review"] + ["pass"] * 19
     metrics = graftlm.measure(rows, "ref", "text", input=inputs, metric=["passed", "score"])["metrics"]
     assert metrics == pytest.approx({"passed": 95, "score": sum(each["score"] for each in found) / 20})
+
+
+def test_measure_faults_a_system_that_always_omits_what_the_references_state(judge):
+    rows = [row | {"ours": row["text"].replace(f"{row['food']} ", "")} for row in shop_rows(20)]
+    found = graftlm.measure(rows, "text", "ours", input=["name", "food", "kids", "seats"], metric="passed")
+    assert found["metrics"] == {"passed": 0}
+
+
+@pytest.mark.parametrize(("task", "kinds"), [(None, ["missing", "unsupported"]), ("open", [])])
+def test_a_comparison_holds_its_runs_to_the_task_that_was_given(judge, task, kinds):
+    columns = Columns([ColumnSpec(name=name, kind="text", options={}) for name in ("name", "food")])
+    rows, references = [{"name": "Aromi", "food": "Italian"}], [["Aromi serves Italian food."]]
+    assess = standard_of(columns, rows, references, TrainSettings(task=task), {})
+    assert [problem.kind for problem in assess(0, f"Aromi serves food. {INVENTED}").problems] == kinds
 
 
 def test_an_id_supports_a_text_and_need_not_be_stated(judge):

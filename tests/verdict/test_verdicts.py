@@ -265,7 +265,6 @@ def test_a_pasted_record_is_a_copy(judge):
 
 def test_what_cannot_be_checked_never_passes(judge, monkeypatch):
     assert problems(f"{GOOD} {INVENTED}", unread=["photo"]) == [("unchecked", "photo", "Parking is free")]
-    assert problems(GOOD, is_cut=True) == [("unchecked", None, None)]
     long = ROW | {"notes": "It is fine. " * (CELL_CHARACTERS // 10)}
     assert problems(GOOD, row=long) == [("unchecked", "notes", None)]
     judge.rule = lambda *pair: None if "welcome" in pair[1] else by_words(*pair)

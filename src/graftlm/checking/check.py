@@ -22,9 +22,7 @@ from graftlm.model.columns import Columns
 from graftlm.model.parsing import check_columns, parse_rows, report_broken, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor, evidence_of
-from graftlm.search.constraints.text_rules import TextRules
 from graftlm.tables.destination import Destination
-from graftlm.tables.schema.fields import Field
 from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.schema.misleading import names_a_record
 from graftlm.tables.shaping import open_table
@@ -54,7 +52,7 @@ class Texts:
         if assessor:
             self.columns = columns = _model_columns(table, output, assessor, settings, labels)
         else:
-            self.columns = columns = _table_columns(table, output, settings, labels)
+            self.columns = columns = table_columns(table, output, settings, labels)
         rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
         report_broken(broken, settings.skip_broken)
         self.rows = with_quoted(table, columns, rows, assessor.rules_by_target[self.target].cells if assessor else ())
@@ -66,22 +64,19 @@ class Texts:
             self.checker = assessor.checkers[self.target]
         else:
             columns.fit(inputs := list(rows.values()))
-            self.checker = checker_for(columns, inputs, list(self.texts.values()), settings.must_state, judging)
+            self.checker = checker_for(columns, inputs, list(self.texts.values()), settings, judging)
 
     def assess(self, indices: Collection[int]) -> dict[int, Assessment]:
         found = {}
         with progress("Checking", len(indices)) as advance:
             for index in indices:
-                found[index] = self.assess_row(index)
+                row, text = self.rows[index], self.texts[index]
+                if self.assessor:
+                    found[index] = self.assessor.text(row, text, self.target)
+                else:
+                    found[index] = self.checker(text, evidence_of(self.columns, row))
                 advance()
         return found
-
-    def assess_row(self, index: int) -> Assessment:
-        row, text = self.rows[index], self.texts[index]
-        if self.assessor:
-            return self.assessor.text(row, text, self.target)
-        broken = TextRules(Field(name=self.output)).broken(text, external=True)
-        return self.checker(text, evidence_of(self.columns, row), broken=broken)
 
 
 def output_text(table: Table, index: int, column: str) -> str:
@@ -166,7 +161,7 @@ def _model_columns(
     return columns
 
 
-def _table_columns(table: Table, output: str, settings: TrainSettings, labels: Collection[str]) -> Columns:
+def table_columns(table: Table, output: str, settings: TrainSettings, labels: Collection[str]) -> Columns:
     named = {match_column(name, table.columns) for name in (*settings.ignore, *settings.must_state, *labels)}
     others = {} if settings.input else {n: why for n, why in no_evidence(table, output).items() if n not in named}
     if others:

@@ -1,12 +1,14 @@
 """Scores texts that were written elsewhere, with no model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from graftlm.checking.check import Texts, output_text
+from graftlm.checking.check import output_text, table_columns
+from graftlm.checking.outside_texts import standard_of
 from graftlm.config.settings import TrainSettings
+from graftlm.core.cells import Origin
 from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import note, quiet, warn
 from graftlm.core.result import Assessment
@@ -14,7 +16,7 @@ from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, metric_inputs, with
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import parse_examples
+from graftlm.model.parsing import parse_examples, parse_rows
 from graftlm.tables.examples import Example, has_few_inputs
 from graftlm.tables.schema.inputs import choose_schema, wanted_columns
 from graftlm.tables.shaping import open_table
@@ -51,19 +53,20 @@ def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any,
             first = merged.setdefault((example.key, text), replace(example, references=[]))
             first.references.extend(example.references)
         examples, texts = list(merged.values()), [text for _, text in merged]
+    references, places = [each.references for each in examples], [index_of[each.place] for each in examples]
 
     @cache
-    def as_checked() -> Texts:
-        """The verdicts are those of `check`. The broken rows have been reported already."""
+    def standard() -> Callable[[int, str], Assessment]:
+        """The judge reads the cells as `check` gives them. Whatever is wrong with them has been reported already."""
         with quiet(warnings_too=True):
-            return Texts(table, None, settings.replace(target=output, skip_broken=True), settings.judging)
-
-    def assess(index: int, _: str) -> Assessment:
-        return as_checked().assess_row(index_of[examples[index].place])
+            typed = table_columns(table, output, settings, ())
+            rows = parse_rows(table, typed, Origin(table.folder, settings.download), places)[0]
+        typed.fit(list(rows.values()))
+        return standard_of(typed, [rows[place] for place in places], references, settings, {})
 
     inputs = with_classifier(metric_inputs(columns, examples), classifier, columns, [target], settings)
-    inputs = replace(inputs, assess=assess, most_assessed=None if names else MOST_BY_DEFAULT)
-    references = [example.references for example in examples]
+    most = None if names else MOST_BY_DEFAULT
+    inputs = replace(inputs, assess=lambda index, text: standard()(index, text), most_assessed=most)
     usual = [name for name in default_metrics(inputs.kinds, few_inputs, references) if name not in OF_LIKELIHOOD]
     report = Report(len(examples))
     report.judge(settle_metrics(names or usual, inputs, classifier), texts, references, inputs)

@@ -1,20 +1,24 @@
 """What a table of texts from elsewhere shows by itself: which columns are no evidence, and what texts must state."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
 import regex
 
 from graftlm.config.judging import Judging
+from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, is_empty
 from graftlm.core.hardware import choose_device
-from graftlm.core.messages import note
+from graftlm.core.messages import note, quiet
+from graftlm.core.result import Assessment
 from graftlm.facts.alignment import MOSTLY, learn_lexicon, style_of
 from graftlm.facts.lexicon import Lexicon, Reader
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import name_in_words, states, words
 from graftlm.model.columns import Columns
+from graftlm.model.verdicts import evidence_of
 from graftlm.tables.schema.misleading import names_a_record
 from graftlm.tables.table import Table
 from graftlm.tables.values.marks import holds_marks
@@ -99,17 +103,39 @@ def _is_mentioned(table: Table, name: str, output: str) -> bool:
 
 
 def checker_for(
-    columns: Columns, rows: Sequence[Inputs], texts: Sequence[str], must_state: Sequence[str], judging: Judging
+    columns: Columns, rows: Sequence[Inputs], texts: Sequence[str], settings: TrainSettings, judging: Judging
 ) -> Checker:
     """Returns the one checker for texts without a model. Unless columns are named, the texts show what they state."""
     facts = [Evidence(columns.all_to_text(row)).row for row in rows]
-    required = named_fields(must_state, facts, columns.names) or required_fields(facts, texts)
-    if not must_state and any(row.facts for row in facts):
+    required = named_fields(settings.must_state, facts, columns.names)
+    if not required and settings.task in (None, "facts") and any(row.facts for row in facts):
+        required = required_fields(facts, texts)
         listed = ", ".join(map(repr, required)) or "no column in particular"
         note(f"Each text must state {listed}. --must-state names others.")
     # A table may mix languages, so each row is asked for its own.
     style = style_of(facts, list(filter(None, texts)), PUNCTUATED).replace(must_state=required, english=None)
-    return Checker(style, Panel(judging=judging, device=choose_device("auto")))
+    return Checker(style, Panel(judging=judging, device=choose_device(settings.device)))
+
+
+def standard_of(
+    columns: Columns,
+    rows: Sequence[Inputs],
+    references: Sequence[Sequence[str]],
+    settings: TrainSettings,
+    constants: Mapping[str, str],
+) -> Callable[[int, str], Assessment]:
+    """Returns what assesses any system's text for the row at an index, as `check` would among the references.
+
+    If a system's own texts showed what must be stated, one that always omits a column would not be faulted for it.
+    """
+    with quiet():
+        checker = checker_for(columns, rows, [texts[0] for texts in references], settings, settings.judging)
+
+    def assess(index: int, text: str) -> Assessment:
+        evidence = evidence_of(columns, rows[index], phrases=[settings.prompt or ""])
+        return checker(text, replace(evidence, cells={**constants, **evidence.cells}, given_task=settings.task))
+
+    return assess
 
 
 def required_fields(rows: Sequence[RowFacts], texts: Sequence[str]) -> list[str]:

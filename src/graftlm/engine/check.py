@@ -38,11 +38,12 @@ class Selection:
 
         So that is written again only for a certain fault, such as a loop or a wrong number.
         """
-        if not any(map(_faults, self.judged)) or (evidence := self.assessor.evidence(self.row)).is_cut:
+        if not any(map(_faults, self.judged)) or self.assessor.is_cut(self.row):
             return False
         states_facts = any(checker.lexicon.must_state != [] for checker in self.assessor.checkers.values())
         is_certain = any(_faults(each) and not each.score for each in self.judged)
-        return states_facts or is_certain or sum(map(len, evidence.row.prose)) > len(self.judged[0].text)
+        prose = self.assessor.evidence(self.row, self.assessor.spec.target).row.prose
+        return states_facts or is_certain or sum(map(len, prose)) > len(self.judged[0].text)
 
     def best(self) -> Result:
         """Takes the first texts that pass, and then those with the best scores."""

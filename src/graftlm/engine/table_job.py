@@ -139,7 +139,7 @@ class NewColumns:
         self.is_checked = decoding.check
         self.first_row = first_row or 0
         # All pieces of a larger table must get the same columns, so there any rule gives those of the verdicts.
-        self.expects_problems = first_row is not None and bool(decoding.rules or not spec.codec.is_bare)
+        self.expects_problems = first_row is not None and spec.is_constrained(decoding)
         self.by_field = {each.name: _text_columns(table, each.name, decoding.n, only_missing) for each in spec.fields}
         self.names = [name for names in self.by_field.values() for name in names]
         self.keeps_markup = only_missing and spec.strip_html

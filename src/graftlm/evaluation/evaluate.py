@@ -102,6 +102,8 @@ def evaluate(
         if spec.is_constrained(decoding) or not inputs.assess:
             assessor, rows = runtime.assessor(decoding), inputs.rows
             inputs = replace(inputs, assess=lambda at, _: assessment_of(assessor, rows[at], report.results[at]))
+        if spec.given_task == "open" and {"unsupported", "unsupported_texts"} & set(names):
+            report["warnings"].append("The task is open, so only contradictions count as unsupported.")
         judge_fields(report, spec.fields, text_metrics, texts, mapped(examples, attrgetter("references")), inputs)
     stated = _stated_columns(spec.main_lexicon, inputs.cells, texts) if report["input_use"] else ()
     report["warnings"] += _warnings(report, texts, distinct_inputs, stated)

@@ -180,7 +180,10 @@ class RecordReader:
         self._count = cache(lambda name, value: sum(readers[name].count(words(value))))
 
     def faults(self, text: str, endings: Sequence[str]) -> list[tuple[float, float]]:
-        """A fact that a finished field lacks can no longer be stated, and so counts as wrong."""
+        """For `text` with each ending, returns how many facts it lacks, and how many of its phrases are wrong.
+
+        A fact that a finished field lacks can no longer be stated, and so counts as wrong.
+        """
         values, growing = self.codec.split_growing(text)
         later = sum(len(reader.required) for name, reader in self.readers.items() if name not in values)
         past = sum(self._count(name, values[name]) for name in self.readers if name in values and name != growing)

@@ -29,7 +29,7 @@ class Spec(Settings):
     lexicons: dict[str, Lexicon]  # Each field that is a text has one. That of the longest comes first.
     calibrations: dict[str, Calibration] = {}  # By field.
     task: Task | None  # With None, it is inferred when the model trains further.
-    task_is_given: bool = False  # Whether the user set it. Only then does it decide the verdicts.
+    task_is_given: bool = False  # Whether the user set it.
     columns: list[ColumnSpec]
     other_columns: list[str]  # The training table's other columns, which a new row may have without a warning.
     few_inputs: bool  # Whether each row is an example, even where inputs are equal.
@@ -67,6 +67,11 @@ class Spec(Settings):
     def target(self) -> str:
         """The name of the first field, whose value is a result's `text`."""
         return self.fields[0].name
+
+    @property
+    def given_task(self) -> Task | None:
+        """An inferred task may be wrong, so only one that the user set decides the verdicts."""
+        return self.task if self.task_is_given else None
 
     @property
     def codec(self) -> Codec:

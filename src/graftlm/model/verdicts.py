@@ -21,7 +21,7 @@ from graftlm.model.spec import Spec
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.search.constraints.text_rules import TextRules
 from graftlm.tables.schema.fields import Field
-from graftlm.verdict.checker import CUT, Checker
+from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.base import registered_key
 from graftlm.verdict.judges.choice import Judges, Role
@@ -29,6 +29,7 @@ from graftlm.verdict.judges.panel import CPU, Panel
 
 SURE = 0.8  # A value that no input spells passes only with this probability.
 VALUE_PASS = f"A value that is no text passes if an input spells it, or if the model gives it {SURE:.0%} or more."
+CUT = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
 NOTHING_WHOLE = "No cell was written whole, so none was judged."
 
 
@@ -40,7 +41,7 @@ def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases
         [text for text in (spec and spec.frame.prompt, *phrases) if text],
         [item for value in row.values() if isinstance(value, Pictures) for item in value.items],
         columns.without_text(row),
-        given_task=spec.task if spec and spec.task_is_given else None,
+        given_task=spec.given_task if spec else None,
     )
 
 
@@ -66,7 +67,7 @@ def needed_roles(spec: Spec, columns: Columns) -> list[Role]:
     has_prose |= any(each.values_are == "media" and each.reads for _, each in columns)
     has_prose = has_prose or any(Evidence({"cell": cell}).row.prose for cell in known)
     needs: dict[Role, object] = {"english": english - {False}, "multilingual": english - {True}}
-    needs["summaries"] = needs["english"] and (has_prose or (spec.task_is_given and spec.task == "summary"))
+    needs["summaries"] = needs["english"] and (has_prose or spec.given_task == "summary")
     needs["pictures"] = needs["english"] and any(column.kind == "image" for column in spec.columns)
     return [role for role, is_needed in needs.items() if is_needed]
 
@@ -106,18 +107,23 @@ class Assessor:
         rules = self.rules_by_target[target]
         return rules.for_row(self.columns.named_cells(row, rules.cells))
 
-    def evidence(self, row: Inputs, target: str | None = None) -> Evidence:
-        phrases = self.rules_for(row, target or self.spec.target).require
-        return replace(evidence_of(self.columns, row, self.spec, phrases), is_cut=self._is_cut(row))
+    def evidence(self, row: Inputs, target: str) -> Evidence:
+        return evidence_of(self.columns, row, self.spec, self.rules_for(row, target).require)
+
+    def is_cut(self, row: Inputs) -> bool:
+        """Whether the model reads only the start of the row."""
+        return self.template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
 
     def text(self, row: Inputs, text: str, target: str | None = None) -> Assessment:
         """Assesses a text from anywhere as that of one target, by default the first."""
         target = target or self.spec.target
         broken = self.rules_for(row, target).broken(text, external=True)
-        return self.checkers[target](text, self.evidence(row, target), broken=broken)
+        return self._with_faults(row, broken, self.checkers[target](text, self.evidence(row, target)))
 
     def texts(self, row: Inputs, texts: Mapping[str, FieldText]) -> Assessment:
         """Assesses texts from anywhere as those of the targets that they are named for."""
+        if len(self.spec.fields) == 1:  # The verdict is about this cell alone, so it is judged even if the row had it.
+            texts = {name: replace(each, is_given=False) for name, each in texts.items()}
         return self._assess(row, texts, self.broken(row, texts))
 
     def broken(self, row: Inputs, texts: Mapping[str, FieldText]) -> list[Problem]:
@@ -138,14 +144,19 @@ class Assessor:
             for each in self.spec.fields
             if (written := texts.get(each.name)) and written.is_whole and not written.is_given
         }
-        cut = [CUT] if self._is_cut(row) else []
-        problems = [*broken, *self._named({name: each.problems for name, each in found.items()}), *cut]
-        score = 0.0 if broken or cut else min((each.score for each in found.values()), default=1.0)
+        problems = self._named({name: each.problems for name, each in found.items()})
+        score = min((each.score for each in found.values()), default=1.0)
         means = " ".join(dict.fromkeys(each.pass_means for each in found.values()))
-        return Assessment(score, list(dict.fromkeys(problems)), means or NOTHING_WHOLE)
+        return self._with_faults(row, broken, Assessment(score, problems, means or NOTHING_WHOLE))
+
+    def _with_faults(self, row: Inputs, broken: Sequence[Problem], found: Assessment) -> Assessment:
+        """Adds what no judge is needed for: the rules that are `broken`, and inputs that were cut."""
+        cut = [CUT] if self.is_cut(row) else []
+        problems = list(dict.fromkeys([*broken, *found.problems, *cut]))
+        return Assessment(0.0 if broken or cut else found.score, problems, found.pass_means)
 
     def _field(self, row: Inputs, target: Field, written: FieldText, reached_limit: bool) -> Assessment:
-        evidence = evidence_of(self.columns, row, self.spec, self.rules_for(row, target.name).require)
+        evidence = self.evidence(row, target.name)
         if target.kind == "text" and (written.text or self.spec.codec.is_bare):  # Only a record has empty cells.
             return self.checkers[target.name](written.text, evidence, reached_limit)
         if written.probability >= SURE or _is_spelled(target, written.text, evidence.cells):
@@ -153,9 +164,6 @@ class Assessor:
         value = repr(written.text[:60]) if written.text else "an empty cell"
         message = f"The model gives {value} a probability of only {written.probability:.0%}."
         return Assessment(0.0, [Problem("unchecked", None, None, message)], VALUE_PASS)
-
-    def _is_cut(self, row: Inputs) -> bool:
-        return self.template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
 
     def _named(self, problems: Mapping[str, Sequence[Problem]]) -> list[Problem]:
         """A problem names its field, unless that is a lone text."""

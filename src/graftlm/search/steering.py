@@ -10,11 +10,11 @@ get their own share of the beams.
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from graftlm.facts.lexicon import RecordReader
 from graftlm.search.search import BeamSearch
 
 PROPOSALS = 10  # The tokens that are tried for each beam.
@@ -26,17 +26,10 @@ BEHIND = 14.0  # A beam this far behind the best gets a place only if no other w
 MISSING_PHRASE = 1e4  # What a finished text pays for lacking a required phrase.
 
 
-class Goal(Protocol):
-    """What the text of one row should say."""
-
-    def faults(self, text: str, endings: Sequence[str]) -> list[tuple[float, float]]:
-        """For `text` with each ending, returns how many facts it lacks, and how many of its phrases are wrong."""
-
-
 class SteeredBeamSearch(BeamSearch):
-    """The host reads every beam's text at every step. The engine gives it a goal for each example that it adds."""
+    """The host reads every beam's text at every step. The engine gives it the reader of each example that it adds."""
 
-    goals: Sequence[Goal | None] = ()
+    goals: Sequence[RecordReader | None] = ()
 
     def keep(self, places: Sequence[int]) -> None:
         super().keep(places)

@@ -4,7 +4,6 @@ Each claim is scored against the evidence, and each required fact against the te
 A score must not depend on the threshold, since calibration relies on that.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graftlm.core.result import Assessment, Problem
@@ -22,7 +21,6 @@ from graftlm.verdict.support import Finding, Support
 
 THRESHOLD = 0.5
 FEW_FACTS = 12  # The judge of summaries reads short windows, in which a record with more facts would fall apart.
-CUT = Problem("unchecked", None, None, "The inputs are too long for the model, which read only their start.")
 NO_JUDGE = Problem("unchecked", None, None, "No judge is loaded to check the meaning.")
 OPEN_PASS = (
     "The task is open, so the truth of the text's claims was not checked. A pass means only that it obeys the "
@@ -38,11 +36,9 @@ class Checker:
     panel: Panel = field(default_factory=Panel)
     calibration: Calibration | None = None
 
-    def __call__(
-        self, text: str, evidence: Evidence, reached_limit: bool = False, broken: Sequence[Problem] = ()
-    ) -> Assessment:
-        """`reached_limit` says that a length limit ended the text, and `broken` has the rules that it breaks."""
-        findings = self.findings(text, evidence, reached_limit, broken)
+    def __call__(self, text: str, evidence: Evidence, reached_limit: bool = False) -> Assessment:
+        """`reached_limit` says that a length limit ended the text."""
+        findings = self.findings(text, evidence, reached_limit)
         problems = [finding.problem for finding in findings if finding.score < self.threshold]
         score = min((finding.score for finding in findings), default=1.0)
         return Assessment(score, list(dict.fromkeys(problems)), self._pass_means(text, evidence))
@@ -51,18 +47,13 @@ class Checker:
     def threshold(self) -> float:
         return self.panel.judging.threshold or (self.calibration.threshold if self.calibration else THRESHOLD)
 
-    def findings(
-        self, text: str, evidence: Evidence, reached_limit: bool = False, broken: Sequence[Problem] = ()
-    ) -> list[Finding]:
+    def findings(self, text: str, evidence: Evidence, reached_limit: bool = False) -> list[Finding]:
         faults = fluency.repeated(text, evidence.row.vocabulary) + fluency.copied(text, self.lexicon)
         faults += fluency.pasted(text, evidence.row.facts) + fluency.unfinished(text, self.lexicon, reached_limit)
         for column in (name for name, cell in evidence.cells.items() if len(cell) > CELL_CHARACTERS):
             message = f"Only the first {CELL_CHARACTERS:,} characters of {column!r} can be checked."
             faults.append(Problem("unchecked", column, None, message))
-        if evidence.is_cut:
-            faults.append(CUT)
-        judged = self.facts(text, evidence) + self.claims(text, evidence)
-        return [*map(Finding, broken), *judged, *map(Finding, faults)]
+        return [*self.facts(text, evidence), *self.claims(text, evidence), *map(Finding, faults)]
 
     def claims(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""

@@ -19,7 +19,6 @@ class Evidence:
     background: Sequence[str] = ()  # What holds without being a cell: the prompt, and the phrases that rules require.
     pictures: Sequence[Any] = ()
     unread: Sequence[str] = ()  # The columns that have no text form, such as those of the pictures.
-    is_cut: bool = False  # Whether the model that wrote the text read only the start of the row.
     given_task: Task | None = None  # The one that the user set. Under "open", a claim needs no support.
 
     @cached_property

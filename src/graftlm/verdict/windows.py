@@ -1,7 +1,7 @@
 """Cuts long evidence into what a judge can read at once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from graftlm.facts.words import words
 from graftlm.verdict.judges.base import TextJudge
@@ -47,7 +47,7 @@ class Windows:
                     free -= self.lengths[index]
                 else:
                     later.append(index)
-            yield self._join(chosen)
+            yield "".join(self.passages[index] for index in sorted(chosen)).strip()
             unread = later
 
     def _ranked(self, claim: str) -> list[int]:
@@ -58,6 +58,3 @@ class Windows:
                 likeness[index] += 1 / len(self.having[stem])
         near = [own + NEIGHBOUR * max(likeness[max(0, at - 1) : at + 2]) for at, own in enumerate(likeness)]
         return sorted(range(len(near)), key=lambda index: -near[index])
-
-    def _join(self, indices: Sequence[int]) -> str:
-        return "".join(self.passages[index] for index in sorted(indices)).strip()

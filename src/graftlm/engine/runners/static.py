@@ -96,15 +96,15 @@ def _forward(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
 
     An idle place stays within its own slots. With recurrent layers, T must be 1.
     """
-    (_, count, rows) = tokens.shape
-    size = pool.visible.shape[2]
-    device = tokens.device
-    slots = pool.slot.clamp(max=size - count * rows)[:, None] + torch.arange(count * rows, device=device)
+    _, count, rows = tokens.shape
+    size, device = pool.visible.shape[2], tokens.device
+    new = torch.arange(count * rows, device=device)
+    slots = pool.slot.clamp(max=size - count * rows)[:, None] + new
     visible = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
     seen = []
     for own in slots.split(rows, 1):  # Each step's rows see their own new slot too.
         seen.append(visible := visible.scatter(2, own[..., None], True))
-    position = pool.position[:, None] + torch.arange(count * rows, device=device) // rows
+    position = pool.position[:, None] + new // rows
     pool.visible.copy_(visible)
     pool.positions.scatter_(1, slots, position.clamp_(max=lm.context - 1))
     inputs = tokens.reshape(-1, 1)
@@ -285,8 +285,8 @@ class StaticRunner:
             pool.visible[index, :, :size] = source_kv.mask[:, None]
             pool.positions[index, :size] = source_kv.positions
             pool.offsets[index] = 0 if source_kv.offsets is None else source_kv.offsets.to(pool.offsets.dtype)
-        self.places = self.places + new
-        self.filled = self.filled + [size] * len(new)
+        self.places += new
+        self.filled += [size] * len(new)
         self.index = pool.slot.new_tensor(self.places)
         return [cue[-1] for cue in inputs.cues], inputs.room
 

@@ -2,29 +2,26 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graftlm.checking.outside_texts import checker_for
+from graftlm.checking.outside_texts import standard_of
 from graftlm.core.cells import fingerprint
 from graftlm.core.distributed import launched
 from graftlm.core.errors import GraftError, OutputError, SettingError, first_line
-from graftlm.core.messages import note, quiet, warn
+from graftlm.core.messages import note, warn
 from graftlm.core.pretrained import Reference
-from graftlm.core.result import Assessment
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, OF_VERDICTS, MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.fields import judge_fields, record_of
 from graftlm.evaluation.report import OF_LIKELIHOOD, Report, default_metrics, settle_metrics
 from graftlm.lm import families
-from graftlm.model.verdicts import evidence_of
 from graftlm.research.compare.nearest import nearest_texts
 from graftlm.research.compare.plan import NEAREST, NO_INPUT, Axes, Comparison, Run, plan_comparison
 from graftlm.research.compare.results import COSTS, summarise_runs, write_outputs
-from graftlm.tables.examples import inputs_of
 from graftlm.tables.io.writers import replace_file
 from graftlm.training.run import FREE_ON_RESUME, RunFolder, run_training
 from graftlm.training.settings import parse_settings
@@ -66,37 +63,25 @@ def _metrics(comparison: Comparison, names: list[str], classifier: Any) -> tuple
     """Returns the metrics to score, and what they need. By default, `accuracy` learns from the training rows."""
     dataset, columns, settings = comparison.dataset, comparison.dataset.columns, comparison.settings
     inputs = metric_inputs(columns, comparison.test)
-    inputs = replace(inputs, assess=_one_standard(comparison), most_assessed=None if names else MOST_BY_DEFAULT)
+    references = [example.references for example in comparison.test]
+    assess = standard_of(columns, inputs.rows, references, settings, dataset.schema.constants)
+    inputs = replace(inputs, assess=assess, most_assessed=None if names else MOST_BY_DEFAULT)
     inputs = with_classifier(inputs, classifier, columns, [dataset.schema.target], settings)
     if classifier is None and columns.labels:
         labelled = [(columns.all_to_text(row.inputs), text) for row in dataset.train for text in row.references]
         inputs = replace(inputs, labelled=labelled)
-    usual = default_metrics(inputs.kinds, dataset.few_inputs, [example.references for example in comparison.test])
+    usual = default_metrics(inputs.kinds, dataset.few_inputs, references)
     # The floor without inputs shows what input_use would, at less cost.
     names = names or [name for name in usual if name != "input_use"]
     return settle_metrics(names, inputs, classifier, dataset.codec), inputs
 
 
-def _one_standard(comparison: Comparison) -> Callable[[int, str], Assessment]:
-    """Every run's texts get the checker that `check` would give the test references."""
-    dataset, settings, rows = comparison.dataset, comparison.settings, inputs_of(comparison.test)
-    texts = [example.references[0] for example in comparison.test]
-    with quiet():
-        checker = checker_for(dataset.columns, rows, texts, settings.must_state, settings.judging)
-
-    def assess(index: int, text: str) -> Assessment:
-        evidence = evidence_of(dataset.columns, rows[index], phrases=[settings.prompt or ""])
-        return checker(text, replace(evidence, cells={**dataset.schema.constants, **evidence.cells}))
-
-    return assess
-
-
 def _run_all(comparison: Comparison, names: list[str], inputs: MetricInputs, out: Path) -> list[dict[str, Any]]:
     test = [(example.key, example.references) for example in comparison.test]
-    must_state = comparison.settings.must_state
+    standard = comparison.settings.model_dump_json(include={"must_state", "task", "prompt"})
     # The scores depend on all of this.
     judges = [json.dumps(Panel(judging=comparison.settings.judging).names()), inputs.most_assessed]
-    judged = fingerprint([RESULT_VERSION, names, judges, must_state, inputs.classifier, inputs.labelled, test])
+    judged = fingerprint([RESULT_VERSION, names, judges, standard, inputs.classifier, inputs.labelled, test])
     results = []
     for number, run in enumerate(comparison.runs, 1):
         head = {"method": run.method, "lm": run.lm, "rows": run.rows, "seed": run.seed}

@@ -35,7 +35,7 @@ class Attempts:
         while self._place < len(self.texts):
             if (state := self._failure(self.texts[self._place])) and self._goes_on(state):
                 return None
-            self._place = self._place + 1
+            self._place += 1
             self._tried = set()
             self.guide = self.first_guide
         distinct = {text.tokens: text for text in self.texts}.values()  # Shortened beams may have become equal.

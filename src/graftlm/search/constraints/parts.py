@@ -71,11 +71,9 @@ class Part:
         return folded(piece.lstrip()) in self._barred_words and not (piece[0].isalnum() and before[-1:].isalnum())
 
 
-def checked_rules(
-    settings: Decoding, fields: Sequence[Field], punctuated: Mapping[str, bool], is_record: bool
-) -> dict[str, TextRules]:
+def checked_rules(settings: Decoding, fields: Sequence[Field], punctuated: Mapping[str, bool]) -> dict[str, TextRules]:
     """Returns each target's rules, or raises why they cannot be met."""
-    if is_record and settings.has_stops:
+    if (is_record := not Codec.of(fields).is_bare) and settings.has_stops:
         fault = "stop and max_sentences would cut off the later targets."
         raise SettingError(fault, "Use max_chars, with a target's name.")
     rules = rules_by_target(settings, fields, punctuated)
@@ -118,15 +116,11 @@ class PartMaker:
         return kept + written
 
     def _made(self, settings: str) -> list[Part]:
-        is_record = bool(self.template.frame.fields)
-        found = checked_rules(Decoding.model_validate_json(settings), self.fields, self.punctuated, is_record)
+        found = checked_rules(Decoding.model_validate_json(settings), self.fields, self.punctuated)
         vocabulary, parts = self.vocabulary, []
         for name, rules in found.items():
-            if is_record:
-                opening, closing = map(tuple, self.template.around(name))
-                end = "\n" * rules.field.breaks
-            else:
-                opening, closing, end = (), (vocabulary.end_token,), ""
+            end = "\n" * self.template.frame.fields.get(name, 0)
+            opening, closing = map(tuple, self.template.around(name)) if end else ((), (vocabulary.end_token,))
             fixed = rules.for_row({})
             grammar = _grammar(fixed, end)
             # This is slow, and the server asks for the parts on another thread than the one that steps.

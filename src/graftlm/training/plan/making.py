@@ -221,7 +221,7 @@ class _Draft:
             decoding = decoding if spec.codec.is_bare else decoding.replace(stop=[], max_sentences=0)
         decoding = decoding.overridden(settings.decoding).overridden(settings.rules)
         spec = spec.replace(decoding=decoding.model_dump(), lexicons=lexicons)
-        checked_rules(decoding, spec.fields, spec.punctuated, not spec.codec.is_bare)
+        checked_rules(decoding, spec.fields, spec.punctuated)
         return spec
 
 

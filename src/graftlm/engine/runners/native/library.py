@@ -147,7 +147,7 @@ class Weights:
         if linear is None:
             return CMatrix()
         weight = linear.weight.detach()
-        (outputs, inputs) = linear.weight.shape
+        outputs, inputs = weight.shape
         matrix = CMatrix(bias=self._pointer(linear.bias), inputs=inputs, outputs=outputs)
         if self.int8:
             matrix.tiles = self._pointer(self._rounded(weight), torch.int8)
@@ -158,8 +158,8 @@ class Weights:
             # Many LMs are published in bfloat16, so the matrices that were not tuned lose nothing in that type.
             if self.may_copy and all(torch.equal(part, part.bfloat16().float()) for part in weight.split(ROWS_AT_ONCE)):
                 matrix.halves = self._pointer(weight, torch.bfloat16)
-        self.count = self.count + weight.numel()
-        self.bytes = self.bytes + self._held[-1].nbytes
+        self.count += weight.numel()
+        self.bytes += self._held[-1].nbytes
         return matrix
 
     def _rounded(self, weight: Tensor) -> Tensor:
