@@ -4,11 +4,12 @@ import asyncio
 import weakref
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graftlm.config.judging import with_check
 from graftlm.config.serving import Serving
@@ -23,6 +24,7 @@ from graftlm.server.async_engine import AsyncEngine, AsyncRequest, client_left
 from graftlm.server.metrics import Metrics
 from graftlm.server.models import Models, ServedModel
 from graftlm.server.validation import check_decoding, check_row, check_scored_texts, check_vector_count
+from graftlm.web.guard import busy
 
 T = TypeVar("T")
 PARSING_THREADS = 4  # Each may hold a large picture in memory.
@@ -44,15 +46,31 @@ class ServerState:
         """Runs parsing or checking off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self.parsers, function, *arguments)
 
+    def check_queue(self, scope: Scope) -> None:
+        if scope["method"] == "POST" and self.posts >= self.settings.max_queue:
+            raise busy(f"already has {self.posts} requests")
+
+    async def queue(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """A middleware behind the guard, which gives a POST request its place once its body is whole."""
+        if scope["method"] != "POST":
+            return await app(scope, receive, send)
+        self.check_queue(scope)
+        self.posts += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            self.posts -= 1
+            if watcher := scope.get("state", {}).get("watcher"):
+                watcher.cancel()
+
 
 @dataclass(frozen=True)
 class Delta:
     """The text that one candidate has gained. A candidate's last delta also has its whole result."""
 
     index: int
-    text: str
+    pieces: dict[str, str]  # What each target has gained.
     result: Result | None = None
-    pieces: dict[str, str] = field(default_factory=dict)  # What each target has gained.
 
 
 class RequestContext:
@@ -138,17 +156,14 @@ class RequestContext:
         """Yields deltas that join to each candidate's text. If the request does not stream, there is one each."""
         streamers = [Streamer(self.model, request.row, request.settings) for _ in range(request.settings.n)]
 
-        def delta(index: int, pieces: list[tuple[str, str]], result: Result | None = None) -> Delta:
-            return Delta(index, dict(pieces).get(self.model.spec.target, ""), result, dict(pieces))
-
-        while request.outcome is None:
+        while not request.is_finished:
             await request.news()
             for index, (streamer, tokens) in enumerate(zip(streamers, request.settled, strict=False)):
-                if request.outcome is None and (pieces := streamer.next(tokens)):
-                    yield delta(index, pieces)
+                if not request.is_finished and (pieces := streamer.next(tokens)):
+                    yield Delta(index, dict(pieces))
         result = await self.result(request)
         for index, (streamer, candidate) in enumerate(zip(streamers, result.candidates, strict=False)):
-            yield delta(index, streamer.rest(candidate), replace(candidate, alternatives=[]))
+            yield Delta(index, dict(streamer.rest(candidate)), replace(candidate, alternatives=[]))
 
     async def result(self, request: AsyncRequest) -> Result:
         """Waits for a request's candidates. With `check`, faulty ones lead to a second and wider search."""
@@ -162,7 +177,7 @@ class RequestContext:
         return best
 
     async def _unchecked_result(self, request: AsyncRequest) -> Result:
-        while request.outcome is None:
+        while not request.is_finished:
             await request.news()
         texts = request.results()
         self.state.metrics.output_tokens.labels(self.served.name).inc(sum(len(text.tokens) for text in texts))

@@ -214,7 +214,8 @@ class Reply:
         for place, generation in enumerate(self.generations):
             async for delta in self.context.deltas(generation):
                 index = place * generation.settings.n + delta.index
-                text = delta.text if self.keys is None else delta.result and self._as_object(delta.result)
+                piece = delta.pieces.get(self.context.model.spec.target)
+                text = piece if self.keys is None else delta.result and self._as_object(delta.result)
                 if not (text or delta.result):
                     continue
                 if self.body.stream and isinstance(self.body, ChatRequest) and index not in begun:

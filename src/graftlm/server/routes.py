@@ -75,9 +75,8 @@ def graftlm_routes(state: ServerState) -> APIRouter:
         """How likely a text is as the whole target of a row."""
         context, cells, body = await read(request, SCORE_KEYS)
         if len(body) != 1 or body.get("texts") == []:
-            raise SettingError(
-                "The request has no text to score, or has both kinds.", 'Give either "text", or a list of "texts".'
-            )
+            fix = 'Give either "text", or a list of "texts".'
+            raise SettingError("The request has no text to score, or has both kinds.", fix)
         texts = body["texts"] if isinstance(body.get("texts"), list) else list(body.values())
         row = await context.parse_row(cells)
         scores = [as_json(result, logprobs=True) for result in await context.score(row, texts)]
@@ -90,4 +89,4 @@ async def _events(context: RequestContext, generation: AsyncRequest, logprobs: b
     async for delta in context.deltas(generation):
         last = as_json(delta.result, logprobs) | context.warnings_json() if delta.result else {}
         pieces = {} if context.model.spec.codec.is_bare else {"pieces": delta.pieces}
-        yield last | {"index": delta.index, "text": delta.text} | pieces
+        yield last | {"index": delta.index, "text": delta.pieces.get(context.model.spec.target, "")} | pieces

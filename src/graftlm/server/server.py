@@ -4,10 +4,11 @@ import asyncio
 import copy
 import socket
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request, Response, Security
+from fastapi import FastAPI, Request, Response, Security
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 
@@ -16,13 +17,12 @@ from graftlm.config.settings import Running
 from graftlm.core.errors import SettingError
 from graftlm.core.messages import note, warn
 from graftlm.server.context import ServerState
-from graftlm.server.middleware import check_queue, counting, queueing
 from graftlm.server.models import Folder, load_models, name_folders
 from graftlm.server.openai import OPENAI_REQUESTS, openai_routes
 from graftlm.server.openapi import add_request_bodies, error_docs
 from graftlm.server.responses import as_http_error, error_body, json_response
 from graftlm.server.routes import graftlm_routes
-from graftlm.server.watcher import Watcher, models_in, watched_roots
+from graftlm.server.watcher import Watcher, models_in
 from graftlm.web.guard import POLICY, Guard
 from graftlm.web.key import Key, chosen_key
 from graftlm.web.pages import page_files, serve_files
@@ -34,13 +34,10 @@ SWAGGER_FILES = "/docs-files"
 
 def make_app(state: ServerState) -> FastAPI:
     app = FastAPIOffline(title="graftlm", version=version("graftlm"), redoc_url=None, static_url=SWAGGER_FILES)
-    guarded = APIRouter()
-    if state.settings.api_key:  # The guard checks the key. This only makes FastAPI describe it.
-        bearer = HTTPBearer(scheme_name="key", auto_error=False)
-        guarded = APIRouter(dependencies=[Security(bearer)], responses=error_docs(401))
-    guarded.include_router(graftlm_routes(state))
-    guarded.include_router(openai_routes(state))
-    app.include_router(guarded)
+    # The guard checks the key. This only makes FastAPI describe it.
+    bearer = [Security(HTTPBearer(scheme_name="key", auto_error=False))] if state.settings.api_key else []
+    for routes in (graftlm_routes(state), openai_routes(state)):
+        app.include_router(routes, dependencies=bearer, responses=error_docs(401) if bearer else {})
     serve_files(app, pages := page_files("server/static"), PAGE_HEADERS)
 
     @app.head("/health", include_in_schema=False)
@@ -61,9 +58,9 @@ def make_app(state: ServerState) -> FastAPI:
 
     describe()
     app.openapi = describe  # type: ignore[method-assign]
-    app.add_middleware(queueing, state)
+    app.add_middleware(lambda app: partial(state.queue, app))
     _guard(state, {"/health", *pages}).protect(app)
-    app.add_middleware(counting, state.metrics, {*spec["paths"], *pages})
+    app.add_middleware(lambda app: partial(state.metrics.count, {*spec["paths"], *pages}, app))
     return app
 
 
@@ -85,7 +82,7 @@ def _guard(state: ServerState, public: set[str]) -> Guard:
         hosts=None if settings.api_key else [settings.host, *settings.allow_host],
         max_body_mb=settings.max_body_mb,
         max_bodies=settings.max_queue,
-        admit=lambda request: check_queue(state, request.scope),
+        admit=state.check_queue,
     )
 
 
@@ -122,7 +119,7 @@ def open_server(
     key = chosen_key(settings.api_key)
     if not folders:
         raise SettingError("There is no model to serve.", "Name at least one model folder.")
-    watcher = Watcher(watched_roots(folders), running) if settings.watch else None
+    watcher = Watcher(folders, running) if settings.watch else None
     named = name_folders(models_in(watcher.roots) if watcher else folders)
     listening, address = listen(settings.host, settings.port)
     try:

@@ -26,13 +26,6 @@ from graftlm.storage.models import SavedModel
 POLL_SECONDS = 1.0
 
 
-def watched_roots(folders: Sequence[Folder]) -> list[Path]:
-    roots = [user_path(folder) for folder in folders]
-    if missing := next((root for root in roots if not root.is_dir()), None):
-        raise SettingError(f"{missing} is not a folder, and only folders can be watched.", "Make it, or drop --watch.")
-    return roots
-
-
 def models_in(roots: Sequence[Path]) -> list[Path]:
     """Returns each root that is a model, and the models right inside the others. Hidden folders are passed over."""
     found = []
@@ -51,9 +44,12 @@ def stamp_of(folder: Path) -> Hashable:
 
 
 class Watcher:
-    def __init__(self, roots: Sequence[Path], running: Running) -> None:
+    def __init__(self, folders: Sequence[Folder], running: Running) -> None:
         """Make it before the first models are loaded, so that no change in between is missed."""
-        self.roots, self.running = roots, running
+        self.roots, self.running = list(map(user_path, folders)), running
+        if missing := next((root for root in self.roots if not root.is_dir()), None):
+            fault = f"{missing} is not a folder, and only folders can be watched."
+            raise SettingError(fault, "Make it, or drop --watch.")
         self._seen = self._scan()
         self._handled = dict(self._seen)
         self._retired = weakref.WeakSet[object]()

@@ -46,7 +46,7 @@ class Guard:
     max_body_mb: float
     max_bodies: int = 128  # The bodies on their way may together be as large as this many of the largest.
     streams_uploads: bool = False  # If so, the route of a PUT request reads the body, and limits it.
-    admit: Callable[[Request], None] = lambda _: None  # It may refuse a request before its body is read.
+    admit: Callable[[Scope], None] = lambda _: None  # It may refuse a request before its body is read.
     headers: Mapping[str, str] = field(default_factory=dict)  # These take the place of those in HEADERS.
     _arriving: int = 0  # The bytes of the bodies that are not whole yet.
 
@@ -83,7 +83,7 @@ class Guard:
                 headers |= self.key.check(request)
             if not (self.streams_uploads and request.method == "PUT"):
                 self._check_size(int(request.headers.get("content-length", 0)))
-                self.admit(request)
+                self.admit(scope)
                 body.append({"type": "http.request", "body": await self._read_body(receive)})
             await app(scope, replay, send_with_headers)
         except ClientDisconnect:
