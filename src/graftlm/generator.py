@@ -226,21 +226,10 @@ class Generator:
                 note("The export needs no tuning, so it reads no table.")
             return {"warnings": export_model(model, folder, exporting)} | report
 
-    def push_to_hub(
-        self,
-        name: str,
-        *,
-        private: bool = True,
-        token: str | None = None,
-        card: Location | None = None,
-        quiet: bool = False,
-    ) -> str:
-        """Uploads the model and its card as OWNER/NAME on the Hugging Face Hub, and returns its address.
-
-        `card` is a README.md that goes in place of the generated one, if someone has edited it.
-        """
+    def push_to_hub(self, name: str, *, private: bool = True, token: str | None = None, quiet: bool = False) -> str:
+        """Uploads the model and its card as OWNER/NAME on the Hugging Face Hub, and returns its address."""
         with messages.quiet(quiet):
-            return Repository(name, private, token).push(self._model, user_path(card) if card else None)
+            return Repository(name, private, token).push(self._model)
 
     def explain(self, **settings: Any) -> str:
         """Says which path decodes, and why it is not a faster one."""

@@ -90,7 +90,9 @@ def test_errors_say_what_to_do_on_the_page_and_keep_the_upload(empty):
     ("message", "shown"),
     [
         ("Cannot read {}/sheets/0123456789abcdef/a.csv: it is gone.", "Cannot read a.csv: it is gone."),
-        ("Saved to {0}/models/1. {0} is full.", "Saved to models/1. the workspace is full."),
+        ("Saved to {0}/models/1. {0} is full.", "Saved to models/1. The workspace is full."),
+        ("It is offline. Connect once. Or run `graftlm export`. Bring that folder.", "It is offline. Connect once."),
+        ("--input does not name it", ""),
         ("It was unpacked (a guess: --kind a:text keeps it). --as-is packed turns that off.", "It was unpacked."),
         ("It is unclear. Write it as 1250, or train with --kind COL:label.", "It is unclear. Write it as 1250."),
         ("The disk is full. Set GRAFTLM_CACHE. See `graftlm inspect`.", "The disk is full."),
@@ -111,6 +113,24 @@ def test_errors_say_what_to_do_on_the_page_and_keep_the_upload(empty):
 def test_messages_get_the_pages_own_fix_and_lose_folders_and_flags(message, shown, tmp_path):
     folder = tmp_path / "a (b)"
     assert worded(message.format(folder) if type(message) is str else message, folder) == shown
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "Row 2: 'a cable (see --help) in red' is no number.",
+        "Row 2: 'Use it. --force wipes all; or, or --not' is no number.",
+        r"""Row 2: 'it\'s 5" (--x), or --y' is no number.""",
+        "Row 2 is wrong. It has 'a long text; --all of it cut sh... as its size.",
+        "“size. --x” is no list.",
+        "--new.csv has no rows.",
+        "shop --final (--b).csv has no rows.",
+        "There is no {0}.csv, and no {0}-pictures.",
+    ],
+)
+def test_a_users_own_words_stay_as_they_are(fault, tmp_path):
+    error = DataError(fault := fault.format(tmp_path), "Mend it, or add --skip-broken.")
+    assert worded(error, tmp_path) == f"{fault} Mend it."
 
 
 def test_the_library_has_each_code_that_the_page_words():

@@ -17,7 +17,7 @@ from graftlm.evaluation.pages.evaluation import attention_picture
 from graftlm.evaluation.pages.render import line_chart
 from graftlm.search.interface import Targets
 from graftlm.verdict.checker import Checker
-from graftlm.web.pages import PROBLEMS, page_files
+from graftlm.web.pages import PROBLEMS
 
 NASTY = "</dd><script>document.title='run'</script>"
 
@@ -110,10 +110,8 @@ def test_the_metrics_of_verdicts_share_one_assessment_of_each_text(judge, shops,
     assert len(assessed) == 4 and report["pass_means"] == assessed[0].pass_means
 
 
-def test_the_reports_and_the_app_name_problems_alike():
-    script = page_files("server/static")["/parts.js"].decode()
+def test_every_kind_of_problem_has_words_for_the_pages():
     assert set(PROBLEMS) == set(get_args(ProblemKind))
-    assert [kind for kind, words in PROBLEMS.items() if f'{kind}: "{words}"' not in script] == []
 
 
 def test_the_command_writes_it_also_without_a_metric_of_texts(colours, cli, tmp_path):

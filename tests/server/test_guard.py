@@ -1,5 +1,8 @@
 """The guard that the server, the app and the rating page share."""
 
+import asyncio
+
+import httpx
 import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse
@@ -53,6 +56,20 @@ def test_only_a_site_with_uploads_lets_a_large_body_through():
     assert site().put("/", content=bytes(11)).status_code == 413
     assert site(streams_uploads=True).put("/", content=bytes(11)).text == "11"
     assert site(streams_uploads=True).post("/", content=bytes(11)).status_code == 413
+
+
+def test_an_upload_may_take_longer_than_other_bodies(monkeypatch):
+    monkeypatch.setattr("graftlm.web.guard.BODY_SECONDS", 0.01)
+
+    async def slowly():
+        await asyncio.sleep(0.05)
+        yield bytes(3)
+
+    async def send(method):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(site(streams_uploads=True).app)) as client:
+            return (await client.request(method, "http://127.0.0.1/", content=slowly())).text
+
+    assert [asyncio.run(send(method)) for method in ("PUT", "POST")] == ["3", "too_slow"]
 
 
 def test_a_cookie_counts_only_where_the_key_gives_one():

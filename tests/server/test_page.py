@@ -189,3 +189,12 @@ def test_it_asks_for_the_key(tab, folders):
         tab.get_by_label("colour", exact=True).select_option("blue")
         assert write(tab) == ["sky"]
         assert "secret" not in tab.locator("#curl").text_content()
+
+
+def test_the_api_page_sends_a_request_under_the_security_headers(tab, client):
+    tab.goto(f"{client.address}/docs")
+    tab.get_by_text("/health", exact=True).click()
+    tab.get_by_role("button", name="Try it out").click()
+    with tab.expect_response("**/health") as answer:
+        tab.get_by_role("button", name="Execute").click()
+    assert answer.value.json() == {"status": "ok"}

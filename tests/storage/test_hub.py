@@ -119,6 +119,12 @@ def test_what_would_stop_the_upload_stops_the_training_first(hub, lm, tmp_path, 
     assert not (tmp_path / "model").exists()
 
 
+def test_push_checks_the_name_before_it_loads_the_model(hub, colours, cli, monkeypatch):
+    monkeypatch.setattr("graftlm.api.load", lambda *_, **__: pytest.fail("It loaded the model."))
+    status, _, said = cli("push", colours, "other/colours")
+    assert status == 2 and "must be someone" in said
+
+
 def test_a_local_encoder_goes_along_without_its_path(hub, lm, tiny_encoder, tmp_path):
     encoder = shutil.copytree(tiny_encoder("bert"), tmp_path / "private" / "bert")
     model = train_briefly(COLOURS, lm, input="colour:text", columns={"colour": {"model": str(encoder)}})

@@ -22,14 +22,10 @@ KEPT_SECONDS = 3600
 
 def make_download(workspace: Workspace, review_id: int, unapproved: bool, new_column: bool) -> Record:
     """With `unapproved`, every text goes in, and a new column says which are approved."""
-    with workspace.reading() as database:
-        review = database.get("reviews", review_id)
-        sheet = database.get("sheets", review["sheet"])
-        query = (
-            "SELECT number, texts, original, state FROM rows WHERE review = ? AND texts NOT NULL AND (approved OR ?)"
-        )
-        rows = database.all(query, review_id, unapproved)
-    if not rows:
+    review = workspace.get("reviews", review_id)
+    sheet = workspace.get("sheets", review["sheet"])
+    query = "SELECT number, texts, original, state FROM rows WHERE review = ? AND texts NOT NULL AND (approved OR ?)"
+    if not (rows := workspace.all(query, review_id, unapproved)):
         raise OutputError(f"No text is {'written' if unapproved else 'approved'} yet.", "Do that under Review first.")
     with reporting_to(Listener()):
         table = open_sheet(workspace, sheet, review["shape"], whole=False)

@@ -50,12 +50,12 @@ def start_over(database: Database, **ids: int) -> None:
 
 
 def explain(error: Exception, workspace: Workspace) -> str:
-    """Returns what the page says of an error. One that is unexpected, or only about a flag, goes to the terminal."""
-    if isinstance(error, GraftError) and worded(error.fault, workspace.folder):
-        return worded(error, workspace.folder)
+    """Returns what the page says of an error. One that is unexpected also goes to the terminal."""
+    if isinstance(error, GraftError):
+        return worded(error, workspace.folder) or str(error)
     traceback.print_exception(error)
-    fault = f"Something unexpected went wrong ({first_line(error)})."
-    return worded(f"{fault} Try again. The app's terminal has the details.", workspace.folder)
+    reason = worded(first_line(error), workspace.folder)
+    return f"Something unexpected went wrong ({reason}). Try again. The app's terminal has the details."
 
 
 class JobProgress(Notes):

@@ -128,9 +128,8 @@ def data_routes(workspace: Workspace) -> APIRouter:
 
     @router.get("/sheets/{id}/rows")
     def sheet_rows(id: Id, start: Number = 0) -> Any:
-        with workspace.reading() as database:
-            query = "SELECT number, cells FROM sheet_rows WHERE sheet = ? AND number > ? ORDER BY number LIMIT ?"
-            return {"rows": database.all(query, id, start, SHEET_PAGE_ROWS)}
+        query = "SELECT number, cells FROM sheet_rows WHERE sheet = ? AND number > ? ORDER BY number LIMIT ?"
+        return {"rows": workspace.all(query, id, start, SHEET_PAGE_ROWS)}
 
     @router.get("/media/{id}")
     def media(id: Id) -> Response:
@@ -252,8 +251,7 @@ def review_routes(workspace: Workspace) -> APIRouter:
 
     @router.get("/rows")
     def rows_by_ids(id: Annotated[list[Number], Query(max_length=200)]) -> Any:
-        with workspace.reading() as database:
-            found = database.all("SELECT * FROM rows WHERE id IN (SELECT value FROM json_each(?))", id)
+        found = workspace.all("SELECT * FROM rows WHERE id IN (SELECT value FROM json_each(?))", id)
         return {"rows": list(map(rows.shown, found))}
 
     @router.post("/rows/{id}/edit")

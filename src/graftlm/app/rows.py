@@ -102,10 +102,8 @@ class Reviewer:
     def edit(self, id: int, revision: int, texts: dict[str, str], approve: bool) -> None:
         row, fields = self.row_as_seen(id, revision), list(map(Field.parse, self.review["shape"]["fields"]))
         if texts.keys() != {field.name for field in fields}:
-            raise DataError(
-                "The texts are not those of the review's targets.",
-                f"Give a text for each of: {', '.join(field.name for field in fields)}.",
-            )
+            fix = f"Give a text for each of: {', '.join(field.name for field in fields)}."
+            raise DataError("The texts are not those of the review's targets.", fix)
         texts = {field.name: _checked(field, texts[field.name]) for field in fields}
         if not any(texts.values()):
             raise DataError("The text is empty.", "Type one, or cancel the edit.")
@@ -163,10 +161,9 @@ class Reviewer:
 
     def row_as_seen(self, id: int, revision: int) -> Record:
         if (row := self.database.get("rows", id))["revision"] != revision:
-            fault = (
-                f"Row {row['number']} changed since you saw it, in another tab or by the model, so nothing was saved."
-            )
-            raise HTTPError(409, fault, "Read it as it is now, and then try again.", row=shown(row))
+            fault = f"Row {row['number']} changed since you saw it, in another tab or by the model"
+            fix = "Read it as it is now, and then try again."
+            raise HTTPError(409, f"{fault}, so nothing was saved.", fix, row=shown(row))
         return row
 
     def begin(self, label: str) -> int:

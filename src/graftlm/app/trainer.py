@@ -76,9 +76,8 @@ def decoding_for(model: SavedModel, table: Table) -> Record:
 
 def _approved_table(workspace: Workspace, request: Record) -> Table:
     """Returns the round's rows, which may be of several sheets, with their approved texts as the targets."""
-    with workspace.reading() as database:
-        query = "SELECT review, number, texts FROM rows WHERE approved AND id IN (SELECT value FROM json_each(?))"
-        approved = database.all(query, request["rows"])
+    query = "SELECT review, number, texts FROM rows WHERE approved AND id IN (SELECT value FROM json_each(?))"
+    approved = workspace.all(query, request["rows"])
     rows: list[Record] = []
     for id in dict.fromkeys([*(row["review"] for row in approved), request["review"]]):
         review = workspace.get("reviews", id)

@@ -58,9 +58,8 @@ class Upload:
             if is_open:
                 path.unlink(missing_ok=True)
             if isinstance(error, FileExistsError | NotADirectoryError):
-                raise DataError(
-                    f"Two files are called {shorten(name, 200)!r}.", "Leave one out, or rename it."
-                ) from None
+                fault = f"Two files are called {shorten(name, 200)!r}."
+                raise DataError(fault, "Leave one out, or rename it.") from None
             if isinstance(error, OSError):
                 raise CannotSave(f"{shorten(name)}: {error.strerror}") from error
             raise
@@ -118,8 +117,7 @@ def find_sheet(folder: Path, chosen: str | None = None) -> Path:
 
 def remove_unfinished(workspace: Workspace) -> None:
     """Removes the uploads that never became a sheet."""
-    with workspace.reading() as database:
-        used = {upload_folder(workspace, sheet) for sheet in database.all("SELECT file FROM sheets")}
+    used = {upload_folder(workspace, sheet) for sheet in workspace.all("SELECT file FROM sheets")}
     for folder in workspace.folder.glob("sheets/*"):
         if re.fullmatch(r"[0-9a-f]{16}", folder.name) and folder not in used:
             shutil.rmtree(folder, ignore_errors=True)

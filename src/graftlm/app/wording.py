@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ FIXES = {
     "picture_urls": "(the app does not fetch those)",
     "pictures_not_found": "(load the sheet again with its pictures)",
     "nothing_grounded": "Choose the columns that the texts are about.",
+    "out_of_memory": "Close other programs, or use fewer and shorter columns.",
     "no_model": "Give the folder of a trained model.",
     "protected_cell": "Choose “In a new column” instead.",
     "formula_guard": "For the exact text, load the sheet as an xlsx file.",
@@ -30,8 +30,11 @@ FIXES = {
     "unknown_host": "Open it by its IP address, or ask whoever started it to allow that name.",
 }
 SHOWN_BROKEN = 5
-_COMMAND = re.compile(r"(?<![\w-])--[a-z]|`graftlm |GRAFTLM_")
-_QUOTED = re.compile(r"(?<!\w)(['\"“]).*?['\"”](?!\w)")
+_COMMAND = re.compile(r"(?<![^\s(])(--[a-z][a-z-]*(?=[.,;:)]*(\s|$))|`graftlm |GRAFTLM_)")
+# A user's text is quoted by `repr`, which `shorten` may have cut, or by the app's own marks.
+_QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1)[^\\])*(\1(?!\w)|\.\.\.)|“[^”]*”""")
+_ASIDE = re.compile(r" \([^()]*\)(?=[.,;:]?(\s|$))")
+_CLAUSE = re.compile(r"(?<=[.?]) (?=[A-Z`-])|; |, or ")
 
 
 def worded(message: str | GraftError, workspace: Path) -> str:
@@ -39,34 +42,42 @@ def worded(message: str | GraftError, workspace: Path) -> str:
 
     Files are named without the folders that the workspace keeps them in.
     """
-    parts = [message]
-    if isinstance(message, GraftError | Remark):
-        parts = [message.fault, FIXES.get(message.code, message.fix)]
-    text = " ".join(filter(None, (_without_commands(str(part)) for part in parts)))
-    folder = re.escape(str(workspace)) + r"(?P<upload>[/\\](sheets|downloads)[/\\][0-9a-f]{16})?(?P<inside>[/\\])?"
-    return re.sub(folder, _name_of_folder, text)
+    if isinstance(message, GraftError | Remark) and message.code in FIXES:
+        text = f"{_without_commands(message.fault)} {FIXES[message.code]}"
+    else:
+        text = _without_commands(str(message))
+    upload, end = r"(?P<upload>[/\\](sheets|downloads)[/\\][0-9a-f]{16})?", r"((?P<inside>[/\\])|(?![\w-]|\.\w))"
+    return re.sub(rf"(?<!\w){re.escape(str(workspace))}{upload}{end}", _name_of_folder, text)
 
 
 def _name_of_folder(found: re.Match[str]) -> str:
     if found["inside"]:
         return ""
-    return "the upload" if found["upload"] else "the workspace"
+    before = found.string[: found.start()]
+    article = "The" if not before or before.endswith(". ") else "the"
+    return f"{article} {'upload' if found['upload'] else 'workspace'}"
 
 
 def _without_commands(text: str) -> str:
-    """Leaves out each aside that names a flag, a command or a variable, and ends a sentence before such a clause."""
+    """Leaves out each aside that names a flag, a command or a variable, and ends the text before such a clause.
 
-    def suits_the_page(words: str) -> bool:
-        return not _COMMAND.search(_QUOTED.sub("", words))  # What is quoted is the user's own.
+    What follows that clause goes too, since it may depend on it. The first clause is the finding, and so it stays.
+    """
+    for aside in reversed(list(_ASIDE.finditer(_masked(text)))):
+        if _COMMAND.search(aside[0]):
+            text = text[: aside.start()] + text[aside.end() :]
+    if _COMMAND.match(masked := _masked(text)):
+        return ""
+    starts = [found.start() for found in _CLAUSE.finditer(masked)]
+    if not (command := starts and _COMMAND.search(masked, starts[0])):
+        return text
+    kept = text[: max(start for start in starts if start < command.start())]
+    return f"{kept}." if text.endswith(".") and not kept.endswith((".", "?")) else kept
 
-    text = re.sub(r" ?\([^()]*\)", lambda aside: aside[0] if suits_the_page(aside[0]) else "", text)
-    kept = []
-    for sentence in re.split(r"(?<=[.?]) (?=[A-Z`-])", text):
-        if suits_the_page(sentence):
-            kept.append(sentence)
-        elif start := "".join(takewhile(suits_the_page, re.split(r"(?=; |, or )", sentence))):
-            kept.append(f"{start}." if sentence.endswith(".") else start)
-    return " ".join(kept)
+
+def _masked(text: str) -> str:
+    """Covers what is quoted, so that none of a user's own words is taken for a flag or for the end of a clause."""
+    return _QUOTED.sub(lambda quoted: "x" * len(quoted[0]), text)
 
 
 class Notes(Listener):

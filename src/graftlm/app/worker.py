@@ -186,8 +186,7 @@ class ModelWorker:
             raise
 
     def _rows(self, test: str, most: int) -> list[Record]:
-        with self.workspace.reading() as database:
-            return database.all(f"SELECT * FROM rows WHERE review = ? AND {test} LIMIT ?", self.review, most)
+        return self.workspace.all(f"SELECT * FROM rows WHERE review = ? AND {test} LIMIT ?", self.review, most)
 
     def _failed(self, error: Exception) -> Record:
         return broken(jobs.explain(error, self.workspace))
@@ -199,8 +198,7 @@ class ModelWorker:
         row, is_again = rows[0], rows[0]["wanted"] == "again"
         known = [texts for texts in (row["texts"], row["written"]) if texts]
         if is_again:
-            with self.workspace.reading() as database:
-                known += [old["texts"] for old in database.all("SELECT texts FROM changes WHERE row = ?", row["id"])]
+            known += [old["texts"] for old in self.workspace.all("SELECT texts FROM changes WHERE row = ?", row["id"])]
         known = [texts for place, texts in enumerate(known) if texts and texts not in known[:place]]
         try:
             if is_again and not known:
@@ -289,12 +287,11 @@ class ModelWorker:
         query = """SELECT comparisons.model, row, number, filled, review, parent FROM comparisons
             JOIN models ON models.id = comparisons.model JOIN rows ON rows.id = row
             WHERE offered AND new IS NULL ORDER BY row LIMIT 2"""
-        with self.workspace.reading() as database:
-            if not (rows := database.all(query)):
-                return False
-            review = database.get("reviews", rows[0]["review"])
-            sheet = database.get("sheets", review["sheet"])
-            old, new = (database.get("models", rows[0][key]) for key in ("parent", "model"))
+        if not (rows := self.workspace.all(query)):
+            return False
+        review = self.workspace.get("reviews", rows[0]["review"])
+        sheet = self.workspace.get("sheets", review["sheet"])
+        old, new = (self.workspace.get("models", rows[0][key]) for key in ("parent", "model"))
         outcomes: dict[str, dict[int, Any]] = {}
         table = self.writer.table if self.writer and self.review == review["id"] else None
         for side, model, other in (("old", old, new), ("new", new, old)):

@@ -105,9 +105,8 @@ class Workspace:
                 connection.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise HTTPError(
-                    503, "The workspace is busy, so that was not saved.", "Try again in a moment."
-                ) from None
+                fault = "The workspace is busy, so that was not saved."
+                raise HTTPError(503, fault, "Try again in a moment.") from None
             if error.sqlite_errorcode == sqlite3.SQLITE_ERROR:  # That is a fault in a query, and not of the disk.
                 raise
             raise CannotSave(error) from error
@@ -115,6 +114,10 @@ class Workspace:
     def get(self, table: str, id: int) -> Record:
         with self.reading() as database:
             return database.get(table, id)
+
+    def all(self, query: str, *values: Any) -> list[Record]:
+        with self.reading() as database:
+            return database.all(query, *values)
 
     def update(self, table: str, id: int, **values: Any) -> None:
         with self.writing() as database:
@@ -135,18 +138,16 @@ class Workspace:
                 raise ResourceError(f"Another app has {self.folder} open.", fix) from None
             except (OSError, sqlite3.DatabaseError) as error:
                 fault = f"Cannot open the workspace {self.folder}: {getattr(error, 'strerror', error)}."
-                raise OutputError(
-                    fault, "Free some space if its disk is full, or choose another --workspace."
-                ) from None
+                fix = "Free some space if its disk is full, or choose another --workspace."
+                raise OutputError(fault, fix) from None
             yield
 
     def _check_folder(self) -> None:
         if self.folder.exists() and not (self.folder / DATABASE).exists():
             names = (path.name for path in self.folder.iterdir() if path.name not in (*LITTER, "app.lock"))
             if other := min(names, default=None):
-                raise OutputError(
-                    f"{self.folder} holds other files, such as {other}.", "Give --workspace a new folder."
-                )
+                fault = f"{self.folder} holds other files, such as {other}."
+                raise OutputError(fault, "Give --workspace a new folder.")
 
     def _check_format(self, connection: sqlite3.Connection) -> None:
         database = Database(connection)

@@ -98,8 +98,9 @@ MeasureFlags: Any = passed_on(METRICS | QUIET | TABLE)
 CompareFlags: Any = passed_on(METRICS | COMPARED | TABLE)
 RateFlags: Any = passed_on(TABLE)
 
-Data = Annotated[str, Parameter(help="A table: a file, a folder, a pattern, an address or a name on the Hub.")]
-MoreData = Annotated[str, Parameter(help="More files of the same table.")]
+_DATA = "A table: one or more files, a folder, a pattern, an address or a name on the Hub."
+Data = Annotated[str, Parameter(help=_DATA, required=True)]
+HubName = Annotated[str, Parameter(name="OWNER/NAME", help="The name that the model gets on the Hub.")]
 ModelFolder = Annotated[str, Parameter(name="DIR", help="A model folder, or its name on the Hugging Face Hub.")]
 TextColumn = Annotated[str, Parameter(help="The column with the texts.")]
 Overwrite = Annotated[
@@ -124,14 +125,14 @@ def flag_values(flags: Any, **others: Any) -> dict[str, Any]:
     return merge(with_schemas_read(given), assigned)
 
 
-def all_files(data: str, more: Sequence[str]) -> str | list[str]:
+def all_files(words: Sequence[str]) -> str | list[str]:
     """A shell turns a pattern into several words."""
-    if stray := next((word for word in more if not (re.search(r"[./\\]", word) or Path(word).exists())), None):
+    if stray := next((word for word in words[1:] if not (re.search(r"[./\\]", word) or Path(word).exists())), None):
         raise SettingError(f"Unexpected word {stray!r}.", STRAY_WORD)
-    return [data, *more] if more else data
+    return list(words) if len(words) > 1 else words[0]
 
 
-def check_files(data: str | None, out: str | None = None) -> None:
+def check_files(data: str | list[str] | None, out: str | None = None) -> None:
     """Refuses a missing table or an output that cannot be written, before the slow import of torch."""
     from graftlm.tables.io.sources.find import check_exists
     from graftlm.tables.io.writers import check_writable

@@ -22,7 +22,7 @@ from graftlm.core import messages
 from graftlm.core.errors import GraftError, SettingError, choices
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
-from graftlm.storage.folder import CARD, column_names, find_model
+from graftlm.storage.folder import CARD, column_names, find_model, read_manifest
 from graftlm.tables.table import match_column
 
 
@@ -73,20 +73,17 @@ def app(
     run_app(sheet, model, user_path(workspace), (host, port), api_key, allow_host or [], settings, opens_browser)
 
 
-def inspect(
-    data: args.Data, /, *more: args.MoreData, json: args.AsJson = False, flags: args.TrainingFlags = None
-) -> None:
+def inspect(*data: args.Data, json: args.AsJson = False, flags: args.TrainingFlags = None) -> None:
     """Show what training would make of a table, and what it would cost."""
+    table, settings = all_files(data), flag_values(flags)
     from graftlm.training.inspect.report import summarise
 
-    report = graftlm.inspect(all_files(data, more), **flag_values(flags))
+    report = graftlm.inspect(table, **settings)
     show_json(report) if json else show(summarise(report))
 
 
 def train(
-    data: args.Data,
-    /,
-    *more: args.MoreData,
+    *data: args.Data,
     out: str,
     unpaired: str | None = None,
     overwrite: bool = False,
@@ -105,7 +102,7 @@ def train(
         push: Also upload the model to the Hugging Face Hub, as OWNER/NAME.
     """
     settings = flag_values(flags, unpaired=unpaired, overwrite=overwrite, resume=resume, push=push, public=public)
-    graftlm.train(all_files(data, more), out=out, **settings)
+    graftlm.train(all_files(data), out=out, **settings)
 
 
 def generate(
@@ -142,6 +139,7 @@ def generate(
     if stream and (data or out or only_missing or resume or json or logprobs):
         raise SettingError("--stream prints one row's plain text.", "Drop it, or the flags for tables and JSON.")
     settings = with_check(flag_values(flags))
+    _check_decoding(settings)
     if workers is not None:
         if not (data and out) or overwrite or json or logprobs or explain:
             fix = "It takes no --overwrite, --json, --logprobs or --explain."
@@ -164,16 +162,14 @@ def generate(
             try:
                 for result in results:  # Each is printed or dropped as it comes, so memory does not grow.
                     if json or logprobs:
-                        show_json(as_json(result, logprobs, row=only_missing or bool(out) or "skip_broken" in settings))
+                        show_json(as_json(result, logprobs, bool(only_missing or out or settings.get("skip_broken"))))
             except BrokenPipeError:
                 deque(results if out else (), maxlen=0)  # The table is still written when `head` stops reading.
                 raise
 
 
 def check(
-    data: args.Data,
-    /,
-    *more: args.MoreData,
+    *data: args.Data,
     output: args.TextColumn,
     model: str | None = None,
     out: str | None = None,
@@ -192,17 +188,17 @@ def check(
         report: Also write one HTML file with each text and its problems marked.
         resume: With --workers, keep what an interrupted run with the same --out had written.
     """
-    settings = flag_values(flags, model=model, out=out)
+    table, settings = all_files(data), flag_values(flags, model=model, out=out)
     if workers is not None:
         if not (model and out) or {"input", "ignore"} & settings.keys() or overwrite or report or json:
             fix = "It takes no --input, --ignore, --overwrite, --report or --json."
             raise SettingError("--workers needs --model and the folder --out.", fix)
-        counts = graftlm.check_shards(all_files(data, more), output, workers=workers, resume=resume, **settings)
+        counts = graftlm.check_shards(table, output, workers=workers, resume=resume, **settings)
         return show(f"{counts['texts'] - counts['review']} of {counts['texts']} texts pass.")
     if resume:
         raise SettingError("A check resumes only with --workers.", "Drop --resume.")
-    check_files(data, out)
-    rows = graftlm.check(all_files(data, more), output, overwrite=overwrite, report=report, **settings)
+    check_files(table, out)
+    rows = graftlm.check(table, output, overwrite=overwrite, report=report, **settings)
     if not json:
         return show_verdicts(rows, listed=not (out or report))
     for row in rows:
@@ -210,9 +206,7 @@ def check(
 
 
 def calibrate(
-    data: args.Data,
-    /,
-    *more: args.MoreData,
+    *data: args.Data,
     output: args.TextColumn,
     label: str,
     model: str | None = None,
@@ -227,8 +221,8 @@ def calibrate(
         model: A model folder that checks the texts, and stores the threshold.
         risk: The highest share of the passed texts that may be wrong, with 90% confidence. Default: 0.05.
     """
-    check_files(data)
-    result = graftlm.calibrate(all_files(data, more), output, label, model=model, risk=risk, **flag_values(flags))
+    check_files(table := all_files(data))
+    result = graftlm.calibrate(table, output, label, model=model, risk=risk, **flag_values(flags))
     show_json(result) if json else show(result["message"])
 
 
@@ -265,24 +259,22 @@ def export(
 
 
 def push(
-    folder: args.ModelFolder,
-    name: Annotated[str, Parameter(name="OWNER/NAME", help="The name that the model gets on the Hub.")],
-    /,
-    *,
-    public: args.Public = False,
-    flags: args.PushFlags = None,
+    folder: args.ModelFolder, name: args.HubName, /, *, public: args.Public = False, flags: args.PushFlags = None
 ) -> None:
     """Upload a model and its card to the Hugging Face Hub."""
     path, settings = find_model(folder), flag_values(flags)
-    model = graftlm.load(path, device="cpu", engine="plain", lm=settings.pop("lm", None))
-    model.push_to_hub(name, private=not public, card=path / CARD, **settings)
+    read_manifest(path)
+    from graftlm.storage.hub import Repository
+
+    (repository := Repository(name, private=not public)).check()  # Loading the model may take minutes.
+    with messages.quiet(settings.pop("quiet", False)):
+        repository.push(graftlm.load(path, device="cpu", engine="plain", **settings)._model, path / CARD)
 
 
 def evaluate(
     folder: args.ModelFolder,
-    data: args.Data,
     /,
-    *more: args.MoreData,
+    *data: args.Data,
     target: list[str] | None = None,
     report: Path | None = None,
     json: args.AsJson = False,
@@ -295,20 +287,18 @@ def evaluate(
         target: The column with the references, if it has another name than in training. Repeatable.
         report: Also write one HTML file with the scores, the training curves and the best and worst examples.
     """
-    check_files(data)
+    check_files(table := all_files(data))
+    _check_decoding(settings := flag_values(flags, target=target, report=report))
     from graftlm.evaluation.report import choose_metrics
 
-    settings = flag_values(flags, target=target, report=report)
     choose_metrics(settings.get("metric"))
     model = _load_model(folder, settings, explain)
-    with sharing(model, folder, data, more, settings) as together:
-        show_scores(model.evaluate(all_files(data, more), distributed=together, **settings), json)
+    with sharing(model, folder, table, settings) as together:
+        show_scores(model.evaluate(table, distributed=together, **settings), json)
 
 
 def compare(
-    data: args.Data,
-    /,
-    *more: args.MoreData,
+    *data: args.Data,
     test: str,
     method: Annotated[list[str], Parameter(consume_multiple=True)],
     out: str,
@@ -328,10 +318,10 @@ def compare(
         seeds: The seeds, such as 0,1,2. Each method is trained once for each.
         rows: The numbers of rows to train on, such as 200,1800, for a low-data curve.
     """
+    table, settings = all_files(data), flag_values(flags, method=method, lm=lm, seeds=seeds, rows=rows)
     from graftlm.research.compare.results import as_text
 
-    settings = flag_values(flags, method=method, lm=lm, seeds=seeds, rows=rows)
-    results = graftlm.compare(all_files(data, more), test=test, out=out, **settings)
+    results = graftlm.compare(table, test=test, out=out, **settings)
     show_json(results) if json else show(as_text(results["summary"]))
     if failed := [run for run in results["runs"] if "error" in run]:
         first = f"{failed[0]['method']}: {failed[0]['error']}"
@@ -339,9 +329,7 @@ def compare(
 
 
 def measure(
-    data: args.Data,
-    /,
-    *more: args.MoreData,
+    *data: args.Data,
     target: str,
     output: args.TextColumn,
     input: list[str] | None = None,
@@ -354,8 +342,8 @@ def measure(
         target: The column with the references.
         input: An input column, as COL or COL:KIND, for the metrics that need them. Repeatable.
     """
-    check_files(data)
-    show_scores(graftlm.measure(all_files(data, more), target, output, **flag_values(flags, input=input)), json)
+    check_files(table := all_files(data))
+    show_scores(graftlm.measure(table, target, output, **flag_values(flags, input=input)), json)
 
 
 def rate(
@@ -412,10 +400,14 @@ COMMANDS: Any = (demo, app, inspect, train, generate, check, calibrate, serve, e
 COMMANDS += (evaluate, compare, measure, rate, lambada)
 
 
-def _load_model(folder: str, settings: dict[str, Any], explain: bool) -> "graftlm.Generator":
-    """Takes what `load` needs out of the `settings`. It checks them and the decoding before it imports torch."""
-    running = Running.taken_from(settings)
+def _check_decoding(settings: dict[str, Any]) -> None:
+    """Refuses a mistake in them before the slow import of torch."""
     Decoding().overridden({key: settings[key] for key in settings if key in Decoding.model_fields})
+
+
+def _load_model(folder: str, settings: dict[str, Any], explain: bool) -> "graftlm.Generator":
+    """Takes what `load` needs out of the `settings`, and checks that before it imports torch."""
+    running = Running.taken_from(settings)
     model = graftlm.load(folder, **dict(running))
     if explain:
         print(f"Engine: {model.explain()}", file=sys.stderr)

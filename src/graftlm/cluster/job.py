@@ -46,8 +46,10 @@ def run_job(job: ShardJob, data: Any, out: Any, workers: int, resume: bool) -> d
     try:
         counts = _run(_with_absolute_paths(job), store, missing, workers) if missing else Counter()
     except GraftError as error:
-        kept = f" The finished pieces are in {folder}, and --resume keeps them." if store.abandon() else ""
-        raise type(error)(error.fault, f"{error.fix}{kept}".strip(), error.code) from error
+        if store.abandon():
+            error.fix = f"{error.fix} The finished pieces are in {folder}, and --resume keeps them.".strip()
+            error.args = (f"{error.fault} {error.fix}",)
+        raise
     store.finish(pieces)
     rows, texts, review = sum(piece.rows for piece in pieces), counts["texts"], counts["review"]
     reviews = f" {review} of the {texts} texts of this run need review." if review else ""

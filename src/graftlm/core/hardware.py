@@ -159,7 +159,7 @@ def memory_advice(advice: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise ResourceError("The device ran out of memory.", advice) from error
+        raise ResourceError("The device ran out of memory.", advice, "out_of_memory") from error
 
 
 def at_least_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -65,9 +65,8 @@ class Models(dict[str, ServedModel]):
         if not self:
             raise HTTPError(404, "The server has no model now.", code="model_not_found")
         if not isinstance(name, str):
-            raise SettingError(
-                "The request names no model.", f'Name a model in "model". Choose from: {", ".join(self)}.'
-            )
+            fix = f'Name a model in "model". Choose from: {", ".join(self)}.'
+            raise SettingError("The request names no model.", fix)
         if name not in self:
             raise HTTPError(404, f"There is no model {name[:200]!r}.", choices(name, self), "model_not_found")
         return self[name]
@@ -81,9 +80,8 @@ def name_folders(folders: Sequence[Folder]) -> dict[str, Folder]:
     named: dict[str, Folder] = {}
     for folder in folders:
         if (name := name_of(folder)) in named:
-            raise SettingError(
-                f"{named[name]} and {folder} would both be the model {name!r}.", "Rename one of the folders."
-            )
+            fault = f"{named[name]} and {folder} would both be the model {name!r}."
+            raise SettingError(fault, "Rename one of the folders.")
         named[name] = folder
     return named
 

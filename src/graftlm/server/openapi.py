@@ -7,14 +7,12 @@ from pydantic import BaseModel, Field, create_model
 
 from graftlm.config.base import Settings
 from graftlm.config.judging import Judging
-from graftlm.config.rules import naming_a_field_schema
+from graftlm.config.rules import JsonSchema, naming_a_field_schema
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding
 from graftlm.core.result import FinishReason, Problem, Verdict
 from graftlm.server.context import ServerState
 from graftlm.server.validation import PREFIX
-
-Schema = dict[str, Any]
 
 # A request may set these. It can name no judge and no URL, or it could send a row, and the server's key, anywhere.
 REQUEST_SETTINGS = Decoding.model_fields | {"threshold": Judging.model_fields["threshold"]}
@@ -80,7 +78,7 @@ def post_docs(response: Any, invalid: int, streams: bool) -> dict[Any, Any]:
 
 
 @naming_a_field_schema()
-def add_request_bodies(spec: Schema, state: ServerState, openai_requests: Mapping[str, type[Settings]]) -> None:
+def add_request_bodies(spec: JsonSchema, state: ServerState, openai_requests: Mapping[str, type[Settings]]) -> None:
     """Adds the bodies that the routes read themselves. `openapi_extra` would drop a column named like `_sample`."""
     bodies = {"/v1/generate": _content(state, GenerateOptions), "/v1/score": _content(state, ScoreOptions)}
     for path, request in openai_requests.items():
@@ -106,7 +104,7 @@ def _decoding_fields(settings: Serving, stored: Decoding | None = None) -> dict[
     return fields
 
 
-def _content(state: ServerState, options: type[Settings]) -> Schema:
+def _content(state: ServerState, options: type[Settings]) -> JsonSchema:
     """Returns the JSON and the form body of one of graftlm's routes, with a schema and an example for each model."""
     json_schemas, form_schemas, examples = [], [], {}
     for name, served in state.models.items():
@@ -128,16 +126,16 @@ def _content(state: ServerState, options: type[Settings]) -> Schema:
     return {"application/json": {"schema": as_json, "examples": examples}, "multipart/form-data": {"schema": as_form}}
 
 
-def _with_inputs(schema: Schema, inputs: Schema, required: list[str]) -> Schema:
+def _with_inputs(schema: JsonSchema, inputs: JsonSchema, required: list[str]) -> JsonSchema:
     options = dict(schema["properties"])
     return schema | {"properties": {"model": options.pop("model")} | inputs | options, "required": ["model", *required]}
 
 
-def _form_field(cell: Schema) -> Schema:
+def _form_field(cell: JsonSchema) -> JsonSchema:
     if cell.get("contentMediaType"):
         return {"type": "string", "format": "binary"}
     return (cell if "examples" in cell else {}) | {"type": "string"}
 
 
-def _example(cell: Schema) -> Any:
+def _example(cell: JsonSchema) -> Any:
     return next(iter(cell.get("examples", ())), 1 if "number" in cell.get("type", ()) else "")

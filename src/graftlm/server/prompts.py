@@ -77,9 +77,8 @@ class ParsedPrompt:
             cells = read_json(text, self.settings)
         except GraftError:
             if len(text) > (most := self.settings.max_characters * len(self.columns)):
-                raise DataError(
-                    f"A text has {len(text):,} characters, and the limit is {most:,}.", "Shorten it."
-                ) from None
+                fault = f"A text has {len(text):,} characters, and the limit is {most:,}."
+                raise DataError(fault, "Shorten it.") from None
             return self._parse_lines(text)
         known = [*self.columns, *self.served.model.spec.recipe.sources]
         return match_inputs(self.served, cells) if any(match_column(name, known) for name in cells) else {}

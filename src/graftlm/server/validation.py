@@ -14,13 +14,7 @@ from starlette.requests import Request
 from graftlm.config.serving import Serving
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import MAX_DEPTH, Limits, Origin, TimeSpan, is_empty, to_text, too_deep
-from graftlm.core.errors import (
-    DataError,
-    GraftError,
-    SettingError,
-    choices,
-    first_line,
-)
+from graftlm.core.errors import DataError, GraftError, SettingError, choices, first_line
 from graftlm.core.messages import quiet, shorten
 from graftlm.engine.rows import changed_constants, under_rules
 from graftlm.media.files import decode_uri, is_data_uri
@@ -101,10 +95,8 @@ def check_row(
 ) -> tuple[TokenizedRow, int | None, list[str]]:
     """Returns the parsed row, its number of vectors if every encoder states it, and warnings for the client."""
     if not isinstance(cells, Mapping):
-        raise DataError(
-            '"inputs" is missing, or is no object.',
-            f"Give it as an object, with the keys: {', '.join(served.schemas)}.",
-        )
+        fix = f"Give it as an object, with the keys: {', '.join(served.schemas)}."
+        raise DataError('"inputs" is missing, or is no object.', fix)
     quoted = served.model.quoted(decoding) if decoding else []
     model, cells = served.model, match_inputs(served, cells, quoted)
     with quiet():
@@ -116,7 +108,7 @@ def check_row(
         unread = chat.unread(table.rows[0], served.schemas)
         warnings += [f"The conversation's {part!r} was not read: it is no input of the model." for part in unread]
     whole = _RequestTable("The request", table.columns, table.rows or [{}], recipe=table.recipe)
-    cells = {name: (table.rows or [{}])[0].get(name) for name in table.columns if name in served.schemas}
+    cells = {name: whole.rows[0].get(name) for name in table.columns if name in served.schemas}
     cells = {name: _files(cell, name) if served.media_type(name) else cell for name, cell in cells.items()}
     cells |= {name: cell for name, cell in whole.rows[0].items() if name in model.spec.constants}
     table = _RequestTable("The request", list(cells), [cells], recipe=table.recipe)  # It looks for no files.

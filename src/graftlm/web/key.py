@@ -17,9 +17,8 @@ from graftlm.web.errors import HTTPError
 def chosen_key(given: str | None) -> str | None:
     key = os.environ.get("GRAFTLM_API_KEY") if given is None else given
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
-        raise SettingError(
-            "The API key is empty, or has spaces or characters beyond ASCII.", "Choose another, or none."
-        )
+        fault = "The API key is empty, or has spaces or characters beyond ASCII."
+        raise SettingError(fault, "Choose another, or none.")
     return key
 
 
@@ -47,7 +46,6 @@ class Key:
         if not hmac.compare_digest(shown, self.secret.encode()):
             challenge = 'Basic realm="The API key is the password"' if path in self.browsed else "Bearer"
             fix = "Send this server's API key, as the header Authorization: Bearer KEY."
-            raise HTTPError(
-                401, "The key is missing or wrong.", fix, "invalid_api_key", {"WWW-Authenticate": challenge}
-            )
+            headers = {"WWW-Authenticate": challenge}
+            raise HTTPError(401, "The key is missing or wrong.", fix, "invalid_api_key", headers)
         return {"Set-Cookie": f"{cookie}={token}; Path=/; HttpOnly; SameSite=Strict"} if self.gives_cookie else {}

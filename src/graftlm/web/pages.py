@@ -14,7 +14,6 @@ from graftlm.core.result import Problem
 
 PACKAGE = Path(__file__).parents[1]
 MEDIA_TYPES = {"": "text/html", ".css": "text/css", ".js": "text/javascript"}
-# static/parts.js has the same words.
 PROBLEMS = {
     "missing": "Fact missing",
     "contradicted": "Wrong fact",

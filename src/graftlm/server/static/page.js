@@ -147,7 +147,7 @@ function Form({ models, apiKey }) {
           ${models.length > 1 && html`
             <label>Compare with <select ...${choosing("other", chosen[1])}>
               <option value="">(none)</option>${options()}
-              </select></label>`}
+            </select></label>`}
         </div>
         <fieldset>
           <legend>Inputs</legend>
@@ -181,16 +181,16 @@ function Form({ models, apiKey }) {
       <div>
         <p id="stale" class="warning" role="status">
           ${isStale && "The form has changed since this was written. Write again to bring it up to date."}
-          </p>
+        </p>
         <div id="outputs" class=${isStale ? "stale" : ""}>
           ${run?.answers.map((answer) => html`<${Answer} ...${answer} />`)}
-          </div>
+        </div>
         <p id="status" class="hint" role="status">${run && statusOf(run)}</p>
         <section class="card" aria-labelledby="curl-title">
           <div class="actions">
             <h2 id="curl-title">The same with curl</h2>
             <button onClick=${copy}>Copy</button>
-            </div>
+          </div>
           <pre id="curl" tabindex="0">${curl}</pre>
         </section>
       </div>

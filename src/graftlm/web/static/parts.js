@@ -6,14 +6,7 @@ export const { useContext, useEffect, useLayoutEffect, useRef, useState } = prea
 export const entry = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
 
 export const PROBLEMS = {
-  missing: "Fact missing",
-  contradicted: "Wrong fact",
-  unsupported: "Not in the row",
-  repeated: "Repeats itself",
-  copied: "Copied",
-  unfinished: "Unfinished",
-  rule: "Breaks a rule",
-  unchecked: "Not checked",
+  ...Object.fromEntries(JSON.parse(document.getElementById("app").dataset.problems)), // The reports' words, from pages.py.
   broken: "Row unreadable",
   rejected: "Marked wrong",
 };
