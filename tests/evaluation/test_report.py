@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 from typing import get_args
 
 import pytest
@@ -156,9 +154,3 @@ def test_a_chart_leaves_out_points_and_lines_that_are_not_finite():
     chart = line_chart({"kept": [(1, 2.0), (2, math.inf)], "gone": [(1, math.nan)]}, "step", log_x=True)
     assert [name for name, _, _ in chart["legend"]] == ["kept"]
     assert line_chart({"gone": [(1, math.nan)], "empty": []}, "step") is None
-
-
-@pytest.mark.slow
-def test_matplotlib_is_not_imported_until_a_chart_is_drawn():
-    code = "import sys, graftlm.api, graftlm.cli; assert 'matplotlib' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

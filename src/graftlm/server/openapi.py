@@ -84,10 +84,15 @@ def add_request_bodies(spec: JsonSchema, state: ServerState, openai_requests: Ma
     for path, request in openai_requests.items():
         fields = _decoding_fields(state.settings)
         fields["model"] = Literal[*state.models] if state.models else str, Field(default_factory=str)
-        schema = create_model(request.__name__, __base__=request, **fields).model_json_schema()
+        schema = _schema(request.__name__, request, fields)
         bodies[path] = {"application/json": {"schema": schema}}
     for path, content in bodies.items():
         spec["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+
+
+def _schema(name: str, base: type[Settings], fields: dict[str, Any]) -> JsonSchema:
+    config = {"use_attribute_docstrings": False}  # The class has no source, which pydantic would seek in every module.
+    return create_model(name, __base__=base, __cls_kwargs__=config, **fields).model_json_schema()
 
 
 def _decoding_fields(settings: Serving, stored: Decoding | None = None) -> dict[str, Any]:
@@ -110,7 +115,7 @@ def _content(state: ServerState, options: type[Settings]) -> JsonSchema:
     for name, served in state.models.items():
         fields = _decoding_fields(state.settings, served.model.spec.decoding) if options is GenerateOptions else {}
         fields["model"] = Literal[name], ...
-        schema = create_model(name, __base__=options, **fields).model_json_schema()
+        schema = _schema(name, options, fields)
         # The cells' schemas are added as the encoders give them, since pydantic raises on one that has its own `$defs`.
         required = [column.name for column in served.model.spec.columns if not column.optional]
         inputs = {"type": "object", "properties": served.schemas, "required": required, "additionalProperties": False}
