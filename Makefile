@@ -15,6 +15,7 @@ test: .venv/installed-dev
 	$(PYTEST) -m "not slow"
 
 # The slow tests use browsers, emulators, clusters and real models, or start and kill processes.
+# They also have the rarer families and methods.
 test-all: test
 	$(PYTEST) -m slow
 

@@ -4,6 +4,7 @@ import csv
 from functools import cache
 from unittest.mock import patch
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -60,6 +61,13 @@ MIXED = [
     {"note": " ".join(["one two three four five six"] * 5), "size": "", "text": "a red apple is a small apple"},
 ]
 MIXED_INPUTS = ["note:text", "size:label"]
+
+
+def slow_except(cases, *quick):
+    """Leaves only some cases of a large matrix in the quick tier. `quick` names each by its first value."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    assert set(quick) <= {row[0] for row in rows}
+    return [pytest.param(*row, marks=() if row[0] in quick else pytest.mark.slow) for row in rows]
 
 
 def settings_of(variant):

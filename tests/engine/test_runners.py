@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 import torch
 from plain_search import plain_results
-from support import MIXED, MIXED_INPUTS, prepare, runtime_of, untrained
+from support import MIXED, MIXED_INPUTS, prepare, runtime_of, slow_except, untrained
 from tiny_lms import PREFIX_ONLY, THROUGH_THE_SEAM, make_tokenizer, save_tiny_lm
 
 import graftlm
@@ -81,7 +81,7 @@ def test_looking_only_now_and_then_changes_nothing(lm, settings, monkeypatch):
     assert_same_texts(lively_on(lm), "static", **settings)
 
 
-@pytest.mark.parametrize("family", THROUGH_THE_SEAM)
+@pytest.mark.parametrize("family", slow_except(THROUGH_THE_SEAM, "llama", "qwen3", "gemma2", "gpt_oss"))
 def test_every_family_has_the_static_step_and_the_dense_ones_the_kernel(tiny_lm, family):
     model = lively(untrained(tiny_lm(family))[0])
     engines = ["static", "auto"] if family in ACTIVATIONS else ["static"]

@@ -51,7 +51,7 @@ def test_word_perplexity_divides_the_same_loss_by_words(colours, text):
 def test_ranking_is_chance_for_a_model_that_ignores_its_source(lm):
     words = ["one", "two", "three", "four", "five", "six", "cat", "dog", "sky", "grass", "red", "blue"]
     rows = [{"note": word, "text": word} for word in words]
-    model = overfit(rows, lm, input="note:label", columns={"note": {"read": False}}, steps=150, batch_size=12)
+    model = overfit(rows, lm, input="note:label", columns={"note": {"read": False}}, steps=70, lr=1e-2, batch_size=12)
     assert model.evaluate(rows, metric="ranking")["metrics"] == {"ranking": 100}
     model._model.columns.encoders[0].embedding.weight.data.zero_()
     assert model.evaluate(rows, metric="ranking")["metrics"]["ranking"] == pytest.approx(10)

@@ -1,6 +1,5 @@
 """PSA and prefix against each family's own forward pass."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -11,6 +10,7 @@ from support import (
     assert_equal,
     full_pass,
     random_targets,
+    slow_except,
     step_by_step,
     train,
     untrained,
@@ -45,7 +45,7 @@ def in_float64(folder, method, **settings):
     return model if model.lm.cache_argument else model.double(), rows
 
 
-@pytest.mark.parametrize(("family", "method"), CASES)
+@pytest.mark.parametrize(("family", "method"), slow_except(CASES, *DISTINCT, "llama", "lfm2", "bloom"))
 def test_a_read_source_gives_the_logits_of_the_joined_text(tiny_lm, family, method):
     model, rows = in_float64(tiny_lm(family), method, as_text=True)
     sources = model.encode_rows(rows).ids
@@ -59,7 +59,8 @@ def test_a_read_source_gives_the_logits_of_the_joined_text(tiny_lm, family, meth
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [case for case in CASES if case[0] in (*DISTINCT, "lfm2", "bloom", "mamba")]
+    ("family", "method"),
+    slow_except([case for case in CASES if case[0] in (*DISTINCT, "lfm2", "bloom", "mamba")], "gemma2", "lfm2"),
 )
 def test_cache_batch_and_later_tokens_change_nothing(tiny_lm, family, method):
     model, rows = in_float64(tiny_lm(family), method, kinds={"label": {"vectors": 4}})
@@ -96,7 +97,7 @@ def test_a_mapper_that_returns_embeddings_is_a_prompt(tiny_lm, family):
     assert_equal(actual, reference_logprobs(tiny_lm(family), [prompt + cue + target])[0][-20:])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "olmo2", "falcon_h1"])
+@pytest.mark.parametrize("family", slow_except(["gpt2", "olmo2", "falcon_h1"], "gpt2"))
 def test_a_shallow_reader_keeps_the_lower_slots_and_decodes(tiny_lm, family):
     (deep, rows), (shallow, _) = (in_float64(tiny_lm(family), "psa", source_layers=depth) for depth in (None, 1))
     with torch.no_grad():
@@ -115,7 +116,7 @@ def test_projected_slots_are_seen_beyond_the_window(tiny_lm):
 
 @pytest.mark.parametrize(
     ("family", "tune"),
-    list(zip(["gpt2", "gpt_oss", "gemma2", "mamba"], itertools.cycle(["lora", "full", "frozen", "lora"]))),
+    slow_except([("gpt2", "lora"), ("gpt_oss", "full"), ("gemma2", "frozen"), ("mamba", "lora")], "gpt2", "mamba"),
 )
 def test_a_family_trains_reloads_and_searches(tiny_lm, family, tune, tmp_path):
     method = "psa" if family in THROUGH_THE_SEAM else "prefix"

@@ -6,7 +6,7 @@ import torch
 from media_samples import noise, tone
 from PIL import Image
 from servers import serving
-from support import COLOURS, full_pass, overfit, prepare, random_targets, step_by_step, train
+from support import COLOURS, full_pass, overfit, prepare, random_targets, slow_except, step_by_step, train
 from tiny_multimodal import HEARING, SEEING
 from transformers import AutoModelForMultimodalLM
 
@@ -43,7 +43,7 @@ def exact_towers(monkeypatch):
     monkeypatch.setattr("graftlm.model.perception.fast_dtype", lambda device: torch.float32)
 
 
-@pytest.mark.parametrize("family", SEEING)
+@pytest.mark.parametrize("family", slow_except(SEEING, "idefics3", "qwen3_vl"))
 def test_pictures_and_text_give_the_logits_of_the_model_itself(tiny_lm, family):
     model, plan, _ = prepare(PHOTOS, tiny_lm(family), input=["photo:image", "note:text"], **SMALL)
     rows = [item.example.inputs for item in plan.train]
@@ -63,7 +63,7 @@ def test_sounds_give_the_logits_of_the_model_itself(tiny_lm, family):
     torch.testing.assert_close(list(step_by_step(model, rows, TARGETS)), expected, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "lfm2_vl"])
+@pytest.mark.parametrize("family", slow_except(["qwen3_vl", "lfm2_vl"], "qwen3_vl"))
 def test_other_columns_join_and_every_engine_agrees_after_a_reload(tiny_lm, family, tmp_path):
     rows = [row | {"vector": np.arange(3.0) * place} for place, row in enumerate(PHOTOS)]
     tune = "lora" if family == "qwen3_vl" else "full"

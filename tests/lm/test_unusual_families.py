@@ -6,7 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import COLOURS, MIXED, MIXED_INPUTS, full_pass, prepare, random_targets, step_by_step, train, untrained
+from support import (
+    COLOURS,
+    MIXED,
+    MIXED_INPUTS,
+    full_pass,
+    prepare,
+    random_targets,
+    slow_except,
+    step_by_step,
+    train,
+    untrained,
+)
 from tiny_lms import make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
@@ -21,7 +32,7 @@ from graftlm.training.plan import build
 SHORT = {"steps": 2, "summary_rows": 0, "validate_every": 2, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
 
 
-@pytest.mark.parametrize("family", ["lfm2", "falcon_h1"])
+@pytest.mark.parametrize("family", slow_except(["lfm2", "falcon_h1"], "lfm2"))
 def test_each_beam_of_a_hybrid_keeps_its_own_state_in_the_fast_engine(tiny_lm, family, tmp_path):
     train(MIXED, tiny_lm(family), tune="lora", out=tmp_path, **SHORT)
     plain, fast = (graftlm.load(tmp_path, device="cpu", engine=engine) for engine in ("plain", "auto"))

@@ -14,6 +14,7 @@ from support import (
     overfit,
     random_targets,
     runtime_of,
+    slow_except,
     step_by_step,
     train,
     untrained,
@@ -36,9 +37,10 @@ CASES = [
     ("prefix", "gpt2"),
     ("prefix", "llama"),
 ]
+TIERED = [pytest.param(case, marks=pytest.mark.slow if case[0] in VARIANTS else ()) for case in dict.fromkeys(CASES)]
 
 
-@pytest.fixture(scope="module", params=dict.fromkeys(CASES), ids="-".join)
+@pytest.fixture(scope="module", params=TIERED, ids="-".join)
 def case(request, tiny_lm):
     """An untrained model in float64, and its rows."""
     method, family = request.param
@@ -116,7 +118,7 @@ def test_reordered_rows_keep_their_own_cache(case):
             assert_equal(cached.logprobs, plain.logprobs)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow_except(METHODS, "psa", "prefix", "deep-fusion"))
 def test_a_toy_task_is_learned_and_survives_saving(lm, method, tmp_path):
     if method == "zero-shot":  # It learns nothing, so it gets an LM that knows the task.
         overfit(COLOURS, lm, "prefix", as_text=True, steps=30, out=tmp_path / "knowing")

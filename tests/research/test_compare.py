@@ -46,6 +46,7 @@ def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
     assert graftlm.load(out / results["runs"][0]["folder"] / "model").generate(ROWS[0]).text == "apple"
 
 
+@pytest.mark.slow
 def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp_path, monkeypatch):
     rows, seen, train = [{"n": f"cat {i}", "text": str(i)} for i in range(30)], [], compare_run.run_training
 

@@ -1,5 +1,6 @@
 import pytest
 from media_samples import noise, sound_bytes, tone
+from records import memorise
 from servers import ODD, SHOP, serving
 from support import overfit
 
@@ -24,7 +25,7 @@ def folders(tiny_lm, colours, tiny_encoder, tmp_path_factory):
     }
     overfit(rows, lm, out=root / "shop", input=columns, kinds=kinds, **loud)
     overfit([{ODD: ODD, "text": "yes"}, {ODD: "b", "text": "no"}], lm, out=root / "odd", input={ODD: "label"}, **loud)
-    overfit([{"word": "a", "text": "猫🙂é"}, {"word": "b", "text": ODD}], lm, out=root / "signs", steps=120)
+    memorise([{"word": "a", "text": "猫🙂é"}, {"word": "b", "text": ODD}], lm, out=root / "signs")
     (root / "colours").symlink_to(colours)
     return {name: root / name for name in ("colours", "shop", "odd", "signs")}
 

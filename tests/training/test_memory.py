@@ -57,7 +57,7 @@ def test_a_row_that_cannot_fit_gets_advice_and_other_errors_pass(lm, monkeypatch
 
 @pytest.mark.parametrize(("family", "whole"), [("llama", False), ("gpt2", True)])
 def test_lora_trains_on_an_lm_in_4_bits_and_reloads(tmp_path, family, whole):
-    lm = save_tiny_lm(tmp_path / "lm", family, hidden_size=64)
+    lm = save_tiny_lm(tmp_path / "lm", family, hidden_size=64, num_hidden_layers=2)
     settings = {"gradient_checkpointing": whole, "self_contained": whole, "steps": 12, "validate_every": 12}
     model = train(COLOURS, lm, lm_bits=4, out=tmp_path / "model", **settings)
     loaded = graftlm.load(tmp_path / "model")

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import support
 from accelerate.state import AcceleratorState, is_initialized
-from support import COLOURS, METHODS, objective_of, overfit, prepare
+from support import COLOURS, METHODS, objective_of, overfit, prepare, slow_except
 from tiny_lms import save_tiny_lm
 
 import graftlm
@@ -64,7 +64,10 @@ def cramped(tmp_path_factory):
 
 
 # The other fusions share the scratch model that shallow fusion has.
-@pytest.mark.parametrize("method", [name for name in METHODS if name == "shallow-fusion" or "fusion" not in name])
+@pytest.mark.parametrize(
+    "method",
+    slow_except([name for name in METHODS if name == "shallow-fusion" or "fusion" not in name], "psa", "prefix"),
+)
 def test_rows_longer_than_the_context_are_cut_to_fit(cramped, method, capsys):
     rows = [{"note": "cat " * 80, "size": "small", "text": "dog " * 80}, {"note": "a", "size": "large", "text": "b"}]
     model = train(rows, cramped, method, steps=1, input=["note:text", "size:label"])

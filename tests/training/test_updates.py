@@ -110,7 +110,7 @@ def test_only_full_tuning_changes_the_pretrained_weights(lm, tune, changes):
 
 @pytest.mark.parametrize(("tune", "precision"), [("full", "float16"), ("lora", "bfloat16")])
 def test_trainable_weights_stay_float32_in_mixed_precision(tmp_path, tune, precision):
-    folder = save_tiny_lm(tmp_path / "lm", "llama", dtype=torch.bfloat16)
+    folder = save_tiny_lm(tmp_path / "lm", "llama", dtype=torch.bfloat16, num_hidden_layers=2)
     dtype = precision if tune == "lora" else "auto"
     model = train(COLOURS, folder, tune=tune, precision=precision, dtype=dtype, summary_rows=0, validate_every=60)
     assert {weight.dtype for weight in model._model.parameters() if weight.requires_grad} == {torch.float32}

@@ -85,7 +85,7 @@ def test_fields_that_the_limit_cuts_are_flagged(fruit):
 def test_only_missing_keeps_cells_and_writes_the_rest_to_agree(lm, tmp_path):
     pairs = [("cat", "small"), ("dog", "large")]
     rows = [{"a": key, "pet": pet, "size": size} for pet, size in pairs for key in "xy"] * 4
-    model = memorise(rows, lm, target=["pet", "size"], steps=200, lr=5e-3, batch_size=8)
+    model = memorise(rows, lm, target=["pet", "size"], steps=100, batch_size=8)
     lines = ["a,pet,size", "x,cat,", "x,dog,", "x,,large", "x,,small", "x,newt,tiny", "y,newt,"]
     (tmp_path / "in.csv").write_text("\n".join(lines))
     results = model.generate(tmp_path / "in.csv", only_missing=True, out=tmp_path / "out.csv")
