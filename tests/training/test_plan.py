@@ -159,8 +159,8 @@ def test_a_setting_changes_only_itself_or_the_plan_says_what_else(planned, monke
 
 @pytest.mark.parametrize(("tokens", "recomputes"), [(1e5, False), (100, False), (10, True)])
 def test_passes_fit_the_free_memory(planned, tokens, recomputes, monkeypatch):
-    size = memory.model_size(roomy := planned(MIXED, input=MIXED_INPUTS))
-    free = memory.weight_bytes(roomy, size) + tokens * memory.token_bytes(roomy, size) / memory.USABLE + 1
+    size = memory.Footprint(roomy := planned(MIXED, input=MIXED_INPUTS))
+    free = size.weight_bytes + tokens * size.token_bytes / memory.USABLE + 1
     monkeypatch.setattr(memory, "free_memory", lambda _: free)
     monkeypatch.setattr(memory, "LEAST_ROOM", 0)
     plan = planned(MIXED, input=MIXED_INPUTS)

@@ -17,7 +17,7 @@ from graftlm.lm import families
 from graftlm.methods.base import Train
 from graftlm.training.objectives.cross_entropy import FACT_ROWS
 from graftlm.training.plan import Plan
-from graftlm.training.plan.memory import BASE_BYTES, ModelSize, model_size, training_bytes
+from graftlm.training.plan.memory import BASE_BYTES, Footprint
 from graftlm.training.prepare.grounding import estimate_seconds
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
@@ -34,14 +34,14 @@ def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], unsupported: Mapp
 
     `unsupported` is what the check of a sample of the texts found, if there was one.
     """
-    size, device = model_size(plan), plan.device
+    size, device = Footprint(plan), plan.device
     pretrained = [facts for facts in columns if "encoder_tokens" in facts]
     encoders = [(_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in pretrained]
     speed, bandwidth = _speeds(device, plan.compute_dtype)
     flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
     flops += _tower_flops(plan)
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
-    memory = training_bytes(plan, size) + 4 * sum(parameters for parameters, _ in encoders)
+    memory = size.training_bytes + 4 * sum(parameters for parameters, _ in encoders)
     seconds = START_SECONDS + flops / (EFFICIENCY * speed) + updates
     if plan.states_facts and unsupported:
         each, grounding = estimate_seconds(plan, 1 - unsupported["share"])
@@ -62,7 +62,7 @@ def _steps(plan: Plan) -> int:
     return plan.schedule.steps * sum(isinstance(stage, Train) for stage in plan.method_spec.stages)
 
 
-def _flops(plan: Plan, size: ModelSize) -> float:
+def _flops(plan: Plan, size: Footprint) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
     lengths, target = plan.train.sample_lengths(), float(plan.train.target_lengths.mean())

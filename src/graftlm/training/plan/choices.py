@@ -81,7 +81,7 @@ def choose_tuning(
         return Tuning("lora"), f"the LM is kept in {settings.lm_bits} bits"
     if not allowed and not any(is_read(encoder) for _, encoder in dataset.columns):
         return Tuning("frozen"), "the LM reads no input itself"
-    size = size_of(families.count_parameters(config)[0])
+    size = size_of(families.shape_of(config).parameters)
     situation = replace(situation, lm=settings.lm, lm_size=size, sees=bool(dataset.columns.perceived))
     if settings.lean is not None:  # It asks for a laptop's tuning or for a GPU's, whatever the machine.
         situation = replace(situation, gpu=not settings.lean)

@@ -1,7 +1,7 @@
 """How large a run's model is, and how much memory training it takes. None of this loads weights."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -19,64 +19,53 @@ USABLE = 0.5  # Activations may take this share of the memory that is left. Logi
 LEAST_ROOM, ENOUGH_ROOM = 1e8, 6e8
 
 
-@dataclass(frozen=True)
-class ModelSize:
-    """A model's shape. The fields before `layers` count parameters."""
+class Footprint:
+    """`blocks`, `head`, `new` and `trained` count parameters."""
 
-    lm: int
-    blocks: int
-    head: int
-    new: int
-    trained: int
-    layers: int
-    width: int
-    backward: float = 1.0  # The share of the layers that the backward pass goes through, for a token that is read.
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.lm = plan, families.shape_of(plan.lm_config)
+        config, lm, tune = plan.lm_config.get_text_config(), self.lm, plan.spec.tune
+        layers, width, head = config.num_hidden_layers, lm.embedding // config.vocab_size, lm.embedding
+        blocks = lm.parameters - lm.tower - head * (1 if getattr(config, "tie_word_embeddings", True) else 2)
+        kv_heads = getattr(config, "num_key_value_heads", None)
+        group_size = getattr(config, "num_attention_heads", 1) // kv_heads if kv_heads else 1
+        has_vectors = plan.dataset.columns.projecting or tune == "frozen"
+        new = 2 * layers * width**2 // max(1, group_size) if has_vectors else 0
+        # This is the share of the layers that the backward pass goes through, for a token that is read.
+        self.backward = min(1, (plan.tuned_layers or layers) / layers)
+        whole = int(self.backward * blocks) if self.backward < 1 else lm.parameters - lm.tower
+        tuned = {"full": whole, "lora": 16 * plan.settings.lora_rank * layers * width, "frozen": 0}[tune]
+        if plan.method_spec.scratch_width is not None:  # A new model from scratch does the work instead of the LM.
+            layers, width = 2 * plan.spec.method_options["layers"], plan.method_spec.scratch_width or width
+            blocks, head = 14 * layers * width**2, config.vocab_size * width
+            new, blocks, self.backward = blocks + head, blocks + tuned, 1
+        self.blocks, self.head, self.new, self.trained = blocks, head, new, tuned + new
+        self.layers, self.width = layers, width
 
+    @property
+    def weight_bytes(self) -> float:
+        plan, device = self.plan, self.plan.device
+        copies = 3 if device.type == "cuda" else 4  # Gradients, two moments, and on a CPU also the best weights.
+        packed = self.blocks if plan.spec.lm_bits else 0
+        share = plan.distributed.world_size if plan.settings.shard or plan.loads_on_host else 1
+        elsewhere = self.blocks - self.blocks // share if plan.loads_on_host and device.type != "cpu" else 0
+        lm = plan.lm_dtype.itemsize * (self.lm.parameters - packed - elsewhere) + PACKED_BYTES * packed
+        trained = self.trained // share if plan.method_spec.trains else 0
+        return lm + 4 * self.new + 4 * copies * trained
 
-def model_size(plan: Plan) -> ModelSize:
-    config = plan.lm_config.get_text_config()
-    lm, embedding = families.count_parameters(plan.lm_config)
-    layers, width = config.num_hidden_layers, embedding // config.vocab_size
-    tower = families.shape_of(plan.lm_config).tower
-    blocks = lm - tower - embedding * (1 if getattr(config, "tie_word_embeddings", True) else 2)
-    kv_heads = getattr(config, "num_key_value_heads", None)
-    group_size = getattr(config, "num_attention_heads", 1) // kv_heads if kv_heads else 1
-    has_vectors = plan.dataset.columns.projecting or plan.spec.tune == "frozen"
-    new = 2 * layers * width**2 // max(1, group_size) if has_vectors else 0
-    tuned = {"full": lm - tower, "lora": 16 * plan.settings.lora_rank * layers * width, "frozen": 0}[plan.spec.tune]
-    upper = min(1, (plan.tuned_layers or layers) / layers)
-    tuned = int(upper * blocks) if upper < 1 and plan.spec.tune == "full" else tuned
-    if plan.method_spec.scratch_width is not None:  # A new model from scratch does the work instead of the LM.
-        layers, width = 2 * plan.spec.method_options["layers"], plan.method_spec.scratch_width or width
-        blocks, embedding = 14 * layers * width**2, config.vocab_size * width
-        new = blocks + embedding
-        return ModelSize(lm, blocks + tuned, embedding, new, new + tuned, layers, width)
-    return ModelSize(lm, blocks, embedding, new, tuned + new, layers, width, upper)
+    @property
+    def token_bytes(self) -> float:
+        """What a pass keeps for each token. Learned vectors enter every layer, so a target's tokens then keep all."""
+        layers = self.layers * ((1 + self.backward) / 2 if self.new else self.backward)
+        kept = layers + KEPT_FLOATS if self.plan.gradient_checkpointing else layers * KEPT_FLOATS
+        return self.plan.compute_dtype.itemsize * self.width * kept
 
-
-def weight_bytes(plan: Plan, size: ModelSize) -> float:
-    device = plan.device
-    copies = 3 if device.type == "cuda" else 4  # Gradients, two moments, and on a CPU also the best weights.
-    packed = size.blocks if plan.spec.lm_bits else 0
-    share = plan.distributed.world_size if plan.settings.shard or plan.loads_on_host else 1
-    elsewhere = size.blocks - size.blocks // share if plan.loads_on_host and device.type != "cpu" else 0
-    lm = plan.lm_dtype.itemsize * (size.lm - packed - elsewhere) + PACKED_BYTES * packed
-    trained = size.trained // share if plan.method_spec.trains else 0
-    return lm + 4 * size.new + 4 * copies * trained
-
-
-def token_bytes(plan: Plan, size: ModelSize) -> float:
-    """What a pass keeps for each token. Learned vectors enter every layer, so a target's tokens then keep them all."""
-    layers = size.layers * ((1 + size.backward) / 2 if size.new else size.backward)
-    kept = layers + KEPT_FLOATS if plan.gradient_checkpointing else layers * KEPT_FLOATS
-    return plan.compute_dtype.itemsize * size.width * kept
-
-
-def training_bytes(plan: Plan, size: ModelSize) -> float:
-    longest = int(plan.train.sample_lengths().max())
-    tokens = max(longest, min(plan.micro_batch_tokens, plan.schedule.batch_size * longest))
-    logits = min(CHUNK_LOGITS, tokens * size.head // size.width)
-    return BASE_BYTES + weight_bytes(plan, size) + tokens * token_bytes(plan, size) + 4 * 4 * logits
+    @property
+    def training_bytes(self) -> float:
+        longest = int(self.plan.train.sample_lengths().max())
+        tokens = max(longest, min(self.plan.micro_batch_tokens, self.plan.schedule.batch_size * longest))
+        logits = min(CHUNK_LOGITS, tokens * self.head // self.width)
+        return BASE_BYTES + self.weight_bytes + tokens * self.token_bytes + 4 * 4 * logits
 
 
 def _free_bytes(plan: Plan, needed: float) -> int:
@@ -90,24 +79,23 @@ def fit_memory(plan: Plan) -> Plan:
     """This ends `make_plan`. It makes the passes as small as the free memory needs, which changes no update."""
     if plan.settings.micro_batch_tokens or not plan.method_spec.trains:
         return plan
-    weights = weight_bytes(plan, size := model_size(plan))
+    weights = (size := Footprint(plan)).weight_bytes
     room, longest = USABLE * (_free_bytes(plan, weights) - weights), int(plan.train.sample_lengths().max())
     is_open = "gradient_checkpointing" not in plan.settings.model_fields_set
-    is_short = longest * token_bytes(plan, size) > max(room, LEAST_ROOM)
-    if is_open and is_short and families.shape_of(plan.lm_config).has_gradient_checkpointing:
+    is_short = longest * size.token_bytes > max(room, LEAST_ROOM)
+    if is_open and is_short and size.lm.has_gradient_checkpointing:
         choice = "Memory is short, so activations are computed again instead of kept. That takes a third longer."
         plan = replace(plan, gradient_checkpointing=True, choices=(*plan.choices, choice))
     if plan.device.type == "cpu":  # Larger passes would hardly make it faster.
         room = min(room, max(ENOUGH_ROOM, 0.75 * weights))
-    return replace(plan, fitting_tokens=max(1, int(max(room, LEAST_ROOM) / token_bytes(plan, size))))
+    return replace(plan, fitting_tokens=max(1, int(max(room, LEAST_ROOM) / Footprint(plan).token_bytes)))
 
 
 def check_fits(plan: Plan) -> None:
     """Refuses a run whose weights and optimiser alone exceed the free memory, before the weights are fetched."""
 
     def needs(**changes: Any) -> float:
-        changed = replace(plan, spec=plan.spec.replace(**changes))
-        return weight_bytes(changed, model_size(changed))
+        return Footprint(replace(plan, spec=plan.spec.replace(**changes))).weight_bytes
 
     def measure_room() -> int:
         # A system that swaps moves other programs out of the way. macOS and Windows grow their swap files at need.
