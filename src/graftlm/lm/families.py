@@ -178,10 +178,6 @@ def shape_of(config: Any) -> LMShape:
     return _shapes[key]
 
 
-def count_parameters(config: Any) -> tuple[int, int]:
-    return shape_of(config).parameters, shape_of(config).embedding
-
-
 def with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:
     """Returns a shallow copy of `module` that has `child` at `path`."""
     name, _, rest = path.partition(".")

@@ -51,7 +51,7 @@ def run_comparison(
     runs, lm_weights = _run_all(comparison, names, inputs, out), {}
     for name in {run["lm"] for run in runs if run["lm"]}:
         with suppress(GraftError):  # This LM's runs have failed too, and have said why.
-            lm_weights[name] = families.count_parameters(families.load_config(Reference(name)))[0]
+            lm_weights[name] = families.shape_of(families.load_config(Reference(name))).parameters
     results: dict[str, Any] = {"format_version": RESULT_VERSION, "target": ", ".join(comparison.dataset.schema.targets)}
     results |= {"examples": len(comparison.test), "lm_weights": lm_weights, "summary": summarise_runs(runs)}
     results["runs"] = [{key: value for key, value in run.items() if key not in NOT_IN_RESULTS} for run in runs]
