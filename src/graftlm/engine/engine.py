@@ -245,9 +245,9 @@ class Engine:
                 batch.step(1 if self.serving else batch.runner.steps_per_poll)
                 trim_cache(batch.runtime.model.device)
         stepped = self.running
+        if not all(request.is_searching for request in stepped):
+            self._compact()  # If it fails, it ends more of them.
         self.running = [request for request in stepped if request.is_searching]
-        if len(self.running) < len(stepped):
-            self._compact()
         for request in stepped:
             try:
                 if request.found is not None and request.tries_again():
