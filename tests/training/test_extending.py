@@ -127,7 +127,8 @@ def test_a_resumed_run_asks_the_judge_nothing_again_and_no_file_quotes_a_text(lm
     assert INVENTING[0]["name"] not in str(resumed.record)
 
 
-def test_an_objective_learns_from_a_column_that_is_no_input(lm, tmp_path):
+def test_an_objective_learns_from_a_column_that_is_no_input(tiny_lm, tmp_path):
+    lm = tiny_lm("llama")  # Two layers do not learn this in so few steps.
     rows = [row | {"worse": "sky" if row["text"] == "apple" else "apple"} for row in COLOURS]
     train(rows, lm, out=tmp_path, valid=rows[1:3], steps=15, rejected="worse", margin=2)
     model = graftlm.load(tmp_path)
