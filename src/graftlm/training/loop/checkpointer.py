@@ -88,13 +88,14 @@ class Checkpointer:
 
     def begin_run(self) -> None:
         """Checks that what an earlier run left belongs to this one, or removes it if this one does not resume."""
+        on_main = self.distributed.on_main_process
         if not (self.resumes and (folder := self.folder)):
             self.remove()
-        elif stored := [read_manifest(path.parent) for path in checkpoint_manifests(folder.parent)]:
+        elif stored := on_main(lambda: [read_manifest(path.parent) for path in checkpoint_manifests(folder.parent)]):
             require_same_run(stored[0].get("run", {}), self.run, folder.parent)
             self.began -= max(saved.get("seconds", 0) for saved in stored)
         else:
-            self.distributed.on_main_process(lambda: _remove_unless_prepared_for(self.run, folder))
+            on_main(lambda: _remove_unless_prepared_for(self.run, folder))
 
     @property
     def seconds(self) -> float:
