@@ -25,6 +25,8 @@ TOO_LITTLE = 0.5  # Below this share, most of the text has no support.
 def facts_report(plan: Plan) -> dict[str, Any]:
     lexicon = plan.spec.main_lexicon
     report = {"stated": lexicon.stated, "must_state": lexicon.must_state, "why_not_grounded": why_not_grounded(plan)}
+    if len(plan.spec.lexicons) > 1:
+        report["target"] = next(iter(plan.spec.lexicons))
     has_text = any(encoder.has_text_form for _, encoder in plan.dataset.columns)
     # Training does not check the texts of a large table unless it is asked to, so nothing would follow from a sample.
     is_wanted = (plan.samples <= MOST_TEXTS or plan.settings.ground) and plan.spec.lexicons
@@ -62,7 +64,7 @@ def first_taught(plan: Plan, unsupported: dict[str, Any] | None) -> TokenizedExa
 
 
 def format_facts(facts: dict[str, Any]) -> list[str]:
-    lines = []
+    lines = [f"The longest target is {facts['target']!r}, and these are its facts."] if "target" in facts else []
     for field, share in facts["stated"].items():
         required = ", so a text must state it" if field in facts["must_state"] else ""
         lines.append(f"{field}: stated in {share:.0%} of its texts{required}")
