@@ -32,13 +32,11 @@ class AsyncRequest(Request):
 
     model_name: str = ""
     cancelled: bool = False
-    is_finished: bool = False  # Tasks ask this, since within a step the engine may still withdraw an `outcome`.
     arrived: float = field(default_factory=time.monotonic)
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _news: asyncio.Event = field(default_factory=asyncio.Event)
 
     def notify(self) -> None:
-        self.is_finished = self.outcome is not None
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._news.set)
 

@@ -156,10 +156,10 @@ class RequestContext:
         """Yields deltas that join to each candidate's text. If the request does not stream, there is one each."""
         streamers = [Streamer(self.model, request.row, request.settings) for _ in range(request.settings.n)]
 
-        while not request.is_finished:
+        while request.outcome is None:
             await request.news()
             for index, (streamer, tokens) in enumerate(zip(streamers, request.settled, strict=False)):
-                if not request.is_finished and (pieces := streamer.next(tokens)):
+                if request.outcome is None and (pieces := streamer.next(tokens)):
                     yield Delta(index, dict(pieces))
         result = await self.result(request)
         for index, (streamer, candidate) in enumerate(zip(streamers, result.candidates, strict=False)):
@@ -177,7 +177,7 @@ class RequestContext:
         return best
 
     async def _unchecked_result(self, request: AsyncRequest) -> Result:
-        while not request.is_finished:
+        while request.outcome is None:
             await request.news()
         texts = request.results()
         self.state.metrics.output_tokens.labels(self.served.name).inc(sum(len(text.tokens) for text in texts))

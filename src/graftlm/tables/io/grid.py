@@ -23,7 +23,7 @@ _DATA = re.compile(r"[-+]?[\d.,]+|.*\.(?i:jpe?g|png|webp|wav|flac|mp3|ogg)|(\S+\
 _IN_TITLE = re.compile(r"\w=\w|:\Z|\d[-./]\d\d?[-./]\d")  # A setting, its label, or a date.
 
 
-class Record(NamedTuple):
+class GridRow(NamedTuple):
     """The cells of one line of the grid, which may be a title, the header or a row."""
 
     line: int  # It is 0 in a header that the user gave.
@@ -42,7 +42,7 @@ class Record(NamedTuple):
         return list(map(column_name, self.cells))
 
 
-class Header(Record):
+class Header(GridRow):
     """The heading line that names the columns. Its cells are as typed, and other heading lines complete its names."""
 
     names: list[str] = []
@@ -51,7 +51,7 @@ class Header(Record):
     is_certain = False  # Whether it has a name that the caller expects.
 
     @classmethod
-    def of(cls, record: Record, end: int = 0, others: Sequence[Record] = (), expect: Sequence[str] = ()) -> "Header":
+    def of(cls, record: GridRow, end: int = 0, others: Sequence[GridRow] = (), expect: Sequence[str] = ()) -> "Header":
         header = cls(*record)
         header.names = record.names
         header.end = end or record.line
@@ -67,11 +67,11 @@ class Header(Record):
         return header
 
 
-def count_expected(record: Record, expect: Sequence[str]) -> int:
+def count_expected(record: GridRow, expect: Sequence[str]) -> int:
     return len({fold(name) for name in expect} & set(map(fold, record.names)))
 
 
-def choose_header(grid: Iterable[Record], request: ReadRequest) -> Header | None:
+def choose_header(grid: Iterable[GridRow], request: ReadRequest) -> Header | None:
     """Returns the file's own header, or else the names that the user or the model has for a file without one."""
     several = "headings" not in request.reading.as_is
     if not (request.reading.header or request.headers):
@@ -81,20 +81,20 @@ def choose_header(grid: Iterable[Record], request: ReadRequest) -> Header | None
         return None
     if names := request.reading.header:
         is_typed = count_expected(filled[0], names) == len(names)
-        return Header.of(Record(filled[0].line if is_typed else 0, names))
+        return Header.of(GridRow(filled[0].line if is_typed else 0, names))
     own = find_header(records, [*request.expect, *request.headers[0]], several)
     if own and own.is_certain:
         return own
     fitting = (names for names in request.headers if len(names) in (1, len(filled[0].cells)))
-    return next((Header.of(Record(0, names)) for names in fitting), own)
+    return next((Header.of(GridRow(0, names)) for names in fitting), own)
 
 
-def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = True) -> Header | None:
+def find_header(grid: Iterable[GridRow], expect: Sequence[str], several: bool = True) -> Header | None:
     """Returns the record with the most expected names, or else goes by shape. It is None if all records are blank.
 
     With `several`, the lines next to it may be headings too.
     """
-    records = list[Record]()
+    records = list[GridRow]()
     candidates = list[int]()
     for index, record in enumerate(grid):
         records.append(record)
@@ -130,17 +130,17 @@ def find_header(grid: Iterable[Record], expect: Sequence[str], several: bool = T
     def merit(header: Header) -> tuple[float, ...]:
         names = set(header.names) - {""}
         # Of two lines that complete each other, the lower one names the columns, and the upper one their groups.
-        tie = inf if header.names == Record(*header).names else header.line
+        tie = inf if header.names == GridRow(*header).names else header.line
         return count_expected(header, expect), len(names), len(names & set(expect)), tie
 
     return max(map(header_at, range(first, last + 1)), key=merit)
 
 
-def _rows_below(records: Sequence[Record], index: int) -> list[list[Any]]:
+def _rows_below(records: Sequence[GridRow], index: int) -> list[list[Any]]:
     return [record.cells for record in records[index + 1 : index + ROWS_TO_FIT] if not record.blank]
 
 
-def _count_titles(records: Sequence[Record], candidates: list[int]) -> int:
+def _count_titles(records: Sequence[GridRow], candidates: list[int]) -> int:
     """Lines are titles, whatever their cells, if a wider line follows them that is plainly no row."""
     widest = 0
     for count, index in enumerate(candidates):
@@ -155,11 +155,11 @@ def _count_titles(records: Sequence[Record], candidates: list[int]) -> int:
     return 0
 
 
-def _count_headings(records: Sequence[Record], index: int, expect: Sequence[str]) -> int:
+def _count_headings(records: Sequence[GridRow], index: int, expect: Sequence[str]) -> int:
     """Counts the lines right below a line of names that are headings too: labels, keys, units, or a group's parts."""
     above = records[index]
 
-    def is_heading(record: Record, rows: list[list[Any]]) -> bool:
+    def is_heading(record: GridRow, rows: list[list[Any]]) -> bool:
         if not (found := evidence(record.cells, above.cells, rows)):
             return False
         # It names what the line above leaves unnamed, as below a group's name. Only an index lacks a name otherwise.
@@ -176,7 +176,7 @@ def _count_headings(records: Sequence[Record], index: int, expect: Sequence[str]
     return 0
 
 
-def _header_by_shape(records: Sequence[Record], candidates: list[int]) -> int:
+def _header_by_shape(records: Sequence[GridRow], candidates: list[int]) -> int:
     """Titles are lone cells, or narrow rows that a blank row sets apart. In doubt, the first row is the header."""
     widest = 0
     for index in candidates:
@@ -192,21 +192,21 @@ def _header_by_shape(records: Sequence[Record], candidates: list[int]) -> int:
     return candidates[0]
 
 
-def _could_be_names(record: Record) -> bool:
+def _could_be_names(record: GridRow) -> bool:
     cells = [record.cells[position] for position in record.filled]
     are_names = most(isinstance(cell, str) and len(cell) <= 80 and re.search(r"[^\W\d]", cell) for cell in cells)
     # "Light, warm" under a lone name is a sentence that was split at its comma.
     return are_names and not all(isinstance(cell, str) and cell.startswith(" ") for cell in cells[1:])
 
 
-def _most_rows_fit(records: Sequence[Record], index: int) -> bool:
+def _most_rows_fit(records: Sequence[GridRow], index: int) -> bool:
     filled = records[index].filled
     below = _rows_below(records, index)
     is_compact = len(filled) > (filled[-1] - filled[0] + 1) / 2
     return is_compact and most(filled[-1] < len(row) and all(map(is_empty, row[filled[-1] + 1 :])) for row in below)
 
 
-def find_columns(table: Table, header: Header, grid: Iterable[Record]) -> dict[str, int]:
+def find_columns(table: Table, header: Header, grid: Iterable[GridRow]) -> dict[str, int]:
     """Sets the table's columns, and returns their positions. A column without a header counts if it has data."""
     records = iter(grid)
     took = f"took line {header.line} as the header, and skipped"
@@ -234,7 +234,7 @@ def find_columns(table: Table, header: Header, grid: Iterable[Record]) -> dict[s
     return dict(zip(table.columns, sorted(names), strict=True))
 
 
-def _looks_like_data(names: Sequence[str], below: Sequence[Record]) -> bool:
+def _looks_like_data(names: Sequence[str], below: Sequence[GridRow]) -> bool:
     """A cell is data if it is no name, or if it has as many words as most cells below it, and those are several."""
 
     def is_like_those_below(position: int, words: int) -> bool:
@@ -245,7 +245,9 @@ def _looks_like_data(names: Sequence[str], below: Sequence[Record]) -> bool:
     return any(map(_DATA.fullmatch, names)) or any(is_like_those_below(*item) for item in counts.items())
 
 
-def grid_rows(table: Table, header: Header, body: Iterable[Record], positions: dict[str, int]) -> Iterator[NumberedRow]:
+def grid_rows(
+    table: Table, header: Header, body: Iterable[GridRow], positions: dict[str, int]
+) -> Iterator[NumberedRow]:
     """Yields the rows below the header, without repeats of the header and without the blank rows around the data."""
     several = len(positions) > 1
     waiting: list[NumberedRow] = []  # A blank row waits here until data follows it.

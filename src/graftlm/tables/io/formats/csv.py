@@ -18,7 +18,7 @@ from graftlm.core.cells import Formatted
 from graftlm.core.errors import DataError, OutputError, Remark, SettingError
 from graftlm.core.messages import warn
 from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register
-from graftlm.tables.io.grid import Record, choose_header, count_expected, find_columns, grid_rows
+from graftlm.tables.io.grid import GridRow, choose_header, count_expected, find_columns, grid_rows
 from graftlm.tables.io.splicing import Splice, write_spliced
 from graftlm.tables.io.table_file import START_BYTES, TableFile, Text, empty_file, suffix_of
 from graftlm.tables.table import MAX_COLUMNS, NumberedRow, Table, check_width
@@ -66,15 +66,15 @@ class CsvFile:
         self.separators_are_text = len(header.cells) == 1 and not named and _separators_are_text(table, self._typed())
         self.positions = find_columns(table, header, self.records())  # Each column's place among a line's cells.
 
-    def body(self) -> Iterator[Record]:
+    def body(self) -> Iterator[GridRow]:
         if self.separators_are_text:
-            return (Record(at.line, [text]) if len(at.cells) > 1 else at for at, text in self._typed())
+            return (GridRow(at.line, [text]) if len(at.cells) > 1 else at for at, text in self._typed())
         return self._below_header()
 
-    def _below_header(self) -> Iterator[Record]:
+    def _below_header(self) -> Iterator[GridRow]:
         return dropwhile(lambda record: record.line <= self.header.line, self.records())
 
-    def _typed(self) -> Iterator[tuple[Record, str]]:
+    def _typed(self) -> Iterator[tuple[GridRow, str]]:
         """Yields each record below the header with its first line, as that was typed."""
         lines = enumerate(self.text.lines(MAX_LINE), 1)
         for record in self._below_header():
@@ -94,13 +94,13 @@ def _named_separator(option: str | None) -> str | None:
     return separator
 
 
-def _parse(source: TableFile, separator: str, only_head: bool = False, **dialect: Any) -> Iterator[Record]:
+def _parse(source: TableFile, separator: str, only_head: bool = False, **dialect: Any) -> Iterator[GridRow]:
     lines = io.StringIO(source.text.head, newline="") if only_head else _of_sound_width(source, separator)
     reader = csv.reader(chain([_DECLARED.sub("", next(lines, ""))], lines), delimiter=separator, **dialect)
     return chain.from_iterable(_batches(source, reader))
 
 
-def _batches(source: TableFile, reader: Any) -> Iterator[list[Record]]:
+def _batches(source: TableFile, reader: Any) -> Iterator[list[GridRow]]:
     line = 1
     while True:
         records, fault = [], ""
@@ -108,7 +108,7 @@ def _batches(source: TableFile, reader: Any) -> Iterator[list[Record]]:
             previous = csv.field_size_limit(MAX_LINE)
             try:
                 for cells in islice(reader, 32):
-                    records.append(tuple.__new__(Record, (line, cells)))  # Its constructor is slow.
+                    records.append(tuple.__new__(GridRow, (line, cells)))  # Its constructor is slow.
                     line = reader.line_num + 1
             except csv.Error as error:
                 fault = str(error)
@@ -144,7 +144,7 @@ def _best_separator(source: TableFile, usual: str) -> str:
 
 def _separator_score(source: TableFile, usual: str, separator: str) -> tuple[float, ...]:
     start = islice(_parse(source, separator, only_head=True), 200)
-    records = [Record(line, cells[: MAX_COLUMNS + 1]) for line, cells in start]
+    records = [GridRow(line, cells[: MAX_COLUMNS + 1]) for line, cells in start]
     if len(source.start) == START_BYTES and 2 < len(records) < 200:
         records.pop()  # The start of a longer file ends within a record.
     if (header := choose_header(records, source.request)) is None:
@@ -167,7 +167,7 @@ def _has_spaced_quotes(source: TableFile, separator: str) -> bool:
     return bool(spaced_header) and any(f'{separator} "' in line for line in source.text.lines(MAX_LINE))
 
 
-def _quotes_are_text(source: TableFile, separator: str, quoted: Iterable[Record]) -> bool:
+def _quotes_are_text(source: TableFile, separator: str, quoted: Iterable[GridRow]) -> bool:
     """Many programs write tabs or bars without quoting. The lines then have one width, and a quote swallows rows."""
     widths = Counter[int]()
     cells = Counter[str]()
@@ -195,7 +195,7 @@ def _use_of_quotes(cell: str) -> str:
     return "doubled" if '""' in cell else "around"
 
 
-def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) -> bool:
+def _separators_are_text(table: Table, records: Iterable[tuple[GridRow, str]]) -> bool:
     """Under a header with no separator, commas are text: lists are typed so, and Excel saves them so in Europe."""
     count = first = 0
     for record, text in records:
@@ -210,7 +210,7 @@ def _separators_are_text(table: Table, records: Iterable[tuple[Record, str]]) ->
     return count > 0
 
 
-def _with_checked_widths(table: Table, header: Record, body: Callable[[], Iterator[Record]]) -> Iterator[Record]:
+def _with_checked_widths(table: Table, header: GridRow, body: Callable[[], Iterator[GridRow]]) -> Iterator[GridRow]:
     least = header.filled[-1] + 1
     most = len(header.cells)
     # A separator at the end of every row is a habit. At the end of only some, it may be a row that shifted.
@@ -313,7 +313,7 @@ def _splices(output: OutputTable, layout: CsvFile, starts_quoting: bool) -> Iter
             yield Splice(start, start + len(typed), line)
 
 
-def _typed_records(layout: CsvFile) -> Iterator[tuple[Record, int, list[str]]]:
+def _typed_records(layout: CsvFile) -> Iterator[tuple[GridRow, int, list[str]]]:
     """Yields each record with its offset in the text, and with its cells as they were typed."""
     plain = rf"[^{re.escape(layout.separator)}\r\n]*"
     spaces = " *" if layout.has_spaced_quotes else ""

@@ -19,7 +19,7 @@ from graftlm.core.cells import is_empty
 from graftlm.core.errors import DataError, SettingError, choices, reworded
 from graftlm.tables.io.formats.base import Format, register, starts_with, supported
 from graftlm.tables.io.formats.xlsx_writer import WORKBOOK, XlsxFile, check, write
-from graftlm.tables.io.grid import Header, Record, choose_header, count_expected, find_columns, find_header, grid_rows
+from graftlm.tables.io.grid import GridRow, Header, choose_header, count_expected, find_columns, find_header, grid_rows
 from graftlm.tables.io.table_file import TableFile, check_unpacked, empty_file
 from graftlm.tables.table import NumberedRow, Table, match_column
 from graftlm.tables.values.number_formats import shown
@@ -120,7 +120,7 @@ def _choose_sheet(table: Table, source: TableFile, book: Any) -> _Sheet:
 
 
 def _has_expected_column(sheet: _Sheet, expect: Sequence[str]) -> bool:
-    header = find_header((Record(line, list(cells.values())) for line, cells in sheet.rows.items()), expect)
+    header = find_header((GridRow(line, list(cells.values())) for line, cells in sheet.rows.items()), expect)
     return header is not None and count_expected(header, expect) > 0
 
 
@@ -171,7 +171,7 @@ def _coordinate(line: int, position: int) -> str:
     return f"{get_column_letter(position + 1)}{line}"
 
 
-def _records(place: str, sheet: _Sheet) -> list[Record]:
+def _records(place: str, sheet: _Sheet) -> list[GridRow]:
     """Returns a record for each line from the first, all of one width."""
     if not sheet.rows:
         return []
@@ -185,12 +185,12 @@ def _records(place: str, sheet: _Sheet) -> list[Record]:
         sheet.rows.get(at, {})[column] = _unescaped(spaces)
     blank = [None] * (position + 1)
     return [
-        Record(line, list(map(cells.get, range(len(blank)))) if (cells := sheet.rows.pop(line, None)) else blank)
+        GridRow(line, list(map(cells.get, range(len(blank)))) if (cells := sheet.rows.pop(line, None)) else blank)
         for line in range(1, last + 1)
     ]
 
 
-def _fill_merged(sheet: _Sheet, records: list[Record]) -> None:
+def _fill_merged(sheet: _Sheet, records: list[GridRow]) -> None:
     """Repeats a cell that is merged downwards in each row that it spans."""
     for merged in sheet.merged:
         lines = range(merged.min_row, min(merged.max_row, len(records)) + 1)
@@ -199,7 +199,7 @@ def _fill_merged(sheet: _Sheet, records: list[Record]) -> None:
             for line in lines:
                 cells = list(records[line - 1].cells)  # Blank lines share one list.
                 cells[hidden.start : hidden.stop] = [value, *[None] * (len(hidden) - 1)]
-                records[line - 1] = Record(line, cells)
+                records[line - 1] = GridRow(line, cells)
 
 
 def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> None:
