@@ -77,6 +77,7 @@ def test_subwords_join_and_punctuation_stands_alone():
     assert numbers == [0, 0, 0, 1, 2, 3, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     rng, colours = random.Random(0), ["red", "blue", "green"]
     others = ["cat", "dog", "sky", "one", "two"]

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from enumeration import END, LONGEST, STRINGS, searched, total
-from support import COLOURS, MIXED_INPUTS, assert_equal, full_pass, lm_alone, overfit, prepare, untrained
+from support import COLOURS, MIXED_INPUTS, assert_equal, full_pass, lm_alone, overfit, prepare, slow_except, untrained
 
 from graftlm.config.settings import Decoding
 from graftlm.search.interface import Targets
@@ -69,7 +69,9 @@ def test_the_latent_channels_words_are_a_distribution(lm):
 
 @pytest.mark.parametrize(
     ("search", "kind", "name"),
-    [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "LabelChannel")],
+    slow_except(
+        [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "LabelChannel")], "rerank"
+    ),
 )
 def test_the_channel_learns_which_source_a_text_has(lm, search, kind, name):
     model = overfit(WORDS * 3, lm, "noisy-channel", steps=30, search=search, input=f"note:{kind}")._model

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from media_samples import noise, sound_bytes, tone
-from support import METHODS, VARIANTS, prepare, random_targets, untrained
+from support import METHODS, VARIANTS, prepare, random_targets, slow_except, untrained
 from transformers import PreTrainedTokenizerBase
 
 import graftlm
@@ -35,7 +35,7 @@ def assert_the_step_does_no_host_work(model, rows, monkeypatch):
 READING_TOKENS = [name for name in VARIANTS if name.endswith(("copy", "bottom-up", "segments", "elmo", "encoder"))]
 
 
-@pytest.mark.parametrize("method", [*METHODS, *READING_TOKENS])
+@pytest.mark.parametrize("method", slow_except([*METHODS, *READING_TOKENS], "psa", "prefix", "psa:copy"))
 def test_no_method_tokenizes_in_the_step(lm, method, monkeypatch):
     model, rows = untrained(lm, method)
     assert_the_step_does_no_host_work(model, [*map(dict, rows), {}], monkeypatch)
