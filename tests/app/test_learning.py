@@ -66,6 +66,7 @@ def test_texts_that_would_be_cut_are_a_finding(lm, sheet, tmp_path):
         assert "In 1 row, the model has room only" in json.dumps(app.work()["jobs"]["inspect"]["result"]["findings"])
 
 
+@pytest.mark.slow
 def test_a_round_takes_every_sheet_with_its_own_pictures_and_holds_rows_back(lm, tiny_encoder, tmp_path, monkeypatch):
     def load(first, texts):
         lines = "".join(f"{n}.png,{text}\n" for n, text in enumerate(texts))

@@ -66,7 +66,7 @@ def assert_same_texts(model, *engines, path=None, rows=ROWS, **settings):
     return results
 
 
-@pytest.mark.parametrize(("family", "settings"), list(zip(cycle(["gpt2", "mistral"]), SEARCHES)))
+@pytest.mark.parametrize(("family", "settings"), slow_except(zip(cycle(["gpt2", "mistral"]), SEARCHES), "mistral"))
 def test_each_search_agrees_while_rows_come_and_go(tiny_lm, family, settings, monkeypatch):
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 3 * max(settings.get("beams", 1), settings.get("n", 1)))
     assert_same_texts(

@@ -35,6 +35,7 @@ def runtime_on(lm, engine):
     return runtime_of(model, engine), rows
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=6, deadline=None, database=None)
 @given(SEARCH, RULES)
 def test_results_obey_their_settings_and_all_paths_agree(lm, search, rules):

@@ -48,6 +48,7 @@ def test_word_perplexity_divides_the_same_loss_by_words(colours, text):
     assert math.log(found) == pytest.approx(-model.score(row, row["text"]).logprob / 3, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ranking_is_chance_for_a_model_that_ignores_its_source(lm):
     words = ["one", "two", "three", "four", "five", "six", "cat", "dog", "sky", "grass", "red", "blue"]
     rows = [{"note": word, "text": word} for word in words]

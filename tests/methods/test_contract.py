@@ -37,7 +37,8 @@ CASES = [
     ("prefix", "gpt2"),
     ("prefix", "llama"),
 ]
-TIERED = [pytest.param(case, marks=pytest.mark.slow if case[0] in VARIANTS else ()) for case in dict.fromkeys(CASES)]
+QUICK = ("psa", "prefix", "context-attn", "deep-fusion")
+TIERED = [pytest.param(case, marks=() if case[0] in QUICK else pytest.mark.slow) for case in dict.fromkeys(CASES)]
 
 
 @pytest.fixture(scope="module", params=TIERED, ids="-".join)

@@ -91,6 +91,7 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     assert_equal(tagged.score(rows[0], "red").logprob, plain.score(rows[0], "red").logprob)
 
 
+@pytest.mark.slow
 def test_the_head_copies_a_word_that_training_never_saw(lm):
     rng, seen = random.Random(0), WORDS.split()[:-1]
     rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(seen, 2)) for _ in range(300))]

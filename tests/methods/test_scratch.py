@@ -77,6 +77,7 @@ def test_an_update_changes_the_lm_only_under_fine_tuning(lm, method, changes):
         assert 0 < (embedding - theirs.get_input_embeddings().weight).abs().max() < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "changes"), [("elmo", False), ("ft", True)])
 def test_a_source_lm_embeds_the_text_and_changes_only_under_fine_tuning(lm, tiny_encoder, form, changes, tmp_path):
     settings = {"source_lm": form, "source_model": tiny_encoder("bert"), "input": "note:text", "width": 16}

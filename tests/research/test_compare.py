@@ -76,6 +76,7 @@ def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp
     assert "prompt=$^$&lt;i&gt;猫, 8 rows</span>" in page  # The legend shows a method's settings as they were typed.
 
 
+@pytest.mark.slow
 def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monkeypatch):
     trained, train, broken = [], compare_run.run_training, {"prefix"}
 
@@ -99,6 +100,7 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
     assert len(trained) == 5
 
 
+@pytest.mark.slow
 def test_the_floor_without_inputs_is_validated_without_them(lm, tmp_path):
     rows = [{"x": [i % 2, i], "text": row["text"]} for i, row in enumerate(ROWS)]
     held = {"valid": rows[:4], "test": rows[:4]}

@@ -37,6 +37,7 @@ def by_the_book(lm, tokenizer, text):
     return right.all().item(), right[-1].item(), guess.lower() == word.lower(), loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "falcon"])
 def test_the_three_protocols_agree_with_plain_loops(tiny_lm, family, cli, tmp_path):
     tokenizer, lm = (

@@ -8,7 +8,7 @@ from threading import Event
 import pytest
 import torch
 from servers import BRIEF, ENDLESS, ODD, PHOTO, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
-from support import METHODS, MIXED, MIXED_INPUTS, train
+from support import METHODS, MIXED, MIXED_INPUTS, slow_except, train
 
 import graftlm
 from graftlm.engine.engine import RunningBatch
@@ -41,7 +41,7 @@ def lone_answers(folders):
     ]
 
 
-@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
+@pytest.mark.parametrize("engine", slow_except(["auto", "static", "plain"], "auto"))
 def test_concurrent_requests_get_their_lone_answers(folders, lone_answers, engine, monkeypatch):
     sizes, step = [], RunningBatch.step
     monkeypatch.setattr(RunningBatch, "step", lambda batch, n: sizes.append(len(batch.requests)) or step(batch, n))

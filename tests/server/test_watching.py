@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from servers import ENDLESS, SHOP, generate, metric, paused, refusal, serving, wait_until
+from support import slow_except
 
 import graftlm
 from graftlm.server import watcher
@@ -21,7 +22,7 @@ def versions(client):
     return {model["id"]: model["version"] for model in client.get("/v1/models").json()["data"]}
 
 
-@pytest.mark.parametrize("aside", [True, False])
+@pytest.mark.parametrize("aside", slow_except([True, False], True))
 def test_a_model_is_added_replaced_and_removed_and_no_request_fails(folders, tmp_path, monkeypatch, aside):
     monkeypatch.setattr(watcher.Watcher, "_may_load_aside", lambda *_: aside)
     (root := tmp_path / "models").mkdir()

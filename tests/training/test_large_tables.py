@@ -98,6 +98,7 @@ def test_what_one_chunk_cannot_tell_is_decided_for_the_table(tmp_path, row):
     assert (list(large.train), large.columns.specs()) == (whole.train, whole.columns.specs())
 
 
+@pytest.mark.slow
 def test_training_and_inspect_agree_and_tokens_are_made_once(lm, tmp_path, cache):
     path, settings = write_csv(tmp_path / "a.csv", ROWS), {"steps": 1, "valid_share": 0.05, "max_target_tokens": 5}
     whole, report = train(path, lm, **settings), graftlm.inspect(path, "text", lm=lm, **EXACT)

@@ -26,6 +26,7 @@ def test_a_memorised_text_comes_back_whole_and_stops(lm, method, text):
     assert (result.text, result.finish_reason) == (text, "stop")
 
 
+@pytest.mark.slow
 def test_a_long_target_is_not_cut_by_hidden_defaults(tmp_path, capsys):
     folder = save_tiny_lm(tmp_path / "lm")
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.5, "max_length": 20}))

@@ -214,6 +214,7 @@ def test_mistakes_are_named(lm, settings, message):
         train(FRUIT, lm, input="key", **settings)
 
 
+@pytest.mark.slow
 def test_training_further_adds_labels(made, lm):
     rows = [FRUIT[0] | {"colour": "green", "size": {"d": 1}}]
     model = graftlm.train(rows, from_=made / "fruit", steps=30, lr=1e-2, valid_share=0, summary_rows=0, **EXACT)
@@ -231,6 +232,7 @@ def test_each_kind_has_its_scores():
     assert report["metrics"] == pytest.approx(expected | {"t f1": 200 / 3, "all_right": 100 / 3})
 
 
+@pytest.mark.slow
 def test_the_report_and_a_comparison_score_each_field(fruit, lm, tmp_path):
     fruit.evaluate(FRUIT[:3], report=tmp_path / "report.html", check=True)
     assert "price absolute_error" in (page := (tmp_path / "report.html").read_text()) and "colour: dark blue" in page

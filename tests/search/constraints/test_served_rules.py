@@ -79,6 +79,7 @@ def test_a_stream_never_shows_an_attempt_that_is_then_mended(client, monkeypatch
     assert "".join(event["text"] for event in events) == whole["text"] == "The cat is small."
 
 
+@pytest.mark.slow
 def test_a_slow_pattern_stalls_no_other_request(client):
     body = {"model": "prose", "inputs": {"name": "cat"}}
     with ThreadPoolExecutor(6) as pool:
