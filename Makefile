@@ -15,7 +15,7 @@ test: .venv/installed-dev
 	$(PYTEST) -m "not slow"
 
 # The slow tests use browsers, emulators, clusters and real models, or start and kill processes.
-# They also have the rarer families and methods.
+# They also have the research methods, the rarer LM families, and other tests that train many models.
 test-all: test
 	$(PYTEST) -m slow
 
@@ -33,17 +33,21 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# uv installs in a fraction of pip's time. It does not read pip's configuration, so pip steps in where uv finds no index.
+UV := $(BIN)/uv pip install -q --python $(BIN)/python
+PIP := $(BIN)/pip install -q
+
 # On Linux, torch's usual build brings several GB of CUDA libraries, which only a GPU can use.
 # uv knows where the CPU build is. If that is out of reach, which is no error, pip takes the build that its own index has.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(PIP) 'uv>=0.8'
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! $(BIN)/pip show -q torch 2>/dev/null; then \
-		{ $(BIN)/pip install -q 'uv>=0.8' && $(BIN)/uv pip install -q --python $(BIN)/python --no-deps --torch-backend cpu $(TORCH) 2>/dev/null; } \
-			|| $(BIN)/pip install -q --no-deps $(TORCH); \
+		$(UV) --no-deps --torch-backend cpu $(TORCH) 2>/dev/null || $(PIP) --no-deps $(TORCH); \
 	fi
-	$(BIN)/pip install -q -e .
+	$(UV) -e . || $(PIP) -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -e '.[dev]'
+	$(UV) -e '.[dev]' || $(PIP) -e '.[dev]'
 	touch $@

@@ -23,6 +23,8 @@ from graftlm.core import extras
 from graftlm.storage.models import SavedModel
 from graftlm.verdict.calibration import Calibration
 
+pytestmark = pytest.mark.slow
+
 SAMPLING = {"temperature": 1.0, "seed": 3, "max_new_tokens": 12, "min_new_tokens": 8}
 
 
@@ -141,7 +143,6 @@ def test_mistakes_get_one_message_and_leave_nothing(model, here, cli, tmp_path, 
     assert "pip install '.[ray]'" in refusal()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not (WEED or os.environ.get("GRAFTLM_NEEDS_TOOLS")), reason="SeaweedFS is missing")
 def test_a_worker_that_is_killed_midway_loses_and_doubles_no_row(model, tmp_path):
     table, job_of = table_of(600), {"out": "s3://rows/out", "workers": 2} | SAMPLING

@@ -17,6 +17,8 @@ from graftlm.search.interface import Targets
 from graftlm.verdict.checker import Checker
 from graftlm.web.pages import PROBLEMS
 
+pytestmark = pytest.mark.slow
+
 NASTY = "</dd><script>document.title='run'</script>"
 
 

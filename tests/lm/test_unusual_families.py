@@ -13,7 +13,6 @@ from support import (
     full_pass,
     prepare,
     random_targets,
-    slow_except,
     step_by_step,
     train,
     untrained,
@@ -29,10 +28,12 @@ from graftlm.lm import families
 from graftlm.storage.models import GRAFT_WEIGHTS
 from graftlm.training.plan import build
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"steps": 2, "summary_rows": 0, "validate_every": 2, "decoding": {"max_new_tokens": 4}, "input": MIXED_INPUTS}
 
 
-@pytest.mark.parametrize("family", slow_except(["lfm2", "falcon_h1"], "lfm2"))
+@pytest.mark.parametrize("family", ["lfm2", "falcon_h1"])
 def test_each_beam_of_a_hybrid_keeps_its_own_state_in_the_fast_engine(tiny_lm, family, tmp_path):
     train(MIXED, tiny_lm(family), tune="lora", out=tmp_path, **SHORT)
     plain, fast = (graftlm.load(tmp_path, device="cpu", engine=engine) for engine in ("plain", "auto"))

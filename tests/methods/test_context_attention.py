@@ -5,6 +5,8 @@ from transformers import AutoModelForCausalLM
 
 from graftlm import GraftError
 
+pytestmark = pytest.mark.slow
+
 TARGETS = random_targets(3, 12)
 
 

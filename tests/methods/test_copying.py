@@ -10,6 +10,8 @@ from graftlm.core.sequences import word_numbers
 from graftlm.research.methods.copying import selected_words
 from graftlm.search.interface import Targets
 
+pytestmark = pytest.mark.slow
+
 TARGETS = random_targets(3, 6)
 
 
@@ -77,7 +79,6 @@ def test_subwords_join_and_punctuation_stands_alone():
     assert numbers == [0, 0, 0, 1, 2, 3, 3, 4, 5, 6]
 
 
-@pytest.mark.slow
 def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     rng, colours = random.Random(0), ["red", "blue", "green"]
     others = ["cat", "dog", "sky", "one", "two"]
@@ -91,7 +92,6 @@ def test_the_tagger_learns_which_words_are_used_and_leaves_the_model_alone(lm):
     assert_equal(tagged.score(rows[0], "red").logprob, plain.score(rows[0], "red").logprob)
 
 
-@pytest.mark.slow
 def test_the_head_copies_a_word_that_training_never_saw(lm):
     rng, seen = random.Random(0), WORDS.split()[:-1]
     rows = [{"note": note, "text": note} for note in (" ".join(rng.sample(seen, 2)) for _ in range(300))]

@@ -11,6 +11,8 @@ from graftlm import GraftError
 from graftlm.lm import seam
 from graftlm.lm.attention import KV
 
+pytestmark = pytest.mark.slow
+
 TARGETS = random_targets(3, 12)
 TALK = [{"persona": "a small cat", "History": "one two\n\nthree\n\nfour five", "text": "six"}]
 INPUTS = {"input": ["persona:text", "History:text"], "turns": "history"}

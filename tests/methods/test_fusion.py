@@ -22,6 +22,8 @@ from graftlm.config.settings import Decoding
 from graftlm.training.loop.checkpointer import Checkpointer
 from graftlm.training.loop.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 TARGETS = random_targets(3, 6)
 
 

@@ -3,10 +3,12 @@ import itertools
 import pytest
 import torch
 from enumeration import END, LONGEST, STRINGS, searched, total
-from support import COLOURS, MIXED_INPUTS, assert_equal, full_pass, lm_alone, overfit, prepare, slow_except, untrained
+from support import COLOURS, MIXED_INPUTS, assert_equal, full_pass, lm_alone, overfit, prepare, untrained
 
 from graftlm.config.settings import Decoding
 from graftlm.search.interface import Targets
+
+pytestmark = pytest.mark.slow
 
 WEIGHTS = {"channel_weight": 0.8, "lm_weight": 0.4, "length_weight": 0.6}
 WORDS = [{"note": note, "text": text} for note, text in (("cat", "one two"), ("dog", "three"), ("sky up", "four five"))]
@@ -69,9 +71,7 @@ def test_the_latent_channels_words_are_a_distribution(lm):
 
 @pytest.mark.parametrize(
     ("search", "kind", "name"),
-    slow_except(
-        [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "LabelChannel")], "rerank"
-    ),
+    [("rerank", "text", "Seq2Seq"), ("latent", "text", "Latent"), ("online", "label", "LabelChannel")],
 )
 def test_the_channel_learns_which_source_a_text_has(lm, search, kind, name):
     model = overfit(WORDS * 3, lm, "noisy-channel", steps=30, search=search, input=f"note:{kind}")._model

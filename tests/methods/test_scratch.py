@@ -12,6 +12,8 @@ from graftlm.core.encoded import Encoded, length_mask
 from graftlm.research.methods.transformer import Transformer
 from graftlm.search.interface import Targets
 
+pytestmark = pytest.mark.slow
+
 TARGETS = random_targets(3, 6)
 NOTES = [{"note": "a small cat", "text": "apple"}, {"note": "the dog", "text": "sky"}] * 4
 
@@ -77,7 +79,6 @@ def test_an_update_changes_the_lm_only_under_fine_tuning(lm, method, changes):
         assert 0 < (embedding - theirs.get_input_embeddings().weight).abs().max() < 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("form", "changes"), [("elmo", False), ("ft", True)])
 def test_a_source_lm_embeds_the_text_and_changes_only_under_fine_tuning(lm, tiny_encoder, form, changes, tmp_path):
     settings = {"source_lm": form, "source_model": tiny_encoder("bert"), "input": "note:text", "width": 16}

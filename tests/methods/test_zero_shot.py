@@ -8,6 +8,8 @@ import graftlm
 from graftlm.config.settings import Decoding
 from graftlm.search.stopping import before_stop
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"note": "cat", "text": "one two"}, {"note": "the dog is up", "text": "yes"}]
 
 

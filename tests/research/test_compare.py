@@ -13,6 +13,8 @@ from graftlm.research.compare.nearest import nearest_texts
 from graftlm.research.compare.results import as_latex, paired_p
 from graftlm.training.dataset import read_dataset
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"colour": colour, "text": text} for colour, text in (("red", "apple"), ("blue", "<b>sky"))] * 20
 QUICK = EXACT | {"steps": 2, "metric": ["perplexity", "chrf"], "decoding": {"max_new_tokens": 2}, "quiet": True}
 
@@ -46,7 +48,6 @@ def test_the_command_ranks_methods_beside_the_floors(lm, cli, tmp_path):
     assert graftlm.load(out / results["runs"][0]["folder"] / "model").generate(ROWS[0]).text == "apple"
 
 
-@pytest.mark.slow
 def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp_path, monkeypatch):
     rows, seen, train = [{"n": f"cat {i}", "text": str(i)} for i in range(30)], [], compare_run.run_training
 
@@ -76,7 +77,6 @@ def test_runs_share_their_split_and_budget_and_the_curves_are_drawn(tiny_lm, tmp
     assert "prompt=$^$&lt;i&gt;猫, 8 rows</span>" in page  # The legend shows a method's settings as they were typed.
 
 
-@pytest.mark.slow
 def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monkeypatch):
     trained, train, broken = [], compare_run.run_training, {"prefix"}
 
@@ -100,7 +100,6 @@ def test_a_failed_run_loses_no_other_and_only_it_is_repeated(lm, tmp_path, monke
     assert len(trained) == 5
 
 
-@pytest.mark.slow
 def test_the_floor_without_inputs_is_validated_without_them(lm, tmp_path):
     rows = [{"x": [i % 2, i], "text": row["text"]} for i, row in enumerate(ROWS)]
     held = {"valid": rows[:4], "test": rows[:4]}

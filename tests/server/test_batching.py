@@ -8,11 +8,13 @@ from threading import Event
 import pytest
 import torch
 from servers import BRIEF, ENDLESS, ODD, PHOTO, SHOP, encoded, generate, metric, paused, refusal, serving, wait_until
-from support import METHODS, MIXED, MIXED_INPUTS, slow_except, train
+from support import METHODS, MIXED, MIXED_INPUTS, train
 
 import graftlm
 from graftlm.engine.engine import RunningBatch
 from graftlm.engine.runners.static import StaticRunner
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = [{}, {"beams": 3}, {"guidance": 2}, {"temperature": 1, "seed": 2, "n": 2}, {"max_new_tokens": 3}]
 
@@ -41,7 +43,7 @@ def lone_answers(folders):
     ]
 
 
-@pytest.mark.parametrize("engine", slow_except(["auto", "static", "plain"], "auto"))
+@pytest.mark.parametrize("engine", ["auto", "static", "plain"])
 def test_concurrent_requests_get_their_lone_answers(folders, lone_answers, engine, monkeypatch):
     sizes, step = [], RunningBatch.step
     monkeypatch.setattr(RunningBatch, "step", lambda batch, n: sizes.append(len(batch.requests)) or step(batch, n))
@@ -57,7 +59,6 @@ def test_concurrent_requests_get_their_lone_answers(folders, lone_answers, engin
     ("family", "engine", "together_in"),
     [("llama", "auto", 1), ("gpt2", "auto", 1), ("gpt2", "static", 1), ("mixtral", "auto", 3)],
 )
-@pytest.mark.slow
 def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypatch, family, engine, together_in):
     """A mixture's experts each take only some tokens, so those grafts share the weights but not the step."""
     row, tunings = (
@@ -88,7 +89,6 @@ def test_grafts_with_lora_share_one_lm_and_one_step(tiny_lm, tmp_path, monkeypat
     assert (len({round(text.logprob, 2) for text, _ in wanted}), max(sizes)) == (3, 3 // together_in)
 
 
-@pytest.mark.slow
 def test_every_method_serves_beside_the_others_on_one_lm(lm, tmp_path):
     names = [*METHODS, "psa:copy", "context-attn:reference", "transformer:tgt-elmo", "psa", "context-attn"]
     folders, wanted, row = [tmp_path / str(index) for index in range(len(names))], [], MIXED[1] | {"text": ""}

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTok
 
 import graftlm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("family", "style", "chat", "settings"),
@@ -82,7 +84,7 @@ def plain(lm):
     return train_briefly(COLOURS, lm, as_text=True)
 
 
-@pytest.mark.parametrize("tune", ["lora", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tune", ["lora", "full"])
 def test_a_model_with_vectors_is_tuned_without_them_and_reports_the_change(lm, cli, tmp_path, tune):
     table, kept = write_csv(tmp_path / "rows.csv", SIZED), {"columns": {"size": {"project": True}}}
     fit = overfit if tune == "full" else train

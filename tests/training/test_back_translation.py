@@ -3,12 +3,14 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-from support import COLOURS, overfit, prepare, slow_except, train, write_csv
+from support import COLOURS, overfit, prepare, train, write_csv
 
 from graftlm import GraftError
 from graftlm.research import back_translation
 from graftlm.research.back_translation import format_inputs, parse_inputs
 from graftlm.training.loop.trainer import Trainer
+
+pytestmark = pytest.mark.slow
 
 EOS = 0
 TEXTS = [" ".join(pair) for pair in itertools.permutations(["one", "two", "three", "four"], 2)]
@@ -91,7 +93,7 @@ def test_unusable_inputs_are_counted(lm, watched, capsys):
         overfit(rows, lm, input="size:label", unpaired=["cat"])
 
 
-@pytest.mark.parametrize("method", slow_except(["psa", "deep-fusion"], "psa"))
+@pytest.mark.parametrize("method", ["psa", "deep-fusion"])
 def test_a_method_of_one_stage_or_of_two_back_translates(lm, method):
     model = train(COLOURS, lm, method, unpaired=["apple", "sky"], valid_share=0, summary_rows=0, decoding={"beams": 1})
     assert model._model.record["stages"][0]["back_translated"] == 2

@@ -27,6 +27,8 @@ from graftlm.training.prepare.base import RunContext, preparations
 from graftlm.verdict.judges.base import Judgement, TextJudge, judges
 from graftlm.verdict.judges.panel import Panel
 
+pytestmark = pytest.mark.slow
+
 train = partial(support.train, steps=2, summary_rows=0)
 UNWRITTEN = [{"colour": colour, "text": ""} for colour in ("green", "yellow")]
 INVENTING = [row | {"text": f"{row['text']} {INVENTED}"} if i % 5 == 0 else row for i, row in enumerate(shop_rows())]

@@ -17,6 +17,8 @@ from graftlm.engine.runners.native.kernel import Kernel
 from graftlm.search.constraints.attempts import Attempts
 from graftlm.server.async_engine import AsyncRequest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(made):
@@ -79,7 +81,6 @@ def test_a_stream_never_shows_an_attempt_that_is_then_mended(client, monkeypatch
     assert "".join(event["text"] for event in events) == whole["text"] == "The cat is small."
 
 
-@pytest.mark.slow
 def test_a_slow_pattern_stalls_no_other_request(client):
     body = {"model": "prose", "inputs": {"name": "cat"}}
     with ThreadPoolExecutor(6) as pool:
