@@ -11,6 +11,8 @@ from graftlm.app.writer import Writer
 from graftlm.engine.check import Selection
 from graftlm.evaluation.intervals import wilson
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_writes_what_the_command_does_and_rows_to_look_at_come_first(app, things, sheet):
     assert app.counts == {"empty": 5, "kept": 1}

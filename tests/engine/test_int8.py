@@ -13,6 +13,8 @@ from graftlm.engine.runners.native.scoring import token_logprobs
 from graftlm.engine.score import top_logprobs
 from graftlm.search.interface import Targets
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = library.usable_variants()
 TARGETS = Targets(
     [[5, 6, 7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32], [5, 6, 9], [5, 6], [30, 31, 32]], [2, 0, 2, 2, 2, 2]
@@ -137,7 +139,6 @@ def test_without_a_compiler_it_writes_by_the_static_step(colours, unbuilt, monke
     assert "static, because the C kernel cannot run this LM: the kernel is not built (no C compiler" in model.explain()
 
 
-@pytest.mark.slow
 def test_a_missing_kernel_is_compiled_once_and_kept(colours, unbuilt, cache, monkeypatch):
     assert graftlm.load(colours, device="cpu", quantize="int8").explain().startswith("kernel")
     assert len(list(cache.glob("kernels/*.so"))) == 1

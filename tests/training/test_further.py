@@ -11,6 +11,8 @@ from support import COLOURS, EXACT, write_csv
 import graftlm
 from graftlm import GraftError
 
+pytestmark = pytest.mark.slow
+
 train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 GREEN = [{"colour": "green", "text": "grass"}] * 8

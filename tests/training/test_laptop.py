@@ -29,6 +29,8 @@ from graftlm.training.objectives.cross_entropy import CrossEntropy, TextSample
 from graftlm.training.plan import presets
 from graftlm.training.prepare import grounding
 
+pytestmark = pytest.mark.slow
+
 train = partial(support.train, summary_rows=0)  # Only a test of the closing scores asks for them.
 
 
@@ -130,7 +132,6 @@ def stopped(monkeypatch, step, *arguments, **settings):
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.slow
 def test_a_stopped_run_leaves_its_best_weights_and_still_resumes(lm, tmp_path, monkeypatch):
     settings = {"steps": 12, "validate_every": 2, "patience": 99, "valid": [{"colour": "red", "text": "one two"}]}
     whole = train(COLOURS, lm, **settings)
@@ -144,7 +145,6 @@ def test_a_stopped_run_leaves_its_best_weights_and_still_resumes(lm, tmp_path, m
     assert "stopped_at" not in graftlm.load(tmp_path)._model.record
 
 
-@pytest.mark.slow
 def test_a_stopped_run_does_not_replace_a_finished_model(lm, tmp_path, monkeypatch):
     old = train(COLOURS, lm, steps=2, out=tmp_path)
     stopped(monkeypatch, 3, COLOURS, lm, out=tmp_path, overwrite=True)
@@ -208,14 +208,12 @@ def test_many_examples_are_scored_in_bfloat16_where_that_is_fast(colours, monkey
     assert exact != model.evaluate(rows, metric="perplexity")["metrics"]["perplexity"] == pytest.approx(exact, rel=0.03)
 
 
-@pytest.mark.slow
 def test_a_stopped_model_never_counts_as_finished(lm, tmp_path, monkeypatch):
     stopped(monkeypatch, 1, COLOURS, lm, out=tmp_path, steps=3)
     shutil.rmtree(tmp_path / "graftlm-checkpoint")
     assert "stopped_at" not in train(COLOURS, lm, out=tmp_path, resume=True, steps=3)._model.record
 
 
-@pytest.mark.slow
 def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slow_machine, tmp_path, monkeypatch):
     check, checked = grounding.check_example, []
 
@@ -232,7 +230,6 @@ def test_a_resumed_run_has_the_texts_that_there_was_time_to_check(lm, judge, slo
     assert 24 < len(first) < 60 and checked == first
 
 
-@pytest.mark.slow
 def test_a_checkpoint_resumes_though_grounding_now_gives_fewer_steps(judge, lm, tmp_path, monkeypatch):
     rows = [row | {"text": INVENTED} if index < 12 else row for index, row in enumerate(shop_rows())]
     settings = {"out": tmp_path, "epochs": 1, "ground": True, "valid_share": 0}

@@ -19,6 +19,8 @@ from graftlm.evaluation.fields import judge_fields
 from graftlm.evaluation.report import Report
 from graftlm.tables.schema.fields import Field
 
+pytestmark = pytest.mark.slow
+
 KEYS = [{"key": key} for key in ("one", "two", "three")]
 
 
@@ -214,13 +216,12 @@ def test_mistakes_are_named(lm, settings, message):
         train(FRUIT, lm, input="key", **settings)
 
 
-@pytest.mark.slow
 def test_training_further_adds_labels(made, lm):
     rows = [FRUIT[0] | {"colour": "green", "size": {"d": 1}}]
-    model = graftlm.train(rows, from_=made / "fruit", steps=30, lr=1e-2, valid_share=0, summary_rows=0, **EXACT)
+    model = graftlm.train(rows, from_=made("fruit"), steps=30, lr=1e-2, valid_share=0, summary_rows=0, **EXACT)
     assert model.generate(KEYS[0]).fields == APPLE | {"colour": "green", "size": {"d": 1}}
     with pytest.raises(GraftError, match="cannot learn other targets"):
-        graftlm.train(rows, "text", from_=made / "fruit")
+        graftlm.train(rows, "text", from_=made("fruit"))
 
 
 def test_each_kind_has_its_scores():
@@ -232,7 +233,6 @@ def test_each_kind_has_its_scores():
     assert report["metrics"] == pytest.approx(expected | {"t f1": 200 / 3, "all_right": 100 / 3})
 
 
-@pytest.mark.slow
 def test_the_report_and_a_comparison_score_each_field(fruit, lm, tmp_path):
     fruit.evaluate(FRUIT[:3], report=tmp_path / "report.html", check=True)
     assert "price absolute_error" in (page := (tmp_path / "report.html").read_text()) and "colour: dark blue" in page
@@ -255,8 +255,8 @@ def test_the_commands_take_several_targets(made, lm, cli, tmp_path):
     assert "colour: label" in cli("inspect", tmp_path / "t.csv", *words)[1]
     lines = 'colour: dark blue\nprice: 20\ntags: []\nsize: {"w": 3, "h": 4}\ntext: A blue plum.\n'
     assert (
-        cli("generate", made / "fruit", "key=two")[1]
-        == cli("generate", made / "fruit", "key=two", "--stream")[1]
+        cli("generate", made("fruit"), "key=two")[1]
+        == cli("generate", made("fruit"), "key=two", "--stream")[1]
         == lines
     )
-    assert json.loads(cli("generate", made / "fruit", "key=two", "--json")[1])["fields"] == PLUM
+    assert json.loads(cli("generate", made("fruit"), "key=two", "--json")[1])["fields"] == PLUM

@@ -135,10 +135,10 @@ def test_a_form_that_the_limit_cuts_is_flagged(wild):
     ids=str,
 )
 def test_forced_tokens_take_one_pass_and_have_their_own_scores(made, engine, search, monkeypatch):
-    expected = graftlm.load(made / "prose", device="cpu", engine="plain").generate(ROWS, schema=FORM, **search)
+    expected = graftlm.load(made("prose"), device="cpu", engine="plain").generate(ROWS, schema=FORM, **search)
     steps, step = [], RunningBatch.step
     monkeypatch.setattr(RunningBatch, "step", lambda *arguments: steps.append(step(*arguments)))
-    results = graftlm.load(made / "prose", device="cpu", engine=engine).generate(ROWS, schema=FORM, **search)
+    results = graftlm.load(made("prose"), device="cpu", engine=engine).generate(ROWS, schema=FORM, **search)
     for ours, theirs in zip(results, expected, strict=True):
         assert ours.text == theirs.text and ours.token_logprobs == pytest.approx(theirs.token_logprobs, abs=2e-3)
     assert len(steps) < len(results[0].tokens) / (2 if engine == "auto" else 1)
@@ -166,7 +166,7 @@ def test_a_tokenizer_of_pieces_takes_rules_and_fields(tmp_path, chat):
 
 
 def test_int8_obeys(made):
-    result = graftlm.load(made / "prose", device="cpu", quantize="int8").generate(ROWS[0], schema=FORM)
+    result = graftlm.load(made("prose"), device="cpu", quantize="int8").generate(ROWS[0], schema=FORM)
     jsonschema.validate(json.loads(result.text), FORM)
 
 
@@ -244,12 +244,12 @@ def test_rules_are_stored_counted_and_lifted(lm, tmp_path, capsys):
 def test_the_command_takes_rules(made, cli, tmp_path):
     (tmp_path / "form.json").write_text(json.dumps(FORM))
     assert (
-        cli("generate", made / "prose", "name=cat", "--max-chars", "text=20", "--ban", "-x")[1] == "The cat is small.\n"
+        cli("generate", made("prose"), "name=cat", "--max-chars", "text=20", "--ban", "-x")[1] == "The cat is small.\n"
     )
     jsonschema.validate(
-        json.loads(cli("generate", made / "prose", "name=cat", "--schema", tmp_path / "form.json")[1]), FORM
+        json.loads(cli("generate", made("prose"), "name=cat", "--schema", tmp_path / "form.json")[1]), FORM
     )
-    assert list(json.loads(cli("generate", made / "prose", "name=cat", "--ban", "x", "--json")[1])) == [
+    assert list(json.loads(cli("generate", made("prose"), "name=cat", "--ban", "x", "--json")[1])) == [
         "text",
         "logprob",
         "finish_reason",

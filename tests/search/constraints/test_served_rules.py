@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def client(made):
-    with serving(made / "prose", made / "fruit") as client:
+    with serving(made("prose"), made("fruit")) as client:
         yield client
 
 
