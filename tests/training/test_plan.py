@@ -41,7 +41,8 @@ TABLES = {
         {"title": f"{TITLE} {at}", "text": f"A walnut desk, three drawers. {words(160, at)}"} for at in range(24)
     ],
     "stories": [
-        {"idea": f"Write about a {at} year old wizard who hates magic", "text": words(160, at)} for at in range(24)
+        {"idea": f"Write about a {at} year old wizard who hates magic", "text": f"A wizard did magic. {words(160, at)}"}
+        for at in range(24)
     ],
     "moods": [{"mood": "ab"[at % 2], "text": words(8, at)} for at in range(40)],
     "articles": [{"article": words(40, at), "text": words(8, at)} for at in range(24)],

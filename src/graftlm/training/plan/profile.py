@@ -23,7 +23,7 @@ COMPARED = 200  # This many texts are compared with their rows.
 LONG, FEWEST_LONG = 150, 20  # Texts are long if most have more tokens than this, and there are this many to tell by.
 VARIED = 5  # Inputs do not decide their texts if each has more distinct ones than this.
 CONDENSED = 1.5  # The prose that a summary condenses is at least this many times as long.
-INVENTED, ECHOED = 5, 0.2  # A free text is this many times as long as its row, and has under this share of its words.
+INVENTED, ECHOED = 5, 0.4  # A free text is this many times as long as its row, and has under this share of its words.
 MIN_PHOTO_SIDE = 64
 
 
@@ -43,7 +43,7 @@ class Profile:
         if self.condenses_prose:
             return "summary", "the texts are shorter than the prose in their rows"
         if self.is_free:
-            return "open", "the texts are long, and share hardly any words with their rows"
+            return "open", "the texts are long, and take few of their rows' words"
         return "facts", "the texts neither condense prose nor are free of their rows"
 
     @cached_property
@@ -70,7 +70,7 @@ class Profile:
 
     @property
     def is_free(self) -> bool:
-        """Whether long texts owe hardly anything to their rows. A picture may support what no cell does."""
+        """Whether long texts owe little to their rows. A picture may support what no cell does."""
         if len(self._pairs) < FEWEST_LONG or not all(encoder.has_text_form for _, encoder in self.dataset.columns):
             return False
         pairs = [(" ".join(row.cells.values()), text) for row, text in self._pairs]
