@@ -1,6 +1,5 @@
 """What a result was measured on: the commit, the machine, and every setting as graftlm resolved it."""
 
-import json
 import platform
 import re
 import subprocess
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from graftlm.storage.folder import MANIFEST, read_manifest
 from graftlm.verdict.judges.choice import Judges
 
 LEARNED = ("columns", "other_columns", "constants", "fields")  # These are the table's, and no settings.
@@ -44,11 +44,11 @@ def processor() -> str:
 
 
 def models_in(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.rglob("graftlm.json"))
+    return sorted(path.parent for path in folder.rglob(MANIFEST))
 
 
 def resolved_settings(folder: Path) -> dict[str, Any]:
-    manifest = json.loads((folder / "graftlm.json").read_bytes())
+    manifest = read_manifest(folder)
     training = manifest.get("training", {})
     chosen = {key: value for key, value in manifest["model"].items() if key not in LEARNED}
     return chosen | {key: training.get(key) for key in ("settings", "schedule")}

@@ -13,7 +13,7 @@ from graftlm.lm import families
 from graftlm.methods.base import MethodSpec
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan.columns import MAX_TARGET_TOKENS, is_read
-from graftlm.training.plan.presets import LEAN, MOST_PICTURES, Situation, Tuning, presets_for, size_of
+from graftlm.training.plan.presets import BEAMS, LEAN, MOST_PICTURES, Situation, Tuning, presets_for, size_of
 from graftlm.training.plan.profile import Profile, are_long
 from graftlm.training.tokens import TokenizedDataset
 
@@ -109,7 +109,7 @@ def choose_decoding(dataset: Dataset, situation: Situation, train: TokenizedData
     if "text" not in kinds:
         return Decoding(max_new_tokens=limit), ""
     if decoding.temperature and len(kinds) > 1 and not dataset.few_inputs:
-        return Decoding(beams=4, max_new_tokens=limit), ""
+        return Decoding.parse({**BEAMS, "max_new_tokens": limit}), ""
     if decoding.has_beams:
         decoding = decoding.replace(no_repeat_ngram=_rare_repeat(targets[:: max(1, len(targets) // 2000)]))
     return decoding, reason
