@@ -14,6 +14,7 @@ Own = TypeVar("Own", bound="OwnSettings")
 Task = Literal["facts", "summary", "open"]
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Rounding = Literal["int8", "int4"]
 # What graftlm recognises in a table. `--as-is` turns each off.
 Recognised = Literal[
     "shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns", "duplicates",

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import pydantic
 
 from graftlm.config.base import Settings
-from graftlm.config.settings import Decoding, Dtype, Task, Tune
+from graftlm.config.settings import Decoding, Dtype, Rounding, Task, Tune
 from graftlm.core.records import Codec
 from graftlm.facts.lexicon import Lexicon
 from graftlm.lm.tokenizer import Frame
@@ -38,6 +38,7 @@ class Spec(Settings):
     lm_revision: str | None
     lm_stamp: str | None = None  # A digest of the weights of an LM in a local folder.
     lm_bits: Literal[4] | None = None
+    quantize: Rounding | None = None  # How the LM is rounded on a CPU, unless the user says otherwise.
     dtype: Dtype
     tune: Tune
     lora_rank: int

@@ -1,0 +1,28 @@
+"""Reads an LM's weights from its files one at a time, so that a pass over all of them holds only one."""
+
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+from graftlm.core.pretrained import Reference
+
+
+class StoredWeights:
+    """transformers maps a model's files, and each page that is read then stays in memory until the model is gone."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._files: dict[str, Path] = {}
+        for path in sorted(folder.glob("model*.safetensors")) if (folder := reference.folder) else ():
+            with safe_open(path, "pt") as file:
+                self._files |= dict.fromkeys(file.keys(), path)
+
+    def read(self, name: str, loaded: Tensor) -> Tensor:
+        """Returns a weight in a mapping of its own, which ends with the tensor.
+
+        `loaded` is what transformers gave for it. That is returned if the files have it under another name.
+        """
+        if name not in self._files:
+            return loaded.detach()
+        with safe_open(self._files[name], "pt") as file:
+            return file.get_tensor(name)
