@@ -149,6 +149,8 @@ class Template:
         self.cue_length = max(1, min(len(cue), self.overhead))
         self.decoder_start = tokenizer.bos + cue[-self.cue_length :]  # A target follows this if the LM reads no input.
         self.opening = self._with_bos(tokenizer.encode(frame.opening.rstrip(" "), markers=True))
+        first, second = self._join(["a"]), self._join(["b"])
+        self.beginning = tuple(first[: shared_length(first, second)])  # What precedes the lines of every row.
         self._anchor_ids, self.around = cache(tokenizer.encode), cache(self._around)
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:

@@ -125,9 +125,13 @@ class Prefix(Method):
         return Prediction((target_states(self.lm(joined.states, joined.mask), joined.mask, targets),), self.lm.logits)
 
     def prefill_inputs(self, source: Source) -> PrefillInputs:
-        rows = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows()
+        rows, beginning = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows(), source.beginning
+        if self.mapper and source.vectors:  # They precede the prompt, whose keys and values then depend on the row.
+            beginning = ()
+        else:
+            rows = [torch.tensor(ids, device=self.lm.device) for ids in source.ids]
         room = room_after(self.lm, list(map(len, rows)))
-        return PrefillInputs(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room)
+        return PrefillInputs(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room, beginning)
 
     def start(self, source: Source, steps: int) -> DecoderState:
         joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))

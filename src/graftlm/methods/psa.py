@@ -111,7 +111,8 @@ class PseudoSelfAttention(Attending):
         whole &= not any(source.percepts)
         prompts = [torch.tensor(row if whole else [], dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)
-        return PrefillInputs(source_kv, prompts, self.decoder_starts(source), self.room(source, source_kv))
+        cues, room = self.decoder_starts(source), self.room(source, source_kv)
+        return PrefillInputs(source_kv, prompts, cues, room, source.beginning if whole else ())
 
     def decoder_starts(self, source: Source) -> list[list[int]]:
         return source.cues if self.reader else source.decoder_starts

@@ -117,7 +117,8 @@ class Graft(nn.Module):
         template = self.template
         ids = [self.preprocessor.source(row)[0] for row in rows]
         vectors = rows[0].vectors if len(rows) == 1 and isinstance(rows[0], TokenizedRow) else None
-        source = Source(ids, len(template.tokenizer.bos), template.cue_length, vectors, rows, template.decoder_start)
+        lengths = len(template.tokenizer.bos), template.cue_length
+        source = Source(ids, *lengths, vectors, rows, template.decoder_start, template.beginning)
         if perception := self.perception:
             source = replace(
                 source, percepts=[getattr(row, "percepts", None) or perception.percepts(row) for row in rows]

@@ -23,6 +23,8 @@ class Source:
     vectors: Encoded | None  # The encoders' vectors, joined.
     cells: Sequence[Inputs] = ()
     decoder_start: Sequence[int] = ()  # BOS and the cue, which precede a target when the LM reads no input.
+    # The template's ids before any cell. A row may have fewer of them, since the last can merge with its text.
+    beginning: Sequence[int] = ()
     percepts: Sequence[Sequence[Percept]] = ()  # Each example's pictures or sounds, which have placeholders in `ids`.
     # `Method.annotate` fills these in for the methods that need them.
     segments: Sequence[list[tuple[str | None, int]]] = ()  # The column and the segment of each of `ids`.
@@ -72,6 +74,8 @@ class PrefillInputs:
     prompts: list[Tensor]  # Each example's ids [S] or embeddings [S, D]. The LM reads them without `source_kv`.
     cues: list[list[int]]  # What the LM reads next, attending to both.
     room: list[int]
+    # The source's beginning, if `prompts` are ids that start at position 0. Each has its `shared_length` with this.
+    beginning: Sequence[int] = ()
 
 
 class DecoderState(Protocol):
