@@ -180,6 +180,18 @@ def test_each_engine_writes_what_the_cpu_does(device, replays, trained, engine, 
     assert replays or device != "cuda" or engine in ("auto", "plain")
 
 
+@pytest.mark.parametrize("engine", on_mps_too(["plain", "static"], ["plain"]))
+def test_a_long_prompt_is_shared_as_on_the_cpu(device, replays, lm, engine, tmp_path, capsys):
+    overfit(MIXED, lm, input=MIXED_INPUTS, prompt="one two three " * 24, out=tmp_path, **ONE_STEP)
+    on_cpu, texts = graftlm.load(tmp_path, device="cpu"), [row["text"] for row in MIXED]
+    exact, half = (graftlm.load(tmp_path, device=device, dtype=name, engine=engine) for name in ("float32", "float16"))
+    assert_same_results(exact.generate(MIXED, beams=2), on_cpu.generate(MIXED, beams=2))
+    assert all(math.isfinite(result.logprob) for result in half.generate(MIXED, beams=1))
+    assert_same_results(half.score(MIXED, texts), on_cpu.score(MIXED, texts), tolerance=0.5)
+    assert "could not be" not in capsys.readouterr().err
+    assert bool(replays) == ("CUDA graphs" in exact.explain())
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_graphs_in_half_precision_let_rows_finish_apart(device, replays, colours, dtype):
     model = graftlm.load(colours, device=device, dtype=dtype, engine="static")

@@ -17,6 +17,7 @@ from graftlm.engine.runners.native.library import MAX_COPIED_PARAMETERS, Unsuita
 from graftlm.engine.runners.native.runner import NativeRunner
 from graftlm.engine.runners.static import StaticRunner
 from graftlm.lm.adapters import AdapterBank
+from graftlm.lm.beginnings import Beginnings
 from graftlm.lm.causal import LanguageModel
 from graftlm.model.graft import Graft
 from graftlm.model.verdicts import Assessor
@@ -40,6 +41,7 @@ class Backend:
         self.graphed = lm.device.type == "cuda" and settings.engine != "auto"
         self.slow_to_start = self.graphed or settings.engine == "compiled"
         self._idle: dict[tuple[int, int], ModelRunner] = {}  # The last job's runner, whose graphs the next may use.
+        self.beginnings = None if settings is PLAIN else Beginnings()  # Without these, each job keeps its own.
         self.kernel: Kernel | None = None
         # A server drafts only from a request's own row, since its speed would otherwise tell of others' texts.
         self.drafters = {serving: Drafter(remembers=not serving) for serving in (False, True)}

@@ -8,7 +8,7 @@ import traceback
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from graftlm.core.hardware import trim_cache
 from graftlm.engine.backend import Runtime
 from graftlm.engine.runners.base import ModelRunner
 from graftlm.engine.runners.plain import PlainRunner
+from graftlm.lm.beginnings import Beginnings
 from graftlm.search.constraints.attempts import Attempts
 from graftlm.search.constraints.guides import Guides
 from graftlm.search.scoring import NotNumbers
@@ -102,8 +103,8 @@ class _SharedSearch:
 class RunningBatch:
     """The requests that share a runner's forward pass. They may have different settings, and grafts on one LM."""
 
-    def __init__(self, runner: ModelRunner, runtime: Runtime) -> None:
-        self.runner, self.runtime = runner, runtime
+    def __init__(self, runner: ModelRunner, runtime: Runtime, beginnings: Beginnings) -> None:
+        self.runner, self.runtime, self.beginnings = runner, runtime, beginnings
         self.groups: dict[Hashable, _SharedSearch] = {}
         self._sequences: list[tuple[Request, int]] = []  # In the runner's order. A null source is copy 1.
 
@@ -114,7 +115,7 @@ class RunningBatch:
     def add(self, requests: Sequence[Request]) -> None:
         """Runs the prefill of requests that have one `search_key`."""
         model, settings, part = requests[0].runtime.model, requests[0].searched, requests[0].part
-        source = model.encode_rows([request.row for request in requests])
+        source = replace(model.encode_rows([request.row for request in requests]), beginnings=self.beginnings)
         steps = model.steps(settings)
         decoder: Any = model.method.get_submodule(part)
         group = self.groups.get(requests[0].search_key) or _SharedSearch(
@@ -125,7 +126,8 @@ class RunningBatch:
         first_tokens, room = self.runner.add(decoder, source, group.search.rows, steps)
         self._sequences += [(request, 0) for request in requests]
         if group.copies > 1:
-            self.runner.add(decoder, model.encode_rows([{}] * len(requests)), group.search.rows, steps)
+            null = replace(model.encode_rows([{}] * len(requests)), beginnings=self.beginnings)
+            self.runner.add(decoder, null, group.search.rows, steps)
             self._sequences += [(request, 1) for request in requests]
         group.search.add([request.index for request in requests], first_tokens, room)
         if isinstance(group.search, SteeredBeamSearch):
@@ -220,6 +222,7 @@ class Engine:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._batches: dict[Hashable, RunningBatch] = {}
+        self._beginnings = Beginnings()  # For a backend whose weights may change after this job.
 
     def __len__(self) -> int:
         """The number of unfinished requests."""
@@ -276,13 +279,16 @@ class Engine:
 
     def _batch_for(self, request: Request) -> RunningBatch:
         backend, rows = request.runtime.backend, request.searched.width
+        beginnings = backend.beginnings or self._beginnings
         if request.part or backend.why_plain(self.serving):
-            return self._batches.setdefault(request, RunningBatch(PlainRunner(), request.runtime))
+            return self._batches.setdefault(request, RunningBatch(PlainRunner(), request.runtime, beginnings))
         key = backend, None if backend.kernel else rows
         if key not in self._batches:
             # With guidance, one request takes two places.
             places = max(2 if self.serving else request.batch_rows // rows, self.max_rows // rows)
-            self._batches[key] = RunningBatch(backend.fast_runner(places, rows, self.serving), request.runtime)
+            self._batches[key] = RunningBatch(
+                backend.fast_runner(places, rows, self.serving), request.runtime, beginnings
+            )
         return self._batches[key]
 
     def _compact(self) -> None:

@@ -17,6 +17,7 @@ from graftlm.core.result import Result
 from graftlm.engine.backend import Runtime
 from graftlm.engine.results import to_result
 from graftlm.engine.runners.native import scoring as native
+from graftlm.lm.beginnings import Beginnings
 from graftlm.search.interface import Prediction, Targets
 from graftlm.search.scoring import CHUNK_LOGITS, log_softmax, require_numbers, token_logprobs
 from graftlm.search.search import Hypothesis
@@ -43,6 +44,7 @@ def score_targets(
     reads_once = kernel and not (part or roughly)
     size = max(map(len, targets), default=0) + 1 if reads_once else TARGETS_PER_SOURCE
     jobs = [(row, ids[start : start + size]) for row, ids in enumerate(targets) for start in range(0, len(ids), size)]
+    beginnings = runtime.backend.beginnings or Beginnings()
 
     def score_share(indices: Sequence[int]) -> dict[int, list[list[float]]]:
         share = [jobs[index] for index in indices]
@@ -58,7 +60,7 @@ def score_targets(
                 packed = Targets(ids, [example for example, place in enumerate(batch) for _ in share[place][1]])
                 inputs = [rows[share[place][0]] for place in batch]
                 with model.running():
-                    logprobs = _token_logprobs(runtime, inputs, packed, part, roughly)
+                    logprobs = _token_logprobs(runtime, inputs, packed, part, roughly, beginnings)
                 require_numbers(logprobs)
                 for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
                     found.setdefault(indices[batch[example]], []).append(values.tolist())
@@ -72,11 +74,14 @@ def score_targets(
     return scores
 
 
-def _token_logprobs(runtime: Runtime, rows: Sequence[Inputs], targets: Targets, part: str, roughly: bool) -> Tensor:
+def _token_logprobs(
+    runtime: Runtime, rows: Sequence[Inputs], targets: Targets, part: str, roughly: bool, beginnings: Beginnings
+) -> Tensor:
     model, kernel = runtime.model, runtime.backend.kernel
-    if kernel and not (part or roughly):
-        return native.token_logprobs(kernel, model.method, model.encode_rows(rows), targets)
     batch = model.collate(rows, targets).to(model.device)
+    batch = replace(batch, source=replace(batch.source, beginnings=beginnings))
+    if kernel and not (part or roughly):
+        return native.token_logprobs(kernel, model.method, model.encode(batch), targets)
     if not roughly:
         return model(batch, part)
     with autocast(model.device, torch.bfloat16):
@@ -90,7 +95,7 @@ def top_logprobs(runtime: Runtime, row: Inputs, ids: Sequence[int], count: int) 
     """Returns the `count` likeliest tokens' ids, with their log-probabilities, at each token of a text."""
     model, found = runtime.model, []
     with model.running():
-        source = model.encode_rows([row])
+        source = replace(model.encode_rows([row]), beginnings=runtime.backend.beginnings)
         targets = Targets([ids], [0])
         size = model.lm.vocabulary_size
         if kernel := runtime.backend.kernel:

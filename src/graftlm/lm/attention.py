@@ -1,5 +1,6 @@
 """Attention with one softmax over the source's keys and the target's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,13 +17,30 @@ class KV:
     keys: Tensor  # [rows, Hk, S, Dh]
     values: Tensor
     bias: Tensor  # [rows or 1, T or 1, S]
+    # The keys and values [1, Hk, S0, Dh] that come first in every row. The bias then has S0 + S entries.
+    shared: tuple[Tensor, Tensor] | None = None
+
+    def parts(self) -> list["KV"]:
+        """Returns the shared slots and the rows' own, apart."""
+        if self.shared is None:
+            return [self]
+        size = self.shared[0].shape[2]
+        first, own = KV(*self.shared, self.bias[..., :size]), KV(self.keys, self.values, self.bias[..., size:])
+        return [first, own] if self.keys.shape[2] else [first]
+
+
+def in_each_row(parts: Sequence[Tensor], rows: int) -> Tensor:
+    """Joins keys or values [rows or 1, H, S, Dh] along their slots."""
+    return torch.cat([part.expand(rows, -1, -1, -1) for part in parts], 2)
 
 
 def attend_fused(query: Tensor, target: KV, source: KV | None, scale: float, dropout: float) -> Tensor:
     """Attends with PyTorch's fused kernel, which needs one source for each row and no soft cap or sinks."""
     keys, values, bias = target.keys, target.values, target.bias
     if source is not None:
-        keys, values = torch.cat([source.keys, keys], 2), torch.cat([source.values, values], 2)
+        parts = [*source.parts(), target]
+        keys = in_each_row([part.keys for part in parts], len(query))
+        values = in_each_row([part.values for part in parts], len(query))
         bias = torch.cat([part.expand(len(query), query.shape[2], -1) for part in (source.bias, bias)], 2)
     if (repeats := query.shape[1] // keys.shape[1]) > 1:  # Given a mask, CUDA's fast kernels need equal heads.
         keys, values = keys.repeat_interleave(repeats, 1), values.repeat_interleave(repeats, 1)
@@ -50,7 +68,7 @@ def attend(
 ) -> Tensor:
     """Attends in the general case. Consecutive rows of `query` [N, H, T, Dh] share a row of `source`, uncopied."""
     rows, heads, length, _ = query.shape
-    parts = [target] if source is None else [target, source]
+    parts = target.parts() + ([] if source is None else source.parts())
     scores = []
     for part in parts:
         score = at_least_float32(attention_scores(query, part.keys, scale, softcap))

@@ -7,9 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from graftlm.lm.attention import KV, attention_scores
+from graftlm.core.encoded import send_ids
+from graftlm.lm.attention import KV, attention_scores, in_each_row
 
 NO_POSITION = -1
+HELD_ONCE = 64  # Fewer slots are copied into each example, which is quicker than attending to them apart.
 # "copy" asks for the scores that the last layer's first head gives the source. "all" asks for the attention weights on
 # the source, averaged over the heads and summed over the layers.
 AttentionMode = Literal["copy", "all"] | None
@@ -25,10 +27,13 @@ class Activations:
 
     def record_attention(self, query: Tensor, source: KV, scale: float, softcap: float | None = None) -> None:
         """Each layer that attends to the source calls this, in order."""
+        if not self.attention_mode:
+            return
+        keys = in_each_row([source.shared[0], source.keys], len(source.keys)) if source.shared else source.keys
         if self.attention_mode == "copy":
-            self.attentions = attention_scores(query[:, :1], source.keys[:, :1], scale, softcap)[:, 0]
-        elif self.attention_mode:
-            shares = (attention_scores(query, source.keys, scale, softcap) + source.bias[:, None]).softmax(-1)
+            self.attentions = attention_scores(query[:, :1], keys[:, :1], scale, softcap)[:, 0]
+        else:
+            shares = (attention_scores(query, keys, scale, softcap) + source.bias[:, None]).softmax(-1)
             self.attentions = shares.nan_to_num().mean(1) + (0 if self.attentions is None else self.attentions)
 
     def layers(self) -> Tensor:
@@ -52,6 +57,9 @@ class SourceKV:
     # If set, self-attention ignores the slots, and this gives what a layer adds to its states [N, T, D] instead.
     cross: Callable[[int, Tensor, KV, Activations], Tensor] | None = None
     mixer_inputs: Sequence[Tensor] = ()  # [B, S, D] for each recurrent layer of a hybrid. Only read slots have any.
+    # Each layer's keys and values [1, H, S0, Dh] of the first slots, if the examples share one copy of those.
+    # `keys` and `values` then lack these slots, and all else has them.
+    shared: Sequence[tuple[Tensor, Tensor]] = ()
 
     @classmethod
     def unplaced(cls, layers: Sequence[tuple[Tensor, Tensor]], mask: Tensor, **more: Any) -> "SourceKV":
@@ -68,6 +76,27 @@ class SourceKV:
         """Returns what a layer adds to each slot's score, [B, S]."""
         return None if self.offsets is None else self.offsets[layer] * (self.positions == NO_POSITION)
 
+    def layer(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Returns a layer's keys and values, with a copy of the shared ones in each example."""
+        if not self.shared:
+            return self.keys[layer], self.values[layer]
+        (keys, values), rows = self.shared[layer], len(self.mask)
+        return in_each_row([keys, self.keys[layer]], rows), in_each_row([values, self.values[layer]], rows)
+
+    def unshared(self) -> "SourceKV":
+        keys, values = zip(*map(self.layer, range(len(self.keys))), strict=True)
+        return replace(self, keys=list(keys), values=list(values), shared=())
+
+    def spread(self, lengths: Sequence[int]) -> "SourceKV":
+        """Makes examples that share the slots of this single one. Each sees as many as its length."""
+        rows, positions = len(lengths), self.positions.expand(len(lengths), -1)
+        keys, values = ([layer[:, :, :0].expand(rows, -1, -1, -1) for layer in x] for x in (self.keys, self.values))
+        mask = positions < send_ids(lengths, positions.device)[:, None]
+        inputs = [layer.expand(rows, -1, -1) for layer in self.mixer_inputs]
+        shared = list(zip(self.keys, self.values, strict=True))
+        spread = SourceKV(keys, values, mask, positions, mixer_inputs=inputs, shared=shared)
+        return spread if mask.shape[1] >= HELD_ONCE else spread.unshared()
+
     def select(self, examples: Tensor) -> "SourceKV":
         keys, values = ([layer[examples] for layer in part] for part in (self.keys, self.values))
         mask, positions = self.mask[examples], self.positions[examples]
@@ -80,7 +109,7 @@ class SourceKV:
 
 
 def join(first: SourceKV | None, second: SourceKV | None) -> SourceKV | None:
-    """Joins two sets of slots along the source axis. The result has the `offsets` of the second."""
+    """Joins two sets of slots along the source axis. The result has the first's `shared` and the second's `offsets`."""
     if first is None or second is None:
         return first or second
     like = first.mixer_inputs or second.mixer_inputs
@@ -94,6 +123,7 @@ def join(first: SourceKV | None, second: SourceKV | None) -> SourceKV | None:
         torch.cat([first.positions, second.positions], 1),
         second.offsets,
         mixer_inputs=[torch.cat(pair, 1) for pair in zip(*inputs, strict=True)],
+        shared=first.shared,
     )
 
 

@@ -81,7 +81,8 @@ class ForwardContext:
             return KV(key, value, causal), None
         if (offsets := self.source_kv.slot_offsets(layer)) is not None:
             bias = bias + offsets[:, None]
-        return KV(key, value, causal), KV(self.source_kv.keys[layer], self.source_kv.values[layer], bias)
+        shared = self.source_kv.shared[layer] if self.source_kv.shared else None
+        return KV(key, value, causal), KV(self.source_kv.keys[layer], self.source_kv.values[layer], bias, shared)
 
     def _source_bias(self, window: int | None) -> Tensor | None:
         if self.source_kv is None or self.source_kv.cross:
@@ -127,7 +128,7 @@ def graft_attention(
         raise KeysTaken
     if layout:
         kv = graft.source_kv
-        slots, offsets = ((kv.keys[layer], kv.values[layer]), kv.slot_offsets(layer)) if kv else (None, None)
+        slots, offsets = (kv.layer(layer), kv.slot_offsets(layer)) if kv else (None, None)
         return layout.attend(query, *packed, slots, offsets, scale).to(value.dtype), None
     if graft.cache is not None:
         key, value = graft.cache.append(layer, key, value)
@@ -140,7 +141,7 @@ def graft_attention(
         # On an Apple GPU, the fused kernel has no dropout.
         if is_plain and graft.cache is None and not (dropout and query.is_mps):
             return attend_fused(query, first, second, scale, dropout)
-        if is_plain and second is None and not dropout:
+        if is_plain and second is None and first.shared is None and not dropout:
             return attend_grouped(query, first, scale)
         return attend(query, first, second, scale, dropout, softcap, s_aux)
 

@@ -100,6 +100,11 @@ class Method(nn.Module):
         super().__init__()
         self.lm, self.options, self.input_spec = lm, options, input_spec
 
+    @property
+    def holds_beginning_once(self) -> bool:
+        """Whether a batch of rows without media has one copy of a long beginning's keys and values, in every runner."""
+        return False
+
     def annotate(self, source: Source, targets: Targets | None) -> Source:
         """Adds what the method needs from the tokenizer. It runs when a batch is collated, so the step needs none."""
         return source

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from graftlm.core.cells import Inputs
-from graftlm.core.encoded import Encoded, pad_ids
+from graftlm.core.encoded import Encoded, pad_ids, send_ids
 from graftlm.core.errors import SettingError
+from graftlm.lm.beginnings import read_after
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.incremental import start_decoding
+from graftlm.lm.incremental import IncrementalDecoder, Prefill, SeamDecoder, start_decoding
+from graftlm.lm.kv_cache import SourceKV
 from graftlm.methods.base import InputSpec, Method, MethodSpec, methods
-from graftlm.methods.lm_decoder import HeadState, room_after, target_states
+from graftlm.methods.lm_decoder import HeadState, predict_after, room_after, target_states
 from graftlm.search.interface import DecoderState, Prediction, PrefillInputs, Source, Targets
 
 TARGET = 0  # The segment of the target, and of the tokens that belong to no column: BOS, the prompt and the cue.
@@ -120,21 +122,38 @@ class Prefix(Method):
             )
         return joined
 
+    @property
+    def holds_beginning_once(self) -> bool:
+        """Vectors precede the prompt, and segments change its embeddings. Only the seam can go on from slots."""
+        return not (self.mapper or self.segments or self.lm.seam_fault)
+
+    def _read(self, source: Source) -> SourceKV | None:
+        """Returns the slots of all but each row's last token, if the beginning need not be read again for them."""
+        if not (source.beginnings and self.holds_beginning_once):
+            return None
+        known = source.beginnings.read(self, self.lm, reader := Prefill(self.lm), source.beginning)
+        return known and read_after(self.lm, reader, [ids[:-1] for ids in source.ids], source.beginning, known)
+
     def predict(self, source: Source, targets: Targets) -> Prediction:
+        if source_kv := self._read(source):
+            return predict_after(self.lm, source_kv, [ids[-1:] for ids in source.ids], targets)
         joined = self.embed(source, targets.examples, [row[:-1] for row in targets.ids])
         return Prediction((target_states(self.lm(joined.states, joined.mask), joined.mask, targets),), self.lm.logits)
 
     def prefill_inputs(self, source: Source) -> PrefillInputs:
-        rows, beginning = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows(), source.beginning
-        if self.mapper and source.vectors:  # They precede the prompt, whose keys and values then depend on the row.
-            beginning = ()
+        if self.holds_beginning_once:
+            rows, beginning = [send_ids(ids, self.lm.device) for ids in source.ids], source.beginning
         else:
-            rows = [torch.tensor(ids, device=self.lm.device) for ids in source.ids]
+            rows, beginning = self.embed(source, range(len(source.ids)), [()] * len(source.ids)).rows(), ()
         room = room_after(self.lm, list(map(len, rows)))
         return PrefillInputs(None, [row[:-1] for row in rows], [ids[-1:] for ids in source.ids], room, beginning)
 
     def start(self, source: Source, steps: int) -> DecoderState:
-        joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
-        decoder = start_decoding(self.lm, joined.states, joined.mask, steps)
-        room = room_after(self.lm, joined.mask.sum(1).tolist())
+        if source_kv := self._read(source):
+            last, lengths = send_ids([ids[-1] for ids in source.ids], self.lm.device), list(map(len, source.ids))
+            decoder: IncrementalDecoder = SeamDecoder(self.lm, source_kv, last[:, None], steps)
+        else:
+            joined = self.embed(source, range(len(source.ids)), [()] * len(source.ids))
+            decoder, lengths = start_decoding(self.lm, joined.states, joined.mask, steps), joined.mask.sum(1).tolist()
+        room = room_after(self.lm, lengths)
         return HeadState(self.lm.logits, [decoder], room, embed=self.segments and partial(self.segments, self.lm))

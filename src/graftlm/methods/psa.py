@@ -8,8 +8,9 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from graftlm.core.encoded import Encoded, pad_ids, send_ids
+from graftlm.core.encoded import Encoded, pad_ids
 from graftlm.core.sequences import shared_length
+from graftlm.lm.beginnings import read_after
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import SourceKV, join
@@ -85,21 +86,34 @@ class PseudoSelfAttention(Attending):
         projects = input_spec.has_vectors or (input_spec.has_text and not reads)
         self.projection = Projection(lm, options.source_offset) if projects else None
 
+    @property
+    def _reads_whole(self) -> bool:
+        return self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
+
+    @property
+    def holds_beginning_once(self) -> bool:
+        return self._reads_whole and not (self.options.copies or self.lm.is_sharded)
+
     def encode_source(self, source: Source) -> SourceKV | None:
         """The LM reads the source without its cue, which starts the target and so passes through every layer."""
         return join(self._read(self.reader, source) if self.reader else None, self._projected(source))
 
     def _read(self, reader: Prefill, source: Source) -> SourceKV | None:
-        """A long beginning that all rows share, such as a prompt, is read once."""
-        lm, rows, before, media = self.lm, source.bodies, None, None
-        shared = shared_length(min(rows), max(rows))
-        if shared * (len(rows) - 1) >= WORTH_A_PASS and not (any(source.percepts) or lm.recurrence or lm.is_sharded):
-            before = reader(lm, *pad_ids([rows[0][:shared]], lm.device), count=shared)
-            before, rows = before.select(send_ids([0] * len(rows), lm.device)), [row[shared:] for row in rows]
-        inputs, mask = pad_ids(rows, lm.device)
-        if any(source.percepts):
-            inputs, media = with_media(rows, lm.embed(inputs), source.percepts)
-        return join(before, reader(lm, inputs, mask, before, media, sum(map(len, rows))))
+        """The model's beginning is read once for all batches, and what else all the rows start with once for these."""
+        lm, rows, beginning, known = self.lm, source.bodies, list(source.beginning), None
+        if any(source.percepts):  # They precede the prompt, whose keys and values then depend on the row.
+            ids, mask = pad_ids(rows, lm.device)
+            inputs, media = with_media(rows, lm.embed(ids), source.percepts)
+            return reader(lm, inputs, mask, None, media, sum(map(len, rows)))
+        # A row that has only part of the beginning leaves a gap, and the copy head finds a token's slot by its index.
+        if source.beginnings and not self.options.copies:
+            known = source.beginnings.read(self, lm, reader, beginning)
+        common, start = rows[0][: shared_length(min(rows), max(rows))], len(beginning) if known else 0
+        pays = (len(common) - start) * (len(rows) - 1) >= WORTH_A_PASS and not (lm.recurrence or lm.is_sharded)
+        if pays and common[:start] == beginning[:start]:
+            more = reader(lm, *pad_ids([common[start:]], lm.device), known, count=len(common) - start)
+            beginning, known = common, join(known, more)
+        return read_after(lm, reader, rows, beginning, known)
 
     def _projected(self, source: Source) -> SourceKV | None:
         vectors = self.vectors(source)
@@ -107,12 +121,11 @@ class PseudoSelfAttention(Attending):
 
     def prefill_inputs(self, source: Source) -> PrefillInputs:
         # At full depth, reading the source is an ordinary prefill, which is left to the runner.
-        whole = self.reader is not None and (self.options.source_layers or self.lm.layers) >= self.lm.layers
-        whole &= not any(source.percepts)
+        whole = self._reads_whole and not any(source.percepts)
         prompts = [torch.tensor(row if whole else [], dtype=torch.long, device=self.lm.device) for row in source.bodies]
         source_kv = self._projected(source) if whole else self.encode_source(source)
         cues, room = self.decoder_starts(source), self.room(source, source_kv)
-        return PrefillInputs(source_kv, prompts, cues, room, source.beginning if whole else ())
+        return PrefillInputs(source_kv and source_kv.unshared(), prompts, cues, room, source.beginning if whole else ())
 
     def decoder_starts(self, source: Source) -> list[list[int]]:
         return source.cues if self.reader else source.decoder_starts

@@ -19,6 +19,7 @@ from graftlm.facts.lexicon import Reader, RecordReader
 from graftlm.facts.rows import RowFacts
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
+from graftlm.lm.kv_cache import HELD_ONCE
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import InputSpec, MethodSpec, methods
@@ -101,6 +102,12 @@ class Graft(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.lm.device
+
+    @property
+    def shared_slots(self) -> int:
+        """How many of each row's first tokens take memory only once in a batch that is written or scored."""
+        size = len(self.template.beginning)
+        return size if size >= HELD_ONCE and self.method.holds_beginning_once and not self.perception else 0
 
     def prepare(self, rows: Sequence[Inputs], distributed: DistributedContext = ALONE) -> None:
         """Does the slow work on the rows' pictures and sounds, before any batch holds them."""

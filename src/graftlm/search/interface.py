@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded
+from graftlm.lm.beginnings import Beginnings
 from graftlm.lm.kv_cache import SourceKV
 from graftlm.lm.media import Percept
 
@@ -25,6 +26,7 @@ class Source:
     decoder_start: Sequence[int] = ()  # BOS and the cue, which precede a target when the LM reads no input.
     # The template's ids before any cell. A row may have fewer of them, since the last can merge with its text.
     beginning: Sequence[int] = ()
+    beginnings: Beginnings | None = None  # The engine sets it, since no weight changes during a job.
     percepts: Sequence[Sequence[Percept]] = ()  # Each example's pictures or sounds, which have placeholders in `ids`.
     # `Method.annotate` fills these in for the methods that need them.
     segments: Sequence[list[tuple[str | None, int]]] = ()  # The column and the segment of each of `ids`.

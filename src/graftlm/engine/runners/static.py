@@ -2,6 +2,7 @@
 
 Each sequence has a place in a pool of keys and values. A place has one line of C slots: first the source's, and then
 one for each of its G rows at each step. A mask says which slots a row may see, so reordering beams moves no key.
+Every line starts with the slots of one model's beginning, whose keys and values the pool holds once.
 """
 
 import math
@@ -19,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from graftlm.core.encoded import length_mask, pad_ids
 from graftlm.core.errors import first_line
 from graftlm.core.messages import note, warn
+from graftlm.core.sequences import shared_length
 from graftlm.engine.runners.waits import RefuseWaits
 from graftlm.lm import families, seam
 from graftlm.lm.adapters import AdapterBank, choose_adapters
@@ -38,9 +40,10 @@ SHAPES = 128  # One process may compile this many. torch's own limit is 8.
 
 @dataclass(frozen=True)
 class Pool:
-    """Every tensor has the P places as its first axis."""
+    """Every tensor but those of `shared` has the P places as its first axis."""
 
-    keys: list[Tensor]  # [P, H, C, Dh] for each layer
+    shared: Sequence[tuple[Tensor, Tensor]]  # Each layer's keys and values [1, H, S0, Dh] of a beginning, if any.
+    keys: list[Tensor]  # [P, H, C - S0, Dh] for each layer
     values: list[Tensor]
     states: list[Tensor]  # [P, G, ...]: those of a hybrid's recurrent layers, which each row has of its own.
     visible: Tensor  # [P, G, C]: the slots that each row attends to.
@@ -52,15 +55,21 @@ class Pool:
     tokens: Tensor  # [P, G]: the step's inputs
     parents: Tensor
 
+    @property
+    def start(self) -> int:
+        """The first slot that each place has of its own, S0."""
+        return self.visible.shape[2] - self.keys[0].shape[2]
+
     def tensors(self) -> list[Tensor]:
-        return [*self.keys, *self.values, *self.states, *(getattr(self, field.name) for field in fields(self)[3:])]
+        return [*self.keys, *self.values, *self.states, *(getattr(self, field.name) for field in fields(self)[4:])]
 
     def part(self, places: int, slots: int) -> "Pool":
         """Returns a view of the first places and slots."""
-        rest = {field.name: getattr(self, field.name)[:places] for field in fields(self)[3:]}
+        rest = {field.name: getattr(self, field.name)[:places] for field in fields(self)[4:]}
         rest |= {name: rest[name][..., :slots] for name in ("visible", "positions")}
-        keys, values = ([layer[:places, :, :slots] for layer in layers] for layers in (self.keys, self.values))
-        return Pool(keys, values, [state[:places] for state in self.states], **rest)
+        own = slots - self.start
+        keys, values = ([layer[:places, :, :own] for layer in layers] for layers in (self.keys, self.values))
+        return Pool(self.shared, keys, values, [state[:places] for state in self.states], **rest)
 
 
 class _PoolContext(seam.ForwardContext):
@@ -72,7 +81,7 @@ class _PoolContext(seam.ForwardContext):
         """Each place has R new tokens, with their `slots` and `position` [P, R], and `visible` [P, R, C]."""
         cache: Any = self
         super().__init__(position.reshape(-1, 1), windows, cache=cache, states=states)
-        self.pool, self.index, self.position, self.visible = pool, slots, position, visible
+        self.pool, self.index, self.position, self.visible = pool, slots - pool.start, position, visible
         self.projected = (pool.positions == NO_POSITION)[:, None]
         self.biases = {None: hide(visible)}
 
@@ -88,7 +97,7 @@ class _PoolContext(seam.ForwardContext):
             near = self.position[..., None] - pool.positions[:, None] < window
             self.biases[window] = hide(self.visible & (near | self.projected))
         bias = torch.addcmul(self.biases[window], pool.offsets[:, layer, None, None], self.projected)
-        return KV(key, value, bias.flatten(0, 1)[:, None]), None
+        return KV(key, value, bias.flatten(0, 1)[:, None], pool.shared[layer] if pool.shared else None), None
 
 
 def _forward(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
@@ -99,7 +108,7 @@ def _forward(lm: LanguageModel, pool: Pool, tokens: Tensor) -> Tensor:
     _, count, rows = tokens.shape
     size, device = pool.visible.shape[2], tokens.device
     new = torch.arange(count * rows, device=device)
-    slots = pool.slot.clamp(max=size - count * rows)[:, None] + new
+    slots = pool.slot.clamp(pool.start, size - count * rows)[:, None] + new
     visible = pool.visible.gather(1, pool.parents[..., None].expand(-1, -1, size))
     seen = []
     for own in slots.split(rows, 1):  # Each step's rows see their own new slot too.
@@ -124,15 +133,18 @@ def step(lm: LanguageModel, pool: Pool) -> Tensor:
     return log_softmax(lm.logits(_forward(lm, pool, pool.tokens[:, None])))
 
 
-def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs) -> SourceKV | None:
-    """Returns the keys and values of each example, up to the last token of its cue."""
+def _prefill(lm: LanguageModel, prefill: Prefill, inputs: PrefillInputs, known: SourceKV | None) -> SourceKV | None:
+    """Returns the keys and values of each example, up to the last token of its cue. The beginning's may be `known`."""
     cues, mask = pad_ids([cue[:-1] for cue in inputs.cues], lm.device)
     rows = inputs.prompts  # Token ids stay ids, since some families look more up by them than an embedding.
+    if known:
+        lengths = [shared_length(row.tolist(), inputs.beginning) for row in rows]
+        known, rows = known.spread(lengths), [row[length:] for row, length in zip(rows, lengths, strict=True)]
     if inputs.source_kv is None:  # The cue then sees no more than the prompt does, so one pass reads both.
         ends = lm.embed(cues) if rows[0].is_floating_point() else cues
         rows = [torch.cat([row, end[real]]) for row, end, real in zip(rows, ends, mask, strict=True)]
-    read = prefill(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device))
-    source_kv = join(read, inputs.source_kv)
+    read = prefill(lm, pad_sequence(rows, batch_first=True), length_mask(list(map(len, rows)), lm.device), known)
+    source_kv = join(join(known, read), inputs.source_kv)
     if source_kv is None or inputs.source_kv is None or not mask.any():
         return source_kv
     return replace(join(source_kv, prefill(lm, cues, mask, source_kv)) or source_kv, offsets=source_kv.offsets)
@@ -222,6 +234,25 @@ class StaticRunner:
         self.places: list[int] = []  # Each sequence's place in the pool.
         self.filled: list[int] = []  # How many slots each sequence has used.
         self.pool: Pool | None = None
+        self.shared: Sequence[tuple[Tensor, Tensor]] = ()  # The keys and values that the pool holds once.
+        self.held: Callable[[], SourceKV | None] = lambda: None  # Their beginning, as long as its model lives.
+
+    def _hold(self, known: SourceKV | None, shared: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """An empty pool takes the first long beginning that comes. Other grafts copy theirs into their places.
+
+        It keeps that one while its model lives, since another would need new graphs.
+        """
+        if self.places or self.held() or not (shared or self.shared):
+            return
+        self.pool, self.shared = None, ()
+        # A NaN would reach the other grafts' rows in spite of their mask.
+        if known and shared and all(part.isfinite().all() for part in shared[-1]):
+            self.shared = [(keys.to(self.lm.dtype), values.to(self.lm.dtype)) for keys, values in shared]
+            self.held = weakref.ref(known)
+
+    @property
+    def start(self) -> int:
+        return self.shared[0][0].shape[2] if self.shared else 0
 
     def _pool_with(self, slots: int, examples: int) -> Pool:
         """Returns the pool, after copying it into a larger one if it has too few slots or places."""
@@ -238,8 +269,9 @@ class StaticRunner:
             return torch.zeros(places, *shape, dtype=dtype, device=lm.device)
 
         pool = Pool(
-            keys=[zeros(heads, size, width, dtype=lm.dtype) for heads, width, _ in lm.slot_shapes],
-            values=[zeros(heads, size, width, dtype=lm.dtype) for heads, _, width in lm.slot_shapes],
+            shared=self.shared,
+            keys=[zeros(heads, size - self.start, width, dtype=lm.dtype) for heads, width, _ in lm.slot_shapes],
+            values=[zeros(heads, size - self.start, width, dtype=lm.dtype) for heads, _, width in lm.slot_shapes],
             states=lm.recurrence.zeros(places, rows) if lm.recurrence else [],
             visible=zeros(rows, size, dtype=torch.bool),
             positions=zeros(size),
@@ -263,9 +295,15 @@ class StaticRunner:
         inputs = method.prefill_inputs(source)
         if method.lm not in self.prefills:
             self.prefills[method.lm] = Prefill(method.lm)
-        source_kv = _prefill(method.lm, self.prefills[method.lm], inputs)
+        prefill = self.prefills[method.lm]
+        known = source.beginnings.read(method, method.lm, prefill, inputs.beginning) if source.beginnings else None
+        source_kv = _prefill(method.lm, prefill, inputs, known)
+        self._hold(known, source_kv.shared if source_kv else ())
+        if source_kv and known is not self.held():
+            source_kv = source_kv.unshared()
         adapter = self.bank.number_of(method.lm)
-        size = source_kv.mask.shape[1] if source_kv else 0
+        first = 0 if source_kv and source_kv.shared else self.start
+        size = first + (source_kv.mask.shape[1] if source_kv else 0)
         steps = steps if self.growing else min(steps, FIRST_STEPS)
         pool = self._pool_with(size + rows * steps, len(self.places) + len(inputs.cues))
         new = sorted(set(range(self.shape[0])) - set(self.places))[: len(inputs.cues)]
@@ -281,9 +319,9 @@ class StaticRunner:
             state[index] = start[:, None]
         if source_kv:
             for layer, slots in zip((*pool.keys, *pool.values), (*source_kv.keys, *source_kv.values), strict=True):
-                layer[index, :, :size] = slots.to(layer.dtype)
-            pool.visible[index, :, :size] = source_kv.mask[:, None]
-            pool.positions[index, :size] = source_kv.positions
+                layer[index, :, : size - self.start] = slots.to(layer.dtype)
+            pool.visible[index, :, first:size] = source_kv.mask[:, None]
+            pool.positions[index, first:size] = source_kv.positions
             pool.offsets[index] = 0 if source_kv.offsets is None else source_kv.offsets.to(pool.offsets.dtype)
         self.places += new
         self.filled += [size] * len(new)
@@ -307,7 +345,8 @@ class StaticRunner:
     def _feed(self, tokens: Tensor, parents: Tensor, steps: int) -> Pool:
         assert self.pool is not None
         self.filled = [slots + steps * self.shape[1] for slots in self.filled]
-        pool = self.pool if max(self.filled) <= self.pool.visible.shape[2] else self._pool_with(2 * max(self.filled), 1)
+        most = max(self.filled)
+        pool = self.pool if most <= self.pool.visible.shape[2] else self._pool_with(2 * most - self.start, 1)
         if self.run.lm is not self.bank.lm:
             self.run = GraphedStep(self.bank.lm, self.compile_after, self.graphed, pool)
         pool.tokens[self.index] = tokens.view(len(self.index), -1)

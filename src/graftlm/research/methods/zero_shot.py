@@ -71,6 +71,10 @@ class ZeroShot(Method):
         self.register_buffer("cue", torch.full((MAX_CUE_TOKENS,), -1))
         self.set_cue(self.listed_cues()[0])
 
+    @property
+    def holds_beginning_once(self) -> bool:
+        return self.prompted.holds_beginning_once
+
     def listed_cues(self) -> list[list[int]]:
         """Returns the cues to try, the user's first. After a chat template's user turn, the default cue is empty."""
         frame, encode = self.input_spec.template.frame, self.input_spec.template.tokenizer.encode
