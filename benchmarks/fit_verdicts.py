@@ -22,7 +22,8 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import graftlm.verdict
-from graftlm.checking.check import Texts, open_texts
+from graftlm.checking.check import Texts
+from graftlm.checking.tables import open_texts
 from graftlm.config.base import merge
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings

@@ -7,7 +7,7 @@ import pytest
 from graftlm.engine import table_job
 from graftlm.tables import table
 from graftlm.tables.io import first_pass as profile
-from graftlm.tables.io.formats import parquet
+from graftlm.tables.io.binary import parquet
 
 
 @contextmanager

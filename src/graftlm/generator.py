@@ -1,6 +1,5 @@
 """The object that users hold."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
+from graftlm.config.base import Names
 from graftlm.config.exporting import Exporting
 from graftlm.config.judging import Judging, with_check
 from graftlm.config.rules import with_schemas_read
@@ -19,26 +19,18 @@ from graftlm.core.distributed import ALONE, init_distributed
 from graftlm.core.errors import DataError, GraftError, SettingError
 from graftlm.core.messages import note, quiet, warn
 from graftlm.core.notebook import Scores
-from graftlm.core.paths import user_path
+from graftlm.core.paths import Location, user_path
 from graftlm.core.result import Result, note_pass_means
 from graftlm.engine.backend import Runtime
 from graftlm.engine.frames import Results
 from graftlm.engine.generate import stream
-from graftlm.engine.rows import is_row, open_rows, read_rows
+from graftlm.engine.rows import read_rows
 from graftlm.engine.score import score_texts
 from graftlm.engine.table_job import NewColumns, generate_table
-from graftlm.evaluation.evaluate import evaluate_table
-from graftlm.evaluation.pages.evaluation import evaluation_page
-from graftlm.evaluation.pages.render import check_page, write_page
-from graftlm.evaluation.report import choose_metrics
-from graftlm.storage.export import check_export, export_model
-from graftlm.storage.hub import Repository
+from graftlm.model.new_rows import is_row, open_rows
 from graftlm.storage.models import save_model
-from graftlm.tables.io.writers import check_writable
-from graftlm.training.for_export import tuned_without_vectors
+from graftlm.tables.io.writers import check_page, check_writable
 
-Location = str | os.PathLike[str]  # A path, or where a function says so, an address or a name on the Hub.
-Names = Sequence[str] | str
 OneRow = Mapping[str, Any]
 
 
@@ -123,7 +115,7 @@ class Generator:
                 runtime.distributed.on_main_process(partial(check_writable, out := user_path(out)))
             elif isinstance(rows, list | tuple) and not rows:
                 return
-            table, broken = open_rows(self._model, rows, reading, *self._model.quoted(decoding)), 0
+            table, broken = open_rows(self._model.spec, rows, reading, decoding), 0
             if kept is not None:
                 kept._origin = rows, NewColumns(table, self._model.spec, decoding, only_missing)
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume, None, overwrite):
@@ -188,6 +180,11 @@ class Generator:
         `classifier` judges the metric `accuracy`: a table of real texts with their labels, or a model's name.
         `report` names an HTML file to write.
         """
+        from graftlm.evaluation.evaluate import evaluate_table
+        from graftlm.evaluation.pages.evaluation import evaluation_page
+        from graftlm.evaluation.pages.render import write_page
+        from graftlm.evaluation.report import choose_metrics
+
         with self._working(settings) as runtime:
             if report is not None:
                 runtime.distributed.on_main_process(partial(check_page, report := user_path(report)))
@@ -217,6 +214,9 @@ class Generator:
         table. It returns the `warnings` about what the engine does not do, and after such a tuning the scores on
         `validation` rows.
         """
+        from graftlm.storage.export import check_export, export_model
+        from graftlm.training.for_export import tuned_without_vectors
+
         model, folder, exporting, report = self._model, user_path(out), Exporting.parse(settings), dict[str, Any]()
         with messages.quiet(quiet):
             check_export(model, folder, exporting, as_text=True)
@@ -228,6 +228,8 @@ class Generator:
 
     def push_to_hub(self, name: str, *, private: bool = True, token: str | None = None, quiet: bool = False) -> str:
         """Uploads the model and its card as OWNER/NAME on the Hugging Face Hub, and returns its address."""
+        from graftlm.storage.hub import Repository
+
         with messages.quiet(quiet):
             return Repository(name, private, token).push(self._model)
 
@@ -252,5 +254,5 @@ class Generator:
             return []
         if reading.skip_broken:
             raise SettingError("skip_broken works in train, generate and evaluate.", "Here, mend or remove those rows.")
-        table = open_rows(self._model, data, reading, *(self._model.quoted(decoding) if decoding else ()))
+        table = open_rows(self._model.spec, data, reading, decoding)
         return list(read_rows(self._runtime, table, reading, settings=decoding)[1])

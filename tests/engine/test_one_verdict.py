@@ -19,7 +19,8 @@ from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.engine.check import Selection
 from graftlm.engine.journal import Journal
 from graftlm.model.verdicts import CUT, Assessor, checker_of, chosen_judges, needed_roles
-from graftlm.storage.models import SavedModel, read_spec
+from graftlm.storage.folder import read_spec
+from graftlm.storage.models import SavedModel
 from graftlm.tables.io.readers import read_row
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES

@@ -11,9 +11,9 @@ from unfinished import train_run
 
 import graftlm
 from graftlm.config.settings import RECOGNISED
-from graftlm.storage.folder import read_manifest
+from graftlm.storage.folder import read_manifest, read_spec
 from graftlm.storage.migrations import FORMAT_VERSION, migrate, migrated_stages, migrated_tensors
-from graftlm.storage.models import SavedModel, read_spec
+from graftlm.storage.models import SavedModel
 from graftlm.training.loop.trainer import Trainer
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 

@@ -16,7 +16,8 @@ import graftlm
 from graftlm.core.errors import GraftError
 from graftlm.engine import table_job
 from graftlm.tables.io import table_file
-from graftlm.tables.io.formats import csv, xlsx
+from graftlm.tables.io.binary import xlsx
+from graftlm.tables.io.formats import csv
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.io.writers import write_table
 

@@ -25,7 +25,7 @@ from graftlm.core.errors import GraftError, SettingError
 from graftlm.core.hardware import choose_device, release_memory
 from graftlm.core.messages import Listener, reporting_to
 from graftlm.engine.backend import Runtime
-from graftlm.engine.rows import changed_constants
+from graftlm.model.new_rows import changed_constants
 from graftlm.storage.models import load_model
 from graftlm.tables.table import match_column
 from graftlm.tables.values.texts import is_only_markup

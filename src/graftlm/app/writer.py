@@ -11,7 +11,8 @@ from graftlm.core.result import Assessment, FieldText, Result
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
 from graftlm.engine.rows import under_rules
-from graftlm.model.parsing import Broken, check_columns, field_texts, parse_rows, with_quoted
+from graftlm.model.new_rows import check_columns
+from graftlm.model.parsing import Broken, field_texts, parse_rows, with_quoted
 from graftlm.model.spec import Spec
 from graftlm.tables.table import Table, Totals, match_column
 from graftlm.tables.values.numbers import mark_clue
@@ -50,7 +51,7 @@ class Writer:
 
     def __init__(self, runtime: Runtime, table: Table, worded: Callable[[str], str] = str) -> None:
         self.runtime, self.model, self.table, self.worded = runtime, runtime.model, table, worded
-        check_columns(table, self.model.columns, table.columns)
+        check_columns(table, self.model.spec.columns, table.columns)
         self.indices = {table.number(index): index for index in range(len(table.rows))}
         self.decoding = self.model.spec.decoding.replace(check=True)
         # A few rows are read at a time, but the whole column decides what 1.234 means.

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graftlm.checking.check import Texts, open_texts
+from graftlm.checking.check import Texts
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import fingerprint
-from graftlm.core.errors import DataError, ResourceError, SettingError
+from graftlm.core.errors import DataError, ResourceError
 from graftlm.core.messages import note, warn
 from graftlm.core.result import Assessment
 from graftlm.model.verdicts import Assessor, needed_roles
@@ -19,7 +19,7 @@ from graftlm.verdict.checker import NO_JUDGE
 
 
 def calibrate_table(
-    data: Any,
+    table: Table,
     label: str,
     risk: float,
     assessor: Assessor | None,
@@ -27,12 +27,8 @@ def calibrate_table(
     judging: Judging,
     store: Callable[[str, Calibration], None] | None,
 ) -> dict[str, Any]:
-    """`store` keeps a target's calibration in the model, if there is one."""
-    if isinstance(risk, bool) or not isinstance(risk, int | float) or not 0 < risk < 1:
-        raise SettingError(f"The risk cannot be {risk!r}.", "--risk is a share between 0 and 1, such as 0.05 for 5%.")
-    table = open_texts(data, assessor, settings, label)
-    if (label := table.find(label)) == table.find(settings.targets[0]):
-        raise SettingError(f"{label!r} cannot hold both the texts and the labels.", "Put the labels in another column.")
+    """Takes a table from `open_texts`. `store` keeps a target's calibration in the model, if there is one."""
+    label = table.find(label)
     marks, texts = read_marks(table, label), Texts(table, assessor, settings, judging, label)
     if not (marks := _distinct(texts, marks)):
         raise DataError(f"{table.name} has no text with a label in {label!r}.", "Write right or wrong beside some.")

@@ -6,39 +6,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import regex
-
-from graftlm.checking.outside_texts import GENERATED, checker_for, no_evidence
+from graftlm.checking.outside_texts import checker_for
+from graftlm.checking.tables import no_evidence, target_column, target_of
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Inputs, Origin, is_empty, to_text
-from graftlm.core.errors import DataError, SettingError
+from graftlm.core.errors import DataError
 from graftlm.core.messages import note, progress
 from graftlm.core.result import Assessment, note_pass_means
 from graftlm.engine.table_job import verdict_columns
 from graftlm.evaluation.pages.render import shown_inputs, write_page
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import check_columns, parse_rows, report_broken, with_quoted
-from graftlm.model.spec import Spec
+from graftlm.model.parsing import parse_rows, report_broken, with_quoted
 from graftlm.model.verdicts import Assessor, evidence_of
 from graftlm.tables.destination import Destination
-from graftlm.tables.schema.inputs import choose_schema, wanted_columns
+from graftlm.tables.schema.inputs import choose_schema
 from graftlm.tables.schema.misleading import names_a_record
-from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table, match_column
 from graftlm.training.lexicons import named_fields
 from graftlm.verdict.evidence import Evidence
 from graftlm.web.pages import render
-
-
-def open_texts(data: Any, assessor: Assessor | None, settings: TrainSettings, *labels: str) -> Table:
-    """`settings.target` is the column with the texts."""
-    # Any column may support a text, even one that is constant or holds the text.
-    reading = settings.replace(as_is=[*settings.as_is, "columns"])
-    wanted = wanted_columns(settings.replace(ignore=[*settings.ignore, *labels]), trains=False)
-    how = assessor.spec.recipe if assessor else wanted
-    return open_table(data, reading, [*settings.targets, *labels], how, split="test")
 
 
 class Texts:
@@ -47,12 +35,9 @@ class Texts:
     def __init__(
         self, table: Table, assessor: Assessor | None, settings: TrainSettings, judging: Judging, *labels: str
     ) -> None:
-        self.output = output = table.find(settings.targets[0] if len(settings.targets) == 1 else "")
-        self.target = _target(assessor.spec, output) if assessor else output
-        if assessor:
-            self.columns = columns = _model_columns(table, output, assessor, settings, labels)
-        else:
-            self.columns = columns = table_columns(table, output, settings, labels)
+        self.output = output = target_column(table, settings)
+        self.target = target_of(assessor.spec, output) if assessor else output
+        self.columns = columns = assessor.columns if assessor else table_columns(table, output, settings, labels)
         rows, broken = parse_rows(table, columns, Origin(table.folder, settings.download), range(len(table.rows)))
         report_broken(broken, settings.skip_broken)
         self.rows = with_quoted(table, columns, rows, assessor.rules_by_target[self.target].cells if assessor else ())
@@ -88,17 +73,14 @@ def output_text(table: Table, index: int, column: str) -> str:
 
 
 def check_table(
-    data: Any,
+    table: Table,
     assessor: Assessor | None,
     settings: TrainSettings,
     judging: Judging,
-    out: Path | None = None,
+    destination: Destination | None = None,
     report: Path | None = None,
-    overwrite: bool = False,
 ) -> list[dict[str, Any]]:
-    """`assessor` is the model's, and has its own `judging`. It is None if there is no model."""
-    table = open_texts(data, assessor, settings)
-    destination = out and Destination(table, out, overwrite)
+    """Takes a table from `open_texts`. `assessor` is the model's, if there is one, and has its own `judging`."""
     texts = Texts(table, assessor, settings, judging)
     if destination:
         destination.try_out({})
@@ -129,15 +111,6 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-def _target(spec: Spec, output: str) -> str:
-    """Returns the model's target that `output` is named after, or else the first that is a text."""
-    names, texts = [f.name for f in spec.fields], [f.name for f in spec.fields if f.kind == "text"]
-    name = match_column(output, names) or match_column(regex.sub(rf"{GENERATED}\Z", "", output), names)
-    if (name := name or next(iter(texts), "")) not in texts:
-        raise SettingError(f"check is for texts, and {output!r} is no text of the model.", "Use `graftlm evaluate`.")
-    return name
-
-
 def _requiring(assessor: Assessor, target: str, names: list[str], rows: Iterable[Inputs]) -> Assessor:
     """Other required facts give other scores, so a calibration keeps its threshold and loses its promise."""
     columns = assessor.columns
@@ -145,20 +118,6 @@ def _requiring(assessor: Assessor, target: str, names: list[str], rows: Iterable
     spec, judging = assessor.spec, assessor.judging.replace(threshold=assessor.checkers[target].threshold)
     lexicons = spec.lexicons | {target: spec.lexicons[target].replace(must_state=fields)}
     return replace(assessor, spec=spec.replace(lexicons=lexicons, calibrations={}), judging=judging)
-
-
-def _model_columns(
-    table: Table, output: str, assessor: Assessor, settings: TrainSettings, labels: Collection[str]
-) -> Columns:
-    if settings.input or settings.ignore:
-        raise SettingError("With a model, the inputs are the model's.", "Drop --input and --ignore, or --model.")
-    columns, spec = assessor.columns, assessor.spec
-    if match_column(output, columns.names):
-        raise SettingError(f"{output!r} is an input of the model.", "Give --output the column with the texts.")
-    if taken := next((name for name in labels if match_column(name, [*columns.names, *spec.constants])), None):
-        raise SettingError(f"{taken!r} is an input of the model.", "Put the labels in a column of their own.")
-    check_columns(table, columns, [*spec.other_columns, output, *labels, *no_evidence(table, output)])
-    return columns
 
 
 def table_columns(table: Table, output: str, settings: TrainSettings, labels: Collection[str]) -> Columns:

@@ -7,9 +7,10 @@ from typing import Any
 
 from graftlm.checking.check import output_text, table_columns
 from graftlm.checking.outside_texts import standard_of
+from graftlm.checking.tables import target_column
 from graftlm.config.settings import TrainSettings
 from graftlm.core.cells import Origin
-from graftlm.core.errors import DataError, SettingError
+from graftlm.core.errors import DataError
 from graftlm.core.messages import note, quiet, warn
 from graftlm.core.result import Assessment
 from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, metric_inputs, with_classifier
@@ -18,23 +19,15 @@ from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
 from graftlm.model.parsing import parse_examples, parse_rows
 from graftlm.tables.examples import Example, has_few_inputs
-from graftlm.tables.schema.inputs import choose_schema, wanted_columns
-from graftlm.tables.shaping import open_table
+from graftlm.tables.schema.inputs import choose_schema
+from graftlm.tables.table import Table
 
 MANY_ROWS = 20  # With this many rows for each distinct input, the inputs are labels and the rows are examples.
 
 
-def measure_table(data: Any, output: str, names: Sequence[str], classifier: Any, settings: TrainSettings) -> Report:
+def measure_table(table: Table, output: str, names: Sequence[str], classifier: Any, settings: TrainSettings) -> Report:
     """Scores the column `output` by the metrics `names`. Only the columns in `settings.input` count as inputs."""
-    if name := next((name for name in names if name in OF_LIKELIHOOD), None):
-        raise SettingError(f"The metric {name} needs a model.", "Drop it, or use `graftlm evaluate`.")
-    wanted = wanted_columns(settings, trains=False)
-    table = open_table(
-        data, settings, [wanted.target, output], replace(wanted, others=[*wanted.others, output]), split="test"
-    )
-    target, output = table.find(settings.targets[0] if len(settings.targets) == 1 else ""), table.find(output)
-    if target == output:
-        raise SettingError(f"{target!r} is both the references and the outputs.", "Name two columns.")
+    target, output = target_column(table, settings), table.find(output)
     columns = Columns(column_specs(table, choose_schema(table, settings), settings) if settings.input else [])
     parsed = parse_examples(table, columns, settings, target, settings.strip_html)
     if not parsed.examples and not parsed.broken:

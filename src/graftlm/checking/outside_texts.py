@@ -1,105 +1,39 @@
-"""What a table of texts from elsewhere shows by itself: which columns are no evidence, and what texts must state."""
+"""What a table of texts from elsewhere shows by itself: what its texts must state, and how they end."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from statistics import median
 
 import regex
 
 from graftlm.config.judging import Judging
 from graftlm.config.settings import TrainSettings
-from graftlm.core.cells import Inputs, is_empty
+from graftlm.core.cells import Inputs
 from graftlm.core.hardware import choose_device
 from graftlm.core.messages import note, quiet
 from graftlm.core.result import Assessment
 from graftlm.facts.alignment import MOSTLY, learn_lexicon, style_of
 from graftlm.facts.lexicon import Lexicon, Reader
 from graftlm.facts.rows import RowFacts
-from graftlm.facts.words import name_in_words, states, words
+from graftlm.facts.words import name_in_words, words
 from graftlm.model.columns import Columns
 from graftlm.model.verdicts import evidence_of
 from graftlm.tables.schema.misleading import names_a_record
-from graftlm.tables.table import Table
-from graftlm.tables.values.marks import holds_marks
 from graftlm.training.lexicons import TEXT_CHARACTERS, named_fields, to_align
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.panel import Panel
 
-GENERATED = r"(_generated)?(_\d+)?"  # `generate --out` adds these to the target's name.
 PUNCTUATED = 0.95  # Where fewer texts end with a mark, a lone sentence without one is more likely careless than cut.
 PRESUMED_TEXTS = 5  # What is presumed of a field weighs as much as this many texts.
 MOST_PLAIN_FACTS = 12
 NEARLY_ALL = 0.9  # A field of a large record or a grid must be stated only if this share of the texts state it.
 
-_ANSWERS = {"answer", "response", "reply", "output", "prediction", "completion", "generation"}
-_ANSWERS |= {"candidate", "hypothesis"}
-_TEXTS = _ANSWERS | {"text", "summary", "caption", "translation", "description"}
-_GOLD = {"gold", "golden", "ground", "truth", "groundtruth", "gt", "expected", "ideal", "correct", "true"}
-_WRITERS = {"reference", "ref", "target", "human", "baseline", "generated", "predicted", "pred", "chosen", "rejected"}
-_WRITERS |= {"seed", "llm", "ai", "gpt", "chatgpt", "claude", "gemini", "llama", "mistral", "qwen"}
-_VARIANTS = {"model", "system", "other", "new", "old", "alt", "draft", "final", "best", "standard"}
 _GRID = regex.compile(r"\[\s*[\[{]|\t|(?m:^\s*\|)|<t[dr]\b")
 _ABOUT_THE_TEXT = regex.compile(
     r"(n|num|number of) (image|picture|photo|word|token|char)s?|(image|picture|photo|word|token|char)s? count"
     r"|(.* )?(url|link|path|file ?name|slug|timestamp)|system|subset|dataset|lang|language|locale|annotator|split"
 )
-
-
-def no_evidence(table: Table, output: str) -> dict[str, str]:
-    """Returns the columns that repeat or judge the texts, and so cannot support them, each with the reason."""
-    target = regex.escape(regex.sub(rf"{GENERATED}\Z", "", output))
-    stems = [f"{target}{GENERATED}_"] + [
-        regex.escape(found[1])
-        for name in table.columns
-        if (found := regex.fullmatch(r"(.*)verdict(_\d+)?", name))
-        and all(is_empty(cell) or str(cell) in ("pass", "review") for cell in table.cells(name))
-    ]
-    earlier = rf"({'|'.join(stems)})(verdict|problems|score|unsupported|pass_means)(_\d+)?"
-    reasons = {}
-    for name in (name for name in table.columns if name != output):
-        if regex.fullmatch(earlier, name):
-            reasons[name] = "an earlier verdict"
-        elif regex.fullmatch(target + GENERATED, name) or _is_version(table, name, output):
-            reasons[name] = "another version of the text"
-        elif holds_marks(table, name) and not _is_mentioned(table, name, output):
-            reasons[name] = "an opinion of the text"
-    return reasons
-
-
-def _is_version(table: Table, name: str, output: str) -> bool:
-    """A `reference` may also be a product's code or the source itself, and `output` a power, so lengths count too."""
-    said, own = _name_words(name), _name_words(output)
-    core, own_core = (some - _GOLD - _WRITERS - _VARIANTS for some in (said, own))
-    if said & _GOLD and core <= _TEXTS | own_core and (core or said & {"truth", "groundtruth"}):
-        return True
-    is_answer = bool(own_core) and own_core <= _ANSWERS
-    is_named = (
-        (core <= _TEXTS | own_core and bool(said & (_GOLD | _WRITERS)))
-        or (bool(core) and core == own_core)
-        or (bool(core) and core <= _ANSWERS and (is_answer or "answer" not in core))
-    )
-    if not is_named:
-        return False
-    length, own_length = (_usual_words(table, column) for column in (name, output))
-    return length <= 3 * own_length + 10 and (length >= min(4, own_length) or is_answer)
-
-
-def _name_words(name: str) -> set[str]:
-    """Leaves out what only numbers a column, as in `summary_b` or `answer_v2`."""
-    return {word.removesuffix("s") for word in regex.findall(r"\p{L}{2,}", name_in_words(name))}
-
-
-def _usual_words(table: Table, column: str) -> float:
-    cells = (cell[0] if isinstance(cell, list) else cell for cell in table.cells(column) if not is_empty(cell))
-    return median([len(words(str(cell)[:5000])) for cell, _ in zip(cells, range(200), strict=False)] or [0])
-
-
-def _is_mentioned(table: Table, name: str, output: str) -> bool:
-    """Texts about loans say "approved", and the column of that name is then a fact."""
-    texts = [str(cell) for cell in table.cells(output)[:200] if not is_empty(cell)]
-    return 2 * sum(states(text, name_in_words(name).rpartition(" ")[2]) for text in texts) >= len(texts)
 
 
 def checker_for(

@@ -1,4 +1,4 @@
-"""The `graftlm` command. Only this package exits, and `--help` imports no torch."""
+"""The `graftlm` command. Only this package exits, and neither `--help` nor a mistake waits for torch."""
 
 import io
 import os
@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 import graftlm
 from graftlm.cli.arguments import STRAY_WORD
 from graftlm.cli.commands import COMMANDS
+from graftlm.cli.startup import own_process
 from graftlm.core.errors import GraftError
 from graftlm.core.messages import printable
 
@@ -32,6 +33,8 @@ def make_app() -> App:
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    if words is None:
+        own_process()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # On Windows, a pipe would get a legacy code page.
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

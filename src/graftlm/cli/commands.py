@@ -14,15 +14,16 @@ import graftlm
 from graftlm.cli import arguments as args
 from graftlm.cli.arguments import all_files, check_files, flag_values
 from graftlm.cli.output import sharing, show, show_json, show_scores, show_stream, show_texts, show_verdicts
-from graftlm.config.base import merge, read_config
+from graftlm.cli.startup import import_transformers
+from graftlm.config.base import Settings, merge, read_config
 from graftlm.config.exporting import Exporting
 from graftlm.config.judging import with_check
-from graftlm.config.settings import Decoding, Running, TrainSettings
+from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
 from graftlm.core import messages
 from graftlm.core.errors import GraftError, SettingError, choices
+from graftlm.core.launch import launched
 from graftlm.core.paths import user_path
 from graftlm.core.result import as_json
-from graftlm.storage.folder import CARD, column_names, find_model, read_manifest
 from graftlm.tables.table import match_column
 
 
@@ -75,10 +76,9 @@ def app(
 
 def inspect(*data: args.Data, json: args.AsJson = False, flags: args.TrainingFlags = None) -> None:
     """Show what training would make of a table, and what it would cost."""
-    table, settings = all_files(data), flag_values(flags)
+    report = graftlm.inspect(all_files(data), **flag_values(flags))
     from graftlm.training.inspect.report import summarise
 
-    report = graftlm.inspect(table, **settings)
     show_json(report) if json else show(summarise(report))
 
 
@@ -148,11 +148,15 @@ def generate(
         graftlm.generate_shards(folder, data, out=out, workers=workers, **settings)
         return
     check_files(data, out)
-    rows: Any = data or _row(cells, *column_names(find_model(folder)))
-    model = _load_model(folder, settings, explain)
+    from graftlm.storage.folder import column_names, find_model
+
+    path = find_model(folder)
+    given: Any = data or _row(cells, *column_names(path))
+    rows = _open_rows(path, given, settings, out=out, overwrite=overwrite)
+    model = _load_model(path, settings, explain)
     if stream:
         return show_stream(model.stream(rows, fields=True, **settings), is_named=len(model.targets) > 1)
-    with sharing(model, folder, rows, out, only_missing, resume, settings) as together:
+    with sharing(model, folder, given, out, only_missing, resume, settings) as together:
         results: Any = model._generate_iter(
             rows, out, only_missing, resume, overwrite, distributed=together, **settings
         )
@@ -252,6 +256,9 @@ def export(
     settings = flag_values(flags)
     dtype: Any = None if Exporting.taken_from(dict(settings)).format == "graftlm" else "float32"
     check_files(data)
+    from graftlm.storage.folder import check_export_destination
+
+    check_export_destination(user_path(out))
     model = graftlm.load(folder, device="cpu", dtype=dtype, engine="plain", lm=settings.pop("lm", None))
     report = model.export(out, data=data, **settings)
     if json:
@@ -262,6 +269,8 @@ def push(
     folder: args.ModelFolder, name: args.HubName, /, *, public: args.Public = False, flags: args.PushFlags = None
 ) -> None:
     """Upload a model and its card to the Hugging Face Hub."""
+    from graftlm.storage.folder import CARD, find_model, read_manifest
+
     path, settings = find_model(folder), flag_values(flags)
     read_manifest(path)
     from graftlm.storage.hub import Repository
@@ -290,11 +299,16 @@ def evaluate(
     check_files(table := all_files(data))
     _check_decoding(settings := flag_values(flags, target=target, report=report))
     from graftlm.evaluation.report import choose_metrics
+    from graftlm.storage.folder import find_model
+    from graftlm.tables.io.writers import check_page
 
     choose_metrics(settings.get("metric"))
-    model = _load_model(folder, settings, explain)
+    if report:
+        check_page(user_path(report))
+    rows = _open_rows(path := find_model(folder), table, settings, targets=target or [])
+    model = _load_model(path, settings, explain)
     with sharing(model, folder, table, settings) as together:
-        show_scores(model.evaluate(table, distributed=together, **settings), json)
+        show_scores(model.evaluate(rows, distributed=together, **settings), json)
 
 
 def compare(
@@ -319,9 +333,9 @@ def compare(
         rows: The numbers of rows to train on, such as 200,1800, for a low-data curve.
     """
     table, settings = all_files(data), flag_values(flags, method=method, lm=lm, seeds=seeds, rows=rows)
+    results = graftlm.compare(table, test=test, out=out, **settings)
     from graftlm.research.compare.results import as_text
 
-    results = graftlm.compare(table, test=test, out=out, **settings)
     show_json(results) if json else show(as_text(results["summary"]))
     if failed := [run for run in results["runs"] if "error" in run]:
         first = f"{failed[0]['method']}: {failed[0]['error']}"
@@ -402,13 +416,47 @@ COMMANDS += (evaluate, compare, measure, rate, lambada)
 
 def _check_decoding(settings: dict[str, Any]) -> None:
     """Refuses a mistake in them before the slow import of torch."""
-    Decoding().overridden({key: settings[key] for key in settings if key in Decoding.model_fields})
+    Decoding().overridden(_among(settings, Decoding))
 
 
-def _load_model(folder: str, settings: dict[str, Any], explain: bool) -> "graftlm.Generator":
-    """Takes what `load` needs out of the `settings`, and checks that before it imports torch."""
-    running = Running.taken_from(settings)
-    model = graftlm.load(folder, **dict(running))
+def _among(settings: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    return {key: settings[key] for key in settings if key in kind.model_fields}
+
+
+def _open_rows(
+    folder: Path,
+    data: Any,
+    settings: dict[str, Any],
+    targets: list[str] | None = None,
+    out: str | None = None,
+    overwrite: bool = False,
+) -> Any:
+    """Checks the rows' columns and `out` before the model loads, and returns what to give it in place of `data`.
+
+    A list of `targets` asks for references, and an empty one for those of training.
+    """
+    from graftlm.model.new_rows import is_row, open_rows
+    from graftlm.storage.folder import open_spec
+    from graftlm.tables.destination import check_out
+
+    Running.parse(_among(settings, Running))
+    spec, reading = open_spec(folder), Reading.parse(_among(settings, Reading))
+    if launched():  # The processes have yet to agree which of them prints.
+        return data
+    decoding = spec.decoding.overridden(_among(settings, Decoding))
+    references = [] if targets is None else targets or [field.name for field in spec.fields]
+    # One row stays a dict and is opened again, since the model treats it unlike a table.
+    with messages.quiet(is_row(data) or settings.get("quiet", False), warnings_too=is_row(data)):
+        table = open_rows(spec, data, reading, decoding, references)
+    if out:
+        check_out(table, user_path(out), overwrite)
+    return data if is_row(data) else table
+
+
+def _load_model(folder: Path, settings: dict[str, Any], explain: bool) -> "graftlm.Generator":
+    """Takes what `load` needs out of the `settings`."""
+    import_transformers()
+    model = graftlm.load(folder, **dict(Running.taken_from(settings)))
     if explain:
         print(f"Engine: {model.explain()}", file=sys.stderr)
     return model

@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from graftlm.checking.check import check_table
+from graftlm.checking.tables import open_texts
 from graftlm.cluster.pieces import Piece, PieceStore
 from graftlm.config.settings import Decoding, Reading, Running, TrainSettings
 from graftlm.core.cells import digest_of
@@ -23,8 +24,8 @@ from graftlm.core.messages import Listener, reporting_to
 from graftlm.core.paths import cache_folder
 from graftlm.core.result import Assessment
 from graftlm.engine.backend import Runtime
-from graftlm.engine.rows import open_rows
 from graftlm.engine.table_job import NewColumns, generate_table, verdict_columns
+from graftlm.model.new_rows import check_rows
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.folder import MANIFEST
 from graftlm.storage.models import SavedModel, load_model
@@ -103,13 +104,15 @@ class ShardWorker:
 
     def _generate(self, decoding: Decoding, table: Table, first: int) -> tuple[Mapping[str, list], list]:
         model, reading, only_missing = self._runtime.model, self.job.reading, self.job.only_missing
-        table = open_rows(model, table, reading, *model.quoted(decoding))
+        check_rows(model.spec, table, model.quoted(decoding))
         results = list(generate_table(self._runtime, table, reading, decoding, None, only_missing, False, first))
         columns = NewColumns(table, model.spec, decoding, only_missing, first).in_file(results)
         return columns, [result.assessment for result in results]
 
     def _check(self, settings: TrainSettings, table: Table) -> tuple[Mapping[str, list], list]:
-        rows = check_table(table, self._assessor, settings, self.job.running.judging)
+        rows = check_table(
+            open_texts(table, self._assessor.spec, settings), self._assessor, settings, self.job.running.judging
+        )
         found = {row["row"]: Assessment.from_json(row) for row in rows}
         return verdict_columns(table, table.find(settings.targets[0]), found), list(found.values())
 

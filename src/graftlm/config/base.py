@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, get_origin
@@ -12,12 +12,19 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from graftlm.core.errors import SettingError, choices
 from graftlm.core.messages import shorten
 
+Names = Sequence[str] | str
+
 
 class Settings(BaseModel):
     """Immutable, with unknown keys refused."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+        defer_build=True,  # A command uses few of the classes.
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
     )
 
     @field_validator("*", mode="before")

@@ -1,35 +1,22 @@
 """The processes that `torchrun` or `accelerate launch` started to work together."""
 
 import atexit
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
 from graftlm.core.errors import GraftError, ResourceError, SettingError
+from graftlm.core.launch import accelerate_uses, launched
 from graftlm.core.messages import quiet
 
 T = TypeVar("T")
 TIMEOUT = timedelta(days=7)  # A busy process may take long. One that has died closes its connection at once.
-
-
-def launched() -> bool:
-    """Returns whether this is one of several processes. Accelerate starts those for CPUs through MPI."""
-    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] if accelerate_uses("CPU") else []
-    if "RANK" in os.environ:
-        names.append("WORLD_SIZE")
-    return any(int(os.environ.get(name) or 1) > 1 for name in names)
-
-
-def accelerate_uses(feature: Literal["CPU", "FSDP", "DEEPSPEED"]) -> bool:
-    """Returns whether `accelerate launch` was asked for that feature."""
-    return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("true", "1")
 
 
 @dataclass(frozen=True)

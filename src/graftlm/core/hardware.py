@@ -15,8 +15,8 @@ import psutil
 import torch
 from torch.backends import python_native
 
-from graftlm.core.distributed import accelerate_uses, launched
 from graftlm.core.errors import ResourceError, first_line
+from graftlm.core.launch import accelerate_uses, launched
 from graftlm.core.messages import warn
 
 BUILDS = "https://pytorch.org/get-started/locally/"

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+Location = str | os.PathLike[str]  # A path, or where a function says so, an address or a name on the Hub.
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Reads a leading ~ as the home folder. `expanduser` would also take "~name", which may be a file."""

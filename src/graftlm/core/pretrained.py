@@ -1,16 +1,14 @@
-"""What the LM and pretrained encoders have in common: they come from a hub or a folder."""
+"""Finds and reads a pretrained model, on a hub or in a folder. It does not import torch."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor, nn
 
 from graftlm.core.errors import ResourceError, reworded
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
@@ -143,21 +141,3 @@ def loading(reference: Reference) -> Iterator[None]:
     # The errors of the Hub client, safetensors and transformers share no base class.
     with reworded(Unavailable, f"Cannot load the model {reference.name!r}", fix, Exception), hushed():
         yield
-
-
-class Pretrained(nn.Module):
-    """Holds pretrained weights. A model folder has a copy when they were tuned, and else only the reference."""
-
-    reference: Reference
-    tuned: bool
-
-    def export(self, folder: Path, weights: bool) -> None:
-        """Writes what must be kept to `folder`: with `weights`, all that loading from there needs."""
-        raise NotImplementedError
-
-    def added_weights(self) -> dict[str, Tensor]:
-        """Returns the weights that were added to the pretrained ones, such as LoRA's, by their names in this module."""
-        return {}
-
-    def share(self, get: Callable[[Hashable, Callable[[], Any]], Any]) -> None:
-        """A server calls this on loading. `get(key, load)` returns what its other models have loaded under `key`."""

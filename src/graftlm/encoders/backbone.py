@@ -18,7 +18,8 @@ from transformers import MODEL_MAPPING, AutoConfig
 from graftlm.core.cells import digest_of
 from graftlm.core.errors import GraftError, ModelError, first_line
 from graftlm.core.messages import progress
-from graftlm.core.pretrained import Pretrained, Reference, hushed
+from graftlm.core.networks import Pretrained
+from graftlm.core.pretrained import Reference, hushed
 from graftlm.encoders.base import Encoder
 from graftlm.encoders.layers import apply_to_rows, mlp
 from graftlm.media.cache import has_entry, read_entry, write_entry

@@ -1,13 +1,11 @@
-"""Rows that a trained model is given: opening, checking and encoding them."""
+"""Rows that a trained model is given: checking their cells and encoding them."""
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import compress, count
 from operator import itemgetter
-from typing import Any
 
 from graftlm.config.settings import Decoding, Reading
-from graftlm.core.cells import Inputs, Origin, fingerprint, is_empty
+from graftlm.core.cells import Inputs, Origin, fingerprint
 from graftlm.core.errors import Remark
 from graftlm.core.messages import warn
 from graftlm.core.records import Row
@@ -15,42 +13,9 @@ from graftlm.core.views import mapped
 from graftlm.engine.backend import Runtime
 from graftlm.model.columns import column_values
 from graftlm.model.graft import Graft
-from graftlm.model.parsing import Broken, check_columns, collect, field_texts, parse_rows, report_broken, with_quoted
+from graftlm.model.parsing import Broken, collect, field_texts, parse_rows, report_broken, with_quoted
 from graftlm.search.constraints.clashes import phrase_clash
-from graftlm.tables.io.formats.objects import is_instance
-from graftlm.tables.io.readers import read_row
-from graftlm.tables.shaping import open_table, shape_row
-from graftlm.tables.table import Table, match_column
-
-
-def is_row(data: Any) -> bool:
-    if is_instance(data, "pandas.Series"):
-        return data.index.inferred_type == "string"
-    return isinstance(data, Mapping) and not hasattr(data, "column_names")  # A DatasetDict is a mapping too.
-
-
-def open_rows(model: Graft, data: Any, reading: Reading, *expect: str) -> Table:
-    """Opens one row, or a table of any size. It must have the model's inputs, and should have the columns `expect`."""
-    if is_row(data):
-        table = shape_row(read_row(data), reading, model.spec.recipe)
-    else:
-        table = open_table(data, reading, [*model.columns.names, *expect], model.spec.recipe, whole=False, split="test")
-    check_columns(table, model.columns, [*model.spec.other_columns, *expect])
-    for warning in changed_constants(table, model.spec.constants):
-        warn(warning)
-    return table
-
-
-def changed_constants(table: Table, constants: Mapping[str, str]) -> Iterator[str]:
-    """The model has learned the value of a constant column by heart, and writes it whatever the row says."""
-    for name, value in constants.items():
-        cells = table.cells(found := match_column(name, table.columns) or "")
-        changed = (not is_empty(cell) and str(cell).strip().lower() != value.lower() for cell in cells)
-        if (index := next(compress(count(), changed), None)) is not None:
-            yield (
-                f"{table.where(index, found)}: the model does not read this column, which was {value!r} in every "
-                "training row, so the text may say that instead. Train on rows with other values too."
-            )
+from graftlm.tables.table import Table
 
 
 def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 import numpy as np
-import torch
 
 from graftlm.core.errors import DataError, SettingError
 from graftlm.core.pretrained import Reference
@@ -34,6 +33,7 @@ def pretrained(name: str, labels: Sequence[str], others: Sequence[str]) -> Class
     It chooses among the `labels` that the rows ask for and the column's `others`. If those are just one, it chooses
     among all its own.
     """
+    import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     model = Reference(name).load_model(AutoModelForSequenceClassification)

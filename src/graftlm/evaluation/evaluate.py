@@ -21,7 +21,7 @@ from graftlm.core.result import Assessment, Result
 from graftlm.core.views import DiskList, chunks, mapped
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
-from graftlm.engine.rows import open_rows, prepare
+from graftlm.engine.rows import prepare
 from graftlm.engine.score import score_targets
 from graftlm.evaluation.faithfulness import MOST_BY_DEFAULT, MetricInputs, metric_inputs, with_classifier
 from graftlm.evaluation.fields import judge_fields, record_of
@@ -31,6 +31,7 @@ from graftlm.facts.alignment import MOSTLY
 from graftlm.facts.lexicon import Lexicon, Reader
 from graftlm.facts.rows import Fact, RowFacts
 from graftlm.facts.words import Cells, words
+from graftlm.model.new_rows import open_rows
 from graftlm.model.parsing import parse_examples
 from graftlm.model.preprocessor import TokenizedExample
 from graftlm.model.verdicts import Assessor
@@ -53,11 +54,7 @@ def evaluate_table(
     decoding: Decoding,
 ) -> tuple[Sequence[Example], Report]:
     model, fields, target = runtime.model, runtime.model.spec.fields, targets[0]
-    if len(targets) != len(fields):
-        own = ", ".join(field.name for field in fields)
-        fix = f"Give --target once for each of the model's targets, in their order: {own}."
-        raise SettingError(f"The model has {len(fields)} target(s), not {len(targets)}.", fix)
-    table = open_rows(model, data, reading, *targets, *(quoted := model.quoted(decoding)))
+    quoted, table = model.quoted(decoding), open_rows(model.spec, data, reading, decoding, targets)
     parsed = parse_examples(table, model.columns, reading, targets, model.spec.strip_html, fields=fields, quoted=quoted)
     parsed.report(table, target, reading.skip_broken)
     prepare(runtime, table, inputs_of(parsed.examples))

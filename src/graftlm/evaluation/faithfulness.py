@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,13 +17,14 @@ from graftlm.core.views import mapped
 from graftlm.evaluation.metrics import Metric, References
 from graftlm.facts.rows import Prose
 from graftlm.facts.words import MOST_WORDS, Cells, sentence_spans, sentences_at, states, words
-from graftlm.model.columns import Columns
-from graftlm.model.parsing import parse_examples
 from graftlm.tables.examples import Example, inputs_of
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.layouts.base import Wanted
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import match_column
+
+if TYPE_CHECKING:  # The names of metrics are checked before torch is imported.
+    from graftlm.model.columns import Columns
 
 MOST_BY_DEFAULT = 100  # The judge is slow, so it reads only this many texts for metrics that nobody asked for.
 
@@ -103,18 +104,21 @@ def is_unchecked(problems: Sequence[Problem]) -> bool:
     return {problem.kind for problem in problems} == {"unchecked"}
 
 
-def metric_inputs(columns: Columns, examples: Sequence[Example]) -> MetricInputs:
+def metric_inputs(columns: "Columns", examples: Sequence[Example]) -> MetricInputs:
     kinds, rows = {spec.name: encoder.values_are for spec, encoder in columns}, inputs_of(examples)
     return MetricInputs(mapped(rows, columns.evidence), kinds, columns.labels, rows)
 
 
 def with_classifier(
-    inputs: MetricInputs, classifier: Any, columns: Columns, targets: Sequence[str], reading: Reading
+    inputs: MetricInputs, classifier: Any, columns: "Columns", targets: Sequence[str], reading: Reading
 ) -> MetricInputs:
     """`classifier` is a table of real texts with their labels, or a model's name or folder.
 
     The texts are in the first of `targets` that the table has.
     """
+    from graftlm.model.columns import Columns
+    from graftlm.model.parsing import parse_examples
+
     if classifier is None:
         return inputs
     path = user_path(classifier) if isinstance(classifier, str | os.PathLike) else None

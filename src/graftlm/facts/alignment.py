@@ -9,8 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress, islice
 
-from scipy.special import bdtrc
-
 from graftlm.facts.lexicon import ANY_VALUE, Lexicon, Reader, run_hashes
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import (
@@ -172,6 +170,8 @@ class _Aligner:
             in_field = len(found & self.having[field])
             precise = hits >= QUOTED_PRECISION * len(found) and in_field >= PRECISION * len(found)
             return 2 * new * (hits / len(found)) ** 2 if precise and len(phrase) > 1 else 0
+        from scipy.special import bdtrc
+
         chance = bdtrc(hits - 1, len(found), len(having) / len(self.rows))
         return new if hits >= PRECISION * len(found) and chance < CHANCE else 0
 

@@ -11,7 +11,8 @@ from transformers import BitsAndBytesConfig
 
 from graftlm.config.settings import Tune
 from graftlm.core.errors import ModelError, ResourceError, SettingError
-from graftlm.core.pretrained import Pretrained, Reference, hushed
+from graftlm.core.networks import Pretrained
+from graftlm.core.pretrained import Reference, hushed
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
 from graftlm.lm.lora import add_lora, import_bitsandbytes, plain_state, untrained_adapters

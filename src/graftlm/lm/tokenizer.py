@@ -9,8 +9,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
-
 from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
 from graftlm.core.errors import ModelError, first_line
@@ -21,6 +19,8 @@ from graftlm.core.sequences import shared_length
 
 class Tokenizer:
     def __init__(self, reference: Reference) -> None:
+        from transformers import AutoTokenizer  # A model's spec needs this module, and is read before torch.
+
         self.name = reference.name
         self.pretrained: Any = reference.load(AutoTokenizer)
         self.lock = threading.Lock()  # Each call sets the shared tokenizer's options.
@@ -115,6 +115,8 @@ def learned_template(frame: Frame, tokenizer: Tokenizer, lm: Reference, config: 
     Such an LM never learned to write the template's end token, so it gets plain lines instead. A tuned LM names the
     end of a turn as an end of its text, in its tokenizer, its config or its generation config.
     """
+    from transformers import GenerationConfig
+
     ends = [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
     if frame.end_token == tokenizer.eos or config.model_type.startswith(TEMPLATE_MEANS_TUNED):
         return True

@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from graftlm.core.cells import Origin, digest_of, listed_texts
 from graftlm.core.errors import DataError, reworded
 from graftlm.core.messages import shorten
@@ -168,6 +166,8 @@ def is_url(text: str) -> bool:
 
 
 def _fetch(url: str) -> bytes:
+    import httpx
+
     deadline, data = time.monotonic() + TOTAL_SECONDS, bytearray()
     headers = {"User-Agent": "graftlm", "Accept-Encoding": "identity"}
     trust = ssl.create_default_context()  # These are the system's certificates, a company's own among them.

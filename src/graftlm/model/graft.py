@@ -13,7 +13,8 @@ from graftlm.config.settings import Decoding, Dtype, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
-from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.core.networks import Pretrained
+from graftlm.core.pretrained import Reference
 from graftlm.core.threads import on_free_cores
 from graftlm.facts.lexicon import Reader, RecordReader
 from graftlm.facts.rows import RowFacts

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from graftlm.config.settings import Reading
 from graftlm.core.cells import MAX_DEPTH, Inputs, Origin, check_length, fingerprint, is_empty, to_text, too_deep
-from graftlm.core.errors import DataError, GraftError, Remark, SettingError, choices, first_line, nearest
+from graftlm.core.errors import DataError, GraftError, Remark, SettingError, choices, first_line
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.records import Codec, Row
 from graftlm.core.views import DiskList
@@ -20,7 +20,7 @@ from graftlm.tables.examples import Example
 from graftlm.tables.io.media_finder import located_cells
 from graftlm.tables.layouts.ratings import bad_marks, is_marked
 from graftlm.tables.schema.fields import Field, row_values
-from graftlm.tables.table import Table, fold, match_column
+from graftlm.tables.table import Table, match_column
 from graftlm.tables.values.numbers import Ambiguous, canonical_numbers, without_gaps
 from graftlm.tables.values.texts import decode_entities, target_texts, without_entities
 
@@ -53,27 +53,6 @@ def collect(table: Table, parse: Callable[[Table], Iterable[T]]) -> Sequence[T]:
             items.extend(parse(chunk))
             advance(len(chunk.rows))
     return items
-
-
-def check_columns(table: Table, columns: Columns, known: Sequence[str]) -> None:
-    """New rows may lack only the columns that training rows sometimes left empty."""
-    missing = [spec for spec, _ in columns if match_column(spec.name, table.columns) is None]
-    expected = set(map(fold, (*columns.names, *known)))
-    strangers = [name for name in table.columns if fold(name) not in expected and name not in table.set_aside]
-    inputs = ", ".join(columns.names)
-    for spec in missing:
-        if not spec.optional or (strangers and len(missing) == len(columns.names)):
-            typo = f", but has {meant!r}" if (meant := nearest(spec.name, strangers)) else ""
-            fault = f"{table.name} has no column {spec.name!r}{typo}. The model's inputs are: {inputs}."
-            if table.no_header:
-                raise DataError(fault, table.no_header, "header")
-            raise DataError(fault, "To leave one out, give it an empty value.", "missing_column")
-    if strangers:
-        message = f"{table.name}: the model does not read {', '.join(map(repr, strangers))}."
-        if meant := next((spec.name for spec in missing if nearest(spec.name, strangers)), None):
-            warn(f"{message} Did you mean its input {meant!r}, which is absent?")
-        else:
-            note(message)
 
 
 def parse_rows(

@@ -16,9 +16,10 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import MAX_DEPTH, Limits, Origin, TimeSpan, is_empty, to_text, too_deep
 from graftlm.core.errors import DataError, GraftError, SettingError, choices, first_line
 from graftlm.core.messages import quiet, shorten
-from graftlm.engine.rows import changed_constants, under_rules
+from graftlm.engine.rows import under_rules
 from graftlm.media.files import decode_uri, is_data_uri
-from graftlm.model.parsing import check_columns, parse_rows
+from graftlm.model.new_rows import changed_constants, check_columns
+from graftlm.model.parsing import parse_rows
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.server.models import ServedModel
 from graftlm.tables.layouts.chat import chat_of
@@ -114,7 +115,7 @@ def check_row(
     table = _RequestTable("The request", list(cells), [cells], recipe=table.recipe)  # It looks for no files.
     limits = Limits(settings.max_characters, settings.max_numbers, settings.max_pixels, settings.max_seconds)
     with quiet():
-        check_columns(table, model.columns, model.columns.constants)
+        check_columns(table, model.spec.columns, model.columns.constants)
         rows, broken = parse_rows(table, model.columns, Origin(None, limits=limits), [0])
         rows, clashes = under_rules(model, whole, rows, decoding, keep_filled) if decoding else (rows, [])
     if faults := broken + clashes:

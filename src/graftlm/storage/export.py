@@ -11,13 +11,20 @@ from typing import Any
 from transformers import GenerationConfig
 
 from graftlm.config.exporting import Exporting
-from graftlm.core.errors import ModelError, OutputError
+from graftlm.core.errors import ModelError
 from graftlm.core.messages import note, warn
 from graftlm.methods.base import MethodSpec
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
 from graftlm.model.spec import Spec
-from graftlm.storage.folder import NEW_FOLDER, STAGING, is_leftover, locked, remove_unused, writing
+from graftlm.storage.folder import (
+    NEW_FOLDER,
+    STAGING,
+    check_export_destination,
+    locked,
+    remove_unused,
+    writing,
+)
 from graftlm.storage.judges import judge_files, needed_judges
 from graftlm.storage.prompt import PROMPT, Prompt
 from graftlm.storage.sharing import save_for_others
@@ -48,9 +55,7 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
 
 def check_export(model: Graft, folder: Path, settings: Exporting, as_text: bool = False) -> None:
     """Raises what would keep the export from ending, before any slow work."""
-    with writing(folder, "export", NEW_FOLDER):
-        if folder.exists() and not (folder.is_dir() and all(map(is_leftover, folder.iterdir()))):
-            raise OutputError(f"{folder} is not an empty folder.", "Give --out a new one.")
+    check_export_destination(folder)
     if settings.format == "graftlm":
         return
     if reason := why_not_exportable(model.spec, model.method_spec, model.columns, as_text):

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from graftlm.core.errors import GraftError, ModelError, OutputError, first_line
 from graftlm.core.hub_cache import cached_snapshot, hub_answers
 from graftlm.core.paths import file_digest, user_path
+from graftlm.model.spec import Spec
 from graftlm.storage.migrations import FORMAT_VERSION, migrate
 
 MANIFEST = "graftlm.json"
@@ -26,6 +27,7 @@ CARD = "README.md"
 CHECKPOINT = "graftlm-checkpoint"
 PREPARED = "prepared"  # The part of a checkpoint that has the examples which were prepared before training.
 LOCK = "graftlm.lock"
+JUDGES = "judges"
 STAGING = ".graftlm-export"
 _PARTS = re.compile(r"graftlm-weights-[0-9a-f]{8}")  # A save deletes such folders, so no user's folder may match.
 _UNFINISHED = re.compile(rf"{_PARTS.pattern}|{STAGING}-[0-9a-f]{{8}}")
@@ -50,6 +52,12 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise OutputError(f"{existing} is a file, so the model cannot be saved there.", NEW_FOLDER)
     if not os.access(existing, os.W_OK):
         raise OutputError(f"You may not write to {existing}.", "Give --out another folder.")
+
+
+def check_export_destination(folder: Path) -> None:
+    with writing(folder, "export", NEW_FOLDER):
+        if folder.exists() and not (folder.is_dir() and all(map(is_leftover, folder.iterdir()))):
+            raise OutputError(f"{folder} is not an empty folder.", "Give --out a new one.")
 
 
 def is_leftover(path: Path) -> bool:
@@ -199,6 +207,19 @@ def _has_parts(folder: Path) -> bool:
     manifest = read_manifest(folder)
     with reading(folder / MANIFEST):
         return all((folder / manifest["parts"] / name).is_file() for name in manifest["sha256"])
+
+
+def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
+    with reading(folder / MANIFEST):
+        spec, parts = Spec.parse(manifest["model"]), folder.absolute() / manifest["parts"]
+        roles = {name.split("/")[1] for name in manifest["sha256"] if name.startswith(f"{JUDGES}/")}
+        copies = {role: str(parts / JUDGES / role) for role in roles}
+        return spec.replace(judges=spec.judges.model_dump() | {"copies": copies})
+
+
+def open_spec(folder: Path) -> Spec:
+    """Returns what a model is, without a look at its weights."""
+    return read_spec(read_manifest(folder), folder)
 
 
 def column_names(folder: Path) -> tuple[list[str], list[str]]:

@@ -13,7 +13,6 @@ from graftlm.verdict.judges.classifier import Classifier
 from graftlm.verdict.judges.panel import CPU
 from graftlm.verdict.judges.pictures import PictureJudge
 
-JUDGES = "judges"
 COPIED = (".safetensors", ".json", ".txt", ".model", ".jinja")
 
 

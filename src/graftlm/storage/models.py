@@ -16,8 +16,9 @@ from graftlm.config.judging import Judging
 from graftlm.config.settings import Dtype
 from graftlm.core.errors import GraftError, ModelError, SettingError
 from graftlm.core.messages import warn
+from graftlm.core.networks import Pretrained
 from graftlm.core.paths import user_path
-from graftlm.core.pretrained import Pretrained, Reference
+from graftlm.core.pretrained import Reference
 from graftlm.encoders.base import Encoder
 from graftlm.lm.adapters import with_own_modules
 from graftlm.lm.causal import LanguageModel
@@ -29,6 +30,7 @@ from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor
 from graftlm.storage.card import write_card
 from graftlm.storage.folder import (
+    JUDGES,
     MANIFEST,
     check_destination,
     commit,
@@ -36,9 +38,10 @@ from graftlm.storage.folder import (
     manifest_bytes,
     open_folder,
     read_manifest,
+    read_spec,
     reading,
 )
-from graftlm.storage.judges import JUDGES, copy_judges
+from graftlm.storage.judges import copy_judges
 from graftlm.storage.migrations import earlier_journal_keys, migrated_tensors
 from graftlm.tables.io.writers import replace_file
 from graftlm.verdict.calibration import Calibration
@@ -110,14 +113,6 @@ class Shared:
         if key not in self._made:
             self._made[key] = make()
         return self.used.setdefault(key, self._made[key])
-
-
-def read_spec(manifest: dict[str, Any], folder: Path) -> Spec:
-    with reading(folder / MANIFEST):
-        spec, parts = Spec.parse(manifest["model"]), folder.absolute() / manifest["parts"]
-        roles = {name.split("/")[1] for name in manifest["sha256"] if name.startswith(f"{JUDGES}/")}
-        copies = {role: str(parts / JUDGES / role) for role in roles}
-        return spec.replace(judges=spec.judges.model_dump() | {"copies": copies})
 
 
 @dataclass(frozen=True)

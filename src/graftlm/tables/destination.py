@@ -136,6 +136,12 @@ class Destination:
         return written is not None and written == file_digest(self.path).encode()
 
 
+def check_out(table: Table, path: Path, overwrite: bool) -> None:
+    """Raises what making a `Destination` would, but spares the copy of a large table that is written in place."""
+    if not ((file := (table.source or table).file) and file.is_at(path)):
+        Destination(table, path, overwrite)
+
+
 def _find_rows(old: Sequence[TableRow], table: Table, new_columns: ColumnValues) -> list[int]:
     """Returns for each row of `table` the index of the old row that it still is, or -1.
 

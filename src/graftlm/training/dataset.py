@@ -15,7 +15,8 @@ from graftlm.core.records import Codec
 from graftlm.core.views import picked, rare_collections
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
-from graftlm.model.parsing import ParsedExamples, check_columns, parse_examples, report_broken
+from graftlm.model.new_rows import check_columns
+from graftlm.model.parsing import ParsedExamples, parse_examples, report_broken
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.tables.examples import Example, has_few_inputs, inputs_of, rows_digest
 from graftlm.tables.holdout.duplicates import Sketches
@@ -24,10 +25,11 @@ from graftlm.tables.layouts.ratings import not_inputs
 from graftlm.tables.recipe import Recipe
 from graftlm.tables.schema.field_kinds import learn_fields
 from graftlm.tables.schema.fields import Field
-from graftlm.tables.schema.inputs import Schema, choose_schema, find_targets, named_columns, wanted_columns
+from graftlm.tables.schema.inputs import Schema, choose_schema, find_targets
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table, match_column
 from graftlm.tables.values.texts import has_html
+from graftlm.training.opening import open_training_table
 
 if TYPE_CHECKING:
     from graftlm.storage.models import SavedModel
@@ -89,7 +91,7 @@ class Dataset:
     def read_other(self, data: Any, reading: TrainSettings, split: str) -> tuple[Table, list[Example]]:
         """Reads rows to validate or to test on."""
         table = open_table(data, reading, list(self.schema.targets), self.recipe, split=split)
-        check_columns(table, self.columns, self.other_columns)
+        check_columns(table, self.columns.specs(), self.other_columns)
         parsed = self.parse(table)
         parsed.report(table, self.schema.target, reading.skip_broken)
         return table, list(parsed.examples)
@@ -97,16 +99,21 @@ class Dataset:
 
 @rare_collections()
 def read_dataset(
-    data: Any, valid: Any, settings: TrainSettings, overlap_known: bool = False, whole: bool = False, survey: Any = None
+    data: Any,
+    valid: Any,
+    settings: TrainSettings,
+    table: Table | None = None,
+    overlap_known: bool = False,
+    whole: bool = False,
+    survey: Any = None,
 ) -> Dataset:
     """Blank and broken rows of `data` are left in `parsed`, for the caller to report.
 
-    With `whole`, even a large table is held in memory. A `survey` is given every example, and only those that it keeps
-    stay. Broken rows of `valid` are then skipped, since nothing will train.
+    `table` is `data`, if that is open already. With `whole`, even a large table is held in memory. A `survey` is given
+    every example, and only those that it keeps stay. Broken rows of `valid` are then skipped, since nothing will train.
     """
     base = _open_base(settings)
-    how = base.spec.recipe if base else wanted_columns(settings)
-    table = open_table(data, settings, named_columns(settings), how, whole)
+    table = table or open_training_table(data, settings, base.spec.recipe if base else None, whole)
     if not base and settings.target is not None:
         table.set_aside |= not_inputs(table, list(find_targets(table, settings)))
     schema = _inherit_schema(base, table, settings) if base else choose_schema(table, settings)
@@ -201,6 +208,6 @@ def _inherit_schema(base: "SavedModel", table: Table, settings: TrainSettings) -
     if taken := next((spec.name for spec in base.spec.columns if match_column(spec.name, [*targets, *ignored])), None):
         fault = f"{taken!r} is an input of the model, so it cannot be the target or ignored."
         raise SettingError(fault, "Name another column, or drop --from.")
-    check_columns(table, base.columns(), [*base.spec.other_columns, *ignored, *targets, *filter(None, [group])])
+    check_columns(table, base.spec.columns, [*base.spec.other_columns, *ignored, *targets, *filter(None, [group])])
     inputs = {spec.name: (spec.kind, "as in the model") for spec in base.spec.columns}
     return Schema({**targets, **own}, group or None, inputs, {}, constants=base.spec.constants)

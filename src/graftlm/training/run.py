@@ -41,6 +41,7 @@ from graftlm.storage.folder import (
 from graftlm.storage.models import load_model, save_model, save_record
 from graftlm.tables.examples import Example, merge_equal
 from graftlm.tables.io.sources.find import names_in
+from graftlm.tables.table import Table
 from graftlm.training.clock import FEWEST_VALID, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.lexicons import TEXT_CHARACTERS
@@ -76,8 +77,15 @@ class RunFolder:
 
 
 def run_training(
-    data: Any, valid: Any, unpaired: Any, settings: TrainSettings, options: Method.Options, out: RunFolder
+    data: Any,
+    valid: Any,
+    unpaired: Any,
+    settings: TrainSettings,
+    options: Method.Options,
+    out: RunFolder,
+    table: Table | None = None,
 ) -> Runtime:
+    """`table` is `data`, if that is open already."""
     device, folder = choose_device(settings.device), out.path
     check_trackers(settings)
     distributed = init_distributed(device)
@@ -89,7 +97,7 @@ def run_training(
             on_main(lambda: check_run_destination(folder, out.overwrite or out.resume))
         earlier = on_main(partial(_earlier_run, folder)) if folder and goes_on else {}
         settings = _as_started(settings, earlier.get("settings", {}))
-        dataset = read_dataset(data, valid, settings)
+        dataset = read_dataset(data, valid, settings, table)
         for doubt in dataset.schema.doubts:
             warn(doubt)
         dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)

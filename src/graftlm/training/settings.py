@@ -1,18 +1,17 @@
 """Turns a user's keys, a config file and the model in --from into a run's checked settings."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graftlm.config.base import merge, read_config
 from graftlm.config.rules import with_schemas_read
 from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.errors import SettingError, choices
 from graftlm.core.paths import user_path
-from graftlm.methods.base import Method, methods
-from graftlm.storage.folder import find_model, read_manifest
-from graftlm.storage.models import read_spec
-from graftlm.training.objectives.base import objectives
-from graftlm.training.prepare.base import preparations
+from graftlm.storage.folder import find_model, read_manifest, read_spec
+
+if TYPE_CHECKING:
+    from graftlm.methods.base import Method
 
 # These settings decide the input columns and how they become text, which --from takes from its model.
 INPUT_SETTINGS = ("input", "kind", "as_text", "columns", "kinds", "prompt", "chat")
@@ -29,10 +28,21 @@ def with_config(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"from_" if key == "from" else key: value for key, value in args.items()}  # Python reserves the word.
 
 
-def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Options]:
-    """Splits one flat set of keys into the common settings and the method's options."""
+def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the files that the values name, and refuses the mistakes that show without the methods and torch."""
     args = with_schemas_read(with_config(values))
     args |= {"decoding": with_schemas_read(args["decoding"])} if isinstance(args.get("decoding"), Mapping) else {}
+    Decoding().overridden(TrainSettings.taken_from(dict(args)).decoding, "decoding.")
+    return args
+
+
+def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, "Method.Options"]:
+    """Splits one flat set of keys into the common settings and the method's options."""
+    from graftlm.methods.base import methods
+    from graftlm.training.objectives.base import objectives
+    from graftlm.training.prepare.base import preparations
+
+    args = read_settings(values)
     args = _inherit(args) if args.get("from_") else args
     settings = TrainSettings.taken_from(args)
     declared = [step.own_settings for step in preparations.all().values()]
@@ -48,7 +58,6 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
         known = [*TrainSettings.model_fields, *method.Options.model_fields]
         known += [key for kind in settings.own for key in kind.model_fields]
         raise SettingError(f"Unknown setting {unknown!r}.", advice or choices(unknown, known))
-    Decoding().overridden(settings.decoding, "decoding.")
     options = method.Options.parse(args)
     method_spec = method.method_spec(options)
     if settings.as_text and method_spec.some_kind:
@@ -62,6 +71,8 @@ def parse_settings(values: Mapping[str, Any]) -> tuple[TrainSettings, Method.Opt
 
 def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the settings that the model in `from_` fixes, and refuses any that contradicts it."""
+    from graftlm.methods.base import methods
+
     folder = find_model(args["from_"])
     manifest = read_manifest(folder)
     spec = read_spec(manifest, folder)

@@ -8,21 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from graftlm.core.cells import Inputs
-from graftlm.core.errors import OutputError
 from graftlm.core.messages import note
 from graftlm.encoders.base import Encoder
 from graftlm.model.columns import Columns
-from graftlm.tables.io.writers import check_place, replace_file
+from graftlm.tables.io.writers import replace_file
 
 COLOURS = ("#1f6fb4", "#c2571a", "#2a8445", "#8650b0", "#b02a5b", "#59636e")
-
-
-def check_page(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise OutputError(f"The report is a web page, and {path} is not named like one.", "End its name in .html.")
-    check_place(path)
-    if path.exists() and (page := path.read_bytes()) and b"graftlm" not in page:
-        raise OutputError(f"{path} exists, and is no report of graftlm.", "Choose another name, or delete it.")
 
 
 def write_page(path: Path, text: str) -> None:

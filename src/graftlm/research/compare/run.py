@@ -10,8 +10,8 @@ from typing import Any
 
 from graftlm.checking.outside_texts import standard_of
 from graftlm.core.cells import fingerprint
-from graftlm.core.distributed import launched
 from graftlm.core.errors import GraftError, OutputError, SettingError, first_line
+from graftlm.core.launch import launched
 from graftlm.core.messages import note, warn
 from graftlm.core.pretrained import Reference
 from graftlm.evaluation.evaluate import evaluate

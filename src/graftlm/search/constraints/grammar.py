@@ -7,17 +7,18 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
-from torch import Tensor
 
 from graftlm.core.errors import SettingError
 from graftlm.core.sequences import shared_length
 from graftlm.lm.tokenizer import Template
 from graftlm.search.constraints import trial
+
+if TYPE_CHECKING:  # Rules are checked before torch is imported.
+    from torch import Tensor
 
 TokenIds = tuple[int, ...]
 TRIAL_SECONDS = 2
@@ -139,8 +140,10 @@ class Vocabulary:
         return self._bytes[token]
 
     @cached_property
-    def quotes(self) -> Tensor:
+    def quotes(self) -> "Tensor":
         """The tokens that have a quotation mark."""
+        import torch
+
         return torch.tensor([token for token in range(self._size) if b'"' in self[token]], dtype=torch.long)
 
     def first_token(self, data: bytes) -> int | None:
@@ -172,8 +175,10 @@ class Cursor:
     def forced(self, ids: TokenIds) -> TokenIds:
         return tuple(self.matcher.compute_ff_tokens()) if self._move(ids) else ()
 
-    def barred(self, ids: TokenIds) -> Tensor:
+    def barred(self, ids: TokenIds) -> "Tensor":
         """Returns whether each token is barred after `ids`. All are, if the grammar has met one of its limits."""
+        import torch
+
         is_sound = self._move(ids)
         barred = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8) == 0
         return torch.from_numpy(barred | (self.matcher.is_error() or not is_sound))

@@ -31,6 +31,14 @@ def check_writable(path: Path) -> Format:
     return format
 
 
+def check_page(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise OutputError(f"The report is a web page, and {path} is not named like one.", "End its name in .html.")
+    check_place(path)
+    if path.exists() and (page := path.read_bytes()) and b"graftlm" not in page:
+        raise OutputError(f"{path} exists, and is no report of graftlm.", "Choose another name, or delete it.")
+
+
 def check_place(path: Path) -> None:
     """Checks that a file of any kind can be written at `path`."""
     if not path.parent.is_dir():

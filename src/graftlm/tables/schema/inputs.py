@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from graftlm.config.settings import TrainFlags
 from graftlm.core.errors import DataError, Remark, SettingError, choices
@@ -59,12 +60,22 @@ def find_targets(table: Table, flags: TrainFlags) -> dict[str, str | None]:
     return targets
 
 
-def choose_schema(table: Table, flags: TrainFlags) -> Schema:
+class Roles(NamedTuple):
+    """The columns that the user has named."""
+
+    targets: dict[str, str | None]
+    group: str | None
+    others: list[str]  # Those that may be inputs.
+    asked: dict[str, str | None]  # By --input, each with the kind that it was given.
+    stated: dict[str, str | None]  # By --kind.
+
+
+def find_roles(table: Table, flags: TrainFlags) -> Roles:
+    """Refuses a name that is no column, or that has two roles."""
     if flags.target is None:
         fix = f"Name the column to write with --target. {table.no_header or choices('', table.columns)}"
         raise SettingError("No target is named.", fix, table.no_header.code)
     targets = find_targets(table, flags)
-    target = _longest(table, list(targets))  # The inputs are judged against the target that says the most.
     group = table.find(flags.group) if flags.group else None
     ignored = {table.find(name) for name in flags.ignore}
     roles = dict.fromkeys(ignored, "ignored") | {group: "the group"} | dict.fromkeys(targets, "the target")
@@ -76,7 +87,12 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
         raise SettingError(f"{bare!r} names no kind.", f"Write it as --kind COL:KIND, such as {bare}:label.")
     if clash := next((name for name in asked | stated if name in roles), None):
         raise SettingError(f"{clash!r} is {roles[clash]}, so it cannot also be an input.", "Name it once.")
-    others = [name for name in table.columns if name not in roles]
+    return Roles(targets, group, [name for name in table.columns if name not in roles], asked, stated)
+
+
+def choose_schema(table: Table, flags: TrainFlags) -> Schema:
+    targets, group, others, asked, stated = find_roles(table, flags)
+    target = _longest(table, list(targets))  # The inputs are judged against the target that says the most.
     free = [name for name in others if name not in asked | stated]
     screen = ColumnScreen(table, target, list(stated))
     unnamed = dict.fromkeys(free, Reason("--input does not name it"))

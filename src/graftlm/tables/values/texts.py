@@ -7,7 +7,6 @@ from html.entities import html5
 from typing import Any
 
 import numpy as np
-from bs4 import BeautifulSoup
 
 from graftlm.core.cells import check_length, is_empty, listed_texts, to_text
 from graftlm.tables.table import Table
@@ -64,6 +63,8 @@ def strip_html(text: str) -> str:
     """Returns `text` as a reader sees it, with one newline between blocks. Text without HTML stays as it is."""
     if not has_html(text):
         return text
+    from bs4 import BeautifulSoup
+
     # A tag with sloppy attributes counts too, if its closing tag is there.
     closed = "|".join(sorted({name.lower() for name in _CLOSING.findall(text)}))
     tags = re.compile(rf"({_TAG.pattern}|<(?:{closed})\s[^<>]*>)" if closed else f"({_TAG.pattern})", _TAG.flags)

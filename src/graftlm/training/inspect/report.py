@@ -16,6 +16,7 @@ from graftlm.methods.base import Method
 from graftlm.storage.export import why_not_exportable
 from graftlm.tables.examples import inputs_of
 from graftlm.tables.holdout.duplicates import count_distinct
+from graftlm.tables.table import Table
 from graftlm.training import printing
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
@@ -29,8 +30,10 @@ _UNSHOWN = ("kind", "reason", "slots", "encoder_tokens")
 
 
 @rare_collections()
-def inspect_table(data: Any, valid: Any, settings: TrainSettings, options: Method.Options) -> dict[str, Any]:
-    dataset = read_dataset(data, valid, settings, survey=(survey := Survey()))
+def inspect_table(
+    data: Any, valid: Any, settings: TrainSettings, options: Method.Options, table: Table | None = None
+) -> dict[str, Any]:
+    dataset = read_dataset(data, valid, settings, table, survey=(survey := Survey()))
     parsed, sketches, inputs = dataset.parsed, dataset.sketches, _inputs(dataset, survey)
     report = {
         "rows": parsed.rows,

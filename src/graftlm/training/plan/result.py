@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from graftlm.config.settings import TrainSettings
-from graftlm.core.distributed import DistributedContext, accelerate_uses
+from graftlm.core.distributed import DistributedContext
 from graftlm.core.hardware import fast_dtype
+from graftlm.core.launch import accelerate_uses
 from graftlm.core.pretrained import Reference
 from graftlm.core.views import chained
 from graftlm.lm import families

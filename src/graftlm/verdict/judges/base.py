@@ -1,11 +1,12 @@
 """What every judge is asked, and what it answers."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graftlm.core.registry import Registry
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Pair(NamedTuple):
@@ -34,7 +35,7 @@ class TextJudge:
         """Whether it is the judge that a user means by --judge and --judge-url."""
         raise NotImplementedError
 
-    def __init__(self, name: str, url: str | None, device: torch.device) -> None:
+    def __init__(self, name: str, url: str | None, device: "torch.device") -> None:
         """It is made once, and may then be called from several threads."""
 
     def length(self, text: str) -> int:

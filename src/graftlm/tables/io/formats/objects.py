@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from graftlm.core.errors import DataError
-from graftlm.tables.io.formats.parquet import arrow_rows, batch_size
 from graftlm.tables.table import NumberedRow, Table, TableRow
 
 
@@ -24,10 +23,14 @@ def read_object(data: Any, table: Table) -> Iterator[NumberedRow]:
     elif is_instance(data, "datasets.IterableDataset"):
         raise DataError("The data is a stream, which may not end.", "Load it without streaming=True.")
     elif is_instance(data, "datasets.Dataset"):
+        from graftlm.tables.io.binary.parquet import arrow_rows, batch_size
+
         # The Arrow view follows shuffles and filters, and leaves pictures and recordings undecoded.
         batches = data.with_format("arrow").iter(batch_size(data.data.num_rows, data.data.nbytes))
         yield from arrow_rows(table, data.column_names, batches, data.features.to_dict())
     elif is_instance(data, "pyarrow.Table"):
+        from graftlm.tables.io.binary.parquet import arrow_rows
+
         yield from arrow_rows(table, data.column_names, [data], {})
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes) and not hasattr(data, "read"):
         yield from ((0, row) for row in data)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from graftlm.core.errors import DataError, reworded
 from graftlm.core.messages import warn
-from graftlm.tables.io.formats.base import Format, OutputRow, OutputTable, register, starts_with
+from graftlm.tables.io.formats.base import OutputRow, OutputTable
 from graftlm.tables.io.table_file import TableFile, check_unpacked
 from graftlm.tables.table import CHUNK_BYTES, NumberedRow, Table, TableRow
 from graftlm.tables.values.plain import as_text, plain
@@ -180,7 +180,3 @@ def _replace(arrow: pa.Table, position: int, array: pa.Array) -> pa.Table:
         del record["info"]["features"][field.name]
         metadata[b"huggingface"] = json.dumps(record)
     return arrow.set_column(position, field.name, array).replace_schema_metadata(metadata)
-
-
-register(Format("Parquet", (".parquet",), read_parquet, write, starts_with(rb"PAR1.*?\0"), binary=True))
-register(Format("Arrow", (".arrow", ".feather"), read_arrow, sniff=starts_with(rb"ARROW1\0\0|\xff{4}"), binary=True))

@@ -17,8 +17,8 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
 from graftlm.core.cells import is_empty
 from graftlm.core.errors import DataError, SettingError, choices, reworded
-from graftlm.tables.io.formats.base import Format, register, starts_with, supported
-from graftlm.tables.io.formats.xlsx_writer import WORKBOOK, XlsxFile, check, write
+from graftlm.tables.io.binary.xlsx_writer import WORKBOOK, XlsxFile
+from graftlm.tables.io.formats.base import supported
 from graftlm.tables.io.grid import GridRow, Header, choose_header, count_expected, find_columns, find_header, grid_rows
 from graftlm.tables.io.table_file import TableFile, check_unpacked, empty_file
 from graftlm.tables.table import NumberedRow, Table, match_column
@@ -219,7 +219,3 @@ def _note_merged(table: Table, sheet: _Sheet, header: Header, length: int) -> No
             layout.covered.setdefault(line, []).append(hidden[1:] if line == merged.min_row else hidden)
     if spanning:
         table.add_note(f"{spanning} merged cell(s) were repeated in each row that they span.")
-
-
-_IS_ZIP = starts_with(rb"PK\x03\x04|PK\x05\x06")
-register(Format("xlsx", (".xlsx",), read, write, _IS_ZIP, binary=True, streams=False, check=check))
