@@ -10,6 +10,8 @@ from support import COLOURS, overfit, prepare
 from tiny_lms import make_tokenizer, save_tiny_lm
 
 import graftlm
+from graftlm.core.pretrained import Reference
+from graftlm.lm.tokenizer import Template, Tokenizer, make_frame
 
 BOS, EOS, END_OF_TURN = 1, 0, 3
 ANSWERS = [{"word": "cat", "Answer": "yes"}, {"word": "dog", "Answer": "no"}] * 4
@@ -135,6 +137,19 @@ def test_a_history_loses_its_oldest_turns_first(lm, settings):
     assert (system, question) == ("system:" + " red" * 12, "a red cat " * 3 + "a red cat\ntext:")
     assert re.fullmatch(r"((user|assistant): cat 5\d\ndog\n)+user: red\nassistant: no", history)
     assert 90 < len(ids) - model.template.overhead <= 110
+
+
+@pytest.mark.parametrize(("style", "chat"), [("bytes", False), ("bytes", True), ("pieces", False), ("pieces", True)])
+@pytest.mark.parametrize("fields", [{}, {"title": 1, "text": 1}])
+def test_every_row_begins_with_the_whole_prompt(tmp_path, style, chat, fields):
+    make_tokenizer(style, chat).save_pretrained(tmp_path)
+    tokenizer, prompt = Tokenizer(Reference.parse(str(tmp_path))), "one two three " * 200 + "up"
+    frame = make_frame(tokenizer, "text", prompt, chat)
+    template = Template(tokenizer, frame.for_fields(fields) if fields else frame, {"history": True})
+    assert tokenizer.decode(template.beginning).endswith(f"{prompt}\n")
+    history = "system: red\n" + "user: cat\nassistant: dog\n" * 50 + "user: sky"
+    for row in ({"note": "cat"}, {"note": "cat " * 99, "size": "small"}, {"system": "red", "history": history}):
+        assert tuple(template.source(row, 40)[0][: len(template.beginning)]) == template.beginning
 
 
 def test_a_long_last_turn_gives_way_to_the_question(lm):
