@@ -254,12 +254,15 @@ def export(
         data: For a model with vectors: the table to tune it on without them. By default that of its training.
     """
     settings = flag_values(flags)
-    dtype: Any = None if Exporting.taken_from(dict(settings)).format == "graftlm" else "float32"
+    format = Exporting.taken_from(dict(settings)).format
     check_files(data)
-    from graftlm.storage.folder import check_export_destination
+    from graftlm.storage.folder import check_export_destination, find_model, read_manifest
 
     check_export_destination(user_path(out))
-    model = graftlm.load(folder, device="cpu", dtype=dtype, engine="plain", lm=settings.pop("lm", None))
+    read_manifest(path := find_model(folder))
+    from graftlm.training.for_export import load_for_export
+
+    model = graftlm.Generator(load_for_export(path, format, settings.pop("lm", None)))
     report = model.export(out, data=data, **settings)
     if json:
         show_json(report)
@@ -274,10 +277,11 @@ def push(
     path, settings = find_model(folder), flag_values(flags)
     read_manifest(path)
     from graftlm.storage.hub import Repository
+    from graftlm.training.for_export import load_for_export
 
-    (repository := Repository(name, private=not public)).check()  # Loading the model may take minutes.
+    (repository := Repository(name, private=not public)).check()
     with messages.quiet(settings.pop("quiet", False)):
-        repository.push(graftlm.load(path, device="cpu", engine="plain", **settings)._model, path / CARD)
+        repository.push(load_for_export(path, "graftlm", settings.get("lm")).model, path / CARD)
 
 
 def evaluate(

@@ -12,10 +12,11 @@ from transformers import BitsAndBytesConfig
 from graftlm.config.settings import Tune
 from graftlm.core.errors import ModelError, ResourceError, SettingError
 from graftlm.core.networks import Pretrained
-from graftlm.core.pretrained import Reference, hushed
+from graftlm.core.pretrained import Reference
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
-from graftlm.lm.lora import add_lora, import_bitsandbytes, plain_state, untrained_adapters
+from graftlm.lm.lora import add_lora, import_bitsandbytes, untrained_adapters
+from graftlm.lm.plain import PlainWeights
 from graftlm.lm.recurrent import Recurrence
 
 
@@ -60,7 +61,9 @@ class LanguageModel(Pretrained):
         options = {"dtype": dtype, **(four_bit_options(config, dtype, device) if bits else {})}
         # Eager attention is every family's definition, which the probe compares against.
         options |= {"attn_implementation": families.attention_setting(config, "eager"), "output_loading_info": True}
-        self.model, report = reference.load_model(families.auto_class(config, with_tower), config, **options)
+        self.auto_class, self.stamp = families.auto_class(config, with_tower), reference.stamp()
+        self.model, report = reference.load_model(self.auto_class, config, **options)
+        self.quantize: str | None = None  # The form of its matrices, if they were rounded at loading.
         self.bits, decoder = bits, families.text_decoder(self.model)
         self.decoder_path = next(path for path, module in self.model.named_modules() if module is decoder)
         for module in self.model.to(device).modules():
@@ -234,12 +237,12 @@ class LanguageModel(Pretrained):
 
     def export(self, folder: Path, weights: bool, merged: bool = False) -> None:
         """With `merged`, LoRA's matrices are added to the weights."""
-        if not weights:
-            return
-        with hushed():
-            if self.bits:  # The unrounded LM does not tie the folder to one version of bitsandbytes.
-                return self.reference.load_model(type(self.model), dtype="auto").save_pretrained(folder)
-            self.model.save_pretrained(folder, state_dict=plain_state(self.model, merged))
+        if weights:
+            PlainWeights(self, merged).save(folder)
+
+    def find_files_at(self, reference: Reference) -> None:
+        """Names another copy of the LM's files, when the one that it was loaded from goes away."""
+        self.reference, self.stamp = reference, reference.stamp()
 
     def added_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if ".lora_" in name}

@@ -1,4 +1,4 @@
-"""Adds LoRA to an LM's text decoder, and folds it back into the weights."""
+"""Adds LoRA to an LM's text decoder, and finds the weights that it adds to."""
 
 import logging
 import math
@@ -129,13 +129,16 @@ def untrained_adapters(model: nn.Module) -> list[Any]:
     return [layer for layer in layers if not layer.lora_B["default"].weight.any()]
 
 
-@torch.no_grad()
-def plain_state(model: nn.Module, merged: bool) -> dict[str, Tensor]:
-    """Returns the weights under the names that they have without LoRA, and if `merged` with its matrices added."""
-    state = {name.replace(".base_layer", ""): w for name, w in model.state_dict().items() if ".lora_" not in name}
-    module: Any
-    for path, module in model.named_modules() if merged else ():
-        if hasattr(module, "lora_A"):
-            name = f"{path.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}"
-            state[name] = (state[name] + module.get_delta_weight("default")).to(state[name].dtype)
-    return {name: weight.contiguous() for name, weight in state.items()}
+def plain_state(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the weights other than LoRA's, under the names that they have without it."""
+    state = model.state_dict(keep_vars=True)
+    return {name.replace(".base_layer", ""): weight for name, weight in state.items() if ".lora_" not in name}
+
+
+def adapters_by_weight(model: nn.Module) -> dict[str, Any]:
+    """Returns each LoRA layer under the name that `plain_state` gives the weight which it adds to."""
+    return {
+        f"{path.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}": module
+        for path, module in model.named_modules()
+        if hasattr(module, "lora_A")
+    }

@@ -22,6 +22,7 @@ from graftlm.core.pretrained import Reference
 from graftlm.encoders.base import Encoder
 from graftlm.lm.adapters import with_own_modules
 from graftlm.lm.causal import LanguageModel
+from graftlm.lm.plain import Outline
 from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft, lm_dtype
@@ -80,8 +81,13 @@ def save_model(model: Graft, folder: Path, overwrite: bool, self_contained: bool
     manifest |= {"digests": digests, "training": model.record}
     with locked(folder):
         check_destination(folder, overwrite)
+        was_here = Path(lm.name).is_dir() and folder.resolve() in Path(lm.name).resolve().parents
         commit(folder, manifest, fill)
         write_card(folder, manifest)
+        if was_here and not Path(lm.name).is_dir():  # The save has replaced the copy that the LM came from.
+            copy = folder.absolute() / read_manifest(folder)["parts"] / "lm"
+            base = Reference(model.spec.lm, model.spec.lm_revision)
+            model.lm.find_files_at(Reference(str(copy)) if copy.is_dir() else base)
 
 
 def networks(model: Graft) -> list[Pretrained]:
@@ -257,7 +263,9 @@ def load_model(
     dtype: Dtype | None = None,
     shared: Shared | None = None,
     lm: str | os.PathLike[str] | None = None,
+    outline: bool = False,
 ) -> Graft:
+    """With `outline`, the LM's weights stay in their files. Such a model can be saved and exported, but not run."""
     stored, is_shared, shared = SavedModel.open(folder, lm), shared is not None, shared or Shared()
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
@@ -268,8 +276,9 @@ def load_model(
         lm = shared.get((stored.digests("lm") or (stored.lm, stored.lm.stamp()), *loaded_as), load)
         return with_own_modules(lm) if spec.tune == "lora" and is_shared else lm
 
+    source = Outline(stored.lm.name, stored.lm.revision) if outline else stored.lm
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
-        model = Graft(spec, columns, stored.template(columns, tokenizer), stored.lm, kept_as, device, same_lm)
+        model = Graft(spec, columns, stored.template(columns, tokenizer), source, kept_as, device, same_lm)
     stored.load_weights(model)
     model.record, model.self_contained = stored.manifest["training"], stored.manifest["self_contained"]
     model.earlier_keys = partial(earlier_journal_keys, model.record, spec.dtype)

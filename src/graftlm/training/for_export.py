@@ -6,14 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from graftlm.config.settings import Reading, Running, TrainSettings
 from graftlm.core.errors import DataError, GraftError
 from graftlm.core.messages import note, quiet, warn
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import evaluate
 from graftlm.evaluation.faithfulness import metric_inputs
+from graftlm.model.columns import Columns
 from graftlm.model.graft import Graft
-from graftlm.storage.models import save_model
+from graftlm.storage.folder import read_manifest
+from graftlm.storage.models import load_model, read_spec, save_model
 from graftlm.tables.examples import merge_equal
 from graftlm.training.dataset import read_dataset
 from graftlm.training.run import RunFolder, run_training
@@ -24,6 +28,14 @@ SHARE, LEAST_STEPS, MOST_STEPS = 0.25, 10, 200  # The tuning takes this share of
 # With these settings of the training, the same rows are held out, and the others are prepared in the same way.
 KEPT = (*Reading.model_fields, "seed", "group", "ignore", "valid_share", "batch_size", "lr", "precision")
 KEPT += ("for_facts", "ground", "null_share", "rename_share", "tune_layers", "micro_batch_tokens")
+
+
+def load_for_export(folder: Path, format: str, lm: str | None) -> Runtime:
+    """The LM's weights are loaded only if it must run, for a tuning without vectors. Other engines get float32."""
+    is_copy = format == "graftlm"
+    runs = not is_copy and Columns(read_spec(read_manifest(folder), folder).columns).projecting
+    model = load_model(folder, torch.device("cpu"), None if is_copy else "float32", lm=lm, outline=not runs)
+    return Runtime.of(model if runs else model.requires_grad_(False))  # A save checks only the weights that train.
 
 
 def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None) -> tuple[Graft, dict[str, Any]]:
@@ -47,6 +59,8 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
             warn("These are not the validation rows of the training, so both scores may be too good.")
         note(f"Other engines have no learned vectors, so the model trains for {steps} steps without them.")
         tuned = run_training(data, valid, None, settings, options, RunFolder())
+    if not model.lm.tuned:  # Its files may have been a copy in the scratch folder.
+        tuned.model.lm.find_files_at(model.lm.reference)
     examples = (examples if model.spec.few_inputs else list(merge_equal(examples)))[:JUDGED_ROWS]
     before, after = _scores(Runtime.of(model, Running()), examples), _scores(tuned, examples)
     changes = ", ".join(f"{name} from {before[name]:.2f} to {after[name]:.2f}" for name in before)

@@ -3,11 +3,12 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from graftlm.core.errors import ModelError
-from graftlm.lm.lora import plain_state
+from graftlm.lm.plain import PlainWeights
 from graftlm.model.graft import Graft
 from graftlm.storage.llama_cpp.decoder import decoder_contents, decoder_tensors
 from graftlm.storage.llama_cpp.file import Contents
@@ -67,17 +68,15 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
     contents.keys["tokenizer.chat_template"] = prompt.chat_template(MARKS if projector else "")
     sampling = {"temp": float(decoding.temperature), "top_k": decoding.top_k, "top_p": float(decoding.top_p)}
     contents.under("general.sampling", sampling | {"min_p": 0.0, "penalty_repeat": 1.0})
-    state = plain_state(model.lm.model, merged=True)
-    contents.tensors = decoder_tensors(model.lm, contents.architecture, state)
-    contents.write(folder / MODEL, bits)
+    state = PlainWeights(model.lm, merged=True)
+    contents.write(folder / MODEL, partial(decoder_tensors, model.lm, contents.architecture, state), bits)
     most = contents.keys[f"{contents.architecture}.context_length"]
     context = min(most, model.spec.max_source_tokens + model.template.overhead + decoding.max_new_tokens + 1024)
     command, warnings = f"llama-server -m {MODEL} -c {context} -n {decoding.max_new_tokens}", []
     if most < model.lm.context:
         warnings.append(f"llama.cpp has no sliding window for this LM, so a row and its text may take {most} tokens.")
     if projector:
-        projector.tensors = projector_tensors(model.lm, state)
-        projector.write(folder / PROJECTOR, 16)
+        projector.write(folder / PROJECTOR, partial(projector_tensors, model.lm, state), 16)
         tower: Any = model.perception and model.perception.tower
         command += f" --mmproj {PROJECTOR}"
         if tower.keeps_shape:

@@ -1,6 +1,6 @@
 """An LM's text decoder under llama.cpp's names, for each family that is written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gguf
@@ -18,6 +18,7 @@ GEMMA = ("gemma2", "gemma3")
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # llama.cpp scales the attention of these by another width.
 ACTIVATION_KEYS = ("activation_function", "hidden_activation", "hidden_act")
 LONG_CONTEXTS = {"llama": "llama3", "phi3": "longrope"}  # Only these families have their own kind of positions.
+HEAD = "lm_head.weight"
 NO_ROPE_EVERY = 4  # llama.cpp assumes this of SmolLM3.
 
 
@@ -103,25 +104,25 @@ def _gemma_keys(config: Any, name: str) -> dict[str, Any]:
     return keys | {cap: float(getattr(config, cap)) for cap in caps if getattr(config, cap, None)}
 
 
-def decoder_tensors(lm: LanguageModel, name: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`state` has the weights of the whole model, with LoRA merged in."""
+def decoder_tensors(lm: LanguageModel, name: str, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """`state` has the weights of the whole model, with LoRA merged in, and without a tied head."""
     architecture = next(key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
-    names, tensors = gguf.get_tensor_name_map(architecture, lm.layers), {}
-    for path, weight in state.items():
+    names = gguf.get_tensor_name_map(architecture, lm.layers)
+    for path in state:
         if path.startswith(prefix := f"{lm.decoder_path}."):
             usual = ("transformer." if name == "gpt2" else "model.") + path.removeprefix(prefix)
             if not (known := names.get_name(usual, (".weight", ".bias"))):
                 raise cannot_hold(f"the tensor {path}")
             if name in (*GEMMA, "olmo2"):  # The library's map gives this norm the place that it has in Llama.
                 known = known.replace("ffn_norm", "post_attention_norm") if "post_attention" in path else known
-            tensors[known] = _converted(lm.text_config, name, known, weight)
-    head = lm.model.get_output_embeddings().weight
-    if head is not lm.model.get_input_embeddings().weight or name == "olmo2":
-        tensors["output.weight"] = head
-    return tensors | _rope_tensors(lm)
+            yield known, _converted(lm, name, known, state[path])
+    if HEAD in state or name == "olmo2":
+        yield "output.weight", state[HEAD if HEAD in state else f"{lm.decoder_path}.embed_tokens.weight"]
+    yield from _rope_tensors(lm).items()
 
 
-def _converted(config: Any, architecture: str, name: str, weight: Tensor) -> Tensor:
+def _converted(lm: LanguageModel, architecture: str, name: str, weight: Tensor) -> Tensor:
+    config = lm.text_config
     part, width = name.split(".")[-2], _head_width(config)
     if architecture == "gpt2" and name.startswith("blk.") and weight.dim() == 2:
         return weight.T
@@ -134,7 +135,9 @@ def _converted(config: Any, architecture: str, name: str, weight: Tensor) -> Ten
         if part == ("attn_q_norm" if architecture == "gemma3" else "attn_q"):
             is_large = config.num_hidden_layers == GEMMA_27B_LAYERS[architecture]
             assumed = config.hidden_size // config.num_attention_heads if is_large else width
-            return weight * (assumed / config.query_pre_attn_scalar) ** 0.5
+            return (
+                weight.to(torch.promote_types(weight.dtype, lm.dtype)) * (assumed / config.query_pre_attn_scalar) ** 0.5
+            )
     return weight
 
 
@@ -145,5 +148,5 @@ def _rope_tensors(lm: LanguageModel) -> dict[str, Tensor]:
         return {f"rope_factors_{span}.weight": torch.tensor(rope[f"{span}_factor"]) for span in ("long", "short")}
     if rope.get("rope_type") != "llama3":
         return {}
-    used = lm.backbone.get_buffer("rotary_emb.inv_freq").float().cpu()
+    used = type(lm.backbone.get_submodule("rotary_emb"))(lm.text_config).get_buffer("inv_freq")  # An outline's is zero.
     return {"rope_freqs.weight": rope["rope_theta"] ** (-torch.arange(len(used)) / len(used)) / used}

@@ -64,21 +64,20 @@ def _qwen_keys(vision: Any, tower: Any) -> dict[str, Any]:
     return keys | {"image_size": max(tower.size), "n_wa_pattern": period, "window_size": vision.window_size}
 
 
-def projector_tensors(lm: LanguageModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    config, towers, tensors = lm.model.config, lm.tower_modules, {}
+def projector_tensors(lm: LanguageModel, state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    config, towers = lm.model.config, lm.tower_modules
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, max(3, _depth(config.vision_config)))
     prefixes = tuple(f"{path}." for path, module in lm.model.named_modules() if module in towers)
-    for path, weight in state.items():
+    for path in state:
         if path.startswith(prefixes) and ".head." not in path:  # SigLIP's pooling head is not used.
             usual = path
             for pattern, replacement in USUAL_NAMES.items():
                 usual = re.sub(pattern, replacement, usual)
-            for name, tensor in _converted(config, usual, weight):
+            for name, tensor in _converted(config, usual, state[path]):
                 known = name if name.startswith(("v.", "mm.")) else names.get_name(name, (".weight", ".bias"))
                 if not known:
                     raise cannot_hold(f"the tensor {path}")
-                tensors[known] = tensor
-    return tensors
+                yield known, tensor
 
 
 def _converted(config: Any, name: str, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
