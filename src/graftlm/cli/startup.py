@@ -11,17 +11,18 @@ _is_own_process = False
 
 
 def own_process() -> None:
-    """Keeps the garbage collector from searching the million objects of torch and transformers, again and again."""
+    """Keeps the garbage collector from searching the many objects of torch and transformers, again and again."""
     global _is_own_process
     _is_own_process, modules = True, 0
 
-    def skip_while_importing(phase: str, _: object) -> None:
+    def freeze_imports(*_: object) -> None:
+        """It stops before any weights can be loaded, since a frozen cycle is never freed."""
         nonlocal modules
-        if phase == "start" and modules != (modules := len(sys.modules)):
-            gc.freeze()  # Together, these move all objects to the oldest generation, where they can still be freed.
-            gc.unfreeze()
+        if len(sys.modules) > modules and "transformers.modeling_utils" not in sys.modules:
+            modules = len(sys.modules)
+            gc.freeze()
 
-    gc.callbacks.append(skip_while_importing)
+    gc.callbacks.append(freeze_imports)
     atexit.register(gc.freeze)  # The system takes all memory back anyway.
 
 
