@@ -191,7 +191,7 @@ def test_mistakes_at_the_start_are_explained(folders, cli, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for words, message in (
             ([folders["shop"], "--port", taken.getsockname()[1]], "Cannot listen"),
-            ([folders["shop"], tmp_path / "shop"], "Rename one"),
+            ([folders["shop"], folders["shop"]], "Rename one"),
             ([tmp_path, "--port", 0], "has no graftlm.json"),
             ([folders["shop"], "--api-key", ""], "empty"),
             ([], "at least one"),
