@@ -58,6 +58,20 @@ def test_a_batch_equals_transformers_pair_by_pair(tmp_path, family, monkeypatch)
         assert found == pytest.approx((supported, contradicted), rel=1e-3)
 
 
+def test_a_judges_table_stays_as_it_was_published_and_its_batches_keep_to_their_tokens(tmp_path, monkeypatch):
+    folder = save_judge(tmp_path / "wide")
+    model = tf.AutoModelForSequenceClassification.from_pretrained(folder).half()
+    model.save_pretrained(half := save_judge(tmp_path / "half"))
+    model.float().save_pretrained(folder)
+    monkeypatch.setattr("graftlm.verdict.judges.classifier.fast_dtype", lambda device: torch.float32)
+    judge, expected = named(half).for_texts("english"), named(folder).for_texts("english")(PAIRS)
+    assert judge.model.get_input_embeddings().weight.dtype == torch.float16 and judge(PAIRS) == expected
+    monkeypatch.setattr("graftlm.verdict.judges.classifier.CPU_TOKENS", 1)
+    sizes, packed = [], judge.packed
+    monkeypatch.setattr(judge, "packed", lambda pairs: sizes.append(len(pairs)) or packed(pairs))
+    assert judge(PAIRS) == [pytest.approx(each, rel=1e-3) for each in expected] and set(sizes) == {1}
+
+
 @pytest.mark.parametrize(
     ("name", "family", "worded"),
     [

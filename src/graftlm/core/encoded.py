@@ -1,11 +1,14 @@
 """Padded batches of token ids and of vectors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from graftlm.core.hardware import is_out_of_memory, release_memory
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -63,3 +66,20 @@ def fill(costs: Sequence[int], budget: int, most: int | None = None) -> Iterator
         size = max(1, min(budget // max(1, costs[order[start]]), most or len(order)))
         yield order[start : start + size]
         start += size
+
+
+def in_batches(
+    work: Callable[[list[int]], None], costs: Sequence[int], budget: int, most: int, device: torch.device
+) -> None:
+    """Calls `work` with each batch that `fill` makes. If memory runs out, that one and the later ones are halved."""
+    batches = fill(costs, budget, most)
+    while batch := next(batches, None):
+        try:
+            work(batch)
+            continue
+        except Exception as error:
+            if len(batch) == 1 or not is_out_of_memory(error):
+                raise
+        release_memory(device)  # Only now has the error let go of the batch's tensors.
+        budget, left = len(batch) // 2 * costs[batch[0]], [*batch, *chain(*batches)]
+        batches = iter([[left[i] for i in part] for part in fill([costs[index] for index in left], budget, most)])

@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graftlm.core.encoded import in_batches
 from graftlm.core.hardware import fast_dtype
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
+from graftlm.lm.stored import StoredWeights
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.choice import name_of
-from graftlm.verdict.judges.deberta import PackedDeberta, is_deberta_v3
+from graftlm.verdict.judges.deberta import PackedDeberta, cast_but_for_table, is_deberta_v3
 
 MAX_TOKENS, MARKS = 512, 4  # The marks open, separate and close a pair.
 BATCH_PAIRS = 16
+CPU_TOKENS = 1024  # A larger batch takes more memory, and is no faster on a CPU.
 
 # These checkers' classes have no names: the first is "unsupported", and the second "supported". So they are known
 # by a word of their own name and by their architecture. Their inputs are those of their authors' code.
@@ -52,8 +55,12 @@ class Classifier(TextJudge):
         self.writes = bool(self.checker) and config.is_encoder_decoder
         loader = AutoModelForSeq2SeqLM if self.writes else AutoModelForSequenceClassification
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-            model = reference.load_model(loader, config, dtype=fast_dtype(device))
-            self.model, self.tokenizer = model.to(device).eval(), reference.load(AutoTokenizer)
+            self.tokenizer = reference.load(AutoTokenizer)  # It comes first, since making it takes memory for a while.
+            is_mapped = is_deberta_v3(config) and device.type == "cpu"
+            model = reference.load_model(loader, config, dtype="auto" if is_mapped else fast_dtype(device))
+            if is_mapped:
+                cast_but_for_table(model, StoredWeights(reference), fast_dtype(device))
+            self.model = model.to(device).eval()
             self.longest = min(MAX_TOKENS, self.tokenizer.model_max_length)
             self.packed = PackedDeberta(model, self.longest) if is_deberta_v3(model.config) else None
         self._spellings = {
@@ -72,11 +79,16 @@ class Classifier(TextJudge):
         with self._lock, torch.inference_mode(), on_free_cores():
             encoded = [self._encode(pair) for pair in pairs]
             fitting = [index for index, pair in enumerate(encoded) if len(pair["input_ids"]) <= self.longest]
-            for start in range(0, len(fitting), BATCH_PAIRS):
-                batch = fitting[start : start + BATCH_PAIRS]
-                probabilities = self._logits([encoded[index] for index in batch]).cpu().double().softmax(1)
-                for index, row in zip(batch, probabilities[:, self.classes].tolist(), strict=True):
-                    judgements[index] = Judgement(*row) if math.isfinite(sum(row)) else None  # float16 may overflow.
+
+            def judge(batch: list[int]) -> None:
+                probabilities = self._logits([encoded[fitting[place]] for place in batch]).cpu().double().softmax(1)
+                for place, row in zip(batch, probabilities[:, self.classes].tolist(), strict=True):
+                    if math.isfinite(sum(row)):  # float16 may overflow.
+                        judgements[fitting[place]] = Judgement(*row)
+
+            device, costs = self.model.device, [len(encoded[index]["input_ids"]) for index in fitting]
+            budget = CPU_TOKENS if device.type == "cpu" else BATCH_PAIRS * MAX_TOKENS
+            in_batches(judge, costs, budget, BATCH_PAIRS, device)
         return judgements
 
     def _encode(self, pair: Pair) -> Encoding:

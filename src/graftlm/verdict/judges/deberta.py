@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graftlm.lm.stored import StoredWeights
+
 CACHED_SCORES = 400_000  # A processor's cache holds about this many, so a long pair's heads take turns.
 
 
@@ -22,6 +24,17 @@ def is_deberta_v3(config: Any) -> bool:
     )
 
 
+def cast_but_for_table(model: Any, stored: StoredWeights, dtype: torch.dtype) -> None:
+    """Casts a mapped model one weight at a time. Most of it is the table of embeddings, of which few rows are used.
+
+    So that stays in its file, and only the rows that are looked up are cast.
+    """
+    table = model.get_input_embeddings()
+    table.register_forward_hook(lambda module, ids, rows: rows.to(dtype))
+    for name, weight in model.named_parameters():
+        weight.data = stored.read(name, weight) if weight is table.weight else stored.read(name, weight).to(dtype)
+
+
 class PackedDeberta:
     def __init__(self, model: Any, longest: int) -> None:
         """`model` is a sequence classifier, and `longest` the most tokens that a pair may have."""
@@ -30,14 +43,12 @@ class PackedDeberta:
         table = encoder.get_rel_embedding()
         buckets = encoder.get_rel_pos(table.new_empty(1, longest, 1))[0].to(table.device)  # [T, T], by query and key.
         # These are the table's rows for a key that lies 1 - longest, ..., longest - 1 places before its query.
-        rows = (torch.cat([buckets[0].flip(0), buckets[1:, 0]]) + len(table) // 2).clamp(0, len(table) - 1)
+        self.rows = (torch.cat([buckets[0].flip(0), buckets[1:, 0]]) + len(table) // 2).clamp(0, len(table) - 1)
         self.scale = (3 * table.shape[1] / self.heads) ** -0.5
+        attentions = [layer.attention.self for layer in self.layers]
         self.positions = [
-            [
-                self._by_head(part).contiguous()
-                for part in (own.query_proj(table)[rows], own.key_proj(table)[rows.flip(0)])
-            ]
-            for own in (layer.attention.self for layer in self.layers)
+            [self._by_head(projection(table)).contiguous() for projection in (own.query_proj, own.key_proj)]
+            for own in attentions
         ]
 
     def _by_head(self, states: Tensor) -> Tensor:
@@ -48,8 +59,9 @@ class PackedDeberta:
         """Takes each pair's tokens, and returns the logits [B, classes]."""
         lengths, embed = [len(ids) for ids in pairs], self.model.deberta.embeddings
         states = torch.cat([embed(torch.tensor([ids], device=self.model.device))[0] for ids in pairs])
-        for layer, positions in zip(self.layers, self.positions, strict=True):
-            own = layer.attention.self
+        rows = self.rows[self.longest - max(lengths) : self.longest + max(lengths) - 1]
+        for layer, (queries, keys) in zip(self.layers, self.positions, strict=True):
+            own, positions = layer.attention.self, [queries.index_select(1, rows), keys.index_select(1, rows.flip(0))]
             parts = (projection(states).split(lengths) for projection in (own.query_proj, own.key_proj, own.value_proj))
             attended = torch.cat(
                 [self._attend(*map(self._by_head, pair), *positions) for pair in zip(*parts, strict=True)]
@@ -66,8 +78,8 @@ class PackedDeberta:
         self, query: Tensor, key: Tensor, value: Tensor, position_query: Tensor, position_key: Tensor
     ) -> Tensor:
         """Takes one pair's [H, T, Dh], and the table's [H, distances, Dh]."""
-        length = query.shape[1]
-        occurring = slice(self.longest - length, self.longest + length - 1)
+        length, middle = query.shape[1], position_query.shape[1] // 2
+        occurring = slice(middle + 1 - length, middle + length)
         group = max(1, CACHED_SCORES // length**2) if query.is_cpu else self.heads
         parts = query, key, value, position_query[:, occurring], position_key[:, occurring]
         outputs = []
