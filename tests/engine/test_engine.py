@@ -104,7 +104,7 @@ def test_a_waiting_row_takes_the_place_of_a_finished_one(lm, monkeypatch, tmp_pa
     memorise([{"note": "cat cat", "text": long}, {"note": "dog", "text": "no"}], lm, out=tmp_path, steps=40)
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 2)
     sizes, step = [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda engine: sizes.append(len(engine)) or step(engine))
+    monkeypatch.setattr(Engine, "step", lambda engine: sizes.append(len(stepped := step(engine))) or stepped)
     rows = [{"note": "dog"}] * 5 + [{"note": "cat cat"}]
     for path in ("auto", "static"):
         sizes.clear()

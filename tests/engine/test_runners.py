@@ -140,8 +140,9 @@ def test_the_pool_grows_for_a_longer_source_and_a_longer_text(lm, monkeypatch):
     monkeypatch.setattr("graftlm.engine.runners.static.FIRST_STEPS", 2)
     monkeypatch.setattr("graftlm.engine.runners.static.ROUNDING", 1)
     monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 4)
-    # Few tokens, so these come last, and many vectors.
+    # Few tokens, so these come last, and many vectors, of which the encoder says nothing beforehand.
     model = lively(untrained(lm, columns={"size": {"vectors": 60}})[0])
+    monkeypatch.setattr(model.columns.encoders[1], "expected_vector_count", lambda values: None)
     assert_same_texts(model, "static", beams=2)
 
 

@@ -213,12 +213,12 @@ def choose(monkeypatch):
             raise Unavailable("It is offline.")
         return reference
 
-    def run(cell=str, text=ENGLISH, device="cpu", gigabytes=8, **settings):
+    def run(cell=str, text=ENGLISH, device="cpu", gigabytes=8, fits=lambda *_: True, **settings):
         chosen, options = parse_settings({"target": "text", **settings})
         profile = Profile(dataset([{"x": cell(n), "text": text} for n in range(12)], **settings))
         situation = Situation("facts", device == "cuda", gigabytes, 12, profile.is_english)
         spec = methods[chosen.method].method_spec(options)
-        reference, reason = choices.choose_lm(profile, situation, chosen, spec)
+        reference, reason = choices.choose_lm(profile, situation, chosen, spec, fits)
         return f"{reference.name}: {reason}"
 
     monkeypatch.setattr(Reference, "pinned", pinned)
@@ -238,6 +238,7 @@ def choose(monkeypatch):
         ({"device": "cuda", "gigabytes": 12}, "SmolLM2-360M", "the GPU has 12 GB"),
         ({"text": GERMAN, "gigabytes": 16}, "Qwen3-0.6B", "not in English"),
         ({"text": GERMAN}, "SmolLM2-135M", "would need a larger machine"),
+        ({"cell": photo, "fits": lambda *_: False}, "SmolLM2-135M", "SmolVLM-256M-Instruct does not fit"),
         ({"cell": photo, "lm": "mine"}, "mine", "as given"),
     ],
 )
@@ -256,7 +257,8 @@ def test_many_pictures_and_a_missing_model_lead_to_an_encoder(choose, monkeypatc
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path, monkeypatch):
     LlamaConfig(num_hidden_layers=8).save_pretrained(tmp_path)  # It has 1.9B parameters, and no weights.
     make_tokenizer().save_pretrained(tmp_path)
-    for name in ("total_memory", "free_memory"):
-        monkeypatch.setattr(memory, name, lambda device: 8e9)
-    with pytest.raises(GraftError, match=r"needs \d+\.\d GB .* has 8\.0 GB free\. With --tune lora.* it would take"):
+    monkeypatch.setattr(memory, "room_for", lambda needed, device: 8e9)
+    with pytest.raises(
+        GraftError, match=r"needs \d+\.\d GB .* 8\.0 GB free\. With --tune lora --quantize int8 it would take"
+    ):
         train(COLOURS, str(tmp_path), tune="full", as_text=True)

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ import psutil
 import torch
 from torch.backends import python_native
 
-from graftlm.core.errors import ResourceError, first_line
+from graftlm.core.errors import GraftError, ResourceError, first_line
 from graftlm.core.launch import accelerate_uses, launched
 from graftlm.core.messages import warn
 
@@ -90,10 +91,26 @@ def free_memory(device: torch.device) -> int:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     free = min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+    free -= _mapped_bytes()
     if device.type == "mps":
         used = torch.mps.current_allocated_memory()
         free = min(free + torch.mps.driver_allocated_memory(), torch.mps.recommended_max_memory()) - used
     return max(0, free)
+
+
+def room_for(needed: float, device: torch.device) -> int:
+    """Returns the most bytes that weights can take, given how many they need."""
+    # A system that swaps moves other programs out of the way. macOS and Windows grow their swap files at need.
+    if device.type != "cuda" and (sys.platform != "linux" or psutil.swap_memory().total):
+        return total_memory(device)
+    if needed > free_memory(device):  # An earlier model may still wait for a garbage collection.
+        release_memory(device)
+    return free_memory(device)
+
+
+def _mapped_bytes() -> int:
+    """Linux counts mapped files as free, but this process would read its weights again in each step without them."""
+    return getattr(psutil.Process().memory_info(), "shared", 0)
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
@@ -147,6 +164,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has its own exception class, so the others are recognised by their messages."""
+    if isinstance(error, GraftError):
+        return error.code == "out_of_memory"
     words = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 

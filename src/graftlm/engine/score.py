@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
-from graftlm.core.encoded import fill
+from graftlm.core.encoded import in_batches
 from graftlm.core.errors import DataError
 from graftlm.core.hardware import autocast, fast_dtype, trim_cache
 from graftlm.core.messages import progress
 from graftlm.core.result import Result
 from graftlm.engine.backend import Runtime
+from graftlm.engine.budget import Budget, source_slots
 from graftlm.engine.results import to_result
 from graftlm.engine.runners.native import scoring as native
 from graftlm.lm.beginnings import Beginnings
@@ -22,8 +22,8 @@ from graftlm.search.interface import Prediction, Targets
 from graftlm.search.scoring import CHUNK_LOGITS, log_softmax, require_numbers, token_logprobs
 from graftlm.search.search import Hypothesis
 
-BATCH_TOKENS = 4096
-TARGETS_PER_SOURCE = 16  # This many targets go through the model with one copy of their source.
+BATCH_TOKENS, BATCH_ROWS = 4096, 64
+LAYER_FLOATS = 16  # One layer's activations are this many times the LM's width, for each token.
 
 
 def score_targets(
@@ -42,36 +42,38 @@ def score_targets(
     roughly &= model.spec.dtype == "auto" and fast_dtype(model.device) == torch.bfloat16 != model.lm.dtype
     roughly &= not (part or (kernel and kernel.int8))
     reads_once = kernel and not (part or roughly)
-    size = max(map(len, targets), default=0) + 1 if reads_once else TARGETS_PER_SOURCE
-    jobs = [(row, ids[start : start + size]) for row, ids in enumerate(targets) for start in range(0, len(ids), size)]
     beginnings = runtime.backend.beginnings or Beginnings()
 
     def score_share(indices: Sequence[int]) -> dict[int, list[list[float]]]:
-        share = [jobs[index] for index in indices]
-        found = dict[int, Any]()
-        sources = [len(model.preprocessor.source(rows[row])[0]) for row, _ in share]
-        costs = [
-            source + max(map(len, ids)) if reads_once else len(ids) * source + sum(map(len, ids))
-            for source, (_, ids) in zip(sources, share, strict=True)
-        ]
-        with progress(title, len(share)) as advance:
-            for batch in fill(costs, BATCH_TOKENS, most=64):
-                ids = [target for place in batch for target in share[place][1]]
-                packed = Targets(ids, [example for example, place in enumerate(batch) for _ in share[place][1]])
-                inputs = [rows[share[place][0]] for place in batch]
-                with model.running():
-                    logprobs = _token_logprobs(runtime, inputs, packed, part, roughly, beginnings)
-                require_numbers(logprobs)
-                for example, values in zip(packed.examples, logprobs.cpu().split(list(map(len, ids))), strict=True):
-                    found.setdefault(indices[batch[example]], []).append(values.tolist())
-                trim_cache(model.device)
-                advance(len(batch))
+        found: dict[int, list[list[float]]] = {row: [[]] * len(targets[row]) for row in indices}
+        jobs, costs = list[tuple[int, Sequence[int]]](), list[int]()
+        for row in filter(found.get, indices):  # Outside of the kernel, each target has a copy of its source's slots.
+            numbers = range(len(targets[row]))
+            own: list[Sequence[int]] = [numbers] if reads_once else [[number] for number in numbers]
+            jobs += [(row, some) for some in own]
+            costs += [source_slots(runtime, rows[row]) + max(map(len, targets[row]))] * len(own)
+
+        def score_batch(batch: list[int]) -> None:
+            wanted = [(jobs[job][0], number) for job in batch for number in jobs[job][1]]
+            examples = {row: example for example, row in enumerate(dict.fromkeys(row for row, _ in wanted))}
+            packed = Targets([targets[row][number] for row, number in wanted], [examples[row] for row, _ in wanted])
+            with model.running():
+                logprobs = _token_logprobs(runtime, [rows[row] for row in examples], packed, part, roughly, beginnings)
+            require_numbers(logprobs)
+            for (row, number), values in zip(wanted, logprobs.cpu().split(list(map(len, packed.ids))), strict=True):
+                found[row][number] = values.tolist()
+            trim_cache(model.device)
+            advance(len(batch))
+
+        budget = Budget(runtime.backend)
+        token = budget.slot + 4 * model.lm.width * (1 if reads_once else LAYER_FLOATS)
+        most = BATCH_ROWS * (1 if reads_once else min(filter(None, map(len, found.values())), default=1))
+        with progress(title, len(jobs)) as advance:
+            in_batches(score_batch, costs, min(BATCH_TOKENS, budget.usual // token), most, model.device)
         return found
 
-    scores: list[list[list[float]]] = [[] for _ in targets]
-    for index, values in sorted(runtime.distributed.split_between_processes(range(len(jobs)), score_share).items()):
-        scores[jobs[index][0]] += values
-    return scores
+    scores = runtime.distributed.split_between_processes(range(len(targets)), score_share)
+    return [scores[row] for row in range(len(targets))]
 
 
 def _token_logprobs(

@@ -47,6 +47,9 @@ def frozen(weights: Iterable[Tensor]) -> Iterator[None]:
 class LanguageModel(Pretrained):
     """A causal LM from transformers. Load it with `probe.load_lm`, which fills in what only a real call can show."""
 
+    shape: families.LMShape
+    weight_bytes: float
+
     def __init__(
         self,
         reference: Reference,

@@ -159,7 +159,9 @@ class LMShape:
     parameters: int
     embedding: int  # Those of the parameters that are the token embedding's,
     tower: int  # and those that are neither the text decoder's nor the head's.
+    blocks: int  # The parameters that are in neither of those, nor in the head.
     width: int
+    slot: int  # The numbers in a token's keys and values, if every layer attends.
     has_gradient_checkpointing: bool
 
 
@@ -174,8 +176,18 @@ def shape_of(config: Any) -> LMShape:
         every, table = set(model.parameters()), model.get_input_embeddings().weight
         text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
         total, tower = sum(map(torch.numel, every)), sum(map(torch.numel, every - text)) if is_wrapped(config) else 0
-        _shapes[key] = LMShape(total, table.numel(), tower, table.shape[1], model.supports_gradient_checkpointing)
+        blocks = total - tower - sum(map(torch.numel, {table, *model.get_output_embeddings().parameters()}))
+        width, own = table.shape[1], config.get_text_config()
+        layers = own.per_layer_config if getattr(own, "is_heterogeneous", False) else [own] * own.num_hidden_layers
+        slot = sum(_layer_slot(layer, width) for layer in layers)
+        _shapes[key] = LMShape(total, table.numel(), tower, blocks, width, slot, model.supports_gradient_checkpointing)
     return _shapes[key]
+
+
+def _layer_slot(layer: Any, width: int) -> int:
+    heads = getattr(layer, "num_attention_heads", 1)
+    head_width = getattr(layer, "head_dim", None) or width // heads
+    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_width
 
 
 def with_child(module: nn.Module, path: str, child: nn.Module) -> nn.Module:

@@ -16,6 +16,7 @@ from graftlm.lm import families, seam
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import LibraryCacheDecoder, Prefill, SeamDecoder
 from graftlm.lm.media import with_media
+from graftlm.lm.memory import require_room
 from graftlm.lm.recurrent import Recurrence, find_mixers
 from graftlm.lm.towers import Tower, to_model
 
@@ -36,7 +37,9 @@ def load_lm(
 
     `embeddings` says that the caller will give it vectors in place of tokens, and `tower` that it will read media.
     """
+    size = require_room(reference.name, config := families.load_config(reference), device, dtype, bits)
     lm = LanguageModel(reference, vocabulary_size, dtype, device, bits, with_tower=tower is not None)
+    lm.shape, lm.weight_bytes = families.shape_of(config), size
     with torch.no_grad(), hushed():
         probe, media_probe = Probe(lm), tower and MediaProbe(lm, tower)
         head_fault = _fault_of(probe.try_head)

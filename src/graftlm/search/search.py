@@ -212,7 +212,7 @@ class Sampler(SearchState):
         new = super().initial(indices)
         new |= {"ends": torch.zeros_like(new["parents"]), "polled": torch.zeros_like(new["length"])}
         if self.settings.temperature:  # Each example has its own stream, so its text does not depend on its batch.
-            seeds = (np.random.SeedSequence(self.settings.seed, spawn_key=(index,)) for index in indices)
+            seeds = (np.random.SeedSequence(self.settings.seed or 0, spawn_key=(index,)) for index in indices)
             draws = [1 - np.random.default_rng(seed).random((self.steps + 1, self.rows)) for seed in seeds]
             new["draws"] = torch.tensor(np.stack(draws), dtype=torch.float32)
         return new

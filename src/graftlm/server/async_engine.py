@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
+from graftlm.config.serving import Serving
 from graftlm.core.messages import quiet
 from graftlm.engine.engine import Engine, Request
 from graftlm.server.metrics import Metrics
@@ -54,8 +55,9 @@ class AsyncRequest(Request):
 class AsyncEngine:
     """Only its thread runs the models. Other work on them, such as scoring, takes turns with the engine's steps."""
 
-    def __init__(self, max_rows: int, metrics: Metrics) -> None:
-        self.engine, self.metrics = Engine(max_rows, serving=True), metrics
+    def __init__(self, settings: Serving, metrics: Metrics) -> None:
+        self.engine = Engine(settings.max_batch, serving=True, fills_room="max_batch" in settings.model_fields_set)
+        self.metrics = metrics
         self._new: deque[AsyncRequest] = deque()
         self._calls: deque[tuple[Callable[[], Any], Future]] = deque()
         self._unfinished: list[AsyncRequest] = []  # Those that the engine has been given.

@@ -37,7 +37,7 @@ class ServerState:
         self.models, self.settings, self.metrics = models, settings, Metrics()
         self.posts = 0  # The POST requests whose bodies have come, and which are waiting or running.
         self.contexts = weakref.WeakSet[RequestContext]()  # Those of the requests that are not over.
-        self.engine = AsyncEngine(settings.max_batch, self.metrics)
+        self.engine = AsyncEngine(settings, self.metrics)
         self.parsers = ThreadPoolExecutor(PARSING_THREADS, "graftlm-parser")
         self.encoder = ThreadPoolExecutor(1, "graftlm-encoder")  # A large picture then delays no running text.
         self.compilers = ThreadPoolExecutor(2, "graftlm-rules")  # A slow pattern then delays only other new rules.

@@ -14,16 +14,17 @@ from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, hushed
 from graftlm.core.views import sample
 from graftlm.lm import families
+from graftlm.lm.memory import BASE_BYTES, JUDGE_BYTES
 from graftlm.methods.base import Train
 from graftlm.training.objectives.cross_entropy import FACT_ROWS
 from graftlm.training.plan import Plan
-from graftlm.training.plan.memory import BASE_BYTES, Footprint
+from graftlm.training.plan.memory import Footprint
 from graftlm.training.prepare.grounding import estimate_seconds
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
 EFFICIENCY = 0.75  # A whole model reaches this share of the speed of one matrix product.
 START_SECONDS = 15  # Reading the table, and loading and saving the model.
-CHECKER_BYTES = 0.25e9  # The part of the entailment model that gets read into memory.
+ROUNDED_SPEED = 3  # The kernel multiplies rounded weights this many times as fast as torch does float32.
 SHUFFLED = 0.6  # Shuffling a column changes about this share of the rows, which are then scored again.
 PASSES_OF_AN_UPDATE = 10  # AdamW, clipping and new gradients read or write each trained weight this often.
 LAUNCH_SECONDS = 2e-3  # Python's time for one layer's forward and backward pass. It bounds a small model on a GPU.
@@ -37,15 +38,15 @@ def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], unsupported: Mapp
     size, device = Footprint(plan), plan.device
     pretrained = [facts for facts in columns if "encoder_tokens" in facts]
     encoders = [(_encoder_size(facts["model"]), facts["encoder_tokens"]) for facts in pretrained]
-    speed, bandwidth = _speeds(device, plan.compute_dtype)
-    flops = _flops(plan, size) + sum(2 * parameters * tokens for parameters, tokens in encoders)
-    flops += _tower_flops(plan)
+    speed, bandwidth = _speeds(device, torch.float32 if size.quantize else plan.compute_dtype)
+    flops = _flops(plan, size) / (ROUNDED_SPEED if size.quantize else 1)
+    flops += sum(2 * parameters * tokens for parameters, tokens in encoders) + _tower_flops(plan)
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
     memory = size.training_bytes + 4 * sum(parameters for parameters, _ in encoders)
     seconds = START_SECONDS + flops / (EFFICIENCY * speed) + updates
     if plan.states_facts and unsupported:
         each, grounding = estimate_seconds(plan, 1 - unsupported["share"])
-        seconds, memory = seconds + grounding + each * _summary_rows(plan), memory + CHECKER_BYTES
+        seconds, memory = seconds + grounding + each * _summary_rows(plan), memory + JUDGE_BYTES
     minutes = min(seconds / 60, plan.settings.minutes or math.inf)
     return {
         "device": str(device),
@@ -73,7 +74,9 @@ def _flops(plan: Plan, size: Footprint) -> float:
     back = size.blocks * (size.backward * read * source + (1 if size.new else size.backward) * target)
     back = 2 * (back + size.head * target) * (2 if size.trained >= size.backward * size.blocks else 1)
     forward_in_training = 2 * (size.blocks * (read * source + target) + size.head * target)
-    trained = min(schedule.batch_size, len(lengths)) * _steps(plan) * (forward_in_training + back)
+    drawn = min(schedule.batch_size, len(lengths)) * _steps(plan)
+    lower = 2 * size.blocks * (1 - size.backward) * (read * source + target)  # A row with kept states is spared this.
+    trained = drawn * (forward_in_training + back) - size.states[1] * max(0, drawn - plan.samples) * lower
     searched_rows = min(len(plan.valid), FACT_ROWS) if plan.states_facts else 0
     validated = (valid + searched_rows) * _steps(plan) / schedule.validate_every
     searched = plan.spec.decoding.beams * 2 * (size.blocks + size.head) * target

@@ -1,11 +1,11 @@
 """Chooses the task, the LM, its tuning and the search. What the user or the model in --from says comes first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from graftlm.config.settings import Decoding, Task, TrainSettings
+from graftlm.config.settings import DEFAULT_LM, Decoding, Task, TrainSettings
 from graftlm.core.errors import SettingError
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.views import sample
@@ -31,8 +31,13 @@ def choose_task(profile: Profile, settings: TrainSettings) -> tuple[Task, str]:
 
 
 def choose_lm(
-    profile: Profile, situation: Situation, settings: TrainSettings, method_spec: MethodSpec
+    profile: Profile,
+    situation: Situation,
+    settings: TrainSettings,
+    method_spec: MethodSpec,
+    fits: Callable[[Reference, Situation], bool],
 ) -> tuple[Reference, str]:
+    """An LM that `fits` denies is passed over, unless it is the smallest."""
     if base := profile.dataset.base:
         return base.lm, AS_IN_THE_MODEL
     if "lm" in settings.model_fields_set or settings.lm_revision:
@@ -40,19 +45,22 @@ def choose_lm(
     sees, about_pictures = False, ""
     if settings.perceive and method_spec.perceives and profile.picture_count:
         sees, about_pictures = _wants_tower(profile, situation)
-    failures: dict[str, Unavailable] = {}
-    for preset in presets_for(replace(situation, sees=sees)):
-        if preset.lm is None or preset.lm in failures:
+    passed_over, situation = dict[str, str](), replace(situation, sees=sees)
+    for preset in presets_for(situation):
+        if preset.lm is None or preset.lm in passed_over:
             continue
         try:
             lm = Reference(preset.lm).pinned()
+            if preset.lm != DEFAULT_LM and not fits(lm, situation):
+                passed_over[preset.lm] = "does not fit in the free memory"
+                continue
         except Unavailable as error:
-            failures[preset.lm] = error
+            passed_over[preset.lm], failure = "could not be fetched", error
             continue
         reasons = [about_pictures] if preset.sees or not sees else []
-        reasons += [f"{name} could not be fetched" for name in failures]
+        reasons += [f"{name} {reason}" for name, reason in passed_over.items()]
         return lm, "; ".join(filter(None, [*reasons, preset.why.format(gigabytes=situation.gigabytes)]))
-    raise failures.popitem()[1]
+    raise failure
 
 
 def _wants_tower(profile: Profile, situation: Situation) -> tuple[bool, str]:

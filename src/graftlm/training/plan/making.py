@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from graftlm.config.settings import STEERED, Decoding, TrainSettings
@@ -30,7 +31,7 @@ from graftlm.training.plan.columns import (
     settle_columns,
     vector_positions,
 )
-from graftlm.training.plan.memory import fit_memory
+from graftlm.training.plan.memory import fit_memory, lm_fits
 from graftlm.training.plan.presets import Situation
 from graftlm.training.plan.profile import Profile
 from graftlm.training.plan.result import Plan
@@ -54,7 +55,7 @@ def make_plan(
 
     `begun` has the parts of the Spec that a resumed run keeps. A chat template, for one, may hold today's date.
     """
-    draft = _Draft(dataset, settings, options, begun or {})
+    draft = _Draft(dataset, settings, options, begun or {}, distributed)
     template, dataset = draft.choose_template(), draft.dataset
     dataset.columns.prepare_text(inputs_of(chained(dataset.train, dataset.valid)), roughly)
     spec, preprocessor = draft.lay_out(template)
@@ -85,7 +86,12 @@ class _Draft:
     """The decisions so far. It starts with those that need no tokenizer: the task, the LM, the columns, the tuning."""
 
     def __init__(
-        self, dataset: Dataset, settings: TrainSettings, options: Method.Options, begun: Mapping[str, Any]
+        self,
+        dataset: Dataset,
+        settings: TrainSettings,
+        options: Method.Options,
+        begun: Mapping[str, Any],
+        distributed: DistributedContext,
     ) -> None:
         self.method_spec = method_spec = methods[settings.method].method_spec(options)
         self.base, self.begun, self.device = dataset.base, begun, choose_device(settings.device)
@@ -96,7 +102,8 @@ class _Draft:
         gpu, gigabytes = self.device.type == "cuda", total_memory(self.device) / 1e9
         self.situation = Situation(self.task, gpu, gigabytes, dataset.sketches.count, profile.is_english)
 
-        self.lm, self.reasons["lm"] = choose_lm(profile, self.situation, settings, method_spec)
+        fits = partial(lm_fits, settings=settings, device=self.device, distributed=distributed)
+        self.lm, self.reasons["lm"] = choose_lm(profile, self.situation, settings, method_spec, fits)
         settings = settings if "lm" in settings.model_fields_set else settings.replace(lm=self.lm.name)
         self.config = config = families.load_config(self.lm)
         if method_spec.seam and (obstacle := families.seam_obstacle(config, method_spec.hybrids)):

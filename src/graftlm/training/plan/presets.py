@@ -53,7 +53,7 @@ class Preset:
     sees: bool | None = None
     lm_size: LMSize | None = None
     long: bool | None = None
-    least_gigabytes: float = 0
+    least_gigabytes: float = 0  # Of all the machine's memory. A smaller one is too slow, even where the LM would fit.
     most_rows: float = float("inf")
 
     lm: str | None = None
@@ -76,7 +76,7 @@ MULTILINGUAL = "Qwen/Qwen3-0.6B-Base"
 _GPU, _LANGUAGE = "the GPU has {gigabytes:.0f} GB", "the texts are not in English"
 
 PRESETS = (
-    # The LM. If one cannot be fetched, the next that suits is taken.
+    # The LM. If one cannot be fetched or does not fit in the free memory, the next that suits is taken.
     Preset(sees=True, gpu=True, least_gigabytes=20, lm="Qwen/Qwen3-VL-2B-Instruct", why=_GPU),
     Preset(sees=True, gpu=True, least_gigabytes=14, lm="HuggingFaceTB/SmolVLM-500M-Instruct", why=_GPU),
     Preset(sees=True, lm="HuggingFaceTB/SmolVLM-256M-Instruct"),

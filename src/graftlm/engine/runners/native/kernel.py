@@ -15,6 +15,7 @@ from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.dense import why_not_dense, widths
 from graftlm.lm.kv_cache import NO_POSITION, SourceKV
+from graftlm.lm.memory import slot_bytes
 from graftlm.search.interface import PrefillInputs
 from graftlm.search.scoring import log_softmax
 
@@ -74,6 +75,7 @@ class Kernel:
         self.variant = variant
         self.library = library.load(variant)
         self.precision = "int8" if int8 else str(lm.dtype).removeprefix("torch.")
+        self.slot_bytes = slot_bytes(lm, torch.float32)
         self.rotations = buffer(0, 0)
         self._adapters = weakref.WeakKeyDictionary[LanguageModel, Adapters]()
         size = min(PROBE_TOKENS, lm.context)
