@@ -10,7 +10,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PLACE = "graftlm/engine/runners/native"
+PLACE = "graftlm/kernel"
 
 
 class KernelHook(BuildHookInterface):

@@ -5,10 +5,10 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
-folder = Path(find_spec("graftlm").origin).parent / "engine" / "runners" / "native"
+folder = Path(find_spec("graftlm").origin).parent / "kernel"
 build = runpy.run_path(str(folder / "build.py"))
 libraries = {variant: folder / build["file_name"](variant) for variant in build["variants"]()}
 if missing := [variant for variant, path in libraries.items() if not path.is_file()]:
     raise SystemExit(f"The wheel lacks the kernels {missing}.")
-assert ctypes.CDLL(str(libraries["portable"])).graftlm_tile_bytes(ctypes.c_int64(8), ctypes.c_int64(8)) > 0
+assert ctypes.CDLL(str(libraries["portable"])).graftlm_blocks
 print(f"The wheel has the kernels {', '.join(libraries)}.")

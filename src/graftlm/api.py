@@ -122,9 +122,9 @@ def load(
 ) -> Generator:
     """Opens a model folder, or fetches one by its name on the Hub. `dtype` is that of the LM's weights.
 
-    `quantize="int8"` decodes faster on a CPU, with rounded weights. `engine` overrules the choice of path. `lm` is the
-    folder that the model's base LM has moved to. `judge`, `judge_url` and `threshold` decide the verdicts, in place of
-    what the model stores.
+    `quantize` is "int8" or "int4" to round them, for speed and memory on a CPU, or "none". By default it is what
+    training chose. `engine` overrules the choice of path. `lm` is the folder that the model's base LM has moved to.
+    `judge`, `judge_url` and `threshold` decide the verdicts, in place of what the model stores.
     """
     judging = {"judge": judge, "judge_url": judge_url, "threshold": threshold}
     running = Running.parse({"dtype": dtype, "quantize": quantize, "engine": engine} | judging)
@@ -134,7 +134,7 @@ def load(
     from graftlm.generator import Generator
     from graftlm.storage.models import load_model
 
-    model = load_model(path, choose_device(device), dtype, lm=lm)
+    model = load_model(path, choose_device(device), dtype, lm=lm, quantize=running.quantize)
     return Generator(Runtime.of(model, running))
 
 

@@ -236,7 +236,10 @@ class Generator:
     def explain(self, **settings: Any) -> str:
         """Says which path decodes, and why it is not a faster one."""
         self._settings(settings)  # They are checked, although every search runs on the same path.
-        return self._runtime.backend.explain()
+        model, path = self._model, self._runtime.backend.explain()
+        reason = model.record.get("why_rounded") if model.lm.quantize == model.spec.quantize else None
+        form = f"in {model.lm.quantize}" if model.lm.quantize else "unrounded"
+        return f"{path}. The LM is {form}: {reason}" if reason else path
 
     @contextmanager
     def _working(self, settings: dict[str, Any]) -> Iterator[Runtime]:

@@ -19,13 +19,13 @@ from graftlm.engine.backend import Runtime
 from graftlm.engine.engine import Engine, Request
 from graftlm.engine.generate import generate
 from graftlm.engine.score import score_targets
+from graftlm.lm.dense import ACTIVATIONS
 from graftlm.lm.kv_cache import HELD_ONCE
 
 PROMPT = "one two three four five six " * 11 + "up"
 NOTES = [{"note": note} for note in ("cat", "the dog", "a red apple", "sky", "yes")]
 SHORT = Decoding(min_new_tokens=2, max_new_tokens=2)
-KERNEL = pytest.param("auto", marks=pytest.mark.xfail(strict=False, reason="The kernel reads it for each row."))
-every_runner = pytest.mark.parametrize("engine", [KERNEL, "static", "plain"])
+every_runner = pytest.mark.parametrize("engine", ["auto", "static", "plain"])
 
 
 def prompted(lm, method="psa", prompt=PROMPT, **settings):
@@ -71,6 +71,7 @@ def test_texts_are_the_same_while_rows_come_and_go_and_the_pool_grows(model, set
     rows = [*ROWS[:4], {"note": "cat", SYNTHETIC: True}]  # The last has a tag before its prompt.
     assert_same_texts(model, "auto", "static", "plain", rows=rows, max_new_tokens=5, **settings)
     assert_same_scores(model, "plain", rows)
+    assert_same_scores(model, "auto", rows)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_texts_are_the_same_while_rows_come_and_go_and_the_pool_grows(model, set
 )
 def test_windows_sinks_and_recurrent_layers_go_on_from_it(tiny_lm, family):
     model = prompted(tiny_lm(family))
-    assert_same_texts(model, "static", "plain", rows=ROWS[:3], beams=2, max_new_tokens=4)
+    engines = ["static", "plain", *(["auto"] if family in ACTIVATIONS else [])]
+    assert_same_texts(model, *engines, rows=ROWS[:3], beams=2, max_new_tokens=4)
     assert_same_scores(model, "plain", ROWS[:3])
 
 
@@ -101,8 +103,9 @@ def test_each_way_of_opening_agrees(lm, tmp_path, name, method, settings, is_rea
     folder = save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True)) if name == "chat" else lm
     model = prompted(folder, method, **settings)
     assert_same_texts(model, "auto", "static", "plain", rows=ROWS[:3], max_new_tokens=3)
-    assert_same_scores(model, "plain", ROWS[:3])
-    for engine in ("static", "plain"):
+    for engine in ("auto", "plain"):
+        assert_same_scores(model, engine, ROWS[:3])
+    for engine in ("auto", "static", "plain"):
         with readings(model) as count:
             runtime = runtime_of(model, engine)
             generate(runtime, NOTES, SHORT), generate(runtime, NOTES, SHORT)

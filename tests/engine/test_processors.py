@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graftlm.engine.runners.native import build, library
+from graftlm.kernel import build, library
 
 pytestmark = [
     pytest.mark.slow,
@@ -24,7 +24,7 @@ def compiled(folder, compiler, flags):
 
 
 def logprobs(*command):
-    """Returns a row for float32, float32 with halves, bfloat16 and int8."""
+    """Returns a row for float32, float32 with halves, bfloat16, int8 and int4."""
     return np.loadtxt(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines())
 
 
@@ -43,12 +43,14 @@ def own(tmp_path_factory):
 
 def assert_agrees(found, own, bfloat16=1e-4):
     assert np.array_equal(found[0], found[1])
-    assert (np.abs(found - logprobs(own, "1")).max(1) < [1e-4, 1e-4, bfloat16, 2e-3]).all()
+    # AVX2 rounds a product's inputs to 7 bits, and the others to 8.
+    assert (np.abs(found - logprobs(own, "1")).max(1) < [1e-4, 1e-4, bfloat16, 0.25, 0.25]).all()
 
 
 def test_the_pool_of_threads_changes_no_bit(own):
     alone = logprobs(own, "1")
-    assert alone.std() > 0.5 and np.array_equal(alone[0], alone[2]) and 0 < np.abs(alone[0] - alone[3]).max() < 0.2
+    assert alone.std() > 0.5 and np.array_equal(alone[0], alone[2])
+    assert 0 < np.abs(alone[0] - alone[3]).mean() < 0.04 and 0.04 < np.abs(alone[0] - alone[4]).mean() < 0.3
     assert all(np.array_equal(logprobs(own, threads), alone) for threads in ("2", "3", "7"))
 
 

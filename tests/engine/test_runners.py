@@ -42,7 +42,8 @@ def lively(model):
     for name, weight in model.named_parameters():
         if weight.dim() == 1 or "lora_B" in name:
             weight.data.add_(torch.randn_like(weight) * 0.1)
-    model.lm.model.get_output_embeddings().weight.data[model.template.end_token] *= 3
+    if not model.lm.quantize:
+        model.lm.model.get_output_embeddings().weight.data[model.template.end_token] *= 3
     return model
 
 

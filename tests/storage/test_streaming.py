@@ -69,12 +69,8 @@ def merged_in_memory(folder, out):
     return load_file(out / "model.safetensors")
 
 
-def as_if_rounded(folder):
-    model = graftlm.load(folder, device="cpu", engine="plain")
-    model._model.lm.quantize = "int8"
-    for name, weight in model._model.lm.named_parameters():
-        weight.data = weight.data if ".lora_" in name else weight.data.round()
-    return model
+def rounded(folder):
+    return graftlm.load(folder, device="cpu", quantize="int8")
 
 
 def lm_of(folder):
@@ -160,7 +156,7 @@ def test_a_loaded_model_is_not_held_twice(deep, tmp_path):
 
 def test_a_rounded_model_saves_its_stored_weights_even_over_their_folder(tmp_path):
     lm = save_tiny_lm(tmp_path / "lm", "llama")
-    model = as_if_rounded(folder := saved(tmp_path / "model", lm, tune="full"))
+    model = rounded(folder := saved(tmp_path / "model", lm, tune="full"))
     expected = load_file(lm / "model.safetensors")
     for _ in range(2):
         model.save(folder, overwrite=True)
@@ -172,7 +168,7 @@ def test_a_rounded_model_saves_its_stored_weights_even_over_their_folder(tmp_pat
 @pytest.mark.slow
 def test_a_copy_keeps_the_published_type_and_needs_the_same_files(tmp_path):
     lm = save_tiny_lm(tmp_path / "lm", "llama", **HALF)
-    model = as_if_rounded(saved(tmp_path / "model", lm))
+    model = rounded(saved(tmp_path / "model", lm))
     model.save(whole := tmp_path / "whole", self_contained=True)
     assert_same(lm_of(whole), load_file(lm / "model.safetensors"))
     assert json.loads(next(whole.glob("*/lm/config.json")).read_text())["dtype"] == "bfloat16"

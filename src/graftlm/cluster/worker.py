@@ -95,7 +95,9 @@ class ShardWorker:
     @cached_property
     def _runtime(self) -> Runtime:
         running = self.job.running
-        model = load_model(self._folder, choose_device(running.device), running.dtype, lm=running.lm)
+        model = load_model(
+            self._folder, choose_device(running.device), running.dtype, None, running.lm, running.quantize
+        )
         return Runtime.of(model, running)
 
     @cached_property

@@ -15,6 +15,7 @@ Task = Literal["facts", "summary", "open"]
 Tune = Literal["full", "lora", "frozen"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Rounding = Literal["int8", "int4"]
+Quantize = Literal[Rounding, "none"]
 # What graftlm recognises in a table. `--as-is` turns each off.
 Recognised = Literal[
     "shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns", "duplicates",
@@ -111,6 +112,9 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     shallow-fusion, deep-fusion, cold-fusion, noisy-channel or zero-shot."""
     tune: Literal["auto", Tune] = "auto"
     """Which of the LM's weights train: auto, full, lora or frozen."""
+    quantize: Literal["auto", Quantize] = "auto"
+    """The form in which the LM trains and writes on a CPU: int8, int4 or none. auto trains a large LM in int8, and
+    saves the fastest form whose validation loss is within 1% of the unrounded LM's."""
     epochs: int | None = Field(default=None, ge=1)
     """Passes over the data. By default it follows the number of rows."""
     steps: int | None = Field(default=None, ge=1)
@@ -284,6 +288,8 @@ class TrainSettings(TrainFlags):
 
     @model_validator(mode="after")
     def _bits_stay_fixed(self) -> Self:
+        if self.quantize in get_args(Rounding) and self.tune == "full":
+            raise ValueError("Rounded weights cannot be tuned. Drop quantize, or use tune lora.")
         if self.lm_bits and self.tune == "full":
             raise ValueError("Weights in 4 bits cannot be tuned. Drop lm_bits, or use tune lora.")
         return self
@@ -392,8 +398,8 @@ class Running(Judging):
     """auto, cpu, cuda, cuda:N or mps."""
     dtype: Dtype | None = None
     """The type of the LM's weights, instead of the one that they were saved for."""
-    quantize: Literal["int8"] | None = None
-    """int8 rounds the LM's weights, to decode faster on a CPU."""
+    quantize: Quantize | None = None
+    """int8 or int4 rounds the LM's weights, for speed and memory on a CPU. none does not. By default as was saved."""
     engine: Literal["auto", "plain", "static", "compiled"] = "auto"
     """auto takes the fastest tested path. Or plain, static (in CUDA graphs on a GPU) or compiled."""
     lm: str | None = None

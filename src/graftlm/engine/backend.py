@@ -10,12 +10,11 @@ from graftlm.config.judging import Judging
 from graftlm.config.rules import Rules
 from graftlm.config.settings import Running
 from graftlm.core.distributed import ALONE, DistributedContext
-from graftlm.core.messages import warn
 from graftlm.engine.runners.base import ModelRunner
 from graftlm.engine.runners.native.kernel import Kernel
-from graftlm.engine.runners.native.library import MAX_COPIED_PARAMETERS, Unsuitable, usable_variants
 from graftlm.engine.runners.native.runner import NativeRunner
 from graftlm.engine.runners.static import StaticRunner
+from graftlm.kernel.library import Unsuitable, usable_variants
 from graftlm.lm.adapters import AdapterBank
 from graftlm.lm.beginnings import Beginnings
 from graftlm.lm.causal import LanguageModel
@@ -46,26 +45,22 @@ class Backend:
         # A server drafts only from a request's own row, since its speed would otherwise tell of others' texts.
         self.drafters = {serving: Drafter(remembers=not serving) for serving in (False, True)}
         self._why_no_kernel = self.obstacle or self._load_kernel()
-        if settings.quantize and not self.kernel:
-            warn(f"The LM is not quantised, and runs as it was saved: {self._why_no_kernel}.")
 
     def _load_kernel(self) -> str | None:
         """Sets `kernel`, or returns the reason why it cannot."""
-        lm, int8 = self.lm, self.settings.quantize == "int8"
+        lm = self.lm
         if self.settings.engine != "auto":
             return f"the engine {self.settings.engine} was asked for"
         if lm.device.type != "cpu":
             return "the C kernel runs on a CPU"
-        variants = [variant for variant in usable_variants() if int8 or variant != "portable"]
+        variants = [variant for variant in usable_variants() if lm.quantize or variant != "portable"]
         has_tiles = lm.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
-        if not int8 and (lm.dtype == torch.float16 or has_tiles or not variants):
+        if lm.dtype == torch.float16 or has_tiles or not variants:
             return "torch multiplies this type faster on this processor"
-        if not int8 and lm.tuning == "lora" and sum(map(torch.numel, lm.parameters())) > MAX_COPIED_PARAMETERS:
-            return "the C kernel would hold a second copy of this large LM, with LoRA merged in"
         for variant in variants:
             try:
                 with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                    self.kernel = Kernel(lm, int8, variant)
+                    self.kernel = Kernel(lm, variant)
                 return None
             except Unsuitable as error:
                 reason = f"the C kernel cannot run this LM: {error}"
@@ -78,12 +73,13 @@ class Backend:
         return self.obstacle
 
     def explain(self) -> str:
+        form = f" ({self.lm.quantize})" if self.lm.quantize else ""
         if reason := self.why_plain():
-            return f"plain, because {reason}"
+            return f"plain{form}, because {reason}"
         if self.kernel:
             return f"kernel ({self.kernel.variant}, {self.kernel.precision})"
         name = "compiled" if self.settings.engine == "compiled" else "static"
-        return f"{name}{' in CUDA graphs' if self.graphed else ''}, because {self._why_no_kernel}"
+        return f"{name}{form}{' in CUDA graphs' if self.graphed else ''}, because {self._why_no_kernel}"
 
     def fast_runner(self, places: int, rows: int, serving: bool) -> ModelRunner:
         """Returns a runner for up to `places` sequences of `rows` rows. The kernel takes any number of any width."""
@@ -116,10 +112,12 @@ class Runtime:
     def of(
         cls,
         model: Graft,
-        settings: Running = PLAIN,
+        settings: Running | None = None,
         distributed: DistributedContext = ALONE,
         judging: Judging | None = None,
     ) -> Self:
+        """Without `settings`, it is for the weights of this moment, as in training, and takes no time to make."""
+        settings = settings or (Running() if model.lm.quantize else PLAIN)
         backend = Backend(model.lm, settings, model.method_spec.why_no_fast_runner)
         return cls(model, backend, distributed, judging or settings.judging)
 

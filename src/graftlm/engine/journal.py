@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from torch import Tensor
 
 from graftlm.config.base import Settings
 from graftlm.config.settings import Decoding
@@ -161,7 +162,8 @@ def _off_default(settings: Settings, exclude: set[str] | None = None) -> str:
 def _weights(runtime: Runtime) -> list[Any]:
     """Returns the type of the model's weights, and samples of them."""
     model = runtime.model
-    int8 = bool(runtime.backend.kernel and runtime.backend.kernel.int8)
-    tensors = (tensor.detach() for tensor in (*model.parameters(), *model.adapter_state_dict().values()))
+    read = model.lm.rounded.read if model.lm.rounded else Tensor.detach
+    tensors = map(read, (*model.parameters(), *model.adapter_state_dict().values()))
+    form = {None: False, "int8": True, "int4": "int4"}[model.lm.quantize]  # Journals store these values.
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
-    return [str(model.lm.dtype), int8, Digest(fingerprint(repr(samples)))]
+    return [str(model.lm.dtype), form, Digest(fingerprint(repr(samples)))]

@@ -40,7 +40,7 @@ def score_targets(
     """
     model, kernel = runtime.model, runtime.backend.kernel
     roughly &= model.spec.dtype == "auto" and fast_dtype(model.device) == torch.bfloat16 != model.lm.dtype
-    roughly &= not (part or (kernel and kernel.int8))
+    roughly &= not (part or model.lm.quantize)
     reads_once = kernel and not (part or roughly)
     beginnings = runtime.backend.beginnings or Beginnings()
 

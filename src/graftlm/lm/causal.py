@@ -1,4 +1,4 @@
-"""A pretrained causal LM behind the few calls that methods need, in full precision or in 4 bits."""
+"""A pretrained causal LM behind the few calls that methods need, exact or rounded."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from graftlm.config.settings import Tune
+from graftlm.config.settings import Rounding, Tune
 from graftlm.core.errors import ModelError, ResourceError, SettingError
 from graftlm.core.networks import Pretrained
 from graftlm.core.pretrained import Reference
 from graftlm.lm import families, packed, seam
 from graftlm.lm.kv_cache import Activations, SourceKV
-from graftlm.lm.lora import add_lora, import_bitsandbytes, untrained_adapters
+from graftlm.lm.lora import LoraLinear, add_lora, import_bitsandbytes, untrained_adapters
 from graftlm.lm.plain import PlainWeights
 from graftlm.lm.recurrent import Recurrence
+from graftlm.lm.rounded.weights import Encode, RoundedWeights
+from graftlm.lm.stored import StoredWeights
 
 
 def four_bit_options(config: Any, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -58,15 +60,19 @@ class LanguageModel(Pretrained):
         device: torch.device,
         bits: int | None,
         with_tower: bool = False,
+        encode: Encode | None = None,
     ) -> None:
+        """With the tokenizer's `encode`, its matrices stay in their files, to be rounded by `round_to`."""
         super().__init__()
         config = families.load_config(reference)
-        options = {"dtype": dtype, **(four_bit_options(config, dtype, device) if bits else {})}
+        if encode:  # In the files' own type, transformers only maps the weights.
+            config.dtype = config.get_text_config().dtype = None
+        options = {"dtype": "auto" if encode else dtype, **(four_bit_options(config, dtype, device) if bits else {})}
         # Eager attention is every family's definition, which the probe compares against.
         options |= {"attn_implementation": families.attention_setting(config, "eager"), "output_loading_info": True}
         self.auto_class, self.stamp = families.auto_class(config, with_tower), reference.stamp()
         self.model, report = reference.load_model(self.auto_class, config, **options)
-        self.quantize: str | None = None  # The form of its matrices, if they were rounded at loading.
+        self.quantize: Rounding | None = None  # The form of its matrices, if they were rounded at loading.
         self.bits, decoder = bits, families.text_decoder(self.model)
         self.decoder_path = next(path for path, module in self.model.named_modules() if module is decoder)
         for module in self.model.to(device).modules():
@@ -75,6 +81,7 @@ class LanguageModel(Pretrained):
                 vars(module)["support_avx512bf16_for_cpu"] = False
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{reference.name} lacks the weights {', '.join(missing[:3])}.", "Get a whole copy of it.")
+        self.rounded = RoundedWeights(self.model, decoder, reference, encode) if encode else None
         rows, self.width = self.model.get_input_embeddings().weight.shape
         self.reference, self.tuned, self.tuning = reference, False, "frozen"
         self.vocabulary_size = min(vocabulary_size, rows)  # Rows beyond the tokenizer's are padding.
@@ -121,7 +128,19 @@ class LanguageModel(Pretrained):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.model.get_input_embeddings().weight.dtype
+        return torch.float32 if self.rounded else self.model.get_input_embeddings().weight.dtype
+
+    def round_to(self, form: Rounding | None) -> None:
+        """With None, each product reads the LM's files, which is exact and slow. Earlier kernels keep their form."""
+        assert self.rounded
+        with ExitStack() as undo:
+            # Every model on this LM shares the rounded matrices, so they must not depend on this one's LoRA.
+            for module in self.eval().modules():
+                if isinstance(module, LoraLinear):
+                    undo.callback(setattr, module, "is_enabled", module.is_enabled)
+                    module.is_enabled = False
+            self.rounded.use(form, lambda ids: self(ids, ids >= 0))
+        self.quantize = form
 
     def embed(self, ids: Tensor) -> Tensor:
         """Returns the embeddings of token ids. Embeddings are returned as they are."""
@@ -246,6 +265,8 @@ class LanguageModel(Pretrained):
     def find_files_at(self, reference: Reference) -> None:
         """Names another copy of the LM's files, when the one that it was loaded from goes away."""
         self.reference, self.stamp = reference, reference.stamp()
+        if self.rounded:
+            self.rounded.reference, self.rounded.stored = reference, StoredWeights(reference)
 
     def added_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if ".lora_" in name}

@@ -9,7 +9,7 @@ from graftlm.core.errors import ResourceError
 from graftlm.core.hardware import room_for
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.dense import ACTIVATIONS
+from graftlm.lm.dense import why_not_rounded
 
 BASE_BYTES = 0.42e9  # Python and the libraries.
 JUDGE_BYTES = 0.55e9  # The judge of English facts, with its tokenizer.
@@ -35,7 +35,7 @@ def slot_bytes(lm: LanguageModel, dtype: torch.dtype) -> int:
 
 def roundings(config: Any, device: torch.device) -> list[Rounding]:
     """Returns the rounded forms that the LM can take on the device, the most exact first."""
-    return ["int8", "int4"] if device.type == "cpu" and config.model_type in ACTIVATIONS else []
+    return [] if why_not_rounded(config, None, device) else ["int8", "int4"]
 
 
 def lighter_form(forms: dict[str, float], room: float) -> str | None:

@@ -66,7 +66,7 @@ class PlainWeights(Mapping[str, Tensor]):
         self._model, self._adapters = lm.model, adapters_by_weight(lm.model) if merged else {}
         self._stored: StoredWeights | None = None
         self._dtype: torch.dtype | None = None  # The type that is written, unless each weight keeps its own.
-        if lm.bits or lm.quantize or getattr(lm.model, "is_outline", False):
+        if lm.bits or lm.rounded or getattr(lm.model, "is_outline", False):
             self._dtype = lm.dtype if merged else None
             self._open_files(lm)
         else:

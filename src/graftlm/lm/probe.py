@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graftlm.config.settings import Rounding
 from graftlm.core.encoded import length_mask
 from graftlm.core.errors import ModelError, SettingError, first_line
 from graftlm.core.hardware import is_out_of_memory
@@ -18,6 +19,7 @@ from graftlm.lm.incremental import LibraryCacheDecoder, Prefill, SeamDecoder
 from graftlm.lm.media import with_media
 from graftlm.lm.memory import require_room
 from graftlm.lm.recurrent import Recurrence, find_mixers
+from graftlm.lm.rounded.weights import Encode
 from graftlm.lm.towers import Tower, to_model
 
 LENGTHS = (7, 5)  # There are two rows, so that padding is tried too.
@@ -32,13 +34,16 @@ def load_lm(
     embeddings: bool,
     bits: int | None = None,
     tower: Tower | None = None,
+    rounding: tuple[Rounding, Encode] | None = None,
 ) -> LanguageModel:
     """Returns the LM, frozen. Its `seam_fault` is None if the seam works with it, and else the reason why not.
 
     `embeddings` says that the caller will give it vectors in place of tokens, and `tower` that it will read media.
+    `rounding` has the form of its matrices, and the tokenizer with which a sample text is read to round them.
     """
-    size = require_room(reference.name, config := families.load_config(reference), device, dtype, bits)
-    lm = LanguageModel(reference, vocabulary_size, dtype, device, bits, with_tower=tower is not None)
+    config, (form, encode) = families.load_config(reference), rounding or (None, None)
+    size = require_room(reference.name, config, device, dtype, bits, form)
+    lm = LanguageModel(reference, vocabulary_size, dtype, device, bits, tower is not None, encode)
     lm.shape, lm.weight_bytes = families.shape_of(config), size
     with torch.no_grad(), hushed():
         probe, media_probe = Probe(lm), tower and MediaProbe(lm, tower)
@@ -57,6 +62,8 @@ def load_lm(
             fix = "Use --method psa or another --lm"
             fix += "." if device.type == "cpu" else ", or --device cpu if the fault is with the GPU."
             raise ModelError(f"Giving {reference.name} vectors in place of tokens did not work: {fault}.", fix)
+    if form:
+        lm.round_to(form)
     return lm
 
 

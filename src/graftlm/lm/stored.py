@@ -17,6 +17,9 @@ class StoredWeights:
             with safe_open(path, "pt") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
     def read(self, name: str, loaded: Tensor) -> Tensor:
         """Returns a weight in a mapping of its own, which ends with the tensor.
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graftlm.config.settings import Decoding, Dtype, Tune
+from graftlm.config.settings import Decoding, Dtype, Rounding, Tune
 from graftlm.core.cells import Inputs
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import autocast, fast_dtype, memory_advice
@@ -20,6 +20,7 @@ from graftlm.facts.lexicon import Reader, RecordReader
 from graftlm.facts.rows import RowFacts
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
+from graftlm.lm.dense import why_not_rounded
 from graftlm.lm.kv_cache import HELD_ONCE
 from graftlm.lm.probe import load_lm, refusal
 from graftlm.lm.tokenizer import Template
@@ -31,7 +32,7 @@ from graftlm.model.preprocessor import Preprocessor, TokenizedRow
 from graftlm.model.spec import Spec
 from graftlm.search.constraints.guide import Guide
 from graftlm.search.constraints.parts import PartMaker
-from graftlm.search.interface import Scorer, Source, Targets
+from graftlm.search.interface import Prediction, Scorer, Source, Targets
 from graftlm.search.scoring import token_logprobs
 
 LARGE = 1_000_000_000  # An LM with this many parameters counts as large.
@@ -45,6 +46,15 @@ def lm_dtype(setting: Dtype, tune: Tune, reference: Reference, device: torch.dev
         return torch.float32
     small = device.type == "cpu" and families.shape_of(families.load_config(reference)).parameters < LARGE
     return torch.float32 if small else fast_dtype(device)
+
+
+def rounding_obstacle(spec: Spec, config: Any, device: torch.device) -> str | None:
+    """Returns why a model's LM cannot be rounded on this device, if it cannot."""
+    kind = methods[spec.method]
+    if spec.tune == "full" and spec.method_options.get("source_layers"):
+        return "the method has tuned copies of some of the LM's matrices"
+    method_spec = kind.method_spec(kind.Options.parse(spec.method_options))
+    return method_spec.why_no_fast_runner or why_not_rounded(config, spec.lm_bits, device)
 
 
 def _why_unsuited(lm: LanguageModel, method_spec: MethodSpec) -> str | None:
@@ -64,15 +74,20 @@ class Graft(nn.Module):
         dtype: torch.dtype,
         device: torch.device,
         shared: Callable[[Callable[[], LanguageModel]], LanguageModel] | None = None,
+        quantize: Rounding | None = None,
     ) -> None:
-        """Loads the LM from `source`, and creates the new weights. `shared` may return an LM that is already loaded."""
+        """Loads the LM from `source`, and creates the new weights. `shared` may return an LM that is already loaded.
+
+        `quantize` is for an LM that has no `rounding_obstacle`.
+        """
         super().__init__()
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
         self.spec, self.template, self.method_spec = spec, template, kind.method_spec(options)
         self.perception = Perception.of(spec, columns, source, template.tokenizer)
         needs = self.method_spec.needs_embeddings, spec.lm_bits, self.perception.tower if self.perception else None
-        load = partial(load_lm, source, template.tokenizer.size, dtype, device, *needs)
+        rounding = quantize and (quantize, template.tokenizer.encode)
+        load = partial(load_lm, source, template.tokenizer.size, dtype, device, *needs, rounding)
         self.lm = shared(load) if shared and spec.tune != "full" and not self.method_spec.alters_lm else load()
         if fault := _why_unsuited(self.lm, self.method_spec):
             raise refusal(spec.lm, self.lm.model.config, spec.method, fault)
@@ -97,6 +112,7 @@ class Graft(nn.Module):
         self.record: dict[str, Any] = {}  # How it was trained. Its folder keeps this, for --resume, --from and reports.
         # Loading sets it, to find the texts in an earlier release's journal.
         self.earlier_keys: Callable[..., Iterable[tuple[int, str]]] = lambda *_: ()
+        self.predict: Callable[[Source, Targets], Prediction] | None = None  # Training may set a faster equivalent.
         self.self_contained = False  # Whether saving copies the frozen pretrained weights too, by default.
         self.to(device).eval()
 
@@ -172,7 +188,9 @@ class Graft(nn.Module):
         assert targets is not None
         if isinstance(decoder, Scorer):
             return decoder.logprobs(source, targets)
-        return token_logprobs(decoder.predict(source, targets), targets, self.lm.vocabulary_size, smoothing)
+        return token_logprobs(
+            (self.predict or decoder.predict)(source, targets), targets, self.lm.vocabulary_size, smoothing
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -97,7 +97,7 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
     """Reads all that the model needs from its folder, which may be replaced while it is served."""
     shared, path = Shared(*(served.parts for served in others.values())), find_model(folder)
     version = str(read_manifest(path).get("parts")).rpartition("-")[2]
-    model = load_model(path, choose_device(running.device), running.dtype, shared, running.lm)
+    model = load_model(path, choose_device(running.device), running.dtype, shared, running.lm, running.quantize)
     lm, obstacle = stepping_lm(model.lm), model.method_spec.why_no_fast_runner
     backend = shared.get((lm, obstacle), partial(Backend, lm, running, obstacle))
     for part in model.pretrained().values():

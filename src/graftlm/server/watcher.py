@@ -95,7 +95,8 @@ class Watcher:
         """Otherwise it loads between two steps, since loading sets torch's default type and disturbs a GPU's work."""
         stored, device = SavedModel.open(folder, self.running.lm), choose_device(self.running.device)
         dtype = lm_dtype(self.running.dtype or stored.spec.dtype, stored.spec.tune, stored.lm, device)
-        return device.type == "cpu" and dtype.itemsize == 4
+        may_round = (self.running.quantize or stored.spec.quantize) not in (None, "none")  # It loads in 16 bits.
+        return device.type == "cpu" and dtype.itemsize == 4 and not may_round
 
     def _swap(self, state: ServerState, name: str, served: ServedModel | None) -> None:
         models = Models(state.models)

@@ -21,7 +21,7 @@ from graftlm.core.cells import Digest, fingerprint
 
 Json = dict[str, Any]
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 EARLIER_DIGESTS = "earlier_digests"  # It is a key of the training record.
 # These are the words of --as-is, by the format that brought them.
 RECOGNISED_IN_5 = ["shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns"]
@@ -127,6 +127,10 @@ def _turn_newer_defaults_off(run: Json) -> None:
     _drop_switches(settings)
 
 
+def _stay_unrounded(run: Json) -> None:
+    run["settings"].setdefault("quantize", "none")
+
+
 # The steps lead to the format of their key. These change a model's manifest, and the others a run's record.
 MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
     5: [_add_recipe],
@@ -137,6 +141,7 @@ MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
 RUN_STEPS: dict[int, list[Callable[[Json], None]]] = {
     6: [_recognise_no_more],
     8: [_turn_newer_defaults_off],
+    9: [_stay_unrounded],
 }
 
 

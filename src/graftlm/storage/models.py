@@ -13,19 +13,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from graftlm.config.judging import Judging
-from graftlm.config.settings import Dtype
+from graftlm.config.settings import Dtype, Quantize, Rounding
 from graftlm.core.errors import GraftError, ModelError, SettingError
 from graftlm.core.messages import warn
 from graftlm.core.networks import Pretrained
 from graftlm.core.paths import user_path
 from graftlm.core.pretrained import Reference
 from graftlm.encoders.base import Encoder
+from graftlm.lm import families
 from graftlm.lm.adapters import with_own_modules
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.plain import Outline
 from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.model.columns import Columns
-from graftlm.model.graft import Graft, lm_dtype
+from graftlm.model.graft import Graft, lm_dtype, rounding_obstacle
 from graftlm.model.preprocessor import histories_of
 from graftlm.model.spec import Spec
 from graftlm.model.verdicts import Assessor
@@ -176,6 +177,15 @@ class SavedModel:
             raise ModelError(f"The LM in {lm.name} has changed since {self.folder} was trained on it.", fix)
         return lm
 
+    def rounding(self, device: torch.device, dtype: Dtype | None, asked: Quantize | None) -> Rounding | None:
+        """Returns the form that the LM loads in. The saved one is for a CPU, and gives way to a type."""
+        form = asked or (self.spec.quantize if device.type == "cpu" and dtype in (None, "auto") else None)
+        if form is None or form == "none":
+            return None
+        if obstacle := rounding_obstacle(self.spec, families.load_config(self.lm), device):
+            warn(f"The LM is not quantised, and runs as it was saved: {obstacle}.")
+        return None if obstacle else form
+
     def digests(self, part: str) -> tuple[str, ...]:
         return tuple(digest for name, digest in sorted(self.manifest["sha256"].items()) if name.startswith(f"{part}/"))
 
@@ -263,6 +273,7 @@ def load_model(
     dtype: Dtype | None = None,
     shared: Shared | None = None,
     lm: str | os.PathLike[str] | None = None,
+    quantize: Quantize | None = None,
     outline: bool = False,
 ) -> Graft:
     """With `outline`, the LM's weights stay in their files. Such a model can be saved and exported, but not run."""
@@ -270,7 +281,8 @@ def load_model(
     spec, columns = stored.spec.replace(dtype=dtype or stored.spec.dtype), stored.columns()
     tokenizer = shared.get(stored.digests("tokenizer"), stored.tokenizer)
     kept_as = lm_dtype(spec.dtype, spec.tune, stored.lm, device)
-    loaded_as = (tokenizer.size, kept_as, spec.lm_bits, device, bool(columns.perceived))
+    form = None if outline else stored.rounding(device, dtype, quantize)
+    loaded_as = (tokenizer.size, form or kept_as, spec.lm_bits, device, bool(columns.perceived))
 
     def same_lm(load: Callable[[], LanguageModel]) -> LanguageModel:
         lm = shared.get((stored.digests("lm") or (stored.lm, stored.lm.stamp()), *loaded_as), load)
@@ -278,7 +290,7 @@ def load_model(
 
     source = Outline(stored.lm.name, stored.lm.revision) if outline else stored.lm
     with torch.random.fork_rng(devices=[]):  # The new layers' random values must not use up the caller's seed.
-        model = Graft(spec, columns, stored.template(columns, tokenizer), source, kept_as, device, same_lm)
+        model = Graft(spec, columns, stored.template(columns, tokenizer), source, kept_as, device, same_lm, form)
     stored.load_weights(model)
     model.record, model.self_contained = stored.manifest["training"], stored.manifest["self_contained"]
     model.earlier_keys = partial(earlier_journal_keys, model.record, spec.dtype)

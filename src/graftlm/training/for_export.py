@@ -33,8 +33,9 @@ KEPT += ("for_facts", "ground", "null_share", "rename_share", "tune_layers", "mi
 def load_for_export(folder: Path, format: str, lm: str | None) -> Runtime:
     """The LM's weights are loaded only if it must run, for a tuning without vectors. Other engines get float32."""
     is_copy = format == "graftlm"
-    runs = not is_copy and Columns(read_spec(read_manifest(folder), folder).columns).projecting
-    model = load_model(folder, torch.device("cpu"), None if is_copy else "float32", lm=lm, outline=not runs)
+    spec = read_spec(read_manifest(folder), folder)
+    runs = not is_copy and Columns(spec.columns).projecting
+    model = load_model(folder, torch.device("cpu"), None if is_copy else "float32", None, lm, spec.quantize, not runs)
     return Runtime.of(model if runs else model.requires_grad_(False))  # A save checks only the weights that train.
 
 

@@ -71,7 +71,7 @@ def by_reason(left_out: Mapping[str, str]) -> dict[str, list[str]]:
 
 def training_of(plan: Plan, schedule: Schedule, train_rows: int, valid_rows: int) -> dict[str, Any]:
     """Returns the run's choices, as `inspect --json` has them under `training`."""
-    spec, precision = plan.spec, str(plan.compute_dtype).removeprefix("torch.")
+    spec, precision = plan.spec, plan.spec.quantize or str(plan.compute_dtype).removeprefix("torch.")
     if precision == "float32" and spec.tune != "full" and spec.dtype != "auto":
         precision = spec.dtype
     return {

@@ -52,6 +52,7 @@ from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.plan.memory import check_fits
 from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, read_unpaired
 from graftlm.training.printing import show_plan, show_scores
+from graftlm.training.rounding import choose_rounding
 from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.
@@ -60,7 +61,7 @@ FREE_ON_RESUME = {
     *("self_contained", "summary_rows", "log_with", "log_dir", "media", "minutes", "judge", "judge_url"),
 }
 # Unless these are given, a run that resumes takes them from its start, since their defaults may be others by then.
-KEPT_ON_RESUME = ("lm", "chat", "lean", "for_facts", "perceive")
+KEPT_ON_RESUME = ("lm", "chat", "lean", "for_facts", "perceive", "quantize")
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."
@@ -191,7 +192,12 @@ def _train(context: RunContext, data: TrainingSet, out: Path | None) -> Graft:
             if out and checkpointer.stopped_at and not plan.distributed.rank:
                 _save_stopped(_finished(model, context, data), out, checkpointer.stopped_at, plan.dataset)
             raise
-        return _finished(drop_idle_vectors(model, plan, data.valid, context.deadline), context, data)
+        model = drop_idle_vectors(model, plan, data.valid, context.deadline)
+        if not model.lm.quantize:
+            return _finished(model, context, data)
+        model, reason = choose_rounding(model, plan, data.valid, context.deadline)
+        _finished(model, context, data).record["why_rounded"] = reason
+        return model
 
 
 def _finished(model: Graft, context: RunContext, data: TrainingSet) -> Graft:

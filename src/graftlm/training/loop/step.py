@@ -1,7 +1,7 @@
 """One update of the weights. It is the same however its batch is split into micro-batches or between processes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,10 @@ from graftlm.core.encoded import fill
 from graftlm.core.hardware import autocast, is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import warn
 from graftlm.core.threads import on_free_cores
+from graftlm.engine.backend import Runtime
 from graftlm.lm.causal import frozen
+from graftlm.search.interface import Prediction, Source, Targets
+from graftlm.training.loop.lower_layers import LowerLayers
 from graftlm.training.loop.optimizer import lr_factor, make_optimizer
 from graftlm.training.loop.sharding import ShardedBlocks, all_reduce_gradients
 from graftlm.training.objectives.base import Objective, Sample
@@ -60,7 +63,20 @@ class TrainStep:
         """Turns off the gradients of the weights that this stage does not train."""
         others = set(self.model.parameters()) - set(self.weights)
         with frozen(others), self.model.lm.only_upper_layers(self.plan.tuned_layers):
-            yield
+            self.model.predict = self._upper_layers_alone()
+            try:
+                yield
+            finally:
+                self.model.predict = None
+
+    def _upper_layers_alone(self) -> Callable[[Source, Targets], Prediction] | None:
+        model = self.model
+        lower = model.lm.layers - (self.plan.tuned_layers or model.lm.layers)
+        is_one_text = model.method.holds_beginning_once and not (
+            model.method.input_spec.has_vectors or model.perception
+        )
+        kernel = model.lm.quantize and lower > 0 and is_one_text and Runtime.of(model.eval()).backend.kernel
+        return LowerLayers(kernel, model.method, lower).predict if kernel else None
 
     def __call__(self, samples: Sequence[Sample]) -> float | None:
         """Returns the batch's loss, or None if its gradients were not finite and the weights stayed as they were."""

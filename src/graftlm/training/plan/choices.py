@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
-from graftlm.config.settings import DEFAULT_LM, Decoding, Task, TrainSettings
+import torch
+
+from graftlm.config.settings import DEFAULT_LM, Decoding, Rounding, Task, TrainSettings
 from graftlm.core.errors import SettingError
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import MethodSpec
+from graftlm.model.graft import rounding_obstacle
+from graftlm.model.spec import Spec
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan.columns import MAX_TARGET_TOKENS, is_read
 from graftlm.training.plan.presets import BEAMS, LEAN, MOST_PICTURES, Situation, Tuning, presets_for, size_of
@@ -94,9 +98,26 @@ def choose_tuning(
     if settings.lean is not None:  # It asks for a laptop's tuning or for a GPU's, whatever the machine.
         situation = replace(situation, gpu=not settings.lean)
     tuning, reason = next((preset.tuning, preset.why) for preset in presets_for(situation) if preset.tuning)
+    if tuning.tune == "full" and settings.quantize in get_args(Rounding):
+        return Tuning("lora"), f"the LM is kept in {settings.quantize}"
     if (needing := needs_every_weight(settings)) and tuning.is_lean and settings.lean is None:
         return Tuning("full"), f"{needing} is meant for every weight; --set lean=true keeps LoRA"
     return tuning, reason
+
+
+def choose_training_form(spec: Spec, settings: TrainSettings, config: Any, device: torch.device) -> Rounding | None:
+    """By default a large LM trains in int8 where it can, unless the user has named a type for it."""
+    if settings.quantize == "none":
+        return None
+    is_typed = spec.dtype != "auto" or settings.precision != "auto"
+    if settings.quantize == "auto" and (is_typed or size_of(families.shape_of(config).parameters) != "large"):
+        return None
+    obstacle = "every weight is tuned" if spec.tune == "full" else rounding_obstacle(spec, config, device)
+    if settings.quantize == "auto":
+        return None if obstacle else "int8"
+    if obstacle:
+        raise SettingError(f"The LM cannot train in {settings.quantize}: {obstacle}.", "Drop --quantize.")
+    return settings.quantize
 
 
 def needs_every_weight(settings: TrainSettings) -> str | None:

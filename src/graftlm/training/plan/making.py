@@ -22,7 +22,14 @@ from graftlm.search.constraints.parts import checked_rules
 from graftlm.tables.examples import inputs_of
 from graftlm.training.dataset import Dataset
 from graftlm.training.lexicons import extended, for_task
-from graftlm.training.plan.choices import choose_decoding, choose_lm, choose_task, choose_tuning, needs_every_weight
+from graftlm.training.plan.choices import (
+    choose_decoding,
+    choose_lm,
+    choose_task,
+    choose_training_form,
+    choose_tuning,
+    needs_every_weight,
+)
 from graftlm.training.plan.columns import (
     check_method,
     choose_limits,
@@ -180,6 +187,7 @@ class _Draft:
             constants=dataset.schema.constants,
             judges=chosen_judges(base.spec.judges if base else DEFAULT_JUDGES, settings.judging),
         )
+        spec = spec.replace(quantize=choose_training_form(spec, settings, self.config, self.device))
         if base:
             spec = spec.replace(**{name: getattr(base.spec, name) for name in INHERITED})
         return spec, Preprocessor(template, columns, spec, context, perception)

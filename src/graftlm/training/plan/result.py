@@ -102,13 +102,17 @@ class Plan:
 
     @property
     def lm_dtype(self) -> torch.dtype:
-        """The type of the LM's weights during training."""
+        """The type of the LM's weights during training. A rounded LM's states are float32."""
+        return torch.float32 if self.spec.quantize else self.unrounded_dtype
+
+    @property
+    def unrounded_dtype(self) -> torch.dtype:
         spec = self.spec
         return torch.float32 if spec.tune == "full" else lm_dtype(spec.dtype, spec.tune, self.lm, self.device)
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        precision = self.settings.precision
+        precision = "float32" if self.spec.quantize else self.settings.precision
         return fast_dtype(self.device) if precision == "auto" else getattr(torch, precision)
 
     @property
@@ -122,7 +126,9 @@ def build(plan: Plan, train: TokenizedDataset | None = None) -> Graft:
     """Returns the model that training starts with. `train` is what it will train on, if not the table's own rows."""
     dataset, preprocessor = plan.dataset, plan.train.preprocessor
     first = torch.device("cpu") if plan.loads_on_host else plan.device
-    model = Graft(plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype, first)
+    model = Graft(
+        plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype, first, None, plan.spec.quantize
+    )
     if plan.loads_on_host:
         keep_blocks_on_host(model, plan.device)
     model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.

@@ -1,26 +1,28 @@
 """An LM on the C kernel, which is checked at load to give the LM's own log-probabilities."""
 
-import ctypes
+import copy
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graftlm.engine.runners.native import build, library
-from graftlm.engine.runners.native.library import KEYS, Adapters, Unsuitable, Weights, buffer, pointer
+from graftlm.core.sequences import shared_length
+from graftlm.engine.runners.native.weights import Adapters, Weights
+from graftlm.kernel import build, library
+from graftlm.kernel.library import KEYS, CCache, Unsuitable, buffer, call, pointer
 from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
-from graftlm.lm.dense import why_not_dense, widths
+from graftlm.lm.dense import why_not_dense
 from graftlm.lm.kv_cache import NO_POSITION, SourceKV
-from graftlm.lm.memory import slot_bytes
+from graftlm.methods.base import Method
 from graftlm.search.interface import PrefillInputs
 from graftlm.search.scoring import log_softmax
 
 PREFILL_TOKENS = 256  # A prefill goes through the kernel in passes of this many.
-PROBE_TOKENS = 16
+PROBE_TOKENS = 12
 
 
 class SequenceCache:
@@ -31,9 +33,15 @@ class SequenceCache:
     """
 
     def __init__(
-        self, lm: LanguageModel, source_kv: SourceKV | None, example: int, unread: int, rows: int, steps: int
+        self,
+        kernel: "Kernel",
+        unread: int,
+        rows: int = 1,
+        steps: int = 0,
+        source_kv: SourceKV | None = None,
+        example: int = 0,
     ) -> None:
-        copied = buffer(0, dtype=torch.long)
+        lm, copied = kernel.lm, buffer(0, dtype=torch.long)
         self.projected, self.offsets = 0, None
         if source_kv is not None:
             real = source_kv.mask[example]
@@ -44,7 +52,8 @@ class SequenceCache:
             self.offsets = buffer(lm.layers).zero_() if offsets is None else offsets.detach().float()
         heads, width, _ = lm.slot_shapes[0]
         self.shared = -(-(len(copied) + unread) // KEYS) * KEYS
-        self.cache = buffer(lm.layers, 2, heads, self.shared + rows * steps, width)
+        slots = self.shared + rows * steps
+        self.cache = buffer(kernel.model.layers, 2, heads, slots, width, dtype=kernel.weights.slot_type)
         if source_kv is not None and len(copied):
             both = source_kv.keys, source_kv.values
             keys, values = (torch.stack([layer[example] for layer in part])[:, :, copied] for part in both)
@@ -57,57 +66,79 @@ class SequenceCache:
         self.blind = 0
         self.steps = 0
         self.adapters: Adapters | None = None
+        self.memory = CCache(self.cache.data_ptr(), slots)
+        self.beginning, self.begun = self.memory, 0
+
+    def go_on_from(self, beginning: "SequenceCache", tokens: int) -> None:
+        """Takes its first read slots from another cache, which it does not copy."""
+        self._held, self.beginning, self.begun, self.read = beginning, beginning.memory, tokens, tokens
 
     def sequence(self, count: int, step: int) -> library.CSequence:
-        pointers = pointer(self.cache), pointer(self.offsets), pointer(self.parents, torch.long)
-        sizes = self.cache.shape[3], self.shared, self.projected, self.read
+        pointers = self.memory, self.beginning, pointer(self.offsets), pointer(self.parents, torch.long)
+        sizes = self.shared, self.projected, self.begun, self.read
         return library.CSequence(*pointers, *sizes, count, step, self.blind, self.adapters and self.adapters.address)
 
 
 class Kernel:
-    def __init__(self, lm: LanguageModel, int8: bool, variant: str) -> None:
-        if reason := why_not_dense(lm):
+    def __init__(self, lm: LanguageModel, variant: str) -> None:
+        if reason := why_not_dense(lm.model.config, lm.bits, build.VARIANTS[variant].lanes):
             raise Unsuitable(reason)
-        if any(size % (lanes := build.VARIANTS[variant].lanes) for size in widths(lm)):
-            raise Unsuitable(f"its widths are not multiples of {lanes}")
-        self.lm = lm
-        self.int8 = int8
-        self.variant = variant
-        self.library = library.load(variant)
-        self.precision = "int8" if int8 else str(lm.dtype).removeprefix("torch.")
-        self.slot_bytes = slot_bytes(lm, torch.float32)
+        self.lm, self.variant, self.library, self.weights = lm, variant, library.load(variant), Weights(lm)
+        self.model = self.weights.model
+        self.precision = lm.quantize or str(lm.dtype).removeprefix("torch.")
+        self.slot_bytes = SequenceCache(self, 0, steps=1).cache.nbytes
         self.rotations = buffer(0, 0)
         self._adapters = weakref.WeakKeyDictionary[LanguageModel, Adapters]()
+        # They hold nothing that depends on a row, since a server's speed would then tell one user of another's inputs.
+        self._beginnings = weakref.WeakKeyDictionary[Method, SequenceCache]()
         size = min(PROBE_TOKENS, lm.context)
         ids = buffer(size, dtype=torch.long).random_(lm.vocabulary_size, generator=torch.Generator().manual_seed(0))
-        states = lm(ids[None], ids[None] >= 0)
-        self.weights = Weights(lm, int8, states.float().median(0).values, self.library)
-        expected = log_softmax(lm.logits(states))
-        cache = SequenceCache(lm, None, 0, size, 1, 0)
-        ours = self.logprobs(self.prefill([cache], [lm.embed(ids)], return_states=True))
+        expected = log_softmax(lm.logits(lm(ids[None], ids[None] >= 0)))
+        ours = self.logprobs(self.prefill([self.new_cache(lm, size)], [lm.embed(ids)], return_states=True))
         wrong = (expected[1:] - expected[:-1]).abs().mean()  # The error of another position's answer sets the scale.
         if not (ours - expected).abs().mean() <= wrong * (1e-3 if self.precision == "float32" else 1 / 3):
             raise Unsuitable("in a trial, its log-probabilities were not the LM's")
 
+    def lower(self, layers: int) -> Self:
+        """Returns a kernel whose final states are those after this many layers."""
+        lower = copy.copy(self)
+        lower.model, lower._beginnings = library.CModel.from_buffer_copy(self.model), weakref.WeakKeyDictionary()
+        lower.model.layers = layers
+        return lower
+
+    def new_cache(self, lm: LanguageModel, *sizes: Any) -> SequenceCache:
+        """`lm` is this one's, or shares its weights. The other arguments are those of `SequenceCache`."""
+        if lm not in self._adapters and lm.tuning == "lora" and not (lm is self.lm and self.weights.may_copy):
+            self._adapters[lm] = Adapters(lm, self.weights.slot_type)
+        cache = SequenceCache(self, *sizes)
+        cache.adapters = self._adapters.get(lm)
+        return cache
+
     def start(
-        self, lm: LanguageModel, inputs: PrefillInputs, rows: int, steps: int, spare: Sequence[int]
+        self, method: Method, inputs: PrefillInputs, rows: int, steps: int, spare: Sequence[int]
     ) -> list[SequenceCache]:
         """Returns each example's cache, prefilled up to the last token of its cue, with room to prefill `spare` more.
 
-        If `lm` only shares this one's weights, its LoRA is added to them. This one's own is merged into them.
+        The method's beginning is read only the first time.
         """
-        if lm is not self.lm and lm not in self._adapters:
-            self._adapters[lm] = Adapters(lm)
-        caches, embeddings = [], []
+        lm, caches, embeddings = method.lm, [], []
+        if inputs.beginning and method not in self._beginnings:
+            self.prefill([first := self.new_cache(lm, len(inputs.beginning))], [self.embed(inputs.beginning)])
+            self._beginnings[method] = first
         for example, (prompt, cue) in enumerate(zip(inputs.prompts, inputs.cues, strict=True)):
-            ids = torch.tensor(cue[:-1], dtype=torch.long, device="cpu")
-            cache = SequenceCache(lm, inputs.source_kv, example, len(prompt) + len(ids) + spare[example], rows, steps)
-            cache.adapters = self._adapters.get(lm)
+            begun = shared_length(prompt.tolist(), inputs.beginning) if inputs.beginning else 0
+            unread = len(prompt) - begun + len(cue) - 1 + spare[example]
+            cache = self.new_cache(lm, unread, rows, steps, inputs.source_kv, example)
             cache.blind = cache.read + len(prompt)  # The prompt's tokens do not attend to the projected slots.
+            if begun:
+                cache.go_on_from(self._beginnings[method], begun)
             caches.append(cache)
-            embeddings.append(torch.cat([lm.embed(prompt), lm.embed(ids)]))
+            embeddings.append(torch.cat([lm.embed(prompt[begun:]), self.embed(cue[:-1])]))
         self.prefill(caches, embeddings)
         return caches
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self.lm.embed(torch.tensor(ids, dtype=torch.long, device="cpu"))
 
     def prefill(
         self, caches: Sequence[SequenceCache], embeddings: Sequence[Tensor], return_states: bool = False
@@ -150,7 +181,7 @@ class Kernel:
     def logprobs(self, states: Tensor) -> Tensor:
         states, out = states.contiguous(), buffer(len(states), self.lm.vocabulary_size)
         if len(states):
-            self._call(self.library.graftlm_head, pointer(states), len(states), pointer(out))
+            call(self.library.graftlm_head, self.model, pointer(states), len(states), pointer(out))
         return out
 
     def _run(
@@ -170,7 +201,7 @@ class Kernel:
             rotations = self._rotations(max(positions) + 1)[places]
         pointers = pointer(states), pointer(rotations), pointer(parents, torch.long)
         array = (library.CSequence * len(sequences))(*sequences)
-        self._call(self.library.graftlm_blocks, array, len(sequences), *pointers, return_states)
+        call(self.library.graftlm_blocks, self.model, array, len(sequences), *pointers, return_states)
         return states
 
     def _rotations(self, positions: int) -> Tensor:
@@ -180,7 +211,3 @@ class Kernel:
             both = self.lm.backbone.get_submodule("rotary_emb")(rotations, places)
             self.rotations = rotations = torch.cat([part[0].chunk(2, 1)[0] for part in both], 1)
         return rotations
-
-    def _call(self, function: Any, *arguments: Any) -> None:
-        if not function(ctypes.byref(self.weights.model), *arguments, torch.get_num_threads()):
-            raise torch.OutOfMemoryError("The kernel could not allocate its workspace.")

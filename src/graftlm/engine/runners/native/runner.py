@@ -49,7 +49,7 @@ class NativeRunner:
 
     def add(self, method: Method, source: Source, rows: int, steps: int) -> tuple[list[int], list[int]]:
         inputs = method.prefill_inputs(source)
-        caches = self.kernel.start(method.lm, inputs, rows, steps, [0] * len(inputs.cues))
+        caches = self.kernel.start(method, inputs, rows, steps, [0] * len(inputs.cues))
         for cache, room, ids in zip(caches, inputs.room, source.ids, strict=True):
             draft = Draft(self.drafter, ids[:-1]) if self.drafter and rows == 1 else None
             self.sequences.append(_Running(cache, min(room, steps), draft))

@@ -18,7 +18,7 @@ def final_states(kernel: Kernel, method: Method, source: Source, targets: Target
     for index in sorted(range(len(targets.ids)), key=lambda index: tuple(targets.ids[index])):
         owned[targets.examples[index]].append(index)
     longest = [max((len(targets.ids[index]) for index in indices), default=0) for indices in owned]
-    caches = kernel.start(method.lm, inputs, 1, 0, longest)
+    caches = kernel.start(method, inputs, 1, 0, longest)
     starts, states, count = [cache.read for cache in caches], [], 0
     places: dict[int, list[int]] = {}
     for turn in range(max(map(len, owned))):  # In each turn, an example's next target overwrites the one before it.
@@ -29,7 +29,7 @@ def final_states(kernel: Kernel, method: Method, source: Source, targets: Target
                 before = [ids[0], *targets.ids[indices[turn - 1]][:-1]] if turn else []
                 shared = shared_length(ids, before)
                 caches[example].read = starts[example] + shared
-                fed[caches[example]] = kernel.lm.embed(torch.tensor(ids[shared:], dtype=torch.long, device="cpu"))
+                fed[caches[example]] = kernel.embed(ids[shared:])
                 known = places[indices[turn - 1]][:shared] if turn else []
                 places[indices[turn]] = [*known, *range(count, count := count + len(ids) - shared)]
         states.append(kernel.prefill(list(fed), list(fed.values()), return_states=True))

@@ -26,10 +26,13 @@ typedef int64_t Size;
 typedef uint16_t Half; /* A bfloat16 is the upper half of a float. */
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 #define AT(pointer) (*(Floats *)(pointer))
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats pick(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 
 INLINE float total(Floats v) {
     float sum = 0;
@@ -49,6 +52,11 @@ INLINE Floats widen(const Half *halves) {
     for (int i = 0; i < LANES; i++) wide[i] = halves[i];
     return (Floats)(wide << 16);
 #endif
+}
+
+INLINE Half narrow(float x) {
+    union { float number; uint32_t bits; } own = {x};
+    return x == x ? (own.bits + 0x7fff + (own.bits >> 16 & 1)) >> 16 : 0x7fc0;
 }
 
 INLINE float greatest(Floats v) {
@@ -78,12 +86,6 @@ INLINE void four_totals(const Floats *sums, float *out) {
 #else
     for (int i = 0; i < 4; i++) out[i] = total(sums[i]);
 #endif
-}
-
-INLINE float dot(const float *a, const float *b, Size size) {
-    Floats sum = {0};
-    for (Size i = 0; i < size; i += LANES) sum += AT(a + i) * AT(b + i);
-    return total(sum);
 }
 
 /* Within two units of the last place. Below -60 it gives 0: smaller results would make later products denormal. */

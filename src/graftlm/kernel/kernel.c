@@ -13,8 +13,8 @@ typedef struct {
 } Block;
 
 typedef struct Adapter {
-    const float *down, *up; /* [rank, inputs] and [rank, outputs] */
-    Size rank;
+    void *down, *up; /* [inputs, rank] and [rank, outputs], in the type of the caches */
+    Size rank;       /* a multiple of LANES */
 } Adapter;
 
 typedef struct {
@@ -79,17 +79,13 @@ static void *take(Workspace *space, Size bytes) {
 /* Returns true once, after the count, unless memory ran out. */
 static int allocate(Workspace *space) { return !space->memory && (space->next = (uintptr_t)(space->memory = malloc(space->next + LINE))); }
 
-static Rows take_rows(Workspace *space, Size count, Size size) {
-    Rows rows = {take(space, count * size * sizeof(float)), NULL, NULL, count};
-    rows.small = take(space, count * groups_of(size) * GROUP * sizeof(int16_t));
-    rows.scales = take(space, count * sizeof(float));
+static Rows take_rows(Workspace *space, float *values, Size count, Size size) {
+    Rows rows = {values ? values : take(space, count * size * sizeof(float)), take(space, count * padded(size) * sizeof(Half)), .count = count};
+    rows.rounded.bytes = (int8_t *)rows.halves;
+    rows.rounded.scales = take(space, count * padded(size) / LEAST_GROUP * sizeof(float));
+    rows.rounded.offsets = take(space, count * padded(size) / LEAST_GROUP * sizeof(int32_t));
     return rows;
 }
-
-typedef struct {
-    const Sequence *sequence;
-    Size index; /* in the sequence */
-} Token;
 
 typedef struct {
     const Model *model;
@@ -98,40 +94,58 @@ typedef struct {
     int whole;
     Rows rows;
     Token *tokens;
+    Size *bundles, bundle_count; /* Where each run of tokens that attend together starts, and where the last ends. */
     float *work, *spaces;
-    Size space;   /* How many floats of `spaces` each thread has. */
-    Size claimed; /* Counts the parts of a layer's attention that threads have taken. */
-    int adapted;  /* Whether any sequence has adapters. */
+    Size space;     /* How many floats of `spaces` each thread has. */
+    Size claimed;   /* Counts the parts of a layer's attention that threads have taken. */
+    Size rank;      /* The highest of the sequences' adapters, or 0. */
+    float *amounts; /* [3, rows, rank]: the rows times their adapters' first matrices. */
 } Pass;
 
-/* Every thread calls this, after `multiply` has ended. It adds each row's own LoRA to the same outputs. */
-static void adapt(const Pass *pass, Size layer, const Matrix *matrices, int count, float *const *outs, int thread, int threads) {
-    if (!pass->adapted) return;
-    Size first = layer * 7 + (matrices - &pass->model->blocks[layer].query);
-    SHARE(i, pass->rows.count) {
-        const Adapter *adapters = pass->tokens[i].sequence->adapters;
-        for (int m = 0; adapters && m < count; m++) {
-            Adapter own = adapters[first + m];
-            Size inputs = matrices[m].inputs, outputs = matrices[m].outputs;
-            float *out = outs[m] + i * outputs;
-            for (Size r = 0; r < own.rank; r++) {
-                float amount = dot(pass->rows.values + i * inputs, own.down + r * inputs, inputs);
-                for (Size j = 0; j < outputs; j += LANES) AT(out + j) += amount * AT(own.up + r * outputs + j);
-            }
-        }
+/* Returns where the tokens from `first` that have the same adapters end, but at most `last`. */
+static Size end_of_adapters(const Pass *pass, Size first, Size last) {
+    Size end = first;
+    while (end < last && pass->tokens[end].sequence->adapters == pass->tokens[first].sequence->adapters) end++;
+    return end;
+}
+
+/* Every thread calls this. It is `multiply` for a block's matrices, with each row's own LoRA, and waits for the others. */
+static void project(
+    const Pass *pass, Size layer, const Matrix *matrices, int count, float *const *outs, int keep, const Matrix *after, int after_count,
+    int thread, int threads
+) {
+    Size place = layer * 7 + (matrices - &pass->model->blocks[layer].query), rows = pass->rows.count, rank = pass->rank;
+    int halves = pass->model->heads.halves;
+    for (Size i = count * rows * thread / threads, last = count * rows * (thread + 1) / threads, size; rank && i < last; i += size) {
+        Size row = i % rows, inputs = matrices->inputs;
+        const Adapter *own = pass->tokens[row].sequence->adapters;
+        size = end_of_adapters(pass, row, MIN(rows, row + last - i)) - row;
+        if (own && (own += place + i / rows)->rank)
+            product(halves, 0, (Grid){pass->rows.values + row * inputs, inputs}, size, (Grid){own->down, own->rank}, inputs, own->rank,
+                    (Grid){pass->amounts + i * rank, rank}, NULL);
+    }
+    multiply(&pass->rows, matrices, count, outs, keep, after, after_count, thread, threads);
+    barrier(threads);
+    if (!rank) return;
+    for (Size i = 0, size; i < count * rows; i += size) {
+        Size row = i % rows, outputs = matrices[i / rows].outputs, unit = outputs % KEYS ? LANES : KEYS;
+        Size first = outputs / unit * thread / threads * unit, last = outputs / unit * (thread + 1) / threads * unit;
+        const Adapter *own = pass->tokens[row].sequence->adapters;
+        size = end_of_adapters(pass, row, rows) - row;
+        if (own && (own += place + i / rows)->rank)
+            product(halves, 1, (Grid){pass->amounts + i * rank, rank}, size, (Grid){element(own->up, halves, first), outputs}, own->rank,
+                    last - first, (Grid){outs[i / rows] + row * outputs + first, outputs}, NULL);
     }
     barrier(threads);
 }
 
 static void run_attention(Pass *pass, Size layer, const float *queries, int thread) {
     Heads h = pass->model->heads;
-    Size count = pass->rows.count, together = tokens_together(h), part;
+    Size count = pass->bundle_count, part;
     while ((part = __atomic_fetch_add(&pass->claimed, 1, __ATOMIC_RELAXED)) < h.key_heads * count) {
-        const Sequence *s = pass->tokens[part % count].sequence;
-        Size index = pass->tokens[part % count].index, base = (part % count - index) * h.heads * h.head_width;
-        if (index % together == 0)
-            attend(s, h, layer, pass->model->blocks[layer].window, part / count, index, MIN(together, s->count - index),
-                   queries + base, pass->rows.values + base, pass->spaces + thread * pass->space);
+        Size first = pass->bundles[part % count], base = first * h.heads * h.head_width;
+        attend(pass->tokens + first, pass->bundles[part % count + 1] - first, h, layer, pass->model->blocks[layer].window, part / count,
+               queries + base, pass->rows.values + base, pass->spaces + thread * pass->space);
     }
 }
 
@@ -148,9 +162,7 @@ static void run_blocks(void *job, int thread, int threads) {
         const Block *block = model->blocks + layer;
         int last = layer + 1 == model->layers, goes_on = pass->whole || !last, gated = block->gate.outputs > 0;
         normalise_rows(model, block->before_attention, pass->states, rows, &block->key, thread, threads);
-        multiply(rows, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, 0, &block->output, 1, thread, threads);
-        barrier(threads);
-        adapt(pass, layer, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, thread, threads);
+        project(pass, layer, &block->query + !goes_on, 2 + goes_on, (float *[]){queries, keys, values} + !goes_on, 0, &block->output, 1, thread, threads);
         SHARE(i, count) {
             const float *turn = block->rotates ? pass->turns + i * h.head_width : NULL;
             for (Size head = 0; goes_on && head < h.heads; head++)
@@ -167,21 +179,15 @@ static void run_blocks(void *job, int thread, int threads) {
         barrier(threads);
         SHARE(i, count) round_row(rows, i, &block->output);
         barrier(threads);
-        multiply(rows, &block->output, 1, &pass->states, 1, &block->gate, 2, thread, threads);
-        barrier(threads);
-        adapt(pass, layer, &block->output, 1, &pass->states, thread, threads);
+        project(pass, layer, &block->output, 1, &pass->states, 1, &block->gate, 2, thread, threads);
         normalise_rows(model, block->before_mlp, pass->states, rows, &block->up, thread, threads);
-        multiply(rows, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, 0, &block->down, 1, thread, threads);
-        barrier(threads);
-        adapt(pass, layer, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, thread, threads);
+        project(pass, layer, &block->gate + !gated, 1 + gated, (float *[]){gate, up} + !gated, 0, &block->down, 1, thread, threads);
         SHARE(i, count) {
             activate(gated ? gate + i * hidden : NULL, up + i * hidden, hidden, rows->values + i * hidden);
             round_row(rows, i, &block->down);
         }
         barrier(threads);
-        multiply(rows, &block->down, 1, &pass->states, 1, last ? &model->head : &block[1].query, last ? 1 : 3, thread, threads);
-        barrier(threads);
-        adapt(pass, layer, &block->down, 1, &pass->states, thread, threads);
+        project(pass, layer, &block->down, 1, &pass->states, 1, last ? &model->head : &block[1].query, last ? 1 : 3, thread, threads);
     }
 }
 
@@ -195,21 +201,28 @@ int graftlm_blocks(
     Heads h = model->heads;
     Size count = 0, most = 0, hidden = model->blocks->up.outputs;
     for (const Sequence *s = sequences; s < sequences + sequence_count; count += s++->count) {
-        most = MAX(most, s->projected + position_of(s, s->count - 1) + 1);
+        most = MAX(most, slots_seen(s, s->count - 1));
         if (s->step >= 0) memcpy(s->parents + s->step * s->count, parents + count, s->count * sizeof *parents);
     }
     Pass pass = {model, states, turns, whole, .space = attention_space(h, most)};
-    for (Size s = 0; s < sequence_count; s++) pass.adapted |= sequences[s].adapters != NULL;
+    for (const Sequence *s = sequences; s < sequences + sequence_count; s++)
+        for (Size i = 0; s->adapters && i < 7 * model->layers; i++) pass.rank = MAX(pass.rank, s->adapters[i].rank);
     Workspace space = {0};
     do {
-        pass.rows = take_rows(&space, count, MAX(hidden, MAX(model->width, h.heads * h.head_width)));
+        pass.rows = take_rows(&space, NULL, count, MAX(hidden, MAX(model->width, h.heads * h.head_width)));
         pass.tokens = take(&space, count * sizeof(Token));
+        pass.bundles = take(&space, (count + 1) * sizeof(Size));
+        pass.amounts = take(&space, 3 * count * pass.rank * sizeof(float));
         pass.work = take(&space, count * MAX(2 * hidden, (h.heads + 2 * h.key_heads) * h.head_width) * sizeof(float));
         pass.spaces = take(&space, threads * pass.space * sizeof(float));
     } while (allocate(&space));
     if (!space.memory) return 0;
     for (Size s = 0, i = 0; s < sequence_count; s++)
         for (Size index = 0; index < sequences[s].count; index++) pass.tokens[i++] = (Token){sequences + s, index};
+    for (Size i = 0, first = 0; i < count; i++)
+        if (!i || i - first == tokens_together(h) || !attend_together(pass.tokens[first].sequence, pass.tokens[i].sequence))
+            pass.bundles[pass.bundle_count++] = first = i;
+    pass.bundles[pass.bundle_count] = count;
     in_parallel(run_blocks, &pass, threads);
     free(space.memory);
     return 1;
@@ -245,7 +258,7 @@ static void run_head(void *job, int thread, int threads) {
 int graftlm_head(const Model *model, float *states, Size count, float *out, int threads) {
     Pass pass = {model, states, .work = out};
     Workspace space = {0};
-    do pass.rows = take_rows(&space, count, model->width);
+    do pass.rows = take_rows(&space, NULL, count, model->width);
     while (allocate(&space));
     if (!space.memory) return 0;
     in_parallel(run_head, &pass, threads);
@@ -253,13 +266,60 @@ int graftlm_head(const Model *model, float *states, Size count, float *out, int 
     return 1;
 }
 
-/* Returns the size of a matrix in int8. */
-Size graftlm_tile_bytes(Size outputs, Size inputs) {
-    return (outputs + CHUNK - 1) / CHUNK * (CHUNK / PANEL) * groups_of(inputs) * sizeof(Tile);
+typedef struct {
+    const Matrix *matrix;
+    Rows rows;
+    float *out;
+} Linear;
+
+static void run_linear(void *job, int thread, int threads) {
+    Linear *own = job;
+    SHARE(i, own->rows.count) round_row(&own->rows, i, own->matrix);
+    barrier(threads);
+    multiply_rounded(&own->rows, own->matrix, 1, &own->out, 0, thread, threads);
 }
 
-/* Rounds the weights of `count` outputs from `first` into a matrix's tiles, which start as zeros. */
-void graftlm_round(const float *weights, Size first, Size count, Size inputs, Tile *tiles) {
-    for (Size i = 0; i < count; i++)
-        round_weights(weights + i * inputs, inputs, (first + i) % PANEL, tiles + (first + i) / PANEL * groups_of(inputs));
+/* Writes `count` rows times a rounded matrix to `out`. Returns 0 if memory ran out. */
+int graftlm_linear(const Matrix *matrix, float *x, Size count, float *out, int threads) {
+    Linear job = {matrix, .out = out};
+    Workspace space = {0};
+    do job.rows = take_rows(&space, x, count, matrix->inputs);
+    while (allocate(&space));
+    if (!space.memory) return 0;
+    in_parallel(run_linear, &job, threads);
+    free(space.memory);
+    return 1;
+}
+
+typedef struct {
+    const Matrix *matrix;
+    float *weights; /* [outputs, padded inputs] */
+    Size first, last;
+    const float *feedback;
+} Rounding;
+
+static void run_rotation(void *job, int thread, int threads) {
+    Rounding *own = job;
+    Size group = own->matrix->rounded.group;
+    SHARE(i, own->last * padded(own->matrix->inputs) / group) rotate(own->weights + i * group, group);
+}
+
+/* Rotates each group of `count` rows [count, padded inputs] in place. */
+void graftlm_rotate(const Matrix *matrix, float *x, Size count, int threads) {
+    in_parallel(run_rotation, &(Rounding){matrix, x, 0, count}, threads);
+}
+
+static void run_rounding(void *job, int thread, int threads) {
+    Rounding *own = job;
+    const Rounded *w = &own->matrix->rounded;
+    Size inputs = padded(own->matrix->inputs);
+    SHARE(panel, panels_of(own->matrix))
+        for (Size group = own->first; group < own->last; group++)
+            round_tile(w, own->weights + panel * PANEL * inputs + group * w->group, inputs, MIN(PANEL, own->matrix->outputs - panel * PANEL),
+                       own->feedback, w->tiles + (panel * (inputs / w->group) + group) * tile_bytes(w->bits, w->group));
+}
+
+/* Rounds the groups from `first` to before `last` of rotated `weights` into a matrix's tiles. See `round_tile`. */
+void graftlm_round(const Matrix *matrix, float *weights, Size first, Size last, const float *feedback, int threads) {
+    in_parallel(run_rounding, &(Rounding){matrix, weights, first, last, feedback}, threads);
 }

@@ -1,5 +1,5 @@
-/* Rows times a matrix in float32, bfloat16 or int8. */
-#include "int8.h"
+/* Rows times a matrix in float32, bfloat16 or a rounded form. */
+#include "rounded.h"
 #include "threads.h"
 
 #define CHUNK 48                     /* The weights of this many outputs stay in the L2 cache while every row passes. */
@@ -7,44 +7,40 @@
 #define OUTPUTS (LANES == 8 ? 3 : 6) /* The sums of four rows by this many outputs fit the registers. */
 #define FEW_ROWS 8                   /* Up to this many rows wait for the memory, and more wait for the arithmetic. */
 
-/* It has tiles, or floats, or halves, or floats and the same numbers as halves. Those give the same results, and few
+/* It is rounded, or has floats, or halves, or floats and the same numbers as halves. Those give the same results, and few
    rows read the halves since that takes half of the time. */
 typedef struct {
     const float *floats; /* [outputs, inputs] */
     const Half *halves;
-    const Tile *tiles; /* padded to whole chunks */
+    Rounded rounded;
     const float *bias;
     Size inputs, outputs;
 } Matrix;
 
 typedef struct {
-    float *values;  /* [count, inputs] */
-    int16_t *small; /* the same in 16 bits, for the matrices that take that */
-    float *scales;
+    float *values; /* [count, inputs] */
+    Half *halves;  /* The same, for the matrices that take these. */
+    RoundedRows rounded;
     Size count;
 } Rows;
 
 /* With PAIRS, the rows are bfloat16 too, and one instruction multiplies two inputs in each lane. */
-typedef enum { FLOATS, HALVES, PAIRS, TILES } Form;
+typedef enum { FLOATS, HALVES, PAIRS } Form;
 
 INLINE Form form_of(const Matrix *w, Size rows) {
 #if defined(__AVX512BF16__) || defined(EMULATED_AVX512)
     if (w->halves && !w->floats && w->inputs % (2 * LANES) == 0) return PAIRS;
 #endif
-    return w->tiles ? TILES : w->halves && (!w->floats || rows <= FEW_ROWS) ? HALVES : FLOATS;
+    return w->halves && (!w->floats || rows <= FEW_ROWS) ? HALVES : FLOATS;
 }
 
 /* Makes the form of a row that `next` takes. */
 static void round_row(Rows *rows, Size row, const Matrix *next) {
     Size size = next->inputs;
     const float *x = rows->values + row * size;
-    int16_t *out = rows->small + row * groups_of(size) * GROUP;
-    if (next->tiles) rows->scales[row] = round_integers(x, size, out);
+    if (next->rounded.bits) round_inputs(&next->rounded, x, size, rows->rounded, row, rows->count);
     else if (form_of(next, rows->count) == PAIRS)
-        for (Size i = 0; i < size; i++) {
-            union { float number; uint32_t bits; } own = {x[i]};
-            out[i] = x[i] == x[i] ? (own.bits + 0x7fff + (own.bits >> 16 & 1)) >> 16 : 0x7fc0;
-        }
+        for (Size i = 0; i < size; i++) rows->halves[row * size + i] = narrow(x[i]);
 }
 
 /* Up to four rows, and a chunk's weights, from one input on. The strides are in bytes. */
@@ -109,8 +105,8 @@ static void (*const strips_of[][4])(Strip *) = {
 /* Adds the rows times the `n` outputs' weights at `w` to out [rows, wide], and fetches as many from `later`. */
 static void add_float(Form form, const Rows *rows, const char *w, Size n, Size inputs, float *out, Size wide, const char *later) {
     Size m = rows->count, strips = (m + 3) / 4, x_bytes = form == PAIRS ? 2 : 4, w_bytes = form == FLOATS ? 4 : 2;
-    const char *x = form == PAIRS ? (const char *)rows->small : (const char *)rows->values;
-    Strip strip = {.x_stride = x_bytes * (form == PAIRS ? groups_of(inputs) * GROUP : inputs), .w_stride = w_bytes * inputs};
+    const char *x = form == PAIRS ? (const char *)rows->halves : (const char *)rows->values;
+    Strip strip = {.x_stride = x_bytes * inputs, .w_stride = w_bytes * inputs};
     strip.ahead = (Ahead){(uintptr_t)later, m > 2 ? step_of(turn_of(form, OUTPUTS) / 2, strips) * 2 : 0};
     strip.outputs = n, strip.wide = wide;
     for (Size k = 0; k < inputs; k += STRETCH)
@@ -130,11 +126,30 @@ INLINE Size chunks_of(const Matrix *w, int count) {
 /* Finds a chunk of several matrices that are counted as one, and returns its weights. */
 INLINE const char *find_chunk(const Matrix **w, Size *chunk, Size rows) {
     while (*chunk >= chunks_of(*w, 1)) *chunk -= chunks_of((*w)++, 1);
-    Form form = form_of(*w, rows);
-    Size inputs = (*w)->inputs;
-    const char *start = form == TILES ? (const void *)(*w)->tiles : form == FLOATS ? (const void *)(*w)->floats : (*w)->halves;
-    Size bytes = form == TILES ? groups_of(inputs) * (Size)sizeof(Tile) / PANEL : inputs * (form == FLOATS ? 4 : 2);
-    return start + *chunk * CHUNK * bytes;
+    Size first = *chunk * CHUNK * (*w)->inputs;
+    return form_of(*w, rows) == FLOATS ? (const void *)((*w)->floats + first) : (const void *)((*w)->halves + first);
+}
+
+/* Starts `n` outputs from `first` at their bias. With `keep`, that is added to what they hold. */
+static void start_outputs(const Matrix *w, Size first, Size n, Size rows, int keep, float *out) {
+    for (Size i = 0; i < rows && (!keep || w->bias); i++, out += w->outputs)
+        for (Size j = first; j < first + n; j++) out[j] = (keep ? out[j] : 0) + (w->bias ? w->bias[j] : 0);
+}
+
+INLINE Size panels_of(const Matrix *w) { return (w->outputs + PANEL - 1) / PANEL; }
+
+/* As `multiply`. A thread's share is one range of all the matrices' panels, which is whole turns where they allow. */
+static void multiply_rounded(const Rows *x, const Matrix *matrices, int count, float *const *outs, int keep, int thread, int threads) {
+    Size all = 0;
+    for (int i = 0; i < count; i++) all += panels_of(matrices + i);
+    Size unit = all % STREAMS || all < 16 * STREAMS * threads ? 1 : STREAMS;
+    Size first = all / unit * thread / threads * unit, last = all / unit * (thread + 1) / threads * unit;
+    for (const Matrix *w = matrices; w < matrices + count; first -= panels_of(w), last -= panels_of(w++)) {
+        Size from = MAX(first, 0), to = MIN(last, panels_of(w));
+        if (from >= to) continue;
+        start_outputs(w, from * PANEL, MIN(to * PANEL, w->outputs) - from * PANEL, x->count, keep, outs[w - matrices]);
+        add_rounded(&w->rounded, w->inputs, w->outputs, from, to, x->rounded, x->count, outs[w - matrices]);
+    }
 }
 
 /* Computes one thread's share of the rows times `count` matrices of one form, which lie next to each other. Each
@@ -144,18 +159,15 @@ static void multiply(
     const Rows *x, const Matrix *matrices, int count, float *const *outs, int keep, const Matrix *after, int after_count,
     int thread, int threads
 ) {
+    if (matrices->rounded.bits) return multiply_rounded(x, matrices, count, outs, keep, thread, threads);
     Size chunks = chunks_of(matrices, count);
     SHARE(index, chunks) {
         const Matrix *w = matrices, *later = matrices;
         Size chunk = index, next = index + 1;
         if (next == chunks * (thread + 1) / threads) later = after, next = chunks_of(after, after_count) * thread / threads;
         const char *weights = find_chunk(&w, &chunk, x->count), *ahead = find_chunk(&later, &next, x->count);
-        Size first = chunk * CHUNK, n = MIN(CHUNK, w->outputs - first), wide = w->outputs;
-        float *out = outs[w - matrices] + first;
-        for (Size i = 0; i < x->count && (!keep || w->bias); i++)
-            for (Size j = 0; j < n; j++) out[i * wide + j] = (keep ? out[i * wide + j] : 0) + (w->bias ? w->bias[first + j] : 0);
-        Form form = form_of(w, x->count);
-        if (form == TILES) add_int8(x->small, x->scales, x->count, (const Tile *)weights, n, w->inputs, out, wide, ahead);
-        else add_float(form, x, weights, n, w->inputs, out, wide, ahead);
+        Size first = chunk * CHUNK, n = MIN(CHUNK, w->outputs - first);
+        start_outputs(w, first, n, x->count, keep, outs[w - matrices]);
+        add_float(form_of(w, x->count), x, weights, n, w->inputs, outs[w - matrices] + first, w->outputs, ahead);
     }
 }

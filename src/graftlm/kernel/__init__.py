@@ -1,0 +1,1 @@
+"""The C kernel: its sources, how it is built, and its interface."""

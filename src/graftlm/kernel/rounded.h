@@ -1,0 +1,204 @@
+/* Rounded rows times a rounded matrix. A group's products are whole numbers, and the groups are added in one order,
+   so a row's result is the same however many rows there are. */
+#include "rounding.h"
+
+#ifndef HINT
+#define HINT 3
+#endif
+#define VECTORS (PANEL / LANES)
+#define STREAMS 4      /* This many panels' tiles stay in the L1 cache while every row passes. */
+#define LONE_STREAMS 16 /* A lone row reads this many panels side by side, which keeps the memory busiest. */
+#define AHEAD 1024      /* Few rows wait for the memory, and fetch this many bytes ahead in each panel. */
+#define MOST_ROWS 264   /* This many rows' inputs stay in the L2 cache while the matrix passes. */
+
+/* The sums of ROWS rows by PANELS panels fit the registers. */
+#if defined(AVX512)
+enum { ROWS = 6, PANELS = 4 };
+#elif defined(__AVX2__)
+enum { ROWS = 5, PANELS = 1 };
+#elif defined(__ARM_FEATURE_DOTPROD)
+enum { ROWS = 4, PANELS = 1 };
+#else
+enum { ROWS = 2, PANELS = 1 };
+#endif
+
+/* Looks up the level of each byte's low half. */
+INLINE Ints levels(Ints codes) {
+    codes &= 0x0f0f0f0f;
+#if defined(AVX512)
+    return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)LEVELS)), (__m512i)codes);
+#elif defined(__AVX2__)
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)LEVELS)), (__m256i)codes);
+#elif defined(__aarch64__)
+    return (Ints)vqtbl1q_u8(vld1q_u8(LEVELS), (uint8x16_t)codes);
+#else
+    Bytes bytes = (Bytes)codes;
+    for (int i = 0; i < LANES * DEPTH; i++) bytes[i] = LEVELS[bytes[i]];
+    return (Ints)bytes;
+#endif
+}
+
+INLINE Ints first_sums(int32_t offset) {
+#ifdef __ARM_FEATURE_DOTPROD /* Its instruction takes signed weights. */
+    offset = 0;
+#endif
+    return offset - (Ints){0};
+}
+
+INLINE Ints repeated(const int8_t *inputs) {
+    int32_t word;
+    memcpy(&word, inputs, sizeof word);
+    return word - (Ints){0};
+}
+
+/* Adds to each lane the products of its DEPTH weights and the same DEPTH inputs. */
+INLINE Ints add_products(Ints sums, Ints weights, Ints inputs) {
+#if defined(AVX512)
+    sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+#elif defined(__AVX2__)
+    sums += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs), _mm256_set1_epi16(1));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    sums = (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)((Bytes)weights ^ ZERO), (int8x16_t)inputs);
+#else
+    for (int i = 0; i < LANES * DEPTH; i++) sums[i / DEPTH] += ((Bytes)weights)[i] * (int8_t)((Bytes)inputs)[i];
+#endif
+#if defined(__AVX2__) && !defined(EMULATED_AVX512)
+    __asm__("" : "+v"(sums)); /* Without this, the compiler regroups the sums and runs out of registers. */
+#endif
+    return sums;
+}
+
+/* One group of a few rows, and its tiles in some panels. */
+typedef struct {
+    RoundedRows x;
+    const uint8_t *tiles;
+    Size stride, size; /* The bytes from one panel to the next, and the group's inputs. */
+    float (*totals)[STREAMS * PANEL];
+    uintptr_t ahead, ahead_stride, ahead_step; /* Each panel's memory that is fetched meanwhile. See `Ahead`. */
+} Piece;
+
+INLINE void add_piece(int bits, int m, int panels, const Piece *piece, Size first) {
+    Ints sums[ROWS][PANELS * VECTORS];
+    const int8_t *x = piece->x.bytes;
+    Size size = piece->size, stride = piece->stride;
+    const uint8_t *w = piece->tiles + first * stride;
+    uintptr_t ahead = piece->ahead + first * piece->ahead_stride;
+    UNROLLED for (int i = 0; i < m; i++) UNROLLED for (int j = 0; j < panels * VECTORS; j++) sums[i][j] = first_sums(piece->x.offsets[i]);
+    _Pragma("GCC unroll 1") for (const int8_t *end = x + size; x < end; w += LINE, ahead += piece->ahead_step) {
+        UNROLLED for (int j = 0; j < panels; j++) __builtin_prefetch((const void *)(ahead + j * piece->ahead_stride), 0, HINT);
+        UNROLLED for (int half = 0; half < 8 / bits; half++, x += DEPTH) {
+            Ints weights[PANELS * VECTORS];
+            UNROLLED for (int j = 0; j < panels * VECTORS; j++) {
+                weights[j] = ((const Ints *)(w + j / VECTORS * stride))[j % VECTORS];
+                if (bits == 4) weights[j] = levels(weights[j] >> 4 * half);
+            }
+            UNROLLED for (int i = 0; i < m; i++) UNROLLED for (int j = 0; j < panels * VECTORS; j++)
+                sums[i][j] = add_products(sums[i][j], weights[j], repeated(x + i * size));
+        }
+    }
+    UNROLLED for (int j = 0; j < panels * VECTORS; j++) {
+        Floats scale = AT((const float *)(w + j / VECTORS * stride) + j % VECTORS * LANES);
+        UNROLLED for (int i = 0; i < m; i++)
+            AT(piece->totals[i] + first * PANEL + j * LANES) += __builtin_convertvector(sums[i][j], Floats) * scale * piece->x.scales[i];
+    }
+}
+
+/* Each loop is a function of its own, since the compiler would otherwise not find it enough registers. */
+#define PIECES(bits, m) \
+    static __attribute__((noinline)) void add_##bits##_##m(const Piece *piece, Size panels) { \
+        Size first = 0; \
+        for (; m <= ROWS && first + PANELS <= panels; first += PANELS) add_piece(bits, MIN(m, ROWS), PANELS, piece, first); \
+        for (; m <= ROWS && PANELS > 1 && first < panels; first++) add_piece(bits, MIN(m, ROWS), 1, piece, first); \
+    }
+#define BOTH(m) PIECES(4, m) PIECES(8, m)
+BOTH(1) BOTH(2) BOTH(3) BOTH(4) BOTH(5) BOTH(6)
+static void (*const add_pieces[][6])(const Piece *, Size) = {
+    {add_4_1, add_4_2, add_4_3, add_4_4, add_4_5, add_4_6}, {add_8_1, add_8_2, add_8_3, add_8_4, add_8_5, add_8_6}};
+
+/* Writes an int4 tile as one of int8, for when many rows will read it. */
+static void expand(const uint8_t *tile, Size size, uint8_t *out) {
+    for (Size k = 0; k < size; k += 2 * DEPTH, tile += LINE, out += 2 * LINE)
+        UNROLLED for (int j = 0; j < 2 * VECTORS; j++) ((Ints *)out)[j] = levels(((const Ints *)tile)[j % VECTORS] >> j / VECTORS * 4);
+    memcpy(out, tile, PANEL * sizeof(float));
+}
+
+/* Adds `count` of the `all` rows, from `row`, times some `panels` that are `apart` to `totals`. */
+static void add_panels(
+    const Rounded *w, Size groups, const uint8_t *tiles, Size panels, Size apart, RoundedRows x, Size row, Size count, Size all,
+    float (*totals)[STREAMS * PANEL]
+) {
+    _Alignas(LINE) uint8_t expanded[STREAMS][MOST_GROUP * PANEL + LINE];
+    Size bytes = tile_bytes(w->bits, w->group), stride = apart * groups * bytes;
+    Size strips = (count + ROWS - 1) / ROWS, bits = strips > 1 ? 8 : w->bits, lines = w->group / DEPTH * bits / 8;
+    for (Size group = 0; group < groups; group++, tiles += bytes) {
+        Piece piece = {.tiles = tiles, .stride = stride, .size = w->group, .ahead_stride = stride};
+        piece.ahead = (uintptr_t)tiles + (strips > 1 ? bytes : AHEAD);
+        piece.ahead_step = strips > 1 ? (bytes + strips * lines - 1) / (strips * lines) : LINE;
+        if (bits != w->bits) {
+            for (Size j = 0; j < panels; j++) expand(tiles + j * stride, w->group, expanded[j]);
+            piece.tiles = expanded[0], piece.stride = sizeof *expanded;
+        }
+        for (Size strip = 0; strip < strips; strip++, piece.ahead += lines * piece.ahead_step) {
+            Size first = count * strip / strips, place = group * all + row + first;
+            piece.x = (RoundedRows){x.bytes + place * w->group, x.scales + place, x.offsets + place}, piece.totals = totals + first;
+            add_pieces[bits / 8][count * (strip + 1) / strips - first - 1](&piece, panels);
+        }
+    }
+}
+
+INLINE void add_to_outputs(const float *totals, Size panel, Size outputs, float *out) {
+    Size size = MIN(PANEL, outputs - panel * PANEL);
+    if (size == PANEL) UNROLLED for (int l = 0; l < PANEL; l += LANES) AT(out + panel * PANEL + l) += AT(totals + l);
+    else for (Size l = 0; l < size; l++) out[panel * PANEL + l] += totals[l];
+}
+
+/* As `add_rounded`, for one row. It waits for the memory, so its sums need not be in registers. */
+INLINE void add_lone(int bits, const Rounded *w, Size groups, Size outputs, Size first, Size last, RoundedRows x, float *out) {
+    Size turns = (last - first + LONE_STREAMS - 1) / LONE_STREAMS, bytes = tile_bytes(bits, w->group), stride = turns * groups * bytes;
+    for (Size panel = first; panel < first + turns; panel++) {
+        Size panels = (last - panel + turns - 1) / turns;
+        const uint8_t *line = w->tiles + panel * groups * bytes;
+        const int8_t *inputs = x.bytes;
+        _Alignas(LINE) float totals[LONE_STREAMS * PANEL] = {0};
+        _Alignas(LINE) Ints sums[LONE_STREAMS * VECTORS];
+        for (Size group = 0; group < groups; group++, line += LINE) {
+            for (Size j = 0; j < panels * VECTORS; j++) sums[j] = first_sums(x.offsets[group]);
+            for (const int8_t *end = inputs + w->group; inputs < end; inputs += DEPTH * 8 / bits, line += LINE) {
+                Ints low = repeated(inputs), high = repeated(inputs + (bits == 4 ? DEPTH : 0));
+                for (Size j = 0; j < panels; j++) {
+                    __builtin_prefetch(line + j * stride + AHEAD);
+                    UNROLLED for (int v = 0; v < VECTORS; v++) {
+                        Ints weights = ((const Ints *)(line + j * stride))[v], *own = sums + j * VECTORS + v;
+                        if (bits == 8) *own = add_products(*own, weights, low);
+                        else *own = add_products(add_products(*own, levels(weights), low), levels(weights >> 4), high);
+                    }
+                }
+            }
+            for (Size j = 0; j < panels; j++) __builtin_prefetch(line + j * stride + AHEAD);
+            for (Size j = 0; j < panels * VECTORS; j++) {
+                Floats scale = AT((const float *)(line + j / VECTORS * stride) + j % VECTORS * LANES);
+                AT(totals + j * LANES) += __builtin_convertvector(sums[j], Floats) * scale * x.scales[group];
+            }
+        }
+        for (Size j = 0; j < panels; j++) add_to_outputs(totals + j * PANEL, panel + j * turns, outputs, out);
+    }
+}
+
+/* Adds the rows times the panels from `first` to before `last` to out [count, outputs].
+   The range is cut into STREAMS parts, which are read side by side, each from its start to its end. */
+static void add_rounded(const Rounded *w, Size inputs, Size outputs, Size first, Size last, RoundedRows x, Size count, float *out) {
+    _Alignas(LINE) float totals[MOST_ROWS][STREAMS * PANEL];
+    Size groups = padded(inputs) / w->group, length = (last - first) / STREAMS, rest = (last - first) % STREAMS;
+    if (count == 1 && w->bits == 8) return add_lone(8, w, groups, outputs, first, last, x, out);
+    if (count == 1) return add_lone(4, w, groups, outputs, first, last, x, out);
+    for (Size blocks = (count + MOST_ROWS - 1) / MOST_ROWS, block = 0; block < blocks; block++) {
+        Size row = count * block / blocks, rows = count * (block + 1) / blocks - row;
+        for (Size turn = 0; turn < length + (rest > 0); turn++) {
+            Size panel = turn < length ? first + turn : last - rest, panels = turn < length ? STREAMS : rest, apart = turn < length ? length : 1;
+            memset(totals, 0, rows * sizeof *totals);
+            add_panels(w, groups, w->tiles + panel * groups * tile_bytes(w->bits, w->group), panels, apart, x, row, rows, count, totals);
+            for (Size i = 0; i < rows; i++)
+                for (Size j = 0; j < panels; j++) add_to_outputs(totals[i] + j * PANEL, panel + j * apart, outputs, out + (row + i) * outputs);
+        }
+    }
+}

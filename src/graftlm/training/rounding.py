@@ -1,0 +1,53 @@
+"""Chooses the form in which a large LM will run on a CPU, by its loss on validation rows."""
+
+import math
+import random
+from itertools import accumulate
+
+from graftlm.config.settings import Rounding
+from graftlm.core.messages import note
+from graftlm.engine.backend import Runtime
+from graftlm.model.graft import Graft
+from graftlm.model.preprocessor import TokenizedExample
+from graftlm.training.clock import Deadline
+from graftlm.training.objectives.cross_entropy import validation_loss
+from graftlm.training.plan import Plan
+
+FASTEST_FIRST: tuple[Rounding, ...] = ("int4", "int8")
+TOLERATED = 0.01  # A form may raise the loss by this share.
+JUDGED_TOKENS = 4096  # Rows are taken until they have this many, since the unrounded LM is slow.
+
+
+def choose_rounding(model: Graft, plan: Plan, valid: list[TokenizedExample], deadline: Deadline) -> tuple[Graft, str]:
+    """Returns the model in the fastest form that is true enough, and the reason for that form."""
+    lm, distributed = model.lm, plan.distributed
+    if plan.settings.quantize != "auto":
+        return model, "it was asked for in training"
+    if deadline or not valid:
+        lack = "time" if deadline else "validation row"
+        return model, f"it was trained in that form, and there was no {lack} to try int4 on"
+    rows = random.Random(0).sample(valid, len(valid))
+    sizes = accumulate(row.source_length - model.shared_slots + sum(map(len, row.targets)) for row in rows)
+    rows = rows[: 1 + sum(size < JUDGED_TOKENS for size in sizes)]
+
+    def loss_in(form: Rounding | None) -> float:
+        lm.round_to(form)
+        own = validation_loss(Runtime.of(model, distributed=distributed), rows)
+        return distributed.on_main_process(lambda: own)
+
+    exact, rises, chosen = loss_in(None), [], None
+    for form in FASTEST_FIRST:
+        loss = loss_in(form)
+        rises.append(f"{form} changes it by {loss / max(exact, math.ulp(1)) - 1:+.1%}")
+        if loss <= exact * (1 + TOLERATED):
+            chosen = form
+            break
+    reason = f"on {len(rows)} validation rows the unrounded loss is {exact:.3f}, and {' and '.join(rises)}"
+    note(f"On a CPU the LM will run {f'in {chosen}' if chosen else 'unrounded'}: {reason}.")
+    model.spec = model.spec.replace(quantize=chosen)
+    if chosen:
+        return model, reason
+    state = {name: tensor.clone() for name, tensor in model.adapter_state_dict().items()}
+    unrounded = Graft(model.spec, model.columns, model.template, plan.lm, plan.unrounded_dtype, plan.device)
+    unrounded.load_state_dict(state, strict=False)
+    return unrounded, reason
