@@ -66,6 +66,7 @@ def test_a_judges_table_stays_as_it_was_published_and_its_batches_keep_to_their_
     monkeypatch.setattr("graftlm.verdict.judges.classifier.fast_dtype", lambda device: torch.float32)
     judge, expected = named(half).for_texts("english"), named(folder).for_texts("english")(PAIRS)
     assert judge.model.get_input_embeddings().weight.dtype == torch.float16 and judge(PAIRS) == expected
+    shutil.rmtree(half, ignore_errors=True)  # A server's model may be replaced, with its copy of the judge.
     monkeypatch.setattr("graftlm.verdict.judges.classifier.CPU_TOKENS", 1)
     sizes, packed = [], judge.packed
     monkeypatch.setattr(judge, "packed", lambda pairs: sizes.append(len(pairs)) or packed(pairs))

@@ -5,6 +5,7 @@ Here the pairs lie end to end, the table is projected once, and the last MLP get
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,10 +30,17 @@ def cast_but_for_table(model: Any, stored: StoredWeights, dtype: torch.dtype) ->
 
     So that stays in its file, and only the rows that are looked up are cast.
     """
-    table = model.get_input_embeddings()
-    table.register_forward_hook(lambda module, ids, rows: rows.to(dtype))
-    for name, weight in model.named_parameters():
+    table, names = model.get_input_embeddings(), {weight: name for name, weight in model.named_parameters()}
+    for weight, name in names.items():
         weight.data = stored.read(name, weight) if weight is table.weight else stored.read(name, weight).to(dtype)
+
+    def cast_rows(module: Any, ids: Any, rows: Tensor) -> Tensor:
+        # Each row that is read brings its neighbours into memory, and a new mapping lets go of them.
+        with suppress(OSError), torch.inference_mode(False):  # If the file is gone, the old one still serves.
+            module.weight.data = stored.read(names[module.weight], module.weight)
+        return rows.to(dtype)
+
+    table.register_forward_hook(cast_rows)
 
 
 class PackedDeberta:
