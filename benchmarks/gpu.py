@@ -56,7 +56,7 @@ def measure(part: str, work: Path, device: str, tiny: bool) -> dict[str, Any]:
     elif topic == "growth":
         figures = [speed_memory.growth(Subject(data, work, lm), rows, device) for rows in speed_memory.GROWTH_ROWS]
     else:
-        topic, figures = "decoding", decoding(Subject(data, work, lm), device, None, ENGINES[topic])
+        topic, figures = "decoding", decoding(Subject(data, work, lm), device, ENGINES[topic])
     return {topic: {name: figures}}
 
 

@@ -1,17 +1,31 @@
-"""Other engines on an exported model. Each gives a function from prompts to texts, tokenising included."""
+"""Other engines on the same LM. Each gives a function from prompts to texts, tokenising included."""
 
-import json
+import os
 import re
 import subprocess
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection, Mapping
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 Writer = Callable[[list[str], int, int], list[str]]  # prompts, beams, new tokens
 NO_HUB_KERNELS = {"use_kernels": False}  # which transformers would download on a GPU
+
+
+def processor_flags() -> set[str]:
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return set(listed[1].split())
+
+
+def require_instructions(peer: str, used: Collection[str], usable: Mapping[str, str]) -> None:
+    """Refuses a peer that is not at its best. `usable` has each set that it has code for, with Linux's name for it."""
+    print(f"{peer} uses {', '.join(used) or 'no vector instructions'}.", flush=True)
+    flags = processor_flags()
+    if lacking := [name for name, flag in usable.items() if flag in flags and name not in used]:
+        sys.exit(f"{peer} does not use {', '.join(lacking)}, which this processor has. Build it for this processor.")
 
 
 def transformers_writer(folder: Path, device: str, compiled: bool = False) -> Writer:
@@ -30,14 +44,36 @@ def transformers_writer(folder: Path, device: str, compiled: bool = False) -> Wr
     return write
 
 
+def ctranslate2_instructions(log: str) -> dict[str, str]:
+    """Returns what its log says of its own code and of the libraries that multiply for it, unless it is refused."""
+    found = dict(re.findall(r" - (Selected ISA|\w+ backend): (.*)", log))
+    ladder, selected = ["AVX", "AVX2", "AVX512"], found["Selected ISA"]
+    used = ladder[: ladder.index(selected) + 1] if selected in ladder else [selected]
+    if found["GEMM_S8 backend"].startswith(("MKL", "DNNL")):  # These choose their instructions as they run.
+        used += ["VNNI"] * bool({"avx512_vnni", "avx_vnni"} & processor_flags())
+    usable = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512bw", "VNNI": "avx512_vnni", "NEON": "asimd"}
+    require_instructions("CTranslate2", used, usable)
+    return found
+
+
 class CTranslate2:
-    def __init__(self, folder: Path, compute: str) -> None:
+    def __init__(self, folder: Path, compute: str, stem: Path) -> None:
+        """`folder` holds the LM. Its conversion is kept under a name that begins with `stem`."""
+        if "avx512bw" in processor_flags():  # Its own code stops at AVX2 unless it is told.
+            os.environ.setdefault("CT2_FORCE_CPU_ISA", "AVX512")
         import ctranslate2
 
-        if not (converted := folder.with_name(f"{folder.name}-ct2")).exists():
-            ctranslate2.converters.TransformersConverter(str(folder)).convert(str(converted), quantization="float32")
+        self.folder = stem.with_name(f"{stem.name}-ct2-{compute}")
+        if not (self.folder / "model.bin").exists():
+            converter = ctranslate2.converters.TransformersConverter(str(folder))
+            converter.convert(str(self.folder), quantization=compute, force=True)
+        # It describes itself only to the standard error of a process, when that loads its first model.
+        words = [sys.executable, "-c", "import sys, ctranslate2; ctranslate2.Generator(sys.argv[1])", self.folder]
+        log = subprocess.run(words, env=os.environ | {"CT2_VERBOSE": "1"}, capture_output=True, text=True, check=True)
+        self.described = {"version": version("ctranslate2")} | ctranslate2_instructions(log.stderr)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.engine = ctranslate2.Generator(str(converted), compute_type=compute, intra_threads=torch.get_num_threads())
+        threads = torch.get_num_threads()
+        self.engine = ctranslate2.Generator(str(self.folder), compute_type=compute, intra_threads=threads)
 
     def __call__(self, prompts: list[str], beams: int, new: int) -> list[str]:
         tokens = [self.tokenizer.tokenize(prompt) for prompt in prompts]
@@ -47,71 +83,6 @@ class CTranslate2:
         assert all(len(result.sequences_ids[0]) == new for result in results)
         return self.tokenizer.batch_decode([result.sequences_ids[0] for result in results])
 
-    def loss(self, prompts: list[str], texts: list[str]) -> float:
-        scores = []
-        for prompt, text in zip(prompts, texts, strict=True):
-            target = [*self.tokenizer.tokenize(f" {text}"), self.tokenizer.eos_token]
-            scores += self.engine.score_batch([self.tokenizer.tokenize(prompt) + target])[0].log_probs[-len(target) :]
-        return -sum(scores) / len(scores)
-
-
-class LlamaCpp:
-    """Through its own programs. Its timing leaves out tokenising and the choice of tokens."""
-
-    def __init__(self, folder: Path, programs: Path) -> None:
-        self.programs, self.exact, self.rounded = programs, folder.with_suffix(".gguf"), folder.with_suffix(".q8.gguf")
-        if not self.rounded.exists():
-            write_gguf(folder, self.exact)
-            self._run("llama-quantize", self.exact, self.rounded, "Q8_0")
-
-    def _run(self, program: str, *words: Any) -> subprocess.CompletedProcess:
-        return subprocess.run([self.programs / program, *map(str, words)], capture_output=True, text=True, check=True)
-
-    def seconds(self, source: int, new: int) -> float:
-        work = ["-p", 0, "-n", 0, "-pg", f"{source},{new}", "-r", 3, "-fa", "0,1", "-t", torch.get_num_threads()]
-        runs = json.loads(self._run("llama-bench", "-m", self.rounded, *work, "-o", "json").stdout)
-        return min(sample for run in runs for sample in run["samples_ns"]) / 1e9
-
-    def perplexities(self, text: Path) -> list[float]:
-        """In float32 and in Q8_0, by its own protocol: the second half of each 256 tokens."""
-        work = ["-f", text, "-c", 256, "-b", 256, "-t", torch.get_num_threads()]
-        runs = [self._run("llama-perplexity", "-m", model, *work) for model in (self.exact, self.rounded)]
-        return [float(re.findall(r"PPL = ([\d.]+)", run.stdout + run.stderr)[-1]) for run in runs]
-
-
-def write_gguf(folder: Path, path: Path) -> None:
-    """For GPT-2 and Llama models with a byte-level tokenizer."""
-    import gguf
-
-    lm = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    config, llama = lm.config, lm.config.model_type == "llama"
-    writer = gguf.GGUFWriter(path, config.model_type)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_feed_forward_length(config.intermediate_size if llama else 4 * config.hidden_size)
-    if llama:
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    else:
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    spelling = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm" if llama else "gpt-2")
-    writer.add_token_list(sorted(spelling["vocab"], key=spelling["vocab"].get))
-    writer.add_token_merges([" ".join(pair) for pair in spelling["merges"]])
-    writer.add_bos_token_id(config.bos_token_id)
-    writer.add_eos_token_id(config.eos_token_id)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA if llama else gguf.MODEL_ARCH.GPT2, config.num_hidden_layers)
-    for name, weight in lm.named_parameters():
-        if not llama and ".h." in name and weight.dim() == 2:
-            weight = weight.T
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # it rotates neighbours, and transformers two halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.detach().contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    def logprobs(self, prompt: list[int], ids: list[int]) -> list[float]:
+        [result] = self.engine.score_batch([self.tokenizer.convert_ids_to_tokens(prompt + ids)])
+        return result.log_probs[-len(ids) :]

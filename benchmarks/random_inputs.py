@@ -13,6 +13,7 @@ import torch
 import transformers
 from corpora import Rows
 from PIL import Image
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SHAPES = {
@@ -26,6 +27,39 @@ SHAPES = {
         "num_attention_heads": 9,
         "num_key_value_heads": 3,
         "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
+    "Qwen3-4B": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "tie_word_embeddings": True,
+    },
+    "Llama-3.2-3B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        "rms_norm_eps": 1e-5,
         "tie_word_embeddings": True,
     },
 }
@@ -55,6 +89,32 @@ def save_lm(name: str, folder: Path, tiny: bool) -> str:
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer(config.vocab_size).save_pretrained(folder)
+    return str(folder)
+
+
+def save_large_lm(name: str, folder: Path) -> str:
+    """In bfloat16, a few weights at a time. They are windows on one pool of random numbers, which is quick to draw."""
+    config = transformers.AutoConfig.for_model(**SHAPES[name], bos_token_id=0, eos_token_id=0, dtype="bfloat16")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    make_tokenizer(config.vocab_size).save_pretrained(folder)
+    torch.manual_seed(0)
+    pool, weights, files = (0.02 * torch.randn(10_000_019)).bfloat16(), list(model.named_parameters()), {}
+
+    def drawn(like: torch.Tensor) -> torch.Tensor:
+        if like.dim() == 1:
+            return torch.ones(like.shape, dtype=pool.dtype)
+        turned = pool.roll(int(torch.randint(len(pool), ())))
+        return turned.repeat(like.numel() // len(pool) + 1)[: like.numel()].view(like.shape)
+
+    for start in range(0, len(weights), 20):
+        shard, file = dict(weights[start : start + 20]), f"model-{start:05}.safetensors"
+        save_file({key: drawn(like) for key, like in shard.items()}, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": 2 * model.num_parameters()}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
     return str(folder)
 
 

@@ -19,13 +19,6 @@ def tables(record: Record) -> dict[str, str]:
             for engine in sorted(engines, key=lambda engine: engine.startswith("graftlm"))
         ]
         made["decoding"] = table(["Seconds", *(f"{lm}, {work}" for lm, work in columns)], rows)
-    if lms := record.get("int8"):
-        cell = "{:.2f} to {:.2f} ({:+.1%})".format
-        rows = [
-            [name, *(cell(*figures[name], figures[name][1] / figures[name][0] - 1) for figures in lms.values())]
-            for name in next(iter(lms.values()))
-        ]
-        made["int8"] = table(["Perplexity, float32 to int8", *lms], rows)
     for part, title, form in (
         ("e2e", "Examples a second", ".2f"),
         ("captions", "Seconds", ".0f"),

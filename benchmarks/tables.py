@@ -133,6 +133,96 @@ def decoding() -> str:
     return table(["Seconds", "One short row", "Four long rows, 5 beams"], rows)
 
 
+LARGE_SHAPES = ("Qwen3-4B", "Llama-3.2-3B")
+RIVALS = {"int8": "Q8_0", "int4": "Q4_K_M"}  # Each of graftlm's forms is compared with this one of llama.cpp's.
+
+
+def at(record: Any, *keys: Any) -> Any:
+    """Returns None where a part has not been measured."""
+    for key in keys:
+        record = record.get(key) if isinstance(record, dict) else record and record[key]
+    return record
+
+
+def cell(value: float | None, form: str = ".1f") -> str:
+    return "" if value is None else format(value, form)
+
+
+def rate(part: dict[str, Any] | None, engine: str) -> str:
+    seconds = at(part, "seconds", engine)
+    return cell(seconds and part["tokens"] / seconds)
+
+
+def large_lm_speed(record: dict[str, Any]) -> str:
+    engines = [f"llama.cpp {form}" for form in ("Q8_0", "Q4_K_M", "Q4_K_M with imatrix", "Q4_0")]
+    rows = []
+    for engine in [*engines, "CTranslate2 int8", *(f"graftlm {form}" for form in RIVALS)]:
+        rates = [rate(record.get(part), engine) for part in ("writing", "reading")]
+        seconds = [
+            cell(at(record, part, "seconds", engine), form) for part, form in (("shared", ".0f"), ("small", ".2f"))
+        ]
+        rise = at(record, "perplexity", "rises", engine)
+        rows.append([engine, *rates, *seconds, f"{rise['rise']:.1%} ±{2 * rise['standard_error']:.1%}" if rise else ""])
+    for form, rival in RIVALS.items():
+        keys = ("times_as_fast", f"graftlm {form}", f"llama.cpp {rival}")
+        ratios = (cell(at(record, part, *keys)) for part in ("writing", "reading", "shared", "small"))
+        rows.append([f"{form}, times as fast as {rival}", *ratios, ""])
+    head = ["", "Tokens written a second", "Tokens read a second", "64 rows, seconds", "135M, seconds"]
+    return table([*head, "Rise in perplexity"], rows)
+
+
+def large_lm_costs(record: dict[str, Any]) -> str:
+    runs = {
+        "A first start": ("starts", "first"),
+        "A second start": ("starts", "second"),
+        "The same in llama.cpp": ("starts", "llama.cpp"),
+        "One row, no judge": ("memory", "row", "no judge"),
+        "One row, with its verdict": ("memory", "row", "verdicts"),
+        "16 rows, no judge": ("memory", "table", "no judge"),
+        "16 rows, with verdicts": ("memory", "table", "verdicts"),
+    }
+    rows = (
+        [title, *(cell(at(record, part, form, *keys, key)) for key in ("gb", "cpu_seconds") for form in RIVALS)]
+        for title, (part, *keys) in runs.items()
+    )
+    return table(["", *(f"{unit}, {form}" for unit in ("GB", "CPU seconds") for form in RIVALS)], rows)
+
+
+def large_lm_training(record: dict[str, Any]) -> str:
+    columns = {
+        "GB": (["gb"], ".1f"),
+        "CPU seconds, two epochs": (["epochs", "cpu_seconds"], ",.0f"),
+        "CPU seconds, whole run": (["run", "cpu_seconds"], ",.0f"),
+        "Validation loss": (["history", -1, "valid_loss"], ".3f"),
+    }
+    runs = {"Rounded, by default": "training", "`--quantize none`": "training-unrounded"}
+    rows = (
+        [title, *(cell(at(record, part, *keys), form) for keys, form in columns.values())]
+        for title, part in runs.items()
+    )
+    return table(["", *columns], rows)
+
+
+def large_lm_shapes(record: dict[str, Any]) -> str:
+    shapes, engines = [record.get(name) for name in LARGE_SHAPES], ("graftlm int8", "graftlm int4", "llama.cpp Q8_0")
+    paths = {f"GB to write, {form}": (form, "second", "gb") for form in RIVALS}
+    paths |= {f"Seconds of a first start, {form}": (form, "first", "seconds") for form in RIVALS}
+    paths |= {"GB to train": ("training", "gb"), "Seconds for a step": ("training", "steps", -1, "seconds")}
+    paths |= {"GB to export": ("export", "gb")}
+    rows = [[title, *(cell(at(shape, *keys)) for shape in shapes)] for title, keys in paths.items()]
+    for part, verb in (("writing", "written"), ("reading", "read")):
+        rows += (
+            [f"Tokens {verb} a second, {name}", *(rate(at(each, part), name) for each in shapes)] for name in engines
+        )
+    return table(["", *LARGE_SHAPES], rows)
+
+
+def large_lm(record: dict[str, Any]) -> dict[str, str]:
+    """The tables of large_lm.py's record. Those of parts that it lacks have empty cells."""
+    makers = (large_lm_speed, large_lm_costs, large_lm_training, large_lm_shapes)
+    return {make.__name__.replace("_", "-"): make(record) for make in makers}
+
+
 def findings(sentences: dict[str, str]) -> str:
     """Each sentence is filled in from the stored result of its name."""
     return "\n".join(f"- {sentence.format(numbered(stored(name)))} (`{name}`)" for name, sentence in sentences.items())
@@ -244,6 +334,7 @@ def tables() -> dict[str, str]:
         "headline": headline(),
         "verdicts": verdicts(),
         "decoding": decoding(),
+        **large_lm(stored("large-lm") if (RESULTS / "large-lm.json").exists() else {}),
         "writing": findings(WRITING),
         "checking": findings(CHECKING),
         "costs": findings(COSTS),

@@ -58,4 +58,5 @@ def test_the_random_lms_have_as_many_weights_as_the_real_ones(benchmark_module):
         with torch.device("meta"):
             lm = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**shape))
         counts[name] = lm.num_parameters()
-    assert counts == {"GPT-2": 124_439_808, "SmolLM2-135M": 134_515_008}
+    large = {"Qwen3-4B": 4_022_468_096, "Llama-3.2-3B": 3_212_749_824}
+    assert counts == {"GPT-2": 124_439_808, "SmolLM2-135M": 134_515_008} | large
