@@ -43,12 +43,10 @@ static Matrix random_matrix(Size outputs, Size inputs, int type) {
     Matrix matrix = {type < 2 ? floats : NULL, type == 1 || type == 2 ? halves : NULL, {0}, random_floats(outputs, 0.25f), inputs, outputs};
     if (type < 3) return matrix;
     Size bits = type == 3 ? 8 : 4, wide = padded(inputs), group = MIN(wide & -wide, MOST_GROUP);
-    float *factors = malloc(inputs * sizeof *factors), *rotated = calloc(outputs * wide, sizeof *rotated);
+    float *factors = malloc(inputs * sizeof *factors);
     for (Size k = 0; k < inputs; k++) factors[k] = k % 3 ? 1 : -2;
-    for (Size i = 0; i < outputs * inputs; i++) rotated[i / inputs * wide + i % inputs] = floats[i] / factors[i % inputs] / group;
     matrix.rounded = (Rounded){calloc(panels_of(&matrix) * wide / group, tile_bytes(bits, group)), factors, bits, group};
-    graftlm_rotate(&matrix, rotated, outputs, 1);
-    graftlm_round(&matrix, rotated, 0, wide / group, NULL, 1);
+    graftlm_round(&matrix, floats, 1);
     return matrix;
 }
 

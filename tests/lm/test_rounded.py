@@ -16,7 +16,7 @@ from graftlm.kernel import build, library
 from graftlm.lm.probe import load_lm
 from graftlm.lm.rounded import weights
 from graftlm.lm.rounded.linear import RoundedLinear
-from graftlm.lm.rounded.matrix import InputStatistics, RoundedMatrix
+from graftlm.lm.rounded.matrix import RoundedMatrix, input_sizes
 from graftlm.lm.tokenizer import Tokenizer
 
 VARIANTS = library.usable_variants()
@@ -27,11 +27,14 @@ LEVELS = re.search(r"LEVELS\[16\] = \{(.*?)\}", (build.SOURCES / "rounding.h").r
 def twin(matrix, inputs, peak):
     """The product in float64, from the bytes as `rounding.h` describes them."""
     layout, size = matrix.layout, matrix.layout.group
-    tiles = matrix.memory[layout.start_of(0) :].view(-1, layout.padded // size, 2 * size * layout.bits + 64)
-    scales, lines = tiles[..., -64:].contiguous().view(torch.float32), tiles[..., :-64].unflatten(2, (-1, 16, 4))
+    tiles = matrix.memory[layout.start_of(0) :].view(-(-layout.outputs // 16), layout.padded // size, -1, 16, 4)
+    header = tiles.shape[2] - size * layout.bits // 32
+    scales, lines = tiles[:, :, 0].contiguous().view(torch.float32)[..., 0], tiles[:, :, header:]
     if layout.bits == 4:
         codes = torch.stack([lines & 15, lines >> 4], 3).flatten(2, 3)
-        lines = torch.tensor([int(level) for level in LEVELS.split(",")])[codes.long()]
+        words = tiles[:, :, 1:header].contiguous().view(torch.int32)
+        mirrored = torch.stack([words[:, :, line // 32] >> (31 - line % 32) & 1 for line in range(size // 4)], 2)
+        lines = torch.tensor([int(level) for level in LEVELS.split(",")])[codes.long()] ^ 255 * mirrored
     values = (lines.double() - 128) * scales[:, :, None, :, None]
     values = values.permute(0, 3, 1, 2, 4).reshape(-1, layout.padded)[: layout.outputs]
     scaled = functional.pad(inputs * matrix.factors, (0, layout.padded - layout.inputs)).double()
@@ -54,10 +57,10 @@ def seeded():
 @pytest.mark.parametrize("shape", [(7, 16), (90, 208), (600, 384), (33, 512)])
 def test_a_product_is_its_twins_and_a_row_has_the_same_bits_in_any_batch(variant, bits, shape):
     weight, inputs = torch.randn(shape), torch.randn(280, shape[1])
-    matrix = RoundedMatrix.of(weight, bits, library.load(variant), InputStatistics(torch.randn(2000, shape[1])))
+    matrix = RoundedMatrix.of(weight, bits, library.load(variant), input_sizes(torch.randn(2000, shape[1])))
     found = matrix.times(inputs)
     assert error_of(found, twin(matrix, inputs, 63 if variant == "avx2" else 127)) < 1e-7
-    assert error_of(found, inputs @ weight.T) < (3e-4 if bits == 8 else 0.013)
+    assert error_of(found, inputs @ weight.T) < (3e-4 if bits == 8 else 0.0065)
     for count in (0, 1, 2, 3, 4, 5, 6, 7, 30):
         assert torch.equal(matrix.times(inputs[:count]), found[:count])
 
@@ -67,16 +70,8 @@ def test_huge_inputs_do_not_drown_the_others(bits, tolerance):
     """LMs have a few inputs that are huge in every token, and meet them with small weights."""
     sizes = torch.ones(256).index_fill(0, torch.tensor([3, 100]), 300)
     weight, inputs = torch.randn(64, 256) / sizes, torch.randn(1100, 256) * sizes
-    matrix = RoundedMatrix.of(weight, bits, BEST, InputStatistics(inputs[100:]))
+    matrix = RoundedMatrix.of(weight, bits, BEST, input_sizes(inputs[100:]))
     assert error_of(matrix.times(inputs[:100]), inputs[:100] @ weight.T) < tolerance
-
-
-def test_int4_makes_up_for_a_weights_error_with_related_inputs(monkeypatch):
-    monkeypatch.setattr("graftlm.lm.rounded.matrix.RELATED", 512)
-    weight, inputs = torch.randn(40, 768), torch.randn(1100, 40) @ torch.randn(40, 768) + torch.randn(1100, 768)
-    seen, unrelated = (RoundedMatrix.of(weight, 4, BEST, InputStatistics(x)) for x in (inputs, torch.randn(9000, 768)))
-    fresh = inputs[:100] + torch.randn(100, 768)
-    assert error_of(seen.times(fresh), fresh @ weight.T) < error_of(unrelated.times(fresh), fresh @ weight.T) / 3
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

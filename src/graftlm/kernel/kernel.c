@@ -293,33 +293,19 @@ int graftlm_linear(const Matrix *matrix, float *x, Size count, float *out, int t
 
 typedef struct {
     const Matrix *matrix;
-    float *weights; /* [outputs, padded inputs] */
-    Size first, last;
-    const float *feedback;
+    const float *weights;
 } Rounding;
 
-static void run_rotation(void *job, int thread, int threads) {
-    Rounding *own = job;
-    Size group = own->matrix->rounded.group;
-    SHARE(i, own->last * padded(own->matrix->inputs) / group) rotate(own->weights + i * group, group);
-}
-
-/* Rotates each group of `count` rows [count, padded inputs] in place. */
-void graftlm_rotate(const Matrix *matrix, float *x, Size count, int threads) {
-    in_parallel(run_rotation, &(Rounding){matrix, x, 0, count}, threads);
-}
-
 static void run_rounding(void *job, int thread, int threads) {
-    Rounding *own = job;
-    const Rounded *w = &own->matrix->rounded;
-    Size inputs = padded(own->matrix->inputs);
-    SHARE(panel, panels_of(own->matrix))
-        for (Size group = own->first; group < own->last; group++)
-            round_tile(w, own->weights + panel * PANEL * inputs + group * w->group, inputs, MIN(PANEL, own->matrix->outputs - panel * PANEL),
-                       own->feedback, w->tiles + (panel * (inputs / w->group) + group) * tile_bytes(w->bits, w->group));
+    const Matrix *matrix = ((Rounding *)job)->matrix;
+    const Rounded *w = &matrix->rounded;
+    Size groups = padded(matrix->inputs) / w->group;
+    SHARE(i, panels_of(matrix) * groups) {
+        Size output = i / groups * PANEL;
+        round_tile(w, ((Rounding *)job)->weights + output * matrix->inputs, matrix->inputs, MIN(PANEL, matrix->outputs - output),
+                   i % groups * w->group, w->tiles + i * tile_bytes(w->bits, w->group));
+    }
 }
 
-/* Rounds the groups from `first` to before `last` of rotated `weights` into a matrix's tiles. See `round_tile`. */
-void graftlm_round(const Matrix *matrix, float *weights, Size first, Size last, const float *feedback, int threads) {
-    in_parallel(run_rounding, &(Rounding){matrix, weights, first, last, feedback}, threads);
-}
+/* Rounds `weights` [outputs, inputs] into a matrix that has its factors, and whose tiles start as zeros. */
+void graftlm_round(const Matrix *matrix, const float *weights, int threads) { in_parallel(run_rounding, &(Rounding){matrix, weights}, threads); }

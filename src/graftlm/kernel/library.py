@@ -98,9 +98,7 @@ def load(variant: str) -> ctypes.CDLL:
     library.graftlm_blocks.argtypes = (POINTER(CModel), POINTER(CSequence), c_int64, *[c_void_p] * 3, c_int, c_int)
     library.graftlm_head.argtypes = (POINTER(CModel), c_void_p, c_int64, c_void_p, c_int)
     library.graftlm_linear.argtypes = (POINTER(CMatrix), c_void_p, c_int64, c_void_p, c_int)
-    library.graftlm_rotate.argtypes = (POINTER(CMatrix), c_void_p, c_int64, c_int)
-    library.graftlm_round.argtypes = (POINTER(CMatrix), c_void_p, c_int64, c_int64, c_void_p, c_int)
-    library.graftlm_rotate.restype = library.graftlm_round.restype = None
+    library.graftlm_round.argtypes, library.graftlm_round.restype = (POINTER(CMatrix), c_void_p, c_int), None
     return library
 
 

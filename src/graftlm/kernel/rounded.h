@@ -2,9 +2,6 @@
    so a row's result is the same however many rows there are. */
 #include "rounding.h"
 
-#ifndef HINT
-#define HINT 3
-#endif
 #define VECTORS (PANEL / LANES)
 #define STREAMS 4      /* This many panels' tiles stay in the L1 cache while every row passes. */
 #define LONE_STREAMS 16 /* A lone row reads this many panels side by side, which keeps the memory busiest. */
@@ -22,9 +19,7 @@ enum { ROWS = 4, PANELS = 1 };
 enum { ROWS = 2, PANELS = 1 };
 #endif
 
-/* Looks up the level of each byte's low half. */
 INLINE Ints levels(Ints codes) {
-    codes &= 0x0f0f0f0f;
 #if defined(AVX512)
     return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)LEVELS)), (__m512i)codes);
 #elif defined(__AVX2__)
@@ -36,6 +31,13 @@ INLINE Ints levels(Ints codes) {
     for (int i = 0; i < LANES * DEPTH; i++) bytes[i] = LEVELS[bytes[i]];
     return (Ints)bytes;
 #endif
+}
+
+/* Returns the weights for a tile's inputs from DEPTH times `line`. `tile` and `weights` are moved on to the lanes wanted. */
+INLINE Ints weights_of(int bits, const uint8_t *tile, const uint8_t *weights, Size line, int half) {
+    if (bits == 8) return *(const Ints *)weights;
+    Words mirrors = (Words)*(const Ints *)(tile + LINE + (uint32_t)line / 32 * LINE) << (((uint32_t)line & 31) - (Words){0});
+    return levels(*(const Ints *)weights >> 4 * half & 0x0f0f0f0f) ^ (Ints)mirrors >> 31;
 }
 
 INLINE Ints first_sums(int32_t offset) {
@@ -81,25 +83,27 @@ INLINE void add_piece(int bits, int m, int panels, const Piece *piece, Size firs
     Ints sums[ROWS][PANELS * VECTORS];
     const int8_t *x = piece->x.bytes;
     Size size = piece->size, stride = piece->stride;
-    const uint8_t *w = piece->tiles + first * stride;
+    const uint8_t *tile = piece->tiles + first * stride, *w = tile + header_bytes(bits, size);
     uintptr_t ahead = piece->ahead + first * piece->ahead_stride;
     UNROLLED for (int i = 0; i < m; i++) UNROLLED for (int j = 0; j < panels * VECTORS; j++) sums[i][j] = first_sums(piece->x.offsets[i]);
-    _Pragma("GCC unroll 1") for (const int8_t *end = x + size; x < end; w += LINE, ahead += piece->ahead_step) {
-        UNROLLED for (int j = 0; j < panels; j++) __builtin_prefetch((const void *)(ahead + j * piece->ahead_stride), 0, HINT);
-        UNROLLED for (int half = 0; half < 8 / bits; half++, x += DEPTH) {
+    _Pragma("GCC unroll 1") for (Size line = 0; line < size / DEPTH; w += LINE, ahead += piece->ahead_step) {
+        UNROLLED for (int j = 0; j < panels; j++) __builtin_prefetch((const void *)(ahead + j * piece->ahead_stride));
+        UNROLLED for (int half = 0; half < 8 / bits; half++, line++, x += DEPTH) {
             Ints weights[PANELS * VECTORS];
             UNROLLED for (int j = 0; j < panels * VECTORS; j++) {
-                weights[j] = ((const Ints *)(w + j / VECTORS * stride))[j % VECTORS];
-                if (bits == 4) weights[j] = levels(weights[j] >> 4 * half);
+                Size place = j / VECTORS * stride + j % VECTORS * sizeof(Ints);
+                weights[j] = weights_of(bits, tile + place, w + place, line, half);
             }
             UNROLLED for (int i = 0; i < m; i++) UNROLLED for (int j = 0; j < panels * VECTORS; j++)
                 sums[i][j] = add_products(sums[i][j], weights[j], repeated(x + i * size));
         }
     }
+    float(*totals)[STREAMS * PANEL] = piece->totals;
+    const float *scales = piece->x.scales;
     UNROLLED for (int j = 0; j < panels * VECTORS; j++) {
-        Floats scale = AT((const float *)(w + j / VECTORS * stride) + j % VECTORS * LANES);
+        Floats scale = AT((const float *)(tile + j / VECTORS * stride) + j % VECTORS * LANES);
         UNROLLED for (int i = 0; i < m; i++)
-            AT(piece->totals[i] + first * PANEL + j * LANES) += __builtin_convertvector(sums[i][j], Floats) * scale * piece->x.scales[i];
+            AT(totals[i] + first * PANEL + j * LANES) += __builtin_convertvector(sums[i][j], Floats) * scale * scales[i];
     }
 }
 
@@ -117,9 +121,11 @@ static void (*const add_pieces[][6])(const Piece *, Size) = {
 
 /* Writes an int4 tile as one of int8, for when many rows will read it. */
 static void expand(const uint8_t *tile, Size size, uint8_t *out) {
-    for (Size k = 0; k < size; k += 2 * DEPTH, tile += LINE, out += 2 * LINE)
-        UNROLLED for (int j = 0; j < 2 * VECTORS; j++) ((Ints *)out)[j] = levels(((const Ints *)tile)[j % VECTORS] >> j / VECTORS * 4);
-    memcpy(out, tile, PANEL * sizeof(float));
+    const uint8_t *weights = tile + header_bytes(4, size);
+    memcpy(out, tile, LINE);
+    for (Size line = 0; line < size / DEPTH; line += 2, weights += LINE)
+        UNROLLED for (int half = 0; half < 2; half++) UNROLLED for (Size place = 0; place < LINE; place += sizeof(Ints))
+            *(Ints *)(out + (1 + line + half) * LINE + place) = weights_of(4, tile + place, weights + place, line + half, half);
 }
 
 /* Adds `count` of the `all` rows, from `row`, times some `panels` that are `apart` to `totals`. */
@@ -133,7 +139,7 @@ static void add_panels(
     for (Size group = 0; group < groups; group++, tiles += bytes) {
         Piece piece = {.tiles = tiles, .stride = stride, .size = w->group, .ahead_stride = stride};
         piece.ahead = (uintptr_t)tiles + (strips > 1 ? bytes : AHEAD);
-        piece.ahead_step = strips > 1 ? (bytes + strips * lines - 1) / (strips * lines) : LINE;
+        piece.ahead_step = (bytes + strips * lines - 1) / (strips * lines);
         if (bits != w->bits) {
             for (Size j = 0; j < panels; j++) expand(tiles + j * stride, w->group, expanded[j]);
             piece.tiles = expanded[0], piece.stride = sizeof *expanded;
@@ -154,29 +160,34 @@ INLINE void add_to_outputs(const float *totals, Size panel, Size outputs, float 
 
 /* As `add_rounded`, for one row. It waits for the memory, so its sums need not be in registers. */
 INLINE void add_lone(int bits, const Rounded *w, Size groups, Size outputs, Size first, Size last, RoundedRows x, float *out) {
-    Size turns = (last - first + LONE_STREAMS - 1) / LONE_STREAMS, bytes = tile_bytes(bits, w->group), stride = turns * groups * bytes;
+    Size turns = (last - first + LONE_STREAMS - 1) / LONE_STREAMS, size = w->group;
+    Size bytes = tile_bytes(bits, size), stride = turns * groups * bytes;
     for (Size panel = first; panel < first + turns; panel++) {
         Size panels = (last - panel + turns - 1) / turns;
-        const uint8_t *line = w->tiles + panel * groups * bytes;
-        const int8_t *inputs = x.bytes;
+        const uint8_t *tile = w->tiles + panel * groups * bytes;
         _Alignas(LINE) float totals[LONE_STREAMS * PANEL] = {0};
         _Alignas(LINE) Ints sums[LONE_STREAMS * VECTORS];
-        for (Size group = 0; group < groups; group++, line += LINE) {
+        for (Size group = 0; group < groups; group++, tile += bytes) {
+            const int8_t *inputs = x.bytes + group * size;
+            const uint8_t *weights = tile;
             for (Size j = 0; j < panels * VECTORS; j++) sums[j] = first_sums(x.offsets[group]);
-            for (const int8_t *end = inputs + w->group; inputs < end; inputs += DEPTH * 8 / bits, line += LINE) {
-                Ints low = repeated(inputs), high = repeated(inputs + (bits == 4 ? DEPTH : 0));
+            for (; weights < tile + header_bytes(bits, size); weights += LINE)
+                for (Size j = 0; j < panels; j++) __builtin_prefetch(weights + j * stride + AHEAD);
+            for (Size line = 0; line < size / DEPTH; line += 8 / bits, weights += LINE) {
+                Ints both[] = {repeated(inputs + line * DEPTH), repeated(inputs + (line + (bits == 4)) * DEPTH)};
                 for (Size j = 0; j < panels; j++) {
-                    __builtin_prefetch(line + j * stride + AHEAD);
+                    __builtin_prefetch(weights + j * stride + AHEAD);
                     UNROLLED for (int v = 0; v < VECTORS; v++) {
-                        Ints weights = ((const Ints *)(line + j * stride))[v], *own = sums + j * VECTORS + v;
-                        if (bits == 8) *own = add_products(*own, weights, low);
-                        else *own = add_products(add_products(*own, levels(weights), low), levels(weights >> 4), high);
+                        Size place = j * stride + v * sizeof(Ints);
+                        Ints sum = sums[j * VECTORS + v];
+                        UNROLLED for (int half = 0; half < 8 / bits; half++)
+                            sum = add_products(sum, weights_of(bits, tile + place, weights + place, line + half, half), both[half]);
+                        sums[j * VECTORS + v] = sum;
                     }
                 }
             }
-            for (Size j = 0; j < panels; j++) __builtin_prefetch(line + j * stride + AHEAD);
             for (Size j = 0; j < panels * VECTORS; j++) {
-                Floats scale = AT((const float *)(line + j / VECTORS * stride) + j % VECTORS * LANES);
+                Floats scale = AT((const float *)(tile + j / VECTORS * stride) + j % VECTORS * LANES);
                 AT(totals + j * LANES) += __builtin_convertvector(sums[j], Floats) * scale * x.scales[group];
             }
         }

@@ -17,12 +17,15 @@
 #define PEAK 127
 #endif
 
-/* int4 chooses among these bytes. Less ZERO, they are Lloyd and Max's levels for a Gaussian of this deviation. */
-static const uint8_t LEVELS[16] = {1, 32, 53, 70, 84, 97, 110, 122, 134, 146, 159, 172, 186, 203, 224, 255};
-#define DEVIATION 46.5f
+/* int4 chooses among these bytes. Each DEPTH weights have one more bit, which mirrors their levels. The mirrored ones
+   lie between these, and reach further on the other side. Lloyd's algorithm fitted them to a Gaussian of this deviation.
+   The squared error is then 0.55% of the variance, where the best 16 levels without that bit leave 0.95%. */
+static const uint8_t LEVELS[16] = {25, 52, 69, 83, 94, 105, 115, 125, 135, 145, 155, 166, 179, 193, 214, 255};
+#define DEVIATION 41.5f
 
-/* A tile holds one group of a panel: [group / DEPTH, PANEL, DEPTH] weights, and then a scale for each output.
-   In int4, two such lines of weights share their bytes, and the first has the low halves. */
+/* A tile holds one group of a panel, in lines of [PANEL, DEPTH] bytes. The first line has each output's scale. In int4,
+   lines of mirroring bits follow, 32 for each output and the highest first. Then come the weights, a line for each
+   DEPTH inputs. In int4, two of those lines share their bytes, and the first has the low halves. */
 typedef struct {
     uint8_t *tiles;       /* [panels, groups] */
     const float *factors; /* [inputs], by which a row is scaled */
@@ -37,7 +40,8 @@ typedef struct {
 } RoundedRows;
 
 INLINE Size padded(Size inputs) { return (inputs + LEAST_GROUP - 1) / LEAST_GROUP * LEAST_GROUP; }
-INLINE Size tile_bytes(Size bits, Size group) { return group * PANEL * bits / 8 + PANEL * sizeof(float); }
+INLINE Size header_bytes(Size bits, Size group) { return LINE * (bits == 8 ? 1 : 1 + (group / DEPTH + 31) / 32); }
+INLINE Size tile_bytes(Size bits, Size group) { return header_bytes(bits, group) + group * PANEL * bits / 8; }
 
 /* Returns the nearest whole number in its low bits. Adding 1.5 * 2^23 does that without a call. */
 INLINE int32_t nearest(float x) {
@@ -83,37 +87,51 @@ static void round_inputs(const Rounded *w, const float *x, Size inputs, RoundedR
     }
 }
 
-/* Rounds one group of `count` outputs, whose rotated weights are `stride` apart, into a tile that starts as zeros.
+/* Finds the nearest levels to DEPTH vectors. It returns their squared error, and puts their codes in a lane's bytes. */
+INLINE Floats nearest_levels(const Floats *wanted, int mirrored, Words *codes) {
+    Floats error = {0};
+    *codes = (Words){0};
+    for (int d = 0; d < DEPTH; d++) {
+        Floats own = pick(-mirrored - (Ints){0}, 255.0f - wanted[d], wanted[d]), level = splat(LEVELS[0]);
+        Ints code = {0};
+        _Pragma("GCC unroll 16") for (int i = 1; i < 16; i++) {
+            Ints above = own > (LEVELS[i - 1] + LEVELS[i]) / 2.0f;
+            code -= above, level = pick(above, splat(LEVELS[i]), level);
+        }
+        *codes |= (Words)code << 8 * d, error += (own - level) * (own - level); /* Every processor here is little-endian. */
+    }
+    return error;
+}
 
-   With `feedback` [group, group], each weight's error is passed on to the later inputs that can make up for it, as in
-   GPTQ. The weights are then replaced by those errors, for the later groups. */
-static void round_tile(const Rounded *matrix, float *weights, Size stride, Size count, const float *feedback, uint8_t *tile) {
-    Size size = matrix->group;
-    _Alignas(LINE) float w[MOST_GROUP][PANEL] = {0};
-    float *scales = (float *)(tile + tile_bytes(matrix->bits, size)) - PANEL;
-    for (Size j = 0; j < count; j++) for (Size k = 0; k < size; k++) w[k][j] = weights[j * stride + k];
-    for (int j = 0; j < PANEL; j += LANES) {
+/* Rounds the group from the input `first` of `count` outputs into a tile that starts as zeros. */
+static void round_tile(const Rounded *matrix, const float *weights, Size inputs, Size count, Size first, uint8_t *tile) {
+    Size bits = matrix->bits, size = matrix->group, real = MIN(size, inputs - first);
+    _Alignas(LINE) float w[MOST_GROUP][PANEL] = {0}, row[MOST_GROUP];
+    for (Size j = 0; j < count; j++) {
+        for (Size k = 0; k < real; k++) row[k] = weights[j * inputs + first + k] / (matrix->factors[first + k] * size);
+        memset(row + real, 0, (size - real) * sizeof *row);
+        rotate(row, size);
+        for (Size k = 0; k < size; k++) w[k][j] = row[k];
+    }
+    for (int j = 0; j < PANEL; j += LANES, tile += sizeof(Ints)) {
         Floats most = splat(1e-30f), squares = splat(1e-30f), scale;
         for (Size k = 0; k < size; k++) {
             Floats own = magnitude(AT(w[k] + j));
             most = pick(own > most, own, most), squares += own * own;
         }
-        for (int l = 0; l < LANES; l++) scale[l] = matrix->bits == 8 ? most[l] / 127 : sqrtf(squares[l] / size) / DEVIATION;
-        AT(scales + j) = scale;
-        for (Size k = 0; k < size; k++) {
-            Floats wanted = AT(w[k] + j) / scale + (float)ZERO, level = splat(LEVELS[0]);
-            Ints code = {0};
-            if (matrix->bits == 8) code = (Ints)(wanted + 12582912.0f);
-            else _Pragma("GCC unroll 16") for (int i = 1; i < 16; i++) {
-                Ints above = wanted > (LEVELS[i - 1] + LEVELS[i]) / 2.0f;
-                code -= above, level = pick(above, splat(LEVELS[i]), level);
+        for (int l = 0; l < LANES; l++) scale[l] = bits == 8 ? most[l] / 127 : sqrtf(squares[l] / size) / DEVIATION;
+        AT(tile) = scale;
+        for (Size line = 0; line < size / DEPTH; line++) {
+            Floats wanted[DEPTH];
+            Words codes = {0}, others;
+            for (int d = 0; d < DEPTH; d++) wanted[d] = AT(w[line * DEPTH + d] + j) / scale + (float)ZERO;
+            if (bits == 8) for (int d = 0; d < DEPTH; d++) codes |= ((Words)(wanted[d] + 12582912.0f) & 255) << 8 * d;
+            else {
+                Words mirrored = (Words)(nearest_levels(wanted, 1, &others) < nearest_levels(wanted, 0, &codes));
+                codes = ((mirrored & others) | (~mirrored & codes)) << line % 2 * 4;
+                *(Ints *)(tile + LINE * (1 + line / 32)) |= (Ints)(mirrored & 1u << (31 - line % 32));
             }
-            Size line = k / DEPTH, shift = 8 * (k % DEPTH) + (matrix->bits == 4 ? line % 2 * 4 : 0); /* Little-endian. */
-            *(Ints *)(tile + (line * matrix->bits / 8 * PANEL + j) * DEPTH) |= (Ints)((Words)(code & 255) << shift);
-            if (!feedback) continue;
-            Floats error = AT(w[k] + j) = (wanted - level) * scale;
-            for (Size later = k + 1; later < size; later++) AT(w[later] + j) -= error * feedback[k * size + later];
+            *(Ints *)(tile + header_bytes(bits, size) + line * bits / 8 * LINE) |= (Ints)codes;
         }
     }
-    for (Size j = 0; feedback && j < count; j++) for (Size k = 0; k < size; k++) weights[j * stride + k] = w[k][j];
 }

@@ -25,14 +25,13 @@ from graftlm.core.pretrained import Reference
 from graftlm.kernel import library
 from graftlm.lm.families import context_length
 from graftlm.lm.rounded.linear import RoundedLinear
-from graftlm.lm.rounded.matrix import InputStatistics, Layout, RoundedMatrix
+from graftlm.lm.rounded.matrix import Layout, RoundedMatrix, input_sizes
 from graftlm.lm.stored import StoredWeights
 
 VERSION = 1  # It names the files, so it must rise with every change to how a matrix is rounded or laid out.
-SAMPLE_TOKENS = {"int8": 256, "int4": 2048}  # int8 learns only each input's size from the sample.
-SAMPLE_ROW = 256
+SAMPLE_TOKENS = 384  # More of the sample would hardly change the sizes that are learned from it.
 KEPT_SECONDS = 30 * 24 * 3600  # Writing a file removes those that nothing has opened for this long.
-HEAD_BITS = 8
+HEAD_BITS = 8  # The head is a small part of a large LM, and nothing after it evens its errors out.
 
 Encode = Callable[[str], Sequence[int]]  # The LM's tokenizer.
 Run = Callable[[Tensor], Tensor]  # It gives the LM's final states for rows of token ids.
@@ -103,25 +102,21 @@ class RoundedWeights:
         write(held := io.BytesIO())
         return torch.frombuffer(held.getbuffer(), dtype=torch.uint8)
 
-    def _sample(self, form: Rounding) -> Tensor:
-        """Returns rows of tokens, from all over a text of many kinds."""
-        ids = torch.tensor(self.encode(files(__package__).joinpath("sample.txt").read_text("utf-8")), device="cpu")
-        length = min(SAMPLE_ROW, SAMPLE_TOKENS[form] // 4, self.context, len(ids))
-        starts = torch.linspace(0, len(ids) - length, SAMPLE_TOKENS[form] // length, device="cpu").long()
-        return ids.unfold(0, length, 1)[starts].clamp(max=self.table_rows - 1)
+    def _sample(self) -> Tensor:
+        """Returns the tokens [1, T] of a text that has a little of many kinds."""
+        ids = self.encode(files(__package__).joinpath("sample.txt").read_text("utf-8"))
+        return torch.tensor([ids[: min(SAMPLE_TOKENS, self.context)]], device="cpu").clamp(max=self.table_rows - 1)
 
     @torch.no_grad()
     def _round(self, form: Rounding, layouts: list[Layout], run: Run, file: BinaryIO) -> None:
         """Runs the LM on the sample. Each matrix is rounded when the pass reaches it, and dropped after its product."""
-        latest: list[Any] = [None, None]  # The last input, and its statistics.
 
         def round_one(index: int, _: nn.Module | None, arguments: tuple[Tensor, ...]) -> None:
-            if latest[0] is not arguments[0]:
-                latest[:] = arguments[0], InputStatistics(arguments[0].flatten(0, -2))
             for other in self.linears:
                 other.take(None)
-            linear = self.linears[index]
-            linear.take(matrix := RoundedMatrix.of(linear.read(), layouts[index].bits, self.library, latest[1]))
+            # Matrices that have one input get the same factors, so the kernel rounds that input once.
+            linear, sizes = self.linears[index], input_sizes(arguments[0].flatten(0, -2))
+            linear.take(matrix := RoundedMatrix.of(linear.read(), layouts[index].bits, self.library, sizes))
             file.seek(sum(layout.bytes for layout in layouts[:index]))
             file.write(matrix.memory.numpy().data)
             advance(1)
@@ -129,7 +124,7 @@ class RoundedWeights:
         with progress(f"Rounding the LM to {form}, once", len(layouts)) as advance, ExitStack() as hooks:
             for index, module in enumerate(self.modules[:-1]):
                 hooks.enter_context(module.register_forward_pre_hook(partial(round_one, index)))
-            round_one(len(layouts) - 1, None, (run(self._sample(form)),))
+            round_one(len(layouts) - 1, None, (run(self._sample()),))
 
 
 def _shape(module: Any) -> tuple[int, int]:
