@@ -100,9 +100,9 @@ def test_the_files_that_this_process_has_mapped_are_not_free(machine, monkeypatc
 @pytest.mark.parametrize(
     ("name", "gigabytes", "slot"),
     [
-        ("SmolLM2-1.7B", [6.85, 3.42, 1.04, 1.75, 0.96], 393_216),
-        ("Llama-3.2-3B", [12.85, 6.43, 2.25, 3.28, 1.90], 229_376),
-        ("Qwen3-4B", [16.09, 8.04, 2.67, 4.10, 2.32], 294_912),
+        ("SmolLM2-1.7B", [6.85, 3.42, 1.04, 1.75, 0.99], 393_216),
+        ("Llama-3.2-3B", [12.85, 6.43, 2.25, 3.28, 1.95], 229_376),
+        ("Qwen3-4B", [16.09, 8.04, 2.67, 4.10, 2.40], 294_912),
     ],
 )
 def test_the_sums_for_real_shapes(name, gigabytes, slot):

@@ -130,12 +130,6 @@ INLINE const char *find_chunk(const Matrix **w, Size *chunk, Size rows) {
     return form_of(*w, rows) == FLOATS ? (const void *)((*w)->floats + first) : (const void *)((*w)->halves + first);
 }
 
-/* Starts `n` outputs from `first` at their bias. With `keep`, that is added to what they hold. */
-static void start_outputs(const Matrix *w, Size first, Size n, Size rows, int keep, float *out) {
-    for (Size i = 0; i < rows && (!keep || w->bias); i++, out += w->outputs)
-        for (Size j = first; j < first + n; j++) out[j] = (keep ? out[j] : 0) + (w->bias ? w->bias[j] : 0);
-}
-
 INLINE Size panels_of(const Matrix *w) { return (w->outputs + PANEL - 1) / PANEL; }
 
 /* As `multiply`. A thread's share is one range of all the matrices' panels, which is whole turns where they allow. */
@@ -146,9 +140,8 @@ static void multiply_rounded(const Rows *x, const Matrix *matrices, int count, f
     Size first = all / unit * thread / threads * unit, last = all / unit * (thread + 1) / threads * unit;
     for (const Matrix *w = matrices; w < matrices + count; first -= panels_of(w), last -= panels_of(w++)) {
         Size from = MAX(first, 0), to = MIN(last, panels_of(w));
-        if (from >= to) continue;
-        start_outputs(w, from * PANEL, MIN(to * PANEL, w->outputs) - from * PANEL, x->count, keep, outs[w - matrices]);
-        add_rounded(&w->rounded, w->inputs, w->outputs, from, to, x->rounded, x->count, outs[w - matrices]);
+        Destination out = {outs[w - matrices], w->bias, w->outputs, keep};
+        if (from < to) multiply_panels(&w->rounded, w->inputs, from, to, x->rounded, x->count, out);
     }
 }
 
@@ -166,8 +159,10 @@ static void multiply(
         Size chunk = index, next = index + 1;
         if (next == chunks * (thread + 1) / threads) later = after, next = chunks_of(after, after_count) * thread / threads;
         const char *weights = find_chunk(&w, &chunk, x->count), *ahead = find_chunk(&later, &next, x->count);
-        Size first = chunk * CHUNK, n = MIN(CHUNK, w->outputs - first);
-        start_outputs(w, first, n, x->count, keep, outs[w - matrices]);
-        add_float(form_of(w, x->count), x, weights, n, w->inputs, outs[w - matrices] + first, w->outputs, ahead);
+        Size first = chunk * CHUNK, n = MIN(CHUNK, w->outputs - first), wide = w->outputs;
+        float *out = outs[w - matrices] + first;
+        for (Size i = 0; i < x->count && (!keep || w->bias); i++)
+            for (Size j = 0; j < n; j++) out[i * wide + j] = (keep ? out[i * wide + j] : 0) + (w->bias ? w->bias[first + j] : 0);
+        add_float(form_of(w, x->count), x, weights, n, w->inputs, out, wide, ahead);
     }
 }

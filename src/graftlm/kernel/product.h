@@ -35,8 +35,8 @@ INLINE void product_tile(int halves, int m, int n, int keep, Grid left, Grid rig
 INLINE void product_of(int halves, int keep, Grid left, Size m, Grid right, Size inner, Size columns, Grid out, const void *later) {
     Size most = columns % KEYS ? LANES : KEYS, bytes = most * sizeof(float) >> halves;
     Ahead ahead = {(uintptr_t)(later ? later : right.start), later ? step_of(bytes, (m + TOGETHER - 1) / TOGETHER) : 0};
-    for (Size j = 0; j < columns; j += most)
-        for (Size i = 0; i < m; i += TOGETHER) {
+    for (Size i = 0; i < m; i += TOGETHER)
+        for (Size j = 0; j < columns; j += most) {
             Grid a = {element(left.start, 0, i * left.stride), left.stride}, b = {element(right.start, halves, j), right.stride};
             Grid c = {element(out.start, 0, i * out.stride + j), out.stride};
             switch (MIN(TOGETHER, m - i)) {

@@ -5,7 +5,7 @@
 #define VECTORS (PANEL / LANES)
 #define STREAMS 4      /* This many panels' tiles stay in the L1 cache while every row passes. */
 #define LONE_STREAMS 16 /* A lone row reads this many panels side by side, which keeps the memory busiest. */
-#define AHEAD 1024      /* Few rows wait for the memory, and fetch this many bytes ahead in each panel. */
+#define AHEAD 1024      /* A lone row waits for the memory, and fetches this many bytes ahead in each panel. */
 #define MOST_ROWS 264   /* This many rows' inputs stay in the L2 cache while the matrix passes. */
 
 /* The sums of ROWS rows by PANELS panels fit the registers. */
@@ -128,17 +128,17 @@ static void expand(const uint8_t *tile, Size size, uint8_t *out) {
             *(Ints *)(out + (1 + line + half) * LINE + place) = weights_of(4, tile + place, weights + place, line + half, half);
 }
 
-/* Adds `count` of the `all` rows, from `row`, times some `panels` that are `apart` to `totals`. */
+/* Adds `count` of the `all` rows, from `row`, times some neighbouring `panels` to `totals`. */
 static void add_panels(
-    const Rounded *w, Size groups, const uint8_t *tiles, Size panels, Size apart, RoundedRows x, Size row, Size count, Size all,
+    const Rounded *w, Size groups, const uint8_t *tiles, Size panels, RoundedRows x, Size row, Size count, Size all,
     float (*totals)[STREAMS * PANEL]
 ) {
     _Alignas(LINE) uint8_t expanded[STREAMS][MOST_GROUP * PANEL + LINE];
-    Size bytes = tile_bytes(w->bits, w->group), stride = apart * groups * bytes;
+    Size bytes = tile_bytes(w->bits, w->group), stride = groups * bytes;
     Size strips = (count + ROWS - 1) / ROWS, bits = strips > 1 ? 8 : w->bits, lines = w->group / DEPTH * bits / 8;
     for (Size group = 0; group < groups; group++, tiles += bytes) {
         Piece piece = {.tiles = tiles, .stride = stride, .size = w->group, .ahead_stride = stride};
-        piece.ahead = (uintptr_t)tiles + (strips > 1 ? bytes : AHEAD);
+        piece.ahead = (uintptr_t)tiles + bytes + (group + 1 < groups ? 0 : (panels - 1) * stride); /* The next tiles. */
         piece.ahead_step = (bytes + strips * lines - 1) / (strips * lines);
         if (bits != w->bits) {
             for (Size j = 0; j < panels; j++) expand(tiles + j * stride, w->group, expanded[j]);
@@ -152,14 +152,28 @@ static void add_panels(
     }
 }
 
-INLINE void add_to_outputs(const float *totals, Size panel, Size outputs, float *out) {
-    Size size = MIN(PANEL, outputs - panel * PANEL);
-    if (size == PANEL) UNROLLED for (int l = 0; l < PANEL; l += LANES) AT(out + panel * PANEL + l) += AT(totals + l);
-    else for (Size l = 0; l < size; l++) out[panel * PANEL + l] += totals[l];
+/* Where a product goes: [rows, outputs]. With `keep`, it is added to what that holds. */
+typedef struct {
+    float *values;
+    const float *bias;
+    Size outputs;
+    int keep;
+} Destination;
+
+INLINE void put_panel(const float *totals, Size row, Size panel, Destination to) {
+    Size first = panel * PANEL, size = MIN(PANEL, to.outputs - first), l = 0;
+    float *out = to.values + row * to.outputs + first;
+    for (; l + LANES <= size; l += LANES) {
+        Floats own = AT(totals + l);
+        if (to.bias) own += AT(to.bias + first + l);
+        if (to.keep) own += AT(out + l);
+        AT(out + l) = own;
+    }
+    for (; l < size; l++) out[l] = totals[l] + (to.bias ? to.bias[first + l] : 0) + (to.keep ? out[l] : 0);
 }
 
-/* As `add_rounded`, for one row. It waits for the memory, so its sums need not be in registers. */
-INLINE void add_lone(int bits, const Rounded *w, Size groups, Size outputs, Size first, Size last, RoundedRows x, float *out) {
+/* As `multiply_panels`, for one row. It waits for the memory, so its sums need not be in registers. */
+INLINE void multiply_lone(int bits, const Rounded *w, Size groups, Size first, Size last, RoundedRows x, Destination to) {
     Size turns = (last - first + LONE_STREAMS - 1) / LONE_STREAMS, size = w->group;
     Size bytes = tile_bytes(bits, size), stride = turns * groups * bytes;
     for (Size panel = first; panel < first + turns; panel++) {
@@ -191,25 +205,21 @@ INLINE void add_lone(int bits, const Rounded *w, Size groups, Size outputs, Size
                 AT(totals + j * LANES) += __builtin_convertvector(sums[j], Floats) * scale * x.scales[group];
             }
         }
-        for (Size j = 0; j < panels; j++) add_to_outputs(totals + j * PANEL, panel + j * turns, outputs, out);
+        for (Size j = 0; j < panels; j++) put_panel(totals + j * PANEL, 0, panel + j * turns, to);
     }
 }
 
-/* Adds the rows times the panels from `first` to before `last` to out [count, outputs].
-   The range is cut into STREAMS parts, which are read side by side, each from its start to its end. */
-static void add_rounded(const Rounded *w, Size inputs, Size outputs, Size first, Size last, RoundedRows x, Size count, float *out) {
+/* Multiplies `count` rows by the panels from `first` to before `last`. */
+static void multiply_panels(const Rounded *w, Size inputs, Size first, Size last, RoundedRows x, Size count, Destination to) {
     _Alignas(LINE) float totals[MOST_ROWS][STREAMS * PANEL];
-    Size groups = padded(inputs) / w->group, length = (last - first) / STREAMS, rest = (last - first) % STREAMS;
-    if (count == 1 && w->bits == 8) return add_lone(8, w, groups, outputs, first, last, x, out);
-    if (count == 1) return add_lone(4, w, groups, outputs, first, last, x, out);
-    for (Size blocks = (count + MOST_ROWS - 1) / MOST_ROWS, block = 0; block < blocks; block++) {
-        Size row = count * block / blocks, rows = count * (block + 1) / blocks - row;
-        for (Size turn = 0; turn < length + (rest > 0); turn++) {
-            Size panel = turn < length ? first + turn : last - rest, panels = turn < length ? STREAMS : rest, apart = turn < length ? length : 1;
+    Size groups = padded(inputs) / w->group;
+    if (count == 1 && w->bits == 8) return multiply_lone(8, w, groups, first, last, x, to);
+    if (count == 1) return multiply_lone(4, w, groups, first, last, x, to);
+    for (Size blocks = (count + MOST_ROWS - 1) / MOST_ROWS, block = 0; block < blocks; block++)
+        for (Size panel = first; panel < last; panel += STREAMS) {
+            Size row = count * block / blocks, rows = count * (block + 1) / blocks - row, panels = MIN(STREAMS, last - panel);
             memset(totals, 0, rows * sizeof *totals);
-            add_panels(w, groups, w->tiles + panel * groups * tile_bytes(w->bits, w->group), panels, apart, x, row, rows, count, totals);
-            for (Size i = 0; i < rows; i++)
-                for (Size j = 0; j < panels; j++) add_to_outputs(totals[i] + j * PANEL, panel + j * apart, outputs, out + (row + i) * outputs);
+            add_panels(w, groups, w->tiles + panel * groups * tile_bytes(w->bits, w->group), panels, x, row, rows, count, totals);
+            for (Size i = 0; i < rows; i++) for (Size j = 0; j < panels; j++) put_panel(totals[i] + j * PANEL, row + i, panel + j, to);
         }
-    }
 }

@@ -51,13 +51,12 @@ INLINE int32_t nearest(float x) {
 
 /* Multiplies a group by Sylvester's Hadamard matrix. Doing it twice multiplies the group by its size. */
 static void rotate(float *x, Size size) {
+    Ints lanes;
+    for (int l = 0; l < LANES; l++) lanes[l] = l;
     for (Size i = 0; i < size; i += LANES) {
         Floats v = AT(x + i);
-        UNROLLED for (int apart = 1; apart < LANES; apart *= 2) {
-            Floats other, sign;
-            _Pragma("GCC unroll 16") for (int l = 0; l < LANES; l++) other[l] = v[l ^ apart], sign[l] = l & apart ? -1 : 1;
-            v = v * sign + other;
-        }
+        UNROLLED for (int apart = 1; apart < LANES; apart *= 2)
+            v = v * pick((lanes & apart) != 0, splat(-1), splat(1)) + shuffled(v, lanes ^ apart);
         AT(x + i) = v;
     }
     for (Size apart = LANES; apart < size; apart *= 2)

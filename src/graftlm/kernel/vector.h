@@ -34,6 +34,16 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats pick(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 
+INLINE Floats shuffled(Floats v, Ints order) {
+#ifdef __clang__ /* It finds the instruction by itself, and has no such function. */
+    Floats out;
+    for (int i = 0; i < LANES; i++) out[i] = v[order[i]];
+    return out;
+#else
+    return __builtin_shuffle(v, order);
+#endif
+}
+
 INLINE float total(Floats v) {
     float sum = 0;
     UNROLLED for (int i = 0; i < LANES; i += 4) sum += (v[i] + v[i + 2]) + (v[i + 1] + v[i + 3]);
