@@ -22,7 +22,7 @@ from graftlm.search.interface import PrefillInputs
 from graftlm.search.scoring import log_softmax
 
 PREFILL_TOKENS = 256  # A prefill goes through the kernel in passes of this many.
-PROBE_TOKENS = 12
+PROBE_TOKENS = 6
 
 
 class SequenceCache:
