@@ -71,6 +71,7 @@ def main():
         cases["fields"] = {"lm": gpt2, "input": "text:text", "target": fields, "max_chars": 40, "ban": "cheap"}
         cases["tower"] = {"lm": str(save_tiny_multimodal(work / "idefics3", "idefics3")), "input": "image:image"}
         cases["video"] = {"lm": gpt2, "input": "video:video", "kinds": {"video": kinds["image"]}}
+        cases["rounded"] = {"lm": llama, "input": "text:text", "quantize": "int4"}
         tiny = {"lm": gpt2, "input": "text:text"}
         for name in OTHERS:
             width = {"width": 8} if settings_of(name).keys() >= SMALL_SCRATCH.keys() else {}

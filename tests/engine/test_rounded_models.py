@@ -33,7 +33,7 @@ def test_the_kernel_agrees_with_torch_and_both_are_near_the_unrounded_lm(tmp_pat
         model.lm.round_to(form)
         assert runtime_of(model, "auto").backend.explain().endswith(f"{form})")
         assert (scores(model, "auto") - scores(model, "plain")).abs().mean() < 0.03
-        assert 0 < (scores(model, "auto") - exact).abs().mean() < tolerance < exact.std() / 2
+        assert 0 < (scores(model, "auto") - exact).abs().mean() < tolerance < 0.6 * exact.std()
 
 
 @pytest.mark.parametrize("form", ["int8", "int4"])

@@ -47,8 +47,10 @@ def assert_writes_what_it_did(model, folder):
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
     results = model.generate(folder.parent / "rows.jsonl")
     assert [result.text for result in results] == [row["text"] for row in expected]
+    assert model._model.lm.quantize == ("int4" if folder.name == "rounded" else None)
+    tolerance = 0.1 if folder.name == "rounded" else 2e-3  # Processors round a product's inputs differently.
     for result, row in zip(results, expected, strict=True):
-        assert result.token_logprobs == pytest.approx(row["token_logprobs"], abs=2e-3)
+        assert result.token_logprobs == pytest.approx(row["token_logprobs"], abs=tolerance)
 
 
 @pytest.mark.parametrize(
