@@ -117,8 +117,9 @@ class LlamaCpp:
         return best_flags(choices, lambda flags: self.seconds(model, work | flags, 2))
 
     def tune_server(self, model: Path, shared: list[int], rows: list[list[int]], new: int) -> dict[str, Any]:
-        choices = {"weights": ["--no-repack", "--repack"], "cache": ["--no-kv-unified", "--kv-unified"]}
-        choices |= {"-fa": ["on", "off"], "-np": [len(rows), len(rows) // 2, len(rows) // 4], "-ub": [512, 256]}
+        choices: dict[str, list[Any]] = {"weights": ["--no-repack", "--repack"], "-fa": ["on", "off"]}
+        choices |= {"-np": [len(rows), len(rows) // 4], "-ub": [512, 256]}
+        choices["cache"] = ["--no-kv-unified", "--kv-unified"]  # It is last, since with -fa off it takes many minutes.
         return best_flags(choices, lambda flags: self.serve(model, flags, shared, rows, new)["seconds"])
 
     def serve(self, model: Path, flags: Flags, shared: list[int], rows: list[list[int]], new: int) -> dict[str, float]:
