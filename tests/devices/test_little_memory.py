@@ -24,6 +24,7 @@ from graftlm.engine.generate import generate, stream
 from graftlm.lm import families, memory
 from graftlm.lm.probe import load_lm
 from graftlm.search.search import SearchState
+from graftlm.storage.models import save_model
 from graftlm.training.dataset import read_dataset
 from graftlm.training.inspect import estimate
 from graftlm.training.plan import choices, make_plan, presets
@@ -139,6 +140,13 @@ def test_an_lm_that_cannot_fit_is_refused_with_a_form_that_would(machine, tmp_pa
     machine(*leaving(free * GB))
     with pytest.raises(GraftError, match=rf"needs 6\.8 GB for its weights, and cpu has {free:.1f} GB free.*{fix}"):
         load_lm(Reference(str(tmp_path / "lm")), 49152, torch.float32, CPU, False)
+
+
+def test_an_lm_that_cannot_fit_is_still_exported(machine, lm, tmp_path, cli):
+    save_model(prepare(COLOURS, lm, as_text=True, tune="lora")[0], tmp_path / "model", False, False)
+    machine(*leaving(1))
+    assert "for its weights" in cli("generate", tmp_path / "model", "colour=red")[2]
+    assert cli("export", tmp_path / "model", "--out", tmp_path / "plain")[0] == 0
 
 
 def test_an_lm_is_chosen_only_if_it_fits_and_a_resumed_run_keeps_its_own(machine, lm, tmp_path, monkeypatch):
@@ -358,6 +366,14 @@ def test_scoring_fits_the_free_memory_and_halves_its_batches(writer, engine, mac
     machine(*leaving(1))
     assert scores() == expected and max(sizes) == (2 if engine == "auto" else 1)
     most = 0
+    with pytest.raises(GraftError, match="ran out of memory"):
+        scores()
+
+    # A process that made more passes of a sharded LM than the others would wait for them for ever.
+    monkeypatch.setattr(type(model.lm), "is_sharded", True)
+    most = 100
+    assert scores() == expected and sizes == [22]
+    most = 5
     with pytest.raises(GraftError, match="ran out of memory"):
         scores()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs, to_text
-from graftlm.core.encoded import in_batches
+from graftlm.core.encoded import fill, in_batches
 from graftlm.core.errors import DataError
 from graftlm.core.hardware import autocast, fast_dtype, trim_cache
 from graftlm.core.messages import progress
@@ -69,7 +69,11 @@ def score_targets(
         token = budget.slot + 4 * model.lm.width * (1 if reads_once else LAYER_FLOATS)
         most = BATCH_ROWS * (1 if reads_once else min(filter(None, map(len, found.values())), default=1))
         with progress(title, len(jobs)) as advance:
-            in_batches(score_batch, costs, min(BATCH_TOKENS, budget.usual // token), most, model.device)
+            if model.lm.is_sharded:  # Every process must make the same passes, whatever memory it has.
+                for batch in fill(costs, BATCH_TOKENS, most):
+                    score_batch(batch)
+            else:
+                in_batches(score_batch, costs, min(BATCH_TOKENS, budget.usual // token), most, model.device)
         return found
 
     scores = runtime.distributed.split_between_processes(range(len(targets)), score_share)

@@ -18,6 +18,7 @@ from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import LibraryCacheDecoder, Prefill, SeamDecoder
 from graftlm.lm.media import with_media
 from graftlm.lm.memory import require_room
+from graftlm.lm.plain import Outline
 from graftlm.lm.recurrent import Recurrence, find_mixers
 from graftlm.lm.rounded.weights import Encode
 from graftlm.lm.towers import Tower, to_model
@@ -42,7 +43,7 @@ def load_lm(
     `rounding` has the form of its matrices, and the tokenizer with which a sample text is read to round them.
     """
     config, (form, encode) = families.load_config(reference), rounding or (None, None)
-    size = require_room(reference.name, config, device, dtype, bits, form)
+    size = 0 if isinstance(reference, Outline) else require_room(reference.name, config, device, dtype, bits, form)
     lm = LanguageModel(reference, vocabulary_size, dtype, device, bits, tower is not None, encode)
     lm.shape, lm.weight_bytes = families.shape_of(config), size
     with torch.no_grad(), hushed():
