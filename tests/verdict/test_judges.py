@@ -73,6 +73,16 @@ def test_a_judges_table_stays_as_it_was_published_and_its_batches_keep_to_their_
     assert judge(PAIRS) == [pytest.approx(each, rel=1e-3) for each in expected] and set(sizes) == {1}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot replace a mapped file.")
+def test_a_loaded_judge_does_not_take_the_table_of_one_that_replaces_it(tmp_path):
+    judge = named(folder := Path(save_judge(tmp_path / "judge"))).for_texts("english")
+    expected, other = judge(PAIRS), tf.AutoModelForSequenceClassification.from_pretrained(folder)
+    other.get_input_embeddings().weight.data = -other.get_input_embeddings().weight.data
+    other.save_pretrained(tmp_path / "other")
+    (tmp_path / "other" / "model.safetensors").replace(folder / "model.safetensors")
+    assert judge(PAIRS) == expected
+
+
 @pytest.mark.parametrize(
     ("name", "family", "worded"),
     [

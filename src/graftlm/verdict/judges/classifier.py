@@ -12,7 +12,6 @@ from graftlm.core.encoded import in_batches
 from graftlm.core.hardware import fast_dtype
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
-from graftlm.lm.stored import StoredWeights
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.choice import name_of
 from graftlm.verdict.judges.deberta import PackedDeberta, cast_but_for_table, is_deberta_v3
@@ -59,7 +58,7 @@ class Classifier(TextJudge):
             is_mapped = is_deberta_v3(config) and device.type == "cpu"
             model = reference.load_model(loader, config, dtype="auto" if is_mapped else fast_dtype(device))
             if is_mapped:
-                cast_but_for_table(model, StoredWeights(reference), fast_dtype(device))
+                cast_but_for_table(model, reference, fast_dtype(device))
             self.model = model.to(device).eval()
             self.longest = min(MAX_TOKENS, self.tokenizer.model_max_length)
             self.packed = PackedDeberta(model, self.longest) if is_deberta_v3(model.config) else None

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graftlm.core.paths import stamp_of
+from graftlm.core.pretrained import Reference
 from graftlm.lm.stored import StoredWeights
 
 CACHED_SCORES = 400_000  # A processor's cache holds about this many, so a long pair's heads take turns.
@@ -25,19 +27,22 @@ def is_deberta_v3(config: Any) -> bool:
     )
 
 
-def cast_but_for_table(model: Any, stored: StoredWeights, dtype: torch.dtype) -> None:
+def cast_but_for_table(model: Any, reference: Reference, dtype: torch.dtype) -> None:
     """Casts a mapped model one weight at a time. Most of it is the table of embeddings, of which few rows are used.
 
     So that stays in its file, and only the rows that are looked up are cast.
     """
+    stored, folder = StoredWeights(reference), reference.folder
+    stamps = {path: stamp_of(path) for path in (folder.glob("*.safetensors") if folder else ())}
     table, names = model.get_input_embeddings(), {weight: name for name, weight in model.named_parameters()}
     for weight, name in names.items():
         weight.data = stored.read(name, weight) if weight is table.weight else stored.read(name, weight).to(dtype)
 
     def cast_rows(module: Any, ids: Any, rows: Tensor) -> Tensor:
         # Each row that is read brings its neighbours into memory, and a new mapping lets go of them.
-        with suppress(OSError), torch.inference_mode(False):  # If the file is gone, the old one still serves.
-            module.weight.data = stored.read(names[module.weight], module.weight)
+        with suppress(OSError), torch.inference_mode(False):  # If the file is gone or replaced, the old one serves.
+            if all(stamp_of(path) == stamp for path, stamp in stamps.items()):
+                module.weight.data = stored.read(names[module.weight], module.weight)
         return rows.to(dtype)
 
     table.register_forward_hook(cast_rows)
