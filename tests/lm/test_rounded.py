@@ -6,9 +6,11 @@ import re
 import pytest
 import scipy.linalg
 import torch
+from safetensors.torch import save_file
 from support import COLOURS, slow_except, train
 from tiny_lms import save_tiny_lm
 from torch.nn import functional
+from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.core.pretrained import Reference
@@ -133,6 +135,20 @@ def test_a_stopped_rounding_leaves_nothing_and_a_full_cache_loses_only_time(lm, 
     assert {path.name for path in cache.glob("rounded/*")} <= {"lock"}
     monkeypatch.setattr(os, "fsync", lambda _: None)
     assert torch.equal(states(rounded(lm)), held)
+
+
+@pytest.mark.parametrize("files", ["whole", "sharded", "pickled"])
+def test_only_the_files_that_transformers_loads_are_read(tmp_path, files):
+    expected = states(rounded(folder := save_tiny_lm(tmp_path / "lm", "llama")))
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    save_file({name: -weight for name, weight in model.state_dict().items()}, folder / "model_old.safetensors")
+    if files == "sharded":
+        model.save_pretrained(folder, max_shard_size="50KB")
+    if files == "pickled":
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    if files != "whole":
+        (folder / "model.safetensors").rename(folder / "moved")
+    assert torch.equal(states(rounded(folder)), expected)
 
 
 def test_no_matrix_is_held_unrounded(tmp_path):
