@@ -1,5 +1,7 @@
 """LMs that see or hear through their own tower, against each family's own forward pass."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,20 @@ def test_pictures_and_text_give_the_logits_of_the_model_itself(tiny_lm, family):
         torch.testing.assert_close(list(actual), expected, atol=2e-4, rtol=1e-4)
     other = full_pass(model, [rows[0] | {"photo": rows[1]["photo"]}], TARGETS[:1])[0]
     assert (other - expected[0]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("family", slow_except(["idefics3", "mistral3"], "idefics3"))
+def test_a_rounded_lm_sees_exactly_what_the_unrounded_one_does(tiny_lm, family, tmp_path):
+    """They share the cache of features. A rounded LM's embedding table stays in the type of its files."""
+    folder = shutil.copytree(tiny_lm(family), tmp_path / "lm")
+    AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+
+    def seen(form):
+        model, plan, _ = prepare(PHOTOS, folder, input=["photo:image", "note:text"], quantize=form, **SMALL)
+        tower, [item] = model.perception.tower, model.perception.items(next(iter(plan.train)).example.inputs)
+        return [tower.features(model.lm.model, arguments) for arguments in tower.passes(item)]
+
+    torch.testing.assert_close(seen("int8"), seen("none"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("family", HEARING)

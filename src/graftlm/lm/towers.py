@@ -96,10 +96,11 @@ class _Interceptor(nn.Module):
 
 
 def to_model(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
-    """Gives the tensors among `arguments` the model's device and type."""
-    weight = model.get_input_embeddings().weight
+    """Gives the tensors among `arguments` the model's device and type. A rounded LM's table is stored in another."""
+    table = model.get_input_embeddings()
+    like = table(table.weight.new_zeros(1, 1, dtype=torch.long))
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    return arguments | {name: x.to(weight if x.is_floating_point() else weight.device) for name, x in tensors.items()}
+    return arguments | {name: x.to(like if x.is_floating_point() else like.device) for name, x in tensors.items()}
 
 
 class PictureTower(Tower):
