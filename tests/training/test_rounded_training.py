@@ -1,8 +1,10 @@
 """Training on a rounded LM, and the choice of the form that the model is saved for."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
-from support import COLOURS, objective_of, prepare, slow_except, train
+from support import COLOURS, objective_of, prepare, slow_except, train, write_csv
 from tiny_lms import save_tiny_lm
 
 import graftlm
@@ -101,6 +103,44 @@ def test_the_fastest_form_within_one_percent_is_saved_and_explained(
     assert ours.token_logprobs == its.token_logprobs
     for options in ({"quantize": "none"}, {"dtype": "float32"}):
         assert "float32)" in graftlm.load(out, device="cpu", **options).explain()
+
+
+@pytest.fixture
+def spoiling(monkeypatch):
+    """Every rounding raises the loss too much."""
+    monkeypatch.setattr(rounding, "validation_loss", lambda runtime, _: 3.0 if runtime.model.lm.quantize else 2.0)
+
+
+@pytest.mark.slow
+def test_a_model_that_ends_unrounded_keeps_its_tuned_encoder(large, spoiling, tiny_encoder):
+    options = {"input": "note:text", "columns": {"note": {"model": tiny_encoder("bert"), "tune": True}}, "steps": 2}
+    rounded, unrounded = (large(**options, quantize=form)._model for form in ("int8", "auto"))
+    assert unrounded.lm.rounded is None
+    torch.testing.assert_close(unrounded.trainable_state_dict(), rounded.trainable_state_dict(), atol=0, rtol=0)
+
+
+def test_it_stays_in_int8_if_the_unrounded_lm_does_not_fit(large, spoiling, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftlm.lm.memory.weight_bytes", lambda shape, dtype, bits, form=None: 1 if form else 1e15)
+    trained = large(out=tmp_path / "model", steps=1, as_text=True)
+    assert "int8 changes it by +50.0%, but the unrounded LM does not fit" in trained.explain()
+    assert trained._model.lm.quantize == graftlm.load(tmp_path / "model", device="cpu")._model.lm.quantize == "int8"
+
+
+def test_a_stop_during_the_choice_leaves_the_trained_model(large, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounding, "validation_loss", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        large(out=tmp_path / "model", steps=2, as_text=True)
+    model = graftlm.load(tmp_path / "model", device="cpu")._model
+    assert (model.lm.quantize, model.record["stopped_at"]) == ("int8", 2)
+
+
+@pytest.mark.slow
+def test_the_tuning_for_an_export_keeps_the_lm_rounded(large, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("graftlm.core.hardware._best_device", lambda: "cpu")
+    table, options = write_csv(tmp_path / "rows.csv", ROWS), {"input": "note:label", "quantize": "int8", "steps": 1}
+    large(table, out=(model := tmp_path / "model"), **options, columns={"note": {"read": True}})
+    status, _, log = cli("export", model, "--out", tmp_path / "plain", "--steps", "1")
+    assert status == 0 and "without them" in log and "cpu, int8" in log
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import torch
 
 from graftlm.config.settings import Reading, Running, TrainSettings
 from graftlm.core.errors import DataError, GraftError
+from graftlm.core.hardware import choose_device
 from graftlm.core.messages import note, quiet, warn
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.evaluate import evaluate
@@ -48,6 +49,8 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
         plain = without_vectors(model)
         save_model(plain, Path(scratch), overwrite=False, self_contained=model.self_contained, with_judges=False)
         short = {"from_": scratch, "steps": steps, "validate_every": steps, "teach": False, "summary_rows": 0}
+        if model.lm.quantize and model.spec.quantize and choose_device().type == "cpu":
+            short["quantize"] = model.spec.quantize  # The unrounded LM may not fit where the model was trained.
         settings, options = parse_settings(kept | short)
         if data is None:
             data, stored_valid = _training_tables(record, settings)

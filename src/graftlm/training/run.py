@@ -52,7 +52,7 @@ from graftlm.training.plan import Plan, build, make_plan
 from graftlm.training.plan.memory import check_fits
 from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, read_unpaired
 from graftlm.training.printing import show_plan, show_scores
-from graftlm.training.rounding import choose_rounding
+from graftlm.training.rounding import choose_rounding, unrounded
 from graftlm.training.vectors import drop_idle_vectors
 
 # These settings may change when a run resumes.
@@ -188,15 +188,14 @@ def _train(context: RunContext, data: TrainingSet, out: Path | None) -> Graft:
         model = build(plan, data.train)
         try:
             run_stages(model, data, context)
+            model = drop_idle_vectors(model, plan, data.valid, context.deadline)
+            reason = model.lm.quantize and choose_rounding(model, plan, data.valid, context.deadline)
         except (KeyboardInterrupt, SystemExit):
             if out and checkpointer.stopped_at and not plan.distributed.rank:
                 _save_stopped(_finished(model, context, data), out, checkpointer.stopped_at, plan.dataset)
             raise
-        model = drop_idle_vectors(model, plan, data.valid, context.deadline)
-        if not model.lm.quantize:
-            return _finished(model, context, data)
-        model, reason = choose_rounding(model, plan, data.valid, context.deadline)
-        _finished(model, context, data).record["why_rounded"] = reason
+        model = _finished(model if model.lm.quantize == model.spec.quantize else unrounded(model, plan), context, data)
+        model.record |= {"why_rounded": reason} if reason else {}
         return model
 
 
