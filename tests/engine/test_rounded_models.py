@@ -9,18 +9,23 @@ from test_runners import ROWS, lively
 from tiny_lms import save_tiny_lm
 
 import graftlm
-from graftlm.config.settings import Decoding
+from graftlm.config.settings import Decoding, Running
 from graftlm.engine.generate import generate
+from graftlm.engine.journal import _weights
 from graftlm.engine.score import score_targets, top_logprobs
 from graftlm.lm.dense import ACTIVATIONS
+from graftlm.server.models import load_models
 
 PROMPT = "one two three four five six " * 7 + "up"
 SIZES = {"hidden_size": 64, "initializer_range": 0.1}
 
 
-def scores(model, engine, rows=ROWS):
-    found = score_targets(runtime_of(model, engine), rows, [[ids] for ids in random_targets(len(rows), 12)])
-    return torch.tensor(found).flatten()
+def scores_of(runtime, rows):
+    return score_targets(runtime, rows, [[ids] for ids in random_targets(len(rows), 12)])
+
+
+def scores(model, engine):
+    return torch.tensor(scores_of(runtime_of(model, engine), ROWS)).flatten()
 
 
 @pytest.mark.parametrize("family", slow_except(ACTIVATIONS, "qwen3"))
@@ -94,3 +99,26 @@ def test_a_model_that_cannot_be_quantised_says_so_and_still_writes(tiny_lm, tmp_
     overfit(COLOURS, tiny_lm("phi"), out=tmp_path, steps=25)
     assert graftlm.load(tmp_path, device="cpu", quantize="int8").generate(COLOURS[0]).text == "apple"
     assert "The LM is not quantised, and runs as it was saved: the C kernel cannot" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_journal_knows_a_rounded_lm_by_its_stored_weights_as_the_release_did(tmp_path, dtype):
+    lm = save_tiny_lm(tmp_path / "lm", "llama", dtype=torch.bfloat16)
+    overfit(COLOURS, lm, out=tmp_path / "model", steps=1, tune="lora")
+    exact, int8, int4 = (
+        _weights(graftlm.load(tmp_path / "model", device="cpu", dtype=dtype, quantize=form)._runtime)
+        for form in ("none", "int8", "int4")
+    )
+    assert int8 == [f"torch.{dtype}", True, exact[2]] and int4 not in (exact, int8)
+
+
+@pytest.mark.slow
+def test_grafts_share_one_rounded_lm_and_keep_their_own_lora(tiny_lm, tmp_path):
+    folders = {name: tmp_path / name for name in ("first", "second")}
+    for seed, folder in enumerate(folders.values()):
+        train(MIXED, tiny_lm("llama"), out=folder, steps=3, seed=seed, as_text=True, summary_rows=0, quantize="int8")
+    served, row = load_models(folders, Running(device="cpu")), {"note": "cat"}
+    assert served["first"].runtime.backend is served["second"].runtime.backend
+    shared = [scores_of(each.runtime, [row]) for each in served.values()]
+    alone = [scores_of(graftlm.load(folder, device="cpu")._runtime, [row]) for folder in folders.values()]
+    assert shared == alone and shared[0] != shared[1]

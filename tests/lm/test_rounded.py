@@ -77,11 +77,12 @@ def test_huge_inputs_do_not_drown_the_others(bits, tolerance):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_an_input_that_is_no_number_does_not_become_one(bad):
+def test_an_input_or_a_weight_that_is_no_number_does_not_become_one(bad):
     inputs = torch.randn(3, 128)
     inputs[1, 70] = bad
     found = RoundedMatrix.of(torch.randn(16, 128), 8, BEST).times(inputs)
     assert found.isfinite().all(1).tolist() == [True, False, True]
+    assert RoundedMatrix.of(inputs, 8, BEST).times(torch.randn(128)).isfinite().tolist() == [True, False, True]
 
 
 def test_the_gradient_is_nearly_that_of_the_unrounded_matrix():

@@ -19,7 +19,7 @@ class Settings(BaseModel):
     """Immutable, with unknown keys refused."""
 
     model_config = ConfigDict(
-        defer_build=True,  # A command uses few of the classes.
+        defer_build=True,  # A command uses few of the classes. Since pydantic 2.14, this is safe among threads.
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,

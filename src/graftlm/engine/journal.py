@@ -166,4 +166,4 @@ def _weights(runtime: Runtime) -> list[Any]:
     tensors = map(read, (*model.parameters(), *model.adapter_state_dict().values()))
     form = {None: False, "int8": True, "int4": "int4"}[model.lm.quantize]  # Journals store these values.
     samples = [tensor.flatten()[:: max(1, tensor.numel() // 64)].float().tolist() for tensor in tensors]
-    return [str(model.lm.dtype), form, Digest(fingerprint(repr(samples)))]
+    return [str(model.lm.asked_dtype if model.lm.rounded else model.lm.dtype), form, Digest(fingerprint(repr(samples)))]

@@ -118,8 +118,8 @@ static void round_tile(const Rounded *matrix, const float *weights, Size inputs,
             Floats own = magnitude(AT(w[k] + j));
             most = pick(own > most, own, most), squares += own * own;
         }
-        for (int l = 0; l < LANES; l++) scale[l] = bits == 8 ? most[l] / 127 : sqrtf(squares[l] / size) / DEVIATION;
-        AT(tile) = scale;
+        for (int l = 0; l < LANES; l++) scale[l] = bits == 8 ? most[l] / 127 + squares[l] * 0.0f : sqrtf(squares[l] / size) / DEVIATION;
+        AT(tile) = scale; /* It is NaN if a weight is. */
         for (Size line = 0; line < size / DEPTH; line++) {
             Floats wanted[DEPTH];
             Words codes = {0}, others;

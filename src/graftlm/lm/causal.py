@@ -81,6 +81,7 @@ class LanguageModel(Pretrained):
                 vars(module)["support_avx512bf16_for_cpu"] = False
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{reference.name} lacks the weights {', '.join(missing[:3])}.", "Get a whole copy of it.")
+        self.asked_dtype = dtype  # What `dtype` would be without rounding.
         self.rounded = RoundedWeights(self.model, decoder, reference, encode) if encode else None
         rows, self.width = self.model.get_input_embeddings().weight.shape
         self.reference, self.tuned, self.tuning = reference, False, "frozen"

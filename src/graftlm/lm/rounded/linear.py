@@ -37,7 +37,7 @@ class RoundedLinear:
     @cached_property
     def transposed(self) -> RoundedMatrix:
         """The matrix of the backward pass. Its error is far below the noise of a batch's gradient."""
-        return RoundedMatrix.of(_padded(self.read().T), 8, self.library)
+        return RoundedMatrix.of(_padded(self.read().T.contiguous()), 8, self.library)
 
     def take(self, matrix: RoundedMatrix | None) -> None:
         """It also frees the matrix of the backward pass."""

@@ -15,9 +15,10 @@ from graftlm.lm import families, seam
 from graftlm.lm.kv_cache import SourceKV
 from graftlm.methods.base import Method
 from graftlm.methods.lm_decoder import target_states
-from graftlm.methods.psa import WORTH_A_PASS
 from graftlm.search.interface import Prediction, Source, Targets
 from graftlm.training.plan.memory import STATES_SHARE
+
+WORTH_A_PASS = 20  # One more pass costs a large LM as much as this many tokens do.
 
 
 class _Given(nn.Module):

@@ -126,9 +126,8 @@ def build(plan: Plan, train: TokenizedDataset | None = None) -> Graft:
     """Returns the model that training starts with. `train` is what it will train on, if not the table's own rows."""
     dataset, preprocessor = plan.dataset, plan.train.preprocessor
     first = torch.device("cpu") if plan.loads_on_host else plan.device
-    model = Graft(
-        plan.spec, dataset.columns, preprocessor.template, plan.lm, plan.lm_dtype, first, None, plan.spec.quantize
-    )
+    parts = plan.spec, dataset.columns, preprocessor.template, plan.lm
+    model = Graft(*parts, plan.unrounded_dtype, first, quantize=plan.spec.quantize)
     if plan.loads_on_host:
         keep_blocks_on_host(model, plan.device)
     model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.
