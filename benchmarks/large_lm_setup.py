@@ -1,12 +1,16 @@
 """What the parts of large_lm.py share: an LM in every engine, and the way in which engines take turns."""
 
+import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
+import torch
 from corpora import jsonl, reviews, sample
 from huggingface_hub import snapshot_download
 from peer_llama_cpp import LlamaCpp, computed_once, made_once
@@ -81,7 +85,10 @@ def in_turns(engines: Mapping[str, Callable[[], float]], repeats: int) -> dict[s
     runs: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(repeats):
         for name, run in engines.items():
-            runs[name].append(run())
+            time.sleep(0.3)  # The last engine's threads spin for a while.
+            # graftlm would take the peers' turns for other programs' load, and start on fewer threads.
+            with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(torch.get_num_threads())):
+                runs[name].append(run())
             print(f"{name}: {runs[name][-1]:.3f} s", flush=True)
     seconds = {name: median(times) for name, times in runs.items()}
     ours = [name for name in seconds if name.startswith("graftlm")]
