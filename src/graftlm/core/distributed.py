@@ -17,6 +17,7 @@ from graftlm.core.messages import quiet
 
 T = TypeVar("T")
 TIMEOUT = timedelta(days=7)  # A busy process may take long. One that has died closes its connection at once.
+_groups: list[Any] = []  # The process group that exchanges Python objects, on the CPU. Nothing else may hold it.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,6 @@ class DistributedContext:
 
     rank: int = 0
     world_size: int = 1
-    group: Any = None  # The process group that exchanges Python objects, on the CPU.
 
     def all_gather(self, function: Callable[[], T]) -> list[T]:
         """Calls `function` in each process, and returns all results. A GraftError in one process is raised in all."""
@@ -36,7 +36,7 @@ class DistributedContext:
         except GraftError as error:
             outcome = error
         results: list[Any] = [None] * self.world_size
-        distributed.all_gather_object(results, outcome, self.group)
+        distributed.all_gather_object(results, outcome, _groups[0])
         if failure := next((result for result in results if isinstance(result, GraftError)), None):
             raise failure
         return results
@@ -50,7 +50,7 @@ class DistributedContext:
             rows[self.rank, :count] = rows.new_tensor(function())
         except GraftError as error:
             rows[self.rank, count], failure = 1, error
-        distributed.all_reduce(rows, group=self.group)
+        distributed.all_reduce(rows, group=_groups[0])
         if rows[:, count].any():
             self.all_gather(lambda: failure)
         return rows[:, :count].tolist()
@@ -99,6 +99,7 @@ def init_distributed(device: torch.device) -> DistributedContext:
 def _destroy_process_group() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
+    _groups.clear()  # That ends its threads. One that frees a tensor while Python shuts down would abort the process.
 
 
 @cache
@@ -113,5 +114,5 @@ def _init_process_group(cpu: bool) -> DistributedContext:
         PartialState(cpu=cpu)
     if not distributed.is_initialized():
         raise ResourceError("Several processes cannot share this kind of device.", "Run one, or give --device cpu.")
-    group = distributed.new_group(backend="gloo", timeout=TIMEOUT)
-    return DistributedContext(distributed.get_rank(), distributed.get_world_size(), group)
+    _groups.append(distributed.new_group(backend="gloo", timeout=TIMEOUT))
+    return DistributedContext(distributed.get_rank(), distributed.get_world_size())
