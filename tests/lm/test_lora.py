@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from graftlm.lm.lora import LoraLinear, add_lora, add_with_peft, plain_state, untrained_adapters
+from graftlm.lm.lora import LoraLinear, adapters_by_weight, add_lora, add_with_peft, untrained_adapters
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -22,5 +22,6 @@ def test_our_layer_gives_the_bits_of_pefts(tiny_lm, family, dtype):
             (output := model(ids, labels=ids)).loss.backward()
             optimizer.step()
         assert len(untrained_adapters(model)) == 1
-        results.append([output.logits, model.state_dict(), plain_state(model, merged=True)])
+        deltas = {name: layer.get_delta_weight("default") for name, layer in adapters_by_weight(model).items()}
+        results.append([output.logits, model.state_dict(), deltas])
     torch.testing.assert_close(*results, rtol=0, atol=0)
