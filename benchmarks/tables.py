@@ -128,7 +128,8 @@ def verdicts() -> str:
 
 def decoding() -> str:
     works = stored("speed-cpu")["decoding"]["SmolLM2-135M"]
-    engines = sorted(works["single"], key=lambda engine: engine.startswith("graftlm"))
+    exact = (engine for engine in works["single"] if "int8" not in engine)  # `large_lm_speed` has the rounded ones.
+    engines = sorted(exact, key=lambda engine: engine.startswith("graftlm"))
     rows = ([engine, *(f"{works[work][engine]:.2f}" for work in ("single", "beams"))] for engine in engines)
     return table(["Seconds", "One short row", "Four long rows, 5 beams"], rows)
 
@@ -167,60 +168,53 @@ def large_lm_speed(record: dict[str, Any]) -> str:
         keys = ("times_as_fast", f"graftlm {form}", f"llama.cpp {rival}")
         ratios = (cell(at(record, part, *keys)) for part in ("writing", "reading", "shared", "small"))
         rows.append([f"{form}, times as fast as {rival}", *ratios, ""])
-    head = ["", "Tokens written a second", "Tokens read a second", "64 rows, seconds", "135M, seconds"]
+    head = ["", "Writing, tokens/s", "Reading, tokens/s", "64 rows, s", "135M, s"]
     return table([*head, "Rise in perplexity"], rows)
 
 
 def large_lm_costs(record: dict[str, Any]) -> str:
-    runs = {
-        "A first start": ("starts", "first"),
-        "A second start": ("starts", "second"),
-        "The same in llama.cpp": ("starts", "llama.cpp"),
-        "One row, no judge": ("memory", "row", "no judge"),
-        "One row, with its verdict": ("memory", "row", "verdicts"),
-        "16 rows, no judge": ("memory", "table", "no judge"),
-        "16 rows, with verdicts": ("memory", "table", "verdicts"),
-    }
-    rows = (
-        [title, *(cell(at(record, part, form, *keys, key)) for key in ("gb", "cpu_seconds") for form in RIVALS)]
-        for title, (part, *keys) in runs.items()
-    )
-    return table(["", *(f"{unit}, {form}" for unit in ("GB", "CPU seconds") for form in RIVALS)], rows)
+    def one(*keys: Any, form: str = ".1f") -> str:
+        return cell(at(record, *keys), form)
 
+    def both(part: str, *keys: Any, form: str = ".1f") -> str:
+        """Gives int8's figure, and int4's in brackets."""
+        return "{} ({})".format(*(one(part, name, *keys, form=form) for name in RIVALS))
 
-def large_lm_training(record: dict[str, Any]) -> str:
-    columns = {
-        "GB": (["gb"], ".1f"),
-        "CPU seconds, two epochs": (["epochs", "cpu_seconds"], ",.0f"),
-        "CPU seconds, whole run": (["run", "cpu_seconds"], ",.0f"),
-        "Validation loss": (["history", -1, "valid_loss"], ".3f"),
-    }
-    runs = {"Rounded, by default": "training", "`--quantize none`": "training-unrounded"}
-    rows = (
-        [title, *(cell(at(record, part, *keys), form) for keys, form in columns.values())]
-        for title, part in runs.items()
-    )
-    return table(["", *columns], rows)
-
-
-def large_lm_shapes(record: dict[str, Any]) -> str:
-    shapes, engines = [record.get(name) for name in LARGE_SHAPES], ("graftlm int8", "graftlm int4", "llama.cpp Q8_0")
-    paths = {f"GB to write, {form}": (form, "second", "gb") for form in RIVALS}
-    paths |= {f"Seconds of a first start, {form}": (form, "first", "seconds") for form in RIVALS}
-    paths |= {"GB to train": ("training", "gb"), "Seconds for a step": ("training", "steps", -1, "seconds")}
-    paths |= {"GB to export": ("export", "gb")}
-    rows = [[title, *(cell(at(shape, *keys)) for shape in shapes)] for title, keys in paths.items()]
-    for part, verb in (("writing", "written"), ("reading", "read")):
-        rows += (
-            [f"Tokens {verb} a second, {name}", *(rate(at(each, part), name) for each in shapes)] for name in engines
+    def trained(part: str) -> str:
+        seconds, loss = (
+            one(part, "epochs", "cpu_seconds", form=".0f"),
+            one(part, "history", -1, "valid_loss", form=".3f"),
         )
-    return table(["", *LARGE_SHAPES], rows)
+        return f"{one(part, 'gb')} GB and {seconds} CPU seconds, to a validation loss of {loss}"
+
+    peaks = (both("memory", rows, judge, "gb") for judge in ("no judge", "verdicts") for rows in ("row", "table"))
+    lines = (
+        "One text reads the weights at {} ({}) of the memory's best bandwidth.".format(
+            *(one("writing", "share_of_bandwidth", name, form=".0%") for name in RIVALS)
+        ),
+        "Writing peaks at {} GB for one restaurant, and {} for 16. With verdicts, it is {} and {}.".format(*peaks),
+        f"Four tokens take {both('starts', 'first', 'cpu_seconds', form='.0f')} CPU seconds at the first start, and "
+        f"{both('starts', 'second', 'cpu_seconds')} at the second. llama.cpp takes "
+        f"{both('starts', 'llama.cpp', 'cpu_seconds')}.",
+        f"Two epochs of LoRA in 12 layers, on 60 restaurants, take {trained('training')}. Unrounded, they take "
+        f"{trained('training-unrounded')}.",
+        f"An export to GGUF peaks at {one('export', '16', 'gb')} GB.",
+        "SmolLM2-135M's perplexity rises by {} ({}).".format(
+            *(one("small", "rises", f"graftlm {name}", "rise", form=".1%") for name in RIVALS)
+        ),
+        *(
+            f"With random weights, {name}'s shape writes {rate(at(record, name, 'writing'), 'graftlm int8')} "
+            f"({rate(at(record, name, 'writing'), 'graftlm int4')}) tokens a second in "
+            f"{both(name, 'second', 'gb')} GB, and trains in {one(name, 'training', 'gb')}."
+            for name in LARGE_SHAPES
+        ),
+    )
+    return "\n".join(f"- {line}" for line in lines)
 
 
 def large_lm(record: dict[str, Any]) -> dict[str, str]:
-    """The tables of large_lm.py's record. Those of parts that it lacks have empty cells."""
-    makers = (large_lm_speed, large_lm_costs, large_lm_training, large_lm_shapes)
-    return {make.__name__.replace("_", "-"): make(record) for make in makers}
+    """The figures of large_lm.py's record. Those of parts that it lacks are empty."""
+    return {"large-lm-speed": large_lm_speed(record), "large-lm-costs": large_lm_costs(record)}
 
 
 def findings(sentences: dict[str, str]) -> str:
@@ -334,7 +328,7 @@ def tables() -> dict[str, str]:
         "headline": headline(),
         "verdicts": verdicts(),
         "decoding": decoding(),
-        **large_lm(stored("large-lm") if (RESULTS / "large-lm.json").exists() else {}),
+        **large_lm(stored("large-lm")),
         "writing": findings(WRITING),
         "checking": findings(CHECKING),
         "costs": findings(COSTS),

@@ -35,7 +35,7 @@ MADE = {
     "docs/checking.md": ["checked.csv", "verdicts.csv", "verdicts.html", "report.html"],
     "docs/serving.md": [],
     "docs/sharing.md": ["shoes-offline/graftlm.json", "shoes-gguf/model.gguf", "shoes-plain/prompt.json"],
-    "docs/large-jobs.md": [],
+    "docs/large-jobs.md": ["shoes-large/graftlm.json"],
     "docs/python.md": ["shoes/graftlm.json"],
     "docs/research/README.md": ["methods/report.html"],
 }
@@ -66,7 +66,7 @@ def write_tables(folder):
 def shop(tiny_lm, tiny_encoder, tmp_path_factory):
     """A folder with the tables and the trained models that the pages take for granted."""
     folder = tmp_path_factory.mktemp("manual")
-    for name in ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"):
+    for name in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "distilbert/distilgpt2"):
         shutil.copytree(tiny_lm("llama"), folder / name)
     shutil.copytree(tiny_encoder("dinov2"), folder / "facebook/dinov2-small")
     write_tables(folder)
