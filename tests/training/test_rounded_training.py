@@ -164,3 +164,13 @@ def test_a_form_that_cannot_be_had_is_refused(tiny_lm):
         prepare(ROWS, tiny_lm("phi"), quantize="int4")
     with pytest.raises(graftlm.GraftError, match="Rounded weights cannot be tuned"):
         prepare(ROWS, tiny_lm("llama"), quantize="int8", tune="full")
+
+
+def test_a_large_lm_reads_labels_without_vectors_unless_they_are_asked_for(large, tiny_lm):
+    def projecting(**settings):
+        rows = [row | {"size": ("small", "large")[index % 2]} for index, row in enumerate(ROWS)]
+        plan = prepare(rows, tiny_lm("llama"), input=["note:text", "size:label"], **settings)[1]
+        return [column.name for column, _ in plan.dataset.columns.projecting]
+
+    assert projecting() == []
+    assert projecting(columns={"size": {"project": True}}) == projecting(quantize="none") == ["size"]

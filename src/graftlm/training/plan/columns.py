@@ -70,7 +70,7 @@ def settle_columns(
 
 
 def only_read(columns: Columns, stated: Sequence[str]) -> Columns:
-    """Takes the learned vectors from the labels and numbers that must be stated, unless the user set their options.
+    """Takes the learned vectors from the labels and numbers that are `stated`, unless the user set their options.
 
     From a few hundred rows, an LM learns to copy a value more easily than to read it from a vector.
     """

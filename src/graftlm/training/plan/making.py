@@ -39,7 +39,7 @@ from graftlm.training.plan.columns import (
     vector_positions,
 )
 from graftlm.training.plan.memory import fit_memory, lm_fits
-from graftlm.training.plan.presets import Situation
+from graftlm.training.plan.presets import Situation, size_of
 from graftlm.training.plan.profile import Profile
 from graftlm.training.plan.result import Plan
 from graftlm.training.plan.schedule import NEW_LR
@@ -124,8 +124,12 @@ class _Draft:
             options = options.parse({**method_spec.with_few_inputs, **options.explicit()})
 
         self.tuning, self.reasons["tune"] = choose_tuning(dataset, self.situation, settings, method_spec, config)
-        if settings.for_facts and self.tuning.tune != "frozen" and not self.base:
-            dataset = replace(dataset, columns=only_read(dataset.columns, self.stated))
+        read = self.stated if settings.for_facts else []
+        # In a large LM, the maps for vectors take a gigabyte, and need gradients through every layer.
+        is_large = size_of(families.shape_of(config).parameters) == "large" and settings.quantize != "none"
+        read = dataset.columns.names if is_large and not dataset.few_inputs else read
+        if read and self.tuning.tune != "frozen" and not self.base:
+            dataset = replace(dataset, columns=only_read(dataset.columns, read))
         if settings.lean is None:  # A run that resumes on another device takes this over, and so keeps its tuning.
             settings = settings.replace(lean=not (gpu or needs_every_weight(settings)))
         self.dataset, self.settings, self.options = dataset, settings, options.model_dump()
