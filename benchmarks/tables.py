@@ -203,9 +203,8 @@ def large_lm_costs(record: dict[str, Any]) -> str:
             *(one("small", "rises", f"graftlm {name}", "rise", form=".1%") for name in RIVALS)
         ),
         *(
-            f"With random weights, {name}'s shape writes {rate(at(record, name, 'writing'), 'graftlm int8')} "
-            f"({rate(at(record, name, 'writing'), 'graftlm int4')}) tokens a second in "
-            f"{both(name, 'second', 'gb')} GB, and trains in {one(name, 'training', 'gb')}."
+            f"With random weights, {name}'s shape writes in {both(name, 'second', 'gb')} GB, trains 12 layers in "
+            f"{one(name, 'training', 'gb')}, and exports in {one(name, 'export', 'gb')}."
             for name in LARGE_SHAPES
         ),
     )
