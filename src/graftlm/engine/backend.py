@@ -116,7 +116,7 @@ class Runtime:
         distributed: DistributedContext = ALONE,
         judging: Judging | None = None,
     ) -> Self:
-        """Without `settings`, it is for the weights of this moment, as in training, and takes no time to make."""
+        """Without `settings`, it is for the weights of this moment, as in training."""
         settings = settings or (Running() if model.lm.quantize else PLAIN)
         backend = Backend(model.lm, settings, model.method_spec.why_no_fast_runner)
         return cls(model, backend, distributed, judging or settings.judging)

@@ -54,7 +54,7 @@ def choose_rounding(model: Graft, plan: Plan, valid: list[TokenizedExample], dea
 
 def _fits_unrounded(plan: Plan) -> bool:
     try:
-        return bool(require_room(plan.lm.name, plan.lm_config, plan.device, plan.unrounded_dtype, None))
+        return bool(require_room(plan.lm.name, plan.lm_config, plan.device, plan.lm_dtype, None))
     except ResourceError:
         return False
 
@@ -62,6 +62,6 @@ def _fits_unrounded(plan: Plan) -> bool:
 def unrounded(model: Graft, plan: Plan) -> Graft:
     """Moves what was learned onto an LM that is loaded anew. The new model takes the old one's columns."""
     state = {name: tensor.clone() for name, tensor in model.trainable_state_dict().items()}
-    exact = Graft(model.spec, model.columns, model.template, plan.lm, plan.unrounded_dtype, plan.device)
+    exact = Graft(model.spec, model.columns, model.template, plan.lm, plan.lm_dtype, plan.device)
     exact.load_state_dict(state, strict=False)
     return exact

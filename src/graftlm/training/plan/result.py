@@ -102,11 +102,7 @@ class Plan:
 
     @property
     def lm_dtype(self) -> torch.dtype:
-        """The type of the LM's weights during training. A rounded LM's states are float32."""
-        return torch.float32 if self.spec.quantize else self.unrounded_dtype
-
-    @property
-    def unrounded_dtype(self) -> torch.dtype:
+        """The type of the LM's weights during training, unless they are rounded."""
         spec = self.spec
         return torch.float32 if spec.tune == "full" else lm_dtype(spec.dtype, spec.tune, self.lm, self.device)
 
@@ -127,7 +123,7 @@ def build(plan: Plan, train: TokenizedDataset | None = None) -> Graft:
     dataset, preprocessor = plan.dataset, plan.train.preprocessor
     first = torch.device("cpu") if plan.loads_on_host else plan.device
     parts = plan.spec, dataset.columns, preprocessor.template, plan.lm
-    model = Graft(*parts, plan.unrounded_dtype, first, quantize=plan.spec.quantize)
+    model = Graft(*parts, plan.lm_dtype, first, quantize=plan.spec.quantize)
     if plan.loads_on_host:
         keep_blocks_on_host(model, plan.device)
     model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.

@@ -17,6 +17,7 @@ from graftlm.lm import families
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.dense import why_not_dense
 from graftlm.lm.kv_cache import NO_POSITION, SourceKV
+from graftlm.lm.memory import slot_bytes
 from graftlm.methods.base import Method
 from graftlm.search.interface import PrefillInputs
 from graftlm.search.scoring import log_softmax
@@ -86,7 +87,7 @@ class Kernel:
         self.lm, self.variant, self.library, self.weights = lm, variant, library.load(variant), Weights(lm)
         self.model = self.weights.model
         self.precision = lm.quantize or str(lm.dtype).removeprefix("torch.")
-        self.slot_bytes = SequenceCache(self, 0, steps=1).cache.nbytes
+        self.slot_bytes = slot_bytes(lm, self.weights.slot_type)
         self.rotations = buffer(0, 0)
         self._adapters = weakref.WeakKeyDictionary[LanguageModel, Adapters]()
         # They hold nothing that depends on a row, since a server's speed would then tell one user of another's inputs.
