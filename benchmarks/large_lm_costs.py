@@ -34,9 +34,7 @@ GRAFTLM = (sys.executable, "-m", "graftlm")
 USER_ERROR = 2
 TABLE_ROWS, TEXT_TOKENS = 16, 32
 BATCH, STEPS_IN_EPOCH, VALID_ROWS = 10, 6, 16  # A batch of restaurants has about 900 tokens.
-# Without the work that is done for facts, the two runs differ only in the LM's arithmetic.
-LORA = {"tune": "lora", "tune_layers": 12, "batch_size": BATCH, "for_facts": False, "summary_rows": 0, "seed": 0}
-LORA |= {"as_text": True}  # Learned vectors would need gradients through the lower layers too.
+LORA = {"tune": "lora", "tune_layers": 12, "batch_size": BATCH, "seed": 0}
 SHAPE_WORKS = (OneText("writing", 32, 17, False), OneText("reading", 128, 1))
 
 
@@ -140,10 +138,10 @@ def timed_training(rows: Rows, target: str, out: Path, settings: dict[str, Any])
     }
 
 
-def training(bench: Bench, **rounding: str) -> dict[str, Any]:
+def training(bench: Bench, quantize: str = "auto", **others: Any) -> dict[str, Any]:
     rows, valid = restaurants(bench, "train", BATCH * STEPS_IN_EPOCH), restaurants(bench, "validation", VALID_ROWS)
-    out = bench.models / "-".join([Path(bench.lm).name, "trained", *rounding.values()])
-    return apart(timed_training, rows, "ref", out, LORA | rounding | {"lm": bench.lm, "valid": valid, "epochs": 2})
+    settings = LORA | others | {"lm": bench.lm, "quantize": quantize, "valid": valid, "epochs": 2}
+    return apart(timed_training, rows, "ref", bench.models / f"{Path(bench.lm).name}-trained-{quantize}", settings)
 
 
 def export(bench: Bench) -> dict[str, Any]:
@@ -171,6 +169,8 @@ def shape(bench: Bench, name: str) -> dict[str, Any]:
             "input": "article:text",
             "steps": 3,
             "valid_share": 0,
+            "for_facts": False,
+            "summary_rows": 0,
             "decoding": {"check": False},
         }
         with new_cache(work):  # The model that this trains is the subject of all that follows.

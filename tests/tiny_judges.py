@@ -8,6 +8,7 @@ import transformers as tf
 from graftlm.core.pretrained import hushed
 
 SIZE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+SPREAD = 0.5  # Of the random weights. With less, a narrow judge gives every pair the same answer.
 NLI = ("neutral", "contradiction", "entailment")
 LETTERS = [character for character in string.printable if not character.isspace()]
 PIECES = [(piece, -5.0) for piece in ("▁", "▁the", "▁is", "▁red", *LETTERS)]
@@ -24,7 +25,12 @@ def _deberta(labels):
         **SIZE,
         **{"relative_attention": True, "share_att_key": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
         **{"max_relative_positions": 32, "norm_rel_ebd": "layer_norm", "position_biased_input": False},
-        **{"vocab_size": len(tokenizer), "pooler_hidden_size": 16, "initializer_range": 0.5, **labels},
+        **{
+            "vocab_size": len(tokenizer),
+            "pooler_hidden_size": SIZE["hidden_size"],
+            "initializer_range": SPREAD,
+            **labels,
+        },
     )
     return tf.DebertaV2ForSequenceClassification(config), tokenizer
 
@@ -32,7 +38,7 @@ def _deberta(labels):
 def _roberta(labels):
     tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "Ġ", "Ċ", *LETTERS]
     tokenizer = tf.RobertaTokenizer(vocab={token: index for index, token in enumerate(tokens)}, merges=[])
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 514, "initializer_range": 0.5}
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 514, "initializer_range": SPREAD}
     return tf.RobertaForSequenceClassification(tf.RobertaConfig(**SIZE, **sizes, **labels)), tokenizer
 
 

@@ -26,7 +26,6 @@ from graftlm.verdict.judges import panel
 from graftlm.verdict.judges.choice import Judges
 
 COMMIT, ROW = "c" * 40, {"colour": "red"}
-LOADED = panel.load_classifier, panel.load_pictures, panel._if_available
 
 
 class Offline:
@@ -47,8 +46,7 @@ class Offline:
 
     def forget(self):
         shutil.rmtree(self.folder, ignore_errors=True)
-        for loaded in LOADED:
-            loaded.cache_clear()
+        panel.unload_judges()
 
 
 @pytest.fixture
@@ -60,6 +58,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "create_connection", machine.connect)
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     huggingface_hub.close_session()
+    machine.forget()  # An earlier test may have loaded a real judge under the name that a tiny one gets here.
     yield machine
     machine.forget()
 

@@ -8,16 +8,18 @@ import pytest
 import torch
 import transformers as tf
 from media_samples import noise
-from tiny_judges import save_judge
+from tiny_judges import SIZE, save_judge
 
 import graftlm
 from graftlm import GraftError
 from graftlm.config.judging import Judging
+from graftlm.lm.rounded.linear import rounded_of
 from graftlm.media.pictures import parse_pictures
 from graftlm.model.verdicts import chosen_judges
 from graftlm.verdict.judges import classifier, pictures
 from graftlm.verdict.judges.base import Pair, judges
 from graftlm.verdict.judges.choice import NAME_FILE, Judges
+from graftlm.verdict.judges.deberta import kernel_for
 from graftlm.verdict.judges.panel import Panel
 
 # The second is far longer than the tiny DeBERTa's table of positions.
@@ -56,6 +58,19 @@ def test_a_batch_equals_transformers_pair_by_pair(tmp_path, family, monkeypatch)
     for pair, found in zip(PAIRS, judge(PAIRS), strict=True):
         _, contradicted, supported = plainly(folder, *pair)
         assert found == pytest.approx((supported, contradicted), rel=1e-3)
+
+
+def test_a_judge_in_int8_agrees_with_transformers_and_with_itself_in_any_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("tiny_judges.SIZE", SIZE | {"hidden_size": 64, "intermediate_size": 128})
+    monkeypatch.setattr("tiny_judges.SPREAD", 0.15)
+    judge = named(folder := save_judge(tmp_path)).for_texts("english")
+    if not kernel_for(judge.model.config):
+        pytest.skip("the kernel has no fast variant for this processor")
+    assert rounded_of(judge.model.deberta.encoder.layer[0].output.dense).matrix
+    expected = torch.tensor([plainly(folder, *pair)[:0:-1] for pair in PAIRS])
+    found, alone = torch.tensor(judge(PAIRS)), torch.tensor([judge([pair])[0] for pair in PAIRS])
+    assert (found - expected).abs().mean() < (expected - expected.roll(1, 0)).abs().mean() / 10
+    assert (found - alone).abs().max() < 0.005
 
 
 def test_a_judges_table_stays_as_it_was_published_and_its_batches_keep_to_their_tokens(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """Which device to use, how much memory it has, and which number formats it is fast at."""
 
+import ctypes
 import gc
 import itertools
 import os
+import platform
 import re
 import shutil
 import sys
@@ -133,6 +135,8 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()
+    elif platform.libc_ver()[0] == "glibc":  # Its heap otherwise keeps the pages between those that are in use.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def trim_cache(device: torch.device) -> None:

@@ -12,7 +12,7 @@ from graftlm.lm.causal import LanguageModel
 from graftlm.lm.dense import why_not_rounded
 
 BASE_BYTES = 0.42e9  # Python and the libraries.
-JUDGE_BYTES = 0.6e9  # The judge of English facts, with its tokenizer.
+JUDGE_BYTES = 0.5e9  # The judge of English facts, with its tokenizer.
 BATCH_BYTES = 0.35e9  # The caches and logits of a batch that keeps a CPU busy with a rounded LM.
 ROUNDED_BYTES = {"int8": 1.02, "int4": 0.55}  # The size of a weight, with its share of the scales.
 PACKED_BYTES = 0.52  # The same in bitsandbytes' 4 bits.

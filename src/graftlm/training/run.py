@@ -19,7 +19,7 @@ from graftlm.core import views
 from graftlm.core.cells import fingerprint
 from graftlm.core.distributed import init_distributed
 from graftlm.core.errors import GraftError, OutputError
-from graftlm.core.hardware import choose_device, memory_advice
+from graftlm.core.hardware import choose_device, memory_advice, release_memory
 from graftlm.core.messages import note, warn
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Runtime
@@ -54,6 +54,7 @@ from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, rea
 from graftlm.training.printing import show_plan, show_scores
 from graftlm.training.rounding import choose_rounding, unrounded
 from graftlm.training.vectors import drop_idle_vectors
+from graftlm.verdict.judges.panel import unload_judges
 
 # These settings may change when a run resumes.
 FREE_ON_RESUME = {
@@ -126,6 +127,7 @@ def run_training(
             if folder:
                 on_main(lambda: _save(model, folder, out.overwrite or out.resume))
                 checkpointer.remove()
+        release_memory(device)
         runtime = Runtime.of(model, Running(), judging=settings.judging)
         if settings.summary_rows and deadline.left():
             _score(replace(runtime, distributed=distributed), dataset, settings.summary_rows, deadline)
@@ -183,6 +185,9 @@ def _load_finished(folder: Path, stored: dict[str, Any], run: dict[str, Any], pl
 
 def _train(context: RunContext, data: TrainingSet, out: Path | None) -> Graft:
     plan, checkpointer = context.plan, context.checkpointer
+    if plan.spec.quantize:  # Memory is short then, and beside such an LM's steps a judge is quick to load again.
+        unload_judges()
+        release_memory(plan.device)
     with torch.random.fork_rng(devices=[plan.device] if plan.device.type == "cuda" else []):
         torch.manual_seed(plan.settings.seed)
         model = build(plan, data.train)

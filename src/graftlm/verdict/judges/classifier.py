@@ -14,7 +14,7 @@ from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.threads import on_free_cores
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.choice import name_of
-from graftlm.verdict.judges.deberta import PackedDeberta, cast_but_for_table, is_deberta_v3
+from graftlm.verdict.judges.deberta import PackedDeberta, is_deberta_v3, kernel_for, take_weights
 
 MAX_TOKENS, MARKS = 512, 4  # The marks open, separate and close a pair.
 BATCH_PAIRS = 16
@@ -58,7 +58,7 @@ class Classifier(TextJudge):
             is_mapped = is_deberta_v3(config) and device.type == "cpu"
             model = reference.load_model(loader, config, dtype="auto" if is_mapped else fast_dtype(device))
             if is_mapped:
-                cast_but_for_table(model, reference, fast_dtype(device))
+                take_weights(model, reference, fast_dtype(device), kernel_for(config))
             self.model = model.to(device).eval()
             self.longest = min(MAX_TOKENS, self.tokenizer.model_max_length)
             self.packed = PackedDeberta(model, self.longest) if is_deberta_v3(model.config) else None

@@ -4,15 +4,20 @@ transformers pads every pair to the longest, and projects the whole table of pos
 Here the pairs lie end to end, the table is projected once, and the last MLP gets only the token that is classified.
 """
 
+import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftlm.core.paths import stamp_of
 from graftlm.core.pretrained import Reference
+from graftlm.kernel import library
+from graftlm.lm.rounded.linear import RoundedLinear
+from graftlm.lm.rounded.matrix import LEAST_GROUP, RoundedMatrix
 from graftlm.lm.stored import StoredWeights
 
 CACHED_SCORES = 400_000  # A processor's cache holds about this many, so a long pair's heads take turns.
@@ -27,16 +32,32 @@ def is_deberta_v3(config: Any) -> bool:
     )
 
 
-def cast_but_for_table(model: Any, reference: Reference, dtype: torch.dtype) -> None:
-    """Casts a mapped model one weight at a time. Most of it is the table of embeddings, of which few rows are used.
+def kernel_for(config: Any) -> ctypes.CDLL | None:
+    """Returns the C kernel, if it would multiply this judge's matrices faster than torch."""
+    variant = library.usable_variants()[0]
+    if variant != "portable" and not (config.hidden_size % LEAST_GROUP or config.intermediate_size % LEAST_GROUP):
+        with suppress(library.Unsuitable):
+            return library.load(variant)
+    return None
 
-    So that stays in its file, and only the rows that are looked up are cast.
+
+def take_weights(model: Any, reference: Reference, dtype: torch.dtype, kernel: ctypes.CDLL | None) -> None:
+    """Casts a mapped model one weight at a time. With a kernel, the layers' matrices are rounded to int8 instead.
+
+    Few rows of the table of embeddings are used. So it stays in its file, and only those that are looked up are cast.
     """
     stored, folder = StoredWeights(reference), reference.folder
+    dtype = torch.float32 if kernel else dtype
     stamps = {path: stamp_of(path) for path in (folder.glob("*.safetensors") if folder else ())}
     table, names = model.get_input_embeddings(), {weight: name for name, weight in model.named_parameters()}
+    linears = {each.weight: each for each in model.deberta.encoder.modules() if isinstance(each, nn.Linear)}
     for weight, name in names.items():
-        weight.data = stored.read(name, weight) if weight is table.weight else stored.read(name, weight).to(dtype)
+        if kernel and (linear := linears.get(weight)):
+            vars(linear)["forward"] = rounded = RoundedLinear(partial(stored.read, name, weight), linear.bias, kernel)
+            rounded.take(RoundedMatrix.of(rounded.read(), 8, kernel))
+            weight.data = weight.new_zeros((), dtype=dtype).expand(weight.shape)
+        else:
+            weight.data = stored.read(name, weight).to(weight.dtype if weight is table.weight else dtype)
 
     def cast_rows(module: Any, ids: Any, rows: Tensor) -> Tensor:
         # Each row that is read brings its neighbours into memory, and a new mapping lets go of them.

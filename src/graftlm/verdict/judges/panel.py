@@ -75,6 +75,12 @@ class Panel:
             return _if_available(load_pictures, self.stored.reference("pictures"), self.device, NO_PICTURES)
 
 
+def unload_judges() -> None:
+    """Lets go of the networks. Each is loaded again when it is next asked for."""
+    for loaded in _NETWORKS:
+        loaded.cache_clear()
+
+
 @cache
 def _load_registered(key: str, name: str, url: str | None, device: torch.device) -> TextJudge:
     return judges[key](name, url, device)
@@ -87,3 +93,6 @@ def _if_available(load: Callable[..., Any], reference: Reference | None, device:
     except Unavailable as error:
         warn(warning.format(error))
         return None
+
+
+_NETWORKS = load_classifier, load_pictures, _if_available
