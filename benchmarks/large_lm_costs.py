@@ -103,7 +103,7 @@ def memory(bench: Bench) -> dict[str, Any]:
         four_tokens(bench, form)  # If the LM has yet to be rounded, that is done now.
         for name, words in inputs.items():
             command = [*GRAFTLM, "generate", model, *words, "--quantize", form, "--max-new-tokens", TEXT_TOKENS]
-            judges = {"verdicts": ["--check"], "no judge": ["--judge", "none"]}
+            judges = {"verdicts": ["--check"], "no judge": []}
             record.setdefault(form, {})[name] = {key: usage_of(*command, *flags) for key, flags in judges.items()}
     return record | {"decoding": read_manifest(model)["model"]["decoding"]}
 
