@@ -30,7 +30,7 @@ PARTS = {
     "starts": costs.starts,
     "memory": costs.memory,
     "training": costs.training,
-    "training-unrounded": partial(costs.training, quantize="none", summary_rows=0),
+    "training-unrounded": partial(costs.training, quantize="none", summary_rows=0, as_text=True),
     "export": costs.export,
     **{name: partial(costs.shape, name=name) for name in LARGE_SHAPES},
 }
