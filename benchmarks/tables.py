@@ -257,8 +257,7 @@ CHECKING = {
     "grounding": "Training leaves out {0[e2e][planted_dropped]:.0f}% of the sentences that were planted in restaurant "
     "texts, and {0[e2e][sentences_dropped]:.0f}% of the true ones.",
     "verdict-costs": "A verdict takes {0[cpu_seconds][short row]:.1f} CPU seconds for a short row, and "
-    "{0[cpu_seconds][summary]:.1f} for the summary of an article. That is in bfloat16, and a processor without it "
-    "is slower.",
+    "{0[cpu_seconds][summary]:.1f} for the summary of an article.",
 }
 COSTS = {
     "laptop-e2e-300": "A default run on 300 restaurants takes {0[cpu_seconds]:.0f} CPU seconds and {0[gb]:.1f} GB, "
