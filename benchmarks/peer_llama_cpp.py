@@ -6,19 +6,21 @@ Its timings leave out tokenising, and all but the server's also leave out the ch
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
 import httpx
 import torch
 from peers import require_instructions
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from llama_process import started
 
 Flags = dict[str, Any]
 
@@ -147,28 +149,11 @@ class LlamaCpp:
         read = len(shared) + sum(each["prompt_n"] for each in timings)
         return {"seconds": seconds, "loading_seconds": loaded - start, "tokens_read": read}
 
-    @contextmanager
-    def _server(self, model: Path, flags: Flags) -> Iterator[httpx.Client]:
-        with socket.create_server(("127.0.0.1", 0)) as listening:
-            port = listening.getsockname()[1]
+    def _server(self, model: Path, flags: Flags) -> AbstractContextManager[httpx.Client]:
         # The slots keep the prompt themselves. A cache beside them would only copy it back and forth.
-        flags = flags | {"-t": self.threads, "--cache-ram": 0, "-fit": "off", "--host": "127.0.0.1", "--port": port}
+        flags = flags | {"-t": self.threads, "--cache-ram": 0, "-fit": "off"}
         words = [self.programs / "llama-server", "-m", model, "--offline", *words_of(flags)]
-        with (
-            (log := model.with_name("llama-server.log")).open("w") as output,
-            subprocess.Popen(words, stdout=output, stderr=output) as process,
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3000, trust_env=False) as client,
-        ):
-            try:
-                while True:
-                    assert process.poll() is None, log.read_text(errors="replace")[-2000:]
-                    with suppress(httpx.TransportError):
-                        if client.get("/health").is_success:
-                            break
-                    time.sleep(0.05)
-                yield client
-            finally:
-                process.kill()
+        return started(words, model.with_name("llama-server.log"))
 
     def distributions(self, model: Path, texts: Sequence[Mapping[str, Any]]) -> Iterator[torch.Tensor]:
         """Yields each text's log-probabilities, [T, V]. llama-perplexity would read twice as much as it scores."""

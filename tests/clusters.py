@@ -10,7 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
-from llama_cpp import free_port
+from llama_process import free_port
 from pyarrow import fs
 
 WEED = shutil.which("weed")

@@ -2,43 +2,23 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
 
 import httpx
+from llama_process import free_port, started
 
 PROGRAM = shutil.which("llama-server")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        return listening.getsockname()[1]
-
-
-@contextmanager
 def llama_server(folder, *flags):
     """Gives a client of the server for an exported folder."""
     words = [PROGRAM, "-m", "model.gguf", "--offline", "--no-warmup", "-np", 1, "-t", 1, "--cache-ram", 0, *flags]
-    words += ["--host", "127.0.0.1", "--port", port := free_port(), "-fit", "off"]
+    words += ["-fit", "off"]
     for flag, name in (("--mmproj", "mmproj.gguf"), ("--grammar-file", "grammar.gbnf")):
         words += [flag, name] * (folder / name).exists()
-    with (
-        (log := folder.with_suffix(".log")).open("w") as output,
-        subprocess.Popen(list(map(str, words)), cwd=folder, stdout=output, stderr=output) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3000, trust_env=False) as client,
-    ):
-        try:
-            while True:
-                assert process.poll() is None, log.read_text(errors="replace")[-2000:]
-                with suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-                time.sleep(0.02)
-            yield client
-        finally:
-            process.kill()
+    return started(words, folder.with_suffix(".log"), folder)
 
 
 @contextmanager
