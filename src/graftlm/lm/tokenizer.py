@@ -1,5 +1,6 @@
 """From text to token ids: the LM's tokenizer, made safe for users' text, and the template of a row and its target."""
 
+import copy
 import json
 import re
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from graftlm.config.base import Settings
 from graftlm.core.cells import fingerprint
@@ -74,16 +75,51 @@ _DIALOGUE = re.compile(r"\[|[^\W\d][\w .-]{0,30}: ")  # A firm's history is none
 TEMPLATE_MEANS_TUNED = ("gemma", "recurrent_gemma")
 
 
+def row_lines(cells: Mapping[str, str]) -> str:
+    """Returns a row as the LM reads it, when nothing is cut."""
+    return "\n".join(f"{name}: {text}" for name, text in cells.items())
+
+
+class Demonstration(Settings):
+    """A row and its text, which the LM is shown before each new row."""
+
+    row: str  # As `row_lines` gives it.
+    text: str  # With several targets, it is in the codec's form.
+
+
 class Frame(Settings):
     """The fixed text around a row. A model stores it, so a chat template's date or version cannot change it."""
 
     chat: bool
     opening: str  # The chat template before the user's words.
-    prompt: str
+    prompt: str  # It precedes the lines of the first row, which with examples is an example's.
     cue: str  # What precedes the target: its column's name, or the chat template up to the assistant's words.
     end_token: int
     lead: str = ""  # What the chat template puts between the cue and the assistant's words.
     fields: dict[str, int] = {}  # With several targets: the number of line breaks that end each.
+    request: str = ""  # It follows the lines of every row.
+    instruction: str = ""  # The user's own words, when they are not `prompt`. The LM reads them only in `request`.
+    examples: list[Demonstration] = []
+    # The chat template before an earlier answer, and between that and the user's next words, if it can hold those.
+    around_answer: tuple[str, str] | None = None
+
+    @property
+    def users_words(self) -> str:
+        """They support a text, which neither graftlm's own wording nor an example does."""
+        return self.instruction or self.prompt
+
+    def words(self, row: str, is_first: bool, instruction: str = "", gap: str = "\n\n") -> str:
+        """Returns the user's turn for a row's lines. `instruction` is one that is added for a run."""
+        start = "\n".join(filter(None, (self.prompt if is_first else "", row)))
+        return gap.join(filter(None, (start, self.request, instruction)))
+
+    def messages(self, row: str, instruction: str = "") -> list[dict[str, str]]:
+        """Returns the conversation that asks for a row's text, in the form of a chat API."""
+        turns: list[str] = []
+        for example in self.examples:
+            turns += [self.words(example.row, not turns), example.text]
+        turns.append(self.words(row, not turns, instruction))
+        return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
 
     def for_fields(self, breaks: Breaks) -> "Frame":
         """Each field starts a line with its name, so the cue names none."""
@@ -94,15 +130,21 @@ def make_frame(tokenizer: Tokenizer, target: str, prompt: str | None, chat: bool
     if not (chat and tokenizer.pretrained.chat_template):
         return Frame(chat=False, opening="", prompt=prompt or "", cue=f"{target}:", end_token=tokenizer.eos)
     try:
-        asked, answered = _rendered(tokenizer, in_parts=False) or _rendered(tokenizer, in_parts=True) or ("", "")
-        opening, cue = asked.split(QUESTION)
-        before, closing = answered.split(ANSWER)
+        render = partial(_rendered, tokenizer, QUESTION not in _rendered(tokenizer, False, QUESTION))
+        opening, cue = render(QUESTION).split(QUESTION)
+        before, closing = render(QUESTION, ANSWER).split(ANSWER)
     except Exception as error:  # A chat template is a program, and may raise anything.
         fault = f"The chat template of {tokenizer.name} cannot be used: {first_line(error)}."
         raise ModelError(fault, "Add --set chat=false.") from error
     markers = set(tokenizer.markers.values())
     end = next((token for token in tokenizer.encode(closing, markers=True) if token in markers), tokenizer.eos)
     frame = Frame(chat=True, opening=opening, prompt=prompt or "", cue=cue, end_token=end)
+    with suppress(Exception):  # A template that holds only one exchange still serves a model without examples.
+        _, answer, _ = render(QUESTION, ANSWER, QUESTION).split(QUESTION)
+        earlier, after = answer.split(ANSWER)
+        earlier = cue if earlier.rstrip(" ") == cue.rstrip(" ") else earlier  # A target brings its own space.
+        has_end = any(marker in after for marker in tokenizer.markers)
+        frame = frame.replace(around_answer=(earlier, after if has_end else tokenizer.decode([end], True) + after))
     between = before.rpartition(QUESTION)[2]
     if between.startswith(cue) and any(between[len(cue) :].endswith(marker) for marker in tokenizer.markers):
         return frame.replace(cue=between)  # gpt-oss would choose its channel itself, and a target is the final one.
@@ -125,16 +167,15 @@ def learned_template(frame: Frame, tokenizer: Tokenizer, lm: Reference, config: 
     return any(frame.end_token in (end if isinstance(end, list | tuple) else [end]) for end in ends)
 
 
-def _rendered(tokenizer: Tokenizer, in_parts: bool) -> tuple[str, str] | None:
-    """Returns a question alone and with its answer. The templates of some multimodal LMs take only lists of parts."""
+def _rendered(tokenizer: Tokenizer, in_parts: bool, *texts: str) -> str:
+    """Renders turns of the user and the assistant. The templates of some multimodal LMs take only lists of parts."""
     turns = [
-        {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
-        for role, text in (("user", QUESTION), ("assistant", ANSWER))
+        {"role": ("user", "assistant")[at % 2], "content": [{"type": "text", "text": text}] if in_parts else text}
+        for at, text in enumerate(texts)
     ]
-    render = partial(tokenizer.pretrained.apply_chat_template, tokenize=False)
     # Targets hold no reasoning, so a template that can open a reasoning block is told not to.
-    asked = render(turns[:1], add_generation_prompt=True, enable_thinking=False)
-    return (asked, render(turns)) if QUESTION in asked else None
+    asking = {"add_generation_prompt": True, "enable_thinking": False} if len(turns) % 2 else {}
+    return tokenizer.pretrained.apply_chat_template(turns, tokenize=False, **asking)
 
 
 class Template:
@@ -143,17 +184,39 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, frame: Frame, histories: Mapping[str, bool] | None = None) -> None:
         """`histories` are the columns that hold turns, each with whether its last turn is the one to answer."""
         self.tokenizer, self.frame, self.histories = tokenizer, frame, histories or {}
-        self.end_token = frame.end_token
+        self.end_token, self._instruction = frame.end_token, ""
+        self._anchor_ids, self.around = cache(tokenizer.encode), cache(self._around)
+        self._earlier: list[int] = []  # The examples, up to the last one's text.
+        self._turn_start = frame.opening  # What lies between those and the user's words.
+        for example in frame.examples:
+            cue, after = self._around_answer()
+            self._earlier, self._turn_start = self._up_to_answer(example.row, cue) + self.target(example.text), after
         self.overhead = len(self._join([]))  # The number of tokens in a row that has no lines.
         if not self.overhead:
             raise ModelError(f"The chat template of {tokenizer.name} adds no text.", "Add --set chat=false.")
-        cue = tokenizer.encode(frame.cue, markers=frame.chat)
-        self.cue_length = max(1, min(len(cue), self.overhead))
-        self.decoder_start = tokenizer.bos + cue[-self.cue_length :]  # A target follows this if the LM reads no input.
-        self.opening = self._with_bos(tokenizer.encode(frame.opening.rstrip(" "), markers=True))
+        ids = tokenizer.encode(frame.cue, markers=frame.chat)
+        self.cue_length = max(1, min(len(ids), self.overhead))
+        self.decoder_start = tokenizer.bos + ids[-self.cue_length :]  # A target follows this if the LM reads no input.
+        self.opening = self._with_bos(self._earlier + tokenizer.encode(self._turn_start.rstrip(" "), markers=True))
         first, second = self._join(["a"]), self._join(["b"])
         self.beginning = tuple(first[: shared_length(first, second)])  # What precedes the lines of every row.
-        self._anchor_ids, self.around = cache(tokenizer.encode), cache(self._around)
+
+    def _around_answer(self) -> tuple[str, str]:
+        if not self.frame.chat:
+            return self.frame.cue, self.tokenizer.decode([self.end_token], markers=True) + "\n\n"
+        if not self.frame.around_answer:
+            fault = f"The chat template of {self.tokenizer.name} has no earlier turns, so it cannot show examples."
+            raise ModelError(fault, "Add --examples 0, or choose another --lm.")
+        return self.frame.around_answer
+
+    def instructed(self, instruction: str) -> Self:
+        """Returns the template with an instruction at the end of the row's own turn. The lines keep their limit."""
+        if instruction == self._instruction:
+            return self
+        other = copy.copy(self)
+        other._instruction = instruction
+        other.overhead = len(other._join([]))
+        return other
 
     def source(self, fields: Mapping[str, str], limit: int | None = None) -> tuple[list[int], bool]:
         """Returns the ids of the row's `name: value` lines and the cue, and whether the lines were cut.
@@ -164,7 +227,7 @@ class Template:
         return self._fit(fields, limit)[1:]
 
     def with_media(self, ids: list[int], media: Sequence[int]) -> list[int]:
-        """Puts the tokens of pictures or sounds at the start of the user's turn."""
+        """Puts the tokens of pictures or sounds at the start of the row's own turn."""
         start = shared_length(ids, self.opening)
         return [*ids[:start], *media, *ids[start:]]
 
@@ -292,14 +355,21 @@ class Template:
         return text, ["" if token == self.end_token else piece for token, piece in zip(tokens, pieces, strict=True)]
 
     def _join(self, lines: list[str]) -> list[int]:
-        frame, encode = self.frame, self.tokenizer.encode
-        lines = [frame.prompt, *lines] if frame.prompt else lines
+        return self._up_to_answer("\n".join(lines), self.frame.cue)
+
+    def _up_to_answer(self, row: str, cue: str) -> list[int]:
+        """Returns the ids of the examples, and of a turn for the row's lines."""
+        frame, start, encode = self.frame, self._turn_start, self.tokenizer.encode
+        body = frame.words(row, not self._earlier, self._instruction, "\n\n" if frame.chat else "\n")
         if not frame.chat:
-            return self.tokenizer.bos + encode("\n".join([*lines, frame.cue]))
-        body = "\n".join(lines)
+            body, cue = f"{body}\n{cue}" if body else cue, ""
+            if not self._earlier:
+                return self.tokenizer.bos + encode(body)
         if any(marker in body for marker in self.tokenizer.markers):  # A cell must not end the user's turn.
-            return self._with_bos(encode(frame.opening, markers=True) + encode(body) + encode(frame.cue, markers=True))
-        return self._with_bos(encode(frame.opening + body + frame.cue, markers=True))
+            ids = encode(start, markers=True) + encode(body) + encode(cue, markers=True)
+        else:
+            ids = encode(start + body + cue, markers=True)
+        return self._with_bos(self._earlier + ids)
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.tokenizer.bos)] == self.tokenizer.bos else self.tokenizer.bos + ids

@@ -103,7 +103,7 @@ class Graft(nn.Module):
             columns.names,
             labels=columns.labels,
             to_text=columns.to_text,
-            has_text=bool(spec.frame.prompt) or any(encoder.reads for _, encoder in columns),
+            has_text=bool(spec.frame.users_words) or any(encoder.reads for _, encoder in columns),
             has_vectors=columns.null is not None,
         )
         self.method = kind.for_options(options)(self.lm, options, input_spec)

@@ -38,7 +38,7 @@ def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases
     constants = {**(spec.constants if spec else {}), **getattr(row, "constants", {})}
     return Evidence(
         columns.evidence(row) | {name: cell for name, cell in constants.items() if cell},
-        [text for text in (spec and spec.frame.prompt, *phrases) if text],
+        [text for text in (spec and spec.frame.users_words, *phrases) if text],
         [item for value in row.values() if isinstance(value, Pictures) for item in value.items],
         columns.without_text(row),
         given_task=spec.given_task if spec else None,

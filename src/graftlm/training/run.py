@@ -166,7 +166,7 @@ def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) ->
     settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision}
     data = dataset.run_digest(unpaired.texts, unpaired.sources) if unpaired else dataset.run_digest()
     start = fingerprint(dataset.base.manifest["sha256"]) if dataset.base else spec.lm_stamp
-    begun = spec.model_dump(include={"frame": {"opening", "cue", "lead"}, "lora_on_mixers": True})
+    begun = spec.model_dump(include={"frame": {"opening", "cue", "lead", "around_answer"}, "lora_on_mixers": True})
     return {"settings": json.loads(json.dumps(settings, default=str)), "data": data, "start": start, "begun": begun}
 
 
