@@ -44,14 +44,14 @@ def extensions(monkeypatch):
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
         registry.all()
     yield
-    del sys.modules["graftlm.training.prepare.teacher"], sys.modules["graftlm.training.objectives.preference"]
+    del sys.modules["graftlm.training.prepare.filler"], sys.modules["graftlm.training.objectives.preference"]
 
 
 @pytest.fixture
 def ask(extensions, monkeypatch):
-    teacher = sys.modules["graftlm.training.prepare.teacher"]
-    monkeypatch.setattr(teacher, "ask", Mock(wraps=teacher.ask))
-    return teacher.ask
+    filler = sys.modules["graftlm.training.prepare.filler"]
+    monkeypatch.setattr(filler, "ask", Mock(wraps=filler.ask))
+    return filler.ask
 
 
 def interrupted(monkeypatch, stage, *arguments, **settings):
@@ -70,48 +70,48 @@ def stored_text(folder):
     return "".join(path.read_text(encoding="utf-8") for path in folder.rglob("*.json") if "token" not in path.name)
 
 
-def test_a_teacher_writes_for_rows_with_pictures_and_arrays_and_is_not_asked_again(
+def test_a_filler_writes_for_rows_with_pictures_and_arrays_and_is_not_asked_again(
     lm, tiny_encoder, ask, tmp_path, monkeypatch
 ):
     rows = [row | {"vector": [i / 2, 1.0], "photo": image_bytes(noise(i))} for i, row in enumerate(COLOURS + UNWRITTEN)]
-    settings = {"teacher": "big", "kinds": {"image": {"model": tiny_encoder("vit")}}}
+    settings = {"filler": "big", "kinds": {"image": {"model": tiny_encoder("vit")}}}
     whole = train(rows, lm, valid_share=0, **settings)._model
     assert whole.record["train_rows"] == len(rows) and ask.call_count == 2
-    interrupted(monkeypatch, 0, rows, lm, out=tmp_path / "out", valid_share=0, teacher_url="secret", **settings)
-    assert ask.call_args.args[0].teacher_url == "secret" and "secret" not in stored_text(tmp_path / "out")
+    interrupted(monkeypatch, 0, rows, lm, out=tmp_path / "out", valid_share=0, filler_key="secret", **settings)
+    assert ask.call_args.args[0].filler_key == "secret" and "secret" not in stored_text(tmp_path / "out")
     resumed = train(rows, lm, out=tmp_path / "out", valid_share=0, resume=True, **settings)._model
     assert ask.call_count == 4
     assert_equal(resumed.state_dict(), whole.state_dict())
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_a_teacher_gets_no_row_that_gives_away_a_validation_row(lm, tmp_path, large):
+def test_a_filler_gets_no_row_that_gives_away_a_validation_row(lm, tmp_path, large):
     written = [{"note": f"cat {i}", "shop": f"s{i}", "text": f"one {i}"} for i in range(50)]
     twins = [row | {"shop": "", "text": ""} for row in written]
     neighbours = [row | {"note": f"dog {i}", "text": ""} for i, row in enumerate(written)]
     with in_chunks() if large else nullcontext():
         table = write_csv(tmp_path / "a.csv", written + twins + neighbours)
-        data = prepared(table, lm, teacher="big", group="shop", valid_share=0.2)
+        data = prepared(table, lm, filler="big", group="shop", valid_share=0.2)
     held = {item.example.group[1:] for item in data.valid}
     taught = {text for each in data.train.examples for text in each.references if text.startswith("big")}
     assert held and taught == {f"big {pet} {i}" for pet in ("cat", "dog") for i in range(50) if str(i) not in held}
 
 
-def test_a_run_does_not_resume_with_another_teacher_or_other_rows_for_it(lm, tmp_path, monkeypatch):
-    interrupted(monkeypatch, 1, COLOURS + UNWRITTEN, lm, "psa:bottom-up", out=tmp_path, teacher="big")
+def test_a_run_does_not_resume_with_another_filler_or_other_rows_for_it(lm, tmp_path, monkeypatch):
+    interrupted(monkeypatch, 1, COLOURS + UNWRITTEN, lm, "psa:bottom-up", out=tmp_path, filler="big")
     resume = partial(train, lm=lm, method="psa:bottom-up", out=tmp_path, resume=True)
-    with pytest.raises(SettingError, match="had teacher='big'"):
-        resume(COLOURS + UNWRITTEN, teacher="small")
+    with pytest.raises(SettingError, match="had filler='big'"):
+        resume(COLOURS + UNWRITTEN, filler="small")
     with pytest.raises(DataError, match="from other rows"):
-        resume(COLOURS + UNWRITTEN[::-1], teacher="big")
+        resume(COLOURS + UNWRITTEN[::-1], filler="big")
 
 
 def test_own_settings_are_set_and_checked_like_the_others(lm, cli, ask, tmp_path):
     table = write_csv(tmp_path / "a.csv", COLOURS + UNWRITTEN)
     words = ["train", table, "--target", "text", "--lm", lm, "--steps", 1, "--out", tmp_path / "out", "--set"]
-    assert "Did you mean 'teacher'?" in cli(*words, "teachr=big")[2]
+    assert "Did you mean 'filler'?" in cli(*words, "filer=big")[2]
     assert "'margin' cannot be 'wide'" in cli(*words, "margin=wide")[2]
-    assert cli(*words, "teacher=big", "--set", "summary_rows=0")[0] == 0
+    assert cli(*words, "filler=big", "--set", "summary_rows=0")[0] == 0
     assert [call.args[1] for call in ask.call_args_list] == [{"colour": "green"}, {"colour": "yellow"}]
 
 

@@ -99,6 +99,13 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     the training texts mostly state."""
     prompt: str | None = None
     """An instruction that the LM reads before each row."""
+    examples: int | None = Field(default=None, ge=0)
+    """How many of the table's own rows the LM is shown before each new one. By default as many as help."""
+    teacher: str | None = None
+    """A model that writes the texts to learn from, where a row has none or its text says more than the row: a Hugging
+    Face name or a folder, or with --teacher-url a model behind an API."""
+    teacher_url: str | None = Field(default=None, exclude=True, repr=False)  # No dump has it, so nothing stores it.
+    """An OpenAI-compatible API that serves the teacher. Rows and texts are sent there, with GRAFTLM_TEACHER_KEY."""
     task: Task | None = None
     """facts states a row's cells, summary condenses prose, and open needs no support. By default it is inferred."""
     as_text: bool = False
@@ -166,6 +173,12 @@ class TrainFlags(JudgeChoice, Rules, Reading):
         if self.epochs and self.steps:
             raise ValueError("Both epochs and steps are set. Give either epochs or steps, not both.")
         return self
+
+    @model_validator(mode="after")
+    def _teacher_is_a_name(self) -> Self:
+        if "://" in (self.teacher or ""):  # The name is stored, and an address must not be.
+            raise ValueError("teacher is an address. Give that as teacher_url, and the model's name as teacher.")
+        return self.only_with(bool(self.teacher), "teacher", "teacher_url")
 
 
 class OwnSettings(Settings):

@@ -30,7 +30,7 @@ from graftlm.training.tokens import TokenizedDataset
 
 # These settings describe the user's table, so the reverse model does not take them over.
 TABLE_SETTINGS = {"kind", "ignore", "group", "columns", "prompt", "decoding", "strip_html", "from_", "must_state"}
-TABLE_SETTINGS |= {"task"}
+TABLE_SETTINGS |= {"task", "examples", "teacher"}
 SYNTHETIC_PLACE = "a back-translated row"
 
 

@@ -60,6 +60,7 @@ from graftlm.verdict.judges.panel import unload_judges
 FREE_ON_RESUME = {
     *("device", "micro_batch_tokens", "gradient_checkpointing", "shard", "checkpoint_every"),
     *("self_contained", "summary_rows", "log_with", "log_dir", "media", "minutes", "judge", "judge_url"),
+    "teacher_url",
 }
 # Unless these are given, a run that resumes takes them from its start, since their defaults may be others by then.
 KEPT_ON_RESUME = ("lm", "chat", "lean", "for_facts", "perceive", "quantize")
