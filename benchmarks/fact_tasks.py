@@ -3,9 +3,7 @@
 No judge here steered or chose a text: they are word patterns written for E2E, spelling for WebNLG, and people's counts.
 """
 
-import csv
 import json
-import lzma
 import random
 import time
 from collections import defaultdict
@@ -38,13 +36,6 @@ def _trained(run: Run, name: str, *arguments: Any, **settings: Any) -> tuple[gra
     if not (path := run.work / f"{name}{run.settings or ''}.seconds").exists():
         path.write_text(str(seconds))
     return model, float(path.read_text())
-
-
-def _loops(text: str) -> bool:
-    """Whether five words come twice."""
-    words = text.lower().split()
-    runs = [tuple(words[start : start + 5]) for start in range(len(words) - 4)]
-    return len(set(runs)) < len(runs)
 
 
 def _share(flags: Sequence[bool]) -> float | None:
@@ -176,20 +167,3 @@ def verdict_costs(run: Run) -> dict[str, Any]:
         graftlm.check(rows[:1], output)  # This loads the judge.
     seconds = {name: _timed(partial(graftlm.check, *table))[1] / len(table[0]) for name, table in tables.items()}
     return {"cpu_seconds": seconds}
-
-
-def products(run: Run) -> dict[str, Any]:
-    """Twenty products are held out for each split. The texts are kept whole, to be read."""
-    with lzma.open(run.data / "products" / "export.csv.xz", "rt", encoding="utf-8", newline="") as file:
-        whole = [row for row in csv.DictReader(file) if row["product_type"] == "configurable"]
-    names = ("name", "categories", "additional_attributes", "description")
-    rows = sample([{name: row[name] for name in names} for row in whole], len(whole))
-    held, train = (rows[:20], rows[20:]) if run.split == "test" else (rows[20:40], rows[40:])
-    model = run.train(f"products-{run.split}", write_csv(train, run.work / "p.csv"), "description", strip_html=True)
-    results = model.generate([row | {"description": ""} for row in held], check=True)
-    kinds = [sorted({problem.kind for problem in result.problems}) for result in results]
-    return {
-        "passed": sum(not found for found in kinds),
-        "loops": sum(_loops(result.text) for result in results),
-        "samples": [[*list(row.values())[:3], r.text, k] for row, r, k in zip(held, results, kinds, strict=True)],
-    }

@@ -13,7 +13,8 @@ import torch
 from graftlm.storage.folder import MANIFEST, read_manifest
 from graftlm.verdict.judges.choice import Judges
 
-LEARNED = ("columns", "other_columns", "constants", "fields")  # These are the table's, and no settings.
+# These are the table's, and no settings.
+LEARNED = ("columns", "other_columns", "constants", "fields", "lexicons")
 
 
 def provenance(models: Sequence[Path]) -> dict[str, Any]:
@@ -51,4 +52,16 @@ def resolved_settings(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder)
     training = manifest.get("training", {})
     chosen = {key: value for key, value in manifest["model"].items() if key not in LEARNED}
-    return chosen | {key: training.get(key) for key in ("settings", "schedule")}
+    return without_rows(chosen | {key: training.get(key) for key in ("settings", "schedule")})
+
+
+def without_rows(value: Any) -> Any:
+    """A model's examples and samples are the data's own rows, which no result may hold. Their number is kept."""
+    if isinstance(value, list):
+        return list(map(without_rows, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: each for key, each in value.items() if key not in ("sample", "samples", "inputs", "reference")}
+    if isinstance(kept.get("examples"), list):
+        kept["examples"] = len(kept["examples"])
+    return {key: without_rows(each) for key, each in kept.items()}

@@ -23,7 +23,6 @@ TASKS = {
     "grounding": grounding_tasks.grounding,
     "verdict-costs": fact_tasks.verdict_costs,
     "visits": fact_tasks.visits,
-    "products": fact_tasks.products,
     "imdb": text_tasks.imdb,
     "lambada": text_tasks.lambada,
     "photos-100": partial(perception_tasks.photos, count=100, captions=1),

@@ -6,6 +6,7 @@ Published figures are those of Rush's talk "Pretraining for Generation", on Zieg
 import json
 import re
 from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -216,6 +217,42 @@ def large_lm(record: dict[str, Any]) -> dict[str, str]:
     return {"large-lm-speed": large_lm_speed(record), "large-lm-costs": large_lm_costs(record)}
 
 
+PROSE_WORKS = {"products": "Products", "products-no-texts": "Products, no texts", "taught": "Products, taught"}
+PROSE_WORKS |= {"visits": "Visits", "people": "People", "games": "Games", "e2e": "Restaurants"}
+PROSE_SYSTEMS = {"default": "Default", "small": "Small graft", "prompted": "Merely prompted"}
+
+
+def counted(share: dict[str, Any] | None) -> str:
+    """With its 95% interval."""
+    if not share:
+        return ""
+    bounds = " ({:.0%}–{:.0%})".format(*share["interval"]) if share["interval"] else ""
+    return f"{share['count']} of {share['of']}{bounds}"
+
+
+def prose_findings(run: dict[str, Any]) -> str:
+    """What a work's target asks for besides true texts."""
+    reading, measures = run.get("reading", {}), run["measures"]
+    names = {"true_and_fit": "True and fit", "echoes": "Echoes", "stated": "Facts", "right": "Right numbers"}
+    found = [f"{name}: {counted(reading[key])}" for key, name in names.items() if key in reading]
+    if "praise" in reading:
+        found += [f"same opening: {measures['opening']['count']}", f"same praise: {reading['praise']['count']}"]
+    return f"Facts: {measures['facts_stated']:.1f}%" if "facts_stated" in measures else "; ".join(found)
+
+
+def prose(record: dict[str, Any]) -> str:
+    """The figures of prose.py's record. Those of a run that has not been read are empty."""
+    rows = []
+    for (work, title), (system, name) in product(PROSE_WORKS.items(), PROSE_SYSTEMS.items()):
+        if run := at(record, "runs", work, system):
+            training, writing = run["training"], run.get("writing_whole", run["writing"])
+            route = f"{Path(run['route']['lm']).name.removeprefix('SmolLM2-')}, {run['route']['tune']}"
+            costs = training["seconds"] / 60, max(training["gb"], writing["gb"]), writing["a_text"]["seconds"]
+            true = counted(at(run, "reading", "true"))
+            rows.append([title, name, route, true, prose_findings(run), *map(cell, costs)])
+    return table(["Work", "System", "LM, tuning", "True", "Also", "Training, min", "Peak GB", "A text, s"], rows)
+
+
 def findings(sentences: dict[str, str]) -> str:
     """Each sentence is filled in from the stored result of its name."""
     return "\n".join(f"- {sentence.format(numbered(stored(name)))} (`{name}`)" for name, sentence in sentences.items())
@@ -240,9 +277,7 @@ WRITING = {
     "speech": "From 680 recordings, a frozen distilgpt2 names {0[accuracy]:.0f}% of {0[examples]} spoken digits.",
     "series": "From 1,500 generated series, it describes {0[accuracy][graftlm]:.0f}% of {0[examples]} events exactly. "
     "Copying the nearest row's text gets {0[accuracy][nearest_row]:.0f}%.",
-    "products": "On a real shop's descriptions, which say far more than their columns, none of 20 texts is fit to "
-    "publish (model-labelled), and {0[loops]} of them loop.",
-    "app-products": "Thirty corrections in the app raise that shop's chrF from {0[before][chrf]:.0f} to "
+    "app-products": "Thirty corrections in the app raise a real shop's chrF from {0[before][chrf]:.0f} to "
     "{0[after][chrf]:.0f}, but mostly by length and style. Another product's text gets "
     "{0[another_products_text][chrf]:.0f}.",
 }
@@ -327,6 +362,7 @@ def tables() -> dict[str, str]:
         "verdicts": verdicts(),
         "decoding": decoding(),
         **large_lm(stored("large-lm")),
+        **({"prose": prose(stored("prose"))} if (RESULTS / "prose.json").exists() else {}),
         "writing": findings(WRITING),
         "checking": findings(CHECKING),
         "costs": findings(COSTS),
