@@ -7,10 +7,12 @@ for the rating that usually goes with it, and "friendly" can mean yes once "not 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import compress, islice
 
 from graftlm.facts.lexicon import ANY_VALUE, Lexicon, Reader, run_hashes
 from graftlm.facts.rows import RowFacts
+from graftlm.facts.styles import learn_styles
 from graftlm.facts.words import (
     NEGATIONS,
     NEUTRAL,
@@ -42,12 +44,14 @@ HIDDEN = "\0"
 
 def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str], constants: Sequence[str] = ()) -> Lexicon:
     """`constants` are the values of the columns that were left out because every row has the same."""
+    styles = learn_styles(rows, texts)
+    rows = [replace(row, facts=[fact for fact in row.facts if fact.column not in styles]) for row in rows]
     aligner = _Aligner(rows, list(map(_in_sentences, texts)))
     aligner.take_values()
     for _ in range(ROUNDS):
         aligner.take_phrases(fields=False)
     aligner.take_phrases(fields=True)
-    lexicon = style_of(rows, texts).replace(phrases=aligner.phrases, vague=sorted(aligner.vague))
+    lexicon = style_of(rows, texts).replace(phrases=aligner.phrases, vague=sorted(aligner.vague), styles=styles)
     given, stated = Counter[str](), Counter[str]()
     for row, text in zip(rows, texts, strict=True):
         mentions = list(Reader(lexicon, row).mentions(words(text)))

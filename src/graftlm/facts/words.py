@@ -15,6 +15,7 @@ Cells = Mapping[str, str]
 Words = tuple[str, ...]
 
 MOST_WORDS = 6  # A text is expected to quote a value only if it has at most this many.
+STEM = 5  # Words that start with this many equal letters count as one.
 CELL_CHARACTERS = 200_000  # Only this much of a cell can support a text.
 NUMBER = regex.compile(r"(?P<grouped>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?)|\d+(?:[.,]\d+)?|(?<![\w.])\.\d+")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # In these scripts, a character counts as a word.
@@ -61,6 +62,10 @@ def _fold(word: str) -> str:
 
 def words(text: str) -> Words:
     return tuple(_fold(match[0]) for match in _WORD.finditer(text))
+
+
+def stems(text: str) -> set[str]:
+    return {word[:STEM] for word in words(text)}
 
 
 def written_words(text: str) -> Words:

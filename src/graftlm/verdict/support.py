@@ -9,13 +9,23 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, name_in_words, sentence_spans, with_line_breaks, without_markup, word_spans, words
+from graftlm.facts.words import (
+    STEM,
+    Span,
+    name_in_words,
+    sentence_spans,
+    stems,
+    with_line_breaks,
+    without_markup,
+    word_spans,
+    words,
+)
 from graftlm.verdict.claims import Claim, claims_of
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.panel import Panel
-from graftlm.verdict.windows import STEM, Windows, stems
+from graftlm.verdict.windows import Windows
 from graftlm.verdict.wording import passages_of, readings, sentences_of
 
 MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.

@@ -3,16 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from graftlm.facts.words import words
+from graftlm.facts.words import stems
 from graftlm.verdict.judges.base import TextJudge
 
-STEM = 5  # Words that start with this many equal letters count as one.
 NEIGHBOUR = 0.3  # A passage gets this share of its neighbours' likeness, since they tell what its pronouns mean.
 PASSAGE_SHARE = 4  # A passage is divided until it takes at most a quarter of a window.
-
-
-def stems(text: str) -> set[str]:
-    return {word[:STEM] for word in words(text)}
 
 
 class Windows:

@@ -52,6 +52,11 @@ class Profile:
         return learn_lexicons(self.dataset)
 
     @property
+    def style_labels(self) -> list[str]:
+        """The columns that set the kind or the tone of a text, which does not state them."""
+        return list(dict.fromkeys(name for lexicon in self.lexicons.values() for name in lexicon.styles))
+
+    @property
     def states_columns(self) -> bool:
         return any(lexicon.must_state for lexicon in self.lexicons.values())
 

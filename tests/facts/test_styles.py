@@ -1,0 +1,75 @@
+import random
+
+import pytest
+from shops import shop_rows
+from support import prepare
+
+from graftlm.facts.rows import RowFacts
+from graftlm.facts.styles import learn_styles
+from graftlm.training.plan.profile import Profile
+
+MOVES = {
+    "tell": ["{name} serves {food} food.", "There is {food} food at {name}."],
+    "ask": ["Have you tried the {food} food at {name}?", "Do you like {food} food, as at {name}?"],
+    "urge": ["I really think you would enjoy {name}. It serves {food} food.", "You would love {food} food at {name}."],
+}
+COLOURS = {"BLK": "Black", "WHT": "White", "LBL": "Light blue"}
+
+
+def labelled(wordings, column="move", count=60):
+    rng, rows = random.Random(0), []
+    for shop in shop_rows(count):
+        row = {column: rng.choice(list(wordings)), "name": f"{shop['name']} {shop['seats']}", "food": shop["food"]}
+        rows.append(row | {"text": rng.choice(wordings[row[column]]).format(**row)})
+    return rows
+
+
+def styles(rows):
+    cells = [RowFacts.of({name: cell for name, cell in row.items() if name != "text"}) for row in rows]
+    return learn_styles(cells, [row["text"] for row in rows])
+
+
+@pytest.mark.parametrize(
+    "wordings",
+    [
+        MOVES,
+        {"yes": ["{name} serves {food} food?"], "no": ["{name} serves {food} food."]},
+        {"A": ["Wir freuen uns sehr, {name} vorzustellen."], "B": ["Schau doch mal bei {name} vorbei."]},
+        {"S": ["{name} serves {food} food."], "L": ["{name} serves {food} food" + ", and does so well" * 3 + "."]},
+    ],
+)
+def test_a_label_that_tells_the_marks_the_opening_or_the_length_is_a_style(wordings):
+    assert list(styles(labelled(wordings))) == ["move"]
+
+
+@pytest.mark.parametrize(
+    "wordings",
+    [
+        {code: [colour + " walls surround you at {name}."] for code, colour in COLOURS.items()},
+        {"yes": ["{name} serves {food} food. Children are welcome."], "no": ["{name} serves {food} food."]},
+        {"brunch": ["Fancy a brunch at {name}?"], "dinner": ["Come for dinner to {name}."]},
+        {key: [text for some in MOVES.values() for text in some] for key in "ABC"},
+    ],
+)
+def test_a_fact_in_any_words_and_a_label_that_tells_nothing_are_none(wordings):
+    assert styles(labelled(wordings)) == {}
+
+
+def test_a_few_texts_show_nothing_but_a_name_may():
+    assert styles(labelled(MOVES, count=5)) == {} and list(styles(labelled(MOVES, "Tone", 5))) == ["Tone"]
+
+
+def test_the_words_of_a_style_are_none_of_a_cell_or_a_summary():
+    rows = labelled(MOVES | {"urge": ["You would love {name}, unlike most Italian places."]})
+    found = styles(rows)["move"]["urge"]
+    assert {"love", "places"} <= set(found) and "italian" not in found
+    talk = "We spoke for a long time about the place, and about what it serves. Then we left."
+    assert styles([row | {"talk": talk} for row in rows]) == {"move": {}}
+
+
+def test_a_style_label_is_neither_required_nor_steered(lm):
+    plan = prepare(labelled(MOVES), lm)[1]
+    lexicon = plan.spec.main_lexicon
+    assert Profile(plan.dataset).style_labels == ["move"] and lexicon.must_state == ["name", "food"]
+    assert "move" not in lexicon.phrases
+    assert prepare(labelled(MOVES), lm, must_state="move")[1].spec.main_lexicon.must_state == ["move"]
