@@ -15,6 +15,7 @@ def plain_results(model, rows, settings):
     results, steps = [], model.steps(settings)
     for index, row in enumerate(rows):
         sources = [row] if settings.guidance == 1 else [row, {}]
+        sources = [model.preprocessor.tokenize_row(source, settings.prompt) for source in sources]
         states = [model.method.start(model.encode_rows([source]), steps) for source in sources]
         results.append(PlainSearch(states, settings, model.template, index).run())
     return results

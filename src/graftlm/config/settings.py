@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from graftlm.config.base import Settings
 from graftlm.config.judging import JudgeChoice, Judging
 from graftlm.config.rules import RULES, Rules
+from graftlm.core.cells import to_text
 from graftlm.core.errors import SettingError, choices
 
 Own = TypeVar("Own", bound="OwnSettings")
@@ -26,7 +27,8 @@ RECOGNISED: tuple[str, ...] = get_args(Recognised)
 DEFAULT_LM = "HuggingFaceTB/SmolLM2-135M"
 # Steering sees to it that a text is complete, so a reward for length would only make it say things twice.
 STEERED = {"steer": True, "beams": 8, "temperature": 0.0, "length_penalty": 0.6}
-FORM_TOKENS = 256  # A new pattern or schema gets room for at least this many.
+MOST_NEW_TOKENS = 131072
+FORM_TOKENS = 256  # A new pattern, schema or prompt gets room for at least this many.
 
 
 class Reading(Settings):
@@ -300,6 +302,12 @@ class TrainSettings(TrainFlags):
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
     @model_validator(mode="after")
+    def _one_prompt(self) -> Self:
+        if self.decoding.get("prompt"):
+            raise ValueError("decoding.prompt is for one run, and is not stored. Give the model's own as --prompt.")
+        return self
+
+    @model_validator(mode="after")
     def _bits_stay_fixed(self) -> Self:
         if self.quantize in get_args(Rounding) and self.tune == "full":
             raise ValueError("Rounded weights cannot be tuned. Drop quantize, or use tune lora.")
@@ -311,6 +319,9 @@ class TrainSettings(TrainFlags):
 class Decoding(Rules):
     """How text is searched for. A model stores its own defaults for these."""
 
+    prompt: str = ""
+    """An instruction to add for this run, such as a tone or a length. The stored stops and steering then give way,
+    and a text may be twice as long."""
     n: int = Field(default=1, ge=1, le=1024)
     """Candidates for each row."""
     beams: int = Field(default=1, ge=1, le=1024)
@@ -325,7 +336,7 @@ class Decoding(Rules):
     """Above 1, follow the inputs more strongly; 0 ignores them."""
     min_new_tokens: int = Field(default=0, ge=0)
     """Do not stop before this many tokens."""
-    max_new_tokens: int = Field(default=256, ge=1, le=131072)
+    max_new_tokens: int = Field(default=256, ge=1, le=MOST_NEW_TOKENS)
     """Stop after this many tokens."""
     length_penalty: float = Field(default=1.0, ge=-10, le=10)
     """A beam's score is divided by its length to this power."""
@@ -343,6 +354,11 @@ class Decoding(Rules):
     """Give each text a verdict with its problems, and prefer a text that passes."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
+
+    @field_validator("prompt")
+    @classmethod
+    def _as_text(cls, value: str) -> str:
+        return to_text(value)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -384,6 +400,11 @@ class Decoding(Rules):
         has_form = any(asked.pattern) or any(asked.schema)
         if has_form:  # These defaults suit the training texts, and not a new form.
             yielding |= {"stop": [], "max_sentences": 0, "no_repeat_ngram": 0}
+        least = FORM_TOKENS if has_form else 0
+        if asked.prompt:  # It may ask for a longer or a shorter text than those of training.
+            least = min(max(FORM_TOKENS, 2 * self.max_new_tokens), MOST_NEW_TOKENS)
+            yielding |= {"stop": [], "max_sentences": 0, "min_new_tokens": 0}
+            yielding |= {"steer": False, "length_penalty": 1.0} if self.steer and not asked.steer else {}
         if "beams" in explicit:
             yielding["temperature"] = 0.0
         if asked.steer and not self.has_beams:
@@ -393,9 +414,9 @@ class Decoding(Rules):
         if explicit.get("temperature", yielding.get("temperature")):
             yielding["beams"] = 1
         if "max_new_tokens" in explicit:
-            yielding["min_new_tokens"] = min(self.min_new_tokens, asked.max_new_tokens)
+            yielding.setdefault("min_new_tokens", min(self.min_new_tokens, asked.max_new_tokens))
         else:
-            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens, FORM_TOKENS if has_form else 0)
+            yielding["max_new_tokens"] = max(self.max_new_tokens, asked.min_new_tokens, least)
         result = self.replace(**(yielding | explicit)).with_rules(asked.rules)
         if asked.steer and not result.steers:
             raise SettingError(

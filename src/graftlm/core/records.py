@@ -1,9 +1,10 @@
 """The one text in which a model writes its targets, and a row's cells beyond its inputs."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Breaks = Mapping[str, int]  # The number of line breaks that end each field.
 
@@ -57,14 +58,27 @@ class Codec:
         return value if self.is_bare else re.sub(f"\n{{{breaks},}}", "\n" * (breaks - 1) or " ", value)
 
 
+class Instruction(NamedTuple):
+    """Words that a run adds after each row."""
+
+    text: str = ""
+    room: int = sys.maxsize  # The tokens that it leaves for a row's lines.
+
+
+def instruction_of(row: Mapping[str, Any]) -> Instruction:
+    return row.instruction if isinstance(row, Row) else Instruction()
+
+
 class Row(dict[str, Any]):
     """A row's inputs, with other cells of it that bear on what is written."""
 
     quoted: Mapping[str, str] = {}  # The cells that a rule names, but that are no inputs.
     given: Mapping[str, str] = {}  # The targets that the row already has, which are kept.
     constants: Mapping[str, str] = {}  # Its own cells in the columns that never varied in training.
+    instruction = Instruction()
 
     def like(self, other: Mapping[str, Any]) -> "Row":
         if isinstance(other, Row):
             self.quoted, self.given, self.constants = other.quoted, other.given, other.constants
+            self.instruction = other.instruction
         return self

@@ -148,7 +148,8 @@ class RunningBatch:
         first_tokens, room = self.runner.add(decoder, source, group.search.rows, steps)
         self._sequences += [(request, 0) for request in requests]
         if group.copies > 1:
-            null = replace(model.encode_rows([{}] * len(requests)), beginnings=self.beginnings)
+            empty = model.preprocessor.tokenize_row({}, settings.prompt)
+            null = replace(model.encode_rows([empty] * len(requests)), beginnings=self.beginnings)
             self.runner.add(decoder, null, group.search.rows, steps)
             self._sequences += [(request, 1) for request in requests]
         group.search.add([request.random_stream for request in requests], first_tokens, room)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 
 from graftlm.config.settings import Decoding, Reading
@@ -18,7 +19,9 @@ from graftlm.search.constraints.clashes import phrase_clash
 from graftlm.tables.table import Table
 
 
-def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs]) -> None:
+def prepare(runtime: Runtime, table: Table, rows: Sequence[Inputs], settings: Decoding | None = None) -> None:
+    for message in runtime.model.spec.warnings_for(settings):
+        warn(message)
     for spec, encoder in runtime.model.columns:
         if warning := encoder.warning_for_new_values(column_values(spec.name, rows)):
             warn(f"{table.name}, column {spec.name!r}: {warning}")
@@ -73,10 +76,11 @@ def read_rows(
     placed = collect(table, parse)
     report_broken(broken, reading.skip_broken, table.length > 1)
     rows = mapped(placed, itemgetter(1))
-    prepare(runtime, table, rows)
-    tokenized = mapped(rows, model.preprocessor.tokenize_row)
+    prepare(runtime, table, rows, settings)
+    prompt = settings.prompt if settings else ""
+    tokenized = mapped(rows, partial(model.preprocessor.tokenize_row, prompt=prompt))
     if cut := array("q", (position for position, row in enumerate(tokenized) if row.cut)):
-        model.preprocessor.report_cut_sources(len(cut), placed[cut[0]][0])
+        model.preprocessor.report_cut_sources(len(cut), placed[cut[0]][0], prompt)
     if empty := array("q", (position for position, row in enumerate(rows) if not row)):
         warn(f"{len(empty)} row(s) have no inputs, so nothing guides their text; the first is {placed[empty[0]][0]}.")
     return indices, tokenized

@@ -17,6 +17,7 @@ from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.errors import SettingError
 from graftlm.core.messages import progress
+from graftlm.core.records import instruction_of
 from graftlm.core.result import Assessment, Result
 from graftlm.core.views import DiskList, chunks, mapped
 from graftlm.engine.backend import Runtime
@@ -57,8 +58,11 @@ def evaluate_table(
     quoted, table = model.quoted(decoding), open_rows(model.spec, data, reading, decoding, targets)
     parsed = parse_examples(table, model.columns, reading, targets, model.spec.strip_html, fields=fields, quoted=quoted)
     parsed.report(table, target, reading.skip_broken)
-    prepare(runtime, table, inputs_of(parsed.examples))
+    prepare(runtime, table, inputs_of(parsed.examples), decoding)
     examples = parsed.examples if model.spec.few_inputs else merge_equal(parsed.examples)
+    if decoding.prompt:
+        instructed = partial(model.preprocessor.tokenize_row, prompt=decoding.prompt)
+        examples = mapped(examples, lambda example: replace(example, inputs=instructed(example.inputs)))
     inputs = metric_inputs(model.columns, examples)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     if not names:
@@ -78,7 +82,7 @@ def evaluate(
     spec, preprocessor = runtime.model.spec, runtime.model.preprocessor
     report, keys = Report(len(examples)), keys_of(examples)
     tokenized, distinct_inputs = mapped(examples, preprocessor.example), len(np.unique(keys))
-    preprocessor.report_cuts(tokenized)
+    preprocessor.report_cuts(tokenized, decoding.prompt)
     report.decoding = decoding.replace(seed=decoding.seed or 0)  # A second run then gives the same scores.
     if "ranking" in names and distinct_inputs < 2:
         raise SettingError("The metric ranking needs rows with different inputs.", "Add some, or drop it.")
@@ -174,6 +178,8 @@ def losses(
                 tokenized = examples[index]
                 lengths, row = list(map(len, tokenized.targets)), inputs_for(index, tokenized.example.inputs)
                 totals[index, 1] = sum(lengths)
+                if row is not None and (prompt := instruction_of(tokenized.example.inputs).text):
+                    row = preprocessor.tokenize_row(row, prompt)
                 if row is not None and max(lengths) <= preprocessor.room(row):
                     rows[index] = row
                     targets.append(tokenized.targets)

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -184,7 +185,7 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, frame: Frame, histories: Mapping[str, bool] | None = None) -> None:
         """`histories` are the columns that hold turns, each with whether its last turn is the one to answer."""
         self.tokenizer, self.frame, self.histories = tokenizer, frame, histories or {}
-        self.end_token, self._instruction = frame.end_token, ""
+        self.end_token, self._instruction, self._room = frame.end_token, "", sys.maxsize
         self._anchor_ids, self.around = cache(tokenizer.encode), cache(self._around)
         self._earlier: list[int] = []  # The examples, up to the last one's text.
         self._turn_start = frame.opening  # What lies between those and the user's words.
@@ -209,12 +210,12 @@ class Template:
             raise ModelError(fault, "Add --examples 0, or choose another --lm.")
         return self.frame.around_answer
 
-    def instructed(self, instruction: str) -> Self:
-        """Returns the template with an instruction at the end of the row's own turn. The lines keep their limit."""
-        if instruction == self._instruction:
+    def instructed(self, instruction: str, room: int = sys.maxsize) -> Self:
+        """Returns the template with an instruction at the end of the row's own turn, and at most `room` for lines."""
+        if not instruction:
             return self
         other = copy.copy(self)
-        other._instruction = instruction
+        other._instruction, other._room = instruction, room
         other.overhead = len(other._join([]))
         return other
 
@@ -225,6 +226,16 @@ class Template:
         The prompt and the cue never are.
         """
         return self._fit(fields, limit)[1:]
+
+    def around_row(self) -> tuple[str, str, str]:
+        """Returns the template as text: up to the row's own turn, from there to its lines, and after them."""
+        frame, before = self.frame, self.frame.opening
+        for index, example in enumerate(frame.examples):
+            cue, after = self._around_answer()
+            space = "" if frame.fields else frame.lead if frame.chat else " "
+            before += "".join([*self._turn(example.row, cue, not index), space, example.text, after])
+        start, _, end = "".join(self._turn("\0", frame.cue, not frame.examples)).partition("\0")
+        return before, start, end
 
     def with_media(self, ids: list[int], media: Sequence[int]) -> list[int]:
         """Puts the tokens of pictures or sounds at the start of the row's own turn."""
@@ -275,6 +286,7 @@ class Template:
         return self._after("a\n", text)
 
     def _fit(self, fields: Mapping[str, str], limit: int | None) -> tuple[dict[str, str], list[int], bool]:
+        limit = limit and min(limit, self._room)
         whole = kept = {name: f"{name}: {self._start_of(text, limit)}" for name, text in fields.items()}
         ids = self._join(list(whole.values()))
         if limit is None or len(ids) - self.overhead <= limit:
@@ -359,17 +371,20 @@ class Template:
 
     def _up_to_answer(self, row: str, cue: str) -> list[int]:
         """Returns the ids of the examples, and of a turn for the row's lines."""
-        frame, start, encode = self.frame, self._turn_start, self.tokenizer.encode
-        body = frame.words(row, not self._earlier, self._instruction, "\n\n" if frame.chat else "\n")
-        if not frame.chat:
-            body, cue = f"{body}\n{cue}" if body else cue, ""
-            if not self._earlier:
-                return self.tokenizer.bos + encode(body)
+        start, encode = self._turn_start, self.tokenizer.encode
+        body, cue = self._turn(row, cue, not self._earlier)
+        if not (self.frame.chat or self._earlier):
+            return self.tokenizer.bos + encode(body)
         if any(marker in body for marker in self.tokenizer.markers):  # A cell must not end the user's turn.
             ids = encode(start, markers=True) + encode(body) + encode(cue, markers=True)
         else:
             ids = encode(start + body + cue, markers=True)
         return self._with_bos(self._earlier + ids)
+
+    def _turn(self, row: str, cue: str, is_first: bool) -> tuple[str, str]:
+        """Returns a turn's plain text, and the chat template that follows it."""
+        words = self.frame.words(row, is_first, self._instruction, "\n\n" if self.frame.chat else "\n")
+        return (words, cue) if self.frame.chat else (f"{words}\n{cue}" if words else cue, "")
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.tokenizer.bos)] == self.tokenizer.bos else self.tokenizer.bos + ids

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graftlm.core.cells import Inputs
 from graftlm.core.encoded import Encoded, pad_ids, send_ids
 from graftlm.core.errors import SettingError
+from graftlm.core.records import instruction_of
 from graftlm.lm.beginnings import read_after
 from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import IncrementalDecoder, Prefill, SeamDecoder, start_decoding
@@ -47,7 +48,8 @@ class Segments(nn.Module):
         """Returns the column and the segment of each of a row's tokens."""
         spec = self.input_spec
         marks: list[tuple[str | None, int]] = [(None, TARGET)] * len(ids)
-        for name, spans in spec.template.line_spans(spec.to_text(cells), spec.max_source_tokens).items():
+        template = spec.template.instructed(*instruction_of(cells))
+        for name, spans in template.line_spans(spec.to_text(cells), spec.max_source_tokens).items():
             for later, span in enumerate(reversed(spans)):
                 segment = self.other_speaker if name == self.turns and later % 2 else spec.names.index(name) + 1
                 for place in span:

@@ -6,9 +6,9 @@ from typing import Any
 
 from graftlm.core.cells import SYNTHETIC, Inputs
 from graftlm.core.encoded import Encoded
-from graftlm.core.errors import DataError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import warn
-from graftlm.core.records import Row
+from graftlm.core.records import Instruction, Row, instruction_of
 from graftlm.lm.media import Percept
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
@@ -56,12 +56,15 @@ class Preprocessor:
         self.template, self.columns, self.perception = template, columns, perception
         self.max_source_tokens, self.max_target_tokens = spec.max_source_tokens, spec.max_target_tokens
         self.context = context - spec.prefix_positions
+        # An added instruction takes nothing of this room, which the longest row leaves for a usual text.
+        self.text_room = min(spec.decoding.max_new_tokens, self.context - template.overhead - spec.max_source_tokens)
 
     def source(self, row: Inputs) -> tuple[list[int], bool]:
         """Returns the row's ids, and whether they were cut."""
         if isinstance(row, TokenizedRow) and row.preprocessor is self:
             return list(row.ids), row.cut
-        ids, cut = self.template.source(self.columns.to_text(row), self.max_source_tokens)
+        template = self.template.instructed(*instruction_of(row))
+        ids, cut = template.source(self.columns.to_text(row), self.max_source_tokens)
         if self.perception and (media := self.perception.tokens(row)):
             ids = self.template.with_media(ids, media)
             if len(ids) >= self.context:
@@ -78,7 +81,19 @@ class Preprocessor:
         """Returns how many target tokens fit after a row. The last needs no position, since nothing follows it."""
         return self.context - len(self.source(row)[0]) + 1
 
-    def tokenize_row(self, row: Inputs) -> TokenizedRow:
+    def instruction(self, text: str) -> Instruction:
+        """Where the LM's context is short, an added instruction takes its room from the longest rows."""
+        overhead = self.template.instructed(text).overhead
+        if text and (room := self.context - overhead - self.text_room) < 1:
+            fault = f"The prompt takes {overhead - self.template.overhead:,} tokens, and leaves the LM none for a row."
+            raise SettingError(fault, f"Shorten it by well over {-room:,} tokens.")
+        return Instruction(text, room) if text else Instruction()
+
+    def tokenize_row(self, row: Inputs, prompt: str = "") -> TokenizedRow:
+        """`prompt` is the instruction that a run adds."""
+        if prompt and prompt != instruction_of(row).text:
+            row = Row(row).like(row)
+            row.instruction = self.instruction(prompt)
         return TokenizedRow(row, self, *self.source(row))
 
     def example(self, example: Example) -> TokenizedExample:
@@ -101,21 +116,21 @@ class Preprocessor:
     def examples(self, examples: Sequence[Example]) -> list[TokenizedExample]:
         return list(map(self.example, examples))
 
-    def report_cut_sources(self, count: int, first: str) -> None:
+    def report_cut_sources(self, count: int, first: str, prompt: str = "") -> None:
         if count:
-            warn(
-                f"The inputs of {count} row(s) were cut to {self.max_source_tokens} tokens; the first is {first}. "
-                "The limit is set in training, by --max-source-tokens."
-            )
+            limit, fix = self.max_source_tokens, "The limit is set in training, by --max-source-tokens."
+            if (room := self.instruction(prompt).room) < limit:
+                limit, fix = room, "A shorter --prompt would leave them more of the LM's context."
+            warn(f"The inputs of {count} row(s) were cut to {limit} tokens; the first is {first}. {fix}")
 
-    def report_cuts(self, examples: Iterable[TokenizedExample]) -> None:
+    def report_cuts(self, examples: Iterable[TokenizedExample], prompt: str = "") -> None:
         sources = targets = 0
         first_source = first_target = ""
         for item in examples:
             sources, targets = sources + item.source_cut, targets + item.targets_cut
             first_source = first_source or (item.example.place if item.source_cut else "")
             first_target = first_target or (item.example.place if item.targets_cut else "")
-        self.report_cut_sources(sources, first_source)
+        self.report_cut_sources(sources, first_source, prompt)
         if targets:
             warn(
                 f"{targets} target(s) were cut to {self.max_target_tokens} tokens or to the LM's context; the first is "

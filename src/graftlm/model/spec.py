@@ -82,6 +82,12 @@ class Spec(Settings):
         """Whether a search must be kept to rules, or to the form of a record."""
         return bool(settings.rules) or not self.codec.is_bare
 
+    def warnings_for(self, settings: Decoding | None) -> list[str]:
+        if self.frame.chat or not (settings and settings.prompt):
+            return []
+        fix = "Train with an instruction-tuned --lm, such as HuggingFaceTB/SmolLM2-360M-Instruct."
+        return [f"This model's LM is not used as an instruction-tuned one, so it will hardly heed the prompt. {fix}"]
+
     @property
     def main_lexicon(self) -> Lexicon:
         """That of the longest text, which --must-state is about. A model that writes no text states nothing."""

@@ -12,6 +12,7 @@ from graftlm.config.rules import Rules
 from graftlm.core.cells import Inputs, to_text
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference
+from graftlm.core.records import instruction_of
 from graftlm.core.result import Assessment, FieldText, Problem, Result
 from graftlm.facts.words import states
 from graftlm.lm.tokenizer import Template
@@ -38,7 +39,7 @@ def evidence_of(columns: Columns, row: Inputs, spec: Spec | None = None, phrases
     constants = {**(spec.constants if spec else {}), **getattr(row, "constants", {})}
     return Evidence(
         columns.evidence(row) | {name: cell for name, cell in constants.items() if cell},
-        [text for text in (spec and spec.frame.users_words, *phrases) if text],
+        [text for text in (spec and spec.frame.users_words, instruction_of(row).text, *phrases) if text],
         [item for value in row.values() if isinstance(value, Pictures) for item in value.items],
         columns.without_text(row),
         given_task=spec.given_task if spec else None,
@@ -112,7 +113,8 @@ class Assessor:
 
     def is_cut(self, row: Inputs) -> bool:
         """Whether the model reads only the start of the row."""
-        return self.template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
+        template = self.template.instructed(*instruction_of(row))
+        return template.source(self.columns.to_text(row), self.spec.max_source_tokens)[1]
 
     def text(self, row: Inputs, text: str, target: str | None = None) -> Assessment:
         """Assesses a text from anywhere as that of one target, by default the first."""

@@ -153,7 +153,7 @@ def _parse_body(kind: type[Body], values: dict[str, Any]) -> tuple[Body, dict[st
         if values.pop(key, neutral[0]) not in neutral:
             advice = " repetition_penalty is the nearest." if key.endswith("_penalty") else ""
             raise SettingError(f"{key} is not supported.", f"Leave it out.{advice}")
-    decoding = {key: values.pop(key) for key in REQUEST_SETTINGS if key in values}
+    decoding = {key: values.pop(key) for key in REQUEST_SETTINGS if key in values and key not in kind.model_fields}
     if isinstance(values.get("prompt"), list) and not all(isinstance(item, str) for item in values["prompt"]):
         raise SettingError("A prompt cannot be token ids.", "Give it as text.")
     body = kind.parse(values)

@@ -83,6 +83,7 @@ def add_request_bodies(spec: JsonSchema, state: ServerState, openai_requests: Ma
     bodies = {"/v1/generate": _content(state, GenerateOptions), "/v1/score": _content(state, ScoreOptions)}
     for path, request in openai_requests.items():
         fields = _decoding_fields(state.settings)
+        fields = {key: fields[key] for key in fields if key not in request.model_fields}  # A completion has a prompt.
         fields["model"] = Literal[*state.models] if state.models else str, Field(default_factory=str)
         schema = _schema(request.__name__, request, fields)
         bodies[path] = {"application/json": {"schema": schema}}
@@ -101,7 +102,7 @@ def _decoding_fields(settings: Serving, stored: Decoding | None = None) -> dict[
     limits |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), settings.max_tokens)
     fields = {}
     for name, field in REQUEST_SETTINGS.items():
-        is_stored = hasattr(stored, name)
+        is_stored = hasattr(stored, name) and name != "prompt"
         description = f"{field.description} Stored: {getattr(stored, name)}." if is_stored else field.description
         # A factory is not listed as a default. A form would send a default, in place of the model's stored value.
         described = Field(default_factory=str, description=description)

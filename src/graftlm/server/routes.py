@@ -21,6 +21,7 @@ from graftlm.server.openapi import (
 )
 from graftlm.server.responses import event_stream, json_response
 from graftlm.server.validation import read_form, read_json
+from graftlm.tables.table import match_column
 
 GENERATE_KEYS = ("model", "inputs", *GenerateOptions.model_fields, *REQUEST_SETTINGS)
 SCORE_KEYS = ("model", "inputs", *ScoreOptions.model_fields)
@@ -31,11 +32,14 @@ def graftlm_routes(state: ServerState) -> APIRouter:
 
     async def read(request: Request, keys: tuple[str, ...]) -> tuple[RequestContext, Any, dict[str, Any]]:
         """Returns the request's context, its inputs, and its other keys that are not null."""
-        if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        if is_form := request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             body = await read_form(request, keys, state.settings)
         else:
             body = await state.in_thread(read_json, await request.body(), state.settings)
         served = state.models.named(body.pop("model", None))
+        is_column = is_form and match_column("prompt", [*served.schemas, *served.model.spec.other_columns])
+        if is_column and "prompt" in body and not match_column("prompt", list(body["inputs"])):
+            body["inputs"]["prompt"] = body.pop("prompt")  # Many tables have a column that is named like this setting.
         for key in (key[:200] for key in body if key not in keys):
             advice = 'Inputs go inside "inputs".' if key in served.schemas else choices(key, keys)
             raise SettingError(f"Unknown key {key!r}.", advice)

@@ -130,10 +130,13 @@ def check_row(
     vectors = check_vector_count(round(sum(filter(None, counts))), settings)
     unusual = {name: encoder.warning_for_new_values(cell) for name, encoder, cell in filled}
     warnings += [f"The input {name!r}: {warning}" for name, warning in unusual.items() if warning]
-    tokenized = model.preprocessor.tokenize_row(row)
+    warnings += model.spec.warnings_for(decoding)
+    tokenized = model.preprocessor.tokenize_row(row, decoding.prompt if decoding else "")
     if model.perception:
         check_vector_count(vectors + len(model.perception.tokens(row)), settings)
-    if tokenized.cut:
+    if tokenized.cut and (room := tokenized.instruction.room) < model.spec.max_source_tokens:
+        warnings.append(f"The inputs were cut to the {room} tokens that the prompt leaves them.")
+    elif tokenized.cut:
         warnings.append(f"The inputs were cut to {model.spec.max_source_tokens} tokens, as in training.")
     if not row:
         warnings.append("There are no inputs, so nothing guides the text.")
@@ -191,6 +194,8 @@ def check_decoding(served: ServedModel, overrides: Mapping[str, Any], settings: 
         raise SettingError(f"The setting {huge!r} is too large.")
     if decoding.max_new_tokens > settings.max_tokens:
         raise SettingError(f"This server writes at most {settings.max_tokens} tokens.", "Ask for fewer.")
+    if len(decoding.prompt) > settings.max_characters:
+        raise SettingError(f"The prompt has over {settings.max_characters:,} characters.", "Shorten it.")
     check_count(decoding.width if decoding.width != stored.width else 1, settings)
     if len(decoding.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in decoding.stop):
         fix = f"Give at most {MAX_STOPS}, of at most {MAX_STOP_CHARACTERS} characters."

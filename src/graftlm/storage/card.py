@@ -54,10 +54,12 @@ def _card(manifest: dict[str, Any], name: str) -> str:
     held = "in" if spec["tune"] == "full" or manifest["self_contained"] else "not in"
     targets = ", ".join(_code(field["name"]) for field in spec["fields"])
     inputs = [(_code(each["name"]), each["kind"], ", optional" if each["optional"] else "") for each in spec["columns"]]
+    count = len(spec["frame"].get("examples", ()))
     blocks = [
         ["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"],
         [f"# A graftlm model that writes {targets}"],
         [f"The method is {spec['method']}. The LM is {_code(lm)}, {tuning}. It is {held} this folder."],
+        [f"It holds {count} whole row(s) of the training table, which the LM is shown as examples."] if count else [],
         ["## Inputs", "", *(f"- {column}: {kind}{optional}" for column, kind, optional in inputs)],
         ["## Use", "", *_example(spec, name)],
         _scores(record["scores"]) if "scores" in record else [],

@@ -27,7 +27,7 @@ from graftlm.storage.folder import (
 )
 from graftlm.storage.judges import judge_files, needed_judges
 from graftlm.storage.prompt import PROMPT, Prompt
-from graftlm.storage.sharing import save_for_others
+from graftlm.storage.sharing import held_examples, save_for_others
 
 # The stored settings of the search that no other engine has, each with the value at which it has no effect.
 OWN_SETTINGS = {"steer": False, "check": False, "guidance": 1, "no_repeat_ngram": 0, "repetition_penalty": 1}
@@ -97,6 +97,10 @@ def _write(model: Graft, folder: Path, settings: Exporting) -> tuple[str, list[s
         advice, warnings = write_bundle(model, prompt, folder, settings.bits or 16)
     else:
         advice, warnings = _write_transformers(model, prompt, folder)
+    if count := len(model.spec.frame.examples):
+        advice += f" Its prompt holds values from your data: {held_examples(count)}."
+    if not prompt.is_exact:
+        warnings.append("Other engines cut the examples' texts into other tokens, so some texts will differ.")
     for path in folder.iterdir():
         shutil.copymode(folder / PROMPT, path)  # safetensors makes its files private.
     neutral = OWN_SETTINGS | LACKING[settings.format]

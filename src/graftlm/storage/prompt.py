@@ -51,21 +51,28 @@ class Prompt:
     picture_at: int  # Where pictures go in `before`.
     columns: list[str]  # Those that have a line, in order.
     conversation: dict[str, str]  # Those of them that messages fill, each with "system", "history" or "user".
+    is_exact: bool  # Whether the text gives the very tokens that the model reads.
 
     @classmethod
     def of(cls, model: Graft) -> Self:
         template, frame = model.template, model.spec.frame
-        before = frame.opening + (f"{frame.prompt}\n" if frame.prompt else "")
-        after = frame.cue if frame.chat else f"\n{frame.cue}"
+        opening, words, after = template.around_row()
         tokenizer, ids = copy.deepcopy(template.tokenizer.pretrained), template.source({"a": "b"})[0]
         bos = template.tokenizer.decode(template.tokenizer.bos, markers=True)
+        said = "\n".join(message["content"] for message in frame.messages(""))
+        if marker := next((name for name in template.tokenizer.markers if name in said), None):
+            fault = f"The prompt or an example holds {marker}, which other engines would read as a special token."
+            raise ModelError(fault, "Take it out of --prompt and the table, and train again.")
+        # A record is tokenized piece by piece, so where an example has one, only the prompt's letters can be kept.
+        form = tokenizer.decode if frame.fields and frame.examples else list
         columns = [column.name for column, encoder in model.columns if not encoder.goes_through_tower]
         parts = chat.asked_parts if (chat := chat_of(model.spec.recipe)) else {}
         conversation = {name: parts[name] for name in columns if name in parts}
         for start, specials in (("", False), (bos, False), ("", True)):
-            if tokenizer(f"{start}{before}a: b{after}", add_special_tokens=specials)["input_ids"] == ids:
-                picture_at = len(start + frame.opening.rstrip(" "))
-                return cls(start + before, after, specials, picture_at, columns, conversation)
+            spelled = tokenizer(f"{start}{opening}{words}a: b{after}", add_special_tokens=specials)["input_ids"]
+            if form(spelled) == form(ids):
+                picture_at = len(start + opening.rstrip(" "))
+                return cls(start + opening + words, after, specials, picture_at, columns, conversation, spelled == ids)
         raise ModelError(f"The tokenizer of {model.spec.lm} cannot spell the prompt from one text.", "Change --lm.")
 
     def chat_template(self, pictures: str = "") -> str:

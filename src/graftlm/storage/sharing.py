@@ -127,6 +127,10 @@ def _choices(shape: Mapping[str, Any]) -> list[str]:
     return [*shape.get("enum", ()), *(value for each in inner for value in _choices(each))]
 
 
+def held_examples(count: int) -> str:
+    return f"{count} whole row(s) of your table with their texts, as examples"
+
+
 def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
     spec = manifest["model"]
     labels = {column["name"]: column["stats"].get("values") for column in spec["columns"]}
@@ -137,7 +141,8 @@ def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
         shown = [repr(shorten(str(value))) for value in values[:SHOWN_LABELS]]
         return ", ".join([*shown, "..."] if len(values) > SHOWN_LABELS else shown)
 
-    held = [f"the {len(values)} label(s) of {name!r} ({some(values)})" for name, values in labels.items() if values]
+    held = [held_examples(len(spec["frame"]["examples"]))] if spec["frame"]["examples"] else []
+    held += [f"the {len(values)} label(s) of {name!r} ({some(values)})" for name, values in labels.items() if values]
     held += [f"the constant {name!r} ({some([value])})" for name, value in spec["constants"].items()]
     if measured := [repr(column["name"]) for column in spec["columns"] if {"centre", "mean"} & column["stats"].keys()]:
         held.append(f"the middle and the spread of {', '.join(measured)}")
@@ -145,7 +150,7 @@ def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
         held.append("the texts' recurring phrases " + ("and names" if is_whole else "in common words"))
     if any(each.get("runs") for each in lexicons):
         held.append("checksums of the texts")
-    if spec["frame"]["prompt"] or any(rule in spec["decoding"] for rule in RULES):
+    if spec["frame"]["prompt"] or spec["frame"]["instruction"] or any(rule in spec["decoding"] for rule in RULES):
         held.append("your prompt and rules")
     held += ["the names of the columns and of their keys", "and weights that can repeat what they were trained on"]
     return ", ".join(held)

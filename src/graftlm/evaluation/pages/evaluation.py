@@ -121,6 +121,7 @@ def attention_picture(model: Graft, row: Inputs, text: str, name: str) -> str | 
     words, weights = words[:MAX_WORDS], weights[:MAX_WORDS]
     # The first token is left out, since an LM parks unused attention there. It is BOS, or part of a column's name.
     start, body = max(1, source.bos_length), source.bodies[0]
+    start = len(model.template.beginning) if model.spec.frame.examples else start  # They would fill the picture.
     labels, shares = _sum_by_word(token_texts(body[start:]), weights[:, start : len(body)].T)
     caption = "Attention, summed over layers and heads. Each word is shaded by its own greatest share."
     if len(labels) > MAX_SOURCE_WORDS:
