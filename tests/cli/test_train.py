@@ -1,13 +1,14 @@
 import json
+import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 from support import COLOURS, read_csv, write_csv
 
 import graftlm
-from graftlm.cli import demo
 
 
 @pytest.fixture
@@ -116,20 +117,26 @@ def test_inspect_works_without_the_default_lm(table, monkeypatch, capsys):
     assert "no network" in capsys.readouterr().err
 
 
-def test_the_demo_shows_held_out_rows_and_keeps_to_its_own_folder(cli, lm, tiny_encoder, table, monkeypatch):
-    tiny = {
-        "lm": lm,
-        "steps": 2,
-        "kinds": {"image": {"model": tiny_encoder("dinov2")}},
-        "decoding": {"max_new_tokens": 3},
+@pytest.mark.slow
+def test_the_demo_writes_the_blank_rows_as_the_commands_that_it_shows_do(cli, lm, table, monkeypatch):
+    briefly = partial(graftlm.train, steps=1, summary_rows=0, for_facts=False, decoding={"max_new_tokens": 3})
+    for name in ("graftlm.train", "graftlm.api.train"):
+        monkeypatch.setattr(name, briefly)
+    folder, (status, printed, _) = Path("graftlm-demo"), cli("demo", "--lm", lm)
+    assert (status, printed.count("written:"), printed.count("verdict:")) == (0, 6, 6)
+    texts = {
+        name: [row["description"] for row in read_csv(folder / f"{name}.csv")] for name in ("train", "test", "new")
     }
-    monkeypatch.setattr(demo, "SETTINGS", demo.SETTINGS | tiny)
-    monkeypatch.setattr(demo, "ROWS", {"train": 12, "test": 2})
-    for _ in range(2):
-        status, printed, _ = cli("demo")
-        assert (status, printed.count("inputs:   photo=pictures/"), printed.count("written:")) == (0, 2, 2)
-    assert graftlm.load("graftlm-demo/model").inputs["photo"] == "image"
-    assert printed.splitlines()[-1].split()[:3] == ["graftlm", "app", "graftlm-demo/new.csv"]
-    assert [row["description"] for row in read_csv(Path("graftlm-demo/new.csv"))] == ["", ""]
+    assert [(len(each), each.count("")) for each in texts.values()] == [(28, 20), (2, 0), (20, 20)]
+    written = read_csv(folder / "written.csv")
+    assert len(written) == 20 and all(row["description_verdict"] in ("pass", "review") for row in written)
+    (folder / "written.csv").unlink()
+    train, generate, app = (shlex.split(line)[1:] for line in printed.split("\n") if line.startswith("  graftlm "))
+    assert (cli(*train)[0], cli(*generate)[0], read_csv(folder / "written.csv")) == (0, 0, written)
+    assert app[:2] == ["app", "graftlm-demo/new.csv"]
+
+
+def test_the_demo_keeps_to_its_own_folder(cli, lm, table):
     assert "holds other files" in cli("demo", "--out", ".")[2]
-    assert "'tpu9' is not available" in cli("demo", "--device", "tpu9")[2]
+    for _ in range(2):
+        assert "'tpu9' is not available" in cli("demo", "--lm", lm, "--device", "tpu9")[2]

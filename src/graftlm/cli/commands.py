@@ -27,15 +27,16 @@ from graftlm.core.result import as_json
 from graftlm.tables.table import match_column
 
 
-def demo(*, out: Path = Path("graftlm-demo"), device: args.Device = "auto") -> None:
-    """Train on a made-up catalogue of pictures and facts, and show what the model writes.
+def demo(*, out: Path = Path("graftlm-demo"), lm: str | None = None, device: args.Device = "auto") -> None:
+    """Describe a made-up shop's products from an instruction and a few examples, and show the verdicts.
 
     Args:
-        out: The folder for the tables, the pictures and the model. Default: graftlm-demo.
+        out: The folder for the tables and the model. Default: graftlm-demo.
+        lm: Another language model than the one that `train` chooses, such as a smaller download.
     """
     from graftlm.cli.demo import run_demo
 
-    run_demo(out, device)
+    run_demo(out, device, lm)
 
 
 def app(
