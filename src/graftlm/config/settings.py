@@ -13,7 +13,7 @@ from graftlm.core.errors import SettingError, choices
 
 Own = TypeVar("Own", bound="OwnSettings")
 Task = Literal["facts", "summary", "open"]
-Tune = Literal["full", "lora", "frozen"]
+Tune = Literal["full", "lora", "frozen", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Rounding = Literal["int8", "int4"]
 Quantize = Literal[Rounding, "none"]
@@ -100,7 +100,7 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     """A column that every text must state, or COL.KEY for a key inside its cells. Repeatable. By default, those that
     the training texts mostly state."""
     prompt: str | None = None
-    """An instruction that the LM reads before each row."""
+    """An instruction that the LM reads with each row. With one, the target's column may be blank or absent."""
     examples: int | None = Field(default=None, ge=0)
     """How many of the table's own rows the LM is shown before each new one. By default as many as help."""
     teacher: str | None = None
@@ -120,7 +120,8 @@ class TrainFlags(JudgeChoice, Rules, Reading):
     """How inputs reach the text: psa, prefix, context-attn, multi-input, repr, transformer, simple-fusion,
     shallow-fusion, deep-fusion, cold-fusion, noisy-channel or zero-shot."""
     tune: Literal["auto", Tune] = "auto"
-    """Which of the LM's weights train: auto, full, lora or frozen."""
+    """Which of the LM's weights train: auto, full, lora, or frozen, which trains only new vectors. With none, nothing
+    trains, and the LM only reads."""
     quantize: Literal["auto", Quantize] = "auto"
     """The form in which the LM trains and writes on a CPU: int8, int4 or none. auto trains a large LM in int8, and
     saves the fastest form whose validation loss is within 1% of the unrounded LM's."""

@@ -207,7 +207,7 @@ class LanguageModel(Pretrained):
         return [part for part in {*self.model.children(), *self.model.base_model.children()} if part not in text]
 
     def tune(self, tuning: Tune, lora_rank: int, lora_on_mixers: bool = False) -> None:
-        quantizer = getattr(self.model, "hf_quantizer", None)
+        quantizer, tuning = getattr(self.model, "hf_quantizer", None), "frozen" if tuning == "none" else tuning
         if quantizer and (not quantizer.is_trainable or tuning == "full") and not self.bits and tuning != "frozen":
             fault = f"{self.reference.name} is published in a rounded form that cannot take {tuning} tuning."
             raise SettingError(fault, "Give --lm its unrounded version.")

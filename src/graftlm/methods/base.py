@@ -1,7 +1,7 @@
 """The base class of all methods, and what each declares so that no other layer need ask which one it is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -66,6 +66,15 @@ class MethodSpec:
     @property
     def trains(self) -> bool:
         return any(isinstance(stage, Train) for stage in self.stages)
+
+    @property
+    def why_not_plain(self) -> str | None:
+        """Why the method is more than the LM on a prompt, if it is."""
+        return self.why_no_fast_runner or self.why_not_exportable
+
+    def under(self, tune: Tune) -> "MethodSpec":
+        """With tune none, a method has no stages."""
+        return replace(self, stages=()) if tune == "none" else self
 
 
 @dataclass(frozen=True)

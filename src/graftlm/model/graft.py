@@ -83,7 +83,7 @@ class Graft(nn.Module):
         super().__init__()
         kind = methods[spec.method]
         options = kind.Options.parse(spec.method_options)
-        self.spec, self.template, self.method_spec = spec, template, kind.method_spec(options)
+        self.spec, self.template, self.method_spec = spec, template, kind.method_spec(options).under(spec.tune)
         self.perception = Perception.of(spec, columns, source, template.tokenizer)
         needs = self.method_spec.needs_embeddings, spec.lm_bits, self.perception.tower if self.perception else None
         rounding = quantize and (quantize, template.tokenizer.encode)

@@ -191,12 +191,13 @@ class ParsedExamples:
     def why_bad(self) -> str:
         return f"marked as bad or cancelled in {', '.join(map(repr, self.marked_by))}; --as-is ratings keeps such rows"
 
-    def report(self, table: Table, target: str, skip_broken: bool) -> None:
+    def report(self, table: Table, target: str, skip_broken: bool, other_fix: str = "") -> None:
         report_broken(self.broken, skip_broken)
         if not self.examples:
             reason = "is broken" if self.broken else f"has a blank {target!r}"
             reason = f"is {self.why_bad}" if self.bad else reason
-            raise DataError(f"Every row of {table.name} {reason}.", "Give rows with both inputs and a target.")
+            fix = f"Give rows with both inputs and a target. {other_fix}".strip()
+            raise DataError(f"Every row of {table.name} {reason}.", fix)
         if self.blank:
             note(f"Skipped {self.blank} row(s) with a blank {target!r}; the first is {self.first_blank}.")
         if self.bad:

@@ -80,6 +80,8 @@ def _check_reversible(plan: Plan) -> None:
         raise SettingError(
             "Back-translation is for one target that is a text.", "Drop --unpaired, or the other targets."
         )
+    if plan.spec.tune == "none":
+        raise SettingError("With tune none, nothing trains.", "Give --tune lora, or drop --unpaired.")
     if not plan.method_spec.trains:
         raise SettingError(f"The method {plan.spec.method} trains nothing.", "Drop --unpaired.")
     for spec, encoder in plan.dataset.columns:

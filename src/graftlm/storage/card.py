@@ -50,7 +50,8 @@ def _card(manifest: dict[str, Any], name: str) -> str:
     local = spec["lm_revision"] is None
     lm = Path(spec["lm"]).name if local else spec["lm"]  # The rest of a local path is private.
     head = {"library_name": "graftlm", "tags": ["graftlm", spec["method"]]} | ({} if local else {"base_model": lm})
-    tuning = {"full": "with all of its weights tuned", "lora": "tuned with LoRA", "frozen": "frozen"}[spec["tune"]]
+    tunings = {"full": "with all of its weights tuned", "lora": "tuned with LoRA", "none": "not tuned"}
+    tuning = tunings.get(spec["tune"], "frozen")
     held = "in" if spec["tune"] == "full" or manifest["self_contained"] else "not in"
     targets = ", ".join(_code(field["name"]) for field in spec["fields"])
     inputs = [(_code(each["name"]), each["kind"], ", optional" if each["optional"] else "") for each in spec["columns"]]
@@ -105,7 +106,7 @@ def _scores(scores: dict[str, Any]) -> list[str]:
 
 
 def _training(record: dict[str, Any]) -> list[str]:
-    if not record.get("schedule"):
+    if not record.get("schedule", {}).get("steps"):
         return []
     lines = [f"- {record['train_rows']:,} training rows and {record['valid_rows']:,} validation rows"]
     for stage in (stage for stage in record.get("stages", ()) if stage.get("history")):

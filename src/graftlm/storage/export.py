@@ -42,7 +42,7 @@ def why_not_exportable(spec: Spec, method_spec: MethodSpec, columns: Columns, as
         is_seen = column.kind == "image" and encoder.goes_through_tower and len(columns.perceived) == 1
         if not (encoder.has_text_form or is_seen):
             return f"the {column.kind} column {column.name!r} cannot be written into a prompt"
-    if reason := method_spec.why_no_fast_runner or method_spec.why_not_exportable:
+    if reason := method_spec.why_not_plain:
         return reason
     if columns.projecting and not as_text:
         return "some inputs get learned vectors, which training with --as-text turns off"

@@ -10,6 +10,7 @@ from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.views import View, mapped
 
 MIN_UNITS = 10  # With fewer groups of rows that can be split apart, every one is needed for training.
+FEW_TEXTS = 20  # Fewer rows with a text than this are too few to tune on, or to tell what the columns are like.
 
 
 @dataclass

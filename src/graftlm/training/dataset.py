@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graftlm.config.settings import Decoding, TrainSettings
 from graftlm.core.cells import Digest, fingerprint
-from graftlm.core.errors import SettingError
+from graftlm.core.errors import DataError, SettingError
 from graftlm.core.messages import warn
 from graftlm.core.records import Codec
-from graftlm.core.views import picked, rare_collections
+from graftlm.core.views import chained, chunks, picked, rare_collections
 from graftlm.model.column_specs import column_specs
 from graftlm.model.columns import Columns
 from graftlm.model.new_rows import check_columns
 from graftlm.model.parsing import ParsedExamples, parse_examples, report_broken
 from graftlm.search.constraints.scopes import rules_by_target
-from graftlm.tables.examples import Example, has_few_inputs, inputs_of, rows_digest
-from graftlm.tables.holdout.duplicates import Sketches
+from graftlm.tables.examples import FEW_TEXTS, Example, has_few_inputs, inputs_of, keys_of, rows_digest
+from graftlm.tables.holdout.duplicates import Sketches, count_distinct
 from graftlm.tables.holdout.split import Split, overlap, split
 from graftlm.tables.layouts.ratings import not_inputs
 from graftlm.tables.recipe import Recipe
@@ -44,10 +44,11 @@ class Dataset:
     columns: Columns  # They are fitted to the rows, and have no weights yet.
     parse: Callable[..., ParsedExamples]  # Reads another table as this one was read.
     parsed: ParsedExamples
+    textless: Callable[[], Sequence[Example]]  # The table's rows that have inputs and no text. It reads them once.
     sketches: Sketches  # They are of every example, and so is the split.
     split: Split
     few_inputs: bool
-    train: Sequence[Example]  # This is a list, unless the table is large.
+    train: Sequence[Example]  # This is a list, unless the table is large. It is empty if there are no texts.
     valid: list[Example]
     valid_table: Table | None = None  # It is None if the validation rows are held out of `table`.
     base: "SavedModel | None"  # The model that --from names.
@@ -70,19 +71,56 @@ class Dataset:
     def has_html(self) -> bool:
         return any(has_html(example.references[0]) for example in self.train[:200])
 
-    @cached_property
-    def digest(self) -> Digest:
-        """The hash of the training rows."""
-        return Digest(rows_digest(self.train))
+    @property
+    def has_few_texts(self) -> bool:
+        return self.sketches.count < FEW_TEXTS
 
     @cached_property
-    def unwritten(self) -> list[Example]:
+    def rows(self) -> Sequence[Example]:
+        """The examples that show what the inputs are like. With few texts, the unwritten ones are among them."""
+        return chained(self.unwritten, self.train) if self.has_few_texts else self.train
+
+    @cached_property
+    def digest(self) -> Digest:
+        """The hash of the `rows`."""
+        return Digest(rows_digest(self.rows))
+
+    @cached_property
+    def unwritten(self) -> Sequence[Example]:
         """The rows with inputs and no text, but for those that have a validation row's inputs or group."""
-        parsed = self.parse(self.table, unwritten=True)
-        report_broken(parsed.broken, skip=True)
+        rows, examples = self.textless(), self.parsed.examples
+        written = {each.place for each in examples} if isinstance(examples, list) else set()  # See `with_texts`.
         keys = {each.key for each in self.valid if not self.few_inputs}
         groups = {each.group for each in self.valid if each.group}
-        return [each for each in parsed.examples if each.inputs and each.key not in keys and each.group not in groups]
+        is_taken = (each.place in written or each.group in groups or (keys and each.key in keys) for each in rows)
+        return picked(rows, [index for index, taken in enumerate(is_taken) if not taken])
+
+    def with_texts(self, train: list[Example], valid: list[Example]) -> "Dataset":
+        """Returns the dataset with these examples in place of its own. It shares the columns, as they were fitted.
+
+        A row is no longer `unwritten` if one of the examples has its place.
+        """
+        examples, sketches = [*train, *valid], Sketches()
+        for chunk in chunks(len(examples)):
+            sketches.add(examples[chunk.start : chunk.stop])
+        return replace(
+            self,
+            parsed=replace(self.parsed, examples=examples),
+            sketches=sketches,
+            split=Split(np.arange(len(examples)) >= len(train)),
+            few_inputs=has_few_inputs(sketches.count, sketches.distinct_inputs) if examples else self.few_inputs,
+            train=list(train),
+            valid=list(valid),
+        )
+
+    def report(self, settings: TrainSettings) -> None:
+        """Tells of blank and broken rows. A table with no texts is refused, unless there is a prompt."""
+        if self.parsed.examples or self.parsed.bad or not settings.prompt:
+            other_fix = "Or say what to write with --prompt." if self.parsed.blank and not self.base else ""
+            return self.parsed.report(self.table, self.schema.target, settings.skip_broken, other_fix)
+        report_broken(self.parsed.broken, settings.skip_broken)
+        if not self.rows:
+            raise DataError(f"No row of {self.table.name} has inputs that can be read.", "Give some that do.")
 
     def run_digest(self, *others: Any) -> str:
         """Returns the hash of all the rows that a run learns from and validates on."""
@@ -132,12 +170,18 @@ def read_dataset(
         sketches.add(examples)
         return survey.add(examples) or [] if survey else examples
 
+    @cache
+    def textless() -> Sequence[Example]:
+        report_broken((found := parse(table, unwritten=True)).broken, skip=True)
+        return picked(found.examples, [index for index, each in enumerate(found.examples) if each.inputs])
+
     if not base and any(encoder.checks_after_fit for _, encoder in columns):
-        columns.fit(inputs_of(parse(table.sample()).examples))
+        columns.fit(inputs_of(parse(table.sample()).examples or parse(table.sample(), unwritten=True).examples))
     parsed, reading = parse(table, take=take), settings.for_other_tables()
     if valid is None and "validation" in table.splits and settings.valid_share and not settings.split:
         valid, reading = data, settings
-    few_inputs = has_few_inputs(sketches.count, sketches.distinct_inputs)
+    counts = sketches.count, sketches.distinct_inputs
+    few_inputs = has_few_inputs(*counts if sketches.count else (len(textless()), count_distinct(keys_of(textless()))))
     share = settings.valid_share if valid is None else 0
     parts = split(sketches, share, few_inputs, settings.seed, by_text=table.recognises("duplicates"))
     held = parts.held
@@ -145,7 +189,6 @@ def read_dataset(
         kept, reading = survey.kept(), reading.replace(skip_broken=True)
         held, parsed.examples = held[list(kept)], list(kept.values())
     train = picked(parsed.examples, np.flatnonzero(~held)) if held.any() else parsed.examples
-    columns.fit(inputs_of(train), further=bool(base))
     dataset = Dataset(
         table=table,
         schema=schema,
@@ -154,6 +197,7 @@ def read_dataset(
         columns=columns,
         parse=parse,
         parsed=parsed,
+        textless=textless,
         sketches=sketches,
         split=parts,
         few_inputs=few_inputs,
@@ -161,6 +205,8 @@ def read_dataset(
         valid=list(picked(parsed.examples, np.flatnonzero(held))),
         base=base,
     )
+    # A teacher gives the unwritten rows texts, so the columns must know their values too.
+    columns.fit(inputs_of(chained(dataset.unwritten, train) if settings.teacher else dataset.rows), further=bool(base))
     if valid is None:
         return dataset
     valid_table, given = dataset.read_other(valid, reading, "validation")

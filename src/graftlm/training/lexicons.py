@@ -60,7 +60,7 @@ def for_task(
         return lexicons
     if (longest := next(iter(lexicons), None)) is None:
         raise SettingError("No target is a text, so none can state a column.", "Drop --must-state.")
-    rows = [RowFacts.of(dataset.columns.all_to_text(each.inputs)) for each in sample(dataset.train, ALIGNED_TEXTS)]
+    rows = [RowFacts.of(dataset.columns.all_to_text(each.inputs)) for each in sample(dataset.rows, ALIGNED_TEXTS)]
     required = named_fields(must_state, rows, dataset.columns.names)
     return lexicons | {longest: lexicons[longest].replace(must_state=required)}
 

@@ -20,11 +20,13 @@ def show_plan(plan: Plan, data: TrainingSet) -> None:
     for line in _table_lines(plan):
         note(line)
     plan.train.preprocessor.report_cuts(chain(data.train.cut(), data.valid))
-    if processes > schedule.batch_size:
+    is_tuned = plan.spec.tune != "none"
+    if is_tuned and processes > schedule.batch_size:
         warn(f"A batch of {schedule.batch_size} leaves some of {processes} processes idle. Raise --batch-size.")
-    if not data.valid and settings.valid_share:
+    if plan.method_spec.stages and not data.valid and settings.valid_share:
         warn("There are too few distinct rows to hold any out, so nothing checks for overfitting. --valid adds some.")
-    for line in format_training(training_of(plan, schedule, len(data.train), len(data.valid))):
+    rows = len(data.train if is_tuned else plan.dataset.train)
+    for line in format_training(training_of(plan, schedule, rows, len(data.valid))):
         note(line)
     for name, lexicon in plan.spec.lexicons.items():
         if lexicon.must_state:
@@ -34,7 +36,7 @@ def show_plan(plan: Plan, data: TrainingSet) -> None:
         note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
     note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
-    if example := example_of(plan, data.train[0]):
+    if example := example_of(plan, data.train[0] if is_tuned and data.train else first_row(plan)):
         show_lines(format_example(example))
 
 
@@ -54,7 +56,7 @@ def _table_lines(plan: Plan) -> Iterator[str]:
             f"{dataset.split.alike} row(s) share a text with another or nearly repeat it, and stay on its side of the "
             "split. --as-is duplicates turns that off."
         )
-    if not settings.strip_html and dataset.has_html:
+    if plan.method_spec.trains and not settings.strip_html and dataset.has_html:
         yield "The targets hold HTML, which the model will learn to write. --strip-html removes it."
     if dataset.base:
         before = dataset.base.columns().labels
@@ -91,7 +93,7 @@ def format_training(training: Mapping[str, Any]) -> list[str]:
     budget = "{steps} steps of {batch_size} ({epochs:.3g} epochs) at the rate {rate:.2g}"
     if training["minutes"]:
         budget += ", or as many as fit {minutes:g} min"
-    rows = "{train_rows} training and {valid_rows} validation rows; "
+    rows = "{train_rows} training and {valid_rows} validation rows; " if training["train_rows"] else "No texts, so "
     return [
         "Task {task} ({task_reason}). --task sets another.".format_map(training),
         method.format_map(training),
@@ -120,35 +122,42 @@ def format_breaks(breaks: Mapping[str, Mapping[str, Any]]) -> list[str]:
         f"{found['broken']} of {found['texts']} texts in {name!r} break the rules"
         + (f", and are learned as they are. The first is {found['first']}" if found["broken"] else ".")
         for name, found in breaks.items()
+        if found["texts"]
     ]
+
+
+def first_row(plan: Plan) -> TokenizedExample:
+    """Returns a row to show where nothing trains. It has no text if there is such a row, as a new one has none."""
+    return plan.train.preprocessor.example(plan.dataset.rows[0])
 
 
 def example_of(plan: Plan, item: TokenizedExample) -> dict[str, Any] | None:
     """Decodes an example from the token ids that training uses. Pictures and sounds stand as a mark.
 
-    A method that trains nothing has no example.
+    With tune none it has no target. A method that never trains has no example, since it has a cue of its own.
     """
-    if not plan.method_spec.trains:
+    is_tuned = plan.spec.tune != "none"
+    if is_tuned and not plan.method_spec.trains:
         return None
     preprocessor, row = plan.train.preprocessor, item.example.inputs
     ids, decode = preprocessor.source(row)[0], preprocessor.template.tokenizer.decode
     source = decode(ids, True)
     # Some tokenizers drop the first space of what they decode, so the target is decoded where it stands.
-    target = decode([*ids, *item.targets[0]], True)[len(source) :]
+    target = decode([*ids, *item.targets[0]], True)[len(source) :] if is_tuned else None
     for spec, encoder in (each for each in preprocessor.columns.perceived if each[0].name in row):
         assert preprocessor.perception
         for tokens in map(preprocessor.perception.tower.tokens, encoder.items_for_tower(row[spec.name])):
             mark = f"[{spec.kind} {spec.name!r}: {len(tokens)} tokens]"
             source = source.replace(decode(tokens, True).strip(), mark, 1)
     vectors = [spec.name for spec, _ in preprocessor.columns.projecting if spec.name in row]
-    is_cut = {"input": item.source_cut, "target": item.targets[0][-1] != preprocessor.template.end_token}
+    is_cut = {"input": item.source_cut, "target": is_tuned and item.targets[0][-1] != preprocessor.template.end_token}
     return {"input": source, "vectors": vectors, "target": target, "cut": [part for part in is_cut if is_cut[part]]}
 
 
 def format_example(example: dict[str, Any]) -> list[str]:
     """Each line of a text follows a bar, so that no cell can pass for graftlm's own words."""
     lines = ["One example, as the model gets it"]
-    for part in ("input", "target"):
+    for part in ("input",) if example["target"] is None else ("input", "target"):
         lines.append(f"  {part.capitalize()}" + (", cut to its limit:" if part in example["cut"] else ":"))
         lines += [f"    |{line}" for line in printable(example[part]).split("\n")]
         if part == "input" and example["vectors"]:

@@ -25,6 +25,8 @@ def choose_rounding(model: Graft, plan: Plan, valid: list[TokenizedExample], dea
     lm, distributed = model.lm, plan.distributed
     if plan.settings.quantize != "auto":
         return "it was asked for in training"
+    if plan.spec.tune == "none":
+        return "it is large, and int4 is tried only after tuning"
     if deadline or not valid:
         lack = "time" if deadline else "validation row"
         return f"it was trained in that form, and there was no {lack} to try int4 on"

@@ -103,7 +103,7 @@ def run_training(
         dataset = read_dataset(data, valid, settings, table)
         for doubt in dataset.schema.doubts:
             warn(doubt)
-        dataset.parsed.report(dataset.table, dataset.schema.target, settings.skip_broken)
+        dataset.report(settings)
         check_fits(plan := make_plan(dataset, settings, options, distributed, begun=earlier.get("begun")))
         unpaired = read_unpaired(unpaired, plan)
         for _, encoder in plan.dataset.columns:
@@ -131,7 +131,7 @@ def run_training(
         release_memory(device)
         runtime = Runtime.of(model, Running(), judging=settings.judging)
         if settings.summary_rows and deadline.left():
-            _score(replace(runtime, distributed=distributed), dataset, settings.summary_rows, deadline)
+            _score(replace(runtime, distributed=distributed), dataset, plan.summary_rows, deadline)
             if folder:
                 on_main(lambda: save_record(model, folder))
     return runtime
@@ -255,11 +255,16 @@ def _save(model: Graft, out: Path, overwrite: bool) -> None:
 def _score(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadline) -> None:
     """Adds the closing scores to the model's record, on as many of the `rows` as there is time for."""
     model, part = runtime.model, "validation" if dataset.valid else "training"
-    examples = dataset.valid or views.sample(dataset.train)
+    examples, names = dataset.valid or views.sample(dataset.train), list(BASIC)
+    if is_untuned := model.spec.tune == "none" or not dataset.train:
+        names.remove("input_use")
+    if is_untuned and dataset.has_few_texts and dataset.codec.is_bare:  # So few texts can show nothing of the model.
+        part, names = "new" if dataset.unwritten else "training", []
+        examples = views.sample(dataset.unwritten or dataset.rows)
     examples = examples if dataset.few_inputs else list(merge_equal(examples))
     sample = random.Random(0).sample(examples, min(len(examples), rows))
     sample = [replace(item, references=[text[:TEXT_CHARACTERS] for text in item.references]) for item in sample]
-    names = [*BASIC, "passed", "score"] if model.spec.decoding.steer else list(BASIC)
+    names += ["passed", "score"] if model.spec.decoding.steer or is_untuned else []
 
     def score(examples: Sequence[Example]) -> Report:
         return evaluate(runtime, examples, names, model.spec.decoding, metric_inputs(model.columns, examples))

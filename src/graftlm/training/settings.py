@@ -78,6 +78,10 @@ def _inherit(args: Mapping[str, Any]) -> dict[str, Any]:
     spec = read_spec(manifest, folder)
     fixed = {key: getattr(spec, key) for key in ("lm", "lm_revision", "method", "tune", "lora_rank", "lm_bits")}
     fixed |= spec.method_options
+    if args.get("tune") == "none":
+        raise SettingError("--from trains a model further, and with tune none nothing trains.", "Drop one of the two.")
+    if spec.tune == "none":  # It has no weights of its own, so it gets new LoRA matrices.
+        fixed |= {"tune": "lora", "lora_rank": TrainSettings.taken_from(dict(args)).lora_rank}
     if args.get("lm") and spec.tune != "full" and not manifest.get("self_contained") and user_path(args["lm"]).is_dir():
         fixed["lm"] = str(args["lm"])  # The LM has moved there, which opening the model checks.
     method = methods[spec.method]

@@ -44,7 +44,8 @@ def learn_fields(
         field = _measured(table, name, old or Field.parse({"name": name, "kind": kind}), strip, is_new=not old)
         blank = [texts == [] for texts in field.texts(table, name, strip)]
         if all(blank) and not (old or table.is_large):
-            raise DataError(f"{table.name}, column {name!r}: every cell is blank, so there is nothing to learn.")
+            fault = f"{table.name}, column {name!r}: every cell is blank, so there is nothing to learn."
+            raise DataError(fault, "Fill some in. Only a lone target that is a text can do without.")
         text = f"{kind} ({reason})"
         if any(blank):
             meaning = stated.get(name, "empty" if old and old.blank == "empty" else None)

@@ -94,7 +94,7 @@ def choose_schema(table: Table, flags: TrainFlags) -> Schema:
     targets, group, others, asked, stated = find_roles(table, flags)
     target = _longest(table, list(targets))  # The inputs are judged against the target that says the most.
     free = [name for name in others if name not in asked | stated]
-    screen = ColumnScreen(table, target, list(stated))
+    screen = ColumnScreen(table, target, list(stated), every_row=bool(flags.teacher))
     unnamed = dict.fromkeys(free, Reason("--input does not name it"))
     reasons = unnamed if asked else _useless(screen, free, len(others) == 1, targets)
     wanted = (asked or dict.fromkeys(name for name in others if name not in reasons)) | stated

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from graftlm.core.cells import fingerprint, is_empty, is_number, to_text
 from graftlm.core.messages import shorten
 from graftlm.media.files import is_url
+from graftlm.tables.examples import FEW_TEXTS
 from graftlm.tables.io.media_finder import SeveralPlaces, why_unusable
 from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.schema.kinds import media_kind, shell_word
@@ -60,12 +61,18 @@ class Reason(NamedTuple):
 
 
 class ColumnScreen:
-    """Judges one table's columns, in order. `kept` are the inputs that the user named."""
+    """Judges one table's columns, in order. `kept` are the inputs that the user named.
 
-    def __init__(self, table: Table, target: str, kept: Sequence[str]) -> None:
+    The rows without a target count too if few have one, or with `every_row`.
+    """
+
+    def __init__(self, table: Table, target: str, kept: Sequence[str], every_row: bool = False) -> None:
         self.table = table
         self.target = target
         self.labelled = [row for row in table.rows if not is_empty(row.get(target))]
+        self._rows = self.labelled
+        if every_row or len(self.labelled) < FEW_TEXTS:
+            self._rows = [row for index, row in enumerate(table.rows) if not table.is_blank(index)]
         self.constants: dict[str, str] = {}  # Each constant column's value.
         self.doubts: list[str] = []  # They are about columns that stay in.
         self._alike = defaultdict[str, list[str]](list)  # The columns so far, by the content of some of their rows.
@@ -80,7 +87,7 @@ class ColumnScreen:
         """Returns why a column is no input even if no other is left. `alone` says that there is no other."""
         if not (filled := list(self.table.filled(name))):
             return Reason("it is empty")
-        if self.labelled and all(is_empty(row.get(name)) for row in self.labelled):
+        if all(is_empty(row.get(name)) for row in self._rows):
             return Reason("it is empty in every row that has a target")
         if name in self.table.set_aside:
             return Reason(self.table.set_aside[name])
@@ -103,7 +110,7 @@ class ColumnScreen:
             return reason
         if "rejected" in name.lower() and "chosen" in self.target.lower():
             return Reason("its name says that it holds another answer", Ground.GUESS)
-        cells = [row.get(name) for row in self.labelled or self.table.rows]
+        cells = [row.get(name) for row in self._rows]
         if len(cells) >= MIN_ROWS and not self._holds_options(name, cells[0]):
             if (value := _text(cells[0])) and all(_text(cell) == value for cell in cells):
                 self.constants[name] = value
@@ -216,7 +223,7 @@ class ColumnScreen:
 
     def _twin_of(self, name: str) -> str | None:
         """Returns an earlier column with the same cells, and remembers this one if there is none."""
-        rows = self.labelled or self.table.rows
+        rows = self._rows
         alike = self._alike[_content(name, rows[:JUDGED_ROWS])]
         twin = next((other for other in alike if _content(other, rows) == _content(name, rows)), None)
         if twin is None:

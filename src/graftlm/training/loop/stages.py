@@ -23,7 +23,7 @@ def prepare(context: RunContext) -> TrainingSet:
     data, checkpointer = TrainingSet.of(context.plan), context.checkpointer.nested(PREPARED)
     checkpointer.restore()
     results = {result["name"]: result for result in checkpointer.done}
-    for name, step in _in_order():
+    for name, step in _in_order(context):
         if step.needs == "table" and name not in results and step.applies(data.examples, context):
             own = replace(context, deadline=context.deadline.share(PREPARING_SHARE))
             results[name] = result_of(step, data, own) | {"name": name}
@@ -62,13 +62,14 @@ def run_stages(model: Graft, given: TrainingSet, context: RunContext, save_last:
     return checkpointer.measured
 
 
-def _in_order() -> list[tuple[str, Preparation]]:
-    return sorted(preparations.all().items(), key=lambda item: item[1].order)
+def _in_order(context: RunContext) -> list[tuple[str, Preparation]]:
+    steps = {} if context.plan.spec.tune == "none" else preparations.all()
+    return sorted(steps.items(), key=lambda item: item[1].order)
 
 
 def _stages(model: Graft, data: TrainingSet, context: RunContext) -> list[AnyStage]:
     own, stages = model.method_spec.stages, list[AnyStage]()
-    for step in (step for _, step in _in_order() if step.needs != "table"):
+    for step in (step for _, step in _in_order(context) if step.needs != "table"):
         for _ in range(step.applies(data.examples, context)):
             if step.needs == "trained model" and not stages:
                 stages += own

@@ -8,15 +8,17 @@ from typing import Any, get_args
 import torch
 
 from graftlm.config.settings import DEFAULT_LM, Decoding, Rounding, Task, TrainSettings
-from graftlm.core.errors import SettingError
+from graftlm.core.errors import DataError, SettingError
+from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.core.views import sample
 from graftlm.lm import families
 from graftlm.methods.base import MethodSpec
 from graftlm.model.graft import rounding_obstacle
 from graftlm.model.spec import Spec
+from graftlm.tables.examples import FEW_TEXTS
 from graftlm.training.dataset import Dataset
-from graftlm.training.plan.columns import MAX_TARGET_TOKENS, is_read
+from graftlm.training.plan.columns import MAX_TARGET_TOKENS, UNTUNED_TOKENS, is_read
 from graftlm.training.plan.presets import BEAMS, LEAN, MOST_PICTURES, Situation, Tuning, presets_for, size_of
 from graftlm.training.plan.profile import Profile, are_long
 from graftlm.training.tokens import TokenizedDataset
@@ -76,19 +78,47 @@ def _wants_tower(profile: Profile, situation: Situation) -> tuple[bool, str]:
     return True, f"it was pretrained on photographs, and there are only {count:,}"
 
 
+def require_texts(dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec) -> None:
+    """Refuses a table with no texts, if the run cannot do without."""
+    if dataset.train:
+        return
+    needs = {
+        "--from": dataset.base,
+        "the other targets": not dataset.codec.is_bare,
+        f"--tune {settings.tune}": settings.tune not in ("auto", "none"),
+        f"--method {settings.method} or its options": method_spec.stages and method_spec.why_not_plain,
+    }
+    fault = f"No row of {dataset.table.name} has a text in {dataset.schema.target!r}, so there is nothing to train on."
+    if flag := next((flag for flag, is_given in needs.items() if is_given), None):
+        raise DataError(fault, f"Write some, or give a --teacher. Or drop {flag}, and the LM only follows --prompt.")
+    if not settings.prompt:
+        raise DataError(fault, "Write some, or say what to write with --prompt.")
+
+
 def choose_tuning(
-    dataset: Dataset, situation: Situation, settings: TrainSettings, method_spec: MethodSpec, config: Any
+    dataset: Dataset, situation: Situation, settings: TrainSettings, method_spec: MethodSpec, config: Any, chat: bool
 ) -> tuple[Tuning, str]:
+    """`chat` says that the LM gets its chat template, and so is taken to follow instructions."""
+    if settings.tune == "none" and (reason := method_spec.why_not_plain) and method_spec.trains:
+        raise SettingError(f"The method {settings.method} must train: {reason}.", "Drop --tune none, or use plain psa.")
+    if not (dataset.train or chat):
+        warn(f"{settings.lm} is not instruction-tuned, so it may ignore the prompt. Give --lm one that is.")
     allowed, base = method_spec.tunings, dataset.base
     if allowed and settings.tune not in ("auto", *allowed):
         does = "keeps the LM frozen" if "frozen" in allowed else "trains the LM with these settings"
         raise SettingError(f"The method {settings.method} {does}.", f"Drop --tune {settings.tune}.")
     if len(allowed) == 1:
         return Tuning(allowed[0]), f"as {settings.method} requires"
+    if base and base.spec.tune == "none":
+        return Tuning("lora") if situation.gpu else LEAN, "the model is not tuned yet"
     if base:
         return LEAN if base.manifest.get("training", {}).get("lean") else Tuning(base.spec.tune), AS_IN_THE_MODEL
     if settings.tune != "auto":
         return Tuning(settings.tune), AS_GIVEN
+    if not dataset.train:
+        return Tuning("none"), "there are no texts"
+    if chat and dataset.has_few_texts and _can_do_untuned(dataset, settings, method_spec):
+        return Tuning("none"), f"there are under {FEW_TEXTS} texts; --tune lora trains on them"
     if settings.lm_bits:
         return Tuning("lora"), f"the LM is kept in {settings.lm_bits} bits"
     if not allowed and not any(is_read(encoder) for _, encoder in dataset.columns):
@@ -103,6 +133,12 @@ def choose_tuning(
     if (needing := needs_every_weight(settings)) and tuning.is_lean and settings.lean is None:
         return Tuning("full"), f"{needing} is meant for every weight; --set lean=true keeps LoRA"
     return tuning, reason
+
+
+def _can_do_untuned(dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec) -> bool:
+    """A budget or a rate asks for training, and so does an input that the LM cannot read."""
+    is_readable = all(encoder.has_text_form or not encoder.projects for _, encoder in dataset.columns)
+    return is_readable and not (method_spec.why_not_plain or settings.steps or settings.epochs or settings.lr)
 
 
 def choose_training_form(spec: Spec, settings: TrainSettings, config: Any, device: torch.device) -> Rounding | None:
@@ -142,6 +178,12 @@ def choose_decoding(dataset: Dataset, situation: Situation, train: TokenizedData
     if decoding.has_beams:
         decoding = decoding.replace(no_repeat_ngram=_rare_repeat(targets[:: max(1, len(targets) // 2000)]))
     return decoding, reason
+
+
+def untuned_decoding(train: TokenizedDataset, most: int) -> Decoding:
+    """An LM that is not tuned is searched greedily. `most` is the limit of a target in tokens."""
+    longest = int(train.target_lengths.max(initial=0))
+    return Decoding(max_new_tokens=min(max(math.ceil(1.25 * longest) + 8, UNTUNED_TOKENS), most))
 
 
 def _longest_record(dataset: Dataset, train: TokenizedDataset) -> int:

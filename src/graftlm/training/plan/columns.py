@@ -18,6 +18,7 @@ from graftlm.lm import families
 from graftlm.lm.tokenizer import Template, Tokenizer
 from graftlm.lm.towers import PictureTower, open_tower, sense_of
 from graftlm.methods.base import Method, MethodSpec
+from graftlm.model.column_specs import as_text_options
 from graftlm.model.columns import Columns, column_values
 from graftlm.model.spec import ColumnSpec
 from graftlm.tables.examples import Example, inputs_of
@@ -26,6 +27,7 @@ from graftlm.tables.table import match_column
 from graftlm.training.dataset import Dataset
 
 MAX_SOURCE_TOKENS, MAX_TARGET_TOKENS = 2048, 1024
+UNTUNED_TOKENS = 256  # An LM that is not tuned gets this much room, since it may write more than the table's texts.
 ENCODER_OPTIONS = {"model", "tune", "grid", "revision"}
 
 
@@ -42,7 +44,7 @@ def settle_columns(
     dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec, config: Any
 ) -> tuple[Columns, list[str]]:
     """Settles the options that were left to the data and the LM. It returns the columns, and a line on each choice."""
-    changes, lines, rows = {}, [], sample(inputs_of(dataset.train))
+    changes, lines, rows = {}, [], sample(inputs_of(dataset.rows))
     for spec, encoder in dataset.columns:
         can_perceive = method_spec.perceives and encoder.tower_sense and encoder.tower_sense == sense_of(config)
         if encoder.goes_through_tower and not can_perceive:
@@ -78,6 +80,19 @@ def only_read(columns: Columns, stated: Sequence[str]) -> Columns:
     return columns.with_options({name: {"project": False} for name in plain if name in stated})
 
 
+def all_read(columns: Columns) -> Columns:
+    """Returns the columns as an LM that is not tuned can take them: as text, or through its own tower."""
+    texts = [spec for spec, encoder in columns if encoder.has_text_form]
+    columns = columns.with_options({spec.name: as_text_options(spec.name, spec.kind) for spec in texts})
+    for spec, encoder in columns.projecting:
+        seeing = "give --lm one that takes such inputs itself, " if encoder.tower_sense else ""
+        raise SettingError(
+            f"With tune none the LM can only read, and the {spec.kind} column {spec.name!r} needs learned vectors.",
+            f"Leave it out with --ignore {shell_word(spec.name)}, {seeing}or train on texts with --tune lora.",
+        )
+    return columns
+
+
 def check_method(columns: Columns, method: str, options: Method.Options, method_spec: MethodSpec) -> Method.Options:
     """Refuses inputs that the method cannot take. Returns `options` with columns named as the table names them."""
     read = [spec.name for spec, encoder in columns if encoder.reads]
@@ -106,7 +121,7 @@ def picture_size(dataset: Dataset, lm: Reference, tokenizer: Tokenizer) -> tuple
     perceived = dataset.columns.perceived
     if not perceived or not isinstance(tower := open_tower(lm, tokenizer), PictureTower):
         return None
-    rows, shapes = sample(inputs_of(dataset.train), 200), []
+    rows, shapes = sample(inputs_of(dataset.rows), 200), []
     for spec, encoder in perceived:
         for value in column_values(spec.name, rows):
             shapes += [item.size[0] / item.size[1] for item in encoder.items_for_tower(value)]
@@ -123,9 +138,17 @@ def vector_positions(columns: Columns, rows: Sequence[Inputs], config: Any, devi
 
 
 def choose_limits(
-    examples: Sequence[Example], columns: Columns, template: Template, settings: TrainSettings, room: int
+    examples: Sequence[Example],
+    columns: Columns,
+    template: Template,
+    settings: TrainSettings,
+    room: int,
+    least: int = 0,
 ) -> tuple[int, int]:
-    """Returns the limits on source and target tokens. `room` is the context, less the prompt, cue and prefix."""
+    """Returns the limits on source and target tokens. `room` is the context, less the prompt, cue and prefix.
+
+    If the sources allow it, `least` tokens are kept for a target, however short the examples' are.
+    """
     if room < 2:
         fault = "The prompt and the inputs' vectors or pictures fill the LM's context."
         raise SettingError(fault, "Shorten --prompt, or change --lm.")
@@ -136,7 +159,8 @@ def choose_limits(
     rows = (columns.to_text(example.inputs) for example in examples)
     sources = heapq.nlargest(50, rows, key=lambda cells: sum(map(len, cells.values())))
     texts = heapq.nlargest(50, (text for example in examples for text in example.references), key=len)
-    longest_source, longest_target = max(map(template.source_length, sources)), max(map(template.target_length, texts))
+    longest_source = max(map(template.source_length, sources))
+    longest_target = max(map(template.target_length, texts), default=0)
     target = settings.max_target_tokens or min(MAX_TARGET_TOKENS, room)
-    needed = min(target, math.ceil(1.25 * longest_target) + 8, room - min(longest_source, room // 2))
+    needed = min(target, max(math.ceil(1.25 * longest_target) + 8, least), room - min(longest_source, room // 2))
     return settings.max_source_tokens or max(1, min(MAX_SOURCE_TOKENS, room - needed)), target

@@ -8,10 +8,10 @@ from typing import Any
 from graftlm.config.settings import STEERED, Decoding, TrainSettings
 from graftlm.core.distributed import ALONE, DistributedContext
 from graftlm.core.hardware import choose_device, total_memory
-from graftlm.core.views import chained
+from graftlm.core.views import chained, sample
 from graftlm.lm import families
 from graftlm.lm.probe import refusal
-from graftlm.lm.tokenizer import Template, Tokenizer, learned_template, make_frame
+from graftlm.lm.tokenizer import Frame, Template, Tokenizer, learned_template, make_frame
 from graftlm.lm.towers import open_tower
 from graftlm.methods.base import Method, methods
 from graftlm.model.perception import Perception
@@ -29,8 +29,12 @@ from graftlm.training.plan.choices import (
     choose_training_form,
     choose_tuning,
     needs_every_weight,
+    require_texts,
+    untuned_decoding,
 )
 from graftlm.training.plan.columns import (
+    UNTUNED_TOKENS,
+    all_read,
     check_method,
     choose_limits,
     only_read,
@@ -48,6 +52,7 @@ from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 # A model that is trained further keeps these parts of its Spec.
 INHERITED = ("few_inputs", "lm", "lm_revision", "lm_stamp", "lora_on_mixers")
+MEASURED_TEXTS = 200  # With tune none, only this many training rows are tokenised, for the lengths of their texts.
 
 
 def make_plan(
@@ -64,9 +69,12 @@ def make_plan(
     """
     draft = _Draft(dataset, settings, options, begun or {}, distributed)
     template, dataset = draft.choose_template(), draft.dataset
-    dataset.columns.prepare_text(inputs_of(chained(dataset.train, dataset.valid)), roughly)
+    dataset.columns.prepare_text(inputs_of(draft.examples), roughly)
     spec, preprocessor = draft.lay_out(template)
-    train = tokenize(preprocessor, dataset, spec)
+    if spec.tune == "none" and not roughly:
+        train = TokenizedDataset.in_memory(preprocessor, sample(dataset.train, MEASURED_TEXTS))
+    else:
+        train = tokenize(preprocessor, dataset, spec)
     held = dataset.valid if settings.null_share < 1 else [replace(example, inputs={}) for example in dataset.valid]
     decoding, why_no_facts = draft.choose_search(train, spec.max_target_tokens)
     plan = Plan(
@@ -90,7 +98,7 @@ def make_plan(
 
 
 class _Draft:
-    """The decisions so far. It starts with those that need no tokenizer: the task, the LM, the columns, the tuning."""
+    """The decisions so far. It starts with the task, the LM, the columns and the tuning."""
 
     def __init__(
         self,
@@ -100,12 +108,12 @@ class _Draft:
         begun: Mapping[str, Any],
         distributed: DistributedContext,
     ) -> None:
-        self.method_spec = method_spec = methods[settings.method].method_spec(options)
+        method_spec = methods[settings.method].method_spec(options)
+        require_texts(dataset, settings, method_spec)
         self.base, self.begun, self.device = dataset.base, begun, choose_device(settings.device)
-        self.choices, self.reasons, profile = list[str](), {}, Profile(dataset)
+        self.choices, self.reasons, profile = list[str](), {}, Profile(dataset, settings.prompt or "")
         self.task, self.reasons["task"] = choose_task(profile, settings)
         self.lexicons = for_task(profile.lexicons, self.task, settings.must_state, dataset)
-        self.stated = [name for lexicon in self.lexicons.values() for name in lexicon.must_state or ()]
         gpu, gigabytes = self.device.type == "cuda", total_memory(self.device) / 1e9
         self.situation = Situation(self.task, gpu, gigabytes, dataset.sketches.count, profile.is_english)
 
@@ -123,7 +131,18 @@ class _Draft:
         if dataset.few_inputs:
             options = options.parse({**method_spec.with_few_inputs, **options.explicit()})
 
-        self.tuning, self.reasons["tune"] = choose_tuning(dataset, self.situation, settings, method_spec, config)
+        self.tokenizer = self.base.tokenizer() if self.base else Tokenizer(self.lm)
+        self.frame, settings = (self.base.spec.frame, settings) if self.base else self._make_frame(dataset, settings)
+        choice = choose_tuning(dataset, self.situation, settings, method_spec, config, self.frame.chat)
+        self.tuning, self.reasons["tune"] = choice
+        self.method_spec = method_spec.under(self.tuning.tune)
+        self.is_untuned = self.tuning.tune == "none" or not dataset.train  # zero-shot needs no texts either.
+        if self.tuning.tune == "none":
+            dataset = replace(dataset, columns=all_read(dataset.columns))
+            if dataset.has_few_texts and not settings.must_state:  # So few may all state a column by chance.
+                self.lexicons = {name: each.replace(must_state=[]) for name, each in self.lexicons.items()}
+        self.examples = chained(dataset.rows if self.is_untuned else dataset.train, dataset.valid)
+        self.stated = [name for lexicon in self.lexicons.values() for name in lexicon.must_state or ()]
         read = self.stated if settings.for_facts else []
         # In a large LM, the maps for vectors take a gigabyte, and need gradients through every layer.
         is_large = size_of(families.shape_of(config).parameters) == "large" and settings.quantize != "none"
@@ -134,25 +153,25 @@ class _Draft:
             settings = settings.replace(lean=not (gpu or needs_every_weight(settings)))
         self.dataset, self.settings, self.options = dataset, settings, options.model_dump()
 
-    def choose_template(self) -> Template:
-        dataset, settings = self.dataset, self.settings
-        histories = histories_of(dataset.recipe, dataset.columns, self.options)
-        if self.base:
-            return Template(self.base.tokenizer(), self.base.spec.frame, histories)
-        frame = make_frame(tokenizer := Tokenizer(self.lm), dataset.schema.target, settings.prompt, settings.chat)
+    def _make_frame(self, dataset: Dataset, settings: TrainSettings) -> tuple[Frame, TrainSettings]:
+        """The settings that it returns say whether the chat template is used."""
+        frame = make_frame(tokenizer := self.tokenizer, dataset.schema.target, settings.prompt, settings.chat)
         is_open = frame.chat and "chat" not in settings.model_fields_set
         if is_open and not learned_template(frame, tokenizer, self.lm, self.config):
             end = tokenizer.decode([frame.end_token], markers=True)
             self.choices.append(f"The LM's chat template is not used: it ends a text with {end}, and the LM does not.")
-            self.settings = settings.replace(chat=False)
+            settings = settings.replace(chat=False)
             frame = make_frame(tokenizer, dataset.schema.target, settings.prompt, chat=False)
-        frame = frame if dataset.codec.is_bare else frame.for_fields(dataset.codec.breaks)
-        return Template(tokenizer, frame.replace(**self.begun.get("frame", {})), histories)
+        return frame if dataset.codec.is_bare else frame.for_fields(dataset.codec.breaks), settings
+
+    def choose_template(self) -> Template:
+        frame = self.frame if self.base else self.frame.replace(**self.begun.get("frame", {}))
+        return Template(self.tokenizer, frame, histories_of(self.dataset.recipe, self.dataset.columns, self.options))
 
     def lay_out(self, template: Template) -> tuple[Spec, Preprocessor]:
         """Divides the LM's context. The Spec has everything but its search."""
         dataset, settings, base, lm = self.dataset, self.settings, self.base, self.lm
-        columns, examples = dataset.columns, chained(dataset.train, dataset.valid)
+        columns, examples = dataset.columns, self.examples
         size = base.spec.picture_size if base else picture_size(dataset, lm, template.tokenizer)
         perception = Perception(open_tower(lm, template.tokenizer, size), columns) if columns.perceived else None
         context, prefix_positions = families.context_length(self.config), self.method_spec.spare_positions
@@ -161,7 +180,8 @@ class _Draft:
         room = context - template.overhead - prefix_positions
         if perception:
             room -= max(len(perception.tokens(example.inputs)) for example in examples)
-        max_source_tokens, max_target_tokens = choose_limits(examples, columns, template, settings, room)
+        least = UNTUNED_TOKENS if self.is_untuned else 0
+        max_source_tokens, max_target_tokens = choose_limits(examples, columns, template, settings, room, least)
         spec = Spec(
             fields=dataset.fields,
             lexicons=self.lexicons,
@@ -198,10 +218,13 @@ class _Draft:
 
     def choose_search(self, train: TokenizedDataset, most: int) -> tuple[Decoding, str | None]:
         """Returns the search that suits the data, and why it is not steered, unless it is."""
-        decoding, why_search = choose_decoding(self.dataset, self.situation, train, most)
+        if self.is_untuned:
+            decoding, why_search = untuned_decoding(train, most), ""
+        else:
+            decoding, why_search = choose_decoding(self.dataset, self.situation, train, most)
         if not (why_no_facts := self._why_no_facts(decoding)):
             return decoding.replace(**STEERED), None
-        if not (self.base or self.method_spec.decoding):
+        if not (self.base or self.method_spec.decoding or self.is_untuned):
             self.choices.append(why_search)
             if self.stated and self.settings.for_facts:
                 self.choices.append("Sampled texts are neither steered nor grounded. --must-state turns both on.")
@@ -215,6 +238,8 @@ class _Draft:
             return f"{self.settings.method} has a search of its own"
         if self.settings.must_state:
             return None
+        if self.is_untuned:
+            return "nothing trains"
         if self.task != "facts":
             return f"the task is {self.task}"
         if not self.stated:

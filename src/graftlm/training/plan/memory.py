@@ -27,7 +27,7 @@ def _tuned_parameters(config: Any, tune: Tune, layer_share: float, lora_rank: in
     lm = families.shape_of(config)
     whole = int(layer_share * lm.blocks) if layer_share < 1 else lm.parameters - lm.tower
     lora = 16 * lora_rank * config.get_text_config().num_hidden_layers * lm.width
-    return {"full": whole, "lora": lora, "frozen": 0}[tune]
+    return {"full": whole, "lora": lora, "frozen": 0, "none": 0}[tune]
 
 
 def _optimizer_bytes(parameters: int, device: torch.device) -> int:
@@ -86,7 +86,9 @@ class Footprint:
 
     @property
     def training_bytes(self) -> float:
-        longest = int(self.plan.train.sample_lengths().max())
+        if self.plan.spec.tune == "none":
+            return BASE_BYTES + self.weight_bytes
+        longest = int(self.plan.train.sample_lengths().max(initial=0))
         tokens = max(longest, min(self.plan.micro_batch_tokens, self.plan.schedule.batch_size * longest))
         logits = min(CHUNK_LOGITS, tokens * self.head // self.width)
         return BASE_BYTES + self.weight_bytes + self.states[0] + tokens * self.token_bytes + 4 * 4 * logits
@@ -145,7 +147,7 @@ def check_fits(plan: Plan) -> None:
     if needed <= total_memory(device):
         fix += " Or close the programs that hold the rest of its memory."
     raise ResourceError(
-        f"{plan.spec.lm} with tune {plan.spec.tune} needs {needed / 1e9:.1f} GB for its weights and their training, "
-        f"and {device} has {room / 1e9:.1f} GB free.",
+        f"{plan.spec.lm} with tune {plan.spec.tune} needs {needed / 1e9:.1f} GB for its weights"
+        f"{' and their training' if plan.method_spec.trains else ''}, and {device} has {room / 1e9:.1f} GB free.",
         fix,
     )

@@ -9,11 +9,13 @@ import numpy as np
 
 from graftlm.config.settings import Task
 from graftlm.core.views import sample
+from graftlm.facts.alignment import style_of
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.words import is_english, words
 from graftlm.model.columns import column_values
 from graftlm.tables.examples import inputs_of
+from graftlm.tables.table import most
 from graftlm.training.dataset import Dataset
 from graftlm.training.lexicons import TEXT_CHARACTERS, learn_lexicons
 from graftlm.training.plan.columns import is_undecided
@@ -24,6 +26,7 @@ LONG, FEWEST_LONG = 150, 20  # Texts are long if most have more tokens than this
 VARIED = 5  # Inputs do not decide their texts if each has more distinct ones than this.
 CONDENSED = 1.5  # The prose that a summary condenses is at least this many times as long.
 INVENTED, ECHOED = 5, 0.4  # A free text is this many times as long as its row, and has under this share of its words.
+LONG_PROSE = 200  # Where no text shows the task, prose of this many characters is taken to need a summary.
 MIN_PHOTO_SIDE = 64
 
 
@@ -32,10 +35,15 @@ class Profile:
     """Each measurement is made when it is first asked for, on the training rows."""
 
     dataset: Dataset
+    prompt: str = ""  # Where there are no texts, it stands for their language.
 
     @property
     def task(self) -> tuple[Task, str]:
         """The task, and the evidence for it. An open text needs no support, so that takes clear evidence."""
+        if not self.dataset.train:
+            if self.dataset.few_inputs:
+                return "open", "there are only a handful of distinct inputs"
+            return ("summary", "the rows are mostly prose") if self.is_prose else ("facts", "the rows are short facts")
         if self.is_varied:
             return "open", "a handful of distinct inputs have many texts each"
         if self.states_columns:
@@ -49,7 +57,9 @@ class Profile:
     @cached_property
     def lexicons(self) -> dict[str, Lexicon]:
         """How each target that is a text states the facts of its row. The longest target comes first."""
-        return learn_lexicons(self.dataset)
+        if self.dataset.train:
+            return learn_lexicons(self.dataset)
+        return {self.dataset.schema.target: style_of(self._rows, [self.prompt]).replace(must_state=[], punctuated=True)}
 
     @property
     def style_labels(self) -> list[str]:
@@ -70,6 +80,11 @@ class Profile:
         return len(texts) > VARIED * len({example.key for example in examples})
 
     @property
+    def is_prose(self) -> bool:
+        sizes = [(sum(map(len, row.prose)), sum(map(len, row.cells.values()))) for row in self._rows]
+        return most(prose >= max(LONG_PROSE, whole / 2) for prose, whole in sizes)
+
+    @property
     def condenses_prose(self) -> bool:
         return median(sum(map(len, row.prose)) / max(1, len(text)) for row, text in self._pairs) >= CONDENSED
 
@@ -85,19 +100,26 @@ class Profile:
 
     @cached_property
     def is_english(self) -> bool:
+        if not self.dataset.train:
+            return all(lexicon.english for lexicon in self.lexicons.values())
         texts = [example.references[0] for example in sample(self.dataset.train, JUDGED)]
         return 2 * sum(map(is_english, texts)) >= len(texts)
 
     @cached_property
     def picture_count(self) -> int:
         """About how many distinct pictures there are, in the columns whose encoder the user has not chosen."""
-        rows, every_row = len(sample(self.dataset.train)), (~self.dataset.split.held).sum()
+        rows, every_row = len(sample(self.dataset.rows)), (~self.dataset.split.held).sum()
         return round(len({picture.digest for picture in self._pictures}) * max(1, every_row / rows))
 
     @cached_property
     def has_photographs(self) -> bool:
         some = sample(self._pictures, JUDGED)
         return 2 * sum(map(_is_photograph, some)) > len(some)
+
+    @cached_property
+    def _rows(self) -> list[RowFacts]:
+        to_text = self.dataset.columns.all_to_text
+        return [RowFacts.of(to_text(each.inputs)) for each in sample(self.dataset.rows, COMPARED)]
 
     @cached_property
     def _pairs(self) -> list[tuple[RowFacts, str]]:
@@ -109,7 +131,7 @@ class Profile:
         pictures: list[Any] = []
         for spec, encoder in self.dataset.columns:
             if encoder.tower_sense == "image" and is_undecided(spec):
-                for value in column_values(spec.name, sample(inputs_of(self.dataset.train))):
+                for value in column_values(spec.name, sample(inputs_of(self.dataset.rows))):
                     pictures += encoder.items_for_tower(value)
         return pictures
 

@@ -27,6 +27,8 @@ from graftlm.training.plan.presets import Tuning
 from graftlm.training.plan.schedule import Schedule, choose_schedule
 from graftlm.training.tokens import TokenizedDataset
 
+UNTUNED_SUMMARY_ROWS = 20  # With nothing to train, more closing scores than these would be most of the run.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -37,7 +39,7 @@ class Plan:
     lm: Reference  # Where the LM's weights are.
     lm_config: Any
     tuning: Tuning
-    train: TokenizedDataset  # The table's own rows, as they are before any step prepares them.
+    train: TokenizedDataset  # The table's own rows, before any step prepares them. With tune none, a sample.
     valid: list[TokenizedExample]
     device: torch.device
     distributed: DistributedContext  # The processes that share the run.
@@ -50,6 +52,11 @@ class Plan:
     @property
     def states_facts(self) -> bool:
         return self.why_no_facts is None
+
+    @property
+    def summary_rows(self) -> int:
+        is_open = self.spec.tune == "none" and "summary_rows" not in self.settings.model_fields_set
+        return UNTUNED_SUMMARY_ROWS if is_open else self.settings.summary_rows
 
     @property
     def tuned_layers(self) -> int | None:
@@ -86,6 +93,8 @@ class Plan:
         return self._schedule(len(train.target_lengths), int(train.target_lengths.sum()))
 
     def _schedule(self, samples: int, tokens: float) -> Schedule:
+        if not samples:
+            return Schedule(batch_size=1, steps=0, epochs=0, validate_every=1, lr=0, new_lr=0)
         dataset, table_tokens = self.dataset, self.samples * float(self.train.target_lengths.mean())
         schedule = choose_schedule(
             self.settings,
@@ -127,13 +136,15 @@ def build(plan: Plan, train: TokenizedDataset | None = None) -> Graft:
     if plan.loads_on_host:
         keep_blocks_on_host(model, plan.device)
     model.preprocessor = preprocessor  # A row's stored token ids are only used by the preprocessor that made them.
+    if plan.spec.tune == "none":
+        return model
     if plan.settings.lm_dropout is not None:
         model.lm.set_dropout(plan.settings.lm_dropout)
     if plan.gradient_checkpointing:
         model.lm.checkpoint_gradients()
     rows = inputs_of(dataset.train)
     model.prepare(chained(rows, inputs_of(dataset.valid)), plan.distributed)
-    if dataset.base:
+    if dataset.base and dataset.base.spec.tune != "none":
         dataset.base.load_weights(model, grown=True)
     else:
         model.columns.calibrate(rows)
