@@ -69,7 +69,8 @@ def test_a_new_column_needs_only_a_prompt(chat_lm, cli, tmp_path):
     assert "No texts, so nothing trains" in log and "|name: Cap 0" in log.replace(PROMPT, "") and "Target:" not in log
     assert "of 20 new texts pass" in log and "rouge" not in log
     assert "nothing to resume" in cli(*words, "--resume")[2]
-    assert cli("generate", out, table, "--out", tmp_path / "out.csv")[0] == 0
+    status, _, log = cli("generate", out, "--data", table, "--out", tmp_path / "out.csv")
+    assert status == 0, log
     assert "blurb" in read_csv(tmp_path / "out.csv")[0]
     write_csv(table, shop(0, 31))
     assert "other rows" in cli(*words, "--resume")[2]
@@ -155,8 +156,8 @@ def test_it_exports_as_the_plain_lm(untuned, chat_lm, cli, tmp_path):
 def test_a_large_lm_stays_in_int8_on_the_kernel(chat_lm, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("graftlm.training.plan.presets.LARGE", 0)
     monkeypatch.setattr("graftlm.training.rounding.validation_loss", None)
-    graftlm.train(shop(60), "text", tmp_path, lm=chat_lm, tune="none", **QUICK | {"precision": "auto"})
-    log = cli("generate", tmp_path, "name=Hat", "--explain")[2]
+    graftlm.train(shop(60), "text", out := tmp_path / "model", lm=chat_lm, tune="none", **QUICK | {"precision": "auto"})
+    log = cli("generate", out, "name=Hat", "--explain")[2]
     assert "Engine: kernel (" in log and "int8)" in log
 
 
