@@ -94,11 +94,12 @@ def overfit(rows, lm, method="psa", target="text", **settings):
 
 
 def prepare(rows, lm, method="psa", target="text", **settings):
-    """An untrained model, its plan and its settings."""
+    """An untrained model, its plan and its settings. However few the texts are, the plan is to train on them."""
     merged = settings_of(method) | {"lm": lm, "target": target, "valid_share": 0} | settings
     chosen, options = parse_settings(merged)
     dataset = read_dataset(rows, None, chosen)
-    plan = make_plan(dataset, chosen, options)
+    with patch("graftlm.training.plan.choices._can_do_untuned", lambda *_: False):
+        plan = make_plan(dataset, chosen, options)
     torch.manual_seed(0)
     return build(plan), plan, chosen
 

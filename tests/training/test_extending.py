@@ -102,7 +102,7 @@ def test_a_run_does_not_resume_with_another_filler_or_other_rows_for_it(lm, tmp_
     resume = partial(train, lm=lm, method="psa:bottom-up", out=tmp_path, resume=True)
     with pytest.raises(SettingError, match="had filler='big'"):
         resume(COLOURS + UNWRITTEN, filler="small")
-    with pytest.raises(DataError, match="from other rows"):
+    with pytest.raises(DataError, match="other rows"):
         resume(COLOURS + UNWRITTEN[::-1], filler="big")
 
 

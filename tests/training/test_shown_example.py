@@ -34,7 +34,7 @@ def test_it_is_what_a_training_step_gets(tmp_path, monkeypatch, style, chat):
 
     monkeypatch.setattr(CrossEntropy, "collate", watched)
     train(rows, lm, steps=1, null_share=0, **settings)
-    example = shown(rows, lm, **settings)
+    example = shown(rows, lm, steps=1, **settings)
     assert example["input"] + example["target"] in seen
     assert example["target"] == ("a cat 0<|end|>" if chat else " a cat 0</s>")
     assert (example["cut"], example["vectors"]) == (["input"], ["size"])

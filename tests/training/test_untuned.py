@@ -157,7 +157,7 @@ def test_a_large_lm_stays_in_int8_on_the_kernel(chat_lm, cli, monkeypatch, tmp_p
     monkeypatch.setattr("graftlm.training.plan.presets.LARGE", 0)
     monkeypatch.setattr("graftlm.training.rounding.validation_loss", None)
     graftlm.train(shop(60), "text", out := tmp_path / "model", lm=chat_lm, tune="none", **QUICK | {"precision": "auto"})
-    log = cli("generate", out, "name=Hat", "--explain")[2]
+    log = cli("generate", out, "name=Hat", "colour=red", "price=3", "--explain")[2]
     assert "Engine: kernel (" in log and "int8)" in log
 
 
