@@ -4,13 +4,14 @@ import json
 import math
 import re
 import threading
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager
 
 import pytest
+from chat_server import SOON, answer, chat_server
 
 from graftlm import GraftError
 from graftlm.config.judging import Judging
+from graftlm.core import chat_api
 from graftlm.facts.lexicon import Lexicon
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
@@ -18,12 +19,6 @@ from graftlm.verdict.judges import api, panel
 from graftlm.verdict.judges.base import Pair
 
 PAIR, KEY = Pair("The mug is red.", "It is red."), "secret-4711"
-SOON = {"Retry-After": "0.001"}
-
-
-def answer(content, finish="stop", tokens=None, **message):
-    choice = {"finish_reason": finish, "message": {"content": content, **message}}
-    return 200, {"choices": [choice | {"logprobs": tokens and {"content": tokens}}]}, {}
 
 
 def letters(request):
@@ -40,39 +35,17 @@ def token(chances):
     return top[0] | {"top_logprobs": top}
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.server.asked.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.server.heard.append(self.headers)
-        status, body, headers = self.server.reply(request)
-        with suppress(OSError):  # The client may have given up.
-            self.send_response(status)
-            for name, value in {"Content-Type": "application/json", **headers}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
-
-    def log_message(self, *arguments):
-        pass
-
-
 @contextmanager
 def listening():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.heard, server.reply = [], [], agreeing
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+    with chat_server(agreeing) as server:
         server.panel = panel.Panel(judging=Judging(judge="some-lm", judge_url=server.url))
         server.judge = lambda pairs: server.panel.for_texts("english")(pairs)
-        threading.Thread(target=server.serve_forever, args=(0.005,)).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server
 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv(api.KEY, KEY)
+    monkeypatch.setenv("GRAFTLM_JUDGE_KEY", KEY)
     panel.load_api.cache_clear()
     with listening() as server:
         yield server
@@ -126,20 +99,21 @@ def test_a_busy_server_is_asked_again_but_not_for_ever(server, status, monkeypat
     server.reply = lambda request: (status, {}, {"Retry-After": "7"}) if len(server.asked) < 2 else agreeing(request)
     assert server.judge([PAIR])[0] and sum(waits) == pytest.approx(7, abs=1)
     server.reply = lambda request: (status, {}, SOON)
-    assert server.judge([PAIR]) == [None] and len(server.asked) == 2 + 1 + api.RETRIES
+    assert server.judge([PAIR]) == [None] and len(server.asked) == 2 + 1 + chat_api.RETRIES
 
 
 def test_a_server_that_hangs_is_left_alone_for_a_while(server, monkeypatch, capsys):
-    for name, value in {"TIMEOUT_SECONDS": 0.2, "RETRIES": 0, "PAUSE_FACTOR": 1000}.items():
+    for name, value in {"TIMEOUT_SECONDS": 0.2, "PAUSE_FACTOR": 1000}.items():
         monkeypatch.setattr(api, name, value)
+    monkeypatch.setattr(chat_api, "RETRIES", 0)
     released = threading.Event()
     server.reply = lambda request: (released.wait(20), agreeing(request))[1]
     assert server.judge(many(100)) + server.judge([PAIR]) == [None] * 101
     released.set()
-    assert len(server.asked) <= api.IN_FLIGHT + api.MOST_FAILURES
+    assert len(server.asked) <= chat_api.IN_FLIGHT + api.MOST_FAILURES
     assert capsys.readouterr().err.count("did not answer") == 1
     judge = server.panel.for_texts("english")
-    judge._paused_until, judge._client.timeout = 0, 20
+    judge._paused_until, judge.client._client.timeout = 0, 20
     assert judge([PAIR])[0]
 
 
@@ -161,7 +135,7 @@ def test_a_model_that_is_served_under_its_path_is_not_named_by_it(server):
 
 @pytest.mark.parametrize("key", [KEY, ""])
 def test_only_its_own_key_is_sent(server, key, monkeypatch):
-    monkeypatch.setenv(api.KEY, f"{key}\n")
+    monkeypatch.setenv("GRAFTLM_JUDGE_KEY", f"{key}\n")
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "theirs")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: theirs\nAuthorization: Bearer theirs")

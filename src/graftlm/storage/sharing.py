@@ -22,8 +22,8 @@ from graftlm.storage.models import save_model
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-PRIVATE_SETTINGS = ("lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model", "sheet", "judge")
-PRIVATE_SETTINGS += ("teacher",)
+PRIVATE_SETTINGS = {"lm", "from_", "media", "log_dir", "kinds", "columns", "where", "source_model", "sheet", "judge"}
+PRIVATE_SETTINGS |= {"teacher"}
 SHOWN_LABELS = 3
 _PERSONAL = regex.compile(r"\S@\S|\p{Lu}[\p{Ll}.]+,? +\p{Lu}")  # An e-mail address, or what may be a full name.
 

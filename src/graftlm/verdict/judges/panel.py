@@ -12,9 +12,10 @@ import torch
 
 from graftlm.config.judging import Judging
 from graftlm.core.cells import fingerprint
+from graftlm.core.chat_api import KEYS, address
 from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference, Unavailable
-from graftlm.verdict.judges.api import KEY, ApiJudge, address
+from graftlm.verdict.judges.api import ApiJudge
 from graftlm.verdict.judges.base import TextJudge, judges, registered_key
 from graftlm.verdict.judges.choice import DEFAULT_JUDGES, VARIABLES, Judges, Role, name_of
 from graftlm.verdict.judges.classifier import Classifier
@@ -36,7 +37,7 @@ class Panel:
 
     def __post_init__(self) -> None:
         if (url := self.judging.judge_url) and not registered_key(self.judging.judge or "", url):
-            address(url)
+            address(url, "judge")
 
     def name(self, role: Role) -> str | None:
         """Returns the name under which the judge's fit and a calibration are kept, or None if there is no judge.
@@ -64,7 +65,7 @@ class Panel:
             if key := registered_key(name, url):
                 return _load_registered(key, name, url, self.device)
             if url:
-                return load_api(name, url, os.environ.get(KEY, "").strip())
+                return load_api(name, url, os.environ.get(KEYS["judge"], "").strip())
             if self.judging.judge or os.environ.get(VARIABLES[role]):
                 return None if name == "none" else load_classifier(Reference.parse(name), self.device)
             return _if_available(load_classifier, self.stored.reference(role), self.device, NO_TEXTS)

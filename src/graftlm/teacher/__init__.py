@@ -1,0 +1,1 @@
+"""A model that writes the texts from which a smaller one learns."""
