@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 from chunking import in_chunks
+from PIL import Image
+from servers import generate, serving
 from support import EXACT, prepare, read_csv, write_csv
 from tiny_lms import make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
@@ -57,6 +59,21 @@ def test_it_is_the_lm_itself_on_a_prompt(untuned, chat_lm):
     (result,) = generator.generate([row], check=True)
     assert result.text == model.template.text(plain[0, len(ids) :].tolist()).strip() and result.verdict
     assert "not tuned" in (untuned / "README.md").read_text()
+
+
+def test_it_is_served(untuned):
+    row = {"name": "Hat", "colour": "red", "price": 3}
+    with serving(untuned) as client:
+        answer = generate(client, untuned.name, row)
+    assert json.dumps(graftlm.load(untuned).generate([row])[0].text) in json.dumps(answer)
+
+
+def test_pictures_need_the_lms_own_tower(chat_lm, tiny_lm):
+    rows = [{"photo": Image.new("RGB", (32, 32), shade), "text": ""} for shade in SHADES]
+    model = graftlm.train(rows, "text", lm=tiny_lm("idefics3"), quiet=True, **QUICK | {"summary_rows": 1})._model
+    assert model.spec.tune == "none" and model.columns.perceived and model.record["scores"]["data"] == "new"
+    with pytest.raises(SettingError, match="give --lm one that takes such inputs"):
+        planned(rows, chat_lm)
 
 
 def test_a_new_column_needs_only_a_prompt(chat_lm, cli, tmp_path):

@@ -35,7 +35,7 @@ def show_plan(plan: Plan, data: TrainingSet) -> None:
     for line in format_breaks(rule_breaks(plan)):
         note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
-    note("Decoding defaults: " + ", ".join(f"{key} {value}" for key, value in changed.items()))
+    note("Decoding defaults: " + (", ".join(f"{key} {value}" for key, value in changed.items()) or "greedy"))
     if example := example_of(plan, data.train[0] if is_tuned and data.train else first_row(plan)):
         show_lines(format_example(example))
 
