@@ -142,7 +142,7 @@ class Generator:
         """
         with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
-            if decoding.check:
+            if settings.get("check"):  # A model that checks by default gives its text in one piece.
                 raise SettingError("check chooses among whole texts, so it cannot stream.", "Drop one of the two.")
             if not is_row(row) or decoding.n > 1:
                 raise SettingError("Streaming writes one text for one row.", "Leave it out for more.")

@@ -353,6 +353,12 @@ class Decoding(Rules):
     """Steer the beam search to state every fact of the row, and no other."""
     check: bool = False
     """Give each text a verdict with its problems, and prefer a text that passes."""
+    trim: bool = False
+    """With check, leave out the sentences that the inputs do not support. A text that loses much is written again."""
+    openings: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=100)
+    """First words that take turns to be favoured, so that a table's texts start in different ways. Repeatable."""
+    worn: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=100)
+    """A word that is made less likely, since the LM would put it in most texts. Repeatable."""
     seed: int | None = Field(default=None, ge=0)
     """Makes sampling repeatable."""
 
@@ -404,7 +410,7 @@ class Decoding(Rules):
         least = FORM_TOKENS if has_form else 0
         if asked.prompt:  # It may ask for a longer or a shorter text than those of training.
             least = min(max(FORM_TOKENS, 2 * self.max_new_tokens), MOST_NEW_TOKENS)
-            yielding |= {"stop": [], "max_sentences": 0, "min_new_tokens": 0}
+            yielding |= {"stop": [], "max_sentences": 0, "min_new_tokens": 0, "openings": []}
             yielding |= {"steer": False, "length_penalty": 1.0} if self.steer and not asked.steer else {}
         if "beams" in explicit:
             yielding["temperature"] = 0.0

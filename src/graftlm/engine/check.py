@@ -1,63 +1,112 @@
-"""`--check`: gives each text its verdict, and chooses among a row's candidates by it."""
+"""`--check`: gives each text its verdict, and chooses among a row's candidates by it. `--trim` also shortens them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
+from graftlm.facts.words import Span, sentence_spans, without
 from graftlm.model.verdicts import Assessor
 
 WIDER_CANDIDATES = 12  # A faulty row is searched again for at least this many texts.
 MOST_JUDGED = 4  # A judge is slow, so it reads only this many more of them than are wanted.
+# Beams share their sentences, the unsupported ones too. So a text that is trimmed is sampled anew, a few times.
+RESAMPLED, RESAMPLING = 2, 0.6
+LEAST_KEPT = 0.5  # A text is damaged if trimming leaves less than this share of it, or takes its first sentence.
 
 
 def widened(settings: Decoding) -> Decoding:
     """Returns the settings of a row's second search."""
+    if settings.trim and settings.beams == 1:
+        return settings.replace(n=min(settings.n + RESAMPLED, 1024), temperature=settings.temperature or RESAMPLING)
     return settings.replace(n=min(max(WIDER_CANDIDATES, 2 * settings.n, settings.beams), 1024))
 
 
-class Selection:
-    """Chooses `count` texts for one row, from at most two searches."""
+@dataclass(frozen=True)
+class _Judged:
+    written: Result
+    result: Result  # It is trimmed, and has its verdict.
+    is_damaged: bool = False
 
-    def __init__(self, assessor: Assessor, row: Inputs, count: int) -> None:
-        self.assessor, self.row, self.count = assessor, row, count
-        self.judged: list[Result] = []
+    @property
+    def faults(self) -> int:
+        """Counts what another text might not have."""
+        return self.is_damaged + sum(problem.kind != "unchecked" for problem in self.result.problems or ())
+
+
+class Selection:
+    """Chooses a row's texts, from at most two searches."""
+
+    def __init__(self, assessor: Assessor, row: Inputs, settings: Decoding) -> None:
+        self.assessor, self.row, self.count = assessor.remembering(), row, settings.n
+        self.trims = settings.trim and assessor.spec.codec.is_bare
+        self.judged: list[_Judged] = []
 
     def after(self, result: Result) -> Result | None:
         """Takes a search's texts. It returns the final ones, or None if a `widened` search is to come first."""
-        known = [(candidate.text, candidate.fields) for candidate in self.judged]
+        known = [(each.written.text, each.written.fields) for each in self.judged]
         new = [candidate for candidate in result.candidates if (candidate.text, candidate.fields) not in known]
         for candidate in sorted(new, key=lambda each: bool(each._broken))[: self.count + MOST_JUDGED - 1]:
-            if sum(not _faults(each) for each in self.judged) < self.count:
-                verdict = self.assessor.result(self.row, candidate)
-                self.judged.append(replace(candidate, alternatives=[]).with_verdict(verdict))
+            if sum(not each.faults for each in self.judged) < self.count:
+                self.judged.append(self._judge(replace(candidate, alternatives=[])))
         return self.best() if known or not self._is_worth_more() else None
+
+    def _judge(self, written: Result) -> _Judged:
+        """A text stays whole if nothing would be left of it, or if the rest would break a rule."""
+        assessor, text, result, is_damaged = self.assessor, written.text, written, False
+        unsound = assessor.unsound(self.row, text, written.finish_reason == "length") if self.trims else []
+        rules = assessor.rules_for(self.row, assessor.spec.target)
+        if unsound and not written._broken and (rest := without(text, unsound)) and not rules.broken(rest):
+            result = _trimmed(written, unsound)
+            is_damaged = unsound[0] == sentence_spans(text)[0] or len(rest) < LEAST_KEPT * len(text)
+        return _Judged(written, result.with_verdict(assessor.result(self.row, result)), is_damaged)
 
     def _is_worth_more(self) -> bool:
         """No text passes if the inputs are cut. Nor does an open one, which neither states facts nor condenses prose.
 
         So that is written again only for a certain fault, such as a loop or a wrong number.
         """
-        if not any(map(_faults, self.judged)) or self.assessor.is_cut(self.row):
+        if not any(each.faults for each in self.judged) or self.assessor.is_cut(self.row):
             return False
         states_facts = any(checker.lexicon.must_state != [] for checker in self.assessor.checkers.values())
-        is_certain = any(_faults(each) and not each.score for each in self.judged)
+        is_certain = any(each.faults and not each.result.score for each in self.judged)
         prose = self.assessor.evidence(self.row, self.assessor.spec.target).row.prose
-        return states_facts or is_certain or sum(map(len, prose)) > len(self.judged[0].text)
+        return self.trims or states_facts or is_certain or sum(map(len, prose)) > len(self.judged[0].result.text)
 
     def best(self) -> Result:
         """Takes the first texts that pass, and then those with the best scores."""
-        first, *others = sorted(self.judged, key=_rank)[: self.count]
+        first, *others = (each.result for each in sorted(self.judged, key=self._rank)[: self.count])
         return replace(first, alternatives=others)
 
+    def _rank(self, judged: _Judged) -> tuple[float, ...]:
+        """A text that obeys the rules is better than any that does not. Of equal scores, such as 0, fewer faults win.
 
-def _faults(result: Result) -> int:
-    """Counts the problems that another text might not have."""
-    return sum(problem.kind != "unchecked" for problem in result.problems or ())
+        Among trimmed texts, one that only omits something is better than one that is false.
+        """
+        result = judged.result
+        if self.trims:
+            is_false = any(problem.kind not in ("missing", "unchecked") for problem in result.problems or ())
+            length = len(result.text) if judged.faults else 0
+            return bool(result._broken), is_false, judged.is_damaged, judged.faults, -length
+        if not result.problems:
+            return (0,)
+        return 1, bool(result._broken), -(result.score or 0), judged.faults
 
 
-def _rank(result: Result) -> tuple[bool, bool, float, int]:
-    """A text that obeys the rules is better than any that does not. Of equal scores, such as 0, fewer faults win."""
-    if not result.problems:
-        return False, False, 0, 0
-    return True, bool(result._broken), -(result.score or 0), _faults(result)
+def _trimmed(result: Result, sentences: list[Span]) -> Result:
+    """The tokens that end inside one of the sentences go with it."""
+    text, written = without(result.text, sentences), "".join(result.tokens)
+    ends = accumulate(map(len, result.tokens), initial=len(written.lstrip()) - len(written))
+    kept = [at for at, end in enumerate(list(ends)[1:]) if not any(start < end <= stop for start, stop in sentences)]
+    logprobs = [result.token_logprobs[at] for at in kept]
+    return replace(
+        result,
+        text=text,
+        logprob=sum(logprobs),
+        finish_reason="stop",
+        tokens=[result.tokens[at] for at in kept],
+        token_logprobs=logprobs,
+        _ids=tuple(result._ids[at] for at in kept),
+        _texts={name: replace(each, text=text) for name, each in result._texts.items()},
+    )

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from graftlm.config.settings import Decoding
-from graftlm.core.cells import Inputs
+from graftlm.core.cells import Inputs, fingerprint
 from graftlm.core.errors import GraftError
 from graftlm.core.hardware import is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import note
@@ -55,6 +55,8 @@ class Request:
     def __post_init__(self) -> None:
         # Without a seed too, a search that starts again must write the text that it has begun to stream.
         self.random_stream = secrets.randbits(64) if self.settings.seed is None else self.index
+        if self.settings.openings and not self.settings.temperature:  # Lone rows must not all get the first opening.
+            self.random_stream = self.index or int(fingerprint(self.row)[:16], 16)
         self.source_slots = source_slots(self.runtime, self.row)
         # With guidance, it has a second sequence in the runner, which has the same text and no inputs.
         self.copies = 1 if self.settings.guidance == 1 else 2

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 
 from graftlm.config.settings import Decoding
+from graftlm.core import messages
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
 from graftlm.core.result import Result
@@ -45,15 +46,18 @@ def generate(
     if on_written:
         on_written(results)
     assessor = runtime.assessor(settings)
-    selections = {index: Selection(assessor, row, settings.n) for index, row in by_index.items()}
+    selections = {index: Selection(assessor, row, settings) for index, row in by_index.items()}
     faulty = {}
     with progress("Checking", len(results)) as advance:
         for index, result in results.items():
             if selections[index].after(result) is None:
                 faulty[index] = by_index[index]
             advance()
-    for index, result in run(faulty, widened(settings), "Writing again").items():
-        selections[index].after(result)
+    again = run(faulty, widened(settings), "Writing again")
+    with progress("Checking again", len(again)) as advance:
+        for index, result in again.items():
+            selections[index].after(result)
+            advance()
     return [selection.best() for selection in selections.values()]
 
 
@@ -96,6 +100,13 @@ def _run(requests: list[Request]) -> Iterator[Request]:
 
 def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[tuple[str, str]]:
     """Yields a target's name and a piece of its text. With beams, a piece comes when all beams agree on it."""
+    if settings.check:  # It chooses among whole texts.
+        with messages.quiet():
+            [result] = generate(runtime, [row], settings)
+        yield from ((name, each.text) for name, each in result._texts.items())
+        if result.assessment and result.problems:
+            warn(f"The text needs review. {result.assessment.summary}")
+        return
     request = Request(runtime, row, settings, stream=True)
     streamer = Streamer(runtime.model, row, settings)
     with closing(Engine(request.batch_rows)) as engine:

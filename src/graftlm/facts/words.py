@@ -105,6 +105,16 @@ def sentences_at(text: str, spans: Iterable[Span | None]) -> list[Span]:
     return [sentence for sentence in sentence_spans(text) if any(start in range(*sentence) for start in starts)]
 
 
+def without(text: str, sentences: Sequence[Span]) -> str:
+    """Each other sentence keeps its line break and bullet, unless it is now the first."""
+    if not sentences:
+        return text
+    spans = sentence_spans(text)
+    starts = [0, *(end for _, end in spans)]
+    pieces = (text[start : span[1]] for start, span in zip(starts, spans, strict=False) if span not in sentences)
+    return "".join(pieces).strip()
+
+
 def with_line_breaks(text: str) -> str:
     """Turns HTML's paragraphs and list items into lines, so that all else keeps its place."""
     return _BLOCK_TAG.sub(lambda tag: "\n" * len(tag[0]), text)

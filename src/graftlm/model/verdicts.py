@@ -14,7 +14,7 @@ from graftlm.core.messages import warn
 from graftlm.core.pretrained import Reference
 from graftlm.core.records import instruction_of
 from graftlm.core.result import Assessment, FieldText, Problem, Result
-from graftlm.facts.words import states
+from graftlm.facts.words import Span, states
 from graftlm.lm.tokenizer import Template
 from graftlm.media.pictures import Pictures
 from graftlm.model.columns import Columns
@@ -94,6 +94,13 @@ class Assessor:
     rules: Rules
     judging: Judging = field(default_factory=Judging)
     device: torch.device = CPU
+    answers: dict[Any, Any] | None = None  # See `remembering`.
+
+    def remembering(self) -> "Assessor":
+        """Returns one for a row's several texts, whose shared sentences the judge then reads only once."""
+        other = replace(self, answers={})
+        vars(other).update(checkers=self.checkers, rules_by_target=self.rules_by_target)
+        return other
 
     @cached_property
     def checkers(self) -> dict[str, Checker]:
@@ -109,7 +116,13 @@ class Assessor:
         return rules.for_row(self.columns.named_cells(row, rules.cells))
 
     def evidence(self, row: Inputs, target: str) -> Evidence:
-        return evidence_of(self.columns, row, self.spec, self.rules_for(row, target).require)
+        evidence = evidence_of(self.columns, row, self.spec, self.rules_for(row, target).require)
+        return evidence if self.answers is None else replace(evidence, answers=self.answers)
+
+    def unsound(self, row: Inputs, text: str, reached_limit: bool = False) -> list[Span]:
+        """Returns the sentences to trim from a lone text."""
+        target = self.spec.target
+        return self.checkers[target].unsound(text, self.evidence(row, target), reached_limit)
 
     def is_cut(self, row: Inputs) -> bool:
         """Whether the model reads only the start of the row."""

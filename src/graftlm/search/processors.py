@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Rule = Callable[[Tensor, "SearchState"], Tensor]
 RULES: list[Rule] = []  # They apply in this order.
+# These change a token's log-probability. They are mild enough that the LM still writes a word that it is sure of.
+OPENING_BONUS, WORN_PENALTY = 4.0, 3.0
 
 
 def rule(function: Rule) -> Rule:
@@ -80,4 +82,21 @@ def min_new_tokens(scores: Tensor, search: "SearchState") -> Tensor:
         return scores
     scores = scores.clone()
     scores[..., search.detokenizer.end_token].masked_fill_(search.length[:, None] < least, -torch.inf)
+    return scores
+
+
+@rule
+def openings(scores: Tensor, search: "SearchState") -> Tensor:
+    if not hasattr(search, "opening") or min(search.ages):
+        return scores
+    bonus = (search.length == 0)[:, None, None].expand(-1, search.rows, 1) * OPENING_BONUS
+    return scores.scatter_add(2, search.opening[..., None], bonus.to(scores.dtype))
+
+
+@rule
+def worn(scores: Tensor, search: "SearchState") -> Tensor:
+    if not search.worn:
+        return scores
+    scores = scores.clone()
+    scores[..., search.worn] -= WORN_PENALTY
     return scores

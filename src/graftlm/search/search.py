@@ -25,6 +25,8 @@ from graftlm.search.stopping import has_stop
 if TYPE_CHECKING:
     from graftlm.search.constraints.guides import Guides
 
+GOLDEN = 0x9E3779B97F4A7C15  # Multiples of the golden ratio spread evenly, whichever rows of a table are written.
+
 
 @dataclass(frozen=True)
 class Hypothesis:
@@ -58,6 +60,7 @@ class SearchState:
     number: Tensor  # [B]: an example's place among those that it was added with.
     done: Tensor  # [B]
     failed: Tensor  # [B]: whether any of an example's scores were NaN.
+    opening: Tensor  # [B, G]: with `openings`, the first token that each row favours.
 
     def __init__(self, settings: Decoding, detokenizer: Template, steps: int, device: torch.device) -> None:
         self.settings, self.detokenizer, self.steps, self.device = settings, detokenizer, steps, device
@@ -66,11 +69,12 @@ class SearchState:
         # A method may set this, to put a finished example's texts in another order. It gets the example's number.
         self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None
         self.guides: Guides | None = None  # They hold its examples to their rules and fields, if those have any.
+        self.worn = sorted({token for word in settings.worn for token in detokenizer.value(word)[:1]})
 
     def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """Returns the tensor attributes of new examples, by name. A subclass adds its own."""
         count, rows = len(indices), self.rows
-        return {
+        return self._openings(indices) | {
             "parents": torch.arange(rows).repeat(count, 1),
             "tokens": torch.zeros(count, rows, self.steps + 1, dtype=torch.long),
             "logprobs": torch.zeros(count, rows, self.steps + 1, dtype=torch.float32),
@@ -80,6 +84,14 @@ class SearchState:
             "done": torch.zeros(count, dtype=torch.bool),
             "failed": torch.zeros(count, dtype=torch.bool),
         }
+
+    def _openings(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """An example's candidates get successive ones."""
+        firsts = [token for word in self.settings.openings for token in self.detokenizer.target(word)[:1]]
+        if not firsts:
+            return {}
+        turns = torch.tensor([(index * GOLDEN % 2**64 * len(firsts)) >> 64 for index in indices])
+        return {"opening": torch.tensor(firsts)[(turns[:, None] + torch.arange(self.rows)) % len(firsts)]}
 
     def choose(self, logprobs: Tensor, scores: Tensor) -> None:
         """Gives each row its next token, and updates every attribute but `length`. Both arguments are [B, G, V]."""

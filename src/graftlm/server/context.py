@@ -171,7 +171,7 @@ class RequestContext:
         if not request.settings.check:
             return result
         assessor = replace(self.served.runtime, judging=self.judging).assessor(request.settings)
-        selection = Selection(assessor, request.row, request.settings.n)
+        selection = Selection(assessor, request.row, request.settings)
         while (best := await self.state.in_thread(selection.after, result)) is None:
             result = await self._unchecked_result(self._submit(request.row, widened(request.settings)))
         return best

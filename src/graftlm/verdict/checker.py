@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from graftlm.core.result import Assessment, Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.sentences import language
-from graftlm.facts.words import CELL_CHARACTERS, is_english
+from graftlm.facts.words import CELL_CHARACTERS, Span, is_english, sentences_at
 from graftlm.verdict import fluency
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.evidence import Evidence
@@ -64,6 +64,17 @@ class Checker:
         judged = support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)]
         return [*map(Finding, wrong), *(finding for finding in judged if finding.problem.kind != needless)]
 
+    def unsound(self, text: str, evidence: Evidence, reached_limit: bool = False) -> list[Span]:
+        """Returns the sentences that the evidence does not support, that repeat another, or that a limit has cut."""
+        faults = [finding.problem for finding in self.claims(text, evidence) if finding.score < self.threshold]
+        faults += fluency.unfinished(text, self.lexicon, reached_limit) if reached_limit else []
+        found = sentences_at(text, (fault.span for fault in faults if fault.kind != "unchecked"))
+        while repeats := fluency.repeated(_blanked(text, found), evidence.row.vocabulary):
+            if not (new := set(sentences_at(text, [repeats[0].span])) - set(found)):
+                break
+            found = sorted([*found, *new])
+        return found
+
     def facts(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each required fact against the text. Each problem names the fact's column."""
         required = [fact for fact in evidence.row.facts if self.lexicon.requires(fact) and fact.relation != "subject"]
@@ -100,3 +111,9 @@ class Checker:
         if evidence.pictures and role != "multilingual":
             return fit_of(self.panel.name("pictures")).pass_means("picture")
         return fit_of(self.panel.name(role)).pass_means(evidence.task)
+
+
+def _blanked(text: str, spans: list[Span]) -> str:
+    for start, end in spans:
+        text = text[:start] + " " * (end - start) + text[end:]
+    return text

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ class Evidence:
     pictures: Sequence[Any] = ()
     unread: Sequence[str] = ()  # The columns that have no text form, such as those of the pictures.
     given_task: Task | None = None  # The one that the user set. Under "open", a claim needs no support.
+    answers: dict[Any, Any] = field(default_factory=dict, compare=False)  # The judge is asked nothing twice.
 
     @cached_property
     def questions(self) -> Cells:

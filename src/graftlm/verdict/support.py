@@ -96,12 +96,18 @@ class Support:
         best: list[Judgement | None] = [Judgement(0, 0)] * len(claims)
         unsettled = {index: islice(windows(claim, self.fit.window), MOST_WINDOWS) for index, claim in enumerate(claims)}
         while pairs := {at: Pair(w, claims[at]) for at, rest in unsettled.items() if (w := next(rest, None))}:
-            for index, found in zip(pairs, self.judge(list(pairs.values())), strict=True):
+            for index, found in zip(pairs, self._ask(list(pairs.values())), strict=True):
                 if found is None or found.supported >= (best[index] or found).supported:
                     best[index] = found
                 if found is None or found.supported >= 0.5:
                     del unsettled[index]
         return best
+
+    def _ask(self, pairs: Sequence[Pair]) -> list[Judgement | None]:
+        known = self.evidence.answers.setdefault(id(self.judge), {})
+        if new := [pair for pair in dict.fromkeys(pairs) if pair not in known]:
+            known.update(zip(new, self.judge(new), strict=True))
+        return [known[pair] for pair in pairs]
 
     def _doubted(self, claim: Claim, judgement: Judgement, is_standard: bool) -> list[Finding]:
         """The cells do not support the claim. It may still need no support, or have that of a picture."""
@@ -123,7 +129,7 @@ class Support:
         """Returns the probability that the claim is contradicted. A judge with two classes is asked for its denial."""
         if judgement.contradicted is not None:
             return judgement.contradicted
-        [found] = self.judge([Pair(next(windows(claim, DENIAL_TOKENS), ""), f"It is false that {claim}")])
+        [found] = self._ask([Pair(next(windows(claim, DENIAL_TOKENS), ""), f"It is false that {claim}")])
         return found.supported if found else None
 
     def _seen(self, claim: Claim) -> list[Finding]:

@@ -17,7 +17,7 @@ from graftlm.core.messages import note, progress, shorten, warn
 from graftlm.core.views import sample
 from graftlm.facts.lexicon import Reader
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import Span, sentence_spans, sentences_at, words
+from graftlm.facts.words import Span, sentence_spans, sentences_at, without, words
 from graftlm.tables.examples import Example
 from graftlm.training.plan import Plan
 from graftlm.training.prepare.base import Examples, RunContext, preparation
@@ -43,16 +43,6 @@ class Grounded:
 
 
 GroundedTexts = Mapping[str, Grounded]  # A reference's texts, by their targets.
-
-
-def without(text: str, sentences: Collection[Span]) -> str:
-    """Each other sentence keeps its line break and bullet, unless it is now the first."""
-    if not sentences:
-        return text
-    spans = sentence_spans(text)
-    starts = [0, *(end for _, end in spans)]
-    pieces = (text[start : span[1]] for start, span in zip(starts, spans, strict=False) if span not in sentences)
-    return "".join(pieces).strip()
 
 
 def supported_share(found: Sequence[Grounded]) -> float:
