@@ -83,7 +83,8 @@ def train(
         from graftlm.core.distributed import init_distributed
         from graftlm.generator import Generator
         from graftlm.storage.hub import Repository
-        from graftlm.training.run import RunFolder, run_training
+        from graftlm.training.job import RunFolder
+        from graftlm.training.run import run_training
 
         chosen, options = parse_settings(given)
         if repository := Repository(push, private=not public) if push else None:

@@ -23,8 +23,9 @@ from graftlm.tables.io.media_finder import MediaFinder, located_cells
 from graftlm.tables.schema.fields import Field
 from graftlm.tables.schema.kinds import media_kind
 from graftlm.tables.table import Shard, Table, match_column
+from graftlm.training.job import RunFolder
 from graftlm.training.plan.choices import REPEAT_SIZES, has_repeat
-from graftlm.training.run import RunFolder, run_training
+from graftlm.training.run import run_training
 from graftlm.training.settings import parse_settings
 
 # A round of learning passes this often over its texts, in batches that are small enough to give a few dozen updates.

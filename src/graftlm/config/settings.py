@@ -239,6 +239,8 @@ class TrainSettings(TrainFlags):
     """Leave out the sentences that no input supports, and the cells that their text omits. It follows for_facts."""
     teach: bool | None = None
     """Train on with the model's own verified texts. By default, only if the stored decoding is not steered."""
+    taught_rows: int | None = Field(default=None, ge=1)
+    """The most rows that a teacher writes for. By default 1,000, or 160 if it runs on this machine's CPU."""
     null_share: float = Field(default=0.1, ge=0, le=1)
     """Share of training rows that lose all inputs, which teaches the null source for guidance.
     At 1, the validation rows lose them too."""

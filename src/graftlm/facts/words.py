@@ -1,7 +1,7 @@
 """A text as words and sentences, with their places. Words are folded, so that "Café" and "CAFE" are equal."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise

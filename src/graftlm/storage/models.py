@@ -99,10 +99,10 @@ def networks(model: Graft) -> list[Pretrained]:
     return list(model.pretrained().values())
 
 
-def save_record(model: Graft, folder: Path) -> None:
+def save_record(record: dict[str, Any], folder: Path) -> None:
     """Brings the training record and the card of a saved model up to date. The caller holds the lock."""
     try:
-        manifest = read_manifest(folder) | {"training": model.record}
+        manifest = read_manifest(folder) | {"training": record}
         replace_file(folder / MANIFEST, manifest_bytes(manifest))
     except GraftError as error:
         return warn(f"The model is saved, but its scores are not. {error}")

@@ -21,7 +21,8 @@ from graftlm.storage.folder import read_manifest
 from graftlm.storage.models import load_model, read_spec, save_model
 from graftlm.tables.examples import merge_equal
 from graftlm.training.dataset import read_dataset
-from graftlm.training.run import RunFolder, run_training
+from graftlm.training.job import RunFolder
+from graftlm.training.run import run_training
 from graftlm.training.settings import parse_settings
 from graftlm.training.vectors import JUDGED_ROWS, without_vectors
 

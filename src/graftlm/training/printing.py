@@ -7,11 +7,20 @@ from typing import Any
 
 from graftlm.core.messages import note, printable, show_lines, warn
 from graftlm.evaluation.report import Report, summarise
+from graftlm.lm.families import shape_of
 from graftlm.model.preprocessor import TokenizedExample
 from graftlm.training.plan import Plan, Schedule
 from graftlm.training.prepare.base import TrainingSet
 
 CHECKED_TEXTS = 20_000
+
+
+def show_download(plan: Plan) -> None:
+    """Only the LM's configuration and its tokenizer have been fetched when a plan is made."""
+    folder = plan.lm.folder
+    if not (folder and any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())):
+        size = getattr(getattr(plan.lm_config, "dtype", None), "itemsize", 4) * shape_of(plan.lm_config).parameters
+        note(f"{plan.lm.name} will be downloaded from the Hugging Face Hub: about {size / 1e9:.1f} GB.")
 
 
 def show_plan(plan: Plan, data: TrainingSet) -> None:

@@ -23,7 +23,8 @@ from graftlm.research.compare.nearest import nearest_texts
 from graftlm.research.compare.plan import NEAREST, NO_INPUT, Axes, Comparison, Run, plan_comparison
 from graftlm.research.compare.results import COSTS, summarise_runs, write_outputs
 from graftlm.tables.io.writers import replace_file
-from graftlm.training.run import FREE_ON_RESUME, RunFolder, run_training
+from graftlm.training.job import FREE_ON_RESUME, RunFolder
+from graftlm.training.run import run_training
 from graftlm.training.settings import parse_settings
 from graftlm.verdict.judges.panel import Panel
 

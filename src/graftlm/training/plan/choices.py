@@ -51,7 +51,10 @@ def choose_lm(
     sees, about_pictures = False, ""
     if settings.perceive and method_spec.perceives and profile.picture_count:
         sees, about_pictures = _wants_tower(profile, situation)
-    passed_over, situation = dict[str, str](), replace(situation, sees=sees)
+    few = settings.tune == "auto" and profile.dataset.has_few_texts
+    few = few and (not profile.dataset.train or _can_do_untuned(profile.dataset, settings, method_spec))
+    instructed = not sees and (settings.tune == "none" or few or bool(settings.examples))
+    passed_over, situation = dict[str, str](), replace(situation, sees=sees, instructed=instructed)
     for preset in presets_for(situation):
         if preset.lm is None or preset.lm in passed_over:
             continue
@@ -63,6 +66,8 @@ def choose_lm(
         except Unavailable as error:
             passed_over[preset.lm], failure = "could not be fetched", error
             continue
+        if not (situation.english or preset.multilingual):
+            warn(f"The texts are not in English, and {lm.name} knows little else. Give --lm a multilingual one.")
         reasons = [about_pictures] if preset.sees or not sees else []
         reasons += [f"{name} {reason}" for name, reason in passed_over.items()]
         return lm, "; ".join(filter(None, [*reasons, preset.why.format(gigabytes=situation.gigabytes)]))
@@ -119,6 +124,8 @@ def choose_tuning(
         return Tuning("none"), "there are no texts"
     if chat and dataset.has_few_texts and _can_do_untuned(dataset, settings, method_spec):
         return Tuning("none"), f"there are under {FEW_TEXTS} texts; --tune lora trains on them"
+    if chat and settings.examples and _can_do_untuned(dataset, settings, method_spec):
+        return Tuning("none"), "the LM is shown examples; --tune lora also trains it"
     if settings.lm_bits:
         return Tuning("lora"), f"the LM is kept in {settings.lm_bits} bits"
     if not allowed and not any(is_read(encoder) for _, encoder in dataset.columns):

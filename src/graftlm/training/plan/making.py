@@ -45,6 +45,7 @@ from graftlm.training.plan.columns import (
 from graftlm.training.plan.memory import fit_memory, lm_fits
 from graftlm.training.plan.presets import Situation, size_of
 from graftlm.training.plan.profile import Profile
+from graftlm.training.plan.request import for_untuned, with_request
 from graftlm.training.plan.result import Plan
 from graftlm.training.plan.schedule import NEW_LR
 from graftlm.training.tokens import TokenizedDataset, tokenize
@@ -65,7 +66,8 @@ def make_plan(
 ) -> Plan:
     """With `roughly`, the plan is only to be looked at, and no recording is transcribed for it.
 
-    `begun` has the parts of the Spec that a resumed run keeps. A chat template, for one, may hold today's date.
+    `begun` has the parts of the Spec that a resumed run keeps, or that follow from its examples.
+    A chat template, for one, may hold today's date.
     """
     draft = _Draft(dataset, settings, options, begun or {}, distributed)
     template, dataset = draft.choose_template(), draft.dataset
@@ -165,7 +167,12 @@ class _Draft:
         return frame if dataset.codec.is_bare else frame.for_fields(dataset.codec.breaks), settings
 
     def choose_template(self) -> Template:
-        frame = self.frame if self.base else self.frame.replace(**self.begun.get("frame", {}))
+        frame, begun = self.frame, self.begun.get("frame", {})
+        if frame.chat and not self.base and ("cue" not in begun or "request" in begun):  # Format 9 had no requests.
+            frame, lexicon = with_request(frame), next(iter(self.lexicons.values()), None)
+            if self.tuning.tune == "none" and lexicon and self.dataset.codec.is_bare:
+                frame = for_untuned(frame, self.dataset.schema.target, self.task, lexicon)
+        frame = frame if self.base else frame.replace(**begun)
         return Template(self.tokenizer, frame, histories_of(self.dataset.recipe, self.dataset.columns, self.options))
 
     def lay_out(self, template: Template) -> tuple[Spec, Preprocessor]:
@@ -263,6 +270,7 @@ class _Draft:
         else:
             decoding = decoding.overridden(self.method_spec.decoding).with_rules(base.decoding.rules if base else {})
             decoding = decoding if spec.codec.is_bare else decoding.replace(stop=[], max_sentences=0)
+        decoding = decoding.replace(**self.begun.get("decoding", {}))
         decoding = decoding.overridden(settings.decoding).overridden(settings.rules)
         spec = spec.replace(decoding=decoding.model_dump(), lexicons=lexicons)
         checked_rules(decoding, spec.fields, spec.punctuated)

@@ -102,7 +102,10 @@ def lm_fits(
     presets = presets_for(replace(situation, lm=lm.name, lm_size=size_of(shape.parameters)))
     tuning = next(preset.tuning for preset in presets if preset.tuning)
     tune = settings.tune if settings.tune != "auto" else "lora" if settings.lm_bits else tuning.tune
-    needed = weight_bytes(shape, lm_dtype(settings.dtype, tune, lm, device), settings.lm_bits)
+    tune = "none" if situation.instructed and settings.tune == "auto" else tune
+    is_rounded = size_of(shape.parameters) == "large" and settings.quantize != "none" and roundings(config, device)
+    dtype = lm_dtype(settings.dtype, tune, lm, device)
+    needed = weight_bytes(shape, dtype, settings.lm_bits, "int8" if is_rounded else None)
     needed += _optimizer_bytes(_tuned_parameters(config, tune, 1, settings.lora_rank), device)
     needed += ENOUGH_ROOM + JUDGE_BYTES
     return needed <= min(distributed.all_gather(lambda: room_for(needed, device)))

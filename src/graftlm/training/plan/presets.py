@@ -38,6 +38,7 @@ class Situation:
     rows: int
     english: bool
     sees: bool = False  # Whether there are photographs for an LM's own tower.
+    instructed: bool = False  # Whether the LM must follow an instruction and examples, without training.
     lm: str | None = None
     lm_size: LMSize | None = None
     long: bool | None = None
@@ -51,6 +52,7 @@ class Preset:
     gpu: bool | None = None
     english: bool | None = None
     sees: bool | None = None
+    instructed: bool | None = None
     lm_size: LMSize | None = None
     long: bool | None = None
     least_gigabytes: float = 0  # Of all the machine's memory. A smaller one is too slow, even where the LM would fit.
@@ -61,12 +63,16 @@ class Preset:
     decoding: Mapping[str, Any] | None = None
     why: str = ""  # The reason that the user is told. It may name the machine's {gigabytes}.
 
+    @property
+    def multilingual(self) -> bool:
+        return (self.lm or "").startswith("Qwen/")
+
     def suits(self, situation: Situation) -> bool:
         if situation.gigabytes < self.least_gigabytes or situation.rows > self.most_rows:
             return False
         if self.lm and situation.lm not in (None, self.lm):
             return False
-        conditions = ("task", "gpu", "english", "sees", "lm_size", "long")
+        conditions = ("task", "gpu", "english", "sees", "instructed", "lm_size", "long")
         return all(getattr(self, name) in (None, getattr(situation, name)) for name in conditions)
 
 
@@ -74,12 +80,18 @@ LEAN = Tuning("lora", 2 / 3)
 BEAMS, SAMPLING = {"beams": 4}, {"temperature": 0.7}
 MULTILINGUAL = "Qwen/Qwen3-0.6B-Base"
 _GPU, _LANGUAGE = "the GPU has {gigabytes:.0f} GB", "the texts are not in English"
+_FOLLOWS = "it follows an instruction and examples"
 
 PRESETS = (
     # The LM. If one cannot be fetched or does not fit in the free memory, the next that suits is taken.
     Preset(sees=True, gpu=True, least_gigabytes=20, lm="Qwen/Qwen3-VL-2B-Instruct", why=_GPU),
     Preset(sees=True, gpu=True, least_gigabytes=14, lm="HuggingFaceTB/SmolVLM-500M-Instruct", why=_GPU),
     Preset(sees=True, lm="HuggingFaceTB/SmolVLM-256M-Instruct"),
+    Preset(instructed=True, gpu=True, least_gigabytes=20, lm="Qwen/Qwen3-4B-Instruct-2507", why=_GPU),
+    Preset(instructed=True, english=False, lm="Qwen/Qwen3-1.7B", why=_LANGUAGE),
+    Preset(instructed=True, english=False, lm="Qwen/Qwen3-0.6B", why=_LANGUAGE),
+    Preset(instructed=True, lm="HuggingFaceTB/SmolLM2-1.7B-Instruct", why=_FOLLOWS),
+    Preset(instructed=True, lm="HuggingFaceTB/SmolLM2-360M-Instruct", why=_FOLLOWS),
     Preset(sees=False, english=False, gpu=True, least_gigabytes=15, lm=MULTILINGUAL, why=_LANGUAGE),
     Preset(sees=False, english=False, least_gigabytes=15, most_rows=20_000, lm=MULTILINGUAL, why=_LANGUAGE),
     Preset(sees=False, gpu=True, least_gigabytes=14, lm=MULTILINGUAL, why=_GPU),

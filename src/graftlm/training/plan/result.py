@@ -27,7 +27,7 @@ from graftlm.training.plan.presets import Tuning
 from graftlm.training.plan.schedule import Schedule, choose_schedule
 from graftlm.training.tokens import TokenizedDataset
 
-UNTUNED_SUMMARY_ROWS = 20  # With nothing to train, more closing scores than these would be most of the run.
+UNTUNED_SUMMARY_ROWS = 16  # With nothing to train, more closing scores than these would be most of the run.
 
 
 @dataclass(frozen=True, kw_only=True)

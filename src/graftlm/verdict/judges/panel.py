@@ -13,7 +13,7 @@ import torch
 from graftlm.config.judging import Judging
 from graftlm.core.cells import fingerprint
 from graftlm.core.chat_api import KEYS, address
-from graftlm.core.messages import warn
+from graftlm.core.messages import note, warn
 from graftlm.core.pretrained import Reference, Unavailable
 from graftlm.verdict.judges.api import ApiJudge
 from graftlm.verdict.judges.base import TextJudge, judges, registered_key
@@ -89,6 +89,8 @@ def _load_registered(key: str, name: str, url: str | None, device: torch.device)
 
 @cache
 def _if_available(load: Callable[..., Any], reference: Reference | None, device: torch.device, warning: str) -> Any:
+    if reference and not reference.folder:
+        note(f"The judge {reference.name} will be downloaded from the Hugging Face Hub.")
     try:
         return reference and load(reference, device)
     except Unavailable as error:

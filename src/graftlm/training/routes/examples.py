@@ -1,0 +1,181 @@
+"""Chooses what an LM is shown before each row: a few of the table's rows, with texts that are true to them.
+
+An LM copies its examples' manner, and invention is a manner. So where the table has no true texts, the LM drafts
+some, and those that the judge accepts become its examples.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graftlm.config.settings import Decoding, Running
+from graftlm.core.cells import Inputs
+from graftlm.core.messages import note, quiet
+from graftlm.core.result import Result
+from graftlm.engine.backend import Runtime
+from graftlm.engine.generate import generate
+from graftlm.facts.rows import Fact
+from graftlm.facts.words import name_in_words, states, words
+from graftlm.lm.tokenizer import Demonstration
+from graftlm.tables.examples import Example
+from graftlm.training.clock import Deadline
+from graftlm.training.plan import Plan, build
+from graftlm.training.routes.primers import PRIMERS
+from graftlm.training.routes.texts import (
+    Checked,
+    can_judge,
+    candidates,
+    checked,
+    content_stems,
+    kind_of,
+    row_of,
+    survey,
+)
+
+Begun = dict[str, Any]  # Parts of a Spec, as `make_plan` takes them.
+USUAL_EXAMPLES, MOST_EXAMPLES = 4, 8  # More than usual are shown only to cover the values of a style label.
+EXAMPLE_CHARACTERS, CHARACTERS_A_TOKEN = 5000, 3  # Unless their number is given. They take half the context at most.
+MOSTLY_KEPT = 0.6  # One of the table's texts can be an example if trimming leaves its start and this share of it.
+ENOUGH_TRUE = 0.2  # With a smaller share of such texts, those are unlike the table's others.
+DRAFTS, DRAFT_TOKENS = 8, 160  # In each of two rounds.
+UNSTATED = 0.05  # A draft is not shown a column whose facts the table's texts state more rarely than this.
+WORN_SHARE = 0.3  # A word is worn if this share of the drafts bring it in, and the table's texts half as often at most.
+OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 7, 3, 0.6  # Texts of which this share start alike are meant to.
+NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
+
+
+def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: list[Checked] | None) -> Begun:
+    """Returns the examples and the decoding that suit them. `own` is the table's `survey`, if that was made."""
+    is_untuned, wanted = plan.spec.tune == "none", plan.settings.examples
+    decoding: dict[str, Any] = {"check": True, "trim": True} if is_untuned and can_judge(plan) else {}
+    frame = plan.spec.frame
+    has_no_turns = frame.chat and not frame.around_answer and wanted is None
+    if wanted == 0 or has_no_turns or not all(encoder.has_text_form for _, encoder in plan.dataset.columns):
+        return {"decoding": decoding}
+    own = survey(plan, deadline.share(0.3)) if own is None else own
+    chosen = true_examples(plan, own)
+    if chosen:
+        note(f"The LM is shown {len(chosen)} of the table's rows as examples, which the model stores.")
+    elif decoding and frame.chat:
+        reason = "Too few of the table's texts are true to their rows" if own else "The table has no texts"
+        note(f"{reason}, so the LM drafts its own examples.")
+        drafts, variety = _drafts(plan, replan, deadline.share(0.5), own)
+        chosen, decoding = _varied(plan, sorted(drafts, key=_worth, reverse=True)), decoding | variety
+        note(f"{len(chosen)} draft(s) pass, and become its examples. The model stores them with their rows.")
+    examples = [Demonstration(row=each.row, text=each.text).model_dump() for each in chosen]
+    return {"frame": {"examples": examples}, "decoding": decoding}
+
+
+def true_examples(plan: Plan, own: Sequence[Checked]) -> list[Checked]:
+    """A user who wrote only a few texts, or asked for examples, wants those that can be used."""
+    usable = [each for each in own if each.has_start and each.kept >= MOSTLY_KEPT]
+    if len(usable) < ENOUGH_TRUE * len(own) and not plan.dataset.has_few_texts and not plan.settings.examples:
+        return []
+    return _varied(plan, sorted(usable, key=lambda each: (each.kept, _quoted(each)), reverse=True))
+
+
+def _varied(plan: Plan, ranked: Sequence[Checked]) -> list[Checked]:
+    """Takes the best texts of as many kinds, and with as many openings, as there is room for."""
+    kinds, rest, chosen = {kind_of(plan, each.example) for each in ranked}, list(ranked), list[Checked]()
+    count = plan.settings.examples or min(max(USUAL_EXAMPLES, len(kinds)), MOST_EXAMPLES)
+    room = CHARACTERS_A_TOKEN * plan.train.preprocessor.context // 2
+    room = room if plan.settings.examples else min(room, EXAMPLE_CHARACTERS)
+
+    def size(each: Checked) -> int:
+        return len(each.row) + len(plan.spec.frame.request) + len(each.text)
+
+    def likeness(each: Checked) -> tuple[int, int]:
+        same_kind = sum(kind_of(plan, each.example) == kind_of(plan, other.example) for other in chosen)
+        return same_kind, sum(bool(each.opening) and each.opening == other.opening for other in chosen)
+
+    while len(chosen) < count and (rest := [each for each in rest if size(each) <= room]):
+        chosen.append(best := min(rest, key=likeness))
+        rest, room = [each for each in rest if each.row != best.row or plan.dataset.few_inputs], room - size(best)
+        rest = [each for each in rest if each is not best]
+    return chosen[::-1]  # The last example counts most.
+
+
+def _quoted(each: Checked) -> int:
+    return len(content_stems(each.text) & content_stems(each.row))
+
+
+def _worth(draft: Checked) -> tuple[bool, float]:
+    new = draft.new_words.intersection(words(draft.text))
+    return draft.has_start, (_quoted(draft) - NEW_WORD * len(new)) / max(1, len(content_stems(draft.row)))
+
+
+def _drafts(
+    plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: Sequence[Checked]
+) -> tuple[list[Checked], dict[str, Any]]:
+    """Returns the drafts of which something is true, and the settings that keep the LM from repeating itself."""
+    frame, is_english = plan.spec.frame, plan.spec.main_lexicon.english is not False
+    primers = [each.model_dump() for each in PRIMERS.get(plan.spec.task, [])] if is_english else []
+    with quiet(warnings_too=True):
+        runtime = Runtime.of(build(replan({"frame": {"examples": primers, "request": "", "prompt": ""}})), Running())
+    request = "\n".join(filter(None, (frame.prompt, frame.request)))
+
+    def write(rows: Sequence[Example], decoding: Decoding, first: int = 1) -> list[Result]:
+        shown = [runtime.model.preprocessor.tokenize_row(_telling(plan, each.inputs), prompt=request) for each in rows]
+        return generate(runtime, shown, decoding, range(first, first + len(rows)))
+
+    unasked = [replace(each, references=[]) for each in plan.dataset.rows[: 100 * DRAFTS]]
+    rows = _middling(plan, candidates(plan, unasked))
+    longest = max((len(each.written) // CHARACTERS_A_TOKEN for each in own), default=0)
+    decoding = Decoding(max_new_tokens=min(max(DRAFT_TOKENS, longest), plan.spec.decoding.max_new_tokens))
+    if (varies := plan.spec.task == "facts") and _start_differently(own):
+        firsts = write(rows[:4], Decoding(n=2 * OPENINGS, max_new_tokens=1))
+        decoding = decoding.replace(openings=_common_openings(firsts))
+    drafts = list[Checked]()
+    for some in (rows[:DRAFTS], rows[DRAFTS : 2 * DRAFTS]):
+        for chunk in deadline.chunks(some, 2) if deadline.left() or not drafts else ():
+            results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
+            drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
+        worn = _worn(drafts[-DRAFTS:], own) if varies else []
+        decoding = decoding.replace(worn=sorted({*decoding.worn, *worn}))
+    sound = {each.opening for each in drafts if each.has_start}
+    openings = [word for word in decoding.openings if word in sound]
+    variety = {"openings": openings if len(openings) >= FEWEST_OPENINGS else [], "worn": decoding.worn}
+    return [each for each in drafts if each.text], variety
+
+
+def _middling(plan: Plan, rows: Sequence[Example]) -> list[Example]:
+    """Puts the longer half last. An LM is surest on short rows, and they leave room for more examples."""
+    sizes = [len(row_of(plan.dataset, each)) for each in rows]
+    usual = sorted(sizes)[len(sizes) // 2]
+    return [each for _, each in sorted(zip(sizes, rows, strict=True), key=lambda pair: pair[0] > usual)]
+
+
+def _telling(plan: Plan, row: Inputs) -> Inputs:
+    """Leaves out the cells that a text should pass over. Its example gets them back, and so teaches that.
+
+    They are those that the table's texts never state, and a "no", which an LM often takes for a yes.
+    """
+    lexicon, cells = plan.spec.main_lexicon, plan.dataset.columns.to_text(row)
+
+    def is_telling(name: str) -> bool:
+        fact, is_asked = Fact(name, cells.get(name, "")), states(plan.spec.frame.users_words, name_in_words(name))
+        if is_asked or lexicon.requires(fact) or name in lexicon.styles:
+            return True
+        return fact.truth is not False and (plan.dataset.has_few_texts or lexicon.stated.get(name, 1) >= UNSTATED)
+
+    return {name: cell for name, cell in row.items() if is_telling(name)} or dict(row)
+
+
+def _start_differently(own: Sequence[Checked]) -> bool:
+    openings = Counter(replace(each, text=each.written).opening for each in own)
+    return len(own) < FEWEST_OPENINGS or max(openings.values()) < ONE_OPENING * len(own)
+
+
+def _common_openings(firsts: Sequence[Result]) -> list[str]:
+    """Returns the words with which the LM might start any row's text, the likeliest first."""
+    chances = [{each.text: each.logprob for each in result.candidates} for result in firsts]
+    common = [word for word in chances[0] if word.istitle() and word.isalpha() and all(word in c for c in chances)]
+    return sorted(common, key=lambda word: -sum(each[word] for each in chances))[:OPENINGS]
+
+
+def _worn(drafts: Sequence[Checked], own: Sequence[Checked]) -> list[str]:
+    counts = Counter(word for each in drafts for word in each.new_words if len(word) > 3)
+    usual = Counter(word for each in own for word in each.new_words)
+    shares = {word: count / len(drafts) for word, count in counts.items() if count > 1}
+    return [word for word, share in shares.items() if share >= max(WORN_SHARE, 2 * usual[word] / max(1, len(own)))]

@@ -1,0 +1,181 @@
+"""A teacher writes for the rows that have no text, or whose text says more than the row.
+
+It always writes afresh, since an LM that is shown an invention keeps it. Only what the judge accepts is taught.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+
+from graftlm.config.settings import Running, TrainSettings
+from graftlm.core.cells import fingerprint
+from graftlm.core.chat_api import Conversation
+from graftlm.core.errors import DataError, SettingError
+from graftlm.core.hardware import release_memory
+from graftlm.core.messages import note, progress, quiet, shorten, warn
+from graftlm.core.views import sample
+from graftlm.engine.backend import Runtime
+from graftlm.engine.check import LEAST_KEPT
+from graftlm.engine.generate import generate
+from graftlm.lm.tokenizer import Demonstration, Frame
+from graftlm.tables.examples import Example
+from graftlm.teacher.choice import open_teacher
+from graftlm.training.clock import Deadline
+from graftlm.training.dataset import Dataset
+from graftlm.training.job import Job
+from graftlm.training.plan import Plan, build
+from graftlm.training.plan.request import for_untuned, with_request
+from graftlm.training.routes.examples import FEWEST_OPENINGS, OPENINGS, true_examples
+from graftlm.training.routes.likely import NEUTRAL, TRIMMED
+from graftlm.training.routes.texts import Checked, can_judge, checked, row_of
+
+MOST_CHECKED = 5000
+USUAL_ROWS, ROWS_ON_CPU = 1000, 160  # A teacher on this machine's CPU takes seconds for each.
+REMOTE_ATTEMPTS = 3  # A local teacher writes a rejected text again by itself.
+BATCH_ROWS = 16  # A local teacher's answers are stored after this many.
+TEACHING_SHARE = 0.6  # Of --minutes.
+VOICES, VOICE_CHARACTERS = 3, 600
+VOICE = "These texts show the voice to write in. They are about other rows, so take no fact from them."
+
+
+def taught(job: Job, dataset: Dataset, settings: TrainSettings) -> tuple[Dataset, TrainSettings]:
+    """Returns the dataset with only true texts, and the settings with which a graft learns from those."""
+    plan = _teachers_plan(job, dataset, settings)
+    rows = [*sample(dataset.train, MOST_CHECKED), *dataset.valid]
+    rows = [replace(each, references=[text]) for each in rows for text in each.references]
+    held, rows = {each.place for each in dataset.valid}, [*rows, *sample(dataset.unwritten, MOST_CHECKED)]
+    texts = job.distributed.on_main_process(lambda: _texts(job, plan, settings, rows))
+    release_memory(job.device)
+    examples = [replace(rows[index], references=[texts[index]]) for index in sorted(texts)]
+    if not any(each.place in held for each in examples):
+        count = int(settings.valid_share * len(examples))
+        held = {each.place for each in random.Random(settings.seed).sample(examples, count)}
+    if not (train := [each for each in examples if each.place not in held]):
+        raise DataError("The judge accepted none of the teacher's texts.", "Reword --prompt, or change --teacher.")
+    # Greedy search would give every text the teacher's commonest opening.
+    firsts = Counter(Checked(each, row_of(plan.dataset, each), "", each.references[0], True).opening for each in train)
+    openings = [word for word, count in firsts.most_common(OPENINGS) if word and count >= max(2, len(train) / 20)]
+    decoding = TRIMMED | {"openings": openings if len(openings) >= FEWEST_OPENINGS else []}
+    defaults = {"decoding": decoding | settings.decoding} | ({"ground": False} if settings.ground is None else {})
+    return dataset.with_texts(train, [each for each in examples if each.place in held]), settings.replace(**defaults)
+
+
+def _teachers_plan(job: Job, dataset: Dataset, settings: TrainSettings) -> Plan:
+    """A remote teacher's plan has the student's LM, and serves only to judge texts and to size them."""
+    if dataset.base or not dataset.codec.is_bare or not all(encoder.has_text_form for _, encoder in dataset.columns):
+        fix = "Drop --teacher, or give one target, no --from, and only inputs that can be read as text."
+        raise SettingError("A teacher writes one text for a new model, from cells that it can read.", fix)
+    kept = {key: getattr(settings, key) for key in settings.model_fields_set & {*NEUTRAL, "examples"}}
+    lm = settings.lm if settings.teacher_url else settings.teacher
+    own = TrainSettings.parse(kept | {"lm": lm, "tune": "none"})
+    with quiet(bool(settings.teacher_url), warnings_too=True):
+        plan = job.for_teacher().plan(dataset, own)
+    if not can_judge(plan):
+        reason = "the task is open" if plan.spec.task == "open" else "no judge is loaded"
+        warn(f"The teacher's texts are taught unchecked, since {reason}.")
+    return plan
+
+
+def _texts(job: Job, plan: Plan, settings: TrainSettings, rows: Sequence[Example]) -> dict[int, str]:
+    """Returns the texts to learn from, by their rows' indices."""
+    deadline, own = Deadline(job.deadline.at).share(TEACHING_SHARE), dict[int, Checked]()
+    written = [index for index, row in enumerate(rows) if row.references]
+    with progress("Checking the table's texts", len(written)) as advance:
+        for index in chain.from_iterable(deadline.share(0.3).chunks(written, 8)):
+            own[index] = checked(plan, rows[index], rows[index].references[0])
+            advance()
+    texts = {index: each.text for index, each in own.items() if each.kept == 1}
+    has_text = {rows[index].key for index in texts}
+    wanted = list({row.key: index for index, row in enumerate(rows) if row.key not in has_text}.values())
+    random.Random(settings.seed).shuffle(wanted)
+    is_slow = plan.device.type == "cpu" and not settings.teacher_url
+    asked = wanted[: settings.taught_rows or (ROWS_ON_CPU if is_slow else USUAL_ROWS)]
+    more = f" of the other {len(wanted):,}; --set taught_rows=N asks for more" if len(asked) < len(wanted) else ""
+    note(f"{len(texts):,} of the table's texts are true. The teacher writes for {len(asked):,} rows{more}.")
+    found = _ask(job, plan, settings, {index: rows[index] for index in asked}, list(own.values()), deadline)
+    note(f"The judge accepts {len(found):,} of the teacher's texts. The other rows are left out.")
+    return texts | found
+
+
+def _ask(
+    job: Job, plan: Plan, settings: TrainSettings, rows: dict[int, Example], own: list[Checked], deadline: Deadline
+) -> dict[int, str]:
+    frame, sent = _conversation(plan, own) if settings.teacher_url else (BARE, "")
+    attempts = REMOTE_ATTEMPTS if settings.teacher_url else 1
+    lines = {index: row_of(plan.dataset, row) for index, row in rows.items()}
+    by_lines = {lines[index]: (index, row) for index, row in rows.items()}
+    sent = f"the cells of {', '.join(map(repr, plan.dataset.columns.names))} in {len(rows):,} rows{sent}"
+    teacher = open_teacher(settings, lambda _: LocalTeacher(job, plan, own, by_lines), sent, attempts)
+    found = dict[int, str]()
+    for attempt in range(attempts):
+        indices, answers = [index for index in rows if index not in found], dict[int, str]()
+        conversations = [frame.messages(lines[index]) for index in indices]
+        with progress("The teacher writes", len(indices)) as advance:
+            for at, text in teacher.write(conversations, plan.spec.decoding.max_new_tokens, attempt):
+                answers |= {indices[at]: text} if text else {}
+                advance()
+                if answers and not deadline.left():
+                    break
+        with progress("Checking the teacher's texts", len(answers)) as advance:
+            for index, text in answers.items():
+                each = checked(plan, rows[index], text)
+                is_lawful = not plan.assessor.rules_for(rows[index].inputs, plan.spec.target).broken(each.text, True)
+                found |= {index: each.text} if each.has_start and each.kept >= LEAST_KEPT and is_lawful else {}
+                advance()
+        if not deadline.left():
+            break
+    return found
+
+
+BARE = Frame(chat=True, opening="", prompt="", cue="", end_token=0)
+
+
+def _conversation(plan: Plan, own: Sequence[Checked]) -> tuple[Frame, str]:
+    """Returns what a remote teacher gets with each row, and a phrase for it.
+
+    It can take the voice of texts that are not true, as long as it does not see them as answers to their rows.
+    """
+    spec, frame = plan.spec, with_request(BARE.replace(prompt=plan.settings.prompt or ""))
+    frame = for_untuned(frame, spec.target, spec.task or "facts", spec.main_lexicon)
+    if plan.settings.examples == 0 or not own:
+        return frame, " and the instruction"
+    if chosen := true_examples(plan, own):
+        examples = [Demonstration(row=each.row, text=each.text) for each in chosen]
+        return frame.replace(examples=examples), f", the instruction, and {len(chosen)} rows with their texts"
+    voices = [f"> {shorten(each.written, VOICE_CHARACTERS)}" for each in own[:VOICES]]
+    prompt = "\n\n".join(filter(None, (frame.prompt, VOICE, *voices))) + "\n"
+    return frame.replace(prompt=prompt), f", the instruction, and {len(voices)} of the table's texts"
+
+
+@dataclass
+class LocalTeacher:
+    """It is the large LM with examples. A conversation has only a row, since all else is part of its identity."""
+
+    job: Job
+    plan: Plan
+    own: list[Checked]
+    rows: dict[str, tuple[int, Example]]
+
+    @property
+    def identity(self) -> str:
+        spec, settings = self.plan.spec, self.plan.settings
+        how = [spec.frame.model_dump_json(), spec.decoding.model_dump_json(), settings.examples, settings.judge]
+        return fingerprint([spec.lm, spec.lm_revision, spec.lm_stamp, *how, self.plan.dataset.digest])
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        plan = self.job.for_teacher().prompted(self.plan, self.own)
+        return Runtime.of(build(plan), Running(), judging=plan.settings.judging)
+
+    def write(
+        self, conversations: Sequence[Conversation], max_tokens: int, attempt: int
+    ) -> Iterator[tuple[int, str | None]]:
+        decoding = self.runtime.model.spec.decoding.replace(max_new_tokens=max_tokens, seed=attempt)
+        for start in range(0, len(conversations), BATCH_ROWS):
+            rows = [self.rows[each[-1]["content"]] for each in conversations[start : start + BATCH_ROWS]]
+            results = generate(self.runtime, [row.inputs for _, row in rows], decoding, [at for at, _ in rows])
+            for at, result in enumerate(results, start):
+                yield at, result.text if result.finish_reason == "stop" else None
