@@ -17,7 +17,7 @@ import graftlm
 from graftlm.config.settings import STEERED, Decoding
 from graftlm.engine.generate import generate
 from graftlm.engine.journal import Journal
-from graftlm.lm.tokenizer import Demonstration
+from graftlm.lm.tokenizer import OVERRIDING, Demonstration
 from graftlm.model.graft import Graft
 
 LONG = [Demonstration(row="note: " + "one two three four five six " * 10, text="up"), *EXAMPLES]
@@ -26,7 +26,13 @@ RED = {"colour": "red"}
 
 @pytest.fixture(scope="module")
 def chat_lm(tmp_path_factory):
-    return save_tiny_lm(tmp_path_factory.mktemp("chat"), "llama", make_tokenizer(chat=True), num_hidden_layers=2)
+    return save_tiny_lm(
+        tmp_path_factory.mktemp("chat"),
+        "llama",
+        make_tokenizer(chat=True),
+        num_hidden_layers=2,
+        max_position_embeddings=384,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +77,8 @@ def test_the_instruction_comes_last_and_once_and_with_guidance_too(folder):
     rows += read_by(model._model, lambda: list(model.stream(RED, **settings)))
     rows += read_by(model._model, lambda: model.evaluate(COLOURS, metric=["chrf"], **settings))
     assert len(rows) > 3
-    assert all(row.endswith("the word\n\nhigh up\nassistant\n") and row.count("high up") == 1 for row in rows)
+    end = f"the word\n\n{OVERRIDING}high up\nassistant\n"
+    assert all(row.endswith(end) and row.count("high up") == 1 for row in rows)
     assert "high up" not in read_by(model._model, lambda: model.generate(RED))[0]
 
 
@@ -93,7 +100,7 @@ def test_stored_limits_give_way_to_an_instruction_but_given_ones_do_not():
 
 
 def test_a_row_that_an_instruction_pushes_over_the_context_is_cut_and_told(chat_lm, capsys):
-    rows = [{"note": "cat " * 150, "text": "sky"}, {"note": "dog", "text": "sky"}]
+    rows = [{"note": "cat " * 280, "text": "sky"}, {"note": "dog", "text": "sky"}]
     model = train_briefly(rows, chat_lm, input="note:text")
     assert "were cut" not in (model.generate(rows[0]), capsys.readouterr().err)[1]
     result = model.generate(rows[0], prompt="up " * 120, min_new_tokens=6, max_new_tokens=6)
@@ -101,7 +108,7 @@ def test_a_row_that_an_instruction_pushes_over_the_context_is_cut_and_told(chat_
     row = model._model.preprocessor.tokenize_row({"note": rows[0]["note"]}, "up " * 120)
     assert model._runtime.assessor(Decoding()).is_cut(row)
     with pytest.raises(graftlm.GraftError, match="leaves the LM none for a row"):
-        model.generate(rows[1], prompt="up " * 300)
+        model.generate(rows[1], prompt="up " * 400)
 
 
 def test_segments_mark_a_rows_lines_before_an_instruction(chat_lm):
@@ -152,5 +159,5 @@ def test_a_server_takes_an_instruction_where_prompt_has_no_other_meaning(folder,
 
         assert form(model="model", colour="red", prompt="up") == pytest.approx(told, abs=1e-4)
         assert form(model="asks", prompt="red") == form(model="asks", inputs=json.dumps({"prompt": "red"}))
-        status, message = refusal(client.post("/v1/generate", json=body | {"inputs": RED, "prompt": "up " * 300}))
+        status, message = refusal(client.post("/v1/generate", json=body | {"inputs": RED, "prompt": "up " * 400}))
         assert status == 422 and "none for a row" in message

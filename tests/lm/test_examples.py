@@ -7,7 +7,7 @@ from tiny_lms import CHAT, make_tokenizer
 
 from graftlm.core.errors import ModelError
 from graftlm.core.pretrained import Reference
-from graftlm.lm.tokenizer import Demonstration, Template, Tokenizer, make_frame, row_lines
+from graftlm.lm.tokenizer import OVERRIDING, Demonstration, Template, Tokenizer, make_frame, row_lines
 
 EOS, END_OF_TURN = 0, 3
 EXAMPLES = [Demonstration(row="colour: red\nsize: small", text="a red apple"), Demonstration(row="a: b", text="sky")]
@@ -38,7 +38,7 @@ def test_the_conversation_has_the_prompt_first_and_an_added_instruction_last(tmp
         {"role": "assistant", "content": "a red apple"},
         {"role": "user", "content": "a: b\n\nthe word"},
         {"role": "assistant", "content": "sky"},
-        {"role": "user", "content": "colour: green\nsize: large\n\nthe word\n\nup"},
+        {"role": "user", "content": f"colour: green\nsize: large\n\nthe word\n\n{OVERRIDING}up"},
     ]
 
 
@@ -58,7 +58,7 @@ def test_without_a_chat_template_a_blank_line_follows_each_example(tmp_path, sty
     template = template_of(tmp_path, style, None)
     text = (
         "one two\ncolour: red\nsize: small\nthe word\ntext: a red apple</s>\n\na: b\nthe word\ntext: sky</s>\n\n"
-        "colour: green\nsize: large\nthe word\nup\ntext:"
+        f"colour: green\nsize: large\nthe word\n{OVERRIDING}up\ntext:"
     )
     assert template.instructed("up").source(ROW)[0] == template.tokenizer.pretrained(text)["input_ids"]
 

@@ -16,6 +16,7 @@ from tiny_lms import CHAT, WORDS, make_tokenizer, save_tiny_lm
 from tiny_multimodal import save_tiny_multimodal
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from with_examples import showing
 
 import graftlm
 from graftlm.config.settings import Reading
@@ -107,6 +108,19 @@ def test_llama_cpp_reads_the_same_tokens_and_gives_the_same_scores(tmp_path, fam
 
 
 @pytest.mark.slow
+@installed
+@pytest.mark.parametrize(("style", "is_chat"), [("smollm", True), ("gpt-2", False), ("pieces", False)])
+def test_llama_cpp_reads_the_same_examples(tmp_path, style, is_chat):
+    with showing():
+        model = untrained(save_tiny_lm(tmp_path / "lm", "llama", tokenizer_of(style, is_chat)))
+    is_warned = "a space after each example" in str(model.export(tmp_path / "gguf", format="gguf")["warnings"])
+    with llama_server(tmp_path / "gguf") as client:
+        text = client.post("/apply-template", json={"messages": [{"role": "user", "content": "colour: red"}]})
+        ids = client.post("/tokenize", json={"content": text.json()["prompt"], "add_special": True}).json()["tokens"]
+    assert is_warned == (ids != model._model.template.source({"colour": "red"})[0]) == (style == "pieces")
+    assert "the grass" in (tmp_path / "gguf" / "Modelfile").read_text("utf-8")
+
+
 @installed
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "lfm2_vl"])
 def test_llama_cpp_sees_what_graftlm_sees(tmp_path, family):

@@ -69,6 +69,8 @@ class Tokenizer:
 
 
 QUESTION, ANSWER = "GRAFTLMQUESTION", "GRAFTLMANSWER"
+# Without these words before an added instruction, a small LM follows the examples and ignores it.
+OVERRIDING = "New instruction, which overrides the style of your earlier answers: "
 LONG_TEXT = 50_000  # In characters. Of a longer text, only as much is tokenized as may be kept.
 _TURN = re.compile(r"\n(?=(?:system|user|assistant|tool): )")
 _DIALOGUE = re.compile(r"\[|[^\W\d][\w .-]{0,30}: ")  # A firm's history is none, and is cut like any other text.
@@ -112,7 +114,8 @@ class Frame(Settings):
     def words(self, row: str, is_first: bool, instruction: str = "", gap: str = "\n\n") -> str:
         """Returns the user's turn for a row's lines. `instruction` is one that is added for a run."""
         start = "\n".join(filter(None, (self.prompt if is_first else "", row)))
-        return gap.join(filter(None, (start, self.request, instruction)))
+        added = OVERRIDING + instruction if instruction and not is_first else instruction
+        return gap.join(filter(None, (start, self.request, added)))
 
     def messages(self, row: str, instruction: str = "") -> list[dict[str, str]]:
         """Returns the conversation that asks for a row's text, in the form of a chat API."""

@@ -75,6 +75,8 @@ def write_bundle(model: Graft, prompt: Prompt, folder: Path, bits: int) -> tuple
     command, warnings = f"llama-server -m {MODEL} -c {context} -n {decoding.max_new_tokens}", []
     if most < model.lm.context:
         warnings.append(f"llama.cpp has no sliding window for this LM, so a row and its text may take {most} tokens.")
+    if contents.keys.get("tokenizer.ggml.add_space_prefix") and model.spec.frame.examples and not model.spec.frame.chat:
+        warnings.append("llama.cpp may add a space after each example, so some texts will differ.")
     if projector:
         projector.write(folder / PROJECTOR, partial(projector_tensors, model.lm, state), 16)
         tower: Any = model.perception and model.perception.tower
