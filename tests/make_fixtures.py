@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -104,6 +105,7 @@ def checkpoint():
 
 
 if __name__ == "__main__":
+    os.environ.update(GRAFTLM_CHECKER="none", GRAFTLM_PICTURE_CHECKER="none")  # Each folder would get their copies.
     with mock.patch("graftlm.model.perception.fast_dtype", lambda device: torch.float32):  # as on any processor
         main()
     checkpoint()

@@ -116,7 +116,8 @@ def test_a_run_gets_no_default_that_is_newer_than_its_start(version, expected):
     for run in (checkpoint["run"], read_manifest(FIXTURES / f"format-{version}" / "psa")["training"]["run"]):
         assert {key: run["settings"][key] for key in expected} == expected
         assert not {"whole_cue", "lora_experts"} & run["settings"].keys()
-        assert run["begun"] == {"frame": {"lead": ""} if version < 5 else {}, "lora_on_mixers": version < 5}
+        frame = {"prompt": run["settings"]["prompt"] or "", "request": "", "instruction": "", "examples": []}
+        assert run["begun"] == {"frame": frame | ({"lead": ""} if version < 5 else {}), "lora_on_mixers": version < 5}
 
 
 @pytest.mark.parametrize("version", [5, 7])

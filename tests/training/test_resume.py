@@ -6,6 +6,7 @@ import pytest
 from shops import shop_rows
 from support import COLOURS, assert_equal, overfit
 from tiny_lms import make_tokenizer, save_tiny_lm
+from with_examples import EXAMPLES, showing
 
 import graftlm
 from graftlm import GraftError
@@ -94,3 +95,11 @@ def test_a_resumed_run_keeps_the_date_that_its_chat_template_began_with(tmp_path
     run = {"method": "deep-fusion", "out": tmp_path / "run", "steps": 1, "chat": True}
     interrupted(monkeypatch, 1, COLOURS, lm_on("one"), **run)
     assert overfit(COLOURS, lm_on("two"), resume=True, **run)._model.spec.frame.opening.startswith("one ")
+
+
+def test_a_resumed_run_keeps_the_examples_that_it_began_with(lm, tmp_path, monkeypatch):
+    run = {"method": "deep-fusion", "out": tmp_path, "steps": 1}
+    with showing():
+        interrupted(monkeypatch, 1, COLOURS, lm, **run)
+    frame = overfit(COLOURS, lm, resume=True, **run)._model.spec.frame
+    assert (frame.examples, frame.request) == (EXAMPLES, "the word")

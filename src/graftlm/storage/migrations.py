@@ -21,7 +21,7 @@ from graftlm.core.cells import Digest, fingerprint
 
 Json = dict[str, Any]
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 EARLIER_DIGESTS = "earlier_digests"  # It is a key of the training record.
 # These are the words of --as-is, by the format that brought them.
 RECOGNISED_IN_5 = ["shop", "chat", "nested", "packed", "spans", "media", "formats", "entities", "quotes", "columns"]
@@ -131,6 +131,12 @@ def _stay_unrounded(run: Json) -> None:
     run["settings"].setdefault("quantize", "none")
 
 
+def _keep_prompt_first(run: Json) -> None:
+    """The user's words preceded each row, nothing followed it, and there were no examples."""
+    frame = {"prompt": run["settings"].get("prompt") or "", "request": "", "instruction": "", "examples": []}
+    run.setdefault("begun", {}).setdefault("frame", {}).update(frame)
+
+
 # The steps lead to the format of their key. These change a model's manifest, and the others a run's record.
 MODEL_STEPS: dict[int, list[Callable[[Json, Json], None]]] = {
     5: [_add_recipe],
@@ -142,6 +148,7 @@ RUN_STEPS: dict[int, list[Callable[[Json], None]]] = {
     6: [_recognise_no_more],
     8: [_turn_newer_defaults_off],
     9: [_stay_unrounded],
+    10: [_keep_prompt_first],
 }
 
 
