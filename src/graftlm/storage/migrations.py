@@ -133,7 +133,7 @@ def _stay_unrounded(run: Json) -> None:
 
 def _keep_prompt_first(run: Json) -> None:
     """The user's words preceded each row, nothing followed it, and there were no examples."""
-    frame = {"prompt": run["settings"].get("prompt") or "", "request": "", "instruction": "", "examples": []}
+    frame: Json = {"prompt": run["settings"].get("prompt") or "", "request": "", "instruction": "", "examples": []}
     run.setdefault("begun", {}).setdefault("frame", {}).update(frame)
 
 
