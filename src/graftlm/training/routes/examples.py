@@ -7,6 +7,7 @@ some, and those that the judge accepts become its examples.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from graftlm.config.settings import Decoding, Running
@@ -21,7 +22,7 @@ from graftlm.lm.tokenizer import Demonstration
 from graftlm.tables.examples import Example
 from graftlm.training.clock import Deadline
 from graftlm.training.plan import Plan, build
-from graftlm.training.routes.primers import PRIMERS
+from graftlm.training.routes.primers import FILLERS, PRIMERS
 from graftlm.training.routes.texts import (
     Checked,
     can_judge,
@@ -38,9 +39,10 @@ USUAL_EXAMPLES, MOST_EXAMPLES = 4, 8  # More than usual are shown only to cover 
 EXAMPLE_CHARACTERS, CHARACTERS_A_TOKEN = 5000, 3  # Unless their number is given. They take half the context at most.
 MOSTLY_KEPT = 0.6  # One of the table's texts can be an example if trimming leaves its start and this share of it.
 ENOUGH_TRUE = 0.2  # With a smaller share of such texts, those are unlike the table's others.
-DRAFTS, DRAFT_TOKENS = 8, 160  # In each of two rounds.
+DRAFTS, DRAFT_TOKENS = 18, 160
 UNSTATED = 0.05  # A draft is not shown a column whose facts the table's texts state more rarely than this.
-WORN_SHARE = 0.3  # A word is worn if this share of the drafts bring it in, and the table's texts half as often at most.
+WORN_SHARE = 0.25
+LEAST_CHANCE = -6.0  # The mean log-probability of an opening that is worth a turn.
 OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 7, 3, 0.6  # Texts of which this share start alike are meant to.
 NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
 
@@ -100,9 +102,9 @@ def _quoted(each: Checked) -> int:
     return len(content_stems(each.text) & content_stems(each.row))
 
 
-def _worth(draft: Checked) -> tuple[bool, float]:
+def _worth(draft: Checked) -> float:
     new = draft.new_words.intersection(words(draft.text))
-    return draft.has_start, (_quoted(draft) - NEW_WORD * len(new)) / max(1, len(content_stems(draft.row)))
+    return (_quoted(draft) - NEW_WORD * len(new)) / max(1, len(content_stems(draft.row)))
 
 
 def _drafts(
@@ -123,20 +125,18 @@ def _drafts(
     rows = _middling(plan, candidates(plan, unasked))
     longest = max((len(each.written) // CHARACTERS_A_TOKEN for each in own), default=0)
     decoding = Decoding(max_new_tokens=min(max(DRAFT_TOKENS, longest), plan.spec.decoding.max_new_tokens))
-    if (varies := plan.spec.task == "facts") and _start_differently(own):
-        firsts = write(rows[:4], Decoding(n=2 * OPENINGS, max_new_tokens=1))
-        decoding = decoding.replace(openings=_common_openings(firsts))
+    if plan.spec.task == "facts":
+        decoding = decoding.replace(worn=_worn(own) if is_english else [])
+        if _start_differently(own):
+            firsts = write(rows[:4], Decoding(n=3 * OPENINGS, max_new_tokens=1))
+            decoding = decoding.replace(openings=_common_openings(firsts))
     drafts = list[Checked]()
-    for some in (rows[:DRAFTS], rows[DRAFTS : 2 * DRAFTS]):
-        for chunk in deadline.chunks(some, 2) if deadline.left() or not drafts else ():
-            results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
-            drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
-        worn = _worn(drafts[-DRAFTS:], own) if varies else []
-        decoding = decoding.replace(worn=sorted({*decoding.worn, *worn}))
-    sound = {each.opening for each in drafts if each.has_start}
-    openings = [word for word in decoding.openings if word in sound]
-    variety = {"openings": openings if len(openings) >= FEWEST_OPENINGS else [], "worn": decoding.worn}
-    return [each for each in drafts if each.text], variety
+    for chunk in deadline.chunks(rows[:DRAFTS], 2):
+        results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
+        drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
+    whole = [each for each in drafts if each.has_start]
+    usable = whole if len(whole) > 1 else [each for each in drafts if each.text]
+    return usable, decoding.model_dump(include={"openings", "worn"})
 
 
 def _middling(plan: Plan, rows: Sequence[Example]) -> list[Example]:
@@ -170,12 +170,13 @@ def _start_differently(own: Sequence[Checked]) -> bool:
 def _common_openings(firsts: Sequence[Result]) -> list[str]:
     """Returns the words with which the LM might start any row's text, the likeliest first."""
     chances = [{each.text: each.logprob for each in result.candidates} for result in firsts]
-    common = [word for word in chances[0] if word.istitle() and word.isalpha() and all(word in c for c in chances)]
-    return sorted(common, key=lambda word: -sum(each[word] for each in chances))[:OPENINGS]
+    common = [word for word in chances[0] if word[1:].isalpha() and word.istitle() and all(word in c for c in chances)]
+    means = {word: fmean(each[word] for each in chances) for word in common}
+    likely = [word for word in sorted(means, key=lambda word: -means[word]) if means[word] >= LEAST_CHANCE]
+    return likely[:OPENINGS] if len(likely) >= FEWEST_OPENINGS else []
 
 
-def _worn(drafts: Sequence[Checked], own: Sequence[Checked]) -> list[str]:
-    counts = Counter(word for each in drafts for word in each.new_words if len(word) > 3)
+def _worn(own: Sequence[Checked]) -> list[str]:
+    """A filler that the table's own texts often have is part of their voice."""
     usual = Counter(word for each in own for word in each.new_words)
-    shares = {word: count / len(drafts) for word, count in counts.items() if count > 1}
-    return [word for word, share in shares.items() if share >= max(WORN_SHARE, 2 * usual[word] / max(1, len(own)))]
+    return [word for word in FILLERS.split() if usual[word] <= WORN_SHARE * len(own)]

@@ -8,6 +8,14 @@ from graftlm.config.settings import Task
 from graftlm.lm.tokenizer import Demonstration
 from graftlm.training.plan.request import ONLY
 
+# An English LM fills any gap in a text with these. They say nothing, and a judge cannot tell which of them are fair.
+FILLERS = (
+    "amazing beautiful chic classic comfort comfortable convenient cozy durable elegant ensuring excellent exceptional "
+    "exciting fashionable functional great ideal impressive innovative modern perfect popular practical premium "
+    "prestigious prominent reliable renowned sleek stunning stylish superior talented thrilling trendy ultimate unique "
+    "variety various versatile vibrant"
+)
+
 
 def _primer(row: str, request: str, text: str) -> Demonstration:
     return Demonstration(row=f"{row}\n\n{request} {ONLY}", text=text)
@@ -34,15 +42,15 @@ PRIMERS: dict[Task | None, list[Demonstration]] = {
             "group_code: K-12\nname: Halden Desk Lamp\nmaterial: Oak; Brass\nfinish: Matt\ncolor: White; Green\n"
             "room: Study; Bedroom\ndimmable: Yes\nfeatured: Yes",
             "Describe this item for our catalogue.",
-            "Oak and brass come together in the Halden Desk Lamp, a dimmable light for the study or the bedroom. "
-            "Choose it in white or green, with a matt finish.",
+            "Made of oak and brass, the Halden Desk Lamp is a dimmable light for the study or the bedroom. It comes "
+            "in white or green, and features a matt finish.",
         ),
         _primer(
             "path: Trips/Walks/Coast,Trips/Offers\ntitle: Gull Point Loop\nlength_km: 7\n"
             "season: Spring; Summer; Autumn\nterrain: Sand; Gravel\ndogs_allowed: Yes\nstaff_pick: Yes",
             "Write a friendly teaser for this trip.",
-            "Bring the dog along on the Gull Point Loop. This coastal walk takes you over 7 km of sand and gravel, and "
-            "suits any day from spring to autumn.",
+            "Bring the dog along on the Gull Point Loop. This coastal walk takes you over 7 km of sand and gravel. It is "
+            "suitable for spring, summer and autumn.",
         ),
     ],
     "summary": [
