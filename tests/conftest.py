@@ -50,6 +50,21 @@ def frozen_heap():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_large_lm():
+    """A run that is given no LM may choose a large one, which would be downloaded wherever the Hub can be reached."""
+    from graftlm.core.pretrained import Reference
+
+    def pinned(reference, unguarded=Reference.pinned):
+        is_large = "SmolLM2-1.7B" in reference.name or reference.name.startswith("Qwen/")
+        assert not is_large or os.path.isdir(reference.name), f"A test has reached {reference.name}."  # noqa: PTH112
+        return unguarded(reference)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Reference, "pinned", pinned)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAFTLM_CACHE", str(tmp_path / "cache"))
@@ -104,6 +119,16 @@ def lm(tmp_path_factory):
     from tiny_lms import save_tiny_lm
 
     return str(save_tiny_lm(tmp_path_factory.mktemp("lms") / "llama", "llama", num_hidden_layers=2))
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory):
+    """Gives the folder of a chat LM that answers everything with a text. See `save_parrot`."""
+    from functools import cache
+
+    from tiny_lms import save_parrot
+
+    return cache(lambda *texts, **changes: str(save_parrot(tmp_path_factory.mktemp("parrot"), texts, **changes)))
 
 
 @pytest.fixture(scope="session")

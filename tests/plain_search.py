@@ -3,7 +3,9 @@
 import numpy as np
 import torch
 
-from graftlm.search.search import Hypothesis, sampling_weights
+from graftlm.core.cells import fingerprint
+from graftlm.search.processors import OPENING_BONUS, WORN_PENALTY
+from graftlm.search.search import GOLDEN, Hypothesis, sampling_weights
 from graftlm.search.stopping import has_stop
 
 EMPTY = Hypothesis((), (), 0.0, None)
@@ -17,6 +19,8 @@ def plain_results(model, rows, settings):
         sources = [row] if settings.guidance == 1 else [row, {}]
         sources = [model.preprocessor.tokenize_row(source, settings.prompt) for source in sources]
         states = [model.method.start(model.encode_rows([source]), steps) for source in sources]
+        if settings.openings and not settings.temperature:
+            index = index or int(fingerprint(sources[0])[:16], 16)
         results.append(PlainSearch(states, settings, model.template, index).run())
     return results
 
@@ -29,6 +33,20 @@ class PlainSearch:
         self.limit = min(settings.max_new_tokens, states[0].room[0])
         self.rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=(index,)))
         self.live, self.finished = [EMPTY], []
+        self.worn = set(self.first_tokens(settings.worn, detokenizer.value))
+        self.openings = self.first_tokens(settings.openings, detokenizer.target)
+        self.turn = int(index * GOLDEN % 2**64 / 2**64 * len(self.openings))
+
+    def first_tokens(self, words, encode):
+        starts = [encode(word.strip())[:1] for word in words]
+        return [ids[0] for ids in starts if self.detokenizer.text(ids).strip()]
+
+    def opened(self, scores, candidate):
+        """Favours the candidate's opening, at the first step."""
+        if self.openings and not self.live[0].tokens:
+            scores = scores.clone()
+            scores[..., self.openings[(self.turn + candidate) % len(self.openings)]] += OPENING_BONUS
+        return scores
 
     def run(self):
         choose = self.choose_beams if self.settings.has_beams else self.choose_samples
@@ -53,6 +71,7 @@ class PlainSearch:
                     row[tokens[start + size - 1]] = -torch.inf
             if len(tokens) < settings.min_new_tokens and row.isfinite().sum() > 1:
                 row[end] = -torch.inf
+            row[list(self.worn)] -= WORN_PENALTY
         return scores
 
     def extend(self, row, token, score):
@@ -69,19 +88,20 @@ class PlainSearch:
         chosen = []
         for candidate, draw in enumerate(1 - self.rng.random(self.settings.n)):
             row = candidate % len(self.live)  # At first, all candidates share one row.
+            own = self.opened(scores[row], candidate)
             if self.live[row].finish_reason:
                 chosen.append((row, self.live[row]))
             elif self.settings.temperature:
-                cumulative = sampling_weights(scores[row], self.settings).cumsum(0)
+                cumulative = sampling_weights(own, self.settings).cumsum(0)
                 chosen.append((row, self.extend(row, int((cumulative < draw * cumulative[-1]).sum()), 0.0)))
             else:
-                chosen.append((row, self.extend(row, int(scores[row].argmax()), 0.0)))
+                chosen.append((row, self.extend(row, int(own.argmax()), 0.0)))
         self.finished = [text for _, text in chosen if text.finish_reason]
         return chosen if len(self.finished) < len(chosen) else []
 
     def choose_beams(self, scores):
         width, size, chosen = self.settings.width, scores.shape[1], []
-        totals = (scores + scores.new_tensor([text.score for text in self.live])[:, None]).flatten()
+        totals = (self.opened(scores, 0) + scores.new_tensor([text.score for text in self.live])[:, None]).flatten()
         best = totals.topk(min(2 * width, len(totals)))
         for rank, (index, total) in enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True)):
             if total == -torch.inf or len(chosen) == width:

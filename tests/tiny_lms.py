@@ -1,5 +1,7 @@
 """Tiny random LMs of many families, with tokenizers made here, so that tests need no download."""
 
+from itertools import pairwise
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -82,7 +84,7 @@ OTHERS = {
 }
 
 
-def make_tokenizer(style="bytes", chat=False, eos="</s>"):
+def make_tokenizer(style="bytes", chat=False, eos="</s>", more=()):
     """`bytes` is like GPT-2's, with no BOS. `pieces` is like Llama's: it adds BOS and a first space."""
     tokenizer = Tokenizer(models.BPE(byte_fallback=style == "pieces"))
     special = ["</s>", "<s>", "<|start|>", "<|end|>"]
@@ -96,7 +98,7 @@ def make_tokenizer(style="bytes", chat=False, eos="</s>"):
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
         alphabet = ["\n", *map(chr, range(33, 127))]
     trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([f" {WORDS}"], trainer)
+    tokenizer.train_from_iterator([f" {WORDS}", *more], trainer)
     made = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=eos, bos_token="<s>")
     made.chat_template = CHAT if chat else None
     return made
@@ -123,4 +125,25 @@ def save_tiny_lm(folder, family="gpt2", tokenizer=None, spare_rows=0, dtype=torc
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_parrot(folder, texts, **changes):
+    """A chat LM that writes the first text whatever it is asked, and samples the others nearly as often.
+
+    Each token depends only on the one before, so no text may have a word or a mark twice.
+    """
+    tokenizer = make_tokenizer(chat=True, more=[*texts, " name food kids seats owner"])
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 4096, "tie_word_embeddings": False}
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_lm(folder, "llama", tokenizer, **sizes | changes))
+    model.requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_()
+    embeddings, head, axes = model.get_input_embeddings().weight.zero_(), model.lm_head.weight.zero_(), {None: 0}
+    for rank, text in reversed(list(enumerate(texts))):
+        for before, token in pairwise([None, *tokenizer.encode(text), tokenizer.convert_tokens_to_ids("<|end|>")]):
+            head[token, axes.setdefault(before, len(axes))] = 3 - 0.01 * rank
+    for token, embedding in enumerate(embeddings):
+        embedding[axes.get(token, 0)] = 1
+    model.save_pretrained(folder)
     return folder

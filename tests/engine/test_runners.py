@@ -34,6 +34,7 @@ SEARCHES = [
     {"temperature": 1.0, "n": 3, "seed": 1, "top_p": 0.9, "no_repeat_ngram": 3},
     {"temperature": 0.7, "n": 2, "seed": 2, "top_k": 20, "guidance": 1.5, "stop": ["e", "a "], "max_sentences": 1},
 ]
+VARIED = {"openings": ["one", " ", "the dog", "7", "sky", "猫"], "worn": ["", "apple", "two three", " is", "a"]}
 
 
 def lively(model):
@@ -73,6 +74,14 @@ def test_each_search_agrees_while_rows_come_and_go(tiny_lm, family, settings, mo
     assert_same_texts(
         lively_on(tiny_lm(family)), "auto", "static", "plain", rows=ROWS[:5], max_new_tokens=10, **settings
     )
+
+
+@pytest.mark.parametrize("settings", [SEARCHES[0], SEARCHES[3], SEARCHES[6]])
+def test_openings_and_worn_words_agree_while_rows_come_and_go(lm, settings, monkeypatch):
+    monkeypatch.setattr("graftlm.engine.generate.BATCH_ROWS", 2 * max(settings.get("beams", 1), settings.get("n", 1)))
+    model, settings = lively_on(lm), settings | {"max_new_tokens": 8}
+    varied = assert_same_texts(model, "auto", "static", "plain", **settings, **VARIED)
+    assert [each.text for each in varied] != [each.text for each in assert_same_texts(model, "auto", **settings)]
 
 
 @pytest.mark.parametrize("settings", [SEARCHES[1], SEARCHES[4], SEARCHES[7]])

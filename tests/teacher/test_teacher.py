@@ -182,7 +182,7 @@ def test_nothing_is_sent_after_the_caller_has_left(server):
 
 def test_the_note_comes_before_the_first_request_and_counts_what_is_not_cached(server, monkeypatch, cache):
     texts(teacher_at(url := f"{server.url}/SECRET"), 2)
-    monkeypatch.setattr("graftlm.teacher.choice.note", lambda message: notes.append((message, len(server.asked))))
+    monkeypatch.setattr("graftlm.teacher.choice.warn", lambda message: notes.append((message, len(server.asked))))
     notes, teacher = [], teacher_at(url, attempts=3)
     assert texts(teacher, 2) == echoes(2) and not notes
     texts(teacher, 6), texts(teacher, 6, attempt=1)

@@ -356,7 +356,7 @@ class Decoding(Rules):
     check: bool = False
     """Give each text a verdict with its problems, and prefer a text that passes."""
     trim: bool = False
-    """With check, leave out the sentences that the inputs do not support. A text that loses much is written again."""
+    """Check, and leave out the sentences that the inputs do not support. A text that loses much is written again."""
     openings: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=100)
     """First words that take turns to be favoured, so that a table's texts start in different ways. Repeatable."""
     worn: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=100)
@@ -414,6 +414,8 @@ class Decoding(Rules):
             least = min(max(FORM_TOKENS, 2 * self.max_new_tokens), MOST_NEW_TOKENS)
             yielding |= {"stop": [], "max_sentences": 0, "min_new_tokens": 0, "openings": []}
             yielding |= {"steer": False, "length_penalty": 1.0} if self.steer and not asked.steer else {}
+        if asked.trim:
+            yielding["check"] = True
         if "beams" in explicit:
             yielding["temperature"] = 0.0
         if asked.steer and not self.has_beams:

@@ -1,7 +1,7 @@
 """`--check`: gives each text its verdict, and chooses among a row's candidates by it. `--trim` also shortens them."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
@@ -19,7 +19,9 @@ LEAST_KEPT = 0.5  # A text is damaged if trimming leaves less than this share of
 def widened(settings: Decoding) -> Decoding:
     """Returns the settings of a row's second search."""
     if settings.trim and settings.beams == 1:
-        return settings.replace(n=min(settings.n + RESAMPLED, 1024), temperature=settings.temperature or RESAMPLING)
+        # A search that did not sample gives the same text every time, and so must its second one.
+        sampling = {} if settings.temperature else {"temperature": RESAMPLING, "seed": settings.seed or 0}
+        return settings.replace(n=min(settings.n + RESAMPLED, 1024), **sampling)
     return settings.replace(n=min(max(WIDER_CANDIDATES, 2 * settings.n, settings.beams), 1024))
 
 
@@ -27,7 +29,7 @@ def widened(settings: Decoding) -> Decoding:
 class _Judged:
     written: Result
     result: Result  # It is trimmed, and has its verdict.
-    is_damaged: bool = False
+    is_damaged: bool  # A text that equals an earlier one also counts as that.
 
     @property
     def faults(self) -> int:
@@ -60,6 +62,7 @@ class Selection:
         if unsound and not written._broken and (rest := without(text, unsound)) and not rules.broken(rest):
             result = _trimmed(written, unsound)
             is_damaged = unsound[0] == sentence_spans(text)[0] or len(rest) < LEAST_KEPT * len(text)
+        is_damaged |= self.trims and any(result.text == each.result.text for each in self.judged)
         return _Judged(written, result.with_verdict(assessor.result(self.row, result)), is_damaged)
 
     def _is_worth_more(self) -> bool:
@@ -95,10 +98,12 @@ class Selection:
 
 
 def _trimmed(result: Result, sentences: list[Span]) -> Result:
-    """The tokens that end inside one of the sentences go with it."""
-    text, written = without(result.text, sentences), "".join(result.tokens)
-    ends = accumulate(map(len, result.tokens), initial=len(written.lstrip()) - len(written))
-    kept = [at for at, end in enumerate(list(ends)[1:]) if not any(start < end <= stop for start, stop in sentences)]
+    """A token goes with the sentence in which it starts, and so does the space before that sentence."""
+    text, written, spans = without(result.text, sentences), "".join(result.tokens), sentence_spans(result.text)
+    gone = [range(end, span[1]) for (_, end), span in pairwise([(0, 0), *spans]) if span in sentences]
+    gone.append(range(spans[-1][1], len(result.text)))
+    starts = list(accumulate(map(len, result.tokens), initial=len(written.lstrip()) - len(written)))[:-1]
+    kept = [at for at, start in enumerate(starts) if not any(max(start, 0) in part for part in gone)]
     logprobs = [result.token_logprobs[at] for at in kept]
     return replace(
         result,

@@ -69,7 +69,7 @@ class SearchState:
         # A method may set this, to put a finished example's texts in another order. It gets the example's number.
         self.rerank: Callable[[int, list[Hypothesis]], list[Hypothesis]] | None = None
         self.guides: Guides | None = None  # They hold its examples to their rules and fields, if those have any.
-        self.worn = sorted({token for word in settings.worn for token in detokenizer.value(word)[:1]})
+        self.worn = sorted(set(self._first_tokens(settings.worn, detokenizer.value)))
 
     def initial(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """Returns the tensor attributes of new examples, by name. A subclass adds its own."""
@@ -85,10 +85,14 @@ class SearchState:
             "failed": torch.zeros(count, dtype=torch.bool),
         }
 
+    def _first_tokens(self, words: Sequence[str], encode: Callable[[str], list[int]]) -> list[int]:
+        """A word that starts with a lone space, as a number may, has none. Too many other words share that token."""
+        firsts = (token for word in words for token in encode(word.strip())[:1])
+        return [token for token in firsts if self.detokenizer.text([token])]
+
     def _openings(self, indices: Sequence[int]) -> dict[str, Tensor]:
         """An example's candidates get successive ones."""
-        firsts = [token for word in self.settings.openings for token in self.detokenizer.target(word)[:1]]
-        if not firsts:
+        if not (firsts := self._first_tokens(self.settings.openings, self.detokenizer.target)):
             return {}
         turns = torch.tensor([(index * GOLDEN % 2**64 * len(firsts)) >> 64 for index in indices])
         return {"opening": torch.tensor(firsts)[(turns[:, None] + torch.arange(self.rows)) % len(firsts)]}

@@ -47,7 +47,7 @@ class CachedTeacher:
             self.announce(asked, max_tokens, attempt)
             self.announce = None
         for at, text in self.teacher.write(asked, max_tokens, attempt):
-            _store(keys[at], text)
+            store(keys[at], text)
             yield from ((index, text) for index in places.pop(keys[at]))
         yield from ((index, None) for unanswered in places.values() for index in unanswered)
 
@@ -56,9 +56,9 @@ class CachedTeacher:
         return digest_of(json.dumps(request, sort_keys=True).encode())
 
 
-def _store(key: str, text: str | None) -> None:
+def store(key: str, value: object) -> None:
     """The texts tell what the rows hold, so only their owner may enter the folder."""
     with suppress(OSError):  # `write_entry` warns of a folder that cannot be written.
         (folder := cache_folder() / SECTION).mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.chmod(0o700)
-    write_entry(SECTION, key, json.dumps(text).encode())
+    write_entry(SECTION, key, json.dumps(value).encode())

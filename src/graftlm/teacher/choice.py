@@ -6,7 +6,7 @@ from functools import partial
 
 from graftlm.config.settings import TrainFlags
 from graftlm.core.chat_api import KEYS, ChatClient, Conversation
-from graftlm.core.messages import note
+from graftlm.core.messages import warn
 from graftlm.teacher.api import ApiTeacher
 from graftlm.teacher.base import Teacher
 from graftlm.teacher.cache import CachedTeacher
@@ -35,4 +35,5 @@ def _announce(
     where = f"Sending {sent} to {client.url.netloc.decode()}, for {client.model} to write texts."
     cost = f"That is {len(conversations):,} request(s), with about {out:,} tokens sent and up to {back:,} received."
     more = f" Asking again for rejected texts may add up to {retries * out:,} sent and {retries * back:,} received."
-    note(f"{where} {cost}{more if retries > 0 else ''}")
+    # Rows leave the machine, so a quiet run says this too.
+    warn(f"{where} {cost}{more if retries > 0 else ''}")

@@ -21,12 +21,7 @@ from graftlm.engine.backend import Runtime
 from graftlm.evaluation.report import Report
 from graftlm.methods.base import Method, methods
 from graftlm.model.graft import Graft
-from graftlm.storage.folder import (
-    CHECKPOINT,
-    MANIFEST,
-    is_finished,
-    is_stopped,
-)
+from graftlm.storage.folder import CHECKPOINT, MANIFEST, is_finished, is_stopped
 from graftlm.storage.models import load_model, save_model, save_record
 from graftlm.training.clock import PREPARING_SHARE, SAVING_SHARE, SUMMARY_SHARE, Deadline
 from graftlm.training.closing import score
@@ -39,7 +34,7 @@ from graftlm.training.prepare.base import RunContext, TrainingSet, Unpaired, rea
 from graftlm.training.printing import show_download, show_plan
 from graftlm.training.rounding import choose_rounding, unrounded
 from graftlm.training.routes.examples import prompting
-from graftlm.training.routes.texts import Checked
+from graftlm.training.routes.texts import Checked, row_of
 from graftlm.training.vectors import drop_idle_vectors
 from graftlm.verdict.judges.panel import unload_judges
 
@@ -105,10 +100,12 @@ class Job:
             begun = self.distributed.on_main_process(choose)
             release_memory(self.device)
         else:
-            begun = dict(self.earlier["begun"])
+            begun = dict(self.earlier.get("begun", {}))
         if plan.method_spec.trains and not dataset.table.is_large:  # It would learn to copy an example's text.
-            shown = {each["text"] for each in begun.get("frame", {}).get("examples", ())}
-            rest = [each for each in dataset.train if each.references[0] not in shown]
+            # A text may have been trimmed, so its row tells it better, unless many rows are the same.
+            part = "text" if dataset.few_inputs else "row"
+            shown = {each[part] for each in begun.get("frame", {}).get("examples", ())}
+            rest = [each for each in dataset.train if not shown & {each.references[0], row_of(dataset, each)}]
             dataset = dataset.with_texts(rest, dataset.valid) if rest else dataset
         with quiet(warnings_too=True):
             return replace(self.plan(dataset, settings, begun), reasons=plan.reasons, choices=plan.choices)

@@ -13,13 +13,7 @@ from graftlm.core.messages import warn
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Runtime
 from graftlm.methods.base import Method
-from graftlm.storage.folder import (
-    check_run_destination,
-    checkpoint_manifests,
-    is_finished,
-    locked,
-    read_manifest,
-)
+from graftlm.storage.folder import check_run_destination, checkpoint_manifests, is_finished, locked, read_manifest
 from graftlm.tables.io.sources.find import names_in
 from graftlm.tables.table import Table
 from graftlm.training.clock import Deadline

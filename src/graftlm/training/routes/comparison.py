@@ -7,11 +7,12 @@ wins takes its place. The model's record has the figures, which is how a resumed
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from graftlm.config.settings import Running, TrainSettings
-from graftlm.core.errors import GraftError
-from graftlm.core.hardware import release_memory
+from graftlm.core.errors import GraftError, ResourceError
+from graftlm.core.hardware import memory_advice, release_memory
 from graftlm.core.messages import note, quiet, shorten, show_lines, warn
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
@@ -43,115 +44,130 @@ TRIAL_SECONDS = 180  # With less time left, no challenger starts.
 
 
 @dataclass
-class _Tried:
-    route: Route
-    plan: Plan
-    record: dict[str, Any]
-    model: Graft | None  # An untuned LM is let go, since it takes much memory and is quick to load again.
-    is_whole: bool = True  # Whether it had all the training that the route gives.
-
-
-@dataclass
 class Comparison:
     job: Job
     dataset: Dataset
     settings: TrainSettings  # The user's.
     started: TrainSettings  # The same, with the defaults of the run that is resumed.
-    # What a model's record and a checkpoint keep. It has nothing of the table's rows.
+    # What a model's record and a checkpoint keep. It has nothing of the table's rows. The folder's route is "chosen".
     state: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, str] = field(default_factory=dict)
     own: list[Checked] | None = None
+    record: dict[str, Any] = field(default_factory=dict)  # That of the chosen route's model.
+    kept: Graft | Plan = field(init=False)  # An untuned LM is let go, since it is large and quick to load again.
 
     def run(self) -> Runtime:
-        job, plan = self.job, None
-        self.state = dict(job.earlier.get("comparison", {}))
-        if not self.state:
-            plan = job.plan(self.dataset, self.settings)
-            if reason := why_not_compared(plan):
-                if plan.spec.tune != "none":
-                    note(f"No other route is tried, since {reason}.")
-                return job.run(job.prompted(plan))[0]
-            self.own = survey(plan, job.deadline.share(0.1))
-            routes, reason = likely_routes(plan, supported_share(self.own))
-            note(f"The first route is {routes[0].title}: {reason}. --lm or --tune chooses one yourself.")
-            self.state = {"chosen": routes[0].name, "untried": [each.name for each in routes[1:]], "routes": {}}
+        job, self.state = self.job, dict(self.job.earlier.get("comparison", {}))
+        if self.state:
+            plan = self._plan(job, ROUTES[self.state["chosen"]])
+        elif reason := why_not_compared(plan := self._plan(job, SMALL)):
+            if plan.spec.tune != "none":
+                note(f"No other route is tried, since {reason}.")
+            return job.run(job.prompted(plan))[0]
+        else:
+            plan = self._begin(plan)
+        self._run_whole(job, plan)
+        while untried := self.state["untried"]:
+            self._challenge(ROUTES[untried[0]])
+        if (best := self._best()).name != self.state["chosen"]:
+            note(f"The best route is {best.title}, which now trains on all rows.")
+            self.state["chosen"] = best.name
+            again = replace(job, earlier={}, out=replace(job.out, overwrite=True, resume=False))
+            self._run_whole(again, self._plan(again, best))
+        show_lines(self._lines())
+        model = build(self.kept) if isinstance(self.kept, Plan) else self.kept
+        model.record, model.self_contained = self.record, self.settings.self_contained
+        return Runtime.of(model, Running(), judging=self.settings.judging)
+
+    def _begin(self, small: Plan) -> Plan:
+        """Puts the routes in order, and returns the plan of the first."""
+        self.own = survey(small, self.job.deadline.share(0.1))
+        (routes, reason), plan = likely_routes(small, supported_share(self.own)), small
+        try:
+            plan = small if routes[0] is SMALL else self._plan(self.job, routes[0])
+        except GraftError as error:
+            warn(f"The routes with a large LM are left out. {error}")
+            routes, reason = [SMALL], "there is no other"
+        note(f"The first route is {routes[0].title}: {reason}. --lm or --tune chooses one yourself.")
+        self.state = {"chosen": routes[0].name, "untried": [each.name for each in routes[1:]], "routes": {}}
+        return plan
+
+    def _plan(self, job: Job, route: Route) -> Plan:
+        settings = (self.started if job.earlier else self.settings).replace(**route.settings)
+        if job.is_trial or route is EXAMPLES:  # So a log has the losses of one model.
+            settings = settings.replace(log_with=[])
+        dataset = for_trial(self.dataset, route, settings.seed) if job.is_trial or route.is_light else self.dataset
+        if route is SMALL and dataset is not self.dataset:
+            settings = settings.replace(epochs=2)
+        if route is TUNED and not job.earlier:
+            with quiet(warnings_too=True):
+                large = self._plan(job, EXAMPLES).spec
+            # Its form is named, since the trial of int4 would take as long as the tuning.
+            settings = settings.replace(lm=large.lm, quantize=large.quantize or "auto")
+        # A model puts weights into its columns, so each gets its own.
+        columns = dataset.columns.with_options({name: {} for name in dataset.columns.names})
+        plan = job.plan(replace(dataset, columns=columns), settings)
+        if route is not SMALL and not plan.spec.frame.chat:
+            raise ResourceError(f"No instruction-tuned LM can be used: {plan.reasons['lm'].rpartition('; ')[0]}.")
+        return plan
+
+    def _run_whole(self, job: Job, plan: Plan) -> None:
+        """Makes the chosen route's model, as an ordinary run does."""
         route = ROUTES[self.state["chosen"]]
         job = replace(job, deadline=job.deadline.share(0.5)) if route is EXAMPLES else job
-        plan = job.prompted(plan) if plan and route is SMALL else self._plan(job, route)
-        runtime, closing = job.run(plan, self.state)
+        runtime, closing = job.run(plan := job.prompted(plan, self.own), self.state)
         self.state = runtime.model.record.get("comparison", self.state)
         if route.name not in self.state["routes"]:
             merit = self._measure(route, runtime, plan, closing)
-            if route is SMALL and min(merit.verdict, merit.facts) >= GOOD_ENOUGH:
+            if route is SMALL and self.state["untried"] and min(merit.verdict, merit.facts) >= GOOD_ENOUGH:
                 note("These texts are true and complete enough, so no larger LM is tried. --tune none tries one.")
                 self.state["untried"] = []
-            self._store(runtime.model)
-        if self.state["untried"]:
-            first = self._tried(route, plan, runtime.model)
-            del runtime, closing
-            runtime = self._challenge(first)
-        show_lines(self._lines())
-        return runtime
+        self._keep(runtime.model, plan)
+        job.save_record(self.record)
 
-    def _plan(self, job: Job, route: Route, is_trial: bool = False) -> Plan:
-        settings, dataset = (self.started if job.earlier else self.settings).replace(**route.settings), self.dataset
-        if is_trial or route.is_light:
-            dataset = for_trial(dataset, route, settings.seed)
-        if route is TUNED and not job.earlier:
-            with quiet(warnings_too=True):
-                large = job.plan(dataset, self.settings.replace(**EXAMPLES.settings)).spec
-            # Its form is named, since the trial of int4 would take as long as the tuning.
-            settings = settings.replace(lm=large.lm, quantize=large.quantize or "auto")
-        if route is SMALL and dataset is not self.dataset:
-            settings = settings.replace(epochs=2)
-        return job.prompted(job.plan(dataset, settings), self.own)
+    def _challenge(self, route: Route) -> None:
+        """Tries the next route. A small LM that wins on a part of the rows is left for `run` to train on all."""
+        found = None
+        if self.job.deadline.left() < TRIAL_SECONDS:
+            note(f"There is no time left to try {route.title}.")
+        else:
+            found = self._try(route)
+        self.state["untried"].pop(0)
+        is_part = found and route is SMALL and len(found[1].dataset.train) < len(self.dataset.train)
+        if found and self._best() is route and not is_part:
+            self.state["chosen"] = route.name
+            self._keep(*found)
+            self.job.save(found[0], overwrite=True)
+        else:
+            self.job.save_record(self.record)
 
-    def _challenge(self, first: _Tried) -> Runtime:
-        best, job = first, self.job
-        while untried := self.state["untried"]:
-            route = ROUTES[untried[0]]
-            if job.deadline.left() < TRIAL_SECONDS:
-                note(f"There is no time left to try {route.title}.")
-            elif (tried := self._try(route)) and self._overall(route) > MARGIN * self._overall(best.route):
-                best = tried
-            untried.pop(0)
-            if best is first:  # Otherwise a resumed run must try the winner again, as no folder has it yet.
-                job.save_record(first.record | {"comparison": self.state})
-        self.state["chosen"] = best.route.name
-        if not best.is_whole:
-            note(f"The best route is {best.route.title}, which now trains on all rows.")
-            again = replace(job, earlier={}, out=replace(job.out, overwrite=True, resume=False))
-            runtime = again.run(self._plan(again, best.route), self.state)[0]
-            self._store(runtime.model)
-            return runtime
-        model = best.model or build(best.plan)
-        model.record, model.self_contained = best.record, self.settings.self_contained
-        model.record["comparison"] = self.state
-        if best is not first:
-            model.record["run"]["comparison"] = self.state
-            job.save(model, overwrite=True)
-        return Runtime.of(model, Running(), judging=self.settings.judging)
-
-    def _try(self, route: Route) -> _Tried | None:
+    def _try(self, route: Route) -> tuple[Graft, Plan] | None:
         """A challenger that cannot be fetched or does not fit is no reason to fail, since there is a model already."""
-        note(f"Trying {route.title}.")
+        job, untried = self.job, self.state["untried"]
+        note(f"Trying {route.title}." + (f" If you stop this, {job.out.path} keeps its model." if job.out.path else ""))
         unload_judges()
-        release_memory(self.job.device)
-        trial = self.job.trial(1 / len(self.state["untried"]))
+        release_memory(job.device)
+        may_train_again = route is SMALL or self._best().name != self.state["chosen"]
+        trial = job.trial(1 / (len(untried) + may_train_again))
         try:
-            plan = self._plan(trial, route, is_trial=True)
-            if route is not SMALL and not plan.spec.frame.chat:
-                raise GraftError("No instruction-tuned LM could be fetched.")
-            runtime = trial.run(plan)[0]
-            self._measure(route, runtime, plan, None)
+            with memory_advice(""):
+                runtime = trial.run(plan := trial.prompted(self._plan(trial, route), self.own))[0]
+                self._measure(route, runtime, plan, None)
         except GraftError as error:
             warn(f"The route of {route.title} is left out. {error}")
             return None
-        tried = self._tried(route, plan, runtime.model)
-        return replace(tried, is_whole=route is not SMALL or len(plan.dataset.train) == len(self.dataset.train))
+        return runtime.model, plan
 
-    def _tried(self, route: Route, plan: Plan, model: Graft) -> _Tried:
-        return _Tried(route, plan, model.record, None if model.spec.tune == "none" else model)
+    def _keep(self, model: Graft, plan: Plan) -> None:
+        self.record = model.record
+        self.record["comparison"] = self.record["run"]["comparison"] = self.state
+        is_last = not self.state["untried"] and self._best().name == self.state["chosen"]
+        self.kept = plan if plan.spec.tune == "none" and not is_last else model
+
+    def _best(self) -> Route:
+        """The routes are in the order in which they were tried."""
+        overall = {name: figures["overall"] for name, figures in self.state["routes"].items()}
+        return ROUTES[reduce(lambda best, name: name if overall[name] > MARGIN * overall[best] else best, overall)]
 
     def _measure(self, route: Route, runtime: Runtime, plan: Plan, closing: Report | None) -> Merit:
         """The closing scores of an ordinary run have the texts already."""
@@ -172,13 +188,6 @@ class Comparison:
         self.state["routes"][route.name] = {key: round(value, 3) for key, value in figures.items()}
         self.state["routes"][route.name]["training_rows"] = len(plan.dataset.train) if plan.method_spec.trains else 0
         return merit
-
-    def _overall(self, route: Route) -> float:
-        return self.state["routes"][route.name]["overall"]
-
-    def _store(self, model: Graft) -> None:
-        model.record["comparison"] = self.state
-        self.job.save_record(model.record)
 
     def _lines(self) -> Iterator[str]:
         parts: Sequence[str] = ("verdict", "facts", "style", "length", "overall")

@@ -18,6 +18,7 @@ from graftlm.training.routes.texts import can_judge, row_of
 NEUTRAL = {*Reading.model_fields, *Rules.model_fields, *JudgeChoice.model_fields, "own"}
 NEUTRAL |= {"target", "input", "kind", "ignore", "group", "must_state", "prompt", "task", "strip_html", "as_text"}
 NEUTRAL |= {"minutes", "seed", "device", "valid_share", "self_contained", "log_with", "log_dir"}
+NEUTRAL |= {"micro_batch_tokens", "gradient_checkpointing", "checkpoint_every"}
 SUPPORTED = 0.6  # A small graft comes first if the rows support this share of their texts, and the texts state them.
 MANY_TEXTS = 2000  # It also does with this many, which a trial would not do justice.
 FEWEST_TO_TUNE = 40

@@ -3,12 +3,16 @@
 It always writes afresh, since an LM that is shown an invention keeps it. Only what the judge accepts is taught.
 """
 
+import json
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
 
 from graftlm.config.settings import Running, TrainSettings
 from graftlm.core.cells import fingerprint
@@ -21,9 +25,12 @@ from graftlm.engine.backend import Runtime
 from graftlm.engine.check import LEAST_KEPT
 from graftlm.engine.generate import generate
 from graftlm.lm.tokenizer import Demonstration, Frame
-from graftlm.tables.examples import Example
+from graftlm.media.cache import read_entry
+from graftlm.tables.examples import Example, rows_digest
+from graftlm.tables.holdout.split import split
+from graftlm.teacher.cache import SECTION, CachedTeacher, store
 from graftlm.teacher.choice import open_teacher
-from graftlm.training.clock import Deadline
+from graftlm.training.clock import FEWEST_VALID, Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.job import Job
 from graftlm.training.plan import Plan, build
@@ -34,6 +41,7 @@ from graftlm.training.routes.texts import Checked, can_judge, checked, row_of
 
 MOST_CHECKED = 5000
 USUAL_ROWS, ROWS_ON_CPU = 1000, 160  # A teacher on this machine's CPU takes seconds for each.
+UNTUNED_ROWS = 24  # With tune none, its texts only serve as examples.
 REMOTE_ATTEMPTS = 3  # A local teacher writes a rejected text again by itself.
 BATCH_ROWS = 16  # A local teacher's answers are stored after this many.
 TEACHING_SHARE = 0.6  # Of --minutes.
@@ -44,23 +52,30 @@ VOICE = "These texts show the voice to write in. They are about other rows, so t
 def taught(job: Job, dataset: Dataset, settings: TrainSettings) -> tuple[Dataset, TrainSettings]:
     """Returns the dataset with only true texts, and the settings with which a graft learns from those."""
     plan = _teachers_plan(job, dataset, settings)
-    rows = [*sample(dataset.train, MOST_CHECKED), *dataset.valid]
-    rows = [replace(each, references=[text]) for each in rows for text in each.references]
-    held, rows = {each.place for each in dataset.valid}, [*rows, *sample(dataset.unwritten, MOST_CHECKED)]
-    texts = job.distributed.on_main_process(lambda: _texts(job, plan, settings, rows))
+    if len(dataset.train) > MOST_CHECKED:
+        warn(f"With a teacher, only {MOST_CHECKED:,} of the {len(dataset.train):,} rows that have a text are used.")
+    held = [replace(each, references=[text]) for each in dataset.valid for text in each.references]
+    rows = [
+        replace(each, references=[text]) for each in sample(dataset.train, MOST_CHECKED) for text in each.references
+    ]
+    rows = [*held, *rows, *sample(dataset.unwritten, max(MOST_CHECKED, settings.taught_rows or 0))]
+    texts = job.distributed.on_main_process(lambda: _remembered_texts(job, plan, settings, rows, len(held)))
     release_memory(job.device)
     examples = [replace(rows[index], references=[texts[index]]) for index in sorted(texts)]
-    if not any(each.place in held for each in examples):
-        count = int(settings.valid_share * len(examples))
-        held = {each.place for each in random.Random(settings.seed).sample(examples, count)}
-    if not (train := [each for each in examples if each.place not in held]):
+    is_held = np.array(sorted(texts)) < len(held)
+    if is_held.sum() < FEWEST_VALID and not (dataset.valid_table and is_held.any()):
+        whole = dataset.with_texts(examples, [])
+        is_held |= split(whole.sketches, settings.valid_share, whole.few_inputs, settings.seed).held
+    train, valid = (list(compress(examples, part)) for part in (~is_held, is_held))
+    if not train:
         raise DataError("The judge accepted none of the teacher's texts.", "Reword --prompt, or change --teacher.")
     # Greedy search would give every text the teacher's commonest opening.
     firsts = Counter(Checked(each, row_of(plan.dataset, each), "", each.references[0], True).opening for each in train)
     openings = [word for word, count in firsts.most_common(OPENINGS) if word and count >= max(2, len(train) / 20)]
-    decoding = TRIMMED | {"openings": openings if len(openings) >= FEWEST_OPENINGS else []}
-    defaults = {"decoding": decoding | settings.decoding} | ({"ground": False} if settings.ground is None else {})
-    return dataset.with_texts(train, [each for each in examples if each.place in held]), settings.replace(**defaults)
+    decoding = TRIMMED | {"openings": openings if len(openings) >= FEWEST_OPENINGS else []} if can_judge(plan) else {}
+    defaults: dict[str, Any] = {"decoding": decoding | settings.decoding, "ground": bool(settings.ground)}
+    defaults |= {} if settings.tune == "none" else {"examples": None}  # They were the teacher's.
+    return dataset.with_texts(train, valid), settings.replace(**defaults)
 
 
 def _teachers_plan(job: Job, dataset: Dataset, settings: TrainSettings) -> Plan:
@@ -79,40 +94,57 @@ def _teachers_plan(job: Job, dataset: Dataset, settings: TrainSettings) -> Plan:
     return plan
 
 
-def _texts(job: Job, plan: Plan, settings: TrainSettings, rows: Sequence[Example]) -> dict[int, str]:
-    """Returns the texts to learn from, by their rows' indices."""
+def _remembered_texts(job: Job, plan: Plan, settings: TrainSettings, rows: list[Example], held: int) -> dict[int, str]:
+    """A resumed run needs the texts of its start, though it may have more time now, or a teacher that answers more."""
+    if not job.out.path:
+        return _texts(job, plan, settings, rows, held)
+    key = fingerprint([str(job.out.path.resolve()), rows_digest(rows)])
+    if job.earlier and (stored := read_entry(SECTION, key)):
+        return dict(json.loads(stored))
+    store(key, list((texts := _texts(job, plan, settings, rows, held)).items()))
+    return texts
+
+
+def _texts(job: Job, plan: Plan, settings: TrainSettings, rows: list[Example], held: int) -> dict[int, str]:
+    """Returns the texts to learn from, by their rows' indices. The first `held` rows are for validation."""
     deadline, own = Deadline(job.deadline.at).share(TEACHING_SHARE), dict[int, Checked]()
     written = [index for index, row in enumerate(rows) if row.references]
+    random.Random(settings.seed).shuffle(written)
     with progress("Checking the table's texts", len(written)) as advance:
         for index in chain.from_iterable(deadline.share(0.3).chunks(written, 8)):
             own[index] = checked(plan, rows[index], rows[index].references[0])
             advance()
-    texts = {index: each.text for index, each in own.items() if each.kept == 1}
-    has_text = {rows[index].key for index in texts}
-    wanted = list({row.key: index for index, row in enumerate(rows) if row.key not in has_text}.values())
+    showable = [each for index, each in own.items() if index >= held]
+    examples = true_examples(plan, showable) if settings.examples != 0 else []
+    voices = showable[:VOICES] if settings.teacher_url and settings.examples != 0 and not examples else []
+    # The teacher would copy a text that it is shown, so it does not write for those rows.
+    texts = {index: each.text for index, each in own.items() if each.kept == 1 or any(each is e for e in examples)}
+    settled = {rows[index].key for index in texts} | {each.example.key for each in voices}
+    wanted = list({row.key: index for index, row in enumerate(rows) if row.key not in settled}.values())
     random.Random(settings.seed).shuffle(wanted)
     is_slow = plan.device.type == "cpu" and not settings.teacher_url
-    asked = wanted[: settings.taught_rows or (ROWS_ON_CPU if is_slow else USUAL_ROWS)]
+    usual = UNTUNED_ROWS if settings.tune == "none" else ROWS_ON_CPU if is_slow else USUAL_ROWS
+    asked = {index: rows[index] for index in wanted[: settings.taught_rows or usual]}
     more = f" of the other {len(wanted):,}; --set taught_rows=N asks for more" if len(asked) < len(wanted) else ""
     note(f"{len(texts):,} of the table's texts are true. The teacher writes for {len(asked):,} rows{more}.")
-    found = _ask(job, plan, settings, {index: rows[index] for index in asked}, list(own.values()), deadline)
+    frame, sent = _conversation(plan, examples, voices) if settings.teacher_url else (BARE, "")
+    sent = f"the cells of {', '.join(map(repr, plan.dataset.columns.names))} in {len(asked):,} rows{sent}"
+    by_lines = {row_of(plan.dataset, row): (index, row) for index, row in asked.items()}
+    attempts = REMOTE_ATTEMPTS if settings.teacher_url else 1
+    teacher = open_teacher(settings, lambda _: LocalTeacher(job, plan, showable, by_lines), sent, attempts)
+    found = _ask(teacher, plan, frame, asked, attempts, deadline)
     note(f"The judge accepts {len(found):,} of the teacher's texts. The other rows are left out.")
     return texts | found
 
 
 def _ask(
-    job: Job, plan: Plan, settings: TrainSettings, rows: dict[int, Example], own: list[Checked], deadline: Deadline
+    teacher: CachedTeacher, plan: Plan, frame: Frame, rows: dict[int, Example], attempts: int, deadline: Deadline
 ) -> dict[int, str]:
-    frame, sent = _conversation(plan, own) if settings.teacher_url else (BARE, "")
-    attempts = REMOTE_ATTEMPTS if settings.teacher_url else 1
-    lines = {index: row_of(plan.dataset, row) for index, row in rows.items()}
-    by_lines = {lines[index]: (index, row) for index, row in rows.items()}
-    sent = f"the cells of {', '.join(map(repr, plan.dataset.columns.names))} in {len(rows):,} rows{sent}"
-    teacher = open_teacher(settings, lambda _: LocalTeacher(job, plan, own, by_lines), sent, attempts)
+    """Returns what the judge leaves of the answers that it accepts."""
     found = dict[int, str]()
     for attempt in range(attempts):
         indices, answers = [index for index in rows if index not in found], dict[int, str]()
-        conversations = [frame.messages(lines[index]) for index in indices]
+        conversations = [frame.messages(row_of(plan.dataset, rows[index])) for index in indices]
         with progress("The teacher writes", len(indices)) as advance:
             for at, text in teacher.write(conversations, plan.spec.decoding.max_new_tokens, attempt):
                 answers |= {indices[at]: text} if text else {}
@@ -133,20 +165,20 @@ def _ask(
 BARE = Frame(chat=True, opening="", prompt="", cue="", end_token=0)
 
 
-def _conversation(plan: Plan, own: Sequence[Checked]) -> tuple[Frame, str]:
+def _conversation(plan: Plan, examples: Sequence[Checked], voices: Sequence[Checked]) -> tuple[Frame, str]:
     """Returns what a remote teacher gets with each row, and a phrase for it.
 
     It can take the voice of texts that are not true, as long as it does not see them as answers to their rows.
     """
     spec, frame = plan.spec, with_request(BARE.replace(prompt=plan.settings.prompt or ""))
     frame = for_untuned(frame, spec.target, spec.task or "facts", spec.main_lexicon)
-    if plan.settings.examples == 0 or not own:
+    if examples:
+        turns = [Demonstration(row=each.row, text=each.text) for each in examples]
+        return frame.replace(examples=turns), f", the instruction, and {len(turns)} more rows with their texts"
+    if not voices:
         return frame, " and the instruction"
-    if chosen := true_examples(plan, own):
-        examples = [Demonstration(row=each.row, text=each.text) for each in chosen]
-        return frame.replace(examples=examples), f", the instruction, and {len(chosen)} rows with their texts"
-    voices = [f"> {shorten(each.written, VOICE_CHARACTERS)}" for each in own[:VOICES]]
-    prompt = "\n\n".join(filter(None, (frame.prompt, VOICE, *voices))) + "\n"
+    quoted = (f"> {shorten(each.written, VOICE_CHARACTERS)}" for each in voices)
+    prompt = "\n\n".join(filter(None, (frame.prompt, VOICE, *quoted))) + "\n"
     return frame.replace(prompt=prompt), f", the instruction, and {len(voices)} of the table's texts"
 
 
