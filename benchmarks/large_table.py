@@ -21,7 +21,7 @@ from speed_memory import apart, status_bytes
 import graftlm
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.io.writers import write_table
-from graftlm.training import run
+from graftlm.training import job
 from graftlm.training.inspect import estimate
 
 TRAINING_ROWS = (100_000, 1_000_000)
@@ -50,14 +50,14 @@ def _peak() -> float:
 
 def measure_training(table: Path, lm: Path, work: Path) -> dict[str, float]:
     """Preparation is all that comes before the model is built. The peak is that of the whole run, with 20 updates."""
-    train, marks, build = graftlm.train, [], run.build
+    train, marks, build = graftlm.train, [], job.build
 
     def mark(*arguments: Any) -> Any:
         marks.append((time.process_time(), _peak()))
         return build(*arguments)
 
     start = time.process_time()
-    with mock.patch.object(run, "build", mark):
+    with mock.patch.object(job, "build", mark):
         train(table, "text", work / "model", lm=lm, steps=20, summary_rows=0, overwrite=True)
     return {
         "preparation_cpu_seconds": marks[0][0] - start,

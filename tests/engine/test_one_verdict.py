@@ -140,7 +140,7 @@ def test_the_first_text_that_passes_is_chosen_or_else_the_best(model, monkeypatc
 
     monkeypatch.setattr(Assessor, "result", assess)
     first, *others = (Result(str(place), 0, "stop", [], []) for place in range(len(scores)))
-    selection = Selection(model._runtime.assessor(Decoding()), {"note": "cat"}, 1)
+    selection = Selection(model._runtime.assessor(Decoding()), {"note": "cat"}, Decoding())
     selection.after(replace(first, alternatives=others))
     assert (selection.best().text, len(selection.judged)) == (str(chosen), judged)
 

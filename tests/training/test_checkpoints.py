@@ -11,7 +11,7 @@ from tiny_lms import save_tiny_lm
 
 import graftlm
 from graftlm import GraftError
-from graftlm.training import run
+from graftlm.training import job
 from graftlm.training.loop import checkpointer
 from graftlm.training.loop.trainer import Trainer
 
@@ -133,8 +133,8 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on(gpt2, who
 
 @pytest.mark.slow
 def test_a_signal_during_the_last_save_waits_for_it(gpt2, tmp_path, monkeypatch):
-    save = run.save_model
-    monkeypatch.setattr(run, "save_model", lambda *a, **k: (os.kill(os.getpid(), signal.SIGINT), save(*a, **k)))
+    save = job.save_model
+    monkeypatch.setattr(job, "save_model", lambda *a, **k: (os.kill(os.getpid(), signal.SIGINT), save(*a, **k)))
     with pytest.raises(KeyboardInterrupt):
         train(ROWS, gpt2, out=tmp_path, steps=1, summary_rows=0)
     assert graftlm.load(tmp_path).target == "text"

@@ -216,8 +216,10 @@ def test_only_the_whole_run_is_logged_and_a_light_tuning_goes_on_in_its_layers(r
 
 @pytest.mark.parametrize(
     "setting",
-    [{"lm": "x"}, {"tune": "lora"}, {"method": "psa"}, {"steps": 3}, {"examples": 0}, {"teacher": "x"}]
-    + [{"summary_rows": 0}, {"for_facts": False}],  # The app and `compare` give these.
+    [
+        *({"lm": "x"}, {"tune": "lora"}, {"method": "psa"}, {"steps": 3}, {"examples": 0}, {"teacher": "x"}),
+        *({"summary_rows": 0}, {"for_facts": False}),  # The app and `compare` give these.
+    ],
 )
 def test_a_setting_for_one_route_ends_the_comparison(setting):
     neutral = {"target": "text", "prompt": "Write.", "minutes": 30, "seed": 1, "ban": ["x"]}

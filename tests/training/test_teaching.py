@@ -81,7 +81,7 @@ def test_the_teacher_writes_for_rows_without_a_true_text(server, lm, learned, ca
 def test_the_teacher_sees_neither_a_rows_own_text_nor_a_validation_text(server, lm, learned, form):
     rows = [row | {"text": form.format(row["text"])} for row in TRUE]
     taught(rows[:24], lm, server.url, valid=TRUE[24:30] + rows[30:])
-    seen = {int(seats) for seats in re.findall(r"food at (\d+) seats", sent := json.dumps(server.asked))}
+    seen = set(map(int, re.findall(r"food at (\d+) seats", sent := json.dumps(server.asked))))
     assert seen and max(seen) < 44 and not seen & set(map(seats_in, server.asked))
     assert (VOICE in sent) == form.startswith(INVENTED)
     assert set(texts_of(learned[0].valid)) == {*range(44, 56)} and max(texts_of(learned[0].train)) < 44
