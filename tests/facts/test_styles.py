@@ -1,12 +1,16 @@
+import json
 import random
 
 import pytest
-from shops import shop_rows
-from support import prepare
+from shops import by_words, shop_rows
+from support import prepare, write_csv
 
+from graftlm.checking.outside_texts import required_fields
 from graftlm.facts.rows import RowFacts
 from graftlm.facts.styles import learn_styles
+from graftlm.facts.words import words
 from graftlm.training.plan.profile import Profile
+from graftlm.training.prepare.grounding import grounded_example
 
 MOVES = {
     "tell": ["{name} serves {food} food.", "There is {food} food at {name}."],
@@ -73,3 +77,35 @@ def test_a_style_label_is_neither_required_nor_steered(lm):
     assert Profile(plan.dataset).style_labels == ["move"] and lexicon.must_state == ["name", "food"]
     assert "move" not in lexicon.phrases
     assert prepare(labelled(MOVES), lm, must_state="move")[1].spec.main_lexicon.must_state == ["move"]
+
+
+def strictly(evidence, claim):
+    """An opinion too needs evidence."""
+    is_new = (set(words(claim)) - set(words(evidence))) & {"think", "enjoy", "love"}
+    return (1e-6, 0.001) if is_new else by_words(evidence, claim)
+
+
+def test_the_words_of_its_own_label_are_not_held_against_a_text_but_an_invention_is(judge, lm):
+    judge.rule, plan = strictly, prepare(labelled(MOVES), lm)[1]
+    assert all(grounded_example(plan, example, 1) == example for example in plan.dataset.train)
+
+    def problems(move, text):
+        row = {"move": move, "name": "Aromi 20", "food": "Indian"}
+        return [each.kind for each in plan.assessor.text(row, f"{text}. It serves Indian food.").problems]
+
+    assert problems("urge", "I think you would enjoy Aromi 20") == []
+    assert problems("tell", "I think you would enjoy Aromi 20") == ["unsupported"]
+    for invented in ("parking", "French food"):
+        assert problems("urge", f"I think you would enjoy the {invented} at Aromi 20") == ["unsupported"]
+
+
+def test_inspect_names_a_style_label(lm, cli, tmp_path):
+    command = ["inspect", write_csv(tmp_path / "t.csv", labelled(MOVES)), "--target", "text", "--lm", lm]
+    assert json.loads(cli(*command, "--json")[1])["facts"]["style_labels"] == ["move"]
+    assert "'move' sets the kind or tone of a text" in cli(*command)[1]
+
+
+def test_check_requires_no_style_label():
+    rows = labelled(MOVES)
+    cells = [RowFacts.of({name: row[name] for name in ("move", "name", "food")}) for row in rows]
+    assert required_fields(cells, [row["text"] for row in rows]) in (["name", "food"], ["food", "name"])

@@ -8,6 +8,7 @@ from support import COLOURS, prepare, train, write_csv
 
 import graftlm
 from graftlm.core.result import Assessment
+from graftlm.training.inspect import gaps
 from graftlm.training.loop import stages
 from graftlm.training.loop.checkpointer import Checkpointer
 from graftlm.training.objectives import cross_entropy
@@ -136,14 +137,53 @@ def test_inspect_says_what_is_stated_and_what_is_invented(judge, lm, cli, tmp_pa
     assert facts["must_state"] == ["name", "food", "kids", "seats"] and 0.02 < facts["unsupported"]["share"] < 0.12
     assert {example["sentence"] for example in facts["unsupported"]["examples"]} == {INVENTED}
     shown = cli(*words)[1]
-    assert "owner: stated in 0% of its texts\n" in shown and "too little" not in shown
+    assert "owner: stated in 0% of its texts\n" in shown and "The table can work: " in shown
     assert f"the columns support about {1 - facts['unsupported']['share']:.0%} of the text" in shown
 
 
+def telling_praise(evidence, claim):
+    if claim in (gaps.FEATURE, gaps.OPINION):
+        return 0.99 if ("lovely" in evidence) == (claim == gaps.OPINION) else 0.01, 0.001
+    return (1e-6, 0.001) if {"lovely", "Shut"} & set(claim.split()) else by_words(evidence, claim)
+
+
+def test_inspect_names_what_recurs_without_a_column_but_no_praise_or_paraphrase(judge, lm, cli, tmp_path):
+    judge.rule = telling_praise
+    extras = [
+        "Garage parking is free.",
+        "Shut on Monday.",
+        "Street parking is free.",
+        "Shut on Friday.",
+        "So lovely.",
+    ]
+    rows = [row | {"text": f"{row['text']} {extras[i % 5]}"} for i, row in enumerate(shop_rows())]
+    words = ["inspect", write_csv(tmp_path / "t.csv", rows), "--target", "text", "--lm", lm, "--set", "valid_share=0"]
+    report = json.loads(cli(*words, "--json")[1])
+    found = report["facts"]["unsupported"]["columns_to_add"]
+    assert [(each["topic"], each["share"], set(each["phrases"])) for each in found] == [
+        ("on [name]", 0.4, {"on Monday", "on Friday"}),
+        ("parking", 0.4, {"Garage parking", "Street parking"}),
+    ]
+    assert report["outlook"].startswith("The table can work in part")
+    assert "parking, in 40% of the texts: '" in cli(*words)[1]
+
+
+def test_inspect_plans_for_a_table_with_no_texts_if_it_has_a_prompt(lm, cli, tmp_path):
+    rows = [row | {"text": "", "tone": ["warm", "dry"][i % 2]} for i, row in enumerate(shop_rows())]
+    words = ["inspect", write_csv(tmp_path / "t.csv", rows), "--target", "text", "--lm", lm]
+    assert "say what to write with --prompt" in cli(*words)[1]
+    report = json.loads(cli(*words, "--prompt", "Describe the shop.", "--json")[1])
+    assert report["training"]["tune"] == "none" and list(report["tokens"]) == ["source"]
+    assert report["inputs"]["tone"]["values"] == ["dry", "warm"] and report["facts"]["style_labels"] == ["tone"]
+    shown = cli(*words, "--prompt", "Describe the shop.")[1]
+    assert "from your prompt alone" in shown and "skipped" not in shown and "Training learns" not in shown
+
+
 def test_inspect_says_that_a_table_without_support_teaches_invention(judge, lm, cli, tmp_path):
+    judge.rule = telling_praise
     rows = [row | {"text": f"{row['name']} has parking for {row['seats']}."} for row in shop_rows()]
     shown = " ".join(cli("inspect", write_csv(tmp_path / "t.csv", rows), "--target", "text", "--lm", lm)[1].split())
-    assert "the columns support 0% of the text" in shown and "will make things up" in shown and "Add columns" in shown
+    assert "the columns support 0% of the text" in shown and "will make things up" in shown and "Add a column" in shown
 
 
 def test_the_weights_that_state_more_are_kept_over_a_lower_loss(lm, monkeypatch, capsys):

@@ -63,7 +63,8 @@ def learn_lexicon(rows: Sequence[RowFacts], texts: Sequence[str], constants: Seq
     required = [field for field, share in shares.items() if share >= MOSTLY]
     standard = _standard(rows, texts, constants)
     phrases = (phrase for values in lexicon.phrases.values() for some in values.values() for phrase in some)
-    names = _capitalised(texts).intersection(words(" ".join([*phrases, *standard, *lexicon.vague]))) - NEUTRAL
+    styled = (word for values in styles.values() for some in values.values() for word in some)
+    names = _capitalised(texts).intersection(words(" ".join([*phrases, *styled, *standard, *lexicon.vague]))) - NEUTRAL
     return lexicon.replace(stated=shares, must_state=required, standard=standard, names=sorted(names))
 
 

@@ -40,6 +40,10 @@ class Lexicon(Settings):
     def requires(self, fact: Fact) -> bool:
         return self.must_state is None or fact.field in self.must_state or fact.column in self.must_state
 
+    def style_words(self, row: RowFacts) -> set[str]:
+        """Returns the words that go with the row's style labels."""
+        return {word for fact in row.facts for word in self.styles.get(fact.field, {}).get(fact.value, ())}
+
     def is_standard(self, sentence: str) -> bool:
         return " ".join(words(sentence)) in self.standard
 

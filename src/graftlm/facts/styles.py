@@ -23,10 +23,7 @@ OPENING, OPENING_TIED = 6, 2.5  # So many of the first words must go with the la
 TOLD_BY_LABEL, TOLD_BY_OPENING = 0.25, 0.2  # See `_told`.
 LONGER = 2  # One value's texts must be this many times as long as another's, which takes more than a fact.
 SHUFFLES = 100  # The label must tell the form better than it does in any of this many random orders.
-FEWEST_USES, OFTENER = (
-    2,
-    2,
-)  # A word goes with a value if this many of its texts have it, and others half as often.
+FEWEST_USES, OFTENER = 2, 2  # A word goes with a value if so many of its texts have it, and others half as often.
 
 _MARKS = regex.compile(r"[?？؟]"), regex.compile(r"[!！]")
 _NAMED_AS_STYLE = regex.compile(r"tone(?: of voice)?|(?:dialog(?:ue)?|speech) act|(?:text|writing) (?:type|style|tone)")
@@ -63,12 +60,16 @@ def learn_styles(rows: Sequence[RowFacts], texts: Sequence[str]) -> Styles:
     return {name: {v: sorted(some) for v, some in _wording(labelled[name], factual).items()} for name in found}
 
 
+def is_named_as_style(column: str) -> bool:
+    return bool(_NAMED_AS_STYLE.fullmatch(name_in_words(column)))
+
+
 def _is_style(column: str, groups: Mapping[str, Sequence[_Text]]) -> bool:
     rows = sum(map(len, groups.values()))
     spelled = {value: stems(value if Fact(column, value).truth is None else name_in_words(column)) for value in groups}
     if sum(bool(spelled[value] & text.stems) for value in groups for text in groups[value]) >= SELDOM_QUOTED * rows:
         return False
-    if _NAMED_AS_STYLE.fullmatch(name_in_words(column)):
+    if is_named_as_style(column):
         return True
     groups = {value: some for value, some in groups.items() if len(some) >= FEWEST_TEXTS}
     labels, texts = [value for value in groups for _ in groups[value]], [t for some in groups.values() for t in some]

@@ -68,6 +68,13 @@ def stems(text: str) -> set[str]:
     return {word[:STEM] for word in words(text)}
 
 
+def is_filler(word: str, english: bool) -> bool:
+    """Whether a folded word only joins others. Of other languages, just the shortest are known to."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    return word.isalpha() and (len(word) < 3 or (english and word in ENGLISH_STOP_WORDS))
+
+
 def written_words(text: str) -> Words:
     """Like `words`, but for any language: only their case is folded, so the Polish "ten" is not 10."""
     return tuple(match[0].casefold() for match in _WORD.finditer(text))

@@ -118,7 +118,11 @@ def _without_cells(
                 phrases.setdefault(field, {})[value] = plain
     standard = [sentence for sentence in lexicon.standard if is_plain(sentence, private)]
     vague = list(filter(is_plain, lexicon.vague))
-    return lexicon.replace(phrases=phrases, standard=standard, vague=vague, names=[]).model_dump()
+    styles = {
+        field: {value: list(filter(is_plain, some)) for value, some in values.items() if is_held(field, value)}
+        for field, values in lexicon.styles.items()
+    }
+    return lexicon.replace(phrases=phrases, standard=standard, vague=vague, styles=styles, names=[]).model_dump()
 
 
 def _choices(shape: Mapping[str, Any]) -> list[str]:
@@ -146,7 +150,7 @@ def _held_values(manifest: dict[str, Any], is_whole: bool) -> str:
     held += [f"the constant {name!r} ({some([value])})" for name, value in spec["constants"].items()]
     if measured := [repr(column["name"]) for column in spec["columns"] if {"centre", "mean"} & column["stats"].keys()]:
         held.append(f"the middle and the spread of {', '.join(measured)}")
-    if any(each.get("phrases") or each.get("standard") for each in lexicons):
+    if any(each.get(key) for each in lexicons for key in ("phrases", "standard", "styles")):
         held.append("the texts' recurring phrases " + ("and names" if is_whole else "in common words"))
     if any(each.get("runs") for each in lexicons):
         held.append("checksums of the texts")

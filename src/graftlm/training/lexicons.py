@@ -62,7 +62,8 @@ def for_task(
         raise SettingError("No target is a text, so none can state a column.", "Drop --must-state.")
     rows = [RowFacts.of(dataset.columns.all_to_text(each.inputs)) for each in sample(dataset.rows, ALIGNED_TEXTS)]
     required = named_fields(must_state, rows, dataset.columns.names)
-    return lexicons | {longest: lexicons[longest].replace(must_state=required)}
+    styles = {name: values for name, values in lexicons[longest].styles.items() if name not in required}
+    return lexicons | {longest: lexicons[longest].replace(must_state=required, styles=styles)}
 
 
 def extended(old: Lexicon, new: Lexicon, requires_anew: bool) -> Lexicon:
@@ -72,7 +73,9 @@ def extended(old: Lexicon, new: Lexicon, requires_anew: bool) -> Lexicon:
     phrases = {field: new.phrases.get(field, {}) | old.phrases.get(field, {}) for field in old.phrases | new.phrases}
     required = new.must_state if requires_anew else old.must_state
     names = None if old.names is None else sorted({*old.names, *(new.names or ())})
-    return old.replace(phrases=phrases, must_state=required, runs=old.runs + new.runs, names=names)
+    styles = {name: new.styles.get(name, {}) | values for name, values in (new.styles | old.styles).items()}
+    styles = {name: values for name, values in styles.items() if name not in (required or ())}
+    return old.replace(phrases=phrases, must_state=required, runs=old.runs + new.runs, names=names, styles=styles)
 
 
 def named_fields(names: Sequence[str], rows: Sequence[RowFacts], columns: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """What `train` prints of its plan and its closing scores. `inspect` reports the plan in the same words."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -41,7 +41,8 @@ def show_plan(plan: Plan, data: TrainingSet) -> None:
         if lexicon.must_state:
             what = "A text" if plan.spec.codec.is_bare else repr(name)
             note(f"{what} must state {', '.join(map(repr, lexicon.must_state))}. --must-state names other columns.")
-    for line in format_breaks(rule_breaks(plan)):
+    styles = dict.fromkeys(name for lexicon in plan.spec.lexicons.values() for name in lexicon.styles)
+    for line in (*format_styles(styles), *format_breaks(rule_breaks(plan))):
         note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
     note("Decoding defaults: " + (", ".join(f"{key} {value}" for key, value in changed.items()) or "greedy"))
@@ -109,6 +110,10 @@ def format_training(training: Mapping[str, Any]) -> list[str]:
         *training["choices"],
         (rows + (budget if training["steps"] else "nothing trains")).format_map(training),
     ]
+
+
+def format_styles(labels: Iterable[str]) -> list[str]:
+    return [f"{name!r} sets the kind or tone of a text, which follows it and need not state it." for name in labels]
 
 
 def rule_breaks(plan: Plan) -> dict[str, dict[str, Any]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 
 from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
@@ -12,6 +12,7 @@ from graftlm.facts.rows import Fact
 from graftlm.facts.words import (
     STEM,
     Span,
+    is_filler,
     name_in_words,
     sentence_spans,
     stems,
@@ -31,6 +32,7 @@ from graftlm.verdict.wording import passages_of, readings, sentences_of
 MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.
 DENIAL_TOKENS = 128  # A contradiction is looked for in this much of the closest evidence.
 MOST_PICTURES = 4
+DENIALS = {"no", "not", "non", "never", "without"}  # No style grants these, since they may turn a fact around.
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Support:
             elif judgement.supported >= 0.5:
                 findings.append(self._finding(self._unsupported(claim), self.evidence.task, judgement.supported))
             else:
-                findings += self._doubted(claim, judgement, lexicon.is_standard(self.text[slice(*claim.span)]))
+                findings += self._doubted(claim, judgement, lexicon)
         return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
 
     def facts(self, facts: Sequence[Fact]) -> list[Finding]:
@@ -109,7 +111,7 @@ class Support:
             known.update(zip(new, self.judge(new), strict=True))
         return [known[pair] for pair in pairs]
 
-    def _doubted(self, claim: Claim, judgement: Judgement, is_standard: bool) -> list[Finding]:
+    def _doubted(self, claim: Claim, judgement: Judgement, lexicon: Lexicon) -> list[Finding]:
         """The cells do not support the claim. It may still need no support, or have that of a picture."""
         finding = self._finding(self._unsupported(claim), self.evidence.task, judgement.supported)
         is_open = self.evidence.given_task == "open"
@@ -118,12 +120,31 @@ class Support:
         if denial >= 0.5:
             message = f"The inputs disagree with {shorten(claim.text, 80)!r}."
             return [replace(finding, problem=Problem("contradicted", None, claim.span, message))]
-        if is_standard or is_open:
+        if is_open or lexicon.is_standard(self.text[slice(*claim.span)]):
             return []
+        if (granted := self._in_style(claim, lexicon)) and granted.supported > judgement.supported:
+            finding = self._finding(finding.problem, self.evidence.task, granted.supported)
+            if granted.supported >= 0.5:
+                return [finding]
         if not self.evidence.unread:
             return [finding]
         unconfirmed = replace(finding, problem=self._unconfirmed(self._new_part(claim)))
         return [max(self._seen(claim), key=lambda each: each.score, default=unconfirmed)]
+
+    def _in_style(self, claim: Claim, lexicon: Lexicon) -> Judgement | None:
+        """Judges the claim again, granting it the phrases that go with the row's style labels.
+
+        So "I think you would enjoy" becomes evidence, and whatever else the sentence says still needs the cells.
+        """
+        if not (style := lexicon.style_words(self.evidence.row) - self.evidence.row.vocabulary):
+            return None
+        said, spans, phrases = words(claim.text), word_spans(claim.text), list[str]()
+        is_granted = [word in style or (is_filler(word, self.english) and word not in DENIALS) for word in said]
+        for places in (list(run) for granted, run in groupby(range(len(said)), is_granted.__getitem__) if granted):
+            if any(said[place] in style and not is_filler(said[place], self.english) for place in places):
+                phrases.append(claim.text[spans[places[0]][0] : spans[places[-1]][1]] + " it" * self.english + ".")
+        passages = [*self._row.passages, " " + " ".join(phrases)]
+        return self._best(Windows(passages, self.judge), [claim.text])[0] if phrases else None
 
     def _denial(self, windows: Windows, claim: str, judgement: Judgement) -> float | None:
         """Returns the probability that the claim is contradicted. A judge with two classes is asked for its denial."""

@@ -20,6 +20,7 @@ from graftlm.training.objectives.cross_entropy import FACT_ROWS
 from graftlm.training.plan import Plan
 from graftlm.training.plan.memory import Footprint
 from graftlm.training.prepare.grounding import estimate_seconds
+from graftlm.training.printing import first_row
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
 EFFICIENCY = 0.75  # A whole model reaches this share of the speed of one matrix product.
@@ -66,6 +67,9 @@ def _steps(plan: Plan) -> int:
 def _flops(plan: Plan, size: Footprint) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
+    if not plan.train:  # The closing texts are all the work, and are taken to be half as long as they may be.
+        tokens = first_row(plan).source_length + plan.spec.decoding.max_new_tokens / 2
+        return _summary_rows(plan) * 2 * (size.blocks + size.head) * tokens
     lengths, target = plan.train.sample_lengths(), float(plan.train.target_lengths.mean())
     source = float(lengths.mean()) - target
     forward = 2 * (size.blocks * (read * source + target) + size.head * target)
@@ -85,14 +89,14 @@ def _flops(plan: Plan, size: Footprint) -> float:
 
 
 def _summary_rows(plan: Plan) -> int:
-    return min(len(plan.valid) or len(plan.train), plan.settings.summary_rows)
+    return min(len(plan.valid) or len(plan.train) or len(plan.dataset.rows), plan.summary_rows)
 
 
 def _tower_flops(plan: Plan) -> float:
     """The LM's own tower runs once for each item, on several patches for each token that it gives."""
     if (perception := plan.train.preprocessor.perception) is None:
         return 0
-    items = [perception.items(example.inputs) for example in sample(plan.dataset.train, 200)]
+    items = [perception.items(example.inputs) for example in sample(plan.dataset.rows, 200)]
     patch, size = getattr(getattr(plan.lm_config, "vision_config", None), "patch_size", 0), plan.spec.picture_size
     patches = size[0] * size[1] / patch**2 if size else USUAL_SOUND_FRAMES
     count = sum(map(len, items)) / len(items) * plan.dataset.sketches.distinct_inputs

@@ -20,7 +20,7 @@ from graftlm.tables.table import Table
 from graftlm.training import printing
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
-from graftlm.training.inspect.support import facts_report, first_taught, format_facts
+from graftlm.training.inspect.support import facts_report, first_taught, format_advice, format_facts, outlook
 from graftlm.training.inspect.survey import EXTREMES, Survey
 from graftlm.training.plan import Plan, make_plan
 
@@ -35,7 +35,7 @@ def inspect_table(
 ) -> dict[str, Any]:
     dataset = read_dataset(data, valid, settings, table, survey=(survey := Survey()))
     parsed, sketches, inputs = dataset.parsed, dataset.sketches, _inputs(dataset, survey)
-    report = {
+    report: dict[str, Any] = {
         "rows": parsed.rows,
         "target": dataset.schema.target,
         "inputs": inputs,
@@ -60,16 +60,16 @@ def inspect_table(
             each.name: each.model_dump(include=shown) | {"reason": dataset.described[each.name]}
             for each in dataset.fields
         }
-    if not parsed.examples:
-        return report
-    try:
-        plan = make_plan(dataset, settings, options, roughly=True)
-    except Unavailable as error:
-        if "lm" in settings.model_fields_set:
-            raise
-        warn(f"Lengths in tokens and the estimate are left out. {error}")
-        return report
-    return report | _planned(plan, survey, inputs)
+    if parsed.examples or (settings.prompt and not parsed.bad and dataset.rows):
+        try:
+            plan = make_plan(dataset, settings, options, roughly=True)
+        except Unavailable as error:
+            if "lm" in settings.model_fields_set:
+                raise
+            warn(f"Lengths in tokens and the estimate are left out. {error}")
+        else:
+            report |= _planned(plan, survey, inputs)
+    return report | {"outlook": outlook(report)}
 
 
 def _planned(plan: Plan, survey: Survey, inputs: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _planned(plan: Plan, survey: Survey, inputs: dict[str, dict[str, Any]]) -> d
         for key in ("model", "slots", "encoder_tokens"):
             inputs[spec.name].pop(key, None)
     width = plan.method_spec.vector_width or families.shape_of(plan.lm_config).width
-    some = sample(inputs_of(plan.dataset.parsed.examples), FITTED_ROWS)
+    some = sample(inputs_of(plan.dataset.parsed.examples or plan.dataset.rows), FITTED_ROWS)
     for name, counts in columns.measure_vector_counts(some, width, plan.device).items():
         inputs[name]["slots"] = round(float(np.mean(counts)), 2)
     return {
@@ -100,14 +100,15 @@ def _export(plan: Plan) -> dict[str, Any]:
 
 
 def _inputs(dataset: Dataset, survey: Survey) -> dict[str, dict[str, Any]]:
-    described = {}
+    described, unwritten = {}, [] if survey.count else sample(inputs_of(dataset.rows))
     for spec, encoder in dataset.columns:
         values = survey.values[spec.name] if dataset.table.is_large else list(survey.values[spec.name])
+        values = values or [row[spec.name] for row in unwritten if spec.name in row]
         facts = encoder.describe(values) if values else {}
         if values and (count := encoder.expected_vector_count(values)) is not None:
             facts = facts | {"slots": count}
-        kind, reason = dataset.schema.inputs[spec.name]
-        described[spec.name] = {"kind": kind, "reason": reason, "empty": survey.count - len(values)} | facts
+        (kind, reason), empty = dataset.schema.inputs[spec.name], (survey.count or len(unwritten)) - len(values)
+        described[spec.name] = {"kind": kind, "reason": reason, "empty": empty} | facts
     return described
 
 
@@ -115,7 +116,7 @@ def _tokens(plan: Plan, survey: Survey) -> dict[str, Any]:
     """Returns the lengths before any cut, without the prompt, the cue and the end token."""
     template, to_text = plan.train.preprocessor.template, plan.dataset.columns.to_text
     sources, targets = [], []
-    for item in chained(plan.train, plan.valid):
+    for item in chained(plan.train, plan.valid) or plan.train.preprocessor.examples(sample(plan.dataset.rows)):
         example, source = item.example, item.source_length - template.overhead
         if item.source_cut:
             source = template.source_length(to_text(example.inputs))
@@ -124,10 +125,10 @@ def _tokens(plan: Plan, survey: Survey) -> dict[str, Any]:
             lengths = list(map(template.target_length, example.references))
         sources.append((example.place, [source], item.source_cut))
         targets.append((example.place, lengths, bool(item.targets_cut)))
-    return {
-        "source": _lengths(sources, plan.spec.max_source_tokens, survey, "source"),
-        "target": _lengths(targets, plan.spec.max_target_tokens, survey, "target"),
-    }
+    parts = {"source": _lengths(sources, plan.spec.max_source_tokens, survey, "source")}
+    if survey.count:
+        parts["target"] = _lengths(targets, plan.spec.max_target_tokens, survey, "target")
+    return parts
 
 
 def _lengths(rows: Sequence[tuple[str, list[int], bool]], limit: int, survey: Survey, part: str) -> dict[str, int]:
@@ -148,6 +149,7 @@ def summarise(report: dict[str, Any]) -> str:
     """Returns the report as lines for a person to read."""
     targets = report.get("targets", {})
     sections = {
+        "Advice": format_advice(report),
         "Targets": [f"{name}: {each['reason']}" for name, each in targets.items()],
         "Inputs": _format_inputs(report),
         "Doubts": report["doubts"],
@@ -155,11 +157,12 @@ def summarise(report: dict[str, Any]) -> str:
         "Rules": printing.format_breaks(report.get("rules", {})),
     }
     if report["tokens"]:
-        sections["Facts"] = format_facts(report["facts"])
+        sections["Facts"] = format_facts(report["facts"], report["training"]["tune"] != "none")
         sections["Tokens"] = [_format_lengths(part, lengths) for part, lengths in report["tokens"].items()]
         sections["Training"] = [*printing.format_training(report["training"]), *_format_prospects(report)]
     names = ", ".join(targets) or report["target"]
-    lines = [f"{report['rows']} rows, {report['usable_rows']} of them usable. Target: {names}"]
+    usable = "none with a text" if report["tokens"] and not report["usable_rows"] else "{usable_rows} of them usable"
+    lines = [f"{report['rows']} rows, {usable.format_map(report)}. Target: {names}"]
     for title, section in sections.items():
         lines += ["", title, *(f"  {line}" for line in section)] if section else []
     lines += ["", *printing.format_example(report["example"])] if report["example"] else []
@@ -178,7 +181,7 @@ def _format_inputs(report: dict[str, Any]) -> Iterator[str]:
 def _format_rows(report: dict[str, Any]) -> list[str]:
     duplicates, alike = report["duplicates"], report["near_duplicates"]
     counts = {
-        "have a blank target, and are skipped": report["blank_targets"],
+        "have a blank target, and are skipped": report["blank_targets"] if report["usable_rows"] else 0,
         "are marked as bad or cancelled, and are left out; --as-is ratings keeps them": report["bad_targets"],
         "repeat an earlier row": duplicates["rows"],
         "repeat an earlier row's inputs with another target": duplicates["inputs"] - duplicates["rows"],
@@ -190,7 +193,7 @@ def _format_rows(report: dict[str, Any]) -> list[str]:
     found += [f"  {cell['message']}" for cell in report["broken"][:SHOWN_BROKEN]]
     if (more := len(report["broken"]) - SHOWN_BROKEN) > 0:
         found.append(f"  and {more} more cells, which --json lists")
-    return found or ["No blank, repeated or broken ones."]
+    return found or ["No blank, repeated or broken ones."] * bool(report["usable_rows"])
 
 
 def _format_lengths(part: str, lengths: dict[str, int]) -> str:

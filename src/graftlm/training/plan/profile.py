@@ -12,6 +12,7 @@ from graftlm.core.views import sample
 from graftlm.facts.alignment import style_of
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import RowFacts
+from graftlm.facts.styles import Styles, is_named_as_style
 from graftlm.facts.words import is_english, words
 from graftlm.model.columns import column_values
 from graftlm.tables.examples import inputs_of
@@ -59,7 +60,9 @@ class Profile:
         """How each target that is a text states the facts of its row. The longest target comes first."""
         if self.dataset.train:
             return learn_lexicons(self.dataset)
-        return {self.dataset.schema.target: style_of(self._rows, [self.prompt]).replace(must_state=[], punctuated=True)}
+        styles: Styles = {name: {} for name in self.dataset.columns.names if is_named_as_style(name)}
+        lexicon = style_of(self._rows, [self.prompt]).replace(must_state=[], punctuated=True, styles=styles)
+        return {self.dataset.schema.target: lexicon}
 
     @property
     def style_labels(self) -> list[str]:

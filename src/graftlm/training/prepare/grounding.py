@@ -180,12 +180,24 @@ def check_example(plan: Plan, example: Example) -> GroundedTexts:
     return {name: _check(*text) for name, text in _texts(plan, example).items()}
 
 
+def check_claims(plan: Plan, example: Example) -> GroundedTexts:
+    """Finds only the `unsupported` sentences. That is much quicker for a row with many facts."""
+    return {
+        name: Grounded(text, sentences_at(text, (each.problem.span for each in _faults(text, evidence, checker))))
+        for name, (text, evidence, checker) in _texts(plan, example).items()
+    }
+
+
+def _faults(text: str, evidence: Evidence, checker: Checker) -> list[Finding]:
+    return [each for each in _clear(checker.claims(text, evidence)) if _contradicts(each) or not evidence.unread]
+
+
 def _check(text: str, evidence: Evidence, checker: Checker) -> Grounded:
     """A sentence that is unsupported but not false stays if the text needs it for a fact, since it may be a flourish.
 
     The lexicon's phrases only ever keep a sentence or a cell, so they need to prove nothing.
     """
-    clear = [each for each in _clear(checker.claims(text, evidence)) if _contradicts(each) or not evidence.unread]
+    clear = _faults(text, evidence, checker)
     unsupported = sentences_at(text, (each.problem.span for each in clear))
     dropped = sentences_at(text, (each.problem.span for each in clear if _contradicts(each) or not each.score))
     if not (sound := without(text, dropped)):
