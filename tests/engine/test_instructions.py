@@ -161,3 +161,12 @@ def test_a_server_takes_an_instruction_where_prompt_has_no_other_meaning(folder,
         assert form(model="asks", prompt="red") == form(model="asks", inputs=json.dumps({"prompt": "red"}))
         status, message = refusal(client.post("/v1/generate", json=body | {"inputs": RED, "prompt": "up " * 400}))
         assert status == 422 and "none for a row" in message
+
+
+def test_a_forms_field_is_a_cell_where_a_column_is_named_like_a_setting_of_trimming(lm, tmp_path):
+    row = {"trim": "red", "openings": "two", "worn": "no"}
+    rows = [row | {"text": "apple"}, {"trim": "blue", "openings": "one", "worn": "yes", "text": "sky"}]
+    model = train_briefly(rows, lm, input=list(row), out=tmp_path)
+    with serving(tmp_path) as client:
+        reply = client.post("/v1/generate", files={name: (None, cell) for name, cell in row.items()}).json()
+    assert reply["logprob"] == pytest.approx(model.generate(row).logprob, abs=1e-4)

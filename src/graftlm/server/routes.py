@@ -25,6 +25,8 @@ from graftlm.tables.table import match_column
 
 GENERATE_KEYS = ("model", "inputs", *GenerateOptions.model_fields, *REQUEST_SETTINGS)
 SCORE_KEYS = ("model", "inputs", *ScoreOptions.model_fields)
+# Many tables have a column that is named like one of these settings. A form's field of that name is then its cell.
+COLUMNS_FIRST = ("prompt", "trim", "openings", "worn")
 
 
 def graftlm_routes(state: ServerState) -> APIRouter:
@@ -37,9 +39,10 @@ def graftlm_routes(state: ServerState) -> APIRouter:
         else:
             body = await state.in_thread(read_json, await request.body(), state.settings)
         served = state.models.named(body.pop("model", None))
-        is_column = is_form and match_column("prompt", [*served.schemas, *served.model.spec.other_columns])
-        if is_column and "prompt" in body and not match_column("prompt", list(body["inputs"])):
-            body["inputs"]["prompt"] = body.pop("prompt")  # Many tables have a column that is named like this setting.
+        columns = [*served.schemas, *served.model.spec.other_columns]
+        for key in COLUMNS_FIRST if is_form else ():
+            if key in body and match_column(key, columns) and not match_column(key, list(body["inputs"])):
+                body["inputs"][key] = body.pop(key)
         for key in (key[:200] for key in body if key not in keys):
             advice = 'Inputs go inside "inputs".' if key in served.schemas else choices(key, keys)
             raise SettingError(f"Unknown key {key!r}.", advice)
