@@ -1,6 +1,7 @@
 """A toy table whose texts state its columns, and an entailment model that goes by a few rules."""
 
 import random
+from itertools import cycle
 
 from graftlm.facts.words import words
 from graftlm.verdict.judges import base
@@ -18,6 +19,12 @@ def shop_rows(count=60, seed=0):
         text = f"{row['name']} serves {row['food']} food at {row['seats']} seats. {KIDS[row['kids']]}"
         rows.append(row | {"text": text})
     return rows
+
+
+def with_inventions(rows, form):
+    """`form` places each row's `text` and an `invention`. That varies, or else it would count as standard wording."""
+    inventions = cycle([INVENTED, "Parking is easy."])
+    return [row | {"text": form.format(text=row["text"], invention=next(inventions))} for row in rows]
 
 
 class RuleJudge:

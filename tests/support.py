@@ -98,8 +98,7 @@ def prepare(rows, lm, method="psa", target="text", **settings):
     merged = settings_of(method) | {"lm": lm, "target": target, "valid_share": 0} | settings
     chosen, options = parse_settings(merged)
     dataset = read_dataset(rows, None, chosen)
-    with patch("graftlm.training.plan.choices._can_do_untuned", lambda *_: False):
-        plan = make_plan(dataset, chosen, options)
+    plan = make_plan(dataset, chosen, options, must_train=True)
     torch.manual_seed(0)
     return build(plan), plan, chosen
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from shops import INVENTED, shop_rows
+from shops import INVENTED, shop_rows, with_inventions
 from support import EXACT
 
 import graftlm
@@ -30,9 +30,9 @@ def test_only_true_texts_of_training_rows_are_shown(parrot, judge):
     assert [len(shown(trained(rows, parrot(SAID), examples=count))) for count in (0, 6)] == [0, 6]
 
 
-@pytest.mark.parametrize("text", ["", f"{INVENTED} Go south or north."])
-def test_without_true_texts_the_lm_drafts_its_examples(parrot, judge, text):
-    rows = [row | {"text": text} for row in shop_rows(30)]
+@pytest.mark.parametrize("form", ["", "{invention} {text}"])
+def test_without_true_texts_the_lm_drafts_its_examples(parrot, judge, form):
+    rows = with_inventions(shop_rows(30), form)
     model = trained(rows, parrot(f"{SAID} Parking comes free."), prompt="Describe the shop.", task="facts")
     assert shown(model) == [SAID] * 4 and "Halden" not in model.spec.frame.model_dump_json()
     assert not shown(trained(rows, parrot("Parking comes free."), prompt="Describe the shop.", task="facts"))
@@ -54,15 +54,12 @@ def test_each_value_of_a_style_label_is_shown(parrot, judge):
 
 
 def test_a_tuned_lm_does_not_train_on_its_examples_even_if_they_were_trimmed(parrot, judge, monkeypatch):
-    rows, plans, build = [row | {"text": f"{row['text']} {INVENTED}"} for row in shop_rows(24)], [], job.build
+    rows, plans, build = with_inventions(shop_rows(24), "{text} {invention}"), [], job.build
     monkeypatch.setattr(job, "build", lambda plan, train: plans.append(plan) or build(plan, train))
     model = trained(rows, parrot(SAID), tune="lora", examples=2, steps=1, valid_share=0, ground=False)
     taught = [each.references[0] for each in plans[0].dataset.train]
-    assert (
-        len(shown(model)) == 2
-        and len(taught) == 22
-        and not any(text.startswith(tuple(shown(model))) for text in taught)
-    )
+    assert len(shown(model)) == 2 and "Parking" not in "".join(shown(model))
+    assert len(taught) == 22 and not any(text.startswith(tuple(shown(model))) for text in taught)
 
 
 @pytest.mark.parametrize("has_texts", [True, False])
@@ -70,7 +67,7 @@ def test_a_tuned_lm_does_not_train_on_its_examples_even_if_they_were_trimmed(par
 def test_examples_leave_a_small_context_room_for_the_row_and_its_text(parrot, judge, context, has_texts):
     rows = [row | {"text": row["text"] * has_texts} for row in shop_rows(30)]
     model = trained(rows, parrot(SAID, max_position_embeddings=context), prompt="Describe it.", examples=20)
-    assert model.template.overhead <= 0.6 * context and (context < 512 or shown(model))
+    assert model.template.overhead <= context / 2 and (context < 512 or shown(model))
 
 
 def test_a_short_prompt_follows_the_row_and_a_long_one_comes_first(parrot):
@@ -92,9 +89,7 @@ def test_a_checkpoint_from_before_requests_resumes_with_its_prompt_first(parrot,
         patch.setattr(job, "BEGUN_FRAME", {"opening", "cue", "lead"})
         patch.setattr(job, "drop_idle_vectors", lambda *_: 1 / 0)
         trained(shop_rows(24), parrot(SAID), **settings)
-    assert (
-        "request"
-        not in json.loads((tmp_path / "graftlm-checkpoint/graftlm.json").read_bytes())["run"]["begun"]["frame"]
-    )
+    begun = json.loads((tmp_path / "graftlm-checkpoint/graftlm.json").read_bytes())["run"]["begun"]
+    assert "request" not in begun["frame"]
     frame = trained(shop_rows(24), parrot(SAID), resume=True, **settings).spec.frame
     assert (frame.prompt, frame.request) == ("Describe it.", "")

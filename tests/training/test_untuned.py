@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import graftlm
 from graftlm.core.errors import DataError, SettingError
+from graftlm.training import job
 from graftlm.training.dataset import read_dataset
 from graftlm.training.plan import make_plan
 from graftlm.training.plan.memory import Footprint
@@ -84,7 +85,7 @@ def test_a_new_column_needs_only_a_prompt(chat_lm, cli, tmp_path):
     status, _, log = cli(*(words := [*words, "--target", "blurb", "--prompt", PROMPT]))
     assert status == 0 and "has no column 'blurb'. It is taken as a new one" in log, log
     assert "No texts, so nothing trains" in log and "|name: Cap 0" in log.replace(PROMPT, "") and "Target:" not in log
-    assert "of 20 new texts pass" in log and "rouge" not in log
+    assert "of 16 new texts pass" in log and "rouge" not in log
     assert "nothing to resume" in cli(*words, "--resume")[2]
     status, _, log = cli("generate", out, "--data", table, "--out", tmp_path / "out.csv")
     assert status == 0, log
@@ -115,6 +116,25 @@ def test_few_texts_are_trained_on_if_that_is_asked_for_or_the_lm_is_a_base_one(c
     assert planned(shop(0), lm).spec.tune == "none" and "not instruction-tuned" in capsys.readouterr().err
 
 
+def test_few_pairs_are_trained_on_with_unpaired_texts(chat_lm, monkeypatch):
+    def stop(context):
+        raise ZeroDivisionError(context.plan.spec.tune)
+
+    monkeypatch.setattr(job, "prepare", stop)
+    with pytest.raises(ZeroDivisionError, match="full"):
+        graftlm.train(shop(10), "text", lm=chat_lm, unpaired=["A cap."], **QUICK)
+
+
+def test_a_run_that_began_to_train_on_few_texts_goes_on_with_that(chat_lm, tmp_path, monkeypatch):
+    """Such a run is one of an earlier release, which always trained."""
+    settings = QUICK | {"lm": chat_lm, "checkpoint_every": 1, "quiet": True}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("graftlm.training.plan.choices._can_do_untuned", lambda *_: False)
+        patch.setattr(job, "drop_idle_vectors", lambda *_: 1 / 0)
+        graftlm.train(shop(4, 4), "text", tmp_path, **settings)
+    assert graftlm.train(shop(4, 4), "text", tmp_path, resume=True, **settings)._model.spec.tune == "full"
+
+
 def test_without_texts_the_rows_and_the_prompt_decide_the_task_and_the_language(chat_lm):
     talk = "Ann asks whether the parcel has left the depot, and Ben says that it has not. " * 4
     assert planned([{"talk": f"{n}. {talk}", "text": ""} for n in range(9)], chat_lm).spec.task == "summary"
@@ -130,7 +150,7 @@ def test_many_texts_are_neither_tokenised_nor_given_memory(chat_lm, monkeypatch)
     plan = planned(shop(60), chat_lm, tune="none")
     assert len(plan.train) == 5 and not plan.states_facts and Footprint(plan).trained == 0
     model = graftlm.train(shop(60), "text", lm=chat_lm, tune="none", quiet=True, **QUICK | {"summary_rows": 2})
-    assert {"rougeL", "passed"} <= model._model.record["scores"]["metrics"].keys()
+    assert set(model._model.record["scores"]["metrics"]) == {"passed", "score"}
 
 
 @pytest.mark.parametrize(

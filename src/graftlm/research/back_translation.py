@@ -163,7 +163,7 @@ def _train_reverse(examples: Examples, context: RunContext) -> tuple[Runtime, li
     train, valid = reverse_rows(examples.train), reverse_rows(examples.valid)
     dataset = read_dataset(train, valid or None, settings, overlap_known=True)
     options = model.method.options.replace(**dict.fromkeys(model.method_spec.named_columns))
-    reverse_plan = make_plan(dataset, settings, options, plan.distributed)
+    reverse_plan = make_plan(dataset, settings, options, plan.distributed, must_train=True)
     data = TrainingSet.of(reverse_plan)
     if context.round:
         rows = context.unpaired.sources

@@ -19,6 +19,7 @@ from graftlm.core.hardware import release_memory
 from graftlm.core.messages import note, quiet, warn
 from graftlm.engine.backend import Runtime
 from graftlm.evaluation.report import Report
+from graftlm.lm.tokenizer import Template
 from graftlm.methods.base import Method, methods
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import CHECKPOINT, MANIFEST, is_finished, is_stopped
@@ -81,7 +82,9 @@ class Job:
         return replace(self, options=options, distributed=ALONE, deadline=deadline, earlier={})
 
     def plan(self, dataset: Dataset, settings: TrainSettings, begun: Mapping[str, Any] | None = None) -> Plan:
-        plan = make_plan(dataset, settings, self.options, self.distributed, begun=begun or self.earlier.get("begun"))
+        kept = self.earlier.get("begun", {})  # Only an untuned run keeps its decoding.
+        must_train = self.unpaired is not None or bool(self.earlier and "decoding" not in kept)
+        plan = make_plan(dataset, settings, self.options, self.distributed, begun=begun or kept, must_train=must_train)
         check_fits(plan)
         return plan
 
@@ -96,8 +99,10 @@ class Job:
         if not self.earlier:
             alone = replace(self, distributed=ALONE)
             deadline = Deadline(self.deadline.at).share(PREPARING_SHARE if plan.method_spec.trains else 1)
-            choose = partial(prompting, plan, partial(alone.plan, dataset, settings), deadline, own)
-            begun = self.distributed.on_main_process(choose)
+            choose = partial(prompting, plan, lambda some: alone.plan(dataset, settings, _fitting(plan, some)))
+            chosen = self.distributed.on_main_process(partial(choose, deadline, own))
+            if (begun := _fitting(plan, chosen)) != chosen:
+                note(f"Only {len(begun['frame']['examples'])} of the examples fit in half of the LM's context.")
             release_memory(self.device)
         else:
             begun = dict(self.earlier.get("begun", {}))
@@ -152,6 +157,15 @@ class Job:
     def save_record(self, record: dict[str, Any]) -> None:
         if folder := self.out.path:
             self.distributed.on_main_process(lambda: save_record(record, folder))
+
+
+def _fitting(plan: Plan, begun: dict[str, Any]) -> dict[str, Any]:
+    """Drops the first examples, which count least, until half of the LM's context is left for a row and its text."""
+    frame, preprocessor = begun.get("frame", {}), plan.train.preprocessor
+    template = Template(preprocessor.template.tokenizer, plan.spec.frame.replace(**frame))
+    if not frame.get("examples") or template.overhead <= preprocessor.context // 2:
+        return begun
+    return _fitting(plan, begun | {"frame": frame | {"examples": frame["examples"][1:]}})
 
 
 def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) -> dict[str, Any]:

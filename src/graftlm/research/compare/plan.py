@@ -160,7 +160,7 @@ def _runs(dataset: Dataset, settings: TrainSettings, shared: dict, variants: dic
 def _default_decoding(dataset: Dataset, settings: TrainSettings, lm: str) -> Decoding:
     """Returns the decoding that training on all rows would choose. A low-data curve uses it at every point."""
     plain = settings.replace(lm=lm, method="prefix", decoding={}, for_facts=False).without_rules()
-    return make_plan(dataset, plain, methods["prefix"].Options()).spec.decoding
+    return make_plan(dataset, plain, methods["prefix"].Options(), must_train=True).spec.decoding
 
 
 def _run_settings(common: dict[str, Any], changes: Mapping[str, Any], decoding: Decoding | None) -> dict[str, Any]:

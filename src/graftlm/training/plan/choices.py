@@ -52,7 +52,7 @@ def choose_lm(
     if settings.perceive and method_spec.perceives and profile.picture_count:
         sees, about_pictures = _wants_tower(profile, situation)
     few = settings.tune == "auto" and profile.dataset.has_few_texts
-    few = few and (not profile.dataset.train or _can_do_untuned(profile.dataset, settings, method_spec))
+    few = few and (not profile.dataset.train or _can_do_untuned(profile.dataset, situation, settings, method_spec))
     instructed = not sees and (settings.tune == "none" or few or bool(settings.examples))
     passed_over, situation = dict[str, str](), replace(situation, sees=sees, instructed=instructed)
     for preset in presets_for(situation):
@@ -122,9 +122,9 @@ def choose_tuning(
         return Tuning(settings.tune), AS_GIVEN
     if not dataset.train:
         return Tuning("none"), "there are no texts"
-    if chat and dataset.has_few_texts and _can_do_untuned(dataset, settings, method_spec):
+    if chat and dataset.has_few_texts and _can_do_untuned(dataset, situation, settings, method_spec):
         return Tuning("none"), f"there are under {FEW_TEXTS} texts; --tune lora trains on them"
-    if chat and settings.examples and _can_do_untuned(dataset, settings, method_spec):
+    if chat and settings.examples and _can_do_untuned(dataset, situation, settings, method_spec):
         return Tuning("none"), "the LM is shown examples; --tune lora also trains it"
     if settings.lm_bits:
         return Tuning("lora"), f"the LM is kept in {settings.lm_bits} bits"
@@ -142,10 +142,11 @@ def choose_tuning(
     return tuning, reason
 
 
-def _can_do_untuned(dataset: Dataset, settings: TrainSettings, method_spec: MethodSpec) -> bool:
+def _can_do_untuned(dataset: Dataset, situation: Situation, settings: TrainSettings, method_spec: MethodSpec) -> bool:
     """A budget or a rate asks for training, and so does an input that the LM cannot read."""
     is_readable = all(encoder.has_text_form or not encoder.projects for _, encoder in dataset.columns)
-    return is_readable and not (method_spec.why_not_plain or settings.steps or settings.epochs or settings.lr)
+    is_asked = situation.must_train or settings.steps or settings.epochs or settings.lr
+    return is_readable and not (is_asked or method_spec.why_not_plain)
 
 
 def choose_training_form(spec: Spec, settings: TrainSettings, config: Any, device: torch.device) -> Rounding | None:

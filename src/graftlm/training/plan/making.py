@@ -63,13 +63,14 @@ def make_plan(
     distributed: DistributedContext = ALONE,
     roughly: bool = False,
     begun: Mapping[str, Any] | None = None,
+    must_train: bool = False,
 ) -> Plan:
     """With `roughly`, the plan is only to be looked at, and no recording is transcribed for it.
 
     `begun` has the parts of the Spec that a resumed run keeps, or that follow from its examples.
-    A chat template, for one, may hold today's date.
+    A chat template, for one, may hold today's date. With `must_train`, a few texts are trained on too.
     """
-    draft = _Draft(dataset, settings, options, begun or {}, distributed)
+    draft = _Draft(dataset, settings, options, begun or {}, distributed, must_train)
     template, dataset = draft.choose_template(), draft.dataset
     dataset.columns.prepare_text(inputs_of(draft.examples), roughly)
     spec, preprocessor = draft.lay_out(template)
@@ -109,6 +110,7 @@ class _Draft:
         options: Method.Options,
         begun: Mapping[str, Any],
         distributed: DistributedContext,
+        must_train: bool,
     ) -> None:
         method_spec = methods[settings.method].method_spec(options)
         require_texts(dataset, settings, method_spec)
@@ -117,7 +119,7 @@ class _Draft:
         self.task, self.reasons["task"] = choose_task(profile, settings)
         self.lexicons = for_task(profile.lexicons, self.task, settings.must_state, dataset)
         gpu, gigabytes = self.device.type == "cuda", total_memory(self.device) / 1e9
-        self.situation = Situation(self.task, gpu, gigabytes, dataset.sketches.count, profile.is_english)
+        self.situation = Situation(self.task, gpu, gigabytes, dataset.sketches.count, profile.is_english, must_train)
 
         fits = partial(lm_fits, settings=settings, device=self.device, distributed=distributed)
         self.lm, self.reasons["lm"] = choose_lm(profile, self.situation, settings, method_spec, fits)

@@ -37,6 +37,7 @@ class Situation:
     gigabytes: float
     rows: int
     english: bool
+    must_train: bool = False  # Whether the run is to train, however few its texts are.
     sees: bool = False  # Whether there are photographs for an LM's own tower.
     instructed: bool = False  # Whether the LM must follow an instruction and examples, without training.
     lm: str | None = None
