@@ -136,7 +136,7 @@ def speed(args: argparse.Namespace, work: Path) -> dict[str, Any]:
     source = list(islice(cycle(sample(every := e2e(args.data, "train"), len(every))), ROWS))
     if not (model := args.model):
         known = write_csv([in_columns(row, row["ref"]) for row in sample(every, 300)], work / "known.csv")
-        graftlm.train(known, "ref", model := work / "model")
+        graftlm.train(known, "ref", model := work / "model", summary_rows=0)  # The app trains in this way.
     record: dict[str, Any] = {"rows": ROWS}
     with running(work / "workspace", "--model", model) as app, sync_playwright() as playwright:
         start = time.monotonic()

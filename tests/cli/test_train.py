@@ -112,7 +112,7 @@ def test_inspect_works_without_the_default_lm(table, monkeypatch, capsys):
         raise OSError("no network")
 
     monkeypatch.setattr("transformers.utils.cached_file", offline)
-    report = graftlm.inspect(table, "text")
+    report = graftlm.inspect(table, "text", epochs=1)  # With no budget, so few texts would get a large LM.
     assert (report["inputs"]["colour"]["kind"], report["estimate"]) == ("label", None)
     assert "no network" in capsys.readouterr().err
 

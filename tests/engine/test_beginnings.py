@@ -99,7 +99,8 @@ def test_windows_sinks_and_recurrent_layers_go_on_from_it(tiny_lm, family):
         "text",
     ),
 )
-def test_each_way_of_opening_agrees(lm, tmp_path, name, method, settings, is_read_once):
+def test_each_way_of_opening_agrees(lm, tmp_path, monkeypatch, name, method, settings, is_read_once):
+    monkeypatch.setattr("graftlm.training.plan.request.LONG_PROMPT", 0)  # A chat LM gets a short one after each row.
     folder = save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True)) if name == "chat" else lm
     model = prompted(folder, method, **settings)
     assert_same_texts(model, "auto", "static", "plain", rows=ROWS[:3], max_new_tokens=3)

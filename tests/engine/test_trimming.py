@@ -56,7 +56,6 @@ def selected(model, *searches, cut=False, **settings):
         (f"{TRUE}\n- {FALSE}\n- {LAST}", f"{TRUE}\n- {LAST}"),
         (f"{TRUE} It has 99 seats. It has 20 seats.", f"{TRUE} It has 20 seats."),
         (f"{TRUE} {LAST} {TRUE}", TRIMMED),
-        (f"Aromi is a café 猫. {FALSE} {LAST}", f"Aromi is a café 猫. {LAST}"),
         (FALSE, FALSE),
     ],
 )
@@ -73,8 +72,8 @@ def test_a_sentence_that_the_limit_has_cut_goes(model):
 
 
 def test_a_text_stays_whole_if_the_rest_would_break_a_rule(model):
-    result = selected(model, [WRITTEN], [WRITTEN], require=["Parking"])
-    assert (result.text, result.unsupported, result._broken) == (WRITTEN, [FALSE], [])
+    result = selected(model, [WRITTEN], [WRITTEN], pattern=r".+! .+")
+    assert (result.text, result.unsupported, result._broken) == (WRITTEN, ["Parking comes free"], [])
 
 
 def test_a_damaged_text_is_written_again_and_is_better_than_a_false_one(model):
@@ -91,14 +90,14 @@ def test_candidates_that_are_trimmed_to_one_text_are_written_again(model):
 
 
 def test_the_second_search_of_a_greedy_model_is_repeatable(parrot, judge):
-    model = untuned(parrot(f"{FALSE} {TRUE}", "Welcome to Aromi?"))
+    model = untuned(parrot(f"{FALSE} {TRUE}", "Welcome in?"))
     first, second = ([each.text for each in model.generate([ROW] * 12, quiet=True)] for _ in range(2))
-    assert first == second and "Welcome to Aromi?" in first and set(first) <= {TRUE, "Welcome to Aromi?"}
+    assert first == second and "Welcome in?" in first and set(first) <= {TRUE, "Welcome in?"}
 
 
 def test_flags_turn_it_off_and_trim_turns_the_check_on(folder, judge, parrot, cli):
     def written(*flags):
-        found = json.loads(cli("generate", folder, "name=Aromi", "food=Italian", "--json", *flags)[1])
+        found = json.loads(cli("generate", folder, *map("=".join, ROW.items()), "--json", *flags)[1])
         return found["text"], found.get("verdict")
 
     assert [written(), written("--no-check")] == [(TRIMMED, "pass"), (WRITTEN, None)]

@@ -54,7 +54,7 @@ def test_a_chat_lm_gets_its_own_template_and_stops_at_the_end_of_its_turn(tmp_pa
     folder = lm_with(tmp_path, chat=True)
     model, plan, _ = prepare(COLOURS, folder, prompt="one word")
     tokenizer = make_tokenizer(chat=True)
-    turn = [{"role": "user", "content": "one word\ncolour: red"}]
+    turn = [{"role": "user", "content": "colour: red\n\none word"}]
     expected = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     assert model.encode_rows([{"colour": "red"}]).ids[0] == expected
     assert plan.train[0].targets[0][-1] == END_OF_TURN

@@ -28,10 +28,8 @@ def fixed(*weights):
 
 def run(kind, scorers, **settings):
     """Searches all the scorers' examples together, and drops each one as it finishes."""
-    decoding, detokenizer = (
-        Decoding(**settings),
-        SimpleNamespace(end_token=END, text=lambda ids: "".join(map(str, ids))),
-    )
+    decoding = Decoding(**settings)
+    detokenizer = SimpleNamespace(end_token=END, text=lambda ids: "".join(map(str, ids)), target=None, value=None)
     search, results = kind(decoding, detokenizer, decoding.max_new_tokens, torch.device("cpu")), {}
     search.add(range(len(scorers)), [0] * len(scorers), [100] * len(scorers))
     while numbers := search.number.tolist():

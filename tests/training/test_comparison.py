@@ -38,7 +38,7 @@ def routes(lm, parrot, judge, monkeypatch):
 
     def offer(large):
         others = [each for each in presets.PRESETS if not each.lm]
-        offered = presets.Preset(instructed=True, lm=large), presets.Preset(lm=lm), *others
+        offered = presets.Preset(instructed=True, lm=large), presets.Preset(lm=lm, why="it is small"), *others
         monkeypatch.setattr(presets, "PRESETS", offered)
 
     def building(plan, train):

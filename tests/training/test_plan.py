@@ -213,10 +213,10 @@ def choose(monkeypatch):
             raise Unavailable("It is offline.")
         return reference
 
-    def run(cell=str, text=ENGLISH, device="cpu", gigabytes=8, fits=lambda *_: True, **settings):
+    def run(cell=str, text=ENGLISH, device="cpu", gigabytes=8, fits=lambda *_: True, texts=24, **settings):
         chosen, options = parse_settings({"target": "text", **settings})
-        profile = Profile(dataset([{"x": cell(n), "text": text} for n in range(12)], **settings))
-        situation = Situation("facts", device == "cuda", gigabytes, 12, profile.is_english)
+        profile = Profile(dataset([{"x": cell(n), "text": text} for n in range(texts)], **settings))
+        situation = Situation("facts", device == "cuda", gigabytes, texts, profile.is_english)
         spec = methods[chosen.method].method_spec(options)
         reference, reason = choices.choose_lm(profile, situation, chosen, spec, fits)
         return f"{reference.name}: {reason}"
@@ -239,6 +239,9 @@ def choose(monkeypatch):
         ({"text": GERMAN, "gigabytes": 16}, "Qwen3-0.6B", "not in English"),
         ({"text": GERMAN}, "SmolLM2-135M", "would need a larger machine"),
         ({"cell": photo, "fits": lambda *_: False}, "SmolLM2-135M", "SmolVLM-256M-Instruct does not fit"),
+        ({"texts": 12}, "SmolLM2-1.7B-Instruct", "follows an instruction"),
+        ({"texts": 12, "text": GERMAN}, "Qwen3-1.7B", "not in English"),
+        ({"texts": 12, "epochs": 2}, "SmolLM2-135M", "small enough"),
         ({"cell": photo, "lm": "mine"}, "mine", "as given"),
     ],
 )

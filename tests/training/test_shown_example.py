@@ -59,7 +59,8 @@ def test_several_targets_and_a_cut_target(lm):
 
 def test_a_picture_stands_as_a_mark(tiny_lm):
     rows = [{"photo": noise(seed, (32, 32)), "text": "an apple"} for seed in range(2)]
-    assert shown(rows, tiny_lm("idefics3"))["input"].startswith("<|start|>user\n[image 'photo': 19 tokens]<|end|>")
+    example = shown(rows, tiny_lm("idefics3"), steps=1)
+    assert example["input"].startswith("<|start|>user\n[image 'photo': 19 tokens]<|end|>")
 
 
 def test_it_has_lost_what_grounding_leaves_out(judge, lm, capsys):

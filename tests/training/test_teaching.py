@@ -9,7 +9,7 @@ import pytest
 from briefly import train_briefly
 from chat_server import CUT, LIMITED, STALL, answer, chat_server, last_said
 from llama_cpp import PROGRAM, llama_server
-from shops import INVENTED, shop_rows
+from shops import INVENTED, shop_rows, with_inventions
 from support import EXACT
 
 import graftlm
@@ -66,24 +66,24 @@ def test_the_teacher_writes_for_rows_without_a_true_text(server, lm, learned, ca
         return answer(INVENTED) if is_false else truthful(request)
 
     server.reply, said = reply, []
-    model = taught(ROWS, lm, server.url)
+    model = taught(ROWS, lm, server.url, examples=2)
     assert Counter(map(seats_in, server.asked)) == dict.fromkeys(range(32, 56), 1) | {40: 3, 50: 2}
     own = {int(row["seats"]): row["text"] for row in TRUE[:12]}
     assert all_texts(learned[0]) == own | {seats: f"It has {seats} seats." for seats in {*range(32, 56)} - {40}}
-    assert INVENTED not in json.dumps(server.asked) and {len(each["messages"]) for each in server.asked} == {9}
-    assert "'owner' in 24 rows, the instruction, and 4 more rows with their texts to 127.0.0.1" in said[0]
+    assert INVENTED not in json.dumps(server.asked) and {len(each["messages"]) for each in server.asked} == {5}
+    assert "'owner' in 24 rows, the instruction, and 2 more rows with their texts to 127.0.0.1" in said[0]
     assert "24 request(s)" in said[0] and model._model.spec.decoding.trim and not model._model.spec.frame.examples
-    taught(ROWS, lm, server.url)
+    taught(ROWS, lm, server.url, examples=2)
     assert len(server.asked) == 27 and all_texts(learned[1]) == all_texts(learned[0])
 
 
-@pytest.mark.parametrize("form", ["{} " + INVENTED, INVENTED + " {}"], ids=["examples", "voices"])
+@pytest.mark.parametrize("form", ["{text} {invention}", "{invention} {text}"], ids=["examples", "voices"])
 def test_the_teacher_sees_neither_a_rows_own_text_nor_a_validation_text(server, lm, learned, form):
-    rows = [row | {"text": form.format(row["text"])} for row in TRUE]
+    rows = with_inventions(TRUE, form)
     taught(rows[:24], lm, server.url, valid=TRUE[24:30] + rows[30:])
     seen = set(map(int, re.findall(r"food at (\d+) seats", sent := json.dumps(server.asked))))
     assert seen and max(seen) < 44 and not seen & set(map(seats_in, server.asked))
-    assert (VOICE in sent) == form.startswith(INVENTED)
+    assert (VOICE in sent) == form.startswith("{invention}")
     assert set(texts_of(learned[0].valid)) == {*range(44, 56)} and max(texts_of(learned[0].train)) < 44
 
 
@@ -121,11 +121,8 @@ def test_a_resumed_run_asks_for_nothing_and_has_the_same_rows(server, lm, learne
         taught(ROWS, lm, server.url, **settings)
     server.reply, asked = truthful, len(server.asked)
     taught(ROWS, lm, server.url, resume=True, **settings)
-    assert (
-        len(server.asked) == asked
-        and all_texts(learned[0]) == all_texts(learned[1])
-        and len(all_texts(learned[0])) == 35
-    )
+    assert len(server.asked) == asked and len(all_texts(learned[0])) == 35
+    assert all_texts(learned[0]) == all_texts(learned[1])
 
 
 def test_with_tune_none_a_few_of_its_texts_become_the_examples(server, parrot):
