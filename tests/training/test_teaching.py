@@ -10,7 +10,7 @@ from briefly import train_briefly
 from chat_server import CUT, LIMITED, STALL, answer, chat_server, last_said
 from llama_cpp import PROGRAM, llama_server
 from shops import INVENTED, shop_rows, with_inventions
-from support import EXACT
+from support import EXACT, write_csv
 
 import graftlm
 from graftlm.core.errors import DataError, SettingError
@@ -129,6 +129,13 @@ def test_with_tune_none_a_few_of_its_texts_become_the_examples(server, parrot):
     settings = EXACT | {"teacher": "big", "teacher_url": server.url, "prompt": PROMPT, "summary_rows": 0, "quiet": True}
     frame = graftlm.train(BLANK, "text", lm=parrot(SAID), tune="none", **settings)._model.spec.frame
     assert len(server.asked) == 24 and [each.text[:6] for each in frame.examples] == ["It has"] * 4
+
+
+def test_an_export_does_not_tune_a_taught_model_on_the_tables_own_texts(server, lm, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "drop_idle_vectors", lambda model, *_: model)
+    taught(write_csv(tmp_path / "shops.csv", ROWS), lm, server.url, out=tmp_path / "model")
+    status, _, error = cli("export", tmp_path / "model", "--out", tmp_path / "plain")
+    assert status and "lacks the teacher's texts" in " ".join(error.split())
 
 
 def test_a_local_teacher_teaches_once(parrot, lm, judge, learned, monkeypatch):

@@ -75,6 +75,11 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
 
 def _training_tables(record: dict[str, Any], settings: TrainSettings) -> tuple[Any, Any]:
     """Returns the tables of the training, if their paths still lead to the same rows. Other rows may be private."""
+    if record.get("settings", {}).get("teacher"):
+        raise DataError(
+            "Some inputs get learned vectors, which other engines cannot run, and the table lacks the teacher's texts.",
+            "Train again with --as-text. Or give --data a table of true texts, for a short tuning without vectors.",
+        )
     tables = record.get("tables", {})
     if not tables.get("data") or not all(Path(path).exists() for paths in tables.values() for path in paths):
         raise DataError(
