@@ -23,7 +23,7 @@ ADDRESS = "http://127.0.0.1:8000"
 BRIEFLY = {"steps": 2, "summary_rows": 0, "decoding": {"max_new_tokens": 6}}
 BRIEFLY_AS_WORDS = ["--set", "steps=2", "--set", "summary_rows=0", "--set", "decoding.max_new_tokens=6"]
 # These need another machine or a person. test_docs.py parses them, and the tests of those features run their like.
-ONLY_PARSED = re.compile(r"your-name/|--judge-url|--workers|^graftlm (rate|lambada)")
+ONLY_PARSED = re.compile(r"your-name/|--judge-url|--teacher-url|--workers|^graftlm (rate|lambada)")
 # Each page's examples must leave these behind.
 MADE = {
     "README.md": ["places/graftlm.json", "described.xlsx"],
@@ -31,6 +31,7 @@ MADE = {
     "docs/tables.md": ["helper/graftlm.json", "described.xlsx"],
     "docs/media.md": ["shoes-photos/graftlm.json"],
     "docs/training.md": ["shoes/graftlm.json", "shoes-2/graftlm.json"],
+    "docs/routes.md": ["blurbs.csv", "taught/graftlm.json"],
     "docs/writing.md": ["described.csv", "filled.csv", "ruled.csv", "filled-both.csv"],
     "docs/checking.md": ["checked.csv", "verdicts.csv", "verdicts.html", "report.html"],
     "docs/serving.md": [],
