@@ -16,11 +16,17 @@ CHECKED_TEXTS = 20_000
 
 
 def show_download(plan: Plan) -> None:
+    if line := format_download(plan):
+        note(line)
+
+
+def format_download(plan: Plan) -> str | None:
     """Only the LM's configuration and its tokenizer have been fetched when a plan is made."""
     folder = plan.lm.folder
-    if not (folder and any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())):
-        size = getattr(getattr(plan.lm_config, "dtype", None), "itemsize", 4) * shape_of(plan.lm_config).parameters
-        note(f"{plan.lm.name} will be downloaded from the Hugging Face Hub: about {size / 1e9:.1f} GB.")
+    if folder and any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
+        return None
+    size = getattr(getattr(plan.lm_config, "dtype", None), "itemsize", 4) * shape_of(plan.lm_config).parameters
+    return f"{plan.lm.name} will be downloaded from the Hugging Face Hub: about {size / 1e9:.1f} GB."
 
 
 def show_plan(plan: Plan, data: TrainingSet) -> None:

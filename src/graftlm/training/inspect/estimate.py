@@ -21,11 +21,13 @@ from graftlm.training.plan import Plan
 from graftlm.training.plan.memory import Footprint
 from graftlm.training.prepare.grounding import estimate_seconds
 from graftlm.training.printing import first_row
+from graftlm.training.routes.examples import DRAFTS
 
 USUAL_SOUND_FRAMES = 1500  # A tower like Whisper's takes this many for any clip.
 EFFICIENCY = 0.75  # A whole model reaches this share of the speed of one matrix product.
 START_SECONDS = 15  # Reading the table, and loading and saving the model.
 ROUNDED_SPEED = 3  # The kernel multiplies rounded weights this many times as fast as torch does float32.
+WRITING = 3  # Writing a token takes about as long as reading this many.
 SHUFFLED = 0.6  # Shuffling a column changes about this share of the rows, which are then scored again.
 PASSES_OF_AN_UPDATE = 10  # AdamW, clipping and new gradients read or write each trained weight this often.
 LAUNCH_SECONDS = 2e-3  # Python's time for one layer's forward and backward pass. It bounds a small model on a GPU.
@@ -45,7 +47,7 @@ def estimate(plan: Plan, columns: Sequence[Mapping[str, Any]], unsupported: Mapp
     updates = _steps(plan) * (4 * size.trained * PASSES_OF_AN_UPDATE / bandwidth + 2 * size.layers * LAUNCH_SECONDS)
     memory = size.training_bytes + 4 * sum(parameters for parameters, _ in encoders)
     seconds = START_SECONDS + flops / (EFFICIENCY * speed) + updates
-    if plan.states_facts and unsupported:
+    if unsupported and (plan.states_facts or plan.spec.tune == "none"):
         each, grounding = estimate_seconds(plan, 1 - unsupported["share"])
         seconds, memory = seconds + grounding + each * _summary_rows(plan), memory + JUDGE_BYTES
     minutes = min(seconds / 60, plan.settings.minutes or math.inf)
@@ -67,9 +69,9 @@ def _steps(plan: Plan) -> int:
 def _flops(plan: Plan, size: Footprint) -> float:
     """A weight costs 2 operations a token forward, 2 to pass the gradient back, and 2 more for its own."""
     read = min(1, (plan.spec.method_options.get("source_layers") or size.layers) / size.layers)
-    if not plan.train:  # The closing texts are all the work, and are taken to be half as long as they may be.
-        tokens = first_row(plan).source_length + plan.spec.decoding.max_new_tokens / 2
-        return _summary_rows(plan) * 2 * (size.blocks + size.head) * tokens
+    if plan.spec.tune == "none":  # Drafts and closing texts are all the work. Each is taken to be half its limit.
+        tokens = first_row(plan).source_length + WRITING * plan.spec.decoding.max_new_tokens / 2
+        return (_summary_rows(plan) + DRAFTS * (plan.settings.examples != 0)) * 2 * (size.blocks + size.head) * tokens
     lengths, target = plan.train.sample_lengths(), float(plan.train.target_lengths.mean())
     source = float(lengths.mean()) - target
     forward = 2 * (size.blocks * (read * source + target) + size.head * target)

@@ -72,7 +72,7 @@ def columns_to_add(plan: Plan, checked: Sequence[tuple[Example, GroundedTexts]])
             topics.append({"topic": name, "share": round(counts[topic] / len(pairs), 3), "phrases": phrases})
             # The other words of these clauses belong to the same topic, as "wash" does to "machine".
             clauses = {t: {at: p for at, p in places.items() if at not in taken} for t, places in clauses.items()}
-    return topics
+    return sorted(topics, key=lambda each: -each["share"])
 
 
 def _uses(plan: Plan, example: Example, text: str) -> Iterator[_Use]:

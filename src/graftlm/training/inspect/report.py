@@ -20,9 +20,11 @@ from graftlm.tables.table import Table
 from graftlm.training import printing
 from graftlm.training.dataset import Dataset, read_dataset
 from graftlm.training.inspect.estimate import estimate
+from graftlm.training.inspect.route import first_route
 from graftlm.training.inspect.support import facts_report, first_taught, format_advice, format_facts, outlook
 from graftlm.training.inspect.survey import EXTREMES, Survey
-from graftlm.training.plan import Plan, make_plan
+from graftlm.training.plan import Plan
+from graftlm.training.routes.texts import Checked
 
 SHOWN_VALUES = 8
 SHOWN_BROKEN = 20
@@ -52,7 +54,7 @@ def inspect_table(
             "inputs": sketches.count - sketches.distinct_inputs,
         },
         "near_duplicates": dataset.split.alike,
-        **dict.fromkeys(("tokens", "training", "estimate", "export", "facts", "example")),
+        **dict.fromkeys(("route", "tokens", "training", "estimate", "export", "facts", "example")),
     }
     if not dataset.codec.is_bare:
         shown = {"kind", "blank", "values", "shape"}
@@ -62,17 +64,17 @@ def inspect_table(
         }
     if parsed.examples or (settings.prompt and not parsed.bad and dataset.rows):
         try:
-            plan = make_plan(dataset, settings, options, roughly=True)
+            plan, report["route"], own = first_route(dataset, settings, options)
         except Unavailable as error:
             if "lm" in settings.model_fields_set:
                 raise
             warn(f"Lengths in tokens and the estimate are left out. {error}")
         else:
-            report |= _planned(plan, survey, inputs)
+            report |= _planned(plan, own, survey, inputs)
     return report | {"outlook": outlook(report)}
 
 
-def _planned(plan: Plan, survey: Survey, inputs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _planned(plan: Plan, own: list[Checked], survey: Survey, inputs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Returns the parts of the report that depend on the LM, and corrects those of `inputs`."""
     columns, held = plan.dataset.columns, plan.dataset.split.held
     for spec, _ in columns.perceived:  # No encoder of their own runs for these.
@@ -87,7 +89,7 @@ def _planned(plan: Plan, survey: Survey, inputs: dict[str, dict[str, Any]]) -> d
         "tokens": _tokens(plan, survey),
         "training": printing.training_of(plan, plan.schedule, int((~held).sum()), int(held.sum()) or len(plan.valid)),
         "export": _export(plan),
-        "facts": (facts := facts_report(plan)),
+        "facts": (facts := facts_report(plan, own)),
         "estimate": estimate(plan, list(inputs.values()), facts["unsupported"]),
         "example": printing.example_of(plan, first_taught(plan, facts["unsupported"])),
     }
@@ -209,6 +211,10 @@ def _format_prospects(report: dict[str, Any]) -> Iterator[str]:
         f"About {duration} on {estimate['device']}, and {estimate['memory_gb']} GB of its "
         f"{estimate['device_memory_gb']} GB of memory, of which {estimate['free_memory_gb']} GB are free"
     )
+    if report["route"]["order"]:
+        yield "That is the first route alone. Each other that is tried adds several minutes; --minutes limits them all."
+    elif report["route"]["teacher"]:
+        yield "That leaves out the teacher's time and memory, and the rows that it adds."
     if estimate["memory_gb"] > estimate["free_memory_gb"]:
         yield "That does not fit. Close other programs, or try --tune lora or a smaller --lm."
     if (export := report["export"])["possible"]:
