@@ -99,6 +99,13 @@ def test_the_words_of_its_own_label_are_not_held_against_a_text_but_an_invention
         assert problems("urge", f"I think you would enjoy the {invented} at Aromi 20") == ["unsupported"]
 
 
+def test_a_question_may_be_led_in_and_may_abbreviate_its_row_but_brings_in_no_other_name(judge, lm):
+    judge.rule = lambda evidence, claim: (0.4 if "SUVs" in claim else 1e-6, 0.001)
+    assessor, row = prepare(labelled(MOVES), lm)[1].assessor, {"move": "tell", "name": "sport utility vehicle"}
+    assert not assessor.unsound(row, "I'm just curious, do you like SUVs?", False)
+    assert assessor.unsound(row, "Do you like BMW?", False) and assessor.unsound(row, "I'm a pilot, are you?", False)
+
+
 def test_inspect_names_a_style_label(lm, cli, tmp_path):
     command = ["inspect", write_csv(tmp_path / "t.csv", labelled(MOVES)), "--target", "text", "--lm", lm]
     assert json.loads(cli(*command, "--json")[1])["facts"]["style_labels"] == ["move"]

@@ -31,7 +31,7 @@ _COURTESY = regex.compile(
     r"|have (?:fun|a (?:nice|good|great|lovely) day)|(?:i |we )?hope (?:this|that) helps|that helps|let (?:me|us) know"
     r"|if you (?:need anything else|have any (?:other |more |further )?questions)|(?:contact|visit) us|get in touch"
     r"|come|take a look|check it out|give it a try|sure(?: thing)?|of course|certainly|ok|okay|oh|wow|well|i see"
-    r"|interesting|there|again|everyone|soon|back|so much|very much|and) )++"
+    r"|(?:i m |i am |i was )(?:just )?(?:curious|wondering)|interesting|there|again|everyone|soon|back|so much|very much|and) )++"
 )
 
 
@@ -77,5 +77,6 @@ def _told(question: str, english: bool) -> str:
     if english and _PRESUMING.search(question):
         return question
     clauses = takewhile(lambda clause: not (english and _ASKING.match(clause)), _CLAUSE_END.split(question)[:-1])
-    told = "".join(clauses)
-    return told.rstrip(",;:，；–— ") + "." if len(words(told)) >= CLAUSE_WORDS else ""
+    said = words(told := "".join(clauses))
+    tells = len(said) >= CLAUSE_WORDS and not (english and _COURTESY.fullmatch(" ".join(said) + " "))
+    return told.rstrip(",;:，；–— ") + "." if tells else ""

@@ -32,7 +32,8 @@ from graftlm.verdict.wording import passages_of, readings, sentences_of
 MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.
 DENIAL_TOKENS = 128  # A contradiction is looked for in this much of the closest evidence.
 MOST_PICTURES = 4
-DENIALS = {"no", "not", "non", "never", "without"}  # No style grants these, since they may turn a fact around.
+ABBREVIATES = 0.25  # Judges are unsure of what an abbreviation stands for, but give an unrelated one almost nothing.
+DENIALS = {"no", "not", "non", "never", "without"}  # These are never mere style, since they may turn a fact around.
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Support:
             return [replace(finding, problem=Problem("contradicted", None, claim.span, message))]
         if is_open or lexicon.is_standard(self.text[slice(*claim.span)]):
             return []
-        if (granted := self._in_style(claim, lexicon)) and granted.supported > judgement.supported:
+        if (granted := self._without_style(claim, lexicon)) and granted.supported > judgement.supported:
             finding = self._finding(finding.problem, self.evidence.task, granted.supported)
             if granted.supported >= 0.5:
                 return [finding]
@@ -131,20 +132,20 @@ class Support:
         unconfirmed = replace(finding, problem=self._unconfirmed(self._new_part(claim)))
         return [max(self._seen(claim), key=lambda each: each.score, default=unconfirmed)]
 
-    def _in_style(self, claim: Claim, lexicon: Lexicon) -> Judgement | None:
-        """Judges the claim again, granting it the phrases that go with the row's style labels.
+    def _without_style(self, claim: Claim, lexicon: Lexicon) -> Judgement | None:
+        """Judges the claim again, less the phrases that go with the row's style labels.
 
-        So "I think you would enjoy" becomes evidence, and whatever else the sentence says still needs the cells.
+        So "I think you would enjoy" needs no support, and whatever else the sentence says still needs the cells.
         """
-        if not (style := lexicon.style_words(self.evidence.row) - self.evidence.row.vocabulary):
+        style = lexicon.style_words(self.evidence.row) - self.evidence.row.vocabulary
+        said, spans, rest = words(claim.text), word_spans(claim.text), claim.text
+        is_manner = [word in style or (is_filler(word, self.english) and word not in DENIALS) for word in said]
+        for run in (list(run) for found, run in groupby(reversed(range(len(said))), is_manner.__getitem__) if found):
+            if any(said[place] in style and not is_filler(said[place], self.english) for place in run):
+                rest = rest[: spans[run[-1]][0]] + rest[spans[run[0]][1] :].lstrip()
+        if rest == claim.text:
             return None
-        said, spans, phrases = words(claim.text), word_spans(claim.text), list[str]()
-        is_granted = [word in style or (is_filler(word, self.english) and word not in DENIALS) for word in said]
-        for places in (list(run) for granted, run in groupby(range(len(said)), is_granted.__getitem__) if granted):
-            if any(said[place] in style and not is_filler(said[place], self.english) for place in places):
-                phrases.append(claim.text[spans[places[0]][0] : spans[places[-1]][1]] + " it" * self.english + ".")
-        passages = [*self._row.passages, " " + " ".join(phrases)]
-        return self._best(Windows(passages, self.judge), [claim.text])[0] if phrases else None
+        return self._best(self._row, [rest.strip(" ,")])[0] if words(rest) else Judgement(1)
 
     def _denial(self, windows: Windows, claim: str, judgement: Judgement) -> float | None:
         """Returns the probability that the claim is contradicted. A judge with two classes is asked for its denial."""
@@ -204,10 +205,15 @@ class Support:
         """Even a question or a greeting may not bring in a name, which is a new word with a capital inside it."""
         first = claim.span[0] + word_spans(self._plain[slice(*claim.span)])[0][0]
         for start, end in self._new_words(claim) if self.english else ():
-            if start > first and self._plain[start].isupper():
+            if start > first and self._plain[start].isupper() and not self._abbreviates(self._plain[start:end]):
                 message = f"No input gives {self.text[start:end]!r}."
                 return [Finding(Problem("unsupported", None, (start, end), message))]
         return []
+
+    def _abbreviates(self, word: str) -> bool:
+        """Whether a word such as "SUVs" is short for something in the row."""
+        found = self._best(self._row, [f"This is about {word}."])[0] if word.removesuffix("s").isupper() else None
+        return found is not None and found.supported >= ABBREVIATES
 
     def _quotes(self, fact: Fact) -> bool:
         """Whether the text has a name or a phrase of the fact. A lone word or number might be about any column."""
