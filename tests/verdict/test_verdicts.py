@@ -237,6 +237,7 @@ def test_an_open_task_says_what_was_not_checked_and_still_needs_a_judge(judge, m
     assert "claims was not checked" in Checker(OPEN)(INVENTED, evidence).pass_means
     assert [problem.kind for problem in Checker(OPEN)("It has 40 seats.", evidence).problems] == ["contradicted"]
     judge.rule = lambda evidence, claim: None if claim.startswith("It is false") else (0.01,)
+    evidence.answers.clear()
     assert [problem.kind for problem in Checker(OPEN)(INVENTED, evidence).problems] == ["unchecked"]
     monkeypatch.setenv("GRAFTLM_CHECKER", "none")
     assert Checker(OPEN)(INVENTED, evidence).verdict == "review"

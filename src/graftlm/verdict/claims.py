@@ -31,7 +31,8 @@ _COURTESY = regex.compile(
     r"|have (?:fun|a (?:nice|good|great|lovely) day)|(?:i |we )?hope (?:this|that) helps|that helps|let (?:me|us) know"
     r"|if you (?:need anything else|have any (?:other |more |further )?questions)|(?:contact|visit) us|get in touch"
     r"|come|take a look|check it out|give it a try|sure(?: thing)?|of course|certainly|ok|okay|oh|wow|well|i see"
-    r"|(?:i m |i am |i was )(?:just )?(?:curious|wondering)|interesting|there|again|everyone|soon|back|so much|very much|and) )++"
+    r"|(?:i m |i am |i was )(?:just )?(?:curious|wondering)"
+    r"|interesting|there|again|everyone|soon|back|so much|very much|and) )++"
 )
 
 

@@ -102,7 +102,9 @@ def outlook(report: dict[str, Any]) -> str:
     if (supported := 1 - found["share"]) >= ENOUGH and not found["columns_to_add"]:
         return "The table can work: its rows support nearly all that its texts say."
     if supported >= SUPPORTED:
-        return f"The table can work in part: {1 - supported:.0%} of its text has no support, and cannot be learned."
+        return (
+            f"The table can work in part: the judge finds no support in the rows for {1 - supported:.0%} of its text."
+        )
     if report["training"]["tune"] == "none" or report["route"]["teacher"]:
         return (
             "The table can work, but not for texts like yours, which say far more than their rows. Expect plainer ones."
