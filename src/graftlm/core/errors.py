@@ -78,10 +78,12 @@ def reworded(kind: type[GraftError], fault: str, fix: str, *caught: type[Excepti
         raise kind(f"{fault}: {first_line(error).rstrip('.')}.", fix) from error
 
 
-def nearest(name: str, known: Iterable[str]) -> str | None:
+def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """Returns the known name that `name` may be a misspelling of."""
     folded = {item.casefold(): item for item in known}
-    return next((folded[match] for match in difflib.get_close_matches(name[:200].casefold(), folded, n=1)), None)
+    return next(
+        (folded[match] for match in difflib.get_close_matches(name[:200].casefold(), folded, 1, likeness)), None
+    )
 
 
 def choices(name: str, known: Iterable[str]) -> str:

@@ -13,6 +13,8 @@ from graftlm.tables.schema.inputs import find_roles, named_columns, wanted_colum
 from graftlm.tables.shaping import open_table
 from graftlm.tables.table import Table, Totals
 
+MISSPELT = 0.85  # The likeness of a name to its misspelling. That of "description" to "meta_description" is less.
+
 
 @rare_collections()
 def open_training_table(data: Any, settings: TrainSettings, recipe: Recipe | None = None, whole: bool = False) -> Table:
@@ -31,7 +33,7 @@ def _with_target(table: Table, settings: TrainSettings) -> Table:
     if kind not in (None, "text") or table.present([word, word.rpartition(":")[0]]):
         return table
     fault, known = f"{table.name} has no column {name!r}.", choices(name, table.columns)
-    if nearest(name, table.columns):
+    if nearest(name, table.columns, MISSPELT) or (not settings.prompt and nearest(name, table.columns)):
         raise DataError(fault, known + (" A new column needs a name that is less alike." if settings.prompt else ""))
     if not settings.prompt:
         raise DataError(fault, f"{known} Or give --prompt, to write it as a new column.")
