@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Rule = Callable[[Tensor, "SearchState"], Tensor]
 RULES: list[Rule] = []  # They apply in this order.
 # These change a token's log-probability. They are mild enough that the LM still writes a word that it is sure of.
-OPENING_BONUS, WORN_PENALTY = 7.0, 4.0
+OPENING_BONUS, WORN_PENALTY = 10.0, 4.0
 
 
 def rule(function: Rule) -> Rule:

@@ -16,6 +16,7 @@ from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import fit_of
 from graftlm.verdict.judges.choice import Role
 from graftlm.verdict.judges.panel import Panel
+from graftlm.verdict.owners import misplaced_figures
 from graftlm.verdict.quantities import wrong_quantities
 from graftlm.verdict.support import Finding, Support
 
@@ -59,6 +60,8 @@ class Checker:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""
         code = "en" if self._role(text, evidence) != "multilingual" else language(text)
         wrong = wrong_quantities(text, evidence.row, [*evidence.background, *evidence.questions.values()], code)
+        starts = {problem.span[0] for problem in wrong if problem.span}
+        wrong += [each for each in misplaced_figures(text, evidence.row, code) if (each.span or (0,))[0] not in starts]
         needless = "unsupported" if evidence.given_task == "open" else None
         wrong, support = [problem for problem in wrong if problem.kind != needless], self._support(text, evidence)
         judged = support.claims(self.lexicon, wrong) if support else [Finding(NO_JUDGE)]

@@ -220,11 +220,11 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
         hours = (first.value / 60, first.value // 60 * 100 + first.value % 60) if first.units == CLOCK else ()
         is_given = all(given.find(ANY, part) or not part for part in amount.parts)
         is_given |= any(given.find(ANY, each) for each in hours)  # A cell may have 17 or 1700 for 5 pm.
-    is_vague = _VAGUE.match(text, start) or (english and _ENGLISH_BEFORE_VAGUE.match(before))
+    is_bound = is_vague(text, amount, english)
     is_converted = is_given and not given.find(ANY, first.value)
     is_possible = given.find(POSSIBLE, first.value, slacks[first])
 
-    near = () if is_vague or is_converted else _nouns(text, amount, english, bool(is_given or is_possible))
+    near = () if is_bound or is_converted else _nouns(text, amount, english, bool(is_given or is_possible))
     nouns = [noun for noun in near if given.columns[noun]]
     pools = [UNNAMED, *(f"column {noun}" for noun in nouns)]
     is_elsewhere = nouns and not any(given.find(pool, each.value, slacks[each]) for pool in pools for each in slacks)
@@ -241,9 +241,14 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
             return source.contradicts(text, amount.span)
     is_count = not kinds and (first.value in range(COUNTED + 1) or (amount.is_spelled and first.value in _FIGURATIVE))
     is_period = amount.is_spelled and kinds == {"duration"}  # It may be counted from dates, or from days' names.
-    if is_vague or is_count or is_period or is_possible:
+    if is_bound or is_count or is_period or is_possible:
         return None
     return Problem("unsupported", None, amount.span, f"No input gives {text[start:end]!r}.")
+
+
+def is_vague(text: str, amount: Amount, english: bool) -> bool:
+    start = amount.span[0]
+    return bool(_VAGUE.match(text, start) or (english and _ENGLISH_BEFORE_VAGUE.match(text, max(0, start - NEAR), start)))
 
 
 def _slack(reading: Figure, before: str, english: bool) -> float:

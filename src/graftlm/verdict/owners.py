@@ -1,0 +1,121 @@
+"""Settles whose figure a number is, where a row lists named records, such as branches, players or an order's lines.
+
+Judges are poor at this. A number is said of the records that were last named in each list, or of one that follows it
+in its clause. The words after it tell which of their figures it is.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from typing import Any
+
+import regex
+
+from graftlm.core.result import Problem
+from graftlm.facts.rows import RowFacts
+from graftlm.facts.words import Span, name_in_words, sentences_at, without_markup, word_spans, words
+from graftlm.verdict.amounts import Amount, amounts
+from graftlm.verdict.quantities import COUNTED, is_vague
+from graftlm.verdict.wording import is_prose, record_in
+
+_NOUNS = regex.compile(r"(?:[ -](?!(?:and|or|in|on|of|to|for|with)\b)\p{L}+){0,3}")
+_CLAUSE = regex.compile(r"[^,;.!?\n]* (?:from|by) \S+|(?:(?! (?:and|while|but) )[^,;.!?\n])*")
+_SECOND = regex.compile(r"(?<=\d\p{Pd})")  # The second number of a score may be that of someone unnamed.
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    column: str
+    group: int  # The records of one list have the same.
+    name: str
+    figures: dict[str, float]
+
+    def under(self, nouns: set[str]) -> list[float]:
+        """Returns the figures whose keys have one of these nouns, or all if there is none."""
+        return [value for key, value in self.figures.items() if not nouns or nouns & _nouns(key)]
+
+
+@dataclass(frozen=True)
+class _Mention:
+    span: Span
+    records: set[Record]  # A surname may be that of several.
+
+
+def records_of(row: RowFacts, language: str) -> list[Record]:
+    """A record's name is its first short text that starts with a capital. A lone record has nothing to confuse."""
+    found = list[Record]()
+    for column, cell in row.cells.items():
+        for items in _lists(record_in(cell)):
+            group = len(found)
+            for item in items:
+                texts = {name_in_words(key): str(each) for key, each in item.items() if type(each) in (str, int, float)}
+                numbers = {key: amounts(text, language) for key, text in texts.items() if not is_prose(text)}
+                figures = {key: some[0].readings[0].value for key, some in numbers.items() if len(some) == 1}
+                if name := next((texts[key] for key in numbers if texts[key][:1].isupper()), None):
+                    found.append(Record(column, group, name, figures))
+    return found if len(found) > 1 else []
+
+
+def _lists(value: Any) -> Iterator[list[dict[str, Any]]]:
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        yield value
+    elif isinstance(value, dict):
+        yield from (items for each in value.values() for items in _lists(each))
+
+
+def _mentions(text: str, records: Sequence[Record]) -> list[_Mention]:
+    found, names = list[_Mention](), {record: words(record.name) for record in records}
+    for word, (start, end) in zip(words(text), word_spans(text), strict=True):
+        if len(word) > 1 and word.isalpha() and (named := {each for each in records if word in names[each]}):
+            if found and start - found[-1].span[1] <= 1 and named & found[-1].records:
+                found[-1] = _Mention((found[-1].span[0], end), named & found[-1].records)
+            else:
+                found.append(_Mention((start, end), named))
+    return found
+
+
+def misplaced_figures(text: str, row: RowFacts, language: str) -> list[Problem]:
+    if not (records := records_of(row, language)):
+        return []
+    text = without_markup(text)
+    mentions, problems = _mentions(text, records), []
+    keys = {noun for record in records for key in record.figures for noun in _nouns(key)}
+    in_names = {word for record in records for word in words(record.name)}
+    latest, end = dict[int, set[Record]](), 0
+
+    def named(start: int, stop: int) -> set[Record]:
+        return {record for each in mentions if start <= each.span[0] < stop for record in each.records}
+
+    for amount in amounts(text, language):
+        new, (start, end), value = named(end, amount.span[0]), amount.span, amount.readings[0].value
+        latest |= {group: {each for each in new if each.group == group} for group in {each.group for each in new}}
+        nouns = _nouns(_NOUNS.match(text, end)[0]) & keys  # type: ignore[index]
+        is_name = f"{value:g}" in keys | in_names or (amount.is_spelled and value == 1)
+        is_figure = nouns or (value > COUNTED and any(value in each.figures.values() for each in records))
+        if is_name or not is_figure or is_vague(text, amount, language == "en"):
+            continue
+        owners = named(end, _CLAUSE.match(text, end).end()).union(*latest.values())  # type: ignore[union-attr]
+        if not nouns:
+            owners |= named(*sentences_at(text, [amount.span])[0])
+        if owners and not _SECOND.match(text, start) and not _is_theirs(amount, owners, nouns):
+            problems.append(_problem(text, amount, sorted(owners, key=records.index)))
+    return problems
+
+
+def _nouns(text: str) -> set[str]:
+    return {word.removesuffix("s") for word in words(text)}
+
+
+def _is_theirs(amount: Amount, owners: set[Record], nouns: set[str]) -> bool:
+    """Several records also have the sum and the differences of a figure."""
+    values = [value for owner in owners for value in owner.under(nouns)]
+    for key in {key for owner in owners for key in owner.figures if not nouns or nouns & _nouns(key)}:
+        some = [owner.figures[key] for owner in owners if key in owner.figures]
+        values += [sum(some), *(high - low for high, low in permutations(some, 2))]
+    return any(abs(value - reading.value) <= reading.step / 2 for value in values for reading in amount.readings)
+
+
+def _problem(text: str, amount: Amount, owners: Sequence[Record]) -> Problem:
+    said = text[amount.span[0] : _NOUNS.match(text, amount.span[1]).end()]  # type: ignore[union-attr]
+    names = " or ".join(owner.name for owner in owners)
+    return Problem("unsupported", owners[-1].column, amount.span, f"No input gives {said!r} for {names}.")
