@@ -74,6 +74,25 @@ def _mentions(text: str, records: Sequence[Record]) -> list[_Mention]:
     return found
 
 
+def about_named(claim: str, records: Sequence[Record], passages: Sequence[str]) -> str:
+    """Returns the passages of the records that an English claim names, and how those compare in the figures it quotes.
+
+    A judge cannot compare numbers, so without this it would never accept that one of them won, or sold the most.
+    """
+    named = {record for mention in _mentions(claim, records) for record in mention.records}
+    quoted, found = {amount.readings[0].value for amount in amounts(claim, "en")}, list[str]()
+    for record in filter(named.__contains__, records):
+        found += [each for each in passages if f": {record.name};" in each or f": {record.name}." in each]
+        for key, value in ((key, value) for key, value in record.figures.items() if value in quoted):
+            rivals = [each for each in records if each.group == record.group and key in each.figures]
+            behind = [each for each in rivals if each.figures[key] < value]
+            found += [f"\n{record.name} has the most {key}."] * (len(behind) == len(rivals) - 1 > 1)
+            for other in (each for each in behind if each in named and each.figures[key] in quoted):
+                both = f"{value:.15g} to {other.figures[key]:.15g}"
+                found.append(f"\nIn {key}, {record.name} is ahead of {other.name}, {both}.")
+    return "".join(dict.fromkeys(found))
+
+
 def misplaced_figures(text: str, row: RowFacts, language: str) -> list[Problem]:
     if not (records := records_of(row, language)):
         return []

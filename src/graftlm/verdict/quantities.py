@@ -248,7 +248,9 @@ def _wrong_amount(text: str, amount: Amount, given: Given, english: bool) -> Pro
 
 def is_vague(text: str, amount: Amount, english: bool) -> bool:
     start = amount.span[0]
-    return bool(_VAGUE.match(text, start) or (english and _ENGLISH_BEFORE_VAGUE.match(text, max(0, start - NEAR), start)))
+    return bool(
+        _VAGUE.match(text, start) or (english and _ENGLISH_BEFORE_VAGUE.match(text, max(0, start - NEAR), start))
+    )
 
 
 def _slack(reading: Figure, before: str, english: bool) -> float:

@@ -1,6 +1,6 @@
 """What the judges are asked about one text, and the findings that follow from their answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
@@ -26,6 +26,7 @@ from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.panel import Panel
+from graftlm.verdict.owners import Record, about_named, records_of
 from graftlm.verdict.windows import Windows
 from graftlm.verdict.wording import passages_of, readings, sentences_of
 
@@ -67,7 +68,7 @@ class Support:
         claims = [claim for claim in claims if not any(start in range(*claim.span) for start in starts)]
         asserting = [claim for claim in claims if claim.text]
         findings = [finding for claim in claims if claim.skips_words for finding in self._names(claim)]
-        for claim, judgement in zip(asserting, self._best(self._row, [c.text for c in asserting]), strict=True):
+        for claim, judgement in zip(asserting, self._best(self._windows, [c.text for c in asserting]), strict=True):
             if judgement is None:
                 findings.append(_unread(claim))
             elif judgement.supported >= 0.5:
@@ -94,7 +95,17 @@ class Support:
             findings.append(replace(finding, problem=problem))
         return findings
 
-    def _best(self, windows: Windows, claims: Sequence[str]) -> list[Judgement | None]:
+    def _windows(self, claim: str, most: int | None) -> Iterator[str]:
+        """A claim about some of the row's records is first read beside only those."""
+        if self.english and (records := about_named(claim, self._records, self._row.passages)):
+            window = f"{' '.join(self.evidence.background)}{records}".strip()
+            if self.judge.length(window) + self.judge.length(claim) <= self.judge.capacity:
+                yield window
+        yield from self._row(claim, most)
+
+    def _best(
+        self, windows: Callable[[str, int | None], Iterator[str]], claims: Sequence[str]
+    ) -> list[Judgement | None]:
         """Reads each claim's windows in turn, until one supports it. The claims of a turn are one batch."""
         best: list[Judgement | None] = [Judgement(0, 0)] * len(claims)
         unsettled = {index: islice(windows(claim, self.fit.window), MOST_WINDOWS) for index, claim in enumerate(claims)}
@@ -237,6 +248,10 @@ class Support:
     @cached_property
     def _row(self) -> Windows:
         return Windows(passages_of(self.evidence.row, self.evidence.background, self.english), self.judge)
+
+    @cached_property
+    def _records(self) -> list[Record]:
+        return records_of(self.evidence.row, "en")
 
     @cached_property
     def _known(self) -> set[str]:

@@ -10,6 +10,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import regex
+
 from graftlm.config.settings import Decoding, Running
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, quiet
@@ -17,7 +19,7 @@ from graftlm.core.result import Result
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
 from graftlm.facts.rows import Fact
-from graftlm.facts.words import name_in_words, states, words
+from graftlm.facts.words import name_in_words, states
 from graftlm.lm.tokenizer import Demonstration
 from graftlm.tables.examples import Example
 from graftlm.training.clock import Deadline
@@ -42,9 +44,10 @@ ENOUGH_TRUE = 0.2  # With a smaller share of such texts, those are unlike the ta
 DRAFTS, DRAFT_TOKENS = 18, 160
 UNSTATED = 0.05  # A draft is not shown a column whose facts the table's texts state more rarely than this.
 WORN_SHARE = 0.25
-LEAST_CHANCE = -6.0  # The mean log-probability of an opening that is worth a turn.
-OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 7, 3, 0.6  # Texts of which this share start alike are meant to.
+LEAST_CHANCE = -9.0  # The mean log-probability of an opening that is worth a turn.
+OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 9, 3, 0.6  # Texts of which this share start alike are meant to.
 NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
+_NAME = regex.compile(r"(?m)^[^:\n]+: ")
 
 
 def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: list[Checked] | None) -> Begun:
@@ -103,8 +106,10 @@ def _quoted(each: Checked) -> int:
 
 
 def _worth(draft: Checked) -> float:
-    new = draft.new_words.intersection(words(draft.text))
-    return (_quoted(draft) - NEW_WORD * len(new)) / max(1, len(content_stems(draft.row)))
+    """A text should quote the row's values. A column's name makes it read like a table, and counts as a new word."""
+    values = content_stems(_NAME.sub(" ", draft.row))
+    said = content_stems(draft.text)
+    return (len(said & values) - NEW_WORD * len(said - values)) / max(1, len(values))
 
 
 def _drafts(
@@ -128,13 +133,16 @@ def _drafts(
     if plan.spec.task == "facts":
         decoding = decoding.replace(worn=_worn(own) if is_english else [])
         if _start_differently(own):
-            firsts = write(rows[:4], Decoding(n=3 * OPENINGS, max_new_tokens=1))
-            decoding = decoding.replace(openings=_common_openings(firsts))
+            starts = write(rows[:4], Decoding(n=3 * OPENINGS, max_new_tokens=1))
+            decoding = decoding.replace(openings=_common_openings(starts))
     drafts = list[Checked]()
     for chunk in deadline.chunks(rows[:DRAFTS], 2):
         results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
         drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
     whole = [each for each in drafts if each.has_start]
+    firsts = dict.fromkeys(each.text.split()[0] for each in whole)
+    proven = [word for word in firsts if word.isalpha() and word.startswith(tuple(decoding.openings))]
+    decoding = decoding.replace(openings=proven) if len(proven) >= FEWEST_OPENINGS else decoding
     usable = whole if len(whole) > 1 else [each for each in drafts if each.text]
     return usable, decoding.model_dump(include={"openings", "worn"})
 

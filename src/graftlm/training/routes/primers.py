@@ -10,7 +10,7 @@ from graftlm.training.plan.request import ONLY
 
 # An English LM fills any gap in a text with these. They say nothing, and a judge cannot tell which of them are fair.
 FILLERS = (
-    "amazing beautiful chic classic comfort comfortable convenient cozy durable elegant ensuring excellent exceptional "
+    "amazing beautiful chic classic comfort comfortable comfy convenient cozy durable elegant ensuring excellent exceptional "
     "exciting fashionable functional great ideal impressive innovative modern perfect popular practical premium "
     "prestigious prominent reliable renowned sleek stunning stylish superior talented thrilling trendy ultimate unique "
     "variety various versatile vibrant"
@@ -39,18 +39,26 @@ PRIMERS: dict[Task | None, list[Demonstration]] = {
             "Harbour Prize. She died in Bergen.",
         ),
         _primer(
+            "path: Trips/Walks/Coast,Trips/Offers\ntitle: Gull Point Loop\nlength_km: 7\n"
+            "season: Spring; Summer; Autumn\nterrain: Sand; Gravel\ndogs_allowed: Yes\nstaff_pick: Yes",
+            "Write a friendly teaser for this trip.",
+            "Discover the Gull Point Loop, a coastal walk over 7 km of sand and gravel. Come in spring, summer or "
+            "autumn, and bring the dog.",
+        ),
+        _primer(
             "group_code: K-12\nname: Halden Desk Lamp\nmaterial: Oak; Brass\nfinish: Matt\ncolor: White; Green\n"
             "room: Study; Bedroom\ndimmable: Yes\nfeatured: Yes",
             "Describe this item for our catalogue.",
             "Made of oak and brass, the Halden Desk Lamp is a dimmable light for the study or the bedroom. It comes "
-            "in white or green, and features a matt finish.",
+            "in white or green, with a matt finish.",
         ),
         _primer(
-            "path: Trips/Walks/Coast,Trips/Offers\ntitle: Gull Point Loop\nlength_km: 7\n"
-            "season: Spring; Summer; Autumn\nterrain: Sand; Gravel\ndogs_allowed: Yes\nstaff_pick: Yes",
-            "Write a friendly teaser for this trip.",
-            "Bring the dog along on the Gull Point Loop. This coastal walk takes you over 7 km of sand and gravel. It is "
-            "suitable for spring, summer and autumn.",
+            "type: Bag\nshelf: All/Travel/Backpacks,All/Offers\nname: Corrie Pack\ncolor: Olive; Rust; Navy\n"
+            "volume: 18 l; 24 l; 30 l\nmaterial: Waxed Canvas; Leather\nconditions: City; Cold; Wet\n"
+            "details: Roll top; Padded\nteam_favourite: Yes",
+            "Write two sentences about this for our website.",
+            "Meet the Corrie Pack, a roll-top backpack in waxed canvas and leather. It is made for the city, and for "
+            "cold or wet days. Choose from olive, rust and navy, in sizes from 18 to 30 l.",
         ),
     ],
     "summary": [
