@@ -56,6 +56,7 @@ def selected(model, *searches, cut=False, **settings):
         (f"{TRUE}\n- {FALSE}\n- {LAST}", f"{TRUE}\n- {LAST}"),
         (f"{TRUE} It has 99 seats. It has 20 seats.", f"{TRUE} It has 20 seats."),
         (f"{TRUE} {LAST} {TRUE}", TRIMMED),
+        (f"Aromi is a café 猫. {FALSE} {LAST}", f"Aromi is a café 猫. {LAST}"),
         (FALSE, FALSE),
     ],
 )

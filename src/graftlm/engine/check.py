@@ -1,12 +1,13 @@
 """`--check`: gives each text its verdict, and chooses among a row's candidates by it. `--trim` also shortens them."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.result import Result
 from graftlm.facts.words import Span, sentence_spans, without
+from graftlm.lm.tokenizer import Template
 from graftlm.model.verdicts import Assessor
 
 WIDER_CANDIDATES = 12  # A faulty row is searched again for at least this many texts.
@@ -60,7 +61,7 @@ class Selection:
         unsound = assessor.unsound(self.row, text, written.finish_reason == "length") if self.trims else []
         rules = assessor.rules_for(self.row, assessor.spec.target)
         if unsound and not written._broken and (rest := without(text, unsound)) and not rules.broken(rest):
-            result = _trimmed(written, unsound)
+            result = _trimmed(written, unsound, assessor.template)
             is_damaged = unsound[0] == sentence_spans(text)[0] or len(rest) < LEAST_KEPT * len(text)
         is_damaged |= self.trims and any(result.text == each.result.text for each in self.judged)
         return _Judged(written, result.with_verdict(assessor.result(self.row, result)), is_damaged)
@@ -97,13 +98,14 @@ class Selection:
         return 1, bool(result._broken), -(result.score or 0), judged.faults
 
 
-def _trimmed(result: Result, sentences: list[Span]) -> Result:
+def _trimmed(result: Result, sentences: list[Span], template: Template) -> Result:
     """A token goes with the sentence in which it starts, and so does the space before that sentence."""
-    text, written, spans = without(result.text, sentences), "".join(result.tokens), sentence_spans(result.text)
+    text, spans = without(result.text, sentences), sentence_spans(result.text)
     gone = [range(end, span[1]) for (_, end), span in pairwise([(0, 0), *spans]) if span in sentences]
     gone.append(range(spans[-1][1], len(result.text)))
-    starts = list(accumulate(map(len, result.tokens), initial=len(written.lstrip()) - len(written)))[:-1]
-    kept = [at for at, start in enumerate(starts) if not any(max(start, 0) in part for part in gone)]
+    # A token may hold only a part of a character, so the lengths of the tokens' own texts do not add up.
+    starts = [len(template.text(result._ids[:at]).rstrip("\ufffd")) for at in range(len(result._ids))]
+    kept = [at for at, start in enumerate(starts) if not any(start in part for part in gone)]
     logprobs = [result.token_logprobs[at] for at in kept]
     return replace(
         result,
