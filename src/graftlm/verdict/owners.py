@@ -12,7 +12,7 @@ from typing import Any
 import regex
 
 from graftlm.core.result import Problem
-from graftlm.facts.rows import RowFacts
+from graftlm.facts.rows import Fact, RowFacts
 from graftlm.facts.words import Span, name_in_words, sentences_at, without_markup, word_spans, words
 from graftlm.verdict.amounts import Amount, amounts
 from graftlm.verdict.quantities import COUNTED, is_vague
@@ -30,9 +30,9 @@ class Record:
     name: str
     figures: dict[str, float]
 
-    def under(self, nouns: set[str]) -> list[float]:
-        """Returns the figures whose keys have one of these nouns, or all if there is none."""
-        return [value for key, value in self.figures.items() if not nouns or nouns & _nouns(key)]
+    def keys_with(self, nouns: set[str]) -> list[str]:
+        """Returns the keys that have one of these nouns, or all if there is none."""
+        return [key for key in self.figures if not nouns or nouns & _nouns(key)]
 
 
 @dataclass(frozen=True)
@@ -94,47 +94,77 @@ def about_named(claim: str, records: Sequence[Record], passages: Sequence[str]) 
 
 
 def misplaced_figures(text: str, row: RowFacts, language: str) -> list[Problem]:
-    if not (records := records_of(row, language)):
-        return []
-    text = without_markup(text)
-    mentions, problems = _mentions(text, records), []
+    records, text, problems = records_of(row, language), without_markup(text), []
+    for amount, owners, nouns in _said(text, records, language):
+        value, (start, end) = amount.readings[0].value, amount.span
+        is_figure = nouns or (value > COUNTED and any(value in each.figures.values() for each in records))
+        is_open = (amount.is_spelled and value == 1) or _SECOND.match(text, start)
+        if is_figure and not (is_open or is_vague(text, amount, language == "en") or _is_theirs(amount, owners, nouns)):
+            said, names = text[start:end] + _after(text, end), " or ".join(each.name for each in owners)
+            message = f"No input gives {said!r} for {names}."
+            problems.append(Problem("unsupported", owners[-1].column, amount.span, message))
+    return problems
+
+
+def stated_figures(text: str, row: RowFacts, language: str) -> dict[Fact, bool]:
+    """Returns whether the text states each of the row's facts that is a record's name or figure."""
+    records, text = records_of(row, language), without_markup(text)
+    named = {record for mention in _mentions(text, records) for record in mention.records}
+    said = {
+        (owner, key)
+        for amount, owners, nouns in _said(text, records, language)
+        for owner in owners
+        for key in owner.keys_with(nouns)
+        if _matches(amount, owner.figures[key])
+    }
+    found = dict[Fact, bool]()
+    for fact in row.facts if records else ():
+        key, values = name_in_words(fact.key), [amount.readings[0].value for amount in amounts(fact.value, language)]
+        own = [each for each in records if each.column == fact.column]
+        if bearers := [each for each in own if each.name == fact.value]:
+            found[fact] = not named.isdisjoint(bearers)
+        elif holders := [each for each in own if [each.figures.get(key)] == values]:
+            found[fact] = any((each, key) in said for each in holders)
+    return found
+
+
+def _said(text: str, records: Sequence[Record], language: str) -> Iterator[tuple[Amount, list[Record], set[str]]]:
+    """Yields each number that is said of some records, with those, and with the words of their keys that follow it."""
+    mentions, latest, end = _mentions(text, records), dict[int, set[Record]](), 0
     keys = {noun for record in records for key in record.figures for noun in _nouns(key)}
     in_names = {word for record in records for word in words(record.name)}
-    latest, end = dict[int, set[Record]](), 0
 
     def named(start: int, stop: int) -> set[Record]:
         return {record for each in mentions if start <= each.span[0] < stop for record in each.records}
 
-    for amount in amounts(text, language):
-        new, (start, end), value = named(end, amount.span[0]), amount.span, amount.readings[0].value
+    for amount in amounts(text, language) if mentions else ():
+        new, end = named(end, amount.span[0]), amount.span[1]
         latest |= {group: {each for each in new if each.group == group} for group in {each.group for each in new}}
-        nouns = _nouns(_NOUNS.match(text, end)[0]) & keys  # type: ignore[index]
-        is_name = f"{value:g}" in keys | in_names or (amount.is_spelled and value == 1)
-        is_figure = nouns or (value > COUNTED and any(value in each.figures.values() for each in records))
-        if is_name or not is_figure or is_vague(text, amount, language == "en"):
-            continue
-        owners = named(end, _CLAUSE.match(text, end).end()).union(*latest.values())  # type: ignore[union-attr]
-        if not nouns:
-            owners |= named(*sentences_at(text, [amount.span])[0])
-        if owners and not _SECOND.match(text, start) and not _is_theirs(amount, owners, nouns):
-            problems.append(_problem(text, amount, sorted(owners, key=records.index)))
-    return problems
+        owners = named(end, end + len(_after(text, end, _CLAUSE))).union(*latest.values())
+        if not (nouns := _nouns(_after(text, end)) & keys):
+            owners = owners.union(*(named(*sentence) for sentence in sentences_at(text, [amount.span])))
+        # The 3 of "3-pointers" or of "Model 3" is part of a key or a name.
+        is_word = f"{amount.readings[0].value:g}" in (in_names if text[end : end + 1] == " " else keys | in_names)
+        if owners and not is_word:
+            yield amount, sorted(owners, key=records.index), nouns
+
+
+def _after(text: str, place: int, pattern: regex.Pattern[str] = _NOUNS) -> str:
+    return found[0] if (found := pattern.match(text, place)) else ""
 
 
 def _nouns(text: str) -> set[str]:
     return {word.removesuffix("s") for word in words(text)}
 
 
-def _is_theirs(amount: Amount, owners: set[Record], nouns: set[str]) -> bool:
+def _is_theirs(amount: Amount, owners: Sequence[Record], nouns: set[str]) -> bool:
     """Several records also have the sum and the differences of a figure."""
-    values = [value for owner in owners for value in owner.under(nouns)]
-    for key in {key for owner in owners for key in owner.figures if not nouns or nouns & _nouns(key)}:
+    for key in {key for owner in owners for key in owner.keys_with(nouns)}:
         some = [owner.figures[key] for owner in owners if key in owner.figures]
-        values += [sum(some), *(high - low for high, low in permutations(some, 2))]
-    return any(abs(value - reading.value) <= reading.step / 2 for value in values for reading in amount.readings)
+        if any(_matches(amount, value) for value in (*some, sum(some), *(a - b for a, b in permutations(some, 2)))):
+            return True
+    return False
 
 
-def _problem(text: str, amount: Amount, owners: Sequence[Record]) -> Problem:
-    said = text[amount.span[0] : _NOUNS.match(text, amount.span[1]).end()]  # type: ignore[union-attr]
-    names = " or ".join(owner.name for owner in owners)
-    return Problem("unsupported", owners[-1].column, amount.span, f"No input gives {said!r} for {names}.")
+def _matches(amount: Amount, value: float) -> bool:
+    return any(abs(value - reading.value) <= reading.step / 2 for reading in amount.readings)

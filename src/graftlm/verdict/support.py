@@ -9,6 +9,7 @@ from graftlm.core.messages import shorten
 from graftlm.core.result import Problem
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.rows import Fact
+from graftlm.facts.sentences import language
 from graftlm.facts.words import (
     STEM,
     Span,
@@ -26,7 +27,7 @@ from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.panel import Panel
-from graftlm.verdict.owners import Record, about_named, records_of
+from graftlm.verdict.owners import Record, about_named, records_of, stated_figures
 from graftlm.verdict.windows import Windows
 from graftlm.verdict.wording import passages_of, readings, sentences_of
 
@@ -46,6 +47,14 @@ class Finding:
     is_clear: bool = True  # Whether faithful texts hardly ever score so low.
     question: Question | None = None  # With `odds`, what a judge was asked and what it answered, for fitting.
     odds: float = 0.0
+
+
+def _named(fact: Fact) -> str:
+    return f"{fact.value!r} ({f'{fact.subject}, {fact.relation}' if fact.subject else fact.field})"
+
+
+def _missing(fact: Fact) -> Problem:
+    return Problem("missing", fact.column, None, f"The text does not state {_named(fact)}.")
 
 
 def _unread(claim: Claim) -> Finding:
@@ -78,16 +87,18 @@ class Support:
         return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
 
     def facts(self, facts: Sequence[Fact]) -> list[Finding]:
-        text, findings = Windows(sentences_of(self._plain), self.judge), []
+        settled = stated_figures(self.text, self.evidence.row, "en" if self.english else language(self.text))
+        findings = [Finding(_missing(fact)) for fact in facts if settled.get(fact) is False]
+        text, facts = Windows(sentences_of(self._plain), self.judge), [fact for fact in facts if fact not in settled]
         sentences = list(dict.fromkeys(sentence for fact in facts for sentence in readings(fact, self.english)))
         answers = dict(zip(sentences, self._best(text, sentences), strict=True))
         for fact in facts:
             sentence = max(readings(fact, self.english), key=lambda each: (answers[each] or Judgement(0)).supported)
-            what = f"{fact.value!r} ({f'{fact.subject}, {fact.relation}' if fact.subject else fact.field})"
+            what = _named(fact)
             if (judgement := answers[sentence]) is None:
                 findings.append(Finding(Problem("unchecked", fact.column, None, f"The judge did not look for {what}.")))
                 continue
-            problem = Problem("missing", fact.column, None, f"The text does not state {what}.")
+            problem = _missing(fact)
             finding = self._finding(problem, "quoted" if self._quotes(fact) else "unquoted", judgement.supported)
             if finding.score < 0.5 and (self._denial(text, sentence, judgement) or 0) >= 0.5:
                 span = self._about(sentence)

@@ -18,6 +18,7 @@ from graftlm.core.messages import note, quiet
 from graftlm.core.result import Result
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
+from graftlm.engine.score import score_texts
 from graftlm.facts.rows import Fact
 from graftlm.facts.words import name_in_words, states
 from graftlm.lm.tokenizer import Demonstration
@@ -47,6 +48,7 @@ WORN_SHARE = 0.25
 LEAST_CHANCE = -9.0  # The mean log-probability of an opening that is worth a turn.
 OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 9, 3, 0.6  # Texts of which this share start alike are meant to.
 NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
+FLUENCY = 0.3  # The weight of a draft's mean log-probability beside its worth.
 _NAME = regex.compile(r"(?m)^[^:\n]+: ")
 
 
@@ -66,7 +68,7 @@ def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, o
         reason = "Too few of the table's texts are true to their rows" if own else "The table has no texts"
         note(f"{reason}, so the LM drafts its own examples.")
         drafts, variety = _drafts(plan, replan, deadline.share(0.5), own)
-        chosen, decoding = _varied(plan, sorted(drafts, key=_worth, reverse=True)), decoding | variety
+        chosen, decoding = _varied(plan, drafts), decoding | variety
         note(f"{len(chosen)} draft(s) pass, and become its examples. The model stores them with their rows.")
     examples = [Demonstration(row=each.row, text=each.text).model_dump() for each in chosen]
     return {"frame": {"examples": examples}, "decoding": decoding}
@@ -112,10 +114,20 @@ def _worth(draft: Checked) -> float:
     return (len(said & values) - NEW_WORD * len(said - values)) / max(1, len(values))
 
 
+def _fluency(scored: Result) -> float:
+    """Returns the mean log-probability of the tokens outside names and numbers, which no LM could foresee."""
+    found, is_name = [], False
+    for token, logprob in zip(scored.tokens, scored.token_logprobs, strict=True):
+        first = token.lstrip()[:1]
+        is_name = first.isupper() or first.isdigit() or (is_name and not token[:1].isspace())
+        found += [] if is_name else [logprob]
+    return fmean(found or scored.token_logprobs)
+
+
 def _drafts(
     plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: Sequence[Checked]
 ) -> tuple[list[Checked], dict[str, Any]]:
-    """Returns the drafts of which something is true, and the settings that keep the LM from repeating itself."""
+    """Returns the drafts of which something is true, the best first, and the settings that keep the LM from repeating itself."""
     frame, is_english = plan.spec.frame, plan.spec.main_lexicon.english is not False
     primers = [each.model_dump() for each in PRIMERS.get(plan.spec.task, [])] if is_english else []
     with quiet(warnings_too=True):
@@ -144,6 +156,11 @@ def _drafts(
     proven = [word for word in firsts if word.isalpha() and word.startswith(tuple(decoding.openings))]
     decoding = decoding.replace(openings=proven) if len(proven) >= FEWEST_OPENINGS else decoding
     usable = whole if len(whole) > 1 else [each for each in drafts if each.text]
+    # Without its row, the LM finds a clumsy text unlikely.
+    blank = runtime.model.preprocessor.tokenize_row({}, prompt=request)
+    scores = score_texts(runtime, [blank], [[each.text for each in usable]])
+    worth = {id(each): _worth(each) + FLUENCY * _fluency(score) for each, score in zip(usable, scores, strict=True)}
+    usable.sort(key=lambda each: -worth[id(each)])
     return usable, decoding.model_dump(include={"openings", "worn"})
 
 
