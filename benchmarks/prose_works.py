@@ -33,7 +33,7 @@ SYSTEMS = {
     "default": System(),
     "small": System(["--lm", SMALL], is_instructed=False),
     "prompted": System(
-        ["--lm", LARGE, "--tune", "none", "--examples", "0", "--set", "decoding.check=false"],
+        ["--lm", LARGE, "--tune", "none", "--examples", "0", "--set", "decoding.trim=false"],
         ["--beams", "1", "--temperature", "0", "--no-steer", "--no-check"],
     ),
 }

@@ -116,14 +116,18 @@ class Generator:
             elif isinstance(rows, list | tuple) and not rows:
                 return
             table, broken = open_rows(self._model.spec, rows, reading, decoding), 0
+            doubted = 0
             if kept is not None:
                 kept._origin = rows, NewColumns(table, self._model.spec, decoding, only_missing)
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume, None, overwrite):
                 finish_reasons[result.finish_reason] += 1
                 broken += any(candidate._broken for candidate in result.candidates)
+                doubted += bool(result.problems) and decoding.trim and not decoding.check and out is not None
                 meanings |= dict.fromkeys(candidate.pass_means for candidate in result.candidates)
                 yield result
-            note_pass_means(meanings)
+            note_pass_means(meanings if decoding.check else ())
+            if doubted:
+                warn(f"{doubted} text(s) still have a problem after trimming. --check says which, and why.")
             if broken:
                 warn(f"For {broken} row(s), no text was found that obeys the rules. Their verdict is review.")
             if cut := finish_reasons["length"]:
@@ -142,7 +146,7 @@ class Generator:
         """
         with quiet(silent := settings.pop("quiet", False)):
             reading, decoding = self._settings(settings)
-            if settings.get("check"):  # A model that checks by default gives its text in one piece.
+            if settings.get("check"):  # A model that trims by default gives its text in one piece.
                 raise SettingError("check chooses among whole texts, so it cannot stream.", "Drop one of the two.")
             if not is_row(row) or decoding.n > 1:
                 raise SettingError("Streaming writes one text for one row.", "Leave it out for more.")

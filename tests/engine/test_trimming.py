@@ -96,13 +96,13 @@ def test_the_second_search_of_a_greedy_model_is_repeatable(parrot, judge):
     assert first == second and "Welcome in?" in first and set(first) <= {TRUE, "Welcome in?"}
 
 
-def test_flags_turn_it_off_and_trim_turns_the_check_on(folder, judge, parrot, cli):
+def test_flags_turn_it_off_and_on(folder, judge, parrot, cli):
     def written(*flags):
         found = json.loads(cli("generate", folder, *map("=".join, ROW.items()), "--json", *flags)[1])
         return found["text"], found.get("verdict")
 
     assert [written(), written("--no-check")] == [(TRIMMED, "pass"), (WRITTEN, None)]
-    assert written("--no-trim")[1] == "review" and written("--prompt", "Be brief.") == written()
+    assert written("--no-trim", "--check")[1] == "review" and written("--prompt", "Be brief.") == written()
     plain = untuned(parrot(WRITTEN), check=False, trim=False)
     assert [plain.generate(ROW, **asked).text for asked in ({}, {"trim": True})] == [WRITTEN, TRIMMED]
 
@@ -139,7 +139,16 @@ def test_a_resumed_job_trims_the_texts_of_its_journal(model, tmp_path, monkeypat
         model.generate(data, out=out, quiet=True)
     monkeypatch.setattr(generation, "Request", None)
     model.generate(data, out=out, resume=True, quiet=True)
-    assert [(row["text"], row["text_verdict"]) for row in read_csv(out)] == [(TRIMMED, "pass")] * 2
+    assert [row["text"] for row in read_csv(out)] == [TRIMMED] * 2
+
+
+def test_only_a_check_adds_columns_to_a_table(parrot, judge, tmp_path, cli):
+    untuned(parrot(FALSE), folder := tmp_path / "model", trim=True)
+    words = "generate", folder, "--data", write_csv(tmp_path / "new.csv", [ROW]), "--out"
+    assert "1 text(s) still have a problem" in cli(*words, tmp_path / "plain.csv")[2]
+    assert read_csv(tmp_path / "plain.csv") == [ROW | {"text": FALSE}]
+    cli(*words, tmp_path / "checked.csv", "--check")
+    assert read_csv(tmp_path / "checked.csv")[0]["text_verdict"] == "review"
 
 
 def test_openings_take_turns_and_give_way_to_rules(parrot):

@@ -223,8 +223,8 @@ def test_only_the_whole_run_is_logged_and_a_light_tuning_goes_on_in_its_layers(r
 )
 def test_a_setting_for_one_route_ends_the_comparison(setting):
     neutral = {"target": "text", "prompt": "Write.", "minutes": 30, "seed": 1, "ban": ["x"]}
-    assert likely.is_left_open(parse_settings(neutral)[0])
-    assert not likely.is_left_open(parse_settings(neutral | setting)[0])
+    assert not likely.deciding(*parse_settings(neutral))
+    assert likely.deciding(*parse_settings(neutral | setting))
 
 
 def test_a_download_is_announced_before_the_weights_are_loaded(routes, tmp_path, monkeypatch, capsys):

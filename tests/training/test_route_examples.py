@@ -26,7 +26,7 @@ def test_only_true_texts_of_training_rows_are_shown(parrot, judge):
     rows = [row | {"text": f"{INVENTED} {row['text']}"} if at % 2 else row for at, row in enumerate(shop_rows(30))]
     model = trained(rows[:20], parrot(SAID), valid=rows[20:])
     assert len(shown(model)) == 4 and set(shown(model)) <= {row["text"] for row in rows[:20:2]}
-    assert model.spec.decoding.check and model.spec.decoding.trim
+    assert model.spec.decoding.trim and not model.spec.decoding.check
     assert [len(shown(trained(rows, parrot(SAID), examples=count))) for count in (0, 6)] == [0, 6]
 
 

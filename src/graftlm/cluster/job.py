@@ -64,7 +64,7 @@ def job_digests(job: ShardJob) -> list[str]:
     spec = job.model.spec.model_dump_json(exclude_defaults=True, exclude={"judges", "calibrations"})
     dumps = [each.model_dump_json(exclude_defaults=True) for each in settings]
     own = [job.model.manifest["sha256"], spec, job.only_missing, dumps]
-    if isinstance(job.task, Decoding) and not job.task.check:
+    if isinstance(job.task, Decoding) and not job.task.judges:
         return [fingerprint(own), *earlier_job_digests(job.model.manifest["training"], job.only_missing, *settings)]
     # A checked piece holds verdicts, so one from another judge or threshold is of no use.
     judges = Panel(job.model.spec.judges, job.running.judging).names()

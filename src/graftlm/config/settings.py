@@ -356,7 +356,7 @@ class Decoding(Rules):
     check: bool = False
     """Give each text a verdict with its problems, and prefer a text that passes."""
     trim: bool = False
-    """Check, and leave out the sentences that the inputs do not support. A text that loses much is written again."""
+    """Leave out the sentences that the inputs do not support. A text that loses much is written again."""
     openings: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=100)
     """First words that take turns to be favoured, so that a table's texts start in different ways. Repeatable."""
     worn: list[Annotated[str, Field(max_length=100)]] = Field(default=[], max_length=100)
@@ -395,6 +395,11 @@ class Decoding(Rules):
         return self.steer and self.has_beams
 
     @property
+    def judges(self) -> bool:
+        """Whether a judge chooses among whole texts. Only `check` also adds its verdicts to a table."""
+        return self.check or self.trim
+
+    @property
     def has_stops(self) -> bool:
         """Whether the text itself, and not only its tokens, can end it."""
         return bool(self.stop or self.max_sentences)
@@ -414,8 +419,8 @@ class Decoding(Rules):
             least = min(max(FORM_TOKENS, 2 * self.max_new_tokens), MOST_NEW_TOKENS)
             yielding |= {"stop": [], "max_sentences": 0, "min_new_tokens": 0, "openings": []}
             yielding |= {"steer": False, "length_penalty": 1.0} if self.steer and not asked.steer else {}
-        if asked.trim:
-            yielding["check"] = True
+        if explicit.get("check") is False:
+            yielding["trim"] = False
         if "beams" in explicit:
             yielding["temperature"] = 0.0
         if asked.steer and not self.has_beams:

@@ -14,6 +14,7 @@ WIDER_CANDIDATES = 12  # A faulty row is searched again for at least this many t
 MOST_JUDGED = 4  # A judge is slow, so it reads only this many more of them than are wanted.
 # Beams share their sentences, the unsupported ones too. So a text that is trimmed is sampled anew, a few times.
 RESAMPLED, RESAMPLING = 2, 0.6
+WITH_OPENINGS = 0.3  # A lower temperature is enough where the texts start differently.
 LEAST_KEPT = 0.5  # A text is damaged if trimming leaves less than this share of it, or takes its first sentence.
 
 
@@ -21,7 +22,8 @@ def widened(settings: Decoding) -> Decoding:
     """Returns the settings of a row's second search."""
     if settings.trim and settings.beams == 1:
         # A search that did not sample gives the same text every time, and so must its second one.
-        sampling = {} if settings.temperature else {"temperature": RESAMPLING, "seed": settings.seed or 0}
+        temperature = WITH_OPENINGS if settings.openings else RESAMPLING
+        sampling = {} if settings.temperature else {"temperature": temperature, "seed": settings.seed or 0}
         return settings.replace(n=min(settings.n + RESAMPLED, 1024), **sampling)
     return settings.replace(n=min(max(WIDER_CANDIDATES, 2 * settings.n, settings.beams), 1024))
 

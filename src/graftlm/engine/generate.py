@@ -41,7 +41,7 @@ def generate(
         return {index: to_result(model, found[index], decoding, index, row) for index, row in wanted.items()}
 
     results = run(by_index, settings, "Writing")
-    if not settings.check:
+    if not settings.judges:
         return list(results.values())
     if on_written:
         on_written(results)
@@ -100,7 +100,7 @@ def _run(requests: list[Request]) -> Iterator[Request]:
 
 def stream(runtime: Runtime, row: Inputs, settings: Decoding, quiet: bool) -> Iterator[tuple[str, str]]:
     """Yields a target's name and a piece of its text. With beams, a piece comes when all beams agree on it."""
-    if settings.check:  # It chooses among whole texts.
+    if settings.judges:  # It chooses among whole texts.
         with messages.quiet():
             [result] = generate(runtime, [row], settings)
         yield from ((name, each.text) for name, each in result._texts.items())

@@ -173,7 +173,7 @@ class NewColumns:
         problems = [*(result.problems or ())]
         for number, other in enumerate(result.alternatives, 2):
             problems += [replace(each, message=f"Candidate {number}: {each.message}") for each in other._broken]
-        if problems or self.is_checked:
+        if self.is_checked or any(each._broken for each in result.candidates):
             score = result.score if result.score and problems == result.problems else 0.0
             found = Assessment(score, problems).as_cells() | {"unsupported": "; ".join(result.unsupported or ())}
             cells |= {name: found[part] for part, name in self.verdicts.items()}

@@ -4,6 +4,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -67,7 +68,7 @@ def evaluate_table(
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     if not names:
         names = default_metrics(inputs.kinds, model.spec.few_inputs, mapped(examples, attrgetter("references")))
-        if decoding.check or (model.spec.decoding.steer and not table.is_large):
+        if decoding.judges or (model.spec.decoding.steer and not table.is_large):
             names += ["passed", "score"]
         else:
             inputs = replace(inputs, most_assessed=MOST_BY_DEFAULT)
@@ -117,7 +118,8 @@ def assessment_of(assessor: Assessor, row: Inputs, result: Result) -> Assessment
 
 
 def _generate(runtime: Runtime, examples: Sequence[Example], decoding: Decoding) -> Iterator[Result]:
-    with progress("Writing", len(examples) // runtime.distributed.world_size):
+    # A check has bars of its own, which one bar for all chunks would hide.
+    with nullcontext() if decoding.judges else progress("Writing", len(examples) // runtime.distributed.world_size):
         for indices in chunks(len(examples)):
             yield from generate(runtime, [examples[index].inputs for index in indices], decoding, indices)
 
@@ -273,5 +275,5 @@ def _warnings(report: dict[str, Any], texts: Sequence[str], distinct_inputs: int
                 "could be chance. Evaluate on more of them to be sure."
             )
     if distinct_inputs > 1 and texts and all(text == texts[0] for text in texts):
-        found.append("The model wrote the same text for every input. Train it for longer, or try --guidance 2.")
+        found.append("The model wrote the same text for every input. Train it on more rows, or try --guidance 2.")
     return found

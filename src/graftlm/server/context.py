@@ -150,7 +150,7 @@ class RequestContext:
 
     def generate(self, rows: list[TokenizedRow], settings: Decoding, stream: bool) -> list[AsyncRequest]:
         self.state.metrics.input_tokens.labels(self.served.name).inc(self.prompt_tokens)
-        return [self._submit(row, settings, stream and not settings.check) for row in rows]  # Checks need whole texts.
+        return [self._submit(row, settings, stream and not settings.judges) for row in rows]
 
     async def deltas(self, request: AsyncRequest) -> AsyncIterator[Delta]:
         """Yields deltas that join to each candidate's text. If the request does not stream, there is one each."""
@@ -168,7 +168,7 @@ class RequestContext:
     async def result(self, request: AsyncRequest) -> Result:
         """Waits for a request's candidates. With `check`, faulty ones lead to a second and wider search."""
         result = await self._unchecked_result(request)
-        if not request.settings.check:
+        if not request.settings.judges:
             return result
         assessor = replace(self.served.runtime, judging=self.judging).assessor(request.settings)
         selection = Selection(assessor, request.row, request.settings)

@@ -34,7 +34,7 @@ def score(runtime: Runtime, dataset: Dataset, rows: int, deadline: Deadline) -> 
     examples, part = closing_rows(dataset, is_untuned)
     # An untuned LM was not fitted to the table's wording, so only a record's fields can be compared with the table's.
     names = [name for name in BASIC if not is_untuned or (name != "input_use" and not dataset.codec.is_bare)]
-    names += ["passed", "score"] if decoding.steer or decoding.check or is_untuned else []
+    names += ["passed", "score"] if decoding.steer or decoding.judges or is_untuned else []
 
     def scores(some: Sequence[Example]) -> Report:
         return evaluate(runtime, some, names, decoding, metric_inputs(model.columns, some))

@@ -122,9 +122,10 @@ class Dataset:
         if not self.rows:
             raise DataError(f"No row of {self.table.name} has inputs that can be read.", "Give some that do.")
 
-    def run_digest(self, *others: Any) -> str:
+    def run_digest(self, *others: Any, trains: bool = True) -> str:
         """Returns the hash of all the rows that a run learns from and validates on."""
-        return fingerprint([[self.digest, Digest(rows_digest(self.valid))], others])
+        own = Digest(rows_digest(self.train)) if trains and self.has_few_texts else self.digest
+        return fingerprint([[own, Digest(rows_digest(self.valid))], others])
 
     def read_other(self, data: Any, reading: TrainSettings, split: str) -> tuple[Table, list[Example]]:
         """Reads rows to validate or to test on."""

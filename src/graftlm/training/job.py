@@ -47,7 +47,7 @@ FREE_ON_RESUME = {
 }
 # A resumed run takes these parts of its Spec from its start.
 BEGUN_FRAME = {"opening", "cue", "lead", "around_answer", "prompt", "request", "instruction", "examples"}
-BEGUN_DECODING = {"check", "trim", "openings", "worn"}
+BEGUN_DECODING = {"trim", "openings", "worn"}
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ def _identity(plan: Plan, unpaired: Unpaired | None, options: Method.Options) ->
     settings |= {key: getattr(options, key) for key in plan.method_spec.with_few_inputs}
     settings |= {name: getattr(plan.settings, name) for name in RULES}
     settings |= {"lm": spec.lm, "lm_revision": spec.lm_revision}
-    data = dataset.run_digest(unpaired.texts, unpaired.sources) if unpaired else dataset.run_digest()
+    data = dataset.run_digest(*((unpaired.texts, unpaired.sources) if unpaired else ()), trains=spec.tune != "none")
     start = fingerprint(dataset.base.manifest["sha256"]) if dataset.base else spec.lm_stamp
     begun = spec.model_dump(include={"frame": BEGUN_FRAME, "lora_on_mixers": True})
     begun |= {"decoding": spec.decoding.model_dump(include=BEGUN_DECODING)} if spec.tune == "none" else {}

@@ -51,6 +51,7 @@ def show_plan(plan: Plan, data: TrainingSet) -> None:
     for line in (*format_styles(styles), *format_breaks(rule_breaks(plan))):
         note(line)
     changed = plan.spec.decoding.model_dump(exclude_defaults=True)
+    changed |= {"worn": f"{len(changed['worn'])} words"} if "worn" in changed else {}
     note("Decoding defaults: " + (", ".join(f"{key} {value}" for key, value in changed.items()) or "greedy"))
     if example := example_of(plan, data.train[0] if is_tuned and data.train else first_row(plan)):
         show_lines(format_example(example))

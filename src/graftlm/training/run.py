@@ -9,7 +9,7 @@ from typing import Any
 from graftlm.config.settings import TrainSettings
 from graftlm.core.distributed import init_distributed
 from graftlm.core.hardware import choose_device, memory_advice
-from graftlm.core.messages import warn
+from graftlm.core.messages import note, warn
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Runtime
 from graftlm.methods.base import Method
@@ -21,11 +21,12 @@ from graftlm.training.dataset import read_dataset
 from graftlm.training.job import Job, RunFolder
 from graftlm.training.loop.trackers import check_trackers
 from graftlm.training.routes.comparison import Comparison
-from graftlm.training.routes.likely import is_left_open
+from graftlm.training.routes.likely import deciding
 from graftlm.training.routes.teaching import taught
 
 # Unless these are given, a run that resumes takes them from its start, since their defaults may be others by then.
 KEPT_ON_RESUME = ("lm", "chat", "lean", "for_facts", "perceive", "quantize")
+NAMING_A_ROUTE = {"lm", "tune", "method", "from_", "teacher"}
 LESS_MEMORY = (
     "Try --set micro_batch_tokens=512, --set gradient_checkpointing=true, --tune lora, --set lm_bits=4, "
     "lower limits on tokens, or a smaller --lm."
@@ -52,7 +53,7 @@ def run_training(
             on_main(lambda: stack.enter_context(locked(folder)))
             on_main(lambda: check_run_destination(folder, out.overwrite or out.resume))
         earlier = on_main(partial(_earlier_run, folder)) if folder and goes_on else {}
-        is_open = is_left_open(settings) and not options.model_fields_set and unpaired is None
+        is_open = not (chosen := deciding(settings, options)) and unpaired is None
         is_open = is_open and distributed.world_size == 1 and (not earlier or "comparison" in earlier)
         given, settings = settings, _as_started(settings, earlier.get("settings", {}))
         dataset = read_dataset(data, valid, settings, table)
@@ -63,6 +64,8 @@ def run_training(
         job = Job(options, out, device, distributed, deadline, earlier, tables, unpaired)
         if is_open:
             return Comparison(job, dataset, given.replace(as_is=settings.as_is), settings).run()
+        if chosen and NAMING_A_ROUTE.isdisjoint(chosen):
+            note(f"No other route is tried, since you have set {', '.join(chosen)}.")
         if settings.teacher:
             dataset, settings = taught(job, dataset, settings)
         return job.run(job.prompted(job.plan(dataset, settings)))[0]

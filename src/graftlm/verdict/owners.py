@@ -131,7 +131,7 @@ def stated_figures(text: str, row: RowFacts, language: str) -> dict[Fact, bool]:
 def _said(text: str, records: Sequence[Record], language: str) -> Iterator[tuple[Amount, list[Record], set[str]]]:
     """Yields each number that is said of some records, with those, and with the words of their keys that follow it."""
     mentions, latest, end = _mentions(text, records), dict[int, set[Record]](), 0
-    keys = {noun for record in records for key in record.figures for noun in _nouns(key)}
+    keys = [_nouns(key) for key in {key for record in records for key in record.figures}]
     in_names = {word for record in records for word in words(record.name)}
 
     def named(start: int, stop: int) -> set[Record]:
@@ -141,11 +141,11 @@ def _said(text: str, records: Sequence[Record], language: str) -> Iterator[tuple
         new, end = named(end, amount.span[0]), amount.span[1]
         latest |= {group: {each for each in new if each.group == group} for group in {each.group for each in new}}
         owners = named(end, end + len(_after(text, end, _CLAUSE))).union(*latest.values())
-        if not (nouns := _nouns(_after(text, end)) & keys):
+        if not (nouns := _nouns(_after(text, end)) & set[str]().union(*keys)):
             owners = owners.union(*(named(*sentence) for sentence in sentences_at(text, [amount.span])))
-        # The 3 of "3-pointers" or of "Model 3" is part of a key or a name.
-        is_word = f"{amount.readings[0].value:g}" in (in_names if text[end : end + 1] == " " else keys | in_names)
-        if owners and not is_word:
+        # The number may be part of a name or a key, as in "Model 3" and "the second quarter".
+        number = f"{amount.readings[0].value:g}"
+        if owners and number not in in_names and not any(number in key and nouns & key for key in keys):
             yield amount, sorted(owners, key=records.index), nouns
 
 

@@ -52,7 +52,7 @@ def judge(runtime: Runtime, examples: Sequence[Example], report: Report) -> Over
     if not report.results:
         return None
     model, spec, assessor = runtime.model, runtime.model.spec, runtime.assessor(report.decoding)
-    is_asked = spec.task_is_given or "passed" in report["metrics"] or report.decoding.check
+    is_asked = spec.task_is_given or "passed" in report["metrics"] or report.decoding.judges
     is_open = spec.few_inputs and spec.codec.is_bare and not is_asked
     count = len(examples) if len(report.assessments) == len(examples) else min(len(examples), MOST_ROWS)
     failed, means = {}, set[str]()

@@ -13,7 +13,7 @@ from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan, make_plan
 from graftlm.training.plan.memory import check_fits
 from graftlm.training.printing import format_download
-from graftlm.training.routes.likely import EXAMPLES, ROUTES, SMALL, is_left_open, likely_routes, why_not_compared
+from graftlm.training.routes.likely import EXAMPLES, ROUTES, SMALL, as_chosen, deciding, likely_routes, why_not_compared
 from graftlm.training.routes.texts import Checked, supported_share, survey
 
 
@@ -26,22 +26,21 @@ def first_route(
         columns = dataset.columns.with_options({name: {} for name in dataset.columns.names})
         return make_plan(replace(dataset, columns=columns), settings, options, roughly=True)
 
-    plan, is_open = plan_of(settings), is_left_open(settings) and not options.model_fields_set
+    plan, is_open = plan_of(settings), not deciding(settings, options)
     route: dict[str, Any] = {"order": [], "teacher": settings.teacher, "download": format_download(plan)}
     if reason := why_not_compared(plan) if is_open else "your settings choose this one":
         return plan, route | {"reason": reason}, []
     routes, reason = likely_routes(plan, supported_share(own := survey(plan, NEVER)))
     try:
         with quiet(warnings_too=True):
-            check_fits(large := plan_of(settings.replace(**EXAMPLES.settings)))
+            check_fits(large := plan_of(EXAMPLES.applied(settings)))
     except GraftError:
         large = None
     if not (large and large.spec.frame.chat):
         return plan, route | {"reason": "no instruction-tuned LM can be used here"}, own
     route["download"] = " ".join(dict.fromkeys(filter(None, map(format_download, (plan, large))))) or None
     route |= {"order": [each.name for each in routes], "reason": reason, "large_lm": large.spec.lm}
-    large = replace(large, reasons=large.reasons | {"tune": "it is shown examples instead, which train chooses"})
-    return plan if routes[0] is SMALL else large, route, own
+    return plan if routes[0] is SMALL else as_chosen(large), route, own
 
 
 def format_route(route: Mapping[str, Any], training: Mapping[str, Any]) -> Iterator[str]:

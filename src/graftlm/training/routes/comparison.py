@@ -29,6 +29,7 @@ from graftlm.training.routes.likely import (
     SMALL,
     TUNED,
     Route,
+    as_chosen,
     compared_rows,
     for_trial,
     likely_routes,
@@ -93,7 +94,7 @@ class Comparison:
         return plan
 
     def _plan(self, job: Job, route: Route) -> Plan:
-        settings = (self.started if job.earlier else self.settings).replace(**route.settings)
+        settings = route.applied(self.started if job.earlier else self.settings)
         if job.is_trial or route is EXAMPLES:  # So a log has the losses of one model.
             settings = settings.replace(log_with=[])
         dataset = for_trial(self.dataset, route, settings.seed) if job.is_trial or route.is_light else self.dataset
@@ -109,7 +110,7 @@ class Comparison:
         plan = job.plan(replace(dataset, columns=columns), settings)
         if route is not SMALL and not plan.spec.frame.chat:
             raise ResourceError(f"No instruction-tuned LM can be used: {plan.reasons['lm'].rpartition('; ')[0]}.")
-        return plan
+        return plan if route is SMALL else as_chosen(plan)
 
     def _run_whole(self, job: Job, plan: Plan) -> None:
         """Makes the chosen route's model, as an ordinary run does."""

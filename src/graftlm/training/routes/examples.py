@@ -16,6 +16,7 @@ from graftlm.config.settings import Decoding, Running
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, quiet
 from graftlm.core.result import Result
+from graftlm.core.views import sample
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
 from graftlm.engine.score import score_texts
@@ -33,6 +34,7 @@ from graftlm.training.routes.texts import (
     checked,
     content_stems,
     kind_of,
+    opening,
     row_of,
     survey,
 )
@@ -47,6 +49,7 @@ UNSTATED = 0.05  # A draft is not shown a column whose facts the table's texts s
 WORN_SHARE = 0.25
 LEAST_CHANCE = -9.0  # The mean log-probability of an opening that is worth a turn.
 OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 9, 3, 0.6  # Texts of which this share start alike are meant to.
+COUNTED_OPENINGS = 200
 NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
 FLUENCY = 0.3  # The weight of a draft's mean log-probability beside its worth.
 _NAME = regex.compile(r"(?m)^[^:\n]+: ")
@@ -55,7 +58,7 @@ _NAME = regex.compile(r"(?m)^[^:\n]+: ")
 def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: list[Checked] | None) -> Begun:
     """Returns the examples and the decoding that suit them. `own` is the table's `survey`, if that was made."""
     is_untuned, wanted = plan.spec.tune == "none", plan.settings.examples
-    decoding: dict[str, Any] = {"check": True, "trim": True} if is_untuned and can_judge(plan) else {}
+    decoding: dict[str, Any] = {"trim": True} if is_untuned and can_judge(plan) else {}
     frame = plan.spec.frame
     has_no_turns = frame.chat and not frame.around_answer and wanted is None
     if wanted == 0 or has_no_turns or not all(encoder.has_text_form for _, encoder in plan.dataset.columns):
@@ -127,7 +130,7 @@ def _fluency(scored: Result) -> float:
 def _drafts(
     plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: Sequence[Checked]
 ) -> tuple[list[Checked], dict[str, Any]]:
-    """Returns the drafts of which something is true, the best first, and the settings that keep the LM from repeating itself."""
+    """Returns the usable drafts, the best first, and the settings that keep the LM from repeating itself."""
     frame, is_english = plan.spec.frame, plan.spec.main_lexicon.english is not False
     primers = [each.model_dump() for each in PRIMERS.get(plan.spec.task, [])] if is_english else []
     with quiet(warnings_too=True):
@@ -144,7 +147,7 @@ def _drafts(
     decoding = Decoding(max_new_tokens=min(max(DRAFT_TOKENS, longest), plan.spec.decoding.max_new_tokens))
     if plan.spec.task == "facts":
         decoding = decoding.replace(worn=_worn(own) if is_english else [])
-        if _start_differently(own):
+        if _start_differently(plan):
             starts = write(rows[:4], Decoding(n=3 * OPENINGS, max_new_tokens=1))
             decoding = decoding.replace(openings=_common_openings(starts))
     drafts = list[Checked]()
@@ -187,8 +190,9 @@ def _telling(plan: Plan, row: Inputs) -> Inputs:
     return {name: cell for name, cell in row.items() if is_telling(name)} or dict(row)
 
 
-def _start_differently(own: Sequence[Checked]) -> bool:
-    openings = Counter(replace(each, text=each.written).opening for each in own)
+def _start_differently(plan: Plan) -> bool:
+    own = sample(plan.dataset.train, COUNTED_OPENINGS)
+    openings = Counter(opening(row_of(plan.dataset, each), each.references[0]) for each in own)
     return len(own) < FEWEST_OPENINGS or max(openings.values()) < ONE_OPENING * len(own)
 
 

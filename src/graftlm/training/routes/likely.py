@@ -1,7 +1,7 @@
 """Which routes are worth a trial on a table, and in which order."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,9 +9,11 @@ from graftlm.config.judging import JudgeChoice
 from graftlm.config.rules import Rules
 from graftlm.config.settings import Reading, TrainSettings
 from graftlm.core.views import sample
+from graftlm.methods.base import Method
 from graftlm.tables.examples import Example
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan
+from graftlm.training.plan.choices import AS_GIVEN
 from graftlm.training.routes.texts import can_judge, row_of
 
 # These settings suit every route. Any other, such as a rate or a method, says that the user has one in mind.
@@ -19,6 +21,7 @@ NEUTRAL = {*Reading.model_fields, *Rules.model_fields, *JudgeChoice.model_fields
 NEUTRAL |= {"target", "input", "kind", "ignore", "group", "must_state", "prompt", "task", "strip_html", "as_text"}
 NEUTRAL |= {"minutes", "seed", "device", "valid_share", "self_contained", "log_with", "log_dir"}
 NEUTRAL |= {"micro_batch_tokens", "gradient_checkpointing", "checkpoint_every"}
+NEUTRAL |= {"max_source_tokens", "max_target_tokens", "decoding"}
 SUPPORTED = 0.6  # A small graft comes first if the rows support this share of their texts, and the texts state them.
 MANY_TEXTS = 2000  # It also does with this many, which a trial would not do justice.
 FEWEST_TO_TUNE = 40
@@ -34,8 +37,12 @@ class Route:
     characters: int = 0  # As a challenger, it trains on rows and texts of this size.
     is_light: bool = False  # Whether that is all the training that it ever gets.
 
+    def applied(self, settings: TrainSettings) -> TrainSettings:
+        decoding = self.settings.get("decoding", {}) | settings.decoding
+        return settings.replace(**(self.settings | ({"decoding": decoding} if decoding else {})))
 
-TRIMMED = {"beams": 1, "steer": False, "check": True, "trim": True}
+
+TRIMMED = {"beams": 1, "steer": False, "trim": True}
 SMALL = Route("small", "a small LM, tuned", characters=40_000)
 EXAMPLES = Route("examples", "a large LM with examples", {"tune": "none"})
 _LIGHT = {"tune": "lora", "tune_layers": 8, "epochs": 1, "batch_size": 4, "ground": False, "decoding": TRIMMED}
@@ -43,9 +50,17 @@ TUNED = Route("tuned", "a large LM, lightly tuned", _LIGHT | {"null_share": 0, "
 ROUTES = {route.name: route for route in (SMALL, EXAMPLES, TUNED)}
 
 
-def is_left_open(settings: TrainSettings) -> bool:
-    own = (each.model_fields_set for each in settings.own.values())
-    return settings.model_fields_set <= NEUTRAL and not any(own)
+def deciding(settings: TrainSettings, options: Method.Options) -> list[str]:
+    """Returns the settings by which the user has chosen a route. Without any, routes are compared."""
+    own = (key for each in (options, *settings.own.values()) for key in each.model_fields_set)
+    return sorted({*(settings.model_fields_set - NEUTRAL), *own})
+
+
+def as_chosen(plan: Plan) -> Plan:
+    """Returns the plan of a large LM's route, whose settings are not the user's."""
+    return replace(
+        plan, reasons={key: "for this route" if why == AS_GIVEN else why for key, why in plan.reasons.items()}
+    )
 
 
 def why_not_compared(plan: Plan) -> str | None:

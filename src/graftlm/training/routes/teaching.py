@@ -37,7 +37,7 @@ from graftlm.training.plan import Plan, build
 from graftlm.training.plan.request import for_untuned, with_request
 from graftlm.training.routes.examples import FEWEST_OPENINGS, OPENINGS, true_examples
 from graftlm.training.routes.likely import NEUTRAL, TRIMMED
-from graftlm.training.routes.texts import Checked, can_judge, checked, row_of
+from graftlm.training.routes.texts import Checked, can_judge, checked, opening, row_of
 
 MOST_CHECKED = 5000
 USUAL_ROWS, ROWS_ON_CPU = 1000, 160  # A teacher on this machine's CPU takes seconds for each.
@@ -70,7 +70,7 @@ def taught(job: Job, dataset: Dataset, settings: TrainSettings) -> tuple[Dataset
     if not train:
         raise DataError("The judge accepted none of the teacher's texts.", "Reword --prompt, or change --teacher.")
     # Greedy search would give every text the teacher's commonest opening.
-    firsts = Counter(Checked(each, row_of(plan.dataset, each), "", each.references[0], True).opening for each in train)
+    firsts = Counter(opening(row_of(plan.dataset, each), each.references[0]) for each in train)
     openings = [word for word, count in firsts.most_common(OPENINGS) if word and count >= max(2, len(train) / 20)]
     decoding = TRIMMED | {"openings": openings if len(openings) >= FEWEST_OPENINGS else []} if can_judge(plan) else {}
     defaults: dict[str, Any] = {"decoding": decoding | settings.decoding, "ground": bool(settings.ground)}

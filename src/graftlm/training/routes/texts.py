@@ -50,10 +50,14 @@ class Checked:
 
     @property
     def opening(self) -> str:
-        """Its first word, or nothing if that is one of the row's values, such as a name."""
-        first = next(iter(self.text.split()), "").rstrip(",:")
-        is_quoted = content_words(first) and content_words(first) <= set(words(self.row))
-        return "" if is_quoted else first
+        return opening(self.row, self.text)
+
+
+def opening(row: str, text: str) -> str:
+    """Returns the text's first word, or nothing if that is one of the row's values, such as a name."""
+    first = next(iter(text.split()), "").rstrip(",:")
+    is_quoted = content_words(first) and content_words(first) <= set(words(row))
+    return "" if is_quoted else first
 
 
 def row_of(dataset: Dataset, example: Example) -> str:
