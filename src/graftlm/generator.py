@@ -116,18 +116,14 @@ class Generator:
             elif isinstance(rows, list | tuple) and not rows:
                 return
             table, broken = open_rows(self._model.spec, rows, reading, decoding), 0
-            doubted = 0
             if kept is not None:
                 kept._origin = rows, NewColumns(table, self._model.spec, decoding, only_missing)
             for result in generate_table(runtime, table, reading, decoding, out, only_missing, resume, None, overwrite):
                 finish_reasons[result.finish_reason] += 1
                 broken += any(candidate._broken for candidate in result.candidates)
-                doubted += bool(result.problems) and decoding.trim and not decoding.check and out is not None
                 meanings |= dict.fromkeys(candidate.pass_means for candidate in result.candidates)
                 yield result
             note_pass_means(meanings if decoding.check else ())
-            if doubted:
-                warn(f"{doubted} text(s) still have a problem after trimming. --check says which, and why.")
             if broken:
                 warn(f"For {broken} row(s), no text was found that obeys the rules. Their verdict is review.")
             if cut := finish_reasons["length"]:

@@ -142,13 +142,11 @@ def test_a_resumed_job_trims_the_texts_of_its_journal(model, tmp_path, monkeypat
     assert [row["text"] for row in read_csv(out)] == [TRIMMED] * 2
 
 
-def test_only_a_check_adds_columns_to_a_table(parrot, judge, tmp_path, cli):
-    untuned(parrot(FALSE), folder := tmp_path / "model", trim=True)
-    words = "generate", folder, "--data", write_csv(tmp_path / "new.csv", [ROW]), "--out"
-    assert "1 text(s) still have a problem" in cli(*words, tmp_path / "plain.csv")[2]
-    assert read_csv(tmp_path / "plain.csv") == [ROW | {"text": FALSE}]
-    cli(*words, tmp_path / "checked.csv", "--check")
-    assert read_csv(tmp_path / "checked.csv")[0]["text_verdict"] == "review"
+@pytest.mark.parametrize(("written", "verdict"), [(WRITTEN, None), (FALSE, "review")])
+def test_a_table_gets_verdicts_unasked_only_if_trimming_leaves_a_fault(parrot, judge, tmp_path, written, verdict):
+    model, data = untuned(parrot(written), trim=True), write_csv(tmp_path / "new.csv", [ROW])
+    model.generate(data, out=tmp_path / "out.csv", quiet=True)
+    assert read_csv(tmp_path / "out.csv")[0].get("text_verdict") == verdict
 
 
 def test_openings_take_turns_and_give_way_to_rules(parrot):

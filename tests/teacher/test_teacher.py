@@ -18,8 +18,10 @@ from graftlm import GraftError
 from graftlm.config.settings import TrainSettings
 from graftlm.core import chat_api
 from graftlm.core.errors import ResourceError, SettingError
+from graftlm.media.cache import read_entry
 from graftlm.storage.sharing import save_for_others
 from graftlm.teacher import api
+from graftlm.teacher.cache import SECTION
 from graftlm.teacher.choice import open_teacher
 from graftlm.training.settings import parse_settings
 
@@ -36,6 +38,11 @@ def server(monkeypatch):
 
 def teacher_at(url, model="big", attempts=1):
     return open_teacher(TrainSettings(teacher=model, teacher_url=url), None, "the cells of 'name'", attempts)
+
+
+def missing(teacher, conversations, *request):
+    """Returns the indices of the conversations whose answers are not cached."""
+    return [at for at, each in enumerate(conversations) if not read_entry(SECTION, teacher._key(each, *request))]
 
 
 def chats(count):
@@ -120,7 +127,7 @@ def test_a_limited_rate_is_waited_out_for_as_long_as_the_server_says(server, mon
     server.first = [None, (429, {}, {"Retry-After": "86400"})]
     with pytest.raises(ResourceError, match="quota"):
         texts(teacher_at(server.url), 4)
-    assert teacher_at(server.url).missing(chats(4), 50, 0) == [3]
+    assert missing(teacher_at(server.url), chats(4), 50, 0) == [3]
 
 
 @pytest.mark.parametrize(
@@ -141,14 +148,14 @@ def test_a_wrong_key_model_or_address_is_one_error_and_caches_nothing(server, re
         texts(teacher := teacher_at(server.url), 50)
     assert {last_said(each) for each in server.asked} <= {"row 0", api.PROBE[0]["content"]}
     assert KEY not in str(raised.value) and "127.0.0.1" not in str(raised.value)
-    assert len(teacher.missing(chats(50), 50, 0)) == 50
+    assert len(missing(teacher, chats(50), 50, 0)) == 50
 
 
 @pytest.mark.parametrize("status", [400, 500])
 def test_a_row_that_the_server_cannot_take_costs_the_others_nothing(server, status, capsys):
     server.reply = lambda request: (status, {}, SOON) if last_said(request) == "row 0" else echoing(request)
     assert texts(teacher := teacher_at(server.url), 3) == [None, *echoes(3)[1:]]
-    assert teacher.missing(chats(3), 50, 0) == [0] and f"HTTP {status}" in capsys.readouterr().err
+    assert missing(teacher, chats(3), 50, 0) == [0] and f"HTTP {status}" in capsys.readouterr().err
 
 
 def test_answers_in_flight_are_kept_when_another_request_ends_the_run(server):
@@ -157,7 +164,7 @@ def test_answers_in_flight_are_kept_when_another_request_ends_the_run(server):
     server.first, server.reply = [answer("C.")], lambda request: (together.wait(), replies[last_said(request)])[1]
     with pytest.raises(SettingError):
         texts(teacher := teacher_at(server.url), 4)
-    assert teacher.missing(chats(4), 50, 0) == [1]
+    assert missing(teacher, chats(4), 50, 0) == [1]
 
 
 def test_nothing_is_sent_after_the_caller_has_left(server):
@@ -197,10 +204,10 @@ def test_the_note_comes_before_the_first_request_and_counts_what_is_not_cached(s
 
 def test_an_answer_holds_only_for_its_teacher_and_request_and_while_it_is_undamaged(server, cache):
     texts(teacher := teacher_at(server.url))
-    assert teacher_at(f"{server.url}/").missing(chats(2), 50, 0) == [1]
-    assert teacher.missing(chats(1), 51, 0) and teacher.missing(chats(1), 50, 1)
+    assert missing(teacher_at(f"{server.url}/"), chats(2), 50, 0) == [1]
+    assert missing(teacher, chats(1), 51, 0) and missing(teacher, chats(1), 50, 1)
     assert all(
-        each.missing(chats(1), 50, 0) for each in (teacher_at(server.url, "other"), teacher_at(f"{server.url}2"))
+        missing(each, chats(1), 50, 0) for each in (teacher_at(server.url, "other"), teacher_at(f"{server.url}2"))
     )
     (entry,) = cache.glob("teacher/*/*")
     entry.write_bytes(entry.read_bytes()[:-3])

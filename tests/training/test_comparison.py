@@ -132,6 +132,17 @@ def test_a_challenger_needs_a_margin_and_no_folder_and_the_large_lm_is_let_go(ro
     assert model.record["comparison"]["chosen"] == "examples" and model.spec.frame.examples and not alive
 
 
+def test_a_first_large_lm_that_runs_out_of_memory_gives_way_to_the_small_one(routes, tmp_path, capsys):
+    def fail(route):
+        if route == "examples":
+            raise MemoryError
+
+    routes.start_large()
+    routes.before = fail
+    assert train(tmp_path).record["comparison"]["chosen"] == state_in(tmp_path)["chosen"] == "small"
+    assert "large LM are left out" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("is_large_first", [pytest.param(False, marks=slow), True])
 def test_without_a_large_lm_the_small_one_is_kept(routes, tmp_path, capsys, is_large_first):
     routes.offer(str(tmp_path / "absent"))

@@ -220,3 +220,16 @@ def test_the_rows_of_a_large_table_stay_on_the_disk(chat_lm, tmp_path, target):
     with in_chunks():
         plan = planned(write_csv(tmp_path / "shop.csv", shop(3, 100)), chat_lm, target=target)
     assert len(plan.dataset.rows) == 100 and not isinstance(plan.dataset.rows, list) and plan.spec.tune == "none"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "english"),
+    [
+        ("SEO meta description", True),
+        ("Describe this bag, which comes in Italian leather.", True),
+        ("Write a product description in German.", False),
+        ("Beschreibe das Produkt in einem kurzen Satz.", False),
+    ],
+)
+def test_without_texts_the_language_is_the_one_that_the_prompt_names_or_has(chat_lm, prompt, english):
+    assert planned(shop(0), chat_lm, prompt=prompt).spec.main_lexicon.english is english

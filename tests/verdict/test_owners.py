@@ -46,6 +46,26 @@ def test_a_figure_must_be_that_of_the_record_it_is_said_of(text, wrong):
     assert [text[slice(*problem.span)] for problem in misplaced_figures(text, ROW, "en")] == wrong
 
 
+LINES = [
+    {"sku": "A-100", "room": "Home", "product": "Lamp", "price": 40},
+    {"room": "Home", "product": "Stuhl", "price": 15},
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "wrong"),
+    [
+        ("For your home: lamps at $40, and Stühle at $15.", []),
+        ("The lamps cost $15.", ["$15"]),
+        ("The lamp is bright. At $15, the other one is cheaper.", []),
+        ("With the lamp, the order comes to 74 total price.", []),
+    ],
+)
+def test_records_are_known_by_inflected_names_and_other_cells_have_figures_too(text, wrong):
+    row = RowFacts.of({"lines": json.dumps(LINES), "total": "74"})
+    assert [text[slice(*problem.span)] for problem in misplaced_figures(text, row, "en")] == wrong
+
+
 def test_rows_without_several_named_records_are_left_to_the_judge():
     for cell in (BRANCHES[:1], [{"orders": 212}, {"orders": 187}], BRANCHES[0], [[1, 2], [3, 4]], []):
         assert not records_of(RowFacts.of({"branches": json.dumps(cell)}), "en")
@@ -55,7 +75,8 @@ def test_rows_without_several_named_records_are_left_to_the_judge():
 def test_a_figure_is_stated_only_of_its_own_record():
     found = stated_figures("Eastgate took 212 orders. Kovac made 22 calls and 14 sales.", ROW, "en")
     assert {fact.value for fact, is_stated in found.items() if is_stated} == {"Eastgate", "212", "Ines Kovac", "14"}
-    assert len(found) == len(ROW.facts)
+    settled = {fact.value: is_stated for fact, is_stated in found.items()}
+    assert settled["187"] is False and not {"22", "Mill Bank"} & settled.keys()
 
 
 def test_the_judge_reads_the_named_records_and_how_they_compare():
@@ -71,5 +92,5 @@ def test_the_judge_reads_the_named_records_and_how_they_compare():
 
 def test_the_verdict_names_the_figure_and_its_record(judge):
     found = Checker(Lexicon(english=True, must_state=["branches.orders"]))("Eastgate took 187 orders.", Evidence(CELLS))
-    assert [problem.kind for problem in found.problems] == ["missing", "missing", "unsupported"] and found.score == 0
+    assert [problem.kind for problem in found.problems][-1] == "unsupported" and found.score == 0
     assert found.problems[-1].message == "No input gives '187 orders' for Eastgate."

@@ -139,7 +139,7 @@ class NewColumns:
         self.is_checked = decoding.check
         self.first_row = first_row or 0
         # All pieces of a larger table must get the same columns, so there any rule gives those of the verdicts.
-        self.expects_problems = first_row is not None and spec.is_constrained(decoding)
+        self.expects_problems = first_row is not None and (decoding.trim or spec.is_constrained(decoding))
         self.by_field = {each.name: _text_columns(table, each.name, decoding.n, only_missing) for each in spec.fields}
         self.names = [name for names in self.by_field.values() for name in names]
         self.keeps_markup = only_missing and spec.strip_html
@@ -159,7 +159,7 @@ class NewColumns:
         }
 
     def cells(self, result: Result) -> dict[str, Any]:
-        """Without a check, a row gets a verdict only if it breaks a rule."""
+        """Without a check, a row gets a verdict only if it breaks a rule, or if trimming has left a fault."""
         cells: dict[str, Any] = {}
         for field in self.spec.fields:
             for place, (name, candidate) in enumerate(zip(self.by_field[field.name], result.candidates, strict=False)):
@@ -173,7 +173,7 @@ class NewColumns:
         problems = [*(result.problems or ())]
         for number, other in enumerate(result.alternatives, 2):
             problems += [replace(each, message=f"Candidate {number}: {each.message}") for each in other._broken]
-        if self.is_checked or any(each._broken for each in result.candidates):
+        if self.is_checked or any(each.kind not in ("missing", "unchecked") for each in problems):
             score = result.score if result.score and problems == result.problems else 0.0
             found = Assessment(score, problems).as_cells() | {"unsupported": "; ".join(result.unsupported or ())}
             cells |= {name: found[part] for part, name in self.verdicts.items()}

@@ -11,12 +11,14 @@ from typing import Any
 from graftlm.config.settings import Running
 from graftlm.core.errors import SettingError, choices
 from graftlm.core.hardware import choose_device
+from graftlm.core.messages import warn
 from graftlm.core.paths import user_path
 from graftlm.engine.backend import Backend, Runtime
 from graftlm.lm.adapters import stepping_lm
 from graftlm.model.graft import Graft
 from graftlm.storage.folder import find_model, read_manifest
 from graftlm.storage.models import Shared, load_model
+from graftlm.storage.sharing import held_examples
 from graftlm.web.errors import HTTPError
 
 Folder = str | os.PathLike[str]  # A path, or a model's name on the Hub.
@@ -98,6 +100,8 @@ def load_served(name: str, folder: Folder, running: Running, others: Models) -> 
     shared, path = Shared(*(served.parts for served in others.values())), find_model(folder)
     version = str(read_manifest(path).get("parts")).rpartition("-")[2]
     model = load_model(path, choose_device(running.device), running.dtype, shared, running.lm, running.quantize)
+    if count := len(model.spec.frame.examples):
+        warn(f"{name} holds {held_examples(count)}. A client's prompt may get it to repeat them.")
     lm, obstacle = stepping_lm(model.lm), model.method_spec.why_no_fast_runner
     backend = shared.get((lm, obstacle), partial(Backend, lm, running, obstacle))
     for part in model.pretrained().values():

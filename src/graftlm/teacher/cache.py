@@ -22,11 +22,6 @@ class CachedTeacher:
     teacher: Teacher
     announce: Callable[[Sequence[Conversation], int, int], None] | None = None
 
-    def missing(self, conversations: Sequence[Conversation], max_tokens: int, attempt: int) -> list[int]:
-        """Returns the indices of the conversations whose answers are not cached."""
-        keys = (self._key(each, max_tokens, attempt) for each in conversations)
-        return [index for index, key in enumerate(keys) if not read_entry(SECTION, key)]
-
     def write(
         self, conversations: Sequence[Conversation], max_tokens: int, attempt: int
     ) -> Iterator[tuple[int, str | None]]:

@@ -114,8 +114,8 @@ class Dataset:
         )
 
     def report(self, settings: TrainSettings) -> None:
-        """Tells of blank and broken rows. A table with no texts is refused, unless there is a prompt."""
-        if self.parsed.examples or self.parsed.bad or not settings.prompt:
+        """Tells of blank and broken rows. A table with no texts is refused, unless there is a prompt or a teacher."""
+        if self.parsed.examples or self.parsed.bad or not (settings.prompt or settings.teacher):
             other_fix = "Or say what to write with --prompt." if self.parsed.blank and not self.base else ""
             return self.parsed.report(self.table, self.schema.target, settings.skip_broken, other_fix)
         report_broken(self.parsed.broken, settings.skip_broken)

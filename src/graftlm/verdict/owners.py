@@ -1,9 +1,10 @@
 """Settles whose figure a number is, where a row lists named records, such as branches, players or an order's lines.
 
-Judges are poor at this. A number is said of the records that were last named in each list, or of one that follows it
-in its clause. The words after it tell which of their figures it is.
+Judges are poor at this. A number is said of the records that its sentence last named in each list, or of one that
+follows it in its clause. The words after it tell which of their figures it is. What is doubtful is left to the judge.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
@@ -13,13 +14,16 @@ import regex
 
 from graftlm.core.result import Problem
 from graftlm.facts.rows import Fact, RowFacts
-from graftlm.facts.words import Span, name_in_words, sentences_at, without_markup, word_spans, words
+from graftlm.facts.words import Span, is_filler, name_in_words, sentence_spans, without_markup, word_spans, words
 from graftlm.verdict.amounts import Amount, amounts
 from graftlm.verdict.quantities import COUNTED, is_vague
 from graftlm.verdict.wording import is_prose, record_in
 
+INFLECTED = 4  # A name of so many letters is also known with a short ending, such as that of a plural.
+_NAMING = regex.compile(r"\b(?:name|title)$")
+_PRONOUN = regex.compile(r"(?i)\b(?:s?he|they|his|her|their)\b")
 _NOUNS = regex.compile(r"(?:[ -](?!(?:and|or|in|on|of|to|for|with)\b)\p{L}+){0,3}")
-_CLAUSE = regex.compile(r"[^,;.!?\n]* (?:from|by) \S+|(?:(?! (?:and|while|but) )[^,;.!?\n])*")
+_CLAUSE = regex.compile(r"[^,;.!?\n]* (?:from|by)(?: [^\s,;.]+){1,2}|(?:(?! (?:and|while|but) )[^,;.!?\n])*")
 _SECOND = regex.compile(r"(?<=\d\p{Pd})")  # The second number of a score may be that of someone unnamed.
 
 
@@ -42,18 +46,31 @@ class _Mention:
 
 
 def records_of(row: RowFacts, language: str) -> list[Record]:
-    """A record's name is its first short text that starts with a capital. A lone record has nothing to confuse."""
+    """Records need figures and names. A lone record has nothing to confuse."""
     found = list[Record]()
     for column, cell in row.cells.items():
         for items in _lists(record_in(cell)):
-            group = len(found)
-            for item in items:
-                texts = {name_in_words(key): str(each) for key, each in item.items() if type(each) in (str, int, float)}
-                numbers = {key: amounts(text, language) for key, text in texts.items() if not is_prose(text)}
+            group, records = len(found), list(map(_short_values, items))
+            naming = _naming_key(records)
+            for record in (each for each in records if naming in each):
+                numbers = {key: amounts(text, language) for key, text in record.items() if key != naming}
                 figures = {key: some[0].readings[0].value for key, some in numbers.items() if len(some) == 1}
-                if name := next((texts[key] for key in numbers if texts[key][:1].isupper()), None):
-                    found.append(Record(column, group, name, figures))
-    return found if len(found) > 1 else []
+                found.append(Record(column, group, record[naming], figures))
+    return found if len(found) > 1 and any(each.figures for each in found) else []
+
+
+def _short_values(item: dict[str, Any]) -> dict[str, str]:
+    texts = {name_in_words(key): str(each) for key, each in item.items() if type(each) in (str, int, float)}
+    return {key: text for key, text in texts.items() if text and not is_prose(text)}
+
+
+def _naming_key(records: Sequence[dict[str, str]]) -> str:
+    """It is called a name or a title, or else it is the only one whose values are all different words."""
+    values = {key: [each[key] for each in records if key in each] for key in records[0]}
+    worded = [key for key, some in values.items() if not any(map(str.isdigit, "".join(some)))]
+    distinct = [key for key in worded if len(set(values[key])) == len(records)]
+    named = [key for key in values if _NAMING.search(key)]
+    return next(iter(named or distinct), "") if len(named or distinct) == 1 else ""
 
 
 def _lists(value: Any) -> Iterator[list[dict[str, Any]]]:
@@ -64,9 +81,13 @@ def _lists(value: Any) -> Iterator[list[dict[str, Any]]]:
 
 
 def _mentions(text: str, records: Sequence[Record]) -> list[_Mention]:
-    found, names = list[_Mention](), {record: words(record.name) for record in records}
+    found, bearers = list[_Mention](), defaultdict[str, set[Record]](set)
+    for record in records:
+        for word in (word for word in words(record.name) if word.isalpha() and not is_filler(word, True)):
+            bearers[word].add(record)
     for word, (start, end) in zip(words(text), word_spans(text), strict=True):
-        if len(word) > 1 and word.isalpha() and (named := {each for each in records if word in names[each]}):
+        forms = (word, *(form for form in (word[:-1], word[:-2], f"{word}s") if len(form) >= INFLECTED))
+        if named := next((bearers[form] for form in forms if bearers[form]), None):
             if found and start - found[-1].span[1] <= 1 and named & found[-1].records:
                 found[-1] = _Mention((found[-1].span[0], end), named & found[-1].records)
             else:
@@ -94,11 +115,17 @@ def about_named(claim: str, records: Sequence[Record], passages: Sequence[str]) 
 
 
 def misplaced_figures(text: str, row: RowFacts, language: str) -> list[Problem]:
-    records, text, problems = records_of(row, language), without_markup(text), []
+    """A number that the row also has outside its records, such as a total, may be meant as that."""
+    if not (records := records_of(row, language)):
+        return []
+    inside, text, problems = {(each.column, key) for each in records for key in each.figures}, without_markup(text), []
+    others = [*row.prose, *(fact.value for fact in row.facts if (fact.column, name_in_words(fact.key)) not in inside)]
+    outside = {amount.readings[0].value for each in others for amount in amounts(each, language)}
     for amount, owners, nouns in _said(text, records, language):
         value, (start, end) = amount.readings[0].value, amount.span
         is_figure = nouns or (value > COUNTED and any(value in each.figures.values() for each in records))
-        is_open = (amount.is_spelled and value == 1) or _SECOND.match(text, start)
+        is_word = amount.is_spelled and (value == 1 or text[end : end + 1] == "-")  # As in "a three-point line".
+        is_open = value in outside or is_word or _SECOND.match(text, start)
         if is_figure and not (is_open or is_vague(text, amount, language == "en") or _is_theirs(amount, owners, nouns)):
             said, names = text[start:end] + _after(text, end), " or ".join(each.name for each in owners)
             message = f"No input gives {said!r} for {names}."
@@ -107,46 +134,53 @@ def misplaced_figures(text: str, row: RowFacts, language: str) -> list[Problem]:
 
 
 def stated_figures(text: str, row: RowFacts, language: str) -> dict[Fact, bool]:
-    """Returns whether the text states each of the row's facts that is a record's name or figure."""
-    records, text = records_of(row, language), without_markup(text)
-    named = {record for mention in _mentions(text, records) for record in mention.records}
+    """Returns whether the text states the records' names and figures, of those for which that is plain."""
+    if not (records := records_of(row, language)):
+        return {}
+    text, found = without_markup(text), dict[Fact, bool]()
+    named = {(record.column, record.name) for mention in _mentions(text, records) for record in mention.records}
+    given = {(record.column, *figure) for record in records for figure in record.figures.items()}
     said = {
-        (owner, key)
+        (owner.column, key, owner.figures[key])
         for amount, owners, nouns in _said(text, records, language)
         for owner in owners
         for key in owner.keys_with(nouns)
         if _matches(amount, owner.figures[key])
     }
-    found = dict[Fact, bool]()
-    for fact in row.facts if records else ():
-        key, values = name_in_words(fact.key), [amount.readings[0].value for amount in amounts(fact.value, language)]
-        own = [each for each in records if each.column == fact.column]
-        if bearers := [each for each in own if each.name == fact.value]:
-            found[fact] = not named.isdisjoint(bearers)
-        elif holders := [each for each in own if [each.figures.get(key)] == values]:
-            found[fact] = any((each, key) in said for each in holders)
+    written = amounts(text, language)
+    for fact in row.facts:
+        value = next((amount.readings[0].value for amount in amounts(fact.value, language)), 0)
+        if (figure := (fact.column, name_in_words(fact.key), value)) in said or (fact.column, fact.value) in named:
+            found[fact] = True
+        elif figure in given and value not in (0, 1) and not any(_matches(amount, value) for amount in written):
+            found[fact] = False  # A text may say "no" for 0, and "a" for 1.
     return found
 
 
 def _said(text: str, records: Sequence[Record], language: str) -> Iterator[tuple[Amount, list[Record], set[str]]]:
     """Yields each number that is said of some records, with those, and with the words of their keys that follow it."""
-    mentions, latest, end = _mentions(text, records), dict[int, set[Record]](), 0
+    mentions, numbers, latest = _mentions(text, records), amounts(text, language), dict[int, set[Record]]()
     keys = [_nouns(key) for key in {key for record in records for key in record.figures}]
     in_names = {word for record in records for word in words(record.name)}
 
     def named(start: int, stop: int) -> set[Record]:
         return {record for each in mentions if start <= each.span[0] < stop for record in each.records}
 
-    for amount in amounts(text, language) if mentions else ():
-        new, end = named(end, amount.span[0]), amount.span[1]
-        latest |= {group: {each for each in new if each.group == group} for group in {each.group for each in new}}
-        owners = named(end, end + len(_after(text, end, _CLAUSE))).union(*latest.values())
-        if not (nouns := _nouns(_after(text, end)) & set[str]().union(*keys)):
-            owners = owners.union(*(named(*sentence) for sentence in sentences_at(text, [amount.span])))
-        # The number may be part of a name or a key, as in "Model 3" and "the second quarter".
-        number = f"{amount.readings[0].value:g}"
-        if owners and number not in in_names and not any(number in key and nouns & key for key in keys):
-            yield amount, sorted(owners, key=records.index), nouns
+    def by_list(some: set[Record]) -> dict[int, set[Record]]:
+        return {group: {each for each in some if each.group == group} for group in {each.group for each in some}}
+
+    for first, last in sentence_spans(text) if mentions else ():
+        latest, end = latest if _PRONOUN.search(text, first, last) else {}, first
+        for amount in (each for each in numbers if first <= each.span[0] < last):
+            latest, end = latest | by_list(named(end, amount.span[0])), amount.span[1]
+            owners = named(end, end + len(_after(text, end, _CLAUSE))).union(*latest.values())
+            nouns = _nouns(_after(text, end)) & set[str]().union(*keys)
+            owners |= set() if nouns or not owners else named(first, last)
+            # The number may be part of a name or a key, as in "Model 3" and "the second quarter".
+            number = f"{amount.readings[0].value:g}"
+            if owners and number not in in_names and not any(number in key and nouns & key for key in keys):
+                yield amount, sorted(owners, key=records.index), nouns
+        latest |= by_list(named(end, last))
 
 
 def _after(text: str, place: int, pattern: regex.Pattern[str] = _NOUNS) -> str:

@@ -6,6 +6,8 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
+import regex
+from babel import Locale
 
 from graftlm.config.settings import Task
 from graftlm.core.views import sample
@@ -29,6 +31,8 @@ CONDENSED = 1.5  # The prose that a summary condenses is at least this many time
 INVENTED, ECHOED = 5, 0.4  # A free text is this many times as long as its row, and has under this share of its words.
 LONG_PROSE = 200  # Where no text shows the task, prose of this many characters is taken to need a summary.
 MIN_PHOTO_SIDE = 64
+TELLING = 4  # So many words show their language.
+_IN_LANGUAGE = regex.compile(r"\b[Ii]n(?:to)? (\p{Lu}\p{Ll}+)(?=\s*(?:\W|$)(?<! )| (?:for|with|and|only|that)\b)")
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,17 @@ class Profile:
         if self.dataset.train:
             return learn_lexicons(self.dataset)
         styles: Styles = {name: {} for name in self.dataset.columns.names if is_named_as_style(name)}
-        lexicon = style_of(self._rows, [self.prompt]).replace(must_state=[], punctuated=True, styles=styles)
+        english = style_of(self._rows, []).english and self._asks_for_english
+        lexicon = Lexicon(english=english, must_state=[], punctuated=True, styles=styles)
         return {self.dataset.schema.target: lexicon}
+
+    @property
+    def _asks_for_english(self) -> bool:
+        """The prompt may name a language. Otherwise its own counts, which a few words alone do not show."""
+        if named := [name for name in _IN_LANGUAGE.findall(self.prompt) if name in Locale("en").languages.values()]:
+            return named == ["English"]
+        cells = [cell for row in self._rows[:JUDGED] for cell in row.cells.values()]
+        return is_english(self.prompt if len(words(self.prompt)) >= TELLING else " ".join([self.prompt, *cells]))
 
     @property
     def style_labels(self) -> list[str]:

@@ -67,7 +67,7 @@ class Comparison:
             return job.run(job.prompted(plan))[0]
         else:
             plan = self._begin(plan)
-        self._run_whole(job, plan)
+        self._run_first(plan)
         while untried := self.state["untried"]:
             self._challenge(ROUTES[untried[0]])
         if (best := self._best()).name != self.state["chosen"]:
@@ -99,7 +99,7 @@ class Comparison:
             settings = settings.replace(log_with=[])
         dataset = for_trial(self.dataset, route, settings.seed) if job.is_trial or route.is_light else self.dataset
         if route is SMALL and dataset is not self.dataset:
-            settings = settings.replace(epochs=2)
+            settings = settings.replace(epochs=1, batch_size=4)
         if route is TUNED and not job.earlier:
             with quiet(warnings_too=True):
                 large = self._plan(job, EXAMPLES).spec
@@ -111,6 +111,21 @@ class Comparison:
         if route is not SMALL and not plan.spec.frame.chat:
             raise ResourceError(f"No instruction-tuned LM can be used: {plan.reasons['lm'].rpartition('; ')[0]}.")
         return plan if route is SMALL else as_chosen(plan)
+
+    def _run_first(self, plan: Plan) -> None:
+        """A large LM's weights may fail to arrive, or to fit. The small LM then takes its place."""
+        job, advice = self.job, "--lm names a smaller one."
+        if self.state["chosen"] != EXAMPLES.name or job.earlier:
+            return self._run_whole(job, plan)
+        try:
+            with memory_advice(advice):
+                return self._run_whole(job, plan)
+        except ResourceError as error:
+            warn(f"The routes with a large LM are left out. {error}")
+        release_memory(job.device)
+        self.state = {"chosen": SMALL.name, "untried": [], "routes": {}}
+        job = replace(job, out=replace(job.out, overwrite=True, resume=False))
+        self._run_whole(job, self._plan(job, SMALL))
 
     def _run_whole(self, job: Job, plan: Plan) -> None:
         """Makes the chosen route's model, as an ordinary run does."""

@@ -155,7 +155,7 @@ def _drafts(
         results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
         drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
     whole = [each for each in drafts if each.has_start]
-    firsts = dict.fromkeys(each.text.split()[0] for each in whole)
+    firsts = dict.fromkeys(each.opening for each in whole)
     proven = [word for word in firsts if word.isalpha() and word.startswith(tuple(decoding.openings))]
     decoding = decoding.replace(openings=proven) if len(proven) >= FEWEST_OPENINGS else decoding
     usable = whole if len(whole) > 1 else [each for each in drafts if each.text]

@@ -43,7 +43,7 @@ class Route:
 
 
 TRIMMED = {"beams": 1, "steer": False, "trim": True}
-SMALL = Route("small", "a small LM, tuned", characters=40_000)
+SMALL = Route("small", "a small LM, tuned", characters=70_000)
 EXAMPLES = Route("examples", "a large LM with examples", {"tune": "none"})
 _LIGHT = {"tune": "lora", "tune_layers": 8, "epochs": 1, "batch_size": 4, "ground": False, "decoding": TRIMMED}
 TUNED = Route("tuned", "a large LM, lightly tuned", _LIGHT | {"null_share": 0, "rename_share": 0}, 70_000, True)
