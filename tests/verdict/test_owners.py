@@ -26,6 +26,7 @@ ROW = RowFacts.of(CELLS)
     [
         ("Eastgate took 212 orders, and Mill Bank had 187 orders and four returns.", []),
         ("Eastgate took 187 orders.", ["187"]),
+        ("Of Eastgate and Mill Bank, Eastgate took 187 orders.", ["187"]),
         ("Eastgate took 187.", ["187"]),
         ("Kovac made 22 calls, while Lea Reddy made 31 calls.", ["22", "31"]),
         ("Ines Kovac made 14 calls.", ["14"]),
@@ -81,10 +82,11 @@ def test_a_figure_is_stated_only_of_its_own_record():
 
 def test_the_judge_reads_the_named_records_and_how_they_compare():
     def window(claim):
-        return about_named(claim, records_of(ROW, "en"), passages_of(ROW, [], True))
+        return "".join(about_named(claim, records_of(ROW, "en"), passages_of(ROW, ["It rained."], True)) or [])
 
     both = window("Mill Bank beat Eastgate, 212-187.")
     assert "In orders, Eastgate is ahead of Mill Bank, 212 to 187." in both and "Kovac" not in both
+    assert "It rained." in both and "orders: 187" in both
     assert "returns, Eastgate is ahead" not in both and window("It was a good week.") == ""
     assert "Ines Kovac has the most sales." in window("Kovac led with 14 sales.")
     assert "most" not in window("Lea Reddy led with 11 sales.")

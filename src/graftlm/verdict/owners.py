@@ -22,6 +22,7 @@ from graftlm.verdict.wording import is_prose, record_in
 INFLECTED = 4  # A name of so many letters is also known with a short ending, such as that of a plural.
 _NAMING = regex.compile(r"\b(?:name|title)$")
 _PRONOUN = regex.compile(r"(?i)\b(?:s?he|they|his|her|their)\b")
+_VALUE = regex.compile(r": ([^:;]+)(?:;|\.\Z)")  # As a record's passage has it.
 _NOUNS = regex.compile(r"(?:[ -](?!(?:and|or|in|on|of|to|for|with)\b)\p{L}+){0,3}")
 _CLAUSE = regex.compile(r"[^,;.!?\n]* (?:from|by)(?: [^\s,;.]+){1,2}|(?:(?! (?:and|while|but) )[^,;.!?\n])*")
 _SECOND = regex.compile(r"(?<=\d\p{Pd})")  # The second number of a score may be that of someone unnamed.
@@ -95,15 +96,18 @@ def _mentions(text: str, records: Sequence[Record]) -> list[_Mention]:
     return found
 
 
-def about_named(claim: str, records: Sequence[Record], passages: Sequence[str]) -> str:
-    """Returns the passages of the records that an English claim names, and how those compare in the figures it quotes.
+def about_named(claim: str, records: Sequence[Record], passages: Sequence[str]) -> list[str] | None:
+    """Returns the evidence for an English claim that names records. It lacks the others, which a judge mixes up.
 
-    A judge cannot compare numbers, so without this it would never accept that one of them won, or sold the most.
+    A judge cannot compare numbers either, so it is told who is ahead in the figures that the claim quotes.
     """
     named = {record for mention in _mentions(claim, records) for record in mention.records}
-    quoted, found = {amount.readings[0].value for amount in amounts(claim, "en")}, list[str]()
+    if not named or _PRONOUN.match(claim):
+        return None
+    others = {each.name for each in records} - {each.name for each in named}
+    found = [each for each in passages if others.isdisjoint(_VALUE.findall(each)) or _has_any(each, named)]
+    quoted = {amount.readings[0].value for amount in amounts(claim, "en")}
     for record in filter(named.__contains__, records):
-        found += [each for each in passages if f": {record.name};" in each or f": {record.name}." in each]
         for key, value in ((key, value) for key, value in record.figures.items() if value in quoted):
             rivals = [each for each in records if each.group == record.group and key in each.figures]
             behind = [each for each in rivals if each.figures[key] < value]
@@ -111,7 +115,11 @@ def about_named(claim: str, records: Sequence[Record], passages: Sequence[str]) 
             for other in (each for each in behind if each in named and each.figures[key] in quoted):
                 both = f"{value:.15g} to {other.figures[key]:.15g}"
                 found.append(f"\nIn {key}, {record.name} is ahead of {other.name}, {both}.")
-    return "".join(dict.fromkeys(found))
+    return found
+
+
+def _has_any(passage: str, records: set[Record]) -> bool:
+    return any(record.name in passage for record in records)
 
 
 def misplaced_figures(text: str, row: RowFacts, language: str) -> list[Problem]:
@@ -172,7 +180,10 @@ def _said(text: str, records: Sequence[Record], language: str) -> Iterator[tuple
     for first, last in sentence_spans(text) if mentions else ():
         latest, end = latest if _PRONOUN.search(text, first, last) else {}, first
         for amount in (each for each in numbers if first <= each.span[0] < last):
-            latest, end = latest | by_list(named(end, amount.span[0])), amount.span[1]
+            # After "In the match of A and B, A had", only A is meant.
+            comma = max(end, text.rfind(",", end, amount.span[0]))
+            before, after = named(end, comma), named(comma, amount.span[0])
+            latest, end = latest | by_list(before | after) | by_list(after if after < before else set()), amount.span[1]
             owners = named(end, end + len(_after(text, end, _CLAUSE))).union(*latest.values())
             nouns = _nouns(_after(text, end)) & set[str]().union(*keys)
             owners |= set() if nouns or not owners else named(first, last)

@@ -34,6 +34,7 @@ from graftlm.verdict.wording import passages_of, readings, sentences_of
 MOST_WINDOWS = 3  # A claim that none of the likeliest windows supports is reported, which bounds the time of a claim.
 DENIAL_TOKENS = 128  # A contradiction is looked for in this much of the closest evidence.
 MOST_PICTURES = 4
+Reading = Callable[[str, int | None], Iterator[str]]  # It gives a claim's windows, as `Windows` does.
 ABBREVIATES = 0.25  # Judges are unsure of what an abbreviation stands for, but give an unrelated one almost nothing.
 DENIALS = {"no", "not", "non", "never", "without"}  # These are never mere style, since they may turn a fact around.
 
@@ -107,16 +108,10 @@ class Support:
         return findings
 
     def _windows(self, claim: str, most: int | None) -> Iterator[str]:
-        """A claim about some of the row's records is first read beside only those."""
-        if self.english and (records := about_named(claim, self._records, self._row.passages)):
-            window = f"{' '.join(self.evidence.background)}{records}".strip()
-            if self.judge.length(window) + self.judge.length(claim) <= self.judge.capacity:
-                yield window
-        yield from self._row(claim, most)
+        passages = about_named(claim, self._records, self._row.passages) if self.english else None
+        return (Windows(passages, self.judge) if passages else self._row)(claim, most)
 
-    def _best(
-        self, windows: Callable[[str, int | None], Iterator[str]], claims: Sequence[str]
-    ) -> list[Judgement | None]:
+    def _best(self, windows: Reading, claims: Sequence[str]) -> list[Judgement | None]:
         """Reads each claim's windows in turn, until one supports it. The claims of a turn are one batch."""
         best: list[Judgement | None] = [Judgement(0, 0)] * len(claims)
         unsettled = {index: islice(windows(claim, self.fit.window), MOST_WINDOWS) for index, claim in enumerate(claims)}
@@ -138,7 +133,7 @@ class Support:
         """The cells do not support the claim. It may still need no support, or have that of a picture."""
         finding = self._finding(self._unsupported(claim), self.evidence.task, judgement.supported)
         is_open = self.evidence.given_task == "open"
-        if (denial := self._denial(self._row, claim.text, judgement)) is None:
+        if (denial := self._denial(self._windows, claim.text, judgement)) is None:
             return [_unread(claim) if is_open else finding]
         if denial >= 0.5:
             message = f"The inputs disagree with {shorten(claim.text, 80)!r}."
@@ -169,7 +164,7 @@ class Support:
             return None
         return self._best(self._row, [rest.strip(" ,")])[0] if words(rest) else Judgement(1)
 
-    def _denial(self, windows: Windows, claim: str, judgement: Judgement) -> float | None:
+    def _denial(self, windows: Reading, claim: str, judgement: Judgement) -> float | None:
         """Returns the probability that the claim is contradicted. A judge with two classes is asked for its denial."""
         if judgement.contradicted is not None:
             return judgement.contradicted

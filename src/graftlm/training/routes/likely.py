@@ -23,6 +23,7 @@ NEUTRAL |= {"minutes", "seed", "device", "valid_share", "self_contained", "log_w
 NEUTRAL |= {"micro_batch_tokens", "gradient_checkpointing", "checkpoint_every"}
 NEUTRAL |= {"max_source_tokens", "max_target_tokens", "decoding"}
 SUPPORTED = 0.6  # A small graft comes first if the rows support this share of their texts, and the texts state them.
+WORTH_TUNING = 0.4  # With less support, tuning teaches a large LM to invent, which is not worth its long trial.
 MANY_TEXTS = 2000  # It also does with this many, which a trial would not do justice.
 FEWEST_TO_TUNE = 40
 LEAST_MINUTES = 10  # A large LM needs this long on a CPU, for its examples and its trial.
@@ -79,7 +80,7 @@ def why_not_compared(plan: Plan) -> str | None:
 
 def likely_routes(plan: Plan, supported: float) -> tuple[list[Route], str]:
     """Returns the routes, and why the first is the likeliest. The rows support this share of their texts."""
-    large = [EXAMPLES, TUNED] if plan.samples >= FEWEST_TO_TUNE else [EXAMPLES]
+    large = [EXAMPLES, TUNED] if plan.samples >= FEWEST_TO_TUNE and supported >= WORTH_TUNING else [EXAMPLES]
     if plan.states_facts and supported >= SUPPORTED and plan.samples >= FEWEST_TO_TUNE:
         return [SMALL, *large], f"the texts state their rows, which support {supported:.0%} of them"
     if plan.samples >= MANY_TEXTS and supported >= SUPPORTED:

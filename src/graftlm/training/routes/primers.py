@@ -11,9 +11,9 @@ from graftlm.training.plan.request import ONLY
 # An English LM fills any gap in a text with these. They say nothing, and a judge cannot tell which of them are fair.
 FILLERS = (
     "amazing beautiful chic classic comfort comfortable comfy convenient cozy durable elegant ensuring excellent "
-    "exceptional exciting fashionable functional great ideal impressive innovative modern other perfect popular "
-    "practical premium prestigious prominent reliable renowned sleek stunning stylish superior talented thrilling "
-    "trendy ultimate unique variety various versatile vibrant"
+    "exceptional exciting fashionable functional great highly ideal impressive innovative modern other perfect "
+    "popular practical premium prestigious prominent reliable renowned sleek stunning stylish superior talented "
+    "thrilling trendy ultimate unique variety various versatile vibrant"
 )
 
 
