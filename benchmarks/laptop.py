@@ -19,6 +19,7 @@ from typing import Any
 
 from corpora import e2e, in_columns, sample, write_csv
 from harness import RESULTS, write_record
+from prose_works import SMALL
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Bench:
         """The shop's export as it comes, with no pictures beside it."""
         with lzma.open(self.data / "products" / "export.csv.xz", "rt", encoding="utf-8", newline="") as file:
             rows = [{key: cell for key, cell in row.items() if "image" not in key} for row in csv.DictReader(file)]
-        return [write_csv(rows, self.work / "products.csv"), "--target", "description", "--strip-html"]
+        flags = ["--target", "description", "--strip-html", "--lm", SMALL]  # prose.py measures the default on it.
+        return [write_csv(rows, self.work / "products.csv"), *flags]
 
 
 def default_run(bench: Bench, words: list[Any], out: Path) -> dict[str, Any]:

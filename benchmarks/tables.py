@@ -297,7 +297,7 @@ CHECKING = {
 COSTS = {
     "laptop-e2e-300": "A default run on 300 restaurants takes {0[cpu_seconds]:.0f} CPU seconds and {0[gb]:.1f} GB, "
     "where `inspect` estimates {0[estimate][seconds]} and {0[estimate][memory_gb]}.",
-    "laptop-products": "A shop's export takes {0[cpu_seconds]:.0f} CPU seconds, for an estimate of "
+    "laptop-products": "With the small LM, a shop's export takes {0[cpu_seconds]:.0f} CPU seconds, for an estimate of "
     "{0[estimate][seconds]}.",
     "race": "On 1,000 rows, graftlm reaches a validation loss of {0[graftlm][3][valid_loss]:.2f} in "
     "{0[graftlm][3][seconds]:,.0f} CPU seconds. Transformers' `Trainer` tunes every weight, and reaches "
