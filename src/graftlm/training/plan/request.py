@@ -1,7 +1,5 @@
 """The words with which a chat LM is asked for a row's text."""
 
-from statistics import fmean
-
 from graftlm.config.settings import Task
 from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.words import name_in_words
@@ -10,7 +8,7 @@ from graftlm.lm.tokenizer import Frame
 LONG_PROMPT = 400  # In characters. A longer one comes first, where it is read only once for a whole job.
 REMINDER = "Follow the instructions at the start."
 ONLY, EVERY = "Say only what is given above.", "State every fact above, and nothing else."
-MOSTLY = 0.75  # Texts are meant to be complete if they state this share of a field's facts, on average.
+MOSTLY = 0.5  # Texts are meant to be complete if they must state more than this share of the fields.
 
 
 def with_request(frame: Frame) -> Frame:
@@ -27,6 +25,6 @@ def for_untuned(frame: Frame, target: str, task: Task, lexicon: Lexicon) -> Fram
     request = frame.request or f"Write the {name_in_words(target)} for this, in its language."
     if task == "open" or lexicon.english is False:
         return frame.replace(request=request)
-    is_complete = task == "facts" and lexicon.must_state and fmean(lexicon.stated.values() or [0]) >= MOSTLY
+    is_complete = task == "facts" and len(lexicon.must_state or ()) > MOSTLY * len(lexicon.stated)
     request = frame.request or f"Write the {name_in_words(target)} for this."
     return frame.replace(request=f"{request}{' ' if request[-1] in '.!?' else '. '}{EVERY if is_complete else ONLY}")

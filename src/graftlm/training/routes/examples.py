@@ -38,6 +38,7 @@ from graftlm.training.routes.texts import (
     row_of,
     survey,
 )
+from graftlm.verdict.checker import THRESHOLD
 
 Begun = dict[str, Any]  # Parts of a Spec, as `make_plan` takes them.
 USUAL_EXAMPLES, MOST_EXAMPLES = 4, 8  # More than usual are shown only to cover the values of a style label.
@@ -51,7 +52,9 @@ LEAST_CHANCE = -9.0  # The mean log-probability of an opening that is worth a tu
 OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 9, 3, 0.6  # Texts of which this share start alike are meant to.
 COUNTED_OPENINGS = 200
 NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
+NEW_NAME = 4  # A judge lets a city's country pass, and an LM would learn from that to add what it knows.
 FLUENCY = 0.3  # The weight of a draft's mean log-probability beside its worth.
+_CAPITALISED = regex.compile(r"(?<=[\w,] )\p{Lu}\w+")
 _NAME = regex.compile(r"(?m)^[^:\n]+: ")
 
 
@@ -71,7 +74,7 @@ def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, o
         reason = "Too few of the table's texts are true to their rows" if own else "The table has no texts"
         note(f"{reason}, so the LM drafts its own examples.")
         drafts, variety = _drafts(plan, replan, deadline.share(0.5), own)
-        chosen, decoding = _varied(plan, drafts), decoding | variety
+        chosen, decoding = [_complete(plan, each) for each in _varied(plan, drafts)], decoding | variety
         note(f"{len(chosen)} draft(s) pass, and become its examples. The model stores them with their rows.")
     examples = [Demonstration(row=each.row, text=each.text).model_dump() for each in chosen]
     return {"frame": {"examples": examples}, "decoding": decoding}
@@ -106,6 +109,16 @@ def _varied(plan: Plan, ranked: Sequence[Checked]) -> list[Checked]:
     return chosen[::-1]  # The last example counts most.
 
 
+def _complete(plan: Plan, draft: Checked) -> Checked:
+    """Leaves out of its row the cells that a draft should state and does not, lest the LM learn to skip them."""
+    row, target = draft.example.inputs, plan.spec.target
+    checker, evidence = plan.assessor.checkers[target], plan.assessor.evidence(row, target)
+    missed = Counter(each.problem.column for each in checker.facts(draft.text, evidence) if each.score < THRESHOLD)
+    facts = Counter(fact.column for fact in evidence.row.facts)
+    stated = {name: cell for name, cell in row.items() if not 0 < facts[name] == missed[name]}
+    return replace(draft, row=row_of(plan.dataset, replace(draft.example, inputs=stated or row)))
+
+
 def _quoted(each: Checked) -> int:
     return len(content_stems(each.text) & content_stems(each.row))
 
@@ -113,8 +126,8 @@ def _quoted(each: Checked) -> int:
 def _worth(draft: Checked) -> float:
     """A text should quote the row's values. A column's name makes it read like a table, and counts as a new word."""
     values = content_stems(_NAME.sub(" ", draft.row))
-    said = content_stems(draft.text)
-    return (len(said & values) - NEW_WORD * len(said - values)) / max(1, len(values))
+    said, names = content_stems(draft.text), content_stems(" ".join(_CAPITALISED.findall(draft.text)))
+    return (len(said & values) - NEW_WORD * len(said - values) - NEW_NAME * len(names - values)) / max(1, len(values))
 
 
 def _fluency(scored: Result) -> float:
