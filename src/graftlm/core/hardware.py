@@ -135,8 +135,28 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()
-    elif platform.libc_ver()[0] == "glibc":  # Its heap otherwise keeps the pages between those that are in use.
+    else:
+        _trim_heap()
+
+
+def _trim_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":  # Its heap otherwise keeps the pages between those that are in use.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class HeapWatch:
+    """Passes of many shapes leave gaps in the heap, which grow to gigabytes. Giving them back at every step is slow."""
+
+    SLACK = 400e6
+
+    def __init__(self) -> None:
+        self.usual = 0
+
+    def after_step(self) -> None:
+        size = psutil.Process().memory_info().rss
+        self.usual = self.usual or size
+        if size > self.usual + self.SLACK:
+            _trim_heap()
 
 
 def trim_cache(device: torch.device) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from graftlm.core.cells import fingerprint
 from graftlm.core.encoded import fill
-from graftlm.core.hardware import autocast, is_out_of_memory, release_memory, trim_cache
+from graftlm.core.hardware import HeapWatch, autocast, is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import warn
 from graftlm.core.threads import on_free_cores
 from graftlm.engine.backend import Runtime
@@ -57,6 +57,7 @@ class TrainStep:
         self.last_step = schedule.steps  # The rates fall towards it. It comes sooner if time is short.
         self.shards = ShardedBlocks(self.distributed)
         self._micro_batch: Sequence[Sample] = ()  # The one that is running.
+        self._heap = HeapWatch()
 
     @contextmanager
     def freeze_others(self) -> Iterator[None]:
@@ -90,6 +91,7 @@ class TrainStep:
         if self.dtype == torch.float16 and counters.since_overflow % GROWTH_INTERVAL == 0:
             counters.scale *= 2
         trim_cache(self.model.device)
+        self._heap.after_step()
         return loss
 
     def _try_update(self, samples: Sequence[Sample]) -> float | None:

@@ -33,6 +33,7 @@ from graftlm.training.routes.likely import (
     compared_rows,
     for_trial,
     likely_routes,
+    sparing,
     why_not_compared,
 )
 from graftlm.training.routes.merit import Merit
@@ -108,6 +109,8 @@ class Comparison:
         # A model puts weights into its columns, so each gets its own.
         columns = dataset.columns.with_options({name: {} for name in dataset.columns.names})
         plan = job.plan(replace(dataset, columns=columns), settings)
+        if route is TUNED and "gradient_checkpointing" not in settings.model_fields_set:
+            plan = sparing(plan)
         if route is not SMALL and not plan.spec.frame.chat:
             raise ResourceError(f"No instruction-tuned LM can be used: {plan.reasons['lm'].rpartition('; ')[0]}.")
         return plan if route is SMALL else as_chosen(plan)

@@ -54,6 +54,7 @@ COUNTED_OPENINGS = 200
 NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
 NEW_NAME = 4  # A judge lets a city's country pass, and an LM would learn from that to add what it knows.
 FLUENCY = 0.3  # The weight of a draft's mean log-probability beside its worth.
+_QUOTED = regex.compile(r'["“][^"”]*["”]\W?')  # From such an example, an LM learns to repeat its row.
 _CAPITALISED = regex.compile(r"(?<=[\w,] )\p{Lu}\w+")
 _NAME = regex.compile(r"(?m)^[^:\n]+: ")
 
@@ -82,7 +83,7 @@ def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, o
 
 def true_examples(plan: Plan, own: Sequence[Checked]) -> list[Checked]:
     """A user who wrote only a few texts, or asked for examples, wants those that can be used."""
-    usable = [each for each in own if each.has_start and each.kept >= MOSTLY_KEPT]
+    usable = [each for each in own if each.has_start and each.kept >= MOSTLY_KEPT and not _QUOTED.fullmatch(each.text)]
     if len(usable) < ENOUGH_TRUE * len(own) and not plan.dataset.has_few_texts and not plan.settings.examples:
         return []
     return _varied(plan, sorted(usable, key=lambda each: (each.kept, _quoted(each)), reverse=True))

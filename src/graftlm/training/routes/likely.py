@@ -14,6 +14,7 @@ from graftlm.tables.examples import Example
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan
 from graftlm.training.plan.choices import AS_GIVEN
+from graftlm.training.plan.memory import Footprint
 from graftlm.training.routes.texts import can_judge, row_of
 
 # These settings suit every route. Any other, such as a rate or a method, says that the user has one in mind.
@@ -27,6 +28,7 @@ WORTH_TUNING = 0.4  # With less support, tuning teaches a large LM to invent, wh
 MANY_TEXTS = 2000  # It also does with this many, which a trial would not do justice.
 FEWEST_TO_TUNE = 40
 LEAST_MINUTES = 10  # A large LM needs this long on a CPU, for its examples and its trial.
+TRIAL_BYTES = 1e9  # For the activations of one row.
 COMPARED_ROWS, FEWEST_COMPARED, COMPARED_CHARACTERS = 16, 6, 16_000
 
 
@@ -89,6 +91,13 @@ def likely_routes(plan: Plan, supported: float) -> tuple[list[Route], str]:
     if supported < SUPPORTED:
         reason = f"the rows support only {supported:.0%} of the texts, and tuning on those teaches invention"
     return [EXAMPLES, SMALL, *large[1:]], reason
+
+
+def sparing(plan: Plan) -> Plan:
+    """A trial that the user has not asked for must not take much of a laptop's memory, even where that is free."""
+    size = Footprint(plan)
+    is_heavy = int(plan.train.sample_lengths().max()) * size.token_bytes > TRIAL_BYTES
+    return replace(plan, gradient_checkpointing=True) if is_heavy and size.lm.has_gradient_checkpointing else plan
 
 
 def _within(dataset: Dataset, examples: list[Example], characters: int) -> list[Example]:

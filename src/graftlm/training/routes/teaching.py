@@ -141,14 +141,16 @@ def _ask(
     teacher: CachedTeacher, plan: Plan, frame: Frame, rows: dict[int, Example], attempts: int, deadline: Deadline
 ) -> dict[int, str]:
     """Returns what the judge leaves of the answers that it accepts."""
-    found = dict[int, str]()
+    found, step = dict[int, str](), BATCH_ROWS if frame is BARE else 1  # A local teacher's answers come in batches.
     for attempt in range(attempts):
         indices, answers = [index for index in rows if index not in found], dict[int, str]()
         conversations = [frame.messages(row_of(plan.dataset, rows[index])) for index in indices]
         with progress("The teacher writes", len(indices)) as advance:
-            for at, text in teacher.write(conversations, plan.spec.decoding.max_new_tokens, attempt):
+            written = teacher.write(conversations, plan.spec.decoding.max_new_tokens, attempt)
+            for count, (at, text) in enumerate(written, 1):
                 answers |= {indices[at]: text} if text else {}
-                advance()
+                if count % step == 0:
+                    advance(step)
                 if answers and not deadline.left():
                     break
         with progress("Checking the teacher's texts", len(answers)) as advance:
