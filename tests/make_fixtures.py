@@ -73,6 +73,8 @@ def main():
         cases["tower"] = {"lm": str(save_tiny_multimodal(work / "idefics3", "idefics3")), "input": "image:image"}
         cases["video"] = {"lm": gpt2, "input": "video:video", "kinds": {"video": kinds["image"]}}
         cases["rounded"] = {"lm": llama, "input": "text:text", "quantize": "int4"}
+        cases["examples"] = {"lm": llama, "input": "text:text", "tune": "none", "examples": 1, "prompt": "Say"}
+        cases["examples"] |= {"steps": None, "lr": None, "decoding": {"max_new_tokens": 6, "worn": ["sky"]}}
         tiny = {"lm": gpt2, "input": "text:text"}
         for name in OTHERS:
             width = {"width": 8} if settings_of(name).keys() >= SMALL_SCRATCH.keys() else {}
@@ -85,6 +87,7 @@ def main():
             model = overfit(folder / "rows.jsonl", out=folder / name, **settings)
             results = model.generate(folder / "rows.jsonl")
             expected[name] = [{"text": result.text, "token_logprobs": result.token_logprobs} for result in results]
+            (folder / name / "README.md").unlink()
             manifest = folder / name / "graftlm.json"
             manifest.write_text(manifest.read_text().replace(f"{work}/", "tiny/").replace(f"{folder}/", "HERE/"))
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")

@@ -26,7 +26,7 @@ BRIEFLY_AS_WORDS = ["--set", "steps=2", "--set", "summary_rows=0", "--set", "dec
 ONLY_PARSED = re.compile(r"your-name/|--judge-url|--teacher-url|--workers|^graftlm (rate|lambada)")
 # Each page's examples must leave these behind.
 MADE = {
-    "README.md": ["places/graftlm.json", "described.xlsx"],
+    "README.md": ["shop/graftlm.json", "described.xlsx"],
     "docs/tutorial.md": ["filled.csv", "checked.csv", "report.html"],
     "docs/tables.md": ["helper/graftlm.json", "described.xlsx"],
     "docs/media.md": ["shoes-photos/graftlm.json"],
@@ -56,8 +56,7 @@ def write_tables(folder):
         write_csv(folder / name, rows[:3])
     write_csv(folder / "read.csv", [row | {"mine": "right"} for row in rows[:3]])
     write_csv(folder / "outputs.csv", [row | {"other_system": "A shoe."} for row in rows[:3]])
-    for name in ("places.csv", "new-places.csv"):
-        write_csv(folder / name, [{"name": word, "text": f"{word} is a pub."} for word in ("Cat", "Dog", "Sky")])
+    write_csv(folder / "shop.csv", [{key: cell for key, cell in row.items() if key != "photo"} for row in rows])
     turns = [[("user", f"What is {word}?"), ("assistant", f"A {word} thing.")] for word in ("red", "blue", "small")]
     chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))

@@ -38,6 +38,20 @@ def test_without_true_texts_the_lm_drafts_its_examples(parrot, judge, form):
     assert not shown(trained(rows, parrot("Parking comes free."), prompt="Describe the shop.", task="facts"))
 
 
+def test_the_openings_of_true_texts_take_turns_if_the_lm_finds_them_likely(parrot, judge):
+    starts = ["Try", "Visit", "Meet", "Zebra"] * 3
+    rows = [row | {"text": f"{start} {row['text']}"} for start, row in zip(starts, shop_rows(12), strict=True)]
+    lm = parrot("Try it.", "Visit us!", "Meet me?")
+    assert sorted(trained(rows, lm, task="facts").spec.decoding.openings) == ["Meet", "Try", "Visit"]
+    assert not trained(shop_rows(12), lm, task="facts").spec.decoding.openings
+
+
+def test_a_draft_is_shown_without_the_cells_that_it_should_state_and_does_not(parrot, judge):
+    rows = with_inventions(shop_rows(30), "{invention} {text}")
+    examples = trained(rows, parrot(SAID), prompt="Describe the shop.", task="facts").spec.frame.examples
+    assert examples and all("owner: " in each.row and "food: " not in each.row for each in examples)
+
+
 def test_each_value_of_a_style_label_is_shown(parrot, judge):
     forms = {"a": "Is {} good?", "b": "Try {} today!", "c": "We recommend {}.", "d": "Avoid {}.", "e": "Hello from {}."}
     kinds = [*"aaaaaabcde"] * 8

@@ -71,14 +71,19 @@ def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, o
     chosen = true_examples(plan, own)
     if chosen:
         note(f"The LM is shown {len(chosen)} of the table's rows as examples, which the model stores.")
+        if is_untuned and plan.spec.task == "facts" and _start_differently(plan):
+            decoding["openings"] = _own_openings(replan, own, chosen)
     elif decoding and frame.chat:
         reason = "Too few of the table's texts are true to their rows" if own else "The table has no texts"
         note(f"{reason}, so the LM drafts its own examples.")
         drafts, variety = _drafts(plan, replan, deadline.share(0.5), own)
         chosen, decoding = [_complete(plan, each) for each in _varied(plan, drafts)], decoding | variety
         note(f"{len(chosen)} draft(s) pass, and become its examples. The model stores them with their rows.")
-    examples = [Demonstration(row=each.row, text=each.text).model_dump() for each in chosen]
-    return {"frame": {"examples": examples}, "decoding": decoding}
+    return _shown(chosen) | {"decoding": decoding}
+
+
+def _shown(chosen: Sequence[Checked]) -> Begun:
+    return {"frame": {"examples": [Demonstration(row=each.row, text=each.text).model_dump() for each in chosen]}}
 
 
 def true_examples(plan: Plan, own: Sequence[Checked]) -> list[Checked]:
@@ -210,11 +215,27 @@ def _start_differently(plan: Plan) -> bool:
     return len(own) < FEWEST_OPENINGS or max(openings.values()) < ONE_OPENING * len(own)
 
 
+def _own_openings(replan: Callable[[Begun], Plan], own: Sequence[Checked], chosen: Sequence[Checked]) -> list[str]:
+    """Returns those openings of the table's true texts that suit other rows. An LM would take one for all of them."""
+    firsts = sorted({each.opening for each in own if each.has_start and each.opening.isalpha()})
+    if len(firsts) < FEWEST_OPENINGS:
+        return []
+    with quiet(warnings_too=True):
+        plan = replan(_shown(chosen))
+        runtime, rows = Runtime.of(build(plan), Running()), [each.inputs for each in sample(plan.dataset.rows, 4)]
+        scores = score_texts(runtime, rows, [firsts] * len(rows))
+    chances = [sum(each.token_logprobs[:-1]) for each in scores]  # The last token ends the text.
+    return _likely({word: fmean(chances[at :: len(firsts)]) for at, word in enumerate(firsts)})
+
+
 def _common_openings(firsts: Sequence[Result]) -> list[str]:
-    """Returns the words with which the LM might start any row's text, the likeliest first."""
+    """Returns the words with which the LM might start any row's text."""
     chances = [{each.text: each.logprob for each in result.candidates} for result in firsts]
     common = [word for word in chances[0] if word[1:].isalpha() and word.istitle() and all(word in c for c in chances)]
-    means = {word: fmean(each[word] for each in chances) for word in common}
+    return _likely({word: fmean(each[word] for each in chances) for word in common})
+
+
+def _likely(means: dict[str, float]) -> list[str]:
     likely = [word for word in sorted(means, key=lambda word: -means[word]) if means[word] >= LEAST_CHANCE]
     return likely[:OPENINGS] if len(likely) >= FEWEST_OPENINGS else []
 
