@@ -24,7 +24,8 @@ def widened(settings: Decoding) -> Decoding:
         # A search that did not sample gives the same text every time, and so must its second one.
         temperature = WITH_OPENINGS if settings.openings else RESAMPLING
         sampling = {} if settings.temperature else {"temperature": temperature, "seed": settings.seed or 0}
-        return settings.replace(n=min(settings.n + RESAMPLED, 1024), **sampling)
+        others = [*settings.openings[1:], *settings.openings[:1]]  # The opening that has failed loses its turn.
+        return settings.replace(n=min(settings.n + RESAMPLED, 1024), openings=others, **sampling)
     return settings.replace(n=min(max(WIDER_CANDIDATES, 2 * settings.n, settings.beams), 1024))
 
 

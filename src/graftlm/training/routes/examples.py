@@ -26,7 +26,9 @@ from graftlm.lm.tokenizer import Demonstration
 from graftlm.tables.examples import Example
 from graftlm.training.clock import Deadline
 from graftlm.training.plan import Plan, build
+from graftlm.training.plan.request import EVERY
 from graftlm.training.routes.primers import FILLERS, PRIMERS
+from graftlm.training.routes.ranking import ranked
 from graftlm.training.routes.texts import (
     Checked,
     can_judge,
@@ -50,13 +52,9 @@ UNSTATED = 0.05  # A draft is not shown a column whose facts the table's texts s
 WORN_SHARE = 0.25
 LEAST_CHANCE = -9.0  # The mean log-probability of an opening that is worth a turn.
 OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 9, 3, 0.6  # Texts of which this share start alike are meant to.
+KEPT_OPENINGS = 8  # Those of the best drafts.
 COUNTED_OPENINGS = 200
-NEW_WORD = 0.5  # A word that its row lacks takes this much from a draft's worth, to which one of the row's adds 1.
-NEW_NAME = 4  # A judge lets a city's country pass, and an LM would learn from that to add what it knows.
-FLUENCY = 0.3  # The weight of a draft's mean log-probability beside its worth.
 _QUOTED = regex.compile(r'["“][^"”]*["”]\W?')  # From such an example, an LM learns to repeat its row.
-_CAPITALISED = regex.compile(r"(?<=[\w,] )\p{Lu}\w+")
-_NAME = regex.compile(r"(?m)^[^:\n]+: ")
 
 
 def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: list[Checked] | None) -> Begun:
@@ -94,9 +92,9 @@ def true_examples(plan: Plan, own: Sequence[Checked]) -> list[Checked]:
     return _varied(plan, sorted(usable, key=lambda each: (each.kept, _quoted(each)), reverse=True))
 
 
-def _varied(plan: Plan, ranked: Sequence[Checked]) -> list[Checked]:
+def _varied(plan: Plan, best_first: Sequence[Checked]) -> list[Checked]:
     """Takes the best texts of as many kinds, and with as many openings, as there is room for."""
-    kinds, rest, chosen = {kind_of(plan, each.example) for each in ranked}, list(ranked), list[Checked]()
+    kinds, rest, chosen = {kind_of(plan, each.example) for each in best_first}, list(best_first), list[Checked]()
     count = plan.settings.examples or min(max(USUAL_EXAMPLES, len(kinds)), MOST_EXAMPLES)
     room = CHARACTERS_A_TOKEN * plan.train.preprocessor.context // 2
     room = room if plan.settings.examples else min(room, EXAMPLE_CHARACTERS)
@@ -129,23 +127,6 @@ def _quoted(each: Checked) -> int:
     return len(content_stems(each.text) & content_stems(each.row))
 
 
-def _worth(draft: Checked) -> float:
-    """A text should quote the row's values. A column's name makes it read like a table, and counts as a new word."""
-    values = content_stems(_NAME.sub(" ", draft.row))
-    said, names = content_stems(draft.text), content_stems(" ".join(_CAPITALISED.findall(draft.text)))
-    return (len(said & values) - NEW_WORD * len(said - values) - NEW_NAME * len(names - values)) / max(1, len(values))
-
-
-def _fluency(scored: Result) -> float:
-    """Returns the mean log-probability of the tokens outside names and numbers, which no LM could foresee."""
-    found, is_name = [], False
-    for token, logprob in zip(scored.tokens, scored.token_logprobs, strict=True):
-        first = token.lstrip()[:1]
-        is_name = first.isupper() or first.isdigit() or (is_name and not token[:1].isspace())
-        found += [] if is_name else [logprob]
-    return fmean(found or scored.token_logprobs)
-
-
 def _drafts(
     plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, own: Sequence[Checked]
 ) -> tuple[list[Checked], dict[str, Any]]:
@@ -174,15 +155,13 @@ def _drafts(
         results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
         drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
     whole = [each for each in drafts if each.has_start]
-    firsts = dict.fromkeys(each.opening for each in whole)
-    proven = [word for word in firsts if word.isalpha() and word.startswith(tuple(decoding.openings))]
-    decoding = decoding.replace(openings=proven) if len(proven) >= FEWEST_OPENINGS else decoding
     usable = whole if len(whole) > 1 else [each for each in drafts if each.text]
     # Without its row, the LM finds a clumsy text unlikely.
     blank = runtime.model.preprocessor.tokenize_row({}, prompt=request)
-    scores = score_texts(runtime, [blank], [[each.text for each in usable]])
-    worth = {id(each): _worth(each) + FLUENCY * _fluency(score) for each, score in zip(usable, scores, strict=True)}
-    usable.sort(key=lambda each: -worth[id(each)])
+    usable = ranked(usable, score_texts(runtime, [blank], [[each.text for each in usable]]), EVERY in request)
+    firsts = dict.fromkeys(each.opening for each in usable if each.has_start)
+    proven = [word for word in firsts if word.isalpha() and word.startswith(tuple(decoding.openings))][:KEPT_OPENINGS]
+    decoding = decoding.replace(openings=proven) if len(proven) >= FEWEST_OPENINGS else decoding
     return usable, decoding.model_dump(include={"openings", "worn"})
 
 

@@ -45,6 +45,7 @@ UNTUNED_ROWS = 24  # With tune none, its texts only serve as examples.
 REMOTE_ATTEMPTS = 3  # A local teacher writes a rejected text again by itself.
 BATCH_ROWS = 16  # A local teacher's answers are stored after this many.
 TEACHING_SHARE = 0.6  # Of --minutes.
+OF_THE_STUDENT = {"decoding", "max_source_tokens", "max_target_tokens"}
 VOICES, VOICE_CHARACTERS = 3, 600
 VOICE = "These texts show the voice to write in. They are about other rows, so take no fact from them."
 
@@ -83,7 +84,7 @@ def _teachers_plan(job: Job, dataset: Dataset, settings: TrainSettings) -> Plan:
     if dataset.base or not dataset.codec.is_bare or not all(encoder.has_text_form for _, encoder in dataset.columns):
         fix = "Drop --teacher, or give one target, no --from, and only inputs that can be read as text."
         raise SettingError("A teacher writes one text for a new model, from cells that it can read.", fix)
-    kept = {key: getattr(settings, key) for key in settings.model_fields_set & {*NEUTRAL, "examples"}}
+    kept = {key: getattr(settings, key) for key in settings.model_fields_set & {*NEUTRAL, "examples"} - OF_THE_STUDENT}
     lm = settings.lm if settings.teacher_url else settings.teacher
     own = TrainSettings.parse(kept | {"lm": lm, "tune": "none"})
     with quiet(bool(settings.teacher_url), warnings_too=True):
