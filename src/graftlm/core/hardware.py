@@ -144,6 +144,21 @@ def _trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@contextmanager
+def tight_heap() -> Iterator[None]:
+    """Maps each large tensor on its own, so that it leaves no gap. That trades a little time for much memory."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    set_option, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    set_option(mmap_threshold, 2 << 20)
+    try:
+        yield
+    finally:  # These are the values at which glibc would have arrived by itself.
+        set_option(mmap_threshold, 32 << 20)
+        set_option(trim_threshold, 64 << 20)
+
+
 class HeapWatch:
     """Passes of many shapes leave gaps in the heap, which grow to gigabytes. Giving them back at every step is slow."""
 

@@ -6,13 +6,14 @@ wins takes its place. The model's record has the figures, which is how a resumed
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from typing import Any
 
 from graftlm.config.settings import Running, TrainSettings
 from graftlm.core.errors import GraftError, ResourceError
-from graftlm.core.hardware import memory_advice, release_memory
+from graftlm.core.hardware import memory_advice, release_memory, tight_heap
 from graftlm.core.messages import note, quiet, shorten, show_lines, warn
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
@@ -169,7 +170,7 @@ class Comparison:
         may_train_again = route is SMALL or self._best().name != self.state["chosen"]
         trial = job.trial(1 / (len(untried) + may_train_again))
         try:
-            with memory_advice(""):
+            with memory_advice(""), tight_heap() if route is TUNED else nullcontext():
                 runtime = trial.run(plan := trial.prompted(self._plan(trial, route), self.own))[0]
                 self._measure(route, runtime, plan, None)
         except GraftError as error:
