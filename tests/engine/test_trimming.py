@@ -14,6 +14,7 @@ from graftlm.engine import generate as generation
 from graftlm.engine.check import Selection
 from graftlm.engine.results import to_result
 from graftlm.search.search import Hypothesis
+from graftlm.verdict.asides import added_names
 
 ROW = {"name": "Aromi", "food": "Italian", "kids": "yes", "seats": "20", "owner": "north"}
 TRUE, FALSE, LAST = "Aromi serves Italian food.", "Parking comes free!", "Do you like cats?"
@@ -58,6 +59,7 @@ def selected(model, *searches, cut=False, **settings):
         (f"{TRUE} {LAST} {TRUE}", TRIMMED),
         (f"Aromi is a café 猫. {FALSE} {LAST}", f"Aromi is a café 猫. {LAST}"),
         (FALSE, FALSE),
+        (f"Italian food is at Aromi, New England. {FALSE}", "Italian food is at Aromi."),
     ],
 )
 def test_unsound_sentences_go_with_their_tokens(model, written, left):
@@ -65,6 +67,20 @@ def test_unsound_sentences_go_with_their_tokens(model, written, left):
     assert result.text == model._model.template.text(result._ids) == left
     assert result._ids[-1] == model._model.template.end_token and (result.verdict == "pass") == (left != FALSE)
     assert len(result.tokens) == len(result.token_logprobs) == len(result._ids) == -result.logprob
+
+
+@pytest.mark.parametrize(
+    ("text", "added"),
+    [
+        ("She was born in Rome, Italy, and died in Austin, Texas.", [", Italy"]),
+        ("She died in Austin, Texas, United States of America.", [", United States of America"]),
+        ("She sang in Aida, Tosca, and Norma.", []),
+        ("In Rome, Ada sang. It was Ada, Jr.", [", Jr"]),
+    ],
+)
+def test_a_name_may_follow_a_name_only_if_one_cell_has_both(text, added):
+    cells = ["Ada", "Rome", "Italy", "Austin, Texas", "Tosca; Norma; Aida"]
+    assert [text[slice(*span)] for span in added_names(text, cells)] == added
 
 
 def test_a_sentence_that_the_limit_has_cut_goes(model):

@@ -9,6 +9,7 @@ from graftlm.core.result import Result
 from graftlm.facts.words import Span, sentence_spans, without
 from graftlm.lm.tokenizer import Template
 from graftlm.model.verdicts import Assessor
+from graftlm.verdict.asides import without_parts
 
 WIDER_CANDIDATES = 12  # A faulty row is searched again for at least this many texts.
 MOST_JUDGED = 4  # A judge is slow, so it reads only this many more of them than are wanted.
@@ -60,11 +61,15 @@ class Selection:
 
     def _judge(self, written: Result) -> _Judged:
         """A text stays whole if nothing would be left of it, or if the rest would break a rule."""
-        assessor, text, result, is_damaged = self.assessor, written.text, written, False
-        unsound = assessor.unsound(self.row, text, written.finish_reason == "length") if self.trims else []
+        assessor, result, is_damaged = self.assessor, written, False
         rules = assessor.rules_for(self.row, assessor.spec.target)
+        names = assessor.added_names(self.row, written.text) if self.trims and not written._broken else []
+        if names and not rules.broken(rest := without_parts(written.text, names)):
+            result = _shortened(written, rest, [range(*span) for span in names], assessor.template)
+        text = result.text
+        unsound = assessor.unsound(self.row, text, written.finish_reason == "length") if self.trims else []
         if unsound and not written._broken and (rest := without(text, unsound)) and not rules.broken(rest):
-            result = _trimmed(written, unsound, assessor.template)
+            result = _trimmed(result, unsound, assessor.template)
             is_damaged = unsound[0] == sentence_spans(text)[0] or len(rest) < LEAST_KEPT * len(text)
         is_damaged |= self.trims and any(result.text == each.result.text for each in self.judged)
         return _Judged(written, result.with_verdict(assessor.result(self.row, result)), is_damaged)
@@ -106,6 +111,11 @@ def _trimmed(result: Result, sentences: list[Span], template: Template) -> Resul
     text, spans = without(result.text, sentences), sentence_spans(result.text)
     gone = [range(end, span[1]) for (_, end), span in pairwise([(0, 0), *spans]) if span in sentences]
     gone.append(range(spans[-1][1], len(result.text)))
+    return replace(_shortened(result, text, gone, template), finish_reason="stop")
+
+
+def _shortened(result: Result, text: str, gone: list[range], template: Template) -> Result:
+    """Returns the result with this text, and without the tokens that start in the parts that are gone."""
     # A token may hold only a part of a character, so the lengths of the tokens' own texts do not add up.
     starts = [len(template.text(result._ids[:at]).rstrip("\ufffd")) for at in range(len(result._ids))]
     kept = [at for at, start in enumerate(starts) if not any(start in part for part in gone)]
@@ -114,7 +124,6 @@ def _trimmed(result: Result, sentences: list[Span], template: Template) -> Resul
         result,
         text=text,
         logprob=sum(logprobs),
-        finish_reason="stop",
         tokens=[result.tokens[at] for at in kept],
         token_logprobs=logprobs,
         _ids=tuple(result._ids[at] for at in kept),

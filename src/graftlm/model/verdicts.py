@@ -22,6 +22,7 @@ from graftlm.model.spec import Spec
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.search.constraints.text_rules import TextRules
 from graftlm.tables.schema.fields import Field
+from graftlm.verdict.asides import added_names
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.base import registered_key
@@ -123,6 +124,12 @@ class Assessor:
         """Returns the sentences to trim from a lone text."""
         target = self.spec.target
         return self.checkers[target].unsound(text, self.evidence(row, target), reached_limit)
+
+    def added_names(self, row: Inputs, text: str) -> list[Span]:
+        """Returns the names to trim from inside a lone text's sentences."""
+        evidence = self.evidence(row, self.spec.target)
+        is_open = evidence.unread or evidence.given_task == "open"
+        return [] if is_open else added_names(text, [*evidence.cells.values(), *evidence.background])
 
     def is_cut(self, row: Inputs) -> bool:
         """Whether the model reads only the start of the row."""

@@ -15,6 +15,7 @@ from graftlm.tables.examples import Example
 from graftlm.training.clock import Deadline
 from graftlm.training.dataset import Dataset
 from graftlm.training.plan import Plan
+from graftlm.verdict.asides import without_parts
 
 SURVEYED_TEXTS, SURVEYED_CHARACTERS, FEWEST_SURVEYED = 24, 8000, 4
 SHORT_ROW = 1500  # In characters, with its text. Only rows as short as this are used as examples, while there are any.
@@ -74,9 +75,12 @@ def can_judge(plan: Plan) -> bool:
 
 
 def checked(plan: Plan, example: Example, text: str, is_cut: bool = False) -> Checked:
-    unsound = plan.assessor.unsound(example.inputs, text, is_cut) if can_judge(plan) else []
+    written, unsound = text, []
+    if can_judge(plan):
+        text = without_parts(text, plan.assessor.added_names(example.inputs, text))
+        unsound = plan.assessor.unsound(example.inputs, text, is_cut)
     has_start = bool(text) and sentence_spans(text)[:1] != unsound[:1]
-    return Checked(example, row_of(plan.dataset, example), text, without(text, unsound), has_start)
+    return Checked(example, row_of(plan.dataset, example), written, without(text, unsound), has_start)
 
 
 def candidates(plan: Plan, examples: Sequence[Example]) -> list[Example]:
