@@ -219,7 +219,7 @@ def large_lm(record: dict[str, Any]) -> dict[str, str]:
 
 PROSE_WORKS = {"products": "Products", "products-no-texts": "Products, no texts", "taught": "Products, taught"}
 PROSE_WORKS |= {"visits": "Visits", "people": "People", "games": "Games", "e2e": "Restaurants"}
-PROSE_SYSTEMS = {"default": "Default", "small": "Small graft", "prompted": "Merely prompted"}
+PROSE_SYSTEMS = {"default": "Default", "small": "Small", "prompted": "Prompted"}
 
 
 def counted(share: dict[str, Any] | None) -> str:
@@ -234,7 +234,7 @@ def prose_findings(run: dict[str, Any]) -> str:
     """What a work's target asks for besides true texts."""
     reading, measures = run.get("reading", {}), run["measures"]
     names = {"true_and_fit": "True and fit", "echoes": "Echoes", "stated": "Facts", "right": "Right numbers"}
-    found = [f"{name}: {counted(reading[key])}" for key, name in names.items() if key in reading]
+    found = ["{}: {count} of {of}".format(name, **reading[key]) for key, name in names.items() if key in reading]
     if "praise" in reading:
         found += [f"same opening: {measures['opening']['count']}", f"same praise: {reading['praise']['count']}"]
     return f"Facts: {measures['facts_stated']:.1f}%" if "facts_stated" in measures else "; ".join(found)
@@ -246,11 +246,10 @@ def prose(record: dict[str, Any]) -> str:
     for (work, title), (system, name) in product(PROSE_WORKS.items(), PROSE_SYSTEMS.items()):
         if run := at(record, "runs", work, system):
             training, writing = run["training"], run.get("writing_whole", run["writing"])
-            route = f"{Path(run['route']['lm']).name.removeprefix('SmolLM2-')}, {run['route']['tune']}"
-            costs = training["seconds"] / 60, max(training["gb"], writing["gb"]), writing["a_text"]["seconds"]
+            costs = training["cpu_seconds"] / 60, max(training["gb"], writing["gb"]), writing["a_text"]["cpu_seconds"]
             true = counted(at(run, "reading", "true"))
-            rows.append([title, name, route, true, prose_findings(run), *map(cell, costs)])
-    return table(["Work", "System", "LM, tuning", "True", "Also", "Training, min", "Peak GB", "A text, s"], rows)
+            rows.append([title, name, true, prose_findings(run), *map(cell, costs)])
+    return table(["Work", "System", "True", "Also", "Training, min", "Peak GB", "A text, s"], rows)
 
 
 def findings(sentences: dict[str, str]) -> str:
