@@ -60,19 +60,22 @@ class Selection:
         return self.best() if known or not self._is_worth_more() else None
 
     def _judge(self, written: Result) -> _Judged:
-        """A text stays whole if nothing would be left of it, or if the rest would break a rule."""
-        assessor, result, is_damaged = self.assessor, written, False
-        rules = assessor.rules_for(self.row, assessor.spec.target)
-        names = assessor.added_names(self.row, written.text) if self.trims and not written._broken else []
-        if names and not rules.broken(rest := without_parts(written.text, names)):
-            result = _shortened(written, rest, [range(*span) for span in names], assessor.template)
-        text = result.text
-        unsound = assessor.unsound(self.row, text, written.finish_reason == "length") if self.trims else []
-        if unsound and not written._broken and (rest := without(text, unsound)) and not rules.broken(rest):
-            result = _trimmed(result, unsound, assessor.template)
-            is_damaged = unsound[0] == sentence_spans(text)[0] or len(rest) < LEAST_KEPT * len(text)
+        result, is_damaged = self._trim(written) if self.trims and not written._broken else (written, False)
         is_damaged |= self.trims and any(result.text == each.result.text for each in self.judged)
-        return _Judged(written, result.with_verdict(assessor.result(self.row, result)), is_damaged)
+        return _Judged(written, result.with_verdict(self.assessor.result(self.row, result)), is_damaged)
+
+    def _trim(self, result: Result) -> tuple[Result, bool]:
+        """Also says whether that damages the text. It stays whole if no rest is left, or none that obeys the rules."""
+        assessor, rules = self.assessor, self.assessor.rules_for(self.row, self.assessor.spec.target)
+        names = assessor.added_names(self.row, result.text)
+        if names and not rules.broken(rest := without_parts(result.text, names)):
+            result = _shortened(result, rest, [range(*span) for span in names], assessor.template)
+        text = result.text
+        unsound = assessor.unsound(self.row, text, result.finish_reason == "length")
+        if not (unsound and (rest := without(text, unsound))) or rules.broken(rest):
+            return result, False
+        is_damaged = unsound[0] == sentence_spans(text)[0] or len(rest) < LEAST_KEPT * len(text)
+        return _trimmed(result, unsound, assessor.template), is_damaged
 
     def _is_worth_more(self) -> bool:
         """No text passes if the inputs are cut. Nor does an open one, which neither states facts nor condenses prose.

@@ -83,6 +83,11 @@ class Columns(nn.Module):
         """The columns that have slow work to prepare, such as a pretrained network's."""
         return [(spec, encoder) for spec, encoder in self.projecting if type(encoder).prepare is not Encoder.prepare]
 
+    @property
+    def have_text_form(self) -> bool:
+        """Whether an LM can read every column as text."""
+        return all(encoder.has_text_form for _, encoder in self)
+
     def specs(self) -> list[ColumnSpec]:
         """Returns the specs with every option filled in, so that a later change of a default cannot alter a model."""
         return [spec.replace(options=encoder.options.model_dump(), stats=encoder.stats) for spec, encoder in self]
@@ -94,6 +99,10 @@ class Columns(nn.Module):
             for spec, encoder in self
         ]
         return Columns(specs) if changes else self
+
+    def fresh(self) -> "Columns":
+        """Returns the same columns anew. A model puts weights into its columns, so each model needs its own."""
+        return self.with_options({name: {} for name in self.names})
 
     def fit(self, rows: Sequence[Inputs], further: bool = False) -> None:
         """With `further`, a trained model's statistics stay, and only grow where they can."""

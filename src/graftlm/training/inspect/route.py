@@ -23,8 +23,7 @@ def first_route(
     """Returns the route's plan and its part of the report, and the texts that were checked to choose it."""
 
     def plan_of(settings: TrainSettings) -> Plan:
-        columns = dataset.columns.with_options({name: {} for name in dataset.columns.names})
-        return make_plan(replace(dataset, columns=columns), settings, options, roughly=True)
+        return make_plan(replace(dataset, columns=dataset.columns.fresh()), settings, options, roughly=True)
 
     plan, is_open = plan_of(settings), not deciding(settings, options)
     route: dict[str, Any] = {"order": [], "teacher": settings.teacher, "download": format_download(plan)}

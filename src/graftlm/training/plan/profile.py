@@ -107,7 +107,7 @@ class Profile:
     @property
     def is_free(self) -> bool:
         """Whether long texts owe little to their rows. A picture may support what no cell does."""
-        if len(self._pairs) < FEWEST_LONG or not all(encoder.has_text_form for _, encoder in self.dataset.columns):
+        if len(self._pairs) < FEWEST_LONG or not self.dataset.columns.have_text_form:
             return False
         pairs = [(" ".join(row.cells.values()), text) for row, text in self._pairs]
         is_long = median(len(text.split()) for _, text in pairs) > LONG

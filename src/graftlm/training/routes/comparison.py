@@ -107,9 +107,7 @@ class Comparison:
                 large = self._plan(job, EXAMPLES).spec
             # Its form is named, since the trial of int4 would take as long as the tuning.
             settings = settings.replace(lm=large.lm, quantize=large.quantize or "auto")
-        # A model puts weights into its columns, so each gets its own.
-        columns = dataset.columns.with_options({name: {} for name in dataset.columns.names})
-        plan = job.plan(replace(dataset, columns=columns), settings)
+        plan = job.plan(replace(dataset, columns=dataset.columns.fresh()), settings)
         if route is TUNED and "gradient_checkpointing" not in settings.model_fields_set:
             plan = sparing(plan)
         if route is not SMALL and not plan.spec.frame.chat:

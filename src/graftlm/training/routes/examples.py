@@ -63,7 +63,7 @@ def prompting(plan: Plan, replan: Callable[[Begun], Plan], deadline: Deadline, o
     decoding: dict[str, Any] = {"trim": True} if is_untuned and can_judge(plan) else {}
     frame = plan.spec.frame
     has_no_turns = frame.chat and not frame.around_answer and wanted is None
-    if wanted == 0 or has_no_turns or not all(encoder.has_text_form for _, encoder in plan.dataset.columns):
+    if wanted == 0 or has_no_turns or not plan.dataset.columns.have_text_form:
         return {"decoding": decoding}
     own = survey(plan, deadline.share(0.3)) if own is None else own
     chosen = true_examples(plan, own)

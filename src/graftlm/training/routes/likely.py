@@ -24,8 +24,8 @@ NEUTRAL |= {"minutes", "seed", "device", "valid_share", "self_contained", "log_w
 NEUTRAL |= {"micro_batch_tokens", "gradient_checkpointing", "checkpoint_every"}
 NEUTRAL |= {"max_source_tokens", "max_target_tokens", "decoding"}
 SUPPORTED = 0.6  # A small graft comes first if the rows support this share of their texts, and the texts state them.
-WORTH_TUNING = 0.4  # With less support, tuning teaches a large LM to invent, which is not worth its long trial.
 MANY_TEXTS = 2000  # It also does with this many, which a trial would not do justice.
+WORTH_TUNING = 0.4  # With less support, tuning teaches a large LM to invent, which is not worth its long trial.
 FEWEST_TO_TUNE = 40
 LEAST_MINUTES = 10  # A large LM needs this long on a CPU, for its examples and its trial.
 TRIAL_BYTES = 1e9  # For the activations of one row.
@@ -71,7 +71,7 @@ def why_not_compared(plan: Plan) -> str | None:
     dataset, minutes = plan.dataset, plan.settings.minutes
     if plan.spec.tune == "none" or dataset.has_few_texts or not dataset.valid:
         return "there are too few texts to train and compare on"
-    if not all(encoder.has_text_form for _, encoder in dataset.columns):
+    if not dataset.columns.have_text_form:
         return "an LM cannot read all of the inputs"
     if plan.spec.task == "open" or not plan.spec.codec.is_bare:
         return "the verdict cannot rank " + ("open texts" if plan.spec.codec.is_bare else "several targets at once")

@@ -81,7 +81,7 @@ def taught(job: Job, dataset: Dataset, settings: TrainSettings) -> tuple[Dataset
 
 def _teachers_plan(job: Job, dataset: Dataset, settings: TrainSettings) -> Plan:
     """A remote teacher's plan has the student's LM, and serves only to judge texts and to size them."""
-    if dataset.base or not dataset.codec.is_bare or not all(encoder.has_text_form for _, encoder in dataset.columns):
+    if dataset.base or not dataset.codec.is_bare or not dataset.columns.have_text_form:
         fix = "Drop --teacher, or give one target, no --from, and only inputs that can be read as text."
         raise SettingError("A teacher writes one text for a new model, from cells that it can read.", fix)
     kept = {key: getattr(settings, key) for key in settings.model_fields_set & {*NEUTRAL, "examples"} - OF_THE_STUDENT}

@@ -1,7 +1,7 @@
 """A text beside its row, and what the judge leaves of it."""
 
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,8 +90,10 @@ def candidates(plan: Plan, examples: Sequence[Example]) -> list[Example]:
     sizes = {id(each): len(row_of(plan.dataset, each)) + sum(map(len, each.references[:1])) for each in drawn}
     short = [each for each in drawn if sizes[id(each)] <= SHORT_ROW]
     drawn = short if len(short) >= FEWEST_SURVEYED else sorted(drawn, key=lambda each: sizes[id(each)])
-    kinds = Counter(kind_of(plan, each) for each in drawn)
-    groups = [[each for each in drawn if kind_of(plan, each) == kind] for kind, _ in kinds.most_common()]
+    by_kind = defaultdict[tuple[str, ...], list[Example]](list)
+    for each in drawn:
+        by_kind[kind_of(plan, each)].append(each)
+    groups = sorted(by_kind.values(), key=len, reverse=True)
     return [each for each in chain.from_iterable(zip_longest(*groups)) if each]
 
 
