@@ -14,7 +14,7 @@ from graftlm.engine import generate as generation
 from graftlm.engine.check import Selection
 from graftlm.engine.results import to_result
 from graftlm.search.search import Hypothesis
-from graftlm.verdict.asides import added_names
+from graftlm.verdict.asides import added_names, tails
 
 ROW = {"name": "Aromi", "food": "Italian", "kids": "yes", "seats": "20", "owner": "north"}
 TRUE, FALSE, LAST = "Aromi serves Italian food.", "Parking comes free!", "Do you like cats?"
@@ -60,6 +60,8 @@ def selected(model, *searches, cut=False, **settings):
         (f"Aromi is a café 猫. {FALSE} {LAST}", f"Aromi is a café 猫. {LAST}"),
         (FALSE, FALSE),
         (f"Italian food is at Aromi, New England. {FALSE}", "Italian food is at Aromi."),
+        (f"Italian food is at Aromi, in 1999. {LAST}", f"Italian food is at Aromi. {LAST}"),
+        (f"{TRUE} Parking comes free at Aromi in 1999.", TRUE),
     ],
 )
 def test_unsound_sentences_go_with_their_tokens(model, written, left):
@@ -81,6 +83,19 @@ def test_unsound_sentences_go_with_their_tokens(model, written, left):
 def test_a_name_may_follow_a_name_only_if_one_cell_has_both(text, added):
     cells = ["Ada", "Rome", "Italy", "Austin, Texas", "Tosca; Norma; Aida"]
     assert [text[slice(*span)] for span in added_names(text, cells)] == added
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("She was born on April 22, 1972, in Monroe, Louisiana. She sang.", [", in Monroe, Louisiana"]),
+        ("He was Governor of Kentucky from 1820 to 1822.", [" from 1820 to 1822"]),
+        ("He won the Brevet Medal during the Boer War and World War I.", [" during the Boer War and World War I"]),
+        ("She was born in Rome. Born in Rome. The Opera in Rome is hers. Is Aida in Rome?", []),
+    ],
+)
+def test_a_sentence_is_whole_without_its_tail(text, found):
+    assert [text[slice(*span)] for span in tails(text).values()] == found
 
 
 def test_a_sentence_that_the_limit_has_cut_goes(model):

@@ -57,6 +57,11 @@ def test_a_judge_with_two_classes_is_asked_for_the_denial(judge):
     assert [kind for kind, *_ in problems("It serves sushi. It has a pool.", OPEN)] == ["contradicted", "unsupported"]
 
 
+def test_a_text_whose_claims_are_all_supported_only_omits_a_fact(judge):
+    judge.rule = lambda evidence, claim: (0.9 if claim.startswith(("It is false", "Zizzi")) else 0.01,)
+    assert {kind for kind, *_ in problems("Zizzi serves Italian food.")} == {"missing"}
+
+
 def test_the_score_is_the_weakest_answer_and_the_threshold_only_decides(judge, monkeypatch):
     monkeypatch.setattr(checker, "fit_of", lambda name: Fit())
     judge.rule = lambda evidence, claim: (0.7 if "welcome" in claim else 0.9, 0)
@@ -179,6 +184,7 @@ def test_a_list_of_passages_is_prose_and_need_not_be_stated(judge):
         ({"width_cm": "80", "price_usd": "9"}, True, "The width is 80 cm. The price is $9."),
         ({"vegan?": "n", "hasLift": "no", "nuts": "none"}, True, "It is not vegan. It has no lift. It has no nuts."),
         ({"vegan": "1"}, True, "The vegan is 1 (yes)."),
+        ({"a.home.score": "1:0", "a.hall": "Elm"}, True, "The home.score is 1:0. The hall is Elm."),
         ({"wasserdicht": "ja"}, False, "wasserdicht: ja."),
         ({"c": "Ann | birthPlace | Cork"}, True, "The birth place of Ann is Cork."),
         ({"c": '{"t": [{"id": "A", "wins": 2}, {"id": "B", "ties": null}]}'}, True, "t: id: A; wins: 2.\nt: id: B."),

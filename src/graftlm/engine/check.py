@@ -67,9 +67,10 @@ class Selection:
     def _trim(self, result: Result) -> tuple[Result, bool]:
         """Also says whether that damages the text. It stays whole if no rest is left, or none that obeys the rules."""
         assessor, rules = self.assessor, self.assessor.rules_for(self.row, self.assessor.spec.target)
-        names = assessor.added_names(self.row, result.text)
-        if names and not rules.broken(rest := without_parts(result.text, names)):
-            result = _shortened(result, rest, [range(*span) for span in names], assessor.template)
+        for parts in filter(None, assessor.asides(self.row, result.text)):
+            if rules.broken(rest := without_parts(result.text, parts)):
+                break
+            result = _shortened(result, rest, [range(*span) for span in parts], assessor.template)
         text = result.text
         unsound = assessor.unsound(self.row, text, result.finish_reason == "length")
         if not (unsound and (rest := without(text, unsound))) or rules.broken(rest):

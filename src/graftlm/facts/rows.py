@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 import regex
@@ -88,6 +89,14 @@ class RowFacts:
         facts = [fact for some in found.values() for fact in some or ()]
         prose = [cells[column] for column, some in found.items() if some is None]
         return cls(cells, [f for f in facts if not f.is_long], prose + [f.value for f in facts if f.is_long])
+
+    def own_name(self, column: str) -> str:
+        """Leaves out the name of an object that holds all the cells. It would only confuse a judge."""
+        return column.removeprefix(self._wrapper) or column
+
+    @cached_property
+    def _wrapper(self) -> str:
+        return "".join(commonprefix(list(self.cells)).rpartition(".")[:2]) if len(self.cells) > 1 else ""
 
     @cached_property
     def vocabulary(self) -> set[str]:

@@ -22,7 +22,7 @@ from graftlm.model.spec import Spec
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.search.constraints.text_rules import TextRules
 from graftlm.tables.schema.fields import Field
-from graftlm.verdict.asides import added_names
+from graftlm.verdict.asides import added_names, tails, without_parts
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.base import registered_key
@@ -125,11 +125,17 @@ class Assessor:
         target = self.spec.target
         return self.checkers[target].unsound(text, self.evidence(row, target), reached_limit)
 
-    def added_names(self, row: Inputs, text: str) -> list[Span]:
-        """Returns the names to trim from inside a lone text's sentences."""
+    def asides(self, row: Inputs, text: str) -> Iterator[list[Span]]:
+        """Yields what to trim from inside a lone text's sentences. Each list is of the text that the last one left.
+
+        First come added names, and then the tails of unsound sentences, which are judged again without them.
+        """
         evidence = self.evidence(row, self.spec.target)
-        is_open = evidence.unread or evidence.given_task == "open"
-        return [] if is_open else added_names(text, [*evidence.cells.values(), *evidence.background])
+        if evidence.unread or evidence.given_task == "open":
+            return
+        yield (names := added_names(text, [*evidence.cells.values(), *evidence.background]))
+        if found := tails(text := without_parts(text, names)):
+            yield [found[sentence] for sentence in self.unsound(row, text) if sentence in found]
 
     def is_cut(self, row: Inputs) -> bool:
         """Whether the model reads only the start of the row."""

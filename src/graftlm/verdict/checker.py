@@ -54,7 +54,9 @@ class Checker:
         for column in (name for name, cell in evidence.cells.items() if len(cell) > CELL_CHARACTERS):
             message = f"Only the first {CELL_CHARACTERS:,} characters of {column!r} can be checked."
             faults.append(Problem("unchecked", column, None, message))
-        return [*self.facts(text, evidence), *self.claims(text, evidence), *map(Finding, faults)]
+        claims = self.claims(text, evidence)
+        may_disagree = any(finding.score < THRESHOLD for finding in claims)
+        return [*self.facts(text, evidence, may_disagree), *claims, *map(Finding, faults)]
 
     def claims(self, text: str, evidence: Evidence) -> list[Finding]:
         """Scores each claim of the text against the evidence. A problem's span lies within its sentence."""
@@ -78,11 +80,14 @@ class Checker:
             found = sorted([*found, *new])
         return found
 
-    def facts(self, text: str, evidence: Evidence) -> list[Finding]:
-        """Scores each required fact against the text. Each problem names the fact's column."""
+    def facts(self, text: str, evidence: Evidence, may_disagree: bool = True) -> list[Finding]:
+        """Scores each required fact against the text. Each problem names the fact's column.
+
+        A judge often takes an omission for a denial. So it is not asked for one where all claims are supported.
+        """
         required = [fact for fact in evidence.row.facts if self.lexicon.requires(fact) and fact.relation != "subject"]
         support = self._support(text, evidence) if required else None
-        return support.facts(required) if support else []
+        return support.facts(required, may_disagree) if support else []
 
     def has_judge(self, text: str, evidence: Evidence) -> bool:
         """Whether the judge that this text needs can be loaded. It is asked nothing."""

@@ -87,21 +87,23 @@ class Support:
                 findings += self._doubted(claim, judgement, lexicon)
         return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
 
-    def facts(self, facts: Sequence[Fact]) -> list[Finding]:
+    def facts(self, facts: Sequence[Fact], may_disagree: bool) -> list[Finding]:
         settled = stated_figures(self.text, self.evidence.row, "en" if self.english else language(self.text))
         findings = [Finding(_missing(fact)) for fact in facts if settled.get(fact) is False]
         text, facts = Windows(sentences_of(self._plain), self.judge), [fact for fact in facts if fact not in settled]
-        sentences = list(dict.fromkeys(sentence for fact in facts for sentence in readings(fact, self.english)))
+        row = self.evidence.row
+        said = {fact: readings(replace(fact, column=row.own_name(fact.column)), self.english) for fact in facts}
+        sentences = list(dict.fromkeys(sentence for some in said.values() for sentence in some))
         answers = dict(zip(sentences, self._best(text, sentences), strict=True))
         for fact in facts:
-            sentence = max(readings(fact, self.english), key=lambda each: (answers[each] or Judgement(0)).supported)
+            sentence = max(said[fact], key=lambda each: (answers[each] or Judgement(0)).supported)
             what = _named(fact)
             if (judgement := answers[sentence]) is None:
                 findings.append(Finding(Problem("unchecked", fact.column, None, f"The judge did not look for {what}.")))
                 continue
             problem = _missing(fact)
             finding = self._finding(problem, "quoted" if self._quotes(fact) else "unquoted", judgement.supported)
-            if finding.score < 0.5 and (self._denial(text, sentence, judgement) or 0) >= 0.5:
+            if may_disagree and finding.score < 0.5 and (self._denial(text, sentence, judgement) or 0) >= 0.5:
                 span = self._about(sentence)
                 problem = Problem("contradicted", fact.column, span, f"The text disagrees with {what}.")
             findings.append(replace(finding, problem=problem))

@@ -69,7 +69,8 @@ def _passage(name: str, value: str, english: bool) -> str:
 def passages_of(row: RowFacts, background: Sequence[str], english: bool) -> list[str]:
     """Each passage starts with the space or the line break that parts it from the one before."""
     passages = [passage for text in background for passage in sentences_of(text)]
-    for column, cell in row.cells.items():
+    for name, cell in row.cells.items():
+        column = row.own_name(name)
         if (record := record_in(cell)) is not None:
             passages += _record(column, record, english)
         elif isinstance(cell, Prose) or (facts := facts_in(column, cell)) is None:

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain, zip_longest
 
 from graftlm.core.messages import progress
@@ -77,8 +77,9 @@ def can_judge(plan: Plan) -> bool:
 def checked(plan: Plan, example: Example, text: str, is_cut: bool = False) -> Checked:
     written, unsound = text, []
     if can_judge(plan):
-        text = without_parts(text, plan.assessor.added_names(example.inputs, text))
-        unsound = plan.assessor.unsound(example.inputs, text, is_cut)
+        assessor = plan.assessor.remembering()
+        text = reduce(without_parts, assessor.asides(example.inputs, text), text)
+        unsound = assessor.unsound(example.inputs, text, is_cut)
     has_start = bool(text) and sentence_spans(text)[:1] != unsound[:1]
     return Checked(example, row_of(plan.dataset, example), written, without(text, unsound), has_start)
 
