@@ -73,12 +73,15 @@ class Comparison:
         while untried := self.state["untried"]:
             self._challenge(ROUTES[untried[0]])
         if (best := self._best()).name != self.state["chosen"]:
+            self._make_room()
             note(f"The best route is {best.title}, which now trains on all rows.")
             self.state["chosen"] = best.name
             again = replace(job, earlier={}, out=replace(job.out, overwrite=True, resume=False))
             self._run_whole(again, self._plan(again, best))
         show_lines(self._lines())
-        model = build(self.kept) if isinstance(self.kept, Plan) else self.kept
+        if isinstance(model := self.kept, Plan):
+            self._make_room()
+            model = build(model)
         model.record, model.self_contained = self.record, self.settings.self_contained
         return Runtime.of(model, Running(), judging=self.settings.judging)
 
@@ -163,8 +166,7 @@ class Comparison:
         """A challenger that cannot be fetched or does not fit is no reason to fail, since there is a model already."""
         job, untried = self.job, self.state["untried"]
         note(f"Trying {route.title}." + (f" If you stop this, {job.out.path} keeps its model." if job.out.path else ""))
-        unload_judges()
-        release_memory(job.device)
+        self._make_room()
         may_train_again = route is SMALL or self._best().name != self.state["chosen"]
         trial = job.trial(1 / (len(untried) + may_train_again))
         try:
@@ -175,6 +177,11 @@ class Comparison:
             warn(f"The route of {route.title} is left out. {error}")
             return None
         return runtime.model, plan
+
+    def _make_room(self) -> None:
+        """The last route's LM lasts until the garbage is collected, and must not meet the next one."""
+        unload_judges()
+        release_memory(self.job.device)
 
     def _keep(self, model: Graft, plan: Plan) -> None:
         self.record = model.record
