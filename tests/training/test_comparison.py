@@ -111,9 +111,16 @@ def test_each_route_can_win_and_is_not_compared_again(routes, tmp_path, capsys, 
 def test_neither_an_empty_text_nor_a_copy_of_the_row_has_merit():
     rows, texts = [f"name: {row['name']}\nfood: {row['food']}" for row in ROWS], [row["text"] for row in ROWS]
     passed = [Assessment(1.0, [])] * len(rows)
-    overall = [Merit.of(rows, written, texts, passed).overall for written in (texts, [""] * len(rows), rows)]
+    kinds = [()] * len(rows)
+    overall = [Merit.of(rows, written, texts, passed, kinds).overall for written in (texts, [""] * len(rows), rows)]
     assert overall == pytest.approx([1, 0, 0])
-    assert Merit.of(rows, texts, texts, [Assessment(0.0, [])] * len(rows)).overall == 0
+    assert Merit.of(rows, texts, texts, [Assessment(0.0, [])] * len(rows), kinds).overall == 0
+
+
+def test_the_style_of_another_kind_of_text_has_no_merit():
+    rows, texts, passed = ["name: Aromi"] * 2, ["Try Aromi!", "Is Aromi good?"], [Assessment(1.0, [])] * 2
+    styles = [Merit.of(rows, texts[::-1], texts, passed, kinds).style for kinds in ("aa", "ab")]
+    assert styles == pytest.approx([1, 0])
 
 
 def test_a_good_small_graft_spares_the_others_from_the_command_line(routes, cli, tmp_path):

@@ -52,7 +52,7 @@ def test_a_draft_is_shown_without_the_cells_that_it_should_state_and_does_not(pa
     assert examples and all("owner: " in each.row and "food: " not in each.row for each in examples)
 
 
-def test_each_value_of_a_style_label_is_shown(parrot, judge):
+def test_each_value_of_a_style_label_is_shown_and_no_opening_overrides_it(parrot, judge):
     forms = {"a": "Is {} good?", "b": "Try {} today!", "c": "We recommend {}.", "d": "Avoid {}.", "e": "Hello from {}."}
     kinds = [*"aaaaaabcde"] * 8
     rows = [
@@ -63,8 +63,8 @@ def test_each_value_of_a_style_label_is_shown(parrot, judge):
         }
         for kind, row in zip(kinds, shop_rows(80), strict=True)
     ]
-    examples = trained(rows, parrot(SAID), task="facts").spec.frame.examples
-    assert sorted(each.row[-1] for each in examples) == [*"abcde"]
+    spec = trained(rows, parrot("Is it?", "Try it.", "We do.", "Avoid it."), task="facts").spec
+    assert sorted(each.row[-1] for each in spec.frame.examples) == [*"abcde"] and not spec.decoding.openings
 
 
 def test_a_tuned_lm_does_not_train_on_its_examples_even_if_they_were_trimmed(parrot, judge, monkeypatch):

@@ -38,7 +38,7 @@ from graftlm.training.routes.likely import (
     why_not_compared,
 )
 from graftlm.training.routes.merit import Merit
-from graftlm.training.routes.texts import Checked, row_of, supported_share, survey
+from graftlm.training.routes.texts import Checked, kind_of, row_of, supported_share, survey
 from graftlm.verdict.judges.panel import unload_judges
 
 GOOD_ENOUGH = 0.7  # A small graft that has this verdict and this share of the facts spares a large LM's download.
@@ -206,8 +206,8 @@ class Comparison:
         rows, assessor = [row_of(self.dataset, each) for each in examples], runtime.assessor(decoding)
         written = list(zip(examples, results, strict=False))
         verdicts = [assessment_of(assessor, example.inputs, result) for example, result in written]
-        texts = [result.text for _, result in written]
-        merit = Merit.of(rows, texts, [each.references[0] for each in examples], verdicts)
+        texts, kinds = [result.text for _, result in written], [kind_of(plan, each) for each in examples]
+        merit = Merit.of(rows, texts, [each.references[0] for each in examples], verdicts, kinds)
         figures = asdict(merit) | {"overall": merit.overall, "seconds_a_text": seconds / len(results)}
         self.state["rows"], self.samples[route.name] = len(examples), texts[0]
         self.state["routes"][route.name] = {key: round(value, 3) for key, value in figures.items()}

@@ -189,6 +189,9 @@ def _telling(plan: Plan, row: Inputs) -> Inputs:
 
 
 def _start_differently(plan: Plan) -> bool:
+    """Whether openings should take turns. Not where a label sets a text's kind, or a statement would get a "Do"."""
+    if plan.spec.main_lexicon.styles:
+        return False
     own = sample(plan.dataset.train, COUNTED_OPENINGS)
     openings = Counter(opening(row_of(plan.dataset, each), each.references[0]) for each in own)
     return len(own) < FEWEST_OPENINGS or max(openings.values()) < ONE_OPENING * len(own)

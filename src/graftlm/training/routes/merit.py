@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 from typing import Self
@@ -22,20 +22,26 @@ class Merit:
 
     verdict: float  # The mean score.
     facts: float  # The share that the texts have of the words which the table's texts take from their rows.
-    style: float  # The likeness of their own words and marks to those of the table's texts.
+    style: float  # The likeness of their own words and marks to those of the table's texts of the same kind.
     length: float  # The mean ratio of the shorter to the longer of a text and the table's.
 
     @classmethod
     def of(
-        cls, rows: Sequence[str], texts: Sequence[str], references: Sequence[str], verdicts: Sequence[Assessment]
+        cls,
+        rows: Sequence[str],
+        texts: Sequence[str],
+        references: Sequence[str],
+        verdicts: Sequence[Assessment],
+        kinds: Sequence[Hashable],
     ) -> Self:
+        """`kinds` are the rows' style labels."""
         wanted = [content_stems(row) & content_stems(text) for row, text in zip(rows, references, strict=True)]
         shares = [len(some & content_stems(text)) / len(some) for some, text in zip(wanted, texts, strict=True) if some]
         lengths = [sorted(map(len, pair)) for pair in zip(texts, references, strict=True)]
         return cls(
             verdict=fmean(map(_score, verdicts)),
             facts=fmean(shares or [1]),
-            style=_cosine(_own_words(rows, texts), _own_words(rows, references)),
+            style=_cosine(_own_words(rows, texts, kinds), _own_words(rows, references, kinds)),
             length=fmean(short / max(1, long) for short, long in lengths),
         )
 
@@ -50,12 +56,12 @@ def _score(verdict: Assessment) -> float:
     return OMITS if {problem.kind for problem in verdict.problems} == {"missing"} else verdict.score
 
 
-def _own_words(rows: Sequence[str], texts: Sequence[str]) -> Counter[str]:
-    """Counts the texts that have each word or mark without their row having it."""
+def _own_words(rows: Sequence[str], texts: Sequence[str], kinds: Sequence[Hashable]) -> Counter[Hashable]:
+    """Counts the texts of each kind that have each word or mark without their row having it."""
     pairs = ([{*_TOKEN.findall(each.lower())} for each in pair] for pair in zip(rows, texts, strict=True))
-    return Counter(token for row, text in pairs for token in text - row)
+    return Counter((kind, token) for kind, (row, text) in zip(kinds, pairs, strict=True) for token in text - row)
 
 
-def _cosine(first: Counter[str], second: Counter[str]) -> float:
+def _cosine(first: Counter[Hashable], second: Counter[Hashable]) -> float:
     product = sum(count * second[key] for key, count in first.items())
     return product and product / math.hypot(*first.values()) / math.hypot(*second.values())
