@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import regex
@@ -96,7 +95,8 @@ class RowFacts:
 
     @cached_property
     def _wrapper(self) -> str:
-        return "".join(commonprefix(list(self.cells)).rpartition(".")[:2]) if len(self.cells) > 1 else ""
+        starts = {"".join(name.partition(".")[:2]) for name in self.cells}
+        return starts.pop() if len(starts) == 1 < len(self.cells) else ""
 
     @cached_property
     def vocabulary(self) -> set[str]:
