@@ -9,6 +9,7 @@ from support import EXACT
 import graftlm
 from graftlm.training import job
 from graftlm.training.plan.request import EVERY, LONG_PROMPT, ONLY, REMINDER
+from graftlm.training.routes import examples
 
 SAID = "Do come and eat here!"
 
@@ -48,8 +49,20 @@ def test_the_openings_of_true_texts_take_turns_if_the_lm_finds_them_likely(parro
 
 def test_a_draft_is_shown_without_the_cells_that_it_should_state_and_does_not(parrot, judge):
     rows = with_inventions(shop_rows(30), "{invention} {text}")
-    examples = trained(rows, parrot(SAID), prompt="Describe the shop.", task="facts").spec.frame.examples
-    assert examples and all("owner: " in each.row and "food: " not in each.row for each in examples)
+    found = trained(rows, parrot(SAID), prompt="Describe the shop.", task="facts").spec.frame.examples
+    assert found and all("owner: " in each.row and "food: " not in each.row for each in found)
+
+
+def test_each_list_of_records_is_drafted_on_its_own(parrot, judge, monkeypatch):
+    rows = [
+        {"name": row["name"], "staff": [{"name": "Ada", "hours": at}], "dishes": [{"Soup": at}], "text": ""}
+        for at, row in enumerate(shop_rows(6))
+    ]
+    asked, telling = set(), examples._telling
+    monkeypatch.setattr(examples, "_telling", lambda plan, row: asked.add(tuple(row)) or telling(plan, row))
+    model = trained(rows, parrot(SAID), prompt="Describe the shop.", task="facts")
+    assert asked >= {("name", "staff"), ("dishes",)} and set(shown(model)) == {SAID}
+    assert all("Ada" in each.row and "Soup" in each.row for each in model.spec.frame.examples)
 
 
 def test_each_value_of_a_style_label_is_shown_and_no_opening_overrides_it(parrot, judge):

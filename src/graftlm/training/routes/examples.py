@@ -7,6 +7,7 @@ some, and those that the judge accepts become its examples.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -41,6 +42,7 @@ from graftlm.training.routes.texts import (
     survey,
 )
 from graftlm.verdict.checker import THRESHOLD
+from graftlm.verdict.wording import record_in
 
 Begun = dict[str, Any]  # Parts of a Spec, as `make_plan` takes them.
 USUAL_EXAMPLES, MOST_EXAMPLES = 4, 8  # More than usual are shown only to cover the values of a style label.
@@ -137,8 +139,8 @@ def _drafts(
         runtime = Runtime.of(build(replan({"frame": {"examples": primers, "request": "", "prompt": ""}})), Running())
     request = "\n".join(filter(None, (frame.prompt, frame.request)))
 
-    def write(rows: Sequence[Example], decoding: Decoding, first: int = 1) -> list[Result]:
-        shown = [runtime.model.preprocessor.tokenize_row(_telling(plan, each.inputs), prompt=request) for each in rows]
+    def write(rows: Sequence[Inputs], decoding: Decoding, first: int = 1) -> list[Result]:
+        shown = [runtime.model.preprocessor.tokenize_row(_telling(plan, row), prompt=request) for row in rows]
         return generate(runtime, shown, decoding, range(first, first + len(rows)))
 
     unasked = [replace(each, references=[]) for each in plan.dataset.rows[: 100 * DRAFTS]]
@@ -148,12 +150,13 @@ def _drafts(
     if plan.spec.task == "facts":
         decoding = decoding.replace(worn=_worn(own) if is_english else [])
         if _start_differently(plan):
-            starts = write(rows[:4], Decoding(n=3 * OPENINGS, max_new_tokens=1))
+            starts = write([each.inputs for each in rows[:4]], Decoding(n=3 * OPENINGS, max_new_tokens=1))
             decoding = decoding.replace(openings=_common_openings(starts))
     drafts = list[Checked]()
     for chunk in deadline.chunks(rows[:DRAFTS], 2):
-        results = zip(chunk, write(chunk, decoding, len(drafts) + 1), strict=True)
-        drafts += [checked(plan, row, each.text, each.finish_reason == "length") for row, each in results]
+        parts = [_parts(plan, each.inputs) for each in chunk]
+        results = iter(write([part for some in parts for part in some], decoding, len(drafts) + 1))
+        drafts += [_joined(plan, row, list(islice(results, len(some)))) for row, some in zip(chunk, parts, strict=True)]
     whole = [each for each in drafts if each.has_start]
     usable = whole if len(whole) > 1 else [each for each in drafts if each.text]
     # Without its row, the LM finds a clumsy text unlikely.
@@ -163,6 +166,22 @@ def _drafts(
     proven = [word for word in firsts if word.isalpha() and word.startswith(tuple(decoding.openings))][:KEPT_OPENINGS]
     decoding = decoding.replace(openings=proven) if len(proven) >= FEWEST_OPENINGS else decoding
     return usable, decoding.model_dump(include={"openings", "worn"})
+
+
+def _parts(plan: Plan, row: Inputs) -> list[Inputs]:
+    """Gives each list of records a draft of its own, in which an LM cannot mix it up with the others or skip it."""
+    lists = {name: record_in(cell) for name, cell in plan.dataset.columns.to_text(row).items()}
+    later = [name for name, items in lists.items() if isinstance(items, list) and items and isinstance(items[0], dict)]
+    first = {name: cell for name, cell in row.items() if name not in later[1:]}
+    return [first, *({name: row[name]} for name in later[1:])]
+
+
+def _joined(plan: Plan, example: Example, parts: Sequence[Result]) -> Checked:
+    """A later part loses what repeats an earlier one."""
+    found = [checked(plan, example, each.text, each.finish_reason == "length") for each in parts]
+    text = " ".join(each.text for each in found if each.text)
+    text = checked(plan, example, text).text if len(found) > 1 else text
+    return replace(found[0], written=" ".join(each.written for each in found), text=text)
 
 
 def _middling(plan: Plan, rows: Sequence[Example]) -> list[Example]:
