@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
-from graftlm.core.result import Result
+from graftlm.core.result import GAPS, Result
 from graftlm.facts.words import Span, sentence_spans, without
 from graftlm.lm.tokenizer import Template
 from graftlm.model.verdicts import Assessor
@@ -102,7 +102,7 @@ class Selection:
         """
         result = judged.result
         if self.trims:
-            is_false = any(problem.kind not in ("missing", "unchecked") for problem in result.problems or ())
+            is_false = any(problem.kind not in GAPS for problem in result.problems or ())
             length = len(result.text) if judged.faults else 0
             return bool(result._broken), is_false, judged.is_damaged, judged.faults, -length
         if not result.problems:

@@ -14,7 +14,7 @@ import numpy as np
 from graftlm.config.settings import Decoding, Reading
 from graftlm.core.cells import Inputs
 from graftlm.core.messages import note, progress, warn
-from graftlm.core.result import VERDICT_COLUMNS, Assessment, Result
+from graftlm.core.result import GAPS, VERDICT_COLUMNS, Assessment, Result
 from graftlm.core.views import CHUNK_ROWS, DiskList, View, mapped
 from graftlm.engine.backend import Runtime
 from graftlm.engine.generate import generate
@@ -173,7 +173,7 @@ class NewColumns:
         problems = [*(result.problems or ())]
         for number, other in enumerate(result.alternatives, 2):
             problems += [replace(each, message=f"Candidate {number}: {each.message}") for each in other._broken]
-        if self.is_checked or any(each.kind not in ("missing", "unchecked") for each in problems):
+        if self.is_checked or any(each.kind not in GAPS for each in problems):
             score = result.score if result.score and problems == result.problems else 0.0
             found = Assessment(score, problems).as_cells() | {"unsupported": "; ".join(result.unsupported or ())}
             cells |= {name: found[part] for part, name in self.verdicts.items()}
