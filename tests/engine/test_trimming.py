@@ -61,13 +61,13 @@ def selected(model, *searches, cut=False, **settings):
         (FALSE, FALSE),
         (f"Italian food is at Aromi, New England. {FALSE}", "Italian food is at Aromi."),
         (f"Italian food is at Aromi, in 1999. {LAST}", f"Italian food is at Aromi. {LAST}"),
-        (f"{TRUE} Parking comes free at Aromi in 1999.", TRUE),
+        ("Parking comes free at Aromi in 1999.", "Parking comes free at Aromi in 1999."),
     ],
 )
 def test_unsound_sentences_go_with_their_tokens(model, written, left):
     result = selected(model, [written], [written])
     assert result.text == model._model.template.text(result._ids) == left
-    assert result._ids[-1] == model._model.template.end_token and (result.verdict == "pass") == (left != FALSE)
+    assert result._ids[-1] == model._model.template.end_token and (result.verdict == "pass") == ("Parking" not in left)
     assert len(result.tokens) == len(result.token_logprobs) == len(result._ids) == -result.logprob
 
 
@@ -77,11 +77,12 @@ def test_unsound_sentences_go_with_their_tokens(model, written, left):
         ("She was born in Rome, Italy, and died in Austin, Texas.", [", Italy"]),
         ("She died in Austin, Texas, United States of America.", [", United States of America"]),
         ("She sang in Aida, Tosca, and Norma.", []),
+        ("It lies in Portland, Maine.", []),
         ("In Rome, Ada sang. It was Ada, Jr.", [", Jr"]),
     ],
 )
-def test_a_name_may_follow_a_name_only_if_one_cell_has_both(text, added):
-    cells = ["Ada", "Rome", "Italy", "Austin, Texas", "Tosca; Norma; Aida"]
+def test_a_name_may_follow_a_name_only_if_one_cell_or_two_neighbours_have_both(text, added):
+    cells = ["Italy", "Ada", "Rome", "Austin, Texas", "Tosca; Norma; Aida", "Portland", "04101", "Maine"]
     assert [text[slice(*span)] for span in added_names(text, cells)] == added
 
 
@@ -90,8 +91,8 @@ def test_a_name_may_follow_a_name_only_if_one_cell_has_both(text, added):
     [
         ("She was born on April 22, 1972, in Monroe, Louisiana. She sang.", [", in Monroe, Louisiana"]),
         ("He was Governor of Kentucky from 1820 to 1822.", [" from 1820 to 1822"]),
-        ("He won the Brevet Medal during the Boer War and World War I.", [" during the Boer War and World War I"]),
-        ("She was born in Rome. Born in Rome. The Opera in Rome is hers. Is Aida in Rome?", []),
+        ("She was born in Rome. Born in 1990. She wrote Alice in Wonderland. The risk is 1 in 5.", []),
+        ("She did not see France until 1946. Ada won in 1990 and Jo in 1991. He left the U.S. in 1990.", []),
     ],
 )
 def test_a_sentence_is_whole_without_its_tail(text, found):

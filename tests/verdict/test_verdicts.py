@@ -185,6 +185,7 @@ def test_a_list_of_passages_is_prose_and_need_not_be_stated(judge):
         ({"vegan?": "n", "hasLift": "no", "nuts": "none"}, True, "It is not vegan. It has no lift. It has no nuts."),
         ({"vegan": "1"}, True, "The vegan is 1 (yes)."),
         ({"a.home.score": "1:0", "a.hall": "Elm"}, True, "The home.score is 1:0. The hall is Elm."),
+        ({"Max. speed": "low", "Max. load": "high"}, True, "The max. speed is low. The max. load is high."),
         ({"wasserdicht": "ja"}, False, "wasserdicht: ja."),
         ({"c": "Ann | birthPlace | Cork"}, True, "The birth place of Ann is Cork."),
         ({"c": '{"t": [{"id": "A", "wins": 2}, {"id": "B", "ties": null}]}'}, True, "t: id: A; wins: 2.\nt: id: B."),

@@ -26,6 +26,7 @@ _BRACKETED = regex.compile(rf"(?:[,;\s]*({_KEY})\[([^\]]*)\])+")
 _ASSIGNED = regex.compile(rf"(?:(?:^|[,;|\n]\s*)({_KEY})=((?:(?![,;|\n]\s*{_KEY}=).)*))+")
 _SEPARATOR = regex.compile(r"\||(?<!&#?\w{1,8});|,(?!\d)")
 _DATE = regex.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)(?:[T ]00:00:00)?")
+_WRAPPER = regex.compile(r"\w+\.(?=\w)")
 _SPOKEN_YEAR = regex.compile(r"(?<=\b(?:19|20)) (?=\d\d\b)")
 _ASIDE = regex.compile(r"\([^()]*\)")
 
@@ -95,7 +96,7 @@ class RowFacts:
 
     @cached_property
     def _wrapper(self) -> str:
-        starts = {"".join(name.partition(".")[:2]) for name in self.cells}
+        starts = {found[0] if (found := _WRAPPER.match(name)) else "" for name in self.cells}
         return starts.pop() if len(starts) == 1 < len(self.cells) else ""
 
     @cached_property

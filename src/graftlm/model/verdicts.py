@@ -22,7 +22,7 @@ from graftlm.model.spec import Spec
 from graftlm.search.constraints.scopes import rules_by_target
 from graftlm.search.constraints.text_rules import TextRules
 from graftlm.tables.schema.fields import Field
-from graftlm.verdict.asides import added_names, tails, without_parts
+from graftlm.verdict.asides import added_names, without_parts
 from graftlm.verdict.checker import Checker
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.judges.base import registered_key
@@ -128,14 +128,15 @@ class Assessor:
     def asides(self, row: Inputs, text: str) -> Iterator[list[Span]]:
         """Yields what to trim from inside a lone text's sentences. Each list is of the text that the last one left.
 
-        First come added names, and then the tails of unsound sentences, which are judged again without them.
+        First come added names, and then the tails that alone make their sentences unsound.
         """
         evidence = self.evidence(row, self.spec.target)
         if evidence.unread or evidence.given_task == "open":
             return
         yield (names := added_names(text, [*evidence.cells.values(), *evidence.background]))
-        if found := tails(text := without_parts(text, names)):
-            yield [found[sentence] for sentence in self.unsound(row, text) if sentence in found]
+        checker = self.checkers[self.spec.target]
+        if checker.lexicon.english is not False:
+            yield checker.unsupported_tails(without_parts(text, names), evidence)
 
     def is_cut(self, row: Inputs) -> bool:
         """Whether the model reads only the start of the row."""

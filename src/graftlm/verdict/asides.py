@@ -1,6 +1,7 @@
 """Finds the parts of sentences that an LM likes to add, and without which a sentence is still whole."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import regex
 
@@ -9,27 +10,30 @@ from graftlm.facts.words import Span, sentence_spans, words
 _ASIDE = regex.compile(
     r"(?<=(?P<before>\p{Lu}[\p{L}\p{M}]{1,40})), (?:\p{Lu}\p{Ll}[\p{L}\p{M}-]*+(?: of)? ?)+(?=[.,;)])"
 )
-_NAME = r"[\p{Lu}\d][\w.'’–-]*+"
-_LINK = r",? (?:(?:the|of|and|to) ){0,2}"
+_PLACE, _YEAR = r"\p{Lu}[\p{L}\p{M}.'’-]*+", r"\d{4}"
 _TAIL = regex.compile(
-    rf"(?<= [\p{{Lu}}\d][\w.'’–-]{{0,40}}),? (?:in|on|at|from|during|since|until|near) (?:the )?{_NAME}"
-    rf"(?:{_LINK}{_NAME}){{0,12}}(?<=\.)\Z"
+    rf"(?<= {_YEAR}),? (?:in|at|near) (?:the )?{_PLACE}(?:,? (?:of )?{_PLACE}){{0,8}}(?<=\.)\Z"
+    rf"|(?<= \p{{Lu}}\p{{L}}{{1,40}}),? (?:in|since|until|from) {_YEAR}(?: to {_YEAR})?\.\Z"
 )
+# After one of these words, a sentence may say more without its tail, or be broken.
+_BINDING = regex.compile(r"(?i)\b(?:and|or|no|not|never|without|first|last|only|most|\w+est)\b|n['’]t\b")
 
 
 def added_names(text: str, sources: Iterable[str]) -> list[Span]:
-    """Returns each name after a name and a comma, with that comma, unless one of the sources has both.
+    """Returns each name after a name and a comma, with that comma, unless a source has both, or two neighbours do.
 
     A judge lets "born in Rome, Italy" pass, since it knows the same. But the row's Rome may be another one.
     """
-    known = [set(words(source)) for source in sources] if _ASIDE.search(text) else []
+    worded = [each for each in sources if any(map(str.isalpha, each))] if _ASIDE.search(text) else []
+    known = [set(words(" ".join(pair))) for pair in pairwise(["", *worded])]
     found = _ASIDE.finditer(text)
     return [each.span() for each in found if not any({*words(each["before"] + each[0])} <= some for some in known)]
 
 
 def tails(text: str) -> dict[Span, Span]:
-    """Returns, for each sentence that has one, the place or time that ends it after a name or a number."""
-    found = {(start, end): _TAIL.search(text[start:end]) for start, end in sentence_spans(text)}
+    """Returns the tail of each English sentence that ends with a place after a date, or a year after a name."""
+    spans = [(start, end) for start, end in sentence_spans(text) if not _BINDING.search(text, start, end)]
+    found = {(start, end): _TAIL.search(text[start:end]) for start, end in spans}
     return {(start, end): (start + tail.start(), end - 1) for (start, end), tail in found.items() if tail}
 
 

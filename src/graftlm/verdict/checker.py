@@ -11,6 +11,7 @@ from graftlm.facts.lexicon import Lexicon
 from graftlm.facts.sentences import language
 from graftlm.facts.words import CELL_CHARACTERS, Span, is_english, sentences_at
 from graftlm.verdict import fluency
+from graftlm.verdict.asides import tails, without_parts
 from graftlm.verdict.calibration import Calibration
 from graftlm.verdict.evidence import Evidence
 from graftlm.verdict.fits import fit_of
@@ -71,7 +72,7 @@ class Checker:
 
     def unsound(self, text: str, evidence: Evidence, reached_limit: bool = False) -> list[Span]:
         """Returns the sentences that the evidence does not support, that repeat another, or that a limit has cut."""
-        faults = [finding.problem for finding in self.claims(text, evidence) if finding.score < self.threshold]
+        faults = self._false_claims(text, evidence)
         faults += fluency.unfinished(text, self.lexicon, reached_limit) if reached_limit else []
         found = sentences_at(text, (fault.span for fault in faults if fault.kind != "unchecked"))
         while repeats := fluency.repeated(_blanked(text, found), evidence.row.vocabulary):
@@ -79,6 +80,19 @@ class Checker:
                 break
             found = sorted([*found, *new])
         return found
+
+    def unsupported_tails(self, text: str, evidence: Evidence) -> list[Span]:
+        """Returns the `tails` of the sentences that the evidence supports only without them."""
+
+        def false_starts(text: str) -> set[int]:
+            return {start for start, _ in sentences_at(text, (x.span for x in self._false_claims(text, evidence)))}
+
+        found = {start: tail for (start, _), tail in tails(text).items()}
+        doubted = sorted(found.keys() & false_starts(text)) if found else []
+        return [found[start] for start in doubted if start not in false_starts(without_parts(text, [found[start]]))]
+
+    def _false_claims(self, text: str, evidence: Evidence) -> list[Problem]:
+        return [finding.problem for finding in self.claims(text, evidence) if finding.score < self.threshold]
 
     def facts(self, text: str, evidence: Evidence, may_disagree: bool = True) -> list[Finding]:
         """Scores each required fact against the text. Each problem names the fact's column.

@@ -73,7 +73,8 @@ def taught(job: Job, dataset: Dataset, settings: TrainSettings) -> tuple[Dataset
     # Greedy search would give every text the teacher's commonest opening.
     firsts = Counter(opening(row_of(plan.dataset, each), each.references[0]) for each in train)
     openings = [word for word, count in firsts.most_common(OPENINGS) if word and count >= max(2, len(train) / 20)]
-    decoding = TRIMMED | {"openings": openings if len(openings) >= FEWEST_OPENINGS else []} if can_judge(plan) else {}
+    take_turns = len(openings) >= FEWEST_OPENINGS and not plan.spec.main_lexicon.styles
+    decoding = TRIMMED | {"openings": openings if take_turns else []} if can_judge(plan) else {}
     defaults: dict[str, Any] = {"decoding": decoding | settings.decoding, "ground": bool(settings.ground)}
     defaults |= {} if settings.tune == "none" else {"examples": None}  # They were the teacher's.
     return dataset.with_texts(train, valid), settings.replace(**defaults)
