@@ -77,7 +77,7 @@ def test_unsound_sentences_go_with_their_tokens(model, written, left):
         ("She was born in Rome, Italy, and died in Austin, Texas.", [", Italy"]),
         ("She died in Austin, Texas, United States of America.", [", United States of America"]),
         ("She sang in Aida, Tosca, and Norma.", []),
-        ("It lies in Portland, Maine.", []),
+        ("It lies in Portland, Maine, or in Rome, Ada.", [", Ada"]),
         ("In Rome, Ada sang. It was Ada, Jr.", [", Jr"]),
     ],
 )

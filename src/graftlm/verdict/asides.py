@@ -8,7 +8,7 @@ import regex
 from graftlm.facts.words import Span, sentence_spans, words
 
 _ASIDE = regex.compile(
-    r"(?<=(?P<before>\p{Lu}[\p{L}\p{M}]{1,40})), (?:\p{Lu}\p{Ll}[\p{L}\p{M}-]*+(?: of)? ?)+(?=[.,;)])"
+    r"(?<=(?P<before>\p{Lu}[\p{L}\p{M}]{1,40})), (?:\p{Lu}\p{Ll}[\p{L}\p{M}-]*+(?: of(?: the)?)? ?)+(?=[.,;)])"
 )
 _PLACE, _YEAR = r"\p{Lu}[\p{L}\p{M}.'’-]*+", r"\d{4}"
 _TAIL = regex.compile(
@@ -20,14 +20,15 @@ _BINDING = regex.compile(r"(?i)\b(?:and|or|no|not|never|without|first|last|only|
 
 
 def added_names(text: str, sources: Iterable[str]) -> list[Span]:
-    """Returns each name after a name and a comma, with that comma, unless a source has both, or two neighbours do.
+    """Returns each name after a name and a comma, with that comma, unless one of the sources has both.
 
     A judge lets "born in Rome, Italy" pass, since it knows the same. But the row's Rome may be another one.
+    Two sources that follow each other in the same way, such as a city and its state, also keep the second name.
     """
-    worded = [each for each in sources if any(map(str.isalpha, each))] if _ASIDE.search(text) else []
-    known = [set(words(" ".join(pair))) for pair in pairwise(["", *worded])]
-    found = _ASIDE.finditer(text)
-    return [each.span() for each in found if not any({*words(each["before"] + each[0])} <= some for some in known)]
+    known = [words(each) for each in sources if any(map(str.isalpha, each))] if _ASIDE.search(text) else []
+    pairs = [first[-1:] + second for first, second in pairwise(known)]
+    said = {each.span(): words(each["before"] + each[0]) for each in _ASIDE.finditer(text)}
+    return [span for span, both in said.items() if both not in pairs and not any({*both} <= {*some} for some in known)]
 
 
 def tails(text: str) -> dict[Span, Span]:
