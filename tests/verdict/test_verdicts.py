@@ -62,6 +62,15 @@ def test_a_text_whose_claims_are_all_supported_only_omits_a_fact(judge):
     assert {kind for kind, *_ in problems("Zizzi serves Italian food.")} == {"missing"}
 
 
+@pytest.mark.parametrize(
+    ("sizes", "missing"), [("XS to XL", 0), ("XS–XL", 0), ("XS to M", 4), ("XXS to XL", 4), ("XS and XL", 4)]
+)
+def test_a_range_from_the_first_item_to_the_last_states_a_list(judge, sizes, missing):
+    judge.rule = lambda evidence, claim: (0.01,)
+    checker, evidence = Checker(Lexicon(english=True, must_state=["size"])), Evidence({"size": "XS; S; M; XL"})
+    assert len(checker.facts(f"It comes in {sizes}.", evidence)) == missing
+
+
 def test_the_score_is_the_weakest_answer_and_the_threshold_only_decides(judge, monkeypatch):
     monkeypatch.setattr(checker, "fit_of", lambda name: Fit())
     judge.rule = lambda evidence, claim: (0.7 if "welcome" in claim else 0.9, 0)

@@ -28,6 +28,7 @@ from graftlm.verdict.fits import Fit, Question, fit_of, log_odds
 from graftlm.verdict.judges.base import Judgement, Pair, TextJudge
 from graftlm.verdict.judges.panel import Panel
 from graftlm.verdict.owners import Record, about_named, records_of, stated_figures
+from graftlm.verdict.ranges import in_ranges
 from graftlm.verdict.windows import Windows
 from graftlm.verdict.wording import passages_of, readings, sentences_of
 
@@ -88,7 +89,8 @@ class Support:
         return sorted(findings, key=lambda finding: finding.problem.span or (0, 0))
 
     def facts(self, facts: Sequence[Fact], may_disagree: bool) -> list[Finding]:
-        settled = stated_figures(self.text, self.evidence.row, "en" if self.english else language(self.text))
+        settled = dict.fromkeys(in_ranges(self.text, self.evidence.row.facts), True)
+        settled |= stated_figures(self.text, self.evidence.row, "en" if self.english else language(self.text))
         findings = [Finding(_missing(fact)) for fact in facts if settled.get(fact) is False]
         text, facts = Windows(sentences_of(self._plain), self.judge), [fact for fact in facts if fact not in settled]
         row = self.evidence.row
