@@ -71,6 +71,9 @@ class PlainSearch:
                     row[tokens[start + size - 1]] = -torch.inf
             if len(tokens) < settings.min_new_tokens and row.isfinite().sum() > 1:
                 row[end] = -torch.inf
+            spelled = [tuple(self.detokenizer.target(word.strip())) for word in settings.openings]
+            begun = [ids for ids in spelled if tokens and ids[: len(tokens)] == tokens and tokens not in spelled]
+            row[list({ids[len(tokens)] for ids in begun})] += OPENING_BONUS
             row[list(self.worn)] -= WORN_PENALTY
         return scores
 

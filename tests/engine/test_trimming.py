@@ -191,6 +191,12 @@ def test_openings_take_turns_and_give_way_to_rules(parrot):
     assert {each.text for each in model.generate(lone, quiet=True, pattern=r"Two [a-z ]+!")} == {"Two dogs sleep!"}
 
 
+@pytest.mark.parametrize("opening", ["One cat", "One dog"])
+def test_an_opening_of_several_tokens_is_written_whole(parrot, opening):
+    model = untuned(parrot("One cat.", "One dog sleeps!"), openings=[opening])
+    assert all(model.generate(ROW, **search).text.startswith(opening) for search in ({}, {"beams": 2}))
+
+
 def test_a_worn_word_is_avoided_only_where_another_is_nearly_as_likely(parrot):
     model = untuned(parrot("A stylish cap.", "A blue cap."), worn=["stylish", "cap", "", " "])
     assert [model.generate(ROW, **asked).text for asked in ({}, {"worn": []})] == ["A blue cap.", "A stylish cap."]

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from graftlm.core.encoded import send_ids
 from graftlm.search.scoring import log_softmax
 
 if TYPE_CHECKING:
@@ -91,6 +92,17 @@ def openings(scores: Tensor, search: "SearchState") -> Tensor:
         return scores
     bonus = (search.length == 0)[:, None, None].expand(-1, search.rows, 1) * OPENING_BONUS
     return scores.scatter_add(2, search.opening[..., None], bonus.to(scores.dtype))
+
+
+@rule
+def rest_of_opening(scores: Tensor, search: "SearchState") -> Tensor:
+    """Otherwise "Introducing" would become "Introduce", which starts with the same token."""
+    for start, token in search.opening_starts:
+        if len(start) in search.ages and len(start) <= search.steps:
+            is_begun = (search.tokens[..., : len(start)] == send_ids(start, scores.device)).all(2)
+            scores = scores.clone()
+            scores[..., token] += (is_begun & (search.length[:, None] == len(start))) * OPENING_BONUS
+    return scores
 
 
 @rule
