@@ -217,9 +217,9 @@ def large_lm(record: dict[str, Any]) -> dict[str, str]:
     return {"large-lm-speed": large_lm_speed(record), "large-lm-costs": large_lm_costs(record)}
 
 
-PROSE_WORKS = {"products": "Products", "products-no-texts": "Products, no texts", "taught": "Products, taught"}
-PROSE_WORKS |= {"visits": "Visits", "people": "People", "games": "Games", "e2e": "Restaurants"}
-PROSE_SYSTEMS = {"default": "Default", "small": "Small", "prompted": "Prompted"}
+PROSE_WORKS = {"products": "Products", "products-no-texts": "No texts", "taught": "Taught"}
+PROSE_WORKS |= {"visits": "Visits", "people": "People", "games": "Games"}
+PROSE_SYSTEMS = ("default", "small", "prompted")
 
 
 def counted(share: dict[str, Any] | None) -> str:
@@ -227,29 +227,40 @@ def counted(share: dict[str, Any] | None) -> str:
     if not share:
         return ""
     bounds = " ({:.0%}–{:.0%})".format(*share["interval"]) if share["interval"] else ""
-    return f"{share['count']} of {share['of']}{bounds}"
+    return f"{share['count']}/{share['of']}{bounds}"
 
 
 def prose_findings(run: dict[str, Any]) -> str:
     """What a work's target asks for besides true texts."""
     reading, measures = run.get("reading", {}), run["measures"]
-    names = {"true_and_fit": "True and fit", "echoes": "Echoes", "stated": "Facts", "right": "Right numbers"}
-    found = ["{}: {count} of {of}".format(name, **reading[key]) for key, name in names.items() if key in reading]
+    names = {"true_and_fit": "Fit", "echoes": "Echoes", "stated": "Facts", "right": "Numbers"}
+    found = ["{}: {count}/{of}".format(name, **reading[key]) for key, name in names.items() if key in reading]
     if "praise" in reading:
-        found += [f"same opening: {measures['opening']['count']}", f"same praise: {reading['praise']['count']}"]
-    return f"Facts: {measures['facts_stated']:.1f}%" if "facts_stated" in measures else "; ".join(found)
+        found += [f"opening: {measures['opening']['count']}", f"praise: {reading['praise']['count']}"]
+    return "; ".join(found)
 
 
 def prose(record: dict[str, Any]) -> str:
     """The figures of prose.py's record. Those of a run that has not been read are empty."""
     rows = []
-    for (work, title), (system, name) in product(PROSE_WORKS.items(), PROSE_SYSTEMS.items()):
+    for (work, title), system in product(PROSE_WORKS.items(), PROSE_SYSTEMS):
         if run := at(record, "runs", work, system):
             training, writing = run["training"], run.get("writing_whole", run["writing"])
             costs = training["cpu_seconds"] / 60, max(training["gb"], writing["gb"]), writing["a_text"]["cpu_seconds"]
             true = counted(at(run, "reading", "true"))
-            rows.append([title, name, true, prose_findings(run), *map(cell, costs)])
-    return table(["Work", "System", "True", "Also", "Training, min", "Peak GB", "A text, s"], rows)
+            rows.append([f"{title}, {system}", true, prose_findings(run), *map(cell, costs)])
+    return table(["Work", "True", "Also", "Training, min", "Peak GB", "A text, s"], rows)
+
+
+def true_prose(record: dict[str, Any]) -> str:
+    """The README's part of those figures."""
+    titles = {work: title for work, title in PROSE_WORKS.items() if work != "taught"}
+    titles["products-no-texts"] = "Products, with no texts"
+    rows = [
+        [title, *(counted(at(record, "runs", work, system, "reading", "true")) for system in PROSE_SYSTEMS)]
+        for work, title in titles.items()
+    ]
+    return table(["True texts", "graftlm", "A small LM, tuned", "The large LM, prompted"], rows)
 
 
 def findings(sentences: dict[str, str]) -> str:
@@ -361,7 +372,8 @@ def tables() -> dict[str, str]:
         "verdicts": verdicts(),
         "decoding": decoding(),
         **large_lm(stored("large-lm")),
-        **({"prose": prose(stored("prose"))} if (RESULTS / "prose.json").exists() else {}),
+        "prose": prose(stored("prose")),
+        "true-prose": true_prose(stored("prose")),
         "writing": findings(WRITING),
         "checking": findings(CHECKING),
         "costs": findings(COSTS),

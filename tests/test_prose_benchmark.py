@@ -79,7 +79,7 @@ def test_runs_are_made_once_read_blind_and_tabled(scripts, folders, cli, lm, tmp
     stored = (tmp_path / "prose.json").read_text("utf-8")
     assert "model-labelled" in stored and "Our own" not in stored and not any(name in stored for name in NAMES)
     table = scripts.tables.prose(json.loads(stored))
-    assert "| 2 of 2 (34%–100%) | True and fit: 1 of 2;" in table and table.endswith("| 1.0 | 3.0 |")
+    assert "| 2/2 (34%–100%) | Fit: 1/2;" in table and table.endswith("| 1.0 | 3.0 |")
 
 
 def test_an_opening_masks_the_rows_name_however_it_is_shortened(scripts):
