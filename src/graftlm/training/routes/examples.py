@@ -119,7 +119,8 @@ def _complete(plan: Plan, draft: Checked) -> Checked:
     """Leaves out of its row the cells that a draft should state and does not, lest the LM learn to skip them."""
     row, target = draft.example.inputs, plan.spec.target
     checker, evidence = plan.assessor.checkers[target], plan.assessor.evidence(row, target)
-    missed = Counter(each.problem.column for each in checker.facts(draft.text, evidence) if each.score < THRESHOLD)
+    findings = checker.facts(draft.text, evidence, may_disagree=False)
+    missed = Counter(each.problem.column for each in findings if each.score < THRESHOLD)
     facts = Counter(fact.column for fact in evidence.row.facts)
     stated = {name: cell for name, cell in row.items() if not 0 < facts[name] == missed[name]}
     return replace(draft, row=row_of(plan.dataset, replace(draft.example, inputs=stated or row)))
