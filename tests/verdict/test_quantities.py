@@ -49,6 +49,7 @@ def check(cells, text, language="en", background=()):
         ({"price": "$0.75"}, "It costs 75 cents."),
         ({"sales": json.dumps({"2021": {"units": 40}})}, "It sold 40 in 2021."),
         ({"talk": "I moved there in nineteen ninety-eight, with half a million others."}, "In 1998, 500,000 moved."),
+        ({"talk": "so your pressure today is one thirty over eighty five, which is fine."}, "Pressure is 130/85."),
         ({"hemoglobin_g_dl": "13.5", "dose_mg_kg": "15"}, "It is 13.5 g/dL, after 15 mg/kg."),
         ({"co2_g_km": "120", "bmi_kg_m2": "22.5"}, "It emits 120 g/km, at 22.5 kg/m²."),
         ({"price_kg": "15", "fee_all": "40", "score_top": "98"}, "It is $15 per kg, $40 in all, and scores 98%."),

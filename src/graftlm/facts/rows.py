@@ -27,7 +27,7 @@ _ASSIGNED = regex.compile(rf"(?:(?:^|[,;|\n]\s*)({_KEY})=((?:(?![,;|\n]\s*{_KEY}
 _SEPARATOR = regex.compile(r"\||(?<!&#?\w{1,8});|,(?!\d)")
 _DATE = regex.compile(r"(\d{4})-(0[1-9]|1[0-2])-(\d\d)(?:[T ]00:00:00)?")
 _WRAPPER = regex.compile(r"\w+\.(?=\w)")
-_SPOKEN_YEAR = regex.compile(r"(?<=\b(?:19|20)) (?=\d\d\b)")
+_HUNDREDS = regex.compile(r"(?<=\b(?:1?\d|20)) (?=\d\d\b)")  # Speech has "one thirty" for 130.
 _ASIDE = regex.compile(r"\([^()]*\)")
 
 
@@ -104,7 +104,7 @@ class RowFacts:
         """The words of the cells and of the columns' names, and the numbers that English prose spells out."""
         text = " ".join(f"{name} {cell}" for name, cell in self.cells.items())
         digits = alpha2digit("\n".join(self.prose), "en", 0)
-        return {*words(text), *words(name_in_words(text)), *words(digits), *words(_SPOKEN_YEAR.sub("", digits))}
+        return {*words(text), *words(name_in_words(text)), *words(digits), *words(_HUNDREDS.sub("", digits))}
 
 
 def facts_in(column: str, cell: str) -> list[Fact] | None:

@@ -182,7 +182,8 @@ def _join(left: Amount, right: Amount, between: str) -> None:
             size = 1000 ** ((len(f"{second.step * 100:.0f}") - 1) // 3)
             left.readings.append(Figure(first.value * size, first.step * size, second.units))
     if between in ("", " ", " and ", ", "):
-        if left.is_spelled and right.is_spelled and first.value in (19, 20):  # nineteen ninety-eight
+        if left.is_spelled and right.is_spelled and len(between) < 2 and first.value <= 20:
+            # Speech splits off the hundreds, as in "nineteen ninety-eight" and "one thirty".
             both = [Figure(first.value * 100 + second.value)]
         else:  # 5 ft 11 in
             sizes = ((convert(first.value, a, b), b) for a in first.units for b in right.readings[0].units if a != b)
