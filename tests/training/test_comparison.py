@@ -260,3 +260,12 @@ def test_another_language_gets_a_warning_where_no_multilingual_lm_can_be_had(rou
     text = "Das ist ein schönes Haus, und wir haben dort {seats} Plätze für die Gäste von {name}."
     train(rows=[row | {"text": text.format(**row)} for row in ROWS], tune="none", summary_rows=0)
     assert capsys.readouterr().err.count("The texts are not in English") == 1
+
+
+def test_a_small_lm_on_a_part_of_the_rows_tries_no_searches(routes, monkeypatch):
+    asked = []
+    monkeypatch.setattr(job, "tries_decoding", lambda plan: asked.append(plan.settings.try_decoding) or False)
+    routes.start_large()
+    routes.merits["small"] = 0.5
+    train()
+    assert [tries for route, tries in zip(routes.built, asked, strict=True) if route == "small"] == [False, True]

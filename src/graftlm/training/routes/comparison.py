@@ -102,8 +102,8 @@ class Comparison:
         if job.is_trial or route is EXAMPLES:  # So a log has the losses of one model.
             settings = settings.replace(log_with=[])
         dataset = for_trial(self.dataset, route, settings.seed) if job.is_trial or route.is_light else self.dataset
-        if route is SMALL and dataset is not self.dataset:
-            settings = settings.replace(epochs=1, batch_size=4)
+        if route is SMALL and dataset is not self.dataset:  # If it wins, it trains again and chooses its search then.
+            settings = settings.replace(epochs=1, batch_size=4, try_decoding=False)
         if route is TUNED and not job.earlier:
             with quiet(warnings_too=True):
                 large = self._plan(job, EXAMPLES).spec
