@@ -271,7 +271,17 @@ LONG = {
     "{default[rows]} stop by themselves. Of those read, {default[reading][ends][count]} have an ending.",
     "cnndm": "News: ROUGE-L is {default[metrics][rougeLsum]:.1f} on {default[rows]} articles, beside the first three "
     "sentences' {lead[metrics][rougeLsum]:.1f}. Of those read, {default[reading][true][count]} are true.",
+    "charts": "Charts: CIDEr is {default[metrics][cider]:.2f} on {default[rows]} pictures, and "
+    "{untrained[metrics][cider]:.2f} untrained. But only {default[reading][right][count]} of "
+    "{default[reading][right][of]} figures read are right.",
+    "notes": "Clinical notes: {default[metrics][sections]:.0f}% of {default[rows]} have their sections, and "
+    "{default[metrics][repeated]:.0f}% repeat a sentence. Of those read, {default[reading][true][count]} are true.",
+    "meetings": "Meetings: ROUGE-2 is {default[metrics][rouge2]:.1f} on {default[rows]}, and "
+    "{cut[metrics][rouge2]:.1f} if they are cut at 2,048 tokens. Of those read, {default[reading][true][count]} and "
+    "{cut[reading][true][count]} are true.",
+    "needle": "{default[stated][count]} of {default[rows]} texts state a made-up fact from 32,768 tokens.",
 }
+READINGS = {"pieces": "Pieces", "cut": "Cut", "passages": "Chosen passages", "summaries": "Summaries of parts"}
 
 
 def long_texts(record: dict[str, Any]) -> str:
@@ -282,6 +292,14 @@ def long_texts(record: dict[str, Any]) -> str:
         read = "; " + ", ".join(str(reading[key]["count"]) for key in READ) if reading else ""
         lines.append(f"- {LONG[work].format(**runs)} ({rows}, {training['cpu_minutes']:.0f} min{read})")
     return "\n".join(lines)
+
+
+def readings(record: dict[str, Any]) -> str:
+    """Compares the ways to read a long row."""
+    runs = {name: record["runs"]["meetings"][name] for name in READINGS}
+    rouge = ["ROUGE-2", *(f"{run['metrics']['rouge2']:.1f}" for run in runs.values())]
+    true = ["True", *("{count}/{of}".format(**run["reading"]["true"]) for run in runs.values())]
+    return table(["", *READINGS.values()], [rouge, true])
 
 
 def findings(sentences: dict[str, str]) -> str:
@@ -403,6 +421,7 @@ def tables() -> dict[str, str]:
         "prose": prose(stored("prose")),
         "true-prose": true_prose(stored("prose")),
         "long": long_texts(stored("long")),
+        "readings": readings(stored("long-validation")),
         "lengths": findings(LENGTHS),
         "writing": findings(WRITING),
         "checking": findings(CHECKING),

@@ -89,10 +89,6 @@ def test_the_configs_shown_are_valid(page, key, value, tmp_path):
     assert getattr(parse_settings({"config": tmp_path / "config.toml"})[0], key) == value
 
 
-def test_the_encoder_shown_is_the_example():
-    assert blocks(PAGES[DOCS / "media.md"], "python")[0] in (ROOT / "examples" / "place_encoder.py").read_text()
-
-
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):

@@ -1,4 +1,8 @@
-"""The seam: the attention function that transformers calls in every layer, and the hooks for what it cannot reach."""
+"""The seam: the attention function that transformers calls in every layer, and the hooks for what it cannot reach.
+
+It supports many families without a copy of any model file. transformers builds no mask for it, so causality, padding
+and sliding windows are handled here.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
