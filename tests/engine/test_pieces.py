@@ -32,19 +32,21 @@ ROWS = [{"size": "small", "note": document(90)}, {"note": "cat"}, {}, {"note": d
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_pieces_cover_the_row_in_order_within_the_positions_of_a_whole_one(seed):
+def test_pieces_cover_the_row_in_order_within_half_of_the_context(seed):
     rng = random.Random(seed)
     start, whole = rng.randrange(50), rng.choice([1, 2, 5, 64, 4096])
     lines = range(start, start + max(whole, 2) + rng.choice([1, 2, 70, 30_000]))
-    pieces = Pieces.of(lines, whole, lambda index: index % 11 == 0)
-    assert start < pieces.head < pieces.tail <= lines.stop and lines.stop - pieces.shift == start + max(whole, 2)
+    context = rng.choice([whole + 60, 100_000])
+    pieces = Pieces.of(lines, whole, context, lambda index: index % 11 == 0)
+    assert start < pieces.head <= start + 2 and pieces.head < pieces.tail <= lines.stop
+    assert lines.stop - pieces.shift == start + max(min(whole, context // 2), 2)
     assert all(first.end == second.start for first, second in pairwise(pieces.parts))
     for part in pieces.parts:
         assert 0 < part.end - part.start <= max(1, whole / 3)
         assert pieces.head <= part.position <= pieces.tail - pieces.shift - (part.end - part.start)
     assert part.position + part.end - part.start == pieces.tail - pieces.shift
     assert whole < 4096 or all(part.end % 11 == 1 for part in pieces.parts)
-    assert Pieces.of(range(start, start + whole), whole, bool) is None
+    assert Pieces.of(range(start, start + whole), whole, context, bool) is None
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -97,7 +97,7 @@ class Preprocessor:
             [text] = template.tokenizer.token_texts([ids[index]])
             return "\n" in text or ends_with_mark(text)
 
-        return Pieces.of(range(start, start + len(ids) - template.overhead), whole, ends_sentence)
+        return Pieces.of(range(start, start + len(ids) - template.overhead), whole, self.context, ends_sentence)
 
     def room(self, row: Inputs) -> int:
         """Returns how many target tokens fit after a row. The last needs no position, since nothing follows it."""
