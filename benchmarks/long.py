@@ -87,7 +87,7 @@ class Run:
         own = Run(self.arguments, self.work_name, system.model_of or self.system_name)
         training, manifest = own.train(), read_manifest(own.folder / "model")
         model, began = graftlm.load(own.folder / "model"), time.process_time()
-        report = self.evaluate(model, system.before_writing(rows, model))
+        report = self.evaluate(model, system.before_writing(rows))
         found = {
             "provenance": provenance([own.folder / "model"]),
             "training": training | outcome(manifest["training"]),

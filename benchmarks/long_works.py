@@ -10,7 +10,6 @@ import numpy as np
 from corpora import Rows, balanced, jsonl, reviews, sample, unpack
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-import graftlm
 from graftlm.facts.words import sentence_spans
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
@@ -62,7 +61,7 @@ def needles(data: Path, split: str, count: int, _: Path) -> Rows:
     return rows
 
 
-def with_passages(rows: Rows, *_: Any) -> Rows:
+def with_passages(rows: Rows) -> Rows:
     """Keeps the passages that are most like the whole document, by TF-IDF, in their order."""
 
     def chosen(document: str) -> str:
@@ -73,13 +72,6 @@ def with_passages(rows: Rows, *_: Any) -> Rows:
         return "\n".join(passages[at] for at in sorted(order[fitting]))
 
     return [row | {"source": chosen(row["source"])} for row in rows]
-
-
-def with_summaries(rows: Rows, model: graftlm.Generator) -> Rows:
-    """Has the model summarise each part of a document, and gives it those summaries to summarise."""
-    parts = [_parts(row["source"], CUT_CHARACTERS) for row in rows]
-    texts = iter(model.generate([{"source": part} for some in parts for part in some], trim=False, quiet=True))
-    return [row | {"source": "\n".join(next(texts).text for _ in some)} for row, some in zip(rows, parts, strict=True)]
 
 
 def _parts(document: str, characters: int) -> list[str]:
@@ -98,7 +90,7 @@ def lead(row: dict[str, Any]) -> str:
 @dataclass(frozen=True)
 class System:
     settings: dict[str, Any] = field(default_factory=dict)
-    before_writing: Callable[[Rows, graftlm.Generator], Rows] = lambda rows, _: rows
+    before_writing: Callable[[Rows], Rows] = list
     model_of: str | None = None  # The system whose model it uses.
     copies: Callable[[dict[str, Any]], str] | None = None  # It has no model, and takes its text from the row.
     has_texts: bool = True
@@ -125,10 +117,10 @@ MEETING, NAME = "Summarise this meeting.", "Say what the project's code name is.
 CUT, TUNED = {"max_source_tokens": CUT_TOKENS}, {"lm": SMALL}
 UNTUNED = {"tune": "none", "summary_rows": 0}
 READINGS = {
-    "pieces": System(UNTUNED),
+    "pieces": System(UNTUNED | {"decoding": {"map_reduce": False}}),
     "cut": System(UNTUNED | CUT),
     "passages": System(before_writing=with_passages, model_of="cut"),
-    "summaries": System(before_writing=with_summaries, model_of="cut"),
+    "summaries": System(UNTUNED),
     "small-pieces": System(TUNED),
     "small-cut": System(TUNED | CUT),
 }

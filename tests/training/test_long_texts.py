@@ -82,6 +82,19 @@ def test_an_untuned_lm_is_told_the_sections_and_shown_no_document_as_an_example(
     assert spec.decoding.openings == ["FAULT\n"] and spec.task == "summary" and spec.has_long_rows
 
 
+@pytest.mark.parametrize(
+    ("sentences", "prompt", "expected"),
+    [(20, "Write.", True), (1, "Write.", False), (0, "Summarise it.", True), (0, "Say who spoke.", False)],
+)
+def test_an_untuned_lm_summarises_part_by_part_and_answers_from_pieces(judge, tmp_path, sentences, prompt, expected):
+    chat_lm, out = str(save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True))), tmp_path / "model"
+    rows = [{"note": prose(at, 200), "text": prose(at, sentences)} for at in range(4)]
+    model = graftlm.train(rows, "text", out, lm=chat_lm, prompt=prompt, tune="none", summary_rows=0, quiet=True)
+    assert model.decoding["map_reduce"] == expected
+    if sentences and expected:
+        assert not graftlm.train(rows, "text", from_=out, steps=1, summary_rows=0, quiet=True).decoding["map_reduce"]
+
+
 def test_the_penalty_ends_a_loop_and_the_usual_length_ends_a_text(lm):
     model = overfit([{"note": note, "text": "one two three. " * 12} for note in ("cat", "dog")], lm, steps=40)
     limits = {"beams": 1, "max_new_tokens": 100, "no_repeat_ngram": 0}

@@ -360,6 +360,8 @@ class Decoding(Rules):
         default=[], max_length=50
     )
     """A heading that a text must have. Where the text would end without it, it is written. Repeatable."""
+    map_reduce: bool = False
+    """Write for each part of a long row, and then from those texts."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """End the text before this string. Repeatable."""
     max_sentences: int = Field(default=0, ge=0)

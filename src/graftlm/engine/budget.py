@@ -1,9 +1,11 @@
 """How much work fits in one batch, by the LM's shape and the memory that is free."""
 
+from graftlm.config.settings import Decoding
 from graftlm.core.cells import Inputs
 from graftlm.core.errors import ResourceError
 from graftlm.core.hardware import free_memory, room_for
 from graftlm.engine.backend import Backend, Runtime
+from graftlm.engine.map_reduce import long_cells
 from graftlm.lm.memory import BATCH_BYTES, slot_bytes
 from graftlm.model.graft import LARGE
 
@@ -24,10 +26,12 @@ def source_slots(runtime: Runtime, row: Inputs) -> int:
     return max(1, len(model.preprocessor.source(row)[0]) - shared) + round(vectors)
 
 
-def require_room_for(runtime: Runtime, row: Inputs, place: str) -> None:
+def require_room_for(runtime: Runtime, row: Inputs, place: str, settings: Decoding | None) -> None:
     """Refuses a long row whose slots cannot fit, before the minutes that it would take to find that out."""
     model, kernel = runtime.model, runtime.backend.kernel
     if not model.spec.whole_tokens or (tokens := len(model.preprocessor.source(row)[0])) <= model.spec.whole_tokens:
+        return
+    if settings and long_cells(model, row, settings):  # It never holds the slots of more than a part.
         return
     needed = tokens * (kernel.slot_bytes if kernel else slot_bytes(model.lm, model.lm.dtype))
     if needed > (room := room_for(needed, model.device)):

@@ -25,6 +25,7 @@ from graftlm.core.hardware import is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import note
 from graftlm.engine.backend import Backend, Runtime
 from graftlm.engine.budget import Budget, source_slots
+from graftlm.engine.map_reduce import MapReduce, long_cells
 from graftlm.engine.runners.base import ModelRunner
 from graftlm.engine.runners.plain import PlainRunner
 from graftlm.lm.beginnings import Beginnings
@@ -57,18 +58,23 @@ class Request:
         self.random_stream = secrets.randbits(64) if self.settings.seed is None else self.index
         if self.settings.openings and not self.settings.temperature:  # Lone rows must not all get the first opening.
             self.random_stream = self.index or int(fingerprint(self.row)[:16], 16)
-        self.source_slots = source_slots(self.runtime, self.row)
         # With guidance, it has a second sequence in the runner, which has the same text and no inputs.
         self.copies = 1 if self.settings.guidance == 1 else 2
         guide = None if self.part else self.runtime.model.guide(self.row, self.settings)
         self.attempts = guide and Attempts(guide, self.settings)
-        self._search_with(self.attempts.settings if self.attempts else self.settings)
+        counts = long_cells(self.runtime.model, self.row, self.settings)
+        self.map_reduce = MapReduce(self.runtime.model, self.row, self.settings, counts) if counts else None
+        self._next_search()
 
-    def _search_with(self, settings: Decoding) -> None:
-        self.searched = settings  # A text that misses a rule is searched for again, with other settings.
+    def _next_search(self) -> None:
+        """The parts of a long row come before its text, and a text that misses a rule is searched for again."""
+        self.read = self.map_reduce.next_row() if self.map_reduce else self.row
+        self.mapping = self.map_reduce if self.map_reduce and self.map_reduce.is_mapping else None
+        self.source_slots = source_slots(self.runtime, self.read)
+        self.searched = settings = (self.mapping or self.attempts or self).settings
         self.batch_rows = self.runtime.model.width(settings)
         # Requests for which this is equal can be admitted together, and can share a search.
-        self.search_key: Hashable = self.runtime.model, self.part, settings.model_dump_json()
+        self.search_key: Hashable = self.runtime.model, self.part, bool(self.mapping), settings.model_dump_json()
 
     @property
     def is_searching(self) -> bool:
@@ -83,11 +89,15 @@ class Request:
         return budget.places(self.source_slots, self.batch_rows // self.copies, steps, usual)
 
     def tries_again(self) -> bool:
-        """Makes what a search has `found` the outcome, unless another search is to mend it."""
+        """Makes what a search has `found` the outcome, unless another search is to go on from it or mend it."""
         texts, self.found = self.found, None
-        if self.attempts and texts is not None:
+        if self.mapping and texts is not None:
+            self.mapping.add(texts[0])
+            texts = None
+        elif self.attempts and texts is not None:
             texts = self.attempts.after(texts)
-            self._search_with(self.attempts.settings)
+        if texts is None:
+            self._next_search()
         self.outcome = texts
         return texts is None
 
@@ -138,7 +148,7 @@ class RunningBatch:
     def add(self, requests: Sequence[Request]) -> None:
         """Runs the prefill of requests that have one `search_key`."""
         model, settings, part = requests[0].runtime.model, requests[0].searched, requests[0].part
-        source = replace(model.encode_rows([request.row for request in requests]), beginnings=self.beginnings)
+        source = replace(model.encode_rows([request.read for request in requests]), beginnings=self.beginnings)
         steps = model.steps(settings)
         decoder: Any = model.method.get_submodule(part)
         group = self.groups.get(requests[0].search_key) or _SharedSearch(
@@ -158,7 +168,7 @@ class RunningBatch:
         if isinstance(group.search, SteeredBeamSearch):
             goals = (model.reader(request.row) if request.settings.steer else None for request in requests)
             group.search.goals = [*group.search.goals, *goals]
-        if guides := [request.attempts.guide for request in requests if request.attempts]:
+        if guides := [request.attempts.guide for request in requests if request.attempts and not request.mapping]:
             group.search.guides = group.search.guides or Guides(group.search)
             group.search.guides.add(guides)
         group.requests += requests
@@ -227,7 +237,7 @@ class RunningBatch:
                 request.outcome = NotNumbers()
             elif done:
                 request.found = search.results(place)
-            elif request.stream:
+            elif request.stream and not request.mapping:
                 settled = search.settled(place)
                 attempts = request.attempts
                 if not (attempts and attempts.texts and request.settings.n > 1):  # Those are mended one by one.

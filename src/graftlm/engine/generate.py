@@ -91,7 +91,8 @@ def _run(requests: list[Request]) -> Iterator[Request]:
     """Takes requests that have the same settings, and yields them as they finish. The longest start first."""
     if not requests:
         return
-    width, scale = requests[0].batch_rows, 1 if requests[0].runtime.model.device.type == "cpu" else GPU_SCALE
+    model = requests[0].runtime.model
+    width, scale = model.width(requests[0].settings), 1 if model.device.type == "cpu" else GPU_SCALE
     with closing(Engine(width * max(1, min(len(requests), scale * BATCH_ROWS // width)), in_bulk=True)) as engine:
         engine.waiting += sorted(requests, key=lambda request: request.source_slots)[::-1]
         while len(engine):

@@ -82,7 +82,7 @@ def read_rows(
     tokenized = mapped(rows, partial(model.preprocessor.tokenize_row, prompt=prompt))
     cut = array("q")
     for position, row in enumerate(tokenized):
-        require_room_for(runtime, row, placed[position][0])
+        require_room_for(runtime, row, placed[position][0], settings)
         cut.extend([position] if row.cut else [])
     if cut:
         model.preprocessor.report_cut_sources(len(cut), placed[cut[0]][0], prompt)

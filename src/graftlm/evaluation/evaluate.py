@@ -66,7 +66,7 @@ def evaluate_table(
         instructed = partial(model.preprocessor.tokenize_row, prompt=decoding.prompt)
         examples = mapped(examples, lambda example: replace(example, inputs=instructed(example.inputs)))
     for example in examples:
-        require_room_for(runtime, example.inputs, example.place)
+        require_room_for(runtime, example.inputs, example.place, None)
     inputs = metric_inputs(model.columns, examples)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     if not names:

@@ -31,6 +31,11 @@ PIECE, HEAD, TAIL = 1 / 4, 1 / 2048, 1 / 32  # Of the span.
 SLACK = 1 / 32  # A piece ends up to this much earlier, if a sentence does.
 
 
+def span_of(whole: int, context: int) -> int:
+    """Returns how many positions a row takes in pieces, if one of up to `whole` tokens is read whole."""
+    return max(min(whole, int(SPAN * context)), 2)
+
+
 class Piece(NamedTuple):
     start: int
     end: int
@@ -50,7 +55,7 @@ class Pieces:
         """Divides the tokens at `lines`, if there are more than `whole`, so that they take no more positions."""
         if len(lines) <= max(whole, 2):
             return None
-        span = max(min(whole, int(SPAN * context)), 2)
+        span = span_of(whole, context)
         shift = len(lines) - span
 
         def snapped(end: int) -> int:

@@ -11,7 +11,7 @@ from graftlm.core.messages import warn
 from graftlm.core.records import Instruction, Row, instruction_of
 from graftlm.facts.words import ends_with_mark
 from graftlm.lm.media import Percept
-from graftlm.lm.pieces import Pieces
+from graftlm.lm.pieces import Pieces, span_of
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.perception import Perception
@@ -43,6 +43,7 @@ class TokenizedRow(Row):
         self.vectors: Encoded | None = None  # The server computes these on another thread, before the step.
         self.percepts: list[Percept] | None = None
         self.pieces: Pieces | None = None  # Training sets it, to say which pieces get gradients.
+        self.part_texts: list[str] = []  # What map-reduce has written for its parts.
 
 
 def histories_of(recipe: Recipe, columns: Columns, method_options: Mapping[str, Any]) -> dict[str, bool]:
@@ -91,13 +92,21 @@ class Preprocessor:
         if not self.whole_tokens:
             return None
         template, start = self.template.instructed(*instruction_of(row)), len(self.template.beginning)
-        whole = min(self.whole_tokens, self.context - template.overhead - self.text_room)
 
         def ends_sentence(index: int) -> bool:
             [text] = template.tokenizer.token_texts([ids[index]])
             return "\n" in text or ends_with_mark(text)
 
-        return Pieces.of(range(start, start + len(ids) - template.overhead), whole, self.context, ends_sentence)
+        lines = range(start, start + len(ids) - template.overhead)
+        return Pieces.of(lines, self._whole(row), self.context, ends_sentence)
+
+    def _whole(self, row: Inputs) -> int:
+        room = self.context - self.template.instructed(*instruction_of(row)).overhead - self.text_room
+        return min(self.whole_tokens or room, room)
+
+    def span(self, row: Inputs) -> int:
+        """Returns how many of a row's tokens the LM attends to well at once."""
+        return span_of(self._whole(row), self.context)
 
     def room(self, row: Inputs) -> int:
         """Returns how many target tokens fit after a row. The last needs no position, since nothing follows it."""

@@ -133,7 +133,7 @@ def check_row(
     warnings += [f"The input {name!r}: {warning}" for name, warning in unusual.items() if warning]
     warnings += model.spec.warnings_for(decoding)
     tokenized = model.preprocessor.tokenize_row(row, decoding.prompt if decoding else "")
-    require_room_for(served.runtime, tokenized, "The request")
+    require_room_for(served.runtime, tokenized, "The request", decoding)
     if model.perception:
         check_vector_count(vectors + len(model.perception.tokens(row)), settings)
     if tokenized.cut and (room := tokenized.instruction.room) < (model.spec.max_source_tokens or 0):

@@ -32,7 +32,7 @@ from graftlm.storage.sharing import held_examples, save_for_others
 # The stored settings of the search that no other engine has, each with the value at which it has no effect.
 OWN_SETTINGS: dict[str, object] = {"steer": False, "check": False, "guidance": 1, "no_repeat_ngram": 0}
 OWN_SETTINGS |= {"repetition_penalty": 1, "trim": False, "openings": [], "worn": []}
-OWN_SETTINGS |= {"max_sentences": 0, "loop_penalty": 0, "usual_tokens": 0, "sections": []}
+OWN_SETTINGS |= {"max_sentences": 0, "loop_penalty": 0, "usual_tokens": 0, "sections": [], "map_reduce": False}
 # These are the settings that only one of them lacks.
 LACKING: dict[str, Any] = {"gguf": {"beams": 1, "min_new_tokens": 0}, "transformers": {"stop": []}}
 

@@ -201,11 +201,13 @@ def choose_decoding(dataset: Dataset, situation: Situation, train: TokenizedData
     return decoding, reason
 
 
-def untuned_decoding(train: TokenizedDataset, task: Task, most: int) -> Decoding:
+def untuned_decoding(train: TokenizedDataset, task: Task, prompt: str, most: int) -> Decoding:
     """An LM that is not tuned is searched greedily. `most` is the limit of a target in tokens."""
     longest = int(train.target_lengths.max(initial=0))
     decoding = Decoding(max_new_tokens=min(max(math.ceil(1.25 * longest) + 8, UNTUNED_TOKENS), most))
     is_summary = task == "summary" and longest and np.median(train.target_lengths) > PARAGRAPH
+    # Without texts, only the prompt tells a summary of a document from a question about it.
+    decoding = decoding.replace(map_reduce=bool(is_summary) if longest else "summar" in prompt.lower())
     if longest <= UNTUNED_TOKENS and not is_summary:
         return decoding
     return decoding.replace(usual_tokens=int(np.percentile(train.target_lengths, USUAL_PERCENTILE)), **NO_LOOPS)

@@ -230,7 +230,7 @@ class _Draft:
     def choose_search(self, train: TokenizedDataset, most: int) -> tuple[Decoding, str | None]:
         """Returns the search that suits the data, and why it is not steered, unless it is."""
         if self.is_untuned:
-            decoding, why_search = untuned_decoding(train, self.task, most), ""
+            decoding, why_search = untuned_decoding(train, self.task, self.settings.prompt or "", most), ""
         else:
             decoding, why_search = choose_decoding(self.dataset, self.situation, train, most)
         if self.dataset.codec.is_bare:
@@ -275,6 +275,8 @@ class _Draft:
             shape = decoding.model_dump(include={"max_new_tokens"})
             if base.decoding.sections == common(base.main_lexicon.outline, REQUIRED):  # The user did not set them.
                 shape["sections"] = decoding.sections
+            if base.tune == "none" and not self.is_untuned:  # It now learns to write from pieces.
+                shape["map_reduce"] = False
             if base.decoding.usual_tokens:
                 shape |= decoding.model_dump(include={"usual_tokens", "min_new_tokens"})
             decoding = base.decoding.replace(**shape, **steering)
@@ -296,7 +298,8 @@ def _followers(settings: TrainSettings, spec: Spec, dataset: Dataset) -> list[st
             f"The LM's weights are kept in {spec.dtype}, like the precision. --set dtype chooses another type."
         )
     if spec.has_long_rows:
-        lines.append(f"Rows of over {spec.whole_tokens:,} tokens are read in pieces.")
+        in_pieces = f"Rows of over {spec.whole_tokens:,} tokens are read in pieces."
+        lines.append("Long rows are summarised part by part first." if spec.decoding.map_reduce else in_pieces)
     if dataset.columns.projecting and spec.tune != "frozen" and not settings.new_lr and (settings.lr or 0) > NEW_LR:
         lines.append(f"The new weights also learn at the rate {settings.lr:.2g}. --set new_lr gives them another.")
     return lines

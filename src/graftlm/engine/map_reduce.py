@@ -1,0 +1,76 @@
+"""Map-reduce: the LM first writes a text for each part of a long cell, and then writes the row's text from those.
+
+An untuned LM mixes up who said what when it attends to a whole meeting at once, and does so less within a short part.
+But every part gets a text, even one that lacks what is asked for. So this suits a summary, and not a question.
+"""
+
+import math
+import re
+from bisect import bisect_left
+from itertools import pairwise
+
+from graftlm.config.settings import Decoding
+from graftlm.core.cells import Inputs
+from graftlm.core.records import Row
+from graftlm.facts.sentences import sentence_ends
+from graftlm.model.graft import Graft
+from graftlm.model.preprocessor import TokenizedRow
+from graftlm.search.search import Hypothesis
+
+PART = 1 / 2  # Of the longest row that is not divided.
+MOST_WRITTEN = 1 / 4  # Of a part.
+
+
+def long_cells(model: Graft, row: Inputs, settings: Decoding) -> dict[str, int]:
+    """Returns the cells that are to be divided, each with the number of its parts."""
+    if not (settings.map_reduce and model.spec.whole_tokens and model.spec.codec.is_bare):
+        return {}
+    (ids, is_cut), span = model.preprocessor.source(row), model.preprocessor.span(row)
+    if is_cut or len(ids) - model.template.overhead <= span:
+        return {}
+    texts = {name: text for name, text in model.columns.to_text(row).items() if isinstance(row[name], str)}
+    counts = {name: math.ceil(len(model.template.value(text)) / (PART * span)) for name, text in texts.items()}
+    return {name: count for name, count in counts.items() if count > 1}
+
+
+def divided(text: str, count: int) -> list[str]:
+    """Cuts a text into about equal parts, each after a line, or else a sentence or a word, if one ends nearby."""
+    lines, words = ([gap.end() for gap in re.finditer(pattern, text)] for pattern in (r"\n", r"\s"))
+    size, kinds = len(text) / count, (lines, list(sentence_ends(text)), words)
+
+    def snapped(cut: int) -> int:
+        before = (ends[place - 1] for ends in kinds if (place := bisect_left(ends, cut + 1)))
+        return next((end for end in before if cut - end < size / 4), cut)
+
+    cuts = [0, *(snapped(round(size * part)) for part in range(1, count)), len(text)]
+    return [part for start, end in pairwise(cuts) if (part := text[start:end].strip())]
+
+
+class MapReduce:
+    """A row on its way through its parts. Each part is read with the row's short cells."""
+
+    def __init__(self, model: Graft, row: Inputs, settings: Decoding, counts: dict[str, int]) -> None:
+        self.model, self.row, self.counts = model, row, counts
+        self.parts = [(name, part) for name, count in counts.items() for part in divided(row[name], count)]
+        # A second search for the row, after a failed check, starts from the same texts.
+        self.texts = row.part_texts if isinstance(row, TokenizedRow) else []
+        most = min(model.spec.decoding.max_new_tokens, math.ceil(MOST_WRITTEN * PART * model.preprocessor.span(row)))
+        shape = model.spec.decoding.model_dump(include={"usual_tokens", "loop_penalty"})
+        self.settings = Decoding(max_new_tokens=most, **shape, prompt=settings.prompt, guidance=settings.guidance)
+
+    @property
+    def is_mapping(self) -> bool:
+        return len(self.texts) < len(self.parts)
+
+    def next_row(self) -> TokenizedRow:
+        """Returns the row with its next part, or at last with the texts of all parts in place of its long cells."""
+        cells = {name: cell for name, cell in self.row.items() if name not in self.counts}
+        if self.is_mapping:
+            cells.update([self.parts[len(self.texts)]])
+        else:
+            written = [(name, text) for (name, _), text in zip(self.parts, self.texts, strict=True) if text]
+            cells |= {name: "\n".join(text for own, text in written if own == name) for name in self.counts}
+        return self.model.preprocessor.tokenize_row(Row(cells).like(self.row))
+
+    def add(self, found: Hypothesis) -> None:
+        self.texts.append(self.model.template.text(found.tokens).strip())
