@@ -1,6 +1,7 @@
 """Rows whose long cells get a text for each part first."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from servers import generate as request
@@ -9,8 +10,9 @@ from support import overfit
 from test_pieces import WHOLE, document
 
 import graftlm
+from graftlm.config.settings import Decoding
 from graftlm.engine.engine import RunningBatch
-from graftlm.engine.map_reduce import divided
+from graftlm.engine.map_reduce import MapReduce, divided
 
 LONG, SHORT = {"size": "small", "note": document(60)}, {"size": "large", "note": "cat"}
 
@@ -47,7 +49,7 @@ def test_the_parts_hold_all_of_a_text_and_end_with_its_sentences(text, count):
 
 
 @pytest.mark.parametrize("engine", ["plain", "static", "auto"])
-@pytest.mark.parametrize("search", [{}, {"beams": 3, "guidance": 1.5}, {"require": ["sky"], "max_new_tokens": 9}])
+@pytest.mark.parametrize("search", [{}, {"beams": 3, "guidance": 1.5}, {"require": ["sky"], "min_new_tokens": 1}])
 def test_the_text_is_that_for_the_texts_of_the_parts(folder, read, engine, search):
     model = graftlm.load(folder, engine=engine)
     found = model.generate([LONG, SHORT], **search)
@@ -59,6 +61,15 @@ def test_the_text_is_that_for_the_texts_of_the_parts(folder, read, engine, searc
     expected = model.generate([last, SHORT], map_reduce=False, **search)
     assert [each.text for each in found] == [each.text for each in expected]
     assert found[0].logprob == pytest.approx(expected[0].logprob, abs=1e-3)
+
+
+def test_the_texts_of_all_parts_together_are_about_as_long_as_the_rows_text(folder):
+    model = graftlm.load(folder)._model
+    tokens = tuple(model.template.target("It is red. It is up. The sky is blue. No"))
+    for usual, kept in (2, "It is red."), (2 * len(model.template.target("It is red. It")), "It is red. It is up."):
+        job = MapReduce(model, LONG, Decoding(usual_tokens=usual), {"note": 2})
+        job.add(SimpleNamespace(tokens=tokens))
+        assert job.texts == [kept] and job.is_mapping
 
 
 def test_streams_and_the_server_give_only_the_last_text(folder):

@@ -9,7 +9,7 @@ from servers import generate as request
 from servers import refusal, serving
 from support import full_pass, overfit, prepare, runtime_of, slow_except, step_by_step, untrained
 from test_runners import assert_same_texts, lively
-from tiny_lms import HYBRIDS, THROUGH_THE_SEAM, WORDS
+from tiny_lms import HYBRIDS, THROUGH_THE_SEAM, WORDS, make_tokenizer, save_tiny_lm
 from transformers import AutoModelForCausalLM
 
 import graftlm
@@ -32,21 +32,19 @@ ROWS = [{"size": "small", "note": document(90)}, {"note": "cat"}, {}, {"note": d
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_pieces_cover_the_row_in_order_within_half_of_the_context(seed):
+def test_pieces_cover_the_row_in_order_within_the_positions_of_a_whole_one(seed):
     rng = random.Random(seed)
     start, whole = rng.randrange(50), rng.choice([1, 2, 5, 64, 4096])
     lines = range(start, start + max(whole, 2) + rng.choice([1, 2, 70, 30_000]))
-    context = rng.choice([whole + 60, 100_000])
-    pieces = Pieces.of(lines, whole, context, lambda index: index % 11 == 0)
-    assert start < pieces.head <= start + 2 and pieces.head < pieces.tail <= lines.stop
-    assert lines.stop - pieces.shift == start + max(min(whole, context // 2), 2)
+    pieces = Pieces.of(lines, whole, lambda index: index % 11 == 0)
+    assert start < pieces.head < pieces.tail <= lines.stop and lines.stop - pieces.shift == start + max(whole, 2)
     assert all(first.end == second.start for first, second in pairwise(pieces.parts))
     for part in pieces.parts:
         assert 0 < part.end - part.start <= max(1, whole / 3)
         assert pieces.head <= part.position <= pieces.tail - pieces.shift - (part.end - part.start)
     assert part.position + part.end - part.start == pieces.tail - pieces.shift
     assert whole < 4096 or all(part.end % 11 == 1 for part in pieces.parts)
-    assert Pieces.of(range(start, start + whole), whole, context, bool) is None
+    assert Pieces.of(range(start, start + whole), whole, bool) is None
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -84,6 +82,16 @@ def test_short_cells_come_after_a_long_one_and_nothing_is_cut(lm):
     assert model.template.tokenizer.decode(ids) == f"note: {ROWS[0]['note']}\nsize: small\ntext:" and not is_cut
     short = model.preprocessor.source({"size": "small", "note": "cat"})[0]
     assert model.template.tokenizer.decode(short) == "size: small\nnote: cat\ntext:"
+
+
+def test_each_piece_is_read_after_the_instructions_that_follow_the_row(tmp_path):
+    lm = str(save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True)))
+    model, _ = untrained(lm, input=["note:text"], whole_tokens=WHOLE, prompt="one two", tune="none")
+    long, short = (model.preprocessor.tokenize_row({"note": note}, "sky") for note in (ROWS[0]["note"], "cat"))
+    pieces, decode = model.preprocessor.pieces(long), model.template.tokenizer.decode
+    assert "one two\n\nsky\n\n" in decode(long.ids[: pieces.head]) and "one two" in decode(long.ids[pieces.tail :])
+    assert decode(short.ids).count("one two") == 1 and model.preprocessor.pieces(short) is None
+    assert len(long.ids) - pieces.shift == model.preprocessor.whole(long) + model.template.instructed("sky").overhead
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

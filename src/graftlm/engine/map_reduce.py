@@ -17,19 +17,21 @@ from graftlm.model.graft import Graft
 from graftlm.model.preprocessor import TokenizedRow
 from graftlm.search.search import Hypothesis
 
+UNDIVIDED = 1 / 2  # A row is divided if it takes more than this share of the LM's context, or is not read whole.
 PART = 1 / 2  # Of the longest row that is not divided.
-MOST_WRITTEN = 1 / 4  # Of a part.
+SENTENCE_TOKENS = 64  # A part's text may go on for so long beyond its share, to finish a sentence.
 
 
 def long_cells(model: Graft, row: Inputs, settings: Decoding) -> dict[str, int]:
     """Returns the cells that are to be divided, each with the number of its parts."""
     if not (settings.map_reduce and model.spec.whole_tokens and model.spec.codec.is_bare):
         return {}
-    (ids, is_cut), span = model.preprocessor.source(row), model.preprocessor.span(row)
-    if is_cut or len(ids) - model.template.overhead <= span:
+    ids, is_cut = model.preprocessor.source(row)
+    most = max(2, min(model.preprocessor.whole(row), UNDIVIDED * model.lm.context))
+    if is_cut or len(ids) - model.template.overhead <= most:
         return {}
     texts = {name: text for name, text in model.columns.to_text(row).items() if isinstance(row[name], str)}
-    counts = {name: math.ceil(len(model.template.value(text)) / (PART * span)) for name, text in texts.items()}
+    counts = {name: math.ceil(len(model.template.value(text)) / (PART * most)) for name, text in texts.items()}
     return {name: count for name, count in counts.items() if count > 1}
 
 
@@ -54,9 +56,12 @@ class MapReduce:
         self.parts = [(name, part) for name, count in counts.items() for part in divided(row[name], count)]
         # A second search for the row, after a failed check, starts from the same texts.
         self.texts = row.part_texts if isinstance(row, TokenizedRow) else []
-        most = min(model.spec.decoding.max_new_tokens, math.ceil(MOST_WRITTEN * PART * model.preprocessor.span(row)))
-        shape = model.spec.decoding.model_dump(include={"usual_tokens", "loop_penalty"})
-        self.settings = Decoding(max_new_tokens=most, **shape, prompt=settings.prompt, guidance=settings.guidance)
+        # A small LM copies these texts more than it condenses them. So together they are about as long as the row's
+        # text, which would otherwise end before it had come to the later parts.
+        self.share = max(1, (settings.usual_tokens or settings.max_new_tokens // 2) // len(self.parts))
+        shared = settings.model_dump(include={"prompt", "guidance", "loop_penalty"})
+        most = min(self.share + SENTENCE_TOKENS, settings.max_new_tokens)
+        self.settings = Decoding(max_new_tokens=most, openings=model.spec.decoding.openings, **shared)
 
     @property
     def is_mapping(self) -> bool:
@@ -73,4 +78,6 @@ class MapReduce:
         return self.model.preprocessor.tokenize_row(Row(cells).like(self.row))
 
     def add(self, found: Hypothesis) -> None:
-        self.texts.append(self.model.template.text(found.tokens).strip())
+        """Keeps a part's text as far as the end of the sentence in which its share ends."""
+        text, least = self.model.template.text(found.tokens), len(self.model.template.text(found.tokens[: self.share]))
+        self.texts.append(text[: next((end for end in sentence_ends(text) if end >= least), None)].strip())

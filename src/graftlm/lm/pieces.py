@@ -2,11 +2,12 @@
 
 A long row has three parts:
 
-- The head is the instruction, the examples and the row's first token or two. It keeps each piece from making an
-  attention sink of its own. With more of the row, each piece would seem to finish the row's first sentence.
+- The head is the instruction, the examples and the row's first few tokens. It tells each piece what to look for, and
+  keeps it from making an attention sink of its own. With more of the row, each would seem to finish the first sentence.
 - Each piece sees only the head and itself, so the cost grows linearly. The pieces overlap in their positions, which
-  are spread evenly over a span. That keeps their order. With the same positions for all, as in Ratner et al.'s
-  parallel context windows, the LM would see as many last sentences as there are pieces.
+  are spread evenly over those of a row that is read whole. That keeps their order. With the same positions for all, as
+  in Ratner et al.'s parallel context windows, the LM would see as many last sentences as there are pieces. Over half
+  as many positions, they crowd out the request.
 - The tail is the row's last few tokens and the request. Like the text after it, it sees every piece.
 """
 
@@ -26,14 +27,9 @@ from graftlm.lm.causal import LanguageModel
 from graftlm.lm.incremental import Prefill
 from graftlm.lm.kv_cache import SourceKV
 
-SPAN = 1 / 2  # Of the LM's context, at most. What lies further back loses to the many pieces that are near.
-PIECE, HEAD, TAIL = 1 / 4, 1 / 2048, 1 / 32  # Of the span.
+# These are shares of the longest row that is read whole.
+PIECE, HEAD, TAIL = 1 / 4, 1 / 2048, 1 / 32
 SLACK = 1 / 32  # A piece ends up to this much earlier, if a sentence does.
-
-
-def span_of(whole: int, context: int) -> int:
-    """Returns how many positions a row takes in pieces, if one of up to `whole` tokens is read whole."""
-    return max(min(whole, int(SPAN * context)), 2)
 
 
 class Piece(NamedTuple):
@@ -51,18 +47,16 @@ class Pieces:
     learned: Collection[int] = ()  # The pieces that gradients flow through.
 
     @classmethod
-    def of(cls, lines: range, whole: int, context: int, ends_sentence: Callable[[int], bool]) -> Self | None:
-        """Divides the tokens at `lines`, if there are more than `whole`, so that they take no more positions."""
-        if len(lines) <= max(whole, 2):
+    def of(cls, lines: range, whole: int, ends_sentence: Callable[[int], bool]) -> Self | None:
+        """Divides the tokens at `lines` so that they take `whole` positions, unless they fit as they are."""
+        if (shift := len(lines) - max(whole, 2)) <= 0:
             return None
-        span = span_of(whole, context)
-        shift = len(lines) - span
 
         def snapped(end: int) -> int:
-            return next((at for at in range(end, end - int(SLACK * span), -1) if ends_sentence(at - 1)), end)
+            return next((at for at in range(end, end - int(SLACK * whole), -1) if ends_sentence(at - 1)), end)
 
-        head, tail = lines.start + math.ceil(HEAD * span), snapped(lines.stop - int(TAIL * span))
-        count = math.ceil((tail - head) / max(1, int(PIECE * span)))
+        head, tail = lines.start + math.ceil(HEAD * whole), snapped(lines.stop - int(TAIL * whole))
+        count = math.ceil((tail - head) / max(1, int(PIECE * whole)))
         ends = [head, *(snapped(head + (tail - head) * part // count) for part in range(1, count)), tail]
         overlap = shift / max(1, ends[-2] - head)  # Each token before a piece moves it back by this much.
         parts = [

@@ -11,7 +11,7 @@ from graftlm.core.messages import warn
 from graftlm.core.records import Instruction, Row, instruction_of
 from graftlm.facts.words import ends_with_mark
 from graftlm.lm.media import Percept
-from graftlm.lm.pieces import Pieces, span_of
+from graftlm.lm.pieces import Pieces
 from graftlm.lm.tokenizer import Template
 from graftlm.model.columns import Columns
 from graftlm.model.perception import Perception
@@ -20,6 +20,8 @@ from graftlm.tables.examples import Example
 from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import match_column
+
+MOST_ASKED = 1 / 4  # Of the positions of a row in pieces.
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,12 @@ class Preprocessor:
             return list(row.ids), row.cut
         template = self.template.instructed(*instruction_of(row))
         ids, cut = template.source(cells := self.columns.to_text(row), self.max_source_tokens)
-        if len(cells) > 1 and not template.histories and self._pieces(row, ids):
-            # The short cells come last, where they are read with all of the pieces in view.
-            ids, cut = template.source(dict(sorted(cells.items(), key=lambda x: -len(x[1]))), self.max_source_tokens)
+        if self._pieces(row, ids):
+            if len(cells) > 1 and not template.histories:
+                # The short cells come last, where they are read with all of the pieces in view.
+                cells = dict(sorted(cells.items(), key=lambda cell: -len(cell[1])))
+                ids, cut = template.source(cells, self.max_source_tokens)
+            ids[len(template.beginning) : len(template.beginning)] = self._asked_first(row)
         if self.perception and (media := self.perception.tokens(row)):
             ids = self.template.with_media(ids, media)
             if len(ids) >= self.context:
@@ -89,24 +94,27 @@ class Preprocessor:
         return getattr(row, "pieces", None) or self._pieces(row, self.source(row)[0])
 
     def _pieces(self, row: Inputs, ids: Sequence[int]) -> Pieces | None:
-        if not self.whole_tokens:
-            return None
         template, start = self.template.instructed(*instruction_of(row)), len(self.template.beginning)
+        if not self.whole_tokens or (size := len(ids) - template.overhead) <= (whole := self.whole(row)):
+            return None
+        asked = len(self._asked_first(row))
 
         def ends_sentence(index: int) -> bool:
             [text] = template.tokenizer.token_texts([ids[index]])
             return "\n" in text or ends_with_mark(text)
 
-        lines = range(start, start + len(ids) - template.overhead)
-        return Pieces.of(lines, self._whole(row), self.context, ends_sentence)
+        return Pieces.of(range(start + asked, start + size), whole - asked, ends_sentence)
 
-    def _whole(self, row: Inputs) -> int:
+    def whole(self, row: Inputs) -> int:
+        """Returns the most tokens that the row's lines may have, to be read whole."""
         room = self.context - self.template.instructed(*instruction_of(row)).overhead - self.text_room
         return min(self.whole_tokens or room, room)
 
-    def span(self, row: Inputs) -> int:
-        """Returns how many of a row's tokens the LM attends to well at once."""
-        return span_of(self._whole(row), self.context)
+    def _asked_first(self, row: Inputs) -> list[int]:
+        """The instructions that follow a row also precede one in pieces, unless they would take much of its room."""
+        words = "".join(f"{each}\n\n" for each in (self.template.frame.instruction, instruction_of(row).text) if each)
+        ids = self.template.tokenizer.encode(words)
+        return ids if len(ids) <= MOST_ASKED * self.whole(row) else []
 
     def room(self, row: Inputs) -> int:
         """Returns how many target tokens fit after a row. The last needs no position, since nothing follows it."""

@@ -47,7 +47,7 @@ class Spec(Settings):
     method_options: dict[str, Any]
     frame: Frame
     max_source_tokens: int | None  # With None, no row is cut.
-    whole_tokens: int | None = None  # If set, a row with more is read in pieces, which take no more positions.
+    whole_tokens: int | None = None  # If set, a row with more is read in pieces, which take this many positions.
     has_long_rows: bool = False  # Whether any training row was.
     max_target_tokens: int
     prefix_positions: int  # How much of the LM's context is kept for the encoders' vectors.

@@ -234,7 +234,9 @@ class _Draft:
         else:
             decoding, why_search = choose_decoding(self.dataset, self.situation, train, most)
         if self.dataset.codec.is_bare:
-            decoding = decoding.replace(sections=common(next(iter(self.lexicons.values())).outline, REQUIRED))
+            sections = common(next(iter(self.lexicons.values())).outline, REQUIRED)
+            # The short text for a part would not get beyond the first section.
+            decoding = decoding.replace(sections=sections, map_reduce=decoding.map_reduce and not sections)
         if not (why_no_facts := self._why_no_facts(decoding)):
             return decoding.replace(**STEERED, loop_penalty=0.0, usual_tokens=0), None  # It counts loops itself.
         if not (self.base or self.method_spec.decoding or self.is_untuned):
