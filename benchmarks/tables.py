@@ -281,7 +281,7 @@ LONG = {
     "{cut[reading][true][count]} are true.",
     "needle": "{default[stated][count]} of {default[rows]} texts state a made-up fact from 32,768 tokens.",
 }
-READINGS = {"pieces": "Pieces", "cut": "Cut", "passages": "Chosen passages", "summaries": "Summaries of parts"}
+READINGS = {"pieces": "Pieces", "cut": "Cut", "passages": "Chosen passages", "summaries": "Map-reduce"}
 
 
 def long_texts(record: dict[str, Any]) -> str:

@@ -91,6 +91,7 @@ def test_an_untuned_lm_summarises_part_by_part_and_answers_from_pieces(judge, tm
     rows = [{"note": prose(at, 200), "text": prose(at, sentences)} for at in range(4)]
     model = graftlm.train(rows, "text", out, lm=chat_lm, prompt=prompt, tune="none", summary_rows=0, quiet=True)
     assert model.decoding["map_reduce"] == expected
+    assert sentences or model.decoding["openings"] == ["The", "This"] * expected
     if sentences and expected:
         assert not graftlm.train(rows, "text", from_=out, steps=1, summary_rows=0, quiet=True).decoding["map_reduce"]
 

@@ -56,6 +56,7 @@ WORN_SHARE = 0.25
 LEAST_CHANCE = -9.0  # The mean log-probability of an opening that is worth a turn.
 OPENINGS, FEWEST_OPENINGS, ONE_OPENING = 9, 3, 0.6  # Texts of which this share start alike are meant to.
 KEPT_OPENINGS = 8  # Those of the best drafts.
+OF_A_SUMMARY = ["The", "This"]  # For a table whose texts, if it has any, share no opening.
 COUNTED_OPENINGS = 200
 _QUOTED = regex.compile(r'["“][^"”]*["”]\W?')  # From such an example, an LM learns to repeat its row.
 
@@ -237,7 +238,8 @@ def _usual_openings(plan: Plan) -> list[str]:
             firsts[f"{line}\n"] += 1
         elif (word := opening(row_of(plan.dataset, each), each.references[0])).isalpha():
             firsts[word] += 1
-    return [first for first, count in firsts.most_common() if count >= max(2, WORN_SHARE * len(own))]
+    usual = [first for first, count in firsts.most_common() if count >= max(2, WORN_SHARE * len(own))]
+    return usual or (OF_A_SUMMARY if plan.spec.decoding.map_reduce and plan.spec.main_lexicon.english else [])
 
 
 def _own_openings(replan: Callable[[Begun], Plan], own: Sequence[Checked], chosen: Sequence[Checked]) -> list[str]:
