@@ -1,5 +1,6 @@
 """Rows whose long cells get a text for each part first."""
 
+import json
 import random
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from test_pieces import WHOLE, document
 import graftlm
 from graftlm.config.settings import Decoding
 from graftlm.engine.engine import RunningBatch
-from graftlm.engine.map_reduce import MapReduce, divided
+from graftlm.engine.map_reduce import MapReduce, divided, parts_of
 
 LONG, SHORT = {"size": "small", "note": document(60)}, {"size": "large", "note": "cat"}
 
@@ -56,7 +57,7 @@ def test_the_text_is_that_for_the_texts_of_the_parts(folder, read, engine, searc
     own = [dict(row) for row in read if row["size"] == "small"]
     parts, last = own[: own.index(own[-1])], own[-1]  # A rule may take several searches.
     assert len(parts) > 4 and " ".join(part["note"] for part in parts) == LONG["note"]
-    texts = [each.text for each in model.generate(parts, guidance=search.get("guidance"))]
+    texts = [each.text for each in model.generate(parts, guidance=search.get("guidance"), max_new_tokens=65)]
     assert len(set(texts)) > 1 and last == LONG | {"note": "\n".join(filter(None, texts))}
     expected = model.generate([last, SHORT], map_reduce=False, **search)
     assert [each.text for each in found] == [each.text for each in expected]
@@ -67,9 +68,27 @@ def test_the_texts_of_all_parts_together_are_about_as_long_as_the_rows_text(fold
     model = graftlm.load(folder)._model
     tokens = tuple(model.template.target("It is red. It is up. The sky is blue. No"))
     for usual, kept in (2, "It is red."), (2 * len(model.template.target("It is red. It")), "It is red. It is up."):
-        job = MapReduce(model, LONG, Decoding(usual_tokens=usual), {"note": 2})
+        job = MapReduce(model, LONG, Decoding(usual_tokens=usual), [("note", "a"), ("note", "b")])
         job.add(SimpleNamespace(tokens=tokens))
         assert job.texts == [kept] and job.is_mapping
+
+
+def test_a_row_is_not_divided_where_that_would_lose_a_turn_or_gain_nothing(folder, monkeypatch):
+    model, settings = graftlm.load(folder)._model, Decoding(map_reduce=True)
+
+    def count(row, prompt=""):
+        return len(parts_of(model, model.preprocessor.tokenize_row(row, prompt), settings))
+
+    assert count(LONG) and count(LONG | {"size": document(60, 1)}) > count(LONG)
+    assert not count({"note": document(3)}, "cat " * 20) and not count(LONG, "cat " * 90)
+    monkeypatch.setattr(model.template, "histories", {"note": True})
+    assert not count(LONG)
+
+
+def test_a_cell_about_which_nothing_was_written_is_read_itself(folder):
+    job = MapReduce(graftlm.load(folder)._model, LONG, Decoding(), [("note", "a")])
+    job.add(SimpleNamespace(tokens=()))
+    assert job.next_row() == LONG
 
 
 def test_streams_and_the_server_give_only_the_last_text(folder):
@@ -78,6 +97,10 @@ def test_streams_and_the_server_give_only_the_last_text(folder):
     assert "".join(model.stream(LONG)) == result.text
     with serving(folder) as client:
         assert request(client, "parts", LONG)["logprob"] == pytest.approx(result.logprob, abs=1e-3)
+        asked = {"model": "parts", "messages": [{"role": "user", "content": json.dumps(LONG)}], "temperature": 0}
+        answer = client.post("/v1/chat/completions", json=asked | {"logprobs": True, "top_logprobs": 1}).json()
+        first = answer["choices"][0]["logprobs"]["content"][0]
+        assert first["top_logprobs"][0]["logprob"] == pytest.approx(first["logprob"], abs=1e-3)
     assert model.generate(LONG, map_reduce=False).logprob != pytest.approx(result.logprob, abs=1e-3)
 
 

@@ -84,7 +84,12 @@ def test_an_untuned_lm_is_told_the_sections_and_shown_no_document_as_an_example(
 
 @pytest.mark.parametrize(
     ("sentences", "prompt", "expected"),
-    [(20, "Write.", True), (1, "Write.", False), (0, "Summarise it.", True), (0, "Say who spoke.", False)],
+    [
+        (20, "Write.", True),
+        (1, "Write.", False),
+        (0, "Summarise it.", True),
+        (0, "Give the date in this summary.", False),
+    ],
 )
 def test_an_untuned_lm_summarises_part_by_part_and_answers_from_pieces(judge, tmp_path, sentences, prompt, expected):
     chat_lm, out = str(save_tiny_lm(tmp_path, "llama", make_tokenizer(chat=True))), tmp_path / "model"

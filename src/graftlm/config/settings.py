@@ -361,7 +361,8 @@ class Decoding(Rules):
     )
     """A heading that a text must have. Where the text would end without it, it is written. Repeatable."""
     map_reduce: bool = False
-    """Write for each part of a long row, and then from those texts."""
+    """Summarise each part of a row that takes over half of the LM's context, and write from those summaries. A
+    dialogue, a row that is cut and a model with several targets are not divided."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """End the text before this string. Repeatable."""
     max_sentences: int = Field(default=0, ge=0)
@@ -429,6 +430,7 @@ class Decoding(Rules):
         has_form = any(asked.pattern) or any(asked.schema)
         if has_form:  # These defaults suit the training texts, and not a new form.
             yielding |= {"stop": [], "max_sentences": 0, "no_repeat_ngram": 0, "loop_penalty": 0} | SHAPELESS
+            yielding["map_reduce"] = False
         least = FORM_TOKENS if has_form else 0
         if asked.prompt:  # It may ask for a longer or a shorter text than those of training.
             least = min(max(FORM_TOKENS, 2 * self.max_new_tokens), MOST_NEW_TOKENS)

@@ -5,7 +5,7 @@ from graftlm.core.cells import Inputs
 from graftlm.core.errors import ResourceError
 from graftlm.core.hardware import free_memory, room_for
 from graftlm.engine.backend import Backend, Runtime
-from graftlm.engine.map_reduce import long_cells
+from graftlm.engine.map_reduce import parts_of
 from graftlm.lm.memory import BATCH_BYTES, slot_bytes
 from graftlm.model.graft import LARGE
 
@@ -29,9 +29,9 @@ def source_slots(runtime: Runtime, row: Inputs) -> int:
 def require_room_for(runtime: Runtime, row: Inputs, place: str, settings: Decoding | None) -> None:
     """Refuses a long row whose slots cannot fit, before the minutes that it would take to find that out."""
     model, kernel = runtime.model, runtime.backend.kernel
-    if not model.spec.whole_tokens or (tokens := len(model.preprocessor.source(row)[0])) <= model.spec.whole_tokens:
+    if settings and parts_of(model, row, settings):  # It holds the slots of one part at a time.
         return
-    if settings and long_cells(model, row, settings):  # It never holds the slots of more than a part.
+    if not model.spec.whole_tokens or (tokens := len(model.preprocessor.source(row)[0])) <= model.spec.whole_tokens:
         return
     needed = tokens * (kernel.slot_bytes if kernel else slot_bytes(model.lm, model.lm.dtype))
     if needed > (room := room_for(needed, model.device)):

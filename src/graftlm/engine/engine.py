@@ -25,7 +25,7 @@ from graftlm.core.hardware import is_out_of_memory, release_memory, trim_cache
 from graftlm.core.messages import note
 from graftlm.engine.backend import Backend, Runtime
 from graftlm.engine.budget import Budget, source_slots
-from graftlm.engine.map_reduce import MapReduce, long_cells
+from graftlm.engine.map_reduce import MapReduce, parts_of
 from graftlm.engine.runners.base import ModelRunner
 from graftlm.engine.runners.plain import PlainRunner
 from graftlm.lm.beginnings import Beginnings
@@ -62,8 +62,8 @@ class Request:
         self.copies = 1 if self.settings.guidance == 1 else 2
         guide = None if self.part else self.runtime.model.guide(self.row, self.settings)
         self.attempts = guide and Attempts(guide, self.settings)
-        counts = long_cells(self.runtime.model, self.row, self.settings)
-        self.map_reduce = MapReduce(self.runtime.model, self.row, self.settings, counts) if counts else None
+        parts = parts_of(self.runtime.model, self.row, self.settings)
+        self.map_reduce = MapReduce(self.runtime.model, self.row, self.settings, parts) if parts else None
         self._next_search()
 
     def _next_search(self) -> None:

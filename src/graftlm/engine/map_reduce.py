@@ -18,21 +18,32 @@ from graftlm.model.preprocessor import TokenizedRow
 from graftlm.search.search import Hypothesis
 
 UNDIVIDED = 1 / 2  # A row is divided if it takes more than this share of the LM's context, or is not read whole.
-PART = 1 / 2  # Of the longest row that is not divided.
+PART = 1 / 2  # A part has at most this share of the tokens of the longest row that is not divided.
 SENTENCE_TOKENS = 64  # A part's text may go on for so long beyond its share, to finish a sentence.
 
 
-def long_cells(model: Graft, row: Inputs, settings: Decoding) -> dict[str, int]:
-    """Returns the cells that are to be divided, each with the number of its parts."""
-    if not (settings.map_reduce and model.spec.whole_tokens and model.spec.codec.is_bare):
-        return {}
-    ids, is_cut = model.preprocessor.source(row)
-    most = max(2, min(model.preprocessor.whole(row), UNDIVIDED * model.lm.context))
-    if is_cut or len(ids) - model.template.overhead <= most:
-        return {}
+def parts_of(model: Graft, row: Inputs, settings: Decoding) -> list[tuple[str, str]]:
+    """Returns each part with the name of its cell, or none if the row is read as it is. A dialogue always is."""
+    if not (settings.map_reduce and model.spec.codec.is_bare) or model.template.histories:
+        return []
+    if not isinstance(row, TokenizedRow):
+        return _parts(model, model.preprocessor.tokenize_row(row))
+    if row.parts is None:  # The server has them made before the request reaches its event loop.
+        row.parts = _parts(model, row)
+    return row.parts
+
+
+def _parts(model: Graft, row: TokenizedRow) -> list[tuple[str, str]]:
+    whole, usual = model.preprocessor.whole(row), model.spec.whole_tokens
+    size = len(row.ids) - model.template.instructed(*row.instruction).overhead
+    most = min(whole, UNDIVIDED * model.lm.context)
+    if row.cut or not usual or size <= most or whole < usual / 2:  # After a huge prompt, the parts would be countless.
+        return []
     texts = {name: text for name, text in model.columns.to_text(row).items() if isinstance(row[name], str)}
-    counts = {name: math.ceil(len(model.template.value(text)) / (PART * most)) for name, text in texts.items()}
-    return {name: count for name, count in counts.items() if count > 1}
+    long = {name: count for name, text in texts.items() if (count := len(model.template.value(text))) > PART * most}
+    if size - sum(long.values()) > whole - PART * most:  # The other cells leave no room for a part.
+        return []
+    return [(name, part) for name in long for part in divided(row[name], math.ceil(long[name] / (PART * most)))]
 
 
 def divided(text: str, count: int) -> list[str]:
@@ -51,17 +62,16 @@ def divided(text: str, count: int) -> list[str]:
 class MapReduce:
     """A row on its way through its parts. Each part is read with the row's short cells."""
 
-    def __init__(self, model: Graft, row: Inputs, settings: Decoding, counts: dict[str, int]) -> None:
-        self.model, self.row, self.counts = model, row, counts
-        self.parts = [(name, part) for name, count in counts.items() for part in divided(row[name], count)]
+    def __init__(self, model: Graft, row: Inputs, settings: Decoding, parts: list[tuple[str, str]]) -> None:
+        self.model, self.row, self.parts, self.names = model, row, parts, {name for name, _ in parts}
         # A second search for the row, after a failed check, starts from the same texts.
         self.texts = row.part_texts if isinstance(row, TokenizedRow) else []
         # A small LM copies these texts more than it condenses them. So together they are about as long as the row's
         # text, which would otherwise end before it had come to the later parts.
-        self.share = max(1, (settings.usual_tokens or settings.max_new_tokens // 2) // len(self.parts))
-        shared = settings.model_dump(include={"prompt", "guidance", "loop_penalty"})
-        most = min(self.share + SENTENCE_TOKENS, settings.max_new_tokens)
-        self.settings = Decoding(max_new_tokens=most, openings=model.spec.decoding.openings, **shared)
+        total = min(settings.usual_tokens or settings.max_new_tokens // 2, settings.max_new_tokens)
+        self.share = max(1, total // len(parts))
+        shared = settings.model_dump(include={"prompt", "guidance", "loop_penalty", "openings"})
+        self.settings = Decoding(max_new_tokens=self.share + SENTENCE_TOKENS, **shared)
 
     @property
     def is_mapping(self) -> bool:
@@ -69,12 +79,13 @@ class MapReduce:
 
     def next_row(self) -> TokenizedRow:
         """Returns the row with its next part, or at last with the texts of all parts in place of its long cells."""
-        cells = {name: cell for name, cell in self.row.items() if name not in self.counts}
+        cells = {name: cell for name, cell in self.row.items() if name not in self.names}
         if self.is_mapping:
             cells.update([self.parts[len(self.texts)]])
         else:
             written = [(name, text) for (name, _), text in zip(self.parts, self.texts, strict=True) if text]
-            cells |= {name: "\n".join(text for own, text in written if own == name) for name in self.counts}
+            for name in self.names:  # A cell about which nothing was written is read itself.
+                cells[name] = "\n".join(text for own, text in written if own == name) or self.row[name]
         return self.model.preprocessor.tokenize_row(Row(cells).like(self.row))
 
     def add(self, found: Hypothesis) -> None:

@@ -65,8 +65,9 @@ def evaluate_table(
     if decoding.prompt:
         instructed = partial(model.preprocessor.tokenize_row, prompt=decoding.prompt)
         examples = mapped(examples, lambda example: replace(example, inputs=instructed(example.inputs)))
+    only_writes = names and not set(names) & set(OF_LIKELIHOOD)  # A reference is scored after the whole row.
     for example in examples:
-        require_room_for(runtime, example.inputs, example.place, None)
+        require_room_for(runtime, example.inputs, example.place, decoding if only_writes else None)
     inputs = metric_inputs(model.columns, examples)
     inputs = with_classifier(inputs, classifier, model.columns, [target, model.spec.target], reading)
     if not names:

@@ -3,11 +3,11 @@
 A long row has three parts:
 
 - The head is the instruction, the examples and the row's first few tokens. It tells each piece what to look for, and
-  keeps it from making an attention sink of its own. With more of the row, each would seem to finish the first sentence.
+  keeps it from making an attention sink of its own. If it held half a sentence, every piece would seem to complete it.
 - Each piece sees only the head and itself, so the cost grows linearly. The pieces overlap in their positions, which
   are spread evenly over those of a row that is read whole. That keeps their order. With the same positions for all, as
-  in Ratner et al.'s parallel context windows, the LM would see as many last sentences as there are pieces. Over half
-  as many positions, they crowd out the request.
+  in Ratner et al.'s parallel context windows, the LM would see as many last sentences as there are pieces. If they are
+  packed twice as densely, an untuned LM starts to overlook the request.
 - The tail is the row's last few tokens and the request. Like the text after it, it sees every piece.
 """
 

@@ -21,7 +21,7 @@ from graftlm.tables.layouts.chat import chat_of
 from graftlm.tables.recipe import Recipe
 from graftlm.tables.table import match_column
 
-MOST_ASKED = 1 / 4  # Of the positions of a row in pieces.
+MOST_ASKED = 1 / 4  # The instructions before a row in pieces may take this share of its positions.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class TokenizedRow(Row):
         self.vectors: Encoded | None = None  # The server computes these on another thread, before the step.
         self.percepts: list[Percept] | None = None
         self.pieces: Pieces | None = None  # Training sets it, to say which pieces get gradients.
-        self.part_texts: list[str] = []  # What map-reduce has written for its parts.
+        self.parts: list[tuple[str, str]] | None = None  # Map-reduce keeps them here, and their texts too.
+        self.part_texts: list[str] = []
 
 
 def histories_of(recipe: Recipe, columns: Columns, method_options: Mapping[str, Any]) -> dict[str, bool]:

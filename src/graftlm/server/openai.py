@@ -245,7 +245,7 @@ class Reply:
         chosen = list(zip(ids, result.token_logprobs, strict=True))
         while result.finish_reason == "stop" and chosen and decode(ids[: len(chosen) - 1]).startswith(result.text):
             chosen.pop()  # It is the end token, or part of a stop string.
-        others = await self.context.call(top_logprobs, generation.row, ids, count) if count else [[] for _ in chosen]
+        others = await self.context.call(top_logprobs, generation.read, ids, count) if count else [[] for _ in chosen]
         tokens, *tops = await self.context.state.in_thread(lambda: list(map(self._tokens, [chosen, *others])))
         if tokens:  # The text has lost its first space, and the tokens should join to the text.
             tokens[0], tops[0] = tokens[0].stripped(), [token.stripped() for token in tops[0]]

@@ -1,6 +1,7 @@
 """Chooses the task, the LM, its tuning and the search. What the user or the model in --from says comes first."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -28,6 +29,8 @@ from graftlm.training.tokens import TokenizedDataset
 AS_GIVEN, AS_IN_THE_MODEL = "as given", "as in the model"
 USUAL_PERCENTILE = 75
 REPEAT_SIZES = (3, 4, 6, 8, 12, 16, 24)  # Even the longest, as no_repeat_ngram, ends a loop.
+# Without texts, only the prompt tells a summary of a document from a question about it.
+_ASKS_FOR_SUMMARY = re.compile(r"summari[sz]e|\b(?:write|give|make)(?: \S+){0,3} summary", re.IGNORECASE)
 
 
 def choose_task(profile: Profile, settings: TrainSettings) -> tuple[Task, str]:
@@ -206,8 +209,7 @@ def untuned_decoding(train: TokenizedDataset, task: Task, prompt: str, most: int
     longest = int(train.target_lengths.max(initial=0))
     decoding = Decoding(max_new_tokens=min(max(math.ceil(1.25 * longest) + 8, UNTUNED_TOKENS), most))
     is_summary = task == "summary" and longest and np.median(train.target_lengths) > PARAGRAPH
-    # Without texts, only the prompt tells a summary of a document from a question about it.
-    decoding = decoding.replace(map_reduce=bool(is_summary) if longest else "summar" in prompt.lower())
+    decoding = decoding.replace(map_reduce=bool(is_summary) if longest else bool(_ASKS_FOR_SUMMARY.search(prompt)))
     if longest <= UNTUNED_TOKENS and not is_summary:
         return decoding
     return decoding.replace(usual_tokens=int(np.percentile(train.target_lengths, USUAL_PERCENTILE)), **NO_LOOPS)

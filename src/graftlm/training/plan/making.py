@@ -234,9 +234,10 @@ class _Draft:
         else:
             decoding, why_search = choose_decoding(self.dataset, self.situation, train, most)
         if self.dataset.codec.is_bare:
-            sections = common(next(iter(self.lexicons.values())).outline, REQUIRED)
-            # The short text for a part would not get beyond the first section.
-            decoding = decoding.replace(sections=sections, map_reduce=decoding.map_reduce and not sections)
+            decoding = decoding.replace(sections=common(next(iter(self.lexicons.values())).outline, REQUIRED))
+        # The short text for a part would not get beyond the first section or field, and a reply is no summary.
+        if decoding.sections or not self.dataset.codec.is_bare or train.preprocessor.template.histories:
+            decoding = decoding.replace(map_reduce=False)
         if not (why_no_facts := self._why_no_facts(decoding)):
             return decoding.replace(**STEERED, loop_penalty=0.0, usual_tokens=0), None  # It counts loops itself.
         if not (self.base or self.method_spec.decoding or self.is_untuned):
