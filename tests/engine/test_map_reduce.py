@@ -80,7 +80,7 @@ def test_a_row_is_not_divided_where_that_would_lose_a_turn_or_gain_nothing(folde
         return len(parts_of(model, model.preprocessor.tokenize_row(row, prompt), settings))
 
     assert count(LONG) and count(LONG | {"size": document(60, 1)}) > count(LONG)
-    assert not count({"note": document(3)}, "cat " * 20) and not count(LONG, "cat " * 90)
+    assert not count({"note": document(3)}, "cat " * 20) and not count(LONG, "cat " * (model.lm.context - 40))
     monkeypatch.setattr(model.template, "histories", {"note": True})
     assert not count(LONG)
 
