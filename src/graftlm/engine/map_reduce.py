@@ -1,6 +1,6 @@
 """Map-reduce: the LM first writes a text for each part of a long cell, and then writes the row's text from those.
 
-An untuned LM mixes up who said what when it attends to a whole meeting at once, and does so less within a short part.
+On validation meetings, an untuned LM's summaries were truer and closer to people's this way than from pieces.
 But every part gets a text, even one that lacks what is asked for. So this suits a summary, and not a question.
 """
 
