@@ -91,7 +91,8 @@ def test_each_piece_is_read_after_the_instructions_that_follow_the_row(tmp_path)
     pieces, decode = model.preprocessor.pieces(long), model.template.tokenizer.decode
     assert "one two\n\nsky\n\n" in decode(long.ids[: pieces.head]) and "one two" in decode(long.ids[pieces.tail :])
     assert decode(short.ids).count("one two") == 1 and model.preprocessor.pieces(short) is None
-    assert len(long.ids) - pieces.shift == model.preprocessor.whole(long) + model.template.instructed("sky").overhead
+    template = model.template.instructed("sky")
+    assert len(long.ids) - pieces.shift == model.preprocessor.whole(template) + template.overhead
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

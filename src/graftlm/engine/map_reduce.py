@@ -34,8 +34,8 @@ def parts_of(model: Graft, row: Inputs, settings: Decoding) -> list[tuple[str, s
 
 
 def _parts(model: Graft, row: TokenizedRow) -> list[tuple[str, str]]:
-    whole, usual = model.preprocessor.whole(row), model.spec.whole_tokens
-    size = len(row.ids) - model.template.instructed(*row.instruction).overhead
+    template, usual = model.template.instructed(*row.instruction), model.spec.whole_tokens
+    whole, size = model.preprocessor.whole(template), len(row.ids) - template.overhead
     most = min(whole, UNDIVIDED * model.lm.context)
     if row.cut or not usual or size <= most or whole < usual / 2:  # After a huge prompt, the parts would be countless.
         return []

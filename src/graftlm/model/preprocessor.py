@@ -72,12 +72,12 @@ class Preprocessor:
             return list(row.ids), row.cut
         template = self.template.instructed(*instruction_of(row))
         ids, cut = template.source(cells := self.columns.to_text(row), self.max_source_tokens)
-        if self._pieces(row, ids):
+        if self._is_long(template, ids):
             if len(cells) > 1 and not template.histories:
                 # The short cells come last, where they are read with all of the pieces in view.
                 cells = dict(sorted(cells.items(), key=lambda cell: -len(cell[1])))
                 ids, cut = template.source(cells, self.max_source_tokens)
-            ids[len(template.beginning) : len(template.beginning)] = self._asked_first(row)
+            ids[len(template.beginning) : len(template.beginning)] = self._asked_first(template, row)
         if self.perception and (media := self.perception.tokens(row)):
             ids = self.template.with_media(ids, media)
             if len(ids) >= self.context:
@@ -95,27 +95,30 @@ class Preprocessor:
         return getattr(row, "pieces", None) or self._pieces(row, self.source(row)[0])
 
     def _pieces(self, row: Inputs, ids: Sequence[int]) -> Pieces | None:
-        template, start = self.template.instructed(*instruction_of(row)), len(self.template.beginning)
-        if not self.whole_tokens or (size := len(ids) - template.overhead) <= (whole := self.whole(row)):
+        if not self.whole_tokens or not self._is_long(template := self.template.instructed(*instruction_of(row)), ids):
             return None
-        asked = len(self._asked_first(row))
+        start, asked = len(template.beginning), len(self._asked_first(template, row))
 
         def ends_sentence(index: int) -> bool:
             [text] = template.tokenizer.token_texts([ids[index]])
             return "\n" in text or ends_with_mark(text)
 
-        return Pieces.of(range(start + asked, start + size), whole - asked, ends_sentence)
+        lines = range(start + asked, start + len(ids) - template.overhead)
+        return Pieces.of(lines, self.whole(template) - asked, ends_sentence)
 
-    def whole(self, row: Inputs) -> int:
-        """Returns the most tokens that the row's lines may have, to be read whole."""
-        room = self.context - self.template.instructed(*instruction_of(row)).overhead - self.text_room
+    def _is_long(self, template: Template, ids: Sequence[int]) -> bool:
+        return bool(self.whole_tokens) and len(ids) - template.overhead > self.whole(template)
+
+    def whole(self, template: Template) -> int:
+        """Returns the most tokens that a row's lines may have, to be read whole. `template` has its instruction."""
+        room = self.context - template.overhead - self.text_room
         return min(self.whole_tokens or room, room)
 
-    def _asked_first(self, row: Inputs) -> list[int]:
+    def _asked_first(self, template: Template, row: Inputs) -> list[int]:
         """The instructions that follow a row also precede one in pieces, unless they would take much of its room."""
         words = "".join(f"{each}\n\n" for each in (self.template.frame.instruction, instruction_of(row).text) if each)
         ids = self.template.tokenizer.encode(words)
-        return ids if len(ids) <= MOST_ASKED * self.whole(row) else []
+        return ids if len(ids) <= MOST_ASKED * self.whole(template) else []
 
     def room(self, row: Inputs) -> int:
         """Returns how many target tokens fit after a row. The last needs no position, since nothing follows it."""
