@@ -1,10 +1,16 @@
 """Files that are not where their cells say."""
 
+from pathlib import Path
+
 import pytest
 from briefly import train_briefly
-from exports import NAMES, dataset, pairs, picture, sound, write_lines
+from exports import NAMES, dataset, pairs, picture, shopify, sound, write_lines
 
+from graftlm.config.settings import Reading
 from graftlm.core.errors import GraftError
+from graftlm.tables.io.media_finder import located_cells
+from graftlm.tables.layouts.base import Wanted
+from graftlm.tables.shaping import open_table
 
 
 def table(folder, name, place, cell, make=picture):
@@ -70,3 +76,51 @@ def test_pictures_are_found_in_the_folder_that_was_named_and_only_once(tmp_path)
         picture(tmp_path / "pictures" / f"{n}.png", n)
     write_lines(tmp_path / "notes" / "t.jsonl", [{"file": f"{n}.png", "imgid": n, "text": NAMES[n]} for n in range(6)])
     assert [list(inputs) for inputs, _ in pairs(tmp_path)] == [["file"]] * 6
+
+
+def files_of(path, **settings):
+    """The files that the cells of the column `photo` lead to, from the table's folder. A missing one is None."""
+    table = open_table(path, Reading(**settings), [], Wanted("text"))
+    cells = located_cells(table, "photo", range(len(table.rows)))
+    names = [Path(name) for cell in cells for name in (cell if isinstance(cell, list) else [cell])]
+    return [name.relative_to(path.parent).as_posix() if name.is_file() else None for name in names]
+
+
+@pytest.mark.parametrize(
+    ("place", "cell"),
+    [
+        ("a{}.png", "https://shop.invalid/s/files/1/a{}.png?v=1"),
+        ("img/rosé {}.png", "https://shop.invalid/p/ros%C3%A9%20{}.png#top"),
+        ("img/rose\u0301{}.png", "https://shop.invalid/p/ros%C3%A9{}.png"),
+        ("img/{}/main.png", "https://shop.invalid/p/{}/main.png"),
+        ("img/mb{}.png", "/m/b/mb{}.png"),
+    ],
+)
+def test_an_address_is_matched_to_its_copy(tmp_path, place, cell):
+    found = pairs(table(tmp_path, "photo", place, cell))
+    assert len({inputs["photo"].digest for inputs, _ in found}) == 6
+
+
+def test_each_address_in_a_cell_is_matched_though_most_have_no_copy(tmp_path):
+    cell = ", ".join(f"https://shop.invalid/{side}{{0}}.png?v=1" for side in "abc")
+    path = table(tmp_path, "photo", "img/b{}.png", cell)
+    assert files_of(path)[:3] == [None, "img/b0.png", None]
+    assert not any(files_of(path, download=True) + files_of(path, as_is=["media"]))
+
+
+def test_an_ambiguous_address_is_not_guessed(tmp_path, capsys):
+    for name in ("x/twice.png", "y/twice.png", "x/main.png", "01/shoe.png", "2023/01/shoe.png", "2024/01/shoe.png"):
+        picture(tmp_path / "img" / name)
+    ends = ["twice.png", "1/main.png", "2/main.png", "2024/01/shoe.png", "2025/01/shoe.png"]
+    path = write_lines(tmp_path / "t.jsonl", [{"photo": f"https://shop.invalid/{end}", "text": end} for end in ends])
+    assert files_of(path) == [None, None, None, "img/2024/01/shoe.png", None]
+    assert capsys.readouterr().err.count("share a name") == 1
+
+
+def test_a_shop_is_asked_only_for_the_pictures_that_it_lacks(tmp_path):
+    path = write_lines(tmp_path / "t.jsonl", shopify(tmp_path))
+    path.write_text(path.read_text().replace("img/", "https://shop.invalid/files/"))
+    assert dataset(path, "Body (HTML)").schema.inputs["Image Src"][0] == "image"
+    for file in sorted(tmp_path.glob("img/*"))[3:]:
+        file.unlink()
+    assert "only some of its pictures" in str(dataset(path, "Body (HTML)").schema.left_out["Image Src"])
