@@ -1,11 +1,13 @@
 """Tables with several heading lines: none is read as a row, and no row is read as one."""
 
 import csv
+import re
 
 import openpyxl
 import pytest
 
 from graftlm.config.settings import Reading
+from graftlm.core.errors import GraftError
 from graftlm.tables.io.readers import read_table
 from graftlm.tables.io.writers import write_table
 
@@ -138,3 +140,50 @@ def test_headings_stay_headings_once_a_column_is_added(save):
     path = save([TITLE, KEYS, LABELS, *ROWS[:5], KEYS, LABELS, *ROWS[5:]])
     write_table(read_table(path), out := path.with_stem("more"), {"note": ["new"] * len(ROWS)})
     assert [list(row.values()) for row in read_table(out).rows] == [[*row, "new"] for row in ROWS]
+
+
+UNWRITTEN = [["Alder shoe", "red", ""], ["Birch shoe", "blue", ""], ["Cedar shoe", "green", ""]]
+
+
+@pytest.mark.parametrize("header", [["name", "colour", "description"], ["Artikel", "Farbe", "Beschreibung"]])
+@pytest.mark.parametrize(
+    "above",
+    [
+        [["Spring catalogue", "", "Exported 2026-03-01"]],
+        [["Spring catalogue", "Acme Ltd", "Exported 2026-03-01"]],
+        [["Spring catalogue", "Draft"]],
+        [["Product", "", "Copy"]],
+        [["Spring catalogue"], [], ["Product", "", "Copy"]],
+    ],
+)
+def test_titles_over_words_and_missing_texts_are_skipped_and_written_back(save, above, header):
+    table = read_table(path := save([*above, header, *UNWRITTEN]))
+    assert table.columns == header and "title row(s)" in table.notes[0]
+    write_table(table, path, {header[-1]: ["A shoe."] * 3})
+    kept = read_table(path, Reading(header=["a", "b", "c"])) if path.suffix == ".xlsx" else None
+    first = (
+        [cell or "" for cell in kept.rows[0].values()] if kept else re.split("[,\t]", path.read_text().split("\n")[0])
+    )
+    assert first[: len(above[0])] == above[0]
+    assert read_table(path, expect=header[:1]).lines == table.lines
+
+
+def test_a_group_that_is_named_over_each_of_its_columns(save):
+    header = ["name", "colour", "description"]
+    assert read_table(save([["Product", "Product", "Copy"], header, *UNWRITTEN])).columns == header
+
+
+def test_a_merged_title_and_merged_groups(tmp_path):
+    lines = [["Spring catalogue", "", "Draft"], [], ["Product", "", "Copy"], ["name", "colour", "text"], *UNWRITTEN]
+    table = read_table(save_book(tmp_path / "t.xlsx", lines, "A1:B2", "A3:B3"))
+    assert (table.columns, table.lines) == (lines[3], [5, 6, 7])
+
+
+@pytest.mark.parametrize("other", ["", "This shoe is made for long walks in the hills."])
+def test_a_header_with_a_blank_or_repeated_name_is_not_passed_over(save, other):
+    rows = [[*row[:2], other if place else "Nice shoe"] for place, row in enumerate(UNWRITTEN)]
+    for header in (["name", "", "description"], ["name", "colour", ""], ["name", "at 2026-03-01", "description"]):
+        assert read_table(save([header, *rows])).lines == [2, 3, 4]
+    for header in (["name", "name", "description"], ["Tuote", "Tuote", "Kuvaus"]):
+        with pytest.raises(GraftError, match="two columns are called"):
+            read_table(save([header, *rows]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graftlm.core.cells import is_empty, to_text
 from graftlm.core.errors import Remark
 from graftlm.core.messages import shorten
-from graftlm.tables.io.headings import SURE, evidence
+from graftlm.tables.io.headings import SURE, count_usual_names, evidence
 from graftlm.tables.io.table_file import ReadRequest
 from graftlm.tables.table import NumberedRow, Table, check_distinct, column_name, fold, most
 
@@ -20,7 +20,8 @@ ROWS_TO_FIT = 50  # A header is judged by this many of the rows below it.
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合计|合計|итого):?")
 # No one names a column with a number, a file's name or a sentence.
 _DATA = re.compile(r"[-+]?[\d.,]+|.*\.(?i:jpe?g|png|webp|wav|flac|mp3|ogg)|(\S+\s+){2,}\S*[.!?]|.{81,}", re.DOTALL)
-_IN_TITLE = re.compile(r"\w=\w|:\Z|\d[-./]\d\d?[-./]\d")  # A setting, its label, or a date.
+_DATE = re.compile(r"\d[-./]\d\d?[-./]\d")
+_IN_TITLE = re.compile(rf"\w=\w|:\Z|{_DATE.pattern}")  # A setting, its label, or a date.
 
 
 class GridRow(NamedTuple):
@@ -141,18 +142,31 @@ def _rows_below(records: Sequence[GridRow], index: int) -> list[list[Any]]:
 
 
 def _count_titles(records: Sequence[GridRow], candidates: list[int]) -> int:
-    """Lines are titles, whatever their cells, if a wider line follows them that is plainly no row."""
-    widest = 0
-    for count, index in enumerate(candidates):
+    """Lines are titles or groups' names if a line follows them that names more columns and is plainly no row."""
+    widest = records[candidates[0]]
+    for count, index in enumerate(candidates[1:], 1):
         record = records[index]
-        filled = record.filled
         # The header over pandas' index is narrower than its rows too, but only by the first cell.
-        if 0 < widest < len(filled) - (0 not in records[candidates[0]].filled) and _could_be_names(record):
+        width = len(record.filled) - (0 not in records[candidates[0]].filled)
+        named = len({name for name in widest.names if name and not _DATE.search(name)})
+        if named < width and _could_be_names(record) and _most_rows_fit(records, index):
             rows = _rows_below(records, index + _count_headings(records, index, ()))
-            if _most_rows_fit(records, index) and evidence(record.cells, [], rows) >= 1:
+            # A full line may be a header that repeats a name or holds a date, so it takes more to pass over one.
+            if _weighed(evidence(record.cells, [], rows), record, widest) >= (
+                1 if len(widest.filled) < width else SURE
+            ):
                 return count
-        widest = max(widest, len(filled))
+        widest = max(widest, record, key=lambda each: len(each.filled))
     return 0
+
+
+def _weighed(found: float, record: GridRow, above: GridRow) -> float:
+    """Adds to the evidence for a line of names how much more it reads like one than the line above does.
+
+    Columns of short or missing texts give little evidence, and a short first text gives as much as a name.
+    """
+    is_dated = any(map(_DATE.search, above.names))
+    return found and found + count_usual_names(record.cells) - count_usual_names(above.cells) + is_dated
 
 
 def _count_headings(records: Sequence[GridRow], index: int, expect: Sequence[str]) -> int:
@@ -165,7 +179,8 @@ def _count_headings(records: Sequence[GridRow], index: int, expect: Sequence[str
         # It names what the line above leaves unnamed, as below a group's name. Only an index lacks a name otherwise.
         completes = bool(set(record.filled) - {0, *above.filled}) and _could_be_names(record)
         gaps = len(set(above.filled) - set(record.filled))  # A row has them more often than a heading does.
-        is_part = completes and (gaps >= len(above.filled) / 2 or (found >= 1 and not count_expected(above, expect)))
+        is_likelier = _weighed(found, record, above) >= 1 and not count_expected(above, expect)
+        is_part = completes and (gaps >= len(above.filled) / 2 or is_likelier)
         return is_part or found + 2 * count_expected(record, expect) - gaps >= SURE
 
     lines = list(takewhile(lambda record: not record.blank, records[index + 1 : index + 1 + MAX_HEADINGS]))

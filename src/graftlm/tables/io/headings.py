@@ -13,6 +13,19 @@ SURE = 3  # This much evidence makes a line a heading by itself. A true row may 
 _COLUMNS, _CHARACTERS = 60, 200  # No more of a line, and of a cell, is looked at.
 _KEY = re.compile(r"[a-z][a-z\d]*([_.][a-z\d]+|[A-Z][a-z\d]*)+")
 _UNIT = re.compile(r"[(\[]?([$€£¥%]|°[CF]|[kmc]?[gml]|lbs?|oz|in|USD|EUR|GBP)[)\]]?")
+# Words by which people name a column, and which a row hardly ever has as a whole cell.
+_USUAL_NAME = re.compile(
+    r"(?i)((product|item|short|long)[ _]?)?(id|sku|ean|name|title|brand|vendor|category|colou?r|size|material|price"
+    r"|image|photo|description|caption|summary|text"
+    r"|titel|marke|farbe|größe|preis|beschreibung|nom|titre|marque|couleur|taille|prix|nombre|título|marca|talla"
+    r"|precio|descripción|nome|colore|prezzo|descrizione|preço|descrição|naam|kleur|prijs|omschrijving)"
+)
+
+
+def count_usual_names(line: Sequence[Any]) -> int:
+    return len(
+        {cell for position in range(min(len(line), _COLUMNS)) if _USUAL_NAME.fullmatch(cell := _text(line, position))}
+    )
 
 
 def evidence(line: Sequence[Any], header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> float:
