@@ -3,11 +3,13 @@
 import gzip
 import json
 import random
+import re
 import zipfile
 
 import openpyxl
 import pytest
 from chunking import in_chunks
+from openpyxl.worksheet.formula import ArrayFormula
 
 from graftlm.config.settings import Reading
 from graftlm.core.errors import GraftError
@@ -302,3 +304,41 @@ def test_an_object_that_is_stored_as_text_stays_text(tmp_path):
 def test_another_file_gets_the_format_of_its_extension(tmp_path):
     (path := tmp_path / "lines.json").write_text('{"name": "hat"}\n{"name": "cap"}\n')
     assert len(json.loads(fill(path, {"text": ["a", "b"]}, tmp_path / "out.json").read_text())) == 2
+
+
+@pytest.fixture
+def guarded(tmp_path):
+    """A workbook whose texts have a formula in row 2, a merge over row 4, and an array formula in rows 5 and 6."""
+    book = openpyxl.Workbook()
+    for row in (["name", "text"], *([f"item {n}"] for n in range(1, 8))):
+        book.active.append(row)
+    book.active["B3"], book.active["B6"] = '=""', ArrayFormula("B6:B7", '=""')
+    book.active.merge_cells("B4:B5")
+    book.save(tmp_path / "draft.xlsx")
+    with zipfile.ZipFile(tmp_path / "draft.xlsx") as draft, zipfile.ZipFile(tmp_path / "t.xlsx", "w") as final:
+        for name in draft.namelist():  # Excel marks a formula whose result is an empty text.
+            final.writestr(name, re.sub(rb'<c r="B[36]"', rb'\g<0> t="str"', draft.read(name)))
+    return tmp_path / "t.xlsx"
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "other.xlsx"])
+@pytest.mark.parametrize("is_only_copy", [True, False])
+def test_rows_with_protected_cells_are_left_and_named(guarded, capsys, is_only_copy, name):
+    destination = Destination(read_table(guarded), out := guarded.with_name(name))
+    destination.try_out(columns := {"text": list("abcdefg"), "status": ["new"] * 7})
+    destination.write(columns, is_only_copy)
+    assert destination.left == [2, 4, 5, 6] and "row 2 (line 3), row 4 (line 5)" in capsys.readouterr().err
+    table = read_table(out)
+    assert table.cells("text") == ["a", None, "c", "c", None, None, "g"]
+    assert table.cells("status") == ["new", None, "new", None, None, None, "new"]
+    assert openpyxl.load_workbook(out).active["B3"].value == '=""'
+    unplaced = [read_table(path).cells("text") for path in guarded.parent.glob("unplaced-*")]
+    assert unplaced == [list("bdef")] * is_only_copy
+
+
+def test_a_job_that_could_fill_no_row_is_refused_early_and_another_format_takes_all(guarded):
+    columns = {"text": [None, "b", *[None] * 5]}
+    with pytest.raises(GraftError, match=r"row 2.*formula"):
+        Destination(read_table(guarded), guarded).try_out(columns)
+    destination = Destination(read_table(guarded), guarded.with_suffix(".csv"))
+    assert read_table(destination.write(columns)).cells("text")[1] == "b" and destination.left == []

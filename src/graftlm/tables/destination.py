@@ -11,19 +11,20 @@ from typing import Any
 from filelock import FileLock
 
 from graftlm.core.cells import digest_of, is_empty
-from graftlm.core.errors import GraftError, OutputError
+from graftlm.core.errors import GraftError, OutputError, Remark
 from graftlm.core.messages import note, warn
 from graftlm.core.paths import file_digest, stamp_of
 from graftlm.core.views import DiskList, View
 from graftlm.media.cache import read_entry, write_entry
 from graftlm.tables.io.formats.base import named_format
 from graftlm.tables.io.readers import read_table
-from graftlm.tables.io.writers import cannot_write, check_writable, try_writing, write_table
+from graftlm.tables.io.writers import cannot_write, check_writable, protected_rows, try_writing, write_table
 from graftlm.tables.shaping import as_in_file
 from graftlm.tables.table import Table, TableRow
 
 ColumnValues = Mapping[str, Sequence[Any]]
 ATTEMPTS = 5
+NAMED_ROWS = 20
 
 
 class Destination:
@@ -49,61 +50,77 @@ class Destination:
         # Once its file has changed, a large table can no longer say what its rows were.
         is_at_risk = self.in_place and self.table.is_large
         self.rows = DiskList(row for _, _, row in self.table.placed_rows()) if is_at_risk else self.table.rows
+        self.left = list[int]()  # After `write`: the file's rows, from 1, that did not get their new cells.
 
     def try_out(self, columns: ColumnValues, spare_bytes: int = 0) -> None:
-        """A cell that the format cannot hold, or a full disk, must show before the slow work."""
-        try_writing(self.table, self.path, self.as_in_file(columns), spare_bytes)
+        """A cell that the format cannot hold, or a full disk, must show before the slow work.
 
-    def write(self, columns: ColumnValues) -> Path:
-        """Returns the file that was written, which is another one if someone else has made or changed `path`."""
+        Protected cells are a fault only if no row could be written.
+        """
         columns = self.as_in_file(columns)
-        file = self.table.file
+        if protected := protected_rows(self.table, self.path, columns):
+            rest = _without(columns, protected)
+            columns = rest if any(_written(rest, index) for index in range(len(self.rows))) else columns
+        try_writing(self.table, self.path, columns, spare_bytes)
+
+    def write(self, columns: ColumnValues, is_only_copy: bool = True) -> Path:
+        """Returns the file that was written, which is another one if someone else has made or changed `path`.
+
+        A row stays as it was if a new cell would replace a formula or part of a merge. Its new cells then go to a
+        file of their own, unless the caller keeps them and says so with `is_only_copy=False`.
+        """
+        columns = self.as_in_file(columns)
         with self._lock():
             if not self.in_place and stamp_of(self.path) not in (None, self.stamp):
                 taken = self.path
                 self.path = _free_path(self.path, "new")
                 warn(f"{taken} was written by someone else during this job, so it stays. The table is in {self.path}.")
-            if file and (self.in_place or not (file.is_held or self.table.is_large)):
-                self._write_current(columns)
-            else:
-                write_table(self.table, self.path, columns)
+            self._write_current(columns, is_only_copy)
             if self.is_output or not self.in_place:
                 write_entry("outputs", self._key(), file_digest(self.path).encode())
         return self.path
 
-    def _write_current(self, columns: ColumnValues) -> None:
-        """Sets the cells in the file as it is now."""
+    def _write_current(self, columns: ColumnValues, is_only_copy: bool) -> None:
+        """Sets the cells in the file as it is now, or in the table as it was read if that needs no file."""
         table = self.table
         moved = columns
-        lost = list[int]()
+        found: Sequence[int] = range(len(self.rows))  # For each row of `table`, the old row that it is.
         for _ in range(ATTEMPTS):
             file = table.file
-            assert file
+            follows = file and (self.in_place or not (file.is_held or table.is_large))
+            has_changed = file.has_changed if file and follows else lambda: False
             try:
-                if write_table(table, self.path, moved, unless=file.has_changed):
+                protected = protected_rows(table, self.path, moved)
+                if write_table(table, self.path, _without(moved, protected), unless=has_changed):
                     break
             except GraftError:
-                if not file.has_changed():
+                if not has_changed():
                     raise
+            assert file
             try:
                 table = read_table(file.path, whole=False, **vars(file.request))
-                moved, lost = self._moved(columns, table)
+                found = _find_rows(self.rows, table, columns)
+                moved = _picked(columns, found)
             except GraftError as error:
                 fault = f"{error.fault} It changed during this job. {self._set_aside(columns)}"
                 raise OutputError(fault, error.fix, error.code) from None
         else:
             raise OutputError(f"{self.table.name} keeps changing, so it was left alone.", self._set_aside(columns))
+        lost = list[int]()
         if table is not self.table:
             note(f"{self.table.name} changed during this job, and the changes were kept.")
+            lost = [index for index in sorted(set(range(len(self.rows))).difference(found)) if _written(columns, index)]
+        kept = [found[index] for index in protected]
+        self.left = sorted(index + 1 for index in (*lost, *kept))
         if lost:
             changed = f"{len(lost)} row(s) were changed, filled or removed during this job, and were left alone."
             warn(f"{changed} {self._set_aside(columns, lost)}")
-
-    def _moved(self, columns: ColumnValues, table: Table) -> tuple[ColumnValues, list[int]]:
-        """Returns the columns for the rows of `table`, and the old rows whose cells have no place there."""
-        found = _find_rows(self.rows, table, columns)
-        lost = sorted(set(range(len(self.rows))).difference(found))
-        return _picked(columns, found), [index for index in lost if _written(columns, index)]
+        if kept:
+            rows = ", ".join(f"row {index + 1} (line {table.line(index)})" for index in protected[:NAMED_ROWS])
+            rows += f" and {len(kept) - NAMED_ROWS} more" if len(kept) > NAMED_ROWS else ""
+            finding = f"{len(kept)} row(s) were left as they were, since a cell is merged or holds a formula: {rows}."
+            fix = self._set_aside(columns, kept) if is_only_copy else "Write their texts to a new column."
+            warn(Remark(finding, fix, "protected_cell"))
 
     def _set_aside(self, columns: ColumnValues, indices: Sequence[int] | None = None) -> str:
         """Writes rows as they were, with their new cells, to a file of their own."""
@@ -178,6 +195,12 @@ def _picked(columns: ColumnValues, indices: Sequence[int]) -> ColumnValues:
         return cells[indices[place]] if indices[place] >= 0 else None
 
     return {name: View(len(indices), partial(cell, cells)) for name, cells in columns.items()}
+
+
+def _without(columns: ColumnValues, indices: Sequence[int]) -> ColumnValues:
+    if not (skipped := set(indices)):
+        return columns
+    return _picked(columns, [-1 if index in skipped else index for index in range(max(map(len, columns.values())))])
 
 
 def _free_path(path: Path, word: str) -> Path:

@@ -84,6 +84,13 @@ def try_writing(table: Table, path: Path, columns: Mapping[str, Sequence[Any]], 
         _replace(path, write, unless=lambda: True)
 
 
+def protected_rows(table: Table, path: Path, columns: Mapping[str, Sequence[Any]]) -> list[int]:
+    """Returns the indices of the rows for which `write_table` would refuse, since they hold a formula or the like."""
+    output = OutputTable(table, columns, path)
+    format = _format_of(output, path)
+    return format.protected(output) if format.protected else []
+
+
 def _format_of(output: OutputTable, path: Path) -> Format:
     """A file that is filled in place stays what it is, whatever its extension says."""
     named = check_writable(path)

@@ -14,6 +14,7 @@ import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils import get_column_letter
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.worksheet.cell_range import CellRange
 
 from graftlm.core.cells import is_empty
 from graftlm.core.errors import DataError, SettingError, choices, reworded
@@ -37,6 +38,7 @@ class _Sheet:
     spaces: dict[tuple[int, int], str] = field(default_factory=dict)  # The cells that hold only white space.
     merged: list[Any] = field(default_factory=list)
     formulas: set[tuple[int, int]] = field(default_factory=set)
+    arrays: list[Any] = field(default_factory=list)  # The ranges that a formula in their first cell fills.
     unstored: str = ""  # The first formula that has no result.
     errors: list[tuple[int, str]] = field(default_factory=list)  # Each failed formula's line and description.
     formatted: str = ""  # The first cell that its format changes.
@@ -59,6 +61,10 @@ def read(source: TableFile, table: Table) -> Iterator[NumberedRow]:
         raise DataError(fault, "Name each one with --header.", "header")
     layout = table.layout = XlsxFile(workbook, sheet.part, header.line, len(header.cells), sheet.formulas)
     _note_merged(table, sheet, header, len(records))
+    for array in sheet.arrays:
+        layout.width = max(layout.width, array.max_col)
+        for line in range(array.min_row, min(array.max_row, len(records)) + 1):
+            layout.covered.setdefault(line, []).append(range(array.min_col - 1, array.max_col))
     layout.positions = find_columns(table, header, records)
     if len(layout.positions) > 1:
         layout.repeats = [line for line, cells in records[header.end :] if cells == header.cells]
@@ -128,7 +134,7 @@ class _SheetParser(WorkSheetParser):
     """openpyxl's public readers create every cell of a merged range or of the sheet's extent, which may be billions."""
 
     def parse_cell(self, element: Any) -> dict[str, Any]:
-        return super().parse_cell(element) | {"has_formula": element.find(FORMULA_TAG) is not None}
+        return super().parse_cell(element) | {"formula": element.find(FORMULA_TAG)}
 
 
 def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
@@ -141,8 +147,10 @@ def _parse(name: str, book: Any, as_shown: bool, title: str) -> _Sheet:
             line = cell["row"]
             position = cell["column"] - 1
             value = cell["value"]
-            if cell["has_formula"]:
+            if (formula := cell["formula"]) is not None:
                 sheet.formulas.add((line, position))
+                if formula.get("t") in ("array", "dataTable") and formula.get("ref"):
+                    sheet.arrays.append(CellRange(formula.get("ref")))
                 # A formula whose result is empty text has another type.
                 if value is None and cell["data_type"] == "n":
                     sheet.unstored = sheet.unstored or _coordinate(line, position)

@@ -45,7 +45,17 @@ class XlsxFile:
     formulas: set[tuple[int, int]]  # The line and position of each.
     positions: dict[str, int] = field(default_factory=dict)
     repeats: list[int] = field(default_factory=list)  # The lines that repeat the header.
-    covered: dict[int, list[range]] = field(default_factory=dict)  # By line, the positions that a merge hides.
+    covered: dict[int, list[range]] = field(default_factory=dict)  # By line, what merges and array formulas span.
+
+    def protects(self, line: int, column: str) -> bool:
+        position = self.positions.get(column, -1)  # A new column lies beyond all that is protected.
+        return (line, position) in self.formulas or any(position in part for part in self.covered.get(line, ()))
+
+
+def protected(output: OutputTable) -> list[int]:
+    if not isinstance(layout := output.table.layout, XlsxFile):
+        return []
+    return [index for index, row in enumerate(output) if any(layout.protects(row.line, name) for name in row.new)]
 
 
 def check(output: OutputTable) -> int:
@@ -114,14 +124,12 @@ def _changes(output: OutputTable, layout: XlsxFile) -> Changes:
     changes = {line: dict(names) for line in (layout.header_line, *layout.repeats)}
     for row in output:
         for column in row.new:
-            line = row.line
-            position = positions[column]
-            if (line, position) in layout.formulas or any(position in part for part in layout.covered.get(line, ())):
+            if layout.protects(row.line, column):
                 place = row.chunk.where(row.position, column)
                 fix = "Clear it, or write the text to a new column."
                 fault = f"{place}: the cell is merged or holds a formula, so it is not overwritten."
                 raise OutputError(fault, fix, "protected_cell")
-            changes.setdefault(line, {})[position] = row.convert(column, _stored)
+            changes.setdefault(row.line, {})[positions[column]] = row.convert(column, _stored)
     return {line: cells for line, cells in changes.items() if line and cells}
 
 

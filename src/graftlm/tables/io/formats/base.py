@@ -83,6 +83,8 @@ class Format:
     streams: bool = True  # If `read` must load the whole file, even a large table is read once and held in memory.
     # Raises what `write` would and returns about how many bytes it takes, where writing for a trial would be slow.
     check: Callable[[OutputTable], int] | None = None
+    # Returns the indices of the rows in which `write` would refuse to replace a cell, such as a formula.
+    protected: Callable[[OutputTable], list[int]] | None = None
 
 
 FORMATS: dict[str, Format] = {}

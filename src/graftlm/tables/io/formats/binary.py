@@ -15,9 +15,13 @@ def _later(module: str, *names: str) -> list[Callable[..., Any]]:
 
 
 read_parquet, write_parquet, read_arrow = _later("parquet", "read_parquet", "write", "read_arrow")
-read_xlsx, write_xlsx, check_xlsx = _later("xlsx", "read") + _later("xlsx_writer", "write", "check")
+read_xlsx, write_xlsx, check, protected = _later("xlsx", "read") + _later("xlsx_writer", "write", "check", "protected")
 _IS_ZIP = starts_with(rb"PK\x03\x04|PK\x05\x06")
 
 register(Format("Parquet", (".parquet",), read_parquet, write_parquet, starts_with(rb"PAR1.*?\0"), binary=True))
 register(Format("Arrow", (".arrow", ".feather"), read_arrow, sniff=starts_with(rb"ARROW1\0\0|\xff{4}"), binary=True))
-register(Format("xlsx", (".xlsx",), read_xlsx, write_xlsx, _IS_ZIP, binary=True, streams=False, check=check_xlsx))
+register(
+    Format(
+        "xlsx", (".xlsx",), read_xlsx, write_xlsx, _IS_ZIP, binary=True, streams=False, check=check, protected=protected
+    )
+)
