@@ -31,6 +31,7 @@ from graftlm.evaluation import report
 from graftlm.evaluation.faithfulness import OF_VERDICTS, row_metrics
 from graftlm.evaluation.metrics import metrics
 from graftlm.methods.base import methods
+from graftlm.training.objectives.preference import Preferring
 
 FOLDER = Path(__file__).parent / "reference"
 SOURCE = Path(graftlm.__file__).parent
@@ -53,6 +54,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "Judging": Judging,
     "Training": TrainFlags,
     "More training settings": TrainSettings,
+    "Rejected texts": Preferring,
     "Decoding": Decoding,
     "Running": Running,
     "Serving": Serving,

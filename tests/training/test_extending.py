@@ -44,7 +44,7 @@ def extensions(monkeypatch):
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
         registry.all()
     yield
-    del sys.modules["graftlm.training.prepare.filler"], sys.modules["graftlm.training.objectives.preference"]
+    del sys.modules["graftlm.training.prepare.filler"], sys.modules["graftlm.training.objectives.margin"]
 
 
 @pytest.fixture
@@ -132,19 +132,19 @@ def test_a_resumed_run_asks_the_judge_nothing_again_and_no_file_quotes_a_text(lm
 def test_an_objective_learns_from_a_column_that_is_no_input(tiny_lm, tmp_path):
     lm = tiny_lm("llama")  # Two layers do not learn this in so few steps.
     rows = [row | {"worse": "sky" if row["text"] == "apple" else "apple"} for row in COLOURS]
-    train(rows, lm, out=tmp_path, valid=rows[1:3], steps=15, rejected="worse", margin=2)
+    train(rows, lm, out=tmp_path, valid=rows[1:3], steps=15, lesser="worse", margin=2)
     model = graftlm.load(tmp_path)
     assert model._model.columns.names == ["colour"]
     assert model._model.record["stages"][0]["history"][-1]["clear"] == 1
     assert model.score({"colour": "red"}, "apple").logprob > model.score({"colour": "red"}, "sky").logprob + 2
     with pytest.raises(DataError, match="other rows"):
         changed = [rows[0] | {"worse": "cat"}, *rows[1:]]
-        train(changed, lm, out=tmp_path, valid=rows[1:3], steps=15, rejected="worse", margin=2, resume=True)
+        train(changed, lm, out=tmp_path, valid=rows[1:3], steps=15, lesser="worse", margin=2, resume=True)
 
 
 def test_a_carried_cell_stays_with_its_row_through_grounding(lm, judge):
     rows = [row | {"worse": f"Not {row['seats']}."} for row in INVENTING]
-    examples = prepared(rows, lm, rejected="worse", valid_share=0.1).examples
+    examples = prepared(rows, lm, lesser="worse", valid_share=0.1).examples
     assert examples.measured["grounded"] and examples.valid
     for example in (*examples.train, *examples.valid):
         assert example.carried["worse"][4:6] in example.references[0] and INVENTED not in example.references[0]
@@ -153,7 +153,7 @@ def test_a_carried_cell_stays_with_its_row_through_grounding(lm, judge):
 def test_a_new_objective_gives_the_same_gradients_however_its_batch_is_split(lm):
     found, rows = [], [row | {"worse": "no"} for row in MIXED]
     for tokens in (1, 1000):
-        model, plan, _ = prepare(rows, lm, input="note:text", rejected="worse", margin=9, micro_batch_tokens=tokens)
+        model, plan, _ = prepare(rows, lm, input="note:text", lesser="worse", margin=9, micro_batch_tokens=tokens)
         update = TrainStep(objective_of(model.double(), plan, kind=choose_objective(plan)))
         found.append((update.accumulate(next(update.objective.batches())), [each.grad for each in update.weights]))
     assert_equal(*found)

@@ -189,7 +189,7 @@ class OwnSettings(Settings):
     """The base of the settings that a preparation or an objective declares in its own file. They have no flags."""
 
     def carried(self) -> list[str]:
-        """Returns the columns that are to be no inputs, and whose cells are wanted in `Example.carried`."""
+        """Returns the columns that are to be no inputs, and whose texts are wanted in `Example.carried`."""
         return []
 
 

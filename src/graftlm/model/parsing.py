@@ -19,6 +19,7 @@ from graftlm.model.columns import Columns
 from graftlm.model.spec import ColumnSpec
 from graftlm.tables.examples import Example
 from graftlm.tables.io.media_finder import located_cells
+from graftlm.tables.layouts.chat import chat_of, last_answer
 from graftlm.tables.layouts.ratings import bad_marks, is_marked
 from graftlm.tables.schema.fields import Field, row_values
 from graftlm.tables.table import Table, match_column
@@ -98,6 +99,14 @@ def _cell_text(table: Table, index: int, column: str) -> str:
     """Returns a cell that is no input as text."""
     text = "" if is_empty(cell := table.rows[index].get(column)) else table.convert(to_text, cell, index, column)
     return decode_entities(text) if table.recognises("entities") else text
+
+
+def _other_answers(table: Table, column: str, strip: bool) -> list[str]:
+    """Reads a column as a target is read. A conversation gives its last answer, and a list its first text."""
+    chat = chat_of(table.recipe)
+    read = partial(last_answer, is_transcript=bool(chat and chat.histories.get(column)))
+    rows = [{column: table.convert(read, cell, index, column)} for index, cell in enumerate(table.cells(column))]
+    return [texts[0] if texts else "" for texts in target_texts(replace(table, rows=rows), column, strip)]
 
 
 def _parse_cell(encoder: Encoder, origin: Origin, cell: Any) -> Any:
@@ -268,8 +277,8 @@ def parse_examples(
         parsed.first_blank = parsed.first_blank or (chunk.where(blank[0]) if blank else "")
         places = chunk.places()
         groups = list(map(_group_of, chunk.cells(group))) if group else [None] * len(places)
-        present = chunk.present(carried).items()
-        cells = {at: {name: text for found, name in present if (text := _cell_text(chunk, at, found))} for at in rows}
+        others = {name: _other_answers(chunk, found, strip) for found, name in chunk.present(carried).items()}
+        cells = {at: {name: texts[at] for name, texts in others.items() if texts[at]} for at in rows}
         return take([Example(row, references[at], places[at], groups[at], cells[at]) for at, row in rows.items()])
 
     parsed.examples = collect(table, parse)

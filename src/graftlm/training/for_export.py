@@ -46,6 +46,7 @@ def tuned_without_vectors(model: Graft, data: Any, valid: Any, steps: int | None
     record = model.record
     steps = steps or min(max(math.ceil(SHARE * record.get("schedule", {}).get("steps", 0)), LEAST_STEPS), MOST_STEPS)
     kept = {key: value for key, value in record.get("settings", {}).items() if key in KEPT}
+    kept["rejected"] = record.get("run", {}).get("settings", {}).get("rejected")  # The rows' digest has those texts.
     with tempfile.TemporaryDirectory(prefix="graftlm-", ignore_cleanup_errors=True) as scratch:
         plain = without_vectors(model)
         save_model(plain, Path(scratch), overwrite=False, self_contained=model.self_contained, with_judges=False)

@@ -156,6 +156,13 @@ def chat_of(recipe: Recipe) -> Chat | None:
     return Chat.parse(recipe.layouts["chat"]) if "chat" in recipe.layouts and "chat" not in recipe.as_is else None
 
 
+def last_answer(cell: Any, is_transcript: bool) -> Any:
+    """Returns the answer that ends a conversation, which `Chat` may have made a transcript. Other cells stay."""
+    if roles_in(cell):
+        return _split(read_turns(cell), "answer", Counter()).get("", "")
+    return cell.rpartition("\nassistant: ")[2] if is_transcript and isinstance(cell, str) else cell
+
+
 def _paths(path: list[str], cell: Any, wanted: Wanted) -> Iterator[list[str]]:
     """Yields the path, and those of the fields within its object."""
     yield path

@@ -20,6 +20,7 @@ AnyStage = Train | CustomStage | Preparation
 
 def prepare(context: RunContext) -> TrainingSet:
     """Runs the preparations that need only the table. Their results have a checkpoint of their own."""
+    choose_objective(context.plan).check(context.plan)
     data, checkpointer = TrainingSet.of(context.plan), context.checkpointer.nested(PREPARED)
     checkpointer.restore()
     results = {result["name"]: result for result in checkpointer.done}

@@ -47,6 +47,10 @@ class Objective(Generic[S]):
         """Whether a run takes it in place of cross-entropy, as one of its `own_settings` may say."""
         return False
 
+    @classmethod
+    def check(cls, plan: Plan) -> None:
+        """Refuses a plan that it cannot train, before any weights load."""
+
     def lengths(self) -> np.ndarray:
         """Returns the tokens of each sample of an epoch. By default there is one sample for each reference."""
         return self.data.train.sample_lengths()

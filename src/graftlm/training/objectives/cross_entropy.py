@@ -65,6 +65,10 @@ class CrossEntropy(Objective[TextSample]):
             )
             if pieces := preprocessor.pieces(drawn):
                 drawn.pieces = pieces.learning(self.plan.micro_batch_tokens, rng)
+        return self.sample_of(inputs, item, reference)
+
+    def sample_of(self, inputs: Inputs, item: TokenizedExample, reference: int) -> TextSample:
+        """`inputs` are those of `item` as they were drawn, which may be none."""
         return TextSample(inputs, item.source_length + len(item.targets[reference]), item.targets[reference])
 
     def count(self, samples: Sequence[TextSample]) -> int:

@@ -36,15 +36,16 @@ class Renamer:
         self._ordinary: dict[str, bool] = {}
 
     def __call__(self, example: Example, text: str, rng: random.Random) -> TokenizedExample | None:
-        """Puts made-up values into the example and its reference `text`. Returns None if nothing changes."""
-        inputs = dict(example.inputs)
+        """Puts made-up values into the example, its carried cells and its reference `text`. None means no change."""
+        inputs, carried = dict(example.inputs), example.carried
         for name in self.columns:
             if name in inputs and rng.random() < self.share and self._is_name(name, inputs, text):
-                made_up = self._make_up(inputs[name], rng)
-                text, inputs[name] = made_up.join(_quotation(inputs[name]).split(text)), made_up
+                made_up, around = self._make_up(inputs[name], rng), _quotation(inputs[name]).split
+                text, inputs[name] = made_up.join(around(text)), made_up
+                carried = {column: made_up.join(around(cell)) for column, cell in carried.items()}
         if all(inputs[name] is value for name, value in example.inputs.items()):
             return None
-        return self.preprocessor.example(replace(example, inputs=inputs, references=[text]))
+        return self.preprocessor.example(replace(example, inputs=inputs, references=[text], carried=carried))
 
     def _is_name(self, name: str, inputs: dict, text: str) -> bool:
         """A name is quoted by the text, and is not also an ordinary word, as the state IN or the month May are."""

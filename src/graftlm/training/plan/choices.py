@@ -155,9 +155,9 @@ def choose_tuning(
 
 
 def _can_do_untuned(dataset: Dataset, situation: Situation, settings: TrainSettings, method_spec: MethodSpec) -> bool:
-    """A budget or a rate asks for training, and so does an input that the LM cannot read."""
+    """A budget, a rate or a column for the objective asks for training, as does an input that the LM cannot read."""
     is_readable = all(encoder.has_text_form or not encoder.projects for _, encoder in dataset.columns)
-    is_asked = situation.must_train or settings.steps or settings.epochs or settings.lr
+    is_asked = situation.must_train or settings.steps or settings.epochs or settings.lr or settings.carried
     return is_readable and not (is_asked or method_spec.why_not_plain)
 
 

@@ -10,11 +10,11 @@ from graftlm.training.objectives.base import Objective, Sample, objectives
 
 
 class Preferring(OwnSettings):
-    rejected: str | None = None  # The column of the rejected texts.
+    lesser: str | None = None  # The column of the rejected texts.
     margin: float = 1.0
 
     def carried(self):
-        return [self.rejected] if self.rejected else []
+        return [self.lesser] if self.lesser else []
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,16 @@ class Pair(Sample):
     texts: tuple[list[int], list[int]]  # The chosen and the rejected one.
 
 
-@objectives.register("preference")
-class Preference(Objective):
+@objectives.register("margin")
+class Margin(Objective):
     own_settings = Preferring
 
     @classmethod
     def applies(cls, plan):
-        return bool(plan.settings.of(Preferring).rejected)
+        return bool(plan.settings.of(Preferring).lesser)
 
     def pair(self, item, reference=0):
-        other = replace(item.example, references=[item.example.carried[self.plan.settings.of(Preferring).rejected]])
+        other = replace(item.example, references=[item.example.carried[self.plan.settings.of(Preferring).lesser]])
         chosen, [rejected] = item.targets[reference], self.data.train.preprocessor.example(other).targets
         return Pair(item.example.inputs, item.source_length + len(chosen + rejected), (chosen, rejected))
 
